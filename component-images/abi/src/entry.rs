@@ -1,0 +1,52 @@
+//! How an image is recognised, entered and left.
+//!
+//! An image is a static, position-independent ELF file. It is entered on an empty stack, once to
+//! boot and then once for each generation, so a snapshot is memory alone and holds no registers.
+
+use strum::FromRepr;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::Window;
+
+/// `gate` is present under process isolation, and absent in a microVM.
+pub type EntryPoint = extern "C" fn(phase: Phase, window: &'static Window, gate: Option<Gate>) -> !;
+
+/// Stands in for the `out` instruction, so that an image holds no system call.
+pub type Gate = extern "C" fn(signal: u16);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u64)]
+pub enum Phase {
+    Boot,
+    Serve,
+}
+
+/// All that a component can say outside the window. In a microVM each is an I/O port.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, FromRepr)]
+#[repr(u16)]
+pub enum Signal {
+    /// Booted: take the snapshot. Does not return.
+    Ready = 0xb00,
+    /// Wake the tender.
+    Doorbell,
+    /// Returns once the tender has woken the component.
+    Sleep,
+}
+
+pub const LABEL_SECTION: &str = ".bulkhead";
+
+/// The content of [`LABEL_SECTION`]. Its layout is the same in every version.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Label {
+    pub version: u32,
+    pub service: [u8; 12],
+}
+
+impl Label {
+    pub const fn new(name: &str) -> Self {
+        let mut service = [0; 12];
+        service.split_at_mut(name.len()).0.copy_from_slice(name.as_bytes());
+        Self { version: crate::VERSION, service }
+    }
+}

@@ -1,0 +1,29 @@
+//! The contract between a component and its tender. Both sides compile this crate.
+//!
+//! The tender posts [`Event`]s and the component answers with [`Command`]s, through two rings in
+//! the [`Window`]. Every request, outcome and probe gets exactly one command, in order.
+#![no_std]
+
+mod command;
+pub mod disk;
+pub mod entry;
+mod event;
+mod ring;
+mod window;
+
+pub use command::{Call, Command, Op, Reply};
+pub use event::{Chaos, Event, HostError, Request, Settings};
+pub use ring::{Consumer, Entry, Producer, RING_ENTRIES, Ring, RingError};
+pub use window::{Line, PANIC_BYTES, Window};
+
+/// Raised by any change to this crate that an image built before it would misread.
+pub const VERSION: u32 = 1;
+
+/// Requests that a component holds at once. The rest of a ring is room for probes and settings.
+pub const MAX_IN_FLIGHT: usize = RING_ENTRIES - 24;
+
+/// Commands that one request may take, so that no component can keep one forever.
+pub const MAX_COMMANDS_PER_REQUEST: u32 = 256;
+
+/// The size of a component's heap.
+pub const HEAP_BYTES: usize = 4 << 20;

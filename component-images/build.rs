@@ -1,0 +1,35 @@
+//! Builds the images with a second Cargo, since they need a profile and link flags of their own.
+
+use std::env;
+use std::error::Error;
+use std::path::PathBuf;
+use std::process::Command;
+
+const TARGET: &str = "x86_64-unknown-linux-gnu";
+const FLAGS: [&str; 4] = [
+    "-Ctarget-feature=+crt-static",
+    "-Crelocation-model=pie",
+    "-Clink-arg=-nostartfiles",
+    "-Clink-arg=-nostdlib",
+];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let target_dir = PathBuf::from(env::var("OUT_DIR")?).join("images");
+    let mut cargo = Command::new(env::var("CARGO")?);
+    cargo.args(["build", "--profile=image", "--features=image", "--bins", "--target", TARGET]);
+    cargo.arg("--target-dir").arg(&target_dir).arg("--package=bulkhead-blk");
+    if env::var_os("CARGO_FEATURE_FAULTY").is_some() {
+        cargo.arg("--package=bulkhead-faulty");
+    }
+    cargo.env("CARGO_ENCODED_RUSTFLAGS", FLAGS.join("\x1f"));
+    // Clippy checks the images on its own, and a shared build directory would deadlock.
+    cargo.env_remove("RUSTC_WORKSPACE_WRAPPER").env("CARGO_BUILD_BUILD_DIR", &target_dir);
+    if !cargo.status()?.success() {
+        return Err("the sealed images did not build".into());
+    }
+    println!("cargo::rustc-env=IMAGE_DIR={}", target_dir.join(TARGET).join("image").display());
+    for input in ["abi", "blk", "faulty", "runtime", "../Cargo.toml", "../Cargo.lock"] {
+        println!("cargo::rerun-if-changed={input}");
+    }
+    Ok(())
+}

@@ -1,0 +1,10 @@
+//! A bad release: it boots, answers probes and reads, and panics on every write.
+#![no_std]
+#![no_main]
+
+use bulkhead_abi::Op;
+
+bulkhead_runtime::component_image!(
+    bulkhead_abi::disk::SERVICE,
+    bulkhead_faulty::Faulty::new(|_, command| assert!(command.call.op != Op::Write as u8, "regression"))
+);

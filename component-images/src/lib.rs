@@ -1,0 +1,20 @@
+//! The sealed images, as bytes.
+#![no_std]
+
+macro_rules! image {
+    ($name:literal) => {
+        include_bytes!(concat!(env!("IMAGE_DIR"), "/", $name))
+    };
+}
+
+pub static BLK: &[u8] = image!("blk");
+
+/// See the `faulty` crate.
+#[cfg(feature = "faulty")]
+pub mod faulty {
+    pub static HOSTILE: &[u8] = image!("hostile");
+    pub static LEAKY: &[u8] = image!("leaky");
+    pub static PICKY: &[u8] = image!("picky");
+    pub static STILLBORN: &[u8] = image!("stillborn");
+    pub static UNWRITABLE: &[u8] = image!("unwritable");
+}

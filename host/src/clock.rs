@@ -1,0 +1,37 @@
+use std::time::{Duration, SystemTime};
+
+use rustix::time::{ClockId, Timespec, clock_gettime};
+
+/// Monotonic time. Unlike an `Instant`, it can be handed to another process.
+pub fn now() -> Duration {
+    let time = clock_gettime(ClockId::Monotonic);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+pub fn since_epoch() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+pub fn timespec(duration: Duration) -> Timespec {
+    Timespec { tv_sec: duration.as_secs() as i64, tv_nsec: duration.subsec_nanos().into() }
+}
+
+/// The processor time of one thread or process.
+#[derive(Debug, Clone, Copy)]
+pub struct CpuClock(nix::time::ClockId);
+
+impl CpuClock {
+    /// The clock of a thread of this process, in the kernel's encoding.
+    pub fn of_thread(tid: i32) -> Self {
+        Self(nix::time::ClockId::from_raw(!tid << 3 | 6))
+    }
+
+    pub fn of_process(pid: i32) -> Self {
+        Self(nix::time::ClockId::from_raw(!pid << 3 | 2))
+    }
+
+    /// Zero once its owner is gone.
+    pub fn read(self) -> Duration {
+        self.0.now().map(Duration::from).unwrap_or_default()
+    }
+}

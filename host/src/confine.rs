@@ -1,0 +1,110 @@
+//! Giving up rights, for good.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetStatus};
+use nix::unistd::{Gid, Uid, setgroups, setresgid, setresuid};
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+    TargetArch,
+};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConfineError {
+    #[error("cannot drop privileges")]
+    Privileges(#[from] io::Error),
+    #[error("this kernel has no Landlock; enable it, or accept weaker containment with --no-landlock")]
+    NoLandlock,
+    #[error("cannot apply Landlock")]
+    Landlock(#[from] landlock::RulesetError),
+    #[error("cannot build the seccomp filter")]
+    Filter(#[from] seccompiler::BackendError),
+    #[error("cannot apply the seccomp filter")]
+    Seccomp(#[from] seccompiler::Error),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Account {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Confinement {
+    /// Who to become. Only root can become anyone else.
+    pub account: Option<Account>,
+    pub landlock: bool,
+}
+
+impl Confinement {
+    /// Leaves the process its open descriptors, and no file, TCP port or capability. Call it before
+    /// starting any thread: Landlock and capabilities cover only the caller and what it starts.
+    pub fn apply(self) -> Result<(), ConfineError> {
+        self.drop_privileges()?;
+        if self.landlock {
+            let ruleset = Ruleset::default()
+                .handle_access(AccessFs::from_all(ABI::V5))?
+                .handle_access(AccessNet::from_all(ABI::V5))?;
+            if ruleset.create()?.restrict_self()?.ruleset == RulesetStatus::NotEnforced {
+                return Err(ConfineError::NoLandlock);
+            }
+        }
+        Ok(())
+    }
+
+    fn drop_privileges(self) -> io::Result<()> {
+        if let Some(account) = self.account {
+            let (uid, gid) = (Uid::from_raw(account.uid), Gid::from_raw(account.gid));
+            setgroups(&[])?;
+            setresgid(gid, gid, gid)?;
+            setresuid(uid, uid, uid)?;
+        }
+        let none = CapabilitySet::empty();
+        set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+        set_no_new_privs(true)?;
+        // Neither a core file nor a debugger of the same user may read tenant memory.
+        Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+    }
+}
+
+/// A list of allowed system calls.
+#[derive(Default)]
+pub struct Syscalls(BTreeMap<i64, Vec<SeccompRule>>);
+
+impl Syscalls {
+    pub fn allow(mut self, calls: &[i64]) -> Self {
+        self.0.extend(calls.iter().map(|&call| (call, Vec::new())));
+        self
+    }
+
+    /// Allows a call whose argument is one of `values`.
+    pub fn allow_with(self, call: i64, argument: u8, values: &[u64]) -> Result<Self, ConfineError> {
+        values.iter().try_fold(self, |list, &value| list.allow_masked(call, argument, u32::MAX.into(), value))
+    }
+
+    /// Allows a call whose argument has `value` in the bits of `mask`.
+    pub fn allow_masked(mut self, call: i64, argument: u8, mask: u64, value: u64) -> Result<Self, ConfineError> {
+        let condition = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, SeccompCmpOp::MaskedEq(mask), value)?;
+        self.0.entry(call).or_default().push(SeccompRule::new(vec![condition])?);
+        Ok(self)
+    }
+
+    /// A filter under which any other call ends the process.
+    pub fn or_die(self) -> Result<BpfProgram, ConfineError> {
+        self.compile(SeccompAction::KillProcess)
+    }
+
+    /// Confines every thread so that any other call fails as unknown, which is the one error
+    /// that C libraries expect from the calls that they try on their own.
+    pub fn enforce(self) -> Result<(), ConfineError> {
+        Ok(seccompiler::apply_filter_all_threads(&self.compile(SeccompAction::Errno(libc::ENOSYS as u32))?)?)
+    }
+
+    fn compile(self, otherwise: SeccompAction) -> Result<BpfProgram, ConfineError> {
+        Ok(SeccompFilter::new(self.0, otherwise, SeccompAction::Allow, TargetArch::x86_64)?.try_into()?)
+    }
+}

@@ -1,0 +1,20 @@
+//! Linux plumbing shared by the host side.
+
+pub mod clock;
+pub mod confine;
+pub mod keeper;
+pub mod lock;
+pub mod memory;
+pub mod parcel;
+pub mod process;
+pub mod receipt;
+pub mod truncation;
+pub mod vault;
+
+use std::error::Error;
+
+/// An error and its causes on one line.
+pub fn describe(error: &(dyn Error + 'static)) -> String {
+    let chain = std::iter::successors(Some(error), |&error| error.source());
+    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}

@@ -1,0 +1,63 @@
+//! Other processes, by handles that cannot come to mean a stranger.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use serde::{Deserialize, Serialize};
+
+use crate::clock;
+use crate::parcel::Fd;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Process {
+    pid: i32,
+    handle: Fd,
+}
+
+impl Process {
+    pub fn open(pid: i32) -> io::Result<Self> {
+        let handle = pidfd_open(Pid::from_raw(pid).ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
+        Ok(Self { pid, handle: handle.into() })
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.pid
+    }
+
+    /// Does nothing to a process that has ended.
+    pub fn signal(&self, signal: Signal) {
+        let _ = pidfd_send_signal(&self.handle, signal);
+    }
+
+    pub fn kill(&self) {
+        self.signal(Signal::KILL);
+    }
+
+    pub fn ends_within(&self, patience: Duration) -> bool {
+        await_readable(&[self.as_fd()], Some(patience))
+    }
+
+    /// The scheduler's letter for the main thread: `R`unnable, `S`leeping, in `D`isk wait, s`T`opped.
+    pub fn state(&self) -> Option<char> {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.pid)).ok()?;
+        stat.rsplit_once(") ")?.1.chars().next()
+    }
+}
+
+/// Readable once the process has ended.
+impl AsFd for Process {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.handle.as_fd()
+    }
+}
+
+/// Whether any of the descriptors became readable in time.
+pub fn await_readable(fds: &[BorrowedFd], patience: Option<Duration>) -> bool {
+    let mut fds: Vec<_> = fds.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+    let timeout = patience.map(clock::timespec);
+    rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref())).is_ok_and(|ready| ready > 0)
+}

@@ -1,0 +1,81 @@
+//! A value, descriptors included, that outlives the process which stored it.
+//!
+//! The value is a parcel that stays queued in a socket, and the kernel keeps a queued message's
+//! descriptors open. Storing is one atomic system call that waits for no other process.
+
+use std::io;
+use std::os::fd::AsFd;
+
+use rustix::io::{ioctl_fionbio, ioctl_fionread};
+use rustix::net::{RecvFlags, recv};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::parcel::{self, Fd, ParcelError};
+
+/// Any number of processes may hold a vault, and one at a time may use it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Vault {
+    inlet: Fd,
+    outlet: Fd,
+}
+
+impl Vault {
+    pub fn new() -> io::Result<Self> {
+        let (inlet, outlet) = parcel::pair()?;
+        ioctl_fionbio(&inlet, true)?;
+        ioctl_fionbio(&outlet, true)?;
+        Ok(Self { inlet: inlet.into(), outlet: outlet.into() })
+    }
+
+    pub fn store(&self, value: &impl Serialize) -> Result<(), ParcelError> {
+        parcel::send(&self.inlet, value)?;
+        Ok(self.drop_superseded()?)
+    }
+
+    pub fn load<T: DeserializeOwned>(&self) -> Result<Option<T>, ParcelError> {
+        if ioctl_fionread(&self.outlet)? == 0 {
+            return Ok(None);
+        }
+        // The last writer may have died halfway through `store`.
+        self.drop_superseded()?;
+        parcel::receive_with(self.outlet.as_fd(), RecvFlags::PEEK).map(Some)
+    }
+
+    fn drop_superseded(&self) -> io::Result<()> {
+        let outlet = self.outlet.as_fd();
+        while ioctl_fionread(outlet)? > parcel::next_len(outlet, RecvFlags::empty())? as u64 {
+            recv(outlet, &mut [0u8; 1], RecvFlags::empty())?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[test]
+    fn the_newest_value_wins_after_an_interrupted_store() {
+        let vault = Vault::new().unwrap();
+        assert_eq!(vault.load::<u32>().unwrap(), None);
+        vault.store(&1).unwrap();
+        parcel::send(&vault.inlet, &2).unwrap();
+        assert_eq!(vault.load().unwrap(), Some(2));
+        assert_eq!(vault.load().unwrap(), Some(2));
+    }
+
+    #[test]
+    fn a_stored_connection_stays_open_until_it_is_superseded() {
+        let vault = Vault::new().unwrap();
+        let (mut peer, ours) = UnixStream::pair().unwrap();
+        peer.set_nonblocking(true).unwrap();
+        vault.store(&Some(Fd::from(ours))).unwrap();
+        assert_eq!(peer.read(&mut [0]).unwrap_err().kind(), io::ErrorKind::WouldBlock);
+        vault.store(&None::<Fd>).unwrap();
+        assert_eq!(peer.read(&mut [0]).unwrap(), 0);
+    }
+}
