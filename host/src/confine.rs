@@ -8,8 +8,8 @@ use nix::unistd::{Gid, Uid, setgroups, setresgid, setresuid};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs};
 use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
-    TargetArch,
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule, TargetArch,
 };
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +17,9 @@ use serde::{Deserialize, Serialize};
 pub enum ConfineError {
     #[error("cannot drop privileges")]
     Privileges(#[from] io::Error),
-    #[error("this kernel has no Landlock; enable it, or accept weaker containment with --no-landlock")]
+    #[error(
+        "this kernel has no Landlock; enable it, or accept weaker containment with --no-landlock"
+    )]
     NoLandlock,
     #[error("cannot apply Landlock")]
     Landlock(#[from] landlock::RulesetError),
@@ -64,7 +66,10 @@ impl Confinement {
             setresuid(uid, uid, uid)?;
         }
         let none = CapabilitySet::empty();
-        set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+        set_capabilities(
+            None,
+            CapabilitySets { effective: none, permitted: none, inheritable: none },
+        )?;
         set_no_new_privs(true)?;
         // Neither a core file nor a debugger of the same user may read tenant memory.
         Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
@@ -83,12 +88,25 @@ impl Syscalls {
 
     /// Allows a call whose argument is one of `values`.
     pub fn allow_with(self, call: i64, argument: u8, values: &[u64]) -> Result<Self, ConfineError> {
-        values.iter().try_fold(self, |list, &value| list.allow_masked(call, argument, u32::MAX.into(), value))
+        values.iter().try_fold(self, |list, &value| {
+            list.allow_masked(call, argument, u32::MAX.into(), value)
+        })
     }
 
     /// Allows a call whose argument has `value` in the bits of `mask`.
-    pub fn allow_masked(mut self, call: i64, argument: u8, mask: u64, value: u64) -> Result<Self, ConfineError> {
-        let condition = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, SeccompCmpOp::MaskedEq(mask), value)?;
+    pub fn allow_masked(
+        mut self,
+        call: i64,
+        argument: u8,
+        mask: u64,
+        value: u64,
+    ) -> Result<Self, ConfineError> {
+        let condition = SeccompCondition::new(
+            argument,
+            SeccompCmpArgLen::Dword,
+            SeccompCmpOp::MaskedEq(mask),
+            value,
+        )?;
         self.0.entry(call).or_default().push(SeccompRule::new(vec![condition])?);
         Ok(self)
     }
@@ -101,10 +119,13 @@ impl Syscalls {
     /// Confines every thread so that any other call fails as unknown, which is the one error
     /// that C libraries expect from the calls that they try on their own.
     pub fn enforce(self) -> Result<(), ConfineError> {
-        Ok(seccompiler::apply_filter_all_threads(&self.compile(SeccompAction::Errno(libc::ENOSYS as u32))?)?)
+        Ok(seccompiler::apply_filter_all_threads(
+            &self.compile(SeccompAction::Errno(libc::ENOSYS as u32))?,
+        )?)
     }
 
     fn compile(self, otherwise: SeccompAction) -> Result<BpfProgram, ConfineError> {
-        Ok(SeccompFilter::new(self.0, otherwise, SeccompAction::Allow, TargetArch::x86_64)?.try_into()?)
+        Ok(SeccompFilter::new(self.0, otherwise, SeccompAction::Allow, TargetArch::x86_64)?
+            .try_into()?)
     }
 }

@@ -27,12 +27,19 @@ struct Brief {
 
 pub fn start() -> Result<(), ConfineError> {
     let (mut ours, theirs) = UnixStream::pair()?;
-    let calls = [libc::SYS_read, libc::SYS_write, libc::SYS_nanosleep, libc::SYS_restart_syscall, libc::SYS_exit];
+    let calls = [
+        libc::SYS_read,
+        libc::SYS_write,
+        libc::SYS_nanosleep,
+        libc::SYS_restart_syscall,
+        libc::SYS_exit,
+    ];
     let filter = Syscalls::default().allow(&calls).or_die()?;
     let brief = Box::into_raw(Box::new(Brief { lifeline: theirs.as_raw_fd() as usize, filter }));
     let stack = Box::leak(Box::<[u128]>::new_uninit_slice(STACK_BYTES / 16)).as_mut_ptr_range().end;
     // SAFETY: the stack and the brief are never freed, and `keep` touches nothing else.
-    if unsafe { libc::clone(keep, stack.cast(), libc::CLONE_VM | libc::SIGCHLD, brief.cast()) } < 0 {
+    if unsafe { libc::clone(keep, stack.cast(), libc::CLONE_VM | libc::SIGCHLD, brief.cast()) } < 0
+    {
         return Err(io::Error::last_os_error().into());
     }
     drop(theirs);
@@ -47,12 +54,25 @@ extern "C" fn keep(brief: *mut c_void) -> i32 {
     // SAFETY: the brief is immutable and never freed, and each pointer below is valid for its call.
     unsafe {
         let Brief { lifeline, filter } = &*brief.cast::<Brief>();
-        let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut().cast() };
+        let program = libc::sock_fprog {
+            len: filter.len() as u16,
+            filter: filter.as_ptr().cast_mut().cast(),
+        };
         let mut byte = 0u8;
-        syscall(libc::SYS_prctl, libc::PR_SET_NAME as usize, c"bulkhead-keeper".as_ptr() as usize, 0);
+        syscall(
+            libc::SYS_prctl,
+            libc::PR_SET_NAME as usize,
+            c"bulkhead-keeper".as_ptr() as usize,
+            0,
+        );
         if syscall(libc::SYS_dup2, *lifeline, 0, 0) == 0
             && syscall(libc::SYS_close_range, 1, u32::MAX as usize, 0) == 0
-            && syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER as usize, 0, &raw const program as usize) == 0
+            && syscall(
+                libc::SYS_seccomp,
+                libc::SECCOMP_SET_MODE_FILTER as usize,
+                0,
+                &raw const program as usize,
+            ) == 0
         {
             syscall(libc::SYS_write, 0, &raw const byte as usize, 1);
             syscall(libc::SYS_read, 0, &raw mut byte as usize, 1);

@@ -7,7 +7,13 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 
 fn byte(kind: i32, offset: i64) -> libc::flock {
-    libc::flock { l_type: kind as i16, l_whence: libc::SEEK_SET as i16, l_start: offset, l_len: 1, l_pid: 0 }
+    libc::flock {
+        l_type: kind as i16,
+        l_whence: libc::SEEK_SET as i16,
+        l_start: offset,
+        l_len: 1,
+        l_pid: 0,
+    }
 }
 
 /// Locks that belong to an open file description. They last until its last reference is gone,

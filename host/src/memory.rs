@@ -67,7 +67,9 @@ pub fn map(file: &Fd, offset: u64, len: usize, sharing: Sharing) -> io::Result<M
 pub fn revert(mapping: &MmapRegion, range: Range<usize>) -> io::Result<()> {
     assert!(range.end <= mapping.size());
     // SAFETY: the range lies in the mapping, which is only ever reached by volatile access.
-    Ok(unsafe { madvise(mapping.as_ptr().add(range.start).cast(), range.len(), Advice::LinuxDontNeed) }?)
+    Ok(unsafe {
+        madvise(mapping.as_ptr().add(range.start).cast(), range.len(), Advice::LinuxDontNeed)
+    }?)
 }
 
 /// A type that stays valid whatever another process writes over it.
@@ -92,9 +94,16 @@ impl<T: AllAtomic> Shared<T> {
         const { assert!(align_of::<T>() <= PAGE_BYTES) };
         let sealed = fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
         if !sealed || fstat(&file)?.st_size as usize != size_of::<T>() {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, "not a sealed file of the expected size"));
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                "not a sealed file of the expected size",
+            ));
         }
-        Ok(Self { mapping: map(&file, 0, size_of::<T>(), Sharing::Shared)?, file, content: PhantomData })
+        Ok(Self {
+            mapping: map(&file, 0, size_of::<T>(), Sharing::Shared)?,
+            file,
+            content: PhantomData,
+        })
     }
 
     pub fn file(&self) -> &Fd {

@@ -10,8 +10,9 @@ use std::sync::Arc;
 
 use rustix::io::retry_on_intr;
 use rustix::net::{
-    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recv, recvmsg, sendmsg, socketpair,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recv, recvmsg,
+    sendmsg, socketpair,
 };
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -95,7 +96,9 @@ impl Serialize for Fd {
 impl<'de> Deserialize<'de> for Fd {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let index = usize::deserialize(deserializer)?;
-        ENCLOSED.with_borrow(|fds| fds.get(index).cloned()).ok_or_else(|| D::Error::custom("missing descriptor"))
+        ENCLOSED
+            .with_borrow(|fds| fds.get(index).cloned())
+            .ok_or_else(|| D::Error::custom("missing descriptor"))
     }
 }
 
@@ -123,7 +126,10 @@ pub fn receive<T: DeserializeOwned>(line: impl AsFd) -> Result<T, ParcelError> {
     receive_with(line.as_fd(), RecvFlags::empty())
 }
 
-pub(crate) fn receive_with<T: DeserializeOwned>(line: BorrowedFd, flags: RecvFlags) -> Result<T, ParcelError> {
+pub(crate) fn receive_with<T: DeserializeOwned>(
+    line: BorrowedFd,
+    flags: RecvFlags,
+) -> Result<T, ParcelError> {
     let mut message = vec![0; next_len(line, flags)?];
     let (len, fds) = receive_bytes(line, &mut message, flags)?;
     let (format, body) = message[..len].split_first_chunk().ok_or(ParcelError::Closed)?;
@@ -143,11 +149,16 @@ pub(crate) fn next_len(line: BorrowedFd, flags: RecvFlags) -> io::Result<usize> 
 }
 
 /// Receives bytes from a socket, with the descriptors attached to them.
-pub fn receive_bytes(socket: BorrowedFd, bytes: &mut [u8], flags: RecvFlags) -> io::Result<(usize, Vec<Fd>)> {
+pub fn receive_bytes(
+    socket: BorrowedFd,
+    bytes: &mut [u8],
+    flags: RecvFlags,
+) -> io::Result<(usize, Vec<Fd>)> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = flags | RecvFlags::CMSG_CLOEXEC;
-    let received = retry_on_intr(|| recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, flags))?;
+    let received =
+        retry_on_intr(|| recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, flags))?;
     let mut fds = Vec::new();
     for message in control.drain() {
         if let RecvAncillaryMessage::ScmRights(rights) = message {
@@ -171,7 +182,10 @@ mod tests {
         let files = ["a", "b"].map(|text| immutable_file("test", text.as_bytes()).unwrap());
         send(&near, &(7, files)).unwrap();
         let (number, files): (u8, [Fd; 2]) = receive(&far).unwrap();
-        assert_eq!((number, files.map(|file| read_whole(&file).unwrap())), (7, [vec![b'a'], vec![b'b']]));
+        assert_eq!(
+            (number, files.map(|file| read_whole(&file).unwrap())),
+            (7, [vec![b'a'], vec![b'b']])
+        );
         drop(near);
         assert!(matches!(receive::<u8>(&far), Err(ParcelError::Closed)));
     }

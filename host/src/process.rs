@@ -41,10 +41,13 @@ impl Process {
         await_readable(&[self.as_fd()], Some(patience))
     }
 
-    /// The scheduler's letter for the main thread: `R`unnable, `S`leeping, in `D`isk wait, s`T`opped.
-    pub fn state(&self) -> Option<char> {
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.pid)).ok()?;
-        stat.rsplit_once(") ")?.1.chars().next()
+    /// The scheduler's letter for the main thread (`R`unnable, `S`leeping, in `D`isk wait,
+    /// s`T`opped), and the clock ticks for which that thread has run.
+    pub fn main_thread(&self) -> Option<(char, u64)> {
+        let stat = std::fs::read_to_string(format!("/proc/{0}/task/{0}/stat", self.pid)).ok()?;
+        let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
+        let ticks = fields.get(11..13)?.iter().filter_map(|ticks| ticks.parse::<u64>().ok()).sum();
+        Some((fields[0].chars().next()?, ticks))
     }
 }
 

@@ -16,7 +16,9 @@ use zerocopy::FromBytes;
 #[repr(C)]
 pub struct Receipt([AtomicU64; 8]);
 
+const FLAGS_WORD: usize = 6;
 const COUNT_WORD: usize = 7;
+const _: () = assert!(std::mem::offset_of!(libc::msghdr, msg_flags) == FLAGS_WORD * 8);
 const _: () = assert!(size_of::<Receipt>() == size_of::<libc::mmsghdr>());
 const _: () = assert!(std::mem::offset_of!(libc::mmsghdr, msg_len) == COUNT_WORD * 8);
 
@@ -38,6 +40,12 @@ impl Receipt {
         self.count() != 0
     }
 
+    /// Whether descriptors were attached to the bytes that `discard` took. A peek cannot tell: it
+    /// also reports those of later bytes.
+    pub fn discarded_descriptors(&self) -> bool {
+        self.0[FLAGS_WORD].load(SeqCst) as i32 & libc::MSG_CTRUNC != 0
+    }
+
     /// Sends without blocking.
     pub fn send(&self, socket: BorrowedFd, bytes: &[u8], fd: Option<BorrowedFd>) -> io::Result<()> {
         let data = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
@@ -49,7 +57,9 @@ impl Receipt {
         });
         let header = self.prepare(&data, right.as_ref());
         // SAFETY: the header points at `data` and `right`, which outlive the call and are only read.
-        let result = unsafe { libc::sendmmsg(socket.as_raw_fd(), header, 1, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) };
+        let result = unsafe {
+            libc::sendmmsg(socket.as_raw_fd(), header, 1, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL)
+        };
         self.check(result, bytes.len())
     }
 
@@ -59,14 +69,17 @@ impl Receipt {
         let data = libc::iovec { iov_base: sink.as_mut_ptr().cast(), iov_len: len };
         let header = self.prepare(&data, None);
         // SAFETY: the header points at `data`, which describes `sink`; both outlive the call.
-        let result = unsafe { libc::recvmmsg(socket.as_raw_fd(), header, 1, libc::MSG_DONTWAIT, std::ptr::null_mut()) };
+        let result = unsafe {
+            libc::recvmmsg(socket.as_raw_fd(), header, 1, libc::MSG_DONTWAIT, std::ptr::null_mut())
+        };
         self.check(result, len)
     }
 
     fn prepare(&self, data: &libc::iovec, right: Option<&OneRight>) -> *mut libc::mmsghdr {
         let data = std::ptr::from_ref(data).expose_provenance();
-        let (control, control_len) =
-            right.map_or((0, 0), |right| (std::ptr::from_ref(right).expose_provenance(), size_of::<OneRight>()));
+        let (control, control_len) = right.map_or((0, 0), |right| {
+            (std::ptr::from_ref(right).expose_provenance(), size_of::<OneRight>())
+        });
         for (word, value) in self.0.iter().zip([0, 0, data, 1, control, control_len, 0]) {
             word.store(value as u64, SeqCst);
         }
@@ -103,15 +116,17 @@ mod tests {
         let receipt = Receipt::new_zeroed();
         assert!(receipt.discard(far.as_fd(), 2).is_err());
         assert!(!receipt.is_signed());
-        receipt.send(near.as_fd(), b"abcd", Some(near.as_fd())).unwrap();
+        receipt.send(near.as_fd(), b"ab", None).unwrap();
         assert!(receipt.is_signed());
+        receipt.send(near.as_fd(), b"cdef", Some(near.as_fd())).unwrap();
 
-        let mut bytes = [0; 2];
-        assert_eq!(receive_bytes(far.as_fd(), &mut bytes, RecvFlags::PEEK).unwrap().1.len(), 1);
-        receipt.clear();
-        receipt.discard(far.as_fd(), 2).unwrap();
-        assert!(receipt.is_signed());
-        let (_, fds) = receive_bytes(far.as_fd(), &mut bytes, RecvFlags::PEEK).unwrap();
-        assert_eq!((&bytes, fds.len()), (b"cd", 0));
+        for (expected, attached) in [(b"ab", false), (b"cd", true), (b"ef", false)] {
+            let mut bytes = [0; 2];
+            let (_, fds) = receive_bytes(far.as_fd(), &mut bytes, RecvFlags::PEEK).unwrap();
+            receipt.clear();
+            receipt.discard(far.as_fd(), 2).unwrap();
+            assert!(receipt.is_signed() && (!attached || fds.len() == 1));
+            assert_eq!((&bytes, receipt.discarded_descriptors()), (expected, attached));
+        }
     }
 }

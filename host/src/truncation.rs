@@ -38,7 +38,8 @@ pub struct GuardedMapping {
 
 impl GuardedMapping {
     pub fn new(mapping: MmapRegion, page_bytes: usize) -> io::Result<Self> {
-        let action = SigAction::new(SigHandler::SigAction(on_sigbus), SaFlags::SA_SIGINFO, SigSet::empty());
+        let action =
+            SigAction::new(SigHandler::SigAction(on_sigbus), SaFlags::SA_SIGINFO, SigSet::empty());
         // SAFETY: the handler uses only atomics and plain system calls.
         unsafe { sigaction(Signal::SIGBUS, &action) }?;
         let start = mapping.as_ptr() as usize;
@@ -71,14 +72,17 @@ impl Drop for GuardedMapping {
 extern "C" fn on_sigbus(_: i32, info: *mut libc::siginfo_t, _: *mut c_void) {
     // SAFETY: the kernel passes a valid `siginfo_t`.
     let address = unsafe { (*info).si_addr() } as usize;
-    let covers = |slot: &&Slot| address.wrapping_sub(slot.start.load(SeqCst)) < slot.len.load(SeqCst);
+    let covers =
+        |slot: &&Slot| address.wrapping_sub(slot.start.load(SeqCst)) < slot.len.load(SeqCst);
     if let Some(slot) = SLOTS.iter().find(covers) {
         slot.truncated.store(true, SeqCst);
         let page_bytes = slot.page_bytes.load(SeqCst);
         let page = (address - address % page_bytes) as *mut c_void;
         let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         // SAFETY: the page belongs to a live mapping, which is only ever reached by volatile access.
-        if unsafe { libc::mmap(page, page_bytes, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) } == page {
+        if unsafe { libc::mmap(page, page_bytes, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) }
+            == page
+        {
             return;
         }
     }

@@ -72,7 +72,10 @@ pub struct Command {
 
 impl Command {
     pub fn alive(probe: u64) -> Self {
-        Self { call: Call { op: Op::Alive as u8, request: probe, ..Call::default() }, ..Self::default() }
+        Self {
+            call: Call { op: Op::Alive as u8, request: probe, ..Call::default() },
+            ..Self::default()
+        }
     }
 
     pub fn encode(self) -> Entry {

@@ -59,7 +59,10 @@ impl Event {
             Self::Request(request) => {
                 let [a, b, c, d]: [u64; 4] = transmute!(request.head);
                 let lengths = transmute!([request.readable, request.writable]);
-                ([2, request.port, request.queue, 0], [request.id, request.features, lengths, a, b, c, d])
+                (
+                    [2, request.port, request.queue, 0],
+                    [request.id, request.features, lengths, a, b, c, d],
+                )
             }
             Self::Outcome(call, result) => {
                 let [a, b, c, d]: [u64; 4] = transmute!(call);
@@ -79,9 +82,20 @@ impl Event {
             2 => {
                 let [readable, writable]: [u32; 2] = transmute!(c);
                 let head = transmute!([d, e, f, g]);
-                Self::Request(Request { id: a, port: first, queue: second, features: b, readable, writable, head })
+                Self::Request(Request {
+                    id: a,
+                    port: first,
+                    queue: second,
+                    features: b,
+                    readable,
+                    writable,
+                    head,
+                })
             }
-            3 => Self::Outcome(transmute!([a, b, c, d]), HostError::from_repr(first as u8).map_or(Ok(()), Err)),
+            3 => Self::Outcome(
+                transmute!([a, b, c, d]),
+                HostError::from_repr(first as u8).map_or(Ok(()), Err),
+            ),
             4 => Self::Probe(a),
             5 => Self::Chaos(Chaos::from_repr(first as u8)?, a),
             _ => return None,
@@ -95,11 +109,28 @@ mod tests {
 
     #[test]
     fn every_event_survives_encoding() {
-        let call = Call { op: 3, completes: 1, resource: 2, start: 4, request: 5, offset: 6, len: 7, note: 8 };
+        let call = Call {
+            op: 3,
+            completes: 1,
+            resource: 2,
+            start: 4,
+            request: 5,
+            offset: 6,
+            len: 7,
+            note: 8,
+        };
         let head = core::array::from_fn(|index| index as u8);
         for event in [
             Event::Configure([9; 56]),
-            Event::Request(Request { id: 1, port: 2, queue: 3, features: 4, readable: 5, writable: 6, head }),
+            Event::Request(Request {
+                id: 1,
+                port: 2,
+                queue: 3,
+                features: 4,
+                readable: 5,
+                writable: 6,
+                head,
+            }),
             Event::Outcome(call, Ok(())),
             Event::Outcome(call, Err(HostError::Unsupported)),
             Event::Probe(u64::MAX),

@@ -44,7 +44,9 @@ const _: () = assert!(size_of::<Window>() == 33 * 4096, "a new layout needs a ne
 impl Window {
     /// Prepares for a new generation, while no component runs.
     pub fn reset(&self) {
-        for word in [&self.tender_asleep, &self.component_asleep, &self.poll_cycles, &self.heap_used] {
+        for word in
+            [&self.tender_asleep, &self.component_asleep, &self.poll_cycles, &self.heap_used]
+        {
             word.store(0, Relaxed);
         }
         for byte in &self.panic_message {

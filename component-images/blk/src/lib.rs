@@ -31,7 +31,9 @@ impl Blk {
         // goes on to a flush of its own.
         let change = Call { completes: u8::from(request.features & wire::F_FLUSH != 0), ..call };
         match head.kind {
-            wire::T_IN if payload == 0 => Ok(host_call(Op::Read, self.place(call, head.sector, room)?)),
+            wire::T_IN if payload == 0 => {
+                Ok(host_call(Op::Read, self.place(call, head.sector, room)?))
+            }
             wire::T_OUT if room == 0 => {
                 self.check_writable()?;
                 let change = Call { start: HEADER_BYTES, ..change };
@@ -87,7 +89,8 @@ impl Service for Blk {
     }
 
     fn request(&mut self, request: &Request) -> Command {
-        let call = Call { op: Op::Reply as u8, completes: 1, request: request.id, ..Call::default() };
+        let call =
+            Call { op: Op::Reply as u8, completes: 1, request: request.id, ..Call::default() };
         let Some(status_at) = request.writable.checked_sub(1) else {
             return Command { call, reply: Reply::default() };
         };

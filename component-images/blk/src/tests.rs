@@ -5,16 +5,29 @@ use super::*;
 const WRITEBACK: u64 = 1 << VIRTIO_BLK_F_FLUSH;
 
 fn disk() -> DiskSettings {
-    DiskSettings { bytes: 1 << 20, block_bytes: 512, serial: *b"serial-0123456789abc", ..Default::default() }
+    DiskSettings {
+        bytes: 1 << 20,
+        block_bytes: 512,
+        serial: *b"serial-0123456789abc",
+        ..Default::default()
+    }
 }
 
 fn request(kind: u32, sector: u64, payload: u32, room: u32) -> Request {
     let head = transmute!([u64::from(kind), sector, 0, 0]);
-    Request { id: 7, features: WRITEBACK, readable: 16 + payload, writable: room + 1, head, ..Default::default() }
+    Request {
+        id: 7,
+        features: WRITEBACK,
+        readable: 16 + payload,
+        writable: room + 1,
+        head,
+        ..Default::default()
+    }
 }
 
 fn range(kind: u32, sector: u64, sectors: u32, flags: u32) -> Request {
-    let head = transmute!([u64::from(kind), 0, sector, u64::from(flags) << 32 | u64::from(sectors)]);
+    let head =
+        transmute!([u64::from(kind), 0, sector, u64::from(flags) << 32 | u64::from(sectors)]);
     Request { head, ..request(kind, 0, 16, 0) }
 }
 
@@ -32,14 +45,18 @@ fn verdict(command: Command) -> u32 {
 fn a_read_is_one_command_that_completes() {
     let command = Blk { disk: disk() }.request(&request(VIRTIO_BLK_T_IN, 8, 0, 4096));
     let Call { offset, len, start, completes, request, .. } = command.call;
-    assert_eq!((op(command), offset, len, start, completes, request), (Op::Read, 4096, 4096, 0, 1, 7));
+    assert_eq!(
+        (op(command), offset, len, start, completes, request),
+        (Op::Read, 4096, 4096, 0, 1, 7)
+    );
     assert_eq!(command.reply, Reply::new(4096, [VIRTIO_BLK_S_OK as u8], 4097));
 }
 
 #[test]
 fn a_tenant_without_flush_hears_of_a_change_only_after_a_flush() {
     let mut blk = Blk { disk: disk() };
-    for change in [request(VIRTIO_BLK_T_OUT, 0, 512, 0), range(VIRTIO_BLK_T_WRITE_ZEROES, 0, 1, 0)] {
+    for change in [request(VIRTIO_BLK_T_OUT, 0, 512, 0), range(VIRTIO_BLK_T_WRITE_ZEROES, 0, 1, 0)]
+    {
         assert_eq!(blk.request(&change).call.completes, 1);
         let first = blk.request(&Request { features: 0, ..change });
         assert_eq!((first.call.completes, first.reply.len), (0, 0));
@@ -61,7 +78,10 @@ fn bad_requests_get_the_status_that_the_specification_names() {
         (request(VIRTIO_BLK_T_OUT, 0, 511, 0), VIRTIO_BLK_S_IOERR),
         (Request { readable: 15, ..request(VIRTIO_BLK_T_FLUSH, 0, 0, 0) }, VIRTIO_BLK_S_IOERR),
         (request(99, 0, 0, 0), VIRTIO_BLK_S_UNSUPP),
-        (range(VIRTIO_BLK_T_DISCARD, 0, 1, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP), VIRTIO_BLK_S_UNSUPP),
+        (
+            range(VIRTIO_BLK_T_DISCARD, 0, 1, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP),
+            VIRTIO_BLK_S_UNSUPP,
+        ),
         (range(VIRTIO_BLK_T_WRITE_ZEROES, 0, 1, 2), VIRTIO_BLK_S_UNSUPP),
         (range(VIRTIO_BLK_T_WRITE_ZEROES, 0, u32::MAX, 0), VIRTIO_BLK_S_IOERR),
         (request(VIRTIO_BLK_T_DISCARD, 0, 32, 0), VIRTIO_BLK_S_UNSUPP),
@@ -85,7 +105,8 @@ fn a_read_only_disk_refuses_every_change() {
 #[test]
 fn zeroing_falls_back_until_the_host_can_do_it_but_a_discard_does_not() {
     let mut blk = Blk { disk: disk() };
-    let mut command = blk.request(&range(VIRTIO_BLK_T_WRITE_ZEROES, 2, 4, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP));
+    let mut command =
+        blk.request(&range(VIRTIO_BLK_T_WRITE_ZEROES, 2, 4, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP));
     for expected in [Op::Punch, Op::Zero, Op::Fill] {
         assert_eq!((op(command), command.call.offset, command.call.len), (expected, 1024, 2048));
         command = blk.outcome(command.call, Err(HostError::Unsupported));

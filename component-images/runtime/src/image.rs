@@ -75,7 +75,9 @@ pub fn signal(signal: Signal) {
     match unsafe { GATE } {
         Some(gate) => gate(signal as u16),
         // SAFETY: the monitor handles the port and changes no register.
-        None => unsafe { asm!("out dx, al", in("dx") signal as u16, in("al") 0u8, options(nostack)) },
+        None => unsafe {
+            asm!("out dx, al", in("dx") signal as u16, in("al") 0u8, options(nostack))
+        },
     }
 }
 

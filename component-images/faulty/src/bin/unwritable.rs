@@ -6,5 +6,8 @@ use bulkhead_abi::Op;
 
 bulkhead_runtime::component_image!(
     bulkhead_abi::disk::SERVICE,
-    bulkhead_faulty::Faulty::new(|_, command| assert!(command.call.op != Op::Write as u8, "regression"))
+    bulkhead_faulty::Faulty::new(|_, command| assert!(
+        command.call.op != Op::Write as u8,
+        "regression"
+    ))
 );

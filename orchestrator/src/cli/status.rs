@@ -1,0 +1,137 @@
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use bulkhead_backends::control::{Client, Recovery, State, Status};
+use clap::{Args, ValueEnum};
+use tabwriter::TabWriter;
+
+use super::CliError;
+use super::values::millis;
+
+const SHOWN_RECOVERIES: usize = 10;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+#[derive(Args)]
+pub struct Options {
+    /// The backend's control socket
+    target: PathBuf,
+    /// JSON has every field, and the requests in flight at each recovery
+    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
+    output: Format,
+}
+
+impl Options {
+    pub fn run(self) -> Result<(), CliError> {
+        let status = Client::new(&self.target).status()?;
+        match self.output {
+            Format::Json => writeln!(
+                io::stdout(),
+                "{}",
+                serde_json::to_string_pretty(&status).map_err(io::Error::from)?
+            )?,
+            Format::Text => print_status(&status)?,
+        }
+        Ok(())
+    }
+}
+
+fn print_status(status: &Status) -> io::Result<()> {
+    let Status { disk, release, .. } = status;
+    let pid = |pid: Option<i32>| pid.map_or("none".into(), |pid| pid.to_string());
+    let mut out = TabWriter::new(io::stdout());
+    let held = status.requests_held;
+    match status.state {
+        State::DiskFull => {
+            writeln!(out, "State:\tdisk-full: the host disk is full, and {held} requests are held")?
+        }
+        State::Down => writeln!(
+            out,
+            "State:\tdown: the component keeps failing, and {held} requests are held"
+        )?,
+        state => writeln!(out, "State:\t{state}")?,
+    }
+    let access = if disk.read_only { "read-only" } else { "writable" };
+    writeln!(
+        out,
+        "Disk:\t{} ({} bytes, {access}, {})",
+        disk.image.display(),
+        disk.bytes,
+        disk.cache
+    )?;
+    if disk.host_errors > 0 || disk.flush_failed {
+        let flushes = if disk.flush_failed { "; a flush failed, so all later ones do" } else { "" };
+        writeln!(out, "Host errors:\t{}{flushes}", disk.host_errors)?;
+    }
+    writeln!(
+        out,
+        "Port:\t{} ({})",
+        status.socket.display(),
+        if status.connected { "connected" } else { "listening" }
+    )?;
+    if let Some(error) = &status.last_port_error {
+        writeln!(out, "Last port error:\t{error}")?;
+    }
+    writeln!(out, "Component:\tgeneration {}, {} isolation", status.generation, status.isolation)?;
+    let fallback =
+        if release.on_previous_image { " (fell back to the previous image)" } else { "" };
+    writeln!(
+        out,
+        "Release:\trevision {}, version {}, image {:.12}{fallback}",
+        release.revision, release.version, release.image_sha256
+    )?;
+    let [tender, standby, deputy] =
+        [status.tender_pid, status.standby_pid, status.deputy_pid].map(pid);
+    writeln!(
+        out,
+        "Processes:\ttender {tender}, standby {standby}, supervisor {}, deputy {deputy}",
+        status.supervisor_pid
+    )?;
+    writeln!(
+        out,
+        "Requests:\t{} in flight, {} completed, {} replayed, {} malformed, {} poison",
+        status.requests_in_flight,
+        status.requests_completed,
+        status.requests_replayed,
+        status.requests_malformed,
+        status.requests_poisoned
+    )?;
+    writeln!(out, "Recoveries:\t{}", status.recovery_count)?;
+    if !status.recoveries.is_empty() {
+        writeln!(out)?;
+    }
+    out.flush()?;
+    print_recoveries(&status.recoveries[status.recoveries.len().saturating_sub(SHOWN_RECOVERIES)..])
+}
+
+pub fn print_recoveries(recoveries: &[Recovery]) -> io::Result<()> {
+    let mut out = TabWriter::new(io::stdout());
+    if !recoveries.is_empty() {
+        writeln!(out, "GENERATION\tTIME\tCAUSE\tSTEP\tDETECT\tRESTORE\tREPLAYED\tMESSAGE")?;
+    }
+    for Recovery {
+        generation,
+        time,
+        cause,
+        step,
+        detect_micros,
+        restore_micros,
+        requests_replayed,
+        message,
+        ..
+    } in recoveries
+    {
+        let step = step.map_or("takeover".into(), |step| step.to_string());
+        let (detect, restore, message) =
+            (millis(*detect_micros), millis(*restore_micros), message.as_deref().unwrap_or("-"));
+        writeln!(
+            out,
+            "{generation}\t{time}\t{cause}\t{step}\t{detect}\t{restore}\t{requests_replayed}\t{message}"
+        )?;
+    }
+    out.flush()
+}

@@ -1,0 +1,68 @@
+//! The tables that end the demo.
+
+use std::io::{self, Write};
+
+use bulkhead_backends::control::Recovery;
+use tabwriter::TabWriter;
+
+use super::guest::Report;
+use crate::cli::values::millis;
+
+/// The nearest-rank percentile.
+pub fn percentile<T: Ord + Copy>(values: &mut [T], percent: usize) -> Option<T> {
+    values.sort_unstable();
+    values.get((values.len() * percent).div_ceil(100).max(1) - 1).copied()
+}
+
+pub fn print(recoveries: &[Recovery], report: &Report) -> io::Result<()> {
+    let mut out = TabWriter::new(io::stdout());
+    writeln!(out, "\nCAUSE\tFAULTS\tWITH REPLAY\tREQUESTS REPLAYED\tSTALL MEDIAN\tSTALL P99")?;
+    let mut causes: Vec<_> = recoveries.iter().map(|recovery| recovery.cause).collect();
+    causes.sort_by_key(|&cause| cause as u8);
+    causes.dedup();
+    for cause in causes {
+        write_row(
+            &mut out,
+            &cause.to_string(),
+            &recoveries.iter().filter(|recovery| recovery.cause == cause).collect::<Vec<_>>(),
+        )?;
+    }
+    write_row(&mut out, "all", &recoveries.iter().collect::<Vec<_>>())?;
+    writeln!(
+        out,
+        "A stall is the time to detect plus the time to restore, as the host measured them.\n"
+    )?;
+
+    let tally = report.tally;
+    writeln!(
+        out,
+        "GUEST REQUESTS\tBLOCKS VERIFIED\tERRORS\tMISMATCHES\tKERNEL LOG LINES ABOUT THE DISK"
+    )?;
+    writeln!(
+        out,
+        "{}\t{}\t{}\t{}\t{}",
+        tally.requests,
+        tally.blocks_verified,
+        tally.errors,
+        tally.mismatches,
+        report.kernel_log.len()
+    )?;
+    for line in &report.kernel_log {
+        writeln!(out, "{}", line.trim_end())?;
+    }
+    if report.is_clean() {
+        writeln!(out, "\nThe guest noticed nothing.")?;
+    }
+    out.flush()
+}
+
+fn write_row(out: &mut impl Write, label: &str, recoveries: &[&Recovery]) -> io::Result<()> {
+    let stall =
+        |recovery: &&Recovery| Some(recovery.detect_micros.unwrap_or(0) + recovery.restore_micros?);
+    let mut stalls: Vec<_> = recoveries.iter().filter_map(stall).collect();
+    let with_replay = recoveries.iter().filter(|recovery| recovery.requests_replayed > 0).count();
+    let replayed: u64 =
+        recoveries.iter().map(|recovery| u64::from(recovery.requests_replayed)).sum();
+    let [median, p99] = [50, 99].map(|percent| millis(percentile(&mut stalls, percent)));
+    writeln!(out, "{label}\t{}\t{with_replay}\t{replayed}\t{median}\t{p99}", recoveries.len())
+}

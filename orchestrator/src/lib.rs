@@ -1,0 +1,6 @@
+//! The `bulkhead` program. It is a library too, so that the end-to-end tests share the demo's parts.
+
+pub mod cli;
+pub mod demo;
+pub mod linux;
+pub mod local_backend;

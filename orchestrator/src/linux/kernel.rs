@@ -1,0 +1,87 @@
+//! The distribution's kernel, unpacked into the user's cache and never installed.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs, io};
+
+use super::{LinuxError, output_of};
+
+/// Debian's and Ubuntu's kernels for virtual machines.
+const META_PACKAGES: [&str; 2] = ["linux-image-cloud-amd64", "linux-image-virtual"];
+
+pub struct Kernel {
+    pub image: PathBuf,
+    files: Vec<PathBuf>,
+}
+
+impl Kernel {
+    /// Calls `on_download` first if it has to fetch one.
+    pub fn get(on_download: impl FnOnce(&str)) -> Result<Self, LinuxError> {
+        let cache = env::var_os("XDG_CACHE_HOME")
+            .map(PathBuf::from)
+            .or_else(|| Some(env::home_dir()?.join(".cache")));
+        let cache = cache.ok_or(LinuxError::NoCacheDir)?.join("bulkhead");
+        let root = cache.join("kernel");
+        if !root.exists() {
+            let packages = packages()?;
+            on_download(&packages[0]);
+            download(&packages, &cache, &root)?;
+        }
+        let mut files = Vec::new();
+        list_files(&root, &mut files)?;
+        let image = find(&files, "vmlinuz-").ok_or(LinuxError::NoKernelPackage)?.into();
+        Ok(Self { image, files })
+    }
+
+    /// None for a module that is built in, or that this kernel does without.
+    pub fn module(&self, name: &str) -> Option<&Path> {
+        find(&self.files, &format!("{name}.ko"))
+    }
+}
+
+fn find<'a>(files: &'a [PathBuf], prefix: &str) -> Option<&'a Path> {
+    files.iter().map(PathBuf::as_path).find(|file| {
+        file.file_name().is_some_and(|name| name.to_string_lossy().starts_with(prefix))
+    })
+}
+
+fn packages() -> Result<Vec<String>, LinuxError> {
+    let dependency = |package: &str, prefix: &str| {
+        let listing = output_of(Command::new("apt-cache").args(["depends", package])).ok()?;
+        let mut names = listing.lines().filter_map(|line| line.trim().strip_prefix("Depends: "));
+        names.find(|name| name.starts_with(prefix)).map(String::from)
+    };
+    output_of(Command::new("apt-cache").arg("--version"))?;
+    let image = META_PACKAGES
+        .iter()
+        .find_map(|meta| dependency(meta, "linux-image-"))
+        .ok_or(LinuxError::NoKernelPackage)?;
+    let modules = dependency(&image, "linux-modules-");
+    Ok([image].into_iter().chain(modules).collect())
+}
+
+fn download(packages: &[String], cache: &Path, root: &Path) -> Result<(), LinuxError> {
+    fs::create_dir_all(cache)?;
+    let staging = tempfile::tempdir_in(cache)?;
+    output_of(Command::new("apt-get").arg("download").args(packages).current_dir(&staging))?;
+    let (mut archives, unpacked) = (Vec::new(), staging.path().join("root"));
+    list_files(staging.path(), &mut archives)?;
+    for archive in archives {
+        output_of(Command::new("dpkg-deb").arg("--extract").arg(archive).arg(&unpacked))?;
+    }
+    // Another run may have got there first.
+    Ok(fs::rename(unpacked, root)
+        .or_else(|error| if root.exists() { Ok(()) } else { Err(error) })?)
+}
+
+fn list_files(dir: &Path, files: &mut Vec<PathBuf>) -> io::Result<()> {
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            list_files(&entry.path(), files)?
+        } else {
+            files.push(entry.path())
+        }
+    }
+    Ok(())
+}

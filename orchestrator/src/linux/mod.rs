@@ -1,0 +1,44 @@
+//! Booting the distribution's Linux kernel under QEMU, with programs of the host in its initramfs.
+
+mod initramfs;
+mod kernel;
+mod qemu;
+
+use std::io;
+use std::process::{Command, Stdio};
+
+pub use initramfs::{Initramfs, MODULE_DIR};
+pub use kernel::Kernel;
+pub use qemu::{Accelerator, Console, QEMU, qemu_command, vhost_user_disk};
+
+#[derive(Debug, thiserror::Error)]
+pub enum LinuxError {
+    #[error("cannot run {0}; on Debian or Ubuntu, `make demo` installs what the demo needs")]
+    Spawn(String, #[source] io::Error),
+    #[error("{0} failed: {1}")]
+    Tool(String, String),
+    #[error("apt knows no kernel package; run `apt-get update` first")]
+    NoKernelPackage,
+    #[error("there is nowhere to keep the kernel; set HOME or XDG_CACHE_HOME")]
+    NoCacheDir,
+    #[error("the guest did not say {0:?}; the end of its console:\n{1}")]
+    Silent(String, String),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+fn output_of(command: &mut Command) -> Result<String, LinuxError> {
+    let name = command.get_program().display().to_string();
+    let output = command
+        .env("LC_ALL", "C")
+        .stdin(Stdio::null())
+        .output()
+        .map_err(|error| LinuxError::Spawn(name.clone(), error))?;
+    if !output.status.success() {
+        return Err(LinuxError::Tool(
+            name,
+            String::from_utf8_lossy(&output.stderr).lines().last().unwrap_or("").into(),
+        ));
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}

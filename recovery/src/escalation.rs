@@ -1,0 +1,258 @@
+//! What to do about a component's fault, given the faults before it.
+//!
+//! ```text
+//!            fault               fault
+//! Healthy ─────────▶ Replaying ─────────▶ Isolating ◀─┐ fault before the probe: boot cold, back off
+//!    ▲      step 1       │       step 2       │  └────┘ fault on the lone request: a strike
+//!    └───────────────────┴────────────────────┘
+//!      the probe is answered and every suspect has settled
+//! ```
+//!
+//! Requests are named by serial numbers, which rise in submission order and survive replay.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use crate::Cause;
+
+const STRIKES: u32 = 3;
+const MAX_BUDGET_DOUBLINGS: u32 = 4;
+const FIRST_BACKOFF: Duration = Duration::from_millis(10);
+const MAX_BACKOFF: Duration = Duration::from_secs(2);
+
+/// So many faults in a row, each so soon after the last with nothing settled between, are a
+/// component that cannot stay up, whatever it answers to probes.
+const CHURN_FAULTS: u32 = 20;
+const CHURN_GAP: Duration = Duration::from_millis(20);
+
+/// A port that has sent no poison for this long starts with a clean record.
+const POISON_MEMORY: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Rebuild {
+    /// Restore the snapshot in the same sandbox.
+    InPlace,
+    /// Restore the snapshot in a fresh sandbox.
+    Fresh,
+    /// Boot the image again.
+    Cold,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Plan {
+    /// 1 to 4.
+    pub step: u8,
+    pub rebuild: Rebuild,
+    /// Change to the other of the current and the previous image.
+    pub switch_image: bool,
+    pub delay: Duration,
+    pub budget_factor: u32,
+}
+
+impl Plan {
+    pub const RESTORE: Self = Self {
+        step: 1,
+        rebuild: Rebuild::InPlace,
+        switch_image: false,
+        delay: Duration::ZERO,
+        budget_factor: 1,
+    };
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Fault {
+    pub cause: Cause,
+    /// The request that awaited a command, if exactly one did.
+    pub lone_request: Option<u64>,
+    pub at: Duration,
+}
+
+/// A request that has been proved poison, and must now fail.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Poison {
+    pub request: u64,
+    /// How long to take nothing more from its port.
+    pub throttle: Duration,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Healthy,
+    Replaying,
+    Isolating,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Accused,
+    OnOtherImage,
+    Convicted,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Case {
+    request: u64,
+    cause: Cause,
+    strikes: u32,
+    hearings: u32,
+    stage: Stage,
+}
+
+#[derive(Debug, Clone)]
+pub struct Escalation {
+    phase: Phase,
+    has_other_image: bool,
+    probed: bool,
+    /// What was in flight at the last fault and has not settled.
+    suspects: BTreeSet<u64>,
+    case: Option<Case>,
+    failed_starts: u32,
+    churn: u32,
+    churn_until: Duration,
+    poisons: u32,
+    last_poison: Duration,
+}
+
+impl Escalation {
+    pub fn new(has_other_image: bool) -> Self {
+        Self {
+            phase: Phase::Healthy,
+            has_other_image,
+            probed: true,
+            suspects: BTreeSet::new(),
+            case: None,
+            failed_starts: 0,
+            churn: 0,
+            churn_until: Duration::ZERO,
+            poisons: 0,
+            last_poison: Duration::ZERO,
+        }
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.phase == Phase::Healthy
+    }
+
+    pub fn is_isolating(&self) -> bool {
+        self.phase == Phase::Isolating
+    }
+
+    /// Whether the request may go to the component now.
+    pub fn admits(&self, request: u64) -> bool {
+        !self.is_isolating() || (self.probed && self.suspects.first() == Some(&request))
+    }
+
+    pub fn on_fault(&mut self, fault: Fault, in_flight: impl IntoIterator<Item = u64>) -> Plan {
+        self.suspects = in_flight.into_iter().collect();
+        self.churn = if fault.at < self.churn_until { self.churn.saturating_add(1) } else { 0 };
+        let started = std::mem::replace(&mut self.probed, false);
+        let mut plan = match self.phase {
+            Phase::Healthy => Plan::RESTORE,
+            Phase::Replaying => isolate(0),
+            Phase::Isolating if started => self.hear(fault),
+            Phase::Isolating => self.fail_to_start(),
+        };
+        if self.churn >= CHURN_FAULTS && plan.step < 3 {
+            plan = Plan {
+                step: 4,
+                rebuild: Rebuild::Cold,
+                delay: backoff(self.churn - CHURN_FAULTS),
+                ..plan
+            };
+        }
+        self.phase = if plan.step == 1 { Phase::Replaying } else { Phase::Isolating };
+        self.churn_until = fault.at + plan.delay + CHURN_GAP * if plan.step == 4 { 10 } else { 1 };
+        plan
+    }
+
+    /// A fault of a component that had answered its probe and was given one request at a time.
+    fn hear(&mut self, fault: Fault) -> Plan {
+        let Some(request) = fault.lone_request.filter(|_| fault.cause.can_accuse()) else {
+            return Plan { switch_image: self.dismiss_case(), ..isolate(0) };
+        };
+        let fresh =
+            Case { request, cause: fault.cause, strikes: 0, hearings: 0, stage: Stage::Accused };
+        let case =
+            self.case.insert(self.case.filter(|case| case.request == request).unwrap_or(fresh));
+        case.hearings = case.hearings.saturating_add(1);
+        case.strikes = if case.cause == fault.cause { case.strikes + 1 } else { 1 };
+        case.cause = fault.cause;
+        let plan = isolate(case.hearings);
+        let (stage, switch_image) = match case.stage {
+            Stage::OnOtherImage => (Stage::Convicted, true),
+            _ if case.strikes < STRIKES => {
+                return Plan { delay: slow_hearing(case.hearings), ..plan };
+            }
+            _ if self.has_other_image => (Stage::OnOtherImage, true),
+            _ => (Stage::Convicted, false),
+        };
+        case.stage = stage;
+        Plan { step: 3, switch_image, ..plan }
+    }
+
+    fn fail_to_start(&mut self) -> Plan {
+        let delay = backoff(self.failed_starts);
+        self.failed_starts = self.failed_starts.saturating_add(1);
+        let switch_image = match &mut self.case {
+            // The other image cannot help, so the verdict of this one stands.
+            Some(case) if case.stage == Stage::OnOtherImage => {
+                case.stage = Stage::Convicted;
+                self.has_other_image = false;
+                true
+            }
+            // A component that fails its probe is no witness against a request.
+            _ => self.dismiss_case(),
+        };
+        Plan { step: 4, rebuild: Rebuild::Cold, switch_image, delay, ..isolate(0) }
+    }
+
+    /// Returns whether that leaves the other image running for no reason.
+    fn dismiss_case(&mut self) -> bool {
+        self.case.take().is_some_and(|case| case.stage == Stage::OnOtherImage)
+    }
+
+    /// The first probe of a generation has been answered. The caller settles a poison request.
+    pub fn on_started(&mut self, now: Duration) -> Option<Poison> {
+        self.probed = true;
+        self.failed_starts = 0;
+        self.heal_if_clear();
+        let request = self.case.filter(|case| case.stage == Stage::Convicted)?.request;
+        let repeats = if now < self.last_poison + POISON_MEMORY { self.poisons } else { 0 };
+        (self.poisons, self.last_poison) = (repeats.saturating_add(1), now);
+        Some(Poison {
+            request,
+            throttle: repeats.checked_sub(STRIKES).map_or(Duration::ZERO, backoff),
+        })
+    }
+
+    /// The request has completed, has been given up, or waits for something other than the component.
+    pub fn on_settled(&mut self, request: u64) {
+        self.churn = 0;
+        if !self.is_healthy() {
+            self.suspects.remove(&request);
+            self.case.take_if(|case| case.request == request);
+            self.heal_if_clear();
+        }
+    }
+
+    fn heal_if_clear(&mut self) {
+        if self.probed && self.suspects.is_empty() {
+            self.phase = Phase::Healthy;
+        }
+    }
+}
+
+/// Step 2. The hang budget grows, so that a request that is merely expensive gets through.
+fn isolate(hearings: u32) -> Plan {
+    let budget_factor = 1 << hearings.saturating_add(1).min(MAX_BUDGET_DOUBLINGS);
+    Plan { step: 2, rebuild: Rebuild::Fresh, budget_factor, ..Plan::RESTORE }
+}
+
+/// A request that fails a different way each time is never proved poison, and is held.
+fn slow_hearing(hearings: u32) -> Duration {
+    hearings.checked_sub(2 * STRIKES).map_or(Duration::ZERO, backoff)
+}
+
+fn backoff(repeats: u32) -> Duration {
+    (FIRST_BACKOFF * (1 << repeats.min(16))).min(MAX_BACKOFF)
+}

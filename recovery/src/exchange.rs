@@ -1,0 +1,37 @@
+//! Exactly-once steps on a socket, by a process that can die at any instruction.
+//!
+//! A step stores the new state together with the one socket call that it owes, and then makes the
+//! call. The kernel signs a receipt as the call takes effect, so a successor that loads the state
+//! knows whether the call is still owed. Steps alternate between two receipts, so that clearing
+//! the next one leaves the last one legible.
+
+pub trait Line {
+    type Error;
+
+    fn clear_receipt(&mut self, receipt: usize);
+
+    fn is_signed(&self, receipt: usize) -> bool;
+
+    /// Atomically replaces the stored state with the present one, under this step number.
+    fn store(&mut self, step: u64) -> Result<(), Self::Error>;
+
+    /// Makes the call that the present state owes, if any, and signs the receipt in the same instant.
+    fn pay(&mut self, receipt: usize) -> Result<(), Self::Error>;
+}
+
+/// Makes the present state, which follows the stored one of step `previous`, take effect.
+pub fn advance<L: Line>(line: &mut L, previous: u64) -> Result<(), L::Error> {
+    let step = previous + 1;
+    line.clear_receipt(receipt(step));
+    line.store(step)?;
+    line.pay(receipt(step))
+}
+
+/// Finishes the stored step, which has just been loaded.
+pub fn resume<L: Line>(line: &mut L, step: u64) -> Result<(), L::Error> {
+    if line.is_signed(receipt(step)) { Ok(()) } else { line.pay(receipt(step)) }
+}
+
+pub fn receipt(step: u64) -> usize {
+    (step % 2) as usize
+}

@@ -1,0 +1,27 @@
+//! The rule that makes a takeover safe: no ring is touched while a host call of an earlier tender
+//! may still land.
+//!
+//! A tender's exit does not prove that, since the kernel finishes io_uring requests after it.
+
+/// A mark that a tender puts up before its first host call, and that stays up until the tender is
+/// gone and its last call has finished.
+pub trait Fence {
+    type Error;
+
+    fn is_held_by_another(&self) -> Result<bool, Self::Error>;
+
+    fn hold(&mut self) -> Result<(), Self::Error>;
+}
+
+/// Proof that earlier tenders are fenced. A ledger cannot be resumed without it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Fenced(());
+
+/// Only the one elected tender may call this, until it gives a proof.
+pub fn try_pass<F: Fence>(fence: &mut F) -> Result<Option<Fenced>, F::Error> {
+    if fence.is_held_by_another()? {
+        return Ok(None);
+    }
+    fence.hold()?;
+    Ok(Some(Fenced(())))
+}

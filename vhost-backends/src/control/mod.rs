@@ -1,0 +1,120 @@
+//! The control socket's protocol: one line of JSON each way, on each connection.
+
+mod client;
+mod status;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bulkhead_recovery::Failpoint;
+use serde::{Deserialize, Serialize};
+
+pub use self::client::{Client, ControlError};
+pub use self::status::{DiskStatus, InFlightRequest, Recovery, ReleaseStatus, State, Status};
+use crate::config::BackendConfig;
+
+pub const VERSION: u32 = 1;
+
+/// What [`Fault::SlowDisk`] stands for.
+pub const SLOW_DISK_DELAY: Duration = Duration::from_millis(100);
+pub const SLOW_DISK_DURATION: Duration = Duration::from_secs(10);
+
+/// The longest line, either way.
+pub(crate) const MAX_LINE_BYTES: u64 = 1 << 20;
+
+/// The numbers pass between processes: add new ones at the end.
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::FromRepr,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+#[repr(u8)]
+pub enum Fault {
+    Crash = 1,
+    Hang,
+    DropRequest,
+    Poison,
+    Leak,
+    BitFlip,
+    SlowDisk,
+    KillTender,
+    StopTender,
+    KillStandby,
+}
+
+impl Fault {
+    pub fn can_damage_data(self) -> bool {
+        match self {
+            Self::Poison | Self::BitFlip => true,
+            Self::Crash
+            | Self::Hang
+            | Self::DropRequest
+            | Self::Leak
+            | Self::SlowDisk
+            | Self::KillTender
+            | Self::StopTender
+            | Self::KillStandby => false,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Rollout {
+    Restart,
+    /// Without a binary, the present one stays. Without an image, the binary's own is used.
+    Upgrade {
+        binary: Option<PathBuf>,
+        image: Option<PathBuf>,
+        probation: Duration,
+    },
+    Undo {
+        probation: Duration,
+    },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Request {
+    Ping,
+    Status,
+    Inject(Fault),
+    /// Delays each host call by half of `delay` to all of it.
+    SlowDisk {
+        delay: Duration,
+        duration: Duration,
+    },
+    /// The tender dies on reaching this point, after passing it `skip` times.
+    Failpoint {
+        at: Failpoint,
+        skip: u64,
+    },
+    Rollout(Rollout),
+    /// Takes the place of a foreground process that has died. The connection then stays open.
+    Attach(Box<BackendConfig>),
+    Stop,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Envelope<T> {
+    pub version: u32,
+    pub request: T,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Response {
+    /// Except for [`Request::Status`], it lists only the recoveries that took place meanwhile.
+    Done(Box<Status>),
+    Refused(String),
+}

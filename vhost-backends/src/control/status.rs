@@ -1,0 +1,115 @@
+//! What `bulkhead status -o json` prints. Fields are added, and never changed or removed.
+
+use std::path::PathBuf;
+
+use bulkhead_recovery::Cause;
+use bulkhead_vmms::Isolation;
+use serde::{Deserialize, Serialize};
+
+use crate::config::Cache;
+
+/// The numbers pass between processes: add new ones at the end.
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::FromRepr,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+#[repr(u8)]
+pub enum State {
+    /// There is no tender at this moment.
+    Starting,
+    Serving,
+    /// Waiting for the host calls of the last generation.
+    Fencing,
+    /// Replaying one request at a time.
+    Isolating,
+    /// The component keeps failing; requests are held.
+    Down,
+    /// Writes are held until there is room.
+    DiskFull,
+    Stopped,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    pub state: State,
+    pub generation: u64,
+    pub isolation: Isolation,
+    pub supervisor_pid: i32,
+    pub deputy_pid: Option<i32>,
+    pub tender_pid: Option<i32>,
+    pub standby_pid: Option<i32>,
+    /// Under process isolation.
+    pub component_pid: Option<i32>,
+    pub socket: PathBuf,
+    pub connected: bool,
+    pub last_port_error: Option<String>,
+    pub disk: DiskStatus,
+    pub release: ReleaseStatus,
+    pub heap_used_bytes: u64,
+    pub requests_in_flight: u64,
+    pub requests_held: u64,
+    pub requests_completed: u64,
+    pub requests_replayed: u64,
+    pub requests_malformed: u64,
+    pub requests_poisoned: u64,
+    pub recovery_count: u64,
+    /// The most recent, oldest first.
+    pub recoveries: Vec<Recovery>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DiskStatus {
+    pub image: PathBuf,
+    pub bytes: u64,
+    pub block_bytes: u32,
+    pub read_only: bool,
+    pub cache: Cache,
+    pub full: bool,
+    pub flush_failed: bool,
+    pub host_errors: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ReleaseStatus {
+    pub revision: u64,
+    pub version: String,
+    pub image_sha256: String,
+    /// The image failed on a request that the one before it served, so that one runs.
+    pub on_previous_image: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Recovery {
+    /// The one that the recovery began.
+    pub generation: u64,
+    pub time: String,
+    pub cause: Cause,
+    /// Of the escalation; none for a takeover.
+    pub step: Option<u8>,
+    /// From the last sign of health to detection, where that is known.
+    pub detect_micros: Option<u64>,
+    /// From detection to the new generation's first answer; none if it never gave one.
+    pub restore_micros: Option<u64>,
+    pub requests_replayed: u32,
+    pub message: Option<String>,
+    /// Up to sixteen of the requests in flight.
+    pub requests: Vec<InFlightRequest>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct InFlightRequest {
+    pub queue: u16,
+    pub descriptor: u16,
+    pub readable_bytes: u32,
+    pub writable_bytes: u32,
+    /// The next move on it was the component's.
+    pub at_component: bool,
+    /// In hexadecimal. It holds no payload.
+    pub header: String,
+}

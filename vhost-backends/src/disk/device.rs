@@ -1,0 +1,66 @@
+//! What frontends and the component are told about a disk.
+
+use std::mem::offset_of;
+
+use bulkhead_abi::Settings;
+use bulkhead_abi::disk::{DiskSettings, MAX_RANGE_SECTORS, SECTOR_BYTES};
+use virtio_bindings::virtio_blk::{
+    VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_MQ,
+    VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_WRITE_ZEROES, VIRTIO_BLK_S_IOERR,
+    virtio_blk_config as Config, virtio_blk_outhdr,
+};
+use zerocopy::{IntoBytes, transmute};
+
+use super::DiskImage;
+use crate::config::DiskConfig;
+use crate::port::{Device, MAX_QUEUES};
+
+/// With the header and the status, this fits QEMU's default queue even without indirect descriptors.
+const SEGMENTS: u32 = 126;
+
+impl DiskImage {
+    pub fn device(&self, config: &DiskConfig) -> Device {
+        let mut config_space = vec![0; size_of::<Config>()];
+        for (offset, value) in [
+            (offset_of!(Config, capacity), (self.bytes / SECTOR_BYTES).as_bytes()),
+            (offset_of!(Config, seg_max), SEGMENTS.as_bytes()),
+            (offset_of!(Config, blk_size), self.block_bytes.as_bytes()),
+            (offset_of!(Config, num_queues), (MAX_QUEUES as u16).as_bytes()),
+            (offset_of!(Config, max_discard_sectors), MAX_RANGE_SECTORS.as_bytes()),
+            (offset_of!(Config, max_discard_seg), 1u32.as_bytes()),
+            (
+                offset_of!(Config, discard_sector_alignment),
+                (self.block_bytes / SECTOR_BYTES as u32).as_bytes(),
+            ),
+            (offset_of!(Config, max_write_zeroes_sectors), MAX_RANGE_SECTORS.as_bytes()),
+            (offset_of!(Config, max_write_zeroes_seg), 1u32.as_bytes()),
+            (offset_of!(Config, write_zeroes_may_unmap), &[1]),
+        ] {
+            config_space[offset..][..value.len()].copy_from_slice(value);
+        }
+        let common = 1 << VIRTIO_BLK_F_SEG_MAX
+            | 1 << VIRTIO_BLK_F_BLK_SIZE
+            | 1 << VIRTIO_BLK_F_FLUSH
+            | 1 << VIRTIO_BLK_F_MQ;
+        let changes = match config.read_only {
+            true => 1 << VIRTIO_BLK_F_RO,
+            false => 1 << VIRTIO_BLK_F_DISCARD | 1 << VIRTIO_BLK_F_WRITE_ZEROES,
+        };
+        Device {
+            features: common | changes,
+            config_space,
+            failure_status: VIRTIO_BLK_S_IOERR as u8,
+            header_bytes: size_of::<virtio_blk_outhdr>(),
+            identity: self.identity,
+        }
+    }
+
+    pub fn settings(&self, config: &DiskConfig) -> Settings {
+        let (bytes, block_bytes, read_only) =
+            (self.bytes, self.block_bytes, config.read_only.into());
+        let mut settings =
+            DiskSettings { bytes, block_bytes, read_only, ..DiskSettings::default() };
+        settings.serial.iter_mut().zip(config.serial.bytes()).for_each(|(to, from)| *to = from);
+        transmute!(settings)
+    }
+}

@@ -1,0 +1,183 @@
+//! Host calls in the kernel, straight to and from tenant memory.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::rc::Rc;
+
+use bulkhead_abi::MAX_IN_FLIGHT;
+use io_uring::register::Restriction;
+use io_uring::types::FsyncFlags;
+use io_uring::{IoUring, opcode, squeue, types};
+use rustix::io::Errno;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::{DiskHandle, DiskOp, HostCall};
+use crate::port::Chain;
+
+/// The most that one step moves through memory of the tender's own.
+const BOUNCE_BYTES: u32 = 128 << 10;
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C, align(4096))]
+struct Page([u8; 4096]);
+
+/// A call in the kernel, with everything that the kernel may touch for it.
+struct Flight {
+    call: HostCall,
+    chain: Rc<Chain>,
+    vectors: Vec<libc::iovec>,
+    bounce: Option<Box<[Page]>>,
+}
+
+/// How far the kernel got with a call: a count of bytes, which may fall short.
+pub struct Landing {
+    pub slot: usize,
+    pub call: HostCall,
+    pub chain: Rc<Chain>,
+    pub result: Result<u32, Errno>,
+}
+
+pub struct Uring {
+    ring: IoUring,
+    pub handle: DiskHandle,
+    alignment: usize,
+    flights: Vec<Option<Flight>>,
+    in_kernel: usize,
+}
+
+impl Uring {
+    /// The file is not registered with the ring: that would hold the fence until the ring is torn down.
+    pub fn new(handle: DiskHandle, alignment: u32) -> io::Result<Self> {
+        let ring: IoUring =
+            IoUring::builder().setup_r_disabled().build(MAX_IN_FLIGHT.next_power_of_two() as u32)?;
+        // A ring's operations bypass seccomp.
+        let allowed = [
+            opcode::Read::CODE,
+            opcode::Readv::CODE,
+            opcode::Write::CODE,
+            opcode::Writev::CODE,
+            opcode::Fsync::CODE,
+            opcode::Fallocate::CODE,
+        ];
+        ring.submitter().register_restrictions(&mut allowed.map(Restriction::sqe_op))?;
+        ring.submitter().register_enable_rings()?;
+        Ok(Self { ring, handle, alignment: alignment as usize, flights: Vec::new(), in_kernel: 0 })
+    }
+
+    pub fn in_kernel(&self) -> usize {
+        self.in_kernel
+    }
+
+    /// Queues a call. A slot has one at a time.
+    pub fn launch(&mut self, slot: usize, call: HostCall, chain: Rc<Chain>) {
+        if self.flights.len() <= slot {
+            self.flights.resize_with(slot + 1, || None);
+        }
+        assert!(self.flights[slot].is_none());
+        let fd = types::Fd(self.handle.file.as_raw_fd());
+        let flight =
+            self.flights[slot].insert(Flight { call, chain, vectors: Vec::new(), bounce: None });
+        let allocate = |mode| {
+            opcode::Fallocate::new(fd, call.len.into())
+                .offset(call.offset)
+                .mode(mode | libc::FALLOC_FL_KEEP_SIZE)
+        };
+        let entry = match call.op {
+            DiskOp::Flush => opcode::Fsync::new(fd).flags(FsyncFlags::DATASYNC).build(),
+            DiskOp::Punch => allocate(libc::FALLOC_FL_PUNCH_HOLE).build(),
+            DiskOp::Zero => allocate(libc::FALLOC_FL_ZERO_RANGE).build(),
+            DiskOp::Read | DiskOp::Write | DiskOp::Fill => flight.transfer(fd, self.alignment),
+        };
+        // SAFETY: the entry points into the flight's heap allocations and into the mappings that its
+        // chain keeps, and the flight stays until the entry has completed.
+        unsafe { self.ring.submission().push(&entry.user_data(slot as u64)) }
+            .expect("the ring has an entry for each slot");
+        self.in_kernel += 1;
+    }
+
+    pub fn has_unsubmitted(&mut self) -> bool {
+        !self.ring.submission().is_empty()
+    }
+
+    /// What the kernel cannot take now stays queued for the next time.
+    pub fn submit(&mut self) {
+        let _ = self.ring.submit();
+    }
+
+    pub fn reap(&mut self) -> Option<Landing> {
+        let entry = self.ring.completion().next()?;
+        let slot = entry.user_data() as usize;
+        let Flight { call, chain, bounce, .. } =
+            self.flights[slot].take().expect("a completion has its flight");
+        self.in_kernel -= 1;
+        let result =
+            u32::try_from(entry.result()).map_err(|_| Errno::from_raw_os_error(-entry.result()));
+        if let (DiskOp::Read, Some(bounce), Ok(len)) = (call.op, bounce, result) {
+            chain.write(call.start, &bounce.as_bytes()[..len as usize]);
+        }
+        Some(Landing { slot, call, chain, result })
+    }
+}
+
+impl Flight {
+    fn transfer(&mut self, fd: types::Fd, alignment: usize) -> squeue::Entry {
+        let HostCall { op, offset, start, len } = self.call;
+        let mut single = None;
+        for slice in
+            op.payload().into_iter().flat_map(|direction| self.chain.slices(direction, start, len))
+        {
+            let vector = libc::iovec {
+                iov_base: slice.ptr_guard_mut().as_ptr().cast(),
+                iov_len: slice.len(),
+            };
+            if slice.len() == len as usize {
+                single = Some(vector)
+            } else {
+                self.vectors.push(vector)
+            }
+        }
+        let misaligned = |vector: &libc::iovec| {
+            (vector.iov_base as usize | vector.iov_len) & (alignment - 1) != 0
+        };
+        if op == DiskOp::Fill || single.iter().chain(&self.vectors).any(misaligned) {
+            let len = len.min(BOUNCE_BYTES) as usize;
+            let pages = <[Page]>::new_box_zeroed_with_elems(len.div_ceil(size_of::<Page>()));
+            let bounce =
+                &mut self.bounce.insert(pages.expect("memory for a bounce buffer")).as_mut_bytes()
+                    [..len];
+            if op == DiskOp::Write {
+                self.chain.read(start, bounce);
+            }
+            // Zeros that stand in for vanished tenant memory must not reach the disk.
+            let len = if self.chain.was_truncated() { 0 } else { len };
+            single = Some(libc::iovec { iov_base: bounce.as_mut_ptr().cast(), iov_len: len });
+        }
+        let (vectors, count) = (self.vectors.as_ptr(), self.vectors.len() as u32);
+        match (op == DiskOp::Read, single) {
+            (true, Some(one)) => opcode::Read::new(fd, one.iov_base.cast(), one.iov_len as u32)
+                .offset(offset)
+                .build(),
+            (false, Some(one)) => opcode::Write::new(fd, one.iov_base.cast(), one.iov_len as u32)
+                .offset(offset)
+                .build(),
+            (true, None) => opcode::Readv::new(fd, vectors, count).offset(offset).build(),
+            (false, None) => opcode::Writev::new(fd, vectors, count).offset(offset).build(),
+        }
+    }
+}
+
+/// Readable while completions wait.
+impl AsFd for Uring {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the ring owns the descriptor for as long as it is borrowed.
+        unsafe { BorrowedFd::borrow_raw(self.ring.as_raw_fd()) }
+    }
+}
+
+impl Drop for Uring {
+    fn drop(&mut self) {
+        // The kernel may still be using them.
+        self.flights.drain(..).for_each(std::mem::forget);
+    }
+}

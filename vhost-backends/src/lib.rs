@@ -1,0 +1,18 @@
+//! The host side of a service.
+//!
+//! A backend is a [`supervisor`] and its deputy, which are not confined and see no tenant, and a
+//! [`tender`] and its standby, which are confined and do. They share a `Kit` of descriptors.
+
+mod board;
+pub mod config;
+pub mod control;
+mod disk;
+#[cfg(test)]
+mod fuzz;
+mod grant;
+mod kit;
+mod poller;
+mod port;
+mod requests;
+pub mod supervisor;
+pub mod tender;

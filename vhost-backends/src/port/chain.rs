@@ -1,0 +1,177 @@
+//! Descriptor chains. Each descriptor is read once, so a tenant gains nothing by rewriting it.
+
+use std::rc::Rc;
+
+use smallvec::SmallVec;
+use virtio_bindings::virtio_ring::{VRING_DESC_F_INDIRECT, VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
+use vm_memory::VolatileSlice;
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use super::memory::{Span, TenantMemory};
+
+pub const DESCRIPTOR_BYTES: u32 = 16;
+
+/// What one vectored host call takes.
+const MAX_SPANS: usize = 1024;
+/// Beyond this a chain is taken for a loop.
+const MAX_DESCRIPTORS: usize = 4096;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Readable,
+    Writable,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum ChainDefect {
+    #[error("a descriptor chain does not end")]
+    Endless,
+    #[error("a descriptor points beyond its table")]
+    BeyondTable,
+    #[error("an indirect table is misplaced, nested or of a broken length")]
+    BadIndirect,
+    #[error("a buffer lies outside the tenant's memory")]
+    OutsideMemory,
+    #[error("a readable buffer follows a writable one")]
+    OutOfOrder,
+    #[error("a descriptor chain has more than 1024 buffers or 4 GiB")]
+    TooLarge,
+}
+
+pub struct BadChain {
+    pub defect: ChainDefect,
+    /// The last byte, if the chain has an end and that is writable.
+    pub last_byte: Option<Span>,
+}
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Descriptor {
+    address: u64,
+    len: u32,
+    flags: u16,
+    next: u16,
+}
+
+impl Descriptor {
+    fn has(&self, flag: u32) -> bool {
+        u32::from(self.flags) & flag != 0
+    }
+}
+
+#[derive(Default)]
+struct Run {
+    spans: SmallVec<[Span; 2]>,
+    len: u32,
+}
+
+/// A chain as a readable and a writable run of bytes, however the tenant split them.
+pub struct Chain {
+    memory: Rc<TenantMemory>,
+    runs: [Run; 2],
+}
+
+impl Chain {
+    pub fn walk(memory: &Rc<TenantMemory>, table: Span, head: u16) -> Result<Self, BadChain> {
+        let broken = |defect| BadChain { defect, last_byte: None };
+        let mut chain = Self { memory: Rc::clone(memory), runs: Default::default() };
+        let (mut indirect, mut index, mut defect) = (None::<Descriptor>, head, None);
+        for _ in 0..MAX_DESCRIPTORS {
+            let offset = u32::from(index) * DESCRIPTOR_BYTES;
+            if offset >= indirect.as_ref().map_or(table.len, |table| table.len) {
+                return Err(broken(ChainDefect::BeyondTable));
+            }
+            let mut descriptor = Descriptor::new_zeroed();
+            match &indirect {
+                None => {
+                    _ = memory
+                        .slice(table.part(offset, DESCRIPTOR_BYTES))
+                        .copy_to(descriptor.as_mut_bytes())
+                }
+                Some(table) => (table.address.checked_add(offset.into()))
+                    .and_then(|address| memory.read(address, descriptor.as_mut_bytes()))
+                    .ok_or(broken(ChainDefect::BadIndirect))?,
+            }
+            if descriptor.has(VRING_DESC_F_INDIRECT) {
+                if indirect.is_some()
+                    || descriptor.has(VRING_DESC_F_NEXT)
+                    || descriptor.len % DESCRIPTOR_BYTES != 0
+                {
+                    return Err(broken(ChainDefect::BadIndirect));
+                }
+                (indirect, index) = (Some(descriptor), 0);
+                continue;
+            }
+            // A bad buffer does not end the walk: the end is where the request can be failed.
+            defect = defect.or_else(|| chain.append(&descriptor).err());
+            if !descriptor.has(VRING_DESC_F_NEXT) {
+                return defect.map_or(Ok(chain), |defect| {
+                    Err(BadChain { defect, last_byte: last_byte(memory, &descriptor) })
+                });
+            }
+            index = descriptor.next;
+        }
+        Err(broken(ChainDefect::Endless))
+    }
+
+    fn append(&mut self, descriptor: &Descriptor) -> Result<(), ChainDefect> {
+        let [readable, writable] = &mut self.runs;
+        let run = match descriptor.has(VRING_DESC_F_WRITE) {
+            true => writable,
+            false if writable.len == 0 => readable,
+            false => return Err(ChainDefect::OutOfOrder),
+        };
+        run.len = run.len.checked_add(descriptor.len).ok_or(ChainDefect::TooLarge)?;
+        let (mut address, mut left) = (descriptor.address, descriptor.len);
+        while left > 0 {
+            let span = self.memory.guest_span(address, left).ok_or(ChainDefect::OutsideMemory)?;
+            if run.spans.len() == MAX_SPANS {
+                return Err(ChainDefect::TooLarge);
+            }
+            run.spans.push(span);
+            (address, left) = (address + u64::from(span.len), left - span.len);
+        }
+        Ok(())
+    }
+
+    pub fn len(&self, direction: Direction) -> u32 {
+        self.runs[direction as usize].len
+    }
+
+    pub fn was_truncated(&self) -> bool {
+        self.memory.was_truncated()
+    }
+
+    /// The pieces of a range of one run. What lies beyond the run is left out.
+    pub fn slices(
+        &self,
+        direction: Direction,
+        mut start: u32,
+        mut len: u32,
+    ) -> impl Iterator<Item = VolatileSlice<'_>> {
+        self.runs[direction as usize].spans.iter().filter_map(move |span| {
+            let part = span.part(start, len);
+            (start, len) = (start.saturating_sub(span.len), len - part.len);
+            (part.len > 0).then(|| self.memory.slice(part))
+        })
+    }
+
+    pub fn read(&self, start: u32, mut bytes: &mut [u8]) {
+        for slice in self.slices(Direction::Readable, start, bytes.len() as u32) {
+            let copied = slice.copy_to(bytes);
+            bytes = &mut bytes[copied..];
+        }
+    }
+
+    pub fn write(&self, start: u32, mut bytes: &[u8]) {
+        for slice in self.slices(Direction::Writable, start, bytes.len() as u32) {
+            slice.copy_from(bytes);
+            bytes = &bytes[slice.len()..];
+        }
+    }
+}
+
+fn last_byte(memory: &TenantMemory, last: &Descriptor) -> Option<Span> {
+    let address = last.address.checked_add(last.len.checked_sub(1)?.into())?;
+    memory.guest_span(address, 1).filter(|_| last.has(VRING_DESC_F_WRITE))
+}

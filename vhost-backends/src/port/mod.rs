@@ -1,0 +1,302 @@
+//! One vhost-user socket: one device of one tenant.
+//!
+//! A malformed chain fails its request, or else its queue. A malformed message ends the connection.
+
+mod chain;
+mod conversation;
+mod ledger_file;
+mod memory;
+mod message;
+mod queue;
+mod queues;
+mod session;
+mod vring;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bulkhead_host::parcel::{Fd, ParcelError};
+use bulkhead_host::process::await_readable;
+use bulkhead_host::vault::Vault;
+use bulkhead_recovery::takeover::Fenced;
+use rustix::net::{Shutdown, SocketFlags, accept_with, shutdown};
+
+pub use self::chain::{Chain, Direction};
+use self::conversation::{Conversation, Safekeeping};
+use self::message::{Message, RingMessage};
+use self::queues::Queues;
+pub use self::queues::Taken;
+use self::session::Session;
+use crate::board::SharedBoard;
+use crate::poller::{Poller, Source, Watch};
+
+// Together these keep a session's descriptors within one parcel.
+pub const MAX_QUEUES: usize = 64;
+pub const MAX_REGIONS: usize = 64;
+pub const MAX_QUEUE_SIZE: u16 = 4096;
+
+/// So that a talkative frontend does not starve its own queues, or the detectors.
+const MESSAGES_PER_TURN: usize = 8;
+
+/// All that the tender knows of a device type.
+pub struct Device {
+    pub features: u64,
+    pub config_space: Vec<u8>,
+    /// Written to a request's last byte, it fails the request.
+    pub failure_status: u8,
+    /// How many of a request's first bytes are not payload.
+    pub header_bytes: usize,
+    /// Names the resource and the host's boot.
+    pub identity: u64,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PortError {
+    #[error("the frontend closed the connection")]
+    Closed,
+    #[error("the tenant's memory shrank, or ran out of huge pages")]
+    Truncated,
+    #[error("queue {0} is misaligned or lies outside the tenant's memory")]
+    RingOutsideMemory(usize),
+    #[error("queue {0} has stopped")]
+    Queue(usize, #[source] queue::QueueError),
+    #[error(transparent)]
+    Message(#[from] message::MessageError),
+    #[error(transparent)]
+    Session(#[from] session::SessionError),
+    #[error(transparent)]
+    Memory(#[from] memory::MemoryError),
+    #[error(transparent)]
+    Ledger(#[from] ledger_file::LedgerFileError),
+    #[error("cannot keep the session")]
+    Vault(#[from] ParcelError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// What the port is waiting for before it can go on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Drain {
+    /// The frontend is stopping this queue, and waits for the answer.
+    Queue(u16),
+    /// The frontend has gone.
+    All,
+}
+
+pub struct Port {
+    device: Rc<Device>,
+    listener: Fd,
+    vault: Vault,
+    board: Rc<SharedBoard>,
+    poller: Poller,
+    connection: Option<(Conversation, Watch)>,
+    queues: Queues,
+    fenced: Option<Fenced>,
+    drain: Option<Drain>,
+    has_news: bool,
+}
+
+impl Port {
+    pub fn new(
+        device: Rc<Device>,
+        listener: Fd,
+        vault: Vault,
+        board: Rc<SharedBoard>,
+        poller: Poller,
+    ) -> Self {
+        let queues = Queues::new(Rc::clone(&device), Rc::clone(&board), poller.clone());
+        Self {
+            device,
+            listener,
+            vault,
+            board,
+            poller,
+            connection: None,
+            queues,
+            fenced: None,
+            drain: None,
+            has_news: true,
+        }
+    }
+
+    /// Picks up the connection that an earlier tender had, if any. Only the elected tender may.
+    pub fn adopt(&mut self) -> Result<(), PortError> {
+        self.poller.watch_forever(&self.listener, Source::PortSocket)?;
+        let keeping = Safekeeping { vault: &self.vault, board: &self.board };
+        let stored = keeping.load()?;
+        self.board.connected.set(stored.is_some());
+        let Some(mut conversation) = stored else { return Ok(()) };
+        let watch = self.poller.watch(&conversation.socket, Source::PortSocket)?;
+        let adopted = conversation
+            .resume(keeping)
+            .and_then(|()| self.queues.realize(&conversation.session, None));
+        self.connection = Some((conversation, watch));
+        adopted.or_else(|error| self.fail(error))
+    }
+
+    /// Starts the queues, and returns how many chains they inherit.
+    pub fn pass_fence(&mut self, fenced: Fenced) -> Result<usize, PortError> {
+        self.fenced = Some(fenced);
+        self.has_news = true;
+        if let Some((conversation, _)) = &self.connection {
+            self.queues
+                .realize(&conversation.session, self.fenced)
+                .or_else(|error| self.fail(error))?;
+        }
+        Ok(self.inherited())
+    }
+
+    pub fn inherited(&mut self) -> usize {
+        self.queues.iter().map(|queue| queue.inherited()).sum()
+    }
+
+    pub fn hear_news(&mut self, has_news: bool) {
+        self.has_news |= has_news;
+    }
+
+    pub fn drain(&self) -> Option<Drain> {
+        self.drain
+    }
+
+    /// Accepts a frontend and answers its messages. Returns whether there was anything to do.
+    /// An error is the tender's own trouble, never the frontend's.
+    pub fn converse(&mut self) -> Result<bool, PortError> {
+        if self.connection.is_some() && self.queues.memory_was_truncated() {
+            self.fail(PortError::Truncated)?;
+        }
+        if !self.has_news && self.drain.is_none() {
+            return Ok(false);
+        }
+        for handled in 0..MESSAGES_PER_TURN {
+            let step =
+                if self.connection.is_some() { self.handle_message() } else { self.accept() };
+            match step {
+                Ok(true) => self.has_news = true,
+                Ok(false) => {
+                    self.has_news = false;
+                    return Ok(handled > 0);
+                }
+                Err(error) => self.fail(error)?,
+            }
+        }
+        Ok(true)
+    }
+
+    /// A second frontend waits in the backlog until the first has gone and its calls have finished.
+    fn accept(&mut self) -> Result<bool, PortError> {
+        if self.queues.iter().any(|queue| queue.in_flight > 0) {
+            return Ok(false);
+        }
+        self.queues.clear();
+        self.drain = None;
+        if !await_readable(&[self.listener.as_fd()], Some(Duration::ZERO)) {
+            return Ok(false);
+        }
+        // Prepared first: a connection is lost with the tender until it is in the vault.
+        let session = Session::new(&self.device)?;
+        let Ok(socket) = accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)
+        else {
+            return Ok(false);
+        };
+        let mut conversation = Conversation::new(socket.into(), session);
+        conversation.begin(Safekeeping { vault: &self.vault, board: &self.board })?;
+        let watch = self.poller.watch(&conversation.socket, Source::PortSocket)?;
+        self.connection = Some((conversation, watch));
+        self.board.connected.set(true);
+        self.board.announce();
+        Ok(true)
+    }
+
+    fn handle_message(&mut self) -> Result<bool, PortError> {
+        let Some((conversation, _)) = &mut self.connection else { return Ok(false) };
+        let keeping = Safekeeping { vault: &self.vault, board: &self.board };
+        let Some((header, message)) = conversation.message(keeping)? else { return Ok(false) };
+        if let Message::Ring(index, RingMessage::Stop) = message
+            && let Some(ring) =
+                conversation.session.rings.get_mut(index).filter(|ring| ring.kick.is_some())
+        {
+            self.drain = Some(Drain::Queue(index as u16));
+            if let Some(queue) = self.queues.get(index) {
+                queue.open = false;
+                ring.base = queue.next_available().into();
+                if queue.in_flight + queue.inherited() > 0 {
+                    return Ok(false);
+                }
+            } else if self.fenced.is_none() {
+                return Ok(false);
+            }
+            self.drain = None;
+        }
+        let answer = conversation.session.apply(message, &self.device)?;
+        self.queues.realize(&conversation.session, self.fenced)?;
+        conversation.answer(header, answer, keeping)?;
+        Ok(true)
+    }
+
+    /// Ends the connection. What is in flight stays in the ledger, for the frontend's return.
+    fn fail(&mut self, error: PortError) -> Result<(), PortError> {
+        let hung_up = |error: &io::Error| {
+            matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset)
+        };
+        match &error {
+            PortError::Closed => {}
+            PortError::Io(cause) if hung_up(cause) => {}
+            _ => self.board.report_port_error(&error),
+        }
+        Safekeeping { vault: &self.vault, board: &self.board }.forget()?;
+        if let Some((conversation, _)) = self.connection.take() {
+            let _ = shutdown(&conversation.socket, Shutdown::Both);
+        }
+        for queue in self.queues.iter() {
+            queue.notify();
+            queue.open = false;
+            queue.disown_inherited();
+        }
+        (self.drain, self.has_news) = (Some(Drain::All), true);
+        self.board.connected.set(false);
+        self.board.announce();
+        Ok(())
+    }
+
+    pub fn features(&self) -> u64 {
+        self.connection.as_ref().map_or(0, |(conversation, _)| conversation.session.features)
+    }
+
+    /// See [`Queues::pop`].
+    pub fn pop(&mut self, limit: usize, take_new: bool, accept: impl FnMut(Taken)) -> usize {
+        self.queues.pop(limit, take_new, accept)
+    }
+
+    /// Ends the tender's work on a chain. With no length, the chain stays in the ledger.
+    pub fn release(&mut self, queue: u16, head: u16, written: Option<u32>) {
+        let queue =
+            self.queues.get(queue.into()).expect("a queue runs while it has chains in flight");
+        queue.in_flight -= 1;
+        if let Some(written) = written {
+            queue.complete(head, written);
+        }
+    }
+
+    /// Leaves what a queue inherited in the ledger, and returns whether there was anything.
+    pub fn disown_inherited(&mut self, queue: u16) -> bool {
+        self.queues.get(queue.into()).is_some_and(|queue| queue.disown_inherited())
+    }
+
+    pub fn notify(&mut self) {
+        self.queues.iter().for_each(|queue| queue.notify());
+    }
+
+    /// Asks for kicks, before sleeping. Returns whether a chain has arrived already.
+    pub fn expect_kicks(&mut self) -> bool {
+        self.queues
+            .iter()
+            .filter(|queue| queue.open)
+            .fold(false, |found, queue| queue.expect_kick() | found)
+    }
+
+    pub fn decline_kicks(&mut self) {
+        self.queues.iter().for_each(|queue| queue.decline_kicks());
+    }
+}

@@ -1,0 +1,188 @@
+//! One running virtqueue: taking chains, completing them, and notifications both ways.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
+
+use bulkhead_host::parcel::Fd;
+use bulkhead_recovery::ledger::{Ledger, LedgerError, Medium};
+use bulkhead_recovery::takeover::Fenced;
+use virtio_bindings::virtio_ring::{VRING_AVAIL_F_NO_INTERRUPT, VRING_USED_F_NO_NOTIFY};
+
+use super::chain::{BadChain, Chain, ChainDefect};
+use super::vring::Vring;
+use crate::poller::Watch;
+
+/// A defect that leaves no way to fail just one request. The queue stays still until it is restarted.
+#[derive(Debug, thiserror::Error)]
+pub enum QueueError {
+    #[error("the available index ran ahead of the queue's size")]
+    Overrun,
+    #[error(transparent)]
+    Ledger(#[from] LedgerError),
+    #[error(transparent)]
+    Chain(#[from] ChainDefect),
+}
+
+pub enum Popped {
+    Request(u16, Chain),
+    /// It was malformed, and has been failed.
+    Rejected(ChainDefect),
+}
+
+pub struct Queue {
+    pub vring: Vring,
+    ledger: Ledger,
+    /// Chains that an earlier tender took.
+    inherited: VecDeque<u16>,
+    available_seen: u16,
+    /// Chains that the tender is working on.
+    pub in_flight: usize,
+    pub kick: Option<Watch>,
+    call: Option<Fd>,
+    pub event_index: bool,
+    /// Whether new chains may be taken.
+    pub open: bool,
+    broken: bool,
+    used_at_last_check: u16,
+}
+
+impl Queue {
+    pub fn resume(vring: Vring, fenced: Fenced) -> Self {
+        let (ledger, inherited) = Ledger::resume(&vring, vring.size, vring.identity(), fenced);
+        Self {
+            available_seen: ledger.next_available(),
+            used_at_last_check: ledger.next_used(),
+            vring,
+            ledger,
+            inherited: inherited.into(),
+            in_flight: 0,
+            kick: None,
+            call: None,
+            event_index: false,
+            open: false,
+            broken: false,
+        }
+    }
+
+    /// Interrupts through a new descriptor at once: the last interrupt may have gone to the old one,
+    /// or have died with an earlier tender.
+    pub fn set_call(&mut self, call: Option<&Fd>) {
+        if self.call.as_ref() != call {
+            self.call = call.cloned();
+            self.interrupt();
+        }
+    }
+
+    pub fn inherited(&self) -> usize {
+        if self.broken { 0 } else { self.inherited.len() }
+    }
+
+    /// Leaves them in the ledger, and returns whether there were any.
+    pub fn disown_inherited(&mut self) -> bool {
+        !std::mem::take(&mut self.inherited).is_empty()
+    }
+
+    pub fn next_available(&self) -> u16 {
+        self.ledger.next_available()
+    }
+
+    pub fn pop(
+        &mut self,
+        take_new: bool,
+        failure_status: u8,
+    ) -> Result<Option<Popped>, QueueError> {
+        if self.broken {
+            return Ok(None);
+        }
+        self.try_pop(take_new, failure_status).inspect_err(|_| self.broken = true)
+    }
+
+    fn try_pop(
+        &mut self,
+        take_new: bool,
+        failure_status: u8,
+    ) -> Result<Option<Popped>, QueueError> {
+        let head = match self.inherited.pop_front() {
+            Some(head) => head,
+            None if take_new && self.has_new() => self.take()?,
+            None => return Ok(None),
+        };
+        let placement = &self.vring.placement;
+        match Chain::walk(&placement.memory, placement.descriptors, head) {
+            Ok(chain) => {
+                self.in_flight += 1;
+                Ok(Some(Popped::Request(head, chain)))
+            }
+            Err(BadChain { defect, last_byte }) => {
+                // Completed with no status written, a request could pass for a success.
+                placement.memory.slice(last_byte.ok_or(defect)?).copy_from(&[failure_status]);
+                self.ledger.complete(&self.vring, head, 1);
+                Ok(Some(Popped::Rejected(defect)))
+            }
+        }
+    }
+
+    fn has_new(&mut self) -> bool {
+        if !self.open || self.broken {
+            return false;
+        }
+        if self.available_seen == self.ledger.next_available() {
+            self.available_seen = self.vring.available_index();
+        }
+        self.available_seen != self.ledger.next_available()
+    }
+
+    fn take(&mut self) -> Result<u16, QueueError> {
+        if self.available_seen.wrapping_sub(self.ledger.next_available()) > self.vring.size {
+            return Err(QueueError::Overrun);
+        }
+        let head = self.vring.available_entry(self.ledger.next_available());
+        self.ledger.take(&self.vring, head)?;
+        Ok(head)
+    }
+
+    pub fn complete(&mut self, head: u16, written: u32) {
+        self.ledger.complete(&self.vring, head, written);
+    }
+
+    /// Interrupts the tenant if it wants to hear of the completions since the last call.
+    pub fn notify(&mut self) {
+        let (old, new) = (self.used_at_last_check, self.ledger.next_used());
+        if old == new {
+            return;
+        }
+        self.used_at_last_check = new;
+        fence(SeqCst);
+        let wanted = match self.event_index {
+            true => self.vring.used_event().wrapping_sub(old) < new.wrapping_sub(old),
+            false => u32::from(self.vring.available_flags()) & VRING_AVAIL_F_NO_INTERRUPT == 0,
+        };
+        if wanted {
+            self.interrupt();
+        }
+    }
+
+    fn interrupt(&self) {
+        if let Some(call) = &self.call {
+            let _ = rustix::io::write(call, &1u64.to_ne_bytes());
+        }
+    }
+
+    /// Asks for a kick with the next chain, and returns whether one has arrived already.
+    pub fn expect_kick(&mut self) -> bool {
+        self.vring.set_used_flags(0);
+        if self.event_index {
+            self.vring.set_available_event(self.ledger.next_available());
+        }
+        fence(SeqCst);
+        self.has_new()
+    }
+
+    /// An event index needs nothing: the tenant kicks only as it passes the last one written.
+    pub fn decline_kicks(&self) {
+        if self.open && !self.event_index {
+            self.vring.set_used_flags(VRING_USED_F_NO_NOTIFY as u16);
+        }
+    }
+}

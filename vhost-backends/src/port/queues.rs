@@ -1,0 +1,139 @@
+//! The mappings and running queues that a session calls for.
+
+use std::rc::Rc;
+
+use bulkhead_recovery::takeover::Fenced;
+
+use super::chain::Chain;
+use super::ledger_file::LedgerFile;
+use super::memory::TenantMemory;
+use super::queue::{Popped, Queue};
+use super::session::Session;
+use super::vring::{Placement, Vring};
+use super::{Device, PortError};
+use crate::board::SharedBoard;
+use crate::poller::{Poller, Source};
+
+pub struct Taken {
+    pub queue: u16,
+    pub head: u16,
+    pub chain: Chain,
+}
+
+pub struct Queues {
+    device: Rc<Device>,
+    board: Rc<SharedBoard>,
+    poller: Poller,
+    memory: Rc<TenantMemory>,
+    ledger_file: Option<Rc<LedgerFile>>,
+    queues: Vec<Option<Queue>>,
+    next_turn: usize,
+}
+
+impl Queues {
+    pub fn new(device: Rc<Device>, board: Rc<SharedBoard>, poller: Poller) -> Self {
+        Self {
+            device,
+            board,
+            poller,
+            memory: Rc::default(),
+            ledger_file: None,
+            queues: Vec::new(),
+            next_turn: 0,
+        }
+    }
+
+    /// Only with nothing in flight.
+    pub fn clear(&mut self) {
+        (self.memory, self.ledger_file, self.queues) = Default::default();
+    }
+
+    /// Brings everything in line with the session. No ring is touched before the fence is passed.
+    pub fn realize(&mut self, session: &Session, fenced: Option<Fenced>) -> Result<(), PortError> {
+        if !self.memory.matches(&session.regions) {
+            self.memory = Rc::new(self.memory.changed_to(&session.regions)?);
+        }
+        let ledger_file =
+            match self.ledger_file.take().filter(|open| *open.file() == session.ledger) {
+                Some(open) => open,
+                None => Rc::new(LedgerFile::open(&session.ledger, self.device.identity)?),
+            };
+        self.ledger_file = Some(Rc::clone(&ledger_file));
+        let Some(fenced) = fenced else { return Ok(()) };
+
+        self.queues.resize_with(session.rings.len(), || None);
+        for (index, (slot, ring)) in self.queues.iter_mut().zip(&session.rings).enumerate() {
+            let Some(kick) = &ring.kick else {
+                if let Some(mut stopped) = slot.take() {
+                    stopped.notify();
+                    stopped.expect_kick();
+                }
+                continue;
+            };
+            // QEMU changes a region by removing it and adding another, so a ring outside the
+            // memory may be back with the next message. Until then it takes nothing new.
+            let placement = Placement::find(&self.memory, ring.geometry);
+            let is_placed = placement.is_some();
+            match (slot.as_mut(), placement) {
+                (Some(queue), Some(placement)) => queue.vring.placement = placement,
+                (None, Some(placement)) => {
+                    let (ledger_file, board) = (Rc::clone(&ledger_file), Rc::clone(&self.board));
+                    *slot = Some(Queue::resume(
+                        Vring { index, size: ring.geometry.size, placement, ledger_file, board },
+                        fenced,
+                    ));
+                }
+                (None, None) => self.board.report_port_error(&PortError::RingOutsideMemory(index)),
+                (Some(_), None) => {}
+            }
+            let Some(queue) = slot else { continue };
+            if queue.kick.as_ref().map(|watch| watch.fd()) != Some(kick) {
+                queue.kick = Some(self.poller.watch(kick, Source::Ring)?);
+            }
+            if let Some(call) = &ring.call {
+                rustix::io::ioctl_fionbio(call, true).map_err(std::io::Error::from)?;
+            }
+            queue.set_call(ring.call.as_ref());
+            queue.event_index = session.has_event_index();
+            queue.open = is_placed && session.is_enabled(ring);
+        }
+        Ok(())
+    }
+
+    pub fn get(&mut self, index: usize) -> Option<&mut Queue> {
+        self.queues.get_mut(index)?.as_mut()
+    }
+
+    pub fn iter(&mut self) -> impl Iterator<Item = &mut Queue> {
+        self.queues.iter_mut().flatten()
+    }
+
+    pub fn memory_was_truncated(&self) -> bool {
+        self.memory.was_truncated()
+    }
+
+    /// Takes up to `limit` chains, starting with a different queue each time. Returns how many,
+    /// counting the malformed ones, which have been failed.
+    pub fn pop(&mut self, limit: usize, take_new: bool, mut accept: impl FnMut(Taken)) -> usize {
+        let (count, mut popped) = (self.queues.len(), 0);
+        self.next_turn = if self.next_turn + 1 < count { self.next_turn + 1 } else { 0 };
+        for index in (self.next_turn..count).chain(0..self.next_turn) {
+            let Some(queue) = &mut self.queues[index] else { continue };
+            while popped < limit {
+                match queue.pop(take_new, self.device.failure_status) {
+                    Ok(None) => break,
+                    Ok(Some(Popped::Request(head, chain))) => {
+                        accept(Taken { queue: index as u16, head, chain })
+                    }
+                    Ok(Some(Popped::Rejected(defect))) => {
+                        self.board.rejected.add(1);
+                        self.board.report_port_error(&defect);
+                    }
+                    Err(error) => self.board.report_port_error(&PortError::Queue(index, error)),
+                }
+                popped += 1;
+            }
+        }
+        popped
+    }
+}

@@ -1,0 +1,151 @@
+//! The requests in flight, and whose move it is on each.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use bulkhead_abi::{Command, MAX_IN_FLIGHT};
+
+use crate::port::Chain;
+
+const SLOT_BITS: u32 = 16;
+
+#[derive(Debug, Clone, Copy)]
+pub enum Turn {
+    /// Not yet offered to this generation.
+    Waiting,
+    /// The component owes a command for the event with this number.
+    Component { event: u64, since: Duration },
+    /// The host call of this command is under way.
+    Host(Command),
+}
+
+pub struct InFlight {
+    /// Rises in submission order, and survives replay.
+    pub serial: u64,
+    /// What the component calls it. No id is used twice, so none outlives its generation.
+    pub id: u64,
+    pub queue: u16,
+    pub head: u16,
+    pub chain: Rc<Chain>,
+    pub commands: u32,
+    /// Its ring has stopped or its frontend has gone: drop it at the next move, and leave it to the ledger.
+    pub orphaned: bool,
+    turn: Turn,
+}
+
+impl InFlight {
+    pub fn turn(&self) -> Turn {
+        self.turn
+    }
+
+    pub fn is_at_component(&self) -> bool {
+        matches!(self.turn, Turn::Component { .. })
+    }
+}
+
+#[derive(Default)]
+pub struct Requests {
+    slots: Vec<Option<InFlight>>,
+    free: Vec<usize>,
+    last_serial: u64,
+    at_component: usize,
+}
+
+impl Requests {
+    pub fn len(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.len() == MAX_IN_FLIGHT
+    }
+
+    pub fn at_component(&self) -> usize {
+        self.at_component
+    }
+
+    pub fn insert(&mut self, queue: u16, head: u16, chain: Chain) -> usize {
+        self.last_serial += 1;
+        let slot = self.free.pop().unwrap_or_else(|| {
+            self.slots.push(None);
+            self.slots.len() - 1
+        });
+        let (serial, chain) = (self.last_serial, Rc::new(chain));
+        self.slots[slot] = Some(InFlight {
+            serial,
+            id: 0,
+            queue,
+            head,
+            chain,
+            commands: 0,
+            orphaned: false,
+            turn: Turn::Waiting,
+        });
+        slot
+    }
+
+    pub fn remove(&mut self, slot: usize) -> InFlight {
+        self.pass_turn(slot, Turn::Waiting);
+        self.free.push(slot);
+        self.slots[slot].take().expect("the slot is in use")
+    }
+
+    /// Gives the request a new id, and the component the move.
+    pub fn offer(&mut self, slot: usize, event: u64, now: Duration) -> &InFlight {
+        self.pass_turn(slot, Turn::Component { event, since: now });
+        let request = &mut self[slot];
+        (request.id, request.commands) = (event << SLOT_BITS | slot as u64, 0);
+        request
+    }
+
+    pub fn pass_turn(&mut self, slot: usize, turn: Turn) {
+        let request = &mut self[slot];
+        let was_at_component = request.is_at_component();
+        request.turn = turn;
+        let is_at_component = request.is_at_component();
+        self.at_component =
+            self.at_component + usize::from(is_at_component) - usize::from(was_at_component);
+    }
+
+    /// The slot of the request that a component named.
+    pub fn find(&self, id: u64) -> Option<usize> {
+        let slot = (id % (1 << SLOT_BITS)) as usize;
+        self.slots.get(slot)?.as_ref().filter(|request| request.id == id).map(|_| slot)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (usize, &InFlight)> {
+        self.slots.iter().enumerate().filter_map(|(slot, request)| Some((slot, request.as_ref()?)))
+    }
+
+    /// The slots whose requests match, in submission order.
+    pub fn select(&self, wanted: impl Fn(&InFlight) -> bool) -> Vec<usize> {
+        let mut slots: Vec<_> =
+            self.iter().filter(|(_, request)| wanted(request)).map(|(slot, _)| slot).collect();
+        slots.sort_unstable_by_key(|&slot| self[slot].serial);
+        slots
+    }
+
+    /// The number and the time of the oldest event that awaits a command.
+    pub fn oldest_unanswered(&self) -> Option<(u64, Duration)> {
+        let unanswered = self.iter().filter_map(|(_, request)| match request.turn {
+            Turn::Component { event, since } => Some((event, since)),
+            Turn::Waiting | Turn::Host(_) => None,
+        });
+        unanswered.min()
+    }
+}
+
+/// For slots that the tender itself keeps. What a component names goes through `find`.
+impl std::ops::Index<usize> for Requests {
+    type Output = InFlight;
+
+    fn index(&self, slot: usize) -> &InFlight {
+        self.slots[slot].as_ref().expect("the slot is in use")
+    }
+}
+
+impl std::ops::IndexMut<usize> for Requests {
+    fn index_mut(&mut self, slot: usize) -> &mut InFlight {
+        self.slots[slot].as_mut().expect("the slot is in use")
+    }
+}

@@ -1,0 +1,53 @@
+//! The same command, run again after its first process died: it stands in the foreground for the
+//! backend that lived on, so that a service manager has a process to watch and to stop.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use bulkhead_host::process::await_readable;
+
+use super::BackendError;
+use super::signals::Signals;
+use crate::config::BackendConfig;
+use crate::control::{Client, ControlError, Request};
+
+pub fn attach(control: &Path, config: &BackendConfig) -> Result<UnixStream, ControlError> {
+    Ok(Client::new(control).open(&Request::Attach(Box::new(config.clone())))?.1)
+}
+
+pub fn stand_in(
+    mut connection: UnixStream,
+    control: &Path,
+    config: &BackendConfig,
+    signals: &Signals,
+) -> Result<(), BackendError> {
+    tracing::info!(
+        "attached to the backend that is already serving {}",
+        config.disk.image.display()
+    );
+    notify_ready();
+    loop {
+        await_readable(&[connection.as_fd(), signals.as_fd()], None);
+        for _ in 0..signals.stop_requests() {
+            // If the supervisor is gone before it answers, its connection ends too.
+            let _ = Client::new(control).ask(&Request::Stop);
+        }
+        if await_readable(&[connection.as_fd()], Some(Duration::ZERO)) {
+            connection = match attach(control, config) {
+                Err(ControlError::Connect(_, error)) if error.kind() == io::ErrorKind::NotFound => {
+                    return Ok(());
+                }
+                other => other?,
+            };
+        }
+    }
+}
+
+pub fn notify_ready() {
+    if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+        tracing::warn!("cannot tell the service manager that the backend is ready: {error}");
+    }
+}

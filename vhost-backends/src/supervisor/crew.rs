@@ -1,0 +1,223 @@
+//! Starting the backend's other processes, and replacing those that die.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Stdio;
+use std::time::Duration;
+
+use bulkhead_host::clock;
+use bulkhead_host::parcel::{self, Fd};
+use bulkhead_host::process::{Process, await_readable};
+use bulkhead_recovery::Cause;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::release::{Binary, Release, Releases};
+use super::{BackendError, DEPUTY_ARGS, Supervisor, lock};
+use crate::control::State;
+use crate::kit::{Brief, Kit, Readiness, Role};
+use crate::tender;
+
+const ANSWER_PATIENCE: Duration = Duration::from_secs(15);
+
+/// So many starts in a row, with no request completed and no calm between them, are a crash loop.
+const FRUITLESS_STARTS: u32 = 20;
+const CALM: Duration = Duration::from_secs(5);
+const BACKOFF: Duration = Duration::from_secs(1);
+
+/// A child that is killed unless it reaches its role.
+pub struct Recruit {
+    process: Option<Process>,
+    line: OwnedFd,
+}
+
+impl Recruit {
+    fn spawn(binary: &Binary, args: [&str; 2], kit: &Kit) -> Result<Self, BackendError> {
+        let (line, theirs) = parcel::pair()?;
+        let mut command = binary.command().map_err(BackendError::Spawn)?;
+        // The socket's path is for whoever reads `ps`. A group of its own keeps Ctrl-Z away.
+        command.args(args).arg(&kit.config.port.path).process_group(0).current_dir("/").env_clear();
+        let child =
+            command.stdin(theirs).stdout(Stdio::null()).spawn().map_err(BackendError::Spawn)?;
+        Ok(Self { process: Some(Process::open(child.id() as i32)?), line })
+    }
+
+    fn ask<T: DeserializeOwned>(&self, message: &impl Serialize) -> Result<T, BackendError> {
+        parcel::send(&self.line, message)?;
+        if !await_readable(&[self.line.as_fd()], Some(ANSWER_PATIENCE)) {
+            return Err(BackendError::Silent);
+        }
+        Ok(parcel::receive(&self.line)?)
+    }
+
+    /// Starts a tender, and waits until its component has answered a probe. It has no role yet.
+    pub fn prepare(
+        kit: &Kit,
+        binary: Binary,
+        image: Option<Fd>,
+        previous: Option<&Release>,
+        revision: u64,
+    ) -> Result<(Self, Release), BackendError> {
+        let recruit = Self::spawn(&binary, tender::ARGS, kit)?;
+        let previous_image = previous.map(|previous| previous.readiness.image.clone());
+        let answer: Result<Readiness, String> =
+            recruit.ask(&Brief { kit: kit.clone(), revision, image, previous_image })?;
+        Ok((recruit, Release { revision, binary, readiness: answer.map_err(BackendError::Unfit)? }))
+    }
+
+    /// Makes a prepared tender the standby, once that role is free.
+    pub fn enlist(self) -> Result<Process, BackendError> {
+        self.assume_role(&())
+    }
+
+    fn assume_role(mut self, message: &impl Serialize) -> Result<Process, BackendError> {
+        self.ask::<()>(message)?;
+        self.process.take().ok_or(BackendError::Silent)
+    }
+}
+
+impl Drop for Recruit {
+    fn drop(&mut self) {
+        self.process.iter().for_each(Process::kill);
+    }
+}
+
+#[derive(Default)]
+pub struct Crew {
+    /// Since when a standby has failed to take the place of a dead tender.
+    vacant_since: Option<Duration>,
+    last_start: Duration,
+    completed_at_last_start: u64,
+    fruitless_starts: u32,
+}
+
+impl Crew {
+    fn may_start(&mut self, completed: u64) -> bool {
+        let since_last = clock::now() - self.last_start;
+        if completed != self.completed_at_last_start || since_last > CALM {
+            self.fruitless_starts = 0;
+        }
+        if self.fruitless_starts >= FRUITLESS_STARTS && since_last < BACKOFF {
+            return false;
+        }
+        (self.last_start, self.completed_at_last_start) = (clock::now(), completed);
+        self.fruitless_starts += 1;
+        true
+    }
+}
+
+impl Supervisor {
+    /// Fills the empty roles, and returns whether there were none.
+    pub(super) fn heal(&self) -> Result<bool, BackendError> {
+        let (mut crew, roles) = (lock(&self.crew), &self.kit().roles);
+        let [tender, standby, deputy] =
+            [Role::Tender, Role::Standby, Role::Deputy].map(|role| roles.pid(role));
+        crew.vacant_since = (tender.is_none() && standby.is_some())
+            .then(|| crew.vacant_since.unwrap_or_else(clock::now));
+        if crew
+            .vacant_since
+            .take_if(|since| clock::now() > *since + self.kit().config.policy.stuck_after)
+            .is_some()
+        {
+            self.kill(Role::Standby);
+        }
+        if standby.is_some() && deputy.is_some() {
+            return Ok(tender.is_some() && tender != standby);
+        }
+        if self.board.state() == State::Stopped || !crew.may_start(self.board.completed.get()) {
+            return Ok(false);
+        }
+        // A failure of one must not hold up the other.
+        let deputy = deputy.map_or_else(|| self.start_deputy(), |_| Ok(()));
+        if standby.is_none() {
+            self.prepare_current()?.enlist()?;
+        }
+        self.board.announce();
+        deputy.map(|()| false)
+    }
+
+    fn start_deputy(&self) -> Result<(), BackendError> {
+        Recruit::spawn(&Binary::running()?, DEPUTY_ARGS, self.kit())?
+            .assume_role(&self.charter)
+            .map(drop)
+    }
+
+    pub(super) fn prepare_current(&self) -> Result<Recruit, BackendError> {
+        let releases = lock(&self.releases).clone();
+        self.prepare_standby(releases)
+    }
+
+    pub(super) fn prepare_standby(
+        &self,
+        Releases { current, previous }: Releases,
+    ) -> Result<Recruit, BackendError> {
+        let image = Some(current.readiness.image);
+        Ok(Recruit::prepare(
+            self.kit(),
+            current.binary,
+            image,
+            previous.as_ref(),
+            current.revision,
+        )?
+        .0)
+    }
+
+    pub(super) fn kill(&self, role: Role) {
+        self.kit().roles.holder(role).iter().for_each(Process::kill);
+    }
+
+    /// Planned or not, a tender leaves by the same path, so that path is the well-trodden one.
+    pub(super) fn replace_tender(
+        &self,
+        tender: &Process,
+        cause: Cause,
+        out_of_service_since: Duration,
+    ) {
+        self.board.takeover_since.set_time(out_of_service_since);
+        self.board.takeover_cause.set(cause as u8);
+        tender.kill();
+    }
+
+    /// Waits until a successor of `tender` has added to so many recoveries, and has a standby.
+    pub(super) fn await_successor(
+        &self,
+        tender: &Process,
+        recoveries: u64,
+        patience: Duration,
+    ) -> bool {
+        let has_left = || self.kit().roles.pid(Role::Tender) != Some(tender.pid());
+        self.await_that(patience, || self.board.records.count() != recoveries && has_left())
+            && self.await_pair(patience).is_some()
+    }
+
+    /// Waits for a tender and a standby, and returns them.
+    pub(super) fn await_pair(&self, patience: Duration) -> Option<[Process; 2]> {
+        let mut pair = None;
+        self.await_that(patience, || {
+            let [tender, standby] =
+                [Role::Tender, Role::Standby].map(|role| self.kit().roles.holder(role));
+            pair = tender
+                .zip(standby)
+                .filter(|(tender, standby)| tender.pid() != standby.pid())
+                .map(Into::into);
+            pair.is_some()
+        });
+        pair
+    }
+
+    /// For conditions on roles, whose changes nobody announces.
+    pub(super) fn await_that(
+        &self,
+        patience: Duration,
+        mut condition: impl FnMut() -> bool,
+    ) -> bool {
+        const RECHECK: Duration = Duration::from_millis(20);
+        let deadline = clock::now() + patience;
+        while !self.board.await_that(RECHECK, &mut condition) {
+            if clock::now() > deadline {
+                return false;
+            }
+        }
+        true
+    }
+}

@@ -1,0 +1,94 @@
+//! Causing faults on an operator's request, and waiting for the recovery.
+
+use std::time::Duration;
+
+use bulkhead_host::clock;
+use bulkhead_recovery::{Cause, Failpoint};
+use rustix::process::Signal;
+
+use super::{Supervisor, lock};
+use crate::control::{Fault, SLOW_DISK_DELAY, SLOW_DISK_DURATION};
+
+const RECOVERY_PATIENCE: Duration = Duration::from_secs(120);
+const MAX_SLOWNESS: Duration = Duration::from_secs(3600);
+
+#[derive(Debug, thiserror::Error)]
+pub enum InjectError {
+    #[error("{0} can damage data, so it needs a backend started with --allow-chaos")]
+    NotAllowed(Fault),
+    #[error("no request arrived to be poisoned; put the disk under load")]
+    NoRequest,
+    #[error("the backend has no tender and standby to spare")]
+    NoPair,
+    #[error("the backend has not recovered after two minutes; see its status")]
+    NotRecovered,
+    #[error("a slow disk's delay and duration can each be an hour at most")]
+    TooSlow,
+}
+
+impl Supervisor {
+    pub(super) fn inject(&self, fault: Fault) -> Result<(), InjectError> {
+        if fault.can_damage_data() && !self.kit().config.policy.allow_chaos {
+            return Err(InjectError::NotAllowed(fault));
+        }
+        let _turn = lock(&self.injecting);
+        match fault {
+            Fault::Crash
+            | Fault::Hang
+            | Fault::DropRequest
+            | Fault::Poison
+            | Fault::Leak
+            | Fault::BitFlip => self.inject_into_component(fault),
+            Fault::KillTender | Fault::StopTender | Fault::KillStandby => {
+                self.inject_into_pair(fault)
+            }
+            Fault::SlowDisk => self.slow_disk(SLOW_DISK_DELAY, SLOW_DISK_DURATION),
+        }
+    }
+
+    fn inject_into_component(&self, fault: Fault) -> Result<(), InjectError> {
+        let board = &self.board;
+        let number = board.injection.get().wrapping_add(1);
+        board.injection_kind.set(fault as u8);
+        board.injection.set(number);
+        self.kit().ring_bell();
+        if !board.await_that(RECOVERY_PATIENCE, || board.injection_done.get() == number) {
+            // Withdrawn, so that it does not strike long after the operator has given up.
+            board.injection_kind.set(0u8);
+            return Err(InjectError::NotRecovered);
+        }
+        if board.injection_missed.get() == number { Err(InjectError::NoRequest) } else { Ok(()) }
+    }
+
+    fn inject_into_pair(&self, fault: Fault) -> Result<(), InjectError> {
+        let [tender, standby] = self.await_pair(RECOVERY_PATIENCE).ok_or(InjectError::NoPair)?;
+        let recoveries = self.board.records.count();
+        let healed = if fault == Fault::KillStandby {
+            standby.kill();
+            standby.ends_within(RECOVERY_PATIENCE) && self.await_pair(RECOVERY_PATIENCE).is_some()
+        } else {
+            match fault {
+                Fault::StopTender => tender.signal(Signal::STOP),
+                _ => self.replace_tender(&tender, Cause::TenderDied, clock::now()),
+            }
+            self.await_successor(&tender, recoveries, RECOVERY_PATIENCE)
+        };
+        healed.then_some(()).ok_or(InjectError::NotRecovered)
+    }
+
+    pub(super) fn slow_disk(&self, delay: Duration, duration: Duration) -> Result<(), InjectError> {
+        if delay.max(duration) > MAX_SLOWNESS {
+            return Err(InjectError::TooSlow);
+        }
+        self.board.slow_disk_delay.set_time(delay);
+        self.board.slow_disk_until.set_time(clock::now() + duration);
+        Ok(())
+    }
+
+    pub(super) fn set_failpoint(&self, at: Failpoint, skip: u64) -> Result<(), InjectError> {
+        self.await_pair(RECOVERY_PATIENCE).ok_or(InjectError::NoPair)?;
+        self.board.failpoint_skips.set(skip);
+        self.board.failpoint.set(at as u8);
+        Ok(())
+    }
+}

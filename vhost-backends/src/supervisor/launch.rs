@@ -1,0 +1,105 @@
+//! Starting a backend. Everything that can be refused is tried before a socket appears.
+
+use std::io;
+use std::path::{self, Path};
+use std::time::Duration;
+
+use bulkhead_host::clock;
+use bulkhead_host::vault::Vault;
+use rustix::net::SocketFlags;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::crew::Recruit;
+use super::release::{Binary, Releases, read_image};
+use super::signals::Signals;
+use super::socket_file::{self, SocketError, SocketFile};
+use super::{BackendError, Charter, Supervisor, attend};
+use crate::config::{BackendConfig, SocketConfig};
+use crate::control::{ControlError, State};
+use crate::disk::{DiskError, DiskImage};
+use crate::kit::{Kit, Role};
+
+/// Processes that were killed a moment ago still hold their sockets and locks.
+const DYING_PATIENCE: Duration = Duration::from_secs(3);
+const DYING_RECHECK: Duration = Duration::from_millis(10);
+/// Only the fence of an earlier backend can take longer, and that is no reason to stay unready.
+const FIRST_TURN_PATIENCE: Duration = Duration::from_secs(5);
+
+/// Serves in the foreground until told to stop. The process must have no other thread.
+pub fn serve(typed: &BackendConfig, component_image: Option<&Path>) -> Result<(), BackendError> {
+    let signals = Signals::take_over()?;
+    // Paths are bound as typed, since a socket's is short, and kept absolute.
+    let mut config = typed.clone();
+    for path in [&mut config.port.path, &mut config.control, &mut config.disk.image] {
+        *path = path::absolute(&path)?;
+    }
+    let patience = match attend::attach(&typed.control, &config) {
+        Ok(connection) => return attend::stand_in(connection, &typed.control, &config, &signals),
+        Err(ControlError::Connect(_, error))
+            if error.kind() != io::ErrorKind::ConnectionRefused =>
+        {
+            Duration::ZERO
+        }
+        Err(ControlError::Refused(_)) => Duration::ZERO,
+        Err(_) => DYING_PATIENCE,
+    };
+    let disk = claim(typed, &config.port.path, patience)?;
+
+    // The kernel counts the descriptors in all of a user's vaults against this limit.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).map_err(io::Error::from)?;
+    let kit = Kit::new(config, socket_file::unbound(SocketFlags::NONBLOCK)?, disk)?;
+    kit.roles.assume(Role::Supervisor)?;
+    let image = component_image.map(read_image).transpose()?;
+    let (tender, release) = Recruit::prepare(&kit, Binary::running()?, image, None, 1)?;
+    let (releases, vault) = (Releases::new(release), Vault::new()?);
+    vault.store(&releases)?;
+
+    let control_listener = socket_file::unbound(SocketFlags::empty())?;
+    let listen = |socket, config: &SocketConfig| {
+        SocketFile::listen(socket, config)
+            .map_err(|error| BackendError::Socket(config.path.clone(), error))
+    };
+    let control = listen(&control_listener, &SocketConfig::private(typed.control.clone()))?;
+    let port = listen(&kit.listener, &typed.port).inspect_err(|_| control.remove())?;
+    let charter = Charter { kit, control_listener, socket_files: [port, control], releases: vault };
+    let supervisor = Supervisor::new(charter, releases, true)?;
+    tender
+        .enlist()
+        .inspect_err(|_| supervisor.charter.socket_files.iter().for_each(SocketFile::remove))?;
+    supervisor
+        .board
+        .await_that(FIRST_TURN_PATIENCE, || supervisor.board.state() != State::Starting);
+    supervisor.run(&signals, || {
+        let (image, socket) = (typed.disk.image.display(), typed.port.path.display());
+        tracing::info!("serving {image} on {socket}, with control at {}", typed.control.display());
+        attend::notify_ready();
+    })
+}
+
+fn claim(
+    config: &BackendConfig,
+    socket: &Path,
+    patience: Duration,
+) -> Result<DiskImage, BackendError> {
+    let deadline = clock::now() + patience;
+    let check = |path: &Path| {
+        socket_file::check_free(path).map_err(|error| BackendError::Socket(path.into(), error))
+    };
+    loop {
+        let claimed =
+            check(&config.port.path).and_then(|_| check(&config.control)).and_then(|_| {
+                DiskImage::open(&config.disk, socket)
+                    .map_err(|error| BackendError::Disk(config.disk.image.clone(), error))
+            });
+        match claimed {
+            Err(
+                BackendError::Socket(_, SocketError::InUse)
+                | BackendError::Disk(_, DiskError::Locked | DiskError::Busy),
+            ) if clock::now() < deadline => {
+                std::thread::sleep(DYING_RECHECK);
+            }
+            other => return other,
+        }
+    }
+}

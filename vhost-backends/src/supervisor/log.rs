@@ -1,0 +1,90 @@
+//! The log, written from the board. A tender writes none, so a blocked log stalls no tenant, and a
+//! tenant or a component can cause only so many lines a second.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Supervisor;
+use super::status::recovery;
+use crate::control::State;
+
+const ROUND: Duration = Duration::from_millis(250);
+const RECOVERIES_PER_ROUND: u64 = 5;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Seen {
+    recoveries: u64,
+    port_errors: u64,
+    connected: bool,
+    holding: Option<State>,
+    flush_failed: bool,
+}
+
+impl Supervisor {
+    fn look(&self) -> Seen {
+        Seen {
+            recoveries: self.board.records.count(),
+            port_errors: self.board.port_errors.count(),
+            connected: self.board.connected.is_set(),
+            holding: Some(self.board.state())
+                .filter(|state| matches!(state, State::Down | State::DiskFull)),
+            flush_failed: self.board.flush_failed.is_set(),
+        }
+    }
+
+    pub(super) fn write_log(self: &Arc<Self>) {
+        let mut before = self.look();
+        loop {
+            self.board.await_that(Duration::from_secs(3600), || self.look() != before);
+            // Later rather than now: the tender may be in the middle of a replay.
+            std::thread::sleep(ROUND);
+            let now = self.look();
+            self.log_recoveries(before.recoveries, now.recoveries);
+            if now.port_errors != before.port_errors {
+                tracing::warn!(
+                    "bad input from the tenant: {}",
+                    self.board.last_port_error().unwrap_or_default()
+                );
+            }
+            if now.connected != before.connected {
+                tracing::info!(
+                    "the frontend has {}",
+                    if now.connected { "connected" } else { "disconnected" }
+                );
+            }
+            match now.holding {
+                same if same == before.holding => {}
+                Some(State::DiskFull) => {
+                    tracing::error!("the host disk is full; writes are held until there is room")
+                }
+                Some(_) => tracing::error!("the component keeps failing; requests are held"),
+                None => tracing::info!("requests are no longer held"),
+            }
+            if now.flush_failed && !before.flush_failed {
+                tracing::error!(
+                    "a flush failed on the host; every later one fails until the backend is started again"
+                );
+            }
+            before = now;
+        }
+    }
+
+    fn log_recoveries(&self, from: u64, to: u64) {
+        let first_shown = from.max(to.saturating_sub(RECOVERIES_PER_ROUND));
+        if first_shown > from {
+            tracing::warn!("{} recoveries are left out of this log", first_shown - from);
+        }
+        for recovery in (first_shown..to).filter_map(|index| recovery(&self.board.record(index)?)) {
+            tracing::info!(
+                generation = recovery.generation,
+                cause = %recovery.cause,
+                step = recovery.step,
+                detect_micros = recovery.detect_micros,
+                restore_micros = recovery.restore_micros,
+                replayed = recovery.requests_replayed,
+                detail = recovery.message,
+                "recovery"
+            );
+        }
+    }
+}

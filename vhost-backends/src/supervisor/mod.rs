@@ -1,0 +1,212 @@
+//! The process that keeps a tender and a standby alive, and answers the control socket.
+//!
+//! Confinement is inherited and only piles up, so new tenders come from here. In return the
+//! supervisor reads nothing that a tenant or a component wrote. It is never on the data path, and a
+//! deputy takes its place if it dies.
+
+mod attend;
+mod crew;
+mod inject;
+mod launch;
+mod log;
+mod release;
+mod rollout;
+mod server;
+mod signals;
+mod socket_file;
+mod status;
+mod watchdog;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use bulkhead_host::parcel::{self, Fd, ParcelError};
+use bulkhead_host::process::await_readable;
+use bulkhead_host::vault::Vault;
+use bulkhead_host::{clock, describe};
+use serde::{Deserialize, Serialize};
+
+use self::crew::Crew;
+pub use self::launch::serve;
+use self::release::Releases;
+use self::signals::Signals;
+use self::socket_file::{SocketError, SocketFile};
+use crate::board::SharedBoard;
+use crate::control::{ControlError, State};
+use crate::disk::DiskError;
+use crate::kit::{Kit, Role};
+
+/// The arguments on which the program must call [`run_deputy`].
+pub const DEPUTY_ARGS: [&str; 2] = ["internal", "deputy"];
+
+/// Starting a process takes a processor that the takeover needs first.
+const TAKEOVER_GRACE: Duration = Duration::from_millis(5);
+const RECHECK: Duration = Duration::from_millis(5);
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Debug, thiserror::Error)]
+pub enum BackendError {
+    #[error("cannot serve {}", .0.display())]
+    Disk(PathBuf, #[source] DiskError),
+    #[error("cannot listen on {}", .0.display())]
+    Socket(PathBuf, #[source] SocketError),
+    #[error("cannot read {}", .0.display())]
+    Unreadable(PathBuf, #[source] io::Error),
+    #[error("cannot run the binary")]
+    Spawn(#[source] io::Error),
+    /// In the tender's own words.
+    #[error("{0}")]
+    Unfit(String),
+    #[error("the new process did not answer in time")]
+    Silent,
+    #[error("the new process is not a Bulkhead that this one can talk to")]
+    Parcel(#[from] ParcelError),
+    #[error("stopped without draining")]
+    Forced,
+    #[error("a flush failed, so writes that were not flushed before it may be lost")]
+    FlushFailed,
+    #[error(transparent)]
+    Control(#[from] ControlError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// All that a deputy needs to become the supervisor.
+#[derive(Serialize, Deserialize)]
+struct Charter {
+    kit: Kit,
+    control_listener: Fd,
+    socket_files: [SocketFile; 2],
+    releases: Vault,
+}
+
+struct Supervisor {
+    charter: Charter,
+    board: SharedBoard,
+    releases: Mutex<Releases>,
+    /// Held while a tender or a standby is being replaced.
+    crew: Mutex<Crew>,
+    /// Injections and rollouts take turns with their own kind.
+    injecting: Mutex<()>,
+    rolling: Mutex<()>,
+    /// Whether some process stands in the operator's foreground.
+    attended: AtomicBool,
+    stop_requests: AtomicU32,
+}
+
+/// Waits for the supervisor on standard input to die, and takes its place.
+pub fn run_deputy() -> Result<(), BackendError> {
+    let signals = Signals::take_over()?;
+    rustix::thread::set_name(c"bulkhead-deputy").map_err(io::Error::from)?;
+    let charter: Charter = parcel::receive(io::stdin())?;
+    charter.kit.roles.assume(Role::Deputy)?;
+    let _ = parcel::send(io::stdin(), &());
+    charter.kit.roles.succeed(Role::Deputy, Role::Supervisor)?;
+
+    rustix::thread::set_name(c"bulkhead").map_err(io::Error::from)?;
+    // What was sent to the deputy was not meant for the supervisor.
+    signals.stop_requests();
+    let releases = charter.releases.load()?.ok_or(ParcelError::Closed)?;
+    let supervisor = Supervisor::new(charter, releases, false)?;
+    supervisor.abandon_rollout();
+    supervisor.run(&signals, || tracing::warn!("the supervisor died, and its deputy carries on"))
+}
+
+impl Supervisor {
+    fn new(
+        charter: Charter,
+        releases: Releases,
+        attended: bool,
+    ) -> Result<Arc<Self>, BackendError> {
+        Ok(Arc::new(Self {
+            board: SharedBoard::open(charter.kit.board.clone())?,
+            charter,
+            releases: Mutex::new(releases),
+            crew: Mutex::default(),
+            injecting: Mutex::default(),
+            rolling: Mutex::default(),
+            attended: attended.into(),
+            stop_requests: AtomicU32::new(0),
+        }))
+    }
+
+    fn kit(&self) -> &Kit {
+        &self.charter.kit
+    }
+
+    fn run(
+        self: &Arc<Self>,
+        signals: &Signals,
+        when_ready: impl FnOnce(),
+    ) -> Result<(), BackendError> {
+        let _ = self.heal();
+        for task in [Self::answer_control_socket, Self::watch_tender, Self::write_log] {
+            let supervisor = Arc::clone(self);
+            std::thread::Builder::new().spawn(move || task(&supervisor))?;
+        }
+        when_ready();
+        loop {
+            (0..signals.stop_requests()).for_each(|_| self.request_stop());
+            signals::reap_children();
+            if self.board.state() == State::Stopped || self.stop_requests.load(SeqCst) > 1 {
+                return self.finish(signals);
+            }
+            let whole = self.heal().inspect_err(|error| {
+                tracing::error!("cannot start a process: {}", describe(error))
+            });
+            let members = [Role::Tender, Role::Standby, Role::Deputy]
+                .map(|role| self.kit().roles.holder(role));
+            let mut watched: Vec<_> = members.iter().flatten().map(AsFd::as_fd).collect();
+            let patience =
+                (!matches!(whole, Ok(true)) || watched.len() < members.len()).then_some(RECHECK);
+            watched.push(signals.as_fd());
+            if await_readable(&watched, patience) {
+                std::thread::sleep(TAKEOVER_GRACE);
+            }
+        }
+    }
+
+    /// The first request drains, and a second one does not wait.
+    fn request_stop(&self) {
+        self.stop_requests.fetch_add(1, SeqCst);
+        self.board.stop.set(true);
+        self.kit().ring_bell();
+        signals::wake_main_loop();
+    }
+
+    fn finish(&self, signals: &Signals) -> Result<(), BackendError> {
+        let drained = self.board.state() == State::Stopped;
+        // Never released, so that no other thread starts a process from here on.
+        std::mem::forget(lock(&self.crew));
+        self.charter.socket_files.iter().for_each(SocketFile::remove);
+        for member in [Role::Deputy, Role::Standby, Role::Tender]
+            .map(|role| self.kit().roles.holder(role))
+            .iter()
+            .flatten()
+        {
+            member.kill();
+            member.ends_within(EXIT_PATIENCE);
+        }
+        let deadline = clock::now() + EXIT_PATIENCE;
+        while signals::reap_children()
+            && await_readable(&[signals.as_fd()], Some(deadline.saturating_sub(clock::now())))
+        {
+            signals.stop_requests();
+        }
+        match (drained, self.board.flush_failed.is_set()) {
+            (false, _) => Err(BackendError::Forced),
+            (true, true) => Err(BackendError::FlushFailed),
+            (true, false) => Ok(()),
+        }
+    }
+}
+
+/// What these locks guard is whole at every point, so a panic elsewhere leaves it usable.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,156 @@
+//! Replacing the tender and its component under load.
+//!
+//! A rollout is a takeover by a standby of the new release. During its probation the next standby
+//! is of the old release, so a rollback is a takeover too, and needs nobody's cooperation.
+
+use std::time::Duration;
+
+use bulkhead_host::clock;
+use bulkhead_host::parcel::Fd;
+use bulkhead_host::process::Process;
+use bulkhead_recovery::Cause;
+
+use super::crew::Recruit;
+use super::release::{Binary, Release, Releases, read_image};
+use super::status::recovery;
+use super::{BackendError, Supervisor, lock};
+use crate::board::KEPT_RECORDS;
+use crate::control::Rollout;
+use crate::kit::Role;
+
+/// A slow disk can hold up the fence for this long.
+const TAKEOVER_PATIENCE: Duration = Duration::from_secs(120);
+const MAX_PROBATION: Duration = Duration::from_secs(3600);
+
+#[derive(Debug, thiserror::Error)]
+pub enum RolloutError {
+    #[error("another rollout is under way")]
+    Busy,
+    #[error("there is no earlier revision to go back to")]
+    NothingToUndo,
+    #[error("a probation can last an hour at most")]
+    LongProbation,
+    #[error("the new release was refused, and nothing has changed")]
+    Refused(#[from] BackendError),
+    #[error("the new release failed ({0}), and was rolled back")]
+    RolledBack(String),
+    #[error("no new tender has started serving after two minutes; see the status")]
+    Stalled,
+}
+
+impl Supervisor {
+    pub(super) fn roll(&self, rollout: Rollout) -> Result<(), RolloutError> {
+        let _turn = self.rolling.try_lock().map_err(|_| RolloutError::Busy)?;
+        let Releases { current, previous } = lock(&self.releases).clone();
+        match rollout {
+            Rollout::Restart => self.hand_over(Cause::Restart),
+            Rollout::Upgrade { binary, image, probation } => {
+                let binary = binary
+                    .map_or_else(|| Ok(current.binary.clone()), |path| Binary::open(&path))?;
+                self.upgrade(
+                    current,
+                    binary,
+                    image.as_deref().map(read_image).transpose()?,
+                    probation,
+                )
+            }
+            Rollout::Undo { probation } => {
+                let Release { binary, readiness, .. } =
+                    previous.ok_or(RolloutError::NothingToUndo)?;
+                self.upgrade(current, binary, Some(readiness.image), probation)
+            }
+        }
+    }
+
+    /// Lets the standby take over, and waits until it serves and has a standby of its own.
+    fn hand_over(&self, cause: Cause) -> Result<(), RolloutError> {
+        let [tender, _] = self.await_pair(TAKEOVER_PATIENCE).ok_or(RolloutError::Stalled)?;
+        let recoveries = self.board.records.count();
+        self.replace_tender(&tender, cause, clock::now());
+        self.await_successor(&tender, recoveries, TAKEOVER_PATIENCE)
+            .then_some(())
+            .ok_or(RolloutError::Stalled)
+    }
+
+    fn upgrade(
+        &self,
+        current: Release,
+        binary: Binary,
+        image: Option<Fd>,
+        probation: Duration,
+    ) -> Result<(), RolloutError> {
+        if probation > MAX_PROBATION {
+            return Err(RolloutError::LongProbation);
+        }
+        let (recruit, release) =
+            Recruit::prepare(self.kit(), binary, image, Some(&current), current.revision + 1)?;
+        let [old_tender, _] = self.await_pair(TAKEOVER_PATIENCE).ok_or(RolloutError::Stalled)?;
+        let (recoveries, faults) = (self.board.records.count(), self.board.faults.get());
+        let candidate = self.replace_standby(recruit)?;
+        self.replace_tender(&old_tender, Cause::Upgrade, clock::now());
+
+        let has_failed =
+            || self.board.faults.get() != faults || candidate.ends_within(Duration::ZERO);
+        let started = self.await_successor(&old_tender, recoveries, TAKEOVER_PATIENCE);
+        if !started || self.await_that(probation, has_failed) {
+            self.roll_back(&candidate)?;
+            return Err(RolloutError::RolledBack(self.first_fault_since(recoveries)));
+        }
+        self.commit(Releases { current: release, previous: Some(current) }).or_else(|error| {
+            self.roll_back(&candidate)?;
+            Err(RolloutError::RolledBack(bulkhead_host::describe(&error)))
+        })
+    }
+
+    fn replace_standby(&self, recruit: Recruit) -> Result<Process, BackendError> {
+        let _crew = lock(&self.crew);
+        self.kill(Role::Standby);
+        recruit.enlist()
+    }
+
+    fn commit(&self, releases: Releases) -> Result<(), BackendError> {
+        let standby = self.prepare_standby(releases.clone())?;
+        self.charter.releases.store(&releases)?;
+        *lock(&self.releases) = releases;
+        // If this fails, the next standby comes from the new release all the same.
+        let _ = self.replace_standby(standby);
+        Ok(())
+    }
+
+    fn roll_back(&self, candidate: &Process) -> Result<(), RolloutError> {
+        let [tender, _] = self.await_pair(TAKEOVER_PATIENCE).ok_or(RolloutError::Stalled)?;
+        if tender.pid() == candidate.pid() {
+            return self.hand_over(Cause::Rollback);
+        }
+        // It has died, or has never left the standby's place.
+        candidate.kill();
+        Ok(())
+    }
+
+    fn first_fault_since(&self, recoveries: u64) -> String {
+        let end = self.board.records.count();
+        let kept = recoveries.max(end.saturating_sub(KEPT_RECORDS))..end;
+        let fault = kept
+            .filter_map(|index| recovery(&self.board.record(index)?))
+            .find(|recovery| recovery.cause.is_fault());
+        fault.map_or("it did not stay up".into(), |fault| match fault.message {
+            Some(message) => format!("{}: {message}", fault.cause),
+            None => fault.cause.to_string(),
+        })
+    }
+
+    /// A supervisor may die in the middle of a rollout. Its deputy goes back to the stored release.
+    pub(super) fn abandon_rollout(&self) {
+        let Ok(standby) = self.prepare_current().and_then(|recruit| self.replace_standby(recruit))
+        else {
+            return;
+        };
+        let tender =
+            self.kit().roles.holder(Role::Tender).filter(|tender| tender.pid() != standby.pid());
+        if let Some(tender) =
+            tender.filter(|_| self.board.revision.get() != lock(&self.releases).current.revision)
+        {
+            self.replace_tender(&tender, Cause::Rollback, clock::now());
+        }
+    }
+}

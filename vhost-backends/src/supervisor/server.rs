@@ -1,0 +1,91 @@
+//! The control socket. Only the backend's own user can reach it.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use bulkhead_host::describe;
+use rustix::net::{SocketFlags, accept_with};
+
+use super::Supervisor;
+use super::inject::InjectError;
+use super::rollout::RolloutError;
+use crate::control::{Envelope, MAX_LINE_BYTES, Request, Response, VERSION};
+
+const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
+
+#[derive(Debug, thiserror::Error)]
+enum Refusal {
+    #[error("the backend speaks control protocol {VERSION}, and the client {0}")]
+    Version(u32),
+    #[error("the backend does not understand the request")]
+    Unreadable(#[from] serde_json::Error),
+    #[error("the backend has a foreground process, or other options")]
+    Attended,
+    #[error(transparent)]
+    Inject(#[from] InjectError),
+    #[error(transparent)]
+    Rollout(#[from] RolloutError),
+}
+
+impl Supervisor {
+    pub(super) fn answer_control_socket(self: &Arc<Self>) {
+        loop {
+            let answering =
+                accept_with(&self.charter.control_listener, SocketFlags::CLOEXEC).map(|socket| {
+                    let supervisor = Arc::clone(self);
+                    std::thread::Builder::new().spawn(move || supervisor.answer(&socket.into()))
+                });
+            if !matches!(answering, Ok(Ok(_))) {
+                std::thread::sleep(ACCEPT_BACKOFF);
+            }
+        }
+    }
+
+    fn answer(&self, mut socket: &UnixStream) -> io::Result<()> {
+        socket.set_read_timeout(Some(REQUEST_PATIENCE))?;
+        let mut line = Vec::new();
+        BufReader::new(socket.take(MAX_LINE_BYTES)).read_until(b'\n', &mut line)?;
+        let request = parse(&line);
+        let first_recovery =
+            if matches!(request, Ok(Request::Status)) { 0 } else { self.board.records.count() };
+        let attaches = matches!(request, Ok(Request::Attach(_)));
+        let result = request.and_then(|request| self.carry_out(request));
+        let response = match &result {
+            Err(refusal) => Response::Refused(describe(refusal)),
+            Ok(()) => Response::Done(Box::new(self.status(first_recovery))),
+        };
+        let sent = socket.write_all((serde_json::to_string(&response)? + "\n").as_bytes());
+        if attaches && result.is_ok() {
+            let _ =
+                socket.set_read_timeout(None).and_then(|()| io::copy(&mut socket, &mut io::sink()));
+            self.attended.store(false, SeqCst);
+        }
+        sent
+    }
+
+    fn carry_out(&self, request: Request) -> Result<(), Refusal> {
+        match request {
+            Request::Ping | Request::Status => {}
+            Request::Inject(fault) => self.inject(fault)?,
+            Request::SlowDisk { delay, duration } => self.slow_disk(delay, duration)?,
+            Request::Failpoint { at, skip } => self.set_failpoint(at, skip)?,
+            Request::Rollout(rollout) => self.roll(rollout)?,
+            Request::Attach(config)
+                if *config == self.kit().config && !self.attended.swap(true, SeqCst) => {}
+            Request::Attach(_) => return Err(Refusal::Attended),
+            Request::Stop => self.request_stop(),
+        }
+        Ok(())
+    }
+}
+
+fn parse(line: &[u8]) -> Result<Request, Refusal> {
+    match serde_json::from_slice::<Envelope<serde_json::Value>>(line)? {
+        Envelope { version: VERSION, request } => Ok(serde_json::from_value(request)?),
+        Envelope { version, .. } => Err(Refusal::Version(version)),
+    }
+}

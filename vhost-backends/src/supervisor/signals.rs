@@ -1,0 +1,48 @@
+//! The supervisor's signals and children.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::process::{WaitOptions, getpid, set_child_subreaper, wait};
+
+pub struct Signals(SignalFd);
+
+impl Signals {
+    /// Call before starting any thread. Children inherit the blocked signals, so a signal to the
+    /// whole control group stops the backend through its supervisor, with a drain.
+    pub fn take_over() -> io::Result<Self> {
+        let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGCHLD]);
+        signals.thread_block()?;
+        // A dead tender's keeper needs a parent that reaps it, and a container's first process may not.
+        set_child_subreaper(Some(getpid()))?;
+        Ok(Self(SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?))
+    }
+
+    /// Takes the pending signals, and counts those that ask to stop.
+    pub fn stop_requests(&self) -> usize {
+        let pending = std::iter::from_fn(|| self.0.read_signal().ok().flatten());
+        pending.filter(|signal| signal.ssi_signo != Signal::SIGCHLD as u32).count()
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+pub fn wake_main_loop() {
+    let _ = kill(nix::unistd::getpid(), Signal::SIGCHLD);
+}
+
+/// Returns whether any child is left.
+pub fn reap_children() -> bool {
+    loop {
+        match wait(WaitOptions::NOHANG) {
+            Ok(Some(_)) => {}
+            other => return other.is_ok(),
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Listening sockets and their files.
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::net::UnixDatagram;
+use std::path::{Path, PathBuf};
+
+use bulkhead_host::parcel::Fd;
+use rustix::net::{
+    AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, listen, socket_with,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::config::SocketConfig;
+
+const BACKLOG: i32 = 64;
+const MAX_PATH_BYTES: usize = 107;
+
+#[derive(Debug, thiserror::Error)]
+pub enum SocketError {
+    #[error("the socket is in use")]
+    InUse,
+    #[error("a file that is not a socket is in the way")]
+    NotASocket,
+    #[error("a socket's path can have at most {MAX_PATH_BYTES} bytes")]
+    TooLong,
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+pub fn unbound(flags: SocketFlags) -> io::Result<Fd> {
+    Ok(socket_with(AddressFamily::UNIX, SocketType::STREAM, flags | SocketFlags::CLOEXEC, None)?
+        .into())
+}
+
+/// Returns whether a dead process has left a socket there.
+pub fn check_free(path: &Path) -> Result<bool, SocketError> {
+    if path.as_os_str().len() > MAX_PATH_BYTES {
+        return Err(SocketError::TooLong);
+    }
+    match path.symlink_metadata() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+        other => other?.file_type().is_socket().then_some(()).ok_or(SocketError::NotASocket)?,
+    }
+    // A socket of the wrong type learns whether anyone listens, and the listener never hears of it.
+    match UnixDatagram::unbound()?.connect(path) {
+        Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => Ok(true),
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Err(error.into()),
+        _ => Err(SocketError::InUse),
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SocketFile {
+    path: PathBuf,
+    inode: u64,
+}
+
+impl SocketFile {
+    /// Nobody can connect until the owner and the mode are set.
+    pub fn listen(socket: &Fd, config: &SocketConfig) -> Result<Self, SocketError> {
+        if check_free(&config.path)? {
+            std::fs::remove_file(&config.path)?;
+        }
+        let path = std::path::absolute(&config.path)?;
+        bind(socket, &SocketAddrUnix::new(&config.path).map_err(io::Error::from)?)
+            .map_err(io::Error::from)?;
+        // The directory may belong to a jailed VMM, which could swap in a link to another file.
+        let node = std::fs::File::options()
+            .read(true)
+            .custom_flags(libc::O_PATH | libc::O_NOFOLLOW)
+            .open(&path)?;
+        let metadata = node.metadata()?;
+        if !metadata.file_type().is_socket() || metadata.nlink() != 1 {
+            return Err(SocketError::NotASocket);
+        }
+        let file = Self { path, inode: metadata.ino() };
+        let pinned = format!("/proc/self/fd/{}", node.as_raw_fd());
+        std::fs::set_permissions(&pinned, PermissionsExt::from_mode(config.mode))
+            .and_then(|()| std::os::unix::fs::chown(&pinned, config.uid, config.gid))
+            .and_then(|()| Ok(listen(socket, BACKLOG)?))
+            .inspect_err(|_| file.remove())?;
+        Ok(file)
+    }
+
+    /// Leaves alone whatever has taken its place.
+    pub fn remove(&self) {
+        if self.path.symlink_metadata().is_ok_and(|metadata| metadata.ino() == self.inode) {
+            let _ = std::fs::remove_file(&self.path);
+        }
+    }
+}

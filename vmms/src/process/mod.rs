@@ -1,0 +1,132 @@
+//! Process isolation: the same image and snapshot, in a child that can make no system call but
+//! those of its doorbell.
+//!
+//! A fork of the tender would inherit tenant memory, so each generation is forked from a launcher,
+//! a fresh copy of the program that has never seen any.
+
+mod launch;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use bulkhead_abi::entry::Phase;
+use bulkhead_host::clock::CpuClock;
+use bulkhead_host::confine::Confinement;
+use bulkhead_host::memory::Sharing;
+use bulkhead_host::parcel::{self, Fd};
+use bulkhead_host::process::{Process, await_readable};
+pub use launch::{LaunchError, run_launcher};
+use rustix::event::{EventfdFlags, eventfd};
+use serde::{Deserialize, Serialize};
+
+use crate::layout::Layout;
+use crate::sandbox::{Furnishing, Runner};
+use crate::{Exit, VmmError};
+
+/// The arguments on which the program must call [`run_launcher`].
+pub const LAUNCHER_ARGS: [&str; 2] = ["internal", "launcher"];
+
+/// The launcher answers each order with a [`Process`], and later with its [`Exit`].
+#[derive(Serialize, Deserialize)]
+struct Order {
+    boot: bool,
+    layout: Layout,
+    memory: Fd,
+    sharing: Sharing,
+    window: Fd,
+    doorbell: Fd,
+    alarm: Fd,
+}
+
+pub(crate) struct Launcher {
+    line: Fd,
+    process: Process,
+}
+
+impl Launcher {
+    pub fn spawn(confinement: Confinement) -> Result<Self, VmmError> {
+        let (line, theirs) = parcel::pair()?;
+        let mut command = Command::new("/proc/self/exe");
+        command
+            .arg0("bulkhead")
+            .args(LAUNCHER_ARGS)
+            .env_clear()
+            .stdin(theirs)
+            .stdout(Stdio::null());
+        let process = Process::open(command.spawn()?.id() as i32)?;
+        parcel::send(&line, &confinement)?;
+        Ok(Self { line: line.into(), process })
+    }
+
+    pub fn is_alive(&self) -> bool {
+        !self.process.ends_within(Duration::ZERO)
+    }
+
+    /// Only one component of a launcher may run at a time.
+    pub fn component(&self, furnishing: &Furnishing) -> io::Result<Component> {
+        let order = Order {
+            boot: furnishing.phase == Phase::Boot,
+            layout: furnishing.layout.clone(),
+            memory: furnishing.memory.clone(),
+            sharing: furnishing.sharing(),
+            window: furnishing.window.file().clone(),
+            doorbell: furnishing.doorbell.clone(),
+            alarm: eventfd(0, EventfdFlags::CLOEXEC)?.into(),
+        };
+        Ok(Component { line: self.line.clone(), order, process: None })
+    }
+}
+
+pub(crate) struct Component {
+    line: Fd,
+    order: Order,
+    process: Option<Process>,
+}
+
+impl Component {
+    fn collect(&mut self) -> Exit {
+        self.process = None;
+        parcel::receive(&self.line).unwrap_or(Exit::Killed)
+    }
+}
+
+impl Runner for Component {
+    fn start(&mut self) -> Result<(), VmmError> {
+        parcel::send(&self.line, &self.order)?;
+        self.process = Some(parcel::receive(&self.line)?);
+        Ok(())
+    }
+
+    fn stop(&mut self) {
+        if let Some(process) = &self.process {
+            process.kill();
+            self.collect();
+        }
+    }
+
+    fn wake(&self) {
+        let _ = rustix::io::write(&self.order.alarm, &1u64.to_ne_bytes());
+    }
+
+    fn exit(&mut self) -> Option<Exit> {
+        (self.process.is_some() && await_readable(&[self.line.as_fd()], Some(Duration::ZERO)))
+            .then(|| self.collect())
+    }
+
+    fn cpu_clock(&self) -> Option<CpuClock> {
+        self.pid().map(CpuClock::of_process)
+    }
+
+    fn pid(&self) -> Option<i32> {
+        self.process.as_ref().map(Process::pid)
+    }
+}
+
+impl Drop for Component {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}

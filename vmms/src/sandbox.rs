@@ -1,0 +1,235 @@
+//! What a tender needs from a running component, whichever way it is isolated.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bulkhead_abi::Window;
+use bulkhead_abi::entry::Phase;
+use bulkhead_host::clock::{self, CpuClock};
+use bulkhead_host::confine::{Confinement, Syscalls};
+use bulkhead_host::memory::{self, Shared, Sharing};
+use bulkhead_host::parcel::{Fd, ParcelError};
+use bulkhead_host::process::await_readable;
+use rustix::event::{EventfdFlags, eventfd};
+use serde::{Deserialize, Serialize};
+
+use crate::layout::Layout;
+use crate::process::Launcher;
+use crate::sealed::Hypervisor;
+use crate::{Image, Snapshot};
+
+/// Booting takes a millisecond. The wall limit is for an image that sleeps instead.
+const BOOT_CPU_LIMIT: Duration = Duration::from_secs(1);
+const BOOT_WALL_LIMIT: Duration = Duration::from_secs(5);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Isolation {
+    Microvm,
+    Process,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum VmmError {
+    #[error(
+        "no usable /dev/kvm ({0}); use --isolation process to run the component in a confined process instead"
+    )]
+    NoKvm(io::Error),
+    #[error("KVM refused to {0}")]
+    Kvm(&'static str, #[source] kvm_ioctls::Error),
+    #[error("the launcher of component processes failed")]
+    Launcher(#[from] ParcelError),
+    #[error("the image did not boot: {0}")]
+    Boot(String),
+    #[error("the snapshot is damaged")]
+    DamagedSnapshot,
+    #[error("the vCPU thread has ended")]
+    VcpuGone,
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// How a component stopped running.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Exit {
+    Booted,
+    /// By its own doing.
+    Crashed,
+    /// By someone else's.
+    Killed,
+}
+
+/// All that one run of an image is given.
+pub(crate) struct Furnishing<'a> {
+    pub phase: Phase,
+    pub layout: &'a Layout,
+    pub memory: &'a Fd,
+    pub window: &'a Shared<Window>,
+    pub doorbell: &'a Fd,
+}
+
+impl Furnishing<'_> {
+    pub fn sharing(&self) -> Sharing {
+        match self.phase {
+            Phase::Boot => Sharing::Shared,
+            Phase::Serve => Sharing::CopyOnWrite,
+        }
+    }
+}
+
+pub(crate) trait Runner {
+    fn start(&mut self) -> Result<(), VmmError>;
+    fn stop(&mut self);
+    fn wake(&self);
+    fn exit(&mut self) -> Option<Exit>;
+    fn cpu_clock(&self) -> Option<CpuClock>;
+    fn pid(&self) -> Option<i32>;
+}
+
+/// A place in which one snapshot runs, generation after generation.
+pub struct Sandbox {
+    runner: Box<dyn Runner>,
+    window: Shared<Window>,
+}
+
+impl Sandbox {
+    pub fn window(&self) -> &Window {
+        &self.window
+    }
+
+    /// Runs the snapshot from its beginning. The sandbox must be stopped.
+    pub fn start(&mut self) -> Result<(), VmmError> {
+        self.runner.start()
+    }
+
+    /// Returns once the component can no longer touch the window.
+    pub fn stop(&mut self) {
+        self.runner.stop();
+    }
+
+    pub fn wake(&self) {
+        self.runner.wake();
+    }
+
+    /// Reported once. The monitor's doorbell rings when there is one.
+    pub fn exit(&mut self) -> Option<Exit> {
+        self.runner.exit()
+    }
+
+    pub fn cpu_time(&self) -> Duration {
+        self.runner.cpu_clock().map(CpuClock::read).unwrap_or_default()
+    }
+
+    /// Under process isolation.
+    pub fn pid(&self) -> Option<i32> {
+        self.runner.pid()
+    }
+
+    /// What the component wrote as it panicked, as printable ASCII.
+    pub fn panic_message(&self) -> String {
+        let bytes = self
+            .window
+            .panic_message
+            .iter()
+            .map(|byte| byte.load(Relaxed))
+            .take_while(|&byte| byte != 0);
+        bytes.map(|byte| if byte.is_ascii_graphic() { byte as char } else { ' ' }).collect()
+    }
+}
+
+enum Engine {
+    Sealed(Hypervisor),
+    Process(Launcher),
+}
+
+/// Makes snapshots and sandboxes. Create it before confining the process; it works afterwards.
+pub struct Monitor {
+    engine: Engine,
+    doorbell: Fd,
+}
+
+impl Monitor {
+    pub fn new(isolation: Isolation, confinement: Confinement) -> Result<Self, VmmError> {
+        let engine = match isolation {
+            Isolation::Microvm => Engine::Sealed(Hypervisor::open()?),
+            Isolation::Process => Engine::Process(Launcher::spawn(confinement)?),
+        };
+        let doorbell =
+            eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(io::Error::from)?;
+        Ok(Self { engine, doorbell: doorbell.into() })
+    }
+
+    /// An eventfd that is written when a component rings or exits.
+    pub fn doorbell(&self) -> BorrowedFd<'_> {
+        self.doorbell.as_fd()
+    }
+
+    /// False once no sandbox can be started any more.
+    pub fn is_usable(&self) -> bool {
+        match &self.engine {
+            Engine::Sealed(_) => true,
+            Engine::Process(launcher) => launcher.is_alive(),
+        }
+    }
+
+    /// Adds the system calls that only this isolation needs.
+    pub fn allow_syscalls(
+        &self,
+        list: Syscalls,
+    ) -> Result<Syscalls, bulkhead_host::confine::ConfineError> {
+        match self.engine {
+            Engine::Sealed(_) => crate::sealed::allow_syscalls(list),
+            Engine::Process(_) => Ok(list.allow(&[libc::SYS_pidfd_send_signal])),
+        }
+    }
+
+    /// Boots the image at a new random address.
+    pub fn boot(&self, image: &Image) -> Result<Snapshot, VmmError> {
+        let layout = Layout::draw(image)?;
+        let memory = memory::anonymous_file("bulkhead-boot", layout.memory_bytes)?;
+        image.load(&memory, layout.base)?;
+        let mut sandbox = self.furnish(Phase::Boot, &layout, &memory)?;
+        sandbox.start()?;
+        let deadline = clock::now() + BOOT_WALL_LIMIT;
+        loop {
+            match sandbox.exit() {
+                Some(Exit::Booted) => return Ok(Snapshot::take(layout, &memory)?),
+                Some(_) => {
+                    return Err(VmmError::Boot(format!("it crashed ({})", sandbox.panic_message())));
+                }
+                None if sandbox.cpu_time() > BOOT_CPU_LIMIT || clock::now() > deadline => {
+                    return Err(VmmError::Boot("it hung".into()));
+                }
+                None => self.await_doorbell(),
+            }
+        }
+    }
+
+    /// Waits a moment at most.
+    pub fn await_doorbell(&self) {
+        await_readable(&[self.doorbell()], Some(Duration::from_millis(10)));
+        let _ = rustix::io::read(&self.doorbell, &mut [0; 8]);
+    }
+
+    /// A fresh sandbox, stopped.
+    pub fn sandbox(&self, snapshot: &Snapshot) -> Result<Sandbox, VmmError> {
+        if !snapshot.is_intact()? {
+            return Err(VmmError::DamagedSnapshot);
+        }
+        self.furnish(Phase::Serve, &snapshot.layout, &snapshot.memory)
+    }
+
+    fn furnish(&self, phase: Phase, layout: &Layout, memory: &Fd) -> Result<Sandbox, VmmError> {
+        let window = Shared::create("bulkhead-window")?;
+        let furnishing =
+            Furnishing { phase, layout, memory, window: &window, doorbell: &self.doorbell };
+        let runner: Box<dyn Runner> = match &self.engine {
+            Engine::Sealed(hypervisor) => Box::new(hypervisor.microvm(&furnishing)?),
+            Engine::Process(launcher) => Box::new(launcher.component(&furnishing)?),
+        };
+        Ok(Sandbox { runner, window })
+    }
+}

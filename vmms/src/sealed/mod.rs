@@ -1,0 +1,64 @@
+//! The sealed monitor: one vCPU that starts in 64-bit ring 3, with no kernel, device or interrupt.
+
+mod machine;
+mod paging;
+mod thread;
+
+use std::io;
+
+use bulkhead_host::confine::{ConfineError, Syscalls};
+use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, KVMIO};
+use kvm_ioctls::Kvm;
+
+use self::machine::Machine;
+use self::thread::VcpuThread;
+use crate::VmmError;
+use crate::sandbox::Furnishing;
+
+pub struct Hypervisor {
+    kvm: Kvm,
+    cpuid: CpuId,
+}
+
+impl Hypervisor {
+    pub fn open() -> Result<Self, VmmError> {
+        let unusable = |error| VmmError::NoKvm(io::Error::from(error));
+        let kvm = Kvm::new().map_err(unusable)?;
+        let cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).map_err(unusable)?;
+        thread::install_interrupt_handler()?;
+        Ok(Self { kvm, cpuid })
+    }
+
+    pub fn microvm(&self, furnishing: &Furnishing) -> Result<VcpuThread, VmmError> {
+        VcpuThread::spawn(Machine::new(self, furnishing)?, furnishing.doorbell.clone())
+    }
+}
+
+/// Whether this process can make a microVM.
+pub fn check_kvm() -> io::Result<()> {
+    Ok(Kvm::new()?.create_vm().map(drop)?)
+}
+
+/// The ioctls that this monitor makes, by number; the rest of KVM stays out of reach.
+pub fn allow_syscalls(list: Syscalls) -> Result<Syscalls, ConfineError> {
+    const IOCTLS: [u32; 15] = [
+        0x01, // CREATE_VM
+        0x03, // CHECK_EXTENSION
+        0x04, // GET_VCPU_MMAP_SIZE
+        0x41, // CREATE_VCPU
+        0x46, // SET_USER_MEMORY_REGION
+        0x79, // IOEVENTFD
+        0x80, // RUN
+        0x82, // SET_REGS
+        0x83, // GET_SREGS
+        0x84, // SET_SREGS
+        0x90, // SET_CPUID2
+        0xa0, // SET_VCPU_EVENTS
+        0xa4, // GET_XSAVE
+        0xa5, // SET_XSAVE
+        0xa7, // SET_XCRS
+    ];
+    IOCTLS.iter().try_fold(list, |list, number| {
+        list.allow_masked(libc::SYS_ioctl, 1, 0xffff, (KVMIO << 8 | number).into())
+    })
+}

@@ -1,0 +1,121 @@
+//! The vCPU thread. It resets its machine as soon as a generation ends, while the I/O thread fences.
+
+use std::ffi::c_void;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use bulkhead_host::clock::CpuClock;
+use bulkhead_host::parcel::Fd;
+use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
+
+use super::machine::{Machine, Pause};
+use crate::sandbox::Runner;
+use crate::{Exit, VmmError};
+
+/// A signal that lands just before the thread enters the guest is lost, so it is repeated.
+const INTERRUPT_INTERVAL: Duration = Duration::from_micros(500);
+const STACK_BYTES: usize = 256 << 10;
+
+pub fn install_interrupt_handler() -> io::Result<()> {
+    extern "C" fn leave_guest(_: i32, _: *mut libc::siginfo_t, _: *mut c_void) {}
+    Ok(register_signal_handler(SIGRTMIN(), leave_guest)?)
+}
+
+pub struct VcpuThread {
+    thread: JoinHandle<()>,
+    clock: CpuClock,
+    starts: Sender<()>,
+    /// One for each start.
+    exits: Receiver<Exit>,
+    stopping: Arc<AtomicBool>,
+    running: bool,
+}
+
+impl VcpuThread {
+    /// The thread ends when this handle is dropped, and destroys the VM in its own time.
+    pub fn spawn(mut machine: Machine, doorbell: Fd) -> Result<Self, VmmError> {
+        machine.reset()?;
+        let (starts, start_orders) = mpsc::channel();
+        let (exit_reports, exits) = mpsc::channel();
+        let (tid_report, tid) = mpsc::channel();
+        let stopping = Arc::new(AtomicBool::new(false));
+        let stop_order = Arc::clone(&stopping);
+        let thread = thread::Builder::new().name("vcpu".into()).stack_size(STACK_BYTES).spawn(
+            move || {
+                let _ = tid_report.send(rustix::thread::gettid());
+                for () in start_orders {
+                    let _ = exit_reports.send(run(&mut machine, &stop_order));
+                    let _ = rustix::io::write(&doorbell, &1u64.to_ne_bytes());
+                    if machine.reset().is_err() {
+                        break;
+                    }
+                }
+            },
+        )?;
+        let clock = CpuClock::of_thread(tid.recv().map_err(|_| VmmError::VcpuGone)?.as_raw_pid());
+        Ok(Self { thread, clock, starts, exits, stopping, running: false })
+    }
+}
+
+fn run(machine: &mut Machine, stop_order: &AtomicBool) -> Exit {
+    while !stop_order.load(SeqCst) {
+        match machine.run() {
+            Pause::Interrupted => {}
+            Pause::Sleep => thread::park(),
+            Pause::Exit(exit) => return exit,
+        }
+    }
+    Exit::Killed
+}
+
+impl Runner for VcpuThread {
+    fn start(&mut self) -> Result<(), VmmError> {
+        self.stopping.store(false, SeqCst);
+        self.starts.send(()).map_err(|_| VmmError::VcpuGone)?;
+        self.running = true;
+        Ok(())
+    }
+
+    fn stop(&mut self) {
+        self.stopping.store(true, SeqCst);
+        while self.running {
+            self.wake();
+            let _ = self.thread.kill(SIGRTMIN());
+            self.running =
+                self.exits.recv_timeout(INTERRUPT_INTERVAL) == Err(RecvTimeoutError::Timeout);
+        }
+    }
+
+    fn wake(&self) {
+        self.thread.thread().unpark();
+    }
+
+    fn exit(&mut self) -> Option<Exit> {
+        let exit = match self.exits.try_recv() {
+            Ok(exit) => exit,
+            Err(TryRecvError::Disconnected) if self.running => Exit::Killed,
+            Err(_) => return None,
+        };
+        self.running = false;
+        Some(exit)
+    }
+
+    fn cpu_clock(&self) -> Option<CpuClock> {
+        Some(self.clock)
+    }
+
+    fn pid(&self) -> Option<i32> {
+        None
+    }
+}
+
+impl Drop for VcpuThread {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
