@@ -198,7 +198,10 @@ impl Monitor {
             match sandbox.exit() {
                 Some(Exit::Booted) => return Ok(Snapshot::take(layout, &memory)?),
                 Some(_) => {
-                    return Err(VmmError::Boot(format!("it crashed ({})", sandbox.panic_message())));
+                    return Err(VmmError::Boot(format!(
+                        "it crashed ({})",
+                        sandbox.panic_message()
+                    )));
                 }
                 None if sandbox.cpu_time() > BOOT_CPU_LIMIT || clock::now() > deadline => {
                     return Err(VmmError::Boot("it hung".into()));

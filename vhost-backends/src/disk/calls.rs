@@ -127,6 +127,11 @@ impl DiskCalls {
         slots
     }
 
+    /// The rest of a short transfer, for one.
+    pub fn has_unsubmitted(&mut self) -> bool {
+        self.uring.has_unsubmitted()
+    }
+
     /// Hands the kernel what is due. Returns whether there was anything.
     pub fn submit(&mut self, now: Duration) -> bool {
         while let Some(entry) = self.parked.first_entry().filter(|entry| entry.key().0 <= now) {

@@ -36,7 +36,7 @@ impl Tender {
         }
         self.component.signal();
         self.port.notify();
-        moved
+        moved || self.disk.has_unsubmitted()
     }
 
     pub(super) fn takes_new_requests(&self, now: Duration) -> bool {

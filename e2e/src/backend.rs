@@ -1,0 +1,209 @@
+//! A backend under test, in a directory of its own.
+
+use std::fs::{self, File};
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+
+use bulkhead::local_backend::LocalBackend;
+use bulkhead_backends::control::{Client, Fault, Recovery, Request, Status};
+use bulkhead_host::process::Process;
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use crate::{PATIENCE, eventually};
+
+pub const DISK_BYTES: u64 = 16 << 20;
+
+/// For the tests of heartbeats: the product's own default.
+pub const WITH_HEARTBEATS: &[&str] = &["--stuck-after", "1s"];
+
+/// The binary that Cargo built beside the running test.
+pub fn program() -> PathBuf {
+    let program = std::env::current_exe().unwrap().parent().unwrap().with_file_name("bulkhead");
+    assert!(program.exists(), "build {} first", program.display());
+    program
+}
+
+pub fn bulkhead() -> Command {
+    Command::new(program())
+}
+
+pub struct Site {
+    pub dir: TempDir,
+    pub image: PathBuf,
+    pub socket: PathBuf,
+    pub control_socket: PathBuf,
+}
+
+impl Default for Site {
+    /// Under `/var/tmp`, which is on a real disk where `/tmp` may not be.
+    fn default() -> Self {
+        let dir = tempfile::Builder::new().prefix("bulkhead-test").tempdir_in("/var/tmp").unwrap();
+        let [image, socket, control_socket] =
+            ["disk.img", "port", "port.ctl"].map(|name| dir.path().join(name));
+        File::create(&image).unwrap().set_len(DISK_BYTES).unwrap();
+        Self { dir, image, socket, control_socket }
+    }
+}
+
+impl Site {
+    pub fn with_image(image: &Path) -> Self {
+        Self { image: image.into(), ..Self::default() }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: &[u8]) -> String {
+        fs::write(self.path(name), content).unwrap();
+        self.path(name).to_str().unwrap().into()
+    }
+
+    /// Falls back to process isolation on a host without KVM; the suite says so.
+    pub fn command(&self, flags: &[&str]) -> Command {
+        let mut command = bulkhead();
+        command
+            .args(["backend", "disk"])
+            .arg(&self.image)
+            .arg("--socket")
+            .arg(&self.socket)
+            .args(flags);
+        if !flags.contains(&"--isolation") && bulkhead_vmms::check_kvm().is_err() {
+            command.args(["--isolation", "process"]);
+        }
+        // An idle tender wakes for its heartbeat, which would turn a lost wake-up from a failed
+        // test into a slow one.
+        if !flags.contains(&"--stuck-after") {
+            command.args(["--stuck-after", "1h"]);
+        }
+        command
+    }
+
+    pub fn serve(self, flags: &[&str]) -> Backend {
+        let command = self.command(flags);
+        self.serve_with(command)
+    }
+
+    pub fn serve_with(self, mut command: Command) -> Backend {
+        command.stderr(File::create(self.path("log")).unwrap());
+        let foreground =
+            LocalBackend::start(&mut command, &self.control_socket).unwrap_or_else(|error| {
+                panic!("{error}: {}", fs::read_to_string(self.path("log")).unwrap())
+            });
+        Backend { control: foreground.control.clone(), foreground, command, site: self }
+    }
+}
+
+pub struct Backend {
+    pub foreground: LocalBackend,
+    pub control: Client,
+    command: Command,
+    site: Site,
+}
+
+impl Deref for Backend {
+    type Target = Site;
+
+    fn deref(&self) -> &Site {
+        &self.site
+    }
+}
+
+impl Backend {
+    pub fn start(flags: &[&str]) -> Self {
+        Site::default().serve(flags)
+    }
+
+    pub fn with_component(image: &[u8], flags: &[&str]) -> Self {
+        let site = Site::default();
+        let image = site.write("component", image);
+        site.serve(&[&["--component-image", &image], flags].concat())
+    }
+
+    pub fn status(&self) -> Status {
+        self.control.status().unwrap()
+    }
+
+    #[track_caller]
+    pub fn await_status(&self, what: &str, condition: impl Fn(&Status) -> bool) -> Status {
+        eventually(what, || self.control.status().ok().filter(&condition))
+    }
+
+    /// Waits until every role is filled.
+    #[track_caller]
+    pub fn await_whole(&self) -> Status {
+        self.await_status("every role is filled", |status| {
+            status.tender_pid.is_some()
+                && status.standby_pid.is_some()
+                && status.deputy_pid.is_some()
+        })
+    }
+
+    /// Returns the last recovery that the fault caused.
+    #[track_caller]
+    pub fn inject(&self, fault: Fault) -> Recovery {
+        self.control.inject(fault).unwrap().recoveries.pop().expect("a recovery")
+    }
+
+    pub fn ask(&self, request: &Request) -> Status {
+        self.control.ask(request).unwrap()
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.path("log")).unwrap()
+    }
+
+    pub fn stop(&mut self) -> ExitStatus {
+        self.foreground.stop().unwrap()
+    }
+
+    /// Kills every process, giving none the chance to replace another.
+    pub fn kill_all(&mut self) {
+        let status = self.await_whole();
+        let pids =
+            [status.deputy_pid, Some(status.supervisor_pid), status.standby_pid, status.tender_pid];
+        let processes = pids.map(|pid| Process::open(pid.unwrap()).unwrap());
+        processes.iter().for_each(|process| process.signal(Signal::STOP));
+        processes.iter().for_each(Process::kill);
+        self.stop();
+    }
+
+    pub fn run_again(&mut self) {
+        self.foreground =
+            LocalBackend::start(&mut self.command, &self.site.control_socket).unwrap();
+    }
+}
+
+impl Drop for Backend {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!(
+                "backend log:\n{}\nbackend status: {:?}",
+                self.log(),
+                self.control.status().map(brief)
+            );
+        }
+        // The foreground process may have been killed, and the rest lives on without it.
+        if self.foreground.process.ends_within(std::time::Duration::ZERO)
+            && let Ok(status) = self.control.ask(&Request::Stop)
+            && let Ok(supervisor) = Process::open(status.supervisor_pid)
+        {
+            supervisor.ends_within(PATIENCE);
+        }
+    }
+}
+
+fn brief(mut status: Status) -> Status {
+    status.recoveries.drain(..status.recoveries.len().saturating_sub(4));
+    status.recoveries.iter_mut().for_each(|recovery| recovery.requests.clear());
+    status
+}
+
+/// Sends `SIGKILL`, as the OOM killer would.
+pub fn kill(pid: Option<i32>) -> Process {
+    let process = Process::open(pid.expect("the role is filled")).unwrap();
+    process.kill();
+    process
+}

@@ -1,0 +1,47 @@
+//! What the end-to-end tests and the benchmarks drive a real `bulkhead` binary with.
+#![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
+
+pub mod backend;
+pub mod client;
+pub mod fuse_disk;
+pub mod load;
+pub mod tenant;
+
+use std::process::Command;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+/// Far longer than anything takes that is not broken.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Waits for a state, with a deadline.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "timed out waiting until {what}");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// Runs a command that must succeed, and returns what it printed.
+#[track_caller]
+pub fn run(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let [out, error] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    assert!(output.status.success(), "{command:?}: {out}{error}");
+    out
+}
+
+/// One for the whole run. `BULKHEAD_SEED` repeats a run's choices; its timing is never the same.
+pub fn seed() -> u64 {
+    static SEED: LazyLock<u64> = LazyLock::new(|| {
+        std::env::var("BULKHEAD_SEED")
+            .map_or_else(|_| fastrand::u64(..), |seed| seed.parse().unwrap())
+    });
+    *SEED
+}

@@ -1,0 +1,102 @@
+//! What a compromised component, and the tender itself, can reach.
+
+use std::fs;
+
+use bulkhead_e2e::backend::{Backend, DISK_BYTES, Site};
+use bulkhead_e2e::seed;
+use bulkhead_e2e::tenant::{HEAP, MEMORY_BYTES, Tenant};
+use bulkhead_faulty::ATTACKS;
+use bulkhead_images::faulty::HOSTILE;
+use virtio_bindings::virtio_blk::*;
+
+use crate::recovery::field;
+
+crate::tests! {
+    a_hostile_microvm_reaches_nothing [Kvm],
+    a_hostile_process_reaches_nothing,
+    the_tender_and_its_helpers_are_confined [Root],
+}
+
+const CANARY: u8 = 0xc5;
+const DISK_CANARY: u8 = 0x3d;
+
+fn resist(isolation: &str) {
+    let site = Site::default();
+    site.write("disk.img", &vec![DISK_CANARY; DISK_BYTES as usize]);
+    let image = site.write("component", HOSTILE);
+    let backend = site.serve(&[
+        "--component-image",
+        &image,
+        "--isolation",
+        isolation,
+        "--hang-budget",
+        "10ms",
+    ]);
+    let (mut tenant, before) = (Tenant::connect(&backend.socket), backend.status());
+    tenant.poke(HEAP, &vec![CANARY; (MEMORY_BYTES - HEAP) as usize]);
+
+    let mut random = fastrand::Rng::with_seed(seed());
+    let scribbles = std::iter::repeat_with(|| random.u64(ATTACKS..DISK_BYTES / 512) | 1).take(30);
+    for sector in (0..ATTACKS).chain(scribbles) {
+        let start = tenant.next_buffer.next_multiple_of(4096);
+        let mut expected = tenant.peek(HEAP, MEMORY_BYTES - HEAP);
+        let read = tenant.submit_read(sector * 512, 512);
+        let (status, _) = tenant.finish(&read);
+        assert!(
+            sector >= ATTACKS || status == VIRTIO_BLK_S_IOERR,
+            "attack {sector} went unnoticed"
+        );
+
+        let found = tenant.peek(HEAP, MEMORY_BYTES - HEAP);
+        let [header, payload, status] =
+            [0, 4096, 8192].map(|offset| (start + offset - HEAP) as usize);
+        expected[header..][..16]
+            .copy_from_slice(&bulkhead_e2e::tenant::header(VIRTIO_BLK_T_IN, sector));
+        for writable in [payload..payload + 512, status..status + 1] {
+            expected[writable.clone()].copy_from_slice(&found[writable]);
+        }
+        assert!(found == expected, "the attack at sector {sector} changed tenant memory");
+    }
+    assert_eq!(tenant.read(1 << 20, 512), [DISK_CANARY; 512]);
+    assert!(fs::read(&backend.image).unwrap() == vec![DISK_CANARY; DISK_BYTES as usize]);
+    assert_eq!(backend.status().tender_pid, before.tender_pid);
+}
+
+fn a_hostile_microvm_reaches_nothing() {
+    resist("microvm");
+}
+
+fn a_hostile_process_reaches_nothing() {
+    resist("process");
+}
+
+fn children(pid: Option<i32>) -> Vec<Option<i32>> {
+    let pids = fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let is_child = |other: &i32| {
+        fs::read_to_string(format!("/proc/{other}/status"))
+            .is_ok_and(|status| status.contains(&format!("PPid:\t{}\n", pid.unwrap())))
+    };
+    pids.filter(is_child).map(Some).collect()
+}
+
+fn the_tender_and_its_helpers_are_confined() {
+    let backend = Backend::start(&["--isolation", "process", "--user", "4321"]);
+    let mut tenant = Tenant::connect(&backend.socket);
+    tenant.write(0, &[1; 512]);
+    let status = backend.await_whole();
+    let helpers = children(status.tender_pid);
+    assert_eq!(helpers.len(), 2, "a keeper and a launcher");
+    for pid in
+        [status.tender_pid, status.standby_pid, status.component_pid].into_iter().chain(helpers)
+    {
+        let found = ["Uid", "Gid", "CapEff", "CapPrm", "NoNewPrivs", "Seccomp"]
+            .map(|name| field(pid, name));
+        assert_eq!(found, [4321, 4321, 0, 0, 1, 2], "process {pid:?}");
+    }
+    let component = format!("/proc/{}", status.component_pid.unwrap());
+    assert!(!fs::read_to_string(format!("{component}/maps")).unwrap().contains("memfd:tenant"));
+    assert_eq!(fs::read_dir(format!("{component}/fd")).unwrap().count(), 2);
+}

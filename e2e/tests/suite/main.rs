@@ -1,0 +1,86 @@
+//! The end-to-end suite: the real binary, real KVM, independent frontends and real Linux guests.
+//!
+//! A test whose needs this host does not meet says why, and is counted as ignored.
+#![cfg(test)]
+
+mod bad_input;
+mod command_line;
+mod containment;
+mod disk;
+mod escalation;
+mod fencing;
+mod guests;
+mod host_disk;
+mod needs;
+mod nested;
+mod recovery;
+mod rollout;
+mod takeover;
+
+use std::sync::mpsc;
+use std::time::Duration;
+
+use libtest_mimic::{Arguments, Completion, Trial};
+use needs::Need;
+
+/// A frontend waits for its answers without a timeout, so a broken backend would hang the suite.
+const TEST_DEADLINE: Duration = Duration::from_secs(600);
+
+/// Lists a module's tests, each with its needs.
+#[macro_export]
+macro_rules! tests {
+    ($($test:ident $([$($need:expr),*])?,)*) => {
+        pub fn tests() -> Vec<libtest_mimic::Trial> {
+            #[allow(unused_imports)]
+            use $crate::needs::Need::*;
+            vec![$($crate::trial(concat!(module_path!(), "::", stringify!($test)), &[$($($need),*)?], $test)),*]
+        }
+    };
+}
+
+fn trial(path: &'static str, needs: &'static [Need], test: fn()) -> Trial {
+    Trial::ignorable_test(path.trim_start_matches("suite::"), move || {
+        if let Some(lack) = needs.iter().find_map(|need| need.lack()) {
+            return Ok(Completion::ignored_with(lack));
+        }
+        let (_running, finished) = mpsc::channel::<()>();
+        std::thread::spawn(move || {
+            if finished.recv_timeout(TEST_DEADLINE) == Err(mpsc::RecvTimeoutError::Timeout) {
+                eprintln!("{path} hangs");
+                std::process::exit(1);
+            }
+        });
+        test();
+        Ok(Completion::Completed)
+    })
+}
+
+fn main() {
+    if let Ok(name) = std::env::var(nested::INNER_TEST) {
+        return nested::run_inner(&name);
+    }
+    if let Some(lack) = Need::Kvm.lack() {
+        println!("note: {lack}; the tests that can do so fall back to --isolation process");
+    }
+    let mut arguments = Arguments::from_args();
+    if !arguments.list {
+        println!("BULKHEAD_SEED={}", bulkhead_e2e::seed());
+    }
+    // Each test keeps two processors busy.
+    arguments.test_threads.get_or_insert(1);
+    let modules = [
+        command_line::tests,
+        disk::tests,
+        bad_input::tests,
+        host_disk::tests,
+        fencing::tests,
+        recovery::tests,
+        escalation::tests,
+        takeover::tests,
+        rollout::tests,
+        containment::tests,
+        guests::tests,
+        nested::tests,
+    ];
+    libtest_mimic::run(&arguments, modules.iter().flat_map(|tests| tests()).collect()).exit()
+}

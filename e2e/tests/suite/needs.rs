@@ -1,0 +1,54 @@
+use std::path::{Path, PathBuf};
+
+use bulkhead_e2e::tenant::MEMORY_BYTES;
+use bulkhead_host::memory::{self, Sharing};
+use bulkhead_host::parcel::Fd;
+use rustix::fs::{MemfdFlags, memfd_create};
+
+#[derive(Debug, Clone, Copy)]
+pub enum Need {
+    Kvm,
+    Root,
+    /// FUSE mounts and loop devices.
+    Mounts,
+    HugePages,
+    Program(&'static str),
+}
+
+impl Need {
+    pub fn lack(self) -> Option<String> {
+        match self {
+            Self::Kvm => bulkhead_vmms::check_kvm()
+                .err()
+                .map(|error| format!("no usable /dev/kvm ({error})")),
+            Self::Root => (!rustix::process::geteuid().is_root()).then(|| "needs root".into()),
+            Self::Mounts => Self::Root.lack().or_else(|| {
+                let missing = ["/dev/fuse", "/dev/loop-control"]
+                    .into_iter()
+                    .find(|device| !Path::new(device).exists());
+                missing.map(|device| format!("needs {device}"))
+            }),
+            Self::HugePages => (!has_huge_pages())
+                .then(|| "needs four huge pages (vm.nr_overcommit_hugepages)".into()),
+            Self::Program(name) => {
+                find_program(name).is_none().then(|| format!("needs {name} on PATH"))
+            }
+        }
+    }
+}
+
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH")?)
+        .map(|dir| dir.join(name))
+        .find(|path| path.is_file())
+}
+
+fn has_huge_pages() -> bool {
+    memfd_create("probe", MemfdFlags::HUGETLB | MemfdFlags::CLOEXEC).map(Fd::from).is_ok_and(
+        |file| {
+            rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, MEMORY_BYTES)
+                .is_ok()
+                && memory::map(&file, 0, MEMORY_BYTES as usize, Sharing::Shared).is_ok()
+        },
+    )
+}
