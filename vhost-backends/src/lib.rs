@@ -7,8 +7,8 @@ mod board;
 pub mod config;
 pub mod control;
 mod disk;
-#[cfg(test)]
-mod fuzz;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod grant;
 mod kit;
 mod poller;

@@ -2,9 +2,10 @@
 
 use std::fs;
 
+use bulkhead_backends::control::Fault;
 use bulkhead_e2e::backend::{Backend, DISK_BYTES, Site};
 use bulkhead_e2e::seed;
-use bulkhead_e2e::tenant::{HEAP, MEMORY_BYTES, Tenant};
+use bulkhead_e2e::tenant::{HEAP, MEMORY_BYTES, Tenant, header};
 use bulkhead_faulty::ATTACKS;
 use bulkhead_images::faulty::HOSTILE;
 use virtio_bindings::virtio_blk::*;
@@ -32,12 +33,14 @@ fn resist(isolation: &str) {
         "--hang-budget",
         "10ms",
     ]);
-    let (mut tenant, before) = (Tenant::connect(&backend.socket), backend.status());
+    let mut tenant = Tenant::connect(&backend.socket);
     tenant.poke(HEAP, &vec![CANARY; (MEMORY_BYTES - HEAP) as usize]);
 
     let mut random = fastrand::Rng::with_seed(seed());
     let scribbles = std::iter::repeat_with(|| random.u64(ATTACKS..DISK_BYTES / 512) | 1).take(30);
     for sector in (0..ATTACKS).chain(scribbles) {
+        // A new tender has not seen this port's earlier poison, and does not throttle it.
+        let tender = backend.control.inject(Fault::KillTender).unwrap().tender_pid;
         let start = tenant.next_buffer.next_multiple_of(4096);
         let mut expected = tenant.peek(HEAP, MEMORY_BYTES - HEAP);
         let read = tenant.submit_read(sector * 512, 512);
@@ -48,18 +51,17 @@ fn resist(isolation: &str) {
         );
 
         let found = tenant.peek(HEAP, MEMORY_BYTES - HEAP);
-        let [header, payload, status] =
+        let [head, payload, status] =
             [0, 4096, 8192].map(|offset| (start + offset - HEAP) as usize);
-        expected[header..][..16]
-            .copy_from_slice(&bulkhead_e2e::tenant::header(VIRTIO_BLK_T_IN, sector));
+        expected[head..][..16].copy_from_slice(&header(VIRTIO_BLK_T_IN, sector));
         for writable in [payload..payload + 512, status..status + 1] {
             expected[writable.clone()].copy_from_slice(&found[writable]);
         }
         assert!(found == expected, "the attack at sector {sector} changed tenant memory");
+        assert_eq!(backend.status().tender_pid, tender);
     }
     assert_eq!(tenant.read(1 << 20, 512), [DISK_CANARY; 512]);
     assert!(fs::read(&backend.image).unwrap() == vec![DISK_CANARY; DISK_BYTES as usize]);
-    assert_eq!(backend.status().tender_pid, before.tender_pid);
 }
 
 fn a_hostile_microvm_reaches_nothing() {

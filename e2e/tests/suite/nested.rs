@@ -29,6 +29,7 @@ const INIT: &str = r#"#!/bin/busybox sh
 /bin/busybox --install -s /bin
 mkdir -p /proc /sys /dev /var/tmp
 mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev; mount -t tmpfs tmp /var/tmp
+mkdir /dev/pts; mount -t devpts pts /dev/pts
 for module in /modules/*; do insmod "$module"; done
 RUST_BACKTRACE=0 /bin/deps/suite
 echo "inner test ended with $?"
@@ -63,6 +64,7 @@ fn run_in_emulated_host(test: &str, vmm: Option<&str>) {
     let mut console = Console::spawn(qemu).unwrap();
     let verdict =
         console.expect(VERDICT, EMULATED_PATIENCE).unwrap_or_else(|error| panic!("{error}"));
+    console.transcript.retain(|line| !line.contains("TCG doesn't support"));
     assert!(verdict == "0", "{}", console.transcript.join("\n"));
     print!("{}", console.transcript.last().unwrap().split(VERDICT).next().unwrap());
 }
@@ -114,10 +116,12 @@ pub fn run_inner(test: &str) {
     }
     let mut console = Console::spawn(vmm).unwrap();
     console.expect(guest::READY, EMULATED_PATIENCE / 2).unwrap_or_else(|error| panic!("{error}"));
+    println!("the guest is up");
     for fault in [Fault::Crash, Fault::KillTender].repeat(20) {
         await_progress(&backend.control, 20).unwrap();
         backend.inject(fault);
     }
+    println!("it has survived the faults");
     // Firecracker never reconnects.
     if test == "cloud-hypervisor" {
         lose_everything(&mut backend, 3);

@@ -106,7 +106,11 @@ fn a_crowded_host_causes_no_recovery() {
     let (backend, done) = (Backend::start(WITH_HEARTBEATS), AtomicBool::new(false));
     std::thread::scope(|scope| {
         for _ in 0..4 * std::thread::available_parallelism().unwrap().get() {
-            scope.spawn(|| while !done.load(Relaxed) {});
+            scope.spawn(|| {
+                while !done.load(Relaxed) {
+                    std::hint::black_box(());
+                }
+            });
         }
         let outcome = scope.spawn(|| {
             let (load, start) = (Load::start(&backend.socket), std::time::Instant::now());

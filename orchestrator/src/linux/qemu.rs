@@ -1,9 +1,13 @@
+use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
+use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
+
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 
 use super::{Kernel, LinuxError};
 
@@ -64,15 +68,15 @@ pub fn vhost_user_disk(socket: &Path, queues: u16) -> [String; 4] {
 /// A running VMM, which is killed when this is dropped, and all that it prints.
 pub struct Console {
     child: Child,
+    keyboard: File,
     lines: Receiver<String>,
     pub transcript: Vec<String>,
 }
 
 impl Console {
     pub fn spawn(mut command: Command) -> Result<Self, LinuxError> {
-        let (reader, writer) = io::pipe()?;
-        let child =
-            command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer).spawn();
+        let ((reader, writer), (keyboard, terminal)) = (io::pipe()?, terminal()?);
+        let child = command.stdin(terminal).stdout(writer.try_clone()?).stderr(writer).spawn();
         let child = child.map_err(|error| {
             LinuxError::Spawn(command.get_program().display().to_string(), error)
         })?;
@@ -81,7 +85,7 @@ impl Console {
             let mut lines = BufReader::new(reader).split(b'\n').map_while(Result::ok);
             lines.try_for_each(|line| sender.send(String::from_utf8_lossy(&line).trim_end().into()))
         });
-        Ok(Self { child, lines, transcript: Vec::new() })
+        Ok(Self { child, keyboard, lines, transcript: Vec::new() })
     }
 
     /// Waits for a line with the marker, and returns the rest of it.
@@ -103,8 +107,17 @@ impl Console {
     }
 
     pub fn press_enter(&mut self) -> io::Result<()> {
-        self.child.stdin.as_mut().ok_or(io::ErrorKind::BrokenPipe)?.write_all(b"\n")
+        self.keyboard.write_all(b"\n")
     }
+}
+
+/// Both ends of a terminal. Cloud Hypervisor takes serial input from nothing else.
+fn terminal() -> io::Result<(File, OwnedFd)> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let keyboard = openpt(flags)?;
+    unlockpt(&keyboard)?;
+    let terminal = ioctl_tiocgptpeer(&keyboard, flags)?;
+    Ok((keyboard.into(), terminal))
 }
 
 impl Drop for Console {

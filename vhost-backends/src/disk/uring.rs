@@ -49,19 +49,7 @@ pub struct Uring {
 impl Uring {
     /// The file is not registered with the ring: that would hold the fence until the ring is torn down.
     pub fn new(handle: DiskHandle, alignment: u32) -> io::Result<Self> {
-        let ring: IoUring =
-            IoUring::builder().setup_r_disabled().build(MAX_IN_FLIGHT.next_power_of_two() as u32)?;
-        // A ring's operations bypass seccomp.
-        let allowed = [
-            opcode::Read::CODE,
-            opcode::Readv::CODE,
-            opcode::Write::CODE,
-            opcode::Writev::CODE,
-            opcode::Fsync::CODE,
-            opcode::Fallocate::CODE,
-        ];
-        ring.submitter().register_restrictions(&mut allowed.map(Restriction::sqe_op))?;
-        ring.submitter().register_enable_rings()?;
+        let ring = restricted_ring()?;
         Ok(Self { ring, handle, alignment: alignment as usize, flights: Vec::new(), in_kernel: 0 })
     }
 
@@ -118,6 +106,23 @@ impl Uring {
         }
         Some(Landing { slot, call, chain, result })
     }
+}
+
+/// A ring's operations bypass seccomp, so it is allowed only those that a disk needs.
+fn restricted_ring() -> io::Result<IoUring> {
+    let ring =
+        IoUring::builder().setup_r_disabled().build(MAX_IN_FLIGHT.next_power_of_two() as u32)?;
+    let allowed = [
+        opcode::Read::CODE,
+        opcode::Readv::CODE,
+        opcode::Write::CODE,
+        opcode::Writev::CODE,
+        opcode::Fsync::CODE,
+        opcode::Fallocate::CODE,
+    ];
+    ring.submitter().register_restrictions(&mut allowed.map(Restriction::sqe_op))?;
+    ring.submitter().register_enable_rings()?;
+    Ok(ring)
 }
 
 impl Flight {
@@ -179,5 +184,19 @@ impl Drop for Uring {
     fn drop(&mut self) {
         // The kernel may still be using them.
         self.flights.drain(..).for_each(std::mem::forget);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ring_refuses_other_operations() {
+        let mut ring = restricted_ring().unwrap();
+        // SAFETY: the operation refers to no memory.
+        unsafe { ring.submission().push(&opcode::Nop::new().build()) }.unwrap();
+        ring.submit_and_wait(1).unwrap();
+        assert_eq!(ring.completion().next().unwrap().result(), -libc::EACCES);
     }
 }

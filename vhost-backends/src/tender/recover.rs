@@ -223,6 +223,7 @@ impl Tender {
                 self.abandon(&[]);
                 self.waiting =
                     self.requests.select(|request| matches!(request.turn(), Turn::Waiting)).into();
+                self.board.replayed.add(self.waiting.len() as u64);
                 let restarted = self.component.restart(plan);
                 self.begin_generation(plan);
                 match restarted {
@@ -247,7 +248,6 @@ impl Tender {
         self.board.generation.add(1);
         self.board.on_previous_image.set(self.component.on_previous_image);
         self.board.component_pid.set(self.component.sandbox.pid().unwrap_or(0) as u32);
-        self.board.replayed.add(self.waiting.len() as u64);
         if let Some(post_mortem) = &mut self.post_mortem {
             post_mortem.record.replayed = self.waiting.len() as u32;
         }

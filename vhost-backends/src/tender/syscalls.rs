@@ -68,3 +68,42 @@ pub fn allowed() -> Result<Syscalls, ConfineError> {
         .allow_with(SYS_fcntl, 1, &FCNTLS.map(|command| command as u64))?
         .allow_with(SYS_ioctl, 1, &[FIONBIO, FIONREAD])
 }
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use bulkhead_host::confine::Confinement;
+    use rustix::process::{getppid, test_kill_process};
+
+    const IN_CHILD: &str = "BULKHEAD_TEST_IN_CHILD";
+
+    /// Confinement is for good, so the test runs again in a process of its own.
+    #[test]
+    fn each_layer_stops_what_it_should() {
+        let program = std::env::current_exe().unwrap();
+        if std::env::var_os(IN_CHILD).is_none() {
+            let output = Command::new(program)
+                .arg("each_layer_stops_what_it_should")
+                .env(IN_CHILD, "1")
+                .output()
+                .unwrap();
+            let report = String::from_utf8_lossy(&output.stdout);
+            return assert!(output.status.success() && report.contains("1 passed"), "{report}");
+        }
+        let (parent, errno) = (getppid().unwrap(), |error: std::io::Error| error.raw_os_error());
+        Confinement { account: None, landlock: true }.apply().unwrap();
+        assert_eq!(std::fs::File::open(&program).map_err(errno).unwrap_err(), Some(libc::EACCES));
+
+        super::allowed().unwrap().enforce().unwrap();
+        assert_eq!(std::fs::File::open(&program).map_err(errno).unwrap_err(), Some(libc::ENOSYS));
+        assert!(std::os::unix::net::UnixDatagram::unbound().is_err());
+        assert!(Command::new(program).status().is_err());
+        assert!(test_kill_process(parent).is_err());
+        let anonymous = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        assert!(
+            vm_memory::MmapRegion::<()>::build(None, 4096, libc::PROT_EXEC, anonymous).is_err()
+        );
+        assert_eq!(std::thread::spawn(|| 7).join().unwrap(), 7);
+    }
+}

@@ -175,15 +175,14 @@ fn map(
 
 extern "C" fn gate(signal: u16) {
     let mut count = 1u64;
-    match Signal::from_repr(signal) {
-        // SAFETY: the buffer is eight bytes long.
-        Some(Signal::Doorbell) => {
-            _ = unsafe { libc::write(DOORBELL_FD, (&raw const count).cast(), 8) }
-        }
-        // SAFETY: the buffer is eight bytes long.
-        Some(Signal::Sleep) => _ = unsafe { libc::read(ALARM_FD, (&raw mut count).cast(), 8) },
-        Some(Signal::Ready) => exit(BOOTED),
-        None => std::process::abort(),
+    // SAFETY: the buffer is eight bytes long.
+    unsafe {
+        match Signal::from_repr(signal) {
+            Some(Signal::Doorbell) => libc::write(DOORBELL_FD, (&raw const count).cast(), 8),
+            Some(Signal::Sleep) => libc::read(ALARM_FD, (&raw mut count).cast(), 8),
+            Some(Signal::Ready) => exit(BOOTED),
+            None => std::process::abort(),
+        };
     }
 }
 

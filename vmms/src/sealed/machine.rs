@@ -31,8 +31,8 @@ const CR0: u64 = 0x8005_0033;
 const CR4: u64 = 0x4_0620;
 /// No-execute and long mode. `syscall` stays disabled.
 const EFER: u64 = 0xd00;
-/// Interrupts off, and no I/O privilege: the task state grants the signal ports alone.
-const RFLAGS: u64 = 2;
+/// Interrupts off, and I/O privilege level 3, so that ring 3 may use `out`.
+const RFLAGS: u64 = 0x3002;
 
 /// Why the vCPU left the guest.
 pub enum Pause {
@@ -176,7 +176,8 @@ fn task_state_address(layout: &Layout) -> u64 {
     layout.base - PAGE_BYTES as u64
 }
 
-/// A task state segment whose I/O bitmap denies every port but those of the signals.
+/// Software KVM (PVM) may drop the I/O privilege level and consult this segment's I/O bitmap,
+/// which allows the ports of the signals. QEMU's emulated SVM honours only the privilege level.
 fn task_state() -> [u8; PAGE_BYTES] {
     const BITMAP_AT: usize = 104;
     let mut page = [0xff; PAGE_BYTES];
@@ -203,6 +204,7 @@ fn ring_three(initial: kvm_sregs, layout: &Layout) -> kvm_sregs {
         tr: kvm_segment {
             base: task_state_address(layout),
             limit: PAGE_BYTES as u32 - 1,
+            type_: 11,
             ..initial.tr
         },
         gdt: kvm_dtable::default(),

@@ -1,0 +1,36 @@
+TARGET := x86_64-unknown-linux-gnu
+IMAGES := --package bulkhead-blk --package bulkhead-faulty
+FUZZ_SECONDS ?= 60
+# What cargo-fuzz would pass. No sanitizer, so that it builds on stable Rust.
+COVERAGE := -Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=4 \
+	-Cllvm-args=-sanitizer-coverage-inline-8bit-counters -Cllvm-args=-sanitizer-coverage-pc-table \
+	-Cllvm-args=-sanitizer-coverage-trace-compares
+
+.PHONY: demo test lint bench fuzz
+
+demo:
+	scripts/install-deps demo
+	cargo run --locked --release --package bulkhead -- demo
+
+test: lint
+	cargo build --locked --workspace
+	cargo test --locked --workspace
+
+lint:
+	scripts/install-deps test
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets --features libfuzzer -- -D warnings
+	cargo clippy --locked --profile image $(IMAGES) --features image --bins -- -D warnings
+	shellcheck .ci/run scripts/*
+
+bench:
+	scripts/install-deps test
+	cargo build --locked --release --package bulkhead
+	cargo bench --locked --package bulkhead-e2e --bench disk
+
+fuzz:
+	scripts/install-deps test
+	for target in messages virtqueue window; do \
+		RUSTFLAGS="$(COVERAGE)" cargo run --locked --target $(TARGET) --package bulkhead-fuzz --features libfuzzer \
+			--bin $$target -- -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=target/ || exit; \
+	done

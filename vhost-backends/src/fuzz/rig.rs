@@ -1,0 +1,207 @@
+//! A real port, and a frontend for it in the same thread.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::io::{IoSlice, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::rc::Rc;
+
+use bulkhead_host::memory;
+use bulkhead_host::parcel::{self, Fd};
+use bulkhead_host::vault::Vault;
+use bulkhead_recovery::takeover::{Fence, try_pass};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::net::{RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use vhost::vhost_user::message::FrontendReq;
+use zerocopy::IntoBytes;
+
+use crate::board::SharedBoard;
+use crate::config::{Cache, DiskConfig, OnFull};
+use crate::disk::{DiskCalls, DiskImage};
+use crate::poller::Poller;
+use crate::port::{Device, Direction, Port};
+
+pub const MEMORY_BYTES: u64 = 64 << 10;
+pub const QUEUE_SIZE: u64 = 8;
+pub const AVAILABLE: u64 = 0x1000;
+pub const USED: u64 = 0x2000;
+pub const BUFFERS: u64 = 0x3000;
+pub const DISK_BYTES: u64 = 8192;
+pub const DISK_FILL: u8 = 0x5a;
+
+struct NoPredecessor;
+
+impl Fence for NoPredecessor {
+    type Error = Infallible;
+
+    fn is_held_by_another(&self) -> Result<bool, Infallible> {
+        Ok(false)
+    }
+
+    fn hold(&mut self) -> Result<(), Infallible> {
+        Ok(())
+    }
+}
+
+pub struct Rig {
+    pub port: Port,
+    pub board: Rc<SharedBoard>,
+    pub memory: Fd,
+    pub eventfd: Fd,
+    pub ledger: Fd,
+    address: SocketAddr,
+    socket: UnixStream,
+}
+
+impl Rig {
+    pub fn started() -> Self {
+        let address =
+            SocketAddr::from_abstract_name(format!("bulkhead-fuzz-{}", fastrand::u128(..)))
+                .unwrap();
+        let listener = UnixListener::bind_addr(&address).unwrap();
+        let device = Device {
+            features: 0,
+            config_space: vec![1; 60],
+            failure_status: 1,
+            header_bytes: 16,
+            identity: 1,
+        };
+        let board = Rc::new(SharedBoard::create("board").unwrap());
+        let mut port = Port::new(
+            Rc::new(device),
+            listener.into(),
+            Vault::new().unwrap(),
+            Rc::clone(&board),
+            Poller::new().unwrap(),
+        );
+        port.pass_fence(try_pass(&mut NoPredecessor).unwrap().unwrap()).unwrap();
+        // The last page is not the tenant's.
+        let memory = memory::anonymous_file("tenant", MEMORY_BYTES as usize + 4096).unwrap();
+        let (eventfd, socket) = (
+            eventfd(0, EventfdFlags::CLOEXEC).unwrap().into(),
+            UnixStream::connect_addr(&address).unwrap(),
+        );
+        let mut rig =
+            Self { port, board, ledger: memory.clone(), memory, eventfd, address, socket };
+        rig.start();
+        rig
+    }
+
+    /// Connects anew, and starts one queue.
+    pub fn start(&mut self) {
+        self.socket = UnixStream::connect_addr(&self.address).unwrap();
+        self.socket.set_nonblocking(true).unwrap();
+        self.ledger = self.send(FrontendReq::GET_INFLIGHT_FD as u32, &[0; 3], &[]).remove(0);
+        self.send(
+            FrontendReq::SET_MEM_TABLE as u32,
+            &[1, 0, MEMORY_BYTES, 0, 0],
+            &[&self.memory].map(Fd::clone),
+        );
+        self.send(FrontendReq::SET_VRING_NUM as u32, &[QUEUE_SIZE << 32], &[]);
+        self.send(FrontendReq::SET_VRING_ADDR as u32, &[0, 0, USED, AVAILABLE, 0], &[]);
+        self.restart_queue();
+    }
+
+    pub fn restart_queue(&mut self) {
+        self.send(FrontendReq::GET_VRING_BASE as u32, &[0], &[]);
+        self.complete_all();
+        self.converse();
+        self.send(FrontendReq::SET_VRING_KICK as u32, &[0], &[&self.eventfd].map(Fd::clone));
+    }
+
+    /// Returns the descriptors of the answer.
+    pub fn send(&mut self, request: u32, body: &[u64], fds: &[Fd]) -> Vec<Fd> {
+        let (header, fds) = (
+            [request, 1, body.as_bytes().len() as u32],
+            Vec::from_iter(fds.iter().map(AsFd::as_fd)),
+        );
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(&fds));
+        let parts = [IoSlice::new(header.as_bytes()), IoSlice::new(body.as_bytes())];
+        let _ = sendmsg(&self.socket, &parts, &mut control, SendFlags::NOSIGNAL);
+        self.converse();
+        let answer = parcel::receive_bytes(self.socket.as_fd(), &mut [0; 8192], RecvFlags::empty());
+        answer.map(|(_, fds)| fds).unwrap_or_default()
+    }
+
+    fn converse(&mut self) {
+        self.port.hear_news(true);
+        while self.port.converse().unwrap() {}
+    }
+
+    pub fn is_connected(&mut self) -> bool {
+        self.converse();
+        let _ = self.socket.read(&mut [0; 8192]);
+        self.board.connected.is_set()
+    }
+
+    /// Takes every chain, checks its pieces against its lengths, and completes it.
+    pub fn complete_all(&mut self) -> usize {
+        let mut chains = Vec::new();
+        self.port.pop(4 * QUEUE_SIZE as usize, true, |taken| chains.push(taken));
+        for taken in &chains {
+            for direction in [Direction::Readable, Direction::Writable] {
+                let pieces: usize =
+                    taken.chain.slices(direction, 0, u32::MAX).map(|slice| slice.len()).sum();
+                assert_eq!(pieces, taken.chain.len(direction) as usize);
+            }
+            self.port.release(taken.queue, taken.head, Some(0));
+        }
+        self.port.notify();
+        chains.len()
+    }
+
+    pub fn describe(&self, index: u64, address: u64, len: u32, flags: u16, next: u16) {
+        self.poke(
+            index * 16,
+            &[address.as_bytes(), len.as_bytes(), [flags, next].as_bytes()].concat(),
+        );
+    }
+
+    pub fn poke(&self, address: u64, bytes: &[u8]) {
+        self.memory.write_all_at(bytes, address).unwrap();
+    }
+
+    pub fn peek(&self, address: u64, len: u64) -> Vec<u8> {
+        let mut bytes = vec![0; len as usize];
+        self.memory.read_exact_at(&mut bytes, address).unwrap();
+        bytes
+    }
+
+    pub fn word(&self, address: u64) -> u16 {
+        u16::from_le_bytes(self.peek(address, 2).try_into().unwrap())
+    }
+
+    /// Writable whatever the grant says, so that only the grant protects it.
+    pub fn disk(&self, read_only: bool) -> (File, DiskCalls) {
+        let file = File::from(memfd_create("disk", MemfdFlags::CLOEXEC).unwrap());
+        file.write_all_at(&[DISK_FILL; DISK_BYTES as usize], 0).unwrap();
+        let config = DiskConfig {
+            image: format!("/proc/self/fd/{}", file.as_raw_fd()).into(),
+            declared_raw: true,
+            read_only: false,
+            cache: Cache::Cached,
+            on_full: OnFull::Error,
+            serial: String::new(),
+            block_bytes: None,
+        };
+        let image = DiskImage::open(&config, "".as_ref()).unwrap();
+        let handle = image.reopen(&config).unwrap();
+        (
+            file,
+            DiskCalls::new(
+                &image,
+                handle,
+                &DiskConfig { read_only, ..config },
+                Rc::clone(&self.board),
+            )
+            .unwrap(),
+        )
+    }
+}
