@@ -115,7 +115,9 @@ fn filled_site() -> Site {
     site
 }
 
-fn compare_reads(backend: &Backend, out: &mut impl Write) {
+/// Returns whether Bulkhead was at least as fast at each depth.
+fn compare_reads(backend: &Backend, out: &mut impl Write) -> bool {
+    let mut met = true;
     let site = filled_site();
     let _peer = Peer::start(&site);
     writeln!(out, "4 KiB RANDOM READS A SECOND\tBULKHEAD\tQEMU-STORAGE-DAEMON\tRATIO").unwrap();
@@ -131,10 +133,14 @@ fn compare_reads(backend: &Backend, out: &mut impl Write) {
         let [ours, theirs] = rates.map(|mut rates| percentile(&mut rates, 50).unwrap());
         writeln!(out, "depth {depth}\t{ours}\t{theirs}\t{:.2}", ours as f64 / theirs as f64)
             .unwrap();
+        met &= ours >= theirs;
     }
+    met
 }
 
-fn measure_stalls(backend: &Backend, out: &mut impl Write) {
+/// Returns whether the medians were within their targets.
+fn measure_stalls(backend: &Backend, out: &mut impl Write) -> bool {
+    let mut met = true;
     writeln!(out, "\nSTALL THAT THE CLIENT SEES\tDEPTH\tFAULTS\tMEDIAN\tP99").unwrap();
     for (label, fault, depth, count, gibibytes) in [
         ("no fault", None, 32, 300, 0),
@@ -159,7 +165,13 @@ fn measure_stalls(backend: &Backend, out: &mut impl Write) {
         let [median, p99] = [50, 99]
             .map(|percent| percentile(&mut stalls, percent).unwrap().as_secs_f64() * 1000.0);
         writeln!(out, "{label}\t{depth}\t{count}\t{median:.2} ms\t{p99:.2} ms").unwrap();
+        met &= match fault {
+            Some(Fault::Crash) => median <= 1.0,
+            Some(Fault::KillTender) => median <= 10.0,
+            _ => true,
+        };
     }
+    met
 }
 
 fn main() {
@@ -170,8 +182,9 @@ fn main() {
         std::thread::available_parallelism().unwrap()
     );
     let mut out = TabWriter::new(std::io::stdout());
-    compare_reads(&backend, &mut out);
+    let fast = compare_reads(&backend, &mut out);
     out.flush().unwrap();
-    measure_stalls(&backend, &mut out);
+    let smooth = measure_stalls(&backend, &mut out);
     out.flush().unwrap();
+    assert!(fast && smooth, "a target of docs/performance.md was missed");
 }

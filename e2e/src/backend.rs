@@ -187,7 +187,7 @@ impl Drop for Backend {
         }
         // The foreground process may have been killed, and the rest lives on without it.
         if self.foreground.process.ends_within(std::time::Duration::ZERO)
-            && let Ok(status) = self.control.ask(&Request::Stop)
+            && let Ok(status) = self.control.ask(&Request::Stop { force: true })
             && let Ok(supervisor) = Process::open(status.supervisor_pid)
         {
             supervisor.ends_within(PATIENCE);

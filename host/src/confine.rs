@@ -17,6 +17,8 @@ use serde::{Deserialize, Serialize};
 pub enum ConfineError {
     #[error("cannot drop privileges")]
     Privileges(#[from] io::Error),
+    #[error("cannot become user {0}; name one that exists here with --user")]
+    Account(u32, #[source] nix::Error),
     #[error(
         "this kernel has no Landlock; enable it, or accept weaker containment with --no-landlock"
     )]
@@ -35,6 +37,31 @@ pub struct Account {
     pub gid: u32,
 }
 
+/// The two ranges of ids that Bulkhead takes for itself. Distributions and systemd leave them unused.
+impl Account {
+    const RANGE: u64 = 1 << 26;
+
+    pub fn for_tender(number: u64) -> Self {
+        Self::numbered(0x7000_0000, number)
+    }
+
+    pub fn for_vmm(number: u64) -> Self {
+        Self::numbered(0x7400_0000, number)
+    }
+
+    fn numbered(first: u32, number: u64) -> Self {
+        let id = first + (number % Self::RANGE) as u32;
+        Self { uid: id, gid: id }
+    }
+
+    fn assume(self) -> nix::Result<()> {
+        let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
+        setgroups(&[])?;
+        setresgid(gid, gid, gid)?;
+        setresuid(uid, uid, uid)
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Confinement {
     /// Who to become. Only root can become anyone else.
@@ -46,7 +73,10 @@ impl Confinement {
     /// Leaves the process its open descriptors, and no file, TCP port or capability. Call it before
     /// starting any thread: Landlock and capabilities cover only the caller and what it starts.
     pub fn apply(self) -> Result<(), ConfineError> {
-        self.drop_privileges()?;
+        if let Some(account) = self.account {
+            account.assume().map_err(|error| ConfineError::Account(account.uid, error))?;
+        }
+        Self::drop_capabilities()?;
         if self.landlock {
             let ruleset = Ruleset::default()
                 .handle_access(AccessFs::from_all(ABI::V5))?
@@ -58,13 +88,7 @@ impl Confinement {
         Ok(())
     }
 
-    fn drop_privileges(self) -> io::Result<()> {
-        if let Some(account) = self.account {
-            let (uid, gid) = (Uid::from_raw(account.uid), Gid::from_raw(account.gid));
-            setgroups(&[])?;
-            setresgid(gid, gid, gid)?;
-            setresuid(uid, uid, uid)?;
-        }
+    fn drop_capabilities() -> io::Result<()> {
         let none = CapabilitySet::empty();
         set_capabilities(
             None,

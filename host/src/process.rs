@@ -58,6 +58,15 @@ impl AsFd for Process {
     }
 }
 
+/// Keeps what this process was started with, beyond the standard three, from its children.
+#[allow(unsafe_code)]
+pub fn hide_inherited_descriptors() -> io::Result<()> {
+    // SAFETY: this sets a flag, and closes nothing.
+    let result =
+        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+    Ok(nix::Error::result(result).map(drop)?)
+}
+
 /// Whether any of the descriptors became readable in time.
 pub fn await_readable(fds: &[BorrowedFd], patience: Option<Duration>) -> bool {
     let mut fds: Vec<_> = fds.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();

@@ -20,8 +20,8 @@ const MAX_BUDGET_DOUBLINGS: u32 = 4;
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
 
-/// So many faults in a row, each so soon after the last with nothing settled between, are a
-/// component that cannot stay up, whatever it answers to probes.
+/// So many faults with nothing settled between them, each while isolating or so soon after the
+/// last, are a component that cannot stay up, whatever it answers to probes.
 const CHURN_FAULTS: u32 = 20;
 const CHURN_GAP: Duration = Duration::from_millis(20);
 
@@ -144,7 +144,11 @@ impl Escalation {
 
     pub fn on_fault(&mut self, fault: Fault, in_flight: impl IntoIterator<Item = u64>) -> Plan {
         self.suspects = in_flight.into_iter().collect();
-        self.churn = if fault.at < self.churn_until { self.churn.saturating_add(1) } else { 0 };
+        self.churn = if fault.at < self.churn_until || self.is_isolating() {
+            self.churn.saturating_add(1)
+        } else {
+            0
+        };
         let started = std::mem::replace(&mut self.probed, false);
         let mut plan = match self.phase {
             Phase::Healthy => Plan::RESTORE,

@@ -155,6 +155,17 @@ fn a_component_that_dies_after_every_probe_is_slowed_down() {
 }
 
 #[test]
+fn a_component_that_never_lets_a_request_be_accused_is_slowed_down_too() {
+    let mut run = Run::new(false, 1);
+    for _ in 0..40 {
+        run.now += Duration::from_secs(1);
+        run.fault(Cause::Crash, None);
+        run.start();
+    }
+    assert_eq!(run.plans[39].delay, Duration::from_secs(2));
+}
+
+#[test]
 fn a_port_that_keeps_sending_poison_is_throttled_until_it_stops() {
     let mut run = Run::new(false, 6);
     run.serve(|_, _| Some(Cause::Crash));

@@ -168,6 +168,9 @@ pub struct Board {
     pub receipts: [Receipt; 2],
     pub records: History<{ size_of::<Record>() / 8 }, { KEPT_RECORDS as usize + 1 }>,
     pub port_errors: History<{ size_of::<Text>() / 8 }, 2>,
+    /// Why a tender gave up, and how many of those a successor has put in its record.
+    last_words: History<{ size_of::<Text>() / 8 }, 2>,
+    last_words_heard: Word,
     changes: AtomicU32,
 
     // Written by the supervisor.
@@ -214,6 +217,16 @@ impl Board {
 
     pub fn last_port_error(&self) -> Option<String> {
         self.port_errors.get::<Text>(self.port_errors.count().checked_sub(1)?)?.printable()
+    }
+
+    pub fn leave_last_words(&self, words: &str) {
+        self.last_words.push(&Text::new(words));
+    }
+
+    pub fn take_last_words(&self) -> Option<String> {
+        let (count, heard) = (self.last_words.count(), self.last_words_heard.get());
+        self.last_words_heard.set(count);
+        self.last_words.get::<Text>(count.checked_sub(1).filter(|_| count != heard)?)?.printable()
     }
 
     /// Wakes everyone in `await_that`.

@@ -13,6 +13,8 @@ pub struct BackendConfig {
     pub port: SocketConfig,
     pub control: PathBuf,
     pub disk: DiskConfig,
+    /// In place of the one that the binary embeds.
+    pub component_image: Option<PathBuf>,
     pub isolation: Isolation,
     pub confinement: Confinement,
     pub policy: Policy,

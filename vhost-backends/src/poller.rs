@@ -17,7 +17,8 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 pub enum Source {
     /// A ring of any kind has news, which the loop finds by looking.
     Ring,
-    PortSocket,
+    /// A socket or a signal, which takes a system call to look at.
+    Socket,
 }
 
 #[derive(Clone)]
@@ -42,11 +43,11 @@ impl Poller {
         Ok(Watch { poller: self.clone(), fd: fd.clone() })
     }
 
-    /// Returns whether a port's socket has news.
+    /// Returns whether a `Source::Socket` has news.
     pub fn wait(&self, patience: Duration) -> bool {
         let mut events = [MaybeUninit::uninit(); 16];
         epoll::wait(&*self.0, &mut events, Some(&clock::timespec(patience))).is_ok_and(
-            |(events, _)| events.iter().any(|event| event.data.u64() == Source::PortSocket as u64),
+            |(events, _)| events.iter().any(|event| event.data.u64() == Source::Socket as u64),
         )
     }
 }

@@ -214,6 +214,11 @@ impl Monitor {
     /// Waits a moment at most.
     pub fn await_doorbell(&self) {
         await_readable(&[self.doorbell()], Some(Duration::from_millis(10)));
+        self.reset_doorbell();
+    }
+
+    /// A component process can fill the counter, which would silence its successors.
+    pub fn reset_doorbell(&self) {
         let _ = rustix::io::read(&self.doorbell, &mut [0; 8]);
     }
 

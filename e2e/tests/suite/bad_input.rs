@@ -114,7 +114,17 @@ fn a_bad_message_ends_its_connection() {
     }
 
     type Misdeed = fn(&mut Tenant) -> vhost::Result<()>;
-    let misdeeds: [(Misdeed, &str); 4] = [
+    let misdeeds: [(Misdeed, &str); 5] = [
+        (
+            |tenant| {
+                tenant
+                    .socket
+                    .send_with_fd([13u32, 1, 8, 0, 0].as_bytes(), tenant.socket.as_raw_fd())
+                    .unwrap();
+                tenant.frontend.get_features().map(drop)
+            },
+            "carries a socket",
+        ),
         (|tenant| tenant.frontend.add_mem_region(&tenant.regions()[0]).map(drop), "overlap"),
         (|tenant| tenant.frontend.set_vring_num(0, 8), "running queue"),
         (

@@ -3,7 +3,7 @@
 use std::fs;
 
 use bulkhead_backends::control::Fault;
-use bulkhead_e2e::backend::{Backend, DISK_BYTES, Site};
+use bulkhead_e2e::backend::{DISK_BYTES, Site, program};
 use bulkhead_e2e::seed;
 use bulkhead_e2e::tenant::{HEAP, MEMORY_BYTES, Tenant, header};
 use bulkhead_faulty::ATTACKS;
@@ -72,7 +72,7 @@ fn a_hostile_process_reaches_nothing() {
     resist("process");
 }
 
-fn children(pid: Option<i32>) -> Vec<Option<i32>> {
+pub fn children(pid: Option<i32>) -> Vec<Option<i32>> {
     let pids = fs::read_dir("/proc")
         .unwrap()
         .flatten()
@@ -85,7 +85,11 @@ fn children(pid: Option<i32>) -> Vec<Option<i32>> {
 }
 
 fn the_tender_and_its_helpers_are_confined() {
-    let backend = Backend::start(&["--isolation", "process", "--user", "4321"]);
+    let site = Site::default();
+    let mut command = std::process::Command::new("sh");
+    command.args(["-c", r#"exec "$@" 9<>"$0""#]).arg(site.path("secret")).arg(program());
+    command.args(site.command(&["--isolation", "process", "--user", "4321"]).get_args());
+    let backend = site.serve_with(command);
     let mut tenant = Tenant::connect(&backend.socket);
     tenant.write(0, &[1; 512]);
     let status = backend.await_whole();
@@ -97,6 +101,14 @@ fn the_tender_and_its_helpers_are_confined() {
         let found = ["Uid", "Gid", "CapEff", "CapPrm", "NoNewPrivs", "Seccomp"]
             .map(|name| field(pid, name));
         assert_eq!(found, [4321, 4321, 0, 0, 1, 2], "process {pid:?}");
+        let mut open = fs::read_dir(format!("/proc/{}/fd", pid.unwrap()))
+            .unwrap()
+            .flatten()
+            .flat_map(|fd| fs::read_link(fd.path()));
+        assert!(
+            !open.any(|file| file.ends_with("secret") || file.ends_with("log")),
+            "process {pid:?}"
+        );
     }
     let component = format!("/proc/{}", status.component_pid.unwrap());
     assert!(!fs::read_to_string(format!("{component}/maps")).unwrap().contains("memfd:tenant"));

@@ -223,6 +223,13 @@ fn memory_can_change_under_requests_in_flight() {
         assert_eq!(tenant.finish(&write).0, VIRTIO_BLK_S_OK);
         assert_eq!(tenant.read(0, 4096), [round; 4096]);
     }
+
+    // A request that arrives while its region is away waits for it.
+    tenant.frontend.remove_mem_region(&buffers).unwrap();
+    let read = tenant.submit_read(0, 4096);
+    (0..2).for_each(|_| _ = tenant.config(0, 8));
+    tenant.frontend.add_mem_region(&buffers).unwrap();
+    assert_eq!(tenant.finish(&read), (VIRTIO_BLK_S_OK, vec![29; 4096]));
 }
 
 fn stopping_a_ring_drains_it_and_disabling_pauses_it() {

@@ -7,9 +7,12 @@ use bulkhead_e2e::backend::{Backend, Site, kill};
 use bulkhead_e2e::fuse_disk::{FuseDisk, LoopDevice};
 use bulkhead_e2e::tenant::Tenant;
 
+use crate::containment::children;
+
 crate::tests! {
     a_crashed_component_is_fenced [Mounts],
     a_killed_tender_is_fenced [Mounts],
+    a_standby_whose_component_died_idle_still_waits_for_the_fence [Mounts],
     a_lost_backend_is_fenced [Mounts],
 }
 
@@ -17,10 +20,11 @@ const OFFSET: u64 = 1 << 20;
 /// A backend with no fence replays within a millisecond.
 const CHANCE_TO_GO_WRONG: Duration = Duration::from_millis(500);
 
-fn race(end_generation: impl FnOnce(&mut Backend, &mut Tenant)) {
+fn race(flags: &[&str], end_generation: impl FnOnce(&mut Backend, &mut Tenant)) {
     let disk = FuseDisk::mount();
     let device = LoopDevice::attach(&disk.path, 512);
-    let mut backend = Site::with_image(&device.path).serve(&["--cache", "direct"]);
+    let mut backend =
+        Site::with_image(&device.path).serve(&[&["--cache", "direct"], flags].concat());
     let mut tenant = Tenant::connect(&backend.socket);
     let old = disk.stall(OFFSET, || tenant.submit_write(OFFSET, &[1; 4096]));
     let releasing = Releasing(&disk);
@@ -54,7 +58,7 @@ fn await_fault(backend: &Backend) {
 }
 
 fn a_crashed_component_is_fenced() {
-    race(|backend, _| {
+    race(&[], |backend, _| {
         let control = backend.control.clone();
         std::thread::spawn(move || control.inject(Fault::Crash));
         await_fault(backend);
@@ -62,7 +66,7 @@ fn a_crashed_component_is_fenced() {
 }
 
 fn a_killed_tender_is_fenced() {
-    race(|backend, tenant| {
+    race(&[], |backend, tenant| {
         kill(backend.await_whole().tender_pid);
         await_fault(backend);
         // The successor answers the frontend while it waits.
@@ -70,8 +74,18 @@ fn a_killed_tender_is_fenced() {
     });
 }
 
+fn a_standby_whose_component_died_idle_still_waits_for_the_fence() {
+    race(&["--isolation", "process"], |backend, _| {
+        let status = backend.await_whole();
+        let component = children(status.standby_pid).into_iter().flat_map(children).next().unwrap();
+        assert!(kill(component).ends_within(bulkhead_e2e::PATIENCE));
+        kill(status.tender_pid);
+        await_fault(backend);
+    });
+}
+
 fn a_lost_backend_is_fenced() {
-    race(|backend, tenant| {
+    race(&[], |backend, tenant| {
         backend.kill_all();
         backend.run_again();
         tenant.reconnect(&backend.socket).unwrap();

@@ -70,17 +70,8 @@ fn run_in_emulated_host(test: &str, vmm: Option<&str>) {
 }
 
 pub fn run_inner(test: &str) {
-    // Emulation makes the component many times slower, and the emulated host has no user database.
-    let flags = [
-        "--isolation",
-        "microvm",
-        "--hang-budget",
-        "250ms",
-        "--stuck-after",
-        "10s",
-        "--user",
-        "65534",
-    ];
+    // Emulation makes the component many times slower.
+    let flags = ["--isolation", "microvm", "--hang-budget", "250ms", "--stuck-after", "10s"];
     let mut backend = Backend::start(&flags);
     let socket = backend.socket.to_str().unwrap().to_owned();
     let arguments =

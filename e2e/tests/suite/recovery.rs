@@ -84,6 +84,8 @@ fn an_idle_component_that_dies_or_stops_is_noticed() {
         status.tender_pid == before.standby_pid
     });
     assert_eq!(tenant.read(0, 512), [2; 512]);
+    let last_words = backend.status().recoveries.pop().unwrap().message.unwrap();
+    assert!(last_words.contains("launcher"), "{last_words}");
 }
 
 fn a_post_mortem_has_the_panic_and_the_requests_but_no_payload() {

@@ -19,6 +19,7 @@ crate::tests! {
     a_release_that_fails_under_load_is_rolled_back,
     a_tender_that_dies_on_probation_is_rolled_back [Root],
     a_rollout_is_undone_when_its_supervisor_dies [Root],
+    undo_ends_a_probation [Root],
     a_request_that_the_new_image_fails_is_served_by_the_previous_one,
 }
 
@@ -54,6 +55,7 @@ fn restart_upgrade_and_undo_go_unnoticed() {
         &run(&mut rollout(&backend, &["upgrade", "--binary", &next, "--probation", "200ms"])),
         "revision 2",
     );
+    run(Command::new("touch").arg(&next));
     fs::remove_file(next).unwrap();
     backend.inject(Fault::KillTender);
     assert_eq!(binaries(&backend), ["next", "next"]);
@@ -136,6 +138,14 @@ fn disturb_probation(disturb: impl FnOnce(&Backend)) -> String {
 
 fn a_tender_that_dies_on_probation_is_rolled_back() {
     assert_has(&disturb_probation(|backend| _ = kill(backend.status().tender_pid)), "rolled back");
+}
+
+fn undo_ends_a_probation() {
+    let undo = |backend: &Backend| {
+        assert!(backend.status().release.on_probation);
+        assert_has(&run(&mut rollout(backend, &["undo"])), "revision 1");
+    };
+    assert_has(&disturb_probation(undo), "it was undone");
 }
 
 fn a_rollout_is_undone_when_its_supervisor_dies() {

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use bulkhead_backends::control::{Fault, Request};
+use bulkhead::local_backend::LocalBackend;
+use bulkhead_backends::control::{Fault, Request, State};
 use bulkhead_e2e::backend::{Backend, Site, WITH_HEARTBEATS, kill};
 use bulkhead_e2e::load::{DEPTH, Load};
 use bulkhead_e2e::tenant::Tenant;
@@ -13,7 +14,7 @@ use rustix::process::Signal;
 use strum::VariantArray;
 use vhost::VhostBackend;
 
-use crate::command_line::assert_has;
+use crate::command_line::{assert_has, refusal};
 use crate::disk::{collect_stranded_writes, slow_down, strand_writes_out_of_order};
 use crate::recovery::Footprint;
 
@@ -24,6 +25,9 @@ crate::tests! {
     a_stuck_tender_is_killed_and_replaced,
     the_pair_heals_whichever_dies,
     the_pair_outlives_its_foreground_process,
+    a_second_foreground_process_checks_the_image_and_reports_the_end,
+    a_pair_with_no_supervisor_drains_on_sigterm,
+    a_blocked_log_holds_up_no_healing,
     after_total_loss_a_returning_frontend_loses_nothing,
     a_ledger_of_another_image_is_never_replayed,
 }
@@ -185,6 +189,59 @@ fn the_pair_outlives_its_foreground_process() {
     assert_eq!(backend.status().tender_pid, before.tender_pid);
     load.finish();
     assert!(backend.stop().success() && !backend.socket.exists());
+}
+
+fn a_second_foreground_process_checks_the_image_and_reports_the_end() {
+    let mut backend = Backend::start(&[]);
+    assert!(kill(Some(backend.await_whole().supervisor_pid)).ends_within(PATIENCE));
+    assert_has(&refusal(&mut backend.command(&["--serial", "new"])), "other options");
+    std::fs::rename(&backend.image, backend.path("aside")).unwrap();
+    backend.write("disk.img", &[0; 512]);
+    assert_has(&refusal(&mut backend.command(&[])), "has since been replaced");
+    std::fs::rename(backend.path("aside"), &backend.image).unwrap();
+
+    backend.run_again();
+    bulkhead_e2e::eventually("the command has attached", || {
+        backend.log().contains("attached").then_some(())
+    });
+    Process::open(backend.await_whole().tender_pid.unwrap()).unwrap().signal(Signal::STOP);
+    backend.control.ask(&Request::Stop { force: false }).unwrap();
+    assert_eq!(
+        backend.control.ask(&Request::Stop { force: false }).unwrap().state,
+        State::Stopping
+    );
+    let _ = backend.control.ask(&Request::Stop { force: true });
+    assert!(backend.foreground.process.ends_within(PATIENCE) && !backend.stop().success());
+}
+
+fn a_pair_with_no_supervisor_drains_on_sigterm() {
+    let backend = Backend::start(&[]);
+    let (mut tenant, status) = (Tenant::connect(&backend.socket), backend.await_whole());
+    let pids =
+        [Some(status.supervisor_pid), status.deputy_pid, status.tender_pid, status.standby_pid];
+    let [supervisor, deputy, tender, standby] =
+        pids.map(|pid| Process::open(pid.unwrap()).unwrap());
+    supervisor.signal(Signal::STOP);
+    for process in [deputy, supervisor] {
+        process.kill();
+        assert!(process.ends_within(PATIENCE));
+    }
+    tenant.write(0, &[1; 512]);
+    tender.signal(Signal::TERM);
+    assert!(tender.ends_within(PATIENCE) && standby.ends_within(PATIENCE));
+}
+
+fn a_blocked_log_holds_up_no_healing() {
+    let (site, (_unread, log)) = (Site::default(), std::io::pipe().unwrap());
+    let room = rustix::pipe::fcntl_getpipe_size(&log).unwrap();
+    rustix::io::write(&log, &vec![0; room]).unwrap();
+    let backend = LocalBackend::start(site.command(&[]).stderr(log), &site.control_socket).unwrap();
+    backend.control.inject(Fault::KillTender).unwrap();
+    assert!(kill(Some(backend.process.pid())).ends_within(PATIENCE));
+    (0..3).for_each(|_| _ = backend.control.inject(Fault::KillTender).unwrap());
+    let supervisor = Process::open(backend.control.status().unwrap().supervisor_pid).unwrap();
+    supervisor.signal(Signal::TERM);
+    assert!(supervisor.ends_within(PATIENCE));
 }
 
 fn after_total_loss_a_returning_frontend_loses_nothing() {

@@ -1,4 +1,5 @@
-use std::path::PathBuf;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{self, PathBuf};
 use std::time::Duration;
 
 use bulkhead_abi::HEAP_BYTES;
@@ -72,7 +73,7 @@ struct Containment {
     /// Where the component runs
     #[arg(long, default_value = "microvm", value_parser = one_of([("microvm", Isolation::Microvm), ("process", Isolation::Process)]))]
     isolation: Isolation,
-    /// Who the tender becomes when started by root [default: nobody]
+    /// Who the tender becomes when started by root [default: an id of its own, from the socket's path]
     #[arg(long, value_name = "USER[:GROUP]", value_parser = values::account)]
     user: Option<Account>,
     /// Run on a kernel without Landlock
@@ -80,7 +81,7 @@ struct Containment {
     no_landlock: bool,
     /// A sealed image to run in place of the built-in one
     #[arg(long, value_name = "FILE")]
-    component_image: Option<PathBuf>,
+    component_image: Option<String>,
 }
 
 #[derive(Args)]
@@ -115,6 +116,7 @@ impl Backend {
         let control =
             PathBuf::from(access.control_socket.unwrap_or_else(|| format!("{}.ctl", disk.socket)));
         let Owner { uid, gid } = access.socket_owner.unwrap_or_default();
+        let confinement = containment.confinement(&disk.socket)?;
         let config = BackendConfig {
             port: SocketConfig { path: disk.socket.into(), mode: access.socket_mode, uid, gid },
             control,
@@ -127,21 +129,25 @@ impl Backend {
                 serial: disk.serial.unwrap_or_default(),
                 block_bytes: disk.block_size,
             },
+            component_image: containment.component_image.as_ref().map(PathBuf::from),
             isolation: containment.isolation,
-            confinement: containment.confinement()?,
+            confinement,
             policy: recovery.policy(),
         };
         if config.control == config.port.path {
             return Err(CliError::Usage("--control-socket and --socket must differ"));
         }
-        Ok(supervisor::serve(&config, containment.component_image.as_deref())?)
+        Ok(supervisor::serve(&config)?)
     }
 }
 
 impl Containment {
-    fn confinement(&self) -> Result<Confinement, CliError> {
+    fn confinement(&self, socket: &str) -> Result<Confinement, CliError> {
         let account = match (rustix::process::geteuid().is_root(), self.user) {
-            (true, None) => Some(values::account("nobody").map_err(|_| CliError::NoUser)?),
+            // Processes of one user can kill each other, and share the kernel's limits.
+            (true, None) => Some(Account::for_tender(
+                crc32fast::hash(path::absolute(socket)?.as_os_str().as_bytes()).into(),
+            )),
             (false, Some(_)) => return Err(CliError::Usage("only root can use --user")),
             (_, named) => named,
         };

@@ -52,8 +52,6 @@ enum Internal {
 enum CliError {
     #[error("{0}")]
     Usage(&'static str),
-    #[error("there is no user nobody for the tender to run as; name one with --user")]
-    NoUser,
     #[error(transparent)]
     Backend(#[from] BackendError),
     #[error(transparent)]

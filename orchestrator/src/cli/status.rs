@@ -77,8 +77,11 @@ fn print_status(status: &Status) -> io::Result<()> {
         writeln!(out, "Last port error:\t{error}")?;
     }
     writeln!(out, "Component:\tgeneration {}, {} isolation", status.generation, status.isolation)?;
-    let fallback =
-        if release.on_previous_image { " (fell back to the previous image)" } else { "" };
+    let fallback = match (release.on_probation, release.on_previous_image) {
+        (true, _) => " (on probation)",
+        (false, true) => " (fell back to the previous image)",
+        (false, false) => "",
+    };
     writeln!(
         out,
         "Release:\trevision {}, version {}, image {:.12}{fallback}",
@@ -91,6 +94,9 @@ fn print_status(status: &Status) -> io::Result<()> {
         "Processes:\ttender {tender}, standby {standby}, supervisor {}, deputy {deputy}",
         status.supervisor_pid
     )?;
+    if let Some(error) = &status.start_error {
+        writeln!(out, "Cannot start one:\t{error}")?;
+    }
     writeln!(
         out,
         "Requests:\t{} in flight, {} completed, {} replayed, {} malformed, {} poison",

@@ -14,6 +14,8 @@ pub enum ControlError {
     Connect(PathBuf, #[source] io::Error),
     #[error("{} did not answer as a control socket does; by default that is the port's path plus .ctl", .0.display())]
     NoAnswer(PathBuf),
+    #[error("the backend went away before it answered; its status tells what came of the request")]
+    Lost,
     #[error("{0}")]
     Refused(String),
 }
@@ -41,6 +43,10 @@ impl Client {
         if matches!(request, Request::Inject(_) | Request::Rollout(_)) {
             // These may take minutes, which only a socket that is known to answer deserves.
             self.open(&Request::Ping)?;
+            return match self.open(request) {
+                Err(ControlError::NoAnswer(_)) => Err(ControlError::Lost),
+                other => Ok(other?.0),
+            };
         }
         Ok(self.open(request)?.0)
     }

@@ -102,7 +102,10 @@ pub enum Request {
     Rollout(Rollout),
     /// Takes the place of a foreground process that has died. The connection then stays open.
     Attach(Box<BackendConfig>),
-    Stop,
+    /// Returns at once. Without force, the backend drains first.
+    Stop {
+        force: bool,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

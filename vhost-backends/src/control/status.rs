@@ -28,6 +28,8 @@ pub enum State {
     /// Writes are held until there is room.
     DiskFull,
     Stopped,
+    /// Finishing the requests in flight.
+    Stopping,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -42,6 +44,8 @@ pub struct Status {
     pub standby_pid: Option<i32>,
     /// Under process isolation.
     pub component_pid: Option<i32>,
+    /// Why a missing tender or standby cannot be replaced.
+    pub start_error: Option<String>,
     pub socket: PathBuf,
     pub connected: bool,
     pub last_port_error: Option<String>,
@@ -78,6 +82,7 @@ pub struct ReleaseStatus {
     pub revision: u64,
     pub version: String,
     pub image_sha256: String,
+    pub on_probation: bool,
     /// The image failed on a request that the one before it served, so that one runs.
     pub on_previous_image: bool,
 }

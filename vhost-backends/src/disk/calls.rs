@@ -27,6 +27,7 @@ pub enum Progress {
 
 pub struct DiskCalls {
     uring: Uring,
+    image: DiskImage,
     on_full: OnFull,
     read_only: bool,
     board: Rc<SharedBoard>,
@@ -49,6 +50,7 @@ impl DiskCalls {
     ) -> io::Result<Self> {
         Ok(Self {
             uring: Uring::new(handle, image.alignment)?,
+            image: image.clone(),
             on_full: config.on_full,
             read_only: config.read_only,
             board,
@@ -58,6 +60,12 @@ impl DiskCalls {
             next_flush: Vec::new(),
             reports: VecDeque::new(),
         })
+    }
+
+    /// An earlier tender may have died between hearing of a failed writeback and noting it. The
+    /// description that has been open all along still has that news, so the next flush asks it first.
+    pub fn doubt_earlier_flushes(&mut self) {
+        self.uring.flush_through = Some(self.image.locked.clone());
     }
 
     pub fn fence(&mut self) -> &mut DiskHandle {
@@ -159,6 +167,9 @@ impl DiskCalls {
     fn land(&mut self, Landing { slot, call, chain, result }: Landing, now: Duration) {
         match (call.op, result) {
             (_, Err(Errno::INTR | Errno::AGAIN)) => self.uring.launch(slot, call, chain),
+            (DiskOp::Flush, Ok(_)) if self.uring.flush_through.take().is_some() => {
+                self.uring.launch(slot, call, chain)
+            }
             (DiskOp::Flush, result) => {
                 // The kernel has dropped what it could not write, so no later flush can vouch for it.
                 if result.is_err() && !self.board.flush_failed.is_set() {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use bulkhead_abi::disk::SECTOR_BYTES;
@@ -57,7 +57,7 @@ pub enum DiskError {
 /// Holds the locks against other programs for as long as any process of the backend lives.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct DiskImage {
-    locked: Fd,
+    pub(super) locked: Fd,
     pub bytes: u64,
     pub block_bytes: u32,
     /// What direct I/O asks of each buffer's address and length; 1 for cached I/O.
@@ -141,6 +141,12 @@ impl DiskImage {
         }
     }
 
+    pub fn is_at(&self, path: &Path) -> bool {
+        let inode = |metadata: std::fs::Metadata| (metadata.dev(), metadata.ino());
+        path.metadata()
+            .is_ok_and(|there| self.locked.metadata().map(inode).ok() == Some(inode(there)))
+    }
+
     pub fn reopen(&self, config: &DiskConfig) -> io::Result<DiskHandle> {
         let flags = if config.cache == Cache::Direct { libc::O_DIRECT } else { 0 };
         let path = format!("/proc/self/fd/{}", self.locked.as_raw_fd());
@@ -167,8 +173,14 @@ fn lock_out_writers(file: &File, read_only: bool) -> io::Result<bool> {
         FlockOperation::NonBlockingLockExclusive
     };
     match flock(file, whole) {
-        Err(rustix::io::Errno::WOULDBLOCK) => Ok(false),
-        other => Ok(other.map(|()| read_only)? || lock::own(file, WRITER_BYTE)?),
+        Err(rustix::io::Errno::WOULDBLOCK) => return Ok(false),
+        other => other?,
+    }
+    // Someone's lock on the whole file would hide the fence. A writer can keep such locks away.
+    if read_only {
+        Ok(!lock::is_held_by_another(file, WRITER_BYTE)?)
+    } else {
+        lock::own(file, WRITER_BYTE)
     }
 }
 

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::rc::Rc;
 
 use bulkhead_abi::MAX_IN_FLIGHT;
+use bulkhead_host::parcel::Fd;
 use io_uring::register::Restriction;
 use io_uring::types::FsyncFlags;
 use io_uring::{IoUring, opcode, squeue, types};
@@ -41,6 +42,8 @@ pub struct Landing {
 pub struct Uring {
     ring: IoUring,
     pub handle: DiskHandle,
+    /// While set, a flush goes through this description of the file instead.
+    pub flush_through: Option<Fd>,
     alignment: usize,
     flights: Vec<Option<Flight>>,
     in_kernel: usize,
@@ -50,7 +53,14 @@ impl Uring {
     /// The file is not registered with the ring: that would hold the fence until the ring is torn down.
     pub fn new(handle: DiskHandle, alignment: u32) -> io::Result<Self> {
         let ring = restricted_ring()?;
-        Ok(Self { ring, handle, alignment: alignment as usize, flights: Vec::new(), in_kernel: 0 })
+        Ok(Self {
+            ring,
+            handle,
+            flush_through: None,
+            alignment: alignment as usize,
+            flights: Vec::new(),
+            in_kernel: 0,
+        })
     }
 
     pub fn in_kernel(&self) -> usize {
@@ -72,7 +82,11 @@ impl Uring {
                 .mode(mode | libc::FALLOC_FL_KEEP_SIZE)
         };
         let entry = match call.op {
-            DiskOp::Flush => opcode::Fsync::new(fd).flags(FsyncFlags::DATASYNC).build(),
+            DiskOp::Flush => {
+                let fd =
+                    self.flush_through.as_ref().map_or(fd, |other| types::Fd(other.as_raw_fd()));
+                opcode::Fsync::new(fd).flags(FsyncFlags::DATASYNC).build()
+            }
             DiskOp::Punch => allocate(libc::FALLOC_FL_PUNCH_HOLE).build(),
             DiskOp::Zero => allocate(libc::FALLOC_FL_ZERO_RANGE).build(),
             DiskOp::Read | DiskOp::Write | DiskOp::Fill => flight.transfer(fd, self.alignment),

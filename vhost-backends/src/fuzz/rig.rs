@@ -131,7 +131,7 @@ impl Rig {
     }
 
     fn converse(&mut self) {
-        self.port.hear_news(true);
+        self.port.hear_news();
         while self.port.converse().unwrap() {}
     }
 

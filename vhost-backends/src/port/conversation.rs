@@ -10,11 +10,12 @@ use bulkhead_host::parcel::{self, Fd, ParcelError};
 use bulkhead_host::vault::Vault;
 use bulkhead_recovery::Failpoint;
 use bulkhead_recovery::exchange::{self, Line};
+use rustix::fs::{FileType, fstat};
 use rustix::net::RecvFlags;
 use serde::{Deserialize, Serialize};
 
 use super::PortError;
-use super::message::{self, Header, Message};
+use super::message::{self, Header, Message, MessageError};
 use super::session::{Answer, Session};
 use crate::board::Board;
 
@@ -104,6 +105,12 @@ impl Conversation {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
                 other => other?,
             };
+            // None is ever due, and one that was kept could hold the frontend's own end open for ever.
+            if fds.iter().any(|fd| {
+                fstat(fd).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_socket())
+            }) {
+                return Err(MessageError::Socket.into());
+            }
             keeping.board.pass(Failpoint::MessagePeeked);
             self.inbox.extend(&bytes[..len]);
             self.advance(Owed::Consume { len, peeked: fds }, keeping)?;

@@ -27,6 +27,8 @@ pub enum MessageError {
     Length,
     #[error("a message has the wrong number of descriptors")]
     Descriptors,
+    #[error("a message carries a socket")]
+    Socket,
 }
 
 #[derive(Debug, Clone, Copy, FromBytes, IntoBytes, Immutable)]

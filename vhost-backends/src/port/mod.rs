@@ -123,12 +123,12 @@ impl Port {
 
     /// Picks up the connection that an earlier tender had, if any. Only the elected tender may.
     pub fn adopt(&mut self) -> Result<(), PortError> {
-        self.poller.watch_forever(&self.listener, Source::PortSocket)?;
+        self.poller.watch_forever(&self.listener, Source::Socket)?;
         let keeping = Safekeeping { vault: &self.vault, board: &self.board };
         let stored = keeping.load()?;
         self.board.connected.set(stored.is_some());
         let Some(mut conversation) = stored else { return Ok(()) };
-        let watch = self.poller.watch(&conversation.socket, Source::PortSocket)?;
+        let watch = self.poller.watch(&conversation.socket, Source::Socket)?;
         let adopted = conversation
             .resume(keeping)
             .and_then(|()| self.queues.realize(&conversation.session, None));
@@ -152,8 +152,8 @@ impl Port {
         self.queues.iter().map(|queue| queue.inherited()).sum()
     }
 
-    pub fn hear_news(&mut self, has_news: bool) {
-        self.has_news |= has_news;
+    pub fn hear_news(&mut self) {
+        self.has_news = true;
     }
 
     pub fn drain(&self) -> Option<Drain> {
@@ -202,7 +202,7 @@ impl Port {
         };
         let mut conversation = Conversation::new(socket.into(), session);
         conversation.begin(Safekeeping { vault: &self.vault, board: &self.board })?;
-        let watch = self.poller.watch(&conversation.socket, Source::PortSocket)?;
+        let watch = self.poller.watch(&conversation.socket, Source::Socket)?;
         self.connection = Some((conversation, watch));
         self.board.connected.set(true);
         self.board.announce();

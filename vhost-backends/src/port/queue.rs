@@ -3,7 +3,9 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
+use std::time::Duration;
 
+use bulkhead_host::clock;
 use bulkhead_host::parcel::Fd;
 use bulkhead_recovery::ledger::{Ledger, LedgerError, Medium};
 use bulkhead_recovery::takeover::Fenced;
@@ -33,7 +35,7 @@ pub enum Popped {
 pub struct Queue {
     pub vring: Vring,
     ledger: Ledger,
-    /// Chains that an earlier tender took.
+    /// Chains that are in the ledger and not with the tender: mostly, those that an earlier one took.
     inherited: VecDeque<u16>,
     available_seen: u16,
     /// Chains that the tender is working on.
@@ -41,6 +43,7 @@ pub struct Queue {
     pub kick: Option<Watch>,
     call: Option<Fd>,
     pub event_index: bool,
+    pub memory_in_flux_until: Duration,
     /// Whether new chains may be taken.
     pub open: bool,
     broken: bool,
@@ -61,6 +64,7 @@ impl Queue {
             kick: None,
             call: None,
             event_index: false,
+            memory_in_flux_until: Duration::ZERO,
             open: false,
             broken: false,
         }
@@ -114,6 +118,10 @@ impl Queue {
             Ok(chain) => {
                 self.in_flight += 1;
                 Ok(Some(Popped::Request(head, chain)))
+            }
+            Err(_) if clock::now() < self.memory_in_flux_until => {
+                self.inherited.push_front(head);
+                Ok(None)
             }
             Err(BadChain { defect, last_byte }) => {
                 // Completed with no status written, a request could pass for a success.
@@ -177,7 +185,7 @@ impl Queue {
             self.vring.set_available_event(self.ledger.next_available());
         }
         fence(SeqCst);
-        self.has_new()
+        self.inherited.is_empty() && self.has_new()
     }
 
     /// An event index needs nothing: the tenant kicks only as it passes the last one written.

@@ -70,8 +70,7 @@ impl Queues {
                 }
                 continue;
             };
-            // QEMU changes a region by removing it and adding another, so a ring outside the
-            // memory may be back with the next message. Until then it takes nothing new.
+            // A ring outside the memory may be back with the next message. Until then it takes nothing new.
             let placement = Placement::find(&self.memory, ring.geometry);
             let is_placed = placement.is_some();
             match (slot.as_mut(), placement) {
@@ -94,6 +93,7 @@ impl Queues {
                 rustix::io::ioctl_fionbio(call, true).map_err(std::io::Error::from)?;
             }
             queue.set_call(ring.call.as_ref());
+            queue.memory_in_flux_until = session.in_flux_until;
             queue.event_index = session.has_event_index();
             queue.open = is_placed && session.is_enabled(ring);
         }

@@ -1,7 +1,9 @@
 //! All that a frontend has negotiated, as plain data that a successor can pick up.
 
 use std::io;
+use std::time::Duration;
 
+use bulkhead_host::clock;
 use bulkhead_host::parcel::Fd;
 use serde::{Deserialize, Serialize};
 use vhost::vhost_user::message::{VhostUserProtocolFeatures as Protocol, VhostUserVirtioFeatures};
@@ -25,6 +27,8 @@ const PROTOCOL: Protocol = Protocol::MQ
     .union(Protocol::CONFIG)
     .union(Protocol::INFLIGHT_SHMFD)
     .union(Protocol::CONFIGURE_MEM_SLOTS);
+
+const FLUX: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 pub enum SessionError {
@@ -68,6 +72,9 @@ pub struct Session {
     pub features: u64,
     protocol_features: u64,
     pub regions: Vec<RegionSpec>,
+    /// QEMU changes a region by removing it and adding another. Until this time, a buffer outside
+    /// the memory may be about to come back.
+    pub in_flux_until: Duration,
     pub rings: Vec<RingSpec>,
     pub ledger: Fd,
 }
@@ -86,6 +93,7 @@ impl Session {
             features: 0,
             protocol_features: 0,
             regions: Vec::new(),
+            in_flux_until: Duration::ZERO,
             rings: Vec::new(),
             ledger,
         })
@@ -129,6 +137,7 @@ impl Session {
                 };
                 self.regions
                     .remove(self.regions.iter().position(is_it).ok_or(SessionError::NoSuchRegion)?);
+                self.in_flux_until = clock::now() + FLUX;
             }
             Message::GetLedger { queues, queue_size } => {
                 self.replace_ledger(LedgerFile::create(device.identity)?)?;

@@ -29,13 +29,19 @@ pub fn stand_in(
         config.disk.image.display()
     );
     notify_ready();
+    let mut stop_signals = 0;
     loop {
         await_readable(&[connection.as_fd(), signals.as_fd()], None);
         for _ in 0..signals.stop_requests() {
             // If the supervisor is gone before it answers, its connection ends too.
-            let _ = Client::new(control).ask(&Request::Stop);
+            stop_signals += 1;
+            let _ = Client::new(control).ask(&Request::Stop { force: stop_signals > 1 });
         }
         if await_readable(&[connection.as_fd()], Some(Duration::ZERO)) {
+            let failure = io::read_to_string(&connection).unwrap_or_default();
+            if !failure.is_empty() {
+                return Err(BackendError::Relayed(failure));
+            }
             connection = match attach(control, config) {
                 Err(ControlError::Connect(_, error)) if error.kind() == io::ErrorKind::NotFound => {
                     return Ok(());
@@ -46,8 +52,7 @@ pub fn stand_in(
     }
 }
 
+/// A service manager that cannot be told will say so itself.
 pub fn notify_ready() {
-    if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
-        tracing::warn!("cannot tell the service manager that the backend is ready: {error}");
-    }
+    let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
 }

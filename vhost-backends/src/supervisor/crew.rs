@@ -32,14 +32,24 @@ pub struct Recruit {
 }
 
 impl Recruit {
-    fn spawn(binary: &Binary, args: [&str; 2], kit: &Kit) -> Result<Self, BackendError> {
+    fn spawn(
+        binary: &Binary,
+        args: [&str; 2],
+        kit: &Kit,
+        log: Stdio,
+    ) -> Result<Self, BackendError> {
         let (line, theirs) = parcel::pair()?;
-        let mut command = binary.command().map_err(BackendError::Spawn)?;
+        let mut command = binary.command();
         // The socket's path is for whoever reads `ps`. A group of its own keeps Ctrl-Z away.
-        command.args(args).arg(&kit.config.port.path).process_group(0).current_dir("/").env_clear();
-        let child =
-            command.stdin(theirs).stdout(Stdio::null()).spawn().map_err(BackendError::Spawn)?;
-        Ok(Self { process: Some(Process::open(child.id() as i32)?), line })
+        command.args(args).arg(&kit.config.control).process_group(0).current_dir("/").env_clear();
+        let child = command
+            .stdin(theirs)
+            .stdout(Stdio::null())
+            .stderr(log)
+            .spawn()
+            .map_err(BackendError::Spawn)?;
+        // One that has exited may have been reaped already, and then its line tells.
+        Ok(Self { process: Process::open(child.id() as i32).ok(), line })
     }
 
     fn ask<T: DeserializeOwned>(&self, message: &impl Serialize) -> Result<T, BackendError> {
@@ -58,11 +68,14 @@ impl Recruit {
         previous: Option<&Release>,
         revision: u64,
     ) -> Result<(Self, Release), BackendError> {
-        let recruit = Self::spawn(&binary, tender::ARGS, kit)?;
+        let recruit = Self::spawn(&binary, tender::ARGS, kit, Stdio::null())?;
         let previous_image = previous.map(|previous| previous.readiness.image.clone());
         let answer: Result<Readiness, String> =
             recruit.ask(&Brief { kit: kit.clone(), revision, image, previous_image })?;
-        Ok((recruit, Release { revision, binary, readiness: answer.map_err(BackendError::Unfit)? }))
+        Ok((
+            recruit,
+            Release { revision, binary, readiness: answer.map_err(BackendError::Relayed)? },
+        ))
     }
 
     /// Makes a prepared tender the standby, once that role is free.
@@ -137,7 +150,7 @@ impl Supervisor {
     }
 
     fn start_deputy(&self) -> Result<(), BackendError> {
-        Recruit::spawn(&Binary::running()?, DEPUTY_ARGS, self.kit())?
+        Recruit::spawn(&Binary::running()?, DEPUTY_ARGS, self.kit(), Stdio::inherit())?
             .assume_role(&self.charter)
             .map(drop)
     }
@@ -149,7 +162,7 @@ impl Supervisor {
 
     pub(super) fn prepare_standby(
         &self,
-        Releases { current, previous }: Releases,
+        Releases { current, previous, .. }: Releases,
     ) -> Result<Recruit, BackendError> {
         let image = Some(current.readiness.image);
         Ok(Recruit::prepare(
@@ -178,7 +191,7 @@ impl Supervisor {
         tender.kill();
     }
 
-    /// Waits until a successor of `tender` has added to so many recoveries, and has a standby.
+    /// Waits until a successor of `tender` has added to so many recoveries.
     pub(super) fn await_successor(
         &self,
         tender: &Process,
@@ -187,7 +200,6 @@ impl Supervisor {
     ) -> bool {
         let has_left = || self.kit().roles.pid(Role::Tender) != Some(tender.pid());
         self.await_that(patience, || self.board.records.count() != recoveries && has_left())
-            && self.await_pair(patience).is_some()
     }
 
     /// Waits for a tender and a standby, and returns them.

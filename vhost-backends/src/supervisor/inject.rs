@@ -72,6 +72,7 @@ impl Supervisor {
                 _ => self.replace_tender(&tender, Cause::TenderDied, clock::now()),
             }
             self.await_successor(&tender, recoveries, RECOVERY_PATIENCE)
+                && self.await_pair(RECOVERY_PATIENCE).is_some()
         };
         healed.then_some(()).ok_or(InjectError::NotRecovered)
     }

@@ -13,7 +13,7 @@ use super::crew::Recruit;
 use super::release::{Binary, Releases, read_image};
 use super::signals::Signals;
 use super::socket_file::{self, SocketError, SocketFile};
-use super::{BackendError, Charter, Supervisor, attend};
+use super::{BackendError, Charter, Foreground, Supervisor, attend};
 use crate::config::{BackendConfig, SocketConfig};
 use crate::control::{ControlError, State};
 use crate::disk::{DiskError, DiskImage};
@@ -26,7 +26,8 @@ const DYING_RECHECK: Duration = Duration::from_millis(10);
 const FIRST_TURN_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Serves in the foreground until told to stop. The process must have no other thread.
-pub fn serve(typed: &BackendConfig, component_image: Option<&Path>) -> Result<(), BackendError> {
+pub fn serve(typed: &BackendConfig) -> Result<(), BackendError> {
+    bulkhead_host::process::hide_inherited_descriptors()?;
     let signals = Signals::take_over()?;
     // Paths are bound as typed, since a socket's is short, and kept absolute.
     let mut config = typed.clone();
@@ -40,7 +41,12 @@ pub fn serve(typed: &BackendConfig, component_image: Option<&Path>) -> Result<()
         {
             Duration::ZERO
         }
-        Err(ControlError::Refused(_)) => Duration::ZERO,
+        Err(ControlError::Refused(reason)) => {
+            return Err(BackendError::Socket(
+                typed.port.path.clone(),
+                SocketError::Backend(reason),
+            ));
+        }
         Err(_) => DYING_PATIENCE,
     };
     let disk = claim(typed, &config.port.path, patience)?;
@@ -50,7 +56,7 @@ pub fn serve(typed: &BackendConfig, component_image: Option<&Path>) -> Result<()
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).map_err(io::Error::from)?;
     let kit = Kit::new(config, socket_file::unbound(SocketFlags::NONBLOCK)?, disk)?;
     kit.roles.assume(Role::Supervisor)?;
-    let image = component_image.map(read_image).transpose()?;
+    let image = typed.component_image.as_deref().map(read_image).transpose()?;
     let (tender, release) = Recruit::prepare(&kit, Binary::running()?, image, None, 1)?;
     let (releases, vault) = (Releases::new(release), Vault::new()?);
     vault.store(&releases)?;
@@ -63,18 +69,18 @@ pub fn serve(typed: &BackendConfig, component_image: Option<&Path>) -> Result<()
     let control = listen(&control_listener, &SocketConfig::private(typed.control.clone()))?;
     let port = listen(&kit.listener, &typed.port).inspect_err(|_| control.remove())?;
     let charter = Charter { kit, control_listener, socket_files: [port, control], releases: vault };
-    let supervisor = Supervisor::new(charter, releases, true)?;
+    let supervisor = Supervisor::new(charter, releases, Foreground::This)?;
     tender
         .enlist()
         .inspect_err(|_| supervisor.charter.socket_files.iter().for_each(SocketFile::remove))?;
     supervisor
         .board
         .await_that(FIRST_TURN_PATIENCE, || supervisor.board.state() != State::Starting);
-    supervisor.run(&signals, || {
-        let (image, socket) = (typed.disk.image.display(), typed.port.path.display());
-        tracing::info!("serving {image} on {socket}, with control at {}", typed.control.display());
-        attend::notify_ready();
-    })
+    let (image, socket) = (typed.disk.image.display(), typed.port.path.display());
+    supervisor.run(
+        &signals,
+        format!("serving {image} on {socket}, with control at {}", typed.control.display()),
+    )
 }
 
 fn claim(

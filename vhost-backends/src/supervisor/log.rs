@@ -1,23 +1,23 @@
 //! The log, written from the board. A tender writes none, so a blocked log stalls no tenant, and a
 //! tenant or a component can cause only so many lines a second.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::Supervisor;
 use super::status::recovery;
+use super::{Supervisor, lock};
 use crate::control::State;
 
 const ROUND: Duration = Duration::from_millis(250);
 const RECOVERIES_PER_ROUND: u64 = 5;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(PartialEq, Eq)]
 struct Seen {
     recoveries: u64,
     port_errors: u64,
     connected: bool,
     holding: Option<State>,
     flush_failed: bool,
+    trouble: Option<String>,
 }
 
 impl Supervisor {
@@ -29,11 +29,13 @@ impl Supervisor {
             holding: Some(self.board.state())
                 .filter(|state| matches!(state, State::Down | State::DiskFull)),
             flush_failed: self.board.flush_failed.is_set(),
+            trouble: lock(&self.trouble).clone(),
         }
     }
 
-    pub(super) fn write_log(self: &Arc<Self>) {
-        let mut before = self.look();
+    pub(super) fn write_log(&self, greeting: &str) {
+        let mut before = Seen { trouble: None, ..self.look() };
+        tracing::info!("{greeting}");
         loop {
             self.board.await_that(Duration::from_secs(3600), || self.look() != before);
             // Later rather than now: the tender may be in the middle of a replay.
@@ -64,6 +66,9 @@ impl Supervisor {
                 tracing::error!(
                     "a flush failed on the host; every later one fails until the backend is started again"
                 );
+            }
+            if let Some(trouble) = now.trouble.as_ref().filter(|_| now.trouble != before.trouble) {
+                tracing::error!("cannot start a process: {trouble}");
             }
             before = now;
         }

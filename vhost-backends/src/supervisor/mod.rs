@@ -17,12 +17,14 @@ mod socket_file;
 mod status;
 mod watchdog;
 
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
 use std::time::Duration;
 
 use bulkhead_host::parcel::{self, Fd, ParcelError};
@@ -34,6 +36,7 @@ use serde::{Deserialize, Serialize};
 use self::crew::Crew;
 pub use self::launch::serve;
 use self::release::Releases;
+use self::rollout::Trial;
 use self::signals::Signals;
 use self::socket_file::{SocketError, SocketFile};
 use crate::board::SharedBoard;
@@ -59,9 +62,9 @@ pub enum BackendError {
     Unreadable(PathBuf, #[source] io::Error),
     #[error("cannot run the binary")]
     Spawn(#[source] io::Error),
-    /// In the tender's own words.
+    /// In another process's own words.
     #[error("{0}")]
-    Unfit(String),
+    Relayed(String),
     #[error("the new process did not answer in time")]
     Silent,
     #[error("the new process is not a Bulkhead that this one can talk to")]
@@ -85,6 +88,13 @@ struct Charter {
     releases: Vault,
 }
 
+/// Which process stands where the operator started the backend.
+enum Foreground {
+    This,
+    Nobody,
+    StandIn(UnixStream),
+}
+
 struct Supervisor {
     charter: Charter,
     board: SharedBoard,
@@ -94,9 +104,11 @@ struct Supervisor {
     /// Injections and rollouts take turns with their own kind.
     injecting: Mutex<()>,
     rolling: Mutex<()>,
-    /// Whether some process stands in the operator's foreground.
-    attended: AtomicBool,
-    stop_requests: AtomicU32,
+    trial: Mutex<Trial>,
+    /// Why the last attempt to start a process failed, until one succeeds.
+    trouble: Mutex<Option<String>>,
+    foreground: Mutex<Foreground>,
+    forced: AtomicBool,
 }
 
 /// Waits for the supervisor on standard input to die, and takes its place.
@@ -112,16 +124,16 @@ pub fn run_deputy() -> Result<(), BackendError> {
     // What was sent to the deputy was not meant for the supervisor.
     signals.stop_requests();
     let releases = charter.releases.load()?.ok_or(ParcelError::Closed)?;
-    let supervisor = Supervisor::new(charter, releases, false)?;
+    let supervisor = Supervisor::new(charter, releases, Foreground::Nobody)?;
     supervisor.abandon_rollout();
-    supervisor.run(&signals, || tracing::warn!("the supervisor died, and its deputy carries on"))
+    supervisor.run(&signals, "the supervisor died, and its deputy carries on".into())
 }
 
 impl Supervisor {
     fn new(
         charter: Charter,
         releases: Releases,
-        attended: bool,
+        foreground: Foreground,
     ) -> Result<Arc<Self>, BackendError> {
         Ok(Arc::new(Self {
             board: SharedBoard::open(charter.kit.board.clone())?,
@@ -130,8 +142,10 @@ impl Supervisor {
             crew: Mutex::default(),
             injecting: Mutex::default(),
             rolling: Mutex::default(),
-            attended: attended.into(),
-            stop_requests: AtomicU32::new(0),
+            trial: Mutex::default(),
+            trouble: Mutex::default(),
+            foreground: Mutex::new(foreground),
+            forced: AtomicBool::new(false),
         }))
     }
 
@@ -139,26 +153,29 @@ impl Supervisor {
         &self.charter.kit
     }
 
-    fn run(
-        self: &Arc<Self>,
-        signals: &Signals,
-        when_ready: impl FnOnce(),
-    ) -> Result<(), BackendError> {
+    /// Only the log's own thread writes to it, since a write may block.
+    fn run(self: &Arc<Self>, signals: &Signals, greeting: String) -> Result<(), BackendError> {
         let _ = self.heal();
-        for task in [Self::answer_control_socket, Self::watch_tender, Self::write_log] {
-            let supervisor = Arc::clone(self);
-            std::thread::Builder::new().spawn(move || task(&supervisor))?;
-        }
-        when_ready();
+        let [server, watchdog, logger] = [(); 3].map(|()| Arc::clone(self));
+        thread::Builder::new().spawn(move || server.answer_control_socket())?;
+        thread::Builder::new().spawn(move || watchdog.watch_tender())?;
+        thread::Builder::new().spawn(move || logger.write_log(&greeting))?;
+        attend::notify_ready();
+        let mut stop_signals = 0;
         loop {
-            (0..signals.stop_requests()).for_each(|_| self.request_stop());
+            for _ in 0..signals.stop_requests() {
+                stop_signals += 1;
+                self.request_stop(stop_signals > 1);
+            }
             signals::reap_children();
-            if self.board.state() == State::Stopped || self.stop_requests.load(SeqCst) > 1 {
+            if self.board.state() == State::Stopped || self.forced.load(SeqCst) {
                 return self.finish(signals);
             }
-            let whole = self.heal().inspect_err(|error| {
-                tracing::error!("cannot start a process: {}", describe(error))
-            });
+            let whole = self.heal();
+            if !matches!(whole, Ok(false)) {
+                *lock(&self.trouble) = whole.as_ref().err().map(|error| describe(error));
+                self.board.announce();
+            }
             let members = [Role::Tender, Role::Standby, Role::Deputy]
                 .map(|role| self.kit().roles.holder(role));
             let mut watched: Vec<_> = members.iter().flatten().map(AsFd::as_fd).collect();
@@ -166,14 +183,13 @@ impl Supervisor {
                 (!matches!(whole, Ok(true)) || watched.len() < members.len()).then_some(RECHECK);
             watched.push(signals.as_fd());
             if await_readable(&watched, patience) {
-                std::thread::sleep(TAKEOVER_GRACE);
+                thread::sleep(TAKEOVER_GRACE);
             }
         }
     }
 
-    /// The first request drains, and a second one does not wait.
-    fn request_stop(&self) {
-        self.stop_requests.fetch_add(1, SeqCst);
+    fn request_stop(&self, force: bool) {
+        self.forced.fetch_or(force, SeqCst);
         self.board.stop.set(true);
         self.kit().ring_bell();
         signals::wake_main_loop();
@@ -198,11 +214,15 @@ impl Supervisor {
         {
             signals.stop_requests();
         }
-        match (drained, self.board.flush_failed.is_set()) {
-            (false, _) => Err(BackendError::Forced),
-            (true, true) => Err(BackendError::FlushFailed),
-            (true, false) => Ok(()),
+        let failure = match (drained, self.board.flush_failed.is_set()) {
+            (false, _) => BackendError::Forced,
+            (true, true) => BackendError::FlushFailed,
+            (true, false) => return Ok(()),
+        };
+        if let Foreground::StandIn(connection) = &mut *lock(&self.foreground) {
+            let _ = write!(connection, "{failure}");
         }
+        Err(failure)
     }
 }
 

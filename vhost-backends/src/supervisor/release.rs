@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -12,22 +12,18 @@ use bulkhead_host::memory;
 use bulkhead_host::parcel::Fd;
 use bulkhead_vmms::MAX_IMAGE_BYTES;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use super::BackendError;
 use crate::kit::Readiness;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Binary {
-    file: Fd,
-    /// A file that nothing runs can be overwritten in place.
-    stamp: [i64; 3],
-}
+pub struct Binary(Fd);
 
 impl Binary {
     pub fn open(path: &Path) -> Result<Self, BackendError> {
-        let open = |file: File| Ok(Self { stamp: stamp(&file)?, file: file.into() });
         open_regular(path)
-            .and_then(open)
+            .map(|file| Self(file.into()))
             .map_err(|error| BackendError::Unreadable(path.into(), error))
     }
 
@@ -35,19 +31,15 @@ impl Binary {
         Self::open(Path::new("/proc/self/exe"))
     }
 
-    pub fn command(&self) -> io::Result<Command> {
-        if stamp(&self.file)? != self.stamp {
-            return Err(io::Error::other("its file has been overwritten"));
-        }
-        let mut command = Command::new(format!("/proc/self/fd/{}", self.file.as_raw_fd()));
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(format!("/proc/self/fd/{}", self.0.as_raw_fd()));
         command.arg0("bulkhead");
-        Ok(command)
+        command
     }
-}
 
-fn stamp(file: &File) -> io::Result<[i64; 3]> {
-    file.metadata()
-        .map(|metadata| [metadata.size() as i64, metadata.mtime(), metadata.mtime_nsec()])
+    pub fn digest(&self) -> io::Result<[u8; 32]> {
+        Ok(Sha256::digest(memory::read_whole(&self.0)?).into())
+    }
 }
 
 fn open_regular(path: &Path) -> io::Result<File> {
@@ -78,10 +70,12 @@ pub struct Release {
 pub struct Releases {
     pub current: Release,
     pub previous: Option<Release>,
+    /// The kernel protects a binary only while it runs, so the previous one may be overwritten in place.
+    pub previous_digest: [u8; 32],
 }
 
 impl Releases {
     pub fn new(current: Release) -> Self {
-        Self { current, previous: None }
+        Self { current, previous: None, previous_digest: [0; 32] }
     }
 }

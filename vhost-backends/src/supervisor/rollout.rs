@@ -28,22 +28,39 @@ pub enum RolloutError {
     Busy,
     #[error("there is no earlier revision to go back to")]
     NothingToUndo,
+    #[error("the earlier revision's binary has been overwritten")]
+    Overwritten,
     #[error("a probation can last an hour at most")]
     LongProbation,
     #[error("the new release was refused, and nothing has changed")]
     Refused(#[from] BackendError),
     #[error("the new release failed ({0}), and was rolled back")]
     RolledBack(String),
-    #[error("no new tender has started serving after two minutes; see the status")]
+    #[error("there is no new tender and standby after two minutes; see the status")]
     Stalled,
+}
+
+/// The release on probation, if any.
+#[derive(Default)]
+pub struct Trial {
+    pub release: Option<Release>,
+    undone: bool,
 }
 
 impl Supervisor {
     pub(super) fn roll(&self, rollout: Rollout) -> Result<(), RolloutError> {
+        if matches!(rollout, Rollout::Undo { .. }) && self.end_probation() {
+            drop(lock(&self.rolling));
+            return Ok(());
+        }
         let _turn = self.rolling.try_lock().map_err(|_| RolloutError::Busy)?;
-        let Releases { current, previous } = lock(&self.releases).clone();
+        let Releases { current, previous, previous_digest } = lock(&self.releases).clone();
         match rollout {
-            Rollout::Restart => self.hand_over(Cause::Restart),
+            Rollout::Restart => {
+                // The last standby is not spent unless another can be made.
+                drop(self.prepare_current()?);
+                self.hand_over(Cause::Restart)
+            }
             Rollout::Upgrade { binary, image, probation } => {
                 let binary = binary
                     .map_or_else(|| Ok(current.binary.clone()), |path| Binary::open(&path))?;
@@ -57,9 +74,19 @@ impl Supervisor {
             Rollout::Undo { probation } => {
                 let Release { binary, readiness, .. } =
                     previous.ok_or(RolloutError::NothingToUndo)?;
+                if binary.digest().map_err(BackendError::from)? != previous_digest {
+                    return Err(RolloutError::Overwritten);
+                }
                 self.upgrade(current, binary, Some(readiness.image), probation)
             }
         }
+    }
+
+    /// Returns whether there was one.
+    fn end_probation(&self) -> bool {
+        let mut trial = lock(&self.trial);
+        trial.undone = trial.release.is_some();
+        trial.undone
     }
 
     /// Lets the standby take over, and waits until it serves and has a standby of its own.
@@ -67,11 +94,12 @@ impl Supervisor {
         let [tender, _] = self.await_pair(TAKEOVER_PATIENCE).ok_or(RolloutError::Stalled)?;
         let recoveries = self.board.records.count();
         self.replace_tender(&tender, cause, clock::now());
-        self.await_successor(&tender, recoveries, TAKEOVER_PATIENCE)
-            .then_some(())
-            .ok_or(RolloutError::Stalled)
+        let whole = self.await_successor(&tender, recoveries, TAKEOVER_PATIENCE)
+            && self.await_pair(TAKEOVER_PATIENCE).is_some();
+        whole.then_some(()).ok_or(RolloutError::Stalled)
     }
 
+    /// Needs neither a tender nor a standby of the present release, which may be the trouble.
     fn upgrade(
         &self,
         current: Release,
@@ -82,24 +110,40 @@ impl Supervisor {
         if probation > MAX_PROBATION {
             return Err(RolloutError::LongProbation);
         }
+        let previous_digest = current.binary.digest().map_err(BackendError::from)?;
         let (recruit, release) =
             Recruit::prepare(self.kit(), binary, image, Some(&current), current.revision + 1)?;
-        let [old_tender, _] = self.await_pair(TAKEOVER_PATIENCE).ok_or(RolloutError::Stalled)?;
-        let (recoveries, faults) = (self.board.records.count(), self.board.faults.get());
+        let (recoveries, old_tender) =
+            (self.board.records.count(), self.kit().roles.holder(Role::Tender));
         let candidate = self.replace_standby(recruit)?;
-        self.replace_tender(&old_tender, Cause::Upgrade, clock::now());
-
+        *lock(&self.trial) = Trial { release: Some(release.clone()), undone: false };
+        // With no tender, the takeover that is about to be counted is the old release's fault.
+        let faults = self.board.faults.get() + u64::from(old_tender.is_none());
+        let started = old_tender.is_none_or(|old_tender| {
+            self.replace_tender(&old_tender, Cause::Upgrade, clock::now());
+            self.await_successor(&old_tender, recoveries, TAKEOVER_PATIENCE)
+        });
         let has_failed =
-            || self.board.faults.get() != faults || candidate.ends_within(Duration::ZERO);
-        let started = self.await_successor(&old_tender, recoveries, TAKEOVER_PATIENCE);
-        if !started || self.await_that(probation, has_failed) {
-            self.roll_back(&candidate)?;
-            return Err(RolloutError::RolledBack(self.first_fault_since(recoveries)));
-        }
-        self.commit(Releases { current: release, previous: Some(current) }).or_else(|error| {
-            self.roll_back(&candidate)?;
-            Err(RolloutError::RolledBack(bulkhead_host::describe(&error)))
-        })
+            || self.board.faults.get() > faults || candidate.ends_within(Duration::ZERO);
+        let failed =
+            !started || self.await_that(probation, || has_failed() || lock(&self.trial).undone);
+
+        let mut trial = lock(&self.trial);
+        let failure = match (std::mem::take(&mut *trial).undone, failed) {
+            (true, _) => "it was undone".into(),
+            (false, true) => self.first_fault_since(recoveries),
+            (false, false) => match self.commit(Releases {
+                current: release,
+                previous: Some(current),
+                previous_digest,
+            }) {
+                Ok(()) => return Ok(()),
+                Err(error) => bulkhead_host::describe(&error),
+            },
+        };
+        drop(trial);
+        self.roll_back(&candidate)?;
+        Err(RolloutError::RolledBack(failure))
     }
 
     fn replace_standby(&self, recruit: Recruit) -> Result<Process, BackendError> {
@@ -128,11 +172,17 @@ impl Supervisor {
     }
 
     fn first_fault_since(&self, recoveries: u64) -> String {
-        let end = self.board.records.count();
-        let kept = recoveries.max(end.saturating_sub(KEPT_RECORDS))..end;
-        let fault = kept
-            .filter_map(|index| recovery(&self.board.record(index)?))
-            .find(|recovery| recovery.cause.is_fault());
+        /// A fault is counted when it is noticed, and recorded when the next generation answers.
+        const RECORD_PATIENCE: Duration = Duration::from_millis(500);
+        let mut fault = None;
+        self.board.await_that(RECORD_PATIENCE, || {
+            let end = self.board.records.count();
+            let kept = recoveries.max(end.saturating_sub(KEPT_RECORDS))..end;
+            fault = kept
+                .filter_map(|index| recovery(&self.board.record(index)?))
+                .find(|recovery| recovery.cause.is_fault());
+            fault.is_some()
+        });
         fault.map_or("it did not stay up".into(), |fault| match fault.message {
             Some(message) => format!("{}: {message}", fault.cause),
             None => fault.cause.to_string(),

@@ -3,15 +3,15 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use bulkhead_host::describe;
 use rustix::net::{SocketFlags, accept_with};
 
-use super::Supervisor;
 use super::inject::InjectError;
 use super::rollout::RolloutError;
+use super::{Foreground, Supervisor, lock};
+use crate::config::BackendConfig;
 use crate::control::{Envelope, MAX_LINE_BYTES, Request, Response, VERSION};
 
 const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
@@ -23,8 +23,9 @@ enum Refusal {
     Version(u32),
     #[error("the backend does not understand the request")]
     Unreadable(#[from] serde_json::Error),
-    #[error("the backend has a foreground process, or other options")]
-    Attended,
+    /// Completes "a backend that".
+    #[error("{0}")]
+    Attach(&'static str),
     #[error(transparent)]
     Inject(#[from] InjectError),
     #[error(transparent)]
@@ -53,7 +54,11 @@ impl Supervisor {
         let first_recovery =
             if matches!(request, Ok(Request::Status)) { 0 } else { self.board.records.count() };
         let attaches = matches!(request, Ok(Request::Attach(_)));
-        let result = request.and_then(|request| self.carry_out(request));
+        if attaches && self.board.stop.is_set() {
+            // Unanswered, the command waits for this backend to go and then starts its own.
+            return Ok(());
+        }
+        let result = request.and_then(|request| self.carry_out(request, socket));
         let response = match &result {
             Err(refusal) => Response::Refused(describe(refusal)),
             Ok(()) => Response::Done(Box::new(self.status(first_recovery))),
@@ -62,22 +67,37 @@ impl Supervisor {
         if attaches && result.is_ok() {
             let _ =
                 socket.set_read_timeout(None).and_then(|()| io::copy(&mut socket, &mut io::sink()));
-            self.attended.store(false, SeqCst);
+            *lock(&self.foreground) = Foreground::Nobody;
         }
         sent
     }
 
-    fn carry_out(&self, request: Request) -> Result<(), Refusal> {
+    fn carry_out(&self, request: Request, socket: &UnixStream) -> Result<(), Refusal> {
         match request {
             Request::Ping | Request::Status => {}
             Request::Inject(fault) => self.inject(fault)?,
             Request::SlowDisk { delay, duration } => self.slow_disk(delay, duration)?,
             Request::Failpoint { at, skip } => self.set_failpoint(at, skip)?,
             Request::Rollout(rollout) => self.roll(rollout)?,
-            Request::Attach(config)
-                if *config == self.kit().config && !self.attended.swap(true, SeqCst) => {}
-            Request::Attach(_) => return Err(Refusal::Attended),
-            Request::Stop => self.request_stop(),
+            Request::Attach(config) => self.attach(&config, socket).map_err(Refusal::Attach)?,
+            Request::Stop { force } => self.request_stop(force),
+        }
+        Ok(())
+    }
+
+    fn attach(&self, config: &BackendConfig, socket: &UnixStream) -> Result<(), &'static str> {
+        let mut foreground = lock(&self.foreground);
+        match *foreground {
+            Foreground::This | Foreground::StandIn(_) => return Err("is running"),
+            _ if *config != self.kit().config => return Err("was started with other options"),
+            _ if !self.kit().disk.is_at(&config.disk.image) => {
+                return Err("serves a file that has since been replaced");
+            }
+            Foreground::Nobody => {
+                *foreground = Foreground::StandIn(
+                    socket.try_clone().map_err(|_| "has no descriptor to spare")?,
+                )
+            }
         }
         Ok(())
     }

@@ -21,6 +21,8 @@ const MAX_PATH_BYTES: usize = 107;
 pub enum SocketError {
     #[error("the socket is in use")]
     InUse,
+    #[error("the socket is in use by a backend that {0}")]
+    Backend(String),
     #[error("a file that is not a socket is in the way")]
     NotASocket,
     #[error("a socket's path can have at most {MAX_PATH_BYTES} bytes")]

@@ -12,15 +12,17 @@ use crate::kit::Role;
 impl Supervisor {
     pub(super) fn status(&self, first_recovery: u64) -> Status {
         let (kit, config, board) = (self.kit(), &self.kit().config, &self.board);
-        let release = lock(&self.releases).current.clone();
+        let trial = lock(&self.trial).release.clone();
+        let (on_probation, release) =
+            (trial.is_some(), trial.unwrap_or_else(|| lock(&self.releases).current.clone()));
         let tender_pid = kit.roles.pid(Role::Tender);
         let recovery_count = board.records.count();
         let kept = first_recovery.max(recovery_count.saturating_sub(KEPT_RECORDS))..recovery_count;
         Status {
-            state: if tender_pid.is_some() || board.stop.is_set() {
-                board.state()
-            } else {
-                State::Starting
+            state: match tender_pid {
+                _ if board.stop.is_set() => State::Stopping,
+                Some(_) => board.state(),
+                None => State::Starting,
             },
             generation: board.generation.get(),
             isolation: config.isolation,
@@ -29,6 +31,7 @@ impl Supervisor {
             tender_pid,
             standby_pid: kit.roles.pid(Role::Standby).filter(|&pid| Some(pid) != tender_pid),
             component_pid: Some(board.component_pid.get() as i32).filter(|&pid| pid > 0),
+            start_error: lock(&self.trouble).clone(),
             socket: config.port.path.clone(),
             connected: board.connected.is_set(),
             last_port_error: board.last_port_error(),
@@ -46,6 +49,7 @@ impl Supervisor {
                 revision: release.revision,
                 version: release.readiness.version,
                 image_sha256: release.readiness.image_digest,
+                on_probation,
                 on_previous_image: board.on_previous_image.is_set(),
             },
             heap_used_bytes: board.heap_used.get(),

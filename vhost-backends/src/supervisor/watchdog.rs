@@ -1,7 +1,5 @@
 //! Watching the tender's heartbeat from outside.
 
-use std::sync::Arc;
-
 use bulkhead_recovery::Cause;
 
 use super::Supervisor;
@@ -11,7 +9,7 @@ use crate::kit::Role;
 const LOOKS: u32 = 4;
 
 impl Supervisor {
-    pub(super) fn watch_tender(self: &Arc<Self>) {
+    pub(super) fn watch_tender(&self) {
         let (mut last_seen, mut misses) = ((None, 0), 0);
         let mut cpu_ticks = 0;
         loop {

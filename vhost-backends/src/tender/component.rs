@@ -94,6 +94,7 @@ impl Component {
         if plan.rebuild != Rebuild::InPlace {
             self.sandbox = self.running.sandbox(&self.monitor)?;
         }
+        self.monitor.reset_doorbell();
         self.sandbox.window().reset();
         (self.events, self.commands, self.overflowed) = Default::default();
         self.post(Event::Configure(self.settings));

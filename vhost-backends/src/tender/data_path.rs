@@ -31,6 +31,8 @@ impl Tender {
                 (Progress::Finished(result), Turn::Host(command)) => {
                     self.conclude(slot, command, result, now)
                 }
+                // Between generations a held call is withdrawn, and its request stays a suspect.
+                _ if !matches!(self.life, Life::Running) => {}
                 _ => self.escalation.on_settled(self.requests[slot].serial),
             }
         }

@@ -21,6 +21,7 @@ use bulkhead_host::parcel::ParcelError;
 use bulkhead_recovery::detection::{CHECK_INTERVAL, Detector};
 use bulkhead_recovery::escalation::{Escalation, Plan};
 use bulkhead_vmms::{ImageError, VmmError};
+use nix::sys::signalfd::SignalFd;
 
 use self::chaos::Injection;
 use self::component::Component;
@@ -32,6 +33,7 @@ use crate::config::Policy;
 use crate::control::State;
 use crate::disk::DiskCalls;
 use crate::grant::Grant;
+use crate::kit::{Role, Roles};
 use crate::poller::Poller;
 use crate::port::{Device, Drain, Port, PortError};
 use crate::requests::Requests;
@@ -47,6 +49,8 @@ pub enum TenderError {
     Uring(#[source] io::Error),
     #[error("the component {0} before answering its first probe")]
     Unfit(&'static str),
+    #[error("cannot open the image again")]
+    Reopen(#[source] io::Error),
     #[error("the launcher of component processes has died")]
     LauncherDied,
     #[error(transparent)]
@@ -100,6 +104,9 @@ struct Tender {
     injection: Option<Injection>,
     polling: Polling,
     stopping: bool,
+    /// SIGTERM, which is blocked from birth.
+    termination: SignalFd,
+    roles: Roles,
 }
 
 impl Tender {
@@ -115,7 +122,7 @@ impl Tender {
             worked |= self.move_requests(now);
             if now >= next_chores {
                 next_chores = now + CHECK_INTERVAL / 2;
-                self.port.hear_news(self.poller.wait(Duration::ZERO));
+                self.listen(Duration::ZERO);
                 self.chores(now);
                 if self.has_drained() {
                     return Ok(());
@@ -141,6 +148,18 @@ impl Tender {
                 if slept {
                     self.chores(now);
                 }
+            }
+        }
+    }
+
+    fn listen(&mut self, patience: Duration) {
+        if self.poller.wait(patience) {
+            self.port.hear_news();
+            // Stopping is the supervisor's business, while there is one.
+            if matches!(self.termination.read_signal(), Ok(Some(_)))
+                && self.roles.pid(Role::Supervisor).is_none()
+            {
+                self.board.stop.set(true);
             }
         }
     }
@@ -180,24 +199,24 @@ impl Tender {
         let has_commands = self.component.expect_doorbell() && matches!(self.life, Life::Running);
         let idle = !(has_commands || (self.takes_new_requests(now) && self.port.expect_kicks()));
         if idle {
-            self.port.hear_news(self.poller.wait(self.patience(now)));
+            let patience = self.patience(now);
+            self.listen(patience);
         }
         self.component.decline_doorbell();
         self.port.decline_kicks();
         idle
     }
 
-    fn patience(&self, now: Duration) -> Duration {
+    fn patience(&mut self, now: Duration) -> Duration {
+        let awaits_memory = !self.requests.is_full() && self.port.inherited() > 0;
         let next_beat = self.policy.stuck_after / 2;
         let next_look = match self.life {
             // No event marks the end of another process's lock.
             Life::Inheriting { since } => {
                 ((now - since) / 8).clamp(Duration::from_micros(20), Duration::from_millis(10))
             }
-            Life::Running if self.owes_answer() || self.injection.is_some() || self.stopping => {
-                CHECK_INTERVAL
-            }
-            Life::Stopped { .. } if self.stopping => CHECK_INTERVAL,
+            Life::Running if self.owes_answer() || self.injection.is_some() => CHECK_INTERVAL,
+            _ if self.stopping || awaits_memory => CHECK_INTERVAL,
             Life::Stopped { not_before, .. } if now < not_before => not_before - now,
             Life::Running | Life::Stopped { .. } => next_beat,
         };

@@ -81,6 +81,10 @@ impl Tender {
     }
 
     pub(super) fn notice_exit(&mut self) -> bool {
+        // A standby's component may have died idle. Its recovery must not overtake the fence.
+        if !matches!(self.life, Life::Running) {
+            return false;
+        }
         match self.component.sandbox.exit() {
             None => return false,
             Some(Exit::Killed) => self.fault(Cause::Killed, None),
@@ -194,8 +198,14 @@ impl Tender {
         let since = Some(Duration::from_nanos(self.board.takeover_since.take()))
             .filter(|since| !since.is_zero());
         if self.board.generation.is_set() {
+            self.disk.doubt_earlier_flushes();
             self.board.faults.add(cause.is_fault().into());
-            self.post_mortem = Some(PostMortem::new(cause, "", since, now));
+            self.post_mortem = Some(PostMortem::new(
+                cause,
+                &self.board.take_last_words().unwrap_or_default(),
+                since,
+                now,
+            ));
         }
         Ok(self.port.adopt()?)
     }
@@ -224,7 +234,10 @@ impl Tender {
                 self.waiting =
                     self.requests.select(|request| matches!(request.turn(), Turn::Waiting)).into();
                 self.board.replayed.add(self.waiting.len() as u64);
+                // A cold boot has deadlines of its own, which are longer than the watchdog's.
+                self.board.in_host_call.set(true);
                 let restarted = self.component.restart(plan);
+                self.board.in_host_call.set(false);
                 self.begin_generation(plan);
                 match restarted {
                     Ok(()) => {}

@@ -12,6 +12,8 @@ use bulkhead_host::{clock, describe, keeper, memory};
 use bulkhead_recovery::detection::Detector;
 use bulkhead_recovery::escalation::Escalation;
 use bulkhead_vmms::{Image, Monitor};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use super::component::Component;
 use super::polling::Polling;
@@ -50,8 +52,8 @@ pub fn run(version: &str, embedded_image: &[u8]) -> Result<(), TenderError> {
     kit.roles.succeed(Role::Standby, Role::Tender)?;
     if tender.board.state() != State::Stopped {
         tender.board.revision.set(revision);
-        tender.inherit()?;
-        tender.serve()?;
+        let served = tender.inherit().and_then(|()| tender.serve());
+        served.inspect_err(|error| tender.board.leave_last_words(&describe(error)))?;
         tender.port.expect_kicks();
         tender.disk.flush_now();
         tender.board.set_state(State::Stopped);
@@ -68,13 +70,21 @@ fn prepare(
     rustix::thread::set_name(c"bulkhead-tender").map_err(io::Error::from)?;
     let monitor = Monitor::new(config.isolation, config.confinement)?;
     let board = Rc::new(SharedBoard::open(kit.board.clone())?);
-    let handle = kit.disk.reopen(&config.disk)?;
+    let epitaph = SharedBoard::open(kit.board.clone())?;
+    std::panic::set_hook(Box::new(move |panic| epitaph.leave_last_words(&panic.to_string())));
+    let termination = SignalFd::with_flags(
+        &SigSet::from(Signal::SIGTERM),
+        SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK,
+    )
+    .map_err(io::Error::from)?;
+    let handle = kit.disk.reopen(&config.disk).map_err(TenderError::Reopen)?;
     let disk = DiskCalls::new(&kit.disk, handle, &config.disk, Rc::clone(&board))
         .map_err(TenderError::Uring)?;
     let poller = Poller::new()?;
     for source in [monitor.doorbell(), disk.completions(), kit.bell.as_fd()] {
         poller.watch_forever(source, Source::Ring)?;
     }
+    poller.watch_forever(&termination, Source::Socket)?;
 
     config.confinement.apply()?;
     keeper::start()?;
@@ -121,6 +131,8 @@ fn prepare(
         injection: None,
         polling: Polling::new(config.policy.poll_limit),
         stopping: false,
+        termination,
+        roles: kit.roles.clone(),
     };
     Ok((tender, Readiness { version: version.into(), image: file, image_digest }))
 }

@@ -45,11 +45,12 @@ const THREADS: [i64; 12] = [
     SYS_exit,
     SYS_exit_group,
 ];
-const FCNTLS: [i32; 8] = [
+const FCNTLS: [i32; 9] = [
     F_GETFD,
     F_DUPFD_CLOEXEC,
     F_ADD_SEALS,
     F_GET_SEALS,
+    F_GETLK,
     F_SETLK,
     F_SETLKW,
     F_OFD_GETLK,
