@@ -73,6 +73,8 @@ impl Site {
         if !flags.contains(&"--isolation") && bulkhead_vmms::check_kvm().is_err() {
             command.args(["--isolation", "process"]);
         }
+        // How many arenas the supervisor's threads touch is a matter of timing, which would blur its footprint.
+        command.env("MALLOC_ARENA_MAX", "1");
         // An idle tender wakes for its heartbeat, which would turn a lost wake-up from a failed
         // test into a slow one.
         if !flags.contains(&"--stuck-after") {
