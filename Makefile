@@ -1,6 +1,7 @@
 TARGET := x86_64-unknown-linux-gnu
 IMAGES := --package bulkhead-blk --package bulkhead-faulty
 FUZZ_SECONDS ?= 60
+export PATH := $(PATH):$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bulkhead/tools/bin
 # What cargo-fuzz would pass. No sanitizer, so that it builds on stable Rust.
 COVERAGE := -Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=4 \
 	-Cllvm-args=-sanitizer-coverage-inline-8bit-counters -Cllvm-args=-sanitizer-coverage-pc-table \
@@ -26,7 +27,7 @@ lint:
 bench:
 	scripts/install-deps test
 	cargo build --locked --release --package bulkhead
-	cargo bench --locked --package bulkhead-e2e --bench disk
+	cargo bench --locked --package bulkhead-e2e --bench disk --bench api
 
 fuzz:
 	scripts/install-deps test

@@ -5,8 +5,8 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 
-use bulkhead::local_backend::LocalBackend;
-use bulkhead_backends::control::{Client, Fault, Recovery, Request, Status};
+use bulkhead::local_process::LocalProcess;
+use bulkhead_backends::control::{Client, Fault, Recovery, Request, State, Status};
 use bulkhead_host::process::Process;
 use rustix::process::Signal;
 use tempfile::TempDir;
@@ -27,6 +27,13 @@ pub fn program() -> PathBuf {
 
 pub fn bulkhead() -> Command {
     Command::new(program())
+}
+
+/// Returns once the backend answers on its control socket.
+pub fn launch(command: &mut Command, control_socket: &Path) -> std::io::Result<LocalProcess> {
+    LocalProcess::start(command, || {
+        Client::new(control_socket).status().is_ok_and(|status| status.state != State::Starting)
+    })
 }
 
 pub struct Site {
@@ -90,16 +97,15 @@ impl Site {
 
     pub fn serve_with(self, mut command: Command) -> Backend {
         command.stderr(File::create(self.path("log")).unwrap());
-        let foreground =
-            LocalBackend::start(&mut command, &self.control_socket).unwrap_or_else(|error| {
-                panic!("{error}: {}", fs::read_to_string(self.path("log")).unwrap())
-            });
-        Backend { control: foreground.control.clone(), foreground, command, site: self }
+        let foreground = launch(&mut command, &self.control_socket).unwrap_or_else(|error| {
+            panic!("{error}: {}", fs::read_to_string(self.path("log")).unwrap())
+        });
+        Backend { control: Client::new(&self.control_socket), foreground, command, site: self }
     }
 }
 
 pub struct Backend {
-    pub foreground: LocalBackend,
+    pub foreground: LocalProcess,
     pub control: Client,
     command: Command,
     site: Site,
@@ -173,8 +179,7 @@ impl Backend {
     }
 
     pub fn run_again(&mut self) {
-        self.foreground =
-            LocalBackend::start(&mut self.command, &self.site.control_socket).unwrap();
+        self.foreground = launch(&mut self.command, &self.site.control_socket).unwrap();
     }
 }
 

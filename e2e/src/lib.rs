@@ -3,8 +3,10 @@
 
 pub mod backend;
 pub mod client;
+pub mod daemon;
 pub mod fuse_disk;
 pub mod load;
+pub mod qemu;
 pub mod tenant;
 
 use std::process::Command;

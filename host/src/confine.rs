@@ -2,8 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::path::Path;
 
-use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetStatus};
+use landlock::{
+    ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus,
+    path_beneath_rules,
+};
 use nix::unistd::{Gid, Uid, setgroups, setresgid, setresuid};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs};
@@ -54,9 +58,9 @@ impl Account {
         Self { uid: id, gid: id }
     }
 
-    fn assume(self) -> nix::Result<()> {
+    fn assume(self, group: Option<u32>) -> nix::Result<()> {
         let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
-        setgroups(&[])?;
+        setgroups(group.map(Gid::from_raw).as_slice())?;
         setresgid(gid, gid, gid)?;
         setresuid(uid, uid, uid)
     }
@@ -69,19 +73,45 @@ pub struct Confinement {
     pub landlock: bool,
 }
 
+/// What a confined process keeps. Paths that do not exist are left out.
+#[derive(Default)]
+pub struct Reach<'a> {
+    pub readable: &'a [&'a Path],
+    pub writable: &'a [&'a Path],
+    pub group: Option<u32>,
+}
+
+/// Moves the caller to a network of its own, which has no interface.
+pub fn leave_network() -> io::Result<()> {
+    Ok(nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET)?)
+}
+
 impl Confinement {
     /// Leaves the process its open descriptors, and no file, TCP port or capability. Call it before
     /// starting any thread: Landlock and capabilities cover only the caller and what it starts.
     pub fn apply(self) -> Result<(), ConfineError> {
+        self.apply_leaving(&Reach::default())
+    }
+
+    pub fn apply_leaving(self, reach: &Reach) -> Result<(), ConfineError> {
+        // The paths are opened while the present user can still reach them.
+        let readable = path_beneath_rules(reach.readable, AccessFs::from_read(ABI::V5));
+        let rules: Vec<_> = readable
+            .chain(path_beneath_rules(reach.writable, AccessFs::from_all(ABI::V5)))
+            .collect();
         if let Some(account) = self.account {
-            account.assume().map_err(|error| ConfineError::Account(account.uid, error))?;
+            account
+                .assume(reach.group)
+                .map_err(|error| ConfineError::Account(account.uid, error))?;
         }
         Self::drop_capabilities()?;
         if self.landlock {
             let ruleset = Ruleset::default()
                 .handle_access(AccessFs::from_all(ABI::V5))?
                 .handle_access(AccessNet::from_all(ABI::V5))?;
-            if ruleset.create()?.restrict_self()?.ruleset == RulesetStatus::NotEnforced {
+            if ruleset.create()?.add_rules(rules)?.restrict_self()?.ruleset
+                == RulesetStatus::NotEnforced
+            {
                 return Err(ConfineError::NoLandlock);
             }
         }

@@ -12,6 +12,12 @@ pub mod truncation;
 pub mod vault;
 
 use std::error::Error;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// For what is whole at every point, so that a panic elsewhere leaves it usable.
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// An error and its causes on one line.
 pub fn describe(error: &(dyn Error + 'static)) -> String {

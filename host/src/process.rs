@@ -41,6 +41,14 @@ impl Process {
         await_readable(&[self.as_fd()], Some(patience))
     }
 
+    /// The processor time that it has used, and the bytes that it has in memory.
+    pub fn usage(&self) -> (Duration, u64) {
+        let statm =
+            std::fs::read_to_string(format!("/proc/{}/statm", self.pid)).unwrap_or_default();
+        let pages: u64 = statm.split(' ').nth(1).and_then(|pages| pages.parse().ok()).unwrap_or(0);
+        (clock::CpuClock::of_process(self.pid).read(), pages * crate::memory::PAGE_BYTES as u64)
+    }
+
     /// The scheduler's letter for the main thread (`R`unnable, `S`leeping, in `D`isk wait,
     /// s`T`opped), and the clock ticks for which that thread has run.
     pub fn main_thread(&self) -> Option<(char, u64)> {

@@ -1,6 +1,8 @@
 //! The `bulkhead` program. It is a library too, so that the end-to-end tests share the demo's parts.
 
 pub mod cli;
+pub mod client;
+pub mod daemon;
 pub mod demo;
 pub mod linux;
-pub mod local_backend;
+pub mod local_process;

@@ -16,3 +16,5 @@ mod port;
 mod requests;
 pub mod supervisor;
 pub mod tender;
+
+pub use disk::check_io_uring;

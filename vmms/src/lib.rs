@@ -1,7 +1,9 @@
-//! Ways to run a sealed image: in a microVM of our own monitor, or in a confined process.
+//! Ways to run a VM: a sealed image in our own monitor or in a confined process, and a Linux
+//! [`machine`] under another VMM.
 
 mod image;
 mod layout;
+pub mod machine;
 pub mod process;
 mod sandbox;
 mod sealed;

@@ -6,8 +6,7 @@ use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use bulkhead::local_backend::LocalBackend;
-use bulkhead_e2e::backend::{Backend, Site, bulkhead, program};
+use bulkhead_e2e::backend::{Backend, Site, bulkhead, launch, program};
 use bulkhead_e2e::tenant::Tenant;
 use bulkhead_e2e::{PATIENCE, eventually, run};
 use serde_json::{Value, json};
@@ -183,8 +182,7 @@ fn a_jailed_vmm_gets_the_port_and_not_the_control_socket() {
         "--control-socket",
         control.to_str().unwrap(),
     ];
-    let _backend =
-        LocalBackend::start(site.command(&flags).stderr(Stdio::null()), &control).unwrap();
+    let _backend = launch(site.command(&flags).stderr(Stdio::null()), &control).unwrap();
     let access = |path: &std::path::Path| {
         path.metadata().map(|file| (file.uid(), file.gid(), file.mode() & 0o777)).ok()
     };

@@ -4,12 +4,13 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use bulkhead::demo::await_progress;
-use bulkhead::demo::guest::{self, Report};
-use bulkhead::linux::{Accelerator, Console, Kernel, QEMU, qemu_command, vhost_user_disk};
-use bulkhead_backends::control::Fault;
+use bulkhead::demo::guest;
+use bulkhead::linux::Kernel;
+use bulkhead_backends::control::{Client, Fault};
 use bulkhead_e2e::backend::{Backend, bulkhead, program};
-use bulkhead_e2e::{PATIENCE, run};
+use bulkhead_e2e::qemu::{Console, QEMU, qemu_command};
+use bulkhead_e2e::{PATIENCE, eventually, run};
+use bulkhead_vmms::machine::{Host, Vmm};
 
 use crate::disk::slow_down;
 
@@ -33,25 +34,35 @@ fn the_demo_passes() {
 fn boot(backend: &Backend) -> Console {
     let (kernel, initramfs) = (Kernel::get(|_| {}).unwrap(), backend.path("initramfs"));
     guest::write_initramfs(&initramfs, &kernel, &program()).unwrap();
-    let mut qemu =
-        qemu_command(Accelerator::best(), &kernel, &initramfs, 256, guest::KERNEL_ARGUMENTS);
+    let mut qemu = qemu_command(
+        Vmm::Qemu.accelerator(&Host::examine()).unwrap(),
+        &kernel,
+        &initramfs,
+        256,
+        guest::KERNEL_ARGUMENTS,
+    );
     qemu.args([
         "-smp",
         "2",
         "-qmp",
         &format!("unix:{},server=on,wait=off", backend.path("qmp").display()),
     ]);
-    qemu.args(vhost_user_disk(&backend.socket, 2));
-    let mut console = Console::spawn(qemu).unwrap();
-    console.expect(guest::READY, PATIENCE).unwrap();
+    qemu.args([
+        "-chardev",
+        &format!("socket,id=disk,path={},reconnect=1", backend.socket.display()),
+    ]);
+    qemu.args(["-device", "vhost-user-blk-pci,chardev=disk,num-queues=2"]);
+    let mut console = Console::spawn(qemu);
+    console.expect(guest::READY, PATIENCE);
     console
 }
 
-pub fn assert_clean(console: &mut Console) -> Report {
-    let report = Report::collect(console).unwrap();
-    assert!(report.is_clean(), "{report:?}");
-    print!("[{:?}] ", report.tally);
-    report
+/// Waits until the tenant has had so many more requests completed.
+#[track_caller]
+pub fn await_progress(control: &Client, requests: u64) {
+    let completed = || control.status().unwrap().requests_completed;
+    let goal = completed() + requests;
+    eventually("the guest has gone on", || (completed() >= goal).then_some(()));
 }
 
 fn a_guest_survives_pauses_and_reboots() {
@@ -71,41 +82,35 @@ fn a_guest_survives_pauses_and_reboots() {
     tell_qemu("qmp_capabilities");
     slow_down(&backend, Duration::from_millis(5));
     for _ in 0..5 {
-        await_progress(&backend.control, 100).unwrap();
+        await_progress(&backend.control, 100);
         tell_qemu("stop");
         backend.inject(Fault::KillTender);
         tell_qemu("cont");
     }
-    assert_eq!(assert_clean(&mut console).serial, "volume-7");
+    assert_eq!(console.assert_clean().serial, "volume-7");
 
     // Firmware and kernel negotiate anew on the same connection, the second time under load.
     for _ in 0..2 {
         tell_qemu("system_reset");
-        console.expect(guest::READY, PATIENCE).unwrap();
-        await_progress(&backend.control, 500).unwrap();
+        console.expect(guest::READY, PATIENCE);
+        await_progress(&backend.control, 500);
     }
-    assert_clean(&mut console);
+    console.assert_clean();
     assert_eq!(backend.status().last_port_error, None);
 }
 
-/// Kills every process of the backend while completions are out of order, and runs it again.
-pub fn lose_everything(backend: &mut Backend, times: u32) {
-    let mut replayed = 0;
-    for _ in 0..times {
-        slow_down(backend, Duration::from_millis(100));
-        await_progress(&backend.control, 50).unwrap();
+fn a_guest_survives_total_loss() {
+    let (mut backend, mut replayed) = (Backend::start(&[]), 0);
+    let mut console = boot(&backend);
+    for _ in 0..5 {
+        slow_down(&backend, Duration::from_millis(100));
+        await_progress(&backend.control, 50);
         backend.kill_all();
         backend.run_again();
-        await_progress(&backend.control, 100).unwrap();
+        await_progress(&backend.control, 100);
         replayed += backend.status().requests_replayed;
     }
     print!("[{replayed} replayed] ");
-    assert!(replayed >= times.into());
-}
-
-fn a_guest_survives_total_loss() {
-    let mut backend = Backend::start(&[]);
-    let mut console = boot(&backend);
-    lose_everything(&mut backend, 5);
-    assert_clean(&mut console);
+    assert!(replayed >= 5);
+    console.assert_clean();
 }

@@ -6,16 +6,20 @@
 mod bad_input;
 mod command_line;
 mod containment;
+mod daemon_death;
 mod disk;
 mod escalation;
 mod fencing;
 mod guests;
 mod host_disk;
+mod machines;
 mod needs;
 mod nested;
+mod objects;
 mod recovery;
 mod rollout;
 mod takeover;
+mod tenancy;
 
 use std::sync::mpsc;
 use std::time::Duration;
@@ -80,6 +84,10 @@ fn main() {
         rollout::tests,
         containment::tests,
         guests::tests,
+        objects::tests,
+        machines::tests,
+        daemon_death::tests,
+        tenancy::tests,
         nested::tests,
     ];
     libtest_mimic::run(&arguments, modules.iter().flat_map(|tests| tests()).collect()).exit()

@@ -1,22 +1,27 @@
 //! Tests that run inside an emulated AMD host, whose KVM is the ordinary kind whatever this host has.
 
 use std::fs;
-use std::process::Command;
 use std::time::Duration;
 
-use bulkhead::demo::{await_progress, guest};
-use bulkhead::linux::{Accelerator, Console, Initramfs, Kernel, QEMU, qemu_command};
-use bulkhead_backends::control::Fault;
+use bulkhead::demo::guest;
+use bulkhead::linux::{Initramfs, Kernel};
+use bulkhead_backends::control::Client;
 use bulkhead_e2e::backend::{Backend, Site, program};
+use bulkhead_e2e::daemon::{Daemon, image_manifest};
+use bulkhead_e2e::eventually;
+use bulkhead_e2e::qemu::{Console, QEMU, qemu_command};
+use bulkhead_vmms::machine::Accelerator;
 
-use crate::guests::{assert_clean, lose_everything};
+use crate::guests::await_progress;
+use crate::machines::{assert_confined, machine, vmm_pid};
 use crate::needs::find_program;
+use crate::objects::volume;
 use crate::recovery::survive_faults;
 
 crate::tests! {
     the_monitor_recovers_on_amd_kvm [Program(QEMU), Program("busybox")],
     cloud_hypervisor_survives_faults_and_total_loss [Program(QEMU), Program("busybox"), Program("cloud-hypervisor")],
-    firecracker_survives_faults [Program(QEMU), Program("busybox"), Program("firecracker")],
+    firecracker_survives_faults [Program(QEMU), Program("busybox"), Program("firecracker"), Program("jailer")],
 }
 
 /// Set inside the emulated host, to the test that this binary should run there.
@@ -24,29 +29,36 @@ pub const INNER_TEST: &str = "BULKHEAD_INNER_TEST";
 const VERDICT: &str = "inner test ended with";
 const EMULATED_PATIENCE: Duration = Duration::from_secs(280);
 
-/// The suite goes one folder below the binary that it tests, as Cargo has it.
+/// Firecracker's jailer cannot pivot out of an initramfs, so everything moves to a tmpfs first.
 const INIT: &str = r#"#!/bin/busybox sh
 /bin/busybox --install -s /bin
-mkdir -p /proc /sys /dev /var/tmp
-mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev; mount -t tmpfs tmp /var/tmp
+if [ ! -d /proc ]; then
+  mkdir /new; mount -t tmpfs root /new
+  for entry in /*; do [ "$entry" = /new ] || cp -a "$entry" /new; done
+  mkdir -p /new/proc /new/sys /new/var/tmp
+  exec switch_root /new /init
+fi
+mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev
 mkdir /dev/pts; mount -t devpts pts /dev/pts
 for module in /modules/*; do insmod "$module"; done
-RUST_BACKTRACE=0 /bin/deps/suite
+chgrp 104 /dev/kvm; chmod 660 /dev/kvm
+PATH=/bin RUST_BACKTRACE=0 /bin/deps/suite
 echo "inner test ended with $?"
 poweroff -f
 "#;
 
-fn run_in_emulated_host(test: &str, vmm: Option<&str>) {
+fn run_in_emulated_host(test: &str, vmm: &[&str]) {
     let (site, kernel) = (Site::default(), Kernel::get(|_| {}).unwrap());
     let mut initramfs = Initramfs::create(&site.path("host")).unwrap();
     initramfs.add_file("/init", INIT.as_bytes()).unwrap();
     initramfs.add_modules(&kernel, &["irqbypass", "kvm", "ccp", "kvm-amd"]).unwrap();
     initramfs.add_program("/bin/bulkhead", &program()).unwrap();
+    // One folder below the binary that it tests, as Cargo has it.
     initramfs.add_program("/bin/deps/suite", &std::env::current_exe().unwrap()).unwrap();
-    for name in ["busybox"].into_iter().chain(vmm) {
+    for name in ["busybox"].iter().chain(vmm) {
         initramfs.add_program(&format!("/bin/{name}"), &find_program(name).unwrap()).unwrap();
     }
-    if vmm.is_some() {
+    if !vmm.is_empty() {
         guest::write_initramfs(&site.path("guest"), &kernel, &program()).unwrap();
         initramfs.add_file("/guest/initramfs", &fs::read(site.path("guest")).unwrap()).unwrap();
         initramfs.add_file("/guest/kernel", &fs::read(&kernel.image).unwrap()).unwrap();
@@ -61,73 +73,71 @@ fn run_in_emulated_host(test: &str, vmm: Option<&str>) {
         &format!("{INNER_TEST}={test}"),
     );
     qemu.args(["-cpu", "EPYC,+svm,+npt", "-no-reboot"]);
-    let mut console = Console::spawn(qemu).unwrap();
-    let verdict =
-        console.expect(VERDICT, EMULATED_PATIENCE).unwrap_or_else(|error| panic!("{error}"));
-    console.transcript.retain(|line| !line.contains("TCG doesn't support"));
-    assert!(verdict == "0", "{}", console.transcript.join("\n"));
+    let mut console = Console::spawn(qemu);
+    assert!(console.expect(VERDICT, EMULATED_PATIENCE) == "0", "{}", console.transcript.join("\n"));
     print!("{}", console.transcript.last().unwrap().split(VERDICT).next().unwrap());
 }
 
+/// Emulation makes everything many times slower, so the budgets are larger.
 pub fn run_inner(test: &str) {
-    // Emulation makes the component many times slower.
-    let flags = ["--isolation", "microvm", "--hang-budget", "250ms", "--stuck-after", "10s"];
-    let mut backend = Backend::start(&flags);
-    let socket = backend.socket.to_str().unwrap().to_owned();
-    let arguments =
-        format!("console=ttyS0 quiet panic=-1 reboot=k no_timer_check {}", guest::KERNEL_ARGUMENTS);
-    let mut vmm = Command::new(format!("/bin/{test}"));
-    match test {
-        "monitor" => return survive_faults(&backend, 100),
-        "cloud-hypervisor" => {
-            vmm.args([
-                "--kernel",
-                "/guest/kernel",
-                "--initramfs",
-                "/guest/initramfs",
-                "--cmdline",
-                &arguments,
-            ]);
-            vmm.args(["--memory", "size=256M,shared=on", "--serial", "tty", "--console", "off"]);
-            vmm.args(["--disk", &format!("vhost_user=true,socket={socket}")]);
-        }
-        _ => {
-            let machine = serde_json::json!({
-                "boot-source": {"kernel_image_path": "/guest/kernel", "initrd_path": "/guest/initramfs", "boot_args": arguments},
-                "drives": [{"drive_id": "disk", "is_root_device": false, "socket": socket, "cache_type": "Writeback"}],
-                "machine-config": {"vcpu_count": 1, "mem_size_mib": 256},
-            });
-            vmm.args([
-                "--no-api",
-                "--enable-pci",
-                "--config-file",
-                &backend.write("machine.json", machine.to_string().as_bytes()),
-            ]);
-        }
+    if test == "monitor" {
+        return survive_faults(
+            &Backend::start(&["--isolation", "microvm", "--hang-budget", "250ms"]),
+            100,
+        );
     }
-    let mut console = Console::spawn(vmm).unwrap();
-    console.expect(guest::READY, EMULATED_PATIENCE / 2).unwrap_or_else(|error| panic!("{error}"));
-    println!("the guest is up");
-    for fault in [Fault::Crash, Fault::KillTender].repeat(20) {
-        await_progress(&backend.control, 20).unwrap();
-        backend.inject(fault);
+    let daemon = Daemon::start(&[]);
+    let image = image_manifest("/guest/kernel".as_ref(), "/guest/initramfs".as_ref());
+    let data = volume("data", "size: 16Mi, recovery: {hangBudget: 250ms, stuckAfter: 10s}");
+    daemon.apply(
+        &(image
+            + &data
+            + &machine(
+                "web",
+                &format!("vmm: {test}, volumes: [data], restartPolicy: Never, stopTimeout: 20s"),
+            )),
+    );
+    let pid = vmm_pid(&daemon.wait("machine/web", "condition=Ready"));
+    let mut console = daemon.attach("web");
+    assert_confined(pid);
+
+    let control = Client::new(&daemon.backend("volume/data").socket.with_file_name("control"));
+    for fault in ["crash", "kill-tender"].repeat(20) {
+        await_progress(&control, 20);
+        daemon.run(&format!("chaos inject {fault} volume/data"));
     }
-    println!("it has survived the faults");
+    let status = control.status().unwrap();
+    print!("[{} recoveries, {} replayed] ", status.recovery_count, status.requests_replayed);
+    assert!(status.recovery_count >= 40);
     // Firecracker never reconnects.
-    if test == "cloud-hypervisor" {
-        lose_everything(&mut backend, 3);
+    for _ in 0..if test == "firecracker" { 0 } else { 3 } {
+        daemon.run("chaos inject slow-disk volume/data");
+        await_progress(&control, 50);
+        daemon.kill_processes(|line| line.contains("/control"));
+        eventually("the backend is back", || control.status().ok());
+        await_progress(&control, 100);
+        assert!(control.status().unwrap().requests_replayed > 0);
     }
-    assert_clean(&mut console);
+    console.assert_clean();
+    assert_eq!(vmm_pid(&daemon.get("machine/web")), pid);
+
+    daemon.run("delete machine/web volume/data --wait=false");
+    // Firecracker's button is Ctrl-Alt-Del, and this guest's kernel has no keyboard driver.
+    if test != "firecracker" {
+        console.expect(guest::POWERING_OFF, EMULATED_PATIENCE / 4);
+    }
+    daemon.run("wait volume/data --for=delete --timeout=2m");
+    daemon.assert_nothing_left();
 }
 
 fn the_monitor_recovers_on_amd_kvm() {
-    run_in_emulated_host("monitor", None);
+    run_in_emulated_host("monitor", &[]);
 }
 
 fn cloud_hypervisor_survives_faults_and_total_loss() {
-    run_in_emulated_host("cloud-hypervisor", Some("cloud-hypervisor"));
+    run_in_emulated_host("cloud-hypervisor", &["cloud-hypervisor"]);
 }
 
 fn firecracker_survives_faults() {
-    run_in_emulated_host("firecracker", Some("firecracker"));
+    run_in_emulated_host("firecracker", &["firecracker", "jailer"]);
 }

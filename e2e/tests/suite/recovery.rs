@@ -160,15 +160,17 @@ impl Footprint {
     }
 
     /// Waits out threads and VMs that are on their way out. The C library keeps a few stacks and
-    /// arenas, so memory has some slack: far less than 32 bytes for each recovery.
+    /// arenas, so memory needs some slack.
     #[track_caller]
-    pub fn assert_no_larger(&self, pid: Option<i32>) {
+    pub fn assert_no_larger(&self, pid: Option<i32>, slack_kibibytes: u64) {
         let now = eventually(&format!("the footprint is back at {self:?}"), || {
             Some(Self::of(pid))
                 .filter(|now| now.threads <= self.threads && now.descriptors <= self.descriptors)
         });
         print!("[{self:?} to {now:?}] ");
-        assert!(now.kibibytes <= self.kibibytes + 256 && now.mappings <= self.mappings + 16);
+        assert!(
+            now.kibibytes <= self.kibibytes + slack_kibibytes && now.mappings <= self.mappings + 16
+        );
     }
 }
 
@@ -184,6 +186,7 @@ fn ten_thousand_recoveries_leave_nothing_behind() {
     let footprints = pids.map(Footprint::of);
     let late = recover(9900);
     assert!(late.recovery_count >= 10_000 && late.tender_pid == early.tender_pid);
-    footprints.iter().zip(pids).for_each(|(footprint, pid)| footprint.assert_no_larger(pid));
+    // Less than the smallest allocation for each recovery.
+    footprints.iter().zip(pids).for_each(|(footprint, pid)| footprint.assert_no_larger(pid, 256));
     load.finish();
 }

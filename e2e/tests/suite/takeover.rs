@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use bulkhead::local_backend::LocalBackend;
-use bulkhead_backends::control::{Fault, Request, State};
-use bulkhead_e2e::backend::{Backend, Site, WITH_HEARTBEATS, kill};
+use bulkhead_backends::control::{Client, Fault, Request, State};
+use bulkhead_e2e::backend::{Backend, Site, WITH_HEARTBEATS, kill, launch};
 use bulkhead_e2e::load::{DEPTH, Load};
 use bulkhead_e2e::tenant::Tenant;
 use bulkhead_e2e::{PATIENCE, seed};
@@ -50,7 +49,8 @@ fn a_load_survives_500_random_kills_of_the_tender() {
                 footprint = Some(Footprint::of(Some(backend.await_whole().supervisor_pid)));
             }
         }
-        footprint.unwrap().assert_no_larger(Some(backend.await_whole().supervisor_pid));
+        // The heap still holds the last of many full statuses.
+        footprint.unwrap().assert_no_larger(Some(backend.await_whole().supervisor_pid), 1024);
         let (summary, status) = (load.finish(), backend.status());
         print!("[{summary:?}, {} replayed] ", status.requests_replayed);
         assert!(
@@ -235,11 +235,12 @@ fn a_blocked_log_holds_up_no_healing() {
     let (site, (_unread, log)) = (Site::default(), std::io::pipe().unwrap());
     let room = rustix::pipe::fcntl_getpipe_size(&log).unwrap();
     rustix::io::write(&log, &vec![0; room]).unwrap();
-    let backend = LocalBackend::start(site.command(&[]).stderr(log), &site.control_socket).unwrap();
-    backend.control.inject(Fault::KillTender).unwrap();
+    let backend = launch(site.command(&[]).stderr(log), &site.control_socket).unwrap();
+    let control = Client::new(&site.control_socket);
+    control.inject(Fault::KillTender).unwrap();
     assert!(kill(Some(backend.process.pid())).ends_within(PATIENCE));
-    (0..3).for_each(|_| _ = backend.control.inject(Fault::KillTender).unwrap());
-    let supervisor = Process::open(backend.control.status().unwrap().supervisor_pid).unwrap();
+    (0..3).for_each(|_| _ = control.inject(Fault::KillTender).unwrap());
+    let supervisor = Process::open(control.status().unwrap().supervisor_pid).unwrap();
     supervisor.signal(Signal::TERM);
     assert!(supervisor.ends_within(PATIENCE));
 }

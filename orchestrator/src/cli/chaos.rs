@@ -1,14 +1,15 @@
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::time::Duration;
 
-use bulkhead_backends::control::{Client, Fault, Request, SLOW_DISK_DELAY, SLOW_DISK_DURATION};
+use bulkhead_backends::control::{Fault, Request};
+use bulkhead_proto::ChaosRequest;
 use bulkhead_recovery::Failpoint;
 use clap::{Args, Subcommand};
 use humantime::{format_duration, parse_duration};
 
+use super::session::{Target, backend_status};
 use super::status::print_recoveries;
-use super::{CliError, values};
+use super::{CliError, Session, values};
 
 #[derive(Subcommand)]
 pub enum Chaos {
@@ -21,8 +22,8 @@ pub struct Inject {
     /// poison and bit-flip need a backend started with --allow-chaos
     #[arg(value_parser = values::variant::<Fault>())]
     fault: Fault,
-    /// The backend's control socket
-    target: PathBuf,
+    /// volume/NAME, component/NAME, or a backend's control socket
+    target: String,
     /// slow-disk: each host call waits from half of this to all of it [default: 100ms]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     delay: Option<Duration>,
@@ -38,22 +39,30 @@ pub struct Inject {
 }
 
 impl Chaos {
-    pub fn run(self) -> Result<(), CliError> {
+    pub async fn run(self, session: &Session) -> Result<(), CliError> {
         let Self::Inject(Inject { fault, target, delay, duration, at, skip }) = self;
-        let request = match (fault, at, delay.or(duration)) {
-            (Fault::SlowDisk, None, _) => Request::SlowDisk {
-                delay: delay.unwrap_or(SLOW_DISK_DELAY),
-                duration: duration.unwrap_or(SLOW_DISK_DURATION),
-            },
-            (Fault::KillTender, Some(at), None) => Request::Failpoint { at, skip },
-            (_, None, None) => Request::Inject(fault),
-            _ => {
-                return Err(CliError::Usage(
-                    "--delay and --for go with slow-disk, and --at goes with kill-tender",
-                ));
+        let request = Request::for_fault(fault, [delay, duration], at.map(|at| (at, skip)))
+            .map_err(CliError::Usage)?;
+        let status = match session.open_target(&target).await? {
+            Target::Socket(client) => client.ask(&request)?,
+            Target::Object(mut api, reference) => {
+                let [delay, duration] = [delay, duration].map(|time| {
+                    time.map(|time| format_duration(time).to_string()).unwrap_or_default()
+                });
+                let failpoint = at.map_or("", Into::into).into();
+                backend_status(
+                    api.chaos(ChaosRequest {
+                        reference,
+                        fault: fault.to_string(),
+                        delay,
+                        duration,
+                        failpoint,
+                        skip,
+                    })
+                    .await?,
+                )?
             }
         };
-        let status = Client::new(&target).ask(&request)?;
         let summary = match request {
             Request::SlowDisk { delay, duration } => {
                 format!(

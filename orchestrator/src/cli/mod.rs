@@ -1,101 +1,195 @@
 //! The command line.
 
+mod apply;
 mod backend;
 mod chaos;
+mod credentials;
+mod delete;
+mod describe;
+mod doctor;
+mod explain;
+mod get;
+mod internal;
 mod rollout;
+mod session;
 mod status;
+mod table;
+mod terminal;
+mod top;
 pub(crate) mod values;
+mod wait;
 
-use std::io;
-use std::path::PathBuf;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use bulkhead_backends::control::ControlError;
-use bulkhead_backends::supervisor::{self, BackendError};
-use bulkhead_backends::tender::{self, TenderError};
-use bulkhead_vmms::process::{LaunchError, run_launcher};
-use clap::{Parser, Subcommand};
+use bulkhead_backends::supervisor::BackendError;
+use bulkhead_proto::Invalid;
+use clap::{CommandFactory, Parser, Subcommand};
 
+use self::internal::{Internal, InternalError};
+use self::session::{Connection, Session};
+use crate::client::ClientError;
+use crate::daemon::{self, DaemonError};
 use crate::demo::{self, DemoError};
 
 /// Runs a VM host's services in microVMs that can die without their tenants noticing.
 #[derive(Parser)]
 #[command(name = "bulkhead", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten, next_help_heading = "Reaching the daemon")]
+    connection: Connection,
+}
+
+#[derive(Subcommand)]
 enum Command {
-    /// Serve one device in the foreground, for any VMM
+    /// Run the daemon
+    Serve(daemon::Options),
+    #[command(flatten)]
+    Client(ClientCommand),
+    /// Describe a kind's fields
+    Explain(explain::Options),
+    /// Serve one device in the foreground, for any VMM, with no daemon
     #[command(subcommand)]
     Backend(backend::Backend),
-    /// Show a backend's state and its recent recoveries
-    Status(status::Options),
-    /// Cause real faults
-    #[command(subcommand)]
-    Chaos(chaos::Chaos),
-    /// Replace a backend's tender and component under load
-    #[command(subcommand)]
-    Rollout(rollout::Rollout),
     /// Boot a Linux guest, and crash the microVM that serves its disk again and again
     Demo(demo::Options),
+    /// Print a shell's completion script
+    Completion { shell: clap_complete::Shell },
     #[command(subcommand, hide = true)]
     Internal(Internal),
 }
 
-/// The processes that Bulkhead starts from its own binary.
 #[derive(Subcommand)]
-enum Internal {
-    Tender { socket: PathBuf },
-    Deputy { socket: PathBuf },
-    Launcher,
-    Guest,
+enum ClientCommand {
+    /// Create or replace the objects of manifests: all of them, or none
+    Apply(apply::Options),
+    /// List objects
+    Get(get::Options),
+    /// Show objects in full, with their events
+    Describe(describe::Options),
+    /// Delete objects; a volume's data goes with it
+    Delete(delete::Options),
+    /// Wait until objects are ready, in a phase, or gone
+    Wait(wait::Options),
+    /// Print a machine's console output, or a volume's backend log
+    Logs(terminal::Logs),
+    /// Attach to a machine's serial console; Ctrl-] detaches
+    Console(terminal::Console),
+    /// Show what machines and volumes are using
+    Top(top::Options),
+    /// Show a backend's state and its recent recoveries
+    Status(status::Options),
+    /// Replace a backend's tender and component under load, or restart a machine
+    #[command(subcommand)]
+    Rollout(rollout::Rollout),
+    /// Cause real faults
+    #[command(subcommand)]
+    Chaos(chaos::Chaos),
+    /// Let tenants in, and shut them out
+    #[command(subcommand)]
+    Credentials(credentials::Credentials),
+    /// Say what this host can run, and how to get what it lacks
+    Doctor,
 }
 
 #[derive(Debug, thiserror::Error)]
 enum CliError {
     #[error("{0}")]
     Usage(&'static str),
+    #[error("{0}: {1}")]
+    File(String, String),
+    #[error("{}", .0.problem)]
+    Invalid(Invalid),
+    #[error("timed out waiting for {0}")]
+    Timeout(String),
+    #[error("{0} was deleted")]
+    Gone(String),
+    #[error("this host cannot serve a volume")]
+    Unfit,
+    #[error(transparent)]
+    Client(#[from] ClientError),
+    #[error(transparent)]
+    Daemon(#[from] DaemonError),
     #[error(transparent)]
     Backend(#[from] BackendError),
     #[error(transparent)]
     Control(#[from] ControlError),
     #[error(transparent)]
     Demo(#[from] DemoError),
-    #[error("the tender has given up")]
-    Tender(#[from] TenderError),
-    #[error("the launcher has given up")]
-    Launcher(#[from] LaunchError),
+    #[error(transparent)]
+    Internal(#[from] InternalError),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
 
+impl From<tonic::Status> for CliError {
+    fn from(status: tonic::Status) -> Self {
+        Self::Client(status.into())
+    }
+}
+
+impl From<Invalid> for CliError {
+    fn from(invalid: Invalid) -> Self {
+        Self::Invalid(invalid)
+    }
+}
+
 pub fn main() -> ExitCode {
-    match run(Command::parse()) {
+    match run(Cli::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(CliError::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::FAILURE,
         Err(error) => {
-            eprintln!("error: {}", bulkhead_host::describe(&error));
+            let _ = writeln!(io::stderr(), "error: {}", bulkhead_host::describe(&error));
             ExitCode::FAILURE
         }
     }
 }
 
-fn run(command: Command) -> Result<(), CliError> {
+fn run(Cli { command, connection }: Cli) -> Result<(), CliError> {
     match command {
+        Command::Serve(options) => {
+            start_logging();
+            Ok(daemon::serve(&options)?)
+        }
         Command::Backend(backend) => {
             start_logging();
             backend.run()
         }
-        Command::Status(options) => options.run(),
-        Command::Chaos(chaos) => chaos.run(),
-        Command::Rollout(rollout) => rollout.run(),
+        Command::Client(command) => {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            runtime.block_on(command.run(&Session::new(connection)))
+        }
+        Command::Explain(options) => options.run(),
         Command::Demo(options) => Ok(demo::run(&options)?),
-        Command::Internal(Internal::Tender { .. }) => {
-            Ok(tender::run(env!("CARGO_PKG_VERSION"), bulkhead_images::BLK)?)
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "bulkhead", &mut script);
+            Ok(io::stdout().write_all(&script)?)
         }
-        Command::Internal(Internal::Deputy { .. }) => {
-            start_logging();
-            Ok(supervisor::run_deputy()?)
+        Command::Internal(internal) => Ok(internal.run()?),
+    }
+}
+
+impl ClientCommand {
+    async fn run(self, session: &Session) -> Result<(), CliError> {
+        match self {
+            Self::Apply(options) => options.run(session).await,
+            Self::Get(options) => options.run(session).await,
+            Self::Describe(options) => options.run(session).await,
+            Self::Delete(options) => options.run(session).await,
+            Self::Wait(options) => options.run(session).await,
+            Self::Logs(options) => options.run(session).await,
+            Self::Console(options) => options.run(session).await,
+            Self::Top(options) => options.run(session).await,
+            Self::Status(options) => options.run(session).await,
+            Self::Rollout(rollout) => rollout.run(session).await,
+            Self::Chaos(chaos) => chaos.run(session).await,
+            Self::Credentials(credentials) => credentials.run(session).await,
+            Self::Doctor => doctor::run(session).await,
         }
-        Command::Internal(Internal::Launcher) => Ok(run_launcher()?),
-        Command::Internal(Internal::Guest) => Ok(demo::guest::run()?),
     }
 }
 

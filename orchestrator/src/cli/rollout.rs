@@ -2,19 +2,22 @@ use std::io::{self, Write};
 use std::path::{self, PathBuf};
 use std::time::Duration;
 
-use bulkhead_backends::control::{self, Client, Request};
+use bulkhead_backends::control::{self, Request};
+use bulkhead_proto::RolloutRequest;
+use bulkhead_proto::rollout_request::Action;
 use clap::{Args, Subcommand};
 
-use super::CliError;
+use super::session::{Target, backend_status};
+use super::{CliError, Session};
 
 #[derive(Subcommand)]
 pub enum Rollout {
-    /// Replace the tender and the component with fresh ones of the same release
+    /// Replace the tender and the component with fresh ones of the same release, or restart a machine
     Restart {
-        /// The backend's control socket
-        target: PathBuf,
+        /// KIND/NAME, or a backend's control socket
+        target: String,
     },
-    /// Move to a new release: with no flags, this binary and the image in it
+    /// Move to a new release: with no flags, the daemon's binary, or for a control socket this one
     Upgrade {
         /// The new tender binary, and with no --image the image in it
         #[arg(long, value_name = "FILE")]
@@ -31,31 +34,58 @@ pub enum Rollout {
 
 #[derive(Args)]
 pub struct Trial {
-    /// The backend's control socket
-    target: PathBuf,
+    /// volume/NAME, component/NAME, or a backend's control socket
+    target: String,
     /// Any fault within this time rolls the release back
     #[arg(long, value_name = "TIME", default_value = "3s", value_parser = humantime::parse_duration)]
     probation: Duration,
 }
 
 impl Rollout {
-    pub fn run(self) -> Result<(), CliError> {
-        let (target, rollout) = match self {
-            Self::Restart { target } => (target, control::Rollout::Restart),
-            Self::Undo(Trial { target, probation }) => {
-                (target, control::Rollout::Undo { probation })
+    pub async fn run(self, session: &Session) -> Result<(), CliError> {
+        let (action, Trial { target, probation }, files) = match self {
+            Self::Restart { target } => {
+                (Action::Restart, Trial { target, probation: Duration::ZERO }, [None, None])
             }
-            Self::Upgrade { binary, image, trial: Trial { target, probation } } => {
-                let image = image.map(path::absolute).transpose()?;
-                let binary = binary
-                    .map(path::absolute)
-                    .or_else(|| image.is_none().then(std::env::current_exe))
-                    .transpose()?;
-                (target, control::Rollout::Upgrade { binary, image, probation })
+            Self::Undo(trial) => (Action::Undo, trial, [None, None]),
+            Self::Upgrade { binary, image, trial } => (Action::Upgrade, trial, [binary, image]),
+        };
+        let [binary, image] = files.map(|file| file.map(path::absolute).transpose());
+        let (binary, image) = (binary?, image?);
+        let status = match session.open_target(&target).await? {
+            Target::Socket(client) => client.ask(&Request::Rollout(match action {
+                Action::Restart => control::Rollout::Restart,
+                Action::Undo => control::Rollout::Undo { probation },
+                Action::Upgrade if binary.is_none() && image.is_none() => {
+                    control::Rollout::Upgrade {
+                        binary: Some(std::env::current_exe()?),
+                        image,
+                        probation,
+                    }
+                }
+                Action::Upgrade => control::Rollout::Upgrade { binary, image, probation },
+            }))?,
+            Target::Object(mut api, reference) => {
+                let [binary, image] = [binary, image]
+                    .map(|file: Option<PathBuf>| file.unwrap_or_default().display().to_string());
+                let probation = humantime::format_duration(probation).to_string();
+                let report = api
+                    .rollout(RolloutRequest {
+                        reference,
+                        action: action.into(),
+                        binary,
+                        image,
+                        probation,
+                    })
+                    .await?;
+                if report.get_ref().status_json.is_empty() {
+                    return Ok(writeln!(io::stdout(), "{target} is restarting")?);
+                }
+                backend_status(report)?
             }
         };
-        let release = Client::new(&target).ask(&Request::Rollout(rollout))?.release;
-        let (revision, version, image) = (release.revision, release.version, release.image_sha256);
+        let (revision, version, image) =
+            (status.release.revision, status.release.version, status.release.image_sha256);
         Ok(writeln!(
             io::stdout(),
             "serving revision {revision}: version {version}, image {image:.12}"

@@ -1,12 +1,12 @@
 use std::io::{self, Write};
-use std::path::PathBuf;
 
-use bulkhead_backends::control::{Client, Recovery, State, Status};
+use bulkhead_backends::control::{Recovery, State, Status};
 use clap::{Args, ValueEnum};
 use tabwriter::TabWriter;
 
-use super::CliError;
+use super::session::{Target, backend_status};
 use super::values::millis;
+use super::{CliError, Session};
 
 const SHOWN_RECOVERIES: usize = 10;
 
@@ -18,16 +18,21 @@ pub enum Format {
 
 #[derive(Args)]
 pub struct Options {
-    /// The backend's control socket
-    target: PathBuf,
+    /// volume/NAME, component/NAME, or a backend's control socket
+    target: String,
     /// JSON has every field, and the requests in flight at each recovery
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Format,
 }
 
 impl Options {
-    pub fn run(self) -> Result<(), CliError> {
-        let status = Client::new(&self.target).status()?;
+    pub async fn run(self, session: &Session) -> Result<(), CliError> {
+        let status = match session.open_target(&self.target).await? {
+            Target::Socket(client) => client.status()?,
+            Target::Object(mut api, reference) => {
+                backend_status(api.inspect(reference.unwrap_or_default()).await?)?
+            }
+        };
         match self.output {
             Format::Json => writeln!(
                 io::stdout(),

@@ -1,4 +1,5 @@
-//! The only process of the demo's guest: it loads the disk until the host presses Enter.
+//! The only process of the demo's guest: it loads the disk until the host presses Enter, and then
+//! verifies every block once more.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
@@ -7,20 +8,21 @@ use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
-use std::time::Duration;
 
 use nix::kmod::{ModuleInitFlags, finit_module};
 use rustix::mount::{MountFlags, mount};
+use rustix::system::{RebootCommand, reboot};
 use serde::{Deserialize, Serialize};
 
 use super::load::{BLOCK_BYTES, Load, Tally};
-use crate::linux::{Console, Initramfs, Kernel, LinuxError, MODULE_DIR};
+use crate::linux::{Initramfs, Kernel, LinuxError, MODULE_DIR};
 
 pub const KERNEL_ARGUMENTS: &str = "rdinit=/bin/bulkhead -- internal guest";
 pub const READY: &str = "bulkhead-guest: ready";
 pub const REPORT: &str = "bulkhead-guest: report";
+pub const POWERING_OFF: &str = "bulkhead-guest: powering off";
 
-const MODULES: [&str; 7] = [
+const MODULES: [&str; 9] = [
     "virtio_ring",
     "virtio",
     "virtio_pci_modern_dev",
@@ -28,12 +30,13 @@ const MODULES: [&str; 7] = [
     "virtio_pci",
     "virtio_mmio",
     "virtio_blk",
+    "evdev",
+    "button",
 ];
 const MODULE_INIT_COMPRESSED_FILE: u32 = 4;
 const THREADS: usize = 16;
 /// Only so much of the disk is used, so that reads often find what was just written.
 const MAX_BLOCKS: usize = 4096;
-const REPORT_PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Report {
@@ -44,13 +47,6 @@ pub struct Report {
 }
 
 impl Report {
-    /// Ends the load, which then verifies every block once more.
-    pub fn collect(console: &mut Console) -> Result<Self, LinuxError> {
-        console.press_enter()?;
-        Ok(serde_json::from_str(&console.expect(REPORT, REPORT_PATIENCE)?)
-            .map_err(io::Error::from)?)
-    }
-
     pub fn is_clean(&self) -> bool {
         self.tally.errors == 0
             && self.tally.mismatches == 0
@@ -73,6 +69,7 @@ pub fn run() -> io::Result<()> {
         return Err(io::Error::other("this runs only as the first process of the demo's guest"));
     }
     prepare_machine()?;
+    obey_power_button();
     let disk =
         File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open("/dev/vda")?;
     let share = MAX_BLOCKS.min((&disk).seek(SeekFrom::End(0))? as usize / BLOCK_BYTES) / THREADS;
@@ -124,6 +121,20 @@ fn prepare_machine() -> io::Result<()> {
         finit_module(File::open(module)?, c"", ModuleInitFlags::from_bits_retain(flags))?;
     }
     Ok(())
+}
+
+/// This guest has no keyboard, so any input is the button.
+fn obey_power_button() {
+    for device in fs::read_dir("/dev/input").into_iter().flatten().flatten() {
+        thread::spawn(move || {
+            if File::open(device.path()).and_then(|mut device| device.read(&mut [0; 1024])).is_ok()
+            {
+                println!("{POWERING_OFF}");
+                let _ = rustix::termios::tcdrain(io::stdout());
+                let _ = reboot(RebootCommand::PowerOff);
+            }
+        });
+    }
 }
 
 fn disk_messages(mut log: File) -> Vec<String> {

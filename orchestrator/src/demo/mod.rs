@@ -1,33 +1,27 @@
 //! A real Linux guest verifies its disk while the microVM that serves the disk keeps dying.
+//! All of it goes through a daemon's API.
 
 pub mod guest;
 mod load;
+mod stage;
 mod summary;
 
-use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
-use std::process::Command;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
 
-use bulkhead_backends::control::{Client, ControlError, Fault, Recovery};
+use bulkhead_backends::control::{Fault, Recovery};
+use bulkhead_proto::{ImageSpec, MachineSpec, MachineStatus, Object, VolumeSpec};
 use bulkhead_vmms::Isolation;
 use clap::{Args, value_parser};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use tokio::signal::unix::{SignalKind, signal};
 
 use self::guest::Report;
+use self::stage::{Stage, key};
 pub use self::summary::percentile;
 use crate::cli::values::millis;
-use crate::linux::{Accelerator, Console, Kernel, LinuxError, qemu_command, vhost_user_disk};
-use crate::local_backend::LocalBackend;
+use crate::client::ClientError;
+use crate::linux::{Kernel, LinuxError};
 
-const DISK_BYTES: u64 = 64 << 20;
-const GUEST_MEBIBYTES: u32 = 256;
-const BOOT_PATIENCE: Duration = Duration::from_secs(120);
-const PROGRESS_PATIENCE: Duration = Duration::from_secs(60);
 const REQUESTS_BETWEEN_FAULTS: u64 = 300;
 const FAULTS: [Fault; 6] =
     [Fault::Crash, Fault::Hang, Fault::Crash, Fault::DropRequest, Fault::Crash, Fault::KillTender];
@@ -45,56 +39,104 @@ pub enum DemoError {
     Noticed,
     #[error("the guest's I/O has stopped")]
     Stalled,
+    #[error("the guest did not say {0:?}; its console:\n{1}")]
+    Silent(String, String),
+    #[error("the daemon failed: {0}")]
+    Daemon(String),
     #[error("interrupted")]
     Interrupted,
     #[error(transparent)]
     Linux(#[from] LinuxError),
     #[error(transparent)]
-    Control(#[from] ControlError),
+    Client(#[from] ClientError),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
 
-pub fn run(options: &Options) -> Result<(), DemoError> {
-    // Caught, so that the guest, the backend and their files are cleaned up.
-    let interrupted = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, Arc::clone(&interrupted))?;
+impl From<tonic::Status> for DemoError {
+    fn from(status: tonic::Status) -> Self {
+        Self::Client(status.into())
     }
-    let result = perform(options, &interrupted);
-    if interrupted.load(Relaxed) { Err(DemoError::Interrupted) } else { result }
 }
 
-fn perform(options: &Options, interrupted: &AtomicBool) -> Result<(), DemoError> {
-    let mut out = io::stdout();
-    let kernel =
-        Kernel::get(|package| _ = writeln!(out, "Downloading {package}, once, into the cache."))?;
-    let (dir, program) =
-        (tempfile::Builder::new().prefix("bulkhead-demo").tempdir()?, std::env::current_exe()?);
-    let [socket, initramfs] = ["disk.sock", "initramfs"].map(|name| dir.path().join(name));
-    guest::write_initramfs(&initramfs, &kernel, &program)?;
+pub fn run(options: &Options) -> Result<(), DemoError> {
+    let kernel = Kernel::get(|package| {
+        _ = writeln!(io::stdout(), "Downloading {package}, once, into the cache.")
+    })?;
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        // Caught, so that the guest, the backend and their files are cleaned up.
+        let [mut interrupted, mut terminated, mut hung_up] = [
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::hangup())?,
+        ];
+        let (dir, program) =
+            (tempfile::Builder::new().prefix("bulkhead-demo").tempdir()?, std::env::current_exe()?);
+        let initramfs = dir.path().join("initramfs");
+        guest::write_initramfs(&initramfs, &kernel, &program)?;
+        let mut stage = Stage::open(&program, dir.path()).await?;
+        let result = tokio::select! {
+            result = perform(options, &mut stage, &kernel, &initramfs) => result,
+            _ = interrupted.recv() => Err(DemoError::Interrupted),
+            _ = terminated.recv() => Err(DemoError::Interrupted),
+            _ = hung_up.recv() => Err(DemoError::Interrupted),
+        };
+        let closed = stage.close().await;
+        result.and(closed)
+    })
+}
 
+fn manifests(kernel: &Kernel, initramfs: &Path, isolation: Isolation) -> [Object; 3] {
+    let (kernel, initrd) = (kernel.image.display().to_string(), initramfs.display().to_string());
+    let (image, volume) = (key("Image"), key("Volume"));
+    let machine = MachineSpec {
+        image: image.name.clone(),
+        volumes: vec![volume.name.clone()],
+        restart_policy: "Never".into(),
+        stop_timeout: "0s".into(),
+        ..MachineSpec::default()
+    };
+    [
+        Object::new(
+            &image,
+            &ImageSpec { kernel, initrd, cmdline: format!("quiet {}", guest::KERNEL_ARGUMENTS) },
+        ),
+        Object::new(
+            &volume,
+            &VolumeSpec {
+                size: "64Mi".into(),
+                isolation: isolation.to_string(),
+                ..VolumeSpec::default()
+            },
+        ),
+        Object::new(&key("Machine"), &machine),
+    ]
+}
+
+async fn perform(
+    options: &Options,
+    stage: &mut Stage,
+    kernel: &Kernel,
+    initramfs: &Path,
+) -> Result<(), DemoError> {
+    let mut out = io::stdout();
     let isolation = match bulkhead_vmms::check_kvm() {
         Ok(()) => Isolation::Microvm,
         Err(error) => {
             writeln!(
                 out,
-                "No usable /dev/kvm ({error}), so the demo falls back to --isolation process."
+                "No usable /dev/kvm ({error}), so the demo falls back to process isolation."
             )?;
             Isolation::Process
         }
     };
-    let backend = start_backend(&program, dir.path(), &socket, isolation)?;
-    let accelerator = Accelerator::best();
     writeln!(
         out,
-        "Serving a disk under {isolation} isolation. Booting Linux under QEMU ({accelerator})."
+        "Started a daemon. Applying an image, a volume under {isolation} isolation, and a machine."
     )?;
-    let mut qemu =
-        qemu_command(accelerator, &kernel, &initramfs, GUEST_MEBIBYTES, guest::KERNEL_ARGUMENTS);
-    qemu.arg("-no-reboot").args(vhost_user_disk(&socket, 1));
-    let mut console = Console::spawn(qemu)?;
-    console.expect(guest::READY, BOOT_PATIENCE)?;
+    let machine = stage.apply(&manifests(kernel, initramfs, isolation)).await?;
+    writeln!(out, "Booting Linux under QEMU ({}).", machine.status::<MachineStatus>().accelerator)?;
+    stage.expect(guest::READY).await?;
 
     writeln!(out, "The guest is writing and verifying checksummed blocks.\n")?;
     writeln!(
@@ -103,11 +145,8 @@ fn perform(options: &Options, interrupted: &AtomicBool) -> Result<(), DemoError>
     )?;
     let mut recoveries = Vec::new();
     for (number, &fault) in (1..=options.faults).zip(FAULTS.iter().cycle()) {
-        await_progress(&backend.control, REQUESTS_BETWEEN_FAULTS)?;
-        if interrupted.load(Relaxed) {
-            return Err(DemoError::Interrupted);
-        }
-        for recovery in backend.control.inject(fault)?.recoveries {
+        stage.await_progress(REQUESTS_BETWEEN_FAULTS).await?;
+        for recovery in stage.inject(fault).await?.recoveries {
             let Recovery { cause, generation, requests_replayed, .. } = &recovery;
             let (detect, restore) =
                 (millis(recovery.detect_micros), millis(recovery.restore_micros));
@@ -118,41 +157,10 @@ fn perform(options: &Options, interrupted: &AtomicBool) -> Result<(), DemoError>
             recoveries.push(recovery);
         }
     }
-    await_progress(&backend.control, REQUESTS_BETWEEN_FAULTS)?;
-    let report = Report::collect(&mut console)?;
+    stage.await_progress(REQUESTS_BETWEEN_FAULTS).await?;
+    let _console = stage.press_enter().await?;
+    let report: Report =
+        serde_json::from_str(&stage.expect(guest::REPORT).await?).map_err(io::Error::from)?;
     summary::print(&recoveries, &report)?;
     if report.is_clean() { Ok(()) } else { Err(DemoError::Noticed) }
-}
-
-fn start_backend(
-    program: &Path,
-    dir: &Path,
-    socket: &Path,
-    isolation: Isolation,
-) -> io::Result<LocalBackend> {
-    let [image, control, log] =
-        ["disk.img", "disk.sock.ctl", "backend.log"].map(|name| dir.join(name));
-    File::create(&image)?.set_len(DISK_BYTES)?;
-    let mut command = Command::new(program);
-    command.args(["backend", "disk"]).arg(image).arg("--socket").arg(socket);
-    command.args(["--isolation", &isolation.to_string()]).stderr(File::create(&log)?);
-    LocalBackend::start(&mut command, &control).map_err(|error| {
-        io::Error::other(format!(
-            "{error}: {}",
-            std::fs::read_to_string(log).unwrap_or_default().trim()
-        ))
-    })
-}
-
-/// Waits until the tenant has had so many more requests completed.
-pub fn await_progress(control: &Client, requests: u64) -> Result<(), DemoError> {
-    let (goal, deadline) =
-        (control.status()?.requests_completed + requests, Instant::now() + PROGRESS_PATIENCE);
-    while control.status()?.requests_completed < goal {
-        if Instant::now() > deadline {
-            return Err(DemoError::Stalled);
-        }
-        std::thread::sleep(Duration::from_millis(10));
-    }
-    Ok(())
 }

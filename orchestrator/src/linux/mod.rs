@@ -1,15 +1,13 @@
-//! Booting the distribution's Linux kernel under QEMU, with programs of the host in its initramfs.
+//! A Linux guest made of the distribution's kernel and an initramfs of the host's programs.
 
 mod initramfs;
 mod kernel;
-mod qemu;
 
 use std::io;
 use std::process::{Command, Stdio};
 
 pub use initramfs::{Initramfs, MODULE_DIR};
 pub use kernel::Kernel;
-pub use qemu::{Accelerator, Console, QEMU, qemu_command, vhost_user_disk};
 
 #[derive(Debug, thiserror::Error)]
 pub enum LinuxError {
@@ -21,8 +19,6 @@ pub enum LinuxError {
     NoKernelPackage,
     #[error("there is nowhere to keep the kernel; set HOME or XDG_CACHE_HOME")]
     NoCacheDir,
-    #[error("the guest did not say {0:?}; the end of its console:\n{1}")]
-    Silent(String, String),
     #[error(transparent)]
     Io(#[from] io::Error),
 }

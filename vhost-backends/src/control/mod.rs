@@ -16,8 +16,8 @@ use crate::config::BackendConfig;
 pub const VERSION: u32 = 1;
 
 /// What [`Fault::SlowDisk`] stands for.
-pub const SLOW_DISK_DELAY: Duration = Duration::from_millis(100);
-pub const SLOW_DISK_DURATION: Duration = Duration::from_secs(10);
+pub(crate) const SLOW_DISK_DELAY: Duration = Duration::from_millis(100);
+pub(crate) const SLOW_DISK_DURATION: Duration = Duration::from_secs(10);
 
 /// The longest line, either way.
 pub(crate) const MAX_LINE_BYTES: u64 = 1 << 20;
@@ -106,6 +106,27 @@ pub enum Request {
     Stop {
         force: bool,
     },
+}
+
+impl Request {
+    /// `slowness` is a slow disk's delay and duration, and `at` a failpoint and its skips.
+    pub fn for_fault(
+        fault: Fault,
+        slowness: [Option<Duration>; 2],
+        at: Option<(Failpoint, u64)>,
+    ) -> Result<Self, &'static str> {
+        match (fault, slowness, at) {
+            (Fault::SlowDisk, [delay, duration], None) => Ok(Self::SlowDisk {
+                delay: delay.unwrap_or(SLOW_DISK_DELAY),
+                duration: duration.unwrap_or(SLOW_DISK_DURATION),
+            }),
+            (Fault::KillTender, [None, None], Some((at, skip))) => Ok(Self::Failpoint { at, skip }),
+            (_, [None, None], None) => Ok(Self::Inject(fault)),
+            _ => Err(
+                "a delay and a duration go with slow-disk, and a failpoint goes with kill-tender",
+            ),
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ mod uring;
 
 pub use calls::{DiskCalls, Progress};
 pub use image::{DiskError, DiskHandle, DiskImage};
+pub use uring::check_io_uring;
 
 use crate::port::Direction;
 

@@ -122,6 +122,10 @@ impl Uring {
     }
 }
 
+pub fn check_io_uring() -> io::Result<()> {
+    restricted_ring().map(drop)
+}
+
 /// A ring's operations bypass seccomp, so it is allowed only those that a disk needs.
 fn restricted_ring() -> io::Result<IoUring> {
     let ring =

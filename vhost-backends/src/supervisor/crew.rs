@@ -6,6 +6,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use bulkhead_host::clock;
+use bulkhead_host::locked;
 use bulkhead_host::parcel::{self, Fd};
 use bulkhead_host::process::{Process, await_readable};
 use bulkhead_recovery::Cause;
@@ -13,7 +14,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::release::{Binary, Release, Releases};
-use super::{BackendError, DEPUTY_ARGS, Supervisor, lock};
+use super::{BackendError, DEPUTY_ARGS, Supervisor};
 use crate::control::State;
 use crate::kit::{Brief, Kit, Readiness, Role};
 use crate::tender;
@@ -122,7 +123,7 @@ impl Crew {
 impl Supervisor {
     /// Fills the empty roles, and returns whether there were none.
     pub(super) fn heal(&self) -> Result<bool, BackendError> {
-        let (mut crew, roles) = (lock(&self.crew), &self.kit().roles);
+        let (mut crew, roles) = (locked(&self.crew), &self.kit().roles);
         let [tender, standby, deputy] =
             [Role::Tender, Role::Standby, Role::Deputy].map(|role| roles.pid(role));
         crew.vacant_since = (tender.is_none() && standby.is_some())
@@ -156,7 +157,7 @@ impl Supervisor {
     }
 
     pub(super) fn prepare_current(&self) -> Result<Recruit, BackendError> {
-        let releases = lock(&self.releases).clone();
+        let releases = locked(&self.releases).clone();
         self.prepare_standby(releases)
     }
 

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use bulkhead_host::clock;
+use bulkhead_host::locked;
 use bulkhead_recovery::{Cause, Failpoint};
 use rustix::process::Signal;
 
-use super::{Supervisor, lock};
+use super::Supervisor;
 use crate::control::{Fault, SLOW_DISK_DELAY, SLOW_DISK_DURATION};
 
 const RECOVERY_PATIENCE: Duration = Duration::from_secs(120);
@@ -31,7 +32,7 @@ impl Supervisor {
         if fault.can_damage_data() && !self.kit().config.policy.allow_chaos {
             return Err(InjectError::NotAllowed(fault));
         }
-        let _turn = lock(&self.injecting);
+        let _turn = locked(&self.injecting);
         match fault {
             Fault::Crash
             | Fault::Hang

@@ -3,8 +3,10 @@
 
 use std::time::Duration;
 
+use bulkhead_host::locked;
+
+use super::Supervisor;
 use super::status::recovery;
-use super::{Supervisor, lock};
 use crate::control::State;
 
 const ROUND: Duration = Duration::from_millis(250);
@@ -29,7 +31,7 @@ impl Supervisor {
             holding: Some(self.board.state())
                 .filter(|state| matches!(state, State::Down | State::DiskFull)),
             flush_failed: self.board.flush_failed.is_set(),
-            trouble: lock(&self.trouble).clone(),
+            trouble: locked(&self.trouble).clone(),
         }
     }
 

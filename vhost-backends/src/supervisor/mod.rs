@@ -23,21 +23,24 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use bulkhead_host::parcel::{self, Fd, ParcelError};
 use bulkhead_host::process::await_readable;
 use bulkhead_host::vault::Vault;
-use bulkhead_host::{clock, describe};
+use bulkhead_host::{clock, describe, locked};
 use serde::{Deserialize, Serialize};
 
+pub use self::attend::notify_ready;
 use self::crew::Crew;
 pub use self::launch::serve;
 use self::release::Releases;
 use self::rollout::Trial;
 use self::signals::Signals;
+pub use self::signals::reap_children;
+pub use self::socket_file::remove_if_dead;
 use self::socket_file::{SocketError, SocketFile};
 use crate::board::SharedBoard;
 use crate::control::{ControlError, State};
@@ -173,7 +176,7 @@ impl Supervisor {
             }
             let whole = self.heal();
             if !matches!(whole, Ok(false)) {
-                *lock(&self.trouble) = whole.as_ref().err().map(|error| describe(error));
+                *locked(&self.trouble) = whole.as_ref().err().map(|error| describe(error));
                 self.board.announce();
             }
             let members = [Role::Tender, Role::Standby, Role::Deputy]
@@ -198,7 +201,7 @@ impl Supervisor {
     fn finish(&self, signals: &Signals) -> Result<(), BackendError> {
         let drained = self.board.state() == State::Stopped;
         // Never released, so that no other thread starts a process from here on.
-        std::mem::forget(lock(&self.crew));
+        std::mem::forget(locked(&self.crew));
         self.charter.socket_files.iter().for_each(SocketFile::remove);
         for member in [Role::Deputy, Role::Standby, Role::Tender]
             .map(|role| self.kit().roles.holder(role))
@@ -219,14 +222,9 @@ impl Supervisor {
             (true, true) => BackendError::FlushFailed,
             (true, false) => return Ok(()),
         };
-        if let Foreground::StandIn(connection) = &mut *lock(&self.foreground) {
+        if let Foreground::StandIn(connection) = &mut *locked(&self.foreground) {
             let _ = write!(connection, "{failure}");
         }
         Err(failure)
     }
-}
-
-/// What these locks guard is whole at every point, so a panic elsewhere leaves it usable.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

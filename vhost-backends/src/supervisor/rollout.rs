@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use bulkhead_host::clock;
+use bulkhead_host::locked;
 use bulkhead_host::parcel::Fd;
 use bulkhead_host::process::Process;
 use bulkhead_recovery::Cause;
@@ -13,7 +14,7 @@ use bulkhead_recovery::Cause;
 use super::crew::Recruit;
 use super::release::{Binary, Release, Releases, read_image};
 use super::status::recovery;
-use super::{BackendError, Supervisor, lock};
+use super::{BackendError, Supervisor};
 use crate::board::KEPT_RECORDS;
 use crate::control::Rollout;
 use crate::kit::Role;
@@ -50,11 +51,11 @@ pub struct Trial {
 impl Supervisor {
     pub(super) fn roll(&self, rollout: Rollout) -> Result<(), RolloutError> {
         if matches!(rollout, Rollout::Undo { .. }) && self.end_probation() {
-            drop(lock(&self.rolling));
+            drop(locked(&self.rolling));
             return Ok(());
         }
         let _turn = self.rolling.try_lock().map_err(|_| RolloutError::Busy)?;
-        let Releases { current, previous, previous_digest } = lock(&self.releases).clone();
+        let Releases { current, previous, previous_digest } = locked(&self.releases).clone();
         match rollout {
             Rollout::Restart => {
                 // The last standby is not spent unless another can be made.
@@ -84,7 +85,7 @@ impl Supervisor {
 
     /// Returns whether there was one.
     fn end_probation(&self) -> bool {
-        let mut trial = lock(&self.trial);
+        let mut trial = locked(&self.trial);
         trial.undone = trial.release.is_some();
         trial.undone
     }
@@ -116,7 +117,7 @@ impl Supervisor {
         let (recoveries, old_tender) =
             (self.board.records.count(), self.kit().roles.holder(Role::Tender));
         let candidate = self.replace_standby(recruit)?;
-        *lock(&self.trial) = Trial { release: Some(release.clone()), undone: false };
+        *locked(&self.trial) = Trial { release: Some(release.clone()), undone: false };
         // With no tender, the takeover that is about to be counted is the old release's fault.
         let faults = self.board.faults.get() + u64::from(old_tender.is_none());
         let started = old_tender.is_none_or(|old_tender| {
@@ -126,9 +127,9 @@ impl Supervisor {
         let has_failed =
             || self.board.faults.get() > faults || candidate.ends_within(Duration::ZERO);
         let failed =
-            !started || self.await_that(probation, || has_failed() || lock(&self.trial).undone);
+            !started || self.await_that(probation, || has_failed() || locked(&self.trial).undone);
 
-        let mut trial = lock(&self.trial);
+        let mut trial = locked(&self.trial);
         let failure = match (std::mem::take(&mut *trial).undone, failed) {
             (true, _) => "it was undone".into(),
             (false, true) => self.first_fault_since(recoveries),
@@ -147,7 +148,7 @@ impl Supervisor {
     }
 
     fn replace_standby(&self, recruit: Recruit) -> Result<Process, BackendError> {
-        let _crew = lock(&self.crew);
+        let _crew = locked(&self.crew);
         self.kill(Role::Standby);
         recruit.enlist()
     }
@@ -155,7 +156,7 @@ impl Supervisor {
     fn commit(&self, releases: Releases) -> Result<(), BackendError> {
         let standby = self.prepare_standby(releases.clone())?;
         self.charter.releases.store(&releases)?;
-        *lock(&self.releases) = releases;
+        *locked(&self.releases) = releases;
         // If this fails, the next standby comes from the new release all the same.
         let _ = self.replace_standby(standby);
         Ok(())
@@ -198,7 +199,7 @@ impl Supervisor {
         let tender =
             self.kit().roles.holder(Role::Tender).filter(|tender| tender.pid() != standby.pid());
         if let Some(tender) =
-            tender.filter(|_| self.board.revision.get() != lock(&self.releases).current.revision)
+            tender.filter(|_| self.board.revision.get() != locked(&self.releases).current.revision)
         {
             self.replace_tender(&tender, Cause::Rollback, clock::now());
         }

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_host::describe;
+use bulkhead_host::locked;
 use rustix::net::{SocketFlags, accept_with};
 
 use super::inject::InjectError;
 use super::rollout::RolloutError;
-use super::{Foreground, Supervisor, lock};
+use super::{Foreground, Supervisor};
 use crate::config::BackendConfig;
 use crate::control::{Envelope, MAX_LINE_BYTES, Request, Response, VERSION};
 
@@ -67,7 +68,7 @@ impl Supervisor {
         if attaches && result.is_ok() {
             let _ =
                 socket.set_read_timeout(None).and_then(|()| io::copy(&mut socket, &mut io::sink()));
-            *lock(&self.foreground) = Foreground::Nobody;
+            *locked(&self.foreground) = Foreground::Nobody;
         }
         sent
     }
@@ -86,7 +87,7 @@ impl Supervisor {
     }
 
     fn attach(&self, config: &BackendConfig, socket: &UnixStream) -> Result<(), &'static str> {
-        let mut foreground = lock(&self.foreground);
+        let mut foreground = locked(&self.foreground);
         match *foreground {
             Foreground::This | Foreground::StandIn(_) => return Err("is running"),
             _ if *config != self.kit().config => return Err("was started with other options"),

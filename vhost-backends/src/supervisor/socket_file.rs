@@ -53,6 +53,13 @@ pub fn check_free(path: &Path) -> Result<bool, SocketError> {
     }
 }
 
+/// Removes a socket that a dead process has left, and nothing else.
+pub fn remove_if_dead(path: &Path) {
+    if matches!(check_free(path), Ok(true)) {
+        let _ = std::fs::remove_file(path);
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct SocketFile {
     path: PathBuf,

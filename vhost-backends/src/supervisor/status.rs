@@ -2,9 +2,10 @@
 
 use std::time::{Duration, SystemTime};
 
+use bulkhead_host::locked;
 use bulkhead_recovery::Cause;
 
-use super::{Supervisor, lock};
+use super::Supervisor;
 use crate::board::{KEPT_RECORDS, Record};
 use crate::control::{DiskStatus, InFlightRequest, Recovery, ReleaseStatus, State, Status};
 use crate::kit::Role;
@@ -12,9 +13,9 @@ use crate::kit::Role;
 impl Supervisor {
     pub(super) fn status(&self, first_recovery: u64) -> Status {
         let (kit, config, board) = (self.kit(), &self.kit().config, &self.board);
-        let trial = lock(&self.trial).release.clone();
+        let trial = locked(&self.trial).release.clone();
         let (on_probation, release) =
-            (trial.is_some(), trial.unwrap_or_else(|| lock(&self.releases).current.clone()));
+            (trial.is_some(), trial.unwrap_or_else(|| locked(&self.releases).current.clone()));
         let tender_pid = kit.roles.pid(Role::Tender);
         let recovery_count = board.records.count();
         let kept = first_recovery.max(recovery_count.saturating_sub(KEPT_RECORDS))..recovery_count;
@@ -31,7 +32,7 @@ impl Supervisor {
             tender_pid,
             standby_pid: kit.roles.pid(Role::Standby).filter(|&pid| Some(pid) != tender_pid),
             component_pid: Some(board.component_pid.get() as i32).filter(|&pid| pid > 0),
-            start_error: lock(&self.trouble).clone(),
+            start_error: locked(&self.trouble).clone(),
             socket: config.port.path.clone(),
             connected: board.connected.is_set(),
             last_port_error: board.last_port_error(),

@@ -1,0 +1,225 @@
+//! A daemon under test, with a state directory of its own, and the commands that an operator types.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+use std::time::Duration;
+
+use bulkhead::client::Context;
+use bulkhead::demo::guest;
+use bulkhead::linux::Kernel;
+use bulkhead::local_process::LocalProcess;
+use bulkhead_backends::control::Status;
+use bulkhead_host::process::Process;
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::backend::{Site, bulkhead, program};
+use crate::qemu::Console;
+use crate::{PATIENCE, eventually, run};
+
+/// One document of a manifest. `metadata` and `spec` are the insides of YAML mappings.
+pub fn manifest(kind: &str, metadata: &str, spec: &str) -> String {
+    format!(
+        "---\napiVersion: bulkhead.dev/v1alpha1\nkind: {kind}\nmetadata: {{{metadata}}}\nspec: {{{spec}}}\n"
+    )
+}
+
+pub struct Daemon {
+    pub site: Site,
+    pub state_dir: PathBuf,
+    pub process: LocalProcess,
+}
+
+fn serve(
+    site: &Site,
+    flags: &[&str],
+    adjust: impl FnOnce(&mut Command),
+) -> std::io::Result<LocalProcess> {
+    let mut command = bulkhead();
+    command.args(["serve", "--state-dir"]).arg(site.path("state")).args(flags);
+    command.stderr(File::options().create(true).append(true).open(site.path("daemon.log"))?);
+    adjust(&mut command);
+    LocalProcess::start(&mut command, || UnixStream::connect(site.path("state/api.sock")).is_ok())
+}
+
+impl Daemon {
+    pub fn start(flags: &[&str]) -> Self {
+        Self::start_with(flags, |_| {})
+    }
+
+    pub fn start_with(flags: &[&str], adjust: impl FnOnce(&mut Command)) -> Self {
+        let site = Site::default();
+        let process = serve(&site, flags, adjust).unwrap_or_else(|error| {
+            panic!("{error}: {:?}", fs::read_to_string(site.path("daemon.log")))
+        });
+        Self { state_dir: site.path("state"), site, process }
+    }
+
+    pub fn kill(&mut self) {
+        self.process.process.kill();
+        self.process.stop().unwrap();
+    }
+
+    pub fn is_dead(&self) -> bool {
+        self.process.process.ends_within(Duration::ZERO)
+    }
+
+    /// Kills this daemon and starts another. Returns false if that one died before it answered.
+    pub fn replace(&mut self, flags: &[&str]) -> bool {
+        self.kill();
+        serve(&self.site, flags, |_| {}).map(|process| self.process = process).is_ok()
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.site.path("daemon.log")).unwrap()
+    }
+
+    pub fn context(&self) -> Context {
+        Context::for_state_dir(&self.state_dir)
+    }
+
+    /// The words are split at spaces.
+    pub fn command(&self, words: &str) -> Command {
+        let mut command = bulkhead();
+        command
+            .args(words.split(' '))
+            .env("BULKHEAD_SERVER", self.context().server)
+            .current_dir(&self.site.dir);
+        command.env("XDG_CONFIG_HOME", self.site.dir.path()).env_remove("BULKHEAD_CONTEXT");
+        command
+    }
+
+    #[track_caller]
+    pub fn run(&self, words: &str) -> String {
+        run(&mut self.command(words))
+    }
+
+    pub fn try_apply(&self, manifests: &str) -> Output {
+        let mut apply = self
+            .command("apply -f -")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        apply.stdin.take().unwrap().write_all(manifests.as_bytes()).unwrap();
+        apply.wait_with_output().unwrap()
+    }
+
+    #[track_caller]
+    pub fn apply(&self, manifests: &str) -> String {
+        let output = self.try_apply(manifests);
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    #[track_caller]
+    pub fn get(&self, object: &str) -> Value {
+        serde_json::from_str(&self.run(&format!("get {object} -o json"))).unwrap()
+    }
+
+    /// `goal` is as for `--for`.
+    #[track_caller]
+    pub fn wait(&self, object: &str, goal: &str) -> Value {
+        self.run(&format!("wait {object} --for={goal} --timeout=2m"));
+        self.get(object)
+    }
+
+    #[track_caller]
+    pub fn backend(&self, volume: &str) -> Status {
+        serde_json::from_str(&self.run(&format!("status {volume} -o json"))).unwrap()
+    }
+
+    /// Waits until the volume has completed so many more requests.
+    #[track_caller]
+    pub fn await_progress(&self, volume: &str, requests: u64) {
+        let goal = self.backend(volume).requests_completed + requests;
+        eventually("the guest has gone on", || {
+            (self.backend(volume).requests_completed >= goal).then_some(())
+        });
+    }
+
+    /// The manifest of the image `linux`: the demo's guest, which loads its first disk.
+    pub fn guest_image(&self) -> String {
+        let (kernel, initramfs) = (Kernel::get(|_| {}).unwrap(), self.site.path("initramfs"));
+        guest::write_initramfs(&initramfs, &kernel, &program()).unwrap();
+        image_manifest(&kernel.image, &initramfs)
+    }
+
+    /// Waits for the guest's load to begin, and attaches to its console.
+    #[track_caller]
+    pub fn attach(&self, machine: &str) -> Console {
+        Console::spawn(self.command(&format!("logs -f {machine}")))
+            .expect(guest::READY, PATIENCE * 2);
+        let mut console = Console::spawn(self.command(&format!("console {machine}")));
+        console.expect("Attached", PATIENCE);
+        console
+    }
+
+    /// Those that run in the state directory or name it, but for the daemon.
+    pub fn processes(&self) -> Vec<(Process, String)> {
+        let is_ours = |entry: fs::DirEntry| {
+            let process = Process::open(entry.file_name().to_str()?.parse().ok()?).ok()?;
+            let line = fs::read_to_string(entry.path().join("cmdline")).ok()?.replace('\0', " ");
+            let is_inside = ["cwd", "fd/2"].iter().any(|link| {
+                fs::read_link(entry.path().join(link))
+                    .is_ok_and(|to| to.starts_with(&self.state_dir))
+            });
+            (is_inside || line.contains(self.state_dir.join("run").to_str()?))
+                .then_some((process, line))
+        };
+        fs::read_dir("/proc").unwrap().flatten().filter_map(is_ours).collect()
+    }
+
+    /// Kills all that `chosen` picks by command line, giving none the chance to replace another.
+    pub fn kill_processes(&self, chosen: impl Fn(&str) -> bool) {
+        let processes: Vec<_> = self
+            .processes()
+            .into_iter()
+            .filter(|(_, line)| chosen(line))
+            .map(|(process, _)| process)
+            .collect();
+        processes.iter().for_each(|process| process.signal(Signal::STOP));
+        processes.iter().for_each(Process::kill);
+        processes.iter().for_each(|process| _ = process.ends_within(PATIENCE));
+    }
+
+    #[track_caller]
+    pub fn assert_nothing_left(&self) {
+        for dir in ["run", "volumes"] {
+            let left: Vec<_> =
+                fs::read_dir(self.state_dir.join(dir)).into_iter().flatten().collect();
+            assert!(left.is_empty(), "{left:?}");
+        }
+        assert_eq!(self.run("get volumes,machines,components,events -A -o name"), "");
+        // A tender's keeper lingers for a moment.
+        eventually("no process is left", || self.processes().is_empty().then_some(()));
+    }
+}
+
+pub fn image_manifest(kernel: &Path, initramfs: &Path) -> String {
+    let cmdline = format!("quiet no_timer_check {}", guest::KERNEL_ARGUMENTS);
+    manifest(
+        "Image",
+        "name: linux",
+        &format!("kernel: {kernel:?}, initrd: {initramfs:?}, cmdline: {cmdline:?}"),
+    )
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let objects = self
+                .command("describe volumes,machines -A")
+                .output()
+                .map(|output| output.stdout)
+                .unwrap_or_default();
+            eprintln!("daemon log:\n{}\n{}", self.log(), String::from_utf8_lossy(&objects));
+        }
+        self.kill();
+        self.kill_processes(|_| true);
+    }
+}

@@ -1,0 +1,108 @@
+//! Running a VMM by hand, beside a backend that has no daemon.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::Path;
+use std::process::{Child, Command};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use bulkhead::demo::guest::{REPORT, Report};
+use bulkhead::linux::Kernel;
+use bulkhead_vmms::machine::{Accelerator, open_terminal};
+
+pub const QEMU: &str = "qemu-system-x86_64";
+
+/// A machine with shared memory, as vhost-user needs, and its serial console on standard I/O.
+pub fn qemu_command(
+    accelerator: Accelerator,
+    kernel: &Kernel,
+    initramfs: &Path,
+    mebibytes: u32,
+    arguments: &str,
+) -> Command {
+    let mut qemu = Command::new(QEMU);
+    qemu.args([
+        "-accel",
+        &accelerator.to_string(),
+        "-M",
+        "q35,memory-backend=ram",
+        "-m",
+        &mebibytes.to_string(),
+    ]);
+    qemu.args(["-object", &format!("memory-backend-memfd,id=ram,size={mebibytes}M,share=on")]);
+    qemu.args(["-nodefaults", "-display", "none", "-serial", "stdio"]);
+    qemu.arg("-kernel").arg(&kernel.image).arg("-initrd").arg(initramfs);
+    qemu.args(["-append", &format!("console=ttyS0 quiet panic=-1 no_timer_check {arguments}")]);
+    qemu
+}
+
+/// A running program, which is killed when this is dropped, and all that it prints.
+pub struct Console {
+    child: Child,
+    keyboard: File,
+    lines: Receiver<String>,
+    pub transcript: Vec<String>,
+}
+
+impl Console {
+    pub fn spawn(mut command: Command) -> Self {
+        let ((reader, writer), (keyboard, terminal)) =
+            (io::pipe().unwrap(), open_terminal().unwrap());
+        let child = command
+            .stdin(terminal)
+            .stdout(writer.try_clone().unwrap())
+            .stderr(writer)
+            .spawn()
+            .unwrap();
+        let (sender, lines) = mpsc::channel();
+        thread::spawn(move || {
+            let mut lines = BufReader::new(reader).split(b'\n').map_while(Result::ok);
+            lines.try_for_each(|line| sender.send(String::from_utf8_lossy(&line).trim_end().into()))
+        });
+        Self { child, keyboard, lines, transcript: Vec::new() }
+    }
+
+    /// Waits for a line with the marker, and returns the rest of it.
+    #[track_caller]
+    pub fn expect(&mut self, marker: &str, patience: Duration) -> String {
+        let deadline = Instant::now() + patience;
+        while let Ok(line) =
+            self.lines.recv_timeout(deadline.saturating_duration_since(Instant::now()))
+        {
+            let rest = line.split_once(marker).map(|(_, rest)| rest.trim().to_owned());
+            self.transcript.extend(Some(line).filter(|line| !line.contains("TCG doesn't support")));
+            if let Some(rest) = rest {
+                return rest;
+            }
+        }
+        panic!("no {marker:?} after:\n{}", self.transcript.join("\n"));
+    }
+
+    pub fn type_in(&mut self, keys: &[u8]) {
+        self.keyboard.write_all(keys).unwrap();
+    }
+
+    pub fn exits_cleanly(&mut self) -> bool {
+        crate::eventually("it has exited", || self.child.try_wait().unwrap()).success()
+    }
+
+    /// Ends the load of the demo's guest, and insists that it has noticed nothing.
+    #[track_caller]
+    pub fn assert_clean(&mut self) -> Report {
+        self.type_in(b"\n");
+        let report: Report =
+            serde_json::from_str(&self.expect(REPORT, crate::PATIENCE * 2)).unwrap();
+        assert!(report.is_clean(), "{report:?}");
+        print!("[{:?}] ", report.tally);
+        report
+    }
+}
+
+impl Drop for Console {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

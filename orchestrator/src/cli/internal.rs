@@ -1,0 +1,52 @@
+//! The processes that Bulkhead starts from its own binary. What they are for is their last
+//! argument, for whoever reads `ps`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use bulkhead_backends::supervisor::{self, BackendError};
+use bulkhead_backends::tender::{self, TenderError};
+use bulkhead_vmms::machine::{MachineError, run_jail, run_runner};
+use bulkhead_vmms::process::{LaunchError, run_launcher};
+use clap::Subcommand;
+
+#[derive(Subcommand)]
+pub enum Internal {
+    Tender { socket: PathBuf },
+    Deputy { socket: PathBuf },
+    Launcher,
+    Runner { machine: String },
+    Jail { program: PathBuf, arguments: Vec<OsString> },
+    Guest,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum InternalError {
+    #[error(transparent)]
+    Tender(#[from] TenderError),
+    #[error(transparent)]
+    Deputy(#[from] BackendError),
+    #[error(transparent)]
+    Launcher(#[from] LaunchError),
+    #[error(transparent)]
+    Machine(#[from] MachineError),
+    #[error(transparent)]
+    Guest(#[from] std::io::Error),
+}
+
+impl Internal {
+    pub fn run(self) -> Result<(), InternalError> {
+        match self {
+            Self::Tender { .. } => tender::run(env!("CARGO_PKG_VERSION"), bulkhead_images::BLK)?,
+            Self::Deputy { .. } => {
+                super::start_logging();
+                supervisor::run_deputy()?;
+            }
+            Self::Launcher => run_launcher()?,
+            Self::Runner { .. } => run_runner()?,
+            Self::Jail { program, arguments } => match run_jail(&program, &arguments)? {},
+            Self::Guest => crate::demo::guest::run()?,
+        }
+        Ok(())
+    }
+}

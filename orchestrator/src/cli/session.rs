@@ -1,0 +1,183 @@
+//! Which daemon a command talks to, and which objects its arguments name.
+
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+
+use bulkhead_backends::control::{Client, Status};
+use bulkhead_proto::{BackendReport, DEFAULT_NAMESPACE, Key, Kind, Object, Reference, Selection};
+use clap::Args;
+
+use super::CliError;
+use crate::client::{Api, Context, list_all, objects};
+
+#[derive(Args)]
+pub struct Connection {
+    /// unix://PATH or https://HOST:PORT [default: the context's, else the socket in the default state directory]
+    #[arg(
+        long,
+        global = true,
+        env = "BULKHEAD_SERVER",
+        value_name = "URL",
+        hide_env_values = true
+    )]
+    server: Option<String>,
+    /// A file with a server, a namespace and credentials [default: ~/.config/bulkhead/context.yaml]
+    #[arg(
+        long,
+        global = true,
+        env = "BULKHEAD_CONTEXT",
+        value_name = "FILE",
+        hide_env_values = true
+    )]
+    context: Option<PathBuf>,
+    /// [default: the context's, else default]
+    #[arg(short, long, global = true, value_name = "NAME")]
+    namespace: Option<String>,
+}
+
+pub struct Session(Connection);
+
+impl Session {
+    pub fn new(connection: Connection) -> Self {
+        Self(connection)
+    }
+
+    /// The context file, with the flags laid over it.
+    pub fn context(&self) -> Result<Context, CliError> {
+        let mut context = Context::load(self.0.context.as_deref().filter(|path| *path != ""))?;
+        for (flag, field) in
+            [(&self.0.server, &mut context.server), (&self.0.namespace, &mut context.namespace)]
+        {
+            flag.iter().filter(|flag| !flag.is_empty()).for_each(|flag| field.clone_from(flag));
+        }
+        if context.namespace.is_empty() {
+            context.namespace = DEFAULT_NAMESPACE.into();
+        }
+        Ok(context)
+    }
+
+    pub fn named_namespace(&self) -> Option<&str> {
+        self.0.namespace.as_deref()
+    }
+
+    /// The API, and the namespace to use with it.
+    pub async fn open(&self) -> Result<(Api, String), CliError> {
+        let context = self.context()?;
+        Ok((context.connect().await?, context.namespace))
+    }
+
+    /// `KIND/NAME`, or with a usual kind just `NAME`.
+    pub async fn open_object(
+        &self,
+        typed: &str,
+        usual_kind: &str,
+    ) -> Result<(Api, Reference), CliError> {
+        let (kind, name) = typed.split_once('/').unwrap_or((usual_kind, typed));
+        let (kind, (api, namespace)) = (Kind::find(kind)?, self.open().await?);
+        Ok((api, Key::new(kind, &namespace, name).reference()))
+    }
+
+    /// A socket that exists is taken for one, whatever its name.
+    pub async fn open_target(&self, typed: &str) -> Result<Target, CliError> {
+        let is_socket = Path::new(typed).metadata().is_ok_and(|file| file.file_type().is_socket());
+        match typed.split_once('/') {
+            Some((kind, name)) if !is_socket && !name.contains('/') && Kind::find(kind).is_ok() => {
+                self.open_object(typed, "")
+                    .await
+                    .map(|(api, reference)| Target::Object(api, Some(reference)))
+            }
+            _ => Ok(Target::Socket(Client::new(Path::new(typed)))),
+        }
+    }
+}
+
+/// A backend, reached directly or through the daemon.
+pub enum Target {
+    Socket(Client),
+    Object(Api, Option<Reference>),
+}
+
+pub fn backend_status(report: tonic::Response<BackendReport>) -> Result<Status, CliError> {
+    Ok(serde_json::from_str(&report.get_ref().status_json).map_err(std::io::Error::from)?)
+}
+
+/// Objects, named in any of kubectl's ways.
+#[derive(Args)]
+pub struct Query {
+    /// KIND, KIND,KIND, KIND NAME..., KIND/NAME..., or all
+    #[arg(value_name = "KIND[/NAME]")]
+    pub words: Vec<String>,
+    /// Only objects with these labels: key=value, key!=value, key in (a,b)
+    #[arg(short = 'l', long, value_name = "LABELS")]
+    pub selector: Option<String>,
+    /// In every namespace
+    #[arg(short = 'A', long)]
+    pub all_namespaces: bool,
+}
+
+impl Query {
+    pub fn selections(&self, namespace: &str) -> Result<Vec<Selection>, CliError> {
+        let named: Vec<(&str, &str)> = match &self.words[..] {
+            [] => {
+                return Err(CliError::Usage(
+                    "name a kind, such as machines; `bulkhead explain` lists them",
+                ));
+            }
+            [first, ..] if first.contains('/') => {
+                let split = self
+                    .words
+                    .iter()
+                    .map(|word| word.split_once('/').filter(|(_, name)| !name.is_empty()));
+                split.collect::<Option<_>>().ok_or(CliError::Usage(
+                    "write each object as KIND/NAME, or all as KIND NAME...",
+                ))?
+            }
+            [all] if all == "all" => {
+                let shown =
+                    Kind::all().iter().filter(|kind| !kind.rule.host_wide && kind.name != "Event");
+                shown.map(|kind| (kind.name.as_str(), "")).collect()
+            }
+            [kinds] => kinds.split(',').map(|kind| (kind, "")).collect(),
+            [_, names @ ..] if names.iter().any(String::is_empty) => {
+                return Err(CliError::Usage("a name cannot be empty"));
+            }
+            [kind, names @ ..] => names.iter().map(|name| (kind.as_str(), name.as_str())).collect(),
+        };
+        if (self.all_namespaces || self.selector.is_some())
+            && named.iter().any(|(_, name)| !name.is_empty())
+        {
+            return Err(CliError::Usage("a name cannot go with -l or -A"));
+        }
+        let selection = |(kind, name): (&str, &str)| {
+            let kind = Kind::find(kind)?;
+            let namespace =
+                if self.all_namespaces || kind.rule.host_wide { "" } else { namespace }.into();
+            let label_selector = self.selector.clone().unwrap_or_default();
+            Ok(Selection {
+                kind: kind.name.clone(),
+                namespace,
+                label_selector,
+                name: name.into(),
+                ..Selection::default()
+            })
+        };
+        named.into_iter().map(selection).collect()
+    }
+
+    /// An object that is named must exist.
+    pub async fn fetch(&self, api: &mut Api, namespace: &str) -> Result<Vec<Object>, CliError> {
+        let mut found = Vec::new();
+        for selection in self.selections(namespace)? {
+            if selection.name.is_empty() {
+                found.extend(list_all(api, &selection).await?.0);
+            } else {
+                let Selection { kind, namespace, name, .. } = selection;
+                found.extend(objects([api
+                    .get(Reference { kind, namespace, name })
+                    .await?
+                    .get_ref()]));
+            }
+        }
+        Ok(found)
+    }
+}

@@ -1,0 +1,174 @@
+//! Who is calling, and what they may reach. Every RPC names its objects through this.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use bulkhead_host::locked;
+use bulkhead_proto::kind_rule::Tenants;
+use bulkhead_proto::{
+    CredentialSpec, DEFAULT_NAMESPACE, Key, Kind, Object, Reference, Resource, quoted, rules,
+};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tonic::transport::server::UdsConnectInfo;
+use tonic::{Request, Status};
+
+use super::invalid;
+use crate::daemon::store::State;
+use crate::daemon::{Daemon, pki, timestamp};
+
+const CALLS_PER_SECOND: f64 = 100.0;
+const BURST: f64 = 200.0;
+const OPEN_CALLS: usize = 32;
+
+#[derive(Clone)]
+pub enum Caller {
+    Operator,
+    Tenant { namespace: String, credential: Key, _open_call: Arc<OwnedSemaphorePermit> },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+}
+
+struct Allowance {
+    tokens: f64,
+    counted_at: Instant,
+    open_calls: Arc<Semaphore>,
+}
+
+/// The limits on each namespace's calls.
+#[derive(Default)]
+pub struct Gate(Mutex<HashMap<String, Allowance>>);
+
+impl Gate {
+    /// The operator is whoever can open the daemon's socket file.
+    pub fn admit<T>(&self, daemon: &Daemon, request: &Request<T>) -> Result<Caller, Status> {
+        if request.extensions().get::<UdsConnectInfo>().is_some() {
+            return Ok(Caller::Operator);
+        }
+        let (name, digest) = request
+            .peer_certs()
+            .and_then(|chain| Some(pki::fingerprint(chain.first()?)))
+            .ok_or_else(revoked)?;
+        let credential = Key::new(Kind::named("Credential"), "", &name);
+        let spec = daemon
+            .store
+            .read(|state| valid_credential(state, &credential))
+            .filter(|spec| spec.sha256 == digest);
+        let namespace = spec.ok_or_else(revoked)?.namespace;
+
+        let mut allowances = locked(&self.0);
+        let fresh = || Allowance {
+            tokens: BURST,
+            counted_at: Instant::now(),
+            open_calls: Arc::new(Semaphore::new(OPEN_CALLS)),
+        };
+        let allowance = allowances.entry(namespace.clone()).or_insert_with(fresh);
+        let elapsed = std::mem::replace(&mut allowance.counted_at, Instant::now()).elapsed();
+        allowance.tokens = (allowance.tokens + elapsed.as_secs_f64() * CALLS_PER_SECOND).min(BURST);
+        if allowance.tokens < 1.0 {
+            return Err(Status::resource_exhausted(format!(
+                "a namespace can make {CALLS_PER_SECOND} calls a second"
+            )));
+        }
+        allowance.tokens -= 1.0;
+        let permit = Arc::clone(&allowance.open_calls).try_acquire_owned();
+        let permit = permit.map_err(|_| {
+            Status::resource_exhausted(format!("a namespace can have {OPEN_CALLS} calls open"))
+        })?;
+        Ok(Caller::Tenant { namespace, credential, _open_call: Arc::new(permit) })
+    }
+}
+
+fn valid_credential(state: &State, key: &Key) -> Option<CredentialSpec> {
+    let spec: CredentialSpec =
+        state.get(key).filter(|credential| !credential.is_being_deleted())?.spec();
+    (spec.expires > timestamp()).then_some(spec)
+}
+
+pub fn revoked() -> Status {
+    Status::unauthenticated("these credentials have been revoked, or have expired")
+}
+
+impl Caller {
+    pub fn is_operator(&self) -> bool {
+        matches!(self, Self::Operator)
+    }
+
+    pub fn is_valid(&self, state: &State) -> bool {
+        match self {
+            Self::Operator => true,
+            Self::Tenant { credential, .. } => valid_credential(state, credential).is_some(),
+        }
+    }
+
+    pub fn require_operator(&self, action: &str) -> Result<(), Status> {
+        self.is_operator()
+            .then_some(())
+            .ok_or_else(|| Status::permission_denied(format!("only the operator may {action}")))
+    }
+
+    pub fn kind(&self, typed: &str, access: Access) -> Result<&'static Kind, Status> {
+        let kind = Kind::find(typed).map_err(invalid)?;
+        match (kind.rule.tenants(), access) {
+            (Tenants::Write, _) | (Tenants::Read, Access::Read) => Ok(kind),
+            (_, Access::Read) => {
+                self.require_operator(&format!("see {}", kind.rule.plural)).map(|()| kind)
+            }
+            (_, Access::Write) => {
+                self.require_operator(&format!("change {}", kind.rule.plural)).map(|()| kind)
+            }
+        }
+    }
+
+    /// The one namespace that a call is about; none means all.
+    pub fn scope(&self, typed: &str) -> Result<Option<String>, Status> {
+        match self {
+            Self::Operator => Ok(Some(typed.to_owned()).filter(|typed| !typed.is_empty())),
+            Self::Tenant { namespace, .. } if typed.is_empty() || typed == namespace => {
+                Ok(Some(namespace.clone()))
+            }
+            Self::Tenant { namespace, .. } => Err(Status::permission_denied(format!(
+                "these credentials are for the namespace {namespace}, not {}",
+                quoted(typed)
+            ))),
+        }
+    }
+
+    pub fn key(&self, reference: Option<&Reference>, access: Access) -> Result<Key, Status> {
+        let reference =
+            reference.ok_or_else(|| Status::invalid_argument("the request names no object"))?;
+        let kind = self.kind(&reference.kind, access)?;
+        let scope = self.scope(if kind.name == "Namespace" {
+            &reference.name
+        } else {
+            &reference.namespace
+        })?;
+        Ok(Key::new(kind, scope.as_deref().unwrap_or(DEFAULT_NAMESPACE), &reference.name))
+    }
+
+    /// For host-wide objects, which no scope narrows.
+    pub fn may_see(&self, key: &Key) -> bool {
+        key.kind.name != "Namespace" || self.scope(&key.name).is_ok()
+    }
+
+    pub fn show(&self, object: &Object) -> Resource {
+        if self.is_operator() { object.to_resource() } else { rules::redact(object).to_resource() }
+    }
+
+    /// An error may quote the host.
+    pub fn censor(&self, error: Status) -> Status {
+        if self.is_operator() {
+            error
+        } else {
+            Status::with_metadata(
+                error.code(),
+                rules::without_paths(error.message()),
+                error.metadata().clone(),
+            )
+        }
+    }
+}

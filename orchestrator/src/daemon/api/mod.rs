@@ -1,0 +1,135 @@
+//! The API's listeners: a socket file for the operator, and TCP with mutual TLS for tenants.
+
+mod caller;
+mod operate;
+mod read;
+mod service;
+mod terminal;
+mod write;
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bulkhead_backends::supervisor::{notify_ready, reap_children};
+use bulkhead_proto::bulkhead_server::BulkheadServer;
+use bulkhead_proto::{DESCRIPTORS, Invalid};
+use tokio::net::UnixListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::Status;
+use tonic::service::Routes;
+use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig};
+
+use self::service::Api;
+use super::store::StoreError;
+use super::{API_SOCKET, Daemon, DaemonError};
+
+const MAX_REQUEST_BYTES: usize = 2 << 20;
+const MAX_STREAMS_PER_CONNECTION: u32 = 64;
+const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(5);
+const KEEPALIVE: Duration = Duration::from_secs(30);
+
+fn invalid(problem: Invalid) -> Status {
+    Status::invalid_argument(problem.to_string())
+}
+
+impl From<StoreError> for Status {
+    fn from(error: StoreError) -> Self {
+        Self::internal(bulkhead_host::describe(&error))
+    }
+}
+
+/// The sending end of a streamed answer.
+struct Outbox<T>(mpsc::Sender<Result<T, Status>>);
+
+impl<T> Outbox<T> {
+    async fn send(&self, item: T) -> Result<(), Status> {
+        self.0.send(Ok(item)).await.map_err(|_| Status::cancelled("the caller has gone"))
+    }
+}
+
+async fn routes(api: Api) -> Result<Routes, DaemonError> {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    reporter.set_serving::<BulkheadServer<Api>>().await;
+    let reflection = || {
+        let descriptors = [DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET].into_iter();
+        descriptors.fold(tonic_reflection::server::Builder::configure(), |builder, set| {
+            builder.register_encoded_file_descriptor_set(set)
+        })
+    };
+    Ok(Routes::new(BulkheadServer::new(api).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(health)
+        .add_service(reflection().build_v1().map_err(io::Error::other)?)
+        .add_service(reflection().build_v1alpha().map_err(io::Error::other)?))
+}
+
+/// Calls `when_listening` once nothing more can be refused.
+pub async fn serve(
+    daemon: Arc<Daemon>,
+    listen: Option<SocketAddr>,
+    when_listening: impl FnOnce() -> io::Result<()>,
+) -> Result<(), DaemonError> {
+    let [mut terminated, mut interrupted, mut child_ended] = [
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::child())?,
+    ];
+    let tcp = listen
+        .map(|address| {
+            TcpIncoming::bind(address)
+                .map_err(|error| DaemonError::Listen(address.to_string(), error))
+        })
+        .transpose()?;
+    let tcp_address = tcp.as_ref().map(TcpIncoming::local_addr).transpose()?;
+    let routes =
+        routes(Api { daemon: Arc::clone(&daemon), gate: Default::default(), tcp_address }).await?;
+
+    let tenants = match tcp.zip(tcp_address) {
+        None => None,
+        Some((tcp, address)) => {
+            let (certificate, key) = daemon.authority.issue_for_server(address.ip())?;
+            let tls = ServerTlsConfig::new()
+                .identity(Identity::from_pem(certificate.pem(), key.serialize_pem()))
+                .client_ca_root(Certificate::from_pem(&daemon.authority.certificate))
+                .timeout(HANDSHAKE_PATIENCE);
+            let server = Server::builder()
+                .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
+                .http2_keepalive_interval(Some(KEEPALIVE));
+            tracing::info!("listening for tenants on https://{address}");
+            Some(
+                server
+                    .tls_config(tls)?
+                    .add_routes(routes.clone())
+                    .serve_with_incoming(tcp.with_nodelay(Some(true))),
+            )
+        }
+    };
+    // The state directory's lock shows that any socket there is a dead daemon's.
+    let socket = daemon.layout.root.join(API_SOCKET);
+    let _ = std::fs::remove_file(&socket);
+    let listener = UnixListener::bind(&socket)
+        .map_err(|error| DaemonError::Listen(socket.display().to_string(), error))?;
+    let operator =
+        Server::builder().add_routes(routes).serve_with_incoming(UnixListenerStream::new(listener));
+
+    when_listening()?;
+    tracing::info!("listening for the operator on unix://{}", socket.display());
+    notify_ready();
+    tokio::spawn(async move {
+        while child_ended.recv().await.is_some() {
+            reap_children();
+        }
+    });
+    let ended = tokio::select! {
+        ended = operator => ended,
+        Some(ended) = async { Some(tenants?.await) } => ended,
+        _ = terminated.recv() => Ok(()),
+        _ = interrupted.recv() => Ok(()),
+    };
+    let _ = std::fs::remove_file(socket);
+    Ok(ended?)
+}

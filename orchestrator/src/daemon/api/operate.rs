@@ -1,0 +1,237 @@
+//! The calls that reach a running backend or machine, and the issuing of credentials.
+
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use bulkhead_backends::control::{self, Client, ControlError, Fault, Request, Rollout};
+use bulkhead_host::describe;
+use bulkhead_host::process::Process;
+use bulkhead_proto::rollout_request::Action;
+use bulkhead_proto::top_response::Usage;
+use bulkhead_proto::{
+    BackendReport, ChaosRequest, CredentialSpec, Invalid, IssueCredentialRequest, IssuedCredential,
+    Key, Kind, MachineStatus, Object, Reference, RolloutRequest, TopRequest, TopResponse, nearest,
+    quoted, rules,
+};
+use bulkhead_recovery::Failpoint;
+use bulkhead_vmms::machine::Runner;
+use strum::VariantArray;
+use tonic::Status;
+
+use super::caller::{Access, Caller};
+use super::invalid;
+use super::read::find;
+use crate::daemon::kinds::volume;
+use crate::daemon::{Daemon, pki};
+
+const DEFAULT_PROBATION: Duration = Duration::from_secs(3);
+const DAY: Duration = Duration::from_secs(24 * 3600);
+const MAX_VALIDITY_DAYS: u32 = 3650;
+/// Those that stay inside a tenant's own component, and harm no data.
+const TENANTS_FAULTS: [Fault; 3] = [Fault::Crash, Fault::Hang, Fault::DropRequest];
+
+/// The object that a reference names, or for a derived one its owner.
+pub fn subject(
+    daemon: &Daemon,
+    caller: &Caller,
+    reference: Option<&Reference>,
+) -> Result<Key, Status> {
+    let key = caller.key(reference, Access::Read)?;
+    let object = daemon.store.read(|state| find(state, caller, &key))?;
+    let owner = object.meta().owner.split_once('/').filter(|_| key.kind.name == "Component");
+    Ok(owner.map_or(key.clone(), |(kind, name)| Key::new(Kind::named(kind), &key.namespace, name)))
+}
+
+fn backend(daemon: &Daemon, key: &Key) -> Result<Client, Status> {
+    match key.kind.name.as_str() {
+        "Volume" => Ok(volume::control(daemon, key)),
+        _ => Err(Status::invalid_argument(format!(
+            "{key} has no backend; name a volume or a component"
+        ))),
+    }
+}
+
+fn ask(
+    daemon: &Daemon,
+    caller: &Caller,
+    key: &Key,
+    request: &Request,
+) -> Result<BackendReport, Status> {
+    let mut status = backend(daemon, key)?.ask(request).map_err(|error| match error {
+        ControlError::Refused(reason) => Status::failed_precondition(reason),
+        ControlError::Lost => Status::unavailable(error.to_string()),
+        ControlError::Connect(..) | ControlError::NoAnswer(_) => {
+            Status::unavailable(format!("the backend of {key} does not answer"))
+        }
+    })?;
+    daemon.store.queue.add(key.clone(), Duration::ZERO);
+    if !caller.is_operator() {
+        (status.socket, status.disk.image, status.supervisor_pid) = Default::default();
+        (status.deputy_pid, status.tender_pid, status.standby_pid, status.component_pid) =
+            Default::default();
+        let messages = status
+            .recoveries
+            .iter_mut()
+            .map(|recovery| &mut recovery.message)
+            .chain([&mut status.start_error]);
+        messages.flatten().for_each(|message| *message = rules::without_paths(message));
+    }
+    Ok(BackendReport {
+        status_json: serde_json::to_string(&status)
+            .map_err(|error| Status::internal(error.to_string()))?,
+    })
+}
+
+fn duration(field: &str, typed: &str) -> Result<Option<Duration>, Status> {
+    let parse = |typed| {
+        humantime::parse_duration(typed)
+            .map_err(|error| invalid(Invalid::new(field, error.to_string())))
+    };
+    Some(typed).filter(|typed| !typed.is_empty()).map(parse).transpose()
+}
+
+fn variant<T: VariantArray + Copy + Into<&'static str>>(
+    field: &str,
+    typed: &str,
+) -> Result<T, Status> {
+    T::VARIANTS.iter().copied().find(|&variant| variant.into() == typed).ok_or_else(|| {
+        let names = T::VARIANTS.iter().map(|&variant| variant.into());
+        invalid(Invalid::new(
+            field,
+            format!("{} is unknown{}", quoted(typed), nearest(typed, names)),
+        ))
+    })
+}
+
+pub fn inspect(
+    daemon: &Daemon,
+    caller: &Caller,
+    reference: Reference,
+) -> Result<BackendReport, Status> {
+    ask(daemon, caller, &subject(daemon, caller, Some(&reference))?, &Request::Status)
+}
+
+pub fn rollout(
+    daemon: &Daemon,
+    caller: &Caller,
+    request: RolloutRequest,
+) -> Result<BackendReport, Status> {
+    let key = subject(daemon, caller, request.reference.as_ref())?;
+    let action = Action::try_from(request.action)
+        .map_err(|_| invalid(Invalid::new("action", "is unknown")))?;
+    if action != Action::Restart {
+        caller.require_operator("change a release")?;
+    } else if key.kind.name == "Machine" {
+        let berth = daemon.layout.berth(&key);
+        let is_stopping = Runner::find(&berth.dir).is_some_and(|runner| runner.request_stop());
+        return is_stopping
+            .then(BackendReport::default)
+            .ok_or_else(|| Status::failed_precondition(format!("{key} is not running")));
+    }
+    let probation = duration("probation", &request.probation)?.unwrap_or(DEFAULT_PROBATION);
+    let [binary, image] = [request.binary, request.image]
+        .map(|path| Some(PathBuf::from(path)).filter(|path| path != ""));
+    if binary.iter().chain(&image).any(|path| !path.is_absolute()) {
+        return Err(Status::invalid_argument("binary and image must be absolute paths"));
+    }
+    let own_binary = || image.is_none().then(|| format!("/proc/{}/exe", std::process::id()).into());
+    let rollout = match action {
+        Action::Restart => Rollout::Restart,
+        Action::Upgrade => {
+            Rollout::Upgrade { binary: binary.or_else(own_binary), image, probation }
+        }
+        Action::Undo => Rollout::Undo { probation },
+    };
+    ask(daemon, caller, &key, &Request::Rollout(rollout))
+}
+
+pub fn chaos(
+    daemon: &Daemon,
+    caller: &Caller,
+    request: ChaosRequest,
+) -> Result<BackendReport, Status> {
+    let key = subject(daemon, caller, request.reference.as_ref())?;
+    let fault: Fault = variant("fault", &request.fault)?;
+    if !TENANTS_FAULTS.contains(&fault) {
+        caller.require_operator(&format!("inject {fault}"))?;
+    }
+    let at = Some(&request.failpoint)
+        .filter(|typed| !typed.is_empty())
+        .map(|typed| variant::<Failpoint>("failpoint", typed))
+        .transpose()?;
+    let slowness = [duration("delay", &request.delay)?, duration("duration", &request.duration)?];
+    let request = control::Request::for_fault(fault, slowness, at.map(|at| (at, request.skip)))
+        .map_err(Status::invalid_argument)?;
+    ask(daemon, caller, &key, &request)
+}
+
+pub fn top(daemon: &Daemon, caller: &Caller, request: TopRequest) -> Result<TopResponse, Status> {
+    let namespace = caller.scope(&request.namespace)?;
+    let objects = |kind| {
+        daemon.store.read(|state| {
+            Vec::from_iter(
+                state
+                    .range(Kind::named(kind), namespace.as_deref(), None)
+                    .map(|(_, object)| object.clone()),
+            )
+        })
+    };
+    let usage = |key: Key, pid: i32| {
+        let (cpu, resident_bytes) = Process::open(pid).ok()?.usage();
+        Some(Usage {
+            reference: Some(key.reference()),
+            cpu_micros: cpu.as_micros() as u64,
+            resident_bytes,
+            ..Usage::default()
+        })
+    };
+    let machines = objects("Machine")
+        .into_iter()
+        .filter_map(|machine| usage(machine.key(), machine.status::<MachineStatus>().pid));
+    let volumes = objects("Volume").into_iter().filter_map(|volume| {
+        let backend = volume::control(daemon, &volume.key()).ask(&Request::Ping).ok()?;
+        let (requests_completed, requests_in_flight) =
+            (backend.requests_completed, backend.requests_in_flight);
+        Some(Usage {
+            requests_completed,
+            requests_in_flight,
+            ..usage(volume.key(), backend.tender_pid?)?
+        })
+    });
+    Ok(TopResponse { usages: machines.chain(volumes).collect() })
+}
+
+pub fn issue_credential(
+    daemon: &Daemon,
+    caller: &Caller,
+    request: IssueCredentialRequest,
+) -> Result<IssuedCredential, Status> {
+    caller.require_operator("issue credentials")?;
+    let valid_for = duration("validFor", &request.valid_for)?.unwrap_or(DAY * 365);
+    if valid_for > DAY * MAX_VALIDITY_DAYS {
+        return Err(invalid(Invalid::new(
+            "validFor",
+            format!("can be at most {MAX_VALIDITY_DAYS} days"),
+        )));
+    }
+    let namespace = Key::new(Kind::named("Namespace"), "", &request.namespace);
+    daemon.store.transact(|transaction| {
+        if find(transaction, caller, &namespace)?.is_being_deleted() {
+            return Err(Status::failed_precondition(format!("{namespace} is being deleted")));
+        }
+        let issued = daemon.authority.issue_for_tenant(&request.namespace, valid_for);
+        let (certificate, key) = issued.map_err(|error| Status::internal(describe(&error)))?;
+        let (name, sha256) = pki::fingerprint(certificate.der());
+        let expires = humantime::format_rfc3339_seconds(SystemTime::now() + valid_for).to_string();
+        let spec = CredentialSpec { namespace: request.namespace, sha256, expires };
+        transaction.put(Object::new(&Key::new(Kind::named("Credential"), "", &name), &spec));
+        let certificate_authority = daemon.authority.certificate.clone();
+        Ok(IssuedCredential {
+            name,
+            certificate_authority,
+            client_certificate: certificate.pem(),
+            client_key: key.serialize_pem(),
+            ..Default::default()
+        })
+    })
+}

@@ -1,0 +1,231 @@
+//! Get, list and watch.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use bulkhead_proto::selector::Selector;
+use bulkhead_proto::watch_event::Type;
+use bulkhead_proto::{
+    Key, Kind, ListRequest, ListResponse, Object, Selection, WatchEvent, WatchRequest, nearest,
+};
+use prost::Message;
+use tonic::Status;
+
+use super::caller::{Access, Caller};
+use super::{Outbox, invalid};
+use crate::daemon::Daemon;
+use crate::daemon::store::State;
+
+const DEFAULT_PAGE: usize = 500;
+const MAX_PAGE: usize = 1000;
+/// Well below the 4 MiB that gRPC clients accept by default.
+const MAX_PAGE_BYTES: usize = 2 << 20;
+const SUGGESTED_FROM: usize = 1000;
+const WATCH_BATCH: usize = 256;
+
+/// The name nearest to that of a missing object, among those that the caller may see.
+pub fn suggestion(state: &State, caller: &Caller, missing: &Key) -> String {
+    let neighbours = state.range(missing.kind, Some(&missing.namespace), None).take(SUGGESTED_FROM);
+    nearest(
+        &missing.name,
+        neighbours.filter(|(key, _)| caller.may_see(key)).map(|(key, _)| &key.name),
+    )
+}
+
+pub fn find(state: &State, caller: &Caller, key: &Key) -> Result<Arc<Object>, Status> {
+    state.get(key).cloned().ok_or_else(|| {
+        let place = if key.namespace.is_empty() {
+            String::new()
+        } else {
+            format!(" in the namespace {:.63}", key.namespace.escape_debug().to_string())
+        };
+        Status::not_found(format!(
+            "there is no {:.200}{place}{}",
+            key.to_string(),
+            suggestion(state, caller, key)
+        ))
+    })
+}
+
+pub struct Filter {
+    caller: Caller,
+    kind: &'static Kind,
+    namespace: Option<String>,
+    labels: Selector,
+    selection: Selection,
+}
+
+impl Filter {
+    pub fn new(caller: &Caller, selection: Option<Selection>) -> Result<Self, Status> {
+        let selection = selection.unwrap_or_default();
+        Ok(Self {
+            kind: caller.kind(&selection.kind, Access::Read)?,
+            namespace: caller.scope(&selection.namespace)?,
+            labels: Selector::parse(&selection.label_selector).map_err(invalid)?,
+            caller: caller.clone(),
+            selection,
+        })
+    }
+
+    /// All but the labels, which can change.
+    fn covers(&self, key: &Key, object: &Object) -> bool {
+        let is = |wanted: &str, found: &str| wanted.is_empty() || wanted == found;
+        key.kind == self.kind
+            && (self.kind.rule.host_wide
+                || is(self.namespace.as_deref().unwrap_or(""), &key.namespace))
+            && is(&self.selection.name, &key.name)
+            && is(&self.selection.owner, &object.meta().owner)
+            && self.caller.may_see(key)
+    }
+
+    fn matches(&self, key: &Key, object: &Object) -> bool {
+        self.covers(key, object) && self.labels.matches(&object.meta().labels)
+    }
+
+    fn select<'a>(
+        &'a self,
+        state: &'a State,
+        after: Option<Key>,
+    ) -> impl Iterator<Item = (&'a Key, &'a Arc<Object>)> {
+        state
+            .range(self.kind, self.namespace.as_deref(), after)
+            .filter(|(key, object)| self.matches(key, object))
+    }
+}
+
+pub fn list(
+    daemon: &Daemon,
+    caller: &Caller,
+    request: ListRequest,
+) -> Result<ListResponse, Status> {
+    let filter = Filter::new(caller, request.selection)?;
+    let size = match request.page_size as usize {
+        0 => DEFAULT_PAGE,
+        size @ ..=MAX_PAGE => size,
+        _ => return Err(Status::invalid_argument(format!("pageSize: can be at most {MAX_PAGE}"))),
+    };
+    let after = match request.page_token.split_once('/') {
+        Some((namespace, name)) => Some(Key::new(filter.kind, namespace, name)),
+        None if request.page_token.is_empty() => None,
+        None => return Err(Status::invalid_argument("pageToken: is not one that a page gave")),
+    };
+    let (page, has_more, resource_version) = daemon.store.read(|state| {
+        let (mut rest, mut page, mut bytes) =
+            (filter.select(state, after).peekable(), Vec::new(), 0);
+        while let Some((_, object)) = rest.next_if(|_| page.len() < size && bytes < MAX_PAGE_BYTES)
+        {
+            bytes += object.encoded_len();
+            page.push(Arc::clone(object));
+        }
+        (page, rest.peek().is_some(), state.revision())
+    });
+    let last = page.last().filter(|_| has_more).map(|last| last.meta());
+    let next_page_token =
+        last.map_or_else(String::new, |last| format!("{}/{}", last.namespace, last.name));
+    Ok(ListResponse {
+        items: page.iter().map(|object| caller.show(object)).collect(),
+        next_page_token,
+        resource_version,
+    })
+}
+
+/// A watcher's place in the store's changes. It is fed from the state itself, so a slow watcher
+/// costs no memory and misses no object's last state.
+pub struct Watcher {
+    filter: Filter,
+    seen: u64,
+    /// Changes up to here are the starting state, of which deletions are no part.
+    starting_until: u64,
+    /// Under a label selector, the objects that the watcher may believe to match.
+    shown: Option<BTreeSet<Key>>,
+}
+
+impl Watcher {
+    pub fn new(daemon: &Daemon, caller: &Caller, request: WatchRequest) -> Result<Self, Status> {
+        let (filter, seen) = (Filter::new(caller, request.selection)?, request.resource_version);
+        daemon.store.read(|state| {
+            if seen != 0 && state.changes_after(seen).is_none() {
+                return Err(too_old());
+            }
+            // Whether an object that has changed since did match before is not known, so assume it.
+            let may_match = |(key, object): &(&Key, &Arc<Object>)| {
+                let has_changed = object.meta().resource_version > seen;
+                object.meta().created_version <= seen
+                    && filter.covers(key, object)
+                    && (has_changed || filter.matches(key, object))
+            };
+            let range = state.range(filter.kind, filter.namespace.as_deref(), None);
+            let shown = (!filter.labels.is_empty())
+                .then(|| range.filter(may_match).map(|(key, _)| key.clone()).collect());
+            Ok(Self {
+                starting_until: if seen == 0 { state.revision() } else { 0 },
+                filter,
+                seen,
+                shown,
+            })
+        })
+    }
+
+    /// Returns the next events, and whether there may be more already.
+    fn advance(&mut self, state: &State) -> Result<(Vec<WatchEvent>, bool), Status> {
+        if state.changes_after(self.seen.max(self.starting_until)).is_none() {
+            return Err(too_old());
+        }
+        let (mut events, since) = (Vec::new(), self.seen);
+        for (revision, change) in state.changes_regardless(since).take(WATCH_BATCH) {
+            self.seen = revision;
+            let (key, object) = (change.object.key(), &change.object);
+            if !self.filter.covers(&key, object)
+                || (change.is_deletion && revision <= self.starting_until)
+            {
+                continue;
+            }
+            let has_labels = self.filter.labels.matches(&object.meta().labels);
+            let is_in = has_labels && !change.is_deletion;
+            let was_in = match &mut self.shown {
+                Some(shown) if is_in => !shown.insert(key),
+                Some(shown) => shown.remove(&key) || has_labels,
+                None => {
+                    change.is_deletion
+                        || (object.meta().created_version <= since
+                            && revision > self.starting_until)
+                }
+            };
+            let kind = match (was_in, is_in) {
+                (false, false) => continue,
+                (false, true) => Type::Added,
+                (true, true) => Type::Modified,
+                (true, false) => Type::Deleted,
+            };
+            events.push(WatchEvent {
+                r#type: kind.into(),
+                resource: Some(self.filter.caller.show(object)),
+                resource_version: revision,
+            });
+        }
+        Ok((events, self.seen != since))
+    }
+
+    pub async fn run(
+        mut self,
+        daemon: Arc<Daemon>,
+        outbox: Outbox<WatchEvent>,
+    ) -> Result<(), Status> {
+        let mut revisions = daemon.store.subscribe();
+        loop {
+            revisions.mark_unchanged();
+            let (events, has_more) =
+                tokio::task::block_in_place(|| daemon.store.read(|state| self.advance(state)))?;
+            for event in events {
+                outbox.send(event).await?;
+            }
+            if !has_more && revisions.changed().await.is_err() {
+                return Ok(());
+            }
+        }
+    }
+}
+
+fn too_old() -> Status {
+    Status::out_of_range("the changes since that resourceVersion are not known; list again")
+}

@@ -1,0 +1,176 @@
+//! The gRPC service: each call is admitted, and then handed to the code for it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bulkhead_proto::bulkhead_server::Bulkhead;
+use bulkhead_proto::*;
+use tokio::sync::mpsc;
+use tokio::task::block_in_place;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::caller::{Access, Caller, Gate, revoked};
+use super::read::Watcher;
+use super::terminal::Log;
+use super::{Outbox, operate, read, terminal, write};
+use crate::daemon::Daemon;
+
+const STREAM_DEPTH: usize = 16;
+/// How soon an open stream notices that its credentials have expired. Revocation wakes it at once.
+const EXPIRY_CHECK: Duration = Duration::from_secs(60);
+
+type Answer<T> = Result<Response<T>, Status>;
+type Stream<T> = ReceiverStream<Result<T, Status>>;
+
+pub struct Api {
+    pub daemon: Arc<Daemon>,
+    pub gate: Gate,
+    pub tcp_address: Option<SocketAddr>,
+}
+
+impl Api {
+    /// Handlers may wait for the disk or for a backend.
+    fn handle<T, U>(
+        &self,
+        request: Request<T>,
+        handler: impl FnOnce(&Daemon, &Caller, T) -> Result<U, Status>,
+    ) -> Result<(Caller, U), Status> {
+        block_in_place(|| {
+            let caller = self.gate.admit(&self.daemon, &request)?;
+            let answer = handler(&self.daemon, &caller, request.into_inner())
+                .map_err(|error| caller.censor(error))?;
+            Ok((caller, answer))
+        })
+    }
+
+    fn unary<T, U>(
+        &self,
+        request: Request<T>,
+        handler: impl FnOnce(&Daemon, &Caller, T) -> Result<U, Status>,
+    ) -> Answer<U> {
+        Ok(Response::new(self.handle(request, handler)?.1))
+    }
+
+    /// Runs a producer until it ends, the caller hangs up, or the caller's credentials lapse.
+    fn stream<T: Send + 'static, F>(
+        &self,
+        caller: Caller,
+        producer: impl FnOnce(Arc<Daemon>, Outbox<T>) -> F,
+    ) -> Answer<Stream<T>>
+    where
+        F: Future<Output = Result<(), Status>> + Send + 'static,
+    {
+        let ((sender, receiver), daemon) = (mpsc::channel(STREAM_DEPTH), Arc::clone(&self.daemon));
+        let producing = producer(Arc::clone(&daemon), Outbox(sender.clone()));
+        tokio::spawn(async move {
+            let ended = tokio::select! {
+                biased;
+                () = sender.closed() => Ok(()),
+                () = lapse(&daemon, &caller) => Err(revoked()),
+                ended = producing => ended,
+            };
+            if let Err(error) = ended {
+                let _ = sender.send(Err(error)).await;
+            }
+        });
+        Ok(Response::new(receiver.into()))
+    }
+}
+
+async fn lapse(daemon: &Daemon, caller: &Caller) {
+    if caller.is_operator() {
+        return std::future::pending().await;
+    }
+    let mut revisions = daemon.store.subscribe();
+    while block_in_place(|| daemon.store.read(|state| caller.is_valid(state))) {
+        let _ = tokio::time::timeout(EXPIRY_CHECK, revisions.changed()).await;
+    }
+}
+
+#[tonic::async_trait]
+impl Bulkhead for Api {
+    type WatchStream = Stream<WatchEvent>;
+    type LogsStream = Stream<Output>;
+    type ConsoleStream = Stream<Output>;
+
+    async fn get(&self, request: Request<Reference>) -> Answer<Resource> {
+        self.unary(request, |daemon, caller, reference| {
+            let key = caller.key(Some(&reference), Access::Read)?;
+            daemon
+                .store
+                .read(|state| read::find(state, caller, &key))
+                .map(|object| caller.show(&object))
+        })
+    }
+
+    async fn list(&self, request: Request<ListRequest>) -> Answer<ListResponse> {
+        self.unary(request, read::list)
+    }
+
+    async fn apply(&self, request: Request<ApplyRequest>) -> Answer<ApplyResponse> {
+        self.unary(request, write::apply)
+    }
+
+    async fn delete(&self, request: Request<DeleteRequest>) -> Answer<DeleteResponse> {
+        self.unary(request, write::delete)
+    }
+
+    async fn watch(&self, request: Request<WatchRequest>) -> Answer<Self::WatchStream> {
+        let (caller, watcher) = self.handle(request, Watcher::new)?;
+        self.stream(caller, |daemon, outbox| watcher.run(daemon, outbox))
+    }
+
+    async fn logs(&self, request: Request<LogsRequest>) -> Answer<Self::LogsStream> {
+        let (caller, log) = self.handle(request, Log::open)?;
+        self.stream(caller, |daemon, outbox| log.run(daemon, outbox))
+    }
+
+    async fn console(
+        &self,
+        request: Request<Streaming<ConsoleInput>>,
+    ) -> Answer<Self::ConsoleStream> {
+        let (caller, mut input) = self.handle(request, |_, _, input| Ok(input))?;
+        let first = input.message().await?.unwrap_or_default();
+        let socket = block_in_place(|| {
+            terminal::console_socket(&self.daemon, &caller, first.machine.as_ref())
+        })?;
+        self.stream(caller, |_, outbox| terminal::relay(socket, first.data, input, outbox))
+    }
+
+    async fn inspect(&self, request: Request<Reference>) -> Answer<BackendReport> {
+        self.unary(request, operate::inspect)
+    }
+
+    async fn rollout(&self, request: Request<RolloutRequest>) -> Answer<BackendReport> {
+        self.unary(request, operate::rollout)
+    }
+
+    async fn chaos(&self, request: Request<ChaosRequest>) -> Answer<BackendReport> {
+        self.unary(request, operate::chaos)
+    }
+
+    async fn top(&self, request: Request<TopRequest>) -> Answer<TopResponse> {
+        self.unary(request, operate::top)
+    }
+
+    async fn issue_credential(
+        &self,
+        request: Request<IssueCredentialRequest>,
+    ) -> Answer<IssuedCredential> {
+        let server = self.tcp_address.map_or_else(String::new, |address| {
+            match address.ip().is_unspecified() {
+                true => format!(
+                    "https://{}:{}",
+                    rustix::system::uname().nodename().to_string_lossy(),
+                    address.port()
+                ),
+                false => format!("https://{address}"),
+            }
+        });
+        self.unary(request, |daemon, caller, request| {
+            Ok(IssuedCredential { server, ..operate::issue_credential(daemon, caller, request)? })
+        })
+    }
+}

@@ -1,0 +1,142 @@
+//! Logs and consoles.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bulkhead_proto::{ConsoleInput, Key, LogsRequest, Output, Reference};
+use bulkhead_vmms::machine::{CONSOLE_LOG, CONSOLE_SOCKET};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tonic::{Status, Streaming};
+
+use super::Outbox;
+use super::caller::Caller;
+use super::operate::subject;
+use crate::daemon::Daemon;
+use crate::daemon::berth::LOG;
+
+const CHUNK_BYTES: usize = 32 << 10;
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(50);
+
+pub struct Log {
+    key: Key,
+    path: PathBuf,
+    request: LogsRequest,
+    /// The open file and its inode, and how much of it has been read.
+    current: Option<(File, u64, u64)>,
+}
+
+impl Log {
+    pub fn open(daemon: &Daemon, caller: &Caller, request: LogsRequest) -> Result<Self, Status> {
+        let key = subject(daemon, caller, request.reference.as_ref())?;
+        let name = match key.kind.name.as_str() {
+            "Machine" => CONSOLE_LOG,
+            "Volume" => caller.require_operator("read a backend's log").map(|()| LOG)?,
+            _ => {
+                return Err(Status::invalid_argument(format!(
+                    "{key} has no log; name a machine, a volume or a component"
+                )));
+            }
+        };
+        Ok(Self { path: daemon.layout.berth(&key).path(name), key, request, current: None })
+    }
+
+    /// What has been written since the last call, across the log's rotation.
+    fn news(&mut self) -> Vec<u8> {
+        let (mut news, on_disk) = (Vec::new(), self.path.metadata().ok());
+        if let Some((file, _, read)) = &mut self.current {
+            *read += file.read_to_end(&mut news).unwrap_or(0) as u64;
+        }
+        let is_current = |on_disk: &fs::Metadata| {
+            self.current.as_ref().is_some_and(|&(_, inode, _)| inode == on_disk.ino())
+        };
+        let has_shrunk = || {
+            self.current
+                .as_ref()
+                .is_some_and(|(file, _, read)| file.metadata().is_ok_and(|file| file.len() < *read))
+        };
+        if on_disk.is_some_and(|on_disk| !is_current(&on_disk) || has_shrunk()) {
+            self.current = File::open(&self.path).ok().and_then(|mut file| {
+                let (inode, read) =
+                    (file.metadata().ok()?.ino(), file.read_to_end(&mut news).ok()?);
+                Some((file, inode, read as u64))
+            });
+        }
+        news
+    }
+
+    pub async fn run(mut self, daemon: Arc<Daemon>, outbox: Outbox<Output>) -> Result<(), Status> {
+        let mut text = fs::read(format!("{}.1", self.path.display())).unwrap_or_default();
+        text.extend(self.news());
+        if let Some(lines) = self.request.tail_lines {
+            let kept: usize = text
+                .split_inclusive(|&byte| byte == b'\n')
+                .rev()
+                .take(lines as usize)
+                .map(<[u8]>::len)
+                .sum();
+            text.drain(..text.len() - kept);
+        }
+        loop {
+            for chunk in text.chunks(CHUNK_BYTES) {
+                outbox.send(Output { data: chunk.into() }).await?;
+            }
+            if !self.request.follow
+                || tokio::task::block_in_place(|| daemon.store.get(&self.key).is_none())
+            {
+                return Ok(());
+            }
+            tokio::time::sleep(FOLLOW_INTERVAL).await;
+            text = self.news();
+        }
+    }
+}
+
+pub fn console_socket(
+    daemon: &Daemon,
+    caller: &Caller,
+    machine: Option<&Reference>,
+) -> Result<UnixStream, Status> {
+    let key = subject(daemon, caller, machine)?;
+    if key.kind.name != "Machine" {
+        return Err(Status::invalid_argument(format!("{key} has no console; name a machine")));
+    }
+    let connect = |socket: std::os::unix::net::UnixStream| {
+        socket.set_nonblocking(true).and_then(|()| UnixStream::from_std(socket))
+    };
+    let socket =
+        std::os::unix::net::UnixStream::connect(daemon.layout.berth(&key).path(CONSOLE_SOCKET))
+            .and_then(connect);
+    socket.map_err(|_| Status::failed_precondition(format!("{key} is not running")))
+}
+
+/// Ends when the machine stops or the caller hangs up. The end of the caller's input is neither.
+pub async fn relay(
+    socket: UnixStream,
+    first: Vec<u8>,
+    mut input: Streaming<ConsoleInput>,
+    outbox: Outbox<Output>,
+) -> Result<(), Status> {
+    let (mut screen, mut keyboard) = socket.into_split();
+    let typing = async {
+        let mut data = first;
+        while keyboard.write_all(&data).await.is_ok()
+            && let Ok(Some(next)) = input.message().await
+        {
+            data = next.data;
+        }
+        std::future::pending().await
+    };
+    let showing = async {
+        let mut buffer = vec![0; CHUNK_BYTES];
+        while let Ok(len @ 1..) = screen.read(&mut buffer).await {
+            outbox.send(Output { data: buffer[..len].into() }).await?;
+        }
+        Ok(())
+    };
+    tokio::select! { ended = typing => ended, ended = showing => ended }
+}

@@ -1,0 +1,257 @@
+//! Apply and delete. Each is one transaction, checked in the state that it would leave.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use bulkhead_proto::apply_response::{self, Change};
+use bulkhead_proto::{
+    ApplyRequest, ApplyResponse, DeleteRequest, DeleteResponse, INDEX_METADATA, Invalid, Key, Kind,
+    Metadata, Object, Reference, Resource, rules,
+};
+use tonic::{Code, Status};
+
+use super::caller::{Access, Caller};
+use super::invalid;
+use super::read::{find, suggestion};
+use crate::daemon::kinds::{self, Admission, Usage, namespace};
+use crate::daemon::store::{State, Transaction};
+use crate::daemon::{Daemon, timestamp};
+
+const MAX_BATCH: usize = 1000;
+
+fn check_batch(len: usize) -> Result<(), Status> {
+    if len > MAX_BATCH {
+        Err(Status::invalid_argument(format!("a request can name at most {MAX_BATCH} objects")))
+    } else {
+        Ok(())
+    }
+}
+
+fn refusal(code: Code, Invalid { field, problem }: Invalid) -> Status {
+    Status::new(code, format!("{field}: {problem}"))
+}
+
+/// Says which of the request's objects an error is about.
+fn about(index: usize, key: Option<&Key>) -> impl Fn(Status) -> Status {
+    move |error| {
+        let name = key.map_or_else(
+            || format!("object {}", index + 1),
+            |key| format!("{:.80}", key.to_string()),
+        );
+        let mut error = Status::new(error.code(), format!("{name}: {}", error.message()));
+        error.metadata_mut().insert(INDEX_METADATA, index.into());
+        error
+    }
+}
+
+/// What can be checked of one object alone. Only what a user may set is kept.
+fn prepare(caller: &Caller, given: Object) -> Result<Object, Status> {
+    let Metadata { name, namespace, labels, annotations, resource_version, .. } =
+        given.meta().clone();
+    let key = caller
+        .key(Some(&Reference { kind: given.kind.clone(), namespace, name }), Access::Write)?;
+    if key.kind.rule.derived {
+        return Err(invalid(Invalid::new(
+            "kind",
+            format!("{} are made by the daemon, and cannot be applied", key.kind.rule.plural),
+        )));
+    }
+    let mut object = Object { spec: given.spec, ..Object::new(&key, &()) };
+    object.metadata =
+        Some(Metadata { labels, annotations, resource_version, ..object.meta().clone() });
+    if !caller.is_operator() {
+        rules::check_open_to_tenants(&object)
+            .map_err(|problem| refusal(Code::PermissionDenied, problem))?;
+    }
+    rules::admit(&mut object).map_err(invalid)?;
+    Ok(object)
+}
+
+struct Applied {
+    key: Key,
+    old: Option<Arc<Object>>,
+    new: Arc<Object>,
+}
+
+pub fn apply(
+    daemon: &Daemon,
+    caller: &Caller,
+    request: ApplyRequest,
+) -> Result<ApplyResponse, Status> {
+    check_batch(request.resources.len())?;
+    let mut seen = BTreeSet::new();
+    let read = |(index, resource): (usize, &Resource)| {
+        let given = Object::from_resource(resource).map_err(invalid).map_err(about(index, None))?;
+        let key = given.key();
+        let object = prepare(caller, given).map_err(about(index, Some(&key)))?;
+        match seen.insert(object.key()) {
+            true => Ok(object),
+            false => Err(about(index, Some(&key))(invalid(Invalid::new(
+                "metadata.name",
+                "the object is given twice",
+            )))),
+        }
+    };
+    let objects = request.resources.iter().enumerate().map(read).collect::<Result<Vec<_>, _>>()?;
+
+    let applied = daemon.store.transact(|transaction| {
+        let namespaces = objects.iter().map(|object| &object.meta().namespace);
+        let usage_before: BTreeMap<_, _> =
+            namespaces.map(|name| (name.clone(), transaction.usage(name))).collect();
+        let mut applied = Vec::new();
+        for (index, object) in objects.into_iter().enumerate() {
+            let key = object.key();
+            applied.push(put(transaction, caller, object).map_err(about(index, Some(&key)))?);
+        }
+        for (index, one) in applied.iter().enumerate() {
+            check(daemon, transaction, caller, one, usage_before[&one.key.namespace])
+                .map_err(about(index, Some(&one.key)))?;
+        }
+        if request.dry_run {
+            transaction.roll_back();
+        }
+        Ok::<_, Status>(applied)
+    })?;
+    let result = |Applied { old, new, .. }: Applied| {
+        let change = old.map_or(Change::Created, |old| {
+            if old == new { Change::Unchanged } else { Change::Configured }
+        });
+        apply_response::Result { change: change.into(), resource: Some(caller.show(&new)) }
+    };
+    Ok(ApplyResponse { results: applied.into_iter().map(result).collect() })
+}
+
+fn put(
+    transaction: &mut Transaction,
+    caller: &Caller,
+    mut object: Object,
+) -> Result<Applied, Status> {
+    let key = object.key();
+    let old = transaction.get(&key).cloned();
+    let expected = object.meta().resource_version;
+    if expected != 0 && old.as_ref().is_none_or(|old| old.meta().resource_version != expected) {
+        return Err(refusal(
+            Code::Aborted,
+            Invalid::new("metadata.resourceVersion", "the object has changed since; get it again"),
+        ));
+    }
+    if let Some(old) = &old {
+        if old.is_being_deleted() {
+            return Err(Status::failed_precondition("it is being deleted"));
+        }
+        // A tenant's apply would drop the operator's settings, which it cannot see.
+        if !caller.is_operator() && rules::check_open_to_tenants(old).is_err() {
+            return Err(Status::permission_denied(
+                "it has settings of the operator's, so only the operator may change it",
+            ));
+        }
+        object.status = old.status.clone();
+    }
+    Ok(Applied { new: transaction.put(object), key, old })
+}
+
+fn check(
+    daemon: &Daemon,
+    state: &State,
+    caller: &Caller,
+    Applied { key, old, new }: &Applied,
+    usage_before: Usage,
+) -> Result<(), Status> {
+    if old.as_ref().is_some_and(|old| old.spec == new.spec) {
+        return Ok(());
+    }
+    let namespace =
+        (!key.kind.rule.host_wide).then(|| Key::new(Kind::named("Namespace"), "", &key.namespace));
+    for (field, target) in namespace
+        .iter()
+        .map(|key| ("metadata.namespace".into(), key.clone()))
+        .chain(rules::references(new))
+    {
+        let problem = match state.get(&target) {
+            None => format!(
+                "there is no {:.80}{}",
+                target.to_string(),
+                suggestion(state, caller, &target)
+            ),
+            Some(found) if found.is_being_deleted() => format!("{target} is being deleted"),
+            Some(_) => continue,
+        };
+        return Err(invalid(Invalid::new(field, problem)));
+    }
+    let controller = kinds::controller(key.kind);
+    controller
+        .admit(&Admission { daemon, state, key, new, old: old.as_deref() })
+        .map_err(invalid)?;
+    // Only what this object adds is held against it.
+    let (now, own_before) = (
+        state.usage(&key.namespace),
+        old.as_ref().map(|old| controller.usage(old)).unwrap_or_default(),
+    );
+    let without_it = now.combine(
+        controller.usage(new).combine(own_before, u64::saturating_sub),
+        u64::saturating_sub,
+    );
+    let namespace = namespace.and_then(|key| state.get(&key));
+    let within_quota = namespace.map_or(Ok(()), |namespace| {
+        namespace::check_quota(namespace, usage_before.combine(without_it, u64::max), now)
+    });
+    within_quota.map_err(|problem| refusal(Code::ResourceExhausted, problem))
+}
+
+pub fn delete(
+    daemon: &Daemon,
+    caller: &Caller,
+    request: DeleteRequest,
+) -> Result<DeleteResponse, Status> {
+    check_batch(request.references.len())?;
+    let keys = request
+        .references
+        .iter()
+        .map(|reference| caller.key(Some(reference), Access::Write))
+        .collect::<Result<Vec<_>, _>>()?;
+    let refuse = |key: &Key, reason| {
+        Status::failed_precondition(format!("{key} cannot be deleted: {reason}"))
+    };
+    for key in keys
+        .iter()
+        .filter(|key| daemon.store.get(key).is_some_and(|object| !object.is_being_deleted()))
+    {
+        kinds::controller(key.kind)
+            .check_deletion(daemon, key)
+            .map_err(|reason| refuse(key, reason))?;
+    }
+    daemon.store.transact(|transaction| {
+        let mut marked = Vec::new();
+        for key in &keys {
+            if request.ignore_not_found && transaction.get(key).is_none() {
+                continue;
+            }
+            let mut object = Object::clone(&*find(transaction, caller, key)?);
+            if !object.is_being_deleted() {
+                object.meta_mut().deletion_timestamp = timestamp();
+            }
+            marked.push(transaction.put(object));
+        }
+        for object in &marked {
+            check_deletion(transaction, object).map_err(|reason| refuse(&object.key(), reason))?;
+        }
+        Ok(DeleteResponse { resources: marked.iter().map(|object| caller.show(object)).collect() })
+    })
+}
+
+fn check_deletion(state: &State, object: &Object) -> Result<(), String> {
+    let key = object.key();
+    if !object.meta().owner.is_empty() {
+        return Err(format!("it goes with {}", object.meta().owner));
+    }
+    let stays = |dependent: &&Key| {
+        state.get(dependent).is_some_and(|dependent| !dependent.is_being_deleted())
+    };
+    match state.dependents(&key).find(stays) {
+        Some(user) if user.namespace.is_empty() || user.namespace == key.namespace => {
+            Err(format!("it is in use by {user}"))
+        }
+        Some(user) => Err(format!("it is in use by {user} in the namespace {}", user.namespace)),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,120 @@
+//! The directory in which one object's processes run, detached from the daemon.
+//!
+//! They are started with a locked log file as their standard error. The lock is taken before the
+//! first of them exists and lasts until the last is gone, so any daemon can tell whether they run.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use bulkhead_host::process::Process;
+
+use super::steps;
+
+pub const LOG: &str = "log";
+const LOG_BYTES: u64 = 1 << 20;
+
+pub struct Berth {
+    pub dir: PathBuf,
+    /// The directory's name, which has nothing that a user typed.
+    pub id: String,
+}
+
+impl Berth {
+    pub fn new(parent: &Path, id: String) -> Self {
+        Self { dir: parent.join(&id), id }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.join(name)
+    }
+
+    pub fn is_occupied(&self) -> bool {
+        File::open(self.path(LOG)).is_ok_and(|log| {
+            matches!(log.try_lock_shared(), Err(fs::TryLockError::WouldBlock))
+                || log.unlock().is_err()
+        })
+    }
+
+    pub fn write(&self, name: &str, content: &[u8]) -> io::Result<()> {
+        fs::create_dir_all(&self.dir)?;
+        fs::set_permissions(&self.dir, PermissionsExt::from_mode(0o711))?;
+        fs::write(self.path(name), content).inspect(|()| steps::done())
+    }
+
+    /// Runs this program with these arguments, in the directory.
+    pub fn spawn(&self, arguments: &[String]) -> io::Result<()> {
+        let log = File::options().create(true).append(true).open(self.path(LOG))?;
+        log.try_lock()?;
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("bulkhead").args(arguments).current_dir(&self.dir).process_group(0);
+        command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(log)
+            .spawn()
+            .map(|_| steps::done())
+    }
+
+    pub fn last_log_line(&self) -> Option<String> {
+        let log = fs::read(self.path(LOG)).ok()?;
+        let line =
+            String::from_utf8_lossy(&log).lines().rfind(|line| !line.trim().is_empty())?.to_owned();
+        Some(
+            line.trim_start_matches("error: ")
+                .chars()
+                .filter(|c| !c.is_control())
+                .take(300)
+                .collect(),
+        )
+    }
+
+    /// Its writers keep it open, so it is copied and emptied.
+    pub fn trim_log(&self) -> io::Result<()> {
+        let log = File::options().read(true).write(true).open(self.path(LOG))?;
+        if log.metadata()?.len() > LOG_BYTES {
+            io::copy(
+                &mut io::Read::take(&log, 2 * LOG_BYTES),
+                &mut File::create(self.path(&format!("{LOG}.1")))?,
+            )?;
+            log.set_len(0)?;
+        }
+        Ok(())
+    }
+
+    /// Kills each process that has the log as its standard error, or that `also` picks by its
+    /// command line.
+    pub fn kill_all(&self, also: impl Fn(&[u8]) -> bool) {
+        let inode = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+        let Some(log) = inode(&self.path(LOG)) else { return };
+        for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
+            // Opened first, so that what is examined is what is killed.
+            let Some(process) =
+                entry.file_name().to_str().and_then(|pid| Process::open(pid.parse().ok()?).ok())
+            else {
+                continue;
+            };
+            if inode(&entry.path().join("fd/2")) == Some(log)
+                || fs::read(entry.path().join("cmdline")).is_ok_and(|line| also(&line))
+            {
+                process.kill();
+            }
+        }
+    }
+
+    pub fn remove(&self) -> io::Result<()> {
+        unless_missing(fs::remove_dir_all(&self.dir))
+    }
+}
+
+/// For a removal, which a daemon before this one may have made already.
+pub fn unless_missing(removal: io::Result<()>) -> io::Result<()> {
+    match removal {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        other => other.inspect(|()| steps::done()),
+    }
+}

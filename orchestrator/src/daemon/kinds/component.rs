@@ -1,0 +1,100 @@
+//! A backend's heartbeat, kept as the Component of its owner.
+
+use bulkhead_backends::control::{Recovery, State, Status};
+use bulkhead_proto::{ComponentSpec, ComponentStatus, Key, Kind, Object};
+use prost::Message;
+
+use crate::daemon::reconcile::{Pass, Unmet, common};
+use crate::daemon::store::StoreError;
+
+pub fn key(owner: &Key, service: &str) -> Key {
+    Key::new(Kind::named("Component"), &owner.namespace, &format!("{}-{service}", owner.name))
+}
+
+/// Short interruptions are what a backend is for, and do not count.
+pub fn readiness(backend: &Status) -> Result<(), Unmet> {
+    match backend.state {
+        State::Serving | State::Fencing | State::Isolating => Ok(()),
+        State::Down => Err(("Down", "the component keeps failing, and requests are held".into())),
+        State::DiskFull => Err(("DiskFull", "the host disk is full, and writes are held".into())),
+        State::Starting if backend.generation > 0 && backend.start_error.is_none() => Ok(()),
+        State::Starting => Err((
+            "NoTender",
+            backend.start_error.clone().unwrap_or("the backend is starting".into()),
+        )),
+        State::Stopping | State::Stopped => Err(("Stopping", "the backend is stopping".into())),
+    }
+}
+
+/// `backend` is none if it did not answer. `recent` fetches its recoveries, which is seldom needed.
+pub fn report(
+    pass: &Pass,
+    spec: &ComponentSpec,
+    backend: Option<&Status>,
+    recent: impl FnOnce() -> Option<Status>,
+) -> Result<(), StoreError> {
+    let key = key(&pass.key, &spec.service);
+    let mut component = Object::new(&key, spec);
+    component.meta_mut().owner = pass.key.to_string();
+    component.meta_mut().labels = pass.object.meta().labels.clone();
+    component.status =
+        pass.daemon.store.get(&key).map(|old| old.status.clone()).unwrap_or_default();
+    let before: ComponentStatus = component.status();
+
+    let (mut phase, mut ready, mut protected) =
+        ("unknown".into(), Err(("NoAnswer", String::new())), Err(("NoAnswer", String::new())));
+    let mut status = ComponentStatus {
+        last_cause: before.last_cause,
+        recoveries: before.recoveries,
+        ..Default::default()
+    };
+    if let Some(backend) = backend {
+        (phase, ready) = (backend.state.to_string(), readiness(backend));
+        protected = backend
+            .standby_pid
+            .map(drop)
+            .ok_or_else(|| ("NoStandby", backend.start_error.clone().unwrap_or_default()));
+        (status.generation, status.recoveries) = (backend.generation, backend.recovery_count);
+        (status.version, status.image_sha256) =
+            (backend.release.version.clone(), backend.release.image_sha256.clone());
+        (status.tender_pid, status.standby_pid) =
+            (backend.tender_pid.unwrap_or(0), backend.standby_pid.unwrap_or(0));
+    }
+    let news = status.recoveries.saturating_sub(before.recoveries);
+    let recent =
+        (news > 0).then(recent).flatten().map(|backend| backend.recoveries).unwrap_or_default();
+    let recent: Vec<_> = recent
+        .iter()
+        .rev()
+        .skip_while(|recovery| recovery.generation > status.generation)
+        .take(news as usize)
+        .collect();
+    status.last_cause = recent.first().map_or(status.last_cause, |last| last.cause.to_string());
+
+    pass.daemon.store.transact(|transaction| {
+        let old = transaction.get(&key);
+        component.meta_mut().generation =
+            old.map_or(1, |old| old.meta().generation + u32::from(old.spec != component.spec));
+        let common = common(&component, &phase, &[("Ready", ready), ("Protected", protected)]);
+        transaction.put(Object {
+            status: [common.encode_to_vec(), status.encode_to_vec()].concat(),
+            ..component
+        });
+        Ok::<_, StoreError>(())
+    })?;
+    let (faults, planned): (Vec<&Recovery>, Vec<_>) =
+        recent.iter().partition(|recovery| recovery.cause.is_fault());
+    // More than a backend remembers, between two heartbeats, can only have been faults.
+    let counts = [news - planned.len() as u64, planned.len() as u64];
+    for ((group, times), (severity, reason)) in
+        [faults, planned].iter().zip(counts).zip([("Warning", "Recovered"), ("Normal", "Replaced")])
+    {
+        if let Some(Recovery { generation, cause, requests_replayed, .. }) = group.first() {
+            let message = format!(
+                "generation {generation} began after {cause}, and replayed {requests_replayed} requests"
+            );
+            pass.daemon.record_event(&pass.key, severity, reason, &message, times)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,314 @@
+//! A machine is a runner, which the daemon starts once the machine's volumes are ready.
+
+use std::time::Duration;
+
+use bulkhead_host::confine::Account;
+use bulkhead_proto::{
+    ImageSpec, Invalid, Key, Kind, MachineSpec, MachineStatus, Object, VolumeSpec, VolumeStatus,
+    quantity,
+};
+use bulkhead_vmms::machine::{Ending, LAUNCH_FILE, Launch, RUNNER_ARGS, Runner, Vmm};
+use prost::Message;
+use sha2::{Digest, Sha256};
+
+use super::{Admission, Controller, Usage, volume};
+use crate::daemon::berth::{Berth, LOG};
+use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
+use crate::daemon::steps;
+
+const HEARTBEAT: Duration = Duration::from_secs(1);
+const SOON: Duration = Duration::from_millis(20);
+const MEBIBYTE: u64 = 1 << 20;
+
+pub struct Machines;
+
+/// No two machines have had the same one.
+pub fn account(machine: &Object) -> Account {
+    Account::for_vmm(machine.meta().created_version)
+}
+
+pub fn check_cmdline(cmdline: &str) -> Result<(), Invalid> {
+    if cmdline.is_ascii() { Ok(()) } else { Err(Invalid::new("spec.cmdline", "must be ASCII")) }
+}
+
+fn vmm(spec: &MachineSpec) -> Vmm {
+    spec.vmm.parse().unwrap_or(Vmm::Qemu)
+}
+
+fn volume_keys<'a>(machine: &'a Key, spec: &'a MachineSpec) -> impl Iterator<Item = Key> + 'a {
+    spec.volumes.iter().map(|name| Key::new(Kind::named("Volume"), &machine.namespace, name))
+}
+
+impl Controller for Machines {
+    fn admit(&self, Admission { daemon, state, key, new, .. }: &Admission) -> Result<(), Invalid> {
+        let spec: MachineSpec = new.spec();
+        let vmm = vmm(&spec);
+        if spec.vcpus() > vmm.max_vcpus() {
+            return Err(Invalid::new(
+                "spec.vcpus",
+                format!("{vmm} runs at most {}", vmm.max_vcpus()),
+            ));
+        }
+        if !quantity::bytes(&spec.memory).is_multiple_of(MEBIBYTE) {
+            return Err(Invalid::new(
+                "spec.memory",
+                "must be whole mebibytes; use the unit Mi or Gi",
+            ));
+        }
+        check_cmdline(&spec.cmdline)?;
+        for (index, volume) in volume_keys(key, &spec).enumerate() {
+            let problem = match state.dependents(&volume).find(|user| user != key) {
+                Some(user) => format!("{volume} is used by {user}"),
+                None if spec.volumes[..index].contains(&volume.name) => {
+                    format!("{volume} is listed twice")
+                }
+                None if state
+                    .get(&volume)
+                    .is_some_and(|volume| volume.spec::<VolumeSpec>().socket.is_some()) =>
+                {
+                    format!("{volume} is set aside for a VMM of the operator's")
+                }
+                None => continue,
+            };
+            return Err(Invalid::new("spec.volumes", problem));
+        }
+        // Stopping a machine must work on a host that can no longer run it.
+        let cannot_run = vmm.accelerator(&daemon.host).err().filter(|_| spec.running());
+        cannot_run.map_or(Ok(()), |reason| {
+            Err(Invalid::new("spec.vmm", format!("this host cannot run {vmm}: {reason}")))
+        })
+    }
+
+    /// A VMM that was started under a larger spec counts until it has gone.
+    fn usage(&self, machine: &Object) -> Usage {
+        let (spec, status) = (machine.spec::<MachineSpec>(), machine.status::<MachineStatus>());
+        let memory = quantity::bytes(&spec.memory).max(quantity::bytes(&status.memory));
+        Usage {
+            machines: 1,
+            vcpus: spec.vcpus().max(status.vcpus).into(),
+            memory,
+            ..Usage::default()
+        }
+    }
+
+    fn reconcile(&self, pass: &mut Pass) -> Next {
+        let mut machine = Machine::of(pass);
+        if machine.berth.is_occupied() { machine.watch() } else { machine.consider_starting() }
+    }
+
+    fn finalize(&self, pass: &mut Pass) -> Next {
+        let mut machine = Machine::of(pass);
+        if machine.berth.is_occupied() {
+            return machine.stop("Terminating");
+        }
+        machine.berth.remove()?;
+        Ok(None)
+    }
+}
+
+struct Machine<'a, 'b> {
+    pass: &'a mut Pass<'b>,
+    spec: MachineSpec,
+    /// The last one, but for the fields that every kind has.
+    status: MachineStatus,
+    phase: String,
+    berth: Berth,
+}
+
+impl<'a, 'b> Machine<'a, 'b> {
+    fn of(pass: &'a mut Pass<'b>) -> Self {
+        let mut status = MachineStatus {
+            conditions: Vec::new(),
+            observed_generation: 0,
+            ..pass.object.status()
+        };
+        let phase = std::mem::take(&mut status.phase);
+        Self {
+            spec: pass.object.spec(),
+            status,
+            phase,
+            berth: pass.daemon.layout.berth(&pass.key),
+            pass,
+        }
+    }
+
+    /// Of the parts of the spec that a running VMM cannot follow.
+    fn fingerprint(&self) -> String {
+        let launched = MachineSpec {
+            restart_policy: String::new(),
+            stop_timeout: String::new(),
+            ..self.spec.clone()
+        };
+        format!("{:x}", Sha256::digest(launched.encode_to_vec()))
+    }
+
+    fn is_up_to_date(&self) -> bool {
+        Launch::read(&self.berth.dir).is_ok_and(|launch| launch.fingerprint == self.fingerprint())
+    }
+
+    fn stop_timeout(&self) -> Duration {
+        humantime::parse_duration(&self.spec.stop_timeout).unwrap_or_default()
+    }
+
+    fn watch(&mut self) -> Next {
+        if !self.is_up_to_date() {
+            return self.stop("Stopping");
+        }
+        let Some(runner) = Runner::find(&self.berth.dir) else { return Ok(Some(SOON)) };
+        // A VMM that refuses its arguments is gone in a moment, and should never show as running.
+        if self.pass.pacing.since_start().is_some_and(|age| age < SOON * 10) {
+            return Ok(Some(SOON));
+        }
+        self.pass.pacing.seen_running();
+        self.berth.trim_log()?;
+        if std::mem::replace(&mut self.status.pid, runner.vmm_pid) != runner.vmm_pid {
+            self.pass.note(
+                "Started",
+                &format!("running under {} with {}", self.spec.vmm, self.status.accelerator),
+            )?;
+        }
+        self.report("Running", Ok(()))?;
+        Ok(Some(HEARTBEAT))
+    }
+
+    fn stop(&mut self, phase: &str) -> Next {
+        let (is_first, waited) = (!self.pass.pacing.is_stopping(), self.pass.pacing.stopping_for());
+        // With no runner there is nobody to press the button.
+        if waited >= self.stop_timeout()
+            || Runner::find(&self.berth.dir).is_some_and(|runner| !runner.request_stop())
+        {
+            self.berth.kill_all(|_| false);
+        }
+        if is_first {
+            steps::done();
+            self.pass.note(
+                "Stopping",
+                &format!("the guest has {} to shut down", self.spec.stop_timeout),
+            )?;
+        }
+        self.report(phase, Err(("Stopping", "the guest is shutting down".into())))?;
+        Ok(Some((waited / 4).clamp(SOON, HEARTBEAT / 4)))
+    }
+
+    fn consider_starting(&mut self) -> Next {
+        let has_just_ended = self.status.vcpus > 0;
+        (self.status.pid, self.status.vcpus, self.status.memory) = Default::default();
+        if !self.spec.running() {
+            // So that it starts afresh, whatever its restart policy.
+            let _ = std::fs::remove_file(self.berth.path(LAUNCH_FILE));
+            self.report("Stopped", Err(("Stopped", "spec.running is false".into())))?;
+            return Ok(None);
+        }
+        let is_same_spec = self.is_up_to_date();
+        let ending =
+            Ending::read(&self.berth.dir).filter(|ending| is_same_spec && !ending.requested);
+        let failure = ending.as_ref().and_then(|ending| self.explain(ending));
+        let message = failure.clone().unwrap_or("the guest has shut down".into());
+        if has_just_ended && ending.is_some() {
+            self.pass.daemon.record_event(
+                &self.pass.key,
+                if failure.is_some() { "Warning" } else { "Normal" },
+                "Exited",
+                &message,
+                1,
+            )?;
+        }
+        // The phase remembers an ending from before the host's last boot.
+        let outcome = match (&ending, &failure) {
+            (None, _) => Some(self.phase.clone())
+                .filter(|phase| is_same_spec && ["Succeeded", "Failed"].contains(&phase.as_str())),
+            (Some(_), None) => Some("Succeeded".into()),
+            (Some(_), Some(_)) => Some("Failed".into()),
+        };
+        if let Some(outcome) = outcome.filter(|outcome| {
+            self.spec.restart_policy == "Never"
+                || (self.spec.restart_policy == "OnFailure" && outcome == "Succeeded")
+        }) {
+            if ending.is_some() {
+                self.report(&outcome, Err(("Exited", message)))?;
+            }
+            return Ok(None);
+        }
+        let wait = self.pass.pacing.backoff(self.pass.object.meta().generation);
+        if !wait.is_zero() && ending.is_some() {
+            self.report("BackOff", Err(("Exited", message)))?;
+            return Ok(Some(wait));
+        }
+        match self.launch() {
+            Ok(launch) => self.start(&launch, is_same_spec),
+            Err(unmet) => self.report("Pending", Err(unmet)).map(|_| Some(HEARTBEAT)),
+        }
+    }
+
+    fn explain(&self, ending: &Ending) -> Option<String> {
+        let failure = ending.failure.as_ref()?;
+        Some(
+            self.berth.last_log_line().map_or_else(
+                || failure.clone(),
+                |line| format!("{failure}; its last message: {line}"),
+            ),
+        )
+    }
+
+    fn launch(&self) -> Result<Launch, Unmet> {
+        let (daemon, key, vmm) = (self.pass.daemon, &self.pass.key, vmm(&self.spec));
+        let image = daemon.store.get(&Key::new(Kind::named("Image"), "", &self.spec.image));
+        let image: ImageSpec =
+            image.ok_or(("NoImage", format!("there is no image {}", self.spec.image)))?.spec();
+        let disk = |volume: Key| {
+            // By naming this machine, the volume says that its port is open to it.
+            let is_mine = |status: VolumeStatus| status.machine == key.name && !status.attached;
+            let is_ready = |found: &Object| {
+                found.has_condition("Ready")
+                    && found.has_condition("UpToDate")
+                    && is_mine(found.status())
+            };
+            match daemon.store.get(&volume).is_some_and(|found| is_ready(&found)) {
+                true => Ok(format!("{}/{}", daemon.layout.berth(&volume).id, volume::PORT)),
+                false => Err(("WaitingForVolume", format!("{volume} is not ready for it"))),
+            }
+        };
+        Ok(Launch {
+            fingerprint: self.fingerprint(),
+            vmm,
+            accelerator: vmm.accelerator(&daemon.host).map_err(|reason| ("Unsupported", reason))?,
+            kernel: image.kernel.into(),
+            initrd: Some(image.initrd).filter(|path| !path.is_empty()).map(Into::into),
+            cmdline: if self.spec.cmdline.is_empty() {
+                image.cmdline
+            } else {
+                self.spec.cmdline.clone()
+            },
+            vcpus: self.spec.vcpus(),
+            mebibytes: quantity::bytes(&self.spec.memory) / MEBIBYTE,
+            disks: volume_keys(key, &self.spec).map(disk).collect::<Result<_, _>>()?,
+            account: daemon.host.is_root.then(|| account(&self.pass.object)),
+            kvm_group: daemon.host.linux_kvm.clone().unwrap_or_default(),
+            stop_timeout: self.stop_timeout(),
+        })
+    }
+
+    fn start(&mut self, launch: &Launch, is_restart: bool) -> Next {
+        self.status.restarts += u32::from(is_restart);
+        (self.status.vcpus, self.status.memory) = (launch.vcpus, self.spec.memory.clone());
+        self.status.accelerator = launch.accelerator.to_string();
+        // Stored first, so that the quota knows of the VMM before it exists.
+        if self.report("Pending", Err(("Starting", "the VMM is starting".into())))? {
+            Ending::forget(&self.berth.dir);
+            self.berth
+                .write(LAUNCH_FILE, &serde_json::to_vec(launch).map_err(std::io::Error::from)?)?;
+            self.berth.write(LOG, &[])?;
+            self.berth.spawn(&[
+                RUNNER_ARGS[0].into(),
+                RUNNER_ARGS[1].into(),
+                format!("{}/{}", self.pass.key.namespace, self.pass.key.name),
+            ])?;
+            self.pass.pacing.start(self.pass.object.meta().generation);
+        }
+        Ok(Some(SOON))
+    }
+
+    fn report(&mut self, phase: &str, ready: Result<(), Unmet>) -> Result<bool, ReconcileError> {
+        Ok(self.pass.report(&self.pass.common(phase, &[("Ready", ready)]), &self.status)?)
+    }
+}

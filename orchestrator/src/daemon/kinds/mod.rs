@@ -1,0 +1,99 @@
+//! What the daemon does for each kind. A new kind is its messages in `proto/`, and a controller
+//! here: storage, validation, the API and the CLI follow from the schema.
+
+pub mod component;
+mod image;
+pub mod machine;
+pub mod namespace;
+pub mod volume;
+
+use bulkhead_proto::{Invalid, Key, Kind, Object};
+
+use super::Daemon;
+use super::reconcile::{Next, Pass};
+use super::store::State;
+
+pub fn controller(kind: &Kind) -> &'static dyn Controller {
+    match kind.name.as_str() {
+        "Namespace" => &namespace::Namespaces,
+        "Image" => &image::Images,
+        "Volume" => &volume::Volumes,
+        "Machine" => &machine::Machines,
+        _ => &Records,
+    }
+}
+
+/// An object that is about to be stored, in a state that has all of its request's changes.
+pub struct Admission<'a> {
+    pub daemon: &'a Daemon,
+    pub state: &'a State,
+    pub key: &'a Key,
+    pub new: &'a Object,
+    pub old: Option<&'a Object>,
+}
+
+pub trait Controller: Sync {
+    /// What the schema's rules cannot say. It is asked only about a spec that is new.
+    fn admit(&self, _: &Admission) -> Result<(), Invalid> {
+        Ok(())
+    }
+
+    /// Beyond having no dependents. It may wait for a process, so it is asked outside the store's lock.
+    fn check_deletion(&self, _: &Daemon, _: &Key) -> Result<(), String> {
+        Ok(())
+    }
+
+    fn usage(&self, _: &Object) -> Usage {
+        Usage::default()
+    }
+
+    fn reconcile(&self, _: &mut Pass) -> Next {
+        Ok(None)
+    }
+
+    /// Removes the processes and files of a deleted object. With no next time, it is gone.
+    fn finalize(&self, _: &mut Pass) -> Next {
+        Ok(None)
+    }
+}
+
+/// For kinds that are only stored.
+struct Records;
+
+impl Controller for Records {}
+
+/// What counts against a namespace's quota.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub struct Usage {
+    pub volumes: u64,
+    pub storage: u64,
+    pub machines: u64,
+    pub vcpus: u64,
+    pub memory: u64,
+}
+
+impl Usage {
+    pub fn combine(self, other: Self, by: fn(u64, u64) -> u64) -> Self {
+        Self {
+            volumes: by(self.volumes, other.volumes),
+            storage: by(self.storage, other.storage),
+            machines: by(self.machines, other.machines),
+            vcpus: by(self.vcpus, other.vcpus),
+            memory: by(self.memory, other.memory),
+        }
+    }
+}
+
+/// Refuses a path that is not a file of the wanted sort.
+fn check_file(
+    field: &str,
+    path: &str,
+    is_wanted: fn(std::fs::FileType) -> bool,
+    sort: &str,
+) -> Result<(), Invalid> {
+    match std::fs::metadata(path) {
+        Ok(file) if is_wanted(file.file_type()) => Ok(()),
+        Ok(_) => Err(Invalid::new(field, format!("{path} is not {sort}"))),
+        Err(error) => Err(Invalid::new(field, format!("{path}: {error}"))),
+    }
+}

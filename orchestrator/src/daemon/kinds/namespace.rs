@@ -1,0 +1,77 @@
+use bulkhead_proto::{
+    DEFAULT_NAMESPACE, Invalid, Key, NamespaceSpec, NamespaceStatus, Object, Quota, quantity,
+};
+
+use super::{Controller, Usage};
+use crate::daemon::Daemon;
+use crate::daemon::reconcile::{Next, Pass};
+
+/// Of volumes, and of machines, whatever the quota.
+const MAX_OBJECTS: u64 = 10_000;
+
+pub struct Namespaces;
+
+impl Controller for Namespaces {
+    fn check_deletion(&self, _: &Daemon, namespace: &Key) -> Result<(), String> {
+        if namespace.name == DEFAULT_NAMESPACE { Err("it always exists".into()) } else { Ok(()) }
+    }
+
+    fn reconcile(&self, pass: &mut Pass) -> Next {
+        let usage = pass.daemon.store.read(|state| state.usage(&pass.key.name));
+        let used = Quota {
+            volumes: Some(usage.volumes as u32),
+            storage: quantity::format(usage.storage),
+            machines: Some(usage.machines as u32),
+            vcpus: Some(usage.vcpus as u32),
+            memory: quantity::format(usage.memory),
+        };
+        pass.report(
+            &pass.common("Active", &[("Ready", Ok(()))]),
+            &NamespaceStatus { used: Some(used), ..Default::default() },
+        )?;
+        Ok(None)
+    }
+}
+
+/// A namespace that is over a lowered quota may still shrink, and change what it has.
+pub fn check_quota(namespace: &Object, before: Usage, after: Usage) -> Result<(), Invalid> {
+    let quota = namespace.spec::<NamespaceSpec>().quota.unwrap_or_default();
+    let objects =
+        |limit: Option<u32>| Some(limit.map_or(MAX_OBJECTS, |limit| MAX_OBJECTS.min(limit.into())));
+    let bytes = |limit: &str| quantity::parse(limit).ok();
+    let count: fn(u64) -> String = |count| count.to_string();
+    for (field, what, before, after, limit, show) in [
+        ("kind", "volumes", before.volumes, after.volumes, objects(quota.volumes), count),
+        (
+            "spec.size",
+            "storage",
+            before.storage,
+            after.storage,
+            bytes(&quota.storage),
+            quantity::format,
+        ),
+        ("kind", "machines", before.machines, after.machines, objects(quota.machines), count),
+        ("spec.vcpus", "vcpus", before.vcpus, after.vcpus, quota.vcpus.map(u64::from), count),
+        (
+            "spec.memory",
+            "memory",
+            before.memory,
+            after.memory,
+            bytes(&quota.memory),
+            quantity::format,
+        ),
+    ] {
+        if let Some(limit) = limit.filter(|&limit| after > before && after > limit) {
+            let name = &namespace.meta().name;
+            return Err(Invalid::new(
+                field,
+                format!(
+                    "the quota of {name} for {what} is {}, and this makes {}",
+                    show(limit),
+                    show(after)
+                ),
+            ));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,75 @@
+//! The state directory.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{self, Path, PathBuf};
+
+use bulkhead_proto::Key;
+use sha2::{Digest, Sha256};
+
+use super::DaemonError;
+use super::berth::Berth;
+
+pub const API_SOCKET: &str = "api.sock";
+
+/// What a socket's 107 bytes leave after `/run/ID/console.sock`.
+const MAX_PATH_BYTES: usize = 73;
+
+pub fn default_state_dir() -> PathBuf {
+    let own = || {
+        std::env::var_os("XDG_STATE_HOME")
+            .map(PathBuf::from)
+            .or_else(|| Some(std::env::home_dir()?.join(".local/state")))
+    };
+    own()
+        .filter(|_| !rustix::process::geteuid().is_root())
+        .unwrap_or_else(|| "/var/lib".into())
+        .join("bulkhead")
+}
+
+pub struct Layout {
+    pub root: PathBuf,
+    _lock: File,
+}
+
+impl Layout {
+    /// Makes the directory, and keeps other daemons out of it.
+    pub fn claim(dir: &Path) -> Result<Self, DaemonError> {
+        let unusable = |error| DaemonError::StateDir(dir.into(), error);
+        if path::absolute(dir)
+            .map_err(unusable)?
+            .to_str()
+            .is_none_or(|path| path.len() > MAX_PATH_BYTES)
+        {
+            let limit = format!(
+                "its path must be UTF-8 and at most {MAX_PATH_BYTES} bytes, to leave room for sockets' names"
+            );
+            return Err(unusable(io::Error::other(limit)));
+        }
+        let prepare = || {
+            fs::create_dir_all(dir.join("run"))?;
+            // VMMs pass through it to their disks, and can list nothing.
+            fs::set_permissions(dir.join("run"), PermissionsExt::from_mode(0o711))?;
+            Ok((path::absolute(dir)?.components().collect(), File::create(dir.join("lock"))?))
+        };
+        let (root, lock) = prepare().map_err(unusable)?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { root, _lock: lock }),
+            Err(TryLockError::WouldBlock) => {
+                Err(unusable(io::Error::other("another daemon is using it")))
+            }
+            Err(TryLockError::Error(error)) => Err(unusable(error)),
+        }
+    }
+
+    /// Named as the volume is, so that its data is found again even if the store has lost it.
+    pub fn volume_file(&self, key: &Key) -> PathBuf {
+        self.root.join("volumes").join(&key.namespace).join(format!("{}.img", key.name))
+    }
+
+    pub fn berth(&self, key: &Key) -> Berth {
+        let digest = Sha256::digest(format!("{}/{}/{}", key.kind.name, key.namespace, key.name));
+        Berth::new(&self.root.join("run"), format!("{digest:.16x}"))
+    }
+}

@@ -1,0 +1,125 @@
+//! The orchestrator. It keeps the desired state and reconciles it, and is never on a data path:
+//! backends and machines run detached, and any daemon on the same state directory adopts them.
+
+mod api;
+mod berth;
+mod kinds;
+mod layout;
+mod pki;
+mod queue;
+mod reconcile;
+mod steps;
+mod store;
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+use bulkhead_proto::{DEFAULT_NAMESPACE, Key, Kind, Object};
+use bulkhead_vmms::machine::Host;
+
+use self::layout::Layout;
+pub use self::layout::{API_SOCKET, default_state_dir};
+pub use self::pki::SERVER_NAME;
+use self::pki::{Authority, PkiError};
+use self::reconcile::Pacings;
+use self::store::{Store, StoreError};
+
+/// A pass may wait a few seconds for a backend that does not answer.
+const WORKERS: usize = 8;
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Where objects and volumes are kept [default: /var/lib/bulkhead for root, else ~/.local/state/bulkhead]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// Also serve tenants on this address, with mutual TLS
+    #[arg(long, value_name = "IP:PORT")]
+    listen: Option<SocketAddr>,
+    #[arg(long, hide = true)]
+    die_after_steps: Option<u64>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DaemonError {
+    #[error("cannot use the state directory {}", .0.display())]
+    StateDir(PathBuf, #[source] io::Error),
+    #[error("cannot listen on {0}")]
+    Listen(String, #[source] io::Error),
+    #[error("the API has failed")]
+    Api(#[from] tonic::transport::Error),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Pki(#[from] PkiError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+pub struct Daemon {
+    layout: Layout,
+    store: Store,
+    authority: Authority,
+    host: Host,
+    has_kvm: bool,
+    pacings: Mutex<Pacings>,
+}
+
+/// Serves until a signal ends it, which stops nothing else.
+pub fn serve(options: &Options) -> Result<(), DaemonError> {
+    bulkhead_host::process::hide_inherited_descriptors()?;
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
+    // A worker that panicked would leave its object unattended. A new daemon picks everything up.
+    let report_panic = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report_panic(panic);
+        std::process::abort();
+    }));
+
+    let layout = Layout::claim(&options.state_dir.clone().unwrap_or_else(default_state_dir))?;
+    let (store, repairs) = Store::open(&layout.root)?;
+    let daemon = Arc::new(Daemon {
+        authority: Authority::load_or_create(&layout.root)?,
+        layout,
+        store,
+        host: Host::examine(),
+        has_kvm: bulkhead_vmms::check_kvm().is_ok(),
+        pacings: Mutex::default(),
+    });
+    let default = Key::new(Kind::named("Namespace"), "", DEFAULT_NAMESPACE);
+    daemon.store.transact(|transaction| {
+        if transaction.get(&default).is_none() {
+            transaction.put(Object::new(&default, &()));
+        }
+        Ok::<_, StoreError>(())
+    })?;
+    for repair in &repairs {
+        tracing::warn!("{repair}");
+    }
+    if !repairs.is_empty() {
+        daemon.record_event(&default, "Warning", "StoreRepaired", &repairs.join("; "), 1)?;
+    }
+    options.die_after_steps.into_iter().for_each(steps::die_after);
+
+    let start_workers = || {
+        (0..WORKERS).try_for_each(|_| {
+            let daemon = Arc::clone(&daemon);
+            std::thread::Builder::new()
+                .name("reconcile".into())
+                .spawn(move || reconcile::work(&daemon))
+                .map(drop)
+        })
+    };
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let served = runtime.block_on(api::serve(Arc::clone(&daemon), options.listen, start_workers));
+    // Calls that are under way end as they would if the daemon had been killed.
+    runtime.shutdown_background();
+    served
+}
+
+fn timestamp() -> String {
+    humantime::format_rfc3339_seconds(SystemTime::now()).to_string()
+}

@@ -1,0 +1,234 @@
+//! Bringing the world in line with one object at a time.
+//!
+//! A pass assumes nothing of the one before it, which may have been another daemon's and may have
+//! been cut short. It looks at the processes and files, takes the next step, and reports.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bulkhead_host::{describe, locked};
+use bulkhead_proto::{CommonStatus, Condition, EventSpec, Key, Kind, Object};
+use prost::Message;
+
+use super::store::StoreError;
+use super::{Daemon, kinds, timestamp};
+
+const RETRY: Duration = Duration::from_secs(2);
+/// What has run for this long starts again without delay.
+const STEADY: Duration = Duration::from_secs(10);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReconcileError {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// When to look at the object again, if nothing changes meanwhile.
+pub type Next = Result<Option<Duration>, ReconcileError>;
+
+/// Timers for one object. A new daemon starts them afresh, which only makes it wait a little longer or less.
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Pacing {
+    /// The last start, and the generation of the spec that it was for.
+    started: Option<(Instant, u32)>,
+    quick_failures: u32,
+    stopping_since: Option<Instant>,
+}
+
+pub type Pacings = HashMap<u64, Pacing>;
+
+impl Pacing {
+    pub fn since_start(&self) -> Option<Duration> {
+        self.started.map(|(at, _)| at.elapsed())
+    }
+
+    /// How long until the next start is due.
+    pub fn backoff(&self, generation: u32) -> Duration {
+        let Some((at, _)) = self.started.filter(|&(_, started_for)| started_for == generation)
+        else {
+            return Duration::ZERO;
+        };
+        Duration::from_secs(1 << self.quick_failures.min(8))
+            .min(MAX_BACKOFF)
+            .saturating_sub(at.elapsed())
+    }
+
+    pub fn start(&mut self, generation: u32) {
+        let is_repeat = self.started.is_some_and(|(_, started_for)| started_for == generation);
+        *self = Self {
+            started: Some((Instant::now(), generation)),
+            quick_failures: if is_repeat { self.quick_failures + 1 } else { 0 },
+            stopping_since: None,
+        };
+    }
+
+    pub fn seen_running(&mut self) {
+        if self.since_start().is_some_and(|age| age > STEADY) {
+            self.started = None;
+        }
+    }
+
+    /// How long it has been stopping, from the first call.
+    pub fn stopping_for(&mut self) -> Duration {
+        self.started = None;
+        self.stopping_since.get_or_insert_with(Instant::now).elapsed()
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopping_since.is_some()
+    }
+}
+
+/// One look at one object.
+pub struct Pass<'a> {
+    pub daemon: &'a Daemon,
+    pub object: Arc<Object>,
+    pub key: Key,
+    pub pacing: Pacing,
+}
+
+pub fn work(daemon: &Daemon) {
+    loop {
+        let key = daemon.store.queue.take();
+        if let Some(object) = daemon.store.get(&key) {
+            let id = object.meta().created_version;
+            let pacing = locked(&daemon.pacings).remove(&id).unwrap_or_default();
+            let mut pass = Pass { daemon, object, key: key.clone(), pacing };
+            let next = pass.run().unwrap_or_else(|error| {
+                let message = describe(&error);
+                tracing::error!("{key} in {:?}: {message}", key.namespace);
+                let _ = pass.warn("Error", &message);
+                Some(RETRY)
+            });
+            if let Some(delay) = next {
+                locked(&daemon.pacings).insert(id, pass.pacing);
+                daemon.store.queue.add(key.clone(), delay);
+            }
+        }
+        daemon.store.queue.release(&key);
+    }
+}
+
+impl Pass<'_> {
+    fn run(&mut self) -> Next {
+        let controller = kinds::controller(self.key.kind);
+        if !self.object.is_being_deleted() {
+            return controller.reconcile(self);
+        }
+        // Its dependents go first, and wake it as they do.
+        if self.daemon.store.read(|state| state.dependents(&self.key).next().is_some()) {
+            return Ok(None);
+        }
+        let next = controller.finalize(self)?;
+        if next.is_none() {
+            self.daemon.store.transact(|transaction| {
+                transaction.remove(&self.key);
+                Ok::<_, StoreError>(())
+            })?;
+        }
+        Ok(next)
+    }
+
+    /// The status with this phase, for the present spec, and with these conditions.
+    pub fn common(&self, phase: &str, conditions: &[(&str, Result<(), Unmet>)]) -> CommonStatus {
+        common(&self.object, phase, conditions)
+    }
+
+    /// Stores the status, and returns false if the spec has changed meanwhile.
+    pub fn report(
+        &mut self,
+        common: &CommonStatus,
+        own: &impl Message,
+    ) -> Result<bool, StoreError> {
+        // Encoded messages merge by being joined.
+        let status = [common.encode_to_vec(), own.encode_to_vec()].concat();
+        self.daemon.store.transact(|transaction| {
+            let is_same =
+                |now: &&Arc<Object>| now.meta().generation == self.object.meta().generation;
+            let Some(now) = transaction.get(&self.key).filter(is_same) else { return Ok(false) };
+            self.object = transaction.put(Object { status, ..Object::clone(now) });
+            Ok(true)
+        })
+    }
+
+    pub fn note(&self, reason: &str, message: &str) -> Result<(), StoreError> {
+        self.daemon.record_event(&self.key, "Normal", reason, message, 1)
+    }
+
+    pub fn warn(&self, reason: &str, message: &str) -> Result<(), StoreError> {
+        self.daemon.record_event(&self.key, "Warning", reason, message, 1)
+    }
+}
+
+/// Why a condition does not hold: a word, and a sentence.
+pub type Unmet = (&'static str, String);
+
+pub fn common(
+    object: &Object,
+    phase: &str,
+    conditions: &[(&str, Result<(), Unmet>)],
+) -> CommonStatus {
+    let before = object.status::<CommonStatus>().conditions;
+    let condition = |(name, state): &(&str, Result<(), Unmet>)| {
+        let status = if state.is_ok() { "True" } else { "False" };
+        let unchanged =
+            before.iter().find(|before| before.r#type == *name && before.status == status);
+        let (reason, message) = state.clone().err().unwrap_or_default();
+        let last_transition_time =
+            unchanged.map_or_else(timestamp, |before| before.last_transition_time.clone());
+        Condition {
+            r#type: (*name).into(),
+            status: status.into(),
+            reason: reason.into(),
+            message,
+            last_transition_time,
+        }
+    };
+    CommonStatus {
+        phase: phase.into(),
+        conditions: conditions.iter().map(condition).collect(),
+        observed_generation: object.meta().generation,
+    }
+}
+
+impl Daemon {
+    /// There is one event for each object and reason, so their number is bounded.
+    pub fn record_event(
+        &self,
+        about: &Key,
+        severity: &str,
+        reason: &str,
+        message: &str,
+        times: u64,
+    ) -> Result<(), StoreError> {
+        let namespace = if about.kind.name == "Namespace" { &about.name } else { &about.namespace };
+        let key = Key::new(
+            Kind::named("Event"),
+            namespace,
+            &format!("{}.{}.{}", about.kind.lower(), about.name, reason.to_lowercase()),
+        );
+        self.store.transact(|transaction| {
+            if transaction.get(about).is_some() {
+                let count =
+                    transaction.get(&key).map_or(0, |event| event.spec::<EventSpec>().count)
+                        + times;
+                let spec = EventSpec {
+                    r#type: severity.into(),
+                    reason: reason.into(),
+                    message: message.into(),
+                    count,
+                    last_time: timestamp(),
+                };
+                let mut event = Object::new(&key, &spec);
+                event.meta_mut().owner = about.to_string();
+                transaction.put(event);
+            }
+            Ok(())
+        })
+    }
+}

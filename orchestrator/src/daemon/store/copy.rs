@@ -1,0 +1,149 @@
+//! One of the store's two SQLite files: checksummed records under text keys.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use rusqlite::{Connection, params};
+
+/// Entry `n` takes a file from schema `n` to schema `n + 1`. Released entries never change.
+pub const MIGRATIONS: &[&str] = &[
+    "CREATE TABLE records (key TEXT PRIMARY KEY, revision INTEGER NOT NULL, body BLOB NOT NULL, checksum INTEGER NOT NULL)",
+];
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Record {
+    pub revision: u64,
+    pub body: Vec<u8>,
+}
+
+impl Record {
+    fn checksum(&self, key: &str) -> u32 {
+        crc32fast::hash(&[key.as_bytes(), &[0], &self.revision.to_le_bytes(), &self.body].concat())
+    }
+}
+
+pub type Records = BTreeMap<String, Record>;
+
+/// All that could be read from a file.
+#[derive(Default)]
+pub struct Salvage {
+    pub records: Records,
+    pub damage: Option<String>,
+    /// The schema, if it is one that this release does not know.
+    pub from_the_future: Option<u32>,
+}
+
+pub struct Copy(Connection);
+
+impl Copy {
+    fn open(path: &Path) -> rusqlite::Result<Self> {
+        let connection = Connection::open(path)?;
+        // The daemon's lock keeps other writers out, so the log needs no shared index.
+        connection.execute_batch(
+            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL",
+        )?;
+        Ok(Self(connection))
+    }
+
+    /// Returns the file's schema if it is newer than the migrations.
+    fn migrate(&mut self, migrations: &[&str]) -> rusqlite::Result<Option<u32>> {
+        let schema: u32 = self.0.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        for (migration, next) in migrations.iter().zip(1u32..).skip(schema as usize) {
+            let transaction = self.0.transaction()?;
+            transaction.execute_batch(migration)?;
+            transaction.pragma_update(None, "user_version", next)?;
+            transaction.commit()?;
+        }
+        Ok((schema as usize > migrations.len()).then_some(schema))
+    }
+
+    /// Opens the file, making or migrating it as needed, and reads every sound record.
+    pub fn load(path: &Path, migrations: &[&str]) -> (Option<Self>, Salvage) {
+        let mut salvage = Salvage::default();
+        let loaded = Self::open(path).and_then(|mut copy| {
+            salvage.from_the_future = copy.migrate(migrations)?;
+            if salvage.from_the_future.is_none() {
+                copy.read(&mut salvage)?;
+            }
+            Ok(copy)
+        });
+        let copy = loaded.inspect_err(|error| salvage.damage = Some(error.to_string())).ok();
+        (copy, salvage)
+    }
+
+    fn read(&self, salvage: &mut Salvage) -> rusqlite::Result<()> {
+        let mut statement = self.0.prepare("SELECT key, revision, body, checksum FROM records")?;
+        let mut rows = statement.query([])?;
+        while let Some(row) = rows.next()? {
+            let fields = <(String, i64, Vec<u8>, u32)>::try_from(row);
+            let record = fields.map(|(key, revision, body, checksum)| {
+                (key, Record { revision: revision as u64, body }, checksum)
+            });
+            match record {
+                Ok((key, record, checksum)) if record.checksum(&key) == checksum => {
+                    _ = salvage.records.insert(key, record)
+                }
+                _ => salvage.damage = Some("a record fails its checksum".into()),
+            }
+        }
+        let verdict: String =
+            self.0.query_row("PRAGMA integrity_check(1)", [], |row| row.get(0))?;
+        if verdict != "ok" {
+            salvage.damage = Some(verdict.replace('\n', " "));
+        }
+        Ok(())
+    }
+
+    /// All of the changes or none. A key with no record is removed.
+    pub fn write<'a>(
+        &mut self,
+        changes: impl IntoIterator<Item = (&'a String, Option<&'a Record>)>,
+    ) -> rusqlite::Result<()> {
+        let transaction = self.0.transaction()?;
+        let mut put = transaction.prepare(
+            "INSERT OR REPLACE INTO records (key, revision, body, checksum) VALUES (?, ?, ?, ?)",
+        )?;
+        let mut remove = transaction.prepare("DELETE FROM records WHERE key = ?")?;
+        for (key, record) in changes {
+            match record {
+                Some(record) => put.execute(params![
+                    key,
+                    record.revision as i64,
+                    record.body,
+                    record.checksum(key)
+                ])?,
+                None => remove.execute([key])?,
+            };
+        }
+        drop((put, remove));
+        transaction.commit()
+    }
+
+    /// Puts a new file with these records in place of a closed one. A damaged file is kept beside it.
+    pub fn rebuild(
+        path: &Path,
+        records: &Records,
+        migrations: &[&str],
+        was_damaged: bool,
+    ) -> io::Result<Self> {
+        let beside = |suffix: &str| PathBuf::from(format!("{}{suffix}", path.display()));
+        let build = || -> rusqlite::Result<()> {
+            let mut fresh = Self::open(&beside(".new"))?;
+            fresh.migrate(migrations)?;
+            fresh.write(records.iter().map(|(key, record)| (key, Some(record))))?;
+            fresh.0.close().map_err(|(_, error)| error)
+        };
+        for stale in [".new", ".new-wal"] {
+            let _ = fs::remove_file(beside(stale));
+        }
+        build().map_err(io::Error::other)?;
+        if was_damaged {
+            let _ = fs::copy(path, beside(".damaged"));
+        }
+        let _ = fs::remove_file(beside("-wal"));
+        fs::rename(beside(".new"), path)?;
+        fs::File::open(path.with_file_name("."))?.sync_all()?;
+        Self::open(path).map_err(io::Error::other)
+    }
+}

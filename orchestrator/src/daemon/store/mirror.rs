@@ -1,0 +1,286 @@
+//! Two copies of every record, each of which repairs the other.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::copy::{Copy, Record, Records, Salvage};
+use crate::daemon::steps;
+
+const FILES: [&str; 2] = ["store.db", "store-copy.db"];
+const SUMMARY_KEY: &str = "summary";
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("the store has schema {0}, from a newer Bulkhead than this one")]
+    TooNew(u32),
+    #[error("the store holds {0}, of a kind from a newer Bulkhead than this one")]
+    UnknownKind(String),
+    #[error("cannot write the store")]
+    Write(#[from] rusqlite::Error),
+    #[error("cannot rebuild {}", .0.display())]
+    Rebuild(PathBuf, #[source] io::Error),
+}
+
+/// Written with every change, so that a copy can tell whether it is whole.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Summary {
+    pub revision: u64,
+    pub records: usize,
+    pub last_deletion: u64,
+}
+
+impl Summary {
+    fn of(records: &Records) -> Option<Self> {
+        serde_json::from_slice(&records.get(SUMMARY_KEY)?.body).ok()
+    }
+
+    fn record(self) -> (String, Record) {
+        (
+            SUMMARY_KEY.into(),
+            Record { revision: self.revision, body: serde_json::json!(self).to_string().into() },
+        )
+    }
+}
+
+pub struct Loaded {
+    pub records: Records,
+    pub summary: Summary,
+    /// What was wrong, and what came of it.
+    pub repairs: Vec<String>,
+}
+
+pub struct Mirror {
+    paths: [PathBuf; 2],
+    /// Empty after a failed write, which may have reached one file and not the other.
+    copies: Vec<Copy>,
+    migrations: &'static [&'static str],
+}
+
+impl Mirror {
+    pub fn open(
+        dir: &Path,
+        migrations: &'static [&'static str],
+    ) -> Result<(Self, Loaded), StoreError> {
+        let paths = FILES.map(|file| dir.join(file));
+        let mut found = paths.each_ref().map(|path| Copy::load(path, migrations));
+        let is_usable = |salvage: &Salvage| {
+            salvage.from_the_future.is_none() && is_whole(salvage) && !salvage.records.is_empty()
+        };
+        // One copy alone with a strange schema is damaged, or was caught halfway through an upgrade.
+        if let Some(schema) = found.iter().find_map(|(_, salvage)| salvage.from_the_future)
+            && !found.iter().any(|(_, salvage)| is_usable(salvage))
+        {
+            return Err(StoreError::TooNew(schema));
+        }
+
+        let (mut records, mut repairs) =
+            (merge(&found.each_ref().map(|(_, salvage)| salvage)), Vec::new());
+        let newest = records.values().map(|record| record.revision).max().unwrap_or(0);
+        let recorded = Summary::of(&records)
+            .unwrap_or(Summary { last_deletion: newest, ..Summary::default() });
+        let is_new = records.is_empty() && found.iter().all(|(_, salvage)| is_whole(salvage));
+        records.remove(SUMMARY_KEY);
+        let summary = Summary { revision: newest, records: records.len(), ..recorded };
+        if !is_new && !found.iter().any(|(_, salvage)| is_usable(salvage)) {
+            let lost = recorded.records.saturating_sub(records.len());
+            let count = if recorded.records == 0 {
+                "an unknown number of".into()
+            } else {
+                lost.to_string()
+            };
+            repairs.push(format!("both copies of the store were damaged, and {count} objects were lost; no volume's data is touched, so apply their manifests again"));
+        }
+        records.extend([summary.record()]);
+
+        let mut copies = Vec::new();
+        for ((copy, salvage), (path, name)) in found.iter_mut().zip(paths.iter().zip(FILES)) {
+            let is_damaged = !is_new && !is_usable(salvage);
+            copies.push(match copy.take().filter(|_| !is_damaged && salvage.records == records) {
+                Some(copy) => copy,
+                None => Copy::rebuild(path, &records, migrations, is_damaged)
+                    .map_err(|error| StoreError::Rebuild(path.clone(), error))?,
+            });
+            if is_damaged {
+                repairs.push(format!(
+                    "{name} was rebuilt ({})",
+                    salvage.damage.as_deref().unwrap_or("records were missing")
+                ));
+            }
+        }
+        records.remove(SUMMARY_KEY);
+        Ok((Self { paths, copies, migrations }, Loaded { records, summary, repairs }))
+    }
+
+    /// Returns once both copies have the changes. `everything` is the state with the changes made.
+    pub fn write(
+        &mut self,
+        changes: &[(String, Option<Record>)],
+        summary: Summary,
+        everything: impl FnOnce() -> Records,
+    ) -> Result<(), StoreError> {
+        let (summary_key, summary) = summary.record();
+        let mut copies = std::mem::take(&mut self.copies);
+        if copies.is_empty() {
+            let mut records = everything();
+            records.insert(summary_key, summary);
+            let rebuild = |path: &PathBuf| {
+                Copy::rebuild(path, &records, self.migrations, false)
+                    .map_err(|error| StoreError::Rebuild(path.clone(), error))
+            };
+            copies = self.paths.iter().map(rebuild).collect::<Result<_, _>>()?;
+        } else {
+            for copy in &mut copies {
+                copy.write(
+                    changes
+                        .iter()
+                        .map(|(key, record)| (key, record.as_ref()))
+                        .chain([(&summary_key, Some(&summary))]),
+                )?;
+                steps::done();
+            }
+        }
+        self.copies = copies;
+        Ok(())
+    }
+}
+
+fn is_whole(salvage: &Salvage) -> bool {
+    let counted = Summary::of(&salvage.records).map_or(0, |summary| summary.records + 1);
+    salvage.damage.is_none() && salvage.records.len() == counted
+}
+
+/// A whole copy that is not behind is the truth, deletions included. Failing that, nothing that
+/// either copy has is dropped.
+fn merge(salvages: &[&Salvage; 2]) -> Records {
+    let newest = |salvage: &Salvage| salvage.records.values().map(|record| record.revision).max();
+    let latest = salvages.iter().map(|salvage| newest(salvage)).max().flatten();
+    if let Some(truth) =
+        salvages.iter().find(|salvage| is_whole(salvage) && newest(salvage) == latest)
+    {
+        return truth.records.clone();
+    }
+    let mut all: Vec<_> = salvages.iter().flat_map(|salvage| salvage.records.clone()).collect();
+    all.sort_by_key(|(_, record)| record.revision);
+    let mut merged = Records::new();
+    merged.extend(all);
+    merged
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::super::copy::MIGRATIONS;
+    use super::*;
+
+    const RECORDS: u64 = 60;
+
+    fn record(number: u64) -> (String, Record) {
+        (
+            format!("key-{number:03}"),
+            Record { revision: number, body: format!("body-{number:03}-").repeat(20).into() },
+        )
+    }
+
+    fn filled() -> (tempfile::TempDir, Records) {
+        let (dir, records) =
+            (tempfile::tempdir().unwrap(), Records::from_iter((1..=RECORDS).map(record)));
+        let (mut mirror, loaded) = Mirror::open(dir.path(), MIGRATIONS).unwrap();
+        assert!(loaded.repairs.is_empty());
+        let changes: Vec<_> =
+            records.iter().map(|(key, record)| (key.clone(), Some(record.clone()))).collect();
+        mirror
+            .write(
+                &changes,
+                Summary { revision: RECORDS, records: records.len(), last_deletion: 0 },
+                Records::new,
+            )
+            .unwrap();
+        (dir, records)
+    }
+
+    fn load(dir: &tempfile::TempDir) -> Loaded {
+        Mirror::open(dir.path(), MIGRATIONS).unwrap().1
+    }
+
+    fn spoil_record(dir: &tempfile::TempDir, file: &str, number: u64) {
+        let (mut bytes, needle) =
+            (fs::read(dir.path().join(file)).unwrap(), format!("body-{number:03}"));
+        let places: Vec<_> =
+            (0..bytes.len()).filter(|&at| bytes[at..].starts_with(needle.as_bytes())).collect();
+        places.into_iter().for_each(|at| bytes[at] ^= 1);
+        fs::write(dir.path().join(file), bytes).unwrap();
+    }
+
+    #[test]
+    fn any_damage_to_one_copy_is_repaired_from_the_other() {
+        let ((dir, records), mut random, mut repaired) = (filled(), fastrand::Rng::with_seed(1), 0);
+        for round in 0..200 {
+            let path = dir.path().join(FILES[round % 2]);
+            let mut bytes = fs::read(&path).unwrap();
+            let at = random.usize(..if round % 3 == 0 { 100 } else { bytes.len() });
+            match round % 7 {
+                0 => bytes.truncate(at),
+                1 => random.fill(&mut bytes[at..]),
+                _ => bytes[at] ^= random.u8(1..),
+            }
+            fs::write(&path, bytes).unwrap();
+            let loaded = load(&dir);
+            assert!(loaded.records == records, "round {round}");
+            repaired += loaded.repairs.len();
+        }
+        assert!(repaired > 60 && load(&dir).repairs.is_empty(), "{repaired}");
+    }
+
+    #[test]
+    fn two_damaged_copies_give_all_that_either_has() {
+        let (dir, mut records) = filled();
+        [(0, 3), (0, 9), (1, 9), (1, 20)]
+            .into_iter()
+            .for_each(|(file, number)| spoil_record(&dir, FILES[file], number));
+        records.remove(&record(9).0);
+        let loaded = load(&dir);
+        assert!(
+            loaded.records == records && loaded.repairs[0].contains("1 objects were lost"),
+            "{:?}",
+            loaded.repairs
+        );
+        assert!(dir.path().join("store.db.damaged").exists());
+    }
+
+    #[test]
+    fn a_copy_that_is_behind_brings_back_nothing() {
+        for file in FILES {
+            let (dir, mut records) = filled();
+            let old = fs::read(dir.path().join(file)).unwrap();
+            records.remove(&record(5).0);
+            let summary = Summary {
+                revision: RECORDS + 1,
+                records: records.len(),
+                last_deletion: RECORDS + 1,
+            };
+            Mirror::open(dir.path(), MIGRATIONS)
+                .unwrap()
+                .0
+                .write(&[(record(5).0, None)], summary, Records::new)
+                .unwrap();
+            fs::write(dir.path().join(file), old).unwrap();
+            let loaded = load(&dir);
+            assert!(loaded.records == records && loaded.summary == summary);
+        }
+    }
+
+    #[test]
+    fn a_later_schema_migrates_the_store_and_an_earlier_release_leaves_it_alone() {
+        const LATER: &[&str] = &[MIGRATIONS[0], "ALTER TABLE records ADD COLUMN note TEXT"];
+        let (dir, records) = filled();
+        for _ in 0..2 {
+            let (_, loaded) = Mirror::open(dir.path(), LATER).unwrap();
+            assert!(loaded.records == records && loaded.repairs.is_empty());
+        }
+        assert!(matches!(Mirror::open(dir.path(), MIGRATIONS), Err(StoreError::TooNew(2))));
+        assert!(Mirror::open(dir.path(), LATER).unwrap().1.records == records);
+    }
+}

@@ -1,0 +1,158 @@
+//! Every object, in memory, with the indexes that keep each operation independent of their number.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::ops::Bound;
+use std::sync::Arc;
+
+use bulkhead_proto::{Key, Kind, Object, rules};
+
+use crate::daemon::kinds::{self, Usage};
+
+/// A watch can resume across this many deletions.
+const REMEMBERED_DELETIONS: usize = 4096;
+
+/// The last thing that happened to an object.
+#[derive(Clone)]
+pub struct Change {
+    pub object: Arc<Object>,
+    pub is_deletion: bool,
+}
+
+#[derive(Default)]
+pub struct State {
+    objects: BTreeMap<Key, Arc<Object>>,
+    /// For each object, those that depend on it, and those derived from it.
+    dependents: BTreeMap<Key, BTreeSet<Key>>,
+    derived: BTreeMap<Key, BTreeSet<Key>>,
+    usage: HashMap<String, Usage>,
+    changes: BTreeMap<u64, Change>,
+    deletions: VecDeque<u64>,
+    pub(super) revision: u64,
+    /// Deletions up to this revision are not in `changes`.
+    pub(super) forgotten_until: u64,
+}
+
+/// The objects that must exist for as long as this one does.
+pub fn dependencies(object: &Object) -> Vec<Key> {
+    let metadata = object.meta();
+    let is_declared = !metadata.namespace.is_empty() && metadata.owner.is_empty();
+    let namespace =
+        is_declared.then(|| Key::new(Kind::named("Namespace"), "", &metadata.namespace));
+    rules::references(object).into_iter().map(|(_, key)| key).chain(namespace).collect()
+}
+
+fn owner(object: &Object) -> Option<Key> {
+    let (kind, name) = object.meta().owner.split_once('/')?;
+    Some(Key::new(Kind::find(kind).ok()?, &object.meta().namespace, name))
+}
+
+impl State {
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    pub fn get(&self, key: &Key) -> Option<&Arc<Object>> {
+        self.objects.get(key)
+    }
+
+    pub fn all(&self) -> impl ExactSizeIterator<Item = (&Key, &Arc<Object>)> {
+        self.objects.iter()
+    }
+
+    /// The objects of a kind in order, in one namespace or in all, from just after a key.
+    pub fn range<'a>(
+        &'a self,
+        kind: &'static Kind,
+        namespace: Option<&'a str>,
+        after: Option<Key>,
+    ) -> impl Iterator<Item = (&'a Key, &'a Arc<Object>)> {
+        let first = Key::new(kind, namespace.unwrap_or(""), "");
+        let namespace = namespace.filter(|_| !kind.rule.host_wide);
+        let start =
+            after.filter(|after| *after > first).map_or(Bound::Included(first), Bound::Excluded);
+        let is_wanted = move |key: &Key| {
+            key.kind == kind && namespace.is_none_or(|namespace| key.namespace == namespace)
+        };
+        self.objects.range((start, Bound::Unbounded)).take_while(move |(key, _)| is_wanted(key))
+    }
+
+    pub fn dependents(&self, key: &Key) -> impl Iterator<Item = &Key> + use<'_> {
+        self.dependents.get(key).into_iter().flatten()
+    }
+
+    pub fn derived(&self, key: &Key) -> impl Iterator<Item = &Key> + use<'_> {
+        self.derived.get(key).into_iter().flatten()
+    }
+
+    pub fn usage(&self, namespace: &str) -> Usage {
+        self.usage.get(namespace).copied().unwrap_or_default()
+    }
+
+    /// None if some of them are forgotten, or the revision is yet to come.
+    pub fn changes_after(&self, revision: u64) -> Option<impl Iterator<Item = (u64, &Change)>> {
+        let is_known = (self.forgotten_until..=self.revision).contains(&revision);
+        is_known.then(|| self.changes_regardless(revision))
+    }
+
+    pub fn changes_regardless(&self, revision: u64) -> impl Iterator<Item = (u64, &Change)> {
+        self.changes
+            .range(revision.saturating_add(1)..)
+            .map(|(&revision, change)| (revision, change))
+    }
+
+    /// Returns what was there.
+    pub(super) fn set(&mut self, key: &Key, object: Option<Arc<Object>>) -> Option<Arc<Object>> {
+        let old = self.objects.remove(key).inspect(|old| self.index(key, old, false));
+        if let Some(object) = object {
+            self.index(key, &object, true);
+            self.objects.insert(key.clone(), object);
+        }
+        old
+    }
+
+    fn index(&mut self, key: &Key, object: &Arc<Object>, present: bool) {
+        for (links, targets) in [
+            (&mut self.dependents, dependencies(object)),
+            (&mut self.derived, Vec::from_iter(owner(object))),
+        ] {
+            for target in targets {
+                let sources = links.entry(target.clone()).or_default();
+                _ = if present { sources.insert(key.clone()) } else { sources.remove(key) };
+                if sources.is_empty() {
+                    links.remove(&target);
+                }
+            }
+        }
+        let (total, own) = (
+            self.usage.entry(key.namespace.clone()).or_default(),
+            kinds::controller(key.kind).usage(object),
+        );
+        *total =
+            total.combine(own, if present { u64::saturating_add } else { u64::saturating_sub });
+        if *total == Usage::default() {
+            self.usage.remove(&key.namespace);
+        }
+        let revision = object.meta().resource_version;
+        match present {
+            true => self
+                .changes
+                .insert(revision, Change { object: Arc::clone(object), is_deletion: false }),
+            false => self.changes.remove(&revision),
+        };
+    }
+
+    pub(super) fn remember_deletion(&mut self, revision: u64, object: Arc<Object>) {
+        self.changes.insert(revision, Change { object, is_deletion: true });
+        self.deletions.push_back(revision);
+        if self.deletions.len() > REMEMBERED_DELETIONS
+            && let Some(oldest) = self.deletions.pop_front()
+        {
+            self.changes.remove(&oldest);
+            self.forgotten_until = oldest;
+        }
+    }
+
+    pub(super) fn last_deletion(&self) -> u64 {
+        self.deletions.back().copied().unwrap_or(self.forgotten_until)
+    }
+}

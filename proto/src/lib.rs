@@ -1,0 +1,56 @@
+//! The gRPC API and the resource types, and all that follows from their definitions alone.
+
+mod kind;
+pub mod manifest;
+mod object;
+pub mod quantity;
+pub mod rules;
+pub mod selector;
+
+#[allow(clippy::large_enum_variant, reason = "generated")]
+mod generated {
+    tonic::include_proto!("bulkhead.v1alpha1");
+}
+
+pub use generated::*;
+pub use kind::{Kind, comment, rule_of};
+pub use object::Key;
+
+pub const API_VERSION: &str = "bulkhead.dev/v1alpha1";
+pub const DEFAULT_NAMESPACE: &str = "default";
+pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
+
+/// In an error's metadata: the position, in the request, of the resource that was refused.
+pub const INDEX_METADATA: &str = "bulkhead-resource-index";
+
+/// What is wrong with one field.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{field}: {problem}")]
+pub struct Invalid {
+    pub field: String,
+    pub problem: String,
+}
+
+impl Invalid {
+    pub fn new(field: impl Into<String>, problem: impl Into<String>) -> Self {
+        Self { field: field.into(), problem: problem.into() }
+    }
+}
+
+/// Quotes what a user typed, cut short and with control characters escaped.
+pub fn quoted(typed: &str) -> String {
+    const SHOWN: usize = 80;
+    let cut = if typed.chars().nth(SHOWN).is_some() { "..." } else { "" };
+    format!("{:?}{cut}", typed.chars().take(SHOWN).collect::<String>())
+}
+
+/// Ends a sentence with the choice that is nearest to what was typed, if there is any.
+pub fn nearest<S: AsRef<str>>(typed: &str, choices: impl IntoIterator<Item = S>) -> String {
+    let typed: String = typed.chars().take(100).collect::<String>().to_lowercase();
+    let likeness =
+        |choice: &S| (strsim::jaro_winkler(&typed, &choice.as_ref().to_lowercase()) * -1e6) as i64;
+    choices
+        .into_iter()
+        .min_by_key(likeness)
+        .map_or_else(String::new, |choice| format!("; did you mean {:?}?", choice.as_ref()))
+}

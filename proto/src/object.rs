@@ -1,0 +1,158 @@
+//! Handling an object of any kind.
+
+use std::fmt;
+use std::sync::LazyLock;
+
+use prost::Message;
+use prost::encoding::{decode_key, message};
+use prost_reflect::{DynamicMessage, SerializeOptions};
+
+use crate::{API_VERSION, CommonStatus, Invalid, Kind, Metadata, Object, Reference, Resource};
+
+/// What names an object. Keys sort by kind, then namespace, then name.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key {
+    pub kind: &'static Kind,
+    pub namespace: String,
+    pub name: String,
+}
+
+impl Key {
+    /// The namespace is dropped for a kind that has none.
+    pub fn new(kind: &'static Kind, namespace: &str, name: &str) -> Self {
+        Self {
+            kind,
+            namespace: if kind.rule.host_wide { "" } else { namespace }.into(),
+            name: name.into(),
+        }
+    }
+
+    pub fn reference(&self) -> Reference {
+        Reference {
+            kind: self.kind.name.clone(),
+            namespace: self.namespace.clone(),
+            name: self.name.clone(),
+        }
+    }
+}
+
+/// As on the command line: `volume/data`.
+impl fmt::Display for Key {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}/{}", self.kind.lower(), self.name.escape_debug())
+    }
+}
+
+/// Apart from `from_resource`, these are for objects whose kind is known to exist.
+impl Object {
+    pub fn new(key: &Key, spec: &impl Message) -> Self {
+        let metadata = Metadata {
+            name: key.name.clone(),
+            namespace: key.namespace.clone(),
+            ..Metadata::default()
+        };
+        let (api_version, kind) = (API_VERSION.into(), key.kind.name.clone());
+        Self {
+            api_version,
+            kind,
+            metadata: Some(metadata),
+            spec: spec.encode_to_vec(),
+            status: Vec::new(),
+        }
+    }
+
+    /// `apiVersion` and `kind` may be left out, since the resource's field says as much.
+    pub fn from_resource(resource: &Resource) -> Result<Self, Invalid> {
+        let bytes = resource.encode_to_vec();
+        let mut rest = bytes.as_slice();
+        let kind = decode_key(&mut rest)
+            .ok()
+            .and_then(|(tag, _)| Kind::all().iter().find(|kind| kind.tag == tag));
+        let (kind, object) = kind
+            .zip(Self::decode_length_delimited(rest).ok())
+            .ok_or_else(|| Invalid::new("kind", "is missing"))?;
+        for (field, given, expected) in
+            [("apiVersion", &object.api_version, API_VERSION), ("kind", &object.kind, &kind.name)]
+        {
+            if !given.is_empty() && given != expected {
+                return Err(Invalid::new(field, format!("must be {expected}")));
+            }
+        }
+        Ok(Self { api_version: API_VERSION.into(), kind: kind.name.clone(), ..object })
+    }
+
+    pub fn to_resource(&self) -> Resource {
+        let mut bytes = Vec::new();
+        message::encode(self.schema().tag, self, &mut bytes);
+        Resource::decode(bytes.as_slice()).unwrap_or_default()
+    }
+
+    pub fn schema(&self) -> &'static Kind {
+        Kind::named(&self.kind)
+    }
+
+    pub fn key(&self) -> Key {
+        Key::new(self.schema(), &self.meta().namespace, &self.meta().name)
+    }
+
+    pub fn meta(&self) -> &Metadata {
+        static EMPTY: LazyLock<Metadata> = LazyLock::new(Metadata::default);
+        self.metadata.as_ref().unwrap_or(&EMPTY)
+    }
+
+    pub fn meta_mut(&mut self) -> &mut Metadata {
+        self.metadata.get_or_insert_default()
+    }
+
+    pub fn is_being_deleted(&self) -> bool {
+        !self.meta().deletion_timestamp.is_empty()
+    }
+
+    pub fn spec<T: Message + Default>(&self) -> T {
+        T::decode(self.spec.as_slice()).unwrap_or_default()
+    }
+
+    pub fn status<T: Message + Default>(&self) -> T {
+        T::decode(self.status.as_slice()).unwrap_or_default()
+    }
+
+    /// Whether the condition holds for the present spec.
+    pub fn has_condition(&self, name: &str) -> bool {
+        let status: CommonStatus = self.status();
+        status.observed_generation == self.meta().generation
+            && status.conditions.iter().any(|condition| {
+                condition.r#type.eq_ignore_ascii_case(name) && condition.status == "True"
+            })
+    }
+
+    pub fn dynamic(&self) -> DynamicMessage {
+        let message = &self.schema().message;
+        DynamicMessage::decode(message.clone(), self.encode_to_vec().as_slice())
+            .unwrap_or_else(|_| DynamicMessage::new(message.clone()))
+    }
+
+    /// Through the kind's own type, which puts map entries in order.
+    pub fn set_dynamic(&mut self, message: &DynamicMessage) {
+        if let Ok(changed) = message
+            .transcode_to::<Self>()
+            .map_err(drop)
+            .and_then(|changed| Self::from_resource(&changed.to_resource()).map_err(drop))
+        {
+            *self = changed;
+        }
+    }
+
+    /// As in a manifest. `complete` includes the fields that are zero or empty.
+    pub fn to_json(&self, complete: bool) -> serde_json::Value {
+        let options =
+            SerializeOptions::new().skip_default_fields(!complete).stringify_64_bit_integers(false);
+        let mut json = self
+            .dynamic()
+            .serialize_with_options(serde_json::value::Serializer, &options)
+            .unwrap_or_default();
+        for map in ["/metadata/labels", "/metadata/annotations"] {
+            json.pointer_mut(map).into_iter().for_each(serde_json::Value::sort_all_objects);
+        }
+        json
+    }
+}

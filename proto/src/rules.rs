@@ -1,0 +1,255 @@
+//! Applying the schema's field rules to any object: defaults, limits, references and secrecy.
+
+use prost_reflect::{DynamicMessage, FieldDescriptor, ReflectMessage, Value};
+
+use crate::field_rule::Format;
+use crate::{FieldRule, Invalid, Key, Kind, Metadata, Object, nearest, quantity, quoted, rule_of};
+
+const MAX_NAME_BYTES: usize = 63;
+const MAX_ENTRIES: usize = 32;
+const MAX_ANNOTATION_BYTES: usize = 4096;
+const MAX_TEXT_BYTES: usize = 1024;
+
+fn is_word(text: &str, max_bytes: usize, is_edge: fn(&u8) -> bool, inner: &[u8]) -> bool {
+    let bytes = text.as_bytes();
+    bytes.len() <= max_bytes
+        && bytes.first().is_some_and(is_edge)
+        && bytes.last().is_some_and(is_edge)
+        && bytes.iter().all(|byte| is_edge(byte) || inner.contains(byte))
+}
+
+fn is_lower_or_digit(byte: &u8) -> bool {
+    byte.is_ascii_lowercase() || byte.is_ascii_digit()
+}
+
+/// Such a name is safe as a file's name and as part of any option.
+pub fn is_name(text: &str) -> bool {
+    is_word(text, MAX_NAME_BYTES, is_lower_or_digit, b"-")
+}
+
+pub fn is_label_value(text: &str) -> bool {
+    text.is_empty() || is_word(text, MAX_NAME_BYTES, u8::is_ascii_alphanumeric, b"-_.")
+}
+
+pub fn is_label_key(text: &str) -> bool {
+    let (prefix, name) = text.split_once('/').unwrap_or(("x", text));
+    is_word(prefix, 253, is_lower_or_digit, b"-.") && !name.is_empty() && is_label_value(name)
+}
+
+pub fn check_name(field: &str, name: &str) -> Result<(), Invalid> {
+    let rule = "up to 63 lower-case letters, digits and inner hyphens";
+    match name {
+        "" => Err(Invalid::new(field, "is required")),
+        _ if is_name(name) => Ok(()),
+        _ => Err(Invalid::new(field, format!("{} is not a name: {rule}", quoted(name)))),
+    }
+}
+
+fn check_metadata(metadata: &Metadata) -> Result<(), Invalid> {
+    check_name("metadata.name", &metadata.name)?;
+    for (field, entries) in
+        [("metadata.labels", &metadata.labels), ("metadata.annotations", &metadata.annotations)]
+    {
+        if entries.len() > MAX_ENTRIES {
+            return Err(Invalid::new(field, format!("can have at most {MAX_ENTRIES} entries")));
+        }
+        if let Some(key) = entries.keys().find(|key| !is_label_key(key)) {
+            return Err(Invalid::new(
+                field,
+                format!("{} is not a key such as tier or example.com/tier", quoted(key)),
+            ));
+        }
+    }
+    if let Some((key, value)) = metadata.labels.iter().find(|(_, value)| !is_label_value(value)) {
+        let rule = "up to 63 letters, digits and inner hyphens, dots and underscores";
+        return Err(Invalid::new(
+            format!("metadata.labels.{key}"),
+            format!("{} is not a label's value: {rule}", quoted(value)),
+        ));
+    }
+    if metadata.annotations.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>()
+        > MAX_ANNOTATION_BYTES
+    {
+        return Err(Invalid::new(
+            "metadata.annotations",
+            format!("can have at most {MAX_ANNOTATION_BYTES} bytes in all"),
+        ));
+    }
+    Ok(())
+}
+
+type Visitor<'a> =
+    dyn FnMut(&str, &FieldDescriptor, &mut DynamicMessage) -> Result<(), Invalid> + 'a;
+
+/// Visits each field, set or not, with its path and its message, and then what is inside it.
+fn walk(message: &mut DynamicMessage, path: &str, visit: &mut Visitor) -> Result<(), Invalid> {
+    for field in message.descriptor().fields() {
+        let path = format!("{path}.{}", field.json_name());
+        visit(path.trim_start_matches('.'), &field, message)?;
+        if !message.has_field(&field) {
+            continue;
+        }
+        match message.get_field_mut(&field) {
+            Value::Message(inner) => walk(inner, &path, visit)?,
+            Value::List(items) => items
+                .iter_mut()
+                .filter_map(Value::as_message_mut)
+                .try_for_each(|inner| walk(inner, &path, visit))?,
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// Returns the object as the walk left it.
+fn walk_spec(object: &Object, visit: &mut Visitor) -> Result<DynamicMessage, Invalid> {
+    let mut message = object.dynamic();
+    if let Some(Value::Message(spec)) = message.get_field_by_name_mut("spec") {
+        walk(spec, "spec", visit)?;
+    }
+    Ok(message)
+}
+
+/// Fills in the defaults, and checks the metadata and every field of the spec.
+pub fn admit(object: &mut Object) -> Result<(), Invalid> {
+    check_metadata(object.meta())?;
+    let completed = walk_spec(object, &mut |path, field, message| {
+        let rule = rule_of(field);
+        if !message.has_field(field) {
+            if rule.required {
+                return Err(Invalid::new(path, "is required"));
+            }
+            let Some(default) = default_value(field, rule) else { return Ok(()) };
+            message.set_field(field, default);
+        }
+        check_value(&message.get_field(field), rule).map_err(|problem| Invalid::new(path, problem))
+    })?;
+    object.set_dynamic(&completed);
+    Ok(())
+}
+
+fn default_value(field: &FieldDescriptor, rule: &FieldRule) -> Option<Value> {
+    let text = Some(&rule.default_value).filter(|text| !text.is_empty())?;
+    match field.kind() {
+        prost_reflect::Kind::Bool => text.parse().ok().map(Value::Bool),
+        prost_reflect::Kind::Uint32 => text.parse().ok().map(Value::U32),
+        _ => Some(Value::String(text.clone())),
+    }
+}
+
+fn check_value(value: &Value, rule: &FieldRule) -> Result<(), String> {
+    let number = |text: &str| text.parse::<u128>().map_err(|error| error.to_string());
+    match value {
+        Value::List(items) => {
+            check_bounds(&items.len().to_string(), rule, number)
+                .map_err(|_| format!("can have at most {} entries", rule.most))?;
+            items.iter().filter_map(Value::as_str).try_for_each(|text| check_text(text, rule))
+        }
+        Value::String(text) => check_text(text, rule),
+        Value::U32(value) => check_bounds(&value.to_string(), rule, number),
+        _ => Ok(()),
+    }
+}
+
+fn check_text(text: &str, rule: &FieldRule) -> Result<(), String> {
+    if text.len() > MAX_TEXT_BYTES || text.contains(char::is_control) {
+        return Err(format!("must be one line of at most {MAX_TEXT_BYTES} bytes"));
+    }
+    if !rule.one_of.is_empty() && !rule.one_of.iter().any(|choice| choice == text) {
+        return Err(format!(
+            "{} is not one of {}{}",
+            quoted(text),
+            rule.one_of.join(", "),
+            nearest(text, &rule.one_of)
+        ));
+    }
+    match rule.format() {
+        Format::Quantity => check_bounds(text, rule, |text| quantity::parse(text).map(u128::from)),
+        Format::Duration => check_bounds(text, rule, |text| {
+            let parsed = humantime::parse_duration(text).map(|duration| duration.as_nanos());
+            parsed.map_err(|_| {
+                format!("{} is not a time with a unit, such as 25ms, 30s or 24h", quoted(text))
+            })
+        }),
+        Format::Path if !text.starts_with('/') => {
+            Err(format!("{} is not an absolute path", quoted(text)))
+        }
+        Format::Path | Format::Text | Format::Message => Ok(()),
+    }
+}
+
+fn check_bounds(
+    text: &str,
+    rule: &FieldRule,
+    measure: impl Fn(&str) -> Result<u128, String>,
+) -> Result<(), String> {
+    let value = measure(text)?;
+    if measure(&rule.least).is_ok_and(|least| value < least) {
+        return Err(format!("{text} is below the least, {}", rule.least));
+    }
+    if measure(&rule.most).is_ok_and(|most| value > most) {
+        return Err(format!("{text} is above the most, {}", rule.most));
+    }
+    Ok(())
+}
+
+/// The objects that the spec names, each with the field that names it.
+pub fn references(object: &Object) -> Vec<(String, Key)> {
+    let mut found = Vec::new();
+    let _ = walk_spec(object, &mut |path, field, message| {
+        let refers_to = &rule_of(field).refers_to;
+        if !refers_to.is_empty() && message.has_field(field) {
+            let value = message.get_field(field);
+            let names = value
+                .as_list()
+                .unwrap_or(std::slice::from_ref(&value))
+                .iter()
+                .filter_map(Value::as_str);
+            found.extend(names.map(|name| {
+                (path.to_owned(), Key::new(Kind::named(refers_to), &object.meta().namespace, name))
+            }));
+        }
+        Ok(())
+    });
+    found
+}
+
+/// Refuses a spec that sets a field which is the operator's alone.
+pub fn check_open_to_tenants(object: &Object) -> Result<(), Invalid> {
+    walk_spec(object, &mut |path, field, message| match rule_of(field).operator_only
+        && message.has_field(field)
+    {
+        true => Err(Invalid::new(path, "only the operator may set it")),
+        false => Ok(()),
+    })
+    .map(drop)
+}
+
+/// The object as a tenant may see it.
+pub fn redact(object: &Object) -> Object {
+    let (mut message, mut redacted) = (object.dynamic(), Object::new(&object.key(), &()));
+    let _ = walk(&mut message, "", &mut |_, field, message| {
+        let rule = rule_of(field);
+        if rule.operator_only {
+            message.clear_field(field);
+        } else if let (Format::Message, Some(text)) =
+            (rule.format(), message.get_field(field).as_str().map(without_paths))
+        {
+            message.set_field(field, Value::String(text));
+        }
+        Ok(())
+    });
+    redacted.set_dynamic(&message);
+    redacted
+}
+
+/// Replaces each absolute path in some prose.
+pub fn without_paths(text: &str) -> String {
+    let is_path = |word: &str| {
+        word.trim_start_matches(['"', '\'', '(']).starts_with('/') || word.contains("=/")
+    };
+    text.split(' ')
+        .map(|word| if is_path(word) { "<host path>" } else { word })
+        .collect::<Vec<_>>()
+        .join(" ")
+}

@@ -1,0 +1,50 @@
+use std::path::Path;
+use std::process::Command;
+
+use super::{
+    Accelerator, Driver, Host, INITRD, KERNEL, Launch, MachineError, VMM_SOCKET, find, http_put,
+    jail,
+};
+
+const PROGRAM: &str = "cloud-hypervisor";
+
+pub struct CloudHypervisor;
+
+impl Driver for CloudHypervisor {
+    fn programs(&self) -> &'static [&'static str] {
+        &[PROGRAM]
+    }
+
+    fn how_to_install(&self) -> &'static str {
+        "get it from github.com/cloud-hypervisor/cloud-hypervisor"
+    }
+
+    fn max_vcpus(&self) -> u32 {
+        254
+    }
+
+    fn accelerator(&self, host: &Host) -> Result<Accelerator, String> {
+        host.require_kvm()
+    }
+
+    fn command(&self, launch: &Launch, _: &Path) -> Result<Command, MachineError> {
+        let mut vmm = jail::command(&find(PROGRAM)?);
+        vmm.args(["--seccomp", "true", "--serial", "tty", "--console", "off", "--kernel", KERNEL]);
+        vmm.args([
+            "--api-socket",
+            &format!("path={VMM_SOCKET}"),
+            "--cpus",
+            &format!("boot={}", launch.vcpus),
+        ]);
+        vmm.args(["--memory", &format!("size={}M,shared=on", launch.mebibytes)]);
+        vmm.arg(format!("--cmdline={}", launch.kernel_arguments("")));
+        vmm.args(launch.initrd.iter().flat_map(|_| ["--initramfs", INITRD]));
+        vmm.args((!launch.disks.is_empty()).then_some("--disk"));
+        vmm.args(launch.disk_paths().map(|path| format!("vhost_user=true,socket={path}")));
+        Ok(vmm)
+    }
+
+    fn power_button(&self) -> String {
+        http_put("/api/v1/vm.power-button", "")
+    }
+}

@@ -1,0 +1,96 @@
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{self, Path, PathBuf};
+use std::process::Command;
+
+use serde_json::json;
+
+use super::{
+    Accelerator, Driver, Host, INITRD, JAIL_DIR, KERNEL, Launch, MachineError, VMM_SOCKET, find,
+    http_put,
+};
+
+const PROGRAM: &str = "firecracker";
+const JAILER: &str = "jailer";
+const JAIL_ID: &str = "machine";
+const CONFIG: &str = "config.json";
+
+pub struct Firecracker;
+
+impl Driver for Firecracker {
+    fn programs(&self) -> &'static [&'static str] {
+        &[PROGRAM, JAILER]
+    }
+
+    fn how_to_install(&self) -> &'static str {
+        "get firecracker and its jailer from github.com/firecracker-microvm/firecracker"
+    }
+
+    fn max_vcpus(&self) -> u32 {
+        32
+    }
+
+    fn accelerator(&self, host: &Host) -> Result<Accelerator, String> {
+        if host.is_root { host.require_kvm() } else { Err("its jailer needs root".into()) }
+    }
+
+    /// Where the jailer will put its root.
+    fn home(&self) -> Result<PathBuf, MachineError> {
+        Ok(Path::new(JAIL_DIR)
+            .join(find(PROGRAM)?.file_name().unwrap_or_default())
+            .join(JAIL_ID)
+            .join("root"))
+    }
+
+    fn command(&self, launch: &Launch, home: &Path) -> Result<Command, MachineError> {
+        let mut drives = Vec::new();
+        for (index, socket) in launch.disks.iter().enumerate() {
+            // A link goes stale if the backend makes its socket anew, but Firecracker never reconnects.
+            let name = format!("disk{index}");
+            fs::hard_link(Path::new("..").join(socket), home.join(&name))?;
+            // Only with this cache type does it offer the guest a flush.
+            drives.push(json!({"drive_id": name, "is_root_device": false, "socket": name, "cache_type": "Writeback"}));
+        }
+        let initrd = launch.initrd.as_ref().map(|_| INITRD);
+        // Firecracker exits on the keyboard controller's reset.
+        let boot = json!({"kernel_image_path": KERNEL, "initrd_path": initrd, "boot_args": launch.kernel_arguments("reboot=k")});
+        let machine = json!({"vcpu_count": launch.vcpus, "mem_size_mib": launch.mebibytes});
+        fs::write(
+            home.join(CONFIG),
+            json!({"boot-source": boot, "drives": drives, "machine-config": machine}).to_string(),
+        )?;
+        fs::set_permissions(home.join(CONFIG), PermissionsExt::from_mode(0o644))?;
+
+        let account = launch.account.ok_or(std::io::Error::other("the jailer needs root"))?;
+        let mut jailer = Command::new(find(JAILER)?);
+        jailer.args([
+            "--id",
+            JAIL_ID,
+            "--uid",
+            &account.uid.to_string(),
+            "--gid",
+            &account.gid.to_string(),
+        ]);
+        jailer
+            .arg("--exec-file")
+            .arg(find(PROGRAM)?)
+            .arg("--chroot-base-dir")
+            .arg(path::absolute(JAIL_DIR)?);
+        // Its log would go to the guest's console.
+        jailer.args([
+            "--",
+            "--level",
+            "Off",
+            "--enable-pci",
+            "--config-file",
+            CONFIG,
+            "--api-sock",
+            VMM_SOCKET,
+        ]);
+        Ok(jailer)
+    }
+
+    fn power_button(&self) -> String {
+        http_put("/actions", r#"{"action_type": "SendCtrlAltDel"}"#)
+    }
+}

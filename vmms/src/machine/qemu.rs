@@ -1,0 +1,97 @@
+use std::path::Path;
+use std::process::Command;
+
+use super::{
+    Accelerator, Driver, Host, INITRD, KERNEL, Launch, MachineError, VMM_SOCKET, find, jail,
+};
+
+const PROGRAM: &str = "qemu-system-x86_64";
+
+pub struct Qemu;
+
+impl Driver for Qemu {
+    fn programs(&self) -> &'static [&'static str] {
+        &[PROGRAM]
+    }
+
+    fn how_to_install(&self) -> &'static str {
+        "install the package qemu-system-x86"
+    }
+
+    fn max_vcpus(&self) -> u32 {
+        255
+    }
+
+    fn accelerator(&self, host: &Host) -> Result<Accelerator, String> {
+        Ok(host.require_kvm().unwrap_or(Accelerator::Tcg))
+    }
+
+    fn command(&self, launch: &Launch, _: &Path) -> Result<Command, MachineError> {
+        let (program, memory) = (find(PROGRAM)?, launch.mebibytes);
+        let mut qemu = jail::command(&program);
+        qemu.args([
+            "-nodefaults",
+            "-no-user-config",
+            "-display",
+            "none",
+            "-M",
+            "q35,memory-backend=ram",
+        ]);
+        qemu.args([
+            "-sandbox",
+            "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
+        ]);
+        qemu.args(["-object", &format!("memory-backend-memfd,id=ram,size={memory}M,share=on")]);
+        qemu.args(["-m", &format!("{memory}M"), "-smp", &launch.vcpus.to_string()]);
+        // With no multiplexer and no signals, nothing typed on the console reaches QEMU itself.
+        qemu.args(["-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console"]);
+        qemu.args(["-qmp", &format!("unix:{VMM_SOCKET},server=on,wait=off"), "-kernel", KERNEL]);
+        qemu.args(launch.initrd.iter().flat_map(|_| ["-initrd", INITRD]));
+        match launch.accelerator {
+            Accelerator::Kvm => qemu.args([
+                "-accel",
+                "kvm",
+                "-cpu",
+                "host",
+                "-append",
+                &launch.kernel_arguments(""),
+            ]),
+            // The kernel's timer check fails at random under emulation on a busy host.
+            Accelerator::Tcg => {
+                qemu.args(["-accel", "tcg", "-append", &launch.kernel_arguments("no_timer_check")])
+            }
+        };
+        let reconnect = reconnect_option(&String::from_utf8_lossy(
+            &Command::new(program).arg("--version").output()?.stdout,
+        ));
+        for (index, path) in launch.disk_paths().enumerate() {
+            qemu.args(["-chardev", &format!("socket,id=disk{index},path={path},{reconnect}")]);
+            qemu.args(["-device", &format!("vhost-user-blk-pci,chardev=disk{index}")]);
+        }
+        Ok(qemu)
+    }
+
+    fn power_button(&self) -> String {
+        ["qmp_capabilities", "system_powerdown"]
+            .map(|command| format!("{{\"execute\": \"{command}\"}}\n"))
+            .concat()
+    }
+}
+
+/// QEMU 9.2 renamed it.
+fn reconnect_option(version_banner: &str) -> &'static str {
+    let numbers = version_banner
+        .split(|c: char| !c.is_ascii_digit())
+        .filter_map(|number| number.parse::<u32>().ok());
+    if numbers.take(2).ge([9u32, 2]) { "reconnect-ms=200" } else { "reconnect=1" }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_reconnect_option_follows_the_version() {
+        let options = ["7.2.22 (Debian 1:7.2)", "9.2.0", "10.0.3"]
+            .map(|version| super::reconnect_option(&format!("QEMU emulator version {version}")));
+        assert_eq!(options, ["reconnect=1", "reconnect-ms=200", "reconnect-ms=200"]);
+    }
+}

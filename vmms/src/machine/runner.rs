@@ -1,0 +1,173 @@
+//! The runner, and what the daemon can learn of it.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use bulkhead_host::process::{Process, await_readable};
+use bulkhead_host::{clock, describe, lock};
+use rustix::net::sockopt::socket_peercred;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
+use rustix::process::Signal;
+use serde::{Deserialize, Serialize};
+
+use super::{INITRD, JAIL_DIR, KERNEL, Launch, MachineError, VMM_SOCKET, console};
+
+/// The arguments on which the program must call [`run_runner`], in the machine's directory.
+pub const RUNNER_ARGS: [&str; 2] = ["internal", "runner"];
+
+/// Locked by the runner while its VMM runs. It holds the VMM's pid.
+const PID_FILE: &str = "vmm.pid";
+const ENDING_FILE: &str = "ending.json";
+/// A guest that is still booting does not hear the button.
+const BUTTON_INTERVAL: Duration = Duration::from_secs(2);
+
+/// How the last start of a machine ended.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Ending {
+    pub failure: Option<String>,
+    /// It had been told to stop.
+    pub requested: bool,
+    boot: String,
+}
+
+fn boot_id() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
+
+impl Ending {
+    /// An ending from before the host's last boot says nothing of the machine.
+    pub fn read(dir: &Path) -> Option<Self> {
+        serde_json::from_slice::<Self>(&fs::read(dir.join(ENDING_FILE)).ok()?)
+            .ok()
+            .filter(|ending| ending.boot == boot_id())
+    }
+
+    /// Call before each start.
+    pub fn forget(dir: &Path) {
+        for file in [ENDING_FILE, PID_FILE] {
+            let _ = fs::remove_file(dir.join(file));
+        }
+    }
+}
+
+/// A machine whose VMM has been started.
+pub struct Runner {
+    /// None if it has died and left its VMM running.
+    process: Option<Process>,
+    pub vmm_pid: i32,
+}
+
+impl Runner {
+    pub fn find(dir: &Path) -> Option<Self> {
+        let file = File::open(dir.join(PID_FILE)).ok()?;
+        let vmm_pid = io::read_to_string(&file).ok()?.parse().ok()?;
+        let holder = lock::process::holder(&file, 0).ok().flatten();
+        Some(Self { process: holder.and_then(|pid| Process::open(pid).ok()), vmm_pid })
+    }
+
+    /// The runner presses the power button, and kills the VMM after the launch's timeout.
+    /// Returns false if there is no runner to do that.
+    pub fn request_stop(&self) -> bool {
+        self.process.as_ref().inspect(|process| process.signal(Signal::TERM)).is_some()
+    }
+}
+
+pub fn run_runner() -> Result<(), MachineError> {
+    let mut requested = false;
+    let failure = match run(&mut requested) {
+        Ok(status) if status.success() => None,
+        Ok(status) => Some(format!("the VMM ended with {status}")),
+        Err(error) => Some(describe(&error)),
+    };
+    let _ = fs::remove_dir_all(JAIL_DIR);
+    Ok(fs::write(
+        ENDING_FILE,
+        serde_json::to_vec(&Ending { failure, requested, boot: boot_id() })?,
+    )?)
+}
+
+fn run(requested: &mut bool) -> Result<ExitStatus, MachineError> {
+    rustix::thread::set_name(c"bulkhead-runner").map_err(io::Error::from)?;
+    let (stop_requests, signalled) = UnixStream::pair()?;
+    signal_hook::low_level::pipe::register(libc::SIGTERM, signalled)?;
+    let launch = Launch::read(Path::new("."))?;
+    let driver = launch.vmm.driver();
+    let home = driver.home()?;
+    furnish(&launch, &home)?;
+    if launch.account.is_some() {
+        bulkhead_host::confine::leave_network()?;
+    }
+
+    let (terminal, theirs) = console::open_terminal()?;
+    let relay = console::serve(terminal)?;
+    let mut command = driver.command(&launch, &home)?;
+    let mut child = command
+        .env_clear()
+        .stdin(theirs.try_clone()?)
+        .stdout(theirs)
+        .spawn()
+        .map_err(MachineError::Spawn)?;
+    drop(command);
+    let vmm = Process::open(child.id() as i32)?;
+    let _pid_file = publish_pid(&vmm).inspect_err(|_| vmm.kill())?;
+
+    await_readable(&[vmm.as_fd(), stop_requests.as_fd()], None);
+    *requested = await_readable(&[stop_requests.as_fd()], Some(Duration::ZERO));
+    let deadline = clock::now() + launch.stop_timeout;
+    while let Some(left) = deadline.checked_sub(clock::now()).filter(|_| *requested) {
+        let _connection = press(&home.join(VMM_SOCKET), &driver.power_button(), &vmm);
+        if vmm.ends_within(left.min(BUTTON_INTERVAL)) {
+            break;
+        }
+    }
+    vmm.kill();
+    let status = child.wait()?;
+    let _ = relay.join();
+    Ok(status)
+}
+
+/// Copies what the VMM boots into a fresh home, so that it needs no access to the originals.
+fn furnish(launch: &Launch, home: &Path) -> Result<(), MachineError> {
+    let _ = fs::remove_dir_all(JAIL_DIR);
+    fs::create_dir_all(home)?;
+    let give = |path: &Path| {
+        std::os::unix::fs::chown(path, launch.account.map(|account| account.uid), None)
+    };
+    for (source, name) in [(&launch.kernel, KERNEL)]
+        .into_iter()
+        .chain(launch.initrd.iter().map(|initrd| (initrd, INITRD)))
+    {
+        fs::copy(source, home.join(name))
+            .map_err(|error| MachineError::Unreadable(source.clone(), error))?;
+        give(&home.join(name))?;
+    }
+    Ok(give(home)?)
+}
+
+fn publish_pid(vmm: &Process) -> io::Result<File> {
+    let mut file = File::create(PID_FILE)?;
+    lock::process::acquire(&file, 0)?;
+    file.write_all(vmm.pid().to_string().as_bytes()).map(|()| file)
+}
+
+/// The VMM owns the directory, and could link the name to any socket on the host. It could also
+/// leave its socket unanswered, so nothing here waits.
+fn press(socket: &Path, request: &str, vmm: &Process) -> io::Result<UnixStream> {
+    let connection = socket_with(
+        AddressFamily::UNIX,
+        SocketType::STREAM,
+        SocketFlags::NONBLOCK | SocketFlags::CLOEXEC,
+        None,
+    )?;
+    connect(&connection, &SocketAddrUnix::new(socket)?)?;
+    let mut connection = UnixStream::from(connection);
+    if socket_peercred(&connection)?.pid.as_raw_pid() == vmm.pid() {
+        connection.write_all(request.as_bytes())?;
+    }
+    Ok(connection)
+}
