@@ -35,27 +35,37 @@ pub struct Daemon {
 
 fn serve(
     site: &Site,
+    state_dir: &Path,
     flags: &[&str],
     adjust: impl FnOnce(&mut Command),
 ) -> std::io::Result<LocalProcess> {
     let mut command = bulkhead();
-    command.args(["serve", "--state-dir"]).arg(site.path("state")).args(flags);
+    command.args(["serve", "--state-dir"]).arg(state_dir).args(flags);
     command.stderr(File::options().create(true).append(true).open(site.path("daemon.log"))?);
     adjust(&mut command);
-    LocalProcess::start(&mut command, || UnixStream::connect(site.path("state/api.sock")).is_ok())
+    LocalProcess::start(&mut command, || UnixStream::connect(state_dir.join("api.sock")).is_ok())
 }
 
 impl Daemon {
     pub fn start(flags: &[&str]) -> Self {
-        Self::start_with(flags, |_| {})
+        Self::start_with(None, flags, |_| {})
     }
 
-    pub fn start_with(flags: &[&str], adjust: impl FnOnce(&mut Command)) -> Self {
+    pub fn start_in(state_dir: PathBuf) -> Self {
+        Self::start_with(Some(state_dir), &[], |_| {})
+    }
+
+    pub fn start_with(
+        state_dir: Option<PathBuf>,
+        flags: &[&str],
+        adjust: impl FnOnce(&mut Command),
+    ) -> Self {
         let site = Site::default();
-        let process = serve(&site, flags, adjust).unwrap_or_else(|error| {
+        let state_dir = state_dir.unwrap_or(site.path("state"));
+        let process = serve(&site, &state_dir, flags, adjust).unwrap_or_else(|error| {
             panic!("{error}: {:?}", fs::read_to_string(site.path("daemon.log")))
         });
-        Self { state_dir: site.path("state"), site, process }
+        Self { state_dir, site, process }
     }
 
     pub fn kill(&mut self) {
@@ -70,7 +80,9 @@ impl Daemon {
     /// Kills this daemon and starts another. Returns false if that one died before it answered.
     pub fn replace(&mut self, flags: &[&str]) -> bool {
         self.kill();
-        serve(&self.site, flags, |_| {}).map(|process| self.process = process).is_ok()
+        serve(&self.site, &self.state_dir, flags, |_| {})
+            .map(|process| self.process = process)
+            .is_ok()
     }
 
     pub fn log(&self) -> String {

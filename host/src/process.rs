@@ -2,6 +2,9 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -75,9 +78,27 @@ pub fn hide_inherited_descriptors() -> io::Result<()> {
     Ok(nix::Error::result(result).map(drop)?)
 }
 
+/// Starts the command in a session of its own, so that its parent's end sends it no signal.
+#[allow(unsafe_code)]
+pub fn detach(command: &mut Command) -> &mut Command {
+    // SAFETY: `setsid` may be called between `fork` and `exec`.
+    unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) }
+}
+
+/// The processes that `chosen` picks by their directory in `/proc`.
+pub fn find(chosen: impl Fn(&Path) -> bool) -> Vec<Process> {
+    let examine = |entry: std::fs::DirEntry| {
+        // Opened first, so that what is examined is what is returned.
+        let process = Process::open(entry.file_name().to_str()?.parse().ok()?).ok()?;
+        (chosen(&entry.path()) && !process.ends_within(Duration::ZERO)).then_some(process)
+    };
+    std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(examine).collect()
+}
+
 /// Whether any of the descriptors became readable in time.
 pub fn await_readable(fds: &[BorrowedFd], patience: Option<Duration>) -> bool {
     let mut fds: Vec<_> = fds.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
-    let timeout = patience.map(clock::timespec);
-    rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref())).is_ok_and(|ready| ready > 0)
+    let deadline = patience.map(|patience| clock::now().saturating_add(patience));
+    let left = || deadline.map(|deadline| clock::timespec(deadline.saturating_sub(clock::now())));
+    rustix::io::retry_on_intr(|| poll(&mut fds, left().as_ref())).is_ok_and(|ready| ready > 0)
 }

@@ -12,6 +12,8 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity
 use crate::daemon::{API_SOCKET, SERVER_NAME, default_state_dir};
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
+const RATE_LIMIT_RETRIES: u32 = 30;
+const RATE_LIMIT_PAUSE: Duration = Duration::from_millis(100);
 /// The answer to the largest apply, with its defaults and statuses.
 const MAX_RESPONSE_BYTES: usize = 32 << 20;
 
@@ -123,7 +125,12 @@ impl Context {
             }
             _ => return Err(ClientError::Server(server)),
         };
-        endpoint.connect_timeout(CONNECT_PATIENCE).connect().await.map_err(unreachable)
+        endpoint
+            .connect_timeout(CONNECT_PATIENCE)
+            .http2_keep_alive_interval(CONNECT_PATIENCE)
+            .connect()
+            .await
+            .map_err(unreachable)
     }
 
     pub async fn connect(&self) -> Result<Api, ClientError> {
@@ -138,6 +145,21 @@ pub fn objects<'a>(
     resources.into_iter().filter_map(|resource| Object::from_resource(resource).ok())
 }
 
+/// Repeats a read while a tenant's rate limit refuses it.
+pub async fn paced<T>(
+    mut read: impl AsyncFnMut() -> Result<T, tonic::Status>,
+) -> Result<T, tonic::Status> {
+    for _ in 0..RATE_LIMIT_RETRIES {
+        match read().await {
+            Err(refusal) if refusal.code() == tonic::Code::ResourceExhausted => {
+                tokio::time::sleep(RATE_LIMIT_PAUSE).await
+            }
+            other => return other,
+        }
+    }
+    read().await
+}
+
 /// Every page, and the version from which a watch misses nothing.
 pub async fn list_all(
     api: &mut Api,
@@ -145,10 +167,8 @@ pub async fn list_all(
 ) -> Result<(Vec<Object>, u64), ClientError> {
     let (mut all, mut version, mut page_token) = (Vec::new(), None, String::new());
     loop {
-        let page = api
-            .list(ListRequest { selection: Some(selection.clone()), page_size: 0, page_token })
-            .await?
-            .into_inner();
+        let request = ListRequest { selection: Some(selection.clone()), page_size: 0, page_token };
+        let page = paced(async || api.list(request.clone()).await).await?.into_inner();
         all.extend(objects(&page.items));
         let version = *version.get_or_insert(page.resource_version);
         if page.next_page_token.is_empty() {

@@ -1,5 +1,6 @@
 //! The gRPC API and the resource types, and all that follows from their definitions alone.
 
+pub mod duration;
 mod kind;
 pub mod manifest;
 mod object;

@@ -26,6 +26,8 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Object>, ManifestError> {
         return Err(ManifestError::TooLarge);
     }
     let text = str::from_utf8(bytes).map_err(|_| ManifestError::Encoding)?;
+    // Files that were joined bring their byte order marks along.
+    let text = &text.replace("\n\u{feff}", "\n");
     // Its default budget bounds nesting, documents and what aliases expand to.
     let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
     let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options)
@@ -177,6 +179,7 @@ mod tests {
         let json = expected[0].to_json(false);
         for variant in [
             format!("\u{feff}{clean}"),
+            format!("\u{feff}# first\n---\n\u{feff}{clean}"),
             clean.replace('\n', "\r\n"),
             format!(
                 "# A machine\n---\n---\n{}\n---\n# nothing\n...\n",
@@ -212,6 +215,8 @@ mod tests {
             (with_spec("vcpus: 0"), "spec.vcpus: 0 is below the least, 1"),
             (with_spec("vcpus: 1.5"), "spec.vcpus: 1.5 is not a whole number"),
             (with_spec("stopTimeout: 30"), "spec.stopTimeout: \"30\" is not a time with a unit"),
+            (with_spec("stopTimeout: 18446744073709551615s 1000ms"), "too long a time"),
+            (with_spec("stopTimeout: 1844674407 3709551615s 1000ms"), "too long a time"),
             (with_spec("volumes: data"), "spec.volumes: must be a list"),
             (with_spec("cmdline: \"a\\nb\""), "spec.cmdline: must be one line"),
             (with_spec("image: other"), "duplicate"),

@@ -3,7 +3,9 @@
 use prost_reflect::{DynamicMessage, FieldDescriptor, ReflectMessage, Value};
 
 use crate::field_rule::Format;
-use crate::{FieldRule, Invalid, Key, Kind, Metadata, Object, nearest, quantity, quoted, rule_of};
+use crate::{
+    FieldRule, Invalid, Key, Kind, Metadata, Object, duration, nearest, quantity, quoted, rule_of,
+};
 
 const MAX_NAME_BYTES: usize = 63;
 const MAX_ENTRIES: usize = 32;
@@ -165,12 +167,9 @@ fn check_text(text: &str, rule: &FieldRule) -> Result<(), String> {
     }
     match rule.format() {
         Format::Quantity => check_bounds(text, rule, |text| quantity::parse(text).map(u128::from)),
-        Format::Duration => check_bounds(text, rule, |text| {
-            let parsed = humantime::parse_duration(text).map(|duration| duration.as_nanos());
-            parsed.map_err(|_| {
-                format!("{} is not a time with a unit, such as 25ms, 30s or 24h", quoted(text))
-            })
-        }),
+        Format::Duration => {
+            check_bounds(text, rule, |text| duration::parse(text).map(|time| time.as_nanos()))
+        }
         Format::Path if !text.starts_with('/') => {
             Err(format!("{} is not an absolute path", quoted(text)))
         }

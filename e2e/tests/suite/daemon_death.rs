@@ -166,7 +166,6 @@ fn a_damaged_store_is_repaired_and_never_costs_a_volume() {
         daemon.kill();
         for file in files {
             fs::write(daemon.state_dir.join(file), vec![0xaa; 20_000]).unwrap();
-            let _ = fs::remove_file(daemon.state_dir.join(format!("{file}-wal")));
         }
         assert!(daemon.replace(&[]));
         (daemon.run("get volumes -A -o name"), daemon.run("describe namespace default"))

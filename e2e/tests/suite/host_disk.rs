@@ -51,16 +51,28 @@ fn a_failed_flush_is_remembered_across_generations() {
     assert!(backend.status().disk.flush_failed && !backend.stop().success());
 }
 
-/// A real filesystem with a sparse image and no room.
-struct FullFilesystem(tempfile::TempDir);
+/// A real filesystem that is soon full.
+pub struct SmallFilesystem(tempfile::TempDir);
 
-impl FullFilesystem {
-    fn mount() -> Self {
+impl SmallFilesystem {
+    pub fn mount(size: &str) -> Self {
         let dir = tempfile::tempdir().unwrap();
-        run(Command::new("mount").args(["-t", "tmpfs", "-o", "size=1m", "tmpfs"]).arg(dir.path()));
-        fs::File::create(dir.path().join("disk.img")).unwrap().set_len(DISK_BYTES).unwrap();
-        fs::write(dir.path().join("filler"), vec![1; 1 << 20]).unwrap();
+        run(Command::new("mount")
+            .args(["-t", "tmpfs", "-o", &format!("size={size}"), "tmpfs"])
+            .arg(dir.path()));
         Self(dir)
+    }
+
+    pub fn path(&self) -> &std::path::Path {
+        self.0.path()
+    }
+
+    /// With a sparse image, and no room.
+    fn full() -> Self {
+        let filesystem = Self::mount("1m");
+        fs::File::create(filesystem.path().join("disk.img")).unwrap().set_len(DISK_BYTES).unwrap();
+        fs::write(filesystem.path().join("filler"), vec![1; 1 << 20]).unwrap();
+        filesystem
     }
 
     fn serve(&self, flags: &[&str]) -> Backend {
@@ -72,7 +84,7 @@ impl FullFilesystem {
     }
 }
 
-impl Drop for FullFilesystem {
+impl Drop for SmallFilesystem {
     fn drop(&mut self) {
         let _ = Command::new("umount").arg("--lazy").arg(self.0.path()).status();
     }
@@ -85,7 +97,7 @@ fn await_held(backend: &Backend) {
 }
 
 fn a_full_disk_holds_writes_until_there_is_room() {
-    let filesystem = FullFilesystem::mount();
+    let filesystem = SmallFilesystem::full();
     let backend = filesystem.serve(&[]);
     let mut tenant = Tenant::connect(&backend.socket);
     let write = tenant.submit_write(0, &[3; 8192]);
@@ -104,7 +116,7 @@ fn a_full_disk_holds_writes_until_there_is_room() {
 }
 
 fn a_full_disk_fails_writes_on_request() {
-    let filesystem = FullFilesystem::mount();
+    let filesystem = SmallFilesystem::full();
     let backend = filesystem.serve(&["--on-full", "error"]);
     let mut tenant = Tenant::connect(&backend.socket);
     let write = tenant.submit_write(0, &[3; 8192]);
@@ -112,7 +124,7 @@ fn a_full_disk_fails_writes_on_request() {
 }
 
 fn held_writes_block_neither_the_frontend_nor_sigterm() {
-    let filesystem = FullFilesystem::mount();
+    let filesystem = SmallFilesystem::full();
     let mut backend = filesystem.serve(&[]);
     let mut tenant = Tenant::connect(&backend.socket);
     let write = tenant.submit_write(0, &[3; 8192]);

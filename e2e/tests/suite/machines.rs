@@ -150,7 +150,14 @@ pub fn assert_confined(pid: Option<i32>) {
         fs::read_link(format!("{proc}/ns/net")).unwrap(),
         fs::read_link("/proc/self/ns/net").unwrap()
     );
-    assert_eq!(field(pid, "Seccomp"), 2);
+    // Cloud Hypervisor's first thread only waits for the others, and has no filter.
+    let threads = fs::read_dir(format!("{proc}/task"))
+        .unwrap()
+        .flatten()
+        .map(|task| task.file_name().to_str().unwrap().parse().ok());
+    let filters: Vec<_> =
+        threads.filter(|&thread| thread != pid).map(|thread| field(thread, "Seccomp")).collect();
+    assert!(!filters.is_empty() && filters.iter().all(|&mode| mode == 2), "{filters:?}");
 }
 
 fn a_vmm_is_unprivileged_and_its_arguments_stay_text() {
@@ -184,7 +191,7 @@ fn a_vmm_is_unprivileged_and_its_arguments_stay_text() {
 
 fn what_this_host_cannot_run_is_refused_at_apply() {
     let site = bulkhead_e2e::backend::Site::default();
-    let daemon = Daemon::start_with(&[], |serve| _ = serve.env("PATH", site.dir.path()));
+    let daemon = Daemon::start_with(None, &[], |serve| _ = serve.env("PATH", site.dir.path()));
     let image = manifest("Image", "name: linux", &format!("kernel: {:?}", site.image));
     for (vmm, program) in [
         ("qemu", "qemu-system-x86_64"),

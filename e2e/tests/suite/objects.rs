@@ -8,6 +8,7 @@ use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::qemu::Console;
 use bulkhead_e2e::tenant::Tenant;
 use bulkhead_e2e::{PATIENCE, run};
+use bulkhead_host::process::Process;
 use bulkhead_proto::watch_event::Type;
 use bulkhead_proto::{ListRequest, Selection, WatchEvent, WatchRequest};
 use tonic::Streaming;
@@ -21,6 +22,8 @@ crate::tests! {
     a_volume_in_use_is_neither_deleted_nor_shrunk_nor_changed [Kvm],
     an_operators_file_is_served_at_their_socket_and_never_deleted [Kvm, Root],
     a_volume_that_cannot_start_says_why [Kvm],
+    a_volume_that_does_not_answer_is_not_taken_for_unused [Kvm],
+    a_full_disk_can_be_freed_by_deleting_a_volume [Kvm, Mounts],
     status_chaos_and_rollout_take_a_volume_or_a_component [Kvm],
     lists_are_paged_and_selected,
     a_watch_resumes_across_a_restart_of_the_daemon,
@@ -235,6 +238,10 @@ fn an_operators_file_is_served_at_their_socket_and_never_deleted() {
         &refused(&daemon, &volume("alias", &format!("hostPath: {ours:?}"))),
         "that Bulkhead deletes",
     );
+    assert_has(
+        &refused(&daemon, &volume("twin", &format!("size: 1Mi, socket: {{path: {socket:?}}}"))),
+        "is that of volume/mine",
+    );
     assert_has(&refused(&daemon, &volume("mine", "size: 1Gi")), "spec.hostPath: cannot change");
 
     daemon.run("delete volumes --all");
@@ -255,9 +262,34 @@ fn a_volume_that_cannot_start_says_why() {
     daemon.apply(&volume("lost", "size: 1Mi"));
     daemon.wait("volume/lost", "condition=Ready");
     fs::remove_file(daemon.state_dir.join("volumes/default/lost.img")).unwrap();
+    daemon.wait("volume/lost", "phase=Degraded");
     daemon.kill_processes(|_| true);
     assert_has(&daemon.wait("volume/lost", "phase=Failed").to_string(), "has vanished");
     daemon.run("delete volumes --all");
+    daemon.assert_nothing_left();
+}
+
+fn a_volume_that_does_not_answer_is_not_taken_for_unused() {
+    let daemon = Daemon::start(&[]);
+    daemon.apply(&volume("data", "size: 1Mi"));
+    let mut tenant = connect(&daemon, "volume/data");
+    daemon.wait("component/data-blk", "condition=Protected");
+    let tender = Process::open(daemon.backend("volume/data").tender_pid.unwrap()).unwrap();
+    daemon.kill_processes(|line| line.contains("backend disk") || line.contains("internal deputy"));
+    daemon.wait("volume/data", "phase=Degraded");
+    assert_has(&refusal(&mut daemon.command("delete volume data")), "may still be serving");
+    tenant.write(0, &[1; 512]);
+    tender.signal(rustix::process::Signal::TERM);
+    assert_eq!(connect(&daemon, "volume/data").read(0, 512), [1; 512]);
+}
+
+fn a_full_disk_can_be_freed_by_deleting_a_volume() {
+    let filesystem = crate::host_disk::SmallFilesystem::mount("16m");
+    let daemon = Daemon::start_in(filesystem.path().join("state"));
+    daemon.apply(&volume("hog", "size: 64Mi"));
+    daemon.wait("volume/hog", "condition=Ready");
+    fs::write(daemon.state_dir.join("volumes/default/hog.img"), vec![1; 32 << 20]).unwrap_err();
+    daemon.run("delete volume hog");
     daemon.assert_nothing_left();
 }
 

@@ -15,7 +15,7 @@ use crate::machines::{machine, vmm_pid};
 use crate::objects::{block_on, volume};
 
 crate::tests! {
-    no_rpc_gives_a_tenant_anything_of_another [Kvm, Program(QEMU)],
+    no_rpc_gives_a_tenant_anything_of_another [Kvm, Root, Program(QEMU)],
     a_tenant_names_nothing_of_the_host_and_sees_none_of_it [Kvm],
     a_tenant_stays_within_its_quota [Kvm],
     revoked_and_foreign_credentials_are_refused,
@@ -229,6 +229,7 @@ fn a_tenant_names_nothing_of_the_host_and_sees_none_of_it() {
         "rollout upgrade volume/own --binary /bin/true",
         "rollout undo volume/own",
         "chaos inject kill-tender volume/own",
+        "delete volume lent",
         "credentials list",
         "delete image linux",
         "delete namespace acme",
@@ -276,6 +277,14 @@ fn a_tenant_stays_within_its_quota() {
         1
     );
     run(&mut apply_as(&daemon, "rival", &volume("a", "size: 10Mi")));
+    assert_has(
+        &refusal(&mut apply_as(
+            &daemon,
+            "rival",
+            &idle("a", "stopTimeout: 18446744073709551615s 1000ms"),
+        )),
+        "too long",
+    );
 }
 
 fn revoked_and_foreign_credentials_are_refused() {

@@ -96,7 +96,7 @@ struct Recovery {
     #[arg(long, value_name = "TIME", default_value = "200us", value_parser = duration_within(Duration::ZERO..=MILLISECOND))]
     poll_limit: Duration,
     /// Restore the component at this age; 0 never does
-    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = bulkhead_proto::duration::parse)]
     rejuvenate_after: Duration,
     /// Restore the component after this many requests; 0 never does
     #[arg(long, value_name = "COUNT", default_value_t = 0)]

@@ -5,7 +5,7 @@ use bulkhead_backends::control::{Fault, Request};
 use bulkhead_proto::ChaosRequest;
 use bulkhead_recovery::Failpoint;
 use clap::{Args, Subcommand};
-use humantime::{format_duration, parse_duration};
+use humantime::format_duration;
 
 use super::session::{Target, backend_status};
 use super::status::print_recoveries;
@@ -25,10 +25,10 @@ pub struct Inject {
     /// volume/NAME, component/NAME, or a backend's control socket
     target: String,
     /// slow-disk: each host call waits from half of this to all of it [default: 100ms]
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = bulkhead_proto::duration::parse)]
     delay: Option<Duration>,
     /// slow-disk: how long the disk stays slow [default: 10s]
-    #[arg(long = "for", value_name = "TIME", value_parser = parse_duration)]
+    #[arg(long = "for", value_name = "TIME", value_parser = bulkhead_proto::duration::parse)]
     duration: Option<Duration>,
     /// kill-tender: return at once, and let the tender die when it reaches this point
     #[arg(long, value_name = "FAILPOINT", value_parser = values::variant::<Failpoint>())]

@@ -11,8 +11,6 @@ use super::wait::{Goal, await_goal};
 use super::{CliError, Session};
 use crate::client::objects;
 
-const BATCH: usize = 1000;
-
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]
@@ -30,7 +28,7 @@ pub struct Options {
     #[arg(long, default_value_t = true, action = clap::ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     wait: bool,
     /// How long to wait
-    #[arg(long, value_name = "TIME", default_value = "15m", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "15m", value_parser = bulkhead_proto::duration::parse)]
     timeout: Duration,
 }
 
@@ -54,10 +52,8 @@ impl Options {
             || self.query.selector.as_ref().is_some_and(|selector| !selector.trim().is_empty())
         {
             let found = self.query.fetch(&mut api, &namespace).await?;
-            // Dependents first, in case it takes several requests.
             found
                 .iter()
-                .rev()
                 .filter(|object| object.meta().owner.is_empty())
                 .map(|object| object.key().reference())
                 .collect()
@@ -65,14 +61,9 @@ impl Options {
             return Err(CliError::Usage("name the objects, or choose them with -l or --all"));
         };
 
-        let mut marked = Vec::new();
-        for references in references.chunks(BATCH) {
-            let request = DeleteRequest {
-                references: references.into(),
-                ignore_not_found: self.ignore_not_found || !is_named,
-            };
-            marked.extend(objects(&api.delete(request).await?.get_ref().resources));
-        }
+        let request =
+            DeleteRequest { references, ignore_not_found: self.ignore_not_found || !is_named };
+        let marked: Vec<_> = objects(&api.delete(request).await?.get_ref().resources).collect();
         if self.wait {
             return await_goal(&mut api, marked, &Goal::Deleted, self.timeout).await;
         }

@@ -53,6 +53,9 @@ impl Options {
             let [selection] = &selections[..] else {
                 return Err(CliError::Usage("-w takes one kind or one object"));
             };
+            if !selection.name.is_empty() {
+                self.query.fetch(&mut api, &namespace).await?;
+            }
             return self.follow(&mut api, selection).await;
         }
         let found = self.query.fetch(&mut api, &namespace).await?;

@@ -84,7 +84,7 @@ impl Session {
             Some((kind, name)) if !is_socket && !name.contains('/') && Kind::find(kind).is_ok() => {
                 self.open_object(typed, "")
                     .await
-                    .map(|(api, reference)| Target::Object(api, Some(reference)))
+                    .map(|(api, reference)| Target::Object(Box::new(api), Some(reference)))
             }
             _ => Ok(Target::Socket(Client::new(Path::new(typed)))),
         }
@@ -94,7 +94,7 @@ impl Session {
 /// A backend, reached directly or through the daemon.
 pub enum Target {
     Socket(Client),
-    Object(Api, Option<Reference>),
+    Object(Box<Api>, Option<Reference>),
 }
 
 pub fn backend_status(report: tonic::Response<BackendReport>) -> Result<Status, CliError> {
@@ -132,16 +132,28 @@ impl Query {
                     "write each object as KIND/NAME, or all as KIND NAME...",
                 ))?
             }
-            [all] if all == "all" => {
-                let shown =
-                    Kind::all().iter().filter(|kind| !kind.rule.host_wide && kind.name != "Event");
-                shown.map(|kind| (kind.name.as_str(), "")).collect()
-            }
-            [kinds] => kinds.split(',').map(|kind| (kind, "")).collect(),
             [_, names @ ..] if names.iter().any(String::is_empty) => {
                 return Err(CliError::Usage("a name cannot be empty"));
             }
-            [kind, names @ ..] => names.iter().map(|name| (kind.as_str(), name.as_str())).collect(),
+            [kinds, names @ ..] => {
+                let all = || {
+                    Kind::all()
+                        .iter()
+                        .filter(|kind| !kind.rule.host_wide && kind.name != "Event")
+                        .map(|kind| kind.name.as_str())
+                };
+                let kinds = kinds
+                    .split(',')
+                    .flat_map(|kind| if kind == "all" { all().collect() } else { vec![kind] });
+                let names: Vec<_> = if names.is_empty() {
+                    vec![""]
+                } else {
+                    names.iter().map(String::as_str).collect()
+                };
+                kinds
+                    .flat_map(|kind| names.clone().into_iter().map(move |name| (kind, name)))
+                    .collect()
+            }
         };
         if (self.all_namespaces || self.selector.is_some())
             && named.iter().any(|(_, name)| !name.is_empty())

@@ -20,8 +20,8 @@ pub struct Logs {
     #[arg(short, long)]
     follow: bool,
     /// Only this many of the last lines
-    #[arg(long, value_name = "LINES")]
-    tail: Option<u32>,
+    #[arg(long, value_name = "LINES", allow_negative_numbers = true)]
+    tail: Option<i32>,
 }
 
 impl Logs {
@@ -31,7 +31,7 @@ impl Logs {
             api.logs(LogsRequest {
                 reference: Some(reference),
                 follow: self.follow,
-                tail_lines: self.tail,
+                tail_lines: self.tail.and_then(|lines| lines.try_into().ok()),
             })
             .await?
             .into_inner(),

@@ -30,7 +30,7 @@ pub fn duration_within(
     range: RangeInclusive<Duration>,
 ) -> impl Fn(&str) -> Result<Duration, String> + Clone {
     move |typed| {
-        let duration = humantime::parse_duration(typed).map_err(|error| error.to_string())?;
+        let duration = bulkhead_proto::duration::parse(typed)?;
         let [least, most] =
             [range.start(), range.end()].map(|&limit| humantime::format_duration(limit));
         if range.contains(&duration) {

@@ -10,8 +10,10 @@ use tonic::Code;
 use super::apply::read_manifests;
 use super::session::Query;
 use super::{CliError, Session, table};
-use crate::client::{Api, list_all, objects};
+use crate::client::{Api, list_all, objects, paced};
 
+/// Beyond the timeout, for the daemon to say where things stand.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
 #[derive(Debug, Clone)]
@@ -26,7 +28,11 @@ impl Goal {
     fn parse(typed: &str) -> Result<Self, &'static str> {
         let field = |rest: &str| {
             let (path, value) = rest.rsplit_once('=')?;
-            Some(Self::Field(path.trim_matches(['\'', '{', '}']).replace('.', "/"), value.into()))
+            Some(Self::Field(
+                path.trim_matches(['\'', '{', '}']).replace(['.', '['], "/").replace(']', ""),
+                value.into(),
+            ))
+            .filter(|_| !path.contains(['?', '*', '@']))
         };
         let goal = match typed.split_once('=') {
             None if typed == "delete" => Some(Self::Deleted),
@@ -81,7 +87,7 @@ pub struct Options {
     /// Every object of the kind, which a kind alone means too
     #[arg(long)]
     all: bool,
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = bulkhead_proto::duration::parse)]
     timeout: Duration,
 }
 
@@ -122,7 +128,13 @@ pub async fn await_goal(
 ) -> Result<(), CliError> {
     let deadline = Instant::now() + timeout.min(FOR_EVER);
     for object in awaited {
-        await_one(api, &object, goal, deadline).await?;
+        let silent = |_| CliError::Timeout("the daemon to answer".into());
+        tokio::time::timeout_at(
+            deadline.max(Instant::now()) + ANSWER_PATIENCE,
+            await_one(api, &object, goal, deadline),
+        )
+        .await
+        .map_err(silent)??;
         writeln!(
             io::stdout(),
             "{} {}",
@@ -148,7 +160,7 @@ async fn await_one(
     };
     let (mut identity, mut watch) = (object.meta().created_version, None);
     loop {
-        let found = match api.get(key.reference()).await {
+        let found = match paced(async || api.get(key.reference()).await).await {
             Err(error) if error.code() == Code::NotFound && (wants_deletion || watch.is_some()) => {
                 None
             }
@@ -165,11 +177,8 @@ async fn await_one(
         identity = now.meta().created_version;
         // The object is read once more after the watch has begun, so nothing falls between them.
         let Some(changes) = &mut watch else {
-            watch = Some(
-                api.watch(WatchRequest { selection: Some(selection.clone()), resource_version: 0 })
-                    .await?
-                    .into_inner(),
-            );
+            let request = WatchRequest { selection: Some(selection.clone()), resource_version: 0 };
+            watch = Some(paced(async || api.watch(request.clone()).await).await?.into_inner());
             continue;
         };
         let Ok(change) = tokio::time::timeout_at(deadline, changes.message()).await else {

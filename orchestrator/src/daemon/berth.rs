@@ -4,17 +4,18 @@
 //! first of them exists and lasts until the last is gone, so any daemon can tell whether they run.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use bulkhead_host::process::Process;
+use bulkhead_host::process::{self, Process};
 
 use super::steps;
 
 pub const LOG: &str = "log";
+const TAIL_BYTES: u64 = 4096;
 const LOG_BYTES: u64 = 1 << 20;
 
 pub struct Berth {
@@ -42,7 +43,9 @@ impl Berth {
     pub fn write(&self, name: &str, content: &[u8]) -> io::Result<()> {
         fs::create_dir_all(&self.dir)?;
         fs::set_permissions(&self.dir, PermissionsExt::from_mode(0o711))?;
-        fs::write(self.path(name), content).inspect(|()| steps::done())
+        fs::write(self.path("staged"), content)
+            .and_then(|()| fs::rename(self.path("staged"), self.path(name)))
+            .inspect(|()| steps::done())
     }
 
     /// Runs this program with these arguments, in the directory.
@@ -50,7 +53,7 @@ impl Berth {
         let log = File::options().create(true).append(true).open(self.path(LOG))?;
         log.try_lock()?;
         let mut command = Command::new("/proc/self/exe");
-        command.arg0("bulkhead").args(arguments).current_dir(&self.dir).process_group(0);
+        process::detach(&mut command).arg0("bulkhead").args(arguments).current_dir(&self.dir);
         command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         command
             .stdin(Stdio::null())
@@ -61,7 +64,9 @@ impl Berth {
     }
 
     pub fn last_log_line(&self) -> Option<String> {
-        let log = fs::read(self.path(LOG)).ok()?;
+        let (mut file, mut log) = (File::open(self.path(LOG)).ok()?, Vec::new());
+        file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(TAIL_BYTES))).ok()?;
+        file.take(TAIL_BYTES).read_to_end(&mut log).ok()?;
         let line =
             String::from_utf8_lossy(&log).lines().rfind(|line| !line.trim().is_empty())?.to_owned();
         Some(
@@ -78,7 +83,7 @@ impl Berth {
         let log = File::options().read(true).write(true).open(self.path(LOG))?;
         if log.metadata()?.len() > LOG_BYTES {
             io::copy(
-                &mut io::Read::take(&log, 2 * LOG_BYTES),
+                &mut (&log).take(2 * LOG_BYTES),
                 &mut File::create(self.path(&format!("{LOG}.1")))?,
             )?;
             log.set_len(0)?;
@@ -86,24 +91,11 @@ impl Berth {
         Ok(())
     }
 
-    /// Kills each process that has the log as its standard error, or that `also` picks by its
-    /// command line.
-    pub fn kill_all(&self, also: impl Fn(&[u8]) -> bool) {
+    /// Kills each process that has the log as its standard error.
+    pub fn kill_occupants(&self) {
         let inode = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
         let Some(log) = inode(&self.path(LOG)) else { return };
-        for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
-            // Opened first, so that what is examined is what is killed.
-            let Some(process) =
-                entry.file_name().to_str().and_then(|pid| Process::open(pid.parse().ok()?).ok())
-            else {
-                continue;
-            };
-            if inode(&entry.path().join("fd/2")) == Some(log)
-                || fs::read(entry.path().join("cmdline")).is_ok_and(|line| also(&line))
-            {
-                process.kill();
-            }
-        }
+        process::find(|proc| inode(&proc.join("fd/2")) == Some(log)).iter().for_each(Process::kill);
     }
 
     pub fn remove(&self) -> io::Result<()> {

@@ -68,6 +68,10 @@ impl Layout {
         self.root.join("volumes").join(&key.namespace).join(format!("{}.img", key.name))
     }
 
+    pub fn has_volumes(&self) -> bool {
+        fs::read_dir(self.root.join("volumes")).is_ok_and(|mut entries| entries.next().is_some())
+    }
+
     pub fn berth(&self, key: &Key) -> Berth {
         let digest = Sha256::digest(format!("{}/{}/{}", key.kind.name, key.namespace, key.name));
         Berth::new(&self.root.join("run"), format!("{digest:.16x}"))

@@ -25,7 +25,7 @@ pub use self::layout::{API_SOCKET, default_state_dir};
 pub use self::pki::SERVER_NAME;
 use self::pki::{Authority, PkiError};
 use self::reconcile::Pacings;
-use self::store::{Store, StoreError};
+use self::store::{State, Store, StoreError};
 
 /// A pass may wait a few seconds for a backend that does not answer.
 const WORKERS: usize = 8;
@@ -79,7 +79,12 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
     }));
 
     let layout = Layout::claim(&options.state_dir.clone().unwrap_or_else(default_state_dir))?;
-    let (store, repairs) = Store::open(&layout.root)?;
+    let (store, mut repairs) = Store::open(&layout.root)?;
+    if repairs.is_empty() && store.read(State::revision) == 0 && layout.has_volumes() {
+        repairs.push(
+            "the store is new, and there are volumes' files; apply their manifests again".into(),
+        );
+    }
     let daemon = Arc::new(Daemon {
         authority: Authority::load_or_create(&layout.root)?,
         layout,

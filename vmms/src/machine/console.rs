@@ -1,12 +1,13 @@
-//! A machine's serial console: a log of bounded size, and any number of people typing.
+//! A machine's serial console: a log of bounded size, and several people typing.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 
+use bulkhead_host::locked;
 use rustix::net::{SendFlags, send};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{OptionalActions, tcgetattr, tcsetattr};
@@ -14,6 +15,10 @@ use rustix::termios::{OptionalActions, tcgetattr, tcsetattr};
 use super::{CONSOLE_LOG, CONSOLE_SOCKET};
 
 const LOG_BYTES: u64 = 1 << 20;
+const MAX_VIEWERS: usize = 32;
+
+/// Each belongs to the thread that reads what it types, and ends with it.
+type Viewers = Mutex<Vec<Weak<UnixStream>>>;
 
 /// Our end of a raw terminal, and the VMM's. Cloud Hypervisor takes serial input from nothing else.
 pub fn open_terminal() -> io::Result<(File, OwnedFd)> {
@@ -31,30 +36,32 @@ pub fn open_terminal() -> io::Result<(File, OwnedFd)> {
 pub fn serve(terminal: File) -> io::Result<JoinHandle<()>> {
     let _ = fs::remove_file(CONSOLE_SOCKET);
     let (listener, keyboard) = (UnixListener::bind(CONSOLE_SOCKET)?, terminal.try_clone()?);
-    let (arrivals, arrived) = mpsc::channel();
+    let viewers = Arc::<Viewers>::default();
+    let audience = Arc::clone(&viewers);
     thread::Builder::new().spawn(move || {
-        for viewer in listener.incoming().flatten() {
-            let (Ok(mut input), Ok(mut keyboard)) = (viewer.try_clone(), keyboard.try_clone())
-            else {
-                continue;
-            };
-            let _ = arrivals.send(viewer);
-            let _ = thread::Builder::new().spawn(move || io::copy(&mut input, &mut keyboard));
+        for viewer in listener.incoming().map_while(Result::ok).map(Arc::new) {
+            let mut viewers = locked(&viewers);
+            viewers.retain(|viewer| viewer.strong_count() > 0);
+            if let Some(mut keyboard) =
+                keyboard.try_clone().ok().filter(|_| viewers.len() < MAX_VIEWERS)
+            {
+                viewers.push(Arc::downgrade(&viewer));
+                let _ =
+                    thread::Builder::new().spawn(move || io::copy(&mut &*viewer, &mut keyboard));
+            }
         }
     })?;
-    thread::Builder::new().spawn(move || relay(terminal, &arrived))
+    thread::Builder::new().spawn(move || relay(terminal, &audience))
 }
 
-fn relay(mut terminal: File, arrived: &Receiver<UnixStream>) {
-    let (mut viewers, mut log, mut buffer) = (Vec::new(), None, [0; 4096]);
+fn relay(mut terminal: File, viewers: &Viewers) {
+    let (mut log, mut buffer) = (None, [0; 4096]);
     while let Ok(len @ 1..) = terminal.read(&mut buffer) {
         // Neither a full disk nor a slow viewer may hold up the guest.
         log = append(log, &buffer[..len]).ok();
-        viewers.extend(arrived.try_iter());
-        viewers.retain(|viewer| {
-            let sent = send(viewer, &buffer[..len], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
-            matches!(sent, Ok(_) | Err(rustix::io::Errno::AGAIN))
-        });
+        for viewer in locked(viewers).iter().filter_map(Weak::upgrade) {
+            let _ = send(&*viewer, &buffer[..len], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        }
     }
 }
 

@@ -2,13 +2,14 @@
 
 use std::convert::Infallible;
 use std::ffi::OsString;
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
 use bulkhead_host::confine::{Confinement, Reach};
+use bulkhead_host::process::{self, Process};
 
 use super::{JAIL_DIR, Launch, MachineError};
 
@@ -22,6 +23,21 @@ pub(super) fn command(program: &Path) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("bulkhead").args(JAIL_ARGS).arg("--").arg(program);
     command
+}
+
+/// The VMM of the machine in this directory, and anything that it has started.
+pub fn jailed_processes(dir: &Path) -> Vec<Process> {
+    let Ok(launch) = Launch::read(dir) else { return Vec::new() };
+    let jail = dir.canonicalize().unwrap_or(dir.into()).join(JAIL_DIR);
+    process::find(|proc| match launch.account {
+        Some(account) => fs::read_to_string(proc.join("status"))
+            .is_ok_and(|status| status.contains(&format!("\nUid:\t{}\t", account.uid))),
+        None => {
+            fs::read_link(proc.join("cwd")).is_ok_and(|cwd| cwd.starts_with(&jail))
+                && fs::read_to_string(proc.join("status"))
+                    .is_ok_and(|status| status.contains("\nNoNewPrivs:\t1"))
+        }
+    })
 }
 
 /// Becomes the VMM, as the machine's user, able to write only to its own directory.

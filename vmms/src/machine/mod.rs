@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::console::open_terminal;
 pub use self::host::{Accelerator, Host};
-pub use self::jail::{JAIL_ARGS, run_jail};
+pub use self::jail::{JAIL_ARGS, jailed_processes, run_jail};
 pub use self::runner::{Ending, RUNNER_ARGS, Runner, run_runner};
 
 // The files in a machine's directory.

@@ -1,11 +1,11 @@
 //! The runner, and what the daemon can learn of it.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::process::ExitStatus;
+use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use bulkhead_host::process::{Process, await_readable};
@@ -15,7 +15,9 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connec
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
-use super::{INITRD, JAIL_DIR, KERNEL, Launch, MachineError, VMM_SOCKET, console};
+use super::{
+    INITRD, JAIL_DIR, KERNEL, Launch, MachineError, VMM_SOCKET, console, jailed_processes,
+};
 
 /// The arguments on which the program must call [`run_runner`], in the machine's directory.
 pub const RUNNER_ARGS: [&str; 2] = ["internal", "runner"];
@@ -23,6 +25,7 @@ pub const RUNNER_ARGS: [&str; 2] = ["internal", "runner"];
 /// Locked by the runner while its VMM runs. It holds the VMM's pid.
 const PID_FILE: &str = "vmm.pid";
 const ENDING_FILE: &str = "ending.json";
+const MAX_COMPLAINT_BYTES: u64 = 1 << 20;
 /// A guest that is still booting does not hear the button.
 const BUTTON_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -110,15 +113,23 @@ fn run(requested: &mut bool) -> Result<ExitStatus, MachineError> {
         .env_clear()
         .stdin(theirs.try_clone()?)
         .stdout(theirs)
+        .stderr(Stdio::piped())
         .spawn()
         .map_err(MachineError::Spawn)?;
     drop(command);
+    // The VMM does not get the log itself, whose lock tells the daemon that the machine runs.
+    let complaints = child.stderr.take().map(|mut complaints| {
+        std::thread::spawn(move || {
+            let _ = io::copy(&mut complaints.by_ref().take(MAX_COMPLAINT_BYTES), &mut io::stderr());
+            let _ = io::copy(&mut complaints, &mut io::sink());
+        })
+    });
     let vmm = Process::open(child.id() as i32)?;
     let _pid_file = publish_pid(&vmm).inspect_err(|_| vmm.kill())?;
 
     await_readable(&[vmm.as_fd(), stop_requests.as_fd()], None);
     *requested = await_readable(&[stop_requests.as_fd()], Some(Duration::ZERO));
-    let deadline = clock::now() + launch.stop_timeout;
+    let deadline = clock::now() + Launch::read(Path::new(".")).unwrap_or(launch).stop_timeout;
     while let Some(left) = deadline.checked_sub(clock::now()).filter(|_| *requested) {
         let _connection = press(&home.join(VMM_SOCKET), &driver.power_button(), &vmm);
         if vmm.ends_within(left.min(BUTTON_INTERVAL)) {
@@ -127,13 +138,16 @@ fn run(requested: &mut bool) -> Result<ExitStatus, MachineError> {
     }
     vmm.kill();
     let status = child.wait()?;
-    let _ = relay.join();
+    jailed_processes(Path::new(".")).iter().for_each(Process::kill);
+    complaints.into_iter().chain([relay]).for_each(|thread| _ = thread.join());
     Ok(status)
 }
 
 /// Copies what the VMM boots into a fresh home, so that it needs no access to the originals.
 fn furnish(launch: &Launch, home: &Path) -> Result<(), MachineError> {
+    // Whatever an earlier VMM left could be a link to any file, so nothing is ever reused.
     let _ = fs::remove_dir_all(JAIL_DIR);
+    fs::create_dir(JAIL_DIR)?;
     fs::create_dir_all(home)?;
     let give = |path: &Path| {
         std::os::unix::fs::chown(path, launch.account.map(|account| account.uid), None)

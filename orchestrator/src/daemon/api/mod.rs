@@ -18,17 +18,21 @@ use bulkhead_proto::{DESCRIPTORS, Invalid};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
+use tokio::task::block_in_place;
 use tokio_stream::wrappers::UnixListenerStream;
-use tonic::Status;
-use tonic::service::Routes;
+use tonic::service::{InterceptorLayer, Routes};
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig};
+use tonic::{Request, Status};
 
+use self::caller::Gate;
 use self::service::Api;
 use super::store::StoreError;
 use super::{API_SOCKET, Daemon, DaemonError};
 
-const MAX_REQUEST_BYTES: usize = 2 << 20;
+const MAX_OPERATOR_REQUEST_BYTES: usize = 2 << 20;
+/// Decoded, a request can be hundreds of times as large.
+const MAX_TENANT_REQUEST_BYTES: usize = 128 << 10;
 const MAX_STREAMS_PER_CONNECTION: u32 = 64;
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(5);
 const KEEPALIVE: Duration = Duration::from_secs(30);
@@ -52,7 +56,7 @@ impl<T> Outbox<T> {
     }
 }
 
-async fn routes(api: Api) -> Result<Routes, DaemonError> {
+async fn routes(api: Api, max_request_bytes: usize) -> Result<Routes, DaemonError> {
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_serving::<BulkheadServer<Api>>().await;
     let reflection = || {
@@ -61,7 +65,7 @@ async fn routes(api: Api) -> Result<Routes, DaemonError> {
             builder.register_encoded_file_descriptor_set(set)
         })
     };
-    Ok(Routes::new(BulkheadServer::new(api).max_decoding_message_size(MAX_REQUEST_BYTES))
+    Ok(Routes::new(BulkheadServer::new(api).max_decoding_message_size(max_request_bytes))
         .add_service(health)
         .add_service(reflection().build_v1().map_err(io::Error::other)?)
         .add_service(reflection().build_v1alpha().map_err(io::Error::other)?))
@@ -85,8 +89,14 @@ pub async fn serve(
         })
         .transpose()?;
     let tcp_address = tcp.as_ref().map(TcpIncoming::local_addr).transpose()?;
-    let routes =
-        routes(Api { daemon: Arc::clone(&daemon), gate: Default::default(), tcp_address }).await?;
+    let api = || Api { daemon: Arc::clone(&daemon), tcp_address };
+    // Every call passes it, health and reflection too, before a byte of its body is decoded.
+    let (gate, keeper) = (Arc::new(Gate::default()), Arc::clone(&daemon));
+    let gate = InterceptorLayer::new(move |mut request: Request<()>| {
+        let caller = block_in_place(|| gate.admit(&keeper, &request))?;
+        request.extensions_mut().insert(caller);
+        Ok(request)
+    });
 
     let tenants = match tcp.zip(tcp_address) {
         None => None,
@@ -103,7 +113,8 @@ pub async fn serve(
             Some(
                 server
                     .tls_config(tls)?
-                    .add_routes(routes.clone())
+                    .layer(gate.clone())
+                    .add_routes(routes(api(), MAX_TENANT_REQUEST_BYTES).await?)
                     .serve_with_incoming(tcp.with_nodelay(Some(true))),
             )
         }
@@ -113,8 +124,10 @@ pub async fn serve(
     let _ = std::fs::remove_file(&socket);
     let listener = UnixListener::bind(&socket)
         .map_err(|error| DaemonError::Listen(socket.display().to_string(), error))?;
-    let operator =
-        Server::builder().add_routes(routes).serve_with_incoming(UnixListenerStream::new(listener));
+    let operator = Server::builder()
+        .layer(gate)
+        .add_routes(routes(api(), MAX_OPERATOR_REQUEST_BYTES).await?)
+        .serve_with_incoming(UnixListenerStream::new(listener));
 
     when_listening()?;
     tracing::info!("listening for the operator on unix://{}", socket.display());

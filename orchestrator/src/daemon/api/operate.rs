@@ -84,8 +84,7 @@ fn ask(
 
 fn duration(field: &str, typed: &str) -> Result<Option<Duration>, Status> {
     let parse = |typed| {
-        humantime::parse_duration(typed)
-            .map_err(|error| invalid(Invalid::new(field, error.to_string())))
+        bulkhead_proto::duration::parse(typed).map_err(|error| invalid(Invalid::new(field, error)))
     };
     Some(typed).filter(|typed| !typed.is_empty()).map(parse).transpose()
 }

@@ -1,6 +1,7 @@
 //! Get, list and watch.
 
 use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use bulkhead_proto::selector::Selector;
@@ -136,6 +137,8 @@ pub struct Watcher {
     seen: u64,
     /// Changes up to here are the starting state, of which deletions are no part.
     starting_until: u64,
+    /// The revisions between the one that it resumed from and the one at which it opened.
+    missed: RangeInclusive<u64>,
     /// Under a label selector, the objects that the watcher may believe to match.
     shown: Option<BTreeSet<Key>>,
 }
@@ -159,6 +162,7 @@ impl Watcher {
                 .then(|| range.filter(may_match).map(|(key, _)| key.clone()).collect());
             Ok(Self {
                 starting_until: if seen == 0 { state.revision() } else { 0 },
+                missed: seen..=state.revision(),
                 filter,
                 seen,
                 shown,
@@ -184,6 +188,10 @@ impl Watcher {
             let is_in = has_labels && !change.is_deletion;
             let was_in = match &mut self.shown {
                 Some(shown) if is_in => !shown.insert(key),
+                // What its labels were before it went is not known either.
+                Some(_) if change.is_deletion && self.missed.contains(&revision) => {
+                    has_labels || object.meta().created_version <= *self.missed.start()
+                }
                 Some(shown) => shown.remove(&key) || has_labels,
                 None => {
                     change.is_deletion

@@ -1,4 +1,4 @@
-//! The gRPC service: each call is admitted, and then handed to the code for it.
+//! The gRPC service: each call, which the gate has admitted, is handed to the code for it.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -11,13 +11,14 @@ use tokio::task::block_in_place;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::caller::{Access, Caller, Gate, revoked};
+use super::caller::{Access, Caller, revoked};
 use super::read::Watcher;
 use super::terminal::Log;
 use super::{Outbox, operate, read, terminal, write};
 use crate::daemon::Daemon;
 
 const STREAM_DEPTH: usize = 16;
+const FIRST_MESSAGE_PATIENCE: Duration = Duration::from_secs(10);
 /// How soon an open stream notices that its credentials have expired. Revocation wakes it at once.
 const EXPIRY_CHECK: Duration = Duration::from_secs(60);
 
@@ -26,7 +27,6 @@ type Stream<T> = ReceiverStream<Result<T, Status>>;
 
 pub struct Api {
     pub daemon: Arc<Daemon>,
-    pub gate: Gate,
     pub tcp_address: Option<SocketAddr>,
 }
 
@@ -38,7 +38,7 @@ impl Api {
         handler: impl FnOnce(&Daemon, &Caller, T) -> Result<U, Status>,
     ) -> Result<(Caller, U), Status> {
         block_in_place(|| {
-            let caller = self.gate.admit(&self.daemon, &request)?;
+            let caller = request.extensions().get::<Caller>().cloned().ok_or_else(revoked)?;
             let answer = handler(&self.daemon, &caller, request.into_inner())
                 .map_err(|error| caller.censor(error))?;
             Ok((caller, answer))
@@ -71,6 +71,8 @@ impl Api {
                 () = lapse(&daemon, &caller) => Err(revoked()),
                 ended = producing => ended,
             };
+            // A caller that does not read must not keep one of its namespace's open calls.
+            drop(caller);
             if let Err(error) = ended {
                 let _ = sender.send(Err(error)).await;
             }
@@ -132,7 +134,12 @@ impl Bulkhead for Api {
         request: Request<Streaming<ConsoleInput>>,
     ) -> Answer<Self::ConsoleStream> {
         let (caller, mut input) = self.handle(request, |_, _, input| Ok(input))?;
-        let first = input.message().await?.unwrap_or_default();
+        let first = tokio::select! {
+            biased;
+            () = lapse(&self.daemon, &caller) => return Err(revoked()),
+            () = tokio::time::sleep(FIRST_MESSAGE_PATIENCE) => return Err(Status::deadline_exceeded("the call named no machine")),
+            first = input.message() => first?.unwrap_or_default(),
+        };
         let socket = block_in_place(|| {
             terminal::console_socket(&self.daemon, &caller, first.machine.as_ref())
         })?;

@@ -17,11 +17,13 @@ use crate::daemon::kinds::{self, Admission, Usage, namespace};
 use crate::daemon::store::{State, Transaction};
 use crate::daemon::{Daemon, timestamp};
 
-const MAX_BATCH: usize = 1000;
+const MAX_APPLIED: usize = 1000;
+/// All that a namespace can hold.
+const MAX_DELETED: usize = 20_000;
 
-fn check_batch(len: usize) -> Result<(), Status> {
-    if len > MAX_BATCH {
-        Err(Status::invalid_argument(format!("a request can name at most {MAX_BATCH} objects")))
+fn check_batch(len: usize, most: usize) -> Result<(), Status> {
+    if len > most {
+        Err(Status::invalid_argument(format!("a request can name at most {most} objects")))
     } else {
         Ok(())
     }
@@ -78,7 +80,7 @@ pub fn apply(
     caller: &Caller,
     request: ApplyRequest,
 ) -> Result<ApplyResponse, Status> {
-    check_batch(request.resources.len())?;
+    check_batch(request.resources.len(), MAX_APPLIED)?;
     let mut seen = BTreeSet::new();
     let read = |(index, resource): (usize, &Resource)| {
         let given = Object::from_resource(resource).map_err(invalid).map_err(about(index, None))?;
@@ -121,6 +123,15 @@ pub fn apply(
     Ok(ApplyResponse { results: applied.into_iter().map(result).collect() })
 }
 
+/// A tenant's apply or deletion would drop the operator's settings, which it cannot see.
+fn check_may_change(caller: &Caller, object: &Object) -> Result<(), Status> {
+    match rules::check_open_to_tenants(object) {
+        Ok(()) => Ok(()),
+        Err(_) => caller
+            .require_operator(&format!("change {}, which has settings of theirs", object.key())),
+    }
+}
+
 fn put(
     transaction: &mut Transaction,
     caller: &Caller,
@@ -139,12 +150,7 @@ fn put(
         if old.is_being_deleted() {
             return Err(Status::failed_precondition("it is being deleted"));
         }
-        // A tenant's apply would drop the operator's settings, which it cannot see.
-        if !caller.is_operator() && rules::check_open_to_tenants(old).is_err() {
-            return Err(Status::permission_denied(
-                "it has settings of the operator's, so only the operator may change it",
-            ));
-        }
+        check_may_change(caller, old)?;
         object.status = old.status.clone();
     }
     Ok(Applied { new: transaction.put(object), key, old })
@@ -180,7 +186,14 @@ fn check(
     }
     let controller = kinds::controller(key.kind);
     controller
-        .admit(&Admission { daemon, state, key, new, old: old.as_deref() })
+        .admit(&Admission {
+            daemon,
+            state,
+            key,
+            new,
+            old: old.as_deref(),
+            by_tenant: !caller.is_operator(),
+        })
         .map_err(invalid)?;
     // Only what this object adds is held against it.
     let (now, own_before) = (
@@ -203,7 +216,7 @@ pub fn delete(
     caller: &Caller,
     request: DeleteRequest,
 ) -> Result<DeleteResponse, Status> {
-    check_batch(request.references.len())?;
+    check_batch(request.references.len(), MAX_DELETED)?;
     let keys = request
         .references
         .iter()
@@ -227,6 +240,7 @@ pub fn delete(
                 continue;
             }
             let mut object = Object::clone(&*find(transaction, caller, key)?);
+            check_may_change(caller, &object)?;
             if !object.is_being_deleted() {
                 object.meta_mut().deletion_timestamp = timestamp();
             }

@@ -3,18 +3,21 @@
 use std::time::Duration;
 
 use bulkhead_host::confine::Account;
+use bulkhead_host::process::Process;
 use bulkhead_proto::{
-    ImageSpec, Invalid, Key, Kind, MachineSpec, MachineStatus, Object, VolumeSpec, VolumeStatus,
-    quantity,
+    DEFAULT_NAMESPACE, ImageSpec, Invalid, Key, Kind, MachineSpec, MachineStatus, Object,
+    VolumeSpec, VolumeStatus, quantity,
 };
-use bulkhead_vmms::machine::{Ending, LAUNCH_FILE, Launch, RUNNER_ARGS, Runner, Vmm};
+use bulkhead_vmms::machine::{
+    Ending, LAUNCH_FILE, Launch, RUNNER_ARGS, Runner, Vmm, jailed_processes,
+};
 use prost::Message;
 use sha2::{Digest, Sha256};
 
 use super::{Admission, Controller, Usage, volume};
 use crate::daemon::berth::{Berth, LOG};
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
-use crate::daemon::steps;
+use crate::daemon::{Daemon, steps};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const SOON: Duration = Duration::from_millis(20);
@@ -22,9 +25,23 @@ const MEBIBYTE: u64 = 1 << 20;
 
 pub struct Machines;
 
-/// No two machines have had the same one.
-pub fn account(machine: &Object) -> Account {
-    Account::for_vmm(machine.meta().created_version)
+/// A machine keeps the one that it first ran as, even if the store loses it and it is declared again.
+pub fn account(daemon: &Daemon, machine: &Object) -> Account {
+    let last = Launch::read(&daemon.layout.berth(&machine.key()).dir)
+        .ok()
+        .and_then(|launch| launch.account);
+    last.unwrap_or_else(|| {
+        // Each store counts from a place of its own, since a host may have several, or lose one.
+        let first = daemon.store.get(&Key::new(Kind::named("Namespace"), "", DEFAULT_NAMESPACE));
+        let store = format!(
+            "{}{}",
+            daemon.layout.root.display(),
+            first.as_ref().map_or("", |first| &first.meta().creation_timestamp)
+        );
+        Account::for_vmm(
+            u64::from(crc32fast::hash(store.as_bytes())) + machine.meta().created_version,
+        )
+    })
 }
 
 pub fn check_cmdline(cmdline: &str) -> Result<(), Invalid> {
@@ -40,7 +57,10 @@ fn volume_keys<'a>(machine: &'a Key, spec: &'a MachineSpec) -> impl Iterator<Ite
 }
 
 impl Controller for Machines {
-    fn admit(&self, Admission { daemon, state, key, new, .. }: &Admission) -> Result<(), Invalid> {
+    fn admit(
+        &self,
+        Admission { daemon, state, key, new, by_tenant, .. }: &Admission,
+    ) -> Result<(), Invalid> {
         let spec: MachineSpec = new.spec();
         let vmm = vmm(&spec);
         if spec.vcpus() > vmm.max_vcpus() {
@@ -72,6 +92,12 @@ impl Controller for Machines {
             };
             return Err(Invalid::new("spec.volumes", problem));
         }
+        if *by_tenant && spec.running() && !daemon.host.is_root {
+            return Err(Invalid::new(
+                "spec.running",
+                "this daemon is not root, so it cannot keep a tenant's VMM apart from itself",
+            ));
+        }
         // Stopping a machine must work on a host that can no longer run it.
         let cannot_run = vmm.accelerator(&daemon.host).err().filter(|_| spec.running());
         cannot_run.map_or(Ok(()), |reason| {
@@ -93,12 +119,12 @@ impl Controller for Machines {
 
     fn reconcile(&self, pass: &mut Pass) -> Next {
         let mut machine = Machine::of(pass);
-        if machine.berth.is_occupied() { machine.watch() } else { machine.consider_starting() }
+        if machine.is_alive() { machine.watch() } else { machine.consider_starting() }
     }
 
     fn finalize(&self, pass: &mut Pass) -> Next {
         let mut machine = Machine::of(pass);
-        if machine.berth.is_occupied() {
+        if machine.is_alive() {
             return machine.stop("Terminating");
         }
         machine.berth.remove()?;
@@ -147,14 +173,35 @@ impl<'a, 'b> Machine<'a, 'b> {
     }
 
     fn stop_timeout(&self) -> Duration {
-        humantime::parse_duration(&self.spec.stop_timeout).unwrap_or_default()
+        bulkhead_proto::duration::parse(&self.spec.stop_timeout).unwrap_or_default()
+    }
+
+    /// A VMM can outlive its runner. Only a VMM that was started needs to be looked for.
+    fn is_alive(&self) -> bool {
+        self.berth.is_occupied()
+            || (self.status.vcpus > 0 || self.phase.is_empty())
+                && !jailed_processes(&self.berth.dir).is_empty()
+    }
+
+    /// The runner reads it when it is told to stop.
+    fn pass_on_stop_timeout(&self) -> std::io::Result<()> {
+        match Launch::read(&self.berth.dir) {
+            Ok(launch) if launch.stop_timeout != self.stop_timeout() => self.berth.write(
+                LAUNCH_FILE,
+                &serde_json::to_vec(&Launch { stop_timeout: self.stop_timeout(), ..launch })?,
+            ),
+            _ => Ok(()),
+        }
     }
 
     fn watch(&mut self) -> Next {
         if !self.is_up_to_date() {
             return self.stop("Stopping");
         }
-        let Some(runner) = Runner::find(&self.berth.dir) else { return Ok(Some(SOON)) };
+        self.pass_on_stop_timeout()?;
+        let Some(runner) = Runner::find(&self.berth.dir) else {
+            return if self.berth.is_occupied() { Ok(Some(SOON)) } else { self.stop("Stopping") };
+        };
         // A VMM that refuses its arguments is gone in a moment, and should never show as running.
         if self.pass.pacing.since_start().is_some_and(|age| age < SOON * 10) {
             return Ok(Some(SOON));
@@ -173,11 +220,12 @@ impl<'a, 'b> Machine<'a, 'b> {
 
     fn stop(&mut self, phase: &str) -> Next {
         let (is_first, waited) = (!self.pass.pacing.is_stopping(), self.pass.pacing.stopping_for());
+        self.pass_on_stop_timeout()?;
+        Runner::find(&self.berth.dir).iter().for_each(|runner| _ = runner.request_stop());
         // With no runner there is nobody to press the button.
-        if waited >= self.stop_timeout()
-            || Runner::find(&self.berth.dir).is_some_and(|runner| !runner.request_stop())
-        {
-            self.berth.kill_all(|_| false);
+        if waited >= self.stop_timeout() || !self.berth.is_occupied() {
+            self.berth.kill_occupants();
+            jailed_processes(&self.berth.dir).iter().for_each(Process::kill);
         }
         if is_first {
             steps::done();
@@ -195,7 +243,14 @@ impl<'a, 'b> Machine<'a, 'b> {
         (self.status.pid, self.status.vcpus, self.status.memory) = Default::default();
         if !self.spec.running() {
             // So that it starts afresh, whatever its restart policy.
-            let _ = std::fs::remove_file(self.berth.path(LAUNCH_FILE));
+            if let Ok(launch) = Launch::read(&self.berth.dir)
+                .map(|launch| Launch { fingerprint: String::new(), ..launch })
+            {
+                self.berth.write(
+                    LAUNCH_FILE,
+                    &serde_json::to_vec(&launch).map_err(std::io::Error::from)?,
+                )?;
+            }
             self.report("Stopped", Err(("Stopped", "spec.running is false".into())))?;
             return Ok(None);
         }
@@ -230,7 +285,7 @@ impl<'a, 'b> Machine<'a, 'b> {
             return Ok(None);
         }
         let wait = self.pass.pacing.backoff(self.pass.object.meta().generation);
-        if !wait.is_zero() && ending.is_some() {
+        if !wait.is_zero() {
             self.report("BackOff", Err(("Exited", message)))?;
             return Ok(Some(wait));
         }
@@ -282,7 +337,7 @@ impl<'a, 'b> Machine<'a, 'b> {
             vcpus: self.spec.vcpus(),
             mebibytes: quantity::bytes(&self.spec.memory) / MEBIBYTE,
             disks: volume_keys(key, &self.spec).map(disk).collect::<Result<_, _>>()?,
-            account: daemon.host.is_root.then(|| account(&self.pass.object)),
+            account: daemon.host.is_root.then(|| account(daemon, &self.pass.object)),
             kvm_group: daemon.host.linux_kvm.clone().unwrap_or_default(),
             stop_timeout: self.stop_timeout(),
         })
@@ -294,6 +349,7 @@ impl<'a, 'b> Machine<'a, 'b> {
         self.status.accelerator = launch.accelerator.to_string();
         // Stored first, so that the quota knows of the VMM before it exists.
         if self.report("Pending", Err(("Starting", "the VMM is starting".into())))? {
+            self.pass.pacing.start(self.pass.object.meta().generation);
             Ending::forget(&self.berth.dir);
             self.berth
                 .write(LAUNCH_FILE, &serde_json::to_vec(launch).map_err(std::io::Error::from)?)?;
@@ -303,7 +359,6 @@ impl<'a, 'b> Machine<'a, 'b> {
                 RUNNER_ARGS[1].into(),
                 format!("{}/{}", self.pass.key.namespace, self.pass.key.name),
             ])?;
-            self.pass.pacing.start(self.pass.object.meta().generation);
         }
         Ok(Some(SOON))
     }

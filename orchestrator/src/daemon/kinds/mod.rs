@@ -30,6 +30,7 @@ pub struct Admission<'a> {
     pub key: &'a Key,
     pub new: &'a Object,
     pub old: Option<&'a Object>,
+    pub by_tenant: bool,
 }
 
 pub trait Controller: Sync {

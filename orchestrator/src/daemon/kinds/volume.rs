@@ -9,6 +9,7 @@ use std::time::Duration;
 use bulkhead_abi::disk::{SECTOR_BYTES, SERIAL_BYTES, SERVICE};
 use bulkhead_backends::control::{Client, Request, Status};
 use bulkhead_backends::tender;
+use bulkhead_host::process::{self, Process};
 use bulkhead_proto::{
     ComponentSpec, Invalid, Key, Kind, Object, RecoveryPolicy, VolumeSpec, VolumeStatus, quantity,
     rules,
@@ -30,14 +31,34 @@ const SOON: Duration = Duration::from_millis(5);
 const START_PATIENCE: Duration = Duration::from_secs(5);
 const STOP_PATIENCE: Duration = Duration::from_secs(60);
 
+const UNHEARD: &str =
+    "its backend does not answer, and may still be serving a VMM; SIGTERM to its tender drains it";
+
 pub struct Volumes;
+
+/// For a backend that does not answer: its tenders, which can outlive their supervisors. One that
+/// has no control socket has not begun to serve, or has finished.
+fn unheard_tenders(berth: &Berth) -> Vec<Process> {
+    let tender =
+        format!("bulkhead\0{}\0{}\0", tender::ARGS.join("\0"), berth.path(CONTROL).display());
+    // A keeper has its tender's command line.
+    let is_tender = |proc: &Path| {
+        [("comm", "bulkhead-tender\n"), ("cmdline", &tender)].iter().all(|(file, expected)| {
+            fs::read_to_string(proc.join(file)).is_ok_and(|found| found == *expected)
+        })
+    };
+    if berth.path(CONTROL).exists() { process::find(is_tender) } else { Vec::new() }
+}
 
 pub fn control(daemon: &Daemon, key: &Key) -> Client {
     Client::new(&daemon.layout.berth(key).path(CONTROL))
 }
 
 impl Controller for Volumes {
-    fn admit(&self, Admission { daemon, state, key, new, old }: &Admission) -> Result<(), Invalid> {
+    fn admit(
+        &self,
+        Admission { daemon, state, key, new, old, .. }: &Admission,
+    ) -> Result<(), Invalid> {
         let (spec, old) = (new.spec::<VolumeSpec>(), old.map(Object::spec::<VolumeSpec>));
         match (spec.size.is_empty(), spec.host_path.is_empty()) {
             (true, true) => {
@@ -79,6 +100,21 @@ impl Controller for Volumes {
                     "must have at most 107 bytes, and be in a directory that exists",
                 ));
             }
+            let has_it = |other: &Object| {
+                other
+                    .spec::<VolumeSpec>()
+                    .socket
+                    .is_some_and(|other| Path::new(&other.path) == Path::new(&socket.path))
+            };
+            if let Some((other, _)) = state
+                .range(key.kind, None, None)
+                .find(|(other, object)| other != key && has_it(object))
+            {
+                return Err(Invalid::new(
+                    "spec.socket.path",
+                    format!("is that of {other} in the namespace {}", other.namespace),
+                ));
+            }
             if let Some(user) = state.dependents(key).next() {
                 return Err(Invalid::new(
                     "spec.socket",
@@ -98,9 +134,15 @@ impl Controller for Volumes {
     /// A machine that is being deleted with it may still be attached.
     fn check_deletion(&self, daemon: &Daemon, key: &Key) -> Result<(), String> {
         let has_machine = daemon.store.read(|state| state.dependents(key).next().is_some());
-        let is_attached = !has_machine
-            && control(daemon, key).ask(&Request::Ping).is_ok_and(|backend| backend.connected);
-        if is_attached { Err("a VMM is attached to it".into()) } else { Ok(()) }
+        match control(daemon, key).ask(&Request::Ping) {
+            Ok(backend) if backend.connected && !has_machine => {
+                Err("a VMM is attached to it".into())
+            }
+            Err(_) if !has_machine && !unheard_tenders(&daemon.layout.berth(key)).is_empty() => {
+                Err(UNHEARD.into())
+            }
+            _ => Ok(()),
+        }
     }
 
     fn usage(&self, volume: &Object) -> Usage {
@@ -113,7 +155,7 @@ impl Controller for Volumes {
 
     fn reconcile(&self, pass: &mut Pass) -> Next {
         let mut volume = Volume::of(pass);
-        if !volume.berth.is_occupied() {
+        if !volume.berth.is_occupied() && unheard_tenders(&volume.berth).is_empty() {
             return volume.start();
         }
         let Ok(backend) = volume.control.ask(&Request::Ping) else {
@@ -121,11 +163,7 @@ impl Controller for Volumes {
             if is_young || volume.pass.pacing.is_stopping() {
                 return if is_young { Ok(Some(SOON)) } else { volume.stop() };
             }
-            volume.report(
-                "Degraded",
-                Err(("NoAnswer", "the backend runs, and does not answer".into())),
-                None,
-            )?;
+            volume.report("Degraded", Err(("NoAnswer", UNHEARD.into())), None)?;
             return Ok(Some(HEARTBEAT));
         };
         volume.pass.pacing.seen_running();
@@ -134,33 +172,38 @@ impl Controller for Volumes {
         }
         volume.give_port_to_machine()?;
         volume.berth.trim_log()?;
-        let ready = component::readiness(&backend);
+        let vanished = || {
+            (
+                "FileMissing",
+                "its file has been removed, and its data will go when the backend stops".into(),
+            )
+        };
+        let ready = component::readiness(&backend)
+            .and_then(|()| volume.file().exists().then_some(()).ok_or_else(vanished));
         volume.report(if ready.is_ok() { "Ready" } else { "Degraded" }, ready, Some(&backend))?;
         Ok(Some(HEARTBEAT))
     }
 
     fn finalize(&self, pass: &mut Pass) -> Next {
         let mut volume = Volume::of(pass);
-        if volume.berth.is_occupied() {
-            // A VMM may have come since the deletion was accepted.
-            if let Some(backend) =
-                volume.control.ask(&Request::Ping).ok().filter(|backend| backend.connected)
-            {
-                volume.report(
-                    "Terminating",
-                    Err(("Attached", "it goes once its VMM has disconnected".into())),
-                    Some(&backend),
-                )?;
-                return Ok(Some(HEARTBEAT));
-            }
+        // A VMM may have come since the deletion was accepted.
+        let backend = volume.control.ask(&Request::Ping).ok();
+        let obstacle = match &backend {
+            Some(backend) => backend.connected.then_some("it goes once its VMM has disconnected"),
+            None => (!volume.pass.pacing.is_stopping()
+                && !unheard_tenders(&volume.berth).is_empty())
+            .then_some(UNHEARD),
+        };
+        if let Some(obstacle) = obstacle {
+            volume.report("Terminating", Err(("Attached", obstacle.into())), backend.as_ref())?;
+            return Ok(Some(HEARTBEAT / 4));
+        }
+        if volume.berth.is_occupied() || !unheard_tenders(&volume.berth).is_empty() {
             return volume.stop();
         }
-        if let Some(socket) = &volume.spec.socket {
-            volume.kill();
-            bulkhead_backends::supervisor::remove_if_dead(Path::new(&socket.path));
-        } else if volume.berth.path(CONTROL).exists() {
-            volume.kill();
-        }
+        volume.spec.socket.iter().for_each(|socket| {
+            bulkhead_backends::supervisor::remove_if_dead(Path::new(&socket.path))
+        });
         volume.berth.remove()?;
         if volume.spec.host_path.is_empty() {
             unless_missing(fs::remove_file(volume.file()))?;
@@ -290,7 +333,8 @@ impl<'a, 'b> Volume<'a, 'b> {
         if self.spec.socket.is_some() || !self.pass.daemon.host.is_root {
             return Ok(());
         }
-        let uid = self.machine().map_or(0, |machine| machine::account(&machine).uid);
+        let uid =
+            self.machine().map_or(0, |machine| machine::account(self.pass.daemon, &machine).uid);
         if self.socket().metadata()?.uid() == uid {
             Ok(())
         } else {
@@ -361,21 +405,12 @@ impl<'a, 'b> Volume<'a, 'b> {
     fn stop(&mut self) -> Next {
         let waited = self.pass.pacing.stopping_for();
         if waited > STOP_PATIENCE {
-            self.kill();
+            self.berth.kill_occupants();
+            unheard_tenders(&self.berth).iter().for_each(Process::kill);
         } else if self.control.ask(&Request::Stop { force: false }).is_ok() {
             steps::done();
         }
         Ok(Some((waited / 2).clamp(SOON * 4, HEARTBEAT)))
-    }
-
-    /// Tenders have no log, and may have outlived their supervisors.
-    fn kill(&self) {
-        let tender = format!(
-            "bulkhead\0{}\0{}\0",
-            tender::ARGS.join("\0"),
-            self.berth.path(CONTROL).display()
-        );
-        self.berth.kill_all(|command_line| command_line == tender.as_bytes());
     }
 
     fn report(

@@ -39,9 +39,10 @@ pub struct Copy(Connection);
 impl Copy {
     fn open(path: &Path) -> rusqlite::Result<Self> {
         let connection = Connection::open(path)?;
-        // The daemon's lock keeps other writers out, so the log needs no shared index.
+        // With a write-ahead log, damage would undo commits without a trace. This way every commit
+        // is in the one file, under the records' checksums.
         connection.execute_batch(
-            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL",
+            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL",
         )?;
         Ok(Self(connection))
     }
@@ -134,14 +135,14 @@ impl Copy {
             fresh.write(records.iter().map(|(key, record)| (key, Some(record))))?;
             fresh.0.close().map_err(|(_, error)| error)
         };
-        for stale in [".new", ".new-wal"] {
+        for stale in [".new", ".new-journal"] {
             let _ = fs::remove_file(beside(stale));
         }
         build().map_err(io::Error::other)?;
         if was_damaged {
             let _ = fs::copy(path, beside(".damaged"));
         }
-        let _ = fs::remove_file(beside("-wal"));
+        let _ = fs::remove_file(beside("-journal"));
         fs::rename(beside(".new"), path)?;
         fs::File::open(path.with_file_name("."))?.sync_all()?;
         Self::open(path).map_err(io::Error::other)

@@ -3,12 +3,16 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use rusqlite::ErrorCode;
 use serde::{Deserialize, Serialize};
 
 use super::copy::{Copy, Record, Records, Salvage};
 use crate::daemon::steps;
 
 const FILES: [&str; 2] = ["store.db", "store-copy.db"];
+/// Given up when the disk is full, so that a volume can still be deleted to make room.
+const RESERVE_FILE: &str = "store.reserve";
+const RESERVE_BYTES: u64 = 4 << 20;
 const SUMMARY_KEY: &str = "summary";
 
 #[derive(Debug, thiserror::Error)]
@@ -47,15 +51,18 @@ impl Summary {
 pub struct Loaded {
     pub records: Records,
     pub summary: Summary,
+    /// The records were pieced together, and some may be old.
+    pub is_doubtful: bool,
     /// What was wrong, and what came of it.
     pub repairs: Vec<String>,
 }
 
 pub struct Mirror {
     paths: [PathBuf; 2],
-    /// Empty after a failed write, which may have reached one file and not the other.
+    /// Empty after a write that one file may lack, until both have been rebuilt.
     copies: Vec<Copy>,
     migrations: &'static [&'static str],
+    reserve: PathBuf,
 }
 
 impl Mirror {
@@ -83,14 +90,22 @@ impl Mirror {
         let is_new = records.is_empty() && found.iter().all(|(_, salvage)| is_whole(salvage));
         records.remove(SUMMARY_KEY);
         let summary = Summary { revision: newest, records: records.len(), ..recorded };
-        if !is_new && !found.iter().any(|(_, salvage)| is_usable(salvage)) {
+        let is_doubtful = !is_new
+            && !found.iter().any(|(_, salvage)| {
+                is_usable(salvage)
+                    && salvage
+                        .records
+                        .get(SUMMARY_KEY)
+                        .is_some_and(|summary| summary.revision == newest)
+            });
+        if is_doubtful {
             let lost = recorded.records.saturating_sub(records.len());
             let count = if recorded.records == 0 {
                 "an unknown number of".into()
             } else {
                 lost.to_string()
             };
-            repairs.push(format!("both copies of the store were damaged, and {count} objects were lost; no volume's data is touched, so apply their manifests again"));
+            repairs.push(format!("neither copy of the store was whole and current, and {count} objects were lost; no volume's data is touched, so apply their manifests again"));
         }
         records.extend([summary.record()]);
 
@@ -110,10 +125,20 @@ impl Mirror {
             }
         }
         records.remove(SUMMARY_KEY);
-        Ok((Self { paths, copies, migrations }, Loaded { records, summary, repairs }))
+        let mirror = Self { paths, copies, migrations, reserve: dir.join(RESERVE_FILE) };
+        mirror.keep_reserve();
+        Ok((mirror, Loaded { records, summary, is_doubtful, repairs }))
     }
 
-    /// Returns once both copies have the changes. `everything` is the state with the changes made.
+    fn keep_reserve(&self) {
+        if let Ok(file) = std::fs::File::options().create(true).append(true).open(&self.reserve) {
+            let _ =
+                rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, RESERVE_BYTES);
+        }
+    }
+
+    /// The changes count once the first copy has them, since it would win at the next start.
+    /// `everything` is the state with the changes made.
     pub fn write(
         &mut self,
         changes: &[(String, Option<Record>)],
@@ -121,27 +146,54 @@ impl Mirror {
         everything: impl FnOnce() -> Records,
     ) -> Result<(), StoreError> {
         let (summary_key, summary) = summary.record();
-        let mut copies = std::mem::take(&mut self.copies);
-        if copies.is_empty() {
-            let mut records = everything();
-            records.insert(summary_key, summary);
-            let rebuild = |path: &PathBuf| {
-                Copy::rebuild(path, &records, self.migrations, false)
-                    .map_err(|error| StoreError::Rebuild(path.clone(), error))
-            };
-            copies = self.paths.iter().map(rebuild).collect::<Result<_, _>>()?;
-        } else {
-            for copy in &mut copies {
+        let mut written = 0;
+        for copy in &mut self.copies {
+            let mut write = || {
                 copy.write(
                     changes
                         .iter()
                         .map(|(key, record)| (key, record.as_ref()))
                         .chain([(&summary_key, Some(&summary))]),
-                )?;
-                steps::done();
+                )
+            };
+            let result = write().or_else(|error| {
+                std::fs::remove_file(&self.reserve).map_err(|_| error).and_then(|()| write())
+            });
+            match result {
+                Ok(()) => written += 1,
+                Err(error)
+                    if written == 0 && error.sqlite_error_code() == Some(ErrorCode::DiskFull) =>
+                {
+                    return Err(error.into());
+                }
+                Err(_) => break,
+            }
+            steps::done();
+        }
+        if written < FILES.len() {
+            let mut records = everything();
+            records.insert(summary_key, summary);
+            self.copies.clear();
+            for path in &self.paths {
+                match Copy::rebuild(path, &records, self.migrations, false) {
+                    Ok(copy) => self.copies.push(copy),
+                    Err(error) if written == 0 && self.copies.is_empty() => {
+                        return Err(StoreError::Rebuild(path.clone(), error));
+                    }
+                    Err(error) => {
+                        tracing::error!(
+                            "the store has one current copy, since {} cannot be written: {error}",
+                            path.display()
+                        );
+                        self.copies.clear();
+                        break;
+                    }
+                }
             }
         }
-        self.copies = copies;
+        if changes.iter().any(|(_, record)| record.is_none()) {
+            self.keep_reserve();
+        }
         Ok(())
     }
 }

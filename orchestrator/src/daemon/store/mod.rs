@@ -13,7 +13,7 @@ use bulkhead_proto::{Key, Kind, Object};
 use prost::Message;
 use tokio::sync::watch;
 
-use self::copy::{MIGRATIONS, Record};
+use self::copy::{MIGRATIONS, Record, Records};
 pub use self::mirror::StoreError;
 use self::mirror::{Mirror, Summary};
 pub use self::state::State;
@@ -35,21 +35,37 @@ fn record(object: &Object) -> Record {
     Record { revision: object.meta().resource_version, body: object.encode_to_vec() }
 }
 
+fn records(state: &State) -> Records {
+    state.all().map(|(key, object)| (record_key(key), record(object))).collect()
+}
+
 impl Store {
     /// Also returns what had to be repaired.
     pub fn open(dir: &Path) -> Result<(Self, Vec<String>), StoreError> {
-        let (mirror, loaded) = Mirror::open(dir, MIGRATIONS)?;
+        let mut spared = Vec::new();
+        let (mut mirror, loaded) = Mirror::open(dir, MIGRATIONS)?;
         let (mut state, queue) = (State::default(), Queue::default());
         (state.revision, state.forgotten_until) =
             (loaded.summary.revision, loaded.summary.last_deletion);
-        for (key, record) in loaded.records {
+        for (key, stored) in loaded.records {
             // Its checksum holds, so it is of a kind that a later release added.
-            let object = Object::decode(record.body.as_slice())
+            let object = Object::decode(stored.body.as_slice())
                 .ok()
                 .filter(|object| Kind::find(&object.kind).is_ok());
-            let object = object.ok_or(StoreError::UnknownKind(key))?;
+            let mut object = object.ok_or(StoreError::UnknownKind(key))?;
+            // An old record of a deletion could take the data of a later object of the same name.
+            if loaded.is_doubtful && object.is_being_deleted() && !object.schema().rule.derived {
+                object.meta_mut().deletion_timestamp.clear();
+                state.revision += 1;
+                object.meta_mut().resource_version = state.revision;
+                spared.push((record_key(&object.key()), Some(record(&object))));
+            }
             queue.add(object.key(), Default::default());
             state.set(&object.key(), Some(Arc::new(object)));
+        }
+        if !spared.is_empty() {
+            let summary = Summary { revision: state.revision, ..loaded.summary };
+            mirror.write(&spared, summary, || records(&state))?;
         }
         Ok((
             Self {
@@ -165,9 +181,7 @@ impl Transaction<'_> {
         let last_deletion =
             self.deletions.last().map_or(self.state.last_deletion(), |&(revision, _)| revision);
         let summary = Summary { revision: self.revision, records: self.all().len(), last_deletion };
-        mirror.write(&changes, summary, || {
-            self.all().map(|(key, object)| (record_key(key), record(object))).collect()
-        })
+        mirror.write(&changes, summary, || records(self))
     }
 
     /// Returns the objects that may have something to do now.
