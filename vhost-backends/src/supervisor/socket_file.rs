@@ -7,9 +7,11 @@ use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 
 use bulkhead_host::parcel::Fd;
+use rustix::fs::Mode;
 use rustix::net::{
     AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, listen, socket_with,
 };
+use rustix::process::umask;
 use serde::{Deserialize, Serialize};
 
 use crate::config::SocketConfig;
@@ -67,14 +69,19 @@ pub struct SocketFile {
 }
 
 impl SocketFile {
-    /// Nobody can connect until the owner and the mode are set.
+    /// Nobody can connect until the owner and the mode are set. The process must have no other thread.
     pub fn listen(socket: &Fd, config: &SocketConfig) -> Result<Self, SocketError> {
         if check_free(&config.path)? {
             std::fs::remove_file(&config.path)?;
         }
         let path = std::path::absolute(&config.path)?;
-        bind(socket, &SocketAddrUnix::new(&config.path).map_err(io::Error::from)?)
-            .map_err(io::Error::from)?;
+        let address = SocketAddrUnix::new(&config.path).map_err(io::Error::from)?;
+        // Born open to all, so that an early connect is refused and not denied: Cloud Hypervisor
+        // tries again after the first, and gives up for good after the second.
+        let mask = umask(Mode::empty());
+        let bound = bind(socket, &address);
+        umask(mask);
+        bound.map_err(io::Error::from)?;
         // The directory may belong to a jailed VMM, which could swap in a link to another file.
         let node = std::fs::File::options()
             .read(true)
@@ -86,8 +93,10 @@ impl SocketFile {
         }
         let file = Self { path, inode: metadata.ino() };
         let pinned = format!("/proc/self/fd/{}", node.as_raw_fd());
-        std::fs::set_permissions(&pinned, PermissionsExt::from_mode(config.mode))
-            .and_then(|()| std::os::unix::fs::chown(&pinned, config.uid, config.gid))
+        std::os::unix::fs::chown(&pinned, config.uid, config.gid)
+            .and_then(|()| {
+                std::fs::set_permissions(&pinned, PermissionsExt::from_mode(config.mode))
+            })
             .and_then(|()| Ok(listen(socket, BACKLOG)?))
             .inspect_err(|_| file.remove())?;
         Ok(file)

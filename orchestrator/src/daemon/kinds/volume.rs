@@ -329,12 +329,15 @@ impl<'a, 'b> Volume<'a, 'b> {
     }
 
     /// The port is open to the one VMM that may use it, and to no other.
+    fn port_owner(&self) -> Option<u32> {
+        let is_ours_to_give = self.spec.socket.is_none() && self.pass.daemon.host.is_root;
+        is_ours_to_give.then(|| {
+            self.machine().map_or(0, |machine| machine::account(self.pass.daemon, &machine).uid)
+        })
+    }
+
     fn give_port_to_machine(&self) -> io::Result<()> {
-        if self.spec.socket.is_some() || !self.pass.daemon.host.is_root {
-            return Ok(());
-        }
-        let uid =
-            self.machine().map_or(0, |machine| machine::account(self.pass.daemon, &machine).uid);
+        let Some(uid) = self.port_owner() else { return Ok(()) };
         if self.socket().metadata()?.uid() == uid {
             Ok(())
         } else {
@@ -371,8 +374,10 @@ impl<'a, 'b> Volume<'a, 'b> {
             return Ok(Some(HEARTBEAT));
         }
         self.berth.write(ARGUMENTS, &self.fingerprint())?;
-        self.berth.spawn(&self.arguments())?;
+        // A VMM that is waiting to reconnect must never find the port closed to it.
+        let owner = self.port_owner().map(|uid| format!("--socket-owner={uid}"));
         self.pass.pacing.start(generation);
+        self.berth.spawn(&[self.arguments(), Vec::from_iter(owner)].concat())?;
         if was_ready {
             self.pass.warn("BackendLost", "the backend was not running, and is started again")?;
         }
