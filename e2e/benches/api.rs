@@ -16,8 +16,8 @@ const ROUNDS: usize = 61;
 /// Once through the large store.
 const PAGES: usize = 10;
 const APPLIES: usize = 10;
-/// Catches work that grows with the store. The aim is 1, which list does not reach.
-const MAX_RATIO: f64 = 1.3;
+/// One, and as much as two equal stores differ.
+const MAX_RATIO: f64 = 1.05;
 
 /// A stopped machine is checked like any other, and starts nothing.
 fn request(numbers: impl Iterator<Item = usize>, vcpus: u32) -> ApplyRequest {
@@ -28,7 +28,7 @@ fn request(numbers: impl Iterator<Item = usize>, vcpus: u32) -> ApplyRequest {
         ..MachineSpec::default()
     };
     let machine = |number| {
-        Object::new(&Key::new(Kind::named("Machine"), "bench", &format!("m{number}")), &spec)
+        Object::new(&Key::new(Kind::named("Machine"), "bench", &format!("m{number:04}")), &spec)
             .to_resource()
     };
     ApplyRequest { resources: numbers.map(machine).collect(), dry_run: false }
@@ -109,8 +109,7 @@ async fn main() {
         println!("{name:<28}   {small:>10.1}   {large:>11.1}   {ratio:>5.2}   {control:>7.2}");
         ratio <= MAX_RATIO
     });
-    assert!(
-        within_limit.fold(true, |all, one| all & one),
-        "a target of docs/performance.md was missed"
-    );
+    let within_limit = within_limit.fold(true, |all, one| all & one);
+    drop(stores);
+    assert!(within_limit, "a target of docs/performance.md was missed");
 }

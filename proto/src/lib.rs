@@ -11,6 +11,7 @@ pub mod selector;
 #[allow(clippy::large_enum_variant, reason = "generated")]
 mod generated {
     tonic::include_proto!("bulkhead.v1alpha1");
+    tonic::include_proto!("server/bulkhead.v1alpha1");
 }
 
 pub use generated::*;
@@ -23,6 +24,18 @@ pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors"
 
 /// In an error's metadata: the position, in the request, of the resource that was refused.
 pub const INDEX_METADATA: &str = "bulkhead-resource-index";
+
+/// A [`ListResponse`] as the server sends it. Decoding an item takes some twenty allocations, and
+/// each costs more in the fragmented heap of a large store.
+#[derive(Clone, prost::Message)]
+pub struct EncodedPage {
+    #[prost(bytes = "bytes", repeated, tag = 1)]
+    pub items: Vec<prost::bytes::Bytes>,
+    #[prost(string, tag = 2)]
+    pub next_page_token: String,
+    #[prost(uint64, tag = 3)]
+    pub resource_version: u64,
+}
 
 /// What is wrong with one field.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -81,10 +81,14 @@ impl Object {
         Ok(Self { api_version: API_VERSION.into(), kind: kind.name.clone(), ..object })
     }
 
-    pub fn to_resource(&self) -> Resource {
+    pub fn encode_as_resource(&self) -> Vec<u8> {
         let mut bytes = Vec::new();
         message::encode(self.schema().tag, self, &mut bytes);
-        Resource::decode(bytes.as_slice()).unwrap_or_default()
+        bytes
+    }
+
+    pub fn to_resource(&self) -> Resource {
+        Resource::decode(self.encode_as_resource().as_slice()).unwrap_or_default()
     }
 
     pub fn schema(&self) -> &'static Kind {

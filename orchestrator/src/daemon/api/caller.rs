@@ -14,7 +14,7 @@ use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Status};
 
 use super::invalid;
-use crate::daemon::store::State;
+use crate::daemon::store::{State, Stored};
 use crate::daemon::{Daemon, pki, timestamp};
 
 const CALLS_PER_SECOND: f64 = 100.0;
@@ -157,6 +157,10 @@ impl Caller {
 
     pub fn show(&self, object: &Object) -> Resource {
         if self.is_operator() { object.to_resource() } else { rules::redact(object).to_resource() }
+    }
+
+    pub fn view<'a>(&self, stored: &'a Stored) -> &'a [u8] {
+        if self.is_operator() { &stored.encoded } else { &stored.redacted }
     }
 
     /// An error may quote the host.

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use bulkhead_proto::selector::Selector;
 use bulkhead_proto::watch_event::Type;
 use bulkhead_proto::{
-    Key, Kind, ListRequest, ListResponse, Object, Selection, WatchEvent, WatchRequest, nearest,
+    EncodedPage, Key, Kind, ListRequest, Object, Selection, WatchEvent, WatchRequest, nearest,
 };
-use prost::Message;
+use prost::bytes::Bytes;
 use tonic::Status;
 
 use super::caller::{Access, Caller};
@@ -75,30 +75,17 @@ impl Filter {
             && (self.kind.rule.host_wide
                 || is(self.namespace.as_deref().unwrap_or(""), &key.namespace))
             && is(&self.selection.name, &key.name)
-            && is(&self.selection.owner, &object.meta().owner)
+            && (self.selection.owner.is_empty() || self.selection.owner == object.meta().owner)
             && self.caller.may_see(key)
     }
 
     fn matches(&self, key: &Key, object: &Object) -> bool {
-        self.covers(key, object) && self.labels.matches(&object.meta().labels)
-    }
-
-    fn select<'a>(
-        &'a self,
-        state: &'a State,
-        after: Option<Key>,
-    ) -> impl Iterator<Item = (&'a Key, &'a Arc<Object>)> {
-        state
-            .range(self.kind, self.namespace.as_deref(), after)
-            .filter(|(key, object)| self.matches(key, object))
+        self.covers(key, object)
+            && (self.labels.is_empty() || self.labels.matches(&object.meta().labels))
     }
 }
 
-pub fn list(
-    daemon: &Daemon,
-    caller: &Caller,
-    request: ListRequest,
-) -> Result<ListResponse, Status> {
+pub fn list(daemon: &Daemon, caller: &Caller, request: ListRequest) -> Result<EncodedPage, Status> {
     let filter = Filter::new(caller, request.selection)?;
     let size = match request.page_size as usize {
         0 => DEFAULT_PAGE,
@@ -110,24 +97,38 @@ pub fn list(
         None if request.page_token.is_empty() => None,
         None => return Err(Status::invalid_argument("pageToken: is not one that a page gave")),
     };
-    let (page, has_more, resource_version) = daemon.store.read(|state| {
-        let (mut rest, mut page, mut bytes) =
-            (filter.select(state, after).peekable(), Vec::new(), 0);
-        while let Some((_, object)) = rest.next_if(|_| page.len() < size && bytes < MAX_PAGE_BYTES)
+    Ok(daemon.store.read(|state| {
+        let candidates = state.stored(filter.kind, filter.namespace.as_deref(), after);
+        let mut rest =
+            candidates.filter(|(key, stored)| filter.matches(key, &stored.object)).peekable();
+        let (mut items, mut bytes, mut last) = (Vec::with_capacity(size), 0, None);
+        while let Some((key, stored)) =
+            rest.next_if(|_| items.len() < size && bytes < MAX_PAGE_BYTES)
         {
-            bytes += object.encoded_len();
-            page.push(Arc::clone(object));
+            items.push(caller.view(stored));
+            (bytes, last) = (bytes + caller.view(stored).len(), Some(key));
         }
-        (page, rest.peek().is_some(), state.revision())
-    });
-    let last = page.last().filter(|_| has_more).map(|last| last.meta());
-    let next_page_token =
-        last.map_or_else(String::new, |last| format!("{}/{}", last.namespace, last.name));
-    Ok(ListResponse {
-        items: page.iter().map(|object| caller.show(object)).collect(),
-        next_page_token,
-        resource_version,
-    })
+        let last = last.filter(|_| rest.peek().is_some());
+        EncodedPage {
+            items: gather(&items),
+            next_page_token: last
+                .map_or_else(String::new, |last| format!("{}/{}", last.namespace, last.name)),
+            resource_version: state.revision(),
+        }
+    }))
+}
+
+/// Copies the items into one allocation.
+fn gather(items: &[&[u8]]) -> Vec<Bytes> {
+    const CACHE_LINE: usize = 64;
+    // A large store is not in the processor's cache. Here its misses overlap; in the copy they would not.
+    for item in items {
+        for byte in item.iter().step_by(CACHE_LINE).chain(item.last()) {
+            std::hint::black_box(*byte);
+        }
+    }
+    let mut page = Bytes::from(items.concat());
+    items.iter().map(|item| page.split_to(item.len())).collect()
 }
 
 /// A watcher's place in the store's changes. It is fed from the state itself, so a slow watcher

@@ -107,7 +107,7 @@ impl Bulkhead for Api {
         })
     }
 
-    async fn list(&self, request: Request<ListRequest>) -> Answer<ListResponse> {
+    async fn list(&self, request: Request<ListRequest>) -> Answer<EncodedPage> {
         self.unary(request, read::list)
     }
 

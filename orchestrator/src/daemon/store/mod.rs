@@ -16,7 +16,7 @@ use tokio::sync::watch;
 use self::copy::{MIGRATIONS, Record, Records};
 pub use self::mirror::StoreError;
 use self::mirror::{Mirror, Summary};
-pub use self::state::State;
+pub use self::state::{State, Stored};
 use super::queue::Queue;
 use super::timestamp;
 

@@ -18,9 +18,16 @@ pub struct Change {
     pub is_deletion: bool,
 }
 
+pub struct Stored {
+    pub object: Arc<Object>,
+    /// The encoded resource, whole and as tenants see it, so that a list only copies bytes.
+    pub encoded: Box<[u8]>,
+    pub redacted: Box<[u8]>,
+}
+
 #[derive(Default)]
 pub struct State {
-    objects: BTreeMap<Key, Arc<Object>>,
+    objects: BTreeMap<Key, Stored>,
     /// For each object, those that depend on it, and those derived from it.
     dependents: BTreeMap<Key, BTreeSet<Key>>,
     derived: BTreeMap<Key, BTreeSet<Key>>,
@@ -52,11 +59,11 @@ impl State {
     }
 
     pub fn get(&self, key: &Key) -> Option<&Arc<Object>> {
-        self.objects.get(key)
+        self.objects.get(key).map(|stored| &stored.object)
     }
 
     pub fn all(&self) -> impl ExactSizeIterator<Item = (&Key, &Arc<Object>)> {
-        self.objects.iter()
+        self.objects.iter().map(|(key, stored)| (key, &stored.object))
     }
 
     /// The objects of a kind in order, in one namespace or in all, from just after a key.
@@ -66,14 +73,24 @@ impl State {
         namespace: Option<&'a str>,
         after: Option<Key>,
     ) -> impl Iterator<Item = (&'a Key, &'a Arc<Object>)> {
+        self.stored(kind, namespace, after).map(|(key, stored)| (key, &stored.object))
+    }
+
+    pub fn stored<'a>(
+        &'a self,
+        kind: &'static Kind,
+        namespace: Option<&'a str>,
+        after: Option<Key>,
+    ) -> impl Iterator<Item = (&'a Key, &'a Stored)> {
         let first = Key::new(kind, namespace.unwrap_or(""), "");
-        let namespace = namespace.filter(|_| !kind.rule.host_wide);
         let start =
             after.filter(|after| *after > first).map_or(Bound::Included(first), Bound::Excluded);
-        let is_wanted = move |key: &Key| {
-            key.kind == kind && namespace.is_none_or(|namespace| key.namespace == namespace)
-        };
-        self.objects.range((start, Bound::Unbounded)).take_while(move |(key, _)| is_wanted(key))
+        // No name has this character, and every name sorts before it.
+        let beyond = char::MAX.to_string();
+        let end = Key::new(kind, namespace.unwrap_or(&beyond), &beyond);
+        let is_past = matches!(&start, Bound::Excluded(after) if *after >= end);
+        let range = (!is_past).then(|| self.objects.range((start, Bound::Excluded(end))));
+        range.into_iter().flatten()
     }
 
     pub fn dependents(&self, key: &Key) -> impl Iterator<Item = &Key> + use<'_> {
@@ -102,10 +119,13 @@ impl State {
 
     /// Returns what was there.
     pub(super) fn set(&mut self, key: &Key, object: Option<Arc<Object>>) -> Option<Arc<Object>> {
-        let old = self.objects.remove(key).inspect(|old| self.index(key, old, false));
+        let old = self.objects.remove(key).map(|old| old.object);
+        old.iter().for_each(|old| self.index(key, old, false));
         if let Some(object) = object {
             self.index(key, &object, true);
-            self.objects.insert(key.clone(), object);
+            let [encoded, redacted] =
+                [&*object, &rules::redact(&object)].map(|view| view.encode_as_resource().into());
+            self.objects.insert(key.clone(), Stored { object, encoded, redacted });
         }
         old
     }
