@@ -1,5 +1,5 @@
 TARGET := x86_64-unknown-linux-gnu
-IMAGES := --package bulkhead-blk --package bulkhead-faulty
+IMAGES := --package bulkhead-blk --package bulkhead-faulty --package bulkhead-net
 FUZZ_SECONDS ?= 60
 export PATH := $(PATH):$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bulkhead/tools/bin
 # What cargo-fuzz would pass. No sanitizer, so that it builds on stable Rust.

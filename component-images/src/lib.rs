@@ -8,6 +8,11 @@ macro_rules! image {
 }
 
 pub static BLK: &[u8] = image!("blk");
+pub static NET: &[u8] = image!("net");
+
+pub fn of_service(service: &str) -> &'static [u8] {
+    if service == bulkhead_abi::net::SERVICE { NET } else { BLK }
+}
 
 /// See the `faulty` crate.
 #[cfg(feature = "faulty")]

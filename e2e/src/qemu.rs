@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bulkhead::demo::guest::{REPORT, Report};
+use bulkhead::demo::guest::{EXITED, LAP, Lap, REPORT, Report, TALKING};
 use bulkhead::linux::Kernel;
 use bulkhead_vmms::machine::{Accelerator, open_terminal};
 
@@ -88,6 +88,42 @@ impl Console {
         crate::eventually("it has exited", || self.child.try_wait().unwrap()).success()
     }
 
+    /// Types a line for the demo's guest, and returns what follows the marker of its answer.
+    #[track_caller]
+    fn ask(&mut self, line: &str, marker: &str) -> String {
+        self.type_in(format!("{line}\n").as_bytes());
+        self.expect(marker, crate::PATIENCE * 3)
+    }
+
+    /// Whether the shell command succeeds in the demo's guest.
+    #[track_caller]
+    pub fn succeeds(&mut self, command: &str) -> bool {
+        self.ask(command, EXITED) == "0"
+    }
+
+    #[track_caller]
+    pub fn shell(&mut self, command: &str) {
+        assert!(self.succeeds(command), "{}", self.transcript.join("\n"));
+    }
+
+    /// Waits until DHCP has said exactly this.
+    #[track_caller]
+    pub fn expect_lease(&mut self, lease: &str) {
+        self.shell(&format!(
+            "until [ -s /lease ]; do sleep 0.1; done; cat /lease; grep -qx '{lease} *' /lease"
+        ));
+    }
+
+    #[track_caller]
+    pub fn talk_to(&mut self, address: &str) {
+        self.ask(&format!("talk {address}"), TALKING);
+    }
+
+    #[track_caller]
+    pub fn lap(&mut self) -> Lap {
+        serde_json::from_str(&self.ask("lap", LAP)).unwrap()
+    }
+
     /// Ends the load of the demo's guest, and insists that it has noticed nothing.
     #[track_caller]
     pub fn assert_clean(&mut self) -> Report {
@@ -95,7 +131,8 @@ impl Console {
         let report: Report =
             serde_json::from_str(&self.expect(REPORT, crate::PATIENCE * 2)).unwrap();
         assert!(report.is_clean(), "{report:?}");
-        print!("[{:?}] ", report.tally);
+        report.tally.iter().for_each(|tally| print!("[{tally:?}] "));
+        report.traffic.iter().for_each(|traffic| print!("[{traffic:?}] "));
         report
     }
 }

@@ -7,7 +7,10 @@ pub mod lock;
 pub mod memory;
 pub mod parcel;
 pub mod process;
+pub mod program;
 pub mod receipt;
+pub mod signaller;
+pub mod tap;
 pub mod truncation;
 pub mod vault;
 

@@ -12,8 +12,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use vm_memory::MmapRegion;
 
-/// A mapping lasts while a request uses it, so there can be more than any one memory table has.
-const MAX_MAPPINGS: usize = 512;
+/// Twice what a switch's memory tables can have, since a mapping lasts while a request uses it.
+const MAX_MAPPINGS: usize = 32 << 10;
 
 struct Slot {
     start: AtomicUsize,

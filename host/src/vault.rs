@@ -42,12 +42,32 @@ impl Vault {
         parcel::receive_with(self.outlet.as_fd(), RecvFlags::PEEK).map(Some)
     }
 
+    pub fn notice(&self) -> Notice {
+        Notice(self.outlet.clone())
+    }
+
     fn drop_superseded(&self) -> io::Result<()> {
         let outlet = self.outlet.as_fd();
         while ioctl_fionread(outlet)? > parcel::next_len(outlet, RecvFlags::empty())? as u64 {
             recv(outlet, &mut [0u8; 1], RecvFlags::empty())?;
         }
         Ok(())
+    }
+}
+
+/// A vault that can only be read, at any time. During a store it gives the old value or an error.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Notice(Fd);
+
+impl Notice {
+    /// One that never changes.
+    pub fn new(value: &impl Serialize) -> Result<Self, ParcelError> {
+        let vault = Vault::new()?;
+        vault.store(value).map(|()| vault.notice())
+    }
+
+    pub fn read<T: DeserializeOwned>(&self) -> Result<T, ParcelError> {
+        parcel::receive_with(self.0.as_fd(), RecvFlags::PEEK)
     }
 }
 

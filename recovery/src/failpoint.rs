@@ -33,4 +33,6 @@ pub enum Failpoint {
     AnswerSent,
     FenceCleared,
     QueueResumed,
+    FrameRead,
+    FrameDelivered,
 }

@@ -134,6 +134,16 @@ impl Ledger {
         medium.store(CURSOR, Cursor { used: self.next_used, completing: None }.encode());
         medium.reached(Failpoint::CompletionFinished);
     }
+
+    /// Takes the next chains and hands them back in one step, on a queue that never has any in flight.
+    pub fn pass_through(&mut self, medium: &impl Medium, chains: &[(u16, u32)]) {
+        for &(head, written) in chains {
+            medium.write_used_entry(self.next_used, head, written);
+            self.next_used = self.next_used.wrapping_add(1);
+        }
+        self.next_available = self.next_used;
+        medium.publish_used_index(self.next_used);
+    }
 }
 
 fn entry(head: u16) -> usize {

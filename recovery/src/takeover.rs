@@ -13,6 +13,21 @@ pub trait Fence {
     fn hold(&mut self) -> Result<(), Self::Error>;
 }
 
+/// The fence of a service whose calls all end before they return. The election is enough for it.
+pub struct NoLateCalls;
+
+impl Fence for NoLateCalls {
+    type Error = std::io::Error;
+
+    fn is_held_by_another(&self) -> Result<bool, Self::Error> {
+        Ok(false)
+    }
+
+    fn hold(&mut self) -> Result<(), Self::Error> {
+        Ok(())
+    }
+}
+
 /// Proof that earlier tenders are fenced. A ledger cannot be resumed without it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Fenced(());

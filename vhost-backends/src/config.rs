@@ -1,23 +1,140 @@
 //! What an operator decides about a backend.
 
-use std::path::PathBuf;
+use std::io;
+use std::net::Ipv4Addr;
+use std::path::{self, PathBuf};
 use std::time::Duration;
 
 use bulkhead_host::confine::Confinement;
 use bulkhead_recovery::rejuvenation;
 use bulkhead_vmms::Isolation;
+use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BackendConfig {
-    pub port: SocketConfig,
+    pub service: ServiceConfig,
+    /// Those that it starts with.
+    pub ports: Vec<PortConfig>,
     pub control: PathBuf,
-    pub disk: DiskConfig,
     /// In place of the one that the binary embeds.
     pub component_image: Option<PathBuf>,
     pub isolation: Isolation,
     pub confinement: Confinement,
     pub policy: Policy,
+}
+
+impl BackendConfig {
+    pub(crate) fn absolute(&self) -> io::Result<Self> {
+        let mut config = self.clone();
+        config.control = path::absolute(&self.control)?;
+        config.ports = self.ports.iter().map(PortConfig::absolute).collect::<io::Result<_>>()?;
+        if let ServiceConfig::Disk(disk) = &mut config.service {
+            disk.image = path::absolute(&disk.image)?;
+        }
+        Ok(config)
+    }
+
+    pub(crate) fn sockets(&self) -> impl Iterator<Item = &PathBuf> {
+        self.ports.iter().filter_map(PortConfig::socket)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ServiceConfig {
+    Disk(DiskConfig),
+    /// The MTU is for the ports that have none of their own.
+    Net {
+        mtu: u32,
+    },
+}
+
+impl ServiceConfig {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Disk(_) => bulkhead_abi::disk::SERVICE,
+            Self::Net { .. } => bulkhead_abi::net::SERVICE,
+        }
+    }
+
+    pub(crate) fn disk(&self) -> Option<&DiskConfig> {
+        match self {
+            Self::Disk(disk) => Some(disk),
+            Self::Net { .. } => None,
+        }
+    }
+
+    /// What is served, for the log.
+    pub(crate) fn subject(&self) -> String {
+        self.disk().map_or("a switch".into(), |disk| disk.image.display().to_string())
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PortConfig {
+    pub name: String,
+    pub attachment: Attachment,
+    pub policy: PortPolicy,
+}
+
+impl PortConfig {
+    /// One that is named after its socket or its device, and may send anything.
+    pub fn open(attachment: Attachment) -> io::Result<Self> {
+        let name = match &attachment {
+            Attachment::Socket(socket) => path::absolute(&socket.path)?.display().to_string(),
+            Attachment::Tap { name, .. } => name.clone(),
+        };
+        Ok(Self { name, attachment, policy: PortPolicy::default() })
+    }
+
+    pub fn absolute(&self) -> io::Result<Self> {
+        let mut config = self.clone();
+        if let Attachment::Socket(socket) = &mut config.attachment {
+            socket.path = path::absolute(&socket.path)?;
+        }
+        Ok(config)
+    }
+
+    pub fn socket(&self) -> Option<&PathBuf> {
+        match &self.attachment {
+            Attachment::Socket(socket) => Some(&socket.path),
+            Attachment::Tap { .. } => None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Attachment {
+    Socket(SocketConfig),
+    /// In the backend's own network namespace, unless the file of another is named.
+    Tap {
+        name: String,
+        namespace: Option<PathBuf>,
+    },
+}
+
+/// For a port of a switch. It can change while a tenant is connected.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PortPolicy {
+    pub mac: Option<[u8; 6]>,
+    /// It may send only from its MAC address, and from its lease's address if it has one.
+    pub guarded: bool,
+    pub lease: Option<Lease>,
+    /// Zero is unlimited.
+    pub bytes_per_second: u64,
+    pub mtu: Option<u32>,
+}
+
+/// What DHCP tells a port's tenant.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lease {
+    pub address: Ipv4Net,
+    pub gateway: Option<Ipv4Addr>,
+    pub resolvers: Vec<Ipv4Addr>,
+    pub server: Ipv4Addr,
+    pub server_mac: [u8; 6],
+    /// No port has the server's address, so the switch answers ARP for it.
+    pub answers_arp: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

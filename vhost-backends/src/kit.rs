@@ -4,7 +4,7 @@ use std::io;
 
 use bulkhead_host::parcel::Fd;
 use bulkhead_host::process::Process;
-use bulkhead_host::vault::Vault;
+use bulkhead_host::vault::Notice;
 use bulkhead_host::{lock, memory};
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
@@ -16,26 +16,24 @@ use crate::disk::DiskImage;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Kit {
     pub config: BackendConfig,
-    pub listener: Fd,
-    pub disk: DiskImage,
+    pub disk: Option<DiskImage>,
     pub board: Fd,
     pub roles: Roles,
     /// An eventfd that tells the tender to read the board.
     pub bell: Fd,
-    /// The port's connection, and all that was negotiated on it.
-    pub conversation: Vault,
+    /// The [`crate::roster::Roster`].
+    pub roster: Notice,
 }
 
 impl Kit {
-    pub fn new(config: BackendConfig, listener: Fd, disk: DiskImage) -> io::Result<Self> {
+    pub fn new(config: BackendConfig, disk: Option<DiskImage>, roster: Notice) -> io::Result<Self> {
         Ok(Self {
             config,
-            listener,
             disk,
             board: SharedBoard::create("bulkhead-board")?.file().clone(),
             roles: Roles(memory::anonymous_file("bulkhead-roles", 0)?),
             bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into(),
-            conversation: Vault::new()?,
+            roster,
         })
     }
 

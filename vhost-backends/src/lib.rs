@@ -11,9 +11,12 @@ mod disk;
 pub mod fuzz;
 mod grant;
 mod kit;
+mod links;
+mod net;
 mod poller;
 mod port;
 mod requests;
+mod roster;
 pub mod supervisor;
 pub mod tender;
 

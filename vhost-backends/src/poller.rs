@@ -12,13 +12,32 @@ use std::time::Duration;
 use bulkhead_host::clock;
 use bulkhead_host::parcel::Fd;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use smallvec::SmallVec;
+
+const EVENTS: usize = 32;
 
 #[derive(Clone, Copy)]
 pub enum Source {
     /// A ring of any kind has news, which the loop finds by looking.
     Ring,
-    /// A socket or a signal, which takes a system call to look at.
-    Socket,
+    /// These take a system call to look at.
+    Signal,
+    Port(u16),
+}
+
+impl Source {
+    fn encode(self) -> u64 {
+        match self {
+            Self::Ring => u64::MAX,
+            Self::Signal => u64::MAX - 1,
+            Self::Port(number) => number.into(),
+        }
+    }
+
+    fn decode(data: u64) -> Self {
+        let other = if data == Self::Signal.encode() { Self::Signal } else { Self::Ring };
+        data.try_into().map_or(other, Self::Port)
+    }
 }
 
 #[derive(Clone)]
@@ -33,7 +52,7 @@ impl Poller {
         Ok(epoll::add(
             &*self.0,
             fd,
-            EventData::new_u64(source as u64),
+            EventData::new_u64(source.encode()),
             EventFlags::IN | EventFlags::ET,
         )?)
     }
@@ -43,12 +62,12 @@ impl Poller {
         Ok(Watch { poller: self.clone(), fd: fd.clone() })
     }
 
-    /// Returns whether a `Source::Socket` has news.
-    pub fn wait(&self, patience: Duration) -> bool {
-        let mut events = [MaybeUninit::uninit(); 16];
-        epoll::wait(&*self.0, &mut events, Some(&clock::timespec(patience))).is_ok_and(
-            |(events, _)| events.iter().any(|event| event.data.u64() == Source::Socket as u64),
-        )
+    /// Returns the sources that have news.
+    pub fn wait(&self, patience: Duration) -> SmallVec<[Source; EVENTS]> {
+        let mut events = [MaybeUninit::uninit(); EVENTS];
+        let woken = epoll::wait(&*self.0, &mut events, Some(&clock::timespec(patience)));
+        let events = woken.iter().flat_map(|(events, _)| events.iter());
+        events.map(|event| Source::decode(event.data.u64())).collect()
     }
 }
 

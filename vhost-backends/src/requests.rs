@@ -3,11 +3,10 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use bulkhead_abi::{Command, MAX_IN_FLIGHT};
+use bulkhead_abi::net::INSPECTED_BYTES;
+use bulkhead_abi::{Command, MAX_IN_FLIGHT, SLOT_BITS};
 
-use crate::port::Chain;
-
-const SLOT_BITS: u32 = 16;
+use crate::port::{Chain, Taken};
 
 #[derive(Debug, Clone, Copy)]
 pub enum Turn {
@@ -15,7 +14,7 @@ pub enum Turn {
     Waiting,
     /// The component owes a command for the event with this number.
     Component { event: u64, since: Duration },
-    /// The host call of this command is under way.
+    /// The host call of this command is under way, or its frame awaits its turn.
     Host(Command),
 }
 
@@ -24,9 +23,13 @@ pub struct InFlight {
     pub serial: u64,
     /// What the component calls it. No id is used twice, so none outlives its generation.
     pub id: u64,
+    pub port: u16,
     pub queue: u16,
     pub head: u16,
     pub chain: Rc<Chain>,
+    /// The first readable bytes, and the features that say how to read them, as the component saw both.
+    pub features: u64,
+    pub inspected: [u8; INSPECTED_BYTES],
     pub commands: u32,
     /// Its ring has stopped or its frontend has gone: drop it at the next move, and leave it to the ledger.
     pub orphaned: bool,
@@ -64,7 +67,7 @@ impl Requests {
         self.at_component
     }
 
-    pub fn insert(&mut self, queue: u16, head: u16, chain: Chain) -> usize {
+    pub fn insert(&mut self, port: u16, Taken { queue, head, chain }: Taken) -> usize {
         self.last_serial += 1;
         let slot = self.free.pop().unwrap_or_else(|| {
             self.slots.push(None);
@@ -74,9 +77,12 @@ impl Requests {
         self.slots[slot] = Some(InFlight {
             serial,
             id: 0,
+            port,
             queue,
             head,
             chain,
+            features: 0,
+            inspected: [0; INSPECTED_BYTES],
             commands: 0,
             orphaned: false,
             turn: Turn::Waiting,
@@ -91,7 +97,7 @@ impl Requests {
     }
 
     /// Gives the request a new id, and the component the move.
-    pub fn offer(&mut self, slot: usize, event: u64, now: Duration) -> &InFlight {
+    pub fn offer(&mut self, slot: usize, event: u64, now: Duration) -> &mut InFlight {
         self.pass_turn(slot, Turn::Component { event, since: now });
         let request = &mut self[slot];
         (request.id, request.commands) = (event << SLOT_BITS | slot as u64, 0);

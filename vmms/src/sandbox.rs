@@ -14,6 +14,7 @@ use bulkhead_host::parcel::{Fd, ParcelError};
 use bulkhead_host::process::await_readable;
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
+use vm_memory::{VolatileMemory, VolatileSlice};
 
 use crate::layout::Layout;
 use crate::process::Launcher;
@@ -98,6 +99,10 @@ pub struct Sandbox {
 impl Sandbox {
     pub fn window(&self) -> &Window {
         &self.window
+    }
+
+    pub fn window_bytes(&self) -> VolatileSlice<'_> {
+        self.window.mapping().as_volatile_slice()
     }
 
     /// Runs the snapshot from its beginning. The sandbox must be stopped.

@@ -23,6 +23,8 @@ pub enum Op {
     Zero,
     /// Writes zeros, for hosts that can do neither of the above.
     Fill,
+    /// The command is a [`crate::net::Forward`].
+    Forward,
 }
 
 /// One host call on behalf of one request.

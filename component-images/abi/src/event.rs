@@ -21,6 +21,8 @@ pub struct Request {
     pub writable: u32,
     /// A copy of the first readable bytes, padded with zeros.
     pub head: [u8; 32],
+    /// It is offered a second time, and all of its readable bytes are in the window.
+    pub in_scratch: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, FromRepr)]
@@ -60,7 +62,7 @@ impl Event {
                 let [a, b, c, d]: [u64; 4] = transmute!(request.head);
                 let lengths = transmute!([request.readable, request.writable]);
                 (
-                    [2, request.port, request.queue, 0],
+                    [2, request.port, request.queue, request.in_scratch.into()],
                     [request.id, request.features, lengths, a, b, c, d],
                 )
             }
@@ -76,7 +78,7 @@ impl Event {
     }
 
     pub fn decode([tag, a, b, c, d, e, f, g]: Entry) -> Option<Self> {
-        let [kind, first, second, _]: [u16; 4] = transmute!(tag);
+        let [kind, first, second, third]: [u16; 4] = transmute!(tag);
         Some(match kind {
             1 => Self::Configure(transmute!([a, b, c, d, e, f, g])),
             2 => {
@@ -90,6 +92,7 @@ impl Event {
                     readable,
                     writable,
                     head,
+                    in_scratch: third != 0,
                 })
             }
             3 => Self::Outcome(
@@ -130,6 +133,7 @@ mod tests {
                 readable: 5,
                 writable: 6,
                 head,
+                in_scratch: true,
             }),
             Event::Outcome(call, Ok(())),
             Event::Outcome(call, Err(HostError::Unsupported)),

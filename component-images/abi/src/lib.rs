@@ -8,19 +8,28 @@ mod command;
 pub mod disk;
 pub mod entry;
 mod event;
+pub mod net;
 mod ring;
 mod window;
 
 pub use command::{Call, Command, Op, Reply};
 pub use event::{Chaos, Event, HostError, Request, Settings};
 pub use ring::{Consumer, Entry, Producer, RING_ENTRIES, Ring, RingError};
-pub use window::{Line, PANIC_BYTES, Window};
+pub use window::{Line, PANIC_BYTES, PortPage, SCRATCH_IN_BYTES, SCRATCH_OUT_BYTES, Window};
 
 /// Raised by any change to this crate that an image built before it would misread.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// Requests that a component holds at once. The rest of a ring is room for probes and settings.
 pub const MAX_IN_FLIGHT: usize = RING_ENTRIES - 24;
+
+/// The low bits of a request's id are its slot, which is below [`MAX_IN_FLIGHT`].
+pub const SLOT_BITS: u32 = 16;
+
+pub const MAX_PORTS: usize = 250;
+
+/// The journal's records, of one word each. They belong to a port, and go with it.
+pub const RECORDS_PER_PORT: usize = 264;
 
 /// Commands that one request may take, so that no component can keep one forever.
 pub const MAX_COMMANDS_PER_REQUEST: u32 = 256;

@@ -22,13 +22,13 @@ crate::tests! {
 
 fn the_demo_passes() {
     let output = run(bulkhead().arg("demo"));
-    let totals = output.lines().find_map(|line| line.strip_prefix("all ")).unwrap();
-    let [faults, with_replay] =
-        [0, 1].map(|column| totals.split_whitespace().nth(column).unwrap().parse::<u32>().unwrap());
-    assert!(
-        faults >= 50 && with_replay > faults / 2 && output.contains("noticed nothing"),
-        "{output}"
-    );
+    for service in ["disk", "network"] {
+        let rows = output.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+        let totals = rows.into_iter().find(|row| row.starts_with(&[service, "all"])).unwrap();
+        let [faults, with_replay] = [2, 3].map(|column| totals[column].parse::<u32>().unwrap());
+        assert!(faults >= 50 && with_replay > faults / 2, "{output}");
+    }
+    assert!(output.contains("noticed nothing"), "{output}");
 }
 
 fn boot(backend: &Backend) -> Console {

@@ -32,7 +32,7 @@ fn a_failing_disk_gives_io_errors() {
     disk.medium().failing = false;
     tenant.write(0, &[1; 512]);
     let status = backend.status();
-    assert_eq!((status.generation, status.disk.host_errors), (1, 2));
+    assert_eq!((status.generation, status.disk.unwrap().host_errors), (1, 2));
 }
 
 fn a_failed_flush_is_remembered_across_generations() {
@@ -48,7 +48,7 @@ fn a_failed_flush_is_remembered_across_generations() {
         backend.inject(fault);
         assert_eq!(flush(), VIRTIO_BLK_S_IOERR);
     }
-    assert!(backend.status().disk.flush_failed && !backend.stop().success());
+    assert!(backend.status().disk.unwrap().flush_failed && !backend.stop().success());
 }
 
 /// A real filesystem that is soon full.
@@ -92,7 +92,9 @@ impl Drop for SmallFilesystem {
 
 fn await_held(backend: &Backend) {
     backend.await_status("the write is held", |status| {
-        status.state == State::DiskFull && status.disk.full && status.requests_held == 1
+        status.state == State::DiskFull
+            && status.disk.as_ref().unwrap().full
+            && status.requests_held == 1
     });
 }
 

@@ -60,7 +60,7 @@ fn a_load_survives_500_random_kills_of_the_tender() {
     }
 }
 
-fn is_about_messages(failpoint: &Failpoint) -> bool {
+pub fn is_about_messages(failpoint: &Failpoint) -> bool {
     use Failpoint::*;
     matches!(
         failpoint,
@@ -74,7 +74,7 @@ fn is_about_messages(failpoint: &Failpoint) -> bool {
 }
 
 /// Sets the failpoint, and returns the tender that it will kill.
-fn doom(backend: &Backend, at: Failpoint, skip: u64) -> Process {
+pub fn doom(backend: &Backend, at: Failpoint, skip: u64) -> Process {
     let tender = Process::open(backend.await_whole().tender_pid.unwrap()).unwrap();
     backend.ask(&Request::Failpoint { at, skip });
     tender
@@ -84,7 +84,11 @@ fn a_tender_may_die_at_each_step_of_a_request() {
     let backend = Backend::start(&[]);
     slow_down(&backend, Duration::from_micros(500));
     let load = Load::start(&backend.socket);
-    for &failpoint in Failpoint::VARIANTS.iter().filter(|failpoint| !is_about_messages(failpoint)) {
+    let is_about_frames =
+        |at: &Failpoint| matches!(at, Failpoint::FrameRead | Failpoint::FrameDelivered);
+    for &failpoint in
+        Failpoint::VARIANTS.iter().filter(|at| !is_about_messages(at) && !is_about_frames(at))
+    {
         for skip in [0, 1, 7, 100] {
             let during_takeover =
                 matches!(failpoint, Failpoint::FenceCleared | Failpoint::QueueResumed);

@@ -1,9 +1,13 @@
+use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{self, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 
 use bulkhead_abi::HEAP_BYTES;
-use bulkhead_backends::config::{BackendConfig, Cache, DiskConfig, OnFull, Policy, SocketConfig};
+use bulkhead_backends::config::{
+    Attachment, BackendConfig, Cache, DiskConfig, OnFull, Policy, PortConfig, ServiceConfig,
+    SocketConfig,
+};
 use bulkhead_backends::supervisor;
 use bulkhead_host::confine::{Account, Confinement};
 use bulkhead_recovery::rejuvenation::Limits;
@@ -20,6 +24,8 @@ const HOUR: Duration = Duration::from_secs(3600);
 pub enum Backend {
     /// Serve a raw image or a block device as a vhost-user-blk disk
     Disk(Box<Disk>),
+    /// Serve a learning switch with vhost-user-net ports
+    Net(Box<Net>),
 }
 
 #[derive(Args)]
@@ -47,25 +53,46 @@ pub struct Disk {
     /// Serve the bytes as they are, even if they look like qcow2
     #[arg(long, value_parser = ["raw"])]
     format: Option<String>,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Args)]
+pub struct Net {
+    /// Where a VMM connects; give it once for each port
+    #[arg(long, value_name = "PATH", required_unless_present = "control_socket")]
+    socket: Vec<String>,
+    /// A tap device as a port; it is made if it is not there
+    #[arg(long, value_name = "NAME", value_parser = values::device)]
+    tap: Vec<String>,
+    /// The longest payload that is forwarded, before segmentation
+    #[arg(long, value_name = "BYTES", default_value_t = 9216, value_parser = value_parser!(u32).range(68..=65535))]
+    mtu: u32,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Args)]
+struct Common {
     #[command(flatten, next_help_heading = "Access")]
-    access: Access,
+    access: SocketAccess,
+    /// Where the control socket goes, outside any jail [default: the first socket's path plus .ctl]
+    #[arg(long, value_name = "PATH")]
+    control_socket: Option<String>,
     #[command(flatten, next_help_heading = "Containment")]
     containment: Containment,
     #[command(flatten, next_help_heading = "Recovery")]
     recovery: Recovery,
 }
 
-#[derive(Args)]
-struct Access {
-    /// Who owns the socket, for a VMM that runs as another user
+#[derive(Args, Clone, Copy, Default)]
+pub struct SocketAccess {
+    /// Who owns a socket, for a VMM that runs as another user
     #[arg(long, value_name = "USER[:GROUP]", value_parser = values::owner)]
     socket_owner: Option<Owner>,
-    /// The socket's permissions
+    /// A socket's permissions
     #[arg(long, value_name = "OCTAL", default_value = "600", value_parser = values::mode)]
     socket_mode: u32,
-    /// Where the control socket goes, outside any jail [default: the socket's path plus .ctl]
-    #[arg(long, value_name = "PATH")]
-    control_socket: Option<String>,
 }
 
 #[derive(Args)]
@@ -111,33 +138,62 @@ struct Recovery {
 
 impl Backend {
     pub fn run(self) -> Result<(), CliError> {
-        let Self::Disk(disk) = self;
-        let Disk { access, containment, recovery, .. } = *disk;
-        let control =
-            PathBuf::from(access.control_socket.unwrap_or_else(|| format!("{}.ctl", disk.socket)));
-        let Owner { uid, gid } = access.socket_owner.unwrap_or_default();
-        let confinement = containment.confinement(&disk.socket)?;
-        let config = BackendConfig {
-            port: SocketConfig { path: disk.socket.into(), mode: access.socket_mode, uid, gid },
-            control,
-            disk: DiskConfig {
-                image: disk.image.into(),
-                declared_raw: disk.format.is_some(),
-                read_only: disk.read_only,
-                cache: disk.cache,
-                on_full: disk.on_full,
-                serial: disk.serial.unwrap_or_default(),
-                block_bytes: disk.block_size,
-            },
-            component_image: containment.component_image.as_ref().map(PathBuf::from),
-            isolation: containment.isolation,
-            confinement,
-            policy: recovery.policy(),
-        };
-        if config.control == config.port.path {
+        match self {
+            Self::Disk(disk) => {
+                let config = DiskConfig {
+                    image: disk.image.into(),
+                    declared_raw: disk.format.is_some(),
+                    read_only: disk.read_only,
+                    cache: disk.cache,
+                    on_full: disk.on_full,
+                    serial: disk.serial.unwrap_or_default(),
+                    block_bytes: disk.block_size,
+                };
+                disk.common.serve(ServiceConfig::Disk(config), &[disk.socket], &[])
+            }
+            Self::Net(net) => {
+                net.common.serve(ServiceConfig::Net { mtu: net.mtu }, &net.socket, &net.tap)
+            }
+        }
+    }
+}
+
+impl SocketAccess {
+    pub fn socket(self, path: PathBuf) -> SocketConfig {
+        let Owner { uid, gid } = self.socket_owner.unwrap_or_default();
+        SocketConfig { path, mode: self.socket_mode, uid, gid }
+    }
+}
+
+impl Common {
+    fn serve(
+        self,
+        service: ServiceConfig,
+        sockets: &[String],
+        taps: &[String],
+    ) -> Result<(), CliError> {
+        let first = sockets.first().or(self.control_socket.as_ref()).cloned().unwrap_or_default();
+        let control = PathBuf::from(self.control_socket.unwrap_or_else(|| format!("{first}.ctl")));
+        let sockets =
+            sockets.iter().map(|path| Attachment::Socket(self.access.socket(path.into())));
+        let taps = taps.iter().map(|name| Attachment::Tap { name: name.clone(), namespace: None });
+        let ports = sockets.chain(taps).map(PortConfig::open).collect::<Result<Vec<_>, _>>()?;
+        let names: BTreeSet<_> = ports.iter().map(|port| Path::new(&port.name)).collect();
+        if names.contains(path::absolute(&control)?.as_path()) {
             return Err(CliError::Usage("--control-socket and --socket must differ"));
         }
-        Ok(supervisor::serve(&config)?)
+        if names.len() < ports.len() {
+            return Err(CliError::Usage("a socket or a tap is given twice"));
+        }
+        Ok(supervisor::serve(&BackendConfig {
+            service,
+            ports,
+            control,
+            component_image: self.containment.component_image.as_ref().map(PathBuf::from),
+            isolation: self.containment.isolation,
+            confinement: self.containment.confinement(&first)?,
+            policy: self.recovery.policy(),
+        })?)
     }
 }
 

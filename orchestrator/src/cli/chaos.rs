@@ -22,7 +22,7 @@ pub struct Inject {
     /// poison and bit-flip need a backend started with --allow-chaos
     #[arg(value_parser = values::variant::<Fault>())]
     fault: Fault,
-    /// volume/NAME, component/NAME, or a backend's control socket
+    /// volume/NAME, network/NAME, component/NAME, or a backend's control socket
     target: String,
     /// slow-disk: each host call waits from half of this to all of it [default: 100ms]
     #[arg(long, value_name = "TIME", value_parser = bulkhead_proto::duration::parse)]

@@ -1,6 +1,7 @@
 use std::io::{self, Write};
 
 use bulkhead_host::confine::Confinement;
+use bulkhead_host::program;
 use bulkhead_vmms::machine::{Accelerator, Host, Vmm};
 use strum::VariantArray;
 use tabwriter::TabWriter;
@@ -28,7 +29,7 @@ pub async fn run(session: &Session) -> Result<(), CliError> {
         .and_then(Result::ok)
         .ok_or("add landlock to the kernel's lsm= parameter".into());
     let has_landlock = report("Landlock", landlock.map(|()| "confines tenders and VMMs".into()))?;
-    let advice = "load the kvm module and join the group kvm, or give volumes `isolation: process`";
+    let advice = "load the kvm module and join the group kvm, or give volumes and networks `isolation: process`";
     let kvm = bulkhead_vmms::check_kvm().map_err(|error| format!("/dev/kvm: {error}; {advice}"));
     report("microVMs", kvm.map(|()| "each component gets its own".into()))?;
 
@@ -42,6 +43,20 @@ pub async fn run(session: &Session) -> Result<(), CliError> {
             });
         report(&vmm.to_string(), finding)?;
     }
+    let tool = |(program, flag, package)| {
+        program::run(program, &[flag], "")
+            .map(drop)
+            .map_err(|_| format!("install the package {package}"))
+    };
+    let forwards = std::fs::read_to_string("/proc/sys/net/ipv4/ip_forward")
+        .is_ok_and(|value| value.trim() != "0");
+    let uplinks = [("ip", "-Version", "iproute2"), ("nft", "--version", "nftables")]
+        .into_iter()
+        .try_for_each(tool);
+    let uplinks = uplinks.and(
+        forwards.then_some(()).ok_or("for NAT, set the sysctl net.ipv4.ip_forward to 1".into()),
+    );
+    report("uplinks", uplinks.map(|()| "networks can be bridged, or routed with NAT".into()))?;
     let users = if host.is_root {
         Ok("each tender and each VMM gets its own".into())
     } else {

@@ -37,7 +37,9 @@ pub enum InternalError {
 impl Internal {
     pub fn run(self) -> Result<(), InternalError> {
         match self {
-            Self::Tender { .. } => tender::run(env!("CARGO_PKG_VERSION"), bulkhead_images::BLK)?,
+            Self::Tender { .. } => {
+                tender::run(env!("CARGO_PKG_VERSION"), bulkhead_images::of_service)?
+            }
             Self::Deputy { .. } => {
                 super::start_logging();
                 supervisor::run_deputy()?;

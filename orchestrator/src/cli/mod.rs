@@ -10,6 +10,7 @@ mod doctor;
 mod explain;
 mod get;
 mod internal;
+mod port;
 mod rollout;
 mod session;
 mod status;
@@ -51,10 +52,13 @@ enum Command {
     Client(ClientCommand),
     /// Describe a kind's fields
     Explain(explain::Options),
-    /// Serve one device in the foreground, for any VMM, with no daemon
+    /// Serve a disk or a switch in the foreground, for any VMM, with no daemon
     #[command(subcommand)]
     Backend(backend::Backend),
-    /// Boot a Linux guest, and crash the microVM that serves its disk again and again
+    /// Add and remove the ports of a switch that `backend net` serves
+    #[command(subcommand)]
+    Port(port::Port),
+    /// Boot two Linux guests, and crash the microVMs that serve their disk and network again and again
     Demo(demo::Options),
     /// Print a shell's completion script
     Completion { shell: clap_complete::Shell },
@@ -74,11 +78,11 @@ enum ClientCommand {
     Delete(delete::Options),
     /// Wait until objects are ready, in a phase, or gone
     Wait(wait::Options),
-    /// Print a machine's console output, or a volume's backend log
+    /// Print a machine's console output, or a backend's log
     Logs(terminal::Logs),
     /// Attach to a machine's serial console; Ctrl-] detaches
     Console(terminal::Console),
-    /// Show what machines and volumes are using
+    /// Show what machines, volumes and networks are using
     Top(top::Options),
     /// Show a backend's state and its recent recoveries
     Status(status::Options),
@@ -162,6 +166,7 @@ fn run(Cli { command, connection }: Cli) -> Result<(), CliError> {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             runtime.block_on(command.run(&Session::new(connection)))
         }
+        Command::Port(port) => port.run(),
         Command::Explain(options) => options.run(),
         Command::Demo(options) => Ok(demo::run(&options)?),
         Command::Completion { shell } => {

@@ -1,6 +1,6 @@
 use std::io::{self, Write};
 
-use bulkhead_backends::control::{Recovery, State, Status};
+use bulkhead_backends::control::{PortStatus, Recovery, State, Status};
 use clap::{Args, ValueEnum};
 use tabwriter::TabWriter;
 
@@ -18,7 +18,7 @@ pub enum Format {
 
 #[derive(Args)]
 pub struct Options {
-    /// volume/NAME, component/NAME, or a backend's control socket
+    /// volume/NAME, network/NAME, component/NAME, or a backend's control socket
     target: String,
     /// JSON has every field, and the requests in flight at each recovery
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
@@ -46,7 +46,7 @@ impl Options {
 }
 
 fn print_status(status: &Status) -> io::Result<()> {
-    let Status { disk, release, .. } = status;
+    let release = &status.release;
     let pid = |pid: Option<i32>| pid.map_or("none".into(), |pid| pid.to_string());
     let mut out = TabWriter::new(io::stdout());
     let held = status.requests_held;
@@ -60,24 +60,23 @@ fn print_status(status: &Status) -> io::Result<()> {
         )?,
         state => writeln!(out, "State:\t{state}")?,
     }
-    let access = if disk.read_only { "read-only" } else { "writable" };
-    writeln!(
-        out,
-        "Disk:\t{} ({} bytes, {access}, {})",
-        disk.image.display(),
-        disk.bytes,
-        disk.cache
-    )?;
-    if disk.host_errors > 0 || disk.flush_failed {
-        let flushes = if disk.flush_failed { "; a flush failed, so all later ones do" } else { "" };
-        writeln!(out, "Host errors:\t{}{flushes}", disk.host_errors)?;
+    if let Some(disk) = &status.disk {
+        let access = if disk.read_only { "read-only" } else { "writable" };
+        writeln!(
+            out,
+            "Disk:\t{} ({} bytes, {access}, {})",
+            disk.image.display(),
+            disk.bytes,
+            disk.cache
+        )?;
+        if disk.host_errors > 0 || disk.flush_failed {
+            let flushes =
+                if disk.flush_failed { "; a flush failed, so all later ones do" } else { "" };
+            writeln!(out, "Host errors:\t{}{flushes}", disk.host_errors)?;
+        }
+        let state = if status.connected { "connected" } else { "listening" };
+        writeln!(out, "Port:\t{} ({state})", status.socket.display())?;
     }
-    writeln!(
-        out,
-        "Port:\t{} ({})",
-        status.socket.display(),
-        if status.connected { "connected" } else { "listening" }
-    )?;
     if let Some(error) = &status.last_port_error {
         writeln!(out, "Last port error:\t{error}")?;
     }
@@ -112,11 +111,37 @@ fn print_status(status: &Status) -> io::Result<()> {
         status.requests_poisoned
     )?;
     writeln!(out, "Recoveries:\t{}", status.recovery_count)?;
-    if !status.recoveries.is_empty() {
-        writeln!(out)?;
-    }
     out.flush()?;
+    print_ports(&status.ports)?;
+    if !status.recoveries.is_empty() {
+        writeln!(io::stdout())?;
+    }
     print_recoveries(&status.recoveries[status.recoveries.len().saturating_sub(SHOWN_RECOVERIES)..])
+}
+
+fn print_ports(ports: &[PortStatus]) -> io::Result<()> {
+    let mut out = TabWriter::new(io::stdout());
+    if !ports.is_empty() {
+        writeln!(out, "\nPORT\tCONNECTED\tLEASE\tLEARNED\tSENT\tRECEIVED\tDISCARDED\tDROPPED")?;
+    }
+    for port @ PortStatus {
+        name, connected, learned_addresses, frames_sent, frames_received, ..
+    } in ports
+    {
+        let [discarded, dropped] = [&port.discarded, &port.dropped].map(|counts| {
+            let counts = counts.iter().filter(|&(_, &count)| count > 0);
+            let listed: Vec<_> =
+                counts.map(|(reason, count)| format!("{reason}={count}")).collect();
+            if listed.is_empty() { "0".into() } else { listed.join(",") }
+        });
+        let (name, lease) =
+            (name.escape_debug(), port.lease.map_or("-".into(), |lease| lease.to_string()));
+        writeln!(
+            out,
+            "{name}\t{connected}\t{lease}\t{learned_addresses}\t{frames_sent}\t{frames_received}\t{discarded}\t{dropped}"
+        )?;
+    }
+    out.flush()
 }
 
 pub fn print_recoveries(recoveries: &[Recovery]) -> io::Result<()> {

@@ -11,7 +11,7 @@ const SAMPLE: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub struct Options {
-    /// Only machines, or only volumes
+    /// Only machines, volumes, networks or components
     kind: Option<String>,
     /// In every namespace
     #[arg(short = 'A', long)]
@@ -20,12 +20,12 @@ pub struct Options {
 
 impl Options {
     pub async fn run(self, session: &Session) -> Result<(), CliError> {
-        let kind = self
-            .kind
-            .as_deref()
-            .map(Kind::find)
-            .transpose()?
-            .map(|kind| if kind.name == "Component" { "Volume" } else { &kind.name });
+        let kind = self.kind.as_deref().map(Kind::find).transpose()?;
+        let is_shown = |found: &str| {
+            kind.is_none_or(|kind| {
+                kind.name == found || (kind.name == "Component" && found != "Machine")
+            })
+        };
         let (mut api, namespace) = session.open().await?;
         let request =
             TopRequest { namespace: if self.all_namespaces { String::new() } else { namespace } };
@@ -40,10 +40,8 @@ impl Options {
         };
         writeln!(out, "{}NAME\tCPU\tMEMORY\tREQUESTS/S\tIN FLIGHT", place("NAMESPACE"))?;
         for now in &after {
-            let Some(reference) = now
-                .reference
-                .as_ref()
-                .filter(|reference| kind.is_none_or(|kind| kind == reference.kind))
+            let Some(reference) =
+                now.reference.as_ref().filter(|reference| is_shown(&reference.kind))
             else {
                 continue;
             };

@@ -48,6 +48,10 @@ pub fn mode(typed: &str) -> Result<u32, &'static str> {
         .ok_or("must be octal, up to 777")
 }
 
+pub fn device(typed: &str) -> Result<String, &'static str> {
+    bulkhead_host::tap::check_name(typed).map(|()| typed.into())
+}
+
 pub fn serial(typed: &str) -> Result<String, &'static str> {
     let fits = typed.len() <= SERIAL_BYTES
         && typed.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ');

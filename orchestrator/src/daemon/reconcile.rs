@@ -38,6 +38,7 @@ pub struct Pacing {
     started: Option<(Instant, u32)>,
     quick_failures: u32,
     stopping_since: Option<Instant>,
+    audited: Option<Instant>,
 }
 
 pub type Pacings = HashMap<u64, Pacing>;
@@ -63,7 +64,7 @@ impl Pacing {
         *self = Self {
             started: Some((Instant::now(), generation)),
             quick_failures: if is_repeat { self.quick_failures + 1 } else { 0 },
-            stopping_since: None,
+            ..Self::default()
         };
     }
 
@@ -77,6 +78,13 @@ impl Pacing {
     pub fn stopping_for(&mut self) -> Duration {
         self.started = None;
         self.stopping_since.get_or_insert_with(Instant::now).elapsed()
+    }
+
+    /// For a look that costs too much to take in every pass. It is due at once after a start.
+    pub fn is_audit_due(&mut self, interval: Duration) -> bool {
+        let is_due = self.audited.is_none_or(|at| at.elapsed() >= interval);
+        self.audited = if is_due { Some(Instant::now()) } else { self.audited };
+        is_due
     }
 
     pub fn is_stopping(&self) -> bool {

@@ -1,8 +1,7 @@
-//! A real Linux guest verifies its disk while the microVM that serves the disk keeps dying.
-//! All of it goes through a daemon's API.
+//! A real Linux guest verifies its disk and its traffic with a second guest, while the microVMs that
+//! serve the disk and the network keep dying. All of it goes through a daemon's API.
 
 pub mod guest;
-mod load;
 mod stage;
 mod summary;
 
@@ -10,25 +9,31 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use bulkhead_backends::control::{Fault, Recovery};
-use bulkhead_proto::{ImageSpec, MachineSpec, MachineStatus, Object, VolumeSpec};
+use bulkhead_proto::{
+    ImageSpec, Interface, Key, MachineSpec, MachineStatus, NetworkSpec, Object, VolumeSpec,
+};
 use bulkhead_vmms::Isolation;
 use clap::{Args, value_parser};
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::guest::Report;
-use self::stage::{Stage, key};
+use self::stage::{Stage, key, peer};
 pub use self::summary::percentile;
 use crate::cli::values::millis;
 use crate::client::ClientError;
 use crate::linux::{Kernel, LinuxError};
 
 const REQUESTS_BETWEEN_FAULTS: u64 = 300;
+const CIDR: &str = "10.77.0.0/24";
+const PEER_ADDRESS: &str = "10.77.0.100";
+/// Each with the kind of its object.
+const SERVICES: [(&str, &str); 2] = [("disk", "Volume"), ("network", "Network")];
 const FAULTS: [Fault; 6] =
     [Fault::Crash, Fault::Hang, Fault::Crash, Fault::DropRequest, Fault::Crash, Fault::KillTender];
 
 #[derive(Args)]
 pub struct Options {
-    /// How many faults to inject
+    /// How many faults to inject into each service
     #[arg(long, value_name = "COUNT", default_value_t = 60, value_parser = value_parser!(u32).range(1..))]
     faults: u32,
 }
@@ -86,30 +91,31 @@ pub fn run(options: &Options) -> Result<(), DemoError> {
     })
 }
 
-fn manifests(kernel: &Kernel, initramfs: &Path, isolation: Isolation) -> [Object; 3] {
+fn manifests(kernel: &Kernel, initramfs: &Path, isolation: Isolation) -> [Object; 5] {
     let (kernel, initrd) = (kernel.image.display().to_string(), initramfs.display().to_string());
-    let (image, volume) = (key("Image"), key("Volume"));
-    let machine = MachineSpec {
+    let [image, volume, network] = ["Image", "Volume", "Network"].map(key);
+    let machine = |volumes: &[&Key], address: &str| MachineSpec {
         image: image.name.clone(),
-        volumes: vec![volume.name.clone()],
+        volumes: volumes.iter().map(|volume| volume.name.clone()).collect(),
+        interfaces: vec![Interface { network: network.name.clone(), address: address.into() }],
         restart_policy: "Never".into(),
         stop_timeout: "0s".into(),
         ..MachineSpec::default()
     };
+    let (cmdline, isolation) =
+        (format!("quiet {}", guest::KERNEL_ARGUMENTS), || isolation.to_string());
     [
-        Object::new(
-            &image,
-            &ImageSpec { kernel, initrd, cmdline: format!("quiet {}", guest::KERNEL_ARGUMENTS) },
-        ),
+        Object::new(&image, &ImageSpec { kernel, initrd, cmdline }),
         Object::new(
             &volume,
-            &VolumeSpec {
-                size: "64Mi".into(),
-                isolation: isolation.to_string(),
-                ..VolumeSpec::default()
-            },
+            &VolumeSpec { size: "64Mi".into(), isolation: isolation(), ..Default::default() },
         ),
-        Object::new(&key("Machine"), &machine),
+        Object::new(
+            &network,
+            &NetworkSpec { cidr: CIDR.into(), isolation: isolation(), ..Default::default() },
+        ),
+        Object::new(&key("Machine"), &machine(&[&volume], "")),
+        Object::new(&peer(), &machine(&[], PEER_ADDRESS)),
     ]
 }
 
@@ -132,33 +138,40 @@ async fn perform(
     };
     writeln!(
         out,
-        "Started a daemon. Applying an image, a volume under {isolation} isolation, and a machine."
+        "Started a daemon. Applying a volume and a network under {isolation} isolation, and two machines."
     )?;
     let machine = stage.apply(&manifests(kernel, initramfs, isolation)).await?;
     writeln!(out, "Booting Linux under QEMU ({}).", machine.status::<MachineStatus>().accelerator)?;
     stage.expect(guest::READY).await?;
+    stage.type_line(&format!("talk {PEER_ADDRESS}")).await?;
+    stage.expect(guest::TALKING).await?;
 
-    writeln!(out, "The guest is writing and verifying checksummed blocks.\n")?;
     writeln!(
         out,
-        "FAULT  INJECTED      NOTICED AS        GENERATION     DETECT    RESTORE  REPLAYED"
+        "One guest writes and verifies blocks, pings the other every 10 ms, and streams to it over TCP.\n"
     )?;
-    let mut recoveries = Vec::new();
+    writeln!(
+        out,
+        "FAULT  SERVICE  INJECTED      NOTICED AS        GENERATION     DETECT    RESTORE  REPLAYED"
+    )?;
+    let mut recoveries = SERVICES.map(|(service, _)| (service, Vec::new()));
     for (number, &fault) in (1..=options.faults).zip(FAULTS.iter().cycle()) {
-        stage.await_progress(REQUESTS_BETWEEN_FAULTS).await?;
-        for recovery in stage.inject(fault).await?.recoveries {
-            let Recovery { cause, generation, requests_replayed, .. } = &recovery;
-            let (detect, restore) =
-                (millis(recovery.detect_micros), millis(recovery.restore_micros));
-            writeln!(
-                out,
-                "{number:>5}  {fault:<12}  {cause:<16}  {generation:>10}  {detect:>9}  {restore:>9}  {requests_replayed:>8}"
-            )?;
-            recoveries.push(recovery);
+        for ((service, kind), (_, recoveries)) in SERVICES.iter().zip(&mut recoveries) {
+            stage.await_progress(kind, REQUESTS_BETWEEN_FAULTS).await?;
+            for recovery in stage.inject(kind, fault).await?.recoveries {
+                let Recovery { cause, generation, requests_replayed, .. } = &recovery;
+                let (detect, restore) =
+                    (millis(recovery.detect_micros), millis(recovery.restore_micros));
+                writeln!(
+                    out,
+                    "{number:>5}  {service:<7}  {fault:<12}  {cause:<16}  {generation:>10}  {detect:>9}  {restore:>9}  {requests_replayed:>8}"
+                )?;
+                recoveries.push(recovery);
+            }
         }
     }
-    stage.await_progress(REQUESTS_BETWEEN_FAULTS).await?;
-    let _console = stage.press_enter().await?;
+    stage.await_progress("Volume", REQUESTS_BETWEEN_FAULTS).await?;
+    stage.type_line("").await?;
     let report: Report =
         serde_json::from_str(&stage.expect(guest::REPORT).await?).map_err(io::Error::from)?;
     summary::print(&recoveries, &report)?;

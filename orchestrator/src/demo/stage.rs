@@ -1,4 +1,4 @@
-//! The demo's daemon, with its one machine and that machine's volume.
+//! The demo's daemon, with its two machines, their network and a volume.
 
 use std::fs::{self, File};
 use std::io;
@@ -29,6 +29,10 @@ pub fn key(kind: &str) -> Key {
     Key::new(Kind::named(kind), DEFAULT_NAMESPACE, NAME)
 }
 
+pub fn peer() -> Key {
+    Key { name: "peer".into(), ..key("Machine") }
+}
+
 fn reference(kind: &str) -> Option<Reference> {
     Some(key(kind).reference())
 }
@@ -42,6 +46,7 @@ pub struct Stage {
     _daemon: LocalProcess,
     console: Option<Streaming<Output>>,
     transcript: String,
+    keyboards: Vec<Streaming<Output>>,
 }
 
 impl Stage {
@@ -66,6 +71,7 @@ impl Stage {
             _daemon: daemon,
             console: None,
             transcript: String::new(),
+            keyboards: Vec::new(),
         })
     }
 
@@ -88,7 +94,7 @@ impl Stage {
                 .into_inner(),
         );
         loop {
-            for kind in ["Volume", "Machine"] {
+            for kind in ["Volume", "Network", "Machine"] {
                 let Some(object) =
                     objects([self.api.get(key(kind).reference()).await?.get_ref()]).next()
                 else {
@@ -129,24 +135,19 @@ impl Stage {
         }
     }
 
-    /// The console stays attached while the result is kept.
-    pub async fn press_enter(&mut self) -> Result<Streaming<Output>, DemoError> {
-        Ok(self
-            .api
-            .console(tokio_stream::once(ConsoleInput {
-                machine: reference("Machine"),
-                data: b"\n".into(),
-            }))
-            .await?
-            .into_inner())
+    pub async fn type_line(&mut self, line: &str) -> Result<(), DemoError> {
+        let input =
+            ConsoleInput { machine: reference("Machine"), data: format!("{line}\n").into() };
+        // Kept, so that the console stays attached until the line has been sent.
+        self.keyboards.push(self.api.console(tokio_stream::once(input)).await?.into_inner());
+        Ok(())
     }
 
     /// Waits until the guest has had so many more requests completed.
-    pub async fn await_progress(&mut self, requests: u64) -> Result<(), DemoError> {
+    pub async fn await_progress(&mut self, kind: &str, requests: u64) -> Result<(), DemoError> {
         let mut completed = async || {
             Ok::<_, DemoError>(
-                backend_status(self.api.inspect(key("Volume").reference()).await?)?
-                    .requests_completed,
+                backend_status(self.api.inspect(key(kind).reference()).await?)?.requests_completed,
             )
         };
         let progress = async {
@@ -159,11 +160,11 @@ impl Stage {
         timeout(PATIENCE, progress).await.unwrap_or(Err(DemoError::Stalled))
     }
 
-    pub async fn inject(&mut self, fault: Fault) -> Result<Status, DemoError> {
+    pub async fn inject(&mut self, kind: &str, fault: Fault) -> Result<Status, DemoError> {
         backend_status(
             self.api
                 .chaos(ChaosRequest {
-                    reference: reference("Volume"),
+                    reference: reference(kind),
                     fault: fault.to_string(),
                     ..Default::default()
                 })
@@ -171,16 +172,16 @@ impl Stage {
         )
     }
 
-    /// Machines and volumes outlive a daemon, so they are deleted before it stops.
+    /// They all outlive a daemon, so they are deleted before it stops.
     pub async fn close(mut self) -> Result<(), DemoError> {
-        let references = ["Machine", "Volume"].map(|kind| key(kind).reference()).into();
+        let keys = ["Machine", "Volume", "Network"].map(key).into_iter().chain([peer()]);
+        let references = keys.map(|key| key.reference()).collect();
         self.api.delete(DeleteRequest { references, ignore_not_found: true }).await?;
-        while !list_all(&mut self.api, &Selection { kind: "Volume".into(), ..Selection::default() })
-            .await?
-            .0
-            .is_empty()
-        {
-            sleep(POLL).await;
+        for kind in ["Volume", "Network"] {
+            let selection = Selection { kind: kind.into(), ..Selection::default() };
+            while !list_all(&mut self.api, &selection).await?.0.is_empty() {
+                sleep(POLL).await;
+            }
         }
         Ok(())
     }

@@ -14,30 +14,30 @@ pub fn percentile<T: Ord + Copy>(values: &mut [T], percent: usize) -> Option<T> 
     values.get((values.len() * percent).div_ceil(100).max(1) - 1).copied()
 }
 
-pub fn print(recoveries: &[Recovery], report: &Report) -> io::Result<()> {
+pub fn print(services: &[(&str, Vec<Recovery>)], report: &Report) -> io::Result<()> {
     let mut out = TabWriter::new(io::stdout());
-    writeln!(out, "\nCAUSE\tFAULTS\tWITH REPLAY\tREQUESTS REPLAYED\tSTALL MEDIAN\tSTALL P99")?;
-    let mut causes: Vec<_> = recoveries.iter().map(|recovery| recovery.cause).collect();
-    causes.sort_by_key(|&cause| cause as u8);
-    causes.dedup();
-    for cause in causes {
-        write_row(
-            &mut out,
-            &cause.to_string(),
-            &recoveries.iter().filter(|recovery| recovery.cause == cause).collect::<Vec<_>>(),
-        )?;
+    writeln!(
+        out,
+        "\nSERVICE\tCAUSE\tFAULTS\tWITH REPLAY\tREQUESTS REPLAYED\tSTALL MEDIAN\tSTALL P99"
+    )?;
+    for (service, recoveries) in services {
+        let mut causes: Vec<_> = recoveries.iter().map(|recovery| recovery.cause).collect();
+        causes.sort_by_key(|&cause| cause as u8);
+        causes.dedup();
+        for cause in causes {
+            let caused: Vec<_> =
+                recoveries.iter().filter(|recovery| recovery.cause == cause).collect();
+            write_row(&mut out, &format!("{service}\t{cause}"), &caused)?;
+        }
+        write_row(&mut out, &format!("{service}\tall"), &Vec::from_iter(recoveries))?;
     }
-    write_row(&mut out, "all", &recoveries.iter().collect::<Vec<_>>())?;
     writeln!(
         out,
         "A stall is the time to detect plus the time to restore, as the host measured them.\n"
     )?;
 
-    let tally = report.tally;
-    writeln!(
-        out,
-        "GUEST REQUESTS\tBLOCKS VERIFIED\tERRORS\tMISMATCHES\tKERNEL LOG LINES ABOUT THE DISK"
-    )?;
+    let (tally, traffic) = (report.tally.unwrap_or_default(), report.traffic.unwrap_or_default());
+    writeln!(out, "DISK REQUESTS\tBLOCKS VERIFIED\tERRORS\tMISMATCHES\tKERNEL COMPLAINTS")?;
     writeln!(
         out,
         "{}\t{}\t{}\t{}\t{}",
@@ -47,6 +47,21 @@ pub fn print(recoveries: &[Recovery], report: &Report) -> io::Result<()> {
         tally.mismatches,
         report.kernel_log.len()
     )?;
+    writeln!(
+        out,
+        "\nPINGS\tLOST\tREORDERED\tDUPLICATED\tTCP BYTES VERIFIED\tERRORS\tMISMATCHES\tCARRIER CHANGES"
+    )?;
+    let counts = [
+        traffic.pings,
+        traffic.pings.saturating_sub(traffic.pings_answered),
+        traffic.pings_reordered,
+        traffic.pings_duplicated,
+        traffic.bytes_verified,
+        traffic.errors,
+        traffic.mismatches,
+        traffic.carrier_changes,
+    ];
+    writeln!(out, "{}", counts.map(|count| count.to_string()).join("\t"))?;
     for line in &report.kernel_log {
         writeln!(out, "{}", line.trim_end())?;
     }

@@ -13,6 +13,8 @@ pub use kernel::Kernel;
 pub enum LinuxError {
     #[error("cannot run {0}; on Debian or Ubuntu, `make demo` installs what the demo needs")]
     Spawn(String, #[source] io::Error),
+    #[error("{0} is not on PATH; on Debian or Ubuntu, `make demo` installs what the demo needs")]
+    Missing(&'static str),
     #[error("{0} failed: {1}")]
     Tool(String, String),
     #[error("apt knows no kernel package; run `apt-get update` first")]

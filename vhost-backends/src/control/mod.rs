@@ -10,8 +10,10 @@ use bulkhead_recovery::Failpoint;
 use serde::{Deserialize, Serialize};
 
 pub use self::client::{Client, ControlError};
-pub use self::status::{DiskStatus, InFlightRequest, Recovery, ReleaseStatus, State, Status};
-use crate::config::BackendConfig;
+pub use self::status::{
+    DiskStatus, InFlightRequest, PortStatus, Recovery, ReleaseStatus, State, Status,
+};
+use crate::config::{BackendConfig, PortConfig};
 
 pub const VERSION: u32 = 1;
 
@@ -100,6 +102,10 @@ pub enum Request {
         skip: u64,
     },
     Rollout(Rollout),
+    AddPort(Box<PortConfig>),
+    RemovePort(String),
+    /// Leaves alone the ports that stay, but for their policies.
+    SetPorts(Vec<PortConfig>),
     /// Takes the place of a foreground process that has died. The connection then stays open.
     Attach(Box<BackendConfig>),
     /// Returns at once. Without force, the backend drains first.

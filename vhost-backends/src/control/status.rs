@@ -1,5 +1,7 @@
 //! What `bulkhead status -o json` prints. Fields are added, and never changed or removed.
 
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use bulkhead_recovery::Cause;
@@ -46,10 +48,15 @@ pub struct Status {
     pub component_pid: Option<i32>,
     /// Why a missing tender or standby cannot be replaced.
     pub start_error: Option<String>,
+    /// A disk's one port.
     pub socket: PathBuf,
+    /// Whether any port is.
     pub connected: bool,
+    /// A switch's.
+    #[serde(default)]
+    pub ports: Vec<PortStatus>,
     pub last_port_error: Option<String>,
-    pub disk: DiskStatus,
+    pub disk: Option<DiskStatus>,
     pub release: ReleaseStatus,
     pub heap_used_bytes: u64,
     pub requests_in_flight: u64,
@@ -109,6 +116,8 @@ pub struct Recovery {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct InFlightRequest {
+    #[serde(default)]
+    pub port: u16,
     pub queue: u16,
     pub descriptor: u16,
     pub readable_bytes: u32,
@@ -117,4 +126,26 @@ pub struct InFlightRequest {
     pub at_component: bool,
     /// In hexadecimal. It holds no payload.
     pub header: String,
+}
+
+/// It sends what comes from its tenant, and receives what goes there.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PortStatus {
+    pub name: String,
+    pub number: u16,
+    pub socket: Option<PathBuf>,
+    pub tap: Option<String>,
+    pub connected: bool,
+    /// Those that have aged count until they are replaced.
+    pub learned_addresses: usize,
+    pub lease: Option<Ipv4Addr>,
+    pub frames_sent: u64,
+    pub bytes_sent: u64,
+    pub frames_received: u64,
+    pub bytes_received: u64,
+    /// The frames from it that were refused, by reason.
+    pub discarded: BTreeMap<String, u64>,
+    /// The frames for it that it did not get, by reason.
+    pub dropped: BTreeMap<String, u64>,
 }

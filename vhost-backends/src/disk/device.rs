@@ -49,7 +49,8 @@ impl DiskImage {
         Device {
             features: common | changes,
             config_space,
-            failure_status: VIRTIO_BLK_S_IOERR as u8,
+            failure_status: Some(VIRTIO_BLK_S_IOERR as u8),
+            receives_on_even_queues: false,
             header_bytes: size_of::<virtio_blk_outhdr>(),
             identity: self.identity,
         }

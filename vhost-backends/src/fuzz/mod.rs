@@ -15,7 +15,7 @@ use vm_memory::{Bytes, VolatileMemory};
 use zerocopy::IntoBytes;
 
 use self::rig::{AVAILABLE, BUFFERS, DISK_BYTES, MEMORY_BYTES, QUEUE_SIZE, Rig, USED};
-use crate::grant::{Grant, Granted};
+use crate::grant::{Action, Grant, Granted};
 use crate::port::Direction;
 use crate::requests::{Requests, Turn};
 
@@ -111,7 +111,7 @@ pub fn window(bytes: &[u8]) -> usize {
     let (mut input, mut rig, mut granted) = (Unstructured::new(bytes), Rig::started(), 0);
     let read_only = input.arbitrary().unwrap_or(false);
     let (disk_file, mut disk) = rig.disk(read_only);
-    let grant = Grant { disk_bytes: DISK_BYTES, read_only };
+    let grant = Grant::Disk { bytes: DISK_BYTES, read_only };
     let writable = |request: u64| BUFFERS + request * 4 * LEN + 2 * LEN;
     for request in 0..3 {
         rig.describe(
@@ -126,7 +126,7 @@ pub fn window(bytes: &[u8]) -> usize {
     }
     rig.poke(AVAILABLE + 2, 3u16.as_bytes());
     let mut requests = Requests::default();
-    rig.port.pop(3, true, |taken| _ = requests.insert(taken.queue, taken.head, taken.chain));
+    rig.port.pop(3, 3, |taken| _ = requests.insert(0, taken));
     let ids = [0, 1, 2].map(|slot| requests.offer(slot, 7 + slot as u64, Duration::ZERO).id);
     // Of the three, one is the component's no longer, and one is gone.
     requests.pass_turn(1, Turn::Waiting);
@@ -168,13 +168,13 @@ pub fn window(bytes: &[u8]) -> usize {
         }
         while let Ok(Some(entry)) = consumer.pop(&window.commands) {
             let command = Command::decode(entry);
-            let Ok(Granted::Move { slot, call, .. }) = grant.check(&command, &requests) else {
+            let Ok(Granted::Move { slot, action, .. }) = grant.check(&command, &requests) else {
                 continue;
             };
             let (chain, reply) = (&requests[slot].chain, command.reply);
             assert!(reply.written <= chain.len(Direction::Writable));
             chain.write(reply.at, &reply.bytes[..reply.len.into()]);
-            if let Some(call) = call {
+            if let Action::Call(call) = action {
                 disk.start(slot, call, Rc::clone(chain), Duration::ZERO);
                 while disk.submit(Duration::ZERO) || disk.next_report(Duration::ZERO).is_none() {}
             }

@@ -1,6 +1,5 @@
 //! A real port, and a frontend for it in the same thread.
 
-use std::convert::Infallible;
 use std::fs::File;
 use std::io::{IoSlice, Read};
 use std::mem::MaybeUninit;
@@ -13,14 +12,14 @@ use std::rc::Rc;
 use bulkhead_host::memory;
 use bulkhead_host::parcel::{self, Fd};
 use bulkhead_host::vault::Vault;
-use bulkhead_recovery::takeover::{Fence, try_pass};
+use bulkhead_recovery::takeover::{NoLateCalls, try_pass};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use vhost::vhost_user::message::FrontendReq;
 use zerocopy::IntoBytes;
 
-use crate::board::SharedBoard;
+use crate::board::{Seat, SharedBoard};
 use crate::config::{Cache, DiskConfig, OnFull};
 use crate::disk::{DiskCalls, DiskImage};
 use crate::poller::Poller;
@@ -33,20 +32,6 @@ pub const USED: u64 = 0x2000;
 pub const BUFFERS: u64 = 0x3000;
 pub const DISK_BYTES: u64 = 8192;
 pub const DISK_FILL: u8 = 0x5a;
-
-struct NoPredecessor;
-
-impl Fence for NoPredecessor {
-    type Error = Infallible;
-
-    fn is_held_by_another(&self) -> Result<bool, Infallible> {
-        Ok(false)
-    }
-
-    fn hold(&mut self) -> Result<(), Infallible> {
-        Ok(())
-    }
-}
 
 pub struct Rig {
     pub port: Port,
@@ -67,19 +52,22 @@ impl Rig {
         let device = Device {
             features: 0,
             config_space: vec![1; 60],
-            failure_status: 1,
+            failure_status: Some(1),
+            receives_on_even_queues: false,
             header_bytes: 16,
             identity: 1,
         };
         let board = Rc::new(SharedBoard::create("board").unwrap());
         let mut port = Port::new(
             Rc::new(device),
-            listener.into(),
+            &listener.into(),
             Vault::new().unwrap(),
-            Rc::clone(&board),
+            Seat { board: Rc::clone(&board), number: 0 },
             Poller::new().unwrap(),
-        );
-        port.pass_fence(try_pass(&mut NoPredecessor).unwrap().unwrap()).unwrap();
+            None,
+        )
+        .unwrap();
+        port.pass_fence(try_pass(&mut NoLateCalls).unwrap().unwrap()).unwrap();
         // The last page is not the tenant's.
         let memory = memory::anonymous_file("tenant", MEMORY_BYTES as usize + 4096).unwrap();
         let (eventfd, socket) = (
@@ -138,13 +126,13 @@ impl Rig {
     pub fn is_connected(&mut self) -> bool {
         self.converse();
         let _ = self.socket.read(&mut [0; 8192]);
-        self.board.connected.is_set()
+        self.board.ports[0].connected.is_set()
     }
 
     /// Takes every chain, checks its pieces against its lengths, and completes it.
     pub fn complete_all(&mut self) -> usize {
         let mut chains = Vec::new();
-        self.port.pop(4 * QUEUE_SIZE as usize, true, |taken| chains.push(taken));
+        self.port.pop(4 * QUEUE_SIZE as usize, usize::MAX, |taken| chains.push(taken));
         for taken in &chains {
             for direction in [Direction::Readable, Direction::Writable] {
                 let pieces: usize =

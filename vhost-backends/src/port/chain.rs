@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 use virtio_bindings::virtio_ring::{VRING_DESC_F_INDIRECT, VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
 use vm_memory::VolatileSlice;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
@@ -69,14 +69,22 @@ struct Run {
 pub struct Chain {
     memory: Rc<TenantMemory>,
     runs: [Run; 2],
+    pub descriptors: u32,
 }
 
 impl Chain {
+    pub fn readable(memory: &Rc<TenantMemory>, span: Span) -> Self {
+        let run = Run { spans: smallvec![span], len: span.len };
+        Self { memory: Rc::clone(memory), runs: [run, Run::default()], descriptors: 1 }
+    }
+
     pub fn walk(memory: &Rc<TenantMemory>, table: Span, head: u16) -> Result<Self, BadChain> {
         let broken = |defect| BadChain { defect, last_byte: None };
-        let mut chain = Self { memory: Rc::clone(memory), runs: Default::default() };
+        let mut chain =
+            Self { memory: Rc::clone(memory), runs: Default::default(), descriptors: 0 };
         let (mut indirect, mut index, mut defect) = (None::<Descriptor>, head, None);
         for _ in 0..MAX_DESCRIPTORS {
+            chain.descriptors += 1;
             let offset = u32::from(index) * DESCRIPTOR_BYTES;
             if offset >= indirect.as_ref().map_or(table.len, |table| table.len) {
                 return Err(broken(ChainDefect::BeyondTable));

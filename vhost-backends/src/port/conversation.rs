@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::PortError;
 use super::message::{self, Header, Message, MessageError};
 use super::session::{Answer, Session};
-use crate::board::Board;
+use crate::board::Seat;
 
 /// The socket call that belongs to the stored step.
 #[derive(Debug, Serialize, Deserialize)]
@@ -49,7 +49,7 @@ pub struct Conversation {
 #[derive(Clone, Copy)]
 pub struct Safekeeping<'a> {
     pub vault: &'a Vault,
-    pub board: &'a Board,
+    pub seat: &'a Seat,
 }
 
 impl Safekeeping<'_> {
@@ -111,7 +111,7 @@ impl Conversation {
             }) {
                 return Err(MessageError::Socket.into());
             }
-            keeping.board.pass(Failpoint::MessagePeeked);
+            keeping.seat.board.pass(Failpoint::MessagePeeked);
             self.inbox.extend(&bytes[..len]);
             self.advance(Owed::Consume { len, peeked: fds }, keeping)?;
         }
@@ -123,7 +123,7 @@ impl Conversation {
         answer: Answer,
         keeping: Safekeeping,
     ) -> Result<(), PortError> {
-        keeping.board.pass(Failpoint::MessageApplied);
+        keeping.seat.board.pass(Failpoint::MessageApplied);
         self.inbox.clear();
         self.inbox_fds.clear();
         let reply =
@@ -149,7 +149,7 @@ impl Conversation {
 
     fn settle(&mut self, keeping: Safekeeping) {
         if let Owed::Consume { peeked, .. } = std::mem::replace(&mut self.owed, Owed::Nothing)
-            && keeping.board.receipts[exchange::receipt(self.step)].discarded_descriptors()
+            && keeping.seat.receipts[exchange::receipt(self.step)].discarded_descriptors()
         {
             self.inbox_fds.extend(peeked);
         }
@@ -165,11 +165,11 @@ impl Line for Step<'_> {
     type Error = PortError;
 
     fn clear_receipt(&mut self, receipt: usize) {
-        self.keeping.board.receipts[receipt].clear();
+        self.keeping.seat.receipts[receipt].clear();
     }
 
     fn is_signed(&self, receipt: usize) -> bool {
-        self.keeping.board.receipts[receipt].is_signed()
+        self.keeping.seat.receipts[receipt].is_signed()
     }
 
     fn store(&mut self, step: u64) -> Result<(), PortError> {
@@ -178,18 +178,19 @@ impl Line for Step<'_> {
     }
 
     fn pay(&mut self, receipt: usize) -> Result<(), PortError> {
-        let (board, Conversation { socket, session, owed, .. }) =
-            (self.keeping.board, &*self.conversation);
+        let (seat, Conversation { socket, session, owed, .. }) =
+            (self.keeping.seat, &*self.conversation);
+        let board = &seat.board;
         match owed {
             Owed::Nothing => {}
             Owed::Consume { len, .. } => {
                 board.pass(Failpoint::MessageStored);
-                board.receipts[receipt].discard(socket.as_fd(), *len)?;
+                seat.receipts[receipt].discard(socket.as_fd(), *len)?;
                 board.pass(Failpoint::MessageConsumed);
             }
             Owed::Answer { bytes, with_ledger } => {
                 board.pass(Failpoint::AnswerStored);
-                board.receipts[receipt].send(
+                seat.receipts[receipt].send(
                     socket.as_fd(),
                     bytes,
                     with_ledger.then(|| session.ledger.as_fd()),

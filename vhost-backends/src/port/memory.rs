@@ -91,6 +91,17 @@ pub struct TenantMemory {
 }
 
 impl TenantMemory {
+    /// For buffers of the tender's own, whose addresses are their places in the file.
+    pub fn of_file(file: Fd, len: u64) -> Result<Self, MemoryError> {
+        Self::default().changed_to(&[RegionSpec {
+            guest_address: 0,
+            len,
+            frontend_address: 0,
+            offset: 0,
+            file,
+        }])
+    }
+
     pub fn matches(&self, specs: &[RegionSpec]) -> bool {
         self.regions.iter().map(|region| &region.spec).eq(specs)
     }

@@ -9,6 +9,7 @@ mod memory;
 mod message;
 mod queue;
 mod queues;
+mod receive;
 mod session;
 mod vring;
 
@@ -19,17 +20,20 @@ use std::time::Duration;
 
 use bulkhead_host::parcel::{Fd, ParcelError};
 use bulkhead_host::process::await_readable;
+use bulkhead_host::signaller::Signaller;
 use bulkhead_host::vault::Vault;
 use bulkhead_recovery::takeover::Fenced;
 use rustix::net::{Shutdown, SocketFlags, accept_with, shutdown};
 
 pub use self::chain::{Chain, Direction};
 use self::conversation::{Conversation, Safekeeping};
+pub use self::memory::{Span, TenantMemory};
 use self::message::{Message, RingMessage};
 use self::queues::Queues;
 pub use self::queues::Taken;
 use self::session::Session;
-use crate::board::SharedBoard;
+use crate::board::Seat;
+use crate::net::{Delivery, Frame};
 use crate::poller::{Poller, Source, Watch};
 
 // Together these keep a session's descriptors within one parcel.
@@ -41,19 +45,32 @@ pub const MAX_QUEUE_SIZE: u16 = 4096;
 const MESSAGES_PER_TURN: usize = 8;
 
 /// All that the tender knows of a device type.
+#[derive(Clone)]
 pub struct Device {
     pub features: u64,
     pub config_space: Vec<u8>,
-    /// Written to a request's last byte, it fails the request.
-    pub failure_status: u8,
+    /// Written to a request's last byte, it fails the request. Without one, a request is just handed back.
+    pub failure_status: Option<u8>,
+    /// Those queues hold buffers for frames, and no requests.
+    pub receives_on_even_queues: bool,
     /// How many of a request's first bytes are not payload.
     pub header_bytes: usize,
     /// Names the resource and the host's boot.
     pub identity: u64,
 }
 
+impl Device {
+    fn receives_on(&self, queue: usize) -> bool {
+        self.receives_on_even_queues && queue.is_multiple_of(2)
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum PortError {
+    #[error("the tap device has been deleted")]
+    TapDeleted,
+    #[error("a call descriptor is not an eventfd")]
+    Call(#[source] io::Error),
     #[error("the frontend closed the connection")]
     Closed,
     #[error("the tenant's memory shrank, or ran out of huge pages")]
@@ -87,9 +104,9 @@ pub enum Drain {
 
 pub struct Port {
     device: Rc<Device>,
-    listener: Fd,
+    listener: Watch,
     vault: Vault,
-    board: Rc<SharedBoard>,
+    seat: Seat,
     poller: Poller,
     connection: Option<(Conversation, Watch)>,
     queues: Queues,
@@ -101,34 +118,33 @@ pub struct Port {
 impl Port {
     pub fn new(
         device: Rc<Device>,
-        listener: Fd,
+        listener: &Fd,
         vault: Vault,
-        board: Rc<SharedBoard>,
+        seat: Seat,
         poller: Poller,
-    ) -> Self {
-        let queues = Queues::new(Rc::clone(&device), Rc::clone(&board), poller.clone());
-        Self {
+        signaller: Option<Rc<Signaller>>,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            listener: poller.watch(listener, Source::Port(seat.number))?,
+            queues: Queues::new(Rc::clone(&device), seat.clone(), poller.clone(), signaller),
             device,
-            listener,
             vault,
-            board,
+            seat,
             poller,
             connection: None,
-            queues,
             fenced: None,
             drain: None,
             has_news: true,
-        }
+        })
     }
 
     /// Picks up the connection that an earlier tender had, if any. Only the elected tender may.
     pub fn adopt(&mut self) -> Result<(), PortError> {
-        self.poller.watch_forever(&self.listener, Source::Socket)?;
-        let keeping = Safekeeping { vault: &self.vault, board: &self.board };
+        let keeping = Safekeeping { vault: &self.vault, seat: &self.seat };
         let stored = keeping.load()?;
-        self.board.connected.set(stored.is_some());
+        self.seat.connected.set(stored.is_some());
         let Some(mut conversation) = stored else { return Ok(()) };
-        let watch = self.poller.watch(&conversation.socket, Source::Socket)?;
+        let watch = self.poller.watch(&conversation.socket, Source::Port(self.seat.number))?;
         let adopted = conversation
             .resume(keeping)
             .and_then(|()| self.queues.realize(&conversation.session, None));
@@ -136,8 +152,8 @@ impl Port {
         adopted.or_else(|error| self.fail(error))
     }
 
-    /// Starts the queues, and returns how many chains they inherit.
-    pub fn pass_fence(&mut self, fenced: Fenced) -> Result<usize, PortError> {
+    /// Starts the queues.
+    pub fn pass_fence(&mut self, fenced: Fenced) -> Result<(), PortError> {
         self.fenced = Some(fenced);
         self.has_news = true;
         if let Some((conversation, _)) = &self.connection {
@@ -145,7 +161,7 @@ impl Port {
                 .realize(&conversation.session, self.fenced)
                 .or_else(|error| self.fail(error))?;
         }
-        Ok(self.inherited())
+        Ok(())
     }
 
     pub fn inherited(&mut self) -> usize {
@@ -191,27 +207,28 @@ impl Port {
         }
         self.queues.clear();
         self.drain = None;
-        if !await_readable(&[self.listener.as_fd()], Some(Duration::ZERO)) {
+        if !await_readable(&[self.listener.fd().as_fd()], Some(Duration::ZERO)) {
             return Ok(false);
         }
         // Prepared first: a connection is lost with the tender until it is in the vault.
         let session = Session::new(&self.device)?;
-        let Ok(socket) = accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)
+        let Ok(socket) =
+            accept_with(self.listener.fd(), SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)
         else {
             return Ok(false);
         };
         let mut conversation = Conversation::new(socket.into(), session);
-        conversation.begin(Safekeeping { vault: &self.vault, board: &self.board })?;
-        let watch = self.poller.watch(&conversation.socket, Source::Socket)?;
+        conversation.begin(Safekeeping { vault: &self.vault, seat: &self.seat })?;
+        let watch = self.poller.watch(&conversation.socket, Source::Port(self.seat.number))?;
         self.connection = Some((conversation, watch));
-        self.board.connected.set(true);
-        self.board.announce();
+        self.seat.connected.set(true);
+        self.seat.board.announce();
         Ok(true)
     }
 
     fn handle_message(&mut self) -> Result<bool, PortError> {
         let Some((conversation, _)) = &mut self.connection else { return Ok(false) };
-        let keeping = Safekeeping { vault: &self.vault, board: &self.board };
+        let keeping = Safekeeping { vault: &self.vault, seat: &self.seat };
         let Some((header, message)) = conversation.message(keeping)? else { return Ok(false) };
         if let Message::Ring(index, RingMessage::Stop) = message
             && let Some(ring) =
@@ -235,6 +252,10 @@ impl Port {
         Ok(true)
     }
 
+    pub fn hang_up(&mut self) -> Result<(), PortError> {
+        self.fail(PortError::Closed)
+    }
+
     /// Ends the connection. What is in flight stays in the ledger, for the frontend's return.
     fn fail(&mut self, error: PortError) -> Result<(), PortError> {
         let hung_up = |error: &io::Error| {
@@ -243,9 +264,9 @@ impl Port {
         match &error {
             PortError::Closed => {}
             PortError::Io(cause) if hung_up(cause) => {}
-            _ => self.board.report_port_error(&error),
+            _ => self.seat.report_error(&error),
         }
-        Safekeeping { vault: &self.vault, board: &self.board }.forget()?;
+        Safekeeping { vault: &self.vault, seat: &self.seat }.forget()?;
         if let Some((conversation, _)) = self.connection.take() {
             let _ = shutdown(&conversation.socket, Shutdown::Both);
         }
@@ -255,8 +276,8 @@ impl Port {
             queue.disown_inherited();
         }
         (self.drain, self.has_news) = (Some(Drain::All), true);
-        self.board.connected.set(false);
-        self.board.announce();
+        self.seat.connected.set(false);
+        self.seat.board.announce();
         Ok(())
     }
 
@@ -265,8 +286,8 @@ impl Port {
     }
 
     /// See [`Queues::pop`].
-    pub fn pop(&mut self, limit: usize, take_new: bool, accept: impl FnMut(Taken)) -> usize {
-        self.queues.pop(limit, take_new, accept)
+    pub fn pop(&mut self, limit: usize, new: usize, accept: impl FnMut(Taken)) -> usize {
+        self.queues.pop(limit, new, accept)
     }
 
     /// Ends the tender's work on a chain. With no length, the chain stays in the ledger.
@@ -290,10 +311,34 @@ impl Port {
 
     /// Asks for kicks, before sleeping. Returns whether a chain has arrived already.
     pub fn expect_kicks(&mut self) -> bool {
-        self.queues
-            .iter()
-            .filter(|queue| queue.open)
-            .fold(false, |found, queue| queue.expect_kick() | found)
+        self.queues.open(false).fold(false, |found, queue| queue.expect_kick() | found)
+    }
+
+    pub fn is_receiving(&mut self) -> bool {
+        self.queues.open(true).next().is_some()
+    }
+
+    pub fn receive(&mut self, frame: &Frame) -> Delivery {
+        let (features, count) = (self.features(), self.queues.open(true).count() as u64);
+        let Some(queue) =
+            self.queues.open(true).nth(((u64::from(frame.flow) * count) >> 32) as usize)
+        else {
+            return Delivery::Down;
+        };
+        // It has negotiated anew since the frame was made.
+        if frame.needs & !features != 0 {
+            return Delivery::Unfit;
+        }
+        queue.receive(frame, features).unwrap_or_else(|error| {
+            queue.broken = true;
+            self.seat.report_error(&PortError::Queue(queue.vring.index, error));
+            Delivery::Down
+        })
+    }
+
+    /// Asks for a kick with the next receive buffer.
+    pub fn expect_buffers(&mut self) {
+        self.queues.open(true).for_each(|queue| queue.expect_buffer());
     }
 
     pub fn decline_kicks(&mut self) {

@@ -1,12 +1,15 @@
 //! One running virtqueue: taking chains, completing them, and notifications both ways.
 
 use std::collections::VecDeque;
+use std::io;
+use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 use std::time::Duration;
 
 use bulkhead_host::clock;
 use bulkhead_host::parcel::Fd;
+use bulkhead_host::signaller::Signaller;
 use bulkhead_recovery::ledger::{Ledger, LedgerError, Medium};
 use bulkhead_recovery::takeover::Fenced;
 use virtio_bindings::virtio_ring::{VRING_AVAIL_F_NO_INTERRUPT, VRING_USED_F_NO_NOTIFY};
@@ -20,6 +23,8 @@ use crate::poller::Watch;
 pub enum QueueError {
     #[error("the available index ran ahead of the queue's size")]
     Overrun,
+    #[error("its receive buffers are too small")]
+    TinyBuffers,
     #[error(transparent)]
     Ledger(#[from] LedgerError),
     #[error(transparent)]
@@ -42,16 +47,17 @@ pub struct Queue {
     pub in_flight: usize,
     pub kick: Option<Watch>,
     call: Option<Fd>,
+    signaller: Option<Rc<Signaller>>,
     pub event_index: bool,
     pub memory_in_flux_until: Duration,
     /// Whether new chains may be taken.
     pub open: bool,
-    broken: bool,
+    pub broken: bool,
     used_at_last_check: u16,
 }
 
 impl Queue {
-    pub fn resume(vring: Vring, fenced: Fenced) -> Self {
+    pub fn resume(vring: Vring, signaller: Option<Rc<Signaller>>, fenced: Fenced) -> Self {
         let (ledger, inherited) = Ledger::resume(&vring, vring.size, vring.identity(), fenced);
         vring.board.replayed.add(inherited.len() as u64);
         Self {
@@ -63,6 +69,7 @@ impl Queue {
             in_flight: 0,
             kick: None,
             call: None,
+            signaller,
             event_index: false,
             memory_in_flux_until: Duration::ZERO,
             open: false,
@@ -72,11 +79,12 @@ impl Queue {
 
     /// Interrupts through a new descriptor at once: the last interrupt may have gone to the old one,
     /// or have died with an earlier tender.
-    pub fn set_call(&mut self, call: Option<&Fd>) {
-        if self.call.as_ref() != call {
-            self.call = call.cloned();
-            self.interrupt();
+    pub fn set_call(&mut self, call: Option<&Fd>) -> io::Result<()> {
+        if self.call.as_ref() == call {
+            return Ok(());
         }
+        self.call = call.cloned();
+        self.interrupt()
     }
 
     pub fn inherited(&self) -> usize {
@@ -95,7 +103,7 @@ impl Queue {
     pub fn pop(
         &mut self,
         take_new: bool,
-        failure_status: u8,
+        failure_status: Option<u8>,
     ) -> Result<Option<Popped>, QueueError> {
         if self.broken {
             return Ok(None);
@@ -106,7 +114,7 @@ impl Queue {
     fn try_pop(
         &mut self,
         take_new: bool,
-        failure_status: u8,
+        failure_status: Option<u8>,
     ) -> Result<Option<Popped>, QueueError> {
         let head = match self.inherited.pop_front() {
             Some(head) => head,
@@ -125,8 +133,10 @@ impl Queue {
             }
             Err(BadChain { defect, last_byte }) => {
                 // Completed with no status written, a request could pass for a success.
-                placement.memory.slice(last_byte.ok_or(defect)?).copy_from(&[failure_status]);
-                self.ledger.complete(&self.vring, head, 1);
+                if let Some(status) = failure_status {
+                    placement.memory.slice(last_byte.ok_or(defect)?).copy_from(&[status]);
+                }
+                self.ledger.complete(&self.vring, head, failure_status.is_some().into());
                 Ok(Some(Popped::Rejected(defect)))
             }
         }
@@ -151,6 +161,25 @@ impl Queue {
         Ok(head)
     }
 
+    /// The head of the chain so many places after the next one, which stays where it is.
+    pub fn peek(&mut self, ahead: u16) -> Result<Option<u16>, QueueError> {
+        let next = self.ledger.next_available();
+        if self.available_seen.wrapping_sub(next) <= ahead {
+            self.available_seen = self.vring.available_index();
+        }
+        match self.available_seen.wrapping_sub(next) {
+            offered if offered > self.vring.size => Err(QueueError::Overrun),
+            offered => {
+                Ok((ahead < offered).then(|| self.vring.available_entry(next.wrapping_add(ahead))))
+            }
+        }
+    }
+
+    /// Hands back the chains that were peeked, each with its length.
+    pub fn pass_through(&mut self, chains: &[(u16, u32)]) {
+        self.ledger.pass_through(&self.vring, chains);
+    }
+
     pub fn complete(&mut self, head: u16, written: u32) {
         self.ledger.complete(&self.vring, head, written);
     }
@@ -168,14 +197,26 @@ impl Queue {
             false => u32::from(self.vring.available_flags()) & VRING_AVAIL_F_NO_INTERRUPT == 0,
         };
         if wanted {
-            self.interrupt();
+            let _ = self.interrupt();
         }
     }
 
-    fn interrupt(&self) {
-        if let Some(call) = &self.call {
-            let _ = rustix::io::write(call, &1u64.to_ne_bytes());
+    fn interrupt(&self) -> io::Result<()> {
+        match (&self.call, &self.signaller) {
+            (Some(call), Some(signaller)) => return signaller.signal(call),
+            (Some(call), None) => _ = rustix::io::write(call, &1u64.to_ne_bytes()),
+            (None, _) => {}
         }
+        Ok(())
+    }
+
+    /// Asks for a kick with the next chain beyond those that are there now.
+    pub fn expect_buffer(&mut self) {
+        self.vring.set_used_flags(0);
+        if self.event_index {
+            self.vring.set_available_event(self.vring.available_index());
+        }
+        fence(SeqCst);
     }
 
     /// Asks for a kick with the next chain, and returns whether one has arrived already.

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use bulkhead_host::signaller::Signaller;
 use bulkhead_recovery::takeover::Fenced;
 
 use super::chain::Chain;
@@ -11,7 +12,7 @@ use super::queue::{Popped, Queue};
 use super::session::Session;
 use super::vring::{Placement, Vring};
 use super::{Device, PortError};
-use crate::board::SharedBoard;
+use crate::board::Seat;
 use crate::poller::{Poller, Source};
 
 pub struct Taken {
@@ -22,8 +23,9 @@ pub struct Taken {
 
 pub struct Queues {
     device: Rc<Device>,
-    board: Rc<SharedBoard>,
+    seat: Seat,
     poller: Poller,
+    signaller: Option<Rc<Signaller>>,
     memory: Rc<TenantMemory>,
     ledger_file: Option<Rc<LedgerFile>>,
     queues: Vec<Option<Queue>>,
@@ -31,11 +33,17 @@ pub struct Queues {
 }
 
 impl Queues {
-    pub fn new(device: Rc<Device>, board: Rc<SharedBoard>, poller: Poller) -> Self {
+    pub fn new(
+        device: Rc<Device>,
+        seat: Seat,
+        poller: Poller,
+        signaller: Option<Rc<Signaller>>,
+    ) -> Self {
         Self {
             device,
-            board,
+            seat,
             poller,
+            signaller,
             memory: Rc::default(),
             ledger_file: None,
             queues: Vec::new(),
@@ -76,13 +84,15 @@ impl Queues {
             match (slot.as_mut(), placement) {
                 (Some(queue), Some(placement)) => queue.vring.placement = placement,
                 (None, Some(placement)) => {
-                    let (ledger_file, board) = (Rc::clone(&ledger_file), Rc::clone(&self.board));
+                    let (ledger_file, board) =
+                        (Rc::clone(&ledger_file), Rc::clone(&self.seat.board));
                     *slot = Some(Queue::resume(
                         Vring { index, size: ring.geometry.size, placement, ledger_file, board },
+                        self.signaller.clone(),
                         fenced,
                     ));
                 }
-                (None, None) => self.board.report_port_error(&PortError::RingOutsideMemory(index)),
+                (None, None) => self.seat.report_error(&PortError::RingOutsideMemory(index)),
                 (Some(_), None) => {}
             }
             let Some(queue) = slot else { continue };
@@ -92,7 +102,10 @@ impl Queues {
             if let Some(call) = &ring.call {
                 rustix::io::ioctl_fionbio(call, true).map_err(std::io::Error::from)?;
             }
-            queue.set_call(ring.call.as_ref());
+            queue.set_call(ring.call.as_ref()).map_err(PortError::Call)?;
+            if self.device.receives_on(index) {
+                queue.disown_inherited();
+            }
             queue.memory_in_flux_until = session.in_flux_until;
             queue.event_index = session.has_event_index();
             queue.open = is_placed && session.is_enabled(ring);
@@ -108,30 +121,35 @@ impl Queues {
         self.queues.iter_mut().flatten()
     }
 
+    /// The working queues that receive frames, or else those that carry requests.
+    pub fn open(&mut self, receiving: bool) -> impl Iterator<Item = &mut Queue> {
+        let device = &self.device;
+        let queues = self.queues.iter_mut().flatten().filter(|queue| queue.open && !queue.broken);
+        queues.filter(move |queue| device.receives_on(queue.vring.index) == receiving)
+    }
+
     pub fn memory_was_truncated(&self) -> bool {
         self.memory.was_truncated()
     }
 
-    /// Takes up to `limit` chains, starting with a different queue each time. Returns how many,
-    /// counting the malformed ones, which have been failed.
-    pub fn pop(&mut self, limit: usize, take_new: bool, mut accept: impl FnMut(Taken)) -> usize {
+    /// Takes up to `limit` chains, of which at most `new` are not inherited, starting after the
+    /// queue that was served last. Returns how many, counting the malformed ones, which have been failed.
+    pub fn pop(&mut self, limit: usize, new: usize, mut accept: impl FnMut(Taken)) -> usize {
         let (count, mut popped) = (self.queues.len(), 0);
-        self.next_turn = if self.next_turn + 1 < count { self.next_turn + 1 } else { 0 };
-        for index in (self.next_turn..count).chain(0..self.next_turn) {
+        let first = self.next_turn.min(count);
+        for index in (first..count).chain(0..first).filter(|&index| !self.device.receives_on(index))
+        {
             let Some(queue) = &mut self.queues[index] else { continue };
             while popped < limit {
-                match queue.pop(take_new, self.device.failure_status) {
+                match queue.pop(popped < new, self.device.failure_status) {
                     Ok(None) => break,
                     Ok(Some(Popped::Request(head, chain))) => {
                         accept(Taken { queue: index as u16, head, chain })
                     }
-                    Ok(Some(Popped::Rejected(defect))) => {
-                        self.board.rejected.add(1);
-                        self.board.report_port_error(&defect);
-                    }
-                    Err(error) => self.board.report_port_error(&PortError::Queue(index, error)),
+                    Ok(Some(Popped::Rejected(defect))) => self.seat.reject(&defect),
+                    Err(error) => self.seat.report_error(&PortError::Queue(index, error)),
                 }
-                popped += 1;
+                (popped, self.next_turn) = (popped + 1, index + 1);
             }
         }
         popped

@@ -114,16 +114,20 @@ impl Session {
     pub fn apply(&mut self, message: Message, device: &Device) -> Result<Answer, SessionError> {
         let word = |value: u64| Ok(Answer::Body(value.as_bytes().to_vec()));
         let features = device.features | TRANSPORT_FEATURES;
+        // QEMU warns of a config space that it has no use for.
+        let unused =
+            if device.config_space.is_empty() { Protocol::CONFIG } else { Protocol::empty() };
+        let protocol = PROTOCOL.difference(unused).bits();
         match message {
             Message::Formality => {}
             Message::GetFeatures => return word(features),
-            Message::GetProtocolFeatures => return word(PROTOCOL.bits()),
+            Message::GetProtocolFeatures => return word(protocol),
             Message::GetQueueCount => return word(MAX_QUEUES as u64),
             Message::GetMemorySlots => return word(MAX_REGIONS as u64),
             Message::GetConfig(asked) => return Ok(Answer::Body(config_answer(&asked, device))),
             Message::SetFeatures(chosen) => self.features = subset(chosen, features)?,
             Message::SetProtocolFeatures(chosen) => {
-                self.protocol_features = subset(chosen, PROTOCOL.bits())?
+                self.protocol_features = subset(chosen, protocol)?
             }
             Message::ResetOwner => self.rings.iter_mut().for_each(|ring| ring.enabled = false),
             Message::SetMemory(regions) => self.regions = regions,

@@ -24,10 +24,7 @@ pub fn stand_in(
     config: &BackendConfig,
     signals: &Signals,
 ) -> Result<(), BackendError> {
-    tracing::info!(
-        "attached to the backend that is already serving {}",
-        config.disk.image.display()
-    );
+    tracing::info!("attached to the backend that is already serving {}", config.service.subject());
     notify_ready();
     let mut stop_signals = 0;
     loop {

@@ -17,7 +17,7 @@ const MAX_SLOWNESS: Duration = Duration::from_secs(3600);
 pub enum InjectError {
     #[error("{0} can damage data, so it needs a backend started with --allow-chaos")]
     NotAllowed(Fault),
-    #[error("no request arrived to be poisoned; put the disk under load")]
+    #[error("no request arrived to be poisoned; put the backend under load")]
     NoRequest,
     #[error("the backend has no tender and standby to spare")]
     NoPair,
@@ -25,6 +25,8 @@ pub enum InjectError {
     NotRecovered,
     #[error("a slow disk's delay and duration can each be an hour at most")]
     TooSlow,
+    #[error("this backend has no disk")]
+    NoDisk,
 }
 
 impl Supervisor {
@@ -79,6 +81,9 @@ impl Supervisor {
     }
 
     pub(super) fn slow_disk(&self, delay: Duration, duration: Duration) -> Result<(), InjectError> {
+        if self.kit().disk.is_none() {
+            return Err(InjectError::NoDisk);
+        }
         if delay.max(duration) > MAX_SLOWNESS {
             return Err(InjectError::TooSlow);
         }

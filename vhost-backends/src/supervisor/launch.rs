@@ -1,7 +1,7 @@
 //! Starting a backend. Everything that can be refused is tried before a socket appears.
 
 use std::io;
-use std::path::{self, Path};
+use std::path::Path;
 use std::time::Duration;
 
 use bulkhead_host::clock;
@@ -14,7 +14,7 @@ use super::release::{Binary, Releases, read_image};
 use super::signals::Signals;
 use super::socket_file::{self, SocketError, SocketFile};
 use super::{BackendError, Charter, Foreground, Supervisor, attend};
-use crate::config::{BackendConfig, SocketConfig};
+use crate::config::{BackendConfig, DiskConfig, SocketConfig};
 use crate::control::{ControlError, State};
 use crate::disk::{DiskError, DiskImage};
 use crate::kit::{Kit, Role};
@@ -30,10 +30,7 @@ pub fn serve(typed: &BackendConfig) -> Result<(), BackendError> {
     bulkhead_host::process::hide_inherited_descriptors()?;
     let signals = Signals::take_over()?;
     // Paths are bound as typed, since a socket's is short, and kept absolute.
-    let mut config = typed.clone();
-    for path in [&mut config.port.path, &mut config.control, &mut config.disk.image] {
-        *path = path::absolute(&path)?;
-    }
+    let config = typed.absolute()?;
     let patience = match attend::attach(&typed.control, &config) {
         Ok(connection) => return attend::stand_in(connection, &typed.control, &config, &signals),
         Err(ControlError::Connect(_, error))
@@ -43,18 +40,19 @@ pub fn serve(typed: &BackendConfig) -> Result<(), BackendError> {
         }
         Err(ControlError::Refused(reason)) => {
             return Err(BackendError::Socket(
-                typed.port.path.clone(),
+                typed.sockets().next().unwrap_or(&typed.control).clone(),
                 SocketError::Backend(reason),
             ));
         }
         Err(_) => DYING_PATIENCE,
     };
-    let disk = claim(typed, &config.port.path, patience)?;
+    let disk = claim(typed, config.sockets().next().unwrap_or(&config.control), patience)?;
 
     // The kernel counts the descriptors in all of a user's vaults against this limit.
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).map_err(io::Error::from)?;
-    let kit = Kit::new(config, socket_file::unbound(SocketFlags::NONBLOCK)?, disk)?;
+    let roster = Vault::new()?;
+    let kit = Kit::new(config, disk, roster.notice())?;
     kit.roles.assume(Role::Supervisor)?;
     let image = typed.component_image.as_deref().map(read_image).transpose()?;
     let (tender, release) = Recruit::prepare(&kit, Binary::running()?, image, None, 1)?;
@@ -62,42 +60,42 @@ pub fn serve(typed: &BackendConfig) -> Result<(), BackendError> {
     vault.store(&releases)?;
 
     let control_listener = socket_file::unbound(SocketFlags::empty())?;
-    let listen = |socket, config: &SocketConfig| {
-        SocketFile::listen(socket, config)
-            .map_err(|error| BackendError::Socket(config.path.clone(), error))
-    };
-    let control = listen(&control_listener, &SocketConfig::private(typed.control.clone()))?;
-    let port = listen(&kit.listener, &typed.port).inspect_err(|_| control.remove())?;
-    let charter = Charter { kit, control_listener, socket_files: [port, control], releases: vault };
+    let ports = Vault::new()?;
+    let control_file =
+        SocketFile::listen(&control_listener, &SocketConfig::private(typed.control.clone()))
+            .map_err(|error| BackendError::Socket(typed.control.clone(), error))?;
+    let charter = Charter { kit, control_listener, control_file, releases: vault, ports, roster };
     let supervisor = Supervisor::new(charter, releases, Foreground::This)?;
-    tender
-        .enlist()
-        .inspect_err(|_| supervisor.charter.socket_files.iter().for_each(SocketFile::remove))?;
+    supervisor
+        .open_first_ports(&typed.ports)
+        .and_then(|()| tender.enlist())
+        .inspect_err(|_| supervisor.remove_files())?;
     supervisor
         .board
         .await_that(FIRST_TURN_PATIENCE, || supervisor.board.state() != State::Starting);
-    let (image, socket) = (typed.disk.image.display(), typed.port.path.display());
-    supervisor.run(
-        &signals,
-        format!("serving {image} on {socket}, with control at {}", typed.control.display()),
-    )
+    let (subject, control) = (typed.service.subject(), typed.control.display());
+    let sockets: String =
+        typed.sockets().map(|socket| format!(" on {},", socket.display())).collect();
+    supervisor.run(&signals, format!("serving {subject}{sockets} with control at {control}"))
 }
 
 fn claim(
     config: &BackendConfig,
     socket: &Path,
     patience: Duration,
-) -> Result<DiskImage, BackendError> {
+) -> Result<Option<DiskImage>, BackendError> {
     let deadline = clock::now() + patience;
     let check = |path: &Path| {
         socket_file::check_free(path).map_err(|error| BackendError::Socket(path.into(), error))
     };
     loop {
+        let open = |disk: &DiskConfig| {
+            DiskImage::open(disk, socket)
+                .map_err(|error| BackendError::Disk(disk.image.clone(), error))
+        };
         let claimed =
-            check(&config.port.path).and_then(|_| check(&config.control)).and_then(|_| {
-                DiskImage::open(&config.disk, socket)
-                    .map_err(|error| BackendError::Disk(config.disk.image.clone(), error))
-            });
+            (config.sockets().chain([&config.control]).try_for_each(|path| check(path).map(drop)))
+                .and_then(|()| config.service.disk().map(open).transpose());
         match claimed {
             Err(
                 BackendError::Socket(_, SocketError::InUse)

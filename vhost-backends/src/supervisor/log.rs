@@ -1,6 +1,7 @@
 //! The log, written from the board. A tender writes none, so a blocked log stalls no tenant, and a
 //! tenant or a component can cause only so many lines a second.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bulkhead_host::locked;
@@ -16,7 +17,8 @@ const RECOVERIES_PER_ROUND: u64 = 5;
 struct Seen {
     recoveries: u64,
     port_errors: u64,
-    connected: bool,
+    /// By name.
+    connected: BTreeSet<String>,
     holding: Option<State>,
     flush_failed: bool,
     trouble: Option<String>,
@@ -27,7 +29,12 @@ impl Supervisor {
         Seen {
             recoveries: self.board.records.count(),
             port_errors: self.board.port_errors.count(),
-            connected: self.board.connected.is_set(),
+            connected: self
+                .port_statuses()
+                .into_iter()
+                .filter(|port| port.connected)
+                .map(|port| port.name)
+                .collect(),
             holding: Some(self.board.state())
                 .filter(|state| matches!(state, State::Down | State::DiskFull)),
             flush_failed: self.board.flush_failed.is_set(),
@@ -47,14 +54,13 @@ impl Supervisor {
             if now.port_errors != before.port_errors {
                 tracing::warn!(
                     "bad input from the tenant: {}",
-                    self.board.last_port_error().unwrap_or_default()
+                    self.last_port_error().unwrap_or_default()
                 );
             }
-            if now.connected != before.connected {
-                tracing::info!(
-                    "the frontend has {}",
-                    if now.connected { "connected" } else { "disconnected" }
-                );
+            for port in now.connected.symmetric_difference(&before.connected) {
+                let change =
+                    if now.connected.contains(port) { "connected" } else { "disconnected" };
+                tracing::info!(port, "the frontend has {change}");
             }
             match now.holding {
                 same if same == before.holding => {}

@@ -9,6 +9,7 @@ mod crew;
 mod inject;
 mod launch;
 mod log;
+mod ports;
 mod release;
 mod rollout;
 mod server;
@@ -29,6 +30,7 @@ use std::time::Duration;
 
 use bulkhead_host::parcel::{self, Fd, ParcelError};
 use bulkhead_host::process::await_readable;
+use bulkhead_host::program::reap_children;
 use bulkhead_host::vault::Vault;
 use bulkhead_host::{clock, describe, locked};
 use serde::{Deserialize, Serialize};
@@ -36,10 +38,10 @@ use serde::{Deserialize, Serialize};
 pub use self::attend::notify_ready;
 use self::crew::Crew;
 pub use self::launch::serve;
+use self::ports::Ports;
 use self::release::Releases;
 use self::rollout::Trial;
 use self::signals::Signals;
-pub use self::signals::reap_children;
 pub use self::socket_file::remove_if_dead;
 use self::socket_file::{SocketError, SocketFile};
 use crate::board::SharedBoard;
@@ -61,6 +63,10 @@ pub enum BackendError {
     Disk(PathBuf, #[source] DiskError),
     #[error("cannot listen on {}", .0.display())]
     Socket(PathBuf, #[source] SocketError),
+    #[error("a switch has at most {} ports", bulkhead_abi::MAX_PORTS)]
+    TooManyPorts,
+    #[error("cannot use the tap device {0}")]
+    Tap(String, #[source] io::Error),
     #[error("cannot read {}", .0.display())]
     Unreadable(PathBuf, #[source] io::Error),
     #[error("cannot run the binary")]
@@ -87,8 +93,11 @@ pub enum BackendError {
 struct Charter {
     kit: Kit,
     control_listener: Fd,
-    socket_files: [SocketFile; 2],
+    control_file: SocketFile,
     releases: Vault,
+    ports: Vault,
+    /// The other end of the kit's.
+    roster: Vault,
 }
 
 /// Which process stands where the operator started the backend.
@@ -102,9 +111,11 @@ struct Supervisor {
     charter: Charter,
     board: SharedBoard,
     releases: Mutex<Releases>,
+    ports: Mutex<Ports>,
     /// Held while a tender or a standby is being replaced.
     crew: Mutex<Crew>,
-    /// Injections and rollouts take turns with their own kind.
+    /// Injections, rollouts and changes of ports take turns with their own kind.
+    changing_ports: Mutex<()>,
     injecting: Mutex<()>,
     rolling: Mutex<()>,
     trial: Mutex<Trial>,
@@ -127,9 +138,21 @@ pub fn run_deputy() -> Result<(), BackendError> {
     // What was sent to the deputy was not meant for the supervisor.
     signals.stop_requests();
     let releases = charter.releases.load()?.ok_or(ParcelError::Closed)?;
+    let mut ports = charter.ports.load()?.ok_or(ParcelError::Closed)?;
     let supervisor = Supervisor::new(charter, releases, Foreground::Nobody)?;
+    // The supervisor may have died between storing its ports and posting them.
+    supervisor.post_roster(&mut ports)?;
+    drop(ports);
     supervisor.abandon_rollout();
     supervisor.run(&signals, "the supervisor died, and its deputy carries on".into())
+}
+
+/// For work that changes its thread for good.
+fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    thread::scope(|scope| {
+        let worker = thread::Builder::new().spawn_scoped(scope, work)?;
+        worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
 impl Supervisor {
@@ -142,6 +165,8 @@ impl Supervisor {
             board: SharedBoard::open(charter.kit.board.clone())?,
             charter,
             releases: Mutex::new(releases),
+            ports: Mutex::default(),
+            changing_ports: Mutex::default(),
             crew: Mutex::default(),
             injecting: Mutex::default(),
             rolling: Mutex::default(),
@@ -170,7 +195,7 @@ impl Supervisor {
                 stop_signals += 1;
                 self.request_stop(stop_signals > 1);
             }
-            signals::reap_children();
+            reap_children();
             if self.board.state() == State::Stopped || self.forced.load(SeqCst) {
                 return self.finish(signals);
             }
@@ -191,6 +216,11 @@ impl Supervisor {
         }
     }
 
+    fn remove_files(&self) {
+        locked(&self.ports).remove_files();
+        self.charter.control_file.remove();
+    }
+
     fn request_stop(&self, force: bool) {
         self.forced.fetch_or(force, SeqCst);
         self.board.stop.set(true);
@@ -200,9 +230,10 @@ impl Supervisor {
 
     fn finish(&self, signals: &Signals) -> Result<(), BackendError> {
         let drained = self.board.state() == State::Stopped;
-        // Never released, so that no other thread starts a process from here on.
+        // Never released, so that no other thread starts a process or makes a port from here on.
         std::mem::forget(locked(&self.crew));
-        self.charter.socket_files.iter().for_each(SocketFile::remove);
+        std::mem::forget(locked(&self.changing_ports));
+        self.remove_files();
         for member in [Role::Deputy, Role::Standby, Role::Tender]
             .map(|role| self.kit().roles.holder(role))
             .iter()
@@ -212,7 +243,7 @@ impl Supervisor {
             member.ends_within(EXIT_PATIENCE);
         }
         let deadline = clock::now() + EXIT_PATIENCE;
-        while signals::reap_children()
+        while reap_children()
             && await_readable(&[signals.as_fd()], Some(deadline.saturating_sub(clock::now())))
         {
             signals.stop_requests();

@@ -10,6 +10,7 @@ use bulkhead_host::locked;
 use rustix::net::{SocketFlags, accept_with};
 
 use super::inject::InjectError;
+use super::ports::PortsError;
 use super::rollout::RolloutError;
 use super::{Foreground, Supervisor};
 use crate::config::BackendConfig;
@@ -31,6 +32,8 @@ enum Refusal {
     Inject(#[from] InjectError),
     #[error(transparent)]
     Rollout(#[from] RolloutError),
+    #[error(transparent)]
+    Ports(#[from] PortsError),
 }
 
 impl Supervisor {
@@ -80,6 +83,9 @@ impl Supervisor {
             Request::SlowDisk { delay, duration } => self.slow_disk(delay, duration)?,
             Request::Failpoint { at, skip } => self.set_failpoint(at, skip)?,
             Request::Rollout(rollout) => self.roll(rollout)?,
+            Request::AddPort(port) => self.add_port(*port)?,
+            Request::RemovePort(name) => self.remove_port(name)?,
+            Request::SetPorts(ports) => self.change_ports(|_| Ok(ports))?,
             Request::Attach(config) => self.attach(&config, socket).map_err(Refusal::Attach)?,
             Request::Stop { force } => self.request_stop(force),
         }
@@ -91,7 +97,13 @@ impl Supervisor {
         match *foreground {
             Foreground::This | Foreground::StandIn(_) => return Err("is running"),
             _ if *config != self.kit().config => return Err("was started with other options"),
-            _ if !self.kit().disk.is_at(&config.disk.image) => {
+            _ if self
+                .kit()
+                .disk
+                .iter()
+                .zip(config.service.disk())
+                .any(|(open, named)| !open.is_at(&named.image)) =>
+            {
                 return Err("serves a file that has since been replaced");
             }
             Foreground::Nobody => {

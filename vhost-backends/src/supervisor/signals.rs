@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use rustix::process::{WaitOptions, getpid, set_child_subreaper, wait};
+use rustix::process::{getpid, set_child_subreaper};
 
 pub struct Signals(SignalFd);
 
@@ -35,14 +35,4 @@ impl AsFd for Signals {
 
 pub fn wake_main_loop() {
     let _ = kill(nix::unistd::getpid(), Signal::SIGCHLD);
-}
-
-/// Returns whether any child is left.
-pub fn reap_children() -> bool {
-    loop {
-        match wait(WaitOptions::NOHANG) {
-            Ok(Some(_)) => {}
-            other => return other.is_ok(),
-        }
-    }
 }

@@ -7,6 +7,7 @@ use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 
 use bulkhead_host::parcel::Fd;
+use nix::sched::{CloneFlags, unshare};
 use rustix::fs::Mode;
 use rustix::net::{
     AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, listen, socket_with,
@@ -62,14 +63,14 @@ pub fn remove_if_dead(path: &Path) {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct SocketFile {
     path: PathBuf,
     inode: u64,
 }
 
 impl SocketFile {
-    /// Nobody can connect until the owner and the mode are set. The process must have no other thread.
+    /// Nobody can connect until the owner and the mode are set.
     pub fn listen(socket: &Fd, config: &SocketConfig) -> Result<Self, SocketError> {
         if check_free(&config.path)? {
             std::fs::remove_file(&config.path)?;
@@ -78,10 +79,11 @@ impl SocketFile {
         let address = SocketAddrUnix::new(&config.path).map_err(io::Error::from)?;
         // Born open to all, so that an early connect is refused and not denied: Cloud Hypervisor
         // tries again after the first, and gives up for good after the second.
-        let mask = umask(Mode::empty());
-        let bound = bind(socket, &address);
-        umask(mask);
-        bound.map_err(io::Error::from)?;
+        super::on_own_thread(|| {
+            unshare(CloneFlags::CLONE_FS)?;
+            umask(Mode::empty());
+            Ok(bind(socket, &address)?)
+        })?;
         // The directory may belong to a jailed VMM, which could swap in a link to another file.
         let node = std::fs::File::options()
             .read(true)

@@ -1,13 +1,20 @@
 //! Reading the board into a status.
 
+use std::net::Ipv4Addr;
 use std::time::{Duration, SystemTime};
 
-use bulkhead_host::locked;
+use bulkhead_abi::net::{Discard, LEARNED_RECORDS, LEASE_RECORD};
+use bulkhead_host::{clock, locked};
 use bulkhead_recovery::Cause;
+use strum::VariantArray;
 
 use super::Supervisor;
-use crate::board::{KEPT_RECORDS, Record};
-use crate::control::{DiskStatus, InFlightRequest, Recovery, ReleaseStatus, State, Status};
+use super::ports::OpenPort;
+use crate::board::{KEPT_RECORDS, PortBoard, Record, Word};
+use crate::config::Attachment;
+use crate::control::{
+    DiskStatus, InFlightRequest, PortStatus, Recovery, ReleaseStatus, State, Status,
+};
 use crate::kit::Role;
 
 impl Supervisor {
@@ -19,6 +26,7 @@ impl Supervisor {
         let tender_pid = kit.roles.pid(Role::Tender);
         let recovery_count = board.records.count();
         let kept = first_recovery.max(recovery_count.saturating_sub(KEPT_RECORDS))..recovery_count;
+        let ports = self.port_statuses();
         Status {
             state: match tender_pid {
                 _ if board.stop.is_set() => State::Stopping,
@@ -33,19 +41,20 @@ impl Supervisor {
             standby_pid: kit.roles.pid(Role::Standby).filter(|&pid| Some(pid) != tender_pid),
             component_pid: Some(board.component_pid.get() as i32).filter(|&pid| pid > 0),
             start_error: locked(&self.trouble).clone(),
-            socket: config.port.path.clone(),
-            connected: board.connected.is_set(),
-            last_port_error: board.last_port_error(),
-            disk: DiskStatus {
-                image: config.disk.image.clone(),
-                bytes: kit.disk.bytes,
-                block_bytes: kit.disk.block_bytes,
-                read_only: config.disk.read_only,
-                cache: config.disk.cache,
+            socket: config.sockets().find(|_| kit.disk.is_some()).cloned().unwrap_or_default(),
+            connected: ports.iter().any(|port| port.connected),
+            ports: if kit.disk.is_some() { Vec::new() } else { ports },
+            last_port_error: self.last_port_error(),
+            disk: kit.disk.as_ref().zip(config.service.disk()).map(|(image, config)| DiskStatus {
+                image: config.image.clone(),
+                bytes: image.bytes,
+                block_bytes: image.block_bytes,
+                read_only: config.read_only,
+                cache: config.cache,
                 full: board.state() == State::DiskFull,
                 flush_failed: board.flush_failed.is_set(),
                 host_errors: board.host_errors.get(),
-            },
+            }),
             release: ReleaseStatus {
                 revision: release.revision,
                 version: release.readiness.version,
@@ -64,6 +73,62 @@ impl Supervisor {
             recoveries: kept.filter_map(|index| recovery(&board.record(index)?)).collect(),
         }
     }
+
+    pub(super) fn port_statuses(&self) -> Vec<PortStatus> {
+        let status = |port: &OpenPort| {
+            let board = &self.board.ports[usize::from(port.entry.number)];
+            let shown = if board.id.get() == port.entry.id {
+                port_status(board)
+            } else {
+                PortStatus::default()
+            };
+            let tap = match &port.config.attachment {
+                Attachment::Tap { name, .. } => Some(name.clone()),
+                Attachment::Socket(_) => None,
+            };
+            PortStatus {
+                name: port.config.name.clone(),
+                socket: port.config.socket().cloned(),
+                tap,
+                number: port.entry.number,
+                ..shown
+            }
+        };
+        locked(&self.ports).open.iter().map(status).collect()
+    }
+
+    /// On a switch, with the port's name.
+    pub(super) fn last_port_error(&self) -> Option<String> {
+        let (error, ports) = (self.board.last_port_error()?, locked(&self.ports));
+        let port = ports.open.iter().find(|port| port.entry.id == self.board.port_in_error.get());
+        Some(match port.filter(|_| self.kit().disk.is_none()) {
+            Some(port) => format!("{}: {error}", port.config.name),
+            None => error,
+        })
+    }
+}
+
+fn port_status(board: &PortBoard) -> PortStatus {
+    let lease = board.journal[LEASE_RECORD].get();
+    let discarded =
+        Discard::VARIANTS.iter().map(|&reason| (reason.into(), board.discarded(reason)));
+    let dropped = [("noRoom", &board.no_room), ("unfit", &board.unfit), ("down", &board.down)];
+    let count = |(reason, word): (&str, &Word)| (reason.to_owned(), word.get());
+    PortStatus {
+        connected: board.connected.is_set(),
+        learned_addresses: board.journal[..LEARNED_RECORDS]
+            .iter()
+            .filter(|record| record.is_set())
+            .count(),
+        lease: (lease >> 32 > clock::now().as_secs()).then(|| Ipv4Addr::from_bits(lease as u32)),
+        frames_sent: board.sent.frames.get(),
+        bytes_sent: board.sent.bytes.get(),
+        frames_received: board.received.frames.get(),
+        bytes_received: board.received.bytes.get(),
+        discarded: discarded.map(count).collect(),
+        dropped: dropped.map(count).into(),
+        ..PortStatus::default()
+    }
 }
 
 pub fn recovery(record: &Record) -> Option<Recovery> {
@@ -74,6 +139,7 @@ pub fn recovery(record: &Record) -> Option<Recovery> {
         SystemTime::UNIX_EPOCH + Duration::from_micros(record.unix_micros.min(LAST_UNIX_MICROS));
     let requests =
         record.requests.iter().take(record.listed.into()).map(|request| InFlightRequest {
+            port: request.port,
             queue: request.queue,
             descriptor: request.descriptor,
             readable_bytes: request.readable,

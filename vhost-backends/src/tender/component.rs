@@ -156,6 +156,14 @@ impl Component {
         self.sandbox.window().poll_cycles.store(cycles, Relaxed);
     }
 
+    pub fn set_time(&self, now: Duration) {
+        // A store would take the line from the component's cache.
+        let (shown, seconds) = (&self.sandbox.window().seconds, now.as_secs() as u32);
+        if shown.load(Relaxed) != seconds {
+            shown.store(seconds, Relaxed);
+        }
+    }
+
     pub fn heap_used(&self) -> u32 {
         self.sandbox.window().heap_used.load(Relaxed)
     }

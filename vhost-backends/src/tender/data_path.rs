@@ -1,31 +1,53 @@
 //! A request's way: from the ring to the component, to the host, and back to the ring.
 
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use bulkhead_abi::net::INSPECTED_BYTES;
 use bulkhead_abi::{Command, Event, HostError, MAX_IN_FLIGHT, Request};
 use bulkhead_recovery::{Cause, Failpoint};
 
 use super::{Life, Tender};
-use crate::disk::Progress;
-use crate::grant::{Granted, Violation};
-use crate::port::{Direction, Taken};
+use crate::disk::{DiskCalls, Progress};
+use crate::grant::{Action, Grant, Granted, Violation};
+use crate::links::Link;
+use crate::port::Direction;
 use crate::requests::{Requests, Turn};
 
 /// Small enough that the tenant, the component and the host all work at once.
 const BATCH: usize = 32;
+/// What fits a request's event.
+const HEAD_BYTES: usize = 32;
 
 impl Tender {
     /// One batch at each stage. Returns whether anything moved.
     pub(super) fn move_requests(&mut self, now: Duration) -> bool {
+        if matches!(self.life, Life::Inheriting { .. }) {
+            return false;
+        }
         let mut moved = self.take(BATCH, now);
         if matches!(self.life, Life::Running) {
             moved |= self.offer(now);
             self.component.signal();
             moved |= self.obey(now);
         }
-        moved |= self.disk.submit(now);
-        while let Some((slot, progress)) = self.disk.next_report(now) {
+        moved |= match self.grant {
+            Grant::Disk { .. } => self.move_calls(now),
+            Grant::Switch => {
+                self.links.iter().fold(false, |moved, link| link.catch_up(now) | moved)
+                    | self.switch_frames(now)
+            }
+        };
+        self.component.signal();
+        self.links.iter().filter_map(Link::port).for_each(|port| port.notify());
+        moved
+    }
+
+    fn move_calls(&mut self, now: Duration) -> bool {
+        let mut moved = self.disk.as_mut().is_some_and(|disk| disk.submit(now));
+        while let Some((slot, progress)) = self.disk.as_mut().and_then(|disk| disk.next_report(now))
+        {
             moved = true;
             match (progress, self.requests[slot].turn()) {
                 (Progress::Finished(result), Turn::Host(command)) => {
@@ -36,24 +58,30 @@ impl Tender {
                 _ => self.escalation.on_settled(self.requests[slot].serial),
             }
         }
-        self.component.signal();
-        self.port.notify();
-        moved || self.disk.has_unsubmitted()
+        moved || self.disk.as_mut().is_some_and(DiskCalls::has_unsubmitted)
     }
 
-    pub(super) fn takes_new_requests(&self, now: Duration) -> bool {
-        let is_paused =
-            self.stopping || self.escalation.is_isolating() || now < self.throttled_until;
+    pub(super) fn takes_new_requests(&self) -> bool {
+        let is_paused = self.stopping || self.escalation.is_isolating();
         matches!(self.life, Life::Running) && !is_paused && !self.requests.is_full()
     }
 
+    /// Ports take turns.
     pub(super) fn take(&mut self, limit: usize, now: Duration) -> bool {
-        let (limit, take_new) =
-            (limit.min(MAX_IN_FLIGHT - self.requests.len()), self.takes_new_requests(now));
-        let accept = |Taken { queue, head, chain }| {
-            self.waiting.push_back(self.requests.insert(queue, head, chain))
-        };
-        let took = self.port.pop(limit, take_new, accept) > 0;
+        let limit = limit.min(MAX_IN_FLIGHT - self.requests.len());
+        let quota = if self.takes_new_requests() { self.links.quota } else { 0 };
+        let (first, mut popped) = (self.next_port, 0);
+        for port in (first..self.links.limit()).chain(0..first) {
+            let Some(link) = self.links.get(port).filter(|_| popped < limit) else { continue };
+            let (before, new) = (self.waiting.len(), link.allowance(quota, now));
+            let accept = |taken| self.waiting.push_back(self.requests.insert(port, taken));
+            let count = link.pop(limit - popped, new, accept);
+            if count > 0 {
+                (popped, self.next_port) = (popped + count, port + 1);
+                link.order.extend(self.waiting.range(before..).filter(|_| self.disk.is_none()));
+            }
+        }
+        let took = popped > 0;
         if took && self.polling.request_arrived(now) {
             self.component.set_polling(self.polling.window());
         }
@@ -62,24 +90,38 @@ impl Tender {
 
     fn offer(&mut self, now: Duration) -> bool {
         let waited = self.waiting.len();
+        let shown = if self.disk.is_some() { HEAD_BYTES } else { INSPECTED_BYTES };
         while let Some(slot) =
             self.waiting.pop_front_if(|slot| self.escalation.admits(self.requests[*slot].serial))
         {
             self.inject_before(self.requests[slot].serial);
             let request = self.requests.offer(slot, self.component.next_event(), now);
-            let mut head = [0; 32];
-            request.chain.read(0, &mut head);
-            self.component.post(Event::Request(Request {
-                id: request.id,
-                port: 0,
-                queue: request.queue,
-                features: self.port.features(),
-                readable: request.chain.len(Direction::Readable),
-                writable: request.chain.len(Direction::Writable),
-                head,
-            }));
+            request.features = self.links.get(request.port).map_or(0, |link| link.features());
+            request.inspected.fill(0);
+            request.chain.read(0, &mut request.inspected[..shown]);
+            let annex = self.component.sandbox.window().annex(request.id);
+            for (word, bytes) in
+                annex.iter().zip(request.inspected[HEAD_BYTES..shown].as_chunks().0)
+            {
+                word.store(u64::from_ne_bytes(*bytes), Relaxed);
+            }
+            self.post_request(slot, false);
         }
         self.waiting.len() != waited
+    }
+
+    pub(super) fn post_request(&mut self, slot: usize, in_scratch: bool) {
+        let request = &self.requests[slot];
+        self.component.post(Event::Request(Request {
+            id: request.id,
+            port: request.port,
+            queue: request.queue,
+            features: request.features,
+            readable: request.chain.len(Direction::Readable),
+            writable: request.chain.len(Direction::Writable),
+            head: std::array::from_fn(|index| request.inspected[index]),
+            in_scratch,
+        }));
     }
 
     fn obey(&mut self, now: Duration) -> bool {
@@ -111,14 +153,17 @@ impl Tender {
             {
                 self.fault(Cause::MissedHeartbeat, None);
             }
-            Granted::Move { slot, call, .. } => {
+            Granted::Move { slot, action, .. } => {
                 self.detector.answered(now);
                 self.requests[slot].commands += 1;
-                match call.filter(|_| !self.requests[slot].orphaned) {
-                    None => self.conclude(slot, command, Ok(()), now),
-                    Some(call) => {
+                match action {
+                    _ if self.requests[slot].orphaned => self.release(slot, None),
+                    Action::Reply => self.conclude(slot, command, Ok(()), now),
+                    Action::Forward => self.requests.pass_turn(slot, Turn::Host(command)),
+                    Action::Call(call) => {
                         self.requests.pass_turn(slot, Turn::Host(command));
-                        self.disk.start(slot, call, Rc::clone(&self.requests[slot].chain), now);
+                        let disk = self.disk.as_mut().expect("only a disk's grant allows a call");
+                        disk.start(slot, call, Rc::clone(&self.requests[slot].chain), now);
                     }
                 }
             }
@@ -160,11 +205,11 @@ impl Tender {
     pub(super) fn fail(&mut self, slot: usize) {
         self.waiting.retain(|&waiting| waiting != slot);
         let chain = &self.requests[slot].chain;
-        let last_byte = chain.len(Direction::Writable).checked_sub(1);
-        if let Some(last_byte) = last_byte {
-            chain.write(last_byte, &[self.device.failure_status]);
+        let status = chain.len(Direction::Writable).checked_sub(1).zip(self.device.failure_status);
+        if let Some((last_byte, status)) = status {
+            chain.write(last_byte, &[status]);
         }
-        self.release(slot, Some(last_byte.is_some().into()));
+        self.release(slot, Some(status.is_some().into()));
     }
 
     /// Leaves requests to the ledger, now or at their next move. Returns whether any is gone.
@@ -179,19 +224,32 @@ impl Tender {
         !gone.is_empty()
     }
 
-    /// Takes back chosen calls that the kernel does not have.
+    /// Takes back chosen commands that have had no effect and that the kernel does not have.
     pub(super) fn withdraw_calls(&mut self, chosen: impl Fn(&Requests, usize) -> bool) {
-        for slot in self.disk.withdraw(|slot| chosen(&self.requests, slot)) {
+        let is_chosen = |slot| chosen(&self.requests, slot);
+        let slots = match &mut self.disk {
+            Some(disk) => disk.withdraw(is_chosen),
+            None => {
+                let decided = self
+                    .requests
+                    .iter()
+                    .filter(|(_, request)| matches!(request.turn(), Turn::Host(_)));
+                decided.map(|(slot, _)| slot).filter(|&slot| is_chosen(slot)).collect()
+            }
+        };
+        for slot in slots {
             self.requests.pass_turn(slot, Turn::Waiting);
         }
     }
 
     /// Completes the request if there is a length to report, and forgets it either way.
-    fn release(&mut self, slot: usize, written: Option<u32>) {
+    pub(super) fn release(&mut self, slot: usize, written: Option<u32>) {
         let request = self.requests.remove(slot);
         // What was read from vanished memory was zeros, so its result means nothing.
         let written = written.filter(|_| !request.chain.was_truncated());
-        self.port.release(request.queue, request.head, written);
+        let link = self.links.get(request.port).expect("a port stays while it has requests");
+        link.release(slot, request.queue, request.head, written);
+        self.switching.scratch_owner.take_if(|owner| *owner == slot);
         self.board.completed.add(written.is_some().into());
         self.escalation.on_settled(request.serial);
         self.injection_settled(request.serial);

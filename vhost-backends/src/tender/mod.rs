@@ -1,4 +1,4 @@
-//! The process that owns one component's sandbox, its port and its host resources.
+//! The process that owns one component's sandbox, its ports and its host resources.
 //!
 //! This file is the I/O thread's loop. It never blocks on the component, the tenant or a log.
 
@@ -8,6 +8,7 @@ mod data_path;
 mod polling;
 mod recover;
 mod start;
+mod switching;
 mod syscalls;
 
 use std::collections::VecDeque;
@@ -28,14 +29,16 @@ use self::component::Component;
 use self::polling::Polling;
 use self::recover::PostMortem;
 pub use self::start::run;
+use self::switching::Switching;
 use crate::board::SharedBoard;
 use crate::config::Policy;
 use crate::control::State;
 use crate::disk::DiskCalls;
 use crate::grant::Grant;
 use crate::kit::{Role, Roles};
-use crate::poller::Poller;
-use crate::port::{Device, Drain, Port, PortError};
+use crate::links::{Link, Links};
+use crate::poller::{Poller, Source};
+use crate::port::{Device, Drain, PortError};
 use crate::requests::Requests;
 
 /// The arguments on which the program must call [`run`].
@@ -47,6 +50,8 @@ pub enum TenderError {
     Supervisor(#[from] ParcelError),
     #[error("cannot use io_uring (see the sysctl kernel.io_uring_disabled)")]
     Uring(#[source] io::Error),
+    #[error("cannot use asynchronous I/O (see the sysctl fs.aio-max-nr)")]
+    Aio(#[source] io::Error),
     #[error("the component {0} before answering its first probe")]
     Unfit(&'static str),
     #[error("cannot open the image again")]
@@ -85,8 +90,12 @@ struct Tender {
     device: Rc<Device>,
     board: Rc<SharedBoard>,
     poller: Poller,
-    port: Port,
-    disk: DiskCalls,
+    links: Links,
+    /// The port that is asked for requests first.
+    next_port: u16,
+    /// A switch has none.
+    disk: Option<DiskCalls>,
+    switching: Switching,
     component: Component,
     requests: Requests,
     /// Slots that are yet to be offered, in submission order.
@@ -100,7 +109,6 @@ struct Tender {
     down: bool,
     detector: Detector,
     escalation: Escalation,
-    throttled_until: Duration,
     injection: Option<Injection>,
     polling: Polling,
     stopping: bool,
@@ -114,8 +122,7 @@ impl Tender {
     fn serve(&mut self) -> Result<(), TenderError> {
         let (mut now, mut next_chores) = (clock::now(), Duration::ZERO);
         loop {
-            let mut worked = self.port.converse()?;
-            worked |= self.give_up_what_cannot_drain();
+            let mut worked = self.attend_ports()?;
             if self.revive(now)? {
                 (worked, now) = (true, clock::now());
             }
@@ -152,33 +159,64 @@ impl Tender {
         }
     }
 
+    /// Returns whether there was anything to do.
+    fn attend_ports(&mut self) -> Result<bool, PortError> {
+        if self.links.has_taps {
+            self.listen(Duration::ZERO);
+        }
+        let mut worked = false;
+        for port in 0..self.links.limit() {
+            worked |= self.links.get(port).map_or(Ok(false), Link::converse)?;
+            worked |= self.give_up_what_cannot_drain(port);
+        }
+        if self.links.is_behind() {
+            self.links.follow_roster()?;
+            self.links.show_in(self.component.sandbox.window());
+            self.links.acknowledge_roster();
+        }
+        Ok(worked)
+    }
+
     fn listen(&mut self, patience: Duration) {
-        if self.poller.wait(patience) {
-            self.port.hear_news();
-            // Stopping is the supervisor's business, while there is one.
-            if matches!(self.termination.read_signal(), Ok(Some(_)))
-                && self.roles.pid(Role::Supervisor).is_none()
-            {
-                self.board.stop.set(true);
+        for source in self.poller.wait(patience) {
+            match source {
+                Source::Ring => {}
+                Source::Port(number) => {
+                    self.links.get(number).into_iter().for_each(Link::hear_news)
+                }
+                // Stopping is the supervisor's business, while there is one.
+                Source::Signal => {
+                    if matches!(self.termination.read_signal(), Ok(Some(_)))
+                        && self.roles.pid(Role::Supervisor).is_none()
+                    {
+                        self.board.stop.set(true);
+                    }
+                }
             }
         }
     }
 
     fn chores(&mut self, now: Duration) {
         self.board.beat.set_time(now);
+        self.component.set_time(now);
         self.stopping = self.board.stop.is_set();
         self.read_injection(now);
         if matches!(self.life, Life::Running) && !self.notice_exit() {
             self.examine(now);
         }
+        self.links.iter().for_each(|link| link.tidy(now));
         self.show();
+    }
+
+    fn held_by_disk(&self) -> usize {
+        self.disk.as_ref().map_or(0, DiskCalls::held)
     }
 
     fn show(&self) {
         let board = &self.board;
         board.in_flight.set(self.requests.len() as u64);
         board.heap_used.set(self.component.heap_used());
-        let held = if self.down { self.requests.len() } else { self.disk.held() } as u64;
+        let held = if self.down { self.requests.len() } else { self.held_by_disk() } as u64;
         let was_holding = board.held.is_set();
         board.held.set(held);
         if was_holding != (held > 0) {
@@ -188,7 +226,7 @@ impl Tender {
             _ if self.down => State::Down,
             Life::Inheriting { .. } | Life::Stopped { .. } => State::Fencing,
             Life::Running if self.escalation.is_isolating() => State::Isolating,
-            Life::Running if self.disk.held() > 0 => State::DiskFull,
+            Life::Running if self.held_by_disk() > 0 => State::DiskFull,
             Life::Running => State::Serving,
         });
     }
@@ -197,18 +235,26 @@ impl Tender {
     fn sleep(&mut self, now: Duration) -> bool {
         self.show();
         let has_commands = self.component.expect_doorbell() && matches!(self.life, Life::Running);
-        let idle = !(has_commands || (self.takes_new_requests(now) && self.port.expect_kicks()));
+        let (takes_new, quota) = (self.takes_new_requests(), self.links.quota);
+        let mut has_work = has_commands;
+        if !matches!(self.life, Life::Inheriting { .. }) {
+            for link in self.links.iter() {
+                has_work |= takes_new && link.allowance(quota, now) > 0 && link.expect_requests();
+                has_work |= link.expect_buffers(now);
+            }
+        }
+        let idle = !has_work;
         if idle {
             let patience = self.patience(now);
             self.listen(patience);
         }
         self.component.decline_doorbell();
-        self.port.decline_kicks();
+        self.links.iter().filter_map(Link::port).for_each(|port| port.decline_kicks());
         idle
     }
 
     fn patience(&mut self, now: Duration) -> Duration {
-        let awaits_memory = !self.requests.is_full() && self.port.inherited() > 0;
+        let awaits_memory = !self.requests.is_full() && self.links.inherited() > 0;
         let next_beat = self.policy.stuck_after / 2;
         let next_look = match self.life {
             // No event marks the end of another process's lock.
@@ -216,41 +262,44 @@ impl Tender {
                 ((now - since) / 8).clamp(Duration::from_micros(20), Duration::from_millis(10))
             }
             Life::Running if self.owes_answer() || self.injection.is_some() => CHECK_INTERVAL,
-            _ if self.stopping || awaits_memory => CHECK_INTERVAL,
+            _ if self.stopping || awaits_memory || self.links.is_behind() => CHECK_INTERVAL,
             Life::Stopped { not_before, .. } if now < not_before => not_before - now,
             Life::Running | Life::Stopped { .. } => next_beat,
         };
-        let deadlines =
-            [self.disk.next_due(), Some(self.throttled_until).filter(|&until| until > now)];
-        deadlines
-            .into_iter()
-            .flatten()
+        let pauses =
+            self.links.iter().map(|link| link.pace.paused_until).filter(|&until| until > now);
+        pauses
+            .chain(self.disk.as_ref().and_then(DiskCalls::next_due))
             .map(|due| due.saturating_sub(now))
             .fold(next_look.min(next_beat), Duration::min)
     }
 
     /// A frontend waits for a ring to stop without a timeout, and held requests may never finish.
     /// They stay in the ledger, and are replayed when the ring starts again.
-    fn give_up_what_cannot_drain(&mut self) -> bool {
-        let drain = self.port.drain();
+    fn give_up_what_cannot_drain(&mut self, port: u16) -> bool {
+        let drain = self.links.get(port).and_then(|link| link.drain());
         if drain.is_none() && !self.stopping {
             return false;
         }
         // With every slot held, what the queue inherited cannot even be taken.
         let is_jammed =
-            self.requests.is_full() && (self.down || self.disk.held() == self.requests.len());
-        let disowned = matches!(drain, Some(Drain::Queue(queue)) if is_jammed && self.port.disown_inherited(queue));
+            self.requests.is_full() && (self.down || self.held_by_disk() == self.requests.len());
+        let disowned = match (drain, self.links.get(port).and_then(Link::port)) {
+            (Some(Drain::Queue(queue)), Some(port)) => is_jammed && port.disown_inherited(queue),
+            _ => false,
+        };
         let hopeless = self.requests.iter().filter(|&(slot, request)| {
-            let is_held = self.down || self.disk.is_held(slot);
-            drain == Some(Drain::All)
-                || (is_held && (self.stopping || drain == Some(Drain::Queue(request.queue))))
+            let is_held = self.down || self.disk.as_ref().is_some_and(|disk| disk.is_held(slot));
+            request.port == port
+                && (drain == Some(Drain::All)
+                    || (is_held && (self.stopping || drain == Some(Drain::Queue(request.queue)))))
         });
         let slots: Vec<_> = hopeless.map(|(slot, _)| slot).collect();
-        self.abandon(&slots) | disowned
+        (!slots.is_empty() && self.abandon(&slots)) | disowned
     }
 
     fn has_drained(&mut self) -> bool {
         let fenced = !matches!(self.life, Life::Inheriting { .. });
-        self.stopping && fenced && self.requests.len() == 0 && self.port.inherited() == 0
+        self.stopping && fenced && self.requests.len() == 0 && self.links.inherited() == 0
     }
 }

@@ -13,6 +13,7 @@ use bulkhead_vmms::Exit;
 use super::component::Component;
 use super::{Life, Tender, TenderError};
 use crate::board::{ListedRequest, Record, Text};
+use crate::disk::DiskCalls;
 use crate::port::Direction;
 use crate::requests::{Requests, Turn};
 
@@ -42,6 +43,7 @@ impl PostMortem {
             self.record.requests.iter_mut().zip(slots.into_iter().map(|slot| &requests[slot]))
         {
             *listed = ListedRequest {
+                port: request.port,
                 queue: request.queue,
                 descriptor: request.head,
                 readable: request.chain.len(Direction::Readable),
@@ -132,12 +134,13 @@ impl Tender {
         self.down = false;
         self.publish(&post_mortem);
         if let Some(poison) = self.escalation.on_started(now) {
-            self.throttled_until = now + poison.throttle;
             self.board.poisoned.add(1);
-            self.requests
-                .select(|request| request.serial == poison.request)
-                .into_iter()
-                .for_each(|slot| self.fail(slot));
+            for slot in self.requests.select(|request| request.serial == poison.request) {
+                if let Some(link) = self.links.get(self.requests[slot].port) {
+                    link.pace.paused_until = link.pace.paused_until.max(now + poison.throttle);
+                }
+                self.fail(slot);
+            }
         }
         self.show();
         self.injection_recovered();
@@ -181,6 +184,7 @@ impl Tender {
             self.requests.pass_turn(slot, Turn::Waiting);
         }
         self.withdraw_calls(|_, _| true);
+        self.switching.scratch_owner = None;
     }
 
     fn publish(&self, post_mortem: &PostMortem) {
@@ -198,7 +202,7 @@ impl Tender {
         let since = Some(Duration::from_nanos(self.board.takeover_since.take()))
             .filter(|since| !since.is_zero());
         if self.board.generation.is_set() {
-            self.disk.doubt_earlier_flushes();
+            self.disk.iter_mut().for_each(DiskCalls::doubt_earlier_flushes);
             self.board.faults.add(cause.is_fault().into());
             self.post_mortem = Some(PostMortem::new(
                 cause,
@@ -207,7 +211,7 @@ impl Tender {
                 now,
             ));
         }
-        Ok(self.port.adopt()?)
+        Ok(self.links.follow_roster()?)
     }
 
     /// Starts the next generation once nothing of the last one can land. Returns whether it did.
@@ -215,9 +219,13 @@ impl Tender {
         match self.life {
             Life::Running => return Ok(false),
             Life::Inheriting { .. } => {
-                let Some(fenced) = takeover::try_pass(self.disk.fence())? else { return Ok(false) };
+                let passed = match &mut self.disk {
+                    Some(disk) => takeover::try_pass(disk.fence())?,
+                    None => takeover::try_pass(&mut takeover::NoLateCalls)?,
+                };
+                let Some(fenced) = passed else { return Ok(false) };
                 self.board.pass(Failpoint::FenceCleared);
-                self.port.pass_fence(fenced)?;
+                self.links.pass_fence(fenced)?;
                 self.take(MAX_IN_FLIGHT, now);
                 if let Some(post_mortem) = &mut self.post_mortem {
                     post_mortem.list(&self.requests, self.device.header_bytes);
@@ -227,7 +235,7 @@ impl Tender {
             Life::Stopped { plan, not_before } => {
                 // A call that found the disk full meanwhile would be tried again for ever.
                 self.withdraw_calls(|_, _| true);
-                if !self.disk.is_quiet() || now < not_before {
+                if !self.disk.as_ref().is_none_or(DiskCalls::is_quiet) || now < not_before {
                     return Ok(false);
                 }
                 self.abandon(&[]);
@@ -256,6 +264,9 @@ impl Tender {
         self.life = Life::Running;
         self.birth = (now, self.board.completed.get());
         self.detector = Detector::new(self.policy.hang_budget * plan.budget_factor, now);
+        self.links.show_in(self.component.sandbox.window());
+        self.links.acknowledge_roster();
+        self.component.set_time(now);
         self.component.set_polling(self.polling.window());
         self.component.send_probe(now);
         self.board.generation.add(1);

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::Duration;
 
-use bulkhead_abi::Command;
+use bulkhead_abi::{Command, Settings};
 use bulkhead_host::parcel::{self, Fd};
 use bulkhead_host::{clock, describe, keeper, memory};
 use bulkhead_recovery::detection::Detector;
@@ -17,20 +17,26 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use super::component::Component;
 use super::polling::Polling;
+use super::switching::Switching;
 use super::{Life, Tender, TenderError, syscalls};
 use crate::board::SharedBoard;
 use crate::control::State;
 use crate::disk::DiskCalls;
 use crate::grant::Grant;
-use crate::kit::{Brief, Readiness, Role};
+use crate::kit::{Brief, Kit, Readiness, Role};
+use crate::links::{Links, SwitchTools};
+use crate::net;
 use crate::poller::{Poller, Source};
-use crate::port::Port;
+use crate::port::Device;
 use crate::requests::Requests;
 
 const FIRST_PROBE_PATIENCE: Duration = Duration::from_secs(5);
 
+/// Gives the image of the service with this name.
+pub type EmbeddedImage = fn(&str) -> &'static [u8];
+
 /// Runs a tender for the supervisor on standard input. The process must have no other thread.
-pub fn run(version: &str, embedded_image: &[u8]) -> Result<(), TenderError> {
+pub fn run(version: &str, embedded_image: EmbeddedImage) -> Result<(), TenderError> {
     let supervisor = io::stdin();
     let prepared = parcel::receive(&supervisor).map_err(TenderError::from).and_then(|brief| {
         let (tender, readiness) = prepare(&brief, version, embedded_image)?;
@@ -54,8 +60,8 @@ pub fn run(version: &str, embedded_image: &[u8]) -> Result<(), TenderError> {
         tender.board.revision.set(revision);
         let served = tender.inherit().and_then(|()| tender.serve());
         served.inspect_err(|error| tender.board.leave_last_words(&describe(error)))?;
-        tender.port.expect_kicks();
-        tender.disk.flush_now();
+        tender.links.iter().for_each(|link| _ = link.expect_requests());
+        tender.disk.iter_mut().for_each(DiskCalls::flush_now);
         tender.board.set_state(State::Stopped);
     }
     Ok(())
@@ -64,7 +70,7 @@ pub fn run(version: &str, embedded_image: &[u8]) -> Result<(), TenderError> {
 fn prepare(
     brief: &Brief,
     version: &str,
-    embedded_image: &[u8],
+    embedded_image: EmbeddedImage,
 ) -> Result<(Tender, Readiness), TenderError> {
     let (kit, config) = (&brief.kit, &brief.kit.config);
     rustix::thread::set_name(c"bulkhead-tender").map_err(io::Error::from)?;
@@ -77,43 +83,46 @@ fn prepare(
         SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK,
     )
     .map_err(io::Error::from)?;
-    let handle = kit.disk.reopen(&config.disk).map_err(TenderError::Reopen)?;
-    let disk = DiskCalls::new(&kit.disk, handle, &config.disk, Rc::clone(&board))
-        .map_err(TenderError::Uring)?;
     let poller = Poller::new()?;
-    for source in [monitor.doorbell(), disk.completions(), kit.bell.as_fd()] {
+    let Resources { grant, device, settings, disk, tools } = Resources::open(kit, &board)?;
+    let completions = disk.as_ref().map(DiskCalls::completions);
+    for source in [monitor.doorbell(), kit.bell.as_fd()].into_iter().chain(completions) {
         poller.watch_forever(source, Source::Ring)?;
     }
-    poller.watch_forever(&termination, Source::Socket)?;
+    poller.watch_forever(&termination, Source::Signal)?;
 
     config.confinement.apply()?;
     keeper::start()?;
-    monitor.allow_syscalls(syscalls::allowed()?)?.enforce()?;
+    monitor.allow_syscalls(syscalls::allowed(grant)?)?.enforce()?;
 
+    let service = config.service.name();
+    let read_image =
+        |file: &Fd| Ok::<_, TenderError>(Image::parse(&memory::read_whole(file)?, service)?);
     let file = brief
         .image
         .clone()
-        .map_or_else(|| memory::immutable_file("bulkhead-image", embedded_image), Ok)?;
+        .map_or_else(|| memory::immutable_file("bulkhead-image", embedded_image(service)), Ok)?;
     let image = read_image(&file)?;
     let image_digest = image.digest().iter().map(|byte| format!("{byte:02x}")).collect();
     // One from before a change of the window's version is of no use, and no obstacle.
     let previous = brief.previous_image.as_ref().and_then(|file| read_image(file).ok());
     let previous = previous.filter(|previous| previous.digest() != image.digest());
-    let mut component = Component::new(monitor, image, previous, kit.disk.settings(&config.disk))?;
+    let mut component = Component::new(monitor, image, previous, settings)?;
     prove(&mut component)?;
 
-    let device = Rc::new(kit.disk.device(&config.disk));
-    let now = clock::now();
+    let (device, now) = (Rc::new(device), clock::now());
     let tender = Tender {
         policy: config.policy,
-        grant: Grant { disk_bytes: kit.disk.bytes, read_only: config.disk.read_only },
-        port: Port::new(
+        grant,
+        links: Links::new(
             Rc::clone(&device),
-            kit.listener.clone(),
-            kit.conversation.clone(),
+            tools,
+            kit.roster.clone(),
             Rc::clone(&board),
             poller.clone(),
         ),
+        next_port: 0,
+        switching: Switching::default(),
         device,
         board,
         poller,
@@ -127,7 +136,6 @@ fn prepare(
         detector: Detector::new(config.policy.hang_budget, now),
         escalation: Escalation::new(component.has_other_image()),
         component,
-        throttled_until: Duration::ZERO,
         injection: None,
         polling: Polling::new(config.policy.poll_limit),
         stopping: false,
@@ -137,8 +145,38 @@ fn prepare(
     Ok((tender, Readiness { version: version.into(), image: file, image_digest }))
 }
 
-fn read_image(file: &Fd) -> Result<Image, TenderError> {
-    Ok(Image::parse(&memory::read_whole(file)?, bulkhead_abi::disk::SERVICE)?)
+/// All that depends on the service.
+struct Resources {
+    grant: Grant,
+    device: Device,
+    settings: Settings,
+    disk: Option<DiskCalls>,
+    tools: Option<SwitchTools>,
+}
+
+impl Resources {
+    fn open(kit: &Kit, board: &Rc<SharedBoard>) -> Result<Self, TenderError> {
+        let Some((image, config)) = kit.disk.as_ref().zip(kit.config.service.disk()) else {
+            let tools = Some(SwitchTools::new().map_err(TenderError::Aio)?);
+            let settings = [0; size_of::<Settings>()];
+            return Ok(Self {
+                grant: Grant::Switch,
+                device: net::device(),
+                settings,
+                disk: None,
+                tools,
+            });
+        };
+        let handle = image.reopen(config).map_err(TenderError::Reopen)?;
+        let calls = DiskCalls::new(image, handle, config, Rc::clone(board));
+        Ok(Self {
+            grant: Grant::Disk { bytes: image.bytes, read_only: config.read_only },
+            device: image.device(config),
+            settings: image.settings(config),
+            disk: Some(calls.map_err(TenderError::Uring)?),
+            tools: None,
+        })
+    }
 }
 
 /// Waits for the answer to a probe, which also leaves the sandbox warm.

@@ -4,20 +4,14 @@
 use bulkhead_host::confine::{ConfineError, Syscalls};
 use libc::*;
 
+use crate::grant::Grant;
+
 const MEMORY: [i64; 6] =
     [SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_memfd_create, SYS_ftruncate];
-const OPEN_FILES: [i64; 10] = [
-    SYS_read,
-    SYS_write,
-    SYS_pread64,
-    SYS_pwrite64,
-    SYS_lseek,
-    SYS_close,
-    SYS_fstat,
-    SYS_fstatfs,
-    SYS_fdatasync,
-    SYS_io_uring_enter,
-];
+const OPEN_FILES: [i64; 8] =
+    [SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_lseek, SYS_close, SYS_fstat, SYS_fstatfs];
+const DISK: &[i64] = &[SYS_fdatasync, SYS_io_uring_enter];
+const SWITCH: &[i64] = &[SYS_writev, SYS_io_submit, SYS_io_getevents, SYS_dup3, SYS_fallocate];
 const SOCKETS: [i64; 7] =
     [SYS_accept4, SYS_recvfrom, SYS_recvmsg, SYS_recvmmsg, SYS_sendmsg, SYS_sendmmsg, SYS_shutdown];
 const WAITING: [i64; 9] = [
@@ -57,8 +51,12 @@ const FCNTLS: [i32; 9] = [
     F_OFD_SETLK,
 ];
 
-pub fn allowed() -> Result<Syscalls, ConfineError> {
-    let groups: [&[i64]; 5] = [&MEMORY, &OPEN_FILES, &SOCKETS, &WAITING, &THREADS];
+pub fn allowed(grant: Grant) -> Result<Syscalls, ConfineError> {
+    let own = match grant {
+        Grant::Disk { .. } => DISK,
+        Grant::Switch => SWITCH,
+    };
+    let groups: [&[i64]; 6] = [own, &MEMORY, &OPEN_FILES, &SOCKETS, &WAITING, &THREADS];
     Syscalls::default()
         .allow(&groups.concat())
         .allow_masked(SYS_mmap, 2, PROT_EXEC as u64, 0)?
@@ -96,7 +94,7 @@ mod tests {
         Confinement { account: None, landlock: true }.apply().unwrap();
         assert_eq!(std::fs::File::open(&program).map_err(errno).unwrap_err(), Some(libc::EACCES));
 
-        super::allowed().unwrap().enforce().unwrap();
+        super::allowed(super::Grant::Switch).unwrap().enforce().unwrap();
         assert_eq!(std::fs::File::open(&program).map_err(errno).unwrap_err(), Some(libc::ENOSYS));
         assert!(std::os::unix::net::UnixDatagram::unbound().is_err());
         assert!(Command::new(program).status().is_err());

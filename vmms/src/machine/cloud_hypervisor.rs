@@ -1,9 +1,10 @@
 use std::path::Path;
 use std::process::Command;
 
+use super::interface::{Interface, RECEIVE_QUEUE_SIZE, queue_pairs};
 use super::{
-    Accelerator, Driver, Host, INITRD, KERNEL, Launch, MachineError, VMM_SOCKET, find, http_put,
-    jail,
+    Accelerator, Driver, Host, INITRD, KERNEL, Launch, MachineError, VMM_SOCKET, find, from_jail,
+    http_put, jail,
 };
 
 const PROGRAM: &str = "cloud-hypervisor";
@@ -41,6 +42,12 @@ impl Driver for CloudHypervisor {
         vmm.args(launch.initrd.iter().flat_map(|_| ["--initramfs", INITRD]));
         vmm.args((!launch.disks.is_empty()).then_some("--disk"));
         vmm.args(launch.disk_paths().map(|path| format!("vhost_user=true,socket={path}")));
+        vmm.args((!launch.interfaces.is_empty()).then_some("--net"));
+        let queues =
+            format!("num_queues={},queue_size={RECEIVE_QUEUE_SIZE}", 2 * queue_pairs(launch.vcpus));
+        vmm.args(launch.interfaces.iter().map(|Interface { mac, mtu, socket }| {
+            format!("vhost_user=true,socket={},mac={mac},mtu={mtu},{queues}", from_jail(socket))
+        }));
         Ok(vmm)
     }
 

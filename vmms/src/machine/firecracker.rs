@@ -5,6 +5,7 @@ use std::process::Command;
 
 use serde_json::json;
 
+use super::interface::{Interface, make_taps, vmm_tap};
 use super::{
     Accelerator, Driver, Host, INITRD, JAIL_DIR, KERNEL, Launch, MachineError, VMM_SOCKET, find,
     http_put,
@@ -51,17 +52,20 @@ impl Driver for Firecracker {
             // Only with this cache type does it offer the guest a flush.
             drives.push(json!({"drive_id": name, "is_root_device": false, "socket": name, "cache_type": "Writeback"}));
         }
+        let account = launch.account.ok_or(std::io::Error::other("the jailer needs root"))?;
+        make_taps(&launch.interfaces, account)?;
+        let interface = |(index, Interface { mac, .. }): (usize, &Interface)| json!({"iface_id": format!("net{index}"), "guest_mac": mac, "host_dev_name": vmm_tap(index)});
+        let interfaces: Vec<_> = launch.interfaces.iter().enumerate().map(interface).collect();
         let initrd = launch.initrd.as_ref().map(|_| INITRD);
         // Firecracker exits on the keyboard controller's reset.
         let boot = json!({"kernel_image_path": KERNEL, "initrd_path": initrd, "boot_args": launch.kernel_arguments("reboot=k")});
         let machine = json!({"vcpu_count": launch.vcpus, "mem_size_mib": launch.mebibytes});
         fs::write(
             home.join(CONFIG),
-            json!({"boot-source": boot, "drives": drives, "machine-config": machine}).to_string(),
+            json!({"boot-source": boot, "drives": drives, "network-interfaces": interfaces, "machine-config": machine}).to_string(),
         )?;
         fs::set_permissions(home.join(CONFIG), PermissionsExt::from_mode(0o644))?;
 
-        let account = launch.account.ok_or(std::io::Error::other("the jailer needs root"))?;
         let mut jailer = Command::new(find(JAILER)?);
         jailer.args([
             "--id",

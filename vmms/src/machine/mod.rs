@@ -7,6 +7,7 @@ mod cloud_hypervisor;
 mod console;
 mod firecracker;
 mod host;
+mod interface;
 mod jail;
 mod qemu;
 mod runner;
@@ -21,6 +22,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::console::open_terminal;
 pub use self::host::{Accelerator, Host};
+pub use self::interface::{Interface, switch_tap};
 pub use self::jail::{JAIL_ARGS, jailed_processes, run_jail};
 pub use self::runner::{Ending, RUNNER_ARGS, Runner, run_runner};
 
@@ -86,6 +88,11 @@ impl Vmm {
         self.driver().max_vcpus()
     }
 
+    /// It has no vhost-user network device.
+    pub fn uses_taps(self) -> bool {
+        self == Self::Firecracker
+    }
+
     /// How this VMM would run Linux on the host, or else why it cannot and how to get what it lacks.
     pub fn accelerator(self, host: &Host) -> Result<Accelerator, String> {
         let driver = self.driver();
@@ -139,6 +146,8 @@ pub struct Launch {
     pub mebibytes: u64,
     /// Each disk's socket, from the directory that holds the machine's.
     pub disks: Vec<String>,
+    #[serde(default)]
+    pub interfaces: Vec<Interface>,
     /// Who the VMM runs as, when root starts it.
     pub account: Option<Account>,
     pub kvm_group: Option<u32>,
@@ -155,10 +164,14 @@ impl Launch {
         format!("console=ttyS0 {extra} {}", self.cmdline)
     }
 
-    /// From the jail. A relative path needs no access to the directories above, which stay private.
     fn disk_paths(&self) -> impl Iterator<Item = String> {
-        self.disks.iter().map(|disk| format!("../../{disk}"))
+        self.disks.iter().map(|disk| from_jail(disk))
     }
+}
+
+/// A relative path needs no access to the directories above, which stay private.
+fn from_jail(socket: &str) -> String {
+    format!("../../{socket}")
 }
 
 fn http_put(path: &str, body: &str) -> String {

@@ -1,8 +1,10 @@
 use std::path::Path;
 use std::process::Command;
 
+use super::interface::{Interface, RECEIVE_QUEUE_SIZE, queue_pairs};
 use super::{
-    Accelerator, Driver, Host, INITRD, KERNEL, Launch, MachineError, VMM_SOCKET, find, jail,
+    Accelerator, Driver, Host, INITRD, KERNEL, Launch, MachineError, VMM_SOCKET, find, from_jail,
+    jail,
 };
 
 const PROGRAM: &str = "qemu-system-x86_64";
@@ -67,6 +69,19 @@ impl Driver for Qemu {
         for (index, path) in launch.disk_paths().enumerate() {
             qemu.args(["-chardev", &format!("socket,id=disk{index},path={path},{reconnect}")]);
             qemu.args(["-device", &format!("vhost-user-blk-pci,chardev=disk{index}")]);
+        }
+        let pairs = queue_pairs(launch.vcpus);
+        // With MSI-X, QEMU 7.2's emulator crashes on this device.
+        let vectors = if launch.accelerator == Accelerator::Tcg { 0 } else { 2 * pairs + 2 };
+        for (index, Interface { mac, mtu, socket }) in launch.interfaces.iter().enumerate() {
+            let (id, path) = (format!("net{index}"), from_jail(socket));
+            qemu.args(["-chardev", &format!("socket,id={id},path={path},{reconnect}")]);
+            qemu.args(["-netdev", &format!("vhost-user,id={id},chardev={id},queues={pairs}")]);
+            // A vhost-user backend would not hear of a guest that turns its offloads off.
+            qemu.arg("-device").arg(format!(
+                "virtio-net-pci,netdev={id},mac={mac},host_mtu={mtu},mq=on,vectors={vectors},\
+                rx_queue_size={RECEIVE_QUEUE_SIZE},ctrl_guest_offloads=off,romfile="
+            ));
         }
         Ok(qemu)
     }

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
@@ -71,6 +71,11 @@ impl Runner {
         let vmm_pid = io::read_to_string(&file).ok()?.parse().ok()?;
         let holder = lock::process::holder(&file, 0).ok().flatten();
         Some(Self { process: holder.and_then(|pid| Process::open(pid).ok()), vmm_pid })
+    }
+
+    /// The VMM's, which is the runner's too. None once the runner has gone.
+    pub fn network_namespace(&self) -> Option<PathBuf> {
+        Some(format!("/proc/{}/ns/net", self.process.as_ref()?.pid()).into())
     }
 
     /// The runner presses the power button, and kills the VMM after the launch's timeout.

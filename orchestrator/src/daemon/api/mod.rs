@@ -12,7 +12,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_backends::supervisor::{notify_ready, reap_children};
+use bulkhead_backends::supervisor::notify_ready;
+use bulkhead_host::program::reap_children;
 use bulkhead_proto::bulkhead_server::BulkheadServer;
 use bulkhead_proto::{DESCRIPTORS, Invalid};
 use tokio::net::UnixListener;
@@ -134,7 +135,7 @@ pub async fn serve(
     notify_ready();
     tokio::spawn(async move {
         while child_ended.recv().await.is_some() {
-            reap_children();
+            block_in_place(reap_children);
         }
     });
     let ended = tokio::select! {

@@ -21,7 +21,7 @@ use tonic::Status;
 use super::caller::{Access, Caller};
 use super::invalid;
 use super::read::find;
-use crate::daemon::kinds::volume;
+use crate::daemon::kinds::backend;
 use crate::daemon::{Daemon, pki};
 
 const DEFAULT_PROBATION: Duration = Duration::from_secs(3);
@@ -44,9 +44,9 @@ pub fn subject(
 
 fn backend(daemon: &Daemon, key: &Key) -> Result<Client, Status> {
     match key.kind.name.as_str() {
-        "Volume" => Ok(volume::control(daemon, key)),
+        kind if backend::KINDS.contains(&kind) => Ok(backend::control(daemon, key)),
         _ => Err(Status::invalid_argument(format!(
-            "{key} has no backend; name a volume or a component"
+            "{key} has no backend; name a volume, a network or a component"
         ))),
     }
 }
@@ -66,7 +66,9 @@ fn ask(
     })?;
     daemon.store.queue.add(key.clone(), Duration::ZERO);
     if !caller.is_operator() {
-        (status.socket, status.disk.image, status.supervisor_pid) = Default::default();
+        (status.socket, status.supervisor_pid) = Default::default();
+        status.disk.iter_mut().for_each(|disk| disk.image.clear());
+        status.ports.iter_mut().for_each(|port| (port.socket, port.tap) = Default::default());
         (status.deputy_pid, status.tender_pid, status.standby_pid, status.component_pid) =
             Default::default();
         let messages = status
@@ -187,17 +189,17 @@ pub fn top(daemon: &Daemon, caller: &Caller, request: TopRequest) -> Result<TopR
     let machines = objects("Machine")
         .into_iter()
         .filter_map(|machine| usage(machine.key(), machine.status::<MachineStatus>().pid));
-    let volumes = objects("Volume").into_iter().filter_map(|volume| {
-        let backend = volume::control(daemon, &volume.key()).ask(&Request::Ping).ok()?;
+    let backends = backend::KINDS.into_iter().flat_map(objects).filter_map(|object| {
+        let backend = backend::control(daemon, &object.key()).ask(&Request::Ping).ok()?;
         let (requests_completed, requests_in_flight) =
             (backend.requests_completed, backend.requests_in_flight);
         Some(Usage {
             requests_completed,
             requests_in_flight,
-            ..usage(volume.key(), backend.tender_pid?)?
+            ..usage(object.key(), backend.tender_pid?)?
         })
     });
-    Ok(TopResponse { usages: machines.chain(volumes).collect() })
+    Ok(TopResponse { usages: machines.chain(backends).collect() })
 }
 
 pub fn issue_credential(

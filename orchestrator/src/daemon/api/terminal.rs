@@ -35,10 +35,12 @@ impl Log {
         let key = subject(daemon, caller, request.reference.as_ref())?;
         let name = match key.kind.name.as_str() {
             "Machine" => CONSOLE_LOG,
-            "Volume" => caller.require_operator("read a backend's log").map(|()| LOG)?,
+            "Volume" | "Network" => {
+                caller.require_operator("read a backend's log").map(|()| LOG)?
+            }
             _ => {
                 return Err(Status::invalid_argument(format!(
-                    "{key} has no log; name a machine, a volume or a component"
+                    "{key} has no log; name a machine, a volume, a network or a component"
                 )));
             }
         };

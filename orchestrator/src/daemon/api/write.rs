@@ -19,7 +19,7 @@ use crate::daemon::{Daemon, timestamp};
 
 const MAX_APPLIED: usize = 1000;
 /// All that a namespace can hold.
-const MAX_DELETED: usize = 20_000;
+const MAX_DELETED: usize = 30_000;
 
 fn check_batch(len: usize, most: usize) -> Result<(), Status> {
     if len > most {

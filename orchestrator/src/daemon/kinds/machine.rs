@@ -1,20 +1,20 @@
-//! A machine is a runner, which the daemon starts once the machine's volumes are ready.
+//! A machine is a runner, which the daemon starts once the machine's volumes and networks are ready.
 
 use std::time::Duration;
 
 use bulkhead_host::confine::Account;
 use bulkhead_host::process::Process;
 use bulkhead_proto::{
-    DEFAULT_NAMESPACE, ImageSpec, Invalid, Key, Kind, MachineSpec, MachineStatus, Object,
+    DEFAULT_NAMESPACE, ImageSpec, Invalid, Key, Kind, MachineSpec, MachineStatus, Member, Object,
     VolumeSpec, VolumeStatus, quantity,
 };
 use bulkhead_vmms::machine::{
-    Ending, LAUNCH_FILE, Launch, RUNNER_ARGS, Runner, Vmm, jailed_processes,
+    Ending, Interface, LAUNCH_FILE, Launch, RUNNER_ARGS, Runner, Vmm, jailed_processes,
 };
 use prost::Message;
 use sha2::{Digest, Sha256};
 
-use super::{Admission, Controller, Usage, volume};
+use super::{Admission, Controller, Usage, network, volume};
 use crate::daemon::berth::{Berth, LOG};
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
 use crate::daemon::{Daemon, steps};
@@ -59,7 +59,7 @@ fn volume_keys<'a>(machine: &'a Key, spec: &'a MachineSpec) -> impl Iterator<Ite
 impl Controller for Machines {
     fn admit(
         &self,
-        Admission { daemon, state, key, new, by_tenant, .. }: &Admission,
+        admission @ Admission { daemon, state, key, new, by_tenant, .. }: &Admission,
     ) -> Result<(), Invalid> {
         let spec: MachineSpec = new.spec();
         let vmm = vmm(&spec);
@@ -92,6 +92,7 @@ impl Controller for Machines {
             };
             return Err(Invalid::new("spec.volumes", problem));
         }
+        network::check_interfaces(admission)?;
         if *by_tenant && spec.running() && !daemon.host.is_root {
             return Err(Invalid::new(
                 "spec.running",
@@ -169,7 +170,25 @@ impl<'a, 'b> Machine<'a, 'b> {
     }
 
     fn is_up_to_date(&self) -> bool {
-        Launch::read(&self.berth.dir).is_ok_and(|launch| launch.fingerprint == self.fingerprint())
+        // A store that was lost and filled again may have given the machine other addresses.
+        let has_its_macs = |launch: &Launch| {
+            let mut pairs = self.members().zip(&launch.interfaces);
+            pairs.all(|((_, given), running)| {
+                given.is_none_or(|(_, given)| given.mac == running.mac)
+            })
+        };
+        Launch::read(&self.berth.dir)
+            .is_ok_and(|launch| launch.fingerprint == self.fingerprint() && has_its_macs(&launch))
+    }
+
+    /// Each interface's network, and what that has given it.
+    fn members(&self) -> impl Iterator<Item = (Key, Option<(Member, Interface)>)> {
+        let Pass { daemon, key, .. } = &*self.pass;
+        self.spec.interfaces.iter().enumerate().map(move |(index, interface)| {
+            let network = Key::new(Kind::named("Network"), &key.namespace, &interface.network);
+            let member = network::member(daemon, &network, &key.name, index);
+            (network, member)
+        })
     }
 
     fn stop_timeout(&self) -> Duration {
@@ -204,6 +223,10 @@ impl<'a, 'b> Machine<'a, 'b> {
         };
         // A VMM that refuses its arguments is gone in a moment, and should never show as running.
         if self.pass.pacing.since_start().is_some_and(|age| age < SOON * 10) {
+            // Its guest may ask for an address before that.
+            for (network, _) in self.members().filter(|_| vmm(&self.spec).uses_taps()) {
+                self.pass.daemon.store.queue.add(network, Duration::ZERO);
+            }
             return Ok(Some(SOON));
         }
         self.pass.pacing.seen_running();
@@ -323,6 +346,17 @@ impl<'a, 'b> Machine<'a, 'b> {
                 false => Err(("WaitingForVolume", format!("{volume} is not ready for it"))),
             }
         };
+        let interface = |(network, given): (Key, Option<(Member, Interface)>)| {
+            let metadata = self.pass.object.meta();
+            let is_for_it = |member: &Member| {
+                (member.created_version, member.generation)
+                    == (metadata.created_version, metadata.generation)
+            };
+            let given = given.filter(|(member, _)| member.ready && is_for_it(member));
+            given
+                .map(|(_, interface)| interface)
+                .ok_or(("WaitingForNetwork", format!("{network} is not ready for it")))
+        };
         Ok(Launch {
             fingerprint: self.fingerprint(),
             vmm,
@@ -337,6 +371,7 @@ impl<'a, 'b> Machine<'a, 'b> {
             vcpus: self.spec.vcpus(),
             mebibytes: quantity::bytes(&self.spec.memory) / MEBIBYTE,
             disks: volume_keys(key, &self.spec).map(disk).collect::<Result<_, _>>()?,
+            interfaces: self.members().map(interface).collect::<Result<_, _>>()?,
             account: daemon.host.is_root.then(|| account(daemon, &self.pass.object)),
             kvm_group: daemon.host.linux_kvm.clone().unwrap_or_default(),
             stop_timeout: self.stop_timeout(),
@@ -364,6 +399,11 @@ impl<'a, 'b> Machine<'a, 'b> {
     }
 
     fn report(&mut self, phase: &str, ready: Result<(), Unmet>) -> Result<bool, ReconcileError> {
+        let address = |(network, given): (Key, Option<(Member, Interface)>)| {
+            let Member { address, mac, .. } = given?.0;
+            Some(format!("{}:{}", network.name, if address.is_empty() { mac } else { address }))
+        };
+        self.status.addresses = self.members().filter_map(address).collect();
         Ok(self.pass.report(&self.pass.common(phase, &[("Ready", ready)]), &self.status)?)
     }
 }

@@ -1,10 +1,12 @@
 //! What the daemon does for each kind. A new kind is its messages in `proto/`, and a controller
 //! here: storage, validation, the API and the CLI follow from the schema.
 
+pub mod backend;
 pub mod component;
 mod image;
 pub mod machine;
 pub mod namespace;
+mod network;
 pub mod volume;
 
 use bulkhead_proto::{Invalid, Key, Kind, Object};
@@ -18,6 +20,7 @@ pub fn controller(kind: &Kind) -> &'static dyn Controller {
         "Namespace" => &namespace::Namespaces,
         "Image" => &image::Images,
         "Volume" => &volume::Volumes,
+        "Network" => &network::Networks,
         "Machine" => &machine::Machines,
         _ => &Records,
     }
@@ -68,6 +71,7 @@ impl Controller for Records {}
 pub struct Usage {
     pub volumes: u64,
     pub storage: u64,
+    pub networks: u64,
     pub machines: u64,
     pub vcpus: u64,
     pub memory: u64,
@@ -78,6 +82,7 @@ impl Usage {
         Self {
             volumes: by(self.volumes, other.volumes),
             storage: by(self.storage, other.storage),
+            networks: by(self.networks, other.networks),
             machines: by(self.machines, other.machines),
             vcpus: by(self.vcpus, other.vcpus),
             memory: by(self.memory, other.memory),

@@ -6,7 +6,7 @@ use super::{Controller, Usage};
 use crate::daemon::Daemon;
 use crate::daemon::reconcile::{Next, Pass};
 
-/// Of volumes, and of machines, whatever the quota.
+/// Of each kind, whatever the quota.
 const MAX_OBJECTS: u64 = 10_000;
 
 pub struct Namespaces;
@@ -21,6 +21,7 @@ impl Controller for Namespaces {
         let used = Quota {
             volumes: Some(usage.volumes as u32),
             storage: quantity::format(usage.storage),
+            networks: Some(usage.networks as u32),
             machines: Some(usage.machines as u32),
             vcpus: Some(usage.vcpus as u32),
             memory: quantity::format(usage.memory),
@@ -50,6 +51,7 @@ pub fn check_quota(namespace: &Object, before: Usage, after: Usage) -> Result<()
             bytes(&quota.storage),
             quantity::format,
         ),
+        ("kind", "networks", before.networks, after.networks, objects(quota.networks), count),
         ("kind", "machines", before.machines, after.machines, objects(quota.machines), count),
         ("spec.vcpus", "vcpus", before.vcpus, after.vcpus, quota.vcpus.map(u64::from), count),
         (

@@ -4,55 +4,21 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use bulkhead_abi::disk::{SECTOR_BYTES, SERIAL_BYTES, SERVICE};
-use bulkhead_backends::control::{Client, Request, Status};
-use bulkhead_backends::tender;
-use bulkhead_host::process::{self, Process};
-use bulkhead_proto::{
-    ComponentSpec, Invalid, Key, Kind, Object, RecoveryPolicy, VolumeSpec, VolumeStatus, quantity,
-    rules,
-};
+use bulkhead_backends::control::{Request, Status};
+use bulkhead_proto::{Invalid, Key, Object, VolumeSpec, VolumeStatus, quantity};
 
+use super::backend::{self, Backend, HEARTBEAT, SOON, UNHEARD, control, unheard_tenders};
 use super::{Admission, Controller, Usage, check_file, component, machine};
 use crate::cli::values;
-use crate::daemon::berth::{Berth, unless_missing};
+use crate::daemon::berth::unless_missing;
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
 use crate::daemon::{Daemon, steps};
 
 pub const PORT: &str = "port";
-const CONTROL: &str = "control";
-/// The arguments that the running backend was started with.
-const ARGUMENTS: &str = "arguments.json";
-
-const HEARTBEAT: Duration = Duration::from_secs(1);
-const SOON: Duration = Duration::from_millis(5);
-const START_PATIENCE: Duration = Duration::from_secs(5);
-const STOP_PATIENCE: Duration = Duration::from_secs(60);
-
-const UNHEARD: &str =
-    "its backend does not answer, and may still be serving a VMM; SIGTERM to its tender drains it";
 
 pub struct Volumes;
-
-/// For a backend that does not answer: its tenders, which can outlive their supervisors. One that
-/// has no control socket has not begun to serve, or has finished.
-fn unheard_tenders(berth: &Berth) -> Vec<Process> {
-    let tender =
-        format!("bulkhead\0{}\0{}\0", tender::ARGS.join("\0"), berth.path(CONTROL).display());
-    // A keeper has its tender's command line.
-    let is_tender = |proc: &Path| {
-        [("comm", "bulkhead-tender\n"), ("cmdline", &tender)].iter().all(|(file, expected)| {
-            fs::read_to_string(proc.join(file)).is_ok_and(|found| found == *expected)
-        })
-    };
-    if berth.path(CONTROL).exists() { process::find(is_tender) } else { Vec::new() }
-}
-
-pub fn control(daemon: &Daemon, key: &Key) -> Client {
-    Client::new(&daemon.layout.berth(key).path(CONTROL))
-}
 
 impl Controller for Volumes {
     fn admit(
@@ -122,13 +88,7 @@ impl Controller for Volumes {
                 ));
             }
         }
-        if spec.isolation != "process" && !daemon.has_kvm {
-            return Err(Invalid::new(
-                "spec.isolation",
-                "this host has no usable KVM; the operator can set it to process",
-            ));
-        }
-        Ok(())
+        backend::check_isolation(daemon, &spec.isolation)
     }
 
     /// A machine that is being deleted with it may still be attached.
@@ -155,23 +115,23 @@ impl Controller for Volumes {
 
     fn reconcile(&self, pass: &mut Pass) -> Next {
         let mut volume = Volume::of(pass);
-        if !volume.berth.is_occupied() && unheard_tenders(&volume.berth).is_empty() {
+        if !volume.backend.is_running() {
             return volume.start();
         }
-        let Ok(backend) = volume.control.ask(&Request::Ping) else {
-            let is_young = volume.pass.pacing.since_start().is_some_and(|age| age < START_PATIENCE);
+        let Ok(backend) = volume.backend.control.ask(&Request::Ping) else {
+            let is_young = Backend::is_young(volume.pass);
             if is_young || volume.pass.pacing.is_stopping() {
-                return if is_young { Ok(Some(SOON)) } else { volume.stop() };
+                return if is_young { Ok(Some(SOON)) } else { volume.backend.stop(volume.pass) };
             }
             volume.report("Degraded", Err(("NoAnswer", UNHEARD.into())), None)?;
             return Ok(Some(HEARTBEAT));
         };
         volume.pass.pacing.seen_running();
-        if !volume.is_up_to_date() && !backend.connected {
-            return volume.stop();
+        if !volume.backend.was_started_with(&volume.fingerprint()) && !backend.connected {
+            return volume.backend.stop(volume.pass);
         }
         volume.give_port_to_machine()?;
-        volume.berth.trim_log()?;
+        volume.backend.berth.trim_log()?;
         let vanished = || {
             (
                 "FileMissing",
@@ -187,24 +147,24 @@ impl Controller for Volumes {
     fn finalize(&self, pass: &mut Pass) -> Next {
         let mut volume = Volume::of(pass);
         // A VMM may have come since the deletion was accepted.
-        let backend = volume.control.ask(&Request::Ping).ok();
+        let backend = volume.backend.control.ask(&Request::Ping).ok();
         let obstacle = match &backend {
             Some(backend) => backend.connected.then_some("it goes once its VMM has disconnected"),
             None => (!volume.pass.pacing.is_stopping()
-                && !unheard_tenders(&volume.berth).is_empty())
+                && !unheard_tenders(&volume.backend.berth).is_empty())
             .then_some(UNHEARD),
         };
         if let Some(obstacle) = obstacle {
             volume.report("Terminating", Err(("Attached", obstacle.into())), backend.as_ref())?;
             return Ok(Some(HEARTBEAT / 4));
         }
-        if volume.berth.is_occupied() || !unheard_tenders(&volume.berth).is_empty() {
-            return volume.stop();
+        if volume.backend.is_running() {
+            return volume.backend.stop(volume.pass);
         }
         volume.spec.socket.iter().for_each(|socket| {
             bulkhead_backends::supervisor::remove_if_dead(Path::new(&socket.path))
         });
-        volume.berth.remove()?;
+        volume.backend.berth.remove()?;
         if volume.spec.host_path.is_empty() {
             unless_missing(fs::remove_file(volume.file()))?;
             let _ = fs::remove_dir(volume.file().with_file_name(""));
@@ -230,39 +190,18 @@ fn check_host_path(daemon: &Daemon, path: &str) -> Result<(), Invalid> {
     Ok(())
 }
 
-/// The policy in force, with its defaults.
-fn policy(key: &Key, spec: &VolumeSpec) -> RecoveryPolicy {
-    let recovery = Some(spec.recovery.clone().unwrap_or_default());
-    let mut probe = Object::new(
-        &Key::new(Kind::named("Component"), &key.namespace, &key.name),
-        &ComponentSpec { recovery, ..Default::default() },
-    );
-    let _ = rules::admit(&mut probe);
-    probe.spec::<ComponentSpec>().recovery.unwrap_or_default()
-}
-
 struct Volume<'a, 'b> {
     pass: &'a mut Pass<'b>,
     spec: VolumeSpec,
-    component: ComponentSpec,
-    berth: Berth,
-    control: Client,
+    backend: Backend,
 }
 
 impl<'a, 'b> Volume<'a, 'b> {
     fn of(pass: &'a mut Pass<'b>) -> Self {
         let spec: VolumeSpec = pass.object.spec();
-        let isolation = if spec.isolation.is_empty() { "microvm" } else { &spec.isolation }.into();
-        let component = ComponentSpec {
-            service: SERVICE.into(),
-            isolation,
-            recovery: Some(policy(&pass.key, &spec)),
-        };
         Self {
+            backend: Backend::of(pass, SERVICE, &spec.isolation, spec.recovery.clone()),
             spec,
-            component,
-            berth: pass.daemon.layout.berth(&pass.key),
-            control: control(pass.daemon, &pass.key),
             pass,
         }
     }
@@ -279,35 +218,24 @@ impl<'a, 'b> Volume<'a, 'b> {
         self.spec
             .socket
             .as_ref()
-            .map_or_else(|| self.berth.path(PORT), |socket| socket.path.clone().into())
+            .map_or_else(|| self.backend.berth.path(PORT), |socket| socket.path.clone().into())
     }
 
-    /// Each value is joined to its flag, so none can pass for another.
     fn arguments(&self) -> Vec<String> {
-        let (spec, policy) = (&self.spec, self.component.recovery.clone().unwrap_or_default());
+        let spec = &self.spec;
         let mut flags = vec![
             format!("--socket={}", self.socket().display()),
-            format!("--control-socket={}", self.berth.path(CONTROL).display()),
             format!("--serial={:.SERIAL_BYTES$}", self.pass.key.name),
             format!("--cache={}", spec.cache),
             format!("--on-full={}", spec.on_full),
-            format!("--isolation={}", self.component.isolation),
-            format!("--hang-budget={}", policy.hang_budget),
-            format!("--stuck-after={}", policy.stuck_after),
-            format!("--rejuvenate-after={}", policy.rejuvenate_after),
-            format!("--rejuvenate-requests={}", policy.rejuvenate_requests),
-            format!("--rejuvenate-heap={}", policy.rejuvenate_heap_percent()),
         ];
+        flags.extend(self.backend.flags());
         flags.extend(spec.socket.iter().flat_map(|socket| {
             [format!("--socket-owner={}", socket.owner), format!("--socket-mode={}", socket.mode)]
         }));
         // A file of ours is raw whatever its guest has written.
         let is_raw = spec.host_path.is_empty() || !spec.format.is_empty();
-        let switches = [
-            ("--format=raw", is_raw),
-            ("--read-only", spec.read_only),
-            ("--allow-chaos", policy.allow_chaos),
-        ];
+        let switches = [("--format=raw", is_raw), ("--read-only", spec.read_only)];
         flags.extend(switches.into_iter().filter(|&(_, on)| on).map(|(flag, _)| flag.into()));
         [vec!["backend".into(), "disk".into(), self.file().display().to_string()], flags].concat()
     }
@@ -315,10 +243,6 @@ impl<'a, 'b> Volume<'a, 'b> {
     /// What a change of the spec must not outlive.
     fn fingerprint(&self) -> Vec<u8> {
         serde_json::json!([self.arguments(), quantity::bytes(&self.spec.size)]).to_string().into()
-    }
-
-    fn is_up_to_date(&self) -> bool {
-        fs::read(self.berth.path(ARGUMENTS)).is_ok_and(|running| running == self.fingerprint())
     }
 
     fn machine(&self) -> Option<std::sync::Arc<Object>> {
@@ -346,17 +270,8 @@ impl<'a, 'b> Volume<'a, 'b> {
     }
 
     fn start(&mut self) -> Next {
-        let generation = self.pass.object.meta().generation;
-        let (wait, has_failed) =
-            (self.pass.pacing.backoff(generation), self.pass.pacing.since_start().is_some());
-        let was_ready = self.pass.object.has_condition("Ready") && !self.pass.pacing.is_stopping();
-        // A backend that served until now is owed no backoff: its tenant is waiting.
-        if has_failed && !was_ready && !wait.is_zero() {
-            let reason = self.berth.last_log_line().unwrap_or("the backend exited".into());
-            if self.pass.object.status::<VolumeStatus>().phase != "Failed" {
-                self.pass.warn("Failed", &reason)?;
-            }
-            self.report("Failed", Err(("BackendFailed", reason)), None)?;
+        if let Some((wait, failure)) = self.backend.backoff(self.pass)? {
+            self.report("Failed", Err(failure), None)?;
             return Ok(Some(wait));
         }
         if self.spec.host_path.is_empty() && !self.provide_file()? {
@@ -373,16 +288,12 @@ impl<'a, 'b> Volume<'a, 'b> {
             )?;
             return Ok(Some(HEARTBEAT));
         }
-        self.berth.write(ARGUMENTS, &self.fingerprint())?;
         // A VMM that is waiting to reconnect must never find the port closed to it.
         let owner = self.port_owner().map(|uid| format!("--socket-owner={uid}"));
-        self.pass.pacing.start(generation);
-        self.berth.spawn(&[self.arguments(), Vec::from_iter(owner)].concat())?;
-        if was_ready {
-            self.pass.warn("BackendLost", "the backend was not running, and is started again")?;
-        }
-        if self.pass.object.status::<VolumeStatus>().phase != "Failed" {
-            self.report("Pending", Err(("Starting", "the backend is starting".into())), None)?;
+        let (arguments, fingerprint) =
+            ([self.arguments(), Vec::from_iter(owner)].concat(), self.fingerprint());
+        if let Some(starting) = self.backend.start(self.pass, &arguments, &fingerprint)? {
+            self.report("Pending", Err(starting), None)?;
         }
         Ok(Some(SOON))
     }
@@ -407,17 +318,6 @@ impl<'a, 'b> Volume<'a, 'b> {
         Ok(true)
     }
 
-    fn stop(&mut self) -> Next {
-        let waited = self.pass.pacing.stopping_for();
-        if waited > STOP_PATIENCE {
-            self.berth.kill_occupants();
-            unheard_tenders(&self.berth).iter().for_each(Process::kill);
-        } else if self.control.ask(&Request::Stop { force: false }).is_ok() {
-            steps::done();
-        }
-        Ok(Some((waited / 2).clamp(SOON * 4, HEARTBEAT)))
-    }
-
     fn report(
         &mut self,
         phase: &str,
@@ -427,27 +327,16 @@ impl<'a, 'b> Volume<'a, 'b> {
         let before: VolumeStatus = self.pass.object.status();
         let status = VolumeStatus {
             socket: self.socket().display().to_string(),
-            size: backend.map_or(before.size, |backend| quantity::format(backend.disk.bytes)),
+            size: backend
+                .and_then(|backend| backend.disk.as_ref())
+                .map_or(before.size, |disk| quantity::format(disk.bytes)),
             machine: self.machine().map(|machine| machine.meta().name.clone()).unwrap_or_default(),
             attached: backend.is_some_and(|backend| backend.connected),
             ..Default::default()
         };
-        let is_current = backend.is_none() || self.is_up_to_date();
-        let up_to_date = is_current
-            .then_some(())
-            .ok_or(("Attached", "the change takes effect once no VMM is attached".into()));
-        match (&ready, before.phase == phase) {
-            (Ok(()), false) => self.pass.note("Serving", "the backend is serving")?,
-            (Err((reason, message)), false) if phase == "Degraded" => {
-                self.pass.warn(reason, message)?
-            }
-            _ => {}
-        }
-        component::report(self.pass, &self.component, backend, || self.control.status().ok())?;
-        self.pass.report(
-            &self.pass.common(phase, &[("Ready", ready), ("UpToDate", up_to_date)]),
-            &status,
-        )?;
+        let conditions =
+            self.backend.report(self.pass, phase, ready, backend, &self.fingerprint())?;
+        self.pass.report(&self.pass.common(phase, &conditions), &status)?;
         Ok(())
     }
 }

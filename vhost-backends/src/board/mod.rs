@@ -3,18 +3,21 @@
 //! It outlives any one tender, and reading it costs the data path nothing. A tender may be
 //! compromised, so readers take only numbers and bounded text from it.
 
+mod port;
+
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
+use bulkhead_abi::MAX_PORTS;
 use bulkhead_host::clock;
 use bulkhead_host::memory::{AllAtomic, Shared};
-use bulkhead_host::receipt::Receipt;
 use bulkhead_recovery::Failpoint;
 use rustix::thread::futex;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+pub use self::port::{PortBoard, Seat};
 use crate::control::State;
 
 pub const KEPT_RECORDS: u64 = 32;
@@ -84,7 +87,8 @@ pub struct ListedRequest {
     pub descriptor: u16,
     pub readable: u32,
     pub writable: u32,
-    pub at_component: u32,
+    pub at_component: u16,
+    pub port: u16,
     /// The device's request header, and no payload.
     pub header: [u8; 16],
 }
@@ -152,7 +156,7 @@ pub struct Board {
     pub on_previous_image: Word,
     pub component_pid: Word,
     pub heap_used: Word,
-    pub connected: Word,
+    pub roster_followed: Word,
     pub in_flight: Word,
     pub held: Word,
     pub flush_failed: Word,
@@ -165,9 +169,10 @@ pub struct Board {
     /// The number of the last injection that is over, and whether it found no request to poison.
     pub injection_done: Word,
     pub injection_missed: Word,
-    pub receipts: [Receipt; 2],
     pub records: History<{ size_of::<Record>() / 8 }, { KEPT_RECORDS as usize + 1 }>,
     pub port_errors: History<{ size_of::<Text>() / 8 }, 2>,
+    /// The id of the port that the last of them is about.
+    pub port_in_error: Word,
     /// Why a tender gave up, and how many of those a successor has put in its record.
     last_words: History<{ size_of::<Text>() / 8 }, 2>,
     last_words_heard: Word,
@@ -184,6 +189,10 @@ pub struct Board {
     pub slow_disk_until: Word,
     pub failpoint: Word,
     pub failpoint_skips: Word,
+    pub roster_posted: Word,
+
+    /// By number. Written by the tender.
+    pub ports: [PortBoard; MAX_PORTS],
 }
 
 #[allow(unsafe_code)]
@@ -208,11 +217,6 @@ impl Board {
 
     pub fn record(&self, index: u64) -> Option<Record> {
         self.records.get(index)
-    }
-
-    pub fn report_port_error(&self, error: &(dyn std::error::Error + 'static)) {
-        self.port_errors.push(&Text::new(&bulkhead_host::describe(error)));
-        self.announce();
     }
 
     pub fn last_port_error(&self) -> Option<String> {

@@ -1,0 +1,150 @@
+//! What the `net` service is told about its ports, and how it answers a frame.
+//!
+//! A request is one frame that a port sent. Its one [`Forward`] names every receiver, so a fault
+//! comes before all of its deliveries or after them. The tender carries out each port's commands in
+//! the order of its frames.
+
+use core::sync::atomic::Ordering::Relaxed;
+
+use strum::{FromRepr, IntoStaticStr, VariantArray};
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
+
+use crate::{Command, MAX_PORTS, PortPage};
+
+pub const SERVICE: &str = "net";
+
+/// A request's head and its annex. These are delivered from the copy that the component saw.
+pub const INSPECTED_BYTES: usize = 96;
+
+/// The longest frame that awaits segmentation: IPv6's longest payload, and the headers before it.
+pub const MAX_FRAME_BYTES: u32 = 65_535 + 40 + 22;
+
+/// The virtio-net header, without its count of buffers.
+pub const HEADER_BYTES: usize = 10;
+
+pub const MAX_REWRITTEN_FRAMES: usize = 1024;
+
+pub const MAX_RESOLVERS: usize = 3;
+
+/// A port's first records are the addresses learned on it: six bytes, and two of the time.
+pub const LEARNED_RECORDS: usize = 256;
+/// The IPv4 address that the port has leased, and above it the second at which the lease ends.
+pub const LEASE_RECORD: usize = LEARNED_RECORDS;
+
+/// How long the header is under these virtio features.
+pub fn header_bytes(features: u64) -> usize {
+    const VERSION_1_OR_MERGEABLE: u64 = 1 << 32 | 1 << 15;
+    HEADER_BYTES + if features & VERSION_1_OR_MERGEABLE == 0 { 0 } else { 2 }
+}
+
+/// An address of zeros is none.
+#[derive(Debug, Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct PortSettings {
+    pub mac: [u8; 6],
+    /// Zero where there is no port.
+    pub is_present: u8,
+    /// Nonzero: it may send only from `mac`, and from `address` if there is one.
+    pub is_guarded: u8,
+    /// What DHCP leases to it.
+    pub address: [u8; 4],
+    pub netmask: [u8; 4],
+    pub gateway: [u8; 4],
+    pub server: [u8; 4],
+    pub server_mac: [u8; 6],
+    /// Nonzero: no port has the server's address, so the component answers ARP for it.
+    pub answers_arp: u16,
+    /// Zero is unlimited.
+    pub bytes_per_second: u64,
+    pub resolvers: [[u8; 4]; MAX_RESOLVERS],
+    pub mtu: u32,
+    pub reserved: u64,
+}
+
+impl PortSettings {
+    pub fn read(page: &PortPage) -> Self {
+        transmute!(page.settings.each_ref().map(|word| word.load(Relaxed)))
+    }
+}
+
+/// Why a frame went nowhere. The numbers pass between processes: add new ones at the end.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, FromRepr, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "camelCase")]
+#[repr(u8)]
+pub enum Discard {
+    Runt = 1,
+    Oversized,
+    Malformed,
+    BadOffload,
+    Forged,
+    /// For a group that no bridge forwards.
+    Reserved,
+}
+
+/// One bit for each port.
+pub type PortSet = [u64; MAX_PORTS.div_ceil(64)];
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct RecordKey {
+    pub port: u16,
+    pub index: u16,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Forward {
+    pub op: u8,
+    /// A [`Discard`] to count against the sender, or zero.
+    pub discard: u8,
+    /// A port, [`Self::NOBODY`] or [`Self::MANY`].
+    pub to: u16,
+    /// Picks the receiver's queue.
+    pub flow: u32,
+    pub request: u64,
+    /// The features that a receiver needs to take the frame as it is. If one lacks any, nothing is
+    /// done yet: the request comes again, in scratch, and such receivers get what is `rewritten`.
+    pub needs: u64,
+    /// How much of the outgoing scratch holds frames that need no feature. Each is its length in a
+    /// word, and then its bytes, padded to a word.
+    pub rewritten: u32,
+    /// For how long this frame uses up its sender's rate.
+    pub cost_nanos: u32,
+    /// Takes the place of the sender's.
+    pub header: [u8; HEADER_BYTES],
+    /// How many of the records there are. They are committed before any delivery.
+    pub records: u16,
+    /// Gets `value`.
+    pub written: RecordKey,
+    pub value: u64,
+    /// Becomes zero.
+    pub cancelled: RecordKey,
+    pub reserved: u32,
+}
+
+impl Forward {
+    pub const NOBODY: u16 = u16::MAX;
+    /// The request's annex begins with a [`PortSet`].
+    pub const MANY: u16 = u16::MAX - 1;
+    /// Features that no port has.
+    pub const ONLY_REWRITTEN: u64 = u64::MAX;
+
+    pub fn records(&self) -> impl Iterator<Item = (RecordKey, u64)> + use<> {
+        [(self.written, self.value), (self.cancelled, 0)].into_iter().take(self.records.into())
+    }
+}
+
+impl From<Forward> for Command {
+    fn from(forward: Forward) -> Self {
+        transmute!(forward)
+    }
+}
+
+impl From<Command> for Forward {
+    fn from(command: Command) -> Self {
+        transmute!(command)
+    }
+}
+
+const _: () =
+    assert!(core::mem::offset_of!(Forward, request) == core::mem::offset_of!(crate::Call, request));

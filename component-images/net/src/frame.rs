@@ -1,0 +1,161 @@
+//! Finding the layers of a frame of which only the first bytes may be at hand.
+
+use bulkhead_abi::net::Discard;
+use smoltcp::wire::{EthernetProtocol, IpAddress, IpProtocol, Ipv4Address, Ipv6Address};
+
+pub const ETHERNET_BYTES: usize = 14;
+const TAG_BYTES: usize = 4;
+const MAX_TAGS: usize = 2;
+const TAG_TYPES: [u16; 2] = [0x8100, 0x88a8];
+const IPV4_BYTES: usize = 20;
+pub const IPV6_BYTES: usize = 40;
+
+pub type Mac = [u8; 6];
+
+pub fn is_group(mac: Mac) -> bool {
+    mac[0] & 1 != 0
+}
+
+pub struct Frame<'a> {
+    /// The first bytes, or all of them.
+    pub head: &'a [u8],
+    pub len: usize,
+    pub destination: Mac,
+    pub source: Mac,
+    /// What follows the VLAN tags, and where.
+    pub protocol: EthernetProtocol,
+    pub network: usize,
+    /// None for any other protocol, and for a header that is cut short or broken.
+    pub ip: Option<Ip>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Ip {
+    pub source: IpAddress,
+    pub destination: IpAddress,
+    pub is_fragment: bool,
+    pub payload: Payload,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Payload {
+    Begins(IpProtocol, usize),
+    /// A fragment, and not the first.
+    Continues,
+    /// Behind extension headers that reach beyond the head.
+    Hidden,
+}
+
+impl<'a> Frame<'a> {
+    pub fn parse(head: &'a [u8], len: usize) -> Result<Self, Discard> {
+        let (mut network, runt) = (ETHERNET_BYTES, Discard::Runt);
+        let mut protocol = word(head, network - 2).ok_or(runt)?;
+        while TAG_TYPES.contains(&protocol) && network < ETHERNET_BYTES + MAX_TAGS * TAG_BYTES {
+            network += TAG_BYTES;
+            protocol = word(head, network - 2).ok_or(runt)?;
+        }
+        let (destination, source) = array(head, 0).zip(array(head, 6)).ok_or(runt)?;
+        if is_group(source) || source == [0; 6] {
+            return Err(Discard::Malformed);
+        }
+        let protocol = protocol.into();
+        let ip = match protocol {
+            EthernetProtocol::Ipv4 => ipv4(head, network),
+            EthernetProtocol::Ipv6 => ipv6(head, network),
+            _ => None,
+        };
+        Ok(Self { head, len, destination, source, protocol, network, ip })
+    }
+
+    pub fn array<const N: usize>(&self, at: usize) -> Option<[u8; N]> {
+        array(self.head, at)
+    }
+
+    /// Where the header of this protocol begins, if the frame has one.
+    pub fn transport(&self, wanted: IpProtocol) -> Option<usize> {
+        match self.ip?.payload {
+            Payload::Begins(protocol, at) if protocol == wanted => Some(at),
+            _ => None,
+        }
+    }
+
+    /// The source and the destination port.
+    pub fn udp_ports(&self) -> Option<(u16, u16)> {
+        let at = self.transport(IpProtocol::Udp)?;
+        word(self.head, at).zip(word(self.head, at + 2))
+    }
+
+    /// The same for all frames of a connection.
+    pub fn flow(&self) -> u32 {
+        let Some(ip) = self.ip else { return 0 };
+        let low = |address| match address {
+            IpAddress::Ipv4(address) => address.to_bits(),
+            IpAddress::Ipv6(address) => address.to_bits() as u32,
+        };
+        let ports = (self.transport(IpProtocol::Tcp).or(self.transport(IpProtocol::Udp)))
+            .filter(|_| !ip.is_fragment)
+            .and_then(|at| self.array(at));
+        let addresses = u64::from(low(ip.source)) << 32 | u64::from(low(ip.destination));
+        hash(
+            u64::from(hash(addresses)) << 32
+                | u64::from(u32::from_le_bytes(ports.unwrap_or([0; 4]))),
+        )
+    }
+}
+
+pub fn hash(value: u64) -> u32 {
+    ((value ^ value >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
+}
+
+fn array<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
+    bytes.get(at..)?.first_chunk().copied()
+}
+
+fn word(bytes: &[u8], at: usize) -> Option<u16> {
+    array(bytes, at).map(u16::from_be_bytes)
+}
+
+fn ipv4(head: &[u8], at: usize) -> Option<Ip> {
+    const MORE_FRAGMENTS: u16 = 0x2000;
+    const FRAGMENT_OFFSET: u16 = 0x1fff;
+    let header: [u8; IPV4_BYTES] = array(head, at)?;
+    let (len, fragment) = (usize::from(header[0] & 0xf) * 4, word(&header, 6)?);
+    (header[0] >> 4 == 4 && len >= IPV4_BYTES).then_some(Ip {
+        source: Ipv4Address::from(array::<4>(&header, 12)?).into(),
+        destination: Ipv4Address::from(array::<4>(&header, 16)?).into(),
+        is_fragment: fragment & (MORE_FRAGMENTS | FRAGMENT_OFFSET) != 0,
+        payload: match fragment & FRAGMENT_OFFSET {
+            0 => Payload::Begins(header[9].into(), at + len),
+            _ => Payload::Continues,
+        },
+    })
+}
+
+fn ipv6(head: &[u8], at: usize) -> Option<Ip> {
+    const FRAGMENT_OFFSET: u16 = 0xfff8;
+    let header: [u8; IPV6_BYTES] = array(head, at).filter(|header| header[0] >> 4 == 6)?;
+    let (mut next, mut at, mut is_fragment) = (header[6].into(), at + IPV6_BYTES, false);
+    let payload = loop {
+        use IpProtocol::*;
+        if !matches!(next, HopByHop | Ipv6Route | Ipv6Frag | Ipv6Opts | IpSecAh) {
+            break Payload::Begins(next, at);
+        }
+        let Some([following, len, high, low]) = array(head, at) else { break Payload::Hidden };
+        is_fragment |= next == Ipv6Frag;
+        at += match next {
+            Ipv6Frag if u16::from_be_bytes([high, low]) & FRAGMENT_OFFSET != 0 => {
+                break Payload::Continues;
+            }
+            Ipv6Frag => 8,
+            IpSecAh => (usize::from(len) + 2) * 4,
+            _ => (usize::from(len) + 1) * 8,
+        };
+        next = following.into();
+    };
+    Some(Ip {
+        source: Ipv6Address::from(array::<16>(&header, 8)?).into(),
+        destination: Ipv6Address::from(array::<16>(&header, 24)?).into(),
+        is_fragment,
+        payload,
+    })
+}

@@ -1,0 +1,82 @@
+//! What a port may not send.
+
+use bulkhead_abi::net::{Discard, PortSettings};
+use smoltcp::wire::{
+    DHCP_CLIENT_PORT, DHCP_SERVER_PORT, EthernetProtocol, Icmpv6Message, IpAddress, IpProtocol,
+};
+
+use crate::frame::{ETHERNET_BYTES, Frame, Ip, Mac, Payload};
+use crate::offload::Offload;
+
+/// With a last byte below 16, these belong to one link: pause frames, LACP and the like.
+const LINK_GROUPS: [u8; 5] = [0x01, 0x80, 0xc2, 0, 0];
+const SPANNING_TREE: u8 = 0;
+/// Ethernet, IPv4, and the lengths of their addresses.
+const ARP_KIND: [u8; 6] = [0, 1, 8, 0, 6, 4];
+const DHCP6_SERVER_PORT: u16 = 547;
+
+pub fn check(port: &PortSettings, frame: &Frame, offload: &Offload) -> Result<(), Discard> {
+    let [group @ .., member] = frame.destination;
+    // The bridges around an open switch find loops by hearing each other through it.
+    if group == LINK_GROUPS && member < 16 && (member != SPANNING_TREE || port.is_guarded != 0) {
+        return Err(Discard::Reserved);
+    }
+    let is_honest = || {
+        frame.source == port.mac
+            && (port.address == [0; 4] || has_own_addresses(port, frame, offload) == Some(true))
+    };
+    if port.is_guarded == 0 || is_honest() { Ok(()) } else { Err(Discard::Forged) }
+}
+
+/// None if that cannot be seen. Tags and other protocols could carry IP unseen.
+fn has_own_addresses(port: &PortSettings, frame: &Frame, offload: &Offload) -> Option<bool> {
+    let at = Some(frame.network).filter(|&at| at == ETHERNET_BYTES)?;
+    if frame.protocol == EthernetProtocol::Arp {
+        // A probe for a duplicate comes from no address.
+        let is_own = [port.address, [0; 4]].contains(&frame.array(at + 14)?);
+        let is_plain = frame.array(at)? == ARP_KIND && !offload.is_pending();
+        return Some(is_plain && frame.array(at + 8)? == port.mac && is_own);
+    }
+    let Ip { source, payload, .. } = frame.ip?;
+    let ports = match frame.transport(IpProtocol::Udp) {
+        Some(_) => Some(frame.udp_ports()?),
+        None => None,
+    };
+    let sent_from = ports.map(|(source, _)| source);
+    Some(match source {
+        IpAddress::Ipv4(source) if source.is_unspecified() => {
+            ports == Some((DHCP_CLIENT_PORT, DHCP_SERVER_PORT))
+        }
+        IpAddress::Ipv4(source) => {
+            source.octets() == port.address && sent_from != Some(DHCP_SERVER_PORT)
+        }
+        IpAddress::Ipv6(source) => {
+            let icmp = frame.transport(IpProtocol::Icmpv6);
+            let is_harmless_icmp = |at| {
+                !offload.is_pending()
+                    && is_harmless(port.mac, frame, at, source.is_unspecified()) == Some(true)
+            };
+            (is_own(port.mac, source.octets()) || (source.is_unspecified() && icmp.is_some()))
+                && payload != Payload::Hidden
+                && sent_from != Some(DHCP6_SERVER_PORT)
+                && icmp.is_none_or(is_harmless_icmp)
+        }
+    })
+}
+
+/// A port has the IPv6 addresses that are made from its MAC address (RFC 4291, appendix A).
+fn is_own([a, b, c, d, e, f]: Mac, address: [u8; 16]) -> bool {
+    address[8..] == [a ^ 2, b, c, 0xff, 0xfe, d, e, f]
+}
+
+fn is_harmless(mac: Mac, frame: &Frame, at: usize, is_anonymous: bool) -> Option<bool> {
+    const OLDER_MLD_REPORT: Icmpv6Message = Icmpv6Message::Unknown(131);
+    Some(match Icmpv6Message::from(*frame.head.get(at)?) {
+        Icmpv6Message::RouterAdvert | Icmpv6Message::Redirect => false,
+        Icmpv6Message::NeighborAdvert => is_own(mac, frame.array(at + 8)?),
+        // This would make another port give up an address as a duplicate.
+        Icmpv6Message::NeighborSolicit if is_anonymous => is_own(mac, frame.array(at + 8)?),
+        Icmpv6Message::RouterSolicit | Icmpv6Message::MldReport | OLDER_MLD_REPORT => true,
+        _ => !is_anonymous,
+    })
+}

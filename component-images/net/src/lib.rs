@@ -1,0 +1,114 @@
+//! The virtio-net service: a learning switch.
+//!
+//! It keeps nothing that matters between frames. Its ports' settings and its journal are in the
+//! window, so a restored switch knows what the last one knew.
+#![no_std]
+
+extern crate alloc;
+
+mod dhcp;
+mod frame;
+mod guard;
+mod offload;
+mod scratch;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use alloc::vec;
+use alloc::vec::Vec;
+use core::sync::atomic::Ordering::Relaxed;
+
+use bulkhead_abi::net::{Discard, Forward, PortSettings, header_bytes};
+use bulkhead_abi::{Call, Command, HostError, Op, Request, SCRATCH_IN_BYTES, Settings, Window};
+use bulkhead_runtime::Service;
+use zerocopy::IntoBytes;
+
+use crate::frame::Frame;
+use crate::offload::Offload;
+use crate::scratch::Output;
+use crate::table::Table;
+
+pub struct Switch {
+    window: &'static Window,
+    table: Table,
+    /// The request that is in scratch, and a frame that is being made from it.
+    input: Vec<u8>,
+    output: Vec<u8>,
+}
+
+impl Switch {
+    pub fn new(window: &'static Window) -> Self {
+        let [input, output] = [(); 2].map(|()| vec![0; SCRATCH_IN_BYTES]);
+        Self { window, table: Table::new(window), input, output }
+    }
+
+    fn decide(
+        &mut self,
+        request: &Request,
+        port: &PortSettings,
+        forward: &mut Forward,
+    ) -> Result<(), Discard> {
+        let mut inspected = [[0; 32]; 3];
+        let bytes = if request.in_scratch {
+            scratch::read(self.window, &mut self.input, request.readable as usize)
+        } else {
+            let annex = self.window.annex(request.id).each_ref().map(|word| word.load(Relaxed));
+            inspected[0] = request.head;
+            inspected[1..].as_flattened_mut().copy_from_slice(annex.as_bytes());
+            inspected.as_flattened()
+        };
+        let (header, head) = bytes[..bytes.len().min(request.readable as usize)]
+            .split_at_checked(header_bytes(request.features))
+            .ok_or(Discard::Runt)?;
+        let frame = Frame::parse(head, request.readable as usize - header.len())?;
+        let offload = Offload::check(header, request.features, &frame, port.mtu as usize)?;
+        guard::check(port, &frame, &offload)?;
+        let mut output = Output::new(self.window, &mut self.output);
+
+        if dhcp::is_for_server(port, &frame) {
+            (forward.to, forward.needs) = (request.port, Forward::ONLY_REWRITTEN);
+            if request.in_scratch {
+                dhcp::serve(self.window, request.port, port, &frame, forward, &mut output)?;
+            }
+        } else {
+            if port.is_guarded == 0 {
+                self.table.learn(request.port, frame.source, forward)?;
+            }
+            forward.to = self.table.receivers(request, frame.destination);
+            (forward.header, forward.needs) = (offload.header(), offload.needs());
+            forward.flow = frame.flow();
+            if request.in_scratch {
+                offload.finish(&frame, &mut output)?;
+            }
+        }
+        forward.rewritten = output.len();
+        Ok(())
+    }
+}
+
+impl Service for Switch {
+    fn configure(&mut self, _: Settings) {}
+
+    fn request(&mut self, request: &Request) -> Command {
+        let port = PortSettings::read(&self.window.ports[usize::from(request.port)]);
+        let bytes = request.readable.saturating_sub(header_bytes(request.features) as u32);
+        let cost = (u64::from(bytes) * 1_000_000_000).checked_div(port.bytes_per_second);
+        let nowhere = Forward {
+            op: Op::Forward as u8,
+            request: request.id,
+            to: Forward::NOBODY,
+            cost_nanos: cost.unwrap_or(0).try_into().unwrap_or(u32::MAX),
+            ..Forward::default()
+        };
+        let mut forward = nowhere;
+        match self.decide(request, &port, &mut forward) {
+            Ok(()) => forward.into(),
+            Err(discard) => Forward { discard: discard as u8, ..nowhere }.into(),
+        }
+    }
+
+    fn outcome(&mut self, _: Call, _: Result<(), HostError>) -> Command {
+        unreachable!("a switch makes no host call")
+    }
+}

@@ -1,0 +1,90 @@
+//! Tap devices that carry the virtio-net header.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+
+use rustix::io::{DupFlags, dup3};
+use vm_memory::VolatileSlice;
+
+use crate::parcel::Fd;
+
+/// With the count of buffers, as under virtio 1.
+pub const HEADER_BYTES: usize = 12;
+
+/// Such a name is safe in a path, an `ip` command and an nftables rule.
+pub fn check_name(name: &str) -> Result<(), &'static str> {
+    let is_fit = name.len() < libc::IFNAMSIZ
+        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    is_fit.then_some(()).ok_or("must be up to 15 letters, digits, hyphens, dots and underscores")
+}
+
+/// Attaches to the device in the calling thread's network namespace, or makes one that lasts as
+/// long as the descriptor. Checksums and segmentation are left to the reader.
+pub fn open(name: &str) -> io::Result<Fd> {
+    check_name(name).map_err(io::Error::other)?;
+    let tap = File::options()
+        .read(true)
+        .write(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open("/dev/net/tun")?;
+    let mut request = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru {
+            ifru_flags: (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as i16,
+        },
+    };
+    request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(to, from)| *to = from as i8);
+    let offloads = libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN;
+    // SAFETY: each argument is of the type that its request takes, and outlives the call.
+    unsafe {
+        nix::Error::result(libc::ioctl(tap.as_raw_fd(), libc::TUNSETIFF, &mut request))?;
+        nix::Error::result(libc::ioctl(
+            tap.as_raw_fd(),
+            libc::TUNSETVNETHDRSZ,
+            &(HEADER_BYTES as i32),
+        ))?;
+        nix::Error::result(libc::ioctl(tap.as_raw_fd(), libc::TUNSETOFFLOAD, u64::from(offloads)))?;
+    }
+    Ok(tap.into())
+}
+
+/// Writes one frame.
+pub fn write<'a>(tap: &Fd, parts: impl Iterator<Item = VolatileSlice<'a>>) -> io::Result<()> {
+    let vector = |part: VolatileSlice| libc::iovec {
+        iov_base: part.ptr_guard().as_ptr().cast_mut().cast(),
+        iov_len: part.len(),
+    };
+    let vectors: smallvec::SmallVec<[_; 8]> = parts.map(vector).collect();
+    // SAFETY: the parts are borrowed for the whole call, which only reads them.
+    let written = unsafe { libc::writev(tap.as_raw_fd(), vectors.as_ptr(), vectors.len() as i32) };
+    Ok(nix::Error::result(written).map(drop)?)
+}
+
+/// Tells the length of the frame that was last read from a tap, even by a process that died as the
+/// call returned. The driver leaves it as the file's position, which only `/proc` shows.
+pub struct LastRead {
+    place: OwnedFd,
+    info: File,
+}
+
+impl LastRead {
+    /// Create it before confining the process; it works afterwards.
+    pub fn new() -> io::Result<Self> {
+        let place = OwnedFd::from(File::open("/dev/null")?);
+        Ok(Self { info: File::open(format!("/proc/self/fdinfo/{}", place.as_raw_fd()))?, place })
+    }
+
+    pub fn len_of(&mut self, tap: &Fd) -> Option<u32> {
+        let mut text = [0; 64];
+        dup3(tap, &mut self.place, DupFlags::CLOEXEC).ok()?;
+        let len = self.info.read_at(&mut text, 0);
+        // Otherwise this would keep the device.
+        dup3(self.info.as_fd(), &mut self.place, DupFlags::CLOEXEC).ok()?;
+        let text = str::from_utf8(&text[..len.ok()?]).ok()?;
+        text.strip_prefix("pos:")?.split_whitespace().next()?.parse().ok()
+    }
+}

@@ -1,0 +1,189 @@
+//! The `bulkhead backend` that serves a volume or a network, as the daemon runs it.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use bulkhead_backends::control::{Client, Request, Status};
+use bulkhead_backends::tender;
+use bulkhead_host::process::{self, Process};
+use bulkhead_proto::{
+    CommonStatus, ComponentSpec, Invalid, Key, Kind, Object, RecoveryPolicy, rules,
+};
+
+use super::component;
+use crate::daemon::berth::Berth;
+use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
+use crate::daemon::{Daemon, steps};
+
+const CONTROL: &str = "control";
+/// What the running backend was started with.
+const ARGUMENTS: &str = "arguments.json";
+
+pub const HEARTBEAT: Duration = Duration::from_secs(1);
+pub const SOON: Duration = Duration::from_millis(5);
+const START_PATIENCE: Duration = Duration::from_secs(5);
+const STOP_PATIENCE: Duration = Duration::from_secs(60);
+
+pub const UNHEARD: &str =
+    "its backend does not answer, and may still be serving a VMM; SIGTERM to its tender drains it";
+
+/// The kinds that have one.
+pub const KINDS: [&str; 2] = ["Volume", "Network"];
+
+pub fn control(daemon: &Daemon, key: &Key) -> Client {
+    Client::new(&daemon.layout.berth(key).path(CONTROL))
+}
+
+/// For a backend that does not answer: its tenders, which can outlive their supervisors. One that
+/// has no control socket has not begun to serve, or has finished.
+pub fn unheard_tenders(berth: &Berth) -> Vec<Process> {
+    let tender =
+        format!("bulkhead\0{}\0{}\0", tender::ARGS.join("\0"), berth.path(CONTROL).display());
+    // A keeper has its tender's command line.
+    let is_tender = |proc: &Path| {
+        [("comm", "bulkhead-tender\n"), ("cmdline", &tender)].iter().all(|(file, expected)| {
+            fs::read_to_string(proc.join(file)).is_ok_and(|found| found == *expected)
+        })
+    };
+    if berth.path(CONTROL).exists() { process::find(is_tender) } else { Vec::new() }
+}
+
+pub fn check_isolation(daemon: &Daemon, isolation: &str) -> Result<(), Invalid> {
+    let problem = "this host has no usable KVM; the operator can set it to process";
+    if isolation == "process" || daemon.has_kvm {
+        Ok(())
+    } else {
+        Err(Invalid::new("spec.isolation", problem))
+    }
+}
+
+pub struct Backend {
+    pub berth: Berth,
+    pub control: Client,
+    component: ComponentSpec,
+}
+
+impl Backend {
+    pub fn of(
+        pass: &Pass,
+        service: &str,
+        isolation: &str,
+        recovery: Option<RecoveryPolicy>,
+    ) -> Self {
+        let component = ComponentSpec {
+            service: service.into(),
+            isolation: if isolation.is_empty() { "microvm" } else { isolation }.into(),
+            recovery: Some(recovery.unwrap_or_default()),
+        };
+        // This fills in the policy's defaults.
+        let key = Key::new(Kind::named("Component"), &pass.key.namespace, &pass.key.name);
+        let mut completed = Object::new(&key, &component);
+        let _ = rules::admit(&mut completed);
+        Self {
+            berth: pass.daemon.layout.berth(&pass.key),
+            control: control(pass.daemon, &pass.key),
+            component: completed.spec(),
+        }
+    }
+
+    /// Those that every service takes. Each value is joined to its flag, so none can pass for another.
+    pub fn flags(&self) -> Vec<String> {
+        let policy = self.component.recovery.clone().unwrap_or_default();
+        let mut flags = vec![
+            format!("--control-socket={}", self.berth.path(CONTROL).display()),
+            format!("--isolation={}", self.component.isolation),
+            format!("--hang-budget={}", policy.hang_budget),
+            format!("--stuck-after={}", policy.stuck_after),
+            format!("--rejuvenate-after={}", policy.rejuvenate_after),
+            format!("--rejuvenate-requests={}", policy.rejuvenate_requests),
+            format!("--rejuvenate-heap={}", policy.rejuvenate_heap_percent()),
+        ];
+        flags.extend(policy.allow_chaos.then(|| "--allow-chaos".into()));
+        flags
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.berth.is_occupied() || !unheard_tenders(&self.berth).is_empty()
+    }
+
+    /// Whether it is too early to expect an answer.
+    pub fn is_young(pass: &Pass) -> bool {
+        pass.pacing.since_start().is_some_and(|age| age < START_PATIENCE)
+    }
+
+    pub fn was_started_with(&self, fingerprint: &[u8]) -> bool {
+        fs::read(self.berth.path(ARGUMENTS)).is_ok_and(|running| running == fingerprint)
+    }
+
+    /// If the last start failed: for how long to wait, and why.
+    pub fn backoff(&self, pass: &Pass) -> Result<Option<(Duration, Unmet)>, ReconcileError> {
+        let wait = pass.pacing.backoff(pass.object.meta().generation);
+        // A backend that served until now is owed no backoff: its tenants are waiting.
+        if pass.pacing.since_start().is_none() || was_serving(pass) || wait.is_zero() {
+            return Ok(None);
+        }
+        let reason = self.berth.last_log_line().unwrap_or("the backend exited".into());
+        if !has_failed(pass) {
+            pass.warn("Failed", &reason)?;
+        }
+        Ok(Some((wait, ("BackendFailed", reason))))
+    }
+
+    /// Returns what to report, unless the last failure still says more.
+    pub fn start(
+        &self,
+        pass: &mut Pass,
+        arguments: &[String],
+        fingerprint: &[u8],
+    ) -> Result<Option<Unmet>, ReconcileError> {
+        let was_serving = was_serving(pass);
+        self.berth.write(ARGUMENTS, fingerprint)?;
+        pass.pacing.start(pass.object.meta().generation);
+        self.berth.spawn(arguments)?;
+        if was_serving {
+            pass.warn("BackendLost", "the backend was not running, and is started again")?;
+        }
+        Ok((!has_failed(pass)).then(|| ("Starting", "the backend is starting".into())))
+    }
+
+    pub fn stop(&self, pass: &mut Pass) -> Next {
+        let waited = pass.pacing.stopping_for();
+        if waited > STOP_PATIENCE {
+            self.berth.kill_occupants();
+            unheard_tenders(&self.berth).iter().for_each(Process::kill);
+        } else if self.control.ask(&Request::Stop { force: false }).is_ok() {
+            steps::done();
+        }
+        Ok(Some((waited / 2).clamp(SOON * 4, HEARTBEAT)))
+    }
+
+    /// Records the component, and an event if its owner's phase is news. Returns the owner's conditions.
+    pub fn report(
+        &self,
+        pass: &Pass,
+        phase: &str,
+        ready: Result<(), Unmet>,
+        status: Option<&Status>,
+        fingerprint: &[u8],
+    ) -> Result<[(&'static str, Result<(), Unmet>); 2], ReconcileError> {
+        match (&ready, pass.object.status::<CommonStatus>().phase == phase) {
+            (Ok(()), false) => pass.note("Serving", "the backend is serving")?,
+            (Err((reason, message)), false) if phase == "Degraded" => pass.warn(reason, message)?,
+            _ => {}
+        }
+        component::report(pass, &self.component, status, || self.control.status().ok())?;
+        let up_to_date = (status.is_none() || self.was_started_with(fingerprint))
+            .then_some(())
+            .ok_or(("Attached", "the change takes effect once no VMM is attached".into()));
+        Ok([("Ready", ready), ("UpToDate", up_to_date)])
+    }
+}
+
+fn was_serving(pass: &Pass) -> bool {
+    pass.object.has_condition("Ready") && !pass.pacing.is_stopping()
+}
+
+fn has_failed(pass: &Pass) -> bool {
+    pass.object.status::<CommonStatus>().phase == "Failed"
+}

@@ -1,0 +1,241 @@
+//! A network is a `bulkhead backend net`, with a port for each interface of its machines.
+
+mod admission;
+mod firewall;
+mod plan;
+mod uplink;
+
+use std::sync::Arc;
+
+use bulkhead_abi::net::SERVICE;
+use bulkhead_backends::config::{Attachment, PortConfig, PortPolicy, SocketConfig};
+use bulkhead_backends::control::{ControlError, Request, Status};
+use bulkhead_proto::{
+    Invalid, Key, MachineSpec, Member, NetworkSpec, NetworkStatus, Object, quantity,
+};
+use bulkhead_vmms::machine::{Interface, Runner, Vmm, switch_tap};
+
+pub use self::admission::check_interfaces;
+use self::plan::Plan;
+use self::uplink::Uplink;
+use super::backend::{self, Backend, HEARTBEAT, SOON, UNHEARD};
+use super::{Admission, Controller, Usage, component, machine};
+use crate::daemon::Daemon;
+use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
+
+pub struct Networks;
+
+impl Controller for Networks {
+    fn admit(&self, admission: &Admission) -> Result<(), Invalid> {
+        admission::check(admission)?;
+        backend::check_isolation(admission.daemon, &admission.new.spec::<NetworkSpec>().isolation)
+    }
+
+    fn usage(&self, _: &Object) -> Usage {
+        Usage { networks: 1, ..Usage::default() }
+    }
+
+    fn reconcile(&self, pass: &mut Pass) -> Next {
+        let mut network = Network::of(pass);
+        if network.backend.is_running() { network.watch() } else { network.start() }
+    }
+
+    fn finalize(&self, pass: &mut Pass) -> Next {
+        let network = Network::of(pass);
+        if network.backend.is_running() {
+            return network.backend.stop(network.pass);
+        }
+        uplink::withdraw_rules(&network.backend.berth)?;
+        network.backend.berth.remove()?;
+        Ok(None)
+    }
+}
+
+/// What the network has given one of a machine's interfaces.
+pub fn member(
+    daemon: &Daemon,
+    network: &Key,
+    machine: &str,
+    index: usize,
+) -> Option<(Member, Interface)> {
+    let object = daemon.store.get(network)?;
+    let members = object.status::<NetworkStatus>().members;
+    let member = members
+        .into_iter()
+        .find(|member| member.machine == machine && member.interface as usize == index)?;
+    let interface = Interface {
+        mac: member.mac.clone(),
+        mtu: object.spec::<NetworkSpec>().mtu(),
+        socket: format!("{}/{}", daemon.layout.berth(network).id, socket_name(&member)),
+    };
+    Some((member, interface))
+}
+
+fn socket_name(member: &Member) -> String {
+    format!("port-{}", member.number)
+}
+
+fn port_name(member: &Member) -> String {
+    format!("{}/{}", member.machine, member.interface)
+}
+
+struct Network<'a, 'b> {
+    pass: &'a mut Pass<'b>,
+    spec: NetworkSpec,
+    plan: Plan,
+    /// Each with its machine.
+    members: Vec<(Member, Arc<Object>)>,
+    backend: Backend,
+}
+
+impl<'a, 'b> Network<'a, 'b> {
+    fn of(pass: &'a mut Pass<'b>) -> Self {
+        let spec: NetworkSpec = pass.object.spec();
+        let plan = Plan::new(pass.daemon, &pass.key, &spec);
+        let machines: Vec<_> = pass.daemon.store.read(|state| {
+            state.dependents(&pass.key).filter_map(|machine| state.get(machine).cloned()).collect()
+        });
+        let before = pass.object.status::<NetworkStatus>().members;
+        Self {
+            members: plan.assign(&pass.key.name, &machines, &before),
+            backend: Backend::of(pass, SERVICE, &spec.isolation, spec.recovery.clone()),
+            plan,
+            spec,
+            pass,
+        }
+    }
+
+    /// All else is in the ports' policies, which change while it runs.
+    fn arguments(&self) -> Vec<String> {
+        [vec!["backend".into(), "net".into()], self.backend.flags()].concat()
+    }
+
+    fn fingerprint(&self) -> Vec<u8> {
+        serde_json::json!(self.arguments()).to_string().into()
+    }
+
+    fn start(&mut self) -> Next {
+        if let Some((wait, failure)) = self.backend.backoff(self.pass)? {
+            self.report("Failed", Err(failure), None, None)?;
+            return Ok(Some(wait));
+        }
+        let (arguments, fingerprint) = (self.arguments(), self.fingerprint());
+        if let Some(starting) = self.backend.start(self.pass, &arguments, &fingerprint)? {
+            self.report("Pending", Err(starting), None, None)?;
+        }
+        Ok(Some(SOON))
+    }
+
+    fn watch(&mut self) -> Next {
+        if self.pass.pacing.is_stopping() {
+            return self.backend.stop(self.pass);
+        }
+        let members = self.members.iter().map(|(member, _)| member);
+        let uplink = Uplink::of(&self.backend.berth, &self.spec, &self.plan, members);
+        let ports = self.ports().chain(uplink.iter().map(Uplink::port)).collect();
+        let (status, refusal) = match self.backend.control.ask(&Request::SetPorts(ports)) {
+            Err(ControlError::Refused(reason)) => {
+                (self.backend.control.ask(&Request::Ping), Some(reason))
+            }
+            answer => (answer, None),
+        };
+        let Ok(status) = status else {
+            if Backend::is_young(self.pass) {
+                return Ok(Some(SOON));
+            }
+            self.report("Degraded", Err(("NoAnswer", UNHEARD.into())), None, None)?;
+            return Ok(Some(HEARTBEAT));
+        };
+        self.pass.pacing.seen_running();
+        let is_attached = status.ports.iter().any(|port| port.connected && !uplink::is_port(port));
+        if !is_attached && !self.backend.was_started_with(&self.fingerprint()) {
+            return self.backend.stop(self.pass);
+        }
+        self.backend.berth.trim_log()?;
+        let uplinked = uplink::reconcile(
+            uplink.as_ref(),
+            self.pass,
+            &self.backend,
+            &status,
+            refusal.as_deref(),
+        );
+        let ready = component::readiness(&status)
+            .and(refusal.map_or(Ok(()), |reason| Err(("PortFailed", reason))));
+        let is_well = ready.is_ok() && uplinked.as_ref().is_none_or(Result::is_ok);
+        self.report(if is_well { "Ready" } else { "Degraded" }, ready, Some(&status), uplinked)?;
+        Ok(Some(HEARTBEAT))
+    }
+
+    fn ports(&self) -> impl Iterator<Item = PortConfig> {
+        let resolvers = self.plan.resolvers(&self.spec);
+        self.members.iter().filter_map(move |(member, machine)| {
+            let policy = PortPolicy {
+                mac: Some(self.plan.mac(member.number)),
+                guarded: self.spec.source_protection(),
+                lease: self.plan.lease(member.number, &resolvers),
+                bytes_per_second: quantity::bytes(&self.spec.rate_limit),
+                mtu: Some(self.spec.mtu()),
+            };
+            Some(PortConfig {
+                name: port_name(member),
+                attachment: self.attachment(member, machine)?,
+                policy,
+            })
+        })
+    }
+
+    /// A tap is in its VMM's network namespace, so it is there only while the VMM runs.
+    fn attachment(&self, member: &Member, machine: &Object) -> Option<Attachment> {
+        let daemon = self.pass.daemon;
+        if !uses_taps(machine) {
+            let uid = daemon.host.is_root.then(|| machine::account(daemon, machine).uid);
+            let socket = SocketConfig::private(self.backend.berth.path(&socket_name(member)));
+            return Some(Attachment::Socket(SocketConfig { uid, ..socket }));
+        }
+        let (dir, index) = (daemon.layout.berth(&machine.key()).dir, member.interface as usize);
+        // The VMM may still be that of an earlier spec.
+        let launch = bulkhead_vmms::machine::Launch::read(&dir)
+            .ok()
+            .filter(|launch| launch.vmm.uses_taps())?;
+        launch.interfaces.get(index).filter(|interface| interface.mac == member.mac)?;
+        Some(Attachment::Tap {
+            name: switch_tap(index),
+            namespace: Some(Runner::find(&dir)?.network_namespace()?),
+        })
+    }
+
+    fn report(
+        &mut self,
+        phase: &str,
+        ready: Result<(), Unmet>,
+        backend: Option<&Status>,
+        uplinked: Option<Result<(), Unmet>>,
+    ) -> Result<(), ReconcileError> {
+        let ports = backend.map_or(&[][..], |backend| &backend.ports);
+        let member = |(member, machine): &(Member, Arc<Object>)| {
+            let port = ports.iter().find(|port| port.name == port_name(member));
+            let has_socket = port.is_some_and(|port| port.socket.is_some());
+            Member {
+                ready: has_socket || (backend.is_some() && uses_taps(machine)),
+                attached: port.is_some_and(|port| port.connected),
+                ..member.clone()
+            }
+        };
+        let status = NetworkStatus {
+            members: self.members.iter().map(member).collect(),
+            ports: ports.len() as u32,
+            uplink: self.spec.uplink.as_ref().map(|uplink| uplink.mode.clone()).unwrap_or_default(),
+            gateway: self.plan.gateway.map(|gateway| gateway.to_string()).unwrap_or_default(),
+            ..Default::default()
+        };
+        let mut conditions =
+            self.backend.report(self.pass, phase, ready, backend, &self.fingerprint())?.to_vec();
+        conditions.extend(uplinked.map(|uplinked| ("Uplinked", uplinked)));
+        self.pass.report(&self.pass.common(phase, &conditions), &status)?;
+        Ok(())
+    }
+}
+
+fn uses_taps(machine: &Object) -> bool {
+    machine.spec::<MachineSpec>().vmm.parse().is_ok_and(Vmm::uses_taps)
+}

@@ -1,0 +1,174 @@
+//! A network's addresses.
+//!
+//! Each interface has a number, which is its place in the CIDR and the end of its MAC address. So an
+//! address that is used again leaves no neighbour with a stale ARP entry. The numbers are kept in
+//! the network's status, where they outlive the backend and the host's boot.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use bulkhead_abi::net::MAX_RESOLVERS;
+use bulkhead_backends::config::Lease;
+use bulkhead_proto::{Key, MachineSpec, Member, NetworkSpec, Object};
+use ipnet::Ipv4Net;
+use sha2::{Digest, Sha256};
+
+use crate::daemon::Daemon;
+
+/// The DHCP server's, and under NAT the host's.
+const SERVER: u32 = 1;
+/// systemd's own list comes first, since the other then names only its stub.
+const RESOLVER_FILES: [&str; 2] = ["/run/systemd/resolve/resolv.conf", "/etc/resolv.conf"];
+
+pub struct Plan {
+    pub cidr: Option<Ipv4Net>,
+    pub gateway: Option<Ipv4Addr>,
+    mac_prefix: [u8; 4],
+    has_uplink: bool,
+}
+
+pub fn is_nat(spec: &NetworkSpec) -> bool {
+    spec.uplink.as_ref().is_some_and(|uplink| uplink.mode == "nat")
+}
+
+pub fn server(cidr: Ipv4Net) -> Ipv4Addr {
+    address(cidr, SERVER)
+}
+
+fn address(cidr: Ipv4Net, number: u32) -> Ipv4Addr {
+    Ipv4Addr::from_bits(cidr.network().to_bits() + number)
+}
+
+pub fn mac_text(mac: [u8; 6]) -> String {
+    mac.map(|byte| format!("{byte:02x}")).join(":")
+}
+
+impl Plan {
+    pub fn new(daemon: &Daemon, key: &Key, spec: &NetworkSpec) -> Self {
+        // Networks of many hosts can be bridged to one LAN.
+        let host = fs::read_to_string("/etc/machine-id").unwrap_or_default();
+        let digest = Sha256::digest(format!("{host}{}", daemon.layout.berth(key).dir.display()));
+        let local_and_single = digest[0] & !1 | 2;
+        let cidr = spec.cidr.parse().ok();
+        Self {
+            cidr,
+            gateway: if is_nat(spec) { cidr.map(server) } else { spec.gateway.parse().ok() },
+            // The host's end of a bridged uplink begins with fe.
+            mac_prefix: [local_and_single & 0x7f, digest[1], digest[2], digest[3]],
+            has_uplink: spec.uplink.is_some(),
+        }
+    }
+
+    pub fn mac(&self, number: u32) -> [u8; 6] {
+        let ([a, b, c, d], [e, f]) = (self.mac_prefix, (number as u16).to_be_bytes());
+        [a, b, c, d, e, f]
+    }
+
+    pub fn server_mac(&self) -> [u8; 6] {
+        self.mac(SERVER)
+    }
+
+    /// Those that can be given to interfaces which ask for no address in particular.
+    pub fn free_numbers(&self) -> impl Iterator<Item = u32> {
+        let end = self.cidr.map_or(u16::MAX.into(), |cidr| cidr.hostmask().to_bits());
+        (SERVER + 1..end).filter(|&number| {
+            self.gateway.and_then(|gateway| self.number_of(gateway)) != Some(number)
+        })
+    }
+
+    /// None for an address that no interface can have.
+    pub fn number_of(&self, address: Ipv4Addr) -> Option<u32> {
+        let cidr = self.cidr?;
+        let number = address.to_bits().checked_sub(cidr.network().to_bits())?;
+        (SERVER + 1..cidr.hostmask().to_bits()).contains(&number).then_some(number)
+    }
+
+    /// An interface gets the address that it names, or else the one that it had, or else the lowest.
+    pub fn assign(
+        &self,
+        network: &str,
+        machines: &[Arc<Object>],
+        before: &[Member],
+    ) -> Vec<(Member, Arc<Object>)> {
+        let mut wanted = Vec::new();
+        for machine in machines {
+            let interfaces = (0..).zip(machine.spec::<MachineSpec>().interfaces);
+            for (index, interface) in
+                interfaces.filter(|(_, interface)| interface.network == network)
+            {
+                wanted.push((
+                    machine,
+                    index,
+                    interface.address.parse().ok().and_then(|named| self.number_of(named)),
+                ));
+            }
+        }
+        let mut taken: BTreeSet<_> = wanted.iter().filter_map(|&(.., number)| number).collect();
+        for (machine, index, number) in wanted.iter_mut().filter(|(.., number)| number.is_none()) {
+            let had = before
+                .iter()
+                .find(|had| had.machine == machine.meta().name && had.interface == *index);
+            *number = had.map(|had| had.number).filter(|&number| taken.insert(number));
+        }
+        let mut free = self.free_numbers().filter(|number| !taken.contains(number));
+        let member = |(machine, interface, number): (&Arc<Object>, u32, Option<u32>)| {
+            let (number, metadata) = (number.or_else(|| free.next())?, machine.meta());
+            let member = Member {
+                machine: metadata.name.clone(),
+                interface,
+                number,
+                mac: mac_text(self.mac(number)),
+                address: self
+                    .cidr
+                    .map(|cidr| address(cidr, number).to_string())
+                    .unwrap_or_default(),
+                created_version: metadata.created_version,
+                generation: metadata.generation,
+                ..Member::default()
+            };
+            Some((member, Arc::clone(machine)))
+        };
+        wanted.into_iter().filter_map(member).collect()
+    }
+
+    pub fn resolvers(&self, spec: &NetworkSpec) -> Vec<Ipv4Addr> {
+        if !spec.resolvers.is_empty() || !is_nat(spec) {
+            return spec.resolvers.iter().filter_map(|resolver| resolver.parse().ok()).collect();
+        }
+        let file = RESOLVER_FILES.iter().find_map(|file| fs::read_to_string(file).ok());
+        reachable_resolvers(&file.unwrap_or_default())
+    }
+
+    pub fn lease(&self, number: u32, resolvers: &[Ipv4Addr]) -> Option<Lease> {
+        let cidr = self.cidr?;
+        Some(Lease {
+            address: Ipv4Net::new(address(cidr, number), cidr.prefix_len()).ok()?,
+            gateway: self.gateway,
+            resolvers: resolvers.into(),
+            server: server(cidr),
+            server_mac: self.server_mac(),
+            answers_arp: !self.has_uplink,
+        })
+    }
+}
+
+fn reachable_resolvers(file: &str) -> Vec<Ipv4Addr> {
+    let named = file.lines().filter_map(|line| {
+        line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok()
+    });
+    named
+        .filter(|address: &Ipv4Addr| !address.is_loopback() && !address.is_link_local())
+        .take(MAX_RESOLVERS)
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_resolvers_that_a_guest_can_reach_are_passed_on() {
+        let file = "# nameserver 10.0.0.1\nnameserver 127.0.0.53\nnameserver\t10.0.0.2 # lab\r\nnameserver ::1\nnameserver 169.254.7.7\n";
+        assert_eq!(super::reachable_resolvers(file), [std::net::Ipv4Addr::new(10, 0, 0, 2)]);
+    }
+}

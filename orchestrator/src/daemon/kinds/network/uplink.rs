@@ -1,0 +1,248 @@
+//! The host's end of an uplink: a tap device that the backend holds, and the rules that guard it.
+//!
+//! A new tap is down, and comes up only once its rules are in place. Rules go only after their tap.
+
+use std::fs;
+use std::io;
+use std::net::SocketAddrV4;
+use std::time::Duration;
+
+use bulkhead_backends::config::{Attachment, PortConfig, PortPolicy};
+use bulkhead_backends::control::{PortStatus, Request, Status};
+use bulkhead_host::program::run;
+use bulkhead_proto::{Forward, Member, NetworkSpec};
+use serde::{Deserialize, Serialize};
+
+use super::firewall::{self, Published};
+use super::plan::{Plan, is_nat, mac_text, server};
+use crate::daemon::berth::{Berth, unless_missing};
+use crate::daemon::kinds::backend::Backend;
+use crate::daemon::reconcile::{Pass, Unmet};
+use crate::daemon::steps;
+
+const PORT: &str = "uplink";
+/// It is there whenever the table may be.
+const RECORD: &str = "uplink.json";
+/// How soon a table that someone has flushed comes back.
+const AUDIT_INTERVAL: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Uplink {
+    tap: String,
+    mtu: u32,
+    bridge: Option<String>,
+    rules: String,
+    /// For `ip`, and for the tap's own sysctls.
+    commands: String,
+    settings: Vec<(String, bool)>,
+    /// The machines that a forward names, and that are not on the network.
+    missing: Vec<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Record {
+    wanted: Uplink,
+    /// What the host showed once that was done.
+    observed: Option<String>,
+}
+
+pub fn device_prefix(berth: &Berth) -> String {
+    format!("bh{:.9}", berth.id)
+}
+
+fn table(berth: &Berth) -> String {
+    format!("bulkhead-{}", berth.id)
+}
+
+pub fn is_port(port: &PortStatus) -> bool {
+    port.name == PORT
+}
+
+impl Uplink {
+    pub fn of<'a>(
+        berth: &Berth,
+        spec: &NetworkSpec,
+        plan: &Plan,
+        members: impl Iterator<Item = &'a Member> + Clone,
+    ) -> Option<Self> {
+        let granted = spec.uplink.as_ref()?;
+        // Another sort of uplink gets another device, so that no rules ever meet the wrong one.
+        let sort = crc32fast::hash(
+            format!("{} {} {}", granted.mode, granted.bridge, spec.cidr).as_bytes(),
+        );
+        let (tap, mtu) = (format!("{}{:04x}", device_prefix(berth), sort as u16), spec.mtu());
+        let mut uplink = Self {
+            mtu,
+            settings: vec![(format!("ipv6/conf/{tap}/disable_ipv6"), true)],
+            ..Self::default()
+        };
+        if let Some(cidr) = plan.cidr.filter(|_| is_nat(spec)) {
+            let mut publish = |forward: &Forward| {
+                let member = members.clone().find(|member| member.machine == forward.machine);
+                uplink.missing.extend(member.is_none().then(|| forward.machine.clone()));
+                Some(Published {
+                    protocol: if forward.protocol == "udp" { "udp" } else { "tcp" },
+                    on_host: SocketAddrV4::new(
+                        forward.host_address.parse().ok()?,
+                        forward.host_port as u16,
+                    ),
+                    on_machine: SocketAddrV4::new(
+                        member?.address.parse().ok()?,
+                        forward.port as u16,
+                    ),
+                })
+            };
+            let published: Vec<_> = granted.forwards.iter().filter_map(&mut publish).collect();
+            uplink.rules = firewall::nat(&table(berth), &tap, cidr, &published);
+            uplink.commands = format!(
+                "link set dev {tap} address {} mtu {mtu} up\naddress replace {}/{} dev {tap}\n",
+                mac_text(plan.server_mac()),
+                server(cidr),
+                cidr.prefix_len()
+            );
+            uplink.settings.push((format!("ipv4/conf/{tap}/forwarding"), true));
+            // For a forward that is used from the host's own loopback.
+            uplink
+                .settings
+                .push((format!("ipv4/conf/{tap}/route_localnet"), !published.is_empty()));
+        } else {
+            let range = [0, u16::MAX.into()].map(|number| mac_text(plan.mac(number)));
+            uplink.rules = firewall::bridged(&table(berth), &tap, &range);
+            // A bridge takes the lowest address of its ports as its own.
+            let mut highest = plan.server_mac();
+            highest[0] = 0xfe;
+            uplink.commands = format!(
+                "link set dev {tap} address {} master {} up\n",
+                mac_text(highest),
+                granted.bridge
+            );
+            uplink.bridge = Some(granted.bridge.clone());
+        }
+        Some(Self { tap, ..uplink })
+    }
+
+    pub fn port(&self) -> PortConfig {
+        PortConfig {
+            name: PORT.into(),
+            attachment: Attachment::Tap { name: self.tap.clone(), namespace: None },
+            policy: PortPolicy { mtu: Some(self.mtu), ..PortPolicy::default() },
+        }
+    }
+
+    fn ensure(&self, pass: &mut Pass, berth: &Berth) -> io::Result<()> {
+        let record: Record = fs::read(berth.path(RECORD))
+            .ok()
+            .and_then(|bytes| serde_json::from_slice(&bytes).ok())
+            .unwrap_or_default();
+        let is_due = pass.pacing.is_audit_due(AUDIT_INTERVAL);
+        if record.wanted == *self
+            && record.observed.is_some()
+            && (!is_due || self.observe(berth).ok() == record.observed)
+        {
+            return Ok(());
+        }
+        let keep = |observed| {
+            berth.write(RECORD, &serde_json::to_vec(&Record { wanted: self.clone(), observed })?)
+        };
+        keep(None)?;
+        if let Err(error) = run("nft", &["-f", "-"], &self.rules) {
+            run("ip", &["link", "set", "dev", &self.tap, "down"], "")?;
+            return Err(error);
+        }
+        steps::done();
+        for (setting, is_on) in &self.settings {
+            match fs::write(format!("/proc/sys/net/{setting}"), if *is_on { "1" } else { "0" }) {
+                // A kernel without IPv6.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                written => written?,
+            }
+        }
+        let mtu = self.bridge.as_deref().map(mtu_of_bridge).transpose()?;
+        let first =
+            mtu.map(|mtu| format!("link set dev {} mtu {mtu}\n", self.tap)).unwrap_or_default();
+        run("ip", &["-batch", "-"], &(first + &self.commands))?;
+        steps::done();
+        keep(Some(self.observe(berth)?))
+    }
+
+    fn observe(&self, berth: &Berth) -> io::Result<String> {
+        let families = ["inet"].into_iter().chain(self.bridge.as_ref().map(|_| "bridge"));
+        let listing: String =
+            families.map(|family| format!("list table {family} {};", table(berth))).collect();
+        let settings = self.settings.iter().map(|(setting, _)| {
+            fs::read_to_string(format!("/proc/sys/net/{setting}")).unwrap_or_default()
+        });
+        let shown = [
+            run("nft", &["--stateless", &listing], "")?,
+            run("ip", &["address", "show", "dev", &self.tap], "")?,
+        ];
+        Ok(shown.into_iter().chain(settings).collect())
+    }
+
+    /// What the operator has to see to.
+    fn lack(&self) -> Result<(), Unmet> {
+        let forwards = fs::read_to_string("/proc/sys/net/ipv4/ip_forward")
+            .is_ok_and(|value| value.trim() != "0");
+        if self.bridge.is_none() && !forwards {
+            return Err((
+                "NoForwarding",
+                "the host routes nothing; the operator can set the sysctl net.ipv4.ip_forward to 1"
+                    .into(),
+            ));
+        }
+        self.missing.first().map_or(Ok(()), |machine| {
+            Err((
+                "NoMachine",
+                format!("a port is forwarded to machine/{machine}, which is not on the network"),
+            ))
+        })
+    }
+}
+
+/// A port with a smaller one would lower the bridge's.
+fn mtu_of_bridge(name: &str) -> io::Result<u64> {
+    let shown: serde_json::Value =
+        serde_json::from_str(&run("ip", &["-json", "-details", "link", "show", "dev", name], "")?)?;
+    let mtu = shown[0]["mtu"].as_u64().filter(|_| shown[0]["linkinfo"]["info_kind"] == "bridge");
+    mtu.ok_or_else(|| io::Error::other(format!("{name} is not a bridge")))
+}
+
+/// Returns the condition `Uplinked`, for a network that has an uplink.
+pub fn reconcile(
+    uplink: Option<&Uplink>,
+    pass: &mut Pass,
+    backend: &Backend,
+    status: &Status,
+    refusal: Option<&str>,
+) -> Option<Result<(), Unmet>> {
+    let failed = |error: io::Error| ("UplinkFailed", error.to_string());
+    // Until a tender has followed the roster, a tap that is off it may still be there.
+    let is_settled = refusal.is_none();
+    let Some(uplink) = uplink else {
+        return is_settled
+            .then(|| withdraw_rules(&backend.berth).map_err(failed))
+            .filter(Result::is_err);
+    };
+    let port =
+        status.ports.iter().find(|port| is_port(port) && port.tap.as_ref() == Some(&uplink.tap));
+    if port.is_none_or(|port| !port.connected) {
+        // Someone has deleted the device. The next pass makes it again.
+        if is_settled {
+            let _ = backend.control.ask(&Request::RemovePort(PORT.into()));
+        }
+        return Some(Err(("NoTap", refusal.unwrap_or("its tap device has been deleted").into())));
+    }
+    Some(uplink.ensure(pass, &backend.berth).map_err(failed).and_then(|()| uplink.lack()))
+}
+
+pub fn withdraw_rules(berth: &Berth) -> io::Result<()> {
+    if berth.path(RECORD).exists() {
+        match run("nft", &["-f", "-"], &firewall::removal(&table(berth))) {
+            // Then no table was ever made.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            removed => removed.map(|_| steps::done())?,
+        }
+        unless_missing(fs::remove_file(berth.path(RECORD)))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,261 @@
+//! The first process of the demo's guests. It loads its disk, asks for an address and echoes TCP, as
+//! far as it has the devices. It takes these lines on its console:
+//!
+//! - `talk ADDRESS` starts the network load.
+//! - `lap` prints how things have gone since the last one.
+//! - An empty line ends the loads, verifies every block once more, and reports.
+//! - Any other is a shell command.
+
+mod disk;
+mod network;
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use bulkhead_host::locked;
+use nix::kmod::{ModuleInitFlags, finit_module};
+use rustix::mount::{MountFlags, mount};
+use rustix::system::{RebootCommand, reboot};
+use serde::{Deserialize, Serialize};
+
+use self::disk::{BLOCK_BYTES, Load, Tally};
+use self::network::Conversation;
+pub use self::network::{ECHO_PORT, Traffic, serve_echo};
+use super::percentile;
+use crate::linux::{Initramfs, Kernel, LinuxError, MODULE_DIR};
+
+pub const KERNEL_ARGUMENTS: &str = "rdinit=/bin/bulkhead -- internal guest";
+pub const READY: &str = "bulkhead-guest: ready";
+pub const TALKING: &str = "bulkhead-guest: talking";
+pub const LAP: &str = "bulkhead-guest: lap";
+pub const EXITED: &str = "bulkhead-guest: exit status";
+pub const REPORT: &str = "bulkhead-guest: report";
+pub const POWERING_OFF: &str = "bulkhead-guest: powering off";
+
+const MODULES: [&str; 13] = [
+    "virtio_ring",
+    "virtio",
+    "virtio_pci_modern_dev",
+    "virtio_pci_legacy_dev",
+    "virtio_pci",
+    "virtio_mmio",
+    "virtio_blk",
+    "failover",
+    "net_failover",
+    "dimlib",
+    "virtio_net",
+    "evdev",
+    "button",
+];
+const BUSYBOX: &str = "/bin/busybox";
+const ON_LEASE: &str = r#"#!/bin/busybox sh
+[ "$1" = bound ] || exit 0
+ip link set "$interface" mtu "$mtu"
+ip address add "$ip/$mask" dev "$interface"
+[ -z "$router" ] || ip route add default via "$router"
+echo "$ip/$mask gateway $router resolvers $dns" > /lease
+"#;
+const MODULE_INIT_COMPRESSED_FILE: u32 = 4;
+const THREADS: usize = 16;
+/// Only so much of the disk is used, so that reads often find what was just written.
+const MAX_BLOCKS: usize = 4096;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Report {
+    pub tally: Option<Tally>,
+    pub traffic: Option<Traffic>,
+    pub serial: String,
+    /// What the kernel said about the devices while they were under load.
+    pub kernel_log: Vec<String>,
+}
+
+impl Report {
+    pub fn is_clean(&self) -> bool {
+        let is_clean =
+            |tally: Tally| tally.errors + tally.mismatches == 0 && tally.blocks_verified > 0;
+        (self.tally.is_some() || self.traffic.is_some())
+            && self.tally.is_none_or(is_clean)
+            && self.traffic.is_none_or(|traffic| traffic.is_clean())
+            && self.kernel_log.is_empty()
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Lap {
+    /// The median and the 99th percentile, in microseconds.
+    pub disk_latency: [Option<u32>; 2],
+    pub ping_latency: [Option<u32>; 2],
+    /// Since the start.
+    pub traffic: Option<Traffic>,
+}
+
+#[derive(Clone, Default)]
+struct Latencies(Arc<Mutex<Vec<u32>>>);
+
+impl Latencies {
+    /// A guest that nobody asks keeps only its first ones.
+    const KEPT: usize = 1 << 20;
+
+    fn note(&self, latency: Duration) {
+        let mut micros = locked(&self.0);
+        if micros.len() < Self::KEPT {
+            micros.push(latency.as_micros() as u32);
+        }
+    }
+
+    fn take(&self) -> [Option<u32>; 2] {
+        let mut micros = std::mem::take(&mut *locked(&self.0));
+        [50, 99].map(|percent| percentile(&mut micros, percent))
+    }
+}
+
+/// `program` is a `bulkhead` binary.
+pub fn write_initramfs(path: &Path, kernel: &Kernel, program: &Path) -> Result<(), LinuxError> {
+    let mut initramfs = Initramfs::create(path)?;
+    initramfs.add_program("/bin/bulkhead", program)?;
+    initramfs.add_program(
+        BUSYBOX,
+        &which::which("busybox").map_err(|_| LinuxError::Missing("busybox"))?,
+    )?;
+    initramfs.add_file("/on-lease", ON_LEASE.as_bytes())?;
+    initramfs.add_modules(kernel, &MODULES)?;
+    Ok(initramfs.finish()?)
+}
+
+pub fn run() -> io::Result<()> {
+    // Anywhere else, this would overwrite a real disk.
+    if std::process::id() != 1 || !Path::new(MODULE_DIR).is_dir() {
+        return Err(io::Error::other("this runs only as the first process of the demo's guest"));
+    }
+    prepare_machine()?;
+    obey_power_button();
+    if Path::new("/sys/class/net/eth0").exists() {
+        shell(
+            "ip link set lo up; ip link set eth0 up; udhcpc -f -T 1 -A 1 -O mtu -s /on-lease 2>/dev/null &",
+        )?;
+        let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, ECHO_PORT))?;
+        thread::spawn(|| serve_echo(listener));
+    }
+    let open =
+        || File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open("/dev/vda");
+    let disk = Path::new("/dev/vda").exists().then(open).transpose()?;
+    let bytes = disk.as_ref().map_or(Ok(0), |mut disk| disk.seek(SeekFrom::End(0)))?;
+    let share = MAX_BLOCKS.min(bytes as usize / BLOCK_BYTES) / THREADS;
+    let mut log = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")?;
+    log.seek(SeekFrom::End(0))?;
+
+    let (stop, latencies) = (AtomicBool::new(false), Latencies::default());
+    let (tally, conversation) = thread::scope(|scope| {
+        let work = |disk, index: usize| {
+            let mut load = Load::new(disk, index * share..(index + 1) * share);
+            while !stop.load(Relaxed) {
+                let began = Instant::now();
+                load.step();
+                latencies.note(began.elapsed());
+            }
+            load.verify_all();
+            load.tally
+        };
+        let jobs = disk.iter().flat_map(|disk| (0..THREADS).map(move |index| (disk, index)));
+        let workers: Vec<_> =
+            jobs.map(|(disk, index)| scope.spawn(move || work(disk, index))).collect();
+        println!("{READY}");
+        let conversation = obey_console(&latencies);
+        stop.store(true, Relaxed);
+        let tallies = workers
+            .into_iter()
+            .map(|worker| worker.join().unwrap_or(Tally { errors: 1, ..Tally::default() }));
+        (disk.as_ref().map(|_| tallies.sum()), conversation)
+    });
+    let report = Report {
+        tally,
+        traffic: conversation?.map(Conversation::finish),
+        serial: fs::read_to_string("/sys/block/vda/serial").unwrap_or_default(),
+        kernel_log: device_messages(log),
+    };
+    println!("{REPORT} {}", serde_json::to_string(&report)?);
+    // The kernel panics when its first process ends.
+    loop {
+        thread::park();
+    }
+}
+
+/// Returns at an empty line.
+fn obey_console(disk_latencies: &Latencies) -> io::Result<Option<Conversation>> {
+    let (mut conversation, ping_latencies) = (None, Latencies::default());
+    for line in io::stdin().lines().map_while(Result::ok).take_while(|line| !line.is_empty()) {
+        if let Some(peer) = line.strip_prefix("talk ").and_then(|peer| peer.parse().ok()) {
+            conversation = Some(Conversation::start(peer, ping_latencies.clone())?);
+            println!("{TALKING}");
+        } else if line == "lap" {
+            let (disk_latency, ping_latency) = (disk_latencies.take(), ping_latencies.take());
+            let traffic = conversation.as_ref().map(Conversation::so_far);
+            println!(
+                "{LAP} {}",
+                serde_json::to_string(&Lap { disk_latency, ping_latency, traffic })?
+            );
+        } else {
+            println!("{EXITED} {}", shell(&line)?);
+        }
+    }
+    Ok(conversation)
+}
+
+fn shell(script: &str) -> io::Result<i32> {
+    let mut shell = Command::new(BUSYBOX);
+    shell.args(["sh", "-c", script]).env("PATH", "/bin").stdin(Stdio::null());
+    Ok(shell.status()?.code().unwrap_or(-1))
+}
+
+fn prepare_machine() -> io::Result<()> {
+    for (kind, place) in [("devtmpfs", "/dev"), ("sysfs", "/sys"), ("proc", "/proc")] {
+        fs::create_dir_all(place)?;
+        mount(kind, place, kind, MountFlags::empty(), None)?;
+    }
+    let mut modules =
+        fs::read_dir(MODULE_DIR)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    modules.sort();
+    for module in modules {
+        let flags =
+            if module.extension() == Some("ko".as_ref()) { 0 } else { MODULE_INIT_COMPRESSED_FILE };
+        finit_module(File::open(module)?, c"", ModuleInitFlags::from_bits_retain(flags))?;
+    }
+    Command::new(BUSYBOX).args(["--install", "-s", "/bin"]).status().map(drop)
+}
+
+/// This guest has no keyboard, so any input is the button.
+fn obey_power_button() {
+    for device in fs::read_dir("/dev/input").into_iter().flatten().flatten() {
+        thread::spawn(move || {
+            if File::open(device.path()).and_then(|mut device| device.read(&mut [0; 1024])).is_ok()
+            {
+                println!("{POWERING_OFF}");
+                let _ = rustix::termios::tcdrain(io::stdout());
+                let _ = reboot(RebootCommand::PowerOff);
+            }
+        });
+    }
+}
+
+fn device_messages(mut log: File) -> Vec<String> {
+    let mut record = [0; 8192];
+    let messages = std::iter::from_fn(|| {
+        log.read(&mut record).ok().map(|len| String::from_utf8_lossy(&record[..len]).into_owned())
+    });
+    messages
+        .filter(|message| {
+            ["vda", "virtio", "blk", "I/O", "blocked for", "NETDEV WATCHDOG"]
+                .iter()
+                .any(|word| message.contains(word))
+        })
+        .collect()
+}

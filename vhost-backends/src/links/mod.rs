@@ -1,0 +1,188 @@
+//! A tender's ports, kept in line with the roster.
+
+mod link;
+mod pace;
+
+use std::io;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bulkhead_abi::{MAX_IN_FLIGHT, MAX_PORTS, Window};
+use bulkhead_host::signaller::Signaller;
+use bulkhead_host::tap::LastRead;
+use bulkhead_host::vault::Notice;
+use bulkhead_recovery::takeover::Fenced;
+
+use self::link::Endpoint;
+pub use self::link::Link;
+use crate::board::{Seat, SharedBoard};
+use crate::net::{Backlog, Tap};
+use crate::poller::Poller;
+use crate::port::{Device, Port, PortError};
+use crate::roster::{Entry, PortKit, Roster};
+
+/// What only a switch needs. It is made before the tender is confined.
+pub struct SwitchTools {
+    /// A tenant that could block its tender would hold up the others.
+    signaller: Rc<Signaller>,
+    last_read: LastRead,
+}
+
+impl SwitchTools {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { signaller: Rc::new(Signaller::new()?), last_read: LastRead::new()? })
+    }
+}
+
+pub struct Links {
+    device: Rc<Device>,
+    tools: Option<SwitchTools>,
+    board: Rc<SharedBoard>,
+    poller: Poller,
+    roster: Notice,
+    /// The version of the roster that is in force.
+    version: u64,
+    fenced: Option<Fenced>,
+    /// By number.
+    links: Vec<Option<Link>>,
+    /// The requests that each may have in flight, so that none can take every slot.
+    pub quota: usize,
+    pub has_taps: bool,
+}
+
+impl Links {
+    pub fn new(
+        device: Rc<Device>,
+        tools: Option<SwitchTools>,
+        roster: Notice,
+        board: Rc<SharedBoard>,
+        poller: Poller,
+    ) -> Self {
+        let (links, quota) = (Vec::new(), MAX_IN_FLIGHT);
+        Self {
+            device,
+            tools,
+            board,
+            poller,
+            roster,
+            version: 0,
+            fenced: None,
+            links,
+            quota,
+            has_taps: false,
+        }
+    }
+
+    /// No port has this number or a higher one.
+    pub fn limit(&self) -> u16 {
+        self.links.len() as u16
+    }
+
+    pub fn get(&mut self, number: u16) -> Option<&mut Link> {
+        self.links.get_mut(usize::from(number))?.as_mut()
+    }
+
+    pub fn iter(&mut self) -> impl Iterator<Item = &mut Link> {
+        self.links.iter_mut().flatten()
+    }
+
+    pub fn inherited(&mut self) -> usize {
+        self.iter().map(Link::inherited).sum()
+    }
+
+    pub fn is_behind(&self) -> bool {
+        self.version < self.board.roster_posted.get()
+    }
+
+    /// Takes the next step towards the roster. Only the elected tender may.
+    pub fn follow_roster(&mut self) -> Result<(), PortError> {
+        // It cannot be read at the moment at which it is replaced.
+        let Ok(Roster { version, entries }) = self.roster.read() else { return Ok(()) };
+        for place in &mut self.links {
+            if let Some(link) = place
+                && entries.iter().all(|entry| entry.id != link.id)
+            {
+                link.leave()?;
+                place.take_if(|link| link.in_flight == 0);
+            }
+        }
+        for entry in entries.iter().filter(|entry| usize::from(entry.number) < MAX_PORTS) {
+            let number = usize::from(entry.number);
+            self.links.resize_with(self.links.len().max(number + 1), || None);
+            match &mut self.links[number] {
+                Some(link) if link.id == entry.id => link.settings = entry.settings,
+                Some(_) => {}
+                None => self.links[number] = Some(self.adopt(entry)?),
+            }
+        }
+        self.quota = MAX_IN_FLIGHT / self.iter().count().max(1);
+        self.has_taps = self.links.iter().flatten().any(Link::is_tap);
+        if self.iter().all(|link| !link.is_leaving) {
+            self.version = version;
+        }
+        Ok(())
+    }
+
+    /// Call it once the component can see the ports as they are.
+    pub fn acknowledge_roster(&self) {
+        if self.board.roster_followed.get() != self.version {
+            self.board.roster_followed.set(self.version);
+            self.board.announce();
+        }
+    }
+
+    fn adopt(&mut self, entry: &Entry) -> Result<Link, PortError> {
+        let seat = Seat { board: Rc::clone(&self.board), number: entry.number };
+        seat.claim(entry.id);
+        let endpoint = match (entry.kit.read()?, &mut self.tools) {
+            (PortKit::Socket { listener, conversation, identity, backlog }, tools) => {
+                let device = Rc::new(Device { identity, ..Device::clone(&self.device) });
+                let signaller = tools.as_ref().map(|tools| Rc::clone(&tools.signaller));
+                let mut port = Port::new(
+                    device,
+                    &listener,
+                    conversation,
+                    seat.clone(),
+                    self.poller.clone(),
+                    signaller,
+                )?;
+                port.adopt()?;
+                self.fenced.map(|fenced| port.pass_fence(fenced)).transpose()?;
+                Endpoint::Socket(Box::new(port), backlog.map(Backlog::open).transpose()?)
+            }
+            (PortKit::Tap { device, memory }, Some(tools)) => Endpoint::Tap(Tap::adopt(
+                &device,
+                memory,
+                seat.clone(),
+                &self.poller,
+                &mut tools.last_read,
+            )?),
+            (PortKit::Tap { .. }, None) => {
+                return Err(io::Error::other("only a switch has taps").into());
+            }
+        };
+        Ok(Link::new(entry, seat, endpoint, self.tools.is_some()))
+    }
+
+    pub fn pass_fence(&mut self, fenced: Fenced) -> Result<(), PortError> {
+        self.fenced = Some(fenced);
+        self.iter().filter_map(Link::port).try_for_each(|port| port.pass_fence(fenced))
+    }
+
+    /// Copies every port's settings and records to where the component reads them.
+    pub fn show_in(&self, window: &Window) {
+        if self.tools.is_none() {
+            return;
+        }
+        for (page, link) in window.ports.iter().zip(&self.links) {
+            for (index, word) in page.settings.iter().enumerate() {
+                word.store(link.as_ref().map_or(0, |link| link.settings[index]), Relaxed);
+            }
+            for (index, word) in page.records.iter().enumerate() {
+                word.store(link.as_ref().map_or(0, |link| link.seat.journal[index].get()), Relaxed);
+            }
+        }
+        window.port_limit.store(self.limit().into(), Relaxed);
+        window.port_changes.fetch_add(1, Relaxed);
+    }
+}

@@ -1,0 +1,60 @@
+//! A machine's network interfaces.
+
+use std::io;
+
+use bulkhead_host::confine::Account;
+use bulkhead_host::program;
+use serde::{Deserialize, Serialize};
+
+/// More than this only spreads a guest's few buffers thinner.
+const MAX_QUEUE_PAIRS: u32 = 8;
+pub(super) const RECEIVE_QUEUE_SIZE: u32 = 1024;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Interface {
+    pub mac: String,
+    pub mtu: u32,
+    /// From the directory that holds the machine's. Firecracker has no use for it.
+    pub socket: String,
+}
+
+pub(super) fn queue_pairs(vcpus: u32) -> u32 {
+    vcpus.min(MAX_QUEUE_PAIRS)
+}
+
+/// For a VMM without vhost-user: the device that it opens, in its own network namespace.
+pub(super) fn vmm_tap(index: usize) -> String {
+    format!("vmm{index}")
+}
+
+/// The device beside that one, which the switch opens.
+pub fn switch_tap(index: usize) -> String {
+    format!("switch{index}")
+}
+
+/// A tap has one reader, so each interface is two of them, joined by a bridge that learns nothing.
+/// The caller must be in a network namespace of its own.
+pub(super) fn make_taps(interfaces: &[Interface], owner: Account) -> io::Result<()> {
+    if interfaces.is_empty() {
+        return Ok(());
+    }
+    // So that the namespace itself says nothing. A kernel without IPv6 has no such file.
+    let _ = std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+    let commands = |(index, Interface { mtu, .. }): (usize, &Interface)| {
+        let (near, far, bridge) = (vmm_tap(index), switch_tap(index), format!("bridge{index}"));
+        format!(
+            "link add {bridge} up type bridge ageing_time 0 mcast_snooping 0
+            tuntap add {near} mode tap vnet_hdr user {}
+            tuntap add {far} mode tap vnet_hdr user 0
+            link set {near} mtu {mtu} master {bridge} up
+            link set {far} mtu {mtu} master {bridge} up\n",
+            owner.uid
+        )
+    };
+    program::run(
+        "ip",
+        &["-batch", "-"],
+        &interfaces.iter().enumerate().map(commands).collect::<String>(),
+    )
+    .map(drop)
+}
