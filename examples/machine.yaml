@@ -1,5 +1,6 @@
-# A machine with one disk. It boots the host's own kernel to the shell of its initramfs, where the
-# disk is /dev/vda. On Ubuntu the two files are /boot/vmlinuz and /boot/initrd.img.
+# A machine with one disk, on a network that has no way out. It boots the host's own kernel to the
+# shell of its initramfs, where the disk is /dev/vda and `ipconfig -d all` asks for an address.
+# On Ubuntu the two files are /boot/vmlinuz and /boot/initrd.img.
 apiVersion: bulkhead.dev/v1alpha1
 kind: Image
 metadata:
@@ -19,6 +20,13 @@ spec:
   size: 1Gi
 ---
 apiVersion: bulkhead.dev/v1alpha1
+kind: Network
+metadata:
+  name: lan
+spec:
+  cidr: 10.88.0.0/24
+---
+apiVersion: bulkhead.dev/v1alpha1
 kind: Machine
 metadata:
   name: web
@@ -30,4 +38,6 @@ spec:
   vcpus: 1
   memory: 512Mi
   volumes: [data]
+  interfaces:
+    - network: lan
   stopTimeout: 5s

@@ -7,6 +7,7 @@ spec:
   quota:
     volumes: 4
     storage: 10Gi
+    networks: 1
     machines: 2
     vcpus: 4
     memory: 4Gi

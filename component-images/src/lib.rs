@@ -21,5 +21,6 @@ pub mod faulty {
     pub static LEAKY: &[u8] = image!("leaky");
     pub static PICKY: &[u8] = image!("picky");
     pub static STILLBORN: &[u8] = image!("stillborn");
+    pub static UNRULY: &[u8] = image!("unruly");
     pub static UNWRITABLE: &[u8] = image!("unwritable");
 }

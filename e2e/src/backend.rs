@@ -68,15 +68,28 @@ impl Site {
         self.path(name).to_str().unwrap().into()
     }
 
-    /// Falls back to process isolation on a host without KVM; the suite says so.
+    /// The socket of a switch's port. The first is the one that a disk has.
+    pub fn port(&self, number: usize) -> PathBuf {
+        if number == 0 { self.socket.clone() } else { self.path(&format!("port{number}")) }
+    }
+
     pub fn command(&self, flags: &[&str]) -> Command {
         let mut command = bulkhead();
+        command.args(["backend", "disk"]).arg(&self.image).arg("--socket").arg(&self.socket);
+        Self::with_flags(command, flags)
+    }
+
+    pub fn serve_switch(self, ports: usize, flags: &[&str]) -> Backend {
+        let mut command = bulkhead();
         command
-            .args(["backend", "disk"])
-            .arg(&self.image)
-            .arg("--socket")
-            .arg(&self.socket)
-            .args(flags);
+            .args(["backend", "net"])
+            .args((0..ports).flat_map(|port| ["--socket".into(), self.port(port)]));
+        self.serve_with(Self::with_flags(command, flags))
+    }
+
+    /// Falls back to process isolation on a host without KVM; the suite says so.
+    fn with_flags(mut command: Command, flags: &[&str]) -> Command {
+        command.args(flags);
         if !flags.contains(&"--isolation") && bulkhead_vmms::check_kvm().is_err() {
             command.args(["--isolation", "process"]);
         }
@@ -122,6 +135,10 @@ impl Deref for Backend {
 impl Backend {
     pub fn start(flags: &[&str]) -> Self {
         Site::default().serve(flags)
+    }
+
+    pub fn switch(ports: usize, flags: &[&str]) -> Self {
+        Site::default().serve_switch(ports, flags)
     }
 
     pub fn with_component(image: &[u8], flags: &[&str]) -> Self {
@@ -204,6 +221,7 @@ impl Drop for Backend {
 
 fn brief(mut status: Status) -> Status {
     status.recoveries.drain(..status.recoveries.len().saturating_sub(4));
+    status.ports.truncate(5);
     status.recoveries.iter_mut().for_each(|recovery| recovery.requests.clear());
     status
 }

@@ -11,7 +11,7 @@ use bulkhead::client::Context;
 use bulkhead::demo::guest;
 use bulkhead::linux::Kernel;
 use bulkhead::local_process::LocalProcess;
-use bulkhead_backends::control::Status;
+use bulkhead_backends::control::{Client, Status};
 use bulkhead_host::process::Process;
 use rustix::process::Signal;
 use serde_json::Value;
@@ -145,6 +145,15 @@ impl Daemon {
         serde_json::from_str(&self.run(&format!("status {volume} -o json"))).unwrap()
     }
 
+    /// The control socket of a volume's or a network's backend, which needs no daemon.
+    #[track_caller]
+    pub fn control(&self, object: &str) -> Client {
+        self.wait(object, "condition=Ready");
+        let dir =
+            fs::read_link(format!("/proc/{}/fd/2", self.backend(object).supervisor_pid)).unwrap();
+        Client::new(&dir.with_file_name("control"))
+    }
+
     /// Waits until the volume has completed so many more requests.
     #[track_caller]
     pub fn await_progress(&self, volume: &str, requests: u64) {
@@ -206,7 +215,7 @@ impl Daemon {
                 fs::read_dir(self.state_dir.join(dir)).into_iter().flatten().collect();
             assert!(left.is_empty(), "{left:?}");
         }
-        assert_eq!(self.run("get volumes,machines,components,events -A -o name"), "");
+        assert_eq!(self.run("get volumes,networks,machines,components,events -A -o name"), "");
         // A tender's keeper lingers for a moment.
         eventually("no process is left", || self.processes().is_empty().then_some(()));
     }
@@ -225,7 +234,7 @@ impl Drop for Daemon {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let objects = self
-                .command("describe volumes,machines -A")
+                .command("describe volumes,networks,machines -A")
                 .output()
                 .map(|output| output.stdout)
                 .unwrap_or_default();

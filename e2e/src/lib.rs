@@ -4,8 +4,12 @@
 pub mod backend;
 pub mod client;
 pub mod daemon;
+pub mod dpdk;
+pub mod frames;
 pub mod fuse_disk;
 pub mod load;
+pub mod namespace;
+pub mod nic;
 pub mod qemu;
 pub mod tenant;
 

@@ -92,7 +92,7 @@ impl Console {
     #[track_caller]
     fn ask(&mut self, line: &str, marker: &str) -> String {
         self.type_in(format!("{line}\n").as_bytes());
-        self.expect(marker, crate::PATIENCE * 3)
+        self.expect(marker, crate::PATIENCE)
     }
 
     /// Whether the shell command succeeds in the demo's guest.

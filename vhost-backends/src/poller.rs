@@ -20,8 +20,9 @@ const EVENTS: usize = 32;
 pub enum Source {
     /// A ring of any kind has news, which the loop finds by looking.
     Ring,
-    /// These take a system call to look at.
-    Signal,
+    /// The bell, or a signal.
+    Orders,
+    /// A socket or a tap, which takes a system call to look at.
     Port(u16),
 }
 
@@ -29,13 +30,13 @@ impl Source {
     fn encode(self) -> u64 {
         match self {
             Self::Ring => u64::MAX,
-            Self::Signal => u64::MAX - 1,
+            Self::Orders => u64::MAX - 1,
             Self::Port(number) => number.into(),
         }
     }
 
     fn decode(data: u64) -> Self {
-        let other = if data == Self::Signal.encode() { Self::Signal } else { Self::Ring };
+        let other = if data == Self::Orders.encode() { Self::Orders } else { Self::Ring };
         data.try_into().map_or(other, Self::Port)
     }
 }

@@ -1,4 +1,4 @@
-//! The `blk` service with a defect, and what the tests must know to trigger each.
+//! Services with a defect, and what the tests must know to trigger each.
 #![no_std]
 
 use bulkhead_abi::{Call, Command, HostError, Request, Settings};
@@ -14,6 +14,9 @@ pub const OVERREACHING_OFFSET: u64 = 102 << 12;
 
 /// The `hostile` image knows this many attacks, and picks one by a request's sector.
 pub const ATTACKS: u64 = 20;
+
+/// The `unruly` switch knows this many.
+pub const SWITCH_ATTACKS: u64 = 11;
 
 /// Passes the command for each request through a defect.
 pub struct Faulty<F> {

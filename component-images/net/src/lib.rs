@@ -75,7 +75,9 @@ impl Switch {
             if port.is_guarded == 0 {
                 self.table.learn(request.port, frame.source, forward)?;
             }
-            forward.to = self.table.receivers(request, frame.destination);
+            if frame.destination != frame.source {
+                forward.to = self.table.receivers(request, frame.destination);
+            }
             (forward.header, forward.needs) = (offload.header(), offload.needs());
             forward.flow = frame.flow();
             if request.in_scratch {

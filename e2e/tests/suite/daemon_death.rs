@@ -20,7 +20,7 @@ crate::tests! {
 }
 
 /// Has a daemon do something, and die after so many steps of it. Returns whether it did die.
-fn interrupt(
+pub fn interrupt(
     daemon: &mut Daemon,
     steps: u64,
     begin: impl Fn(&Daemon),

@@ -15,11 +15,15 @@ mod host_disk;
 mod machines;
 mod needs;
 mod nested;
+mod networks;
 mod objects;
 mod recovery;
 mod rollout;
+mod switch;
+mod switch_recovery;
 mod takeover;
 mod tenancy;
+mod uplinks;
 
 use std::sync::mpsc;
 use std::time::Duration;
@@ -83,9 +87,13 @@ fn main() {
         takeover::tests,
         rollout::tests,
         containment::tests,
+        switch::tests,
+        switch_recovery::tests,
         guests::tests,
         objects::tests,
         machines::tests,
+        networks::tests,
+        uplinks::tests,
         daemon_death::tests,
         tenancy::tests,
         nested::tests,

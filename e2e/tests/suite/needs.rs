@@ -11,6 +11,8 @@ pub enum Need {
     Root,
     /// FUSE mounts and loop devices.
     Mounts,
+    /// Tap devices in network namespaces.
+    Taps,
     HugePages,
     Program(&'static str),
 }
@@ -28,6 +30,9 @@ impl Need {
                     .find(|device| !Path::new(device).exists());
                 missing.map(|device| format!("needs {device}"))
             }),
+            Self::Taps => Self::Root.lack().or_else(|| Self::Program("ip").lack()).or_else(|| {
+                (!Path::new("/dev/net/tun").exists()).then(|| "needs /dev/net/tun".into())
+            }),
             Self::HugePages => (!has_huge_pages())
                 .then(|| "needs four huge pages (vm.nr_overcommit_hugepages)".into()),
             Self::Program(name) => {
@@ -39,6 +44,7 @@ impl Need {
 
 pub fn find_program(name: &str) -> Option<PathBuf> {
     std::env::split_paths(&std::env::var_os("PATH")?)
+        .chain(["/usr/sbin".into()])
         .map(|dir| dir.join(name))
         .find(|path| path.is_file())
 }

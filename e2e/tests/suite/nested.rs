@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bulkhead::demo::guest;
 use bulkhead::linux::{Initramfs, Kernel};
-use bulkhead_backends::control::Client;
+use bulkhead_backends::control::{Client, Fault};
 use bulkhead_e2e::backend::{Backend, Site, program};
 use bulkhead_e2e::daemon::{Daemon, image_manifest};
 use bulkhead_e2e::eventually;
@@ -15,6 +15,7 @@ use bulkhead_vmms::machine::Accelerator;
 use crate::guests::await_progress;
 use crate::machines::{assert_confined, machine, vmm_pid};
 use crate::needs::find_program;
+use crate::networks::{member, network};
 use crate::objects::volume;
 use crate::recovery::survive_faults;
 
@@ -22,10 +23,13 @@ crate::tests! {
     the_monitor_recovers_on_amd_kvm [Program(QEMU), Program("busybox")],
     cloud_hypervisor_survives_faults_and_total_loss [Program(QEMU), Program("busybox"), Program("cloud-hypervisor")],
     firecracker_survives_faults [Program(QEMU), Program("busybox"), Program("firecracker"), Program("jailer")],
+    cloud_hypervisor_talks_through_faults [Program(QEMU), Program("busybox"), Program("cloud-hypervisor")],
+    firecracker_talks_through_faults_on_a_tap [Program(QEMU), Program("busybox"), Program("firecracker"), Program("jailer"), Program("ip")],
 }
 
 /// Set inside the emulated host, to the test that this binary should run there.
 pub const INNER_TEST: &str = "BULKHEAD_INNER_TEST";
+const RECOVERY: &str = "recovery: {hangBudget: 250ms, stuckAfter: 10s}";
 const VERDICT: &str = "inner test ended with";
 const EMULATED_PATIENCE: Duration = Duration::from_secs(280);
 
@@ -51,7 +55,12 @@ fn run_in_emulated_host(test: &str, vmm: &[&str]) {
     let (site, kernel) = (Site::default(), Kernel::get(|_| {}).unwrap());
     let mut initramfs = Initramfs::create(&site.path("host")).unwrap();
     initramfs.add_file("/init", INIT.as_bytes()).unwrap();
-    initramfs.add_modules(&kernel, &["irqbypass", "kvm", "ccp", "kvm-amd"]).unwrap();
+    initramfs
+        .add_modules(
+            &kernel,
+            &["irqbypass", "kvm", "ccp", "kvm-amd", "tun", "llc", "stp", "bridge"],
+        )
+        .unwrap();
     initramfs.add_program("/bin/bulkhead", &program()).unwrap();
     // One folder below the binary that it tests, as Cargo has it.
     initramfs.add_program("/bin/deps/suite", &std::env::current_exe().unwrap()).unwrap();
@@ -88,7 +97,10 @@ pub fn run_inner(test: &str) {
     }
     let daemon = Daemon::start(&[]);
     let image = image_manifest("/guest/kernel".as_ref(), "/guest/initramfs".as_ref());
-    let data = volume("data", "size: 16Mi, recovery: {hangBudget: 250ms, stuckAfter: 10s}");
+    if let Some(vmm) = test.strip_suffix("-network") {
+        return talk_through_faults(&daemon, image, vmm);
+    }
+    let data = volume("data", &format!("size: 16Mi, {RECOVERY}"));
     daemon.apply(
         &(image
             + &data
@@ -128,6 +140,37 @@ pub fn run_inner(test: &str) {
     }
     daemon.run("wait volume/data --for=delete --timeout=2m");
     daemon.assert_nothing_left();
+}
+
+fn talk_through_faults(daemon: &Daemon, image: String, vmm: &str) {
+    let lan = network("lan", &format!("cidr: 10.7.0.0/24, {RECOVERY}"));
+    let machines = [("a", 1), ("b", 2)]
+        .map(|(name, vcpus)| member(name, &format!("vmm: {vmm}, vcpus: {vcpus}")));
+    daemon.apply(&(image + &lan + &machines[0]));
+    let mut guest = daemon.attach("a");
+    guest.expect_lease("10.7.0.2/24 gateway  resolvers");
+    daemon.apply(&machines[1]);
+    guest.talk_to("10.7.0.3");
+    let control = daemon.control("network/lan");
+    for fault in [Fault::Crash, Fault::KillTender].repeat(20) {
+        await_progress(&control, 20);
+        control.inject(fault).unwrap();
+    }
+    guest.assert_clean();
+
+    daemon.kill_processes(|line| line.contains("/control"));
+    let mut guest = daemon.attach("b");
+    guest.shell("until ping -c 1 -W 5 10.7.0.2; do sleep 1; done");
+    daemon.run("delete all --all");
+    daemon.assert_nothing_left();
+}
+
+fn cloud_hypervisor_talks_through_faults() {
+    run_in_emulated_host("cloud-hypervisor-network", &["cloud-hypervisor"]);
+}
+
+fn firecracker_talks_through_faults_on_a_tap() {
+    run_in_emulated_host("firecracker-network", &["firecracker", "jailer", "ip"]);
 }
 
 fn the_monitor_recovers_on_amd_kvm() {

@@ -97,6 +97,15 @@ fn print_tree(out: &mut impl Write, name: &str, value: &Value, indent: usize) ->
             writeln!(out, "{:indent$}{name}:", "")?;
             fields.iter().try_for_each(|(name, value)| print_tree(out, name, value, indent + 2))
         }
+        Value::Array(items) if items.iter().any(Value::is_object) => {
+            writeln!(out, "{:indent$}{name}:", "")?;
+            items.iter().try_for_each(|item| {
+                let fields = item.as_object().into_iter().flatten();
+                let pairs: Vec<_> =
+                    fields.map(|(name, value)| format!("{name}={}", table::cell(value))).collect();
+                writeln!(out, "{:indent$}  - {}", "", pairs.join(" "))
+            })
+        }
         _ => writeln!(out, "{:indent$}{name}:\t{}", "", table::cell(value)),
     }
 }

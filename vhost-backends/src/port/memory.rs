@@ -30,6 +30,13 @@ pub struct RegionSpec {
     pub file: Fd,
 }
 
+impl RegionSpec {
+    /// Whatever its descriptor.
+    pub fn is_alike(&self, other: &Self) -> bool {
+        *self == Self { file: self.file.clone(), ..other.clone() }
+    }
+}
+
 struct Region {
     spec: RegionSpec,
     mapping: GuardedMapping,

@@ -114,6 +114,7 @@ impl Session {
     pub fn apply(&mut self, message: Message, device: &Device) -> Result<Answer, SessionError> {
         let word = |value: u64| Ok(Answer::Body(value.as_bytes().to_vec()));
         let features = device.features | TRANSPORT_FEATURES;
+        let is_network = device.receives_on_even_queues;
         // QEMU warns of a config space that it has no use for.
         let unused =
             if device.config_space.is_empty() { Protocol::CONFIG } else { Protocol::empty() };
@@ -131,6 +132,9 @@ impl Session {
             }
             Message::ResetOwner => self.rings.iter_mut().for_each(|ring| ring.enabled = false),
             Message::SetMemory(regions) => self.regions = regions,
+            // QEMU 7.2 tells a network device of each change once for every pair of queues.
+            Message::AddRegion(region)
+                if is_network && self.regions.iter().any(|known| known.is_alike(&region)) => {}
             Message::AddRegion(_) if self.regions.len() == MAX_REGIONS => {
                 return Err(SessionError::TooManyRegions);
             }
@@ -139,8 +143,11 @@ impl Session {
                 let is_it = |region: &RegionSpec| {
                     (region.guest_address, region.len) == (guest_address, len)
                 };
-                self.regions
-                    .remove(self.regions.iter().position(is_it).ok_or(SessionError::NoSuchRegion)?);
+                match self.regions.iter().position(is_it) {
+                    Some(place) => _ = self.regions.remove(place),
+                    None if is_network => {}
+                    None => return Err(SessionError::NoSuchRegion),
+                }
                 self.in_flux_until = clock::now() + FLUX;
             }
             Message::GetLedger { queues, queue_size } => {

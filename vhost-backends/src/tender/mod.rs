@@ -111,6 +111,7 @@ struct Tender {
     escalation: Escalation,
     injection: Option<Injection>,
     polling: Polling,
+    next_chores: Duration,
     stopping: bool,
     /// SIGTERM, which is blocked from birth.
     termination: SignalFd,
@@ -120,16 +121,16 @@ struct Tender {
 impl Tender {
     /// Returns when told to stop, once the requests in flight are done.
     fn serve(&mut self) -> Result<(), TenderError> {
-        let (mut now, mut next_chores) = (clock::now(), Duration::ZERO);
+        let mut now = clock::now();
         loop {
             let mut worked = self.attend_ports()?;
             if self.revive(now)? {
                 (worked, now) = (true, clock::now());
             }
             worked |= self.move_requests(now);
-            if now >= next_chores {
-                next_chores = now + CHECK_INTERVAL / 2;
+            if now >= self.next_chores {
                 self.listen(Duration::ZERO);
+                self.next_chores = now + CHECK_INTERVAL / 2;
                 self.chores(now);
                 if self.has_drained() {
                     return Ok(());
@@ -184,8 +185,9 @@ impl Tender {
                 Source::Port(number) => {
                     self.links.get(number).into_iter().for_each(Link::hear_news)
                 }
-                // Stopping is the supervisor's business, while there is one.
-                Source::Signal => {
+                Source::Orders => {
+                    self.next_chores = Duration::ZERO;
+                    // Stopping is the supervisor's business, while there is one.
                     if matches!(self.termination.read_signal(), Ok(Some(_)))
                         && self.roles.pid(Role::Supervisor).is_none()
                     {

@@ -86,10 +86,12 @@ fn prepare(
     let poller = Poller::new()?;
     let Resources { grant, device, settings, disk, tools } = Resources::open(kit, &board)?;
     let completions = disk.as_ref().map(DiskCalls::completions);
-    for source in [monitor.doorbell(), kit.bell.as_fd()].into_iter().chain(completions) {
+    for source in [monitor.doorbell()].into_iter().chain(completions) {
         poller.watch_forever(source, Source::Ring)?;
     }
-    poller.watch_forever(&termination, Source::Signal)?;
+    for source in [kit.bell.as_fd(), termination.as_fd()] {
+        poller.watch_forever(source, Source::Orders)?;
+    }
 
     config.confinement.apply()?;
     keeper::start()?;
@@ -122,6 +124,7 @@ fn prepare(
             poller.clone(),
         ),
         next_port: 0,
+        next_chores: now,
         switching: Switching::default(),
         device,
         board,

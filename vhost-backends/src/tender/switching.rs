@@ -40,6 +40,8 @@ impl Tender {
                     Ok(true) => moved = true,
                     Ok(false) => break,
                     Err(violation) => {
+                        // So that the fault counts against this frame.
+                        self.requests.pass_turn(slot, Turn::Component { event: 0, since: now });
                         self.fault(Cause::BadCommand, Some(violation.to_string()));
                         return true;
                     }

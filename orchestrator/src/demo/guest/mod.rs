@@ -1,4 +1,4 @@
-//! The first process of the demo's guests. It loads its disk, asks for an address and echoes TCP, as
+//! The first process of the demo's guests. It loads its disk, asks for an address and echoes, as
 //! far as it has the devices. It takes these lines on its console:
 //!
 //! - `talk ADDRESS` starts the network load.
@@ -11,7 +11,7 @@ mod network;
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -144,6 +144,8 @@ pub fn run() -> io::Result<()> {
         )?;
         let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, ECHO_PORT))?;
         thread::spawn(|| serve_echo(listener));
+        let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, ECHO_PORT))?;
+        thread::spawn(move || network::echo_datagrams(&socket));
     }
     let open =
         || File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open("/dev/vda");

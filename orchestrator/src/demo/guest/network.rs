@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, SocketAddrV4, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, SocketAddrV4, TcpListener, TcpStream, UdpSocket};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -53,6 +53,13 @@ impl Traffic {
 pub fn serve_echo(listener: TcpListener) {
     for stream in listener.incoming().flatten() {
         thread::spawn(move || io::copy(&mut &stream, &mut &stream));
+    }
+}
+
+pub fn echo_datagrams(socket: &UdpSocket) {
+    let mut datagram = [0; 1500];
+    while let Ok((len, sender)) = socket.recv_from(&mut datagram) {
+        let _ = socket.send_to(&datagram[..len], sender);
     }
 }
 

@@ -167,16 +167,13 @@ impl Uplink {
 
     fn observe(&self, berth: &Berth) -> io::Result<String> {
         let families = ["inet"].into_iter().chain(self.bridge.as_ref().map(|_| "bridge"));
-        let listing: String =
-            families.map(|family| format!("list table {family} {};", table(berth))).collect();
-        let settings = self.settings.iter().map(|(setting, _)| {
-            fs::read_to_string(format!("/proc/sys/net/{setting}")).unwrap_or_default()
-        });
-        let shown = [
-            run("nft", &["--stateless", &listing], "")?,
-            run("ip", &["address", "show", "dev", &self.tap], "")?,
-        ];
-        Ok(shown.into_iter().chain(settings).collect())
+        let tables = families
+            .map(|family| run("nft", &["--stateless", "list", "table", family, &table(berth)], ""));
+        let setting = |(setting, _): &(String, bool)| {
+            Ok(fs::read_to_string(format!("/proc/sys/net/{setting}")).unwrap_or_default())
+        };
+        let device = run("ip", &["address", "show", "dev", &self.tap], "");
+        tables.chain([device]).chain(self.settings.iter().map(setting)).collect()
     }
 
     /// What the operator has to see to.

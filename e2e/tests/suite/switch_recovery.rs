@@ -1,0 +1,219 @@
+//! What a switch's faults do to the frames that pass through it.
+
+use std::net::UdpSocket;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread::{self, JoinHandle};
+
+use bulkhead_backends::control::{Fault, Request, Rollout};
+use bulkhead_e2e::backend::{Backend, Site};
+use bulkhead_e2e::frames::{BROADCAST, checked_segment, mac, number_of, numbered, tcp};
+use bulkhead_e2e::namespace::{Namespace, ip};
+use bulkhead_e2e::nic::{FULL, Nic, PLAIN};
+use bulkhead_e2e::{PATIENCE, eventually};
+use bulkhead_faulty::SWITCH_ATTACKS;
+use bulkhead_images::faulty;
+use bulkhead_recovery::{Cause, Failpoint};
+
+use crate::switch::{addresses, plug_in};
+use crate::takeover::doom;
+
+crate::tests! {
+    component_faults_lose_duplicate_and_reorder_nothing,
+    a_tenders_death_loses_nothing_and_repeats_one_frame_at_most,
+    a_tap_loses_nothing_when_the_tender_dies [Taps],
+    a_hostile_switch_is_contained,
+    the_same_command_resumes_after_total_loss,
+}
+
+/// Port 0 floods numbered frames to port 1, which takes no offload. Every fourth has to go through the
+/// scratch, and is in danger of being overtaken.
+pub struct Stream {
+    received: Arc<AtomicU64>,
+    stop: Arc<AtomicBool>,
+    thread: JoinHandle<u64>,
+}
+
+impl Stream {
+    pub fn start(switch: &Backend) -> Self {
+        const WINDOW: u64 = 200;
+        let [mut sender, mut receiver] = plug_in(switch, [FULL, PLAIN]);
+        let (received, stop) = (Arc::<AtomicU64>::default(), Arc::<AtomicBool>::default());
+        let (shown, stopping) = (Arc::clone(&received), Arc::clone(&stop));
+        let thread = thread::spawn(move || {
+            let (mut sent, mut next, mut duplicates) = (0u64, 0, 0);
+            while !stopping.load(Relaxed) || next < sent {
+                while sent < next + WINDOW && !stopping.load(Relaxed) {
+                    let (header, frame) = match sent % 4 {
+                        0 => tcp([mac(0), BROADCAST], addresses(0), 1, &sent.to_le_bytes(), None),
+                        _ => {
+                            ([0; 10], numbered(mac(0), BROADCAST, sent, 60 + sent as usize % 1400))
+                        }
+                    };
+                    sender.send_on(0, header, &frame);
+                    sent += 1;
+                }
+                if next == sent {
+                    continue;
+                }
+                let frame = receiver.receive().frame;
+                let number = match frame[12] {
+                    8 => u64::from_le_bytes(
+                        *checked_segment(&frame).payload().first_chunk().unwrap(),
+                    ),
+                    _ => number_of(&frame),
+                };
+                assert!(
+                    number == next || number + 1 == next,
+                    "frame {number} came in place of {next}"
+                );
+                duplicates += u64::from(number != next);
+                next = number + 1;
+                shown.store(next, Relaxed);
+            }
+            duplicates
+        });
+        Self { received, stop, thread }
+    }
+
+    #[track_caller]
+    fn await_frames(&self, count: u64) {
+        let goal = self.received.load(Relaxed) + count;
+        eventually("frames have come", || {
+            (self.received.load(Relaxed) >= goal || self.thread.is_finished()).then_some(())
+        });
+        assert!(!self.thread.is_finished());
+    }
+
+    /// Returns how many frames came twice.
+    pub fn finish(self) -> u64 {
+        self.await_frames(1);
+        self.stop.store(true, Relaxed);
+        let duplicates = self.thread.join().unwrap();
+        print!("[{} frames, {duplicates} twice] ", self.received.load(Relaxed));
+        duplicates
+    }
+}
+
+fn component_faults_lose_duplicate_and_reorder_nothing() {
+    let switch = Backend::switch(2, &[]);
+    let stream = Stream::start(&switch);
+    for round in 0..1000 {
+        stream.await_frames(300);
+        switch.inject(match round % 20 {
+            0 => Fault::Hang,
+            1..5 => Fault::DropRequest,
+            _ => Fault::Crash,
+        });
+    }
+    assert_eq!(stream.finish(), 0);
+    let replayed = switch.status().requests_replayed;
+    print!("[{replayed} replayed] ");
+    assert!(replayed > 2000);
+}
+
+fn a_tenders_death_loses_nothing_and_repeats_one_frame_at_most() {
+    use Failpoint::*;
+    let (switch, mut deaths) = (Backend::switch(2, &[]), 0);
+    let stream = Stream::start(&switch);
+    for at in [
+        RequestTaken,
+        FrameDelivered,
+        CompletionAnnounced,
+        UsedEntryWritten,
+        UsedIndexPublished,
+        LedgerCleared,
+    ] {
+        for skip in [0, 1, 7, 100] {
+            assert!(doom(&switch, at, skip).ends_within(PATIENCE), "{at:?} was never reached");
+            stream.await_frames(500);
+            deaths += 1;
+        }
+    }
+    for round in 0..100 {
+        match round % 10 {
+            0 => _ = switch.ask(&Request::Rollout(Rollout::Restart)),
+            _ => _ = switch.inject(Fault::KillTender),
+        }
+        stream.await_frames(500);
+        deaths += 1;
+    }
+    assert!(stream.finish() <= deaths);
+}
+
+fn a_tap_loses_nothing_when_the_tender_dies() {
+    Namespace::default().enter(|| {
+        let switch = Backend::switch(1, &["--tap", "sw0"]);
+        std::fs::write("/proc/sys/net/ipv6/conf/sw0/disable_ipv6", "1").unwrap();
+        ip("link set sw0 address 02:00:00:00:00:01 up
+            address add 10.0.0.2/24 dev sw0
+            neighbour add 10.0.0.1 lladdr 02:00:00:00:00:00 dev sw0\n");
+        let [mut nic] = plug_in(&switch, [PLAIN]);
+        let host = UdpSocket::bind("10.0.0.2:7").unwrap();
+        host.set_read_timeout(Some(PATIENCE)).unwrap();
+        let datagram = |number: u64| numbered(mac(0), mac(0), number, 30 + number as usize % 1400);
+        let mut numbers = 0..;
+        for at in [Failpoint::FrameRead, Failpoint::CompletionFinished].repeat(10) {
+            let tender =
+                (at == Failpoint::FrameRead).then(|| doom(&switch, at, fastrand::u64(..50)));
+            let batch: Vec<_> = numbers.by_ref().take(100).collect();
+            batch
+                .iter()
+                .for_each(|&number| _ = host.send_to(&datagram(number), "10.0.0.1:7").unwrap());
+            for &number in &batch {
+                let mut frame = nic.receive().frame;
+                assert!(frame[42..] == datagram(number), "in place of {number}: {frame:x?}");
+                // With its addresses swapped it goes back, and the host's kernel checks its checksum.
+                frame[..12].rotate_left(6);
+                frame[26..34].rotate_left(4);
+                nic.send(&frame);
+                let mut echo = [0; 2000];
+                let len = host.recv(&mut echo).unwrap();
+                assert_eq!(number_of(&echo[..len]), number);
+            }
+            nic.settle();
+            match tender {
+                Some(tender) => assert!(tender.ends_within(PATIENCE)),
+                None => _ = switch.inject(Fault::Crash),
+            }
+        }
+        assert!(ip("link show sw0\n").contains("LOWER_UP"));
+        switch.ask(&Request::RemovePort("sw0".into()));
+        eventually("the device has gone", || (!ip("link show\n").contains("sw0")).then_some(()));
+    });
+}
+
+fn a_hostile_switch_is_contained() {
+    let site = Site::default();
+    let image = site.write("component", faulty::UNRULY);
+    let switch = site.serve_switch(2, &["--component-image", &image]);
+    let [mut sender, mut receiver] = [0, 1].map(|port| Nic::connect(&switch.port(port), FULL));
+    for attack in 0..SWITCH_ATTACKS {
+        [attack, 100 + attack]
+            .iter()
+            .for_each(|&number| sender.send(&numbered(mac(0), mac(1), number, 100)));
+        assert_eq!(number_of(&receiver.receive().frame), 100 + attack);
+        let status = switch.status();
+        let cause = if attack == SWITCH_ATTACKS - 1 { Cause::Crash } else { Cause::BadCommand };
+        assert_eq!(
+            (status.requests_poisoned, status.recoveries.last().unwrap().cause),
+            (attack + 1, cause)
+        );
+    }
+    assert!(
+        switch.status().recoveries.iter().all(|recovery| recovery.step.is_some()),
+        "the tender died"
+    );
+}
+
+fn the_same_command_resumes_after_total_loss() {
+    let mut switch = Backend::switch(2, &[]);
+    let [mut sender, mut receiver] = plug_in(&switch, [FULL, FULL]);
+    switch.kill_all();
+    (0..100).for_each(|number| sender.send(&numbered(mac(0), mac(1), number, 100)));
+    switch.run_again();
+    receiver.reconnect(&switch.port(1)).unwrap();
+    sender.reconnect(&switch.port(0)).unwrap();
+    assert!((0..100).all(|number| number_of(&receiver.receive().frame) == number));
+}

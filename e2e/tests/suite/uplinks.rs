@@ -1,0 +1,297 @@
+//! Uplinks. The daemon's host is a network namespace, wired to another that stands for the world.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream, UdpSocket};
+use std::os::unix::net::UnixStream;
+use std::thread;
+
+use bulkhead::demo::guest::{ECHO_PORT, EXITED, serve_echo};
+use bulkhead_e2e::daemon::{Daemon, manifest};
+use bulkhead_e2e::namespace::{Namespace, ip};
+use bulkhead_e2e::qemu::{Console, QEMU};
+use bulkhead_e2e::{PATIENCE, eventually};
+use bulkhead_host::program;
+
+use crate::command_line::assert_has;
+use crate::machines::machine;
+use crate::networks::{member, network, survive_faults};
+use crate::objects::refused;
+
+crate::tests! {
+    a_connection_through_nat_survives_120_faults [Kvm, Taps, Program("nft"), Program(QEMU)],
+    nat_lets_out_and_forwards_and_nothing_else [Kvm, Taps, Program("nft"), Program(QEMU)],
+    a_bridged_guest_reaches_the_lan_and_not_the_host [Kvm, Taps, Program("nft"), Program(QEMU)],
+    a_daemon_may_die_at_each_step_of_an_uplink [Kvm, Taps, Program("nft")],
+    a_bad_uplink_is_refused_or_says_why [Kvm, Taps, Program("nft")],
+}
+
+const HOST: &str = "198.51.100.1";
+const SERVER: &str = "198.51.100.2";
+/// An address of the world's own.
+const LINK_LOCAL: &str = "169.254.7.7";
+const NAT: &str = "cidr: 10.7.0.0/24, resolvers: [198.51.100.2], uplink: {mode: nat}";
+
+fn echo() {
+    let listener = TcpListener::bind(("::", ECHO_PORT)).unwrap();
+    thread::spawn(|| serve_echo(listener));
+}
+
+/// The host and the world both echo TCP. The world has no route to any machine.
+fn with_world(test: impl FnOnce(&Namespace) + Send) {
+    let world = Namespace::default();
+    Namespace::default().enter(|| {
+        world.wire();
+        world.enter(|| {
+            ip(&format!("address add {SERVER}/24 dev wire\naddress add {LINK_LOCAL}/16 dev wire\naddress add fe80::2/64 dev wire nodad\n"));
+            echo();
+        });
+        ip(&format!("address add {HOST}/24 dev wire\nroute add default via {SERVER}\n"));
+        fs::write("/proc/sys/net/ipv4/ip_forward", "1").unwrap();
+        echo();
+        test(&world);
+    });
+}
+
+fn nft(script: &str) -> String {
+    program::run("nft", &["-f", "-"], script).unwrap()
+}
+
+#[track_caller]
+fn reaches(guest: &mut Console, address: &str, port: u16) -> bool {
+    guest.succeeds(&format!("echo hello | timeout 3 nc {address} {port} | grep -q hello"))
+}
+
+#[track_caller]
+fn assert_echoes(address: &str, port: u16) {
+    let (mut stream, mut heard) = (TcpStream::connect((address, port)).unwrap(), [0; 5]);
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.write_all(b"hello").and_then(|()| stream.read_exact(&mut heard)).unwrap();
+    assert_eq!(&heard, b"hello");
+}
+
+fn a_connection_through_nat_survives_120_faults() {
+    with_world(|_| {
+        let daemon = Daemon::start(&[]);
+        daemon.apply(&[daemon.guest_image(), network("lan", NAT), member("a", "")].concat());
+        let mut guest = daemon.attach("a");
+        guest.expect_lease("10.7.0.2/24 gateway 10.7.0.1 resolvers 198.51.100.2");
+        guest.talk_to(SERVER);
+        survive_faults(&daemon, &mut guest);
+    });
+}
+
+fn nat_lets_out_and_forwards_and_nothing_else() {
+    with_world(|world| {
+        // The operator's own table publishes a service, as a container runtime would.
+        let theirs = format!(
+            "table ip theirs {{\n chain c {{\n type nat hook prerouting priority -100\n ip daddr {HOST} tcp dport 70 dnat to {SERVER}:7\n }}\n}}\n"
+        );
+        nft(&theirs);
+        let (before, daemon) = (nft("list ruleset"), Daemon::start(&[]));
+        let forwards = "{hostPort: 8007, machine: a, port: 7}, {hostPort: 8007, protocol: udp, machine: a, port: 7}, \
+            {hostAddress: 127.0.0.1, hostPort: 8008, machine: a, port: 7}";
+        let lan = network(
+            "lan",
+            &format!("cidr: 10.7.0.0/24, uplink: {{mode: nat, forwards: [{forwards}]}}"),
+        );
+        let other = network("other", "cidr: 10.8.0.0/24, uplink: {mode: nat}")
+            + &machine("b", "interfaces: [{network: other}], stopTimeout: 0s");
+        daemon.apply(&[daemon.guest_image(), lan, member("a", ""), other].concat());
+        let [mut a, mut b] = ["a", "b"].map(|name| daemon.attach(name));
+        for guest in [&mut a, &mut b] {
+            guest.shell(&format!("until ping -c 1 -W 5 {SERVER}; do sleep 0.1; done"));
+        }
+        assert!(reaches(&mut a, SERVER, 7) && a.succeeds("ping -c 1 -W 30 10.7.0.1"));
+        assert_echoes(LINK_LOCAL, 7);
+        let guarded = [
+            ("10.7.0.1", 7),
+            (HOST, 7),
+            ("10.8.0.1", 7),
+            (LINK_LOCAL, 7),
+            ("10.8.0.2", 7),
+            (HOST, 70),
+        ];
+        for (address, port) in guarded {
+            assert!(!reaches(&mut a, address, port), "{address}:{port}");
+        }
+
+        [("127.0.0.1", 8007), ("127.0.0.1", 8008), (HOST, 8007), ("10.7.0.2", 7)]
+            .into_iter()
+            .for_each(|(address, port)| assert_echoes(address, port));
+        world.enter(|| {
+            assert_echoes(HOST, 8007);
+            assert!(TcpStream::connect((HOST, 8008)).is_err());
+            let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
+            socket.set_read_timeout(Some(PATIENCE)).unwrap();
+            socket.send_to(b"hello", (HOST, 8007)).unwrap();
+            assert_eq!(socket.recv(&mut [0; 9]).unwrap(), 5);
+            // A neighbour that routes to a machine gets nothing that was not forwarded.
+            ip(&format!("route add 10.7.0.0/24 via {HOST}\n"));
+            assert!(
+                TcpStream::connect_timeout(&"10.7.0.2:7".parse().unwrap(), PATIENCE / 60).is_err()
+            );
+        });
+
+        // What someone takes away comes back.
+        nft(&format!("flush ruleset\n{theirs}"));
+        eventually("the tables are back", || {
+            (nft("list tables").matches("bulkhead-").count() == 2).then_some(())
+        });
+        let tap =
+            daemon.backend("network/lan").ports.into_iter().find_map(|port| port.tap).unwrap();
+        ip(&format!("link delete {tap}\n"));
+        a.shell(&format!("until ping -c 1 -W 1 {SERVER}; do sleep 0.1; done"));
+        assert!(!reaches(&mut a, HOST, 7));
+
+        daemon.apply(&network("lan", "cidr: 10.7.0.0/24"));
+        daemon.wait("network/lan", "condition=Ready");
+        assert!(
+            !reaches(&mut a, SERVER, 7) && nft("list tables").matches("bulkhead-").count() == 1
+        );
+        daemon.run("delete all --all");
+        daemon.assert_nothing_left();
+        assert_eq!(nft("list ruleset"), before);
+        eventually("the taps have gone", || (!ip("link show\n").contains(": bh")).then_some(()));
+    });
+}
+
+fn a_bridged_guest_reaches_the_lan_and_not_the_host() {
+    with_world(|_| {
+        ip(&format!(
+            "link add lan0 up type bridge\naddress flush dev wire\nlink set wire master lan0 mtu 2000\n\
+            address add {HOST}/24 dev lan0\naddress add fd00::1/64 dev lan0 nodad\n"
+        ));
+        let of_bridge = || {
+            let shown: serde_json::Value = serde_json::from_str(
+                &program::run("ip", &["-json", "link", "show", "lan0"], "").unwrap(),
+            )
+            .unwrap();
+            ["address", "mtu"].map(|field| shown[0][field].clone())
+        };
+        let (before, mut daemon) = (of_bridge(), Daemon::start(&[]));
+        let lan = network("lan", "sourceProtection: false, uplink: {mode: bridge, bridge: lan0}");
+        daemon.apply(&[daemon.guest_image(), lan, member("a", "")].concat());
+        daemon.wait("network/lan", "condition=Uplinked");
+        let mut guest = daemon.attach("a");
+        guest.shell(
+            "echo 0 > /proc/sys/net/ipv6/conf/eth0/accept_dad; ip address add fd00::9/64 dev eth0",
+        );
+        guest.shell(
+            "ip address add 198.51.100.9/24 dev eth0 && ip route add 169.254.0.0/16 dev eth0",
+        );
+        guest.shell(&format!("until ping -c 1 -W 5 {SERVER}; do sleep 0.1; done"));
+        assert!(reaches(&mut guest, SERVER, 7));
+        assert_echoes("198.51.100.9", 7);
+        let guarded = [HOST, LINK_LOCAL, "fd00::1", "fe80::2%eth0"];
+        for address in guarded {
+            assert!(!reaches(&mut guest, address, 7), "{address}");
+        }
+        guest.shell("ip link set eth0 address 02:00:00:00:00:66");
+        guest.shell(&format!("until ping -c 1 -W 5 {SERVER}; do sleep 0.1; done"));
+        assert!(!reaches(&mut guest, HOST, 7));
+        assert_eq!(of_bridge(), before);
+
+        // Without the rules each of them is reached, so it was the rules that refused them.
+        let console = fs::read_dir(daemon.state_dir.join("run"))
+            .unwrap()
+            .flatten()
+            .map(|berth| berth.path().join("console.sock"))
+            .find(|path| path.exists());
+        daemon.kill();
+        nft("flush ruleset");
+        let mut console = UnixStream::connect(console.unwrap()).unwrap();
+        console.set_read_timeout(Some(PATIENCE)).unwrap();
+        for address in guarded {
+            writeln!(console, "echo hello | timeout 30 nc {address} 7 | grep hello").unwrap();
+            let ending = BufReader::new(&console)
+                .lines()
+                .map(Result::unwrap)
+                .find(|line| line.contains(EXITED));
+            assert!(ending.unwrap().trim().ends_with(" 0"), "{address}");
+        }
+    });
+}
+
+fn a_daemon_may_die_at_each_step_of_an_uplink() {
+    with_world(|_| {
+        let mut daemon = Daemon::start(&[]);
+        let succeeds = |daemon: &Daemon, words: &str| {
+            daemon.command(words).output().is_ok_and(|output| output.status.success())
+        };
+        for steps in 1.. {
+            let is_up = |daemon: &Daemon| {
+                succeeds(daemon, "wait network/lan --for=condition=Uplinked --timeout=20ms")
+            };
+            let died_creating = crate::daemon_death::interrupt(
+                &mut daemon,
+                steps,
+                |daemon| _ = daemon.try_apply(&network("lan", NAT)),
+                is_up,
+            );
+            daemon.apply(&network("lan", NAT));
+            daemon.wait("network/lan", "condition=Uplinked");
+            assert!(
+                nft("list ruleset").contains("masquerade")
+                    && ip("address show up\n").contains("10.7.0.1/24")
+            );
+
+            let delete = |daemon: &Daemon| _ = succeeds(daemon, "delete network lan --wait=false");
+            let is_gone =
+                |daemon: &Daemon| succeeds(daemon, "wait network/lan --for=delete --timeout=20ms");
+            let died_deleting = crate::daemon_death::interrupt(&mut daemon, steps, delete, is_gone);
+            daemon.run("delete network lan --ignore-not-found");
+            daemon.assert_nothing_left();
+            assert!(
+                nft("list ruleset").is_empty() && !ip("link show\n").contains(": bh"),
+                "after {steps} steps"
+            );
+            if !died_creating && !died_deleting {
+                print!("[{steps} steps] ");
+                return assert!(steps > 10);
+            }
+        }
+    });
+}
+
+fn a_bad_uplink_is_refused_or_says_why() {
+    with_world(|_| {
+        let daemon = Daemon::start(&[]);
+        let nat = |cidr: &str, forwards: &str| {
+            format!("cidr: {cidr}, uplink: {{mode: nat, forwards: [{forwards}]}}")
+        };
+        let forward = |port: u32| format!("{{hostPort: {port}, machine: web, port: 80}}");
+        daemon.apply(&manifest("Namespace", "name: other", ""));
+        daemon.apply(&manifest(
+            "Network",
+            "name: lan, namespace: other",
+            &nat("10.7.0.0/24", &forward(8080)),
+        ));
+        for (spec, reason) in [
+            (nat("10.7.0.0/16", ""), "overlaps 10.7.0.0/24 of network/lan in the namespace other"),
+            (
+                nat("198.51.100.128/25", ""),
+                "overlaps 198.51.100.0/24, which the host routes through wire",
+            ),
+            (nat("10.8.0.0/24", &forward(8080)), "tcp port 8080 is forwarded by network/lan"),
+            (nat("10.8.0.0/24", &forward(7)), "tcp port 7 is in use on the host"),
+            (nat("10.8.0.0/24", &[forward(80), forward(80)].join(",")), "is listed twice"),
+            (nat("10.8.0.0/24", &forward(70_000)), "above the most"),
+            ("uplink: {mode: nat}".into(), "spec.cidr: is required"),
+            ("uplink: {mode: bridge}".into(), "spec.uplink.bridge: is required"),
+            ("uplink: {mode: bridge, bridge: 'lan0 down'}".into(), "must be up to 15 letters"),
+        ] {
+            assert_has(&refused(&daemon, &network("n", &spec)), reason);
+        }
+        let says = |object: &str, reason: &str| {
+            eventually(reason, || {
+                daemon.run(&format!("describe {object}")).contains(reason).then_some(())
+            });
+        };
+        says("network/lan -n other", "machine/web, which is not on the network");
+        fs::write("/proc/sys/net/ipv4/ip_forward", "0").unwrap();
+        says("network/lan -n other", "net.ipv4.ip_forward");
+        daemon.apply(&network("n", "uplink: {mode: bridge, bridge: wire}"));
+        says("network/n", "wire is not a bridge");
+    });
+}
