@@ -27,7 +27,7 @@ lint:
 bench:
 	scripts/install-deps test
 	cargo build --locked --release --package bulkhead
-	cargo bench --locked --package bulkhead-e2e --bench disk --bench api
+	cargo bench --locked --package bulkhead-e2e --bench disk --bench net --bench api
 
 fuzz:
 	scripts/install-deps test

@@ -10,7 +10,9 @@ use std::time::{Duration, Instant};
 
 use bulkhead::demo::guest::{EXITED, LAP, Lap, REPORT, Report, TALKING};
 use bulkhead::linux::Kernel;
+use bulkhead_host::process::Process;
 use bulkhead_vmms::machine::{Accelerator, open_terminal};
+use rustix::process::Signal;
 
 pub const QEMU: &str = "qemu-system-x86_64";
 
@@ -84,6 +86,15 @@ impl Console {
         self.keyboard.write_all(keys).unwrap();
     }
 
+    pub fn signal(&self, signal: Signal) {
+        Process::open(self.child.id() as i32).unwrap().signal(signal);
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+
     pub fn exits_cleanly(&mut self) -> bool {
         crate::eventually("it has exited", || self.child.try_wait().unwrap()).success()
     }
@@ -114,9 +125,10 @@ impl Console {
         ));
     }
 
+    /// `peer` is an address, which the time between pings may follow.
     #[track_caller]
-    pub fn talk_to(&mut self, address: &str) {
-        self.ask(&format!("talk {address}"), TALKING);
+    pub fn talk_to(&mut self, peer: &str) {
+        self.ask(&format!("talk {peer}"), TALKING);
     }
 
     #[track_caller]
@@ -139,7 +151,6 @@ impl Console {
 
 impl Drop for Console {
     fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        self.kill();
     }
 }

@@ -200,10 +200,15 @@ fn a_bridged_guest_reaches_the_lan_and_not_the_host() {
             .find(|path| path.exists());
         daemon.kill();
         nft("flush ruleset");
+        ip("neighbour flush all\n");
         let mut console = UnixStream::connect(console.unwrap()).unwrap();
         console.set_read_timeout(Some(PATIENCE)).unwrap();
         for address in guarded {
-            writeln!(console, "echo hello | timeout 30 nc {address} 7 | grep hello").unwrap();
+            writeln!(
+                console,
+                "ip neigh flush dev eth0; echo hello | timeout 30 nc {address} 7 | grep hello"
+            )
+            .unwrap();
             let ending = BufReader::new(&console)
                 .lines()
                 .map(Result::unwrap)

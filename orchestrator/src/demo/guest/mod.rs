@@ -1,7 +1,7 @@
 //! The first process of the demo's guests. It loads its disk, asks for an address and echoes, as
 //! far as it has the devices. It takes these lines on its console:
 //!
-//! - `talk ADDRESS` starts the network load.
+//! - `talk ADDRESS [TIME BETWEEN PINGS]` starts the network load.
 //! - `lap` prints how things have gone since the last one.
 //! - An empty line ends the loads, verifies every block once more, and reports.
 //! - Any other is a shell command.
@@ -195,8 +195,11 @@ pub fn run() -> io::Result<()> {
 fn obey_console(disk_latencies: &Latencies) -> io::Result<Option<Conversation>> {
     let (mut conversation, ping_latencies) = (None, Latencies::default());
     for line in io::stdin().lines().map_while(Result::ok).take_while(|line| !line.is_empty()) {
-        if let Some(peer) = line.strip_prefix("talk ").and_then(|peer| peer.parse().ok()) {
-            conversation = Some(Conversation::start(peer, ping_latencies.clone())?);
+        if let Some(words) = line.strip_prefix("talk ") {
+            let (peer, interval) = words.split_once(' ').unwrap_or((words, "10ms"));
+            let peer = peer.parse().map_err(io::Error::other)?;
+            let interval = humantime::parse_duration(interval).map_err(io::Error::other)?;
+            conversation = Some(Conversation::start(peer, interval, ping_latencies.clone())?);
             println!("{TALKING}");
         } else if line == "lap" {
             let (disk_latency, ping_latency) = (disk_latencies.take(), ping_latencies.take());

@@ -1,4 +1,4 @@
-//! The guest's network load: a ping every 10 ms and a checksummed TCP stream, both sent back by a peer.
+//! The guest's network load: pings and a checksummed TCP stream, both sent back by a peer.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::Latencies;
 
 pub const ECHO_PORT: u16 = 7;
-const PING_INTERVAL: Duration = Duration::from_millis(10);
+const RECHECK: Duration = Duration::from_millis(50);
 const BLOCK_BYTES: usize = 32 << 10;
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -72,7 +72,11 @@ pub struct Conversation {
 
 impl Conversation {
     /// Waits for an address and for the peer.
-    pub fn start(peer: Ipv4Addr, latencies: Latencies) -> io::Result<Self> {
+    pub fn start(
+        peer: Ipv4Addr,
+        ping_interval: Duration,
+        latencies: Latencies,
+    ) -> io::Result<Self> {
         let (stream, began) = (connect_patiently(peer)?, Instant::now());
         let pings = socket(AddressFamily::INET, SocketType::RAW, Some(ipproto::ICMP))?;
         sockopt::set_socket_recv_buffer_size_force(&pings, 8 << 20)?;
@@ -87,7 +91,7 @@ impl Conversation {
 
         let mut number = 0;
         this.senders.push(this.repeat(true, move |traffic| {
-            thread::sleep(PING_INTERVAL);
+            thread::sleep(ping_interval);
             number += 1;
             send(&pings, &echo_request(number, began.elapsed()), SendFlags::empty())?;
             locked(traffic).pings += 1;
@@ -160,7 +164,7 @@ impl Conversation {
         self.senders.drain(..).for_each(|sender| _ = sender.join());
         let deadline = Instant::now() + PATIENCE;
         while !self.so_far().is_clean() && Instant::now() < deadline {
-            thread::sleep(PING_INTERVAL);
+            thread::sleep(RECHECK);
         }
         self.so_far()
     }
@@ -170,7 +174,7 @@ fn connect_patiently(peer: Ipv4Addr) -> io::Result<TcpStream> {
     let deadline = Instant::now() + PATIENCE * 4;
     loop {
         match TcpStream::connect((peer, ECHO_PORT)) {
-            Err(_) if Instant::now() < deadline => thread::sleep(PING_INTERVAL * 10),
+            Err(_) if Instant::now() < deadline => thread::sleep(RECHECK),
             connected => return connected,
         }
     }
