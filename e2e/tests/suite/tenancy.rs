@@ -12,12 +12,14 @@ use tonic::Code;
 
 use crate::command_line::{assert_has, refusal};
 use crate::machines::{machine, vmm_pid};
+use crate::networks::{member, network};
 use crate::objects::{block_on, volume};
 
 crate::tests! {
     no_rpc_gives_a_tenant_anything_of_another [Kvm, Root, Program(QEMU)],
     a_tenant_names_nothing_of_the_host_and_sees_none_of_it [Kvm],
     a_tenant_stays_within_its_quota [Kvm],
+    a_tenants_network_has_no_way_out_and_shows_nothing_of_the_host [Kvm],
     revoked_and_foreign_credentials_are_refused,
     a_flood_of_calls_is_refused_and_costs_other_tenants_nothing,
     grpcurl_drives_the_api_by_reflection [Kvm, Program("grpcurl")],
@@ -285,6 +287,37 @@ fn a_tenant_stays_within_its_quota() {
         )),
         "too long",
     );
+}
+
+fn a_tenants_network_has_no_way_out_and_shows_nothing_of_the_host() {
+    let daemon = host_tenants("networks: 1");
+    daemon.apply(&manifest("Image", "name: linux", &format!("kernel: {:?}", daemon.site.image)));
+    let uplinked = network("lan", "cidr: 10.7.0.0/24, uplink: {mode: nat}");
+    assert_has(
+        &refusal(&mut apply_as(&daemon, "acme", &uplinked)),
+        "spec.uplink: only the operator",
+    );
+    let own = network("lan", "cidr: 10.7.0.0/24") + &member("web", "running: false");
+    run(&mut apply_as(&daemon, "acme", &own));
+    assert_has(
+        &refusal(&mut apply_as(&daemon, "acme", &network("second", ""))),
+        "the quota of acme for networks is 1",
+    );
+    assert_has(
+        &refusal(&mut apply_as(&daemon, "rival", &member("web", "running: false"))),
+        "there is no network/lan",
+    );
+    run(&mut apply_as(&daemon, "rival", &own));
+
+    run(&mut as_tenant(&daemon, "acme", "wait network/lan --for=jsonpath={.status.ports}=1"));
+    let shown = ["chaos inject crash network/lan", "status network/lan -o json", "get all -o yaml"];
+    let shown = shown.map(|words| run(&mut as_tenant(&daemon, "acme", words))).concat();
+    assert!(
+        shown.contains("web/0") && !shown.contains(daemon.state_dir.to_str().unwrap()),
+        "{shown}"
+    );
+    assert_eq!(daemon.backend("network/lan -n acme").recovery_count, 1);
+    assert_eq!(daemon.backend("network/lan -n rival").recovery_count, 0);
 }
 
 fn revoked_and_foreign_credentials_are_refused() {

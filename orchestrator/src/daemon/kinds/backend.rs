@@ -58,6 +58,8 @@ pub fn check_isolation(daemon: &Daemon, isolation: &str) -> Result<(), Invalid> 
     }
 }
 
+type Condition = (&'static str, Result<(), Unmet>);
+
 pub struct Backend {
     pub berth: Berth,
     pub control: Client,
@@ -166,7 +168,7 @@ impl Backend {
         ready: Result<(), Unmet>,
         status: Option<&Status>,
         fingerprint: &[u8],
-    ) -> Result<[(&'static str, Result<(), Unmet>); 2], ReconcileError> {
+    ) -> Result<[Condition; 2], ReconcileError> {
         match (&ready, pass.object.status::<CommonStatus>().phase == phase) {
             (Ok(()), false) => pass.note("Serving", "the backend is serving")?,
             (Err((reason, message)), false) if phase == "Degraded" => pass.warn(reason, message)?,
