@@ -18,7 +18,7 @@ use vmm_sys_util::poll::PollContext;
 use zerocopy::IntoBytes;
 
 use crate::PATIENCE;
-use crate::tenant::{Descriptor, WRITE};
+use crate::tenant::{Descriptor, NEXT, WRITE};
 
 pub const RING_SIZE: u16 = 256;
 
@@ -198,6 +198,10 @@ impl Nic {
     pub fn describe(&self, ring: usize, head: u16, address: u64, len: usize, flags: u16) {
         let descriptor = Descriptor { address, len: len as u32, flags, next: 0 };
         self.poke(self.rings[ring].start + usize::from(head) * 16, descriptor.as_bytes());
+    }
+
+    pub fn make_endless(&self, ring: usize, head: u16) {
+        self.poke(self.rings[ring].start + usize::from(head) * 16 + 12, [NEXT, head].as_bytes());
     }
 
     pub fn poke(&self, address: usize, bytes: &[u8]) {

@@ -35,4 +35,5 @@ pub enum Failpoint {
     QueueResumed,
     FrameRead,
     FrameDelivered,
+    BacklogDelivered,
 }

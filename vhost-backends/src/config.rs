@@ -81,7 +81,14 @@ impl PortConfig {
     /// One that is named after its socket or its device, and may send anything.
     pub fn open(attachment: Attachment) -> io::Result<Self> {
         let name = match &attachment {
-            Attachment::Socket(socket) => path::absolute(&socket.path)?.display().to_string(),
+            // However its directory is spelled. If that is not there, listening will say so.
+            Attachment::Socket(socket) => {
+                let path = path::absolute(&socket.path)?;
+                let resolved = path
+                    .parent()
+                    .and_then(|dir| Some(dir.canonicalize().ok()?.join(path.file_name()?)));
+                resolved.unwrap_or(path).display().to_string()
+            }
             Attachment::Tap { name, .. } => name.clone(),
         };
         Ok(Self { name, attachment, policy: PortPolicy::default() })

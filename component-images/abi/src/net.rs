@@ -22,6 +22,9 @@ pub const MAX_FRAME_BYTES: u32 = 65_535 + 40 + 22;
 /// The virtio-net header, without its count of buffers.
 pub const HEADER_BYTES: usize = 10;
 
+/// A rate limit counts a shorter frame as this long.
+pub const MIN_PRICED_BYTES: u32 = 64;
+
 pub const MAX_REWRITTEN_FRAMES: usize = 1024;
 
 pub const MAX_RESOLVERS: usize = 3;

@@ -1,15 +1,16 @@
 //! The DHCP server of a managed network (RFC 2131). Each port is leased the address of its settings.
 
+use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 
 use bulkhead_abi::Window;
 use bulkhead_abi::net::{Discard, Forward, LEASE_RECORD, PortSettings, RecordKey};
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{
-    ArpOperation, ArpPacket, ArpRepr, DHCP_CLIENT_PORT, DHCP_SERVER_PORT, DhcpMessageType,
-    DhcpOption, DhcpPacket, DhcpRepr, EthernetAddress, EthernetFrame, EthernetProtocol,
-    EthernetRepr, IPV4_HEADER_LEN, IpProtocol, Ipv4Address, Ipv4Packet, Ipv4Repr, UDP_HEADER_LEN,
-    UdpPacket, UdpRepr,
+    ArpOperation, ArpPacket, ArpRepr, DHCP_CLIENT_PORT, DHCP_SERVER_PORT, DhcpFlags,
+    DhcpMessageType, DhcpOption, DhcpPacket, DhcpRepr, EthernetAddress, EthernetFrame,
+    EthernetProtocol, EthernetRepr, IPV4_HEADER_LEN, IpProtocol, Ipv4Address, Ipv4Packet, Ipv4Repr,
+    UDP_HEADER_LEN, UdpPacket, UdpRepr,
 };
 
 use crate::frame::{ETHERNET_BYTES, Frame};
@@ -18,9 +19,36 @@ use crate::scratch::Output;
 /// Short enough that a new gateway or resolver reaches every guest within half an hour.
 const LEASE_SECONDS: u32 = 3600;
 const MTU_OPTION: u8 = 26;
+const ADDRESS_OPTION: u8 = 50;
+const TYPE_OPTION: u8 = 53;
+const SERVER_OPTION: u8 = 54;
+const CLIENT_OPTION: u8 = 61;
+const MAGIC: u32 = 0x6382_5363;
 /// Older clients ignore anything shorter.
 const MIN_MESSAGE_BYTES: usize = 300;
 const NO_ADDRESS: Ipv4Address = Ipv4Address::UNSPECIFIED;
+
+/// `DhcpRepr` would refuse some client identifiers that are legal.
+struct Question<'a> {
+    packet: &'a DhcpPacket<&'a [u8]>,
+    message_type: DhcpMessageType,
+}
+
+impl<'a> Question<'a> {
+    fn read(packet: &'a DhcpPacket<&'a [u8]>) -> Option<Self> {
+        let kind = packet.options().find(|option| option.kind == TYPE_OPTION)?;
+        let message_type = DhcpMessageType::from(*kind.data.first()?);
+        (packet.magic_number() == MAGIC).then_some(Self { packet, message_type })
+    }
+
+    fn option(&self, kind: u8) -> Option<&'a [u8]> {
+        self.packet.options().find(|option| option.kind == kind).map(|option| option.data)
+    }
+
+    fn address(&self, kind: u8) -> Option<Ipv4Address> {
+        <[u8; 4]>::try_from(self.option(kind)?).ok().map(Into::into)
+    }
+}
 
 pub fn is_for_server(port: &PortSettings, frame: &Frame) -> bool {
     if port.address == [0; 4] || frame.source != port.mac || frame.network != ETHERNET_BYTES {
@@ -53,8 +81,8 @@ pub fn serve(
     let message =
         frame.transport(IpProtocol::Udp).and_then(|at| frame.head.get(at + UDP_HEADER_LEN..));
     let packet = DhcpPacket::new_checked(message.unwrap_or_default()).map_err(malformed)?;
-    let asked = DhcpRepr::parse(&packet).map_err(malformed)?;
-    if asked.client_hardware_address.0 != port.mac {
+    let asked = Question::read(&packet).ok_or(Discard::Malformed)?;
+    if packet.client_hardware_address().0 != port.mac {
         return Err(Discard::Forged);
     }
     let (address, server) = (Ipv4Address::from(port.address), Ipv4Address::from(port.server));
@@ -63,9 +91,9 @@ pub fn serve(
         (forward.records, forward.value) = (1, value);
     };
     let answer = match asked.message_type {
-        _ if asked.server_identifier.is_some_and(|chosen| chosen != server) => return Ok(()),
+        _ if asked.address(SERVER_OPTION).is_some_and(|chosen| chosen != server) => return Ok(()),
         Discover => Offer,
-        Request if asked.requested_ip.unwrap_or(asked.client_ip) == address => {
+        Request if asked.address(ADDRESS_OPTION).unwrap_or(packet.client_ip()) == address => {
             let end = window.seconds.load(Relaxed).saturating_add(LEASE_SECONDS);
             record_lease(u64::from(end) << 32 | u64::from(address.to_bits()));
             Ack
@@ -82,16 +110,25 @@ pub fn serve(
     Ok(())
 }
 
-fn reply(port: &PortSettings, asked: &DhcpRepr, answer: DhcpMessageType, output: &mut Output) {
+fn reply(port: &PortSettings, asked: &Question, answer: DhcpMessageType, output: &mut Output) {
     let is_welcome = answer != DhcpMessageType::Nak;
     let is_lease = is_welcome && asked.message_type != DhcpMessageType::Inform;
     let given = |address: [u8; 4]| Some(address.into()).filter(|_| is_welcome && address != [0; 4]);
     let mtu = (port.mtu as u16).to_be_bytes();
-    let options = [DhcpOption { kind: MTU_OPTION, data: &mtu }];
+    // RFC 6842 has the client's identifier sent back.
+    let options = [
+        (MTU_OPTION, is_welcome.then_some(&mtu[..])),
+        (CLIENT_OPTION, asked.option(CLIENT_OPTION)),
+    ];
+    let options: Vec<_> = options
+        .into_iter()
+        .filter_map(|(kind, data)| Some(DhcpOption { kind, data: data? }))
+        .collect();
+    let broadcast = asked.packet.flags().contains(DhcpFlags::BROADCAST);
     let message = DhcpRepr {
         message_type: answer,
         secs: 0,
-        client_ip: if is_welcome { asked.client_ip } else { NO_ADDRESS },
+        client_ip: if is_welcome { asked.packet.client_ip() } else { NO_ADDRESS },
         your_ip: if is_lease { port.address.into() } else { NO_ADDRESS },
         server_ip: NO_ADDRESS,
         router: given(port.gateway),
@@ -105,10 +142,14 @@ fn reply(port: &PortSettings, asked: &DhcpRepr, answer: DhcpMessageType, output:
         lease_duration: is_lease.then_some(LEASE_SECONDS),
         renew_duration: None,
         rebind_duration: None,
-        additional_options: if is_welcome { &options } else { &[] },
-        ..asked.clone()
+        additional_options: &options,
+        transaction_id: asked.packet.transaction_id(),
+        client_hardware_address: EthernetAddress(port.mac),
+        client_identifier: None,
+        relay_agent_ip: NO_ADDRESS,
+        broadcast,
     };
-    let (to_mac, to_address) = match asked.broadcast || !is_welcome {
+    let (to_mac, to_address) = match broadcast || !is_welcome {
         true => (EthernetAddress::BROADCAST, Ipv4Address::BROADCAST),
         false => (EthernetAddress(port.mac), port.address.into()),
     };

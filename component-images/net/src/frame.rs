@@ -7,6 +7,7 @@ pub const ETHERNET_BYTES: usize = 14;
 const TAG_BYTES: usize = 4;
 const MAX_TAGS: usize = 2;
 const TAG_TYPES: [u16; 2] = [0x8100, 0x88a8];
+const FRAGMENT_UNIT: usize = 8;
 const IPV4_BYTES: usize = 20;
 pub const IPV6_BYTES: usize = 40;
 
@@ -42,7 +43,7 @@ pub enum Payload {
     Begins(IpProtocol, usize),
     /// A fragment, and not the first.
     Continues,
-    /// Behind extension headers that reach beyond the head.
+    /// Behind extension headers that reach beyond the head, or in a later fragment.
     Hidden,
 }
 
@@ -64,6 +65,13 @@ impl<'a> Frame<'a> {
             EthernetProtocol::Ipv6 => ipv6(head, network),
             _ => None,
         };
+        let ip = ip.map(|(ip, end)| match ip.payload {
+            // What a first fragment has beyond its own length is padding, which the receiver drops.
+            Payload::Begins(_, at) if ip.is_fragment && at + FRAGMENT_UNIT > end => {
+                Ip { payload: Payload::Hidden, ..ip }
+            }
+            _ => ip,
+        });
         Ok(Self { head, len, destination, source, protocol, network, ip })
     }
 
@@ -115,12 +123,13 @@ fn word(bytes: &[u8], at: usize) -> Option<u16> {
     array(bytes, at).map(u16::from_be_bytes)
 }
 
-fn ipv4(head: &[u8], at: usize) -> Option<Ip> {
+/// Also returns where the packet says that it ends.
+fn ipv4(head: &[u8], at: usize) -> Option<(Ip, usize)> {
     const MORE_FRAGMENTS: u16 = 0x2000;
     const FRAGMENT_OFFSET: u16 = 0x1fff;
     let header: [u8; IPV4_BYTES] = array(head, at)?;
     let (len, fragment) = (usize::from(header[0] & 0xf) * 4, word(&header, 6)?);
-    (header[0] >> 4 == 4 && len >= IPV4_BYTES).then_some(Ip {
+    let ip = Ip {
         source: Ipv4Address::from(array::<4>(&header, 12)?).into(),
         destination: Ipv4Address::from(array::<4>(&header, 16)?).into(),
         is_fragment: fragment & (MORE_FRAGMENTS | FRAGMENT_OFFSET) != 0,
@@ -128,12 +137,14 @@ fn ipv4(head: &[u8], at: usize) -> Option<Ip> {
             0 => Payload::Begins(header[9].into(), at + len),
             _ => Payload::Continues,
         },
-    })
+    };
+    (header[0] >> 4 == 4 && len >= IPV4_BYTES).then_some((ip, at + usize::from(word(&header, 2)?)))
 }
 
-fn ipv6(head: &[u8], at: usize) -> Option<Ip> {
+fn ipv6(head: &[u8], at: usize) -> Option<(Ip, usize)> {
     const FRAGMENT_OFFSET: u16 = 0xfff8;
     let header: [u8; IPV6_BYTES] = array(head, at).filter(|header| header[0] >> 4 == 6)?;
+    let end = at + IPV6_BYTES + usize::from(word(&header, 4)?);
     let (mut next, mut at, mut is_fragment) = (header[6].into(), at + IPV6_BYTES, false);
     let payload = loop {
         use IpProtocol::*;
@@ -152,10 +163,11 @@ fn ipv6(head: &[u8], at: usize) -> Option<Ip> {
         };
         next = following.into();
     };
-    Some(Ip {
+    let ip = Ip {
         source: Ipv6Address::from(array::<16>(&header, 8)?).into(),
         destination: Ipv6Address::from(array::<16>(&header, 24)?).into(),
         is_fragment,
         payload,
-    })
+    };
+    Some((ip, end))
 }

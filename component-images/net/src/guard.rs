@@ -13,6 +13,7 @@ const LINK_GROUPS: [u8; 5] = [0x01, 0x80, 0xc2, 0, 0];
 const SPANNING_TREE: u8 = 0;
 /// Ethernet, IPv4, and the lengths of their addresses.
 const ARP_KIND: [u8; 6] = [0, 1, 8, 0, 6, 4];
+const DHCP6_CLIENT_PORT: u16 = 546;
 const DHCP6_SERVER_PORT: u16 = 547;
 
 pub fn check(port: &PortSettings, frame: &Frame, offload: &Offload) -> Result<(), Discard> {
@@ -32,8 +33,9 @@ pub fn check(port: &PortSettings, frame: &Frame, offload: &Offload) -> Result<()
 fn has_own_addresses(port: &PortSettings, frame: &Frame, offload: &Offload) -> Option<bool> {
     let at = Some(frame.network).filter(|&at| at == ETHERNET_BYTES)?;
     if frame.protocol == EthernetProtocol::Arp {
-        // A probe for a duplicate comes from no address.
-        let is_own = [port.address, [0; 4]].contains(&frame.array(at + 14)?);
+        // A probe comes from no address, and would make another port give up its own as a duplicate.
+        let claimed = frame.array(at + 14).filter(|&sender| sender != [0; 4]);
+        let is_own = claimed.or(frame.array(at + 24))? == port.address;
         let is_plain = frame.array(at)? == ARP_KIND && !offload.is_pending();
         return Some(is_plain && frame.array(at + 8)? == port.mac && is_own);
     }
@@ -42,13 +44,17 @@ fn has_own_addresses(port: &PortSettings, frame: &Frame, offload: &Offload) -> O
         Some(_) => Some(frame.udp_ports()?),
         None => None,
     };
-    let sent_from = ports.map(|(source, _)| source);
+    let is_from_server =
+        |server, client| ports.is_some_and(|(from, to)| from == server || to == client);
+    if payload == Payload::Hidden {
+        return None;
+    }
     Some(match source {
         IpAddress::Ipv4(source) if source.is_unspecified() => {
             ports == Some((DHCP_CLIENT_PORT, DHCP_SERVER_PORT))
         }
         IpAddress::Ipv4(source) => {
-            source.octets() == port.address && sent_from != Some(DHCP_SERVER_PORT)
+            source.octets() == port.address && !is_from_server(DHCP_SERVER_PORT, DHCP_CLIENT_PORT)
         }
         IpAddress::Ipv6(source) => {
             let icmp = frame.transport(IpProtocol::Icmpv6);
@@ -57,8 +63,7 @@ fn has_own_addresses(port: &PortSettings, frame: &Frame, offload: &Offload) -> O
                     && is_harmless(port.mac, frame, at, source.is_unspecified()) == Some(true)
             };
             (is_own(port.mac, source.octets()) || (source.is_unspecified() && icmp.is_some()))
-                && payload != Payload::Hidden
-                && sent_from != Some(DHCP6_SERVER_PORT)
+                && !is_from_server(DHCP6_SERVER_PORT, DHCP6_CLIENT_PORT)
                 && icmp.is_none_or(is_harmless_icmp)
         }
     })

@@ -19,7 +19,7 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 
-use bulkhead_abi::net::{Discard, Forward, PortSettings, header_bytes};
+use bulkhead_abi::net::{Discard, Forward, MIN_PRICED_BYTES, PortSettings, header_bytes};
 use bulkhead_abi::{Call, Command, HostError, Op, Request, SCRATCH_IN_BYTES, Settings, Window};
 use bulkhead_runtime::Service;
 use zerocopy::IntoBytes;
@@ -95,7 +95,8 @@ impl Service for Switch {
     fn request(&mut self, request: &Request) -> Command {
         let port = PortSettings::read(&self.window.ports[usize::from(request.port)]);
         let bytes = request.readable.saturating_sub(header_bytes(request.features) as u32);
-        let cost = (u64::from(bytes) * 1_000_000_000).checked_div(port.bytes_per_second);
+        let cost = (u64::from(bytes.max(MIN_PRICED_BYTES)) * 1_000_000_000)
+            .checked_div(port.bytes_per_second);
         let nowhere = Forward {
             op: Op::Forward as u8,
             request: request.id,

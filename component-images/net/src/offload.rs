@@ -21,6 +21,9 @@ const TSO6: [u64; 2] = [1 << 12, 1 << 8];
 const ECN: [u64; 2] = [1 << 13, 1 << 9];
 
 const TCP_BYTES: usize = 20;
+const TCP_LENGTH_AT: usize = 12;
+/// Otherwise a short frame could cost a thousand deliveries.
+const MIN_SEGMENT_BYTES: usize = 64;
 const TCP_CHECKSUM_AT: usize = 16;
 /// Before it lie the ports and the types that a guard has looked at.
 const UDP_CHECKSUM_AT: usize = 6;
@@ -86,13 +89,17 @@ impl Offload {
         if header.gso_type == 0 {
             (header.headers_len, header.segment_len) = Default::default();
         } else {
-            let (headers, segment) = (start + TCP_BYTES, usize::from(header.segment_len.get()));
+            let tcp_bytes =
+                frame.head.get(start + TCP_LENGTH_AT).map_or(0, |byte| usize::from(byte >> 4) * 4);
+            let (headers, segment) =
+                (start + tcp_bytes.max(TCP_BYTES), usize::from(header.segment_len.get()));
             require(
                 protocol == IpProtocol::Tcp && start == transport && start <= MAX_TRANSPORT_START,
             )?;
             require(field == start + TCP_CHECKSUM_AT && headers <= frame.len)?;
             require(
-                segment > 0 && (frame.len - headers).div_ceil(segment) <= MAX_REWRITTEN_FRAMES,
+                segment >= MIN_SEGMENT_BYTES
+                    && (frame.len - headers).div_ceil(segment) <= MAX_REWRITTEN_FRAMES,
             )?;
             if frame.len.min(headers + segment) > frame.network + mtu {
                 return Err(Discard::Oversized);

@@ -149,6 +149,11 @@ fn a_guarded_port_sends_only_as_itself() {
         ethernet(OTHER, BROADCAST, 0x0800, &ipv4(ADDRESS, 1, b"")[14..]),
         arp(OTHER, ADDRESS, [10, 0, 0, 3]),
         arp(OWN, SERVER, [10, 0, 0, 3]),
+        arp(OWN, [0; 4], [10, 0, 0, 3]),
+        ipv4(ADDRESS, 17, &udp([1067, 68], b"")),
+        ipv6(OWN6, 17, &udp([1547, 546], b"")),
+        // A first fragment whose length ends before its harmless type.
+        ipv6(OWN6, 44, &[&[58, 0, 0, 1, 0, 0, 0, 0][..], &icmp6(128, [0; 16])].concat()),
         ipv4(SERVER, 1, b""),
         ipv4([0; 4], 17, &udp([5, 6], b"")),
         ipv4(ADDRESS, 17, &udp([67, 68], b"")),
@@ -227,6 +232,14 @@ fn dhcp_leases_a_port_its_own_address_and_no_other() {
         (granted(DhcpMessageType::Ack), u32::from_be_bytes(ADDRESS))
     );
     assert_eq!((ask(7, &[]), lease()), (None, 0));
+    let identifier = *b"\x3d\x07\0myhost";
+    assert!(
+        bench
+            .answer_to(&dhcp(1, OWN, &identifier))
+            .unwrap()
+            .windows(9)
+            .any(|bytes| bytes == identifier)
+    );
     assert_eq!(bench.offer(0, [0; 5], &dhcp(1, OTHER, &[]), true).discard, Discard::Forged as u8);
     assert_eq!(
         bench.answer_to(&arp(OWN, ADDRESS, SERVER)).unwrap()[20..32],

@@ -20,7 +20,7 @@ crate::tests! {
 }
 
 /// Has a daemon do something, and die after so many steps of it. Returns whether it did die.
-pub fn interrupt(
+pub fn run_until_death(
     daemon: &mut Daemon,
     steps: u64,
     begin: impl Fn(&Daemon),
@@ -30,7 +30,16 @@ pub fn interrupt(
         begin(daemon);
         eventually("it is done, or dead", || (daemon.is_dead() || is_done(daemon)).then_some(()));
     }
-    let died = daemon.is_dead();
+    daemon.is_dead()
+}
+
+fn interrupt(
+    daemon: &mut Daemon,
+    steps: u64,
+    begin: impl Fn(&Daemon),
+    is_done: impl Fn(&Daemon) -> bool,
+) -> bool {
+    let died = run_until_death(daemon, steps, begin, is_done);
     assert!(daemon.replace(&[]));
     died
 }

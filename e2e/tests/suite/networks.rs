@@ -213,10 +213,18 @@ fn addresses_outlive_the_backend_and_the_daemon() {
         (addresses() == ["lan:10.7.0.2", "lan:10.7.0.3", "lan:10.7.0.4"]).then_some(())
     });
     assert_eq!(vmm_pid(&daemon.get("machine/b")), pid);
+    // Another place among its interfaces is no reason for another address.
+    daemon.run("delete machine a");
+    daemon.apply(&machine("c", "interfaces: [{network: open}, {network: lan}], stopTimeout: 0s"));
+    let moved = eventually("it has two", || {
+        daemon.get("machine/c")["status"]["addresses"][1].as_str().map(String::from)
+    });
+    assert_eq!(moved, "lan:10.7.0.4");
+    daemon.apply(&member("c", ""));
     assert_has(&daemon.run("top networks"), "network/lan");
     assert_has(&daemon.run("logs network/lan"), "serving a switch");
     daemon.run("rollout upgrade component/lan-net --probation 10ms");
-    daemon.attach("b").shell("ping -c 1 -W 30 10.7.0.4");
+    daemon.attach("b").shell("until ping -c 1 -W 1 10.7.0.4; do sleep 0.1; done");
 }
 
 fn what_cannot_work_is_refused_with_the_reason() {
@@ -248,6 +256,11 @@ fn what_cannot_work_is_refused_with_the_reason() {
             "spec.gateway: 10.9.0.1 is not a host's address",
         ),
         (network("n", "cidr: 10.8.0.0/24, resolvers: [dns.example]"), "is not an IPv4 address"),
+        (
+            network("n", "cidr: 10.8.0.0/24, resolvers: [127.0.0.53]"),
+            "no guest can reach 127.0.0.53",
+        ),
+        (network("lan", "cidr: 10.7.0.0/29, gateway: 10.7.0.2"), "was given to machine/a"),
         (network("n", "gateway: 10.9.0.1"), "spec.cidr: is required"),
         (network("n", "rateLimit: 100"), "below the least"),
         (network("lan", "cidr: 10.6.0.0/24"), "cannot change while machine/a is on the network"),

@@ -20,6 +20,7 @@ crate::tests! {
     offloads_cross_between_ports_of_any_features,
     jumbo_frames_need_room,
     flows_spread_over_queues_and_keep_their_order,
+    a_stalled_queue_does_not_stop_its_ports_others,
     a_stopped_receiver_holds_up_nobody,
     a_receiver_that_jams_its_interrupts_holds_up_nobody,
     bad_frames_are_dropped_and_counted,
@@ -27,6 +28,7 @@ crate::tests! {
     what_was_inspected_is_what_is_delivered,
     a_rate_limit_holds_back_one_port_and_drops_nothing,
     ports_come_and_go_while_it_runs,
+    a_port_can_go_with_frames_in_flight,
     a_switch_takes_250_ports,
     dpdk_passes_traffic_through_it [Program(TESTPMD)],
 }
@@ -176,6 +178,23 @@ fn flows_spread_over_queues_and_keep_their_order() {
     assert!((0..4).all(|pair| flows.contains(&(Some(pair), 50))));
 }
 
+fn a_stalled_queue_does_not_stop_its_ports_others() {
+    let switch = Backend::switch(2, &[]);
+    let [mut sender, mut receiver] =
+        [0, 1].map(|port| Nic::connect_with(&switch.port(port), FULL, 2, 2048));
+    for flow in 0..2000 {
+        let (header, frame) = tcp([mac(0), mac(1)], addresses(0), flow, b"", None);
+        sender.send_on(0, header, &frame);
+    }
+    // Only the first queue is ever read. The other keeps a ring's worth.
+    let mut received = 0;
+    while received < 2000 - u64::from(RING_SIZE) {
+        assert!(receiver.sleep(&[0], PATIENCE));
+        received += receiver.discard_received();
+    }
+    assert_eq!(port(&switch, 1).dropped["noRoom"], 0);
+}
+
 fn a_stopped_receiver_holds_up_nobody() {
     const SENT: u64 = 5000;
     let switch = Backend::switch(4, &[]);
@@ -220,7 +239,7 @@ fn bad_frames_are_dropped_and_counted() {
         ("runt", plainly(&big[..13])),
         ("runt", plainly(&ethernet(mac(0), mac(1), 0x8100, &[0; 3]))),
         ("oversized", plainly(&big[..1515])),
-        ("oversized", with(4, 1461)),
+        ("oversized", with(4, 1449)),
         ("oversized", (header, [big.clone(), vec![0; 65_000]].concat())),
         ("malformed", plainly(&numbered(BROADCAST, mac(1), 0, 60))),
         ("badOffload", with(0, 0x0100)),
@@ -228,7 +247,7 @@ fn bad_frames_are_dropped_and_counted() {
         ("badOffload", with(0, 0x0401)),
         ("badOffload", with(0, 0x8101)),
         ("badOffload", with(4, 0)),
-        ("badOffload", with(4, 1)),
+        ("badOffload", with(4, 63)),
         ("badOffload", with(6, 14)),
         ("badOffload", with(6, u16::MAX)),
         ("badOffload", with(8, u16::MAX)),
@@ -250,6 +269,12 @@ fn bad_frames_are_dropped_and_counted() {
         sender.settle();
         assert_eq!(port(&switch, 0).discarded[reason], before + 1);
     }
+
+    let (head, _) = sender.stage(0, [0; 10], &big);
+    sender.make_endless(1, head);
+    sender.flush();
+    sender.settle();
+    assert!(switch.status().last_port_error.unwrap().contains("does not end"));
 
     // A receive ring that points nowhere stops only itself.
     (0..RING_SIZE).for_each(|head| plain.describe(0, head, 1 << 40, 2000, 2));
@@ -282,6 +307,14 @@ fn add_port(switch: &Backend, number: usize, policy: PortPolicy) -> Nic {
     Nic::connect(&switch.port(number), FULL)
 }
 
+/// Under process isolation.
+fn stop_component(switch: &Backend) -> Process {
+    let component = Process::open(switch.status().component_pid.unwrap()).unwrap();
+    component.signal(Signal::STOP);
+    eventually("it has stopped", || (component.main_thread()?.0 == 'T').then_some(()));
+    component
+}
+
 fn what_was_inspected_is_what_is_delivered() {
     let switch = Backend::switch(1, &["--isolation", "process"]);
     let [mut receiver] = plug_in(&switch, [FULL]);
@@ -290,12 +323,7 @@ fn what_was_inspected_is_what_is_delivered() {
         1,
         PortPolicy { mac: Some(mac(1)), guarded: true, ..PortPolicy::default() },
     );
-    let (component, frame) = (
-        Process::open(switch.status().component_pid.unwrap()).unwrap(),
-        numbered(mac(1), mac(0), 1, 300),
-    );
-    component.signal(Signal::STOP);
-    eventually("it has stopped", || (component.main_thread()?.0 == 'T').then_some(()));
+    let (component, frame) = (stop_component(&switch), numbered(mac(1), mac(0), 1, 300));
     let (_, place) = sender.stage(0, [0; 10], &frame);
     sender.flush();
     switch.await_status("the frame has been taken", |status| status.requests_in_flight == 1);
@@ -341,7 +369,7 @@ fn ports_come_and_go_while_it_runs() {
             .unwrap();
         String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
     };
-    let load = crate::switch_recovery::Stream::start(&switch);
+    let load = crate::switch_recovery::Stream::start(&switch, 0);
     for round in 0..20 {
         assert!(change(&switch, "add", "port2").ends_with("/port2 added\n"));
         let mut nic = Nic::connect(&switch.port(2), FULL);
@@ -352,8 +380,6 @@ fn ports_come_and_go_while_it_runs() {
             switch.await_whole();
             switch.inject(Fault::Crash);
         }
-        // It goes with frames in flight, and with frames in its backlog.
-        (0..1000).for_each(|number| nic.send(&numbered(mac(2), mac(2), number, 60)));
         assert!(
             nic.is_connected() && change(&switch, "remove", "port2").ends_with("/port2 removed\n")
         );
@@ -372,6 +398,24 @@ fn ports_come_and_go_while_it_runs() {
     assert!((0..3).all(|port| !switch.port(port).exists()));
 }
 
+fn a_port_can_go_with_frames_in_flight() {
+    let switch = Backend::switch(2, &["--isolation", "process"]);
+    let [mut staying, mut leaving] = plug_in(&switch, [FULL; 2]);
+    let component = stop_component(&switch);
+    (0..100).for_each(|number| leaving.send(&numbered(mac(1), mac(0), number, 60)));
+    switch.await_status("they are in flight", |status| status.requests_in_flight == 100);
+    let request = Request::RemovePort(switch.port(1).display().to_string());
+    std::thread::scope(|scope| {
+        scope.spawn(|| switch.control.ask(&request));
+        eventually("it has been hung up on", || (!leaving.is_connected()).then_some(()));
+        component.signal(Signal::CONT);
+    });
+    let mut next = add_port(&switch, 1, PortPolicy::default());
+    next.send(&numbered(mac(1), mac(0), 100, 60));
+    assert_eq!(number_of(&staying.receive().frame), 100);
+    switch.await_status("nothing is in flight", |status| status.requests_in_flight == 0);
+}
+
 fn a_switch_takes_250_ports() {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
     rustix::process::setrlimit(
@@ -386,6 +430,7 @@ fn a_switch_takes_250_ports() {
         print!("[{fault}: {} µs] ", switch.inject(fault).restore_micros.unwrap());
         nics[249].send(&numbered(mac(249), BROADCAST, number, 60));
         assert!(nics[..249].iter_mut().all(|nic| number_of(&nic.receive().frame) == number));
+        nics[249].settle();
     }
     let extra =
         PortConfig::open(Attachment::Socket(SocketConfig::private(switch.port(250)))).unwrap();
@@ -411,7 +456,10 @@ fn dpdk_passes_traffic_through_it() {
         }
         assert!(numbers.into_iter().all(|number| number_of(&nic.receive().frame) == number));
         if round % 50 == 0 {
-            nic.settle();
+            // With no frame half done, none is repeated.
+            switch.await_status("every frame is done", |status| {
+                status.requests_completed == 1 + 200 * (round + 1)
+            });
             switch.inject(Fault::KillTender);
         }
     }

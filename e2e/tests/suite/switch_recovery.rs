@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 
 use bulkhead_backends::control::{Fault, Request, Rollout};
 use bulkhead_e2e::backend::{Backend, Site};
-use bulkhead_e2e::frames::{BROADCAST, checked_segment, mac, number_of, numbered, tcp};
+use bulkhead_e2e::frames::{checked_segment, mac, number_of, numbered, tcp};
 use bulkhead_e2e::namespace::{Namespace, ip};
 use bulkhead_e2e::nic::{FULL, Nic, PLAIN};
 use bulkhead_e2e::{PATIENCE, eventually};
@@ -16,7 +16,7 @@ use bulkhead_faulty::SWITCH_ATTACKS;
 use bulkhead_images::faulty;
 use bulkhead_recovery::{Cause, Failpoint};
 
-use crate::switch::{addresses, plug_in};
+use crate::switch::{addresses, introduce, plug_in};
 use crate::takeover::doom;
 
 crate::tests! {
@@ -27,8 +27,9 @@ crate::tests! {
     the_same_command_resumes_after_total_loss,
 }
 
-/// Port 0 floods numbered frames to port 1, which takes no offload. Every fourth has to go through the
-/// scratch, and is in danger of being overtaken.
+/// One port sends numbered frames to the next, which takes no offload. Every fourth has to go through
+/// the scratch, and is in danger of being overtaken. More are on their way than a ring holds, so many
+/// pass through the backlog.
 pub struct Stream {
     received: Arc<AtomicU64>,
     stop: Arc<AtomicBool>,
@@ -36,9 +37,12 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn start(switch: &Backend) -> Self {
-        const WINDOW: u64 = 200;
-        let [mut sender, mut receiver] = plug_in(switch, [FULL, PLAIN]);
+    pub fn start(switch: &Backend, port: usize) -> Self {
+        const WINDOW: u64 = 600;
+        let [mut sender, mut receiver] = [(port, FULL), (port + 1, PLAIN)]
+            .map(|(port, features)| Nic::connect(&switch.port(port), features));
+        introduce(&mut receiver, port as u32 + 1);
+        let [from, to] = [port, port + 1].map(|port| mac(port as u32));
         let (received, stop) = (Arc::<AtomicU64>::default(), Arc::<AtomicBool>::default());
         let (shown, stopping) = (Arc::clone(&received), Arc::clone(&stop));
         let thread = thread::spawn(move || {
@@ -46,10 +50,8 @@ impl Stream {
             while !stopping.load(Relaxed) || next < sent {
                 while sent < next + WINDOW && !stopping.load(Relaxed) {
                     let (header, frame) = match sent % 4 {
-                        0 => tcp([mac(0), BROADCAST], addresses(0), 1, &sent.to_le_bytes(), None),
-                        _ => {
-                            ([0; 10], numbered(mac(0), BROADCAST, sent, 60 + sent as usize % 1400))
-                        }
+                        0 => tcp([from, to], addresses(0), 1, &sent.to_le_bytes(), None),
+                        _ => ([0; 10], numbered(from, to, sent, 60 + sent as usize % 1400)),
                     };
                     sender.send_on(0, header, &frame);
                     sent += 1;
@@ -97,17 +99,18 @@ impl Stream {
 }
 
 fn component_faults_lose_duplicate_and_reorder_nothing() {
-    let switch = Backend::switch(2, &[]);
-    let stream = Stream::start(&switch);
+    let switch = Backend::switch(4, &[]);
+    // The two compete for the scratch.
+    let streams = [0, 2].map(|port| Stream::start(&switch, port));
     for round in 0..1000 {
-        stream.await_frames(300);
+        streams[round % 2].await_frames(300);
         switch.inject(match round % 20 {
             0 => Fault::Hang,
             1..5 => Fault::DropRequest,
             _ => Fault::Crash,
         });
     }
-    assert_eq!(stream.finish(), 0);
+    assert_eq!(streams.map(Stream::finish), [0; 2]);
     let replayed = switch.status().requests_replayed;
     print!("[{replayed} replayed] ");
     assert!(replayed > 2000);
@@ -116,10 +119,11 @@ fn component_faults_lose_duplicate_and_reorder_nothing() {
 fn a_tenders_death_loses_nothing_and_repeats_one_frame_at_most() {
     use Failpoint::*;
     let (switch, mut deaths) = (Backend::switch(2, &[]), 0);
-    let stream = Stream::start(&switch);
+    let stream = Stream::start(&switch, 0);
     for at in [
         RequestTaken,
         FrameDelivered,
+        BacklogDelivered,
         CompletionAnnounced,
         UsedEntryWritten,
         UsedIndexPublished,
@@ -154,9 +158,9 @@ fn a_tap_loses_nothing_when_the_tender_dies() {
         host.set_read_timeout(Some(PATIENCE)).unwrap();
         let datagram = |number: u64| numbered(mac(0), mac(0), number, 30 + number as usize % 1400);
         let mut numbers = 0..;
-        for at in [Failpoint::FrameRead, Failpoint::CompletionFinished].repeat(10) {
+        for round in 0..20 {
             let tender =
-                (at == Failpoint::FrameRead).then(|| doom(&switch, at, fastrand::u64(..50)));
+                (round % 2 == 0).then(|| doom(&switch, Failpoint::FrameRead, fastrand::u64(..50)));
             let batch: Vec<_> = numbers.by_ref().take(100).collect();
             batch
                 .iter()
@@ -178,6 +182,14 @@ fn a_tap_loses_nothing_when_the_tender_dies() {
                 None => _ = switch.inject(Fault::Crash),
             }
         }
+        // A write leaves no trace, so a death just after one repeats it.
+        host.send_to(&datagram(0), "10.0.0.1:7").unwrap();
+        let mut frame = nic.receive().frame;
+        frame[..12].rotate_left(6);
+        frame[26..34].rotate_left(4);
+        doom(&switch, Failpoint::FrameDelivered, 0);
+        nic.send(&frame);
+        assert_eq!([(); 2].map(|()| host.recv(&mut [0; 2000]).unwrap()), [datagram(0).len(); 2]);
         assert!(ip("link show sw0\n").contains("LOWER_UP"));
         switch.ask(&Request::RemovePort("sw0".into()));
         eventually("the device has gone", || (!ip("link show\n").contains("sw0")).then_some(()));

@@ -84,8 +84,9 @@ fn a_tender_may_die_at_each_step_of_a_request() {
     let backend = Backend::start(&[]);
     slow_down(&backend, Duration::from_micros(500));
     let load = Load::start(&backend.socket);
-    let is_about_frames =
-        |at: &Failpoint| matches!(at, Failpoint::FrameRead | Failpoint::FrameDelivered);
+    let is_about_frames = |at: &Failpoint| {
+        matches!(at, Failpoint::FrameRead | Failpoint::FrameDelivered | Failpoint::BacklogDelivered)
+    };
     for &failpoint in
         Failpoint::VARIANTS.iter().filter(|at| !is_about_messages(at) && !is_about_frames(at))
     {

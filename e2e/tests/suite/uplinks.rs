@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream, UdpSocket};
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::unix::net::UnixStream;
 use std::thread;
 
@@ -21,6 +21,7 @@ use crate::objects::refused;
 crate::tests! {
     a_connection_through_nat_survives_120_faults [Kvm, Taps, Program("nft"), Program(QEMU)],
     nat_lets_out_and_forwards_and_nothing_else [Kvm, Taps, Program("nft"), Program(QEMU)],
+    a_flow_ends_with_its_forward_or_its_network [Kvm, Taps, Program("nft"), Program(QEMU)],
     a_bridged_guest_reaches_the_lan_and_not_the_host [Kvm, Taps, Program("nft"), Program(QEMU)],
     a_daemon_may_die_at_each_step_of_an_uplink [Kvm, Taps, Program("nft")],
     a_bad_uplink_is_refused_or_says_why [Kvm, Taps, Program("nft")],
@@ -133,6 +134,11 @@ fn nat_lets_out_and_forwards_and_nothing_else() {
             );
         });
 
+        assert!(
+            !a.succeeds(&format!("arping -c 1 -w 1 {HOST}"))
+                && a.succeeds("arping -c 1 -w 30 10.7.0.1")
+        );
+
         // What someone takes away comes back.
         nft(&format!("flush ruleset\n{theirs}"));
         eventually("the tables are back", || {
@@ -153,6 +159,56 @@ fn nat_lets_out_and_forwards_and_nothing_else() {
         daemon.assert_nothing_left();
         assert_eq!(nft("list ruleset"), before);
         eventually("the taps have gone", || (!ip("link show\n").contains(": bh")).then_some(()));
+    });
+}
+
+fn a_flow_ends_with_its_forward_or_its_network() {
+    with_world(|world| {
+        let daemon = Daemon::start(&[]);
+        let forward = "{hostPort: 8007, protocol: udp, machine: a, port: 7}";
+        let lan = network(
+            "lan",
+            &format!("cidr: 10.7.0.0/24, uplink: {{mode: nat, forwards: [{forward}]}}"),
+        );
+        daemon.apply(&[daemon.guest_image(), lan, member("a", "")].concat());
+        let [caller, called] =
+            [0, 9].map(|port| world.enter(|| UdpSocket::bind((SERVER, port)).unwrap()));
+        [&caller, &called]
+            .iter()
+            .for_each(|socket| socket.set_read_timeout(Some(PATIENCE)).unwrap());
+        let mut guest = daemon.attach("a");
+        guest.shell(&format!("until ping -c 1 -W 5 {SERVER}; do sleep 0.1; done; timeout 1 tftp -g -r x {SERVER} 9; true"));
+        let (_, masqueraded) = called.recv_from(&mut [0; 99]).unwrap();
+        caller.send_to(b"hello", (HOST, 8007)).unwrap();
+        caller.recv(&mut [0; 9]).unwrap();
+
+        // The ping follows the datagram all the way, so its answer shows that the datagram had its chance.
+        let arrives = |guest: &mut Console, socket: &UdpSocket, to: SocketAddr| {
+            guest.shell("grep '^Udp: [0-9]' /proc/net/snmp > /before");
+            socket.send_to(b"hello", to).unwrap();
+            guest.shell(&format!("until ping -c 1 -W 5 {SERVER}; do sleep 0.1; done"));
+            !guest.succeeds("grep '^Udp: [0-9]' /proc/net/snmp | cmp - /before")
+        };
+        let published = SocketAddr::new(HOST.parse().unwrap(), 8007);
+        assert!(
+            arrives(&mut guest, &caller, published) && arrives(&mut guest, &called, masqueraded)
+        );
+        daemon.apply(&network("lan", NAT));
+        daemon.wait("network/lan", "condition=Uplinked");
+        assert!(
+            !arrives(&mut guest, &caller, published) && arrives(&mut guest, &called, masqueraded)
+        );
+
+        daemon.run("delete all --all");
+        daemon.apply(
+            &(network("next", NAT)
+                + &machine("b", "interfaces: [{network: next}], stopTimeout: 0s")),
+        );
+        let mut guest = daemon.attach("b");
+        guest.expect_lease("10.7.0.2/24 gateway 10.7.0.1 resolvers 198.51.100.2");
+        assert!(
+            !arrives(&mut guest, &caller, published) && !arrives(&mut guest, &called, masqueraded)
+        );
     });
 }
 
@@ -192,6 +248,13 @@ fn a_bridged_guest_reaches_the_lan_and_not_the_host() {
         assert!(!reaches(&mut guest, HOST, 7));
         assert_eq!(of_bridge(), before);
 
+        let tap =
+            daemon.backend("network/lan").ports.into_iter().find_map(|port| port.tap).unwrap();
+        ip(&format!("link set {tap} nomaster\n"));
+        eventually("it is back on its bridge", || {
+            ip(&format!("link show {tap}\n")).contains("master lan0").then_some(())
+        });
+
         // Without the rules each of them is reached, so it was the rules that refused them.
         let console = fs::read_dir(daemon.state_dir.join("run"))
             .unwrap()
@@ -215,7 +278,29 @@ fn a_bridged_guest_reaches_the_lan_and_not_the_host() {
                 .find(|line| line.contains(EXITED));
             assert!(ending.unwrap().trim().ends_with(" 0"), "{address}");
         }
+
+        // A tap that has lost its bridge goes down.
+        daemon.replace(&[]);
+        ip("link delete lan0\n");
+        eventually("it is down", || (!ip("link show up\n").contains(&tap)).then_some(()));
+        assert!(nft("list ruleset").contains(&format!("iifname \"{tap}\" counter packets")));
     });
+}
+
+/// Wherever the daemon dies, it leaves no tap up without its rules.
+fn interrupt(
+    daemon: &mut Daemon,
+    steps: u64,
+    begin: impl Fn(&Daemon),
+    is_done: impl Fn(&Daemon) -> bool,
+) -> bool {
+    let has_died = crate::daemon_death::run_until_death(daemon, steps, begin, is_done);
+    assert!(
+        nft("list ruleset").contains("to_host") || !ip("link show up\n").contains(": bh"),
+        "after {steps} steps"
+    );
+    assert!(daemon.replace(&[]));
+    has_died
 }
 
 fn a_daemon_may_die_at_each_step_of_an_uplink() {
@@ -228,7 +313,7 @@ fn a_daemon_may_die_at_each_step_of_an_uplink() {
             let is_up = |daemon: &Daemon| {
                 succeeds(daemon, "wait network/lan --for=condition=Uplinked --timeout=20ms")
             };
-            let died_creating = crate::daemon_death::interrupt(
+            let died_creating = interrupt(
                 &mut daemon,
                 steps,
                 |daemon| _ = daemon.try_apply(&network("lan", NAT)),
@@ -244,7 +329,7 @@ fn a_daemon_may_die_at_each_step_of_an_uplink() {
             let delete = |daemon: &Daemon| _ = succeeds(daemon, "delete network lan --wait=false");
             let is_gone =
                 |daemon: &Daemon| succeeds(daemon, "wait network/lan --for=delete --timeout=20ms");
-            let died_deleting = crate::daemon_death::interrupt(&mut daemon, steps, delete, is_gone);
+            let died_deleting = interrupt(&mut daemon, steps, delete, is_gone);
             daemon.run("delete network lan --ignore-not-found");
             daemon.assert_nothing_left();
             assert!(
@@ -272,6 +357,11 @@ fn a_bad_uplink_is_refused_or_says_why() {
             "name: lan, namespace: other",
             &nat("10.7.0.0/24", &forward(8080)),
         ));
+        daemon.apply(&manifest(
+            "Network",
+            "name: bridged, namespace: other",
+            "cidr: 10.9.0.0/24, uplink: {mode: bridge, bridge: b}",
+        ));
         for (spec, reason) in [
             (nat("10.7.0.0/16", ""), "overlaps 10.7.0.0/24 of network/lan in the namespace other"),
             (
@@ -282,6 +372,15 @@ fn a_bad_uplink_is_refused_or_says_why() {
             (nat("10.8.0.0/24", &forward(7)), "tcp port 7 is in use on the host"),
             (nat("10.8.0.0/24", &[forward(80), forward(80)].join(",")), "is listed twice"),
             (nat("10.8.0.0/24", &forward(70_000)), "above the most"),
+            (
+                nat("10.8.0.0/24", "{hostAddress: 198.51.100.2, hostPort: 1, machine: a, port: 1}"),
+                "is not an address of the host's",
+            ),
+            (
+                "cidr: 198.51.0.0/16, uplink: {mode: bridge, bridge: b}".into(),
+                "has the host's own 198.51.100.1",
+            ),
+            ("cidr: 10.9.0.0/16, uplink: {mode: bridge, bridge: b}".into(), "overlaps 10.9.0.0/24"),
             ("uplink: {mode: nat}".into(), "spec.cidr: is required"),
             ("uplink: {mode: bridge}".into(), "spec.uplink.bridge: is required"),
             ("uplink: {mode: bridge, bridge: 'lan0 down'}".into(), "must be up to 15 letters"),
@@ -297,6 +396,14 @@ fn a_bad_uplink_is_refused_or_says_why() {
         fs::write("/proc/sys/net/ipv4/ip_forward", "0").unwrap();
         says("network/lan -n other", "net.ipv4.ip_forward");
         daemon.apply(&network("n", "uplink: {mode: bridge, bridge: wire}"));
-        says("network/n", "wire is not a bridge");
+        says("network/n", "uplinkError:  wire is not a bridge");
+        assert_eq!(daemon.run("describe network/n").matches("is not a bridge").count(), 1);
+
+        // Another daemon's network of the same name has a table of its own.
+        let second = Daemon::start(&[]);
+        second.apply(&network("n", "uplink: {mode: bridge, bridge: wire}"));
+        eventually("there are four", || {
+            (nft("list tables").matches("inet bulkhead-").count() == 4).then_some(())
+        });
     });
 }

@@ -179,7 +179,9 @@ impl Common {
         let taps = taps.iter().map(|name| Attachment::Tap { name: name.clone(), namespace: None });
         let ports = sockets.chain(taps).map(PortConfig::open).collect::<Result<Vec<_>, _>>()?;
         let names: BTreeSet<_> = ports.iter().map(|port| Path::new(&port.name)).collect();
-        if names.contains(path::absolute(&control)?.as_path()) {
+        if names.contains(Path::new(
+            &PortConfig::open(Attachment::Socket(SocketConfig::private(control.clone())))?.name,
+        )) {
             return Err(CliError::Usage("--control-socket and --socket must differ"));
         }
         if names.len() < ports.len() {

@@ -50,6 +50,7 @@ impl DiskImage {
             features: common | changes,
             config_space,
             failure_status: Some(VIRTIO_BLK_S_IOERR as u8),
+            max_descriptors: 4096,
             receives_on_even_queues: false,
             header_bytes: size_of::<virtio_blk_outhdr>(),
             identity: self.identity,

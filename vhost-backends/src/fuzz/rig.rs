@@ -53,6 +53,7 @@ impl Rig {
             features: 0,
             config_space: vec![1; 60],
             failure_status: Some(1),
+            max_descriptors: 4096,
             receives_on_even_queues: false,
             header_bytes: 16,
             identity: 1,

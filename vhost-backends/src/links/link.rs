@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use bulkhead_recovery::Failpoint;
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 
 use super::pace::Pace;
@@ -13,6 +14,9 @@ use crate::roster::Entry;
 
 /// So that one port's backlog does not keep the others waiting.
 const CATCH_UP_BATCH: usize = 64;
+/// A port has one backlog, so a queue that has stalled would hold up its others.
+const OVERDUE_AFTER: Duration = Duration::from_millis(50);
+const MAX_WAIT: Duration = Duration::from_secs(10);
 
 pub enum Endpoint {
     Socket(Box<Port>, Option<Backlog>),
@@ -149,7 +153,7 @@ impl Link {
             Endpoint::Socket(_, None) => Delivery::Down,
             Endpoint::Socket(port, Some(backlog)) => {
                 let delivery =
-                    if backlog.is_empty() { port.receive(frame) } else { Delivery::NoRoom };
+                    if backlog.is_empty() { port.receive(frame, false) } else { Delivery::NoRoom };
                 if delivery == Delivery::NoRoom && backlog.push(frame, now) {
                     return;
                 }
@@ -163,12 +167,13 @@ impl Link {
     pub fn catch_up(&mut self, now: Duration) -> bool {
         let Endpoint::Socket(port, Some(backlog)) = &mut self.endpoint else { return false };
         for done in 0..CATCH_UP_BATCH {
-            let attempt = backlog
-                .front(now)
-                .map(|(frame, is_stale)| (port.receive(&frame), frame.len(), is_stale));
+            let attempt = backlog.front(now).map(|(frame, waited)| {
+                (port.receive(&frame, waited >= OVERDUE_AFTER), frame.len(), waited > MAX_WAIT)
+            });
             match attempt {
                 None | Some((Delivery::NoRoom, _, false)) => return done > 0,
                 Some((delivery, len, _)) => {
+                    self.seat.board.pass(Failpoint::BacklogDelivered);
                     backlog.pop(len);
                     self.seat.count_delivery(delivery, len);
                 }
@@ -185,6 +190,24 @@ impl Link {
                 self.catch_up(now)
             }
             _ => false,
+        }
+    }
+
+    /// When there will be something to do that no event announces.
+    pub fn next_due(&self, now: Duration) -> Option<Duration> {
+        let overdue = match &self.endpoint {
+            Endpoint::Socket(_, Some(backlog)) => {
+                backlog.front(now).map(|(_, waited)| now + OVERDUE_AFTER.saturating_sub(waited))
+            }
+            _ => None,
+        };
+        overdue.into_iter().chain([self.pace.paused_until]).filter(|&due| due > now).min()
+    }
+
+    /// What it owes under an earlier rate limit is forgiven.
+    pub fn set_up(&mut self, settings: [u64; 8]) {
+        if std::mem::replace(&mut self.settings, settings) != settings {
+            self.pace = Pace::new(true);
         }
     }
 

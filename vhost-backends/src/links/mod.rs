@@ -45,8 +45,6 @@ pub struct Links {
     fenced: Option<Fenced>,
     /// By number.
     links: Vec<Option<Link>>,
-    /// The requests that each may have in flight, so that none can take every slot.
-    pub quota: usize,
     pub has_taps: bool,
 }
 
@@ -58,7 +56,6 @@ impl Links {
         board: Rc<SharedBoard>,
         poller: Poller,
     ) -> Self {
-        let (links, quota) = (Vec::new(), MAX_IN_FLIGHT);
         Self {
             device,
             tools,
@@ -67,8 +64,7 @@ impl Links {
             roster,
             version: 0,
             fenced: None,
-            links,
-            quota,
+            links: Vec::new(),
             has_taps: false,
         }
     }
@@ -88,6 +84,12 @@ impl Links {
 
     pub fn inherited(&mut self) -> usize {
         self.iter().map(Link::inherited).sum()
+    }
+
+    /// The requests that a port may have in flight, when all of them have so many. On a switch that is
+    /// half of the free slots, so busy ports share them and some are always left.
+    pub fn quota(&self, in_flight: usize) -> usize {
+        if self.tools.is_some() { (MAX_IN_FLIGHT - in_flight).div_ceil(2) } else { MAX_IN_FLIGHT }
     }
 
     pub fn is_behind(&self) -> bool {
@@ -110,12 +112,11 @@ impl Links {
             let number = usize::from(entry.number);
             self.links.resize_with(self.links.len().max(number + 1), || None);
             match &mut self.links[number] {
-                Some(link) if link.id == entry.id => link.settings = entry.settings,
+                Some(link) if link.id == entry.id => link.set_up(entry.settings),
                 Some(_) => {}
                 None => self.links[number] = Some(self.adopt(entry)?),
             }
         }
-        self.quota = MAX_IN_FLIGHT / self.iter().count().max(1);
         self.has_taps = self.links.iter().flatten().any(Link::is_tap);
         if self.iter().all(|link| !link.is_leaving) {
             self.version = version;

@@ -5,9 +5,9 @@
 
 use std::time::Duration;
 
+use bulkhead_abi::net::{MAX_FRAME_BYTES, MIN_PRICED_BYTES};
+
 const BURST: Duration = Duration::from_millis(20);
-/// Frames are priced after they are taken, so this bounds how far a port can overdraw.
-const MAX_PRICED_DEPTH: u128 = 16;
 
 pub struct Pace {
     paid_until: Duration,
@@ -23,12 +23,16 @@ impl Pace {
         Self { paid_until: Duration::ZERO, paused_until: Duration::ZERO, depth }
     }
 
-    pub fn charge(&mut self, cost: Duration, now: Duration) {
-        let Some(affordable) = (!cost.is_zero()).then(|| BURST.as_nanos() / cost.as_nanos()) else {
+    pub fn charge(&mut self, cost: Duration, bytes: usize, now: Duration) {
+        if cost.is_zero() {
             self.depth = usize::MAX;
             return;
-        };
-        self.depth = affordable.clamp(1, MAX_PRICED_DEPTH) as usize;
+        }
+        // Frames are priced after they are taken, so it has no more in flight than it could afford
+        // if each were of the longest.
+        let affordable_bytes =
+            BURST.as_nanos() * bytes.max(MIN_PRICED_BYTES as usize) as u128 / cost.as_nanos();
+        self.depth = (affordable_bytes / u128::from(MAX_FRAME_BYTES)).max(1) as usize;
         self.paid_until = self.paid_until.max(now) + cost;
         if self.paid_until > now + BURST {
             self.paused_until = self.paused_until.max(self.paid_until - BURST / 2);
@@ -46,7 +50,7 @@ mod tests {
             let (mut pace, mut now, mut spent) = (Pace::new(true), Duration::ZERO, Duration::ZERO);
             while now < Duration::from_secs(2) {
                 for _ in 0..pace.depth {
-                    pace.charge(cost, now);
+                    pace.charge(cost, 60_000, now);
                     spent += cost;
                 }
                 now = pace.paused_until.max(now + Duration::from_micros(1));

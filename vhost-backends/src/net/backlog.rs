@@ -22,7 +22,6 @@ const CAPACITY: usize = 4 << 20;
 /// Bulk traffic cannot crowd out the short frames that keep a network going.
 const KEPT_FOR_SHORT_FRAMES: usize = CAPACITY / 8;
 const SHORT_FRAME_BYTES: usize = 512;
-const MAX_AGE: Duration = Duration::from_secs(10);
 const KEEP_PAGES_FOR: Duration = Duration::from_secs(1);
 
 #[derive(FromBytes, IntoBytes)]
@@ -79,8 +78,8 @@ impl Backlog {
         true
     }
 
-    /// The oldest frame, and whether it has waited too long.
-    pub fn front(&self, now: Duration) -> Option<(Frame<'_>, bool)> {
+    /// The oldest frame, and for how long it has waited.
+    pub fn front(&self, now: Duration) -> Option<(Frame<'_>, Duration)> {
         let (mut label, rest) = (Label::new_zeroed(), self.len.checked_sub(size_of::<Label>())?);
         let [first, second] = self.slices(0, size_of::<Label>());
         let copied = first.copy_to(label.as_mut_bytes());
@@ -88,8 +87,8 @@ impl Backlog {
         let Label { header, needs, flow, .. } = label;
         let parts =
             self.slices(size_of::<Label>(), rest.min(label.len as usize)).into_iter().collect();
-        let is_stale = now > Duration::from_nanos(label.arrived_nanos) + MAX_AGE;
-        Some((Frame { header, needs, flow, parts }, is_stale))
+        let waited = now.saturating_sub(Duration::from_nanos(label.arrived_nanos));
+        Some((Frame { header, needs, flow, parts }, waited))
     }
 
     /// Forgets the oldest frame, which is this long.
@@ -153,14 +152,17 @@ mod tests {
             assert!(push(&mut backlog, &mut [1; 64]));
             expected.push_back(vec![1; 64]);
             for bytes in expected.drain(..expected.len() / 2) {
-                let (frame, is_stale) = backlog.front(MAX_AGE).unwrap();
+                let (frame, waited) = backlog.front(KEEP_PAGES_FOR).unwrap();
                 let mut found = vec![0; frame.len()];
                 frame.copy_to(&mut [], [found.as_mut_slice().into()].into_iter());
-                assert!(found == bytes && !is_stale && (frame.needs, frame.flow) == (2, 3));
+                assert!(
+                    found == bytes
+                        && waited == KEEP_PAGES_FOR
+                        && (frame.needs, frame.flow) == (2, 3)
+                );
                 drop(frame);
                 backlog.pop(bytes.len());
             }
-            assert!(backlog.front(MAX_AGE * 2).unwrap().1);
         }
     }
 }

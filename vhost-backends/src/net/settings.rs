@@ -27,6 +27,7 @@ pub fn device() -> Device {
         config_space: Vec::new(),
         failure_status: None,
         header_bytes: HEADER_BYTES,
+        max_descriptors: 256,
         receives_on_even_queues: true,
         identity: 0,
     }

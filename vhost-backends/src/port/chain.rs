@@ -13,8 +13,6 @@ pub const DESCRIPTOR_BYTES: u32 = 16;
 
 /// What one vectored host call takes.
 const MAX_SPANS: usize = 1024;
-/// Beyond this a chain is taken for a loop.
-const MAX_DESCRIPTORS: usize = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
@@ -24,7 +22,7 @@ pub enum Direction {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum ChainDefect {
-    #[error("a descriptor chain does not end")]
+    #[error("a descriptor chain does not end, or is too long")]
     Endless,
     #[error("a descriptor points beyond its table")]
     BeyondTable,
@@ -78,12 +76,18 @@ impl Chain {
         Self { memory: Rc::clone(memory), runs: [run, Run::default()], descriptors: 1 }
     }
 
-    pub fn walk(memory: &Rc<TenantMemory>, table: Span, head: u16) -> Result<Self, BadChain> {
+    /// One with more than `limit` descriptors is taken for a loop.
+    pub fn walk(
+        memory: &Rc<TenantMemory>,
+        table: Span,
+        head: u16,
+        limit: u32,
+    ) -> Result<Self, BadChain> {
         let broken = |defect| BadChain { defect, last_byte: None };
         let mut chain =
             Self { memory: Rc::clone(memory), runs: Default::default(), descriptors: 0 };
         let (mut indirect, mut index, mut defect) = (None::<Descriptor>, head, None);
-        for _ in 0..MAX_DESCRIPTORS {
+        for _ in 0..limit {
             chain.descriptors += 1;
             let offset = u32::from(index) * DESCRIPTOR_BYTES;
             if offset >= indirect.as_ref().map_or(table.len, |table| table.len) {

@@ -51,6 +51,8 @@ pub struct Device {
     pub config_space: Vec<u8>,
     /// Written to a request's last byte, it fails the request. Without one, a request is just handed back.
     pub failure_status: Option<u8>,
+    /// In one request. Other ports wait while they are walked.
+    pub max_descriptors: u32,
     /// Those queues hold buffers for frames, and no requests.
     pub receives_on_even_queues: bool,
     /// How many of a request's first bytes are not payload.
@@ -318,22 +320,27 @@ impl Port {
         self.queues.open(true).next().is_some()
     }
 
-    pub fn receive(&mut self, frame: &Frame) -> Delivery {
-        let (features, count) = (self.features(), self.queues.open(true).count() as u64);
-        let Some(queue) =
-            self.queues.open(true).nth(((u64::from(frame.flow) * count) >> 32) as usize)
-        else {
-            return Delivery::Down;
-        };
+    /// A frame goes to its flow's queue. One that is `overdue` takes any queue that has room.
+    pub fn receive(&mut self, frame: &Frame, is_overdue: bool) -> Delivery {
+        let (features, count) = (self.features(), self.queues.open(true).count());
         // It has negotiated anew since the frame was made.
-        if frame.needs & !features != 0 {
+        if count > 0 && frame.needs & !features != 0 {
             return Delivery::Unfit;
         }
-        queue.receive(frame, features).unwrap_or_else(|error| {
-            queue.broken = true;
-            self.seat.report_error(&PortError::Queue(queue.vring.index, error));
-            Delivery::Down
-        })
+        let (own, mut delivery) =
+            (((u64::from(frame.flow) * count as u64) >> 32) as usize, Delivery::Down);
+        for place in (own..count).chain(0..own) {
+            let Some(queue) = self.queues.open(true).nth(place) else { break };
+            delivery = queue.receive(frame, features).unwrap_or_else(|error| {
+                queue.broken = true;
+                self.seat.report_error(&PortError::Queue(queue.vring.index, error));
+                Delivery::Down
+            });
+            if delivery != Delivery::NoRoom || !(is_overdue || queue.has_never_had_buffers()) {
+                break;
+            }
+        }
+        delivery
     }
 
     /// Asks for a kick with the next receive buffer.

@@ -14,6 +14,7 @@ use bulkhead_recovery::ledger::{Ledger, LedgerError, Medium};
 use bulkhead_recovery::takeover::Fenced;
 use virtio_bindings::virtio_ring::{VRING_AVAIL_F_NO_INTERRUPT, VRING_USED_F_NO_NOTIFY};
 
+use super::Device;
 use super::chain::{BadChain, Chain, ChainDefect};
 use super::vring::Vring;
 use crate::poller::Watch;
@@ -100,29 +101,21 @@ impl Queue {
         self.ledger.next_available()
     }
 
-    pub fn pop(
-        &mut self,
-        take_new: bool,
-        failure_status: Option<u8>,
-    ) -> Result<Option<Popped>, QueueError> {
+    pub fn pop(&mut self, take_new: bool, device: &Device) -> Result<Option<Popped>, QueueError> {
         if self.broken {
             return Ok(None);
         }
-        self.try_pop(take_new, failure_status).inspect_err(|_| self.broken = true)
+        self.try_pop(take_new, device).inspect_err(|_| self.broken = true)
     }
 
-    fn try_pop(
-        &mut self,
-        take_new: bool,
-        failure_status: Option<u8>,
-    ) -> Result<Option<Popped>, QueueError> {
+    fn try_pop(&mut self, take_new: bool, device: &Device) -> Result<Option<Popped>, QueueError> {
         let head = match self.inherited.pop_front() {
             Some(head) => head,
             None if take_new && self.has_new() => self.take()?,
             None => return Ok(None),
         };
         let placement = &self.vring.placement;
-        match Chain::walk(&placement.memory, placement.descriptors, head) {
+        match Chain::walk(&placement.memory, placement.descriptors, head, device.max_descriptors) {
             Ok(chain) => {
                 self.in_flight += 1;
                 Ok(Some(Popped::Request(head, chain)))
@@ -133,10 +126,10 @@ impl Queue {
             }
             Err(BadChain { defect, last_byte }) => {
                 // Completed with no status written, a request could pass for a success.
-                if let Some(status) = failure_status {
+                if let Some(status) = device.failure_status {
                     placement.memory.slice(last_byte.ok_or(defect)?).copy_from(&[status]);
                 }
-                self.ledger.complete(&self.vring, head, failure_status.is_some().into());
+                self.ledger.complete(&self.vring, head, device.failure_status.is_some().into());
                 Ok(Some(Popped::Rejected(defect)))
             }
         }
@@ -173,6 +166,11 @@ impl Queue {
                 Ok((ahead < offered).then(|| self.vring.available_entry(next.wrapping_add(ahead))))
             }
         }
+    }
+
+    /// A VMM may enable queues that its guest does not use.
+    pub fn has_never_had_buffers(&self) -> bool {
+        (self.available_seen, self.ledger.next_used()) == (0, 0)
     }
 
     /// Hands back the chains that were peeked, each with its length.

@@ -141,8 +141,14 @@ impl Queues {
         {
             let Some(queue) = &mut self.queues[index] else { continue };
             while popped < limit {
-                match queue.pop(popped < new, self.device.failure_status) {
+                match queue.pop(popped < new, &self.device) {
                     Ok(None) => break,
+                    // These have no price, so on a switch one ends the port's turn.
+                    Ok(Some(Popped::Rejected(defect))) if self.device.receives_on_even_queues => {
+                        self.seat.reject(&defect);
+                        self.next_turn = index + 1;
+                        return popped + 1;
+                    }
                     Ok(Some(Popped::Request(head, chain))) => {
                         accept(Taken { queue: index as u16, head, chain })
                     }

@@ -12,8 +12,10 @@ use super::chain::{Chain, Direction};
 use super::queue::{Queue, QueueError};
 use crate::net::{Delivery, Frame};
 
-/// Every sender pays for walking the receiver's chains, so they may not be long.
-const MAX_DESCRIPTORS_PER_FRAME: u32 = 1024;
+/// Every sender pays for walking the receiver's chains, so they may not be long. Linux's have 19
+/// descriptors at most.
+const MAX_DESCRIPTORS_PER_CHAIN: u32 = 64;
+const BYTES_PER_FURTHER_DESCRIPTOR: u32 = 256;
 
 impl Queue {
     pub fn receive(&mut self, frame: &Frame, features: u64) -> Result<Delivery, QueueError> {
@@ -22,20 +24,29 @@ impl Queue {
         let (mut chains, mut used) =
             (SmallVec::<[Chain; 1]>::new(), SmallVec::<[(u16, u32); 8]>::new());
         let (mut left, mut descriptors) = ((header_bytes + frame.len()) as u32, 0);
+        let budget = MAX_DESCRIPTORS_PER_CHAIN + left / BYTES_PER_FURTHER_DESCRIPTOR;
         while left > 0 {
-            if used.len() == usize::from(self.vring.size) || (!can_merge && !used.is_empty()) {
+            if used.len() == usize::from(self.vring.size)
+                || descriptors > budget
+                || (!can_merge && !used.is_empty())
+            {
                 return Ok(Delivery::Unfit);
             }
             let Some(head) = self.peek(used.len() as u16)? else { return Ok(Delivery::NoRoom) };
             let placement = &self.vring.placement;
-            let chain = match Chain::walk(&placement.memory, placement.descriptors, head) {
+            let chain = match Chain::walk(
+                &placement.memory,
+                placement.descriptors,
+                head,
+                MAX_DESCRIPTORS_PER_CHAIN,
+            ) {
                 Ok(chain) => chain,
                 Err(_) if clock::now() < self.memory_in_flux_until => return Ok(Delivery::NoRoom),
                 Err(bad) => return Err(bad.defect.into()),
             };
             let room = chain.len(Direction::Writable);
             descriptors += chain.descriptors;
-            if (room as usize) < header_bytes || descriptors > MAX_DESCRIPTORS_PER_FRAME {
+            if (room as usize) < header_bytes {
                 return Err(QueueError::TinyBuffers);
             }
             used.push((head, room.min(left)));

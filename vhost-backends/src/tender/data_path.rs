@@ -69,7 +69,8 @@ impl Tender {
     /// Ports take turns.
     pub(super) fn take(&mut self, limit: usize, now: Duration) -> bool {
         let limit = limit.min(MAX_IN_FLIGHT - self.requests.len());
-        let quota = if self.takes_new_requests() { self.links.quota } else { 0 };
+        let quota =
+            if self.takes_new_requests() { self.links.quota(self.requests.len()) } else { 0 };
         let (first, mut popped) = (self.next_port, 0);
         for port in (first..self.links.limit()).chain(0..first) {
             let Some(link) = self.links.get(port).filter(|_| popped < limit) else { continue };

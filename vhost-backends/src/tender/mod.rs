@@ -237,7 +237,7 @@ impl Tender {
     fn sleep(&mut self, now: Duration) -> bool {
         self.show();
         let has_commands = self.component.expect_doorbell() && matches!(self.life, Life::Running);
-        let (takes_new, quota) = (self.takes_new_requests(), self.links.quota);
+        let (takes_new, quota) = (self.takes_new_requests(), self.links.quota(self.requests.len()));
         let mut has_work = has_commands;
         if !matches!(self.life, Life::Inheriting { .. }) {
             for link in self.links.iter() {
@@ -268,9 +268,9 @@ impl Tender {
             Life::Stopped { not_before, .. } if now < not_before => not_before - now,
             Life::Running | Life::Stopped { .. } => next_beat,
         };
-        let pauses =
-            self.links.iter().map(|link| link.pace.paused_until).filter(|&until| until > now);
-        pauses
+        self.links
+            .iter()
+            .filter_map(|link| link.next_due(now))
             .chain(self.disk.as_ref().and_then(DiskCalls::next_due))
             .map(|due| due.saturating_sub(now))
             .fold(next_look.min(next_beat), Duration::min)

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use bulkhead_abi::net::{Forward, MAX_REWRITTEN_FRAMES, PortSet, header_bytes};
 use bulkhead_abi::{SCRATCH_IN_BYTES, Window};
+use bulkhead_host::clock;
 use bulkhead_recovery::{Cause, Failpoint};
 use smallvec::{SmallVec, smallvec};
 use vm_memory::VolatileSlice;
@@ -80,11 +81,15 @@ impl Tender {
         let parts = parts(request, &mut inspected, start);
         let frame =
             Frame { header: forward.header, needs: forward.needs, flow: forward.flow, parts };
-        sender.pace.charge(Duration::from_nanos(forward.cost_nanos.into()), now);
+        sender.pace.charge(Duration::from_nanos(forward.cost_nanos.into()), frame.len(), now);
         sender.seat.count_sent(frame.len(), forward.discard);
         for &port in &receivers {
             match self.links.get(port).map(|link| (link.lacks(frame.needs), link)) {
-                Some((true, link)) => rewritten.iter().for_each(|piece| link.receive(piece, now)),
+                Some((true, link)) => {
+                    rewritten.iter().for_each(|piece| link.receive(piece, now));
+                    // A thousand segments for every port take long, and are no sign of being stuck.
+                    self.board.beat.set_time(clock::now());
+                }
                 Some((false, link)) => link.receive(&frame, now),
                 None => {}
             }

@@ -7,7 +7,8 @@ use std::ops::RangeInclusive;
 
 use bulkhead_abi::MAX_PORTS;
 use bulkhead_proto::{
-    Forward, Invalid, Key, Kind, MachineSpec, NetworkSpec, NetworkStatus, Uplink, quoted, rules,
+    Forward, Invalid, Key, Kind, MachineSpec, Member, NetworkSpec, NetworkStatus, Object, Uplink,
+    quoted, rules,
 };
 use ipnet::Ipv4Net;
 
@@ -54,27 +55,47 @@ fn parse_cidr(typed: &str) -> Result<Ipv4Net, String> {
     if cidr != cidr.trunc() {
         return Err(format!("{cidr} is an address inside a range; did you mean {}?", cidr.trunc()));
     }
-    let unusable =
-        UNUSABLE.iter().find(|(range, _)| range.parse().is_ok_and(|range| overlap(range, cidr)));
-    unusable
+    unusable(cidr)
         .map_or(Ok(cidr), |(range, reason)| Err(format!("{cidr} is in {range}, which {reason}")))
 }
 
-pub fn check(admission @ Admission { key, new, old, .. }: &Admission) -> Result<(), Invalid> {
+fn unusable(addresses: Ipv4Net) -> Option<(&'static str, &'static str)> {
+    UNUSABLE
+        .into_iter()
+        .find(|(range, _)| range.parse().is_ok_and(|range| overlap(range, addresses)))
+}
+
+fn host_addresses() -> impl Iterator<Item = Ipv4Addr> {
+    let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
+    interfaces.filter_map(|interface| Some(interface.address?.as_sockaddr_in()?.ip()))
+}
+
+pub fn check(
+    admission @ Admission { state, key, new, old, .. }: &Admission,
+) -> Result<(), Invalid> {
     let spec: NetworkSpec = new.spec();
-    if let Some(old) = old.map(|old| (old.spec::<NetworkSpec>(), old.status::<NetworkStatus>()))
-        && let (old, Some(member)) = (old.0, old.1.members.first())
-        && let Some((field, _)) =
-            [("spec.cidr", old.cidr != spec.cidr), ("spec.mtu", old.mtu != spec.mtu)]
-                .into_iter()
-                .find(|&(_, has_changed)| has_changed)
-    {
-        return refuse(
-            field,
-            format!("cannot change while machine/{} is on the network", member.machine),
-        );
+    let is_still_there =
+        |member: &Member| state.dependents(key).any(|machine| machine.name == member.machine);
+    let mut members = new.status::<NetworkStatus>().members;
+    members.retain(is_still_there);
+    if let (Some(old), Some(member)) = (old.map(Object::spec::<NetworkSpec>), members.first()) {
+        let changes = [("spec.cidr", old.cidr != spec.cidr), ("spec.mtu", old.mtu != spec.mtu)];
+        if let Some((field, _)) = changes.into_iter().find(|&(_, has_changed)| has_changed) {
+            return refuse(
+                field,
+                format!("cannot change while machine/{} is on the network", member.machine),
+            );
+        }
     }
-    spec.resolvers.iter().try_for_each(|resolver| address("spec.resolvers", resolver).map(drop))?;
+    for typed in &spec.resolvers {
+        let resolver = address("spec.resolvers", typed)?;
+        if let Some((_, reason)) = unusable(resolver.into()) {
+            return refuse(
+                "spec.resolvers",
+                format!("no guest can reach {resolver}, which {reason}"),
+            );
+        }
+    }
     if spec.cidr.is_empty() {
         if !spec.gateway.is_empty() || !spec.resolvers.is_empty() || is_nat(&spec) {
             return refuse("spec.cidr", "is required for a gateway, resolvers or NAT");
@@ -96,6 +117,23 @@ pub fn check(admission @ Admission { key, new, old, .. }: &Admission) -> Result<
                     format!("{gateway} is not a host's address in {cidr}"),
                 );
             }
+            let was_given_it = |member: &&Member| {
+                let machine =
+                    state.get(&Key::new(Kind::named("Machine"), &key.namespace, &member.machine));
+                let interfaces = machine
+                    .map(|machine| machine.spec::<MachineSpec>().interfaces)
+                    .unwrap_or_default();
+                member.address == spec.gateway
+                    && interfaces.iter().all(|interface| interface.address != spec.gateway)
+            };
+            if let Some(Member { machine, .. }) = members.iter().find(was_given_it) {
+                return refuse(
+                    "spec.gateway",
+                    format!(
+                        "{gateway} was given to machine/{machine}; if that is the router, name the address in its interface"
+                    ),
+                );
+            }
         }
     }
     spec.uplink.iter().try_for_each(|uplink| check_uplink(admission, uplink))?;
@@ -111,16 +149,18 @@ fn other_networks<'a>(
     others.map(|(other, object)| (other, object.spec()))
 }
 
-/// Networks of different namespaces meet only in the host's routes.
+/// Networks of different namespaces meet only in the host's routes, or on a bridge.
 fn check_overlap(
-    Admission { daemon, state, key, .. }: &Admission,
+    Admission { daemon, state, key, new, .. }: &Admission,
     spec: &NetworkSpec,
     cidr: Ipv4Net,
 ) -> Result<(), Invalid> {
-    let scope = Some(key.namespace.as_str()).filter(|_| !is_nat(spec));
-    let own_devices = uplink::device_prefix(&daemon.layout.berth(key));
+    let scope = Some(key.namespace.as_str()).filter(|_| spec.uplink.is_none());
+    let plan = Plan::new(daemon, new);
+    let way_out =
+        |spec: &NetworkSpec| spec.uplink.clone().map(|uplink| (uplink.mode, uplink.bridge));
     for (other, theirs) in other_networks(state, key, scope) {
-        if (other.namespace == key.namespace || is_nat(&theirs))
+        if (other.namespace == key.namespace || way_out(&theirs) == way_out(spec))
             && theirs.cidr.parse().is_ok_and(|theirs| overlap(cidr, theirs))
         {
             let (range, namespace) = (theirs.cidr, &other.namespace);
@@ -130,6 +170,18 @@ fn check_overlap(
             );
         }
     }
+    let is_for_guests =
+        |address: &Ipv4Addr| plan.number_of(*address).is_some() && plan.gateway != Some(*address);
+    if spec.uplink.is_some()
+        && !is_nat(spec)
+        && let Some(address) = host_addresses().find(is_for_guests)
+    {
+        return refuse(
+            "spec.cidr",
+            format!("{cidr} has the host's own {address}; leave it out to use the LAN's DHCP"),
+        );
+    }
+    let own_devices = uplink::device_prefix(&plan);
     let routes = if is_nat(spec) {
         fs::read_to_string("/proc/net/route").unwrap_or_default()
     } else {
@@ -175,6 +227,16 @@ fn check_uplink(
     for (index, forward) in uplink.forwards.iter().enumerate() {
         rules::check_name("spec.uplink.forwards.machine", &forward.machine)?;
         let at = address("spec.uplink.forwards.hostAddress", &forward.host_address)?;
+        if !(at.is_unspecified()
+            || at.is_loopback()
+            || had.contains(forward)
+            || host_addresses().any(|own| own == at))
+        {
+            return refuse(
+                "spec.uplink.forwards.hostAddress",
+                format!("{at} is not an address of the host's"),
+            );
+        }
         let clashes = |other: &Forward| {
             (&other.protocol, other.host_port) == (&forward.protocol, forward.host_port)
                 && other.host_address.parse().is_ok_and(|theirs: Ipv4Addr| {
@@ -233,7 +295,7 @@ fn check_members(
         return Ok(());
     }
     let (plan, members) =
-        (Plan::new(admission.daemon, network, &spec), object.status::<NetworkStatus>().members);
+        (Plan::new(admission.daemon, object), object.status::<NetworkStatus>().members);
     let mut interfaces = Vec::new();
     for machine in state.dependents(network).take(MAX_INTERFACES + 1) {
         let own = state

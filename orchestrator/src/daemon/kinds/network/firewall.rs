@@ -56,24 +56,46 @@ pub fn nat(table: &str, tap: &str, cidr: Ipv4Net, published: &[Published]) -> St
         &format!("{from_tap} meta nfproto ipv6 drop\n{from_tap} ip saddr != {cidr} counter drop"),
         &format!("ip daddr {} icmp type echo-request", server(cidr)),
     );
-    let mut forwards = String::new();
+    // A flow outlives the rule that let it begin, and even the network. So each of its packets is
+    // checked again: against the forwards, or for the zone that this network's own flows are in.
+    let zone = crc32fast::hash(table.as_bytes()) % u32::from(u16::MAX) + 1;
+    let (mut forwards, mut still_granted) = (String::new(), String::new());
     for Published { protocol, on_host, on_machine } in published {
-        let to = match *on_host.ip() {
-            Ipv4Addr::UNSPECIFIED => "meta nfproto ipv4 fib daddr type local".into(),
-            address => format!("ip daddr {address}"),
+        let [to, was_to] = match *on_host.ip() {
+            Ipv4Addr::UNSPECIFIED => ["meta nfproto ipv4".into(), String::new()],
+            address => [format!("ip daddr {address}"), format!("ct original ip daddr {address}")],
         };
-        let _ =
-            writeln!(forwards, "{to} {protocol} dport {} dnat ip to {on_machine}", on_host.port());
+        let (host_port, address, port) = (on_host.port(), on_machine.ip(), on_machine.port());
+        let _ = writeln!(
+            forwards,
+            "{to} fib daddr type local {protocol} dport {host_port} dnat ip to {on_machine}"
+        );
+        let _ = writeln!(
+            still_granted,
+            "ip daddr {address} {protocol} dport {port} {was_to} ct original proto-dst {host_port} accept"
+        );
     }
     format!(
         "{}table inet {table} {{
             {guard}
+            chain tracking {{
+                type filter hook prerouting priority -300
+                {from_tap} ct original zone set {zone}
+            }}
             chain forward {{
                 type filter hook forward priority 0
-                {to_tap} ct state established,related accept
-                {to_tap} ct status dnat accept
+                {to_tap} ct direction reply ct original zone {zone} accept
+                {to_tap} ct direction original ct status dnat accept
                 {to_tap} counter drop
                 {from_tap} ct state invalid counter drop
+            }}
+            chain granted {{
+                {still_granted}
+                counter drop
+            }}
+            chain delivering {{
+                type filter hook postrouting priority 0
+                {to_tap} ct direction original ct status dnat ct state new,established goto granted
             }}
             chain published {{
                 {forwards}
@@ -100,7 +122,12 @@ pub fn nat(table: &str, tap: &str, cidr: Ipv4Net, published: &[Published]) -> St
 /// addresses, and no other source is let up to it.
 pub fn bridged(table: &str, tap: &str, [lowest, highest]: &[String; 2]) -> String {
     let from_tap = format!("iifname \"{tap}\"");
-    let guard = host_guard(&format!("ether saddr {lowest}-{highest}"), "", NEIGHBOURS);
+    // The host sees the tap itself only if it has lost its bridge.
+    let guard = host_guard(
+        &format!("ether saddr {lowest}-{highest}"),
+        &format!("{from_tap} counter drop"),
+        NEIGHBOURS,
+    );
     format!(
         "{}table inet {table} {{
             {guard}

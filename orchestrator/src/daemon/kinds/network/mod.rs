@@ -91,7 +91,7 @@ struct Network<'a, 'b> {
 impl<'a, 'b> Network<'a, 'b> {
     fn of(pass: &'a mut Pass<'b>) -> Self {
         let spec: NetworkSpec = pass.object.spec();
-        let plan = Plan::new(pass.daemon, &pass.key, &spec);
+        let plan = Plan::new(pass.daemon, &pass.object);
         let machines: Vec<_> = pass.daemon.store.read(|state| {
             state.dependents(&pass.key).filter_map(|machine| state.get(machine).cloned()).collect()
         });
@@ -131,7 +131,7 @@ impl<'a, 'b> Network<'a, 'b> {
             return self.backend.stop(self.pass);
         }
         let members = self.members.iter().map(|(member, _)| member);
-        let uplink = Uplink::of(&self.backend.berth, &self.spec, &self.plan, members);
+        let uplink = Uplink::of(&self.spec, &self.plan, members);
         let ports = self.ports().chain(uplink.iter().map(Uplink::port)).collect();
         let (status, refusal) = match self.backend.control.ask(&Request::SetPorts(ports)) {
             Err(ControlError::Refused(reason)) => {
@@ -221,7 +221,24 @@ impl<'a, 'b> Network<'a, 'b> {
                 ..member.clone()
             }
         };
+        // It names things of the host's, which a tenant may not see.
+        let mut uplink_error = String::new();
+        let uplinked = uplinked.map(|uplinked| {
+            uplinked.map_err(|(reason, message)| match reason {
+                uplink::FAILED => {
+                    uplink_error = message;
+                    (
+                        reason,
+                        "it could not be set up; the operator can see why in status.uplinkError"
+                            .into(),
+                    )
+                }
+                _ => (reason, message),
+            })
+        });
         let status = NetworkStatus {
+            uplink_error,
+            mac_prefix: plan::mac_text(self.plan.mac_prefix),
             members: self.members.iter().map(member).collect(),
             ports: ports.len() as u32,
             uplink: self.spec.uplink.as_ref().map(|uplink| uplink.mode.clone()).unwrap_or_default(),

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use bulkhead_abi::net::MAX_RESOLVERS;
 use bulkhead_backends::config::Lease;
-use bulkhead_proto::{Key, MachineSpec, Member, NetworkSpec, Object};
+use bulkhead_proto::{Key, MachineSpec, Member, NetworkSpec, NetworkStatus, Object};
 use ipnet::Ipv4Net;
 use sha2::{Digest, Sha256};
 
@@ -25,7 +25,7 @@ const RESOLVER_FILES: [&str; 2] = ["/run/systemd/resolve/resolv.conf", "/etc/res
 pub struct Plan {
     pub cidr: Option<Ipv4Net>,
     pub gateway: Option<Ipv4Addr>,
-    mac_prefix: [u8; 4],
+    pub mac_prefix: [u8; 4],
     has_uplink: bool,
 }
 
@@ -41,22 +41,32 @@ fn address(cidr: Ipv4Net, number: u32) -> Ipv4Addr {
     Ipv4Addr::from_bits(cidr.network().to_bits() + number)
 }
 
-pub fn mac_text(mac: [u8; 6]) -> String {
+pub fn mac_text<const N: usize>(mac: [u8; N]) -> String {
     mac.map(|byte| format!("{byte:02x}")).join(":")
 }
 
+/// Networks of many hosts can be bridged to one LAN. It is not random, so that a network which is
+/// declared again after its store was lost gets the same one.
+fn choose_prefix(daemon: &Daemon, network: &Key) -> [u8; 4] {
+    const LOCAL: u8 = 2;
+    /// Not a group, and below the host's end of a bridged uplink.
+    const FREE_BITS: u8 = 0x7c;
+    let host = fs::read_to_string("/etc/machine-id").unwrap_or_default();
+    let digest = Sha256::digest(format!("{host}{}", daemon.layout.berth(network).dir.display()));
+    [digest[0] & FREE_BITS | LOCAL, digest[1], digest[2], digest[3]]
+}
+
 impl Plan {
-    pub fn new(daemon: &Daemon, key: &Key, spec: &NetworkSpec) -> Self {
-        // Networks of many hosts can be bridged to one LAN.
-        let host = fs::read_to_string("/etc/machine-id").unwrap_or_default();
-        let digest = Sha256::digest(format!("{host}{}", daemon.layout.berth(key).dir.display()));
-        let local_and_single = digest[0] & !1 | 2;
+    pub fn new(daemon: &Daemon, network: &Object) -> Self {
+        let spec: &NetworkSpec = &network.spec();
+        let chosen =
+            u32::from_str_radix(&network.status::<NetworkStatus>().mac_prefix.replace(':', ""), 16);
         let cidr = spec.cidr.parse().ok();
         Self {
             cidr,
             gateway: if is_nat(spec) { cidr.map(server) } else { spec.gateway.parse().ok() },
-            // The host's end of a bridged uplink begins with fe.
-            mac_prefix: [local_and_single & 0x7f, digest[1], digest[2], digest[3]],
+            mac_prefix: chosen
+                .map_or_else(|_| choose_prefix(daemon, &network.key()), u32::to_be_bytes),
             has_uplink: spec.uplink.is_some(),
         }
     }
@@ -106,11 +116,9 @@ impl Plan {
             }
         }
         let mut taken: BTreeSet<_> = wanted.iter().filter_map(|&(.., number)| number).collect();
-        for (machine, index, number) in wanted.iter_mut().filter(|(.., number)| number.is_none()) {
-            let had = before
-                .iter()
-                .find(|had| had.machine == machine.meta().name && had.interface == *index);
-            *number = had.map(|had| had.number).filter(|&number| taken.insert(number));
+        for (machine, _, number) in wanted.iter_mut().filter(|(.., number)| number.is_none()) {
+            let had = before.iter().filter(|had| had.machine == machine.meta().name);
+            *number = had.map(|had| had.number).find(|&number| taken.insert(number));
         }
         let mut free = self.free_numbers().filter(|number| !taken.contains(number));
         let member = |(machine, interface, number): (&Arc<Object>, u32, Option<u32>)| {

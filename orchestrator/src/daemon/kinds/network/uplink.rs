@@ -20,6 +20,8 @@ use crate::daemon::kinds::backend::Backend;
 use crate::daemon::reconcile::{Pass, Unmet};
 use crate::daemon::steps;
 
+/// The reason of a condition whose message is for the operator alone.
+pub const FAILED: &str = "UplinkFailed";
 const PORT: &str = "uplink";
 /// It is there whenever the table may be.
 const RECORD: &str = "uplink.json";
@@ -29,12 +31,13 @@ const AUDIT_INTERVAL: Duration = Duration::from_secs(2);
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Uplink {
     tap: String,
+    table: String,
     mtu: u32,
     bridge: Option<String>,
     rules: String,
     /// For `ip`, and for the tap's own sysctls.
     commands: String,
-    settings: Vec<(String, bool)>,
+    settings: Vec<(String, u8)>,
     /// The machines that a forward names, and that are not on the network.
     missing: Vec<String>,
 }
@@ -46,12 +49,14 @@ struct Record {
     observed: Option<String>,
 }
 
-pub fn device_prefix(berth: &Berth) -> String {
-    format!("bh{:.9}", berth.id)
+impl Record {
+    fn read(berth: &Berth) -> Option<Self> {
+        serde_json::from_slice(&fs::read(berth.path(RECORD)).ok()?).ok()
+    }
 }
 
-fn table(berth: &Berth) -> String {
-    format!("bulkhead-{}", berth.id)
+pub fn device_prefix(plan: &Plan) -> String {
+    format!("bh{:08x}", u32::from_be_bytes(plan.mac_prefix))
 }
 
 pub fn is_port(port: &PortStatus) -> bool {
@@ -60,7 +65,6 @@ pub fn is_port(port: &PortStatus) -> bool {
 
 impl Uplink {
     pub fn of<'a>(
-        berth: &Berth,
         spec: &NetworkSpec,
         plan: &Plan,
         members: impl Iterator<Item = &'a Member> + Clone,
@@ -70,10 +74,11 @@ impl Uplink {
         let sort = crc32fast::hash(
             format!("{} {} {}", granted.mode, granted.bridge, spec.cidr).as_bytes(),
         );
-        let (tap, mtu) = (format!("{}{:04x}", device_prefix(berth), sort as u16), spec.mtu());
+        let (tap, mtu) = (format!("{}{:04x}", device_prefix(plan), sort as u16), spec.mtu());
+        let table = format!("bulkhead-{:08x}", u32::from_be_bytes(plan.mac_prefix));
         let mut uplink = Self {
             mtu,
-            settings: vec![(format!("ipv6/conf/{tap}/disable_ipv6"), true)],
+            settings: vec![(format!("ipv6/conf/{tap}/disable_ipv6"), 1)],
             ..Self::default()
         };
         if let Some(cidr) = plan.cidr.filter(|_| is_nat(spec)) {
@@ -93,21 +98,27 @@ impl Uplink {
                 })
             };
             let published: Vec<_> = granted.forwards.iter().filter_map(&mut publish).collect();
-            uplink.rules = firewall::nat(&table(berth), &tap, cidr, &published);
+            uplink.rules = firewall::nat(&table, &tap, cidr, &published);
             uplink.commands = format!(
                 "link set dev {tap} address {} mtu {mtu} up\naddress replace {}/{} dev {tap}\n",
                 mac_text(plan.server_mac()),
                 server(cidr),
                 cidr.prefix_len()
             );
-            uplink.settings.push((format!("ipv4/conf/{tap}/forwarding"), true));
-            // For a forward that is used from the host's own loopback.
+            let settings = [
+                ("forwarding", 1),
+                // So that ARP tells a guest of no other address of the host's.
+                ("arp_ignore", 1),
+                ("arp_announce", 2),
+                // For a forward that is used from the host's own loopback.
+                ("route_localnet", u8::from(!published.is_empty())),
+            ];
             uplink
                 .settings
-                .push((format!("ipv4/conf/{tap}/route_localnet"), !published.is_empty()));
+                .extend(settings.map(|(name, value)| (format!("ipv4/conf/{tap}/{name}"), value)));
         } else {
             let range = [0, u16::MAX.into()].map(|number| mac_text(plan.mac(number)));
-            uplink.rules = firewall::bridged(&table(berth), &tap, &range);
+            uplink.rules = firewall::bridged(&table, &tap, &range);
             // A bridge takes the lowest address of its ports as its own.
             let mut highest = plan.server_mac();
             highest[0] = 0xfe;
@@ -118,7 +129,7 @@ impl Uplink {
             );
             uplink.bridge = Some(granted.bridge.clone());
         }
-        Some(Self { tap, ..uplink })
+        Some(Self { tap, table, ..uplink })
     }
 
     pub fn port(&self) -> PortConfig {
@@ -130,14 +141,11 @@ impl Uplink {
     }
 
     fn ensure(&self, pass: &mut Pass, berth: &Berth) -> io::Result<()> {
-        let record: Record = fs::read(berth.path(RECORD))
-            .ok()
-            .and_then(|bytes| serde_json::from_slice(&bytes).ok())
-            .unwrap_or_default();
+        let record = Record::read(berth).unwrap_or_default();
         let is_due = pass.pacing.is_audit_due(AUDIT_INTERVAL);
         if record.wanted == *self
             && record.observed.is_some()
-            && (!is_due || self.observe(berth).ok() == record.observed)
+            && (!is_due || self.observe().ok() == record.observed)
         {
             return Ok(());
         }
@@ -145,13 +153,16 @@ impl Uplink {
             berth.write(RECORD, &serde_json::to_vec(&Record { wanted: self.clone(), observed })?)
         };
         keep(None)?;
-        if let Err(error) = run("nft", &["-f", "-"], &self.rules) {
-            run("ip", &["link", "set", "dev", &self.tap, "down"], "")?;
-            return Err(error);
-        }
+        self.set_up()
+            .inspect_err(|_| _ = run("ip", &["link", "set", "dev", &self.tap, "down"], ""))?;
+        keep(Some(self.observe()?))
+    }
+
+    fn set_up(&self) -> io::Result<()> {
+        run("nft", &["-f", "-"], &self.rules)?;
         steps::done();
-        for (setting, is_on) in &self.settings {
-            match fs::write(format!("/proc/sys/net/{setting}"), if *is_on { "1" } else { "0" }) {
+        for (setting, value) in &self.settings {
+            match fs::write(format!("/proc/sys/net/{setting}"), value.to_string()) {
                 // A kernel without IPv6.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 written => written?,
@@ -162,14 +173,14 @@ impl Uplink {
             mtu.map(|mtu| format!("link set dev {} mtu {mtu}\n", self.tap)).unwrap_or_default();
         run("ip", &["-batch", "-"], &(first + &self.commands))?;
         steps::done();
-        keep(Some(self.observe(berth)?))
+        Ok(())
     }
 
-    fn observe(&self, berth: &Berth) -> io::Result<String> {
+    fn observe(&self) -> io::Result<String> {
         let families = ["inet"].into_iter().chain(self.bridge.as_ref().map(|_| "bridge"));
         let tables = families
-            .map(|family| run("nft", &["--stateless", "list", "table", family, &table(berth)], ""));
-        let setting = |(setting, _): &(String, bool)| {
+            .map(|family| run("nft", &["--stateless", "list", "table", family, &self.table], ""));
+        let setting = |(setting, _): &(String, u8)| {
             Ok(fs::read_to_string(format!("/proc/sys/net/{setting}")).unwrap_or_default())
         };
         let device = run("ip", &["address", "show", "dev", &self.tap], "");
@@ -212,7 +223,7 @@ pub fn reconcile(
     status: &Status,
     refusal: Option<&str>,
 ) -> Option<Result<(), Unmet>> {
-    let failed = |error: io::Error| ("UplinkFailed", error.to_string());
+    let failed = |error: io::Error| (FAILED, error.to_string());
     // Until a tender has followed the roster, a tap that is off it may still be there.
     let is_settled = refusal.is_none();
     let Some(uplink) = uplink else {
@@ -227,14 +238,14 @@ pub fn reconcile(
         if is_settled {
             let _ = backend.control.ask(&Request::RemovePort(PORT.into()));
         }
-        return Some(Err(("NoTap", refusal.unwrap_or("its tap device has been deleted").into())));
+        return Some(Err((FAILED, refusal.unwrap_or("its tap device has been deleted").into())));
     }
     Some(uplink.ensure(pass, &backend.berth).map_err(failed).and_then(|()| uplink.lack()))
 }
 
 pub fn withdraw_rules(berth: &Berth) -> io::Result<()> {
-    if berth.path(RECORD).exists() {
-        match run("nft", &["-f", "-"], &firewall::removal(&table(berth))) {
+    if let Some(record) = Record::read(berth) {
+        match run("nft", &["-f", "-"], &firewall::removal(&record.wanted.table)) {
             // Then no table was ever made.
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             removed => removed.map(|_| steps::done())?,
