@@ -1,5 +1,5 @@
 # A machine with one disk, on a network that has no way out. It boots the host's own kernel to the
-# shell of its initramfs, where the disk is /dev/vda and `ipconfig -d all` asks for an address.
+# shell of its initramfs, where the disk is /dev/vda and `ipconfig -d all` gets an address in 10 s.
 # On Ubuntu the two files are /boot/vmlinuz and /boot/initrd.img.
 apiVersion: bulkhead.dev/v1alpha1
 kind: Image
