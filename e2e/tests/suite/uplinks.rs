@@ -20,11 +20,11 @@ use crate::objects::refused;
 
 crate::tests! {
     a_connection_through_nat_survives_120_faults [Kvm, Taps, Program("nft"), Program(QEMU)],
-    nat_lets_out_and_forwards_and_nothing_else [Kvm, Taps, Program("nft"), Program(QEMU)],
-    a_flow_ends_with_its_forward_or_its_network [Kvm, Taps, Program("nft"), Program(QEMU)],
+    nat_lets_out_and_forwards_and_nothing_else [Kvm, Taps, Program("nft"), Program("conntrack"), Program(QEMU)],
+    a_flow_ends_with_its_forward_or_its_network [Kvm, Taps, Program("nft"), Program("conntrack"), Program(QEMU)],
     a_bridged_guest_reaches_the_lan_and_not_the_host [Kvm, Taps, Program("nft"), Program(QEMU)],
     a_daemon_may_die_at_each_step_of_an_uplink [Kvm, Taps, Program("nft")],
-    a_bad_uplink_is_refused_or_says_why [Kvm, Taps, Program("nft")],
+    a_bad_uplink_is_refused_or_says_why [Kvm, Taps, Program("nft"), Program("conntrack")],
 }
 
 const HOST: &str = "198.51.100.1";
@@ -193,6 +193,16 @@ fn a_flow_ends_with_its_forward_or_its_network() {
         assert!(
             arrives(&mut guest, &caller, published) && arrives(&mut guest, &called, masqueraded)
         );
+        // Its client follows a forward that is pointed elsewhere, and back.
+        for port in [8, 7] {
+            let forward = forward.replace("port: 7", &format!("port: {port}"));
+            daemon.apply(&network(
+                "lan",
+                &format!("cidr: 10.7.0.0/24, uplink: {{mode: nat, forwards: [{forward}]}}"),
+            ));
+            daemon.wait("network/lan", "condition=Uplinked");
+            assert!(arrives(&mut guest, &caller, published));
+        }
         daemon.apply(&network("lan", NAT));
         daemon.wait("network/lan", "condition=Uplinked");
         assert!(

@@ -50,9 +50,13 @@ pub async fn run(session: &Session) -> Result<(), CliError> {
     };
     let forwards = std::fs::read_to_string("/proc/sys/net/ipv4/ip_forward")
         .is_ok_and(|value| value.trim() != "0");
-    let uplinks = [("ip", "-Version", "iproute2"), ("nft", "--version", "nftables")]
-        .into_iter()
-        .try_for_each(tool);
+    let uplinks = [
+        ("ip", "-Version", "iproute2"),
+        ("nft", "--version", "nftables"),
+        ("conntrack", "--version", "conntrack"),
+    ]
+    .into_iter()
+    .try_for_each(tool);
     let uplinks = uplinks.and(
         forwards.then_some(()).ok_or("for NAT, set the sysctl net.ipv4.ip_forward to 1".into()),
     );

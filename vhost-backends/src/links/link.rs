@@ -14,8 +14,6 @@ use crate::roster::Entry;
 
 /// So that one port's backlog does not keep the others waiting.
 const CATCH_UP_BATCH: usize = 64;
-/// A port has one backlog, so a queue that has stalled would hold up its others.
-const OVERDUE_AFTER: Duration = Duration::from_millis(50);
 const MAX_WAIT: Duration = Duration::from_secs(10);
 
 pub enum Endpoint {
@@ -153,7 +151,7 @@ impl Link {
             Endpoint::Socket(_, None) => Delivery::Down,
             Endpoint::Socket(port, Some(backlog)) => {
                 let delivery =
-                    if backlog.is_empty() { port.receive(frame, false) } else { Delivery::NoRoom };
+                    if backlog.is_empty() { port.receive(frame, now) } else { Delivery::NoRoom };
                 if delivery == Delivery::NoRoom && backlog.push(frame, now) {
                     return;
                 }
@@ -167,9 +165,9 @@ impl Link {
     pub fn catch_up(&mut self, now: Duration) -> bool {
         let Endpoint::Socket(port, Some(backlog)) = &mut self.endpoint else { return false };
         for done in 0..CATCH_UP_BATCH {
-            let attempt = backlog.front(now).map(|(frame, waited)| {
-                (port.receive(&frame, waited >= OVERDUE_AFTER), frame.len(), waited > MAX_WAIT)
-            });
+            let attempt = backlog
+                .front(now)
+                .map(|(frame, waited)| (port.receive(&frame, now), frame.len(), waited > MAX_WAIT));
             match attempt {
                 None | Some((Delivery::NoRoom, _, false)) => return done > 0,
                 Some((delivery, len, _)) => {
@@ -186,22 +184,19 @@ impl Link {
     pub fn expect_buffers(&mut self, now: Duration) -> bool {
         match &mut self.endpoint {
             Endpoint::Socket(port, Some(backlog)) if !backlog.is_empty() => {
-                port.expect_buffers();
-                self.catch_up(now)
+                port.expect_buffers() | self.catch_up(now)
             }
             _ => false,
         }
     }
 
     /// When there will be something to do that no event announces.
-    pub fn next_due(&self, now: Duration) -> Option<Duration> {
-        let overdue = match &self.endpoint {
-            Endpoint::Socket(_, Some(backlog)) => {
-                backlog.front(now).map(|(_, waited)| now + OVERDUE_AFTER.saturating_sub(waited))
-            }
+    pub fn next_due(&mut self, now: Duration) -> Option<Duration> {
+        let stall = match &mut self.endpoint {
+            Endpoint::Socket(port, Some(backlog)) if !backlog.is_empty() => port.next_stall(now),
             _ => None,
         };
-        overdue.into_iter().chain([self.pace.paused_until]).filter(|&due| due > now).min()
+        stall.into_iter().chain([self.pace.paused_until]).filter(|&due| due > now).min()
     }
 
     /// What it owes under an earlier rate limit is forgiven.

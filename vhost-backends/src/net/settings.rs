@@ -27,7 +27,8 @@ pub fn device() -> Device {
         config_space: Vec::new(),
         failure_status: None,
         header_bytes: HEADER_BYTES,
-        max_descriptors: 256,
+        // With the header, and the pointer to an indirect table.
+        max_descriptors: 256 + 2,
         receives_on_even_queues: true,
         identity: 0,
     }

@@ -44,6 +44,9 @@ pub const MAX_QUEUE_SIZE: u16 = 4096;
 /// So that a talkative frontend does not starve its own queues, or the detectors.
 const MESSAGES_PER_TURN: usize = 8;
 
+/// A port has one backlog, so a receive queue that gets no buffers would hold up its others.
+const STALLED_AFTER: Duration = Duration::from_millis(50);
+
 /// All that the tender knows of a device type.
 #[derive(Clone)]
 pub struct Device {
@@ -320,8 +323,8 @@ impl Port {
         self.queues.open(true).next().is_some()
     }
 
-    /// A frame goes to its flow's queue. One that is `overdue` takes any queue that has room.
-    pub fn receive(&mut self, frame: &Frame, is_overdue: bool) -> Delivery {
+    /// A frame goes to its flow's queue, or to the next if that one has stalled.
+    pub fn receive(&mut self, frame: &Frame, now: Duration) -> Delivery {
         let (features, count) = (self.features(), self.queues.open(true).count());
         // It has negotiated anew since the frame was made.
         if count > 0 && frame.needs & !features != 0 {
@@ -336,16 +339,22 @@ impl Port {
                 self.seat.report_error(&PortError::Queue(queue.vring.index, error));
                 Delivery::Down
             });
-            if delivery != Delivery::NoRoom || !(is_overdue || queue.has_never_had_buffers()) {
+            if delivery != Delivery::NoRoom || now < queue.starve(now) + STALLED_AFTER {
                 break;
             }
         }
         delivery
     }
 
-    /// Asks for a kick with the next receive buffer.
-    pub fn expect_buffers(&mut self) {
-        self.queues.open(true).for_each(|queue| queue.expect_buffer());
+    /// When the next receive queue that has no room will count as stalled.
+    pub fn next_stall(&mut self, now: Duration) -> Option<Duration> {
+        let starved = self.queues.open(true).filter_map(|queue| queue.starved);
+        starved.map(|(since, _)| since + STALLED_AFTER).filter(|&due| due > now).min()
+    }
+
+    /// Asks for a kick with the next receive buffer. Returns whether one has come meanwhile.
+    pub fn expect_buffers(&mut self) -> bool {
+        self.queues.open(true).fold(false, |found, queue| queue.expect_buffer() | found)
     }
 
     pub fn decline_kicks(&mut self) {

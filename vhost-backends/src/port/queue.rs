@@ -54,6 +54,8 @@ pub struct Queue {
     /// Whether new chains may be taken.
     pub open: bool,
     pub broken: bool,
+    /// Since when a receive queue has had no room, and its available index then.
+    pub starved: Option<(Duration, u16)>,
     used_at_last_check: u16,
 }
 
@@ -75,6 +77,7 @@ impl Queue {
             memory_in_flux_until: Duration::ZERO,
             open: false,
             broken: false,
+            starved: None,
         }
     }
 
@@ -168,13 +171,15 @@ impl Queue {
         }
     }
 
-    /// A VMM may enable queues that its guest does not use.
-    pub fn has_never_had_buffers(&self) -> bool {
-        (self.available_seen, self.ledger.next_used()) == (0, 0)
+    /// Notes that it has too few buffers, and returns since when its tenant has added none.
+    pub fn starve(&mut self, now: Duration) -> Duration {
+        let unchanged = self.starved.filter(|&(_, available)| available == self.available_seen);
+        self.starved.insert(unchanged.unwrap_or((now, self.available_seen))).0
     }
 
     /// Hands back the chains that were peeked, each with its length.
     pub fn pass_through(&mut self, chains: &[(u16, u32)]) {
+        self.starved = None;
         self.ledger.pass_through(&self.vring, chains);
     }
 
@@ -208,13 +213,16 @@ impl Queue {
         Ok(())
     }
 
-    /// Asks for a kick with the next chain beyond those that are there now.
-    pub fn expect_buffer(&mut self) {
+    /// Asks for a kick with the next chain beyond those that are there now. Returns whether one has
+    /// come meanwhile.
+    pub fn expect_buffer(&mut self) -> bool {
+        let available = self.vring.available_index();
         self.vring.set_used_flags(0);
         if self.event_index {
-            self.vring.set_available_event(self.vring.available_index());
+            self.vring.set_available_event(available);
         }
         fence(SeqCst);
+        self.vring.available_index() != available
     }
 
     /// Asks for a kick with the next chain, and returns whether one has arrived already.

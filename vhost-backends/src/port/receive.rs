@@ -13,8 +13,8 @@ use super::queue::{Queue, QueueError};
 use crate::net::{Delivery, Frame};
 
 /// Every sender pays for walking the receiver's chains, so they may not be long. Linux's have 19
-/// descriptors at most.
-const MAX_DESCRIPTORS_PER_CHAIN: u32 = 64;
+/// descriptors at most, and the pointer to an indirect table counts too.
+const MAX_DESCRIPTORS_PER_CHAIN: u32 = 64 + 1;
 const BYTES_PER_FURTHER_DESCRIPTOR: u32 = 256;
 
 impl Queue {

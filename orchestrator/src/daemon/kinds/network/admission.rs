@@ -223,6 +223,14 @@ fn check_uplink(
         (_, "") => {}
         _ => return refuse("spec.uplink.bridge", "goes with the mode bridge"),
     }
+    if !uplink.forwards.is_empty()
+        && bulkhead_host::program::run("conntrack", &["--version"], "").is_err()
+    {
+        return refuse(
+            "spec.uplink.forwards",
+            "need the program conntrack on the host; install the package of that name",
+        );
+    }
     let had = old.and_then(|old| old.spec::<NetworkSpec>().uplink).unwrap_or_default().forwards;
     for (index, forward) in uplink.forwards.iter().enumerate() {
         rules::check_name("spec.uplink.forwards.machine", &forward.machine)?;

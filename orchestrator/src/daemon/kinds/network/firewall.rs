@@ -7,6 +7,7 @@ use std::fmt::Write;
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
 
 use super::plan::server;
 
@@ -14,8 +15,9 @@ const LINK_LOCAL: &str = "ip daddr 169.254.0.0/16";
 const LINK_LOCAL6: &str = "ip6 daddr fe80::/10";
 const NEIGHBOURS: &str = "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert }";
 
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Published {
-    pub protocol: &'static str,
+    pub protocol: String,
     pub on_host: SocketAddrV4,
     pub on_machine: SocketAddrV4,
 }
@@ -56,7 +58,7 @@ pub fn nat(table: &str, tap: &str, cidr: Ipv4Net, published: &[Published]) -> St
         &format!("{from_tap} meta nfproto ipv6 drop\n{from_tap} ip saddr != {cidr} counter drop"),
         &format!("ip daddr {} icmp type echo-request", server(cidr)),
     );
-    // A flow outlives the rule that let it begin, and even the network. So each of its packets is
+    // A flow outlives the rule that let it begin, and even the network. So each packet for a guest is
     // checked again: against the forwards, or for the zone that this network's own flows are in.
     let zone = crc32fast::hash(table.as_bytes()) % u32::from(u16::MAX) + 1;
     let (mut forwards, mut still_granted) = (String::new(), String::new());
@@ -95,6 +97,7 @@ pub fn nat(table: &str, tap: &str, cidr: Ipv4Net, published: &[Published]) -> St
             }}
             chain delivering {{
                 type filter hook postrouting priority 0
+                ip daddr {cidr} oifname != {{ \"{tap}\", \"lo\" }} counter drop
                 {to_tap} ct direction original ct status dnat ct state new,established goto granted
             }}
             chain published {{

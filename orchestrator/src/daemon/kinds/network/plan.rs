@@ -116,9 +116,20 @@ impl Plan {
             }
         }
         let mut taken: BTreeSet<_> = wanted.iter().filter_map(|&(.., number)| number).collect();
-        for (machine, _, number) in wanted.iter_mut().filter(|(.., number)| number.is_none()) {
-            let had = before.iter().filter(|had| had.machine == machine.meta().name);
-            *number = had.map(|had| had.number).find(|&number| taken.insert(number));
+        // One that has moved among its machine's interfaces takes what the others have left.
+        for has_moved in [false, true] {
+            for (machine, index, number) in
+                wanted.iter_mut().filter(|(.., number)| number.is_none())
+            {
+                let is_its = |had: &&Member| {
+                    had.machine == machine.meta().name && (has_moved || had.interface == *index)
+                };
+                *number = before
+                    .iter()
+                    .filter(is_its)
+                    .map(|had| had.number)
+                    .find(|&number| taken.insert(number));
+            }
         }
         let mut free = self.free_numbers().filter(|number| !taken.contains(number));
         let member = |(machine, interface, number): (&Arc<Object>, u32, Option<u32>)| {

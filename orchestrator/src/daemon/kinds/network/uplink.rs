@@ -35,6 +35,7 @@ pub struct Uplink {
     mtu: u32,
     bridge: Option<String>,
     rules: String,
+    published: Vec<Published>,
     /// For `ip`, and for the tap's own sysctls.
     commands: String,
     settings: Vec<(String, u8)>,
@@ -45,6 +46,8 @@ pub struct Uplink {
 #[derive(Default, Serialize, Deserialize)]
 struct Record {
     wanted: Uplink,
+    /// Forwards that have gone, and may still have flows.
+    retired: Vec<Published>,
     /// What the host showed once that was done.
     observed: Option<String>,
 }
@@ -86,7 +89,7 @@ impl Uplink {
                 let member = members.clone().find(|member| member.machine == forward.machine);
                 uplink.missing.extend(member.is_none().then(|| forward.machine.clone()));
                 Some(Published {
-                    protocol: if forward.protocol == "udp" { "udp" } else { "tcp" },
+                    protocol: if forward.protocol == "udp" { "udp" } else { "tcp" }.into(),
                     on_host: SocketAddrV4::new(
                         forward.host_address.parse().ok()?,
                         forward.host_port as u16,
@@ -116,6 +119,7 @@ impl Uplink {
             uplink
                 .settings
                 .extend(settings.map(|(name, value)| (format!("ipv4/conf/{tap}/{name}"), value)));
+            uplink.published = published;
         } else {
             let range = [0, u16::MAX.into()].map(|number| mac_text(plan.mac(number)));
             uplink.rules = firewall::bridged(&table, &tap, &range);
@@ -149,13 +153,19 @@ impl Uplink {
         {
             return Ok(());
         }
-        let keep = |observed| {
-            berth.write(RECORD, &serde_json::to_vec(&Record { wanted: self.clone(), observed })?)
+        let mut retired = [record.retired, record.wanted.published].concat();
+        retired.retain(|forward| !self.published.contains(forward));
+        let keep = |retired, observed| {
+            berth.write(
+                RECORD,
+                &serde_json::to_vec(&Record { wanted: self.clone(), retired, observed })?,
+            )
         };
-        keep(None)?;
+        keep(retired.clone(), None)?;
         self.set_up()
             .inspect_err(|_| _ = run("ip", &["link", "set", "dev", &self.tap, "down"], ""))?;
-        keep(Some(self.observe()?))
+        retired.iter().try_for_each(end_flows)?;
+        keep(Vec::new(), Some(self.observe()?))
     }
 
     fn set_up(&self) -> io::Result<()> {
@@ -207,6 +217,18 @@ impl Uplink {
     }
 }
 
+/// Otherwise a client that keeps its port would go on being sent to where the forward used to lead.
+fn end_flows(Published { protocol, on_host, on_machine }: &Published) -> io::Result<()> {
+    let (host_port, address, port) = (on_host.port(), on_machine.ip(), on_machine.port());
+    let filter = format!(
+        "-D --dst-nat -p {protocol} --dport {host_port} --reply-src {address} --reply-port-src {port}"
+    );
+    match run("conntrack", &Vec::from_iter(filter.split(' ')), "") {
+        Err(error) if !error.to_string().contains(" 0 flow entries") => Err(error),
+        _ => Ok(()),
+    }
+}
+
 /// A port with a smaller one would lower the bridge's.
 fn mtu_of_bridge(name: &str) -> io::Result<u64> {
     let shown: serde_json::Value =
@@ -250,6 +272,7 @@ pub fn withdraw_rules(berth: &Berth) -> io::Result<()> {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             removed => removed.map(|_| steps::done())?,
         }
+        record.retired.iter().chain(&record.wanted.published).try_for_each(end_flows)?;
         unless_missing(fs::remove_file(berth.path(RECORD)))?;
     }
     Ok(())
