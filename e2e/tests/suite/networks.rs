@@ -115,10 +115,11 @@ fn guests_of_different_features_understand_each_other() {
         ));
     }
     a.shell("[ -d /sys/class/net/eth0/queues/rx-1 ] && head -c 4000000 /dev/urandom > /sent");
-    b.shell("nc -ll -p 9 -e cat &");
+    // Not an echo: `nc` does not read while it waits to write, so both directions could fill.
+    b.shell("nc -ll -p 9 -e md5sum &");
     for address in ["10.7.0.2", "fd00::2"] {
         a.shell(&format!("until ping -c 1 -W 5 -s 8900 {address}; do sleep 0.1; done"));
-        a.shell(&format!("nc {address} 9 < /sent | cmp - /sent"));
+        a.shell(&format!("md5sum < /sent > /sum && nc {address} 9 < /sent | cmp - /sum"));
     }
     let no_checksum_errors = "awk '/^Tcp: [0-9]/ { exit $NF }' /proc/net/snmp";
     [&mut a, &mut b].into_iter().for_each(|guest| guest.shell(no_checksum_errors));
