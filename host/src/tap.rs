@@ -88,3 +88,8 @@ impl LastRead {
         text.strip_prefix("pos:")?.split_whitespace().next()?.parse().ok()
     }
 }
+
+/// Whether the host routes IPv4 between its devices, as NAT needs.
+pub fn host_routes() -> bool {
+    std::fs::read_to_string("/proc/sys/net/ipv4/ip_forward").is_ok_and(|value| value.trim() != "0")
+}

@@ -158,6 +158,14 @@ fn a_guest_cannot_pass_for_another() {
     daemon.apply(&lan("sourceProtection: false"));
     daemon.wait("network/lan", "condition=Ready");
     a.shell("until ping -c 1 -W 1 -I 10.7.0.99 10.7.0.3; do :; done");
+
+    // A rate limit reaches a running guest too: 20 frames of 9 KB take 2.7 s at 64 KiB a second.
+    daemon.apply(&lan("sourceProtection: false, rateLimit: 64Ki"));
+    daemon.wait("network/lan", "condition=Ready");
+    let start = std::time::Instant::now();
+    a.shell("ping -q -A -c 20 -W 30 -s 8900 -I 10.7.0.99 10.7.0.3 | grep ' 0% packet loss'");
+    print!("[{:?} under the limit] ", start.elapsed());
+    assert!(start.elapsed().as_secs() >= 2);
 }
 
 fn neither_service_waits_for_the_other() {

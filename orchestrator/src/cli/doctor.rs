@@ -1,7 +1,7 @@
 use std::io::{self, Write};
 
 use bulkhead_host::confine::Confinement;
-use bulkhead_host::program;
+use bulkhead_host::{program, tap};
 use bulkhead_vmms::machine::{Accelerator, Host, Vmm};
 use strum::VariantArray;
 use tabwriter::TabWriter;
@@ -48,8 +48,6 @@ pub async fn run(session: &Session) -> Result<(), CliError> {
             .map(drop)
             .map_err(|_| format!("install the package {package}"))
     };
-    let forwards = std::fs::read_to_string("/proc/sys/net/ipv4/ip_forward")
-        .is_ok_and(|value| value.trim() != "0");
     let uplinks = [
         ("ip", "-Version", "iproute2"),
         ("nft", "--version", "nftables"),
@@ -58,7 +56,9 @@ pub async fn run(session: &Session) -> Result<(), CliError> {
     .into_iter()
     .try_for_each(tool);
     let uplinks = uplinks.and(
-        forwards.then_some(()).ok_or("for NAT, set the sysctl net.ipv4.ip_forward to 1".into()),
+        tap::host_routes()
+            .then_some(())
+            .ok_or("for NAT, set the sysctl net.ipv4.ip_forward to 1".into()),
     );
     report("uplinks", uplinks.map(|()| "networks can be bridged, or routed with NAT".into()))?;
     let users = if host.is_root {

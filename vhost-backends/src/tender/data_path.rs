@@ -98,7 +98,6 @@ impl Tender {
             self.inject_before(self.requests[slot].serial);
             let request = self.requests.offer(slot, self.component.next_event(), now);
             request.features = self.links.get(request.port).map_or(0, |link| link.features());
-            request.inspected.fill(0);
             request.chain.read(0, &mut request.inspected[..shown]);
             let annex = self.component.sandbox.window().annex(request.id);
             for (word, bytes) in

@@ -199,9 +199,7 @@ impl Uplink {
 
     /// What the operator has to see to.
     fn lack(&self) -> Result<(), Unmet> {
-        let forwards = fs::read_to_string("/proc/sys/net/ipv4/ip_forward")
-            .is_ok_and(|value| value.trim() != "0");
-        if self.bridge.is_none() && !forwards {
+        if self.bridge.is_none() && !bulkhead_host::tap::host_routes() {
             return Err((
                 "NoForwarding",
                 "the host routes nothing; the operator can set the sysctl net.ipv4.ip_forward to 1"
