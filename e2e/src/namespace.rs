@@ -5,6 +5,7 @@ use std::os::fd::AsRawFd;
 
 use bulkhead_host::program;
 use nix::sched::{CloneFlags, setns, unshare};
+use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 
 pub struct Namespace(File);
 
@@ -43,5 +44,19 @@ impl Namespace {
         let path = format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd());
         ip(&format!("link add wire up type veth peer name wire netns {path}\n"));
         self.enter(|| ip("link set wire up\n"));
+        keep_wire_in_order();
+        self.enter(keep_wire_in_order);
     }
+}
+
+/// A veth queues each frame on the processor that sent it, and TCP sends from whichever it is on, so
+/// a stream overtakes itself with no switch involved. This steers every frame to one queue.
+fn keep_wire_in_order() {
+    on_own_thread(|| {
+        // Only a sysfs that was mounted in this namespace shows its devices.
+        unshare(CloneFlags::CLONE_NEWNS).unwrap();
+        mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
+        mount("sysfs", "/sys", "sysfs", MountFlags::empty(), None).unwrap();
+        std::fs::write("/sys/class/net/wire/queues/rx-0/rps_cpus", "1").unwrap();
+    });
 }

@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::thread;
 
 use bulkhead::demo::guest::{ECHO_PORT, EXITED, serve_echo};
+use bulkhead::linux::Kernel;
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::namespace::{Namespace, ip};
 use bulkhead_e2e::qemu::{Console, QEMU};
@@ -40,6 +41,8 @@ fn echo() {
 
 /// The host and the world both echo TCP. The world has no route to any machine.
 fn with_world(test: impl FnOnce(&Namespace) + Send) {
+    // There is no way to download it from in there.
+    Kernel::get(|_| {}).unwrap();
     let world = Namespace::default();
     Namespace::default().enter(|| {
         world.wire();
