@@ -1,5 +1,5 @@
 TARGET := x86_64-unknown-linux-gnu
-IMAGES := --package bulkhead-blk --package bulkhead-faulty --package bulkhead-net
+IMAGES := --package bulkhead-blk --package bulkhead-faulty --package bulkhead-fs --package bulkhead-net
 FUZZ_SECONDS ?= 60
 export PATH := $(PATH):$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bulkhead/tools/bin
 # What cargo-fuzz would pass. No sanitizer, so that it builds on stable Rust.
@@ -27,7 +27,7 @@ lint:
 bench:
 	scripts/install-deps test
 	cargo build --locked --release --package bulkhead
-	cargo bench --locked --package bulkhead-e2e --bench disk --bench net --bench api
+	cargo bench --locked --package bulkhead-e2e --bench disk --bench net --bench fs --bench api
 
 fuzz:
 	scripts/install-deps test

@@ -17,10 +17,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     let target_dir = PathBuf::from(env::var("OUT_DIR")?).join("images");
     let mut cargo = Command::new(env::var("CARGO")?);
     cargo.args(["build", "--profile=image", "--features=image", "--bins", "--target", TARGET]);
-    cargo
-        .arg("--target-dir")
-        .arg(&target_dir)
-        .args(["--package=bulkhead-blk", "--package=bulkhead-net"]);
+    cargo.arg("--target-dir").arg(&target_dir).args([
+        "--package=bulkhead-blk",
+        "--package=bulkhead-fs",
+        "--package=bulkhead-net",
+    ]);
     if env::var_os("CARGO_FEATURE_FAULTY").is_some() {
         cargo.arg("--package=bulkhead-faulty");
     }
@@ -31,7 +32,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Err("the sealed images did not build".into());
     }
     println!("cargo::rustc-env=IMAGE_DIR={}", target_dir.join(TARGET).join("image").display());
-    for input in ["abi", "blk", "faulty", "net", "runtime", "../Cargo.toml", "../Cargo.lock"] {
+    for input in ["abi", "blk", "faulty", "fs", "net", "runtime", "../Cargo.toml", "../Cargo.lock"]
+    {
         println!("cargo::rerun-if-changed={input}");
     }
     Ok(())

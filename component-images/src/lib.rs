@@ -8,10 +8,15 @@ macro_rules! image {
 }
 
 pub static BLK: &[u8] = image!("blk");
+pub static FS: &[u8] = image!("fs");
 pub static NET: &[u8] = image!("net");
 
 pub fn of_service(service: &str) -> &'static [u8] {
-    if service == bulkhead_abi::net::SERVICE { NET } else { BLK }
+    match service {
+        bulkhead_abi::fs::SERVICE => FS,
+        bulkhead_abi::net::SERVICE => NET,
+        _ => BLK,
+    }
 }
 
 /// See the `faulty` crate.
@@ -20,6 +25,7 @@ pub mod faulty {
     pub static HOSTILE: &[u8] = image!("hostile");
     pub static LEAKY: &[u8] = image!("leaky");
     pub static PICKY: &[u8] = image!("picky");
+    pub static PUPPET: &[u8] = image!("puppet");
     pub static STILLBORN: &[u8] = image!("stillborn");
     pub static UNRULY: &[u8] = image!("unruly");
     pub static UNWRITABLE: &[u8] = image!("unwritable");

@@ -68,7 +68,7 @@ impl Site {
         self.path(name).to_str().unwrap().into()
     }
 
-    /// The socket of a switch's port. The first is the one that a disk has.
+    /// The socket of one of several ports. The first is the one that a disk has.
     pub fn port(&self, number: usize) -> PathBuf {
         if number == 0 { self.socket.clone() } else { self.path(&format!("port{number}")) }
     }
@@ -85,6 +85,24 @@ impl Site {
             .args(["backend", "net"])
             .args((0..ports).flat_map(|port| ["--socket".into(), self.port(port)]));
         self.serve_with(Self::with_flags(command, flags))
+    }
+
+    pub fn shared(&self) -> PathBuf {
+        self.path("shared")
+    }
+
+    /// Makes the shared directory, unless the test has.
+    pub fn share_command(&self, ports: usize, flags: &[&str]) -> Command {
+        fs::create_dir_all(self.shared()).unwrap();
+        let mut command = bulkhead();
+        command.args(["backend", "fs", "--shared-dir"]).arg(self.shared());
+        command.args((0..ports).flat_map(|port| ["--socket-path".into(), self.port(port)]));
+        Self::with_flags(command, flags)
+    }
+
+    pub fn serve_share(self, ports: usize, flags: &[&str]) -> Backend {
+        let command = self.share_command(ports, flags);
+        self.serve_with(command)
     }
 
     /// Falls back to process isolation on a host without KVM; the suite says so.
@@ -139,6 +157,10 @@ impl Backend {
 
     pub fn switch(ports: usize, flags: &[&str]) -> Self {
         Site::default().serve_switch(ports, flags)
+    }
+
+    pub fn share(ports: usize, flags: &[&str]) -> Self {
+        Site::default().serve_share(ports, flags)
     }
 
     pub fn with_component(image: &[u8], flags: &[&str]) -> Self {

@@ -145,7 +145,7 @@ impl Daemon {
         serde_json::from_str(&self.run(&format!("status {volume} -o json"))).unwrap()
     }
 
-    /// The control socket of a volume's or a network's backend, which needs no daemon.
+    /// The control socket of an object's backend, which needs no daemon.
     #[track_caller]
     pub fn control(&self, object: &str) -> Client {
         self.wait(object, "condition=Ready");
@@ -210,12 +210,15 @@ impl Daemon {
 
     #[track_caller]
     pub fn assert_nothing_left(&self) {
-        for dir in ["run", "volumes"] {
+        for dir in ["run", "volumes", "shares"] {
             let left: Vec<_> =
                 fs::read_dir(self.state_dir.join(dir)).into_iter().flatten().collect();
             assert!(left.is_empty(), "{left:?}");
         }
-        assert_eq!(self.run("get volumes,networks,machines,components,events -A -o name"), "");
+        assert_eq!(
+            self.run("get volumes,networks,shares,machines,components,events -A -o name"),
+            ""
+        );
         // A tender's keeper lingers for a moment.
         eventually("no process is left", || self.processes().is_empty().then_some(()));
     }
@@ -234,7 +237,7 @@ impl Drop for Daemon {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let objects = self
-                .command("describe volumes,networks,machines -A")
+                .command("describe volumes,networks,shares,machines -A")
                 .output()
                 .map(|output| output.stdout)
                 .unwrap_or_default();

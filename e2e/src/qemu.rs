@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bulkhead::demo::guest::{EXITED, LAP, Lap, REPORT, Report, TALKING};
+use bulkhead::demo::guest::{CHURNING, EXITED, LAP, Lap, REPORT, Report, TALKING};
 use bulkhead::linux::Kernel;
 use bulkhead_host::process::Process;
 use bulkhead_vmms::machine::{Accelerator, open_terminal};
@@ -132,6 +132,11 @@ impl Console {
     }
 
     #[track_caller]
+    pub fn churn(&mut self, tag: &str) {
+        self.ask(&format!("churn {tag}"), CHURNING);
+    }
+
+    #[track_caller]
     pub fn lap(&mut self) -> Lap {
         serde_json::from_str(&self.ask("lap", LAP)).unwrap()
     }
@@ -144,6 +149,7 @@ impl Console {
             serde_json::from_str(&self.expect(REPORT, crate::PATIENCE * 2)).unwrap();
         assert!(report.is_clean(), "{report:?}");
         report.tally.iter().for_each(|tally| print!("[{tally:?}] "));
+        report.files.iter().for_each(|files| print!("[files: {files:?}] "));
         report.traffic.iter().for_each(|traffic| print!("[{traffic:?}] "));
         report
     }

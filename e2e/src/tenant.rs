@@ -11,7 +11,9 @@ use bulkhead_host::memory::{self, Sharing};
 use bulkhead_host::parcel::Fd;
 use bulkhead_host::process::await_readable;
 use rustix::fs::{MemfdFlags, memfd_create};
-use vhost::vhost_user::message::{VhostUserConfigFlags, VhostUserHeaderFlag, VhostUserInflight};
+use vhost::vhost_user::message::{
+    VhostUserConfigFlags, VhostUserHeaderFlag, VhostUserInflight, VhostUserProtocolFeatures,
+};
 use vhost::vhost_user::{Frontend, VhostUserFrontend};
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_S_OK, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT};
@@ -124,12 +126,13 @@ impl Tenant {
         let protocol = self.frontend.get_protocol_features()?;
         self.frontend.set_protocol_features(protocol)?;
         self.frontend.set_hdr_flags(VhostUserHeaderFlag::NEED_REPLY);
-        if self.ledger.is_none() {
+        if self.ledger.is_none() && protocol.contains(VhostUserProtocolFeatures::INFLIGHT_SHMFD) {
             self.ledger =
                 Some(self.frontend.get_inflight_fd(&VhostUserInflight::new(0, 0, 1, QUEUE_SIZE))?);
         }
-        let (layout, file) = self.ledger.as_ref().unwrap();
-        self.frontend.set_inflight_fd(layout, file.as_raw_fd())?;
+        if let Some((layout, file)) = &self.ledger {
+            self.frontend.set_inflight_fd(layout, file.as_raw_fd())?;
+        }
         self.frontend.set_mem_table(&self.regions())?;
         self.start_queue()
     }

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::fd::AsFd;
 use std::path::Path;
 
 use landlock::{
-    ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus,
-    path_beneath_rules,
+    ABI, Access, AccessFs, AccessNet, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr,
+    RulesetError, RulesetStatus, path_beneath_rules,
 };
 use nix::unistd::{Gid, Uid, setgroups, setresgid, setresuid};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
@@ -27,8 +28,10 @@ pub enum ConfineError {
         "this kernel has no Landlock; enable it, or accept weaker containment with --no-landlock"
     )]
     NoLandlock,
+    #[error("cannot wall in the shared directory; a container may need --sandbox chroot or none")]
+    Walls(#[source] io::Error),
     #[error("cannot apply Landlock")]
-    Landlock(#[from] landlock::RulesetError),
+    Landlock(#[from] RulesetError),
     #[error("cannot build the seccomp filter")]
     Filter(#[from] seccompiler::BackendError),
     #[error("cannot apply the seccomp filter")]
@@ -99,12 +102,19 @@ impl Confinement {
         let rules: Vec<_> = readable
             .chain(path_beneath_rules(reach.writable, AccessFs::from_all(ABI::V5)))
             .collect();
+        self.restrict(reach.group, CapabilitySet::empty(), rules)
+    }
+
+    pub(crate) fn restrict<F: AsFd>(
+        self,
+        group: Option<u32>,
+        kept: CapabilitySet,
+        rules: impl IntoIterator<Item = Result<PathBeneath<F>, RulesetError>>,
+    ) -> Result<(), ConfineError> {
         if let Some(account) = self.account {
-            account
-                .assume(reach.group)
-                .map_err(|error| ConfineError::Account(account.uid, error))?;
+            account.assume(group).map_err(|error| ConfineError::Account(account.uid, error))?;
         }
-        Self::drop_capabilities()?;
+        Self::drop_capabilities(kept)?;
         if self.landlock {
             let ruleset = Ruleset::default()
                 .handle_access(AccessFs::from_all(ABI::V5))?
@@ -118,12 +128,9 @@ impl Confinement {
         Ok(())
     }
 
-    fn drop_capabilities() -> io::Result<()> {
-        let none = CapabilitySet::empty();
-        set_capabilities(
-            None,
-            CapabilitySets { effective: none, permitted: none, inheritable: none },
-        )?;
+    fn drop_capabilities(kept: CapabilitySet) -> io::Result<()> {
+        let inheritable = CapabilitySet::empty();
+        set_capabilities(None, CapabilitySets { effective: kept, permitted: kept, inheritable })?;
         set_no_new_privs(true)?;
         // Neither a core file nor a debugger of the same user may read tenant memory.
         Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)

@@ -2,6 +2,7 @@
 
 pub mod clock;
 pub mod confine;
+pub mod enclosure;
 pub mod keeper;
 pub mod lock;
 pub mod memory;
@@ -9,6 +10,7 @@ pub mod parcel;
 pub mod process;
 pub mod program;
 pub mod receipt;
+pub mod shelf;
 pub mod signaller;
 pub mod tap;
 pub mod truncation;

@@ -19,7 +19,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// The version of everything that passes between two of Bulkhead's processes: each parcel, and the
 /// shared memory that parcels carry. Two releases can replace each other live only if it is equal.
-pub const FORMAT: u32 = 2;
+pub const FORMAT: u32 = 3;
 
 /// The kernel's limit for one message.
 pub const MAX_FDS: usize = 253;
@@ -49,6 +49,11 @@ pub struct Fd(Arc<File>);
 impl Fd {
     pub fn shared(&self) -> Arc<File> {
         Arc::clone(&self.0)
+    }
+
+    /// Whether dropping it closes the descriptor.
+    pub fn is_last(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
     }
 }
 

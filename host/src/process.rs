@@ -1,7 +1,7 @@
 //! Other processes, by handles that cannot come to mean a stranger.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -76,6 +76,15 @@ pub fn hide_inherited_descriptors() -> io::Result<()> {
     let result =
         unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
     Ok(nix::Error::result(result).map(drop)?)
+}
+
+/// A copy of a descriptor that this process was started with.
+#[allow(unsafe_code)]
+pub fn inherited(number: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: the call fails for a number that is not open, and otherwise makes a new descriptor.
+    unsafe {
+        Ok(OwnedFd::from_raw_fd(nix::Error::result(libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 3))?))
+    }
 }
 
 /// Starts the command in a session of its own, so that its parent's end sends it no signal.

@@ -36,4 +36,17 @@ pub enum Failpoint {
     FrameRead,
     FrameDelivered,
     BacklogDelivered,
+    CallIntended,
+    CallMade,
+    CallNoted,
+    CountsCommitted,
+    /// At these two it is a share's component that crashes: on a request, and on an outcome.
+    BeforeCall,
+    AfterCall,
+}
+
+impl Failpoint {
+    pub fn is_for_component(self) -> bool {
+        matches!(self, Self::BeforeCall | Self::AfterCall)
+    }
 }

@@ -5,7 +5,9 @@ use std::net::Ipv4Addr;
 use std::path::{self, PathBuf};
 use std::time::Duration;
 
+use bulkhead_abi::fs::ShareSettings;
 use bulkhead_host::confine::Confinement;
+use bulkhead_host::enclosure::{Enclosure, Walls};
 use bulkhead_recovery::rejuvenation;
 use bulkhead_vmms::Isolation;
 use ipnet::Ipv4Net;
@@ -29,8 +31,12 @@ impl BackendConfig {
         let mut config = self.clone();
         config.control = path::absolute(&self.control)?;
         config.ports = self.ports.iter().map(PortConfig::absolute).collect::<io::Result<_>>()?;
-        if let ServiceConfig::Disk(disk) = &mut config.service {
-            disk.image = path::absolute(&disk.image)?;
+        match &mut config.service {
+            ServiceConfig::Disk(DiskConfig { image: path, .. })
+            | ServiceConfig::Share(ShareConfig { directory: path, .. }) => {
+                *path = path::absolute(&*path)?
+            }
+            ServiceConfig::Net { .. } => {}
         }
         Ok(config)
     }
@@ -47,6 +53,7 @@ pub enum ServiceConfig {
     Net {
         mtu: u32,
     },
+    Share(ShareConfig),
 }
 
 impl ServiceConfig {
@@ -54,19 +61,29 @@ impl ServiceConfig {
         match self {
             Self::Disk(_) => bulkhead_abi::disk::SERVICE,
             Self::Net { .. } => bulkhead_abi::net::SERVICE,
+            Self::Share(_) => bulkhead_abi::fs::SERVICE,
         }
     }
 
     pub(crate) fn disk(&self) -> Option<&DiskConfig> {
-        match self {
-            Self::Disk(disk) => Some(disk),
-            Self::Net { .. } => None,
-        }
+        if let Self::Disk(disk) = self { Some(disk) } else { None }
+    }
+
+    pub(crate) fn share(&self) -> Option<&ShareConfig> {
+        if let Self::Share(share) = self { Some(share) } else { None }
+    }
+
+    pub(crate) fn is_switch(&self) -> bool {
+        matches!(self, Self::Net { .. })
     }
 
     /// What is served, for the log.
     pub(crate) fn subject(&self) -> String {
-        self.disk().map_or("a switch".into(), |disk| disk.image.display().to_string())
+        match self {
+            Self::Disk(disk) => disk.image.display().to_string(),
+            Self::Net { .. } => "a switch".into(),
+            Self::Share(share) => share.directory.display().to_string(),
+        }
     }
 }
 
@@ -89,7 +106,7 @@ impl PortConfig {
                     .and_then(|dir| Some(dir.canonicalize().ok()?.join(path.file_name()?)));
                 resolved.unwrap_or(path).display().to_string()
             }
-            Attachment::Tap { name, .. } => name.clone(),
+            Attachment::Tap { name, .. } | Attachment::Inherited { name, .. } => name.clone(),
         };
         Ok(Self { name, attachment, policy: PortPolicy::default() })
     }
@@ -105,7 +122,7 @@ impl PortConfig {
     pub fn socket(&self) -> Option<&PathBuf> {
         match &self.attachment {
             Attachment::Socket(socket) => Some(&socket.path),
-            Attachment::Tap { .. } => None,
+            Attachment::Tap { .. } | Attachment::Inherited { .. } => None,
         }
     }
 }
@@ -117,6 +134,11 @@ pub enum Attachment {
     Tap {
         name: String,
         namespace: Option<PathBuf>,
+    },
+    /// A listening socket that the backend was started with. Its file is not the backend's.
+    Inherited {
+        name: String,
+        descriptor: i32,
     },
 }
 
@@ -184,6 +206,35 @@ pub enum OnFull {
     Error,
 }
 
+pub const MAX_TAG_BYTES: usize = 36;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ShareConfig {
+    pub directory: PathBuf,
+    pub settings: ShareSettings,
+    /// Tenants may leave device nodes, set-id programs and file capabilities.
+    pub allows_privilege: bool,
+    /// Files belong to the users that tenants name, and not to the tender's.
+    pub impersonates: bool,
+    pub walls: Walls,
+    /// For a VMM that asks the backend for it.
+    pub tag: Option<String>,
+    pub workers: Option<u32>,
+    pub max_open_files: Option<u32>,
+}
+
+impl ShareConfig {
+    pub(crate) fn enclosure(&self) -> Enclosure {
+        let Self { walls, impersonates, allows_privilege, .. } = *self;
+        Enclosure {
+            walls,
+            read_only: self.settings.read_only,
+            impersonates,
+            allows_devices: allows_privilege,
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy {
     pub hang_budget: Duration,
@@ -191,4 +242,6 @@ pub struct Policy {
     pub poll_limit: Duration,
     pub rejuvenation: rejuvenation::Limits,
     pub allow_chaos: bool,
+    /// The backend stops once a frontend has come and gone.
+    pub ends_with_frontend: bool,
 }

@@ -28,12 +28,14 @@ pub enum Violation {
     NoSuchResource,
     #[error("a command reaches beyond the disk")]
     BeyondDisk,
-    #[error("a command would change a read-only disk")]
+    #[error("a command would change what is read-only")]
     ReadOnly,
     #[error("a command reaches beyond the scratch")]
     BeyondScratch,
     #[error("a command names a record that the journal does not have")]
     BeyondJournal,
+    #[error("an order cannot be read")]
+    Unreadable,
 }
 
 /// The resources that a component was given.
@@ -45,6 +47,10 @@ pub enum Grant {
     },
     /// The receive queues and the journal of every port.
     Switch,
+    /// What lies beneath one directory.
+    Share {
+        read_only: bool,
+    },
 }
 
 #[derive(Debug)]
@@ -63,6 +69,10 @@ pub enum Action {
     Reply,
     Call(HostCall),
     Forward,
+    /// It is on the request's desk, and [`crate::share::check`] is yet to see it.
+    Order {
+        read_only: bool,
+    },
 }
 
 impl Grant {
@@ -82,7 +92,8 @@ impl Grant {
                 check_call(op, command, &request.chain, bytes, read_only)?
             }
             Self::Switch if op == Op::Forward => check_forward(&(*command).into(), &request.chain)?,
-            Self::Switch => return Err(Violation::NoSuchResource),
+            Self::Share { read_only } if op == Op::Order => Action::Order { read_only },
+            Self::Switch | Self::Share { .. } => return Err(Violation::NoSuchResource),
         };
         Ok(Granted::Move { slot, event, action })
     }
@@ -112,7 +123,7 @@ fn check_call(
         Op::Punch => DiskOp::Punch,
         Op::Zero => DiskOp::Zero,
         Op::Fill => DiskOp::Fill,
-        Op::Alive | Op::Forward => return Err(Violation::NoSuchResource),
+        Op::Alive | Op::Forward | Op::Order => return Err(Violation::NoSuchResource),
     };
     let Call { resource, offset, start, len, .. } = *call;
     require(resource == 0, Violation::NoSuchResource)?;
@@ -139,6 +150,6 @@ fn check_forward(forward: &Forward, chain: &Chain) -> Result<Action, Violation> 
     require(in_journal, Violation::BeyondJournal).map(|()| Action::Forward)
 }
 
-fn require(condition: bool, otherwise: Violation) -> Result<(), Violation> {
+pub fn require(condition: bool, otherwise: Violation) -> Result<(), Violation> {
     if condition { Ok(()) } else { Err(otherwise) }
 }

@@ -12,11 +12,13 @@ use serde::{Deserialize, Serialize};
 use crate::board::SharedBoard;
 use crate::config::BackendConfig;
 use crate::disk::DiskImage;
+use crate::share::SharedDirectory;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Kit {
     pub config: BackendConfig,
     pub disk: Option<DiskImage>,
+    pub share: Option<SharedDirectory>,
     pub board: Fd,
     pub roles: Roles,
     /// An eventfd that tells the tender to read the board.
@@ -26,10 +28,16 @@ pub struct Kit {
 }
 
 impl Kit {
-    pub fn new(config: BackendConfig, disk: Option<DiskImage>, roster: Notice) -> io::Result<Self> {
+    pub fn new(
+        config: BackendConfig,
+        disk: Option<DiskImage>,
+        share: Option<SharedDirectory>,
+        roster: Notice,
+    ) -> io::Result<Self> {
         Ok(Self {
             config,
             disk,
+            share,
             board: SharedBoard::create("bulkhead-board")?.file().clone(),
             roles: Roles(memory::anonymous_file("bulkhead-roles", 0)?),
             bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into(),

@@ -17,6 +17,7 @@ mod poller;
 mod port;
 mod requests;
 mod roster;
+mod share;
 pub mod supervisor;
 pub mod tender;
 

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bulkhead_abi::net::INSPECTED_BYTES;
-use bulkhead_abi::{Command, MAX_IN_FLIGHT, SLOT_BITS};
+use bulkhead_abi::{Command, MAX_IN_FLIGHT, SLOT_BITS, slot_of};
 
 use crate::port::{Chain, Taken};
 
@@ -115,8 +115,8 @@ impl Requests {
 
     /// The slot of the request that a component named.
     pub fn find(&self, id: u64) -> Option<usize> {
-        let slot = (id % (1 << SLOT_BITS)) as usize;
-        self.slots.get(slot)?.as_ref().filter(|request| request.id == id).map(|_| slot)
+        let slot = slot_of(id);
+        self.slots.get(slot)?.as_ref().filter(|request| request.id == id && id != 0).map(|_| slot)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (usize, &InFlight)> {

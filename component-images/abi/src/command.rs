@@ -25,6 +25,8 @@ pub enum Op {
     Fill,
     /// The command is a [`crate::net::Forward`].
     Forward,
+    /// A [`crate::fs::Order`] is on the request's desk.
+    Order,
 }
 
 /// One host call on behalf of one request.

@@ -32,7 +32,7 @@ pub enum HostError {
     Failed,
 }
 
-/// A fault for the runtime to commit. The first three strike at the next request or probe.
+/// A fault for the runtime to commit. The first three strike at the next request, outcome or probe.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, FromRepr)]
 #[repr(u8)]
 pub enum Chaos {

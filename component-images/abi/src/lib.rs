@@ -4,10 +4,13 @@
 //! the [`Window`]. Every request, outcome and probe gets exactly one command, in order.
 #![no_std]
 
+extern crate alloc;
+
 mod command;
 pub mod disk;
 pub mod entry;
 mod event;
+pub mod fs;
 pub mod net;
 mod ring;
 mod window;
@@ -18,13 +21,17 @@ pub use ring::{Consumer, Entry, Producer, RING_ENTRIES, Ring, RingError};
 pub use window::{Line, PANIC_BYTES, PortPage, SCRATCH_IN_BYTES, SCRATCH_OUT_BYTES, Window};
 
 /// Raised by any change to this crate that an image built before it would misread.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// Requests that a component holds at once. The rest of a ring is room for probes and settings.
 pub const MAX_IN_FLIGHT: usize = RING_ENTRIES - 24;
 
 /// The low bits of a request's id are its slot, which is below [`MAX_IN_FLIGHT`].
 pub const SLOT_BITS: u32 = 16;
+
+pub fn slot_of(request: u64) -> usize {
+    (request % (1 << SLOT_BITS)) as usize
+}
 
 pub const MAX_PORTS: usize = 250;
 

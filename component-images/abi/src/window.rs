@@ -4,7 +4,8 @@ use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use zerocopy::FromBytes;
 
-use crate::{MAX_IN_FLIGHT, MAX_PORTS, RECORDS_PER_PORT, Ring, SLOT_BITS};
+use crate::fs::{Desk, Message};
+use crate::{MAX_IN_FLIGHT, MAX_PORTS, RECORDS_PER_PORT, Ring, slot_of};
 
 pub const PANIC_BYTES: usize = 256;
 pub const SCRATCH_IN_BYTES: usize = 68 << 10;
@@ -62,13 +63,20 @@ pub struct Window {
     pub scratch_in: [AtomicU64; SCRATCH_IN_BYTES / 8],
     /// What the component has made of them.
     pub scratch_out: [AtomicU64; SCRATCH_OUT_BYTES / 8],
+    /// A share's [`crate::fs::ShareSettings`].
+    pub share: Message,
+    desks: [Desk; MAX_IN_FLIGHT],
 }
 
-const _: () = assert!(size_of::<Window>() == 262 * 4096, "a new layout needs a new VERSION");
+const _: () = assert!(size_of::<Window>() == 2264 * 4096, "a new layout needs a new VERSION");
 
 impl Window {
     pub fn annex(&self, request: u64) -> &[AtomicU64; 8] {
-        &self.annexes[(request % (1 << SLOT_BITS)) as usize % MAX_IN_FLIGHT]
+        &self.annexes[slot_of(request) % MAX_IN_FLIGHT]
+    }
+
+    pub fn desk(&self, request: u64) -> &Desk {
+        &self.desks[slot_of(request) % MAX_IN_FLIGHT]
     }
 
     /// Prepares for a new generation, while no component runs.

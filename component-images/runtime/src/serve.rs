@@ -25,7 +25,11 @@ pub fn serve(service: &mut dyn Service, window: &Window) -> ! {
                     saboteur.arm(fault, seed, service);
                     continue;
                 }
-                Event::Request(_) | Event::Probe(_) if saboteur.swallows_event() => continue,
+                Event::Request(_) | Event::Outcome(..) | Event::Probe(_)
+                    if saboteur.swallows_event() =>
+                {
+                    continue;
+                }
                 Event::Request(request) => service.request(&request),
                 Event::Outcome(call, result) => service.outcome(call, result),
                 Event::Probe(number) => Command::alive(number),

@@ -22,7 +22,7 @@ crate::tests! {
 
 fn the_demo_passes() {
     let output = run(bulkhead().arg("demo"));
-    for service in ["disk", "network"] {
+    for service in ["disk", "network", "files"] {
         let rows = output.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
         let totals = rows.into_iter().find(|row| row.starts_with(&[service, "all"])).unwrap();
         let [faults, with_replay] = [2, 3].map(|column| totals[column].parse::<u32>().unwrap());

@@ -10,6 +10,9 @@ mod daemon_death;
 mod disk;
 mod escalation;
 mod fencing;
+mod file_containment;
+mod file_recovery;
+mod files;
 mod guests;
 mod host_disk;
 mod machines;
@@ -19,6 +22,7 @@ mod networks;
 mod objects;
 mod recovery;
 mod rollout;
+mod shares;
 mod switch;
 mod switch_recovery;
 mod takeover;
@@ -89,11 +93,15 @@ fn main() {
         containment::tests,
         switch::tests,
         switch_recovery::tests,
+        files::tests,
+        file_containment::tests,
+        file_recovery::tests,
         guests::tests,
         objects::tests,
         machines::tests,
         networks::tests,
         uplinks::tests,
+        shares::tests,
         daemon_death::tests,
         tenancy::tests,
         nested::tests,

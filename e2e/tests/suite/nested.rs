@@ -18,12 +18,14 @@ use crate::needs::find_program;
 use crate::networks::{member, network};
 use crate::objects::volume;
 use crate::recovery::survive_faults;
+use crate::shares::share;
 
 crate::tests! {
     the_monitor_recovers_on_amd_kvm [Program(QEMU), Program("busybox")],
     cloud_hypervisor_survives_faults_and_total_loss [Program(QEMU), Program("busybox"), Program("cloud-hypervisor")],
     firecracker_survives_faults [Program(QEMU), Program("busybox"), Program("firecracker"), Program("jailer")],
     cloud_hypervisor_talks_through_faults [Program(QEMU), Program("busybox"), Program("cloud-hypervisor")],
+    cloud_hypervisor_keeps_its_mount_through_faults [Program(QEMU), Program("busybox"), Program("cloud-hypervisor")],
     firecracker_talks_through_faults_on_a_tap [Program(QEMU), Program("busybox"), Program("firecracker"), Program("jailer"), Program("ip")],
 }
 
@@ -100,6 +102,9 @@ pub fn run_inner(test: &str) {
     if let Some(vmm) = test.strip_suffix("-network") {
         return talk_through_faults(&daemon, image, vmm);
     }
+    if test == "share" {
+        return churn_through_faults(&daemon, image);
+    }
     let data = volume("data", &format!("size: 16Mi, {RECOVERY}"));
     daemon.apply(
         &(image
@@ -166,6 +171,24 @@ fn talk_through_faults(daemon: &Daemon, image: String, vmm: &str) {
     guest.shell("until ping -c 1 -W 5 10.7.0.2; do sleep 1; done");
     daemon.run("delete all --all");
     daemon.assert_nothing_left();
+}
+
+fn churn_through_faults(daemon: &Daemon, image: String) {
+    let mounter = machine("a", "vmm: cloud-hypervisor, mounts: [{share: work}], stopTimeout: 0s");
+    daemon.apply(&(image + &share("work", RECOVERY) + &mounter));
+    let (mut guest, control) = (daemon.attach("a"), daemon.control("share/work"));
+    guest.churn("work");
+    for fault in [Fault::Crash, Fault::KillTender].repeat(20) {
+        await_progress(&control, 20);
+        control.inject(fault).unwrap();
+    }
+    guest.assert_clean();
+    daemon.run("delete all --all");
+    daemon.assert_nothing_left();
+}
+
+fn cloud_hypervisor_keeps_its_mount_through_faults() {
+    run_in_emulated_host("share", &["cloud-hypervisor"]);
 }
 
 fn cloud_hypervisor_talks_through_faults() {

@@ -84,11 +84,9 @@ fn a_tender_may_die_at_each_step_of_a_request() {
     let backend = Backend::start(&[]);
     slow_down(&backend, Duration::from_micros(500));
     let load = Load::start(&backend.socket);
-    let is_about_frames = |at: &Failpoint| {
-        matches!(at, Failpoint::FrameRead | Failpoint::FrameDelivered | Failpoint::BacklogDelivered)
-    };
+    let is_for_other_services = |at: &Failpoint| *at as u8 >= Failpoint::FrameRead as u8;
     for &failpoint in
-        Failpoint::VARIANTS.iter().filter(|at| !is_about_messages(at) && !is_about_frames(at))
+        Failpoint::VARIANTS.iter().filter(|at| !is_about_messages(at) && !is_for_other_services(at))
     {
         for skip in [0, 1, 7, 100] {
             let during_takeover =

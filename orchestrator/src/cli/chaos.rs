@@ -22,7 +22,7 @@ pub struct Inject {
     /// poison and bit-flip need a backend started with --allow-chaos
     #[arg(value_parser = values::variant::<Fault>())]
     fault: Fault,
-    /// volume/NAME, network/NAME, component/NAME, or a backend's control socket
+    /// volume/NAME, network/NAME, share/NAME, component/NAME, or a backend's control socket
     target: String,
     /// slow-disk: each host call waits from half of this to all of it [default: 100ms]
     #[arg(long, value_name = "TIME", value_parser = bulkhead_proto::duration::parse)]
@@ -30,7 +30,7 @@ pub struct Inject {
     /// slow-disk: how long the disk stays slow [default: 10s]
     #[arg(long = "for", value_name = "TIME", value_parser = bulkhead_proto::duration::parse)]
     duration: Option<Duration>,
-    /// kill-tender: return at once, and let the tender die when it reaches this point
+    /// kill-tender, or crash on a share: return at once, and let the fault come at this point
     #[arg(long, value_name = "FAILPOINT", value_parser = values::variant::<Failpoint>())]
     at: Option<Failpoint>,
     /// Pass the failpoint this many times first
@@ -71,7 +71,11 @@ impl Chaos {
                     format_duration(duration)
                 )
             }
-            Request::Failpoint { at, .. } => format!("the tender will die at {}", <&str>::from(at)),
+            Request::Failpoint { at, .. } => format!(
+                "the {} will die at {}",
+                if at.is_for_component() { "component" } else { "tender" },
+                <&str>::from(at)
+            ),
             Request::Inject(Fault::Leak) => {
                 "the component leaks on every request until it is restored".into()
             }

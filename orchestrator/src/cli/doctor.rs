@@ -29,7 +29,7 @@ pub async fn run(session: &Session) -> Result<(), CliError> {
         .and_then(Result::ok)
         .ok_or("add landlock to the kernel's lsm= parameter".into());
     let has_landlock = report("Landlock", landlock.map(|()| "confines tenders and VMMs".into()))?;
-    let advice = "load the kvm module and join the group kvm, or give volumes and networks `isolation: process`";
+    let advice = "load the kvm module and join the group kvm, or give volumes, networks and shares `isolation: process`";
     let kvm = bulkhead_vmms::check_kvm().map_err(|error| format!("/dev/kvm: {error}; {advice}"));
     report("microVMs", kvm.map(|()| "each component gets its own".into()))?;
 

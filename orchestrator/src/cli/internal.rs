@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use bulkhead_backends::supervisor::{self, BackendError};
 use bulkhead_backends::tender::{self, TenderError};
+use bulkhead_host::shelf::{ClerkError, run_clerks};
 use bulkhead_vmms::machine::{MachineError, run_jail, run_runner};
 use bulkhead_vmms::process::{LaunchError, run_launcher};
 use clap::Subcommand;
@@ -14,6 +15,7 @@ use clap::Subcommand;
 pub enum Internal {
     Tender { socket: PathBuf },
     Deputy { socket: PathBuf },
+    Clerk { socket: PathBuf },
     Launcher,
     Runner { machine: String },
     Jail { program: PathBuf, arguments: Vec<OsString> },
@@ -26,6 +28,8 @@ pub enum InternalError {
     Tender(#[from] TenderError),
     #[error(transparent)]
     Deputy(#[from] BackendError),
+    #[error(transparent)]
+    Clerk(#[from] ClerkError),
     #[error(transparent)]
     Launcher(#[from] LaunchError),
     #[error(transparent)]
@@ -41,9 +45,10 @@ impl Internal {
                 tender::run(env!("CARGO_PKG_VERSION"), bulkhead_images::of_service)?
             }
             Self::Deputy { .. } => {
-                super::start_logging();
+                super::start_logging(tracing::level_filters::LevelFilter::INFO);
                 supervisor::run_deputy()?;
             }
+            Self::Clerk { .. } => run_clerks()?,
             Self::Launcher => run_launcher()?,
             Self::Runner { .. } => run_runner()?,
             Self::Jail { program, arguments } => match run_jail(&program, &arguments)? {},

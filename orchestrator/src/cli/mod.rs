@@ -9,6 +9,7 @@ mod describe;
 mod doctor;
 mod explain;
 mod get;
+pub(crate) mod id_rules;
 mod internal;
 mod port;
 mod rollout;
@@ -27,6 +28,7 @@ use bulkhead_backends::control::ControlError;
 use bulkhead_backends::supervisor::BackendError;
 use bulkhead_proto::Invalid;
 use clap::{CommandFactory, Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
 
 use self::internal::{Internal, InternalError};
 use self::session::{Connection, Session};
@@ -52,13 +54,13 @@ enum Command {
     Client(ClientCommand),
     /// Describe a kind's fields
     Explain(explain::Options),
-    /// Serve a disk or a switch in the foreground, for any VMM, with no daemon
+    /// Serve a disk, a switch or a directory in the foreground, for any VMM, with no daemon
     #[command(subcommand)]
     Backend(backend::Backend),
-    /// Add and remove the ports of a switch that `backend net` serves
+    /// Add and remove the ports of a `backend net` or a `backend fs`
     #[command(subcommand)]
     Port(port::Port),
-    /// Boot two Linux guests, and crash the microVMs that serve their disk and network again and again
+    /// Boot two Linux guests, and crash the microVMs that serve their disk, network and files again and again
     Demo(demo::Options),
     /// Print a shell's completion script
     Completion { shell: clap_complete::Shell },
@@ -74,7 +76,7 @@ enum ClientCommand {
     Get(get::Options),
     /// Show objects in full, with their events
     Describe(describe::Options),
-    /// Delete objects; a volume's data goes with it
+    /// Delete objects; the data of a volume or a share goes with it
     Delete(delete::Options),
     /// Wait until objects are ready, in a phase, or gone
     Wait(wait::Options),
@@ -82,7 +84,7 @@ enum ClientCommand {
     Logs(terminal::Logs),
     /// Attach to a machine's serial console; Ctrl-] detaches
     Console(terminal::Console),
-    /// Show what machines, volumes and networks are using
+    /// Show what machines and backends are using
     Top(top::Options),
     /// Show a backend's state and its recent recoveries
     Status(status::Options),
@@ -107,6 +109,8 @@ enum CliError {
     File(String, String),
     #[error("{}", .0.problem)]
     Invalid(Invalid),
+    #[error("cannot honour {0}: {1}")]
+    Unhonoured(String, &'static str),
     #[error("timed out waiting for {0}")]
     Timeout(String),
     #[error("{0} was deleted")]
@@ -142,7 +146,10 @@ impl From<Invalid> for CliError {
 }
 
 pub fn main() -> ExitCode {
-    match run(Cli::parse()) {
+    let is_virtiofsd = std::env::args_os()
+        .next()
+        .is_some_and(|name| name.as_encoded_bytes().ends_with(b"virtiofsd"));
+    match if is_virtiofsd { backend::Virtiofsd::parse().run() } else { run(Cli::parse()) } {
         Ok(()) => ExitCode::SUCCESS,
         Err(CliError::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::FAILURE,
         Err(error) => {
@@ -155,13 +162,10 @@ pub fn main() -> ExitCode {
 fn run(Cli { command, connection }: Cli) -> Result<(), CliError> {
     match command {
         Command::Serve(options) => {
-            start_logging();
+            start_logging(LevelFilter::INFO);
             Ok(daemon::serve(&options)?)
         }
-        Command::Backend(backend) => {
-            start_logging();
-            backend.run()
-        }
+        Command::Backend(backend) => backend.run(),
         Command::Client(command) => {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             runtime.block_on(command.run(&Session::new(connection)))
@@ -198,10 +202,11 @@ impl ClientCommand {
     }
 }
 
-fn start_logging() {
+fn start_logging(level: LevelFilter) {
     // Reporting a closed standard error to standard error would panic.
     tracing_subscriber::fmt()
         .with_writer(io::stderr)
+        .with_max_level(level)
         .with_target(false)
         .log_internal_errors(false)
         .init();

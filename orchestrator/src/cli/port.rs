@@ -1,4 +1,4 @@
-//! Changing the ports of a switch that has no daemon.
+//! Changing the ports of a switch or a share that has no daemon.
 
 use std::io::{self, Write};
 use std::path::{self, PathBuf};
@@ -12,7 +12,7 @@ use super::{CliError, values};
 
 #[derive(Subcommand)]
 pub enum Port {
-    /// Give a running switch another port
+    /// Give a running switch or share another port
     Add {
         #[command(flatten)]
         target: Target,
@@ -25,7 +25,7 @@ pub enum Port {
 
 #[derive(Args)]
 pub struct Target {
-    /// The switch's control socket
+    /// The backend's control socket
     control: PathBuf,
     /// A socket for a VMM
     #[arg(long, value_name = "PATH", required_unless_present = "tap", conflicts_with = "tap")]

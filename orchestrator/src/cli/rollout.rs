@@ -34,7 +34,7 @@ pub enum Rollout {
 
 #[derive(Args)]
 pub struct Trial {
-    /// volume/NAME, network/NAME, component/NAME, or a backend's control socket
+    /// volume/NAME, network/NAME, share/NAME, component/NAME, or a backend's control socket
     target: String,
     /// Any fault within this time rolls the release back
     #[arg(long, value_name = "TIME", default_value = "3s", value_parser = bulkhead_proto::duration::parse)]

@@ -1,6 +1,6 @@
 use std::io::{self, Write};
 
-use bulkhead_backends::control::{PortStatus, Recovery, State, Status};
+use bulkhead_backends::control::{PortStatus, Recovery, ShareStatus, State, Status};
 use clap::{Args, ValueEnum};
 use tabwriter::TabWriter;
 
@@ -18,7 +18,7 @@ pub enum Format {
 
 #[derive(Args)]
 pub struct Options {
-    /// volume/NAME, network/NAME, component/NAME, or a backend's control socket
+    /// volume/NAME, network/NAME, share/NAME, component/NAME, or a backend's control socket
     target: String,
     /// JSON has every field, and the requests in flight at each recovery
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
@@ -60,6 +60,7 @@ fn print_status(status: &Status) -> io::Result<()> {
         )?,
         state => writeln!(out, "State:\t{state}")?,
     }
+    let state = |connected| if connected { "connected" } else { "listening" };
     if let Some(disk) = &status.disk {
         let access = if disk.read_only { "read-only" } else { "writable" };
         writeln!(
@@ -74,8 +75,20 @@ fn print_status(status: &Status) -> io::Result<()> {
                 if disk.flush_failed { "; a flush failed, so all later ones do" } else { "" };
             writeln!(out, "Host errors:\t{}{flushes}", disk.host_errors)?;
         }
-        let state = if status.connected { "connected" } else { "listening" };
-        writeln!(out, "Port:\t{} ({state})", status.socket.display())?;
+        writeln!(out, "Port:\t{} ({})", status.socket.display(), state(status.connected))?;
+    }
+    if let Some(share) = &status.share {
+        let access = if share.read_only { "read-only" } else { "writable" };
+        writeln!(out, "Share:\t{} ({access}, cache {})", share.directory.display(), share.cache)?;
+        let ShareStatus { handles, max_handles, open_files, max_open_files, lock_waits, .. } =
+            share;
+        writeln!(
+            out,
+            "Handles:\t{handles} of {max_handles}, {open_files} of {max_open_files} open, {lock_waits} waits for a lock"
+        )?;
+        for port in &status.ports {
+            writeln!(out, "Port:\t{} ({})", port.name.escape_debug(), state(port.connected))?;
+        }
     }
     if let Some(error) = &status.last_port_error {
         writeln!(out, "Last port error:\t{error}")?;
@@ -112,7 +125,9 @@ fn print_status(status: &Status) -> io::Result<()> {
     )?;
     writeln!(out, "Recoveries:\t{}", status.recovery_count)?;
     out.flush()?;
-    print_ports(&status.ports)?;
+    if status.share.is_none() {
+        print_ports(&status.ports)?;
+    }
     if !status.recoveries.is_empty() {
         writeln!(io::stdout())?;
     }

@@ -11,7 +11,7 @@ const SAMPLE: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub struct Options {
-    /// Only machines, volumes, networks or components
+    /// Only machines, volumes, networks, shares or components
     kind: Option<String>,
     /// In every namespace
     #[arg(short = 'A', long)]

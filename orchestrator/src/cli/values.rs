@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use bulkhead_abi::disk::SERIAL_BYTES;
+use bulkhead_backends::config::MAX_TAG_BYTES;
 use bulkhead_host::confine::Account;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use nix::unistd::{Group, Uid, User};
@@ -56,6 +57,14 @@ pub fn serial(typed: &str) -> Result<String, &'static str> {
     let fits = typed.len() <= SERIAL_BYTES
         && typed.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ');
     fits.then(|| typed.into()).ok_or("must be at most 20 printable ASCII characters")
+}
+
+/// It goes into a VMM's options.
+pub fn tag(typed: &str) -> Result<String, &'static str> {
+    let is_plain = typed.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    let fits = is_plain && (1..=MAX_TAG_BYTES).contains(&typed.len());
+    fits.then(|| typed.into())
+        .ok_or("must be 1 to 36 letters, digits, dots, hyphens and underscores")
 }
 
 /// `USER`, `USER:GROUP` or `:GROUP`, by name or number, as `chown` takes them.

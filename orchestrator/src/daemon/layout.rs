@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{self, Path, PathBuf};
 
-use bulkhead_proto::Key;
+use bulkhead_proto::{Invalid, Key};
 use sha2::{Digest, Sha256};
 
 use super::DaemonError;
@@ -66,6 +66,23 @@ impl Layout {
     /// Named as the volume is, so that its data is found again even if the store has lost it.
     pub fn volume_file(&self, key: &Key) -> PathBuf {
         self.root.join("volumes").join(&key.namespace).join(format!("{}.img", key.name))
+    }
+
+    pub fn share_directory(&self, key: &Key) -> PathBuf {
+        self.root.join("shares").join(&key.namespace).join(&key.name)
+    }
+
+    /// What an operator names must never be deleted.
+    pub fn check_outside(&self, host_path: &str) -> Result<(), Invalid> {
+        let [root, path] =
+            [&self.root, Path::new(host_path)].map(|path| path.canonicalize().unwrap_or_default());
+        match ["volumes", "shares"].iter().find(|kind| path.starts_with(root.join(kind))) {
+            Some(kind) => Err(Invalid::new(
+                "spec.hostPath",
+                format!("is among the files that Bulkhead deletes with their {kind}"),
+            )),
+            None => Ok(()),
+        }
     }
 
     pub fn has_volumes(&self) -> bool {

@@ -1,5 +1,5 @@
-//! A real Linux guest verifies its disk and its traffic with a second guest, while the microVMs that
-//! serve the disk and the network keep dying. All of it goes through a daemon's API.
+//! A real Linux guest verifies its disk, its files and its traffic with a second guest, while the
+//! microVMs that serve them keep dying. All of it goes through a daemon's API.
 
 pub mod guest;
 mod stage;
@@ -10,7 +10,8 @@ use std::path::Path;
 
 use bulkhead_backends::control::{Fault, Recovery};
 use bulkhead_proto::{
-    ImageSpec, Interface, Key, MachineSpec, MachineStatus, NetworkSpec, Object, VolumeSpec,
+    ImageSpec, Interface, Key, MachineSpec, MachineStatus, Mount, NetworkSpec, Object, ShareSpec,
+    VolumeSpec,
 };
 use bulkhead_vmms::Isolation;
 use clap::{Args, value_parser};
@@ -23,11 +24,12 @@ use crate::cli::values::millis;
 use crate::client::ClientError;
 use crate::linux::{Kernel, LinuxError};
 
-const REQUESTS_BETWEEN_FAULTS: u64 = 300;
+const REQUESTS_BETWEEN_FAULTS: u64 = 100;
 const CIDR: &str = "10.77.0.0/24";
 const PEER_ADDRESS: &str = "10.77.0.100";
 /// Each with the kind of its object.
-const SERVICES: [(&str, &str); 2] = [("disk", "Volume"), ("network", "Network")];
+const SERVICES: [(&str, &str); 3] =
+    [("disk", "Volume"), ("network", "Network"), ("files", "Share")];
 const FAULTS: [Fault; 6] =
     [Fault::Crash, Fault::Hang, Fault::Crash, Fault::DropRequest, Fault::Crash, Fault::KillTender];
 
@@ -91,9 +93,9 @@ pub fn run(options: &Options) -> Result<(), DemoError> {
     })
 }
 
-fn manifests(kernel: &Kernel, initramfs: &Path, isolation: Isolation) -> [Object; 5] {
+fn manifests(kernel: &Kernel, initramfs: &Path, isolation: Isolation) -> [Object; 6] {
     let (kernel, initrd) = (kernel.image.display().to_string(), initramfs.display().to_string());
-    let [image, volume, network] = ["Image", "Volume", "Network"].map(key);
+    let [image, volume, network, share] = ["Image", "Volume", "Network", "Share"].map(key);
     let machine = |volumes: &[&Key], address: &str| MachineSpec {
         image: image.name.clone(),
         volumes: volumes.iter().map(|volume| volume.name.clone()).collect(),
@@ -114,7 +116,14 @@ fn manifests(kernel: &Kernel, initramfs: &Path, isolation: Isolation) -> [Object
             &network,
             &NetworkSpec { cidr: CIDR.into(), isolation: isolation(), ..Default::default() },
         ),
-        Object::new(&key("Machine"), &machine(&[&volume], "")),
+        Object::new(&share, &ShareSpec { isolation: isolation(), ..Default::default() }),
+        Object::new(
+            &key("Machine"),
+            &MachineSpec {
+                mounts: vec![Mount { share: share.name.clone(), tag: String::new() }],
+                ..machine(&[&volume], "")
+            },
+        ),
         Object::new(&peer(), &machine(&[], PEER_ADDRESS)),
     ]
 }
@@ -138,17 +147,19 @@ async fn perform(
     };
     writeln!(
         out,
-        "Started a daemon. Applying a volume and a network under {isolation} isolation, and two machines."
+        "Started a daemon. Applying a volume, a network and a share under {isolation} isolation, and two machines."
     )?;
     let machine = stage.apply(&manifests(kernel, initramfs, isolation)).await?;
     writeln!(out, "Booting Linux under QEMU ({}).", machine.status::<MachineStatus>().accelerator)?;
     stage.expect(guest::READY).await?;
     stage.type_line(&format!("talk {PEER_ADDRESS}")).await?;
     stage.expect(guest::TALKING).await?;
+    stage.type_line(&format!("churn {}", key("Share").name)).await?;
+    stage.expect(guest::CHURNING).await?;
 
     writeln!(
         out,
-        "One guest writes and verifies blocks, pings the other every 10 ms, and streams to it over TCP.\n"
+        "One guest writes and verifies blocks, and creates, renames, appends to and unlinks files.\nIt pings the other every 10 ms, and streams to it over TCP.\n"
     )?;
     writeln!(
         out,

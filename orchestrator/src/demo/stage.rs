@@ -1,4 +1,4 @@
-//! The demo's daemon, with its two machines, their network and a volume.
+//! The demo's daemon, with its two machines, their network, a volume and a share.
 
 use std::fs::{self, File};
 use std::io;
@@ -94,7 +94,7 @@ impl Stage {
                 .into_inner(),
         );
         loop {
-            for kind in ["Volume", "Network", "Machine"] {
+            for kind in ["Volume", "Network", "Share", "Machine"] {
                 let Some(object) =
                     objects([self.api.get(key(kind).reference()).await?.get_ref()]).next()
                 else {
@@ -174,10 +174,10 @@ impl Stage {
 
     /// They all outlive a daemon, so they are deleted before it stops.
     pub async fn close(mut self) -> Result<(), DemoError> {
-        let keys = ["Machine", "Volume", "Network"].map(key).into_iter().chain([peer()]);
+        let keys = ["Machine", "Volume", "Network", "Share"].map(key).into_iter().chain([peer()]);
         let references = keys.map(|key| key.reference()).collect();
         self.api.delete(DeleteRequest { references, ignore_not_found: true }).await?;
-        for kind in ["Volume", "Network"] {
+        for kind in ["Volume", "Network", "Share"] {
             let selection = Selection { kind: kind.into(), ..Selection::default() };
             while !list_all(&mut self.api, &selection).await?.0.is_empty() {
                 sleep(POLL).await;

@@ -62,6 +62,13 @@ pub fn print(services: &[(&str, Vec<Recovery>)], report: &Report) -> io::Result<
         traffic.carrier_changes,
     ];
     writeln!(out, "{}", counts.map(|count| count.to_string()).join("\t"))?;
+    let files = report.files.unwrap_or_default();
+    writeln!(out, "\nFILE OPERATIONS\tFILES VERIFIED\tERRORS\tMISMATCHES")?;
+    writeln!(
+        out,
+        "{}\t{}\t{}\t{}",
+        files.requests, files.blocks_verified, files.errors, files.mismatches
+    )?;
     for line in &report.kernel_log {
         writeln!(out, "{}", line.trim_end())?;
     }

@@ -166,6 +166,10 @@ pub struct Board {
     pub poisoned: Word,
     pub host_errors: Word,
     pub faults: Word,
+    /// A share's.
+    pub handles: Word,
+    pub open_files: Word,
+    pub lock_waits: Word,
     /// The number of the last injection that is over, and whether it found no request to poison.
     pub injection_done: Word,
     pub injection_missed: Word,
@@ -260,20 +264,22 @@ impl Board {
     /// Dies here, as if by `kill -9`, if the operator asked for that.
     #[inline]
     pub fn pass(&self, failpoint: Failpoint) {
-        if self.failpoint.0.load(Relaxed) == failpoint as u64 {
-            self.trip();
+        if self.reaches(failpoint) {
+            let _ = nix::sys::signal::raise(nix::sys::signal::SIGKILL);
         }
     }
 
+    /// Whether the operator's fault is due here.
+    #[inline]
+    pub fn reaches(&self, failpoint: Failpoint) -> bool {
+        self.failpoint.0.load(Relaxed) == failpoint as u64 && self.trip()
+    }
+
     #[cold]
-    fn trip(&self) {
-        match self.failpoint_skips.get().checked_sub(1) {
-            Some(skips) => self.failpoint_skips.set(skips),
-            None => {
-                self.failpoint.take();
-                let _ = nix::sys::signal::raise(nix::sys::signal::SIGKILL);
-            }
-        }
+    fn trip(&self) -> bool {
+        let skips = self.failpoint_skips.get().checked_sub(1);
+        skips.inspect(|&skips| self.failpoint_skips.set(skips)).is_none()
+            && self.failpoint.take() != 0
     }
 }
 

@@ -25,6 +25,8 @@ pub struct PortBoard {
     /// The port that the rest is about.
     pub id: Word,
     pub connected: Word,
+    /// How many frontends it has had.
+    pub accepted: Word,
     pub receipts: [Receipt; 2],
     pub sent: Traffic,
     pub received: Traffic,
@@ -52,7 +54,7 @@ impl PortBoard {
         if self.id.get() != id {
             let traffic =
                 [&self.sent, &self.received].map(|traffic| [&traffic.frames, &traffic.bytes]);
-            let rest = [&self.connected, &self.no_room, &self.unfit, &self.down];
+            let rest = [&self.connected, &self.accepted, &self.no_room, &self.unfit, &self.down];
             let words = traffic
                 .into_iter()
                 .flatten()

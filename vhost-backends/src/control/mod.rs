@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::client::{Client, ControlError};
 pub use self::status::{
-    DiskStatus, InFlightRequest, PortStatus, Recovery, ReleaseStatus, State, Status,
+    DiskStatus, InFlightRequest, PortStatus, Recovery, ReleaseStatus, ShareStatus, State, Status,
 };
 use crate::config::{BackendConfig, PortConfig};
 
@@ -96,7 +96,7 @@ pub enum Request {
         delay: Duration,
         duration: Duration,
     },
-    /// The tender dies on reaching this point, after passing it `skip` times.
+    /// The tender, or its component, dies on reaching this point, after passing it `skip` times.
     Failpoint {
         at: Failpoint,
         skip: u64,
@@ -126,10 +126,14 @@ impl Request {
                 delay: delay.unwrap_or(SLOW_DISK_DELAY),
                 duration: duration.unwrap_or(SLOW_DISK_DURATION),
             }),
-            (Fault::KillTender, [None, None], Some((at, skip))) => Ok(Self::Failpoint { at, skip }),
+            (Fault::KillTender | Fault::Crash, [None, None], Some((at, skip)))
+                if at.is_for_component() == (fault == Fault::Crash) =>
+            {
+                Ok(Self::Failpoint { at, skip })
+            }
             (_, [None, None], None) => Ok(Self::Inject(fault)),
             _ => Err(
-                "a delay and a duration go with slow-disk, and a failpoint goes with kill-tender",
+                "a delay and a duration go with slow-disk; before-call and after-call go with crash, and other failpoints with kill-tender",
             ),
         }
     }

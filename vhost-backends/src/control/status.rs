@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
+use bulkhead_abi::fs::CacheMode;
 use bulkhead_recovery::Cause;
 use bulkhead_vmms::Isolation;
 use serde::{Deserialize, Serialize};
@@ -52,11 +53,12 @@ pub struct Status {
     pub socket: PathBuf,
     /// Whether any port is.
     pub connected: bool,
-    /// A switch's.
+    /// A switch's or a share's.
     #[serde(default)]
     pub ports: Vec<PortStatus>,
     pub last_port_error: Option<String>,
     pub disk: Option<DiskStatus>,
+    pub share: Option<ShareStatus>,
     pub release: ReleaseStatus,
     pub heap_used_bytes: u64,
     pub requests_in_flight: u64,
@@ -81,6 +83,21 @@ pub struct DiskStatus {
     pub full: bool,
     pub flush_failed: bool,
     pub host_errors: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ShareStatus {
+    pub directory: PathBuf,
+    pub read_only: bool,
+    pub cache: CacheMode,
+    /// The journal's entries: one for each file that a tenant knows, and one for each open file.
+    pub handles: u64,
+    pub max_handles: u32,
+    /// An owner's locks on a file count as one more.
+    pub open_files: u64,
+    pub max_open_files: u32,
+    pub lock_waits: u64,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -59,6 +59,15 @@ impl Link {
         matches!(self.endpoint, Endpoint::Tap(_))
     }
 
+    /// Tells one frontend from every other of the backend's. Zero while it has none.
+    pub fn connection(&self) -> u64 {
+        if self.seat.connected.is_set() {
+            self.id << 32 | self.seat.accepted.get() & u64::from(u32::MAX)
+        } else {
+            0
+        }
+    }
+
     pub fn leave(&mut self) -> Result<(), PortError> {
         let was_leaving = std::mem::replace(&mut self.is_leaving, true);
         self.port().filter(|_| !was_leaving).map_or(Ok(()), Port::hang_up)

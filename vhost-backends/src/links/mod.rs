@@ -21,22 +21,28 @@ use crate::poller::Poller;
 use crate::port::{Device, Port, PortError};
 use crate::roster::{Entry, PortKit, Roster};
 
-/// What only a switch needs. It is made before the tender is confined.
-pub struct SwitchTools {
-    /// A tenant that could block its tender would hold up the others.
-    signaller: Rc<Signaller>,
-    last_read: LastRead,
+/// What only some services need. It is made before the tender is confined.
+#[derive(Default)]
+pub struct Tools {
+    /// Where there are several tenants, one that could block its tender would hold up the others.
+    signaller: Option<Rc<Signaller>>,
+    /// A switch's.
+    last_read: Option<LastRead>,
 }
 
-impl SwitchTools {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self { signaller: Rc::new(Signaller::new()?), last_read: LastRead::new()? })
+impl Tools {
+    pub fn for_several_tenants() -> io::Result<Self> {
+        Ok(Self { signaller: Some(Rc::new(Signaller::new()?)), last_read: None })
+    }
+
+    pub fn for_switch() -> io::Result<Self> {
+        Ok(Self { last_read: Some(LastRead::new()?), ..Self::for_several_tenants()? })
     }
 }
 
 pub struct Links {
     device: Rc<Device>,
-    tools: Option<SwitchTools>,
+    tools: Tools,
     board: Rc<SharedBoard>,
     poller: Poller,
     roster: Notice,
@@ -51,7 +57,7 @@ pub struct Links {
 impl Links {
     pub fn new(
         device: Rc<Device>,
-        tools: Option<SwitchTools>,
+        tools: Tools,
         roster: Notice,
         board: Rc<SharedBoard>,
         poller: Poller,
@@ -86,10 +92,14 @@ impl Links {
         self.iter().map(Link::inherited).sum()
     }
 
-    /// The requests that a port may have in flight, when all of them have so many. On a switch that is
+    /// The requests that a port may have in flight, when all of them have so many. Among several that is
     /// half of the free slots, so busy ports share them and some are always left.
     pub fn quota(&self, in_flight: usize) -> usize {
-        if self.tools.is_some() { (MAX_IN_FLIGHT - in_flight).div_ceil(2) } else { MAX_IN_FLIGHT }
+        if self.tools.signaller.is_some() {
+            (MAX_IN_FLIGHT - in_flight).div_ceil(2)
+        } else {
+            MAX_IN_FLIGHT
+        }
     }
 
     pub fn is_behind(&self) -> bool {
@@ -135,34 +145,29 @@ impl Links {
     fn adopt(&mut self, entry: &Entry) -> Result<Link, PortError> {
         let seat = Seat { board: Rc::clone(&self.board), number: entry.number };
         seat.claim(entry.id);
-        let endpoint = match (entry.kit.read()?, &mut self.tools) {
-            (PortKit::Socket { listener, conversation, identity, backlog }, tools) => {
+        let endpoint = match (entry.kit.read()?, &mut self.tools.last_read) {
+            (PortKit::Socket { listener, conversation, identity, backlog }, _) => {
                 let device = Rc::new(Device { identity, ..Device::clone(&self.device) });
-                let signaller = tools.as_ref().map(|tools| Rc::clone(&tools.signaller));
                 let mut port = Port::new(
                     device,
                     &listener,
                     conversation,
                     seat.clone(),
                     self.poller.clone(),
-                    signaller,
+                    self.tools.signaller.clone(),
                 )?;
                 port.adopt()?;
                 self.fenced.map(|fenced| port.pass_fence(fenced)).transpose()?;
                 Endpoint::Socket(Box::new(port), backlog.map(Backlog::open).transpose()?)
             }
-            (PortKit::Tap { device, memory }, Some(tools)) => Endpoint::Tap(Tap::adopt(
-                &device,
-                memory,
-                seat.clone(),
-                &self.poller,
-                &mut tools.last_read,
-            )?),
+            (PortKit::Tap { device, memory }, Some(last_read)) => {
+                Endpoint::Tap(Tap::adopt(&device, memory, seat.clone(), &self.poller, last_read)?)
+            }
             (PortKit::Tap { .. }, None) => {
                 return Err(io::Error::other("only a switch has taps").into());
             }
         };
-        Ok(Link::new(entry, seat, endpoint, self.tools.is_some()))
+        Ok(Link::new(entry, seat, endpoint, self.tools.last_read.is_some()))
     }
 
     pub fn pass_fence(&mut self, fenced: Fenced) -> Result<(), PortError> {
@@ -172,7 +177,7 @@ impl Links {
 
     /// Copies every port's settings and records to where the component reads them.
     pub fn show_in(&self, window: &Window) {
-        if self.tools.is_none() {
+        if self.tools.last_read.is_none() {
             return;
         }
         for (page, link) in window.ports.iter().zip(&self.links) {

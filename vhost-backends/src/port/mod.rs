@@ -222,6 +222,7 @@ impl Port {
         else {
             return Ok(false);
         };
+        self.seat.accepted.add(1);
         let mut conversation = Conversation::new(socket.into(), session);
         conversation.begin(Safekeeping { vault: &self.vault, seat: &self.seat })?;
         let watch = self.poller.watch(&conversation.socket, Source::Port(self.seat.number))?;

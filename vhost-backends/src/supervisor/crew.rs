@@ -9,12 +9,13 @@ use bulkhead_host::clock;
 use bulkhead_host::locked;
 use bulkhead_host::parcel::{self, Fd};
 use bulkhead_host::process::{Process, await_readable};
+use bulkhead_host::shelf::Commission;
 use bulkhead_recovery::Cause;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::release::{Binary, Release, Releases};
-use super::{BackendError, DEPUTY_ARGS, Supervisor};
+use super::{BackendError, CLERK_ARGS, DEPUTY_ARGS, Supervisor};
 use crate::control::State;
 use crate::kit::{Brief, Kit, Readiness, Role};
 use crate::tender;
@@ -77,6 +78,14 @@ impl Recruit {
             recruit,
             Release { revision, binary, readiness: answer.map_err(BackendError::Relayed)? },
         ))
+    }
+
+    /// They replace each other, and end with their lines.
+    pub fn start_clerks(kit: &Kit, far_ends: Vec<[Fd; 2]>) -> Result<(), BackendError> {
+        let commission = Commission { far_ends, confinement: kit.config.confinement };
+        Self::spawn(&Binary::running()?, CLERK_ARGS, kit, Stdio::null())?
+            .assume_role(&commission)
+            .map(drop)
     }
 
     /// Makes a prepared tender the standby, once that role is free.

@@ -14,10 +14,11 @@ use super::release::{Binary, Releases, read_image};
 use super::signals::Signals;
 use super::socket_file::{self, SocketError, SocketFile};
 use super::{BackendError, Charter, Foreground, Supervisor, attend};
-use crate::config::{BackendConfig, DiskConfig, SocketConfig};
+use crate::config::{BackendConfig, DiskConfig, ShareConfig, SocketConfig};
 use crate::control::{ControlError, State};
 use crate::disk::{DiskError, DiskImage};
 use crate::kit::{Kit, Role};
+use crate::share::SharedDirectory;
 
 /// Processes that were killed a moment ago still hold their sockets and locks.
 const DYING_PATIENCE: Duration = Duration::from_secs(3);
@@ -52,10 +53,16 @@ pub fn serve(typed: &BackendConfig) -> Result<(), BackendError> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).map_err(io::Error::from)?;
     let roster = Vault::new()?;
-    let kit = Kit::new(config, disk, roster.notice())?;
+    let open = |share: &ShareConfig| {
+        SharedDirectory::open(share)
+            .map_err(|error| BackendError::Share(share.directory.clone(), error))
+    };
+    let (share, far_ends) = typed.service.share().map(open).transpose()?.unzip();
+    let kit = Kit::new(config, disk, share, roster.notice())?;
     kit.roles.assume(Role::Supervisor)?;
     let image = typed.component_image.as_deref().map(read_image).transpose()?;
     let (tender, release) = Recruit::prepare(&kit, Binary::running()?, image, None, 1)?;
+    far_ends.map(|far_ends| Recruit::start_clerks(&kit, far_ends)).transpose()?;
     let (releases, vault) = (Releases::new(release), Vault::new()?);
     vault.store(&releases)?;
 

@@ -48,9 +48,13 @@ use crate::board::SharedBoard;
 use crate::control::{ControlError, State};
 use crate::disk::DiskError;
 use crate::kit::{Kit, Role};
+use crate::share::ShareError;
 
 /// The arguments on which the program must call [`run_deputy`].
 pub const DEPUTY_ARGS: [&str; 2] = ["internal", "deputy"];
+
+/// And those on which it must call [`bulkhead_host::shelf::run_clerks`].
+pub const CLERK_ARGS: [&str; 2] = ["internal", "clerk"];
 
 /// Starting a process takes a processor that the takeover needs first.
 const TAKEOVER_GRACE: Duration = Duration::from_millis(5);
@@ -61,9 +65,13 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 pub enum BackendError {
     #[error("cannot serve {}", .0.display())]
     Disk(PathBuf, #[source] DiskError),
+    #[error("cannot share {}", .0.display())]
+    Share(PathBuf, #[source] ShareError),
+    #[error("only a switch has taps")]
+    NoTaps,
     #[error("cannot listen on {}", .0.display())]
     Socket(PathBuf, #[source] SocketError),
-    #[error("a switch has at most {} ports", bulkhead_abi::MAX_PORTS)]
+    #[error("a backend has at most {} ports", bulkhead_abi::MAX_PORTS)]
     TooManyPorts,
     #[error("cannot use the tap device {0}")]
     Tap(String, #[source] io::Error),
@@ -80,6 +88,8 @@ pub enum BackendError {
     Parcel(#[from] ParcelError),
     #[error("stopped without draining")]
     Forced,
+    #[error("both clerks of a shelf have died, and the tenants' files were closed")]
+    ShelfLost,
     #[error("a flush failed, so writes that were not flushed before it may be lost")]
     FlushFailed,
     #[error(transparent)]
@@ -144,6 +154,12 @@ pub fn run_deputy() -> Result<(), BackendError> {
     supervisor.post_roster(&mut ports)?;
     drop(ports);
     supervisor.abandon_rollout();
+    // Whoever started it has killed it, and no frontend will come whose end could stop it.
+    if supervisor.kit().config.policy.ends_with_frontend
+        && !supervisor.board.ports[0].accepted.is_set()
+    {
+        supervisor.request_stop(false);
+    }
     supervisor.run(&signals, "the supervisor died, and its deputy carries on".into())
 }
 
@@ -216,6 +232,10 @@ impl Supervisor {
         }
     }
 
+    fn has_lost_files(&self) -> bool {
+        self.kit().share.as_ref().is_some_and(|share| share.shelves.has_lost_a_shelf())
+    }
+
     fn remove_files(&self) {
         locked(&self.ports).remove_files();
         self.charter.control_file.remove();
@@ -242,6 +262,8 @@ impl Supervisor {
             member.kill();
             member.ends_within(EXIT_PATIENCE);
         }
+        let has_lost_files = self.has_lost_files();
+        self.kit().share.iter().for_each(|share| share.shelves.dismiss());
         let deadline = clock::now() + EXIT_PATIENCE;
         while reap_children()
             && await_readable(&[signals.as_fd()], Some(deadline.saturating_sub(clock::now())))
@@ -249,6 +271,7 @@ impl Supervisor {
             signals.stop_requests();
         }
         let failure = match (drained, self.board.flush_failed.is_set()) {
+            _ if has_lost_files => BackendError::ShelfLost,
             (false, _) => BackendError::Forced,
             (true, true) => BackendError::FlushFailed,
             (true, false) => return Ok(()),

@@ -3,11 +3,13 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::time::Duration;
 
 use bulkhead_abi::MAX_PORTS;
+use bulkhead_host::parcel::Fd;
 use bulkhead_host::vault::{Notice, Vault};
-use bulkhead_host::{locked, tap};
+use bulkhead_host::{locked, process, tap};
 use nix::sched::{CloneFlags, setns};
 use rustix::net::SocketFlags;
 use serde::{Deserialize, Serialize};
@@ -60,7 +62,7 @@ impl Ports {
     fn provide(&mut self, kit: &Kit, config: &PortConfig) -> Result<(), BackendError> {
         let settings = match kit.config.service {
             ServiceConfig::Net { mtu } => transmute!(config.policy.settings(mtu)),
-            ServiceConfig::Disk(_) => [0; 8],
+            ServiceConfig::Disk(_) | ServiceConfig::Share(_) => [0; 8],
         };
         if let Some(port) = self.open.iter_mut().find(|port| port.config.name == config.name) {
             (port.config.policy, port.entry.settings) = (config.policy.clone(), settings);
@@ -82,23 +84,32 @@ impl Ports {
 }
 
 fn open(kit: &Kit, attachment: &Attachment) -> Result<(Notice, Option<SocketFile>), BackendError> {
+    let for_socket = |listener: &Fd, path: &Path| {
+        let digest = Sha256::digest(std::path::absolute(path)?.as_os_str().as_bytes());
+        let of_path = u64::read_from_prefix(&digest).map_or(0, |(word, _)| word);
+        Ok::<_, BackendError>(Notice::new(&PortKit::Socket {
+            listener: listener.clone(),
+            conversation: Vault::new()?,
+            identity: kit.disk.as_ref().map_or(of_path, |disk| disk.identity),
+            backlog: kit.config.service.is_switch().then(Backlog::create).transpose()?,
+        })?)
+    };
     match attachment {
         Attachment::Socket(socket) => {
             let listener = socket_file::unbound(SocketFlags::NONBLOCK)?;
-            let digest = Sha256::digest(std::path::absolute(&socket.path)?.as_os_str().as_bytes());
-            let of_path = u64::read_from_prefix(&digest).map_or(0, |(word, _)| word);
-            let notice = Notice::new(&PortKit::Socket {
-                listener: listener.clone(),
-                conversation: Vault::new()?,
-                identity: kit.disk.as_ref().map_or(of_path, |disk| disk.identity),
-                backlog: kit.disk.is_none().then(Backlog::create).transpose()?,
-            })?;
+            let notice = for_socket(&listener, &socket.path)?;
             let file = SocketFile::listen(&listener, socket);
             Ok((
                 notice,
                 Some(file.map_err(|error| BackendError::Socket(socket.path.clone(), error))?),
             ))
         }
+        Attachment::Inherited { name, descriptor } => {
+            let listener = Fd::from(process::inherited(*descriptor)?);
+            rustix::io::ioctl_fionbio(&listener, true).map_err(io::Error::from)?;
+            Ok((for_socket(&listener, Path::new(name))?, None))
+        }
+        Attachment::Tap { .. } if !kit.config.service.is_switch() => Err(BackendError::NoTaps),
         Attachment::Tap { name, namespace } => {
             let device = super::on_own_thread(|| {
                 if let Some(namespace) = namespace {

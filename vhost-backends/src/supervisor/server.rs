@@ -106,6 +106,15 @@ impl Supervisor {
             {
                 return Err("serves a file that has since been replaced");
             }
+            _ if self
+                .kit()
+                .share
+                .iter()
+                .zip(config.service.share())
+                .any(|(open, named)| !open.is_at(&named.directory)) =>
+            {
+                return Err("serves a directory that has since been replaced");
+            }
             Foreground::Nobody => {
                 *foreground = Foreground::StandIn(
                     socket.try_clone().map_err(|_| "has no descriptor to spare")?,

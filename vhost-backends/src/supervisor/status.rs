@@ -13,7 +13,7 @@ use super::ports::OpenPort;
 use crate::board::{KEPT_RECORDS, PortBoard, Record, Word};
 use crate::config::Attachment;
 use crate::control::{
-    DiskStatus, InFlightRequest, PortStatus, Recovery, ReleaseStatus, State, Status,
+    DiskStatus, InFlightRequest, PortStatus, Recovery, ReleaseStatus, ShareStatus, State, Status,
 };
 use crate::kit::Role;
 
@@ -55,6 +55,18 @@ impl Supervisor {
                 flush_failed: board.flush_failed.is_set(),
                 host_errors: board.host_errors.get(),
             }),
+            share: kit.share.as_ref().zip(config.service.share()).map(|(directory, config)| {
+                ShareStatus {
+                    directory: config.directory.clone(),
+                    read_only: config.settings.read_only,
+                    cache: config.settings.cache,
+                    handles: board.handles.get(),
+                    max_handles: directory.shelves.places(),
+                    open_files: board.open_files.get(),
+                    max_open_files: directory.max_open_files,
+                    lock_waits: board.lock_waits.get(),
+                }
+            }),
             release: ReleaseStatus {
                 revision: release.revision,
                 version: release.readiness.version,
@@ -84,7 +96,7 @@ impl Supervisor {
             };
             let tap = match &port.config.attachment {
                 Attachment::Tap { name, .. } => Some(name.clone()),
-                Attachment::Socket(_) => None,
+                Attachment::Socket(_) | Attachment::Inherited { .. } => None,
             };
             PortStatus {
                 name: port.config.name.clone(),
@@ -97,7 +109,7 @@ impl Supervisor {
         locked(&self.ports).open.iter().map(status).collect()
     }
 
-    /// On a switch, with the port's name.
+    /// Where there may be several, with the port's name.
     pub(super) fn last_port_error(&self) -> Option<String> {
         let (error, ports) = (self.board.last_port_error()?, locked(&self.ports));
         let port = ports.open.iter().find(|port| port.entry.id == self.board.port_in_error.get());

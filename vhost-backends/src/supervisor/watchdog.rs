@@ -14,6 +14,9 @@ impl Supervisor {
         let mut cpu_ticks = 0;
         loop {
             std::thread::sleep(self.kit().config.policy.stuck_after / LOOKS);
+            if self.has_lost_files() {
+                return self.request_stop(true);
+            }
             let seen = (self.kit().roles.pid(Role::Tender), self.board.beat.get());
             if std::mem::replace(&mut last_seen, seen) != seen {
                 misses = 0;

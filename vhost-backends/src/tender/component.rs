@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 use std::time::Duration;
 
+use bulkhead_abi::fs::ShareSettings;
 use bulkhead_abi::{Command, Consumer, Event, Producer, Settings};
 use bulkhead_recovery::escalation::{Plan, Rebuild};
 use bulkhead_vmms::{Image, Monitor, Sandbox, Snapshot, VmmError};
@@ -30,13 +31,20 @@ pub struct Probe {
     pub since: Duration,
 }
 
+/// What each generation is told first.
+#[derive(Default)]
+pub struct Briefing {
+    pub settings: Option<Settings>,
+    pub share: Option<ShareSettings>,
+}
+
 pub struct Component {
     pub sandbox: Sandbox,
     pub monitor: Monitor,
     running: Bootable,
     other: Option<Bootable>,
     pub on_previous_image: bool,
-    settings: Settings,
+    briefing: Briefing,
     events: Producer,
     commands: Consumer,
     /// Counts events across generations.
@@ -52,7 +60,7 @@ impl Component {
         monitor: Monitor,
         image: Image,
         previous: Option<Image>,
-        settings: Settings,
+        briefing: Briefing,
     ) -> Result<Self, VmmError> {
         let mut running = Bootable { image, snapshot: None };
         let mut component = Self {
@@ -61,7 +69,7 @@ impl Component {
             running,
             other: previous.map(|image| Bootable { image, snapshot: None }),
             on_previous_image: false,
-            settings,
+            briefing,
             events: Producer::default(),
             commands: Consumer::default(),
             last_event: 0,
@@ -97,7 +105,8 @@ impl Component {
         self.monitor.reset_doorbell();
         self.sandbox.window().reset();
         (self.events, self.commands, self.overflowed) = Default::default();
-        self.post(Event::Configure(self.settings));
+        self.briefing.share.iter().for_each(|share| self.sandbox.window().share.write(share));
+        self.post(Event::Configure(self.briefing.settings.unwrap_or([0; size_of::<Settings>()])));
         self.sandbox.start()
     }
 

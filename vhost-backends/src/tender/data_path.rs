@@ -14,6 +14,7 @@ use crate::grant::{Action, Grant, Granted, Violation};
 use crate::links::Link;
 use crate::port::Direction;
 use crate::requests::{Requests, Turn};
+use crate::share;
 
 /// Small enough that the tenant, the component and the host all work at once.
 const BATCH: usize = 32;
@@ -34,6 +35,7 @@ impl Tender {
         }
         moved |= match self.grant {
             Grant::Disk { .. } => self.move_calls(now),
+            Grant::Share { .. } => self.move_orders(now),
             Grant::Switch => {
                 self.links.iter().fold(false, |moved, link| link.catch_up(now) | moved)
                     | self.switch_frames(now)
@@ -71,7 +73,8 @@ impl Tender {
         let limit = limit.min(MAX_IN_FLIGHT - self.requests.len());
         let quota =
             if self.takes_new_requests() { self.links.quota(self.requests.len()) } else { 0 };
-        let (first, mut popped) = (self.next_port, 0);
+        let (first, waited, mut popped) = (self.next_port, self.waiting.len(), 0);
+        let keeps_order = matches!(self.grant, Grant::Switch);
         for port in (first..self.links.limit()).chain(0..first) {
             let Some(link) = self.links.get(port).filter(|_| popped < limit) else { continue };
             let (before, new) = (self.waiting.len(), link.allowance(quota, now));
@@ -79,23 +82,27 @@ impl Tender {
             let count = link.pop(limit - popped, new, accept);
             if count > 0 {
                 (popped, self.next_port) = (popped + count, port + 1);
-                link.order.extend(self.waiting.range(before..).filter(|_| self.disk.is_none()));
+                link.order.extend(self.waiting.range(before..).filter(|_| keeps_order));
             }
         }
         let took = popped > 0;
+        if took && self.share.is_some() {
+            self.receive_requests(self.waiting.len() - waited, now);
+        }
         if took && self.polling.request_arrived(now) {
-            self.component.set_polling(self.polling.window());
+            self.announce_polling();
         }
         took
     }
 
     fn offer(&mut self, now: Duration) -> bool {
         let waited = self.waiting.len();
-        let shown = if self.disk.is_some() { HEAD_BYTES } else { INSPECTED_BYTES };
+        let shown = if matches!(self.grant, Grant::Switch) { INSPECTED_BYTES } else { HEAD_BYTES };
         while let Some(slot) =
             self.waiting.pop_front_if(|slot| self.escalation.admits(self.requests[*slot].serial))
         {
             self.inject_before(self.requests[slot].serial);
+            self.lay_desk(slot);
             let request = self.requests.offer(slot, self.component.next_event(), now);
             request.features = self.links.get(request.port).map_or(0, |link| link.features());
             request.chain.read(0, &mut request.inspected[..shown]);
@@ -160,6 +167,9 @@ impl Tender {
                     _ if self.requests[slot].orphaned => self.release(slot, None),
                     Action::Reply => self.conclude(slot, command, Ok(()), now),
                     Action::Forward => self.requests.pass_turn(slot, Turn::Host(command)),
+                    Action::Order { read_only } => {
+                        self.obey_order(slot, command, read_only, now)?
+                    }
                     Action::Call(call) => {
                         self.requests.pass_turn(slot, Turn::Host(command));
                         let disk = self.disk.as_mut().expect("only a disk's grant allows a call");
@@ -209,7 +219,9 @@ impl Tender {
         if let Some((last_byte, status)) = status {
             chain.write(last_byte, &[status]);
         }
-        self.release(slot, Some(status.is_some().into()));
+        let written =
+            if self.share.is_some() { share::fail(chain) } else { status.is_some().into() };
+        self.release(slot, Some(written));
     }
 
     /// Leaves requests to the ledger, now or at their next move. Returns whether any is gone.
@@ -227,9 +239,10 @@ impl Tender {
     /// Takes back chosen commands that have had no effect and that the kernel does not have.
     pub(super) fn withdraw_calls(&mut self, chosen: impl Fn(&Requests, usize) -> bool) {
         let is_chosen = |slot| chosen(&self.requests, slot);
-        let slots = match &mut self.disk {
-            Some(disk) => disk.withdraw(is_chosen),
-            None => {
+        let slots = match (&mut self.disk, &mut self.share) {
+            (Some(disk), _) => disk.withdraw(is_chosen),
+            (_, Some(share)) => share.withdraw(is_chosen),
+            (None, None) => {
                 let decided = self
                     .requests
                     .iter()
@@ -249,6 +262,7 @@ impl Tender {
         let written = written.filter(|_| !request.chain.was_truncated());
         let link = self.links.get(request.port).expect("a port stays while it has requests");
         link.release(slot, request.queue, request.head, written);
+        self.share.iter_mut().for_each(|share| share.release(slot, written.is_some()));
         self.switching.scratch_owner.take_if(|owner| *owner == slot);
         self.board.completed.add(written.is_some().into());
         self.escalation.on_settled(request.serial);

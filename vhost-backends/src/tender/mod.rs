@@ -7,6 +7,7 @@ mod component;
 mod data_path;
 mod polling;
 mod recover;
+mod sharing;
 mod start;
 mod switching;
 mod syscalls;
@@ -40,6 +41,7 @@ use crate::links::{Link, Links};
 use crate::poller::{Poller, Source};
 use crate::port::{Device, Drain, PortError};
 use crate::requests::Requests;
+use crate::share::Share;
 
 /// The arguments on which the program must call [`run`].
 pub const ARGS: [&str; 2] = ["internal", "tender"];
@@ -76,6 +78,8 @@ enum Life {
     Inheriting {
         since: Duration,
     },
+    /// Finding out which of the last tender's host calls took effect, and making the rest.
+    Settling,
     Running,
     /// Waiting for the last generation's host calls to finish, and for the plan's delay.
     Stopped {
@@ -93,8 +97,9 @@ struct Tender {
     links: Links,
     /// The port that is asked for requests first.
     next_port: u16,
-    /// A switch has none.
+    /// At most one of these two.
     disk: Option<DiskCalls>,
+    share: Option<Share>,
     switching: Switching,
     component: Component,
     requests: Requests,
@@ -148,7 +153,7 @@ impl Tender {
                 std::thread::yield_now();
                 let began = std::mem::replace(&mut now, clock::now());
                 if self.polling.idled(began, now) {
-                    self.component.set_polling(self.polling.window());
+                    self.announce_polling();
                 }
             } else {
                 let slept = self.sleep(now);
@@ -158,6 +163,11 @@ impl Tender {
                 }
             }
         }
+    }
+
+    fn announce_polling(&self) {
+        self.component.set_polling(self.polling.window());
+        self.share.iter().for_each(|share| share.set_polling(self.polling.window()));
     }
 
     /// Returns whether there was anything to do.
@@ -170,10 +180,14 @@ impl Tender {
             worked |= self.links.get(port).map_or(Ok(false), Link::converse)?;
             worked |= self.give_up_what_cannot_drain(port);
         }
-        if self.links.is_behind() {
+        let was_behind = self.links.is_behind();
+        if was_behind {
             self.links.follow_roster()?;
             self.links.show_in(self.component.sandbox.window());
             self.links.acknowledge_roster();
+        }
+        if (worked || was_behind) && !matches!(self.life, Life::Inheriting { .. }) {
+            self.follow_frontends();
         }
         Ok(worked)
     }
@@ -217,6 +231,7 @@ impl Tender {
     fn show(&self) {
         let board = &self.board;
         board.in_flight.set(self.requests.len() as u64);
+        self.share.iter().for_each(Share::show);
         board.heap_used.set(self.component.heap_used());
         let held = if self.down { self.requests.len() } else { self.held_by_disk() } as u64;
         let was_holding = board.held.is_set();
@@ -226,7 +241,7 @@ impl Tender {
         }
         board.set_state(match self.life {
             _ if self.down => State::Down,
-            Life::Inheriting { .. } | Life::Stopped { .. } => State::Fencing,
+            Life::Inheriting { .. } | Life::Settling | Life::Stopped { .. } => State::Fencing,
             Life::Running if self.escalation.is_isolating() => State::Isolating,
             Life::Running if self.held_by_disk() > 0 => State::DiskFull,
             Life::Running => State::Serving,
@@ -238,7 +253,8 @@ impl Tender {
         self.show();
         let has_commands = self.component.expect_doorbell() && matches!(self.life, Life::Running);
         let (takes_new, quota) = (self.takes_new_requests(), self.links.quota(self.requests.len()));
-        let mut has_work = has_commands;
+        let mut has_work =
+            has_commands || self.share.as_ref().is_some_and(|share| share.expect_doorbell(true));
         if !matches!(self.life, Life::Inheriting { .. }) {
             for link in self.links.iter() {
                 has_work |= takes_new && link.allowance(quota, now) > 0 && link.expect_requests();
@@ -251,6 +267,7 @@ impl Tender {
             self.listen(patience);
         }
         self.component.decline_doorbell();
+        self.share.iter().for_each(|share| _ = share.expect_doorbell(false));
         self.links.iter().filter_map(Link::port).for_each(|port| port.decline_kicks());
         idle
     }
@@ -266,12 +283,13 @@ impl Tender {
             Life::Running if self.owes_answer() || self.injection.is_some() => CHECK_INTERVAL,
             _ if self.stopping || awaits_memory || self.links.is_behind() => CHECK_INTERVAL,
             Life::Stopped { not_before, .. } if now < not_before => not_before - now,
-            Life::Running | Life::Stopped { .. } => next_beat,
+            Life::Settling | Life::Running | Life::Stopped { .. } => next_beat,
         };
         self.links
             .iter()
             .filter_map(|link| link.next_due(now))
             .chain(self.disk.as_ref().and_then(DiskCalls::next_due))
+            .chain(self.share.as_ref().and_then(Share::next_due))
             .map(|due| due.saturating_sub(now))
             .fold(next_look.min(next_beat), Duration::min)
     }
@@ -291,7 +309,9 @@ impl Tender {
             _ => false,
         };
         let hopeless = self.requests.iter().filter(|&(slot, request)| {
-            let is_held = self.down || self.disk.as_ref().is_some_and(|disk| disk.is_held(slot));
+            let is_held = self.down
+                || self.disk.as_ref().is_some_and(|disk| disk.is_held(slot))
+                || self.share.as_ref().is_some_and(|share| share.waits_for_lock(slot));
             request.port == port
                 && (drain == Some(Drain::All)
                     || (is_held && (self.stopping || drain == Some(Drain::Queue(request.queue)))))

@@ -16,6 +16,7 @@ use crate::board::{ListedRequest, Record, Text};
 use crate::disk::DiskCalls;
 use crate::port::Direction;
 use crate::requests::{Requests, Turn};
+use crate::share::Share;
 
 pub struct PostMortem {
     record: Record,
@@ -211,6 +212,7 @@ impl Tender {
                 now,
             ));
         }
+        self.share.iter_mut().for_each(Share::inherit);
         Ok(self.links.follow_roster()?)
     }
 
@@ -218,6 +220,10 @@ impl Tender {
     pub(super) fn revive(&mut self, now: Duration) -> Result<bool, TenderError> {
         match self.life {
             Life::Running => return Ok(false),
+            // A call that is in doubt must be settled before any other, so every port must be there.
+            Life::Inheriting { .. } if self.share.is_some() && self.links.is_behind() => {
+                return Ok(false);
+            }
             Life::Inheriting { .. } => {
                 let passed = match &mut self.disk {
                     Some(disk) => takeover::try_pass(disk.fence())?,
@@ -226,16 +232,29 @@ impl Tender {
                 let Some(fenced) = passed else { return Ok(false) };
                 self.board.pass(Failpoint::FenceCleared);
                 self.links.pass_fence(fenced)?;
+                self.follow_frontends();
                 self.take(MAX_IN_FLIGHT, now);
                 if let Some(post_mortem) = &mut self.post_mortem {
                     post_mortem.list(&self.requests, self.device.header_bytes);
                 }
+                if self.share.as_ref().is_none_or(Share::is_quiet) {
+                    self.begin_generation(Plan::RESTORE);
+                } else {
+                    self.life = Life::Settling;
+                }
+            }
+            Life::Settling if !self.share.as_ref().is_none_or(Share::is_quiet) => return Ok(false),
+            Life::Settling => {
+                self.waiting =
+                    self.requests.select(|request| matches!(request.turn(), Turn::Waiting)).into();
                 self.begin_generation(Plan::RESTORE);
             }
             Life::Stopped { plan, not_before } => {
                 // A call that found the disk full meanwhile would be tried again for ever.
                 self.withdraw_calls(|_, _| true);
-                if !self.disk.as_ref().is_none_or(DiskCalls::is_quiet) || now < not_before {
+                let is_quiet = self.disk.as_ref().is_none_or(DiskCalls::is_quiet)
+                    && self.share.as_ref().is_none_or(Share::is_quiet);
+                if !is_quiet || now < not_before {
                     return Ok(false);
                 }
                 self.abandon(&[]);
@@ -267,7 +286,7 @@ impl Tender {
         self.links.show_in(self.component.sandbox.window());
         self.links.acknowledge_roster();
         self.component.set_time(now);
-        self.component.set_polling(self.polling.window());
+        self.announce_polling();
         self.component.send_probe(now);
         self.board.generation.add(1);
         self.board.on_previous_image.set(self.component.on_previous_image);

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::Duration;
 
-use bulkhead_abi::{Command, Settings};
+use bulkhead_abi::Command;
 use bulkhead_host::parcel::{self, Fd};
 use bulkhead_host::{clock, describe, keeper, memory};
 use bulkhead_recovery::detection::Detector;
@@ -15,7 +15,7 @@ use bulkhead_vmms::{Image, Monitor};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
-use super::component::Component;
+use super::component::{Briefing, Component};
 use super::polling::Polling;
 use super::switching::Switching;
 use super::{Life, Tender, TenderError, syscalls};
@@ -24,11 +24,12 @@ use crate::control::State;
 use crate::disk::DiskCalls;
 use crate::grant::Grant;
 use crate::kit::{Brief, Kit, Readiness, Role};
-use crate::links::{Links, SwitchTools};
+use crate::links::{Links, Tools};
 use crate::net;
 use crate::poller::{Poller, Source};
 use crate::port::Device;
 use crate::requests::Requests;
+use crate::share::{self, Share};
 
 const FIRST_PROBE_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -74,8 +75,13 @@ fn prepare(
 ) -> Result<(Tender, Readiness), TenderError> {
     let (kit, config) = (&brief.kit, &brief.kit.config);
     rustix::thread::set_name(c"bulkhead-tender").map_err(io::Error::from)?;
-    let monitor = Monitor::new(config.isolation, config.confinement)?;
     let board = Rc::new(SharedBoard::open(kit.board.clone())?);
+    // First, while the process has one thread.
+    let share = kit.share.as_ref().zip(config.service.share());
+    let open_share =
+        |(directory, config)| Share::new(directory, config, SharedBoard::open(kit.board.clone())?);
+    let shared = share.map(open_share).transpose()?;
+    let monitor = Monitor::new(config.isolation, config.confinement)?;
     let epitaph = SharedBoard::open(kit.board.clone())?;
     std::panic::set_hook(Box::new(move |panic| epitaph.leave_last_words(&panic.to_string())));
     let termination = SignalFd::with_flags(
@@ -85,7 +91,8 @@ fn prepare(
     .map_err(io::Error::from)?;
     let poller = Poller::new()?;
     let Resources { grant, device, settings, disk, tools } = Resources::open(kit, &board)?;
-    let completions = disk.as_ref().map(DiskCalls::completions);
+    let completions =
+        disk.as_ref().map(DiskCalls::completions).or(shared.as_ref().map(Share::doorbell));
     for source in [monitor.doorbell()].into_iter().chain(completions) {
         poller.watch_forever(source, Source::Ring)?;
     }
@@ -93,9 +100,13 @@ fn prepare(
         poller.watch_forever(source, Source::Orders)?;
     }
 
-    config.confinement.apply()?;
+    match share {
+        Some((directory, share)) => share.enclosure().apply(config.confinement, &directory.root)?,
+        None => config.confinement.apply()?,
+    }
     keeper::start()?;
     monitor.allow_syscalls(syscalls::allowed(grant)?)?.enforce()?;
+    shared.iter().try_for_each(Share::start_workers)?;
 
     let service = config.service.name();
     let read_image =
@@ -130,6 +141,7 @@ fn prepare(
         board,
         poller,
         disk,
+        share: shared,
         requests: Requests::default(),
         waiting: VecDeque::new(),
         life: Life::Inheriting { since: now },
@@ -152,22 +164,33 @@ fn prepare(
 struct Resources {
     grant: Grant,
     device: Device,
-    settings: Settings,
+    settings: Briefing,
     disk: Option<DiskCalls>,
-    tools: Option<SwitchTools>,
+    tools: Tools,
 }
 
 impl Resources {
     fn open(kit: &Kit, board: &Rc<SharedBoard>) -> Result<Self, TenderError> {
         let Some((image, config)) = kit.disk.as_ref().zip(kit.config.service.disk()) else {
-            let tools = Some(SwitchTools::new().map_err(TenderError::Aio)?);
-            let settings = [0; size_of::<Settings>()];
+            let share = kit.config.service.share();
+            let (grant, device, tools) = match share {
+                Some(share) => (
+                    Grant::Share { read_only: share.settings.read_only },
+                    share::device(share),
+                    Tools::for_several_tenants(),
+                ),
+                None => (Grant::Switch, net::device(), Tools::for_switch()),
+            };
+            let settings = Briefing {
+                share: share.map(|share| share.settings.clone()),
+                ..Briefing::default()
+            };
             return Ok(Self {
-                grant: Grant::Switch,
-                device: net::device(),
+                grant,
+                device,
                 settings,
                 disk: None,
-                tools,
+                tools: tools.map_err(TenderError::Aio)?,
             });
         };
         let handle = image.reopen(config).map_err(TenderError::Reopen)?;
@@ -175,9 +198,9 @@ impl Resources {
         Ok(Self {
             grant: Grant::Disk { bytes: image.bytes, read_only: config.read_only },
             device: image.device(config),
-            settings: image.settings(config),
+            settings: Briefing { settings: Some(image.settings(config)), share: None },
             disk: Some(calls.map_err(TenderError::Uring)?),
-            tools: None,
+            tools: Tools::default(),
         })
     }
 }

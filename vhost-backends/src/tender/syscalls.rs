@@ -1,4 +1,4 @@
-//! What a tender may still ask of the kernel. It can open nothing, connect nowhere, start no
+//! What a tender may still ask of the kernel. It can open nothing outside a share, connect nowhere, start no
 //! process, make no memory executable and signal only its own threads and component.
 
 use bulkhead_host::confine::{ConfineError, Syscalls};
@@ -12,6 +12,40 @@ const OPEN_FILES: [i64; 8] =
     [SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_lseek, SYS_close, SYS_fstat, SYS_fstatfs];
 const DISK: &[i64] = &[SYS_fdatasync, SYS_io_uring_enter];
 const SWITCH: &[i64] = &[SYS_writev, SYS_io_submit, SYS_io_getevents, SYS_dup3, SYS_fallocate];
+/// Not `openat`, with which the C library would read its own files from the share.
+const SHARE: &[i64] = &[
+    SYS_openat2,
+    SYS_statx,
+    SYS_getdents64,
+    SYS_readlinkat,
+    SYS_mkdirat,
+    SYS_mknodat,
+    SYS_symlinkat,
+    SYS_linkat,
+    SYS_unlinkat,
+    SYS_renameat2,
+    SYS_chmod,
+    SYS_fchmodat,
+    SYS_fchownat,
+    SYS_utimensat,
+    SYS_getxattr,
+    SYS_listxattr,
+    SYS_setxattr,
+    SYS_removexattr,
+    SYS_preadv,
+    SYS_pwritev2,
+    SYS_fallocate,
+    SYS_copy_file_range,
+    SYS_fsync,
+    SYS_fdatasync,
+    SYS_syncfs,
+    SYS_flock,
+    SYS_setfsuid,
+    SYS_setfsgid,
+    SYS_capset,
+    SYS_io_submit,
+    SYS_io_getevents,
+];
 const SOCKETS: [i64; 7] =
     [SYS_accept4, SYS_recvfrom, SYS_recvmsg, SYS_recvmmsg, SYS_sendmsg, SYS_sendmmsg, SYS_shutdown];
 const WAITING: [i64; 9] = [
@@ -39,8 +73,9 @@ const THREADS: [i64; 12] = [
     SYS_exit,
     SYS_exit_group,
 ];
-const FCNTLS: [i32; 9] = [
+const FCNTLS: [i32; 10] = [
     F_GETFD,
+    F_GETFL,
     F_DUPFD_CLOEXEC,
     F_ADD_SEALS,
     F_GET_SEALS,
@@ -55,6 +90,7 @@ pub fn allowed(grant: Grant) -> Result<Syscalls, ConfineError> {
     let own = match grant {
         Grant::Disk { .. } => DISK,
         Grant::Switch => SWITCH,
+        Grant::Share { .. } => SHARE,
     };
     let groups: [&[i64]; 6] = [own, &MEMORY, &OPEN_FILES, &SOCKETS, &WAITING, &THREADS];
     Syscalls::default()

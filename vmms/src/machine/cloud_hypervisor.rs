@@ -3,8 +3,8 @@ use std::process::Command;
 
 use super::interface::{Interface, RECEIVE_QUEUE_SIZE, queue_pairs};
 use super::{
-    Accelerator, Driver, Host, INITRD, KERNEL, Launch, MachineError, VMM_SOCKET, find, from_jail,
-    http_put, jail,
+    Accelerator, Driver, FILE_QUEUE_SIZE, Host, INITRD, KERNEL, Launch, MachineError, Mount,
+    VMM_SOCKET, find, from_jail, http_put, jail,
 };
 
 const PROGRAM: &str = "cloud-hypervisor";
@@ -47,6 +47,10 @@ impl Driver for CloudHypervisor {
             format!("num_queues={},queue_size={RECEIVE_QUEUE_SIZE}", 2 * queue_pairs(launch.vcpus));
         vmm.args(launch.interfaces.iter().map(|Interface { mac, mtu, socket }| {
             format!("vhost_user=true,socket={},mac={mac},mtu={mtu},{queues}", from_jail(socket))
+        }));
+        vmm.args((!launch.mounts.is_empty()).then_some("--fs"));
+        vmm.args(launch.mounts.iter().map(|Mount { tag, socket }| {
+            format!("tag={tag},socket={},queue_size={FILE_QUEUE_SIZE}", from_jail(socket))
         }));
         Ok(vmm)
     }

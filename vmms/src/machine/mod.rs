@@ -39,6 +39,9 @@ const KERNEL: &str = "kernel";
 const INITRD: &str = "initrd";
 const VMM_SOCKET: &str = "vmm.sock";
 
+/// Linux keeps a request shorter than its queue, and a share takes 256 pages in one.
+const FILE_QUEUE_SIZE: u32 = 1024;
+
 #[derive(Debug, thiserror::Error)]
 pub enum MachineError {
     #[error("cannot read {}", .0.display())]
@@ -93,6 +96,10 @@ impl Vmm {
         self == Self::Firecracker
     }
 
+    pub fn has_file_device(self) -> bool {
+        self != Self::Firecracker
+    }
+
     /// How this VMM would run Linux on the host, or else why it cannot and how to get what it lacks.
     pub fn accelerator(self, host: &Host) -> Result<Accelerator, String> {
         let driver = self.driver();
@@ -132,7 +139,15 @@ fn find(program: &'static str) -> Result<PathBuf, MachineError> {
         .ok_or(MachineError::NoProgram(program))
 }
 
-/// One start of a machine. Only `cmdline` and the numbers come from a tenant.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Mount {
+    /// It has nothing that would end a VMM's option.
+    pub tag: String,
+    /// From the directory that holds the machine's.
+    pub socket: String,
+}
+
+/// One start of a machine. Only `cmdline`, the tags and the numbers come from a tenant.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Launch {
     /// Changes whenever the spec calls for another start.
@@ -148,6 +163,8 @@ pub struct Launch {
     pub disks: Vec<String>,
     #[serde(default)]
     pub interfaces: Vec<Interface>,
+    #[serde(default)]
+    pub mounts: Vec<Mount>,
     /// Who the VMM runs as, when root starts it.
     pub account: Option<Account>,
     pub kvm_group: Option<u32>,

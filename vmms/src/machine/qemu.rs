@@ -3,8 +3,8 @@ use std::process::Command;
 
 use super::interface::{Interface, RECEIVE_QUEUE_SIZE, queue_pairs};
 use super::{
-    Accelerator, Driver, Host, INITRD, KERNEL, Launch, MachineError, VMM_SOCKET, find, from_jail,
-    jail,
+    Accelerator, Driver, FILE_QUEUE_SIZE, Host, INITRD, KERNEL, Launch, MachineError, Mount,
+    VMM_SOCKET, find, from_jail, jail,
 };
 
 const PROGRAM: &str = "qemu-system-x86_64";
@@ -82,6 +82,15 @@ impl Driver for Qemu {
                 "virtio-net-pci,netdev={id},mac={mac},host_mtu={mtu},mq=on,vectors={vectors},\
                 rx_queue_size={RECEIVE_QUEUE_SIZE},ctrl_guest_offloads=off,romfile="
             ));
+        }
+        for (index, Mount { tag, socket }) in launch.mounts.iter().enumerate() {
+            qemu.args(["-chardev", &format!("socket,id=fs{index},path={}", from_jail(socket))]);
+            qemu.args([
+                "-device",
+                &format!(
+                    "vhost-user-fs-pci,chardev=fs{index},tag={tag},queue-size={FILE_QUEUE_SIZE}"
+                ),
+            ]);
         }
         Ok(qemu)
     }

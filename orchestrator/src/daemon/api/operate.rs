@@ -46,7 +46,7 @@ fn backend(daemon: &Daemon, key: &Key) -> Result<Client, Status> {
     match key.kind.name.as_str() {
         kind if backend::KINDS.contains(&kind) => Ok(backend::control(daemon, key)),
         _ => Err(Status::invalid_argument(format!(
-            "{key} has no backend; name a volume, a network or a component"
+            "{key} has no backend; name a volume, a network, a share or a component"
         ))),
     }
 }

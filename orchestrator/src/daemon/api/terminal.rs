@@ -18,6 +18,7 @@ use super::caller::Caller;
 use super::operate::subject;
 use crate::daemon::Daemon;
 use crate::daemon::berth::LOG;
+use crate::daemon::kinds::backend;
 
 const CHUNK_BYTES: usize = 32 << 10;
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(50);
@@ -35,12 +36,12 @@ impl Log {
         let key = subject(daemon, caller, request.reference.as_ref())?;
         let name = match key.kind.name.as_str() {
             "Machine" => CONSOLE_LOG,
-            "Volume" | "Network" => {
+            kind if backend::KINDS.contains(&kind) => {
                 caller.require_operator("read a backend's log").map(|()| LOG)?
             }
             _ => {
                 return Err(Status::invalid_argument(format!(
-                    "{key} has no log; name a machine, a volume, a network or a component"
+                    "{key} has no log; name a machine, a volume, a network, a share or a component"
                 )));
             }
         };

@@ -1,10 +1,11 @@
-//! The `bulkhead backend` that serves a volume or a network, as the daemon runs it.
+//! The `bulkhead backend` that serves a volume, a network or a share, as the daemon runs it.
 
 use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use bulkhead_backends::control::{Client, Request, Status};
+use bulkhead_backends::config::PortConfig;
+use bulkhead_backends::control::{Client, ControlError, Request, Status};
 use bulkhead_backends::tender;
 use bulkhead_host::process::{self, Process};
 use bulkhead_proto::{
@@ -29,7 +30,7 @@ pub const UNHEARD: &str =
     "its backend does not answer, and may still be serving a VMM; SIGTERM to its tender drains it";
 
 /// The kinds that have one.
-pub const KINDS: [&str; 2] = ["Volume", "Network"];
+pub const KINDS: [&str; 3] = ["Volume", "Network", "Share"];
 
 pub fn control(daemon: &Daemon, key: &Key) -> Client {
     Client::new(&daemon.layout.berth(key).path(CONTROL))
@@ -107,6 +108,20 @@ impl Backend {
 
     pub fn is_running(&self) -> bool {
         self.berth.is_occupied() || !unheard_tenders(&self.berth).is_empty()
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.control.ask(&Request::Ping).is_ok_and(|status| status.connected)
+    }
+
+    /// Returns its status, and why a port could not be opened. None if it does not answer.
+    pub fn set_ports(&self, ports: Vec<PortConfig>) -> Option<(Status, Option<String>)> {
+        match self.control.ask(&Request::SetPorts(ports)) {
+            Err(ControlError::Refused(reason)) => {
+                Some((self.control.ask(&Request::Ping).ok()?, Some(reason)))
+            }
+            answer => Some((answer.ok()?, None)),
+        }
     }
 
     /// Whether it is too early to expect an answer.

@@ -1,4 +1,4 @@
-//! A machine is a runner, which the daemon starts once the machine's volumes and networks are ready.
+//! A machine is a runner, which the daemon starts once the machine's volumes, networks and shares are ready.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use bulkhead_vmms::machine::{
 use prost::Message;
 use sha2::{Digest, Sha256};
 
-use super::{Admission, Controller, Usage, network, volume};
+use super::{Admission, Controller, Usage, network, share, volume};
 use crate::daemon::berth::{Berth, LOG};
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
 use crate::daemon::{Daemon, steps};
@@ -93,6 +93,7 @@ impl Controller for Machines {
             return Err(Invalid::new("spec.volumes", problem));
         }
         network::check_interfaces(admission)?;
+        share::check_mounts(admission)?;
         if *by_tenant && spec.running() && !daemon.host.is_root {
             return Err(Invalid::new(
                 "spec.running",
@@ -372,6 +373,12 @@ impl<'a, 'b> Machine<'a, 'b> {
             mebibytes: quantity::bytes(&self.spec.memory) / MEBIBYTE,
             disks: volume_keys(key, &self.spec).map(disk).collect::<Result<_, _>>()?,
             interfaces: self.members().map(interface).collect::<Result<_, _>>()?,
+            mounts: self
+                .spec
+                .mounts
+                .iter()
+                .map(|mount| share::device(daemon, &self.pass.object, mount))
+                .collect::<Result<_, _>>()?,
             account: daemon.host.is_root.then(|| account(daemon, &self.pass.object)),
             kvm_group: daemon.host.linux_kvm.clone().unwrap_or_default(),
             stop_timeout: self.stop_timeout(),

@@ -7,6 +7,7 @@ mod image;
 pub mod machine;
 pub mod namespace;
 mod network;
+mod share;
 pub mod volume;
 
 use bulkhead_proto::{Invalid, Key, Kind, Object};
@@ -21,6 +22,7 @@ pub fn controller(kind: &Kind) -> &'static dyn Controller {
         "Image" => &image::Images,
         "Volume" => &volume::Volumes,
         "Network" => &network::Networks,
+        "Share" => &share::Shares,
         "Machine" => &machine::Machines,
         _ => &Records,
     }
@@ -72,6 +74,7 @@ pub struct Usage {
     pub volumes: u64,
     pub storage: u64,
     pub networks: u64,
+    pub shares: u64,
     pub machines: u64,
     pub vcpus: u64,
     pub memory: u64,
@@ -83,6 +86,7 @@ impl Usage {
             volumes: by(self.volumes, other.volumes),
             storage: by(self.storage, other.storage),
             networks: by(self.networks, other.networks),
+            shares: by(self.shares, other.shares),
             machines: by(self.machines, other.machines),
             vcpus: by(self.vcpus, other.vcpus),
             memory: by(self.memory, other.memory),

@@ -22,6 +22,7 @@ impl Controller for Namespaces {
             volumes: Some(usage.volumes as u32),
             storage: quantity::format(usage.storage),
             networks: Some(usage.networks as u32),
+            shares: Some(usage.shares as u32),
             machines: Some(usage.machines as u32),
             vcpus: Some(usage.vcpus as u32),
             memory: quantity::format(usage.memory),
@@ -52,6 +53,7 @@ pub fn check_quota(namespace: &Object, before: Usage, after: Usage) -> Result<()
             quantity::format,
         ),
         ("kind", "networks", before.networks, after.networks, objects(quota.networks), count),
+        ("kind", "shares", before.shares, after.shares, objects(quota.shares), count),
         ("kind", "machines", before.machines, after.machines, objects(quota.machines), count),
         ("spec.vcpus", "vcpus", before.vcpus, after.vcpus, quota.vcpus.map(u64::from), count),
         (

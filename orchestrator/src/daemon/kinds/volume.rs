@@ -180,14 +180,7 @@ fn check_host_path(daemon: &Daemon, path: &str) -> Result<(), Invalid> {
         |kind| kind.is_file() || kind.is_block_device(),
         "a regular file or a block device",
     )?;
-    let volumes = daemon.layout.root.canonicalize().unwrap_or_default().join("volumes");
-    if Path::new(path).canonicalize().is_ok_and(|path| path.starts_with(volumes)) {
-        return Err(Invalid::new(
-            "spec.hostPath",
-            "is among the files that Bulkhead deletes with their volumes",
-        ));
-    }
-    Ok(())
+    daemon.layout.check_outside(path)
 }
 
 struct Volume<'a, 'b> {

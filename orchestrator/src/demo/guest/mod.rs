@@ -2,11 +2,13 @@
 //! far as it has the devices. It takes these lines on its console:
 //!
 //! - `talk ADDRESS [TIME BETWEEN PINGS]` starts the network load.
+//! - `churn TAG` mounts a share on `/mnt`, unless one is there, and starts the file load.
 //! - `lap` prints how things have gone since the last one.
 //! - An empty line ends the loads, verifies every block once more, and reports.
 //! - Any other is a shell command.
 
 mod disk;
+mod files;
 mod network;
 
 use std::fs::{self, File};
@@ -28,6 +30,7 @@ use rustix::system::{RebootCommand, reboot};
 use serde::{Deserialize, Serialize};
 
 use self::disk::{BLOCK_BYTES, Load, Tally};
+use self::files::Churn;
 use self::network::Conversation;
 pub use self::network::{ECHO_PORT, Traffic, serve_echo};
 use super::percentile;
@@ -36,12 +39,13 @@ use crate::linux::{Initramfs, Kernel, LinuxError, MODULE_DIR};
 pub const KERNEL_ARGUMENTS: &str = "rdinit=/bin/bulkhead -- internal guest";
 pub const READY: &str = "bulkhead-guest: ready";
 pub const TALKING: &str = "bulkhead-guest: talking";
+pub const CHURNING: &str = "bulkhead-guest: churning";
 pub const LAP: &str = "bulkhead-guest: lap";
 pub const EXITED: &str = "bulkhead-guest: exit status";
 pub const REPORT: &str = "bulkhead-guest: report";
 pub const POWERING_OFF: &str = "bulkhead-guest: powering off";
 
-const MODULES: [&str; 13] = [
+const MODULES: [&str; 15] = [
     "virtio_ring",
     "virtio",
     "virtio_pci_modern_dev",
@@ -53,9 +57,12 @@ const MODULES: [&str; 13] = [
     "net_failover",
     "dimlib",
     "virtio_net",
+    "fuse",
+    "virtiofs",
     "evdev",
     "button",
 ];
+const SHARE: &str = "/mnt";
 const BUSYBOX: &str = "/bin/busybox";
 const ON_LEASE: &str = r#"#!/bin/busybox sh
 [ "$1" = bound ] || exit 0
@@ -73,6 +80,8 @@ const MAX_BLOCKS: usize = 4096;
 pub struct Report {
     pub tally: Option<Tally>,
     pub traffic: Option<Traffic>,
+    /// Its blocks are whole files.
+    pub files: Option<Tally>,
     pub serial: String,
     /// What the kernel said about the devices while they were under load.
     pub kernel_log: Vec<String>,
@@ -82,7 +91,8 @@ impl Report {
     pub fn is_clean(&self) -> bool {
         let is_clean =
             |tally: Tally| tally.errors + tally.mismatches == 0 && tally.blocks_verified > 0;
-        (self.tally.is_some() || self.traffic.is_some())
+        (self.tally.or(self.files).is_some() || self.traffic.is_some())
+            && self.files.is_none_or(is_clean)
             && self.tally.is_none_or(is_clean)
             && self.traffic.is_none_or(|traffic| traffic.is_clean())
             && self.kernel_log.is_empty()
@@ -120,6 +130,15 @@ impl Latencies {
 
 /// `program` is a `bulkhead` binary.
 pub fn write_initramfs(path: &Path, kernel: &Kernel, program: &Path) -> Result<(), LinuxError> {
+    Ok(begin_initramfs(path, kernel, program)?.finish()?)
+}
+
+/// For those who have more to put in.
+pub fn begin_initramfs(
+    path: &Path,
+    kernel: &Kernel,
+    program: &Path,
+) -> Result<Initramfs, LinuxError> {
     let mut initramfs = Initramfs::create(path)?;
     initramfs.add_program("/bin/bulkhead", program)?;
     initramfs.add_program(
@@ -128,7 +147,7 @@ pub fn write_initramfs(path: &Path, kernel: &Kernel, program: &Path) -> Result<(
     )?;
     initramfs.add_file("/on-lease", ON_LEASE.as_bytes())?;
     initramfs.add_modules(kernel, &MODULES)?;
-    Ok(initramfs.finish()?)
+    Ok(initramfs)
 }
 
 pub fn run() -> io::Result<()> {
@@ -156,7 +175,7 @@ pub fn run() -> io::Result<()> {
     log.seek(SeekFrom::End(0))?;
 
     let (stop, latencies) = (AtomicBool::new(false), Latencies::default());
-    let (tally, conversation) = thread::scope(|scope| {
+    let (tally, loads) = thread::scope(|scope| {
         let work = |disk, index: usize| {
             let mut load = Load::new(disk, index * share..(index + 1) * share);
             while !stop.load(Relaxed) {
@@ -171,16 +190,18 @@ pub fn run() -> io::Result<()> {
         let workers: Vec<_> =
             jobs.map(|(disk, index)| scope.spawn(move || work(disk, index))).collect();
         println!("{READY}");
-        let conversation = obey_console(&latencies);
+        let loads = obey_console(&latencies);
         stop.store(true, Relaxed);
         let tallies = workers
             .into_iter()
             .map(|worker| worker.join().unwrap_or(Tally { errors: 1, ..Tally::default() }));
-        (disk.as_ref().map(|_| tallies.sum()), conversation)
+        (disk.as_ref().map(|_| tallies.sum()), loads)
     });
+    let (conversation, churn) = loads?;
     let report = Report {
         tally,
-        traffic: conversation?.map(Conversation::finish),
+        files: churn.map(Churn::finish),
+        traffic: conversation.map(Conversation::finish),
         serial: fs::read_to_string("/sys/block/vda/serial").unwrap_or_default(),
         kernel_log: device_messages(log),
     };
@@ -192,8 +213,8 @@ pub fn run() -> io::Result<()> {
 }
 
 /// Returns at an empty line.
-fn obey_console(disk_latencies: &Latencies) -> io::Result<Option<Conversation>> {
-    let (mut conversation, ping_latencies) = (None, Latencies::default());
+fn obey_console(disk_latencies: &Latencies) -> io::Result<(Option<Conversation>, Option<Churn>)> {
+    let (mut conversation, mut churn, ping_latencies) = (None, None, Latencies::default());
     for line in io::stdin().lines().map_while(Result::ok).take_while(|line| !line.is_empty()) {
         if let Some(words) = line.strip_prefix("talk ") {
             let (peer, interval) = words.split_once(' ').unwrap_or((words, "10ms"));
@@ -201,6 +222,12 @@ fn obey_console(disk_latencies: &Latencies) -> io::Result<Option<Conversation>> 
             let interval = humantime::parse_duration(interval).map_err(io::Error::other)?;
             conversation = Some(Conversation::start(peer, interval, ping_latencies.clone())?);
             println!("{TALKING}");
+        } else if let Some(tag) = line.strip_prefix("churn ") {
+            if fs::create_dir(SHARE).is_ok() {
+                mount(tag, SHARE, "virtiofs", MountFlags::empty(), None)?;
+            }
+            churn = Some(Churn::start(Path::new(SHARE))?);
+            println!("{CHURNING}");
         } else if line == "lap" {
             let (disk_latency, ping_latency) = (disk_latencies.take(), ping_latencies.take());
             let traffic = conversation.as_ref().map(Conversation::so_far);
@@ -212,7 +239,7 @@ fn obey_console(disk_latencies: &Latencies) -> io::Result<Option<Conversation>> 
             println!("{EXITED} {}", shell(&line)?);
         }
     }
-    Ok(conversation)
+    Ok((conversation, churn))
 }
 
 fn shell(script: &str) -> io::Result<i32> {
@@ -258,7 +285,7 @@ fn device_messages(mut log: File) -> Vec<String> {
     });
     messages
         .filter(|message| {
-            ["vda", "virtio", "blk", "I/O", "blocked for", "NETDEV WATCHDOG"]
+            ["vda", "virtio", "blk", "fuse", "I/O", "blocked for", "NETDEV WATCHDOG"]
                 .iter()
                 .any(|word| message.contains(word))
         })

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use bulkhead_abi::net::SERVICE;
 use bulkhead_backends::config::{Attachment, PortConfig, PortPolicy, SocketConfig};
-use bulkhead_backends::control::{ControlError, Request, Status};
+use bulkhead_backends::control::Status;
 use bulkhead_proto::{
     Invalid, Key, MachineSpec, Member, NetworkSpec, NetworkStatus, Object, quantity,
 };
@@ -133,13 +133,7 @@ impl<'a, 'b> Network<'a, 'b> {
         let members = self.members.iter().map(|(member, _)| member);
         let uplink = Uplink::of(&self.spec, &self.plan, members);
         let ports = self.ports().chain(uplink.iter().map(Uplink::port)).collect();
-        let (status, refusal) = match self.backend.control.ask(&Request::SetPorts(ports)) {
-            Err(ControlError::Refused(reason)) => {
-                (self.backend.control.ask(&Request::Ping), Some(reason))
-            }
-            answer => (answer, None),
-        };
-        let Ok(status) = status else {
+        let Some((status, refusal)) = self.backend.set_ports(ports) else {
             if Backend::is_young(self.pass) {
                 return Ok(Some(SOON));
             }

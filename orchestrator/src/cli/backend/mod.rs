@@ -1,3 +1,8 @@
+//! Serving in the foreground, with no daemon.
+
+mod fs;
+mod virtiofsd;
+
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{self, Path, PathBuf};
@@ -13,9 +18,11 @@ use bulkhead_host::confine::{Account, Confinement};
 use bulkhead_recovery::rejuvenation::Limits;
 use bulkhead_vmms::Isolation;
 use clap::{Args, Subcommand, value_parser};
+use tracing::level_filters::LevelFilter;
 
-use super::CliError;
+pub use self::virtiofsd::Virtiofsd;
 use super::values::{self, Owner, duration_within, one_of};
+use super::{CliError, start_logging};
 
 const MILLISECOND: Duration = Duration::from_millis(1);
 const HOUR: Duration = Duration::from_secs(3600);
@@ -26,6 +33,8 @@ pub enum Backend {
     Disk(Box<Disk>),
     /// Serve a learning switch with vhost-user-net ports
     Net(Box<Net>),
+    /// Serve a directory over vhost-user-fs, in place of virtiofsd
+    Fs(Box<fs::Fs>),
 }
 
 #[derive(Args)]
@@ -149,11 +158,22 @@ impl Backend {
                     serial: disk.serial.unwrap_or_default(),
                     block_bytes: disk.block_size,
                 };
-                disk.common.serve(ServiceConfig::Disk(config), &[disk.socket], &[])
+                start_logging(LevelFilter::INFO);
+                disk.common.serve(
+                    ServiceConfig::Disk(config),
+                    disk.common.sockets(&[disk.socket]),
+                    false,
+                )
             }
             Self::Net(net) => {
-                net.common.serve(ServiceConfig::Net { mtu: net.mtu }, &net.socket, &net.tap)
+                let mut ports = net.common.sockets(&net.socket);
+                ports.extend(
+                    net.tap.into_iter().map(|name| Attachment::Tap { name, namespace: None }),
+                );
+                start_logging(LevelFilter::INFO);
+                net.common.serve(ServiceConfig::Net { mtu: net.mtu }, ports, false)
             }
+            Self::Fs(fs) => fs.run(false),
         }
     }
 }
@@ -166,18 +186,22 @@ impl SocketAccess {
 }
 
 impl Common {
+    fn sockets(&self, paths: &[String]) -> Vec<Attachment> {
+        paths.iter().map(|path| Attachment::Socket(self.access.socket(path.into()))).collect()
+    }
+
     fn serve(
-        self,
+        &self,
         service: ServiceConfig,
-        sockets: &[String],
-        taps: &[String],
+        attachments: Vec<Attachment>,
+        ends_with_frontend: bool,
     ) -> Result<(), CliError> {
-        let first = sockets.first().or(self.control_socket.as_ref()).cloned().unwrap_or_default();
-        let control = PathBuf::from(self.control_socket.unwrap_or_else(|| format!("{first}.ctl")));
-        let sockets =
-            sockets.iter().map(|path| Attachment::Socket(self.access.socket(path.into())));
-        let taps = taps.iter().map(|name| Attachment::Tap { name: name.clone(), namespace: None });
-        let ports = sockets.chain(taps).map(PortConfig::open).collect::<Result<Vec<_>, _>>()?;
+        let ports = attachments.into_iter().map(PortConfig::open).collect::<Result<Vec<_>, _>>()?;
+        let first =
+            ports.iter().find_map(PortConfig::socket).map(|path| path.display().to_string());
+        let first = first.or(self.control_socket.clone()).unwrap_or_default();
+        let control =
+            PathBuf::from(self.control_socket.clone().unwrap_or_else(|| format!("{first}.ctl")));
         let names: BTreeSet<_> = ports.iter().map(|port| Path::new(&port.name)).collect();
         if names.contains(Path::new(
             &PortConfig::open(Attachment::Socket(SocketConfig::private(control.clone())))?.name,
@@ -194,7 +218,7 @@ impl Common {
             component_image: self.containment.component_image.as_ref().map(PathBuf::from),
             isolation: self.containment.isolation,
             confinement: self.containment.confinement(&first)?,
-            policy: self.recovery.policy(),
+            policy: self.recovery.policy(ends_with_frontend),
         })?)
     }
 }
@@ -214,7 +238,7 @@ impl Containment {
 }
 
 impl Recovery {
-    fn policy(&self) -> Policy {
+    fn policy(&self, ends_with_frontend: bool) -> Policy {
         Policy {
             hang_budget: self.hang_budget,
             stuck_after: self.stuck_after,
@@ -226,6 +250,7 @@ impl Recovery {
                     .filter(|&bytes| bytes > 0),
             },
             allow_chaos: self.allow_chaos,
+            ends_with_frontend,
         }
     }
 }

@@ -1,0 +1,158 @@
+//! What the `fs` service is told about its share, and how it answers a request.
+//!
+//! Each request has a [`Desk`]. The component leaves an [`Order`] there and says so with
+//! [`crate::Op::Order`]. The tender leaves its [`Outcome`] in the same place, until an order
+//! completes the request. A file's bytes pass neither way.
+
+mod call;
+mod settings;
+
+use alloc::vec::Vec;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use zerocopy::FromBytes;
+
+pub use self::call::*;
+pub use self::settings::{CacheMode, IdRange, IdRules, MAX_ID_RULES, ShareSettings};
+
+pub const SERVICE: &str = "fs";
+
+/// So many of a request's first bytes are on its desk.
+pub const SHOWN_BYTES: usize = 2040;
+pub const MESSAGE_BYTES: usize = 6136;
+
+/// The most counts that one completion can change.
+pub const MAX_COUNTS: usize = 128;
+
+/// A file that the tender holds for one port's session. No number is used twice.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Handle(pub u64);
+
+impl Handle {
+    /// The shared directory.
+    pub const ROOT: Self = Self(1);
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Order {
+    Call(FileCall),
+    /// Drops every handle of the request's port, and begins a session with these options, which are
+    /// the component's own. Zero begins none.
+    Begin(u64),
+    /// The request with this id fails if it waits for a lock, now or later.
+    Interrupt(u64),
+    /// The counts change together with the completion, so a replay never changes one twice. A
+    /// handle lasts while it has a count, or while the request that got it is in flight.
+    Complete {
+        reply: Vec<u8>,
+        written: u32,
+        counts: Vec<(Handle, i64)>,
+    },
+}
+
+pub type Outcome = Result<Answer, Errno>;
+
+/// One of Linux's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Errno(pub i32);
+
+/// One value, encoded.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Message {
+    len: AtomicU64,
+    words: [AtomicU64; MESSAGE_BYTES / 8],
+}
+
+#[derive(FromBytes)]
+#[repr(C, align(64))]
+pub struct Desk {
+    /// Those of the port's session, or zero if it has none.
+    pub options: AtomicU64,
+    pub request: [AtomicU64; SHOWN_BYTES / 8],
+    pub message: Message,
+}
+
+impl Message {
+    pub fn write(&self, value: &impl Serialize) {
+        self.write_bytes(&encode(value));
+    }
+
+    /// What does not fit is cut off, and then does not decode.
+    pub fn write_bytes(&self, bytes: &[u8]) {
+        store_bytes(&self.words, bytes);
+        self.len.store(bytes.len() as u64, Relaxed);
+    }
+
+    pub fn read<T: DeserializeOwned>(&self) -> Option<T> {
+        decode(&load_bytes(&self.words, self.len.load(Relaxed) as usize))
+    }
+}
+
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_extend(value, Vec::with_capacity(256)).expect("a vector has room")
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    postcard::from_bytes(bytes).ok()
+}
+
+/// As many as fit.
+pub fn store_bytes(words: &[AtomicU64], bytes: &[u8]) {
+    let (whole, rest) = bytes.as_chunks();
+    let last = core::array::from_fn(|index| rest.get(index).copied().unwrap_or(0));
+    for (word, bytes) in words.iter().zip(whole.iter().chain([&last])) {
+        word.store(u64::from_ne_bytes(*bytes), Relaxed);
+    }
+}
+
+/// As many of `len` as there are.
+pub fn load_bytes(words: &[AtomicU64], len: usize) -> Vec<u8> {
+    let words = words.iter().take(len.div_ceil(8)).map(|word| word.load(Relaxed).to_ne_bytes());
+    let mut bytes = words.collect::<Vec<_>>().into_flattened();
+    bytes.truncate(len);
+    bytes
+}
+
+#[cfg(test)]
+mod tests {
+    use alloc::vec;
+
+    use zerocopy::FromZeros;
+
+    use super::*;
+
+    #[test]
+    fn the_longest_order_and_the_longest_listing_fit_a_message() {
+        let message = Message::new_zeroed();
+        let order = Order::Complete {
+            reply: vec![0xff; LISTING_BYTES as usize + 16],
+            written: u32::MAX,
+            counts: vec![(Handle(u64::MAX), i64::MIN); MAX_COUNTS / 2],
+        };
+        message.write(&order);
+        assert_eq!(message.read(), Some(order));
+
+        let time = Time { seconds: i64::MIN, nanos: u32::MAX };
+        let (long, short) = (u64::MAX, u32::MAX);
+        let status = Status {
+            inode: long,
+            size: long,
+            blocks: long,
+            times: [time; 3],
+            mode: 0xffff,
+            links: short,
+            owner: Owner { uid: short, gid: short },
+            device: (short, short),
+            block_bytes: short,
+            is_mount: true,
+        };
+        for node in [None, Some(Node { handle: Handle(long), status })] {
+            let listed = Listed { name: vec![1; 8], inode: long, kind: 15, next: long, node };
+            assert!(encode(&listed).len() <= Listed::cost(8, node.is_some()) as usize);
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! One request: reading its arguments, calling the tender, and putting its reply together.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::sync::atomic::Ordering::Relaxed;
+use core::task::Poll;
+
+use bulkhead_abi::Request;
+use bulkhead_abi::fs::{
+    Desk, Errno, FileCall, FileOp, Handle, MAX_NAME_BYTES, Name, Order, Outcome, Owner, Payload,
+    ShareSettings, load_bytes,
+};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::wire::{InHeader, Opcode, OutHeader, Transfer, errno};
+
+pub type Served<T = ()> = Result<T, Errno>;
+
+const OUT_HEADER_BYTES: usize = size_of::<OutHeader>();
+
+/// Who calls for an id that has none on the host.
+const NOBODY: u32 = 65534;
+
+/// Takes an answer apart. Each call has one kind of answer.
+macro_rules! answer {
+    ($pattern:pat = $outcome:expr) => {
+        let $pattern = $outcome? else { return Err($crate::wire::errno::IO) };
+    };
+}
+pub(crate) use answer;
+
+pub struct Exchange {
+    desk: &'static Desk,
+    pub settings: Rc<ShareSettings>,
+    /// What `INIT` agreed on, or zero before it.
+    pub options: u64,
+    pub header: InHeader,
+    pub readable: u32,
+    writable: u32,
+    bytes: Vec<u8>,
+    /// How far the arguments have been read.
+    position: usize,
+    reply: Vec<u8>,
+    /// How many bytes the tender has put after the header.
+    pub payload_bytes: u32,
+    pub counts: Vec<(Handle, i64)>,
+    pub drops_privilege: bool,
+}
+
+impl Exchange {
+    pub fn new(desk: &'static Desk, settings: Rc<ShareSettings>, request: &Request) -> Self {
+        let start = load_bytes(&desk.request, size_of::<InHeader>().min(request.readable as usize));
+        let header = InHeader::read_from_bytes(&start).unwrap_or_default();
+        let wanted = match Opcode::from_repr(header.opcode) {
+            Some(Opcode::Write) => size_of::<InHeader>() + size_of::<Transfer>(),
+            _ => usize::MAX,
+        };
+        Self {
+            bytes: load_bytes(&desk.request, wanted.min(header.len.min(request.readable) as usize)),
+            options: desk.options.load(Relaxed),
+            desk,
+            settings,
+            header,
+            readable: request.readable,
+            writable: request.writable,
+            position: size_of::<InHeader>(),
+            reply: Vec::new(),
+            payload_bytes: 0,
+            counts: Vec::new(),
+            drops_privilege: false,
+        }
+    }
+
+    pub fn node(&self) -> Handle {
+        Handle(self.header.node)
+    }
+
+    fn rest(&self) -> &[u8] {
+        self.bytes.get(self.position..).unwrap_or_default()
+    }
+
+    pub fn take<T: FromBytes>(&mut self) -> Served<T> {
+        let (value, _) = T::read_from_prefix(self.rest()).map_err(|_| errno::INVAL)?;
+        self.position += size_of::<T>();
+        Ok(value)
+    }
+
+    pub fn take_name(&mut self) -> Served<Name> {
+        let end = self.rest().iter().position(|&byte| byte == 0);
+        if end.unwrap_or(self.rest().len()) > MAX_NAME_BYTES {
+            return Err(errno::NAMETOOLONG);
+        }
+        let name = self.rest()[..end.ok_or(errno::INVAL)?].to_vec();
+        self.position += name.len() + 1;
+        Ok(name)
+    }
+
+    /// The bytes after the arguments: so many, or all.
+    pub fn take_payload(&self, len: Option<u32>) -> Served<Payload> {
+        let start = self.position as u32;
+        let left = self.header.len - start;
+        Ok(Payload {
+            start,
+            len: Some(len.unwrap_or(left)).filter(|&len| len <= left).ok_or(errno::INVAL)?,
+        })
+    }
+
+    /// Where the tender may put bytes for the tenant: so many, or as many as fit.
+    pub fn room(&self, len: Option<u32>) -> Served<Payload> {
+        let len = len.unwrap_or(self.writable.saturating_sub(OUT_HEADER_BYTES as u32));
+        self.require_room(OUT_HEADER_BYTES + len as usize)?;
+        Ok(Payload { start: OUT_HEADER_BYTES as u32, len })
+    }
+
+    pub fn require_room(&self, bytes: usize) -> Served {
+        if bytes <= self.writable as usize { Ok(()) } else { Err(errno::INVAL) }
+    }
+
+    /// Who would own on the host what this request makes.
+    pub fn owner(&self) -> Served<Owner> {
+        let uid = self.settings.uids.on_host(self.header.uid);
+        let ids = uid.zip(self.settings.gids.on_host(self.header.gid));
+        ids.map(|(uid, gid)| Owner { uid, gid }).ok_or(errno::PERM)
+    }
+
+    pub async fn order(&self, order: Order) -> Outcome {
+        self.desk.message.write(&order);
+        let mut is_answered = false;
+        let answered =
+            |_: &mut core::task::Context| match core::mem::replace(&mut is_answered, true) {
+                true => Poll::Ready(()),
+                false => Poll::Pending,
+            };
+        core::future::poll_fn(answered).await;
+        self.desk.message.read().expect("the tender wrote an outcome")
+    }
+
+    pub async fn call(&self, on: Handle, op: FileOp) -> Outcome {
+        self.call_with(on, None, op).await
+    }
+
+    pub async fn call_with(&self, on: Handle, other: Option<Handle>, op: FileOp) -> Outcome {
+        let caller = self.owner().unwrap_or(Owner { uid: NOBODY, gid: NOBODY });
+        self.order(Order::Call(FileCall {
+            on,
+            other,
+            caller,
+            drops_privilege: self.drops_privilege,
+            op,
+        }))
+        .await
+    }
+
+    pub async fn interrupt(&self, request: u64) {
+        let _ = self.order(Order::Interrupt(request)).await;
+    }
+
+    pub fn say(&mut self, part: &(impl IntoBytes + Immutable + ?Sized)) {
+        self.reply.extend_from_slice(part.as_bytes());
+    }
+
+    pub fn complete(mut self, served: Served) {
+        let fits = self.require_room(OUT_HEADER_BYTES + self.reply.len());
+        let is_silent = matches!(
+            Opcode::from_repr(self.header.opcode),
+            Some(Opcode::Forget | Opcode::BatchForget | Opcode::Interrupt)
+        );
+        let error = served.and(if is_silent { Ok(()) } else { fits }).err();
+        if error.is_some() {
+            (self.reply, self.counts, self.payload_bytes) = Default::default();
+        }
+        let written = (OUT_HEADER_BYTES + self.reply.len()) as u32 + self.payload_bytes;
+        let header = OutHeader {
+            len: written,
+            error: error.map_or(0, |errno| -errno.0),
+            unique: self.header.unique,
+        };
+        let (reply, written) = match is_silent || written > self.writable {
+            true => Default::default(),
+            false => ([header.as_bytes(), &self.reply].concat(), written),
+        };
+        self.desk.message.write(&Order::Complete { reply, written, counts: self.counts });
+    }
+}

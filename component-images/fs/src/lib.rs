@@ -1,0 +1,197 @@
+//! The virtio-fs service: it parses FUSE, holds the share's policy, and has the tender call the host.
+//!
+//! A node id and a file handle are the tender's handles, and a lookup count is a handle's count. So
+//! nothing here has to outlive a generation, and a restored component rebuilds nothing.
+#![no_std]
+
+extern crate alloc;
+
+mod attributes;
+mod data;
+mod exchange;
+mod locks;
+mod names;
+mod session;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+use alloc::boxed::Box;
+use alloc::collections::VecDeque;
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::pin::Pin;
+use core::task::{Context, Waker};
+
+use bulkhead_abi::fs::ShareSettings;
+use bulkhead_abi::{Call, Command, HostError, Op, Request, Settings, Window, slot_of};
+use bulkhead_runtime::Service;
+
+use self::exchange::{Exchange, Served};
+use self::wire::{InHeader, Opcode, errno};
+
+/// An interrupt has a queue of its own, so it can overtake its request. So many are kept for that.
+const EARLY_INTERRUPTS: usize = 64;
+
+/// A request as its tenant names it: by its port, and its number there.
+type Unique = (u16, u64);
+
+/// Each poll leaves one order on the request's desk.
+struct Task {
+    id: u64,
+    unique: Unique,
+    work: Pin<Box<dyn Future<Output = ()>>>,
+}
+
+pub struct Files {
+    window: &'static Window,
+    settings: Option<Rc<ShareSettings>>,
+    /// By slot.
+    tasks: Vec<Option<Task>>,
+    early_interrupts: VecDeque<Unique>,
+}
+
+impl Files {
+    pub fn new(window: &'static Window) -> Self {
+        Self { window, settings: None, tasks: Vec::new(), early_interrupts: VecDeque::new() }
+    }
+
+    /// The id of the request that is to stop waiting because of this one.
+    fn interrupted_by(&mut self, request: &Request, exchange: &mut Exchange) -> Option<u64> {
+        if exchange.header.opcode != Opcode::Interrupt as u32 {
+            let own = (request.port, exchange.header.unique);
+            let place = self.early_interrupts.iter().position(|&early| early == own)?;
+            return self.early_interrupts.remove(place).map(|_| request.id);
+        }
+        let unique = (request.port, exchange.take().ok()?);
+        let victim = self.tasks.iter().flatten().filter(|task| task.unique == unique);
+        let id = victim.map(|task| task.id).max();
+        if id.is_none() {
+            self.early_interrupts.truncate(EARLY_INTERRUPTS - 1);
+            self.early_interrupts.push_front(unique);
+        }
+        id
+    }
+
+    fn advance(&mut self, id: u64) -> Command {
+        let place = &mut self.tasks[slot_of(id)];
+        let task = place.as_mut().expect("the request is in flight");
+        if task.work.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready() {
+            *place = None;
+        }
+        Command {
+            call: Call { op: Op::Order as u8, request: id, ..Call::default() },
+            ..Command::default()
+        }
+    }
+}
+
+impl Service for Files {
+    fn configure(&mut self, _: Settings) {
+        self.settings = self.window.share.read().map(Rc::new);
+    }
+
+    fn request(&mut self, request: &Request) -> Command {
+        let settings = self.settings.clone().expect("the tender wrote the settings");
+        let mut exchange = Exchange::new(self.window.desk(request.id), settings, request);
+        let slot = slot_of(request.id);
+        self.tasks.resize_with(self.tasks.len().max(slot + 1), || None);
+        self.tasks[slot] = None;
+        let (unique, interrupted) =
+            ((request.port, exchange.header.unique), self.interrupted_by(request, &mut exchange));
+        if exchange.header.opcode == Opcode::Init as u32 {
+            self.early_interrupts.retain(|&(port, _)| port != request.port);
+        }
+        let work = Box::pin(async move {
+            if let Some(id) = interrupted {
+                exchange.interrupt(id).await;
+            }
+            let served = exchange.serve().await;
+            exchange.complete(served);
+        });
+        self.tasks[slot] = Some(Task { id: request.id, unique, work });
+        self.advance(request.id)
+    }
+
+    fn outcome(&mut self, call: Call, _: Result<(), HostError>) -> Command {
+        self.advance(call.request)
+    }
+}
+
+impl Exchange {
+    async fn serve(&mut self) -> Served {
+        let opcode = self.admit()?;
+        match opcode {
+            Opcode::Init => self.init().await,
+            Opcode::Destroy => self.destroy().await,
+            Opcode::Forget => self.forget(),
+            Opcode::BatchForget => self.forget_many(),
+            Opcode::Interrupt => Ok(()),
+            Opcode::StatFs => self.usage().await,
+            Opcode::SyncFs => self.sync_filesystem().await,
+
+            Opcode::Lookup => self.lookup().await,
+            Opcode::MkDir | Opcode::MkNod | Opcode::Symlink | Opcode::Link => {
+                self.make(opcode).await
+            }
+            Opcode::Unlink | Opcode::RmDir => self.remove(opcode == Opcode::RmDir).await,
+            Opcode::Rename | Opcode::Rename2 => self.rename(opcode == Opcode::Rename2).await,
+            Opcode::ReadDir | Opcode::ReadDirPlus => self.list(opcode == Opcode::ReadDirPlus).await,
+            Opcode::ReadLink => self.read_link().await,
+
+            Opcode::GetAttr => self.get_attributes().await,
+            Opcode::SetAttr => self.set_attributes().await,
+            Opcode::GetXattr | Opcode::ListXattr => {
+                self.get_xattr(opcode == Opcode::GetXattr).await
+            }
+            Opcode::SetXattr | Opcode::RemoveXattr => {
+                self.set_xattr(opcode == Opcode::SetXattr).await
+            }
+
+            Opcode::Open | Opcode::OpenDir => self.open(opcode == Opcode::OpenDir).await,
+            Opcode::Create | Opcode::TmpFile => self.create(opcode == Opcode::Create).await,
+            Opcode::Read => self.read().await,
+            Opcode::Write => self.write().await,
+            Opcode::Fsync | Opcode::FsyncDir => self.sync().await,
+            Opcode::Fallocate => self.allocate().await,
+            Opcode::Lseek => self.seek().await,
+            Opcode::CopyFileRange => self.copy().await,
+
+            Opcode::GetLk | Opcode::SetLk | Opcode::SetLkW => self.lock(opcode).await,
+            Opcode::Flush => self.flush().await,
+            Opcode::Release | Opcode::ReleaseDir => self.release().await,
+        }
+    }
+
+    /// What is refused whatever its arguments.
+    fn admit(&self) -> Served<Opcode> {
+        if !(size_of::<InHeader>() as u32..=self.readable).contains(&self.header.len) {
+            return Err(errno::INVAL);
+        }
+        let opcode = Opcode::from_repr(self.header.opcode).ok_or(errno::NOSYS)?;
+        // A replayed `DESTROY` finds the session over.
+        if self.options == 0 && !matches!(opcode, Opcode::Init | Opcode::Destroy) {
+            return Err(errno::NOTCONN);
+        }
+        if self.settings.read_only && opcode.changes_share() {
+            return Err(errno::ROFS);
+        }
+        self.require_room(reply_bytes(opcode)).map(|()| opcode)
+    }
+}
+
+/// A request that has no room for its reply must have no effect either.
+fn reply_bytes(opcode: Opcode) -> usize {
+    use Opcode::*;
+    let body = match opcode {
+        Forget | BatchForget | Interrupt => return 0,
+        Lookup | MkDir | MkNod | Symlink | Link => size_of::<wire::EntryOut>(),
+        Create | TmpFile => size_of::<wire::EntryOut>() + size_of::<wire::OpenOut>(),
+        Open | OpenDir => size_of::<wire::OpenOut>(),
+        GetAttr | SetAttr => size_of::<wire::AttrOut>(),
+        Init => size_of::<wire::InitOut>(),
+        Write | CopyFileRange => size_of::<u64>(),
+        _ => 0,
+    };
+    size_of::<wire::OutHeader>() + body
+}

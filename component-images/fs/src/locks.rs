@@ -1,0 +1,62 @@
+//! Locks, and the closes that end them.
+
+use bulkhead_abi::fs::{Answer, FileOp, Handle, Lock, LockKind, Manner};
+
+use crate::exchange::{Exchange, Served};
+use crate::wire::{FileLock, LK_FLOCK, LockIn, Opcode, RELEASE_FLOCK_UNLOCK, Release, errno};
+
+/// In the order of their numbers.
+const KINDS: [LockKind; 3] = [LockKind::Shared, LockKind::Exclusive, LockKind::Unlocked];
+const NO_END: u64 = i64::MAX as u64;
+
+impl Exchange {
+    pub async fn lock(&mut self, opcode: Opcode) -> Served {
+        let LockIn { file, owner, lock: FileLock { start, end, kind, .. }, flags, .. } =
+            self.take()?;
+        let kind = *KINDS
+            .get(kind as usize)
+            .filter(|_| start <= end && end <= NO_END)
+            .ok_or(errno::INVAL)?;
+        let lock = Lock {
+            kind,
+            start: start as i64,
+            len: if end == NO_END { 0 } else { (end - start + 1) as i64 },
+        };
+        let manner = match opcode {
+            Opcode::GetLk => Manner::Test,
+            Opcode::SetLk => Manner::Try,
+            _ => Manner::Wait,
+        };
+        let op = FileOp::Lock { owner: (flags & LK_FLOCK == 0).then_some(owner), lock, manner };
+        if let Answer::Lock(Lock { kind, start, len }) =
+            self.call_with(Handle(file), Some(self.node()), op).await?
+        {
+            let end = if len == 0 { NO_END } else { (start + (len - 1)) as u64 };
+            // Its holder may be in another tenant, so it has no pid here.
+            self.say(&FileLock { start: start as u64, end, kind: kind as u32, pid: 0 });
+        }
+        Ok(())
+    }
+
+    pub async fn flush(&mut self) -> Served {
+        let Release { file, lock_owner, .. } = self.take()?;
+        self.call_with(Handle(file), Some(self.node()), FileOp::Close { owner: Some(lock_owner) })
+            .await
+            .map(drop)
+    }
+
+    /// The tenant ignores the reply, so the file is let go whatever happens.
+    pub async fn release(&mut self) -> Served {
+        let Release { file, release_flags, .. } = self.take()?;
+        let (file, node) = (Handle(file), Some(self.node()));
+        if release_flags & RELEASE_FLOCK_UNLOCK != 0 {
+            let lock = Lock { kind: LockKind::Unlocked, start: 0, len: 0 };
+            let _ = self
+                .call_with(file, node, FileOp::Lock { owner: None, lock, manner: Manner::Try })
+                .await;
+        }
+        let _ = self.call_with(file, node, FileOp::Close { owner: None }).await;
+        self.counts.push((file, -1));
+        Ok(())
+    }
+}

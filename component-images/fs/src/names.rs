@@ -1,0 +1,98 @@
+//! The entries of directories.
+
+use bulkhead_abi::fs::{Answer, FileOp, Handle, LISTING_BYTES, Making, Node};
+
+use crate::exchange::{Exchange, Served, answer};
+use crate::wire::{Dirent, EntryOut, MkNod, Opcode, Rename2, Transfer};
+
+impl Exchange {
+    /// The tenant counts each entry that it is sent as a lookup.
+    pub fn say_entry(&mut self, node: &Node) {
+        self.counts.push((node.handle, 1));
+        self.say(&EntryOut {
+            node: node.handle.0,
+            valid_seconds: [self.cache_seconds(); 2],
+            attr: self.attributes(&node.status),
+            ..EntryOut::default()
+        });
+    }
+
+    pub async fn lookup(&mut self) -> Served {
+        let name = self.take_name()?;
+        answer!(Answer::Node(node) = self.call(self.node(), FileOp::Lookup(name)).await);
+        self.say_entry(&node);
+        Ok(())
+    }
+
+    /// The tenant has applied its umask.
+    pub async fn make(&mut self, opcode: Opcode) -> Served {
+        let (making, other) = match opcode {
+            Opcode::MkDir => (Some(Making::Directory { mode: self.take::<[u32; 2]>()?[0] }), None),
+            Opcode::MkNod => {
+                let MkNod { mode, device, .. } = self.take()?;
+                let device = (device >> 8 & 0xfff, device & 0xff | device >> 12 & 0xfff00);
+                (Some(Making::Special { mode, device }), None)
+            }
+            Opcode::Link => (Some(Making::Link), Some(Handle(self.take()?))),
+            _ => (None, None),
+        };
+        if other.is_none() {
+            self.owner()?;
+        }
+        let name = self.take_name()?;
+        let making = making.map_or_else(|| self.take_payload(None).map(Making::Symlink), Ok)?;
+        answer!(
+            Answer::Node(node) =
+                self.call_with(self.node(), other, FileOp::Make(name, making)).await
+        );
+        self.say_entry(&node);
+        Ok(())
+    }
+
+    pub async fn remove(&mut self, directory: bool) -> Served {
+        let name = self.take_name()?;
+        self.call(self.node(), FileOp::Remove { name, directory }).await.map(drop)
+    }
+
+    pub async fn rename(&mut self, has_flags: bool) -> Served {
+        let Rename2 { directory, flags, .. } = match has_flags {
+            true => self.take()?,
+            false => Rename2 { directory: self.take()?, ..Rename2::default() },
+        };
+        let op = FileOp::Rename { name: self.take_name()?, new_name: self.take_name()?, flags };
+        self.call_with(self.node(), Some(Handle(directory)), op).await.map(drop)
+    }
+
+    /// A position is the host's own, and comes with each request.
+    pub async fn list(&mut self, with_nodes: bool) -> Served {
+        let Transfer { file, offset, size, .. } = self.take()?;
+        let room = self.room(Some(size))?.len.min(LISTING_BYTES);
+        let op = FileOp::List { from: offset, room, with_nodes };
+        answer!(Answer::Listing(listing) = self.call(Handle(file), op).await);
+        for listed in &listing {
+            match &listed.node {
+                Some(node) => self.say_entry(node),
+                None if with_nodes => self.say(&EntryOut::default()),
+                None => {}
+            }
+            let len = listed.name.len();
+            self.say(&Dirent {
+                inode: listed.inode,
+                next: listed.next,
+                name_bytes: len as u32,
+                kind: listed.kind.into(),
+            });
+            self.say(&listed.name[..]);
+            self.say(&[0u8; 8][..len.next_multiple_of(8) - len]);
+        }
+        Ok(())
+    }
+
+    pub async fn read_link(&mut self) -> Served {
+        answer!(
+            Answer::Count(len) = self.call(self.node(), FileOp::ReadLink(self.room(None)?)).await
+        );
+        self.payload_bytes = len as u32;
+        Ok(())
+    }
+}

@@ -1,0 +1,102 @@
+//! Mounting, unmounting and forgetting, and what concerns the whole filesystem.
+
+use bulkhead_abi::fs::{Answer, CacheMode, Durability, FileOp, Handle, MAX_COUNTS, Order};
+
+use crate::exchange::{Exchange, Served, answer};
+use crate::wire::option::*;
+use crate::wire::{Init, InitOut, MAJOR, MINOR, OLDEST_MINOR, StatFs, errno};
+
+/// No option of FUSE's. It keeps a session's options from being zero.
+const MOUNTED: u64 = 1 << 63;
+const PAGES_PER_REQUEST: u16 = 256;
+/// Of a tenant's read-ahead, and of its writes from mappings.
+const MAX_BACKGROUND: u16 = 64;
+
+impl Exchange {
+    pub async fn init(&mut self) -> Served {
+        let init: Init = self.take()?;
+        if init.major != MAJOR || init.minor < OLDEST_MINOR {
+            return Err(errno::PROTO);
+        }
+        let high: u32 = if u64::from(init.flags) & INIT_EXT == 0 { 0 } else { self.take()? };
+        let options = (u64::from(init.flags) | u64::from(high) << 32) & self.offered();
+        self.order(Order::Begin(options | MOUNTED)).await?;
+        self.say(&InitOut {
+            init: Init { minor: init.minor.min(MINOR), flags: options as u32, ..init },
+            max_background: MAX_BACKGROUND,
+            congestion_threshold: MAX_BACKGROUND / 4 * 3,
+            max_write: u32::from(PAGES_PER_REQUEST) << 12,
+            time_gran: 1,
+            max_pages: PAGES_PER_REQUEST,
+            flags2: (options >> 32) as u32,
+            ..InitOut::default()
+        });
+        Ok(())
+    }
+
+    fn offered(&self) -> u64 {
+        let always = ASYNC_READ
+            | ATOMIC_O_TRUNC
+            | BIG_WRITES
+            | ASYNC_DIO
+            | PARALLEL_DIROPS
+            | MAX_PAGES
+            | HANDLE_KILLPRIV_V2
+            | INIT_EXT
+            | DIRECT_IO_ALLOW_MMAP;
+        let settings = &self.settings;
+        let chosen = [
+            (settings.posix_locks, POSIX_LOCKS),
+            (settings.flocks, FLOCK_LOCKS),
+            (settings.submounts, SUBMOUNTS),
+            (matches!(settings.cache, CacheMode::Auto | CacheMode::Shared), AUTO_INVAL_DATA),
+            // What it brings would be out of date at once.
+            (settings.readdirplus && self.cache_seconds() > 0, DO_READDIRPLUS | READDIRPLUS_AUTO),
+        ];
+        chosen.iter().fold(always, |all, &(is_on, option)| if is_on { all | option } else { all })
+    }
+
+    pub async fn destroy(&mut self) -> Served {
+        self.order(Order::Begin(0)).await.map(drop)
+    }
+
+    pub fn forget(&mut self) -> Served {
+        let lookups = self.take()?;
+        self.count_down(self.node(), lookups);
+        Ok(())
+    }
+
+    /// Linux sends no batch over virtio. What does not fit the desk is kept until the unmount.
+    pub fn forget_many(&mut self) -> Served {
+        let [count, _]: [u32; 2] = self.take()?;
+        for _ in 0..MAX_COUNTS.min(count as usize) {
+            let Ok([node, lookups]) = self.take::<[u64; 2]>() else { break };
+            self.count_down(Handle(node), lookups);
+        }
+        Ok(())
+    }
+
+    fn count_down(&mut self, node: Handle, lookups: u64) {
+        self.counts.push((node, -i64::try_from(lookups).unwrap_or(i64::MAX)));
+    }
+
+    pub async fn usage(&mut self) -> Served {
+        answer!(Answer::Usage(usage) = self.call(self.node(), FileOp::Usage).await);
+        self.say(&StatFs {
+            blocks: usage.blocks,
+            files: usage.files,
+            block_bytes: usage.block_bytes,
+            name_bytes: usage.name_bytes,
+            fragment_bytes: usage.fragment_bytes,
+            spare: [0; 7],
+        });
+        Ok(())
+    }
+
+    pub async fn sync_filesystem(&mut self) -> Served {
+        if !self.settings.read_only {
+            self.call(self.node(), FileOp::Sync(Durability::Filesystem)).await?;
+        }
+        Ok(())
+    }
+}

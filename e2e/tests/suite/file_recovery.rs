@@ -1,0 +1,638 @@
+//! A share through its component's faults and its tender's deaths.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bulkhead_backends::control::{Fault, Request, Rollout};
+use bulkhead_e2e::backend::{Backend, Site, WITH_HEARTBEATS, kill};
+use bulkhead_e2e::fuse::{self, Attributes, ENTRY_BYTES, Message, Opened, ROOT, word};
+use bulkhead_e2e::fuse_disk::FuseDisk;
+use bulkhead_e2e::mount::{Mount, Pending};
+use bulkhead_e2e::{PATIENCE, eventually};
+use bulkhead_recovery::Failpoint;
+use libc::*;
+use rustix::fs::{XattrFlags, lgetxattr, setxattr};
+use rustix::process::Signal;
+
+use crate::files::{WHOLE, await_share, is_locked};
+use crate::guests::await_progress;
+use crate::takeover::doom;
+
+crate::tests! {
+    each_operation_survives_a_fault_at_each_step,
+    open_files_positions_and_options_outlive_every_process,
+    two_tenants_append_and_rename_through_200_faults,
+    a_host_side_writer_racing_a_takeover_loses_nothing,
+    no_call_of_a_dead_generation_lands_late [Mounts],
+    a_failed_sync_is_not_replayed_into_a_success [Mounts],
+    the_journal_holds_100000_files_and_then_empties,
+    either_clerk_may_die_and_both_end_the_backend,
+    after_total_loss_old_handles_mean_nothing,
+}
+
+/// A directory of its own, with what a tenant holds in it.
+struct Scene {
+    path: PathBuf,
+    directory: Opened,
+    /// It has been looked up twice, and the owner 1 has locked it.
+    file: Opened,
+    other: Opened,
+    sub: u64,
+    link: u64,
+    /// What the tenant has to forget, and to release.
+    lookups: Vec<u64>,
+    open: Vec<Opened>,
+}
+
+impl Scene {
+    fn set(backend: &Backend, mount: &mut Mount) -> Self {
+        let path = backend.shared().join("scene");
+        let _ = fs::remove_dir_all(&path);
+        ["sub", "empty"].iter().for_each(|name| fs::create_dir_all(path.join(name)).unwrap());
+        ["file", "other"]
+            .iter()
+            .for_each(|name| fs::write(path.join(name), name.repeat(2000)).unwrap());
+        setxattr(path.join("file"), "user.a", b"old", XattrFlags::empty()).unwrap();
+        symlink("file", path.join("link")).unwrap();
+        mount.ok(&fuse::init());
+        let directory = mount.open(ROOT, "scene", O_DIRECTORY);
+        let [file, other] = ["file", "other"].map(|name| mount.open(directory.node, name, O_RDWR));
+        let [again, sub, link] =
+            ["file", "sub", "link"].map(|name| mount.handle(&fuse::lookup(directory.node, name)));
+        mount.ok(&file.lock(F_SETLK, Some(1), F_WRLCK, [0, 9]));
+        let lookups = vec![directory.node, file.node, other.node, again, sub, link];
+        Self {
+            path,
+            directory,
+            file,
+            other,
+            sub,
+            link,
+            lookups,
+            open: vec![directory, file, other],
+        }
+    }
+
+    /// The reply, without what differs between any two runs. It takes note of the handles in it.
+    fn digest(&mut self, message: &Message, reply: &[u8]) -> String {
+        let mut entry = |bytes: &[u8]| {
+            self.lookups.push(word(bytes, 0));
+            format!("{:?}", Attributes::ending(&bytes[..ENTRY_BYTES]))
+        };
+        match message.opcode {
+            1 | 6 | 8 | 9 | 13 => entry(reply),
+            35 | 51 => {
+                self.open.push(Opened { node: word(reply, 0), file: word(reply, ENTRY_BYTES) });
+                entry(reply)
+            }
+            14 | 27 => {
+                self.open.push(Opened { node: message.node, file: word(reply, 0) });
+                format!("{:?}", &reply[8..])
+            }
+            3 | 4 => format!("{:?}", Attributes::ending(reply)),
+            17 => format!("{:?}", [word(reply, 0), word(reply, 40)]),
+            28 | 44 => {
+                let listed = fuse::listing(reply, message.opcode == 44);
+                self.lookups
+                    .extend(listed.iter().map(|entry| entry.node).filter(|&node| node != 0));
+                format!(
+                    "{:?}",
+                    BTreeSet::from_iter(listed.iter().map(|entry| (&entry.name, entry.node != 0)))
+                )
+            }
+            _ => format!("{reply:?}"),
+        }
+    }
+
+    /// Gives back one thing at a time. Which of them still worked shows a count that was too low, or
+    /// changed twice. One that was too high keeps the journal from emptying.
+    fn strike(self, backend: &Backend, mount: &mut Mount) -> Vec<bool> {
+        let mut worked = Vec::new();
+        for file in self.open {
+            worked.push(mount.call(&fuse::get_attributes(file.file)).is_ok());
+            let _ = mount.call(&file.release(false));
+        }
+        for node in self.lookups {
+            worked.push(mount.call(&fuse::get_attributes(node)).is_ok());
+            mount.ok(&fuse::forget(node, 1));
+        }
+        await_share(backend, "the journal is empty", |share| share.handles == 0);
+        worked
+    }
+}
+
+fn describe(path: &Path) -> String {
+    let (found, mut xattr) = (path.symlink_metadata().unwrap(), [0; 16]);
+    let xattrs = ["user.a", "user.b"]
+        .map(|name| lgetxattr(path, name, &mut xattr[..]).map(|len| xattr[..len].to_vec()).ok());
+    let content = match found.mode() & S_IFMT {
+        S_IFDIR => {
+            let entries: BTreeSet<_> =
+                fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path()).collect();
+            entries.iter().map(|entry| describe(entry)).collect()
+        }
+        S_IFREG => format!(
+            "{} {:x} locked {}",
+            found.len(),
+            crc32fast::hash(&fs::read(path).unwrap()),
+            is_locked(path)
+        ),
+        _ => format!("{:?}", fs::read_link(path).ok()),
+    };
+    format!(
+        "{:?} {:o} {} {} {xattrs:?} [{content}]\n",
+        path.file_name().unwrap(),
+        found.mode(),
+        found.nlink(),
+        found.mtime() == 1_000_000
+    )
+}
+
+/// How far into the tender an operation goes.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Reach {
+    Component,
+    Order,
+    Host,
+}
+
+type Operation = (Reach, fn(&Scene) -> Message);
+
+const OPERATIONS: &[Operation] = {
+    use Reach::*;
+    &[
+        (Order, |_| fuse::init()),
+        (Order, |_| fuse::destroy()),
+        (Component, |scene| fuse::forget(scene.file.node, 1)),
+        (Component, |scene| fuse::forget_many(&[[scene.file.node, 1], [scene.sub, 1]])),
+        (Component, |_| fuse::interrupt(1)),
+        (Host, |scene| fuse::lookup(scene.directory.node, "empty")),
+        (Host, |scene| fuse::lookup(scene.directory.node, "file")),
+        (Host, |scene| fuse::get_attributes(scene.file.node)),
+        (Host, |scene| fuse::set_attributes(scene.file.node, 1 | 8 | 32, 0o600, 0, 5)),
+        (Host, |scene| fuse::read_link(scene.link)),
+        (Host, |scene| fuse::symlink(scene.sub, "new", "../file")),
+        (Host, |scene| fuse::make_node(scene.sub, "new", S_IFIFO | 0o644, 0)),
+        (Host, |scene| fuse::make_directory(scene.sub, "new")),
+        (Host, |scene| fuse::make_directory(scene.directory.node, "empty")),
+        (Host, |scene| fuse::link(scene.file.node, scene.sub, "new")),
+        (Host, |scene| fuse::unlink(scene.directory.node, "file")),
+        (Host, |scene| fuse::unlink(scene.directory.node, "missing")),
+        (Host, |scene| fuse::remove_directory(scene.directory.node, "empty")),
+        (Host, |scene| {
+            fuse::rename(scene.directory.node, "file", scene.directory.node, "other", 0)
+        }),
+        (Host, |scene| {
+            fuse::rename(scene.directory.node, "file", scene.sub, "new", RENAME_NOREPLACE)
+        }),
+        (Host, |scene| {
+            fuse::rename(
+                scene.directory.node,
+                "file",
+                scene.directory.node,
+                "other",
+                RENAME_NOREPLACE,
+            )
+        }),
+        (Host, |scene| {
+            fuse::rename(scene.directory.node, "file", scene.directory.node, "sub", RENAME_EXCHANGE)
+        }),
+        (Host, |scene| fuse::create(scene.sub, "new", O_RDWR | O_EXCL, 0o640)),
+        (Host, |scene| fuse::create(scene.directory.node, "file", O_RDWR | O_EXCL, 0o640)),
+        (Host, |scene| fuse::create(scene.directory.node, "file", O_RDWR, 0o640)),
+        (Host, |scene| fuse::create(scene.sub, "/", O_RDWR | O_TMPFILE, 0o640)),
+        (Host, |scene| fuse::open(scene.file.node, O_RDONLY)),
+        (Host, |scene| fuse::open(scene.file.node, O_RDWR | O_TRUNC)),
+        (Host, |scene| fuse::open(scene.sub, O_DIRECTORY)),
+        (Host, |scene| scene.file.read(7000, 4096)),
+        (Host, |scene| scene.file.write(7990, &[1; 99])),
+        (Host, |scene| scene.file.append(b"filefile")),
+        (Host, |scene| scene.file.allocate(FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 100, 5000)),
+        (Host, |scene| scene.file.seek(0, SEEK_HOLE)),
+        (Host, |scene| scene.other.copy(0, scene.file, 7000, 5000)),
+        (Host, |scene| scene.file.sync(false)),
+        (Host, |scene| scene.directory.sync(true)),
+        (Host, |_| fuse::sync_all()),
+        (Host, |_| fuse::usage()),
+        (Host, |scene| scene.directory.list(0, 4096, false)),
+        (Host, |scene| scene.directory.list(0, 4096, true)),
+        (Host, |scene| fuse::set_xattr(scene.file.node, "user.b", b"new", XATTR_CREATE)),
+        (Host, |scene| fuse::set_xattr(scene.file.node, "user.a", b"new", XATTR_CREATE)),
+        (Host, |scene| fuse::set_xattr(scene.file.node, "user.a", b"new", XATTR_REPLACE)),
+        (Host, |scene| fuse::remove_xattr(scene.file.node, "user.a")),
+        (Host, |scene| fuse::get_xattr(scene.file.node, Some("user.a"), 99)),
+        (Host, |scene| fuse::get_xattr(scene.file.node, None, 99)),
+        (Host, |scene| scene.file.lock(F_GETLK, Some(2), F_RDLCK, WHOLE)),
+        (Host, |scene| scene.file.lock(F_SETLK, Some(1), F_UNLCK, WHOLE)),
+        (Host, |scene| scene.file.lock(F_SETLK, Some(2), F_WRLCK, WHOLE)),
+        (Host, |scene| scene.other.lock(F_SETLKW, Some(2), F_WRLCK, WHOLE)),
+        (Host, |scene| scene.other.lock(F_SETLK, None, F_WRLCK, WHOLE)),
+        (Host, |scene| scene.file.flush(1)),
+        (Host, |scene| scene.file.release(false)),
+        (Host, |scene| scene.directory.release(true)),
+    ]
+};
+
+/// At the first two the component crashes, and at the rest the tender is killed.
+const STEPS: [(Failpoint, Reach); 8] = [
+    (Failpoint::BeforeCall, Reach::Component),
+    (Failpoint::AfterCall, Reach::Order),
+    (Failpoint::CallIntended, Reach::Host),
+    (Failpoint::CallMade, Reach::Host),
+    (Failpoint::CallNoted, Reach::Host),
+    (Failpoint::ReplyWritten, Reach::Component),
+    (Failpoint::CountsCommitted, Reach::Component),
+    (Failpoint::UsedIndexPublished, Reach::Component),
+];
+
+fn each_operation_survives_a_fault_at_each_step() {
+    // In memory, so that no sync waits for what other programs have written.
+    let (site, memory) = (Site::default(), tempfile::tempdir_in("/dev/shm").unwrap());
+    symlink(memory.path(), site.shared()).unwrap();
+    let backend = site.serve_share(1, &[]);
+    let (mut mount, mut faults, mut opcodes) = (Mount::new(&backend.socket), 0, BTreeSet::new());
+    for &(reach, operation) in OPERATIONS {
+        let mut perform = |failpoint: Option<Failpoint>| {
+            let mut scene = Scene::set(&backend, &mut mount);
+            let message = operation(&scene);
+            failpoint.map(|at| doom(&backend, at, 0));
+            let reply = mount.call(&message).map(|reply| scene.digest(&message, &reply));
+            faults += u64::from(failpoint.is_some());
+            backend.await_status("the fault has come", |status| status.recovery_count == faults);
+            if [26, 38].contains(&message.opcode) {
+                await_share(&backend, "the session is over", |share| share.handles == 0);
+            }
+            opcodes.insert(message.opcode);
+            (message.opcode, reply, describe(&scene.path), scene.strike(&backend, &mut mount))
+        };
+        let unharmed = perform(None);
+        for (failpoint, _) in STEPS.into_iter().filter(|&(_, needed)| needed <= reach) {
+            assert_eq!(perform(Some(failpoint)), unharmed, "at {failpoint:?}");
+        }
+    }
+    mount.ok(&fuse::init());
+    let unknown = (0..64).filter(|opcode| !opcodes.contains(opcode));
+    assert!(
+        mount
+            .call_all(unknown.map(|opcode| fuse::message(opcode, ROOT, &[])))
+            .iter()
+            .all(|reply| *reply == Err(ENOSYS))
+    );
+    print!("[{} opcodes, {} cases, {faults} faults] ", opcodes.len(), OPERATIONS.len());
+}
+
+fn open_files_positions_and_options_outlive_every_process() {
+    for isolation in
+        ["microvm", "process"].into_iter().skip(bulkhead_vmms::check_kvm().is_err().into())
+    {
+        let backend = Backend::share(1, &["--isolation", isolation, "--stuck-after", "1s"]);
+        let (mut mount, shared) = (Mount::new(&backend.socket), backend.shared());
+        fs::create_dir(shared.join("many")).unwrap();
+        (0..100).for_each(|name| _ = File::create(shared.join(format!("many/{name}"))).unwrap());
+        let (many, [gone, locked]) = (
+            mount.open(ROOT, "many", O_DIRECTORY),
+            ["gone", "locked"].map(|name| mount.create(ROOT, name)),
+        );
+        mount.ok(&fuse::unlink(ROOT, "gone"));
+        mount.ok(&locked.lock(F_SETLK, Some(1), F_WRLCK, WHOLE));
+        fs::rename(shared.join("many"), shared.join("moved")).unwrap();
+
+        let kill_both = |pick: fn(&bulkhead_backends::control::Status) -> [Option<i32>; 2]| {
+            let doomed = pick(&backend.await_whole()).map(kill);
+            assert!(doomed.iter().all(|process| process.ends_within(PATIENCE)));
+            backend.await_whole();
+        };
+        let faults: [&dyn Fn(); 7] = [
+            &|| _ = backend.inject(Fault::Crash),
+            &|| _ = backend.inject(Fault::Hang),
+            &|| _ = backend.inject(Fault::KillTender),
+            &|| _ = backend.inject(Fault::StopTender),
+            &|| _ = backend.ask(&Request::Rollout(Rollout::Restart)),
+            &|| kill_both(|status| [Some(status.supervisor_pid), status.tender_pid]),
+            &|| kill_both(|status| [status.standby_pid, status.tender_pid]),
+        ];
+        let (mut position, mut names) = (0, Vec::new());
+        for (round, fault) in faults.iter().enumerate() {
+            let listed = fuse::listing(&mount.ok(&many.list(position, 320, false)), false);
+            position = listed.last().unwrap().next;
+            names.extend(listed.into_iter().map(|entry| entry.name));
+            mount.ok(&gone.append(&[round as u8]));
+            fault();
+            assert_eq!(mount.ok(&gone.read(0, 99)), Vec::from_iter(0..=round as u8));
+            assert!(is_locked(&shared.join("locked")));
+        }
+        names.extend(
+            fuse::listing(&mount.ok(&many.list(position, 4096, false)), false)
+                .into_iter()
+                .map(|entry| entry.name),
+        );
+        assert!(names.len() == 102 && BTreeSet::from_iter(&names).len() == 102);
+        assert_eq!(Attributes::ending(&mount.ok(&fuse::get_attributes(gone.node))).links, 0);
+        mount.ok(&fuse::lookup(many.node, "7"));
+        mount.ok(&locked.flush(1));
+        assert!(!is_locked(&shared.join("locked")));
+    }
+}
+
+fn two_tenants_append_and_rename_through_200_faults() {
+    const RECORD: usize = 9000;
+    let backend = Backend::share(2, &[]);
+    ["log", "left"].iter().for_each(|name| fs::write(backend.shared().join(name), "").unwrap());
+    let stop = AtomicBool::new(false);
+    // Each returns how many records it appended, and how far it has moved a name to the right.
+    let tenant = |port: usize| {
+        let mut mount = Mount::new(&backend.port(port));
+        let (log, mut records, mut moves) = (mount.open(ROOT, "log", O_WRONLY), 0u32, 0i32);
+        while !stop.load(Relaxed) {
+            let record = |number: u32| (2 * number + port as u32).to_le_bytes().repeat(RECORD / 4);
+            let appends: Vec<Pending> = (records..records + 4)
+                .map(|number| mount.submit(&log.append(&record(number))))
+                .collect();
+            let renames = mount.call_all(
+                [("left", "right"), ("right", "left")]
+                    .repeat(8)
+                    .iter()
+                    .map(|(from, to)| fuse::rename(ROOT, from, ROOT, to, 0)),
+            );
+            assert!(renames.iter().all(|reply| matches!(reply, Ok(_) | Err(ENOENT))));
+            moves += renames
+                .iter()
+                .zip([1, -1].iter().cycle())
+                .filter(|(reply, _)| reply.is_ok())
+                .map(|(_, step)| step)
+                .sum::<i32>();
+            appends.into_iter().for_each(|append| {
+                assert_eq!(word(&mount.finish(append).unwrap(), 0), RECORD as u64)
+            });
+            records += 4;
+        }
+        (records, moves)
+    };
+    let done = std::thread::scope(|scope| {
+        let tenants = [0, 1].map(|port| scope.spawn(move || tenant(port)));
+        let faults = scope.spawn(|| {
+            for fault in
+                [Fault::Crash, Fault::KillTender, Fault::DropRequest, Fault::KillTender].repeat(50)
+            {
+                await_progress(&backend.control, 20);
+                backend.inject(fault);
+            }
+        });
+        let injected = faults.join();
+        stop.store(true, Relaxed);
+        injected.map(|()| tenants.map(|tenant| tenant.join().unwrap())).unwrap()
+    });
+    let log = fs::read(backend.shared().join("log")).unwrap();
+    let whole = log.chunks(RECORD).filter(|record| *record == record[..4].repeat(RECORD / 4));
+    let numbers: BTreeSet<_> = whole.map(|record| &record[..4]).collect();
+    assert_eq!([log.len() / RECORD, numbers.len()], [(done[0].0 + done[1].0) as usize; 2]);
+    assert_eq!(done[0].1 + done[1].1, i32::from(backend.shared().join("right").exists()));
+    print!("[{} records, {} replayed] ", numbers.len(), backend.status().requests_replayed);
+}
+
+/// Kills the tender at the failpoint, and lets `meanwhile` run before its successor does.
+fn between_tenders(
+    backend: &Backend,
+    mount: &mut Mount,
+    at: Failpoint,
+    message: &Message,
+    meanwhile: impl FnOnce(),
+) -> Pending {
+    let standby =
+        bulkhead_host::process::Process::open(backend.await_whole().standby_pid.unwrap()).unwrap();
+    let tender = doom(backend, at, 0);
+    standby.signal(Signal::STOP);
+    eventually("the standby has stopped", || {
+        standby.main_thread().filter(|&(state, _)| state == 'T')
+    });
+    let pending = mount.submit(message);
+    assert!(tender.ends_within(PATIENCE));
+    meanwhile();
+    standby.signal(Signal::CONT);
+    pending
+}
+
+/// Each case is a row of the table in `docs/files.md`.
+fn a_host_side_writer_racing_a_takeover_loses_nothing() {
+    use Failpoint::{CallIntended, CallMade};
+    let backend = Backend::share(1, &[]);
+    let (mut mount, path) = (Mount::new(&backend.socket), backend.shared().join("file"));
+    let file = mount.create(ROOT, "file");
+    let mut race = |at, message: Message, text: &str| {
+        let append = || {
+            File::options()
+                .append(true)
+                .create(true)
+                .open(&path)
+                .unwrap()
+                .write_all(text.as_bytes())
+                .unwrap()
+        };
+        let pending = between_tenders(&backend, &mut mount, at, &message, append);
+        (mount.finish(pending).map(drop), fs::read_to_string(&path).unwrap())
+    };
+    assert_eq!(race(CallMade, file.append(b"guest "), "host "), (Ok(()), "guest host ".into()));
+    assert_eq!(
+        race(CallIntended, file.append(b"guest "), "HOST "),
+        (Ok(()), "guest host HOST guest ".into())
+    );
+    // As if the tender had died halfway through its write.
+    assert_eq!(
+        race(CallIntended, file.append(b"cut short"), "cut ").1,
+        "guest host HOST guest cut short"
+    );
+    assert_eq!(race(CallMade, fuse::unlink(ROOT, "file"), "new"), (Ok(()), "new".into()));
+    assert_eq!(
+        race(CallMade, fuse::rename(ROOT, "file", ROOT, "old", 0), "newer"),
+        (Ok(()), "newer".into())
+    );
+    assert_eq!(fs::read_to_string(backend.shared().join("old")).unwrap(), "new");
+    fs::remove_file(&path).unwrap();
+    assert_eq!(
+        race(
+            CallIntended,
+            fuse::create(ROOT, "file", O_RDWR | O_EXCL | O_TRUNC, 0o644),
+            "the host's"
+        )
+        .1,
+        "the host's"
+    );
+}
+
+fn slow_share() -> (FuseDisk, Backend, Mount, Opened) {
+    let (disk, site) = (FuseDisk::mount(), Site::default());
+    symlink(disk.path.parent().unwrap(), site.shared()).unwrap();
+    let backend = site.serve_share(1, &[]);
+    let mut mount = Mount::new(&backend.socket);
+    let file = mount.open(ROOT, "disk", O_RDWR);
+    (disk, backend, mount, file)
+}
+
+fn no_call_of_a_dead_generation_lands_late() {
+    let (disk, backend, mut mount, file) = slow_share();
+    for kills_tender in [false, true] {
+        let (before, old) =
+            (backend.await_whole(), disk.stall(0, || mount.submit(&file.write(0, b"old"))));
+        match kills_tender {
+            true => _ = kill(before.tender_pid),
+            false => _ = doom(&backend, Failpoint::BeforeCall, 0),
+        }
+        let probe = mount.submit(&fuse::get_attributes(ROOT));
+        assert!(
+            mount.tenant.try_collect(PATIENCE / 200).is_none()
+                && backend.status().generation == before.generation
+        );
+        disk.release();
+        assert!(mount.finish(old).is_ok() && mount.finish(probe).is_ok());
+        assert_eq!(backend.status().generation, before.generation + 1);
+    }
+}
+
+fn a_failed_sync_is_not_replayed_into_a_success() {
+    let (disk, backend, mut mount, file) = slow_share();
+    disk.medium().failing = true;
+    let pending =
+        between_tenders(&backend, &mut mount, Failpoint::CallNoted, &file.sync(false), || {
+            disk.medium().failing = false
+        });
+    assert_eq!((mount.finish(pending), disk.medium().flushes), (Err(EIO), 1));
+
+    // A real failure of writeback, which the kernel tells each description once.
+    let (disk, site) = (FuseDisk::mount(), Site::default());
+    let device = bulkhead_e2e::fuse_disk::LoopDevice::attach(&disk.path, 512);
+    bulkhead_e2e::run(
+        std::process::Command::new("mke2fs").args(["-q", "-t", "ext2"]).arg(&device.path),
+    );
+    fs::create_dir(site.shared()).unwrap();
+    rustix::mount::mount(
+        &device.path,
+        site.shared(),
+        "ext4",
+        rustix::mount::MountFlags::empty(),
+        None,
+    )
+    .unwrap();
+    let backend = site.serve_share(1, &[]);
+    rustix::mount::unmount(backend.shared(), rustix::mount::UnmountFlags::DETACH).unwrap();
+    let mut mount = Mount::new(&backend.socket);
+    let file = mount.create(ROOT, "file");
+    for step in [file.write(0, b"kept"), file.sync(false), file.write(0, b"lost")] {
+        mount.ok(&step);
+    }
+    disk.medium().failing = true;
+    let pending =
+        between_tenders(&backend, &mut mount, Failpoint::CallMade, &file.sync(false), || {
+            disk.medium().failing = false
+        });
+    assert_eq!([mount.finish(pending), mount.call(&file.sync(false))], [Err(EIO), Ok(Vec::new())]);
+}
+
+fn the_journal_holds_100000_files_and_then_empties() {
+    const FILES: u64 = 100_000;
+    let (site, memory) = (Site::default(), tempfile::tempdir_in("/dev/shm").unwrap());
+    symlink(memory.path(), site.shared()).unwrap();
+    (0..FILES).for_each(|size| {
+        File::create(memory.path().join(size.to_string())).unwrap().set_len(size).unwrap()
+    });
+    let backend = site.serve_share(1, &[]);
+    let mut mount = Mount::new(&backend.socket);
+    let look_up = |mount: &mut Mount| {
+        let replies = mount.call_all((0..FILES).map(|name| fuse::lookup(ROOT, name.to_string())));
+        Vec::from_iter(replies.into_iter().map(|reply| word(&reply.unwrap(), 0)))
+    };
+    let nodes = look_up(&mut mount);
+    [Fault::Crash, Fault::KillTender].into_iter().for_each(|fault| _ = backend.inject(fault));
+    let attributes = mount.call_all(nodes.iter().map(|&node| fuse::get_attributes(node)));
+    assert!(
+        attributes.into_iter().map(|reply| Attributes::ending(&reply.unwrap()).size).eq(0..FILES)
+    );
+    assert!(look_up(&mut mount) == nodes);
+    for (forgotten, lookups, left) in
+        [(&nodes[..], 1, FILES), (&nodes[100..], 1, 100), (&nodes[..100], 1, 0)]
+    {
+        mount.call_all(forgotten.iter().map(|&node| fuse::forget(node, lookups)));
+        backend.inject(Fault::KillTender);
+        await_share(&backend, "the journal has shrunk", |share| share.handles == left);
+    }
+    let descriptors = fs::read_dir(format!("/proc/{}/fd", backend.status().tender_pid.unwrap()));
+    assert!(descriptors.map_or(0, Iterator::count) < 200);
+}
+
+fn either_clerk_may_die_and_both_end_the_backend() {
+    let mut backend = Backend::share(1, WITH_HEARTBEATS);
+    let (mut mount, command) = (
+        Mount::new(&backend.socket),
+        format!("bulkhead\0internal\0clerk\0{}\0", backend.control_socket.display()),
+    );
+    let clerks = || {
+        bulkhead_host::process::find(|proc| {
+            fs::read_to_string(proc.join("cmdline")).is_ok_and(|found| found == command)
+        })
+    };
+    let pairs = backend
+        .status()
+        .share
+        .unwrap()
+        .max_handles
+        .div_ceil(backend.status().share.unwrap().max_open_files);
+    let whole = || {
+        eventually("each shelf has two clerks", || {
+            Some(clerks()).filter(|clerks| clerks.len() == 2 * pairs as usize)
+        })
+    };
+    let (stop, mut kept) = (AtomicBool::new(false), Vec::new());
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for _ in 0..30 * pairs {
+                let victim = fastrand::choice(whole()).unwrap();
+                victim.kill();
+                victim.ends_within(PATIENCE);
+            }
+            stop.store(true, Relaxed);
+        });
+        // Files keep going onto the shelf, and off it.
+        for number in (0u32..).take_while(|_| !stop.load(Relaxed)) {
+            let file = mount.create(ROOT, "file");
+            mount.ok(&file.write(0, &number.to_le_bytes()));
+            mount.ok(&fuse::unlink(ROOT, "file"));
+            kept.push((file, number));
+            if kept.len() > 50 {
+                let (old, _) = kept.swap_remove(fastrand::usize(..50));
+                mount.call_all([old.release(false), fuse::forget(old.node, 1)]);
+            }
+        }
+    });
+    backend.inject(Fault::KillTender);
+    kept.iter()
+        .for_each(|(file, number)| assert_eq!(mount.ok(&file.read(0, 9)), number.to_le_bytes()));
+    await_share(&backend, "the rest are closed", |share| share.handles == 2 * kept.len() as u64);
+
+    let all = whole();
+    all.iter().for_each(|clerk| clerk.signal(Signal::STOP));
+    all.iter().for_each(|clerk| clerk.kill());
+    mount.tenant.await_disconnect();
+    assert!(
+        backend.foreground.process.ends_within(PATIENCE)
+            && !backend.stop().success()
+            && backend.log().contains("both clerks")
+    );
+}
+
+fn after_total_loss_old_handles_mean_nothing() {
+    let mut backend = Backend::share(1, &[]);
+    let mut mount = Mount::new(&backend.socket);
+    let file = mount.create(ROOT, "file");
+    mount.ok(&file.lock(F_SETLK, None, F_WRLCK, WHOLE));
+    backend.kill_all();
+    eventually("the lock has ended", || (!is_locked(&backend.shared().join("file"))).then_some(()));
+    backend.run_again();
+    mount.tenant.reconnect(&backend.socket).unwrap();
+    assert_eq!(mount.call(&file.write(0, b"astray")), Err(ENOTCONN));
+    mount.ok(&fuse::init());
+    mount.open(ROOT, "file", O_RDWR);
+}

@@ -1,0 +1,435 @@
+//! What `bulkhead backend fs` serves and refuses, to a tenant that speaks FUSE by hand.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+use std::process::Command;
+
+use bulkhead::local_process::LocalProcess;
+use bulkhead_backends::control::{Client, Fault, ShareStatus};
+use bulkhead_e2e::backend::{Backend, Site, bulkhead, program};
+use bulkhead_e2e::fuse::{self, Attributes, ROOT, word};
+use bulkhead_e2e::fuse_disk::FuseDisk;
+use bulkhead_e2e::mount::Mount;
+use bulkhead_e2e::{PATIENCE, eventually, run, seed};
+use libc::*;
+
+use crate::command_line::{assert_has, refusal};
+
+crate::tests! {
+    names_are_bytes_and_hard_links_share_a_node,
+    malformed_requests_fail_alone,
+    a_read_only_share_refuses_every_change,
+    a_tenant_that_holds_too_many_files_gets_an_error,
+    tenants_wait_for_each_others_locks_and_the_hosts,
+    a_wait_for_a_lock_holds_up_no_pause_and_no_stop,
+    a_slow_call_blocks_no_other_request [Mounts],
+    ids_are_translated_both_ways [Root],
+    a_mount_that_appears_later_is_announced [Mounts],
+    virtiofsds_flags_are_honoured_or_refused_by_name,
+    as_virtiofsd_it_serves_a_descriptor_and_ends_with_its_vmm [Kvm],
+}
+
+pub const WHOLE: [u64; 2] = [0, i64::MAX as u64];
+
+#[track_caller]
+pub fn await_share(backend: &Backend, what: &str, condition: impl Fn(&ShareStatus) -> bool) {
+    backend.await_status(what, |status| status.share.as_ref().is_some_and(&condition));
+}
+
+/// Whether a program of the host would be kept from locking all of the file.
+pub fn is_locked(path: &Path) -> bool {
+    let file = File::options().write(true).open(path).unwrap();
+    rustix::fs::fcntl_lock(&file, rustix::fs::FlockOperation::NonBlockingLockExclusive).is_err()
+        || file.try_lock().is_err()
+}
+
+fn names_are_bytes_and_hard_links_share_a_node() {
+    let backend = Backend::share(1, &[]);
+    let (mut mount, odd, longest) = (Mount::new(&backend.socket), b"\xff\xfe\n ,-", [b'n'; 255]);
+    for name in [&odd[..], &longest] {
+        mount.ok(&fuse::make_directory(ROOT, name));
+        assert!(backend.shared().join(OsStr::from_bytes(name)).is_dir());
+    }
+    assert_eq!(mount.call(&fuse::lookup(ROOT, [b'n'; 256])), Err(ENAMETOOLONG));
+    let file = mount.create(ROOT, "one");
+    assert_eq!(mount.handle(&fuse::link(file.node, ROOT, "two")), file.node);
+    let root = fuse::Opened { node: ROOT, file: mount.handle(&fuse::open(ROOT, O_DIRECTORY)) };
+    let listed = fuse::listing(&mount.ok(&root.list(0, 4096, true)), true);
+    let node_of = |name: &[u8]| listed.iter().find(|entry| entry.name == name).unwrap().node;
+    assert_eq!([node_of(b"two"), node_of(b".."), node_of(b".")], [file.node, 0, 0]);
+    assert_eq!(mount.handle(&fuse::lookup(ROOT, odd)), node_of(odd));
+
+    let value = vec![7; 3000];
+    mount.ok(&fuse::set_xattr(file.node, "user.long", &value, 0));
+    assert_eq!(word(&mount.ok(&fuse::get_xattr(file.node, Some("user.long"), 0)), 0), 3000);
+    assert_eq!(mount.call(&fuse::get_xattr(file.node, Some("user.long"), 2999)), Err(ERANGE));
+    assert_eq!(mount.ok(&fuse::get_xattr(file.node, Some("user.long"), 4096)), value);
+    let target = "t".repeat(4095);
+    let link = mount.handle(&fuse::symlink(ROOT, "far", &target));
+    assert_eq!(mount.ok(&fuse::read_link(link)), target.as_bytes());
+    assert_has(&run(bulkhead().arg("status").arg(&backend.control_socket)), "2 of");
+}
+
+fn malformed_requests_fail_alone() {
+    let backend = Backend::share(1, &[]);
+    let mut mount = Mount::connect(&backend.socket, 100);
+    assert_eq!(mount.call(&fuse::lookup(ROOT, "early")), Err(ENOTCONN));
+    mount.ok(&fuse::init());
+    let file = mount.create(ROOT, "file");
+    let cut =
+        |message: fuse::Message, len| fuse::Message { body: message.body[..len].into(), ..message };
+    for (message, errno) in [
+        (fuse::message(999, ROOT, &[]), ENOSYS),
+        (cut(fuse::lookup(ROOT, "unended"), 7), EINVAL),
+        (cut(file.read(0, 1), 39), EINVAL),
+        (cut(file.write(0, b"short"), 43), EINVAL),
+        (fuse::Message { room: Some(9), ..file.read(0, 10) }, EINVAL),
+        (fuse::Message { room: Some(127), ..fuse::make_directory(ROOT, "roomless") }, EINVAL),
+        (file.write(u64::MAX, b"x"), EINVAL),
+        (file.lock(F_SETLK, Some(1), F_WRLCK, [9, 8]), EINVAL),
+        (file.allocate(FALLOC_FL_COLLAPSE_RANGE, 0, 4096), EOPNOTSUPP),
+        (fuse::get_attributes(file.node + 1_000), EBADF),
+        (fuse::Opened { file: file.node, ..file }.read(0, 1), EBADF),
+        (fuse::lookup(file.node, "beneath"), ENOTDIR),
+    ] {
+        assert_eq!(mount.call(&message), Err(errno), "{message:?}");
+    }
+    assert_eq!(fs::read_dir(backend.shared()).unwrap().count(), 1);
+
+    let (mut random, mut succeeded) = (fastrand::Rng::with_seed(seed()), 0);
+    let directory = mount.handle(&fuse::make_directory(ROOT, "directory"));
+    for _ in 0..20_000 {
+        let words = [0, 0, 0, 1, 2, 8, 0x61, 4096, u64::MAX, 1 << 63, directory, file.file];
+        let body: Vec<_> = (0..random.usize(..14))
+            .flat_map(|_| random.choice(words).unwrap().to_le_bytes())
+            .collect();
+        // All but those that would take away the handles, or wait.
+        let opcode = random
+            .choice(Vec::from_iter(
+                (0..54).filter(|opcode| ![2, 18, 26, 29, 33, 38, 42, 50].contains(opcode)),
+            ))
+            .unwrap();
+        let node = random.choice([directory, file.node, 0]).unwrap();
+        let room = random.choice([None, Some(0), Some(4096), Some(4096)]).unwrap();
+        succeeded += u32::from(
+            mount
+                .call(&fuse::Message { opcode, node, body, room })
+                .is_ok_and(|reply| !reply.is_empty()),
+        );
+    }
+    for len in [1, 39] {
+        let runt = mount.submit_bytes(&vec![1; len], 0, 16);
+        assert_eq!(word(&mount.finish_bytes(runt), 0) >> 32, u64::from(-EINVAL as u32));
+    }
+    mount.ok(&fuse::get_attributes(file.node));
+    assert!(succeeded > 200 && backend.status().recovery_count == 0, "{succeeded}");
+}
+
+fn a_read_only_share_refuses_every_change() {
+    let backend = Backend::share(1, &["--readonly"]);
+    fs::write(backend.shared().join("file"), "kept").unwrap();
+    let mut mount = Mount::new(&backend.socket);
+    let file = mount.open(ROOT, "file", O_RDONLY);
+    for change in [
+        fuse::open(file.node, O_WRONLY),
+        fuse::open(file.node, O_RDONLY | O_TRUNC),
+        fuse::create(ROOT, "new", O_RDONLY, 0o644),
+        fuse::make_directory(ROOT, "new"),
+        fuse::unlink(ROOT, "file"),
+        fuse::rename(ROOT, "file", ROOT, "new", 0),
+        fuse::set_attributes(file.node, 1, 0o777, 0, 0),
+        fuse::set_xattr(file.node, "user.a", b"", 0),
+        file.write(0, b"lost"),
+        file.allocate(0, 0, 9),
+    ] {
+        assert_eq!(mount.call(&change), Err(EROFS), "{change:?}");
+    }
+    for harmless in
+        [file.lock(F_SETLK, Some(1), F_RDLCK, WHOLE), file.sync(false), fuse::sync_all()]
+    {
+        mount.ok(&harmless);
+    }
+    assert!(mount.ok(&file.read(0, 9)) == b"kept" && is_locked(&backend.shared().join("file")));
+    assert_eq!(backend.status().recovery_count, 0);
+}
+
+fn a_tenant_that_holds_too_many_files_gets_an_error() {
+    let site = Site::default();
+    let mut limited = Command::new("prlimit");
+    let command = site.share_command(1, &[]);
+    limited.arg("--nofile=256").arg(command.get_program()).args(command.get_args());
+    let backend = site.serve_with(limited);
+    let (mut mount, limits) = (Mount::new(&backend.socket), backend.status().share.unwrap());
+    let first = mount.create(ROOT, "first");
+    let opens = mount.call_all((0..400).map(|_| fuse::open(first.node, O_RDONLY)));
+    let opened: Vec<_> = opens
+        .iter()
+        .flatten()
+        .map(|reply| fuse::Opened { file: word(reply, 0), ..first })
+        .collect();
+    assert!(
+        limits.max_open_files == 256 && opened.len() == 255 && opens.contains(&Err(ENFILE)),
+        "{}",
+        opened.len()
+    );
+    assert_eq!(mount.call(&fuse::create(ROOT, "more", O_RDWR, 0o644)), Err(ENFILE));
+    assert_eq!(mount.call(&first.lock(F_SETLK, Some(1), F_WRLCK, WHOLE)), Err(ENOLCK));
+    assert!(!backend.shared().join("more").exists());
+
+    let names: Vec<_> = (0..limits.max_handles).map(|number| number.to_string()).collect();
+    names.iter().for_each(|name| _ = File::create(backend.shared().join(name)).unwrap());
+    let found = mount.call_all(names.iter().map(|name| fuse::lookup(ROOT, name)));
+    assert_eq!(found.iter().filter(|reply| **reply == Err(ENFILE)).count(), 257);
+    backend.inject(Fault::KillTender);
+    assert_eq!(mount.call(&fuse::make_directory(ROOT, "more")), Err(ENFILE));
+    assert_eq!(mount.handle(&fuse::lookup(ROOT, "first")), first.node);
+    assert!(mount.call_all(opened.iter().map(|file| file.read(0, 1))).iter().all(Result::is_ok));
+    mount.call_all(opened.iter().map(|file| file.release(false)));
+    await_share(&backend, "the files are closed", |share| {
+        share.handles < u64::from(share.max_handles) - 250
+    });
+    mount.create(ROOT, "more");
+    assert_eq!(backend.status().recovery_count, 1);
+}
+
+fn tenants_wait_for_each_others_locks_and_the_hosts() {
+    let backend = Backend::share(2, &[]);
+    let ([mut a, mut b], path) =
+        ([0, 1].map(|port| Mount::new(&backend.port(port))), backend.shared().join("file"));
+    let (ours, theirs) = (a.create(ROOT, "file"), b.open(ROOT, "file", O_RDWR));
+    let waiting = |count| await_share(&backend, "they wait", |share| share.lock_waits == count);
+    // One owner's locks merge, through any of its open files. Owners of one number in two tenants are two.
+    let again = a.open(ROOT, "file", O_RDWR);
+    a.ok(&ours.lock(F_SETLK, Some(1), F_WRLCK, [10, 19]));
+    a.ok(&again.lock(F_SETLK, Some(1), F_WRLCK, [15, 29]));
+    assert_eq!(a.call(&ours.lock(F_SETLK, Some(2), F_RDLCK, [29, 30])), Err(EAGAIN));
+    let held = b.ok(&theirs.lock(F_GETLK, Some(1), F_RDLCK, WHOLE));
+    assert_eq!([0, 8, 16].map(|at| word(&held, at)), [10, 29, F_WRLCK as u64]);
+    b.ok(&theirs.lock(F_SETLK, Some(1), F_WRLCK, [30, 39]));
+
+    let [wait, impatient] =
+        [1, 2].map(|owner| b.submit(&theirs.lock(F_SETLKW, Some(owner), F_WRLCK, [0, 19])));
+    waiting(2);
+    [Fault::Crash, Fault::KillTender].into_iter().for_each(|fault| _ = backend.inject(fault));
+    waiting(2);
+    b.ok(&fuse::interrupt(impatient.unique));
+    assert!(b.finish(impatient) == Err(EINTR) && !b.is_finished(&wait));
+    a.ok(&again.flush(1));
+    b.finish(wait).unwrap();
+    // A lock of an open file's own gets no flush, and ends with the file.
+    b.ok(&theirs.release(false));
+    assert!(!is_locked(&path));
+
+    let (host, theirs) = (File::open(&path).unwrap(), b.open(ROOT, "file", O_RDONLY));
+    host.lock().unwrap();
+    let wait = a.submit(&ours.lock(F_SETLKW, None, F_WRLCK, WHOLE));
+    waiting(1);
+    drop(host);
+    a.finish(wait).unwrap();
+    let waits: Vec<_> =
+        (0..70).map(|_| b.submit(&theirs.lock(F_SETLKW, None, F_RDLCK, WHOLE))).collect();
+    eventually("those beyond the limit are refused", || {
+        (waits.iter().filter(|wait| b.is_finished(wait)).count() == 6).then_some(())
+    });
+    drop(a);
+    let ends: Vec<_> = waits.into_iter().map(|wait| b.finish(wait)).collect();
+    assert_eq!(
+        [Ok(Vec::new()), Err(ENOLCK)].map(|end| ends.iter().filter(|found| **found == end).count()),
+        [64, 6]
+    );
+    b.ok(&fuse::destroy());
+    await_share(&backend, "nothing is held", |share| share.handles == 0);
+    assert!(!is_locked(&path));
+}
+
+fn a_wait_for_a_lock_holds_up_no_pause_and_no_stop() {
+    use vhost::VhostBackend;
+    let mut backend = Backend::share(1, &[]);
+    let mut mount = Mount::new(&backend.socket);
+    let (file, host) =
+        (mount.create(ROOT, "file"), File::open(backend.shared().join("file")).unwrap());
+    host.lock().unwrap();
+    let wait = mount.submit(&file.lock(F_SETLKW, None, F_WRLCK, WHOLE));
+    await_share(&backend, "it waits", |share| share.lock_waits == 1);
+    mount.tenant.frontend.get_vring_base(0).unwrap();
+    host.unlock().unwrap();
+    assert!(!mount.is_finished(&wait));
+    mount.tenant.start_queue().unwrap();
+    mount.finish(wait).unwrap();
+
+    let other = mount.open(ROOT, "file", O_RDWR);
+    mount.submit(&other.lock(F_SETLKW, None, F_WRLCK, WHOLE));
+    await_share(&backend, "it waits", |share| share.lock_waits == 1);
+    assert!(backend.stop().success());
+}
+
+fn a_slow_call_blocks_no_other_request() {
+    let (disk, site) = (FuseDisk::mount(), Site::default());
+    symlink(disk.path.parent().unwrap(), site.shared()).unwrap();
+    let backend = site.serve_share(1, &["--stuck-after", "200ms"]);
+    let mut mount = Mount::new(&backend.socket);
+    let file = mount.open(ROOT, "disk", O_RDWR);
+    let slow = disk.stall(0, || mount.submit(&file.write(0, b"slow")));
+    let until = std::time::Instant::now() + PATIENCE / 60;
+    while std::time::Instant::now() < until {
+        assert_eq!(mount.ok(&file.read(1 << 20, 4)), [0; 4]);
+    }
+    assert!(!mount.is_finished(&slow) && backend.status().recovery_count == 0);
+    disk.release();
+    assert_eq!(word(&mount.finish(slow).unwrap(), 0), 4);
+}
+
+fn ids_are_translated_both_ways() {
+    let rules = [
+        "--translate-uid",
+        "map:0:100000:1000",
+        "--translate-uid=forbid-guest:1000:1000",
+        "--translate-gid=squash-guest:0:77:9999",
+    ];
+    let backend = Backend::share(1, &rules);
+    let mut mount = Mount::new(&backend.socket);
+    let on_host = |name: &str| {
+        backend.shared().join(name).metadata().map(|found| [found.uid(), found.gid()]).unwrap()
+    };
+    mount.uid = 5;
+    let made = mount.ok(&fuse::make_directory(ROOT, "made"));
+    assert_eq!([Attributes::ending(&made).owner, on_host("made")], [[5, 77], [100_005, 77]]);
+    mount.ok(&fuse::set_attributes(word(&made, 0), 2, 0, 9, 0));
+    assert_eq!(on_host("made"), [100_009, 77]);
+    assert_eq!(mount.call(&fuse::set_attributes(word(&made, 0), 2, 0, 1000, 0)), Err(EPERM));
+    mount.uid = 1500;
+    assert_eq!(mount.call(&fuse::make_directory(ROOT, "forbidden")), Err(EPERM));
+
+    // With --user, the tender has no rights but that user's.
+    let backend = Backend::share(1, &["--user", "4242"]);
+    let mut mount = Mount::new(&backend.socket);
+    assert_eq!(mount.call(&fuse::make_directory(ROOT, "made")), Err(EACCES));
+    fs::set_permissions(backend.shared(), PermissionsExt::from_mode(0o777)).unwrap();
+    crate::takeover::doom(&backend, bulkhead_recovery::Failpoint::CallMade, 0);
+    let made = mount.ok(&fuse::create(ROOT, "object", O_WRONLY | O_EXCL, 0o444));
+    let Attributes { owner, mode, .. } =
+        Attributes::ending(&mount.ok(&fuse::get_attributes(word(&made, 0))));
+    assert_eq!((owner, mode), ([4242; 2], S_IFREG | 0o444));
+    mount.ok(&fuse::Opened { node: word(&made, 0), file: word(&made, fuse::ENTRY_BYTES) }
+        .write(0, b"written"));
+}
+
+/// As Kata mounts a container's root beneath a share that is being served.
+fn a_mount_that_appears_later_is_announced() {
+    use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+    let backend = Backend::share(1, &[]);
+    let (mut tenant, place) = (Mount::new(&backend.socket), backend.shared().join("later"));
+    fs::create_dir(&place).unwrap();
+    let before = tenant.ok(&fuse::lookup(ROOT, "later"));
+    mount("tmpfs", &place, "tmpfs", MountFlags::empty(), None).unwrap();
+    let after = tenant.call(&fuse::lookup(ROOT, "later"));
+    let created = after
+        .as_ref()
+        .map(|after| tenant.call(&fuse::create(word(after, 0), "inside", O_RDWR, 0o644)).is_ok());
+    let is_inside = place.join("inside").exists();
+    unmount(&place, UnmountFlags::DETACH).unwrap();
+    assert!(created == Ok(true) && is_inside);
+    assert_eq!([before, after.unwrap()].map(|entry| Attributes::ending(&entry).flags), [0, 1]);
+}
+
+fn virtiofsds_flags_are_honoured_or_refused_by_name() {
+    const POSIX_LOCKS_AND_FLOCKS: u64 = 1 << 1 | 1 << 10;
+    let kata = [
+        "--syslog",
+        "--cache=none",
+        "--thread-pool-size=1",
+        "--announce-submounts",
+        "-f",
+        "-o",
+        "no_posix_lock,no_flock",
+        "-o",
+        "no_xattr",
+    ];
+    let libvirt = [
+        "--cache",
+        "always",
+        "--sandbox",
+        "chroot",
+        "--xattr",
+        "--thread-pool-size=16",
+        "--rlimit-nofile=999",
+        "--tag=mine",
+    ];
+    for (flags, locks, open_flags, xattr) in
+        [(&kata[..], 0, 1, ENOSYS), (&libvirt, POSIX_LOCKS_AND_FLOCKS, 2, ENODATA)]
+    {
+        let backend = Backend::share(1, flags);
+        let mut mount = Mount::connect(&backend.socket, 9);
+        assert_eq!(word(&mount.ok(&fuse::init()), 12) & POSIX_LOCKS_AND_FLOCKS, locks);
+        assert_eq!(
+            word(&mount.ok(&fuse::create(ROOT, "file", O_RDWR, 0)), fuse::ENTRY_BYTES + 8),
+            open_flags
+        );
+        assert_eq!(mount.call(&fuse::get_xattr(ROOT, Some("user.a"), 0)), Err(xattr));
+        if flags == libvirt {
+            assert!(
+                mount.tenant.config(0, 40).starts_with(b"mine\0")
+                    && backend.status().share.unwrap().max_open_files == 999
+            );
+        }
+    }
+    let site = Site::default();
+    for (flags, message) in [
+        (&["--writeback"][..], "cannot honour --writeback"),
+        (&["--posix-acl"], "cannot honour --posix-acl"),
+        (&["--uid-map", ":0:1000:1:"], "cannot honour --uid-map: see --translate-uid"),
+        (&["-o", "xattr,writeback"], "cannot honour -o writeback"),
+        (&["-o", "source=/"], "cannot honour -o source=/"),
+        (&["--inode-file-handles=mandatory"], "cannot honour --inode-file-handles=mandatory"),
+        (&["--seccomp", "log"], "cannot honour --seccomp=log"),
+        (&["--translate-gid", "map:1:2"], "--translate-gid: \"map:1:2\" is not map:GUEST"),
+        (&["--shared-dir", site.image.to_str().unwrap()], "Not a directory"),
+    ] {
+        assert_has(&refusal(&mut site.share_command(1, flags)), message);
+    }
+    assert_has(
+        &refusal(bulkhead().args(["backend", "fs", "--fd=77", "--shared-dir=/var/tmp"])),
+        "listening Unix socket",
+    );
+    assert!(!site.socket.exists() && !site.control_socket.exists());
+}
+
+fn as_virtiofsd_it_serves_a_descriptor_and_ends_with_its_vmm() {
+    let virtiofsd = || Command::new(program().with_file_name("bulkhead-virtiofsd"));
+    let capabilities: serde_json::Value =
+        serde_json::from_str(&run(virtiofsd().arg("--print-capabilities"))).unwrap();
+    assert_eq!(capabilities["type"], "fs");
+    for is_killed_first in [false, true] {
+        let (site, mut command) = (Site::default(), virtiofsd());
+        let (listener, control) =
+            (UnixListener::bind(&site.socket).unwrap(), Client::new(&site.control_socket));
+        command
+            .args(["--fd=0", "-o"])
+            .arg(format!("source={}", site.dir.path().display()))
+            .stdin(std::os::fd::OwnedFd::from(listener));
+        let mut process =
+            LocalProcess::start(command.stderr(File::create(site.path("log")).unwrap()), || {
+                control.status().is_ok()
+            })
+            .unwrap();
+        let mut mount = Mount::new(&site.socket);
+        let file = mount.create(ROOT, "file");
+        control.inject(Fault::KillTender).unwrap();
+        if is_killed_first {
+            eventually("it has a deputy", || control.status().ok()?.deputy_pid);
+            process.process.kill();
+        }
+        mount.ok(&file.write(0, b"served"));
+        drop(mount);
+        assert!(
+            process.process.ends_within(PATIENCE)
+                && process.stop().unwrap().success() != is_killed_first
+        );
+        eventually("its control socket has gone", || (!site.control_socket.exists()).then_some(()));
+        assert!(site.socket.exists());
+    }
+}

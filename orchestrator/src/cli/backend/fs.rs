@@ -1,0 +1,217 @@
+//! `bulkhead backend fs`, whose flags are those of virtiofsd.
+
+use std::io::{self, Write};
+use std::os::unix::net::{UnixDatagram, UnixListener};
+use std::path::{Path, PathBuf};
+
+use bulkhead_abi::fs::{CacheMode, ShareSettings};
+use bulkhead_backends::config::{Attachment, ServiceConfig, ShareConfig};
+use bulkhead_host::enclosure::Walls;
+use bulkhead_host::process;
+use clap::{Args, value_parser};
+use rustix::process::geteuid;
+use tracing::level_filters::LevelFilter;
+
+use super::Common;
+use super::virtiofsd::{Legacy, Unhonoured};
+use crate::cli::values::{self, one_of};
+use crate::cli::{CliError, id_rules, start_logging};
+
+pub const CACHE_MODES: [(&str, CacheMode); 6] = [
+    ("never", CacheMode::Never),
+    ("none", CacheMode::Never),
+    ("shared", CacheMode::Shared),
+    ("auto", CacheMode::Auto),
+    ("metadata", CacheMode::Metadata),
+    ("always", CacheMode::Always),
+];
+pub const WALLS: [(&str, Walls); 3] =
+    [("namespace", Walls::Namespace), ("chroot", Walls::Chroot), ("none", Walls::None)];
+pub const LOG_LEVELS: [(&str, LevelFilter); 7] = [
+    ("off", LevelFilter::OFF),
+    ("error", LevelFilter::ERROR),
+    ("err", LevelFilter::ERROR),
+    ("warn", LevelFilter::WARN),
+    ("info", LevelFilter::INFO),
+    ("debug", LevelFilter::DEBUG),
+    ("trace", LevelFilter::TRACE),
+];
+
+/// What libvirt asks before it chooses how to spell the flags.
+const CAPABILITIES: &str = r#"{"type": "fs", "features": ["separate-options"]}"#;
+const MAX_SOCKET_PATH_BYTES: usize = 107;
+
+#[derive(Args)]
+#[command(args_override_self = true)]
+pub struct Fs {
+    /// The directory to share
+    #[arg(long, value_name = "DIR", required_unless_present_any = ["options", "print_capabilities"])]
+    pub shared_dir: Option<String>,
+    /// Where a VMM connects; give it once for each tenant
+    #[arg(long, alias = "socket", value_name = "PATH", required_unless_present_any = ["fd", "control_socket", "print_capabilities"])]
+    socket_path: Vec<String>,
+    /// A listening socket that this process is started with, in place of a path
+    #[arg(long, value_name = "NUMBER", conflicts_with = "socket_path", value_parser = value_parser!(i32).range(0..))]
+    fd: Option<i32>,
+    /// A group that may connect too
+    #[arg(long, value_name = "GROUP", conflicts_with_all = ["fd", "socket_owner", "socket_mode"], value_parser = |name: &str| values::owner(&format!(":{name}")))]
+    socket_group: Option<values::Owner>,
+    /// The name that the guest mounts, for a VMM that asks the backend for it
+    #[arg(long, value_parser = values::tag)]
+    tag: Option<String>,
+    /// Refuse every change
+    #[arg(long, alias = "read-only")]
+    readonly: bool,
+    /// What a guest may keep [default: auto, or shared unless there is exactly one socket]
+    #[arg(long, value_parser = one_of(CACHE_MODES))]
+    pub cache: Option<CacheMode>,
+    /// Let a guest leave device nodes, set-id programs and file capabilities, which work on the host too
+    #[arg(long)]
+    allow_privileged: bool,
+    /// map:GUEST:HOST:COUNT, or a one-way rule: guest, host, squash-guest, squash-host or forbid-guest
+    #[arg(long, value_name = "RULE")]
+    translate_uid: Vec<String>,
+    /// The same for groups
+    #[arg(long, value_name = "RULE")]
+    translate_gid: Vec<String>,
+    /// Have no extended attributes
+    #[arg(long, overrides_with = "xattr")]
+    pub no_xattr: bool,
+    /// Leave each guest's fcntl locks to itself
+    #[arg(long)]
+    pub no_posix_lock: bool,
+    /// Leave each guest's flock locks to itself
+    #[arg(long)]
+    pub no_flock: bool,
+    /// List directories without attributes
+    #[arg(long)]
+    pub no_readdirplus: bool,
+    /// Show mounts beneath the directory as plain directories
+    #[arg(long, overrides_with = "announce_submounts")]
+    pub no_announce_submounts: bool,
+    /// The most host calls at once; 0 is 256
+    #[arg(long, value_name = "COUNT", default_value_t = 0, value_parser = value_parser!(u32).range(..=1024))]
+    thread_pool_size: u32,
+    /// The most files that the guests may have open [default: this process's hard limit]
+    #[arg(long, value_name = "COUNT")]
+    rlimit_nofile: Option<u32>,
+    /// What confines the tender of root, besides Landlock and seccomp
+    #[arg(long, default_value = "namespace", value_parser = one_of(WALLS))]
+    pub sandbox: Walls,
+    /// The least that is logged
+    #[arg(long, default_value = "info", value_parser = one_of(LOG_LEVELS))]
+    pub log_level: LevelFilter,
+    /// Log to /dev/log, if the host has one
+    #[arg(long)]
+    syslog: bool,
+    /// Print what a vhost-user backend tells libvirt, and exit
+    #[arg(long)]
+    print_capabilities: bool,
+    #[command(flatten)]
+    pub legacy: Legacy,
+    #[command(flatten)]
+    unhonoured: Unhonoured,
+    #[command(flatten)]
+    common: Common,
+}
+
+impl Fs {
+    pub fn run(mut self, ends_with_frontend: bool) -> Result<(), CliError> {
+        if self.print_capabilities {
+            return Ok(writeln!(io::stdout(), "{CAPABILITIES}")?);
+        }
+        self.unhonoured.refuse()?;
+        self.apply_legacy_options()?;
+        let config = self.config()?;
+        if let Some(group) = self.socket_group {
+            (self.common.access.socket_owner, self.common.access.socket_mode) =
+                (Some(group), 0o660);
+        }
+        let mut attachments = self.common.sockets(&self.socket_path);
+        if let Some(descriptor) = self.fd {
+            let name = name_of_listener(descriptor)?;
+            if self.common.control_socket.is_none() {
+                self.common.control_socket = Some(control_socket_for(&name)?);
+            }
+            attachments.push(Attachment::Inherited {
+                name: name.unwrap_or(format!("descriptor {descriptor}")),
+                descriptor,
+            });
+        }
+        if self.syslog {
+            // The backend's later processes inherit it.
+            let _ = UnixDatagram::unbound().and_then(|log| {
+                log.connect("/dev/log")?;
+                Ok(rustix::stdio::dup2_stderr(log)?)
+            });
+        }
+        start_logging(self.log_level);
+        self.common.serve(ServiceConfig::Share(config), attachments, ends_with_frontend)
+    }
+
+    fn config(&self) -> Result<ShareConfig, CliError> {
+        let rules = |flag: &str, typed: &[String]| {
+            id_rules::parse(typed).map_err(|problem| CliError::File(flag.into(), problem))
+        };
+        let has_one_tenant = self.socket_path.len() == 1 || self.fd.is_some();
+        let settings = ShareSettings {
+            read_only: self.readonly,
+            cache: self.cache.unwrap_or(if has_one_tenant {
+                CacheMode::Auto
+            } else {
+                CacheMode::Shared
+            }),
+            xattrs: !self.no_xattr,
+            posix_locks: !self.no_posix_lock,
+            flocks: !self.no_flock,
+            readdirplus: !self.no_readdirplus,
+            submounts: !self.no_announce_submounts,
+            uids: rules("--translate-uid", &self.translate_uid)?,
+            gids: rules("--translate-gid", &self.translate_gid)?,
+        };
+        Ok(ShareConfig {
+            directory: self
+                .shared_dir
+                .as_ref()
+                .ok_or(CliError::Usage("--shared-dir is required"))?
+                .into(),
+            settings,
+            allows_privilege: self.allow_privileged,
+            impersonates: geteuid().is_root() && self.common.containment.user.is_none(),
+            walls: self.sandbox,
+            tag: self.tag.clone(),
+            workers: Some(self.thread_pool_size).filter(|&size| size > 0),
+            max_open_files: self.rlimit_nofile.filter(|&limit| limit > 0),
+        })
+    }
+}
+
+/// Its path, if it has one that means the same here.
+fn name_of_listener(descriptor: i32) -> Result<Option<String>, CliError> {
+    let listener = process::inherited(descriptor).map(UnixListener::from).ok();
+    let listener =
+        listener.filter(|listener| rustix::net::sockopt::socket_acceptconn(listener) == Ok(true));
+    let address = listener.and_then(|listener| listener.local_addr().ok());
+    let address =
+        address.ok_or(CliError::Usage("--fd must be the number of a listening Unix socket"))?;
+    Ok(address
+        .as_pathname()
+        .filter(|path| path.is_absolute() && path.exists())
+        .and_then(Path::to_str)
+        .map(Into::into))
+}
+
+/// Beside the VMM's socket, or else named after this process.
+fn control_socket_for(listener: &Option<String>) -> io::Result<String> {
+    if let Some(beside) = listener
+        .as_ref()
+        .map(|path| format!("{path}.ctl"))
+        .filter(|path| path.len() <= MAX_SOCKET_PATH_BYTES)
+    {
+        return Ok(beside);
+    }
+    let runtime =
+        std::env::var_os("XDG_RUNTIME_DIR").map_or("/run".into(), PathBuf::from).join("bulkhead");
+    std::fs::create_dir_all(&runtime)?;
+    Ok(format!("{}/virtiofsd-{}.ctl", runtime.display(), std::process::id()))
+}

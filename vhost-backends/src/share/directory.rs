@@ -1,0 +1,104 @@
+//! The shared directory, and all that outlives a tender with it.
+
+use std::io;
+use std::mem::offset_of;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use bulkhead_host::parcel::Fd;
+use bulkhead_host::shelf::Lines;
+use rustix::fs::{Mode, OFlags, open};
+use rustix::process::{Resource, getrlimit};
+use serde::{Deserialize, Serialize};
+use zerocopy::IntoBytes;
+
+use super::journal::{MAX_HANDLES, SharedJournal};
+use crate::config::{MAX_TAG_BYTES, ShareConfig};
+use crate::port::{Chain, Device, Direction, MAX_QUEUES};
+
+const MIN_DESCRIPTORS: u32 = 256;
+/// Where one process may not have so many descriptors, a share has several shelves.
+const WANTED_HANDLES: u32 = 1 << 17;
+const MAX_SHELVES: u32 = 8;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ShareError {
+    #[error("a share needs a limit of at least {MIN_DESCRIPTORS} open files")]
+    TooFewDescriptors,
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SharedDirectory {
+    pub root: Fd,
+    pub journal: Fd,
+    pub shelves: Lines,
+    /// What each process may have.
+    pub descriptors: u32,
+    /// What the tenants may have together.
+    pub max_open_files: u32,
+}
+
+impl SharedDirectory {
+    /// Returns the far ends of the lines to its shelves too, which are for their clerks.
+    pub fn open(config: &ShareConfig) -> Result<(Self, Vec<[Fd; 2]>), ShareError> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let root = open(&config.directory, flags, Mode::empty()).map_err(io::Error::from)?.into();
+        let descriptors =
+            getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(MAX_HANDLES as u64) as u32;
+        if descriptors < MIN_DESCRIPTORS {
+            return Err(ShareError::TooFewDescriptors);
+        }
+        let (shelves, far_ends) =
+            Lines::create(WANTED_HANDLES.div_ceil(descriptors).min(MAX_SHELVES), descriptors)?;
+        let journal = SharedJournal::create("bulkhead-journal")?;
+        journal.seed.set(fastrand::u64(..));
+        let max_open_files =
+            config.max_open_files.map_or(descriptors, |asked| asked.min(descriptors));
+        Ok((
+            Self { root, journal: journal.file().clone(), shelves, descriptors, max_open_files },
+            far_ends,
+        ))
+    }
+
+    pub fn is_at(&self, path: &Path) -> bool {
+        let identity = |metadata: std::fs::Metadata| (metadata.dev(), metadata.ino());
+        path.metadata().map(identity).ok() == self.root.metadata().map(identity).ok()
+    }
+}
+
+/// Most VMMs serve the config space themselves.
+pub fn device(config: &ShareConfig) -> Device {
+    let config_space = |tag: &String| {
+        let mut bytes = tag.clone().into_bytes();
+        bytes.resize(MAX_TAG_BYTES, 0);
+        [&bytes, (MAX_QUEUES as u32 - 1).as_bytes()].concat()
+    };
+    Device {
+        features: 0,
+        config_space: config.tag.as_ref().map(config_space).unwrap_or_default(),
+        failure_status: None,
+        max_descriptors: 1024,
+        receives_on_even_queues: false,
+        header_bytes: size_of::<Header>(),
+        identity: 0,
+    }
+}
+
+/// How a request begins, and all of a reply that fails it.
+#[derive(IntoBytes, zerocopy::Immutable)]
+#[repr(C)]
+struct Header {
+    len: u32,
+    kind: i32,
+    number: [u8; 8],
+}
+
+/// Fails a request without the component, and returns how much it wrote.
+pub fn fail(chain: &Chain) -> u32 {
+    let mut header = Header { len: size_of::<Header>() as u32, kind: -libc::EIO, number: [0; 8] };
+    chain.read(offset_of!(Header, number) as u32, &mut header.number);
+    chain.write(0, header.as_bytes());
+    header.len.min(chain.len(Direction::Writable))
+}

@@ -1,0 +1,141 @@
+//! Calls on a file's attributes, plain and extended.
+
+use std::os::fd::AsFd;
+
+use bulkhead_abi::fs::{Answer, Changes, NewTime, Owner, Status, Time, Usage};
+use bulkhead_host::parcel::Fd;
+use rustix::fs::{
+    AtFlags, CWD, Gid, Mode, Statx, StatxFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, Uid,
+    XattrFlags, chmod, chownat, fstatfs, ftruncate, getxattr, listxattr, removexattr, setxattr,
+    statx, utimensat,
+};
+use rustix::io::{Errno, Result};
+
+use super::{Found, Identity, Job, Performer, data, path_of};
+use crate::share::handles::Kind;
+use crate::share::rules::empowers;
+
+const MAX_XATTR_BYTES: usize = 64 << 10;
+
+fn identity(found: &Statx) -> Identity {
+    [
+        u64::from(found.stx_dev_major) << 32 | u64::from(found.stx_dev_minor),
+        found.stx_ino,
+        found.stx_mnt_id,
+    ]
+}
+
+/// It asks no server, and so never waits.
+pub fn identify(file: impl AsFd) -> Result<Identity> {
+    statx(
+        file,
+        "",
+        AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC,
+        StatxFlags::INO | StatxFlags::MNT_ID,
+    )
+    .map(|found| identity(&found))
+}
+
+pub fn examine(file: &Fd) -> Result<(Identity, Status)> {
+    let found = statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)?;
+    let status = Status {
+        inode: found.stx_ino,
+        size: found.stx_size,
+        blocks: found.stx_blocks,
+        times: [found.stx_atime, found.stx_mtime, found.stx_ctime]
+            .map(|time| Time { seconds: time.tv_sec, nanos: time.tv_nsec }),
+        mode: found.stx_mode.into(),
+        links: found.stx_nlink,
+        owner: Owner { uid: found.stx_uid, gid: found.stx_gid },
+        device: (found.stx_rdev_major, found.stx_rdev_minor),
+        block_bytes: found.stx_blksize,
+        is_mount: false,
+    };
+    Ok((identity(&found), status))
+}
+
+pub fn answer_status(file: &Fd) -> Result<Found> {
+    examine(file).map(|(_, status)| Found::Answer(Answer::Status(status)))
+}
+
+pub fn usage(file: &Fd) -> Result<Found> {
+    let found = fstatfs(file)?;
+    Ok(Found::Answer(Answer::Usage(Usage {
+        blocks: [found.f_blocks, found.f_bfree, found.f_bavail],
+        files: [found.f_files, found.f_ffree],
+        block_bytes: found.f_bsize as u32,
+        fragment_bytes: found.f_frsize as u32,
+        name_bytes: found.f_namelen as u32,
+    })))
+}
+
+pub fn get_xattr(file: &Fd, name: Option<&[u8]>, room: u32) -> Result<Found> {
+    let mut bytes =
+        vec![0; if room == 0 { MAX_XATTR_BYTES } else { MAX_XATTR_BYTES.min(room as usize) }];
+    let len = match name {
+        Some(name) => getxattr(path_of(file), name, &mut bytes[..]),
+        None => listxattr(path_of(file), &mut bytes[..]),
+    }?;
+    bytes.truncate(len);
+    Ok(if room == 0 { Found::Answer(Answer::Count(len as u64)) } else { Found::Bytes(bytes) })
+}
+
+impl Performer {
+    pub(super) fn change(&mut self, job: &Job, changes: &Changes) -> Result<()> {
+        let (file, path) = (&self.redoable(job).on.file, path_of(&job.on.file));
+        let [uid, gid] = [changes.uid, changes.gid].map(|id| id.filter(|&id| id != u32::MAX));
+        let gives_away = uid.or(gid).is_some();
+        if (gives_away || changes.mode.is_some())
+            && !self.allows_privilege
+            && empowers(examine(file)?.1.mode, changes.mode)
+        {
+            return Err(Errno::PERM);
+        }
+        match changes.size {
+            Some(size) if job.on.kind == Kind::WritableFile => ftruncate(file, size)?,
+            Some(size) => ftruncate(data::open(file, libc::O_WRONLY as u32)?, size)?,
+            None => {}
+        }
+        // Before the mode, since it clears set-id bits. With no ids it does only that.
+        if gives_away || (job.call.drops_privilege && changes.size.is_none()) {
+            chownat(file, "", uid.map(Uid::from_raw), gid.map(Gid::from_raw), AtFlags::EMPTY_PATH)?;
+        }
+        if let Some(mode) = changes.mode {
+            // The tenant has judged its set-group bit, knowing groups that the host does not.
+            self.act_as(job.call.caller, true)?;
+            chmod(&path, Mode::from_raw_mode(mode))?;
+        }
+        if changes.accessed.or(changes.modified).is_some() {
+            let [last_access, last_modification] =
+                [changes.accessed, changes.modified].map(|time| match time {
+                    None => Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
+                    Some(NewTime::Now) => Timespec { tv_sec: 0, tv_nsec: UTIME_NOW },
+                    Some(NewTime::At(time)) => {
+                        Timespec { tv_sec: time.seconds, tv_nsec: time.nanos.into() }
+                    }
+                });
+            utimensat(
+                CWD,
+                &path,
+                &Timestamps { last_access, last_modification },
+                AtFlags::empty(),
+            )?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn set_xattr(
+        &self,
+        job: &Job,
+        name: &[u8],
+        has_value: bool,
+        flags: u32,
+    ) -> Result<()> {
+        let (path, flags) = (path_of(&job.on.file), XattrFlags::from_bits_retain(flags));
+        let is_there = getxattr(&path, name, &mut [0u8; 0]).is_ok();
+        self.once(job, is_there.into(), has_value, || match has_value {
+            true => setxattr(&path, name, job.bytes(), flags),
+            false => removexattr(&path, name),
+        })
+    }
+}

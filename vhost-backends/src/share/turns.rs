@@ -1,0 +1,166 @@
+//! Calls that cannot be made yet: those that conflict with one under way, and those that wait for a lock.
+
+use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::time::Duration;
+
+/// The end of a lock that the host holds is not announced, so a wait looks again, ever less often.
+const FIRST_RETRY: Duration = Duration::from_millis(1);
+const LAST_RETRY: Duration = Duration::from_millis(50);
+
+/// A wait keeps a descriptor of its tenant's queue, which needs some left to unlock with.
+const MAX_WAITS_PER_PORT: usize = 64;
+
+/// What only one call at a time may have.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Claim {
+    /// A directory's entries, or a file's end and its extended attributes, by device and inode. The
+    /// host would make such calls take turns anyway.
+    Inode(u64, u64),
+    /// Which descriptions hold a node's locks.
+    Locks(u64),
+    Position(u64),
+}
+
+pub type Claims = [Option<Claim>; 2];
+
+struct Wait {
+    port: u16,
+    retry: Duration,
+    /// None while it is being tried.
+    due: Option<Duration>,
+}
+
+#[derive(Default)]
+pub struct Turns {
+    claimed: HashSet<Claim>,
+    queue: VecDeque<(usize, Claims)>,
+    /// By slot.
+    waits: BTreeMap<usize, Wait>,
+    /// No wait is due before this.
+    earliest: Option<Duration>,
+}
+
+impl Turns {
+    fn try_claim(&mut self, claims: Claims) -> bool {
+        let is_free = claims.iter().flatten().all(|claim| !self.claimed.contains(claim));
+        self.claimed.extend(claims.iter().flatten().filter(|_| is_free));
+        is_free
+    }
+
+    /// Returns false if the slot has been queued.
+    pub fn claim(&mut self, slot: usize, claims: Claims) -> bool {
+        let is_behind = |(_, wanted): &(usize, Claims)| {
+            claims.iter().flatten().any(|&claim| wanted.contains(&Some(claim)))
+        };
+        let has_claimed = !self.queue.iter().any(is_behind) && self.try_claim(claims);
+        self.queue.extend((!has_claimed).then_some((slot, claims)));
+        has_claimed
+    }
+
+    pub fn unclaim(&mut self, claims: Claims) {
+        claims.iter().flatten().for_each(|claim| _ = self.claimed.remove(claim));
+    }
+
+    /// The first queued slot whose turn it is. It has its claims.
+    pub fn next_in_line(&mut self) -> Option<usize> {
+        let mut wanted = HashSet::<Claim>::new();
+        let place = self.queue.iter().position(|(_, claims)| {
+            let is_free = claims
+                .iter()
+                .flatten()
+                .all(|claim| !self.claimed.contains(claim) && !wanted.contains(claim));
+            wanted.extend(claims.iter().flatten().filter(|claim| !self.claimed.contains(claim)));
+            is_free
+        })?;
+        self.queue.remove(place).filter(|&(_, claims)| self.try_claim(claims)).map(|(slot, _)| slot)
+    }
+
+    /// Returns false if its port has too many waits.
+    pub fn wait(&mut self, slot: usize, port: u16, now: Duration) -> bool {
+        let retry = match self.waits.get(&slot) {
+            Some(wait) => LAST_RETRY.min(wait.retry * 2),
+            None if self.waits.values().filter(|wait| wait.port == port).count()
+                < MAX_WAITS_PER_PORT =>
+            {
+                FIRST_RETRY
+            }
+            None => return false,
+        };
+        self.waits.insert(slot, Wait { port, retry, due: Some(now + retry) });
+        self.earliest = self.earliest.into_iter().chain([now + retry]).min();
+        true
+    }
+
+    pub fn end_wait(&mut self, slot: usize) {
+        self.waits.remove(&slot);
+    }
+
+    pub fn is_waiting(&self, slot: usize) -> bool {
+        self.waits.get(&slot).is_some_and(|wait| wait.due.is_some())
+    }
+
+    pub fn waits(&self) -> usize {
+        self.waits.len()
+    }
+
+    /// A lock has ended, so those that `chosen` picks are tried at once.
+    pub fn hasten(&mut self, chosen: impl Fn(usize) -> bool) {
+        for (_, wait) in
+            self.waits.iter_mut().filter(|(slot, wait)| wait.due.is_some() && chosen(**slot))
+        {
+            (wait.due, self.earliest) = (Some(Duration::ZERO), Some(Duration::ZERO));
+        }
+    }
+
+    pub fn next_due(&self) -> Option<Duration> {
+        self.earliest
+    }
+
+    pub fn take_due(&mut self, now: Duration) -> Vec<usize> {
+        if self.earliest.is_none_or(|earliest| now < earliest) {
+            return Vec::new();
+        }
+        let due = self
+            .waits
+            .iter_mut()
+            .filter_map(|(&slot, wait)| wait.due.take_if(|due| *due <= now).map(|_| slot))
+            .collect();
+        self.earliest = self.waits.values().filter_map(|wait| wait.due).min();
+        due
+    }
+
+    /// Forgets those of the chosen slots that no worker has, and returns them.
+    pub fn withdraw(&mut self, chosen: impl Fn(usize) -> bool) -> Vec<usize> {
+        let waiting = self.waits.keys().copied().filter(|&slot| self.is_waiting(slot));
+        let slots: Vec<_> = self
+            .queue
+            .iter()
+            .map(|&(slot, _)| slot)
+            .chain(waiting)
+            .filter(|&slot| chosen(slot))
+            .collect();
+        self.queue.retain(|(slot, _)| !slots.contains(slot));
+        slots.iter().for_each(|&slot| self.end_wait(slot));
+        slots
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_that_needs_two_directories_is_not_starved_by_those_that_need_one() {
+        let ([a, b, c], mut turns) =
+            ([1, 2, 3].map(|inode| Some(Claim::Inode(0, inode))), Turns::default());
+        assert!(turns.claim(0, [a, None]) && turns.claim(1, [b, None]));
+        assert!(!turns.claim(2, [a, b]) && !turns.claim(3, [a, None]) && turns.claim(4, [c, c]));
+        turns.unclaim([a, None]);
+        assert_eq!(turns.next_in_line(), None);
+        assert!(!turns.claim(5, [a, None]));
+        turns.unclaim([b, None]);
+        assert_eq!([turns.next_in_line(), turns.next_in_line()], [Some(2), None]);
+        turns.unclaim([a, b]);
+        assert_eq!([turns.next_in_line(), turns.next_in_line()], [Some(3), None]);
+    }
+}
