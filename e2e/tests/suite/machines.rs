@@ -50,7 +50,7 @@ fn the_examples_apply_and_their_machine_boots() {
         );
         fs::write(daemon.site.path("examples").join(example.file_name()), text).unwrap();
     }
-    assert_eq!(daemon.run("apply -f examples").matches(" created").count(), 7);
+    assert_eq!(daemon.run("apply -f examples").matches(" created").count(), 8);
     daemon.run("wait -f examples --timeout=1m");
     let mut console = daemon.attach("web");
     daemon.await_progress("volume/data", 100);

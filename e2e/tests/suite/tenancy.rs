@@ -14,6 +14,7 @@ use crate::command_line::{assert_has, refusal};
 use crate::machines::{machine, vmm_pid};
 use crate::networks::{member, network};
 use crate::objects::{block_on, volume};
+use crate::shares::share;
 
 crate::tests! {
     no_rpc_gives_a_tenant_anything_of_another [Kvm, Root, Program(QEMU)],
@@ -189,6 +190,12 @@ fn a_tenant_names_nothing_of_the_host_and_sees_none_of_it() {
             "only the operator may set it",
         );
     }
+    for spec in ["hostPath: /etc", "allowPrivileged: true", "translateUids: ['map:0:0:1']"] {
+        assert_has(
+            &refusal(&mut apply_as(&daemon, "acme", &share("s", spec))),
+            "only the operator may set it",
+        );
+    }
     for forbidden in [
         manifest("Image", "name: mine", "kernel: /etc/shadow"),
         manifest("Namespace", "name: acme", ""),
@@ -252,6 +259,7 @@ fn a_tenant_stays_within_its_quota() {
         ),
         (volume("a", "size: 11Mi"), "for storage"),
         (volume("b", "size: 1Mi") + &volume("c", "size: 1Mi"), "for volumes is 2"),
+        (share("a", ""), "only the operator can make one"),
         (idle("b", "vcpus: 2"), "for vcpus is 3"),
         (idle("b", "memory: 1Gi"), "for memory is 1Gi"),
         (idle("a", "vcpus: 1") + &idle("b", "") + &idle("c", ""), "for machines is 2"),

@@ -13,6 +13,9 @@ use super::berth::Berth;
 
 pub const API_SOCKET: &str = "api.sock";
 
+/// The directories of what tenants store.
+const DATA: [&str; 2] = ["volumes", "shares"];
+
 /// What a socket's 107 bytes leave after `/run/ID/console.sock`.
 const MAX_PATH_BYTES: usize = 73;
 
@@ -76,7 +79,7 @@ impl Layout {
     pub fn check_outside(&self, host_path: &str) -> Result<(), Invalid> {
         let [root, path] =
             [&self.root, Path::new(host_path)].map(|path| path.canonicalize().unwrap_or_default());
-        match ["volumes", "shares"].iter().find(|kind| path.starts_with(root.join(kind))) {
+        match DATA.iter().find(|kind| path.starts_with(root.join(kind))) {
             Some(kind) => Err(Invalid::new(
                 "spec.hostPath",
                 format!("is among the files that Bulkhead deletes with their {kind}"),
@@ -85,8 +88,10 @@ impl Layout {
         }
     }
 
-    pub fn has_volumes(&self) -> bool {
-        fs::read_dir(self.root.join("volumes")).is_ok_and(|mut entries| entries.next().is_some())
+    pub fn has_data(&self) -> bool {
+        DATA.iter().any(|kind| {
+            fs::read_dir(self.root.join(kind)).is_ok_and(|mut entries| entries.next().is_some())
+        })
     }
 
     pub fn berth(&self, key: &Key) -> Berth {

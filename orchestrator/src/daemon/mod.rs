@@ -80,9 +80,9 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
 
     let layout = Layout::claim(&options.state_dir.clone().unwrap_or_else(default_state_dir))?;
     let (store, mut repairs) = Store::open(&layout.root)?;
-    if repairs.is_empty() && store.read(State::revision) == 0 && layout.has_volumes() {
+    if repairs.is_empty() && store.read(State::revision) == 0 && layout.has_data() {
         repairs.push(
-            "the store is new, and there are volumes' files; apply their manifests again".into(),
+            "the store is new, and there are files of volumes or shares; apply their manifests again".into(),
         );
     }
     let daemon = Arc::new(Daemon {
