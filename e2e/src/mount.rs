@@ -43,7 +43,7 @@ impl Mount {
             uid: 0,
             unique: 0,
             free_heads: (0..depth).rev().map(|index| 2 * index).collect(),
-            bytes_per_request: (MEMORY_BYTES - HEAP) / u64::from(depth) & !4095,
+            bytes_per_request: (MEMORY_BYTES - HEAP) / u64::from(depth) / 4096 * 4096,
             finished: HashMap::new(),
         }
     }
