@@ -27,6 +27,7 @@ crate::tests! {
     each_operation_survives_a_fault_at_each_step,
     open_files_positions_and_options_outlive_every_process,
     two_tenants_append_and_rename_through_200_faults,
+    an_append_in_doubt_is_not_misled_by_another_write,
     a_host_side_writer_racing_a_takeover_loses_nothing,
     no_call_of_a_dead_generation_lands_late [Mounts],
     a_failed_sync_is_not_replayed_into_a_success [Mounts],
@@ -393,6 +394,25 @@ fn two_tenants_append_and_rename_through_200_faults() {
     assert_eq!([log.len() / RECORD, numbers.len()], [(done[0].0 + done[1].0) as usize; 2]);
     assert_eq!(done[0].1 + done[1].1, i32::from(backend.shared().join("right").exists()));
     print!("[{} records, {} replayed] ", numbers.len(), backend.status().requests_replayed);
+}
+
+fn an_append_in_doubt_is_not_misled_by_another_write() {
+    const LONG: usize = 3 << 20;
+    let backend = Backend::share(1, &[]);
+    let mut mount = Mount::connect(&backend.socket, 2);
+    mount.ok(&fuse::init());
+    for round in 0..20 {
+        let file = mount.create(ROOT, &round.to_string());
+        doom(&backend, Failpoint::CallMade, 1);
+        let replies = mount.call_all([file.write(0, &vec![1; LONG]), file.append(b"once")]);
+        backend.await_status("the tender has died", |status| status.recovery_count > round);
+        let content = fs::read(backend.shared().join(round.to_string())).unwrap();
+        assert!(
+            replies.iter().all(Result::is_ok) && content[LONG..] == *b"once",
+            "{}",
+            content.len()
+        );
+    }
 }
 
 /// Kills the tender at the failpoint, and lets `meanwhile` run before its successor does.

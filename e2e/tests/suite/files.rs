@@ -9,7 +9,8 @@ use std::path::Path;
 use std::process::Command;
 
 use bulkhead::local_process::LocalProcess;
-use bulkhead_backends::control::{Client, Fault, ShareStatus};
+use bulkhead_backends::config::{Attachment, PortConfig, SocketConfig};
+use bulkhead_backends::control::{Client, Fault, Request, ShareStatus};
 use bulkhead_e2e::backend::{Backend, Site, bulkhead, program};
 use bulkhead_e2e::fuse::{self, Attributes, ROOT, word};
 use bulkhead_e2e::fuse_disk::FuseDisk;
@@ -26,6 +27,7 @@ crate::tests! {
     a_tenant_that_holds_too_many_files_gets_an_error,
     tenants_wait_for_each_others_locks_and_the_hosts,
     a_wait_for_a_lock_holds_up_no_pause_and_no_stop,
+    no_number_of_waits_or_owners_keeps_a_lock_from_ending,
     a_slow_call_blocks_no_other_request [Mounts],
     ids_are_translated_both_ways [Root],
     a_mount_that_appears_later_is_announced [Mounts],
@@ -267,10 +269,34 @@ fn a_wait_for_a_lock_holds_up_no_pause_and_no_stop() {
     assert!(backend.stop().success());
 }
 
+fn no_number_of_waits_or_owners_keeps_a_lock_from_ending() {
+    let backend = Backend::share(16, &[]);
+    let mut mounts: Vec<_> = (0..16).map(|port| Mount::new(&backend.port(port))).collect();
+    let mut holder = mounts.remove(0);
+    let file = holder.create(ROOT, "file");
+    let owners =
+        holder.call_all((0..1100).map(|owner| file.lock(F_SETLK, Some(owner), F_RDLCK, [0, 0])));
+    assert!(owners[0].is_ok() && owners[1024..].iter().all(|reply| *reply == Err(ENOLCK)));
+    holder.ok(&file.lock(F_SETLK, Some(0), F_WRLCK, [1, 1]));
+    let wait = |mount: &mut Mount| {
+        let theirs = mount.open(ROOT, "file", O_RDONLY);
+        Vec::from_iter(
+            (0..64).map(|_| mount.submit(&theirs.lock(F_SETLKW, Some(1), F_RDLCK, [1, 1]))),
+        )
+    };
+    let waits: Vec<_> = mounts.iter_mut().map(wait).collect();
+    await_share(&backend, "they wait", |share| share.lock_waits == 500);
+    backend.inject(Fault::KillTender);
+    holder.ok(&file.release(false));
+    for (mount, waits) in mounts.iter_mut().zip(waits) {
+        assert!(waits.into_iter().all(|wait| matches!(mount.finish(wait), Ok(_) | Err(ENOLCK))));
+    }
+}
+
 fn a_slow_call_blocks_no_other_request() {
     let (disk, site) = (FuseDisk::mount(), Site::default());
     symlink(disk.path.parent().unwrap(), site.shared()).unwrap();
-    let backend = site.serve_share(1, &["--stuck-after", "200ms"]);
+    let backend = site.serve_share(2, &["--stuck-after", "200ms"]);
     let mut mount = Mount::new(&backend.socket);
     let file = mount.open(ROOT, "disk", O_RDWR);
     let slow = disk.stall(0, || mount.submit(&file.write(0, b"slow")));
@@ -281,6 +307,17 @@ fn a_slow_call_blocks_no_other_request() {
     assert!(!mount.is_finished(&slow) && backend.status().recovery_count == 0);
     disk.release();
     assert_eq!(word(&mount.finish(slow).unwrap(), 0), 4);
+
+    // Nor does it, by keeping a port from going, cost a tenant that has come meanwhile its mount.
+    disk.stall(0, || mount.submit(&file.write(0, b"slow")));
+    let name = backend.status().ports[0].name.clone();
+    assert!(backend.control.ask(&Request::RemovePort(name.clone())).is_err());
+    let mut newcomer = Mount::new(&backend.port(1));
+    disk.release();
+    backend.ask(&Request::AddPort(Box::new(
+        PortConfig::open(Attachment::Socket(SocketConfig::private(name.into()))).unwrap(),
+    )));
+    newcomer.ok(&fuse::lookup(ROOT, "disk"));
 }
 
 fn ids_are_translated_both_ways() {

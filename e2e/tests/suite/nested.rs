@@ -188,7 +188,7 @@ fn churn_through_faults(daemon: &Daemon, image: String) {
 }
 
 fn cloud_hypervisor_keeps_its_mount_through_faults() {
-    run_in_emulated_host("share", &["cloud-hypervisor"]);
+    run_in_emulated_host("share", &["cloud-hypervisor", "rm"]);
 }
 
 fn cloud_hypervisor_talks_through_faults() {

@@ -136,7 +136,7 @@ fn serve(side: usize, partner: Option<BorrowedFd>, is_new: bool) -> bool {
     // SAFETY: the lines stay open for as long as either clerk lives.
     let line = unsafe { BorrowedFd::borrow_raw(side as RawFd) };
     if is_new {
-        let _ = parcel::send(line, &Word::Relieved);
+        let _ = parcel::send(line, &Word::AskAgain);
     }
     let Some(partner) = partner else { return true };
     loop {
@@ -151,8 +151,10 @@ fn serve(side: usize, partner: Option<BorrowedFd>, is_new: bool) -> bool {
             Err(_) => None,
         };
         let _ = recv(line, &mut [0u8; 1], RecvFlags::empty());
-        word.iter().for_each(|word| _ = parcel::send(line, word));
-        drop(word);
+        if word.is_some_and(|word| parcel::send(line, &word).is_err()) {
+            std::thread::sleep(BACKOFF / 100);
+            let _ = parcel::send(line, &Word::AskAgain);
+        }
         if await_readable(&[partner], Some(Duration::ZERO)) {
             return true;
         }

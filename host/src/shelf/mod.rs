@@ -38,8 +38,8 @@ enum Errand {
 #[derive(Serialize, Deserialize)]
 enum Word {
     Done(u64, Option<Fd>),
-    /// A clerk has taken the place of one that may have owed an answer.
-    Relieved,
+    /// The answer could not be sent, or may have died with a clerk.
+    AskAgain,
 }
 
 /// The near ends of the lines to each shelf's clerks.
@@ -92,7 +92,7 @@ impl Line {
                 match parcel::receive(&self.socket)? {
                     Word::Done(number, file) if number == self.number => return Ok(file),
                     Word::Done(..) => {}
-                    Word::Relieved => break,
+                    Word::AskAgain => break,
                 }
             }
         }

@@ -185,7 +185,7 @@ impl Port {
     /// An error is the tender's own trouble, never the frontend's.
     pub fn converse(&mut self) -> Result<bool, PortError> {
         if self.connection.is_some() && self.queues.memory_was_truncated() {
-            self.fail(PortError::Truncated)?;
+            return self.fail(PortError::Truncated).map(|()| true);
         }
         if !self.has_news && self.drain.is_none() {
             return Ok(false);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bulkhead_abi::fs::{self, Answer, Changes, FileCall, FileOp, Handle, Manner, Outcome, encode};
+use bulkhead_abi::fs::{self, Answer, FileCall, FileOp, Handle, Manner, Outcome, encode};
 use rustix::io::{Errno, Result};
 
 use super::handles::{Held, Kind};
@@ -51,6 +51,10 @@ impl Share {
         self.reports.push_back((slot, Report::Finished(encode(outcome))));
     }
 
+    fn refuse(&mut self, slot: usize, errno: Errno) {
+        self.report(slot, &Err(fs::Errno(errno.raw_os_error())));
+    }
+
     pub fn call(&mut self, slot: usize, order: FileCall, now: Duration) {
         let port = self.flight(slot).port;
         let session = self.session(port);
@@ -59,15 +63,16 @@ impl Share {
         } else {
             Ok(())
         }) {
-            return self.report(slot, &Err(fs::Errno(errno.raw_os_error())));
+            return self.refuse(slot, errno);
         }
         if rules::has_effect(&order.op) {
             let (encoded, known) = (encode(&order), self.flight(slot).note.take());
             let note = known.unwrap_or_else(|| self.notes.take_blank(&mut self.handles));
-            if note.stage() == Stage::Blank
-                || note.session.get() != session
-                || note.call.get() != encoded
-            {
+            if note.stage() != Stage::Blank && note.session.get() != session {
+                self.flight(slot).note = Some(note);
+                return self.refuse(slot, Errno::NOTCONN);
+            }
+            if note.stage() == Stage::Blank || note.call.get() != encoded {
                 note.prepare(self.flight(slot).key, session, &encoded);
             }
             let recorded = (note.stage() == Stage::Done).then(|| note.outcome.get());
@@ -104,12 +109,9 @@ impl Share {
         };
         let claims = match op {
             FileOp::Rename { .. } => [inode(on), other.as_ref().and_then(inode)],
-            FileOp::Make(..)
-            | FileOp::Create { .. }
-            | FileOp::Remove { .. }
-            | FileOp::Append(_)
-            | FileOp::SetXattr { .. }
-            | FileOp::Change(Changes { size: Some(_), .. }) => [inode(on), None],
+            FileOp::Copy { .. } => [other.as_ref().and_then(inode), None],
+            FileOp::Sync(_) => [None; 2],
+            op if rules::has_effect(op) => [inode(on), None],
             FileOp::Lock { .. } | FileOp::Close { .. } => {
                 [other.map(|node| Claim::Locks(node.0)), None]
             }
@@ -222,6 +224,9 @@ impl Share {
             FileOp::Lock { lock, manner: Manner::Try | Manner::Wait, .. }
                 if locks.is_empty() && lock.kind != fs::LockKind::Unlocked =>
             {
+                if self.handles.has_too_many_locks(session, node) {
+                    return Err(Errno::NOLCK);
+                }
                 self.promise(slot, true, false).map_err(|_| Errno::NOLCK)?
             }
             _ => {}

@@ -19,6 +19,7 @@ use super::perform::{FoundNode, Identity, identify};
 use crate::board::Word;
 
 const SWEEP_BATCH: usize = 512;
+const MAX_OWNERS_PER_NODE: usize = 1024;
 const MAX_CACHED: u32 = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::FromRepr)]
@@ -205,6 +206,11 @@ impl Handles {
         all.filter(|&(_, [on, owner, file])| on == node.0 && chosen(owner, Handle(file)))
             .map(|(handle, _)| handle)
             .collect()
+    }
+
+    /// One close may have to fetch them all.
+    pub fn has_too_many_locks(&self, session: u64, node: Handle) -> bool {
+        self.locks(session, node, |_, _| true).len() >= MAX_OWNERS_PER_NODE.min(self.cache.len())
     }
 
     /// Whether one more call may be promised its handles.

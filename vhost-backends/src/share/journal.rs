@@ -81,6 +81,8 @@ impl<const WORDS: usize> Bytes<WORDS> {
 pub struct Note {
     pub request: [Word; 2],
     pub session: Word,
+    /// Its request was left in the ledger of a ring that has stopped.
+    pub is_parked: Word,
     /// What the call found just before it began, and would change.
     pub before: Word,
     /// Those that its outcome names, or that settling it takes.

@@ -41,7 +41,7 @@ use crate::port::Chain;
 use crate::requests::InFlight;
 
 const DEFAULT_WORKERS: u32 = 256;
-/// While one worker is closing files, the next waits for so many.
+/// While one worker is closing files, a second waits for so many. There is no third.
 const LITTER_BATCH: usize = 32;
 
 pub enum Report {
@@ -153,11 +153,13 @@ impl Share {
         self.is_inheriting
     }
 
-    /// Every request that a dead tender left has been received, so what is left of its notes is stale.
+    /// Every request that a dead tender left has been received, so its other notes are stale, unless they are parked.
     pub fn end_inheritance(&mut self) {
         (self.is_inheriting, self.committed) = (false, None);
         self.journal.commit.len.set(0u8);
-        self.notes.drop_strays(&mut self.handles, |_| true);
+        let may_come_again =
+            |note: &NoteRef| note.is_parked.is_set() && self.journal.is_current(note.session.get());
+        self.notes.drop_strays(&mut self.handles, |note| !may_come_again(note));
     }
 
     /// Ends the sessions whose frontends have gone. `connection` is zero for a port without one.
@@ -275,6 +277,7 @@ impl Share {
         }
         if let Some(note) = flight.note {
             let may_come_again = !was_completed && self.journal.is_current(note.session.get());
+            note.is_parked.set(may_come_again);
             self.notes.give_back(note, may_come_again, &mut self.handles);
         }
         flight.pins.into_iter().for_each(|handle| self.handles.unpin(handle));
@@ -284,7 +287,7 @@ impl Share {
     pub fn tidy(&mut self) -> bool {
         let (swept, litter) = (self.handles.sweep(), &mut self.handles.litter);
         let pieces = litter.places.len().max(litter.files.len());
-        if pieces >= LITTER_BATCH || (pieces > 0 && self.tidying == 0) {
+        if matches!((self.tidying, pieces), (0, 1..) | (1, LITTER_BATCH..)) {
             self.tidying += 1;
             self.workers.submit(Task::Tidy(std::mem::take(litter)));
         }

@@ -51,6 +51,7 @@ impl NoteRef {
         self.set_stage(Stage::Blank);
         store(&self.request, request);
         self.session.set(session);
+        self.is_parked.set(false);
         self.call.set(call);
         self.keep(&[]);
     }
@@ -107,6 +108,7 @@ impl Notes {
     /// The caller takes over the pins of its handles.
     pub fn recall(&mut self, request: RequestKey) -> Option<NoteRef> {
         let place = self.strays.iter().position(|note| load(&note.request) == request)?;
+        self.strays[place].is_parked.set(false);
         Some(self.strays.remove(place))
     }
 

@@ -9,12 +9,14 @@ const LAST_RETRY: Duration = Duration::from_millis(50);
 
 /// A wait keeps a descriptor of its tenant's queue, which needs some left to unlock with.
 const MAX_WAITS_PER_PORT: usize = 64;
+/// And a slot, of which each port may take only a share of those that are free.
+const MAX_WAITS: usize = bulkhead_abi::MAX_IN_FLIGHT / 2;
 
 /// What only one call at a time may have.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Claim {
-    /// A directory's entries, or a file's end and its extended attributes, by device and inode. The
-    /// host would make such calls take turns anyway.
+    /// The right to change a directory or a file, by device and inode. The host would make nearly
+    /// all such calls take turns anyway.
     Inode(u64, u64),
     /// Which descriptions hold a node's locks.
     Locks(u64),
@@ -75,10 +77,11 @@ impl Turns {
         self.queue.remove(place).filter(|&(_, claims)| self.try_claim(claims)).map(|(slot, _)| slot)
     }
 
-    /// Returns false if its port has too many waits.
+    /// Returns false if there are too many waits.
     pub fn wait(&mut self, slot: usize, port: u16, now: Duration) -> bool {
         let retry = match self.waits.get(&slot) {
             Some(wait) => LAST_RETRY.min(wait.retry * 2),
+            None if self.waits.len() >= MAX_WAITS => return false,
             None if self.waits.values().filter(|wait| wait.port == port).count()
                 < MAX_WAITS_PER_PORT =>
             {

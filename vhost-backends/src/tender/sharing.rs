@@ -126,7 +126,7 @@ impl Tender {
 
     /// Ports have come or gone, or their frontends have.
     pub(super) fn follow_frontends(&mut self) {
-        if let Some(share) = self.share.as_mut().filter(|_| !self.links.is_behind()) {
+        if let Some(share) = &mut self.share {
             share.follow_ports(|port| self.links.get(port).map_or(0, |link| link.connection()));
         }
         let has_left = |link: &mut Link| link.seat.accepted.is_set() && link.connection() == 0;

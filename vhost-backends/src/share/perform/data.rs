@@ -72,6 +72,9 @@ impl Performer {
     /// The kernel tells each description of a failed writeback once. So a second one is opened
     /// first, which a successor can still ask if the answer dies with this tender.
     pub(super) fn sync(&self, job: &Job, durability: Durability) -> Result<()> {
+        // The witness too answers only once.
+        const UNASKED: u64 = 0;
+        const ASKED: u64 = 1;
         let sync = |file: &Fd| match durability {
             Durability::Data => fdatasync(file),
             Durability::File => fsync(file),
@@ -83,13 +86,16 @@ impl Performer {
             open(&job.on.file, access as u32).or_else(|_| open(&job.on.file, libc::O_RDONLY as u32))
         };
         let witnessed = match (&job.given, job.doubt()) {
-            (Given::Witness(witness), _) => sync(witness),
+            (Given::Witness(witness), Some(UNASKED)) => {
+                self.intend(job, ASKED);
+                sync(witness)
+            }
             (_, Some(_)) => Err(Errno::IO),
             (given, None) => {
                 if let (Given::PlaceForWitness(place), Ok(witness)) = (given, describe()) {
                     let _ = self.shelves.put(*place, &witness);
                 }
-                self.intend(job, 0);
+                self.intend(job, UNASKED);
                 Ok(())
             }
         };
