@@ -7,7 +7,7 @@ use landlock::{ABI, Access, AccessFs, PathBeneath, RulesetError};
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 use rustix::fs::{CWD, Mode, OFlags, open};
 use rustix::mount::{OpenTreeFlags, open_tree};
-use rustix::process::{chroot, fchdir, geteuid, umask};
+use rustix::process::{chroot, fchdir, umask};
 use rustix::thread::{
     CapabilitiesSecureBits, CapabilitySet, CapabilitySets, set_capabilities,
     set_capabilities_secure_bits,
@@ -52,9 +52,8 @@ impl Enclosure {
 
     /// See [`Confinement::apply`]. Afterwards a descriptor's number is a relative path to its file.
     pub fn apply(self, confinement: Confinement, directory: impl AsFd) -> Result<(), ConfineError> {
-        let walls = if geteuid().is_root() { self.walls } else { Walls::None };
         // Open for good: closing it would unmount it.
-        std::mem::forget(raise(walls, &directory).map_err(ConfineError::Walls)?);
+        std::mem::forget(raise(self.walls, &directory).map_err(ConfineError::Walls)?);
         umask(Mode::empty());
         if self.impersonates {
             set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)

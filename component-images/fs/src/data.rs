@@ -11,7 +11,7 @@ const MAX_COPY_BYTES: u64 = 1 << 30;
 impl Exchange {
     pub async fn open(&mut self, is_directory: bool) -> Served {
         let Open { flags, open_flags } = self.take()?;
-        let flags = if is_directory { O_DIRECTORY } else { flags & !O_DIRECTORY };
+        let flags = if is_directory { O_DIRECTORY } else { flags & !(O_DIRECTORY | O_NONBLOCK) };
         if self.settings.read_only && flags & (O_ACCMODE | O_TRUNC) != 0 {
             return Err(errno::ROFS);
         }
@@ -62,7 +62,7 @@ impl Exchange {
     }
 
     fn say_opened(&mut self, file: Handle, flags: u32) {
-        // Since Linux 6.6, which also drops the cached pages that an uncached write passes.
+        // Since Linux 6.6. Before, an uncached write left cached pages stale, to be written back over it.
         let maps_uncached = self.options & option::DIRECT_IO_ALLOW_MMAP != 0;
         // A cache would cut an append in two at a page, and another tenant's could come between.
         let only_appends = flags & (O_ACCMODE | O_APPEND) == O_WRONLY | O_APPEND;
@@ -70,7 +70,7 @@ impl Exchange {
             (CacheMode::Always | CacheMode::Metadata, true) => FOPEN_CACHE_DIR | FOPEN_KEEP_CACHE,
             (_, true) => 0,
             (CacheMode::Never | CacheMode::Metadata, false) => FOPEN_DIRECT_IO,
-            (CacheMode::Shared, false) if only_appends || maps_uncached => FOPEN_DIRECT_IO,
+            (CacheMode::Shared, false) if maps_uncached => FOPEN_DIRECT_IO,
             (CacheMode::Auto, false) if only_appends && maps_uncached => FOPEN_DIRECT_IO,
             (CacheMode::Shared | CacheMode::Auto, false) => 0,
             (CacheMode::Always, false) => FOPEN_KEEP_CACHE,

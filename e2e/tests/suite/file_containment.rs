@@ -99,6 +99,21 @@ fn no_name_and_no_link_leads_out() {
     );
     assert_untouched(&backend, &before);
 
+    // What the host moves out is out.
+    let moved = mount.handle(&fuse::make_directory(ROOT, "moved"));
+    let within = mount.create(moved, "within");
+    fs::rename(backend.shared().join("moved"), backend.path("moved")).unwrap();
+    for message in [
+        fuse::lookup(moved, "within"),
+        fuse::make_directory(moved, "new"),
+        fuse::open(within.node, O_RDONLY),
+        fuse::set_attributes(within.node, 1, 0o666, 0, 0),
+        fuse::set_attributes(within.file, 1, 0o666, 0, 0),
+        fuse::set_xattr(moved, "user.a", b"a", 0),
+    ] {
+        assert_eq!(mount.call(&message), Err(EACCES), "{message:?}");
+    }
+
     other.ok(&fuse::forget(file.node, 1));
     assert_eq!(
         [fuse::get_attributes(file.node), file.read(0, 1)].map(|message| other.call(&message)),
@@ -198,6 +213,13 @@ fn a_guest_leaves_nothing_privileged_unless_allowed() {
         ] {
             fs::set_permissions(&program, PermissionsExt::from_mode(0o6755)).unwrap();
             setxattr(&program, "security.capability", &CAPABILITY, XattrFlags::empty()).unwrap();
+            if !is_allowed {
+                let spread = [
+                    fuse::link(other.node, ROOT, "twin"),
+                    fuse::set_attributes(other.node, 1, 0o777, 0, 0),
+                ];
+                assert_eq!(mount.call_all(spread), [Err(EPERM), Err(EPERM)]);
+            }
             mount.ok(&change);
             assert_eq!(
                 program.metadata().unwrap().mode() & 0o7777,

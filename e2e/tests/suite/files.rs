@@ -351,8 +351,15 @@ fn ids_are_translated_both_ways() {
     let Attributes { owner, mode, .. } =
         Attributes::ending(&mount.ok(&fuse::get_attributes(word(&made, 0))));
     assert_eq!((owner, mode), ([4242; 2], S_IFREG | 0o444));
-    mount.ok(&fuse::Opened { node: word(&made, 0), file: word(&made, fuse::ENTRY_BYTES) }
-        .write(0, b"written"));
+    let object = fuse::Opened { node: word(&made, 0), file: word(&made, fuse::ENTRY_BYTES) };
+    mount.ok(&object.write(0, b"written"));
+    mount.ok(&object.lock(F_SETLK, Some(1), F_WRLCK, WHOLE));
+    assert_eq!(backend.shared().join("object").metadata().unwrap().mode(), S_IFREG | 0o444);
+
+    let site = Site::default();
+    let mut command = site.share_command(1, &["--user", "4242"]);
+    fs::set_permissions(site.shared(), PermissionsExt::from_mode(0o700)).unwrap();
+    assert_has(&refusal(&mut command), "cannot enter the shared directory");
 }
 
 /// As Kata mounts a container's root beneath a share that is being served.
@@ -377,6 +384,8 @@ fn virtiofsds_flags_are_honoured_or_refused_by_name() {
     const POSIX_LOCKS_AND_FLOCKS: u64 = 1 << 1 | 1 << 10;
     let kata = [
         "--syslog",
+        "--sandbox=none",
+        "--seccomp=none",
         "--cache=none",
         "--thread-pool-size=1",
         "--announce-submounts",
@@ -420,17 +429,25 @@ fn virtiofsds_flags_are_honoured_or_refused_by_name() {
         (&["--posix-acl"], "cannot honour --posix-acl"),
         (&["--uid-map", ":0:1000:1:"], "cannot honour --uid-map: see --translate-uid"),
         (&["-o", "xattr,writeback"], "cannot honour -o writeback"),
-        (&["-o", "source=/"], "cannot honour -o source=/"),
+        (&["-o", "source=/"], "give --shared-dir once"),
         (&["--inode-file-handles=mandatory"], "cannot honour --inode-file-handles=mandatory"),
-        (&["--seccomp", "log"], "cannot honour --seccomp=log"),
         (&["--translate-gid", "map:1:2"], "--translate-gid: \"map:1:2\" is not map:GUEST"),
-        (&["--shared-dir", site.image.to_str().unwrap()], "Not a directory"),
     ] {
         assert_has(&refusal(&mut site.share_command(1, flags)), message);
     }
     assert_has(
         &refusal(bulkhead().args(["backend", "fs", "--fd=77", "--shared-dir=/var/tmp"])),
         "listening Unix socket",
+    );
+    assert_has(
+        &refusal(
+            bulkhead()
+                .args(["backend", "fs", "--shared-dir"])
+                .arg(&site.image)
+                .arg("--socket-path")
+                .arg(&site.socket),
+        ),
+        "Not a directory",
     );
     assert!(!site.socket.exists() && !site.control_socket.exists());
 }
@@ -453,6 +470,12 @@ fn as_virtiofsd_it_serves_a_descriptor_and_ends_with_its_vmm() {
                 control.status().is_ok()
             })
             .unwrap();
+        eventually("it has given Kata its cue", || {
+            fs::read_to_string(site.path("log"))
+                .unwrap()
+                .contains("Waiting for vhost-user socket connection")
+                .then_some(())
+        });
         let mut mount = Mount::new(&site.socket);
         let file = mount.create(ROOT, "file");
         control.inject(Fault::KillTender).unwrap();

@@ -226,8 +226,9 @@ fn two_machines_see_each_others_writes_and_locks() {
     daemon.replace(&[]);
     let [mut a, mut b] = ["a", "b"].map(|name| daemon.attach(name));
 
+    // No line crosses a page, where a guest before Linux 6.6 would cut it in two.
     let load = "for i in $(seq 60); do echo 'update counter set n = n + 1;'; done | /tools/sqlite3 -cmd '.timeout 60000' /mnt/db; \
-        for i in $(seq 100); do printf '%0999d\\n' $i >> /mnt/log; done";
+        for i in $(seq 100); do printf '%01023d\\n' $i >> /mnt/log; done";
     [&mut a, &mut b]
         .into_iter()
         .for_each(|guest| guest.shell(&format!("({load}; touch /ended) &")));
@@ -237,7 +238,7 @@ fn two_machines_see_each_others_writes_and_locks() {
     [&mut a, &mut b]
         .into_iter()
         .for_each(|guest| guest.shell("until [ -e /ended ]; do sleep 0.1; done"));
-    b.shell("[ $(/tools/sqlite3 /mnt/db 'select n from counter') = 120 ] && [ $(grep -cx '[0-9]\\{999\\}' /mnt/log) = 200 ]");
+    b.shell("[ $(/tools/sqlite3 /mnt/db 'select n from counter') = 120 ] && [ $(grep -cx '[0-9]\\{1023\\}' /mnt/log) = 200 ]");
     assert!(!b.succeeds("/tools/flock -n /mnt/note true"));
 
     // A machine's end releases its locks, and a change of the spec waits for the last to go.

@@ -8,7 +8,7 @@ use crate::grant::{Violation, require};
 use crate::port::{Chain, Direction};
 
 const SET_IDS: u32 = libc::S_ISUID | libc::S_ISGID;
-const FILE_CAPABILITY: &[u8] = b"security.capability";
+pub const FILE_CAPABILITY: &[u8] = b"security.capability";
 const MAX_XATTR_BYTES: u32 = 64 << 10;
 
 pub fn payload(op: &FileOp) -> Option<(Direction, Payload)> {
@@ -116,10 +116,10 @@ pub fn permit(op: &FileOp, allows_privilege: bool) -> Result<(), Errno> {
     if is_privileged && !allows_privilege { Err(Errno::PERM) } else { Ok(()) }
 }
 
-/// Whether a new mode or owner could give a file with this mode power over the host.
-pub fn empowers(present_mode: u32, new_mode: Option<u32>) -> bool {
-    let is_directory = FileType::from_raw_mode(present_mode).is_dir();
-    is_device(present_mode) || (!is_directory && new_mode.is_some_and(|mode| mode & SET_IDS != 0))
+/// Whether a file of the first mode has power over the host once it has the second.
+pub fn empowers(present_mode: u32, new_mode: u32) -> bool {
+    is_device(present_mode)
+        || (!FileType::from_raw_mode(present_mode).is_dir() && new_mode & SET_IDS != 0)
 }
 
 fn is_device(mode: u32) -> bool {

@@ -83,7 +83,13 @@ pub fn serve(typed: &BackendConfig) -> Result<(), BackendError> {
     let (subject, control) = (typed.service.subject(), typed.control.display());
     let sockets: String =
         typed.sockets().map(|socket| format!(" on {},", socket.display())).collect();
-    supervisor.run(&signals, format!("serving {subject}{sockets} with control at {control}"))
+    // Kata waits for these words of virtiofsd's.
+    let cue = if typed.policy.ends_with_frontend {
+        ". Waiting for vhost-user socket connection"
+    } else {
+        ""
+    };
+    supervisor.run(&signals, format!("serving {subject}{sockets} with control at {control}{cue}"))
 }
 
 fn claim(

@@ -58,6 +58,8 @@ pub enum TenderError {
     Unfit(&'static str),
     #[error("cannot open the image again")]
     Reopen(#[source] io::Error),
+    #[error("the tender's user cannot enter the shared directory")]
+    Closed(#[source] io::Error),
     #[error("the launcher of component processes has died")]
     LauncherDied,
     #[error(transparent)]

@@ -14,6 +14,7 @@ use bulkhead_recovery::escalation::Escalation;
 use bulkhead_vmms::{Image, Monitor};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::fs::{Access, AtFlags, accessat};
 
 use super::component::{Briefing, Component};
 use super::polling::Polling;
@@ -101,7 +102,14 @@ fn prepare(
     }
 
     match share {
-        Some((directory, share)) => share.enclosure().apply(config.confinement, &directory.root)?,
+        Some((directory, share)) => {
+            share.enclosure().apply(config.confinement, &directory.root)?;
+            // One that acts for others may have no rights of its own on a network filesystem.
+            if !share.impersonates {
+                accessat(&directory.root, ".", Access::EXEC_OK, AtFlags::EACCESS)
+                    .map_err(|errno| TenderError::Closed(errno.into()))?;
+            }
+        }
         None => config.confinement.apply()?,
     }
     keeper::start()?;

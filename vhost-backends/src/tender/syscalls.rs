@@ -16,6 +16,7 @@ const SWITCH: &[i64] = &[SYS_writev, SYS_io_submit, SYS_io_getevents, SYS_dup3, 
 const SHARE: &[i64] = &[
     SYS_openat2,
     SYS_statx,
+    SYS_faccessat2,
     SYS_getdents64,
     SYS_readlinkat,
     SYS_mkdirat,

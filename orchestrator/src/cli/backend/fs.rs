@@ -46,7 +46,7 @@ const MAX_SOCKET_PATH_BYTES: usize = 107;
 pub struct Fs {
     /// The directory to share
     #[arg(long, value_name = "DIR", required_unless_present_any = ["options", "print_capabilities"])]
-    pub shared_dir: Option<String>,
+    pub shared_dir: Vec<String>,
     /// Where a VMM connects; give it once for each tenant
     #[arg(long, alias = "socket", value_name = "PATH", required_unless_present_any = ["fd", "control_socket", "print_capabilities"])]
     socket_path: Vec<String>,
@@ -95,9 +95,9 @@ pub struct Fs {
     /// The most files that the guests may have open [default: this process's hard limit]
     #[arg(long, value_name = "COUNT")]
     rlimit_nofile: Option<u32>,
-    /// What confines the tender of root, besides Landlock and seccomp
-    #[arg(long, default_value = "namespace", value_parser = one_of(WALLS))]
-    pub sandbox: Walls,
+    /// What confines the tender of root, besides Landlock and seccomp [default: namespace]
+    #[arg(long, value_parser = one_of(WALLS))]
+    pub sandbox: Option<Walls>,
     /// The least that is logged
     #[arg(long, default_value = "info", value_parser = one_of(LOG_LEVELS))]
     pub log_level: LevelFilter,
@@ -169,16 +169,23 @@ impl Fs {
             uids: rules("--translate-uid", &self.translate_uid)?,
             gids: rules("--translate-gid", &self.translate_gid)?,
         };
+        // A second one would let whoever may add arguments choose another directory.
+        let [directory] = &self.shared_dir[..] else {
+            return Err(CliError::Usage("give --shared-dir once"));
+        };
+        let walls = match (self.sandbox, geteuid().is_root()) {
+            (walls, true) => walls.unwrap_or(Walls::Namespace),
+            (None | Some(Walls::None), false) => Walls::None,
+            (Some(_), false) => {
+                return Err(CliError::Unhonoured("--sandbox".into(), "only root has any but none"));
+            }
+        };
         Ok(ShareConfig {
-            directory: self
-                .shared_dir
-                .as_ref()
-                .ok_or(CliError::Usage("--shared-dir is required"))?
-                .into(),
+            directory: directory.into(),
             settings,
             allows_privilege: self.allow_privileged,
             impersonates: geteuid().is_root() && self.common.containment.user.is_none(),
-            walls: self.sandbox,
+            walls,
             tag: self.tag.clone(),
             workers: Some(self.thread_pool_size).filter(|&size| size > 0),
             max_open_files: self.rlimit_nofile.filter(|&limit| limit > 0),

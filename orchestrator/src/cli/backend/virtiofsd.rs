@@ -35,6 +35,7 @@ pub struct Legacy {
     /// Set-id bits are cleared with it or without it.
     #[arg(long, hide = true, alias = "no-killpriv-v2")]
     killpriv_v2: bool,
+    /// The filter is enforced whatever this says. Kata passes `none`.
     #[arg(long, hide = true, value_parser = ["kill", "log", "trap", "none"])]
     seccomp: Option<String>,
     #[arg(long, hide = true, value_parser = ["never", "fallback", "prefer", "mandatory"])]
@@ -82,12 +83,6 @@ unhonoured! {
 
 impl Fs {
     pub fn apply_legacy_options(&mut self) -> Result<(), CliError> {
-        if let Some(action) = self.legacy.seccomp.as_ref().filter(|action| *action != "kill") {
-            return Err(CliError::Unhonoured(
-                format!("--seccomp={action}"),
-                "the filter is always enforced",
-            ));
-        }
         if self.legacy.inode_file_handles.as_deref() == Some("mandatory") {
             return Err(CliError::Unhonoured(
                 "--inode-file-handles=mandatory".into(),
@@ -108,12 +103,9 @@ impl Fs {
         let (name, is_off) =
             option.strip_prefix("no_").map_or((option, false), |name| (name, true));
         match (name, option.split_once('=')) {
-            // A second one would let whoever adds arguments choose another directory.
-            (_, Some(("source", directory))) if self.shared_dir.is_none() => {
-                self.shared_dir = Some(directory.into())
-            }
+            (_, Some(("source", directory))) => self.shared_dir.push(directory.into()),
             (_, Some(("cache", mode))) => self.cache = Some(named(&CACHE_MODES, mode)?),
-            (_, Some(("sandbox", walls))) => self.sandbox = named(&WALLS, walls)?,
+            (_, Some(("sandbox", walls))) => self.sandbox = Some(named(&WALLS, walls)?),
             (_, Some(("log_level" | "loglevel", level))) => {
                 self.log_level = named(&LOG_LEVELS, level)?
             }

@@ -73,13 +73,13 @@ impl Controller for Shares {
         }
         share.backend.berth.remove()?;
         if share.spec.host_path.is_empty() {
-            // A guest can nest directories deeper than the standard library's stack would go.
             let directory = share.directory();
-            program::run(
-                "rm",
-                &["-rf", "--one-file-system", "--", &directory.to_string_lossy()],
-                "",
-            )?;
+            let path = directory.to_string_lossy();
+            if !share.pass.daemon.host.is_root {
+                let _ = program::run("chmod", &["-R", "u+rwX", "--", &path], "");
+            }
+            // A guest can nest directories deeper than the standard library's stack would go.
+            program::run("rm", &["-rf", "--one-file-system", "--", &path], "")?;
             steps::done();
             let _ = fs::remove_dir(directory.with_file_name(""));
         }

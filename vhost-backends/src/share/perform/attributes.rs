@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 
 use bulkhead_abi::fs::{Answer, Changes, NewTime, Owner, Status, Time, Usage};
 use bulkhead_host::parcel::Fd;
+use rustix::buffer::spare_capacity;
 use rustix::fs::{
     AtFlags, CWD, Gid, Mode, Statx, StatxFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, Uid,
     XattrFlags, chmod, chownat, fstatfs, ftruncate, getxattr, listxattr, removexattr, setxattr,
@@ -11,9 +12,9 @@ use rustix::fs::{
 };
 use rustix::io::{Errno, Result};
 
-use super::{Found, Identity, Job, Performer, data, path_of};
+use super::{Found, Identity, Job, Performer, check_inside, data, path_of};
 use crate::share::handles::Kind;
-use crate::share::rules::empowers;
+use crate::share::rules::{FILE_CAPABILITY, empowers};
 
 const MAX_XATTR_BYTES: usize = 64 << 10;
 
@@ -54,6 +55,13 @@ pub fn examine(file: &Fd) -> Result<(Identity, Status)> {
     Ok((identity(&found), status))
 }
 
+/// Whether the file has power over the host, or would have with this mode.
+pub fn is_privileged(file: &Fd, new_mode: Option<u32>) -> Result<bool> {
+    let mode = examine(file)?.1.mode;
+    Ok(empowers(mode, new_mode.unwrap_or(mode))
+        || getxattr(path_of(file), FILE_CAPABILITY, &mut [0u8; 0]).is_ok())
+}
+
 pub fn answer_status(file: &Fd) -> Result<Found> {
     examine(file).map(|(_, status)| Found::Answer(Answer::Status(status)))
 }
@@ -70,24 +78,42 @@ pub fn usage(file: &Fd) -> Result<Found> {
 }
 
 pub fn get_xattr(file: &Fd, name: Option<&[u8]>, room: u32) -> Result<Found> {
-    let mut bytes =
-        vec![0; if room == 0 { MAX_XATTR_BYTES } else { MAX_XATTR_BYTES.min(room as usize) }];
-    let len = match name {
-        Some(name) => getxattr(path_of(file), name, &mut bytes[..]),
-        None => listxattr(path_of(file), &mut bytes[..]),
-    }?;
-    bytes.truncate(len);
-    Ok(if room == 0 { Found::Answer(Answer::Count(len as u64)) } else { Found::Bytes(bytes) })
+    let mut bytes = Vec::with_capacity(MAX_XATTR_BYTES);
+    match name {
+        Some(name) => _ = getxattr(path_of(file), name, spare_capacity(&mut bytes))?,
+        None => {
+            listxattr(path_of(file), spare_capacity(&mut bytes))?;
+            let served = bytes
+                .split_inclusive(|&byte| byte == 0)
+                .filter(|name| !name.starts_with(b"system."));
+            bytes = served.flatten().copied().collect();
+        }
+    }
+    match room as usize {
+        0 => Ok(Found::Answer(Answer::Count(bytes.len() as u64))),
+        room if room < bytes.len() => Err(Errno::RANGE),
+        _ => Ok(Found::Bytes(bytes)),
+    }
 }
 
 impl Performer {
     pub(super) fn change(&mut self, job: &Job, changes: &Changes) -> Result<()> {
         let (file, path) = (&self.redoable(job).on.file, path_of(&job.on.file));
         let [uid, gid] = [changes.uid, changes.gid].map(|id| id.filter(|&id| id != u32::MAX));
+        if job.on.kind == Kind::Node
+            || *changes
+                != (Changes {
+                    size: changes.size,
+                    modified: changes.modified,
+                    ..Changes::default()
+                })
+        {
+            check_inside(file)?;
+        }
         let gives_away = uid.or(gid).is_some();
         if (gives_away || changes.mode.is_some())
             && !self.allows_privilege
-            && empowers(examine(file)?.1.mode, changes.mode)
+            && is_privileged(file, changes.mode.or(Some(0)))?
         {
             return Err(Errno::PERM);
         }
@@ -132,6 +158,7 @@ impl Performer {
         flags: u32,
     ) -> Result<()> {
         let (path, flags) = (path_of(&job.on.file), XattrFlags::from_bits_retain(flags));
+        check_inside(&job.on.file)?;
         let is_there = getxattr(&path, name, &mut [0u8; 0]).is_ok();
         self.once(job, is_there.into(), has_value, || match has_value {
             true => setxattr(&path, name, job.bytes(), flags),

@@ -22,9 +22,11 @@ pub fn open(node: &Fd, flags: u32) -> Result<Fd> {
     let mode =
         statx(node, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE)?.stx_mode;
     match FileType::from_raw_mode(mode.into()) {
-        FileType::RegularFile | FileType::Directory => {
-            reopen(node, open_flags(flags) | OFlags::from_bits_retain(flags) & OFlags::DIRECTORY)
-        }
+        FileType::RegularFile | FileType::Directory => reopen(
+            node,
+            open_flags(flags)
+                | OFlags::from_bits_retain(flags) & (OFlags::DIRECTORY | OFlags::NONBLOCK),
+        ),
         _ => Err(Errno::INVAL),
     }
 }

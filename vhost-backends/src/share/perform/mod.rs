@@ -19,7 +19,7 @@ use bulkhead_host::enclosure::Enclosure;
 use bulkhead_host::parcel::Fd;
 use bulkhead_host::shelf::Shelves;
 use bulkhead_recovery::Failpoint;
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, ResolveFlags, accessat, chmod, openat2};
 use rustix::io::{Errno, Result};
 
 pub use self::attributes::identify;
@@ -127,7 +127,9 @@ impl Performer {
         let (on, done) = (&job.on.file, |()| Found::Answer(Answer::Done));
         let count = |count| Found::Answer(Answer::Count(count));
         match &job.call.op {
-            FileOp::Lookup(name) => names::look_up(&job.on, name).map(Found::Node),
+            FileOp::Lookup(name) => {
+                check_inside(on).and_then(|()| names::look_up(&job.on, name)).map(Found::Node)
+            }
             FileOp::Make(name, making) => self.make(job, name, *making).map(Found::Node),
             FileOp::Create { name, mode, flags } => {
                 self.create(job, name.as_deref(), *mode, *flags)
@@ -233,6 +235,32 @@ fn path_of(file: impl AsFd) -> CString {
 fn reopen(file: impl AsFd, flags: OFlags) -> Result<Fd> {
     openat2(CWD, path_of(file), flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::empty())
         .map(Fd::from)
+}
+
+/// Refuses a file or a directory that the host has moved out of the share. Landlock knows, but is
+/// asked only by an open.
+fn check_inside(file: &Fd) -> Result<()> {
+    let is_refused = matches!(data::open(file, libc::O_NONBLOCK as u32), Err(Errno::ACCESS));
+    if is_refused && accessat(CWD, path_of(file), Access::READ_OK, AtFlags::EACCESS).is_ok() {
+        Err(Errno::ACCESS)
+    } else {
+        Ok(())
+    }
+}
+
+/// For one who has the right to the file already, whatever its mode has become.
+fn reopen_regardless(file: &Fd, flags: OFlags) -> Result<Fd> {
+    match reopen(file, flags) {
+        Err(Errno::ACCESS) => {
+            check_inside(file)?;
+            let (path, mode) =
+                (path_of(file), Mode::from_raw_mode(attributes::examine(file)?.1.mode));
+            chmod(&path, mode | Mode::RUSR | Mode::WUSR)?;
+            let opened = reopen(file, flags);
+            chmod(&path, mode).and(opened)
+        }
+        opened => opened,
+    }
 }
 
 fn errno_of(error: io::Error) -> Errno {

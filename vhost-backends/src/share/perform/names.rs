@@ -6,14 +6,14 @@ use bulkhead_abi::fs::{LISTING_BYTES, Listed, Making};
 use bulkhead_host::parcel::Fd;
 use rustix::fs::{
     AtFlags, CWD, FileType, Mode, OFlags, RawDir, RenameFlags, ResolveFlags, SeekFrom, StatxFlags,
-    chmod, linkat, makedev, mkdirat, mknodat, openat2, readlinkat, renameat_with, seek, statx,
-    symlinkat, unlinkat,
+    linkat, makedev, mkdirat, mknodat, openat2, readlinkat, renameat_with, seek, statx, symlinkat,
+    unlinkat,
 };
 use rustix::io::{Errno, Result};
 
-use super::attributes::examine;
+use super::attributes::{examine, is_privileged};
 use super::data::{open, open_flags};
-use super::{Found, FoundNode, Job, Performer, path_of, reopen};
+use super::{Found, FoundNode, Job, Performer, check_inside, path_of, reopen, reopen_regardless};
 use crate::share::handles::Held;
 use crate::share::rules::check_name;
 
@@ -52,6 +52,10 @@ fn mark(directory: &Fd, name: &[u8]) -> Result<u64> {
 impl Performer {
     pub(super) fn make(&self, job: &Job, name: &[u8], making: Making) -> Result<FoundNode> {
         let directory = &job.on.file;
+        // A second name would outlast the host's removal of the first.
+        if making == Making::Link && !self.allows_privilege && is_privileged(job.other()?, None)? {
+            return Err(Errno::PERM);
+        }
         self.once(job, mark(directory, name)?, true, || match making {
             Making::Directory { mode } => mkdirat(directory, name, Mode::from_raw_mode(mode)),
             Making::Special { mode, device: (major, minor) } => {
@@ -104,7 +108,15 @@ impl Performer {
             Some(file) => Ok(Found::Created(node(reopen(&file, OFlags::PATH)?, &job.on)?, file)),
             None => {
                 let node = look_up(&job.on, name.unwrap_or_default())?;
-                open_as_its_maker(&node, flags).map(|file| Found::Created(node, file))
+                // Whoever creates a file may write to it, whatever mode they give it.
+                let is_new =
+                    FileType::from_raw_mode(node.status.mode).is_file() && node.status.size == 0;
+                let file = if is_new {
+                    reopen_regardless(&node.file, access)
+                } else {
+                    open(&node.file, flags)
+                };
+                file.map(|file| Found::Created(node, file))
             }
         }
     }
@@ -122,20 +134,10 @@ impl Performer {
     }
 }
 
-/// Whoever creates a file may write to it, whatever mode they give it.
-fn open_as_its_maker(node: &FoundNode, flags: u32) -> Result<Fd> {
-    let (path, mode) = (path_of(&node.file), Mode::from_raw_mode(node.status.mode));
-    match open(&node.file, flags) {
-        Err(Errno::ACCESS) if node.status.size == 0 => {
-            chmod(&path, mode | Mode::RUSR | Mode::WUSR)?;
-            let opened = open(&node.file, flags);
-            chmod(&path, mode).and(opened)
-        }
-        opened => opened,
-    }
-}
-
 pub fn list(directory: &Held, from: u64, room: u32, with_nodes: bool) -> Result<Found> {
+    if with_nodes {
+        check_inside(&directory.file)?;
+    }
     seek(&directory.file, SeekFrom::Start(from))?;
     let mut buffer = [MaybeUninit::uninit(); LISTING_BYTES as usize];
     // Reading far beyond what fits would be wasted, since the next listing seeks back.
