@@ -209,12 +209,14 @@ fn a_tenant_names_nothing_of_the_host_and_sees_none_of_it() {
     let odd = daemon.site.write("odd.img", &[0; 1000]);
     daemon.apply(&manifest("Image", "name: linux", &format!("kernel: {odd:?}")));
     daemon.apply(&manifest("Volume", "name: lent, namespace: acme", &format!("hostPath: {odd:?}")));
-    run(&mut apply_as(&daemon, "acme", &volume("own", "size: 1Mi")));
+    run(&mut apply_as(&daemon, "acme", &(volume("own", "size: 1Mi") + &share("own", ""))));
+    daemon.wait("share/own -n acme", "condition=Ready");
     daemon.wait("volume/lent -n acme", "phase=Failed");
     daemon.wait("volume/own -n acme", "condition=Ready");
     for words in [
-        "get images,volumes,components,events -o json",
+        "get images,volumes,shares,components,events -o json",
         "describe volumes",
+        "status share/own -o json",
         "status volume/own -o json",
     ] {
         assert_has(

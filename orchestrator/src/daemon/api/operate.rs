@@ -68,6 +68,7 @@ fn ask(
     if !caller.is_operator() {
         (status.socket, status.supervisor_pid) = Default::default();
         status.disk.iter_mut().for_each(|disk| disk.image.clear());
+        status.share.iter_mut().for_each(|share| share.directory.clear());
         status.ports.iter_mut().for_each(|port| (port.socket, port.tap) = Default::default());
         (status.deputy_pid, status.tender_pid, status.standby_pid, status.component_pid) =
             Default::default();
