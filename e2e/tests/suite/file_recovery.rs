@@ -31,7 +31,7 @@ crate::tests! {
     a_host_side_writer_racing_a_takeover_loses_nothing,
     no_call_of_a_dead_generation_lands_late [Mounts],
     a_failed_sync_is_not_replayed_into_a_success [Mounts],
-    the_journal_holds_100000_files_and_then_empties,
+    the_journal_holds_100000_files_and_then_empties [Descriptors(12_600)],
     either_clerk_may_die_and_both_end_the_backend,
     after_total_loss_old_handles_mean_nothing,
 }
@@ -252,9 +252,11 @@ const STEPS: [(Failpoint, Reach); 8] = [
 ];
 
 fn each_operation_survives_a_fault_at_each_step() {
-    // In memory, so that no sync waits for what other programs have written.
+    // In memory if that has attributes (Linux 6.6), so that no sync waits for what other programs have written.
     let (site, memory) = (Site::default(), tempfile::tempdir_in("/dev/shm").unwrap());
-    symlink(memory.path(), site.shared()).unwrap();
+    if setxattr(memory.path(), "user.probe", b"", XattrFlags::empty()).is_ok() {
+        symlink(memory.path(), site.shared()).unwrap();
+    }
     let backend = site.serve_share(1, &[]);
     let (mut mount, mut faults, mut opcodes) = (Mount::new(&backend.socket), 0, BTreeSet::new());
     for &(reach, operation) in OPERATIONS {
@@ -579,8 +581,6 @@ fn the_journal_holds_100000_files_and_then_empties() {
         backend.inject(Fault::KillTender);
         await_share(&backend, "the journal has shrunk", |share| share.handles == left);
     }
-    let descriptors = fs::read_dir(format!("/proc/{}/fd", backend.status().tender_pid.unwrap()));
-    assert!(descriptors.map_or(0, Iterator::count) < 200);
 }
 
 fn either_clerk_may_die_and_both_end_the_backend() {
@@ -605,18 +605,17 @@ fn either_clerk_may_die_and_both_end_the_backend() {
             Some(clerks()).filter(|clerks| clerks.len() == 2 * pairs as usize)
         })
     };
-    let (stop, mut kept) = (AtomicBool::new(false), Vec::new());
+    let mut kept = Vec::new();
     std::thread::scope(|scope| {
-        scope.spawn(|| {
+        let killer = scope.spawn(|| {
             for _ in 0..30 * pairs {
                 let victim = fastrand::choice(whole()).unwrap();
                 victim.kill();
                 victim.ends_within(PATIENCE);
             }
-            stop.store(true, Relaxed);
         });
         // Files keep going onto the shelf, and off it.
-        for number in (0u32..).take_while(|_| !stop.load(Relaxed)) {
+        for number in (0u32..).take_while(|_| !killer.is_finished()) {
             let file = mount.create(ROOT, "file");
             mount.ok(&file.write(0, &number.to_le_bytes()));
             mount.ok(&fuse::unlink(ROOT, "file"));

@@ -165,7 +165,9 @@ fn a_tenant_that_holds_too_many_files_gets_an_error() {
     let command = site.share_command(1, &[]);
     limited.arg("--nofile=256").arg(command.get_program()).args(command.get_args());
     let backend = site.serve_with(limited);
-    let (mut mount, limits) = (Mount::new(&backend.socket), backend.status().share.unwrap());
+    let (mut mount, limits) =
+        (Mount::connect(&backend.socket, 16), backend.status().share.unwrap());
+    mount.ok(&fuse::init());
     let first = mount.create(ROOT, "first");
     let opens = mount.call_all((0..400).map(|_| fuse::open(first.node, O_RDONLY)));
     let opened: Vec<_> = opens
@@ -276,7 +278,11 @@ fn no_number_of_waits_or_owners_keeps_a_lock_from_ending() {
     let file = holder.create(ROOT, "file");
     let owners =
         holder.call_all((0..1100).map(|owner| file.lock(F_SETLK, Some(owner), F_RDLCK, [0, 0])));
-    assert!(owners[0].is_ok() && owners[1024..].iter().all(|reply| *reply == Err(ENOLCK)));
+    let most = 1024.min(backend.status().share.unwrap().max_open_files as usize / 4);
+    assert!(
+        owners[..most].iter().all(Result::is_ok)
+            && owners[most..].iter().all(|reply| *reply == Err(ENOLCK))
+    );
     holder.ok(&file.lock(F_SETLK, Some(0), F_WRLCK, [1, 1]));
     let wait = |mount: &mut Mount| {
         let theirs = mount.open(ROOT, "file", O_RDONLY);
@@ -285,12 +291,20 @@ fn no_number_of_waits_or_owners_keeps_a_lock_from_ending() {
         )
     };
     let waits: Vec<_> = mounts.iter_mut().map(wait).collect();
-    await_share(&backend, "they wait", |share| share.lock_waits == 500);
+    eventually("all but 500 are refused", || {
+        let refused = mounts
+            .iter_mut()
+            .zip(&waits)
+            .map(|(mount, waits)| waits.iter().filter(|wait| mount.is_finished(wait)).count());
+        (refused.sum::<usize>() == 15 * 64 - 500).then_some(())
+    });
     backend.inject(Fault::KillTender);
     holder.ok(&file.release(false));
-    for (mount, waits) in mounts.iter_mut().zip(waits) {
-        assert!(waits.into_iter().all(|wait| matches!(mount.finish(wait), Ok(_) | Err(ENOLCK))));
-    }
+    let ends = mounts
+        .iter_mut()
+        .zip(waits)
+        .flat_map(|(mount, waits)| waits.into_iter().map(|wait| mount.finish(wait)));
+    assert_eq!(ends.filter(Result::is_ok).count(), 500);
 }
 
 fn a_slow_call_blocks_no_other_request() {
@@ -342,7 +356,10 @@ fn ids_are_translated_both_ways() {
     assert_eq!(mount.call(&fuse::make_directory(ROOT, "forbidden")), Err(EPERM));
 
     // With --user, the tender has no rights but that user's.
-    let backend = Backend::share(1, &["--user", "4242"]);
+    let site = Site::default();
+    let command = site.share_command(1, &["--user", "4242"]);
+    fs::set_permissions(site.shared(), PermissionsExt::from_mode(0o755)).unwrap();
+    let backend = site.serve_with(command);
     let mut mount = Mount::new(&backend.socket);
     assert_eq!(mount.call(&fuse::make_directory(ROOT, "made")), Err(EACCES));
     fs::set_permissions(backend.shared(), PermissionsExt::from_mode(0o777)).unwrap();
@@ -353,7 +370,7 @@ fn ids_are_translated_both_ways() {
     assert_eq!((owner, mode), ([4242; 2], S_IFREG | 0o444));
     let object = fuse::Opened { node: word(&made, 0), file: word(&made, fuse::ENTRY_BYTES) };
     mount.ok(&object.write(0, b"written"));
-    mount.ok(&object.lock(F_SETLK, Some(1), F_WRLCK, WHOLE));
+    assert_eq!(mount.call(&object.lock(F_SETLK, Some(1), F_WRLCK, WHOLE)), Err(ENOLCK));
     assert_eq!(backend.shared().join("object").metadata().unwrap().mode(), S_IFREG | 0o444);
 
     let site = Site::default();
@@ -399,7 +416,7 @@ fn virtiofsds_flags_are_honoured_or_refused_by_name() {
         "--cache",
         "always",
         "--sandbox",
-        "chroot",
+        if rustix::process::geteuid().is_root() { "chroot" } else { "none" },
         "--xattr",
         "--thread-pool-size=16",
         "--rlimit-nofile=999",

@@ -14,6 +14,8 @@ pub enum Need {
     /// Tap devices in network namespaces.
     Taps,
     HugePages,
+    /// As the hard limit.
+    Descriptors(u64),
     Program(&'static str),
 }
 
@@ -35,6 +37,12 @@ impl Need {
             }),
             Self::HugePages => (!has_huge_pages())
                 .then(|| "needs four huge pages (vm.nr_overcommit_hugepages)".into()),
+            Self::Descriptors(count) => {
+                let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
+                limit
+                    .filter(|&limit| limit < count)
+                    .map(|_| format!("needs `ulimit -Hn` of {count}"))
+            }
             Self::Program(name) => {
                 find_program(name).is_none().then(|| format!("needs {name} on PATH"))
             }

@@ -227,18 +227,24 @@ fn two_machines_see_each_others_writes_and_locks() {
     let [mut a, mut b] = ["a", "b"].map(|name| daemon.attach(name));
 
     // No line crosses a page, where a guest before Linux 6.6 would cut it in two.
-    let load = "for i in $(seq 60); do echo 'update counter set n = n + 1;'; done | /tools/sqlite3 -cmd '.timeout 60000' /mnt/db; \
-        for i in $(seq 100); do printf '%01023d\\n' $i >> /mnt/log; done";
+    let load = "until [ -e /stop ]; do /tools/sqlite3 -cmd '.timeout 60000' /mnt/db 'update counter set n = n + 1' && \
+        printf '%01023d\\n' 7 >> /mnt/log && touch /updated || touch /failed; done";
     [&mut a, &mut b]
         .into_iter()
         .for_each(|guest| guest.shell(&format!("({load}; touch /ended) &")));
-    for fault in ["crash", "kill-tender"].repeat(5) {
+    let control = daemon.control("share/work");
+    for fault in ["crash", "kill-tender"].repeat(10) {
+        await_progress(&control, 500);
         daemon.run(&format!("chaos inject {fault} share/work"));
     }
-    [&mut a, &mut b]
-        .into_iter()
-        .for_each(|guest| guest.shell("until [ -e /ended ]; do sleep 0.1; done"));
-    b.shell("[ $(/tools/sqlite3 /mnt/db 'select n from counter') = 120 ] && [ $(grep -cx '[0-9]\\{1023\\}' /mnt/log) = 200 ]");
+    [&mut a, &mut b].into_iter().for_each(|guest| {
+        guest.shell("until [ -e /updated -o -e /failed ]; do sleep 0.1; done");
+        guest.shell(
+            "touch /stop; until [ -e /ended ]; do sleep 0.1; done; [ -e /updated -a ! -e /failed ]",
+        )
+    });
+    // An update that the other's had overwritten, or a line that it had, would make these differ.
+    b.shell("n=$(/tools/sqlite3 /mnt/db 'select n from counter'); echo $n; [ $n -gt 20 ] && [ $(grep -cx '0\\{1022\\}7' /mnt/log) = $n ]");
     assert!(!b.succeeds("/tools/flock -n /mnt/note true"));
 
     // A machine's end releases its locks, and a change of the spec waits for the last to go.

@@ -232,6 +232,13 @@ impl Handles {
             || self.insert(Kind::Node, session, found.identity, Some(&found.file)),
             |(known, _)| Ok(known),
         )?;
+        // The name that it was last found by may since have left the share.
+        if known.is_some()
+            && found.status.links > 1
+            && found.status.mode & libc::S_IFMT != libc::S_IFDIR
+        {
+            let _ = self.shelves.put(place_of(handle), &found.file);
+        }
         self.remember(handle, found.file);
         Ok(handle)
     }

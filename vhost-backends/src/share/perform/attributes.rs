@@ -159,7 +159,13 @@ impl Performer {
     ) -> Result<()> {
         let (path, flags) = (path_of(&job.on.file), XattrFlags::from_bits_retain(flags));
         check_inside(&job.on.file)?;
-        let is_there = getxattr(&path, name, &mut [0u8; 0]).is_ok();
+        // Unlike its value, its name can be had from a file that cannot be read.
+        let mut names = Vec::with_capacity(MAX_XATTR_BYTES);
+        let is_there = match listxattr(&path, spare_capacity(&mut names)) {
+            Ok(_) => names.split(|&byte| byte == 0).any(|listed| listed == name),
+            // Some filesystems hold more names than can be listed.
+            Err(_) => getxattr(&path, name, &mut [0u8; 0]).is_ok(),
+        };
         self.once(job, is_there.into(), has_value, || match has_value {
             true => setxattr(&path, name, job.bytes(), flags),
             false => removexattr(&path, name),

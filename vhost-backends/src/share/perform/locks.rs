@@ -9,8 +9,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use rustix::fs::{FlockOperation, OFlags, fcntl_getfl, flock};
 use rustix::io::{Errno, Result, fcntl_dupfd_cloexec};
 
-use super::attributes::examine;
-use super::{Found, Given, Job, reopen, reopen_regardless};
+use super::{Found, Given, Job, reopen};
 use crate::share::handles::Kind;
 
 const EVERYTHING: Lock = Lock { kind: LockKind::Unlocked, start: 0, len: 0 };
@@ -71,17 +70,9 @@ pub fn lock_range(job: &Job, lock: Lock, manner: Manner) -> Result<Found> {
 /// The owner may go on to lock through an open file of the other kind, so it is for both if it can be.
 fn describe(job: &Job) -> Result<Fd> {
     let file = &job.on.file;
-    let open = if job.on.kind == Kind::WritableFile {
-        reopen_regardless
-    } else {
-        |file: &Fd, flags| reopen(file, flags)
-    };
-    let alike = || open(file, fcntl_getfl(file)? & OFlags::ACCMODE).map_err(|_| Errno::NOLCK);
-    // Nobody can run a program that is open for writing.
-    if job.on.kind == Kind::File && examine(file)?.1.mode & 0o111 != 0 {
-        return alike();
-    }
-    reopen(file, OFlags::RDWR).or_else(|_| alike())
+    let alike = |_| reopen(file, fcntl_getfl(file)? & OFlags::ACCMODE);
+    // Its own error would pass for another's lock.
+    reopen(file, OFlags::RDWR).or_else(alike).map_err(|_| Errno::NOLCK)
 }
 
 pub fn lock_whole(file: &Fd, kind: LockKind, manner: Manner) -> Result<()> {

@@ -19,7 +19,7 @@ use bulkhead_host::enclosure::Enclosure;
 use bulkhead_host::parcel::Fd;
 use bulkhead_host::shelf::Shelves;
 use bulkhead_recovery::Failpoint;
-use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, ResolveFlags, accessat, chmod, openat2};
+use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, ResolveFlags, accessat, openat2};
 use rustix::io::{Errno, Result};
 
 pub use self::attributes::identify;
@@ -240,26 +240,17 @@ fn reopen(file: impl AsFd, flags: OFlags) -> Result<Fd> {
 /// Refuses a file or a directory that the host has moved out of the share. Landlock knows, but is
 /// asked only by an open.
 fn check_inside(file: &Fd) -> Result<()> {
-    let is_refused = matches!(data::open(file, libc::O_NONBLOCK as u32), Err(Errno::ACCESS));
-    if is_refused && accessat(CWD, path_of(file), Access::READ_OK, AtFlags::EACCESS).is_ok() {
-        Err(Errno::ACCESS)
-    } else {
-        Ok(())
-    }
-}
-
-/// For one who has the right to the file already, whatever its mode has become.
-fn reopen_regardless(file: &Fd, flags: OFlags) -> Result<Fd> {
-    match reopen(file, flags) {
-        Err(Errno::ACCESS) => {
-            check_inside(file)?;
-            let (path, mode) =
-                (path_of(file), Mode::from_raw_mode(attributes::examine(file)?.1.mode));
-            chmod(&path, mode | Mode::RUSR | Mode::WUSR)?;
-            let opened = reopen(file, flags);
-            chmod(&path, mode).and(opened)
+    let may = |access| accessat(CWD, path_of(file), access, AtFlags::EACCESS).is_ok();
+    let try_to = |access: i32| data::open(file, (access | libc::O_NONBLOCK) as u32).err();
+    match try_to(libc::O_RDONLY) {
+        Some(Errno::ACCESS) if may(Access::READ_OK) => Err(Errno::ACCESS),
+        Some(Errno::ACCESS)
+            if may(Access::WRITE_OK) && try_to(libc::O_WRONLY) == Some(Errno::ACCESS) =>
+        {
+            Err(Errno::ACCESS)
         }
-        opened => opened,
+        Some(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => Err(errno),
+        _ => Ok(()),
     }
 }
 

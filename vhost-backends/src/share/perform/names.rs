@@ -6,14 +6,14 @@ use bulkhead_abi::fs::{LISTING_BYTES, Listed, Making};
 use bulkhead_host::parcel::Fd;
 use rustix::fs::{
     AtFlags, CWD, FileType, Mode, OFlags, RawDir, RenameFlags, ResolveFlags, SeekFrom, StatxFlags,
-    linkat, makedev, mkdirat, mknodat, openat2, readlinkat, renameat_with, seek, statx, symlinkat,
-    unlinkat,
+    chmod, linkat, makedev, mkdirat, mknodat, openat2, readlinkat, renameat_with, seek, statx,
+    symlinkat, unlinkat,
 };
 use rustix::io::{Errno, Result};
 
 use super::attributes::{examine, is_privileged};
 use super::data::{open, open_flags};
-use super::{Found, FoundNode, Job, Performer, check_inside, path_of, reopen, reopen_regardless};
+use super::{Found, FoundNode, Job, Performer, check_inside, path_of, reopen};
 use crate::share::handles::Held;
 use crate::share::rules::check_name;
 
@@ -108,15 +108,7 @@ impl Performer {
             Some(file) => Ok(Found::Created(node(reopen(&file, OFlags::PATH)?, &job.on)?, file)),
             None => {
                 let node = look_up(&job.on, name.unwrap_or_default())?;
-                // Whoever creates a file may write to it, whatever mode they give it.
-                let is_new =
-                    FileType::from_raw_mode(node.status.mode).is_file() && node.status.size == 0;
-                let file = if is_new {
-                    reopen_regardless(&node.file, access)
-                } else {
-                    open(&node.file, flags)
-                };
-                file.map(|file| Found::Created(node, file))
+                open_as_its_maker(&node, flags).map(|file| Found::Created(node, file))
             }
         }
     }
@@ -131,6 +123,23 @@ impl Performer {
         self.once(job, mark(from, name)?, false, || {
             renameat_with(from, name, to, new_name, RenameFlags::from_bits_retain(flags))
         })
+    }
+}
+
+/// Whoever creates a file may write to it, whatever mode they give it. The directory's claim keeps
+/// other calls from making another file of that name meanwhile.
+fn open_as_its_maker(node: &FoundNode, flags: u32) -> Result<Fd> {
+    let (path, mode) = (path_of(&node.file), Mode::from_raw_mode(node.status.mode));
+    match open(&node.file, flags) {
+        Err(Errno::ACCESS)
+            if node.status.size == 0 && !mode.intersects(Mode::SUID | Mode::SGID) =>
+        {
+            check_inside(&node.file)?;
+            chmod(&path, mode | Mode::RUSR | Mode::WUSR)?;
+            let opened = open(&node.file, flags);
+            chmod(&path, mode).and(opened)
+        }
+        opened => opened,
     }
 }
 
