@@ -43,7 +43,14 @@ fn serve(
     command.args(["serve", "--state-dir"]).arg(state_dir).args(flags);
     command.stderr(File::options().create(true).append(true).open(site.path("daemon.log"))?);
     adjust(&mut command);
-    LocalProcess::start(&mut command, || UnixStream::connect(state_dir.join("api.sock")).is_ok())
+    // A dead daemon's socket still listens until the child that it was starting has run its program.
+    let has_listener = |socket: UnixStream| {
+        let peer = rustix::net::sockopt::socket_peercred(socket);
+        peer.is_ok_and(|peer| Process::open(peer.pid.as_raw_pid()).is_ok())
+    };
+    LocalProcess::start(&mut command, || {
+        UnixStream::connect(state_dir.join("api.sock")).is_ok_and(has_listener)
+    })
 }
 
 impl Daemon {

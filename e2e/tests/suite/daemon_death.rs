@@ -60,7 +60,12 @@ fn a_daemon_may_die_at_each_step_of_creating_and_deleting() {
     };
     let is_gone = |daemon: &Daemon| says(daemon, "get volumes,machines -o name", "");
     let delete = |daemon: &Daemon| {
-        _ = daemon.command("delete machine/web volume/data --wait=false").output()
+        let output =
+            daemon.command("delete machine/web volume/data --wait=false").output().unwrap();
+        let refusal = String::from_utf8_lossy(&output.stderr);
+        eventually(&format!("only its death fails the request: {refusal}"), || {
+            (output.status.success() || daemon.is_dead()).then_some(())
+        })
     };
 
     let mut deaths = [0, 0];

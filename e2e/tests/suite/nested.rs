@@ -155,6 +155,7 @@ fn talk_through_faults(daemon: &Daemon, image: String, vmm: &str) {
     let mut guest = daemon.attach("a");
     guest.expect_lease("10.7.0.2/24 gateway  resolvers");
     daemon.apply(&machines[1]);
+    daemon.attach("b");
     // Under two emulators a guest cannot answer 100 pings a second, nor a stream that fills every
     // queue, and its own kernel drops the rest.
     guest.shell("cd /proc/sys/net/ipv4; echo 4096 32768 32768 | tee tcp_rmem > tcp_wmem");
