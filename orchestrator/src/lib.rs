@@ -4,5 +4,8 @@ pub mod cli;
 pub mod client;
 pub mod daemon;
 pub mod demo;
+mod fleet;
 pub mod linux;
 pub mod local_process;
+mod logging;
+mod metrics;

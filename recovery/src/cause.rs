@@ -39,6 +39,13 @@ impl Cause {
         }
     }
 
+    pub fn replaces_tender(self) -> bool {
+        matches!(
+            self,
+            Self::TenderDied | Self::TenderStuck | Self::Restart | Self::Upgrade | Self::Rollback
+        )
+    }
+
     /// Whether a request could have brought it about.
     pub fn can_accuse(self) -> bool {
         match self {

@@ -15,6 +15,9 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BackendConfig {
+    /// In metrics and listings. Without one, the control socket's path.
+    pub name: Option<String>,
+    pub logging: Logging,
     pub service: ServiceConfig,
     /// Those that it starts with.
     pub ports: Vec<PortConfig>,
@@ -44,6 +47,12 @@ impl BackendConfig {
     pub(crate) fn sockets(&self) -> impl Iterator<Item = &PathBuf> {
         self.ports.iter().filter_map(PortConfig::socket)
     }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Logging {
+    pub is_json: bool,
+    pub level: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

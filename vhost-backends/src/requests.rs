@@ -23,6 +23,7 @@ pub struct InFlight {
     pub serial: u64,
     /// What the component calls it. No id is used twice, so none outlives its generation.
     pub id: u64,
+    pub taken_at: Duration,
     pub port: u16,
     pub queue: u16,
     pub head: u16,
@@ -67,7 +68,12 @@ impl Requests {
         self.at_component
     }
 
-    pub fn insert(&mut self, port: u16, Taken { queue, head, chain }: Taken) -> usize {
+    pub fn insert(
+        &mut self,
+        port: u16,
+        Taken { queue, head, chain }: Taken,
+        now: Duration,
+    ) -> usize {
         self.last_serial += 1;
         let slot = self.free.pop().unwrap_or_else(|| {
             self.slots.push(None);
@@ -77,6 +83,7 @@ impl Requests {
         self.slots[slot] = Some(InFlight {
             serial,
             id: 0,
+            taken_at: now,
             port,
             queue,
             head,

@@ -26,6 +26,10 @@ impl Snapshot {
         Ok(Self { layout, memory, checksum })
     }
 
+    pub fn bytes(&self) -> u64 {
+        rustix::fs::fstat(&self.memory).map_or(0, |stat| stat.st_blocks as u64 * 512)
+    }
+
     pub(crate) fn is_intact(&self) -> io::Result<bool> {
         Ok(for_each_used_page(&self.memory, |_, _| Ok(()))? == self.checksum)
     }

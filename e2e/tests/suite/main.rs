@@ -16,6 +16,7 @@ mod files;
 mod guests;
 mod host_disk;
 mod machines;
+mod monitoring;
 mod needs;
 mod nested;
 mod networks;
@@ -102,6 +103,7 @@ fn main() {
         networks::tests,
         uplinks::tests,
         shares::tests,
+        monitoring::tests,
         daemon_death::tests,
         tenancy::tests,
         nested::tests,

@@ -225,9 +225,7 @@ fn a_tenant_names_nothing_of_the_host_and_sees_none_of_it() {
         );
         let seen = run(&mut as_tenant(&daemon, "acme", words));
         assert!(
-            !seen.contains("/var/tmp")
-                && !seen.contains("Pid\": 1")
-                && seen.contains("own") != words.starts_with("status"),
+            !seen.contains("/var/tmp") && !seen.contains("Pid\": 1") && seen.contains("own"),
             "{seen}"
         );
     }

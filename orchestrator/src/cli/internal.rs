@@ -44,10 +44,7 @@ impl Internal {
             Self::Tender { .. } => {
                 tender::run(env!("CARGO_PKG_VERSION"), bulkhead_images::of_service)?
             }
-            Self::Deputy { .. } => {
-                super::start_logging(tracing::level_filters::LevelFilter::INFO);
-                supervisor::run_deputy()?;
-            }
+            Self::Deputy { .. } => supervisor::run_deputy(crate::logging::start)?,
             Self::Clerk { .. } => run_clerks()?,
             Self::Launcher => run_launcher()?,
             Self::Runner { .. } => run_runner()?,

@@ -9,6 +9,7 @@ mod describe;
 mod doctor;
 mod explain;
 mod get;
+mod host;
 pub(crate) mod id_rules;
 mod internal;
 mod port;
@@ -28,7 +29,6 @@ use bulkhead_backends::control::ControlError;
 use bulkhead_backends::supervisor::BackendError;
 use bulkhead_proto::Invalid;
 use clap::{CommandFactory, Parser, Subcommand};
-use tracing::level_filters::LevelFilter;
 
 use self::internal::{Internal, InternalError};
 use self::session::{Connection, Session};
@@ -60,6 +60,8 @@ enum Command {
     /// Add and remove the ports of a `backend net` or a `backend fs`
     #[command(subcommand)]
     Port(port::Port),
+    /// Stop a backend, with or without a drain
+    Stop(host::Stop),
     /// Boot two Linux guests, and crash the microVMs that serve their disk, network and files again and again
     Demo(demo::Options),
     /// Print a shell's completion script
@@ -86,7 +88,7 @@ enum ClientCommand {
     Console(terminal::Console),
     /// Show what machines and backends are using
     Top(top::Options),
-    /// Show a backend's state and its recent recoveries
+    /// Show a backend's state and its recent recoveries, or with --all every one of this host
     Status(status::Options),
     /// Replace a backend's tender and component under load, or restart a machine
     #[command(subcommand)]
@@ -99,6 +101,8 @@ enum ClientCommand {
     Credentials(credentials::Credentials),
     /// Say what this host can run, and how to get what it lacks
     Doctor,
+    /// Collect the state of every backend and object in one file, without tenants' data
+    SupportBundle(host::Bundle),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -111,6 +115,10 @@ enum CliError {
     Invalid(Invalid),
     #[error("cannot honour {0}: {1}")]
     Unhonoured(String, &'static str),
+    #[error("stopped at the first failure, with {done} of {all} backends upgraded")]
+    RolloutStopped { done: usize, all: usize },
+    #[error(transparent)]
+    Metrics(#[from] crate::metrics::MetricsError),
     #[error("timed out waiting for {0}")]
     Timeout(String),
     #[error("{0} was deleted")]
@@ -161,10 +169,8 @@ pub fn main() -> ExitCode {
 
 fn run(Cli { command, connection }: Cli) -> Result<(), CliError> {
     match command {
-        Command::Serve(options) => {
-            start_logging(LevelFilter::INFO);
-            Ok(daemon::serve(&options)?)
-        }
+        Command::Serve(options) => Ok(daemon::serve(&options)?),
+        Command::Stop(stop) => stop.run(),
         Command::Backend(backend) => backend.run(),
         Command::Client(command) => {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -197,17 +203,8 @@ impl ClientCommand {
             Self::Rollout(rollout) => rollout.run(session).await,
             Self::Chaos(chaos) => chaos.run(session).await,
             Self::Credentials(credentials) => credentials.run(session).await,
+            Self::SupportBundle(bundle) => bundle.run(session).await,
             Self::Doctor => doctor::run(session).await,
         }
     }
-}
-
-fn start_logging(level: LevelFilter) {
-    // Reporting a closed standard error to standard error would panic.
-    tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_max_level(level)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
 }

@@ -8,7 +8,7 @@ use bulkhead_proto::rollout_request::Action;
 use clap::{Args, Subcommand};
 
 use super::session::{Target, backend_status};
-use super::{CliError, Session};
+use super::{CliError, Session, host};
 
 #[derive(Subcommand)]
 pub enum Rollout {
@@ -17,7 +17,7 @@ pub enum Rollout {
         /// KIND/NAME, or a backend's control socket
         target: String,
     },
-    /// Move to a new release: with no flags, the daemon's binary, or for a control socket this one
+    /// Move to a new release: with no flags, the daemon's binary, or for a control socket and --all this one
     Upgrade {
         /// The new tender binary, and with no --image the image in it
         #[arg(long, value_name = "FILE")]
@@ -25,17 +25,29 @@ pub enum Rollout {
         /// The new component image
         #[arg(long, value_name = "FILE")]
         image: Option<String>,
+        /// volume/NAME, network/NAME, share/NAME, component/NAME, or a backend's control socket
+        #[arg(required_unless_present = "all")]
+        target: Option<String>,
+        /// Every backend that you run on this host, or those whose names begin so, until one fails
+        #[arg(long, value_name = "PREFIX", num_args = 0..=1, default_missing_value = "", conflicts_with = "target")]
+        all: Option<String>,
+        /// With --all, how many go at once
+        #[arg(long, value_name = "COUNT", default_value_t = 4, conflicts_with = "target", value_parser = clap::value_parser!(u8).range(1..=32))]
+        batch: u8,
         #[command(flatten)]
         trial: Trial,
     },
     /// Go back to the release before the last upgrade or undo
-    Undo(Trial),
+    Undo {
+        /// volume/NAME, network/NAME, share/NAME, component/NAME, or a backend's control socket
+        target: String,
+        #[command(flatten)]
+        trial: Trial,
+    },
 }
 
 #[derive(Args)]
 pub struct Trial {
-    /// volume/NAME, network/NAME, share/NAME, component/NAME, or a backend's control socket
-    target: String,
     /// Any fault within this time rolls the release back
     #[arg(long, value_name = "TIME", default_value = "3s", value_parser = bulkhead_proto::duration::parse)]
     probation: Duration,
@@ -43,28 +55,53 @@ pub struct Trial {
 
 impl Rollout {
     pub async fn run(self, session: &Session) -> Result<(), CliError> {
-        let (action, Trial { target, probation }, files) = match self {
+        let (action, target, probation, files, all) = match self {
             Self::Restart { target } => {
-                (Action::Restart, Trial { target, probation: Duration::ZERO }, [None, None])
+                (Action::Restart, target, Duration::ZERO, [None, None], None)
             }
-            Self::Undo(trial) => (Action::Undo, trial, [None, None]),
-            Self::Upgrade { binary, image, trial } => (Action::Upgrade, trial, [binary, image]),
+            Self::Undo { target, trial } => {
+                (Action::Undo, target, trial.probation, [None, None], None)
+            }
+            Self::Upgrade { binary, image, target, all, batch, trial } => (
+                Action::Upgrade,
+                target.unwrap_or_default(),
+                trial.probation,
+                [binary, image],
+                all.map(|prefix| (prefix, batch)),
+            ),
         };
         let [binary, image] = files.map(|file| file.map(path::absolute).transpose());
         let (binary, image) = (binary?, image?);
-        let status = match session.open_target(&target).await? {
-            Target::Socket(client) => client.ask(&Request::Rollout(match action {
+        let direct = || {
+            Ok::<_, io::Error>(match action {
                 Action::Restart => control::Rollout::Restart,
                 Action::Undo => control::Rollout::Undo { probation },
                 Action::Upgrade if binary.is_none() && image.is_none() => {
                     control::Rollout::Upgrade {
                         binary: Some(std::env::current_exe()?),
-                        image,
+                        image: None,
                         probation,
                     }
                 }
-                Action::Upgrade => control::Rollout::Upgrade { binary, image, probation },
-            }))?,
+                Action::Upgrade => control::Rollout::Upgrade {
+                    binary: binary.clone(),
+                    image: image.clone(),
+                    probation,
+                },
+            })
+        };
+        if let Some((prefix, batch)) = all {
+            if session.named_namespace().is_some()
+                || session.context()?.server.starts_with("https:")
+            {
+                return Err(CliError::Usage(
+                    "--all is for this host, with no remote server or -n; for a namespace write --all NAMESPACE/",
+                ));
+            }
+            return host::upgrade_all(&prefix, batch.into(), direct()?);
+        }
+        let status = match session.open_target(&target).await? {
+            Target::Socket(client) => client.ask(&Request::Rollout(direct()?))?,
             Target::Object(mut api, reference) => {
                 let [binary, image] = [binary, image]
                     .map(|file: Option<PathBuf>| file.unwrap_or_default().display().to_string());

@@ -1,12 +1,12 @@
 use std::io::{self, Write};
 
-use bulkhead_backends::control::{PortStatus, Recovery, ShareStatus, State, Status};
+use bulkhead_backends::control::{PortStatus, Recovery, ShareStatus, Status};
 use clap::{Args, ValueEnum};
 use tabwriter::TabWriter;
 
 use super::session::{Target, backend_status};
 use super::values::millis;
-use super::{CliError, Session};
+use super::{CliError, Session, host};
 
 const SHOWN_RECOVERIES: usize = 10;
 
@@ -19,7 +19,11 @@ pub enum Format {
 #[derive(Args)]
 pub struct Options {
     /// volume/NAME, network/NAME, share/NAME, component/NAME, or a backend's control socket
-    target: String,
+    #[arg(required_unless_present = "all")]
+    target: Option<String>,
+    /// Every backend that you run on this host, or those whose names begin so
+    #[arg(long, value_name = "PREFIX", num_args = 0..=1, default_missing_value = "", conflicts_with = "target")]
+    all: Option<String>,
     /// JSON has every field, and the requests in flight at each recovery
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Format,
@@ -27,7 +31,13 @@ pub struct Options {
 
 impl Options {
     pub async fn run(self, session: &Session) -> Result<(), CliError> {
-        let status = match session.open_target(&self.target).await? {
+        let Some(target) = &self.target else {
+            return Ok(host::print_all(
+                &self.all.unwrap_or_default(),
+                matches!(self.output, Format::Json),
+            )?);
+        };
+        let status = match session.open_target(target).await? {
             Target::Socket(client) => client.status()?,
             Target::Object(mut api, reference) => {
                 backend_status(api.inspect(reference.unwrap_or_default()).await?)?
@@ -49,17 +59,8 @@ fn print_status(status: &Status) -> io::Result<()> {
     let release = &status.release;
     let pid = |pid: Option<i32>| pid.map_or("none".into(), |pid| pid.to_string());
     let mut out = TabWriter::new(io::stdout());
-    let held = status.requests_held;
-    match status.state {
-        State::DiskFull => {
-            writeln!(out, "State:\tdisk-full: the host disk is full, and {held} requests are held")?
-        }
-        State::Down => writeln!(
-            out,
-            "State:\tdown: the component keeps failing, and {held} requests are held"
-        )?,
-        state => writeln!(out, "State:\t{state}")?,
-    }
+    let trouble = host::trouble(status).map(|trouble| format!(": {trouble}"));
+    writeln!(out, "State:\t{}{}", status.state, trouble.unwrap_or_default())?;
     let state = |connected| if connected { "connected" } else { "listening" };
     if let Some(disk) = &status.disk {
         let access = if disk.read_only { "read-only" } else { "writable" };

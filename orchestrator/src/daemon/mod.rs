@@ -26,6 +26,8 @@ pub use self::pki::SERVER_NAME;
 use self::pki::{Authority, PkiError};
 use self::reconcile::Pacings;
 use self::store::{State, Store, StoreError};
+use crate::logging::{self, LogFormat};
+use crate::metrics::{self, ApiCalls, MetricsAddress, MetricsError};
 
 /// A pass may wait a few seconds for a backend that does not answer.
 const WORKERS: usize = 8;
@@ -38,6 +40,10 @@ pub struct Options {
     /// Also serve tenants on this address, with mutual TLS
     #[arg(long, value_name = "IP:PORT")]
     listen: Option<SocketAddr>,
+    #[command(flatten)]
+    metrics: MetricsAddress,
+    #[command(flatten)]
+    log_format: LogFormat,
     #[arg(long, hide = true)]
     die_after_steps: Option<u64>,
 }
@@ -55,6 +61,8 @@ pub enum DaemonError {
     #[error(transparent)]
     Pki(#[from] PkiError),
     #[error(transparent)]
+    Metrics(#[from] MetricsError),
+    #[error(transparent)]
     Io(#[from] io::Error),
 }
 
@@ -65,10 +73,13 @@ pub struct Daemon {
     host: Host,
     has_kvm: bool,
     pacings: Mutex<Pacings>,
+    api_calls: ApiCalls,
+    log_format: LogFormat,
 }
 
 /// Serves until a signal ends it, which stops nothing else.
 pub fn serve(options: &Options) -> Result<(), DaemonError> {
+    logging::start(&options.log_format.at(tracing::level_filters::LevelFilter::INFO));
     bulkhead_host::process::hide_inherited_descriptors()?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
     // A worker that panicked would leave its object unattended. A new daemon picks everything up.
@@ -92,7 +103,13 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
         host: Host::examine(),
         has_kvm: bulkhead_vmms::check_kvm().is_ok(),
         pacings: Mutex::default(),
+        api_calls: ApiCalls::default(),
+        log_format: options.log_format,
     });
+    let scraped = Arc::clone(&daemon);
+    options.metrics.serve(move || {
+        metrics::render(kinds::backend::survey(&scraped), Some(&scraped.api_calls))
+    })?;
     let default = Key::new(Kind::named("Namespace"), "", DEFAULT_NAMESPACE);
     daemon.store.transact(|transaction| {
         if transaction.get(&default).is_none() {

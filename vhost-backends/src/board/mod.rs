@@ -3,6 +3,7 @@
 //! It outlives any one tender, and reading it costs the data path nothing. A tender may be
 //! compromised, so readers take only numbers and bounded text from it.
 
+mod measures;
 mod port;
 
 use std::sync::atomic::AtomicU32;
@@ -17,6 +18,7 @@ use bulkhead_recovery::Failpoint;
 use rustix::thread::futex;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use self::measures::RecoveryMeasures;
 pub use self::port::{PortBoard, Seat};
 use crate::control::State;
 
@@ -158,6 +160,9 @@ pub struct Board {
     pub heap_used: Word,
     pub roster_followed: Word,
     pub in_flight: Word,
+    /// When the oldest request in flight was taken.
+    pub oldest_taken: Word,
+    pub snapshot_bytes: Word,
     pub held: Word,
     pub flush_failed: Word,
     pub completed: Word,
@@ -174,6 +179,7 @@ pub struct Board {
     pub injection_done: Word,
     pub injection_missed: Word,
     pub records: History<{ size_of::<Record>() / 8 }, { KEPT_RECORDS as usize + 1 }>,
+    pub recoveries: RecoveryMeasures,
     pub port_errors: History<{ size_of::<Text>() / 8 }, 2>,
     /// The id of the port that the last of them is about.
     pub port_in_error: Word,
@@ -200,7 +206,7 @@ pub struct Board {
 }
 
 #[allow(unsafe_code)]
-// SAFETY: words, receipts and histories hold only atomic integers.
+// SAFETY: words, receipts, histograms and histories hold only atomic integers.
 unsafe impl AllAtomic for Board {}
 
 impl Board {
@@ -216,6 +222,7 @@ impl Board {
     }
 
     pub fn push_record(&self, record: &Record) {
+        self.recoveries.add(record);
         self.records.push(record);
     }
 

@@ -9,6 +9,7 @@ use bulkhead_host::receipt::Receipt;
 use strum::VariantArray;
 use zerocopy::FromBytes;
 
+use super::measures::PortMeasures;
 use super::{SharedBoard, Text, Word};
 use crate::net::Delivery;
 
@@ -36,6 +37,7 @@ pub struct PortBoard {
     pub no_room: Word,
     pub unfit: Word,
     pub down: Word,
+    pub measures: PortMeasures,
     pub journal: [Word; RECORDS_PER_PORT],
 }
 
@@ -60,6 +62,8 @@ impl PortBoard {
                 .flatten()
                 .chain(rest)
                 .chain(&self.discarded)
+                .chain([&self.measures.readable_bytes, &self.measures.written_bytes])
+                .chain(self.measures.latency.words())
                 .chain(&self.journal);
             words.for_each(|word| word.set(0u8));
             self.id.set(id);

@@ -3,6 +3,9 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_peercred};
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
+
 use super::{Envelope, Fault, MAX_LINE_BYTES, Request, Response, Status, VERSION};
 
 /// For the requests that wait for nothing.
@@ -23,11 +26,30 @@ pub enum ControlError {
 #[derive(Debug, Clone)]
 pub struct Client {
     path: PathBuf,
+    must_be_own: bool,
 }
 
 impl Client {
     pub fn new(control_socket: &Path) -> Self {
-        Self { path: control_socket.into() }
+        Self { path: control_socket.into(), must_be_own: false }
+    }
+
+    /// For a path that another user may have planted: only a backend of this user is asked.
+    pub fn own(control_socket: &Path) -> Self {
+        Self { must_be_own: true, ..Self::new(control_socket) }
+    }
+
+    fn connect(&self) -> io::Result<UnixStream> {
+        let socket =
+            socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        // The backlog of a supervisor that is stopped fills up, and then this would wait for ever.
+        set_socket_timeout(&socket, Timeout::Send, Some(PROMPT_ANSWER))?;
+        let address = SocketAddrUnix::new(&self.path)?;
+        rustix::io::retry_on_intr(|| connect(&socket, &address))?;
+        if self.must_be_own && socket_peercred(&socket)?.uid != rustix::process::geteuid() {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        Ok(socket.into())
     }
 
     pub fn status(&self) -> Result<Status, ControlError> {
@@ -52,8 +74,10 @@ impl Client {
     }
 
     pub(crate) fn open(&self, request: &Request) -> Result<(Status, UnixStream), ControlError> {
-        let socket = UnixStream::connect(&self.path)
-            .map_err(|error| ControlError::Connect(self.path.clone(), error))?;
+        let socket = self.connect().map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => ControlError::NoAnswer(self.path.clone()),
+            _ => ControlError::Connect(self.path.clone(), error),
+        })?;
         match exchange(&socket, request).map_err(|_| ControlError::NoAnswer(self.path.clone()))? {
             Response::Done(status) => Ok((*status, socket)),
             Response::Refused(reason) => Err(ControlError::Refused(reason)),

@@ -1,6 +1,7 @@
 //! The control socket's protocol: one line of JSON each way, on each connection.
 
 mod client;
+mod measures;
 mod status;
 
 use std::path::PathBuf;
@@ -10,6 +11,7 @@ use bulkhead_recovery::Failpoint;
 use serde::{Deserialize, Serialize};
 
 pub use self::client::{Client, ControlError};
+pub use self::measures::{BUCKETS, Distribution, Measures, PortTraffic, RecoveryCount};
 pub use self::status::{
     DiskStatus, InFlightRequest, PortStatus, Recovery, ReleaseStatus, ShareStatus, State, Status,
 };
@@ -90,6 +92,8 @@ pub enum Rollout {
 pub enum Request {
     Ping,
     Status,
+    /// For the status with its measures.
+    Measure,
     Inject(Fault),
     /// Delays each host call by half of `delay` to all of it.
     SlowDisk {

@@ -9,11 +9,21 @@ use bulkhead_recovery::Cause;
 use bulkhead_vmms::Isolation;
 use serde::{Deserialize, Serialize};
 
+use super::Measures;
 use crate::config::Cache;
 
 /// The numbers pass between processes: add new ones at the end.
 #[derive(
-    Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::FromRepr,
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::FromRepr,
+    strum::VariantArray,
 )]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
@@ -38,6 +48,10 @@ pub enum State {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Status {
+    #[serde(default)]
+    pub name: String,
+    #[serde(default)]
+    pub service: String,
     pub state: State,
     pub generation: u64,
     pub isolation: Isolation,
@@ -62,6 +76,12 @@ pub struct Status {
     pub release: ReleaseStatus,
     pub heap_used_bytes: u64,
     pub requests_in_flight: u64,
+    /// Of those that wait for no lock, since this tender took it.
+    #[serde(default)]
+    pub oldest_request_micros: u64,
+    /// An idle tender beats twice in its `stuck_after`, and at least every 5 s.
+    #[serde(default)]
+    pub heartbeat_age_micros: u64,
     pub requests_held: u64,
     pub requests_completed: u64,
     pub requests_replayed: u64,
@@ -70,6 +90,8 @@ pub struct Status {
     pub recovery_count: u64,
     /// The most recent, oldest first.
     pub recoveries: Vec<Recovery>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub measures: Option<Box<Measures>>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -126,7 +126,7 @@ pub fn window(bytes: &[u8]) -> usize {
     }
     rig.poke(AVAILABLE + 2, 3u16.as_bytes());
     let mut requests = Requests::default();
-    rig.port.pop(3, 3, |taken| _ = requests.insert(0, taken));
+    rig.port.pop(3, 3, |taken| _ = requests.insert(0, taken, Duration::ZERO));
     let ids = [0, 1, 2].map(|slot| requests.offer(slot, 7 + slot as u64, Duration::ZERO).id);
     // Of the three, one is the component's no longer, and one is gone.
     requests.pass_turn(1, Turn::Waiting);

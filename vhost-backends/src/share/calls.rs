@@ -112,6 +112,13 @@ impl Share {
             FileOp::Copy { .. } => [other.as_ref().and_then(inode), None],
             FileOp::Sync(_) => [None; 2],
             op if rules::has_effect(op) => [inode(on), None],
+            FileOp::Close { owner: None }
+                if other.is_some_and(|node| {
+                    self.handles.locks(call.session, node, |_, through| through == *on).len() > 1
+                }) =>
+            {
+                [other.map(|node| Claim::Locks(node.0)), Some(Claim::Descriptions)]
+            }
             FileOp::Lock { .. } | FileOp::Close { .. } => {
                 [other.map(|node| Claim::Locks(node.0)), None]
             }
@@ -256,6 +263,11 @@ impl Share {
 
     pub fn waits_for_lock(&self, slot: usize) -> bool {
         self.turns.is_waiting(slot)
+    }
+
+    /// Even while it is being tried again.
+    pub fn has_waited_for_lock(&self, slot: usize) -> bool {
+        self.turns.has_waited(slot)
     }
 
     pub fn next_due(&self) -> Option<Duration> {

@@ -21,6 +21,8 @@ pub enum Claim {
     /// Which descriptions hold a node's locks.
     Locks(u64),
     Position(u64),
+    /// The descriptors that it takes to end many locks at once.
+    Descriptions,
 }
 
 pub type Claims = [Option<Claim>; 2];
@@ -100,6 +102,10 @@ impl Turns {
 
     pub fn is_waiting(&self, slot: usize) -> bool {
         self.waits.get(&slot).is_some_and(|wait| wait.due.is_some())
+    }
+
+    pub fn has_waited(&self, slot: usize) -> bool {
+        self.waits.contains_key(&slot)
     }
 
     pub fn waits(&self) -> usize {

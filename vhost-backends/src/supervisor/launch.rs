@@ -26,7 +26,7 @@ const DYING_RECHECK: Duration = Duration::from_millis(10);
 /// Only the fence of an earlier backend can take longer, and that is no reason to stay unready.
 const FIRST_TURN_PATIENCE: Duration = Duration::from_secs(5);
 
-/// Serves in the foreground until told to stop. The process must have no other thread.
+/// Serves in the foreground until told to stop. Any other thread of the process must block every signal.
 pub fn serve(typed: &BackendConfig) -> Result<(), BackendError> {
     bulkhead_host::process::hide_inherited_descriptors()?;
     let signals = Signals::take_over()?;

@@ -9,6 +9,7 @@ mod crew;
 mod inject;
 mod launch;
 mod log;
+mod measures;
 mod ports;
 mod release;
 mod rollout;
@@ -45,6 +46,7 @@ use self::signals::Signals;
 pub use self::socket_file::remove_if_dead;
 use self::socket_file::{SocketError, SocketFile};
 use crate::board::SharedBoard;
+use crate::config::Logging;
 use crate::control::{ControlError, State};
 use crate::disk::DiskError;
 use crate::kit::{Kit, Role};
@@ -136,10 +138,11 @@ struct Supervisor {
 }
 
 /// Waits for the supervisor on standard input to die, and takes its place.
-pub fn run_deputy() -> Result<(), BackendError> {
+pub fn run_deputy(start_logging: fn(&Logging)) -> Result<(), BackendError> {
     let signals = Signals::take_over()?;
     rustix::thread::set_name(c"bulkhead-deputy").map_err(io::Error::from)?;
     let charter: Charter = parcel::receive(io::stdin())?;
+    start_logging(&charter.kit.config.logging);
     charter.kit.roles.assume(Role::Deputy)?;
     let _ = parcel::send(io::stdin(), &());
     charter.kit.roles.succeed(Role::Deputy, Role::Supervisor)?;

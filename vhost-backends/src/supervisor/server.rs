@@ -14,7 +14,7 @@ use super::ports::PortsError;
 use super::rollout::RolloutError;
 use super::{Foreground, Supervisor};
 use crate::config::BackendConfig;
-use crate::control::{Envelope, MAX_LINE_BYTES, Request, Response, VERSION};
+use crate::control::{Envelope, MAX_LINE_BYTES, Request, Response, Status, VERSION};
 
 const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
@@ -57,6 +57,7 @@ impl Supervisor {
         let request = parse(&line);
         let first_recovery =
             if matches!(request, Ok(Request::Status)) { 0 } else { self.board.records.count() };
+        let measures = matches!(request, Ok(Request::Measure)).then(|| Box::new(self.measures()));
         let attaches = matches!(request, Ok(Request::Attach(_)));
         if attaches && self.board.stop.is_set() {
             // Unanswered, the command waits for this backend to go and then starts its own.
@@ -65,7 +66,7 @@ impl Supervisor {
         let result = request.and_then(|request| self.carry_out(request, socket));
         let response = match &result {
             Err(refusal) => Response::Refused(describe(refusal)),
-            Ok(()) => Response::Done(Box::new(self.status(first_recovery))),
+            Ok(()) => Response::Done(Box::new(Status { measures, ..self.status(first_recovery) })),
         };
         let sent = socket.write_all((serde_json::to_string(&response)? + "\n").as_bytes());
         if attaches && result.is_ok() {
@@ -78,7 +79,7 @@ impl Supervisor {
 
     fn carry_out(&self, request: Request, socket: &UnixStream) -> Result<(), Refusal> {
         match request {
-            Request::Ping | Request::Status => {}
+            Request::Ping | Request::Status | Request::Measure => {}
             Request::Inject(fault) => self.inject(fault)?,
             Request::SlowDisk { delay, duration } => self.slow_disk(delay, duration)?,
             Request::Failpoint { at, skip } => self.set_failpoint(at, skip)?,

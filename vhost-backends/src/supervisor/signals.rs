@@ -10,7 +10,7 @@ use rustix::process::{getpid, set_child_subreaper};
 pub struct Signals(SignalFd);
 
 impl Signals {
-    /// Call before starting any thread. Children inherit the blocked signals, so a signal to the
+    /// Call before starting any thread that does not block them itself. Children inherit the blocked signals, so a signal to the
     /// whole control group stops the backend through its supervisor, with a drain.
     pub fn take_over() -> io::Result<Self> {
         let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGCHLD]);

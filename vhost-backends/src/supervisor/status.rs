@@ -27,7 +27,19 @@ impl Supervisor {
         let recovery_count = board.records.count();
         let kept = first_recovery.max(recovery_count.saturating_sub(KEPT_RECORDS))..recovery_count;
         let ports = self.port_statuses();
+        let age = |since: &Word| {
+            if since.is_set() {
+                clock::now().saturating_sub(since.time()).as_micros() as u64
+            } else {
+                0
+            }
+        };
         Status {
+            name: config.name.clone().unwrap_or_else(|| config.control.display().to_string()),
+            service: config.service.name().into(),
+            oldest_request_micros: age(&board.oldest_taken),
+            heartbeat_age_micros: age(&board.beat),
+            measures: None,
             state: match tender_pid {
                 _ if board.stop.is_set() => State::Stopping,
                 Some(_) => board.state(),

@@ -173,6 +173,10 @@ impl Component {
         }
     }
 
+    pub fn snapshot_bytes(&self) -> u64 {
+        self.running.snapshot.as_ref().map_or(0, Snapshot::bytes)
+    }
+
     pub fn heap_used(&self) -> u32 {
         self.sandbox.window().heap_used.load(Relaxed)
     }

@@ -27,6 +27,7 @@ impl Tender {
         if matches!(self.life, Life::Inheriting { .. }) {
             return false;
         }
+        self.last_look = now;
         let mut moved = self.take(BATCH, now);
         if matches!(self.life, Life::Running) {
             moved |= self.offer(now);
@@ -78,7 +79,7 @@ impl Tender {
         for port in (first..self.links.limit()).chain(0..first) {
             let Some(link) = self.links.get(port).filter(|_| popped < limit) else { continue };
             let (before, new) = (self.waiting.len(), link.allowance(quota, now));
-            let accept = |taken| self.waiting.push_back(self.requests.insert(port, taken));
+            let accept = |taken| self.waiting.push_back(self.requests.insert(port, taken, now));
             let count = link.pop(limit - popped, new, accept);
             if count > 0 {
                 (popped, self.next_port) = (popped + count, port + 1);
@@ -262,6 +263,12 @@ impl Tender {
         let written = written.filter(|_| !request.chain.was_truncated());
         let link = self.links.get(request.port).expect("a port stays while it has requests");
         link.release(slot, request.queue, request.head, written);
+        if let Some(written) = written {
+            let measures = &link.seat.measures;
+            measures.latency.observe(self.last_look.saturating_sub(request.taken_at));
+            measures.readable_bytes.add(request.chain.len(Direction::Readable).into());
+            measures.written_bytes.add(written.into());
+        }
         self.share.iter_mut().for_each(|share| share.release(slot, written.is_some()));
         self.switching.scratch_owner.take_if(|owner| *owner == slot);
         self.board.completed.add(written.is_some().into());

@@ -43,6 +43,9 @@ use crate::port::{Device, Drain, PortError};
 use crate::requests::Requests;
 use crate::share::Share;
 
+/// Whatever `stuck_after` is, so that one alert fits every backend.
+const LONGEST_SILENCE: Duration = Duration::from_secs(5);
+
 /// The arguments on which the program must call [`run`].
 pub const ARGS: [&str; 2] = ["internal", "tender"];
 
@@ -119,6 +122,8 @@ struct Tender {
     injection: Option<Injection>,
     polling: Polling,
     next_chores: Duration,
+    /// The time at which this turn of the loop began. Reading the clock for each request would cost too much.
+    last_look: Duration,
     stopping: bool,
     /// SIGTERM, which is blocked from birth.
     termination: SignalFd,
@@ -232,7 +237,20 @@ impl Tender {
 
     fn show(&self) {
         let board = &self.board;
-        board.in_flight.set(self.requests.len() as u64);
+        let is_busy = |&(slot, _): &(usize, _)| {
+            self.share.as_ref().is_none_or(|share| !share.has_waited_for_lock(slot))
+        };
+        let oldest =
+            self.requests.iter().filter(is_busy).map(|(_, request)| request.taken_at).min();
+        match self.life {
+            // The last tender's figures stand until its requests are taken over.
+            Life::Inheriting { .. } if board.oldest_taken.is_set() => {}
+            Life::Inheriting { since } => board.oldest_taken.set_time(since),
+            _ => {
+                board.in_flight.set(self.requests.len() as u64);
+                board.oldest_taken.set_time(oldest.unwrap_or_default());
+            }
+        }
         self.share.iter().for_each(Share::show);
         board.heap_used.set(self.component.heap_used());
         let held = if self.down { self.requests.len() } else { self.held_by_disk() } as u64;
@@ -276,7 +294,7 @@ impl Tender {
 
     fn patience(&mut self, now: Duration) -> Duration {
         let awaits_memory = !self.requests.is_full() && self.links.inherited() > 0;
-        let next_beat = self.policy.stuck_after / 2;
+        let next_beat = (self.policy.stuck_after / 2).min(LONGEST_SILENCE);
         let next_look = match self.life {
             // No event marks the end of another process's lock.
             Life::Inheriting { since } => {

@@ -289,6 +289,7 @@ impl Tender {
         self.announce_polling();
         self.component.send_probe(now);
         self.board.generation.add(1);
+        self.board.snapshot_bytes.set(self.component.snapshot_bytes());
         self.board.on_previous_image.set(self.component.on_previous_image);
         self.board.component_pid.set(self.component.sandbox.pid().unwrap_or(0) as u32);
         if let Some(post_mortem) = &mut self.post_mortem {

@@ -14,7 +14,8 @@ use bulkhead_recovery::escalation::Escalation;
 use bulkhead_vmms::{Image, Monitor};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use rustix::fs::{Access, AtFlags, accessat};
+use rustix::fs::{Access, AtFlags, accessat, fstat};
+use rustix::process::geteuid;
 
 use super::component::{Briefing, Component};
 use super::polling::Polling;
@@ -104,8 +105,11 @@ fn prepare(
     match share {
         Some((directory, share)) => {
             share.enclosure().apply(config.confinement, &directory.root)?;
-            // One that acts for others may have no rights of its own on a network filesystem.
-            if !share.impersonates {
+            // One that acts for others may have no rights of its own on a network filesystem, and a
+            // tenant may take away those of the directory's owner.
+            let is_foreign =
+                fstat(&directory.root).is_ok_and(|root| root.st_uid != geteuid().as_raw());
+            if !share.impersonates && is_foreign && !board.generation.is_set() {
                 accessat(&directory.root, ".", Access::EXEC_OK, AtFlags::EACCESS)
                     .map_err(|errno| TenderError::Closed(errno.into()))?;
             }
@@ -144,6 +148,7 @@ fn prepare(
         ),
         next_port: 0,
         next_chores: now,
+        last_look: now,
         switching: Switching::default(),
         device,
         board,

@@ -15,7 +15,7 @@ use tracing::level_filters::LevelFilter;
 use super::Common;
 use super::virtiofsd::{Legacy, Unhonoured};
 use crate::cli::values::{self, one_of};
-use crate::cli::{CliError, id_rules, start_logging};
+use crate::cli::{CliError, id_rules};
 
 pub const CACHE_MODES: [(&str, CacheMode); 6] = [
     ("never", CacheMode::Never),
@@ -98,9 +98,6 @@ pub struct Fs {
     /// What confines the tender of root, besides Landlock and seccomp [default: namespace]
     #[arg(long, value_parser = one_of(WALLS))]
     pub sandbox: Option<Walls>,
-    /// The least that is logged
-    #[arg(long, default_value = "info", value_parser = one_of(LOG_LEVELS))]
-    pub log_level: LevelFilter,
     /// Log to /dev/log, if the host has one
     #[arg(long)]
     syslog: bool,
@@ -112,7 +109,7 @@ pub struct Fs {
     #[command(flatten)]
     unhonoured: Unhonoured,
     #[command(flatten)]
-    common: Common,
+    pub(super) common: Common,
 }
 
 impl Fs {
@@ -145,7 +142,6 @@ impl Fs {
                 Ok(rustix::stdio::dup2_stderr(log)?)
             });
         }
-        start_logging(self.log_level);
         self.common.serve(ServiceConfig::Share(config), attachments, ends_with_frontend)
     }
 

@@ -13,6 +13,7 @@ use bulkhead_backends::config::{
     Attachment, BackendConfig, Cache, DiskConfig, OnFull, Policy, PortConfig, ServiceConfig,
     SocketConfig,
 };
+use bulkhead_backends::control::Request;
 use bulkhead_backends::supervisor;
 use bulkhead_host::confine::{Account, Confinement};
 use bulkhead_recovery::rejuvenation::Limits;
@@ -21,8 +22,10 @@ use clap::{Args, Subcommand, value_parser};
 use tracing::level_filters::LevelFilter;
 
 pub use self::virtiofsd::Virtiofsd;
+use super::CliError;
 use super::values::{self, Owner, duration_within, one_of};
-use super::{CliError, start_logging};
+use crate::logging::{self, LogFormat};
+use crate::metrics::{self, MetricsAddress};
 
 const MILLISECOND: Duration = Duration::from_millis(1);
 const HOUR: Duration = Duration::from_secs(3600);
@@ -92,6 +95,22 @@ struct Common {
     containment: Containment,
     #[command(flatten, next_help_heading = "Recovery")]
     recovery: Recovery,
+    #[command(flatten, next_help_heading = "Observing")]
+    observing: Observing,
+}
+
+#[derive(Args)]
+struct Observing {
+    /// What metrics and `status --all` call it [default: the control socket's path]
+    #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    name: Option<String>,
+    #[command(flatten)]
+    metrics: MetricsAddress,
+    #[command(flatten)]
+    log_format: LogFormat,
+    /// The least that is logged
+    #[arg(long, default_value = "info", value_parser = one_of(fs::LOG_LEVELS))]
+    log_level: LevelFilter,
 }
 
 #[derive(Args, Clone, Copy, Default)]
@@ -158,7 +177,6 @@ impl Backend {
                     serial: disk.serial.unwrap_or_default(),
                     block_bytes: disk.block_size,
                 };
-                start_logging(LevelFilter::INFO);
                 disk.common.serve(
                     ServiceConfig::Disk(config),
                     disk.common.sockets(&[disk.socket]),
@@ -170,7 +188,6 @@ impl Backend {
                 ports.extend(
                     net.tap.into_iter().map(|name| Attachment::Tap { name, namespace: None }),
                 );
-                start_logging(LevelFilter::INFO);
                 net.common.serve(ServiceConfig::Net { mtu: net.mtu }, ports, false)
             }
             Self::Fs(fs) => fs.run(false),
@@ -211,7 +228,16 @@ impl Common {
         if names.len() < ports.len() {
             return Err(CliError::Usage("a socket or a tap is given twice"));
         }
+        let Observing { name, metrics, log_format, log_level } = &self.observing;
+        let (logging, own) =
+            (log_format.at(*log_level), [(path::absolute(&control)?, name.clone())]);
+        logging::start(&logging);
+        metrics.serve(move || {
+            metrics::render(crate::fleet::ask(own.clone().into(), &Request::Measure), None)
+        })?;
         Ok(supervisor::serve(&BackendConfig {
+            name: name.clone(),
+            logging,
             service,
             ports,
             control,

@@ -107,9 +107,9 @@ impl Fs {
             (_, Some(("cache", mode))) => self.cache = Some(named(&CACHE_MODES, mode)?),
             (_, Some(("sandbox", walls))) => self.sandbox = Some(named(&WALLS, walls)?),
             (_, Some(("log_level" | "loglevel", level))) => {
-                self.log_level = named(&LOG_LEVELS, level)?
+                self.common.observing.log_level = named(&LOG_LEVELS, level)?
             }
-            ("debug", _) => self.log_level = LevelFilter::DEBUG,
+            ("debug", _) => self.common.observing.log_level = LevelFilter::DEBUG,
             ("xattr", _) => self.no_xattr = is_off,
             ("posix_lock", _) => self.no_posix_lock = is_off,
             ("flock", _) => self.no_flock = is_off,

@@ -94,7 +94,9 @@ pub async fn serve(
     // Every call passes it, health and reflection too, before a byte of its body is decoded.
     let (gate, keeper) = (Arc::new(Gate::default()), Arc::clone(&daemon));
     let gate = InterceptorLayer::new(move |mut request: Request<()>| {
-        let caller = block_in_place(|| gate.admit(&keeper, &request))?;
+        let caller = block_in_place(|| gate.admit(&keeper, &request)).inspect_err(|refusal| {
+            keeper.api_calls.note("unadmitted", refusal.code(), Duration::ZERO)
+        })?;
         request.extensions_mut().insert(caller);
         Ok(request)
     });

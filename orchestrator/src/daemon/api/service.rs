@@ -2,14 +2,14 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bulkhead_proto::bulkhead_server::Bulkhead;
 use bulkhead_proto::*;
 use tokio::sync::mpsc;
 use tokio::task::block_in_place;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::caller::{Access, Caller, revoked};
 use super::read::Watcher;
@@ -34,23 +34,31 @@ impl Api {
     /// Handlers may wait for the disk or for a backend.
     fn handle<T, U>(
         &self,
+        method: &'static str,
         request: Request<T>,
         handler: impl FnOnce(&Daemon, &Caller, T) -> Result<U, Status>,
     ) -> Result<(Caller, U), Status> {
         block_in_place(|| {
             let caller = request.extensions().get::<Caller>().cloned().ok_or_else(revoked)?;
-            let answer = handler(&self.daemon, &caller, request.into_inner())
-                .map_err(|error| caller.censor(error))?;
+            let (began, answer) =
+                (Instant::now(), handler(&self.daemon, &caller, request.into_inner()));
+            self.daemon.api_calls.note(
+                method,
+                answer.as_ref().map_or_else(Status::code, |_| Code::Ok),
+                began.elapsed(),
+            );
+            let answer = answer.map_err(|error| caller.censor(error))?;
             Ok((caller, answer))
         })
     }
 
     fn unary<T, U>(
         &self,
+        method: &'static str,
         request: Request<T>,
         handler: impl FnOnce(&Daemon, &Caller, T) -> Result<U, Status>,
     ) -> Answer<U> {
-        Ok(Response::new(self.handle(request, handler)?.1))
+        Ok(Response::new(self.handle(method, request, handler)?.1))
     }
 
     /// Runs a producer until it ends, the caller hangs up, or the caller's credentials lapse.
@@ -98,7 +106,7 @@ impl Bulkhead for Api {
     type ConsoleStream = Stream<Output>;
 
     async fn get(&self, request: Request<Reference>) -> Answer<Resource> {
-        self.unary(request, |daemon, caller, reference| {
+        self.unary("Get", request, |daemon, caller, reference| {
             let key = caller.key(Some(&reference), Access::Read)?;
             daemon
                 .store
@@ -108,24 +116,24 @@ impl Bulkhead for Api {
     }
 
     async fn list(&self, request: Request<ListRequest>) -> Answer<EncodedPage> {
-        self.unary(request, read::list)
+        self.unary("List", request, read::list)
     }
 
     async fn apply(&self, request: Request<ApplyRequest>) -> Answer<ApplyResponse> {
-        self.unary(request, write::apply)
+        self.unary("Apply", request, write::apply)
     }
 
     async fn delete(&self, request: Request<DeleteRequest>) -> Answer<DeleteResponse> {
-        self.unary(request, write::delete)
+        self.unary("Delete", request, write::delete)
     }
 
     async fn watch(&self, request: Request<WatchRequest>) -> Answer<Self::WatchStream> {
-        let (caller, watcher) = self.handle(request, Watcher::new)?;
+        let (caller, watcher) = self.handle("Watch", request, Watcher::new)?;
         self.stream(caller, |daemon, outbox| watcher.run(daemon, outbox))
     }
 
     async fn logs(&self, request: Request<LogsRequest>) -> Answer<Self::LogsStream> {
-        let (caller, log) = self.handle(request, Log::open)?;
+        let (caller, log) = self.handle("Logs", request, Log::open)?;
         self.stream(caller, |daemon, outbox| log.run(daemon, outbox))
     }
 
@@ -133,7 +141,7 @@ impl Bulkhead for Api {
         &self,
         request: Request<Streaming<ConsoleInput>>,
     ) -> Answer<Self::ConsoleStream> {
-        let (caller, mut input) = self.handle(request, |_, _, input| Ok(input))?;
+        let (caller, mut input) = self.handle("Console", request, |_, _, input| Ok(input))?;
         let first = tokio::select! {
             biased;
             () = lapse(&self.daemon, &caller) => return Err(revoked()),
@@ -147,19 +155,19 @@ impl Bulkhead for Api {
     }
 
     async fn inspect(&self, request: Request<Reference>) -> Answer<BackendReport> {
-        self.unary(request, operate::inspect)
+        self.unary("Inspect", request, operate::inspect)
     }
 
     async fn rollout(&self, request: Request<RolloutRequest>) -> Answer<BackendReport> {
-        self.unary(request, operate::rollout)
+        self.unary("Rollout", request, operate::rollout)
     }
 
     async fn chaos(&self, request: Request<ChaosRequest>) -> Answer<BackendReport> {
-        self.unary(request, operate::chaos)
+        self.unary("Chaos", request, operate::chaos)
     }
 
     async fn top(&self, request: Request<TopRequest>) -> Answer<TopResponse> {
-        self.unary(request, operate::top)
+        self.unary("Top", request, operate::top)
     }
 
     async fn issue_credential(
@@ -176,7 +184,7 @@ impl Bulkhead for Api {
                 false => format!("https://{address}"),
             }
         });
-        self.unary(request, |daemon, caller, request| {
+        self.unary("IssueCredential", request, |daemon, caller, request| {
             Ok(IssuedCredential { server, ..operate::issue_credential(daemon, caller, request)? })
         })
     }

@@ -16,6 +16,7 @@ use super::component;
 use crate::daemon::berth::Berth;
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
 use crate::daemon::{Daemon, steps};
+use crate::fleet::{self, Member};
 
 const CONTROL: &str = "control";
 /// What the running backend was started with.
@@ -34,6 +35,23 @@ pub const KINDS: [&str; 3] = ["Volume", "Network", "Share"];
 
 pub fn control(daemon: &Daemon, key: &Key) -> Client {
     Client::new(&daemon.layout.berth(key).path(CONTROL))
+}
+
+fn name(key: &Key) -> String {
+    format!("{}/{key}", key.namespace)
+}
+
+/// Every backend of the host, and those of the daemon's that should be there.
+pub fn survey(daemon: &Daemon) -> Vec<Member> {
+    let keys: Vec<_> = daemon.store.read(|state| {
+        let objects = KINDS.iter().flat_map(|kind| state.range(Kind::named(kind), None, None));
+        objects
+            .filter(|(_, object)| !object.is_being_deleted())
+            .map(|(key, _)| key.clone())
+            .collect()
+    });
+    let expected = keys.iter().map(|key| (daemon.layout.berth(key).path(CONTROL), name(key)));
+    fleet::survey(expected.collect(), &Request::Measure)
 }
 
 /// For a backend that does not answer: its tenders, which can outlive their supervisors. One that
@@ -157,7 +175,10 @@ impl Backend {
         let was_serving = was_serving(pass);
         self.berth.write(ARGUMENTS, fingerprint)?;
         pass.pacing.start(pass.object.meta().generation);
-        self.berth.spawn(arguments)?;
+        // These are worth no restart, so they are in no fingerprint.
+        let format = if pass.daemon.log_format.is_json { "json" } else { "text" };
+        let observing = [format!("--name={}", name(&pass.key)), format!("--log-format={format}")];
+        self.berth.spawn(&[arguments, &observing].concat())?;
         if was_serving {
             pass.warn("BackendLost", "the backend was not running, and is started again")?;
         }

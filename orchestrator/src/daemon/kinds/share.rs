@@ -76,7 +76,14 @@ impl Controller for Shares {
             let directory = share.directory();
             let path = directory.to_string_lossy();
             if !share.pass.daemon.host.is_root {
-                let _ = program::run("chmod", &["-R", "u+rwX", "--", &path], "");
+                let _ = program::run(
+                    "find",
+                    &[
+                        &path, "-xdev", "-type", "d", "!", "-perm", "-700", "-exec", "chmod",
+                        "u+rwx", "{}", ";",
+                    ],
+                    "",
+                );
             }
             // A guest can nest directories deeper than the standard library's stack would go.
             program::run("rm", &["-rf", "--one-file-system", "--", &path], "")?;

@@ -1,0 +1,224 @@
+//! Commands for every backend of the host at once, and for one that is in trouble. None needs a daemon.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bulkhead_backends::control::{Client, Request, Rollout, State, Status};
+use bulkhead_host::describe;
+use bulkhead_host::process::Process;
+use bulkhead_proto::{Kind, Selection};
+use clap::Args;
+use serde_json::{Value, json};
+use tabwriter::TabWriter;
+
+use super::{CliError, Session};
+use crate::client::list_all;
+use crate::fleet::{self, Member};
+use crate::metrics;
+
+/// A request that has taken longer is worth a remark.
+const SLOW: Duration = Duration::from_secs(1);
+/// Twice what a tender that runs lets pass between beats.
+const SILENT: Duration = Duration::from_secs(10);
+const STOP_PATIENCE: Duration = Duration::from_secs(60);
+
+/// What an operator would want to be told first.
+pub fn trouble(status: &Status) -> Option<String> {
+    let (held, waiting) = (status.requests_held, status.requests_in_flight);
+    let [oldest, silence] = [status.oldest_request_micros, status.heartbeat_age_micros]
+        .map(|micros| Duration::from_secs(micros / 1_000_000));
+    let age = humantime::format_duration(oldest);
+    Some(match status.state {
+        State::DiskFull => format!("the host disk is full, and {held} requests are held"),
+        State::Down => format!("the component keeps failing, and {held} requests are held"),
+        State::Starting if let Some(error) = &status.start_error => {
+            format!("no tender can start: {error}")
+        }
+        _ if silence >= SILENT => format!(
+            "no tender has run for {}, and all I/O is held",
+            humantime::format_duration(silence)
+        ),
+        State::Fencing if oldest >= SLOW => {
+            format!("all I/O is held until the last generation's host calls end, so far for {age}")
+        }
+        _ if oldest >= SLOW => {
+            format!("{waiting} requests wait for the host, the oldest for {age}")
+        }
+        _ if status.disk.as_ref().is_some_and(|disk| disk.flush_failed) => {
+            "a flush failed, so all later ones do".into()
+        }
+        _ => format!(
+            "it has no standby: {}",
+            status.start_error.as_ref().filter(|_| status.standby_pid.is_none())?
+        ),
+    })
+}
+
+/// One that is silent cannot tell its name, so it may be meant.
+fn survey(prefix: &str, request: &Request) -> Vec<Member> {
+    let mut members = fleet::survey(BTreeMap::new(), request);
+    members.retain(|member| member.status.is_err() || member.name.starts_with(prefix));
+    members
+}
+
+fn as_json(member: &Member) -> Value {
+    let (status, error) =
+        (member.status.as_ref().ok(), member.status.as_ref().err().map(|error| describe(error)));
+    json!({ "name": member.name, "controlSocket": member.control, "status": status, "error": error })
+}
+
+pub fn print_all(prefix: &str, is_json: bool) -> io::Result<()> {
+    let members = survey(prefix, &Request::Status);
+    if is_json {
+        return writeln!(io::stdout(), "{:#}", Value::from_iter(members.iter().map(as_json)));
+    }
+    let mut out = TabWriter::new(io::stdout());
+    writeln!(
+        out,
+        "COMPONENT\tSERVICE\tSTATE\tSTANDBY\tIN FLIGHT\tRECOVERIES\tVERSION\tCONTROL SOCKET\tTROUBLE"
+    )?;
+    for Member { name, control, status } in &members {
+        let [name, control] =
+            [name, &control.display().to_string()].map(|text| text.escape_debug().to_string());
+        match status {
+            Ok(
+                status @ Status {
+                    service, state, requests_in_flight, recovery_count, release, ..
+                },
+            ) => {
+                let (standby, trouble) =
+                    (status.standby_pid.is_some(), trouble(status).unwrap_or("-".into()));
+                writeln!(
+                    out,
+                    "{name}\t{service}\t{state}\t{standby}\t{requests_in_flight}\t{recovery_count}\t{}\t{control}\t{trouble}",
+                    release.version
+                )?
+            }
+            Err(_) => writeln!(
+                out,
+                "{name}\t-\tunknown\t-\t-\t-\t-\t{control}\tits supervisor does not answer"
+            )?,
+        }
+    }
+    out.flush()
+}
+
+/// Those of a batch go at the same time.
+pub fn upgrade_all(prefix: &str, batch: usize, upgrade: Rollout) -> Result<(), CliError> {
+    let (members, request, mut done) =
+        (survey(prefix, &Request::Ping), Request::Rollout(upgrade), 0);
+    let release = |status: &Status| {
+        format!("version {}, image {:.12}", status.release.version, status.release.image_sha256)
+    };
+    for batch in members.chunks(batch) {
+        let upgraded = fleet::ask(
+            batch
+                .iter()
+                .map(|member| (member.control.clone(), Some(member.name.clone())))
+                .collect(),
+            &request,
+        );
+        for (before, after) in batch.iter().zip(&upgraded) {
+            let (name, before) = (
+                before.name.escape_debug(),
+                before.status.as_ref().map_or("unknown".into(), release),
+            );
+            match &after.status {
+                Ok(after) => writeln!(io::stdout(), "{name}: {before} -> {}", release(after))?,
+                Err(error) => {
+                    writeln!(io::stdout(), "{name}: {before}: failed: {}", describe(error))?
+                }
+            }
+        }
+        done += upgraded.iter().filter(|member| member.status.is_ok()).count();
+        if upgraded.iter().any(|member| member.status.is_err()) {
+            return Err(CliError::RolloutStopped { done, all: members.len() });
+        }
+    }
+    Ok(writeln!(io::stdout(), "{done} backends upgraded")?)
+}
+
+#[derive(Args)]
+pub struct Stop {
+    /// The backend's control socket, as `status --all` shows it; a daemon starts its own again
+    control: PathBuf,
+    /// Wait for no request, and stop even though a VMM is attached
+    #[arg(long)]
+    force: bool,
+}
+
+impl Stop {
+    pub fn run(self) -> Result<(), CliError> {
+        let client = Client::new(&self.control);
+        let status = client.ask(&Request::Ping)?;
+        if status.connected && !self.force {
+            return Err(CliError::Usage(
+                "a VMM is attached, and would lose its device; --force stops it all the same",
+            ));
+        }
+        let supervisor = Process::open(status.supervisor_pid)?;
+        // It may be gone before it has answered.
+        let _ = client.ask(&Request::Stop { force: self.force });
+        match supervisor.ends_within(STOP_PATIENCE) {
+            true => Ok(writeln!(io::stdout(), "stopped")?),
+            false => Err(CliError::Timeout("the backend to stop".into())),
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Bundle {
+    /// A new file, which only you can read
+    #[arg(short, long, value_name = "FILE", default_value = "bulkhead-support.json")]
+    output: PathBuf,
+}
+
+impl Bundle {
+    pub async fn run(self, session: &Session) -> Result<(), CliError> {
+        let file = File::options().write(true).create_new(true).mode(0o600).open(&self.output);
+        let mut file = file.map_err(|error| {
+            CliError::File(self.output.display().to_string(), error.to_string())
+        })?;
+        let (system, objects) = (rustix::system::uname(), objects(session).await);
+        let bundle = json!({
+            "time": humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string(),
+            "version": env!("CARGO_PKG_VERSION"),
+            "kernel": system.release().to_string_lossy(),
+            "kvm": bulkhead_vmms::check_kvm().map_or_else(|error| error.to_string(), |()| "usable".into()),
+            "backends": Value::from_iter(survey("", &Request::Status).iter().map(as_json)),
+            "metrics": metrics::render(survey("", &Request::Measure), None),
+            "objects": objects.as_ref().ok(),
+            "daemonError": objects.as_ref().err().map(|error| describe(error)),
+        });
+        writeln!(file, "{bundle:#}")?;
+        Ok(writeln!(io::stdout(), "wrote {}", self.output.display())?)
+    }
+}
+
+/// Without the free text that tenants write, where they may keep secrets.
+async fn objects(session: &Session) -> Result<Vec<Value>, CliError> {
+    let ((mut api, _), mut all) = (session.open().await?, Vec::new());
+    for kind in Kind::all().iter().filter(|kind| kind.name != "Credential") {
+        for object in
+            list_all(&mut api, &Selection { kind: kind.name.clone(), ..Selection::default() })
+                .await?
+                .0
+        {
+            let mut object = object.to_json(true);
+            for (part, field) in
+                [("metadata", "annotations"), ("metadata", "labels"), ("spec", "cmdline")]
+            {
+                object
+                    .get_mut(part)
+                    .and_then(Value::as_object_mut)
+                    .map(|part| part.shift_remove(field));
+            }
+            all.push(object);
+        }
+    }
+    Ok(all)
+}

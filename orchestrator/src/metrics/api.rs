@@ -1,0 +1,50 @@
+//! The calls of a daemon's API, since that daemon started.
+
+use std::time::Duration;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+use tonic::Code;
+
+type Histograms<Labels> = Family<Labels, Histogram, fn() -> Histogram>;
+
+pub struct ApiCalls {
+    counts: Family<[(&'static str, String); 2], Counter>,
+    times: Histograms<[(&'static str, &'static str); 1]>,
+}
+
+impl Default for ApiCalls {
+    fn default() -> Self {
+        Self {
+            counts: Family::default(),
+            times: Family::new_with_constructor(|| {
+                Histogram::new(exponential_buckets(0.00025, 4.0, 9))
+            }),
+        }
+    }
+}
+
+impl ApiCalls {
+    /// For a stream, the time is that of opening it.
+    pub fn note(&self, method: &'static str, code: Code, time: Duration) {
+        self.counts
+            .get_or_create(&[("method", method.into()), ("code", format!("{code:?}"))])
+            .inc();
+        self.times.get_or_create(&[("method", method)]).observe(time.as_secs_f64());
+    }
+
+    pub(super) fn register(&self, registry: &mut Registry) {
+        registry.register(
+            "bulkhead_api_calls",
+            "Calls of the API, by how they ended",
+            self.counts.clone(),
+        );
+        registry.register(
+            "bulkhead_api_call_seconds",
+            "How long calls of the API took",
+            self.times.clone(),
+        );
+    }
+}

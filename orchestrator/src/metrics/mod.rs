@@ -1,0 +1,120 @@
+//! What Prometheus scrapes.
+
+mod api;
+mod components;
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use axum::http::{StatusCode, header};
+use axum::serve::ListenerExt;
+use nix::sys::signal::{SigSet, SigmaskHow};
+use prometheus_client::registry::Registry;
+use rustix::net::{Shutdown, shutdown};
+
+pub use self::api::ApiCalls;
+use self::components::Components;
+use crate::fleet::Member;
+
+const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+/// Each past these ends the oldest, so idle ones use up no descriptors and keep no scrape out.
+const CONNECTIONS: usize = 16;
+
+#[derive(Debug, Clone, Copy, clap::Args)]
+pub struct MetricsAddress {
+    /// Serve /metrics, to anyone who can connect; a port alone is on loopback [default with no value: 9477]
+    #[arg(long = "metrics", value_name = "[IP:]PORT", num_args = 0..=1, default_missing_value = "9477", value_parser = address)]
+    address: Option<SocketAddr>,
+}
+
+fn address(typed: &str) -> Result<SocketAddr, &'static str> {
+    let on_loopback = |_| {
+        typed
+            .strip_prefix(':')
+            .unwrap_or(typed)
+            .parse()
+            .map(|port| (Ipv4Addr::LOCALHOST, port).into())
+    };
+    typed
+        .replace("localhost:", "127.0.0.1:")
+        .parse()
+        .or_else(on_loopback)
+        .map_err(|_| "must be a port, or an address and a port such as 127.0.0.1:9477")
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot serve metrics on {0}")]
+pub struct MetricsError(SocketAddr, #[source] io::Error);
+
+/// In the OpenMetrics text format.
+pub fn render(members: Vec<Member>, api: Option<&ApiCalls>) -> String {
+    let (mut registry, mut text) = (Registry::default(), String::new());
+    registry.register_collector(Box::new(Components::new(members)));
+    api.iter().for_each(|api| api.register(&mut registry));
+    let _a_string_takes_all = prometheus_client::encoding::text::encode(&mut text, &registry);
+    text
+}
+
+impl MetricsAddress {
+    /// From a thread that takes no signal, and one scrape at a time.
+    pub fn serve(
+        self,
+        scrape: impl Fn() -> String + Send + Sync + 'static,
+    ) -> Result<(), MetricsError> {
+        let Some(address) = self.address else { return Ok(()) };
+        let start = || {
+            let listener = TcpListener::bind(address)?;
+            listener.set_nonblocking(true)?;
+            tracing::info!("serving metrics on http://{}/metrics", listener.local_addr()?);
+            let runtime = tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .max_blocking_threads(1)
+                .build()?;
+            let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+            let thread = std::thread::Builder::new()
+                .name("metrics".into())
+                .spawn(move || runtime.block_on(answer(listener, Arc::new(scrape))));
+            before.thread_set_mask()?;
+            thread.map(drop)
+        };
+        start().map_err(|error| MetricsError(address, error))
+    }
+}
+
+async fn answer(
+    listener: TcpListener,
+    scrape: Arc<dyn Fn() -> String + Send + Sync>,
+) -> io::Result<()> {
+    // A caller that hangs up while it waits here leaves no work behind.
+    let turn = Arc::new(tokio::sync::Mutex::new(()));
+    let get = async move || {
+        let turn = turn.lock_owned().await;
+        let text = tokio::task::spawn_blocking(move || (scrape(), turn).0).await;
+        text.map(|text| ([(header::CONTENT_TYPE, CONTENT_TYPE)], text))
+            .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
+    };
+    let mut recent = VecDeque::new();
+    let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(move |stream| {
+        match stream.as_fd().try_clone_to_owned() {
+            Ok(socket) => recent.push_back(socket),
+            Err(_) => _ = shutdown(stream, Shutdown::Both),
+        }
+        let surplus = recent.len().saturating_sub(CONNECTIONS);
+        recent.drain(..surplus).for_each(|oldest| _ = shutdown(oldest, Shutdown::Both));
+    });
+    axum::serve(listener, axum::Router::new().route("/metrics", axum::routing::get(get))).await
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_address_that_names_no_host_is_on_loopback() {
+        for typed in ["9477", ":9477", "localhost:9477"] {
+            assert_eq!(super::address(typed), Ok(([127, 0, 0, 1], 9477).into()));
+        }
+        assert!(super::address("[::]:1").is_ok() && super::address("0.0.0.0").is_err());
+    }
+}

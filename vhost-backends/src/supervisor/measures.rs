@@ -1,0 +1,55 @@
+//! Reading the board for a scrape.
+
+use bulkhead_host::locked;
+use bulkhead_recovery::Cause;
+
+use super::Supervisor;
+use super::ports::OpenPort;
+use crate::control::{Measures, PortTraffic, RecoveryCount};
+use crate::kit::Role;
+
+impl Supervisor {
+    pub(super) fn measures(&self) -> Measures {
+        let measured = &self.board.recoveries;
+        let mut recoveries = Vec::new();
+        for (cause, steps) in (0..)
+            .zip(&measured.counts)
+            .filter_map(|(number, steps)| Some((Cause::from_repr(number)?, steps)))
+        {
+            // Prometheus sees no increase in a series that begins at one, so the usual step is always there.
+            let usual = u8::from(!cause.replaces_tender());
+            let counts = (0..).zip(steps).filter(|(step, count)| count.is_set() || *step == usual);
+            recoveries.extend(counts.map(|(step, count)| RecoveryCount {
+                cause,
+                step: (step > 0).then_some(step),
+                count: count.get(),
+            }));
+        }
+        let traffic = |port: &OpenPort| {
+            let board = Some(&self.board.ports[usize::from(port.entry.number)])
+                .filter(|board| board.id.get() == port.entry.id)?;
+            Some(PortTraffic {
+                name: port.config.name.clone(),
+                latency: board.measures.latency.read(),
+                bytes_from_tenant: board.measures.readable_bytes.get(),
+                bytes_to_tenant: board
+                    .measures
+                    .written_bytes
+                    .get()
+                    .wrapping_add(board.received.bytes.get()),
+            })
+        };
+        let (cpu, resident_bytes) =
+            self.kit().roles.holder(Role::Tender).map(|tender| tender.usage()).unwrap_or_default();
+        Measures {
+            recoveries,
+            detection: measured.detection.read(),
+            restore: measured.restore.read(),
+            stall: measured.stall.read(),
+            ports: locked(&self.ports).open.iter().filter_map(traffic).collect(),
+            resident_bytes,
+            cpu_micros: cpu.as_micros() as u64,
+            snapshot_bytes: self.board.snapshot_bytes.get(),
+        }
+    }
+}
