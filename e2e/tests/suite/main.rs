@@ -11,6 +11,7 @@ mod disk;
 mod escalation;
 mod fencing;
 mod file_containment;
+mod file_operations;
 mod file_recovery;
 mod files;
 mod guests;
@@ -96,6 +97,7 @@ fn main() {
         switch_recovery::tests,
         files::tests,
         file_containment::tests,
+        file_operations::tests,
         file_recovery::tests,
         guests::tests,
         objects::tests,
