@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use bulkhead::client::{Api, list_all};
-use bulkhead::demo::percentile;
+use bulkhead::statistics::percentile;
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_proto::{
     ApplyRequest, CommonStatus, Key, Kind, ListRequest, MachineSpec, Object, Selection,

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
-use bulkhead::demo::percentile;
+use bulkhead::statistics::percentile;
 use bulkhead_backends::control::Fault;
 use bulkhead_e2e::backend::{Backend, Site, WITH_HEARTBEATS};
 use bulkhead_e2e::client::{BLOCK_BYTES, DiskClient, Operation};

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bulkhead::demo::percentile;
+use bulkhead::statistics::percentile;
 use bulkhead_backends::control::Fault;
 use bulkhead_e2e::PATIENCE;
 use bulkhead_e2e::backend::{Backend, Site, WITH_HEARTBEATS};

@@ -2,18 +2,16 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
 use bulkhead::client::Context;
-use bulkhead::demo::guest;
 use bulkhead::linux::Kernel;
 use bulkhead::local_process::LocalProcess;
+use bulkhead::stage::guest;
 use bulkhead_backends::control::{Client, Status};
-use bulkhead_host::process::Process;
-use rustix::process::Signal;
+use bulkhead_host::process::{self, Process};
 use serde_json::Value;
 
 use crate::backend::{Site, bulkhead, program};
@@ -43,13 +41,8 @@ fn serve(
     command.args(["serve", "--state-dir"]).arg(state_dir).args(flags);
     command.stderr(File::options().create(true).append(true).open(site.path("daemon.log"))?);
     adjust(&mut command);
-    // A dead daemon's socket still listens until the child that it was starting has run its program.
-    let has_listener = |socket: UnixStream| {
-        let peer = rustix::net::sockopt::socket_peercred(socket);
-        peer.is_ok_and(|peer| Process::open(peer.pid.as_raw_pid()).is_ok())
-    };
     LocalProcess::start(&mut command, || {
-        UnixStream::connect(state_dir.join("api.sock")).is_ok_and(has_listener)
+        bulkhead::daemon::listener(&state_dir.join("api.sock")).is_some()
     })
 }
 
@@ -170,7 +163,7 @@ impl Daemon {
         });
     }
 
-    /// The manifest of the image `linux`: the demo's guest, which loads its first disk.
+    /// The manifest of the image `linux`: the stage's guest, which loads its first disk.
     pub fn guest_image(&self) -> String {
         let (kernel, initramfs) = (Kernel::get(|_| {}).unwrap(), self.site.path("initramfs"));
         guest::write_initramfs(&initramfs, &kernel, &program()).unwrap();
@@ -210,8 +203,7 @@ impl Daemon {
             .filter(|(_, line)| chosen(line))
             .map(|(process, _)| process)
             .collect();
-        processes.iter().for_each(|process| process.signal(Signal::STOP));
-        processes.iter().for_each(Process::kill);
+        process::kill_together(&processes);
         processes.iter().for_each(|process| _ = process.ends_within(PATIENCE));
     }
 

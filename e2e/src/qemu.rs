@@ -8,8 +8,8 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bulkhead::demo::guest::{CHURNING, EXITED, LAP, Lap, REPORT, Report, TALKING};
 use bulkhead::linux::Kernel;
+use bulkhead::stage::guest::{CHURNING, EXITED, LAP, Lap, REPORT, Report, TALKING};
 use bulkhead_host::process::Process;
 use bulkhead_vmms::machine::{Accelerator, open_terminal};
 use rustix::process::Signal;
@@ -99,14 +99,14 @@ impl Console {
         crate::eventually("it has exited", || self.child.try_wait().unwrap()).success()
     }
 
-    /// Types a line for the demo's guest, and returns what follows the marker of its answer.
+    /// Types a line for the stage's guest, and returns what follows the marker of its answer.
     #[track_caller]
     fn ask(&mut self, line: &str, marker: &str) -> String {
         self.type_in(format!("{line}\n").as_bytes());
         self.expect(marker, crate::PATIENCE)
     }
 
-    /// Whether the shell command succeeds in the demo's guest.
+    /// Whether the shell command succeeds in the stage's guest.
     #[track_caller]
     pub fn succeeds(&mut self, command: &str) -> bool {
         self.ask(command, EXITED) == "0"
@@ -141,7 +141,7 @@ impl Console {
         serde_json::from_str(&self.ask("lap", LAP)).unwrap()
     }
 
-    /// Ends the load of the demo's guest, and insists that it has noticed nothing.
+    /// Ends the load of the stage's guest, and insists that it has noticed nothing.
     #[track_caller]
     pub fn assert_clean(&mut self) -> Report {
         self.type_in(b"\n");

@@ -52,6 +52,13 @@ impl Process {
         (clock::CpuClock::of_process(self.pid).read(), pages * crate::memory::PAGE_BYTES as u64)
     }
 
+    /// A number from `/proc/PID/status`, such as `PPid` or `RssAnon`.
+    pub fn status_field(&self, name: &str) -> Option<u64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid)).ok()?;
+        let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+        value.split_whitespace().next()?.parse().ok()
+    }
+
     /// The scheduler's letter for the main thread (`R`unnable, `S`leeping, in `D`isk wait,
     /// s`T`opped), and the clock ticks for which that thread has run.
     pub fn main_thread(&self) -> Option<(char, u64)> {
@@ -102,6 +109,12 @@ pub fn find(chosen: impl Fn(&Path) -> bool) -> Vec<Process> {
         (chosen(&entry.path()) && !process.ends_within(Duration::ZERO)).then_some(process)
     };
     std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(examine).collect()
+}
+
+/// Stops them all first, so that none sees another die or has the time to replace it.
+pub fn kill_together(processes: &[Process]) {
+    processes.iter().for_each(|process| process.signal(Signal::STOP));
+    processes.iter().for_each(Process::kill);
 }
 
 /// Whether any of the descriptors became readable in time.

@@ -7,8 +7,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use bulkhead_backends::control::{Client, ControlError, Request, Status};
-use bulkhead_backends::supervisor::DEPUTY_ARGS;
+use bulkhead_backends::supervisor::{CLERK_ARGS, DEPUTY_ARGS};
+use bulkhead_backends::tender;
 use bulkhead_host::locked;
+use bulkhead_host::process::{self, Process};
 
 /// So many backends that do not answer cost one wait together.
 const ASKERS: usize = 32;
@@ -20,14 +22,18 @@ pub struct Member {
     pub status: Result<Status, ControlError>,
 }
 
+/// Ask this first, since a process can keep the reader of its arguments waiting.
+fn is_own(proc: &Path) -> bool {
+    let owner = format!("\nUid:\t{0}\t{0}\t", rustix::process::geteuid().as_raw());
+    fs::read_to_string(proc.join("status")).is_ok_and(|status| status.contains(&owner))
+}
+
 /// A backend's deputy has its control socket for an argument, so none has to register anywhere.
 pub fn discover() -> BTreeSet<PathBuf> {
     let prefix = format!("bulkhead\0{}\0", DEPUTY_ARGS.join("\0"));
     let user = rustix::process::geteuid().as_raw();
-    let owner = format!("\nUid:\t{user}\t{user}\t");
     let control = |proc: &Path| {
-        // First, since a process can keep the reader of its arguments waiting.
-        fs::read_to_string(proc.join("status")).ok().filter(|status| status.contains(&owner))?;
+        is_own(proc).then_some(())?;
         let command = fs::read_to_string(proc.join("cmdline")).ok()?;
         let path = Path::new(command.strip_prefix(&prefix)?.strip_suffix('\0')?);
         // One in a container has its socket where this process cannot see it.
@@ -39,6 +45,40 @@ pub fn discover() -> BTreeSet<PathBuf> {
         .flatten()
         .filter_map(|entry| control(&entry.path()))
         .collect()
+}
+
+fn command(proc: &Path) -> String {
+    fs::read_to_string(proc.join("cmdline")).unwrap_or_default()
+}
+
+/// A supervisor starts each with its control socket for the last argument.
+fn children(control: &Path, roles: &[[&str; 2]]) -> Vec<Process> {
+    let commands: Vec<_> = roles
+        .iter()
+        .map(|args| format!("bulkhead\0{}\0{}\0", args.join("\0"), control.display()))
+        .collect();
+    process::find(|proc| is_own(proc) && commands.contains(&command(proc)))
+}
+
+pub fn clerks(control: &Path) -> Vec<Process> {
+    children(control, &[CLERK_ARGS])
+}
+
+/// All the processes of one backend, for when its supervisor cannot be asked.
+pub fn processes(control: &Path) -> Vec<Process> {
+    let mut found = children(control, &[tender::ARGS, DEPUTY_ARGS, CLERK_ARGS]);
+    // The first supervisor has the arguments that someone typed, so it is known by its children.
+    let parents: BTreeSet<_> =
+        found.iter().filter_map(|child| child.status_field("PPid")).collect();
+    found.extend(process::find(|proc| {
+        parents.iter().any(|pid| proc.ends_with(pid.to_string()))
+            && is_own(proc)
+            && command(proc)
+                .split('\0')
+                .take(2)
+                .any(|word| word == "backend" || word.ends_with("virtiofsd"))
+    }));
+    found
 }
 
 /// Asks those that are discovered and those that are expected. The latter have names even if they are silent.

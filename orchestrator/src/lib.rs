@@ -1,11 +1,15 @@
-//! The `bulkhead` program. It is a library too, so that the end-to-end tests share the demo's parts.
+//! The `bulkhead` program. It is a library too, so that the end-to-end tests share the stage's guest.
 
+mod chaos;
 pub mod cli;
 pub mod client;
 pub mod daemon;
-pub mod demo;
+mod demo;
 mod fleet;
+mod interruption;
 pub mod linux;
 pub mod local_process;
 mod logging;
 mod metrics;
+pub mod stage;
+pub mod statistics;

@@ -4,8 +4,8 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use bulkhead::demo::guest;
 use bulkhead::linux::Kernel;
+use bulkhead::stage::guest;
 use bulkhead_backends::control::{Client, Fault};
 use bulkhead_e2e::backend::{Backend, bulkhead, program};
 use bulkhead_e2e::qemu::{Console, QEMU, qemu_command};

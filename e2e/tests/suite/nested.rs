@@ -3,8 +3,8 @@
 use std::fs;
 use std::time::Duration;
 
-use bulkhead::demo::guest;
 use bulkhead::linux::{Initramfs, Kernel};
+use bulkhead::stage::guest;
 use bulkhead_backends::control::{Client, Fault};
 use bulkhead_e2e::backend::{Backend, Site, program};
 use bulkhead_e2e::daemon::{Daemon, image_manifest};

@@ -1,7 +1,7 @@
 //! Networks under the daemon, with real Linux guests.
 
-use bulkhead::demo::guest;
 use bulkhead::linux::Kernel;
+use bulkhead::stage::guest;
 use bulkhead_backends::control::{Client, Fault};
 use bulkhead_e2e::backend::{Backend, program};
 use bulkhead_e2e::daemon::{Daemon, manifest};

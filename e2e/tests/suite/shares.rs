@@ -6,8 +6,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
-use bulkhead::demo::guest;
 use bulkhead::linux::Kernel;
+use bulkhead::stage::guest;
 use bulkhead_backends::control::Fault;
 use bulkhead_e2e::backend::{Backend, Site, program};
 use bulkhead_e2e::daemon::{Daemon, manifest};
@@ -35,7 +35,7 @@ pub fn share(name: &str, spec: &str) -> String {
     manifest("Share", &format!("name: {name}"), spec)
 }
 
-/// The demo's guest, with programs of the host and some files.
+/// The stage's guest, with programs of the host and some files.
 fn write_initramfs(path: &Path, programs: &[&str], files: &[(&str, &[u8])]) -> Kernel {
     let kernel = Kernel::get(|_| {}).unwrap();
     let mut initramfs = guest::begin_initramfs(path, &kernel, &program()).unwrap();

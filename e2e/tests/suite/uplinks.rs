@@ -6,8 +6,8 @@ use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::unix::net::UnixStream;
 use std::thread;
 
-use bulkhead::demo::guest::{ECHO_PORT, EXITED, serve_echo};
 use bulkhead::linux::Kernel;
+use bulkhead::stage::guest::{ECHO_PORT, EXITED, serve_echo};
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::namespace::{Namespace, ip};
 use bulkhead_e2e::qemu::{Console, QEMU};

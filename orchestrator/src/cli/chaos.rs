@@ -1,48 +1,124 @@
+use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::time::Duration;
+use std::path::{self, PathBuf};
 
-use bulkhead_backends::control::{Fault, Request};
-use bulkhead_proto::ChaosRequest;
-use bulkhead_recovery::Failpoint;
+use bulkhead_backends::control::{Client, Fault, Request};
+use bulkhead_proto::{ChaosRequest, MachineSpec, Reference};
 use clap::{Args, Subcommand};
 use humantime::format_duration;
+use tabwriter::TabWriter;
 
 use super::session::{Target, backend_status};
 use super::status::print_recoveries;
-use super::{CliError, Session, values};
+use super::{CliError, Session, block_on};
+use crate::chaos::{self, Cast, Injection, Subject};
+use crate::client::{Api, objects};
+use crate::fleet;
 
 #[derive(Subcommand)]
 pub enum Chaos {
     /// Cause one fault, and wait for the recovery
     Inject(Inject),
+    /// Play scenarios of faults against live machines, and write a verdict as JSON and HTML
+    Run(chaos::Options),
+    /// List the scenarios that are shipped
+    List,
 }
 
 #[derive(Args)]
 pub struct Inject {
-    /// poison and bit-flip need a backend started with --allow-chaos
-    #[arg(value_parser = values::variant::<Fault>())]
-    fault: Fault,
+    #[command(flatten)]
+    injection: Injection,
     /// volume/NAME, network/NAME, share/NAME, component/NAME, or a backend's control socket
     target: String,
-    /// slow-disk: each host call waits from half of this to all of it [default: 100ms]
-    #[arg(long, value_name = "TIME", value_parser = bulkhead_proto::duration::parse)]
-    delay: Option<Duration>,
-    /// slow-disk: how long the disk stays slow [default: 10s]
-    #[arg(long = "for", value_name = "TIME", value_parser = bulkhead_proto::duration::parse)]
-    duration: Option<Duration>,
-    /// kill-tender, or crash on a share: return at once, and let the fault come at this point
-    #[arg(long, value_name = "FAILPOINT", value_parser = values::variant::<Failpoint>())]
-    at: Option<Failpoint>,
-    /// Pass the failpoint this many times first
-    #[arg(long, value_name = "COUNT", default_value_t = 0, requires = "at")]
-    skip: u64,
 }
 
 impl Chaos {
-    pub async fn run(self, session: &Session) -> Result<(), CliError> {
-        let Self::Inject(Inject { fault, target, delay, duration, at, skip }) = self;
-        let request = Request::for_fault(fault, [delay, duration], at.map(|at| (at, skip)))
-            .map_err(CliError::Usage)?;
+    pub fn run(self, session: &Session) -> Result<(), CliError> {
+        match self {
+            Self::Inject(inject) => block_on(inject.run(session)),
+            Self::Run(options) => {
+                let cast = (!options.targets.is_empty())
+                    .then(|| block_on(cast(session, &options.targets)));
+                Ok(chaos::run(&options, cast.transpose()?)?)
+            }
+            Self::List => {
+                let mut out = TabWriter::new(io::stdout());
+                writeln!(out, "SCENARIO\tDESCRIPTION")?;
+                for scenario in chaos::shipped()? {
+                    writeln!(out, "{}\t{}", scenario.name, scenario.description)?;
+                }
+                Ok(out.flush()?)
+            }
+        }
+    }
+}
+
+/// A run goes to the control sockets, since it may kill the daemon.
+async fn cast(session: &Session, targets: &[String]) -> Result<Cast, CliError> {
+    let not_here = || {
+        CliError::Usage(
+            "a run signals processes, so start it on the targets' host, as their daemon's user",
+        )
+    };
+    let server = session.context()?.server();
+    let (mut subjects, mut api_socket) = (Vec::<Subject>::new(), None);
+    for typed in targets {
+        let controls = match session.open_target(typed).await? {
+            Target::Socket(client) => vec![path::absolute(client.path())?],
+            Target::Object(mut api, reference) => {
+                api_socket =
+                    Some(PathBuf::from(server.strip_prefix("unix://").ok_or_else(not_here)?));
+                let (members, mut controls) =
+                    (fleet::survey(BTreeMap::new(), &Request::Ping), Vec::new());
+                for service in services(&mut api, reference.unwrap_or_default()).await? {
+                    let wanted = backend_status(api.inspect(service).await?)?;
+                    let member = members.iter().find(|member| {
+                        member.status.as_ref().is_ok_and(|status| {
+                            (status.supervisor_pid, &status.name)
+                                == (wanted.supervisor_pid, &wanted.name)
+                        })
+                    });
+                    controls.push(member.ok_or_else(not_here)?.control.clone());
+                }
+                controls
+            }
+        };
+        for control in controls {
+            let subject = Subject::meet(Client::new(&control))?;
+            // Its pids mean other processes, if it runs in a container and this does not.
+            if !subject.is_in_sight() {
+                return Err(not_here());
+            }
+            match subjects.iter().find(|known| known.name() == subject.name()) {
+                None => subjects.push(subject),
+                Some(known) if known.at_start.supervisor_pid == subject.at_start.supervisor_pid => {
+                }
+                Some(_) => return Err(CliError::Usage("two of the targets have the same name")),
+            }
+        }
+    }
+    Ok(Cast { subjects, api_socket, stage: None })
+}
+
+/// A machine's, or else the object itself.
+async fn services(api: &mut Api, object: Reference) -> Result<Vec<Reference>, CliError> {
+    if object.kind != "Machine" {
+        return Ok(vec![object]);
+    }
+    let machine = api.get(object.clone()).await?;
+    let spec: MachineSpec =
+        objects([machine.get_ref()]).next().map(|machine| machine.spec()).unwrap_or_default();
+    let named = (spec.volumes.into_iter().map(|volume| ("Volume", volume)))
+        .chain(spec.interfaces.into_iter().map(|interface| ("Network", interface.network)))
+        .chain(spec.mounts.into_iter().map(|mount| ("Share", mount.share)));
+    Ok(named.map(|(kind, name)| Reference { kind: kind.into(), name, ..object.clone() }).collect())
+}
+
+impl Inject {
+    async fn run(self, session: &Session) -> Result<(), CliError> {
+        let request = self.injection.request().map_err(CliError::Usage)?;
+        let Self { injection: Injection { fault, delay, duration, at, skip }, target } = self;
         let status = match session.open_target(&target).await? {
             Target::Socket(client) => client.ask(&request)?,
             Target::Object(mut api, reference) => {

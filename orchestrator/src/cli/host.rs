@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::path::{self, PathBuf};
 use std::time::Duration;
 
 use bulkhead_backends::control::{Client, Request, Rollout, State, Status};
-use bulkhead_host::describe;
-use bulkhead_host::process::Process;
+use bulkhead_backends::supervisor::BackendError;
+use bulkhead_host::{describe, process};
 use bulkhead_proto::{Kind, Selection};
 use clap::Args;
 use serde_json::{Value, json};
@@ -154,19 +154,28 @@ pub struct Stop {
 impl Stop {
     pub fn run(self) -> Result<(), CliError> {
         let client = Client::new(&self.control);
-        let status = client.ask(&Request::Ping)?;
-        if status.connected && !self.force {
+        if !self.force && client.ask(&Request::Ping)?.connected {
             return Err(CliError::Usage(
                 "a VMM is attached, and would lose its device; --force stops it all the same",
             ));
         }
-        let supervisor = Process::open(status.supervisor_pid)?;
-        // It may be gone before it has answered.
-        let _ = client.ask(&Request::Stop { force: self.force });
-        match supervisor.ends_within(STOP_PATIENCE) {
-            true => Ok(writeln!(io::stdout(), "stopped")?),
-            false => Err(CliError::Timeout("the backend to stop".into())),
+        match client.stop(self.force, STOP_PATIENCE) {
+            Ok(Some(failure)) if failure != BackendError::Forced.to_string() || !self.force => {
+                return Err(BackendError::Relayed(failure).into());
+            }
+            Ok(_) => {}
+            Err(error) => {
+                let processes = fleet::processes(&path::absolute(&self.control)?);
+                if !self.force || processes.is_empty() {
+                    return Err(error.into());
+                }
+                process::kill_together(&processes);
+                if !processes.iter().all(|process| process.ends_within(STOP_PATIENCE)) {
+                    return Err(CliError::Timeout("the backend's processes to die".into()));
+                }
+            }
         }
+        Ok(writeln!(io::stdout(), "stopped")?)
     }
 }
 

@@ -9,17 +9,35 @@ use bulkhead_backends::tender::{self, TenderError};
 use bulkhead_host::shelf::{ClerkError, run_clerks};
 use bulkhead_vmms::machine::{MachineError, run_jail, run_runner};
 use bulkhead_vmms::process::{LaunchError, run_launcher};
-use clap::Subcommand;
+use clap::{CommandFactory, Subcommand};
+
+use super::Cli;
+use super::backend::Virtiofsd;
 
 #[derive(Subcommand)]
 pub enum Internal {
-    Tender { socket: PathBuf },
-    Deputy { socket: PathBuf },
-    Clerk { socket: PathBuf },
+    Tender {
+        socket: PathBuf,
+    },
+    Deputy {
+        socket: PathBuf,
+    },
+    Clerk {
+        socket: PathBuf,
+    },
     Launcher,
-    Runner { machine: String },
-    Jail { program: PathBuf, arguments: Vec<OsString> },
+    Runner {
+        machine: String,
+    },
+    Jail {
+        program: PathBuf,
+        arguments: Vec<OsString>,
+    },
     Guest,
+    /// Writes the manual pages, for a package.
+    Manual {
+        dir: PathBuf,
+    },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -35,7 +53,7 @@ pub enum InternalError {
     #[error(transparent)]
     Machine(#[from] MachineError),
     #[error(transparent)]
-    Guest(#[from] std::io::Error),
+    Io(#[from] std::io::Error),
 }
 
 impl Internal {
@@ -49,7 +67,11 @@ impl Internal {
             Self::Launcher => run_launcher()?,
             Self::Runner { .. } => run_runner()?,
             Self::Jail { program, arguments } => match run_jail(&program, &arguments)? {},
-            Self::Guest => crate::demo::guest::run()?,
+            Self::Guest => crate::stage::guest::run()?,
+            Self::Manual { dir } => {
+                clap_mangen::generate_to(Cli::command(), &dir)?;
+                clap_mangen::generate_to(Virtiofsd::command(), &dir)?
+            }
         }
         Ok(())
     }

@@ -32,7 +32,9 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use self::internal::{Internal, InternalError};
 use self::session::{Connection, Session};
+use crate::chaos::ChaosError;
 use crate::client::ClientError;
+use crate::daemon::teardown::{self, TeardownError};
 use crate::daemon::{self, DaemonError};
 use crate::demo::{self, DemoError};
 
@@ -62,6 +64,11 @@ enum Command {
     Port(port::Port),
     /// Stop a backend, with or without a drain
     Stop(host::Stop),
+    /// Stop all that a daemon has left running, and take its taps and firewall rules; data stays
+    Teardown(teardown::Options),
+    /// Cause real faults
+    #[command(subcommand)]
+    Chaos(chaos::Chaos),
     /// Boot two Linux guests, and crash the microVMs that serve their disk, network and files again and again
     Demo(demo::Options),
     /// Print a shell's completion script
@@ -93,9 +100,6 @@ enum ClientCommand {
     /// Replace a backend's tender and component under load, or restart a machine
     #[command(subcommand)]
     Rollout(rollout::Rollout),
-    /// Cause real faults
-    #[command(subcommand)]
-    Chaos(chaos::Chaos),
     /// Let tenants in, and shut them out
     #[command(subcommand)]
     Credentials(credentials::Credentials),
@@ -133,6 +137,10 @@ enum CliError {
     Backend(#[from] BackendError),
     #[error(transparent)]
     Control(#[from] ControlError),
+    #[error(transparent)]
+    Teardown(#[from] TeardownError),
+    #[error(transparent)]
+    Chaos(#[from] ChaosError),
     #[error(transparent)]
     Demo(#[from] DemoError),
     #[error(transparent)]
@@ -172,10 +180,9 @@ fn run(Cli { command, connection }: Cli) -> Result<(), CliError> {
         Command::Serve(options) => Ok(daemon::serve(&options)?),
         Command::Stop(stop) => stop.run(),
         Command::Backend(backend) => backend.run(),
-        Command::Client(command) => {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            runtime.block_on(command.run(&Session::new(connection)))
-        }
+        Command::Teardown(options) => Ok(teardown::run(options)?),
+        Command::Client(command) => block_on(command.run(&Session::new(connection))),
+        Command::Chaos(chaos) => chaos.run(&Session::new(connection)),
         Command::Port(port) => port.run(),
         Command::Explain(options) => options.run(),
         Command::Demo(options) => Ok(demo::run(&options)?),
@@ -186,6 +193,10 @@ fn run(Cli { command, connection }: Cli) -> Result<(), CliError> {
         }
         Command::Internal(internal) => Ok(internal.run()?),
     }
+}
+
+fn block_on<T>(work: impl Future<Output = Result<T, CliError>>) -> Result<T, CliError> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }
 
 impl ClientCommand {
@@ -201,7 +212,6 @@ impl ClientCommand {
             Self::Top(options) => options.run(session).await,
             Self::Status(options) => options.run(session).await,
             Self::Rollout(rollout) => rollout.run(session).await,
-            Self::Chaos(chaos) => chaos.run(session).await,
             Self::Credentials(credentials) => credentials.run(session).await,
             Self::SupportBundle(bundle) => bundle.run(session).await,
             Self::Doctor => doctor::run(session).await,

@@ -95,7 +95,22 @@ impl Layout {
     }
 
     pub fn berth(&self, key: &Key) -> Berth {
-        let digest = Sha256::digest(format!("{}/{}/{}", key.kind.name, key.namespace, key.name));
-        Berth::new(&self.root.join("run"), format!("{digest:.16x}"))
+        berth(&self.root, key)
+    }
+}
+
+pub fn berth(root: &Path, key: &Key) -> Berth {
+    let digest = Sha256::digest(format!("{}/{}/{}", key.kind.name, key.namespace, key.name));
+    Berth::new(&root.join("run"), format!("{digest:.16x}"))
+}
+
+/// Also those whose objects the store has lost.
+pub fn berths(root: &Path) -> io::Result<Vec<Berth>> {
+    let parent = root.join("run");
+    let berth =
+        |entry: fs::DirEntry| Berth::new(&parent, entry.file_name().to_string_lossy().into());
+    match fs::read_dir(&parent) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries?.map(|entry| entry.map(berth)).collect(),
     }
 }

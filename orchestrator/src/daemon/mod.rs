@@ -10,13 +10,16 @@ mod queue;
 mod reconcile;
 mod steps;
 mod store;
+pub mod teardown;
 
 use std::io;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
+use bulkhead_host::process::Process;
 use bulkhead_proto::{DEFAULT_NAMESPACE, Key, Kind, Object};
 use bulkhead_vmms::machine::Host;
 
@@ -140,6 +143,17 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
     // Calls that are under way end as they would if the daemon had been killed.
     runtime.shutdown_background();
     served
+}
+
+/// The daemon at this socket. A dead one's still listens until the child that it was starting has run its program.
+pub fn listener(socket: &Path) -> Option<Process> {
+    let peer = rustix::net::sockopt::socket_peercred(UnixStream::connect(socket).ok()?).ok()?;
+    Process::open(peer.pid.as_raw_pid()).ok().filter(|daemon| !daemon.ends_within(Duration::ZERO))
+}
+
+/// That of a volume's, a network's or a share's backend.
+pub fn control_socket(state_dir: &Path, key: &Key) -> PathBuf {
+    layout::berth(state_dir, key).path(kinds::backend::CONTROL)
 }
 
 fn timestamp() -> String {

@@ -5,14 +5,9 @@ use std::io::{self, Write};
 use bulkhead_backends::control::Recovery;
 use tabwriter::TabWriter;
 
-use super::guest::Report;
 use crate::cli::values::millis;
-
-/// The nearest-rank percentile.
-pub fn percentile<T: Ord + Copy>(values: &mut [T], percent: usize) -> Option<T> {
-    values.sort_unstable();
-    values.get((values.len() * percent).div_ceil(100).max(1) - 1).copied()
-}
+use crate::stage::guest::Report;
+use crate::statistics::percentile;
 
 pub fn print(services: &[(&str, Vec<Recovery>)], report: &Report) -> io::Result<()> {
     let mut out = TabWriter::new(io::stdout());
@@ -79,9 +74,8 @@ pub fn print(services: &[(&str, Vec<Recovery>)], report: &Report) -> io::Result<
 }
 
 fn write_row(out: &mut impl Write, label: &str, recoveries: &[&Recovery]) -> io::Result<()> {
-    let stall =
-        |recovery: &&Recovery| Some(recovery.detect_micros.unwrap_or(0) + recovery.restore_micros?);
-    let mut stalls: Vec<_> = recoveries.iter().filter_map(stall).collect();
+    let mut stalls: Vec<_> =
+        recoveries.iter().filter_map(|recovery| recovery.stall_micros()).collect();
     let with_replay = recoveries.iter().filter(|recovery| recovery.requests_replayed > 0).count();
     let replayed: u64 =
         recoveries.iter().map(|recovery| u64::from(recovery.requests_replayed)).sum();

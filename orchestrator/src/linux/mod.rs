@@ -11,9 +11,11 @@ pub use kernel::Kernel;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LinuxError {
-    #[error("cannot run {0}; on Debian or Ubuntu, `make demo` installs what the demo needs")]
+    #[error("cannot run {0}, which Debian and Ubuntu have")]
     Spawn(String, #[source] io::Error),
-    #[error("{0} is not on PATH; on Debian or Ubuntu, `make demo` installs what the demo needs")]
+    #[error(
+        "{0} is not on PATH; on Debian or Ubuntu, `apt-get install busybox qemu-system-x86` brings what the guests need"
+    )]
     Missing(&'static str),
     #[error("{0} failed: {1}")]
     Tool(String, String),

@@ -19,6 +19,8 @@ pub enum ControlError {
     NoAnswer(PathBuf),
     #[error("the backend went away before it answered; its status tells what came of the request")]
     Lost,
+    #[error("the backend is still waiting for requests in flight")]
+    StillDraining,
     #[error("{0}")]
     Refused(String),
 }
@@ -73,19 +75,42 @@ impl Client {
         Ok(self.open(request)?.0)
     }
 
-    pub(crate) fn open(&self, request: &Request) -> Result<(Status, UnixStream), ControlError> {
+    /// Waits until the backend has ended, and returns its failure, if any.
+    pub fn stop(&self, force: bool, patience: Duration) -> Result<Option<String>, ControlError> {
+        let (_, mut connection) = self.open(&Request::Stop { force })?;
+        let mut failure = String::new();
+        connection
+            .get_ref()
+            .set_read_timeout(Some(patience))
+            .and_then(|()| connection.read_to_string(&mut failure))
+            .map_err(|_| ControlError::StillDraining)?;
+        Ok(Some(failure).filter(|failure| !failure.is_empty()))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(crate) fn open(
+        &self,
+        request: &Request,
+    ) -> Result<(Status, BufReader<UnixStream>), ControlError> {
         let socket = self.connect().map_err(|error| match error.kind() {
             io::ErrorKind::WouldBlock => ControlError::NoAnswer(self.path.clone()),
             _ => ControlError::Connect(self.path.clone(), error),
         })?;
-        match exchange(&socket, request).map_err(|_| ControlError::NoAnswer(self.path.clone()))? {
+        let mut socket = BufReader::new(socket);
+        match exchange(&mut socket, request)
+            .map_err(|_| ControlError::NoAnswer(self.path.clone()))?
+        {
             Response::Done(status) => Ok((*status, socket)),
             Response::Refused(reason) => Err(ControlError::Refused(reason)),
         }
     }
 }
 
-fn exchange(mut socket: &UnixStream, request: &Request) -> io::Result<Response> {
+fn exchange(reader: &mut BufReader<UnixStream>, request: &Request) -> io::Result<Response> {
+    let mut socket = reader.get_ref();
     // The supervisor has deadlines of its own for these.
     let may_take_long = matches!(request, Request::Inject(_) | Request::Rollout(_));
     socket.set_read_timeout((!may_take_long).then_some(PROMPT_ANSWER))?;
@@ -93,6 +118,6 @@ fn exchange(mut socket: &UnixStream, request: &Request) -> io::Result<Response> 
         (serde_json::to_string(&Envelope { version: VERSION, request })? + "\n").as_bytes(),
     )?;
     let mut line = String::new();
-    BufReader::new(socket.take(MAX_LINE_BYTES)).read_line(&mut line)?;
+    reader.take(MAX_LINE_BYTES).read_line(&mut line)?;
     Ok(serde_json::from_str(&line)?)
 }

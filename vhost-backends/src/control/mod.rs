@@ -105,6 +105,7 @@ pub enum Request {
         at: Failpoint,
         skip: u64,
     },
+    ClearFailpoint,
     Rollout(Rollout),
     AddPort(Box<PortConfig>),
     RemovePort(String),
@@ -112,7 +113,8 @@ pub enum Request {
     SetPorts(Vec<PortConfig>),
     /// Takes the place of a foreground process that has died. The connection then stays open.
     Attach(Box<BackendConfig>),
-    /// Returns at once. Without force, the backend drains first.
+    /// Returns at once. Without force, the backend drains first. The connection stays open until the
+    /// backend ends, and then has a line with its failure, if any.
     Stop {
         force: bool,
     },

@@ -67,6 +67,9 @@ pub struct Status {
     pub socket: PathBuf,
     /// Whether any port is.
     pub connected: bool,
+    /// How many frontends the present ports have had.
+    #[serde(default)]
+    pub connections: u64,
     /// A switch's or a share's.
     #[serde(default)]
     pub ports: Vec<PortStatus>,
@@ -87,11 +90,22 @@ pub struct Status {
     pub requests_replayed: u64,
     pub requests_malformed: u64,
     pub requests_poisoned: u64,
+    /// A fault that was injected with a failpoint has not struck yet.
+    #[serde(default)]
+    pub failpoint_armed: bool,
     pub recovery_count: u64,
     /// The most recent, oldest first.
     pub recoveries: Vec<Recovery>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub measures: Option<Box<Measures>>,
+}
+
+impl Status {
+    /// A tap counts as connected for as long as it exists, so it is left out.
+    pub fn has_vmm(&self) -> bool {
+        let is_vmm = |port: &PortStatus| port.connected && port.tap.is_none();
+        self.connected && (self.ports.is_empty() || self.ports.iter().any(is_vmm))
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -152,6 +166,13 @@ pub struct Recovery {
     pub requests: Vec<InFlightRequest>,
 }
 
+impl Recovery {
+    /// None if the new generation never answered.
+    pub fn stall_micros(&self) -> Option<u64> {
+        Some(self.detect_micros.unwrap_or(0) + self.restore_micros?)
+    }
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct InFlightRequest {
@@ -176,6 +197,9 @@ pub struct PortStatus {
     pub socket: Option<PathBuf>,
     pub tap: Option<String>,
     pub connected: bool,
+    /// How many frontends it has had.
+    #[serde(default)]
+    pub connections: u64,
     /// Those that have aged count until they are replaced.
     pub learned_addresses: usize,
     pub lease: Option<Ipv4Addr>,

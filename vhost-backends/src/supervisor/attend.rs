@@ -15,7 +15,7 @@ use crate::config::BackendConfig;
 use crate::control::{Client, ControlError, Request};
 
 pub fn attach(control: &Path, config: &BackendConfig) -> Result<UnixStream, ControlError> {
-    Ok(Client::new(control).open(&Request::Attach(Box::new(config.clone())))?.1)
+    Ok(Client::new(control).open(&Request::Attach(Box::new(config.clone())))?.1.into_inner())
 }
 
 pub fn stand_in(

@@ -134,6 +134,8 @@ struct Supervisor {
     /// Why the last attempt to start a process failed, until one succeeds.
     trouble: Mutex<Option<String>>,
     foreground: Mutex<Foreground>,
+    /// Those who have asked for the stop, and wait to hear how it went.
+    mourners: Mutex<Vec<UnixStream>>,
     forced: AtomicBool,
 }
 
@@ -192,6 +194,7 @@ impl Supervisor {
             trial: Mutex::default(),
             trouble: Mutex::default(),
             foreground: Mutex::new(foreground),
+            mourners: Mutex::default(),
             forced: AtomicBool::new(false),
         }))
     }
@@ -273,6 +276,7 @@ impl Supervisor {
         {
             signals.stop_requests();
         }
+        let mourners = locked(&self.mourners);
         let failure = match (drained, self.board.flush_failed.is_set()) {
             _ if has_lost_files => BackendError::ShelfLost,
             (false, _) => BackendError::Forced,
@@ -282,6 +286,7 @@ impl Supervisor {
         if let Foreground::StandIn(connection) = &mut *locked(&self.foreground) {
             let _ = write!(connection, "{failure}");
         }
+        mourners.iter().for_each(|mut mourner| _ = write!(mourner, "{failure}"));
         Err(failure)
     }
 }

@@ -1,12 +1,14 @@
 //! The control socket. Only the backend's own user can reach it.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_host::describe;
 use bulkhead_host::locked;
+use bulkhead_host::process::await_readable;
 use rustix::net::{SocketFlags, accept_with};
 
 use super::inject::InjectError;
@@ -63,6 +65,14 @@ impl Supervisor {
             // Unanswered, the command waits for this backend to go and then starts its own.
             return Ok(());
         }
+        // Held until the answer has been sent, so that the backend cannot end before that.
+        let mut mourners =
+            matches!(request, Ok(Request::Stop { .. })).then(|| locked(&self.mourners));
+        if let Some(mourners) = &mut mourners {
+            // One that is readable has been closed.
+            mourners.retain(|mourner| !await_readable(&[mourner.as_fd()], Some(Duration::ZERO)));
+            mourners.extend(socket.try_clone());
+        }
         let result = request.and_then(|request| self.carry_out(request, socket));
         let response = match &result {
             Err(refusal) => Response::Refused(describe(refusal)),
@@ -83,6 +93,7 @@ impl Supervisor {
             Request::Inject(fault) => self.inject(fault)?,
             Request::SlowDisk { delay, duration } => self.slow_disk(delay, duration)?,
             Request::Failpoint { at, skip } => self.set_failpoint(at, skip)?,
+            Request::ClearFailpoint => self.board.failpoint.set(0u8),
             Request::Rollout(rollout) => self.roll(rollout)?,
             Request::AddPort(port) => self.add_port(*port)?,
             Request::RemovePort(name) => self.remove_port(name)?,

@@ -55,6 +55,7 @@ impl Supervisor {
             start_error: locked(&self.trouble).clone(),
             socket: config.sockets().find(|_| kit.disk.is_some()).cloned().unwrap_or_default(),
             connected: ports.iter().any(|port| port.connected),
+            connections: ports.iter().map(|port| port.connections).sum(),
             ports: if kit.disk.is_some() { Vec::new() } else { ports },
             last_port_error: self.last_port_error(),
             disk: kit.disk.as_ref().zip(config.service.disk()).map(|(image, config)| DiskStatus {
@@ -93,6 +94,7 @@ impl Supervisor {
             requests_replayed: board.replayed.get(),
             requests_malformed: board.rejected.get(),
             requests_poisoned: board.poisoned.get(),
+            failpoint_armed: board.failpoint.is_set(),
             recovery_count,
             recoveries: kept.filter_map(|index| recovery(&board.record(index)?)).collect(),
         }
@@ -140,6 +142,7 @@ fn port_status(board: &PortBoard) -> PortStatus {
     let count = |(reason, word): (&str, &Word)| (reason.to_owned(), word.get());
     PortStatus {
         connected: board.connected.is_set(),
+        connections: board.accepted.get(),
         learned_addresses: board.journal[..LEARNED_RECORDS]
             .iter()
             .filter(|record| record.is_set())

@@ -78,6 +78,13 @@ impl Runner {
         Some(format!("/proc/{}/ns/net", self.process.as_ref()?.pid()).into())
     }
 
+    /// As `NAMESPACE/NAME`, which is the runner's last argument.
+    pub fn machine(&self) -> Option<String> {
+        let command =
+            fs::read_to_string(format!("/proc/{}/cmdline", self.process.as_ref()?.pid())).ok()?;
+        command.split_terminator('\0').next_back().map(Into::into)
+    }
+
     /// The runner presses the power button, and kills the VMM after the launch's timeout.
     /// Returns false if there is no runner to do that.
     pub fn request_stop(&self) -> bool {

@@ -59,7 +59,7 @@ fn ask(
 ) -> Result<BackendReport, Status> {
     let mut status = backend(daemon, key)?.ask(request).map_err(|error| match error {
         ControlError::Refused(reason) => Status::failed_precondition(reason),
-        ControlError::Lost => Status::unavailable(error.to_string()),
+        ControlError::Lost | ControlError::StillDraining => Status::unavailable(error.to_string()),
         ControlError::Connect(..) | ControlError::NoAnswer(_) => {
             Status::unavailable(format!("the backend of {key} does not answer"))
         }

@@ -18,7 +18,7 @@ use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
 use crate::daemon::{Daemon, steps};
 use crate::fleet::{self, Member};
 
-const CONTROL: &str = "control";
+pub const CONTROL: &str = "control";
 /// What the running backend was started with.
 const ARGUMENTS: &str = "arguments.json";
 

@@ -6,7 +6,7 @@ pub mod component;
 mod image;
 pub mod machine;
 pub mod namespace;
-mod network;
+pub mod network;
 mod share;
 pub mod volume;
 

@@ -3,7 +3,7 @@
 mod admission;
 mod firewall;
 mod plan;
-mod uplink;
+pub mod uplink;
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! The first process of the demo's guests. It loads its disk, asks for an address and echoes, as
+//! The first process of the stage's guests. It loads its disk, asks for an address and echoes, as
 //! far as it has the devices. It takes these lines on its console:
 //!
 //! - `talk ADDRESS [TIME BETWEEN PINGS]` starts the network load.
@@ -33,8 +33,8 @@ use self::disk::{BLOCK_BYTES, Load, Tally};
 use self::files::Churn;
 use self::network::Conversation;
 pub use self::network::{ECHO_PORT, Traffic, serve_echo};
-use super::percentile;
 use crate::linux::{Initramfs, Kernel, LinuxError, MODULE_DIR};
+use crate::statistics::percentile;
 
 pub const KERNEL_ARGUMENTS: &str = "rdinit=/bin/bulkhead -- internal guest";
 pub const READY: &str = "bulkhead-guest: ready";
@@ -153,7 +153,7 @@ pub fn begin_initramfs(
 pub fn run() -> io::Result<()> {
     // Anywhere else, this would overwrite a real disk.
     if std::process::id() != 1 || !Path::new(MODULE_DIR).is_dir() {
-        return Err(io::Error::other("this runs only as the first process of the demo's guest"));
+        return Err(io::Error::other("this runs only as the first process of the stage's guest"));
     }
     prepare_machine()?;
     obey_power_button();

@@ -69,7 +69,20 @@ impl Model {
         Self { paths, files: BTreeMap::new(), unlinked: None, tally: Tally::default() }
     }
 
+    /// After an I/O error, such as a poison request's, it starts again from what is there. Otherwise
+    /// one error would count as many differences.
     fn step(&mut self) {
+        let errors = self.tally.errors;
+        self.operate();
+        if self.tally.errors > errors {
+            self.paths.iter().for_each(|path| _ = fs::remove_dir(path));
+            let read = |(name, path)| Some((name, fs::read(path).ok()?));
+            self.files = self.paths.iter().enumerate().filter_map(read).collect();
+            self.unlinked = None;
+        }
+    }
+
+    fn operate(&mut self) {
         let [name, other] = [(); 2].map(|()| fastrand::usize(..NAMES));
         let (path, target) = (self.paths[name].clone(), self.paths[other].clone());
         let [is_there, is_taken] = [name, other].map(|name| self.files.contains_key(&name));
@@ -135,7 +148,10 @@ impl Model {
     ) -> Option<T> {
         self.tally.requests += 1;
         if result.as_ref().err().map(io::Error::kind) != expected {
-            self.tally.errors += 1;
+            // Any other outcome says that the files are not as they should be.
+            let has_failed =
+                result.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EIO));
+            *(if has_failed { &mut self.tally.errors } else { &mut self.tally.mismatches }) += 1;
             println!(
                 "bulkhead-guest: {what} gave {:?}, and not {expected:?}",
                 result.as_ref().err()
@@ -151,14 +167,15 @@ impl Model {
             (!self.files.contains_key(&name)).then_some(ErrorKind::NotFound),
         );
         self.tally.blocks_verified += u64::from(found.is_some());
-        self.tally.mismatches += u64::from(found.as_ref() != self.files.get(&name));
+        self.tally.mismatches +=
+            u64::from(found.is_some_and(|found| self.files.get(&name) != Some(&found)));
     }
 
     fn verify_unlinked(&mut self) {
         let Some((file, content)) = self.unlinked.take() else { return };
         let mut found = vec![0; content.len()];
-        self.expect("read of an unlinked file", file.read_exact_at(&mut found, 0), None);
-        self.tally.mismatches += u64::from(found != content);
+        let read = self.expect("read of an unlinked file", file.read_exact_at(&mut found, 0), None);
+        self.tally.mismatches += u64::from(read.is_some() && found != content);
     }
 }
 

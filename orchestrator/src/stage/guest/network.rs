@@ -97,14 +97,17 @@ impl Conversation {
             locked(traffic).pings += 1;
             Ok(())
         }));
-        let mut seen = BTreeSet::new();
+        let (mut newest, mut skipped) = (0, BTreeSet::new());
         this.repeat(false, move |traffic| {
             let mut packet = [0; 64];
             recv(&answers, &mut packet, RecvFlags::empty())?;
             if let Some((number, sent_at)) = echo_reply(&packet) {
                 latencies.note(began.elapsed().saturating_sub(sent_at));
-                let (mut traffic, is_late) = (locked(traffic), seen.last() > Some(&number));
-                let is_new = seen.insert(number);
+                let (mut traffic, is_late) = (locked(traffic), number < newest);
+                let is_new = number > newest || skipped.remove(&number);
+                // A number that was never sent must not fill the memory.
+                skipped.extend(newest + 1..number.min(traffic.pings + 1));
+                newest = newest.max(number);
                 traffic.pings_answered += u64::from(is_new);
                 traffic.pings_duplicated += u64::from(!is_new);
                 traffic.pings_reordered += u64::from(is_new && is_late);

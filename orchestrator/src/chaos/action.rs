@@ -1,0 +1,204 @@
+//! One thing that a scenario does, written as its command would be typed.
+
+use std::path::{self, PathBuf};
+use std::time::Duration;
+
+use bulkhead_backends::control::{Fault, Request, Rollout};
+use bulkhead_proto::duration;
+use bulkhead_recovery::Failpoint;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use serde::{Deserialize, Serialize};
+
+use crate::cli::values;
+
+#[derive(Args)]
+pub struct Injection {
+    /// poison and bit-flip need a backend started with --allow-chaos
+    #[arg(value_parser = values::variant::<Fault>())]
+    pub fault: Fault,
+    /// slow-disk: each host call waits from half of this to all of it [default: 100ms]
+    #[arg(long, value_name = "TIME", value_parser = duration::parse)]
+    pub delay: Option<Duration>,
+    /// slow-disk: how long the disk stays slow [default: 10s]
+    #[arg(long = "for", value_name = "TIME", value_parser = duration::parse)]
+    pub duration: Option<Duration>,
+    /// kill-tender, or crash on a share: return at once, and let the fault come at this point
+    #[arg(long, value_name = "FAILPOINT", value_parser = values::variant::<Failpoint>())]
+    pub at: Option<Failpoint>,
+    /// Pass the failpoint this many times first
+    #[arg(long, value_name = "COUNT", default_value_t = 0, requires = "at")]
+    pub skip: u64,
+}
+
+impl Injection {
+    pub fn request(&self) -> Result<Request, &'static str> {
+        Request::for_fault(
+            self.fault,
+            [self.delay, self.duration],
+            self.at.map(|at| (at, self.skip)),
+        )
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Victim {
+    /// With its component.
+    Tender,
+    Standby,
+    Supervisor,
+    Deputy,
+    Daemon,
+}
+
+#[derive(Parser)]
+#[command(multicall = true, disable_help_subcommand = true, disable_help_flag = true)]
+enum Words {
+    Inject(Injection),
+    Kill {
+        #[arg(required = true)]
+        victims: Vec<Victim>,
+    },
+    #[command(subcommand, arg_required_else_help = false)]
+    Rollout(RolloutWords),
+}
+
+#[derive(Subcommand)]
+enum RolloutWords {
+    Restart,
+    Upgrade {
+        #[arg(long)]
+        binary: Option<PathBuf>,
+        #[arg(long)]
+        image: Option<PathBuf>,
+        #[arg(long, default_value = "3s", value_parser = duration::parse)]
+        probation: Duration,
+    },
+    Undo {
+        #[arg(long, default_value = "3s", value_parser = duration::parse)]
+        probation: Duration,
+    },
+}
+
+#[derive(Debug, Clone)]
+pub enum Deed {
+    Ask(Request),
+    Kill(Vec<Victim>),
+}
+
+/// What a plot tells apart.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Sort {
+    Component,
+    Process,
+    SlowDisk,
+    Rollout,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Action {
+    pub text: String,
+    pub deed: Deed,
+}
+
+impl TryFrom<String> for Action {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match parse(&text) {
+            Ok(deed) => Ok(Self { text: text.trim().into(), deed }),
+            Err(problem) => Err(format!("{text:.80?}: {problem}")),
+        }
+    }
+}
+
+fn parse(text: &str) -> Result<Deed, String> {
+    let words = shlex::split(text).ok_or("a quote is not closed")?;
+    if words.first().is_none_or(|verb| !["inject", "kill", "rollout"].contains(&verb.as_str())) {
+        return Err("begin with inject, kill or rollout".into());
+    }
+    let words = Words::try_parse_from(words).map_err(|error| {
+        let rendered = error.to_string();
+        let cause = rendered.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+        Vec::from_iter(cause.split_whitespace()).join(" ")
+    })?;
+    let absolute = |file: Option<PathBuf>| {
+        file.map(path::absolute).transpose().map_err(|error| error.to_string())
+    };
+    Ok(match words {
+        Words::Inject(injection) => Deed::Ask(injection.request()?),
+        Words::Kill { victims } => Deed::Kill(victims),
+        Words::Rollout(rollout) => Deed::Ask(Request::Rollout(match rollout {
+            RolloutWords::Restart => Rollout::Restart,
+            RolloutWords::Undo { probation } => Rollout::Undo { probation },
+            RolloutWords::Upgrade { binary, image, probation } => {
+                Rollout::Upgrade { binary: absolute(binary)?, image: absolute(image)?, probation }
+            }
+        })),
+    })
+}
+
+impl Action {
+    pub fn kills(&self, victim: Victim) -> bool {
+        matches!(&self.deed, Deed::Kill(victims) if victims.contains(&victim))
+    }
+
+    pub fn fault(&self) -> Option<Fault> {
+        match self.deed {
+            Deed::Ask(Request::Inject(fault)) => Some(fault),
+            _ => None,
+        }
+    }
+
+    /// For how long it makes the disk slow.
+    pub fn slowness(&self) -> Option<Duration> {
+        match self.deed {
+            Deed::Ask(Request::SlowDisk { duration, .. }) => Some(duration),
+            _ => None,
+        }
+    }
+
+    pub fn has_probation(&self) -> bool {
+        matches!(
+            self.deed,
+            Deed::Ask(Request::Rollout(Rollout::Upgrade { .. } | Rollout::Undo { .. }))
+        )
+    }
+
+    /// Whether it is done before its effects are over.
+    pub fn returns_at_once(&self) -> bool {
+        matches!(
+            self.deed,
+            Deed::Kill(_)
+                | Deed::Ask(
+                    Request::SlowDisk { .. }
+                        | Request::Failpoint { .. }
+                        | Request::Inject(Fault::Leak | Fault::BitFlip)
+                )
+        )
+    }
+
+    pub fn ends_a_generation(&self) -> bool {
+        match self.deed {
+            Deed::Kill(_) => self.kills(Victim::Tender),
+            Deed::Ask(
+                Request::SlowDisk { .. } | Request::Inject(Fault::KillStandby | Fault::BitFlip),
+            ) => false,
+            Deed::Ask(_) => true,
+        }
+    }
+
+    pub fn sort(&self) -> Sort {
+        match self.deed {
+            Deed::Ask(Request::Rollout(_)) => Sort::Rollout,
+            Deed::Ask(Request::SlowDisk { .. }) => Sort::SlowDisk,
+            Deed::Ask(Request::Failpoint { at, .. }) if !at.is_for_component() => Sort::Process,
+            Deed::Ask(Request::Inject(
+                Fault::KillTender | Fault::StopTender | Fault::KillStandby,
+            ))
+            | Deed::Kill(_) => Sort::Process,
+            Deed::Ask(_) => Sort::Component,
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! The promises that a run is held to.
+
+use std::time::Duration;
+
+use bulkhead_backends::control::{PortStatus, Status};
+
+use super::footprint::{Footprint, SHORTEST_SECONDS};
+use super::play::{Noted, Record};
+use super::verdict::{Backend, Check, Outcome};
+use crate::cli::values::millis;
+use crate::stage::guest::Report;
+
+const MAX_COMPLAINTS: usize = 5;
+
+/// It passes if there is no complaint.
+fn check(
+    name: &'static str,
+    complaints: impl IntoIterator<Item = String>,
+    otherwise: String,
+) -> Check {
+    let complaints: Vec<_> = complaints.into_iter().collect();
+    let (shown, rest) = complaints.split_at(complaints.len().min(MAX_COMPLAINTS));
+    let more = (!rest.is_empty()).then(|| format!("and {} more", rest.len()));
+    match complaints.is_empty() {
+        true => Check { name, outcome: Outcome::Passed, detail: otherwise },
+        false => Check {
+            name,
+            outcome: Outcome::Failed,
+            detail: [shown, more.as_slice()].concat().join("; "),
+        },
+    }
+}
+
+fn skipped(name: &'static str, why: &str) -> Check {
+    Check { name, outcome: Outcome::Skipped, detail: why.into() }
+}
+
+pub fn recovered(record: &Record) -> Check {
+    check(
+        "recovered",
+        record.failure.clone(),
+        format!("whole again after each of {} steps", record.steps.len()),
+    )
+}
+
+pub fn loaded(backends: &[Backend]) -> Check {
+    let idle = backends.iter().filter(|backend| backend.requests_completed == 0);
+    let complaint = |backend: &Backend| {
+        format!("{} served no request, so this run proves nothing of it", backend.name)
+    };
+    check("loaded", idle.map(complaint), "each backend served requests".into())
+}
+
+pub fn requests(backends: &[Backend], record: &Record) -> Check {
+    let failing =
+        backends.iter().filter(|backend| backend.requests_failed != record.poisons(&backend.name));
+    let complaint = |Backend { name, requests_failed, .. }: &Backend| {
+        format!("{name} failed {requests_failed}, and {} were poisoned", record.poisons(name))
+    };
+    let fine = match backends.iter().map(|backend| backend.requests_failed).sum() {
+        0u64 => "none failed".into(),
+        poisoned => format!("only the {poisoned} that were poisoned failed"),
+    };
+    check("requests", failing.map(complaint), fine)
+}
+
+/// Each backend's first status, and its last if it gave one.
+pub fn connections(statuses: &[(&Status, Option<Status>)]) -> Check {
+    let complaint = |(first, last): &(&Status, Option<Status>)| {
+        let Some(last) = last else { return Some(format!("{} does not answer", first.name)) };
+        // A port that is gone, or new, is an operator's doing.
+        let has_changed = |old: &PortStatus| {
+            last.ports.iter().any(|new| {
+                new.name == old.name && (!new.connected || new.connections != old.connections)
+            })
+        };
+        let has_lost = match first.disk {
+            Some(_) => {
+                first.connected && (!last.connected || last.connections != first.connections)
+            }
+            None => first.ports.iter().filter(|port| port.connected).any(has_changed),
+        };
+        let is_another = last.generation < first.generation
+            || last.requests_completed < first.requests_completed;
+        (has_lost || is_another).then(|| format!("a VMM lost its connection to {}", first.name))
+    };
+    check("connections", statuses.iter().filter_map(complaint), "no VMM was disconnected".into())
+}
+
+pub fn independence(record: &Record) -> Check {
+    let faults = record.unplanned_recoveries.iter().filter(|noted| noted.recovery.cause.is_fault());
+    let complaint = |Noted { backend, recovery }: &Noted| {
+        format!("{backend} had a {} at {}", recovery.cause, recovery.time)
+    };
+    check(
+        "independence",
+        faults.map(complaint),
+        "no backend had a fault but those that it was given".into(),
+    )
+}
+
+pub fn stalls(backends: &[Backend], limit: Option<Duration>) -> Check {
+    let Some(limit) = limit.map(|limit| limit.as_micros() as u64) else {
+        return skipped("stalls", "there is no --max-stall");
+    };
+    let slow = backends.iter().filter(|backend| backend.longest_stall_micros > Some(limit));
+    let complaint = |backend: &Backend| {
+        format!("{} stalled for {}", backend.name, millis(backend.longest_stall_micros))
+    };
+    check("stalls", slow.map(complaint), format!("none was longer than {}", millis(Some(limit))))
+}
+
+pub fn memory(footprints: &[Footprint]) -> Check {
+    if footprints.is_empty() {
+        return skipped("memory", &format!("no scenario lasted {SHORTEST_SECONDS} s"));
+    }
+    let complaint =
+        |Footprint { scenario, process, kibibytes: [early, late], descriptors, .. }: &Footprint| {
+            let descriptors = descriptors
+                .map(|[early, late]| format!(", and from {early} to {late} descriptors"));
+            format!(
+                "in {scenario}, {process} went from {early} to {late} KiB{}",
+                descriptors.unwrap_or_default()
+            )
+        };
+    let growing = footprints.iter().filter(|footprint| !footprint.flat);
+    check(
+        "memory",
+        growing.map(complaint),
+        "the memory and descriptors of each process stayed flat".into(),
+    )
+}
+
+/// A poisoned request fails, and the guest may say so. It must never read wrong data.
+pub fn guest(report: Option<&Result<Report, String>>, poisons: impl Fn(&str) -> u64) -> Check {
+    let report = match report {
+        None => return skipped("guest", "what your own machines saw is for you to ask them"),
+        Some(Err(error)) => return check("guest", [error.clone()], String::new()),
+        Some(Ok(report)) => report,
+    };
+    let (disk, files, traffic) = (
+        report.tally.unwrap_or_default(),
+        report.files.unwrap_or_default(),
+        report.traffic.unwrap_or_default(),
+    );
+    let unless_poisoned = |service, count: u64| if poisons(service) > 0 { 0 } else { count };
+    let harms = [
+        (disk.mismatches, "wrong blocks"),
+        (unless_poisoned("blk", disk.errors), "disk errors"),
+        (files.mismatches, "wrong files or results"),
+        (unless_poisoned("fs", files.errors), "file errors"),
+        (
+            traffic.pings.abs_diff(traffic.pings_answered).saturating_sub(poisons("net")),
+            "lost pings",
+        ),
+        (traffic.pings_reordered, "reordered pings"),
+        (traffic.bytes_sent.abs_diff(traffic.bytes_verified), "bytes that did not come back"),
+        (traffic.mismatches + traffic.errors, "errors in the stream"),
+        (traffic.carrier_changes, "changes of carrier"),
+    ];
+    let work = [
+        (disk.blocks_verified, "blocks"),
+        (files.blocks_verified, "files"),
+        (traffic.pings_answered, "pings"),
+        (traffic.bytes_verified, "bytes of TCP"),
+    ];
+    let counted = |(count, what): &(u64, &str)| format!("{count} {what}");
+    let is_excused = |line: &&String| poisons("blk") > 0 && line.contains("I/O error");
+    let complaints = (harms.iter().filter(|(count, _)| *count > 0).map(counted))
+        .chain(
+            work.iter()
+                .filter(|(count, _)| *count == 0)
+                .map(|(_, what)| format!("it verified no {what}")),
+        )
+        .chain(
+            report
+                .kernel_log
+                .iter()
+                .filter(|line| !is_excused(line))
+                .map(|line| format!("its kernel said {}", line.trim_end())),
+        );
+    check("guest", complaints, format!("it verified {}", work.each_ref().map(counted).join(", ")))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn judged(change: impl FnOnce(&mut Value), poisoned: &str) -> Check {
+        let tally = json!({ "requests": 9, "blocks_verified": 9, "errors": 0, "mismatches": 0 });
+        let traffic = crate::stage::guest::Traffic {
+            pings: 5,
+            pings_answered: 5,
+            bytes_sent: 7,
+            bytes_verified: 7,
+            ..Default::default()
+        };
+        let mut report = json!({ "tally": tally, "files": tally, "traffic": traffic, "serial": "", "kernel_log": [] });
+        change(&mut report);
+        guest(Some(&Ok(serde_json::from_value(report).unwrap())), |service| {
+            u64::from(service == poisoned)
+        })
+    }
+
+    #[test]
+    fn poison_excuses_an_error_in_its_own_service_and_never_wrong_data() {
+        assert_eq!(judged(|_| {}, "").outcome, Outcome::Passed);
+        assert_eq!(
+            judged(|report| report["tally"]["errors"] = 1.into(), "blk").outcome,
+            Outcome::Passed
+        );
+        assert_eq!(
+            judged(|report| report["tally"]["errors"] = 1.into(), "fs").detail,
+            "1 disk errors"
+        );
+        assert_eq!(
+            judged(|report| report["tally"]["mismatches"] = 1.into(), "blk").detail,
+            "1 wrong blocks"
+        );
+        assert_eq!(
+            judged(|report| report["traffic"]["pings"] = 8.into(), "net").detail,
+            "2 lost pings"
+        );
+        assert_eq!(
+            judged(|report| report["files"] = Value::Null, "").detail,
+            "it verified no files"
+        );
+        assert_eq!(
+            judged(|report| report["kernel_log"] = json!(["virtio: reset"]), "blk").outcome,
+            Outcome::Failed
+        );
+    }
+}

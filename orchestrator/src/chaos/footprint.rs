@@ -1,0 +1,149 @@
+//! Whether the memory and the descriptors of each role stay flat.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use bulkhead_host::process::Process;
+use serde::Serialize;
+
+use super::cast::Cast;
+use super::play::{PlayedScenario, seconds_since};
+use crate::fleet;
+use crate::statistics::percentile;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+/// Over less time, warming up and leaking look alike.
+pub const SHORTEST_SECONDS: f64 = 120.0;
+/// What may be gained beside a tenth.
+const SPARE_KIBIBYTES: u64 = 256;
+const SPARE_DESCRIPTORS: u64 = 16;
+
+pub struct Sample {
+    time: f64,
+    /// Anonymous memory only: a tender also maps its tenants' pages.
+    kibibytes: u64,
+    /// Those of another user's process cannot be counted.
+    descriptors: Option<u64>,
+}
+
+/// By backend and role.
+pub type Samples = BTreeMap<String, Vec<Sample>>;
+
+/// Each pair has the medians of a scenario's second quarter and of its last.
+#[derive(Debug, Serialize)]
+pub struct Footprint {
+    pub scenario: String,
+    pub process: String,
+    pub kibibytes: [u64; 2],
+    pub descriptors: Option<[u64; 2]>,
+    pub flat: bool,
+}
+
+pub fn watch(cast: &Cast, start: Instant, is_over: &AtomicBool) -> Samples {
+    let mut samples = Samples::new();
+    while !is_over.load(Relaxed) {
+        for (name, process) in processes(cast) {
+            let descriptors = fs::read_dir(format!("/proc/{}/fd", process.pid()))
+                .ok()
+                .map(|all| all.count() as u64);
+            if let Some(kibibytes) = process.status_field("RssAnon") {
+                samples.entry(name).or_default().push(Sample {
+                    time: seconds_since(start),
+                    kibibytes,
+                    descriptors,
+                });
+            }
+        }
+        std::thread::sleep(INTERVAL);
+    }
+    samples
+}
+
+fn processes(cast: &Cast) -> Vec<(String, Process)> {
+    let mut all = Vec::from_iter(cast.daemon().map(|daemon| ("daemon".into(), daemon)));
+    for subject in &cast.subjects {
+        let Some(status) = subject.ping() else { continue };
+        let roles = [
+            ("tender", status.tender_pid),
+            ("standby", status.standby_pid),
+            ("supervisor", Some(status.supervisor_pid)),
+            ("deputy", status.deputy_pid),
+        ];
+        let members =
+            roles.into_iter().filter_map(|(role, pid)| Some((role, Process::open(pid?).ok()?)));
+        let clerks = status
+            .share
+            .iter()
+            .flat_map(|_| fleet::clerks(subject.client.path()))
+            .map(|clerk| ("clerks", clerk));
+        all.extend(
+            members
+                .chain(clerks)
+                .map(|(role, process)| (format!("{} {role}", subject.name()), process)),
+        );
+    }
+    all
+}
+
+pub fn judge(samples: &Samples, scenarios: &[PlayedScenario]) -> Vec<Footprint> {
+    let of = |scenario: &PlayedScenario, (process, samples): (&String, &Vec<Sample>)| {
+        let medians = |value: fn(&Sample) -> Option<u64>| {
+            let [early, late] = [1.0, 3.0].map(|quarter| {
+                let length = (scenario.end - scenario.start) / 4.0;
+                let times =
+                    scenario.start + quarter * length..scenario.start + (quarter + 1.0) * length;
+                let within = samples.iter().filter(|sample| times.contains(&sample.time));
+                percentile(&mut Vec::from_iter(within.filter_map(value)), 50)
+            });
+            Some([early?, late?])
+        };
+        let is_flat = |[early, late]: [u64; 2], spare| late <= early + early / 10 + spare;
+        let (kibibytes, descriptors) =
+            (medians(|sample| Some(sample.kibibytes))?, medians(|sample| sample.descriptors));
+        let flat = is_flat(kibibytes, SPARE_KIBIBYTES)
+            && descriptors.is_none_or(|counts| is_flat(counts, SPARE_DESCRIPTORS));
+        Some(Footprint {
+            scenario: scenario.name.clone(),
+            process: process.clone(),
+            kibibytes,
+            descriptors,
+            flat,
+        })
+    };
+    let long =
+        scenarios.iter().filter(|scenario| scenario.end - scenario.start >= SHORTEST_SECONDS);
+    long.flat_map(|scenario| samples.iter().filter_map(|series| of(scenario, series))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn flatness(seconds: u64, at: fn(u64) -> (u64, u64)) -> Vec<bool> {
+        let sample = |second| Sample {
+            time: second as f64,
+            kibibytes: at(second).0,
+            descriptors: Some(at(second).1),
+        };
+        let scenario = PlayedScenario {
+            name: String::new(),
+            description: String::new(),
+            start: 0.0,
+            end: seconds as f64,
+        };
+        let samples = Samples::from([(String::new(), (0..seconds).map(sample).collect())]);
+        judge(&samples, &[scenario]).iter().map(|footprint| footprint.flat).collect()
+    }
+
+    #[test]
+    fn a_leak_is_told_from_warming_up_and_from_spikes() {
+        assert_eq!(flatness(240, |second| (2000 + 5 * second, 40)), [false]);
+        assert_eq!(flatness(240, |second| (2000, 40 + second / 4)), [false]);
+        assert_eq!(flatness(240, |second| (2000 + 100 * second.min(50), 40)), [true]);
+        assert_eq!(flatness(240, |second| (if second > 220 { 9000 } else { 2000 }, 40)), [true]);
+        assert!(flatness(60, |second| (2000 + 500 * second, 40)).is_empty());
+    }
+}

@@ -1,0 +1,227 @@
+//! Playing scenarios, and keeping the record of what came of each step.
+
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+use bulkhead_backends::control::{Fault, Recovery};
+use bulkhead_host::describe;
+use fastrand::Rng;
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
+
+use super::action::{Action, Sort};
+use super::cast::{Cast, Subject};
+use super::scenario::{Scenario, Step};
+use super::turn::{Turn, TurnError};
+use crate::interruption::Interruption;
+
+/// Times are seconds since the run began.
+#[derive(Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    pub scenarios: Vec<PlayedScenario>,
+    pub steps: Vec<PlayedStep>,
+    /// Those on a backend that no step was touching.
+    pub unplanned_recoveries: Vec<Noted>,
+    /// Why the run ended early.
+    pub failure: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct PlayedScenario {
+    pub name: String,
+    pub description: String,
+    pub start: f64,
+    pub end: f64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct PlayedStep {
+    pub scenario: String,
+    pub action: String,
+    pub sort: Sort,
+    pub backends: Vec<String>,
+    pub start: f64,
+    pub recoveries: Vec<Noted>,
+    #[serde(skip)]
+    pub poisons: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Noted {
+    pub backend: String,
+    #[serde(flatten)]
+    pub recovery: Recovery,
+}
+
+impl Record {
+    pub fn recoveries(&self) -> impl Iterator<Item = &Noted> {
+        self.steps.iter().flat_map(|step| &step.recoveries).chain(&self.unplanned_recoveries)
+    }
+
+    pub fn poisons(&self, backend: &str) -> u64 {
+        let steps =
+            self.steps.iter().filter(|step| step.backends.iter().any(|name| name == backend));
+        steps.map(|step| step.poisons).sum()
+    }
+}
+
+pub fn seconds_since(start: Instant) -> f64 {
+    start.elapsed().as_millis() as f64 / 1000.0
+}
+
+/// One step, on the subjects that take it at the same time.
+type Cue<'a> = (&'a Step, Vec<&'a Subject>);
+
+pub fn cues<'a>(scenario: &'a Scenario, subjects: &'a [Subject]) -> Vec<Cue<'a>> {
+    let of_step = |step: &'a Step| {
+        let takers: Vec<_> =
+            subjects.iter().filter(|subject| step.is_for(&subject.at_start.service)).collect();
+        let at_once = if step.together { takers.len().max(1) } else { 1 };
+        Vec::from_iter(takers.chunks(at_once).map(|takers| (step, takers.to_vec())))
+    };
+    scenario.steps.iter().flat_map(of_step).collect()
+}
+
+pub struct Player<'a> {
+    cast: &'a Cast,
+    interruption: &'a Interruption,
+    start: Instant,
+    record: Record,
+    /// How many of each subject's recoveries are accounted for.
+    noted: Vec<u64>,
+}
+
+impl<'a> Player<'a> {
+    pub fn new(cast: &'a Cast, interruption: &'a Interruption, start: Instant) -> Self {
+        let noted = cast.subjects.iter().map(|subject| subject.at_start.recovery_count).collect();
+        Self { cast, interruption, start, record: Record::default(), noted }
+    }
+
+    /// With a time, each scenario has an equal part of it in place of its rounds.
+    pub fn play(mut self, scenarios: &[Scenario], seed: u64, time: Option<Duration>) -> Record {
+        for scenario in scenarios {
+            let (start, first_step) = (seconds_since(self.start), self.record.steps.len());
+            let outcome =
+                self.play_scenario(scenario, seed, time.map(|time| time / scenarios.len() as u32));
+            let (name, description, end) =
+                (scenario.name.clone(), scenario.description.clone(), seconds_since(self.start));
+            let steps = &self.record.steps[first_step..];
+            let recoveries: usize = steps.iter().map(|step| step.recoveries.len()).sum();
+            let summary = format!(
+                "{} steps and {recoveries} recoveries in {:.0} s",
+                steps.len(),
+                end - start
+            );
+            let _ = writeln!(io::stdout(), "{}: {summary}", name.escape_debug());
+            self.record.scenarios.push(PlayedScenario { name, description, start, end });
+            if let Err(failure) = outcome {
+                self.record.failure = Some(format!("{}: {failure}", scenario.name));
+                break;
+            }
+        }
+        let unplanned = self.new_recoveries();
+        self.record.unplanned_recoveries.extend(unplanned);
+        self.record
+    }
+
+    fn play_scenario(
+        &mut self,
+        scenario: &Scenario,
+        seed: u64,
+        time: Option<Duration>,
+    ) -> Result<(), String> {
+        // A scenario makes the same choices whichever others are played with it.
+        let mut random =
+            Rng::with_seed(seed ^ u64::from(crc32fast::hash(scenario.name.as_bytes())));
+        let (mut cues, began) = (cues(scenario, &self.cast.subjects), Instant::now());
+        let length = time
+            .map_or(cues.len() as u64 * u64::from(scenario.rounds), |time| time.as_millis() as u64);
+        let style = ProgressStyle::with_template("{prefix} {bar:24} {percent:>3}% {wide_msg}");
+        let bar = ProgressBar::new(length)
+            .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+            .with_prefix(scenario.name.escape_debug().to_string());
+        loop {
+            if scenario.shuffle {
+                random.shuffle(&mut cues);
+            }
+            for (step, subjects) in &cues {
+                let names =
+                    Vec::from_iter(subjects.iter().map(|subject| subject.name())).join(", ");
+                let title = format!("{} on {names}", step.text());
+                bar.set_message(title.escape_debug().to_string());
+                let (delay, pause) = (
+                    step.within.mul_f64(random.f64()),
+                    scenario.pause.mul_f64(0.5 + random.f64() / 2.0),
+                );
+                let turn = Turn {
+                    cast: self.cast,
+                    interruption: self.interruption,
+                    step,
+                    subjects: subjects.clone(),
+                    delay,
+                };
+                self.take_turn(scenario, &turn, pause)
+                    .map_err(|error| format!("{title}: {}", describe(&error)))?;
+                bar.set_position(
+                    time.map_or(bar.position() + 1, |_| began.elapsed().as_millis() as u64),
+                );
+            }
+            // Only whole rounds, so that an upgrade is never left without its undo.
+            if bar.position() >= length {
+                return Ok(());
+            }
+        }
+    }
+
+    fn take_turn(
+        &mut self,
+        scenario: &Scenario,
+        turn: &Turn,
+        pause: Duration,
+    ) -> Result<(), TurnError> {
+        let before = turn.await_whole()?;
+        let (unplanned, start) = (self.new_recoveries(), seconds_since(self.start));
+        self.record.unplanned_recoveries.extend(unplanned);
+        let outcome = turn.play(&before).and_then(|()| Ok(self.interruption.pause(pause)?));
+        let backends: Vec<String> =
+            turn.subjects.iter().map(|subject| subject.name().into()).collect();
+        let (recoveries, bystanders): (_, Vec<_>) =
+            self.new_recoveries().into_iter().partition(|noted| backends.contains(&noted.backend));
+        self.record.unplanned_recoveries.extend(bystanders);
+        self.record.steps.push(PlayedStep {
+            scenario: scenario.name.clone(),
+            action: turn.step.text(),
+            sort: turn.step.first.sort(),
+            poisons: turn
+                .step
+                .actions()
+                .filter_map(Action::fault)
+                .filter(|&fault| fault == Fault::Poison)
+                .count() as u64,
+            backends,
+            start,
+            recoveries,
+        });
+        outcome
+    }
+
+    fn new_recoveries(&mut self) -> Vec<Noted> {
+        let mut new = Vec::new();
+        for (subject, noted) in self.cast.subjects.iter().zip(&mut self.noted) {
+            let Ok(mut status) = subject.client.status() else { continue };
+            let unseen = status
+                .recovery_count
+                .saturating_sub(std::mem::replace(noted, status.recovery_count));
+            let recoveries =
+                status.recoveries.drain(status.recoveries.len().saturating_sub(unseen as usize)..);
+            // A long run would otherwise be mostly requests' headers.
+            let slim = |recovery| Recovery { requests: Vec::new(), ..recovery };
+            new.extend(recoveries.map(|recovery| Noted {
+                backend: subject.name().into(),
+                recovery: slim(recovery),
+            }));
+        }
+        new
+    }
+}

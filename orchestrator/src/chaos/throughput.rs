@@ -1,0 +1,33 @@
+//! A backend's requests a second, sampled from its counter throughout a run.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::cast::Subject;
+use super::play::seconds_since;
+
+const FINEST: Duration = Duration::from_millis(100);
+/// About what a plot can show. A longer run is sampled more coarsely.
+const MAX_SAMPLES: usize = 2000;
+
+/// Each interval's end in seconds, and its rate.
+pub type Throughput = Vec<(f64, u64)>;
+
+pub fn watch(subject: &Subject, start: Instant, is_over: &AtomicBool) -> Throughput {
+    let (mut counts, mut stride) = (vec![(0.0, subject.at_start.requests_completed)], 1);
+    for tick in (1u64..).take_while(|_| !is_over.load(Relaxed)) {
+        std::thread::sleep(FINEST);
+        if let Some(status) = (tick % stride == 0).then(|| subject.ping()).flatten() {
+            counts.push((seconds_since(start), status.requests_completed));
+        }
+        if counts.len() > MAX_SAMPLES {
+            (counts, stride) = (counts.into_iter().step_by(2).collect(), stride * 2);
+        }
+    }
+    let rate = |pair: &[(f64, u64)]| {
+        let ((from, old), (to, new)) = (pair[0], pair[1]);
+        (to, (new.saturating_sub(old) as f64 / (to - from)) as u64)
+    };
+    counts.windows(2).map(rate).collect()
+}

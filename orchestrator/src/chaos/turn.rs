@@ -1,0 +1,224 @@
+//! Playing one step on its subjects, until they are whole again.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use bulkhead_backends::control::{ControlError, Request, State, Status};
+use bulkhead_host::process::{self, Process};
+
+use super::action::{Action, Deed, Victim};
+use super::cast::{Cast, Subject};
+use super::scenario::Step;
+use crate::interruption::{Interrupted, Interruption};
+use crate::stage::StageError;
+
+const PATIENCE: Duration = Duration::from_secs(120);
+const POLL: Duration = Duration::from_millis(10);
+/// More than a guest has in flight, so that it must have heard of those and sent new ones.
+const PROOF_OF_PROGRESS: u64 = 50;
+
+#[derive(Debug, thiserror::Error)]
+pub enum TurnError {
+    #[error("waited two minutes for {0}")]
+    Timeout(String),
+    #[error("{0} did not take it")]
+    Refused(String, #[source] ControlError),
+    #[error("{0} was not rolled back")]
+    NotRolledBack(String),
+    #[error("the rollout was over before anything happened meanwhile; lengthen its --probation")]
+    TooLate,
+    #[error("a process that was to be killed had died by itself")]
+    VictimGone,
+    #[error(transparent)]
+    Stage(#[from] StageError),
+    #[error(transparent)]
+    Interrupted(#[from] Interrupted),
+}
+
+pub struct Turn<'a> {
+    pub cast: &'a Cast,
+    pub interruption: &'a Interruption,
+    pub step: &'a Step,
+    pub subjects: Vec<&'a Subject>,
+    /// Before what happens meanwhile.
+    pub delay: Duration,
+}
+
+fn is_whole(status: &Status) -> bool {
+    status.state == State::Serving
+        && !status.release.on_probation
+        && [status.tender_pid, status.standby_pid, status.deputy_pid].iter().all(Option::is_some)
+}
+
+impl Turn<'_> {
+    /// Returns the subjects' statuses.
+    pub fn await_whole(&self) -> Result<Vec<Status>, TurnError> {
+        self.await_each("to serve with a standby and a deputy", |_, status| is_whole(status))
+    }
+
+    /// `before` is from [`Self::await_whole`].
+    pub fn play(&self, before: &[Status]) -> Result<(), TurnError> {
+        self.strike(before).and_then(|()| self.settle(before)).inspect_err(|_| self.call_off())
+    }
+
+    fn strike(&self, before: &[Status]) -> Result<(), TurnError> {
+        let Step { first, meanwhile, .. } = self.step;
+        let victims = self.aim(first, before)?;
+        let Some(second) = meanwhile else { return self.act(first, &victims) };
+        // Chosen now, so that `kill standby` finds the standby in the middle of its takeover.
+        let mut later_victims = self.aim(second, before)?;
+        if first.returns_at_once() {
+            self.act(first, &victims)?;
+            self.interruption.pause(self.delay)?;
+            return self.act(second, &later_victims);
+        }
+        thread::scope(|scope| {
+            let first_act = scope.spawn(|| self.act(first, &victims));
+            if first.has_probation() {
+                let is_on_trial = |index: usize, status: &Status| {
+                    status.release.on_probation
+                        && status.recovery_count > before[index].recovery_count
+                        && status.standby_pid.is_some()
+                };
+                let on_trial = self.await_each("to serve its new release", |index, status| {
+                    is_on_trial(index, status) || first_act.is_finished()
+                })?;
+                if first_act.is_finished() {
+                    return joined(first_act).and(Err(TurnError::TooLate));
+                }
+                later_victims = self.aim(second, &on_trial)?;
+            }
+            // Not interrupted, since a release on probation would then stay.
+            thread::sleep(self.delay);
+            self.act(second, &later_victims)?;
+            match joined(first_act) {
+                Err(TurnError::Refused(_, ControlError::Refused(_))) if self.step.rolls_back => {
+                    Ok(())
+                }
+                outcome => outcome,
+            }
+        })
+    }
+
+    fn aim(&self, action: &Action, statuses: &[Status]) -> Result<Vec<Process>, TurnError> {
+        let roles = |status: &Status| {
+            [
+                (Victim::Tender, status.component_pid),
+                (Victim::Tender, status.tender_pid),
+                (Victim::Standby, status.standby_pid),
+                (Victim::Supervisor, Some(status.supervisor_pid)),
+                (Victim::Deputy, status.deputy_pid),
+            ]
+        };
+        let pids = statuses
+            .iter()
+            .flat_map(roles)
+            .filter_map(|(role, pid)| pid.filter(|_| action.kills(role)));
+        let daemon = action.kills(Victim::Daemon).then(|| self.cast.daemon());
+        pids.map(|pid| Process::open(pid).ok())
+            .chain(daemon)
+            .collect::<Option<_>>()
+            .ok_or(TurnError::VictimGone)
+    }
+
+    fn act(&self, action: &Action, victims: &[Process]) -> Result<(), TurnError> {
+        let Deed::Ask(request) = &action.deed else {
+            process::kill_together(victims);
+            let have_died = victims.iter().all(|victim| victim.ends_within(PATIENCE));
+            return have_died
+                .then_some(())
+                .ok_or(TurnError::Timeout("a killed process to end".into()));
+        };
+        let ask = |subject: &Subject| match subject.client.ask(request) {
+            Err(ControlError::Lost | ControlError::NoAnswer(_))
+                if self.step.kills(Victim::Supervisor) =>
+            {
+                Ok(())
+            }
+            answer => {
+                answer.map(drop).map_err(|error| TurnError::Refused(subject.name().into(), error))
+            }
+        };
+        thread::scope(|scope| {
+            let asks: Vec<_> =
+                self.subjects.iter().map(|subject| scope.spawn(|| ask(subject))).collect();
+            asks.into_iter().try_for_each(joined)
+        })
+    }
+
+    fn settle(&self, before: &[Status]) -> Result<(), TurnError> {
+        let step = self.step;
+        if step.kills(Victim::Daemon) {
+            self.cast.stage.iter().try_for_each(|stage| stage.revive_daemon())?;
+            self.until("something to start the daemon again", || self.cast.daemon())?;
+        }
+        self.interruption
+            .pause(step.actions().filter_map(Action::slowness).max().unwrap_or_default())?;
+        // A request to a supervisor that is killed may never have been read.
+        let must_recover = step.actions().any(|action| {
+            action.ends_a_generation()
+                && (action.kills(Victim::Tender) || !step.kills(Victim::Supervisor))
+        });
+        self.await_each("to meet the fault, which may take load, and recover", |index, status| {
+            !status.failpoint_armed
+                && (!must_recover || status.recovery_count > before[index].recovery_count)
+        })?;
+        let whole = self.await_whole()?;
+        let is_kept =
+            |(old, new): &(&Status, &Status)| old.release.revision != new.release.revision;
+        if let Some((kept, _)) = before.iter().zip(&whole).find(is_kept).filter(|_| step.rolls_back)
+        {
+            return Err(TurnError::NotRolledBack(kept.name.clone()));
+        }
+        let may_idle = self.cast.stage.is_none();
+        self.await_each("to complete requests again", |index, status| {
+            let completed =
+                status.requests_completed.saturating_sub(whole[index].requests_completed);
+            completed >= PROOF_OF_PROGRESS
+                || may_idle && (completed > 0 || status.requests_in_flight == 0)
+        })
+        .map(drop)
+    }
+
+    /// So that nothing strikes after the run has ended.
+    fn call_off(&self) {
+        for action in self.step.actions() {
+            let antidote = match action.deed {
+                Deed::Ask(Request::Failpoint { .. }) => Request::ClearFailpoint,
+                Deed::Ask(Request::SlowDisk { .. }) => {
+                    Request::SlowDisk { delay: Duration::ZERO, duration: Duration::ZERO }
+                }
+                _ => continue,
+            };
+            self.subjects.iter().for_each(|subject| _ = subject.client.ask(&antidote));
+        }
+    }
+
+    fn await_each(
+        &self,
+        goal: &str,
+        is_met: impl Fn(usize, &Status) -> bool,
+    ) -> Result<Vec<Status>, TurnError> {
+        let await_one = |(index, subject): (usize, &&Subject)| {
+            self.until(&format!("{} {goal}", subject.name()), || {
+                subject.ping().filter(|status| is_met(index, status))
+            })
+        };
+        self.subjects.iter().enumerate().map(await_one).collect()
+    }
+
+    fn until<T>(&self, goal: &str, attempt: impl Fn() -> Option<T>) -> Result<T, TurnError> {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            match attempt() {
+                Some(found) => return Ok(found),
+                None if Instant::now() > deadline => return Err(TurnError::Timeout(goal.into())),
+                None => self.interruption.pause(POLL)?,
+            }
+        }
+    }
+}
+
+pub fn joined<T>(thread: thread::ScopedJoinHandle<T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}

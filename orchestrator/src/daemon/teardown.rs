@@ -1,0 +1,181 @@
+//! Stopping all that a daemon has left running. Objects, volumes and shares stay, so the next daemon
+//! starts it all again, as after a reboot.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::path::{self, Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use bulkhead_backends::control::{Client, Request};
+use bulkhead_host::process;
+use bulkhead_vmms::machine::{Launch, Runner, jailed_processes};
+
+use super::berth::Berth;
+use super::kinds::backend::{CONTROL, unheard_tenders};
+use super::kinds::network::uplink;
+use super::layout::{Layout, berths};
+use super::{DaemonError, default_state_dir};
+use crate::fleet::{self, Member};
+
+const DRAIN_PATIENCE: Duration = Duration::from_secs(60);
+const KILL_PATIENCE: Duration = Duration::from_secs(10);
+const RECHECK: Duration = Duration::from_millis(20);
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// That of the daemon, which must have been stopped [default: as for serve]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// Change nothing; fail if a machine runs, or a VMM is attached to any backend of yours on this host
+    #[arg(long, conflicts_with = "force")]
+    check: bool,
+    /// Shut the machines down first, and stop backends even under other VMMs
+    #[arg(long)]
+    force: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum TeardownError {
+    #[error("there are tenants, and nothing was changed:\n  {}", .0.join("\n  "))]
+    Tenants(Vec<String>),
+    #[error("{0} is not a daemon's state directory")]
+    NoStateDir(PathBuf),
+    #[error("not everything stopped well:\n  {}", .0.join("\n  "))]
+    Unclean(Vec<String>),
+    #[error(transparent)]
+    Daemon(#[from] DaemonError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+pub fn run(Options { state_dir, check, force }: Options) -> Result<(), TeardownError> {
+    if let Some(typed) = state_dir.as_ref().filter(|dir| !dir.join("run").is_dir()) {
+        return Err(TeardownError::NoStateDir(typed.clone()));
+    }
+    let dir = path::absolute(state_dir.unwrap_or_else(default_state_dir))?;
+    if check {
+        let berths = berths(&dir)?;
+        let expected =
+            controls(&berths).map(|control| (control.clone(), control.display().to_string()));
+        let unknown = fleet::discover();
+        let silent = expected.filter(|(control, _)| !unknown.contains(control));
+        refuse_tenants(&berths, &fleet::survey(silent.collect(), &Request::Ping))?;
+        return Ok(writeln!(io::stdout(), "no tenant is attached")?);
+    }
+    if dir.join("run").is_dir() {
+        stop_all(&dir, force)?;
+    }
+    Ok(writeln!(io::stdout(), "nothing of {} is running", dir.display())?)
+}
+
+pub fn stop_all(dir: &Path, force: bool) -> Result<(), TeardownError> {
+    let layout = Layout::claim(dir)?;
+    let berths = berths(&layout.root)?;
+    if !force {
+        let backends: BTreeMap<_, _> = controls(&berths).map(|control| (control, None)).collect();
+        refuse_tenants(&berths, &fleet::ask(backends, &Request::Ping))?;
+    }
+    // A guest needs its disks until it has shut down.
+    let (machines, backends): (Vec<_>, Vec<_>) =
+        berths.iter().partition(|berth| Launch::read(&berth.dir).is_ok());
+    let failures =
+        [all_at_once(&machines, stop_machine), all_at_once(&backends, stop_backend)].concat();
+    if failures.is_empty() { Ok(()) } else { Err(TeardownError::Unclean(failures)) }
+}
+
+fn has_backend(berth: &Berth) -> bool {
+    berth.is_occupied() || !unheard_tenders(berth).is_empty()
+}
+
+fn has_machine(berth: &Berth) -> bool {
+    Launch::read(&berth.dir).is_ok()
+        && (berth.is_occupied() || !jailed_processes(&berth.dir).is_empty())
+}
+
+fn controls(berths: &[Berth]) -> impl Iterator<Item = PathBuf> {
+    berths
+        .iter()
+        .filter(|berth| has_backend(berth))
+        .map(|berth| berth.path(CONTROL))
+        .filter(|control| control.exists())
+}
+
+fn refuse_tenants(berths: &[Berth], backends: &[Member]) -> Result<(), TeardownError> {
+    let machine = |berth: &Berth| {
+        let name = Runner::find(&berth.dir).and_then(|runner| runner.machine());
+        format!(
+            "the machine {} runs",
+            name.unwrap_or_else(|| format!("in {}", berth.dir.display()))
+        )
+    };
+    let attached = |Member { name, status, .. }: &Member| match status {
+        Err(_) => {
+            Some(format!("{} does not answer, and may be serving a VMM", name.escape_debug()))
+        }
+        Ok(status) => {
+            status.has_vmm().then(|| format!("a VMM is attached to {}", name.escape_debug()))
+        }
+    };
+    let machines = berths.iter().filter(|berth| has_machine(berth)).map(machine);
+    let tenants: Vec<_> = machines.chain(backends.iter().filter_map(attached)).collect();
+    if tenants.is_empty() { Ok(()) } else { Err(TeardownError::Tenants(tenants)) }
+}
+
+/// Returns the failures.
+fn all_at_once(berths: &[&Berth], stop: fn(&Berth) -> io::Result<()>) -> Vec<String> {
+    thread::scope(|scope| {
+        let stops: Vec<_> =
+            berths.iter().map(|berth| (berth, scope.spawn(move || stop(berth)))).collect();
+        let failure = |(berth, stop): (&&Berth, thread::ScopedJoinHandle<_>)| {
+            let error: io::Error = Result::err(stop.join().ok()?)?;
+            Some(format!("{}: {error}", berth.dir.display()))
+        };
+        stops.into_iter().filter_map(failure).collect()
+    })
+}
+
+fn ends_within(patience: Duration, is_running: impl Fn() -> bool) -> bool {
+    let deadline = Instant::now() + patience;
+    while is_running() {
+        if Instant::now() > deadline {
+            return false;
+        }
+        thread::sleep(RECHECK);
+    }
+    true
+}
+
+fn stop_machine(berth: &Berth) -> io::Result<()> {
+    let timeout = Launch::read(&berth.dir).map_err(io::Error::other)?.stop_timeout;
+    // The runner kills its VMM when the timeout is over. One that is starting has no VMM yet.
+    ends_within(timeout + KILL_PATIENCE, || {
+        Runner::find(&berth.dir).iter().for_each(|runner| _ = runner.request_stop());
+        berth.is_occupied()
+    });
+    berth.kill_occupants();
+    process::kill_together(&jailed_processes(&berth.dir));
+    ends_within(KILL_PATIENCE, || has_machine(berth))
+        .then_some(())
+        .ok_or(io::Error::other("its VMM does not die"))
+}
+
+fn stop_backend(berth: &Berth) -> io::Result<()> {
+    let control = berth.path(CONTROL);
+    // One that is starting has no socket yet.
+    ends_within(KILL_PATIENCE, || has_backend(berth) && !control.exists());
+    let failure =
+        match has_backend(berth).then(|| Client::new(&control).stop(false, DRAIN_PATIENCE)) {
+            Some(Err(error)) => Some(format!("killed, since {error}")),
+            stopped => stopped.and_then(Result::ok).flatten(),
+        };
+    process::kill_together(&fleet::processes(&control));
+    berth.kill_occupants();
+    if !ends_within(KILL_PATIENCE, || has_backend(berth)) {
+        // Its tap may still be there, and must not be left unguarded.
+        return Err(io::Error::other("its processes do not die"));
+    }
+    let _ = fs::remove_file(control);
+    uplink::withdraw_rules(berth)?;
+    failure.map_or(Ok(()), |failure| Err(io::Error::other(failure)))
+}

@@ -1,0 +1,54 @@
+//! Ctrl-C and its kin, for a command that has something to finish or to clean up.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::flag;
+
+const RECHECK: Duration = Duration::from_millis(20);
+
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted")]
+pub struct Interrupted;
+
+#[derive(Clone)]
+pub struct Interruption(Arc<AtomicBool>);
+
+impl Interruption {
+    pub fn catch() -> io::Result<Self> {
+        let came = Arc::default();
+        for signal in [SIGINT, SIGTERM, SIGHUP] {
+            flag::register(signal, Arc::clone(&came))?;
+        }
+        Ok(Self(came))
+    }
+
+    pub fn check(&self) -> Result<(), Interrupted> {
+        if self.0.load(SeqCst) { Err(Interrupted) } else { Ok(()) }
+    }
+
+    /// From here on, only another signal interrupts.
+    pub fn forget(&self) {
+        self.0.store(false, SeqCst);
+    }
+
+    pub fn pause(&self, time: Duration) -> Result<(), Interrupted> {
+        let end = Instant::now() + time;
+        while let Some(left) = end.checked_duration_since(Instant::now()) {
+            self.check()?;
+            std::thread::sleep(left.min(RECHECK));
+        }
+        self.check()
+    }
+
+    pub async fn comes(&self) -> Interrupted {
+        while self.check().is_ok() {
+            tokio::time::sleep(RECHECK).await;
+        }
+        Interrupted
+    }
+}

@@ -1,0 +1,218 @@
+//! A daemon of our own, on which a real Linux guest verifies its disk, its files and its traffic with
+//! a second guest. The demo and chaos runs play their faults on it.
+
+pub mod guest;
+mod manifests;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use bulkhead_backends::control::Client;
+use bulkhead_host::{describe, locked};
+use bulkhead_proto::{
+    ApplyRequest, CommonStatus, ConsoleInput, LogsRequest, MachineStatus, Object,
+};
+use bulkhead_vmms::Isolation;
+use tempfile::TempDir;
+use tokio::time::{sleep, timeout};
+
+use self::guest::Report;
+use self::manifests::{PEER_ADDRESS, key};
+use crate::client::{Api, ClientError, Context, objects};
+use crate::daemon::{self, API_SOCKET};
+use crate::interruption::{Interrupted, Interruption};
+use crate::linux::{Kernel, LinuxError};
+use crate::local_process::LocalProcess;
+
+const PATIENCE: Duration = Duration::from_secs(120);
+const POLL: Duration = Duration::from_millis(10);
+
+#[derive(Debug, thiserror::Error)]
+pub enum StageError {
+    #[error("the guest did not say {0:?}; its console:\n{1}")]
+    Silent(&'static str, String),
+    #[error("the daemon failed: {0}")]
+    Daemon(String),
+    #[error(transparent)]
+    Interrupted(#[from] Interrupted),
+    #[error(transparent)]
+    Linux(#[from] LinuxError),
+    #[error(transparent)]
+    Client(#[from] ClientError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl From<tonic::Status> for StageError {
+    fn from(status: tonic::Status) -> Self {
+        Self::Client(status.into())
+    }
+}
+
+/// Its processes and its files go when it is dropped.
+pub struct Stage {
+    daemon: Mutex<LocalProcess>,
+    dir: TempDir,
+    interruption: Interruption,
+}
+
+fn start_daemon(dir: &Path) -> Result<LocalProcess, StageError> {
+    let (mut command, log) = (Command::new("/proc/self/exe"), dir.join("daemon.log"));
+    // Out of Ctrl-C's reach, since the guest may have a report to give first.
+    command.arg0("bulkhead").args(["serve", "--state-dir"]).arg(dir).process_group(0);
+    command.stderr(File::create(&log)?).env_remove("NOTIFY_SOCKET");
+    LocalProcess::start(&mut command, || daemon::listener(&dir.join(API_SOCKET)).is_some()).map_err(
+        |error| {
+            let log = fs::read_to_string(log).unwrap_or_default();
+            StageError::Daemon(format!("{error}: {}", log.trim()))
+        },
+    )
+}
+
+impl Stage {
+    /// Says what it does, and returns once all three loads run.
+    pub fn set_up(interruption: &Interruption) -> Result<Self, StageError> {
+        let mut out = io::stdout();
+        let kernel = Kernel::get(|package| {
+            _ = writeln!(out, "Downloading {package}, once, into the cache.")
+        })?;
+        let dir = tempfile::Builder::new().prefix("bulkhead-stage").tempdir()?;
+        let initramfs = dir.path().join("initramfs");
+        guest::write_initramfs(&initramfs, &kernel, &std::env::current_exe()?)?;
+        let daemon = start_daemon(dir.path())?.into();
+        let stage = Self { daemon, dir, interruption: interruption.clone() };
+
+        let isolation = match bulkhead_vmms::check_kvm() {
+            Ok(()) => Isolation::Microvm,
+            Err(error) => {
+                writeln!(
+                    out,
+                    "No usable /dev/kvm ({error}), so this falls back to process isolation."
+                )?;
+                Isolation::Process
+            }
+        };
+        writeln!(
+            out,
+            "Started a daemon. Applying a volume, a network and a share under {isolation} isolation, and two machines."
+        )?;
+        let machine = stage
+            .call(async |api| apply(api, &manifests::all(&kernel, &initramfs, isolation)).await)?;
+        writeln!(
+            out,
+            "Booting Linux under QEMU ({}).",
+            machine.status::<MachineStatus>().accelerator
+        )?;
+        stage.call(async |api| expect(api, guest::READY).await)?;
+        stage.ask(&format!("talk {PEER_ADDRESS}"), guest::TALKING)?;
+        stage.ask(&format!("churn {}", key("Share").name), guest::CHURNING)?;
+        writeln!(
+            out,
+            "One guest writes and verifies blocks, and creates, renames, appends to and unlinks files.\nIt pings the other every 10 ms, and streams to it over TCP.\n"
+        )?;
+        Ok(stage)
+    }
+
+    pub fn state_dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    /// Those of the volume, the network and the share.
+    pub fn backends(&self) -> [Client; 3] {
+        ["Volume", "Network", "Share"]
+            .map(|kind| Client::new(&daemon::control_socket(self.state_dir(), &key(kind))))
+    }
+
+    /// As a service manager would, if it has died.
+    pub fn revive_daemon(&self) -> Result<(), StageError> {
+        let mut daemon = locked(&self.daemon);
+        if daemon.process.ends_within(Duration::ZERO) {
+            *daemon = start_daemon(self.state_dir())?;
+        }
+        Ok(())
+    }
+
+    /// Ends the loads. The guest then verifies every block and file once more.
+    pub fn report(&self) -> Result<Report, StageError> {
+        self.revive_daemon()?;
+        Ok(serde_json::from_str(&self.ask("", guest::REPORT)?).map_err(io::Error::from)?)
+    }
+
+    fn ask(&self, line: &str, marker: &'static str) -> Result<String, StageError> {
+        let input = ConsoleInput {
+            machine: Some(key("Machine").reference()),
+            data: format!("{line}\n").into(),
+        };
+        self.call(async |api| {
+            // The console stays attached until the line has been answered.
+            let _keyboard = api.console(tokio_stream::once(input)).await?;
+            expect(api, marker).await
+        })
+    }
+
+    /// Each has a connection of its own, since the daemon may have been killed since the last.
+    fn call<T>(
+        &self,
+        work: impl AsyncFnOnce(&mut Api) -> Result<T, StageError>,
+    ) -> Result<T, StageError> {
+        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+            let mut api = Context::for_state_dir(self.state_dir()).connect().await?;
+            tokio::select! {
+                result = work(&mut api) => result,
+                interrupted = self.interruption.comes() => Err(interrupted.into()),
+            }
+        })
+    }
+}
+
+impl Drop for Stage {
+    fn drop(&mut self) {
+        let _ = locked(&self.daemon).stop();
+        if let Err(error) = daemon::teardown::stop_all(self.dir.path(), true) {
+            let _ = writeln!(io::stderr(), "warning: {}", describe(&error));
+        }
+    }
+}
+
+/// Returns the machine once it runs.
+async fn apply(api: &mut Api, manifests: &[Object]) -> Result<Object, StageError> {
+    let resources = manifests.iter().map(Object::to_resource).collect();
+    api.apply(ApplyRequest { resources, dry_run: false }).await?;
+    loop {
+        for kind in ["Volume", "Network", "Share", "Machine"] {
+            let Some(object) = objects([api.get(key(kind).reference()).await?.get_ref()]).next()
+            else {
+                continue;
+            };
+            let status: CommonStatus = object.status();
+            match (status.phase.as_str(), status.conditions.first()) {
+                ("Running", _) => return Ok(object),
+                ("Failed" | "Succeeded", Some(ready)) => {
+                    return Err(StageError::Daemon(format!("{}: {}", object.key(), ready.message)));
+                }
+                _ => sleep(POLL).await,
+            }
+        }
+    }
+}
+
+/// Waits until the console has had a line with the marker, and returns the rest of it.
+async fn expect(api: &mut Api, marker: &'static str) -> Result<String, StageError> {
+    let request =
+        LogsRequest { reference: Some(key("Machine").reference()), follow: true, tail_lines: None };
+    let (mut console, mut transcript) = (api.logs(request).await?.into_inner(), String::new());
+    while let Some(output) = timeout(PATIENCE, console.message()).await.unwrap_or(Ok(None))? {
+        transcript += &String::from_utf8_lossy(&output.data);
+        if let Some((line, _)) =
+            transcript.split_once(marker).and_then(|(_, rest)| rest.split_once('\n'))
+        {
+            return Ok(line.trim().into());
+        }
+    }
+    Err(StageError::Silent(marker, transcript.trim_end().into()))
+}
