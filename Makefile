@@ -1,13 +1,14 @@
 TARGET := x86_64-unknown-linux-gnu
 IMAGES := --package bulkhead-blk --package bulkhead-faulty --package bulkhead-fs --package bulkhead-net
 FUZZ_SECONDS ?= 60
+SOAK_TIME ?= 30m
 export PATH := $(PATH):$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bulkhead/tools/bin
 # What cargo-fuzz would pass. No sanitizer, so that it builds on stable Rust.
 COVERAGE := -Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=4 \
 	-Cllvm-args=-sanitizer-coverage-inline-8bit-counters -Cllvm-args=-sanitizer-coverage-pc-table \
 	-Cllvm-args=-sanitizer-coverage-trace-compares
 
-.PHONY: demo test lint bench fuzz
+.PHONY: demo test lint soak package bench fuzz
 
 demo:
 	scripts/install-deps demo
@@ -22,7 +23,17 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --features libfuzzer -- -D warnings
 	cargo clippy --locked --profile image $(IMAGES) --features image --bins -- -D warnings
-	shellcheck .ci/run scripts/*
+	shellcheck .ci/run scripts/* packaging/entrypoint packaging/debian/p*
+	if command -v go; then cd e2e/grafana && test -z "$$(gofmt -l .)" && go vet; fi
+
+soak:
+	scripts/install-deps demo
+	cargo run --locked --release --package bulkhead -- chaos run --for $(SOAK_TIME) --output target/soak
+
+package:
+	scripts/install-deps package
+	cargo build --locked --release --package bulkhead
+	scripts/package target/release target
 
 bench:
 	scripts/install-deps test

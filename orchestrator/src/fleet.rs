@@ -57,7 +57,11 @@ fn children(control: &Path, roles: &[[&str; 2]]) -> Vec<Process> {
         .iter()
         .map(|args| format!("bulkhead\0{}\0{}\0", args.join("\0"), control.display()))
         .collect();
-    process::find(|proc| is_own(proc) && commands.contains(&command(proc)))
+    // Not by user, since a confined one has a user of its own.
+    let is_bulkhead = |proc: &Path| {
+        fs::read_to_string(proc.join("comm")).is_ok_and(|name| name.starts_with("bulkhead"))
+    };
+    process::find(|proc| is_bulkhead(proc) && commands.contains(&command(proc)))
 }
 
 pub fn clerks(control: &Path) -> Vec<Process> {

@@ -2,26 +2,30 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
+use std::process::Command;
 use std::time::Duration;
 
 use bulkhead::linux::Kernel;
 use bulkhead::stage::guest;
 use bulkhead_backends::control::{Client, Fault};
-use bulkhead_e2e::backend::{Backend, bulkhead, program};
+use bulkhead_e2e::backend::{Backend, Site, program};
 use bulkhead_e2e::qemu::{Console, QEMU, qemu_command};
 use bulkhead_e2e::{PATIENCE, eventually, run};
 use bulkhead_vmms::machine::{Host, Vmm};
 
 use crate::disk::slow_down;
+use crate::installation::package;
 
 crate::tests! {
-    the_demo_passes [Program(QEMU)],
+    the_demo_passes_from_the_package [Program(QEMU), Program("dpkg-shlibdeps")],
     a_guest_survives_pauses_and_reboots [Program(QEMU)],
     a_guest_survives_total_loss [Program(QEMU)],
 }
 
-fn the_demo_passes() {
-    let output = run(bulkhead().arg("demo"));
+fn the_demo_passes_from_the_package() {
+    let site = Site::default();
+    run(Command::new("dpkg-deb").arg("--extract").arg(package(&site)).arg(site.path("root")));
+    let output = run(Command::new(site.path("root/usr/bin/bulkhead")).arg("demo").current_dir("/"));
     for service in ["disk", "network", "files"] {
         let rows = output.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
         let totals = rows.into_iter().find(|row| row.starts_with(&[service, "all"])).unwrap();

@@ -4,6 +4,7 @@
 #![cfg(test)]
 
 mod bad_input;
+mod chaos;
 mod command_line;
 mod containment;
 mod daemon_death;
@@ -16,6 +17,7 @@ mod file_recovery;
 mod files;
 mod guests;
 mod host_disk;
+mod installation;
 mod machines;
 mod monitoring;
 mod needs;
@@ -106,6 +108,8 @@ fn main() {
         uplinks::tests,
         shares::tests,
         monitoring::tests,
+        chaos::tests,
+        installation::tests,
         daemon_death::tests,
         tenancy::tests,
         nested::tests,

@@ -13,7 +13,7 @@ use bulkhead_e2e::backend::{Backend, Site, bulkhead};
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::qemu::QEMU;
 use bulkhead_e2e::tenant::Tenant;
-use bulkhead_e2e::{PATIENCE, eventually, run};
+use bulkhead_e2e::{PATIENCE, eventually, run, seed};
 use bulkhead_host::process::Process;
 use bulkhead_images::faulty::STILLBORN;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
@@ -21,7 +21,6 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::command_line::{assert_has, refusal};
-use crate::guests::await_progress;
 use crate::networks::{member, network};
 use crate::objects::volume;
 use crate::shares::share;
@@ -29,9 +28,11 @@ use crate::shares::share;
 crate::tests! {
     prometheus_answers_every_query_of_the_dashboards [Kvm, Program(QEMU), Program("prometheus"), Program("promtool")],
     each_alert_is_tested_and_has_a_section_of_the_runbook [Program("promtool")],
+    the_dashboards_fit_grafanas_schema [Program("go")],
     a_backends_counts_outlive_its_tenders_and_its_name_stays_text,
     one_command_says_what_is_held_and_another_stops_it [Mounts],
     a_stopped_supervisor_hides_no_other_backend,
+    a_forced_stop_needs_no_answer,
     an_upgrade_of_all_goes_in_batches_and_stops_at_a_failure,
     a_support_bundle_has_the_state_and_nothing_of_a_tenants [Kvm],
 }
@@ -141,7 +142,7 @@ fn queries(dashboard: &str) -> Vec<String> {
 }
 
 fn prometheus_answers_every_query_of_the_dashboards() {
-    const CRASHES: [usize; 3] = [7, 8, 9];
+    const CRASHES: [usize; 3] = [10, 11, 12];
     let daemon = Daemon::start(&["--metrics=0"]);
     let (target, machines) = (
         metrics_address(&daemon.log()),
@@ -166,12 +167,11 @@ fn prometheus_answers_every_query_of_the_dashboards() {
         (prometheus.values(&format!("bulkhead_standby_ready{{{ours}}}")) == [1.0; 3]).then_some(())
     });
 
+    // Each service has a count of its own, so that none can pass for another.
+    let scenario = "steps: [{do: inject crash, services: [net, fs]}, {do: inject crash, services: [fs]}, {do: inject kill-tender}]";
+    daemon.site.write("more.yaml", scenario.as_bytes());
+    daemon.run(&format!("chaos run crashes more.yaml --target machine/a --seed {}", seed()));
     for (service, crashes) in SERVICES.iter().zip(CRASHES) {
-        let control = daemon.control(service);
-        for fault in [vec!["crash"; crashes], vec!["kill-tender"]].concat() {
-            await_progress(&control, 200);
-            daemon.run(&format!("chaos inject {fault} {service}"));
-        }
         let count = |cause: &str| {
             prometheus.values(&format!(r#"sum(bulkhead_recoveries_total{{component="default/{service}", cause=~"{cause}"}})"#))
         };
@@ -180,6 +180,10 @@ fn prometheus_answers_every_query_of_the_dashboards() {
         });
         assert_eq!([count("crash"), count(".*")], [[crashes as f64], [crashes as f64 + 1.0]]);
     }
+    eventually("a kind of API call has been scraped twice", || {
+        daemon.run("get volumes");
+        (prometheus.values("sum(rate(bulkhead_api_calls_total[1h])) > 0").len() == 1).then_some(())
+    });
     let all = [queries("fleet"), queries("component")].concat();
     for query in all.iter().map(|query| query.replace("$instance", &target)) {
         // Two panels are for one service each.
@@ -224,6 +228,25 @@ fn prometheus_answers_every_query_of_the_dashboards() {
         .filter_map(|line| line.strip_prefix("# TYPE bulkhead_")?.split(' ').next())
         .for_each(|name| assert_has(&manual, &format!("`{name}`")));
     guest.assert_clean();
+}
+
+fn the_dashboards_fit_grafanas_schema() {
+    let site = Site::default();
+    let checker = concat!(env!("CARGO_MANIFEST_DIR"), "/grafana");
+    run(Command::new("go")
+        .args(["build", "-buildvcs=false", "-o"])
+        .arg(site.path("check"))
+        .current_dir(checker));
+    for name in ["fleet", "component"] {
+        let path = format!("{DASHBOARDS}/grafana/{name}.json");
+        run(Command::new(site.path("check")).arg(&path));
+        let misspelt = fs::read_to_string(path).unwrap().replacen("legendFormat", "legend", 1);
+        let refused = Command::new(site.path("check"))
+            .arg(site.write("bad.json", misspelt.as_bytes()))
+            .output()
+            .unwrap();
+        assert_has(&String::from_utf8_lossy(&refused.stderr), "legend");
+    }
 }
 
 fn each_alert_is_tested_and_has_a_section_of_the_runbook() {
@@ -357,6 +380,19 @@ fn a_stopped_supervisor_hides_no_other_backend() {
         let name = backend.control_socket.to_str().unwrap();
         assert_has(listing.lines().find(|row| row.starts_with(name)).unwrap(), says);
     }
+}
+
+fn a_forced_stop_needs_no_answer() {
+    let (backend, bystander) = (Backend::share(1, &[]), Backend::share(1, &[]));
+    let status = backend.await_whole();
+    let members =
+        [Some(status.supervisor_pid), status.deputy_pid, status.tender_pid, status.standby_pid]
+            .map(|pid| Process::open(pid.unwrap()).unwrap());
+    members[0].signal(Signal::STOP);
+    eventually("it has stopped", || members[0].main_thread().filter(|(state, _)| *state == 'T'));
+    run(bulkhead().args(["stop", "--force"]).arg(&backend.control_socket));
+    assert!(members.iter().all(|member| member.ends_within(PATIENCE)));
+    assert_eq!(bystander.await_whole().recovery_count, 0);
 }
 
 fn an_upgrade_of_all_goes_in_batches_and_stops_at_a_failure() {

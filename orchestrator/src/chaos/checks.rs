@@ -167,6 +167,7 @@ pub fn guest(report: Option<&Result<Report, String>>, poisons: impl Fn(&str) -> 
     let counted = |(count, what): &(u64, &str)| format!("{count} {what}");
     let is_excused = |line: &&String| poisons("blk") > 0 && line.contains("I/O error");
     let complaints = (harms.iter().filter(|(count, _)| *count > 0).map(counted))
+        .chain(report.file_differences.iter().cloned())
         .chain(
             work.iter()
                 .filter(|(count, _)| *count == 0)
@@ -189,7 +190,7 @@ mod tests {
     use super::*;
 
     fn judged(change: impl FnOnce(&mut Value), poisoned: &str) -> Check {
-        let tally = json!({ "requests": 9, "blocks_verified": 9, "errors": 0, "mismatches": 0 });
+        let tally = json!({ "requests": 9, "blocksVerified": 9, "errors": 0, "mismatches": 0 });
         let traffic = crate::stage::guest::Traffic {
             pings: 5,
             pings_answered: 5,
@@ -197,7 +198,7 @@ mod tests {
             bytes_verified: 7,
             ..Default::default()
         };
-        let mut report = json!({ "tally": tally, "files": tally, "traffic": traffic, "serial": "", "kernel_log": [] });
+        let mut report = json!({ "tally": tally, "files": tally, "traffic": traffic, "serial": "", "kernelLog": [] });
         change(&mut report);
         guest(Some(&Ok(serde_json::from_value(report).unwrap())), |service| {
             u64::from(service == poisoned)
@@ -228,7 +229,7 @@ mod tests {
             "it verified no files"
         );
         assert_eq!(
-            judged(|report| report["kernel_log"] = json!(["virtio: reset"]), "blk").outcome,
+            judged(|report| report["kernelLog"] = json!(["virtio: reset"]), "blk").outcome,
             Outcome::Failed
         );
     }

@@ -47,7 +47,7 @@ pub fn page(verdict: &Verdict) -> Markup {
                 }
                 h2 { "Backends" }
                 (table(Backend::COLUMNS, 1, verdict.backends.iter().map(Backend::cells)))
-                p.note { "A stall is the time to detect plus the time to restore, as the host measured them. It includes any wait for a slow disk." }
+                p.note { "A stall is the time to detect plus the time to restore, as the host measured them. It includes any wait for a slow disk, and the time that a stopped tender is given." }
                 @for scenario in &verdict.record.scenarios {
                     h2 { (scenario.name) }
                     p.note { (scenario.description) }

@@ -10,6 +10,7 @@ pub const BLOCK_BYTES: usize = 4096;
 const MAX_RUN: usize = 16;
 
 #[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Tally {
     pub requests: u64,
     pub blocks_verified: u64,

@@ -18,11 +18,12 @@ use super::disk::Tally;
 
 const THREADS: usize = 4;
 const NAMES: usize = 12;
+const KEPT_DIFFERENCES: usize = 3;
 const MAX_FILE_BYTES: usize = 32 << 10;
 
 pub struct Churn {
     stop: Arc<AtomicBool>,
-    workers: Vec<JoinHandle<Tally>>,
+    workers: Vec<JoinHandle<(Tally, Vec<String>)>>,
 }
 
 impl Churn {
@@ -38,18 +39,22 @@ impl Churn {
                     model.step();
                 }
                 (0..NAMES).for_each(|name| model.verify(name));
-                model.tally
+                (model.tally, model.differences)
             })
         };
         Ok(Self { workers: (0..THREADS).map(start).collect(), stop })
     }
 
-    pub fn finish(self) -> Tally {
+    /// Also returns the first mismatches, in words.
+    pub fn finish(self) -> (Tally, Vec<String>) {
         self.stop.store(true, Relaxed);
-        self.workers
+        let panicked = || (Tally { mismatches: 1, ..Tally::default() }, Vec::new());
+        let (tallies, differences): (Vec<_>, Vec<_>) = self
+            .workers
             .into_iter()
-            .map(|worker| worker.join().unwrap_or(Tally { errors: 1, ..Tally::default() }))
-            .sum()
+            .map(|worker| worker.join().unwrap_or_else(|_| panicked()))
+            .unzip();
+        (tallies.into_iter().sum(), differences.concat())
     }
 }
 
@@ -59,6 +64,7 @@ struct Model {
     /// A file that is open, and in no directory.
     unlinked: Option<(File, Vec<u8>)>,
     tally: Tally,
+    differences: Vec<String>,
 }
 
 impl Model {
@@ -66,7 +72,13 @@ impl Model {
         let paths = (0..NAMES)
             .map(|name| run.join(["a", "b"][name % 2]).join(format!("{index}-{name}")))
             .collect();
-        Self { paths, files: BTreeMap::new(), unlinked: None, tally: Tally::default() }
+        Self {
+            paths,
+            files: BTreeMap::new(),
+            unlinked: None,
+            tally: Tally::default(),
+            differences: Vec::new(),
+        }
     }
 
     /// After an I/O error, such as a poison request's, it starts again from what is there. Otherwise
@@ -133,8 +145,9 @@ impl Model {
                 self.unlinked = open.zip(self.files.remove(&name));
             }
             16 if !is_there => {
-                self.expect("mkdir", fs::create_dir(&path), None);
-                self.expect("rmdir", fs::remove_dir(&path), None);
+                if self.expect("mkdir", fs::create_dir(&path), None).is_some() {
+                    self.expect("rmdir", fs::remove_dir(&path), None);
+                }
             }
             _ => self.verify(name),
         }
@@ -148,14 +161,11 @@ impl Model {
     ) -> Option<T> {
         self.tally.requests += 1;
         if result.as_ref().err().map(io::Error::kind) != expected {
-            // Any other outcome says that the files are not as they should be.
-            let has_failed =
-                result.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EIO));
-            *(if has_failed { &mut self.tally.errors } else { &mut self.tally.mismatches }) += 1;
-            println!(
-                "bulkhead-guest: {what} gave {:?}, and not {expected:?}",
-                result.as_ref().err()
-            );
+            match result.as_ref().err() {
+                Some(error) if error.raw_os_error() == Some(libc::EIO) => self.tally.errors += 1,
+                // Any other outcome says that the files are not as they should be.
+                found => self.differ(format!("{what} gave {found:?}, and not {expected:?}")),
+            }
         }
         result.ok()
     }
@@ -167,15 +177,33 @@ impl Model {
             (!self.files.contains_key(&name)).then_some(ErrorKind::NotFound),
         );
         self.tally.blocks_verified += u64::from(found.is_some());
-        self.tally.mismatches +=
-            u64::from(found.is_some_and(|found| self.files.get(&name) != Some(&found)));
+        let expected = self.files.get(&name);
+        if let Some(found) =
+            found.filter(|found| expected.is_some_and(|expected| expected != found))
+        {
+            let lengths = (found.len(), expected.map_or(0, Vec::len));
+            self.differ(format!(
+                "a file of {} bytes is not the one of {} that was written",
+                lengths.0, lengths.1
+            ));
+        }
+    }
+
+    fn differ(&mut self, how: String) {
+        self.tally.mismatches += 1;
+        if self.differences.len() < KEPT_DIFFERENCES {
+            println!("bulkhead-guest: {how}");
+            self.differences.push(how);
+        }
     }
 
     fn verify_unlinked(&mut self) {
         let Some((file, content)) = self.unlinked.take() else { return };
         let mut found = vec![0; content.len()];
         let read = self.expect("read of an unlinked file", file.read_exact_at(&mut found, 0), None);
-        self.tally.mismatches += u64::from(read.is_some() && found != content);
+        if read.is_some() && found != content {
+            self.differ("an unlinked file has changed".into());
+        }
     }
 }
 

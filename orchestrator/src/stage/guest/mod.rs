@@ -77,11 +77,14 @@ const THREADS: usize = 16;
 const MAX_BLOCKS: usize = 4096;
 
 #[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Report {
     pub tally: Option<Tally>,
     pub traffic: Option<Traffic>,
     /// Its blocks are whole files.
     pub files: Option<Tally>,
+    #[serde(default)]
+    pub file_differences: Vec<String>,
     pub serial: String,
     /// What the kernel said about the devices while they were under load.
     pub kernel_log: Vec<String>,
@@ -198,9 +201,11 @@ pub fn run() -> io::Result<()> {
         (disk.as_ref().map(|_| tallies.sum()), loads)
     });
     let (conversation, churn) = loads?;
+    let (files, file_differences) = churn.map(Churn::finish).unzip();
     let report = Report {
         tally,
-        files: churn.map(Churn::finish),
+        files,
+        file_differences: file_differences.unwrap_or_default(),
         traffic: conversation.map(Conversation::finish),
         serial: fs::read_to_string("/sys/block/vda/serial").unwrap_or_default(),
         kernel_log: device_messages(log),

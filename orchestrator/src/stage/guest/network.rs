@@ -24,6 +24,7 @@ const BLOCK_BYTES: usize = 32 << 10;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Traffic {
     pub pings: u64,
     pub pings_answered: u64,
