@@ -1,4 +1,4 @@
-# GRAFANA_PASSWORD=... docker compose up
+# Put GRAFANA_PASSWORD=... in .env, and run `docker compose up`.
 #
 # All three use the host's network, where uplinks need their taps, and each listens on loopback alone.
 services:

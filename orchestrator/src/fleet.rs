@@ -57,11 +57,19 @@ fn children(control: &Path, roles: &[[&str; 2]]) -> Vec<Process> {
         .iter()
         .map(|args| format!("bulkhead\0{}\0{}\0", args.join("\0"), control.display()))
         .collect();
-    // Not by user, since a confined one has a user of its own.
-    let is_bulkhead = |proc: &Path| {
-        fs::read_to_string(proc.join("comm")).is_ok_and(|name| name.starts_with("bulkhead"))
-    };
-    process::find(|proc| is_bulkhead(proc) && commands.contains(&command(proc)))
+    // Not by user, since a confined one has a user of its own. In a container, the path is another file.
+    let own_depth = status_line(Path::new("/proc/self"), "NSpid:").len();
+    process::find(|proc| {
+        status_line(proc, "Name:").first().is_some_and(|name| name.starts_with("bulkhead"))
+            && status_line(proc, "NSpid:").len() == own_depth
+            && commands.contains(&command(proc))
+    })
+}
+
+fn status_line(proc: &Path, name: &str) -> Vec<String> {
+    let status = fs::read_to_string(proc.join("status")).unwrap_or_default();
+    let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
+    line.split_whitespace().map(Into::into).collect()
 }
 
 pub fn clerks(control: &Path) -> Vec<Process> {
@@ -79,7 +87,6 @@ pub fn processes(control: &Path) -> Vec<Process> {
             && is_own(proc)
             && command(proc)
                 .split('\0')
-                .take(2)
                 .any(|word| word == "backend" || word.ends_with("virtiofsd"))
     }));
     found

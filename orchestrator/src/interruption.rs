@@ -21,7 +21,7 @@ pub struct Interruption(Arc<AtomicBool>);
 impl Interruption {
     pub fn catch() -> io::Result<Self> {
         let came = Arc::default();
-        for signal in [SIGINT, SIGTERM, SIGHUP] {
+        for signal in [SIGINT, SIGTERM].into_iter().chain((!is_under_nohup()?).then_some(SIGHUP)) {
             flag::register(signal, Arc::clone(&came))?;
         }
         Ok(Self(came))
@@ -51,4 +51,12 @@ impl Interruption {
         }
         Interrupted
     }
+}
+
+fn is_under_nohup() -> io::Result<bool> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let ignored = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    Ok(ignored.is_some_and(|mask| mask & 1 << (SIGHUP - 1) != 0))
 }

@@ -138,7 +138,7 @@ fn a_broken_promise_fails_the_run() {
         .stderr(Stdio::null())
         .spawn()
         .unwrap();
-    backend.await_status("the step has begun", |status| status.failpoint_armed);
+    backend.await_status("the step has begun", |status| status.fault_pending);
     drop(first);
     Tenant::connect(&backend.socket).read(0, 512);
     bystander.inject(Fault::Crash);
@@ -148,7 +148,7 @@ fn a_broken_promise_fails_the_run() {
         checks(&verdict(&backend), "failed"),
         ["recovered", "loaded", "connections", "independence"]
     );
-    assert!(!backend.status().failpoint_armed);
+    assert!(!backend.status().fault_pending);
 }
 
 fn a_run_that_cannot_be_played_is_refused_before_any_fault() {

@@ -14,7 +14,7 @@ use bulkhead_e2e::{PATIENCE, eventually, run};
 use bulkhead_host::process::Process;
 use rustix::process::Signal;
 
-use crate::command_line::assert_has;
+use crate::command_line::{assert_has, refusal};
 use crate::machines::machine;
 use crate::networks::network;
 use crate::objects::{connect, volume};
@@ -180,6 +180,11 @@ fn a_teardown_shuts_guests_down_before_their_disks() {
         (output.status.success(), String::from_utf8(output.stderr).unwrap())
     };
     assert_has(&teardown(&["--force"]).1, "another daemon is using it");
+    fs::create_dir(daemon.site.path("run")).unwrap();
+    assert_has(
+        &refusal(daemon.command("teardown --state-dir").arg(daemon.site.dir.path())),
+        "is not a daemon's state directory",
+    );
     daemon.kill();
     assert_has(&teardown(&[]).1, "the machine default/a runs");
     assert_eq!(teardown(&["--force"]), (true, String::new()));

@@ -35,20 +35,45 @@ fn skipped(name: &'static str, why: &str) -> Check {
     Check { name, outcome: Outcome::Skipped, detail: why.into() }
 }
 
-pub fn recovered(record: &Record) -> Check {
+/// Each backend's first status, and its last if it gave one.
+type Statuses<'a> = [(&'a Status, Option<Status>)];
+
+pub fn recovered(record: &Record, statuses: &Statuses) -> Check {
+    let left = |(first, last): &(&Status, Option<Status>)| {
+        let (old, new) = (first.release.revision, last.as_ref()?.release.revision);
+        (old != new).then(|| {
+            format!(
+                "{} is left on revision {new}, from {old}; see `bulkhead rollout undo`",
+                first.name
+            )
+        })
+    };
+    let complaints = record
+        .failure
+        .iter()
+        .flat_map(|failure| [failure.clone()].into_iter().chain(statuses.iter().filter_map(left)));
     check(
         "recovered",
-        record.failure.clone(),
+        complaints,
         format!("whole again after each of {} steps", record.steps.len()),
     )
 }
 
-pub fn loaded(backends: &[Backend]) -> Check {
-    let idle = backends.iter().filter(|backend| backend.requests_completed == 0);
-    let complaint = |backend: &Backend| {
-        format!("{} served no request, so this run proves nothing of it", backend.name)
+pub fn loaded(backends: &[Backend], record: &Record) -> Check {
+    let is_unproved = |backend: &&Backend| {
+        let last = record.steps.iter().rfind(|step| step.backends.contains(&backend.name));
+        backend.requests_completed == 0
+            || last.is_some_and(|step| step.idle.contains(&backend.name))
     };
-    check("loaded", idle.map(complaint), "each backend served requests".into())
+    let complaint = |backend: &Backend| {
+        format!("{} served nothing after its last step; keep it under load", backend.name)
+    };
+    let busy = record.steps.iter().filter(|step| step.idle.is_empty()).count();
+    check(
+        "loaded",
+        backends.iter().filter(is_unproved).map(complaint),
+        format!("requests were served after {busy} of the steps"),
+    )
 }
 
 pub fn requests(backends: &[Backend], record: &Record) -> Check {
@@ -64,8 +89,7 @@ pub fn requests(backends: &[Backend], record: &Record) -> Check {
     check("requests", failing.map(complaint), fine)
 }
 
-/// Each backend's first status, and its last if it gave one.
-pub fn connections(statuses: &[(&Status, Option<Status>)]) -> Check {
+pub fn connections(statuses: &Statuses) -> Check {
     let complaint = |(first, last): &(&Status, Option<Status>)| {
         let Some(last) = last else { return Some(format!("{} does not answer", first.name)) };
         // A port that is gone, or new, is an operator's doing.
@@ -112,7 +136,7 @@ pub fn stalls(backends: &[Backend], limit: Option<Duration>) -> Check {
 
 pub fn memory(footprints: &[Footprint]) -> Check {
     if footprints.is_empty() {
-        return skipped("memory", &format!("no scenario lasted {SHORTEST_SECONDS} s"));
+        return skipped("memory", &format!("the run lasted less than {SHORTEST_SECONDS} s"));
     }
     let complaint =
         |Footprint { scenario, process, kibibytes: [early, late], descriptors, .. }: &Footprint| {

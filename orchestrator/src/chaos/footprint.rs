@@ -113,8 +113,17 @@ pub fn judge(samples: &Samples, scenarios: &[PlayedScenario]) -> Vec<Footprint> 
             flat,
         })
     };
-    let long =
-        scenarios.iter().filter(|scenario| scenario.end - scenario.start >= SHORTEST_SECONDS);
+    // A slow leak shows only here, in a process that lives through several scenarios.
+    let whole = scenarios.get(1..).and_then(<[_]>::last).map(|last| PlayedScenario {
+        name: "the whole run".into(),
+        description: String::new(),
+        start: 0.0,
+        end: last.end,
+    });
+    let long = scenarios
+        .iter()
+        .chain(&whole)
+        .filter(|scenario| scenario.end - scenario.start >= SHORTEST_SECONDS);
     long.flat_map(|scenario| samples.iter().filter_map(|series| of(scenario, series))).collect()
 }
 

@@ -146,8 +146,8 @@ fn judge(
             .sum()
     };
     let checks = vec![
-        checks::recovered(&record),
-        checks::loaded(&backends),
+        checks::recovered(&record, &statuses),
+        checks::loaded(&backends, &record),
         checks::requests(&backends, &record),
         checks::connections(&statuses),
         checks::independence(&record),

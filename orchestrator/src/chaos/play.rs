@@ -43,6 +43,8 @@ pub struct PlayedStep {
     pub backends: Vec<String>,
     pub start: f64,
     pub recoveries: Vec<Noted>,
+    /// The backends that had no request to serve afterwards.
+    pub idle: Vec<String>,
     #[serde(skip)]
     pub poisons: u64,
 }
@@ -183,7 +185,10 @@ impl<'a> Player<'a> {
         let before = turn.await_whole()?;
         let (unplanned, start) = (self.new_recoveries(), seconds_since(self.start));
         self.record.unplanned_recoveries.extend(unplanned);
-        let outcome = turn.play(&before).and_then(|()| Ok(self.interruption.pause(pause)?));
+        let played = turn.play(&before);
+        let was_refused = matches!(played, Err(TurnError::Refused(..)));
+        let idle = played.as_ref().map_or(Vec::new(), Vec::clone);
+        let outcome = played.and_then(|_| Ok(self.interruption.pause(pause)?));
         let backends: Vec<String> =
             turn.subjects.iter().map(|subject| subject.name().into()).collect();
         let (recoveries, bystanders): (_, Vec<_>) =
@@ -197,9 +202,10 @@ impl<'a> Player<'a> {
                 .step
                 .actions()
                 .filter_map(Action::fault)
-                .filter(|&fault| fault == Fault::Poison)
+                .filter(|&fault| fault == Fault::Poison && !was_refused)
                 .count() as u64,
             backends,
+            idle,
             start,
             recoveries,
         });

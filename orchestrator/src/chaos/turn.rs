@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bulkhead_backends::control::{ControlError, Request, State, Status};
+use bulkhead_backends::control::{ControlError, Fault, Request, State, Status};
 use bulkhead_host::process::{self, Process};
 
 use super::action::{Action, Deed, Victim};
@@ -14,6 +14,8 @@ use crate::stage::StageError;
 
 const PATIENCE: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(10);
+/// An operator's backend that gets no request for this long has no load.
+const IDLE: Duration = Duration::from_secs(1);
 /// More than a guest has in flight, so that it must have heard of those and sent new ones.
 const PROOF_OF_PROGRESS: u64 = 50;
 
@@ -56,8 +58,8 @@ impl Turn<'_> {
         self.await_each("to serve with a standby and a deputy", |_, status| is_whole(status))
     }
 
-    /// `before` is from [`Self::await_whole`].
-    pub fn play(&self, before: &[Status]) -> Result<(), TurnError> {
+    /// `before` is from [`Self::await_whole`]. Returns the subjects that had no load afterwards.
+    pub fn play(&self, before: &[Status]) -> Result<Vec<String>, TurnError> {
         self.strike(before).and_then(|()| self.settle(before)).inspect_err(|_| self.call_off())
     }
 
@@ -146,8 +148,8 @@ impl Turn<'_> {
         })
     }
 
-    fn settle(&self, before: &[Status]) -> Result<(), TurnError> {
-        let step = self.step;
+    fn settle(&self, before: &[Status]) -> Result<Vec<String>, TurnError> {
+        let (step, struck) = (self.step, Instant::now());
         if step.kills(Victim::Daemon) {
             self.cast.stage.iter().try_for_each(|stage| stage.revive_daemon())?;
             self.until("something to start the daemon again", || self.cast.daemon())?;
@@ -160,8 +162,12 @@ impl Turn<'_> {
                 && (action.kills(Victim::Tender) || !step.kills(Victim::Supervisor))
         });
         self.await_each("to meet the fault, which may take load, and recover", |index, status| {
-            !status.failpoint_armed
+            !status.fault_pending
                 && (!must_recover || status.recovery_count > before[index].recovery_count)
+        })?;
+        // A tender that has been stopped still holds its role.
+        self.await_each("to have a tender that runs", |_, status| {
+            Duration::from_micros(status.heartbeat_age_micros) < struck.elapsed() / 2
         })?;
         let whole = self.await_whole()?;
         let is_kept =
@@ -170,14 +176,20 @@ impl Turn<'_> {
         {
             return Err(TurnError::NotRolledBack(kept.name.clone()));
         }
-        let may_idle = self.cast.stage.is_none();
-        self.await_each("to complete requests again", |index, status| {
-            let completed =
-                status.requests_completed.saturating_sub(whole[index].requests_completed);
-            completed >= PROOF_OF_PROGRESS
-                || may_idle && (completed > 0 || status.requests_in_flight == 0)
-        })
-        .map(drop)
+        let (may_idle, since) = (self.cast.stage.is_none(), Instant::now());
+        let completed = |index: usize, status: &Status| {
+            status.requests_completed.saturating_sub(whole[index].requests_completed)
+        };
+        let after =
+            self.await_each("to complete requests again", |index, status| {
+                match completed(index, status) {
+                    0 => may_idle && status.requests_in_flight == 0 && since.elapsed() > IDLE,
+                    count => may_idle || count >= PROOF_OF_PROGRESS,
+                }
+            })?;
+        let idle =
+            after.iter().enumerate().filter(|(index, status)| completed(*index, status) == 0);
+        Ok(idle.map(|(_, status)| status.name.clone()).collect())
     }
 
     /// So that nothing strikes after the run has ended.
@@ -187,6 +199,9 @@ impl Turn<'_> {
                 Deed::Ask(Request::Failpoint { .. }) => Request::ClearFailpoint,
                 Deed::Ask(Request::SlowDisk { .. }) => {
                     Request::SlowDisk { delay: Duration::ZERO, duration: Duration::ZERO }
+                }
+                Deed::Ask(Request::Inject(Fault::BitFlip | Fault::Leak)) => {
+                    Request::Inject(Fault::Crash)
                 }
                 _ => continue,
             };

@@ -7,7 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{self, PathBuf};
 use std::time::Duration;
 
-use bulkhead_backends::control::{Client, Request, Rollout, State, Status};
+use bulkhead_backends::control::{Client, ControlError, Request, Rollout, State, Status};
 use bulkhead_backends::supervisor::BackendError;
 use bulkhead_host::{describe, process};
 use bulkhead_proto::{Kind, Selection};
@@ -166,7 +166,8 @@ impl Stop {
             Ok(_) => {}
             Err(error) => {
                 let processes = fleet::processes(&path::absolute(&self.control)?);
-                if !self.force || processes.is_empty() {
+                if !self.force || processes.is_empty() || matches!(error, ControlError::Connect(..))
+                {
                     return Err(error.into());
                 }
                 process::kill_together(&processes);

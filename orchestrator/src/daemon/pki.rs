@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 pub const SERVER_NAME: &str = "bulkhead";
 
 /// The certificate, and then its key.
-const AUTHORITY_FILE: &str = "authority.pem";
+pub const AUTHORITY_FILE: &str = "authority.pem";
 const KEY_START: &str = "-----BEGIN PRIVATE KEY-----";
 
 #[derive(Debug, thiserror::Error)]

@@ -4,10 +4,11 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::{self, Path, PathBuf};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use bulkhead_backends::control::{Client, Request};
+use bulkhead_backends::supervisor::remove_if_dead;
 use bulkhead_host::process;
 use bulkhead_vmms::machine::{Launch, Runner, jailed_processes};
 
@@ -15,7 +16,7 @@ use super::berth::Berth;
 use super::kinds::backend::{CONTROL, unheard_tenders};
 use super::kinds::network::uplink;
 use super::layout::{Layout, berths};
-use super::{DaemonError, default_state_dir};
+use super::{DaemonError, default_state_dir, pki};
 use crate::fleet::{self, Member};
 
 const DRAIN_PATIENCE: Duration = Duration::from_secs(60);
@@ -50,7 +51,7 @@ pub enum TeardownError {
 }
 
 pub fn run(Options { state_dir, check, force }: Options) -> Result<(), TeardownError> {
-    if let Some(typed) = state_dir.as_ref().filter(|dir| !dir.join("run").is_dir()) {
+    if let Some(typed) = state_dir.as_ref().filter(|dir| !is_state_dir(dir)) {
         return Err(TeardownError::NoStateDir(typed.clone()));
     }
     let dir = path::absolute(state_dir.unwrap_or_else(default_state_dir))?;
@@ -63,10 +64,15 @@ pub fn run(Options { state_dir, check, force }: Options) -> Result<(), TeardownE
         refuse_tenants(&berths, &fleet::survey(silent.collect(), &Request::Ping))?;
         return Ok(writeln!(io::stdout(), "no tenant is attached")?);
     }
-    if dir.join("run").is_dir() {
+    if is_state_dir(&dir) {
         stop_all(&dir, force)?;
     }
     Ok(writeln!(io::stdout(), "nothing of {} is running", dir.display())?)
+}
+
+/// Much is killed and removed in it, so a slip of the hand must not pass for one.
+fn is_state_dir(dir: &Path) -> bool {
+    ["run", "lock", pki::AUTHORITY_FILE].iter().all(|name| dir.join(name).exists())
 }
 
 pub fn stop_all(dir: &Path, force: bool) -> Result<(), TeardownError> {
@@ -169,13 +175,15 @@ fn stop_backend(berth: &Berth) -> io::Result<()> {
             Some(Err(error)) => Some(format!("killed, since {error}")),
             stopped => stopped.and_then(Result::ok).flatten(),
         };
-    process::kill_together(&fleet::processes(&control));
-    berth.kill_occupants();
+    if has_backend(berth) {
+        process::kill_together(&fleet::processes(&control));
+        berth.kill_occupants();
+    }
     if !ends_within(KILL_PATIENCE, || has_backend(berth)) {
         // Its tap may still be there, and must not be left unguarded.
         return Err(io::Error::other("its processes do not die"));
     }
-    let _ = fs::remove_file(control);
+    remove_if_dead(&control);
     uplink::withdraw_rules(berth)?;
     failure.map_or(Ok(()), |failure| Err(io::Error::other(failure)))
 }

@@ -90,9 +90,9 @@ pub struct Status {
     pub requests_replayed: u64,
     pub requests_malformed: u64,
     pub requests_poisoned: u64,
-    /// A fault that was injected with a failpoint has not struck yet.
+    /// An injected fault has yet to strike at its failpoint, or to be mended in the component.
     #[serde(default)]
-    pub failpoint_armed: bool,
+    pub fault_pending: bool,
     pub recovery_count: u64,
     /// The most recent, oldest first.
     pub recoveries: Vec<Recovery>,

@@ -94,7 +94,8 @@ impl Supervisor {
             requests_replayed: board.replayed.get(),
             requests_malformed: board.rejected.get(),
             requests_poisoned: board.poisoned.get(),
-            failpoint_armed: board.failpoint.is_set(),
+            fault_pending: board.failpoint.is_set()
+                || board.injection.get() != board.injection_done.get(),
             recovery_count,
             recoveries: kept.filter_map(|index| recovery(&board.record(index)?)).collect(),
         }
