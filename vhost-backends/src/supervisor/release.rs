@@ -38,7 +38,10 @@ impl Binary {
     }
 
     pub fn digest(&self) -> io::Result<[u8; 32]> {
-        Ok(Sha256::digest(memory::read_whole(&self.0)?).into())
+        // In pieces, since the allocator would keep a buffer of the whole size for good.
+        let (mut file, mut digest) =
+            (File::open(format!("/proc/self/fd/{}", self.0.as_raw_fd()))?, Sha256::new());
+        io::copy(&mut file, &mut digest).map(|_| digest.finalize().into())
     }
 }
 
