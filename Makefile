@@ -38,7 +38,7 @@ package:
 bench:
 	scripts/install-deps test
 	cargo build --locked --release --package bulkhead
-	cargo bench --locked --package bulkhead-e2e --bench disk --bench net --bench fs --bench api
+	cargo bench --locked --package bulkhead-e2e --bench disk --bench net --bench fs --bench domain --bench api
 
 fuzz:
 	scripts/install-deps test

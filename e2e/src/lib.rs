@@ -5,6 +5,7 @@ pub mod backend;
 pub mod client;
 pub mod daemon;
 pub mod dpdk;
+pub mod engine;
 pub mod frames;
 pub mod fuse;
 pub mod fuse_disk;

@@ -44,11 +44,20 @@ impl Load {
     }
 
     pub fn with_queues(socket: &Path, queues: i32) -> Self {
+        Self::spawn(socket, queues, true)
+    }
+
+    /// For a disk that does not offer them.
+    pub fn without_discards(socket: &Path) -> Self {
+        Self::spawn(socket, 1, false)
+    }
+
+    fn spawn(socket: &Path, queues: i32, discards: bool) -> Self {
         let (shared, socket, seed) = (Arc::<Shared>::default(), socket.to_owned(), crate::seed());
         let progress = Arc::clone(&shared);
         let thread = thread::spawn(move || {
-            Verifier::new(DiskClient::connect(&socket, queues, DEPTH, MAX_RUN * BLOCK_BYTES), seed)
-                .run(&progress)
+            let client = DiskClient::connect(&socket, queues, DEPTH, MAX_RUN * BLOCK_BYTES);
+            Verifier { discards, ..Verifier::new(client, seed) }.run(&progress)
         });
         let load = Self { shared, thread: Some(thread) };
         load.await_requests(1);
@@ -95,6 +104,7 @@ struct Pending {
 }
 
 struct Verifier {
+    discards: bool,
     client: DiskClient,
     random: fastrand::Rng,
     /// The number of the request that last wrote each block: zero for zeros, none if unknown.
@@ -110,6 +120,7 @@ struct Verifier {
 impl Verifier {
     fn new(client: DiskClient, seed: u64) -> Self {
         Self {
+            discards: true,
             client,
             random: fastrand::Rng::with_seed(seed),
             model: vec![None; BLOCKS],
@@ -145,7 +156,7 @@ impl Verifier {
         let operation = match self.random.u16(..2000) {
             0 => Operation::Flush,
             1..6 => Operation::Zero,
-            6..11 => Operation::Discard,
+            6..11 if self.discards => Operation::Discard,
             11..1000 => Operation::Write,
             _ => Operation::Read,
         };

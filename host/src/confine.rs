@@ -6,8 +6,8 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use landlock::{
-    ABI, Access, AccessFs, AccessNet, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr,
-    RulesetError, RulesetStatus, path_beneath_rules,
+    ABI, Access, AccessFs, AccessNet, PathBeneath, PathFd, Ruleset, RulesetAttr,
+    RulesetCreatedAttr, RulesetError, RulesetStatus, path_beneath_rules,
 };
 use nix::unistd::{Gid, Uid, setgroups, setresgid, setresuid};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
@@ -30,6 +30,8 @@ pub enum ConfineError {
     NoLandlock,
     #[error("cannot wall in the shared directory; a container may need --sandbox chroot or none")]
     Walls(#[source] io::Error),
+    #[error("cannot run {}", .0.display())]
+    Program(std::path::PathBuf, #[source] io::Error),
     #[error("cannot apply Landlock")]
     Landlock(#[from] RulesetError),
     #[error("cannot build the seccomp filter")]
@@ -56,6 +58,11 @@ impl Account {
         Self::numbered(0x7400_0000, number)
     }
 
+    /// For what a backend runs beside its tender, which must not be able to signal that.
+    pub fn for_domain_of(self) -> Self {
+        Self::for_tender(u64::from(self.uid) ^ 1)
+    }
+
     fn numbered(first: u32, number: u64) -> Self {
         let id = first + (number % Self::RANGE) as u32;
         Self { uid: id, gid: id }
@@ -78,10 +85,18 @@ pub struct Confinement {
 
 /// What a confined process keeps. Paths that do not exist are left out.
 #[derive(Default)]
-pub struct Reach<'a> {
+pub(crate) struct Reach<'a> {
     pub readable: &'a [&'a Path],
     pub writable: &'a [&'a Path],
     pub group: Option<u32>,
+}
+
+impl Reach<'_> {
+    /// The paths are opened now, while the present user can still reach them.
+    fn rules(&self) -> Vec<Result<PathBeneath<PathFd>, RulesetError>> {
+        let readable = path_beneath_rules(self.readable, AccessFs::from_read(ABI::V5));
+        readable.chain(path_beneath_rules(self.writable, AccessFs::from_all(ABI::V5))).collect()
+    }
 }
 
 /// Moves the caller to a network of its own, which has no interface.
@@ -93,16 +108,27 @@ impl Confinement {
     /// Leaves the process its open descriptors, and no file, TCP port or capability. Call it before
     /// starting any thread: Landlock and capabilities cover only the caller and what it starts.
     pub fn apply(self) -> Result<(), ConfineError> {
-        self.apply_leaving(&Reach::default())
+        self.apply_keeping(&Reach::default(), CapabilitySet::empty())
     }
 
-    pub fn apply_leaving(self, reach: &Reach) -> Result<(), ConfineError> {
-        // The paths are opened while the present user can still reach them.
-        let readable = path_beneath_rules(reach.readable, AccessFs::from_read(ABI::V5));
-        let rules: Vec<_> = readable
-            .chain(path_beneath_rules(reach.writable, AccessFs::from_all(ABI::V5)))
-            .collect();
-        self.restrict(reach.group, CapabilitySet::empty(), rules)
+    pub fn apply_reading(self, readable: &Path) -> Result<(), ConfineError> {
+        self.apply_keeping(
+            &Reach { readable: &[readable], ..Reach::default() },
+            CapabilitySet::empty(),
+        )
+    }
+
+    pub(crate) fn apply_keeping(
+        self,
+        reach: &Reach,
+        kept: CapabilitySet,
+    ) -> Result<(), ConfineError> {
+        self.restrict(reach.group, kept, reach.rules())
+    }
+
+    /// For root, which stays root. A bar on new privileges would take that away at the next `exec`.
+    pub(crate) fn apply_landlock_alone(self, reach: &Reach) -> Result<(), ConfineError> {
+        self.apply_landlock(reach.rules(), false)
     }
 
     pub(crate) fn restrict<F: AsFd>(
@@ -115,13 +141,20 @@ impl Confinement {
             account.assume(group).map_err(|error| ConfineError::Account(account.uid, error))?;
         }
         Self::drop_capabilities(kept)?;
+        self.apply_landlock(rules, true)
+    }
+
+    fn apply_landlock<F: AsFd>(
+        self,
+        rules: impl IntoIterator<Item = Result<PathBeneath<F>, RulesetError>>,
+        no_new_privs: bool,
+    ) -> Result<(), ConfineError> {
         if self.landlock {
             let ruleset = Ruleset::default()
                 .handle_access(AccessFs::from_all(ABI::V5))?
                 .handle_access(AccessNet::from_all(ABI::V5))?;
-            if ruleset.create()?.add_rules(rules)?.restrict_self()?.ruleset
-                == RulesetStatus::NotEnforced
-            {
+            let ruleset = ruleset.create()?.no_new_privs(no_new_privs).add_rules(rules)?;
+            if ruleset.restrict_self()?.ruleset == RulesetStatus::NotEnforced {
                 return Err(ConfineError::NoLandlock);
             }
         }
@@ -183,6 +216,15 @@ impl Syscalls {
         Ok(seccompiler::apply_filter_all_threads(
             &self.compile(SeccompAction::Errno(libc::ENOSYS as u32))?,
         )?)
+    }
+
+    /// Turns the list around: these calls fail, and all others work.
+    pub(crate) fn forbid(self) -> Result<(), ConfineError> {
+        let refusal = SeccompAction::Errno(libc::EPERM as u32);
+        let filter: BpfProgram =
+            SeccompFilter::new(self.0, SeccompAction::Allow, refusal, TargetArch::x86_64)?
+                .try_into()?;
+        Ok(seccompiler::apply_filter(&filter)?)
     }
 
     fn compile(self, otherwise: SeccompAction) -> Result<BpfProgram, ConfineError> {

@@ -1,5 +1,6 @@
 //! Linux plumbing shared by the host side.
 
+pub mod cell;
 pub mod clock;
 pub mod confine;
 pub mod enclosure;

@@ -63,6 +63,19 @@ pub fn map(file: &Fd, offset: u64, len: usize, sharing: Sharing) -> io::Result<M
         .map_err(io::Error::other)
 }
 
+/// Whether writing back any of the file has failed since this description last heard of that. It starts no I/O.
+pub fn has_lost_writes(file: &File) -> bool {
+    // SAFETY: the call takes only numbers.
+    unsafe {
+        libc::sync_file_range(
+            std::os::fd::AsRawFd::as_raw_fd(file),
+            0,
+            0,
+            libc::SYNC_FILE_RANGE_WAIT_BEFORE,
+        ) != 0
+    }
+}
+
 /// Returns part of a copy-on-write mapping to the content of its file.
 pub fn revert(mapping: &MmapRegion, range: Range<usize>) -> io::Result<()> {
     assert!(range.end <= mapping.size());

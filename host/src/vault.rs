@@ -42,6 +42,24 @@ impl Vault {
         parcel::receive_with(self.outlet.as_fd(), RecvFlags::PEEK).map(Some)
     }
 
+    pub fn is_empty(&self) -> bool {
+        ioctl_fionread(&self.outlet).is_ok_and(|bytes| bytes == 0)
+    }
+
+    /// For an empty vault, which any number of others may [`Self::take`] from meanwhile.
+    pub fn put(&self, value: &impl Serialize) -> Result<(), ParcelError> {
+        parcel::send(&self.inlet, value)
+    }
+
+    pub fn take<T: DeserializeOwned>(&self) -> Option<T> {
+        parcel::receive(&self.outlet).ok()
+    }
+
+    /// Readable while it holds a value.
+    pub fn outlet(&self) -> &Fd {
+        &self.outlet
+    }
+
     pub fn notice(&self) -> Notice {
         Notice(self.outlet.clone())
     }

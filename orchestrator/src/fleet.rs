@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use bulkhead_backends::control::{Client, ControlError, Request, Status};
+use bulkhead_backends::domain::runner;
 use bulkhead_backends::supervisor::{CLERK_ARGS, DEPUTY_ARGS};
 use bulkhead_backends::tender;
 use bulkhead_host::locked;
@@ -78,7 +79,7 @@ pub fn clerks(control: &Path) -> Vec<Process> {
 
 /// All the processes of one backend, for when its supervisor cannot be asked.
 pub fn processes(control: &Path) -> Vec<Process> {
-    let mut found = children(control, &[tender::ARGS, DEPUTY_ARGS, CLERK_ARGS]);
+    let mut found = children(control, &[tender::ARGS, runner::ARGS, DEPUTY_ARGS, CLERK_ARGS]);
     // The first supervisor has the arguments that someone typed, so it is known by its children.
     let parents: BTreeSet<_> =
         found.iter().filter_map(|child| child.status_field("PPid")).collect();

@@ -43,6 +43,8 @@ pub enum Failpoint {
     /// At these two it is a share's component that crashes: on a request, and on an outcome.
     BeforeCall,
     AfterCall,
+    /// A domain's write to its journal, which has not been made yet.
+    JournalTaken,
 }
 
 impl Failpoint {

@@ -2,6 +2,7 @@
 //! the model checker run the same code as the tender.
 
 mod cause;
+pub mod deadline;
 pub mod detection;
 pub mod escalation;
 pub mod exchange;

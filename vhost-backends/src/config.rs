@@ -8,8 +8,10 @@ use std::time::Duration;
 use bulkhead_abi::fs::ShareSettings;
 use bulkhead_host::confine::Confinement;
 use bulkhead_host::enclosure::{Enclosure, Walls};
+use bulkhead_linux::engine::Engine;
 use bulkhead_recovery::rejuvenation;
 use bulkhead_vmms::Isolation;
+use bulkhead_vmms::machine::Vmm;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +26,8 @@ pub struct BackendConfig {
     pub control: PathBuf,
     /// In place of the one that the binary embeds.
     pub component_image: Option<PathBuf>,
+    /// For a Linux component. Without it the component is a sealed one.
+    pub domain: Option<DomainConfig>,
     pub isolation: Isolation,
     pub confinement: Confinement,
     pub policy: Policy,
@@ -36,7 +40,9 @@ impl BackendConfig {
         config.ports = self.ports.iter().map(PortConfig::absolute).collect::<io::Result<_>>()?;
         match &mut config.service {
             ServiceConfig::Disk(DiskConfig { image: path, .. })
-            | ServiceConfig::Share(ShareConfig { directory: path, .. }) => {
+            | ServiceConfig::Share(ShareConfig { directory: path, .. })
+            | ServiceConfig::Proxy(ProxyConfig { upstream: path, .. })
+            | ServiceConfig::Files(FilesConfig { source: path, .. }) => {
                 *path = path::absolute(&*path)?
             }
             ServiceConfig::Net { .. } => {}
@@ -63,14 +69,17 @@ pub enum ServiceConfig {
         mtu: u32,
     },
     Share(ShareConfig),
+    Proxy(ProxyConfig),
+    /// A share that virtiofsd serves.
+    Files(FilesConfig),
 }
 
 impl ServiceConfig {
     pub fn name(&self) -> &'static str {
         match self {
-            Self::Disk(_) => bulkhead_abi::disk::SERVICE,
+            Self::Disk(_) | Self::Proxy(_) => bulkhead_abi::disk::SERVICE,
             Self::Net { .. } => bulkhead_abi::net::SERVICE,
-            Self::Share(_) => bulkhead_abi::fs::SERVICE,
+            Self::Share(_) | Self::Files(_) => bulkhead_abi::fs::SERVICE,
         }
     }
 
@@ -80,6 +89,15 @@ impl ServiceConfig {
 
     pub(crate) fn share(&self) -> Option<&ShareConfig> {
         if let Self::Share(share) = self { Some(share) } else { None }
+    }
+
+    pub(crate) fn files(&self) -> Option<&FilesConfig> {
+        if let Self::Files(files) = self { Some(files) } else { None }
+    }
+
+    /// A disk has one port, for good.
+    pub(crate) fn is_disk(&self) -> bool {
+        matches!(self, Self::Disk(_) | Self::Proxy(_))
     }
 
     pub(crate) fn is_switch(&self) -> bool {
@@ -92,6 +110,8 @@ impl ServiceConfig {
             Self::Disk(disk) => disk.image.display().to_string(),
             Self::Net { .. } => "a switch".into(),
             Self::Share(share) => share.directory.display().to_string(),
+            Self::Proxy(proxy) => proxy.upstream.display().to_string(),
+            Self::Files(files) => files.source.display().to_string(),
         }
     }
 }
@@ -242,6 +262,72 @@ impl ShareConfig {
             allows_devices: allows_privilege,
         }
     }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProxyConfig {
+    /// The socket of a vhost-user-blk daemon that the operator runs.
+    pub upstream: PathBuf,
+    /// What it has completed outlives it, flushed or not.
+    pub keeps_writes: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FilesConfig {
+    /// A directory under process isolation, and else the port of a volume.
+    pub source: PathBuf,
+    pub read_only: bool,
+    pub allows_privilege: bool,
+    pub impersonates: bool,
+    pub tag: Option<String>,
+    /// For virtiofsd.
+    pub flags: Vec<String>,
+}
+
+/// Its paths are absolute.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DomainConfig {
+    /// None for a proxy.
+    pub engine: Option<Engine>,
+    /// None under process isolation.
+    pub vm: Option<VmConfig>,
+    pub keep: Keep,
+    pub deadline: Duration,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VmConfig {
+    pub vmm: Vmm,
+    pub mebibytes: u64,
+    pub image: PathBuf,
+    pub snapshots: PathBuf,
+}
+
+/// How far a domain gets before it is needed.
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Keep {
+    Nothing,
+    /// A snapshot of the booted kernel.
+    Kernel,
+    /// And one with the daemon ready.
+    Daemon,
+    /// And a domain that has been restored from that.
+    Spare,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

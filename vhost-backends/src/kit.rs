@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::board::SharedBoard;
 use crate::config::BackendConfig;
 use crate::disk::DiskImage;
+use crate::domain::DomainKit;
 use crate::share::SharedDirectory;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -19,6 +20,7 @@ pub struct Kit {
     pub config: BackendConfig,
     pub disk: Option<DiskImage>,
     pub share: Option<SharedDirectory>,
+    pub domain: Option<DomainKit>,
     pub board: Fd,
     pub roles: Roles,
     /// An eventfd that tells the tender to read the board.
@@ -35,6 +37,7 @@ impl Kit {
         roster: Notice,
     ) -> io::Result<Self> {
         Ok(Self {
+            domain: config.domain.as_ref().map(|_| DomainKit::new()).transpose()?,
             config,
             disk,
             share,

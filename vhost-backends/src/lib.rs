@@ -7,6 +7,7 @@ mod board;
 pub mod config;
 pub mod control;
 mod disk;
+pub mod domain;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod grant;

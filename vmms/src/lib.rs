@@ -1,6 +1,7 @@
 //! Ways to run a VM: a sealed image in our own monitor or in a confined process, and a Linux
-//! [`machine`] under another VMM.
+//! [`machine`] or [`domain`] under another VMM.
 
+pub mod domain;
 mod image;
 mod layout;
 pub mod machine;

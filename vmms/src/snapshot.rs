@@ -36,24 +36,30 @@ impl Snapshot {
 }
 
 /// Visits the pages that are not all zeros, and returns a checksum of their places and contents.
-fn for_each_used_page(
+pub(crate) fn for_each_used_page(
     file: &File,
     mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
 ) -> io::Result<u32> {
     let mut checksum = crc32fast::Hasher::new();
-    let (mut offset, mut page) = (0, [0; PAGE_BYTES]);
+    let (mut offset, mut pages) = (0, [0; 16 * PAGE_BYTES]);
     loop {
         offset = match seek(file, SeekFrom::Data(offset)) {
             Err(Errno::NXIO) => return Ok(checksum.finalize()),
             next => next?,
         };
-        file.read_exact_at(&mut page, offset)?;
-        if page != [0; PAGE_BYTES] {
-            checksum.update(&offset.to_le_bytes());
-            checksum.update(&page);
-            visit(offset, &page)?;
+        let end = seek(file, SeekFrom::Hole(offset))?;
+        while offset < end {
+            let len = pages.len().min((end - offset) as usize);
+            file.read_exact_at(&mut pages[..len], offset)?;
+            for page in pages[..len].chunks(PAGE_BYTES) {
+                if page != [0; PAGE_BYTES] {
+                    checksum.update(&offset.to_le_bytes());
+                    checksum.update(page);
+                    visit(offset, page)?;
+                }
+                offset += page.len() as u64;
+            }
         }
-        offset += PAGE_BYTES as u64;
     }
 }
 

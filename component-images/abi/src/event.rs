@@ -41,6 +41,8 @@ pub enum Chaos {
     Drop,
     Leak,
     BitFlip,
+    /// Only a Linux component has a kernel.
+    PanicKernel,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -20,6 +20,7 @@ impl Saboteur {
     pub fn arm(&mut self, fault: Chaos, seed: u64, service: &mut dyn Service) {
         match fault {
             Chaos::Crash | Chaos::Hang | Chaos::Drop => self.armed = Some(fault),
+            Chaos::PanicKernel => {}
             Chaos::Leak => self.leaking = true,
             Chaos::BitFlip => flip_bit(service, seed),
         }

@@ -110,7 +110,7 @@ impl Scene {
     }
 }
 
-fn describe(path: &Path) -> String {
+pub fn describe(path: &Path) -> String {
     let (found, mut xattr) = (path.symlink_metadata().unwrap(), [0; 16]);
     let xattrs = ["user.a", "user.b"]
         .map(|name| lgetxattr(path, name, &mut xattr[..]).map(|len| xattr[..len].to_vec()).ok());

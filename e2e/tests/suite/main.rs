@@ -9,6 +9,9 @@ mod command_line;
 mod containment;
 mod daemon_death;
 mod disk;
+mod domain_files;
+mod domains;
+mod engines;
 mod escalation;
 mod fencing;
 mod file_containment;
@@ -101,12 +104,15 @@ fn main() {
         file_containment::tests,
         file_operations::tests,
         file_recovery::tests,
+        engines::tests,
+        domain_files::tests,
         guests::tests,
         objects::tests,
         machines::tests,
         networks::tests,
         uplinks::tests,
         shares::tests,
+        domains::tests,
         monitoring::tests,
         chaos::tests,
         installation::tests,

@@ -1,6 +1,7 @@
 //! Tests that run inside an emulated AMD host, whose KVM is the ordinary kind whatever this host has.
 
 use std::fs;
+use std::path::Path;
 use std::time::Duration;
 
 use bulkhead::linux::{Initramfs, Kernel};
@@ -8,10 +9,12 @@ use bulkhead::stage::guest;
 use bulkhead_backends::control::{Client, Fault};
 use bulkhead_e2e::backend::{Backend, Site, program};
 use bulkhead_e2e::daemon::{Daemon, image_manifest};
+use bulkhead_e2e::engine::{self, QSD};
 use bulkhead_e2e::eventually;
 use bulkhead_e2e::qemu::{Console, QEMU, qemu_command};
 use bulkhead_vmms::machine::Accelerator;
 
+use crate::domains::{Setting, survive_domain_faults};
 use crate::guests::await_progress;
 use crate::machines::{assert_confined, machine, vmm_pid};
 use crate::needs::find_program;
@@ -26,6 +29,8 @@ crate::tests! {
     firecracker_survives_faults [Program(QEMU), Program("busybox"), Program("firecracker"), Program("jailer")],
     cloud_hypervisor_talks_through_faults [Program(QEMU), Program("busybox"), Program("cloud-hypervisor")],
     cloud_hypervisor_keeps_its_mount_through_faults [Program(QEMU), Program("busybox"), Program("cloud-hypervisor")],
+    domains_recover_under_cloud_hypervisor [Program(QEMU), Program("busybox"), Program("cloud-hypervisor"), Program(QSD), Program("virtiofsd")],
+    domains_recover_under_firecracker [Program(QEMU), Program("busybox"), Program("cloud-hypervisor"), Program("firecracker"), Program(QSD), Program("virtiofsd")],
     firecracker_talks_through_faults_on_a_tap [Program(QEMU), Program("busybox"), Program("firecracker"), Program("jailer"), Program("ip")],
 }
 
@@ -74,18 +79,33 @@ fn run_in_emulated_host(test: &str, vmm: &[&str]) {
         initramfs.add_file("/guest/initramfs", &fs::read(site.path("guest")).unwrap()).unwrap();
         initramfs.add_file("/guest/kernel", &fs::read(&kernel.image).unwrap()).unwrap();
     }
+    let has_domains = test.ends_with("-domains");
+    for engine in [QSD, "virtiofsd"].iter().filter(|_| has_domains) {
+        for file in fs::read_dir(engine::image(engine)).unwrap().flatten() {
+            initramfs
+                .add_file(
+                    Path::new("/images").join(engine).join(file.file_name()),
+                    &fs::read(file.path()).unwrap(),
+                )
+                .unwrap();
+        }
+    }
     initramfs.finish().unwrap();
 
     let mut qemu = qemu_command(
         Accelerator::Tcg,
         &kernel,
         &site.path("host"),
-        2048,
+        if has_domains { 4096 } else { 2048 },
         &format!("{INNER_TEST}={test}"),
     );
     qemu.args(["-cpu", "EPYC,+svm,+npt", "-no-reboot"]);
     let mut console = Console::spawn(qemu);
-    assert!(console.expect(VERDICT, EMULATED_PATIENCE) == "0", "{}", console.transcript.join("\n"));
+    assert!(
+        console.expect(VERDICT, EMULATED_PATIENCE * (1 + u32::from(has_domains))) == "0",
+        "{}",
+        console.transcript.join("\n")
+    );
     print!("{}", console.transcript.last().unwrap().split(VERDICT).next().unwrap());
 }
 
@@ -101,6 +121,14 @@ pub fn run_inner(test: &str) {
     let image = image_manifest("/guest/kernel".as_ref(), "/guest/initramfs".as_ref());
     if let Some(vmm) = test.strip_suffix("-network") {
         return talk_through_faults(&daemon, image, vmm);
+    }
+    if let Some(vmm) = test.strip_suffix("-domains") {
+        let images = ["/images/qemu-storage-daemon", "/images/virtiofsd"].map(Path::new);
+        // Firecracker has no virtio-fs device, so the tenant is Cloud Hypervisor's either way.
+        return survive_domain_faults(
+            &daemon,
+            Setting { engine: QSD, images, vmm, tenants_vmm: "cloud-hypervisor", guest: image },
+        );
     }
     if test == "share" {
         return churn_through_faults(&daemon, image);
@@ -198,6 +226,14 @@ fn cloud_hypervisor_talks_through_faults() {
 
 fn firecracker_talks_through_faults_on_a_tap() {
     run_in_emulated_host("firecracker-network", &["firecracker", "jailer", "ip"]);
+}
+
+fn domains_recover_under_cloud_hypervisor() {
+    run_in_emulated_host("cloud-hypervisor-domains", &["cloud-hypervisor"]);
+}
+
+fn domains_recover_under_firecracker() {
+    run_in_emulated_host("firecracker-domains", &["cloud-hypervisor", "firecracker"]);
 }
 
 fn the_monitor_recovers_on_amd_kvm() {

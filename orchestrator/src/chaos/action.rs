@@ -42,6 +42,8 @@ impl Injection {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Victim {
+    /// A domain's VMM, or a component's process.
+    Component,
     /// With its component.
     Tender,
     Standby,
@@ -181,7 +183,7 @@ impl Action {
 
     pub fn ends_a_generation(&self) -> bool {
         match self.deed {
-            Deed::Kill(_) => self.kills(Victim::Tender),
+            Deed::Kill(_) => self.kills(Victim::Tender) || self.kills(Victim::Component),
             Deed::Ask(
                 Request::SlowDisk { .. } | Request::Inject(Fault::KillStandby | Fault::BitFlip),
             ) => false,

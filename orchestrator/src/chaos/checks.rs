@@ -92,6 +92,15 @@ pub fn requests(backends: &[Backend], record: &Record) -> Check {
 pub fn connections(statuses: &Statuses) -> Check {
     let complaint = |(first, last): &(&Status, Option<Status>)| {
         let Some(last) = last else { return Some(format!("{} does not answer", first.name)) };
+        // Each domain of a share connects to its volume anew.
+        if statuses.iter().any(|(share, _)| {
+            share
+                .domain
+                .as_ref()
+                .is_some_and(|domain| domain.volume.as_ref() == Some(&first.socket))
+        }) {
+            return None;
+        }
         // A port that is gone, or new, is an operator's doing.
         let has_changed = |old: &PortStatus| {
             last.ports.iter().any(|new| {

@@ -40,7 +40,7 @@ const WEEK: Duration = Duration::from_secs(7 * 24 * 3600);
 
 #[derive(Args)]
 pub struct Options {
-    /// Names from `chaos list`, or files [default, with no target: all that cannot damage data]
+    /// Names from `chaos list`, or files [default, with no target: all that cannot damage data and need no engine]
     #[arg(value_name = "SCENARIO")]
     scenarios: Vec<String>,
     /// machine/NAME for all its services, volume/NAME, network/NAME, share/NAME, or a control socket, on this host; can be
@@ -178,7 +178,7 @@ impl Options {
         if !self.scenarios.is_empty() {
             return self.scenarios.iter().map(load).collect();
         }
-        Ok(shipped()?.into_iter().filter(|scenario| !scenario.can_damage_data()).collect())
+        Ok(shipped()?.into_iter().filter(Scenario::is_usual).collect())
     }
 
     fn check_fit(&self, scenarios: &[Scenario], cast: &Cast) -> Result<(), ChaosError> {

@@ -17,7 +17,7 @@ const MARKS: f64 = 12.0;
 const CURVE: f64 = 110.0;
 const PANEL: f64 = TITLE + MARKS + CURVE;
 const AXIS: f64 = 26.0;
-const LETTER_WIDTH: f64 = 6.5;
+const LETTER_WIDTH: f64 = 6.0;
 const GREY: &str = "#59636e";
 const RULE: &str = "#d8dee4";
 /// Okabe and Ito's colours, which stay apart for colour-blind readers.

@@ -16,7 +16,7 @@ macro_rules! shipped {
     };
 }
 
-const SHIPPED: [(&str, &str); 9] = shipped![
+const SHIPPED: [(&str, &str); 10] = shipped![
     "crashes",
     "component-faults",
     "process-faults",
@@ -24,6 +24,7 @@ const SHIPPED: [(&str, &str); 9] = shipped![
     "everything-at-once",
     "rejuvenation",
     "upgrade",
+    "domain-faults",
     "poison",
     "bit-flip"
 ];
@@ -143,12 +144,10 @@ impl Scenario {
         Ok(Self { name: name.into(), ..scenario })
     }
 
-    pub fn can_damage_data(&self) -> bool {
-        self.steps
-            .iter()
-            .flat_map(Step::actions)
-            .filter_map(Action::fault)
-            .any(Fault::can_damage_data)
+    /// Whether it harms no data, and needs no Linux component.
+    pub fn is_usual(&self) -> bool {
+        let mut faults = self.steps.iter().flat_map(Step::actions).filter_map(Action::fault);
+        faults.all(|fault| !fault.can_damage_data() && fault != Fault::PanicKernel)
     }
 
     pub fn kills_daemon(&self) -> bool {

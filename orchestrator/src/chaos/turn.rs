@@ -31,6 +31,8 @@ pub enum TurnError {
     TooLate,
     #[error("a process that was to be killed had died by itself")]
     VictimGone,
+    #[error("the component of {0} is a thread of its tender; use `inject crash` or `kill tender`")]
+    NoProcess(String),
     #[error(transparent)]
     Stage(#[from] StageError),
     #[error(transparent)]
@@ -49,7 +51,8 @@ pub struct Turn<'a> {
 fn is_whole(status: &Status) -> bool {
     status.state == State::Serving
         && !status.release.on_probation
-        && [status.tender_pid, status.standby_pid, status.deputy_pid].iter().all(Option::is_some)
+        && status.is_protected()
+        && [status.tender_pid, status.deputy_pid].iter().all(Option::is_some)
 }
 
 impl Turn<'_> {
@@ -103,8 +106,15 @@ impl Turn<'_> {
     }
 
     fn aim(&self, action: &Action, statuses: &[Status]) -> Result<Vec<Process>, TurnError> {
+        if let Some(sealed) = statuses
+            .iter()
+            .find(|status| action.kills(Victim::Component) && status.component_pid.is_none())
+        {
+            return Err(TurnError::NoProcess(sealed.name.clone()));
+        }
         let roles = |status: &Status| {
             [
+                (Victim::Component, status.component_pid),
                 (Victim::Tender, status.component_pid),
                 (Victim::Tender, status.tender_pid),
                 (Victim::Standby, status.standby_pid),

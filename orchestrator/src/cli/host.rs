@@ -34,7 +34,7 @@ pub fn trouble(status: &Status) -> Option<String> {
     let age = humantime::format_duration(oldest);
     Some(match status.state {
         State::DiskFull => format!("the host disk is full, and {held} requests are held"),
-        State::Down => format!("the component keeps failing, and {held} requests are held"),
+        State::Down => format!("{}, and {held} requests are held", status.why_down()),
         State::Starting if let Some(error) = &status.start_error => {
             format!("no tender can start: {error}")
         }
@@ -50,6 +50,11 @@ pub fn trouble(status: &Status) -> Option<String> {
         }
         _ if status.disk.as_ref().is_some_and(|disk| disk.flush_failed) => {
             "a flush failed, so all later ones do".into()
+        }
+        _ if let Some(error) =
+            status.domain.as_ref().and_then(|domain| domain.start_error.as_ref()) =>
+        {
+            format!("it has no spare domain: {error}")
         }
         _ => format!(
             "it has no standby: {}",

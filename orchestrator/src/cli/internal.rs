@@ -4,10 +4,13 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use bulkhead_backends::domain::runner::{self, RunnerError};
 use bulkhead_backends::supervisor::{self, BackendError};
 use bulkhead_backends::tender::{self, TenderError};
+use bulkhead_host::cell::Cell;
+use bulkhead_host::confine::ConfineError;
 use bulkhead_host::shelf::{ClerkError, run_clerks};
-use bulkhead_vmms::machine::{MachineError, run_jail, run_runner};
+use bulkhead_vmms::machine::{MachineError, run_runner};
 use bulkhead_vmms::process::{LaunchError, run_launcher};
 use clap::{CommandFactory, Subcommand};
 
@@ -29,7 +32,11 @@ pub enum Internal {
     Runner {
         machine: String,
     },
-    Jail {
+    Domain {
+        socket: PathBuf,
+    },
+    Cell {
+        cell: String,
         program: PathBuf,
         arguments: Vec<OsString>,
     },
@@ -53,6 +60,10 @@ pub enum InternalError {
     #[error(transparent)]
     Machine(#[from] MachineError),
     #[error(transparent)]
+    Domain(#[from] RunnerError),
+    #[error(transparent)]
+    Cell(#[from] ConfineError),
+    #[error(transparent)]
     Io(#[from] std::io::Error),
 }
 
@@ -66,7 +77,12 @@ impl Internal {
             Self::Clerk { .. } => run_clerks()?,
             Self::Launcher => run_launcher()?,
             Self::Runner { .. } => run_runner()?,
-            Self::Jail { program, arguments } => match run_jail(&program, &arguments)? {},
+            Self::Domain { .. } => runner::run()?,
+            Self::Cell { cell, program, arguments } => {
+                match serde_json::from_str::<Cell>(&cell)
+                    .map_err(std::io::Error::from)?
+                    .enter(&program, &arguments)? {}
+            }
             Self::Guest => crate::stage::guest::run()?,
             Self::Manual { dir } => {
                 clap_mangen::generate_to(Cli::command(), &dir)?;

@@ -11,6 +11,7 @@ mod explain;
 mod get;
 mod host;
 pub(crate) mod id_rules;
+mod image;
 mod internal;
 mod port;
 mod rollout;
@@ -59,6 +60,9 @@ enum Command {
     /// Serve a disk, a switch or a directory in the foreground, for any VMM, with no daemon
     #[command(subcommand)]
     Backend(backend::Backend),
+    /// Build the Linux images of driver domains
+    #[command(subcommand)]
+    Image(image::Image),
     /// Add and remove the ports of a `backend net` or a `backend fs`
     #[command(subcommand)]
     Port(port::Port),
@@ -144,6 +148,8 @@ enum CliError {
     #[error(transparent)]
     Demo(#[from] DemoError),
     #[error(transparent)]
+    Linux(#[from] crate::linux::LinuxError),
+    #[error(transparent)]
     Internal(#[from] InternalError),
     #[error(transparent)]
     Io(#[from] io::Error),
@@ -183,6 +189,7 @@ fn run(Cli { command, connection }: Cli) -> Result<(), CliError> {
         Command::Teardown(options) => Ok(teardown::run(options)?),
         Command::Client(command) => block_on(command.run(&Session::new(connection))),
         Command::Chaos(chaos) => chaos.run(&Session::new(connection)),
+        Command::Image(image) => image.run(),
         Command::Port(port) => port.run(),
         Command::Explain(options) => options.run(),
         Command::Demo(options) => Ok(demo::run(&options)?),

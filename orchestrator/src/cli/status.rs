@@ -1,5 +1,6 @@
 use std::io::{self, Write};
 
+use bulkhead_backends::config::Keep;
 use bulkhead_backends::control::{PortStatus, Recovery, ShareStatus, Status};
 use clap::{Args, ValueEnum};
 use tabwriter::TabWriter;
@@ -95,6 +96,29 @@ fn print_status(status: &Status) -> io::Result<()> {
         writeln!(out, "Last port error:\t{error}")?;
     }
     writeln!(out, "Component:\tgeneration {}, {} isolation", status.generation, status.isolation)?;
+    if let Some(domain) = &status.domain {
+        let engine =
+            domain.engine.map_or("the upstream daemon".into(), |engine| engine.to_string());
+        let vm = domain.vmm.zip(domain.started_from).map(|(vmm, from)| match from {
+            Keep::Nothing => format!(" under {vmm}, last booted cold"),
+            from => format!(" under {vmm}, last restored from the {from}'s snapshot"),
+        });
+        writeln!(
+            out,
+            "Domain:\t{engine}{}; pid {}, spare {}",
+            vm.unwrap_or_default(),
+            pid(status.component_pid),
+            pid(domain.spare_pid)
+        )?;
+        domain.snapshot_error.iter().try_for_each(|error| {
+            writeln!(out, "Last snapshot error:\t{}", error.escape_debug())
+        })?;
+        if status.disk.is_none() {
+            status.ports.iter().try_for_each(|port| {
+                writeln!(out, "Port:\t{} ({})", port.name.escape_debug(), state(port.connected))
+            })?;
+        }
+    }
     let fallback = match (release.on_probation, release.on_previous_image) {
         (true, _) => " (on probation)",
         (false, true) => " (fell back to the previous image)",

@@ -115,13 +115,16 @@ fn refuse_tenants(berths: &[Berth], backends: &[Member]) -> Result<(), TeardownE
             name.unwrap_or_else(|| format!("in {}", berth.dir.display()))
         )
     };
+    // A share's domain is its volume's frontend, and no tenant.
+    let statuses = backends.iter().filter_map(|member| member.status.as_ref().ok());
+    let under_shares: Vec<_> =
+        statuses.filter_map(|status| status.domain.as_ref()?.volume.as_ref()).collect();
     let attached = |Member { name, status, .. }: &Member| match status {
         Err(_) => {
             Some(format!("{} does not answer, and may be serving a VMM", name.escape_debug()))
         }
-        Ok(status) => {
-            status.has_vmm().then(|| format!("a VMM is attached to {}", name.escape_debug()))
-        }
+        Ok(status) => (status.has_vmm() && !under_shares.contains(&&status.socket))
+            .then(|| format!("a VMM is attached to {}", name.escape_debug())),
     };
     let machines = berths.iter().filter(|berth| has_machine(berth)).map(machine);
     let tenants: Vec<_> = machines.chain(backends.iter().filter_map(attached)).collect();

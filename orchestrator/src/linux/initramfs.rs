@@ -4,12 +4,10 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use bulkhead_linux::guest::MODULE_DIR;
 use cpio::newc::{self, Builder, ModeFileType};
 
 use super::{Kernel, LinuxError, output_of};
-
-/// Its files sort in the order in which they must be loaded.
-pub const MODULE_DIR: &str = "/modules";
 
 pub struct Initramfs {
     archive: BufWriter<File>,
@@ -43,6 +41,12 @@ impl Initramfs {
         self.add_file(path, &fs::read(source)?)?;
         // It fails on a static program, which needs nothing.
         let libraries = output_of(Command::new("ldd").arg(source)).unwrap_or_default();
+        if let Some(missing) = libraries.lines().find(|line| line.contains("not found")) {
+            return Err(LinuxError::Tool(
+                format!("ldd {}", source.display()),
+                missing.trim().into(),
+            ));
+        }
         for library in libraries.split_whitespace().filter(|word| word.starts_with('/')) {
             self.add_file(library, &fs::read(library)?)?;
         }

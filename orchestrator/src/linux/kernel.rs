@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs, io};
+use std::{fs, io};
 
-use super::{LinuxError, output_of};
+use super::{LinuxError, cache_dir, output_of};
 
 /// Debian's and Ubuntu's kernels for virtual machines.
 const META_PACKAGES: [&str; 2] = ["linux-image-cloud-amd64", "linux-image-virtual"];
@@ -17,10 +17,7 @@ pub struct Kernel {
 impl Kernel {
     /// Calls `on_download` first if it has to fetch one.
     pub fn get(on_download: impl FnOnce(&str)) -> Result<Self, LinuxError> {
-        let cache = env::var_os("XDG_CACHE_HOME")
-            .map(PathBuf::from)
-            .or_else(|| Some(env::home_dir()?.join(".cache")));
-        let cache = cache.ok_or(LinuxError::NoCacheDir)?.join("bulkhead");
+        let cache = cache_dir()?;
         let root = cache.join("kernel");
         if !root.exists() {
             let packages = packages()?;

@@ -1,12 +1,16 @@
 //! A Linux guest made of the distribution's kernel and an initramfs of the host's programs.
 
+mod image;
 mod initramfs;
 mod kernel;
 
 use std::io;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-pub use initramfs::{Initramfs, MODULE_DIR};
+use bulkhead_linux::engine::Engine;
+pub use image::build_image;
+pub use initramfs::Initramfs;
 pub use kernel::Kernel;
 
 #[derive(Debug, thiserror::Error)]
@@ -17,6 +21,10 @@ pub enum LinuxError {
         "{0} is not on PATH; on Debian or Ubuntu, `apt-get install busybox qemu-system-x86` brings what the guests need"
     )]
     Missing(&'static str),
+    #[error("cannot find {0}; {1}")]
+    NoProgram(String, &'static str),
+    #[error("{} exists, and is not an image that this may replace", .0.display())]
+    NotAnImage(PathBuf),
     #[error("{0} failed: {1}")]
     Tool(String, String),
     #[error("apt knows no kernel package; run `apt-get update` first")]
@@ -25,6 +33,18 @@ pub enum LinuxError {
     NoCacheDir,
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+pub fn cache_dir() -> Result<PathBuf, LinuxError> {
+    let cache = std::env::var_os("XDG_CACHE_HOME")
+        .map(PathBuf::from)
+        .or_else(|| Some(std::env::home_dir()?.join(".cache")));
+    Ok(cache.ok_or(LinuxError::NoCacheDir)?.join("bulkhead"))
+}
+
+/// Where `bulkhead image build` puts it.
+pub fn usual_image(engine: Engine) -> Result<PathBuf, LinuxError> {
+    Ok(cache_dir()?.join("images").join(engine.to_string()))
 }
 
 fn output_of(command: &mut Command) -> Result<String, LinuxError> {

@@ -68,7 +68,7 @@ const METRICS: &[Metric] = &[
             .collect()
     }),
     ("bulkhead_standby_ready", "Whether a standby could take over", |status, _| {
-        one(gauge(status.standby_pid.is_some()))
+        one(gauge(status.is_protected()))
     }),
     ("bulkhead_heartbeat_age_seconds", "Since the tender last showed that it runs", |status, _| {
         one(Value::Gauge(seconds(status.heartbeat_age_micros)))

@@ -144,6 +144,16 @@ impl<const WORDS: usize, const SLOTS: usize> History<WORDS, SLOTS> {
     }
 }
 
+impl History<{ size_of::<Text>() / 8 }, 2> {
+    pub fn say(&self, words: &str) {
+        self.push(&Text::new(words));
+    }
+
+    pub fn last(&self) -> Option<String> {
+        self.get::<Text>(self.count().checked_sub(1)?)?.printable()
+    }
+}
+
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Board {
@@ -175,6 +185,10 @@ pub struct Board {
     pub handles: Word,
     pub open_files: Word,
     pub lock_waits: Word,
+    /// It needs a domain, and none is ready.
+    pub wants_domain: Word,
+    /// What the domain that is starting waits for. It is empty once it no longer does.
+    pub domain_waits: History<{ size_of::<Text>() / 8 }, 2>,
     /// The number of the last injection that is over, and whether it found no request to poison.
     pub injection_done: Word,
     pub injection_missed: Word,
@@ -200,6 +214,8 @@ pub struct Board {
     pub failpoint: Word,
     pub failpoint_skips: Word,
     pub roster_posted: Word,
+    /// The last attempt to start a domain failed.
+    pub lacks_domain: Word,
 
     /// By number. Written by the tender.
     pub ports: [PortBoard; MAX_PORTS],
@@ -231,11 +247,11 @@ impl Board {
     }
 
     pub fn last_port_error(&self) -> Option<String> {
-        self.port_errors.get::<Text>(self.port_errors.count().checked_sub(1)?)?.printable()
+        self.port_errors.last()
     }
 
     pub fn leave_last_words(&self, words: &str) {
-        self.last_words.push(&Text::new(words));
+        self.last_words.say(words);
     }
 
     pub fn take_last_words(&self) -> Option<String> {

@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 pub use self::client::{Client, ControlError};
 pub use self::measures::{BUCKETS, Distribution, Measures, PortTraffic, RecoveryCount};
 pub use self::status::{
-    DiskStatus, InFlightRequest, PortStatus, Recovery, ReleaseStatus, ShareStatus, State, Status,
+    DiskStatus, DomainStatus, InFlightRequest, PortStatus, Recovery, ReleaseStatus, ShareStatus,
+    State, Status,
 };
 use crate::config::{BackendConfig, PortConfig};
 
@@ -54,6 +55,7 @@ pub enum Fault {
     KillTender,
     StopTender,
     KillStandby,
+    PanicKernel,
 }
 
 impl Fault {
@@ -67,7 +69,8 @@ impl Fault {
             | Self::SlowDisk
             | Self::KillTender
             | Self::StopTender
-            | Self::KillStandby => false,
+            | Self::KillStandby
+            | Self::PanicKernel => false,
         }
     }
 }

@@ -5,12 +5,14 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use bulkhead_abi::fs::CacheMode;
+use bulkhead_linux::engine::Engine;
 use bulkhead_recovery::Cause;
 use bulkhead_vmms::Isolation;
+use bulkhead_vmms::machine::Vmm;
 use serde::{Deserialize, Serialize};
 
 use super::Measures;
-use crate::config::Cache;
+use crate::config::{Cache, Keep};
 
 /// The numbers pass between processes: add new ones at the end.
 #[derive(
@@ -43,6 +45,8 @@ pub enum State {
     Stopped,
     /// Finishing the requests in flight.
     Stopping,
+    /// Waiting for a domain to start, or to attach its data.
+    Restoring,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -59,7 +63,7 @@ pub struct Status {
     pub deputy_pid: Option<i32>,
     pub tender_pid: Option<i32>,
     pub standby_pid: Option<i32>,
-    /// Under process isolation.
+    /// Under process isolation, and a domain's VMM.
     pub component_pid: Option<i32>,
     /// Why a missing tender or standby cannot be replaced.
     pub start_error: Option<String>,
@@ -76,6 +80,9 @@ pub struct Status {
     pub last_port_error: Option<String>,
     pub disk: Option<DiskStatus>,
     pub share: Option<ShareStatus>,
+    /// Of a Linux component.
+    #[serde(default)]
+    pub domain: Option<DomainStatus>,
     pub release: ReleaseStatus,
     pub heap_used_bytes: u64,
     pub requests_in_flight: u64,
@@ -100,7 +107,43 @@ pub struct Status {
     pub measures: Option<Box<Measures>>,
 }
 
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DomainStatus {
+    /// None for a proxy.
+    pub engine: Option<Engine>,
+    /// None under process isolation.
+    pub vmm: Option<Vmm>,
+    /// The port of the disk that a share's filesystem is on.
+    pub volume: Option<PathBuf>,
+    pub keep: Keep,
+    pub spare_pid: Option<i32>,
+    /// The snapshot that the newest domain started from, if any.
+    pub started_from: Option<Keep>,
+    /// What was last wrong with a snapshot.
+    pub snapshot_error: Option<String>,
+    /// Why no domain can be started.
+    pub start_error: Option<String>,
+    /// Why the domain cannot reach its upstream daemon or its volume.
+    pub waits_for: Option<String>,
+}
+
 impl Status {
+    /// For [`State::Down`].
+    pub fn why_down(&self) -> String {
+        let Some(domain) = &self.domain else { return "the component keeps failing".into() };
+        let last_words = || self.recoveries.last()?.message.clone();
+        let why = domain.waits_for.clone().or(domain.start_error.clone()).or_else(last_words);
+        why.unwrap_or("the component keeps failing".into())
+    }
+
+    /// Whether the next fault would find all ready that is kept ready for it.
+    pub fn is_protected(&self) -> bool {
+        let has_spare =
+            |domain: &DomainStatus| domain.keep != Keep::Spare || domain.spare_pid.is_some();
+        self.standby_pid.is_some() && self.domain.as_ref().is_none_or(has_spare)
+    }
+
     /// A tap counts as connected for as long as it exists, so it is left out.
     pub fn has_vmm(&self) -> bool {
         let is_vmm = |port: &PortStatus| port.connected && port.tap.is_none();

@@ -4,10 +4,12 @@ use std::mem::offset_of;
 
 use bulkhead_abi::Settings;
 use bulkhead_abi::disk::{DiskSettings, MAX_RANGE_SECTORS, SECTOR_BYTES};
+use bulkhead_linux::frontend::Offer;
+use bulkhead_linux::window::MAX_REQUEST_BYTES;
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_MQ,
-    VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_WRITE_ZEROES, VIRTIO_BLK_S_IOERR,
-    virtio_blk_config as Config, virtio_blk_outhdr,
+    VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX, VIRTIO_BLK_F_WRITE_ZEROES,
+    VIRTIO_BLK_S_IOERR, virtio_blk_config as Config, virtio_blk_outhdr,
 };
 use zerocopy::{IntoBytes, transmute};
 
@@ -17,6 +19,37 @@ use crate::port::{Device, MAX_QUEUES};
 
 /// With the header and the status, this fits QEMU's default queue even without indirect descriptors.
 const SEGMENTS: u32 = 126;
+
+/// So that no request of a tenant's is too large for a domain's window.
+const SEGMENT_BYTES: u32 = 256 << 10;
+const _: () = assert!(((SEGMENTS * SEGMENT_BYTES) as u64) < MAX_REQUEST_BYTES);
+
+fn block_device(features: u64, config_space: Vec<u8>, identity: u64) -> Device {
+    Device {
+        features,
+        config_space,
+        failure_status: Some(VIRTIO_BLK_S_IOERR as u8),
+        max_descriptors: 4096,
+        receives_on_even_queues: false,
+        header_bytes: size_of::<virtio_blk_outhdr>(),
+        identity,
+    }
+}
+
+/// A stock daemon's disk. The queues and the segments are the tender's affair.
+pub fn offered_device(offer: &Offer) -> Device {
+    let mut config_space = offer.config.clone();
+    config_space.resize(size_of::<Config>(), 0);
+    for (offset, value) in [
+        (offset_of!(Config, size_max), SEGMENT_BYTES.as_bytes()),
+        (offset_of!(Config, seg_max), SEGMENTS.as_bytes()),
+        (offset_of!(Config, num_queues), (MAX_QUEUES as u16).as_bytes()),
+    ] {
+        config_space[offset..][..value.len()].copy_from_slice(value);
+    }
+    let own = 1 << VIRTIO_BLK_F_SIZE_MAX | 1 << VIRTIO_BLK_F_SEG_MAX | 1 << VIRTIO_BLK_F_MQ;
+    block_device(offer.features | own, config_space, 0)
+}
 
 impl DiskImage {
     pub fn device(&self, config: &DiskConfig) -> Device {
@@ -46,15 +79,7 @@ impl DiskImage {
             true => 1 << VIRTIO_BLK_F_RO,
             false => 1 << VIRTIO_BLK_F_DISCARD | 1 << VIRTIO_BLK_F_WRITE_ZEROES,
         };
-        Device {
-            features: common | changes,
-            config_space,
-            failure_status: Some(VIRTIO_BLK_S_IOERR as u8),
-            max_descriptors: 4096,
-            receives_on_even_queues: false,
-            header_bytes: size_of::<virtio_blk_outhdr>(),
-            identity: self.identity,
-        }
+        block_device(common | changes, config_space, self.identity)
     }
 
     pub fn settings(&self, config: &DiskConfig) -> Settings {

@@ -57,7 +57,7 @@ pub enum DiskError {
 /// Holds the locks against other programs for as long as any process of the backend lives.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct DiskImage {
-    pub(super) locked: Fd,
+    pub locked: Fd,
     pub bytes: u64,
     pub block_bytes: u32,
     /// What direct I/O asks of each buffer's address and length; 1 for cached I/O.
@@ -195,8 +195,15 @@ fn digest(parts: &[&[u8]]) -> u64 {
 /// Each request in the kernel refers to the description, and the description's lock lasts as long
 /// as any reference. So the lock outlives the tender by exactly as long as its I/O does.
 pub struct DiskHandle {
-    pub(super) file: File,
+    pub file: File,
     fence_byte: i64,
+}
+
+impl DiskHandle {
+    /// For a fence that has no image to stand on.
+    pub fn of_anonymous(file: &Fd) -> io::Result<Self> {
+        Ok(Self { file: File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?, fence_byte: 0 })
+    }
 }
 
 impl Fence for DiskHandle {

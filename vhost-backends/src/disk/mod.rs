@@ -6,6 +6,7 @@ mod image;
 mod uring;
 
 pub use calls::{DiskCalls, Progress};
+pub use device::offered_device;
 pub use image::{DiskError, DiskHandle, DiskImage};
 pub use uring::check_io_uring;
 

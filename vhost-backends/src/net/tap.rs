@@ -91,7 +91,11 @@ impl Tap {
         while popped < limit && (self.inherited() > 0 || (popped < new && self.read())) {
             let span = self.slot(self.taken).part(0, self.load(LENGTHS + self.taken % SLOTS));
             let head = (self.taken % SLOTS) as u16;
-            accept(Taken { queue: 0, head, chain: Chain::readable(&self.memory, span) });
+            accept(Taken {
+                queue: 0,
+                head,
+                chain: Chain::of(&self.memory, crate::port::Direction::Readable, span),
+            });
             (self.taken, popped) = (self.taken.wrapping_add(1), popped + 1);
         }
         popped

@@ -71,9 +71,11 @@ pub struct Chain {
 }
 
 impl Chain {
-    pub fn readable(memory: &Rc<TenantMemory>, span: Span) -> Self {
-        let run = Run { spans: smallvec![span], len: span.len };
-        Self { memory: Rc::clone(memory), runs: [run, Run::default()], descriptors: 1 }
+    /// Of one buffer, which no tenant described.
+    pub fn of(memory: &Rc<TenantMemory>, direction: Direction, span: Span) -> Self {
+        let mut runs = <[Run; 2]>::default();
+        runs[direction as usize] = Run { spans: smallvec![span], len: span.len };
+        Self { memory: Rc::clone(memory), runs, descriptors: 1 }
     }
 
     /// One with more than `limit` descriptors is taken for a loop.

@@ -69,7 +69,7 @@ impl SharedDirectory {
 }
 
 /// Most VMMs serve the config space themselves.
-pub fn device(config: &ShareConfig) -> Device {
+pub fn device(tag: Option<&String>) -> Device {
     let config_space = |tag: &String| {
         let mut bytes = tag.clone().into_bytes();
         bytes.resize(MAX_TAG_BYTES, 0);
@@ -77,7 +77,7 @@ pub fn device(config: &ShareConfig) -> Device {
     };
     Device {
         features: 0,
-        config_space: config.tag.as_ref().map(config_space).unwrap_or_default(),
+        config_space: tag.map(config_space).unwrap_or_default(),
         failure_status: None,
         max_descriptors: 1024,
         receives_on_even_queues: false,

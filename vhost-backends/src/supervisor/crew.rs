@@ -17,10 +17,13 @@ use serde::de::DeserializeOwned;
 use super::release::{Binary, Release, Releases};
 use super::{BackendError, CLERK_ARGS, DEPUTY_ARGS, Supervisor};
 use crate::control::State;
+use crate::domain::runner;
 use crate::kit::{Brief, Kit, Readiness, Role};
 use crate::tender;
 
 const ANSWER_PATIENCE: Duration = Duration::from_secs(15);
+/// A runner has deadlines of its own for each stage of a VM's start.
+const BOOT_PATIENCE: Duration = Duration::from_secs(1800);
 
 /// So many starts in a row, with no request completed and no calm between them, are a crash loop.
 const FRUITLESS_STARTS: u32 = 20;
@@ -44,6 +47,9 @@ impl Recruit {
         let mut command = binary.command();
         // The socket's path is for whoever reads `ps`. A group of its own keeps Ctrl-Z away.
         command.args(args).arg(&kit.config.control).process_group(0).current_dir("/").env_clear();
+        command.envs(
+            std::env::var_os("PATH").filter(|_| args == runner::ARGS).map(|path| ("PATH", path)),
+        );
         let child = command
             .stdin(theirs)
             .stdout(Stdio::null())
@@ -55,8 +61,16 @@ impl Recruit {
     }
 
     fn ask<T: DeserializeOwned>(&self, message: &impl Serialize) -> Result<T, BackendError> {
+        self.ask_within(ANSWER_PATIENCE, message)
+    }
+
+    fn ask_within<T: DeserializeOwned>(
+        &self,
+        patience: Duration,
+        message: &impl Serialize,
+    ) -> Result<T, BackendError> {
         parcel::send(&self.line, message)?;
-        if !await_readable(&[self.line.as_fd()], Some(ANSWER_PATIENCE)) {
+        if !await_readable(&[self.line.as_fd()], Some(patience)) {
             return Err(BackendError::Silent);
         }
         Ok(parcel::receive(&self.line)?)
@@ -86,6 +100,25 @@ impl Recruit {
         Self::spawn(&Binary::running()?, CLERK_ARGS, kit, Stdio::null())?
             .assume_role(&commission)
             .map(drop)
+    }
+
+    /// Returns once its domain is ready, with the runner and its lifeline.
+    pub fn start_runner(
+        kit: &Kit,
+        commission: &runner::Commission,
+        on_start: impl FnOnce(Option<Process>),
+    ) -> Result<(runner::Ready, Process, Fd), BackendError> {
+        let mut recruit = Self::spawn(&Binary::running()?, runner::ARGS, kit, Stdio::null())?;
+        on_start(recruit.process.clone());
+        let patience = if commission.domain.vm.is_some() { BOOT_PATIENCE } else { ANSWER_PATIENCE };
+        let ready = recruit
+            .ask_within::<Result<_, String>>(patience, commission)?
+            .map_err(BackendError::Relayed)?;
+        Ok((
+            ready,
+            recruit.process.take().ok_or(BackendError::Silent)?,
+            recruit.line.try_clone()?.into(),
+        ))
     }
 
     /// Makes a prepared tender the standby, once that role is free.
@@ -212,7 +245,7 @@ impl Supervisor {
         self.await_that(patience, || self.board.records.count() != recoveries && has_left())
     }
 
-    /// Waits for a tender and a standby, and returns them.
+    /// Waits for a tender and a standby, and for a spare domain if one is kept.
     pub(super) fn await_pair(&self, patience: Duration) -> Option<[Process; 2]> {
         let mut pair = None;
         self.await_that(patience, || {
@@ -220,7 +253,7 @@ impl Supervisor {
                 [Role::Tender, Role::Standby].map(|role| self.kit().roles.holder(role));
             pair = tender
                 .zip(standby)
-                .filter(|(tender, standby)| tender.pid() != standby.pid())
+                .filter(|(tender, standby)| tender.pid() != standby.pid() && !self.lacks_spare())
                 .map(Into::into);
             pair.is_some()
         });

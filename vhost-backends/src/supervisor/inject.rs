@@ -25,7 +25,9 @@ pub enum InjectError {
     NotRecovered,
     #[error("a slow disk's delay and duration can each be an hour at most")]
     TooSlow,
-    #[error("this backend has no disk")]
+    #[error("{0} does not apply to this kind of component")]
+    NotForThis(Fault),
+    #[error("this backend has no disk whose calls its tender makes")]
     NoDisk,
 }
 
@@ -34,13 +36,25 @@ impl Supervisor {
         if fault.can_damage_data() && !self.kit().config.policy.allow_chaos {
             return Err(InjectError::NotAllowed(fault));
         }
+        let domain = self.kit().config.domain.as_ref();
+        match (fault, domain.map(|domain| domain.vm.is_some())) {
+            (Fault::Leak | Fault::BitFlip, Some(_)) | (Fault::PanicKernel, None | Some(false)) => {
+                return Err(InjectError::NotForThis(fault));
+            }
+            _ => {}
+        }
         let _turn = locked(&self.injecting);
+        // So that the stall is the one that a lone fault would cause.
+        domain
+            .map(|_| self.await_pair(RECOVERY_PATIENCE).ok_or(InjectError::NoPair))
+            .transpose()?;
         match fault {
             Fault::Crash
             | Fault::Hang
             | Fault::DropRequest
             | Fault::Poison
             | Fault::Leak
+            | Fault::PanicKernel
             | Fault::BitFlip => self.inject_into_component(fault),
             Fault::KillTender | Fault::StopTender | Fault::KillStandby => {
                 self.inject_into_pair(fault)
@@ -81,7 +95,9 @@ impl Supervisor {
     }
 
     pub(super) fn slow_disk(&self, delay: Duration, duration: Duration) -> Result<(), InjectError> {
-        if self.kit().disk.is_none() {
+        if self.kit().disk.is_none()
+            || self.kit().config.domain.as_ref().is_some_and(|domain| domain.vm.is_none())
+        {
             return Err(InjectError::NoDisk);
         }
         if delay.max(duration) > MAX_SLOWNESS {

@@ -2,10 +2,11 @@
 
 use std::io;
 use std::path::Path;
+use std::sync::Mutex;
 use std::time::Duration;
 
-use bulkhead_host::clock;
 use bulkhead_host::vault::Vault;
+use bulkhead_host::{clock, locked};
 use rustix::net::SocketFlags;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -13,6 +14,7 @@ use super::crew::Recruit;
 use super::release::{Binary, Releases, read_image};
 use super::signals::Signals;
 use super::socket_file::{self, SocketError, SocketFile};
+use super::spares::start_domain;
 use super::{BackendError, Charter, Foreground, Supervisor, attend};
 use crate::config::{BackendConfig, DiskConfig, ShareConfig, SocketConfig};
 use crate::control::{ControlError, State};
@@ -58,8 +60,10 @@ pub fn serve(typed: &BackendConfig) -> Result<(), BackendError> {
             .map_err(|error| BackendError::Share(share.directory.clone(), error))
     };
     let (share, far_ends) = typed.service.share().map(open).transpose()?.unzip();
-    let kit = Kit::new(config, disk, share, roster.notice())?;
+    let (mut kit, lineage) = (Kit::new(config, disk, share, roster.notice())?, Mutex::default());
     kit.roles.assume(Role::Supervisor)?;
+    let offer = signals.ending_meanwhile(|| start_domain(&kit, &lineage))?;
+    kit.domain.iter_mut().for_each(|domains| domains.offer = Some(offer.clone()));
     let image = typed.component_image.as_deref().map(read_image).transpose()?;
     let (tender, release) = Recruit::prepare(&kit, Binary::running()?, image, None, 1)?;
     far_ends.map(|far_ends| Recruit::start_clerks(&kit, far_ends)).transpose()?;
@@ -73,6 +77,8 @@ pub fn serve(typed: &BackendConfig) -> Result<(), BackendError> {
             .map_err(|error| BackendError::Socket(typed.control.clone(), error))?;
     let charter = Charter { kit, control_listener, control_file, releases: vault, ports, roster };
     let supervisor = Supervisor::new(charter, releases, Foreground::This)?;
+    *locked(&supervisor.lineage) = locked(&lineage).clone();
+    drop(lineage);
     supervisor
         .open_first_ports(&typed.ports)
         .and_then(|()| tender.enlist())

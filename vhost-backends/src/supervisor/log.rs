@@ -67,7 +67,7 @@ impl Supervisor {
                 Some(State::DiskFull) => {
                     tracing::error!("the host disk is full; writes are held until there is room")
                 }
-                Some(_) => tracing::error!("the component keeps failing; requests are held"),
+                Some(_) => tracing::error!("{}; requests are held", self.status(0).why_down()),
                 None => tracing::info!("requests are no longer held"),
             }
             if now.flush_failed && !before.flush_failed {

@@ -16,6 +16,7 @@ mod rollout;
 mod server;
 mod signals;
 mod socket_file;
+mod spares;
 mod status;
 mod watchdog;
 
@@ -45,6 +46,7 @@ use self::rollout::Trial;
 use self::signals::Signals;
 pub use self::socket_file::remove_if_dead;
 use self::socket_file::{SocketError, SocketFile};
+use self::spares::Lineage;
 use crate::board::SharedBoard;
 use crate::config::Logging;
 use crate::control::{ControlError, State};
@@ -69,6 +71,8 @@ pub enum BackendError {
     Disk(PathBuf, #[source] DiskError),
     #[error("cannot share {}", .0.display())]
     Share(PathBuf, #[source] ShareError),
+    #[error("a share that virtiofsd serves has one port")]
+    OnePort,
     #[error("only a switch has taps")]
     NoTaps,
     #[error("cannot listen on {}", .0.display())]
@@ -130,6 +134,8 @@ struct Supervisor {
     changing_ports: Mutex<()>,
     injecting: Mutex<()>,
     rolling: Mutex<()>,
+    starting_domain: Mutex<()>,
+    lineage: Mutex<Lineage>,
     trial: Mutex<Trial>,
     /// Why the last attempt to start a process failed, until one succeeds.
     trouble: Mutex<Option<String>>,
@@ -191,6 +197,8 @@ impl Supervisor {
             crew: Mutex::default(),
             injecting: Mutex::default(),
             rolling: Mutex::default(),
+            starting_domain: Mutex::default(),
+            lineage: Mutex::default(),
             trial: Mutex::default(),
             trouble: Mutex::default(),
             foreground: Mutex::new(foreground),
@@ -206,7 +214,8 @@ impl Supervisor {
     /// Only the log's own thread writes to it, since a write may block.
     fn run(self: &Arc<Self>, signals: &Signals, greeting: String) -> Result<(), BackendError> {
         let _ = self.heal();
-        let [server, watchdog, logger] = [(); 3].map(|()| Arc::clone(self));
+        let [server, watchdog, logger, provider] = [(); 4].map(|()| Arc::clone(self));
+        thread::Builder::new().spawn(move || provider.provide_domains())?;
         thread::Builder::new().spawn(move || server.answer_control_socket())?;
         thread::Builder::new().spawn(move || watchdog.watch_tender())?;
         thread::Builder::new().spawn(move || logger.write_log(&greeting))?;
@@ -268,6 +277,7 @@ impl Supervisor {
             member.kill();
             member.ends_within(EXIT_PATIENCE);
         }
+        self.dismiss_domains();
         let has_lost_files = self.has_lost_files();
         self.kit().share.iter().for_each(|share| share.shelves.dismiss());
         let deadline = clock::now() + EXIT_PATIENCE;

@@ -62,11 +62,14 @@ impl Ports {
     fn provide(&mut self, kit: &Kit, config: &PortConfig) -> Result<(), BackendError> {
         let settings = match kit.config.service {
             ServiceConfig::Net { mtu } => transmute!(config.policy.settings(mtu)),
-            ServiceConfig::Disk(_) | ServiceConfig::Share(_) => [0; 8],
+            _ => [0; 8],
         };
         if let Some(port) = self.open.iter_mut().find(|port| port.config.name == config.name) {
             (port.config.policy, port.entry.settings) = (config.policy.clone(), settings);
             return Ok(());
+        }
+        if kit.config.service.files().is_some() && !self.open.is_empty() {
+            return Err(BackendError::OnePort);
         }
         let is_free = |number: &u16| self.open.iter().all(|port| port.entry.number != *number);
         let number = (0..MAX_PORTS as u16).find(is_free).ok_or(BackendError::TooManyPorts)?;
@@ -165,7 +168,7 @@ impl Supervisor {
         &self,
         change: impl FnOnce(Vec<PortConfig>) -> Result<Vec<PortConfig>, PortsError>,
     ) -> Result<(), PortsError> {
-        if self.kit().disk.is_some() {
+        if self.kit().config.service.is_disk() {
             return Err(PortsError::Fixed);
         }
         let _turn = locked(&self.changing_ports);

@@ -56,6 +56,7 @@ impl Supervisor {
         }
         let _turn = self.rolling.try_lock().map_err(|_| RolloutError::Busy)?;
         let Releases { current, previous, previous_digest } = locked(&self.releases).clone();
+        self.renew_spare()?;
         match rollout {
             Rollout::Restart => {
                 // The last standby is not spent unless another can be made.

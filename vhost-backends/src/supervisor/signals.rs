@@ -20,6 +20,20 @@ impl Signals {
         Ok(Self(SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?))
     }
 
+    /// For slow work before there is anything to drain: a request to stop ends the process at once.
+    pub fn ending_meanwhile<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        std::thread::scope(|scope| {
+            let worker = scope.spawn(work);
+            while !worker.is_finished() {
+                std::thread::sleep(std::time::Duration::from_micros(200));
+                if self.stop_requests() > 0 {
+                    std::process::exit(0);
+                }
+            }
+            worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+
     /// Takes the pending signals, and counts those that ask to stop.
     pub fn stop_requests(&self) -> usize {
         let pending = std::iter::from_fn(|| self.0.read_signal().ok().flatten());

@@ -7,11 +7,12 @@ use bulkhead_abi::net::{Discard, LEARNED_RECORDS, LEASE_RECORD};
 use bulkhead_host::{clock, locked};
 use bulkhead_recovery::Cause;
 use strum::VariantArray;
+use virtio_bindings::virtio_blk::VIRTIO_BLK_F_RO;
 
 use super::Supervisor;
 use super::ports::OpenPort;
 use crate::board::{KEPT_RECORDS, PortBoard, Record, Word};
-use crate::config::Attachment;
+use crate::config::{Attachment, Cache, ServiceConfig};
 use crate::control::{
     DiskStatus, InFlightRequest, PortStatus, Recovery, ReleaseStatus, ShareStatus, State, Status,
 };
@@ -53,21 +54,31 @@ impl Supervisor {
             standby_pid: kit.roles.pid(Role::Standby).filter(|&pid| Some(pid) != tender_pid),
             component_pid: Some(board.component_pid.get() as i32).filter(|&pid| pid > 0),
             start_error: locked(&self.trouble).clone(),
-            socket: config.sockets().find(|_| kit.disk.is_some()).cloned().unwrap_or_default(),
+            socket: config
+                .sockets()
+                .find(|_| config.service.is_disk())
+                .cloned()
+                .unwrap_or_default(),
             connected: ports.iter().any(|port| port.connected),
             connections: ports.iter().map(|port| port.connections).sum(),
-            ports: if kit.disk.is_some() { Vec::new() } else { ports },
+            ports: if config.service.is_disk() { Vec::new() } else { ports },
             last_port_error: self.last_port_error(),
-            disk: kit.disk.as_ref().zip(config.service.disk()).map(|(image, config)| DiskStatus {
-                image: config.image.clone(),
-                bytes: image.bytes,
-                block_bytes: image.block_bytes,
-                read_only: config.read_only,
-                cache: config.cache,
-                full: board.state() == State::DiskFull,
-                flush_failed: board.flush_failed.is_set(),
-                host_errors: board.host_errors.get(),
-            }),
+            disk: kit
+                .disk
+                .as_ref()
+                .zip(config.service.disk())
+                .map(|(image, config)| DiskStatus {
+                    image: config.image.clone(),
+                    bytes: image.bytes,
+                    block_bytes: image.block_bytes,
+                    read_only: config.read_only,
+                    cache: config.cache,
+                    full: board.state() == State::DiskFull,
+                    flush_failed: board.flush_failed.is_set(),
+                    host_errors: board.host_errors.get(),
+                })
+                .or_else(|| self.upstream_status()),
+            domain: self.domain_status(),
             share: kit.share.as_ref().zip(config.service.share()).map(|(directory, config)| {
                 ShareStatus {
                     directory: config.directory.clone(),
@@ -101,6 +112,21 @@ impl Supervisor {
         }
     }
 
+    fn upstream_status(&self) -> Option<DiskStatus> {
+        let ServiceConfig::Proxy(proxy) = &self.kit().config.service else { return None };
+        let offer = self.kit().domain.as_ref()?.offer.as_ref()?;
+        Some(DiskStatus {
+            image: proxy.upstream.clone(),
+            bytes: offer.bytes(),
+            block_bytes: offer.block_bytes(),
+            read_only: offer.has(VIRTIO_BLK_F_RO),
+            cache: if proxy.keeps_writes { Cache::Cached } else { Cache::Direct },
+            full: false,
+            flush_failed: false,
+            host_errors: 0,
+        })
+    }
+
     pub(super) fn port_statuses(&self) -> Vec<PortStatus> {
         let status = |port: &OpenPort| {
             let board = &self.board.ports[usize::from(port.entry.number)];
@@ -128,7 +154,7 @@ impl Supervisor {
     pub(super) fn last_port_error(&self) -> Option<String> {
         let (error, ports) = (self.board.last_port_error()?, locked(&self.ports));
         let port = ports.open.iter().find(|port| port.entry.id == self.board.port_in_error.get());
-        Some(match port.filter(|_| self.kit().disk.is_none()) {
+        Some(match port.filter(|_| !self.kit().config.service.is_disk()) {
             Some(port) => format!("{}: {error}", port.config.name),
             None => error,
         })

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use bulkhead_abi::{Chaos, Event};
+use bulkhead_abi::Chaos;
 
+use super::component::Component;
 use super::{Life, Tender};
 use crate::control::Fault;
 
@@ -28,7 +29,7 @@ pub struct Injection {
     stage: Stage,
 }
 
-impl Tender {
+impl<C: Component> Tender<C> {
     pub(super) fn read_injection(&mut self, now: Duration) {
         // While requests go one at a time, a fault would count against an innocent one.
         if !matches!(self.life, Life::Running)
@@ -41,7 +42,7 @@ impl Tender {
         match self.injection {
             None if number != self.board.injection_done.get() => self.accept_injection(number, now),
             Some(Injection { stage: Stage::Armed(chaos), since, .. })
-                if now > since + REQUEST_PATIENCE && self.component.probe.is_none() =>
+                if now > since + REQUEST_PATIENCE && self.component.probe().is_none() =>
             {
                 self.deliver(chaos, Stage::Delivered);
                 self.component.send_probe(now);
@@ -61,12 +62,13 @@ impl Tender {
             Some(Fault::Crash) => Stage::Armed(Chaos::Crash),
             Some(Fault::Hang) => Stage::Armed(Chaos::Hang),
             Some(Fault::DropRequest) => Stage::Armed(Chaos::Drop),
+            Some(Fault::PanicKernel) => Stage::Armed(Chaos::PanicKernel),
             Some(Fault::Poison) => Stage::AwaitingVictim,
             other => {
                 match other {
-                    Some(Fault::Leak) => self.component.post(Event::Chaos(Chaos::Leak, 0)),
+                    Some(Fault::Leak) => self.component.commit(Chaos::Leak, 0),
                     Some(Fault::BitFlip) => {
-                        self.component.post(Event::Chaos(Chaos::BitFlip, fastrand::u64(..)))
+                        self.component.commit(Chaos::BitFlip, fastrand::u64(..))
                     }
                     _ => {}
                 }
@@ -92,7 +94,7 @@ impl Tender {
     }
 
     fn deliver(&mut self, chaos: Chaos, stage: Stage) {
-        self.component.post(Event::Chaos(chaos, 0));
+        self.component.commit(chaos, 0);
         self.injection = self.injection.map(|injection| Injection { stage, ..injection });
     }
 

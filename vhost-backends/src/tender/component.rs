@@ -1,29 +1,15 @@
-//! The tender's end of the window, and the sandbox behind it.
+//! What a tender needs of its component, whichever kind that is.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::fence;
+use std::io;
 use std::time::Duration;
 
-use bulkhead_abi::fs::ShareSettings;
-use bulkhead_abi::{Command, Consumer, Event, Producer, Settings};
-use bulkhead_recovery::escalation::{Plan, Rebuild};
-use bulkhead_vmms::{Image, Monitor, Sandbox, Snapshot, VmmError};
+use bulkhead_abi::Chaos;
+use bulkhead_recovery::Cause;
+use bulkhead_recovery::detection::Verdict;
+use bulkhead_recovery::escalation::Plan;
+use bulkhead_recovery::takeover::{self, Fenced};
 
-use crate::grant::Violation;
-
-struct Bootable {
-    image: Image,
-    snapshot: Option<Snapshot>,
-}
-
-impl Bootable {
-    fn sandbox(&mut self, monitor: &Monitor) -> Result<Sandbox, VmmError> {
-        let snapshot = self.snapshot.take().map_or_else(|| monitor.boot(&self.image), Ok)?;
-        let sandbox = monitor.sandbox(&snapshot)?;
-        self.snapshot = Some(snapshot);
-        Ok(sandbox)
-    }
-}
+use super::{Tender, TenderError};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Probe {
@@ -31,153 +17,80 @@ pub struct Probe {
     pub since: Duration,
 }
 
-/// What each generation is told first.
-#[derive(Default)]
-pub struct Briefing {
-    pub settings: Option<Settings>,
-    pub share: Option<ShareSettings>,
+/// How far a new generation has come.
+pub enum Start {
+    Pending,
+    /// It may take until an operator acts.
+    Held,
+    Ready,
+    Failed(String),
 }
 
-pub struct Component {
-    pub sandbox: Sandbox,
-    pub monitor: Monitor,
-    running: Bootable,
-    other: Option<Bootable>,
-    pub on_previous_image: bool,
-    briefing: Briefing,
-    events: Producer,
-    commands: Consumer,
-    /// Counts events across generations.
-    last_event: u64,
-    last_signalled: u64,
-    overflowed: bool,
-    pub probe: Option<Probe>,
-}
+/// The methods with a body are those that only one kind has a use for.
+pub trait Component: Sized {
+    /// Offers what waits, takes what has come back, and sees to host calls. Returns whether anything moved.
+    fn exchange(tender: &mut Tender<Self>, now: Duration) -> bool;
 
-impl Component {
-    /// Boots the image and starts its first generation.
-    pub fn new(
-        monitor: Monitor,
-        image: Image,
-        previous: Option<Image>,
-        briefing: Briefing,
-    ) -> Result<Self, VmmError> {
-        let mut running = Bootable { image, snapshot: None };
-        let mut component = Self {
-            sandbox: running.sandbox(&monitor)?,
-            monitor,
-            running,
-            other: previous.map(|image| Bootable { image, snapshot: None }),
-            on_previous_image: false,
-            briefing,
-            events: Producer::default(),
-            commands: Consumer::default(),
-            last_event: 0,
-            last_signalled: 0,
-            overflowed: false,
-            probe: None,
-        };
-        component.restart(Plan::RESTORE)?;
-        Ok(component)
-    }
+    fn examine(tender: &mut Tender<Self>, now: Duration) -> Verdict;
 
-    pub fn has_other_image(&self) -> bool {
-        self.other.is_some()
-    }
+    /// Tells a generation that is ready of all that never comes from a snapshot.
+    fn begin(tender: &mut Tender<Self>, plan: Plan, now: Duration);
 
-    pub fn stop(&mut self) {
-        self.sandbox.stop();
-        self.probe = None;
-    }
+    /// Reported once.
+    fn exit(&mut self) -> Option<Cause>;
 
-    /// Starts a new generation in place of a stopped one.
-    pub fn restart(&mut self, plan: Plan) -> Result<(), VmmError> {
-        if let Some(other) = self.other.as_mut().filter(|_| plan.switch_image) {
-            std::mem::swap(&mut self.running, other);
-            self.on_previous_image ^= true;
-        }
-        if plan.rebuild == Rebuild::Cold {
-            self.running.snapshot = None;
-        }
-        if plan.rebuild != Rebuild::InPlace {
-            self.sandbox = self.running.sandbox(&self.monitor)?;
-        }
-        self.monitor.reset_doorbell();
-        self.sandbox.window().reset();
-        (self.events, self.commands, self.overflowed) = Default::default();
-        self.briefing.share.iter().for_each(|share| self.sandbox.window().share.write(share));
-        self.post(Event::Configure(self.briefing.settings.unwrap_or([0; size_of::<Settings>()])));
-        self.sandbox.start()
-    }
+    /// Returns its last words.
+    fn stop(&mut self) -> String;
 
-    /// The number that the next event will have.
-    pub fn next_event(&self) -> u64 {
-        self.last_event + 1
-    }
+    /// Starts a new generation in place of a stopped one. The inner error is a fault of that generation's.
+    fn restart(&mut self, plan: Plan) -> Result<Result<(), String>, TenderError>;
 
-    pub fn post(&mut self, event: Event) {
-        self.last_event += 1;
-        self.overflowed |= self.events.push(&self.sandbox.window().events, event.encode()).is_err();
-    }
+    fn probe(&mut self) -> &mut Option<Probe>;
 
     /// Does nothing while one is out.
-    pub fn send_probe(&mut self, now: Duration) {
-        if self.probe.is_none() {
-            self.probe = Some(Probe { event: self.next_event(), since: now });
-            self.post(Event::Probe(self.next_event()));
-        }
+    fn send_probe(&mut self, now: Duration);
+
+    fn commit(&mut self, fault: Chaos, seed: u64);
+
+    /// Asks to be woken by its next move, and returns whether that has come already.
+    fn expect_doorbell(&self) -> bool;
+
+    fn decline_doorbell(&self);
+
+    /// Called with the chores.
+    fn set_time(&mut self, now: Duration);
+
+    fn show_ports(_tender: &mut Tender<Self>) {}
+
+    fn follow_frontend(_tender: &mut Tender<Self>) {}
+
+    fn set_polling(&self, _time: Duration) {}
+
+    fn heap_used(&self) -> u32 {
+        0
     }
 
-    /// Wakes the component if it sleeps through what has been posted.
-    pub fn signal(&mut self) {
-        if self.last_signalled != self.last_event {
-            self.last_signalled = self.last_event;
-            fence(SeqCst);
-            if self.sandbox.window().component_asleep.load(Relaxed) != 0 {
-                self.sandbox.window().component_asleep.store(0, Relaxed);
-                self.sandbox.wake();
-            }
-        }
+    fn advance(&mut self, _now: Duration) -> Start {
+        Start::Ready
     }
 
-    pub fn next_command(&mut self) -> Result<Option<Command>, Violation> {
-        match self.commands.pop(&self.sandbox.window().commands) {
-            Ok(entry) if !self.overflowed => Ok(entry.map(Command::decode)),
-            _ => Err(Violation::CorruptRing),
-        }
+    // These are for host calls that are its own, and no request's.
+
+    fn pass_fence(&mut self) -> io::Result<Option<Fenced>> {
+        takeover::try_pass(&mut takeover::NoLateCalls)
     }
 
-    /// Asks for the doorbell with the next command, and returns whether one has arrived already.
-    pub fn expect_doorbell(&self) -> bool {
-        self.sandbox.window().tender_asleep.store(1, Relaxed);
-        fence(SeqCst);
-        !self.commands.is_empty(&self.sandbox.window().commands)
+    fn is_quiet(&mut self, _now: Duration) -> bool {
+        true
     }
 
-    pub fn decline_doorbell(&self) {
-        self.sandbox.window().tender_asleep.store(0, Relaxed);
+    fn waits_for_room(&self) -> bool {
+        false
     }
 
-    pub fn set_polling(&self, time: Duration) {
-        /// Near enough for any server of the last decade.
-        const CYCLES_PER_MICROSECOND: u128 = 3000;
-        let cycles = (time.as_micros() * CYCLES_PER_MICROSECOND).try_into().unwrap_or(u32::MAX);
-        self.sandbox.window().poll_cycles.store(cycles, Relaxed);
+    fn next_due(&self) -> Option<Duration> {
+        None
     }
 
-    pub fn set_time(&self, now: Duration) {
-        // A store would take the line from the component's cache.
-        let (shown, seconds) = (&self.sandbox.window().seconds, now.as_secs() as u32);
-        if shown.load(Relaxed) != seconds {
-            shown.store(seconds, Relaxed);
-        }
-    }
-
-    pub fn snapshot_bytes(&self) -> u64 {
-        self.running.snapshot.as_ref().map_or(0, Snapshot::bytes)
-    }
-
-    pub fn heap_used(&self) -> u32 {
-        self.sandbox.window().heap_used.load(Relaxed)
-    }
+    fn flush_now(&mut self) {}
 }

@@ -3,14 +3,17 @@
 //! This file is the I/O thread's loop. It never blocks on the component, the tenant or a log.
 
 mod chaos;
+mod commands;
 mod component;
 mod data_path;
+mod linux;
 mod polling;
 mod recover;
+mod sealed;
 mod sharing;
 mod start;
 mod switching;
-mod syscalls;
+pub(crate) mod syscalls;
 
 use std::collections::VecDeque;
 use std::io;
@@ -59,6 +62,10 @@ pub enum TenderError {
     Aio(#[source] io::Error),
     #[error("the component {0} before answering its first probe")]
     Unfit(&'static str),
+    #[error(
+        "a Linux component takes its image from --domain-image, and a rollout starts it afresh"
+    )]
+    NotSealed,
     #[error("cannot open the image again")]
     Reopen(#[source] io::Error),
     #[error("the tender's user cannot enter the shared directory")]
@@ -85,6 +92,8 @@ enum Life {
     },
     /// Finding out which of the last tender's host calls took effect, and making the rest.
     Settling,
+    /// Waiting for a domain, and for that to attach its data.
+    Starting(Plan),
     Running,
     /// Waiting for the last generation's host calls to finish, and for the plan's delay.
     Stopped {
@@ -93,7 +102,7 @@ enum Life {
     },
 }
 
-struct Tender {
+struct Tender<C> {
     policy: Policy,
     grant: Grant,
     device: Rc<Device>,
@@ -106,7 +115,7 @@ struct Tender {
     disk: Option<DiskCalls>,
     share: Option<Share>,
     switching: Switching,
-    component: Component,
+    component: C,
     requests: Requests,
     /// Slots that are yet to be offered, in submission order.
     waiting: VecDeque<usize>,
@@ -130,7 +139,7 @@ struct Tender {
     roles: Roles,
 }
 
-impl Tender {
+impl<C: Component> Tender<C> {
     /// Returns when told to stop, once the requests in flight are done.
     fn serve(&mut self) -> Result<(), TenderError> {
         let mut now = clock::now();
@@ -190,7 +199,7 @@ impl Tender {
         let was_behind = self.links.is_behind();
         if was_behind {
             self.links.follow_roster()?;
-            self.links.show_in(self.component.sandbox.window());
+            C::show_ports(self);
             self.links.acknowledge_roster();
         }
         if (worked || was_behind) && !matches!(self.life, Life::Inheriting { .. }) {
@@ -232,7 +241,8 @@ impl Tender {
     }
 
     fn held_by_disk(&self) -> usize {
-        self.disk.as_ref().map_or(0, DiskCalls::held)
+        let own = if self.component.waits_for_room() { self.requests.len().max(1) } else { 0 };
+        self.disk.as_ref().map_or(own, DiskCalls::held)
     }
 
     fn show(&self) {
@@ -261,6 +271,7 @@ impl Tender {
         }
         board.set_state(match self.life {
             _ if self.down => State::Down,
+            Life::Starting(_) => State::Restoring,
             Life::Inheriting { .. } | Life::Settling | Life::Stopped { .. } => State::Fencing,
             Life::Running if self.escalation.is_isolating() => State::Isolating,
             Life::Running if self.held_by_disk() > 0 => State::DiskFull,
@@ -295,12 +306,14 @@ impl Tender {
     fn patience(&mut self, now: Duration) -> Duration {
         let awaits_memory = !self.requests.is_full() && self.links.inherited() > 0;
         let next_beat = (self.policy.stuck_after / 2).min(LONGEST_SILENCE);
+        let owes_answer = self.owes_answer();
         let next_look = match self.life {
             // No event marks the end of another process's lock.
             Life::Inheriting { since } => {
                 ((now - since) / 8).clamp(Duration::from_micros(20), Duration::from_millis(10))
             }
-            Life::Running if self.owes_answer() || self.injection.is_some() => CHECK_INTERVAL,
+            Life::Starting(_) => CHECK_INTERVAL * 10,
+            Life::Running if owes_answer || self.injection.is_some() => CHECK_INTERVAL,
             _ if self.stopping || awaits_memory || self.links.is_behind() => CHECK_INTERVAL,
             Life::Stopped { not_before, .. } if now < not_before => not_before - now,
             Life::Settling | Life::Running | Life::Stopped { .. } => next_beat,
@@ -310,6 +323,7 @@ impl Tender {
             .filter_map(|link| link.next_due(now))
             .chain(self.disk.as_ref().and_then(DiskCalls::next_due))
             .chain(self.share.as_ref().and_then(Share::next_due))
+            .chain(self.component.next_due())
             .map(|due| due.saturating_sub(now))
             .fold(next_look.min(next_beat), Duration::min)
     }
@@ -330,6 +344,7 @@ impl Tender {
         };
         let hopeless = self.requests.iter().filter(|&(slot, request)| {
             let is_held = self.down
+                || self.component.waits_for_room()
                 || self.disk.as_ref().is_some_and(|disk| disk.is_held(slot))
                 || self.share.as_ref().is_some_and(|share| share.waits_for_lock(slot));
             request.port == port

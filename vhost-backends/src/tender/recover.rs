@@ -3,14 +3,13 @@
 use std::time::Duration;
 
 use bulkhead_abi::MAX_IN_FLIGHT;
-use bulkhead_host::{clock, describe};
-use bulkhead_recovery::detection::{Detector, Verdict, Vitals};
+use bulkhead_host::clock;
+use bulkhead_recovery::detection::{Detector, Verdict};
 use bulkhead_recovery::escalation::{Fault, Plan};
 use bulkhead_recovery::rejuvenation::Wear;
 use bulkhead_recovery::{Cause, Failpoint, takeover};
-use bulkhead_vmms::Exit;
 
-use super::component::Component;
+use super::component::{Component, Start};
 use super::{Life, Tender, TenderError};
 use crate::board::{ListedRequest, Record, Text};
 use crate::disk::DiskCalls;
@@ -58,46 +57,19 @@ impl PostMortem {
     }
 }
 
-struct Patient<'a>(&'a Component, &'a Requests);
-
-impl Vitals for Patient<'_> {
-    fn owes_answer(&self) -> bool {
-        self.probe_is_out() || self.1.at_component() > 0
-    }
-
-    fn probe_is_out(&self) -> bool {
-        self.0.probe.is_some()
-    }
-
-    fn oldest_unanswered(&self) -> Option<Duration> {
-        self.1.oldest_unanswered().map(|(_, since)| since)
-    }
-
-    fn cpu_time(&self) -> Duration {
-        self.0.sandbox.cpu_time()
-    }
-}
-
-impl Tender {
-    pub(super) fn owes_answer(&self) -> bool {
-        Patient(&self.component, &self.requests).owes_answer()
+impl<C: Component> Tender<C> {
+    pub(super) fn owes_answer(&mut self) -> bool {
+        self.component.probe().is_some() || self.requests.at_component() > 0
     }
 
     pub(super) fn notice_exit(&mut self) -> bool {
         // A standby's component may have died idle. Its recovery must not overtake the fence.
-        if !matches!(self.life, Life::Running) {
-            return false;
-        }
-        match self.component.sandbox.exit() {
-            None => return false,
-            Some(Exit::Killed) => self.fault(Cause::Killed, None),
-            Some(Exit::Crashed | Exit::Booted) => self.fault(Cause::Crash, None),
-        }
-        true
+        let cause = matches!(self.life, Life::Running).then(|| self.component.exit()).flatten();
+        cause.map(|cause| self.fault(cause, None)).is_some()
     }
 
     pub(super) fn examine(&mut self, now: Duration) {
-        match self.detector.check(now, &Patient(&self.component, &self.requests)) {
+        match C::examine(self, now) {
             Verdict::Fine => self.rejuvenate_if_due(now),
             Verdict::SendProbe => self.component.send_probe(now),
             Verdict::Fault(cause) => self.fault(cause, None),
@@ -115,24 +87,22 @@ impl Tender {
         let is_calm =
             self.escalation.is_healthy() && self.post_mortem.is_none() && self.injection.is_none();
         if let Some(limit) = self.policy.rejuvenation.reached(wear).filter(|_| is_calm) {
-            self.component.stop();
-            self.end_generation(
-                PostMortem::new(Cause::Rejuvenation, limit, None, now),
-                Plan::RESTORE,
-            );
+            self.rejuvenate(limit, now);
         }
     }
 
-    pub(super) fn probe_answered(&mut self, event: u64, now: Duration) {
-        if self.requests.oldest_unanswered().is_some_and(|(oldest, _)| oldest < event) {
-            return self.fault(Cause::LostRequest, None);
-        }
-        self.component.probe = None;
+    pub(super) fn rejuvenate(&mut self, why: &str, now: Duration) {
+        self.component.stop();
+        self.end_generation(PostMortem::new(Cause::Rejuvenation, why, None, now), Plan::RESTORE);
+    }
+
+    pub(super) fn probe_answered(&mut self, now: Duration) {
+        *self.component.probe() = None;
         self.detector.answered(now);
+        self.down = false;
         let Some(mut post_mortem) = self.post_mortem.take() else { return };
         post_mortem.record.restore_nanos =
             (clock::now() - post_mortem.detected_at).as_nanos().max(1) as u64;
-        self.down = false;
         self.publish(&post_mortem);
         if let Some(poison) = self.escalation.on_started(now) {
             self.board.poisoned.add(1);
@@ -152,13 +122,13 @@ impl Tender {
         let now = clock::now();
         let oldest = self.requests.oldest_unanswered().map(|(_, since)| since);
         let owed_since =
-            oldest.into_iter().chain(self.component.probe.map(|probe| probe.since)).min();
+            oldest.into_iter().chain(self.component.probe().map(|probe| probe.since)).min();
         let began = match cause {
             Cause::LostRequest => oldest,
             _ => owed_since.map(|since| since.max(self.detector.last_answer())),
         };
-        self.component.stop();
-        let message = message.unwrap_or_else(|| self.component.sandbox.panic_message());
+        let last_words = self.component.stop();
+        let message = message.unwrap_or(last_words);
         let lone = self
             .requests
             .iter()
@@ -227,7 +197,7 @@ impl Tender {
             Life::Inheriting { .. } => {
                 let passed = match &mut self.disk {
                     Some(disk) => takeover::try_pass(disk.fence())?,
-                    None => takeover::try_pass(&mut takeover::NoLateCalls)?,
+                    None => self.component.pass_fence()?,
                 };
                 let Some(fenced) = passed else { return Ok(false) };
                 self.board.pass(Failpoint::FenceCleared);
@@ -238,7 +208,7 @@ impl Tender {
                     post_mortem.list(&self.requests, self.device.header_bytes);
                 }
                 if self.share.as_ref().is_none_or(Share::is_quiet) {
-                    self.begin_generation(Plan::RESTORE);
+                    self.await_start(Plan::RESTORE, now);
                 } else {
                     self.life = Life::Settling;
                 }
@@ -247,13 +217,15 @@ impl Tender {
             Life::Settling => {
                 self.waiting =
                     self.requests.select(|request| matches!(request.turn(), Turn::Waiting)).into();
-                self.begin_generation(Plan::RESTORE);
+                self.await_start(Plan::RESTORE, now);
             }
+            Life::Starting(plan) => return Ok(self.await_start(plan, now)),
             Life::Stopped { plan, not_before } => {
                 // A call that found the disk full meanwhile would be tried again for ever.
                 self.withdraw_calls(|_, _| true);
                 let is_quiet = self.disk.as_ref().is_none_or(DiskCalls::is_quiet)
-                    && self.share.as_ref().is_none_or(Share::is_quiet);
+                    && self.share.as_ref().is_none_or(Share::is_quiet)
+                    && self.component.is_quiet(now);
                 if !is_quiet || now < not_before {
                     return Ok(false);
                 }
@@ -265,17 +237,30 @@ impl Tender {
                 self.board.in_host_call.set(true);
                 let restarted = self.component.restart(plan);
                 self.board.in_host_call.set(false);
-                self.begin_generation(plan);
-                match restarted {
-                    Ok(()) => {}
-                    Err(_) if !self.component.monitor.is_usable() => {
-                        return Err(TenderError::LauncherDied);
-                    }
-                    Err(error) => self.fault(Cause::Killed, Some(describe(&error))),
+                match restarted? {
+                    Ok(()) => _ = self.await_start(plan, now),
+                    Err(message) => self.fail_to_start(plan, message),
                 }
             }
         }
         Ok(true)
+    }
+
+    /// Returns whether the wait is over.
+    fn await_start(&mut self, plan: Plan, now: Duration) -> bool {
+        self.life = Life::Starting(plan);
+        match self.component.advance(now) {
+            Start::Pending => {}
+            Start::Held => self.down = true,
+            Start::Ready => self.begin_generation(plan),
+            Start::Failed(message) => self.fail_to_start(plan, message),
+        }
+        !matches!(self.life, Life::Starting(_))
+    }
+
+    fn fail_to_start(&mut self, plan: Plan, message: String) {
+        self.begin_generation(plan);
+        self.fault(Cause::Killed, Some(message));
     }
 
     fn begin_generation(&mut self, plan: Plan) {
@@ -283,15 +268,13 @@ impl Tender {
         self.life = Life::Running;
         self.birth = (now, self.board.completed.get());
         self.detector = Detector::new(self.policy.hang_budget * plan.budget_factor, now);
-        self.links.show_in(self.component.sandbox.window());
+        C::show_ports(self);
         self.links.acknowledge_roster();
         self.component.set_time(now);
         self.announce_polling();
         self.component.send_probe(now);
         self.board.generation.add(1);
-        self.board.snapshot_bytes.set(self.component.snapshot_bytes());
-        self.board.on_previous_image.set(self.component.on_previous_image);
-        self.board.component_pid.set(self.component.sandbox.pid().unwrap_or(0) as u32);
+        C::begin(self, plan, now);
         if let Some(post_mortem) = &mut self.post_mortem {
             post_mortem.record.replayed = self.waiting.len() as u32;
         }

@@ -7,6 +7,8 @@ use bulkhead_abi::fs::{Order, SHOWN_BYTES, store_bytes};
 use bulkhead_abi::{Call, Chaos, Command, Event};
 use bulkhead_recovery::Failpoint;
 
+use super::component::Component;
+use super::sealed::Sealed;
 use super::{Life, Tender};
 use crate::grant::Violation;
 use crate::links::Link;
@@ -14,22 +16,7 @@ use crate::port::Direction;
 use crate::requests::Turn;
 use crate::share::{self, Past, Report};
 
-impl Tender {
-    /// Tells the share of the requests that have been taken, which are the last so many that wait.
-    pub(super) fn receive_requests(&mut self, count: usize, now: Duration) {
-        for slot in self.waiting.split_off(self.waiting.len() - count) {
-            let past =
-                self.share.as_mut().map(|share| share.receive(slot, &self.requests[slot], now));
-            match past {
-                Some(Past::Committed(written)) => self.release(slot, Some(written)),
-                Some(Past::InDoubt) => {
-                    self.requests.pass_turn(slot, Turn::Host(Command::default()))
-                }
-                Some(Past::Nothing) | None => self.waiting.push_back(slot),
-            }
-        }
-    }
-
+impl Tender<Sealed> {
     pub(super) fn lay_desk(&mut self, slot: usize) {
         let Some(share) = &self.share else { return };
         let (request, mut bytes) = (&self.requests[slot], [0; SHOWN_BYTES]);
@@ -123,12 +110,30 @@ impl Tender {
         }
         moved
     }
+}
+
+impl<C: Component> Tender<C> {
+    /// Tells the share of the requests that have been taken, which are the last so many that wait.
+    pub(super) fn receive_requests(&mut self, count: usize, now: Duration) {
+        for slot in self.waiting.split_off(self.waiting.len() - count) {
+            let past =
+                self.share.as_mut().map(|share| share.receive(slot, &self.requests[slot], now));
+            match past {
+                Some(Past::Committed(written)) => self.release(slot, Some(written)),
+                Some(Past::InDoubt) => {
+                    self.requests.pass_turn(slot, Turn::Host(Command::default()))
+                }
+                Some(Past::Nothing) | None => self.waiting.push_back(slot),
+            }
+        }
+    }
 
     /// Ports have come or gone, or their frontends have.
     pub(super) fn follow_frontends(&mut self) {
         if let Some(share) = &mut self.share {
             share.follow_ports(|port| self.links.get(port).map_or(0, |link| link.connection()));
         }
+        C::follow_frontend(self);
         let has_left = |link: &mut Link| link.seat.accepted.is_set() && link.connection() == 0;
         if self.policy.ends_with_frontend && self.links.iter().any(has_left) {
             self.board.stop.set(true);

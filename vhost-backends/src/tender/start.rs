@@ -17,13 +17,17 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::fs::{Access, AtFlags, accessat, fstat};
 use rustix::process::geteuid;
 
-use super::component::{Briefing, Component};
+use super::component::Component;
+use super::linux::Linux;
 use super::polling::Polling;
+use super::sealed::{Briefing, Sealed};
 use super::switching::Switching;
 use super::{Life, Tender, TenderError, syscalls};
 use crate::board::SharedBoard;
+use crate::config::DomainConfig;
 use crate::control::State;
-use crate::disk::DiskCalls;
+use crate::disk::{DiskCalls, offered_device};
+use crate::domain::DomainKit;
 use crate::grant::Grant;
 use crate::kit::{Brief, Kit, Readiness, Role};
 use crate::links::{Links, Tools};
@@ -40,17 +44,23 @@ pub type EmbeddedImage = fn(&str) -> &'static [u8];
 
 /// Runs a tender for the supervisor on standard input. The process must have no other thread.
 pub fn run(version: &str, embedded_image: EmbeddedImage) -> Result<(), TenderError> {
+    let brief: Brief = parcel::receive(io::stdin()).map_err(TenderError::from).or_else(refuse)?;
+    match brief.kit.domain.as_ref().zip(brief.kit.config.domain.as_ref()) {
+        Some(domains) => stand_by(&brief, prepare_linux(&brief, version, domains).or_else(refuse)?),
+        None => stand_by(&brief, prepare(&brief, version, embedded_image).or_else(refuse)?),
+    }
+}
+
+fn refuse<T>(error: TenderError) -> Result<T, TenderError> {
+    parcel::send(io::stdin(), &Err::<Readiness, _>(describe(&error)))?;
+    Err(error)
+}
+
+fn stand_by<C: Component>(
+    Brief { kit, revision, .. }: &Brief,
+    (mut tender, readiness): (Tender<C>, Readiness),
+) -> Result<(), TenderError> {
     let supervisor = io::stdin();
-    let prepared = parcel::receive(&supervisor).map_err(TenderError::from).and_then(|brief| {
-        let (tender, readiness) = prepare(&brief, version, embedded_image)?;
-        Ok((brief, tender, readiness))
-    });
-    let (Brief { kit, revision, .. }, mut tender, readiness) = match prepared {
-        Ok(prepared) => prepared,
-        Err(error) => {
-            return Ok(parcel::send(&supervisor, &Err::<Readiness, _>(describe(&error)))?);
-        }
-    };
     parcel::send(&supervisor, &Ok::<_, String>(readiness))?;
     if parcel::receive::<()>(&supervisor).is_err() {
         return Ok(());
@@ -60,46 +70,140 @@ pub fn run(version: &str, embedded_image: EmbeddedImage) -> Result<(), TenderErr
 
     kit.roles.succeed(Role::Standby, Role::Tender)?;
     if tender.board.state() != State::Stopped {
-        tender.board.revision.set(revision);
+        tender.board.revision.set(*revision);
         let served = tender.inherit().and_then(|()| tender.serve());
         served.inspect_err(|error| tender.board.leave_last_words(&describe(error)))?;
         tender.links.iter().for_each(|link| _ = link.expect_requests());
         tender.disk.iter_mut().for_each(DiskCalls::flush_now);
+        tender.component.flush_now();
         tender.board.set_state(State::Stopped);
     }
     Ok(())
+}
+
+/// What every tender has.
+struct Basics {
+    board: Rc<SharedBoard>,
+    poller: Poller,
+    termination: SignalFd,
+}
+
+impl Basics {
+    fn new(kit: &Kit) -> Result<Self, TenderError> {
+        rustix::thread::set_name(c"bulkhead-tender").map_err(io::Error::from)?;
+        let epitaph = SharedBoard::open(kit.board.clone())?;
+        std::panic::set_hook(Box::new(move |panic| epitaph.leave_last_words(&panic.to_string())));
+        let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
+        let termination =
+            SignalFd::with_flags(&SigSet::from(Signal::SIGTERM), flags).map_err(io::Error::from)?;
+        let poller = Poller::new()?;
+        for source in [kit.bell.as_fd(), termination.as_fd()] {
+            poller.watch_forever(source, Source::Orders)?;
+        }
+        Ok(Self { board: Rc::new(SharedBoard::open(kit.board.clone())?), poller, termination })
+    }
+
+    fn assemble<C>(
+        self,
+        kit: &Kit,
+        Resources { grant, device, disk, tools, .. }: Resources,
+        component: C,
+    ) -> Tender<C> {
+        let (Self { board, poller, termination }, policy) = (self, kit.config.policy);
+        let (device, now) = (Rc::new(device), clock::now());
+        Tender {
+            policy,
+            grant,
+            links: Links::new(
+                Rc::clone(&device),
+                tools,
+                kit.roster.clone(),
+                Rc::clone(&board),
+                poller.clone(),
+            ),
+            next_port: 0,
+            next_chores: now,
+            last_look: now,
+            switching: Switching::default(),
+            device,
+            board,
+            poller,
+            disk,
+            share: None,
+            requests: Requests::default(),
+            waiting: VecDeque::new(),
+            life: Life::Inheriting { since: now },
+            birth: (now, 0),
+            post_mortem: None,
+            down: false,
+            detector: Detector::new(policy.hang_budget, now),
+            escalation: Escalation::new(false),
+            component,
+            injection: None,
+            polling: Polling::new(policy.poll_limit),
+            stopping: false,
+            termination,
+            roles: kit.roles.clone(),
+        }
+    }
+}
+
+/// A domain is claimed only after the election, so there is nothing to prove yet.
+fn prepare_linux(
+    brief: &Brief,
+    version: &str,
+    domains: (&DomainKit, &DomainConfig),
+) -> Result<(Tender<Linux>, Readiness), TenderError> {
+    let (kit, basics) = (&brief.kit, Basics::new(&brief.kit)?);
+    if brief.image.as_ref().is_some_and(|image| fstat(image).is_ok_and(|image| image.st_size > 0)) {
+        return Err(TenderError::NotSealed);
+    }
+    let (grant, device) = match kit.config.service.files() {
+        Some(files) => (Grant::Share { read_only: true }, share::device(files.tag.as_ref())),
+        None => (
+            Grant::Disk { bytes: 0, read_only: true },
+            offered_device(&domains.0.offer.clone().unwrap_or_default()),
+        ),
+    };
+    let linux = Linux::new(kit, domains, &basics.board, &basics.poller)?;
+    kit.config.confinement.apply()?;
+    keeper::start()?;
+    syscalls::for_domains_tender()?.enforce()?;
+    let resources = Resources {
+        grant,
+        device,
+        settings: Briefing::default(),
+        disk: None,
+        tools: Tools::default(),
+    };
+    let (image, image_digest) = (memory::immutable_file("bulkhead-image", &[])?, "none".into());
+    Ok((
+        basics.assemble(kit, resources, linux),
+        Readiness { version: version.into(), image, image_digest },
+    ))
 }
 
 fn prepare(
     brief: &Brief,
     version: &str,
     embedded_image: EmbeddedImage,
-) -> Result<(Tender, Readiness), TenderError> {
-    let (kit, config) = (&brief.kit, &brief.kit.config);
-    rustix::thread::set_name(c"bulkhead-tender").map_err(io::Error::from)?;
-    let board = Rc::new(SharedBoard::open(kit.board.clone())?);
+) -> Result<(Tender<Sealed>, Readiness), TenderError> {
+    let (kit, config, basics) = (&brief.kit, &brief.kit.config, Basics::new(&brief.kit)?);
     // First, while the process has one thread.
     let share = kit.share.as_ref().zip(config.service.share());
     let open_share =
         |(directory, config)| Share::new(directory, config, SharedBoard::open(kit.board.clone())?);
     let shared = share.map(open_share).transpose()?;
     let monitor = Monitor::new(config.isolation, config.confinement)?;
-    let epitaph = SharedBoard::open(kit.board.clone())?;
-    std::panic::set_hook(Box::new(move |panic| epitaph.leave_last_words(&panic.to_string())));
-    let termination = SignalFd::with_flags(
-        &SigSet::from(Signal::SIGTERM),
-        SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK,
-    )
-    .map_err(io::Error::from)?;
-    let poller = Poller::new()?;
-    let Resources { grant, device, settings, disk, tools } = Resources::open(kit, &board)?;
-    let completions =
-        disk.as_ref().map(DiskCalls::completions).or(shared.as_ref().map(Share::doorbell));
+    let (Basics { board, poller, .. }, mut resources) =
+        (&basics, Resources::open(kit, &basics.board)?);
+    let completions = resources
+        .disk
+        .as_ref()
+        .map(DiskCalls::completions)
+        .or(shared.as_ref().map(Share::doorbell));
     for source in [monitor.doorbell()].into_iter().chain(completions) {
         poller.watch_forever(source, Source::Ring)?;
-    }
-    for source in [kit.bell.as_fd(), termination.as_fd()] {
-        poller.watch_forever(source, Source::Orders)?;
     }
 
     match share {
@@ -117,7 +221,7 @@ fn prepare(
         None => config.confinement.apply()?,
     }
     keeper::start()?;
-    monitor.allow_syscalls(syscalls::allowed(grant)?)?.enforce()?;
+    monitor.allow_syscalls(syscalls::allowed(resources.grant)?)?.enforce()?;
     shared.iter().try_for_each(Share::start_workers)?;
 
     let service = config.service.name();
@@ -132,44 +236,11 @@ fn prepare(
     // One from before a change of the window's version is of no use, and no obstacle.
     let previous = brief.previous_image.as_ref().and_then(|file| read_image(file).ok());
     let previous = previous.filter(|previous| previous.digest() != image.digest());
-    let mut component = Component::new(monitor, image, previous, settings)?;
+    let mut component =
+        Sealed::new(monitor, image, previous, std::mem::take(&mut resources.settings))?;
     prove(&mut component)?;
-
-    let (device, now) = (Rc::new(device), clock::now());
-    let tender = Tender {
-        policy: config.policy,
-        grant,
-        links: Links::new(
-            Rc::clone(&device),
-            tools,
-            kit.roster.clone(),
-            Rc::clone(&board),
-            poller.clone(),
-        ),
-        next_port: 0,
-        next_chores: now,
-        last_look: now,
-        switching: Switching::default(),
-        device,
-        board,
-        poller,
-        disk,
-        share: shared,
-        requests: Requests::default(),
-        waiting: VecDeque::new(),
-        life: Life::Inheriting { since: now },
-        birth: (now, 0),
-        post_mortem: None,
-        down: false,
-        detector: Detector::new(config.policy.hang_budget, now),
-        escalation: Escalation::new(component.has_other_image()),
-        component,
-        injection: None,
-        polling: Polling::new(config.policy.poll_limit),
-        stopping: false,
-        termination,
-        roles: kit.roles.clone(),
-    };
+    let escalation = Escalation::new(component.has_other_image());
+    let tender = Tender { share: shared, escalation, ..basics.assemble(kit, resources, component) };
     Ok((tender, Readiness { version: version.into(), image: file, image_digest }))
 }
 
@@ -189,7 +260,7 @@ impl Resources {
             let (grant, device, tools) = match share {
                 Some(share) => (
                     Grant::Share { read_only: share.settings.read_only },
-                    share::device(share),
+                    share::device(share.tag.as_ref()),
                     Tools::for_several_tenants(),
                 ),
                 None => (Grant::Switch, net::device(), Tools::for_switch()),
@@ -219,7 +290,7 @@ impl Resources {
 }
 
 /// Waits for the answer to a probe, which also leaves the sandbox warm.
-fn prove(component: &mut Component) -> Result<(), TenderError> {
+fn prove(component: &mut Sealed) -> Result<(), TenderError> {
     let (start, expected) = (clock::now(), Command::alive(component.next_event()));
     component.send_probe(start);
     component.signal();

@@ -16,6 +16,7 @@ use smallvec::{SmallVec, smallvec};
 use vm_memory::VolatileSlice;
 
 use super::Tender;
+use super::sealed::Sealed;
 use crate::grant::Violation;
 use crate::net::Frame;
 use crate::port::Direction;
@@ -29,7 +30,7 @@ pub struct Switching {
     first_port: u16,
 }
 
-impl Tender {
+impl Tender<Sealed> {
     /// Returns whether anything moved.
     pub(super) fn switch_frames(&mut self, now: Duration) -> bool {
         let (mut moved, first, limit) = (false, self.switching.first_port, self.links.limit());

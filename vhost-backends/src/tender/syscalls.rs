@@ -88,11 +88,25 @@ const FCNTLS: [i32; 10] = [
 ];
 
 pub fn allowed(grant: Grant) -> Result<Syscalls, ConfineError> {
-    let own = match grant {
+    with(match grant {
         Grant::Disk { .. } => DISK,
         Grant::Switch => SWITCH,
         Grant::Share { .. } => SHARE,
-    };
+    })
+}
+
+/// Whatever the service, since the domain does its work.
+pub fn for_domains_tender() -> Result<Syscalls, ConfineError> {
+    with(&[DISK, &[SYS_io_submit, SYS_io_getevents]].concat())
+}
+
+/// A domain's runner reads `/proc`, and ends its own children.
+pub fn for_runner() -> Result<Syscalls, ConfineError> {
+    let looking = [SYS_openat, SYS_getdents64, SYS_statx, SYS_newfstatat, SYS_clock_nanosleep];
+    with(&[&looking[..], &[SYS_wait4, SYS_pidfd_open, SYS_pidfd_send_signal, SYS_sendto]].concat())
+}
+
+fn with(own: &[i64]) -> Result<Syscalls, ConfineError> {
     let groups: [&[i64]; 6] = [own, &MEMORY, &OPEN_FILES, &SOCKETS, &WAITING, &THREADS];
     Syscalls::default()
         .allow(&groups.concat())

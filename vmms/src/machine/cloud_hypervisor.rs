@@ -29,7 +29,7 @@ impl Driver for CloudHypervisor {
     }
 
     fn command(&self, launch: &Launch, _: &Path) -> Result<Command, MachineError> {
-        let mut vmm = jail::command(&find(PROGRAM)?);
+        let mut vmm = jail::command(&find(PROGRAM)?, launch)?;
         vmm.args(["--seccomp", "true", "--serial", "tty", "--console", "off", "--kernel", KERNEL]);
         vmm.args([
             "--api-socket",

@@ -26,7 +26,7 @@ impl Host {
         Self { is_root, linux_kvm: linux_kvm(is_root) }
     }
 
-    pub(super) fn require_kvm(&self) -> Result<Accelerator, String> {
+    pub(crate) fn require_kvm(&self) -> Result<Accelerator, String> {
         self.linux_kvm
             .clone()
             .map(|_| Accelerator::Kvm)

@@ -3,13 +3,13 @@
 //! Each machine has a runner, a small process in the machine's directory that outlives the daemon.
 //! It starts the VMM in a jail, keeps its console, and notes how it ended.
 
-mod cloud_hypervisor;
+pub(crate) mod cloud_hypervisor;
 mod console;
-mod firecracker;
+pub(crate) mod firecracker;
 mod host;
 mod interface;
-mod jail;
-mod qemu;
+pub(crate) mod jail;
+pub(crate) mod qemu;
 mod runner;
 
 use std::io;
@@ -17,14 +17,15 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use bulkhead_host::confine::{Account, ConfineError};
+use bulkhead_host::confine::Account;
 use serde::{Deserialize, Serialize};
 
 pub use self::console::open_terminal;
 pub use self::host::{Accelerator, Host};
 pub use self::interface::{Interface, switch_tap};
-pub use self::jail::{JAIL_ARGS, jailed_processes, run_jail};
+pub use self::jail::jailed_processes;
 pub use self::runner::{Ending, RUNNER_ARGS, Runner, run_runner};
+use crate::domain::DomainDriver;
 
 // The files in a machine's directory.
 pub const LAUNCH_FILE: &str = "launch.json";
@@ -35,9 +36,9 @@ pub const CONSOLE_LOG: &str = "console.log";
 pub const JAIL_DIR: &str = "jail";
 
 // The files in the VMM's home, which is in the jail.
-const KERNEL: &str = "kernel";
-const INITRD: &str = "initrd";
-const VMM_SOCKET: &str = "vmm.sock";
+pub(crate) const KERNEL: &str = "kernel";
+pub(crate) const INITRD: &str = "initrd";
+pub(crate) const VMM_SOCKET: &str = "vmm.sock";
 
 /// Linux keeps a request shorter than its queue, and a share takes 256 pages in one.
 const FILE_QUEUE_SIZE: u32 = 1024;
@@ -50,8 +51,6 @@ pub enum MachineError {
     NoProgram(&'static str),
     #[error("cannot start the VMM")]
     Spawn(#[source] io::Error),
-    #[error(transparent)]
-    Confine(#[from] ConfineError),
     #[error(transparent)]
     Json(#[from] serde_json::Error),
     #[error(transparent)]
@@ -68,6 +67,7 @@ pub enum MachineError {
     Deserialize,
     strum::Display,
     strum::EnumString,
+    strum::IntoStaticStr,
     strum::VariantArray,
 )]
 #[serde(rename_all = "kebab-case")]
@@ -79,7 +79,7 @@ pub enum Vmm {
 }
 
 impl Vmm {
-    fn driver(self) -> &'static dyn Driver {
+    pub(crate) fn driver(self) -> &'static dyn Driver {
         match self {
             Self::Qemu => &qemu::Qemu,
             Self::CloudHypervisor => &cloud_hypervisor::CloudHypervisor,
@@ -111,7 +111,7 @@ impl Vmm {
 }
 
 /// All that differs between VMMs.
-trait Driver: Sync {
+pub(crate) trait Driver: DomainDriver + Sync {
     fn programs(&self) -> &'static [&'static str];
 
     fn how_to_install(&self) -> &'static str;
@@ -132,7 +132,7 @@ trait Driver: Sync {
     fn power_button(&self) -> String;
 }
 
-fn find(program: &'static str) -> Result<PathBuf, MachineError> {
+pub(crate) fn find(program: &'static str) -> Result<PathBuf, MachineError> {
     which::which(program)
         .ok()
         .and_then(|path| path.canonicalize().ok())
@@ -191,7 +191,7 @@ fn from_jail(socket: &str) -> String {
     format!("../../{socket}")
 }
 
-fn http_put(path: &str, body: &str) -> String {
+pub(crate) fn http_put(path: &str, body: &str) -> String {
     format!(
         "PUT {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
         body.len()

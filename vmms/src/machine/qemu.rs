@@ -3,11 +3,20 @@ use std::process::Command;
 
 use super::interface::{Interface, RECEIVE_QUEUE_SIZE, queue_pairs};
 use super::{
-    Accelerator, Driver, FILE_QUEUE_SIZE, Host, INITRD, KERNEL, Launch, MachineError, Mount,
-    VMM_SOCKET, find, from_jail, jail,
+    Accelerator, Driver, FILE_QUEUE_SIZE, Host, INITRD, KERNEL, Launch, MachineError, Mount, find,
+    from_jail, jail,
 };
 
 const PROGRAM: &str = "qemu-system-x86_64";
+
+/// With no multiplexer and no signals, nothing typed on the console reaches QEMU itself.
+#[rustfmt::skip]
+pub const COMMON_ARGUMENTS: [&str; 14] = [
+    "-nodefaults", "-no-user-config", "-display", "none", "-M", "q35,memory-backend=ram",
+    "-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
+    "-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console",
+    "-qmp", "unix:vmm.sock,server=on,wait=off",
+];
 
 pub struct Qemu;
 
@@ -30,24 +39,11 @@ impl Driver for Qemu {
 
     fn command(&self, launch: &Launch, _: &Path) -> Result<Command, MachineError> {
         let (program, memory) = (find(PROGRAM)?, launch.mebibytes);
-        let mut qemu = jail::command(&program);
-        qemu.args([
-            "-nodefaults",
-            "-no-user-config",
-            "-display",
-            "none",
-            "-M",
-            "q35,memory-backend=ram",
-        ]);
-        qemu.args([
-            "-sandbox",
-            "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
-        ]);
+        let mut qemu = jail::command(&program, launch)?;
+        qemu.args(COMMON_ARGUMENTS);
         qemu.args(["-object", &format!("memory-backend-memfd,id=ram,size={memory}M,share=on")]);
         qemu.args(["-m", &format!("{memory}M"), "-smp", &launch.vcpus.to_string()]);
-        // With no multiplexer and no signals, nothing typed on the console reaches QEMU itself.
-        qemu.args(["-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console"]);
-        qemu.args(["-qmp", &format!("unix:{VMM_SOCKET},server=on,wait=off"), "-kernel", KERNEL]);
+        qemu.args(["-kernel", KERNEL]);
         qemu.args(launch.initrd.iter().flat_map(|_| ["-initrd", INITRD]));
         match launch.accelerator {
             Accelerator::Kvm => qemu.args([

@@ -5,14 +5,16 @@ use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::path::{Path, PathBuf};
 
 use bulkhead_abi::fs::{CacheMode, ShareSettings};
-use bulkhead_backends::config::{Attachment, ServiceConfig, ShareConfig};
+use bulkhead_backends::config::{Attachment, FilesConfig, ServiceConfig, ShareConfig};
 use bulkhead_host::enclosure::Walls;
 use bulkhead_host::process;
+use bulkhead_linux::frontend::Kind;
 use clap::{Args, value_parser};
 use rustix::process::geteuid;
 use tracing::level_filters::LevelFilter;
 
 use super::Common;
+use super::domain::Domain;
 use super::virtiofsd::{Legacy, Unhonoured};
 use crate::cli::values::{self, one_of};
 use crate::cli::{CliError, id_rules};
@@ -45,8 +47,11 @@ const MAX_SOCKET_PATH_BYTES: usize = 107;
 #[command(args_override_self = true)]
 pub struct Fs {
     /// The directory to share
-    #[arg(long, value_name = "DIR", required_unless_present_any = ["options", "print_capabilities"])]
+    #[arg(long, value_name = "DIR", required_unless_present_any = ["options", "print_capabilities", "volume"])]
     pub shared_dir: Vec<String>,
+    /// In place of a directory: the socket of a disk, whose ext4 filesystem the engine's VM mounts; a blank disk gets one
+    #[arg(long, value_name = "SOCKET", requires = "engine", conflicts_with = "shared_dir")]
+    volume: Option<String>,
     /// Where a VMM connects; give it once for each tenant
     #[arg(long, alias = "socket", value_name = "PATH", required_unless_present_any = ["fd", "control_socket", "print_capabilities"])]
     socket_path: Vec<String>,
@@ -108,6 +113,8 @@ pub struct Fs {
     pub legacy: Legacy,
     #[command(flatten)]
     unhonoured: Unhonoured,
+    #[command(flatten, next_help_heading = "Linux component")]
+    domain: Domain,
     #[command(flatten)]
     pub(super) common: Common,
 }
@@ -119,7 +126,11 @@ impl Fs {
         }
         self.unhonoured.refuse()?;
         self.apply_legacy_options()?;
-        let config = self.config()?;
+        self.common.domain = self.domain.config(Kind::Files, self.common.containment.isolation)?;
+        let service = match &self.common.domain {
+            Some(domain) => ServiceConfig::Files(self.files_config(domain.vm.is_some())?),
+            None => ServiceConfig::Share(self.config()?),
+        };
         if let Some(group) = self.socket_group {
             (self.common.access.socket_owner, self.common.access.socket_mode) =
                 (Some(group), 0o660);
@@ -142,7 +153,44 @@ impl Fs {
                 Ok(rustix::stdio::dup2_stderr(log)?)
             });
         }
-        self.common.serve(ServiceConfig::Share(config), attachments, ends_with_frontend)
+        self.common.serve(service, attachments, ends_with_frontend)
+    }
+
+    fn files_config(&self, has_vm: bool) -> Result<FilesConfig, CliError> {
+        let source = match (&self.volume, &self.shared_dir[..]) {
+            (Some(volume), _) if has_vm => volume,
+            (None, [directory]) if !has_vm => directory,
+            _ => {
+                return Err(CliError::Usage(
+                    "virtiofsd serves a --volume in a VM, or one --shared-dir with --isolation process",
+                ));
+            }
+        };
+        if self.sandbox.is_some() || self.rlimit_nofile.is_some() || self.thread_pool_size > 0 {
+            return Err(CliError::Usage(
+                "--sandbox, --rlimit-nofile and --thread-pool-size do not go with --engine",
+            ));
+        }
+        // A share has one tenant here, so there is nobody to share a cache with.
+        let cache =
+            self.cache.filter(|&cache| cache != CacheMode::Shared).unwrap_or(CacheMode::Auto);
+        let mut flags = vec![format!("--cache={cache}")];
+        flags.extend(self.translate_uid.iter().map(|rule| format!("--translate-uid={rule}")));
+        flags.extend(self.translate_gid.iter().map(|rule| format!("--translate-gid={rule}")));
+        let switches = [
+            ("--xattr", !self.no_xattr),
+            ("--readonly", self.readonly),
+            ("--sandbox=none", has_vm),
+        ];
+        flags.extend(switches.into_iter().filter(|&(_, on)| on).map(|(flag, _)| flag.into()));
+        Ok(FilesConfig {
+            source: source.into(),
+            read_only: self.readonly,
+            allows_privilege: self.allow_privileged,
+            impersonates: geteuid().is_root() && self.common.containment.user.is_none(),
+            tag: self.tag.clone(),
+            flags,
+        })
     }
 
     fn config(&self) -> Result<ShareConfig, CliError> {

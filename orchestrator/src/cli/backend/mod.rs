@@ -1,5 +1,6 @@
 //! Serving in the foreground, with no daemon.
 
+mod domain;
 mod fs;
 mod virtiofsd;
 
@@ -10,12 +11,13 @@ use std::time::Duration;
 
 use bulkhead_abi::HEAP_BYTES;
 use bulkhead_backends::config::{
-    Attachment, BackendConfig, Cache, DiskConfig, OnFull, Policy, PortConfig, ServiceConfig,
-    SocketConfig,
+    Attachment, BackendConfig, Cache, DiskConfig, DomainConfig, Keep, OnFull, Policy, PortConfig,
+    ProxyConfig, ServiceConfig, SocketConfig,
 };
 use bulkhead_backends::control::Request;
 use bulkhead_backends::supervisor;
 use bulkhead_host::confine::{Account, Confinement};
+use bulkhead_linux::frontend::Kind;
 use bulkhead_recovery::rejuvenation::Limits;
 use bulkhead_vmms::Isolation;
 use clap::{Args, Subcommand, value_parser};
@@ -38,6 +40,24 @@ pub enum Backend {
     Net(Box<Net>),
     /// Serve a directory over vhost-user-fs, in place of virtiofsd
     Fs(Box<fs::Fs>),
+    /// Stand in front of a vhost-user-blk daemon of your own, so that tenants outlive its restarts
+    Proxy(Box<Proxy>),
+}
+
+#[derive(Args)]
+#[command(mut_arg("isolation", |arg| arg.hide(true)), mut_arg("component_image", |arg| arg.hide(true).conflicts_with("upstream")))]
+pub struct Proxy {
+    /// The daemon's socket
+    #[arg(long, value_name = "PATH")]
+    upstream: String,
+    /// Where the VMM connects
+    #[arg(long, value_name = "PATH")]
+    socket: String,
+    /// Do not flush after each write: what the daemon has completed outlives it, as on a raw file or device
+    #[arg(long)]
+    upstream_keeps_writes: bool,
+    #[command(flatten)]
+    common: Common,
 }
 
 #[derive(Args)]
@@ -57,7 +77,7 @@ pub struct Disk {
     #[arg(long, default_value = "hold", value_parser = one_of([("hold", OnFull::Hold), ("error", OnFull::Error)]))]
     on_full: OnFull,
     /// The serial number that the tenant sees
-    #[arg(long, value_parser = values::serial)]
+    #[arg(long, value_parser = values::serial, conflicts_with = "engine")]
     serial: Option<String>,
     /// The logical block size [default: a block device's own, else 512]
     #[arg(long, value_name = "BYTES", value_parser = one_of([("512", 512u32), ("1024", 1024), ("2048", 2048), ("4096", 4096)]))]
@@ -65,6 +85,8 @@ pub struct Disk {
     /// Serve the bytes as they are, even if they look like qcow2
     #[arg(long, value_parser = ["raw"])]
     format: Option<String>,
+    #[command(flatten, next_help_heading = "Linux component")]
+    domain: domain::Domain,
     #[command(flatten)]
     common: Common,
 }
@@ -97,6 +119,8 @@ struct Common {
     recovery: Recovery,
     #[command(flatten, next_help_heading = "Observing")]
     observing: Observing,
+    #[arg(skip)]
+    domain: Option<DomainConfig>,
 }
 
 #[derive(Args)]
@@ -167,7 +191,9 @@ struct Recovery {
 impl Backend {
     pub fn run(self) -> Result<(), CliError> {
         match self {
-            Self::Disk(disk) => {
+            Self::Disk(mut disk) => {
+                disk.common.domain =
+                    disk.domain.config(Kind::Disk, disk.common.containment.isolation)?;
                 let config = DiskConfig {
                     image: disk.image.into(),
                     declared_raw: disk.format.is_some(),
@@ -191,6 +217,19 @@ impl Backend {
                 net.common.serve(ServiceConfig::Net { mtu: net.mtu }, ports, false)
             }
             Self::Fs(fs) => fs.run(false),
+            Self::Proxy(proxy) => {
+                let Proxy { upstream, socket, upstream_keeps_writes, mut common } = *proxy;
+                common.containment.isolation = Isolation::Process;
+                common.domain = Some(DomainConfig {
+                    engine: None,
+                    vm: None,
+                    keep: Keep::Spare,
+                    deadline: domain::USUAL_DEADLINE,
+                });
+                let config =
+                    ProxyConfig { upstream: upstream.into(), keeps_writes: upstream_keeps_writes };
+                common.serve(ServiceConfig::Proxy(config), common.sockets(&[socket]), false)
+            }
         }
     }
 }
@@ -242,6 +281,7 @@ impl Common {
             ports,
             control,
             component_image: self.containment.component_image.as_ref().map(PathBuf::from),
+            domain: self.domain.clone(),
             isolation: self.containment.isolation,
             confinement: self.containment.confinement(&first)?,
             policy: self.recovery.policy(ends_with_frontend),

@@ -72,11 +72,16 @@ fn ask(
         status.ports.iter_mut().for_each(|port| (port.socket, port.tap) = Default::default());
         (status.deputy_pid, status.tender_pid, status.standby_pid, status.component_pid) =
             Default::default();
+        let of_domain = status.domain.iter_mut().flat_map(|domain| {
+            (domain.volume, domain.spare_pid) = (None, None);
+            [&mut domain.snapshot_error, &mut domain.start_error, &mut domain.waits_for]
+        });
         let messages = status
             .recoveries
             .iter_mut()
             .map(|recovery| &mut recovery.message)
-            .chain([&mut status.start_error]);
+            .chain([&mut status.start_error])
+            .chain(of_domain);
         messages.flatten().for_each(|message| *message = rules::without_paths(message));
     }
     Ok(BackendReport {

@@ -82,6 +82,7 @@ type Condition = (&'static str, Result<(), Unmet>);
 pub struct Backend {
     pub berth: Berth,
     pub control: Client,
+    has_engine: bool,
     component: ComponentSpec,
 }
 
@@ -104,8 +105,13 @@ impl Backend {
         Self {
             berth: pass.daemon.layout.berth(&pass.key),
             control: control(pass.daemon, &pass.key),
+            has_engine: false,
             component: completed.spec(),
         }
+    }
+
+    pub fn with_engine(self, engine: &str) -> Self {
+        Self { has_engine: !engine.is_empty(), ..self }
     }
 
     /// Those that every service takes. Each value is joined to its flag, so none can pass for another.
@@ -142,9 +148,12 @@ impl Backend {
         }
     }
 
-    /// Whether it is too early to expect an answer.
-    pub fn is_young(pass: &Pass) -> bool {
-        pass.pacing.since_start().is_some_and(|age| age < START_PATIENCE)
+    /// While it is too early to expect an answer: when to ask again.
+    pub fn grace(&self, pass: &Pass) -> Option<Duration> {
+        let age = pass.pacing.since_start()?;
+        // Its first domain has to boot before it listens.
+        let is_booting = self.has_engine && !self.berth.path(CONTROL).exists();
+        (age < START_PATIENCE || is_booting).then(|| (age / 20).clamp(SOON, HEARTBEAT))
     }
 
     pub fn was_started_with(&self, fingerprint: &[u8]) -> bool {

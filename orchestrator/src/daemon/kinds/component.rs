@@ -1,7 +1,7 @@
 //! A backend's heartbeat, kept as the Component of its owner.
 
 use bulkhead_backends::control::{Recovery, State, Status};
-use bulkhead_proto::{ComponentSpec, ComponentStatus, Key, Kind, Object};
+use bulkhead_proto::{ComponentSpec, ComponentStatus, Key, Kind, Object, rules};
 use prost::Message;
 
 use crate::daemon::reconcile::{Pass, Unmet, common};
@@ -15,7 +15,12 @@ pub fn key(owner: &Key, service: &str) -> Key {
 pub fn readiness(backend: &Status) -> Result<(), Unmet> {
     match backend.state {
         State::Serving | State::Fencing | State::Isolating => Ok(()),
-        State::Down => Err(("Down", "the component keeps failing, and requests are held".into())),
+        State::Restoring if backend.generation > 0 => Ok(()),
+        State::Restoring => Err(("Starting", "the domain is attaching its data".into())),
+        State::Down => Err((
+            "Down",
+            format!("{}, and requests are held", rules::without_paths(&backend.why_down())),
+        )),
         State::DiskFull => Err(("DiskFull", "the host disk is full, and writes are held".into())),
         State::Starting if backend.generation > 0 && backend.start_error.is_none() => Ok(()),
         State::Starting => Err((
@@ -23,6 +28,14 @@ pub fn readiness(backend: &Status) -> Result<(), Unmet> {
             backend.start_error.clone().unwrap_or("the backend is starting".into()),
         )),
         State::Stopping | State::Stopped => Err(("Stopping", "the backend is stopping".into())),
+    }
+}
+
+pub fn phase(ready: &Result<(), Unmet>) -> &'static str {
+    match ready {
+        Ok(()) => "Ready",
+        Err(("Starting", _)) => "Pending",
+        Err(_) => "Degraded",
     }
 }
 
@@ -50,10 +63,11 @@ pub fn report(
     };
     if let Some(backend) = backend {
         (phase, ready) = (backend.state.to_string(), readiness(backend));
+        let why = || backend.start_error.clone().or(backend.domain.as_ref()?.start_error.clone());
         protected = backend
-            .standby_pid
-            .map(drop)
-            .ok_or_else(|| ("NoStandby", backend.start_error.clone().unwrap_or_default()));
+            .is_protected()
+            .then_some(())
+            .ok_or_else(|| ("NoStandby", why().unwrap_or_default()));
         (status.generation, status.recoveries) = (backend.generation, backend.recovery_count);
         (status.version, status.image_sha256) =
             (backend.release.version.clone(), backend.release.image_sha256.clone());

@@ -6,7 +6,7 @@ use bulkhead_host::confine::Account;
 use bulkhead_host::process::Process;
 use bulkhead_proto::{
     DEFAULT_NAMESPACE, ImageSpec, Invalid, Key, Kind, MachineSpec, MachineStatus, Member, Object,
-    VolumeSpec, VolumeStatus, quantity,
+    VolumeStatus, quantity,
 };
 use bulkhead_vmms::machine::{
     Ending, Interface, LAUNCH_FILE, Launch, RUNNER_ARGS, Runner, Vmm, jailed_processes,
@@ -77,20 +77,11 @@ impl Controller for Machines {
         }
         check_cmdline(&spec.cmdline)?;
         for (index, volume) in volume_keys(key, &spec).enumerate() {
-            let problem = match state.dependents(&volume).find(|user| user != key) {
-                Some(user) => format!("{volume} is used by {user}"),
-                None if spec.volumes[..index].contains(&volume.name) => {
-                    format!("{volume} is listed twice")
-                }
-                None if state
-                    .get(&volume)
-                    .is_some_and(|volume| volume.spec::<VolumeSpec>().socket.is_some()) =>
-                {
-                    format!("{volume} is set aside for a VMM of the operator's")
-                }
-                None => continue,
-            };
-            return Err(Invalid::new("spec.volumes", problem));
+            volume::check_free(state, &volume, key)
+                .map_err(|problem| Invalid::new("spec.volumes", problem))?;
+            if spec.volumes[..index].contains(&volume.name) {
+                return Err(Invalid::new("spec.volumes", format!("{volume} is listed twice")));
+            }
         }
         network::check_interfaces(admission)?;
         share::check_mounts(admission)?;

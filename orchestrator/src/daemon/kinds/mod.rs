@@ -3,6 +3,7 @@
 
 pub mod backend;
 pub mod component;
+mod engine;
 mod image;
 pub mod machine;
 pub mod namespace;

@@ -12,12 +12,14 @@ use bulkhead_backends::config::{Attachment, PortConfig, PortPolicy, SocketConfig
 use bulkhead_backends::control::Status;
 use bulkhead_host::program;
 use bulkhead_proto::{
-    Invalid, Key, Kind, MachineSpec, Mounter, NamespaceSpec, Object, ShareSpec, ShareStatus, quoted,
+    Invalid, Key, Kind, MachineSpec, Mounter, NamespaceSpec, Object, ShareSpec, ShareStatus,
+    VolumeSpec, quoted,
 };
 use bulkhead_vmms::machine::{Mount, Vmm};
 
-use super::backend::{self, Backend, HEARTBEAT, SOON, UNHEARD};
-use super::{Admission, Controller, Usage, check_file, component, machine};
+use super::backend::{Backend, HEARTBEAT, SOON, UNHEARD};
+use super::engine::EngineSpec;
+use super::{Admission, Controller, Usage, check_file, component, machine, volume};
 use crate::cli::{id_rules, values};
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
 use crate::daemon::{Daemon, steps};
@@ -51,7 +53,36 @@ impl Controller for Shares {
         ] {
             id_rules::parse(rules).map_err(|problem| Invalid::new(field, problem))?;
         }
-        backend::check_isolation(daemon, &spec.isolation)
+        if old.is_some_and(|old| old.spec::<ShareSpec>().volume != spec.volume) {
+            return Err(Invalid::new("spec.volume", "cannot change; make another share"));
+        }
+        let engine = EngineSpec::from(&spec);
+        let problem = match volume_key(key, &spec) {
+            None if engine.has_vm() => {
+                Err("is required for an engine in a VM; a directory needs isolation: process"
+                    .into())
+            }
+            None => Ok(()),
+            Some(_) if !engine.has_vm() || !spec.host_path.is_empty() => {
+                Err("needs engine: virtiofsd in a VM, and no hostPath".into())
+            }
+            Some(volume)
+                if state
+                    .get(&volume)
+                    .is_some_and(|volume| volume.spec::<VolumeSpec>().read_only) =>
+            {
+                Err(format!("{volume} is read-only, and ext4 has to write its journal"))
+            }
+            Some(volume) => volume::check_free(state, &volume, key),
+        };
+        problem.map_err(|problem| Invalid::new("spec.volume", problem))?;
+        if state.dependents(key).nth(max_machines(&spec)).is_some() {
+            return Err(Invalid::new(
+                "spec.engine",
+                "serves one machine, and several mount this share",
+            ));
+        }
+        engine.check(daemon)
     }
 
     fn usage(&self, _: &Object) -> Usage {
@@ -72,7 +103,7 @@ impl Controller for Shares {
             return share.backend.stop(share.pass);
         }
         share.backend.berth.remove()?;
-        if share.spec.host_path.is_empty() {
+        if share.spec.host_path.is_empty() && share.spec.volume.is_empty() {
             let directory = share.directory();
             let path = directory.to_string_lossy();
             if !share.pass.daemon.host.is_root {
@@ -94,6 +125,15 @@ impl Controller for Shares {
     }
 }
 
+fn volume_key(share: &Key, spec: &ShareSpec) -> Option<Key> {
+    (!spec.volume.is_empty())
+        .then(|| Key::new(Kind::named("Volume"), &share.namespace, &spec.volume))
+}
+
+fn max_machines(spec: &ShareSpec) -> usize {
+    if spec.engine.is_empty() { MAX_PORTS } else { 1 }
+}
+
 fn tag_of(mount: &bulkhead_proto::Mount) -> &str {
     if mount.tag.is_empty() { &mount.share } else { &mount.tag }
 }
@@ -106,13 +146,18 @@ pub fn check_mounts(Admission { state, key, new, .. }: &Admission) -> Result<(),
     for (index, mount) in spec.mounts.iter().enumerate() {
         let (share, earlier) =
             (Key::new(Kind::named("Share"), &key.namespace, &mount.share), &spec.mounts[..index]);
+        let most = state.get(&share).map_or(MAX_PORTS, |share| max_machines(&share.spec()));
         let (field, problem) = match values::tag(tag_of(mount)) {
             _ if earlier.iter().any(|other| other.share == mount.share) => {
                 ("share", format!("{share} is listed twice"))
             }
-            _ if state.dependents(&share).nth(MAX_PORTS).is_some() => {
-                ("share", format!("{share} can have at most {MAX_PORTS} machines"))
-            }
+            _ if state.dependents(&share).nth(most).is_some() => (
+                "share",
+                format!(
+                    "{share} can have at most {most} machine{}",
+                    if most == 1 { "" } else { "s" }
+                ),
+            ),
             Err(problem) => ("tag", format!("{} {problem}", quoted(tag_of(mount)))),
             Ok(tag) if earlier.iter().any(|other| tag_of(other) == tag) => {
                 ("tag", format!("{tag} is used twice"))
@@ -197,7 +242,8 @@ impl<'a, 'b> Share<'a, 'b> {
         });
         Self {
             members,
-            backend: Backend::of(pass, SERVICE, &spec.isolation, spec.recovery.clone()),
+            backend: Backend::of(pass, SERVICE, &spec.isolation, spec.recovery.clone())
+                .with_engine(&spec.engine),
             spec,
             pass,
         }
@@ -215,7 +261,13 @@ impl<'a, 'b> Share<'a, 'b> {
         let mut arguments = vec![
             "backend".into(),
             "fs".into(),
-            format!("--shared-dir={}", self.directory().display()),
+            match volume_key(&self.pass.key, spec) {
+                Some(key) => format!(
+                    "--volume={}",
+                    self.pass.daemon.layout.berth(&key).path(volume::PORT).display()
+                ),
+                None => format!("--shared-dir={}", self.directory().display()),
+            },
             format!("--cache={}", spec.cache),
         ];
         arguments.extend(spec.translate_uids.iter().map(|rule| format!("--translate-uid={rule}")));
@@ -223,7 +275,7 @@ impl<'a, 'b> Share<'a, 'b> {
         let switches =
             [("--readonly", spec.read_only), ("--allow-privileged", spec.allow_privileged)];
         arguments.extend(switches.into_iter().filter(|&(_, on)| on).map(|(flag, _)| flag.into()));
-        [arguments, self.backend.flags()].concat()
+        [arguments, self.backend.flags(), EngineSpec::from(spec).flags(self.pass.daemon)].concat()
     }
 
     fn fingerprint(&self) -> Vec<u8> {
@@ -237,6 +289,7 @@ impl<'a, 'b> Share<'a, 'b> {
         }
         // An empty one in the place of one that has served would hide the loss.
         if self.spec.host_path.is_empty()
+            && self.spec.volume.is_empty()
             && self.pass.object.status::<ShareStatus>().directory.is_empty()
         {
             provide(&self.directory())?;
@@ -256,8 +309,8 @@ impl<'a, 'b> Share<'a, 'b> {
             .backend
             .set_ports(self.members.iter().map(|(_, machine)| self.port(machine)).collect())
         else {
-            if Backend::is_young(self.pass) {
-                return Ok(Some(SOON));
+            if let Some(wait) = self.backend.grace(self.pass) {
+                return Ok(Some(wait));
             }
             self.report("Degraded", Err(("NoAnswer", UNHEARD.into())), None)?;
             return Ok(Some(HEARTBEAT));
@@ -269,7 +322,7 @@ impl<'a, 'b> Share<'a, 'b> {
         self.backend.berth.trim_log()?;
         let ready = component::readiness(&status)
             .and(refusal.map_or(Ok(()), |reason| Err(("PortFailed", reason))));
-        self.report(if ready.is_ok() { "Ready" } else { "Degraded" }, ready, Some(&status))?;
+        self.report(component::phase(&ready), ready, Some(&status))?;
         Ok(Some(HEARTBEAT))
     }
 
@@ -301,7 +354,7 @@ impl<'a, 'b> Share<'a, 'b> {
         let status = ShareStatus {
             members: self.members.iter().map(member).collect(),
             machines: self.members.iter().map(|(member, _)| member.machine.clone()).collect(),
-            directory: match backend {
+            directory: match backend.filter(|_| self.spec.volume.is_empty()) {
                 Some(_) => self.directory().display().to_string(),
                 None => self.pass.object.status::<ShareStatus>().directory,
             },

@@ -9,11 +9,13 @@ use bulkhead_abi::disk::{SECTOR_BYTES, SERIAL_BYTES, SERVICE};
 use bulkhead_backends::control::{Request, Status};
 use bulkhead_proto::{Invalid, Key, Object, VolumeSpec, VolumeStatus, quantity};
 
-use super::backend::{self, Backend, HEARTBEAT, SOON, UNHEARD, control, unheard_tenders};
+use super::backend::{Backend, HEARTBEAT, SOON, UNHEARD, control, unheard_tenders};
+use super::engine::EngineSpec;
 use super::{Admission, Controller, Usage, check_file, component, machine};
 use crate::cli::values;
 use crate::daemon::berth::unless_missing;
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
+use crate::daemon::store::State;
 use crate::daemon::{Daemon, steps};
 
 pub const PORT: &str = "port";
@@ -88,7 +90,7 @@ impl Controller for Volumes {
                 ));
             }
         }
-        backend::check_isolation(daemon, &spec.isolation)
+        EngineSpec::from(&spec).check(daemon)
     }
 
     /// A machine that is being deleted with it may still be attached.
@@ -119,9 +121,11 @@ impl Controller for Volumes {
             return volume.start();
         }
         let Ok(backend) = volume.backend.control.ask(&Request::Ping) else {
-            let is_young = Backend::is_young(volume.pass);
-            if is_young || volume.pass.pacing.is_stopping() {
-                return if is_young { Ok(Some(SOON)) } else { volume.backend.stop(volume.pass) };
+            if let Some(wait) = volume.backend.grace(volume.pass) {
+                return Ok(Some(wait));
+            }
+            if volume.pass.pacing.is_stopping() {
+                return volume.backend.stop(volume.pass);
             }
             volume.report("Degraded", Err(("NoAnswer", UNHEARD.into())), None)?;
             return Ok(Some(HEARTBEAT));
@@ -140,7 +144,7 @@ impl Controller for Volumes {
         };
         let ready = component::readiness(&backend)
             .and_then(|()| volume.file().exists().then_some(()).ok_or_else(vanished));
-        volume.report(if ready.is_ok() { "Ready" } else { "Degraded" }, ready, Some(&backend))?;
+        volume.report(component::phase(&ready), ready, Some(&backend))?;
         Ok(Some(HEARTBEAT))
     }
 
@@ -173,6 +177,17 @@ impl Controller for Volumes {
     }
 }
 
+/// Why this user cannot have the volume, if it cannot.
+pub fn check_free(state: &State, volume: &Key, user: &Key) -> Result<(), String> {
+    let is_set_aside =
+        state.get(volume).is_some_and(|volume| volume.spec::<VolumeSpec>().socket.is_some());
+    match state.dependents(volume).find(|other| *other != user) {
+        Some(other) => Err(format!("{volume} is used by {other}")),
+        None if is_set_aside => Err(format!("{volume} is set aside for a VMM of the operator's")),
+        None => Ok(()),
+    }
+}
+
 fn check_host_path(daemon: &Daemon, path: &str) -> Result<(), Invalid> {
     check_file(
         "spec.hostPath",
@@ -193,7 +208,8 @@ impl<'a, 'b> Volume<'a, 'b> {
     fn of(pass: &'a mut Pass<'b>) -> Self {
         let spec: VolumeSpec = pass.object.spec();
         Self {
-            backend: Backend::of(pass, SERVICE, &spec.isolation, spec.recovery.clone()),
+            backend: Backend::of(pass, SERVICE, &spec.isolation, spec.recovery.clone())
+                .with_engine(&spec.engine),
             spec,
             pass,
         }
@@ -218,11 +234,18 @@ impl<'a, 'b> Volume<'a, 'b> {
         let spec = &self.spec;
         let mut flags = vec![
             format!("--socket={}", self.socket().display()),
-            format!("--serial={:.SERIAL_BYTES$}", self.pass.key.name),
             format!("--cache={}", spec.cache),
             format!("--on-full={}", spec.on_full),
         ];
-        flags.extend(self.backend.flags());
+        flags.splice(
+            1..1,
+            spec.engine
+                .is_empty()
+                .then(|| format!("--serial={:.SERIAL_BYTES$}", self.pass.key.name)),
+        );
+        flags.extend(
+            [self.backend.flags(), EngineSpec::from(spec).flags(self.pass.daemon)].concat(),
+        );
         flags.extend(spec.socket.iter().flat_map(|socket| {
             [format!("--socket-owner={}", socket.owner), format!("--socket-mode={}", socket.mode)]
         }));
@@ -239,10 +262,11 @@ impl<'a, 'b> Volume<'a, 'b> {
     }
 
     fn machine(&self) -> Option<std::sync::Arc<Object>> {
-        self.pass
-            .daemon
-            .store
-            .read(|state| state.get(state.dependents(&self.pass.key).next()?).cloned())
+        self.pass.daemon.store.read(|state| {
+            state
+                .get(state.dependents(&self.pass.key).find(|user| user.kind.name == "Machine")?)
+                .cloned()
+        })
     }
 
     /// The port is open to the one VMM that may use it, and to no other.

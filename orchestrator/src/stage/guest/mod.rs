@@ -24,7 +24,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use bulkhead_host::locked;
-use nix::kmod::{ModuleInitFlags, finit_module};
+use bulkhead_linux::guest::{MODULE_DIR, load_modules, mount_system};
 use rustix::mount::{MountFlags, mount};
 use rustix::system::{RebootCommand, reboot};
 use serde::{Deserialize, Serialize};
@@ -33,7 +33,7 @@ use self::disk::{BLOCK_BYTES, Load, Tally};
 use self::files::Churn;
 use self::network::Conversation;
 pub use self::network::{ECHO_PORT, Traffic, serve_echo};
-use crate::linux::{Initramfs, Kernel, LinuxError, MODULE_DIR};
+use crate::linux::{Initramfs, Kernel, LinuxError};
 use crate::statistics::percentile;
 
 pub const KERNEL_ARGUMENTS: &str = "rdinit=/bin/bulkhead -- internal guest";
@@ -71,7 +71,6 @@ ip address add "$ip/$mask" dev "$interface"
 [ -z "$router" ] || ip route add default via "$router"
 echo "$ip/$mask gateway $router resolvers $dns" > /lease
 "#;
-const MODULE_INIT_COMPRESSED_FILE: u32 = 4;
 const THREADS: usize = 16;
 /// Only so much of the disk is used, so that reads often find what was just written.
 const MAX_BLOCKS: usize = 4096;
@@ -254,18 +253,8 @@ fn shell(script: &str) -> io::Result<i32> {
 }
 
 fn prepare_machine() -> io::Result<()> {
-    for (kind, place) in [("devtmpfs", "/dev"), ("sysfs", "/sys"), ("proc", "/proc")] {
-        fs::create_dir_all(place)?;
-        mount(kind, place, kind, MountFlags::empty(), None)?;
-    }
-    let mut modules =
-        fs::read_dir(MODULE_DIR)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    modules.sort();
-    for module in modules {
-        let flags =
-            if module.extension() == Some("ko".as_ref()) { 0 } else { MODULE_INIT_COMPRESSED_FILE };
-        finit_module(File::open(module)?, c"", ModuleInitFlags::from_bits_retain(flags))?;
-    }
+    mount_system()?;
+    load_modules()?;
     Command::new(BUSYBOX).args(["--install", "-s", "/bin"]).status().map(drop)
 }
 

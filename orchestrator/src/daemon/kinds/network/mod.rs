@@ -134,8 +134,8 @@ impl<'a, 'b> Network<'a, 'b> {
         let uplink = Uplink::of(&self.spec, &self.plan, members);
         let ports = self.ports().chain(uplink.iter().map(Uplink::port)).collect();
         let Some((status, refusal)) = self.backend.set_ports(ports) else {
-            if Backend::is_young(self.pass) {
-                return Ok(Some(SOON));
+            if let Some(wait) = self.backend.grace(self.pass) {
+                return Ok(Some(wait));
             }
             self.report("Degraded", Err(("NoAnswer", UNHEARD.into())), None, None)?;
             return Ok(Some(HEARTBEAT));

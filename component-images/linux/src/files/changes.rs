@@ -1,0 +1,188 @@
+//! The changes that must not be made twice.
+//!
+//! Each notes what it expects to change before it asks the daemon. A replay that finds the note looks
+//! whether that has changed, and if so only puts the reply together.
+
+use rustix::io::Errno;
+use zerocopy::IntoBytes;
+
+use super::nodes::Place;
+use super::notes::Intent;
+use super::translate::{Reply, place};
+use super::wire::{self, Attributes, Entry, Op};
+use super::{Files, Request};
+
+/// What is at a name.
+struct Occupant {
+    attributes: Attributes,
+    /// Zero if the tenant does not know it.
+    node: u64,
+}
+
+fn inode(occupant: &Option<Occupant>) -> u64 {
+    occupant.as_ref().map_or(0, |occupant| occupant.attributes.inode)
+}
+
+fn node(occupant: &Option<Occupant>) -> u64 {
+    occupant.as_ref().map_or(0, |occupant| occupant.node)
+}
+
+impl Files {
+    fn occupant(&mut self, place: Place) -> Result<Option<Occupant>, Errno> {
+        let parent = self.nodes.node(place.parent)?;
+        let entry = match self.nodes.server.look_up(parent, place.name) {
+            Err(Errno::NOENT) => return Ok(None),
+            found => found?,
+        };
+        let node = self.nodes.known(&entry).unwrap_or(0);
+        self.nodes.server.forget(entry.node, 1);
+        Ok(Some(Occupant { attributes: entry.attributes, node }))
+    }
+
+    fn intend(&mut self, request: &Request, intent: Intent) -> Intent {
+        self.notes.intend(&mut self.nodes.journal, request.key, intent);
+        intent
+    }
+
+    /// The link has to last before the journal tells of it.
+    fn park(&mut self, victim: &Option<Occupant>) -> Result<(), Errno> {
+        match victim {
+            Some(Occupant { node, attributes })
+                if *node != 0 && self.nodes.park_if_usable(*node, attributes) =>
+            {
+                self.sync()
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn make(&mut self, op: Op, mut request: Request, past: Option<Intent>) -> Reply {
+        let name_at = match op {
+            Op::Symlink => 0,
+            Op::Mkdir => 8,
+            Op::Link => {
+                let original = self.nodes.node(wire::get(&request.body, 0)?)?;
+                wire::put(&mut request.body, 0, original).map(|()| 8)?
+            }
+            _ => self.check_mode(&request, if op == Op::Create { 4 } else { 0 }).map(|()| 16)?,
+        };
+        let place = place(request.header.node, &request.body, name_at)?;
+        let flags = if op == Op::Create { Some(wire::get::<u32>(&request.body, 0)?) } else { None };
+        self.nodes.check_room()?;
+        let before = inode(&self.occupant(place)?);
+        let mut reply = if past.is_some_and(|intent| intent.before != before) {
+            let parent = self.nodes.node(place.parent)?;
+            let entry = self.nodes.server.look_up(parent, place.name)?;
+            let opened =
+                flags.map(|flags| self.nodes.server.open(entry.node, flags, false)).transpose()?;
+            [entry.as_bytes(), &opened.unwrap_or_default()].concat()
+        } else {
+            self.intend(&request, Intent { before, ..Intent::default() });
+            self.change(&request)?
+        };
+        let entry = self.nodes.admit(wire::get(&reply, 0)?, place)?;
+        wire::put(&mut reply, 0, entry)?;
+        if let Some(flags) = flags {
+            let handle = self.nodes.add_handle(
+                entry.node,
+                wire::get(&reply, size_of::<Entry>())?,
+                flags,
+                false,
+            )?;
+            wire::put(&mut reply, size_of::<Entry>(), handle)?;
+        }
+        Ok(reply)
+    }
+
+    pub(super) fn remove(&mut self, request: Request, past: Option<Intent>) -> Reply {
+        let place = place(request.header.node, &request.body, 0)?;
+        let victim = self.occupant(place)?;
+        let intent = match past.filter(|intent| intent.before != inode(&victim)) {
+            Some(done) => done,
+            None => {
+                self.park(&victim)?;
+                let intent = self.intend(
+                    &request,
+                    Intent { before: inode(&victim), source: 0, victim: node(&victim) },
+                );
+                self.change(&request).map(|_| intent)?
+            }
+        };
+        self.nodes.unplace(intent.victim, place);
+        Ok(Vec::new())
+    }
+
+    pub(super) fn rename(&mut self, op: Op, mut request: Request, past: Option<Intent>) -> Reply {
+        let (names_at, flags) =
+            if op == Op::Rename2 { (16, wire::get::<u32>(&request.body, 8)?) } else { (8, 0) };
+        // A whiteout is a device node, which may be forbidden.
+        if flags & libc::RENAME_WHITEOUT != 0 && !self.options.allows_privilege {
+            return Err(Errno::PERM);
+        }
+        let (body, exchanges) = (request.body.clone(), flags & libc::RENAME_EXCHANGE != 0);
+        let from = place(request.header.node, &body, names_at)?;
+        let to = place(wire::get(&body, 0)?, &body, names_at + from.name.len() + 1)?;
+        wire::put(&mut request.body, 0, self.nodes.node(to.parent)?)?;
+        let victim = self.occupant(to)?;
+        let (Intent { source, victim, .. }, result) =
+            match past.filter(|intent| intent.before != inode(&victim)) {
+                Some(done) => (done, Ok(Vec::new())),
+                None => {
+                    let source = node(&self.occupant(from)?);
+                    self.nodes.set_places(source, [Some(from), Some(to)]);
+                    if exchanges {
+                        self.nodes.set_places(node(&victim), [Some(to), Some(from)]);
+                    } else if flags & libc::RENAME_NOREPLACE == 0 {
+                        self.park(&victim)?;
+                    }
+                    let intent = self.intend(
+                        &request,
+                        Intent { before: inode(&victim), source, victim: node(&victim) },
+                    );
+                    (intent, self.change(&request))
+                }
+            };
+        let [of_source, of_victim] = if result.is_ok() { [to, from] } else { [from, to] };
+        if exchanges {
+            self.nodes.set_places(victim, [Some(of_victim), None]);
+        } else if result.is_ok() {
+            self.nodes.unplace(victim, to);
+        }
+        self.nodes.set_places(source, [Some(of_source), None]);
+        result
+    }
+
+    /// A replay writes where the first attempt did, if that wrote anything.
+    pub(super) fn append(&mut self, mut request: Request, past: Option<Intent>) -> Reply {
+        self.translate_handle(&mut request, 0)?;
+        let node = self.nodes.node(request.header.node)?;
+        let size = self.nodes.server.attributes(node)?.size;
+        match past.filter(|intent| intent.before < size) {
+            Some(Intent { before, .. }) => {
+                let flags =
+                    wire::get::<u32>(&request.body, wire::WRITE_FLAGS_AT)? & !libc::O_APPEND as u32;
+                wire::put(&mut request.body, wire::WRITE_FLAGS_AT, flags)?;
+                wire::put(&mut request.body, wire::WRITE_OFFSET_AT, before)?;
+            }
+            None => _ = self.intend(&request, Intent { before: size, ..Intent::default() }),
+        }
+        self.change(&request)
+    }
+
+    pub(super) fn change_attribute(
+        &mut self,
+        op: Op,
+        request: Request,
+        past: Option<Intent>,
+    ) -> Reply {
+        let name = wire::text(&request.body, if op == Op::Setxattr { 8 } else { 0 })?;
+        let node = self.nodes.node(request.header.node)?;
+        let before =
+            self.nodes.server.ask_own(Op::Getxattr, node, &[&[0; 8], name, &[0]]).is_ok().into();
+        if past.is_some_and(|intent| intent.before != before) {
+            return Ok(Vec::new());
+        }
+        self.intend(&request, Intent { before, ..Intent::default() });
+        self.change(&request)
+    }
+}

@@ -1,0 +1,123 @@
+//! Keeping a FUSE session alive across daemons that know nothing of each other.
+//!
+//! The tenant sees node ids and handles that are journalled, and each daemon's own are translated.
+//! Requests go one at a time, so at most one change is ever in doubt.
+
+mod changes;
+mod journal;
+mod nodes;
+mod notes;
+mod server;
+mod translate;
+mod wire;
+
+use std::fs::File;
+
+use rustix::io::Errno;
+use zerocopy::IntoBytes;
+
+use self::journal::Journal;
+use self::nodes::Nodes;
+use self::notes::{Key, Notes};
+use self::server::Server;
+use self::wire::{InHeader, OutHeader};
+use crate::InitError;
+use crate::frontend::Session;
+use crate::link::Link;
+use crate::queue::{Device, Job};
+use crate::window::{Queue, Stage, Word};
+
+pub struct Options {
+    /// Tells this backend's hidden directory from that of another in the same directory.
+    pub parking: u32,
+    /// Tenants may make set-id programs.
+    pub allows_privilege: bool,
+    /// A file on the filesystem, if that is this kernel's. A change there dies with the domain until it is synced.
+    pub volume: Option<File>,
+}
+
+struct Files {
+    nodes: Nodes,
+    notes: Notes,
+    options: Options,
+    /// The frontend that has mounted, or zero.
+    connection: u64,
+}
+
+struct Request {
+    key: Key,
+    header: InHeader,
+    body: Vec<u8>,
+    /// For what follows the reply's header.
+    room: usize,
+}
+
+pub fn serve(link: &Link, session: Session, options: Options) -> Result<(), InitError> {
+    let (mut server, mut journal) = (Server { link: link.clone(), session }, Journal::open(link));
+    server
+        .begin()
+        .map_err(|errno| InitError::Unfit(format!("cannot open the shared directory ({errno})")))?;
+    let [mount, connection] = journal.read(journal::SESSION);
+    let mut files = Files {
+        nodes: Nodes::load(server, journal, options.parking),
+        notes: Notes::new(mount),
+        options,
+        connection,
+    };
+    let mut tender = Device::new(link.window.area(Queue::Requests));
+    link.reach(Stage::Serving);
+    loop {
+        // What a frontend had open goes with it.
+        if files.connection != 0 && files.connection != link.window.get(Word::Connection) {
+            files.nodes.server.begin()?;
+            files.begin_mount(0);
+        }
+        match tender.pop()? {
+            Some(job) => {
+                let written = files.answer(&tender, &job);
+                tender.push(&job, written as u32);
+                if tender.needs_signal() {
+                    link.ring();
+                }
+                files.nodes.sweep();
+            }
+            None => link.requests.wait(),
+        }
+    }
+}
+
+impl Files {
+    /// The daemon must have been told to begin again.
+    fn begin_mount(&mut self, connection: u64) {
+        (self.connection, self.notes.mount) = (connection, self.notes.mount + 1);
+        self.nodes.clear();
+        self.nodes.journal.write(journal::SESSION, [self.notes.mount, connection].as_bytes());
+        self.nodes.journal.commit();
+    }
+
+    /// Returns how much it wrote.
+    fn answer(&mut self, tender: &Device, job: &Job) -> usize {
+        let (area, parts) = (tender.area(), &job.parts);
+        let mut bytes = vec![0; parts.header.len() + parts.readable.len()];
+        let copied = area.slice(parts.header.clone()).copy_to(&mut bytes);
+        area.slice(parts.readable.clone()).copy_to(&mut bytes[copied..]);
+        let Ok(header) = wire::get::<InHeader>(&bytes, 0) else { return 0 };
+        let room = parts.writable.len().saturating_sub(size_of::<OutHeader>());
+        let (key, body) = (
+            Key { ticket: job.tag, unique: header.unique },
+            bytes.split_off(size_of::<InHeader>()),
+        );
+        let (error, data) = match self.perform(Request { key, header, body, room }) {
+            Ok(data) if data.len() <= room => (0, data),
+            Ok(_) => (-Errno::IO.raw_os_error(), Vec::new()),
+            Err(errno) => (-errno.raw_os_error(), Vec::new()),
+        };
+        let header = OutHeader {
+            len: (size_of::<OutHeader>() + data.len()) as u32,
+            error,
+            unique: header.unique,
+        };
+        area.slice(parts.writable.clone()).copy_from(&[header.as_bytes(), &data].concat());
+        parts.writable.len().min(header.len as usize)
+    }
+}

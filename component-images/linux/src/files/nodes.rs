@@ -1,0 +1,378 @@
+//! The node ids and file handles that the tenant holds, and finding them again in a new daemon.
+//!
+//! A node is journalled with its inode number and its name in its parent. During a rename it has both
+//! names, and whichever leads to the inode is right. A file that loses its name while it can still be
+//! used is first *parked*: linked into a hidden directory, under its id.
+
+use std::collections::{BTreeSet, HashMap};
+
+use rustix::io::Errno;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::journal::{self, Journal, Table, slot_of};
+use super::server::Server;
+use super::wire::{self, Attributes, Entry, Op, ROOT};
+
+/// No name in the root that begins so is the tenant's.
+pub const HIDDEN: &[u8] = b".bulkhead-parked-";
+pub const MAX_NAME_BYTES: usize = 255;
+const MAX_DEPTH: usize = 50_000;
+const NAME_STRIDE: u64 = 256;
+
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Node {
+    inode: u64,
+    /// As the tenant counts them.
+    lookups: u64,
+    /// Zero where it has no such name.
+    parents: [u64; 2],
+    is_parked: u64,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Handle {
+    node: u64,
+    flags: u32,
+    is_directory: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Place<'a> {
+    pub parent: u64,
+    pub name: &'a [u8],
+}
+
+pub struct Nodes {
+    pub server: Server,
+    pub journal: Journal,
+    parking: Vec<u8>,
+    nodes: Table<Node>,
+    handles: Table<Handle>,
+    /// How many handles and children each node has. It stays while it has any.
+    users: HashMap<u64, u64>,
+    by_inode: BTreeSet<(u64, u64)>,
+    /// The names that this generation has read or written, by node and by their place among its two.
+    names: HashMap<(u64, usize), Vec<u8>>,
+    /// This daemon's numbers for ours, and ours for its nodes.
+    live_nodes: HashMap<u64, u64>,
+    live_handles: HashMap<u64, u64>,
+    ours: HashMap<u64, u64>,
+    resolving: BTreeSet<u64>,
+    /// Those that may have lost their last reference.
+    litter: Vec<u64>,
+}
+
+impl Nodes {
+    /// It asks the daemon nothing: nodes and handles are found again as requests name them.
+    pub fn load(server: Server, mut journal: Journal, parking: u32) -> Self {
+        let nodes = Table::<Node>::load(&mut journal, journal::NODES);
+        let handles = Table::<Handle>::load(&mut journal, journal::HANDLES);
+        let mut users = HashMap::new();
+        let used = nodes
+            .iter()
+            .flat_map(|(_, node)| node.parents)
+            .chain(handles.iter().map(|(_, handle)| handle.node));
+        used.for_each(|node| *users.entry(node).or_default() += 1);
+        Self {
+            parking: [HIDDEN, format!("{parking:08x}").as_bytes()].concat(),
+            by_inode: nodes.iter().map(|(id, node)| (node.inode, id)).collect(),
+            litter: nodes.iter().filter(|(_, node)| node.lookups == 0).map(|(id, _)| id).collect(),
+            server,
+            journal,
+            nodes,
+            handles,
+            users,
+            names: HashMap::new(),
+            live_nodes: HashMap::new(),
+            live_handles: HashMap::new(),
+            ours: HashMap::new(),
+            resolving: BTreeSet::new(),
+        }
+    }
+
+    /// For a new mount. The daemon must have been told to begin again.
+    pub fn clear(&mut self) {
+        self.nodes.clear(&mut self.journal);
+        self.handles.clear(&mut self.journal);
+        (self.users, self.by_inode, self.names, self.litter) = Default::default();
+        (self.live_nodes, self.live_handles, self.ours) = Default::default();
+        self.empty_parking();
+    }
+
+    /// Ask before a change that will make a node or a handle.
+    pub fn check_room(&self) -> Result<(), Errno> {
+        if self.nodes.is_full() || self.handles.is_full() { Err(Errno::NFILE) } else { Ok(()) }
+    }
+
+    /// The daemon's number for it.
+    pub fn node(&mut self, id: u64) -> Result<u64, Errno> {
+        if let Some(live) = self.live_nodes.get(&id).copied().or((id == ROOT).then_some(ROOT)) {
+            return Ok(live);
+        }
+        let node = self.nodes.get(id).ok_or(Errno::STALE)?;
+        // A directory in the middle of a move can seem to be its own ancestor.
+        if self.resolving.len() > MAX_DEPTH || !self.resolving.insert(id) {
+            return Err(Errno::STALE);
+        }
+        let found = self.search(id, node);
+        self.resolving.remove(&id);
+        found.inspect(|&live| self.bind(id, live))
+    }
+
+    fn search(&mut self, id: u64, node: Node) -> Result<u64, Errno> {
+        let mut failure = Errno::STALE;
+        for candidate in 0..=node.parents.len() {
+            let entry = match node.parents.get(candidate) {
+                Some(0) => continue,
+                Some(&parent) => {
+                    let name = self.name(id, candidate);
+                    self.node(parent).and_then(|parent| self.server.look_up(parent, &name))
+                }
+                None => self.in_parking(|server, parking| {
+                    server.look_up(parking, id.to_string().as_bytes())
+                }),
+            };
+            match entry {
+                Ok(entry) if entry.attributes.inode == node.inode => return Ok(entry.node),
+                Ok(other) => self.server.forget(other.node, 1),
+                Err(Errno::NOENT | Errno::NOTDIR) => {}
+                Err(other) => failure = other,
+            }
+        }
+        Err(failure)
+    }
+
+    fn bind(&mut self, id: u64, live: u64) {
+        self.live_nodes.insert(id, live);
+        self.ours.insert(live, id);
+    }
+
+    fn name(&mut self, id: u64, which: usize) -> Vec<u8> {
+        let read = || {
+            wire::text(&self.journal.read::<[u8; NAME_STRIDE as usize]>(name_at(id, which)), 0)
+                .unwrap_or_default()
+                .to_vec()
+        };
+        self.names.entry((id, which)).or_insert_with(read).clone()
+    }
+
+    /// Our id for what the daemon has found, if the tenant knows it.
+    pub fn known(&mut self, entry: &Entry) -> Option<u64> {
+        let inode = entry.attributes.inode;
+        // Another filesystem beneath the directory may have the same inode number.
+        for (_, id) in Vec::from_iter(self.by_inode.range((inode, 0)..=(inode, u64::MAX)).copied())
+        {
+            let _ = self.node(id);
+        }
+        self.ours.get(&entry.node).copied()
+    }
+
+    /// Counts a lookup, and returns the entry as the tenant is to see it.
+    pub fn admit(&mut self, mut entry: Entry, place: Place) -> Result<Entry, Errno> {
+        let id = match self.known(&entry) {
+            Some(id) => id,
+            None => {
+                let node = Node { inode: entry.attributes.inode, ..Node::default() };
+                let id = self
+                    .nodes
+                    .insert(&mut self.journal, node)
+                    .inspect_err(|_| self.server.forget(entry.node, 1))?;
+                self.by_inode.insert((node.inode, id));
+                self.bind(id, entry.node);
+                id
+            }
+        };
+        self.change(id, |node| node.lookups += 1);
+        self.set_places(id, [Some(place), None]);
+        self.adjust(id, &mut entry.attributes);
+        entry.node = id;
+        Ok(entry)
+    }
+
+    /// Leaves out the link that parks it.
+    pub fn adjust(&self, id: u64, attributes: &mut Attributes) {
+        let parked = self.nodes.get(id).map_or(0, |node| node.is_parked as u32);
+        attributes.links = attributes.links.saturating_sub(parked);
+    }
+
+    fn change(&mut self, id: u64, change: impl FnOnce(&mut Node)) {
+        if let Some(mut node) = self.nodes.get(id) {
+            change(&mut node);
+            self.nodes.set(&mut self.journal, id, node);
+        }
+    }
+
+    pub fn set_places(&mut self, id: u64, places: [Option<Place>; 2]) {
+        let Some(old) = self.nodes.get(id) else { return };
+        let parents = places.map(|place| place.map_or(0, |place| place.parent));
+        for (which, place) in
+            places.iter().enumerate().filter_map(|(which, place)| Some((which, (*place)?)))
+        {
+            if self
+                .names
+                .insert((id, which), place.name.to_vec())
+                .is_none_or(|old| old != place.name)
+            {
+                self.journal.write(name_at(id, which), &[place.name, &[0]].concat());
+            }
+        }
+        if parents != old.parents {
+            parents.into_iter().for_each(|parent| *self.users.entry(parent).or_default() += 1);
+            old.parents.into_iter().for_each(|parent| self.drop_user(parent));
+            self.change(id, |node| node.parents = parents);
+        }
+    }
+
+    /// It has lost this name, which another file may get along with its inode number.
+    pub fn unplace(&mut self, id: u64, place: Place) {
+        if self.nodes.get(id).is_some_and(|node| node.parents[0] == place.parent)
+            && self.name(id, 0) == place.name
+        {
+            self.set_places(id, [None, None]);
+        }
+    }
+
+    fn drop_user(&mut self, id: u64) {
+        if let Some(users) = self.users.get_mut(&id) {
+            *users -= 1;
+            if *users == 0 {
+                self.users.remove(&id);
+                self.litter.push(id);
+            }
+        }
+    }
+
+    pub fn forget(&mut self, id: u64, count: u64) {
+        self.change(id, |node| node.lookups = node.lookups.saturating_sub(count));
+        self.litter.push(id);
+    }
+
+    /// Call it between commits. What a death leaves of it, the next generation finds again.
+    pub fn sweep(&mut self) {
+        while let Some(id) = self.litter.pop() {
+            let Some(node) = self
+                .nodes
+                .get(id)
+                .filter(|node| node.lookups == 0 && !self.users.contains_key(&id))
+            else {
+                continue;
+            };
+            if node.is_parked != 0 {
+                self.unpark(id.to_string().as_bytes());
+            }
+            if let Some(live) = self.live_nodes.remove(&id) {
+                self.ours.remove(&live);
+                self.server.forget(live, u64::MAX);
+            }
+            self.set_places(id, [None, None]);
+            (0..node.parents.len()).for_each(|which| _ = self.names.remove(&(id, which)));
+            self.by_inode.remove(&(node.inode, id));
+            self.nodes.remove(&mut self.journal, id);
+            self.journal.commit();
+        }
+    }
+
+    /// Returns our number for what the daemon has opened.
+    pub fn add_handle(
+        &mut self,
+        node: u64,
+        live: u64,
+        flags: u32,
+        is_directory: bool,
+    ) -> Result<u64, Errno> {
+        let id = self
+            .handles
+            .insert(&mut self.journal, Handle { node, flags, is_directory: is_directory.into() })?;
+        *self.users.entry(node).or_default() += 1;
+        self.live_handles.insert(id, live);
+        Ok(id)
+    }
+
+    /// The daemon's number for it.
+    pub fn handle(&mut self, id: u64) -> Result<u64, Errno> {
+        if let Some(&live) = self.live_handles.get(&id) {
+            return Ok(live);
+        }
+        let Handle { node, flags, is_directory } = self.handles.get(id).ok_or(Errno::BADF)?;
+        let node = self.node(node)?;
+        let live = wire::get(&self.server.open(node, flags, is_directory != 0)?, 0)?;
+        self.live_handles.insert(id, live);
+        Ok(live)
+    }
+
+    pub fn close(&mut self, id: u64) -> Result<(), Errno> {
+        let Handle { node, is_directory, .. } = self.handles.get(id).ok_or(Errno::BADF)?;
+        if let Some(live) = self.live_handles.remove(&id) {
+            let node = self.node(node)?;
+            self.server.release(node, live, is_directory != 0);
+        }
+        self.handles.remove(&mut self.journal, id);
+        self.drop_user(node);
+        Ok(())
+    }
+
+    /// For a file that is about to lose a name. Returns whether anything was changed.
+    pub fn park_if_usable(&mut self, id: u64, attributes: &Attributes) -> bool {
+        let is_usable =
+            !attributes.is_directory() && (attributes.links > 1 || self.users.contains_key(&id));
+        let Ok(live) = self.node(id) else { return false };
+        if !is_usable || self.nodes.get(id).is_none_or(|node| node.is_parked != 0) {
+            return false;
+        }
+        let _ = self
+            .server
+            .ask_own(Op::Mkdir, ROOT, &[[0o700u32, 0].as_bytes(), &self.parking, &[0]])
+            .map(|made| {
+                wire::get::<Entry>(&made, 0).map(|entry| self.server.forget(entry.node, 1))
+            });
+        let link = |server: &mut Server, parking| {
+            server.ask_own(Op::Link, parking, &[live.as_bytes(), id.to_string().as_bytes(), &[0]])
+        };
+        // Where no link can be made, the file lasts as long as this daemon.
+        if matches!(self.in_parking(link), Ok(_) | Err(Errno::EXIST)) {
+            self.change(id, |node| node.is_parked = 1);
+        }
+        true
+    }
+
+    fn unpark(&mut self, name: &[u8]) {
+        let _ =
+            self.in_parking(|server, parking| server.ask_own(Op::Unlink, parking, &[name, &[0]]));
+        // It fails unless that was the last.
+        let _ = self.server.ask_own(Op::Rmdir, ROOT, &[&self.parking, &[0]]);
+    }
+
+    fn empty_parking(&mut self) {
+        let list = |server: &mut Server, parking| {
+            let (handle, mut names, mut offset) =
+                (wire::get::<u64>(&server.open(parking, 0, true)?, 0)?, Vec::new(), 0);
+            let room = super::server::USUAL_ROOM as u64;
+            while let Ok(listing) =
+                server.ask_own(Op::Readdir, parking, &[[handle, offset, room, 0, 0].as_bytes()])
+            {
+                let Some((_, last, _)) = wire::listed(&listing).last() else { break };
+                names.extend(wire::listed(&listing).map(|(name, ..)| name.to_vec()));
+                offset = last;
+            }
+            server.release(parking, handle, true);
+            Ok(names)
+        };
+        self.in_parking(list).unwrap_or_default().iter().for_each(|name| self.unpark(name));
+    }
+
+    fn in_parking<T>(
+        &mut self,
+        work: impl FnOnce(&mut Server, u64) -> Result<T, Errno>,
+    ) -> Result<T, Errno> {
+        let parking = self.server.look_up(ROOT, &self.parking)?.node;
+        let result = work(&mut self.server, parking);
+        self.server.forget(parking, 1);
+        result
+    }
+}
+
+fn name_at(id: u64, which: usize) -> u64 {
+    journal::PLACES + (2 * slot_of(id) + which) as u64 * NAME_STRIDE
+}

@@ -1,0 +1,90 @@
+//! The first process of a domain's VM. The VM has no device but its window and a serial line, so its
+//! snapshots fit any backend, and all that it does to the host passes through the tender or a volume's port.
+
+mod machine;
+mod nbd;
+mod relay;
+mod volume;
+
+use std::path::Path;
+use std::process::Command;
+use std::{fs, io};
+
+pub use self::machine::{MODULE_DIR, MODULES, load_modules, mount_system};
+use self::nbd::Disk;
+use crate::engine::{Brief, Data, Started};
+use crate::frontend::Kind;
+use crate::link::{Doorbell, Link};
+use crate::window::{self, Stage, Text, Word};
+use crate::{InitError, files};
+
+const DAEMON_DIR: &str = "/var/run";
+
+/// Returns only an error that there is no window to tell of.
+pub fn run() -> io::Result<std::convert::Infallible> {
+    if std::process::id() != 1 || !Path::new(MODULE_DIR).is_dir() {
+        return Err(io::Error::other(
+            "this runs only as the first process of a domain; see `bulkhead image build`",
+        ));
+    }
+    mount_system()?;
+    load_modules()?;
+    let link = Link::new(machine::find_window()?, Doorbell::Serial(machine::open_serial()?))?;
+    link.spawn(live)?;
+    link.attend(|| false)
+}
+
+fn live(link: &Link) -> Result<(), InitError> {
+    // A restored domain finds a new window, so it says this at each stage.
+    let reach = |stage| {
+        link.window.set(Word::Version, window::VERSION);
+        link.reach(stage);
+    };
+    machine::drop_caches()?;
+    reach(Stage::Kernel);
+
+    link.await_order(Stage::Daemon);
+    let brief: Brief = serde_json::from_str(&link.window.read(Text::Brief))?;
+    let (kind, disk) = (brief.engine.kind(), Disk::open()?);
+    let path = match kind {
+        Kind::Disk => disk
+            .connect(link, brief.bytes, brief.block_bytes, brief.read_only)
+            .map(|()| nbd::DEVICE)?,
+        Kind::Files => fs::create_dir_all(volume::SHARED).map(|()| volume::SHARED)?,
+    };
+    fs::create_dir_all(DAEMON_DIR)?;
+    let mut command = Command::new(Path::new("/bin").join(brief.engine.program()));
+    // Direct, so that no write is ever only in this kernel's cache.
+    command.args(
+        brief.arguments(&Data { path, is_device: true, is_direct: true }, DAEMON_DIR.as_ref())?,
+    );
+    let (daemon, frontend) = Started::run(brief.engine, command, DAEMON_DIR.as_ref())?;
+    daemon.watch(link)?;
+    let mut session = frontend.start_private()?;
+    machine::drop_caches()?;
+    reach(Stage::Daemon);
+
+    link.await_order(Stage::Spare);
+    machine::wake(&link.window)?;
+    link.window.write(Text::Offer, &serde_json::to_string(&session.frontend.offer)?);
+    if kind == Kind::Disk {
+        relay::warm_up(&mut session, brief.block_bytes)?;
+    }
+    reach(Stage::Spare);
+
+    link.await_order(Stage::Serving);
+    match kind {
+        Kind::Disk => {
+            disk.attach();
+            reach(Stage::Serving);
+            relay::run(link, session)
+        }
+        Kind::Files => {
+            machine::set_clock(&link.window)?;
+            let mounted = volume::mount(&disk, link)?;
+            let options =
+                files::Options { parking: 0, allows_privilege: true, volume: Some(mounted) };
+            files::serve(link, session, options)
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! The ext4 filesystem on a share's volume. Only this kernel ever parses it.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::process::Command;
+
+use rustix::mount::MountFlags;
+
+use super::nbd::{DEVICE, Disk};
+use crate::InitError;
+use crate::link::Link;
+use crate::window::Word;
+
+const MOUNT_POINT: &str = "/volume";
+/// Not the root, which has `lost+found`.
+pub const SHARED: &str = "/volume/files";
+const BLOCK_BYTES: u64 = 4096;
+/// Every filesystem and partition table has something in here.
+const BLANK_BYTES: usize = 1 << 20;
+/// In the last block, which the filesystem leaves out, for as long as it is being made.
+const UNFINISHED: &[u8] = b"Bulkhead is making a filesystem here, and may begin again.";
+
+/// Returns a file on it.
+pub fn mount(disk: &Disk, link: &Link) -> Result<File, InitError> {
+    let bytes = link.window.get(Word::VolumeBytes);
+    disk.attach();
+    // Writable even for a read-only share, since the journal of a domain that died has to be replayed.
+    disk.connect(link, bytes, BLOCK_BYTES as u32, false)?;
+    let mount =
+        || rustix::mount::mount(DEVICE, MOUNT_POINT, "ext4", MountFlags::NOATIME, c"errors=panic");
+    let is_new = is_unfinished(bytes)?
+        || match mount() {
+            Ok(()) => false,
+            Err(_) if is_blank()? => true,
+            Err(errno) => return Err(InitError::NotExt4(errno.into())),
+        };
+    if is_new {
+        format(bytes)?;
+        mount()?;
+    }
+    if !fs::exists(SHARED)? {
+        fs::create_dir(SHARED)?;
+        fs::set_permissions(SHARED, PermissionsExt::from_mode(0o755))?;
+    }
+    Ok(File::open(MOUNT_POINT)?)
+}
+
+fn last_block(bytes: u64) -> u64 {
+    (bytes / BLOCK_BYTES).saturating_sub(1)
+}
+
+fn is_unfinished(bytes: u64) -> io::Result<bool> {
+    let mut found = [0; UNFINISHED.len()];
+    File::open(DEVICE)?
+        .read_exact_at(&mut found, last_block(bytes) * BLOCK_BYTES)
+        .map(|()| found == UNFINISHED)
+}
+
+fn is_blank() -> io::Result<bool> {
+    let mut start = vec![0; BLANK_BYTES];
+    File::open(DEVICE)?.read_exact_at(&mut start, 0).map(|()| start.iter().all(|&byte| byte == 0))
+}
+
+fn format(bytes: u64) -> Result<(), InitError> {
+    let (device, blocks) = (File::options().write(true).open(DEVICE)?, last_block(bytes));
+    let mark = |mark: &[u8]| {
+        device.write_all_at(mark, blocks * BLOCK_BYTES).and_then(|()| device.sync_all())
+    };
+    mark(UNFINISHED)?;
+    let mut mke2fs = Command::new("/bin/mke2fs");
+    mke2fs
+        .args("-qF -t ext4 -b 4096 -I 256 -m 0 -E nodiscard,lazy_journal_init=0".split(' '))
+        .arg(DEVICE)
+        .arg(blocks.to_string());
+    let output = mke2fs.output().map_err(|error| InitError::Spawn("mke2fs".into(), error))?;
+    if !output.status.success() {
+        return Err(InitError::Daemon(format!(
+            "mke2fs failed: {}",
+            String::from_utf8_lossy(&output.stderr).trim()
+        )));
+    }
+    Ok(mark(&[0; UNFINISHED.len()])?)
+}

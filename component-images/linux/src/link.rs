@@ -1,0 +1,165 @@
+//! The init's end of the window: one doorbell each way, which its threads share.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::sync::{Arc, OnceLock};
+
+use bulkhead_host::describe;
+use bulkhead_host::parcel::Fd;
+use rustix::process::Signal;
+
+use crate::InitError;
+use crate::engine::Daemon;
+use crate::frontend::Bell;
+use crate::queue;
+use crate::window::{Death, Queue, Sabotage, Stage, Window, Word};
+
+/// On a serial line, among the kernel's messages.
+pub const RING: u8 = 0;
+/// Resolving a node recurses through its ancestors, and a tenant chooses how many there are.
+const STACK_BYTES: usize = 128 << 20;
+
+pub enum Doorbell {
+    Serial(Fd),
+    Events { from_tender: Bell, to_tender: Bell },
+}
+
+pub struct Shared {
+    pub window: Window,
+    doorbell: Doorbell,
+    /// Each rings when there may be something for the thread that waits on it.
+    pub orders: Bell,
+    pub requests: Bell,
+    pub disk: Bell,
+    pub journal: Bell,
+    pub deaths: Bell,
+    pub daemon: OnceLock<Daemon>,
+}
+
+#[derive(Clone)]
+pub struct Link(Arc<Shared>);
+
+impl std::ops::Deref for Link {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}
+
+impl Link {
+    pub fn new(window: Window, doorbell: Doorbell) -> io::Result<Self> {
+        let [orders, requests, disk, journal, deaths] =
+            [Bell::new()?, Bell::new()?, Bell::new()?, Bell::new()?, Bell::new()?];
+        Ok(Self(Arc::new(Shared {
+            window,
+            doorbell,
+            orders,
+            requests,
+            disk,
+            journal,
+            deaths,
+            daemon: OnceLock::new(),
+        })))
+    }
+
+    pub fn ring(&self) {
+        match &self.doorbell {
+            Doorbell::Serial(line) => _ = rustix::io::write(line, &[RING]),
+            Doorbell::Events { to_tender, .. } => to_tender.ring(),
+        }
+    }
+
+    pub fn reach(&self, stage: Stage) {
+        self.window.set(Word::Reached, stage as u64);
+        self.ring();
+    }
+
+    /// The host ends the domain when it hears.
+    pub fn die(&self, death: Death, message: &str) -> ! {
+        self.window.report_death(death, message);
+        self.ring();
+        self.deaths.ring();
+        loop {
+            std::thread::park();
+        }
+    }
+
+    /// Runs work that the domain cannot live without.
+    pub fn spawn(
+        &self,
+        work: impl FnOnce(&Self) -> Result<(), InitError> + Send + 'static,
+    ) -> io::Result<()> {
+        let link = self.clone();
+        let run =
+            move || match std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(&link))) {
+                Ok(Ok(())) => {}
+                Ok(Err(error)) => link.die(Death::Crashed, &describe(&error)),
+                Err(_) => link.die(Death::Crashed, "the init panicked"),
+            };
+        std::thread::Builder::new().stack_size(STACK_BYTES).spawn(run).map(drop)
+    }
+
+    /// Answers probes, commits injected faults, and passes the doorbell on.
+    pub fn attend(&self, is_busy: impl Fn() -> bool) -> ! {
+        let (window, mut seen, mut is_deaf) = (&self.window, [0; 5], false);
+        loop {
+            let count = |queue, side: usize| u64::from(queue::counts(&window.area(queue))[side]);
+            let news = [
+                (window.get(Word::Order), &self.orders),
+                (window.get(Word::Connection), &self.requests),
+                (count(Queue::Requests, 0), &self.requests),
+                (count(Queue::Disk, 1), &self.disk),
+                (count(Queue::Journal, 1), &self.journal),
+            ];
+            for ((value, bell), seen) in news.into_iter().zip(&mut seen) {
+                if std::mem::replace(seen, value) != value {
+                    bell.ring();
+                }
+            }
+            match (Sabotage::from_repr(window.get(Word::Chaos)), self.daemon.get()) {
+                (None, _) => {}
+                (Some(Sabotage::KillDaemon), Some(daemon)) => daemon.signal(Signal::ABORT),
+                (Some(Sabotage::KillDaemon), None) => self.die(Death::Crashed, "injected crash"),
+                (Some(Sabotage::StopDaemon), Some(daemon)) => daemon.signal(Signal::STOP),
+                (Some(Sabotage::StopDaemon), None) => is_deaf = true,
+                // Only where the kernel is the domain's own.
+                (Some(Sabotage::PanicKernel), _)
+                    if matches!(self.doorbell, Doorbell::Serial(_)) =>
+                {
+                    let _ = std::fs::write("/proc/sysrq-trigger", "c");
+                }
+                (Some(Sabotage::PanicKernel), _) => {}
+            }
+            let probe = window.get(Word::Probe);
+            if probe != window.get(Word::Alive) && !is_deaf {
+                // An idle daemon that has been stopped would otherwise go unnoticed.
+                let states = self.daemon.get().map(Daemon::states).unwrap_or_default();
+                if !states.contains(&'T') {
+                    window.set(
+                        Word::Busy,
+                        (states.contains(&'D') && !matches!(self.doorbell, Doorbell::Serial(_))
+                            || is_busy())
+                        .into(),
+                    );
+                    window.set(Word::Alive, probe);
+                    self.ring();
+                }
+            }
+            self.await_doorbell();
+        }
+    }
+
+    fn await_doorbell(&self) {
+        match &self.doorbell {
+            Doorbell::Serial(line) => _ = <&File>::read(&mut &**line, &mut [0; 256]),
+            Doorbell::Events { from_tender, .. } => from_tender.wait(),
+        }
+    }
+
+    pub fn await_order(&self, stage: Stage) {
+        while self.window.get(Word::Order) < stage as u64 {
+            self.orders.wait();
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Telling a Linux component that is stuck from one that waits for its disk.
+//!
+//! Its processor time says nothing, since a kernel is always doing something. So it has a deadline in
+//! wall time, whose clock runs only while it has no I/O outstanding.
+
+use std::time::Duration;
+
+use crate::Cause;
+use crate::detection::Verdict;
+
+/// The most that one look can charge, so that a paused host accuses nobody.
+const MAX_CHARGE: Duration = Duration::from_millis(50);
+/// Probes in one deadline, while a request waits or none comes.
+const PROBES: u32 = 4;
+/// Under a load that never lets the disk rest, a request that others overtake for so many deadlines is lost too.
+const OVERTAKEN_DEADLINES: u32 = 10;
+
+/// What the tender can see of a domain.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Signs {
+    /// The number of the oldest request that it has.
+    pub oldest: Option<u64>,
+    /// The highest that it has answered.
+    pub latest_answered: u64,
+    pub probe_is_out: bool,
+    pub has_io_outstanding: bool,
+    /// It changes whenever some of its I/O ends.
+    pub io_done: u64,
+}
+
+#[derive(Debug)]
+pub struct Deadline {
+    limit: Duration,
+    looked_at: Duration,
+    probed_at: Duration,
+    last: Signs,
+    silent: Duration,
+    stalled: Duration,
+    overtaken: Duration,
+}
+
+impl Deadline {
+    pub fn new(limit: Duration, now: Duration) -> Self {
+        let zero = Duration::ZERO;
+        Self {
+            limit,
+            looked_at: now,
+            probed_at: now,
+            last: Signs::default(),
+            silent: zero,
+            stalled: zero,
+            overtaken: zero,
+        }
+    }
+
+    pub fn check(&mut self, now: Duration, signs: Signs) -> Verdict {
+        let charge =
+            now.saturating_sub(std::mem::replace(&mut self.looked_at, now)).min(MAX_CHARGE);
+        let last = std::mem::replace(&mut self.last, signs);
+        let is_overtaken = signs.oldest.is_some_and(|oldest| oldest < signs.latest_answered);
+        let is_same = signs.oldest.is_some() && signs.oldest == last.oldest;
+        let is_at_work = signs.io_done != last.io_done && !is_overtaken;
+        let run = |clock: Duration, keeps: bool, runs: bool| {
+            if keeps { clock + charge * u32::from(runs) } else { Duration::ZERO }
+        };
+        self.silent = run(
+            self.silent,
+            signs.probe_is_out && signs.latest_answered == last.latest_answered,
+            true,
+        );
+        self.stalled = run(self.stalled, is_same && !is_at_work, !signs.has_io_outstanding);
+        self.overtaken =
+            run(self.overtaken, is_same, signs.latest_answered != last.latest_answered);
+        if self.stalled >= self.limit || self.overtaken >= self.limit * OVERTAKEN_DEADLINES {
+            Verdict::Fault(if is_overtaken && !signs.probe_is_out {
+                Cause::LostRequest
+            } else {
+                Cause::Hang
+            })
+        } else if self.silent >= self.limit {
+            Verdict::Fault(if signs.oldest.is_some() {
+                Cause::Hang
+            } else {
+                Cause::MissedHeartbeat
+            })
+        } else if !signs.probe_is_out && now >= self.probed_at + self.limit / PROBES {
+            self.probed_at = now;
+            Verdict::SendProbe
+        } else {
+            Verdict::Fine
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Looks each millisecond for a minute, with a deadline of a second.
+    fn first_fault(signs: impl Fn(u64) -> Signs) -> Option<(Cause, u64)> {
+        let mut deadline = Deadline::new(Duration::from_secs(1), Duration::ZERO);
+        (1..60_000).find_map(|now| match deadline.check(Duration::from_millis(now), signs(now)) {
+            Verdict::Fault(cause) => Some((cause, now / 100)),
+            Verdict::Fine | Verdict::SendProbe => None,
+        })
+    }
+
+    #[test]
+    fn waiting_for_a_disk_or_working_it_is_no_fault() {
+        let waiting = Signs { oldest: Some(5), ..Signs::default() };
+        assert_eq!(first_fault(|_| Signs { has_io_outstanding: true, ..waiting }), None);
+        assert_eq!(first_fault(|now| Signs { io_done: now / 500, ..waiting }), None);
+        assert_eq!(first_fault(|now| Signs { oldest: Some(now / 900), ..waiting }), None);
+        assert_eq!(first_fault(|_| Signs::default()), None);
+    }
+
+    #[test]
+    fn each_way_of_being_stuck_is_told() {
+        let waiting = Signs { oldest: Some(5), ..Signs::default() };
+        assert_eq!(first_fault(|_| waiting), Some((Cause::Hang, 10)));
+        assert_eq!(
+            first_fault(|now| Signs { latest_answered: 5 + now, io_done: now, ..waiting }),
+            Some((Cause::LostRequest, 10))
+        );
+        let busy = |now| Signs { latest_answered: 5 + now, has_io_outstanding: true, ..waiting };
+        assert_eq!(first_fault(busy), Some((Cause::LostRequest, 100)));
+        assert_eq!(
+            first_fault(|_| Signs { probe_is_out: true, ..Signs::default() }),
+            Some((Cause::MissedHeartbeat, 10))
+        );
+    }
+
+    #[test]
+    fn a_paused_host_is_no_fault() {
+        let mut deadline = Deadline::new(Duration::from_secs(1), Duration::ZERO);
+        for minute in 1..10 {
+            let signs = Signs { oldest: Some(1), probe_is_out: true, ..Signs::default() };
+            assert_eq!(deadline.check(Duration::from_secs(60 * minute), signs), Verdict::Fine);
+        }
+    }
+}

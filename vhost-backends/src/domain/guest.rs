@@ -1,0 +1,268 @@
+//! A domain in a VM: its way through the snapshots, and carrying its doorbells over the serial line.
+
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use bulkhead_host::process::await_readable;
+use bulkhead_host::{clock, describe};
+use bulkhead_linux::InitError;
+use bulkhead_linux::frontend::{Bell, Offer};
+use bulkhead_linux::link::RING;
+use bulkhead_linux::queue;
+use bulkhead_linux::window::{Death, Queue, Stage, Text, VERSION, Window, Word};
+use bulkhead_vmms::domain::{DomainError, Hardware, Run, Snapshot, Store, Vm};
+
+use super::runner::{self, Commission, Ending, Ready, RunnerError};
+use super::{Wiring, image};
+use crate::config::{Keep, VmConfig};
+
+/// Under two emulators a boot takes a minute.
+const STAGE_PATIENCE: Duration = Duration::from_secs(300);
+/// A kernel that is booting drops what it is sent.
+const RING_AGAIN: Duration = Duration::from_millis(100);
+const MAX_LINE_BYTES: usize = 200;
+const PANIC: &str = "Kernel panic";
+
+pub fn run(commission: Commission, config: &VmConfig, wiring: &Wiring, window: &Window) -> Ending {
+    let mut starter = Starter::new(&commission, config)?;
+    let (mut guest, snapshot) = match starter.start(wiring, window) {
+        // The snapshot may be whole and still be of no use, as after a change to the host that its key misses.
+        Err(error) if starter.origin > Keep::Nothing => {
+            starter.discard(&error);
+            window.clear();
+            starter.start(wiring, window)?
+        }
+        started => started?,
+    };
+    let offer: Offer = serde_json::from_str(&window.read(Text::Offer))?;
+    commission.check(&offer)?;
+    guest.vm.remove_files();
+    let (pid, Starter { origin, remark, .. }) = (guest.vm.process.pid(), starter);
+    let (confinement, volume) = (
+        commission.confinement(),
+        commission.config.service.files().map(|files| files.source.clone()),
+    );
+    // It has the image's locks against other programs.
+    drop(commission);
+    runner::report(Ready { wiring: wiring.clone(), pid, offer, snapshot, origin, remark })?;
+    while !await_readable(&[io::stdin().as_fd()], Some(Duration::ZERO)) {
+        guest.listen(&[io::stdin().as_fd()], None)?;
+    }
+    runner::hear_claim();
+
+    let (disk, disk_kick, disk_call) = (window.area(Queue::Disk), Bell::new()?, Bell::new()?);
+    // A port takes a new frontend only once the last one's calls have ended, which is the fence.
+    let attach = |socket: std::path::PathBuf| {
+        runner::persist(wiring, window, || {
+            let mut frontend = runner::greet(&socket)?;
+            window.set(Word::VolumeBytes, frontend.offer.bytes());
+            Ok(frontend.start(&wiring.window, &disk, &disk_kick, &disk_call).map(|()| frontend)?)
+        })
+    };
+    let volume = volume.map(attach).transpose()?;
+    guest.order(Stage::Serving);
+    runner::confine(confinement)?;
+    let (stdin, bells, mut kicked) = (io::stdin(), [&wiring.kick, &wiring.bell, &disk_call], 0);
+    let endings = Vec::from_iter(
+        [stdin.as_fd()].into_iter().chain(volume.iter().map(|volume| volume.socket.as_fd())),
+    );
+    let sources = [&bells.map(|bell| bell.0.as_fd())[..], &endings].concat();
+    while !await_readable(&endings, Some(Duration::ZERO)) {
+        if guest.listen(&sources, None)? {
+            let [available, _] = queue::counts(&disk);
+            if volume.is_some() && std::mem::replace(&mut kicked, available) != available {
+                disk_kick.ring();
+            }
+            wiring.call.ring();
+        }
+        if bells.map(Bell::silence).contains(&true) {
+            guest.ring();
+        }
+    }
+    Err(RunnerError::Died(Death::Killed, "its volume closed the connection".into()))
+}
+
+struct Starter<'a> {
+    commission: &'a Commission,
+    hardware: Hardware,
+    store: Store,
+    brief: String,
+    /// Of the kernel's snapshot, and of the daemon's.
+    keys: [String; 2],
+    at_hand: Option<Snapshot>,
+    origin: Keep,
+    remark: Option<String>,
+}
+
+impl<'a> Starter<'a> {
+    fn new(commission: &'a Commission, config: &VmConfig) -> Result<Self, RunnerError> {
+        let engine = commission.domain.engine.ok_or(io::Error::other("a proxy has no VM"))?;
+        let ((files, stamps), brief) = (
+            image::open(&config.image, engine)?,
+            serde_json::to_string(&commission.brief(engine))?,
+        );
+        let hardware = Hardware::new(config.vmm, config.mebibytes, files)?;
+        let kernel =
+            Store::key("kernel", &[&hardware.fingerprint()?, &stamps, env!("CARGO_PKG_VERSION")]);
+        Ok(Self {
+            store: Store::open(&config.snapshots)
+                .map_err(|error| RunnerError::Directory(config.snapshots.clone(), error))?,
+            keys: [kernel.clone(), Store::key("daemon", &[&kernel, &brief])],
+            at_hand: commission.snapshot.clone(),
+            commission,
+            hardware,
+            brief,
+            origin: Keep::Nothing,
+            remark: None,
+        })
+    }
+
+    fn start(
+        &mut self,
+        wiring: &Wiring,
+        window: &Window,
+    ) -> Result<(Guest, Option<Snapshot>), RunnerError> {
+        let snapshot = match self.commission.domain.keep {
+            Keep::Nothing => None,
+            Keep::Kernel => Some(self.provide(Stage::Kernel)?),
+            Keep::Daemon | Keep::Spare => Some(self.provide(Stage::Daemon)?),
+        };
+        Ok((self.bring_to(Stage::Spare, snapshot.as_ref(), wiring, window)?, snapshot))
+    }
+
+    fn discard(&mut self, error: &RunnerError) {
+        self.keys.iter().for_each(|key| self.store.remove(key));
+        (self.at_hand, self.origin) = (None, Keep::Nothing);
+        self.remark = Some(format!("a snapshot could not be used ({})", describe(error)));
+    }
+
+    fn provide(&mut self, stage: Stage) -> Result<Snapshot, RunnerError> {
+        let (key, kept) = if stage == Stage::Kernel {
+            (&self.keys[0], Keep::Kernel)
+        } else {
+            (&self.keys[1], Keep::Daemon)
+        };
+        let key = key.clone();
+        match self
+            .at_hand
+            .take_if(|snapshot| snapshot.key == key)
+            .map_or_else(|| self.store.load(&key), |snapshot| Ok(Some(snapshot)))
+        {
+            Ok(Some(snapshot)) => {
+                self.origin = kept;
+                return Ok(snapshot);
+            }
+            Ok(None) => {}
+            Err(DomainError::Damaged) => {
+                self.remark = Some(format!("the snapshot of the {kept} was damaged"))
+            }
+            Err(error) => return Err(error.into()),
+        }
+        let earlier = (stage == Stage::Daemon).then(|| self.provide(Stage::Kernel)).transpose()?;
+        let (wiring, window) = runner::new_wiring()?;
+        let snapshot = self.bring_to(stage, earlier.as_ref(), &wiring, &window)?.vm.save(&key)?;
+        // A full disk must not keep a tenant waiting.
+        if let Err(error) = self.store.save(&snapshot) {
+            self.remark = Some(format!("the snapshot of the {kept} could not be stored ({error})"));
+        }
+        Ok(snapshot)
+    }
+
+    fn bring_to(
+        &self,
+        stage: Stage,
+        snapshot: Option<&Snapshot>,
+        wiring: &Wiring,
+        window: &Window,
+    ) -> Result<Guest, RunnerError> {
+        let mut entropy = [0; 32];
+        rustix::rand::getrandom(&mut entropy, rustix::rand::GetRandomFlags::empty())
+            .map_err(io::Error::from)?;
+        window.write(Text::Entropy, &format!("{entropy:x?}"));
+        window.write(Text::Brief, &self.brief);
+        let confinement = self.commission.confinement();
+        let run = Run {
+            hardware: &self.hardware,
+            confinement,
+            window: &wiring.window,
+            snapshot,
+            is_template: stage < Stage::Spare,
+        };
+        let vm = Vm::start(&run, self.store.scratch())?;
+        rustix::io::ioctl_fionbio(&vm.terminal, true).map_err(io::Error::from)?;
+        let mut guest =
+            Guest { vm, window: window.clone(), line: Vec::new(), last_line: String::new() };
+        let deadline = clock::now() + STAGE_PATIENCE;
+        while !window.has_reached(stage) {
+            if clock::now() > deadline {
+                return Err(guest.death(Death::Killed, "the domain did not start in five minutes"));
+            }
+            guest.order(stage);
+            guest.listen(&[], Some(RING_AGAIN))?;
+        }
+        match window.get(Word::Version) {
+            VERSION => Ok(guest),
+            other => Err(InitError::Version(other).into()),
+        }
+    }
+}
+
+struct Guest {
+    vm: Vm,
+    window: Window,
+    line: Vec<u8>,
+    last_line: String,
+}
+
+impl Guest {
+    fn order(&mut self, stage: Stage) {
+        self.window.set(Word::UnixNanos, clock::since_epoch().as_nanos() as u64);
+        self.window.set(Word::Order, stage as u64);
+        self.ring();
+    }
+
+    /// If the line is full, the guest has rings enough to hear.
+    fn ring(&mut self) {
+        let _ = self.vm.terminal.write(&[RING]);
+    }
+
+    /// Waits for the guest or one of the others. Returns whether the guest rang.
+    fn listen(
+        &mut self,
+        others: &[BorrowedFd],
+        patience: Option<Duration>,
+    ) -> Result<bool, RunnerError> {
+        await_readable(
+            &[others, &[self.vm.terminal.as_fd(), self.vm.process.as_fd()]].concat(),
+            patience,
+        );
+        let mut bytes = [0; 4096];
+        let read = self.vm.terminal.read(&mut bytes);
+        let bytes = &bytes[..*read.as_ref().unwrap_or(&0)];
+        for &byte in bytes.iter().filter(|byte| ![RING, b'\r'].contains(byte)) {
+            if byte != b'\n' {
+                self.line.extend((self.line.len() < MAX_LINE_BYTES).then_some(byte));
+            } else if !self.line.is_empty() {
+                self.last_line = String::from_utf8_lossy(&std::mem::take(&mut self.line)).into();
+                if let Some(place) = self.last_line.find(PANIC) {
+                    return Err(RunnerError::Died(Death::Crashed, self.last_line[place..].into()));
+                }
+            }
+        }
+        if let Some(death) = Death::from_repr(self.window.get(Word::Death)) {
+            return Err(RunnerError::Died(death, self.window.read(Text::Message)));
+        }
+        let has_hung_up = read.is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock);
+        if has_hung_up || bytes.is_empty() && self.vm.process.ends_within(Duration::ZERO) {
+            return Err(self.death(Death::Killed, "the domain's VMM has ended"));
+        }
+        Ok(bytes.contains(&RING))
+    }
+
+    fn death(&self, death: Death, what: &str) -> RunnerError {
+        let words =
+            (!self.last_line.is_empty()).then(|| format!("; its last message: {}", self.last_line));
+        RunnerError::Died(death, format!("{what}{}", words.unwrap_or_default()))
+    }
+}

@@ -1,0 +1,181 @@
+//! A domain with no VM: a daemon in a confined process, or one that the operator runs. The runner is its init.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, chown};
+use std::path::Path;
+use std::time::Duration;
+
+use bulkhead_host::cell::{Cell, Privilege, bequeath};
+use bulkhead_host::memory;
+use bulkhead_host::process::{Process, await_readable};
+use bulkhead_linux::engine::{Data, Engine, Started};
+use bulkhead_linux::frontend::Frontend;
+use bulkhead_linux::link::{Doorbell, Link};
+use bulkhead_linux::window::{Death, Queue, Stage, Window, Word};
+use bulkhead_linux::{files, queue};
+use bulkhead_recovery::takeover;
+use rustix::process::Signal;
+
+use super::Wiring;
+use super::runner::{self, Commission, Ending, Ready, RunnerError};
+use crate::config::{Cache, Keep, ServiceConfig};
+use crate::disk::DiskHandle;
+
+const RECHECK: Duration = Duration::from_micros(200);
+
+pub fn run(commission: Commission, wiring: &Wiring, window: &Window) -> Ending {
+    let service = &commission.config.service;
+    // The daemon inherits it, so its lock lasts until the daemon's last call has returned.
+    let mut fence = match commission.disk.as_ref().zip(service.disk()) {
+        Some((image, config)) => image.reopen(config)?,
+        None => DiskHandle::of_anonymous(&commission.fence)?,
+    };
+    let own =
+        commission.domain.engine.map(|engine| start(&commission, engine, &fence)).transpose()?;
+    let (daemon, mut frontend) = own.unzip();
+    let area = window.area(Queue::Requests);
+    let offer = match (&mut frontend, service) {
+        (Some(frontend), ServiceConfig::Disk(_)) => frontend
+            .start(&wiring.window, &area, &wiring.kick, &wiring.call)
+            .map(|()| frontend.offer.clone())?,
+        // The upstream daemon may take one frontend at a time, so a spare stays away from it.
+        (_, ServiceConfig::Proxy(proxy)) if commission.offer.is_none() => {
+            runner::greet(&proxy.upstream)?.offer
+        }
+        _ => commission.offer.clone().unwrap_or_default(),
+    };
+    commission.check(&offer)?;
+    let pid = daemon.as_ref().map_or(std::process::id() as i32, Started::pid);
+    let process = Process::open(pid)?;
+    runner::report(Ready {
+        wiring: wiring.clone(),
+        pid,
+        offer,
+        snapshot: None,
+        origin: Keep::Nothing,
+        remark: None,
+    })?;
+    await_readable(&[io::stdin().as_fd(), process.as_fd()], None);
+    if process.ends_within(Duration::ZERO) {
+        return Err(RunnerError::Died(Death::Killed, "the spare's daemon has ended".into()));
+    }
+    runner::hear_claim();
+
+    window.set(Word::Busy, 1);
+    runner::unless_dismissed(|| {
+        while takeover::try_pass(&mut fence)?.is_none() {
+            std::thread::sleep(RECHECK);
+        }
+        Ok::<_, io::Error>(())
+    })??;
+    window.set(
+        Word::FlushFailed,
+        commission.disk.as_ref().is_some_and(|image| memory::has_lost_writes(&image.locked)).into(),
+    );
+    let frontend = match (frontend, service) {
+        (Some(frontend), _) => frontend,
+        (None, _) => runner::persist(wiring, window, || {
+            let mut frontend = runner::greet(service.subject().as_ref())?;
+            commission.check(&frontend.offer)?;
+            Ok(frontend
+                .start(&wiring.window, &area, &wiring.kick, &wiring.call)
+                .map(|()| frontend)?)
+        })?,
+    };
+    window.set(Word::Busy, 0);
+    serve(commission, wiring, window, daemon, frontend)
+}
+
+fn start(
+    commission: &Commission,
+    engine: Engine,
+    fence: &DiskHandle,
+) -> Result<(Started, Frontend), RunnerError> {
+    let program = which::which(engine.program())
+        .map_err(|_| RunnerError::NoDaemon(engine))?
+        .canonicalize()?;
+    let (confinement, mut brief, service) =
+        (commission.confinement(), commission.brief(engine), &commission.config.service);
+    let (mut path, mut privilege) = (bequeath(&fence.file)?, Privilege::OpensAny);
+    if let Some(files) = service.files() {
+        path = files
+            .source
+            .canonicalize()
+            .map_err(|error| RunnerError::Directory(files.source.clone(), error))?;
+        privilege = if files.impersonates { Privilege::Root } else { Privilege::None };
+        // In a namespace of its own making, it would be beyond the runner's signals.
+        brief
+            .flags
+            .push(if files.impersonates { "--sandbox=chroot" } else { "--sandbox=none" }.into());
+        let is_plain = files.impersonates && !files.allows_privilege;
+        brief.flags.extend(is_plain.then(|| "--modcaps=-mknod:-setfcap:-fsetid".into()));
+        // With them it would keep the right to open any file of the filesystem.
+        brief.flags.push("--inode-file-handles=never".into());
+    }
+    let dir = tempfile::Builder::new().prefix("bulkhead-engine").tempdir()?;
+    chown(&dir, confinement.account.map(|account| account.uid), None)?;
+    let data = Data {
+        path: path.to_str().ok_or(io::Error::other("the directory's name is not UTF-8"))?,
+        is_device: fence.file.metadata()?.file_type().is_block_device(),
+        is_direct: service.disk().is_some_and(|disk| disk.cache == Cache::Direct),
+    };
+    let (readable, writable) =
+        if brief.read_only { (vec![path.clone()], vec![]) } else { (vec![], vec![path.clone()]) };
+    let cell =
+        Cell { confinement, readable, writable, group: None, privilege, dies_with_parent: true };
+    let mut command = cell.command(&program)?;
+    command.args(brief.arguments(&data, dir.path())?);
+    Ok(Started::run(engine, command, dir.path())?)
+}
+
+fn serve(
+    commission: Commission,
+    wiring: &Wiring,
+    window: &Window,
+    daemon: Option<Started>,
+    frontend: Frontend,
+) -> Ending {
+    let (confinement, engine, socket) =
+        (commission.confinement(), commission.domain.engine, frontend.socket.try_clone()?);
+    let options = commission.config.service.files().map(|files| files::Options {
+        parking: parking(&commission.config.control),
+        allows_privilege: files.allows_privilege,
+        volume: None,
+    });
+    // It has the image's locks against other programs.
+    drop(commission);
+    runner::confine(confinement)?;
+    let link = Link::new(
+        window.clone(),
+        Doorbell::Events { from_tender: wiring.bell.clone(), to_tender: wiring.call.clone() },
+    )?;
+    daemon.map(|daemon| daemon.watch(&link)).transpose()?;
+    let area = window.area(Queue::Requests);
+    let has_requests = move || queue::counts(&area).windows(2).any(|counts| counts[0] != counts[1]);
+    // Of an upstream daemon, and of SPDK's asynchronous calls, nothing shows but that a request is not back.
+    let (is_opaque, is_busy) =
+        (engine.is_none_or(|engine| engine == Engine::Spdk), has_requests.clone());
+    link.spawn(move |link| link.attend(|| is_opaque && is_busy()))?;
+    match options {
+        Some(options) => {
+            link.spawn(move |link| files::serve(link, frontend.start_private()?, options))?
+        }
+        None => link.reach(Stage::Serving),
+    }
+    let stdin = io::stdin();
+    let endings = [stdin.as_fd(), link.deaths.0.as_fd(), socket.as_fd()];
+    await_readable(&endings[..if engine.is_none() { 3 } else { 2 }], None);
+    match link.daemon.get() {
+        Some(daemon) => daemon.signal(Signal::KILL),
+        // It cannot be killed, so the fence stays up until it has finished or hung up.
+        None => while has_requests() && !await_readable(&[socket.as_fd()], Some(RECHECK)) {},
+    }
+    Err(RunnerError::Died(Death::Killed, "the upstream daemon closed the connection".into()))
+}
+
+fn parking(control: &Path) -> u32 {
+    use sha2::{Digest, Sha256};
+    let digest = Sha256::digest(control.as_os_str().as_encoded_bytes());
+    u32::from_le_bytes([digest[0], digest[1], digest[2], digest[3]])
+}

@@ -1,0 +1,65 @@
+//! The host side of a Linux component.
+//!
+//! Each domain has a [`runner`], which the supervisor starts ahead of need and a tender then claims. A
+//! domain serves one generation, and ends when its lifeline closes.
+
+mod guest;
+mod host;
+mod image;
+pub mod runner;
+mod shadow;
+mod store;
+
+use std::io;
+
+use bulkhead_host::memory;
+use bulkhead_host::parcel::Fd;
+use bulkhead_host::process::Process;
+use bulkhead_host::vault::Vault;
+use bulkhead_linux::frontend::{Bell, Offer};
+use bulkhead_linux::window::JOURNAL_BYTES;
+use serde::{Deserialize, Serialize};
+
+pub use self::image::Manifest;
+pub(crate) use self::shadow::{Finished, Offered, Shadow};
+pub(crate) use self::store::{Calls, Store};
+
+/// What all of a backend's domains have in common.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct DomainKit {
+    /// The next [`Spare`], if one is ready.
+    pub spares: Vault,
+    /// Only a domain knows what is in it. Domains that run on the host also fence each other with a lock on it.
+    pub journal: Fd,
+    /// The first daemon's, which tenants negotiate with and every later one must cover.
+    pub offer: Option<Offer>,
+}
+
+impl DomainKit {
+    pub fn new() -> io::Result<Self> {
+        let journal = memory::anonymous_file("bulkhead-journal", JOURNAL_BYTES as usize)?;
+        Ok(Self { spares: Vault::new()?, journal, offer: None })
+    }
+}
+
+/// How a tender and a domain reach each other.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Wiring {
+    pub window: Fd,
+    /// To the domain: for requests, and for all else.
+    pub kick: Bell,
+    pub bell: Bell,
+    pub call: Bell,
+}
+
+/// A domain that is ready, and has seen no data.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Spare {
+    pub wiring: Wiring,
+    /// A byte on it claims the domain. Each end is closed when the other's owner dies.
+    pub lifeline: Fd,
+    pub runner: Process,
+    /// Its VMM's, or else its daemon's, or else its runner's.
+    pub pid: i32,
+    pub snapshot_bytes: u64,
+}

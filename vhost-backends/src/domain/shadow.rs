@@ -1,0 +1,180 @@
+//! Copying requests into a domain's queue and replies back out, so that it never sees tenant memory.
+
+use bulkhead_linux::queue::{BlockHeader, Driver, HEADER_BYTES, Nonsense, SLOTS, Shape};
+use bulkhead_linux::window::{Area, MAX_REQUEST_BYTES};
+use virtio_bindings::virtio_blk::{
+    VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_DISCARD,
+    VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_OUT, VIRTIO_BLK_T_WRITE_ZEROES,
+};
+use vm_memory::VolatileSlice;
+use zerocopy::IntoBytes;
+
+use crate::board::Word;
+use crate::port::{Chain, Direction};
+use crate::requests::Requests;
+
+const OK: u8 = VIRTIO_BLK_S_OK as u8;
+
+pub enum Offered {
+    /// In this slot of the queue, which the domain has not been told of yet.
+    Copied(usize),
+    NoRoom,
+    /// No daemon could take it.
+    Malformed,
+}
+
+pub struct Finished {
+    pub slot: usize,
+    pub written: u32,
+}
+
+enum Purpose {
+    Request {
+        slot: usize,
+        is_flush: bool,
+        needs_flush: bool,
+    },
+    /// For writes that have been done, and must be durable before their tenant hears of them.
+    Flush(Vec<usize>),
+}
+
+pub struct Shadow {
+    pub queue: Driver,
+    is_disk: bool,
+    purposes: Vec<Option<Purpose>>,
+    unflushed: Vec<usize>,
+    is_flushing: bool,
+}
+
+impl Shadow {
+    pub fn new(area: Area, is_disk: bool) -> Self {
+        let purposes = Vec::from_iter((0..SLOTS).map(|_| None));
+        Self {
+            queue: Driver::new(area),
+            is_disk,
+            purposes,
+            unflushed: Vec::new(),
+            is_flushing: false,
+        }
+    }
+
+    /// With `writes_through`, a change to the disk is followed by a flush.
+    pub fn copy_in(&mut self, slot: usize, chain: &Chain, writes_through: bool) -> Offered {
+        let [readable, writable] =
+            [Direction::Readable, Direction::Writable].map(|direction| chain.len(direction));
+        let lengths = readable
+            .checked_sub(HEADER_BYTES as u32)
+            .zip(writable.checked_sub(self.is_disk.into()));
+        let Some((readable, writable)) =
+            lengths.filter(|_| u64::from(readable) + u64::from(writable) <= MAX_REQUEST_BYTES)
+        else {
+            return Offered::Malformed;
+        };
+        let Some(place) =
+            self.queue.reserve(Shape { readable, writable, has_status: self.is_disk })
+        else {
+            return Offered::NoRoom;
+        };
+        let mut header = BlockHeader::default();
+        chain.read(0, header.as_mut_bytes());
+        self.queue.set_header(place, header.as_bytes());
+        let data = self.queue.area().slice(self.queue.parts(place).readable);
+        pair(
+            data,
+            chain.slices(Direction::Readable, HEADER_BYTES as u32, readable),
+            |ours, theirs| theirs.copy_to_volatile_slice(ours),
+        );
+        let is = |kinds: &[u32]| self.is_disk && kinds.contains(&header.kind);
+        let needs_flush = writes_through
+            && is(&[VIRTIO_BLK_T_OUT, VIRTIO_BLK_T_DISCARD, VIRTIO_BLK_T_WRITE_ZEROES]);
+        self.purposes[place] =
+            Some(Purpose::Request { slot, is_flush: is(&[VIRTIO_BLK_T_FLUSH]), needs_flush });
+        Offered::Copied(place)
+    }
+
+    /// For one that was copied, and is not to be submitted after all.
+    pub fn withdraw(&mut self, place: usize) {
+        self.purposes[place] = None;
+        self.queue.free(place);
+    }
+
+    /// Takes the next reply, and adds the requests that it finishes. Returns whether there was one.
+    ///
+    /// `flush_failed` is for a disk whose host reports a lost write only once.
+    pub fn copy_out(
+        &mut self,
+        requests: &Requests,
+        flush_failed: Option<&Word>,
+        finished: &mut Vec<Finished>,
+    ) -> Result<bool, Nonsense> {
+        let Some((place, written)) = self.queue.reap()? else { return Ok(false) };
+        let status = self.queue.status(place);
+        if status > Some(VIRTIO_BLK_S_UNSUPP as u8) {
+            return Err(Nonsense::Status);
+        }
+        let of_flush = || match flush_failed {
+            Some(failed) if failed.is_set() || status != Some(OK) => {
+                failed.set(true);
+                Some(VIRTIO_BLK_S_IOERR as u8)
+            }
+            _ => status,
+        };
+        let data = self.queue.area().slice(self.queue.parts(place).writable);
+        let mut finish = |slot: usize, status: Option<u8>| {
+            let (chain, has_data) =
+                (&requests[slot].chain, status.is_none_or(|status| status == OK));
+            let len =
+                if status.is_none() { written } else { data.len() as u32 * u32::from(has_data) };
+            pair(data, chain.slices(Direction::Writable, 0, len), |ours, theirs| {
+                ours.copy_to_volatile_slice(theirs)
+            });
+            status
+                .iter()
+                .for_each(|&status| chain.write(chain.len(Direction::Writable) - 1, &[status]));
+            finished.push(Finished { slot, written: len + u32::from(status.is_some()) });
+        };
+        match self.purposes[place].take().expect("what was submitted has a purpose") {
+            Purpose::Request { slot, needs_flush: true, .. } if status == Some(OK) => {
+                self.unflushed.push(slot)
+            }
+            Purpose::Request { slot, is_flush, .. } => {
+                finish(slot, if is_flush { of_flush() } else { status })
+            }
+            Purpose::Flush(slots) => {
+                self.is_flushing = false;
+                slots.into_iter().for_each(|slot| finish(slot, of_flush()));
+            }
+        }
+        self.queue.free(place);
+        Ok(true)
+    }
+
+    /// One flush at a time answers for all the writes that were done before it.
+    pub fn flush_if_due(&mut self) {
+        if let Some(place) = (!self.is_flushing && !self.unflushed.is_empty())
+            .then(|| self.queue.reserve(Shape::block(0, 0)))
+            .flatten()
+        {
+            self.queue.set_header(
+                place,
+                BlockHeader { kind: VIRTIO_BLK_T_FLUSH, ..BlockHeader::default() }.as_bytes(),
+            );
+            (self.purposes[place], self.is_flushing) =
+                (Some(Purpose::Flush(std::mem::take(&mut self.unflushed))), true);
+            self.queue.submit(place, 0);
+        }
+    }
+}
+
+/// Visits each of the tenant's pieces with the part of ours that lies opposite.
+fn pair<'a>(
+    ours: VolatileSlice<'a>,
+    theirs: impl Iterator<Item = VolatileSlice<'a>>,
+    copy: impl Fn(VolatileSlice<'a>, VolatileSlice<'a>),
+) {
+    let mut done = 0;
+    for piece in theirs {
+        ours.offset(done).into_iter().for_each(|rest| copy(rest, piece));
+        done += piece.len();
+    }
+}

@@ -1,0 +1,153 @@
+//! Starting a Linux component's domains: ahead of need if a spare is kept, and else when the tender asks.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use bulkhead_host::process::Process;
+use bulkhead_host::{clock, describe, locked};
+use bulkhead_linux::frontend::Offer;
+use bulkhead_vmms::domain::Snapshot;
+
+use super::crew::Recruit;
+use super::{BackendError, Supervisor};
+use crate::config::Keep;
+use crate::control::{DomainStatus, State};
+use crate::domain::runner::{Commission, Ready};
+use crate::domain::{DomainKit, Spare};
+use crate::kit::Kit;
+
+const RECHECK: Duration = Duration::from_millis(250);
+const BACKOFF: Duration = Duration::from_secs(1);
+/// Starting a domain takes a processor that a recovery needs first.
+const RECOVERY_GRACE: Duration = Duration::from_millis(100);
+
+/// What one start leaves for the next, and for the status.
+#[derive(Clone, Default)]
+pub struct Lineage {
+    snapshot: Option<Snapshot>,
+    origin: Option<Keep>,
+    remark: Option<String>,
+    failure: Option<String>,
+    starting: Option<Process>,
+}
+
+/// Starts a domain and puts it in the vault, in place of any that is there. Returns its daemon's offer.
+pub fn start_domain(kit: &Kit, lineage: &Mutex<Lineage>) -> Result<Offer, BackendError> {
+    let Some((domains, domain)) = kit.domain.as_ref().zip(kit.config.domain.clone()) else {
+        return Ok(Offer::default());
+    };
+    let commission = Commission {
+        config: kit.config.clone(),
+        domain,
+        disk: kit.disk.clone(),
+        fence: domains.journal.clone(),
+        offer: domains.offer.clone(),
+        snapshot: locked(lineage).snapshot.clone(),
+    };
+    let (ready, runner, lifeline) =
+        Recruit::start_runner(kit, &commission, |runner| locked(lineage).starting = runner)?;
+    let Ready { wiring, pid, offer, snapshot, origin, remark } = ready;
+    if let Some(remark) = &remark {
+        tracing::warn!(
+            "{remark}; the domain started {}",
+            if origin == Keep::Nothing { "cold" } else { "from an earlier one" }
+        );
+    }
+    let snapshot_bytes = snapshot.as_ref().map_or(0, |snapshot| snapshot.bytes);
+    domains.spares.take::<Spare>();
+    domains.spares.put(&Spare { wiring, lifeline, runner, pid, snapshot_bytes })?;
+    let remark = remark.or(locked(lineage).remark.take());
+    *locked(lineage) =
+        Lineage { snapshot, origin: Some(origin), remark, failure: None, starting: None };
+    Ok(offer)
+}
+
+fn living_spare(domains: &DomainKit) -> Option<Spare> {
+    domains
+        .spares
+        .notice()
+        .read::<Spare>()
+        .ok()
+        .filter(|spare| !spare.runner.ends_within(Duration::ZERO))
+}
+
+impl Supervisor {
+    pub(super) fn provide_domains(&self) {
+        let Some((domains, config)) =
+            self.kit().domain.as_ref().zip(self.kit().config.domain.as_ref())
+        else {
+            return;
+        };
+        let (board, mut needed_since) = (&self.board, None);
+        loop {
+            let lacks_one = living_spare(domains).is_none();
+            needed_since = (lacks_one && config.keep == Keep::Spare)
+                .then(|| needed_since.unwrap_or_else(clock::now));
+            let usual = if config.vm.is_some() { RECOVERY_GRACE } else { RECOVERY_GRACE / 10 };
+            let grace = if board.state() == State::Serving { usual } else { BACKOFF };
+            if lacks_one && board.wants_domain.is_set()
+                || needed_since.is_some_and(|since| clock::now() >= since + grace)
+            {
+                if self.renew_spare().is_err() {
+                    std::thread::sleep(BACKOFF);
+                }
+                needed_since = None;
+                continue;
+            }
+            let patience = needed_since.map_or(RECHECK, |_| usual / 4);
+            board.await_that(patience, || {
+                domains.spares.is_empty() && (board.wants_domain.is_set() || !lacks_one)
+            });
+        }
+    }
+
+    /// The new one has the image and the daemon that are installed now.
+    pub(super) fn renew_spare(&self) -> Result<(), BackendError> {
+        let _turn = locked(&self.starting_domain);
+        let started = start_domain(self.kit(), &self.lineage).map(drop);
+        if let Err(error) = &started
+            && locked(&self.lineage).failure.replace(describe(error)) != Some(describe(error))
+        {
+            tracing::warn!("no domain can start: {}", describe(error));
+        }
+        self.board.lacks_domain.set(started.is_err());
+        self.board.announce();
+        started
+    }
+
+    pub(super) fn lacks_spare(&self) -> bool {
+        let is_kept =
+            self.kit().config.domain.as_ref().is_some_and(|domain| domain.keep == Keep::Spare);
+        is_kept && self.kit().domain.as_ref().and_then(living_spare).is_none()
+    }
+
+    /// For good.
+    pub(super) fn dismiss_domains(&self) {
+        while self.starting_domain.try_lock().map(std::mem::forget).is_err() {
+            locked(&self.lineage).starting.iter().for_each(Process::kill);
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        self.kit().domain.iter().for_each(|domains| _ = domains.spares.take::<Spare>());
+    }
+
+    pub(super) fn domain_status(&self) -> Option<DomainStatus> {
+        let (config, lineage) = (self.kit().config.domain.as_ref()?, locked(&self.lineage).clone());
+        Some(DomainStatus {
+            engine: config.engine,
+            vmm: config.vm.as_ref().map(|vm| vm.vmm),
+            volume: self
+                .kit()
+                .config
+                .service
+                .files()
+                .filter(|_| config.vm.is_some())
+                .map(|files| files.source.clone()),
+            keep: config.keep,
+            spare_pid: self.kit().domain.as_ref().and_then(living_spare).map(|spare| spare.pid),
+            started_from: lineage.origin,
+            snapshot_error: lineage.remark,
+            start_error: lineage.failure,
+            waits_for: self.board.domain_waits.last(),
+        })
+    }
+}

@@ -1,0 +1,239 @@
+//! A sealed component: the tender's end of the window, and the sandbox behind it.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::fence;
+use std::time::Duration;
+
+use bulkhead_abi::fs::ShareSettings;
+use bulkhead_abi::{Chaos, Command, Consumer, Event, Producer, Settings};
+use bulkhead_host::describe;
+use bulkhead_recovery::Cause;
+use bulkhead_recovery::detection::{Verdict, Vitals};
+use bulkhead_recovery::escalation::{Plan, Rebuild};
+use bulkhead_vmms::{Exit, Image, Monitor, Sandbox, Snapshot, VmmError};
+
+use super::component::{Component, Probe};
+use super::{Tender, TenderError};
+use crate::grant::Violation;
+use crate::requests::Requests;
+
+struct Bootable {
+    image: Image,
+    snapshot: Option<Snapshot>,
+}
+
+impl Bootable {
+    fn sandbox(&mut self, monitor: &Monitor) -> Result<Sandbox, VmmError> {
+        let snapshot = self.snapshot.take().map_or_else(|| monitor.boot(&self.image), Ok)?;
+        let sandbox = monitor.sandbox(&snapshot)?;
+        self.snapshot = Some(snapshot);
+        Ok(sandbox)
+    }
+}
+
+/// What each generation is told first.
+#[derive(Default)]
+pub struct Briefing {
+    pub settings: Option<Settings>,
+    pub share: Option<ShareSettings>,
+}
+
+pub struct Sealed {
+    pub sandbox: Sandbox,
+    pub monitor: Monitor,
+    running: Bootable,
+    other: Option<Bootable>,
+    pub on_previous_image: bool,
+    briefing: Briefing,
+    events: Producer,
+    commands: Consumer,
+    /// Counts events across generations.
+    last_event: u64,
+    last_signalled: u64,
+    overflowed: bool,
+    pub probe: Option<Probe>,
+}
+
+impl Sealed {
+    /// Boots the image and starts its first generation.
+    pub fn new(
+        monitor: Monitor,
+        image: Image,
+        previous: Option<Image>,
+        briefing: Briefing,
+    ) -> Result<Self, VmmError> {
+        let mut running = Bootable { image, snapshot: None };
+        let mut component = Self {
+            sandbox: running.sandbox(&monitor)?,
+            monitor,
+            running,
+            other: previous.map(|image| Bootable { image, snapshot: None }),
+            on_previous_image: false,
+            briefing,
+            events: Producer::default(),
+            commands: Consumer::default(),
+            last_event: 0,
+            last_signalled: 0,
+            overflowed: false,
+            probe: None,
+        };
+        component.rebuild(Plan::RESTORE)?;
+        Ok(component)
+    }
+
+    pub fn has_other_image(&self) -> bool {
+        self.other.is_some()
+    }
+
+    fn rebuild(&mut self, plan: Plan) -> Result<(), VmmError> {
+        if let Some(other) = self.other.as_mut().filter(|_| plan.switch_image) {
+            std::mem::swap(&mut self.running, other);
+            self.on_previous_image ^= true;
+        }
+        if plan.rebuild == Rebuild::Cold {
+            self.running.snapshot = None;
+        }
+        if plan.rebuild != Rebuild::InPlace {
+            self.sandbox = self.running.sandbox(&self.monitor)?;
+        }
+        self.monitor.reset_doorbell();
+        self.sandbox.window().reset();
+        (self.events, self.commands, self.overflowed) = Default::default();
+        self.briefing.share.iter().for_each(|share| self.sandbox.window().share.write(share));
+        self.post(Event::Configure(self.briefing.settings.unwrap_or([0; size_of::<Settings>()])));
+        self.sandbox.start()
+    }
+
+    /// The number that the next event will have.
+    pub fn next_event(&self) -> u64 {
+        self.last_event + 1
+    }
+
+    pub fn post(&mut self, event: Event) {
+        self.last_event += 1;
+        self.overflowed |= self.events.push(&self.sandbox.window().events, event.encode()).is_err();
+    }
+
+    /// Wakes the component if it sleeps through what has been posted.
+    pub fn signal(&mut self) {
+        if self.last_signalled != self.last_event {
+            self.last_signalled = self.last_event;
+            fence(SeqCst);
+            if self.sandbox.window().component_asleep.load(Relaxed) != 0 {
+                self.sandbox.window().component_asleep.store(0, Relaxed);
+                self.sandbox.wake();
+            }
+        }
+    }
+
+    pub fn next_command(&mut self) -> Result<Option<Command>, Violation> {
+        match self.commands.pop(&self.sandbox.window().commands) {
+            Ok(entry) if !self.overflowed => Ok(entry.map(Command::decode)),
+            _ => Err(Violation::CorruptRing),
+        }
+    }
+}
+
+struct Patient<'a>(&'a Sealed, &'a Requests);
+
+impl Vitals for Patient<'_> {
+    fn owes_answer(&self) -> bool {
+        self.probe_is_out() || self.1.at_component() > 0
+    }
+
+    fn probe_is_out(&self) -> bool {
+        self.0.probe.is_some()
+    }
+
+    fn oldest_unanswered(&self) -> Option<Duration> {
+        self.1.oldest_unanswered().map(|(_, since)| since)
+    }
+
+    fn cpu_time(&self) -> Duration {
+        self.0.sandbox.cpu_time()
+    }
+}
+
+impl Component for Sealed {
+    fn exchange(tender: &mut Tender<Self>, now: Duration) -> bool {
+        tender.exchange_commands(now)
+    }
+
+    fn examine(tender: &mut Tender<Self>, now: Duration) -> Verdict {
+        tender.detector.check(now, &Patient(&tender.component, &tender.requests))
+    }
+
+    fn begin(Tender { component, board, .. }: &mut Tender<Self>, _: Plan, _: Duration) {
+        board.snapshot_bytes.set(component.running.snapshot.as_ref().map_or(0, Snapshot::bytes));
+        board.on_previous_image.set(component.on_previous_image);
+        board.component_pid.set(component.sandbox.pid().unwrap_or(0) as u32);
+    }
+
+    fn show_ports(tender: &mut Tender<Self>) {
+        tender.links.show_in(tender.component.sandbox.window());
+    }
+
+    fn exit(&mut self) -> Option<Cause> {
+        self.sandbox.exit().map(|exit| match exit {
+            Exit::Killed => Cause::Killed,
+            Exit::Crashed | Exit::Booted => Cause::Crash,
+        })
+    }
+
+    fn stop(&mut self) -> String {
+        self.sandbox.stop();
+        self.probe = None;
+        self.sandbox.panic_message()
+    }
+
+    fn restart(&mut self, plan: Plan) -> Result<Result<(), String>, TenderError> {
+        match self.rebuild(plan) {
+            Err(_) if !self.monitor.is_usable() => Err(TenderError::LauncherDied),
+            rebuilt => Ok(rebuilt.map_err(|error| describe(&error))),
+        }
+    }
+
+    fn probe(&mut self) -> &mut Option<Probe> {
+        &mut self.probe
+    }
+
+    fn commit(&mut self, fault: Chaos, seed: u64) {
+        self.post(Event::Chaos(fault, seed));
+    }
+
+    fn send_probe(&mut self, now: Duration) {
+        if self.probe.is_none() {
+            self.probe = Some(Probe { event: self.next_event(), since: now });
+            self.post(Event::Probe(self.next_event()));
+        }
+    }
+
+    fn expect_doorbell(&self) -> bool {
+        self.sandbox.window().tender_asleep.store(1, Relaxed);
+        fence(SeqCst);
+        !self.commands.is_empty(&self.sandbox.window().commands)
+    }
+
+    fn decline_doorbell(&self) {
+        self.sandbox.window().tender_asleep.store(0, Relaxed);
+    }
+
+    fn set_polling(&self, time: Duration) {
+        /// Near enough for any server of the last decade.
+        const CYCLES_PER_MICROSECOND: u128 = 3000;
+        let cycles = (time.as_micros() * CYCLES_PER_MICROSECOND).try_into().unwrap_or(u32::MAX);
+        self.sandbox.window().poll_cycles.store(cycles, Relaxed);
+    }
+
+    fn set_time(&mut self, now: Duration) {
+        // A store would take the line from the component's cache.
+        let (shown, seconds) = (&self.sandbox.window().seconds, now.as_secs() as u32);
+        if shown.load(Relaxed) != seconds {
+            shown.store(seconds, Relaxed);
+        }
+    }
+
+    fn heap_used(&self) -> u32 {
+        self.sandbox.window().heap_used.load(Relaxed)
+    }
+}
