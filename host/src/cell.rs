@@ -84,6 +84,8 @@ impl Cell {
         if self.dies_with_parent && rustix::process::getppid() != parent {
             return Err(unrunnable(io::Error::other("its parent has gone")));
         }
+        // Cloud Hypervisor complains of the signals that a supervisor has blocked.
+        nix::sys::signal::SigSet::empty().thread_set_mask().map_err(io::Error::from)?;
         let path = format!("/proc/self/fd/{}", binary.as_raw_fd());
         Err(unrunnable(Command::new(path).arg0(program).args(arguments).exec()))
     }

@@ -45,6 +45,8 @@ pub enum Failpoint {
     AfterCall,
     /// A domain's write to its journal, which has not been made yet.
     JournalTaken,
+    /// Into a domain's queue, which has not been kicked yet.
+    RequestsCopied,
 }
 
 impl Failpoint {

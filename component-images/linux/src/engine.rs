@@ -88,6 +88,7 @@ pub struct Data<'a> {
     pub path: &'a str,
     pub is_device: bool,
     pub is_direct: bool,
+    pub is_in_vm: bool,
 }
 
 impl Brief {
@@ -97,11 +98,12 @@ impl Brief {
         let words = |words: &str| Vec::from_iter(words.split(' ').map(String::from));
         Ok(match self.engine {
             Engine::QemuStorageDaemon => {
-                // Not io_uring, whose writes can land after the daemon has gone.
+                // On the host, a thread that waits is the only sign of a slow disk. The writes of an io_uring
+                // could land after the daemon has gone.
                 let disk = json!({
                     "driver": if data.is_device { "host_device" } else { "file" },
                     "node-name": "disk", "filename": data.path, "read-only": read_only, "locking": "off", "discard": "unmap",
-                    "aio": if data.is_direct { "native" } else { "threads" }, "cache": { "direct": data.is_direct },
+                    "aio": if data.is_in_vm { "native" } else { "threads" }, "cache": { "direct": data.is_direct },
                 });
                 let export = json!({
                     "type": "vhost-user-blk", "id": "disk", "node-name": "disk", "writable": !read_only,

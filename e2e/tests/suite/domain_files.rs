@@ -6,12 +6,12 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::process::Command;
 
 use bulkhead_backends::control::{Fault, Request, State};
-use bulkhead_e2e::backend::{Backend, kill};
+use bulkhead_e2e::backend::{Backend, Site, kill};
 use bulkhead_e2e::engine::{await_spare, share_on};
 use bulkhead_e2e::fuse::{self, Attributes, ENTRY_BYTES, Message, Opened, ROOT, word};
 use bulkhead_e2e::mount::Mount;
 use bulkhead_e2e::qemu::QEMU;
-use bulkhead_e2e::{eventually, run};
+use bulkhead_e2e::{PATIENCE, eventually, run};
 use bulkhead_recovery::Failpoint;
 use libc::*;
 
@@ -22,6 +22,8 @@ use crate::takeover::doom;
 crate::tests! {
     each_change_takes_effect_once_wherever_the_domain_dies [Root, Program("virtiofsd")],
     what_is_parked_is_hidden_and_goes_with_its_tenant [Root, Program("virtiofsd")],
+    a_file_that_is_open_needs_no_permission [Root, Program("virtiofsd")],
+    a_tree_larger_than_the_daemon_keeps_stays_usable [Root, Descriptors(12_000), Program("virtiofsd")],
     a_volume_keeps_what_was_completed_and_is_never_formatted_twice [Program("virtiofsd"), Program(QEMU), Program("mke2fs")],
 }
 
@@ -186,6 +188,48 @@ fn what_is_parked_is_hidden_and_goes_with_its_tenant() {
     eventually("only the tenant's file is left", || (on_host() == ["theirs"]).then_some(()));
 }
 
+fn a_file_that_is_open_needs_no_permission() {
+    let site = Site::default();
+    fs::create_dir(site.shared()).unwrap();
+    [site.dir.path(), &site.shared()]
+        .iter()
+        .for_each(|dir| std::os::unix::fs::chown(dir, Some(4321), None).unwrap());
+    let backend =
+        site.serve_share(1, &["--engine=virtiofsd", "--isolation", "process", "--user=4321"]);
+    let mut mount = Mount::new(&backend.socket);
+    let made = mount.ok(&fuse::create(ROOT, "object", O_RDWR | O_EXCL, 0o444));
+    backend.inject(Fault::Crash);
+    mount
+        .ok(&Opened { node: word(&made, 0), file: word(&made, ENTRY_BYTES) }
+            .write(0, b"as git does"));
+    let file = backend.shared().join("object").metadata().unwrap();
+    assert_eq!((file.len(), file.mode() & 0o777, file.uid()), (11, 0o444, 4321));
+}
+
+fn a_tree_larger_than_the_daemon_keeps_stays_usable() {
+    let backend = in_process();
+    let (mut mount, names) =
+        (Mount::new(&backend.socket), Vec::from_iter((0..14_000).map(|number| number.to_string())));
+    names.iter().for_each(|name| _ = fs::File::create(backend.shared().join(name)).unwrap());
+    let look_up = |mount: &mut Mount, names: &[String]| {
+        let entries = mount.call_all(names.iter().map(|name| fuse::lookup(ROOT, name)));
+        Vec::from_iter(entries.into_iter().map(|entry| word(&entry.unwrap(), 0)))
+    };
+    let nodes = look_up(&mut mount, &names);
+    let open = fs::read_dir(format!("/proc/{}/fd", await_spare(&backend).component_pid.unwrap()))
+        .unwrap()
+        .count();
+    assert!(open < 11_000, "{open}");
+    assert_eq!(look_up(&mut mount, &names[..100]), nodes[..100]);
+    print!("[{:?} µs to recover] ", backend.inject(Fault::Crash).restore_micros);
+    assert!(
+        mount
+            .call_all(nodes.iter().step_by(100).map(|&node| fuse::get_attributes(node)))
+            .iter()
+            .all(Result::is_ok)
+    );
+}
+
 fn a_volume_keeps_what_was_completed_and_is_never_formatted_twice() {
     let mut volume = Backend::start(&[]);
     let mut share = share_on(&volume, &[]);
@@ -215,6 +259,19 @@ fn a_volume_keeps_what_was_completed_and_is_never_formatted_twice() {
         mount.ok(&kept.read(0, 999)),
         (0..4).flat_map(|round| [round; 20]).collect::<Vec<_>>()
     );
+    // A create, a rename and an unlink that parks make some twenty writes to the journal.
+    for skip in (0..20).step_by(2) {
+        let tender = doom(&share, Failpoint::JournalTaken, skip);
+        let file = mount.create(ROOT, "new");
+        mount.ok(&file.append(b"once"));
+        mount.ok(&fuse::rename(ROOT, "new", ROOT, "moved", RENAME_NOREPLACE));
+        mount.ok(&fuse::unlink(ROOT, "moved"));
+        assert!(tender.ends_within(PATIENCE));
+        assert_eq!(mount.ok(&file.read(0, 99)), b"once");
+        [file.release(false), fuse::forget(file.node, 1)]
+            .iter()
+            .for_each(|message| _ = mount.ok(message));
+    }
     assert_eq!(mount.ok(&unlinked.read(0, 99)), b"no name");
     drop(mount);
     assert!(share.stop().success() && volume.stop().success());

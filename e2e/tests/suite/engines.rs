@@ -13,17 +13,18 @@ use bulkhead_e2e::fuse_disk::FuseDisk;
 use bulkhead_e2e::load::Load;
 use bulkhead_e2e::qemu::QEMU;
 use bulkhead_e2e::tenant::Tenant;
-use bulkhead_e2e::{eventually, run};
+use bulkhead_e2e::{PATIENCE, eventually, run};
 use bulkhead_host::process::Process;
 use bulkhead_linux::engine::Engine;
 use bulkhead_linux::queue::USED;
 use bulkhead_linux::window::Queue;
-use bulkhead_recovery::Cause;
+use bulkhead_recovery::{Cause, Failpoint};
 use rustix::process::Signal;
 
 use crate::command_line::{assert_has, refusal};
 use crate::disk::slow_down;
 use crate::recovery::field;
+use crate::takeover::doom;
 
 crate::tests! {
     a_proxy_hides_restarts_of_a_daemon_that_loses_unflushed_writes [Program(QSD), Program("qemu-img")],
@@ -59,6 +60,12 @@ fn a_proxy_hides_restarts_of_a_daemon_that_loses_unflushed_writes() {
         } else {
             backend.inject(if round % 4 == 1 { Fault::KillTender } else { Fault::Crash });
         }
+    }
+    for at in
+        [Failpoint::RequestsCopied, Failpoint::CallsSubmitted, Failpoint::ReplyWritten].repeat(3)
+    {
+        assert!(doom(&backend, at, 2).ends_within(PATIENCE));
+        load.await_requests(500);
     }
     let (summary, status) = (load.finish(), backend.status());
     print!("[{summary:?}, {} replayed] ", status.requests_replayed);
@@ -166,9 +173,13 @@ fn a_domain_survives_faults_with_completions_out_of_order() {
 fn a_new_daemon_waits_for_the_last_ones_write() {
     let disk = FuseDisk::mount();
     let backend = Site::with_image(&disk.path)
-        .serve(&[&IN_PROCESS[..], &["--cache=direct", "--deadline=1h"]].concat());
+        .serve(&[&IN_PROCESS[..], &["--cache=direct", "--deadline=100ms"]].concat());
     let mut tenant = Tenant::connect(&backend.socket);
     let late = disk.stall(0, || tenant.submit_write(0, &[1; 4096]));
+    let slow = backend.await_status("ten deadlines have passed", |status| {
+        status.oldest_request_micros > 1_000_000
+    });
+    assert_eq!(slow.recovery_count, 0);
     kill(await_spare(&backend).tender_pid);
     // The old daemon has been killed, and cannot die while the disk has its write.
     let waiting = backend.await_status("the next domain is claimed", |status| {

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use bulkhead_backends::control::{Fault, State};
 use bulkhead_e2e::backend::{Backend, DISK_BYTES, Site, WITH_HEARTBEATS};
+use bulkhead_e2e::engine::{QSD, vm_flags};
 use bulkhead_e2e::fuse_disk::{FuseDisk, LoopDevice};
+use bulkhead_e2e::qemu::QEMU;
 use bulkhead_e2e::run;
 use bulkhead_e2e::tenant::{Tenant, header};
 use vhost::VhostBackend;
@@ -16,6 +18,7 @@ crate::tests! {
     a_failing_disk_gives_io_errors [Mounts],
     a_failed_flush_is_remembered_across_generations [Mounts],
     a_full_disk_holds_writes_until_there_is_room [Mounts],
+    a_full_disk_holds_an_engines_writes_too [Mounts, Program(QSD), Program(QEMU)],
     a_full_disk_fails_writes_on_request [Mounts],
     held_writes_block_neither_the_frontend_nor_sigterm [Mounts],
     a_disk_that_stalls_for_70_seconds_causes_no_recovery [Mounts],
@@ -115,6 +118,26 @@ fn a_full_disk_holds_writes_until_there_is_room() {
     backend.await_status("nothing is held", |status| {
         status.state == State::Serving && status.requests_held == 0
     });
+}
+
+fn a_full_disk_holds_an_engines_writes_too() {
+    let site = Site::default();
+    for flags in
+        [["--engine", QSD, "--isolation", "process"].map(String::from).into(), vm_flags(&site, QSD)]
+    {
+        let filesystem = SmallFilesystem::full();
+        let backend = filesystem.serve(&Vec::from_iter(flags.iter().map(String::as_str)));
+        let mut tenant = Tenant::connect(&backend.socket);
+        let write = tenant.submit_write(0, &[3; 8192]);
+        await_held(&backend);
+        assert_eq!(tenant.read(1 << 20, 512), [0; 512]);
+        assert_eq!((tenant.frontend.get_vring_base(0).unwrap(), tenant.uncollected()), (2, 0));
+        tenant.start_queue().unwrap();
+        await_held(&backend);
+        filesystem.make_room();
+        assert_eq!(tenant.finish(&write).0, VIRTIO_BLK_S_OK);
+        assert_eq!(tenant.read(0, 8192), [3; 8192]);
+    }
 }
 
 fn a_full_disk_fails_writes_on_request() {

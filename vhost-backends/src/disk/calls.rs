@@ -16,7 +16,7 @@ use crate::board::SharedBoard;
 use crate::config::{DiskConfig, OnFull};
 use crate::port::Chain;
 
-const FULL_RETRY_INTERVAL: Duration = Duration::from_millis(200);
+pub const FULL_RETRY_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Debug, Clone, Copy)]
 pub enum Progress {

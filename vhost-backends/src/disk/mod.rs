@@ -5,7 +5,7 @@ mod device;
 mod image;
 mod uring;
 
-pub use calls::{DiskCalls, Progress};
+pub use calls::{DiskCalls, FULL_RETRY_INTERVAL, Progress};
 pub use device::offered_device;
 pub use image::{DiskError, DiskHandle, DiskImage};
 pub use uring::check_io_uring;

@@ -19,7 +19,7 @@ use crate::config::{Keep, VmConfig};
 
 /// Under two emulators a boot takes a minute.
 const STAGE_PATIENCE: Duration = Duration::from_secs(300);
-/// A kernel that is booting drops what it is sent.
+/// A VMM that is being restored may drop what it is sent.
 const RING_AGAIN: Duration = Duration::from_millis(100);
 const MAX_LINE_BYTES: usize = 200;
 const PANIC: &str = "Kernel panic";
@@ -198,7 +198,10 @@ impl<'a> Starter<'a> {
             if clock::now() > deadline {
                 return Err(guest.death(Death::Killed, "the domain did not start in five minutes"));
             }
-            guest.order(stage);
+            // Until the init has the line, the kernel would echo each ring.
+            if snapshot.is_some() || window.has_reached(Stage::Kernel) {
+                guest.order(stage);
+            }
             guest.listen(&[], Some(RING_AGAIN))?;
         }
         match window.get(Word::Version) {

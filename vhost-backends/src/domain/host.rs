@@ -15,6 +15,7 @@ use bulkhead_linux::link::{Doorbell, Link};
 use bulkhead_linux::window::{Death, Queue, Stage, Window, Word};
 use bulkhead_linux::{files, queue};
 use bulkhead_recovery::takeover;
+use bulkhead_vmms::domain::scratch_prefix;
 use rustix::process::Signal;
 
 use super::Wiring;
@@ -113,12 +114,15 @@ fn start(
         // With them it would keep the right to open any file of the filesystem.
         brief.flags.push("--inode-file-handles=never".into());
     }
-    let dir = tempfile::Builder::new().prefix("bulkhead-engine").tempdir()?;
+    let dir = tempfile::Builder::new()
+        .prefix(&scratch_prefix(std::process::id() as i32))
+        .tempdir_in(runner::HOST_SCRATCH)?;
     chown(&dir, confinement.account.map(|account| account.uid), None)?;
     let data = Data {
         path: path.to_str().ok_or(io::Error::other("the directory's name is not UTF-8"))?,
         is_device: fence.file.metadata()?.file_type().is_block_device(),
         is_direct: service.disk().is_some_and(|disk| disk.cache == Cache::Direct),
+        is_in_vm: false,
     };
     let (readable, writable) =
         if brief.read_only { (vec![path.clone()], vec![]) } else { (vec![], vec![path.clone()]) };
@@ -169,7 +173,11 @@ fn serve(
     match link.daemon.get() {
         Some(daemon) => daemon.signal(Signal::KILL),
         // It cannot be killed, so the fence stays up until it has finished or hung up.
-        None => while has_requests() && !await_readable(&[socket.as_fd()], Some(RECHECK)) {},
+        None => {
+            // The tender may have died between adding requests and saying so.
+            wiring.kick.ring();
+            while has_requests() && !await_readable(&[socket.as_fd()], Some(RECHECK)) {}
+        }
     }
     Err(RunnerError::Died(Death::Killed, "the upstream daemon closed the connection".into()))
 }

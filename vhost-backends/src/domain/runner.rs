@@ -30,6 +30,8 @@ use crate::tender::syscalls;
 /// The arguments on which the program must call [`run`].
 pub const ARGS: [&str; 2] = ["internal", "domain"];
 
+/// Where a daemon on the host has its socket until the runner has connected.
+pub(crate) const HOST_SCRATCH: &str = "/tmp";
 const RECONNECT: Duration = Duration::from_millis(5);
 /// After a daemon has answered, and was of no use.
 const RECONSIDER: Duration = Duration::from_millis(500);

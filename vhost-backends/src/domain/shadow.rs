@@ -1,15 +1,20 @@
 //! Copying requests into a domain's queue and replies back out, so that it never sees tenant memory.
 
+use std::time::Duration;
+
+use bulkhead_abi::disk::SERIAL_BYTES;
+use bulkhead_host::parcel::Fd;
 use bulkhead_linux::queue::{BlockHeader, Driver, HEADER_BYTES, Nonsense, SLOTS, Shape};
 use bulkhead_linux::window::{Area, MAX_REQUEST_BYTES};
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_DISCARD,
-    VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_OUT, VIRTIO_BLK_T_WRITE_ZEROES,
+    VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_OUT, VIRTIO_BLK_T_WRITE_ZEROES,
 };
 use vm_memory::VolatileSlice;
 use zerocopy::IntoBytes;
 
 use crate::board::Word;
+use crate::disk::FULL_RETRY_INTERVAL;
 use crate::port::{Chain, Direction};
 use crate::requests::Requests;
 
@@ -18,6 +23,8 @@ const OK: u8 = VIRTIO_BLK_S_OK as u8;
 pub enum Offered {
     /// In this slot of the queue, which the domain has not been told of yet.
     Copied(usize),
+    /// It asked for the serial number, and this much has been written.
+    Answered(u32),
     NoRoom,
     /// No daemon could take it.
     Malformed,
@@ -32,6 +39,7 @@ enum Purpose {
     Request {
         slot: usize,
         is_flush: bool,
+        is_change: bool,
         needs_flush: bool,
     },
     /// For writes that have been done, and must be durable before their tenant hears of them.
@@ -41,20 +49,34 @@ enum Purpose {
 pub struct Shadow {
     pub queue: Driver,
     is_disk: bool,
+    /// In place of the daemon's, which is the same for all its disks.
+    serial: Option<String>,
     purposes: Vec<Option<Purpose>>,
     unflushed: Vec<usize>,
     is_flushing: bool,
+    /// The image of a daemon on the host, if a full disk is to hold its writes.
+    holds_on: Option<Fd>,
+    /// The changes that failed for lack of room, and when they are tried again.
+    held: Vec<usize>,
+    retry_at: Duration,
+    /// Some are, or are being tried again.
+    pub is_holding: bool,
 }
 
 impl Shadow {
-    pub fn new(area: Area, is_disk: bool) -> Self {
+    pub fn new(area: Area, is_disk: bool, serial: Option<String>, holds_on: Option<Fd>) -> Self {
         let purposes = Vec::from_iter((0..SLOTS).map(|_| None));
         Self {
             queue: Driver::new(area),
             is_disk,
+            serial,
             purposes,
             unflushed: Vec::new(),
             is_flushing: false,
+            holds_on,
+            held: Vec::new(),
+            retry_at: Duration::ZERO,
+            is_holding: false,
         }
     }
 
@@ -70,13 +92,20 @@ impl Shadow {
         else {
             return Offered::Malformed;
         };
+        let mut header = BlockHeader::default();
+        chain.read(0, header.as_mut_bytes());
+        if let Some(serial) = self.serial.as_ref().filter(|_| header.kind == VIRTIO_BLK_T_GET_ID) {
+            let mut bytes = serial.clone().into_bytes();
+            bytes.resize(SERIAL_BYTES.min(writable as usize), 0);
+            chain.write(0, &bytes);
+            chain.write(writable, &[OK]);
+            return Offered::Answered(bytes.len() as u32 + 1);
+        }
         let Some(place) =
             self.queue.reserve(Shape { readable, writable, has_status: self.is_disk })
         else {
             return Offered::NoRoom;
         };
-        let mut header = BlockHeader::default();
-        chain.read(0, header.as_mut_bytes());
         self.queue.set_header(place, header.as_bytes());
         let data = self.queue.area().slice(self.queue.parts(place).readable);
         pair(
@@ -85,10 +114,14 @@ impl Shadow {
             |ours, theirs| theirs.copy_to_volatile_slice(ours),
         );
         let is = |kinds: &[u32]| self.is_disk && kinds.contains(&header.kind);
-        let needs_flush = writes_through
-            && is(&[VIRTIO_BLK_T_OUT, VIRTIO_BLK_T_DISCARD, VIRTIO_BLK_T_WRITE_ZEROES]);
-        self.purposes[place] =
-            Some(Purpose::Request { slot, is_flush: is(&[VIRTIO_BLK_T_FLUSH]), needs_flush });
+        let is_change = is(&[VIRTIO_BLK_T_OUT, VIRTIO_BLK_T_DISCARD, VIRTIO_BLK_T_WRITE_ZEROES]);
+        let needs_flush = writes_through && is_change;
+        self.purposes[place] = Some(Purpose::Request {
+            slot,
+            is_flush: is(&[VIRTIO_BLK_T_FLUSH]),
+            is_change,
+            needs_flush,
+        });
         Offered::Copied(place)
     }
 
@@ -111,6 +144,15 @@ impl Shadow {
         let status = self.queue.status(place);
         if status > Some(VIRTIO_BLK_S_UNSUPP as u8) {
             return Err(Nonsense::Status);
+        }
+        if matches!(self.purposes[place], Some(Purpose::Request { is_change: true, .. })) {
+            let is_held = status == Some(VIRTIO_BLK_S_IOERR as u8)
+                && self.holds_on.as_ref().is_some_and(is_full);
+            self.held.extend(is_held.then_some(place));
+            self.is_holding = !self.held.is_empty();
+            if is_held {
+                return Ok(true);
+            }
         }
         let of_flush = || match flush_failed {
             Some(failed) if failed.is_set() || status != Some(OK) => {
@@ -149,6 +191,17 @@ impl Shadow {
         Ok(true)
     }
 
+    pub fn next_due(&self) -> Option<Duration> {
+        (!self.held.is_empty()).then_some(self.retry_at)
+    }
+
+    pub fn retry_if_due(&mut self, now: Duration) {
+        if self.next_due().is_some_and(|due| now >= due) {
+            self.retry_at = now + FULL_RETRY_INTERVAL;
+            self.held.drain(..).for_each(|place| self.queue.submit(place, 0));
+        }
+    }
+
     /// One flush at a time answers for all the writes that were done before it.
     pub fn flush_if_due(&mut self) {
         if let Some(place) = (!self.is_flushing && !self.unflushed.is_empty())
@@ -164,6 +217,14 @@ impl Shadow {
             self.queue.submit(place, 0);
         }
     }
+}
+
+/// A daemon says only that a write has failed, so this is how the cause is told.
+fn is_full(image: &Fd) -> bool {
+    const SLACK_BYTES: u64 = 1 << 20;
+    rustix::fs::fstatfs(image).is_ok_and(|filesystem| {
+        filesystem.f_blocks > 0 && filesystem.f_bavail * (filesystem.f_bsize as u64) < SLACK_BYTES
+    })
 }
 
 /// Visits each of the tenant's pieces with the part of ours that lies opposite.

@@ -36,7 +36,7 @@ pub struct Store {
 pub struct Calls {
     memory: Rc<TenantMemory>,
     disk: Device,
-    jobs: Vec<Option<Job>>,
+    jobs: Vec<Option<(Job, DiskOp)>>,
     journal: Device,
 }
 
@@ -82,13 +82,14 @@ impl Store {
                 return Err(Nonsense::Request);
             }
             disk.start(job.slot, call, Rc::new(chain), now);
-            calls.jobs[job.slot] = Some(job.clone());
+            calls.jobs[job.slot] = Some((job.clone(), call.op));
         }
         moved |= disk.submit(now);
         while let Some((slot, progress)) = disk.next_report(now) {
-            if let (Progress::Finished(result), Some(job)) = (progress, &calls.jobs[slot]) {
-                // Only a discard can be unsupported, and that is just advice.
-                let has_failed = result == Err(HostError::Failed);
+            if let (Progress::Finished(result), Some((job, op))) = (progress, &calls.jobs[slot]) {
+                // A discard is only advice.
+                let has_failed = result.is_err()
+                    && (*op, result) != (DiskOp::Punch, Err(HostError::Unsupported));
                 calls.disk.push_status(job, if has_failed { VIRTIO_BLK_S_IOERR as u8 } else { 0 });
             }
             moved = true;

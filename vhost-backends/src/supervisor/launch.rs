@@ -62,7 +62,7 @@ pub fn serve(typed: &BackendConfig) -> Result<(), BackendError> {
     let (share, far_ends) = typed.service.share().map(open).transpose()?.unzip();
     let (mut kit, lineage) = (Kit::new(config, disk, share, roster.notice())?, Mutex::default());
     kit.roles.assume(Role::Supervisor)?;
-    let offer = signals.ending_meanwhile(|| start_domain(&kit, &lineage))?;
+    let offer = signals.ending_meanwhile(|| start_domain(&kit, &lineage))??;
     kit.domain.iter_mut().for_each(|domains| domains.offer = Some(offer.clone()));
     let image = typed.component_image.as_deref().map(read_image).transpose()?;
     let (tender, release) = Recruit::prepare(&kit, Binary::running()?, image, None, 1)?;

@@ -2,7 +2,9 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
+use bulkhead_host::process::await_readable;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::process::{getpid, set_child_subreaper};
@@ -21,17 +23,21 @@ impl Signals {
     }
 
     /// For slow work before there is anything to drain: a request to stop ends the process at once.
-    pub fn ending_meanwhile<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        std::thread::scope(|scope| {
-            let worker = scope.spawn(work);
-            while !worker.is_finished() {
-                std::thread::sleep(std::time::Duration::from_micros(200));
-                if self.stop_requests() > 0 {
-                    std::process::exit(0);
+    pub fn ending_meanwhile<T: Send>(&self, work: impl FnOnce() -> T + Send) -> io::Result<T> {
+        let (done, working) = io::pipe()?;
+        Ok(std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while !await_readable(&[done.as_fd()], Some(Duration::ZERO)) {
+                    await_readable(&[done.as_fd(), self.as_fd()], None);
+                    if self.stop_requests() > 0 {
+                        std::process::exit(0);
+                    }
                 }
-            }
-            worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        })
+            });
+            let result = work();
+            drop(working);
+            result
+        }))
     }
 
     /// Takes the pending signals, and counts those that ask to stop.

@@ -1,18 +1,19 @@
 //! Starting a Linux component's domains: ahead of need if a spare is kept, and else when the tender asks.
 
+use std::path::Path;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use bulkhead_host::process::Process;
 use bulkhead_host::{clock, describe, locked};
 use bulkhead_linux::frontend::Offer;
-use bulkhead_vmms::domain::Snapshot;
+use bulkhead_vmms::domain::{Snapshot, remove_scratch};
 
 use super::crew::Recruit;
 use super::{BackendError, Supervisor};
 use crate::config::Keep;
 use crate::control::{DomainStatus, State};
-use crate::domain::runner::{Commission, Ready};
+use crate::domain::runner::{self, Commission, Ready};
 use crate::domain::{DomainKit, Spare};
 use crate::kit::Kit;
 
@@ -44,8 +45,20 @@ pub fn start_domain(kit: &Kit, lineage: &Mutex<Lineage>) -> Result<Offer, Backen
         offer: domains.offer.clone(),
         snapshot: locked(lineage).snapshot.clone(),
     };
-    let (ready, runner, lifeline) =
-        Recruit::start_runner(kit, &commission, |runner| locked(lineage).starting = runner)?;
+    let started =
+        Recruit::start_runner(kit, &commission, |runner| locked(lineage).starting = runner);
+    let (ready, runner, lifeline) = started.inspect_err(|_| {
+        let scratch = commission
+            .domain
+            .vm
+            .as_ref()
+            .map_or(Path::new(runner::HOST_SCRATCH), |vm| &vm.snapshots);
+        locked(lineage)
+            .starting
+            .take()
+            .iter()
+            .for_each(|runner| remove_scratch(scratch, runner.pid()));
+    })?;
     let Ready { wiring, pid, offer, snapshot, origin, remark } = ready;
     if let Some(remark) = &remark {
         tracing::warn!(

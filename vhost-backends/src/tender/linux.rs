@@ -23,7 +23,7 @@ use super::component::{Component, Probe, Start};
 use super::data_path::BATCH;
 use super::{Life, Tender, TenderError};
 use crate::board::SharedBoard;
-use crate::config::{DomainConfig, ServiceConfig};
+use crate::config::{DomainConfig, OnFull, ServiceConfig};
 use crate::disk::DiskCalls;
 use crate::domain::{Calls, DomainKit, Finished, Offered, Shadow, Spare, Store};
 use crate::kit::Kit;
@@ -55,6 +55,8 @@ pub struct Linux {
     /// For the last flush, and to say that failed ones are to be remembered.
     image: Option<Fd>,
     is_disk: bool,
+    serial: Option<String>,
+    holds_when_full: bool,
     can_flush: bool,
     /// A write that the daemon has completed may die with it.
     always_flushes: bool,
@@ -104,6 +106,9 @@ impl Linux {
                 .filter(|(_, config)| !config.read_only)
                 .map(|(image, _)| image.locked.clone()),
             is_disk: service.is_disk(),
+            serial: service.disk().map(|disk| disk.serial.clone()),
+            holds_when_full: config.vm.is_none()
+                && service.disk().is_some_and(|disk| disk.on_full == OnFull::Hold),
             can_flush: domains.offer.as_ref().is_some_and(|offer| offer.features & FLUSH != 0),
             always_flushes: matches!(service, ServiceConfig::Proxy(proxy) if !proxy.keeps_writes),
             limit: config.deadline,
@@ -136,7 +141,12 @@ impl Linux {
                 self.poller.watch(&spare.wiring.call.0, Source::Ring)?,
                 self.poller.watch(&spare.lifeline, Source::Orders)?,
             ],
-            shadow: Shadow::new(window.area(Queue::Requests), self.is_disk),
+            shadow: Shadow::new(
+                window.area(Queue::Requests),
+                self.is_disk,
+                self.serial.clone(),
+                self.image.clone().filter(|_| self.holds_when_full),
+            ),
             calls: Calls::new(&spare.wiring.window, &window)?,
             spare,
             window,
@@ -174,7 +184,9 @@ impl Linux {
                 oldest,
                 latest_answered: domain.latest_answered,
                 probe_is_out: self.probe.is_some(),
-                has_io_outstanding: sent != done || domain.window.get(Word::Busy) != 0,
+                has_io_outstanding: sent != done
+                    || domain.shadow.is_holding
+                    || domain.window.get(Word::Busy) != 0,
                 io_done: done.into(),
             }
         })
@@ -211,6 +223,10 @@ impl Tender<Linux> {
                 linux.can_flush && (linux.always_flushes || !tenant_flushes),
             ) {
                 Offered::NoRoom => break,
+                Offered::Answered(written) => {
+                    self.waiting.pop_front();
+                    self.release(slot, Some(written));
+                }
                 Offered::Copied(place) if !request.chain.was_truncated() => {
                     self.submit(slot, place, ticket, now)
                 }
@@ -250,6 +266,7 @@ impl Tender<Linux> {
             replies += usize::from(outcome == Ok(true));
         }
         domain.shadow.flush_if_due();
+        domain.shadow.retry_if_due(now);
         for Finished { slot, .. } in &finished {
             if let Turn::Component { event, .. } = self.requests[*slot].turn() {
                 domain.latest_answered = domain.latest_answered.max(event);
@@ -275,6 +292,7 @@ impl Tender<Linux> {
         if let Some(domain) = &mut linux.domain
             && domain.shadow.queue.needs_kick()
         {
+            self.board.pass(Failpoint::RequestsCopied);
             // A disk's daemon on the host has this bell to itself, and the init has the other.
             let wiring = &domain.spare.wiring;
             let _ =
@@ -432,10 +450,15 @@ impl Component for Linux {
 
     fn waits_for_room(&self) -> bool {
         self.store.disk.as_ref().is_some_and(|disk| disk.held() > 0)
+            || self.domain.as_ref().is_some_and(|domain| domain.shadow.is_holding)
     }
 
     fn next_due(&self) -> Option<Duration> {
-        self.store.disk.as_ref().and_then(DiskCalls::next_due)
+        self.store
+            .disk
+            .as_ref()
+            .and_then(DiskCalls::next_due)
+            .or_else(|| self.domain.as_ref()?.shadow.next_due())
     }
 
     fn flush_now(&mut self) {

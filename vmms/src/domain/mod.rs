@@ -24,7 +24,7 @@ use bulkhead_host::process::Process;
 use tempfile::TempDir;
 
 use self::api::Api;
-pub use self::store::{Snapshot, Store};
+pub use self::store::{Snapshot, Store, remove_scratch, scratch_prefix};
 use crate::machine::{Accelerator, Host, INITRD, KERNEL, Vmm, find, jail, open_terminal};
 
 const WINDOW: &str = "window";
@@ -155,8 +155,10 @@ pub struct Vm {
 impl Vm {
     /// `scratch` is a directory in which it gets one of its own.
     pub fn start(run: &Run, scratch: &Path) -> Result<Self, DomainError> {
-        let (Hardware { vmm, kernel, initrd, program, mebibytes, .. }, dir) =
-            (run.hardware, TempDir::with_prefix_in(store::SCRATCH_PREFIX, scratch)?);
+        let (Hardware { vmm, kernel, initrd, program, mebibytes, .. }, dir) = (
+            run.hardware,
+            TempDir::with_prefix_in(scratch_prefix(std::process::id() as i32), scratch)?,
+        );
         let (driver, path) = (vmm.driver(), |name: &str| dir.path().join(name));
         let images = [bequeath(kernel)?, bequeath(initrd)?];
         for (name, target) in

@@ -18,7 +18,7 @@ use super::{DomainError, State};
 use crate::snapshot::for_each_used_page;
 
 /// Of what is only there while a domain starts.
-pub const SCRATCH_PREFIX: &str = ".bulkhead-starting-";
+const SCRATCH_PREFIX: &str = ".bulkhead-starting-";
 const EXTENSION: &str = "snapshot";
 /// In place of a page's offset.
 const END: u64 = u64::MAX;
@@ -89,6 +89,20 @@ fn read_part(reader: &mut impl Read) -> io::Result<Vec<u8>> {
     reader.take(len).read_to_end(&mut part).map(|_| part)
 }
 
+pub fn scratch_prefix(runner: i32) -> String {
+    format!("{SCRATCH_PREFIX}{runner}-")
+}
+
+/// For a runner that has died while it started its domain.
+pub fn remove_scratch(dir: &Path, runner: i32) {
+    let is_its = |entry: &fs::DirEntry| {
+        entry.file_name().as_encoded_bytes().starts_with(scratch_prefix(runner).as_bytes())
+    };
+    for entry in fs::read_dir(dir).into_iter().flatten().flatten().filter(is_its) {
+        let _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
+    }
+}
+
 pub struct Store {
     dir: PathBuf,
 }
@@ -136,7 +150,10 @@ impl Store {
     pub fn save(&self, snapshot: &Snapshot) -> io::Result<()> {
         let mut file = BufWriter::with_capacity(
             1 << 20,
-            tempfile::NamedTempFile::with_prefix_in(SCRATCH_PREFIX, &self.dir)?,
+            tempfile::NamedTempFile::with_prefix_in(
+                scratch_prefix(std::process::id() as i32),
+                &self.dir,
+            )?,
         );
         let (state, mut checksum) =
             (memory::read_whole(&snapshot.state)?, crc32fast::Hasher::new());

@@ -50,7 +50,7 @@ impl Files {
             Some(Occupant { node, attributes })
                 if *node != 0 && self.nodes.park_if_usable(*node, attributes) =>
             {
-                self.sync()
+                self.nodes.sync()
             }
             _ => Ok(()),
         }
@@ -73,8 +73,8 @@ impl Files {
         let mut reply = if past.is_some_and(|intent| intent.before != before) {
             let parent = self.nodes.node(place.parent)?;
             let entry = self.nodes.server.look_up(parent, place.name)?;
-            let opened =
-                flags.map(|flags| self.nodes.server.open(entry.node, flags, false)).transpose()?;
+            let open = |flags| self.open_own(&entry, flags);
+            let opened = flags.map(open).transpose()?;
             [entry.as_bytes(), &opened.unwrap_or_default()].concat()
         } else {
             self.intend(&request, Intent { before, ..Intent::default() });
@@ -92,6 +92,19 @@ impl Files {
             wire::put(&mut reply, size_of::<Entry>(), handle)?;
         }
         Ok(reply)
+    }
+
+    /// A file that the tenant has made may have a mode that would not let it be opened so.
+    fn open_own(&mut self, entry: &Entry, flags: u32) -> Reply {
+        let server = &mut self.nodes.server;
+        match server.open(entry.node, flags, false) {
+            Err(Errno::ACCESS) => {
+                server.set_mode(entry.node, entry.attributes.mode | 0o600)?;
+                let opened = server.open(entry.node, flags, false);
+                server.set_mode(entry.node, entry.attributes.mode).and(opened)
+            }
+            opened => opened,
+        }
     }
 
     pub(super) fn remove(&mut self, request: Request, past: Option<Intent>) -> Reply {
@@ -116,7 +129,7 @@ impl Files {
         let (names_at, flags) =
             if op == Op::Rename2 { (16, wire::get::<u32>(&request.body, 8)?) } else { (8, 0) };
         // A whiteout is a device node, which may be forbidden.
-        if flags & libc::RENAME_WHITEOUT != 0 && !self.options.allows_privilege {
+        if flags & libc::RENAME_WHITEOUT != 0 && !self.allows_privilege {
             return Err(Errno::PERM);
         }
         let (body, exchanges) = (request.body.clone(), flags & libc::RENAME_EXCHANGE != 0);

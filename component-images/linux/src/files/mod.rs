@@ -32,14 +32,14 @@ pub struct Options {
     pub parking: u32,
     /// Tenants may make set-id programs.
     pub allows_privilege: bool,
-    /// A file on the filesystem, if that is this kernel's. A change there dies with the domain until it is synced.
+    /// A file on the filesystem, if that is this kernel's.
     pub volume: Option<File>,
 }
 
 struct Files {
     nodes: Nodes,
     notes: Notes,
-    options: Options,
+    allows_privilege: bool,
     /// The frontend that has mounted, or zero.
     connection: u64,
 }
@@ -59,9 +59,9 @@ pub fn serve(link: &Link, session: Session, options: Options) -> Result<(), Init
         .map_err(|errno| InitError::Unfit(format!("cannot open the shared directory ({errno})")))?;
     let [mount, connection] = journal.read(journal::SESSION);
     let mut files = Files {
-        nodes: Nodes::load(server, journal, options.parking),
+        nodes: Nodes::load(server, journal, options.parking, options.volume),
         notes: Notes::new(mount),
-        options,
+        allows_privilege: options.allows_privilege,
         connection,
     };
     let mut tender = Device::new(link.window.area(Queue::Requests));

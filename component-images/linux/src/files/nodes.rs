@@ -4,7 +4,8 @@
 //! names, and whichever leads to the inode is right. A file that loses its name while it can still be
 //! used is first *parked*: linked into a hidden directory, under its id.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::fs::File;
 
 use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -17,6 +18,8 @@ use super::wire::{self, Attributes, Entry, Op, ROOT};
 pub const HIDDEN: &[u8] = b".bulkhead-parked-";
 pub const MAX_NAME_BYTES: usize = 255;
 const MAX_DEPTH: usize = 50_000;
+/// Beyond so many, the daemon is told to forget the oldest, so that a large tree fits a small domain.
+const MAX_LIVE_NODES: usize = 10_000;
 const NAME_STRIDE: u64 = 256;
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
@@ -27,7 +30,9 @@ struct Node {
     lookups: u64,
     /// Zero where it has no such name.
     parents: [u64; 2],
-    is_parked: u64,
+    is_parked: u32,
+    /// Its real mode, while it has another so that it can be opened again. Else zero.
+    true_mode: u32,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -48,6 +53,7 @@ pub struct Nodes {
     pub server: Server,
     pub journal: Journal,
     parking: Vec<u8>,
+    volume: Option<File>,
     nodes: Table<Node>,
     handles: Table<Handle>,
     /// How many handles and children each node has. It stays while it has any.
@@ -59,6 +65,8 @@ pub struct Nodes {
     live_nodes: HashMap<u64, u64>,
     live_handles: HashMap<u64, u64>,
     ours: HashMap<u64, u64>,
+    /// Those that are live, oldest first, among some that no longer are.
+    bound: VecDeque<u64>,
     resolving: BTreeSet<u64>,
     /// Those that may have lost their last reference.
     litter: Vec<u64>,
@@ -66,7 +74,7 @@ pub struct Nodes {
 
 impl Nodes {
     /// It asks the daemon nothing: nodes and handles are found again as requests name them.
-    pub fn load(server: Server, mut journal: Journal, parking: u32) -> Self {
+    pub fn load(server: Server, mut journal: Journal, parking: u32, volume: Option<File>) -> Self {
         let nodes = Table::<Node>::load(&mut journal, journal::NODES);
         let handles = Table::<Handle>::load(&mut journal, journal::HANDLES);
         let mut users = HashMap::new();
@@ -88,6 +96,8 @@ impl Nodes {
             live_nodes: HashMap::new(),
             live_handles: HashMap::new(),
             ours: HashMap::new(),
+            volume,
+            bound: VecDeque::new(),
             resolving: BTreeSet::new(),
         }
     }
@@ -97,8 +107,17 @@ impl Nodes {
         self.nodes.clear(&mut self.journal);
         self.handles.clear(&mut self.journal);
         (self.users, self.by_inode, self.names, self.litter) = Default::default();
-        (self.live_nodes, self.live_handles, self.ours) = Default::default();
+        (self.live_nodes, self.live_handles, self.ours, self.bound) = Default::default();
         self.empty_parking();
+        // It is kept on a volume, where there may be no room to make it when it is needed.
+        if self.volume.is_some() {
+            self.make_parking();
+        }
+    }
+
+    /// A change on a volume dies with the domain until then.
+    pub fn sync(&self) -> Result<(), Errno> {
+        self.volume.iter().try_for_each(rustix::fs::syncfs)
     }
 
     /// Ask before a change that will make a node or a handle.
@@ -147,6 +166,15 @@ impl Nodes {
     fn bind(&mut self, id: u64, live: u64) {
         self.live_nodes.insert(id, live);
         self.ours.insert(live, id);
+        self.bound.push_back(id);
+    }
+
+    fn unbind(&mut self, id: u64) {
+        if let Some(live) = self.live_nodes.remove(&id) {
+            self.ours.remove(&live);
+            self.server.forget(live, u64::MAX);
+        }
+        (0..2).for_each(|which| _ = self.names.remove(&(id, which)));
     }
 
     fn name(&mut self, id: u64, which: usize) -> Vec<u8> {
@@ -193,7 +221,7 @@ impl Nodes {
 
     /// Leaves out the link that parks it.
     pub fn adjust(&self, id: u64, attributes: &mut Attributes) {
-        let parked = self.nodes.get(id).map_or(0, |node| node.is_parked as u32);
+        let parked = self.nodes.get(id).map_or(0, |node| node.is_parked);
         attributes.links = attributes.links.saturating_sub(parked);
     }
 
@@ -251,6 +279,12 @@ impl Nodes {
 
     /// Call it between commits. What a death leaves of it, the next generation finds again.
     pub fn sweep(&mut self) {
+        for _ in 0..self.bound.len().saturating_sub(MAX_LIVE_NODES).min(4) {
+            match self.bound.pop_front() {
+                Some(id) if self.users.contains_key(&id) => self.bound.push_back(id),
+                oldest => oldest.into_iter().for_each(|id| self.unbind(id)),
+            }
+        }
         while let Some(id) = self.litter.pop() {
             let Some(node) = self
                 .nodes
@@ -262,12 +296,8 @@ impl Nodes {
             if node.is_parked != 0 {
                 self.unpark(id.to_string().as_bytes());
             }
-            if let Some(live) = self.live_nodes.remove(&id) {
-                self.ours.remove(&live);
-                self.server.forget(live, u64::MAX);
-            }
+            self.unbind(id);
             self.set_places(id, [None, None]);
-            (0..node.parents.len()).for_each(|which| _ = self.names.remove(&(id, which)));
             self.by_inode.remove(&(node.inode, id));
             self.nodes.remove(&mut self.journal, id);
             self.journal.commit();
@@ -296,10 +326,31 @@ impl Nodes {
             return Ok(live);
         }
         let Handle { node, flags, is_directory } = self.handles.get(id).ok_or(Errno::BADF)?;
-        let node = self.node(node)?;
-        let live = wire::get(&self.server.open(node, flags, is_directory != 0)?, 0)?;
+        let live = wire::get(&self.reopen(node, flags, is_directory != 0)?, 0)?;
         self.live_handles.insert(id, live);
         Ok(live)
+    }
+
+    /// For what was open before. A daemon that is not root needs permissions that the file may no longer have.
+    /// It may commit, so call it before any other change to the journal.
+    fn reopen(&mut self, id: u64, flags: u32, is_directory: bool) -> Result<Vec<u8>, Errno> {
+        let live = self.node(id)?;
+        let mut opened = self.server.open(live, flags, is_directory);
+        if opened == Err(Errno::ACCESS) {
+            let mode = self.server.attributes(live)?.mode;
+            self.change(id, |node| node.true_mode = mode);
+            self.journal.commit();
+            opened = self
+                .server
+                .set_mode(live, mode | 0o600)
+                .and_then(|()| self.server.open(live, flags, is_directory));
+        }
+        if let Some(Node { true_mode: mode @ 1.., .. }) = self.nodes.get(id) {
+            let _ = self.server.set_mode(live, mode);
+            self.change(id, |node| node.true_mode = 0);
+            self.journal.commit();
+        }
+        opened
     }
 
     pub fn close(&mut self, id: u64) -> Result<(), Errno> {
@@ -321,27 +372,36 @@ impl Nodes {
         if !is_usable || self.nodes.get(id).is_none_or(|node| node.is_parked != 0) {
             return false;
         }
-        let _ = self
-            .server
-            .ask_own(Op::Mkdir, ROOT, &[[0o700u32, 0].as_bytes(), &self.parking, &[0]])
-            .map(|made| {
-                wire::get::<Entry>(&made, 0).map(|entry| self.server.forget(entry.node, 1))
-            });
+        self.make_parking();
+        let name = [id.to_string().as_bytes(), &[0]].concat();
         let link = |server: &mut Server, parking| {
-            server.ask_own(Op::Link, parking, &[live.as_bytes(), id.to_string().as_bytes(), &[0]])
+            // An earlier attempt may have left one.
+            let _ = server.ask_own(Op::Unlink, parking, &[&name]);
+            server.ask_own(Op::Link, parking, &[live.as_bytes(), &name])
         };
         // Where no link can be made, the file lasts as long as this daemon.
-        if matches!(self.in_parking(link), Ok(_) | Err(Errno::EXIST)) {
+        if self.in_parking(link).is_ok() {
             self.change(id, |node| node.is_parked = 1);
         }
         true
     }
 
+    fn make_parking(&mut self) {
+        let made =
+            self.server.ask_own(Op::Mkdir, ROOT, &[[0o700u32, 0].as_bytes(), &self.parking, &[0]]);
+        made.and_then(|made| wire::get::<Entry>(&made, 0))
+            .into_iter()
+            .for_each(|entry| self.server.forget(entry.node, 1));
+    }
+
     fn unpark(&mut self, name: &[u8]) {
         let _ =
             self.in_parking(|server, parking| server.ask_own(Op::Unlink, parking, &[name, &[0]]));
-        // It fails unless that was the last.
-        let _ = self.server.ask_own(Op::Rmdir, ROOT, &[&self.parking, &[0]]);
+        if self.volume.is_none() {
+            // It fails unless that was the last.
+            let _ = self.server.ask_own(Op::Rmdir, ROOT, &[&self.parking, &[0]]);
+        }
+        let _ = self.sync();
     }
 
     fn empty_parking(&mut self) {

@@ -82,6 +82,16 @@ impl Server {
         wire::get(&self.ask_own(Op::Getattr, node, &[&[0; 16]])?, wire::ATTRIBUTES_AT)
     }
 
+    pub fn set_mode(&mut self, node: u64, mode: u32) -> Result<(), Errno> {
+        let mut body = [0; wire::SETATTR_BYTES];
+        wire::put(&mut body, 0, wire::SETATTR_HAS_MODE).and(wire::put(
+            &mut body,
+            wire::SETATTR_MODE_AT,
+            mode,
+        ))?;
+        self.ask_own(Op::Setattr, node, &[&body]).map(drop)
+    }
+
     /// Returns the whole reply, which begins with the handle.
     pub fn open(&mut self, node: u64, flags: u32, is_directory: bool) -> Result<Vec<u8>, Errno> {
         let flags = flags & !(libc::O_CREAT | libc::O_EXCL | libc::O_TRUNC) as u32;

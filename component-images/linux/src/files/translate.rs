@@ -40,7 +40,7 @@ impl Files {
                     self.check_mode(&request, wire::SETATTR_MODE_AT)?;
                 }
                 self.attributes(request, wire::SETATTR_HAS_HANDLE)
-                    .and_then(|reply| self.sync().map(|()| reply))
+                    .and_then(|reply| self.nodes.sync().map(|()| reply))
             }
             Op::Fallocate => {
                 self.translate_handle(&mut request, 0).and_then(|()| self.change(&request))
@@ -127,11 +127,7 @@ impl Files {
     }
 
     pub(super) fn change(&mut self, request: &Request) -> Reply {
-        self.forward(request).and_then(|reply| self.sync().map(|()| reply))
-    }
-
-    pub(super) fn sync(&self) -> Result<(), Errno> {
-        self.options.volume.iter().try_for_each(rustix::fs::syncfs)
+        self.forward(request).and_then(|reply| self.nodes.sync().map(|()| reply))
     }
 
     pub(super) fn translate_handle(
@@ -146,7 +142,7 @@ impl Files {
     /// On the host, a set-id program would work for the host's users too.
     pub(super) fn check_mode(&mut self, request: &Request, at: usize) -> Result<(), Errno> {
         let mode: u32 = wire::get(&request.body, at)?;
-        if self.options.allows_privilege || mode & (libc::S_ISUID | libc::S_ISGID) == 0 {
+        if self.allows_privilege || mode & (libc::S_ISUID | libc::S_ISGID) == 0 {
             return Ok(());
         }
         let node = self.nodes.node(request.header.node)?;

@@ -99,6 +99,7 @@ pub const ATTRIBUTES_AT: usize = 16;
 pub const GETATTR_HAS_HANDLE: u32 = 1;
 pub const SETATTR_HAS_MODE: u32 = 1;
 pub const SETATTR_HAS_HANDLE: u32 = 1 << 6;
+pub const SETATTR_BYTES: usize = 88;
 pub const SETATTR_MODE_AT: usize = 68;
 pub const WRITE_OFFSET_AT: usize = 8;
 pub const WRITE_IS_FROM_CACHE_AT: usize = 20;

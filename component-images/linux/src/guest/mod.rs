@@ -55,9 +55,10 @@ fn live(link: &Link) -> Result<(), InitError> {
     fs::create_dir_all(DAEMON_DIR)?;
     let mut command = Command::new(Path::new("/bin").join(brief.engine.program()));
     // Direct, so that no write is ever only in this kernel's cache.
-    command.args(
-        brief.arguments(&Data { path, is_device: true, is_direct: true }, DAEMON_DIR.as_ref())?,
-    );
+    command.args(brief.arguments(
+        &Data { path, is_device: true, is_direct: true, is_in_vm: true },
+        DAEMON_DIR.as_ref(),
+    )?);
     let (daemon, frontend) = Started::run(brief.engine, command, DAEMON_DIR.as_ref())?;
     daemon.watch(link)?;
     let mut session = frontend.start_private()?;

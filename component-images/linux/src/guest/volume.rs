@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::process::Command;
 
 use rustix::mount::MountFlags;
+use zerocopy::IntoBytes;
 
 use super::nbd::{DEVICE, Disk};
 use crate::InitError;
@@ -51,10 +52,14 @@ fn last_block(bytes: u64) -> u64 {
 }
 
 fn is_unfinished(bytes: u64) -> io::Result<bool> {
-    let mut found = [0; UNFINISHED.len()];
-    File::open(DEVICE)?
-        .read_exact_at(&mut found, last_block(bytes) * BLOCK_BYTES)
-        .map(|()| found == UNFINISHED)
+    let (device, mut found, mut superblock) =
+        (File::open(DEVICE)?, [0; UNFINISHED.len()], [0u32; 15]);
+    device.read_exact_at(&mut found, last_block(bytes) * BLOCK_BYTES)?;
+    device.read_exact_at(superblock.as_mut_bytes(), 1024)?;
+    // In a filesystem that someone else has made or grown, the last block may be a tenant's to write.
+    let (blocks, block_shift, magic) = (superblock[1], superblock[6], superblock[14] as u16);
+    let is_foreign = magic == 0xef53 && (blocks, block_shift) != (last_block(bytes) as u32, 2);
+    Ok(found == UNFINISHED && !is_foreign)
 }
 
 fn is_blank() -> io::Result<bool> {

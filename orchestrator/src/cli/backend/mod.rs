@@ -77,7 +77,7 @@ pub struct Disk {
     #[arg(long, default_value = "hold", value_parser = one_of([("hold", OnFull::Hold), ("error", OnFull::Error)]))]
     on_full: OnFull,
     /// The serial number that the tenant sees
-    #[arg(long, value_parser = values::serial, conflicts_with = "engine")]
+    #[arg(long, value_parser = values::serial)]
     serial: Option<String>,
     /// The logical block size [default: a block device's own, else 512]
     #[arg(long, value_name = "BYTES", value_parser = one_of([("512", 512u32), ("1024", 1024), ("2048", 2048), ("4096", 4096)]))]

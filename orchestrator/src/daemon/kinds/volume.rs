@@ -234,15 +234,10 @@ impl<'a, 'b> Volume<'a, 'b> {
         let spec = &self.spec;
         let mut flags = vec![
             format!("--socket={}", self.socket().display()),
+            format!("--serial={:.SERIAL_BYTES$}", self.pass.key.name),
             format!("--cache={}", spec.cache),
             format!("--on-full={}", spec.on_full),
         ];
-        flags.splice(
-            1..1,
-            spec.engine
-                .is_empty()
-                .then(|| format!("--serial={:.SERIAL_BYTES$}", self.pass.key.name)),
-        );
         flags.extend(
             [self.backend.flags(), EngineSpec::from(spec).flags(self.pass.daemon)].concat(),
         );
