@@ -276,7 +276,8 @@ fn a_volume_keeps_what_was_completed_and_is_never_formatted_twice() {
     drop(mount);
     assert!(share.stop().success() && volume.stop().success());
     let tool = |name: &str| Command::new(crate::needs::find_program(name).unwrap());
-    run(tool("e2fsck").arg("-fp").arg(&volume.image));
+    run(tool("e2fsck").args(["-p", "-E", "journal_only"]).arg(&volume.image));
+    run(tool("e2fsck").arg("-fn").arg(&volume.image));
     assert_eq!(run(tool("debugfs").args(["-R", "cat /files/kept"]).arg(&volume.image)).len(), 80);
 
     // A filesystem whose superblock is lost is for someone to mend.

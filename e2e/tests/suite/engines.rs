@@ -175,15 +175,16 @@ fn a_new_daemon_waits_for_the_last_ones_write() {
     let backend = Site::with_image(&disk.path)
         .serve(&[&IN_PROCESS[..], &["--cache=direct", "--deadline=100ms"]].concat());
     let mut tenant = Tenant::connect(&backend.socket);
+    let before = await_spare(&backend);
     let late = disk.stall(0, || tenant.submit_write(0, &[1; 4096]));
     let slow = backend.await_status("ten deadlines have passed", |status| {
         status.oldest_request_micros > 1_000_000
     });
     assert_eq!(slow.recovery_count, 0);
-    kill(await_spare(&backend).tender_pid);
+    kill(before.tender_pid);
     // The old daemon has been killed, and cannot die while the disk has its write.
     let waiting = backend.await_status("the next domain is claimed", |status| {
-        status.state == State::Restoring && status.is_protected()
+        status.state == State::Restoring && status.component_pid != before.component_pid
     });
     assert_eq!((waiting.generation, tenant.try_collect(Duration::ZERO)), (1, None));
     disk.release();
