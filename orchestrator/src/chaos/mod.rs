@@ -133,8 +133,8 @@ fn judge(
     let guest = cast.stage.as_ref().map(|stage| stage.report().map_err(|error| describe(&error)));
     let statuses: Vec<_> =
         cast.subjects.iter().map(|subject| (&subject.at_start, subject.ping())).collect();
-    let summarize = |((first, last), throughput): (&(_, Option<_>), _)| {
-        Backend::new(*first, last.as_ref().unwrap_or(*first), &record, throughput)
+    let summarize = |((first, last), throughput): (&(&_, Option<_>), _)| {
+        Backend::new(first, last.as_ref().unwrap_or(first), &record, throughput)
     };
     let backends: Vec<_> = statuses.iter().zip(throughputs).map(summarize).collect();
     let footprints = footprint::judge(&samples, &record.scenarios);
