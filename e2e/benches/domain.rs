@@ -15,13 +15,15 @@ const KILLS: usize = 7;
 const SPELL: Duration = Duration::from_secs(2);
 
 fn main() {
-    downtimes();
+    let is_met = downtimes();
     disks();
     files();
+    assert!(is_met, "a target of docs/performance.md was missed");
 }
 
 /// From `kill -9` of the VMM until a read is answered, with the settings taking turns.
-fn downtimes() {
+/// Returns whether the targets were met.
+fn downtimes() -> bool {
     let settings = [
         ("cold boot", "nothing", "256Mi"),
         ("kernel's snapshot", "kernel", "256Mi"),
@@ -52,9 +54,12 @@ fn downtimes() {
     for (((name, _, memory), (.., times)), median) in settings.iter().zip(&runs).zip(medians) {
         let (longest, share) =
             (times.iter().max().unwrap().as_secs_f64() * 1000.0, 100.0 * median / medians[0]);
-        println!("{name:<20}{memory:>8}{median:>12.1}{longest:>12.1}{share:>13.1}%");
+        println!("{name:<20}{memory:>8}{median:>12.1}{longest:>12.1}{share:>13.2}%");
     }
     println!("ten times the memory takes {:.2} times as long\n", medians[3] / medians[2]);
+    medians[2] <= medians[0] / 10.0
+        && medians[4] <= medians[0] / 100.0
+        && medians[3] <= 2.0 * medians[2]
 }
 
 fn rate(mut work: impl FnMut() -> usize) -> f64 {
@@ -69,14 +74,16 @@ fn disks() {
     const DEPTH: usize = 32;
     let row = |name: &str, socket: &std::path::Path| {
         let mut client = DiskClient::connect(socket, 1, DEPTH, 4096);
+        let blocks = client.blocks();
         let [reads, writes] = [Operation::Read, Operation::Write].map(|operation| {
             rate(|| {
-                (0..DEPTH).for_each(|slot| {
-                    client.submit(slot, operation, fastrand::usize(..client.blocks()), 1)
-                });
-                let mut done = Vec::new();
-                while done.len() < DEPTH {
+                (0..DEPTH)
+                    .for_each(|slot| client.submit(slot, operation, fastrand::usize(..blocks), 1));
+                let (mut done, mut left) = (Vec::new(), DEPTH);
+                while left > 0 {
                     client.reap(SPELL, &mut done);
+                    assert!(done.iter().all(|&(_, succeeded)| succeeded));
+                    left -= done.len();
                 }
                 DEPTH
             })

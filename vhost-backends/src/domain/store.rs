@@ -63,9 +63,8 @@ impl Store {
     pub fn serve(&mut self, calls: &mut Calls, now: Duration) -> Result<bool, Nonsense> {
         let mut moved = false;
         for _ in 0..BATCH {
-            let Some((journal, job)) = self.journal.as_ref().zip(calls.journal.pop()?) else {
-                break;
-            };
+            let Some(journal) = &self.journal else { break };
+            let Some(job) = calls.journal.pop()? else { break };
             if job.parts.writable.is_empty() {
                 self.board.pass(Failpoint::JournalTaken);
             }

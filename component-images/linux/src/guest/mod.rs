@@ -69,7 +69,7 @@ fn live(link: &Link) -> Result<(), InitError> {
     machine::wake(&link.window)?;
     link.window.write(Text::Offer, &serde_json::to_string(&session.frontend.offer)?);
     if kind == Kind::Disk {
-        relay::warm_up(&mut session, brief.block_bytes)?;
+        relay::warm_up(link, &mut session, brief.block_bytes)?;
     }
     reach(Stage::Spare);
 

@@ -10,28 +10,46 @@ use zerocopy::IntoBytes;
 use crate::InitError;
 use crate::frontend::Session;
 use crate::link::Link;
-use crate::queue::{BlockHeader, Device, Job, SLOTS, Shape};
+use crate::queue::{BlockHeader, Device, Driver, Job, SLOTS, Shape};
 use crate::window::Queue;
 
 const WARMING_READS: usize = 8;
 
-/// A restored VM has to fault in, and under emulation to translate, all that a request touches.
-pub fn warm_up(session: &mut Session, block_bytes: u32) -> Result<(), InitError> {
-    for slot in Vec::from_iter(
-        (0..WARMING_READS).filter_map(|_| session.queue.reserve(Shape::block(0, block_bytes))),
-    ) {
-        session.queue.set_header(slot, BlockHeader::default().as_bytes());
-        session.perform(slot)?;
-        session.queue.free(slot);
-    }
-    Ok(())
+/// A restored VM has to fault in, and under emulation to translate, all that a request or a probe
+/// touches. A disk has no journal, so that queue stands in for the tender's.
+pub fn warm_up(link: &Link, session: &mut Session, block_bytes: u32) -> Result<(), InitError> {
+    let (mut tender, mut left) = (Driver::new(link.window.area(Queue::Journal)), WARMING_READS);
+    let send = |tender: &mut Driver| {
+        let slot = tender.reserve(Shape::block(0, block_bytes)).expect("the queue is empty");
+        tender.set_header(slot, BlockHeader::default().as_bytes());
+        tender.submit(slot, 0);
+        link.requests.ring();
+    };
+    send(&mut tender);
+    relay(link, session, Queue::Journal, &mut || {
+        if let Some((slot, _)) = tender.reap()? {
+            tender.free(slot);
+            link.daemon.get().iter().for_each(|daemon| _ = daemon.states());
+            left -= 1;
+            (left > 0).then(|| send(&mut tender));
+        }
+        Ok(left > 0)
+    })
 }
 
-pub fn run(
+pub fn run(link: &Link, mut session: Session) -> Result<(), InitError> {
+    relay(link, &mut session, Queue::Requests, &mut || Ok(true))
+}
+
+/// One copy of it serves both callers, or the warming would be of other code.
+#[inline(never)]
+fn relay(
     link: &Link,
-    Session { queue: mut daemon, kick, call, frontend: _connection }: Session,
+    Session { queue: daemon, kick, call, .. }: &mut Session,
+    queue: Queue,
+    goes_on: &mut dyn FnMut() -> Result<bool, InitError>,
 ) -> Result<(), InitError> {
-    let window = link.window.area(Queue::Requests);
+    let window = link.window.area(queue);
     let (mut tender, mut jobs, mut next) =
         (Device::new(window.clone()), vec![None::<Job>; SLOTS], None);
     loop {
@@ -66,6 +84,9 @@ pub fn run(
         }
         if daemon.needs_kick() {
             kick.ring();
+        }
+        if !goes_on()? {
+            return Ok(());
         }
         await_readable(&[link.requests.0.as_fd(), call.0.as_fd()], None);
     }
