@@ -2,13 +2,14 @@ TARGET := x86_64-unknown-linux-gnu
 IMAGES := --package bulkhead-blk --package bulkhead-faulty --package bulkhead-fs --package bulkhead-net
 FUZZ_SECONDS ?= 60
 SOAK_TIME ?= 30m
-export PATH := $(PATH):$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bulkhead/tools/bin
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bulkhead
+export PATH := $(PATH):$(CACHE)/tools/bin
 # What cargo-fuzz would pass. No sanitizer, so that it builds on stable Rust.
 COVERAGE := -Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=4 \
 	-Cllvm-args=-sanitizer-coverage-inline-8bit-counters -Cllvm-args=-sanitizer-coverage-pc-table \
 	-Cllvm-args=-sanitizer-coverage-trace-compares
 
-.PHONY: demo test lint soak package bench fuzz
+.PHONY: demo test lint cloud-test soak package bench fuzz
 
 demo:
 	scripts/install-deps demo
@@ -26,6 +27,12 @@ lint:
 	shellcheck .ci/run scripts/* packaging/entrypoint packaging/debian/p*
 	if command -v go; then cd e2e/grafana && test -z "$$(gofmt -l .)" && go vet; fi
 
+cloud-test:
+	scripts/install-deps test
+	test -f $(CACHE)/debian.qcow2 || scripts/debian-image $(CACHE)/debian.qcow2
+	cargo build --locked --workspace
+	BULKHEAD_CLOUD_IMAGE=$(CACHE)/debian.qcow2 cargo test --locked --workspace --test suite -- cloud::
+
 soak:
 	scripts/install-deps demo
 	cargo run --locked --release --package bulkhead -- chaos run --for $(SOAK_TIME) --output target/soak
@@ -38,11 +45,11 @@ package:
 bench:
 	scripts/install-deps test
 	cargo build --locked --release --package bulkhead
-	cargo bench --locked --package bulkhead-e2e --bench disk --bench net --bench fs --bench domain --bench api
+	cargo bench --locked --package bulkhead-e2e --bench disk --bench qcow2 --bench net --bench fs --bench domain --bench api
 
 fuzz:
 	scripts/install-deps test
-	for target in messages virtqueue window; do \
+	for target in image messages virtqueue window; do \
 		RUSTFLAGS="$(COVERAGE)" cargo run --locked --target $(TARGET) --package bulkhead-fuzz --features libfuzzer \
 			--bin $$target -- -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=target/ || exit; \
 	done

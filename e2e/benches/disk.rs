@@ -2,16 +2,14 @@
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed benchmark")]
 
 use std::io::Write;
-use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use bulkhead::statistics::percentile;
 use bulkhead_backends::control::Fault;
 use bulkhead_e2e::backend::{Backend, Site, WITH_HEARTBEATS};
 use bulkhead_e2e::client::{BLOCK_BYTES, DiskClient, Operation};
-use bulkhead_e2e::{PATIENCE, eventually};
+use bulkhead_e2e::{PATIENCE, peer};
 use tabwriter::TabWriter;
 
 const IMAGE_BYTES: usize = 256 << 20;
@@ -78,34 +76,6 @@ impl Reader {
     }
 }
 
-struct Peer(Child);
-
-impl Peer {
-    fn start(site: &Site) -> Self {
-        let (image, socket) = (site.image.display(), site.socket.display());
-        let mut daemon = Command::new("qemu-storage-daemon");
-        daemon.args(["--object", "iothread,id=io"]);
-        daemon.args([
-            "--blockdev",
-            &format!("driver=file,node-name=disk,filename={image},aio=io_uring"),
-        ]);
-        let export =
-            "type=vhost-user-blk,id=export,node-name=disk,iothread=io,writable=on,addr.type=unix";
-        let peer = Self(
-            daemon.args(["--export", &format!("{export},addr.path={socket}")]).spawn().unwrap(),
-        );
-        eventually("qemu-storage-daemon listens", || UnixStream::connect(&site.socket).ok());
-        peer
-    }
-}
-
-impl Drop for Peer {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
 /// With an image that is all in the page cache.
 fn filled_site() -> Site {
     let (site, mut content) = (Site::default(), vec![0; IMAGE_BYTES]);
@@ -119,7 +89,7 @@ fn filled_site() -> Site {
 fn compare_reads(backend: &Backend, out: &mut impl Write) -> bool {
     let mut met = true;
     let site = filled_site();
-    let _peer = Peer::start(&site);
+    let _peer = peer::start(&site, "raw", "io_uring");
     writeln!(out, "4 KiB RANDOM READS A SECOND\tBULKHEAD\tQEMU-STORAGE-DAEMON\tRATIO").unwrap();
     for depth in [1, 32, 128] {
         let mut readers =

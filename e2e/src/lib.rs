@@ -9,10 +9,12 @@ pub mod engine;
 pub mod frames;
 pub mod fuse;
 pub mod fuse_disk;
+pub mod image;
 pub mod load;
 pub mod mount;
 pub mod namespace;
 pub mod nic;
+pub mod peer;
 pub mod qemu;
 pub mod tenant;
 

@@ -13,6 +13,7 @@ pub mod program;
 pub mod receipt;
 pub mod shelf;
 pub mod signaller;
+pub mod staging;
 pub mod tap;
 pub mod truncation;
 pub mod vault;

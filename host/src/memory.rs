@@ -142,5 +142,7 @@ impl<T: AllAtomic> Deref for Shared<T> {
 unsafe impl AllAtomic for std::sync::atomic::AtomicU64 {}
 // SAFETY: an array has no fields but its elements.
 unsafe impl<T: AllAtomic, const N: usize> AllAtomic for [T; N] {}
+// SAFETY: the page is built from atomics alone.
+unsafe impl AllAtomic for bulkhead_abi::disk::DiskPage {}
 // SAFETY: the window is built from atomics alone, since a component may write any of it.
 unsafe impl AllAtomic for bulkhead_abi::Window {}

@@ -11,5 +11,6 @@ pub mod linux;
 pub mod local_process;
 mod logging;
 mod metrics;
+mod pieces;
 pub mod stage;
 pub mod statistics;

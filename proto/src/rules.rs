@@ -11,6 +11,7 @@ const MAX_NAME_BYTES: usize = 63;
 const MAX_ENTRIES: usize = 32;
 const MAX_ANNOTATION_BYTES: usize = 4096;
 const MAX_TEXT_BYTES: usize = 1024;
+const MAX_DOCUMENT_BYTES: usize = 16 << 10;
 
 fn is_word(text: &str, max_bytes: usize, is_edge: fn(&u8) -> bool, inner: &[u8]) -> bool {
     let bytes = text.as_bytes();
@@ -154,6 +155,10 @@ fn check_value(value: &Value, rule: &FieldRule) -> Result<(), String> {
 }
 
 fn check_text(text: &str, rule: &FieldRule) -> Result<(), String> {
+    if rule.format() == Format::Document {
+        let fits = text.len() <= MAX_DOCUMENT_BYTES;
+        return fits.then_some(()).ok_or(format!("can have at most {MAX_DOCUMENT_BYTES} bytes"));
+    }
     if text.len() > MAX_TEXT_BYTES || text.contains(char::is_control) {
         return Err(format!("must be one line of at most {MAX_TEXT_BYTES} bytes"));
     }
@@ -173,7 +178,7 @@ fn check_text(text: &str, rule: &FieldRule) -> Result<(), String> {
         Format::Path if !text.starts_with('/') => {
             Err(format!("{} is not an absolute path", quoted(text)))
         }
-        Format::Path | Format::Text | Format::Message => Ok(()),
+        Format::Path | Format::Text | Format::Message | Format::Document => Ok(()),
     }
 }
 

@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 use std::path::{self, PathBuf};
 use std::time::Duration;
 
+pub use bulkhead_abi::disk::Format;
 use bulkhead_abi::fs::ShareSettings;
 use bulkhead_host::confine::Confinement;
 use bulkhead_host::enclosure::{Enclosure, Walls};
@@ -38,6 +39,12 @@ impl BackendConfig {
         let mut config = self.clone();
         config.control = path::absolute(&self.control)?;
         config.ports = self.ports.iter().map(PortConfig::absolute).collect::<io::Result<_>>()?;
+        if let ServiceConfig::Disk(disk) = &mut config.service {
+            for path in disk.backing.iter_mut().map(|file| &mut file.path).chain(&mut disk.key_file)
+            {
+                *path = path::absolute(&*path)?;
+            }
+        }
         match &mut config.service {
             ServiceConfig::Disk(DiskConfig { image: path, .. })
             | ServiceConfig::Share(ShareConfig { directory: path, .. })
@@ -212,13 +219,59 @@ impl SocketConfig {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DiskConfig {
     pub image: PathBuf,
-    /// Serve the bytes as they are, even if they look like another format.
-    pub declared_raw: bool,
+    /// Without one it is raw, and is refused if it looks like qcow2.
+    pub format: Option<Format>,
+    /// The nearest first. No other file is opened, whatever a header names.
+    pub backing: Vec<BackingFile>,
+    pub key_file: Option<PathBuf>,
+    /// The size to grow to at the start.
+    pub bytes: Option<u64>,
+    pub limits: Limits,
     pub read_only: bool,
     pub cache: Cache,
     pub on_full: OnFull,
     pub serial: String,
     pub block_bytes: Option<u32>,
+}
+
+impl DiskConfig {
+    pub fn new(image: PathBuf, format: Option<Format>) -> Self {
+        Self {
+            image,
+            format,
+            backing: Vec::new(),
+            key_file: None,
+            bytes: None,
+            limits: Limits::default(),
+            read_only: false,
+            cache: Cache::Cached,
+            on_full: OnFull::Hold,
+            serial: String::new(),
+            block_bytes: None,
+        }
+    }
+
+    pub fn format(&self) -> Format {
+        self.format.unwrap_or(Format::Raw)
+    }
+
+    /// Zero if the tenant's bytes are the file's.
+    pub(crate) fn layers(&self) -> u8 {
+        if self.format() == Format::Raw { 0 } else { 1 + self.backing.len() as u8 }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BackingFile {
+    pub format: Format,
+    pub path: PathBuf,
+}
+
+/// For each second. Zero is unlimited.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    pub requests: u64,
+    pub bytes: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]

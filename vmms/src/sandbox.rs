@@ -101,6 +101,10 @@ impl Sandbox {
         &self.window
     }
 
+    pub fn window_file(&self) -> &Fd {
+        self.window.file()
+    }
+
     pub fn window_bytes(&self) -> VolatileSlice<'_> {
         self.window.mapping().as_volatile_slice()
     }

@@ -27,6 +27,28 @@ pub enum Op {
     Forward,
     /// A [`crate::fs::Order`] is on the request's desk.
     Order,
+    /// From the disk into the scratch of the [`crate::disk::DiskPage`], at `start`.
+    Load,
+    /// From the scratch to the disk.
+    Store,
+    /// The same, and durable once it is over.
+    Commit,
+    /// From the request's readable bytes into the scratch, at `offset`.
+    Take,
+    /// From the scratch, at `offset`, into the request's writable bytes.
+    Give,
+    /// Zeroes some of the request's writable bytes.
+    Clear,
+    /// Is over once the page's `wakes` is no longer `start`.
+    Wait,
+    /// Sets the journal's record number `resource` to [`Call::record`].
+    Note,
+    /// In a survey: sets the disk's length to `offset`.
+    SetLength,
+    /// In a survey: the outcome's `offset` is the next that is not in a hole.
+    SkipHole,
+    /// In a survey: these bytes of the scratch are the volume's at `offset`.
+    Emit,
 }
 
 /// One host call on behalf of one request.
@@ -45,6 +67,18 @@ pub struct Call {
     pub len: u32,
     /// The component's own, handed back in the outcome.
     pub note: u32,
+}
+
+impl Call {
+    pub fn note(index: usize, [first, second]: crate::disk::Record) -> Self {
+        let [start, len]: [u32; 2] = transmute!(second);
+        let (op, resource) = (Op::Note as u8, index as u16);
+        Self { op, resource, offset: first, start, len, ..Self::default() }
+    }
+
+    pub fn record(&self) -> crate::disk::Record {
+        [self.offset, transmute!([self.start, self.len])]
+    }
 }
 
 /// Bytes that go into the request's writable part once the call has succeeded.

@@ -1,6 +1,13 @@
 //! What the `blk` service is told about its disk, and the limits that the config space advertises.
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use core::mem::offset_of;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+use serde::{Deserialize, Serialize};
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
+
+use crate::{Line, Window};
 
 pub const SERVICE: &str = "blk";
 pub const SECTOR_BYTES: u64 = 512;
@@ -9,12 +16,128 @@ pub const SERIAL_BYTES: usize = 20;
 /// The longest discard or write-zeroes request: 1 GiB.
 pub const MAX_RANGE_SECTORS: u32 = 1 << 21;
 
+/// An image and its backing files.
+pub const MAX_LAYERS: usize = 16;
+pub const MAX_PASSPHRASE_BYTES: usize = 64 << 10;
+pub const SCRATCH_BYTES: usize = 19 << 20;
+pub const JOURNAL_RECORDS: usize = 33;
+
+/// In place of [`crate::MAX_COMMANDS_PER_REQUEST`] where there are layers, since a request may span millions of clusters.
+pub const MAX_LAYERED_COMMANDS: u32 = 1 << 26;
+
+pub type Record = [u64; 2];
+
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::FromRepr,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+#[repr(u8)]
+pub enum Format {
+    Raw = 1,
+    Qcow2,
+    /// Raw and encrypted.
+    Luks,
+}
+
+/// What a generation is for. Any but the first is a survey: it gets one request, with no buffers,
+/// and completes it with a complaint or with the layers filled in.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::FromRepr)]
+#[repr(u8)]
+pub enum Errand {
+    Serve,
+    /// Checks and unlocks every layer, and then does as `Tidy`.
+    Open,
+    /// Checks the first layer and, unless it is read-only, frees what has leaked and grows it.
+    Tidy,
+    /// Opens, and expands every compressed cluster.
+    Verify,
+    /// Opens, and emits all that may not be zeros, in order.
+    Export,
+}
+
 #[derive(Debug, Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct DiskSettings {
+    /// In a survey, the size to grow to, or zero.
     pub bytes: u64,
     pub block_bytes: u32,
     pub read_only: u32,
     pub serial: [u8; SERIAL_BYTES],
-    pub reserved: [u8; 20],
+    /// What the first layer's calls must be multiples of.
+    pub alignment: u32,
+    /// The passphrase is at the start of the scratch.
+    pub passphrase_bytes: u32,
+    /// Zero for a raw disk, which needs no [`DiskPage`].
+    pub layers: u8,
+    pub errand: u8,
+    pub reserved: [u8; 10],
 }
+
+/// One file, whose resource number is its place among the layers. The host gives `format` and
+/// `file_bytes`. A survey finds the rest, so that no later generation has a header to read or a key to derive.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Layer {
+    pub file_bytes: u64,
+    /// As a tenant sees it.
+    pub bytes: u64,
+    /// Where the L1 table or the encrypted payload is.
+    pub start: u64,
+    pub refcount_table: u64,
+    /// The clusters from here up to `cluster_limit` are free, and zeros.
+    pub first_free_cluster: u64,
+    pub cluster_limit: u64,
+    pub reserved: [u8; 10],
+    pub format: u8,
+    pub version: u8,
+    pub cluster_bits: u8,
+    pub refcount_order: u8,
+    pub compression: u8,
+    /// Zero unless it is encrypted.
+    pub key_bytes: u8,
+    pub key: [u8; 64],
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Layers([[AtomicU64; 16]; MAX_LAYERS]);
+
+impl Layers {
+    pub fn get(&self, index: usize) -> Layer {
+        transmute!(self.0[index].each_ref().map(|word| word.load(Relaxed)))
+    }
+
+    pub fn set(&self, index: usize, layer: Layer) {
+        let values: [u64; 16] = transmute!(layer);
+        self.0[index].iter().zip(values).for_each(|(word, value)| word.store(value, Relaxed));
+    }
+}
+
+#[derive(FromBytes)]
+#[repr(C, align(4096))]
+pub struct DiskPage {
+    pub scratch: [AtomicU64; SCRATCH_BYTES / 8],
+    /// The component moves it when a request that waits may be able to go on.
+    pub wakes: Line,
+    /// Moves with each new `complaint`.
+    pub complaints: Line,
+    /// What is wrong with the image, as text up to the first zero byte.
+    pub complaint: [AtomicU64; 32],
+    pub layers: Layers,
+    /// As it was when the generation was configured.
+    pub journal: [[AtomicU64; 2]; JOURNAL_RECORDS],
+}
+
+pub const SCRATCH_IN_WINDOW: usize = offset_of!(Window, disk) + offset_of!(DiskPage, scratch);

@@ -21,7 +21,7 @@ pub use ring::{Consumer, Entry, Producer, RING_ENTRIES, Ring, RingError};
 pub use window::{Line, PANIC_BYTES, PortPage, SCRATCH_IN_BYTES, SCRATCH_OUT_BYTES, Window};
 
 /// Raised by any change to this crate that an image built before it would misread.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// Requests that a component holds at once. The rest of a ring is room for probes and settings.
 pub const MAX_IN_FLIGHT: usize = RING_ENTRIES - 24;
@@ -42,4 +42,4 @@ pub const RECORDS_PER_PORT: usize = 264;
 pub const MAX_COMMANDS_PER_REQUEST: u32 = 256;
 
 /// The size of a component's heap.
-pub const HEAP_BYTES: usize = 4 << 20;
+pub const HEAP_BYTES: usize = 16 << 20;

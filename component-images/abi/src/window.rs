@@ -4,6 +4,7 @@ use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use zerocopy::FromBytes;
 
+use crate::disk::{self, DiskPage};
 use crate::fs::{Desk, Message};
 use crate::{MAX_IN_FLIGHT, MAX_PORTS, RECORDS_PER_PORT, Ring, slot_of};
 
@@ -66,9 +67,13 @@ pub struct Window {
     /// A share's [`crate::fs::ShareSettings`].
     pub share: Message,
     desks: [Desk; MAX_IN_FLIGHT],
+    pub disk: DiskPage,
 }
 
-const _: () = assert!(size_of::<Window>() == 2264 * 4096, "a new layout needs a new VERSION");
+const _: () = assert!(
+    size_of::<Window>() == 2265 * 4096 + disk::SCRATCH_BYTES,
+    "a new layout needs a new VERSION"
+);
 
 impl Window {
     pub fn annex(&self, request: u64) -> &[AtomicU64; 8] {

@@ -1,130 +1,105 @@
-//! The virtio-blk service on a raw disk.
+//! The virtio-blk service.
 //!
-//! It keeps nothing for a request: an outcome returns the call, and the call's note is the place of
-//! the status byte. So replaying a request is the same as receiving it.
+//! [`Blk`] turns a request into a call on a raw disk. Where the disk is an image with layers, a task
+//! then turns that call into calls on the files. A task can be cut off at any of them.
 #![no_std]
 
-#[cfg(test)]
-mod tests;
+extern crate alloc;
+
+mod error;
+mod host;
+pub mod luks;
+pub mod qcow2;
+mod raw;
+#[cfg(any(test, feature = "rig"))]
+pub mod rig;
+mod survey;
+mod turns;
+mod volume;
 mod wire;
 
-use bulkhead_abi::disk::{DiskSettings, MAX_RANGE_SECTORS, SECTOR_BYTES, SERIAL_BYTES};
-use bulkhead_abi::{Call, Command, HostError, Op, Reply, Request, Settings};
+use alloc::boxed::Box;
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::pin::Pin;
+use core::task::{Context, Poll, Waker};
+
+use bulkhead_abi::disk::{DiskPage, DiskSettings, Errand};
+use bulkhead_abi::{Call, Command, HostError, Op, Request, Settings, slot_of};
 use bulkhead_runtime::Service;
-use wire::{HEADER_BYTES, Head, RANGE_BYTES, Status};
 use zerocopy::transmute;
 
-/// In the `start` of a punch, which moves no bytes: the tenant asked for zeros, not for a discard.
-const MUST_READ_AS_ZEROS: u32 = 1;
+use self::host::Host;
+pub use self::raw::Blk;
+use self::volume::Volume;
 
-#[derive(Default)]
-pub struct Blk {
-    disk: DiskSettings,
+/// Ends with the command that needs nothing more of the layers.
+type Task = Pin<Box<dyn Future<Output = Command>>>;
+
+pub struct Storage {
+    page: &'static DiskPage,
+    blk: Blk,
+    settings: DiskSettings,
+    volume: Option<Rc<Volume>>,
+    /// By the slot of their request.
+    tasks: Vec<Option<Task>>,
 }
 
-impl Blk {
-    fn plan(&self, request: &Request, call: Call) -> Result<Command, Status> {
-        let head: Head = transmute!(request.head);
-        let payload = request.readable.checked_sub(HEADER_BYTES).ok_or(Status::IoError)?;
-        let room = call.note;
-        // A tenant that cannot flush takes every completed write to be durable, so the request
-        // goes on to a flush of its own.
-        let change = Call { completes: u8::from(request.features & wire::F_FLUSH != 0), ..call };
-        match head.kind {
-            wire::T_IN if payload == 0 => {
-                Ok(host_call(Op::Read, self.place(call, head.sector, room)?))
-            }
-            wire::T_OUT if room == 0 => {
-                self.check_writable()?;
-                let change = Call { start: HEADER_BYTES, ..change };
-                Ok(host_call(Op::Write, self.place(change, head.sector, payload)?))
-            }
-            wire::T_IN | wire::T_OUT => Err(Status::IoError),
-            wire::T_FLUSH => Ok(host_call(Op::Flush, call)),
-            wire::T_GET_ID => {
-                let len = room.min(SERIAL_BYTES as u32);
-                let reply = Reply { len: len as u8, ..Reply::new(0, self.disk.serial, 0) };
-                Ok(Command { call: Call { op: Op::Reply as u8, completes: 0, len, ..call }, reply })
-            }
-            wire::T_DISCARD | wire::T_WRITE_ZEROES => self.plan_range(&head, payload, change),
-            _ => Err(Status::Unsupported),
-        }
+impl Storage {
+    pub fn new(page: &'static DiskPage) -> Self {
+        let (blk, settings) = Default::default();
+        Self { page, blk, settings, volume: None, tasks: Vec::new() }
     }
 
-    fn plan_range(&self, head: &Head, payload: u32, call: Call) -> Result<Command, Status> {
-        self.check_writable()?;
-        if payload > RANGE_BYTES {
-            return Err(Status::Unsupported);
-        }
-        if payload < RANGE_BYTES || head.range_sectors > MAX_RANGE_SECTORS {
-            return Err(Status::IoError);
-        }
-        let call = self.place(call, head.range_sector, head.range_sectors * SECTOR_BYTES as u32)?;
-        match (head.kind, head.range_flags) {
-            (wire::T_DISCARD, 0) => Ok(host_call(Op::Punch, call)),
-            (wire::T_WRITE_ZEROES, 0) => Ok(host_call(Op::Zero, call)),
-            (wire::T_WRITE_ZEROES, wire::RANGE_UNMAP) => {
-                Ok(host_call(Op::Punch, Call { start: MUST_READ_AS_ZEROS, ..call }))
+    fn advance(&mut self, host: &Host, request: u64, mut task: Task) -> Command {
+        match task.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(command) => command,
+            Poll::Pending => {
+                let slot = slot_of(request);
+                if self.tasks.len() <= slot {
+                    self.tasks.resize_with(slot + 1, || None);
+                }
+                self.tasks[slot] = Some(task);
+                Command { call: Call { request, ..host.pending() }, ..Command::default() }
             }
-            _ => Err(Status::Unsupported),
         }
-    }
-
-    fn check_writable(&self) -> Result<(), Status> {
-        if self.disk.read_only == 0 { Ok(()) } else { Err(Status::IoError) }
-    }
-
-    /// Aims a call at whole blocks inside the disk.
-    fn place(&self, call: Call, sector: u64, len: u32) -> Result<Call, Status> {
-        let offset = sector.checked_mul(SECTOR_BYTES).ok_or(Status::IoError)?;
-        let inside = offset.checked_add(len.into()).is_some_and(|end| end <= self.disk.bytes);
-        let aligned = (offset | u64::from(len)).is_multiple_of(self.disk.block_bytes.into());
-        if inside && aligned { Ok(Call { offset, len, ..call }) } else { Err(Status::IoError) }
     }
 }
 
-impl Service for Blk {
+impl Service for Storage {
     fn configure(&mut self, settings: Settings) {
-        self.disk = transmute!(settings);
+        self.blk.configure(settings);
+        self.settings = transmute!(settings);
+        self.tasks.clear();
+        self.volume = (self.settings.layers > 0)
+            .then(|| Rc::new(Volume::new(Rc::new(Host::new(self.page)), &self.settings)));
     }
 
     fn request(&mut self, request: &Request) -> Command {
-        let call =
-            Call { op: Op::Reply as u8, completes: 1, request: request.id, ..Call::default() };
-        let Some(status_at) = request.writable.checked_sub(1) else {
-            return Command { call, reply: Reply::default() };
+        let Some(volume) = self.volume.clone() else { return self.blk.request(request) };
+        let host = Rc::clone(&volume.host);
+        let task: Task = if self.settings.errand == Errand::Serve as u8 {
+            let command = self.blk.request(request);
+            match Op::from_repr(command.call.op) {
+                Some(op @ (Op::Read | Op::Write | Op::Punch | Op::Zero)) => {
+                    Box::pin(volume.serve(op, command))
+                }
+                _ => return command,
+            }
+        } else {
+            Box::pin(survey::run(Rc::clone(&host), self.settings, request.id))
         };
-        let call = Call { note: status_at, ..call };
-        self.plan(request, call).unwrap_or_else(|status| finish(call, status, 0))
+        self.advance(&host, request.id, task)
     }
 
     fn outcome(&mut self, call: Call, result: Result<(), HostError>) -> Command {
-        match (Op::from_repr(call.op), result) {
-            (Some(Op::Reply), Ok(())) => finish(call, Status::Ok, call.len),
-            (_, Ok(())) => host_call(Op::Flush, Call { completes: 1, ..call }),
-            (Some(Op::Punch), Err(HostError::Unsupported)) if call.start == MUST_READ_AS_ZEROS => {
-                host_call(Op::Zero, call)
+        let task = self.tasks.get_mut(slot_of(call.request)).and_then(Option::take);
+        match task.zip(self.volume.clone()) {
+            Some((task, volume)) => {
+                volume.host.conclude(result.map(|()| call.offset));
+                self.advance(&volume.host, call.request, task)
             }
-            // A discard is only advice.
-            (Some(Op::Punch), Err(HostError::Unsupported)) => finish(call, Status::Ok, 0),
-            (Some(Op::Zero), Err(HostError::Unsupported)) => host_call(Op::Fill, call),
-            (_, Err(_)) => finish(call, Status::IoError, 0),
+            None => self.blk.outcome(call, result),
         }
-    }
-}
-
-fn host_call(op: Op, call: Call) -> Command {
-    let delivered = if op == Op::Read { call.len } else { 0 };
-    let reply = match call.completes {
-        0 => Reply::default(),
-        _ => Reply::new(call.note, [Status::Ok as u8], delivered + 1),
-    };
-    Command { call: Call { op: op as u8, ..call }, reply }
-}
-
-fn finish(call: Call, status: Status, delivered: u32) -> Command {
-    Command {
-        call: Call { op: Op::Reply as u8, completes: 1, ..call },
-        reply: Reply::new(call.note, [status as u8], delivered + 1),
     }
 }

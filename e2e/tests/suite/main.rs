@@ -3,8 +3,10 @@
 //! A test whose needs this host does not meet says why, and is counted as ignored.
 #![cfg(test)]
 
+mod bad_images;
 mod bad_input;
 mod chaos;
+mod cloud;
 mod command_line;
 mod containment;
 mod daemon_death;
@@ -20,6 +22,7 @@ mod file_recovery;
 mod files;
 mod guests;
 mod host_disk;
+mod images;
 mod installation;
 mod machines;
 mod monitoring;
@@ -27,6 +30,7 @@ mod needs;
 mod nested;
 mod networks;
 mod objects;
+mod power_loss;
 mod recovery;
 mod rollout;
 mod shares;
@@ -35,6 +39,7 @@ mod switch_recovery;
 mod takeover;
 mod tenancy;
 mod uplinks;
+mod volumes;
 
 use std::sync::mpsc;
 use std::time::Duration;
@@ -93,6 +98,9 @@ fn main() {
         bad_input::tests,
         host_disk::tests,
         fencing::tests,
+        power_loss::tests,
+        images::tests,
+        bad_images::tests,
         recovery::tests,
         escalation::tests,
         takeover::tests,
@@ -109,6 +117,8 @@ fn main() {
         guests::tests,
         objects::tests,
         machines::tests,
+        volumes::tests,
+        cloud::tests,
         networks::tests,
         uplinks::tests,
         shares::tests,

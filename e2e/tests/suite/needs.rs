@@ -17,6 +17,7 @@ pub enum Need {
     /// As the hard limit.
     Descriptors(u64),
     Program(&'static str),
+    Variable(&'static str),
 }
 
 impl Need {
@@ -42,6 +43,9 @@ impl Need {
                 limit
                     .filter(|&limit| limit < count)
                     .map(|_| format!("needs `ulimit -Hn` of {count}"))
+            }
+            Self::Variable(name) => {
+                std::env::var_os(name).is_none().then(|| format!("needs {name} to be set"))
             }
             Self::Program(name) => {
                 find_program(name).is_none().then(|| format!("needs {name} on PATH"))

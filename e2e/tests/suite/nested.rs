@@ -139,7 +139,7 @@ pub fn run_inner(test: &str) {
             + &data
             + &machine(
                 "web",
-                &format!("vmm: {test}, volumes: [data], restartPolicy: Never, stopTimeout: 20s"),
+                &format!("vmm: {test}, volumes: [data], restartPolicy: Never, stopTimeout: 20s, cloudInit: {{}}"),
             )),
     );
     let pid = vmm_pid(&daemon.wait("machine/web", "condition=Ready"));
@@ -163,6 +163,12 @@ pub fn run_inner(test: &str) {
         await_progress(&control, 100);
         assert!(control.status().unwrap().requests_replayed > 0);
     }
+    daemon.run("volume resize data 32Mi");
+    // Cloud Hypervisor cannot be told.
+    if test == "firecracker" {
+        console.shell("until grep -q 65536 /sys/block/vda/size; do sleep 0.1; done");
+    }
+    console.shell("grep -q instance-id /dev/vdb");
     console.assert_clean();
     assert_eq!(vmm_pid(&daemon.get("machine/web")), pid);
 

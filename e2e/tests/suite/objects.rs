@@ -205,11 +205,11 @@ fn a_volume_in_use_is_neither_deleted_nor_shrunk_nor_changed() {
     assert_has(&refusal(&mut daemon.command("delete volume data")), "a VMM is attached");
     assert_has(&refused(&daemon, &volume("data", "size: 4Mi")), "cannot shrink from 8Mi");
 
-    daemon.apply(&volume("data", "size: 16Mi"));
-    assert_eq!(daemon.wait("volume/data", "condition=UpToDate=false")["status"]["size"], "8Mi");
+    daemon.apply(&volume("data", "size: 16Mi, onFull: error"));
+    assert_eq!(daemon.wait("volume/data", "condition=UpToDate=false")["status"]["size"], "16Mi");
     tenant.write(512, &[1; 512]);
     drop(tenant);
-    daemon.wait("volume/data", "jsonpath={.status.size}=16Mi");
+    daemon.wait("volume/data", "condition=UpToDate");
     assert_eq!(
         connect(&daemon, "volume/data").read(0, 1024),
         [b"QFI\xfb".repeat(128), vec![1; 512]].concat()

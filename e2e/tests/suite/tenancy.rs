@@ -27,7 +27,7 @@ crate::tests! {
 }
 
 /// A daemon with the namespaces `acme` and `rival`, and a context file for each.
-fn host_tenants(quota: &str) -> Daemon {
+pub fn host_tenants(quota: &str) -> Daemon {
     let daemon = Daemon::start(&["--listen", "127.0.0.1:0"]);
     for name in ["acme", "rival"] {
         daemon.apply(&manifest(
@@ -44,13 +44,13 @@ fn context(daemon: &Daemon, tenant: &str) -> Context {
     Context::load(Some(&daemon.site.path(&format!("{tenant}.yaml")))).unwrap()
 }
 
-fn as_tenant(daemon: &Daemon, tenant: &str, words: &str) -> Command {
+pub fn as_tenant(daemon: &Daemon, tenant: &str, words: &str) -> Command {
     let mut command = daemon.command(words);
     command.env_remove("BULKHEAD_SERVER").env("BULKHEAD_CONTEXT", format!("{tenant}.yaml"));
     command
 }
 
-fn apply_as(daemon: &Daemon, tenant: &str, manifests: &str) -> Command {
+pub fn apply_as(daemon: &Daemon, tenant: &str, manifests: &str) -> Command {
     daemon.site.write("tenant.yaml", manifests.as_bytes());
     as_tenant(daemon, tenant, "apply -f tenant.yaml")
 }
@@ -77,6 +77,9 @@ async fn reach_for_rival(api: &mut Api, namespace: &str) -> Vec<(&'static str, C
         ignore_not_found: false,
     };
     let typing = tokio_stream::once(ConsoleInput { machine: vm.clone(), data: b"\n".into() });
+    let metadata =
+        Metadata { namespace: namespace.into(), name: "thief".into(), ..Default::default() };
+    let volume = Some(Volume { metadata: Some(metadata), ..Default::default() });
     macro_rules! codes {
         ($($name:literal: $call:expr,)*) => { vec![$(($name, $call.await.map_or_else(|error| error.code(), |_| Code::Ok))),*] };
     }
@@ -87,6 +90,9 @@ async fn reach_for_rival(api: &mut Api, namespace: &str) -> Vec<(&'static str, C
         "Delete": api.delete(delete),
         "Logs": api.logs(LogsRequest { reference: vm.clone(), ..Default::default() }),
         "Console": api.console(typing),
+        "TakeSnapshot": api.take_snapshot(TakeSnapshotRequest { volume: disk.clone(), name: "thief".into() }),
+        "Import": api.import(tokio_stream::once(ImportRequest { volume, piece: None })),
+        "Export": api.export(ExportRequest { snapshot: Some(named("snapshot", "secret")), decrypt: true }),
         "Inspect": api.inspect(named("Volume", "secret")),
         "Rollout": api.rollout(RolloutRequest { reference: disk.clone(), ..Default::default() }),
         "Rollout": api.rollout(RolloutRequest { reference: vm, ..Default::default() }),
@@ -108,6 +114,7 @@ fn no_rpc_gives_a_tenant_anything_of_another() {
             + &machine("secret", "volumes: [secret], stopTimeout: 0s")),
     ));
     daemon.attach("secret -n rival");
+    daemon.run("volume snapshot secret secret -n rival");
     let before = daemon.wait("machine/secret -n rival", "condition=Ready");
 
     block_on(async {

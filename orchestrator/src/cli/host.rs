@@ -224,9 +224,12 @@ async fn objects(session: &Session) -> Result<Vec<Value>, CliError> {
                 .0
         {
             let mut object = object.to_json(true);
-            for (part, field) in
-                [("metadata", "annotations"), ("metadata", "labels"), ("spec", "cmdline")]
-            {
+            for (part, field) in [
+                ("metadata", "annotations"),
+                ("metadata", "labels"),
+                ("spec", "cmdline"),
+                ("spec", "cloudInit"),
+            ] {
                 object
                     .get_mut(part)
                     .and_then(Value::as_object_mut)

@@ -28,6 +28,9 @@ pub enum Internal {
     Clerk {
         socket: PathBuf,
     },
+    Surveyor {
+        image: PathBuf,
+    },
     Launcher,
     Runner {
         machine: String,
@@ -54,6 +57,8 @@ pub enum InternalError {
     #[error(transparent)]
     Deputy(#[from] BackendError),
     #[error(transparent)]
+    Survey(#[from] tender::survey::SurveyError),
+    #[error(transparent)]
     Clerk(#[from] ClerkError),
     #[error(transparent)]
     Launcher(#[from] LaunchError),
@@ -75,6 +80,7 @@ impl Internal {
             }
             Self::Deputy { .. } => supervisor::run_deputy(crate::logging::start)?,
             Self::Clerk { .. } => run_clerks()?,
+            Self::Surveyor { .. } => tender::survey::run(bulkhead_images::of_service)?,
             Self::Launcher => run_launcher()?,
             Self::Runner { .. } => run_runner()?,
             Self::Domain { .. } => runner::run()?,

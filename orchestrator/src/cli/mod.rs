@@ -21,6 +21,7 @@ mod table;
 mod terminal;
 mod top;
 pub(crate) mod values;
+mod volume;
 mod wait;
 
 use std::io::{self, Write};
@@ -104,6 +105,9 @@ enum ClientCommand {
     /// Replace a backend's tender and component under load, or restart a machine
     #[command(subcommand)]
     Rollout(rollout::Rollout),
+    /// Import, export, snapshot and grow volumes
+    #[command(subcommand)]
+    Volume(volume::Volume),
     /// Let tenants in, and shut them out
     #[command(subcommand)]
     Credentials(credentials::Credentials),
@@ -133,6 +137,8 @@ enum CliError {
     Gone(String),
     #[error("this host cannot serve a volume")]
     Unfit,
+    #[error(transparent)]
+    Piece(#[from] crate::pieces::PieceError),
     #[error(transparent)]
     Client(#[from] ClientError),
     #[error(transparent)]
@@ -219,6 +225,7 @@ impl ClientCommand {
             Self::Top(options) => options.run(session).await,
             Self::Status(options) => options.run(session).await,
             Self::Rollout(rollout) => rollout.run(session).await,
+            Self::Volume(volume) => volume.run(session).await,
             Self::Credentials(credentials) => credentials.run(session).await,
             Self::SupportBundle(bundle) => bundle.run(session).await,
             Self::Doctor => doctor::run(session).await,

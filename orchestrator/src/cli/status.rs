@@ -72,6 +72,16 @@ fn print_status(status: &Status) -> io::Result<()> {
             disk.bytes,
             disk.cache
         )?;
+        for format in disk.format.iter() {
+            writeln!(out, "Format:\t{format}{}", if disk.encrypted { ", encrypted" } else { "" })?;
+        }
+        for file in &disk.backing {
+            writeln!(out, "Backing:\t{} ({})", file.path.display(), file.format)?;
+        }
+        for (limit, unit) in [(disk.limits.requests, "requests"), (disk.limits.bytes, "bytes")] {
+            (limit > 0).then(|| writeln!(out, "Limit:\t{limit} {unit} a second")).transpose()?;
+        }
+        disk.image_error.iter().try_for_each(|error| writeln!(out, "Image error:\t{error}"))?;
         if disk.host_errors > 0 || disk.flush_failed {
             let flushes =
                 if disk.flush_failed { "; a flush failed, so all later ones do" } else { "" };

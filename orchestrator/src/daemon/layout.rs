@@ -14,7 +14,7 @@ use super::berth::Berth;
 pub const API_SOCKET: &str = "api.sock";
 
 /// The directories of what tenants store.
-const DATA: [&str; 2] = ["volumes", "shares"];
+const DATA: [&str; 3] = ["volumes", "shares", "images"];
 
 /// What a socket's 107 bytes leave after `/run/ID/console.sock`.
 const MAX_PATH_BYTES: usize = 73;
@@ -69,6 +69,14 @@ impl Layout {
     /// Named as the volume is, so that its data is found again even if the store has lost it.
     pub fn volume_file(&self, key: &Key) -> PathBuf {
         self.root.join("volumes").join(&key.namespace).join(format!("{}.img", key.name))
+    }
+
+    pub fn snapshot_file(&self, key: &Key) -> PathBuf {
+        self.volume_file(key).with_extension("snapshot")
+    }
+
+    pub fn image_file(&self, key: &Key) -> PathBuf {
+        self.root.join("images").join(format!("{}.img", key.name))
     }
 
     pub fn share_directory(&self, key: &Key) -> PathBuf {

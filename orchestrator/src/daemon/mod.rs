@@ -3,6 +3,7 @@
 
 mod api;
 mod berth;
+mod disks;
 mod kinds;
 mod layout;
 mod pki;

@@ -35,7 +35,7 @@ pub fn all(kernel: &Kernel, initramfs: &Path, isolation: Isolation) -> [Object; 
     // The data here is nobody's.
     let recovery = || Some(RecoveryPolicy { allow_chaos: true, ..Default::default() });
     [
-        Object::new(&image, &ImageSpec { kernel, initrd, cmdline }),
+        Object::new(&image, &ImageSpec { kernel, initrd, cmdline, ..Default::default() }),
         Object::new(
             &volume,
             &VolumeSpec {

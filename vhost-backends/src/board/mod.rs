@@ -197,6 +197,8 @@ pub struct Board {
     pub port_errors: History<{ size_of::<Text>() / 8 }, 2>,
     /// The id of the port that the last of them is about.
     pub port_in_error: Word,
+    /// What the component has found wrong with its image.
+    pub image_errors: History<{ size_of::<Text>() / 8 }, 2>,
     /// Why a tender gave up, and how many of those a successor has put in its record.
     last_words: History<{ size_of::<Text>() / 8 }, 2>,
     last_words_heard: Word,

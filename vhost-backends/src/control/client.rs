@@ -64,7 +64,7 @@ impl Client {
 
     /// The status lists only the recoveries that took place during the request.
     pub fn ask(&self, request: &Request) -> Result<Status, ControlError> {
-        if matches!(request, Request::Inject(_) | Request::Rollout(_)) {
+        if request.may_take_long() {
             // These may take minutes, which only a socket that is known to answer deserves.
             self.open(&Request::Ping)?;
             return match self.open(request) {
@@ -112,8 +112,7 @@ impl Client {
 fn exchange(reader: &mut BufReader<UnixStream>, request: &Request) -> io::Result<Response> {
     let mut socket = reader.get_ref();
     // The supervisor has deadlines of its own for these.
-    let may_take_long = matches!(request, Request::Inject(_) | Request::Rollout(_));
-    socket.set_read_timeout((!may_take_long).then_some(PROMPT_ANSWER))?;
+    socket.set_read_timeout((!request.may_take_long()).then_some(PROMPT_ANSWER))?;
     socket.write_all(
         (serde_json::to_string(&Envelope { version: VERSION, request })? + "\n").as_bytes(),
     )?;

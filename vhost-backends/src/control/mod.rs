@@ -16,7 +16,7 @@ pub use self::status::{
     DiskStatus, DomainStatus, InFlightRequest, PortStatus, Recovery, ReleaseStatus, ShareStatus,
     State, Status,
 };
-use crate::config::{BackendConfig, PortConfig};
+use crate::config::{BackendConfig, Limits, PortConfig};
 
 pub const VERSION: u32 = 1;
 
@@ -114,6 +114,11 @@ pub enum Request {
     RemovePort(String),
     /// Leaves alone the ports that stay, but for their policies.
     SetPorts(Vec<PortConfig>),
+    /// Grows a disk to so many bytes.
+    Resize(u64),
+    Limit(Limits),
+    /// Copies a disk's image, as it is at one instant, to a new file.
+    Snapshot(PathBuf),
     /// Takes the place of a foreground process that has died. The connection then stays open.
     Attach(Box<BackendConfig>),
     /// Returns at once. Without force, the backend drains first. The connection stays open until the
@@ -124,6 +129,10 @@ pub enum Request {
 }
 
 impl Request {
+    fn may_take_long(&self) -> bool {
+        matches!(self, Self::Inject(_) | Self::Rollout(_) | Self::Resize(_) | Self::Snapshot(_))
+    }
+
     /// `slowness` is a slow disk's delay and duration, and `at` a failpoint and its skips.
     pub fn for_fault(
         fault: Fault,

@@ -12,7 +12,7 @@ use bulkhead_vmms::machine::Vmm;
 use serde::{Deserialize, Serialize};
 
 use super::Measures;
-use crate::config::{Cache, Keep};
+use crate::config::{BackingFile, Cache, Format, Keep, Limits};
 
 /// The numbers pass between processes: add new ones at the end.
 #[derive(
@@ -162,6 +162,20 @@ pub struct DiskStatus {
     pub full: bool,
     pub flush_failed: bool,
     pub host_errors: u64,
+    /// None for a proxy.
+    pub format: Option<Format>,
+    #[serde(default)]
+    pub backing: Vec<BackingFile>,
+    #[serde(default)]
+    pub encrypted: bool,
+    /// For each second.
+    #[serde(default)]
+    pub limits: Limits,
+    /// A snapshot is being taken, or the disk is growing.
+    #[serde(default)]
+    pub busy: bool,
+    /// Why a request last failed in the image's format.
+    pub image_error: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

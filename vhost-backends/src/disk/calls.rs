@@ -11,12 +11,13 @@ use bulkhead_recovery::Failpoint;
 use rustix::io::Errno;
 
 use super::uring::{Landing, Uring};
-use super::{DiskHandle, DiskImage, DiskOp, HostCall};
+use super::{DiskHandle, DiskImage, DiskOp, HostCall, SharedDisk};
 use crate::board::SharedBoard;
 use crate::config::{DiskConfig, OnFull};
 use crate::port::Chain;
 
 pub const FULL_RETRY_INTERVAL: Duration = Duration::from_millis(200);
+const COPY_RECHECK: Duration = Duration::from_micros(200);
 
 #[derive(Debug, Clone, Copy)]
 pub enum Progress {
@@ -28,6 +29,12 @@ pub enum Progress {
 pub struct DiskCalls {
     uring: Uring,
     image: DiskImage,
+    pub state: SharedDisk,
+    /// A layer's file may end within a cluster, and what follows is zeros.
+    has_layers: bool,
+    now: Duration,
+    /// The requests that wait for others, each with the count of wakes that it has seen.
+    sleepers: Vec<(usize, u32)>,
     on_full: OnFull,
     read_only: bool,
     board: Rc<SharedBoard>,
@@ -49,7 +56,11 @@ impl DiskCalls {
         board: Rc<SharedBoard>,
     ) -> io::Result<Self> {
         Ok(Self {
-            uring: Uring::new(handle, image.alignment)?,
+            uring: Uring::new(handle, image.backing.clone(), image.alignment)?,
+            state: image.state()?,
+            has_layers: config.layers() > 0,
+            now: Duration::ZERO,
+            sleepers: Vec::new(),
             image: image.clone(),
             on_full: config.on_full,
             read_only: config.read_only,
@@ -86,7 +97,26 @@ impl DiskCalls {
     }
 
     pub fn is_held(&self, slot: usize) -> bool {
-        self.held.contains(&slot)
+        let sleeps = || self.sleepers.iter().any(|&(sleeper, _)| sleeper == slot);
+        self.held.contains(&slot) || !self.held.is_empty() && sleeps()
+    }
+
+    pub fn put_to_sleep(&mut self, slot: usize, wakes: u32) {
+        self.sleepers.push((slot, wakes));
+    }
+
+    pub fn has_sleepers(&self) -> bool {
+        !self.sleepers.is_empty()
+    }
+
+    pub fn wake(&mut self, wakes: u32) {
+        let woken = self.sleepers.extract_if(.., |&mut (_, seen)| seen != wakes);
+        self.reports.extend(woken.map(|(slot, _)| (slot, Progress::Finished(Ok(())))));
+    }
+
+    /// Whether no call is under way or due.
+    pub fn is_idle(&self) -> bool {
+        self.is_quiet() && self.parked.is_empty()
     }
 
     pub fn next_due(&self) -> Option<Duration> {
@@ -94,6 +124,7 @@ impl DiskCalls {
     }
 
     pub fn start(&mut self, slot: usize, call: HostCall, chain: Rc<Chain>, now: Duration) {
+        self.now = now;
         if now < self.board.slow_disk_until.time() {
             let delay = self.board.slow_disk_delay.time().mul_f64(0.5 + fastrand::f64() / 2.0);
             self.parked.insert((now + delay, slot), (call, chain));
@@ -111,6 +142,14 @@ impl DiskCalls {
             }
             _ if call.len == 0 => self.finish(slot, Ok(())),
             _ if chain.was_truncated() => self.finish(slot, Err(Errno::FAULT)),
+            op if op.changes_disk()
+                && !self
+                    .state
+                    .copy
+                    .allows_change(call.offset..=call.offset + u64::from(call.len - 1)) =>
+            {
+                self.parked.insert((self.now + COPY_RECHECK, slot), (call, chain));
+            }
             _ => self.uring.launch(slot, call, chain),
         }
     }
@@ -130,6 +169,9 @@ impl DiskCalls {
             .parked
             .extract_if(.., |&(_, slot), _| chosen(slot))
             .map(|((_, slot), _)| slot)
+            .chain(
+                self.sleepers.extract_if(.., |&mut (slot, _)| chosen(slot)).map(|(slot, _)| slot),
+            )
             .collect();
         slots.iter().for_each(|slot| _ = self.held.remove(slot));
         slots
@@ -142,6 +184,12 @@ impl DiskCalls {
 
     /// Hands the kernel what is due. Returns whether there was anything.
     pub fn submit(&mut self, now: Duration) -> bool {
+        self.now = now;
+        let (copy, asked) = (&self.state.copy, self.state.copy.asked.get());
+        if copy.frozen.get() != asked && !self.uring.is_changing_disk() {
+            copy.frozen.set(asked);
+            self.board.announce();
+        }
         while let Some(entry) = self.parked.first_entry().filter(|entry| entry.key().0 <= now) {
             let ((_, slot), (call, chain)) = entry.remove_entry();
             self.launch(slot, call, chain);
@@ -191,6 +239,10 @@ impl DiskCalls {
             }
             (_, Err(errno)) => self.finish(slot, Err(errno)),
             (DiskOp::Punch | DiskOp::Zero, Ok(_)) => self.finish(slot, Ok(())),
+            (DiskOp::Read, Ok(done)) if self.is_at_end(call, done) => {
+                chain.clear(call.start + done, call.len - done);
+                self.finish(slot, Ok(()));
+            }
             (_, Ok(0)) => self.finish(slot, Err(Errno::IO)),
             (_, Ok(done)) if done >= call.len => self.finish(slot, Ok(())),
             (_, Ok(done)) => {
@@ -199,6 +251,12 @@ impl DiskCalls {
                 self.launch(slot, HostCall { offset, start, len: call.len - done, ..call }, chain);
             }
         }
+    }
+
+    /// Direct I/O cannot go on from an odd place to find that out.
+    fn is_at_end(&self, call: HostCall, done: u32) -> bool {
+        self.has_layers
+            && (done == 0 || call.layer == 0 && !done.is_multiple_of(self.image.alignment))
     }
 
     fn finish(&mut self, slot: usize, result: Result<(), Errno>) {

@@ -2,7 +2,6 @@
 
 use std::mem::offset_of;
 
-use bulkhead_abi::Settings;
 use bulkhead_abi::disk::{DiskSettings, MAX_RANGE_SECTORS, SECTOR_BYTES};
 use bulkhead_linux::frontend::Offer;
 use bulkhead_linux::window::MAX_REQUEST_BYTES;
@@ -11,7 +10,7 @@ use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX, VIRTIO_BLK_F_WRITE_ZEROES,
     VIRTIO_BLK_S_IOERR, virtio_blk_config as Config, virtio_blk_outhdr,
 };
-use zerocopy::{IntoBytes, transmute};
+use zerocopy::IntoBytes;
 
 use super::DiskImage;
 use crate::config::DiskConfig;
@@ -31,6 +30,7 @@ fn block_device(features: u64, config_space: Vec<u8>, identity: u64) -> Device {
         failure_status: Some(VIRTIO_BLK_S_IOERR as u8),
         max_descriptors: 4096,
         receives_on_even_queues: false,
+        can_change: true,
         header_bytes: size_of::<virtio_blk_outhdr>(),
         identity,
     }
@@ -52,10 +52,10 @@ pub fn offered_device(offer: &Offer) -> Device {
 }
 
 impl DiskImage {
-    pub fn device(&self, config: &DiskConfig) -> Device {
+    pub fn device(&self, config: &DiskConfig, bytes: u64) -> Device {
         let mut config_space = vec![0; size_of::<Config>()];
         for (offset, value) in [
-            (offset_of!(Config, capacity), (self.bytes / SECTOR_BYTES).as_bytes()),
+            (offset_of!(Config, capacity), (bytes / SECTOR_BYTES).as_bytes()),
             (offset_of!(Config, seg_max), SEGMENTS.as_bytes()),
             (offset_of!(Config, blk_size), self.block_bytes.as_bytes()),
             (offset_of!(Config, num_queues), (MAX_QUEUES as u16).as_bytes()),
@@ -77,17 +77,23 @@ impl DiskImage {
             | 1 << VIRTIO_BLK_F_MQ;
         let changes = match config.read_only {
             true => 1 << VIRTIO_BLK_F_RO,
+            // A hole would not read as zeros, and would show what is in use.
+            false if config.key_file.is_some() => 0,
             false => 1 << VIRTIO_BLK_F_DISCARD | 1 << VIRTIO_BLK_F_WRITE_ZEROES,
         };
         block_device(common | changes, config_space, self.identity)
     }
 
-    pub fn settings(&self, config: &DiskConfig) -> Settings {
-        let (bytes, block_bytes, read_only) =
-            (self.bytes, self.block_bytes, config.read_only.into());
-        let mut settings =
-            DiskSettings { bytes, block_bytes, read_only, ..DiskSettings::default() };
+    pub fn settings(&self, config: &DiskConfig, bytes: u64) -> DiskSettings {
+        let mut settings = DiskSettings {
+            bytes,
+            block_bytes: self.block_bytes,
+            read_only: config.read_only.into(),
+            alignment: self.alignment,
+            layers: config.layers(),
+            ..DiskSettings::default()
+        };
         settings.serial.iter_mut().zip(config.serial.bytes()).for_each(|(to, from)| *to = from);
-        transmute!(settings)
+        settings
     }
 }

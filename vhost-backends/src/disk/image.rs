@@ -1,22 +1,26 @@
 //! Opening an image, keeping other writers off it, and the fence between its tenders.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
-use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use bulkhead_abi::disk::SECTOR_BYTES;
+use bulkhead_abi::disk::{MAX_LAYERS, SECTOR_BYTES};
 use bulkhead_host::lock::description as lock;
 use bulkhead_host::parcel::Fd;
+use bulkhead_host::staging::path_of;
 use bulkhead_recovery::takeover::Fence;
-use rustix::fs::{AtFlags, FlockOperation, StatxFlags, flock, ioctl_blksszget, statx};
+use rustix::fs::{
+    Advice, AtFlags, FlockOperation, StatxFlags, fadvise, flock, ioctl_blksszget, statx,
+};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use zerocopy::IntoBytes;
 
-use crate::config::{Cache, DiskConfig};
+use super::SharedDisk;
+use crate::config::{BackingFile, Cache, DiskConfig, Format};
 
 // QEMU takes a shared lock on byte 100 + n for a permission that it uses, and on byte 200 + n for
 // one that it denies to others, and then looks for the opposite locks.
@@ -42,10 +46,22 @@ pub enum DiskError {
     Locked,
     #[error("it is mounted or held by another process")]
     Busy,
-    #[error(
-        "it looks like qcow2, and only raw images are served; convert it, or pass --format raw to serve its bytes"
-    )]
+    #[error("it looks like qcow2; pass --format qcow2, or --format raw to serve its bytes")]
     LooksLikeQcow,
+    #[error("cannot use the backing file {}", .0.display())]
+    Backing(PathBuf, #[source] Box<Self>),
+    #[error("it is in the chain twice, which makes a loop")]
+    Loop,
+    #[error("it can have at most {} backing files", MAX_LAYERS - 1)]
+    TooDeep,
+    #[error("qcow2 is written only in a regular file")]
+    QcowOnDevice,
+    #[error("it cannot shrink from {0} bytes")]
+    Shrinks(u64),
+    #[error("the device has only {0} bytes; extend it first")]
+    SmallDevice(u64),
+    #[error("it is read-only, and cannot grow")]
+    ReadOnly,
     #[error("its filesystem has no direct I/O; use --cache cached")]
     NoDirectIo,
     #[error("direct I/O on it needs blocks of {0} bytes; use --block-size {0} or --cache cached")]
@@ -58,6 +74,10 @@ pub enum DiskError {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct DiskImage {
     pub locked: Fd,
+    pub backing: Vec<Fd>,
+    /// A [`SharedDisk`].
+    state: Fd,
+    /// Of the file, when it was opened.
     pub bytes: u64,
     pub block_bytes: u32,
     /// What direct I/O asks of each buffer's address and length; 1 for cached I/O.
@@ -69,40 +89,32 @@ pub struct DiskImage {
 impl DiskImage {
     /// `socket` tells the backends of one read-only image apart.
     pub fn open(config: &DiskConfig, socket: &Path) -> Result<Self, DiskError> {
-        let kind = config.image.metadata()?.file_type();
-        if !kind.is_file() && !kind.is_block_device() {
-            return Err(DiskError::NotADisk);
-        }
-        let exclusive = if kind.is_block_device() && !config.read_only { libc::O_EXCL } else { 0 };
-        let file = match File::options()
-            .read(true)
-            .write(!config.read_only)
-            .custom_flags(exclusive)
-            .open(&config.image)
-        {
-            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
-                return Err(DiskError::Busy);
-            }
-            other => other?,
-        };
-        if !lock_out_writers(&file, config.read_only)? {
-            return Err(DiskError::Locked);
-        }
-        let mut magic = [0; 4];
-        if !config.declared_raw && file.read_exact_at(&mut magic, 0).is_ok() && magic == QCOW_MAGIC
-        {
+        let file = open_locked(&config.image, config.read_only)?;
+        let kind = file.metadata()?.file_type();
+        if config.format.is_none() && looks_like_qcow(&file) {
             return Err(DiskError::LooksLikeQcow);
         }
-
-        let bytes = (&file).seek(SeekFrom::End(0))?;
+        if config.format() == Format::Qcow2 && !kind.is_file() && !config.read_only {
+            return Err(DiskError::QcowOnDevice);
+        }
+        let (backing, mut bytes) = (open_backing(&file, &config.backing)?, length(&file)?);
         let native = if kind.is_file() {
             SECTOR_BYTES as u32
         } else {
             ioctl_blksszget(&file).map_err(io::Error::from)?
         };
         let block_bytes = config.block_bytes.unwrap_or(native);
-        if bytes == 0 || !bytes.is_multiple_of(block_bytes.into()) {
-            return Err(DiskError::OddSize { bytes, block_bytes });
+        let state = SharedDisk::create("bulkhead-disk")?;
+        state.set_limits(config.limits);
+        // Any other's size is for a survey to find.
+        if config.format() == Format::Raw {
+            let wanted = config.bytes.unwrap_or(bytes);
+            check_size(wanted, block_bytes)?;
+            if kind.is_file() && wanted < bytes {
+                return Err(DiskError::Shrinks(bytes));
+            }
+            bytes = extend(&file, wanted, config.read_only).map(|()| wanted)?;
+            [&state.bytes, &state.reach].iter().for_each(|word| word.set(bytes));
         }
         let wanted = StatxFlags::INO | StatxFlags::BTIME | StatxFlags::DIOALIGN;
         let stat = statx(&file, "", AtFlags::EMPTY_PATH, wanted).map_err(io::Error::from)?;
@@ -129,6 +141,8 @@ impl DiskImage {
         };
         let image = Self {
             locked: file.into(),
+            backing,
+            state: state.file().clone(),
             bytes,
             block_bytes,
             alignment,
@@ -147,13 +161,120 @@ impl DiskImage {
             .is_ok_and(|there| self.locked.metadata().map(inode).ok() == Some(inode(there)))
     }
 
+    pub fn state(&self) -> io::Result<SharedDisk> {
+        SharedDisk::open(self.state.clone())
+    }
+
+    /// The same layers on a copy of the file.
+    pub fn on_copy(&self, file: Fd) -> io::Result<Self> {
+        let (ours, theirs) = (self.state()?, SharedDisk::create("bulkhead-disk")?);
+        (0..=self.backing.len()).for_each(|index| theirs.layers.set(index, ours.layers.get(index)));
+        Ok(Self { locked: file, state: theirs.file().clone(), alignment: 1, ..self.clone() })
+    }
+
+    /// Of a raw image.
+    pub fn grow(&self, config: &DiskConfig, bytes: u64) -> Result<(), DiskError> {
+        extend(&self.locked, bytes, config.read_only)?;
+        let state = self.state()?;
+        [&state.reach, &state.bytes].iter().for_each(|word| word.set(bytes));
+        Ok(())
+    }
+
+    pub fn check_size(&self, bytes: u64) -> Result<(), DiskError> {
+        check_size(bytes, self.block_bytes)
+    }
+
+    /// A survey holds this lock, so that one whose supervisor has died cannot overlap the next.
+    pub fn await_surveys(&self) -> io::Result<()> {
+        bulkhead_host::lock::process::acquire(&self.state, 0)
+    }
+
+    /// Those of the image and of each backing file.
+    pub fn lengths(&self) -> io::Result<Vec<u64>> {
+        [&self.locked].into_iter().chain(&self.backing).map(|file| length(file)).collect()
+    }
+
     pub fn reopen(&self, config: &DiskConfig) -> io::Result<DiskHandle> {
         let flags = if config.cache == Cache::Direct { libc::O_DIRECT } else { 0 };
-        let path = format!("/proc/self/fd/{}", self.locked.as_raw_fd());
-        let file =
-            File::options().read(true).write(!config.read_only).custom_flags(flags).open(path)?;
-        Ok(DiskHandle { file, fence_byte: self.fence_byte })
+        let durable = (config.format() == Format::Qcow2 && !config.read_only)
+            .then(|| self.description(true, flags | libc::O_DSYNC))
+            .transpose()?;
+        let file = self.description(!config.read_only, flags)?;
+        Ok(DiskHandle { file, durable, fence_byte: self.fence_byte })
     }
+
+    /// For work beside the tender's, whatever the cache mode.
+    pub fn reopen_cached(&self, is_writable: bool) -> io::Result<DiskHandle> {
+        let file = self.description(is_writable, 0)?;
+        if self.alignment > 1 {
+            // A read that raced with a direct write may have left a stale page.
+            fadvise(&file, 0, None, Advice::DontNeed)?;
+        }
+        Ok(DiskHandle { file, durable: None, fence_byte: self.fence_byte })
+    }
+
+    fn description(&self, is_writable: bool, flags: i32) -> io::Result<File> {
+        File::options()
+            .read(true)
+            .write(is_writable)
+            .custom_flags(flags)
+            .open(path_of(&self.locked))
+    }
+}
+
+pub fn looks_like_qcow(file: &File) -> bool {
+    let mut magic = [0; 4];
+    file.read_exact_at(&mut magic, 0).is_ok() && magic == QCOW_MAGIC
+}
+
+fn length(mut file: &File) -> io::Result<u64> {
+    file.seek(SeekFrom::End(0))
+}
+
+fn check_size(bytes: u64, block_bytes: u32) -> Result<(), DiskError> {
+    let is_whole = bytes > 0 && bytes.is_multiple_of(block_bytes.into());
+    is_whole.then_some(()).ok_or(DiskError::OddSize { bytes, block_bytes })
+}
+
+fn extend(file: &File, bytes: u64, read_only: bool) -> Result<(), DiskError> {
+    match length(file)? {
+        had if had >= bytes => Ok(()),
+        _ if read_only => Err(DiskError::ReadOnly),
+        had if !file.metadata()?.is_file() => Err(DiskError::SmallDevice(had)),
+        // Not through this description, which must stay the last to hear of a failed writeback.
+        _ => Ok(file.set_len(bytes).and_then(|()| File::open(path_of(file))?.sync_data())?),
+    }
+}
+
+fn open_locked(path: &Path, read_only: bool) -> Result<File, DiskError> {
+    let kind = path.metadata()?.file_type();
+    if !kind.is_file() && !kind.is_block_device() {
+        return Err(DiskError::NotADisk);
+    }
+    let exclusive = if kind.is_block_device() && !read_only { libc::O_EXCL } else { 0 };
+    let file = match File::options().read(true).write(!read_only).custom_flags(exclusive).open(path)
+    {
+        Err(error) if error.kind() == io::ErrorKind::ResourceBusy => return Err(DiskError::Busy),
+        other => other?,
+    };
+    lock_out_writers(&file, read_only)?.then_some(file).ok_or(DiskError::Locked)
+}
+
+/// They are read through the page cache, which their clones then share.
+fn open_backing(image: &File, granted: &[BackingFile]) -> Result<Vec<Fd>, DiskError> {
+    if granted.len() >= MAX_LAYERS {
+        return Err(DiskError::TooDeep);
+    }
+    let inode = |metadata: std::fs::Metadata| (metadata.dev(), metadata.ino());
+    let mut seen = BTreeSet::from([inode(image.metadata()?)]);
+    let mut open = |path: &Path| match seen.insert(inode(path.metadata()?)) {
+        true => open_locked(path, true).map(Fd::from),
+        false => Err(DiskError::Loop),
+    };
+    let paths = granted.iter().map(|file| &file.path);
+    paths
+        .map(|path| open(path).map_err(|error| DiskError::Backing(path.clone(), error.into())))
+        .collect()
 }
 
 /// Speaks QEMU's protocol and `flock`, and conflicts with Cloud Hypervisor's range locks.
@@ -196,13 +317,15 @@ fn digest(parts: &[&[u8]]) -> u64 {
 /// as any reference. So the lock outlives the tender by exactly as long as its I/O does.
 pub struct DiskHandle {
     pub file: File,
+    /// For commits. Through `file`, one could take the news of a failed writeback from a flush.
+    pub durable: Option<File>,
     fence_byte: i64,
 }
 
 impl DiskHandle {
     /// For a fence that has no image to stand on.
     pub fn of_anonymous(file: &Fd) -> io::Result<Self> {
-        Ok(Self { file: File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?, fence_byte: 0 })
+        Ok(Self { file: File::open(path_of(file))?, durable: None, fence_byte: 0 })
     }
 }
 
@@ -214,8 +337,9 @@ impl Fence for DiskHandle {
     }
 
     fn hold(&mut self) -> io::Result<()> {
-        lock::share(&self.file, self.fence_byte)?
-            .then_some(())
-            .ok_or_else(|| io::ErrorKind::WouldBlock.into())
+        for file in self.durable.iter().chain([&self.file]) {
+            lock::share(file, self.fence_byte)?.then_some(()).ok_or(io::ErrorKind::WouldBlock)?;
+        }
+        Ok(())
     }
 }

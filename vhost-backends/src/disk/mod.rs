@@ -1,13 +1,15 @@
-//! The host resource of the storage service: a raw file or a block device.
+//! The host resource of the storage service: an image file or a block device, and its backing files.
 
 mod calls;
 mod device;
 mod image;
+mod state;
 mod uring;
 
 pub use calls::{DiskCalls, FULL_RETRY_INTERVAL, Progress};
 pub use device::offered_device;
-pub use image::{DiskError, DiskHandle, DiskImage};
+pub use image::{DiskError, DiskHandle, DiskImage, looks_like_qcow};
+pub use state::{COPY_CHUNKS, SharedDisk};
 pub use uring::check_io_uring;
 
 use crate::port::Direction;
@@ -16,6 +18,8 @@ use crate::port::Direction;
 pub enum DiskOp {
     Read,
     Write,
+    /// A write that is durable once it is over.
+    Commit,
     Flush,
     Punch,
     Zero,
@@ -26,7 +30,7 @@ impl DiskOp {
     pub fn changes_disk(self) -> bool {
         match self {
             Self::Read | Self::Flush => false,
-            Self::Write | Self::Punch | Self::Zero | Self::Fill => true,
+            Self::Write | Self::Commit | Self::Punch | Self::Zero | Self::Fill => true,
         }
     }
 
@@ -34,7 +38,7 @@ impl DiskOp {
     pub fn payload(self) -> Option<Direction> {
         match self {
             Self::Read => Some(Direction::Writable),
-            Self::Write => Some(Direction::Readable),
+            Self::Write | Self::Commit => Some(Direction::Readable),
             Self::Flush | Self::Punch | Self::Zero | Self::Fill => None,
         }
     }
@@ -44,6 +48,8 @@ impl DiskOp {
 #[derive(Debug, Clone, Copy)]
 pub struct HostCall {
     pub op: DiskOp,
+    /// Zero for the image, and else one of its backing files.
+    pub layer: u8,
     pub offset: u64,
     pub start: u32,
     pub len: u32,

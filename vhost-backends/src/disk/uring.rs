@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::{DiskHandle, DiskOp, HostCall};
-use crate::port::Chain;
+use crate::port::{Chain, Direction};
 
 /// The most that one step moves through memory of the tender's own.
 const BOUNCE_BYTES: u32 = 128 << 10;
@@ -42,29 +42,37 @@ pub struct Landing {
 pub struct Uring {
     ring: IoUring,
     pub handle: DiskHandle,
+    backing: Vec<Fd>,
     /// While set, a flush goes through this description of the file instead.
     pub flush_through: Option<Fd>,
     alignment: usize,
     flights: Vec<Option<Flight>>,
     in_kernel: usize,
+    changes_in_kernel: usize,
 }
 
 impl Uring {
     /// The file is not registered with the ring: that would hold the fence until the ring is torn down.
-    pub fn new(handle: DiskHandle, alignment: u32) -> io::Result<Self> {
+    pub fn new(handle: DiskHandle, backing: Vec<Fd>, alignment: u32) -> io::Result<Self> {
         let ring = restricted_ring()?;
         Ok(Self {
             ring,
             handle,
+            backing,
             flush_through: None,
             alignment: alignment as usize,
             flights: Vec::new(),
             in_kernel: 0,
+            changes_in_kernel: 0,
         })
     }
 
     pub fn in_kernel(&self) -> usize {
         self.in_kernel
+    }
+
+    pub fn is_changing_disk(&self) -> bool {
+        self.changes_in_kernel > 0
     }
 
     /// Queues a call. A slot has one at a time.
@@ -73,7 +81,13 @@ impl Uring {
             self.flights.resize_with(slot + 1, || None);
         }
         assert!(self.flights[slot].is_none());
-        let fd = types::Fd(self.handle.file.as_raw_fd());
+        let (file, alignment) = match (usize::from(call.layer).checked_sub(1), &self.handle.durable)
+        {
+            (Some(index), _) => (&*self.backing[index], 1),
+            (None, Some(durable)) if call.op == DiskOp::Commit => (durable, self.alignment),
+            (None, _) => (&self.handle.file, self.alignment),
+        };
+        let fd = types::Fd(file.as_raw_fd());
         let flight =
             self.flights[slot].insert(Flight { call, chain, vectors: Vec::new(), bounce: None });
         let allocate = |mode| {
@@ -89,13 +103,16 @@ impl Uring {
             }
             DiskOp::Punch => allocate(libc::FALLOC_FL_PUNCH_HOLE).build(),
             DiskOp::Zero => allocate(libc::FALLOC_FL_ZERO_RANGE).build(),
-            DiskOp::Read | DiskOp::Write | DiskOp::Fill => flight.transfer(fd, self.alignment),
+            DiskOp::Read | DiskOp::Write | DiskOp::Commit | DiskOp::Fill => {
+                flight.transfer(fd, alignment)
+            }
         };
         // SAFETY: the entry points into the flight's heap allocations and into the mappings that its
         // chain keeps, and the flight stays until the entry has completed.
         unsafe { self.ring.submission().push(&entry.user_data(slot as u64)) }
             .expect("the ring has an entry for each slot");
         self.in_kernel += 1;
+        self.changes_in_kernel += usize::from(call.op.changes_disk());
     }
 
     pub fn has_unsubmitted(&mut self) -> bool {
@@ -113,6 +130,7 @@ impl Uring {
         let Flight { call, chain, bounce, .. } =
             self.flights[slot].take().expect("a completion has its flight");
         self.in_kernel -= 1;
+        self.changes_in_kernel -= usize::from(call.op.changes_disk());
         let result =
             u32::try_from(entry.result()).map_err(|_| Errno::from_raw_os_error(-entry.result()));
         if let (DiskOp::Read, Some(bounce), Ok(len)) = (call.op, bounce, result) {
@@ -145,7 +163,7 @@ fn restricted_ring() -> io::Result<IoUring> {
 
 impl Flight {
     fn transfer(&mut self, fd: types::Fd, alignment: usize) -> squeue::Entry {
-        let HostCall { op, offset, start, len } = self.call;
+        let HostCall { op, offset, start, len, .. } = self.call;
         let mut single = None;
         for slice in
             op.payload().into_iter().flat_map(|direction| self.chain.slices(direction, start, len))
@@ -169,7 +187,7 @@ impl Flight {
             let bounce =
                 &mut self.bounce.insert(pages.expect("memory for a bounce buffer")).as_mut_bytes()
                     [..len];
-            if op == DiskOp::Write {
+            if op.payload() == Some(Direction::Readable) {
                 self.chain.read(start, bounce);
             }
             // Zeros that stand in for vanished tenant memory must not reach the disk.

@@ -126,7 +126,10 @@ fn check(calls: &Calls, job: &Job) -> Option<(HostCall, Chain)> {
     };
     let span = calls.memory.guest_span((area.offset() + data.start) as u64, data.len() as u32)?;
     let chain = Chain::of(&calls.memory, op.payload().unwrap_or(Direction::Readable), span);
-    Some((HostCall { op, offset: sector.checked_mul(SECTOR_BYTES)?, start: 0, len }, chain))
+    Some((
+        HostCall { op, layer: 0, offset: sector.checked_mul(SECTOR_BYTES)?, start: 0, len },
+        chain,
+    ))
 }
 
 /// The journal is in memory, so this does not wait.

@@ -15,7 +15,7 @@ use vm_memory::{Bytes, VolatileMemory};
 use zerocopy::IntoBytes;
 
 use self::rig::{AVAILABLE, BUFFERS, DISK_BYTES, MEMORY_BYTES, QUEUE_SIZE, Rig, USED};
-use crate::grant::{Action, Grant, Granted};
+use crate::grant::{Action, DiskGrant, Grant, Granted};
 use crate::port::Direction;
 use crate::requests::{Requests, Turn};
 
@@ -111,7 +111,11 @@ pub fn window(bytes: &[u8]) -> usize {
     let (mut input, mut rig, mut granted) = (Unstructured::new(bytes), Rig::started(), 0);
     let read_only = input.arbitrary().unwrap_or(false);
     let (disk_file, mut disk) = rig.disk(read_only);
-    let grant = Grant::Disk { bytes: DISK_BYTES, read_only };
+    let grant = Grant::Disk(DiskGrant {
+        bytes: DISK_BYTES,
+        read_only,
+        layers: input.arbitrary::<bool>().unwrap_or(false).into(),
+    });
     let writable = |request: u64| BUFFERS + request * 4 * LEN + 2 * LEN;
     for request in 0..3 {
         rig.describe(
@@ -137,7 +141,11 @@ pub fn window(bytes: &[u8]) -> usize {
     let (mut producer, mut consumer) = (Producer::default(), Consumer::default());
     let mut attack = |input: &mut Unstructured| -> Result<()> {
         let call = Call {
-            op: input.int_in_range(0..=9)?,
+            op: if input.ratio(3, 4)? {
+                input.int_in_range(0..=9)?
+            } else {
+                input.int_in_range(10..=22)?
+            },
             request: if input.ratio(1, 16)? {
                 input.arbitrary()?
             } else {

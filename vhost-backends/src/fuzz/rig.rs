@@ -20,7 +20,7 @@ use vhost::vhost_user::message::FrontendReq;
 use zerocopy::IntoBytes;
 
 use crate::board::{Seat, SharedBoard};
-use crate::config::{Cache, DiskConfig, OnFull};
+use crate::config::{DiskConfig, Format, OnFull};
 use crate::disk::{DiskCalls, DiskImage};
 use crate::poller::Poller;
 use crate::port::{Device, Direction, Port};
@@ -55,6 +55,7 @@ impl Rig {
             failure_status: Some(1),
             max_descriptors: 4096,
             receives_on_even_queues: false,
+            can_change: false,
             header_bytes: 16,
             identity: 1,
         };
@@ -171,15 +172,9 @@ impl Rig {
     pub fn disk(&self, read_only: bool) -> (File, DiskCalls) {
         let file = File::from(memfd_create("disk", MemfdFlags::CLOEXEC).unwrap());
         file.write_all_at(&[DISK_FILL; DISK_BYTES as usize], 0).unwrap();
-        let config = DiskConfig {
-            image: format!("/proc/self/fd/{}", file.as_raw_fd()).into(),
-            declared_raw: true,
-            read_only: false,
-            cache: Cache::Cached,
-            on_full: OnFull::Error,
-            serial: String::new(),
-            block_bytes: None,
-        };
+        let path = format!("/proc/self/fd/{}", file.as_raw_fd()).into();
+        let config =
+            DiskConfig { on_full: OnFull::Error, ..DiskConfig::new(path, Some(Format::Raw)) };
         let image = DiskImage::open(&config, "".as_ref()).unwrap();
         let handle = image.reopen(&config).unwrap();
         (

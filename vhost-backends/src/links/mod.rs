@@ -170,6 +170,14 @@ impl Links {
         Ok(Link::new(entry, seat, endpoint, self.tools.last_read.is_some()))
     }
 
+    /// Only its config space may differ.
+    pub fn change_device(&mut self, device: Device, tells_frontends: bool) {
+        for port in self.iter().filter_map(Link::port) {
+            port.change_config(&device.config_space, tells_frontends);
+        }
+        self.device = Rc::new(device);
+    }
+
     pub fn pass_fence(&mut self, fenced: Fenced) -> Result<(), PortError> {
         self.fenced = Some(fenced);
         self.iter().filter_map(Link::port).try_for_each(|port| port.pass_fence(fenced))

@@ -33,6 +33,14 @@ impl Pace {
         let affordable_bytes =
             BURST.as_nanos() * bytes.max(MIN_PRICED_BYTES as usize) as u128 / cost.as_nanos();
         self.depth = (affordable_bytes / u128::from(MAX_FRAME_BYTES)).max(1) as usize;
+        self.spend(cost, now);
+    }
+
+    pub fn forgive(&mut self) {
+        (self.paid_until, self.paused_until) = Default::default();
+    }
+
+    pub fn spend(&mut self, cost: Duration, now: Duration) {
         self.paid_until = self.paid_until.max(now) + cost;
         if self.paid_until > now + BURST {
             self.paused_until = self.paused_until.max(self.paid_until - BURST / 2);

@@ -30,6 +30,7 @@ pub fn device() -> Device {
         // With the header, and the pointer to an indirect table.
         max_descriptors: 256 + 2,
         receives_on_even_queues: true,
+        can_change: false,
         identity: 0,
     }
 }

@@ -177,6 +177,13 @@ impl Chain {
         }
     }
 
+    pub fn clear(&self, start: u32, len: u32) {
+        static ZEROS: [u8; 64 << 10] = [0; _];
+        for done in (0..len).step_by(ZEROS.len()) {
+            self.write(start + done, &ZEROS[..ZEROS.len().min((len - done) as usize)]);
+        }
+    }
+
     pub fn write(&self, start: u32, mut bytes: &[u8]) {
         for slice in self.slices(Direction::Writable, start, bytes.len() as u32) {
             slice.copy_from(bytes);

@@ -105,10 +105,16 @@ impl Conversation {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
                 other => other?,
             };
-            // None is ever due, and one that was kept could hold the frontend's own end open for ever.
-            if fds.iter().any(|fd| {
+            // One that was kept could hold the frontend's own end open for ever.
+            let is_socket = |fd: &Fd| {
                 fstat(fd).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_socket())
-            }) {
+            };
+            let is_channel = |fd| {
+                self.inbox.is_empty()
+                    && message::brings_channel(&bytes)
+                    && super::channel::disarm(fd)
+            };
+            if fds.iter().any(|fd| is_socket(fd) && !is_channel(fd)) {
                 return Err(MessageError::Socket.into());
             }
             keeping.seat.board.pass(Failpoint::MessagePeeked);

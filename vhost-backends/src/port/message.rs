@@ -14,7 +14,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::memory::RegionSpec;
 
-const VERSION: u32 = 1;
+pub const VERSION: u32 = 1;
 const RING_INDEX_MASK: u64 = 0xff;
 
 #[derive(Debug, thiserror::Error)]
@@ -73,6 +73,7 @@ pub enum Message {
         queue_size: u16,
     },
     SetLedger(Fd),
+    SetChannel(Fd),
     Ring(usize, RingMessage),
 }
 
@@ -91,6 +92,10 @@ pub enum RingMessage {
     Call(Option<Fd>),
     Enable(bool),
     Stop,
+}
+
+pub fn brings_channel(first_bytes: &[u8]) -> bool {
+    first_bytes.starts_with(u32::from(FrontendReq::SET_BACKEND_REQ_FD).as_bytes())
 }
 
 /// How many more bytes the message that begins with `bytes` has.
@@ -154,6 +159,7 @@ pub fn decode(bytes: &[u8], fds: &[Fd]) -> Result<(Header, Message), MessageErro
             Message::GetLedger { queues: asked.num_queues, queue_size: asked.queue_size }
         }
         FrontendReq::SET_INFLIGHT_FD => Message::SetLedger(one_fd()?),
+        FrontendReq::SET_BACKEND_REQ_FD => Message::SetChannel(one_fd()?),
         FrontendReq::SET_VRING_NUM => by_state(RingMessage::Size)?,
         FrontendReq::SET_VRING_BASE => by_state(RingMessage::Base)?,
         FrontendReq::GET_VRING_BASE => by_state(|_| RingMessage::Stop)?,

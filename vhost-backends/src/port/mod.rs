@@ -3,6 +3,7 @@
 //! A malformed chain fails its request, or else its queue. A malformed message ends the connection.
 
 mod chain;
+mod channel;
 mod conversation;
 mod ledger_file;
 mod memory;
@@ -58,6 +59,8 @@ pub struct Device {
     pub max_descriptors: u32,
     /// Those queues hold buffers for frames, and no requests.
     pub receives_on_even_queues: bool,
+    /// Its config space can, so a frontend may give a channel to hear of that on.
+    pub can_change: bool,
     /// How many of a request's first bytes are not payload.
     pub header_bytes: usize,
     /// Names the resource and the host's boot.
@@ -256,6 +259,14 @@ impl Port {
         self.queues.realize(&conversation.session, self.fenced)?;
         conversation.answer(header, answer, keeping)?;
         Ok(true)
+    }
+
+    pub fn change_config(&mut self, config_space: &[u8], tells_frontend: bool) {
+        Rc::make_mut(&mut self.device).config_space = config_space.into();
+        let conversations = self.connection.iter().filter(|_| tells_frontend);
+        conversations
+            .flat_map(|(conversation, _)| &conversation.session.channel)
+            .for_each(channel::announce_change);
     }
 
     pub fn hang_up(&mut self) -> Result<(), PortError> {

@@ -77,6 +77,7 @@ pub struct Session {
     pub in_flux_until: Duration,
     pub rings: Vec<RingSpec>,
     pub ledger: Fd,
+    pub channel: Option<Fd>,
 }
 
 pub enum Answer {
@@ -96,6 +97,7 @@ impl Session {
             in_flux_until: Duration::ZERO,
             rings: Vec::new(),
             ledger,
+            channel: None,
         })
     }
 
@@ -118,7 +120,8 @@ impl Session {
         // QEMU warns of a config space that it has no use for.
         let unused =
             if device.config_space.is_empty() { Protocol::CONFIG } else { Protocol::empty() };
-        let protocol = PROTOCOL.difference(unused).bits();
+        let channel = if device.can_change { Protocol::BACKEND_REQ } else { Protocol::empty() };
+        let protocol = PROTOCOL.difference(unused).union(channel).bits();
         match message {
             Message::Formality => {}
             Message::GetFeatures => return word(features),
@@ -156,6 +159,9 @@ impl Session {
                 return Ok(Answer::BodyAndLedger([LEDGER_BYTES, 0, shape].as_bytes().to_vec()));
             }
             Message::SetLedger(file) => self.replace_ledger(file)?,
+            Message::SetChannel(socket) => {
+                self.channel = Some(socket).filter(|_| device.can_change)
+            }
             Message::Ring(index, message) => return self.apply_to_ring(index, message),
         }
         Ok(Answer::Done)

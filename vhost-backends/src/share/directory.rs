@@ -81,6 +81,7 @@ pub fn device(tag: Option<&String>) -> Device {
         failure_status: None,
         max_descriptors: 1024,
         receives_on_even_queues: false,
+        can_change: false,
         header_bytes: size_of::<Header>(),
         identity: 0,
     }

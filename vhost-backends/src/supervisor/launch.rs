@@ -11,6 +11,7 @@ use rustix::net::SocketFlags;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::crew::Recruit;
+use super::disk::open_layers;
 use super::release::{Binary, Releases, read_image};
 use super::signals::Signals;
 use super::socket_file::{self, SocketError, SocketFile};
@@ -50,6 +51,11 @@ pub fn serve(typed: &BackendConfig) -> Result<(), BackendError> {
         Err(_) => DYING_PATIENCE,
     };
     let disk = claim(typed, config.sockets().next().unwrap_or(&config.control), patience)?;
+
+    for (image, disk) in disk.iter().zip(typed.service.disk()) {
+        let opened = signals.ending_meanwhile(|| open_layers(&config, image, disk))?;
+        opened.map_err(|error| BackendError::Layers(disk.image.clone(), error))?;
+    }
 
     // The kernel counts the descriptors in all of a user's vaults against this limit.
     let maximum = getrlimit(Resource::Nofile).maximum;

@@ -6,6 +6,7 @@
 
 mod attend;
 mod crew;
+mod disk;
 mod inject;
 mod launch;
 mod log;
@@ -50,7 +51,7 @@ use self::spares::Lineage;
 use crate::board::SharedBoard;
 use crate::config::Logging;
 use crate::control::{ControlError, State};
-use crate::disk::DiskError;
+use crate::disk::{DiskError, DiskImage, SharedDisk};
 use crate::kit::{Kit, Role};
 use crate::share::ShareError;
 
@@ -69,6 +70,8 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 pub enum BackendError {
     #[error("cannot serve {}", .0.display())]
     Disk(PathBuf, #[source] DiskError),
+    #[error("cannot serve {}", .0.display())]
+    Layers(PathBuf, #[source] disk::ChangeError),
     #[error("cannot share {}", .0.display())]
     Share(PathBuf, #[source] ShareError),
     #[error("a share that virtiofsd serves has one port")]
@@ -126,12 +129,14 @@ enum Foreground {
 struct Supervisor {
     charter: Charter,
     board: SharedBoard,
+    disk_state: Option<SharedDisk>,
     releases: Mutex<Releases>,
     ports: Mutex<Ports>,
     /// Held while a tender or a standby is being replaced.
     crew: Mutex<Crew>,
     /// Injections, rollouts and changes of ports take turns with their own kind.
     changing_ports: Mutex<()>,
+    changing_disk: Mutex<()>,
     injecting: Mutex<()>,
     rolling: Mutex<()>,
     starting_domain: Mutex<()>,
@@ -143,6 +148,7 @@ struct Supervisor {
     /// Those who have asked for the stop, and wait to hear how it went.
     mourners: Mutex<Vec<UnixStream>>,
     forced: AtomicBool,
+    is_changing_disk: AtomicBool,
 }
 
 /// Waits for the supervisor on standard input to die, and takes its place.
@@ -165,6 +171,8 @@ pub fn run_deputy(start_logging: fn(&Logging)) -> Result<(), BackendError> {
     supervisor.post_roster(&mut ports)?;
     drop(ports);
     supervisor.abandon_rollout();
+    let settler = Arc::clone(&supervisor);
+    thread::Builder::new().spawn(move || settler.settle_disk())?;
     // Whoever started it has killed it, and no frontend will come whose end could stop it.
     if supervisor.kit().config.policy.ends_with_frontend
         && !supervisor.board.ports[0].accepted.is_set()
@@ -190,10 +198,13 @@ impl Supervisor {
     ) -> Result<Arc<Self>, BackendError> {
         Ok(Arc::new(Self {
             board: SharedBoard::open(charter.kit.board.clone())?,
+            disk_state: charter.kit.disk.as_ref().map(DiskImage::state).transpose()?,
+            is_changing_disk: AtomicBool::new(false),
             charter,
             releases: Mutex::new(releases),
             ports: Mutex::default(),
             changing_ports: Mutex::default(),
+            changing_disk: Mutex::default(),
             crew: Mutex::default(),
             injecting: Mutex::default(),
             rolling: Mutex::default(),
@@ -278,6 +289,9 @@ impl Supervisor {
             member.ends_within(EXIT_PATIENCE);
         }
         self.dismiss_domains();
+        if drained && !self.board.flush_failed.is_set() {
+            self.close_disk();
+        }
         let has_lost_files = self.has_lost_files();
         self.kit().share.iter().for_each(|share| share.shelves.dismiss());
         let deadline = clock::now() + EXIT_PATIENCE;

@@ -11,6 +11,7 @@ use bulkhead_host::locked;
 use bulkhead_host::process::await_readable;
 use rustix::net::{SocketFlags, accept_with};
 
+use super::disk::ChangeError;
 use super::inject::InjectError;
 use super::ports::PortsError;
 use super::rollout::RolloutError;
@@ -36,6 +37,8 @@ enum Refusal {
     Rollout(#[from] RolloutError),
     #[error(transparent)]
     Ports(#[from] PortsError),
+    #[error(transparent)]
+    Disk(#[from] ChangeError),
 }
 
 impl Supervisor {
@@ -98,6 +101,9 @@ impl Supervisor {
             Request::AddPort(port) => self.add_port(*port)?,
             Request::RemovePort(name) => self.remove_port(name)?,
             Request::SetPorts(ports) => self.change_ports(|_| Ok(ports))?,
+            Request::Resize(bytes) => self.resize(bytes)?,
+            Request::Limit(limits) => self.limit(limits)?,
+            Request::Snapshot(path) => self.copy_disk(&path)?,
             Request::Attach(config) => self.attach(&config, socket).map_err(Refusal::Attach)?,
             Request::Stop { force } => self.request_stop(force),
         }

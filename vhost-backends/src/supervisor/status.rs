@@ -1,6 +1,7 @@
 //! Reading the board into a status.
 
 use std::net::Ipv4Addr;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, SystemTime};
 
 use bulkhead_abi::net::{Discard, LEARNED_RECORDS, LEASE_RECORD};
@@ -67,15 +68,22 @@ impl Supervisor {
                 .disk
                 .as_ref()
                 .zip(config.service.disk())
-                .map(|(image, config)| DiskStatus {
+                .zip(self.disk_state.as_ref())
+                .map(|((image, config), state)| DiskStatus {
                     image: config.image.clone(),
-                    bytes: image.bytes,
+                    bytes: state.bytes.get(),
                     block_bytes: image.block_bytes,
                     read_only: config.read_only,
                     cache: config.cache,
                     full: board.state() == State::DiskFull,
                     flush_failed: board.flush_failed.is_set(),
                     host_errors: board.host_errors.get(),
+                    format: Some(config.format()),
+                    backing: config.backing.clone(),
+                    encrypted: config.key_file.is_some(),
+                    limits: state.limits(),
+                    busy: self.is_changing_disk.load(SeqCst),
+                    image_error: board.image_errors.last(),
                 })
                 .or_else(|| self.upstream_status()),
             domain: self.domain_status(),
@@ -124,6 +132,12 @@ impl Supervisor {
             full: false,
             flush_failed: false,
             host_errors: 0,
+            format: None,
+            backing: Vec::new(),
+            encrypted: false,
+            limits: Default::default(),
+            busy: false,
+            image_error: None,
         })
     }
 

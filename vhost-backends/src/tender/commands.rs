@@ -1,6 +1,5 @@
 //! Offering requests to a sealed component, and carrying out its commands.
 
-use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -11,7 +10,6 @@ use bulkhead_recovery::{Cause, Failpoint};
 use super::data_path::BATCH;
 use super::sealed::Sealed;
 use super::{Life, Tender};
-use crate::disk::{DiskCalls, Progress};
 use crate::grant::{Action, Grant, Granted, Violation};
 use crate::port::Direction;
 use crate::requests::Turn;
@@ -23,12 +21,12 @@ impl Tender<Sealed> {
     pub(super) fn exchange_commands(&mut self, now: Duration) -> bool {
         let mut moved = false;
         if matches!(self.life, Life::Running) {
-            moved |= self.offer(now);
+            moved |= self.may_offer() && self.offer(now);
             self.component.signal();
             moved |= self.obey(now);
         }
         moved |= match self.grant {
-            Grant::Disk { .. } => self.move_calls(now),
+            Grant::Disk(_) => self.move_calls(now),
             Grant::Share { .. } => self.move_orders(now),
             Grant::Switch => {
                 self.links.iter().fold(false, |moved, link| link.catch_up(now) | moved)
@@ -37,23 +35,6 @@ impl Tender<Sealed> {
         };
         self.component.signal();
         moved
-    }
-
-    fn move_calls(&mut self, now: Duration) -> bool {
-        let mut moved = self.disk.as_mut().is_some_and(|disk| disk.submit(now));
-        while let Some((slot, progress)) = self.disk.as_mut().and_then(|disk| disk.next_report(now))
-        {
-            moved = true;
-            match (progress, self.requests[slot].turn()) {
-                (Progress::Finished(result), Turn::Host(command)) => {
-                    self.conclude(slot, command, result, now)
-                }
-                // Between generations a held call is withdrawn, and its request stays a suspect.
-                _ if !matches!(self.life, Life::Running) => {}
-                _ => self.escalation.on_settled(self.requests[slot].serial),
-            }
-        }
-        moved || self.disk.as_mut().is_some_and(DiskCalls::has_unsubmitted)
     }
 
     fn offer(&mut self, now: Duration) -> bool {
@@ -134,11 +115,12 @@ impl Tender<Sealed> {
                     Action::Order { read_only } => {
                         self.obey_order(slot, command, read_only, now)?
                     }
-                    Action::Call(call) => {
-                        self.requests.pass_turn(slot, Turn::Host(command));
-                        let disk = self.disk.as_mut().expect("only a disk's grant allows a call");
-                        disk.start(slot, call, Rc::clone(&self.requests[slot].chain), now);
-                    }
+                    Action::Call(_)
+                    | Action::ScratchCall(_)
+                    | Action::Copy(_)
+                    | Action::Clear
+                    | Action::Wait
+                    | Action::Note => self.obey_on_disk(slot, command, action, now),
                 }
             }
         }
@@ -147,7 +129,7 @@ impl Tender<Sealed> {
 
     /// Carries out the rest of a command once its call is over. A call that completes its request
     /// still does so after its generation has ended, which spares a slow disk the replay.
-    fn conclude(
+    pub(super) fn conclude(
         &mut self,
         slot: usize,
         Command { call, reply }: Command,

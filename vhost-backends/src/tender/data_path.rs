@@ -6,14 +6,24 @@ use bulkhead_abi::MAX_IN_FLIGHT;
 
 use super::component::Component;
 use super::{Life, Tender};
+use crate::config::Limits;
 use crate::grant::Grant;
 use crate::links::Link;
-use crate::port::Direction;
+use crate::port::{Chain, Direction};
 use crate::requests::{Requests, Turn};
 use crate::share;
 
 /// Small enough that the tenant, the component and the host all work at once.
 pub const BATCH: usize = 32;
+
+/// The time that a disk's request takes out of its limits. What cannot be paid for yet stays in the
+/// tenant's ring, where no detector sees it.
+fn price(limits: Limits, chain: &Chain) -> Duration {
+    let bytes =
+        u64::from(chain.len(Direction::Readable)) + u64::from(chain.len(Direction::Writable));
+    let share = |amount: u64, rate| (amount * 1_000_000_000).checked_div(rate).unwrap_or(0);
+    Duration::from_nanos(share(1, limits.requests).max(share(bytes, limits.bytes)))
+}
 
 impl<C: Component> Tender<C> {
     /// One batch at each stage. Returns whether anything moved.
@@ -38,12 +48,18 @@ impl<C: Component> Tender<C> {
         let quota =
             if self.takes_new_requests() { self.links.quota(self.requests.len()) } else { 0 };
         let (first, waited, mut popped) = (self.next_port, self.waiting.len(), 0);
+        let limits = Some(self.limits).filter(|&limits| limits != Limits::default());
         let keeps_order = matches!(self.grant, Grant::Switch);
         for port in (first..self.links.limit()).chain(0..first) {
             let Some(link) = self.links.get(port).filter(|_| popped < limit) else { continue };
             let (before, new) = (self.waiting.len(), link.allowance(quota, now));
+            // A request's price is known once it has been taken.
+            let new = limits.map_or(new, |_| new.min(1));
             let accept = |taken| self.waiting.push_back(self.requests.insert(port, taken, now));
             let count = link.pop(limit - popped, new, accept);
+            for (limits, &slot) in limits.into_iter().cycle().zip(self.waiting.range(before..)) {
+                link.pace.spend(price(limits, &self.requests[slot].chain), now);
+            }
             if count > 0 {
                 (popped, self.next_port) = (popped + count, port + 1);
                 link.order.extend(self.waiting.range(before..).filter(|_| keeps_order));
@@ -109,6 +125,9 @@ impl<C: Component> Tender<C> {
     /// Completes the request if there is a length to report, and forgets it either way.
     pub(super) fn release(&mut self, slot: usize, written: Option<u32>) {
         let request = self.requests.remove(slot);
+        if let Some(storage) = self.storage.as_mut().filter(|_| written.is_none()) {
+            storage.has_forsaken |= request.commands > 0;
+        }
         // What was read from vanished memory was zeros, so its result means nothing.
         let written = written.filter(|_| !request.chain.was_truncated());
         let link = self.links.get(request.port).expect("a port stays while it has requests");

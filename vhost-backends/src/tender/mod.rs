@@ -12,6 +12,8 @@ mod recover;
 mod sealed;
 mod sharing;
 mod start;
+mod storage;
+pub mod survey;
 mod switching;
 pub(crate) mod syscalls;
 
@@ -33,11 +35,12 @@ use self::component::Component;
 use self::polling::Polling;
 use self::recover::PostMortem;
 pub use self::start::run;
+use self::storage::Storage;
 use self::switching::Switching;
 use crate::board::SharedBoard;
-use crate::config::Policy;
+use crate::config::{Limits, Policy};
 use crate::control::State;
-use crate::disk::DiskCalls;
+use crate::disk::{DiskCalls, SharedDisk};
 use crate::grant::Grant;
 use crate::kit::{Role, Roles};
 use crate::links::{Link, Links};
@@ -109,11 +112,16 @@ struct Tender<C> {
     board: Rc<SharedBoard>,
     poller: Poller,
     links: Links,
+    /// For a disk, whichever its component.
+    disk_state: Option<SharedDisk>,
+    limits: Limits,
     /// The port that is asked for requests first.
     next_port: u16,
     /// At most one of these two.
     disk: Option<DiskCalls>,
     share: Option<Share>,
+    /// With a disk of a sealed component's.
+    storage: Option<Storage>,
     switching: Switching,
     component: C,
     requests: Requests,
@@ -233,6 +241,7 @@ impl<C: Component> Tender<C> {
         self.component.set_time(now);
         self.stopping = self.board.stop.is_set();
         self.read_injection(now);
+        self.follow_disk();
         if matches!(self.life, Life::Running) && !self.notice_exit() {
             self.examine(now);
         }
@@ -263,7 +272,11 @@ impl<C: Component> Tender<C> {
         }
         self.share.iter().for_each(Share::show);
         board.heap_used.set(self.component.heap_used());
-        let held = if self.down { self.requests.len() } else { self.held_by_disk() } as u64;
+        let held = if self.down || self.is_held_by_survey() {
+            self.requests.len()
+        } else {
+            self.held_by_disk()
+        } as u64;
         let was_holding = board.held.is_set();
         board.held.set(held);
         if was_holding != (held > 0) {
@@ -344,6 +357,7 @@ impl<C: Component> Tender<C> {
         };
         let hopeless = self.requests.iter().filter(|&(slot, request)| {
             let is_held = self.down
+                || self.is_held_by_survey()
                 || self.component.waits_for_room()
                 || self.disk.as_ref().is_some_and(|disk| disk.is_held(slot))
                 || self.share.as_ref().is_some_and(|share| share.waits_for_lock(slot));

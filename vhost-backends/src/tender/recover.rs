@@ -183,6 +183,8 @@ impl<C: Component> Tender<C> {
             ));
         }
         self.share.iter_mut().for_each(Share::inherit);
+        self.inherit_disk();
+        self.follow_disk();
         Ok(self.links.follow_roster()?)
     }
 

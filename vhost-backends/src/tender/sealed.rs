@@ -34,7 +34,6 @@ impl Bootable {
 /// What each generation is told first.
 #[derive(Default)]
 pub struct Briefing {
-    pub settings: Option<Settings>,
     pub share: Option<ShareSettings>,
 }
 
@@ -100,7 +99,7 @@ impl Sealed {
         self.sandbox.window().reset();
         (self.events, self.commands, self.overflowed) = Default::default();
         self.briefing.share.iter().for_each(|share| self.sandbox.window().share.write(share));
-        self.post(Event::Configure(self.briefing.settings.unwrap_or([0; size_of::<Settings>()])));
+        self.post(Event::Configure([0; size_of::<Settings>()]));
         self.sandbox.start()
     }
 
@@ -163,7 +162,9 @@ impl Component for Sealed {
         tender.detector.check(now, &Patient(&tender.component, &tender.requests))
     }
 
-    fn begin(Tender { component, board, .. }: &mut Tender<Self>, _: Plan, _: Duration) {
+    fn begin(tender: &mut Tender<Self>, _: Plan, _: Duration) {
+        tender.brief_on_disk();
+        let Tender { component, board, .. } = tender;
         board.snapshot_bytes.set(component.running.snapshot.as_ref().map_or(0, Snapshot::bytes));
         board.on_previous_image.set(component.on_previous_image);
         board.component_pid.set(component.sandbox.pid().unwrap_or(0) as u32);

@@ -21,14 +21,15 @@ use super::component::Component;
 use super::linux::Linux;
 use super::polling::Polling;
 use super::sealed::{Briefing, Sealed};
+use super::storage::Storage;
 use super::switching::Switching;
 use super::{Life, Tender, TenderError, syscalls};
 use crate::board::SharedBoard;
 use crate::config::DomainConfig;
 use crate::control::State;
-use crate::disk::{DiskCalls, offered_device};
+use crate::disk::{DiskCalls, DiskImage, SharedDisk, offered_device};
 use crate::domain::DomainKit;
-use crate::grant::Grant;
+use crate::grant::{DiskGrant, Grant};
 use crate::kit::{Brief, Kit, Readiness, Role};
 use crate::links::{Links, Tools};
 use crate::net;
@@ -86,6 +87,7 @@ struct Basics {
     board: Rc<SharedBoard>,
     poller: Poller,
     termination: SignalFd,
+    disk_state: Option<SharedDisk>,
 }
 
 impl Basics {
@@ -100,7 +102,13 @@ impl Basics {
         for source in [kit.bell.as_fd(), termination.as_fd()] {
             poller.watch_forever(source, Source::Orders)?;
         }
-        Ok(Self { board: Rc::new(SharedBoard::open(kit.board.clone())?), poller, termination })
+        let disk_state = kit.disk.as_ref().map(DiskImage::state).transpose()?;
+        Ok(Self {
+            board: Rc::new(SharedBoard::open(kit.board.clone())?),
+            poller,
+            termination,
+            disk_state,
+        })
     }
 
     fn assemble<C>(
@@ -109,7 +117,7 @@ impl Basics {
         Resources { grant, device, disk, tools, .. }: Resources,
         component: C,
     ) -> Tender<C> {
-        let (Self { board, poller, termination }, policy) = (self, kit.config.policy);
+        let (Self { board, poller, termination, disk_state }, policy) = (self, kit.config.policy);
         let (device, now) = (Rc::new(device), clock::now());
         Tender {
             policy,
@@ -129,7 +137,10 @@ impl Basics {
             board,
             poller,
             disk,
+            disk_state,
+            limits: Default::default(),
             share: None,
+            storage: None,
             requests: Requests::default(),
             waiting: VecDeque::new(),
             life: Life::Inheriting { since: now },
@@ -161,7 +172,7 @@ fn prepare_linux(
     let (grant, device) = match kit.config.service.files() {
         Some(files) => (Grant::Share { read_only: true }, share::device(files.tag.as_ref())),
         None => (
-            Grant::Disk { bytes: 0, read_only: true },
+            Grant::Disk(DiskGrant { bytes: 0, read_only: true, layers: 0 }),
             offered_device(&domains.0.offer.clone().unwrap_or_default()),
         ),
     };
@@ -240,7 +251,9 @@ fn prepare(
         Sealed::new(monitor, image, previous, std::mem::take(&mut resources.settings))?;
     prove(&mut component)?;
     let escalation = Escalation::new(component.has_other_image());
-    let tender = Tender { share: shared, escalation, ..basics.assemble(kit, resources, component) };
+    let storage = kit.disk.clone().zip(config.service.disk().cloned()).map(Storage::new);
+    let tender =
+        Tender { share: shared, storage, escalation, ..basics.assemble(kit, resources, component) };
     Ok((tender, Readiness { version: version.into(), image: file, image_digest }))
 }
 
@@ -265,10 +278,7 @@ impl Resources {
                 ),
                 None => (Grant::Switch, net::device(), Tools::for_switch()),
             };
-            let settings = Briefing {
-                share: share.map(|share| share.settings.clone()),
-                ..Briefing::default()
-            };
+            let settings = Briefing { share: share.map(|share| share.settings.clone()) };
             return Ok(Self {
                 grant,
                 device,
@@ -279,10 +289,11 @@ impl Resources {
         };
         let handle = image.reopen(config).map_err(TenderError::Reopen)?;
         let calls = DiskCalls::new(image, handle, config, Rc::clone(board));
+        // Each generation is told its size as it begins.
         Ok(Self {
-            grant: Grant::Disk { bytes: image.bytes, read_only: config.read_only },
-            device: image.device(config),
-            settings: Briefing { settings: Some(image.settings(config)), share: None },
+            grant: Grant::Disk(DiskGrant { bytes: 0, read_only: true, layers: 0 }),
+            device: image.device(config, image.state()?.bytes.get()),
+            settings: Briefing::default(),
             disk: Some(calls.map_err(TenderError::Uring)?),
             tools: Tools::default(),
         })

@@ -10,7 +10,7 @@ const MEMORY: [i64; 6] =
     [SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_memfd_create, SYS_ftruncate];
 const OPEN_FILES: [i64; 8] =
     [SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_lseek, SYS_close, SYS_fstat, SYS_fstatfs];
-const DISK: &[i64] = &[SYS_fdatasync, SYS_io_uring_enter];
+const DISK: &[i64] = &[SYS_fdatasync, SYS_io_uring_enter, SYS_getpeername, SYS_getsockopt];
 const SWITCH: &[i64] = &[SYS_writev, SYS_io_submit, SYS_io_getevents, SYS_dup3, SYS_fallocate];
 /// Not `openat`, with which the C library would read its own files from the share.
 const SHARE: &[i64] = &[
@@ -89,10 +89,14 @@ const FCNTLS: [i32; 10] = [
 
 pub fn allowed(grant: Grant) -> Result<Syscalls, ConfineError> {
     with(match grant {
-        Grant::Disk { .. } => DISK,
+        Grant::Disk(_) => DISK,
         Grant::Switch => SWITCH,
         Grant::Share { .. } => SHARE,
     })
+}
+
+pub fn for_survey() -> Result<Syscalls, ConfineError> {
+    with(&[SYS_fdatasync, SYS_fallocate, SYS_writev])
 }
 
 /// Whatever the service, since the domain does its work.

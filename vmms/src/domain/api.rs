@@ -13,7 +13,7 @@ use bulkhead_host::process::Process;
 use serde_json::Value;
 
 use super::DomainError;
-use crate::machine::{VMM_SOCKET, http_put};
+use crate::machine::{VMM_SOCKET, http};
 
 /// Firecracker writes all of a guest's memory before it answers.
 pub const PATIENCE: Duration = Duration::from_secs(300);
@@ -66,7 +66,7 @@ impl<'a> Api<'a> {
     pub fn call(&self, method: &str, path: &str, body: &Value) -> Result<(), DomainError> {
         let mut socket = BufReader::new(self.connect(VMM_SOCKET)?);
         let body = if body.is_null() { String::new() } else { body.to_string() };
-        socket.get_mut().write_all(http_put(path, &body).replacen("PUT", method, 1).as_bytes())?;
+        socket.get_mut().write_all(http(method, path, &body).as_bytes())?;
         let head: Vec<_> = socket
             .by_ref()
             .lines()

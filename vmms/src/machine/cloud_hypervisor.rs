@@ -3,8 +3,8 @@ use std::process::Command;
 
 use super::interface::{Interface, RECEIVE_QUEUE_SIZE, queue_pairs};
 use super::{
-    Accelerator, Driver, FILE_QUEUE_SIZE, Host, INITRD, KERNEL, Launch, MachineError, Mount,
-    VMM_SOCKET, find, from_jail, http_put, jail,
+    Accelerator, Driver, FILE_QUEUE_SIZE, FIRMWARE, Host, INITRD, KERNEL, Launch, MachineError,
+    Mount, SEED, VMM_SOCKET, find, from_jail, http, jail,
 };
 
 const PROGRAM: &str = "cloud-hypervisor";
@@ -30,7 +30,7 @@ impl Driver for CloudHypervisor {
 
     fn command(&self, launch: &Launch, _: &Path) -> Result<Command, MachineError> {
         let mut vmm = jail::command(&find(PROGRAM)?, launch)?;
-        vmm.args(["--seccomp", "true", "--serial", "tty", "--console", "off", "--kernel", KERNEL]);
+        vmm.args(["--seccomp", "true", "--serial", "tty", "--console", "off"]);
         vmm.args([
             "--api-socket",
             &format!("path={VMM_SOCKET}"),
@@ -38,10 +38,18 @@ impl Driver for CloudHypervisor {
             &format!("boot={}", launch.vcpus),
         ]);
         vmm.args(["--memory", &format!("size={}M,shared=on", launch.mebibytes)]);
-        vmm.arg(format!("--cmdline={}", launch.kernel_arguments("")));
+        match launch.kernel {
+            Some(_) => vmm.args([
+                "--kernel",
+                KERNEL,
+                &format!("--cmdline={}", launch.kernel_arguments("")),
+            ]),
+            None => vmm.args(["--firmware", FIRMWARE]),
+        };
         vmm.args(launch.initrd.iter().flat_map(|_| ["--initramfs", INITRD]));
-        vmm.args((!launch.disks.is_empty()).then_some("--disk"));
+        vmm.args((!launch.disks.is_empty() || launch.has_seed).then_some("--disk"));
         vmm.args(launch.disk_paths().map(|path| format!("vhost_user=true,socket={path}")));
+        vmm.args(launch.has_seed.then(|| format!("path={SEED},readonly=on,image_type=raw")));
         vmm.args((!launch.interfaces.is_empty()).then_some("--net"));
         let queues =
             format!("num_queues={},queue_size={RECEIVE_QUEUE_SIZE}", 2 * queue_pairs(launch.vcpus));
@@ -56,6 +64,6 @@ impl Driver for CloudHypervisor {
     }
 
     fn power_button(&self) -> String {
-        http_put("/api/v1/vm.power-button", "")
+        http("PUT", "/api/v1/vm.power-button", "")
     }
 }

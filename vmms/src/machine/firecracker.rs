@@ -7,8 +7,8 @@ use serde_json::json;
 
 use super::interface::{Interface, make_taps, vmm_tap};
 use super::{
-    Accelerator, Driver, Host, INITRD, JAIL_DIR, KERNEL, Launch, MachineError, VMM_SOCKET, find,
-    http_put,
+    Accelerator, Driver, Host, INITRD, JAIL_DIR, KERNEL, Launch, MachineError, SEED, VMM_SOCKET,
+    find, http,
 };
 
 const PROGRAM: &str = "firecracker";
@@ -17,6 +17,19 @@ const JAIL_ID: &str = "machine";
 const CONFIG: &str = "config.json";
 
 pub struct Firecracker;
+
+fn drive(index: usize) -> String {
+    format!("disk{index}")
+}
+
+/// Has it read a disk's config space again, and tell the guest.
+pub(super) fn refresh_disk(index: usize) -> String {
+    http(
+        "PATCH",
+        &format!("/drives/{}", drive(index)),
+        &json!({"drive_id": drive(index)}).to_string(),
+    )
+}
 
 impl Driver for Firecracker {
     fn programs(&self) -> &'static [&'static str] {
@@ -47,11 +60,13 @@ impl Driver for Firecracker {
         let mut drives = Vec::new();
         for (index, socket) in launch.disks.iter().enumerate() {
             // A link goes stale if the backend makes its socket anew, but Firecracker never reconnects.
-            let name = format!("disk{index}");
+            let name = drive(index);
             fs::hard_link(Path::new("..").join(socket), home.join(&name))?;
             // Only with this cache type does it offer the guest a flush.
             drives.push(json!({"drive_id": name, "is_root_device": false, "socket": name, "cache_type": "Writeback"}));
         }
+        let seed = json!({"drive_id": SEED, "is_root_device": false, "path_on_host": SEED, "is_read_only": true});
+        drives.extend(launch.has_seed.then_some(seed));
         let account = launch.account.ok_or(std::io::Error::other("the jailer needs root"))?;
         make_taps(&launch.interfaces, account)?;
         let interface = |(index, Interface { mac, .. }): (usize, &Interface)| json!({"iface_id": format!("net{index}"), "guest_mac": mac, "host_dev_name": vmm_tap(index)});
@@ -95,6 +110,6 @@ impl Driver for Firecracker {
     }
 
     fn power_button(&self) -> String {
-        http_put("/actions", r#"{"action_type": "SendCtrlAltDel"}"#)
+        http("PUT", "/actions", r#"{"action_type": "SendCtrlAltDel"}"#)
     }
 }

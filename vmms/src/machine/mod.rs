@@ -38,6 +38,9 @@ pub const JAIL_DIR: &str = "jail";
 // The files in the VMM's home, which is in the jail.
 pub(crate) const KERNEL: &str = "kernel";
 pub(crate) const INITRD: &str = "initrd";
+pub(crate) const FIRMWARE: &str = "firmware";
+/// cloud-init's disk. The original is in the machine's directory.
+pub const SEED: &str = "seed";
 pub(crate) const VMM_SOCKET: &str = "vmm.sock";
 
 /// Linux keeps a request shorter than its queue, and a share takes 256 pages in one.
@@ -154,8 +157,13 @@ pub struct Launch {
     pub fingerprint: String,
     pub vmm: Vmm,
     pub accelerator: Accelerator,
-    pub kernel: PathBuf,
+    /// Without one, firmware boots the first disk.
+    pub kernel: Option<PathBuf>,
     pub initrd: Option<PathBuf>,
+    /// In place of the VMM's own.
+    pub firmware: Option<PathBuf>,
+    #[serde(default)]
+    pub has_seed: bool,
     pub cmdline: String,
     pub vcpus: u32,
     pub mebibytes: u64,
@@ -191,9 +199,9 @@ fn from_jail(socket: &str) -> String {
     format!("../../{socket}")
 }
 
-pub(crate) fn http_put(path: &str, body: &str) -> String {
+pub(crate) fn http(method: &str, path: &str, body: &str) -> String {
     format!(
-        "PUT {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
+        "{method} {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
         body.len()
     )
 }

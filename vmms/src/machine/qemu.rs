@@ -3,8 +3,8 @@ use std::process::Command;
 
 use super::interface::{Interface, RECEIVE_QUEUE_SIZE, queue_pairs};
 use super::{
-    Accelerator, Driver, FILE_QUEUE_SIZE, Host, INITRD, KERNEL, Launch, MachineError, Mount, find,
-    from_jail, jail,
+    Accelerator, Driver, FILE_QUEUE_SIZE, FIRMWARE, Host, INITRD, KERNEL, Launch, MachineError,
+    Mount, SEED, find, from_jail, jail,
 };
 
 const PROGRAM: &str = "qemu-system-x86_64";
@@ -43,28 +43,30 @@ impl Driver for Qemu {
         qemu.args(COMMON_ARGUMENTS);
         qemu.args(["-object", &format!("memory-backend-memfd,id=ram,size={memory}M,share=on")]);
         qemu.args(["-m", &format!("{memory}M"), "-smp", &launch.vcpus.to_string()]);
-        qemu.args(["-kernel", KERNEL]);
-        qemu.args(launch.initrd.iter().flat_map(|_| ["-initrd", INITRD]));
-        match launch.accelerator {
-            Accelerator::Kvm => qemu.args([
-                "-accel",
-                "kvm",
-                "-cpu",
-                "host",
-                "-append",
-                &launch.kernel_arguments(""),
-            ]),
+        let (accelerator, extra): (&[_], _) = match launch.accelerator {
+            Accelerator::Kvm => (&["-accel", "kvm", "-cpu", "host"], ""),
             // The kernel's timer check fails at random under emulation on a busy host.
-            Accelerator::Tcg => {
-                qemu.args(["-accel", "tcg", "-append", &launch.kernel_arguments("no_timer_check")])
-            }
+            Accelerator::Tcg => (&["-accel", "tcg"], "no_timer_check"),
         };
+        let arguments = launch.kernel_arguments(extra);
+        qemu.args(accelerator);
+        qemu.args(launch.kernel.iter().flat_map(|_| ["-kernel", KERNEL, "-append", &arguments]));
+        qemu.args(launch.initrd.iter().flat_map(|_| ["-initrd", INITRD]));
+        qemu.args(launch.firmware.iter().flat_map(|_| ["-bios", FIRMWARE]));
         let reconnect = reconnect_option(&String::from_utf8_lossy(
             &Command::new(program).arg("--version").output()?.stdout,
         ));
         for (index, path) in launch.disk_paths().enumerate() {
             qemu.args(["-chardev", &format!("socket,id=disk{index},path={path},{reconnect}")]);
-            qemu.args(["-device", &format!("vhost-user-blk-pci,chardev=disk{index}")]);
+            let boot = if index == 0 && launch.kernel.is_none() { ",bootindex=0" } else { "" };
+            qemu.args(["-device", &format!("vhost-user-blk-pci,chardev=disk{index}{boot}")]);
+        }
+        if launch.has_seed {
+            qemu.args([
+                "-blockdev",
+                &format!("driver=file,node-name=seed,filename={SEED},read-only=on"),
+            ]);
+            qemu.args(["-device", "virtio-blk-pci,drive=seed"]);
         }
         let pairs = queue_pairs(launch.vcpus);
         // With MSI-X, QEMU 7.2's emulator crashes on this device.

@@ -9,6 +9,7 @@ use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use bulkhead_host::process::{Process, await_readable};
+use bulkhead_host::staging::path_of;
 use bulkhead_host::{clock, describe, lock};
 use rustix::net::sockopt::socket_peercred;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
@@ -16,7 +17,8 @@ use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    INITRD, JAIL_DIR, KERNEL, Launch, MachineError, VMM_SOCKET, console, jailed_processes,
+    FIRMWARE, INITRD, JAIL_DIR, KERNEL, Launch, MachineError, SEED, VMM_SOCKET, console,
+    firecracker, jailed_processes,
 };
 
 /// The arguments on which the program must call [`run_runner`], in the machine's directory.
@@ -25,6 +27,8 @@ pub const RUNNER_ARGS: [&str; 2] = ["internal", "runner"];
 /// Locked by the runner while its VMM runs. It holds the VMM's pid.
 const PID_FILE: &str = "vmm.pid";
 const ENDING_FILE: &str = "ending.json";
+const ACCEPTED: &[u8] = b"HTTP/1.1 204";
+const ANSWER_PATIENCE: Duration = Duration::from_millis(500);
 const MAX_COMPLAINT_BYTES: u64 = 1 << 20;
 /// A guest that is still booting does not hear the button.
 const BUTTON_INTERVAL: Duration = Duration::from_secs(2);
@@ -83,6 +87,22 @@ impl Runner {
         let command =
             fs::read_to_string(format!("/proc/{}/cmdline", self.process.as_ref()?.pid())).ok()?;
         command.split_terminator('\0').next_back().map(Into::into)
+    }
+
+    /// Tells Firecracker that its disks may have grown.
+    pub fn refresh_disks(&self, dir: &Path) -> Result<(), MachineError> {
+        let (launch, vmm) = (Launch::read(dir)?, Process::open(self.vmm_pid)?);
+        // Its path would be too long for a socket's.
+        let home = File::open(dir.join(launch.vmm.driver().home()?))?;
+        for index in 0..launch.disks.len() {
+            let mut connection =
+                press(&path_of(&home).join(VMM_SOCKET), &firecracker::refresh_disk(index), &vmm)?;
+            await_readable(&[connection.as_fd()], Some(ANSWER_PATIENCE));
+            let mut status = [0; ACCEPTED.len()];
+            connection.read_exact(&mut status)?;
+            (status == ACCEPTED).then_some(()).ok_or(io::Error::other("the VMM has refused"))?;
+        }
+        Ok(())
     }
 
     /// The runner presses the power button, and kills the VMM after the launch's timeout.
@@ -164,9 +184,15 @@ fn furnish(launch: &Launch, home: &Path) -> Result<(), MachineError> {
     let give = |path: &Path| {
         std::os::unix::fs::chown(path, launch.account.map(|account| account.uid), None)
     };
-    for (source, name) in [(&launch.kernel, KERNEL)]
-        .into_iter()
-        .chain(launch.initrd.iter().map(|initrd| (initrd, INITRD)))
+    let seed = launch.has_seed.then(|| SEED.into());
+    let files = [
+        (&launch.kernel, KERNEL),
+        (&launch.initrd, INITRD),
+        (&launch.firmware, FIRMWARE),
+        (&seed, SEED),
+    ];
+    for (source, name) in
+        files.into_iter().filter_map(|(source, name)| Some((source.as_ref()?, name)))
     {
         fs::copy(source, home.join(name))
             .map_err(|error| MachineError::Unreadable(source.clone(), error))?;

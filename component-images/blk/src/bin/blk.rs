@@ -1,4 +1,9 @@
 #![no_std]
 #![no_main]
 
-bulkhead_runtime::component_image!(bulkhead_abi::disk::SERVICE, bulkhead_blk::Blk::default());
+use bulkhead_runtime::image::window;
+
+bulkhead_runtime::component_image!(
+    bulkhead_abi::disk::SERVICE,
+    bulkhead_blk::Storage::new(&window().expect("the image was entered").disk)
+);

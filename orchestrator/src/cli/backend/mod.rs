@@ -1,5 +1,6 @@
 //! Serving in the foreground, with no daemon.
 
+mod disk;
 mod domain;
 mod fs;
 mod virtiofsd;
@@ -11,13 +12,12 @@ use std::time::Duration;
 
 use bulkhead_abi::HEAP_BYTES;
 use bulkhead_backends::config::{
-    Attachment, BackendConfig, Cache, DiskConfig, DomainConfig, Keep, OnFull, Policy, PortConfig,
-    ProxyConfig, ServiceConfig, SocketConfig,
+    Attachment, BackendConfig, DomainConfig, Keep, Policy, PortConfig, ProxyConfig, ServiceConfig,
+    SocketConfig,
 };
 use bulkhead_backends::control::Request;
 use bulkhead_backends::supervisor;
 use bulkhead_host::confine::{Account, Confinement};
-use bulkhead_linux::frontend::Kind;
 use bulkhead_recovery::rejuvenation::Limits;
 use bulkhead_vmms::Isolation;
 use clap::{Args, Subcommand, value_parser};
@@ -34,8 +34,8 @@ const HOUR: Duration = Duration::from_secs(3600);
 
 #[derive(Subcommand)]
 pub enum Backend {
-    /// Serve a raw image or a block device as a vhost-user-blk disk
-    Disk(Box<Disk>),
+    /// Serve a raw, qcow2 or LUKS image or a block device as a vhost-user-blk disk
+    Disk(Box<disk::Disk>),
     /// Serve a learning switch with vhost-user-net ports
     Net(Box<Net>),
     /// Serve a directory over vhost-user-fs, in place of virtiofsd
@@ -56,37 +56,6 @@ pub struct Proxy {
     /// Do not flush after each write: what the daemon has completed outlives it, as on a raw file or device
     #[arg(long)]
     upstream_keeps_writes: bool,
-    #[command(flatten)]
-    common: Common,
-}
-
-#[derive(Args)]
-pub struct Disk {
-    /// A raw image file or a block device
-    image: String,
-    /// Where the VMM connects
-    #[arg(long, value_name = "PATH")]
-    socket: String,
-    /// Refuse writes, and share the image with other readers
-    #[arg(long)]
-    read_only: bool,
-    /// Go through the host's page cache, or use O_DIRECT
-    #[arg(long, default_value = "cached", value_parser = one_of([("cached", Cache::Cached), ("direct", Cache::Direct)]))]
-    cache: Cache,
-    /// What a write does when the host disk is full
-    #[arg(long, default_value = "hold", value_parser = one_of([("hold", OnFull::Hold), ("error", OnFull::Error)]))]
-    on_full: OnFull,
-    /// The serial number that the tenant sees
-    #[arg(long, value_parser = values::serial)]
-    serial: Option<String>,
-    /// The logical block size [default: a block device's own, else 512]
-    #[arg(long, value_name = "BYTES", value_parser = one_of([("512", 512u32), ("1024", 1024), ("2048", 2048), ("4096", 4096)]))]
-    block_size: Option<u32>,
-    /// Serve the bytes as they are, even if they look like qcow2
-    #[arg(long, value_parser = ["raw"])]
-    format: Option<String>,
-    #[command(flatten, next_help_heading = "Linux component")]
-    domain: domain::Domain,
     #[command(flatten)]
     common: Common,
 }
@@ -191,24 +160,7 @@ struct Recovery {
 impl Backend {
     pub fn run(self) -> Result<(), CliError> {
         match self {
-            Self::Disk(mut disk) => {
-                disk.common.domain =
-                    disk.domain.config(Kind::Disk, disk.common.containment.isolation)?;
-                let config = DiskConfig {
-                    image: disk.image.into(),
-                    declared_raw: disk.format.is_some(),
-                    read_only: disk.read_only,
-                    cache: disk.cache,
-                    on_full: disk.on_full,
-                    serial: disk.serial.unwrap_or_default(),
-                    block_bytes: disk.block_size,
-                };
-                disk.common.serve(
-                    ServiceConfig::Disk(config),
-                    disk.common.sockets(&[disk.socket]),
-                    false,
-                )
-            }
+            Self::Disk(disk) => disk.run(),
             Self::Net(net) => {
                 let mut ports = net.common.sockets(&net.socket);
                 ports.extend(

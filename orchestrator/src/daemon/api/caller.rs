@@ -9,7 +9,7 @@ use bulkhead_proto::kind_rule::Tenants;
 use bulkhead_proto::{
     CredentialSpec, DEFAULT_NAMESPACE, Key, Kind, Object, Reference, Resource, quoted, rules,
 };
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Status};
 
@@ -24,7 +24,12 @@ const OPEN_CALLS: usize = 32;
 #[derive(Clone)]
 pub enum Caller {
     Operator,
-    Tenant { namespace: String, credential: Key, _open_call: Arc<OwnedSemaphorePermit> },
+    Tenant {
+        namespace: String,
+        credential: Key,
+        imports: Arc<Semaphore>,
+        _open_call: Arc<OwnedSemaphorePermit>,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,6 +42,7 @@ struct Allowance {
     tokens: f64,
     counted_at: Instant,
     open_calls: Arc<Semaphore>,
+    imports: Arc<Semaphore>,
 }
 
 /// The limits on each namespace's calls.
@@ -65,6 +71,7 @@ impl Gate {
             tokens: BURST,
             counted_at: Instant::now(),
             open_calls: Arc::new(Semaphore::new(OPEN_CALLS)),
+            imports: Arc::new(Semaphore::new(1)),
         };
         let allowance = allowances.entry(namespace.clone()).or_insert_with(fresh);
         let elapsed = std::mem::replace(&mut allowance.counted_at, Instant::now()).elapsed();
@@ -79,7 +86,12 @@ impl Gate {
         let permit = permit.map_err(|_| {
             Status::resource_exhausted(format!("a namespace can have {OPEN_CALLS} calls open"))
         })?;
-        Ok(Caller::Tenant { namespace, credential, _open_call: Arc::new(permit) })
+        Ok(Caller::Tenant {
+            namespace,
+            credential,
+            imports: Arc::clone(&allowance.imports),
+            _open_call: Arc::new(permit),
+        })
     }
 }
 
@@ -103,6 +115,13 @@ impl Caller {
             Self::Operator => true,
             Self::Tenant { credential, .. } => valid_credential(state, credential).is_some(),
         }
+    }
+
+    /// No quota counts a file that is still arriving, so a namespace has one at a time.
+    pub fn import_turn(&self) -> Result<Option<SemaphorePermit<'_>>, Status> {
+        let Self::Tenant { imports, .. } = self else { return Ok(None) };
+        let busy = |_| Status::resource_exhausted("a namespace imports one image at a time");
+        imports.try_acquire().map(Some).map_err(busy)
     }
 
     pub fn require_operator(&self, action: &str) -> Result<(), Status> {

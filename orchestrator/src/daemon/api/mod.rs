@@ -5,6 +5,7 @@ mod operate;
 mod read;
 mod service;
 mod terminal;
+mod volumes;
 mod write;
 
 use std::io;

@@ -51,7 +51,7 @@ fn backend(daemon: &Daemon, key: &Key) -> Result<Client, Status> {
     }
 }
 
-fn ask(
+pub fn ask(
     daemon: &Daemon,
     caller: &Caller,
     key: &Key,
@@ -67,7 +67,7 @@ fn ask(
     daemon.store.queue.add(key.clone(), Duration::ZERO);
     if !caller.is_operator() {
         (status.socket, status.supervisor_pid) = Default::default();
-        status.disk.iter_mut().for_each(|disk| disk.image.clear());
+        status.disk.iter_mut().for_each(|disk| (disk.image, disk.backing) = Default::default());
         status.share.iter_mut().for_each(|share| share.directory.clear());
         status.ports.iter_mut().for_each(|port| (port.socket, port.tap) = Default::default());
         (status.deputy_pid, status.tender_pid, status.standby_pid, status.component_pid) =

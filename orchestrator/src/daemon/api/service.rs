@@ -14,7 +14,7 @@ use tonic::{Code, Request, Response, Status, Streaming};
 use super::caller::{Access, Caller, revoked};
 use super::read::Watcher;
 use super::terminal::Log;
-use super::{Outbox, operate, read, terminal, write};
+use super::{Outbox, operate, read, terminal, volumes, write};
 use crate::daemon::Daemon;
 
 const STREAM_DEPTH: usize = 16;
@@ -104,6 +104,7 @@ impl Bulkhead for Api {
     type WatchStream = Stream<WatchEvent>;
     type LogsStream = Stream<Output>;
     type ConsoleStream = Stream<Output>;
+    type ExportStream = Stream<Piece>;
 
     async fn get(&self, request: Request<Reference>) -> Answer<Resource> {
         self.unary("Get", request, |daemon, caller, reference| {
@@ -168,6 +169,26 @@ impl Bulkhead for Api {
 
     async fn top(&self, request: Request<TopRequest>) -> Answer<TopResponse> {
         self.unary("Top", request, operate::top)
+    }
+
+    async fn take_snapshot(&self, request: Request<TakeSnapshotRequest>) -> Answer<Resource> {
+        self.unary("TakeSnapshot", request, volumes::take_snapshot)
+    }
+
+    async fn import(&self, request: Request<Streaming<ImportRequest>>) -> Answer<Resource> {
+        let (caller, messages) = self.handle("Import", request, |_, _, messages| Ok(messages))?;
+        tokio::select! {
+            biased;
+            () = lapse(&self.daemon, &caller) => Err(revoked()),
+            imported = volumes::import(&self.daemon, &caller, messages) => {
+                imported.map(Response::new).map_err(|error| caller.censor(error))
+            }
+        }
+    }
+
+    async fn export(&self, request: Request<ExportRequest>) -> Answer<Self::ExportStream> {
+        let (caller, export) = self.handle("Export", request, volumes::Export::open)?;
+        self.stream(caller.clone(), |daemon, outbox| export.run(daemon, caller, outbox))
     }
 
     async fn issue_credential(

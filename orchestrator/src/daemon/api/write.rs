@@ -80,6 +80,16 @@ pub fn apply(
     caller: &Caller,
     request: ApplyRequest,
 ) -> Result<ApplyResponse, Status> {
+    apply_with(daemon, caller, request, |_| Ok(()))
+}
+
+/// `last` hears whether every object is new, once they have been admitted and before they are stored.
+pub fn apply_with(
+    daemon: &Daemon,
+    caller: &Caller,
+    request: ApplyRequest,
+    last: impl FnOnce(bool) -> Result<(), Status>,
+) -> Result<ApplyResponse, Status> {
     check_batch(request.resources.len(), MAX_APPLIED)?;
     let mut seen = BTreeSet::new();
     let read = |(index, resource): (usize, &Resource)| {
@@ -109,6 +119,7 @@ pub fn apply(
             check(daemon, transaction, caller, one, usage_before[&one.key.namespace])
                 .map_err(about(index, Some(&one.key)))?;
         }
+        last(applied.iter().all(|one| one.old.is_none()))?;
         if request.dry_run {
             transaction.roll_back();
         }
@@ -124,7 +135,7 @@ pub fn apply(
 }
 
 /// A tenant's apply or deletion would drop the operator's settings, which it cannot see.
-fn check_may_change(caller: &Caller, object: &Object) -> Result<(), Status> {
+pub fn check_may_change(caller: &Caller, object: &Object) -> Result<(), Status> {
     match rules::check_open_to_tenants(object) {
         Ok(()) => Ok(()),
         Err(_) => caller

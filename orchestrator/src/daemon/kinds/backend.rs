@@ -82,7 +82,8 @@ type Condition = (&'static str, Result<(), Unmet>);
 pub struct Backend {
     pub berth: Berth,
     pub control: Client,
-    has_engine: bool,
+    /// It boots a domain or surveys an image before it listens.
+    starts_slowly: bool,
     component: ComponentSpec,
 }
 
@@ -105,13 +106,13 @@ impl Backend {
         Self {
             berth: pass.daemon.layout.berth(&pass.key),
             control: control(pass.daemon, &pass.key),
-            has_engine: false,
+            starts_slowly: false,
             component: completed.spec(),
         }
     }
 
-    pub fn with_engine(self, engine: &str) -> Self {
-        Self { has_engine: !engine.is_empty(), ..self }
+    pub fn starting_slowly(self, starts_slowly: bool) -> Self {
+        Self { starts_slowly, ..self }
     }
 
     /// Those that every service takes. Each value is joined to its flag, so none can pass for another.
@@ -151,8 +152,7 @@ impl Backend {
     /// While it is too early to expect an answer: when to ask again.
     pub fn grace(&self, pass: &Pass) -> Option<Duration> {
         let age = pass.pacing.since_start()?;
-        // Its first domain has to boot before it listens.
-        let is_booting = self.has_engine && !self.berth.path(CONTROL).exists();
+        let is_booting = self.starts_slowly && !self.berth.path(CONTROL).exists();
         (age < START_PATIENCE || is_booting).then(|| (age / 20).clamp(SOON, HEARTBEAT))
     }
 

@@ -1,5 +1,6 @@
 //! A machine is a runner, which the daemon starts once the machine's volumes, networks and shares are ready.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bulkhead_host::confine::Account;
@@ -9,18 +10,21 @@ use bulkhead_proto::{
     VolumeStatus, quantity,
 };
 use bulkhead_vmms::machine::{
-    Ending, Interface, LAUNCH_FILE, Launch, RUNNER_ARGS, Runner, Vmm, jailed_processes,
+    Ending, Interface, LAUNCH_FILE, Launch, RUNNER_ARGS, Runner, SEED, Vmm, jailed_processes,
 };
 use prost::Message;
 use sha2::{Digest, Sha256};
 
-use super::{Admission, Controller, Usage, network, share, volume};
+use super::{Admission, Controller, Usage, cloud_init, network, share, volume};
 use crate::daemon::berth::{Berth, LOG};
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
+use crate::daemon::store::State;
 use crate::daemon::{Daemon, steps};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const SOON: Duration = Duration::from_millis(20);
+/// Those of its volumes, as its VMM last heard of them.
+const SIZES: &str = "sizes.json";
 const MEBIBYTE: u64 = 1 << 20;
 
 pub struct Machines;
@@ -46,6 +50,31 @@ pub fn account(daemon: &Daemon, machine: &Object) -> Account {
 
 pub fn check_cmdline(cmdline: &str) -> Result<(), Invalid> {
     if cmdline.is_ascii() { Ok(()) } else { Err(Invalid::new("spec.cmdline", "must be ASCII")) }
+}
+
+fn image_spec(state: &State, spec: &MachineSpec) -> Option<ImageSpec> {
+    state.get(&Key::new(Kind::named("Image"), "", &spec.image)).map(|image| image.spec())
+}
+
+fn check_boot(state: &State, spec: &MachineSpec) -> Result<(), Invalid> {
+    let ImageSpec { kernel, firmware, .. } = image_spec(state, spec).unwrap_or_default();
+    let (field, problem) = match vmm(spec) {
+        _ if !kernel.is_empty() => return Ok(()),
+        _ if !spec.image.is_empty() && firmware.is_empty() => (
+            "spec.image",
+            "has only a disk; make that the source of the first volume, and leave this out",
+        ),
+        _ if spec.volumes.is_empty() => {
+            ("spec.image", "is required, with a kernel, unless there is a volume to boot from")
+        }
+        Vmm::Firecracker => ("spec.image", "must have a kernel, since Firecracker has no firmware"),
+        Vmm::CloudHypervisor if firmware.is_empty() => {
+            ("spec.image", "must have a kernel or a firmware for Cloud Hypervisor")
+        }
+        _ if !spec.cmdline.is_empty() => ("spec.cmdline", "needs an image with a kernel"),
+        Vmm::Qemu | Vmm::CloudHypervisor => return Ok(()),
+    };
+    Err(Invalid::new(field, problem))
 }
 
 fn vmm(spec: &MachineSpec) -> Vmm {
@@ -76,6 +105,7 @@ impl Controller for Machines {
             ));
         }
         check_cmdline(&spec.cmdline)?;
+        check_boot(state, &spec)?;
         for (index, volume) in volume_keys(key, &spec).enumerate() {
             volume::check_free(state, &volume, key)
                 .map_err(|problem| Invalid::new("spec.volumes", problem))?;
@@ -223,6 +253,7 @@ impl<'a, 'b> Machine<'a, 'b> {
         }
         self.pass.pacing.seen_running();
         self.berth.trim_log()?;
+        self.announce_sizes(&runner)?;
         if std::mem::replace(&mut self.status.pid, runner.vmm_pid) != runner.vmm_pid {
             self.pass.note(
                 "Started",
@@ -231,6 +262,23 @@ impl<'a, 'b> Machine<'a, 'b> {
         }
         self.report("Running", Ok(()))?;
         Ok(Some(HEARTBEAT))
+    }
+
+    /// For a VMM that does not hear of them from the backends.
+    fn announce_sizes(&self, runner: &Runner) -> std::io::Result<()> {
+        if vmm(&self.spec) != Vmm::Firecracker {
+            return Ok(());
+        }
+        let size =
+            |volume| Some(self.pass.daemon.store.get(&volume)?.status::<VolumeStatus>().size);
+        let sizes =
+            serde_json::to_vec(&Vec::from_iter(volume_keys(&self.pass.key, &self.spec).map(size)))?;
+        if std::fs::read(self.berth.path(SIZES)).is_ok_and(|told| told == sizes)
+            || runner.refresh_disks(&self.berth.dir).is_err()
+        {
+            return Ok(());
+        }
+        self.berth.write(SIZES, &sizes)
     }
 
     fn stop(&mut self, phase: &str) -> Next {
@@ -322,9 +370,14 @@ impl<'a, 'b> Machine<'a, 'b> {
 
     fn launch(&self) -> Result<Launch, Unmet> {
         let (daemon, key, vmm) = (self.pass.daemon, &self.pass.key, vmm(&self.spec));
-        let image = daemon.store.get(&Key::new(Kind::named("Image"), "", &self.spec.image));
-        let image: ImageSpec =
-            image.ok_or(("NoImage", format!("there is no image {}", self.spec.image)))?.spec();
+        let (image, boots) = daemon
+            .store
+            .read(|state| (image_spec(state, &self.spec), check_boot(state, &self.spec)));
+        let image = boots
+            .map(|()| image.unwrap_or_default())
+            .map_err(|problem| ("NoImage", problem.to_string()))?;
+        let [kernel, initrd, firmware] = [image.kernel, image.initrd, image.firmware]
+            .map(|path| Some(PathBuf::from(path)).filter(|path| path != ""));
         let disk = |volume: Key| {
             // By naming this machine, the volume says that its port is open to it.
             let is_mine = |status: VolumeStatus| status.machine == key.name && !status.attached;
@@ -353,8 +406,10 @@ impl<'a, 'b> Machine<'a, 'b> {
             fingerprint: self.fingerprint(),
             vmm,
             accelerator: vmm.accelerator(&daemon.host).map_err(|reason| ("Unsupported", reason))?,
-            kernel: image.kernel.into(),
-            initrd: Some(image.initrd).filter(|path| !path.is_empty()).map(Into::into),
+            kernel,
+            initrd,
+            firmware,
+            has_seed: self.spec.cloud_init.is_some(),
             cmdline: if self.spec.cmdline.is_empty() {
                 image.cmdline
             } else {
@@ -386,6 +441,9 @@ impl<'a, 'b> Machine<'a, 'b> {
             Ending::forget(&self.berth.dir);
             self.berth
                 .write(LAUNCH_FILE, &serde_json::to_vec(launch).map_err(std::io::Error::from)?)?;
+            for settings in self.spec.cloud_init.iter() {
+                self.berth.write(SEED, &cloud_init::seed(self.pass.object.meta(), settings)?)?;
+            }
             self.berth.write(LOG, &[])?;
             self.berth.spawn(&[
                 RUNNER_ARGS[0].into(),

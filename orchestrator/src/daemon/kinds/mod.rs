@@ -2,6 +2,7 @@
 //! here: storage, validation, the API and the CLI follow from the schema.
 
 pub mod backend;
+mod cloud_init;
 pub mod component;
 mod engine;
 mod image;
@@ -9,6 +10,7 @@ pub mod machine;
 pub mod namespace;
 pub mod network;
 mod share;
+pub mod snapshot;
 pub mod volume;
 
 use bulkhead_proto::{Invalid, Key, Kind, Object};
@@ -22,6 +24,7 @@ pub fn controller(kind: &Kind) -> &'static dyn Controller {
         "Namespace" => &namespace::Namespaces,
         "Image" => &image::Images,
         "Volume" => &volume::Volumes,
+        "VolumeSnapshot" => &snapshot::Snapshots,
         "Network" => &network::Networks,
         "Share" => &share::Shares,
         "Machine" => &machine::Machines,

@@ -243,7 +243,7 @@ impl<'a, 'b> Share<'a, 'b> {
         Self {
             members,
             backend: Backend::of(pass, SERVICE, &spec.isolation, spec.recovery.clone())
-                .with_engine(&spec.engine),
+                .starting_slowly(!spec.engine.is_empty()),
             spec,
             pass,
         }

@@ -1,96 +1,41 @@
 //! A volume is a file and a `bulkhead backend disk` that serves it.
 
+mod admission;
+
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use bulkhead_abi::disk::{SECTOR_BYTES, SERIAL_BYTES, SERVICE};
-use bulkhead_backends::control::{Request, Status};
+use bulkhead_abi::disk::{SERIAL_BYTES, SERVICE};
+use bulkhead_backends::config::{BackingFile, Format, Limits};
+use bulkhead_backends::control::{DiskStatus, Request, Status};
+use bulkhead_host::{describe, staging};
 use bulkhead_proto::{Invalid, Key, Object, VolumeSpec, VolumeStatus, quantity};
+use serde_json::json;
 
 use super::backend::{Backend, HEARTBEAT, SOON, UNHEARD, control, unheard_tenders};
 use super::engine::EngineSpec;
-use super::{Admission, Controller, Usage, check_file, component, machine};
-use crate::cli::values;
+use super::{Admission, Controller, Usage, component, machine};
 use crate::daemon::berth::unless_missing;
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
 use crate::daemon::store::State;
-use crate::daemon::{Daemon, steps};
+use crate::daemon::{Daemon, disks, steps};
+
+/// The size that the backend was last asked for, and why it refused if it did.
+const GROWTH: &str = "growth.json";
+const GROWING: &str = "Growing";
+/// Each try holds requests for a moment.
+const GROWTH_RETRY: Duration = Duration::from_secs(60);
 
 pub const PORT: &str = "port";
 
 pub struct Volumes;
 
 impl Controller for Volumes {
-    fn admit(
-        &self,
-        Admission { daemon, state, key, new, old, .. }: &Admission,
-    ) -> Result<(), Invalid> {
-        let (spec, old) = (new.spec::<VolumeSpec>(), old.map(Object::spec::<VolumeSpec>));
-        match (spec.size.is_empty(), spec.host_path.is_empty()) {
-            (true, true) => {
-                return Err(Invalid::new("spec.size", "is required, unless there is a hostPath"));
-            }
-            (false, false) => {
-                return Err(Invalid::new(
-                    "spec.size",
-                    "cannot go with a hostPath, which has a size of its own",
-                ));
-            }
-            (false, true) if !quantity::bytes(&spec.size).is_multiple_of(SECTOR_BYTES) => {
-                return Err(Invalid::new(
-                    "spec.size",
-                    "must be a multiple of 512 bytes; use a unit such as Mi or Gi",
-                ));
-            }
-            (false, true) => {}
-            (true, false) => check_host_path(daemon, &spec.host_path)?,
-        }
-        if let Some(old) = old {
-            if old.host_path != spec.host_path {
-                return Err(Invalid::new("spec.hostPath", "cannot change; make another volume"));
-            }
-            if quantity::bytes(&spec.size) < quantity::bytes(&old.size) {
-                return Err(Invalid::new("spec.size", format!("cannot shrink from {}", old.size)));
-            }
-        }
-        if let Some(socket) = &spec.socket {
-            values::owner(&socket.owner)
-                .map_err(|problem| Invalid::new("spec.socket.owner", problem))?;
-            values::mode(&socket.mode)
-                .map_err(|problem| Invalid::new("spec.socket.mode", problem))?;
-            if socket.path.len() > 107
-                || !Path::new(&socket.path).parent().is_some_and(Path::is_dir)
-            {
-                return Err(Invalid::new(
-                    "spec.socket.path",
-                    "must have at most 107 bytes, and be in a directory that exists",
-                ));
-            }
-            let has_it = |other: &Object| {
-                other
-                    .spec::<VolumeSpec>()
-                    .socket
-                    .is_some_and(|other| Path::new(&other.path) == Path::new(&socket.path))
-            };
-            if let Some((other, _)) = state
-                .range(key.kind, None, None)
-                .find(|(other, object)| other != key && has_it(object))
-            {
-                return Err(Invalid::new(
-                    "spec.socket.path",
-                    format!("is that of {other} in the namespace {}", other.namespace),
-                ));
-            }
-            if let Some(user) = state.dependents(key).next() {
-                return Err(Invalid::new(
-                    "spec.socket",
-                    format!("cannot be set while {user} uses the volume"),
-                ));
-            }
-        }
-        EngineSpec::from(&spec).check(daemon)
+    fn admit(&self, admission: &Admission) -> Result<(), Invalid> {
+        admission::check(admission)
     }
 
     /// A machine that is being deleted with it may still be attached.
@@ -131,7 +76,10 @@ impl Controller for Volumes {
             return Ok(Some(HEARTBEAT));
         };
         volume.pass.pacing.seen_running();
-        if !volume.backend.was_started_with(&volume.fingerprint()) && !backend.connected {
+        volume.stunted = backend.disk.as_ref().map_or(Ok(None), |disk| volume.follow_spec(disk))?;
+        let is_growing = matches!(volume.stunted, Some((GROWING, _)));
+        let is_busy = backend.connected || backend.disk.as_ref().is_some_and(|disk| disk.busy);
+        if !volume.backend.was_started_with(&volume.fingerprint()) && !is_busy {
             return volume.backend.stop(volume.pass);
         }
         volume.give_port_to_machine()?;
@@ -145,7 +93,7 @@ impl Controller for Volumes {
         let ready = component::readiness(&backend)
             .and_then(|()| volume.file().exists().then_some(()).ok_or_else(vanished));
         volume.report(component::phase(&ready), ready, Some(&backend))?;
-        Ok(Some(HEARTBEAT))
+        Ok(Some(if is_growing { HEARTBEAT / 10 } else { HEARTBEAT }))
     }
 
     fn finalize(&self, pass: &mut Pass) -> Next {
@@ -188,20 +136,12 @@ pub fn check_free(state: &State, volume: &Key, user: &Key) -> Result<(), String>
     }
 }
 
-fn check_host_path(daemon: &Daemon, path: &str) -> Result<(), Invalid> {
-    check_file(
-        "spec.hostPath",
-        path,
-        |kind| kind.is_file() || kind.is_block_device(),
-        "a regular file or a block device",
-    )?;
-    daemon.layout.check_outside(path)
-}
-
 struct Volume<'a, 'b> {
     pass: &'a mut Pass<'b>,
     spec: VolumeSpec,
     backend: Backend,
+    /// Why it does not have its size.
+    stunted: Option<Unmet>,
 }
 
 impl<'a, 'b> Volume<'a, 'b> {
@@ -209,7 +149,8 @@ impl<'a, 'b> Volume<'a, 'b> {
         let spec: VolumeSpec = pass.object.spec();
         Self {
             backend: Backend::of(pass, SERVICE, &spec.isolation, spec.recovery.clone())
-                .with_engine(&spec.engine),
+                .starting_slowly(!spec.engine.is_empty() || disks::format_of(&spec) != Format::Raw),
+            stunted: None,
             spec,
             pass,
         }
@@ -244,16 +185,78 @@ impl<'a, 'b> Volume<'a, 'b> {
         flags.extend(spec.socket.iter().flat_map(|socket| {
             [format!("--socket-owner={}", socket.owner), format!("--socket-mode={}", socket.mode)]
         }));
-        // A file of ours is raw whatever its guest has written.
-        let is_raw = spec.host_path.is_empty() || !spec.format.is_empty();
-        let switches = [("--format=raw", is_raw), ("--read-only", spec.read_only)];
-        flags.extend(switches.into_iter().filter(|&(_, on)| on).map(|(flag, _)| flag.into()));
+        flags.extend(
+            self.backing()
+                .iter()
+                .map(|file| format!("--backing={}:{}", file.format, file.path.display())),
+        );
+        flags.extend(spec.encryption.iter().map(|key| format!("--key-file={}", key.key_file)));
+        // A file of ours has its format whatever its guest has written.
+        let is_known =
+            spec.host_path.is_empty() || !spec.format.is_empty() || spec.encryption.is_some();
+        flags.extend(is_known.then(|| format!("--format={}", disks::format_of(spec))));
+        flags.extend(spec.read_only.then(|| "--read-only".into()));
         [vec!["backend".into(), "disk".into(), self.file().display().to_string()], flags].concat()
+    }
+
+    fn backing(&self) -> Vec<BackingFile> {
+        let (Pass { daemon, key, .. }, spec) = (&*self.pass, &self.spec);
+        daemon.store.read(|state| {
+            disks::backing(daemon, state, &key.namespace, spec.source.as_ref(), &spec.backing)
+        })
+    }
+
+    fn limits(&self) -> Limits {
+        let limits = self.spec.limits.clone().unwrap_or_default();
+        Limits { requests: limits.iops.into(), bytes: quantity::bytes(&limits.bandwidth) }
+    }
+
+    /// An engine has its disk's size from its start.
+    fn grows_live(&self) -> bool {
+        self.spec.engine.is_empty() && !self.spec.read_only
     }
 
     /// What a change of the spec must not outlive.
     fn fingerprint(&self) -> Vec<u8> {
-        serde_json::json!([self.arguments(), quantity::bytes(&self.spec.size)]).to_string().into()
+        let size = (!self.grows_live()).then(|| quantity::bytes(&self.spec.size));
+        json!([self.arguments(), size]).to_string().into()
+    }
+
+    /// In what a running backend can change. Returns why it does not have its size yet.
+    fn follow_spec(&self, disk: &DiskStatus) -> io::Result<Option<Unmet>> {
+        let (Backend { control, berth, .. }, bytes) =
+            (&self.backend, quantity::bytes(&self.spec.size));
+        if disk.limits != self.limits() {
+            let _ = control.ask(&Request::Limit(self.limits()));
+        }
+        if disk.bytes >= bytes || !self.grows_live() {
+            return Ok(None);
+        }
+        let path = berth.path(GROWTH);
+        let age = fs::metadata(&path)
+            .and_then(|file| file.modified())
+            .ok()
+            .and_then(|at| at.elapsed().ok());
+        let last = fs::read(&path).ok().filter(|_| age.is_some_and(|age| age < GROWTH_RETRY));
+        match last.and_then(|last| serde_json::from_slice::<(u64, Option<String>)>(&last).ok()) {
+            Some((asked, Some(refusal))) if asked == bytes => {
+                return Ok(Some(("CannotGrow", refusal)));
+            }
+            Some((asked, None)) if asked == bytes => {}
+            _ if disk.busy => {}
+            _ => {
+                let (control, note) = (control.clone(), move |refusal: Option<String>| {
+                    json!([bytes, refusal]).to_string()
+                });
+                berth.write(GROWTH, note(None).as_bytes())?;
+                // A large image takes long to check, and no worker may wait for that.
+                std::thread::Builder::new().spawn(move || {
+                    let refusal = control.ask(&Request::Resize(bytes)).err();
+                    refusal.map(|refusal| fs::write(path, note(Some(describe(&refusal)))))
+                })?;
+            }
+        }
+        Ok(Some((GROWING, "it is growing".into())))
     }
 
     fn machine(&self) -> Option<std::sync::Arc<Object>> {
@@ -286,36 +289,65 @@ impl<'a, 'b> Volume<'a, 'b> {
             self.report("Failed", Err(failure), None)?;
             return Ok(Some(wait));
         }
-        if self.spec.host_path.is_empty() && !self.provide_file()? {
+        let has_served = !self.pass.object.status::<VolumeStatus>().size.is_empty();
+        let source = self
+            .spec
+            .source
+            .as_ref()
+            .map(|source| disks::source_key(&self.pass.key.namespace, source));
+        let is_ready = |source: &Key| {
+            self.pass.daemon.store.get(source).is_some_and(|base| base.has_condition("Ready"))
+        };
+        if let Some(source) = source.filter(|source| !has_served && !is_ready(source)) {
             self.report(
-                "Failed",
-                Err((
-                    "FileMissing",
-                    format!(
-                        "{} has vanished; restore it, or delete the volume",
-                        self.file().display()
-                    ),
-                )),
+                "Pending",
+                Err(("WaitingForSource", format!("{source} is not ready"))),
                 None,
             )?;
             return Ok(Some(HEARTBEAT));
         }
+        if let Some(Err(failure)) =
+            self.spec.host_path.is_empty().then(|| self.provide_file(has_served)).transpose()?
+        {
+            self.report("Failed", Err(failure), None)?;
+            return Ok(Some(HEARTBEAT));
+        }
         // A VMM that is waiting to reconnect must never find the port closed to it.
         let owner = self.port_owner().map(|uid| format!("--socket-owner={uid}"));
-        let (arguments, fingerprint) =
-            ([self.arguments(), Vec::from_iter(owner)].concat(), self.fingerprint());
+        let Limits { requests, bytes } = self.limits();
+        let mut changing =
+            vec![format!("--iops-limit={requests}"), format!("--bandwidth-limit={bytes}")];
+        // A volume that has served must start even if it cannot grow.
+        let takes_size = !has_served
+            && disks::format_of(&self.spec) != Format::Raw
+            && self.spec.host_path.is_empty();
+        changing.extend(
+            owner.into_iter().chain(takes_size.then(|| format!("--size={}", self.spec.size))),
+        );
+        let (arguments, fingerprint) = ([self.arguments(), changing].concat(), self.fingerprint());
         if let Some(starting) = self.backend.start(self.pass, &arguments, &fingerprint)? {
             self.report("Pending", Err(starting), None)?;
         }
         Ok(Some(SOON))
     }
 
-    /// Makes or grows the file. Returns false if one that has served is gone: an empty disk in its
-    /// place would hide the loss.
-    fn provide_file(&self) -> io::Result<bool> {
+    /// Makes the file, or grows a raw one. An empty disk in place of one that has served would hide the loss.
+    fn provide_file(&self, has_served: bool) -> io::Result<Result<(), Unmet>> {
         let (path, size) = (self.file(), quantity::bytes(&self.spec.size));
-        if !path.try_exists()? && !self.pass.object.status::<VolumeStatus>().size.is_empty() {
-            return Ok(false);
+        match (path.try_exists()?, disks::format_of(&self.spec)) {
+            (false, _) if has_served => {
+                return Ok(Err((
+                    "FileMissing",
+                    format!("{} has vanished; restore it, or delete the volume", path.display()),
+                )));
+            }
+            (_, Format::Raw) => {}
+            (true, _) => return Ok(Ok(())),
+            (false, _) => {
+                let created = disks::create(&path, &self.spec, self.backing().first())
+                    .map(|()| steps::done());
+                return Ok(created.map_err(|error| ("CannotCreate", describe(&error))));
+            }
         }
         let dir = path.with_file_name("");
         fs::create_dir_all(&dir)?;
@@ -324,10 +356,10 @@ impl<'a, 'b> Volume<'a, 'b> {
         if file.metadata()?.len() < size {
             file.set_len(size)?;
             file.sync_all()?;
-            dir.ancestors().take(3).try_for_each(|dir| File::open(dir)?.sync_all())?;
+            staging::sync_name(&path)?;
             steps::done();
         }
-        Ok(true)
+        Ok(Ok(()))
     }
 
     fn report(
@@ -343,11 +375,13 @@ impl<'a, 'b> Volume<'a, 'b> {
                 .and_then(|backend| backend.disk.as_ref())
                 .map_or(before.size, |disk| quantity::format(disk.bytes)),
             machine: self.machine().map(|machine| machine.meta().name.clone()).unwrap_or_default(),
+            format: disks::format_of(&self.spec).to_string(),
             attached: backend.is_some_and(|backend| backend.connected),
             ..Default::default()
         };
-        let conditions =
+        let [ready, (name, up_to_date)] =
             self.backend.report(self.pass, phase, ready, backend, &self.fingerprint())?;
+        let conditions = [ready, (name, self.stunted.take().map_or(up_to_date, Err))];
         self.pass.report(&self.pass.common(phase, &conditions), &status)?;
         Ok(())
     }

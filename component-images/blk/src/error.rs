@@ -1,0 +1,69 @@
+use alloc::string::String;
+
+use bulkhead_abi::HostError;
+use bulkhead_abi::disk::Format;
+
+pub type Result<T> = core::result::Result<T, Error>;
+
+/// Each is a sentence about the image.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the host could not read or write it")]
+    Host(HostError),
+    #[error("it is not in the format {0}")]
+    NotOfFormat(Format),
+    #[error("it uses {0}, which Bulkhead does not support")]
+    Unsupported(&'static str),
+    #[error("it uses the {0} {1:.40}, which Bulkhead does not support")]
+    Unknown(&'static str, String),
+    #[error("it is damaged: {0}")]
+    Damaged(&'static str),
+    #[error("it is truncated or damaged: {0} at {1:#x} lies outside the file")]
+    Outside(&'static str, u64),
+    #[error("it is damaged: {0} at {1:#x} is not on a cluster's boundary")]
+    Misaligned(&'static str, u64),
+    #[error("it is damaged: {0} at {1:#x} overlaps something else")]
+    Overlap(&'static str, u64),
+    #[error("it is damaged: {0}; `qemu-img check -r all` may mend it")]
+    NeedsRepair(&'static str),
+    #[error("the compressed cluster at {0:#x} {1}")]
+    Compressed(u64, &'static str),
+    #[error(
+        "it has persistent bitmaps, which a write would outdate; see `qemu-img bitmap --remove`"
+    )]
+    Bitmaps,
+    #[error("it names the backing file {0:.120}, and only one granted with --backing is opened")]
+    NotGranted(String),
+    #[error("it has no backing file, and one was granted")]
+    NoBacking,
+    #[error("its backing file is {0:.40}, and was granted as {1}")]
+    BackingFormat(String, Format),
+    #[error("it is encrypted, and no key was given")]
+    NoKey,
+    #[error("it is not encrypted, and a key was given")]
+    NotEncrypted,
+    #[error("the key is wrong")]
+    WrongKey,
+    #[error("the key is wrong; the line break at the end of its file counts as part of it")]
+    WrongKeyWithBreak,
+    #[error("it has {0} bytes, which is more than the size asked for")]
+    Larger(u64),
+    #[error("its base has {0} bytes, which is more than the size asked for")]
+    LargerBase(u64),
+    #[error("it cannot grow: {0}")]
+    CannotGrow(&'static str),
+    #[error("its clusters are smaller than direct I/O allows; use --cache cached")]
+    TooFine,
+    #[error("it has more clusters than Bulkhead supports")]
+    TooLarge,
+}
+
+impl From<HostError> for Error {
+    fn from(error: HostError) -> Self {
+        Self::Host(error)
+    }
+}
+
+pub fn ensure(condition: bool, otherwise: Error) -> Result<()> {
+    if condition { Ok(()) } else { Err(otherwise) }
+}

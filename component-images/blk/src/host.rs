@@ -1,0 +1,140 @@
+//! A task's view of its tender: calls that it awaits, and the scratch that they fill and drain.
+
+use alloc::string::ToString;
+use alloc::vec;
+use alloc::vec::Vec;
+use core::cell::Cell;
+use core::fmt::Display;
+use core::future::poll_fn;
+use core::sync::atomic::Ordering::{Relaxed, Release};
+use core::task::Poll;
+
+use bulkhead_abi::disk::{DiskPage, SCRATCH_BYTES};
+use bulkhead_abi::fs::store_bytes;
+use bulkhead_abi::{Call, HostError, Op};
+
+use crate::turns::{BUFFERS, Turns};
+
+pub const BUFFER_BYTES: usize = 128 << 10;
+pub const TABLES_BYTES: usize = 8 << 20;
+pub const MAX_CLUSTER_BYTES: usize = 2 << 20;
+
+// The scratch, in order.
+pub const TABLES_AT: usize = 0;
+pub const BUFFERS_AT: usize = TABLES_AT + TABLES_BYTES;
+pub const EXPANDED_AT: usize = BUFFERS_AT + BUFFERS * BUFFER_BYTES;
+pub const COMPRESSED_AT: usize = EXPANDED_AT + MAX_CLUSTER_BYTES;
+const _: () = assert!(COMPRESSED_AT + 2 * MAX_CLUSTER_BYTES + BUFFER_BYTES <= SCRATCH_BYTES);
+
+pub type Done = Result<(), HostError>;
+
+/// One task runs at a time, from an outcome to its next call, so one cell holds each.
+pub struct Host {
+    pub page: &'static DiskPage,
+    pub turns: Turns,
+    call: Cell<Call>,
+    outcome: Cell<Result<u64, HostError>>,
+}
+
+impl Host {
+    pub fn new(page: &'static DiskPage) -> Self {
+        Self { page, turns: Turns::default(), call: Cell::default(), outcome: Cell::new(Ok(0)) }
+    }
+
+    pub fn pending(&self) -> Call {
+        self.call.get()
+    }
+
+    pub fn conclude(&self, outcome: Result<u64, HostError>) {
+        self.outcome.set(outcome);
+    }
+
+    /// Returns the outcome's offset.
+    pub fn ask(&self, call: Call) -> impl Future<Output = Result<u64, HostError>> {
+        let mut call = Some(call);
+        poll_fn(move |_| match call.take() {
+            Some(call) => {
+                self.call.set(call);
+                Poll::Pending
+            }
+            None => Poll::Ready(self.outcome.get()),
+        })
+    }
+
+    pub async fn call(&self, op: Op, layer: usize, offset: u64, start: usize, len: usize) -> Done {
+        let (op, resource, start, len) = (op as u8, layer as u16, start as u32, len as u32);
+        self.ask(Call { op, resource, offset, start, len, ..Call::default() }).await.map(drop)
+    }
+
+    /// A sign of life in a long computation.
+    pub async fn breathe(&self) -> Done {
+        self.call(Op::Reply, 0, 0, 0, 0).await
+    }
+
+    pub async fn flush(&self) -> Done {
+        self.call(Op::Flush, 0, 0, 0, 0).await
+    }
+
+    /// What lies beyond the file's end is zeros.
+    pub async fn read(&self, layer: usize, offset: u64, len: usize) -> Result<Vec<u8>, HostError> {
+        let (buffer, mut bytes) = (self.buffer().await?, vec![0; len]);
+        for (offset, piece) in (offset..).step_by(BUFFER_BYTES).zip(bytes.chunks_mut(BUFFER_BYTES))
+        {
+            self.call(Op::Load, layer, offset, buffer.at(), piece.len()).await?;
+            self.peek(buffer.at(), piece);
+        }
+        Ok(bytes)
+    }
+
+    /// `op` is a store or a commit.
+    pub async fn write(&self, op: Op, offset: u64, bytes: &[u8]) -> Done {
+        let buffer = self.buffer().await?;
+        for (offset, piece) in (offset..).step_by(BUFFER_BYTES).zip(bytes.chunks(BUFFER_BYTES)) {
+            self.poke(buffer.at(), piece);
+            self.call(op, 0, offset, buffer.at(), piece.len()).await?;
+        }
+        Ok(())
+    }
+
+    /// A table's entry.
+    pub fn entry(&self, at: usize) -> u64 {
+        u64::from_be(self.page.scratch[at / 8].load(Relaxed))
+    }
+
+    pub fn set_entry(&self, at: usize, entry: u64) {
+        self.page.scratch[at / 8].store(entry.to_be(), Relaxed);
+    }
+
+    pub fn peek(&self, at: usize, bytes: &mut [u8]) {
+        let (head, rest) = bytes.split_at_mut((at.wrapping_neg() % 8).min(bytes.len()));
+        let ((whole, tail), words) = (rest.as_chunks_mut(), &self.page.scratch[at.div_ceil(8)..]);
+        head.copy_from_slice(&self.entry(at).to_be_bytes()[at % 8..][..head.len()]);
+        tail.copy_from_slice(&words[whole.len()].load(Relaxed).to_ne_bytes()[..tail.len()]);
+        whole.iter_mut().zip(words).for_each(|(to, word)| *to = word.load(Relaxed).to_ne_bytes());
+    }
+
+    pub fn poke(&self, at: usize, bytes: &[u8]) {
+        let (head, rest) = bytes.split_at((at.wrapping_neg() % 8).min(bytes.len()));
+        let ((whole, tail), words) = (rest.as_chunks(), &self.page.scratch[at.div_ceil(8)..]);
+        whole
+            .iter()
+            .zip(words)
+            .for_each(|(from, word)| word.store(u64::from_ne_bytes(*from), Relaxed));
+        for (at, part) in [(at, head), (at + bytes.len() - tail.len(), tail)] {
+            if !part.is_empty() {
+                let mut word = self.entry(at).to_be_bytes();
+                word[at % 8..][..part.len()].copy_from_slice(part);
+                self.set_entry(at, u64::from_be_bytes(word));
+            }
+        }
+    }
+
+    pub fn zero(&self, at: usize, len: usize) {
+        self.page.scratch[at / 8..][..len / 8].iter().for_each(|word| word.store(0, Relaxed));
+    }
+
+    pub fn complain(&self, words: impl Display) {
+        store_bytes(&self.page.complaint, (words.to_string() + "\0").as_bytes());
+        self.page.complaints.fetch_add(1, Release);
+    }
+}

@@ -1,0 +1,132 @@
+//! Handing out clusters, so that no fault loses one and no power loss leaves one uncounted.
+//!
+//! They come from a pool at the file's end, whose refcounts and zeros are made durable in advance.
+//! The journal has the pool, and for each claim the last cluster that it took and the entry that it
+//! was for. A claim whose entry never came to point there takes the same cluster again.
+//!
+//! No refcount is lowered here. A survey frees the rest of the pool, and whatever was replaced.
+
+use alloc::rc::Rc;
+use alloc::vec;
+use core::cell::Cell;
+use core::sync::atomic::Ordering::Relaxed;
+
+use bulkhead_abi::disk::{JOURNAL_RECORDS, Layer, Record};
+use bulkhead_abi::{Call, Op};
+
+use super::tables::page_bytes;
+use super::{OFFSET, OWN, Tables, refcounts};
+use crate::error::{Error, Result, ensure};
+use crate::host::Host;
+use crate::turns::{CLAIMS, Thing, Turn};
+
+const POOL_RECORD: usize = CLAIMS;
+const _: () = assert!(POOL_RECORD < JOURNAL_RECORDS);
+
+const POOL_CLUSTERS: u64 = 8192;
+const POOL_BYTES: u64 = 1 << 30;
+
+pub struct Allocator {
+    host: Rc<Host>,
+    layer: Layer,
+    next: Cell<u64>,
+    pool_end: Cell<u64>,
+    /// The records of the claims that are not known to have been linked.
+    doubts: [Cell<Option<Record>>; CLAIMS],
+}
+
+pub struct Claim<'a> {
+    pub offset: u64,
+    /// If not, an earlier claim may have written to it.
+    pub is_zeros: bool,
+    place: u64,
+    turn: Turn<'a>,
+}
+
+impl Allocator {
+    pub fn new(host: Rc<Host>, layer: Layer) -> Self {
+        let record =
+            |index: usize| host.page.journal[index].each_ref().map(|word| word.load(Relaxed));
+        let [first, pool_end] = record(POOL_RECORD).map(|edge| edge.max(layer.first_free_cluster));
+        let after_claims = (0..CLAIMS).map(|index| (record(index)[0] >> layer.cluster_bits) + 1);
+        Self {
+            next: after_claims.fold(first, u64::max).into(),
+            pool_end: pool_end.into(),
+            doubts: core::array::from_fn(|index| {
+                Some(record(index)).filter(|&[offset, _]| offset != 0).into()
+            }),
+            layer,
+            host,
+        }
+    }
+
+    /// A cluster for the entry at this place in the file.
+    pub async fn claim(&self, tables: &Tables, place: u64) -> Result<Claim<'_>> {
+        let turn = self.host.take(Thing::Claim).await?;
+        let doubt = &self.doubts[turn.index];
+        let (offset, is_zeros) = match doubt.get() {
+            Some([offset, was_for])
+                if tables.get(0, &self.layer, was_for).await? != offset | OWN =>
+            {
+                (offset, false)
+            }
+            _ => (self.take(tables).await? << self.layer.cluster_bits, true),
+        };
+        doubt.set(Some([offset, place]));
+        self.host.ask(Call::note(turn.index, [offset, place])).await?;
+        Ok(Claim { offset, is_zeros, place, turn })
+    }
+
+    pub async fn link(&self, tables: &Tables, claim: Claim<'_>) -> Result<()> {
+        tables.set(&self.layer, claim.place, claim.offset | OWN).await?;
+        self.doubts[claim.turn.index].set(None);
+        Ok(())
+    }
+
+    async fn take(&self, tables: &Tables) -> Result<u64> {
+        while self.next.get() >= self.pool_end.get() {
+            let _turn = self.host.take(Thing::Pool).await?;
+            if self.next.get() >= self.pool_end.get() {
+                self.refill(tables).await?;
+            }
+        }
+        Ok(self.next.replace(self.next.get() + 1))
+    }
+
+    /// Done again after a fault, it does the same. A pool lies within one refcount block's reach,
+    /// and a new block is its first cluster.
+    async fn refill(&self, tables: &Tables) -> Result<()> {
+        let (host, layer, first) = (&self.host, &self.layer, self.pool_end.get());
+        let (bits, order, page) = (layer.cluster_bits, layer.refcount_order, page_bytes(layer));
+        let reach = refcounts::per_block(bits, order);
+        let end = (first + POOL_CLUSTERS.min(POOL_BYTES >> bits)).min(layer.cluster_limit);
+        let end = end.min((first + 1).next_multiple_of(reach));
+        ensure(first < end, Error::TooLarge)?;
+
+        let place = layer.refcount_table + 8 * (first / reach);
+        let linked = tables.get(0, layer, place).await? & OFFSET;
+        let block = if linked == 0 { first << bits } else { linked };
+        if linked != first << bits {
+            host.write(Op::Commit, (end << bits) - page as u64, &vec![0; page]).await?;
+            let per_page = ((8 * page) >> order) as u64;
+            let pages = first / per_page..end.div_ceil(per_page);
+            let offset = block + (pages.start * per_page % reach / per_page) * page as u64;
+            let mut counts =
+                host.read(0, offset, (pages.end - pages.start) as usize * page).await?;
+            for cluster in first..end {
+                refcounts::set(&mut counts, order, (cluster - pages.start * per_page) as usize, 1);
+            }
+            host.write(Op::Commit, offset, &counts).await?;
+        }
+        if block == first << bits {
+            tables.set(layer, place, block).await?;
+            let page_start = place & !(page as u64 - 1);
+            host.write(Op::Commit, page_start, &host.read(0, page_start, page).await?).await?;
+        }
+        let first = first + u64::from(block == first << bits);
+        host.ask(Call::note(POOL_RECORD, [first, end])).await?;
+        self.next.set(first);
+        self.pool_end.set(end);
+        Ok(())
+    }
+}

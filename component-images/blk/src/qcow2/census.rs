@@ -1,0 +1,196 @@
+//! Counting what refers to each cluster, which finds whatever points outside the file or at
+//! something else. The heap holds the counts of one stretch of the file at a time.
+
+use alloc::vec;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use bulkhead_abi::disk::SECTOR_BYTES;
+use zerocopy::big_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use super::header::MAX_L1_ENTRIES;
+use super::{Compressed, Image, OFFSET, OWN, ZEROS, span_bits};
+use crate::error::{Error, Result, ensure};
+use crate::host::BUFFER_BYTES;
+
+pub const STRETCH_CLUSTERS: u64 = 2 << 20;
+
+// A count's upper bits say what the cluster is.
+const TABLE: u32 = 1 << 31;
+const DATA: u32 = 1 << 30;
+const PACKED: u32 = 1 << 29;
+const KIND: u32 = TABLE | DATA | PACKED;
+/// Nothing else may refer to it.
+const SOLE: u32 = 1 << 28;
+/// The active tables take it to be shared.
+const SHARED: u32 = 1 << 27;
+const COUNT: u32 = SHARED - 1;
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Snapshot {
+    l1_table: U64,
+    l1_entries: U32,
+    id_bytes: U16,
+    name_bytes: U16,
+    _times_and_state: [u8; 20],
+    extra_bytes: U32,
+}
+
+pub struct Census<'a> {
+    image: &'a Image<'a>,
+    pub stretch: Range<u64>,
+    counts: Vec<u32>,
+    /// How many more bytes of L2 tables may be walked. Snapshots share them, so the file is no bound.
+    budget: u64,
+    /// These two are of the whole file.
+    pub first_free_cluster: u64,
+    pub own_clusters: u64,
+}
+
+impl<'a> Census<'a> {
+    pub async fn take(image: &'a Image<'a>, stretch: Range<u64>) -> Result<Self> {
+        let counts = vec![0; (stretch.end - stretch.start) as usize];
+        let budget = 4 * image.file_bytes + (1 << 30);
+        let mut census =
+            Self { image, stretch, counts, budget, first_free_cluster: 0, own_clusters: 0 };
+        let (fields, bytes) = (&image.header.fields, image.cluster_bytes());
+        census.count("the header", 0, 1, SOLE)?;
+        if let Some((offset, len)) = image.header.keys {
+            census.count("the LUKS header", offset, len, SOLE)?;
+        }
+        let (table, len) =
+            (fields.shape.refcount_table.get(), u64::from(fields.shape.refcount_clusters) * bytes);
+        census.count("the refcount table", table, len, SOLE)?;
+        for (offset, len) in pieces(table, len) {
+            for block in image.entries(offset, len).await?.into_iter().filter(|&block| block != 0) {
+                census.count("a refcount block", block, bytes, SOLE)?;
+            }
+        }
+        census.count_l1(fields.shape.l1_table.get(), fields.shape.l1_entries.into(), true).await?;
+
+        let (first, mut len) = (fields.snapshot_table.get(), 0u64);
+        for _ in 0..fields.snapshots.get() {
+            let (mut snapshot, start) = (Snapshot::new_zeroed(), len.next_multiple_of(8));
+            census.check_inside(
+                "the snapshot table",
+                first,
+                start + size_of::<Snapshot>() as u64,
+            )?;
+            let found = image.host.read(image.index, first + start, size_of::<Snapshot>()).await?;
+            snapshot.as_mut_bytes().copy_from_slice(&found);
+            let texts = u64::from(snapshot.id_bytes.get()) + u64::from(snapshot.name_bytes.get());
+            len = start + size_of::<Snapshot>() as u64 + u64::from(snapshot.extra_bytes) + texts;
+            census.count_l1(snapshot.l1_table.get(), snapshot.l1_entries.into(), false).await?;
+        }
+        census.count("the snapshot table", first, len, SOLE)?;
+        Ok(census)
+    }
+
+    pub fn references(&self, cluster: u64) -> u64 {
+        (self.counts[(cluster - self.stretch.start) as usize] & COUNT).into()
+    }
+
+    /// An entry that is not marked as own must not have a refcount of one.
+    pub fn is_taken_for_shared(&self, cluster: u64) -> bool {
+        self.counts[(cluster - self.stretch.start) as usize] & SHARED != 0
+    }
+
+    fn check_inside(&self, what: &'static str, offset: u64, len: u64) -> Result<()> {
+        let is_inside = offset.checked_add(len).is_some_and(|end| end <= self.image.file_bytes);
+        ensure(is_inside, Error::Outside(what, offset))
+    }
+
+    fn count(&mut self, what: &'static str, offset: u64, len: u64, flags: u32) -> Result<()> {
+        if len == 0 {
+            return Ok(());
+        }
+        let (bits, is_packed) = (self.image.header.cluster_bits, flags == PACKED);
+        self.check_inside(
+            what,
+            offset,
+            if is_packed { len.saturating_sub(SECTOR_BYTES) + 1 } else { len },
+        )?;
+        ensure(
+            is_packed || offset.trailing_zeros() >= bits.into(),
+            Error::Misaligned(what, offset),
+        )?;
+        let (first, end) = (offset >> bits, (offset + len).div_ceil(1 << bits));
+        self.first_free_cluster = self.first_free_cluster.max(end);
+        // So that no table is walked again and again.
+        let most =
+            if flags & TABLE == 0 { COUNT } else { 1 + self.image.header.fields.snapshots.get() };
+        for cluster in first.max(self.stretch.start)..end.min(self.stretch.end) {
+            let count = &mut self.counts[(cluster - self.stretch.start) as usize];
+            let can_share = (*count | flags) & SOLE == 0 && *count & KIND == flags & KIND;
+            ensure(
+                *count == 0 || can_share && *count & COUNT < most,
+                Error::Overlap(what, offset),
+            )?;
+            *count = (*count | flags) + 1;
+        }
+        Ok(())
+    }
+
+    async fn count_l1(&mut self, table: u64, entries: u64, is_active: bool) -> Result<()> {
+        let (image, bits) = (self.image, self.image.header.cluster_bits);
+        ensure(entries <= MAX_L1_ENTRIES, Error::Damaged("a snapshot's L1 table is too large"))?;
+        self.count("an L1 table", table, 8 * entries, SOLE)?;
+        for (piece, len) in pieces(table, 8 * entries) {
+            let indexed = ((piece - table) / 8..).zip(image.entries(piece, len).await?);
+            for (index, entry) in indexed.filter(|(_, entry)| entry & OFFSET != 0) {
+                let sharing = sharing(is_active, entry);
+                self.count("an L2 table", entry & OFFSET, 1 << bits, TABLE | sharing)?;
+                let budget = self.budget.checked_sub(1 << bits);
+                self.budget = budget
+                    .ok_or(Error::Unsupported("tables that are shared too often to check"))?;
+                let first = index << (span_bits(bits) - bits);
+                for (cluster, mapping) in
+                    (first..).zip(image.entries(entry & OFFSET, 1 << bits).await?)
+                {
+                    self.count_mapping(cluster, mapping & (entry | !OWN), is_active)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn count_mapping(&mut self, cluster: u64, entry: u64, is_active: bool) -> Result<()> {
+        let header = &self.image.header;
+        if let Some(Compressed { offset, len }) = Compressed::of(entry, header.cluster_bits) {
+            ensure(header.keys.is_none(), Error::Unsupported("compression with encryption"))?;
+            return self.count("a compressed cluster", offset, len as u64, PACKED);
+        }
+        let has_zeros = entry & ZEROS != 0;
+        ensure(
+            !has_zeros || header.fields.version != 2,
+            Error::Damaged("version 2 has no zero clusters"),
+        )?;
+        if entry & OFFSET == 0 {
+            return Ok(());
+        }
+        // The file need not reach beyond the volume's last byte.
+        let used = header.fields.shape.bytes.get().saturating_sub(cluster << header.cluster_bits);
+        let len =
+            if is_active && !has_zeros { used.clamp(1, self.image.cluster_bytes()) } else { 1 };
+        let sharing = sharing(is_active, entry);
+        self.own_clusters += u64::from(sharing == SOLE && !has_zeros && used > 0);
+        self.count("a data cluster", entry & OFFSET, len, DATA | sharing)
+    }
+}
+
+/// Only the active tables keep the flag true.
+fn sharing(is_active: bool, entry: u64) -> u32 {
+    match (is_active, entry & OWN) {
+        (false, _) => 0,
+        (true, 0) => SHARED,
+        (true, _) => SOLE,
+    }
+}
+
+pub fn pieces(offset: u64, len: u64) -> impl Iterator<Item = (u64, usize)> {
+    (0..len)
+        .step_by(BUFFER_BYTES)
+        .map(move |done| (offset + done, BUFFER_BYTES.min((len - done) as usize)))
+}

@@ -1,0 +1,229 @@
+//! The first cluster: the header, its extensions, and the backing file's name.
+
+use alloc::string::{String, ToString};
+use alloc::vec;
+use alloc::vec::Vec;
+
+use bulkhead_abi::disk::Format;
+use zerocopy::big_endian::{U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::{refcounts, span_bits};
+use crate::error::{Error, Result, ensure};
+use crate::host::Host;
+
+const MAGIC: [u8; 4] = *b"QFI\xfb";
+const VERSION_2_BYTES: usize = 72;
+pub const ZSTD: u8 = 1;
+const LUKS: u32 = 2;
+
+// Incompatible features.
+const DIRTY: u64 = 1;
+const CORRUPT: u64 = 1 << 1;
+const EXTERNAL_DATA: u64 = 1 << 2;
+const OTHER_COMPRESSION: u64 = 1 << 3;
+const EXTENDED_L2: u64 = 1 << 4;
+/// Among those that a writer must keep true or clear.
+const BITMAPS: u64 = 1;
+
+// Extensions.
+const BACKING_FORMAT: u32 = 0xe279_2aca;
+const FEATURE_NAMES: u32 = 0x6803_f857;
+const KEYS: u32 = 0x0537_be77;
+
+// QEMU's limits.
+pub const MAX_L1_ENTRIES: u64 = 4 << 20;
+pub const MAX_REFCOUNT_TABLE_BYTES: u64 = 8 << 20;
+const MAX_NAME_BYTES: u32 = 1023;
+const MAX_SNAPSHOTS: u32 = 65536;
+
+/// It lies in one sector, so all of it changes at once.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Shape {
+    pub bytes: U64,
+    encryption: U32,
+    pub l1_entries: U32,
+    pub l1_table: U64,
+    pub refcount_table: U64,
+    pub refcount_clusters: U32,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Fields {
+    magic: [u8; 4],
+    pub version: U32,
+    name_offset: U64,
+    name_bytes: U32,
+    cluster_bits: U32,
+    pub shape: Shape,
+    pub snapshots: U32,
+    pub snapshot_table: U64,
+    incompatible: U64,
+    _compatible: U64,
+    autoclear: U64,
+    refcount_order: U32,
+    len: U32,
+    pub compression: u8,
+    _padding: [u8; 7],
+}
+
+pub struct Header {
+    pub fields: Fields,
+    pub cluster_bits: u8,
+    pub refcount_order: u8,
+    /// The place and the length of a LUKS header.
+    pub keys: Option<(u64, u64)>,
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).trim_end_matches('\0').into()
+}
+
+impl Header {
+    /// `below` is the format of the backing file that was granted.
+    pub async fn read(
+        host: &Host,
+        layer: usize,
+        below: Option<Format>,
+        is_writable: bool,
+    ) -> Result<Self> {
+        let mut fields = Fields::new_zeroed();
+        fields.as_mut_bytes().copy_from_slice(&host.read(layer, 0, size_of::<Fields>()).await?);
+        ensure(fields.magic == MAGIC, Error::NotOfFormat(Format::Qcow2))?;
+        let len = match fields.version.get() {
+            2 => VERSION_2_BYTES,
+            3 => fields.len.get() as usize,
+            other => return Err(Error::Unknown("qcow version", other.to_string())),
+        };
+        ensure(fields.version == 2 || len >= 104, Error::Damaged("its header is too short"))?;
+        fields.as_mut_bytes().iter_mut().skip(len).for_each(|byte| *byte = 0);
+        let order = if fields.version == 2 { 4 } else { fields.refcount_order.get() };
+        let is_sound = (9..=21).contains(&fields.cluster_bits.get()) && order <= 6;
+        ensure(is_sound, Error::Damaged("its clusters or its refcounts have an impossible size"))?;
+        let cluster_bits = fields.cluster_bits.get() as u8;
+        let cluster = host.read(layer, 0, 1 << cluster_bits).await?;
+
+        let (name, before_name) = match fields.name_offset.get() as usize {
+            0 => (Some(&[][..]), Some(&cluster[..])),
+            at => (
+                cluster.get(at..).and_then(|rest| rest.get(..fields.name_bytes.get() as usize)),
+                cluster.get(..at),
+            ),
+        };
+        let name = name.filter(|_| fields.name_offset == 0 || fields.name_bytes <= MAX_NAME_BYTES);
+        let extensions = before_name.and_then(|bytes| extensions(bytes.get(len..)?));
+        let (name, extensions) =
+            name.zip(extensions).ok_or(Error::Damaged("its header outgrows its cluster"))?;
+        let extension = |kind| extensions.iter().find(|found| found.0 == kind).map(|found| found.1);
+
+        fields.check_features(extension(FEATURE_NAMES).unwrap_or_default(), is_writable)?;
+        fields.check_sizes()?;
+        match (below, extension(BACKING_FORMAT).map(text)) {
+            (None, _) => ensure(name.is_empty(), Error::NotGranted(text(name)))?,
+            (Some(_), _) if name.is_empty() => return Err(Error::NoBacking),
+            (Some(granted), Some(named)) => {
+                ensure(named.parse() == Ok(granted), Error::BackingFormat(named, granted))?
+            }
+            (Some(_), None) => {}
+        }
+        let keys =
+            match (fields.shape.encryption.get(), extension(KEYS).map(<[U64; 2]>::read_from_bytes))
+            {
+                (0, _) => None,
+                (LUKS, Some(Ok([offset, len]))) => Some((offset.get(), len.get())),
+                (LUKS, _) => return Err(Error::Damaged("it has no LUKS header")),
+                _ => return Err(Error::Unsupported("qcow's own AES encryption")),
+            };
+        Ok(Self { fields, cluster_bits, refcount_order: order as u8, keys })
+    }
+}
+
+fn extensions(mut rest: &[u8]) -> Option<Vec<(u32, &[u8])>> {
+    let mut found = Vec::new();
+    while let Ok(([kind, len], after)) = <[U32; 2]>::read_from_prefix(rest)
+        && kind != 0
+    {
+        found.push((kind.get(), after.get(..len.get() as usize)?));
+        rest = after.get((len.get() as usize).next_multiple_of(8)..).unwrap_or_default();
+    }
+    Some(found)
+}
+
+impl Fields {
+    fn check_features(&self, names: &[u8], is_writable: bool) -> Result<()> {
+        let features = self.incompatible.get();
+        let name = |kind: u8, bits: u64| {
+            let bit = bits.trailing_zeros() as u8;
+            let entry = names.chunks_exact(48).find(|entry| entry[..2] == [kind, bit]);
+            Error::Unknown("feature", entry.map_or(bit.to_string(), |entry| text(&entry[2..])))
+        };
+        ensure(features & EXTERNAL_DATA == 0, Error::Unsupported("an external data file"))?;
+        ensure(features & EXTENDED_L2 == 0, Error::Unsupported("extended L2 entries"))?;
+        ensure(features & CORRUPT == 0, Error::NeedsRepair("it is marked as corrupt"))?;
+        let unknown = features & !(DIRTY | OTHER_COMPRESSION);
+        ensure(unknown == 0, name(0, unknown))?;
+        ensure(
+            self.compression <= ZSTD,
+            Error::Unknown("compression", self.compression.to_string()),
+        )?;
+        if is_writable {
+            ensure(
+                features & DIRTY == 0,
+                Error::NeedsRepair("its lazy refcounts were never written"),
+            )?;
+            ensure(self.autoclear & BITMAPS == 0, Error::Bitmaps)?;
+            ensure(self.autoclear == 0, name(2, self.autoclear.get()))?;
+        }
+        Ok(())
+    }
+
+    fn check_sizes(&self) -> Result<()> {
+        let (shape, bits) = (&self.shape, self.cluster_bits.get() as u8);
+        let needed = shape.bytes.get().div_ceil(1 << span_bits(bits));
+        let fits = (needed..=MAX_L1_ENTRIES).contains(&shape.l1_entries.into());
+        ensure(fits, Error::Damaged("its L1 table does not fit its size"))?;
+        let table_bytes = u64::from(shape.refcount_clusters) << bits;
+        let fits = (1..=MAX_REFCOUNT_TABLE_BYTES).contains(&table_bytes);
+        ensure(fits, Error::Damaged("its refcount table has an impossible size"))?;
+        ensure(self.snapshots <= MAX_SNAPSHOTS, Error::Damaged("it has too many snapshots"))
+    }
+}
+
+/// An image with clusters of 64 KiB and no size yet, for a survey to grow. `keys` is a LUKS header.
+pub fn create(backing: Option<(&str, Format)>, keys: Option<&[u8]>) -> Vec<u8> {
+    const BITS: u32 = 16;
+    const ORDER: u8 = 4;
+    let [table, block, keys_at] = [1, 2, 3].map(|cluster: u64| cluster << BITS);
+    let mut extensions = Vec::new();
+    let mut extend = |kind: u32, content: &[u8]| {
+        extensions
+            .extend([[kind, content.len() as u32].map(U32::new).as_bytes(), content].concat());
+        extensions.resize(extensions.len().next_multiple_of(8), 0);
+    };
+    backing.iter().for_each(|(_, format)| extend(BACKING_FORMAT, format.to_string().as_bytes()));
+    keys.iter()
+        .for_each(|keys| extend(KEYS, [keys_at, keys.len() as u64].map(U64::new).as_bytes()));
+    extend(0, &[]);
+
+    let (mut fields, name) = (Fields::new_zeroed(), backing.map_or("", |(name, _)| name));
+    fields.magic = MAGIC;
+    [fields.version, fields.cluster_bits, fields.refcount_order, fields.len] =
+        [3, BITS, ORDER.into(), size_of::<Fields>() as u32].map(U32::new);
+    (fields.shape.refcount_table, fields.shape.refcount_clusters) = (table.into(), 1.into());
+    fields.shape.encryption.set(keys.map_or(0, |_| LUKS));
+    fields.name_offset.set(backing.map_or(0, |_| size_of::<Fields>() + extensions.len()) as u64);
+    fields.name_bytes.set(name.len() as u32);
+
+    let mut image = [fields.as_bytes(), &extensions, name.as_bytes()].concat();
+    image.resize(table as usize, 0);
+    image.extend(block.to_be_bytes());
+    image.resize(keys_at as usize, 0);
+    image.extend(keys.unwrap_or_default());
+    image.extend(vec![0; image.len().wrapping_neg() % (1 << BITS)]);
+    for cluster in 0..image.len() >> BITS {
+        refcounts::set(&mut image[block as usize..], ORDER, cluster, 1);
+    }
+    image
+}

@@ -1,0 +1,300 @@
+//! A qcow2 file under survey: checked, rid of its leaks, and given tables that need never grow while it is served.
+
+use alloc::vec;
+use alloc::vec::Vec;
+use core::mem::offset_of;
+use core::ops::Range;
+
+use bulkhead_abi::disk::{Format, Layer, SECTOR_BYTES};
+use bulkhead_abi::{HostError, Op};
+use zerocopy::IntoBytes;
+
+use super::census::{Census, STRETCH_CLUSTERS, pieces};
+use super::header::{Fields, Header, MAX_L1_ENTRIES, MAX_REFCOUNT_TABLE_BYTES};
+use super::{refcounts, span_bits};
+use crate::error::{Error, Result, ensure};
+use crate::host::Host;
+use crate::turns::CLAIMS;
+
+/// It bounds the time of a check.
+const MAX_CLUSTERS: u64 = 1 << 28;
+
+pub struct Image<'a> {
+    pub(super) host: &'a Host,
+    pub(super) index: usize,
+    pub(super) file_bytes: u64,
+    pub(super) header: Header,
+    first_free_cluster: u64,
+    own_clusters: u64,
+    has_leaks: bool,
+}
+
+/// What to do about refcounts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Audit {
+    /// A reader has no use for them.
+    Skip,
+    Compare,
+    Mend,
+}
+
+impl<'a> Image<'a> {
+    pub async fn open(
+        host: &'a Host,
+        index: usize,
+        layer: &Layer,
+        below: Option<Format>,
+        is_writable: bool,
+    ) -> Result<Self> {
+        let (header, file_bytes) =
+            (Header::read(host, index, below, is_writable).await?, layer.file_bytes);
+        ensure(file_bytes >> header.cluster_bits < MAX_CLUSTERS, Error::TooLarge)?;
+        let mut image = Self {
+            host,
+            index,
+            file_bytes,
+            header,
+            first_free_cluster: 0,
+            own_clusters: 0,
+            has_leaks: false,
+        };
+        image.check(if is_writable { Audit::Compare } else { Audit::Skip }).await?;
+        Ok(image)
+    }
+
+    pub fn keys(&self) -> Option<(u64, u64)> {
+        self.header.keys
+    }
+
+    pub fn describe(&self, layer: &mut Layer) {
+        let (fields, shape) = (&self.header.fields, &self.header.fields.shape);
+        *layer = Layer {
+            bytes: shape.bytes.get() & !(SECTOR_BYTES - 1),
+            start: shape.l1_table.get(),
+            refcount_table: shape.refcount_table.get(),
+            first_free_cluster: self.first_free_cluster,
+            cluster_limit: self.clusters_needed(shape.bytes.get()).min(self.clusters_reached()),
+            version: fields.version.get() as u8,
+            cluster_bits: self.header.cluster_bits,
+            refcount_order: self.header.refcount_order,
+            compression: fields.compression,
+            ..*layer
+        };
+    }
+
+    pub(super) fn cluster_bytes(&self) -> u64 {
+        1 << self.header.cluster_bits
+    }
+
+    pub(super) async fn entries(&self, offset: u64, len: usize) -> Result<Vec<u64>> {
+        let bytes = self.host.read(self.index, offset, len).await?;
+        Ok(bytes.as_chunks().0.iter().copied().map(u64::from_be_bytes).collect())
+    }
+
+    fn reach(&self) -> u64 {
+        refcounts::per_block(self.header.cluster_bits, self.header.refcount_order)
+    }
+
+    /// By the refcount table.
+    fn clusters_reached(&self) -> u64 {
+        u64::from(self.header.fields.shape.refcount_clusters) * self.cluster_bytes() / 8
+            * self.reach()
+    }
+
+    /// How long the file can become once a volume of this size has been written all over.
+    fn clusters_needed(&self, bytes: u64) -> u64 {
+        let tables = bytes.div_ceil(1 << span_bits(self.header.cluster_bits));
+        let data = bytes.div_ceil(self.cluster_bytes()).saturating_sub(self.own_clusters);
+        let more = data + tables + CLAIMS as u64;
+        self.first_free_cluster + more + more.div_ceil(self.reach() - 1) + 1
+    }
+
+    /// The refcount block that has this cluster's entry, or zero.
+    async fn block_of(&self, table: u64, cluster: u64) -> Result<u64> {
+        Ok(self.entries(table + 8 * (cluster / self.reach()), 8).await?[0])
+    }
+
+    async fn check(&mut self, audit: Audit) -> Result<()> {
+        // A compressed cluster's last sector may lie beyond the file.
+        let (clusters, mut has_leaks) = (self.file_bytes.div_ceil(self.cluster_bytes()) + 1, false);
+        for first in (0..clusters).step_by(STRETCH_CLUSTERS as usize) {
+            let census = Census::take(self, first..clusters.min(first + STRETCH_CLUSTERS)).await?;
+            let mut next = census.stretch.start;
+            while audit != Audit::Skip && next < census.stretch.end {
+                let end = (next + 1).next_multiple_of(self.reach()).min(census.stretch.end);
+                has_leaks |= self.audit(&census, next..end, audit).await?;
+                next = end;
+            }
+            (self.first_free_cluster, self.own_clusters) =
+                (census.first_free_cluster, census.own_clusters);
+        }
+        self.has_leaks = has_leaks;
+        Ok(())
+    }
+
+    /// Of clusters that one refcount block covers. Returns whether any has leaked.
+    async fn audit(&self, census: &Census<'_>, clusters: Range<u64>, audit: Audit) -> Result<bool> {
+        let too_low =
+            || Error::NeedsRepair("a cluster is in use more often than its refcount says");
+        let (order, table) =
+            (self.header.refcount_order, self.header.fields.shape.refcount_table.get());
+        let is_reached = clusters.start < self.clusters_reached();
+        let block = if is_reached { self.block_of(table, clusters.start).await? } else { 0 };
+        if block == 0 {
+            let is_unused = clusters.into_iter().all(|cluster| census.references(cluster) == 0);
+            return ensure(is_unused, too_low()).map(|()| false);
+        }
+        let mut counts = self.host.read(self.index, block, self.cluster_bytes() as usize).await?;
+        let (mut has_leaks, mut freed) = (false, 0..0);
+        for cluster in clusters {
+            let (index, references) =
+                ((cluster % self.reach()) as usize, census.references(cluster));
+            let refcount = refcounts::get(&counts, order, index);
+            ensure(refcount >= references, too_low())?;
+            if refcount == references || references == 1 && census.is_taken_for_shared(cluster) {
+                continue;
+            }
+            has_leaks = true;
+            refcounts::set(&mut counts, order, index, references);
+            if audit == Audit::Mend && references == 0 && cluster < census.first_free_cluster {
+                if freed.end != cluster {
+                    self.give_back(core::mem::replace(&mut freed, cluster..cluster)).await?;
+                }
+                freed.end += 1;
+            }
+        }
+        if audit == Audit::Mend && has_leaks {
+            self.give_back(freed).await?;
+            self.host.write(Op::Store, block, &counts).await?;
+        }
+        Ok(has_leaks)
+    }
+
+    async fn give_back(&self, clusters: Range<u64>) -> Result<()> {
+        const STEP: u64 = 1 << 30;
+        let [start, end] =
+            [clusters.start, clusters.end].map(|cluster| cluster * self.cluster_bytes());
+        for offset in (start..end).step_by(STEP as usize) {
+            match self.host.call(Op::Punch, 0, offset, 0, STEP.min(end - offset) as usize).await {
+                Err(HostError::Unsupported) => break,
+                done => done?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Readies it for writing at this size. One that is ready already is not touched.
+    pub async fn prepare(&mut self, bytes: u64) -> Result<()> {
+        let Header { fields, cluster_bits, .. } = &self.header;
+        let bytes = bytes.max(fields.shape.bytes.get());
+        let l1_entries = bytes.div_ceil(1 << span_bits(*cluster_bits));
+        let is_growing = bytes > fields.shape.bytes.get();
+        ensure(l1_entries <= MAX_L1_ENTRIES, Error::CannotGrow("its clusters are too small"))?;
+        ensure(self.clusters_needed(bytes) < MAX_CLUSTERS, Error::TooLarge)?;
+        let forgets_size = is_growing && fields.version == 2 && fields.snapshots != 0;
+        ensure(!forgets_size, Error::CannotGrow("it is of version 2 and has snapshots"))?;
+
+        self.tidy().await?;
+        let used_bytes = self.first_free_cluster * self.cluster_bytes();
+        if is_growing && self.file_bytes < used_bytes {
+            // It may end within the volume's last cluster, all of which will now be in use.
+            self.set_length(used_bytes).await?;
+            self.host.flush().await?;
+        }
+        let shape = self.header.fields.shape;
+        let lacks_entries = l1_entries > shape.l1_entries.into();
+        let lacks_blocks = self.clusters_needed(bytes) > self.clusters_reached()
+            && u64::from(shape.refcount_clusters) * self.cluster_bytes() < MAX_REFCOUNT_TABLE_BYTES;
+        if lacks_entries || lacks_blocks {
+            self.move_tables(bytes, lacks_entries.then_some(l1_entries)).await?;
+        }
+        if is_growing || lacks_blocks {
+            self.header.fields.shape.bytes.set(bytes);
+            let shape = self.header.fields.shape;
+            self.host.write(Op::Commit, offset_of!(Fields, shape) as u64, shape.as_bytes()).await?;
+        }
+        if lacks_entries || lacks_blocks {
+            self.check(Audit::Compare).await?;
+            self.tidy().await?;
+        }
+        Ok(())
+    }
+
+    /// Leaves exact refcounts, and nothing after the last cluster that is in use.
+    async fn tidy(&mut self) -> Result<()> {
+        let used_bytes = self.first_free_cluster * self.cluster_bytes();
+        if self.has_leaks || self.file_bytes > used_bytes {
+            // What has replaced a cluster must be durable before that is freed.
+            self.host.flush().await?;
+            self.check(Audit::Mend).await?;
+            self.set_length(used_bytes).await?;
+            self.host.flush().await?;
+        }
+        Ok(())
+    }
+
+    async fn set_length(&mut self, bytes: u64) -> Result<()> {
+        self.file_bytes = bytes;
+        Ok(self.host.call(Op::SetLength, 0, bytes, 0, 0).await?)
+    }
+
+    /// Appends a refcount table, a longer L1 table if one is wanted, and the blocks that count them.
+    /// None of it is in force until the header's shape is written.
+    async fn move_tables(&mut self, bytes: u64, l1_entries: Option<u64>) -> Result<()> {
+        let (host, size, reach, old) =
+            (self.host, self.cluster_bytes(), self.reach(), self.header.fields.shape);
+        let l1_clusters = (8 * l1_entries.unwrap_or(0)).div_ceil(size);
+        // Twice what is needed, which leaves room for the tables themselves.
+        let table_bytes = 16 * (self.clusters_needed(bytes) + l1_clusters).div_ceil(reach);
+        let table_clusters = table_bytes
+            .min(MAX_REFCOUNT_TABLE_BYTES)
+            .div_ceil(size)
+            .max(old.refcount_clusters.into());
+        let first = self.first_free_cluster;
+        let (table, l1_table) = (first * size, (first + table_clusters) * size);
+        self.copy(old.refcount_table.get(), table, u64::from(old.refcount_clusters) * size).await?;
+        if let Some(entries) = l1_entries {
+            self.copy(old.l1_table.get(), l1_table, 8 * u64::from(old.l1_entries)).await?;
+            let shape = &mut self.header.fields.shape;
+            (shape.l1_table, shape.l1_entries) = (l1_table.into(), (entries as u32).into());
+        }
+        let (mut next, mut end) = (first, first + table_clusters + l1_clusters);
+        while next < end {
+            ensure(next / reach < table_clusters * size / 8, Error::TooLarge)?;
+            let (block, mut counts) = match self.block_of(table, next).await? {
+                0 => {
+                    host.write(Op::Store, table + 8 * (next / reach), &(end * size).to_be_bytes())
+                        .await?;
+                    end += 1;
+                    ((end - 1) * size, vec![0; size as usize])
+                }
+                block => (block, host.read(0, block, size as usize).await?),
+            };
+            let covered = next..(next + 1).next_multiple_of(reach).min(end);
+            next = covered.end;
+            for cluster in covered {
+                refcounts::set(
+                    &mut counts,
+                    self.header.refcount_order,
+                    (cluster % reach) as usize,
+                    1,
+                );
+            }
+            host.write(Op::Store, block, &counts).await?;
+        }
+        self.set_length(end * size).await?;
+        let shape = &mut self.header.fields.shape;
+        (shape.refcount_table, shape.refcount_clusters) =
+            (table.into(), (table_clusters as u32).into());
+        Ok(host.flush().await?)
+    }
+
+    async fn copy(&self, from: u64, to: u64, len: u64) -> Result<()> {
+        for (done, len) in pieces(0, len) {
+            self.host
+                .write(Op::Store, to + done, &self.host.read(0, from + done, len).await?)
+                .await?;
+        }
+        Ok(())
+    }
+}

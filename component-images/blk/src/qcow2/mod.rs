@@ -1,0 +1,58 @@
+//! The qcow2 format, versions 2 and 3, as QEMU's `docs/interop/qcow2` specifies it.
+
+mod allocator;
+mod census;
+mod expander;
+mod header;
+mod image;
+mod refcounts;
+mod tables;
+
+use bulkhead_abi::disk::{Layer, SECTOR_BYTES};
+
+pub(crate) use self::allocator::Allocator;
+pub(crate) use self::expander::Expander;
+pub use self::header::create;
+pub(crate) use self::image::Image;
+pub(crate) use self::tables::Tables;
+
+// The parts of a table's entry.
+pub(crate) const OFFSET: u64 = 0x00ff_ffff_ffff_fe00;
+/// The specification's "copied": nothing else refers to the cluster.
+pub(crate) const OWN: u64 = 1 << 63;
+const COMPRESSED: u64 = 1 << 62;
+pub(crate) const ZEROS: u64 = 1;
+
+pub(crate) fn cluster_bytes(layer: &Layer) -> usize {
+    1 << layer.cluster_bits
+}
+
+/// An L2 table maps two to the power of this many bytes.
+fn span_bits(cluster_bits: u8) -> u8 {
+    2 * cluster_bits - 3
+}
+
+pub(crate) fn l1_place(layer: &Layer, offset: u64) -> u64 {
+    layer.start + 8 * (offset >> span_bits(layer.cluster_bits))
+}
+
+pub(crate) fn l2_place(layer: &Layer, table: u64, offset: u64) -> u64 {
+    table + 8 * ((offset % (1 << span_bits(layer.cluster_bits))) >> layer.cluster_bits)
+}
+
+/// The stream ends somewhere in the last sector.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Compressed {
+    offset: u64,
+    len: usize,
+}
+
+impl Compressed {
+    fn of(entry: u64, cluster_bits: u8) -> Option<Self> {
+        let offset_bits = 70 - cluster_bits;
+        let (offset, more_sectors) =
+            (entry % (1 << offset_bits), (entry % COMPRESSED) >> offset_bits);
+        let len = ((more_sectors + 1) * SECTOR_BYTES - offset % SECTOR_BYTES) as usize;
+        (entry & COMPRESSED != 0).then_some(Self { offset, len })
+    }
+}

@@ -1,0 +1,82 @@
+//! The fuzz target of the image parsers.
+
+use alloc::vec;
+use alloc::vec::Vec;
+
+use bulkhead_abi::disk::{DiskPage, Format};
+
+use super::{Kind, Rig};
+use crate::qcow2;
+
+const CLUSTER: usize = 64 << 10;
+const SEED_BYTES: u64 = 8 * CLUSTER as u64;
+
+/// The header, the tables and some data each have a cluster of it.
+fn seed(page: &'static DiskPage) -> Vec<u8> {
+    let opened = Rig::open(page, vec![(Format::Qcow2, qcow2::create(None, None))], SEED_BYTES, 1);
+    let mut rig = opened.ok().expect("a new image opens");
+    rig.submit(0, Kind::Write, CLUSTER as u64 - 512, vec![1; 1024]);
+    rig.finish(0);
+    close(page, rig)
+}
+
+fn close(page: &'static DiskPage, mut rig: Rig) -> Vec<u8> {
+    match Rig::open(page, vec![(Format::Qcow2, rig.media.remove(0).content)], 0, 1) {
+        Ok(mut rig) => rig.media.remove(0).content,
+        Err((complaint, _)) => panic!("an image that was accepted has become unsound: {complaint}"),
+    }
+}
+
+/// Returns a target whose input is a list of changes to a sound image, or else a whole file. What is
+/// refused must be unchanged. What is accepted must keep what is written, and stay sound. The target
+/// returns whether it was accepted.
+pub fn fuzz(page: &'static DiskPage) -> impl Fn(&[u8]) -> bool {
+    let seed = seed(page);
+    move |input| {
+        let (format, image) = match input {
+            [b'Q', ..] => (Format::Qcow2, input.to_vec()),
+            [b'L', ..] => (Format::Luks, input.to_vec()),
+            _ => (Format::Qcow2, changed(seed.clone(), input)),
+        };
+        let mut rig = match Rig::open(page, vec![(format, image.clone())], 0, 1) {
+            Ok(rig) => rig,
+            Err((complaint, media)) => {
+                assert!(
+                    media[0].content == image || complaint.contains("the host could not"),
+                    "{complaint}"
+                );
+                return false;
+            }
+        };
+        for offset in (0..rig.bytes().min(SEED_BYTES)).step_by(CLUSTER) {
+            let [_, written, read] =
+                [(Kind::Read, 0), (Kind::Write, 7), (Kind::Read, 0)].map(|(kind, byte)| {
+                    rig.submit(0, kind, offset, vec![byte; 512]);
+                    rig.finish(0)
+                });
+            assert!(written.has_failed || read.bytes == written.bytes);
+        }
+        close(page, rig);
+        true
+    }
+}
+
+fn changed(mut image: Vec<u8>, changes: &[u8]) -> Vec<u8> {
+    let clusters = image.len() / CLUSTER;
+    for &[cluster, place, value] in changes.as_chunks().0 {
+        image[usize::from(cluster) % clusters * CLUSTER + usize::from(place)] = value;
+    }
+    image
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn seeded_images() {
+        let (target, mut random) =
+            (super::fuzz(crate::rig::new_page()), fastrand::Rng::with_seed(1));
+        let mut change = || [random.u8(..8), random.u8(..112), random.u8(..) >> random.u8(..8)];
+        let accepted = (0..1500).filter(|_| target([change(), change()].as_flattened())).count();
+        assert!((200..1300).contains(&accepted), "{accepted} were accepted");
+    }
+}

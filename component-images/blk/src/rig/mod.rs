@@ -1,0 +1,227 @@
+//! The service on files in memory, with each call's effect and each outcome at a moment of the caller's choice.
+
+mod fuzz;
+mod medium;
+
+use alloc::boxed::Box;
+use alloc::rc::Rc;
+use alloc::string::String;
+use alloc::vec;
+use alloc::vec::Vec;
+use core::sync::atomic::Ordering::Relaxed;
+
+use bulkhead_abi::disk::{DiskPage, DiskSettings, Errand, Format, Layer, SECTOR_BYTES};
+use bulkhead_abi::fs::load_bytes;
+use bulkhead_abi::{Call, Command, HostError, Op, Request};
+use bulkhead_runtime::Service;
+use zerocopy::{FromZeros, transmute};
+
+pub use self::fuzz::fuzz;
+pub use self::medium::Medium;
+use crate::Storage;
+use crate::host::Host;
+use crate::wire::{F_FLUSH, HEADER_BYTES, T_DISCARD, T_FLUSH, T_IN, T_OUT, T_WRITE_ZEROES};
+
+/// It is never freed.
+pub fn new_page() -> &'static DiskPage {
+    Box::leak(DiskPage::new_box_zeroed().expect("memory for a page"))
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Kind {
+    Read = T_IN,
+    Write = T_OUT,
+    Flush = T_FLUSH,
+    Discard = T_DISCARD,
+    Zero = T_WRITE_ZEROES,
+}
+
+pub struct Job {
+    pub kind: Kind,
+    pub offset: u64,
+    /// What is written or read, and else only a length.
+    pub bytes: Vec<u8>,
+    pub has_failed: bool,
+    command: Command,
+    outcome: Option<Result<(), HostError>>,
+}
+
+pub struct Rig {
+    host: Rc<Host>,
+    storage: Storage,
+    settings: DiskSettings,
+    pub media: Vec<Medium>,
+    /// By slot.
+    pub jobs: Vec<Option<Job>>,
+}
+
+impl Rig {
+    /// Surveys the layers, and grows the first to `bytes` unless that is zero. A refusal returns the files.
+    pub fn open(
+        page: &'static DiskPage,
+        layers: Vec<(Format, Vec<u8>)>,
+        bytes: u64,
+        alignment: u32,
+    ) -> Result<Self, (String, Vec<Medium>)> {
+        for (index, (format, content)) in layers.iter().enumerate() {
+            page.layers.set(
+                index,
+                Layer {
+                    format: *format as u8,
+                    file_bytes: content.len() as u64,
+                    ..Layer::new_zeroed()
+                },
+            );
+        }
+        page.journal.as_flattened().iter().for_each(|word| word.store(0, Relaxed));
+        page.complaints.store(0, Relaxed);
+        let (block_bytes, errand) = (SECTOR_BYTES as u32, Errand::Open as u8);
+        let settings = DiskSettings {
+            bytes,
+            block_bytes,
+            alignment,
+            errand,
+            layers: layers.len() as u8,
+            ..DiskSettings::default()
+        };
+        let media = layers.into_iter().map(|(_, content)| Medium::new(content)).collect();
+        let mut rig = Self {
+            host: Rc::new(Host::new(page)),
+            storage: Storage::new(page),
+            settings,
+            media,
+            jobs: Vec::new(),
+        };
+        rig.storage.configure(transmute!(settings));
+        rig.submit(0, Kind::Flush, 0, Vec::new());
+        rig.finish(0);
+        if page.complaints.load(Relaxed) != 0 {
+            let text = load_bytes(&page.complaint, size_of_val(&page.complaint));
+            return Err((String::from_utf8_lossy(&text).split('\0').take(1).collect(), rig.media));
+        }
+        rig.settings = DiskSettings {
+            bytes: page.layers.get(0).bytes,
+            errand: Errand::Serve as u8,
+            ..settings
+        };
+        rig.restart();
+        Ok(rig)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.settings.bytes
+    }
+
+    /// A new generation, to which every request is replayed.
+    pub fn restart(&mut self) {
+        self.storage = Storage::new(self.host.page);
+        self.storage.configure(transmute!(self.settings));
+        for slot in 0..self.jobs.len() {
+            if let Some(Job { kind, offset, bytes, .. }) = self.jobs[slot].take() {
+                self.submit(slot, kind, offset, bytes);
+            }
+        }
+    }
+
+    pub fn submit(&mut self, slot: usize, kind: Kind, offset: u64, bytes: Vec<u8>) {
+        let (sector, len) = (offset / SECTOR_BYTES, bytes.len() as u32);
+        let (readable, writable) = match kind {
+            Kind::Read => (0, len),
+            Kind::Write => (len, 0),
+            Kind::Flush => (0, 0),
+            Kind::Discard | Kind::Zero => (16, 0),
+        };
+        let command = self.storage.request(&Request {
+            id: slot as u64,
+            features: F_FLUSH,
+            readable: HEADER_BYTES + readable,
+            writable: writable + 1,
+            head: transmute!([kind as u64, sector, sector, u64::from(len) / SECTOR_BYTES]),
+            ..Request::default()
+        });
+        self.jobs.resize_with(self.jobs.len().max(slot + 1), || None);
+        self.jobs[slot] =
+            Some(Job { kind, offset, bytes, has_failed: false, command, outcome: None });
+        self.take_note(command.call);
+    }
+
+    /// The tender does, in the order of the commands.
+    fn take_note(&self, call: Call) {
+        if call.op == Op::Note as u8 {
+            let words = &self.host.page.journal[usize::from(call.resource)];
+            words.iter().zip(call.record()).for_each(|(word, value)| word.store(value, Relaxed));
+        }
+    }
+
+    /// Makes the request's call, or else tells its outcome. Returns the request once it is complete.
+    pub fn step(&mut self, slot: usize) -> Option<Job> {
+        let mut job = self.jobs[slot].take()?;
+        let Command { call, reply } = job.command;
+        match job.outcome.take() {
+            None if call.op == Op::Wait as u8
+                && call.start == self.host.page.wakes.load(Relaxed) => {}
+            None => job.outcome = Some(self.make(call, &mut job.bytes)),
+            Some(Ok(())) if call.completes != 0 => {
+                return Some(Job { has_failed: reply.bytes[0] != 0, ..job });
+            }
+            Some(outcome) => {
+                job.command = self.storage.outcome(call, outcome);
+                self.take_note(job.command.call);
+            }
+        }
+        self.jobs[slot] = Some(job);
+        None
+    }
+
+    /// With no other in flight.
+    pub fn finish(&mut self, slot: usize) -> Job {
+        core::iter::repeat_with(|| self.step(slot)).flatten().next().expect("it repeats for ever")
+    }
+
+    fn make(
+        &mut self,
+        Call { op, resource, offset, start, len, .. }: Call,
+        bytes: &mut [u8],
+    ) -> Result<(), HostError> {
+        if op == Op::Note as u8 {
+            return Ok(());
+        }
+        let (host, medium, start, len) =
+            (&self.host, &mut self.media[usize::from(resource)], start as usize, len as usize);
+        let (op, payload) = (
+            Op::from_repr(op).expect("the operation is known"),
+            start.wrapping_sub(HEADER_BYTES as usize),
+        );
+        let is_direct = resource == 0 && self.settings.errand == Errand::Serve as u8;
+        if is_direct && matches!(op, Op::Load | Op::Store | Op::Commit) {
+            assert!(
+                (offset | len as u64).is_multiple_of(self.settings.alignment.into()),
+                "a call is not aligned"
+            );
+        }
+        match op {
+            Op::Read => medium.read(offset, &mut bytes[start..][..len]),
+            Op::Write => return medium.write(offset, &bytes[payload..][..len]),
+            Op::Punch | Op::Zero | Op::Fill => medium.zero(offset, len),
+            Op::Flush => medium.flush(),
+            Op::Load => {
+                let mut loaded = vec![0; len];
+                medium.read(offset, &mut loaded);
+                host.poke(start, &loaded);
+            }
+            Op::Store | Op::Commit => {
+                let mut stored = vec![0; len];
+                host.peek(start, &mut stored);
+                medium.write(offset, &stored)?;
+                (op == Op::Commit).then(|| medium.commit(offset, len));
+            }
+            Op::Take => host.poke(offset as usize, &bytes[payload..][..len]),
+            Op::Give => host.peek(offset as usize, &mut bytes[start..][..len]),
+            Op::Clear => bytes[start..][..len].fill(0),
+            Op::SetLength => return medium.set_len(offset),
+            _ => {}
+        }
+        Ok(())
+    }
+}

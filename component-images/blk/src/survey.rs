@@ -1,0 +1,164 @@
+//! What is done once, while no tenant is served: checking, unlocking, tidying, growing, exporting.
+//!
+//! Nothing is written until every layer has been found sound.
+
+use alloc::rc::Rc;
+use alloc::vec;
+
+use bulkhead_abi::disk::{DiskSettings, Errand, Format, Layer, SECTOR_BYTES};
+use bulkhead_abi::{Call, Command, Op};
+
+use crate::error::{Error, Result, ensure};
+use crate::host::{BUFFER_BYTES, Host};
+use crate::luks;
+use crate::qcow2::Image;
+use crate::volume::{Place, Volume};
+
+pub async fn run(host: Rc<Host>, settings: DiskSettings, request: u64) -> Command {
+    match survey(&host, &settings).await {
+        Ok(()) => {}
+        Err((0, error)) => host.complain(error),
+        Err((layer, error)) => host.complain(format_args!("backing file {layer}: {error}")),
+    }
+    let call = Call { op: Op::Reply as u8, completes: 1, request, ..Call::default() };
+    Command { call, ..Command::default() }
+}
+
+/// An error comes with the layer that it is about.
+async fn survey(
+    host: &Rc<Host>,
+    settings: &DiskSettings,
+) -> core::result::Result<(), (usize, Error)> {
+    let errand = Errand::from_repr(settings.errand).expect("the errand is known");
+    let mut passphrase = vec![0; settings.passphrase_bytes as usize];
+    host.peek(0, &mut passphrase);
+    host.zero(0, passphrase.len().next_multiple_of(8));
+    let passphrase = (errand != Errand::Tidy).then_some(&passphrase[..]);
+
+    let of_top = |error| (0, error);
+    let mut top = open(host, settings, 0, passphrase).await.map_err(of_top)?;
+    if let Some(passphrase) = passphrase {
+        let is_plain = host.page.layers.get(0).key_bytes == 0;
+        ensure(passphrase.is_empty() || !is_plain, Error::NotEncrypted).map_err(of_top)?;
+        for index in 1..settings.layers.into() {
+            open(host, settings, index, Some(passphrase)).await.map_err(|error| (index, error))?;
+        }
+    }
+    resize(host, settings, top.as_mut()).await.map_err(of_top)?;
+    if matches!(errand, Errand::Verify | Errand::Export) {
+        read_through(&Volume::new(Rc::clone(host), settings), errand).await.map_err(of_top)?;
+    }
+    Ok(())
+}
+
+/// With no passphrase, the layer keeps the key that it has.
+async fn open<'a>(
+    host: &'a Host,
+    settings: &DiskSettings,
+    index: usize,
+    passphrase: Option<&[u8]>,
+) -> Result<Option<Image<'a>>> {
+    let mut layer = host.page.layers.get(index);
+    let format = |layer: &Layer| Format::from_repr(layer.format).expect("the format is known");
+    let below =
+        (index + 1 < settings.layers.into()).then(|| format(&host.page.layers.get(index + 1)));
+    let (image, keys) = match format(&layer) {
+        Format::Qcow2 => {
+            let image =
+                Image::open(host, index, &layer, below, index == 0 && settings.read_only == 0)
+                    .await?;
+            image.describe(&mut layer);
+            ensure(index > 0 || settings.alignment <= 1 << layer.cluster_bits, Error::TooFine)?;
+            let keys = image.keys();
+            (Some(image), keys)
+        }
+        _ if below.is_some() => return Err(Error::NoBacking),
+        Format::Raw => {
+            layer.bytes = layer.file_bytes.next_multiple_of(SECTOR_BYTES);
+            (None, None)
+        }
+        Format::Luks => {
+            layer.start = luks::Header::read(host, index, 0).await?.payload();
+            ensure(layer.start > 0, Error::Unsupported("a detached header"))?;
+            let rest = layer.file_bytes.checked_sub(layer.start);
+            layer.bytes =
+                rest.ok_or(Error::Outside("the payload", layer.start))? & !(SECTOR_BYTES - 1);
+            let is_aligned = index > 0 || layer.start.is_multiple_of(settings.alignment.into());
+            ensure(is_aligned, Error::Unsupported("a payload that is not aligned for direct I/O"))?;
+            (None, Some((0, layer.start)))
+        }
+    };
+    if let Some((keys, passphrase)) = keys.zip(passphrase) {
+        let header = luks::Header::read(host, index, keys.0).await?;
+        let key = header.unlock(host, index, keys, passphrase).await?;
+        layer.key[..key.len()].copy_from_slice(&key);
+        layer.key_bytes = key.len() as u8;
+    }
+    host.page.layers.set(index, layer);
+    Ok(image)
+}
+
+async fn resize(host: &Host, settings: &DiskSettings, image: Option<&mut Image<'_>>) -> Result<()> {
+    let mut layer = host.page.layers.get(0);
+    let bytes = if settings.bytes == 0 { layer.bytes } else { settings.bytes };
+    ensure(layer.bytes <= bytes, Error::Larger(layer.bytes))?;
+    if settings.read_only != 0 {
+        return Ok(());
+    }
+    let base = if settings.layers > 1 { host.page.layers.get(1).bytes } else { 0 };
+    if bytes > layer.bytes && base > layer.bytes {
+        // A new clone has no size yet.
+        ensure(layer.bytes == 0, Error::CannotGrow("that would uncover more of its backing file"))?;
+        ensure(base <= bytes, Error::LargerBase(base))?;
+    }
+    match image {
+        Some(image) => {
+            image.prepare(bytes).await?;
+            image.describe(&mut layer);
+        }
+        None if bytes > layer.bytes => {
+            host.call(Op::SetLength, 0, layer.start + bytes, 0, 0).await?;
+            host.flush().await?;
+            layer.bytes = bytes;
+        }
+        None => {}
+    }
+    host.page.layers.set(0, layer);
+    Ok(())
+}
+
+async fn read_through(volume: &Volume, errand: Errand) -> Result<()> {
+    let (host, bytes, mut offset) = (&volume.host, volume.top().bytes, 0);
+    let buffer = host.buffer().await?;
+    while offset < bytes {
+        let (layer, place, mut len) =
+            volume.find(0, offset, (bytes - offset).min(1 << 30) as usize).await?;
+        let hole = match place {
+            Place::Compressed { .. } => 0,
+            Place::Data { offset, .. } if errand == Errand::Export => {
+                let call = Call {
+                    op: Op::SkipHole as u8,
+                    resource: layer as u16,
+                    offset,
+                    ..Call::default()
+                };
+                let hole = host.ask(call).await?.saturating_sub(offset) & !(SECTOR_BYTES - 1);
+                // Encrypted, a hole is not zeros.
+                if volume.is_encrypted(layer) { 0 } else { hole.min(len as u64) as usize }
+            }
+            _ => len,
+        };
+        if hole > 0 {
+            offset += hole as u64;
+            host.breathe().await?;
+            continue;
+        }
+        len = len.min(BUFFER_BYTES);
+        volume.load(layer, place, buffer.at(), len).await?;
+        if errand == Errand::Export {
+            host.call(Op::Emit, 0, offset, buffer.at(), len).await?;
+        }
+        offset += len as u64;
+    }
+    Ok(())
+}

@@ -1,0 +1,192 @@
+//! A disk made of layers: finding where its bytes are, and reading them.
+
+mod write;
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+
+use bulkhead_abi::disk::{DiskSettings, Format, Layer};
+use bulkhead_abi::{Call, Command, Op};
+
+use crate::error::{Error, Result};
+use crate::host::{BUFFER_BYTES, EXPANDED_AT, Host};
+use crate::luks::{Cipher, Way};
+use crate::qcow2::{Allocator, Compressed, Expander, Tables};
+use crate::raw::{finish, host_call};
+use crate::wire::Status;
+
+/// The most that the tender is asked to zero at once.
+const CLEAR_BYTES: usize = 4 << 20;
+
+/// Where a layer has some bytes of the volume.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    Zeros,
+    /// It has nothing there.
+    Below,
+    /// Own bytes can be overwritten: no snapshot shares them.
+    Data {
+        offset: u64,
+        is_own: bool,
+    },
+    Compressed {
+        cluster: Compressed,
+        skip: usize,
+    },
+}
+
+pub struct Volume {
+    pub host: Rc<Host>,
+    layers: Vec<(Layer, Option<Cipher>)>,
+    tables: Tables,
+    expander: Expander,
+    allocator: Allocator,
+}
+
+impl Volume {
+    pub fn new(host: Rc<Host>, settings: &DiskSettings) -> Self {
+        let layers = (0..settings.layers.into()).map(|index| host.page.layers.get(index));
+        let layers: Vec<_> = layers
+            .map(|layer| (layer, Cipher::new(&layer.key[..layer.key_bytes.into()])))
+            .collect();
+        Self {
+            tables: Tables::new(Rc::clone(&host), settings.alignment as usize),
+            expander: Expander::default(),
+            allocator: Allocator::new(Rc::clone(&host), layers[0].0),
+            layers,
+            host,
+        }
+    }
+
+    pub fn top(&self) -> &Layer {
+        &self.layers[0].0
+    }
+
+    pub fn is_encrypted(&self, layer: usize) -> bool {
+        self.layers[layer].1.is_some()
+    }
+
+    /// Takes a command for a raw disk. Returns the last call, or else what follows the last one.
+    pub async fn serve(self: Rc<Self>, op: Op, command @ Command { call, .. }: Command) -> Command {
+        let rest = match op {
+            Op::Read => self.read(call).await,
+            Op::Write => self.write(call).await,
+            _ => self.erase(op, call).await.map(|()| None),
+        };
+        match rest {
+            Ok(Some(call)) => Command { call, ..command },
+            Ok(None) if call.completes == 0 => {
+                host_call(Op::Flush, Call { completes: 1, offset: 0, len: 0, ..call })
+            }
+            Ok(None) => finish(call, Status::Ok, if op == Op::Read { call.len } else { 0 }),
+            Err(Error::Host(_)) => finish(call, Status::IoError, 0),
+            Err(error) => {
+                self.host.complain(error);
+                finish(call, Status::IoError, 0)
+            }
+        }
+    }
+
+    /// The place of the first of these bytes in one layer, and how many of them follow it there.
+    async fn place(&self, index: usize, offset: u64, len: usize) -> Result<(Place, usize)> {
+        let layer = &self.layers[index].0;
+        let inside = layer.bytes.saturating_sub(offset).min(len as u64) as usize;
+        match inside {
+            0 => Ok((Place::Zeros, len)),
+            _ if layer.format == Format::Qcow2 as u8 => {
+                self.tables.place(index, layer, offset, inside).await
+            }
+            _ => Ok((Place::Data { offset: layer.start + offset, is_own: true }, inside)),
+        }
+    }
+
+    /// The same in the highest layer that has them, from `first` down.
+    pub async fn find(
+        &self,
+        first: usize,
+        offset: u64,
+        mut len: usize,
+    ) -> Result<(usize, Place, usize)> {
+        for index in first..self.layers.len() {
+            match self.place(index, offset, len).await? {
+                (Place::Below, run) => len = run,
+                (place, run) => return Ok((index, place, run)),
+            }
+        }
+        Ok((0, Place::Zeros, len))
+    }
+
+    async fn read(&self, call: Call) -> Result<Option<Call>> {
+        let (host, total, mut done) = (&self.host, call.len as usize, 0);
+        while done < total {
+            let start = call.start as usize + done;
+            let (layer, place, mut len) =
+                self.find(0, call.offset + done as u64, total - done).await?;
+            match place {
+                Place::Data { offset, .. } if !self.is_encrypted(layer) => {
+                    if done + len == total {
+                        let (resource, start, len) = (layer as u16, start as u32, len as u32);
+                        return Ok(Some(Call { resource, offset, start, len, ..call }));
+                    }
+                    host.call(Op::Read, layer, offset, start, len).await?;
+                }
+                Place::Zeros | Place::Below => {
+                    len = len.min(CLEAR_BYTES);
+                    if done + len == total {
+                        let (op, start, len) = (Op::Clear as u8, start as u32, len as u32);
+                        return Ok(Some(Call { op, start, len, ..call }));
+                    }
+                    host.call(Op::Clear, 0, 0, start, len).await?;
+                }
+                Place::Data { .. } | Place::Compressed { .. } => {
+                    len = len.min(BUFFER_BYTES);
+                    // Boxed, so that the usual task stays small.
+                    alloc::boxed::Box::pin(self.read_through_scratch(layer, place, start, len))
+                        .await?;
+                }
+            }
+            done += len;
+        }
+        Ok(None)
+    }
+
+    async fn read_through_scratch(
+        &self,
+        layer: usize,
+        place: Place,
+        start: usize,
+        len: usize,
+    ) -> Result<()> {
+        let buffer = self.host.buffer().await?;
+        self.load(layer, place, buffer.at(), len).await?;
+        Ok(self.host.call(Op::Give, 0, buffer.at() as u64, start, len).await?)
+    }
+
+    /// Puts bytes in the scratch as a tenant would see them.
+    pub async fn load(&self, layer: usize, place: Place, at: usize, len: usize) -> Result<()> {
+        let host = &self.host;
+        match place {
+            Place::Zeros | Place::Below => host.zero(at, len),
+            Place::Data { offset, .. } => {
+                host.call(Op::Load, layer, offset, at, len).await?;
+                self.apply_cipher(layer, Way::Decrypt, offset, at, len);
+            }
+            Place::Compressed { cluster, skip } => {
+                let _turn =
+                    self.expander.expand(host, layer, &self.layers[layer].0, cluster).await?;
+                for done in (0..len).step_by(8) {
+                    host.set_entry(at + done, host.entry(EXPANDED_AT + skip + done));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// qcow2 numbers its sectors from the file's start, and plain LUKS from the payload's.
+    fn apply_cipher(&self, layer: usize, way: Way, offset: u64, at: usize, len: usize) {
+        if let (layer, Some(cipher)) = &self.layers[layer] {
+            let origin = if layer.format == Format::Luks as u8 { layer.start } else { 0 };
+            cipher.apply_in(&self.host, way, offset - origin, at, len);
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! Changing the first layer.
+//!
+//! A table's entry is written before its request completes, so nothing that a tenant was told lives
+//! only in the component. After a power loss any of the unflushed writes may be missing. So a cluster
+//! is linked only when it durably holds what the tenant would read there anyway, or its new bytes.
+//! A fresh cluster is durably zeros, and in place of zeros it needs no wait at all.
+//!
+//! An own cluster is never unlinked, so a call on one needs no turn.
+
+use alloc::boxed::Box;
+
+use bulkhead_abi::disk::Format;
+use bulkhead_abi::{Call, HostError, Op};
+
+use super::{Place, Volume};
+use crate::error::{Error, Result};
+use crate::host::BUFFER_BYTES;
+use crate::luks::Way;
+use crate::qcow2::{OFFSET, OWN, ZEROS, cluster_bytes, l1_place, l2_place};
+use crate::raw::MUST_READ_AS_ZEROS;
+use crate::turns::Thing;
+
+/// New bytes within one cluster.
+#[derive(Clone, Copy)]
+struct Change {
+    offset: u64,
+    len: usize,
+    /// Their place in the request. Without one they are zeros.
+    start: Option<usize>,
+}
+
+impl Volume {
+    pub(super) async fn write(&self, call: Call) -> Result<Option<Call>> {
+        let (total, mut done) = (call.len as usize, 0);
+        while done < total {
+            let (offset, start) = (call.offset + done as u64, call.start as usize + done);
+            done += match self.place(0, offset, total - done).await? {
+                (Place::Data { offset, is_own: true }, len) if self.is_encrypted(0) => {
+                    self.write_encrypted(offset, start, len.min(BUFFER_BYTES)).await?
+                }
+                (Place::Data { offset, is_own: true }, len) if done + len == total => {
+                    return Ok(Some(Call { offset, start: start as u32, len: len as u32, ..call }));
+                }
+                (Place::Data { offset, is_own: true }, len) => {
+                    self.host.call(Op::Write, 0, offset, start, len).await.map(|()| len)?
+                }
+                (_, len) => {
+                    Box::pin(self.own_cluster(self.change(offset, len, Some(start)))).await?
+                }
+            };
+        }
+        Ok(None)
+    }
+
+    async fn write_encrypted(&self, offset: u64, start: usize, len: usize) -> Result<usize> {
+        let buffer = self.host.buffer().await?;
+        self.host.call(Op::Take, 0, buffer.at() as u64, start, len).await?;
+        self.apply_cipher(0, Way::Encrypt, offset, buffer.at(), len);
+        Ok(self.host.call(Op::Store, 0, offset, buffer.at(), len).await.map(|()| len)?)
+    }
+
+    /// A discard or a write of zeros. An own cluster stays linked, and the host gets its space back.
+    pub(super) async fn erase(&self, op: Op, call: Call) -> Result<()> {
+        // Neither is offered: a hole would not read as zeros, and would show what is in use.
+        if self.is_encrypted(0) || self.top().format != Format::Qcow2 as u8 {
+            return Err(HostError::Unsupported.into());
+        }
+        let is_advice = op == Op::Punch && call.start != MUST_READ_AS_ZEROS;
+        let (total, mut done) = (call.len as usize, 0);
+        while done < total {
+            let offset = call.offset + done as u64;
+            done += match self.find(0, offset, total - done).await? {
+                (_, Place::Zeros, len) => self.host.breathe().await.map(|()| len)?,
+                (0, Place::Data { offset, is_own: true }, len) => {
+                    self.erase_own(op, is_advice, offset, len).await.map(|()| len)?
+                }
+                _ => {
+                    let change = self.change(offset, total - done, None);
+                    Box::pin(self.erase_foreign(change, is_advice)).await?
+                }
+            };
+        }
+        Ok(())
+    }
+
+    async fn erase_own(&self, first: Op, is_advice: bool, offset: u64, len: usize) -> Result<()> {
+        for op in [Op::Punch, Op::Zero, Op::Fill].into_iter().skip_while(|&op| op != first) {
+            match self.host.call(op, 0, offset, 0, len).await {
+                Err(HostError::Unsupported) if is_advice => return Ok(()),
+                Err(HostError::Unsupported) => {}
+                done => return Ok(done?),
+            }
+        }
+        Err(HostError::Failed.into())
+    }
+
+    /// Returns how many bytes are dealt with.
+    async fn erase_foreign(&self, change: Change, is_advice: bool) -> Result<usize> {
+        if self.top().version == 2 || change.len < cluster_bytes(self.top()) {
+            return match is_advice {
+                true => Ok(self.host.breathe().await.map(|()| change.len)?),
+                false => self.own_cluster(change).await,
+            };
+        }
+        let _turn = self.host.take(Thing::Cluster(change.offset)).await?;
+        if self.is_own(change.offset).await? {
+            return Ok(0);
+        }
+        let place = self.own_table(change.offset).await?;
+        self.tables.set(self.top(), place, ZEROS).await.map(|()| change.len)
+    }
+
+    /// As much as lies in the first cluster.
+    fn change(&self, offset: u64, len: usize, start: Option<usize>) -> Change {
+        let bytes = cluster_bytes(self.top());
+        Change { offset, len: len.min(bytes - offset as usize % bytes), start }
+    }
+
+    async fn is_own(&self, offset: u64) -> Result<bool> {
+        Ok(matches!(self.place(0, offset, 1).await?.0, Place::Data { is_own: true, .. }))
+    }
+
+    /// Returns how many bytes of the change it has made on the way: all, or none.
+    async fn own_cluster(&self, change: Change) -> Result<usize> {
+        let bytes = cluster_bytes(self.top());
+        let first = change.offset & !(bytes as u64 - 1);
+        let _turn = self.host.take(Thing::Cluster(first)).await?;
+        if self.is_own(first).await? {
+            return Ok(0);
+        }
+        let place = self.own_table(first).await?;
+        let is_blank = !self.is_encrypted(0) && self.is_blank(first, bytes).await?;
+        let claim = self.allocator.claim(&self.tables, place).await?;
+        let must_fill = !is_blank || !claim.is_zeros;
+        for done in (0..bytes as u64).step_by(BUFFER_BYTES).filter(|_| must_fill) {
+            self.fill(first + done, claim.offset + done, bytes.min(BUFFER_BYTES), change).await?;
+        }
+        self.allocator.link(&self.tables, claim).await?;
+        Ok(if must_fill { change.len } else { 0 })
+    }
+
+    async fn is_blank(&self, mut offset: u64, mut len: usize) -> Result<bool> {
+        while len > 0 {
+            let (_, Place::Zeros, run) = self.find(0, offset, len).await? else { return Ok(false) };
+            (offset, len) = (offset + run as u64, len - run);
+        }
+        Ok(true)
+    }
+
+    /// Commits the volume's bytes at `from`, with the change, to the file at `to`.
+    async fn fill(&self, from: u64, to: u64, len: usize, change: Change) -> Result<()> {
+        let (host, buffer) = (&self.host, self.host.buffer().await?);
+        let [begin, end] = [change.offset, change.offset + change.len as u64]
+            .map(|edge| edge.saturating_sub(from).min(len as u64) as usize);
+        for mut kept in [0..begin, end..len] {
+            while !kept.is_empty() {
+                let (layer, place, run) =
+                    self.find(0, from + kept.start as u64, kept.len()).await?;
+                self.load(layer, place, buffer.at() + kept.start, run).await?;
+                kept.start += run;
+            }
+        }
+        match change.start.filter(|_| begin < end) {
+            Some(start) => {
+                let start = start + (from + begin as u64 - change.offset) as usize;
+                host.call(Op::Take, 0, (buffer.at() + begin) as u64, start, end - begin).await?;
+            }
+            None => host.zero(buffer.at() + begin, end - begin),
+        }
+        self.apply_cipher(0, Way::Encrypt, to, buffer.at(), len);
+        Ok(host.call(Op::Commit, 0, to, buffer.at(), len).await?)
+    }
+
+    /// Returns the place of the offset's entry, in an L2 table that no snapshot shares.
+    async fn own_table(&self, offset: u64) -> Result<u64> {
+        let (host, top) = (&self.host, self.top());
+        let place = l1_place(top, offset);
+        let _turn = host.take(Thing::Table(place)).await?;
+        let entry = self.tables.get(0, top, place).await?;
+        let old = entry & OFFSET;
+        if old != 0 && entry & OWN != 0 {
+            return Ok(l2_place(top, old, offset));
+        }
+        let claim = self.allocator.claim(&self.tables, place).await?;
+        let (new, bytes) = (claim.offset, cluster_bytes(top));
+        for done in (0..bytes as u64).step_by(BUFFER_BYTES).filter(|_| old != 0 || !claim.is_zeros)
+        {
+            let (buffer, len) = (host.buffer().await?, bytes.min(BUFFER_BYTES));
+            match old {
+                0 => host.zero(buffer.at(), len),
+                _ => host.call(Op::Load, 0, old + done, buffer.at(), len).await?,
+            }
+            for at in (buffer.at()..buffer.at() + len).step_by(8) {
+                host.set_entry(at, host.entry(at) & !OWN);
+            }
+            host.call(Op::Commit, 0, new + done, buffer.at(), len).await.map_err(Error::Host)?;
+        }
+        self.allocator.link(&self.tables, claim).await.map(|()| l2_place(top, new, offset))
+    }
+}

@@ -1,0 +1,142 @@
+//! qcow2 on a host disk that drops and reorders what has not been flushed, sector by sector.
+//!
+//! The service's own code runs here on a model of a file, since no real disk loses writes on demand.
+//! What is left after each loss is judged by `qemu-img`.
+
+use std::fs;
+
+use bulkhead_abi::disk::{DiskPage, Format};
+use bulkhead_blk::rig::{Kind, Rig, new_page};
+use bulkhead_e2e::backend::Site;
+use bulkhead_e2e::image::{self, QEMU_IMG, qemu_img};
+use bulkhead_e2e::seed;
+use fastrand::Rng;
+
+crate::tests! {
+    a_power_loss_keeps_what_was_flushed_and_a_sound_image [Program(QEMU_IMG)],
+}
+
+const SECTOR: usize = 512;
+const BYTES: usize = 4 << 20;
+const DEPTH: usize = 12;
+const LOSSES: usize = 30;
+
+fn a_power_loss_keeps_what_was_flushed_and_a_sound_image() {
+    let (pages, mut random, mut leaky) = ([new_page(), new_page()], Rng::with_seed(seed()), 0);
+    for (commands, alignment) in [
+        ("create -f qcow2 disk.img 1M", 1),
+        ("create -f qcow2 -o cluster_size=512,refcount_bits=64 disk.img 64k", 1),
+        ("create -f qcow2 -o cluster_size=4k,refcount_bits=2 -F raw -b base disk.img", 4096),
+        ("create -f qcow2 -o cluster_size=1k,compat=0.10 -F raw -b base disk.img", 512),
+        ("convert -c -f raw -O qcow2 -o cluster_size=8k base disk.img", 1),
+        ("convert -f raw -O qcow2 -o cluster_size=2k base disk.img; snapshot -c first disk.img", 1),
+        ("create -f qcow2 -o cluster_size=256k -F raw -b base disk.img", 1),
+    ] {
+        let (site, base) = (Site::default(), image::content(&mut random, BYTES));
+        site.write("base", &base);
+        commands.split("; ").for_each(|words| _ = qemu_img(&site.dir, words));
+        let beneath =
+            Vec::from_iter(commands.contains("-b base").then(|| (Format::Raw, base.clone())));
+        let open = |page: &'static DiskPage, top| {
+            let layers = [vec![(Format::Qcow2, top)], beneath.clone()].concat();
+            Rig::open(page, layers, BYTES as u64, alignment)
+                .unwrap_or_else(|(complaint, _)| panic!("{commands}: {complaint}"))
+        };
+        let first = if commands.contains("base") { base.clone() } else { vec![0; BYTES] };
+        let mut tenant = Tenant {
+            rig: open(pages[0], fs::read(&site.image).unwrap()),
+            allowed: first.chunks(SECTOR).map(|sector| vec![sector.to_vec()]).collect(),
+            in_use: vec![false; BYTES / SECTOR],
+            unit: (alignment as usize).div_ceil(SECTOR),
+            random: random.fork(),
+        };
+        for loss in 0..LOSSES {
+            if loss % 4 == 3 {
+                tenant.flush();
+            }
+            (0..random.usize(..400)).for_each(|_| tenant.step(true));
+            let left = tenant.rig.media[0].after_power_loss(|limit| random.usize(..limit));
+            site.write("disk.img", &left);
+            leaky += usize::from(!image::check(&site.dir, "disk.img")["leaks"].is_null());
+            qemu_img(&site.dir, "convert -f qcow2 -O raw disk.img seen");
+            let seen = fs::read(site.path("seen")).unwrap();
+            let wrong = seen
+                .chunks(SECTOR)
+                .zip(&tenant.allowed)
+                .position(|(sector, allowed)| allowed.iter().all(|one| one != sector));
+            assert_eq!((wrong, seen.len()), (None, BYTES), "{commands}");
+
+            // The next start frees what has leaked.
+            site.write("disk.img", &open(pages[1], left).media[0].content);
+            image::assert_clean(&site.dir, "disk.img");
+            qemu_img(&site.dir, "compare -f qcow2 -F raw disk.img seen");
+        }
+    }
+    assert!(leaky > LOSSES, "only {leaky} losses came in the middle of anything");
+}
+
+struct Tenant {
+    rig: Rig,
+    /// For each sector, what it held at the last flush and all that was written since. The last is current.
+    allowed: Vec<Vec<Vec<u8>>>,
+    in_use: Vec<bool>,
+    /// The sectors in a block.
+    unit: usize,
+    random: Rng,
+}
+
+impl Tenant {
+    fn step(&mut self, may_submit: bool) {
+        let slot = self.random.usize(..DEPTH);
+        if may_submit && self.random.u8(..) == 0 {
+            self.rig.restart();
+        }
+        if self.rig.jobs.get(slot).is_none_or(Option::is_none) {
+            may_submit.then(|| self.submit(slot));
+        } else if let Some(job) = self.rig.step(slot) {
+            assert!(!job.has_failed);
+            for (index, sector) in (job.offset as usize / SECTOR..).zip(job.bytes.chunks(SECTOR)) {
+                self.in_use[index] = false;
+                assert!(job.kind != Kind::Read || self.allowed[index].last().unwrap() == sector);
+            }
+        }
+    }
+
+    fn submit(&mut self, slot: usize) {
+        let most = 1 << self.random.u32(..8);
+        let len = self.random.usize(1..=most).next_multiple_of(self.unit);
+        let first = self.random.usize(..self.in_use.len() - len) / self.unit * self.unit;
+        if self.in_use[first..first + len].contains(&true) {
+            return;
+        }
+        self.in_use[first..first + len].fill(true);
+        let (kind, mut bytes) = (
+            [Kind::Read, Kind::Zero, Kind::Write, Kind::Write][self.random.usize(..4)],
+            vec![0; len * SECTOR],
+        );
+        if kind != Kind::Zero {
+            self.random.fill(&mut bytes);
+        }
+        for (allowed, sector) in self.allowed[first..]
+            .iter_mut()
+            .zip(bytes.chunks(SECTOR))
+            .filter(|_| kind != Kind::Read)
+        {
+            allowed.push(sector.to_vec());
+        }
+        self.rig.submit(slot, kind, (first * SECTOR) as u64, bytes);
+    }
+
+    fn flush(&mut self) {
+        for steps in 0.. {
+            assert!(steps < 10_000_000, "the requests wait for each other");
+            if self.rig.jobs.iter().all(Option::is_none) {
+                break;
+            }
+            self.step(false);
+        }
+        self.rig.submit(0, Kind::Flush, 0, Vec::new());
+        assert!(!self.rig.finish(0).has_failed);
+        self.allowed.iter_mut().for_each(|allowed| _ = allowed.drain(..allowed.len() - 1));
+    }
+}

@@ -1,0 +1,297 @@
+//! Importing, exporting, snapshotting and growing volumes.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{self, Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use bulkhead_backends::control::Request;
+use bulkhead_host::staging;
+use bulkhead_proto::{
+    ApplyRequest, Condition, DeleteRequest, ExportRequest, ImportRequest, Key, Kind, Object,
+    Reference, TakeSnapshotRequest, VolumeSnapshotSpec, VolumeSpec, VolumeStatus, quantity,
+    resource,
+};
+use clap::{Args, Subcommand};
+use indicatif::{ProgressBar, ProgressStyle};
+use tokio_stream::wrappers::ReceiverStream;
+
+use super::session::Target;
+use super::{CliError, Session};
+use crate::client::Api;
+use crate::pieces::{Cutter, DATA_BYTES, Joiner, PieceError};
+
+const MEBIBYTE: u64 = 1 << 20;
+const PATIENCE: Duration = Duration::from_secs(600);
+const RECHECK: Duration = Duration::from_millis(100);
+
+#[derive(Subcommand)]
+pub enum Volume {
+    /// Create a volume from an image file
+    Import(Import),
+    /// Write a volume or a snapshot to a sparse raw image; a volume is taken as it is at one instant
+    Export(Export),
+    /// Take a crash-consistent copy of a volume, which may be in use
+    Snapshot {
+        /// NAME, volume/NAME, or a backend's control socket
+        volume: String,
+        /// The snapshot's name, or with a socket its new file
+        snapshot: String,
+    },
+    /// Grow a volume, which may be in use
+    Resize {
+        /// NAME, volume/NAME, or a backend's control socket
+        volume: String,
+        #[arg(value_parser = quantity::parse)]
+        size: u64,
+    },
+}
+
+#[derive(Args)]
+pub struct Import {
+    /// The new volume
+    name: String,
+    file: PathBuf,
+    /// The file's, which the volume keeps [default: raw, unless the file looks like qcow2]
+    #[arg(long, value_parser = ["raw", "qcow2"])]
+    format: Option<String>,
+    /// [default: the image's]
+    #[arg(long, value_parser = quantity::parse)]
+    size: Option<u64>,
+    /// For a file that is encrypted with LUKS: its passphrase, as a file on the daemon's host
+    #[arg(long, value_name = "FILE")]
+    key_file: Option<PathBuf>,
+    /// For the operator [default: microvm]
+    #[arg(long, value_parser = ["microvm", "process"])]
+    isolation: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Export {
+    /// NAME, volume/NAME or snapshot/NAME
+    object: String,
+    /// A new file, which only you can read
+    file: PathBuf,
+    /// Needed for what is encrypted, since the file is not
+    #[arg(long)]
+    decrypt: bool,
+}
+
+impl Volume {
+    pub async fn run(self, session: &Session) -> Result<(), CliError> {
+        let done = match self {
+            Self::Import(import) => import.run(session).await?,
+            Self::Export(export) => export.run(session).await?,
+            Self::Snapshot { volume, snapshot } => match target(session, &volume).await? {
+                Target::Socket(client) => {
+                    client.ask(&Request::Snapshot(path::absolute(&snapshot)?))?;
+                    format!("wrote {snapshot}")
+                }
+                Target::Object(mut api, volume) => {
+                    format!("{} created", take_snapshot(&mut api, volume, snapshot).await?.key())
+                }
+            },
+            Self::Resize { volume, size } => {
+                match target(session, &volume).await? {
+                    Target::Socket(client) => drop(client.ask(&Request::Resize(size))?),
+                    Target::Object(mut api, volume) => {
+                        resize(&mut api, volume.unwrap_or_default(), size).await?
+                    }
+                }
+                format!("{volume} has {}", quantity::format(size))
+            }
+        };
+        Ok(writeln!(io::stdout(), "{done}")?)
+    }
+}
+
+async fn target(session: &Session, typed: &str) -> Result<Target, CliError> {
+    let is_name = bulkhead_proto::rules::is_name(typed);
+    session.open_target(&if is_name { format!("volume/{typed}") } else { typed.into() }).await
+}
+
+async fn take_snapshot(
+    api: &mut Api,
+    volume: Option<Reference>,
+    name: String,
+) -> Result<Object, CliError> {
+    Ok(Object::from_resource(
+        api.take_snapshot(TakeSnapshotRequest { volume, name }).await?.get_ref(),
+    )?)
+}
+
+async fn resize(api: &mut Api, reference: Reference, bytes: u64) -> Result<(), CliError> {
+    let mut volume = Object::from_resource(api.get(reference.clone()).await?.get_ref())?;
+    if volume.kind != "Volume" {
+        return Err(CliError::Usage("only a volume can be resized"));
+    }
+    volume.spec =
+        Object::new(&volume.key(), &VolumeSpec { size: quantity::format(bytes), ..volume.spec() })
+            .spec;
+    api.apply(ApplyRequest { resources: vec![volume.to_resource()], dry_run: false }).await?;
+    let deadline = Instant::now() + PATIENCE;
+    while Instant::now() < deadline {
+        let now = Object::from_resource(api.get(reference.clone()).await?.get_ref())?;
+        let status: VolumeStatus = now.status();
+        let is_obstacle = |condition: &&Condition| {
+            let is_current = status.observed_generation == now.meta().generation;
+            is_current
+                && ["CannotGrow", "Attached", "BackendFailed"].contains(&condition.reason.as_str())
+        };
+        match status.conditions.iter().find(is_obstacle) {
+            _ if quantity::bytes(&status.size) == bytes => return Ok(()),
+            Some(unmet)
+                if unmet.reason != "Attached" || !volume.spec::<VolumeSpec>().engine.is_empty() =>
+            {
+                return Err(CliError::File(
+                    now.key().to_string(),
+                    format!("it has not grown: {}", unmet.message),
+                ));
+            }
+            _ => tokio::time::sleep(RECHECK).await,
+        }
+    }
+    Err(CliError::Timeout(format!("{} to grow", volume.key())))
+}
+
+fn progress(bytes: u64) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
+    ProgressBar::new(bytes)
+        .with_style(style.expect("the template is sound"))
+        .with_finish(indicatif::ProgressFinish::AndClear)
+}
+
+fn about(path: &Path) -> impl Fn(io::Error) -> CliError {
+    move |error| CliError::File(path.display().to_string(), error.to_string())
+}
+
+impl Import {
+    /// Only as the size to ask for. The daemon's survey has the last word.
+    fn own_size(&self, file: &File, len: u64) -> io::Result<u64> {
+        const QCOW_SIZE_AT: u64 = 24;
+        let mut size = len.to_be_bytes();
+        match (self.format.as_deref(), bulkhead_backends::looks_like_qcow(file)) {
+            (None, true) => Err(io::Error::other(
+                "it looks like qcow2; pass --format qcow2, or --format raw to import its bytes",
+            )),
+            (Some("qcow2"), false) => Err(io::Error::other("it is not in the format qcow2")),
+            (Some("qcow2"), true) => file.read_exact_at(&mut size, QCOW_SIZE_AT),
+            _ => Ok(()),
+        }?;
+        Ok(u64::from_be_bytes(size).clamp(MEBIBYTE, 1 << 62).next_multiple_of(512))
+    }
+
+    async fn run(self, session: &Session) -> Result<String, CliError> {
+        let mut file = File::open(&self.file).map_err(about(&self.file))?;
+        let len = file
+            .seek(io::SeekFrom::End(0))
+            .and_then(|len| file.rewind().map(|()| len))
+            .map_err(about(&self.file))?;
+        let own_size = self.own_size(&file, len).map_err(about(&self.file))?;
+        let key_file = self.key_file.as_deref().map(path::absolute).transpose()?;
+        let spec = VolumeSpec {
+            size: quantity::format(self.size.unwrap_or(own_size)),
+            format: self.format.unwrap_or_default(),
+            isolation: self.isolation.unwrap_or_default(),
+            encryption: key_file
+                .map(|path| bulkhead_proto::Encryption { key_file: path.display().to_string() }),
+            ..VolumeSpec::default()
+        };
+        let (mut api, namespace) = session.open().await?;
+        let key =
+            Key::new(Kind::named("Volume"), &namespace, self.name.trim_start_matches("volume/"));
+        let Some(resource::Kind::Volume(volume)) = Object::new(&key, &spec).to_resource().kind
+        else {
+            unreachable!("the key is a volume's")
+        };
+        let ((sender, requests), mut volume) = (tokio::sync::mpsc::channel(16), Some(volume));
+        let reading = tokio::task::spawn_blocking(move || {
+            let mut cutter = Cutter::new(|piece| {
+                let sent = sender
+                    .blocking_send(ImportRequest { volume: volume.take(), piece: Some(piece) });
+                sent.map_err(|_| io::ErrorKind::BrokenPipe.into())
+            });
+            let (mut file, mut data) = (progress(len).wrap_read(file), vec![0; DATA_BYTES]);
+            while let read @ 1.. = file.read(&mut data)? {
+                cutter.push(&data[..read])?;
+            }
+            cutter.finish()
+        });
+        let imported = api.import(ReceiverStream::new(requests)).await;
+        drop(api);
+        let sha256 = match reading.await.map_err(io::Error::from)? {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                return Err(about(&self.file)(error));
+            }
+            read => imported.map(|_| read)??,
+        };
+        Ok(format!("{key} created, sha256 {sha256}"))
+    }
+}
+
+impl Export {
+    async fn run(self, session: &Session) -> Result<String, CliError> {
+        let path = path::absolute(&self.file)?;
+        if path.symlink_metadata().is_ok() {
+            return Err(CliError::File(
+                self.file.display().to_string(),
+                "it exists already".into(),
+            ));
+        }
+        let file =
+            tempfile::NamedTempFile::new_in(path.with_file_name("")).map_err(about(&self.file))?;
+        let (mut api, reference) = session.open_object(&self.object, "volume").await?;
+        let is_passing = reference.kind == "Volume";
+        let snapshot = match is_passing {
+            true => {
+                take_snapshot(
+                    &mut api,
+                    Some(reference),
+                    format!("export-{:08x}", fastrand::u32(..)),
+                )
+                .await?
+            }
+            false => Object::from_resource(api.get(reference).await?.get_ref())?,
+        };
+        let received = tokio::select! {
+            received = self.receive(&mut api, &snapshot, file.as_file()) => received,
+            _ = tokio::signal::ctrl_c() => Err(CliError::Usage("interrupted")),
+        };
+        if is_passing {
+            api.delete(DeleteRequest {
+                references: vec![snapshot.key().reference()],
+                ignore_not_found: true,
+            })
+            .await?;
+        }
+        let sha256 = received?;
+        let kept = file.as_file().sync_all().and_then(|()| Ok(file.persist_noclobber(&path)?));
+        kept.and_then(|_| staging::sync_name(&path)).map_err(about(&self.file))?;
+        Ok(format!("wrote {}, sha256 {sha256}", self.file.display()))
+    }
+
+    async fn receive(
+        &self,
+        api: &mut Api,
+        snapshot: &Object,
+        file: &File,
+    ) -> Result<String, CliError> {
+        let request =
+            ExportRequest { snapshot: Some(snapshot.key().reference()), decrypt: self.decrypt };
+        let (mut pieces, bytes) = (
+            api.export(request).await?.into_inner(),
+            quantity::bytes(&snapshot.spec::<VolumeSnapshotSpec>().size),
+        );
+        let (mut joiner, progress) = (Joiner::new(file, bytes), progress(bytes));
+        loop {
+            if let Some(sha256) =
+                joiner.push(pieces.message().await?.ok_or(PieceError::CutShort)?)?
+            {
+                return Ok(sha256);
+            }
+            progress.set_position(joiner.len);
+        }
+    }
+}

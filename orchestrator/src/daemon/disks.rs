@@ -1,0 +1,127 @@
+//! The files of volumes, snapshots and images: their formats, what lies beneath each, and making new ones.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+use bulkhead_backends::config::{BackingFile, DiskConfig, Format};
+use bulkhead_backends::tender::survey::{Errand, Survey, SurveyError, read_passphrase};
+use bulkhead_backends::{DiskError, DiskImage};
+use bulkhead_blk::{luks, qcow2};
+use bulkhead_host::confine::{Account, Confinement};
+use bulkhead_host::staging;
+use bulkhead_proto::{ImageSpec, Key, Kind, Source, VolumeSnapshotSpec, VolumeSpec};
+use bulkhead_vmms::Isolation;
+
+use super::Daemon;
+use super::store::State;
+
+#[derive(Debug, thiserror::Error)]
+pub enum DisksError {
+    #[error(transparent)]
+    Disk(#[from] DiskError),
+    #[error(transparent)]
+    Survey(#[from] SurveyError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+pub fn format_named(name: &str) -> Format {
+    name.parse().unwrap_or(Format::Raw)
+}
+
+pub fn format_of(spec: &VolumeSpec) -> Format {
+    match format_named(&spec.format) {
+        _ if spec.source.is_some() => Format::Qcow2,
+        Format::Raw if spec.encryption.is_some() => Format::Luks,
+        named => named,
+    }
+}
+
+pub fn source_key(namespace: &str, source: &Source) -> Key {
+    match source.image.is_empty() {
+        true => Key::new(Kind::named("VolumeSnapshot"), namespace, &source.snapshot),
+        false => Key::new(Kind::named("Image"), "", &source.image),
+    }
+}
+
+/// From the store and the operator's grants alone, the nearest first. No header has a say in it.
+pub fn backing(
+    daemon: &Daemon,
+    state: &State,
+    namespace: &str,
+    source: Option<&Source>,
+    granted: &[bulkhead_proto::BackingFile],
+) -> Vec<BackingFile> {
+    let file = |format: &str, path| BackingFile { format: format_named(format), path };
+    let Some((key, object)) = source
+        .map(|source| source_key(namespace, source))
+        .and_then(|key| Some((key.clone(), state.get(&key)?)))
+    else {
+        return granted
+            .iter()
+            .map(|granted| file(&granted.format, granted.path.clone().into()))
+            .collect();
+    };
+    if key.kind.name == "Image" {
+        return vec![file(&object.spec::<ImageSpec>().format, daemon.layout.image_file(&key))];
+    }
+    let spec: VolumeSnapshotSpec = object.spec();
+    let beneath = backing(daemon, state, namespace, spec.source.as_ref(), &spec.backing);
+    [vec![file(&spec.format, daemon.layout.snapshot_file(&key))], beneath].concat()
+}
+
+/// Of no size: the backend grows it as it starts.
+pub fn create(
+    path: &Path,
+    spec: &VolumeSpec,
+    base: Option<&BackingFile>,
+) -> Result<(), DisksError> {
+    let passphrase =
+        spec.encryption.as_ref().map(|key| read_passphrase(key.key_file.as_ref())).transpose()?;
+    let randomize =
+        |bytes: &mut [u8]| io::Read::read_exact(&mut File::open("/dev/urandom")?, bytes);
+    let keys = passphrase.map(|passphrase| luks::create(&passphrase, randomize)).transpose()?;
+    let name = base.map(|base| base.path.to_string_lossy());
+    let content = match format_of(spec) {
+        Format::Qcow2 => {
+            qcow2::create(name.as_deref().zip(base.map(|base| base.format)), keys.as_deref())
+        }
+        Format::Raw | Format::Luks => keys.unwrap_or_default(),
+    };
+    let dir = path.with_file_name("");
+    fs::create_dir_all(&dir)?;
+    let mut file = staging::stage(&dir)?;
+    file.write_all(&content)?;
+    Ok(staging::publish(&file, path)?)
+}
+
+/// Of a file that no backend writes.
+pub fn survey(
+    daemon: &Daemon,
+    config: DiskConfig,
+    errand: Errand,
+    isolation: &str,
+) -> Result<Survey, DisksError> {
+    let account = daemon.host.is_root.then(|| Account::for_tender(fastrand::u32(..).into()));
+    Ok(Survey {
+        image: DiskImage::open(&config, "".as_ref())?,
+        config,
+        errand,
+        isolation: if isolation == "process" { Isolation::Process } else { Isolation::Microvm },
+        confinement: Confinement { account, landlock: true },
+        output: None,
+    })
+}
+
+/// Returns its size, as a guest would see it.
+pub fn verify(daemon: &Daemon, config: DiskConfig, isolation: &str) -> Result<u64, DisksError> {
+    let survey =
+        survey(daemon, DiskConfig { read_only: true, ..config }, Errand::Verify, isolation)?;
+    let image = survey.image.clone();
+    if survey.config.format() != Format::Raw {
+        survey.carry_out()?;
+    }
+    let bytes = image.state()?.bytes.get();
+    Ok(image.check_size(bytes).map(|()| bytes)?)
+}

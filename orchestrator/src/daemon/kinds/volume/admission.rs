@@ -1,0 +1,168 @@
+//! What the schema's rules cannot say of a volume.
+
+use std::os::unix::fs::FileTypeExt;
+use std::path::Path;
+
+use bulkhead_abi::disk::{Format, MAX_LAYERS, SECTOR_BYTES};
+use bulkhead_proto::{
+    ImageSpec, ImageStatus, Invalid, Object, Source, VolumeSnapshotSpec, VolumeSpec, quantity,
+};
+
+use crate::cli::values;
+use crate::daemon::kinds::engine::EngineSpec;
+use crate::daemon::kinds::{Admission, check_file};
+use crate::daemon::{Daemon, disks};
+
+pub fn check(
+    admission @ Admission { daemon, state, key, new, old, .. }: &Admission,
+) -> Result<(), Invalid> {
+    let (spec, old) = (new.spec::<VolumeSpec>(), old.map(Object::spec::<VolumeSpec>));
+    match (spec.size.is_empty(), spec.host_path.is_empty()) {
+        (true, true) => {
+            return Err(Invalid::new("spec.size", "is required, unless there is a hostPath"));
+        }
+        (false, false) => {
+            return Err(Invalid::new(
+                "spec.size",
+                "cannot go with a hostPath, which has a size of its own",
+            ));
+        }
+        (false, true) if !quantity::bytes(&spec.size).is_multiple_of(SECTOR_BYTES) => {
+            return Err(Invalid::new(
+                "spec.size",
+                "must be a multiple of 512 bytes; use a unit such as Mi or Gi",
+            ));
+        }
+        (false, true) => {}
+        (true, false) => check_host_path(daemon, &spec.host_path)?,
+    }
+    check_layers(admission, &spec, old.as_ref())?;
+    if let Some(old) = old {
+        if old.host_path != spec.host_path {
+            return Err(Invalid::new("spec.hostPath", "cannot change; make another volume"));
+        }
+        if quantity::bytes(&spec.size) < quantity::bytes(&old.size) {
+            return Err(Invalid::new("spec.size", format!("cannot shrink from {}", old.size)));
+        }
+    }
+    if let Some(socket) = &spec.socket {
+        values::owner(&socket.owner)
+            .map_err(|problem| Invalid::new("spec.socket.owner", problem))?;
+        values::mode(&socket.mode).map_err(|problem| Invalid::new("spec.socket.mode", problem))?;
+        if socket.path.len() > 107 || !Path::new(&socket.path).parent().is_some_and(Path::is_dir) {
+            return Err(Invalid::new(
+                "spec.socket.path",
+                "must have at most 107 bytes, and be in a directory that exists",
+            ));
+        }
+        let has_it = |other: &Object| {
+            other
+                .spec::<VolumeSpec>()
+                .socket
+                .is_some_and(|other| Path::new(&other.path) == Path::new(&socket.path))
+        };
+        if let Some((other, _)) =
+            state.range(key.kind, None, None).find(|(other, object)| other != key && has_it(object))
+        {
+            return Err(Invalid::new(
+                "spec.socket.path",
+                format!("is that of {other} in the namespace {}", other.namespace),
+            ));
+        }
+        if let Some(user) = state.dependents(key).next() {
+            return Err(Invalid::new(
+                "spec.socket",
+                format!("cannot be set while {user} uses the volume"),
+            ));
+        }
+    }
+    EngineSpec::from(&spec).check(daemon)
+}
+
+fn check_host_path(daemon: &Daemon, path: &str) -> Result<(), Invalid> {
+    check_file(
+        "spec.hostPath",
+        path,
+        |kind| kind.is_file() || kind.is_block_device(),
+        "a regular file or a block device",
+    )?;
+    daemon.layout.check_outside(path)
+}
+
+fn check_layers(
+    admission: &Admission,
+    spec: &VolumeSpec,
+    old: Option<&VolumeSpec>,
+) -> Result<(), Invalid> {
+    let (format, is_ours) = (disks::format_of(spec), spec.host_path.is_empty());
+    // Another format would make a header of what a guest has written.
+    let layout = |spec: &VolumeSpec| {
+        (disks::format_of(spec), spec.source.clone(), spec.encryption.is_some())
+    };
+    let (field, problem) = match format {
+        _ if is_ours && old.is_some_and(|old| layout(old) != layout(spec)) => {
+            ("spec.format", "cannot change, and nor can the source or whether it is encrypted")
+        }
+        _ if spec.source.is_some() && (!is_ours || spec.format == "raw") => (
+            "spec.source",
+            "makes a file in qcow2, so it cannot go with a hostPath or the format raw",
+        ),
+        _ if !spec.backing.is_empty() && (is_ours || format != Format::Qcow2) => {
+            ("spec.backing", "needs a hostPath in the format qcow2")
+        }
+        Format::Qcow2 | Format::Luks if !spec.engine.is_empty() => {
+            ("spec.engine", "serves only raw volumes that are not encrypted")
+        }
+        Format::Qcow2 | Format::Luks
+            if is_ours && spec.read_only && old.is_none_or(|old| old.size != spec.size) =>
+        {
+            ("spec.readOnly", "can be set only once the volume has been made at its size")
+        }
+        _ => {
+            for key in spec.encryption.iter() {
+                check_file(
+                    "spec.encryption.keyFile",
+                    &key.key_file,
+                    |kind| kind.is_file(),
+                    "a regular file",
+                )?;
+            }
+            let problem =
+                spec.source.as_ref().and_then(|source| source_problem(admission, spec, source));
+            return problem.map_or(Ok(()), |problem| Err(Invalid::new("spec.source", problem)));
+        }
+    };
+    Err(Invalid::new(field, problem))
+}
+
+fn source_problem(
+    Admission { daemon, state, key, .. }: &Admission,
+    spec: &VolumeSpec,
+    source: &Source,
+) -> Option<String> {
+    if source.image.is_empty() == source.snapshot.is_empty() {
+        return Some("must name either an image or a snapshot".into());
+    }
+    let base_key = disks::source_key(&key.namespace, source);
+    let base = state.get(&base_key)?;
+    let size = match source.image.is_empty() {
+        true if base.spec::<VolumeSnapshotSpec>().encryption.is_some()
+            && spec.encryption.is_none() =>
+        {
+            return Some(format!(
+                "{base_key} is encrypted, so the volume needs its key as spec.encryption"
+            ));
+        }
+        true => base.spec::<VolumeSnapshotSpec>().size,
+        false if base.spec::<ImageSpec>().disk.is_empty() => {
+            return Some(format!("{base_key} has no disk"));
+        }
+        false => base.status::<ImageStatus>().size,
+    };
+    if quantity::bytes(&size) > quantity::bytes(&spec.size) {
+        return Some(format!("{base_key} has {size}, which is more than spec.size"));
+    }
+    let depth = disks::backing(daemon, state, &key.namespace, Some(source), &[]).len();
+    (depth >= MAX_LAYERS)
+        .then(|| format!("{base_key} has {depth} layers already; export it, and import that"))
+}

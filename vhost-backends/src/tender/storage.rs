@@ -1,0 +1,228 @@
+//! A sealed component's disk: its calls, its scratch and its journal, and following the supervisor's changes.
+
+use std::rc::Rc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::Duration;
+
+use bulkhead_abi::disk::{DiskPage, SCRATCH_IN_WINDOW};
+use bulkhead_abi::fs::load_bytes;
+use bulkhead_abi::{Call, Command, Event, HostError, Window};
+use bulkhead_host::parcel::Fd;
+use bulkhead_recovery::Cause;
+use zerocopy::transmute;
+
+use super::component::Component;
+use super::sealed::Sealed;
+use super::{Life, Tender};
+use crate::config::DiskConfig;
+use crate::disk::{DiskCalls, DiskImage, HostCall, Progress};
+use crate::grant::{Action, DiskGrant, Grant};
+use crate::kit::Role;
+use crate::port::{Chain, Direction, TenantMemory};
+use crate::requests::Turn;
+
+const USUAL_HOLD: Duration = Duration::from_secs(1);
+const GRANTED: &str = "only a disk's grant allows this";
+
+pub struct Storage {
+    image: DiskImage,
+    config: DiskConfig,
+    /// What the component was last told.
+    epoch: Option<u64>,
+    complaints: u32,
+    /// A request has gone in the middle of its work, and others may be waiting for that.
+    pub has_forsaken: bool,
+    /// A mapping that the calls in the kernel keep, and the window that it is of.
+    scratch: Option<(Fd, Rc<TenantMemory>)>,
+}
+
+impl Storage {
+    pub fn new((image, config): (DiskImage, DiskConfig)) -> Self {
+        Self { image, config, epoch: None, complaints: 0, has_forsaken: false, scratch: None }
+    }
+
+    fn scratch_chain(&mut self, window: &Fd, call: HostCall) -> Option<Chain> {
+        if self.scratch.as_ref().is_none_or(|(mapped, _)| mapped != window) {
+            let memory = TenantMemory::of_file(window.clone(), size_of::<Window>() as u64).ok()?;
+            self.scratch = Some((window.clone(), Rc::new(memory)));
+        }
+        let (_, memory) = self.scratch.as_ref()?;
+        let span = memory.guest_span(SCRATCH_IN_WINDOW as u64 + u64::from(call.start), call.len)?;
+        Some(Chain::of(memory, call.op.payload()?, span))
+    }
+}
+
+pub fn complaint(page: &DiskPage) -> String {
+    let bytes = load_bytes(&page.complaint, size_of_val(&page.complaint));
+    let text = bytes.iter().take_while(|&&byte| byte != 0);
+    text.map(|&byte| if byte.is_ascii_graphic() { byte as char } else { ' ' }).collect()
+}
+
+impl<C: Component> Tender<C> {
+    /// A standby's disk may have grown since it was made, and frontends are answered before any generation.
+    pub(super) fn inherit_disk(&mut self) {
+        for (Storage { image, config, .. }, state) in self.storage.iter().zip(&self.disk_state) {
+            self.links.change_device(image.device(config, state.bytes.get()), false);
+        }
+    }
+
+    /// Whether a survey has kept every request waiting for so long that it may not end soon.
+    pub(super) fn is_held_by_survey(&self) -> bool {
+        let since = self.disk_state.as_ref().map(|state| state.hold.time());
+        since.is_some_and(|since| !since.is_zero() && self.last_look > since + USUAL_HOLD)
+    }
+
+    pub(super) fn follow_disk(&mut self) {
+        let Some(state) = &self.disk_state else { return };
+        if std::mem::replace(&mut self.limits, state.limits()) != self.limits {
+            self.links.iter().for_each(|link| link.pace.forgive());
+        }
+        let is_alone =
+            || [Role::Deputy, Role::Supervisor].iter().all(|&role| self.roles.pid(role).is_none());
+        if state.copy.asked.is_set() && is_alone() {
+            state.copy.asked.set(0u64);
+        }
+    }
+}
+
+impl Tender<Sealed> {
+    /// For a new generation, or for one that has no request.
+    pub(super) fn brief_on_disk(&mut self) {
+        let (Some(storage), Some(state)) = (&mut self.storage, &self.disk_state) else { return };
+        let (epoch, bytes, config) = (state.epoch.get(), state.bytes.get(), &storage.config);
+        let (page, layers) = (&self.component.sandbox.window().disk, config.layers());
+        if layers > 0 {
+            (0..layers.into()).for_each(|index| page.layers.set(index, state.layers.get(index)));
+            for (words, record) in page.journal.iter().zip(&state.journal) {
+                words.iter().zip(record.get()).for_each(|(word, value)| word.store(value, Relaxed));
+            }
+            (storage.complaints, storage.has_forsaken) = (page.complaints.load(Relaxed), false);
+        }
+        self.grant = Grant::Disk(DiskGrant {
+            bytes: state.reach.get(),
+            read_only: config.read_only,
+            layers,
+        });
+        self.component.post(Event::Configure(transmute!(storage.image.settings(config, bytes))));
+        if storage.epoch.replace(epoch) != Some(epoch) {
+            let is_news = state.followed.get() != epoch;
+            self.links.change_device(storage.image.device(config, bytes), is_news);
+            state.followed.set(epoch);
+            self.board.announce();
+        }
+    }
+
+    /// Not while the supervisor changes the image.
+    pub(super) fn may_offer(&mut self) -> bool {
+        let (Some(storage), Some(state)) = (&self.storage, &self.disk_state) else { return true };
+        let (hold, is_ending) = (state.hold.get(), storage.has_forsaken && self.grant.has_layers());
+        if hold == 0 && storage.epoch != Some(state.epoch.get()) {
+            self.brief_on_disk();
+        } else if hold != 0 && state.held.get() != hold && self.waiting.len() == self.requests.len()
+        {
+            state.held.set(hold);
+            self.board.announce();
+        }
+        hold == 0 && !is_ending
+    }
+
+    pub(super) fn obey_on_disk(
+        &mut self,
+        slot: usize,
+        command: Command,
+        action: Action,
+        now: Duration,
+    ) {
+        let (disk, storage) =
+            (self.disk.as_mut().expect(GRANTED), self.storage.as_mut().expect(GRANTED));
+        let (Call { resource, offset, start, len, .. }, sandbox) =
+            (command.call, &self.component.sandbox);
+        let chain = &self.requests[slot].chain;
+        // None while it is under way.
+        let result = match action {
+            Action::Call(call) => {
+                disk.start(slot, call, Rc::clone(chain), now);
+                None
+            }
+            Action::ScratchCall(call) => {
+                let start =
+                    |chain| disk.start(slot, HostCall { start: 0, ..call }, Rc::new(chain), now);
+                let started = storage.scratch_chain(sandbox.window_file(), call).map(start);
+                started.is_none().then_some(Err(HostError::Failed))
+            }
+            Action::Wait => {
+                disk.put_to_sleep(slot, start);
+                None
+            }
+            Action::Copy(direction) => {
+                let (window, mut at) =
+                    (sandbox.window_bytes(), SCRATCH_IN_WINDOW + offset as usize);
+                for theirs in chain.slices(direction, start, len) {
+                    let ours = window
+                        .subslice(at, theirs.len())
+                        .expect("the grant keeps it in the scratch");
+                    match direction {
+                        Direction::Readable => theirs.copy_to_volatile_slice(ours),
+                        Direction::Writable => ours.copy_to_volatile_slice(theirs),
+                    }
+                    at += theirs.len();
+                }
+                // Zeros that stand in for vanished tenant memory must not reach the disk.
+                Some(if chain.was_truncated() { Err(HostError::Failed) } else { Ok(()) })
+            }
+            Action::Clear => {
+                chain.clear(start, len);
+                Some(Ok(()))
+            }
+            Action::Note => {
+                disk.state.journal[usize::from(resource)].set(command.call.record());
+                Some(Ok(()))
+            }
+            Action::Reply | Action::Forward | Action::Order { .. } => Some(Ok(())),
+        };
+        match result {
+            Some(result) => self.conclude(slot, command, result, now),
+            None => self.requests.pass_turn(slot, Turn::Host(command)),
+        }
+    }
+
+    pub(super) fn move_calls(&mut self, now: Duration) -> bool {
+        let mut moved = self.disk.as_mut().is_some_and(|disk| disk.submit(now));
+        if self.grant.has_layers() && matches!(self.life, Life::Running) {
+            moved |= self.attend_layers(now);
+        }
+        while let Some((slot, progress)) = self.disk.as_mut().and_then(|disk| disk.next_report(now))
+        {
+            moved = true;
+            match (progress, self.requests[slot].turn()) {
+                (Progress::Finished(result), Turn::Host(command)) => {
+                    self.conclude(slot, command, result, now)
+                }
+                // Between generations a held call is withdrawn, and its request stays a suspect.
+                _ if !matches!(self.life, Life::Running) => {}
+                _ => self.escalation.on_settled(self.requests[slot].serial),
+            }
+        }
+        moved || self.disk.as_mut().is_some_and(DiskCalls::has_unsubmitted)
+    }
+
+    /// Returns whether that has ended the generation.
+    fn attend_layers(&mut self, now: Duration) -> bool {
+        let (disk, storage) =
+            (self.disk.as_mut().expect(GRANTED), self.storage.as_mut().expect(GRANTED));
+        let page = &self.component.sandbox.window().disk;
+        let complaints = page.complaints.load(Acquire);
+        if std::mem::replace(&mut storage.complaints, complaints) != complaints {
+            self.board.image_errors.say(&complaint(page));
+        }
+        if disk.has_sleepers() {
+            disk.wake(page.wakes.load(Acquire));
+        }
+        if storage.has_forsaken {
+            self.rejuvenate("a queue was stopped in the middle of a request", now);
+        } else if disk.has_sleepers() && disk.is_idle() && self.requests.at_component() == 0 {
+            self.fault(Cause::LostRequest, Some("its requests all wait for each other".into()));
+        }
+        !matches!(self.life, Life::Running)
+    }
+}

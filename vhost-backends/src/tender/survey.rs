@@ -1,0 +1,341 @@
+//! A survey: a component of its own opens an image while none serves it, so that the host parses no
+//! format at any time. Its *surveyor* is a tender with no port, which makes one call after the other.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Command as Program, Stdio};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::Duration;
+
+pub use bulkhead_abi::disk::Errand;
+use bulkhead_abi::disk::{DiskSettings, Layer, MAX_PASSPHRASE_BYTES, SCRATCH_IN_WINDOW, SERVICE};
+use bulkhead_abi::fs::store_bytes;
+use bulkhead_abi::{Call, Command, Event, HostError, Op, Request};
+use bulkhead_host::confine::{ConfineError, Confinement};
+use bulkhead_host::parcel::{self, Fd, ParcelError};
+use bulkhead_host::process::{Process, await_readable};
+use bulkhead_host::{clock, describe, staging};
+use bulkhead_recovery::takeover::Fence;
+use bulkhead_vmms::{Image, ImageError, Isolation, Monitor, VmmError};
+use rustix::fs::{FallocateFlags, fallocate};
+use serde::{Deserialize, Serialize};
+use vm_memory::VolatileSlice;
+use zerocopy::{FromZeros, IntoBytes, transmute};
+
+use super::component::Component;
+use super::sealed::{Briefing, Sealed};
+use super::start::EmbeddedImage;
+use super::storage::complaint;
+use super::syscalls;
+use crate::config::DiskConfig;
+use crate::disk::{DiskImage, DiskOp, HostCall};
+use crate::grant::{Action, DiskGrant, Violation, in_scratch, require};
+
+/// The arguments on which the program must call [`run`].
+pub const ARGS: [&str; 2] = ["internal", "surveyor"];
+
+/// Room for an image's tables, and for the clusters that faults leave to their claims.
+const SLACK_BYTES: u64 = 256 << 20;
+/// Of processor time: to derive a key, and for the whole of a survey that does not read the data.
+const STEP_LIMIT: Duration = Duration::from_secs(60);
+const SURVEY_LIMIT: Duration = Duration::from_secs(600);
+const POLLING: Duration = Duration::from_micros(100);
+const FENCE_RECHECK: Duration = Duration::from_millis(5);
+
+#[derive(Debug, thiserror::Error)]
+pub enum SurveyError {
+    /// In the words of the component or of its surveyor.
+    #[error("{0}")]
+    Relayed(String),
+    #[error("cannot read the key file")]
+    KeyFile(#[source] io::Error),
+    #[error("the key file must have from 1 to {MAX_PASSPHRASE_BYTES} bytes")]
+    KeyLength,
+    #[error("the component crashed as it examined the image: {0}")]
+    Crashed(String),
+    #[error("examining the image takes too long")]
+    TooSlow,
+    #[error("the survey is no longer wanted")]
+    Dismissed,
+    #[error("the surveyor has died")]
+    Parcel(#[from] ParcelError),
+    #[error(transparent)]
+    Violation(#[from] Violation),
+    #[error(transparent)]
+    Image(#[from] ImageError),
+    #[error(transparent)]
+    Vmm(#[from] VmmError),
+    #[error(transparent)]
+    Confine(#[from] ConfineError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+pub fn read_passphrase(key_file: &std::path::Path) -> Result<Vec<u8>, SurveyError> {
+    let mut passphrase = Vec::new();
+    let read = |file: File| file.take(MAX_PASSPHRASE_BYTES as u64 + 1).read_to_end(&mut passphrase);
+    match File::open(key_file).and_then(read).map_err(SurveyError::KeyFile)? {
+        1..=MAX_PASSPHRASE_BYTES => Ok(passphrase),
+        _ => Err(SurveyError::KeyLength),
+    }
+}
+
+/// What it finds goes to the image's shared state.
+#[derive(Serialize, Deserialize)]
+pub struct Survey {
+    pub image: DiskImage,
+    /// Its `bytes` is the size to grow to.
+    pub config: DiskConfig,
+    pub errand: Errand,
+    pub isolation: Isolation,
+    pub confinement: Confinement,
+    /// For an export: each piece's offset and length, as native 64-bit words, and then its bytes.
+    pub output: Option<Fd>,
+}
+
+/// A survey that is under way. It ends when this is dropped.
+pub struct Surveyor {
+    line: OwnedFd,
+    process: Option<Process>,
+}
+
+impl Survey {
+    pub fn start(self) -> Result<Surveyor, SurveyError> {
+        let key_file = self.config.key_file.as_deref().filter(|_| self.errand != Errand::Tidy);
+        let passphrase = key_file.map(read_passphrase).transpose()?.unwrap_or_default();
+        let passphrase = bulkhead_host::memory::immutable_file("bulkhead-key", &passphrase)?;
+        let ((line, theirs), mut program) = (parcel::pair()?, Program::new("/proc/self/exe"));
+        program.arg0("bulkhead").args(ARGS).arg(&self.config.image).process_group(0).env_clear();
+        let child = program.stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        let surveyor = Surveyor { line, process: Process::open(child.id() as i32).ok() };
+        parcel::send(&surveyor.line, &(self, passphrase))?;
+        Ok(surveyor)
+    }
+
+    pub fn carry_out(self) -> Result<(), SurveyError> {
+        self.start()?.finish()
+    }
+}
+
+impl Surveyor {
+    pub fn finish(self) -> Result<(), SurveyError> {
+        parcel::receive::<Result<(), String>>(&self.line)?.map_err(SurveyError::Relayed)
+    }
+}
+
+/// Readable once it has finished.
+impl AsFd for Surveyor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.line.as_fd()
+    }
+}
+
+impl Drop for Surveyor {
+    /// It has the image's locks until it has gone.
+    fn drop(&mut self) {
+        self.process.iter().for_each(Process::kill);
+        self.process.iter().for_each(|process| _ = process.ends_within(STEP_LIMIT));
+    }
+}
+
+/// Runs the survey on standard input. The process must have no other thread.
+pub fn run(embedded_image: EmbeddedImage) -> Result<(), SurveyError> {
+    rustix::thread::set_name(c"bulkhead-survey").map_err(io::Error::from)?;
+    let (survey, passphrase): (Survey, Fd) = parcel::receive(io::stdin())?;
+    let result = conduct(&survey, &bulkhead_host::memory::read_whole(&passphrase)?, embedded_image);
+    Ok(parcel::send(io::stdin(), &result.map_err(|error| describe(&error)))?)
+}
+
+fn wait_unless_dismissed(time: Duration) -> Result<(), SurveyError> {
+    if await_readable(&[io::stdin().as_fd()], Some(time)) {
+        Err(SurveyError::Dismissed)
+    } else {
+        Ok(())
+    }
+}
+
+fn conduct(
+    survey: &Survey,
+    passphrase: &[u8],
+    embedded_image: EmbeddedImage,
+) -> Result<(), SurveyError> {
+    let Survey { image, config, errand, .. } = survey;
+    let state = image.state()?;
+    image.await_surveys()?;
+    state.most_bytes.set(state.most_bytes.get().max(config.bytes.unwrap_or(0)));
+    while *errand == Errand::Open && image.reopen_cached(false)?.is_held_by_another()? {
+        wait_unless_dismissed(FENCE_RECHECK)?;
+    }
+    let files: Vec<_> = [image.reopen_cached(!config.read_only)?.file.into()]
+        .into_iter()
+        .chain(image.backing.clone())
+        .collect();
+    let (monitor, lengths) =
+        (Monitor::new(survey.isolation, survey.confinement)?, image.lengths()?);
+    survey.confinement.apply()?;
+    monitor.allow_syscalls(syscalls::for_survey()?)?.enforce()?;
+
+    let program = Image::parse(embedded_image(SERVICE), SERVICE)?;
+    let mut component = Sealed::new(monitor, program, None, Briefing::default())?;
+    let page = &component.sandbox.window().disk;
+    let formats =
+        [config.format()].into_iter().chain(config.backing.iter().map(|file| file.format));
+    for (index, (format, &file_bytes)) in formats.zip(&lengths).enumerate() {
+        let known =
+            if *errand == Errand::Tidy { state.layers.get(index) } else { Layer::new_zeroed() };
+        page.layers.set(index, Layer { format: format as u8, file_bytes, ..known });
+    }
+    store_bytes(&page.scratch, passphrase);
+    let (layers, wanted) = (files.len() as u8, config.bytes.unwrap_or(0));
+    component.set_polling(POLLING);
+    component.post(Event::Configure(transmute!(DiskSettings {
+        layers,
+        errand: *errand as u8,
+        passphrase_bytes: passphrase.len() as u32,
+        ..image.settings(config, wanted)
+    })));
+    component.post(Event::Request(Request::default()));
+    let bytes = lengths[0].saturating_add(wanted).saturating_add(SLACK_BYTES);
+    Calls { survey, files, grant: DiskGrant { bytes, read_only: config.read_only, layers } }
+        .serve(&mut component)?;
+
+    let page = &component.sandbox.window().disk;
+    if page.complaints.load(Acquire) != 0 {
+        return Err(SurveyError::Relayed(complaint(page)));
+    }
+    let bytes = page.layers.get(0).bytes;
+    // Its grant follows from this, so where the size is known it has no say.
+    let most = state.most_bytes.get();
+    require(most == 0 || bytes <= most, Violation::BeyondDisk)?;
+    state.most_bytes.set(most.max(bytes));
+    (0..layers.into()).for_each(|index| state.layers.set(index, page.layers.get(index)));
+    state.journal.iter().for_each(|record| record.set([0; 2]));
+    state.reach.set(
+        [lengths[0], bytes, bytes / 8, SLACK_BYTES]
+            .into_iter()
+            .fold(0, u64::saturating_add)
+            .min(i64::MAX as u64),
+    );
+    state.bytes.set(bytes);
+    Ok(())
+}
+
+struct Calls<'a> {
+    survey: &'a Survey,
+    files: Vec<Fd>,
+    grant: DiskGrant,
+}
+
+impl Calls<'_> {
+    /// Until the component completes its request.
+    fn serve(&self, component: &mut Sealed) -> Result<(), SurveyError> {
+        let reads_data = matches!(self.survey.errand, Errand::Verify | Errand::Export);
+        loop {
+            let (spent, Command { mut call, .. }) = next_command(component)?;
+            wait_unless_dismissed(Duration::ZERO)?;
+            if call.completes != 0 {
+                return Ok(());
+            }
+            if spent > SURVEY_LIMIT && !reads_data {
+                return Err(SurveyError::TooSlow);
+            }
+            let result = self.make(&mut call, component.sandbox.window_bytes())?;
+            component.post(Event::Outcome(call, result));
+        }
+    }
+
+    /// Any failure but a hole that cannot be punched ends the survey, in the host's own words.
+    fn make(
+        &self,
+        call: &mut Call,
+        window: VolatileSlice,
+    ) -> Result<Result<(), HostError>, SurveyError> {
+        let scratch = |start: u32, len: u32| {
+            in_scratch(start.into(), len)?;
+            window
+                .subslice(SCRATCH_IN_WINDOW + start as usize, len as usize)
+                .map_err(|_| Violation::BeyondScratch)
+        };
+        let bytes_of = |start, len| {
+            let mut bytes = vec![0u8; scratch(start, len)?.len()];
+            scratch(start, len).map(|slice| slice.copy_to(&mut bytes)).map(|_| bytes)
+        };
+        let op = Op::from_repr(call.op).ok_or(Violation::UnknownOp(call.op))?;
+        match (op, self.survey.output.as_deref()) {
+            (Op::SetLength, _) => {
+                self.files[0].set_len(self.grant.check_call(DiskOp::Write, call)?.offset)?
+            }
+            (Op::SkipHole, _) => {
+                let HostCall { layer, offset, .. } = self.grant.check_call(DiskOp::Read, call)?;
+                call.offset = staging::next_data(&self.files[usize::from(layer)], offset)?;
+            }
+            (Op::Emit, Some(mut output)) => {
+                let header = [call.offset, call.len.into()];
+                output
+                    .write_all(&[header.as_bytes(), &bytes_of(call.start, call.len)?].concat())?;
+            }
+            _ => {
+                match self.grant.check(op, &Command { call: *call, ..Command::default() }, |_| 0)? {
+                    Action::Reply => {}
+                    Action::Call(HostCall { op: DiskOp::Flush, .. }) => {
+                        self.files[0].sync_data()?
+                    }
+                    Action::Call(HostCall { op: DiskOp::Punch, offset, len, .. }) => {
+                        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+                        return Ok(fallocate(&self.files[0], flags, offset, len.into())
+                            .map_err(|_| HostError::Unsupported));
+                    }
+                    Action::ScratchCall(HostCall {
+                        op: DiskOp::Read,
+                        layer,
+                        offset,
+                        start,
+                        len,
+                    }) => {
+                        let (mut bytes, mut done) = (vec![0u8; len as usize], 0);
+                        while let read @ 1.. = self.files[usize::from(layer)]
+                            .read_at(&mut bytes[done..], offset + done as u64)?
+                        {
+                            done += read;
+                        }
+                        scratch(start, len)?.copy_from(&bytes);
+                    }
+                    Action::ScratchCall(HostCall { op, offset, start, len, .. }) => {
+                        self.files[0].write_all_at(&bytes_of(start, len)?, offset)?;
+                        (op == DiskOp::Commit).then(|| self.files[0].sync_data()).transpose()?;
+                    }
+                    _ => return Err(Violation::NoSuchResource.into()),
+                }
+            }
+        }
+        Ok(Ok(()))
+    }
+}
+
+/// With the processor time that the component had used before it.
+fn next_command(component: &mut Sealed) -> Result<(Duration, Command), SurveyError> {
+    component.sandbox.window().tender_asleep.store(0, Relaxed);
+    component.signal();
+    let (began, spent) = (clock::now(), component.sandbox.cpu_time());
+    loop {
+        if let Some(command) = component.next_command()? {
+            return Ok((spent, command));
+        }
+        if clock::now() < began + POLLING || component.expect_doorbell() {
+            std::thread::yield_now();
+            continue;
+        }
+        if component.sandbox.exit().is_some() {
+            return Err(SurveyError::Crashed(component.sandbox.panic_message()));
+        }
+        if component.sandbox.cpu_time() > spent + STEP_LIMIT || clock::now() > began + SURVEY_LIMIT
+        {
+            return Err(SurveyError::TooSlow);
+        }
+        wait_unless_dismissed(Duration::ZERO)?;
+        component.monitor.await_doorbell();
+    }
+}
