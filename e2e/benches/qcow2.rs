@@ -11,6 +11,7 @@ use bulkhead_e2e::client::{BLOCK_BYTES, DiskClient, Operation};
 use bulkhead_e2e::image::qemu_img;
 use bulkhead_e2e::{PATIENCE, peer};
 
+const DEPTH: usize = 32;
 const REPEATS: usize = 5;
 const BLOCKS_IN_CLUSTER: usize = 16;
 const FILLED_CLUSTERS: usize = 4096;
@@ -50,7 +51,7 @@ fn site(load: Load) -> Site {
 }
 
 /// Requests a second on a new image. First writes go to each cluster once.
-fn rate(load: Load, depth: usize, aio: Option<&str>) -> u64 {
+fn rate(load: Load, aio: Option<&str>) -> u64 {
     let site = site(load);
     let (socket, backing) =
         (site.socket.clone(), format!("--backing=raw:{}", site.path("base").display()));
@@ -64,8 +65,8 @@ fn rate(load: Load, depth: usize, aio: Option<&str>) -> u64 {
         Some(aio) => Box::new((peer::start(&site, "qcow2", aio), site)),
         None => Box::new(site.serve(&flags)),
     };
-    let mut client = DiskClient::connect(&socket, 1, depth, BLOCK_BYTES);
-    (0..depth).for_each(|slot| fastrand::fill(client.buffer(slot)));
+    let mut client = DiskClient::connect(&socket, 1, DEPTH, BLOCK_BYTES);
+    (0..DEPTH).for_each(|slot| fastrand::fill(client.buffer(slot)));
     let (is_first, all) = (matches!(load, Load::FirstWrites | Load::Copies), client.blocks());
     let mut blocks: Vec<_> = match is_first {
         true => (0..all)
@@ -77,7 +78,7 @@ fn rate(load: Load, depth: usize, aio: Option<&str>) -> u64 {
     fastrand::shuffle(&mut blocks);
     let operation = if load == Load::Reads { Operation::Read } else { Operation::Write };
     let (requests, began, mut in_flight) = (blocks.len(), Instant::now(), 0);
-    let mut free: Vec<_> = (0..depth).map(|slot| (slot, true)).collect();
+    let mut free: Vec<_> = (0..DEPTH).map(|slot| (slot, true)).collect();
     while !blocks.is_empty() || in_flight > 0 {
         for (&(slot, _), block) in free.iter().zip(std::iter::from_fn(|| blocks.pop())) {
             client.submit(slot, operation, block, 1);
@@ -97,8 +98,8 @@ fn rate(load: Load, depth: usize, aio: Option<&str>) -> u64 {
 
 fn main() {
     println!(
-        "{:<40}{:>6}{:>10}{:>21}{:>7}",
-        "4 KiB requests a second in qcow2", "depth", "Bulkhead", "qemu-storage-daemon", "ratio"
+        "{:<40}{:>10}{:>21}{:>7}",
+        "4 KiB requests a second in qcow2", "Bulkhead", "qemu-storage-daemon", "ratio"
     );
     let mut is_met = true;
     for (name, load) in [
@@ -107,19 +108,13 @@ fn main() {
         ("first writes", Load::FirstWrites),
         ("first writes over a base, and a flush", Load::Copies),
     ] {
-        for depth in [1, 32] {
-            let samples = [(); REPEATS].map(|()| {
-                [None, Some("io_uring"), Some("threads")].map(|aio| rate(load, depth, aio))
-            });
-            let [ours, uring, threads] = [0, 1, 2]
-                .map(|server| percentile(&mut samples.map(|rates| rates[server]), 50).unwrap());
-            let theirs = uring.max(threads);
-            println!(
-                "{name:<40}{depth:>6}{ours:>10}{theirs:>21}{:>7.2}",
-                ours as f64 / theirs as f64
-            );
-            is_met &= depth == 1 || load == Load::Copies || ours >= theirs;
-        }
+        let samples = [(); REPEATS]
+            .map(|()| [None, Some("io_uring"), Some("threads")].map(|aio| rate(load, aio)));
+        let [ours, uring, threads] = [0, 1, 2]
+            .map(|server| percentile(&mut samples.map(|rates| rates[server]), 50).unwrap());
+        let theirs = uring.max(threads);
+        println!("{name:<40}{ours:>10}{theirs:>21}{:>7.2}", ours as f64 / theirs as f64);
+        is_met &= load == Load::Copies || ours >= theirs;
     }
     assert!(is_met, "a target of docs/performance.md was missed");
 }

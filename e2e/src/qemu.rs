@@ -144,9 +144,16 @@ impl Console {
     /// Ends the load of the stage's guest, and insists that it has noticed nothing.
     #[track_caller]
     pub fn assert_clean(&mut self) -> Report {
+        self.assert_clean_but_for(&[])
+    }
+
+    /// Nothing but the kernel's messages that have one of these.
+    #[track_caller]
+    pub fn assert_clean_but_for(&mut self, expected: &[&str]) -> Report {
         self.type_in(b"\n");
-        let report: Report =
+        let mut report: Report =
             serde_json::from_str(&self.expect(REPORT, crate::PATIENCE * 2)).unwrap();
+        report.kernel_log.retain(|line| !expected.iter().any(|words| line.contains(words)));
         assert!(report.is_clean(), "{report:?}");
         report.tally.iter().for_each(|tally| print!("[{tally:?}] "));
         report.files.iter().for_each(|files| print!("[files: {files:?}] "));

@@ -44,7 +44,8 @@ fn a_damaged_image_is_refused_and_unchanged() {
     site.write("first", &[1; 1 << 20]);
     qemu_img(&site.dir, "convert -f raw -O qcow2 first disk.img");
     qemu_img(&site.dir, "resize disk.img 1G");
-    let sound = fs::read(&site.image).unwrap();
+    let mut sound = fs::read(&site.image).unwrap();
+    sound.resize(sound.len().next_multiple_of(64 << 10), 0);
     let ((l1, l2), refcount_table) = (tables(&sound), word(&sound, 48));
     let (data, block) = (word(&sound, l2), word(&sound, refcount_table));
     assert_refused(&site, "", "--format qcow2");
@@ -82,7 +83,7 @@ fn a_damaged_image_is_refused_and_unchanged() {
             .unwrap();
         assert_refused(&site, "--format=qcow2", cause);
     }
-    for len in [50, l1 as usize, sound.len() / 2, sound.len() - 512] {
+    for len in [50, l1 as usize, sound.len() / 2, l1 as usize + 8] {
         site.write("disk.img", &sound[..len]);
         assert_refused(&site, "--format=qcow2", "damaged");
     }

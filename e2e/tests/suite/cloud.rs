@@ -34,7 +34,7 @@ impl<'a> Guest<'a> {
     /// The machine and its root volume have the same name.
     fn boot(daemon: &'a Daemon, name: &str, source: &str, address: &'a str) -> Self {
         let key = std::fs::read_to_string(daemon.site.path("id.pub")).unwrap();
-        let user_data = "#cloud-config\nssh_genkeytypes: [ed25519]\nbootcmd: ['echo from user-data > /run/greeting']\n";
+        let user_data = "#cloud-config\nmanage_etc_hosts: true\nssh_genkeytypes: [ed25519]\nbootcmd: ['echo from user-data > /run/greeting']\n";
         let spec = format!(
             "memory: 512Mi, volumes: [{name}], interfaces: [{{network: lan, address: {address}}}], restartPolicy: Never, \
             stopTimeout: 2m, cloudInit: {{sshAuthorizedKeys: [{:?}], userData: {user_data:?}}}",
@@ -44,6 +44,7 @@ impl<'a> Guest<'a> {
             &(volume(name, &format!("size: 2Gi, source: {{{source}}}"))
                 + &manifest("Machine", &format!("name: {name}"), &spec)),
         );
+        daemon.wait(&format!("machine/{name}"), "condition=Ready");
         let (guest, deadline) = (Self { daemon, address }, Instant::now() + BOOT_PATIENCE);
         while !guest.ssh("true").output().unwrap().status.success() {
             assert!(Instant::now() < deadline, "{}", daemon.run(&format!("logs {name}")));

@@ -169,7 +169,7 @@ pub fn run_inner(test: &str) {
         console.shell("until grep -q 65536 /sys/block/vda/size; do sleep 0.1; done");
     }
     console.shell("grep -q instance-id /dev/vdb");
-    console.assert_clean();
+    console.assert_clean_but_for(crate::volumes::GROWTH);
     assert_eq!(vmm_pid(&daemon.get("machine/web")), pid);
 
     daemon.run("delete machine/web volume/data --wait=false");

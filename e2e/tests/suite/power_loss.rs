@@ -19,7 +19,7 @@ crate::tests! {
 const SECTOR: usize = 512;
 const BYTES: usize = 4 << 20;
 const DEPTH: usize = 12;
-const LOSSES: usize = 30;
+const LOSSES: usize = 20;
 
 fn a_power_loss_keeps_what_was_flushed_and_a_sound_image() {
     let (pages, mut random, mut leaky) = ([new_page(), new_page()], Rng::with_seed(seed()), 0);

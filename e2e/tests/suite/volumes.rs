@@ -27,6 +27,7 @@ crate::tests! {
     a_guest_sees_its_volume_grow [Kvm, Program(QEMU)],
 }
 
+pub const GROWTH: &[&str] = &["new size", "detected capacity change"];
 const BYTES: usize = 16 << 20;
 
 /// Leaves `first` and, compressed, `first.qcow2`.
@@ -281,6 +282,6 @@ fn a_guest_sees_its_volume_grow() {
         (daemon.backend("volume/a").disk?.limits.requests == 500).then_some(())
     });
     daemon.await_progress("volume/a", 200);
-    guest.assert_clean();
+    guest.assert_clean_but_for(GROWTH);
     daemon.wait("volume/a", "condition=UpToDate");
 }

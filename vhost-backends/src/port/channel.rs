@@ -5,8 +5,8 @@ use std::io::IoSlice;
 use bulkhead_host::parcel::Fd;
 use rustix::net::sockopt::socket_type;
 use rustix::net::{
-    RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown, SocketAddrUnix, SocketType, getpeername,
-    recv, sendmsg, shutdown,
+    AddressFamily, RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown, SocketAddrAny, SocketType,
+    getpeername, recv, sendmsg, shutdown,
 };
 use vhost::vhost_user::message::BackendReq;
 use zerocopy::IntoBytes;
@@ -14,11 +14,9 @@ use zerocopy::IntoBytes;
 /// Makes sure that keeping it cannot keep the frontend's end of the port open: it is not that end,
 /// whose peer has a name, and has no descriptor in its queue.
 pub fn disarm(socket: &Fd) -> bool {
-    let peer =
-        getpeername(socket).ok().flatten().and_then(|peer| SocketAddrUnix::try_from(peer).ok());
-    let is_half_of_pair =
-        peer.is_some_and(|peer| peer.is_unnamed()) && socket_type(socket) == Ok(SocketType::STREAM);
-    is_half_of_pair
+    let is_unnamed = |peer: SocketAddrAny| peer.addr_len() as usize == size_of::<AddressFamily>();
+    getpeername(socket).ok().flatten().is_some_and(is_unnamed)
+        && socket_type(socket) == Ok(SocketType::STREAM)
         && shutdown(socket, Shutdown::Read).is_ok()
         && matches!(recv(socket, &mut [0], RecvFlags::DONTWAIT), Ok((0, _)))
 }
