@@ -43,9 +43,9 @@ package:
 	scripts/package target/release target
 
 bench:
-	scripts/install-deps test
+	scripts/install-deps bench
 	cargo build --locked --release --package bulkhead
-	cargo bench --locked --package bulkhead-e2e --bench disk --bench qcow2 --bench net --bench fs --bench domain --bench api
+	cargo bench --locked --package bulkhead-e2e --bench peers --bench qcow2 --bench domain --bench api
 
 fuzz:
 	scripts/install-deps test

@@ -18,6 +18,7 @@ pub mod peer;
 pub mod qemu;
 pub mod tenant;
 
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -46,6 +47,13 @@ pub fn run(command: &mut Command) -> String {
         [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     assert!(output.status.success(), "{command:?}: {out}{error}");
     out
+}
+
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH")?)
+        .chain(["/usr/sbin".into()])
+        .map(|dir| dir.join(name))
+        .find(|path| path.is_file())
 }
 
 /// One for the whole run. `BULKHEAD_SEED` repeats a run's choices; its timing is never the same.

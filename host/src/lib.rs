@@ -8,6 +8,7 @@ pub mod keeper;
 pub mod lock;
 pub mod memory;
 pub mod parcel;
+pub mod placement;
 pub mod process;
 pub mod program;
 pub mod receipt;

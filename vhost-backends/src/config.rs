@@ -9,6 +9,7 @@ pub use bulkhead_abi::disk::Format;
 use bulkhead_abi::fs::ShareSettings;
 use bulkhead_host::confine::Confinement;
 use bulkhead_host::enclosure::{Enclosure, Walls};
+use bulkhead_host::placement::Placement;
 use bulkhead_linux::engine::Engine;
 use bulkhead_recovery::rejuvenation;
 use bulkhead_vmms::Isolation;
@@ -31,6 +32,7 @@ pub struct BackendConfig {
     pub domain: Option<DomainConfig>,
     pub isolation: Isolation,
     pub confinement: Confinement,
+    pub placement: Placement,
     pub policy: Policy,
 }
 

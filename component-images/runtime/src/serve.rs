@@ -35,8 +35,9 @@ pub fn serve(service: &mut dyn Service, window: &Window) -> ! {
                 Event::Probe(number) => Command::alive(number),
             };
             commands.push(&window.commands, command.encode()).expect("the command ring has room");
+            // Under load the ring may never be empty.
+            window.heap_used.store(heap_used(), Relaxed);
         }
-        window.heap_used.store(heap_used(), Relaxed);
         fence(SeqCst);
         if window.tender_asleep.load(Relaxed) != 0 {
             window.tender_asleep.store(0, Relaxed);

@@ -33,6 +33,7 @@ mod objects;
 mod power_loss;
 mod recovery;
 mod rollout;
+mod scheduling;
 mod shares;
 mod switch;
 mod switch_recovery;
@@ -116,6 +117,7 @@ fn main() {
         domain_files::tests,
         guests::tests,
         objects::tests,
+        scheduling::tests,
         machines::tests,
         volumes::tests,
         cloud::tests,

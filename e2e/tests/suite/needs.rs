@@ -1,5 +1,6 @@
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+pub use bulkhead_e2e::find_program;
 use bulkhead_e2e::tenant::MEMORY_BYTES;
 use bulkhead_host::memory::{self, Sharing};
 use bulkhead_host::parcel::Fd;
@@ -14,6 +15,7 @@ pub enum Need {
     /// Tap devices in network namespaces.
     Taps,
     HugePages,
+    Cgroups,
     /// As the hard limit.
     Descriptors(u64),
     Program(&'static str),
@@ -36,6 +38,9 @@ impl Need {
             Self::Taps => Self::Root.lack().or_else(|| Self::Program("ip").lack()).or_else(|| {
                 (!Path::new("/dev/net/tun").exists()).then(|| "needs /dev/net/tun".into())
             }),
+            Self::Cgroups => Self::Root.lack().or_else(|| {
+                own_cgroup().is_none().then(|| "needs cgroup2 mounted for writing".into())
+            }),
             Self::HugePages => (!has_huge_pages())
                 .then(|| "needs four huge pages (vm.nr_overcommit_hugepages)".into()),
             Self::Descriptors(count) => {
@@ -54,11 +59,11 @@ impl Need {
     }
 }
 
-pub fn find_program(name: &str) -> Option<PathBuf> {
-    std::env::split_paths(&std::env::var_os("PATH")?)
-        .chain(["/usr/sbin".into()])
-        .map(|dir| dir.join(name))
-        .find(|path| path.is_file())
+pub fn own_cgroup() -> Option<std::path::PathBuf> {
+    let [mounts, own] = ["mounts", "cgroup"]
+        .map(|file| std::fs::read_to_string(format!("/proc/self/{file}")).unwrap());
+    let root = mounts.lines().find(|line| line.contains(" cgroup2 rw"))?.split(' ').nth(1)?;
+    Some(Path::new(root).join(own.lines().find_map(|line| line.strip_prefix("0::/"))?))
 }
 
 fn has_huge_pages() -> bool {

@@ -26,6 +26,8 @@ pub struct PortBoard {
     /// The port that the rest is about.
     pub id: Word,
     pub connected: Word,
+    /// While it is connected: whether a queue runs.
+    pub driven: Word,
     /// How many frontends it has had.
     pub accepted: Word,
     pub receipts: [Receipt; 2],

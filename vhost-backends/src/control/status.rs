@@ -71,6 +71,9 @@ pub struct Status {
     pub socket: PathBuf,
     /// Whether any port is.
     pub connected: bool,
+    /// Whether a guest's driver has started a queue of a disk.
+    #[serde(default)]
+    pub driven: bool,
     /// How many frontends the present ports have had.
     #[serde(default)]
     pub connections: u64,

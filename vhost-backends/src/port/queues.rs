@@ -54,6 +54,7 @@ impl Queues {
     /// Only with nothing in flight.
     pub fn clear(&mut self) {
         (self.memory, self.ledger_file, self.queues) = Default::default();
+        self.seat.driven.set(false);
     }
 
     /// Brings everything in line with the session. No ring is touched before the fence is passed.
@@ -110,6 +111,7 @@ impl Queues {
             queue.event_index = session.has_event_index();
             queue.open = is_placed && session.is_enabled(ring);
         }
+        self.seat.driven.set(self.queues.iter().flatten().any(|queue| queue.open));
         Ok(())
     }
 

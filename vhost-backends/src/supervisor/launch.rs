@@ -50,6 +50,7 @@ pub fn serve(typed: &BackendConfig) -> Result<(), BackendError> {
         }
         Err(_) => DYING_PATIENCE,
     };
+    config.placement.enter()?;
     let disk = claim(typed, config.sockets().next().unwrap_or(&config.control), patience)?;
 
     for (image, disk) in disk.iter().zip(typed.service.disk()) {

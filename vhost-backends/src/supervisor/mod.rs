@@ -102,6 +102,8 @@ pub enum BackendError {
     #[error("a flush failed, so writes that were not flushed before it may be lost")]
     FlushFailed,
     #[error(transparent)]
+    Placement(#[from] bulkhead_host::placement::PlacementError),
+    #[error(transparent)]
     Control(#[from] ControlError),
     #[error(transparent)]
     Io(#[from] io::Error),

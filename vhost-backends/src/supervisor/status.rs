@@ -61,6 +61,9 @@ impl Supervisor {
                 .cloned()
                 .unwrap_or_default(),
             connected: ports.iter().any(|port| port.connected),
+            driven: config.service.is_disk()
+                && board.ports[0].connected.is_set()
+                && board.ports[0].driven.is_set(),
             connections: ports.iter().map(|port| port.connections).sum(),
             ports: if config.service.is_disk() { Vec::new() } else { ports },
             last_port_error: self.last_port_error(),

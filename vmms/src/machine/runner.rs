@@ -89,20 +89,17 @@ impl Runner {
         command.split_terminator('\0').next_back().map(Into::into)
     }
 
-    /// Tells Firecracker that its disks may have grown.
-    pub fn refresh_disks(&self, dir: &Path) -> Result<(), MachineError> {
+    /// Tells Firecracker that a disk has grown. It aborts if the guest has yet to drive that disk.
+    pub fn refresh_disk(&self, dir: &Path, index: usize) -> Result<(), MachineError> {
         let (launch, vmm) = (Launch::read(dir)?, Process::open(self.vmm_pid)?);
         // Its path would be too long for a socket's.
         let home = File::open(dir.join(launch.vmm.driver().home()?))?;
-        for index in 0..launch.disks.len() {
-            let mut connection =
-                press(&path_of(&home).join(VMM_SOCKET), &firecracker::refresh_disk(index), &vmm)?;
-            await_readable(&[connection.as_fd()], Some(ANSWER_PATIENCE));
-            let mut status = [0; ACCEPTED.len()];
-            connection.read_exact(&mut status)?;
-            (status == ACCEPTED).then_some(()).ok_or(io::Error::other("the VMM has refused"))?;
-        }
-        Ok(())
+        let mut connection =
+            press(&path_of(&home).join(VMM_SOCKET), &firecracker::refresh_disk(index), &vmm)?;
+        await_readable(&[connection.as_fd()], Some(ANSWER_PATIENCE));
+        let mut status = [0; ACCEPTED.len()];
+        connection.read_exact(&mut status)?;
+        Ok((status == ACCEPTED).then_some(()).ok_or(io::Error::other("the VMM has refused"))?)
     }
 
     /// The runner presses the power button, and kills the VMM after the launch's timeout.

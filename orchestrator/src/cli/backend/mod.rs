@@ -18,6 +18,7 @@ use bulkhead_backends::config::{
 use bulkhead_backends::control::Request;
 use bulkhead_backends::supervisor;
 use bulkhead_host::confine::{Account, Confinement};
+use bulkhead_host::placement::{Placement, parse_processors};
 use bulkhead_recovery::rejuvenation::Limits;
 use bulkhead_vmms::Isolation;
 use clap::{Args, Subcommand, value_parser};
@@ -86,6 +87,8 @@ struct Common {
     containment: Containment,
     #[command(flatten, next_help_heading = "Recovery")]
     recovery: Recovery,
+    #[command(flatten, next_help_heading = "Scheduling")]
+    scheduling: Scheduling,
     #[command(flatten, next_help_heading = "Observing")]
     observing: Observing,
     #[arg(skip)]
@@ -133,6 +136,20 @@ struct Containment {
 }
 
 #[derive(Args)]
+struct Scheduling {
+    /// The directory of a cgroup, which every process of the backend joins
+    #[arg(long, value_name = "DIR")]
+    cgroup: Option<PathBuf>,
+    /// The processors that they may use, such as 2-3,8
+    // Spelled out, so that clap takes it for one value.
+    #[arg(long, value_name = "LIST", value_parser = parse_processors)]
+    cpus: Option<std::vec::Vec<usize>>,
+    /// The longest that either side polls for more work; 0 never polls
+    #[arg(long, value_name = "TIME", default_value = "200us", value_parser = duration_within(Duration::ZERO..=MILLISECOND))]
+    poll_limit: Duration,
+}
+
+#[derive(Args)]
 struct Recovery {
     /// Processor time that the component may use without answering
     #[arg(long, value_name = "TIME", default_value = "25ms", value_parser = duration_within(MILLISECOND..=HOUR))]
@@ -140,9 +157,6 @@ struct Recovery {
     /// How long the tender may go without a heartbeat
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = duration_within(MILLISECOND * 100..=HOUR))]
     stuck_after: Duration,
-    /// The longest that either side polls for more work; 0 never polls
-    #[arg(long, value_name = "TIME", default_value = "200us", value_parser = duration_within(Duration::ZERO..=MILLISECOND))]
-    poll_limit: Duration,
     /// Restore the component at this age; 0 never does
     #[arg(long, value_name = "TIME", default_value = "24h", value_parser = bulkhead_proto::duration::parse)]
     rejuvenate_after: Duration,
@@ -222,6 +236,7 @@ impl Common {
         let Observing { name, metrics, log_format, log_level } = &self.observing;
         let (logging, own) =
             (log_format.at(*log_level), [(path::absolute(&control)?, name.clone())]);
+        let Scheduling { cgroup, cpus, poll_limit } = &self.scheduling;
         logging::start(&logging);
         metrics.serve(move || {
             metrics::render(crate::fleet::ask(own.clone().into(), &Request::Measure), None)
@@ -236,7 +251,11 @@ impl Common {
             domain: self.domain.clone(),
             isolation: self.containment.isolation,
             confinement: self.containment.confinement(&first)?,
-            policy: self.recovery.policy(ends_with_frontend),
+            placement: Placement {
+                cgroup: cgroup.clone(),
+                processors: cpus.clone().unwrap_or_default(),
+            },
+            policy: self.recovery.policy(*poll_limit, ends_with_frontend),
         })?)
     }
 }
@@ -256,11 +275,11 @@ impl Containment {
 }
 
 impl Recovery {
-    fn policy(&self, ends_with_frontend: bool) -> Policy {
+    fn policy(&self, poll_limit: Duration, ends_with_frontend: bool) -> Policy {
         Policy {
             hang_budget: self.hang_budget,
             stuck_after: self.stuck_after,
-            poll_limit: self.poll_limit,
+            poll_limit,
             rejuvenation: Limits {
                 age: Some(self.rejuvenate_after).filter(|age| !age.is_zero()),
                 requests: Some(self.rejuvenate_requests).filter(|&count| count > 0),

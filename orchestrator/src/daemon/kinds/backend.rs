@@ -7,9 +7,10 @@ use std::time::Duration;
 use bulkhead_backends::config::PortConfig;
 use bulkhead_backends::control::{Client, ControlError, Request, Status};
 use bulkhead_backends::tender;
+use bulkhead_host::placement::parse_processors;
 use bulkhead_host::process::{self, Process};
 use bulkhead_proto::{
-    CommonStatus, ComponentSpec, Invalid, Key, Kind, Object, RecoveryPolicy, rules,
+    CommonStatus, ComponentSpec, Invalid, Key, Kind, Object, RecoveryPolicy, Scheduling, rules,
 };
 
 use super::component;
@@ -77,6 +78,16 @@ pub fn check_isolation(daemon: &Daemon, isolation: &str) -> Result<(), Invalid> 
     }
 }
 
+pub fn check_scheduling(scheduling: Option<&Scheduling>) -> Result<(), Invalid> {
+    let Some(Scheduling { cgroup, cpus, .. }) = scheduling else { return Ok(()) };
+    if !cgroup.is_empty() && !Path::new(cgroup).join("cgroup.procs").exists() {
+        return Err(Invalid::new("spec.scheduling.cgroup", format!("{cgroup} is not a cgroup")));
+    }
+    let parsed =
+        Some(cpus).filter(|cpus| !cpus.is_empty()).map(|cpus| parse_processors(cpus)).transpose();
+    parsed.map(drop).map_err(|problem| Invalid::new("spec.scheduling.cpus", problem))
+}
+
 type Condition = (&'static str, Result<(), Unmet>);
 
 pub struct Backend {
@@ -85,6 +96,7 @@ pub struct Backend {
     /// It boots a domain or surveys an image before it listens.
     starts_slowly: bool,
     component: ComponentSpec,
+    scheduling: Scheduling,
 }
 
 impl Backend {
@@ -93,6 +105,7 @@ impl Backend {
         service: &str,
         isolation: &str,
         recovery: Option<RecoveryPolicy>,
+        scheduling: Option<Scheduling>,
     ) -> Self {
         let component = ComponentSpec {
             service: service.into(),
@@ -108,6 +121,7 @@ impl Backend {
             control: control(pass.daemon, &pass.key),
             starts_slowly: false,
             component: completed.spec(),
+            scheduling: scheduling.unwrap_or_default(),
         }
     }
 
@@ -128,6 +142,11 @@ impl Backend {
             format!("--rejuvenate-heap={}", policy.rejuvenate_heap_percent()),
         ];
         flags.extend(policy.allow_chaos.then(|| "--allow-chaos".into()));
+        let Scheduling { cgroup, cpus, poll_limit } = &self.scheduling;
+        let given = [("cgroup", cgroup), ("cpus", cpus), ("poll-limit", poll_limit)]
+            .into_iter()
+            .filter(|(_, value)| !value.is_empty());
+        flags.extend(given.map(|(flag, value)| format!("--{flag}={value}")));
         flags
     }
 

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use bulkhead_backends::control::Request;
 use bulkhead_host::confine::Account;
 use bulkhead_host::process::Process;
 use bulkhead_proto::{
@@ -15,7 +16,7 @@ use bulkhead_vmms::machine::{
 use prost::Message;
 use sha2::{Digest, Sha256};
 
-use super::{Admission, Controller, Usage, cloud_init, network, share, volume};
+use super::{Admission, Controller, Usage, backend, cloud_init, network, share, volume};
 use crate::daemon::berth::{Berth, LOG};
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
 use crate::daemon::store::State;
@@ -266,19 +267,34 @@ impl<'a, 'b> Machine<'a, 'b> {
 
     /// For a VMM that does not hear of them from the backends.
     fn announce_sizes(&self, runner: &Runner) -> std::io::Result<()> {
-        if vmm(&self.spec) != Vmm::Firecracker {
-            return Ok(());
+        let told = (vmm(&self.spec) == Vmm::Firecracker)
+            .then(|| std::fs::read(self.berth.path(SIZES)).ok());
+        let mut told: Vec<String> =
+            told.flatten().and_then(|told| serde_json::from_slice(&told).ok()).unwrap_or_default();
+        let volumes = volume_keys(&self.pass.key, &self.spec).zip(self.sizes());
+        for (index, (volume, size)) in volumes.take(told.len()).enumerate() {
+            let is_driven = || {
+                backend::control(self.pass.daemon, &volume)
+                    .ask(&Request::Ping)
+                    .is_ok_and(|status| status.driven)
+            };
+            if told[index] != size
+                && is_driven()
+                && runner.refresh_disk(&self.berth.dir, index).is_ok()
+            {
+                told[index] = size;
+                self.berth.write(SIZES, &serde_json::to_vec(&told)?)?;
+            }
         }
+        Ok(())
+    }
+
+    fn sizes(&self) -> Vec<String> {
         let size =
             |volume| Some(self.pass.daemon.store.get(&volume)?.status::<VolumeStatus>().size);
-        let sizes =
-            serde_json::to_vec(&Vec::from_iter(volume_keys(&self.pass.key, &self.spec).map(size)))?;
-        if std::fs::read(self.berth.path(SIZES)).is_ok_and(|told| told == sizes)
-            || runner.refresh_disks(&self.berth.dir).is_err()
-        {
-            return Ok(());
-        }
-        self.berth.write(SIZES, &sizes)
+        volume_keys(&self.pass.key, &self.spec)
+            .map(|volume| size(volume).unwrap_or_default())
+            .collect()
     }
 
     fn stop(&mut self, phase: &str) -> Next {
@@ -443,6 +459,9 @@ impl<'a, 'b> Machine<'a, 'b> {
                 .write(LAUNCH_FILE, &serde_json::to_vec(launch).map_err(std::io::Error::from)?)?;
             for settings in self.spec.cloud_init.iter() {
                 self.berth.write(SEED, &cloud_init::seed(self.pass.object.meta(), settings)?)?;
+            }
+            if launch.vmm == Vmm::Firecracker {
+                self.berth.write(SIZES, serde_json::json!(self.sizes()).to_string().as_bytes())?;
             }
             self.berth.write(LOG, &[])?;
             self.berth.spawn(&[

@@ -17,7 +17,7 @@ use bulkhead_proto::{
 };
 use bulkhead_vmms::machine::{Mount, Vmm};
 
-use super::backend::{Backend, HEARTBEAT, SOON, UNHEARD};
+use super::backend::{Backend, HEARTBEAT, SOON, UNHEARD, check_scheduling};
 use super::engine::EngineSpec;
 use super::{Admission, Controller, Usage, check_file, component, machine, volume};
 use crate::cli::{id_rules, values};
@@ -32,6 +32,7 @@ impl Controller for Shares {
         Admission { daemon, state, key, new, old, by_tenant }: &Admission,
     ) -> Result<(), Invalid> {
         let spec: ShareSpec = new.spec();
+        check_scheduling(spec.scheduling.as_ref())?;
         if old.is_some_and(|old| old.spec::<ShareSpec>().host_path != spec.host_path) {
             return Err(Invalid::new("spec.hostPath", "cannot change; make another share"));
         }
@@ -242,8 +243,14 @@ impl<'a, 'b> Share<'a, 'b> {
         });
         Self {
             members,
-            backend: Backend::of(pass, SERVICE, &spec.isolation, spec.recovery.clone())
-                .starting_slowly(!spec.engine.is_empty()),
+            backend: Backend::of(
+                pass,
+                SERVICE,
+                &spec.isolation,
+                spec.recovery.clone(),
+                spec.scheduling.clone(),
+            )
+            .starting_slowly(!spec.engine.is_empty()),
             spec,
             pass,
         }

@@ -28,7 +28,9 @@ pub struct Networks;
 impl Controller for Networks {
     fn admit(&self, admission: &Admission) -> Result<(), Invalid> {
         admission::check(admission)?;
-        backend::check_isolation(admission.daemon, &admission.new.spec::<NetworkSpec>().isolation)
+        let spec: NetworkSpec = admission.new.spec();
+        backend::check_scheduling(spec.scheduling.as_ref())?;
+        backend::check_isolation(admission.daemon, &spec.isolation)
     }
 
     fn usage(&self, _: &Object) -> Usage {
@@ -98,7 +100,13 @@ impl<'a, 'b> Network<'a, 'b> {
         let before = pass.object.status::<NetworkStatus>().members;
         Self {
             members: plan.assign(&pass.key.name, &machines, &before),
-            backend: Backend::of(pass, SERVICE, &spec.isolation, spec.recovery.clone()),
+            backend: Backend::of(
+                pass,
+                SERVICE,
+                &spec.isolation,
+                spec.recovery.clone(),
+                spec.scheduling.clone(),
+            ),
             plan,
             spec,
             pass,

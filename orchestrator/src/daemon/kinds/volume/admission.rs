@@ -10,7 +10,7 @@ use bulkhead_proto::{
 
 use crate::cli::values;
 use crate::daemon::kinds::engine::EngineSpec;
-use crate::daemon::kinds::{Admission, check_file};
+use crate::daemon::kinds::{Admission, backend, check_file};
 use crate::daemon::{Daemon, disks};
 
 pub fn check(
@@ -76,6 +76,7 @@ pub fn check(
             ));
         }
     }
+    backend::check_scheduling(spec.scheduling.as_ref())?;
     EngineSpec::from(&spec).check(daemon)
 }
 

@@ -148,8 +148,14 @@ impl<'a, 'b> Volume<'a, 'b> {
     fn of(pass: &'a mut Pass<'b>) -> Self {
         let spec: VolumeSpec = pass.object.spec();
         Self {
-            backend: Backend::of(pass, SERVICE, &spec.isolation, spec.recovery.clone())
-                .starting_slowly(!spec.engine.is_empty() || disks::format_of(&spec) != Format::Raw),
+            backend: Backend::of(
+                pass,
+                SERVICE,
+                &spec.isolation,
+                spec.recovery.clone(),
+                spec.scheduling.clone(),
+            )
+            .starting_slowly(!spec.engine.is_empty() || disks::format_of(&spec) != Format::Raw),
             stunted: None,
             spec,
             pass,

@@ -1,8 +1,6 @@
 //! Frames a second and the stall per fault, beside DPDK's vhost port, and what one service's crashes
 //! do to the other's latency in a guest.
-#![allow(clippy::unwrap_used, reason = "a failure here is a failed benchmark")]
 
-use std::io::Write;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -16,11 +14,9 @@ use bulkhead_e2e::frames::{mac, numbered};
 use bulkhead_e2e::nic::{EVENT_INDEX, MERGEABLE, Nic, PLAIN, RING_SIZE};
 use bulkhead_e2e::qemu::Console;
 use rustix::process::Signal;
-use tabwriter::TabWriter;
 
-const REPEATS: usize = 5;
-const SAMPLE: Duration = Duration::from_secs(1);
-const AFTERMATH: Duration = Duration::from_millis(2);
+use crate::table::{AFTERMATH, Reach, SAMPLE, Table, interleave, millis};
+
 const BURST: u64 = 32;
 /// Of frames on their way. The receiver has a buffer for each, so neither backend has to drop one.
 const WINDOW: u64 = RING_SIZE as u64 - BURST;
@@ -37,7 +33,7 @@ struct Client {
 }
 
 struct Sample {
-    frames_per_second: u64,
+    frames_per_second: f64,
     longest_gap: Duration,
 }
 
@@ -81,7 +77,7 @@ impl Client {
                 (frames, longest_gap, last) = (frames + arrived, longest_gap.max(now - last), now);
                 if is_over(now) {
                     return Sample {
-                        frames_per_second: (frames as f64 / (now - start).as_secs_f64()) as u64,
+                        frames_per_second: frames as f64 / (now - start).as_secs_f64(),
                         longest_gap,
                     };
                 }
@@ -121,41 +117,26 @@ fn start_dpdk(site: &Site) -> Console {
     dpdk
 }
 
-fn compare_rates(switch: &Backend, out: &mut impl Write) {
-    let site = Site::default();
+pub fn compare_rates(table: &mut Table) {
+    let (switch, site) = (Backend::switch(2, WITH_HEARTBEATS), Site::default());
     let dpdk = start_dpdk(&site);
-    let mut clients = [Client::connect(switch), Client::connect(&site)];
-    writeln!(out, "FRAMES A SECOND\tBULKHEAD\tDPDK\tRATIO").unwrap();
-    for len in [64, 1500] {
-        let mut rates: [[Vec<u64>; 2]; 2] = Default::default();
-        for polls in [false, true].repeat(REPEATS) {
+    let mut clients = [Client::connect(&switch), Client::connect(&site)];
+    for (len, reach) in [(64, 0.5), (1500, 1.0)] {
+        let [ours, theirs, ours_polled, theirs_polled] = interleave(|index| {
             // DPDK spins while it is idle, which would take a processor from Bulkhead.
-            for ((client, rates), signal) in
-                clients.iter_mut().zip(&mut rates).zip([Signal::STOP, Signal::CONT])
-            {
-                dpdk.signal(signal);
-                (client.frame, client.polls) = (numbered(mac(0), mac(1), 0, len), polls);
-                rates[usize::from(polls)].push(client.run_for(SAMPLE).frames_per_second);
-            }
-        }
-        let [ours, theirs] = rates.map(|by_mode| {
-            by_mode.map(|mut rates| percentile(&mut rates, 50)).into_iter().flatten().max().unwrap()
+            dpdk.signal([Signal::STOP, Signal::CONT][index % 2]);
+            let client = &mut clients[index % 2];
+            (client.frame, client.polls) = (numbered(mac(0), mac(1), 0, len), index >= 2);
+            client.run_for(SAMPLE).frames_per_second
         });
-        writeln!(out, "{len} bytes\t{ours}\t{theirs}\t{:.2}", ours as f64 / theirs as f64).unwrap();
+        let measure = format!("switch: frames of {len} bytes a second");
+        table.add(
+            &measure,
+            ours.max(ours_polled),
+            Some(("DPDK", theirs.max(theirs_polled))),
+            Reach::AtLeast(reach),
+        );
     }
-}
-
-/// Returns the median.
-fn report_stalls(
-    out: &mut impl Write,
-    label: &str,
-    mut stalls: Vec<Duration>,
-    lost: u64,
-) -> Duration {
-    let [median, p99] = [50, 99].map(|percent| percentile(&mut stalls, percent).unwrap());
-    let [shown_median, p99] = [median, p99].map(|stall| stall.as_secs_f64() * 1000.0);
-    writeln!(out, "{label}\t{}\t{shown_median:.2} ms\t{p99:.2} ms\t{lost}", stalls.len()).unwrap();
-    median
 }
 
 /// Counts what was sent and never came, and forgets it.
@@ -167,19 +148,17 @@ fn settle(client: &mut Client) -> u64 {
     std::mem::take(&mut client.on_their_way)
 }
 
-/// Returns whether the medians were within their targets, and nothing was lost.
-fn compare_stalls(switch: &Backend, out: &mut impl Write) -> bool {
-    writeln!(out, "\nSTALL THAT THE CLIENT SEES\tFAULTS\tMEDIAN\tP99\tFRAMES LOST").unwrap();
-    let (mut client, mut met) = (Client::connect(switch), true);
-    for (label, fault, count, target_millis) in [
-        ("no fault", None, 300, 1),
-        ("component crash", Some(Fault::Crash), 300, 1),
-        ("component hang", Some(Fault::Hang), 50, 50),
-        ("tender killed", Some(Fault::KillTender), 100, 10),
+pub fn measure_stalls(table: &mut Table) {
+    let switch = Backend::switch(2, WITH_HEARTBEATS);
+    let (mut client, mut lost) = (Client::connect(&switch), 0);
+    for (fault, count) in [
+        (None, 300),
+        (Some(Fault::Crash), 300),
+        (Some(Fault::Hang), 50),
+        (Some(Fault::KillTender), 100),
     ] {
         let disturb =
             || fault.map_or_else(|| _ = switch.status(), |fault| _ = switch.inject(fault));
-        let mut lost = 0;
         let stall = |round| {
             let stall = client.stall_during(disturb);
             // A duplicate must not hide the loss of another round.
@@ -190,12 +169,11 @@ fn compare_stalls(switch: &Backend, out: &mut impl Write) -> bool {
             };
             stall
         };
-        let stalls = (0..count).map(stall).collect();
-        met &= report_stalls(out, label, stalls, lost) <= Duration::from_millis(target_millis)
-            && lost == 0;
+        table.add_stalls("switch", fault, (0..count).map(stall).collect());
     }
+    assert_eq!(lost, 0, "a fault has lost frames");
 
-    let (site, mut lost) = (Site::default(), 0);
+    let site = Site::default();
     let mut dpdk = start_dpdk(&site);
     let mut client = Client::connect(&site);
     let restart = |_| {
@@ -208,16 +186,19 @@ fn compare_stalls(switch: &Backend, out: &mut impl Write) -> bool {
         [1, 0].into_iter().for_each(|port| client.nics[port].reconnect(&site.port(port)).unwrap());
         client.run_until(|_| true);
         let stall = start.elapsed();
-        lost += settle(&mut client);
+        settle(&mut client);
         stall
     };
-    let stalls = (0..20).map(restart).collect();
-    report_stalls(out, "DPDK killed and restarted", stalls, lost);
-    met
+    let mut stalls: Vec<_> = (0..9).map(restart).collect();
+    table.add(
+        "DPDK: ms of stall for its restart, median",
+        millis(percentile(&mut stalls, 50).unwrap()),
+        None,
+        Reach::None,
+    );
 }
 
-/// Returns whether each service's latency stayed as it was.
-fn measure_independence(out: &mut impl Write) -> bool {
+pub fn measure_independence(table: &mut Table) {
     const ROUNDS: usize = 15;
     const CRASHES: u32 = 10;
     let daemon = Daemon::start(&[]);
@@ -234,48 +215,26 @@ fn measure_independence(out: &mut impl Write) -> bool {
     daemon.apply(&manifests.concat());
     let mut guest = daemon.attach("a");
     guest.talk_to("10.7.0.3");
-    writeln!(out, "\nA GUEST'S LATENCY\tCALM MEDIAN\tP99\tCRASHING MEDIAN\tP99\tRATIO OF MEDIANS")
-        .unwrap();
-    let services = [
-        ("disk, as the network crashes", "network/lan"),
-        ("ping, as the disk crashes", "volume/data"),
-    ];
-    let is_undisturbed = services.into_iter().enumerate().map(|(measured, (label, crashing))| {
-        let (control, mut laps) = (daemon.control(crashing), <[[Vec<u32>; 2]; 2]>::default());
+    let services =
+        [("a disk request, as the network", "network/lan"), ("a ping, as the disk", "volume/data")];
+    for (measured, (label, crashing)) in services.into_iter().enumerate() {
+        let (control, mut laps) = (daemon.control(crashing), <[Vec<u32>; 2]>::default());
         for crashes in [false, true].repeat(ROUNDS) {
             guest.lap();
             for _ in 0..CRASHES {
-                thread::sleep(SAMPLE / CRASHES);
+                thread::sleep(2 * SAMPLE / CRASHES);
                 if crashes { control.inject(Fault::Crash) } else { control.status() }.unwrap();
             }
             let lap = guest.lap();
-            let latency = [lap.disk_latency, lap.ping_latency][measured];
-            laps[usize::from(crashes)]
-                .iter_mut()
-                .zip(latency)
-                .for_each(|(all, one)| all.extend(one));
+            laps[usize::from(crashes)].extend([lap.disk_latency, lap.ping_latency][measured][0]);
         }
-        let [[calm, calm_p99], [crashing, p99]] = laps
-            .map(|laps| laps.map(|mut all| f64::from(percentile(&mut all, 50).unwrap()) / 1000.0));
-        writeln!(
-            out,
-            "{label}\t{calm:.2} ms\t{calm_p99:.1} ms\t{crashing:.2} ms\t{p99:.1} ms\t{:.2}",
-            crashing / calm
-        )
-        .unwrap();
-        crashing / calm <= MAX_DISTURBANCE
-    });
-    is_undisturbed.fold(true, |all, one| all & one)
-}
-
-fn main() {
-    let (switch, mut out) =
-        (Backend::switch(2, WITH_HEARTBEATS), TabWriter::new(std::io::stdout()));
-    compare_rates(&switch, &mut out);
-    out.flush().unwrap();
-    let smooth = compare_stalls(&switch, &mut out);
-    out.flush().unwrap();
-    let independent = measure_independence(&mut out);
-    out.flush().unwrap();
-    assert!(smooth && independent, "a target of docs/performance.md was missed");
+        let [calm, crashing] =
+            laps.map(|mut all| f64::from(percentile(&mut all, 50).unwrap()) / 1000.0);
+        table.add(
+            &format!("guest: ms for {label} crashes"),
+            crashing,
+            Some(("with no crash", calm)),
+            Reach::AtMost(MAX_DISTURBANCE),
+        );
+    }
 }

@@ -1,25 +1,19 @@
 //! Bulkhead beside virtiofsd, through the same frontend, in one run.
-#![allow(clippy::unwrap_used, reason = "a failure here is a failed benchmark")]
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
-use std::io::Write;
 use std::time::{Duration, Instant};
 
-use bulkhead::statistics::percentile;
 use bulkhead_backends::control::Fault;
 use bulkhead_e2e::backend::{Backend, Site, WITH_HEARTBEATS};
 use bulkhead_e2e::fuse::{self, Message, Opened, ROOT, word};
 use bulkhead_e2e::mount::{Mount, virtiofsd};
-use tabwriter::TabWriter;
+
+use crate::table::{AFTERMATH, Reach, SAMPLE, Table, interleave};
 
 const FILE_BYTES: usize = 256 << 20;
 const LARGE_BYTES: usize = 1 << 20;
 const NAMES: usize = 1000;
-const REPEATS: usize = 5;
-const SAMPLE: Duration = Duration::from_millis(500);
-/// Requests that go on after a fault, so that its whole stall falls in the sample.
-const AFTERMATH: Duration = Duration::from_millis(2);
 
 struct Client {
     mount: Mount,
@@ -49,7 +43,7 @@ impl Client {
         depth: usize,
         [payload, reply]: [usize; 2],
         request: impl Fn(Opened, usize) -> Message,
-    ) -> u64 {
+    ) -> f64 {
         let (start, mut pending, mut sent) = (Instant::now(), VecDeque::new(), 0);
         loop {
             while pending.len() < depth && start.elapsed() < SAMPLE {
@@ -57,32 +51,32 @@ impl Client {
                 sent += 1;
             }
             let Some(oldest) = pending.pop_front() else {
-                return (sent as f64 / start.elapsed().as_secs_f64()) as u64;
+                return sent as f64 / start.elapsed().as_secs_f64();
             };
             assert_eq!(self.mount.await_end(&oldest), 16 + reply);
         }
     }
 
-    fn read(&mut self, depth: usize) -> u64 {
+    fn read(&mut self, depth: usize) -> f64 {
         self.pipeline(depth, [0, LARGE_BYTES], |file, index| {
             file.read((index * LARGE_BYTES % FILE_BYTES) as u64, LARGE_BYTES)
         })
     }
 
-    fn write(&mut self, depth: usize) -> u64 {
+    fn write(&mut self, depth: usize) -> f64 {
         self.pipeline(depth, [LARGE_BYTES, 8], |file, index| {
             file.begin_write((index * LARGE_BYTES % FILE_BYTES) as u64, LARGE_BYTES, 0)
         })
     }
 
-    fn look_up(&mut self, depth: usize) -> u64 {
+    fn look_up(&mut self, depth: usize) -> f64 {
         self.pipeline(depth, [0, fuse::ENTRY_BYTES], |_, index| {
             fuse::lookup(ROOT, (index % NAMES).to_string())
         })
     }
 
     /// The requests of a small file's life, one after the other.
-    fn live(&mut self, _: usize) -> u64 {
+    fn live(&mut self, _: usize) -> f64 {
         let (start, mut files) = (Instant::now(), 0);
         while start.elapsed() < SAMPLE {
             let file = self.mount.create(ROOT, "new");
@@ -97,11 +91,11 @@ impl Client {
             steps.iter().for_each(|step| _ = self.mount.ok(step));
             files += 1;
         }
-        (f64::from(files) / start.elapsed().as_secs_f64()) as u64
+        f64::from(files) / start.elapsed().as_secs_f64()
     }
 }
 
-fn compare(out: &mut impl Write) {
+pub fn compare(table: &mut Table) {
     let sites = [(); 3].map(|()| Site::default());
     sites.iter().for_each(Client::prepare);
     let [ours, inline, pooled] = sites;
@@ -112,30 +106,18 @@ fn compare(out: &mut impl Write) {
         },
     );
     let mut clients = [&*backend, &inline, &pooled].map(Client::connect);
-    writeln!(out, "A SECOND\tDEPTH\tBULKHEAD\tVIRTIOFSD\tWITH 4 THREADS\tRATIO TO THE BETTER")
-        .unwrap();
-    type Load = fn(&mut Client, usize) -> u64;
+    type Load = fn(&mut Client, usize) -> f64;
     let loads: [(_, Load, &[usize]); 4] = [
         ("1 MiB reads", Client::read, &[1, 4]),
         ("1 MiB writes", Client::write, &[1, 4]),
         ("lookups", Client::look_up, &[1, 7]),
-        ("files created, written, renamed and unlinked", Client::live, &[1]),
+        ("small files' lives", Client::live, &[1]),
     ];
     for (label, load, depths) in loads {
         for &depth in depths {
-            let samples: Vec<_> = (0..REPEATS)
-                .map(|_| clients.each_mut().map(|client| load(client, depth)))
-                .collect();
-            let [ours, inline, pooled] = [0, 1, 2].map(|index| {
-                percentile(&mut Vec::from_iter(samples.iter().map(|rates| rates[index])), 50)
-                    .unwrap()
-            });
-            writeln!(
-                out,
-                "{label}\t{depth}\t{ours}\t{inline}\t{pooled}\t{:.2}",
-                ours as f64 / inline.max(pooled) as f64
-            )
-            .unwrap();
+            let [ours, inline, pooled] = interleave(|index| load(&mut clients[index], depth));
+            let measure = format!("share: {label} a second, depth {depth}");
+            table.add(&measure, ours, Some(("virtiofsd", inline.max(pooled))), Reach::AtLeast(1.2));
         }
     }
 }
@@ -179,40 +161,12 @@ impl Crowd {
     }
 }
 
-/// Returns whether the larger journal took at most twice as long.
-fn measure_stalls(out: &mut impl Write) -> bool {
-    let (mut crowds, mut met) = ([100, 100_000].map(Crowd::gather), true);
-    writeln!(out, "\nMEDIAN AND P99 STALL\tFAULTS\t100 FILES\t100,000 FILES\tRATIO OF THE MEDIANS")
-        .unwrap();
-    for (label, fault, count) in
-        [("component crash", Fault::Crash, 300), ("tender killed", Fault::KillTender, 100)]
-    {
-        let stalls: Vec<_> =
-            (0..count).map(|_| crowds.each_mut().map(|crowd| crowd.stall(fault))).collect();
-        let [[few, few_p99], [many, many_p99]] = [0, 1].map(|index| {
-            [50, 99].map(|percent| {
-                percentile(&mut Vec::from_iter(stalls.iter().map(|pair| pair[index])), percent)
-                    .unwrap()
-                    .as_secs_f64()
-                    * 1000.0
-            })
-        });
-        writeln!(
-            out,
-            "{label}\t{count}\t{few:.2} / {few_p99:.2} ms\t{many:.2} / {many_p99:.2} ms\t{:.2}",
-            many / few
-        )
-        .unwrap();
-        met &= many <= 2.0 * few;
+pub fn measure_stalls(table: &mut Table) {
+    let mut crowds = [100, 100_000].map(Crowd::gather);
+    for (fault, count) in [(Fault::Crash, 300), (Fault::Hang, 30), (Fault::KillTender, 100)] {
+        let (few, many) =
+            (0..count).map(|_| crowds.each_mut().map(|crowd| crowd.stall(fault)).into()).unzip();
+        table.add_stalls("share", Some(fault), few);
+        table.add_stalls("share, 100,000 files", Some(fault), many);
     }
-    met
-}
-
-fn main() {
-    let mut out = TabWriter::new(std::io::stdout());
-    compare(&mut out);
-    out.flush().unwrap();
-    let is_flat = measure_stalls(&mut out);
-    out.flush().unwrap();
-    assert!(is_flat, "a target of docs/performance.md was missed");
 }

@@ -1,0 +1,45 @@
+//! Bulkhead beside its peers: one table, printed and written to `target/bench.json`.
+//!
+//! Name groups to run only those: `cargo bench --bench peers -- disk net`.
+#![allow(clippy::unwrap_used, reason = "a failure here is a failed benchmark")]
+
+mod direct;
+mod disk;
+mod fs;
+mod net;
+mod scale;
+mod spdk;
+mod table;
+
+use self::table::Table;
+
+type Group = fn(&mut Table);
+
+const GROUPS: [(&str, Group); 10] = [
+    ("disk", disk::compare_cached),
+    ("direct", direct::compare),
+    ("spdk", spdk::compare),
+    ("net", net::compare_rates),
+    ("fs", fs::compare),
+    ("disk-stalls", disk::measure_stalls),
+    ("net-stalls", net::measure_stalls),
+    ("fs-stalls", fs::measure_stalls),
+    ("independence", net::measure_independence),
+    ("scale", scale::measure),
+];
+
+fn main() {
+    let named: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    assert!(
+        named.iter().all(|name| GROUPS.iter().any(|(group, _)| group == name)),
+        "there is no such group"
+    );
+    let mut table = Table::begin();
+    for (_, measure) in GROUPS
+        .iter()
+        .filter(|(group, _)| named.is_empty() || named.iter().any(|name| name == group))
+    {
+        measure(&mut table);
+    }
+    table.finish();
+}

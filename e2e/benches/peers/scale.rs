@@ -1,0 +1,210 @@
+//! What a volume costs while it is idle, lightly loaded and one of many.
+
+use std::fs;
+use std::sync::Barrier;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use bulkhead::statistics::percentile;
+use bulkhead_backends::control::{Client, Fault, Status};
+use bulkhead_e2e::backend::Site;
+use bulkhead_e2e::client::Operation;
+use bulkhead_e2e::daemon::{Daemon, manifest};
+use bulkhead_e2e::engine::QSD;
+use bulkhead_e2e::{eventually, peer};
+use bulkhead_host::process::Process;
+use bulkhead_proto::{ApplyRequest, Key, Kind, Object, Selection, VolumeSpec, WatchRequest};
+
+use crate::disk::Loader;
+use crate::table::{Reach, SAMPLE, Table, interleave, millis};
+
+const FEW: usize = 20;
+const MANY: usize = 200;
+const BUSY: usize = 16;
+const IDLE_SPELL: Duration = Duration::from_secs(10);
+const VOLUME_BYTES: usize = 16 << 20;
+
+/// A keeper has no memory of its own, and never runs.
+fn processes(status: &Status) -> Vec<Process> {
+    let pids =
+        [Some(status.supervisor_pid), status.deputy_pid, status.tender_pid, status.standby_pid];
+    pids.into_iter().flatten().map(|pid| Process::open(pid).unwrap()).collect()
+}
+
+fn pss_kibibytes(process: &Process) -> f64 {
+    let rollup = fs::read_to_string(format!("/proc/{}/smaps_rollup", process.pid())).unwrap();
+    let line = rollup.lines().find_map(|line| line.strip_prefix("Pss:")).unwrap();
+    line.trim_end_matches("kB").trim().parse().unwrap()
+}
+
+fn percent_of_a_core(processes: &[Process], work: impl FnOnce()) -> f64 {
+    let used = || processes.iter().map(|process| process.usage().0).sum::<Duration>();
+    let (began, before) = (Instant::now(), used());
+    work();
+    100.0 * (used() - before).as_secs_f64() / began.elapsed().as_secs_f64()
+}
+
+/// The KiB and the share of a core of each volume, with all that the daemon spends on watching it.
+fn idle_cost(daemon: &Daemon, controls: &[Client]) -> [f64; 2] {
+    let whole = |control: &Client| {
+        eventually("it is whole", || {
+            control
+                .status()
+                .ok()
+                .filter(|status| status.is_protected() && status.deputy_pid.is_some())
+        })
+    };
+    let mut all: Vec<_> = controls.iter().flat_map(|control| processes(&whole(control))).collect();
+    let memory: f64 = all.iter().map(pss_kibibytes).sum();
+    all.push(daemon.process.process.clone());
+    [memory, percent_of_a_core(&all, || thread::sleep(IDLE_SPELL))]
+        .map(|total| total / controls.len() as f64)
+}
+
+/// From the call until a watch shows each one ready, one after the other.
+fn apply_each(daemon: &Daemon, names: &[String]) -> Vec<Duration> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+        let (mut api, mut times) = (daemon.context().connect().await.unwrap(), Vec::new());
+        let selection = Some(Selection { kind: "Volume".into(), ..Selection::default() });
+        let mut events =
+            api.watch(WatchRequest { selection, resource_version: 0 }).await.unwrap().into_inner();
+        for name in names {
+            // The last one's standby is still being made.
+            tokio::time::sleep(SAMPLE / 5).await;
+            let (key, began) = (Key::new(Kind::named("Volume"), "default", name), Instant::now());
+            let volume = Object::new(
+                &key,
+                &VolumeSpec { size: VOLUME_BYTES.to_string(), ..VolumeSpec::default() },
+            );
+            api.apply(ApplyRequest { resources: vec![volume.to_resource()], dry_run: false })
+                .await
+                .unwrap();
+            while !bulkhead::client::objects(&events.message().await.unwrap().unwrap().resource)
+                .any(|seen| seen.key() == key && seen.has_condition("Ready"))
+            {}
+            times.push(began.elapsed());
+        }
+        times
+    })
+}
+
+/// Each one's result. They start together.
+fn all_at_once<T: Sync, U: Send>(items: &[T], work: impl Fn(&T, &Barrier) -> U + Sync) -> Vec<U> {
+    let barrier = Barrier::new(items.len());
+    thread::scope(|scope| {
+        let threads: Vec<_> =
+            items.iter().map(|item| scope.spawn(|| work(item, &barrier))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+pub fn measure(table: &mut Table) {
+    let (daemon, names) =
+        (Daemon::start(&[]), Vec::from_iter((0..MANY).map(|number| format!("v{number}"))));
+    let control = |name: &String| daemon.control(&format!("volume/{name}"));
+    let mut times = apply_each(&daemon, &names[..FEW]);
+    table.add(
+        "ms from apply to ready, one volume",
+        millis(percentile(&mut times, 50).unwrap()),
+        None,
+        Reach::AtMost(20.0),
+    );
+
+    let mut controls: Vec<_> = names[..FEW].iter().map(control).collect();
+    let sites = [(); FEW].map(|()| Site::default());
+    let peers = sites.each_ref().map(|site| peer::start(site, "raw", "io_uring"));
+    let few = idle_cost(&daemon, &controls);
+    let their_memory =
+        peers.iter().map(|peer| pss_kibibytes(&peer.process)).sum::<f64>() / FEW as f64;
+    table.add(
+        "KiB for each of 20 idle volumes (PSS)",
+        few[0],
+        Some((QSD, their_memory)),
+        Reach::AtMost(0.5),
+    );
+    table.add("% of a core for each of 20 idle volumes", few[1], None, Reach::AtMost(0.05));
+
+    let status = controls[0].status().unwrap();
+    let mut loader = Loader::connect(&status.socket, Operation::Read, 1, 1);
+    let trickle = || {
+        for _ in 0..300 {
+            loader.run_until(|_| true);
+            thread::sleep(Duration::from_millis(10));
+        }
+    };
+    table.add(
+        "% of a core at 100 requests a second",
+        percent_of_a_core(&processes(&status), trickle),
+        None,
+        Reach::AtMost(5.0),
+    );
+    drop(loader);
+
+    let volume =
+        |name| manifest("Volume", &format!("name: {name}"), &format!("size: {VOLUME_BYTES}"));
+    daemon.apply(&String::from_iter(names[FEW..].iter().map(volume)));
+    controls.extend(names[FEW..].iter().map(control));
+    let many = idle_cost(&daemon, &controls);
+    // A tenth is left for noise.
+    table.add("KiB for each of 200", many[0], Some(("each of 20", few[0])), Reach::AtMost(1.1));
+    table.add(
+        "% of a core for each of 200",
+        many[1],
+        Some(("each of 20", few[1])),
+        Reach::AtMost(1.1),
+    );
+
+    let ours = Vec::from_iter(controls[..BUSY].iter().map(|control| control.status().unwrap()));
+    let mut content = vec![0; VOLUME_BYTES];
+    fastrand::fill(&mut content);
+    for image in ours
+        .iter()
+        .map(|status| &status.disk.as_ref().unwrap().image)
+        .chain(sites.iter().map(|site| &site.image))
+    {
+        std::os::unix::fs::FileExt::write_all_at(
+            &fs::File::options().write(true).open(image).unwrap(),
+            &content,
+            0,
+        )
+        .unwrap();
+    }
+    let sockets = [
+        Vec::from_iter(ours.iter().map(|status| &status.socket)),
+        sites[..BUSY].iter().map(|site| &site.socket).collect(),
+    ];
+    let mut fairness = f64::MAX;
+    let [total, theirs] = interleave(|index| {
+        let rates = all_at_once(&sockets[index], |socket, barrier| {
+            let mut loader = Loader::connect(socket, Operation::Read, 32, 1);
+            barrier.wait();
+            loader.run_for(4 * SAMPLE).rate
+        });
+        let total = rates.iter().sum::<f64>();
+        if index == 0 {
+            fairness = rates.iter().map(|rate| rate * BUSY as f64 / total).fold(fairness, f64::min);
+        }
+        total
+    });
+    table.add(
+        "reads a second of 16 busy volumes among 200",
+        total,
+        Some((QSD, theirs)),
+        Reach::AtLeast(1.0),
+    );
+    table.add("the slowest of them, as a share of their mean", fairness, None, Reach::AtLeast(0.5));
+
+    let [back] = interleave(|_| {
+        let times = all_at_once(&controls, |control, barrier| {
+            barrier.wait();
+            let began = Instant::now();
+            assert_eq!(control.inject(Fault::Crash).unwrap().recoveries.len(), 1);
+            (began, Instant::now())
+        });
+        millis(
+            times.iter().map(|time| time.1).max().unwrap()
+                - times.iter().map(|time| time.0).min().unwrap(),
+        )
+    });
+    table.add("ms until 200 that crash at once are back", back, None, Reach::AtMost(1000.0));
+}
