@@ -1,11 +1,14 @@
 use std::time::{Duration, SystemTime};
 
-use rustix::time::{ClockId, Timespec, clock_gettime};
+use nix::time::ClockId;
+use rustix::time::Timespec;
 
 /// Monotonic time. Unlike an `Instant`, it can be handed to another process.
+///
+/// It comes from the C library. `rustix` looks for the vDSO at its first call, which fails in a
+/// confined process, and then makes a system call each time.
 pub fn now() -> Duration {
-    let time = clock_gettime(ClockId::Monotonic);
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    ClockId::CLOCK_MONOTONIC.now().expect("Linux has this clock").into()
 }
 
 pub fn since_epoch() -> Duration {
@@ -18,16 +21,16 @@ pub fn timespec(duration: Duration) -> Timespec {
 
 /// The processor time of one thread or process.
 #[derive(Debug, Clone, Copy)]
-pub struct CpuClock(nix::time::ClockId);
+pub struct CpuClock(ClockId);
 
 impl CpuClock {
     /// The clock of a thread of this process, in the kernel's encoding.
     pub fn of_thread(tid: i32) -> Self {
-        Self(nix::time::ClockId::from_raw(!tid << 3 | 6))
+        Self(ClockId::from_raw(!tid << 3 | 6))
     }
 
     pub fn of_process(pid: i32) -> Self {
-        Self(nix::time::ClockId::from_raw(!pid << 3 | 2))
+        Self(ClockId::from_raw(!pid << 3 | 2))
     }
 
     /// Zero once its owner is gone.

@@ -12,6 +12,7 @@ pub mod placement;
 pub mod process;
 pub mod program;
 pub mod receipt;
+pub mod seating;
 pub mod shelf;
 pub mod signaller;
 pub mod staging;

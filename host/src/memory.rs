@@ -41,6 +41,12 @@ pub fn read_whole(file: &File) -> io::Result<Vec<u8>> {
     Ok(content)
 }
 
+/// Gives the kernel the pages that a process needed only to start.
+pub fn trim_heap() {
+    // SAFETY: it releases only what is free.
+    unsafe { libc::malloc_trim(0) };
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Sharing {
     Shared,

@@ -124,3 +124,10 @@ pub fn await_readable(fds: &[BorrowedFd], patience: Option<Duration>) -> bool {
     let left = || deadline.map(|deadline| clock::timespec(deadline.saturating_sub(clock::now())));
     rustix::io::retry_on_intr(|| poll(&mut fds, left().as_ref())).is_ok_and(|ready| ready > 0)
 }
+
+/// Raises the soft limit to the hard one.
+pub fn allow_all_descriptors() -> io::Result<()> {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
+}

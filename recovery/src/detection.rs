@@ -14,7 +14,8 @@ pub const CHECK_INTERVAL: Duration = Duration::from_millis(1);
 /// answer overtakes the request's, the request is lost.
 const SUSPICIOUS_AGE: Duration = Duration::from_millis(5);
 
-const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+/// A request would find a dead component as soon, and waking an idle one is dear.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 
 /// How long a component that owes an answer may go without running at all.
 const SILENCE_LIMIT: Duration = Duration::from_secs(2);
@@ -160,7 +161,7 @@ mod tests {
 
     #[test]
     fn an_idle_component_that_never_runs_again_misses_its_heartbeat() {
-        assert_eq!(first_fault(None, 0.0), (Cause::MissedHeartbeat, 3001));
+        assert_eq!(first_fault(None, 0.0), (Cause::MissedHeartbeat, 7001));
     }
 
     #[test]

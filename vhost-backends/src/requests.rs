@@ -6,7 +6,7 @@ use std::time::Duration;
 use bulkhead_abi::net::INSPECTED_BYTES;
 use bulkhead_abi::{Command, MAX_IN_FLIGHT, SLOT_BITS, slot_of};
 
-use crate::port::{Chain, Taken};
+use crate::port::{Chain, Taken, TenantMemory};
 
 #[derive(Debug, Clone, Copy)]
 pub enum Turn {
@@ -51,6 +51,9 @@ impl InFlight {
 pub struct Requests {
     slots: Vec<Option<InFlight>>,
     free: Vec<usize>,
+    /// The allocator is slow with as many as come and go in a batch.
+    spare_chains: Vec<Rc<Chain>>,
+    no_memory: Rc<TenantMemory>,
     last_serial: u64,
     at_component: usize,
 }
@@ -68,6 +71,7 @@ impl Requests {
         self.at_component
     }
 
+    #[inline(always)]
     pub fn insert(
         &mut self,
         port: u16,
@@ -79,7 +83,15 @@ impl Requests {
             self.slots.push(None);
             self.slots.len() - 1
         });
-        let (serial, chain) = (self.last_serial, Rc::new(chain));
+        let mut spare = self.spare_chains.pop();
+        let chain = match spare.as_mut().and_then(Rc::get_mut) {
+            Some(place) => {
+                *place = chain;
+                spare.expect("it has a place")
+            }
+            None => Rc::new(chain),
+        };
+        let serial = self.last_serial;
         self.slots[slot] = Some(InFlight {
             serial,
             id: 0,
@@ -97,13 +109,19 @@ impl Requests {
         slot
     }
 
-    pub fn remove(&mut self, slot: usize) -> InFlight {
+    #[inline]
+    pub fn remove(&mut self, slot: usize) {
         self.pass_turn(slot, Turn::Waiting);
         self.free.push(slot);
-        self.slots[slot].take().expect("the slot is in use")
+        let mut chain = self.slots[slot].take().expect("the slot is in use").chain;
+        if let Some(own) = Rc::get_mut(&mut chain) {
+            *own = Chain::empty(&self.no_memory);
+            self.spare_chains.push(chain);
+        }
     }
 
     /// Gives the request a new id, and the component the move.
+    #[inline]
     pub fn offer(&mut self, slot: usize, event: u64, now: Duration) -> &mut InFlight {
         self.pass_turn(slot, Turn::Component { event, since: now });
         let request = &mut self[slot];
@@ -111,6 +129,7 @@ impl Requests {
         request
     }
 
+    #[inline(always)]
     pub fn pass_turn(&mut self, slot: usize, turn: Turn) {
         let request = &mut self[slot];
         let was_at_component = request.is_at_component();
@@ -121,6 +140,7 @@ impl Requests {
     }
 
     /// The slot of the request that a component named.
+    #[inline]
     pub fn find(&self, id: u64) -> Option<usize> {
         let slot = slot_of(id);
         self.slots.get(slot)?.as_ref().filter(|request| request.id == id && id != 0).map(|_| slot)

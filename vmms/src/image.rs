@@ -6,7 +6,8 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use bulkhead_abi::entry::{LABEL_SECTION, Label};
-use bulkhead_host::memory::PAGE_BYTES;
+use bulkhead_host::memory::{self, PAGE_BYTES};
+use bulkhead_host::parcel::Fd;
 use object::LittleEndian as Le;
 use object::elf::{self, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, Rela, SectionHeader};
@@ -29,19 +30,25 @@ pub enum ImageError {
     Version(u32),
     #[error("not an image of the {0} service")]
     Service(&'static str),
+    #[error("cannot read the image")]
+    Io(#[from] io::Error),
 }
 
 pub struct Image {
     digest: [u8; 32],
     pub(crate) entry: usize,
     pub(crate) regions: Vec<Region>,
-    contents: Vec<(u64, Vec<u8>)>,
+    /// It cannot change. Every tender of a backend shares its pages.
+    file: Fd,
+    /// Where a part of the file goes.
+    contents: Vec<(u64, Range<usize>)>,
     /// Where an address goes, and its distance from the load address.
     relocations: Vec<(u64, i64)>,
 }
 
 impl Image {
-    pub fn parse(bytes: &[u8], service: &'static str) -> Result<Self, ImageError> {
+    pub fn open(file: &Fd, service: &'static str) -> Result<Self, ImageError> {
+        let bytes = &memory::read_whole(file)?[..];
         let header = FileHeader64::<Le>::parse(bytes)?;
         require(header.e_type(Le) == elf::ET_DYN, "it is not position-independent")?;
         require(header.e_machine(Le) == elf::EM_X86_64, "it is not for x86-64")?;
@@ -61,6 +68,7 @@ impl Image {
             digest: Sha256::digest(bytes).into(),
             entry: header.e_entry(Le) as usize,
             regions: Vec::new(),
+            file: file.clone(),
             contents: Vec::new(),
             relocations: Vec::new(),
         };
@@ -119,7 +127,9 @@ impl Image {
                 _ => Access::Read,
             };
             self.regions.push(Region { range, access });
-            self.contents.push((start, content.to_vec()));
+            let place = header.p_offset(Le) as usize;
+            self.contents
+                .extend((!content.is_empty()).then(|| (start, place..place + content.len())));
         }
         Ok(())
     }
@@ -134,8 +144,10 @@ impl Image {
     }
 
     pub(crate) fn load(&self, memory: &File, base: u64) -> io::Result<()> {
-        for (offset, content) in &self.contents {
-            memory.write_all_at(content, *offset)?;
+        for (offset, part) in &self.contents {
+            let mut content = vec![0; part.len()];
+            self.file.read_exact_at(&mut content, part.start as u64)?;
+            memory.write_all_at(&content, *offset)?;
         }
         for &(offset, addend) in &self.relocations {
             memory.write_all_at(&base.wrapping_add_signed(addend).to_le_bytes(), offset)?;
@@ -155,14 +167,18 @@ mod tests {
 
     use super::*;
 
+    fn parse(bytes: &[u8], service: &'static str) -> Result<Image, ImageError> {
+        Image::open(&memory::immutable_file("test", bytes)?, service)
+    }
+
     #[test]
     fn an_image_of_another_service_or_version_is_refused() {
-        assert!(Image::parse(&Vec::from(BLK), "blk").is_ok());
-        assert!(matches!(Image::parse(&Vec::from(BLK), "net"), Err(ImageError::Service("net"))));
+        assert!(parse(BLK, "blk").is_ok());
+        assert!(matches!(parse(BLK, "net"), Err(ImageError::Service("net"))));
         let label = Label::new("blk");
         let mut newer = BLK.to_vec();
         newer[BLK.windows(16).position(|bytes| bytes == label.as_bytes()).unwrap()] = 200;
-        assert!(matches!(Image::parse(&newer, "blk"), Err(ImageError::Version(200))));
+        assert!(matches!(parse(&newer, "blk"), Err(ImageError::Version(200))));
     }
 
     #[test]
@@ -171,7 +187,7 @@ mod tests {
         for index in (0..2048).chain(BLK.len() - 1200..BLK.len()) {
             let mut damaged = BLK.to_vec();
             damaged[index] ^= 0xff;
-            match Image::parse(&damaged, "blk") {
+            match parse(&damaged, "blk") {
                 Ok(image) => assert!(image.end() as u64 <= MAX_MEMORY_BYTES),
                 Err(_) => refused += 1,
             }

@@ -85,6 +85,7 @@ pub(crate) trait Runner {
     fn start(&mut self) -> Result<(), VmmError>;
     fn stop(&mut self);
     fn wake(&self);
+    fn reseat(&self) {}
     fn exit(&mut self) -> Option<Exit>;
     fn cpu_clock(&self) -> Option<CpuClock>;
     fn pid(&self) -> Option<i32>;
@@ -121,6 +122,11 @@ impl Sandbox {
 
     pub fn wake(&self) {
         self.runner.wake();
+    }
+
+    /// Has a vCPU follow a change of [`bulkhead_host::seating`].
+    pub fn reseat(&self) {
+        self.runner.reseat();
     }
 
     /// Reported once. The monitor's doorbell rings when there is one.

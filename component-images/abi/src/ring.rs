@@ -11,6 +11,9 @@ use crate::Line;
 
 pub const RING_ENTRIES: usize = 1024;
 
+/// Each time costs both sides a cache miss, and lets the consumer begin.
+const PUBLISH_EVERY: u32 = 8;
+
 /// One cache line.
 pub type Entry = [u64; 8];
 
@@ -45,6 +48,8 @@ pub struct Producer {
 }
 
 impl Producer {
+    /// The consumer may not see the entry before [`Self::publish`].
+    #[inline]
     pub fn push(&mut self, ring: &Ring, entry: Entry) -> Result<(), RingError> {
         if self.is_full() {
             self.consumed = ring.consumed.load(Acquire);
@@ -56,8 +61,15 @@ impl Producer {
             word.store(value, Relaxed);
         }
         self.position = self.position.wrapping_add(1);
-        ring.produced.store(self.position, Release);
+        if self.position.is_multiple_of(PUBLISH_EVERY) {
+            self.publish(ring);
+        }
         Ok(())
+    }
+
+    #[inline]
+    pub fn publish(&self, ring: &Ring) {
+        ring.produced.store(self.position, Release);
     }
 
     fn is_full(&self) -> bool {
@@ -72,6 +84,7 @@ pub struct Consumer {
 }
 
 impl Consumer {
+    #[inline]
     pub fn pop(&mut self, ring: &Ring) -> Result<Option<Entry>, RingError> {
         if self.position == self.produced {
             let produced = ring.produced.load(Acquire);

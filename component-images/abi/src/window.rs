@@ -46,6 +46,8 @@ pub struct Window {
     pub component_asleep: Line,
     /// How many TSC cycles the component polls after its last event.
     pub poll_cycles: Line,
+    /// How many of them it has lost to other threads, by its own account. The tender clears it.
+    pub absent_cycles: Line,
     pub heap_used: Line,
     /// Text up to the first zero byte.
     pub panic_message: [AtomicU8; PANIC_BYTES],

@@ -1,6 +1,5 @@
 //! The component's event loop.
 
-use core::hint::spin_loop;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::fence;
 
@@ -11,11 +10,17 @@ use crate::Service;
 use crate::chaos::Saboteur;
 use crate::image::{cycles, heap_used, signal};
 
+/// Under load the ring may never be empty, and the tender must still hear of the heap.
+const BATCH: usize = 32;
+/// No turn of the polling loop takes so long by itself.
+const ABSENT_CYCLES: u64 = 10_000;
+
 pub fn serve(service: &mut dyn Service, window: &Window) -> ! {
     let (mut events, mut commands) = (Consumer::default(), Producer::default());
     let mut saboteur = Saboteur::default();
     loop {
-        while let Some(entry) = events.pop(&window.events).expect("the event ring is sound") {
+        let next = || events.pop(&window.events).expect("the event ring is sound");
+        for entry in core::iter::from_fn(next).take(BATCH) {
             let command = match Event::decode(entry).expect("the event is known") {
                 Event::Configure(settings) => {
                     service.configure(settings);
@@ -35,9 +40,10 @@ pub fn serve(service: &mut dyn Service, window: &Window) -> ! {
                 Event::Probe(number) => Command::alive(number),
             };
             commands.push(&window.commands, command.encode()).expect("the command ring has room");
-            // Under load the ring may never be empty.
-            window.heap_used.store(heap_used(), Relaxed);
+            // At once, so that a fault is blamed on no request that had been answered.
+            commands.publish(&window.commands);
         }
+        window.heap_used.store(heap_used(), Relaxed);
         fence(SeqCst);
         if window.tender_asleep.load(Relaxed) != 0 {
             window.tender_asleep.store(0, Relaxed);
@@ -49,9 +55,19 @@ pub fn serve(service: &mut dyn Service, window: &Window) -> ! {
 
 fn await_event(events: &Consumer, window: &Window) {
     let start = cycles();
-    while events.is_empty(&window.events) {
-        if cycles().wrapping_sub(start) < u64::from(window.poll_cycles.load(Relaxed)) {
-            spin_loop();
+    let mut last_look = start;
+    loop {
+        // In this order, so that the absence in which an event came is counted.
+        let (has_event, now) = (!events.is_empty(&window.events), cycles());
+        let gap = now.wrapping_sub(core::mem::replace(&mut last_look, now));
+        if gap > ABSENT_CYCLES {
+            window.absent_cycles.fetch_add(gap.min(u32::MAX.into()) as u32, Relaxed);
+        }
+        if has_event {
+            return;
+        }
+        // No `pause`: a run of them makes a hypervisor take the processor away.
+        if now.wrapping_sub(start) < u64::from(window.poll_cycles.load(Relaxed)) {
             continue;
         }
         window.component_asleep.store(1, Relaxed);
@@ -60,5 +76,6 @@ fn await_event(events: &Consumer, window: &Window) {
             signal(Signal::Sleep);
         }
         window.component_asleep.store(0, Relaxed);
+        last_look = cycles();
     }
 }

@@ -12,12 +12,12 @@ use bulkhead_host::confine::ConfineError;
 use bulkhead_host::shelf::{ClerkError, run_clerks};
 use bulkhead_vmms::machine::{MachineError, run_runner};
 use bulkhead_vmms::process::{LaunchError, run_launcher};
-use clap::{CommandFactory, Subcommand};
+use clap::{CommandFactory, Parser};
 
 use super::Cli;
 use super::backend::Virtiofsd;
 
-#[derive(Subcommand)]
+#[derive(Parser)]
 pub enum Internal {
     Tender {
         socket: PathBuf,

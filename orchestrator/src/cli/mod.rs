@@ -78,8 +78,6 @@ enum Command {
     Demo(demo::Options),
     /// Print a shell's completion script
     Completion { shell: clap_complete::Shell },
-    #[command(subcommand, hide = true)]
-    Internal(Internal),
 }
 
 #[derive(Subcommand)]
@@ -173,11 +171,26 @@ impl From<Invalid> for CliError {
     }
 }
 
+/// Quicker to build than [`Cli`], which gives all help and every message.
+#[derive(Parser)]
+enum OnlyBackend {
+    #[command(subcommand)]
+    Backend(Box<backend::Backend>),
+}
+
 pub fn main() -> ExitCode {
-    let is_virtiofsd = std::env::args_os()
-        .next()
-        .is_some_and(|name| name.as_encoded_bytes().ends_with(b"virtiofsd"));
-    match if is_virtiofsd { backend::Virtiofsd::parse().run() } else { run(Cli::parse()) } {
+    let mut words = std::env::args_os().peekable();
+    let ran = if words.next().is_some_and(|name| name.as_encoded_bytes().ends_with(b"virtiofsd")) {
+        backend::Virtiofsd::parse().run()
+    } else if words.peek().is_some_and(|command| command == "internal") {
+        // The whole grammar would cost each of these processes milliseconds and half a mebibyte.
+        Internal::parse_from(words).run().map_err(CliError::from)
+    } else if let Ok(OnlyBackend::Backend(backend)) = OnlyBackend::try_parse() {
+        backend.run()
+    } else {
+        run(Cli::parse())
+    };
+    match ran {
         Ok(()) => ExitCode::SUCCESS,
         Err(CliError::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::FAILURE,
         Err(error) => {
@@ -204,7 +217,6 @@ fn run(Cli { command, connection }: Cli) -> Result<(), CliError> {
             clap_complete::generate(shell, &mut Cli::command(), "bulkhead", &mut script);
             Ok(io::stdout().write_all(&script)?)
         }
-        Command::Internal(internal) => Ok(internal.run()?),
     }
 }
 

@@ -6,6 +6,7 @@ mod berth;
 mod disks;
 mod kinds;
 mod layout;
+mod lines;
 mod pki;
 mod queue;
 mod reconcile;
@@ -26,6 +27,7 @@ use bulkhead_vmms::machine::Host;
 
 use self::layout::Layout;
 pub use self::layout::{API_SOCKET, default_state_dir};
+use self::lines::Lines;
 pub use self::pki::SERVER_NAME;
 use self::pki::{Authority, PkiError};
 use self::reconcile::Pacings;
@@ -77,6 +79,7 @@ pub struct Daemon {
     host: Host,
     has_kvm: bool,
     pacings: Mutex<Pacings>,
+    lines: Lines,
     api_calls: ApiCalls,
     log_format: LogFormat,
 }
@@ -85,6 +88,7 @@ pub struct Daemon {
 pub fn serve(options: &Options) -> Result<(), DaemonError> {
     logging::start(&options.log_format.at(tracing::level_filters::LevelFilter::INFO));
     bulkhead_host::process::hide_inherited_descriptors()?;
+    bulkhead_host::process::allow_all_descriptors()?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
     // A worker that panicked would leave its object unattended. A new daemon picks everything up.
     let report_panic = std::panic::take_hook();
@@ -107,6 +111,7 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
         host: Host::examine(),
         has_kvm: bulkhead_vmms::check_kvm().is_ok(),
         pacings: Mutex::default(),
+        lines: Lines::new()?,
         api_calls: ApiCalls::default(),
         log_format: options.log_format,
     });
@@ -130,6 +135,8 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
     options.die_after_steps.into_iter().for_each(steps::die_after);
 
     let start_workers = || {
+        let listener = Arc::clone(&daemon);
+        std::thread::Builder::new().spawn(move || listener.lines.listen(&listener.store.queue))?;
         (0..WORKERS).try_for_each(|_| {
             let daemon = Arc::clone(&daemon);
             std::thread::Builder::new()

@@ -12,7 +12,7 @@ use bulkhead_host::{describe, locked};
 use bulkhead_proto::{CommonStatus, Condition, EventSpec, Key, Kind, Object};
 use prost::Message;
 
-use super::store::StoreError;
+use super::store::{StoreError, Transaction};
 use super::{Daemon, kinds, timestamp};
 
 const RETRY: Duration = Duration::from_secs(2);
@@ -98,7 +98,11 @@ pub struct Pass<'a> {
     pub object: Arc<Object>,
     pub key: Key,
     pub pacing: Pacing,
+    /// Stored with the status, since each transaction waits for the disk.
+    derived: Vec<Change>,
 }
+
+type Change = Box<dyn FnOnce(&mut Transaction)>;
 
 pub fn work(daemon: &Daemon) {
     loop {
@@ -106,7 +110,7 @@ pub fn work(daemon: &Daemon) {
         if let Some(object) = daemon.store.get(&key) {
             let id = object.meta().created_version;
             let pacing = locked(&daemon.pacings).remove(&id).unwrap_or_default();
-            let mut pass = Pass { daemon, object, key: key.clone(), pacing };
+            let mut pass = Pass { daemon, object, key: key.clone(), pacing, derived: Vec::new() };
             let next = pass.run().unwrap_or_else(|error| {
                 let message = describe(&error);
                 tracing::error!("{key} in {:?}: {message}", key.namespace);
@@ -156,12 +160,31 @@ impl Pass<'_> {
         // Encoded messages merge by being joined.
         let status = [common.encode_to_vec(), own.encode_to_vec()].concat();
         self.daemon.store.transact(|transaction| {
+            self.derived.drain(..).for_each(|change| change(transaction));
             let is_same =
                 |now: &&Arc<Object>| now.meta().generation == self.object.meta().generation;
             let Some(now) = transaction.get(&self.key).filter(is_same) else { return Ok(false) };
             self.object = transaction.put(Object { status, ..Object::clone(now) });
             Ok(true)
         })
+    }
+
+    /// For the next [`Self::report`] to store.
+    pub fn derive(&mut self, change: impl FnOnce(&mut Transaction) + 'static) {
+        self.derived.push(Box::new(change));
+    }
+
+    pub fn derive_event(
+        &mut self,
+        severity: &'static str,
+        reason: &'static str,
+        message: String,
+        times: u64,
+    ) {
+        let about = self.key.clone();
+        self.derive(move |transaction| {
+            put_event(transaction, &about, severity, reason, &message, times)
+        });
     }
 
     pub fn note(&self, reason: &str, message: &str) -> Result<(), StoreError> {
@@ -205,7 +228,6 @@ pub fn common(
 }
 
 impl Daemon {
-    /// There is one event for each object and reason, so their number is bounded.
     pub fn record_event(
         &self,
         about: &Key,
@@ -214,29 +236,40 @@ impl Daemon {
         message: &str,
         times: u64,
     ) -> Result<(), StoreError> {
-        let namespace = if about.kind.name == "Namespace" { &about.name } else { &about.namespace };
-        let key = Key::new(
-            Kind::named("Event"),
-            namespace,
-            &format!("{}.{}.{}", about.kind.lower(), about.name, reason.to_lowercase()),
-        );
         self.store.transact(|transaction| {
-            if transaction.get(about).is_some() {
-                let count =
-                    transaction.get(&key).map_or(0, |event| event.spec::<EventSpec>().count)
-                        + times;
-                let spec = EventSpec {
-                    r#type: severity.into(),
-                    reason: reason.into(),
-                    message: message.into(),
-                    count,
-                    last_time: timestamp(),
-                };
-                let mut event = Object::new(&key, &spec);
-                event.meta_mut().owner = about.to_string();
-                transaction.put(event);
-            }
+            put_event(transaction, about, severity, reason, message, times);
             Ok(())
         })
+    }
+}
+
+/// There is one event for each object and reason, so their number is bounded.
+fn put_event(
+    transaction: &mut Transaction,
+    about: &Key,
+    severity: &str,
+    reason: &str,
+    message: &str,
+    times: u64,
+) {
+    let namespace = if about.kind.name == "Namespace" { &about.name } else { &about.namespace };
+    let key = Key::new(
+        Kind::named("Event"),
+        namespace,
+        &format!("{}.{}.{}", about.kind.lower(), about.name, reason.to_lowercase()),
+    );
+    if transaction.get(about).is_some() {
+        let count =
+            transaction.get(&key).map_or(0, |event| event.spec::<EventSpec>().count) + times;
+        let spec = EventSpec {
+            r#type: severity.into(),
+            reason: reason.into(),
+            message: message.into(),
+            count,
+            last_time: timestamp(),
+        };
+        let mut event = Object::new(&key, &spec);
+        event.meta_mut().owner = about.to_string();
+        transaction.put(event);
     }
 }

@@ -17,7 +17,7 @@ pub struct Histogram {
 impl Histogram {
     #[inline]
     pub fn observe(&self, time: Duration) {
-        let micros = time.as_micros() as u64;
+        let micros = time.as_secs() * 1_000_000 + u64::from(time.subsec_micros());
         self.counts[Distribution::bucket_of(micros)].add(1);
         self.micros.add(micros);
     }

@@ -268,6 +268,10 @@ impl Board {
         let _ = futex::wake(&self.changes, futex::Flags::empty(), i32::MAX as u32);
     }
 
+    pub fn announcements(&self) -> u32 {
+        self.changes.load(Acquire)
+    }
+
     /// Whether the condition came true in time. It is tried again after each announcement.
     pub fn await_that(&self, patience: Duration, mut condition: impl FnMut() -> bool) -> bool {
         let deadline = clock::now() + patience;

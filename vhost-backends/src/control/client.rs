@@ -62,6 +62,11 @@ impl Client {
         self.ask(&Request::Inject(fault))
     }
 
+    /// The connection becomes readable when the backend has news, or its supervisor dies.
+    pub fn watch(&self) -> Result<UnixStream, ControlError> {
+        Ok(self.open(&Request::Watch)?.1.into_inner())
+    }
+
     /// The status lists only the recoveries that took place during the request.
     pub fn ask(&self, request: &Request) -> Result<Status, ControlError> {
         if request.may_take_long() {

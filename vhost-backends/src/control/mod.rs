@@ -95,6 +95,8 @@ pub enum Rollout {
 pub enum Request {
     Ping,
     Status,
+    /// A ping whose connection stays open until there is news.
+    Watch,
     /// For the status with its measures.
     Measure,
     Inject(Fault),

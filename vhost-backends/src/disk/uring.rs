@@ -1,6 +1,7 @@
 //! Host calls in the kernel, straight to and from tenant memory.
 #![allow(unsafe_code)]
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::rc::Rc;
@@ -10,7 +11,9 @@ use bulkhead_host::parcel::Fd;
 use io_uring::register::Restriction;
 use io_uring::types::FsyncFlags;
 use io_uring::{IoUring, opcode, squeue, types};
+use rustix::fs::{FileType, fstat, fstatfs};
 use rustix::io::Errno;
+use smallvec::{SmallVec, smallvec};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::{DiskHandle, DiskOp, HostCall};
@@ -27,7 +30,8 @@ struct Page([u8; 4096]);
 struct Flight {
     call: HostCall,
     chain: Rc<Chain>,
-    vectors: Vec<libc::iovec>,
+    /// More than one lie on the heap, where they stay put.
+    vectors: SmallVec<[libc::iovec; 1]>,
     bounce: Option<Box<[Page]>>,
 }
 
@@ -39,6 +43,14 @@ pub struct Landing {
     pub result: Result<u32, Errno>,
 }
 
+/// Transfers that the tender makes itself.
+#[derive(Default)]
+struct Shortcut {
+    due: Vec<usize>,
+    /// Each slot with its result, as the ring gives one.
+    done: VecDeque<(usize, i32)>,
+}
+
 pub struct Uring {
     ring: IoUring,
     pub handle: DiskHandle,
@@ -46,6 +58,9 @@ pub struct Uring {
     /// While set, a flush goes through this description of the file instead.
     pub flush_through: Option<Fd>,
     alignment: usize,
+    /// For an image that lies in memory. The ring would hand each of its transfers to a thread,
+    /// though no device can hold one up.
+    shortcut: Option<Shortcut>,
     flights: Vec<Option<Flight>>,
     in_kernel: usize,
     changes_in_kernel: usize,
@@ -55,7 +70,10 @@ impl Uring {
     /// The file is not registered with the ring: that would hold the fence until the ring is torn down.
     pub fn new(handle: DiskHandle, backing: Vec<Fd>, alignment: u32) -> io::Result<Self> {
         let ring = restricted_ring()?;
+        let is_in_memory = fstatfs(&handle.file)?.f_type == libc::TMPFS_MAGIC
+            && FileType::from_raw_mode(fstat(&handle.file)?.st_mode).is_file();
         Ok(Self {
+            shortcut: is_in_memory.then(Shortcut::default),
             ring,
             handle,
             backing,
@@ -88,8 +106,14 @@ impl Uring {
             (None, _) => (&self.handle.file, self.alignment),
         };
         let fd = types::Fd(file.as_raw_fd());
-        let flight =
-            self.flights[slot].insert(Flight { call, chain, vectors: Vec::new(), bounce: None });
+        let flight = self.flights[slot].insert(Flight {
+            call,
+            chain,
+            vectors: SmallVec::new(),
+            bounce: None,
+        });
+        self.in_kernel += 1;
+        self.changes_in_kernel += usize::from(call.op.changes_disk());
         let allocate = |mode| {
             opcode::Fallocate::new(fd, call.len.into())
                 .offset(call.offset)
@@ -104,35 +128,48 @@ impl Uring {
             DiskOp::Punch => allocate(libc::FALLOC_FL_PUNCH_HOLE).build(),
             DiskOp::Zero => allocate(libc::FALLOC_FL_ZERO_RANGE).build(),
             DiskOp::Read | DiskOp::Write | DiskOp::Commit | DiskOp::Fill => {
-                flight.transfer(fd, alignment)
+                flight.lay_out(alignment);
+                match self.shortcut.as_mut().filter(|_| call.layer == 0) {
+                    Some(shortcut) => return shortcut.due.push(slot),
+                    None => flight.transfer(fd),
+                }
             }
         };
         // SAFETY: the entry points into the flight's heap allocations and into the mappings that its
         // chain keeps, and the flight stays until the entry has completed.
         unsafe { self.ring.submission().push(&entry.user_data(slot as u64)) }
             .expect("the ring has an entry for each slot");
-        self.in_kernel += 1;
-        self.changes_in_kernel += usize::from(call.op.changes_disk());
     }
 
     pub fn has_unsubmitted(&mut self) -> bool {
         !self.ring.submission().is_empty()
+            || self.shortcut.as_ref().is_some_and(|shortcut| !shortcut.due.is_empty())
     }
 
     /// What the kernel cannot take now stays queued for the next time.
     pub fn submit(&mut self) {
-        let _ = self.ring.submit();
+        if !self.ring.submission().is_empty() {
+            let _ = self.ring.submit();
+        }
+        if let Some(Shortcut { due, done }) = &mut self.shortcut {
+            let flight = |slot: usize| self.flights[slot].as_ref().expect("it has been launched");
+            done.extend(
+                due.drain(..)
+                    .map(|slot| (slot, flight(slot).transfer_now(self.handle.file.as_fd()))),
+            );
+        }
     }
 
     pub fn reap(&mut self) -> Option<Landing> {
-        let entry = self.ring.completion().next()?;
-        let slot = entry.user_data() as usize;
+        let own = self.shortcut.as_mut().and_then(|shortcut| shortcut.done.pop_front());
+        let (slot, result) = own.or_else(|| {
+            self.ring.completion().next().map(|entry| (entry.user_data() as usize, entry.result()))
+        })?;
         let Flight { call, chain, bounce, .. } =
             self.flights[slot].take().expect("a completion has its flight");
         self.in_kernel -= 1;
         self.changes_in_kernel -= usize::from(call.op.changes_disk());
-        let result =
-            u32::try_from(entry.result()).map_err(|_| Errno::from_raw_os_error(-entry.result()));
+        let result = u32::try_from(result).map_err(|_| Errno::from_raw_os_error(-result));
         if let (DiskOp::Read, Some(bounce), Ok(len)) = (call.op, bounce, result) {
             chain.write(call.start, &bounce.as_bytes()[..len as usize]);
         }
@@ -146,8 +183,11 @@ pub fn check_io_uring() -> io::Result<()> {
 
 /// A ring's operations bypass seccomp, so it is allowed only those that a disk needs.
 fn restricted_ring() -> io::Result<IoUring> {
-    let ring =
-        IoUring::builder().setup_r_disabled().build(MAX_IN_FLIGHT.next_power_of_two() as u32)?;
+    // A completion need not interrupt the tender, which enters the kernel in each turn that awaits one.
+    let ring = IoUring::builder()
+        .setup_r_disabled()
+        .setup_coop_taskrun()
+        .build(MAX_IN_FLIGHT.next_power_of_two() as u32)?;
     let allowed = [
         opcode::Read::CODE,
         opcode::Readv::CODE,
@@ -162,26 +202,20 @@ fn restricted_ring() -> io::Result<IoUring> {
 }
 
 impl Flight {
-    fn transfer(&mut self, fd: types::Fd, alignment: usize) -> squeue::Entry {
-        let HostCall { op, offset, start, len, .. } = self.call;
-        let mut single = None;
+    fn lay_out(&mut self, alignment: usize) {
+        let HostCall { op, start, len, .. } = self.call;
         for slice in
             op.payload().into_iter().flat_map(|direction| self.chain.slices(direction, start, len))
         {
-            let vector = libc::iovec {
+            self.vectors.push(libc::iovec {
                 iov_base: slice.ptr_guard_mut().as_ptr().cast(),
                 iov_len: slice.len(),
-            };
-            if slice.len() == len as usize {
-                single = Some(vector)
-            } else {
-                self.vectors.push(vector)
-            }
+            });
         }
         let misaligned = |vector: &libc::iovec| {
             (vector.iov_base as usize | vector.iov_len) & (alignment - 1) != 0
         };
-        if op == DiskOp::Fill || single.iter().chain(&self.vectors).any(misaligned) {
+        if op == DiskOp::Fill || self.vectors.iter().any(misaligned) {
             let len = len.min(BOUNCE_BYTES) as usize;
             let pages = <[Page]>::new_box_zeroed_with_elems(len.div_ceil(size_of::<Page>()));
             let bounce =
@@ -192,10 +226,29 @@ impl Flight {
             }
             // Zeros that stand in for vanished tenant memory must not reach the disk.
             let len = if self.chain.was_truncated() { 0 } else { len };
-            single = Some(libc::iovec { iov_base: bounce.as_mut_ptr().cast(), iov_len: len });
+            self.vectors =
+                smallvec![libc::iovec { iov_base: bounce.as_mut_ptr().cast(), iov_len: len }];
         }
+    }
+
+    fn transfer_now(&self, file: BorrowedFd) -> i32 {
+        let transfer = if self.call.op == DiskOp::Read { libc::preadv } else { libc::pwritev };
+        // SAFETY: the vectors point into the bounce buffer, or into the mappings that the chain keeps.
+        let done = unsafe {
+            transfer(
+                file.as_raw_fd(),
+                self.vectors.as_ptr(),
+                self.vectors.len() as i32,
+                self.call.offset as i64,
+            )
+        };
+        if done < 0 { -nix::errno::Errno::last_raw() } else { done as i32 }
+    }
+
+    fn transfer(&self, fd: types::Fd) -> squeue::Entry {
+        let HostCall { op, offset, .. } = self.call;
         let (vectors, count) = (self.vectors.as_ptr(), self.vectors.len() as u32);
-        match (op == DiskOp::Read, single) {
+        match (op == DiskOp::Read, self.vectors.first().filter(|_| count == 1)) {
             (true, Some(one)) => opcode::Read::new(fd, one.iov_base.cast(), one.iov_len as u32)
                 .offset(offset)
                 .build(),

@@ -166,6 +166,7 @@ pub fn window(bytes: &[u8]) -> usize {
             &window.commands,
             Command { call, reply: Reply { at, written, len, bytes: [0xff; 23] } }.encode(),
         );
+        producer.publish(&window.commands);
         if input.ratio(1, 8)? {
             let place = std::mem::offset_of!(Window, commands) + input.int_in_range(0..=1024)?;
             window

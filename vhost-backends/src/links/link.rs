@@ -131,8 +131,8 @@ impl Link {
     /// See [`Port::release`].
     pub fn release(&mut self, slot: usize, queue: u16, head: u16, written: Option<u32>) {
         self.in_flight -= 1;
-        if let Some(place) = self.order.iter().position(|&other| other == slot) {
-            self.order.remove(place);
+        if self.order.pop_front_if(|first| *first == slot).is_none() {
+            self.order.retain(|&other| other != slot);
         }
         match &mut self.endpoint {
             Endpoint::Socket(port, _) => port.release(queue, head, written),

@@ -42,6 +42,7 @@ impl<'a> Frame<'a> {
     }
 
     /// Copies the prefix and then the frame, for as far as there is room.
+    #[inline]
     pub fn copy_to<'b>(
         &self,
         prefix: &mut [u8],

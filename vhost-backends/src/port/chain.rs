@@ -5,7 +5,7 @@ use std::rc::Rc;
 use smallvec::{SmallVec, smallvec};
 use virtio_bindings::virtio_ring::{VRING_DESC_F_INDIRECT, VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
 use vm_memory::VolatileSlice;
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
+use zerocopy::{FromBytes, transmute};
 
 use super::memory::{Span, TenantMemory};
 
@@ -42,7 +42,7 @@ pub struct BadChain {
     pub last_byte: Option<Span>,
 }
 
-#[derive(FromBytes, IntoBytes)]
+#[derive(FromBytes)]
 #[repr(C)]
 struct Descriptor {
     address: u64,
@@ -71,6 +71,11 @@ pub struct Chain {
 }
 
 impl Chain {
+    #[inline]
+    pub fn empty(memory: &Rc<TenantMemory>) -> Self {
+        Self { memory: Rc::clone(memory), runs: Default::default(), descriptors: 0 }
+    }
+
     /// Of one buffer, which no tenant described.
     pub fn of(memory: &Rc<TenantMemory>, direction: Direction, span: Span) -> Self {
         let mut runs = <[Run; 2]>::default();
@@ -79,6 +84,7 @@ impl Chain {
     }
 
     /// One with more than `limit` descriptors is taken for a loop.
+    #[inline(always)]
     pub fn walk(
         memory: &Rc<TenantMemory>,
         table: Span,
@@ -86,8 +92,7 @@ impl Chain {
         limit: u32,
     ) -> Result<Self, BadChain> {
         let broken = |defect| BadChain { defect, last_byte: None };
-        let mut chain =
-            Self { memory: Rc::clone(memory), runs: Default::default(), descriptors: 0 };
+        let mut chain = Self::empty(memory);
         let (mut indirect, mut index, mut defect) = (None::<Descriptor>, head, None);
         for _ in 0..limit {
             chain.descriptors += 1;
@@ -95,17 +100,15 @@ impl Chain {
             if offset >= indirect.as_ref().map_or(table.len, |table| table.len) {
                 return Err(broken(ChainDefect::BeyondTable));
             }
-            let mut descriptor = Descriptor::new_zeroed();
-            match &indirect {
-                None => {
-                    _ = memory
-                        .slice(table.part(offset, DESCRIPTOR_BYTES))
-                        .copy_to(descriptor.as_mut_bytes())
-                }
-                Some(table) => (table.address.checked_add(offset.into()))
-                    .and_then(|address| memory.read(address, descriptor.as_mut_bytes()))
-                    .ok_or(broken(ChainDefect::BadIndirect))?,
-            }
+            let descriptor = match &indirect {
+                None => memory.load::<[u64; 2]>(table.part(offset, DESCRIPTOR_BYTES)),
+                Some(table) => table
+                    .address
+                    .checked_add(offset.into())
+                    .and_then(|address| memory.load_at(address)),
+            };
+            let descriptor: Descriptor =
+                transmute!(descriptor.ok_or(broken(ChainDefect::BadIndirect))?);
             if descriptor.has(VRING_DESC_F_INDIRECT) {
                 if indirect.is_some()
                     || descriptor.has(VRING_DESC_F_NEXT)
@@ -128,6 +131,7 @@ impl Chain {
         Err(broken(ChainDefect::Endless))
     }
 
+    #[inline(always)]
     fn append(&mut self, descriptor: &Descriptor) -> Result<(), ChainDefect> {
         let [readable, writable] = &mut self.runs;
         let run = match descriptor.has(VRING_DESC_F_WRITE) {
@@ -148,15 +152,18 @@ impl Chain {
         Ok(())
     }
 
+    #[inline]
     pub fn len(&self, direction: Direction) -> u32 {
         self.runs[direction as usize].len
     }
 
+    #[inline]
     pub fn was_truncated(&self) -> bool {
         self.memory.was_truncated()
     }
 
     /// The pieces of a range of one run. What lies beyond the run is left out.
+    #[inline]
     pub fn slices(
         &self,
         direction: Direction,
@@ -170,6 +177,7 @@ impl Chain {
         })
     }
 
+    #[inline]
     pub fn read(&self, start: u32, mut bytes: &mut [u8]) {
         for slice in self.slices(Direction::Readable, start, bytes.len() as u32) {
             let copied = slice.copy_to(bytes);
@@ -184,6 +192,7 @@ impl Chain {
         }
     }
 
+    #[inline]
     pub fn write(&self, start: u32, mut bytes: &[u8]) {
         for slice in self.slices(Direction::Writable, start, bytes.len() as u32) {
             slice.copy_from(bytes);

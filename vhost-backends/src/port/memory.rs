@@ -8,7 +8,7 @@ use bulkhead_host::parcel::Fd;
 use bulkhead_host::truncation::GuardedMapping;
 use rustix::fs::{FileType, fstat, fstatfs};
 use serde::{Deserialize, Serialize};
-use vm_memory::{VolatileMemory, VolatileSlice};
+use vm_memory::{ByteValued, VolatileMemory, VolatileSlice};
 
 #[derive(Debug, thiserror::Error)]
 pub enum MemoryError {
@@ -85,6 +85,7 @@ pub struct Span {
 
 impl Span {
     /// The part from `start`, at most `len` long.
+    #[inline]
     pub fn part(self, start: u32, len: u32) -> Self {
         let start = start.min(self.len);
         Self { offset: self.offset + start as usize, len: len.min(self.len - start), ..self }
@@ -133,11 +134,13 @@ impl TenantMemory {
         Ok(Self { regions })
     }
 
+    #[inline]
     pub fn was_truncated(&self) -> bool {
         self.regions.iter().any(|region| region.mapping.was_truncated())
     }
 
     /// As much of a guest-physical range as lies in one region.
+    #[inline]
     pub fn guest_span(&self, address: u64, len: u32) -> Option<Span> {
         self.span(len, |spec| address.wrapping_sub(spec.guest_address))
     }
@@ -148,6 +151,7 @@ impl TenantMemory {
         (span.len == len && span.offset.is_multiple_of(alignment)).then_some(span)
     }
 
+    #[inline]
     fn span(&self, len: u32, offset_in: impl Fn(&RegionSpec) -> u64) -> Option<Span> {
         self.regions.iter().zip(0..).find_map(|(region, index)| {
             let offset = offset_in(&region.spec);
@@ -166,12 +170,28 @@ impl TenantMemory {
         [region.inode, region.spec.offset + (span.offset - region.lead) as u64]
     }
 
+    #[inline]
     pub fn slice(&self, span: Span) -> VolatileSlice<'_> {
         let mapping = self.regions[span.region as usize].mapping.mapping();
         mapping.get_slice(span.offset, span.len as usize).expect("a span lies in its region")
     }
 
-    pub fn read(&self, mut address: u64, mut bytes: &mut [u8]) -> Option<()> {
+    /// None if the span is too short.
+    #[inline]
+    pub fn load<T: ByteValued>(&self, span: Span) -> Option<T> {
+        self.slice(span).get_ref(0).ok().map(|place| place.load())
+    }
+
+    /// From a guest-physical address. The value may lie in two regions.
+    #[inline]
+    pub fn load_at<T: ByteValued>(&self, address: u64) -> Option<T> {
+        self.load(self.guest_span(address, size_of::<T>() as u32)?).or_else(|| {
+            let mut value = T::zeroed();
+            self.read(address, value.as_mut_slice()).map(|()| value)
+        })
+    }
+
+    fn read(&self, mut address: u64, mut bytes: &mut [u8]) -> Option<()> {
         while !bytes.is_empty() {
             let copied = self.slice(self.guest_span(address, bytes.len() as u32)?).copy_to(bytes);
             (address, bytes) = (address + copied as u64, &mut bytes[copied..]);

@@ -104,6 +104,7 @@ impl Queue {
         self.ledger.next_available()
     }
 
+    #[inline]
     pub fn pop(&mut self, take_new: bool, device: &Device) -> Result<Option<Popped>, QueueError> {
         if self.broken {
             return Ok(None);
@@ -111,6 +112,7 @@ impl Queue {
         self.try_pop(take_new, device).inspect_err(|_| self.broken = true)
     }
 
+    #[inline(always)]
     fn try_pop(&mut self, take_new: bool, device: &Device) -> Result<Option<Popped>, QueueError> {
         let head = match self.inherited.pop_front() {
             Some(head) => head,
@@ -138,6 +140,7 @@ impl Queue {
         }
     }
 
+    #[inline]
     fn has_new(&mut self) -> bool {
         if !self.open || self.broken {
             return false;
@@ -148,6 +151,7 @@ impl Queue {
         self.available_seen != self.ledger.next_available()
     }
 
+    #[inline]
     fn take(&mut self) -> Result<u16, QueueError> {
         if self.available_seen.wrapping_sub(self.ledger.next_available()) > self.vring.size {
             return Err(QueueError::Overrun);
@@ -158,6 +162,7 @@ impl Queue {
     }
 
     /// The head of the chain so many places after the next one, which stays where it is.
+    #[inline]
     pub fn peek(&mut self, ahead: u16) -> Result<Option<u16>, QueueError> {
         let next = self.ledger.next_available();
         if self.available_seen.wrapping_sub(next) <= ahead {
@@ -183,6 +188,7 @@ impl Queue {
         self.ledger.pass_through(&self.vring, chains);
     }
 
+    #[inline]
     pub fn complete(&mut self, head: u16, written: u32) {
         self.ledger.complete(&self.vring, head, written);
     }

@@ -2,10 +2,11 @@
 
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU16, AtomicU32};
 
 use bulkhead_recovery::Failpoint;
 use bulkhead_recovery::ledger::Medium;
-use vm_memory::{AtomicAccess, Bytes};
+use vm_memory::{AtomicInteger, Bytes, VolatileMemory};
 
 use super::chain::DESCRIPTOR_BYTES;
 use super::ledger_file::LedgerFile;
@@ -13,6 +14,7 @@ use super::memory::{Span, TenantMemory};
 use super::session::Geometry;
 use crate::board::SharedBoard;
 
+const PLACED: &str = "the ring was placed";
 const FLAGS: usize = 0;
 const INDEX: usize = 2;
 const ENTRIES: usize = 4;
@@ -68,6 +70,7 @@ impl Vring {
         self.load_available(FLAGS, Relaxed)
     }
 
+    #[inline]
     pub fn available_entry(&self, position: u16) -> u16 {
         self.load_available(ENTRIES + AVAILABLE_ENTRY_BYTES * self.wrap(position), Relaxed)
     }
@@ -77,39 +80,41 @@ impl Vring {
     }
 
     pub fn set_used_flags(&self, flags: u16) {
-        self.store_used(FLAGS, flags, Relaxed);
+        self.store_used::<AtomicU16>(FLAGS, flags, Relaxed);
     }
 
     pub fn set_available_event(&self, position: u16) {
-        self.store_used(ENTRIES + USED_ENTRY_BYTES * usize::from(self.size), position, Relaxed);
+        self.store_used::<AtomicU16>(
+            ENTRIES + USED_ENTRY_BYTES * usize::from(self.size),
+            position,
+            Relaxed,
+        );
     }
 
     fn wrap(&self, position: u16) -> usize {
         usize::from(position & (self.size - 1))
     }
 
+    #[inline(always)]
     fn load_available(&self, offset: usize, order: Ordering) -> u16 {
-        self.placement
-            .memory
-            .slice(self.placement.available)
-            .load(offset, order)
-            .expect("the ring was placed")
+        let ring = self.placement.memory.slice(self.placement.available);
+        ring.get_atomic_ref::<AtomicU16>(offset).expect(PLACED).load(order)
     }
 
-    fn store_used(&self, offset: usize, value: impl AtomicAccess, order: Ordering) {
-        self.placement
-            .memory
-            .slice(self.placement.used)
-            .store(value, offset, order)
-            .expect("the ring was placed");
+    #[inline(always)]
+    fn store_used<A: AtomicInteger>(&self, offset: usize, value: A::V, order: Ordering) {
+        let ring = self.placement.memory.slice(self.placement.used);
+        ring.get_atomic_ref::<A>(offset).expect(PLACED).store(value, order);
     }
 }
 
 impl Medium for Vring {
+    #[inline]
     fn load(&self, word: usize) -> u64 {
         self.ledger_file.queue(self.index)[word].load(Acquire)
     }
 
+    #[inline]
     fn store(&self, word: usize, value: u64) {
         self.ledger_file.queue(self.index)[word].store(value, Release);
     }
@@ -119,23 +124,22 @@ impl Medium for Vring {
     }
 
     fn used_index(&self) -> u16 {
-        self.placement
-            .memory
-            .slice(self.placement.used)
-            .load(INDEX, Acquire)
-            .expect("the ring was placed")
+        self.placement.memory.slice(self.placement.used).load(INDEX, Acquire).expect(PLACED)
     }
 
+    #[inline]
     fn write_used_entry(&self, position: u16, head: u16, written: u32) {
         let entry = ENTRIES + USED_ENTRY_BYTES * self.wrap(position);
-        self.store_used(entry, u32::from(head), Release);
-        self.store_used(entry + 4, written, Release);
+        self.store_used::<AtomicU32>(entry, u32::from(head), Release);
+        self.store_used::<AtomicU32>(entry + 4, written, Release);
     }
 
+    #[inline]
     fn publish_used_index(&self, index: u16) {
-        self.store_used(INDEX, index, Release);
+        self.store_used::<AtomicU16>(INDEX, index, Release);
     }
 
+    #[inline]
     fn reached(&self, failpoint: Failpoint) {
         self.board.pass(failpoint);
     }

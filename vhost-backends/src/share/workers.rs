@@ -12,6 +12,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
+use bulkhead_host::seating::{self, Seat};
 use bulkhead_host::{clock, locked};
 use rustix::event::{EventfdFlags, eventfd};
 
@@ -139,6 +140,7 @@ impl<W: Worker> Pool<W> {
     fn work(self: &Arc<Self>) {
         let mut worker = self.model.clone();
         while let Some(job) = self.next_job() {
+            seating::follow(Seat::Common);
             let done = worker.work(job);
             let is_first_to_look = {
                 let mut staff = locked(&self.staff);

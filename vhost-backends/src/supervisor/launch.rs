@@ -8,7 +8,6 @@ use std::time::Duration;
 use bulkhead_host::vault::Vault;
 use bulkhead_host::{clock, locked};
 use rustix::net::SocketFlags;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::crew::Recruit;
 use super::disk::open_layers;
@@ -59,8 +58,7 @@ pub fn serve(typed: &BackendConfig) -> Result<(), BackendError> {
     }
 
     // The kernel counts the descriptors in all of a user's vaults against this limit.
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).map_err(io::Error::from)?;
+    bulkhead_host::process::allow_all_descriptors()?;
     let roster = Vault::new()?;
     let open = |share: &ShareConfig| {
         SharedDirectory::open(share)

@@ -27,7 +27,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::Duration;
 
@@ -35,7 +35,7 @@ use bulkhead_host::parcel::{self, Fd, ParcelError};
 use bulkhead_host::process::await_readable;
 use bulkhead_host::program::reap_children;
 use bulkhead_host::vault::Vault;
-use bulkhead_host::{clock, describe, locked};
+use bulkhead_host::{clock, describe, locked, memory};
 use serde::{Deserialize, Serialize};
 
 pub use self::attend::notify_ready;
@@ -136,6 +136,8 @@ struct Supervisor {
     ports: Mutex<Ports>,
     /// Held while a tender or a standby is being replaced.
     crew: Mutex<Crew>,
+    /// The first try at filling the roles is over. Until then, only pings are answered.
+    has_healed: OnceLock<()>,
     /// Injections, rollouts and changes of ports take turns with their own kind.
     changing_ports: Mutex<()>,
     changing_disk: Mutex<()>,
@@ -149,6 +151,8 @@ struct Supervisor {
     foreground: Mutex<Foreground>,
     /// Those who have asked for the stop, and wait to hear how it went.
     mourners: Mutex<Vec<UnixStream>>,
+    /// The watchdog hangs up on them when there is news.
+    watchers: Mutex<Vec<UnixStream>>,
     forced: AtomicBool,
     is_changing_disk: AtomicBool,
 }
@@ -161,6 +165,7 @@ pub fn run_deputy(start_logging: fn(&Logging)) -> Result<(), BackendError> {
     start_logging(&charter.kit.config.logging);
     charter.kit.roles.assume(Role::Deputy)?;
     let _ = parcel::send(io::stdin(), &());
+    memory::trim_heap();
     charter.kit.roles.succeed(Role::Deputy, Role::Supervisor)?;
 
     rustix::thread::set_name(c"bulkhead").map_err(io::Error::from)?;
@@ -208,6 +213,7 @@ impl Supervisor {
             changing_ports: Mutex::default(),
             changing_disk: Mutex::default(),
             crew: Mutex::default(),
+            has_healed: OnceLock::new(),
             injecting: Mutex::default(),
             rolling: Mutex::default(),
             starting_domain: Mutex::default(),
@@ -216,6 +222,7 @@ impl Supervisor {
             trouble: Mutex::default(),
             foreground: Mutex::new(foreground),
             mourners: Mutex::default(),
+            watchers: Mutex::default(),
             forced: AtomicBool::new(false),
         }))
     }
@@ -226,13 +233,15 @@ impl Supervisor {
 
     /// Only the log's own thread writes to it, since a write may block.
     fn run(self: &Arc<Self>, signals: &Signals, greeting: String) -> Result<(), BackendError> {
-        let _ = self.heal();
         let [server, watchdog, logger, provider] = [(); 4].map(|()| Arc::clone(self));
-        thread::Builder::new().spawn(move || provider.provide_domains())?;
         thread::Builder::new().spawn(move || server.answer_control_socket())?;
+        let _ = self.heal();
+        let _ = self.has_healed.set(());
+        thread::Builder::new().spawn(move || provider.provide_domains())?;
         thread::Builder::new().spawn(move || watchdog.watch_tender())?;
         thread::Builder::new().spawn(move || logger.write_log(&greeting))?;
         attend::notify_ready();
+        memory::trim_heap();
         let mut stop_signals = 0;
         loop {
             for _ in 0..signals.stop_requests() {

@@ -39,6 +39,8 @@ enum Refusal {
     Ports(#[from] PortsError),
     #[error(transparent)]
     Disk(#[from] ChangeError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
 }
 
 impl Supervisor {
@@ -60,6 +62,10 @@ impl Supervisor {
         let mut line = Vec::new();
         BufReader::new(socket.take(MAX_LINE_BYTES)).read_until(b'\n', &mut line)?;
         let request = parse(&line);
+        // What a daemon asks needs no standby.
+        if !matches!(request, Ok(Request::Ping | Request::Watch)) {
+            self.has_healed.wait();
+        }
         let first_recovery =
             if matches!(request, Ok(Request::Status)) { 0 } else { self.board.records.count() };
         let measures = matches!(request, Ok(Request::Measure)).then(|| Box::new(self.measures()));
@@ -72,8 +78,7 @@ impl Supervisor {
         let mut mourners =
             matches!(request, Ok(Request::Stop { .. })).then(|| locked(&self.mourners));
         if let Some(mourners) = &mut mourners {
-            // One that is readable has been closed.
-            mourners.retain(|mourner| !await_readable(&[mourner.as_fd()], Some(Duration::ZERO)));
+            mourners.retain(is_open);
             mourners.extend(socket.try_clone());
         }
         let result = request.and_then(|request| self.carry_out(request, socket));
@@ -93,6 +98,7 @@ impl Supervisor {
     fn carry_out(&self, request: Request, socket: &UnixStream) -> Result<(), Refusal> {
         match request {
             Request::Ping | Request::Status | Request::Measure => {}
+            Request::Watch => self.add_watcher(socket)?,
             Request::Inject(fault) => self.inject(fault)?,
             Request::SlowDisk { delay, duration } => self.slow_disk(delay, duration)?,
             Request::Failpoint { at, skip } => self.set_failpoint(at, skip)?,
@@ -108,6 +114,12 @@ impl Supervisor {
             Request::Stop { force } => self.request_stop(force),
         }
         Ok(())
+    }
+
+    fn add_watcher(&self, socket: &UnixStream) -> io::Result<()> {
+        let mut watchers = locked(&self.watchers);
+        watchers.retain(is_open);
+        socket.try_clone().map(|socket| watchers.push(socket))
     }
 
     fn attach(&self, config: &BackendConfig, socket: &UnixStream) -> Result<(), &'static str> {
@@ -141,6 +153,11 @@ impl Supervisor {
         }
         Ok(())
     }
+}
+
+/// Its client has sent all that it will, so it is readable only once closed.
+fn is_open(socket: &UnixStream) -> bool {
+    !await_readable(&[socket.as_fd()], Some(Duration::ZERO))
 }
 
 fn parse(line: &[u8]) -> Result<Request, Refusal> {

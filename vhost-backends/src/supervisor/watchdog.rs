@@ -1,5 +1,8 @@
 //! Watching the tender's heartbeat from outside.
 
+use std::time::Duration;
+
+use bulkhead_host::{clock, locked};
 use bulkhead_recovery::Cause;
 
 use super::Supervisor;
@@ -7,19 +10,30 @@ use crate::kit::Role;
 
 /// Looks are counted instead of time, so that a host that was paused accuses nobody.
 const LOOKS: u32 = 4;
+const LONGEST_NAP: Duration = Duration::from_secs(1);
 
 impl Supervisor {
     pub(super) fn watch_tender(&self) {
         let (mut last_seen, mut misses) = ((None, 0), 0);
-        let mut cpu_ticks = 0;
+        let (mut cpu_ticks, mut announced) = (0, self.board.announcements());
+        let policy = self.kit().config.policy;
+        // It looks closely only from when a beat is overdue.
+        let (overdue, step) = (policy.stuck_after.mul_f64(0.8), policy.stuck_after / 12);
         loop {
-            std::thread::sleep(self.kit().config.policy.stuck_after / LOOKS);
+            let due = (self.board.beat.time() + overdue).saturating_sub(clock::now());
+            let nap = if due.is_zero() { step } else { due.min(LONGEST_NAP).min(overdue) };
+            std::thread::sleep(nap);
+            if std::mem::replace(&mut announced, self.board.announcements()) != announced {
+                locked(&self.watchers).clear();
+            }
             if self.has_lost_files() {
                 return self.request_stop(true);
             }
             let seen = (self.kit().roles.pid(Role::Tender), self.board.beat.get());
             if std::mem::replace(&mut last_seen, seen) != seen {
                 misses = 0;
+            }
+            if clock::now().checked_sub(self.board.beat.time()).is_some_and(|age| age < overdue) {
                 continue;
             }
             let Some(tender) =
@@ -36,6 +50,8 @@ impl Supervisor {
                 'R' => !has_run,
                 _ => false,
             };
+            // Its timer may be on a processor that the host withholds.
+            self.kit().ring_bell();
             misses += u32::from(!is_excused);
             if misses >= LOOKS {
                 self.replace_tender(&tender, Cause::TenderStuck, self.board.beat.time());

@@ -22,8 +22,11 @@ impl Tender<Sealed> {
         let mut moved = false;
         if matches!(self.life, Life::Running) {
             moved |= self.may_offer() && self.offer(now);
-            self.component.signal();
-            moved |= self.obey(now);
+            self.signal();
+            if self.obey(now) {
+                moved = true;
+                self.polling.answered();
+            }
         }
         moved |= match self.grant {
             Grant::Disk(_) => self.move_calls(now),
@@ -33,8 +36,14 @@ impl Tender<Sealed> {
                     | self.switch_frames(now)
             }
         };
-        self.component.signal();
+        self.signal();
         moved
+    }
+
+    fn signal(&mut self) {
+        if self.component.signal() {
+            self.polling.woke_component();
+        }
     }
 
     fn offer(&mut self, now: Duration) -> bool {

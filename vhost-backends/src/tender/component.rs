@@ -66,6 +66,14 @@ pub trait Component: Sized {
 
     fn set_polling(&self, _time: Duration) {}
 
+    /// The time that it has lost to other threads while it polled, since the last call.
+    fn take_absence(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// The processor that is reserved for it has changed.
+    fn reseat(&self) {}
+
     fn heap_used(&self) -> u32 {
         0
     }

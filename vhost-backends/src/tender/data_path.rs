@@ -69,7 +69,7 @@ impl<C: Component> Tender<C> {
         if took && self.share.is_some() {
             self.receive_requests(self.waiting.len() - waited, now);
         }
-        if took && self.polling.request_arrived(now) {
+        if took && self.polling.request_arrived(now, self.requests.len()) {
             self.announce_polling();
         }
         took
@@ -124,7 +124,7 @@ impl<C: Component> Tender<C> {
 
     /// Completes the request if there is a length to report, and forgets it either way.
     pub(super) fn release(&mut self, slot: usize, written: Option<u32>) {
-        let request = self.requests.remove(slot);
+        let request = &self.requests[slot];
         if let Some(storage) = self.storage.as_mut().filter(|_| written.is_none()) {
             storage.has_forsaken |= request.commands > 0;
         }
@@ -134,14 +134,18 @@ impl<C: Component> Tender<C> {
         link.release(slot, request.queue, request.head, written);
         if let Some(written) = written {
             let measures = &link.seat.measures;
-            measures.latency.observe(self.last_look.saturating_sub(request.taken_at));
+            let latency = self.last_look.saturating_sub(request.taken_at);
+            self.polling.completed(latency);
+            measures.latency.observe(latency);
             measures.readable_bytes.add(request.chain.len(Direction::Readable).into());
             measures.written_bytes.add(written.into());
         }
+        let serial = request.serial;
         self.share.iter_mut().for_each(|share| share.release(slot, written.is_some()));
+        self.requests.remove(slot);
         self.switching.scratch_owner.take_if(|owner| *owner == slot);
         self.board.completed.add(written.is_some().into());
-        self.escalation.on_settled(request.serial);
-        self.injection_settled(request.serial);
+        self.escalation.on_settled(serial);
+        self.injection_settled(serial);
     }
 }

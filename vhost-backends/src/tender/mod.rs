@@ -25,6 +25,7 @@ use std::time::Duration;
 use bulkhead_host::clock;
 use bulkhead_host::confine::ConfineError;
 use bulkhead_host::parcel::ParcelError;
+use bulkhead_host::seating::{self, Seat};
 use bulkhead_recovery::detection::{CHECK_INTERVAL, Detector};
 use bulkhead_recovery::escalation::{Escalation, Plan};
 use bulkhead_vmms::{ImageError, VmmError};
@@ -32,7 +33,7 @@ use nix::sys::signalfd::SignalFd;
 
 use self::chaos::Injection;
 use self::component::Component;
-use self::polling::Polling;
+use self::polling::{Advice, Polling};
 use self::recover::PostMortem;
 pub use self::start::run;
 use self::storage::Storage;
@@ -172,7 +173,7 @@ impl<C: Component> Tender<C> {
                 self.polling.worked(now);
             } else if self.notice_exit() {
                 now = clock::now();
-            } else if self.polling.goes_on(now) {
+            } else if self.polling.goes_on(now, self.requests.len()) {
                 // The tenant or the vCPU may be waiting for this very processor.
                 std::thread::yield_now();
                 let began = std::mem::replace(&mut now, clock::now());
@@ -192,6 +193,19 @@ impl<C: Component> Tender<C> {
     fn announce_polling(&self) {
         self.component.set_polling(self.polling.window());
         self.share.iter().for_each(|share| share.set_polling(self.polling.window()));
+    }
+
+    fn review_polling(&mut self, now: Duration) {
+        let advice = self.polling.review(now, || self.component.take_absence());
+        match advice {
+            Advice::Stay => return,
+            Advice::Gather => seating::reserve_here(),
+            Advice::Part => {}
+            Advice::Release => seating::release(),
+        }
+        seating::take(if advice == Advice::Gather { Seat::Reserved } else { Seat::Common });
+        self.announce_polling();
+        self.component.reseat();
     }
 
     /// Returns whether there was anything to do.
@@ -246,6 +260,7 @@ impl<C: Component> Tender<C> {
             self.examine(now);
         }
         self.links.iter().for_each(|link| link.tidy(now));
+        self.review_polling(now);
         self.show();
     }
 
@@ -318,7 +333,7 @@ impl<C: Component> Tender<C> {
 
     fn patience(&mut self, now: Duration) -> Duration {
         let awaits_memory = !self.requests.is_full() && self.links.inherited() > 0;
-        let next_beat = (self.policy.stuck_after / 2).min(LONGEST_SILENCE);
+        let next_beat = (self.policy.stuck_after * 3 / 4).min(LONGEST_SILENCE);
         let owes_answer = self.owes_answer();
         let next_look = match self.life {
             // No event marks the end of another process's lock.

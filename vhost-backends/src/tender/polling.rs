@@ -1,56 +1,117 @@
-//! How long both sides keep looking for work before they sleep.
+//! How long both sides keep looking for work before they sleep, and whether they need other processors.
 //!
 //! Waking a component costs tens of microseconds, so polling pays while requests follow each other
 //! closely. It stops when they do not, and when other threads need the processor.
+//!
+//! A vCPU cannot yield without an exit. On one processor with the I/O thread or the tenant, it
+//! spins while the thread that it waits for cannot run, and the scheduler sees nothing amiss. So
+//! the tender counts the time that is lost, and when that is much it gives the vCPU its own processor.
 
 use std::time::Duration;
 
 /// A turn of an idle loop that takes this long has lost the processor to a busy thread.
 const DISPLACED: Duration = Duration::from_millis(1);
-/// Displaced so many times, each so soon after the last, the tender gives way for a while.
-const DISPLACEMENTS: u32 = 3;
-const DISPLACEMENT_MEMORY: Duration = Duration::from_millis(15);
-const GIVE_WAY_FOR: Duration = Duration::from_millis(100);
+/// Displaced so many times, each so soon after the last, the tender gives way.
+const DISPLACEMENTS: u32 = 4;
+const DISPLACEMENT_MEMORY: Duration = Duration::from_millis(8);
+/// It does so for twice as long each time, until polling has gone well for a while.
+const SHORTEST_REST: Duration = Duration::from_millis(10);
+const LONGEST_REST: Duration = Duration::from_secs(1);
+const GOOD_TRIALS: u32 = 16;
 
+/// Sleeping through host calls delays every request that follows them. So the window is longer,
+/// by the count of those in flight.
+const MOST_STRETCH: usize = 5;
+
+const TRIAL: Duration = Duration::from_millis(1);
+/// One bad trial may be the host's doing.
+const BAD_TRIALS: u32 = 2;
+const MOVES: u32 = 3;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Advice {
+    Stay,
+    /// Bring the vCPU to this processor. While both wait there, other threads drift to other ones.
+    Gather,
+    /// Leave it to the vCPU.
+    Part,
+    /// Any thread may run anywhere again, and the window may have changed.
+    Release,
+}
+
+#[derive(Default, PartialEq, Eq)]
+enum Stage {
+    Gathering,
+    Parting,
+    #[default]
+    Judging,
+}
+
+#[derive(Default)]
+struct Trial {
+    began: Duration,
+    /// Batches of commands, and how many of them came from a vCPU that had to be woken.
+    rounds: u32,
+    wakes: u32,
+    polled_in_vain: Duration,
+    stage: Stage,
+}
+
+#[derive(Default)]
 pub struct Polling {
     limit: Duration,
     window: Duration,
+    stretch: u32,
+    last_latency: Duration,
     last_work: Duration,
     displacements: u32,
     last_displaced: Duration,
-    resumes_at: Duration,
+    trial: Trial,
+    /// In a row.
+    good_trials: u32,
+    bad_trials: u32,
+    moves: u32,
+    is_seated: bool,
+    rest: Duration,
+    polls_again_at: Duration,
+    moves_again_at: Duration,
 }
 
 impl Polling {
     pub fn new(limit: Duration) -> Self {
-        let zero = Duration::ZERO;
-        Self {
-            limit,
-            window: zero,
-            last_work: zero,
-            displacements: 0,
-            last_displaced: zero,
-            resumes_at: zero,
+        Self { limit, ..Self::default() }
+    }
+
+    /// The longest that either side polls.
+    pub fn window(&self) -> Duration {
+        if self.trial.stage == Stage::Gathering {
+            Duration::ZERO
+        } else {
+            self.window * self.stretch
         }
     }
 
-    pub fn window(&self) -> Duration {
-        self.window
+    /// A tenant has sent something, and so many requests are in flight. Returns whether the window changed.
+    pub fn request_arrived(&mut self, now: Duration, in_flight: usize) -> bool {
+        let before = self.window();
+        let paid = now.saturating_sub(self.last_work) <= self.limit && now >= self.polls_again_at;
+        self.window = if paid { self.limit } else { self.window / 2 };
+        let is_host_slow = self.last_latency > self.limit / 2;
+        self.stretch = if is_host_slow { in_flight.clamp(2, MOST_STRETCH) as u32 } else { 1 };
+        self.window() != before
     }
 
-    /// A tenant has sent something. Returns whether the window changed.
-    pub fn request_arrived(&mut self, now: Duration) -> bool {
-        let paid = now.saturating_sub(self.last_work) <= self.limit && now >= self.resumes_at;
-        let window = if paid { self.limit } else { self.window / 2 };
-        std::mem::replace(&mut self.window, window) != window
+    pub fn completed(&mut self, latency: Duration) {
+        self.last_latency = latency;
     }
 
     pub fn worked(&mut self, now: Duration) {
         self.last_work = now;
     }
 
-    pub fn goes_on(&self, now: Duration) -> bool {
-        now < self.last_work + self.window
+    pub fn goes_on(&self, now: Duration, in_flight: usize) -> bool {
+        let window = if in_flight > 0 { self.window() } else { self.window().min(self.window) };
+        now < self.last_work + window
     }
 
     /// An idle turn is over. Returns whether the window changed.
@@ -58,16 +119,86 @@ impl Polling {
         if now - began < DISPLACED {
             return false;
         }
-        self.displacements = if began < self.last_displaced + DISPLACEMENT_MEMORY {
-            self.displacements + 1
-        } else {
-            1
-        };
+        let is_repeat = began < self.last_displaced + DISPLACEMENT_MEMORY;
+        self.displacements = if is_repeat { self.displacements + 1 } else { 1 };
         self.last_displaced = now;
         if self.displacements >= DISPLACEMENTS {
-            (self.window, self.resumes_at) = (Duration::ZERO, now + GIVE_WAY_FOR);
+            self.give_way(now);
         }
         self.window.is_zero()
+    }
+
+    /// The component had polled for a whole window in vain.
+    pub fn woke_component(&mut self) {
+        self.trial.wakes += 1;
+        self.trial.polled_in_vain += self.window();
+    }
+
+    pub fn answered(&mut self) {
+        self.trial.rounds += 1;
+    }
+
+    /// Called with the chores. `absence` is for how long the vCPU has been kept from polling.
+    pub fn review(&mut self, now: Duration, absence: impl FnOnce() -> Duration) -> Advice {
+        let length = now.saturating_sub(self.trial.began);
+        if length < TRIAL {
+            return Advice::Stay;
+        }
+        let Trial { rounds, wakes, polled_in_vain, stage, .. } =
+            std::mem::replace(&mut self.trial, Trial { began: now, ..Trial::default() });
+        let absent = absence();
+        if now < self.polls_again_at || length > SHORTEST_REST * 5 {
+            return self.release();
+        }
+        match stage {
+            Stage::Gathering => {
+                self.trial.stage = Stage::Parting;
+                return Advice::Part;
+            }
+            Stage::Parting => return Advice::Stay,
+            Stage::Judging => {}
+        }
+        if polled_in_vain + absent < length / 4 {
+            let has_polled = self.window == self.limit;
+            (self.good_trials, self.bad_trials) =
+                (self.good_trials.saturating_add(has_polled.into()), 0);
+            if self.good_trials == GOOD_TRIALS {
+                (self.moves, self.rest) = Default::default();
+            }
+            return Advice::Stay;
+        }
+        (self.good_trials, self.bad_trials) = (0, self.bad_trials + 1);
+        if self.bad_trials < BAD_TRIALS || now < self.moves_again_at {
+            return Advice::Stay;
+        }
+        if self.moves < MOVES {
+            (self.moves, self.bad_trials, self.is_seated) = (self.moves + 1, 0, true);
+            self.trial.stage = Stage::Gathering;
+            return Advice::Gather;
+        }
+        // Otherwise polling still pays: the tenant pauses between bursts, or the vCPU is interrupted.
+        if wakes * 2 < rounds {
+            self.stop_moving(now);
+            return Advice::Stay;
+        }
+        self.give_way(now);
+        self.release()
+    }
+
+    fn release(&mut self) -> Advice {
+        (self.moves, self.bad_trials) = (0, 0);
+        if std::mem::take(&mut self.is_seated) { Advice::Release } else { Advice::Stay }
+    }
+
+    fn stop_moving(&mut self, now: Duration) {
+        self.rest = (self.rest * 2).clamp(SHORTEST_REST, LONGEST_REST);
+        (self.moves, self.moves_again_at) = (0, now + self.rest);
+    }
+
+    fn give_way(&mut self, now: Duration) {
+        self.stop_moving(now);
+        (self.window, self.polls_again_at) = (Duration::ZERO, self.moves_again_at);
+        (self.good_trials, self.displacements) = (0, 0);
     }
 }
 
@@ -76,34 +207,95 @@ mod tests {
     use super::*;
 
     const LIMIT: Duration = Duration::from_micros(200);
+    const GAP: Duration = Duration::from_micros(50);
 
-    fn serve(polling: &mut Polling, now: &mut Duration, gap: Duration, requests: u32) {
-        for _ in 0..requests {
+    /// Each request's component was asleep if `sleeps` says so. Returns what was advised.
+    fn serve(
+        polling: &mut Polling,
+        now: &mut Duration,
+        gap: Duration,
+        requests: u32,
+        sleeps: fn(u32) -> bool,
+    ) -> Vec<Advice> {
+        let turn = |request| {
             *now += gap;
-            polling.request_arrived(*now);
+            polling.request_arrived(*now, 1);
+            if sleeps(request) {
+                polling.woke_component();
+            }
+            polling.answered();
             polling.worked(*now);
-        }
+            polling.review(*now, Duration::default)
+        };
+        (0..requests).map(turn).filter(|&advice| advice != Advice::Stay).collect()
     }
 
     #[test]
     fn polling_follows_the_gaps_between_requests() {
         let (mut polling, mut now) = (Polling::new(LIMIT), Duration::from_secs(1));
-        serve(&mut polling, &mut now, Duration::from_micros(50), 2);
-        assert!(polling.goes_on(now + LIMIT / 2) && !polling.goes_on(now + LIMIT));
-        serve(&mut polling, &mut now, Duration::from_millis(10), 20);
-        assert!(!polling.goes_on(now));
+        assert_eq!(serve(&mut polling, &mut now, GAP, 1000, |_| false), []);
+        assert!(polling.goes_on(now + LIMIT / 2, 1) && !polling.goes_on(now + LIMIT, 1));
+        assert_eq!(serve(&mut polling, &mut now, Duration::from_millis(10), 20, |_| true), []);
+        assert!(!polling.goes_on(now, 1));
     }
 
     #[test]
-    fn polling_gives_way_on_a_crowded_host_and_then_tries_again() {
+    fn slow_host_calls_are_polled_through_while_they_last() {
         let (mut polling, mut now) = (Polling::new(LIMIT), Duration::from_secs(1));
-        for expected in [LIMIT, LIMIT, Duration::ZERO] {
-            polling.idled(now, now + DISPLACED * 3);
-            now += DISPLACED * 3;
-            serve(&mut polling, &mut now, Duration::from_micros(50), 2);
-            assert_eq!(polling.window(), expected);
+        serve(&mut polling, &mut now, GAP, 2, |_| false);
+        for (latency, in_flight, stretch) in [(GAP, 32, 1), (LIMIT, 1, 2), (LIMIT, 32, 5)] {
+            polling.completed(latency);
+            polling.request_arrived(now, in_flight);
+            assert_eq!(polling.window(), LIMIT * stretch);
         }
-        serve(&mut polling, &mut now, Duration::from_micros(50), 2000);
-        assert_eq!(polling.window(), LIMIT);
+        assert!(polling.goes_on(now + LIMIT * 4, 1) && !polling.goes_on(now + LIMIT, 0));
+    }
+
+    #[test]
+    fn polling_gives_way_on_a_crowded_host_for_longer_each_time() {
+        let (mut polling, mut now) = (Polling::new(LIMIT), Duration::from_secs(1));
+        serve(&mut polling, &mut now, GAP, 2, |_| false);
+        for requests_of_rest in [200, 400, 800] {
+            for _ in 0..DISPLACEMENTS {
+                assert_eq!(polling.window(), LIMIT);
+                now += DISPLACED * 3;
+                polling.idled(now - DISPLACED * 3, now);
+            }
+            serve(&mut polling, &mut now, GAP, requests_of_rest - 1, |_| false);
+            assert_eq!(polling.window(), Duration::ZERO);
+            serve(&mut polling, &mut now, GAP, 1, |_| false);
+        }
+    }
+
+    #[test]
+    fn a_seat_that_helps_is_kept_until_the_load_ends() {
+        let (mut polling, mut now) = (Polling::new(LIMIT), Duration::from_secs(1));
+        assert_eq!(
+            serve(&mut polling, &mut now, GAP, 70, |_| true),
+            [Advice::Gather, Advice::Part]
+        );
+        assert_eq!(serve(&mut polling, &mut now, GAP, 10_000, |_| false), []);
+        assert_eq!(
+            polling.review(now + Duration::from_secs(1), Duration::default),
+            Advice::Release
+        );
+    }
+
+    #[test]
+    fn where_no_seat_helps_polling_stops_unless_it_mostly_hits() {
+        let all: fn(u32) -> bool = |_| true;
+        let cases = [
+            (all, Some(Advice::Release), Duration::ZERO),
+            (|request| request % 5 == 0, None, LIMIT),
+        ];
+        for (sleeps, last, window) in cases {
+            let (mut polling, mut now) = (Polling::new(LIMIT), Duration::from_secs(1));
+            let advice = serve(&mut polling, &mut now, GAP, 310, sleeps);
+            assert_eq!(
+                advice,
+                [[Advice::Gather, Advice::Part].repeat(3), Vec::from_iter(last)].concat()
+            );
+            assert_eq!(polling.window(), window);
+        }
     }
 }

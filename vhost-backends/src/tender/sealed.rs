@@ -17,6 +17,9 @@ use super::{Tender, TenderError};
 use crate::grant::Violation;
 use crate::requests::Requests;
 
+/// Near enough for any server of the last decade.
+const CYCLES_PER_MICROSECOND: u32 = 3000;
+
 struct Bootable {
     image: Image,
     snapshot: Option<Snapshot>,
@@ -113,16 +116,20 @@ impl Sealed {
         self.overflowed |= self.events.push(&self.sandbox.window().events, event.encode()).is_err();
     }
 
-    /// Wakes the component if it sleeps through what has been posted.
-    pub fn signal(&mut self) {
-        if self.last_signalled != self.last_event {
-            self.last_signalled = self.last_event;
-            fence(SeqCst);
-            if self.sandbox.window().component_asleep.load(Relaxed) != 0 {
-                self.sandbox.window().component_asleep.store(0, Relaxed);
-                self.sandbox.wake();
-            }
+    /// Shows the component what has been posted. Returns whether it had to be woken.
+    pub fn signal(&mut self) -> bool {
+        if std::mem::replace(&mut self.last_signalled, self.last_event) == self.last_event {
+            return false;
         }
+        let window = self.sandbox.window();
+        self.events.publish(&window.events);
+        fence(SeqCst);
+        let is_asleep = window.component_asleep.load(Relaxed) != 0;
+        if is_asleep {
+            window.component_asleep.store(0, Relaxed);
+            self.sandbox.wake();
+        }
+        is_asleep
     }
 
     pub fn next_command(&mut self) -> Result<Option<Command>, Violation> {
@@ -220,10 +227,18 @@ impl Component for Sealed {
     }
 
     fn set_polling(&self, time: Duration) {
-        /// Near enough for any server of the last decade.
-        const CYCLES_PER_MICROSECOND: u128 = 3000;
-        let cycles = (time.as_micros() * CYCLES_PER_MICROSECOND).try_into().unwrap_or(u32::MAX);
+        let cycles =
+            (time.as_micros() * u128::from(CYCLES_PER_MICROSECOND)).try_into().unwrap_or(u32::MAX);
         self.sandbox.window().poll_cycles.store(cycles, Relaxed);
+    }
+
+    fn take_absence(&self) -> Duration {
+        let cycles = self.sandbox.window().absent_cycles.swap(0, Relaxed);
+        Duration::from_micros((cycles / CYCLES_PER_MICROSECOND).into())
+    }
+
+    fn reseat(&self) {
+        self.sandbox.reseat();
     }
 
     fn set_time(&mut self, now: Duration) {

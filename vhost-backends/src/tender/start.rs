@@ -7,8 +7,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bulkhead_abi::Command;
-use bulkhead_host::parcel::{self, Fd};
-use bulkhead_host::{clock, describe, keeper, memory};
+use bulkhead_host::parcel;
+use bulkhead_host::{clock, describe, keeper, memory, seating};
 use bulkhead_recovery::detection::Detector;
 use bulkhead_recovery::escalation::Escalation;
 use bulkhead_vmms::{Image, Monitor};
@@ -68,6 +68,7 @@ fn stand_by<C: Component>(
     }
     kit.roles.assume(Role::Standby)?;
     let _ = parcel::send(&supervisor, &());
+    memory::trim_heap();
 
     kit.roles.succeed(Role::Standby, Role::Tender)?;
     if tender.board.state() != State::Stopped {
@@ -119,6 +120,8 @@ impl Basics {
     ) -> Tender<C> {
         let (Self { board, poller, termination, disk_state }, policy) = (self, kit.config.policy);
         let (device, now) = (Rc::new(device), clock::now());
+        // On one processor, a side that polls only keeps the other from running.
+        let poll_limit = if seating::is_cramped() { Duration::ZERO } else { policy.poll_limit };
         Tender {
             policy,
             grant,
@@ -151,7 +154,7 @@ impl Basics {
             escalation: Escalation::new(false),
             component,
             injection: None,
-            polling: Polling::new(policy.poll_limit),
+            polling: Polling::new(poll_limit),
             stopping: false,
             termination,
             roles: kit.roles.clone(),
@@ -236,16 +239,14 @@ fn prepare(
     shared.iter().try_for_each(Share::start_workers)?;
 
     let service = config.service.name();
-    let read_image =
-        |file: &Fd| Ok::<_, TenderError>(Image::parse(&memory::read_whole(file)?, service)?);
     let file = brief
         .image
         .clone()
         .map_or_else(|| memory::immutable_file("bulkhead-image", embedded_image(service)), Ok)?;
-    let image = read_image(&file)?;
+    let image = Image::open(&file, service)?;
     let image_digest = image.digest().iter().map(|byte| format!("{byte:02x}")).collect();
     // One from before a change of the window's version is of no use, and no obstacle.
-    let previous = brief.previous_image.as_ref().and_then(|file| read_image(file).ok());
+    let previous = brief.previous_image.as_ref().and_then(|file| Image::open(file, service).ok());
     let previous = previous.filter(|previous| previous.digest() != image.digest());
     let mut component =
         Sealed::new(monitor, image, previous, std::mem::take(&mut resources.settings))?;

@@ -17,7 +17,7 @@ use bulkhead_abi::{Call, Command, Event, HostError, Op, Request};
 use bulkhead_host::confine::{ConfineError, Confinement};
 use bulkhead_host::parcel::{self, Fd, ParcelError};
 use bulkhead_host::process::{Process, await_readable};
-use bulkhead_host::{clock, describe, staging};
+use bulkhead_host::{clock, describe, memory, staging};
 use bulkhead_recovery::takeover::Fence;
 use bulkhead_vmms::{Image, ImageError, Isolation, Monitor, VmmError};
 use rustix::fs::{FallocateFlags, fallocate};
@@ -178,7 +178,8 @@ fn conduct(
     survey.confinement.apply()?;
     monitor.allow_syscalls(syscalls::for_survey()?)?.enforce()?;
 
-    let program = Image::parse(embedded_image(SERVICE), SERVICE)?;
+    let program =
+        Image::open(&memory::immutable_file("bulkhead-image", embedded_image(SERVICE))?, SERVICE)?;
     let mut component = Sealed::new(monitor, program, None, Briefing::default())?;
     let page = &component.sandbox.window().disk;
     let formats =

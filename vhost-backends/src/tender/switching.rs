@@ -134,6 +134,7 @@ impl Tender<Sealed> {
 
 /// A request's bytes from `start`. Those that the component saw come from a copy, since the tenant
 /// can rewrite its own.
+#[inline(always)]
 fn parts<'a>(
     request: &'a InFlight,
     inspected: &'a mut [u8],
@@ -141,7 +142,10 @@ fn parts<'a>(
 ) -> SmallVec<[VolatileSlice<'a>; 4]> {
     let seen = inspected.len().min(request.chain.len(Direction::Readable) as usize);
     let rest = request.chain.slices(Direction::Readable, seen as u32, u32::MAX);
-    [(&mut inspected[start.min(seen)..seen]).into()].into_iter().chain(rest).collect()
+    let mut parts = SmallVec::new();
+    parts.push((&mut inspected[start.min(seen)..seen]).into());
+    rest.for_each(|slice| parts.push(slice));
+    parts
 }
 
 fn rewritten_frames<'a>(

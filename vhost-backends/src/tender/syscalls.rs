@@ -10,7 +10,8 @@ const MEMORY: [i64; 6] =
     [SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_memfd_create, SYS_ftruncate];
 const OPEN_FILES: [i64; 8] =
     [SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_lseek, SYS_close, SYS_fstat, SYS_fstatfs];
-const DISK: &[i64] = &[SYS_fdatasync, SYS_io_uring_enter, SYS_getpeername, SYS_getsockopt];
+const DISK: &[i64] =
+    &[SYS_preadv, SYS_pwritev, SYS_fdatasync, SYS_io_uring_enter, SYS_getpeername, SYS_getsockopt];
 const SWITCH: &[i64] = &[SYS_writev, SYS_io_submit, SYS_io_getevents, SYS_dup3, SYS_fallocate];
 /// Not `openat`, with which the C library would read its own files from the share.
 const SHARE: &[i64] = &[
@@ -60,7 +61,8 @@ const WAITING: [i64; 9] = [
     SYS_clock_gettime,
     SYS_restart_syscall,
 ];
-const THREADS: [i64; 12] = [
+const THREADS: [i64; 13] = [
+    SYS_getcpu,
     SYS_rt_sigaction,
     SYS_rt_sigprocmask,
     SYS_rt_sigreturn,
@@ -118,6 +120,7 @@ fn with(own: &[i64]) -> Result<Syscalls, ConfineError> {
         .allow_masked(SYS_mprotect, 2, PROT_EXEC as u64, 0)?
         .allow_masked(SYS_clone, 0, CLONE_THREAD as u64, CLONE_THREAD as u64)?
         .allow_with(SYS_tgkill, 0, &[std::process::id().into()])?
+        .allow_with(SYS_sched_setaffinity, 0, &[0])?
         .allow_with(SYS_prctl, 0, &[PR_SET_NAME as u64])?
         .allow_with(SYS_fcntl, 1, &FCNTLS.map(|command| command as u64))?
         .allow_with(SYS_ioctl, 1, &[FIONBIO, FIONREAD])

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use bulkhead_host::clock::CpuClock;
 use bulkhead_host::parcel::Fd;
+use bulkhead_host::seating::{self, Seat};
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
 use super::machine::{Machine, Pause};
@@ -64,6 +65,7 @@ impl VcpuThread {
 
 fn run(machine: &mut Machine, stop_order: &AtomicBool) -> Exit {
     while !stop_order.load(SeqCst) {
+        seating::follow(Seat::Reserved);
         match machine.run() {
             Pause::Interrupted => {}
             Pause::Sleep => thread::park(),
@@ -93,6 +95,10 @@ impl Runner for VcpuThread {
 
     fn wake(&self) {
         self.thread.thread().unpark();
+    }
+
+    fn reseat(&self) {
+        let _ = self.thread.kill(SIGRTMIN());
     }
 
     fn exit(&mut self) -> Option<Exit> {

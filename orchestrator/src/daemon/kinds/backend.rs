@@ -1,11 +1,12 @@
 //! The `bulkhead backend` that serves a volume, a network or a share, as the daemon runs it.
 
 use std::fs;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bulkhead_backends::config::PortConfig;
-use bulkhead_backends::control::{Client, ControlError, Request, Status};
+use bulkhead_backends::control::{Client, ControlError, Request, State, Status};
 use bulkhead_backends::tender;
 use bulkhead_host::placement::parse_processors;
 use bulkhead_host::process::{self, Process};
@@ -24,6 +25,8 @@ pub const CONTROL: &str = "control";
 const ARGUMENTS: &str = "arguments.json";
 
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
+/// For what a calm backend would not report: that it is stuck, or that its file has gone.
+const CALM_HEARTBEAT: Duration = Duration::from_secs(10);
 pub const SOON: Duration = Duration::from_millis(5);
 const START_PATIENCE: Duration = Duration::from_secs(5);
 const STOP_PATIENCE: Duration = Duration::from_secs(60);
@@ -168,11 +171,32 @@ impl Backend {
         }
     }
 
+    /// Call it before asking for the status, so that no news falls in between.
+    pub fn open_line(&self, pass: &Pass) -> Option<UnixStream> {
+        is_settled(pass).then(|| self.control.watch().ok()).flatten()
+    }
+
+    /// When to look again, once the status has been reported.
+    pub fn next_heartbeat(&self, pass: &Pass, status: &Status, line: Option<UnixStream>) -> Next {
+        let age = pass.pacing.since_start().filter(|_| !status.is_protected());
+        if let Some(age) = age {
+            return Ok(Some((age / 4).clamp(SOON, HEARTBEAT)));
+        }
+        let is_calm = is_settled(pass)
+            && status.state == State::Serving
+            && status.is_protected()
+            && status.domain.is_none();
+        let Some(line) = line.filter(|_| is_calm) else { return Ok(Some(HEARTBEAT)) };
+        let id = pass.object.meta().created_version;
+        pass.daemon.lines.hold(id, pass.key.clone(), line, Instant::now() + HEARTBEAT)?;
+        Ok(Some(CALM_HEARTBEAT))
+    }
+
     /// While it is too early to expect an answer: when to ask again.
     pub fn grace(&self, pass: &Pass) -> Option<Duration> {
         let age = pass.pacing.since_start()?;
         let is_booting = self.starts_slowly && !self.berth.path(CONTROL).exists();
-        (age < START_PATIENCE || is_booting).then(|| (age / 20).clamp(SOON, HEARTBEAT))
+        (age < START_PATIENCE || is_booting).then(|| (age / 20).clamp(SOON / 5, HEARTBEAT))
     }
 
     pub fn was_started_with(&self, fingerprint: &[u8]) -> bool {
@@ -224,26 +248,34 @@ impl Backend {
         Ok(Some((waited / 2).clamp(SOON * 4, HEARTBEAT)))
     }
 
-    /// Records the component, and an event if its owner's phase is news. Returns the owner's conditions.
+    /// Derives the component, and an event if its owner's phase is news. Returns the owner's conditions.
     pub fn report(
         &self,
-        pass: &Pass,
+        pass: &mut Pass,
         phase: &str,
         ready: Result<(), Unmet>,
         status: Option<&Status>,
         fingerprint: &[u8],
-    ) -> Result<[Condition; 2], ReconcileError> {
+    ) -> [Condition; 2] {
         match (&ready, pass.object.status::<CommonStatus>().phase == phase) {
-            (Ok(()), false) => pass.note("Serving", "the backend is serving")?,
-            (Err((reason, message)), false) if phase == "Degraded" => pass.warn(reason, message)?,
+            (Ok(()), false) => {
+                pass.derive_event("Normal", "Serving", "the backend is serving".into(), 1)
+            }
+            (Err((reason, message)), false) if phase == "Degraded" => {
+                pass.derive_event("Warning", reason, message.clone(), 1)
+            }
             _ => {}
         }
-        component::report(pass, &self.component, status, || self.control.status().ok())?;
+        component::report(pass, &self.component, status, || self.control.status().ok());
         let up_to_date = (status.is_none() || self.was_started_with(fingerprint))
             .then_some(())
             .ok_or(("Attached", "the change takes effect once no VMM is attached".into()));
-        Ok([("Ready", ready), ("UpToDate", up_to_date)])
+        [("Ready", ready), ("UpToDate", up_to_date)]
     }
+}
+
+fn is_settled(pass: &Pass) -> bool {
+    ["Ready", "UpToDate"].iter().all(|name| pass.object.has_condition(name))
 }
 
 fn was_serving(pass: &Pass) -> bool {

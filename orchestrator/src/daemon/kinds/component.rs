@@ -5,7 +5,6 @@ use bulkhead_proto::{ComponentSpec, ComponentStatus, Key, Kind, Object, rules};
 use prost::Message;
 
 use crate::daemon::reconcile::{Pass, Unmet, common};
-use crate::daemon::store::StoreError;
 
 pub fn key(owner: &Key, service: &str) -> Key {
     Key::new(Kind::named("Component"), &owner.namespace, &format!("{}-{service}", owner.name))
@@ -41,11 +40,11 @@ pub fn phase(ready: &Result<(), Unmet>) -> &'static str {
 
 /// `backend` is none if it did not answer. `recent` fetches its recoveries, which is seldom needed.
 pub fn report(
-    pass: &Pass,
+    pass: &mut Pass,
     spec: &ComponentSpec,
     backend: Option<&Status>,
     recent: impl FnOnce() -> Option<Status>,
-) -> Result<(), StoreError> {
+) {
     let key = key(&pass.key, &spec.service);
     let mut component = Object::new(&key, spec);
     component.meta_mut().owner = pass.key.to_string();
@@ -85,7 +84,7 @@ pub fn report(
         .collect();
     status.last_cause = recent.first().map_or(status.last_cause, |last| last.cause.to_string());
 
-    pass.daemon.store.transact(|transaction| {
+    pass.derive(move |transaction| {
         let old = transaction.get(&key);
         component.meta_mut().generation =
             old.map_or(1, |old| old.meta().generation + u32::from(old.spec != component.spec));
@@ -94,8 +93,7 @@ pub fn report(
             status: [common.encode_to_vec(), status.encode_to_vec()].concat(),
             ..component
         });
-        Ok::<_, StoreError>(())
-    })?;
+    });
     let (faults, planned): (Vec<&Recovery>, Vec<_>) =
         recent.iter().partition(|recovery| recovery.cause.is_fault());
     // More than a backend remembers, between two heartbeats, can only have been faults.
@@ -107,8 +105,7 @@ pub fn report(
             let message = format!(
                 "generation {generation} began after {cause}, and replayed {requests_replayed} requests"
             );
-            pass.daemon.record_event(&pass.key, severity, reason, &message, times)?;
+            pass.derive_event(severity, reason, message, times);
         }
     }
-    Ok(())
 }

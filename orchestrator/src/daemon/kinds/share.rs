@@ -312,6 +312,7 @@ impl<'a, 'b> Share<'a, 'b> {
         if self.pass.pacing.is_stopping() {
             return self.backend.stop(self.pass);
         }
+        let line = self.backend.open_line(self.pass);
         let Some((status, refusal)) = self
             .backend
             .set_ports(self.members.iter().map(|(_, machine)| self.port(machine)).collect())
@@ -330,7 +331,7 @@ impl<'a, 'b> Share<'a, 'b> {
         let ready = component::readiness(&status)
             .and(refusal.map_or(Ok(()), |reason| Err(("PortFailed", reason))));
         self.report(component::phase(&ready), ready, Some(&status))?;
-        Ok(Some(HEARTBEAT))
+        self.backend.next_heartbeat(self.pass, &status, line)
     }
 
     fn port(&self, machine: &Object) -> PortConfig {
@@ -367,8 +368,7 @@ impl<'a, 'b> Share<'a, 'b> {
             },
             ..Default::default()
         };
-        let conditions =
-            self.backend.report(self.pass, phase, ready, backend, &self.fingerprint())?;
+        let conditions = self.backend.report(self.pass, phase, ready, backend, &self.fingerprint());
         self.pass.report(&self.pass.common(phase, &conditions), &status)?;
         Ok(())
     }

@@ -248,7 +248,7 @@ impl<'a, 'b> Network<'a, 'b> {
             ..Default::default()
         };
         let mut conditions =
-            self.backend.report(self.pass, phase, ready, backend, &self.fingerprint())?.to_vec();
+            self.backend.report(self.pass, phase, ready, backend, &self.fingerprint()).to_vec();
         conditions.extend(uplinked.map(|uplinked| ("Uplinked", uplinked)));
         self.pass.report(&self.pass.common(phase, &conditions), &status)?;
         Ok(())

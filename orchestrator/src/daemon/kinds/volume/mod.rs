@@ -65,6 +65,7 @@ impl Controller for Volumes {
         if !volume.backend.is_running() {
             return volume.start();
         }
+        let line = volume.backend.open_line(volume.pass);
         let Ok(backend) = volume.backend.control.ask(&Request::Ping) else {
             if let Some(wait) = volume.backend.grace(volume.pass) {
                 return Ok(Some(wait));
@@ -93,7 +94,10 @@ impl Controller for Volumes {
         let ready = component::readiness(&backend)
             .and_then(|()| volume.file().exists().then_some(()).ok_or_else(vanished));
         volume.report(component::phase(&ready), ready, Some(&backend))?;
-        Ok(Some(if is_growing { HEARTBEAT / 10 } else { HEARTBEAT }))
+        if is_growing {
+            return Ok(Some(HEARTBEAT / 10));
+        }
+        volume.backend.next_heartbeat(volume.pass, &backend, line)
     }
 
     fn finalize(&self, pass: &mut Pass) -> Next {
@@ -386,7 +390,7 @@ impl<'a, 'b> Volume<'a, 'b> {
             ..Default::default()
         };
         let [ready, (name, up_to_date)] =
-            self.backend.report(self.pass, phase, ready, backend, &self.fingerprint())?;
+            self.backend.report(self.pass, phase, ready, backend, &self.fingerprint());
         let conditions = [ready, (name, self.stunted.take().map_or(up_to_date, Err))];
         self.pass.report(&self.pass.common(phase, &conditions), &status)?;
         Ok(())

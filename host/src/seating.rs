@@ -1,0 +1,103 @@
+//! A processor that the threads of a process leave to one of them, for a while.
+//!
+//! Each thread moves itself, so a confined process needs no power over any other.
+
+use std::cell::Cell;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use crate::locked;
+
+#[derive(Clone, Copy)]
+pub enum Seat {
+    Reserved,
+    Common,
+}
+
+struct Plan {
+    allowed: CpuSet,
+    reserved: Option<usize>,
+}
+
+static PLAN: Mutex<Option<Plan>> = Mutex::new(None);
+static CHANGES: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    static FOLLOWED: Cell<u64> = const { Cell::new(0) };
+}
+
+/// Whether the calling thread may run on one processor only.
+pub fn is_cramped() -> bool {
+    sched_getaffinity(None).is_ok_and(|allowed| allowed.count() == 1)
+}
+
+/// Reserves the processor that the caller is on, in place of any other.
+pub fn reserve_here() {
+    let mut plan = locked(&PLAN);
+    // Between reservations the operator may have chosen other processors.
+    let kept = plan.take().filter(|plan| plan.reserved.is_some()).map(|plan| plan.allowed);
+    let reserved = nix::sched::sched_getcpu().ok();
+    *plan = kept.or_else(|| sched_getaffinity(None).ok()).map(|allowed| Plan { allowed, reserved });
+    CHANGES.fetch_add(1, Release);
+}
+
+pub fn release() {
+    if locked(&PLAN).as_mut().and_then(|plan| plan.reserved.take()).is_some() {
+        CHANGES.fetch_add(1, Release);
+    }
+}
+
+/// Moves the calling thread, if the plan has changed since it last looked.
+pub fn follow(seat: Seat) {
+    let changes = CHANGES.load(Acquire);
+    if FOLLOWED.replace(changes) != changes {
+        take(seat);
+    }
+}
+
+pub fn take(seat: Seat) {
+    let wanted = locked(&PLAN).as_ref().map(|&Plan { allowed, reserved }| {
+        let Some(reserved) = reserved else { return allowed };
+        let (mut own, mut rest) = (CpuSet::new(), allowed);
+        own.set(reserved);
+        rest.unset(reserved);
+        if matches!(seat, Seat::Reserved) { own } else { rest }
+    });
+    // The cgroup may no longer have them, and then the thread stays where it is.
+    wanted.iter().for_each(|wanted| _ = sched_setaffinity(None, wanted));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_two_seats_share_out_the_processors_until_released() {
+        let own = || sched_getaffinity(None).unwrap();
+        let seated = |seat| {
+            std::thread::spawn(move || {
+                follow(seat);
+                own()
+            })
+        };
+        let allowed = own();
+        for _ in 0..3 {
+            reserve_here();
+            take(Seat::Common);
+            let [reserved, common] =
+                [Seat::Reserved, Seat::Common].map(|seat| seated(seat).join().unwrap());
+            assert_eq!((reserved.count(), common.count()), (1, (allowed.count() - 1).max(1)));
+            assert_eq!(common, own());
+            assert!(
+                (0..CpuSet::MAX_CPU)
+                    .all(|cpu| allowed.is_set(cpu) == (reserved.is_set(cpu) || common.is_set(cpu)))
+            );
+        }
+        release();
+        follow(Seat::Common);
+        assert_eq!([own(), seated(Seat::Reserved).join().unwrap()], [allowed; 2]);
+    }
+}

@@ -1,0 +1,67 @@
+//! Connections that calm backends close when they have news, or die. Asking each of them every
+//! second would cost more than all else that an idle backend does.
+
+use std::collections::HashMap;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Mutex;
+use std::time::Instant;
+
+use bulkhead_host::locked;
+use bulkhead_proto::Key;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+
+use super::queue::Queue;
+
+struct Line {
+    key: Key,
+    /// A backend in trouble has news all the time.
+    not_before: Instant,
+    _socket: UnixStream,
+}
+
+pub struct Lines {
+    poller: OwnedFd,
+    /// By the version at which the object was created.
+    open: Mutex<HashMap<u64, Line>>,
+}
+
+impl Lines {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { poller: epoll::create(CreateFlags::CLOEXEC)?, open: Mutex::default() })
+    }
+
+    /// In place of the object's last one.
+    pub fn hold(
+        &self,
+        id: u64,
+        key: Key,
+        socket: UnixStream,
+        not_before: Instant,
+    ) -> io::Result<()> {
+        let mut open = locked(&self.open);
+        epoll::add(
+            &self.poller,
+            &socket,
+            EventData::new_u64(id),
+            EventFlags::IN | EventFlags::ONESHOT,
+        )?;
+        open.insert(id, Line { key, not_before, _socket: socket });
+        Ok(())
+    }
+
+    pub fn listen(&self, queue: &Queue) {
+        loop {
+            let mut events = [MaybeUninit::uninit(); 32];
+            let woken = epoll::wait(&self.poller, &mut events, None);
+            for event in woken.iter().flat_map(|(events, _)| events.iter()) {
+                let closed = locked(&self.open).remove(&event.data.u64());
+                if let Some(Line { key, not_before, .. }) = closed {
+                    queue.add(key, not_before.saturating_duration_since(Instant::now()));
+                }
+            }
+        }
+    }
+}
