@@ -112,7 +112,7 @@ impl Chain {
             if descriptor.has(VRING_DESC_F_INDIRECT) {
                 if indirect.is_some()
                     || descriptor.has(VRING_DESC_F_NEXT)
-                    || descriptor.len % DESCRIPTOR_BYTES != 0
+                    || !descriptor.len.is_multiple_of(DESCRIPTOR_BYTES)
                 {
                     return Err(broken(ChainDefect::BadIndirect));
                 }
