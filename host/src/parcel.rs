@@ -19,7 +19,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// The version of everything that passes between two of Bulkhead's processes: each parcel, and the
 /// shared memory that parcels carry. Two releases can replace each other live only if it is equal.
-pub const FORMAT: u32 = 5;
+pub const FORMAT: u32 = 6;
 
 /// The kernel's limit for one message.
 pub const MAX_FDS: usize = 253;

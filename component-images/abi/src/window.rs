@@ -73,7 +73,8 @@ pub struct Window {
 }
 
 const _: () = assert!(
-    size_of::<Window>() == 2265 * 4096 + disk::SCRATCH_BYTES,
+    size_of::<Window>() == 2265 * 4096 + disk::SCRATCH_BYTES
+        && core::mem::offset_of!(Window, events) == 576,
     "a new layout needs a new VERSION"
 );
 

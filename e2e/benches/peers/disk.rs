@@ -96,8 +96,15 @@ pub fn compare_cached(table: &mut Table) {
         (filled(Site::default()).serve(WITH_HEARTBEATS), [(); 2].map(|()| filled(Site::default())));
     let peers =
         [peer::start(&sites[0], "raw", "io_uring"), peer::start(&sites[1], "raw", "threads")];
-    let tender = Process::open(backend.status().tender_pid.unwrap()).unwrap();
-    let servers = [&tender, &peers[0].process, &peers[1].process];
+    let status = backend.status();
+    let ours = [status.tender_pid, status.component_pid]
+        .into_iter()
+        .flatten()
+        .map(|pid| Process::open(pid).unwrap());
+    let servers = [ours.collect(), vec![peers[0].process.clone()], vec![peers[1].process.clone()]];
+    let used = |index: usize| {
+        servers[index].iter().map(|process: &Process| process.usage().0).sum::<Duration>()
+    };
     for (operation, name) in OPERATIONS {
         for depth in [1, 32, 128] {
             let mut loaders = [&*backend, &sites[0], &sites[1]]
@@ -107,9 +114,8 @@ pub fn compare_cached(table: &mut Table) {
             table.add(&measure, ours, Some((QSD, uring.max(threads))), Reach::AtLeast(2.0));
             if depth == 32 {
                 let [ours, uring, threads] = interleave(|index| {
-                    let (before, requests) =
-                        (servers[index].usage().0, loaders[index].run_for(SAMPLE).requests);
-                    (servers[index].usage().0 - before).as_secs_f64() * 1e6 / requests as f64
+                    let (before, requests) = (used(index), loaders[index].run_for(SAMPLE).requests);
+                    (used(index) - before).as_secs_f64() * 1e6 / requests as f64
                 });
                 let measure = format!("disk: µs of processor for each of those {name}");
                 table.add(&measure, ours, Some((QSD, uring.min(threads))), Reach::AtMost(1.0));

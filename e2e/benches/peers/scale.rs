@@ -26,8 +26,13 @@ const VOLUME_BYTES: usize = 16 << 20;
 
 /// A keeper has no memory of its own, and never runs.
 fn processes(status: &Status) -> Vec<Process> {
-    let pids =
-        [Some(status.supervisor_pid), status.deputy_pid, status.tender_pid, status.standby_pid];
+    let pids = [
+        Some(status.supervisor_pid),
+        status.deputy_pid,
+        status.tender_pid,
+        status.standby_pid,
+        status.component_pid,
+    ];
     pids.into_iter().flatten().map(|pid| Process::open(pid).unwrap()).collect()
 }
 
@@ -61,15 +66,19 @@ fn idle_cost(daemon: &Daemon, controls: &[Client]) -> [f64; 2] {
         .map(|total| total / controls.len() as f64)
 }
 
-/// From the call until a watch shows each one ready, one after the other.
-fn apply_each(daemon: &Daemon, names: &[String]) -> Vec<Duration> {
+/// From the call until a watch shows each one ready, and until it shows its standby too.
+fn apply_each(daemon: &Daemon, names: &[String]) -> [Vec<Duration>; 2] {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
-        let (mut api, mut times) = (daemon.context().connect().await.unwrap(), Vec::new());
-        let selection = Some(Selection { kind: "Volume".into(), ..Selection::default() });
-        let mut events =
-            api.watch(WatchRequest { selection, resource_version: 0 }).await.unwrap().into_inner();
+        let (mut api, mut times) =
+            (daemon.context().connect().await.unwrap(), [Vec::new(), Vec::new()]);
+        let mut watches = Vec::new();
+        for (kind, condition) in [("Volume", "Ready"), ("Component", "Protected")] {
+            let selection = Some(Selection { kind: kind.into(), ..Selection::default() });
+            let events = api.watch(WatchRequest { selection, resource_version: 0 }).await.unwrap();
+            watches.push((events.into_inner(), condition));
+        }
         for name in names {
-            // The last one's standby is still being made.
+            // So that the daemon has done with the last one.
             tokio::time::sleep(SAMPLE / 5).await;
             let (key, began) = (Key::new(Kind::named("Volume"), "default", name), Instant::now());
             let volume = Object::new(
@@ -79,10 +88,14 @@ fn apply_each(daemon: &Daemon, names: &[String]) -> Vec<Duration> {
             api.apply(ApplyRequest { resources: vec![volume.to_resource()], dry_run: false })
                 .await
                 .unwrap();
-            while !bulkhead::client::objects(&events.message().await.unwrap().unwrap().resource)
-                .any(|seen| seen.key() == key && seen.has_condition("Ready"))
-            {}
-            times.push(began.elapsed());
+            for ((events, condition), times) in watches.iter_mut().zip(&mut times) {
+                let is_it =
+                    |seen: &Object| seen.key() == key || seen.meta().owner == key.to_string();
+                while !bulkhead::client::objects(&events.message().await.unwrap().unwrap().resource)
+                    .any(|seen| is_it(&seen) && seen.has_condition(condition))
+                {}
+                times.push(began.elapsed());
+            }
         }
         times
     })
@@ -102,13 +115,10 @@ pub fn measure(table: &mut Table) {
     let (daemon, names) =
         (Daemon::start(&[]), Vec::from_iter((0..MANY).map(|number| format!("v{number}"))));
     let control = |name: &String| daemon.control(&format!("volume/{name}"));
-    let mut times = apply_each(&daemon, &names[..FEW]);
-    table.add(
-        "ms from apply to ready, one volume",
-        millis(percentile(&mut times, 50).unwrap()),
-        None,
-        Reach::AtMost(20.0),
-    );
+    let [ready, protected] = apply_each(&daemon, &names[..FEW])
+        .map(|mut times| millis(percentile(&mut times, 50).unwrap()));
+    table.add("ms from apply to ready, one volume", ready, None, Reach::AtMost(20.0));
+    table.add("ms until it has its standby too", protected, None, Reach::None);
 
     let mut controls: Vec<_> = names[..FEW].iter().map(control).collect();
     let sites = [(); FEW].map(|()| Site::default());

@@ -67,6 +67,7 @@ fn a_place_that_cannot_be_had_is_refused() {
     for (scheduling, cause) in [
         ("cgroup: /etc", "is not a cgroup"),
         ("cpus: all", "such as 0-3,8"),
+        ("cpus: '1023'", "processor 1023 is offline"),
         ("pollLimit: 1s", "above the most"),
     ] {
         assert_has(

@@ -22,6 +22,9 @@ use crate::port::{Chain, Direction};
 /// The most that one step moves through memory of the tender's own.
 const BOUNCE_BYTES: u32 = 128 << 10;
 
+/// Longer transfers go to the kernel's threads even when cached, or a batch could pass for a stuck tender.
+const MAX_INLINE_BYTES: u32 = 1 << 20;
+
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C, align(4096))]
 struct Page([u8; 4096]);
@@ -130,6 +133,9 @@ impl Uring {
             DiskOp::Read | DiskOp::Write | DiskOp::Commit | DiskOp::Fill => {
                 flight.lay_out(alignment);
                 match self.shortcut.as_mut().filter(|_| call.layer == 0) {
+                    _ if call.len > MAX_INLINE_BYTES => {
+                        flight.transfer(fd).flags(squeue::Flags::ASYNC)
+                    }
                     Some(shortcut) => return shortcut.due.push(slot),
                     None => flight.transfer(fd),
                 }

@@ -14,7 +14,7 @@ const LONGEST_NAP: Duration = Duration::from_secs(1);
 
 impl Supervisor {
     pub(super) fn watch_tender(&self) {
-        let (mut last_seen, mut misses) = ((None, 0), 0);
+        let (mut last_seen, mut misses, mut elected) = ((None, 0), 0, Duration::ZERO);
         let (mut cpu_ticks, mut announced) = (0, self.board.announcements());
         let policy = self.kit().config.policy;
         // It looks closely only from when a beat is overdue.
@@ -30,10 +30,14 @@ impl Supervisor {
                 return self.request_stop(true);
             }
             let seen = (self.kit().roles.pid(Role::Tender), self.board.beat.get());
-            if std::mem::replace(&mut last_seen, seen) != seen {
+            let (now, before) = (clock::now(), std::mem::replace(&mut last_seen, seen));
+            if before != seen {
                 misses = 0;
             }
-            if clock::now().checked_sub(self.board.beat.time()).is_some_and(|age| age < overdue) {
+            // A successor has not yet had the time to beat.
+            elected = if before.0 == seen.0 { elected } else { now };
+            if now.checked_sub(self.board.beat.time().max(elected)).is_some_and(|age| age < overdue)
+            {
                 continue;
             }
             let Some(tender) =

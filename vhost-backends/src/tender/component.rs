@@ -67,8 +67,8 @@ pub trait Component: Sized {
     fn set_polling(&self, _time: Duration) {}
 
     /// The time that it has lost to other threads while it polled, since the last call.
-    fn take_absence(&self) -> Duration {
-        Duration::ZERO
+    fn take_absence(&self) -> Option<Duration> {
+        None
     }
 
     /// The processor that is reserved for it has changed.

@@ -196,7 +196,9 @@ impl<C: Component> Tender<C> {
     }
 
     fn review_polling(&mut self, now: Duration) {
-        let advice = self.polling.review(now, || self.component.take_absence());
+        let advice = self
+            .polling
+            .review(now, self.requests.at_component() > 0, || self.component.take_absence());
         match advice {
             Advice::Stay => return,
             Advice::Gather => seating::reserve_here(),

@@ -138,15 +138,22 @@ impl Polling {
         self.trial.rounds += 1;
     }
 
-    /// Called with the chores. `absence` is for how long the vCPU has been kept from polling.
-    pub fn review(&mut self, now: Duration, absence: impl FnOnce() -> Duration) -> Advice {
+    /// Called with the chores. `absence` is for how long the vCPU has been kept from polling, if there is one.
+    pub fn review(
+        &mut self,
+        now: Duration,
+        is_owed: bool,
+        absence: impl FnOnce() -> Option<Duration>,
+    ) -> Advice {
         let length = now.saturating_sub(self.trial.began);
-        if length < TRIAL {
+        if length < TRIAL || self.limit.is_zero() {
             return Advice::Stay;
         }
         let Trial { rounds, wakes, polled_in_vain, stage, .. } =
             std::mem::replace(&mut self.trial, Trial { began: now, ..Trial::default() });
-        let absent = absence();
+        let Some(absent) = absence() else { return Advice::Stay };
+        // One that cannot run at all reports nothing.
+        let absent = if is_owed && rounds == 0 { length } else { absent };
         if now < self.polls_again_at || length > SHORTEST_REST * 5 {
             return self.release();
         }
@@ -156,6 +163,7 @@ impl Polling {
                 return Advice::Part;
             }
             Stage::Parting => return Advice::Stay,
+            Stage::Judging if self.window < self.limit / 8 => return self.release(),
             Stage::Judging => {}
         }
         if polled_in_vain + absent < length / 4 {
@@ -225,7 +233,7 @@ mod tests {
             }
             polling.answered();
             polling.worked(*now);
-            polling.review(*now, Duration::default)
+            polling.review(*now, false, || Some(Duration::ZERO))
         };
         (0..requests).map(turn).filter(|&advice| advice != Advice::Stay).collect()
     }
@@ -275,10 +283,7 @@ mod tests {
             [Advice::Gather, Advice::Part]
         );
         assert_eq!(serve(&mut polling, &mut now, GAP, 10_000, |_| false), []);
-        assert_eq!(
-            polling.review(now + Duration::from_secs(1), Duration::default),
-            Advice::Release
-        );
+        assert_eq!(serve(&mut polling, &mut now, TRIAL * 10, 20, |_| true), [Advice::Release]);
     }
 
     #[test]

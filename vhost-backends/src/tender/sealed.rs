@@ -232,9 +232,9 @@ impl Component for Sealed {
         self.sandbox.window().poll_cycles.store(cycles, Relaxed);
     }
 
-    fn take_absence(&self) -> Duration {
+    fn take_absence(&self) -> Option<Duration> {
         let cycles = self.sandbox.window().absent_cycles.swap(0, Relaxed);
-        Duration::from_micros((cycles / CYCLES_PER_MICROSECOND).into())
+        Some(Duration::from_micros((cycles / CYCLES_PER_MICROSECOND).into()))
     }
 
     fn reseat(&self) {

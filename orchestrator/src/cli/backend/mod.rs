@@ -144,7 +144,7 @@ struct Scheduling {
     // Spelled out, so that clap takes it for one value.
     #[arg(long, value_name = "LIST", value_parser = parse_processors)]
     cpus: Option<std::vec::Vec<usize>>,
-    /// The longest that either side polls for more work; 0 never polls
+    /// How long either side polls for more work, and up to five times that during slow host calls; 0 never polls
     #[arg(long, value_name = "TIME", default_value = "200us", value_parser = duration_within(Duration::ZERO..=MILLISECOND))]
     poll_limit: Duration,
 }

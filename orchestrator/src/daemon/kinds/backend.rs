@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use bulkhead_backends::config::PortConfig;
 use bulkhead_backends::control::{Client, ControlError, Request, State, Status};
 use bulkhead_backends::tender;
-use bulkhead_host::placement::parse_processors;
+use bulkhead_host::placement::{PlacementError, parse_processors};
 use bulkhead_host::process::{self, Process};
 use bulkhead_proto::{
     CommonStatus, ComponentSpec, Invalid, Key, Kind, Object, RecoveryPolicy, Scheduling, rules,
@@ -86,9 +86,19 @@ pub fn check_scheduling(scheduling: Option<&Scheduling>) -> Result<(), Invalid> 
     if !cgroup.is_empty() && !Path::new(cgroup).join("cgroup.procs").exists() {
         return Err(Invalid::new("spec.scheduling.cgroup", format!("{cgroup} is not a cgroup")));
     }
-    let parsed =
-        Some(cpus).filter(|cpus| !cpus.is_empty()).map(|cpus| parse_processors(cpus)).transpose();
-    parsed.map(drop).map_err(|problem| Invalid::new("spec.scheduling.cpus", problem))
+    if cpus.is_empty() {
+        return Ok(());
+    }
+    let wanted =
+        parse_processors(cpus).map_err(|problem| Invalid::new("spec.scheduling.cpus", problem))?;
+    let own = (!cgroup.is_empty()).then(|| Path::new(cgroup).join("cpuset.cpus.effective"));
+    let lists = own.into_iter().chain(["/sys/devices/system/cpu/online".into()]);
+    let mut lists = lists.filter_map(|list| parse_processors(&fs::read_to_string(list).ok()?).ok());
+    let lacking =
+        lists.find_map(|list| wanted.iter().copied().find(|processor| !list.contains(processor)));
+    lacking.map_or(Ok(()), |processor| {
+        Err(Invalid::new("spec.scheduling.cpus", PlacementError::Processor(processor).to_string()))
+    })
 }
 
 type Condition = (&'static str, Result<(), Unmet>);
