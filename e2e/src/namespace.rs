@@ -39,24 +39,24 @@ impl Namespace {
         })
     }
 
-    /// Joins it to the caller's by a device `wire` at each end.
-    pub fn wire(&self) {
+    /// Joins it to the caller's by a device of this name at each end.
+    pub fn wire(&self, name: &str) {
         let path = format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd());
-        ip(&format!("link add wire up type veth peer name wire netns {path}\n"));
-        self.enter(|| ip("link set wire up\n"));
-        keep_wire_in_order();
-        self.enter(keep_wire_in_order);
+        ip(&format!("link add {name} up type veth peer name {name} netns {path}\n"));
+        self.enter(|| ip(&format!("link set {name} up\n")));
+        keep_in_order(name);
+        self.enter(|| keep_in_order(name));
     }
 }
 
 /// A veth queues each frame on the processor that sent it, and TCP sends from whichever it is on, so
 /// a stream overtakes itself with no switch involved. This steers every frame to one queue.
-fn keep_wire_in_order() {
+fn keep_in_order(wire: &str) {
     on_own_thread(|| {
         // Only a sysfs that was mounted in this namespace shows its devices.
         unshare(CloneFlags::CLONE_NEWNS).unwrap();
         mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
         mount("sysfs", "/sys", "sysfs", MountFlags::empty(), None).unwrap();
-        std::fs::write("/sys/class/net/wire/queues/rx-0/rps_cpus", "1").unwrap();
+        std::fs::write(format!("/sys/class/net/{wire}/queues/rx-0/rps_cpus"), "1").unwrap();
     });
 }

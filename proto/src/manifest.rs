@@ -51,7 +51,7 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Object>, ManifestError> {
     documents.zip(1..).map(read).collect()
 }
 
-fn read_object(mut document: Value) -> Result<Object, Invalid> {
+pub fn read_object(mut document: Value) -> Result<Object, Invalid> {
     let Some(fields) = document.as_object_mut() else {
         return Err(Invalid::new("kind", "is missing: the document is not a mapping"));
     };

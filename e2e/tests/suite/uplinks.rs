@@ -24,6 +24,7 @@ crate::tests! {
     nat_lets_out_and_forwards_and_nothing_else [Kvm, Taps, Program("nft"), Program("conntrack"), Program(QEMU)],
     a_flow_ends_with_its_forward_or_its_network [Kvm, Taps, Program("nft"), Program("conntrack"), Program(QEMU)],
     a_bridged_guest_reaches_the_lan_and_not_the_host [Kvm, Taps, Program("nft"), Program(QEMU)],
+    an_overlay_joins_one_network_of_two_hosts_and_no_other [Kvm, Taps, Program("nft"), Program(QEMU)],
     a_daemon_may_die_at_each_step_of_an_uplink [Kvm, Taps, Program("nft")],
     a_bad_uplink_is_refused_or_says_why [Kvm, Taps, Program("nft"), Program("conntrack")],
 }
@@ -45,7 +46,7 @@ fn with_world(test: impl FnOnce(&Namespace) + Send) {
     Kernel::get(|_| {}).unwrap();
     let world = Namespace::default();
     Namespace::default().enter(|| {
-        world.wire();
+        world.wire("wire");
         world.enter(|| {
             ip(&format!("address add {SERVER}/24 dev wire\naddress add {LINK_LOCAL}/16 dev wire\naddress add fe80::2/64 dev wire nodad\n"));
             echo();
@@ -314,6 +315,56 @@ fn interrupt(
     );
     assert!(daemon.replace(&[]));
     has_died
+}
+
+fn an_overlay_joins_one_network_of_two_hosts_and_no_other() {
+    with_world(|world| {
+        let overlay = |vni: u32, hosts: &str| {
+            format!("cidr: 10.7.0.0/24, uplink: {{mode: vxlan, vni: {vni}, hosts: [{hosts}]}}")
+        };
+        let both = format!("{HOST}, {SERVER}");
+        let (before, daemons) =
+            (nft("list ruleset"), [Daemon::start(&[]), world.enter(|| Daemon::start(&[]))]);
+        for (daemon, address) in daemons.iter().zip(["10.7.0.2", "10.7.0.3"]) {
+            let guest = machine(
+                "a",
+                &format!("interfaces: [{{network: lan, address: {address}}}], stopTimeout: 0s"),
+            );
+            daemon
+                .apply(&[daemon.guest_image(), network("lan", &overlay(7, &both)), guest].concat());
+        }
+        let [mut guest, _other] = daemons.each_ref().map(|daemon| daemon.attach("a"));
+        let set = |daemon: &Daemon, vni, hosts: &str| {
+            daemon.apply(&network("lan", &overlay(vni, hosts)));
+            daemon.wait("network/lan", "condition=Uplinked");
+        };
+        // Another number is another network, and a host that is not listed is not heard.
+        for (vni, hosts) in [(8, both.as_str()), (7, SERVER)] {
+            set(&daemons[1], 7, &both);
+            guest.shell("until ping -c 1 -W 1 -s 1472 10.7.0.3; do sleep 0.1; done");
+            assert!(reaches(&mut guest, "10.7.0.3", 7));
+            set(&daemons[1], vni, hosts);
+            assert!(!guest.succeeds("ping -c 1 -W 1 10.7.0.3"), "{vni} {hosts}");
+        }
+        guest.shell(&format!("ip route add {HOST} dev eth0"));
+        assert!(!reaches(&mut guest, HOST, 7));
+
+        for (uplink, reason) in [
+            (format!("vni: 7, hosts: [{HOST}]"), "is that of network/lan"),
+            (format!("vni: 9, hosts: [{SERVER}]"), "an address of this host's"),
+            ("vni: 9".into(), "spec.uplink.hosts: is required"),
+        ] {
+            assert_has(
+                &refused(
+                    &daemons[0],
+                    &network("other", &format!("uplink: {{mode: vxlan, {uplink}}}")),
+                ),
+                reason,
+            );
+        }
+        daemons[0].run("delete all --all");
+        assert!(nft("list ruleset") == before && !ip("link show\n").contains("bh"));
+    });
 }
 
 fn a_daemon_may_die_at_each_step_of_an_uplink() {

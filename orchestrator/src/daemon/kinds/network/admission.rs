@@ -12,7 +12,7 @@ use bulkhead_proto::{
 };
 use ipnet::Ipv4Net;
 
-use super::plan::{Plan, is_nat};
+use super::plan::{Plan, has_way_out, is_nat};
 use super::uplink;
 use crate::daemon::kinds::Admission;
 use crate::daemon::store::State;
@@ -65,7 +65,7 @@ fn unusable(addresses: Ipv4Net) -> Option<(&'static str, &'static str)> {
         .find(|(range, _)| range.parse().is_ok_and(|range| overlap(range, addresses)))
 }
 
-fn host_addresses() -> impl Iterator<Item = Ipv4Addr> {
+pub fn host_addresses() -> impl Iterator<Item = Ipv4Addr> {
     let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
     interfaces.filter_map(|interface| Some(interface.address?.as_sockaddr_in()?.ip()))
 }
@@ -155,7 +155,7 @@ fn check_overlap(
     spec: &NetworkSpec,
     cidr: Ipv4Net,
 ) -> Result<(), Invalid> {
-    let scope = Some(key.namespace.as_str()).filter(|_| spec.uplink.is_none());
+    let scope = Some(key.namespace.as_str()).filter(|_| !has_way_out(spec));
     let plan = Plan::new(daemon, new);
     let way_out =
         |spec: &NetworkSpec| spec.uplink.clone().map(|uplink| (uplink.mode, uplink.bridge));
@@ -172,7 +172,7 @@ fn check_overlap(
     }
     let is_for_guests =
         |address: &Ipv4Addr| plan.number_of(*address).is_some() && plan.gateway != Some(*address);
-    if spec.uplink.is_some()
+    if has_way_out(spec)
         && !is_nat(spec)
         && let Some(address) = host_addresses().find(is_for_guests)
     {
@@ -206,8 +206,46 @@ fn route(line: &str) -> Option<(&str, Ipv4Net)> {
     Some((fields.first()?, Ipv4Net::with_netmask(address(1)?, address(7)?).ok()?))
 }
 
+fn check_overlay(Admission { state, key, .. }: &Admission, uplink: &Uplink) -> Result<(), Invalid> {
+    let is_wanted = uplink.mode == "vxlan";
+    for (field, is_given) in
+        [("spec.uplink.vni", uplink.vni != 0), ("spec.uplink.hosts", !uplink.hosts.is_empty())]
+    {
+        if is_given != is_wanted {
+            return refuse(
+                field,
+                if is_wanted {
+                    "is required with the mode vxlan"
+                } else {
+                    "goes with the mode vxlan"
+                },
+            );
+        }
+    }
+    if !is_wanted {
+        return Ok(());
+    }
+    let hosts = uplink
+        .hosts
+        .iter()
+        .map(|host| address("spec.uplink.hosts", host))
+        .collect::<Result<Vec<_>, _>>()?;
+    if !host_addresses().any(|own| hosts.contains(&own)) {
+        return refuse("spec.uplink.hosts", "must have an address of this host's");
+    }
+    let has_it = |(_, spec): &(_, NetworkSpec)| {
+        spec.uplink.as_ref().is_some_and(|other| other.vni == uplink.vni)
+    };
+    other_networks(state, key, None).find(has_it).map_or(Ok(()), |(other, _)| {
+        refuse(
+            "spec.uplink.vni",
+            format!("is that of {other} in the namespace {}", other.namespace),
+        )
+    })
+}
+
 fn check_uplink(
-    Admission { daemon, state, key, old, .. }: &Admission,
+    admission @ Admission { daemon, state, key, old, .. }: &Admission,
     uplink: &Uplink,
 ) -> Result<(), Invalid> {
     if !daemon.host.is_root {
@@ -215,7 +253,7 @@ fn check_uplink(
     }
     match (uplink.mode.as_str(), uplink.bridge.as_str()) {
         ("bridge", "") => return refuse("spec.uplink.bridge", "is required with the mode bridge"),
-        ("bridge", _) if !uplink.forwards.is_empty() => {
+        ("bridge" | "vxlan", _) if !uplink.forwards.is_empty() => {
             return refuse("spec.uplink.forwards", "go with the mode nat");
         }
         ("bridge", name) => bulkhead_host::tap::check_name(name)
@@ -223,6 +261,7 @@ fn check_uplink(
         (_, "") => {}
         _ => return refuse("spec.uplink.bridge", "goes with the mode bridge"),
     }
+    check_overlay(admission, uplink)?;
     if !uplink.forwards.is_empty()
         && bulkhead_host::program::run("conntrack", &["--version"], "").is_err()
     {

@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::plan::server;
 
+/// Not the usual one, which the host may use for something else.
+pub const VXLAN_PORT: u16 = 8473;
 const LINK_LOCAL: &str = "ip daddr 169.254.0.0/16";
 const LINK_LOCAL6: &str = "ip6 daddr fe80::/10";
 const NEIGHBOURS: &str = "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert }";
@@ -23,10 +25,12 @@ pub struct Published {
 }
 
 /// Declaring a table first makes deleting it succeed whether or not it was there.
+pub fn removal_from(family: &str, table: &str) -> String {
+    format!("table {family} {table}\ndelete table {family} {table}\n")
+}
+
 pub fn removal(table: &str) -> String {
-    ["inet", "bridge"]
-        .map(|family| format!("table {family} {table}\ndelete table {family} {table}\n"))
-        .concat()
+    ["inet", "bridge"].map(|family| removal_from(family, table)).concat()
 }
 
 /// Keeps what `from_tenant` matches off the host, but for replies and what is `allowed`. It comes
@@ -90,6 +94,7 @@ pub fn nat(table: &str, tap: &str, cidr: Ipv4Net, published: &[Published]) -> St
                 {to_tap} ct direction original ct status dnat accept
                 {to_tap} counter drop
                 {from_tap} ct state invalid counter drop
+                {from_tap} udp dport {VXLAN_PORT} counter drop
             }}
             chain granted {{
                 {still_granted}
@@ -149,5 +154,44 @@ pub fn bridged(table: &str, tap: &str, [lowest, highest]: &[String; 2]) -> Strin
             }}
         }}\n",
         removal(table)
+    )
+}
+
+/// Frames go straight from one device to the other. On a bridge, the host's own rules would see them.
+/// Only the other hosts themselves may send into the network, and not what they route for others.
+pub fn overlaid(table: &str, [tap, device]: [&str; 2], vni: u32, peers: &[Ipv4Addr]) -> String {
+    let wire = |name, from, to| {
+        format!(
+            "chain {name} {{
+                type filter hook ingress device \"{from}\" priority -500; policy drop
+                fwd to \"{to}\"
+            }}"
+        )
+    };
+    let (leaving, arriving) = (wire("leaving", tap, device), wire("arriving", device, tap));
+    let of_network = format!("udp dport {VXLAN_PORT} @th,96,24 {vni}");
+    let allowed = String::from_iter(
+        peers.iter().map(|peer| format!("{of_network} ip saddr {peer} accept\n")),
+    );
+    format!(
+        "{}{}table inet {table} {{
+            chain input {{
+                type filter hook input priority -150
+                iifname {{ \"{tap}\", \"{device}\" }} counter drop
+                {allowed}
+                {of_network} counter drop
+            }}
+            chain forward {{
+                type filter hook forward priority -150
+                iifname {{ \"{tap}\", \"{device}\" }} counter drop
+                udp dport {VXLAN_PORT} counter drop
+            }}
+        }}
+        table netdev {table} {{
+            {leaving}
+            {arriving}
+        }}\n",
+        removal(table),
+        removal_from("netdev", table)
     )
 }

@@ -2,6 +2,7 @@
 
 mod admission;
 mod firewall;
+mod overlay;
 mod plan;
 pub mod uplink;
 

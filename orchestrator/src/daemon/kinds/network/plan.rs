@@ -26,11 +26,20 @@ pub struct Plan {
     pub cidr: Option<Ipv4Net>,
     pub gateway: Option<Ipv4Addr>,
     pub mac_prefix: [u8; 4],
-    has_uplink: bool,
+    has_way_out: bool,
 }
 
 pub fn is_nat(spec: &NetworkSpec) -> bool {
     spec.uplink.as_ref().is_some_and(|uplink| uplink.mode == "nat")
+}
+
+pub fn is_overlaid(spec: &NetworkSpec) -> bool {
+    spec.uplink.as_ref().is_some_and(|uplink| uplink.mode == "vxlan")
+}
+
+/// Whether its addresses can meet any that are not a machine's.
+pub fn has_way_out(spec: &NetworkSpec) -> bool {
+    spec.uplink.is_some() && !is_overlaid(spec)
 }
 
 pub fn server(cidr: Ipv4Net) -> Ipv4Addr {
@@ -67,7 +76,7 @@ impl Plan {
             gateway: if is_nat(spec) { cidr.map(server) } else { spec.gateway.parse().ok() },
             mac_prefix: chosen
                 .map_or_else(|_| choose_prefix(daemon, &network.key()), u32::to_be_bytes),
-            has_uplink: spec.uplink.is_some(),
+            has_way_out: has_way_out(spec),
         }
     }
 
@@ -168,7 +177,7 @@ impl Plan {
             resolvers: resolvers.into(),
             server: server(cidr),
             server_mac: self.server_mac(),
-            answers_arp: !self.has_uplink,
+            answers_arp: !self.has_way_out,
         })
     }
 }

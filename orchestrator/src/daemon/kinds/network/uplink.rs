@@ -14,7 +14,8 @@ use bulkhead_proto::{Forward, Member, NetworkSpec};
 use serde::{Deserialize, Serialize};
 
 use super::firewall::{self, Published};
-use super::plan::{Plan, is_nat, mac_text, server};
+use super::overlay::Overlay;
+use super::plan::{Plan, is_nat, is_overlaid, mac_text, server};
 use crate::daemon::berth::{Berth, unless_missing};
 use crate::daemon::kinds::backend::Backend;
 use crate::daemon::reconcile::{Pass, Unmet};
@@ -34,6 +35,7 @@ pub struct Uplink {
     table: String,
     mtu: u32,
     bridge: Option<String>,
+    overlay: Option<Overlay>,
     rules: String,
     published: Vec<Published>,
     /// For `ip`, and for the tap's own sysctls.
@@ -120,6 +122,13 @@ impl Uplink {
                 .settings
                 .extend(settings.map(|(name, value)| (format!("ipv4/conf/{tap}/{name}"), value)));
             uplink.published = published;
+        } else if is_overlaid(spec) {
+            let overlay = Overlay::new(format!("{}vx", device_prefix(plan)), granted);
+            uplink.rules = overlay.rules(&table, &tap);
+            uplink.settings.push((format!("ipv6/conf/{}/disable_ipv6", overlay.device), 1));
+            let raise = |device| format!("link set dev {device} arp off mtu {mtu} up\n");
+            uplink.commands = [&overlay.device, &tap].map(raise).concat();
+            uplink.overlay = Some(overlay);
         } else {
             let range = [0, u16::MAX.into()].map(|number| mac_text(plan.mac(number)));
             uplink.rules = firewall::bridged(&table, &tap, &range);
@@ -153,6 +162,14 @@ impl Uplink {
         {
             return Ok(());
         }
+        let stays =
+            |old: &&Overlay| self.overlay.as_ref().is_some_and(|new| new.has_device_of(old));
+        record
+            .wanted
+            .overlay
+            .iter()
+            .filter(|old| !stays(old))
+            .try_for_each(|old| old.remove(&self.table))?;
         let mut retired = [record.retired, record.wanted.published].concat();
         retired.retain(|forward| !self.published.contains(forward));
         let keep = |retired, observed| {
@@ -169,6 +186,7 @@ impl Uplink {
     }
 
     fn set_up(&self) -> io::Result<()> {
+        self.overlay.iter().try_for_each(Overlay::make_device)?;
         run("nft", &["-f", "-"], &self.rules)?;
         steps::done();
         for (setting, value) in &self.settings {
@@ -182,24 +200,30 @@ impl Uplink {
         let first =
             mtu.map(|mtu| format!("link set dev {} mtu {mtu}\n", self.tap)).unwrap_or_default();
         run("ip", &["-batch", "-"], &(first + &self.commands))?;
+        self.overlay.iter().try_for_each(Overlay::list_peers)?;
         steps::done();
         Ok(())
     }
 
     fn observe(&self) -> io::Result<String> {
-        let families = ["inet"].into_iter().chain(self.bridge.as_ref().map(|_| "bridge"));
+        let families = ["inet"]
+            .into_iter()
+            .chain(self.bridge.as_ref().map(|_| "bridge"))
+            .chain(self.overlay.as_ref().map(|_| "netdev"));
         let tables = families
             .map(|family| run("nft", &["--stateless", "list", "table", family, &self.table], ""));
         let setting = |(setting, _): &(String, u8)| {
             Ok(fs::read_to_string(format!("/proc/sys/net/{setting}")).unwrap_or_default())
         };
-        let device = run("ip", &["address", "show", "dev", &self.tap], "");
-        tables.chain([device]).chain(self.settings.iter().map(setting)).collect()
+        let devices =
+            [&self.tap].into_iter().chain(self.overlay.iter().map(|overlay| &overlay.device));
+        let devices = devices.map(|device| run("ip", &["address", "show", "dev", device], ""));
+        tables.chain(devices).chain(self.settings.iter().map(setting)).collect()
     }
 
     /// What the operator has to see to.
     fn lack(&self) -> Result<(), Unmet> {
-        if self.bridge.is_none() && !bulkhead_host::tap::host_routes() {
+        if self.bridge.is_none() && self.overlay.is_none() && !bulkhead_host::tap::host_routes() {
             return Err((
                 "NoForwarding",
                 "the host routes nothing; the operator can set the sysctl net.ipv4.ip_forward to 1"
@@ -265,6 +289,11 @@ pub fn reconcile(
 
 pub fn withdraw_rules(berth: &Berth) -> io::Result<()> {
     if let Some(record) = Record::read(berth) {
+        record
+            .wanted
+            .overlay
+            .iter()
+            .try_for_each(|overlay| overlay.remove(&record.wanted.table))?;
         match run("nft", &["-f", "-"], &firewall::removal(&record.wanted.table)) {
             // Then no table was ever made.
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
