@@ -3,6 +3,7 @@
 
 pub mod backend;
 pub mod client;
+pub mod cluster;
 pub mod daemon;
 pub mod dpdk;
 pub mod engine;

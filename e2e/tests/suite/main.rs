@@ -24,6 +24,7 @@ mod guests;
 mod host_disk;
 mod images;
 mod installation;
+mod kubernetes;
 mod machines;
 mod monitoring;
 mod needs;
@@ -130,6 +131,7 @@ fn main() {
         installation::tests,
         daemon_death::tests,
         tenancy::tests,
+        kubernetes::tests,
         nested::tests,
     ];
     libtest_mimic::run(&arguments, modules.iter().flat_map(|tests| tests()).collect()).exit()

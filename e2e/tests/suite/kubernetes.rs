@@ -1,0 +1,311 @@
+//! Two nodes under a real control plane, driven by `kubectl`.
+
+use std::fs;
+
+use bulkhead::linux::Kernel;
+use bulkhead_backends::control::Fault;
+use bulkhead_e2e::cluster::{Cluster, Node, repository};
+use bulkhead_e2e::daemon::manifest;
+use bulkhead_e2e::eventually;
+use bulkhead_e2e::namespace::{Namespace, ip};
+use bulkhead_e2e::qemu::QEMU;
+use serde_json::Value;
+
+use crate::command_line::assert_has;
+use crate::guests::await_progress;
+use crate::machines::{machine, vmm_pid};
+use crate::needs::Need::{self, *};
+use crate::networks::{member, network};
+use crate::objects::volume;
+
+const NEEDS: &[Need] = &[
+    Kvm,
+    Taps,
+    Program("nft"),
+    Program(QEMU),
+    Program("etcd"),
+    Program("kube-apiserver"),
+    Program("kube-controller-manager"),
+    Program("kube-scheduler"),
+    Program("kubectl"),
+];
+
+pub fn tests() -> Vec<libtest_mimic::Trial> {
+    vec![
+        crate::trial(
+            "kubernetes::machines_on_two_nodes_outlast_faults_and_the_control_plane",
+            NEEDS,
+            machines_on_two_nodes_outlast_faults_and_the_control_plane,
+        ),
+        crate::trial(
+            "kubernetes::the_examples_apply_and_a_tenant_stays_off_the_hosts",
+            NEEDS,
+            the_examples_apply_and_a_tenant_stays_off_the_hosts,
+        ),
+    ]
+}
+
+fn with_cluster(test: impl FnOnce(&mut Cluster, &mut [Node; 2]) + Send) {
+    // There is no way to download it from in there.
+    Kernel::get(|_| {}).unwrap();
+    Namespace::default().enter(|| {
+        let mut cluster = Cluster::start();
+        let mut nodes = [cluster.add_node("left", 11), cluster.add_node("right", 12)];
+        test(&mut cluster, &mut nodes);
+    });
+}
+
+fn home(cluster: &Cluster, object: &str) -> Value {
+    cluster.get(object)["status"]["placement"]["node"].take()
+}
+
+fn names(node: &Node, kinds: &str) -> String {
+    node.daemon.run(&format!("get {kinds} -A -o name"))
+}
+
+fn machines_on_two_nodes_outlast_faults_and_the_control_plane() {
+    with_cluster(|cluster, nodes| {
+        // No node has room for both.
+        let manifests = [
+            nodes[0].daemon.guest_image(),
+            network("lan", "cidr: 10.7.0.0/24"),
+            volume("data", "size: 16Mi"),
+            member("a", "memory: 320Mi, volumes: [data]"),
+            member("b", "memory: 320Mi"),
+        ]
+        .concat();
+        cluster.apply(&manifests);
+        cluster.wait("machine/a machine/b volume/data network/lan", "condition=Ready");
+        if home(cluster, "machine/a") != nodes[0].name {
+            nodes.swap(0, 1);
+        }
+        let homes = || ["machine/a", "volume/data", "machine/b"];
+        let expected = [nodes[0].name, nodes[0].name, nodes[1].name];
+        assert_eq!(homes().map(|object| home(cluster, object)), expected);
+        assert_has(&cluster.kubectl("get machines"), nodes[1].name);
+        let pids = |nodes: &[Node; 2]| {
+            [(0, "machine/a"), (1, "machine/b")]
+                .map(|(index, name)| vmm_pid(&nodes[index].daemon.get(name)).unwrap())
+        };
+        let address = |name: &str| {
+            cluster.get(name)["status"]["addresses"][0].as_str().unwrap().replace("lan:", "")
+        };
+        let (started, [own, peer]) = (pids(nodes), ["machine/a", "machine/b"].map(address));
+        assert_ne!(own, peer);
+
+        let (mut a, mut b) = (nodes[0].daemon.attach("a"), nodes[1].daemon.attach("b"));
+        b.shell(&format!("until ping -c 1 -W 5 {own}; do sleep 0.1; done"));
+        a.talk_to(&peer);
+        let switches = nodes.each_ref().map(|node| node.daemon.control("network/lan"));
+        for switch in switches.iter().cycle().take(40) {
+            await_progress(switch, 50);
+            assert!(!switch.inject(Fault::Crash).unwrap().recoveries.is_empty());
+        }
+        for node in nodes.iter_mut() {
+            cluster.start_agent(node);
+            cluster.wait(
+                "network/lan",
+                &format!("jsonpath={{.status.nodes.{}.recoveries}}=20", node.name),
+            );
+        }
+
+        cluster.kill_api_server();
+        nodes[0].daemon.run("chaos inject crash volume/data");
+        nodes[0].daemon.await_progress("volume/data", 100);
+        cluster.start_api_server();
+        cluster.wait("volume/data", "jsonpath={.status.recoveries}=1");
+        eventually("the event has come", || {
+            cluster.kubectl("events --for volume/data").contains("began after crash").then_some(())
+        });
+        await_progress(&switches[1], 50);
+        assert!(a.assert_clean().traffic.unwrap().bytes_verified > 0);
+
+        // Not even a machine that is deleted by force and declared again starts on the other node, where there is room for it.
+        ip(&format!("link set {} nomaster\n", nodes[1].name));
+        cluster.wait("machine/b", "jsonpath={.status.phase}=Lost");
+        cluster.kubectl("delete machine/b --wait=false");
+        cluster.kubectl(r#"patch machine/b --type=merge -p {"metadata":{"finalizers":null}}"#);
+        cluster.apply(&member("b", "memory: 128Mi"));
+        cluster.wait("machine/b", "jsonpath={.status.phase}=Lost");
+        assert_eq!(home(cluster, "machine/b"), nodes[1].name);
+        cluster.apply(&member("b", "memory: 320Mi"));
+        cluster
+            .wait("machine/b", &format!("jsonpath={{.status.placement.reserved}}=1x{}", 320 << 20));
+        assert_eq!(names(&nodes[0], "machines"), "machine/a\n");
+
+        // The agents meet a control plane that knows nothing, and then the same manifests.
+        cluster.start_afresh();
+        ip(&format!("link set {} master lan\n", nodes[1].name));
+        nodes.iter().for_each(|node| cluster.register(node));
+        eventually("both agents report", || {
+            (cluster.kubectl("get leases -n bulkhead-system -o name").lines().count() == 2)
+                .then_some(())
+        });
+        assert_eq!(names(&nodes[0], "volumes"), "volume/data\n");
+        cluster.apply(&manifests);
+        cluster.wait("machine/a machine/b volume/data", "condition=Ready");
+        assert_eq!(
+            (homes().map(|object| home(cluster, object)), pids(nodes)),
+            (expected.map(Value::from), started)
+        );
+        b.shell(&format!("until ping -c 1 -W 5 {own}; do sleep 0.1; done"));
+
+        cluster.kubectl("delete machines,networks --all --timeout=60s");
+        cluster.kubectl("delete crd volumes.bulkhead.dev --timeout=60s");
+        for (node, left) in nodes.iter().zip(["volume/data\n", ""]) {
+            eventually("only the volume is left", || {
+                (names(node, "volumes,networks,machines") == left).then_some(())
+            });
+            node.namespace.enter(|| assert!(!ip("link show\n").contains("bh")));
+        }
+        assert_eq!(nodes[0].daemon.get("volume/data")["status"]["phase"], "Ready");
+    });
+}
+
+fn the_examples_apply_and_a_tenant_stays_off_the_hosts() {
+    with_cluster(|cluster, nodes| {
+        cluster.kubectl(&format!("apply -f {}", repository("examples").display()));
+        // Only the kernel's path differs.
+        cluster.apply(&nodes[0].daemon.guest_image());
+        cluster.wait("machine/web volume/data share/work network/lan", "condition=Ready");
+        let node = home(cluster, "machine/web");
+        assert_eq!(
+            ["volume/data", "share/work", "volume/scratch"].map(|object| home(cluster, object)),
+            [node.clone(), node.clone(), Value::Null]
+        );
+        let table = cluster.kubectl("get machines");
+        assert_eq!(
+            Vec::from_iter(table.lines().nth(1).unwrap().split_whitespace().take(5)),
+            ["web", "Running", "qemu", "1", "512Mi"],
+            "{table}"
+        );
+        assert!(
+            !cluster
+                .kubectl("get volumes,shares -o yaml")
+                .contains(nodes[0].daemon.site.dir.path().parent().unwrap().to_str().unwrap())
+        );
+        assert_eq!(
+            cluster.get("resourcequota/bulkhead -n acme")["spec"]["hard"]["requests.memory"],
+            "4Gi"
+        );
+
+        eventually("each node has an agent's pod", || {
+            let pods = cluster.kubectl(
+                "get pods -n bulkhead-system -l app.kubernetes.io/name=bulkhead-agent -o wide",
+            );
+            nodes.iter().all(|node| pods.contains(node.name)).then_some(())
+        });
+
+        // It waits for room where its volume is, though the other node is empty.
+        cluster.kubectl("delete machine/web --timeout=60s");
+        cluster.apply(&machine("first", "memory: 320Mi, mounts: [{share: work}], running: false"));
+        cluster.wait("machine/first", "jsonpath={.status.phase}=Stopped");
+        cluster.apply(&machine("second", "memory: 320Mi, volumes: [data], running: false"));
+        cluster.wait("machine/second", "jsonpath={.status.conditions[0].reason}=Unschedulable");
+        cluster.kubectl("delete machine/first --timeout=60s");
+        cluster.wait("machine/second", "jsonpath={.status.phase}=Stopped");
+        assert_eq!(home(cluster, "machine/second"), node);
+        cluster.kubectl("delete machine/second volume/data volume/scratch --timeout=60s");
+        assert!(nodes.iter().all(|node| names(node, "volumes,machines").is_empty()));
+
+        cluster.kubectl("create rolebinding tenant -n acme --clusterrole edit --user tenant");
+        cluster.apply(&manifest("Volume", "name: given, namespace: acme", "hostPath: /dev/null"));
+        let attempt = |words: &str, manifest: &str| {
+            fs::write(cluster.site.path("theirs"), manifest).unwrap();
+            let output = cluster.try_kubectl("tenant", &format!("-n acme {words}"));
+            (!output.status.success()).then(|| String::from_utf8(output.stderr).unwrap())
+        };
+        assert_eq!(attempt("apply -f theirs", &volume("own", "size: 1Gi")), None);
+        cluster.wait("volume/own -n acme", "jsonpath={.status.phase}=Pending");
+        for (manifest, reason) in [
+            (volume("disk", "hostPath: /dev/sda"), "spec.hostPath: only the operator"),
+            (
+                volume("own", "size: 1Gi, encryption: {keyFile: /etc/shadow}"),
+                "spec.encryption: only the operator",
+            ),
+            (volume("given", "size: 1Gi"), "spec.hostPath: only the operator"),
+            (manifest("Share", "name: root", "hostPath: /"), "spec.hostPath: only the operator"),
+            (manifest("Share", "name: sizeless", ""), "under a quota of storage"),
+            (
+                network("out", "uplink: {mode: bridge, bridge: lan}"),
+                "spec.uplink: only the operator",
+            ),
+            (
+                manifest(
+                    "Volume",
+                    "name: pinned, annotations: {bulkhead.dev/node: left}",
+                    "size: 1Gi",
+                ),
+                "only the operator may choose a node",
+            ),
+            (manifest("Image", "name: mine", "kernel: /etc/shadow"), "Forbidden"),
+            (machine("odd", "vmm: bochs"), "supported values"),
+            (machine("odd", "memory: 1GB"), "spec.memory"),
+            (machine("odd", "memroy: 1Gi"), "unknown field"),
+        ] {
+            assert_has(&attempt("apply -f theirs", &manifest).expect(&manifest), reason);
+        }
+        for (words, reason) in [
+            ("delete volume/given", "only the operator"),
+            (
+                r#"patch volume/own --type=merge -p {"metadata":{"finalizers":null}}"#,
+                "only the operator may remove",
+            ),
+            (
+                r#"patch volume/own --subresource=status --type=merge -p {"status":{"placement":{"node":"left"}}}"#,
+                "Forbidden",
+            ),
+        ] {
+            assert_has(&attempt(words, "").expect(words), reason);
+        }
+
+        assert_eq!(
+            attempt("apply -f theirs", &machine("theirs", "vmm: qemu, running: false")),
+            None
+        );
+        cluster.wait("machine/theirs -n acme", "jsonpath={.status.phase}=Stopped");
+        assert_has(&attempt("delete pods --all", "").unwrap(), "only the operator may make");
+        for (words, reason) in [
+            ("run other --image any", "only machines' pods"),
+            (
+                "run other --image any --privileged -l bulkhead.dev/machine=other",
+                "no volume, secret or privilege",
+            ),
+        ] {
+            let refusal = cluster.try_kubectl("controller", words).stderr;
+            assert_has(&String::from_utf8(refusal).unwrap(), reason);
+        }
+
+        assert_eq!(
+            attempt("apply -f theirs", &machine("greedy", "vcpus: 4, running: false")),
+            None
+        );
+        cluster.wait("machine/greedy -n acme", "jsonpath={.status.conditions[0].reason}=Refused");
+        assert_has(
+            &attempt("apply -f theirs", &machine("third", "running: false")).unwrap(),
+            "exceeded quota",
+        );
+        cluster.kubectl("delete namespace acme --timeout=60s");
+        assert!(nodes.iter().all(|node| names(node, "volumes,machines").is_empty()));
+
+        // No empty directory takes the place of one that the node has lost.
+        nodes.iter().find(|one| node == one.name).unwrap().daemon.run("delete share/work");
+        cluster.wait("share/work", "jsonpath={.status.phase}=Lost");
+        assert!(nodes.iter().all(|node| names(node, "shares").is_empty()));
+
+        // What a node's operator has made by hand is not the cluster's.
+        nodes.iter().for_each(|node| _ = node.daemon.apply(&volume("private", "size: 1Mi")));
+        cluster.apply(
+            &(volume("private", "size: 2Mi")
+                + &machine("thief", "volumes: [private], running: false")),
+        );
+        cluster.wait(
+            "volume/private machine/thief",
+            "jsonpath={.status.conditions[0].reason}=NotStarted",
+        );
+        cluster.kubectl("delete machine/thief volume/private --timeout=60s");
+        assert!(
+            nodes.iter().all(|node| node.daemon.get("volume/private")["spec"]["size"] == "1Mi")
+        );
+    });
+}

@@ -1,0 +1,157 @@
+//! The daemon's statuses and events, as a tenant may see them, in the cluster's objects.
+
+use bulkhead_proto::{
+    API_VERSION, CommonStatus, ComponentStatus, EventSpec, Key, Kind, Object, rules,
+};
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use super::{Agent, Held, is_ours, stands_for};
+use crate::Error;
+use crate::cluster::{Items, resource};
+use crate::item::Item;
+
+fn recoveries(key: &Key, held: &Held) -> Option<u64> {
+    let first = Key::new(Kind::named("Component"), &key.namespace, &key.name);
+    let near = held.range(first..).take_while(|(other, _)| other.name.starts_with(&key.name));
+    let mut own = near.filter(|(other, object)| {
+        other.kind.name == "Component"
+            && other.namespace == key.namespace
+            && object.meta().owner == key.to_string()
+    });
+    own.next().map(|(_, component)| component.status::<ComponentStatus>().recoveries)
+}
+
+fn trouble(object: &Object) -> Option<String> {
+    let status: CommonStatus = rules::redact(object).status();
+    let unmet = status
+        .conditions
+        .into_iter()
+        .find(|condition| condition.status != "True" && condition.r#type != "UpToDate");
+    unmet
+        .map(|condition| condition.message)
+        .or_else(|| (!object.has_condition("Ready")).then(|| "it is starting".into()))
+}
+
+impl Agent {
+    pub(super) async fn report(
+        &self,
+        item: &Item,
+        held: &Held,
+        refusal: Option<&String>,
+    ) -> Result<(), Error> {
+        let own = held.get(&item.key).filter(|own| stands_for(own, item));
+        let status = match (own, refusal) {
+            _ if !item.has_home() => self.status_of_copy(item, own, refusal, held),
+            _ if !self.lives_here(item) => return Ok(()),
+            _ if item.is_being_deleted()
+                && (own.is_none() || self.is_being_uninstalled(item).await?) =>
+            {
+                return self.cluster.set_finalizer(item, false).await;
+            }
+            (None, refusal) => {
+                let (phase, reason) =
+                    if item.was_made() { ("Lost", "Missing") } else { ("Pending", "NotStarted") };
+                item.status_with(phase, Err((reason, refusal.map_or("", String::as_str))))
+            }
+            (Some(own), refusal) => {
+                let local: CommonStatus = rules::redact(own).status();
+                if local.observed_generation != own.meta().generation {
+                    return Ok(());
+                }
+                let mut status = rules::redact(own).to_json(false)["status"].take();
+                let copied = local.conditions.iter().map(|condition| {
+                    let unmet = (condition.reason.as_str(), condition.message.as_str());
+                    item.condition(
+                        &condition.r#type,
+                        (condition.status == "True").then_some(()).ok_or(unmet),
+                    )
+                });
+                let accepted = item.condition(
+                    "Accepted",
+                    refusal.map_or(Ok(()), |refusal| Err(("Refused", refusal))),
+                );
+                status["conditions"] = copied.chain([accepted]).collect();
+                // While its spec is refused, the rest is about an earlier one.
+                let generation = item
+                    .raw
+                    .metadata
+                    .generation
+                    .map(|generation| generation - i64::from(refusal.is_some()));
+                status["observedGeneration"] = json!(generation);
+                status["placement"] = json!(item.placement);
+                status["made"] = true.into();
+                recoveries(&item.key, held)
+                    .into_iter()
+                    .for_each(|count| status["recoveries"] = count.into());
+                status
+            }
+        };
+        self.cluster.set_status(item, status).await
+    }
+
+    /// Each node has an entry of its own, which the controller sums up.
+    fn status_of_copy(
+        &self,
+        item: &Item,
+        own: Option<&Object>,
+        refusal: Option<&String>,
+        held: &Held,
+    ) -> Value {
+        let mut status = item.status().clone();
+        if own.is_none() && refusal.is_none() {
+            status
+                .pointer_mut("/nodes")
+                .and_then(Value::as_object_mut)
+                .map(|nodes| nodes.remove(&self.node));
+            return status;
+        }
+        let trouble =
+            refusal.cloned().or(own.and_then(trouble)).map(|trouble| ("trouble", json!(trouble)));
+        let recoveries = recoveries(&item.key, held).map(|count| ("recoveries", json!(count)));
+        status["nodes"][&self.node] = trouble.into_iter().chain(recoveries).collect();
+        status
+    }
+
+    pub(super) async fn forward_events(&mut self, items: &Items, held: &Held) -> Result<(), Error> {
+        let mut forwarded = std::collections::HashMap::new();
+        let mut outcome = Ok(());
+        for (key, event) in held.iter().filter(|(key, _)| key.kind.name == "Event") {
+            let owner = event.meta().owner.split_once('/').and_then(|(kind, name)| {
+                Some(Key::new(Kind::find(kind).ok()?, &key.namespace, name))
+            });
+            let is_about_ours =
+                |owner: &Key| !owner.kind.rule.host_wide && held.get(owner).is_some_and(is_ours);
+            let Some(item) = owner.filter(is_about_ours).and_then(|owner| items.get(&owner)) else {
+                continue;
+            };
+            let identity =
+                format!("{} {} {}", self.node, key.name, item.raw.uid().unwrap_or_default());
+            let version = event.meta().resource_version;
+            if self.forwarded.get(&identity) != Some(&version) {
+                let spec: EventSpec = rules::redact(event).spec();
+                let Key { kind, namespace, name } = &item.key;
+                let event = json!({
+                    "metadata": {"name": format!("{name}.{:08x}", crc32fast::hash(identity.as_bytes())), "namespace": namespace},
+                    "involvedObject": {"apiVersion": API_VERSION, "kind": kind.name, "namespace": namespace, "name": name, "uid": item.raw.uid()},
+                    "source": {"component": "bulkhead", "host": self.node},
+                    "type": spec.r#type,
+                    "reason": spec.reason,
+                    "message": spec.message,
+                    "count": spec.count.min(i32::MAX as u64),
+                    "firstTimestamp": event.meta().creation_timestamp,
+                    "lastTimestamp": spec.last_time,
+                });
+                if let Err(error) =
+                    self.cluster.apply(&resource("", "Event", "events"), event).await
+                {
+                    outcome = Err(error);
+                    continue;
+                }
+            }
+            forwarded.insert(identity, version);
+        }
+        self.forwarded = forwarded;
+        outcome
+    }
+}

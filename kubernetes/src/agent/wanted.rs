@@ -1,0 +1,96 @@
+//! An object of the cluster's, as this node's daemon is to have it.
+
+use std::collections::BTreeSet;
+
+use bulkhead_proto::{Key, Kind, MachineSpec, NamespaceSpec, NetworkSpec, Object, Quota, Uplink};
+use kube::ResourceExt;
+use prost::Message;
+
+use super::{Agent, Held, LABEL, is_ours};
+use crate::cluster::Items;
+use crate::item::{Item, NODE, size};
+
+/// The cluster counts everything but storage, so each node holds a namespace to that quota.
+pub fn namespace(of: &Key, items: &Items, held: &Held) -> Option<Object> {
+    let key = Key::new(Kind::named("Namespace"), "", &of.namespace);
+    let own = held.get(&key);
+    let tenant = items.get(&key).and_then(|tenant| tenant.spec::<NamespaceSpec>());
+    // As in the cluster, a quota outlasts the object that set it.
+    let is_kept =
+        own.is_some_and(|own| tenant.is_none() || (!is_ours(own) && !own.spec.is_empty()));
+    let quota = tenant.and_then(|tenant| tenant.quota);
+    let quota = quota.map(|quota| Quota { storage: quota.storage, ..Quota::default() });
+    let mut namespace = Object::new(&key, &NamespaceSpec { quota });
+    namespace.meta_mut().labels.insert(LABEL.into(), "true".into());
+    (!of.kind.rule.host_wide && !is_kept).then_some(namespace)
+}
+
+impl Agent {
+    /// Or why it cannot have it yet.
+    pub(super) fn wanted(&self, item: &Item, items: &Items, held: &Held) -> Result<Object, String> {
+        let mut object = item.object.clone()?;
+        object.meta_mut().labels.insert(LABEL.into(), item.raw.uid().unwrap_or_default());
+        for (field, key) in &item.references {
+            // A tenant must not reach what the node's operator has made by hand.
+            let is_allowed = match key.kind.name.as_str() {
+                "VolumeSnapshot" => item.raw.annotations().contains_key(NODE),
+                _ => held.get(key).is_some_and(is_ours),
+            };
+            if !is_allowed {
+                return Err(format!("{field}: {key} is not on the node {}", self.node));
+            }
+        }
+        if item.key.kind.name == "Machine" {
+            object.spec = self.machine(item, object.spec(), items)?.encode_to_vec();
+        } else if item.is_overlaid() {
+            object.spec = NetworkSpec { uplink: Some(self.overlay(item, items)?), ..object.spec() }
+                .encode_to_vec();
+        }
+        Ok(object)
+    }
+
+    fn machine(
+        &self,
+        item: &Item,
+        mut spec: MachineSpec,
+        items: &Items,
+    ) -> Result<MachineSpec, String> {
+        if item.placement.reserved != Some(size(&spec)) {
+            return Err("the scheduler has yet to find room for this size; the machine's newest pod says why".into());
+        }
+        for (index, interface) in spec.interfaces.iter_mut().enumerate() {
+            let key = Key::new(Kind::named("Network"), &item.key.namespace, &interface.network);
+            let mut members =
+                items.get(&key).into_iter().flat_map(|network| &network.placement.members);
+            let member = members.find(|member| {
+                member.machine == item.key.name
+                    && member.interface == index
+                    && member.node == self.node
+            });
+            let given = member.filter(|member| {
+                interface.address.is_empty() || interface.address == member.address
+            });
+            interface.address = given
+                .ok_or(format!(
+                    "spec.interfaces: {key} has not given it an address, which may be taken"
+                ))?
+                .address
+                .clone();
+        }
+        Ok(spec)
+    }
+
+    fn overlay(&self, network: &Item, items: &Items) -> Result<Uplink, String> {
+        let nodes = self.cluster.nodes();
+        let address = |node: &String| nodes.get(node)?.1.clone();
+        let own = address(&self.node)
+            .ok_or(format!("the node {} has no InternalIP of IPv4", self.node))?;
+        let others = network.placement.members.iter().filter_map(|member| address(&member.node));
+        Ok(Uplink {
+            mode: "vxlan".into(),
+            vni: network.own_vni(items).ok_or("it has yet to get its number")?,
+            hosts: BTreeSet::from_iter(others.chain([own])).into_iter().collect(),
+            ..Uplink::default()
+        })
+    }
+}

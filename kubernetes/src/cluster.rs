@@ -1,0 +1,211 @@
+//! The cluster's objects as they were last seen, and changes that fail if they have moved on since.
+
+use std::collections::BTreeMap;
+use std::pin::pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bulkhead_proto::{Key, Kind};
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
+use kube::runtime::reflector::Store;
+use kube::runtime::reflector::store::Writer;
+use kube::runtime::watcher;
+use kube::{Api, Client, Config, ResourceExt};
+use serde_json::{Value, json};
+use tokio::sync::Notify;
+use tokio_stream::StreamExt;
+
+use crate::Error;
+use crate::item::{FINALIZER, GROUP, Item, KINDS, NODE};
+
+const PROBE_PATIENCE: Duration = Duration::from_secs(5);
+const WATCH_RETRY: Duration = Duration::from_secs(1);
+/// A watch whose server has vanished is noticed a little after this.
+const WATCH_SECONDS: u32 = 50;
+
+pub type Items = BTreeMap<Key, Rc<Item>>;
+
+/// A cluster takes every path below `namespaces` for that of a namespace.
+pub fn plural(kind: &Kind) -> &str {
+    if kind.name == "Namespace" { "tenants" } else { &kind.rule.plural }
+}
+
+pub fn resource(group: &str, kind: &str, plural: &str) -> ApiResource {
+    let version = if group == GROUP { "v1alpha1" } else { "v1" };
+    ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, kind), plural)
+}
+
+/// Such a refusal means that the next round will know better.
+pub fn unless_stale<T>(result: kube::Result<T>) -> Result<Option<T>, Error> {
+    match result {
+        Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => Ok(None),
+        other => Ok(Some(other?)),
+    }
+}
+
+pub struct Cluster {
+    pub client: Client,
+    pub watches: Watches,
+    kinds: Vec<(&'static Kind, Store<DynamicObject>)>,
+    nodes: Store<DynamicObject>,
+    /// Kept between rounds, since reading a spec is slow.
+    items: Items,
+}
+
+impl Cluster {
+    /// Returns once it has seen everything.
+    pub async fn connect() -> Result<Self, Error> {
+        let mut config = Config::infer().await?;
+        config.read_timeout = Some(Duration::from_secs((WATCH_SECONDS + 10).into()));
+        config.connect_timeout = Some(Duration::from_secs(5));
+        let client = Client::try_from(config)?;
+        let watches = Watches { client: client.clone(), trouble: Arc::default() };
+        let nodes = watches.start(resource("", "Node", "nodes"), None, "").await;
+        let mut kinds = Vec::new();
+        for kind in KINDS.map(Kind::named) {
+            kinds.push((
+                kind,
+                watches.start(resource(GROUP, &kind.name, plural(kind)), None, "").await,
+            ));
+        }
+        Ok(Self { client, watches, kinds, nodes, items: Items::new() })
+    }
+
+    pub fn items(&mut self) -> Items {
+        let stored = self
+            .kinds
+            .iter()
+            .flat_map(|(kind, store)| store.state().into_iter().map(|raw| (*kind, raw)));
+        let read = |(kind, raw): (_, Arc<DynamicObject>)| {
+            let key = Key::new(kind, &raw.namespace().unwrap_or_default(), &raw.name_any());
+            let known = self.items.get(&key).filter(|item| Arc::ptr_eq(&item.raw, &raw)).cloned();
+            (key, known.unwrap_or_else(|| Rc::new(Item::new(kind, raw))))
+        };
+        self.items = stored.map(read).collect();
+        self.items.clone()
+    }
+
+    /// By name: whether it is meant to have an agent, and its IPv4 address.
+    pub fn nodes(&self) -> BTreeMap<String, (bool, Option<String>)> {
+        let read = |node: Arc<DynamicObject>| {
+            let addresses = node.data["status"]["addresses"].as_array().into_iter().flatten();
+            let internal = addresses.filter(|address| address["type"] == "InternalIP");
+            let address = internal
+                .filter_map(|address| address["address"].as_str())
+                .find(|text| !text.contains(':'));
+            (node.name_any(), (node.labels().contains_key(NODE), address.map(String::from)))
+        };
+        self.nodes.state().into_iter().map(read).collect()
+    }
+
+    pub fn api(&self, resource: &ApiResource, namespace: &str) -> Api<DynamicObject> {
+        api(&self.client, resource, Some(namespace).filter(|namespace| !namespace.is_empty()))
+    }
+
+    fn api_of(&self, Key { kind, namespace, .. }: &Key) -> Api<DynamicObject> {
+        self.api(&resource(GROUP, &kind.name, plural(kind)), namespace)
+    }
+
+    pub async fn set_status(&self, item: &Item, status: Value) -> Result<(), Error> {
+        if *item.status() != status {
+            let mut changed = DynamicObject::clone(&item.raw);
+            changed.data["status"] = status;
+            unless_stale(
+                self.api_of(&item.key)
+                    .replace_status(&item.key.name, &Default::default(), &changed)
+                    .await,
+            )?;
+        }
+        Ok(())
+    }
+
+    pub async fn set_finalizer(&self, item: &Item, is_wanted: bool) -> Result<(), Error> {
+        let mut finalizers = Vec::from_iter(item.raw.finalizers().iter().map(String::as_str));
+        if finalizers.contains(&FINALIZER) != is_wanted {
+            finalizers.retain(|&finalizer| finalizer != FINALIZER);
+            finalizers.extend(is_wanted.then_some(FINALIZER));
+            let patch = json!({"metadata": {"finalizers": finalizers, "resourceVersion": item.raw.resource_version()}});
+            unless_stale(
+                self.api_of(&item.key)
+                    .patch(&item.key.name, &Default::default(), &Patch::Merge(patch))
+                    .await,
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Makes or updates an object of which Bulkhead is the only author.
+    pub async fn apply(&self, resource: &ApiResource, mut object: Value) -> Result<(), Error> {
+        object["apiVersion"] = resource.api_version.clone().into();
+        object["kind"] = resource.kind.clone().into();
+        let [namespace, name] = ["namespace", "name"]
+            .map(|field| object["metadata"][field].as_str().unwrap_or_default());
+        let (api, how) = (self.api(resource, namespace), PatchParams::apply("bulkhead").force());
+        Ok(api.patch(name, &how, &Patch::Apply(&object)).await.map(drop)?)
+    }
+}
+
+fn api(client: &Client, resource: &ApiResource, namespace: Option<&str>) -> Api<DynamicObject> {
+    match namespace {
+        Some(namespace) => Api::namespaced_with(client.clone(), namespace, resource),
+        None => Api::all_with(client.clone(), resource),
+    }
+}
+
+/// A store that has been restored or emptied has lower versions, and a watch that resumed would hear
+/// nothing of it. So after any trouble each one lists again.
+#[derive(Clone)]
+pub struct Watches {
+    client: Client,
+    trouble: Arc<Notify>,
+}
+
+impl Watches {
+    /// Returns once the store has the first list. It keeps the last one while the cluster is out of reach.
+    pub async fn start(
+        &self,
+        resource: ApiResource,
+        namespace: Option<&str>,
+        labels: &str,
+    ) -> Store<DynamicObject> {
+        let (api, mut writer) =
+            (api(&self.client, &resource, namespace), Writer::new(resource.clone()));
+        let (store, trouble) = (writer.as_reader(), Arc::clone(&self.trouble));
+        let config = watcher::Config::default().labels(labels).timeout(WATCH_SECONDS);
+        tokio::spawn(async move {
+            let mut last_error = None;
+            loop {
+                let follow = async {
+                    let mut events = pin!(watcher(api.clone(), config.clone()));
+                    loop {
+                        match events.next().await? {
+                            Ok(event) => writer.apply_watcher_event(&event),
+                            Err(error) => return Some(error.to_string()),
+                        }
+                    }
+                };
+                let error =
+                    tokio::select! { error = follow => error, () = trouble.notified() => None };
+                if let Some(error) = error.filter(|error| last_error.as_ref() != Some(error)) {
+                    tracing::warn!(
+                        "cannot watch {}: {}",
+                        resource.plural,
+                        last_error.insert(error)
+                    );
+                }
+                tokio::time::sleep(WATCH_RETRY).await;
+            }
+        });
+        let _ = store.wait_until_ready().await;
+        store
+    }
+
+    /// For a call that each round begins with. A watch does not notice a partition for a minute.
+    pub async fn probe<T>(&self, call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        let answer = tokio::time::timeout(PROBE_PATIENCE, call)
+            .await
+            .unwrap_or_else(|late| Err(late.into()));
+        answer.inspect_err(|_| self.trouble.notify_waiters())
+    }
+}

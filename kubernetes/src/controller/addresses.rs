@@ -1,0 +1,123 @@
+//! A network's addresses and its VXLAN number. All its addresses are in one status, so no two are alike.
+
+use std::collections::BTreeSet;
+
+use bulkhead_proto::{MachineSpec, NetworkSpec};
+use ipnet::Ipv4Net;
+
+use super::Round;
+use crate::item::{Item, Member, Placement};
+
+const VNIS: u32 = (1 << 24) - 1;
+
+/// A member, with the address that its spec names or an empty one.
+type Wish = Member;
+
+impl Round<'_> {
+    pub(super) fn give_addresses(&self, network: &Item, placement: &mut Placement) {
+        let Some(spec) = network.spec::<NetworkSpec>() else { return };
+        if network.is_overlaid() && network.own_vni(&self.items).is_none() {
+            // From its name, so that it gets the same one from a control plane that has forgotten.
+            let first = crc32fast::hash(
+                format!("{}/{}", network.key.namespace, network.key.name).as_bytes(),
+            );
+            let taken =
+                BTreeSet::from_iter(self.items.values().filter_map(|other| other.placement.vni));
+            placement.vni = (0..VNIS)
+                .map(|step| first.wrapping_add(step) % VNIS + 1)
+                .find(|vni| !taken.contains(vni));
+        }
+        let mut wishes = Vec::new();
+        for machine in self.users(&network.key) {
+            let interfaces = machine
+                .spec::<MachineSpec>()
+                .unwrap_or_default()
+                .interfaces
+                .into_iter()
+                .enumerate();
+            for (interface, named) in
+                interfaces.filter(|(_, interface)| interface.network == network.key.name)
+            {
+                let wish = machine.node().map(|node| Wish {
+                    machine: machine.key.name.clone(),
+                    interface,
+                    node: node.into(),
+                    address: named.address,
+                });
+                wishes.extend(wish.filter(|wish| !wishes.contains(wish)));
+            }
+        }
+        let mut in_use = Vec::new();
+        for (name, node) in &self.nodes {
+            let addresses =
+                node.inventory.iter().flat_map(|inventory| inventory.addresses(&network.key));
+            in_use.extend(addresses.map(|(machine, address)| Member {
+                machine: machine.into(),
+                interface: usize::MAX,
+                node: name.clone(),
+                address: address.into(),
+            }));
+        }
+        placement.members =
+            assign(&spec, wishes, &[placement.members.clone(), in_use.clone()].concat());
+        // A machine that the cluster does not know as it runs keeps its place on the network.
+        in_use
+            .retain(|used| !placement.members.iter().any(|member| member.machine == used.machine));
+        placement.members.extend(in_use.into_iter().map(|used| Member { interface: 0, ..used }));
+    }
+}
+
+/// An interface gets the address that it names, or else one that its machine has, or else the lowest.
+/// One that can get none is left out.
+fn assign(spec: &NetworkSpec, mut wishes: Vec<Wish>, held: &[Member]) -> Vec<Member> {
+    let Ok(cidr) = spec.cidr.parse::<Ipv4Net>() else { return wishes };
+    let mut members: Vec<Member> = Vec::new();
+    wishes.sort_by_key(|wish| wish.address.is_empty());
+    for wish in wishes {
+        let is_free = |address: &String| {
+            members.iter().all(|member| member.address != *address)
+                && held
+                    .iter()
+                    .all(|other| other.address != *address || other.machine == wish.machine)
+        };
+        let mut own = Vec::from_iter(held.iter().filter(|had| had.machine == wish.machine));
+        own.sort_by_key(|had| had.interface != wish.interface);
+        // The first is the DHCP server's.
+        let unused = cidr.hosts().skip(1).map(|address| address.to_string()).filter(|address| {
+            *address != spec.gateway && held.iter().all(|other| other.address != *address)
+        });
+        let address = match wish.address.as_str() {
+            "" => own.into_iter().map(|had| had.address.clone()).chain(unused).find(is_free),
+            named => Some(named.to_owned()).filter(is_free),
+        };
+        members.extend(address.map(|address| Member { address, ..wish }));
+    }
+    members.sort_by(|one, other| {
+        (&one.machine, one.interface).cmp(&(&other.machine, other.interface))
+    });
+    members
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_are_kept_and_never_given_twice() {
+        let member = |(machine, address): (&str, &str)| Member {
+            machine: machine.into(),
+            address: address.into(),
+            ..Member::default()
+        };
+        let spec = NetworkSpec {
+            cidr: "10.0.0.0/29".into(),
+            gateway: "10.0.0.3".into(),
+            ..NetworkSpec::default()
+        };
+        let wishes =
+            [("a", ""), ("b", ""), ("c", "10.0.0.2"), ("d", "10.0.0.5"), ("e", "")].map(member);
+        let held = [("b", "10.0.0.2"), ("forgotten", "10.0.0.4")].map(member);
+        let expected = [("a", "10.0.0.6"), ("b", "10.0.0.2"), ("d", "10.0.0.5")].map(member);
+        assert_eq!(assign(&spec, wishes.into(), &held), expected);
+    }
+}

@@ -1,0 +1,238 @@
+//! Decides where objects live, and speaks for those that no agent speaks for.
+//!
+//! Every write names the version that it was decided on, so two controllers do no harm.
+
+mod addresses;
+mod placement;
+mod reservation;
+mod tenants;
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use bulkhead_proto::{Key, duration};
+use kube::ResourceExt;
+use kube::api::DynamicObject;
+use kube::runtime::reflector::Store;
+use serde_json::{Value, json};
+
+use crate::cluster::{Cluster, Items};
+use crate::inventory::{self, Inventory};
+use crate::item::{FINALIZER, Item};
+use crate::{Error, ROUND, repeat};
+
+/// A round leaves the rest to the next after so long, so that each starts from fresh news.
+const ROUND_SHARE: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Report a node's objects as lost once its agent has been silent for so long
+    #[arg(long, value_name = "TIME", default_value = "40s", value_parser = duration::parse)]
+    lost_after: Duration,
+    /// The image of the pods that reserve machines' processors and memory
+    #[arg(long, value_name = "IMAGE", default_value = "registry.k8s.io/pause:3.10")]
+    pause_image: String,
+}
+
+struct Node {
+    /// None until its agent has reported.
+    inventory: Option<Inventory>,
+    is_labelled: bool,
+    is_lost: bool,
+}
+
+struct Controller {
+    options: Options,
+    cluster: Cluster,
+    leases: Store<DynamicObject>,
+    pods: Store<DynamicObject>,
+    /// Each lease's version, and since when by this clock: those of the nodes may be wrong.
+    renewals: HashMap<String, (Option<String>, Instant)>,
+    last_contact: Instant,
+    /// The object at which the last round left off.
+    resume_at: Option<Key>,
+    refusals: reservation::Refusals,
+}
+
+/// All that one round decides on.
+struct Round<'a> {
+    options: &'a Options,
+    cluster: &'a Cluster,
+    pods: &'a Store<DynamicObject>,
+    refusals: &'a reservation::Refusals,
+    items: Items,
+    nodes: BTreeMap<String, Node>,
+    /// The objects that name each one.
+    users: BTreeMap<Key, Vec<Rc<Item>>>,
+}
+
+pub async fn run(options: Options) -> Result<(), Error> {
+    let cluster = Cluster::connect().await?;
+    let mut controller = Controller {
+        leases: cluster.watches.start(inventory::leases(), Some(inventory::NAMESPACE), "").await,
+        pods: cluster.watches.start(reservation::pods(), None, reservation::LABEL).await,
+        options,
+        cluster,
+        renewals: HashMap::new(),
+        last_contact: Instant::now(),
+        resume_at: None,
+        refusals: RefCell::default(),
+    };
+    repeat(async || controller.round().await).await
+}
+
+impl Controller {
+    async fn round(&mut self) -> Result<(), Error> {
+        // No agent could renew its lease while the API server was away.
+        self.cluster
+            .watches
+            .probe(async { Ok(self.cluster.client.apiserver_version().await?) })
+            .await?;
+        if std::mem::replace(&mut self.last_contact, Instant::now()).elapsed() > ROUND * 10 {
+            self.renewals.values_mut().for_each(|(_, since)| *since = Instant::now());
+        }
+        let (items, nodes) = (self.cluster.items(), self.nodes());
+        let mut users = BTreeMap::<_, Vec<_>>::new();
+        for item in items.values() {
+            item.references
+                .iter()
+                .for_each(|(_, key)| users.entry(key.clone()).or_default().push(Rc::clone(item)));
+        }
+        let round = Round {
+            options: &self.options,
+            cluster: &self.cluster,
+            pods: &self.pods,
+            refusals: &self.refusals,
+            items,
+            nodes,
+            users,
+        };
+        let (mut outcome, began, first) = (Ok(()), Instant::now(), self.resume_at.take());
+        for (key, item) in round.items.iter().skip_while(|(key, _)| Some(*key) < first.as_ref()) {
+            if began.elapsed() > ROUND_SHARE {
+                self.resume_at = Some(key.clone());
+                break;
+            }
+            outcome = outcome.and(round.attend(item).await);
+        }
+        outcome.and(round.drop_stray_pods().await)
+    }
+
+    fn nodes(&mut self) -> BTreeMap<String, Node> {
+        let leases = HashMap::<_, _>::from_iter(
+            self.leases.state().into_iter().map(|lease| (lease.name_any(), lease)),
+        );
+        let registered = self.cluster.nodes();
+        // A node that was deleted while its agent still reports has not gone.
+        let mut nodes = BTreeMap::from_iter(leases.keys().map(|name| (name.clone(), false)));
+        nodes
+            .extend(registered.iter().map(|(name, (is_labelled, _))| (name.clone(), *is_labelled)));
+        self.renewals.retain(|name, _| nodes.contains_key(name));
+        let examine = |(name, is_labelled): (String, _)| {
+            let lease = leases.get(&name);
+            let version = lease.and_then(|lease| lease.resource_version());
+            let renewal =
+                self.renewals.entry(name.clone()).or_insert((version.clone(), Instant::now()));
+            if renewal.0 != version {
+                *renewal = (version, Instant::now());
+            }
+            let inventory = lease.and_then(|lease| Inventory::of_lease(lease));
+            (
+                name,
+                Node {
+                    inventory,
+                    is_labelled,
+                    is_lost: renewal.1.elapsed() > self.options.lost_after,
+                },
+            )
+        };
+        nodes
+            .into_iter()
+            .map(examine)
+            .filter(|(name, node)| registered.contains_key(name) || !node.is_lost)
+            .collect()
+    }
+}
+
+impl Round<'_> {
+    fn users(&self, key: &Key) -> &[Rc<Item>] {
+        self.users.get(key).map_or(&[], Vec::as_slice)
+    }
+
+    fn is_lost(&self, node: &str) -> bool {
+        self.nodes.get(node).is_none_or(|node| node.is_lost)
+    }
+
+    /// One step for one object. Its next version brings the next.
+    async fn attend(&self, item: &Item) -> Result<(), Error> {
+        let cluster = self.cluster;
+        if item.key.kind.name == "Namespace" {
+            return self.provide_namespace(item).await;
+        }
+        if item.is_being_deleted() {
+            // By deleting a node, the operator says that it runs nothing any more.
+            let has_keeper = item.node().is_some_and(|node| self.nodes.contains_key(node));
+            match self.users(&item.key).first() {
+                _ if has_keeper => {}
+                None => return cluster.set_finalizer(item, false).await,
+                Some(user) => {
+                    let message = format!("it is in use by {}", user.key);
+                    return cluster
+                        .set_status(item, item.status_with("Terminating", Err(("InUse", &message))))
+                        .await;
+                }
+            }
+        } else if !item.raw.finalizers().iter().any(|finalizer| finalizer == FINALIZER) {
+            return cluster.set_finalizer(item, true).await;
+        }
+
+        let (mut placement, obstacle) = match &item.object {
+            Err(invalid) => (item.placement.clone(), Some(("Failed", "Invalid", invalid.clone()))),
+            Ok(_) if item.is_being_deleted() => (item.placement.clone(), None),
+            Ok(_) => self.place(item).await?,
+        };
+        if item.key.kind.name == "Network" {
+            self.give_addresses(item, &mut placement);
+        }
+        let mut status = match (placement.node.as_deref(), obstacle) {
+            (Some(node), _) if self.is_lost(node) => {
+                let message = format!(
+                    "the node {node} does not report; what it ran may still be running, and is started nowhere else"
+                );
+                item.status_with("Lost", Err(("NodeLost", &message)))
+            }
+            // The rest is its agent's to say.
+            (Some(_), _) if item.node().is_some() => item.status().clone(),
+            (Some(node), _) => item.status_with(
+                "Pending",
+                Err(("Placed", &format!("the node {node} is to start it"))),
+            ),
+            (None, Some((phase, reason, message))) => {
+                item.status_with(phase, Err((reason, &message)))
+            }
+            (None, None) => self.summary(item),
+        };
+        status["placement"] = json!(placement);
+        cluster.set_status(item, status).await
+    }
+
+    /// Of an object that is copied to the nodes that need it.
+    fn summary(&self, item: &Item) -> Value {
+        let copies = item.status()["nodes"].as_object().into_iter().flatten();
+        let mut troubles =
+            copies.filter(|(node, _)| self.nodes.contains_key(*node)).filter_map(|(node, copy)| {
+                let trouble = if self.is_lost(node) {
+                    Some("it does not report")
+                } else {
+                    copy["trouble"].as_str()
+                };
+                Some(format!("on the node {node}: {}", trouble?))
+            });
+        match troubles.next() {
+            Some(trouble) => item.status_with("Degraded", Err(("NodeNotReady", &trouble))),
+            None => item.status_with("Ready", Ok(())),
+        }
+    }
+}
