@@ -76,7 +76,7 @@ metadata: {name: bulkhead-controller, namespace: bulkhead-system}
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [list, watch]
+    verbs: [list, watch, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -19,6 +19,7 @@ const USERS: &str = "admin,admin,1,system:masters
 tenant,tenant,2
 controller,system:serviceaccount:bulkhead-system:controller,3
 agent,system:serviceaccount:bulkhead-system:agent,4
+scheduler,system:kube-scheduler,5
 ";
 
 /// It is killed when this is dropped.
@@ -59,7 +60,7 @@ impl Cluster {
         let own = rcgen::generate_simple_self_signed([CONTROL_PLANE.into()]).unwrap();
         site.write("key", own.signing_key.serialize_pem().as_bytes());
         let certificate = site.write("certificate", own.cert.pem().as_bytes());
-        for user in ["admin", "tenant", "controller", "agent"] {
+        for user in ["admin", "tenant", "controller", "agent", "scheduler"] {
             let config = json!({
                 "apiVersion": "v1", "kind": "Config", "current-context": "it",
                 "clusters": [{"name": "it", "cluster": {"server": format!("https://{CONTROL_PLANE}:6443"), "certificate-authority": certificate}}],
@@ -88,12 +89,12 @@ impl Cluster {
         self.helpers = vec![
             self.spawn(
                 "kube-scheduler".into(),
-                "--kubeconfig admin --leader-elect=false --secure-port 0",
-                "admin",
+                "--kubeconfig scheduler --leader-elect=false --secure-port 0",
+                "scheduler",
             ),
             self.spawn(
                 "kube-controller-manager".into(),
-                "--kubeconfig admin --leader-elect=false --secure-port 0 \
+                "--kubeconfig admin --leader-elect=false --secure-port 0 --use-service-account-credentials \
                 --controllers clusterrole-aggregation,daemonset,deployment,garbagecollector,namespace,replicaset,resourcequota,serviceaccount",
                 "admin",
             ),

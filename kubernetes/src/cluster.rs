@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_proto::{Key, Kind};
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
+use kube::api::{
+    ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, Preconditions,
+};
 use kube::runtime::reflector::Store;
 use kube::runtime::reflector::store::Writer;
 use kube::runtime::watcher;
@@ -94,7 +96,13 @@ impl Cluster {
             let address = internal
                 .filter_map(|address| address["address"].as_str())
                 .find(|text| !text.contains(':'));
-            (node.name_any(), (node.labels().contains_key(NODE), address.map(String::from)))
+            (
+                node.name_any(),
+                (
+                    node.labels().get(NODE).is_some_and(|value| value == "true"),
+                    address.map(String::from),
+                ),
+            )
         };
         self.nodes.state().into_iter().map(read).collect()
     }
@@ -133,6 +141,20 @@ impl Cluster {
             )?;
         }
         Ok(())
+    }
+
+    /// At once, unless another has taken its name or it has moved on from the version.
+    pub async fn delete(
+        &self,
+        resource: &ApiResource,
+        object: &DynamicObject,
+        resource_version: Option<String>,
+    ) -> Result<(), Error> {
+        let how = DeleteParams::default()
+            .grace_period(0)
+            .preconditions(Preconditions { uid: object.uid(), resource_version });
+        let api = self.api(resource, &object.namespace().unwrap_or_default());
+        unless_stale(api.delete(&object.name_any(), &how).await).map(drop)
     }
 
     /// Makes or updates an object of which Bulkhead is the only author.

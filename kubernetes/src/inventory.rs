@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use bulkhead_proto::{Key, MachineSpec, Object};
+use bulkhead_proto::{Key, MachineSpec, NetworkSpec, Object};
 use kube::ResourceExt;
 use kube::api::{ApiResource, DynamicObject};
 use serde::{Deserialize, Serialize};
@@ -22,9 +22,19 @@ pub fn leases() -> ApiResource {
     resource("coordination.k8s.io", "Lease", "leases")
 }
 
-/// By object. A machine has the network and the address of each interface.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Inventory(BTreeMap<String, Vec<[String; 2]>>);
+pub struct Inventory(BTreeMap<String, Claims>);
+
+/// What an object has that no other may be given.
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct Claims {
+    /// The network and the address of each of a machine's interfaces.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    addresses: Vec<[String; 2]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    vni: Option<u32>,
+}
 
 fn entry(key: &Key) -> String {
     format!("{}/{key}", key.namespace)
@@ -37,7 +47,10 @@ impl Inventory {
             let machine = (key.kind.name == "Machine").then(|| object.spec::<MachineSpec>());
             let interfaces = machine.unwrap_or_default().interfaces.into_iter();
             let addresses = interfaces.map(|interface| [interface.network, interface.address]);
-            (!key.kind.rule.host_wide).then(|| (entry(&key), addresses.collect()))
+            let uplink = (key.kind.name == "Network").then(|| object.spec::<NetworkSpec>().uplink);
+            let vni = uplink.flatten().map(|uplink| uplink.vni).filter(|&vni| vni != 0);
+            (!key.kind.rule.host_wide)
+                .then(|| (entry(&key), Claims { addresses: addresses.collect(), vni }))
         };
         Self(objects.filter_map(describe).collect())
     }
@@ -50,11 +63,19 @@ impl Inventory {
         self.0.contains_key(&entry(key))
     }
 
+    pub fn vni(&self, network: &Key) -> Option<u32> {
+        self.0.get(&entry(network))?.vni
+    }
+
+    pub fn vnis(&self) -> impl Iterator<Item = u32> {
+        self.0.values().filter_map(|claims| claims.vni)
+    }
+
     /// The machines that are on the network, each with an address that it has there.
     pub fn addresses(&self, network: &Key) -> Vec<(&str, &str)> {
         let (prefix, mut found) = (format!("{}/machine/", network.namespace), Vec::new());
-        for (entry, interfaces) in &self.0 {
-            let on_it = interfaces.iter().filter(|[name, _]| *name == network.name);
+        for (entry, claims) in &self.0 {
+            let on_it = claims.addresses.iter().filter(|[name, _]| *name == network.name);
             found.extend(
                 on_it.filter_map(|[_, address]| {
                     Some((entry.strip_prefix(&prefix)?, address.as_str()))

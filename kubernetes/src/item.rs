@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::cluster::Items;
+use crate::size::Size;
 use crate::timestamp;
 
 pub const GROUP: &str = "bulkhead.dev";
@@ -25,9 +26,9 @@ pub struct Placement {
     /// It never changes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
-    /// The size of a machine for which the scheduler has found room.
+    /// What a machine's pod holds for it. It may run with any size that this covers.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub reserved: Option<String>,
+    pub reserved: Option<Size>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub vni: Option<u32>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -141,9 +142,4 @@ impl Item {
         status["observedGeneration"] = json!(self.raw.metadata.generation);
         status
     }
-}
-
-/// What a machine's pod asks the scheduler for.
-pub fn size(spec: &bulkhead_proto::MachineSpec) -> String {
-    format!("{}x{}", spec.vcpus(), bulkhead_proto::quantity::bytes(&spec.memory))
 }

@@ -10,6 +10,7 @@ mod controller;
 mod definitions;
 mod inventory;
 mod item;
+mod size;
 
 use std::io::Write;
 use std::process::ExitCode;

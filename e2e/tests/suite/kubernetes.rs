@@ -72,10 +72,11 @@ fn machines_on_two_nodes_outlast_faults_and_the_control_plane() {
             volume("data", "size: 16Mi"),
             member("a", "memory: 320Mi, volumes: [data]"),
             member("b", "memory: 320Mi"),
+            manifest("Volume", "name: idle, annotations: {bulkhead.dev/node: left}", "size: 1Mi"),
         ]
         .concat();
         cluster.apply(&manifests);
-        cluster.wait("machine/a machine/b volume/data network/lan", "condition=Ready");
+        cluster.wait("machine/a machine/b volume/data volume/idle network/lan", "condition=Ready");
         if home(cluster, "machine/a") != nodes[0].name {
             nodes.swap(0, 1);
         }
@@ -129,11 +130,18 @@ fn machines_on_two_nodes_outlast_faults_and_the_control_plane() {
         cluster.wait("machine/b", "jsonpath={.status.phase}=Lost");
         assert_eq!(home(cluster, "machine/b"), nodes[1].name);
         cluster.apply(&member("b", "memory: 320Mi"));
-        cluster
-            .wait("machine/b", &format!("jsonpath={{.status.placement.reserved}}=1x{}", 320 << 20));
+        cluster.wait(
+            "machine/b",
+            &format!("jsonpath={{.status.placement.reserved.bytes}}={}", 320 << 20),
+        );
         assert_eq!(names(&nodes[0], "machines"), "machine/a\n");
 
         // The agents meet a control plane that knows nothing, and then the same manifests.
+        let idle = |nodes: &[Node; 2]| {
+            let left = nodes.iter().find(|node| node.name == "left").unwrap();
+            left.daemon.get("volume/idle")["metadata"]["createdVersion"].take()
+        };
+        let made = idle(nodes);
         cluster.start_afresh();
         ip(&format!("link set {} master lan\n", nodes[1].name));
         nodes.iter().for_each(|node| cluster.register(node));
@@ -141,9 +149,18 @@ fn machines_on_two_nodes_outlast_faults_and_the_control_plane() {
             (cluster.kubectl("get leases -n bulkhead-system -o name").lines().count() == 2)
                 .then_some(())
         });
-        assert_eq!(names(&nodes[0], "volumes"), "volume/data\n");
+        // Once this is ready, the agent has had whole rounds in which it knew of no other volume.
+        cluster.apply(&manifest(
+            "Volume",
+            "name: new, annotations: {bulkhead.dev/node: left}",
+            "size: 1Mi",
+        ));
+        cluster.wait("volume/new", "condition=Ready");
+        assert_eq!(idle(nodes), made);
         cluster.apply(&manifests);
-        cluster.wait("machine/a machine/b volume/data", "condition=Ready");
+        cluster.wait("machine/a machine/b volume/data volume/idle", "condition=Ready");
+        cluster.wait("machine/a machine/b", "condition=Accepted");
+        cluster.kubectl("delete volume/idle volume/new --timeout=60s");
         assert_eq!(
             (homes().map(|object| home(cluster, object)), pids(nodes)),
             (expected.map(Value::from), started)
@@ -205,6 +222,25 @@ fn the_examples_apply_and_a_tenant_stays_off_the_hosts() {
         cluster.kubectl("delete machine/first --timeout=60s");
         cluster.wait("machine/second", "jsonpath={.status.phase}=Stopped");
         assert_eq!(home(cluster, "machine/second"), node);
+        // The node has no room for two of its pods.
+        for mebibytes in [400, 256] {
+            cluster.apply(&machine(
+                "second",
+                &format!("memory: {mebibytes}Mi, volumes: [data], running: false"),
+            ));
+            cluster.wait(
+                "machine/second",
+                &format!("jsonpath={{.status.placement.reserved.bytes}}={}", mebibytes << 20),
+            );
+        }
+        // One whose spec has gone wrong still counts.
+        cluster.apply(&machine("second", "memory: 1Mi, volumes: [data], running: false"));
+        cluster.wait("machine/second", "condition=Accepted=False");
+        cluster.kubectl("delete pods --all --wait=false");
+        eventually("its pod is back", || {
+            let sizes = cluster.kubectl("get pods -o jsonpath={..requests.memory}");
+            sizes.split(' ').any(|size| size == "256Mi").then_some(())
+        });
         cluster.kubectl("delete machine/second volume/data volume/scratch --timeout=60s");
         assert!(nodes.iter().all(|node| names(node, "volumes,machines").is_empty()));
 
@@ -292,6 +328,22 @@ fn the_examples_apply_and_a_tenant_stays_off_the_hosts() {
         nodes.iter().find(|one| node == one.name).unwrap().daemon.run("delete share/work");
         cluster.wait("share/work", "jsonpath={.status.phase}=Lost");
         assert!(nodes.iter().all(|node| names(node, "shares").is_empty()));
+
+        // Nor does a spec that a tenant could have written take over what the operator declared.
+        cluster.apply(&manifest(
+            "Volume",
+            "name: slow, annotations: {bulkhead.dev/node: left}",
+            "size: 1Mi, limits: {iops: 100}",
+        ));
+        cluster.wait("volume/slow", "condition=Ready");
+        nodes[0].agent = None;
+        cluster.kubectl("delete volume/slow --wait=false");
+        cluster.kubectl(r#"patch volume/slow --type=merge -p {"metadata":{"finalizers":null}}"#);
+        cluster.apply(&volume("slow", "size: 1Mi"));
+        cluster.start_agent(&mut nodes[0]);
+        cluster.wait("volume/slow", "jsonpath={.status.conditions[0].reason}=NotStarted");
+        cluster.kubectl("delete volume/slow --timeout=60s");
+        assert_eq!(nodes[0].daemon.get("volume/slow")["spec"]["limits"]["iops"], 100);
 
         // What a node's operator has made by hand is not the cluster's.
         nodes.iter().for_each(|node| _ = node.daemon.apply(&volume("private", "size: 1Mi")));

@@ -11,13 +11,13 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use bulkhead_proto::{Key, Object, rules};
+use bulkhead_proto::{Key, NetworkSpec, Object, rules};
 use kube::ResourceExt;
 
 use self::daemon::Daemon;
 use crate::cluster::{Cluster, Items, plural, resource};
 use crate::inventory::{self, Inventory};
-use crate::item::{GROUP, Item, KINDS};
+use crate::item::{GROUP, Item, KINDS, NODE};
 use crate::{Error, repeat};
 
 /// Marks the daemon's objects that are the cluster's. The agent touches no other.
@@ -61,6 +61,22 @@ fn stands_for(object: &Object, item: &Item) -> bool {
     object.meta().labels.get(LABEL).is_some_and(|uid| Some(uid) == item.raw.uid().as_ref())
 }
 
+fn labelled(mut object: Object, item: &Item) -> Object {
+    object.meta_mut().labels.insert(LABEL.into(), item.raw.uid().unwrap_or_default());
+    object
+}
+
+/// But for the overlay, which the agent adds.
+fn is_open_to_tenants(object: &Object) -> bool {
+    let key = object.key();
+    if key.kind.name != "Network" {
+        return rules::check_open_to_tenants(object).is_ok();
+    }
+    let mut spec: NetworkSpec = object.spec();
+    spec.uplink.take_if(|uplink| uplink.mode == "vxlan");
+    rules::check_open_to_tenants(&Object::new(&key, &spec)).is_ok()
+}
+
 fn ours(held: &Held) -> impl Iterator<Item = &Object> {
     held.values().filter(|object| is_ours(object))
 }
@@ -89,6 +105,10 @@ impl Agent {
 
     fn lives_here(&self, item: &Item) -> bool {
         item.node() == Some(&self.node)
+    }
+
+    fn is_sent_by_operator(&self, item: &Item) -> bool {
+        item.raw.annotations().get(NODE) == Some(&self.node)
     }
 
     /// What lives here, and the copies that this or anything else here needs. Each comes after what it names.
@@ -139,29 +159,46 @@ impl Agent {
                 self.node
             )));
         }
+        // It was declared again, as after the loss of the store. It is the same, even if the new spec is refused.
+        if let Some(own) = own.filter(|own| !stands_for(own, item)) {
+            let may_be_tenants = item.object.as_ref().ok().is_none_or(is_open_to_tenants)
+                && !self.is_sent_by_operator(item);
+            if may_be_tenants && !is_open_to_tenants(own) {
+                return Ok(Err(format!(
+                    "the node has a {} that only the operator may change",
+                    item.key
+                )));
+            }
+            if let Err(refusal) = self.store(&labelled(own.clone(), item), held).await? {
+                return Ok(Err(refusal));
+            }
+        }
         let object = match self.wanted(item, items, held) {
             Ok(object) => object,
             Err(obstacle) => return Ok(Err(obstacle)),
         };
         for object in wanted::namespace(&item.key, items, held).into_iter().chain([object]) {
-            let differs = |own: &Object| {
-                own.spec != object.spec
-                    || own.meta().labels.get(LABEL) != object.meta().labels.get(LABEL)
-            };
-            if held.get(&object.key()).is_none_or(differs) {
-                if !Inventory::of(ours(held).chain([&object])).fits_a_lease() {
-                    return Ok(Err(format!(
-                        "the node {} has as many objects as its lease can list",
-                        self.node
-                    )));
-                }
-                match self.daemon.apply(&object).await? {
-                    Ok(stored) => held.insert(stored.key(), stored),
-                    Err(refusal) => return Ok(Err(refusal)),
-                };
+            if held.get(&object.key()).is_none_or(|own| own.spec != object.spec || !is_ours(own))
+                && let Err(refusal) = self.store(&object, held).await?
+            {
+                return Ok(Err(refusal));
             }
         }
         Ok(Ok(()))
+    }
+
+    async fn store(
+        &mut self,
+        object: &Object,
+        held: &mut Held,
+    ) -> Result<Result<(), String>, Error> {
+        if !Inventory::of(ours(held).chain([object])).fits_a_lease() {
+            return Ok(Err(format!(
+                "the node {} has as many objects as its lease can list",
+                self.node
+            )));
+        }
+        Ok(self.daemon.apply(object).await?.map(|stored| _ = held.insert(stored.key(), stored)))
     }
 
     /// Deleting a definition deletes every object of its kind, which is no wish to lose their data.

@@ -67,10 +67,11 @@ impl Agent {
                         (condition.status == "True").then_some(()).ok_or(unmet),
                     )
                 });
-                let accepted = item.condition(
+                let mut accepted = item.condition(
                     "Accepted",
                     refusal.map_or(Ok(()), |refusal| Err(("Refused", refusal))),
                 );
+                accepted["observedGeneration"] = json!(item.raw.metadata.generation);
                 status["conditions"] = copied.chain([accepted]).collect();
                 // While its spec is refused, the rest is about an earlier one.
                 let generation = item

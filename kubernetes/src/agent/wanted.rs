@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use bulkhead_proto::{Key, Kind, MachineSpec, NamespaceSpec, NetworkSpec, Object, Quota, Uplink};
-use kube::ResourceExt;
 use prost::Message;
 
-use super::{Agent, Held, LABEL, is_ours};
+use super::{Agent, Held, LABEL, is_ours, labelled, stands_for};
 use crate::cluster::Items;
-use crate::item::{Item, NODE, size};
+use crate::item::Item;
+use crate::size::Size;
 
 /// The cluster counts everything but storage, so each node holds a namespace to that quota.
 pub fn namespace(of: &Key, items: &Items, held: &Held) -> Option<Object> {
@@ -28,13 +28,15 @@ pub fn namespace(of: &Key, items: &Items, held: &Held) -> Option<Object> {
 impl Agent {
     /// Or why it cannot have it yet.
     pub(super) fn wanted(&self, item: &Item, items: &Items, held: &Held) -> Result<Object, String> {
-        let mut object = item.object.clone()?;
-        object.meta_mut().labels.insert(LABEL.into(), item.raw.uid().unwrap_or_default());
+        let mut object = labelled(item.object.clone()?, item);
         for (field, key) in &item.references {
             // A tenant must not reach what the node's operator has made by hand.
             let is_allowed = match key.kind.name.as_str() {
-                "VolumeSnapshot" => item.raw.annotations().contains_key(NODE),
-                _ => held.get(key).is_some_and(is_ours),
+                "VolumeSnapshot" => self.is_sent_by_operator(item),
+                _ => held
+                    .get(key)
+                    .zip(items.get(key))
+                    .is_some_and(|(own, named)| stands_for(own, named)),
             };
             if !is_allowed {
                 return Err(format!("{field}: {key} is not on the node {}", self.node));
@@ -55,8 +57,13 @@ impl Agent {
         mut spec: MachineSpec,
         items: &Items,
     ) -> Result<MachineSpec, String> {
-        if item.placement.reserved != Some(size(&spec)) {
-            return Err("the scheduler has yet to find room for this size; the machine's newest pod says why".into());
+        if spec.running()
+            && !item.placement.reserved.is_some_and(|room| room.covers(Size::of(&spec)))
+        {
+            return Err(
+                "no room has been found for this size, on the node or in the namespace's quota"
+                    .into(),
+            );
         }
         for (index, interface) in spec.interfaces.iter_mut().enumerate() {
             let key = Key::new(Kind::named("Network"), &item.key.namespace, &interface.network);

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use bulkhead_proto::{MachineSpec, NetworkSpec};
+use bulkhead_proto::{Key, MachineSpec, NetworkSpec};
 use ipnet::Ipv4Net;
 
 use super::Round;
+use crate::inventory::Inventory;
 use crate::item::{Item, Member, Placement};
 
 const VNIS: u32 = (1 << 24) - 1;
@@ -14,18 +15,25 @@ const VNIS: u32 = (1 << 24) - 1;
 type Wish = Member;
 
 impl Round<'_> {
+    /// The one that it had before the control plane forgot, if any.
+    fn choose_vni(&self, network: &Key) -> Option<u32> {
+        let mut taken =
+            BTreeSet::from_iter(self.items.values().filter_map(|other| other.placement.vni));
+        let inventories = || self.nodes.values().flat_map(|node| &node.inventory);
+        let own =
+            inventories().filter_map(|held| held.vni(network)).find(|vni| !taken.contains(vni));
+        taken.extend(inventories().flat_map(Inventory::vnis));
+        // From its name, so that networks which are declared together seldom choose the same.
+        let first = crc32fast::hash(format!("{}/{}", network.namespace, network.name).as_bytes());
+        own.or((0..VNIS)
+            .map(|step| first.wrapping_add(step) % VNIS + 1)
+            .find(|vni| !taken.contains(vni)))
+    }
+
     pub(super) fn give_addresses(&self, network: &Item, placement: &mut Placement) {
         let Some(spec) = network.spec::<NetworkSpec>() else { return };
         if network.is_overlaid() && network.own_vni(&self.items).is_none() {
-            // From its name, so that it gets the same one from a control plane that has forgotten.
-            let first = crc32fast::hash(
-                format!("{}/{}", network.key.namespace, network.key.name).as_bytes(),
-            );
-            let taken =
-                BTreeSet::from_iter(self.items.values().filter_map(|other| other.placement.vni));
-            placement.vni = (0..VNIS)
-                .map(|step| first.wrapping_add(step) % VNIS + 1)
-                .find(|vni| !taken.contains(vni));
+            placement.vni = self.choose_vni(&network.key);
         }
         let mut wishes = Vec::new();
         for machine in self.users(&network.key) {
@@ -58,6 +66,12 @@ impl Round<'_> {
                 address: address.into(),
             }));
         }
+        // A node that was given up for lost, and comes back, takes no address from a member.
+        in_use.retain(|used| {
+            let is_taken =
+                |member: &Member| member.address == used.address && member.machine != used.machine;
+            used.address.is_empty() || !placement.members.iter().any(is_taken)
+        });
         placement.members =
             assign(&spec, wishes, &[placement.members.clone(), in_use.clone()].concat());
         // A machine that the cluster does not know as it runs keeps its place on the network.

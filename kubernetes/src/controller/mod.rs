@@ -94,6 +94,12 @@ impl Controller {
             self.renewals.values_mut().for_each(|(_, since)| *since = Instant::now());
         }
         let (items, nodes) = (self.cluster.items(), self.nodes());
+        // Or else it would count as a node again after the next restart.
+        for lease in
+            self.leases.state().iter().filter(|lease| !nodes.contains_key(&lease.name_any()))
+        {
+            self.cluster.delete(&inventory::leases(), lease, lease.resource_version()).await?;
+        }
         let mut users = BTreeMap::<_, Vec<_>>::new();
         for item in items.values() {
             item.references
@@ -188,11 +194,7 @@ impl Round<'_> {
             return cluster.set_finalizer(item, true).await;
         }
 
-        let (mut placement, obstacle) = match &item.object {
-            Err(invalid) => (item.placement.clone(), Some(("Failed", "Invalid", invalid.clone()))),
-            Ok(_) if item.is_being_deleted() => (item.placement.clone(), None),
-            Ok(_) => self.place(item).await?,
-        };
+        let (mut placement, obstacle) = self.place(item).await?;
         if item.key.kind.name == "Network" {
             self.give_addresses(item, &mut placement);
         }

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use bulkhead_proto::MachineSpec;
 use kube::ResourceExt;
 
-use super::Round;
+use super::{Node, Round};
 use crate::Error;
-use crate::item::{Item, NODE, Placement, size};
+use crate::item::{Item, NODE, Placement};
 
 /// A phase, a reason and a message.
 pub type Obstacle = (&'static str, &'static str, String);
@@ -18,30 +17,35 @@ pub fn pending(reason: &'static str, message: impl Into<String>) -> Obstacle {
 
 impl Round<'_> {
     pub(super) async fn place(&self, item: &Item) -> Result<(Placement, Option<Obstacle>), Error> {
-        let mut placement = item.placement.clone();
-        let machine = item.spec::<MachineSpec>().filter(|_| item.key.kind.name == "Machine");
-        let found = match (machine, self.required_node(item)) {
-            _ if !item.has_home() => return Ok((placement, None)),
-            (_, Err(obstacle)) => Err(obstacle),
-            (None, Ok(node)) => node
-                .or_else(|| self.users_node(item))
-                .ok_or(pending("NoMachine", format!("it goes to the node of its first machine, unless the operator names one in the annotation {NODE}"))),
-            (Some(spec), Ok(node)) => {
-                let found = self.reserve(item, &spec, node.as_deref()).await?;
+        let (mut placement, is_machine) = (item.placement.clone(), item.key.kind.name == "Machine");
+        if item.has_home() {
+            placement.node = placement.node.or_else(|| self.holder(item).map(String::from));
+        }
+        if is_machine && item.node().is_some() && !item.is_being_deleted() {
+            placement.reserved = self.keep_room(item).await?;
+        }
+        if let Err(invalid) = &item.object {
+            return Ok((placement, Some(("Failed", "Invalid", invalid.clone()))));
+        }
+        if placement.node.is_some() || !item.has_home() || item.is_being_deleted() {
+            return Ok((placement, None));
+        }
+        let found = match self.required_node(item) {
+            Err(obstacle) => Err(obstacle),
+            Ok(node) if is_machine => self.find_room(item, node.as_deref()).await?.and_then(|(node, size)| {
                 // What it needs settles first. Another machine may be drawing that elsewhere.
-                let is_settled =
-                    |node: &String| self.needs(item).iter().all(|need| need.node() == Some(node));
-                let found = found.and_then(|node| {
-                    (item.node().is_some() || is_settled(&node))
-                        .then_some(node)
-                        .ok_or(pending("Placing", "what it needs is being placed"))
-                });
-                placement.reserved =
-                    found.as_ref().map_or(placement.reserved, |_| Some(size(&spec)));
-                found
-            }
+                if self.needs(item).iter().any(|need| need.node() != Some(&node)) {
+                    return Err(pending("Placing", "what it needs is being placed"));
+                }
+                placement.reserved = Some(size);
+                Ok(node)
+            }),
+            Ok(node) => node.or_else(|| self.users_node(item)).ok_or(pending(
+                "NoMachine",
+                format!("it goes to the node of its first machine, unless the operator names one in the annotation {NODE}"),
+            )),
         };
-        placement.node = placement.node.or(found.clone().ok());
+        placement.node = found.clone().ok();
         Ok((placement, found.err()))
     }
 
@@ -55,23 +59,17 @@ impl Round<'_> {
         named.flat_map(|need| [vec![&**need], self.needs(need)].concat()).collect()
     }
 
-    /// Where it is, or was before the control plane forgot, or where the operator wants it.
+    /// Where it was before the control plane forgot.
+    fn holder(&self, item: &Item) -> Option<&str> {
+        let has_it = |node: &Node| node.inventory.as_ref().is_some_and(|held| held.has(&item.key));
+        self.nodes.iter().find(|(_, node)| has_it(node)).map(|(name, _)| name.as_str())
+    }
+
     fn own_node<'a>(&'a self, item: &'a Item) -> Option<&'a str> {
-        let mut holders = self
-            .nodes
-            .iter()
-            .filter(|(_, node)| node.inventory.as_ref().is_some_and(|held| held.has(&item.key)));
-        item.node().or(holders.next().map(|(name, _)| name.as_str())).or(item
-            .raw
-            .annotations()
-            .get(NODE)
-            .map(String::as_str))
+        item.node().or(self.holder(item)).or(item.raw.annotations().get(NODE).map(String::as_str))
     }
 
     fn required_node(&self, item: &Item) -> Result<Option<String>, Obstacle> {
-        if let Some(node) = item.node() {
-            return Ok(Some(node.into()));
-        }
         if let Some((name, _)) =
             self.nodes.iter().find(|(_, node)| node.is_labelled && node.inventory.is_none())
         {

@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bulkhead_proto::{API_VERSION, Key, Kind, MachineSpec, quantity};
+use bulkhead_proto::{API_VERSION, Key, Kind, quantity};
 use kube::ResourceExt;
-use kube::api::{ApiResource, DeleteParams, DynamicObject, Preconditions};
+use kube::api::{ApiResource, DynamicObject};
 use kube::runtime::reflector::ObjectRef;
 use serde_json::{Value, json};
 
@@ -15,7 +15,8 @@ use super::Round;
 use super::placement::{Obstacle, pending};
 use crate::Error;
 use crate::cluster::{resource, unless_stale};
-use crate::item::{Item, NODE, size};
+use crate::item::{Item, NODE};
+use crate::size::Size;
 
 /// It has the machine's name.
 pub const LABEL: &str = "bulkhead.dev/machine";
@@ -30,21 +31,25 @@ pub fn pods() -> ApiResource {
 }
 
 /// A pod's requests cannot change, so each size has its own.
-fn name(machine: &Item, size: &str) -> String {
-    let identity = format!("{}{size}", machine.raw.uid().unwrap_or_default());
+fn name(machine: &Item, Size { vcpus, bytes }: Size) -> String {
+    let identity = format!("{} {vcpus} {bytes}", machine.raw.uid().unwrap_or_default());
     format!("machine-{}-{:08x}", machine.key.name, crc32fast::hash(identity.as_bytes()))
 }
 
-/// Those that it wants, has been given room for, and runs with.
-fn names(machine: &Item) -> Vec<String> {
+/// What its VMM has, once its node has accepted the present spec. Until then, it may have all that is reserved.
+fn in_use(machine: &Item) -> Size {
     let status = machine.status();
-    let running = status["memory"].as_str().map(|memory| MachineSpec {
-        vcpus: status["vcpus"].as_u64().map(|vcpus| vcpus as u32),
-        memory: memory.into(),
-        ..MachineSpec::default()
-    });
-    let sizes = [machine.spec(), running].into_iter().flatten().map(|spec| size(&spec));
-    sizes.chain(machine.placement.reserved.clone()).map(|size| name(machine, &size)).collect()
+    if status["observedGeneration"].as_i64() != machine.raw.metadata.generation
+        || machine.object.is_err()
+    {
+        return machine.placement.reserved.unwrap_or_default();
+    }
+    let bytes = quantity::bytes(status["memory"].as_str().unwrap_or_default());
+    Size { vcpus: status["vcpus"].as_u64().unwrap_or_default(), bytes }
+}
+
+fn needed(machine: &Item) -> Size {
+    in_use(machine).join(machine.spec().as_ref().map(Size::of).unwrap_or_default())
 }
 
 fn affinity(node: Option<&str>) -> Value {
@@ -53,39 +58,62 @@ fn affinity(node: Option<&str>) -> Value {
 }
 
 /// It may have been resized.
-fn has_room_for(pod: &DynamicObject, spec: &MachineSpec) -> bool {
+fn has_room_for(pod: &DynamicObject, size: Size) -> bool {
     let requests = &pod.data["spec"]["containers"][0]["resources"]["requests"];
-    let [cpu, memory] =
+    let [vcpus, bytes] =
         ["cpu", "memory"].map(|name| quantity::bytes(requests[name].as_str().unwrap_or_default()));
-    cpu >= spec.vcpus().into() && memory >= quantity::bytes(&spec.memory)
+    Size { vcpus, bytes }.covers(size)
 }
 
 impl Round<'_> {
-    fn pod(&self, machine: &Item, spec: &MachineSpec) -> Option<Arc<DynamicObject>> {
-        self.pod_named(machine, &name(machine, &size(spec)))
-    }
-
-    fn pod_named(&self, machine: &Item, name: &str) -> Option<Arc<DynamicObject>> {
-        self.pods.get(&ObjectRef::new_with(name, pods()).within(&machine.key.namespace))
+    fn pod(&self, machine: &Item, size: Size) -> Option<Arc<DynamicObject>> {
+        self.pods
+            .get(&ObjectRef::new_with(&name(machine, size), pods()).within(&machine.key.namespace))
     }
 
     pub(super) fn scheduled_node(&self, user: &Item) -> Option<String> {
-        let spec = user.spec().filter(|_| user.key.kind.name == "Machine")?;
-        self.pod(user, &spec).filter(|pod| has_room_for(pod, &spec))?.data["spec"]["nodeName"]
-            .as_str()
-            .map(String::from)
+        let pod = (user.key.kind.name == "Machine").then(|| self.pod(user, needed(user)))??;
+        pod.data["spec"]["nodeName"].as_str().map(String::from)
     }
 
-    /// Returns the node on which there is room for the machine.
-    pub(super) async fn reserve(
+    /// Returns the node on which there is room for a machine that has none yet, and how much.
+    pub(super) async fn find_room(
         &self,
         machine: &Item,
-        spec: &MachineSpec,
+        required: Option<&str>,
+    ) -> Result<Result<(String, Size), Obstacle>, Error> {
+        let size = needed(machine);
+        Ok(self.reserve(machine, size, required).await?.map(|node| (node, size)))
+    }
+
+    /// Returns what is reserved for a placed machine from now on.
+    pub(super) async fn keep_room(&self, machine: &Item) -> Result<Option<Size>, Error> {
+        let (reserved, needed) = (machine.placement.reserved, needed(machine));
+        // Its pod may have been evicted.
+        if let Some(size) = reserved {
+            let _ = self.reserve(machine, size, machine.node()).await?;
+        }
+        if reserved.unwrap_or_default() == needed {
+            return Ok(reserved);
+        }
+        // The old pod goes first only if there is no room for both, since another could take its place.
+        Ok(match self.reserve(machine, needed, machine.node()).await? {
+            Ok(_) => Some(needed),
+            Err((_, "Scheduling", _)) => reserved,
+            Err(_) if reserved.is_some_and(|size| size.covers(needed)) => Some(needed),
+            Err(_) => reserved.filter(|_| in_use(machine) != Size::default()),
+        })
+    }
+
+    async fn reserve(
+        &self,
+        machine: &Item,
+        size: Size,
         required: Option<&str>,
     ) -> Result<Result<String, Obstacle>, Error> {
         let waiting = pending("Scheduling", "the scheduler has yet to find room for it");
-        let Some(pod) = self.pod(machine, spec) else {
-            return Ok(Err(self.make_pod(machine, spec, required).await?.unwrap_or(waiting)));
+        let Some(pod) = self.pod(machine, size) else {
+            return Ok(Err(self.make_pod(machine, size, required).await?.unwrap_or(waiting)));
         };
         let node = pod.data["spec"]["nodeName"].as_str();
         let is_astray = node.map_or(pod.data["spec"]["affinity"] != affinity(required), |node| {
@@ -93,8 +121,8 @@ impl Round<'_> {
         });
         let has_ended =
             matches!(pod.data["status"]["phase"].as_str(), Some("Failed" | "Succeeded"));
-        if is_astray || has_ended || !has_room_for(&pod, spec) {
-            return self.delete_pod(&pod).await.map(|()| Err(waiting));
+        if is_astray || has_ended || !has_room_for(&pod, size) {
+            return self.cluster.delete(&pods(), &pod, None).await.map(|()| Err(waiting));
         }
         let mut conditions = pod.data["status"]["conditions"].as_array().into_iter().flatten();
         let refusal = conditions
@@ -108,19 +136,17 @@ impl Round<'_> {
     async fn make_pod(
         &self,
         machine: &Item,
-        spec: &MachineSpec,
+        size: Size,
         required: Option<&str>,
     ) -> Result<Option<Obstacle>, Error> {
         // Or else evicting a machine's pod would free its share of the quota for another.
         let is_uncounted = |other: &Item| {
-            let is_running_on = other.placement.reserved.is_some()
-                && other.object.is_ok()
-                && !other.is_being_deleted();
             other.key.namespace == machine.key.namespace
-                && is_running_on
-                && names(other).iter().all(|name| self.pod_named(other, name).is_none())
+                && other.key != machine.key
+                && !other.is_being_deleted()
+                && other.placement.reserved.is_some_and(|size| self.pod(other, size).is_none())
         };
-        if machine.placement.reserved.is_none()
+        if machine.placement.reserved != Some(size)
             && let Some(other) = self.items.values().find(|other| is_uncounted(other))
         {
             return Ok(Some(pending(
@@ -128,7 +154,7 @@ impl Round<'_> {
                 format!("{} is to get its pod back first", other.key),
             )));
         }
-        let pod = self.new_pod(machine, spec, required);
+        let pod = self.new_pod(machine, size, required);
         self.refusals.borrow_mut().retain(|_, (at, _)| at.elapsed() < RETRY);
         if !self.refusals.borrow().contains_key(&pod.name_any()) {
             match self
@@ -153,8 +179,9 @@ impl Round<'_> {
             .map(|(_, message)| pending("Refused", message)))
     }
 
-    fn new_pod(&self, machine: &Item, spec: &MachineSpec, required: Option<&str>) -> DynamicObject {
-        let amounts = json!({"cpu": spec.vcpus().to_string(), "memory": spec.memory});
+    fn new_pod(&self, machine: &Item, size: Size, required: Option<&str>) -> DynamicObject {
+        let amounts =
+            json!({"cpu": size.vcpus.to_string(), "memory": format!("{}Mi", size.bytes >> 20)});
         // The machine stays whatever becomes of its node. One that is placed needs its pod there, cordoned or not.
         let tolerate = |taint| json!({"key": format!("node.kubernetes.io/{taint}"), "operator": "Exists", "effect": "NoExecute"});
         let tolerations = if machine.node().is_some() {
@@ -162,7 +189,7 @@ impl Round<'_> {
         } else {
             json!(["not-ready", "unreachable"].map(tolerate))
         };
-        let mut pod = DynamicObject::new(&name(machine, &size(spec)), &pods()).data(json!({"spec": {
+        let mut pod = DynamicObject::new(&name(machine, size), &pods()).data(json!({"spec": {
             "nodeSelector": {NODE: "true"},
             "affinity": affinity(required),
             "tolerations": tolerations,
@@ -190,15 +217,6 @@ impl Round<'_> {
         pod
     }
 
-    async fn delete_pod(&self, pod: &DynamicObject) -> Result<(), Error> {
-        let how = DeleteParams::default()
-            .grace_period(0)
-            .preconditions(Preconditions { uid: pod.uid(), resource_version: None });
-        let api = self.cluster.api(&pods(), &pod.namespace().unwrap_or_default());
-        unless_stale(api.delete(&pod.name_any(), &how).await).map(drop)
-    }
-
-    /// A machine keeps the pod of its last size until it runs with the next.
     pub(super) async fn drop_stray_pods(&self) -> Result<(), Error> {
         for pod in self.pods.state() {
             let machine = Key::new(
@@ -206,12 +224,12 @@ impl Round<'_> {
                 &pod.namespace().unwrap_or_default(),
                 pod.labels().get(LABEL).map_or("", String::as_str),
             );
-            if self
-                .items
-                .get(&machine)
-                .is_none_or(|machine| !names(machine).contains(&pod.name_any()))
-            {
-                self.delete_pod(&pod).await?;
+            let is_wanted = self.items.get(&machine).is_some_and(|machine| {
+                let mut sizes = machine.placement.reserved.into_iter().chain([needed(machine)]);
+                sizes.any(|size| name(machine, size) == pod.name_any())
+            });
+            if !is_wanted {
+                self.cluster.delete(&pods(), &pod, None).await?;
             }
         }
         Ok(())

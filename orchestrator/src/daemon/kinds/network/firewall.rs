@@ -145,6 +145,7 @@ pub fn bridged(table: &str, tap: &str, [lowest, highest]: &[String; 2]) -> Strin
                 type filter hook prerouting priority -300
                 {from_tap} ether type {{ 0x8100, 0x88a8 }} counter drop
                 {from_tap} {LINK_LOCAL} counter drop
+                {from_tap} udp dport {VXLAN_PORT} counter drop
                 {from_tap} {NEIGHBOURS} accept
                 {from_tap} {LINK_LOCAL6} counter drop
             }}

@@ -15,6 +15,7 @@ use bulkhead_proto::{Key, MachineSpec, Member, NetworkSpec, NetworkStatus, Objec
 use ipnet::Ipv4Net;
 use sha2::{Digest, Sha256};
 
+use super::admission::host_addresses;
 use crate::daemon::Daemon;
 
 /// The DHCP server's, and under NAT the host's.
@@ -56,11 +57,14 @@ pub fn mac_text<const N: usize>(mac: [u8; N]) -> String {
 
 /// Networks of many hosts can be bridged to one LAN. It is not random, so that a network which is
 /// declared again after its store was lost gets the same one.
-fn choose_prefix(daemon: &Daemon, network: &Key) -> [u8; 4] {
+fn choose_prefix(daemon: &Daemon, network: &Key, spec: &NetworkSpec) -> [u8; 4] {
     const LOCAL: u8 = 2;
     /// Not a group, and below the host's end of a bridged uplink.
     const FREE_BITS: u8 = 0x7c;
-    let host = fs::read_to_string("/etc/machine-id").unwrap_or_default();
+    let mut host = fs::read_to_string("/etc/machine-id").unwrap_or_default();
+    // Hosts that were cloned from one image share that.
+    let hosts = spec.uplink.as_ref().map_or(&[][..], |uplink| &uplink.hosts);
+    host.extend(host_addresses().map(|own| own.to_string()).find(|own| hosts.contains(own)));
     let digest = Sha256::digest(format!("{host}{}", daemon.layout.berth(network).dir.display()));
     [digest[0] & FREE_BITS | LOCAL, digest[1], digest[2], digest[3]]
 }
@@ -75,7 +79,7 @@ impl Plan {
             cidr,
             gateway: if is_nat(spec) { cidr.map(server) } else { spec.gateway.parse().ok() },
             mac_prefix: chosen
-                .map_or_else(|_| choose_prefix(daemon, &network.key()), u32::to_be_bytes),
+                .map_or_else(|_| choose_prefix(daemon, &network.key(), spec), u32::to_be_bytes),
             has_way_out: has_way_out(spec),
         }
     }
