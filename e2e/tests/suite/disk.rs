@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bulkhead_backends::control::{Fault, Request};
 use bulkhead_e2e::backend::{Backend, DISK_BYTES, Site};
+use bulkhead_e2e::client::{BLOCK_BYTES, DiskClient, Operation};
 use bulkhead_e2e::fuse_disk::{FuseDisk, LoopDevice};
 use bulkhead_e2e::load::Load;
 use bulkhead_e2e::tenant::{REGION_SEAM, Shape, Tenant, header};
@@ -21,6 +22,7 @@ use crate::command_line::{assert_has, refusal};
 
 crate::tests! {
     any_split_of_a_request_works_cached_and_direct,
+    long_transfers_work_on_a_disk_and_in_memory,
     a_tenant_on_huge_pages_works [HugePages],
     discard_frees_space_and_zeroing_zeroes,
     zeroing_works_where_the_host_can_only_write [Mounts],
@@ -83,6 +85,27 @@ fn any_split_of_a_request_works_cached_and_direct() {
         write_and_read_in_any_shape(
             &backend,
             Tenant::connect_with(&backend.socket, features, MemfdFlags::empty()),
+        );
+    }
+}
+
+fn long_transfers_work_on_a_disk_and_in_memory() {
+    const BYTES: usize = 4 << 20;
+    let in_memory = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
+    in_memory.as_file().set_len(BYTES as u64).unwrap();
+    for site in [Site::default(), Site::with_image(in_memory.path())] {
+        let backend = site.serve(&[]);
+        let (mut client, mut completed) =
+            (DiskClient::connect(&backend.socket, 1, 2, BYTES), Vec::new());
+        fastrand::Rng::with_seed(seed()).fill(client.buffer(0));
+        for (slot, operation) in [Operation::Write, Operation::Read].into_iter().enumerate() {
+            client.submit(slot, operation, 0, BYTES / BLOCK_BYTES);
+            client.reap(bulkhead_e2e::PATIENCE, &mut completed);
+            assert_eq!(completed, [(slot, true)]);
+        }
+        let written = client.buffer(0).to_vec();
+        assert!(
+            client.buffer(1) == written && fs::read(&backend.image).unwrap()[..BYTES] == written
         );
     }
 }

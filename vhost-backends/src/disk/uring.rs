@@ -202,7 +202,9 @@ fn restricted_ring() -> io::Result<IoUring> {
         opcode::Fsync::CODE,
         opcode::Fallocate::CODE,
     ];
-    ring.submitter().register_restrictions(&mut allowed.map(Restriction::sqe_op))?;
+    let mut restrictions = Vec::from(allowed.map(Restriction::sqe_op));
+    restrictions.push(Restriction::sqe_flags_allowed(squeue::Flags::ASYNC.bits()));
+    ring.submitter().register_restrictions(&mut restrictions)?;
     ring.submitter().register_enable_rings()?;
     Ok(ring)
 }
