@@ -72,6 +72,15 @@ impl Detector {
         self.last_answer
     }
 
+    /// How long the next look can wait while an answer is owed. The first starts the count, and the last ends it.
+    pub fn patience(&self) -> Duration {
+        let left = |stall: &Stall| self.hang_budget.saturating_sub(stall.spent);
+        self.stall
+            .as_ref()
+            .map_or(CHECK_INTERVAL / 2, left)
+            .clamp(CHECK_INTERVAL / 10, CHECK_INTERVAL)
+    }
+
     pub fn check(&mut self, now: Duration, vitals: &impl Vitals) -> Verdict {
         let quiet = now.saturating_sub(self.last_answer);
         if !vitals.owes_answer() {

@@ -343,7 +343,8 @@ impl<C: Component> Tender<C> {
                 ((now - since) / 8).clamp(Duration::from_micros(20), Duration::from_millis(10))
             }
             Life::Starting(_) => CHECK_INTERVAL * 10,
-            Life::Running if owes_answer || self.injection.is_some() => CHECK_INTERVAL,
+            Life::Running if owes_answer => self.detector.patience(),
+            Life::Running if self.injection.is_some() => CHECK_INTERVAL,
             _ if self.stopping || awaits_memory || self.links.is_behind() => CHECK_INTERVAL,
             Life::Stopped { not_before, .. } if now < not_before => not_before - now,
             Life::Settling | Life::Running | Life::Stopped { .. } => next_beat,
