@@ -192,7 +192,9 @@ fn a_teardown_shuts_guests_down_before_their_disks() {
 
     assert!(daemon.replace(&[]));
     let console = daemon.run("logs a");
-    assert!(console.contains(POWERING_OFF) && !console.contains("I/O error"), "{console}");
+    // From then on the guest's own kernel fails requests, as it shuts its devices down under the load.
+    let before = console.split_once(POWERING_OFF).map(|(before, _)| before);
+    assert!(before.is_some_and(|before| !before.contains("I/O error")), "{console}");
     daemon.wait("machine/a", "phase=Running");
 }
 

@@ -205,6 +205,8 @@ fn addresses_outlive_the_backend_and_the_daemon() {
     );
     daemon.apply(&(member("b", "") + &member("c", "")));
     let pid = vmm_pid(&daemon.wait("machine/b", "condition=Ready"));
+    // QEMU 7.2 forgets what a driver negotiates while the backend is away, so both have loaded theirs.
+    daemon.attach("b").expect_lease("10.7.0.3/24 gateway  resolvers");
     daemon.attach("c").expect_lease("10.7.0.4/24 gateway  resolvers");
     daemon.run("delete machine fixed");
 
