@@ -13,8 +13,10 @@ use bulkhead_e2e::namespace::{Namespace, ip};
 use bulkhead_e2e::nic::{FULL, Nic, PLAIN};
 use bulkhead_e2e::{PATIENCE, eventually};
 use bulkhead_faulty::SWITCH_ATTACKS;
+use bulkhead_host::process::Process;
 use bulkhead_images::faulty;
 use bulkhead_recovery::{Cause, Failpoint};
+use rustix::process::Signal;
 
 use crate::switch::{addresses, introduce, plug_in};
 use crate::takeover::doom;
@@ -23,6 +25,7 @@ crate::tests! {
     component_faults_lose_duplicate_and_reorder_nothing,
     a_tenders_death_loses_nothing_and_repeats_one_frame_at_most,
     a_tap_loses_nothing_when_the_tender_dies [Taps],
+    ports_take_turns_with_the_scratch,
     a_hostile_switch_is_contained,
     the_same_command_resumes_after_total_loss,
 }
@@ -194,6 +197,23 @@ fn a_tap_loses_nothing_when_the_tender_dies() {
         switch.ask(&Request::RemovePort("sw0".into()));
         eventually("the device has gone", || (!ip("link show\n").contains("sw0")).then_some(()));
     });
+}
+
+fn ports_take_turns_with_the_scratch() {
+    const FRAMES: usize = 100;
+    let switch = Backend::switch(3, &[]);
+    let [first, second, mut receiver] = plug_in(&switch, [FULL, FULL, PLAIN]);
+    // So that it finds both rings full.
+    let tender = Process::open(switch.status().tender_pid.unwrap()).unwrap();
+    tender.signal(Signal::STOP);
+    let mut senders = [first, second];
+    for (port, sender) in (0..).zip(&mut senders) {
+        let (header, frame) = tcp([mac(port), mac(2)], addresses(0), 1, &[0; 8], None);
+        (0..FRAMES).for_each(|_| sender.send_on(0, header, &frame));
+    }
+    tender.signal(Signal::CONT);
+    let from_first = (0..FRAMES).filter(|_| receiver.receive().frame[6..12] == mac(0)).count();
+    assert!(from_first.abs_diff(FRAMES / 2) < FRAMES / 4, "{from_first} of {FRAMES}");
 }
 
 fn a_hostile_switch_is_contained() {

@@ -38,7 +38,13 @@ impl Tender<Sealed> {
             while let Some(slot) = self.links.get(port).and_then(|link| link.order.front().copied())
                 && let Turn::Host(command) = self.requests[slot].turn()
             {
+                let had_scratch = self.switching.scratch_owner == Some(slot);
                 match self.forward(slot, command.into(), now) {
+                    // Or else this port's next frame would have it before any other port's.
+                    Ok(true) if had_scratch => {
+                        moved = true;
+                        break;
+                    }
                     Ok(true) => moved = true,
                     Ok(false) => break,
                     Err(violation) => {
