@@ -1,6 +1,7 @@
 //! The package, the container's files, and the teardown that both end with.
 
 use std::fs;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -158,7 +159,8 @@ fn removal_waits_for_tenants_and_a_purge_keeps_their_data() {
 
     host.run(&install);
     serve();
-    eventually("the volume is served again", || site.socket.exists().then_some(()));
+    // The file is there a moment before anyone listens.
+    drop(eventually("the volume is served again", || UnixStream::connect(&site.socket).ok()));
     assert_eq!(Tenant::connect(&site.socket).read(0, 4096), [7; 4096]);
 }
 
