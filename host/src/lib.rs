@@ -15,6 +15,7 @@ pub mod receipt;
 pub mod seating;
 pub mod shelf;
 pub mod signaller;
+pub mod space;
 pub mod staging;
 pub mod tap;
 pub mod truncation;
