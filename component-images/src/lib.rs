@@ -26,6 +26,7 @@ pub mod faulty {
     pub static LEAKY: &[u8] = image!("leaky");
     pub static PICKY: &[u8] = image!("picky");
     pub static PUPPET: &[u8] = image!("puppet");
+    pub static SLUGGISH: &[u8] = image!("sluggish");
     pub static STILLBORN: &[u8] = image!("stillborn");
     pub static UNRULY: &[u8] = image!("unruly");
     pub static UNWRITABLE: &[u8] = image!("unwritable");

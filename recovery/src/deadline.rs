@@ -15,6 +15,9 @@ const PROBES: u32 = 4;
 /// Under a load that never lets the disk rest, a request that others overtake for so many deadlines is lost too.
 const OVERTAKEN_DEADLINES: u32 = 10;
 
+/// The least deadline while a verdict would fail a request.
+const CERTAIN_LIMIT: Duration = Duration::from_secs(10);
+
 /// What the tender can see of a domain.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Signs {
@@ -26,6 +29,8 @@ pub struct Signs {
     pub has_io_outstanding: bool,
     /// It changes whenever some of its I/O ends.
     pub io_done: u64,
+    /// See [`crate::escalation::Escalation::needs_certainty`].
+    pub needs_certainty: bool,
 }
 
 #[derive(Debug)]
@@ -71,13 +76,14 @@ impl Deadline {
         self.stalled = run(self.stalled, is_same && !is_at_work, !signs.has_io_outstanding);
         self.overtaken =
             run(self.overtaken, is_same, signs.latest_answered != last.latest_answered);
-        if self.stalled >= self.limit || self.overtaken >= self.limit * OVERTAKEN_DEADLINES {
+        let limit = if signs.needs_certainty { self.limit.max(CERTAIN_LIMIT) } else { self.limit };
+        if self.stalled >= limit || self.overtaken >= limit * OVERTAKEN_DEADLINES {
             Verdict::Fault(if is_overtaken && !signs.probe_is_out {
                 Cause::LostRequest
             } else {
                 Cause::Hang
             })
-        } else if self.silent >= self.limit {
+        } else if self.silent >= limit {
             Verdict::Fault(if signs.oldest.is_some() {
                 Cause::Hang
             } else {
@@ -118,6 +124,8 @@ mod tests {
     fn each_way_of_being_stuck_is_told() {
         let waiting = Signs { oldest: Some(5), ..Signs::default() };
         assert_eq!(first_fault(|_| waiting), Some((Cause::Hang, 10)));
+        let at_stake = Signs { needs_certainty: true, ..waiting };
+        assert_eq!(first_fault(|_| at_stake), Some((Cause::Hang, 100)));
         assert_eq!(
             first_fault(|now| Signs { latest_answered: 5 + now, io_done: now, ..waiting }),
             Some((Cause::LostRequest, 10))

@@ -2,6 +2,10 @@
 //!
 //! Crashes and bad commands announce themselves. The rest are judged here, and never by the time
 //! that a host call takes.
+//!
+//! A thread's processor time includes interrupts, and time that the host's own hypervisor took. So
+//! a vCPU that owes an answer is interrupted at each look, and is charged only if it has left the
+//! guest by the next. It cannot do that while something else has its processor.
 
 use std::time::Duration;
 
@@ -24,6 +28,13 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(2);
 /// processor time of a thread included.
 const MAX_CHARGE: Duration = Duration::from_millis(5);
 
+/// The same for a vCPU, whose clock is exact and so shows little more than the time between looks.
+const MAX_VCPU_CHARGE: Duration = Duration::from_millis(2);
+
+/// The least limits while a verdict would fail a request. A sound one needs a small part of them.
+const CERTAIN_HANG: Duration = Duration::from_secs(1);
+const CERTAIN_SILENCE: Duration = Duration::from_secs(6);
+
 /// What the tender can see of its component.
 pub trait Vitals {
     /// Whether any request or probe awaits a command.
@@ -31,7 +42,16 @@ pub trait Vitals {
     fn probe_is_out(&self) -> bool;
     /// Since when the oldest request has awaited a command.
     fn oldest_unanswered(&self) -> Option<Duration>;
+    /// Whether a command waits that the tender has not read yet.
+    fn has_answered(&self) -> bool;
     fn cpu_time(&self) -> Duration;
+    /// How often its vCPU has left the guest. A process has no such count, and needs none: its
+    /// clock moves only on a tick of its own processor.
+    fn exits(&self) -> Option<u64>;
+    /// Makes a vCPU leave the guest, and enter it again.
+    fn interrupt(&self);
+    /// See [`crate::escalation::Escalation::needs_certainty`].
+    fn needs_certainty(&self) -> bool;
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,6 +66,7 @@ pub enum Verdict {
 struct Stall {
     looked_at: Duration,
     cpu_time: Duration,
+    exits: Option<u64>,
     spent: Duration,
     silent: Duration,
 }
@@ -74,7 +95,8 @@ impl Detector {
 
     /// How long the next look can wait while an answer is owed. The first starts the count, and the last ends it.
     pub fn patience(&self) -> Duration {
-        let left = |stall: &Stall| self.hang_budget.saturating_sub(stall.spent);
+        let left =
+            |stall: &Stall| self.hang_budget.checked_sub(stall.spent).unwrap_or(CHECK_INTERVAL);
         self.stall
             .as_ref()
             .map_or(CHECK_INTERVAL / 2, left)
@@ -87,7 +109,8 @@ impl Detector {
             return if quiet >= HEARTBEAT_INTERVAL { Verdict::SendProbe } else { Verdict::Fine };
         }
         if quiet >= CHECK_INTERVAL / 2
-            && let Some(cause) = self.charge(now, vitals.cpu_time())
+            && let Some(cause) = self.charge(now, vitals)
+            && !vitals.has_answered()
         {
             return Verdict::Fault(cause);
         }
@@ -100,27 +123,48 @@ impl Detector {
         Verdict::Fine
     }
 
-    fn charge(&mut self, now: Duration, cpu_time: Duration) -> Option<Cause> {
-        let fresh =
-            Stall { looked_at: now, cpu_time, spent: Duration::ZERO, silent: Duration::ZERO };
-        let stall = self.stall.get_or_insert(fresh);
-        match cpu_time.saturating_sub(stall.cpu_time) {
-            Duration::ZERO => stall.silent += now.saturating_sub(stall.looked_at).min(MAX_CHARGE),
-            ran => {
-                (stall.spent, stall.silent) = (stall.spent + ran.min(MAX_CHARGE), Duration::ZERO)
-            }
+    fn charge(&mut self, now: Duration, vitals: &impl Vitals) -> Option<Cause> {
+        let (cpu_time, exits) = (vitals.cpu_time(), vitals.exits());
+        let is_first_look = self.stall.is_none();
+        let stall = self.stall.get_or_insert(Stall {
+            looked_at: now,
+            cpu_time,
+            exits,
+            spent: Duration::ZERO,
+            silent: Duration::ZERO,
+        });
+        let ran = cpu_time.saturating_sub(stall.cpu_time);
+        let charge = match exits {
+            None => ran.min(MAX_CHARGE),
+            Some(_) if exits == stall.exits => Duration::ZERO,
+            Some(_) => ran.min(MAX_VCPU_CHARGE),
+        };
+        if charge.is_zero() {
+            stall.silent += now.saturating_sub(stall.looked_at).min(MAX_CHARGE);
+        } else {
+            (stall.spent, stall.silent) = (stall.spent + charge, Duration::ZERO);
         }
-        (stall.looked_at, stall.cpu_time) = (now, cpu_time);
-        if stall.spent >= self.hang_budget {
+        (stall.looked_at, stall.cpu_time, stall.exits) = (now, cpu_time, exits);
+        // Signals would pile up for a thread that does not run.
+        if is_first_look || !ran.is_zero() {
+            vitals.interrupt();
+        }
+        let (budget, silence_limit) = match vitals.needs_certainty() {
+            true => (self.hang_budget.max(CERTAIN_HANG), CERTAIN_SILENCE),
+            false => (self.hang_budget, SILENCE_LIMIT),
+        };
+        if stall.spent >= budget {
             Some(Cause::Hang)
         } else {
-            (stall.silent >= SILENCE_LIMIT).then_some(Cause::MissedHeartbeat)
+            (stall.silent >= silence_limit).then_some(Cause::MissedHeartbeat)
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
+
     use super::*;
 
     const BUDGET: Duration = Duration::from_millis(25);
@@ -129,7 +173,18 @@ mod tests {
     struct Component {
         request_since: Option<Duration>,
         probed: bool,
+        has_answered: bool,
         cpu_time: Duration,
+        exits: Option<u64>,
+        is_interrupted: Cell<bool>,
+        needs_certainty: bool,
+    }
+
+    impl Component {
+        /// Gives its vCPU the processor.
+        fn run(&mut self) {
+            self.exits = Some(self.exits.unwrap_or(0) + u64::from(self.is_interrupted.take()));
+        }
     }
 
     impl Vitals for Component {
@@ -144,6 +199,18 @@ mod tests {
         }
         fn cpu_time(&self) -> Duration {
             self.cpu_time
+        }
+        fn has_answered(&self) -> bool {
+            self.has_answered
+        }
+        fn exits(&self) -> Option<u64> {
+            self.exits
+        }
+        fn interrupt(&self) {
+            self.is_interrupted.set(true);
+        }
+        fn needs_certainty(&self) -> bool {
+            self.needs_certainty
         }
     }
 
@@ -166,6 +233,40 @@ mod tests {
     fn a_hang_is_measured_in_processor_time() {
         assert_eq!(first_fault(Some(Duration::ZERO), 1.0), (Cause::Hang, 26));
         assert_eq!(first_fault(Some(Duration::ZERO), 0.125), (Cause::Hang, 201));
+    }
+
+    /// Looks each millisecond at a vCPU whose clock never stops, and which runs when `runs` says so.
+    fn first_vcpu_fault(mut vcpu: Component, runs: impl Fn(u64) -> bool) -> Option<(Cause, u64)> {
+        let mut detector = Detector::new(BUDGET, Duration::ZERO);
+        (vcpu.probed, vcpu.exits) = (true, Some(0));
+        (1..1500).find_map(|now| {
+            vcpu.cpu_time = Duration::from_millis(now);
+            if runs(now) {
+                vcpu.run();
+            }
+            match detector.check(vcpu.cpu_time, &vcpu) {
+                Verdict::Fault(cause) => Some((cause, now)),
+                Verdict::Fine | Verdict::SendProbe => None,
+            }
+        })
+    }
+
+    #[test]
+    fn time_that_was_taken_from_a_vcpu_is_not_charged() {
+        assert_eq!(first_vcpu_fault(Component::default(), |_| true), Some((Cause::Hang, 26)));
+        assert_eq!(first_vcpu_fault(Component::default(), |now| now % 100 == 0), None);
+    }
+
+    #[test]
+    fn an_answer_that_the_tender_has_not_read_is_no_hang() {
+        let vcpu = Component { has_answered: true, ..Component::default() };
+        assert_eq!(first_vcpu_fault(vcpu, |_| true), None);
+    }
+
+    #[test]
+    fn a_verdict_that_fails_a_request_takes_a_second() {
+        let vcpu = Component { needs_certainty: true, ..Component::default() };
+        assert_eq!(first_vcpu_fault(vcpu, |_| true), Some((Cause::Hang, 1001)));
     }
 
     #[test]

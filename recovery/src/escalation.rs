@@ -137,6 +137,13 @@ impl Escalation {
         self.phase == Phase::Isolating
     }
 
+    /// Whether one more timeout would fail a request, or keep the component from starting. The
+    /// detectors then wait for so long that neither a small budget nor a busy host can decide that.
+    pub fn needs_certainty(&self) -> bool {
+        let is_at_stake = |case: Case| case.strikes + 1 >= STRIKES;
+        self.failed_starts > 0 || self.case.is_some_and(is_at_stake)
+    }
+
     /// Whether the request may go to the component now.
     pub fn admits(&self, request: u64) -> bool {
         !self.is_isolating() || (self.probed && self.suspects.first() == Some(&request))

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bulkhead_abi::Window;
 use bulkhead_abi::entry::Phase;
-use bulkhead_host::clock::{self, CpuClock};
+use bulkhead_host::clock::CpuClock;
 use bulkhead_host::confine::{Confinement, Syscalls};
 use bulkhead_host::memory::{self, Shared, Sharing};
 use bulkhead_host::parcel::{Fd, ParcelError};
@@ -19,11 +19,7 @@ use vm_memory::{VolatileMemory, VolatileSlice};
 use crate::layout::Layout;
 use crate::process::Launcher;
 use crate::sealed::Hypervisor;
-use crate::{Image, Snapshot};
-
-/// Booting takes a millisecond. The wall limit is for an image that sleeps instead.
-const BOOT_CPU_LIMIT: Duration = Duration::from_secs(1);
-const BOOT_WALL_LIMIT: Duration = Duration::from_secs(5);
+use crate::{Boot, Image, Snapshot};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
@@ -85,7 +81,10 @@ pub(crate) trait Runner {
     fn start(&mut self) -> Result<(), VmmError>;
     fn stop(&mut self);
     fn wake(&self);
-    fn reseat(&self) {}
+    fn interrupt(&self) {}
+    fn guest_exits(&self) -> Option<u64> {
+        None
+    }
     fn exit(&mut self) -> Option<Exit>;
     fn cpu_clock(&self) -> Option<CpuClock>;
     fn pid(&self) -> Option<i32>;
@@ -124,9 +123,14 @@ impl Sandbox {
         self.runner.wake();
     }
 
-    /// Has a vCPU follow a change of [`bulkhead_host::seating`].
-    pub fn reseat(&self) {
-        self.runner.reseat();
+    /// Makes a vCPU leave the guest. It follows a change of [`bulkhead_host::seating`], and goes on.
+    pub fn interrupt(&self) {
+        self.runner.interrupt();
+    }
+
+    /// How often a vCPU has left the guest.
+    pub fn guest_exits(&self) -> Option<u64> {
+        self.runner.guest_exits()
     }
 
     /// Reported once. The monitor's doorbell rings when there is one.
@@ -201,26 +205,20 @@ impl Monitor {
         }
     }
 
-    /// Boots the image at a new random address.
-    pub fn boot(&self, image: &Image) -> Result<Snapshot, VmmError> {
+    /// Starts to boot the image at a new random address. The doorbell rings when that is over.
+    pub fn begin_boot(&self, image: &Image) -> Result<Boot, VmmError> {
         let layout = Layout::draw(image)?;
         let memory = memory::anonymous_file("bulkhead-boot", layout.memory_bytes)?;
         image.load(&memory, layout.base)?;
-        let mut sandbox = self.furnish(Phase::Boot, &layout, &memory)?;
-        sandbox.start()?;
-        let deadline = clock::now() + BOOT_WALL_LIMIT;
+        Boot::start(self.furnish(Phase::Boot, &layout, &memory)?, layout, memory)
+    }
+
+    /// Boots the image, and waits for that.
+    pub fn boot(&self, image: &Image) -> Result<Snapshot, VmmError> {
+        let mut boot = self.begin_boot(image)?;
         loop {
-            match sandbox.exit() {
-                Some(Exit::Booted) => return Ok(Snapshot::take(layout, &memory)?),
-                Some(_) => {
-                    return Err(VmmError::Boot(format!(
-                        "it crashed ({})",
-                        sandbox.panic_message()
-                    )));
-                }
-                None if sandbox.cpu_time() > BOOT_CPU_LIMIT || clock::now() > deadline => {
-                    return Err(VmmError::Boot("it hung".into()));
-                }
+            match boot.poll()? {
+                Some(snapshot) => return Ok(snapshot),
                 None => self.await_doorbell(),
             }
         }

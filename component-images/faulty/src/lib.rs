@@ -12,6 +12,9 @@ pub const HANGING_OFFSET: u64 = 101 << 12;
 /// and reaches beyond its grant on this one.
 pub const OVERREACHING_OFFSET: u64 = 102 << 12;
 
+/// The `sluggish` image is slow with a request for this offset.
+pub const COSTLY_OFFSET: u64 = 103 << 12;
+
 /// The `hostile` image knows this many attacks, and picks one by a request's sector.
 pub const ATTACKS: u64 = 20;
 

@@ -1,11 +1,13 @@
 //! Faults that a restore does not cure, and wear that one does.
 
-use bulkhead_backends::control::{Fault, State, Status};
+use std::time::Duration;
+
+use bulkhead_backends::control::{Fault, Request, Rollout, State, Status};
 use bulkhead_e2e::backend::{Backend, kill};
 use bulkhead_e2e::load::Load;
 use bulkhead_e2e::tenant::Tenant;
-use bulkhead_faulty::{CRASHING_OFFSET, HANGING_OFFSET, OVERREACHING_OFFSET};
-use bulkhead_images::faulty::{LEAKY, PICKY};
+use bulkhead_faulty::{COSTLY_OFFSET, CRASHING_OFFSET, HANGING_OFFSET, OVERREACHING_OFFSET};
+use bulkhead_images::faulty::{LEAKY, PICKY, SLUGGISH};
 use bulkhead_recovery::Cause;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use vhost::VhostBackend;
@@ -17,6 +19,8 @@ crate::tests! {
     a_poison_request_fails_alone,
     injected_poison_fails_one_request_of_a_load,
     a_component_that_cannot_start_holds_io_until_it_can [Root],
+    a_costly_request_is_no_poison_at_the_least_budget,
+    the_frontend_is_answered_during_a_cold_boot,
     rejuvenation_cures_a_leaking_image,
     rejuvenation_follows_age_and_request_count,
     an_injected_leak_is_cured,
@@ -98,6 +102,33 @@ fn a_component_that_cannot_start_holds_io_until_it_can() {
         backend.await_status("it serves", |status| status.state == State::Serving).tender_pid,
         before.tender_pid
     );
+}
+
+fn a_costly_request_is_no_poison_at_the_least_budget() {
+    let backend = Backend::with_component(SLUGGISH, &["--hang-budget", "1ms"]);
+    let mut tenant = Tenant::connect(&backend.socket);
+    for round in 0..3 {
+        tenant.write(COSTLY_OFFSET, &[round; 512]);
+    }
+    let status = backend.status();
+    assert_eq!((causes(&status), status.requests_poisoned), (vec![Cause::Hang], 0));
+}
+
+/// The previous image is booted when a request has failed the present one.
+fn the_frontend_is_answered_during_a_cold_boot() {
+    let backend = Backend::with_component(SLUGGISH, &[]);
+    let image = Some(backend.write("picky", PICKY).into());
+    let upgrade = Rollout::Upgrade { binary: None, image, probation: Duration::ZERO };
+    backend.ask(&Request::Rollout(upgrade));
+    let mut tenant = Tenant::connect(&backend.socket);
+    let write = tenant.submit_write(CRASHING_OFFSET, &[1; 512]);
+    let booting = backend.await_status("the previous image boots", |status| {
+        status.state == State::Restoring || tenant.uncollected() > 0
+    });
+    tenant.frontend.get_features().unwrap();
+    assert_eq!((tenant.uncollected(), backend.status().generation), (0, booting.generation));
+    assert_eq!(tenant.finish(&write).0, VIRTIO_BLK_S_OK);
+    assert!(backend.status().release.on_previous_image);
 }
 
 fn rejuvenation_cures_a_leaking_image() {

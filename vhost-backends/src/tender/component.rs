@@ -45,6 +45,9 @@ pub trait Component: Sized {
     /// Starts a new generation in place of a stopped one. The inner error is a fault of that generation's.
     fn restart(&mut self, plan: Plan) -> Result<Result<(), String>, TenderError>;
 
+    /// Takes the new generation as far as it can go without waiting.
+    fn advance(&mut self, now: Duration) -> Start;
+
     fn probe(&mut self) -> &mut Option<Probe>;
 
     /// Does nothing while one is out.
@@ -76,10 +79,6 @@ pub trait Component: Sized {
 
     fn heap_used(&self) -> u32 {
         0
-    }
-
-    fn advance(&mut self, _now: Duration) -> Start {
-        Start::Ready
     }
 
     // These are for host calls that are its own, and no request's.

@@ -188,6 +188,7 @@ impl Linux {
                     || domain.shadow.is_holding
                     || domain.window.get(Word::Busy) != 0,
                 io_done: done.into(),
+                needs_certainty: false,
             }
         })
     }
@@ -321,7 +322,8 @@ impl Component for Linux {
     fn examine(tender: &mut Tender<Self>, now: Duration) -> Verdict {
         let signs =
             tender.component.signs(tender.requests.oldest_unanswered().map(|(event, _)| event));
-        tender.component.deadline.check(now, signs)
+        let needs_certainty = tender.escalation.needs_certainty();
+        tender.component.deadline.check(now, Signs { needs_certainty, ..signs })
     }
 
     fn begin(Tender { component: linux, board, .. }: &mut Tender<Self>, plan: Plan, now: Duration) {

@@ -9,10 +9,10 @@ use bulkhead_abi::{Chaos, Command, Consumer, Event, Producer, Settings};
 use bulkhead_host::describe;
 use bulkhead_recovery::Cause;
 use bulkhead_recovery::detection::{Verdict, Vitals};
-use bulkhead_recovery::escalation::{Plan, Rebuild};
-use bulkhead_vmms::{Exit, Image, Monitor, Sandbox, Snapshot, VmmError};
+use bulkhead_recovery::escalation::{Escalation, Plan, Rebuild};
+use bulkhead_vmms::{Boot, Exit, Image, Monitor, Sandbox, Snapshot, VmmError};
 
-use super::component::{Component, Probe};
+use super::component::{Component, Probe, Start};
 use super::{Tender, TenderError};
 use crate::grant::Violation;
 use crate::requests::Requests;
@@ -23,15 +23,6 @@ const CYCLES_PER_MICROSECOND: u32 = 3000;
 struct Bootable {
     image: Image,
     snapshot: Option<Snapshot>,
-}
-
-impl Bootable {
-    fn sandbox(&mut self, monitor: &Monitor) -> Result<Sandbox, VmmError> {
-        let snapshot = self.snapshot.take().map_or_else(|| monitor.boot(&self.image), Ok)?;
-        let sandbox = monitor.sandbox(&snapshot)?;
-        self.snapshot = Some(snapshot);
-        Ok(sandbox)
-    }
 }
 
 /// What each generation is told first.
@@ -45,6 +36,8 @@ pub struct Sealed {
     pub monitor: Monitor,
     running: Bootable,
     other: Option<Bootable>,
+    /// While the running image has no snapshot yet. The I/O thread does not wait for it.
+    boot: Option<Boot>,
     pub on_previous_image: bool,
     briefing: Briefing,
     events: Producer,
@@ -64,11 +57,12 @@ impl Sealed {
         previous: Option<Image>,
         briefing: Briefing,
     ) -> Result<Self, VmmError> {
-        let mut running = Bootable { image, snapshot: None };
+        let snapshot = monitor.boot(&image)?;
         let mut component = Self {
-            sandbox: running.sandbox(&monitor)?,
+            sandbox: monitor.sandbox(&snapshot)?,
             monitor,
-            running,
+            running: Bootable { image, snapshot: Some(snapshot) },
+            boot: None,
             other: previous.map(|image| Bootable { image, snapshot: None }),
             on_previous_image: false,
             briefing,
@@ -79,7 +73,7 @@ impl Sealed {
             overflowed: false,
             probe: None,
         };
-        component.rebuild(Plan::RESTORE)?;
+        component.start()?;
         Ok(component)
     }
 
@@ -95,9 +89,38 @@ impl Sealed {
         if plan.rebuild == Rebuild::Cold {
             self.running.snapshot = None;
         }
-        if plan.rebuild != Rebuild::InPlace {
-            self.sandbox = self.running.sandbox(&self.monitor)?;
+        if plan.rebuild == Rebuild::InPlace {
+            return self.start();
         }
+        match self.running.snapshot.take() {
+            Some(snapshot) => self.start_in_fresh_sandbox(snapshot),
+            None => {
+                self.monitor.reset_doorbell();
+                self.boot = Some(self.monitor.begin_boot(&self.running.image)?);
+                Ok(())
+            }
+        }
+    }
+
+    /// Returns whether the generation has started.
+    fn finish_boot(&mut self) -> Result<bool, VmmError> {
+        let Some(mut boot) = self.boot.take() else { return Ok(true) };
+        let Some(snapshot) = boot.poll()? else {
+            self.boot = Some(boot);
+            return Ok(false);
+        };
+        drop(boot);
+        self.start_in_fresh_sandbox(snapshot).map(|()| true)
+    }
+
+    /// A snapshot of which no sandbox can be made is not kept.
+    fn start_in_fresh_sandbox(&mut self, snapshot: Snapshot) -> Result<(), VmmError> {
+        self.sandbox = self.monitor.sandbox(&snapshot)?;
+        self.running.snapshot = Some(snapshot);
+        self.start()
+    }
+
+    fn start(&mut self) -> Result<(), VmmError> {
         self.monitor.reset_doorbell();
         self.sandbox.window().reset();
         (self.events, self.commands, self.overflowed) = Default::default();
@@ -140,23 +163,43 @@ impl Sealed {
     }
 }
 
-struct Patient<'a>(&'a Sealed, &'a Requests);
+struct Patient<'a> {
+    component: &'a Sealed,
+    requests: &'a Requests,
+    escalation: &'a Escalation,
+}
 
 impl Vitals for Patient<'_> {
     fn owes_answer(&self) -> bool {
-        self.probe_is_out() || self.1.at_component() > 0
+        self.probe_is_out() || self.requests.at_component() > 0
     }
 
     fn probe_is_out(&self) -> bool {
-        self.0.probe.is_some()
+        self.component.probe.is_some()
     }
 
     fn oldest_unanswered(&self) -> Option<Duration> {
-        self.1.oldest_unanswered().map(|(_, since)| since)
+        self.requests.oldest_unanswered().map(|(_, since)| since)
+    }
+
+    fn has_answered(&self) -> bool {
+        !self.component.commands.is_empty(&self.component.sandbox.window().commands)
     }
 
     fn cpu_time(&self) -> Duration {
-        self.0.sandbox.cpu_time()
+        self.component.sandbox.cpu_time()
+    }
+
+    fn exits(&self) -> Option<u64> {
+        self.component.sandbox.guest_exits()
+    }
+
+    fn interrupt(&self) {
+        self.component.sandbox.interrupt();
+    }
+
+    fn needs_certainty(&self) -> bool {
+        self.escalation.needs_certainty()
     }
 }
 
@@ -166,7 +209,8 @@ impl Component for Sealed {
     }
 
     fn examine(tender: &mut Tender<Self>, now: Duration) -> Verdict {
-        tender.detector.check(now, &Patient(&tender.component, &tender.requests))
+        let Tender { detector, component, requests, escalation, .. } = tender;
+        detector.check(now, &Patient { component, requests, escalation })
     }
 
     fn begin(tender: &mut Tender<Self>, _: Plan, _: Duration) {
@@ -198,6 +242,14 @@ impl Component for Sealed {
         match self.rebuild(plan) {
             Err(_) if !self.monitor.is_usable() => Err(TenderError::LauncherDied),
             rebuilt => Ok(rebuilt.map_err(|error| describe(&error))),
+        }
+    }
+
+    fn advance(&mut self, _: Duration) -> Start {
+        match self.finish_boot() {
+            Ok(true) => Start::Ready,
+            Ok(false) => Start::Pending,
+            Err(error) => Start::Failed(describe(&error)),
         }
     }
 
@@ -238,7 +290,7 @@ impl Component for Sealed {
     }
 
     fn reseat(&self) {
-        self.sandbox.reseat();
+        self.sandbox.interrupt();
     }
 
     fn set_time(&mut self, now: Duration) {

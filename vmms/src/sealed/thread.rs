@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -34,6 +34,7 @@ pub struct VcpuThread {
     /// One for each start.
     exits: Receiver<Exit>,
     stopping: Arc<AtomicBool>,
+    guest_exits: Arc<AtomicU64>,
     running: bool,
 }
 
@@ -46,11 +47,13 @@ impl VcpuThread {
         let (tid_report, tid) = mpsc::channel();
         let stopping = Arc::new(AtomicBool::new(false));
         let stop_order = Arc::clone(&stopping);
+        let guest_exits = Arc::<AtomicU64>::default();
+        let counted = Arc::clone(&guest_exits);
         let thread = thread::Builder::new().name("vcpu".into()).stack_size(STACK_BYTES).spawn(
             move || {
                 let _ = tid_report.send(rustix::thread::gettid());
                 for () in start_orders {
-                    let _ = exit_reports.send(run(&mut machine, &stop_order));
+                    let _ = exit_reports.send(run(&mut machine, &stop_order, &counted));
                     let _ = rustix::io::write(&doorbell, &1u64.to_ne_bytes());
                     if machine.reset().is_err() {
                         break;
@@ -59,14 +62,16 @@ impl VcpuThread {
             },
         )?;
         let clock = CpuClock::of_thread(tid.recv().map_err(|_| VmmError::VcpuGone)?.as_raw_pid());
-        Ok(Self { thread, clock, starts, exits, stopping, running: false })
+        Ok(Self { thread, clock, starts, exits, stopping, guest_exits, running: false })
     }
 }
 
-fn run(machine: &mut Machine, stop_order: &AtomicBool) -> Exit {
+fn run(machine: &mut Machine, stop_order: &AtomicBool, guest_exits: &AtomicU64) -> Exit {
     while !stop_order.load(SeqCst) {
         seating::follow(Seat::Reserved);
-        match machine.run() {
+        let pause = machine.run();
+        guest_exits.fetch_add(1, SeqCst);
+        match pause {
             Pause::Interrupted => {}
             Pause::Sleep => thread::park(),
             Pause::Exit(exit) => return exit,
@@ -87,7 +92,7 @@ impl Runner for VcpuThread {
         self.stopping.store(true, SeqCst);
         while self.running {
             self.wake();
-            let _ = self.thread.kill(SIGRTMIN());
+            self.interrupt();
             self.running =
                 self.exits.recv_timeout(INTERRUPT_INTERVAL) == Err(RecvTimeoutError::Timeout);
         }
@@ -97,8 +102,12 @@ impl Runner for VcpuThread {
         self.thread.thread().unpark();
     }
 
-    fn reseat(&self) {
+    fn interrupt(&self) {
         let _ = self.thread.kill(SIGRTMIN());
+    }
+
+    fn guest_exits(&self) -> Option<u64> {
+        Some(self.guest_exits.load(SeqCst))
     }
 
     fn exit(&mut self) -> Option<Exit> {

@@ -1,0 +1,26 @@
+//! Sound, but slow to boot, and slow with one particular request.
+#![no_std]
+#![no_main]
+#![allow(unsafe_code)]
+
+use bulkhead_faulty::{COSTLY_OFFSET, Faulty};
+
+/// About 300 ms and 100 ms.
+const BOOT_CYCLES: u64 = 900_000_000;
+const REQUEST_CYCLES: u64 = 300_000_000;
+
+bulkhead_runtime::component_image!(bulkhead_abi::disk::SERVICE, {
+    spin(BOOT_CYCLES);
+    Faulty::new(|_, command| {
+        if command.call.offset == COSTLY_OFFSET {
+            spin(REQUEST_CYCLES);
+        }
+    })
+});
+
+fn spin(cycles: u64) {
+    // SAFETY: every x86-64 processor has the instruction.
+    let now = || unsafe { core::arch::x86_64::_rdtsc() };
+    let start = now();
+    while now().wrapping_sub(start) < cycles {}
+}

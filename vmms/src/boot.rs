@@ -1,0 +1,46 @@
+//! An image on its way from its entry point to its snapshot.
+
+use std::time::Duration;
+
+use bulkhead_host::clock;
+use bulkhead_host::parcel::Fd;
+
+use crate::layout::Layout;
+use crate::{Exit, Sandbox, Snapshot, VmmError};
+
+/// Booting takes a millisecond. The wall limit is for an image that sleeps instead.
+const CPU_LIMIT: Duration = Duration::from_secs(1);
+const WALL_LIMIT: Duration = Duration::from_secs(5);
+
+/// A boot that is under way. Dropping it stops the image.
+pub struct Boot {
+    sandbox: Sandbox,
+    layout: Layout,
+    memory: Fd,
+    deadline: Duration,
+}
+
+impl Boot {
+    pub(crate) fn start(
+        mut sandbox: Sandbox,
+        layout: Layout,
+        memory: Fd,
+    ) -> Result<Self, VmmError> {
+        sandbox.start()?;
+        Ok(Self { sandbox, layout, memory, deadline: clock::now() + WALL_LIMIT })
+    }
+
+    /// Gives the snapshot once the image is ready. It never waits for the image.
+    pub fn poll(&mut self) -> Result<Option<Snapshot>, VmmError> {
+        match self.sandbox.exit() {
+            Some(Exit::Booted) => Ok(Some(Snapshot::take(self.layout.clone(), &self.memory)?)),
+            Some(_) => {
+                Err(VmmError::Boot(format!("it crashed ({})", self.sandbox.panic_message())))
+            }
+            None if self.sandbox.cpu_time() > CPU_LIMIT || clock::now() > self.deadline => {
+                Err(VmmError::Boot("it hung".into()))
+            }
+            None => Ok(None),
+        }
+    }
+}
