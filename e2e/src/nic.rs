@@ -160,19 +160,7 @@ impl Nic {
 
     /// Makes a write to the first receive ring's call descriptor block for ever.
     pub fn jam_interrupts(&self) {
-        let call = &self.rings[0].call;
-        let _ = call.read();
-        call.write(u64::MAX - 1).unwrap();
-        let copy = rustix::process::pidfd_getfd(
-            rustix::process::pidfd_open(
-                rustix::process::getpid(),
-                rustix::process::PidfdFlags::empty(),
-            )
-            .unwrap(),
-            call.as_raw_fd(),
-            rustix::process::PidfdGetfdFlags::empty(),
-        );
-        rustix::io::ioctl_fionbio(copy.unwrap(), false).unwrap();
+        crate::tenant::jam(&self.rings[0].call);
     }
 
     fn ram(&self) -> VolatileSlice<'_> {

@@ -11,6 +11,7 @@ use bulkhead_host::memory::{self, Sharing};
 use bulkhead_host::parcel::Fd;
 use bulkhead_host::process::await_readable;
 use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open};
 use vhost::vhost_user::message::{
     VhostUserConfigFlags, VhostUserHeaderFlag, VhostUserInflight, VhostUserProtocolFeatures,
 };
@@ -81,6 +82,15 @@ pub struct Tenant {
 
 pub fn header(kind: u32, sector: u64) -> Vec<u8> {
     [kind.into(), sector].as_bytes().to_vec()
+}
+
+/// Makes a write to the eventfd block for ever.
+pub fn jam(eventfd: &EventFd) {
+    let _ = eventfd.read();
+    eventfd.write(u64::MAX - 1).unwrap();
+    let own = pidfd_open(getpid(), PidfdFlags::empty()).unwrap();
+    let copy = pidfd_getfd(own, eventfd.as_raw_fd(), PidfdGetfdFlags::empty()).unwrap();
+    rustix::io::ioctl_fionbio(copy, false).unwrap();
 }
 
 impl Tenant {

@@ -19,7 +19,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// The version of everything that passes between two of Bulkhead's processes: each parcel, and the
 /// shared memory that parcels carry. Two releases can replace each other live only if it is equal.
-pub const FORMAT: u32 = 6;
+/// The test `layouts` fails when one of them changes and this does not.
+pub const FORMAT: u32 = 7;
 
 /// The kernel's limit for one message.
 pub const MAX_FDS: usize = 253;

@@ -5,14 +5,19 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rustix::io::{DupFlags, dup3};
-use vm_memory::VolatileSlice;
+use vm_memory::{Bytes, VolatileSlice};
+use zerocopy::FromBytes;
 
+use crate::memory::PAGE_BYTES;
 use crate::parcel::Fd;
+use crate::signaller::aio::{self, Context, KEY_WORD, Request};
 
-/// With the count of buffers, as under virtio 1.
-pub const HEADER_BYTES: usize = 12;
+/// The header without virtio 1's count of buffers. Linux pads a longer one with zeros, and some
+/// kernels give that up if the reader has been killed, which drops the frame that was being read.
+const HEADER_BYTES: usize = bulkhead_abi::net::HEADER_BYTES;
 
 /// Such a name is safe in a path, an `ip` command and an nftables rule.
 pub fn check_name(name: &str) -> Result<(), &'static str> {
@@ -52,16 +57,63 @@ pub fn open(name: &str) -> io::Result<Fd> {
     Ok(tap.into())
 }
 
-/// Writes one frame.
-pub fn write<'a>(tap: &Fd, parts: impl Iterator<Item = VolatileSlice<'a>>) -> io::Result<()> {
-    let vector = |part: VolatileSlice| libc::iovec {
-        iov_base: part.ptr_guard().as_ptr().cast_mut().cast(),
-        iov_len: part.len(),
-    };
-    let vectors: smallvec::SmallVec<[_; 8]> = parts.map(vector).collect();
-    // SAFETY: the parts are borrowed for the whole call, which only reads them.
-    let written = unsafe { libc::writev(tap.as_raw_fd(), vectors.as_ptr(), vectors.len() as i32) };
-    Ok(nix::Error::result(written).map(drop)?)
+/// Proof that a write to a tap was made, even by a process that died as the call returned.
+///
+/// It is the write's AIO request, in shared memory. The kernel changes a field of that as it starts
+/// on the request, and makes the write before it leaves the call.
+#[derive(FromBytes)]
+#[repr(transparent)]
+pub struct WriteReceipt(Request);
+
+impl WriteReceipt {
+    pub fn clear(&self) {
+        self.0[KEY_WORD].store(1, Release);
+    }
+
+    pub fn is_signed(&self) -> bool {
+        self.0[KEY_WORD].load(Acquire) == 0
+    }
+}
+
+/// Writes frames to taps.
+pub struct Writer(Context);
+
+impl Writer {
+    /// Create it before confining the process; it works afterwards.
+    pub fn new() -> io::Result<Self> {
+        Context::new().map(Self)
+    }
+
+    /// Writes one frame, and signs the receipt.
+    pub fn write<'a>(
+        &self,
+        tap: &Fd,
+        parts: impl Iterator<Item = VolatileSlice<'a>>,
+        receipt: &WriteReceipt,
+    ) -> io::Result<()> {
+        let vector = |part: VolatileSlice| {
+            // The kernel does not wait for a page on behalf of a process that has been killed, and
+            // would drop the frame with the receipt signed.
+            for offset in (0..part.len()).step_by(PAGE_BYTES).chain(part.len().checked_sub(1)) {
+                std::hint::black_box(part.load::<u8>(offset, Relaxed).ok());
+            }
+            libc::iovec {
+                iov_base: part.ptr_guard().as_ptr().cast_mut().cast(),
+                iov_len: part.len(),
+            }
+        };
+        let vectors: smallvec::SmallVec<[_; 8]> = parts.map(vector).collect();
+        let address = vectors.as_ptr().expose_provenance() as u64;
+        aio::prepare(&receipt.0, aio::PWRITEV, tap.as_fd(), address, vectors.len() as u64, None);
+        // SAFETY: a tap's driver finishes a write inside the call, and only reads the parts, which
+        // are borrowed for all of it.
+        unsafe { self.0.submit(&receipt.0) }?;
+        match self.0.collect()? {
+            Some(0..) => Ok(()),
+            Some(errno) => Err(io::Error::from_raw_os_error(-errno as i32)),
+            None => Err(io::ErrorKind::UnexpectedEof.into()),
+        }
+    }
 }
 
 /// Tells the length of the frame that was last read from a tap, even by a process that died as the

@@ -4,6 +4,10 @@
 //! stores. Every chain ever taken is either in the ledger or counted by the used index, so the
 //! position in the available ring is their sum and needs no record. The base that a frontend
 //! sends is ignored: on a reconnect QEMU sends the used index, and Cloud Hypervisor the available one.
+//!
+//! The ledger does not go with a snapshot or a migration of the tenant, and its memory does. So a
+//! ring that stops with chains in flight has them *parked* in the used entries beyond its index,
+//! which belong to the device and which no driver reads.
 
 use crate::Failpoint;
 use crate::takeover::Fenced;
@@ -12,6 +16,8 @@ use crate::takeover::Fenced;
 pub const HEADER_WORDS: usize = 2;
 const RING_IDENTITY: usize = 0;
 const CURSOR: usize = 1;
+/// With its position, this is the length of a parked chain's used entry. No request is that long.
+const PARKED: u32 = 0xfb4d_0000;
 
 /// The ledger's words and the tenant's ring. Stores must become visible in program order.
 pub trait Medium {
@@ -19,6 +25,8 @@ pub trait Medium {
     fn store(&self, word: usize, value: u64);
     fn available_index(&self) -> u16;
     fn used_index(&self) -> u16;
+    /// The head and the length.
+    fn used_entry(&self, position: u16) -> (u32, u32);
     fn write_used_entry(&self, position: u16, head: u16, written: u32);
     fn publish_used_index(&self, index: u16);
     fn reached(&self, _failpoint: Failpoint) {}
@@ -60,7 +68,7 @@ pub struct Ledger {
 impl Ledger {
     /// Opens the ledger of a ring, and returns the heads to replay, oldest first. `identity` is
     /// nonzero and tells rings apart. Entries that belong to another ring, or to this one before a
-    /// reset, are dropped.
+    /// reset, are dropped, and the chains that were parked in the ring take their place.
     pub fn resume(medium: &impl Medium, size: u16, identity: u64, _: Fenced) -> (Self, Vec<u16>) {
         let used = medium.used_index();
         let cursor = Cursor::decode(medium.load(CURSOR));
@@ -69,10 +77,8 @@ impl Ledger {
         if let Some(head) = published {
             medium.store(entry(head), 0);
         }
-        let mut in_flight: Vec<_> = (0..size)
-            .map(|head| (medium.load(entry(head)), head))
-            .filter(|&(order, _)| order != 0)
-            .collect();
+        let mut in_flight = in_flight(medium, size);
+        let parked = parked(medium, size, used);
         let offered = medium.available_index().wrapping_sub(used);
         let is_ours = medium.load(RING_IDENTITY) == identity
             && (used == cursor.used || published.is_some())
@@ -80,12 +86,26 @@ impl Ledger {
         if !is_ours {
             medium.store(RING_IDENTITY, 0);
             in_flight.drain(..).for_each(|(_, head)| medium.store(entry(head), 0));
+            for &head in parked.iter().take(offered.into()) {
+                // The tenant can write these entries too.
+                if let Ok(head) = u16::try_from(head)
+                    && head < size
+                    && medium.load(entry(head)) == 0
+                {
+                    let order = in_flight.len() as u64 + 1;
+                    medium.store(entry(head), order);
+                    in_flight.push((order, head));
+                }
+            }
         }
         medium.store(CURSOR, Cursor { used, completing: None }.encode());
         medium.store(RING_IDENTITY, identity);
+        // Backwards, so that a successor finds those that are left.
+        for ahead in (0..parked.len() as u16).rev() {
+            medium.write_used_entry(used.wrapping_add(ahead), 0, 0);
+        }
         medium.reached(Failpoint::QueueResumed);
 
-        in_flight.sort_unstable();
         let ledger = Self {
             size,
             next_available: used.wrapping_add(in_flight.len() as u16),
@@ -135,6 +155,14 @@ impl Ledger {
         medium.reached(Failpoint::CompletionFinished);
     }
 
+    /// Leaves the chains in flight where a backend without this ledger will find them.
+    pub fn park(self, medium: &impl Medium) {
+        for (ahead, (_, head)) in (0..).zip(in_flight(medium, self.size)) {
+            let position = self.next_used.wrapping_add(ahead);
+            medium.write_used_entry(position, head, PARKED | u32::from(position));
+        }
+    }
+
     /// Takes the next chains and hands them back in one step, on a queue that never has any in flight.
     pub fn pass_through(&mut self, medium: &impl Medium, chains: &[(u16, u32)]) {
         for &(head, written) in chains {
@@ -144,6 +172,22 @@ impl Ledger {
         self.next_available = self.next_used;
         medium.publish_used_index(self.next_used);
     }
+}
+
+/// The order and the head of each chain in the ledger, oldest first.
+fn in_flight(medium: &impl Medium, size: u16) -> Vec<(u64, u16)> {
+    let entries = (0..size).map(|head| (medium.load(entry(head)), head));
+    let mut chains: Vec<_> = entries.filter(|&(order, _)| order != 0).collect();
+    chains.sort_unstable();
+    chains
+}
+
+fn parked(medium: &impl Medium, size: u16, used: u16) -> Vec<u32> {
+    let head_at = |position| {
+        let (head, len) = medium.used_entry(position);
+        (len == PARKED | u32::from(position)).then_some(head)
+    };
+    (0..size).map_while(|ahead| head_at(used.wrapping_add(ahead))).collect()
 }
 
 fn entry(head: u16) -> usize {

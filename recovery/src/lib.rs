@@ -7,8 +7,10 @@ pub mod detection;
 pub mod escalation;
 pub mod exchange;
 mod failpoint;
+pub mod forwarding;
 pub mod ledger;
 pub mod rejuvenation;
+pub mod slots;
 pub mod takeover;
 
 pub use cause::Cause;

@@ -1,5 +1,6 @@
 //! Model-checks the real ledger and fence code. A tender may die after any single store, and the
-//! host writes that it started may land at any later time.
+//! host writes that it started may land at any later time. The tenant may be migrated, which
+//! leaves the ledger behind.
 #![cfg(test)]
 
 use std::cell::RefCell;
@@ -22,7 +23,7 @@ struct Memory {
     ledger: [u64; HEADER_WORDS + SIZE as usize],
     available: [u16; SIZE as usize],
     available_index: u16,
-    used: [u16; SIZE as usize],
+    used: [(u32, u32); SIZE as usize],
     used_index: u16,
 }
 
@@ -58,8 +59,12 @@ impl Medium for Trace {
     fn used_index(&self) -> u16 {
         self.now().used_index
     }
-    fn write_used_entry(&self, position: u16, head: u16, _: u32) {
-        self.change(|memory| memory.used[slot(position)] = head);
+    fn used_entry(&self, position: u16) -> (u32, u32) {
+        self.now().used[slot(position)]
+    }
+    fn write_used_entry(&self, position: u16, head: u16, written: u32) {
+        self.change(|memory| memory.used[slot(position)].0 = head.into());
+        self.change(|memory| memory.used[slot(position)].1 = written);
     }
     fn publish_used_index(&self, index: u16) {
         self.change(|memory| memory.used_index = index);
@@ -99,6 +104,8 @@ struct World {
     landed: BTreeSet<u8>,
     completed: BTreeSet<u8>,
     replayed: bool,
+    is_parked: bool,
+    has_migrated: bool,
     broken: Option<&'static str>,
 }
 
@@ -113,6 +120,8 @@ enum Action {
     /// A ledger operation, cut short by death after so many stores.
     Run(Operation, Option<usize>),
     Die,
+    /// Only after the ring has stopped, and before it is resumed.
+    Migrate,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -120,6 +129,8 @@ enum Operation {
     Resume,
     Take,
     Complete(usize),
+    /// The ring stops with what has not been started still in flight.
+    Park,
 }
 
 struct KernelLock<'a> {
@@ -186,6 +197,10 @@ impl World {
                 let (head, _) = self.tender.chains.remove(index);
                 self.tender.ledger.as_mut()?.complete(&trace, head, 0);
             }
+            Operation::Park => {
+                self.tender.ledger.take()?.park(&trace);
+                self.tender.chains.clear();
+            }
         }
         Some(trace.0.into_inner())
     }
@@ -234,6 +249,12 @@ impl Model for Takeovers {
                 Progress::Written => operations.push(Operation::Complete(index)),
             }
         }
+        let is_writing =
+            world.tender.chains.iter().any(|&(_, progress)| progress == Progress::Writing);
+        if world.tender.ledger.is_some() && !is_writing {
+            operations.push(Operation::Park);
+        }
+        actions.extend(world.is_parked.then_some(Action::Migrate));
         actions.extend(operations.iter().map(|&operation| Action::Run(operation, None)));
         if world.deaths < DEATHS {
             actions.push(Action::Die);
@@ -254,7 +275,7 @@ impl Model for Takeovers {
                 world.memory.available_index = world.memory.available_index.wrapping_add(1);
             }
             Action::Collect => {
-                let head = world.memory.used[slot(world.used_seen)];
+                let head = world.memory.used[slot(world.used_seen)].0 as u16;
                 let request = world.request(head);
                 let first_and_true =
                     world.completed.insert(request) && world.landed.contains(&request);
@@ -283,11 +304,17 @@ impl Model for Takeovers {
                 let mut trace = world.run(operation)?;
                 trace.truncate(death.map_or(usize::MAX, |stores| stores + 1));
                 world.memory = trace.pop()?;
+                world.is_parked = operation == Operation::Park && death.is_none();
                 if death.is_some() {
                     world.die();
                 }
             }
             Action::Die => world.die(),
+            Action::Migrate => {
+                world.memory.ledger = Default::default();
+                world.is_parked = false;
+                world.has_migrated |= world.offered.iter().all(Option::is_some);
+            }
         }
         Some(world)
     }
@@ -303,10 +330,14 @@ impl Model for Takeovers {
             }),
             Property::always("nothing is lost", |model: &Self, world: &World| {
                 let done = world.broken.is_some() || world.completed.len() == usize::from(REQUESTS);
-                done || model.next_steps(world).iter().any(|(_, next)| next.deaths == world.deaths)
+                let is_progress = |(action, next): &(Action, World)| {
+                    next.deaths == world.deaths && *action != Action::Run(Operation::Park, None)
+                };
+                done || model.next_steps(world).iter().any(is_progress)
             }),
             Property::sometimes("a full queue is replayed and completed", |_, world: &World| {
                 world.replayed
+                    && world.has_migrated
                     && world.deaths == DEATHS
                     && world.completed.len() == usize::from(REQUESTS)
             }),

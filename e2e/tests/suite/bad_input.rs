@@ -5,14 +5,15 @@ use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
-use bulkhead_e2e::PATIENCE;
 use bulkhead_e2e::backend::{Backend, WITH_HEARTBEATS};
 use bulkhead_e2e::tenant::{
-    Descriptor, HEAP, INDIRECT, MEMORY_BYTES, NEXT, QUEUE_SIZE, Tenant, WRITE, header,
+    Descriptor, HEAP, INDIRECT, MEMORY_BYTES, NEXT, QUEUE_SIZE, Tenant, WRITE, header, jam,
 };
+use bulkhead_e2e::{PATIENCE, eventually};
 use vhost::vhost_user::VhostUserFrontend;
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo};
 use virtio_bindings::virtio_blk::*;
+use vmm_sys_util::eventfd::EventFd;
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 use zerocopy::IntoBytes;
 
@@ -24,6 +25,7 @@ crate::tests! {
     a_bad_message_ends_its_connection,
     a_message_may_arrive_a_byte_at_a_time,
     memory_that_shrinks_ends_its_connection,
+    a_full_eventfd_does_not_block_a_disks_tender,
 }
 
 /// The first generation still runs, and serves the next frontend.
@@ -161,7 +163,7 @@ fn a_message_may_arrive_a_byte_at_a_time() {
     const SET_VRING_CALL: [u32; 5] = [13, 9, 8, 0, 0];
     let backend = Backend::start(&[]);
     let mut tenant = Tenant::connect(&backend.socket);
-    tenant.call = vmm_sys_util::eventfd::EventFd::new(libc::EFD_NONBLOCK).unwrap();
+    tenant.call = EventFd::new(libc::EFD_NONBLOCK).unwrap();
     let (first, rest) = SET_VRING_CALL.as_bytes().split_at(1);
     tenant.socket.send_with_fd(first, tenant.call.as_raw_fd()).unwrap();
     for byte in rest.chunks(1) {
@@ -180,5 +182,20 @@ fn memory_that_shrinks_ends_its_connection() {
     tenant.memory_file.set_len(0).unwrap();
     tenant.await_disconnect();
     await_port_error(&backend, "memory shrank");
+    assert_unharmed(&backend);
+}
+
+fn a_full_eventfd_does_not_block_a_disks_tender() {
+    let backend = Backend::start(&[]);
+    let mut tenant = Tenant::connect(&backend.socket);
+    let errors = EventFd::new(libc::EFD_NONBLOCK).unwrap();
+    tenant.frontend.set_vring_err(0, &errors).unwrap();
+    [&tenant.call, &errors].into_iter().for_each(jam);
+    for completions in 1..=3 {
+        tenant.interrupt_after(completions);
+        tenant.submit_read(0, 512);
+        eventually("the read is done", || (tenant.uncollected() == completions).then_some(()));
+    }
+    drop(tenant);
     assert_unharmed(&backend);
 }

@@ -1,7 +1,10 @@
 //! Tests that run inside an emulated AMD host, whose KVM is the ordinary kind whatever this host has.
 
 use std::fs;
-use std::path::Path;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
 use bulkhead::linux::{Initramfs, Kernel};
@@ -13,7 +16,9 @@ use bulkhead_e2e::engine::{self, QSD};
 use bulkhead_e2e::eventually;
 use bulkhead_e2e::qemu::{Console, QEMU, qemu_command};
 use bulkhead_vmms::machine::Accelerator;
+use serde_json::{Value, json};
 
+use crate::disk::slow_down;
 use crate::domains::{Setting, survive_domain_faults};
 use crate::guests::await_progress;
 use crate::machines::{assert_confined, machine, vmm_pid};
@@ -26,6 +31,7 @@ use crate::shares::share;
 crate::tests! {
     the_monitor_recovers_on_amd_kvm [Program(QEMU), Program("busybox")],
     cloud_hypervisor_survives_faults_and_total_loss [Program(QEMU), Program("busybox"), Program("cloud-hypervisor")],
+    cloud_hypervisor_migrates_and_restores_under_load [Program(QEMU), Program("busybox"), Program("cloud-hypervisor")],
     firecracker_survives_faults [Program(QEMU), Program("busybox"), Program("firecracker"), Program("jailer")],
     cloud_hypervisor_talks_through_faults [Program(QEMU), Program("busybox"), Program("cloud-hypervisor")],
     cloud_hypervisor_keeps_its_mount_through_faults [Program(QEMU), Program("busybox"), Program("cloud-hypervisor")],
@@ -116,6 +122,9 @@ pub fn run_inner(test: &str) {
             &Backend::start(&["--isolation", "microvm", "--hang-budget", "250ms"]),
             100,
         );
+    }
+    if test == "migration" {
+        return migrate_and_restore();
     }
     let daemon = Daemon::start(&[]);
     let image = image_manifest("/guest/kernel".as_ref(), "/guest/initramfs".as_ref());
@@ -220,6 +229,87 @@ fn churn_through_faults(daemon: &Daemon, image: String) {
     guest.assert_clean();
     daemon.run("delete all --all");
     daemon.assert_nothing_left();
+}
+
+/// A Cloud Hypervisor that is run by hand, since the daemon neither migrates nor snapshots a machine.
+struct CloudHypervisor {
+    console: Console,
+    api: PathBuf,
+}
+
+impl CloudHypervisor {
+    fn start(api: PathBuf, flags: &[&str]) -> Self {
+        let mut command = Command::new("cloud-hypervisor");
+        command.arg("--api-socket").arg(&api).args(["--log-file", "/dev/console"]);
+        // A debug build of it does not get through a migration under its own filters.
+        command.args(["--seccomp", "log"]).args(flags);
+        Self { console: Console::spawn(command), api }
+    }
+
+    /// Returns the connection on which the answer will come.
+    fn begin(&self, action: &str, body: &Value) -> UnixStream {
+        let mut api = eventually("its API listens", || UnixStream::connect(&self.api).ok());
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        let len = body.len();
+        write!(api, "PUT /api/v1/vm.{action} HTTP/1.1\r\nContent-Length: {len}\r\n\r\n{body}")
+            .unwrap();
+        api
+    }
+
+    #[track_caller]
+    fn finish(mut api: UnixStream) {
+        let mut answer = [0; 4096];
+        let len = api.read(&mut answer).unwrap();
+        let answer = String::from_utf8_lossy(&answer[..len]);
+        assert!(answer.starts_with("HTTP/1.1 20"), "{answer}");
+    }
+
+    #[track_caller]
+    fn ask(&self, action: &str, body: &Value) {
+        Self::finish(self.begin(action, body));
+    }
+}
+
+fn migrate_and_restore() {
+    let backend = Backend::start(&["--hang-budget", "250ms"]);
+    let disk = format!("vhost_user=true,socket={}", backend.socket.display());
+    let cmdline = format!("--cmdline=console=ttyS0 quiet {}", guest::KERNEL_ARGUMENTS);
+    let flags = "--kernel /guest/kernel --initramfs /guest/initramfs --memory size=256M,shared=on \
+        --serial tty --console off --disk";
+    let flags: Vec<_> = flags.split_whitespace().chain([&*disk, &cmdline]).collect();
+    let mut vmm = CloudHypervisor::start(backend.path("api"), &flags);
+    vmm.console.expect(guest::READY, EMULATED_PATIENCE / 2);
+    // Each call is delayed by a time of its own, so completions are out of order.
+    slow_down(&backend, Duration::from_millis(500));
+    for round in 0..4 {
+        await_progress(&backend.control, 100);
+        let next = CloudHypervisor::start(backend.path(&format!("api{round}")), &[]);
+        let place = backend.path(&format!("move{round}"));
+        if round % 2 == 0 {
+            let url = format!("unix:{}", place.display());
+            let received = next.begin("receive-migration", &json!({"receiver_url": url}));
+            eventually("the destination listens", || place.exists().then_some(()));
+            vmm.ask("send-migration", &json!({"destination_url": url, "local": true}));
+            CloudHypervisor::finish(received);
+        } else {
+            fs::create_dir(&place).unwrap();
+            let url = format!("file://{}", place.display());
+            vmm.ask("pause", &Value::Null);
+            vmm.ask("snapshot", &json!({"destination_url": url}));
+            vmm.console.kill();
+            next.ask("restore", &json!({"source_url": url}));
+            next.ask("resume", &Value::Null);
+            fs::remove_dir_all(&place).unwrap();
+        }
+        vmm = next;
+    }
+    await_progress(&backend.control, 100);
+    slow_down(&backend, Duration::ZERO);
+    vmm.console.assert_clean();
+}
+
+fn cloud_hypervisor_migrates_and_restores_under_load() {
+    run_in_emulated_host("migration", &["cloud-hypervisor"]);
 }
 
 fn cloud_hypervisor_keeps_its_mount_through_faults() {

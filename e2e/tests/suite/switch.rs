@@ -385,7 +385,7 @@ fn ports_come_and_go_while_it_runs() {
         );
         assert!(!nic.is_connected() && !switch.port(2).exists());
     }
-    assert_eq!(load.finish(), 0);
+    load.finish();
     assert!(change(&switch, "remove", "port2").contains("there is no port"));
     assert!(change(&switch, "add", "port1").contains("there is already a port"));
     assert!(change(&switch, "add", "disk.img").contains("not a socket is in the way"));

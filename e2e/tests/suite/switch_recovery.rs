@@ -23,7 +23,9 @@ use crate::takeover::doom;
 
 crate::tests! {
     component_faults_lose_duplicate_and_reorder_nothing,
-    a_tenders_death_loses_nothing_and_repeats_one_frame_at_most,
+    a_tenders_death_loses_and_repeats_nothing,
+    a_successor_goes_on_from_the_segment_that_was_next,
+    frames_from_a_tap_arrive_once_through_500_kills [Taps],
     a_tap_loses_nothing_when_the_tender_dies [Taps],
     ports_take_turns_with_the_scratch,
     a_hostile_switch_is_contained,
@@ -36,7 +38,7 @@ crate::tests! {
 pub struct Stream {
     received: Arc<AtomicU64>,
     stop: Arc<AtomicBool>,
-    thread: JoinHandle<u64>,
+    thread: JoinHandle<()>,
 }
 
 impl Stream {
@@ -49,7 +51,7 @@ impl Stream {
         let (received, stop) = (Arc::<AtomicU64>::default(), Arc::<AtomicBool>::default());
         let (shown, stopping) = (Arc::clone(&received), Arc::clone(&stop));
         let thread = thread::spawn(move || {
-            let (mut sent, mut next, mut duplicates) = (0u64, 0, 0);
+            let (mut sent, mut next) = (0u64, 0);
             while !stopping.load(Relaxed) || next < sent {
                 while sent < next + WINDOW && !stopping.load(Relaxed) {
                     let (header, frame) = match sent % 4 {
@@ -69,15 +71,10 @@ impl Stream {
                     ),
                     _ => number_of(&frame),
                 };
-                assert!(
-                    number == next || number + 1 == next,
-                    "frame {number} came in place of {next}"
-                );
-                duplicates += u64::from(number != next);
-                next = number + 1;
+                assert!(number == next, "frame {number} came in place of {next}");
+                next += 1;
                 shown.store(next, Relaxed);
             }
-            duplicates
         });
         Self { received, stop, thread }
     }
@@ -91,13 +88,11 @@ impl Stream {
         assert!(!self.thread.is_finished());
     }
 
-    /// Returns how many frames came twice.
-    pub fn finish(self) -> u64 {
+    pub fn finish(self) {
         self.await_frames(1);
         self.stop.store(true, Relaxed);
-        let duplicates = self.thread.join().unwrap();
-        print!("[{} frames, {duplicates} twice] ", self.received.load(Relaxed));
-        duplicates
+        self.thread.join().unwrap();
+        print!("[{} frames] ", self.received.load(Relaxed));
     }
 }
 
@@ -113,15 +108,15 @@ fn component_faults_lose_duplicate_and_reorder_nothing() {
             _ => Fault::Crash,
         });
     }
-    assert_eq!(streams.map(Stream::finish), [0; 2]);
+    streams.into_iter().for_each(Stream::finish);
     let replayed = switch.status().requests_replayed;
     print!("[{replayed} replayed] ");
     assert!(replayed > 2000);
 }
 
-fn a_tenders_death_loses_nothing_and_repeats_one_frame_at_most() {
+fn a_tenders_death_loses_and_repeats_nothing() {
     use Failpoint::*;
-    let (switch, mut deaths) = (Backend::switch(2, &[]), 0);
+    let switch = Backend::switch(2, &[]);
     let stream = Stream::start(&switch, 0);
     for at in [
         RequestTaken,
@@ -135,7 +130,6 @@ fn a_tenders_death_loses_nothing_and_repeats_one_frame_at_most() {
         for skip in [0, 1, 7, 100] {
             assert!(doom(&switch, at, skip).ends_within(PATIENCE), "{at:?} was never reached");
             stream.await_frames(500);
-            deaths += 1;
         }
     }
     for round in 0..100 {
@@ -144,9 +138,70 @@ fn a_tenders_death_loses_nothing_and_repeats_one_frame_at_most() {
             _ => _ = switch.inject(Fault::KillTender),
         }
         stream.await_frames(500);
-        deaths += 1;
     }
-    assert!(stream.finish() <= deaths);
+    stream.finish();
+}
+
+fn a_successor_goes_on_from_the_segment_that_was_next() {
+    const SEGMENTS: u8 = 4;
+    let switch = Backend::switch(3, &[]);
+    let [mut sender, mut receivers @ ..] = plug_in(&switch, [FULL, PLAIN, PLAIN]);
+    let payload: Vec<_> = (0..SEGMENTS).flat_map(|segment| [segment; 1000]).collect();
+    // Nobody has this address, so both receivers get the frame.
+    let (header, frame) = tcp([mac(0), mac(9)], addresses(0), 1, &payload, Some(1000));
+    for skip in 0..2 * u64::from(SEGMENTS) {
+        let tender = doom(&switch, Failpoint::FrameDelivered, skip);
+        sender.send_on(0, header, &frame);
+        sender.settle();
+        assert!(tender.ends_within(PATIENCE));
+        for receiver in &mut receivers {
+            let frames = std::iter::from_fn(|| receiver.try_receive());
+            let segments: Vec<_> =
+                frames.map(|received| checked_segment(&received.frame).payload()[0]).collect();
+            assert_eq!(segments, Vec::from_iter(0..SEGMENTS), "after delivery {skip}");
+        }
+    }
+}
+
+/// No failpoint lies inside a system call, so this kills a tender that is busy with its taps.
+fn frames_from_a_tap_arrive_once_through_500_kills() {
+    const WINDOW: u64 = 200;
+    Namespace::default().enter(|| {
+        std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1").unwrap();
+        let switch = Backend::switch(1, &["--tap", "sw0", "--tap", "sw1"]);
+        ip("link set sw0 up
+            link set sw1 up
+            address add 10.0.0.2/24 dev sw0
+            neighbour add 10.0.0.1 lladdr 02:00:00:00:00:09 dev sw0\n");
+        let [mut nic] = plug_in(&switch, [PLAIN]);
+        let host = UdpSocket::bind("10.0.0.2:7").unwrap();
+        let datagram = |number: u64| numbered(mac(0), mac(0), number, 30 + number as usize % 100);
+        let (mut sent, mut next) = (0, 0);
+        thread::scope(|scope| {
+            let killer =
+                scope.spawn(|| (0..500).for_each(|_| _ = switch.inject(Fault::KillTender)));
+            while !killer.is_finished() || next < sent {
+                while sent < next + WINDOW && !killer.is_finished() {
+                    host.send_to(&datagram(sent), "10.0.0.1:7").unwrap();
+                    sent += 1;
+                }
+                while next < sent {
+                    let found = number_of(&nic.receive().frame[42..]);
+                    assert!(found == next, "frame {found} came in place of {next}");
+                    next += 1;
+                }
+            }
+        });
+        print!("[{sent} frames] ");
+        // The switch has never seen that address, so the other tap gets every frame too.
+        let written = || {
+            let devices = std::fs::read_to_string("/proc/thread-self/net/dev").unwrap();
+            let counts = devices.split_once("sw1:").unwrap().1;
+            counts.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap()
+        };
+        eventually("the other tap has every frame", || (written() >= sent).then_some(()));
+        assert_eq!(written(), sent);
+    });
 }
 
 fn a_tap_loses_nothing_when_the_tender_dies() {
@@ -185,14 +240,18 @@ fn a_tap_loses_nothing_when_the_tender_dies() {
                 None => _ = switch.inject(Fault::Crash),
             }
         }
-        // A write leaves no trace, so a death just after one repeats it.
+        // A death just after a write does not repeat it.
         host.send_to(&datagram(0), "10.0.0.1:7").unwrap();
         let mut frame = nic.receive().frame;
         frame[..12].rotate_left(6);
         frame[26..34].rotate_left(4);
-        doom(&switch, Failpoint::FrameDelivered, 0);
+        let tender = doom(&switch, Failpoint::FrameDelivered, 0);
         nic.send(&frame);
-        assert_eq!([(); 2].map(|()| host.recv(&mut [0; 2000]).unwrap()), [datagram(0).len(); 2]);
+        nic.settle();
+        assert!(tender.ends_within(PATIENCE));
+        assert_eq!(host.recv(&mut [0; 2000]).unwrap(), datagram(0).len());
+        host.set_nonblocking(true).unwrap();
+        assert!(host.recv(&mut [0; 2000]).is_err());
         assert!(ip("link show sw0\n").contains("LOWER_UP"));
         switch.ask(&Request::RemovePort("sw0".into()));
         eventually("the device has gone", || (!ip("link show\n").contains("sw0")).then_some(()));

@@ -12,6 +12,7 @@ use bulkhead_recovery::{Cause, Failpoint};
 use rustix::process::Signal;
 use strum::VariantArray;
 use vhost::VhostBackend;
+use vhost::vhost_user::VhostUserFrontend;
 
 use crate::command_line::{assert_has, refusal};
 use crate::disk::{collect_stranded_writes, slow_down, strand_writes_out_of_order};
@@ -29,6 +30,7 @@ crate::tests! {
     a_blocked_log_holds_up_no_healing,
     after_total_loss_a_returning_frontend_loses_nothing,
     a_ledger_of_another_image_is_never_replayed,
+    a_paused_tenant_can_move_without_its_ledger,
 }
 
 fn a_load_survives_500_random_kills_of_the_tender() {
@@ -271,6 +273,18 @@ fn a_ledger_of_another_image_is_never_replayed() {
     assert!(std::fs::read(&other.image).unwrap().iter().all(|&byte| byte == 0));
 
     backend.run_again();
+    tenant.reconnect(&backend.socket).unwrap();
+    collect_stranded_writes(&mut tenant, &stranded);
+}
+
+/// As Cloud Hypervisor does for a snapshot or a local migration.
+fn a_paused_tenant_can_move_without_its_ledger() {
+    let backend = Backend::start(&[]);
+    let mut tenant = Tenant::connect(&backend.socket);
+    let stranded = strand_writes_out_of_order(&backend, &mut tenant);
+    tenant.frontend.set_vring_enable(0, false).unwrap();
+    assert_eq!(usize::from(tenant.uncollected()), stranded.len());
+    tenant.ledger = None;
     tenant.reconnect(&backend.socket).unwrap();
     collect_stranded_writes(&mut tenant, &stranded);
 }

@@ -3,6 +3,7 @@
 //! It outlives any one tender, and reading it costs the data path nothing. A tender may be
 //! compromised, so readers take only numbers and bounded text from it.
 
+mod forwarding;
 mod measures;
 mod port;
 
@@ -18,6 +19,7 @@ use bulkhead_recovery::Failpoint;
 use rustix::thread::futex;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use self::forwarding::Forwarding;
 use self::measures::RecoveryMeasures;
 pub use self::port::{PortBoard, Seat};
 use crate::control::State;
@@ -219,7 +221,9 @@ pub struct Board {
     /// The last attempt to start a domain failed.
     pub lacks_domain: Word,
 
-    /// By number. Written by the tender.
+    // Written by the tender.
+    pub forwarding: Forwarding,
+    /// By number.
     pub ports: [PortBoard; MAX_PORTS],
 }
 

@@ -6,12 +6,14 @@ use std::rc::Rc;
 use bulkhead_abi::RECORDS_PER_PORT;
 use bulkhead_abi::net::Discard;
 use bulkhead_host::receipt::Receipt;
+use bulkhead_recovery::forwarding::{self, Attempt};
 use strum::VariantArray;
 use zerocopy::FromBytes;
 
 use super::measures::PortMeasures;
 use super::{SharedBoard, Text, Word};
 use crate::net::Delivery;
+use crate::port::MAX_QUEUES;
 
 #[derive(FromBytes)]
 #[repr(C)]
@@ -41,6 +43,8 @@ pub struct PortBoard {
     pub down: Word,
     pub measures: PortMeasures,
     pub journal: [Word; RECORDS_PER_PORT],
+    /// By queue: how far a tender that died got with a frame that this port sent.
+    pub(super) progress: [Word; MAX_QUEUES],
 }
 
 const _: () = assert!(Discard::VARIANTS.len() < 16);
@@ -66,7 +70,8 @@ impl PortBoard {
                 .chain(&self.discarded)
                 .chain([&self.measures.readable_bytes, &self.measures.written_bytes])
                 .chain(self.measures.latency.words())
-                .chain(&self.journal);
+                .chain(&self.journal)
+                .chain(&self.progress);
             words.for_each(|word| word.set(0u8));
             self.id.set(id);
         }
@@ -109,6 +114,12 @@ impl Deref for Seat {
 }
 
 impl Seat {
+    /// Records a delivery to this port, right before it takes effect.
+    #[inline]
+    pub fn announce(&self, attempt: Attempt) {
+        forwarding::announce(&**self.board, attempt);
+    }
+
     pub fn report_error(&self, error: &(dyn std::error::Error + 'static)) {
         self.board.port_in_error.set(self.id.get());
         self.board.port_errors.push(&Text::new(&bulkhead_host::describe(error)));

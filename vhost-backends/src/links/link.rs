@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use bulkhead_recovery::Failpoint;
-use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
+use bulkhead_recovery::forwarding::{self, Attempt, Step};
 
 use super::pace::Pace;
 use crate::board::Seat;
@@ -25,7 +25,7 @@ pub struct Link {
     pub id: u64,
     pub seat: Seat,
     pub settings: [u64; 8],
-    endpoint: Endpoint,
+    pub(super) endpoint: Endpoint,
     /// It is off the roster, and goes with its last request.
     pub is_leaving: bool,
     pub in_flight: usize,
@@ -97,7 +97,7 @@ impl Link {
     pub fn features(&self) -> u64 {
         match &self.endpoint {
             Endpoint::Socket(port, _) => port.features(),
-            Endpoint::Tap(_) => net::FEATURES | 1 << VIRTIO_F_VERSION_1,
+            Endpoint::Tap(_) => net::TAP_FEATURES,
         }
     }
 
@@ -148,21 +148,36 @@ impl Link {
         }
     }
 
+    /// Like [`Self::expect_requests`], but never in doubt, which costs a tap a system call.
+    pub fn has_requests(&mut self) -> bool {
+        match &mut self.endpoint {
+            Endpoint::Socket(port, _) => port.expect_kicks(),
+            Endpoint::Tap(tap) => tap.is_readable(),
+        }
+    }
+
     /// Whether it is receiving, and lacks one of these features.
     pub fn lacks(&mut self, needs: u64) -> bool {
         needs & !self.features() != 0 && self.port().is_none_or(Port::is_receiving)
     }
 
     /// Never waits for the receiver.
-    pub fn receive(&mut self, frame: &Frame, now: Duration) {
+    pub fn receive(&mut self, frame: &Frame, step: Step, now: Duration) {
+        let seat = &self.seat;
         let delivery = match &mut self.endpoint {
-            Endpoint::Tap(tap) => tap.receive(frame),
+            Endpoint::Tap(tap) => tap.receive(frame, step),
             Endpoint::Socket(_, None) => Delivery::Down,
             Endpoint::Socket(port, Some(backlog)) => {
-                let delivery =
-                    if backlog.is_empty() { port.receive(frame, now) } else { Delivery::NoRoom };
-                if delivery == Delivery::NoRoom && backlog.push(frame, now) {
-                    return;
+                let announce = |ring| seat.announce(Attempt::ToRing(step, ring));
+                let delivery = match backlog.is_empty() {
+                    true => port.receive(frame, now, announce),
+                    false => Delivery::NoRoom,
+                };
+                if delivery == Delivery::NoRoom {
+                    seat.announce(Attempt::ToBacklog(step, backlog.bytes()));
+                    if backlog.push(frame, now) {
+                        return;
+                    }
                 }
                 delivery
             }
@@ -174,14 +189,18 @@ impl Link {
     pub fn catch_up(&mut self, now: Duration) -> bool {
         let Endpoint::Socket(port, Some(backlog)) = &mut self.endpoint else { return false };
         for done in 0..CATCH_UP_BATCH {
-            let attempt = backlog
-                .front(now)
-                .map(|(frame, waited)| (port.receive(&frame, now), frame.len(), waited > MAX_WAIT));
+            let (receiver, backlog_bytes) = (self.seat.number, backlog.bytes());
+            let announce =
+                |ring| self.seat.announce(Attempt::FromBacklog { receiver, backlog_bytes, ring });
+            let attempt = backlog.front(now).map(|(frame, waited)| {
+                (port.receive(&frame, now, announce), frame.len(), waited > MAX_WAIT)
+            });
             match attempt {
                 None | Some((Delivery::NoRoom, _, false)) => return done > 0,
                 Some((delivery, len, _)) => {
                     self.seat.board.pass(Failpoint::BacklogDelivered);
                     backlog.pop(len);
+                    forwarding::forget_attempt(&**self.seat.board);
                     self.seat.count_delivery(delivery, len);
                 }
             }

@@ -1,5 +1,6 @@
 //! A tender's ports, kept in line with the roster.
 
+mod forwarding;
 mod link;
 mod pace;
 
@@ -9,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bulkhead_abi::{MAX_IN_FLIGHT, MAX_PORTS, Window};
 use bulkhead_host::signaller::Signaller;
-use bulkhead_host::tap::LastRead;
+use bulkhead_host::tap::{LastRead, Writer};
 use bulkhead_host::vault::Notice;
 use bulkhead_recovery::takeover::Fenced;
 
@@ -21,22 +22,34 @@ use crate::poller::Poller;
 use crate::port::{Device, Port, PortError};
 use crate::roster::{Entry, PortKit, Roster};
 
-/// What only some services need. It is made before the tender is confined.
-#[derive(Default)]
+/// What the ports need of the kernel. It is made before the tender is confined.
 pub struct Tools {
-    /// Where there are several tenants, one that could block its tender would hold up the others.
-    signaller: Option<Rc<Signaller>>,
+    signaller: Rc<Signaller>,
+    has_several_tenants: bool,
     /// A switch's.
-    last_read: Option<LastRead>,
+    for_taps: Option<(LastRead, Rc<Writer>)>,
 }
 
 impl Tools {
+    pub fn for_one_tenant() -> io::Result<Self> {
+        Ok(Self {
+            signaller: Rc::new(Signaller::new()?),
+            has_several_tenants: false,
+            for_taps: None,
+        })
+    }
+
     pub fn for_several_tenants() -> io::Result<Self> {
-        Ok(Self { signaller: Some(Rc::new(Signaller::new()?)), last_read: None })
+        Ok(Self { has_several_tenants: true, ..Self::for_one_tenant()? })
     }
 
     pub fn for_switch() -> io::Result<Self> {
-        Ok(Self { last_read: Some(LastRead::new()?), ..Self::for_several_tenants()? })
+        let for_taps = Some((LastRead::new()?, Rc::new(Writer::new()?)));
+        Ok(Self { for_taps, ..Self::for_several_tenants()? })
+    }
+
+    fn is_for_switch(&self) -> bool {
+        self.for_taps.is_some()
     }
 }
 
@@ -95,7 +108,7 @@ impl Links {
     /// The requests that a port may have in flight, when all of them have so many. Among several that is
     /// half of the free slots, so busy ports share them and some are always left.
     pub fn quota(&self, in_flight: usize) -> usize {
-        if self.tools.signaller.is_some() {
+        if self.tools.has_several_tenants {
             (MAX_IN_FLIGHT - in_flight).div_ceil(2)
         } else {
             MAX_IN_FLIGHT
@@ -145,7 +158,7 @@ impl Links {
     fn adopt(&mut self, entry: &Entry) -> Result<Link, PortError> {
         let seat = Seat { board: Rc::clone(&self.board), number: entry.number };
         seat.claim(entry.id);
-        let endpoint = match (entry.kit.read()?, &mut self.tools.last_read) {
+        let endpoint = match (entry.kit.read()?, &mut self.tools.for_taps) {
             (PortKit::Socket { listener, conversation, identity, backlog }, _) => {
                 let device = Rc::new(Device { identity, ..Device::clone(&self.device) });
                 let mut port = Port::new(
@@ -154,20 +167,21 @@ impl Links {
                     conversation,
                     seat.clone(),
                     self.poller.clone(),
-                    self.tools.signaller.clone(),
+                    Some(Rc::clone(&self.tools.signaller)),
                 )?;
                 port.adopt()?;
                 self.fenced.map(|fenced| port.pass_fence(fenced)).transpose()?;
                 Endpoint::Socket(Box::new(port), backlog.map(Backlog::open).transpose()?)
             }
-            (PortKit::Tap { device, memory }, Some(last_read)) => {
-                Endpoint::Tap(Tap::adopt(&device, memory, seat.clone(), &self.poller, last_read)?)
+            (PortKit::Tap { device, memory }, Some((last_read, writer))) => {
+                let (seat, writer) = (seat.clone(), Rc::clone(writer));
+                Endpoint::Tap(Tap::adopt(&device, memory, seat, &self.poller, last_read, writer)?)
             }
             (PortKit::Tap { .. }, None) => {
                 return Err(io::Error::other("only a switch has taps").into());
             }
         };
-        Ok(Link::new(entry, seat, endpoint, self.tools.last_read.is_some()))
+        Ok(Link::new(entry, seat, endpoint, self.tools.is_for_switch()))
     }
 
     /// Only its config space may differ.
@@ -180,12 +194,16 @@ impl Links {
 
     pub fn pass_fence(&mut self, fenced: Fenced) -> Result<(), PortError> {
         self.fenced = Some(fenced);
-        self.iter().filter_map(Link::port).try_for_each(|port| port.pass_fence(fenced))
+        self.iter().filter_map(Link::port).try_for_each(|port| port.pass_fence(fenced))?;
+        if self.tools.is_for_switch() {
+            bulkhead_recovery::forwarding::resume(&**Rc::clone(&self.board), self);
+        }
+        Ok(())
     }
 
     /// Copies every port's settings and records to where the component reads them.
     pub fn show_in(&self, window: &Window) {
-        if self.tools.last_read.is_none() {
+        if !self.tools.is_for_switch() {
             return;
         }
         for (page, link) in window.ports.iter().zip(&self.links) {

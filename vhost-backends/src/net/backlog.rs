@@ -61,6 +61,11 @@ impl Backlog {
         self.len == 0
     }
 
+    /// Every push and every pop changes it.
+    pub fn bytes(&self) -> u32 {
+        self.len as u32
+    }
+
     /// Returns whether there was room.
     pub fn push(&mut self, frame: &Frame, now: Duration) -> bool {
         let (&Frame { header, needs, flow, .. }, len) = (frame, frame.len());

@@ -7,5 +7,5 @@ mod tap;
 
 pub use backlog::Backlog;
 pub use frame::{Delivery, Frame};
-pub use settings::{FEATURES, device};
+pub use settings::{TAP_FEATURES, device};
 pub use tap::Tap;

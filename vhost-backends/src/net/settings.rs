@@ -8,7 +8,7 @@ use crate::port::Device;
 
 /// The VMM serves the control queue and the config space itself. Cloud Hypervisor offers a guest
 /// several queues only if the backend has named the control queue too.
-pub const FEATURES: u64 = 1 << VIRTIO_NET_F_CSUM
+const FEATURES: u64 = 1 << VIRTIO_NET_F_CSUM
     | 1 << VIRTIO_NET_F_GUEST_CSUM
     | 1 << VIRTIO_NET_F_MTU
     | 1 << VIRTIO_NET_F_GUEST_TSO4
@@ -20,6 +20,9 @@ pub const FEATURES: u64 = 1 << VIRTIO_NET_F_CSUM
     | 1 << VIRTIO_NET_F_MRG_RXBUF
     | 1 << VIRTIO_NET_F_CTRL_VQ
     | 1 << VIRTIO_NET_F_MQ;
+
+/// Without virtio 1 and merged buffers, a header has no count of buffers, and a tap's must have none.
+pub const TAP_FEATURES: u64 = FEATURES & !(1 << VIRTIO_NET_F_MRG_RXBUF);
 
 pub fn device() -> Device {
     Device {

@@ -3,44 +3,51 @@
 //! Frames are read straight into memory that outlives the tender, and stay there until they have
 //! been forwarded, as a tenant's stay in its ring.
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use bulkhead_abi::SCRATCH_IN_BYTES;
+use bulkhead_abi::net::HEADER_BYTES;
 use bulkhead_host::memory::{self, PAGE_BYTES};
 use bulkhead_host::parcel::Fd;
-use bulkhead_host::tap::{self, LastRead};
+use bulkhead_host::process::await_readable;
+use bulkhead_host::tap::{LastRead, Writer};
 use bulkhead_recovery::Failpoint;
+use bulkhead_recovery::forwarding::{Attempt, Step};
+use bulkhead_recovery::slots::{self, Filled, Medium, Slots};
 use vm_memory::{Bytes, ReadVolatile, VolatileMemoryError, VolatileSlice};
 
 use super::{Delivery, Frame};
 use crate::board::Seat;
 use crate::poller::{Poller, Source, Watch};
-use crate::port::{Chain, PortError, Span, Taken, TenantMemory};
+use crate::port::{Chain, Direction, PortError, Span, Taken, TenantMemory};
 
 const SLOTS: u32 = 32;
 const SLOT_BYTES: u32 = SCRATCH_IN_BYTES as u32;
+/// A page for the words, and then the slots.
 const FILE_BYTES: u32 = PAGE_BYTES as u32 + SLOTS * SLOT_BYTES;
 
-// The words of the first page. The first three count frames.
-const READ: u32 = 0;
-const RELEASED: u32 = 1;
-/// One more than `READ` once the next slot has been marked.
-const AWAITED: u32 = 2;
-const LENGTHS: u32 = 3;
-
-/// No header begins with these flags, so a slot that has lost them holds a frame.
-const EMPTY: u8 = 0xff;
+/// The first byte of the source address. A frame that has the mark there is from a group address,
+/// and would be discarded.
+const MARK_AT: usize = HEADER_BYTES + 6;
+const MARK: u8 = 0xff;
 
 pub struct Tap {
-    device: Watch,
+    device: Device,
+    slots: Slots,
+    writer: Rc<Writer>,
+}
+
+/// The device, and the memory that its frames are read into.
+struct Device {
+    watch: Watch,
     memory: Rc<TenantMemory>,
     seat: Seat,
-    /// Counts the frames that this tender has been handed.
-    taken: u32,
-    has_news: bool,
+    has_news: Cell<bool>,
 }
 
 impl Tap {
@@ -49,128 +56,135 @@ impl Tap {
     }
 
     pub fn adopt(
-        device: &Fd,
+        tap: &Fd,
         memory: Fd,
         seat: Seat,
         poller: &Poller,
         last_read: &mut LastRead,
+        writer: Rc<Writer>,
     ) -> Result<Self, PortError> {
-        let mut tap = Self {
-            device: poller.watch(device, Source::Port(seat.number))?,
+        let device = Device {
+            watch: poller.watch(tap, Source::Port(seat.number))?,
             memory: Rc::new(TenantMemory::of_file(memory, FILE_BYTES.into())?),
             seat,
-            taken: 0,
-            has_news: true,
+            has_news: Cell::new(true),
         };
-        tap.taken = tap.load(RELEASED);
-        tap.seat.connected.set(true);
-        let read = tap.load(READ);
-        if tap.load(AWAITED) == read.wrapping_add(1)
-            && tap.slot_bytes(read).load::<u8>(0, SeqCst).is_ok_and(|flags| flags != EMPTY)
-        {
-            tap.note_read(last_read.len_of(device).unwrap_or(0));
-        }
-        Ok(tap)
+        device.seat.connected.set(true);
+        let slots = Slots::resume(&device, || last_read.len_of(tap).unwrap_or(0));
+        Ok(Self { device, slots, writer })
     }
 
     pub fn hear_news(&mut self) {
-        self.has_news = true;
+        self.device.has_news.set(true);
     }
 
     pub fn has_news(&self) -> bool {
-        self.has_news && self.load(READ).wrapping_sub(self.load(RELEASED)) < SLOTS
+        self.device.has_news.get() && slots::has_room(&self.device)
+    }
+
+    /// Whether a frame waits in the kernel.
+    pub fn is_readable(&self) -> bool {
+        self.device.has_news.get()
+            && await_readable(&[self.device.watch.fd().as_fd()], Some(Duration::ZERO))
     }
 
     pub fn inherited(&self) -> usize {
-        self.load(READ).wrapping_sub(self.taken) as usize
+        self.slots.inherited(&self.device) as usize
+    }
+
+    /// The slot of the frame that is to be forwarded next.
+    pub fn oldest(&self) -> Option<u16> {
+        slots::oldest(&self.device).map(|slot| slot as u16)
     }
 
     /// Takes up to `limit` frames, of which at most `new` come from the device.
     pub fn pop(&mut self, limit: usize, new: usize, mut accept: impl FnMut(Taken)) -> usize {
-        let mut popped = 0;
-        while popped < limit && (self.inherited() > 0 || (popped < new && self.read())) {
-            let span = self.slot(self.taken).part(0, self.load(LENGTHS + self.taken % SLOTS));
-            let head = (self.taken % SLOTS) as u16;
-            accept(Taken {
-                queue: 0,
-                head,
-                chain: Chain::of(&self.memory, crate::port::Direction::Readable, span),
-            });
-            (self.taken, popped) = (self.taken.wrapping_add(1), popped + 1);
+        let device = &self.device;
+        for popped in 0..limit {
+            let may_read = popped < new && device.has_news.get();
+            let Some(Filled { slot, len }) = self.slots.take(device, may_read) else {
+                return popped;
+            };
+            let chain =
+                Chain::of(&device.memory, Direction::Readable, device.slot(slot).part(0, len));
+            accept(Taken { queue: 0, head: slot as u16, chain });
         }
-        popped
-    }
-
-    fn read(&mut self) -> bool {
-        if !self.has_news() {
-            return false;
-        }
-        let read = self.load(READ);
-        self.slot_bytes(read).store(EMPTY, 0, SeqCst).expect("a slot has a byte");
-        self.store(AWAITED, read.wrapping_add(1));
-        let result = self.device.fd().as_fd().read_volatile(&mut self.slot_bytes(read));
-        match &result {
-            Ok(len) => {
-                self.seat.board.pass(Failpoint::FrameRead);
-                self.note_read(*len as u32);
-            }
-            Err(VolatileMemoryError::IOError(error))
-                if error.raw_os_error() == Some(libc::EBADFD) =>
-            {
-                self.seat.connected.set(false);
-                self.seat.report_error(&PortError::TapDeleted);
-                self.has_news = false;
-            }
-            Err(VolatileMemoryError::IOError(error)) => {
-                self.has_news = error.kind() != io::ErrorKind::WouldBlock;
-            }
-            Err(_) => self.has_news = false,
-        }
-        result.is_ok()
-    }
-
-    fn note_read(&self, len: u32) {
-        let read = self.load(READ);
-        self.store(LENGTHS + read % SLOTS, len);
-        self.store(READ, read.wrapping_add(1));
+        limit
     }
 
     /// The oldest frame has been dealt with.
     pub fn release(&self) {
-        self.store(RELEASED, self.load(RELEASED).wrapping_add(1));
+        slots::release(&self.device);
     }
 
-    pub fn receive(&self, frame: &Frame) -> Delivery {
-        let mut header = frame.full_header(1);
+    pub fn receive(&self, frame: &Frame, step: Step) -> Delivery {
+        let Device { watch, seat, .. } = &self.device;
+        let mut header = frame.header;
         let parts = [header.as_mut_slice().into()].into_iter().chain(frame.parts.iter().copied());
-        match tap::write(self.device.fd(), parts).map_err(|error| error.raw_os_error()) {
+        seat.announce(Attempt::ToTap(step));
+        let written = self.writer.write(watch.fd(), parts, &seat.board.forwarding.receipt);
+        match written.map_err(|error| error.raw_os_error()) {
             Ok(()) => Delivery::Done,
             Err(Some(libc::EIO | libc::EBADFD)) => Delivery::Down,
             Err(Some(libc::EAGAIN | libc::ENOMEM | libc::ENOBUFS)) => Delivery::NoRoom,
             Err(_) => Delivery::Unfit,
         }
     }
+}
 
+impl Device {
     fn span(&self, offset: u32, len: u32) -> Span {
         self.memory.guest_span(offset.into(), len).expect("the file is mapped")
     }
 
-    fn slot(&self, frame: u32) -> Span {
-        self.span(PAGE_BYTES as u32 + frame % SLOTS * SLOT_BYTES, SLOT_BYTES)
+    fn slot(&self, slot: u32) -> Span {
+        self.span(PAGE_BYTES as u32 + slot * SLOT_BYTES, SLOT_BYTES)
     }
 
-    fn slot_bytes(&self, frame: u32) -> VolatileSlice<'_> {
-        self.memory.slice(self.slot(frame))
+    fn slot_bytes(&self, slot: u32) -> VolatileSlice<'_> {
+        self.memory.slice(self.slot(slot))
     }
+
+    fn word(&self, word: u32) -> VolatileSlice<'_> {
+        self.memory.slice(self.span(word * 4, 4))
+    }
+}
+
+impl Medium for Device {
+    const SLOTS: u32 = SLOTS;
 
     fn load(&self, word: u32) -> u32 {
-        self.memory.slice(self.span(word * 4, 4)).load(0, SeqCst).expect("the word is aligned")
+        self.word(word).load(0, SeqCst).expect("the word is aligned")
     }
 
     fn store(&self, word: u32, value: u32) {
-        self.memory
-            .slice(self.span(word * 4, 4))
-            .store(value, 0, SeqCst)
-            .expect("the word is aligned");
+        self.word(word).store(value, 0, SeqCst).expect("the word is aligned");
+    }
+
+    fn mark(&self, slot: u32) {
+        self.slot_bytes(slot).store(MARK, MARK_AT, SeqCst).expect("a slot is that long");
+    }
+
+    fn is_marked(&self, slot: u32) -> bool {
+        self.slot_bytes(slot).load::<u8>(MARK_AT, SeqCst).expect("a slot is that long") == MARK
+    }
+
+    fn read_into(&self, slot: u32) -> Option<u32> {
+        let errno = match self.watch.fd().as_fd().read_volatile(&mut self.slot_bytes(slot)) {
+            Ok(len) => return Some(len as u32),
+            Err(VolatileMemoryError::IOError(error)) => error.raw_os_error(),
+            Err(_) => None,
+        };
+        if errno == Some(libc::EBADFD) {
+            self.seat.connected.set(false);
+            self.seat.report_error(&PortError::TapDeleted);
+        }
+        // After any other error there may be more frames.
+        self.has_news.set(!matches!(errno, None | Some(libc::EAGAIN | libc::EBADFD)));
+        None
+    }
+
+    fn reached(&self, failpoint: Failpoint) {
+        self.seat.board.pass(failpoint);
     }
 }

@@ -23,6 +23,7 @@ use bulkhead_host::parcel::{Fd, ParcelError};
 use bulkhead_host::process::await_readable;
 use bulkhead_host::signaller::Signaller;
 use bulkhead_host::vault::Vault;
+use bulkhead_recovery::forwarding::Ring;
 use bulkhead_recovery::takeover::Fenced;
 use rustix::net::{Shutdown, SocketFlags, accept_with, shutdown};
 
@@ -104,7 +105,7 @@ pub enum PortError {
 /// What the port is waiting for before it can go on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Drain {
-    /// The frontend is stopping this queue, and waits for the answer.
+    /// The frontend is stopping or disabling this queue, and waits for the answer.
     Queue(u16),
     /// The frontend has gone.
     All,
@@ -124,6 +125,7 @@ pub struct Port {
 }
 
 impl Port {
+    /// A port without a signaller interrupts nobody, so its tenant has to poll.
     pub fn new(
         device: Rc<Device>,
         listener: &Fd,
@@ -174,6 +176,14 @@ impl Port {
 
     pub fn inherited(&mut self) -> usize {
         self.queues.iter().map(|queue| queue.inherited()).sum()
+    }
+
+    pub fn has_inherited(&mut self, queue: u16, head: u16) -> bool {
+        self.queues.get(queue.into()).is_some_and(|queue| queue.has_inherited(head))
+    }
+
+    pub fn used_index(&mut self, queue: u16) -> Option<u16> {
+        self.queues.get(queue.into()).map(|queue| queue.next_used())
     }
 
     pub fn hear_news(&mut self) {
@@ -239,7 +249,8 @@ impl Port {
         let Some((conversation, _)) = &mut self.connection else { return Ok(false) };
         let keeping = Safekeeping { vault: &self.vault, seat: &self.seat };
         let Some((header, message)) = conversation.message(keeping)? else { return Ok(false) };
-        if let Message::Ring(index, RingMessage::Stop) = message
+        // Cloud Hypervisor only disables a ring before it takes a snapshot or migrates.
+        if let Message::Ring(index, RingMessage::Stop | RingMessage::Enable(false)) = message
             && let Some(ring) =
                 conversation.session.rings.get_mut(index).filter(|ring| ring.kick.is_some())
         {
@@ -253,6 +264,7 @@ impl Port {
             } else if self.fenced.is_none() {
                 return Ok(false);
             }
+            self.queues.stop(index);
             self.drain = None;
         }
         let answer = conversation.session.apply(message, &self.device)?;
@@ -336,7 +348,8 @@ impl Port {
     }
 
     /// A frame goes to its flow's queue, or to the next if that one has stalled.
-    pub fn receive(&mut self, frame: &Frame, now: Duration) -> Delivery {
+    /// `announce` is called right before the tenant can see it.
+    pub fn receive(&mut self, frame: &Frame, now: Duration, announce: impl Fn(Ring)) -> Delivery {
         let (features, count) = (self.features(), self.queues.open(true).count());
         // It has negotiated anew since the frame was made.
         if count > 0 && frame.needs & !features != 0 {
@@ -346,7 +359,7 @@ impl Port {
             (((u64::from(frame.flow) * count as u64) >> 32) as usize, Delivery::Down);
         for place in (own..count).chain(0..own) {
             let Some(queue) = self.queues.open(true).nth(place) else { break };
-            delivery = queue.receive(frame, features).unwrap_or_else(|error| {
+            delivery = queue.receive(frame, features, &announce).unwrap_or_else(|error| {
                 queue.broken = true;
                 self.seat.report_error(&PortError::Queue(queue.vring.index, error));
                 Delivery::Down

@@ -104,6 +104,21 @@ impl Queue {
         self.ledger.next_available()
     }
 
+    pub fn next_used(&self) -> u16 {
+        self.ledger.next_used()
+    }
+
+    pub fn has_inherited(&self, head: u16) -> bool {
+        self.inherited.contains(&head)
+    }
+
+    /// Leaves the ring as any backend can pick it up. No chain may be with the tender.
+    pub fn stop(mut self) {
+        self.notify();
+        self.expect_kick();
+        self.ledger.park(&self.vring);
+    }
+
     #[inline]
     pub fn pop(&mut self, take_new: bool, device: &Device) -> Result<Option<Popped>, QueueError> {
         if self.broken {
@@ -210,13 +225,12 @@ impl Queue {
         }
     }
 
+    /// The frontend could make a plain write to its eventfd block.
     fn interrupt(&self) -> io::Result<()> {
         match (&self.call, &self.signaller) {
-            (Some(call), Some(signaller)) => return signaller.signal(call),
-            (Some(call), None) => _ = rustix::io::write(call, &1u64.to_ne_bytes()),
-            (None, _) => {}
+            (Some(call), Some(signaller)) => signaller.signal(call),
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     /// Asks for a kick with the next chain beyond those that are there now. Returns whether one has

@@ -72,13 +72,11 @@ impl Queues {
 
         self.queues.resize_with(session.rings.len(), || None);
         for (index, (slot, ring)) in self.queues.iter_mut().zip(&session.rings).enumerate() {
-            let Some(kick) = &ring.kick else {
-                if let Some(mut stopped) = slot.take() {
-                    stopped.notify();
-                    stopped.expect_kick();
-                }
+            let Some(kick) = &ring.kick else { continue };
+            // A disabled ring is left alone, since its tenant's memory may be being copied.
+            if slot.is_none() && !session.is_enabled(ring) {
                 continue;
-            };
+            }
             // A ring outside the memory may be back with the next message. Until then it takes nothing new.
             let placement = Placement::find(&self.memory, ring.geometry);
             let is_placed = placement.is_some();
@@ -100,9 +98,6 @@ impl Queues {
             if queue.kick.as_ref().map(|watch| watch.fd()) != Some(kick) {
                 queue.kick = Some(self.poller.watch(kick, Source::Ring)?);
             }
-            if let Some(call) = &ring.call {
-                rustix::io::ioctl_fionbio(call, true).map_err(std::io::Error::from)?;
-            }
             queue.set_call(ring.call.as_ref()).map_err(PortError::Call)?;
             if self.device.receives_on(index) {
                 queue.disown_inherited();
@@ -113,6 +108,13 @@ impl Queues {
         }
         self.seat.driven.set(self.queues.iter().flatten().any(|queue| queue.open));
         Ok(())
+    }
+
+    /// Ends a queue that has drained. [`Self::realize`] resumes it when its ring runs again.
+    pub fn stop(&mut self, index: usize) {
+        if let Some(queue) = self.queues.get_mut(index).and_then(Option::take) {
+            queue.stop();
+        }
     }
 
     pub fn get(&mut self, index: usize) -> Option<&mut Queue> {

@@ -5,6 +5,7 @@
 
 use bulkhead_abi::net::header_bytes;
 use bulkhead_host::clock;
+use bulkhead_recovery::forwarding::Ring;
 use smallvec::SmallVec;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 
@@ -18,7 +19,13 @@ const MAX_DESCRIPTORS_PER_CHAIN: u32 = 64 + 1;
 const BYTES_PER_FURTHER_DESCRIPTOR: u32 = 256;
 
 impl Queue {
-    pub fn receive(&mut self, frame: &Frame, features: u64) -> Result<Delivery, QueueError> {
+    /// Calls `announce` right before the tenant can see the frame.
+    pub fn receive(
+        &mut self,
+        frame: &Frame,
+        features: u64,
+        announce: impl FnOnce(Ring),
+    ) -> Result<Delivery, QueueError> {
         let header_bytes = header_bytes(features);
         let can_merge = features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0;
         let (mut chains, mut used) =
@@ -55,6 +62,7 @@ impl Queue {
         }
         let room = chains.iter().flat_map(|chain| chain.slices(Direction::Writable, 0, u32::MAX));
         frame.copy_to(&mut frame.full_header(used.len() as u16)[..header_bytes], room);
+        announce(Ring { queue: self.vring.index as u16, used: self.next_used() });
         self.pass_through(&used);
         Ok(Delivery::Done)
     }

@@ -127,6 +127,13 @@ impl Medium for Vring {
         self.placement.memory.slice(self.placement.used).load(INDEX, Acquire).expect(PLACED)
     }
 
+    fn used_entry(&self, position: u16) -> (u32, u32) {
+        let ring = self.placement.memory.slice(self.placement.used);
+        let entry = ENTRIES + USED_ENTRY_BYTES * self.wrap(position);
+        let load = |offset| ring.load(offset, Acquire).expect(PLACED);
+        (load(entry), load(entry + 4))
+    }
+
     #[inline]
     fn write_used_entry(&self, position: u16, head: u16, written: u32) {
         let entry = ENTRIES + USED_ENTRY_BYTES * self.wrap(position);

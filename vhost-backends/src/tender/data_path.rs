@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use bulkhead_abi::MAX_IN_FLIGHT;
+use bulkhead_recovery::forwarding;
 
 use super::component::Component;
+use super::switching::origin;
 use super::{Life, Tender};
 use crate::config::Limits;
 use crate::grant::Grant;
@@ -131,7 +133,11 @@ impl<C: Component> Tender<C> {
         // What was read from vanished memory was zeros, so its result means nothing.
         let written = written.filter(|_| !request.chain.was_truncated());
         let link = self.links.get(request.port).expect("a port stays while it has requests");
-        link.release(slot, request.queue, request.head, written);
+        let mut hand_back = || link.release(slot, request.queue, request.head, written);
+        match self.grant {
+            Grant::Switch => forwarding::release(&**self.board, origin(request), hand_back),
+            Grant::Disk(_) | Grant::Share { .. } => hand_back(),
+        }
         if let Some(written) = written {
             let measures = &link.seat.measures;
             let latency = self.last_look.saturating_sub(request.taken_at);

@@ -192,8 +192,8 @@ impl<C: Component> Tender<C> {
     pub(super) fn revive(&mut self, now: Duration) -> Result<bool, TenderError> {
         match self.life {
             Life::Running => return Ok(false),
-            // A call that is in doubt must be settled before any other, so every port must be there.
-            Life::Inheriting { .. } if self.share.is_some() && self.links.is_behind() => {
+            // A call or a delivery that is in doubt must be settled before any other, so every port must be there.
+            Life::Inheriting { .. } if self.disk_state.is_none() && self.links.is_behind() => {
                 return Ok(false);
             }
             Life::Inheriting { .. } => {

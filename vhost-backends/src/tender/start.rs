@@ -180,16 +180,11 @@ fn prepare_linux(
         ),
     };
     let linux = Linux::new(kit, domains, &basics.board, &basics.poller)?;
+    let tools = Tools::for_one_tenant().map_err(TenderError::Aio)?;
     kit.config.confinement.apply()?;
     keeper::start()?;
     syscalls::for_domains_tender()?.enforce()?;
-    let resources = Resources {
-        grant,
-        device,
-        settings: Briefing::default(),
-        disk: None,
-        tools: Tools::default(),
-    };
+    let resources = Resources { grant, device, settings: Briefing::default(), disk: None, tools };
     let (image, image_digest) = (memory::immutable_file("bulkhead-image", &[])?, "none".into());
     Ok((
         basics.assemble(kit, resources, linux),
@@ -296,7 +291,7 @@ impl Resources {
             device: image.device(config, image.state()?.bytes.get()),
             settings: Briefing::default(),
             disk: Some(calls.map_err(TenderError::Uring)?),
-            tools: Tools::default(),
+            tools: Tools::for_one_tenant().map_err(TenderError::Aio)?,
         })
     }
 }

@@ -1,8 +1,8 @@
 //! Carrying out a switch's commands.
 //!
 //! Each port's are carried out in the order of its frames, so a frame that the component is slow
-//! with, or has lost, is not overtaken. A command does all of its deliveries or none, so replay
-//! duplicates nothing.
+//! with, or has lost, is not overtaken. A command does all of its deliveries or none, so a
+//! component's fault duplicates nothing. Nor does a tender's death: see [`forwarding`].
 
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,6 +11,7 @@ use std::time::Duration;
 use bulkhead_abi::net::{Forward, MAX_REWRITTEN_FRAMES, PortSet, header_bytes};
 use bulkhead_abi::{SCRATCH_IN_BYTES, Window};
 use bulkhead_host::clock;
+use bulkhead_recovery::forwarding::{self, Origin, Step};
 use bulkhead_recovery::{Cause, Failpoint};
 use smallvec::{SmallVec, smallvec};
 use vm_memory::VolatileSlice;
@@ -90,17 +91,22 @@ impl Tender<Sealed> {
             Frame { header: forward.header, needs: forward.needs, flow: forward.flow, parts };
         sender.pace.charge(Duration::from_nanos(forward.cost_nanos.into()), frame.len(), now);
         sender.seat.count_sent(frame.len(), forward.discard);
-        for &port in &receivers {
-            match self.links.get(port).map(|link| (link.lacks(frame.needs), link)) {
-                Some((true, link)) => {
-                    rewritten.iter().for_each(|piece| link.receive(piece, now));
-                    // A thousand segments for every port take long, and are no sign of being stuck.
-                    self.board.beat.set_time(clock::now());
+        let first_step = forwarding::begin(&**self.board, origin(request));
+        for &receiver in &receivers {
+            let Some(link) = self.links.get(receiver) else { continue };
+            let is_rewritten = link.lacks(frame.needs);
+            let segments = if is_rewritten { &rewritten[..] } else { std::slice::from_ref(&frame) };
+            for (segment, frame) in (0..).zip(segments) {
+                let step = Step { receiver, segment };
+                if step >= first_step {
+                    link.receive(frame, step, now);
+                    self.board.pass(Failpoint::FrameDelivered);
                 }
-                Some((false, link)) => link.receive(&frame, now),
-                None => {}
             }
-            self.board.pass(Failpoint::FrameDelivered);
+            if is_rewritten {
+                // A thousand segments for every port take long, and are no sign of being stuck.
+                self.board.beat.set_time(clock::now());
+            }
         }
         drop((frame, rewritten));
         self.release(slot, Some(0));
@@ -136,6 +142,10 @@ impl Tender<Sealed> {
         self.post_request(slot, true);
         true
     }
+}
+
+pub(super) fn origin(request: &InFlight) -> Origin {
+    Origin { port: request.port, queue: request.queue, head: request.head }
 }
 
 /// A request's bytes from `start`. Those that the component saw come from a copy, since the tenant

@@ -12,7 +12,9 @@ const OPEN_FILES: [i64; 8] =
     [SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_lseek, SYS_close, SYS_fstat, SYS_fstatfs];
 const DISK: &[i64] =
     &[SYS_preadv, SYS_pwritev, SYS_fdatasync, SYS_io_uring_enter, SYS_getpeername, SYS_getsockopt];
-const SWITCH: &[i64] = &[SYS_writev, SYS_io_submit, SYS_io_getevents, SYS_dup3, SYS_fallocate];
+const SWITCH: &[i64] = &[SYS_dup3, SYS_fallocate];
+/// Every service interrupts its tenants with these.
+const AIO: &[i64] = &[SYS_io_submit, SYS_io_getevents];
 /// Not `openat`, with which the C library would read its own files from the share.
 const SHARE: &[i64] = &[
     SYS_openat2,
@@ -45,8 +47,6 @@ const SHARE: &[i64] = &[
     SYS_setfsuid,
     SYS_setfsgid,
     SYS_capset,
-    SYS_io_submit,
-    SYS_io_getevents,
 ];
 const SOCKETS: [i64; 7] =
     [SYS_accept4, SYS_recvfrom, SYS_recvmsg, SYS_recvmmsg, SYS_sendmsg, SYS_sendmmsg, SYS_shutdown];
@@ -90,11 +90,12 @@ const FCNTLS: [i32; 10] = [
 ];
 
 pub fn allowed(grant: Grant) -> Result<Syscalls, ConfineError> {
-    with(match grant {
+    let own = match grant {
         Grant::Disk(_) => DISK,
         Grant::Switch => SWITCH,
         Grant::Share { .. } => SHARE,
-    })
+    };
+    with(&[own, AIO].concat())
 }
 
 pub fn for_survey() -> Result<Syscalls, ConfineError> {
@@ -103,7 +104,7 @@ pub fn for_survey() -> Result<Syscalls, ConfineError> {
 
 /// Whatever the service, since the domain does its work.
 pub fn for_domains_tender() -> Result<Syscalls, ConfineError> {
-    with(&[DISK, &[SYS_io_submit, SYS_io_getevents]].concat())
+    with(&[DISK, AIO].concat())
 }
 
 /// A domain's runner reads `/proc`, and ends its own children.
