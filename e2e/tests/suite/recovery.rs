@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use bulkhead_backends::control::{Fault, Status};
+use bulkhead_backends::control::{Fault, Request, Status};
 use bulkhead_e2e::backend::{Backend, WITH_HEARTBEATS, kill};
 use bulkhead_e2e::load::{DEPTH, Load};
 use bulkhead_e2e::tenant::Tenant;
@@ -22,6 +22,7 @@ crate::tests! {
     an_idle_component_that_dies_or_stops_is_noticed,
     a_post_mortem_has_the_panic_and_the_requests_but_no_payload,
     a_crowded_host_causes_no_recovery,
+    a_stall_is_only_the_time_in_which_a_request_waited,
     ten_thousand_recoveries_leave_nothing_behind [Root],
 }
 
@@ -126,6 +127,42 @@ fn a_crowded_host_causes_no_recovery() {
         print!("[{:?}] ", outcome.unwrap());
     });
     assert_eq!(backend.status().generation, 1);
+}
+
+fn a_stall_is_only_the_time_in_which_a_request_waited() {
+    let backend = Backend::start(&["--hang-budget", "1s"]);
+    let mut tenant = Tenant::connect(&backend.socket);
+    let stalls = || {
+        let stall = backend.ask(&Request::Measure).measures.unwrap().stall;
+        (stall.counts.iter().sum::<u64>(), Duration::from_micros(stall.sum_micros))
+    };
+    for fault in [Fault::Crash, Fault::Hang, Fault::KillTender] {
+        backend.inject(fault);
+    }
+    assert_eq!(stalls(), (0, Duration::ZERO));
+
+    // The component hangs while it is idle, and a request comes well into the budget.
+    let cpu_time = || backend.ask(&Request::Measure).measures.unwrap().cpu_micros;
+    backend.await_whole();
+    let before = cpu_time();
+    let waited = std::thread::scope(|scope| {
+        scope.spawn(|| backend.inject(Fault::Hang));
+        eventually("it has spun for a while", || (cpu_time() > before + 400_000).then_some(()));
+        let submitted = std::time::Instant::now();
+        tenant.read(0, 512);
+        submitted.elapsed()
+    });
+    let (count, stall) = stalls();
+    assert!(count == 1 && (waited / 2..=waited).contains(&stall), "{stall:?} of {waited:?}");
+
+    // This one waits in the ring, where no tender has taken it.
+    let tender = Process::open(backend.await_whole().tender_pid.unwrap()).unwrap();
+    tender.signal(Signal::STOP);
+    eventually("it has stopped", || tender.main_thread().filter(|&(state, _)| state == 'T'));
+    let read = tenant.submit_read(0, 512);
+    tender.kill();
+    tenant.finish(&read);
+    assert_eq!(stalls().0, 2);
 }
 
 /// A number from `/proc/PID/status`.

@@ -41,6 +41,7 @@ pub struct RecoveryMeasures {
     pub counts: [[Word; 5]; 32],
     pub detection: Histogram,
     pub restore: Histogram,
+    /// Only the time in which a request waited.
     pub stall: Histogram,
 }
 
@@ -58,7 +59,6 @@ impl RecoveryMeasures {
         }
         if !restore.is_zero() {
             self.restore.observe(restore);
-            self.stall.observe(detection + restore);
         }
     }
 }

@@ -11,6 +11,7 @@ mod polling;
 mod recover;
 mod sealed;
 mod sharing;
+mod stall;
 mod start;
 mod storage;
 pub mod survey;
@@ -35,6 +36,7 @@ use self::chaos::Injection;
 use self::component::Component;
 use self::polling::{Advice, Polling};
 use self::recover::PostMortem;
+use self::stall::Outage;
 pub use self::start::run;
 use self::storage::Storage;
 use self::switching::Switching;
@@ -133,6 +135,7 @@ struct Tender<C> {
     birth: (Duration, u64),
     /// Held until the new generation has answered its first probe.
     post_mortem: Option<PostMortem>,
+    outage: Option<Outage>,
     /// The component has failed so often that requests are held.
     down: bool,
     detector: Detector,
@@ -257,6 +260,7 @@ impl<C: Component> Tender<C> {
         self.component.set_time(now);
         self.stopping = self.board.stop.is_set();
         self.read_injection(now);
+        self.watch_outage(now);
         self.follow_disk();
         if matches!(self.life, Life::Running) && !self.notice_exit() {
             self.examine(now);
@@ -271,20 +275,23 @@ impl<C: Component> Tender<C> {
         self.disk.as_ref().map_or(own, DiskCalls::held)
     }
 
-    fn show(&self) {
-        let board = &self.board;
+    /// When the oldest request was taken, of those that do not wait for a file lock by choice.
+    fn oldest_taken(&self) -> Option<Duration> {
         let is_busy = |&(slot, _): &(usize, _)| {
             self.share.as_ref().is_none_or(|share| !share.has_waited_for_lock(slot))
         };
-        let oldest =
-            self.requests.iter().filter(is_busy).map(|(_, request)| request.taken_at).min();
+        self.requests.iter().filter(is_busy).map(|(_, request)| request.taken_at).min()
+    }
+
+    fn show(&self) {
+        let board = &self.board;
         match self.life {
             // The last tender's figures stand until its requests are taken over.
             Life::Inheriting { .. } if board.oldest_taken.is_set() => {}
             Life::Inheriting { since } => board.oldest_taken.set_time(since),
             _ => {
                 board.in_flight.set(self.requests.len() as u64);
-                board.oldest_taken.set_time(oldest.unwrap_or_default());
+                board.oldest_taken.set_time(self.oldest_taken().unwrap_or_default());
             }
         }
         self.share.iter().for_each(Share::show);
@@ -312,6 +319,7 @@ impl<C: Component> Tender<C> {
     /// Returns whether it did sleep.
     fn sleep(&mut self, now: Duration) -> bool {
         self.show();
+        self.watch_outage(now);
         let has_commands = self.component.expect_doorbell() && matches!(self.life, Life::Running);
         let (takes_new, quota) = (self.takes_new_requests(), self.links.quota(self.requests.len()));
         let mut has_work =

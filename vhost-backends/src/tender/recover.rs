@@ -35,6 +35,11 @@ impl PostMortem {
         Self { record, detected_at }
     }
 
+    /// The last sign of health, as far as that is known.
+    fn began(&self) -> Duration {
+        self.detected_at.saturating_sub(Duration::from_nanos(self.record.detect_nanos))
+    }
+
     /// Lists those that awaited a command first, as the likely culprits.
     fn list(&mut self, requests: &Requests, header_bytes: usize) {
         let mut slots = requests.select(|_| true);
@@ -101,8 +106,10 @@ impl<C: Component> Tender<C> {
         self.detector.answered(now);
         self.down = false;
         let Some(mut post_mortem) = self.post_mortem.take() else { return };
+        let restored_at = clock::now();
         post_mortem.record.restore_nanos =
-            (clock::now() - post_mortem.detected_at).as_nanos().max(1) as u64;
+            (restored_at - post_mortem.detected_at).as_nanos().max(1) as u64;
+        self.end_outage(restored_at);
         self.publish(&post_mortem);
         if let Some(poison) = self.escalation.on_started(now) {
             self.board.poisoned.add(1);
@@ -147,6 +154,8 @@ impl<C: Component> Tender<C> {
         post_mortem.list(&self.requests, self.device.header_bytes);
         self.life = Life::Stopped { plan, not_before: post_mortem.detected_at + plan.delay };
         self.down = !plan.delay.is_zero();
+        self.begin_outage(post_mortem.began());
+        self.watch_outage(post_mortem.detected_at);
         if let Some(stillborn) = self.post_mortem.replace(post_mortem) {
             self.publish(&stillborn);
             self.board.announce();
@@ -181,6 +190,7 @@ impl<C: Component> Tender<C> {
                 since,
                 now,
             ));
+            self.begin_outage(since.unwrap_or(now));
         }
         self.share.iter_mut().for_each(Share::inherit);
         self.inherit_disk();
@@ -209,10 +219,10 @@ impl<C: Component> Tender<C> {
                 if let Some(post_mortem) = &mut self.post_mortem {
                     post_mortem.list(&self.requests, self.device.header_bytes);
                 }
+                self.life = Life::Settling;
+                self.inherit_outage();
                 if self.share.as_ref().is_none_or(Share::is_quiet) {
                     self.await_start(Plan::RESTORE, now);
-                } else {
-                    self.life = Life::Settling;
                 }
             }
             Life::Settling if !self.share.as_ref().is_none_or(Share::is_quiet) => return Ok(false),
@@ -235,7 +245,7 @@ impl<C: Component> Tender<C> {
                 self.waiting =
                     self.requests.select(|request| matches!(request.turn(), Turn::Waiting)).into();
                 self.board.replayed.add(self.waiting.len() as u64);
-                // A cold boot has deadlines of its own, which are longer than the watchdog's.
+                // Making a VM or a process can wait for the kernel, as it would in a successor.
                 self.board.in_host_call.set(true);
                 let restarted = self.component.restart(plan);
                 self.board.in_host_call.set(false);

@@ -149,6 +149,7 @@ impl Basics {
             life: Life::Inheriting { since: now },
             birth: (now, 0),
             post_mortem: None,
+            outage: None,
             down: false,
             detector: Detector::new(policy.hang_budget, now),
             escalation: Escalation::new(false),
