@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::unix::net::UnixStream;
 use std::thread;
 
@@ -25,6 +25,9 @@ crate::tests! {
     a_flow_ends_with_its_forward_or_its_network [Kvm, Taps, Program("nft"), Program("conntrack"), Program(QEMU)],
     a_bridged_guest_reaches_the_lan_and_not_the_host [Kvm, Taps, Program("nft"), Program(QEMU)],
     an_overlay_joins_one_network_of_two_hosts_and_no_other [Kvm, Taps, Program("nft"), Program(QEMU)],
+    no_flush_opens_the_host_to_a_guest_behind_nat [Kvm, Taps, Program("nft")],
+    no_flush_opens_the_host_to_a_bridged_guest [Kvm, Taps, Program("nft")],
+    no_flush_opens_the_host_to_a_guest_of_an_overlay [Kvm, Taps, Program("nft")],
     a_daemon_may_die_at_each_step_of_an_uplink [Kvm, Taps, Program("nft")],
     a_bad_uplink_is_refused_or_says_why [Kvm, Taps, Program("nft"), Program("conntrack")],
 }
@@ -143,10 +146,17 @@ fn nat_lets_out_and_forwards_and_nothing_else() {
                 && a.succeeds("arping -c 1 -w 30 10.7.0.1")
         );
 
+        // A machine shows that its uplink is down, and is still ready.
+        fs::write("/proc/sys/net/ipv4/ip_forward", "0").unwrap();
+        assert_has(&daemon.wait("machine/a", "condition=Uplinked=false").to_string(), "ip_forward");
+        daemon.wait("machine/a", "condition=Ready");
+        fs::write("/proc/sys/net/ipv4/ip_forward", "1").unwrap();
+        daemon.wait("machine/a", "condition=Uplinked");
+
         // What someone takes away comes back.
         nft(&format!("flush ruleset\n{theirs}"));
         eventually("the tables are back", || {
-            (nft("list tables").matches("bulkhead-").count() == 2).then_some(())
+            (nft("list tables").matches("inet bulkhead-").count() == 2).then_some(())
         });
         let tap =
             daemon.backend("network/lan").ports.into_iter().find_map(|port| port.tap).unwrap();
@@ -157,7 +167,8 @@ fn nat_lets_out_and_forwards_and_nothing_else() {
         daemon.apply(&network("lan", "cidr: 10.7.0.0/24"));
         daemon.wait("network/lan", "condition=Ready");
         assert!(
-            !reaches(&mut a, SERVER, 7) && nft("list tables").matches("bulkhead-").count() == 1
+            !reaches(&mut a, SERVER, 7)
+                && nft("list tables").matches("inet bulkhead-").count() == 1
         );
         daemon.run("delete all --all");
         daemon.assert_nothing_left();
@@ -264,40 +275,158 @@ fn a_bridged_guest_reaches_the_lan_and_not_the_host() {
 
         let tap =
             daemon.backend("network/lan").ports.into_iter().find_map(|port| port.tap).unwrap();
-        ip(&format!("link set {tap} nomaster\n"));
+        ip(&format!("link set {tap}h nomaster\n"));
         eventually("it is back on its bridge", || {
-            ip(&format!("link show {tap}\n")).contains("master lan0").then_some(())
+            ip(&format!("link show {tap}h\n")).contains("master lan0").then_some(())
         });
 
-        // Without the rules each of them is reached, so it was the rules that refused them.
-        let console = fs::read_dir(daemon.state_dir.join("run"))
-            .unwrap()
-            .flatten()
-            .map(|berth| berth.path().join("console.sock"))
-            .find(|path| path.exists());
+        // On the bridge itself the tap reaches each of them, so it was the uplink that refused them.
+        let mut console = Serial::of(&daemon);
         daemon.kill();
         nft("flush ruleset");
-        ip("neighbour flush all\n");
-        let mut console = UnixStream::connect(console.unwrap()).unwrap();
-        console.set_read_timeout(Some(PATIENCE)).unwrap();
+        ip(&format!("link set {tap} master lan0\nneighbour flush all\n"));
         for address in guarded {
-            writeln!(
-                console,
+            let reach = format!(
                 "ip neigh flush dev eth0; echo hello | timeout 30 nc {address} 7 | grep hello"
-            )
-            .unwrap();
-            let ending = BufReader::new(&console)
-                .lines()
-                .map(Result::unwrap)
-                .find(|line| line.contains(EXITED));
-            assert!(ending.unwrap().trim().ends_with(" 0"), "{address}");
+            );
+            assert!(console.succeeds(&reach), "{address}");
         }
 
         // A tap that has lost its bridge goes down.
         daemon.replace(&[]);
         ip("link delete lan0\n");
-        eventually("it is down", || (!ip("link show up\n").contains(&tap)).then_some(()));
-        assert!(nft("list ruleset").contains(&format!("iifname \"{tap}\" counter packets")));
+        eventually("it is down", || {
+            (!ip("link show up\n").contains(&format!("{tap}:"))).then_some(())
+        });
+        assert!(nft("list ruleset").contains(&format!("iifname \"{tap}h\" counter packets")));
+    });
+}
+
+/// The console of a daemon's one machine, which needs no daemon.
+struct Serial(UnixStream);
+
+impl Serial {
+    fn of(daemon: &Daemon) -> Self {
+        let berths = fs::read_dir(daemon.state_dir.join("run")).unwrap().flatten();
+        let mut sockets = berths.map(|berth| berth.path().join("console.sock"));
+        Self(UnixStream::connect(sockets.find(|path| path.exists()).unwrap()).unwrap())
+    }
+
+    fn succeeds(&mut self, command: &str) -> bool {
+        self.0.set_read_timeout(Some(PATIENCE)).unwrap();
+        writeln!(self.0, "{command}").unwrap();
+        let mut lines = BufReader::new(&self.0).lines().map(Result::unwrap);
+        lines.find(|line| line.contains(EXITED)).unwrap().trim().ends_with(" 0")
+    }
+}
+
+/// A UDP datagram for port 9 in an Ethernet frame.
+fn datagram(macs: [[u8; 6]; 2], from: &str, to: &str) -> Vec<u8> {
+    let [from, to] = [from, to].map(|address| address.parse::<Ipv4Addr>().unwrap().octets());
+    let mut header = [&[0x45, 0, 0, 28, 0, 0, 0, 0, 64, 17, 0, 0], &from[..], &to].concat();
+    smoltcp::wire::Ipv4Packet::new_unchecked(&mut header).fill_checksum();
+    [&macs[0][..], &macs[1], &[8, 0], &header, &[0, 9, 0, 9, 0, 8, 0, 0]].concat()
+}
+
+fn mac_of(device: &str) -> [u8; 6] {
+    let shown = ip(&format!("link show {device}\n"));
+    let text = shown.split_once("link/ether ").unwrap().1;
+    std::array::from_fn(|index| u8::from_str_radix(&text[3 * index..][..2], 16).unwrap())
+}
+
+/// With the daemon stopped, removes the uplink's rules in each way, and has the host's end of the
+/// uplink take datagrams for the host. They are written to the tap, as a switch of any mind could.
+/// They also come from `peer`, the other host of an overlay.
+fn assert_fails_closed(spec: &str, source: &str, families: &[&str], peer: Option<&UdpSocket>) {
+    let mut daemon = Daemon::start(&[]);
+    daemon.apply(&network("lan", spec));
+    let prefix = daemon.wait("network/lan", "condition=Uplinked")["status"]["macPrefix"].clone();
+    let status = daemon.backend("network/lan");
+    let name = status.ports[0].tap.clone().unwrap();
+    let tap = tap_of(status.tender_pid.unwrap());
+    let own = prefix.as_str().unwrap().split(':').map(|byte| u8::from_str_radix(byte, 16).unwrap());
+    let own: [u8; 6] = Vec::from_iter(own.chain([0, 2])).try_into().unwrap();
+    let listener = UdpSocket::bind("0.0.0.0:9").unwrap();
+    listener.set_read_timeout(Some(PATIENCE)).unwrap();
+
+    let reaches_host = || {
+        let devices = ip("link show\n");
+        let devices = devices.lines().filter_map(|line| line.split(": ").nth(1)?.split('@').next());
+        let ours = devices.filter(|device| device.starts_with("bh") || *device == "lan0");
+        // The last is a group of the link's own, which a bridge treats apart.
+        for to in ours.map(mac_of).chain([[0xff; 6], [1, 0x80, 0xc2, 0, 0, 0x0e]]) {
+            for from in [own, [2, 0, 0, 0, 0, 0x66]] {
+                for (source, address) in [(source, HOST), ("0.0.0.0", "255.255.255.255")] {
+                    let frame = [vec![0; 12], datagram([to, from], source, address)].concat();
+                    (&tap).write_all(&frame).unwrap();
+                    if let Some(peer) = peer {
+                        let packet = [&[8, 0, 0, 0, 0, 0, 7, 0], &frame[12..]].concat();
+                        peer.send_to(&packet, (HOST, 8473)).unwrap();
+                    }
+                }
+            }
+        }
+        // It takes the same queue, so it comes after any of them.
+        match peer {
+            Some(peer) => peer.send_to(b"end", (HOST, 9)).unwrap(),
+            None => listener.send_to(b"end", "127.0.0.1:9").unwrap(),
+        };
+        std::iter::repeat_with(|| listener.recv(&mut [0; 9]).unwrap())
+            .take_while(|&len| len == 0)
+            .count()
+            > 0
+    };
+    assert!(!reaches_host());
+    let flushes = families.iter().map(|family| format!("flush ruleset {family}"));
+    for flush in flushes.chain(["flush ruleset".into()]) {
+        daemon.kill();
+        let rules = nft("list tables");
+        nft(&flush);
+        assert!(!reaches_host(), "{flush}");
+        assert!(daemon.replace(&[]));
+        eventually("the rules are back", || {
+            (nft("list tables").len() == rules.len()).then_some(())
+        });
+    }
+
+    // A tap that is no dead end does lead to the host.
+    daemon.kill();
+    nft("flush ruleset");
+    ip(&format!("link set {name} nomaster\naddress add 10.7.0.254/24 dev {name}\n"));
+    assert!(reaches_host());
+}
+
+/// A copy of the tender's descriptor of its one tap.
+fn tap_of(tender: i32) -> fs::File {
+    let mut open = fs::read_dir(format!("/proc/{tender}/fd")).unwrap().flatten();
+    let tap = open.find(|fd| fs::read_link(fd.path()).is_ok_and(|to| to.ends_with("net/tun")));
+    let number = tap.unwrap().file_name().to_str().unwrap().parse().unwrap();
+    let tender = bulkhead_host::process::Process::open(tender).unwrap();
+    rustix::process::pidfd_getfd(tender, number, rustix::process::PidfdGetfdFlags::empty())
+        .unwrap()
+        .into()
+}
+
+fn no_flush_opens_the_host_to_a_guest_behind_nat() {
+    with_world(|_| assert_fails_closed(NAT, "10.7.0.2", &["inet", "netdev"], None));
+}
+
+fn no_flush_opens_the_host_to_a_bridged_guest() {
+    with_world(|_| {
+        ip(&format!(
+            "link add lan0 up type bridge\naddress flush dev wire\nlink set wire master lan0\n\
+            address add {HOST}/24 dev lan0\n"
+        ));
+        let spec = "uplink: {mode: bridge, bridge: lan0}";
+        assert_fails_closed(spec, "198.51.100.9", &["inet", "netdev", "bridge"], None);
+    });
+}
+
+fn no_flush_opens_the_host_to_a_guest_of_an_overlay() {
+    with_world(|world| {
+        let peer = world.enter(|| UdpSocket::bind((SERVER, 0)).unwrap());
+        let spec = format!("uplink: {{mode: vxlan, vni: 7, hosts: [{HOST}, {SERVER}]}}");
+        assert_fails_closed(&spec, "10.7.0.2", &["inet", "netdev"], Some(&peer));
     });
 }
 

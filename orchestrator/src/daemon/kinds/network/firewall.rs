@@ -2,6 +2,9 @@
 //!
 //! Every value here is a number, or a name that has been checked. In nftables a drop is final, so no
 //! other table can let a tenant through; one can still hold back more.
+//!
+//! Nothing passes without the rules: see [`super::devices`]. The `netdev` table carries the frames,
+//! and takes only the packets that the `inet` table has marked, so losing either cuts the uplink.
 
 use std::fmt::Write;
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -15,6 +18,9 @@ use super::plan::server;
 pub const VXLAN_PORT: u16 = 8473;
 const LINK_LOCAL: &str = "ip daddr 169.254.0.0/16";
 const LINK_LOCAL6: &str = "ip6 daddr fe80::/10";
+/// It has none of the bits that Kubernetes and VPNs test.
+const MARK: u32 = 0x1b;
+const VLAN_TAGS: &str = "{ 0x8100, 0x88a8 }";
 const NEIGHBOURS: &str = "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert }";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -25,12 +31,34 @@ pub struct Published {
 }
 
 /// Declaring a table first makes deleting it succeed whether or not it was there.
-pub fn removal_from(family: &str, table: &str) -> String {
+fn removal_from(family: &str, table: &str) -> String {
     format!("table {family} {table}\ndelete table {family} {table}\n")
 }
 
 pub fn removal(table: &str) -> String {
-    ["inet", "bridge"].map(|family| removal_from(family, table)).concat()
+    ["netdev", "inet", "bridge"].map(|family| removal_from(family, table)).concat()
+}
+
+/// A chain of the `inet` table, which sees the device's IP packets before [`carry`] does.
+fn mark(name: &str, device: &str) -> String {
+    format!(
+        "chain {name} {{
+            type filter hook ingress device \"{device}\" priority -600
+            meta mark set {MARK}
+        }}"
+    )
+}
+
+/// A chain of the `netdev` table, which sends on what `from` receives, after the rules in `checks`.
+fn carry(name: &str, [from, to]: [&str; 2], checks: &str) -> String {
+    format!(
+        "chain {name} {{
+            type filter hook ingress device \"{from}\" priority -500; policy drop
+            meta protocol {{ ip, ip6 }} meta mark != {MARK} counter drop
+            {checks}
+            meta mark set 0 fwd to \"{to}\"
+        }}"
+    )
 }
 
 /// Keeps what `from_tenant` matches off the host, but for replies and what is `allowed`. It comes
@@ -55,11 +83,22 @@ fn host_guard(from_tenant: &str, first: &str, allowed: &str) -> String {
     )
 }
 
-pub fn nat(table: &str, tap: &str, cidr: Ipv4Net, published: &[Published]) -> String {
-    let (from_tap, to_tap) = (format!("iifname \"{tap}\""), format!("oifname \"{tap}\""));
+pub fn nat(
+    table: &str,
+    [tap, far, gateway]: [&str; 3],
+    cidr: Ipv4Net,
+    published: &[Published],
+) -> String {
+    let (from_guest, to_guest) =
+        (format!("iifname \"{gateway}\""), format!("oifname \"{gateway}\""));
+    let marks = [mark("from_guests", tap), mark("to_guests", far)].join("\n");
+    let leaving = carry("leaving", [tap, far], "meta protocol != { ip, arp } counter drop");
+    let arriving = carry("arriving", [far, tap], "");
     let guard = host_guard(
-        &from_tap,
-        &format!("{from_tap} meta nfproto ipv6 drop\n{from_tap} ip saddr != {cidr} counter drop"),
+        &from_guest,
+        &format!(
+            "{from_guest} meta nfproto ipv6 drop\n{from_guest} ip saddr != {cidr} counter drop"
+        ),
         &format!("ip daddr {} icmp type echo-request", server(cidr)),
     );
     // A flow outlives the rule that let it begin, and even the network. So each packet for a guest is
@@ -83,18 +122,19 @@ pub fn nat(table: &str, tap: &str, cidr: Ipv4Net, published: &[Published]) -> St
     }
     format!(
         "{}table inet {table} {{
+            {marks}
             {guard}
             chain tracking {{
                 type filter hook prerouting priority -300
-                {from_tap} ct original zone set {zone}
+                {from_guest} ct original zone set {zone}
             }}
             chain forward {{
                 type filter hook forward priority 0
-                {to_tap} ct direction reply ct original zone {zone} accept
-                {to_tap} ct direction original ct status dnat accept
-                {to_tap} counter drop
-                {from_tap} ct state invalid counter drop
-                {from_tap} udp dport {VXLAN_PORT} counter drop
+                {to_guest} ct direction reply ct original zone {zone} accept
+                {to_guest} ct direction original ct status dnat accept
+                {to_guest} counter drop
+                {from_guest} ct state invalid counter drop
+                {from_guest} udp dport {VXLAN_PORT} counter drop
             }}
             chain granted {{
                 {still_granted}
@@ -102,8 +142,8 @@ pub fn nat(table: &str, tap: &str, cidr: Ipv4Net, published: &[Published]) -> St
             }}
             chain delivering {{
                 type filter hook postrouting priority 0
-                ip daddr {cidr} oifname != {{ \"{tap}\", \"lo\" }} counter drop
-                {to_tap} ct direction original ct status dnat ct state new,established goto granted
+                ip daddr {cidr} oifname != {{ \"{gateway}\", \"lo\" }} counter drop
+                {to_guest} ct direction original ct status dnat ct state new,established goto granted
             }}
             chain published {{
                 {forwards}
@@ -118,9 +158,13 @@ pub fn nat(table: &str, tap: &str, cidr: Ipv4Net, published: &[Published]) -> St
             }}
             chain leaving {{
                 type nat hook postrouting priority 100
-                {from_tap} masquerade
-                {to_tap} ip saddr 127.0.0.0/8 masquerade
+                {from_guest} masquerade
+                {to_guest} ip saddr 127.0.0.0/8 masquerade
             }}
+        }}
+        table netdev {table} {{
+            {leaving}
+            {arriving}
         }}\n",
         removal(table)
     )
@@ -128,30 +172,54 @@ pub fn nat(table: &str, tap: &str, cidr: Ipv4Net, published: &[Published]) -> St
 
 /// Above a bridge the host no longer sees the port, so it knows a tenant by the network's MAC
 /// addresses, and no other source is let up to it.
-pub fn bridged(table: &str, tap: &str, [lowest, highest]: &[String; 2]) -> String {
-    let from_tap = format!("iifname \"{tap}\"");
-    // The host sees the tap itself only if it has lost its bridge.
+pub fn bridged(
+    table: &str,
+    [tap, far, port]: [&str; 3],
+    [lowest, highest]: &[String; 2],
+) -> String {
+    let from_port = format!("iifname \"{port}\"");
+    let foreign = format!("ether saddr != {lowest}-{highest}");
+    // The host sees the port itself only if that has lost its bridge. A packet from a foreign
+    // address keeps its mark, which keeps it off the host even without the `bridge` table.
     let guard = host_guard(
         &format!("ether saddr {lowest}-{highest}"),
-        &format!("{from_tap} counter drop"),
+        &format!("{from_port} counter drop\nmeta mark {MARK} {foreign} fib daddr type local drop"),
         NEIGHBOURS,
     );
+    let from_guests = mark("from_guests", tap);
+    let to_guests = mark("to_guests", far);
+    let checks = format!(
+        "ether type {VLAN_TAGS} counter drop
+        {LINK_LOCAL} counter drop
+        udp dport {VXLAN_PORT} counter drop
+        {NEIGHBOURS} goto checked
+        {LINK_LOCAL6} counter drop
+        goto checked"
+    );
+    let leaving = carry("leaving", [tap, far], &checks);
+    let arriving = carry("arriving", [far, tap], "");
     format!(
         "{}table inet {table} {{
+            {from_guests}
+            {to_guests}
             {guard}
+            chain foreign {{
+                type filter hook input priority -150
+                meta mark {MARK} {foreign} counter drop
+            }}
+        }}
+        table netdev {table} {{
+            chain checked {{
+                {foreign} fwd to \"{far}\"
+                meta mark set 0 fwd to \"{far}\"
+            }}
+            {leaving}
+            {arriving}
         }}
         table bridge {table} {{
-            chain arriving {{
-                type filter hook prerouting priority -300
-                {from_tap} ether type {{ 0x8100, 0x88a8 }} counter drop
-                {from_tap} {LINK_LOCAL} counter drop
-                {from_tap} udp dport {VXLAN_PORT} counter drop
-                {from_tap} {NEIGHBOURS} accept
-                {from_tap} {LINK_LOCAL6} counter drop
-            }}
             chain input {{
                 type filter hook input priority -200
-                {from_tap} ether saddr != {lowest}-{highest} counter drop
+                {from_port} {foreign} counter drop
             }}
         }}\n",
         removal(table)
@@ -160,31 +228,29 @@ pub fn bridged(table: &str, tap: &str, [lowest, highest]: &[String; 2]) -> Strin
 
 /// Frames go straight from one device to the other. On a bridge, the host's own rules would see them.
 /// Only the other hosts themselves may send into the network, and not what they route for others.
-pub fn overlaid(table: &str, [tap, device]: [&str; 2], vni: u32, peers: &[Ipv4Addr]) -> String {
-    let wire = |name, from, to| {
-        format!(
-            "chain {name} {{
-                type filter hook ingress device \"{from}\" priority -500; policy drop
-                fwd to \"{to}\"
-            }}"
-        )
-    };
-    let (leaving, arriving) = (wire("leaving", tap, device), wire("arriving", device, tap));
+pub fn overlaid(
+    table: &str,
+    [tap, far, device]: [&str; 3],
+    vni: u32,
+    peers: &[Ipv4Addr],
+) -> String {
+    let from_guests = mark("from_guests", tap);
+    let leaving = carry("leaving", [tap, device], "");
+    // A frame has the mark of the packet that it came in, whatever its own protocol.
+    let arriving = carry("arriving", [far, tap], &format!("meta mark != {MARK} counter drop"));
     let of_network = format!("udp dport {VXLAN_PORT} @th,96,24 {vni}");
-    let allowed = String::from_iter(
-        peers.iter().map(|peer| format!("{of_network} ip saddr {peer} accept\n")),
-    );
+    let allow = |peer| format!("{of_network} ip saddr {peer} meta mark set {MARK} accept\n");
+    let allowed = String::from_iter(peers.iter().map(allow));
     format!(
-        "{}{}table inet {table} {{
+        "{}table inet {table} {{
+            {from_guests}
             chain input {{
-                type filter hook input priority -150
-                iifname {{ \"{tap}\", \"{device}\" }} counter drop
+                type filter hook input priority 1000
                 {allowed}
                 {of_network} counter drop
             }}
             chain forward {{
                 type filter hook forward priority -150
-                iifname {{ \"{tap}\", \"{device}\" }} counter drop
                 udp dport {VXLAN_PORT} counter drop
             }}
         }}
@@ -192,7 +258,6 @@ pub fn overlaid(table: &str, [tap, device]: [&str; 2], vni: u32, peers: &[Ipv4Ad
             {leaving}
             {arriving}
         }}\n",
-        removal(table),
-        removal_from("netdev", table)
+        removal(table)
     )
 }

@@ -1,6 +1,7 @@
 //! A network is a `bulkhead backend net`, with a port for each interface of its machines.
 
 mod admission;
+mod devices;
 mod firewall;
 mod overlay;
 mod plan;

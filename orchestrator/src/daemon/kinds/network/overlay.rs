@@ -7,6 +7,7 @@ use bulkhead_host::program::run;
 use serde::{Deserialize, Serialize};
 
 use super::admission::host_addresses;
+use super::devices;
 use super::firewall::{self, VXLAN_PORT};
 
 /// In a forwarding table, it lists the hosts that get what is for no known address.
@@ -29,16 +30,12 @@ impl Overlay {
         Self { device, vni: uplink.vni, own, peers }
     }
 
-    pub fn rules(&self, table: &str, tap: &str) -> String {
-        firewall::overlaid(table, [tap, &self.device], self.vni, &self.peers)
+    pub fn rules(&self, table: &str, tap: &str, far: &str) -> String {
+        firewall::overlaid(table, [tap, far, &self.device], self.vni, &self.peers)
     }
 
     pub fn has_device_of(&self, other: &Self) -> bool {
         (self.vni, self.own) == (other.vni, other.own)
-    }
-
-    fn exists(&self) -> bool {
-        run("ip", &["link", "show", "dev", &self.device], "").is_ok()
     }
 
     /// It is down. The rules name it, so it comes first.
@@ -46,7 +43,27 @@ impl Overlay {
         let Self { device, vni, own, .. } = self;
         let command =
             format!("link add {device} type vxlan id {vni} local {own} dstport {VXLAN_PORT}\n");
-        if self.exists() { Ok(()) } else { run("ip", &["-batch", "-"], &command).map(drop) }
+        if devices::exists(device) {
+            Ok(())
+        } else {
+            run("ip", &["-batch", "-"], &command).map(drop)
+        }
+    }
+
+    /// Hands all that the device receives to `far`, where only the rules let it out. The device
+    /// cannot be a port of the sink itself, since a bridge's port refuses to fragment a long frame.
+    pub fn redirect_to(&self, far: &str) -> io::Result<()> {
+        let device = &self.device;
+        let commands = format!(
+            "qdisc replace dev {device} ingress
+            filter replace dev {device} ingress prio 1 handle 800::800 protocol all \
+                u32 match u32 0 0 action mirred ingress redirect dev {far}\n"
+        );
+        run("tc", &["-batch", "-"], &commands).map(drop)
+    }
+
+    pub fn show_redirection(&self) -> io::Result<String> {
+        run("tc", &["filter", "show", "dev", &self.device, "ingress"], "")
     }
 
     /// What the device has learned stays, so traffic goes on meanwhile.
@@ -57,10 +74,7 @@ impl Overlay {
         run("bridge", &["-batch", "-"], &String::from_iter(self.peers.iter().map(add))).map(drop)
     }
 
-    pub fn remove(&self, table: &str) -> io::Result<()> {
-        if self.exists() {
-            run("ip", &["link", "delete", "dev", &self.device], "")?;
-        }
-        run("nft", &["-f", "-"], &firewall::removal_from("netdev", table)).map(drop)
+    pub fn remove(&self) -> io::Result<()> {
+        devices::remove(&self.device)
     }
 }

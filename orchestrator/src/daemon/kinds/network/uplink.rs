@@ -1,6 +1,7 @@
 //! The host's end of an uplink: a tap device that the backend holds, and the rules that guard it.
 //!
-//! A new tap is down, and comes up only once its rules are in place. Rules go only after their tap.
+//! A new tap is down, and comes up only once it is a dead end that its rules alone lead out of.
+//! Rules and the other devices go only after their tap.
 
 use std::fs;
 use std::io;
@@ -13,6 +14,7 @@ use bulkhead_host::program::run;
 use bulkhead_proto::{Forward, Member, NetworkSpec};
 use serde::{Deserialize, Serialize};
 
+use super::devices::{self, Devices};
 use super::firewall::{self, Published};
 use super::overlay::Overlay;
 use super::plan::{Plan, is_nat, is_overlaid, mac_text, server};
@@ -32,13 +34,15 @@ const AUDIT_INTERVAL: Duration = Duration::from_secs(2);
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Uplink {
     tap: String,
+    /// None in the record of a release that joined the tap itself to the host.
+    devices: Option<Devices>,
     table: String,
     mtu: u32,
     bridge: Option<String>,
     overlay: Option<Overlay>,
     rules: String,
     published: Vec<Published>,
-    /// For `ip`, and for the tap's own sysctls.
+    /// For `ip`, and for the devices' own sysctls.
     commands: String,
     settings: Vec<(String, u8)>,
     /// The machines that a forward names, and that are not on the network.
@@ -81,11 +85,9 @@ impl Uplink {
         );
         let (tap, mtu) = (format!("{}{:04x}", device_prefix(plan), sort as u16), spec.mtu());
         let table = format!("bulkhead-{:08x}", u32::from_be_bytes(plan.mac_prefix));
-        let mut uplink = Self {
-            mtu,
-            settings: vec![(format!("ipv6/conf/{tap}/disable_ipv6"), 1)],
-            ..Self::default()
-        };
+        let mut uplink = Self { mtu, ..Self::default() };
+        let devices = Devices::of(&tap);
+        let Devices { far, host_end, .. } = &devices;
         if let Some(cidr) = plan.cidr.filter(|_| is_nat(spec)) {
             let mut publish = |forward: &Forward| {
                 let member = members.clone().find(|member| member.machine == forward.machine);
@@ -103,9 +105,9 @@ impl Uplink {
                 })
             };
             let published: Vec<_> = granted.forwards.iter().filter_map(&mut publish).collect();
-            uplink.rules = firewall::nat(&table, &tap, cidr, &published);
+            uplink.rules = firewall::nat(&table, [&tap, far, host_end], cidr, &published);
             uplink.commands = format!(
-                "link set dev {tap} address {} mtu {mtu} up\naddress replace {}/{} dev {tap}\n",
+                "link set dev {host_end} address {} up\naddress replace {}/{} dev {host_end}\n",
                 mac_text(plan.server_mac()),
                 server(cidr),
                 cidr.prefix_len()
@@ -118,31 +120,55 @@ impl Uplink {
                 // For a forward that is used from the host's own loopback.
                 ("route_localnet", u8::from(!published.is_empty())),
             ];
-            uplink
-                .settings
-                .extend(settings.map(|(name, value)| (format!("ipv4/conf/{tap}/{name}"), value)));
+            uplink.settings.extend(
+                settings.map(|(name, value)| (format!("ipv4/conf/{host_end}/{name}"), value)),
+            );
             uplink.published = published;
         } else if is_overlaid(spec) {
             let overlay = Overlay::new(format!("{}vx", device_prefix(plan)), granted);
-            uplink.rules = overlay.rules(&table, &tap);
-            uplink.settings.push((format!("ipv6/conf/{}/disable_ipv6", overlay.device), 1));
-            let raise = |device| format!("link set dev {device} arp off mtu {mtu} up\n");
-            uplink.commands = [&overlay.device, &tap].map(raise).concat();
+            uplink.rules = overlay.rules(&table, &tap, far);
+            let raise = |device| format!("link set dev {device} arp off up\n");
+            uplink.commands = [host_end, &overlay.device].map(raise).concat();
             uplink.overlay = Some(overlay);
         } else {
             let range = [0, u16::MAX.into()].map(|number| mac_text(plan.mac(number)));
-            uplink.rules = firewall::bridged(&table, &tap, &range);
+            uplink.rules = firewall::bridged(&table, [&tap, far, host_end], &range);
             // A bridge takes the lowest address of its ports as its own.
             let mut highest = plan.server_mac();
             highest[0] = 0xfe;
             uplink.commands = format!(
-                "link set dev {tap} address {} master {} up\n",
+                "link set dev {host_end} address {} master {} up\n",
                 mac_text(highest),
                 granted.bridge
             );
             uplink.bridge = Some(granted.bridge.clone());
         }
-        Some(Self { tap, table, ..uplink })
+        uplink.commands += &format!("link set dev {far} up\nlink set dev {tap} up\n");
+        let mut uplink = Self { tap, table, devices: Some(devices), ..uplink };
+        let without_ipv6 = |device| (format!("ipv6/conf/{device}/disable_ipv6"), 1);
+        let settings = Vec::from_iter(uplink.device_names().map(without_ipv6));
+        uplink.settings.extend(settings);
+        Some(uplink)
+    }
+
+    fn device_names(&self) -> impl Iterator<Item = &String> {
+        let overlay = self.overlay.iter().map(|overlay| &overlay.device);
+        self.devices.iter().flat_map(Devices::names).chain([&self.tap]).chain(overlay)
+    }
+
+    /// Removes the devices that `next` has no use for.
+    fn remove_devices(&self, next: &Self) -> io::Result<()> {
+        if let Some(overlay) = &self.overlay
+            && !next.overlay.as_ref().is_some_and(|next| next.has_device_of(overlay))
+        {
+            overlay.remove()?;
+        }
+        if let Some(devices) = self.devices.as_ref().filter(|_| self.tap != next.tap) {
+            // The backend may not have closed the tap yet, and it must not outlast its sink.
+            devices::remove(&self.tap)?;
+            devices.remove()?;
+        }
+        Ok(())
     }
 
     pub fn port(&self) -> PortConfig {
@@ -162,14 +188,7 @@ impl Uplink {
         {
             return Ok(());
         }
-        let stays =
-            |old: &&Overlay| self.overlay.as_ref().is_some_and(|new| new.has_device_of(old));
-        record
-            .wanted
-            .overlay
-            .iter()
-            .filter(|old| !stays(old))
-            .try_for_each(|old| old.remove(&self.table))?;
+        record.wanted.remove_devices(self)?;
         let mut retired = [record.retired, record.wanted.published].concat();
         retired.retain(|forward| !self.published.contains(forward));
         let keep = |retired, observed| {
@@ -187,6 +206,10 @@ impl Uplink {
 
     fn set_up(&self) -> io::Result<()> {
         self.overlay.iter().try_for_each(Overlay::make_device)?;
+        if let Some(devices) = &self.devices {
+            devices.make(&self.tap)?;
+            self.overlay.iter().try_for_each(|overlay| overlay.redirect_to(&devices.far))?;
+        }
         run("nft", &["-f", "-"], &self.rules)?;
         steps::done();
         for (setting, value) in &self.settings {
@@ -196,9 +219,9 @@ impl Uplink {
                 written => written?,
             }
         }
-        let mtu = self.bridge.as_deref().map(mtu_of_bridge).transpose()?;
-        let first =
-            mtu.map(|mtu| format!("link set dev {} mtu {mtu}\n", self.tap)).unwrap_or_default();
+        let mtu = self.bridge.as_deref().map_or(Ok(self.mtu.into()), mtu_of_bridge)?;
+        let set_mtu = |device| format!("link set dev {device} mtu {mtu}\n");
+        let first = String::from_iter(self.device_names().map(set_mtu));
         run("ip", &["-batch", "-"], &(first + &self.commands))?;
         self.overlay.iter().try_for_each(Overlay::list_peers)?;
         steps::done();
@@ -206,19 +229,21 @@ impl Uplink {
     }
 
     fn observe(&self) -> io::Result<String> {
-        let families = ["inet"]
-            .into_iter()
-            .chain(self.bridge.as_ref().map(|_| "bridge"))
-            .chain(self.overlay.as_ref().map(|_| "netdev"));
+        let families = ["inet", "netdev"].into_iter().chain(self.bridge.as_ref().map(|_| "bridge"));
         let tables = families
             .map(|family| run("nft", &["--stateless", "list", "table", family, &self.table], ""));
         let setting = |(setting, _): &(String, u8)| {
             Ok(fs::read_to_string(format!("/proc/sys/net/{setting}")).unwrap_or_default())
         };
+        let show = |device| format!("address show dev {device}\n");
         let devices =
-            [&self.tap].into_iter().chain(self.overlay.iter().map(|overlay| &overlay.device));
-        let devices = devices.map(|device| run("ip", &["address", "show", "dev", device], ""));
-        tables.chain(devices).chain(self.settings.iter().map(setting)).collect()
+            run("ip", &["-batch", "-"], &String::from_iter(self.device_names().map(show)));
+        let redirection = self.overlay.iter().map(Overlay::show_redirection);
+        tables
+            .chain([devices])
+            .chain(redirection)
+            .chain(self.settings.iter().map(setting))
+            .collect()
     }
 
     /// What the operator has to see to.
@@ -289,11 +314,7 @@ pub fn reconcile(
 
 pub fn withdraw_rules(berth: &Berth) -> io::Result<()> {
     if let Some(record) = Record::read(berth) {
-        record
-            .wanted
-            .overlay
-            .iter()
-            .try_for_each(|overlay| overlay.remove(&record.wanted.table))?;
+        record.wanted.remove_devices(&Uplink::default())?;
         match run("nft", &["-f", "-"], &firewall::removal(&record.wanted.table)) {
             // Then no table was ever made.
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}

@@ -1,0 +1,71 @@
+//! The devices that make an uplink fail closed.
+//!
+//! The tap is a port of a bridge that stays down, so the kernel drops all that guests send. Only the
+//! network's own nftables rules carry frames between it and the *far* device, a veth that is a port
+//! of the same bridge. Whatever removes those rules therefore cuts the uplink. The veth's other end
+//! is the gateway, or a port of the operator's bridge. An [overlay](super::overlay) leaves it idle.
+
+use std::io;
+
+use bulkhead_host::program::run;
+use serde::{Deserialize, Serialize};
+
+/// A bridge passes frames for the link's own groups up to the host even while it is down, unless its
+/// port is told to forward them. The one bit that cannot be set is for pause frames, which it drops.
+const FORWARD_ALL_GROUPS: u16 = 0xfffd;
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Devices {
+    /// The bridge that stays down.
+    pub sink: String,
+    pub far: String,
+    /// The other end of `far`, on which the host sees the guests.
+    pub host_end: String,
+}
+
+impl Devices {
+    pub fn of(tap: &str) -> Self {
+        Self { sink: format!("{tap}s"), far: format!("{tap}v"), host_end: format!("{tap}h") }
+    }
+
+    pub fn names(&self) -> [&String; 3] {
+        [&self.sink, &self.far, &self.host_end]
+    }
+
+    /// New devices are down. The rules name them, so they come first.
+    pub fn make(&self, tap: &str) -> io::Result<()> {
+        let Self { sink, far, host_end } = self;
+        let mut commands = String::new();
+        if !exists(sink) {
+            commands += &format!("link add {sink} type bridge\n");
+        }
+        if !exists(far) {
+            commands += &format!("link add {far} type veth peer name {host_end}\n");
+        }
+        commands += &format!("link set dev {sink} down\n");
+        for port in [tap, far] {
+            commands += &format!(
+                "link set dev {port} master {sink}
+                link set dev {port} type bridge_slave group_fwd_mask {FORWARD_ALL_GROUPS}
+                address flush dev {port}\n"
+            );
+        }
+        run("ip", &["-batch", "-"], &commands).map(drop)
+    }
+
+    /// The sink goes last, since its ports would lead to the host without it.
+    pub fn remove(&self) -> io::Result<()> {
+        remove(&self.host_end).and_then(|()| remove(&self.sink))
+    }
+}
+
+pub fn exists(device: &str) -> bool {
+    run("ip", &["link", "show", "dev", device], "").is_ok()
+}
+
+pub fn remove(device: &str) -> io::Result<()> {
+    match run("ip", &["link", "delete", "dev", device], "") {
+        Err(error) if exists(device) => Err(error),
+        _ => Ok(()),
+    }
+}
