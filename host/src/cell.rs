@@ -17,7 +17,9 @@ use rustix::thread::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::confine::{ConfineError, Confinement, Reach, Syscalls, leave_network};
+use crate::confine::{
+    ConfineError, Confinement, Reach, Syscalls, forbid_new_syscalls, leave_network,
+};
 
 /// The arguments on which the program must call [`Cell::enter`], with the cell as JSON and what follows `--`.
 pub const CELL_ARGS: [&str; 2] = ["internal", "cell"];
@@ -129,7 +131,7 @@ impl Cell {
                 .map_err(io::Error::from)?;
             Syscalls::default().allow(&BEYOND_LANDLOCK).forbid()?;
         }
-        Ok(())
+        forbid_new_syscalls()
     }
 }
 

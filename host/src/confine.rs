@@ -1,5 +1,7 @@
 //! Giving up rights, for good.
 
+mod users;
+
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::AsFd;
@@ -14,9 +16,11 @@ use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule, TargetArch,
+    SeccompRule, TargetArch, sock_filter,
 };
 use serde::{Deserialize, Serialize};
+
+pub use self::users::{Reservation, ReserveError};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConfineError {
@@ -47,6 +51,7 @@ pub struct Account {
 }
 
 /// The two ranges of ids that Bulkhead takes for itself. Distributions and systemd leave them unused.
+/// Two numbers can give one id, so an id is used only with a [`Reservation`].
 impl Account {
     const RANGE: u64 = 1 << 26;
 
@@ -58,9 +63,9 @@ impl Account {
         Self::numbered(0x7400_0000, number)
     }
 
-    /// For what a backend runs beside its tender, which must not be able to signal that.
-    pub fn for_domain_of(self) -> Self {
-        Self::for_tender(u64::from(self.uid) ^ 1)
+    /// The following id of the same range. Each range starts at a multiple of its length.
+    fn next(self) -> Self {
+        Self::numbered(self.uid - self.uid % Self::RANGE as u32, u64::from(self.uid) + 1)
     }
 
     fn numbered(first: u32, number: u64) -> Self {
@@ -168,6 +173,21 @@ impl Confinement {
         // Neither a core file nor a debugger of the same user may read tenant memory.
         Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
     }
+}
+
+/// Makes `setxattrat` and every later system call fail as they do on Linux 6.12, and with them all
+/// of the x32 ABI. A list of forbidden calls cannot name those that a new kernel adds.
+pub(crate) fn forbid_new_syscalls() -> Result<(), ConfineError> {
+    use libc::{BPF_ABS, BPF_JGE, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
+    const SETXATTRAT: u32 = 463;
+    let number_offset = std::mem::offset_of!(libc::seccomp_data, nr) as u32;
+    let instruction = |code: u32, k, jf| sock_filter { code: code as u16, jt: 0, jf, k };
+    Ok(seccompiler::apply_filter(&[
+        instruction(BPF_LD | BPF_W | BPF_ABS, number_offset, 0),
+        instruction(BPF_JMP | BPF_JGE | BPF_K, SETXATTRAT, 1),
+        instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32, 0),
+        instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0),
+    ])?)
 }
 
 /// A list of allowed system calls.
