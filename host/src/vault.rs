@@ -5,8 +5,10 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use rustix::io::{ioctl_fionbio, ioctl_fionread};
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{RecvFlags, recv};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -25,6 +27,10 @@ impl Vault {
         let (inlet, outlet) = parcel::pair()?;
         ioctl_fionbio(&inlet, true)?;
         ioctl_fionbio(&outlet, true)?;
+        // A tender can make the sockets blocking for all of their holders, but cannot change a timeout.
+        let shortest = Some(Duration::from_micros(1));
+        set_socket_timeout(&inlet, Timeout::Send, shortest)?;
+        set_socket_timeout(&outlet, Timeout::Recv, shortest)?;
         Ok(Self { inlet: inlet.into(), outlet: outlet.into() })
     }
 
@@ -53,6 +59,11 @@ impl Vault {
 
     pub fn take<T: DeserializeOwned>(&self) -> Option<T> {
         parcel::receive(&self.outlet).ok()
+    }
+
+    /// Drops what [`Self::take`] would return, unread and without receiving its descriptors.
+    pub fn discard(&self) {
+        let _ = recv(&self.outlet, &mut [0u8; 1], RecvFlags::DONTWAIT);
     }
 
     /// Readable while it holds a value.
@@ -104,6 +115,20 @@ mod tests {
         parcel::send(&vault.inlet, &2).unwrap();
         assert_eq!(vault.load().unwrap(), Some(2));
         assert_eq!(vault.load().unwrap(), Some(2));
+    }
+
+    #[test]
+    fn a_holder_cannot_make_another_wait() {
+        let vault = Vault::new().unwrap();
+        ioctl_fionbio(&vault.inlet, false).unwrap();
+        ioctl_fionbio(&vault.outlet, false).unwrap();
+        let (done, finished) = std::sync::mpsc::channel();
+        std::thread::spawn(move || {
+            let is_empty = vault.notice().read::<u8>().is_err();
+            while vault.put(&1).is_ok() {}
+            done.send(is_empty)
+        });
+        assert_eq!(finished.recv_timeout(Duration::from_secs(60)), Ok(true));
     }
 
     #[test]

@@ -16,6 +16,7 @@ use clap::{CommandFactory, Parser};
 
 use super::Cli;
 use super::backend::Virtiofsd;
+use crate::metrics::{ExporterError, run_exporter};
 
 #[derive(Parser)]
 pub enum Internal {
@@ -30,6 +31,9 @@ pub enum Internal {
     },
     Surveyor {
         image: PathBuf,
+    },
+    Exporter {
+        socket: PathBuf,
     },
     Launcher,
     Runner {
@@ -61,6 +65,8 @@ pub enum InternalError {
     #[error(transparent)]
     Clerk(#[from] ClerkError),
     #[error(transparent)]
+    Exporter(#[from] ExporterError),
+    #[error(transparent)]
     Launcher(#[from] LaunchError),
     #[error(transparent)]
     Machine(#[from] MachineError),
@@ -81,6 +87,7 @@ impl Internal {
             Self::Deputy { .. } => supervisor::run_deputy(crate::logging::start)?,
             Self::Clerk { .. } => run_clerks()?,
             Self::Surveyor { .. } => tender::survey::run(bulkhead_images::of_service)?,
+            Self::Exporter { .. } => run_exporter()?,
             Self::Launcher => run_launcher()?,
             Self::Runner { .. } => run_runner()?,
             Self::Domain { .. } => runner::run()?,

@@ -2,6 +2,7 @@
 
 mod api;
 mod components;
+mod exporter;
 
 use std::collections::VecDeque;
 use std::io;
@@ -17,6 +18,7 @@ use rustix::net::{Shutdown, shutdown};
 
 pub use self::api::ApiCalls;
 use self::components::Components;
+pub use self::exporter::{Exporter, ExporterConfig, ExporterError, run_exporter};
 use crate::fleet::Member;
 
 const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -27,7 +29,7 @@ const CONNECTIONS: usize = 16;
 pub struct MetricsAddress {
     /// Serve /metrics, to anyone who can connect; a port alone is on loopback [default with no value: 9477]
     #[arg(long = "metrics", value_name = "[IP:]PORT", num_args = 0..=1, default_missing_value = "9477", value_parser = address)]
-    address: Option<SocketAddr>,
+    pub address: Option<SocketAddr>,
 }
 
 fn address(typed: &str) -> Result<SocketAddr, &'static str> {
@@ -59,7 +61,7 @@ pub fn render(members: Vec<Member>, api: Option<&ApiCalls>) -> String {
 }
 
 impl MetricsAddress {
-    /// From a thread that takes no signal, and one scrape at a time.
+    /// Serves from a thread of this process, one scrape at a time. A backend uses an [`Exporter`].
     pub fn serve(
         self,
         scrape: impl Fn() -> String + Send + Sync + 'static,
@@ -69,32 +71,38 @@ impl MetricsAddress {
             let listener = TcpListener::bind(address)?;
             listener.set_nonblocking(true)?;
             tracing::info!("serving metrics on http://{}/metrics", listener.local_addr()?);
-            let runtime = tokio::runtime::Builder::new_current_thread()
-                .enable_all()
-                .max_blocking_threads(1)
-                .build()?;
-            let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-            let thread = std::thread::Builder::new()
-                .name("metrics".into())
-                .spawn(move || runtime.block_on(answer(listener, Arc::new(scrape))));
-            before.thread_set_mask()?;
-            thread.map(drop)
+            let runtime = new_runtime()?;
+            let scrape = Arc::new(move || Some(scrape()));
+            spawn_without_signals(move || _ = runtime.block_on(answer(listener, scrape)))
         };
         start().map_err(|error| MetricsError(address, error))
     }
 }
 
+fn new_runtime() -> io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(1).build()
+}
+
+fn spawn_without_signals(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    let thread = std::thread::Builder::new().name("metrics".into()).spawn(work);
+    before.thread_set_mask()?;
+    thread.map(drop)
+}
+
 async fn answer(
     listener: TcpListener,
-    scrape: Arc<dyn Fn() -> String + Send + Sync>,
+    scrape: Arc<dyn Fn() -> Option<String> + Send + Sync>,
 ) -> io::Result<()> {
     // A caller that hangs up while it waits here leaves no work behind.
     let turn = Arc::new(tokio::sync::Mutex::new(()));
     let get = async move || {
         let turn = turn.lock_owned().await;
         let text = tokio::task::spawn_blocking(move || (scrape(), turn).0).await;
-        text.map(|text| ([(header::CONTENT_TYPE, CONTENT_TYPE)], text))
-            .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
+        text.ok()
+            .flatten()
+            .map(|text| ([(header::CONTENT_TYPE, CONTENT_TYPE)], text))
+            .ok_or(StatusCode::INTERNAL_SERVER_ERROR)
     };
     let mut recent = VecDeque::new();
     let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(move |stream| {

@@ -68,6 +68,8 @@ pub enum RunnerError {
 pub(crate) struct Commission {
     pub config: BackendConfig,
     pub domain: DomainConfig,
+    /// The user that is reserved for the backend's domains, under root.
+    pub account: Option<Account>,
     pub disk: Option<DiskImage>,
     pub fence: Fd,
     pub offer: Option<Offer>,
@@ -134,14 +136,7 @@ impl Commission {
         let confinement = self.config.confinement;
         let is_named = self.domain.vm.is_none()
             && self.config.service.files().is_some_and(|files| !files.impersonates);
-        Confinement {
-            account: confinement.account.map(if is_named {
-                |named| named
-            } else {
-                Account::for_domain_of
-            }),
-            ..confinement
-        }
+        if is_named { confinement } else { Confinement { account: self.account, ..confinement } }
     }
 
     pub(super) fn check(&self, offer: &Offer) -> Result<(), InitError> {

@@ -7,14 +7,41 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
-use bulkhead_host::process::await_readable;
+use bulkhead_host::confine::Account;
+use bulkhead_host::process::{Process, await_readable};
 
 use super::BackendError;
 use super::signals::Signals;
+use super::users::UserChoice;
 use crate::config::BackendConfig;
 use crate::control::{Client, ControlError, Request};
 
-pub fn attach(control: &Path, config: &BackendConfig) -> Result<UnixStream, ControlError> {
+/// Also returns the configuration that the backend runs with. Its user is not the preferred one if
+/// that was taken when it started.
+pub fn attach_first(
+    control: &Path,
+    config: &BackendConfig,
+    user: UserChoice,
+) -> Result<(UnixStream, BackendConfig), ControlError> {
+    let mut running = config.clone();
+    let connection = match attach(control, config) {
+        Err(refusal @ ControlError::Refused(_)) if user == UserChoice::Preferred => {
+            running.confinement.account = Some(reserved_user(control).ok_or(refusal)?);
+            attach(control, &running)?
+        }
+        other => other?,
+    };
+    Ok((connection, running))
+}
+
+/// The user of the backend's tender, if it is of the range that tenders' users are drawn from.
+fn reserved_user(control: &Path) -> Option<Account> {
+    let status = Client::new(control).ask(&Request::Ping).ok()?;
+    let uid = Process::open(status.tender_pid.or(status.standby_pid)?).ok()?.status_field("Uid")?;
+    Some(Account::for_tender(uid)).filter(|account| u64::from(account.uid) == uid)
+}
+
+fn attach(control: &Path, config: &BackendConfig) -> Result<UnixStream, ControlError> {
     Ok(Client::new(control).open(&Request::Attach(Box::new(config.clone())))?.1.into_inner())
 }
 

@@ -15,6 +15,7 @@ use super::release::{Binary, Releases, read_image};
 use super::signals::Signals;
 use super::socket_file::{self, SocketError, SocketFile};
 use super::spares::start_domain;
+use super::users::{UserChoice, Users};
 use super::{BackendError, Charter, Foreground, Supervisor, attend};
 use crate::config::{BackendConfig, DiskConfig, ShareConfig, SocketConfig};
 use crate::control::{ControlError, State};
@@ -29,13 +30,20 @@ const DYING_RECHECK: Duration = Duration::from_millis(10);
 const FIRST_TURN_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Serves in the foreground until told to stop. Any other thread of the process must block every signal.
-pub fn serve(typed: &BackendConfig) -> Result<(), BackendError> {
+/// `on_stop` must end any child that the caller has started.
+pub fn serve(
+    typed: &BackendConfig,
+    user: UserChoice,
+    on_stop: impl Fn() + Send + Sync + 'static,
+) -> Result<(), BackendError> {
     bulkhead_host::process::hide_inherited_descriptors()?;
     let signals = Signals::take_over()?;
     // Paths are bound as typed, since a socket's is short, and kept absolute.
-    let config = typed.absolute()?;
-    let patience = match attend::attach(&typed.control, &config) {
-        Ok(connection) => return attend::stand_in(connection, &typed.control, &config, &signals),
+    let mut config = typed.absolute()?;
+    let patience = match attend::attach_first(&typed.control, &config, user) {
+        Ok((connection, running)) => {
+            return attend::stand_in(connection, &typed.control, &running, &signals);
+        }
         Err(ControlError::Connect(_, error))
             if error.kind() != io::ErrorKind::ConnectionRefused =>
         {
@@ -51,6 +59,7 @@ pub fn serve(typed: &BackendConfig) -> Result<(), BackendError> {
     };
     config.placement.enter()?;
     let disk = claim(typed, config.sockets().next().unwrap_or(&config.control), patience)?;
+    let users = Users::reserve(&mut config, user)?;
 
     for (image, disk) in disk.iter().zip(typed.service.disk()) {
         let opened = signals.ending_meanwhile(|| open_layers(&config, image, disk))?;
@@ -67,7 +76,7 @@ pub fn serve(typed: &BackendConfig) -> Result<(), BackendError> {
     let (share, far_ends) = typed.service.share().map(open).transpose()?.unzip();
     let (mut kit, lineage) = (Kit::new(config, disk, share, roster.notice())?, Mutex::default());
     kit.roles.assume(Role::Supervisor)?;
-    let offer = signals.ending_meanwhile(|| start_domain(&kit, &lineage))??;
+    let offer = signals.ending_meanwhile(|| start_domain(&kit, &users, &lineage))??;
     kit.domain.iter_mut().for_each(|domains| domains.offer = Some(offer.clone()));
     let image = typed.component_image.as_deref().map(read_image).transpose()?;
     let (tender, release) = Recruit::prepare(&kit, Binary::running()?, image, None, 1)?;
@@ -80,8 +89,10 @@ pub fn serve(typed: &BackendConfig) -> Result<(), BackendError> {
     let control_file =
         SocketFile::listen(&control_listener, &SocketConfig::private(typed.control.clone()))
             .map_err(|error| BackendError::Socket(typed.control.clone(), error))?;
-    let charter = Charter { kit, control_listener, control_file, releases: vault, ports, roster };
+    let charter =
+        Charter { kit, control_listener, control_file, releases: vault, ports, roster, users };
     let supervisor = Supervisor::new(charter, releases, Foreground::This)?;
+    let _ = supervisor.on_stop.set(Box::new(on_stop));
     *locked(&supervisor.lineage) = locked(&lineage).clone();
     drop(lineage);
     supervisor

@@ -19,6 +19,7 @@ mod signals;
 mod socket_file;
 mod spares;
 mod status;
+mod users;
 mod watchdog;
 
 use std::io::{self, Write};
@@ -48,6 +49,8 @@ use self::signals::Signals;
 pub use self::socket_file::remove_if_dead;
 use self::socket_file::{SocketError, SocketFile};
 use self::spares::Lineage;
+pub use self::users::UserChoice;
+use self::users::Users;
 use crate::board::SharedBoard;
 use crate::config::Logging;
 use crate::control::{ControlError, State};
@@ -104,6 +107,8 @@ pub enum BackendError {
     #[error(transparent)]
     Placement(#[from] bulkhead_host::placement::PlacementError),
     #[error(transparent)]
+    Reserve(#[from] bulkhead_host::confine::ReserveError),
+    #[error(transparent)]
     Control(#[from] ControlError),
     #[error(transparent)]
     Io(#[from] io::Error),
@@ -119,6 +124,7 @@ struct Charter {
     ports: Vault,
     /// The other end of the kit's.
     roster: Vault,
+    users: Users,
 }
 
 /// Which process stands where the operator started the backend.
@@ -149,6 +155,8 @@ struct Supervisor {
     /// Why the last attempt to start a process failed, until one succeeds.
     trouble: Mutex<Option<String>>,
     foreground: Mutex<Foreground>,
+    /// Ends the children that the caller of [`serve`] has started, since a stop waits for every child.
+    on_stop: OnceLock<Box<dyn Fn() + Send + Sync>>,
     /// Those who have asked for the stop, and wait to hear how it went.
     mourners: Mutex<Vec<UnixStream>>,
     /// The watchdog hangs up on them when there is news.
@@ -221,6 +229,7 @@ impl Supervisor {
             trial: Mutex::default(),
             trouble: Mutex::default(),
             foreground: Mutex::new(foreground),
+            on_stop: OnceLock::new(),
             mourners: Mutex::default(),
             watchers: Mutex::default(),
             forced: AtomicBool::new(false),
@@ -305,6 +314,9 @@ impl Supervisor {
         }
         let has_lost_files = self.has_lost_files();
         self.kit().share.iter().for_each(|share| share.shelves.dismiss());
+        if let Some(on_stop) = self.on_stop.get() {
+            on_stop();
+        }
         let deadline = clock::now() + EXIT_PATIENCE;
         while reap_children()
             && await_readable(&[signals.as_fd()], Some(deadline.saturating_sub(clock::now())))

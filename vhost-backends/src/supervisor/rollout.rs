@@ -120,7 +120,7 @@ impl Supervisor {
         let candidate = self.replace_standby(recruit)?;
         *locked(&self.trial) = Trial { release: Some(release.clone()), undone: false };
         // With no tender, the takeover that is about to be counted is the old release's fault.
-        let faults = self.board.faults.get() + u64::from(old_tender.is_none());
+        let faults = self.board.faults.get().saturating_add(old_tender.is_none().into());
         let started = old_tender.is_none_or(|old_tender| {
             self.replace_tender(&old_tender, Cause::Upgrade, clock::now());
             self.await_successor(&old_tender, recoveries, TAKEOVER_PATIENCE)

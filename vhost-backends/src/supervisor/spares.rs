@@ -10,11 +10,12 @@ use bulkhead_linux::frontend::Offer;
 use bulkhead_vmms::domain::{Snapshot, remove_scratch};
 
 use super::crew::Recruit;
+use super::users::Users;
 use super::{BackendError, Supervisor};
 use crate::config::Keep;
 use crate::control::{DomainStatus, State};
+use crate::domain::Spare;
 use crate::domain::runner::{self, Commission, Ready};
-use crate::domain::{DomainKit, Spare};
 use crate::kit::Kit;
 
 const RECHECK: Duration = Duration::from_millis(250);
@@ -30,16 +31,23 @@ pub struct Lineage {
     remark: Option<String>,
     failure: Option<String>,
     starting: Option<Process>,
+    /// The runner and the pid of the last spare. A tender can write to the vault, so they are not read from there.
+    spare: Option<(Process, i32)>,
 }
 
 /// Starts a domain and puts it in the vault, in place of any that is there. Returns its daemon's offer.
-pub fn start_domain(kit: &Kit, lineage: &Mutex<Lineage>) -> Result<Offer, BackendError> {
+pub fn start_domain(
+    kit: &Kit,
+    users: &Users,
+    lineage: &Mutex<Lineage>,
+) -> Result<Offer, BackendError> {
     let Some((domains, domain)) = kit.domain.as_ref().zip(kit.config.domain.clone()) else {
         return Ok(Offer::default());
     };
     let commission = Commission {
         config: kit.config.clone(),
         domain,
+        account: users.domain(),
         disk: kit.disk.clone(),
         fence: domains.journal.clone(),
         offer: domains.offer.clone(),
@@ -67,24 +75,23 @@ pub fn start_domain(kit: &Kit, lineage: &Mutex<Lineage>) -> Result<Offer, Backen
         );
     }
     let snapshot_bytes = snapshot.as_ref().map_or(0, |snapshot| snapshot.bytes);
-    domains.spares.take::<Spare>();
+    let spare = Some((runner.clone(), pid));
+    domains.spares.discard();
     domains.spares.put(&Spare { wiring, lifeline, runner, pid, snapshot_bytes })?;
     let remark = remark.or(locked(lineage).remark.take());
     *locked(lineage) =
-        Lineage { snapshot, origin: Some(origin), remark, failure: None, starting: None };
+        Lineage { snapshot, origin: Some(origin), remark, failure: None, starting: None, spare };
     Ok(offer)
 }
 
-fn living_spare(domains: &DomainKit) -> Option<Spare> {
-    domains
-        .spares
-        .notice()
-        .read::<Spare>()
-        .ok()
-        .filter(|spare| !spare.runner.ends_within(Duration::ZERO))
-}
-
 impl Supervisor {
+    /// Of a spare that is alive and unclaimed. A deputy knows of none, and so starts its own.
+    fn spare_pid(&self) -> Option<i32> {
+        let is_unclaimed = !self.kit().domain.as_ref()?.spares.is_empty();
+        let (runner, pid) = locked(&self.lineage).spare.clone()?;
+        (is_unclaimed && !runner.ends_within(Duration::ZERO)).then_some(pid)
+    }
+
     pub(super) fn provide_domains(&self) {
         let Some((domains, config)) =
             self.kit().domain.as_ref().zip(self.kit().config.domain.as_ref())
@@ -93,7 +100,7 @@ impl Supervisor {
         };
         let (board, mut needed_since) = (&self.board, None);
         loop {
-            let lacks_one = living_spare(domains).is_none();
+            let lacks_one = self.spare_pid().is_none();
             needed_since = (lacks_one && config.keep == Keep::Spare)
                 .then(|| needed_since.unwrap_or_else(clock::now));
             let usual = if config.vm.is_some() { RECOVERY_GRACE } else { RECOVERY_GRACE / 10 };
@@ -117,7 +124,7 @@ impl Supervisor {
     /// The new one has the image and the daemon that are installed now.
     pub(super) fn renew_spare(&self) -> Result<(), BackendError> {
         let _turn = locked(&self.starting_domain);
-        let started = start_domain(self.kit(), &self.lineage).map(drop);
+        let started = start_domain(self.kit(), &self.charter.users, &self.lineage).map(drop);
         if let Err(error) = &started
             && locked(&self.lineage).failure.replace(describe(error)) != Some(describe(error))
         {
@@ -131,7 +138,7 @@ impl Supervisor {
     pub(super) fn lacks_spare(&self) -> bool {
         let is_kept =
             self.kit().config.domain.as_ref().is_some_and(|domain| domain.keep == Keep::Spare);
-        is_kept && self.kit().domain.as_ref().and_then(living_spare).is_none()
+        is_kept && self.spare_pid().is_none()
     }
 
     /// For good.
@@ -140,7 +147,7 @@ impl Supervisor {
             locked(&self.lineage).starting.iter().for_each(Process::kill);
             std::thread::sleep(Duration::from_millis(1));
         }
-        self.kit().domain.iter().for_each(|domains| _ = domains.spares.take::<Spare>());
+        self.kit().domain.iter().for_each(|domains| domains.spares.discard());
     }
 
     pub(super) fn domain_status(&self) -> Option<DomainStatus> {
@@ -156,7 +163,7 @@ impl Supervisor {
                 .filter(|_| config.vm.is_some())
                 .map(|files| files.source.clone()),
             keep: config.keep,
-            spare_pid: self.kit().domain.as_ref().and_then(living_spare).map(|spare| spare.pid),
+            spare_pid: self.spare_pid(),
             started_from: lineage.origin,
             snapshot_error: lineage.remark,
             start_error: lineage.failure,

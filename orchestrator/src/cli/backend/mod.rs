@@ -8,6 +8,7 @@ mod virtiofsd;
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{self, Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_abi::HEAP_BYTES;
@@ -16,8 +17,8 @@ use bulkhead_backends::config::{
     SocketConfig,
 };
 use bulkhead_backends::control::Request;
-use bulkhead_backends::supervisor;
-use bulkhead_host::confine::{Account, Confinement};
+use bulkhead_backends::supervisor::{self, BackendError, UserChoice};
+use bulkhead_host::confine::{Account, Confinement, Reservation};
 use bulkhead_host::placement::{Placement, parse_processors};
 use bulkhead_recovery::rejuvenation::Limits;
 use bulkhead_vmms::Isolation;
@@ -28,7 +29,7 @@ pub use self::virtiofsd::Virtiofsd;
 use super::CliError;
 use super::values::{self, Owner, duration_within, one_of};
 use crate::logging::{self, LogFormat};
-use crate::metrics::{self, MetricsAddress};
+use crate::metrics::{self, Exporter, ExporterConfig, MetricsAddress};
 
 const MILLISECOND: Duration = Duration::from_millis(1);
 const HOUR: Duration = Duration::from_secs(3600);
@@ -124,7 +125,7 @@ struct Containment {
     /// Where the component runs
     #[arg(long, default_value = "microvm", value_parser = one_of([("microvm", Isolation::Microvm), ("process", Isolation::Process)]))]
     isolation: Isolation,
-    /// Who the tender becomes when started by root [default: an id of its own, from the socket's path]
+    /// Who the tender becomes when started by root [default: an id that nothing else on the host has]
     #[arg(long, value_name = "USER[:GROUP]", value_parser = values::account)]
     user: Option<Account>,
     /// Run on a kernel without Landlock
@@ -233,15 +234,11 @@ impl Common {
         if names.len() < ports.len() {
             return Err(CliError::Usage("a socket or a tap is given twice"));
         }
-        let Observing { name, metrics, log_format, log_level } = &self.observing;
-        let (logging, own) =
-            (log_format.at(*log_level), [(path::absolute(&control)?, name.clone())]);
+        let Observing { name, log_format, log_level, .. } = &self.observing;
+        let logging = log_format.at(*log_level);
         let Scheduling { cgroup, cpus, poll_limit } = &self.scheduling;
         logging::start(&logging);
-        metrics.serve(move || {
-            metrics::render(crate::fleet::ask(own.clone().into(), &Request::Measure), None)
-        })?;
-        Ok(supervisor::serve(&BackendConfig {
+        let config = BackendConfig {
             name: name.clone(),
             logging,
             service,
@@ -256,14 +253,44 @@ impl Common {
                 processors: cpus.clone().unwrap_or_default(),
             },
             policy: self.recovery.policy(*poll_limit, ends_with_frontend),
-        })?)
+        };
+        let (exporter, _exporters_user) = self.start_exporter(&config)?.unzip();
+        let stop_exporter = move || exporter.as_deref().map_or((), Exporter::stop);
+        Ok(supervisor::serve(&config, self.containment.user_choice(), stop_exporter)?)
+    }
+
+    /// The exporter has a user of its own, unless the operator has named one for the backend.
+    fn start_exporter(
+        &self,
+        backend: &BackendConfig,
+    ) -> Result<Option<(Arc<Exporter>, Option<Reservation>)>, CliError> {
+        let Some(address) = self.observing.metrics.address else { return Ok(None) };
+        let mut confinement = backend.confinement;
+        let mut reserved = None;
+        if let Some(account) = &mut confinement.account
+            && self.containment.user_choice() == UserChoice::Preferred
+        {
+            let preferred = Account::for_tender(fastrand::u64(..));
+            let free = Reservation::first_free(preferred).map_err(BackendError::from)?;
+            *account = reserved.insert(free).account;
+        }
+        let control = path::absolute(&backend.control)?;
+        let own = [(control.clone(), backend.name.clone())];
+        let scrape =
+            move || metrics::render(crate::fleet::ask(own.clone().into(), &Request::Measure), None);
+        let config = ExporterConfig { control, confinement, placement: backend.placement.clone() };
+        Ok(Some((Exporter::start(address, config, scrape)?, reserved)))
     }
 }
 
 impl Containment {
+    fn user_choice(&self) -> UserChoice {
+        if self.user.is_some() { UserChoice::Named } else { UserChoice::Preferred }
+    }
+
     fn confinement(&self, socket: &str) -> Result<Confinement, CliError> {
         let account = match (rustix::process::geteuid().is_root(), self.user) {
-            // Processes of one user can kill each other, and share the kernel's limits.
+            // The same command asks for the same user, and gets it unless it is taken.
             (true, None) => Some(Account::for_tender(
                 crc32fast::hash(path::absolute(socket)?.as_os_str().as_bytes()).into(),
             )),

@@ -1,0 +1,43 @@
+//! The users that a backend's confined processes become.
+
+use bulkhead_host::confine::{Account, Reservation, ReserveError};
+use serde::{Deserialize, Serialize};
+
+use crate::config::BackendConfig;
+
+/// What the user in a backend's configuration stands for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum UserChoice {
+    /// The operator has named it, and may name it for other backends too.
+    Named,
+    /// The backend takes it if it is free, and else another.
+    Preferred,
+}
+
+/// The supervisor and its deputy hold these, and no confined process does.
+#[derive(Serialize, Deserialize)]
+pub struct Users {
+    tender: Option<Reservation>,
+    /// A domain has a user apart, so that it cannot signal its tender.
+    domain: Option<Reservation>,
+}
+
+impl Users {
+    /// Puts the tender's user in the configuration.
+    pub fn reserve(config: &mut BackendConfig, choice: UserChoice) -> Result<Self, ReserveError> {
+        let mut users = Self { tender: None, domain: None };
+        let Some(account) = &mut config.confinement.account else { return Ok(users) };
+        if choice == UserChoice::Preferred {
+            *account = users.tender.insert(Reservation::first_free(*account)?).account;
+        }
+        if config.domain.is_some() {
+            let preferred = Account::for_tender(u64::from(account.uid) ^ 1);
+            users.domain = Some(Reservation::first_free(preferred)?);
+        }
+        Ok(users)
+    }
+
+    pub fn domain(&self) -> Option<Account> {
+        self.domain.as_ref().map(|reserved| reserved.account)
+    }
+}
