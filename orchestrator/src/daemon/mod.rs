@@ -80,6 +80,7 @@ pub struct Daemon {
     has_kvm: bool,
     pacings: Mutex<Pacings>,
     lines: Lines,
+    vmm_users: kinds::machine::VmmUsers,
     api_calls: ApiCalls,
     log_format: LogFormat,
 }
@@ -112,6 +113,7 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
         has_kvm: bulkhead_vmms::check_kvm().is_ok(),
         pacings: Mutex::default(),
         lines: Lines::new()?,
+        vmm_users: Default::default(),
         api_calls: ApiCalls::default(),
         log_format: options.log_format,
     });

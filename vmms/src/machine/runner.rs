@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bulkhead_host::process::{Process, await_readable};
 use bulkhead_host::staging::path_of;
@@ -67,6 +67,8 @@ pub struct Runner {
     /// None if it has died and left its VMM running.
     process: Option<Process>,
     pub vmm_pid: i32,
+    /// When the VMM was started.
+    pub started: SystemTime,
 }
 
 impl Runner {
@@ -74,7 +76,8 @@ impl Runner {
         let file = File::open(dir.join(PID_FILE)).ok()?;
         let vmm_pid = io::read_to_string(&file).ok()?.parse().ok()?;
         let holder = lock::process::holder(&file, 0).ok().flatten();
-        Some(Self { process: holder.and_then(|pid| Process::open(pid).ok()), vmm_pid })
+        let started = file.metadata().and_then(|file| file.modified()).ok()?;
+        Some(Self { process: holder.and_then(|pid| Process::open(pid).ok()), vmm_pid, started })
     }
 
     /// The VMM's, which is the runner's too. None once the runner has gone.

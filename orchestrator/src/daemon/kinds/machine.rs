@@ -1,13 +1,16 @@
 //! A machine is a runner, which the daemon starts once the machine's volumes, networks and shares are ready.
 
+mod devices;
+mod users;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
 use bulkhead_backends::control::Request;
-use bulkhead_host::confine::Account;
+use bulkhead_host::describe;
 use bulkhead_host::process::Process;
 use bulkhead_proto::{
-    DEFAULT_NAMESPACE, ImageSpec, Invalid, Key, Kind, MachineSpec, MachineStatus, Member, Object,
+    CommonStatus, ImageSpec, Invalid, Key, Kind, MachineSpec, MachineStatus, Member, Object,
     VolumeStatus, quantity,
 };
 use bulkhead_vmms::machine::{
@@ -16,11 +19,13 @@ use bulkhead_vmms::machine::{
 use prost::Message;
 use sha2::{Digest, Sha256};
 
+use self::devices::Devices;
+pub use self::users::{VmmUsers, account};
 use super::{Admission, Controller, Usage, backend, cloud_init, network, share, volume};
 use crate::daemon::berth::{Berth, LOG};
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
+use crate::daemon::steps;
 use crate::daemon::store::State;
-use crate::daemon::{Daemon, steps};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const SOON: Duration = Duration::from_millis(20);
@@ -29,25 +34,6 @@ const SIZES: &str = "sizes.json";
 const MEBIBYTE: u64 = 1 << 20;
 
 pub struct Machines;
-
-/// A machine keeps the one that it first ran as, even if the store loses it and it is declared again.
-pub fn account(daemon: &Daemon, machine: &Object) -> Account {
-    let last = Launch::read(&daemon.layout.berth(&machine.key()).dir)
-        .ok()
-        .and_then(|launch| launch.account);
-    last.unwrap_or_else(|| {
-        // Each store counts from a place of its own, since a host may have several, or lose one.
-        let first = daemon.store.get(&Key::new(Kind::named("Namespace"), "", DEFAULT_NAMESPACE));
-        let store = format!(
-            "{}{}",
-            daemon.layout.root.display(),
-            first.as_ref().map_or("", |first| &first.meta().creation_timestamp)
-        );
-        Account::for_vmm(
-            u64::from(crc32fast::hash(store.as_bytes())) + machine.meta().created_version,
-        )
-    })
-}
 
 pub fn check_cmdline(cmdline: &str) -> Result<(), Invalid> {
     if cmdline.is_ascii() { Ok(()) } else { Err(Invalid::new("spec.cmdline", "must be ASCII")) }
@@ -152,6 +138,7 @@ impl Controller for Machines {
             return machine.stop("Terminating");
         }
         machine.berth.remove()?;
+        machine.pass.daemon.vmm_users.release(&machine.pass.key);
         Ok(None)
     }
 }
@@ -222,7 +209,16 @@ impl<'a, 'b> Machine<'a, 'b> {
     fn is_alive(&self) -> bool {
         self.berth.is_occupied()
             || (self.status.vcpus > 0 || self.phase.is_empty())
+                && self.has_its_last_user()
                 && !jailed_processes(&self.berth.dir).is_empty()
+    }
+
+    /// If another machine has taken it, as may happen at the host's boot, its processes are that one's.
+    fn has_its_last_user(&self) -> bool {
+        let last = Launch::read(&self.berth.dir).ok().and_then(|launch| launch.account);
+        last.is_none_or(|last| {
+            !users::reserve(self.pass.daemon, &self.pass.object).is_ok_and(|now| now != last)
+        })
     }
 
     /// The runner reads it when it is told to stop.
@@ -241,6 +237,10 @@ impl<'a, 'b> Machine<'a, 'b> {
             return self.stop("Stopping");
         }
         self.pass_on_stop_timeout()?;
+        if self.pass.daemon.host.is_root {
+            // A VMM that an earlier daemon started keeps its user between its restarts too.
+            let _ = users::reserve(self.pass.daemon, &self.pass.object);
+        }
         let Some(runner) = Runner::find(&self.berth.dir) else {
             return if self.berth.is_occupied() { Ok(Some(SOON)) } else { self.stop("Stopping") };
         };
@@ -261,8 +261,35 @@ impl<'a, 'b> Machine<'a, 'b> {
                 &format!("running under {} with {}", self.spec.vmm, self.status.accelerator),
             )?;
         }
-        self.report("Running", Ok(()))?;
+        self.report_running(&runner)?;
         Ok(Some(HEARTBEAT))
+    }
+
+    /// A device that does not work leaves the machine running: only its owner may interrupt the guest.
+    fn report_running(&mut self, runner: &Runner) -> Result<(), ReconcileError> {
+        let launch = &Launch::read(&self.berth.dir).map_err(std::io::Error::other)?;
+        let (daemon, machine) = (self.pass.daemon, &self.pass.key);
+        let devices = Devices { daemon, machine, spec: &self.spec, launch, runner };
+        let mut conditions = vec![("Ready", devices.check())];
+        conditions.extend(devices.check_uplinks().map(|uplinked| ("Uplinked", uplinked)));
+
+        let before = self.pass.object.status::<CommonStatus>().conditions;
+        for (name, now) in &conditions {
+            let failed = before.iter().find(|before| {
+                self.phase == "Running" && before.r#type == *name && before.status != "True"
+            });
+            match (now, failed) {
+                (Err((reason, message)), _) if failed.is_none_or(|it| it.message != *message) => {
+                    self.pass.derive_event("Warning", reason, message.clone(), 1);
+                }
+                (Ok(()), Some(failed)) => {
+                    let message = format!("{} has cleared", failed.reason);
+                    self.pass.derive_event("Normal", "Recovered", message, 1);
+                }
+                _ => {}
+            }
+        }
+        self.report_conditions("Running", &conditions).map(drop)
     }
 
     /// For a VMM that does not hear of them from the backends.
@@ -441,7 +468,9 @@ impl<'a, 'b> Machine<'a, 'b> {
                 .iter()
                 .map(|mount| share::device(daemon, &self.pass.object, mount))
                 .collect::<Result<_, _>>()?,
-            account: daemon.host.is_root.then(|| account(daemon, &self.pass.object)),
+            account: (daemon.host.is_root.then(|| users::reserve(daemon, &self.pass.object)))
+                .transpose()
+                .map_err(|error| ("NoUser", describe(&error)))?,
             kvm_group: daemon.host.linux_kvm.clone().unwrap_or_default(),
             stop_timeout: self.stop_timeout(),
         })
@@ -474,11 +503,19 @@ impl<'a, 'b> Machine<'a, 'b> {
     }
 
     fn report(&mut self, phase: &str, ready: Result<(), Unmet>) -> Result<bool, ReconcileError> {
+        self.report_conditions(phase, &[("Ready", ready)])
+    }
+
+    fn report_conditions(
+        &mut self,
+        phase: &str,
+        conditions: &[(&str, Result<(), Unmet>)],
+    ) -> Result<bool, ReconcileError> {
         let address = |(network, given): (Key, Option<(Member, Interface)>)| {
             let Member { address, mac, .. } = given?.0;
             Some(format!("{}:{}", network.name, if address.is_empty() { mac } else { address }))
         };
         self.status.addresses = self.members().filter_map(address).collect();
-        Ok(self.pass.report(&self.pass.common(phase, &[("Ready", ready)]), &self.status)?)
+        Ok(self.pass.report(&self.pass.common(phase, conditions), &self.status)?)
     }
 }

@@ -1,0 +1,160 @@
+//! Whether a running machine's disks, interfaces and mounts work.
+//!
+//! A device fails with its volume, network or share. It can also stay dead after that object has
+//! recovered from a total loss, since not every VMM connects again and no mount survives.
+
+use std::path::Path;
+use std::time::Duration;
+
+use bulkhead_proto::{
+    CommonStatus, Key, Kind, MachineSpec, NetworkStatus, Object, ShareSpec, ShareStatus,
+    VolumeStatus,
+};
+use bulkhead_vmms::machine::{Launch, Runner, Vmm};
+
+use crate::daemon::Daemon;
+use crate::daemon::reconcile::Unmet;
+
+/// A VMM has connected to its ports by this age, however busy the host is.
+const CONNECT_PATIENCE: Duration = Duration::from_secs(60);
+const RESTART: &str = "restart the machine";
+
+pub struct Devices<'a> {
+    pub daemon: &'a Daemon,
+    pub machine: &'a Key,
+    pub spec: &'a MachineSpec,
+    pub launch: &'a Launch,
+    pub runner: &'a Runner,
+}
+
+impl Devices<'_> {
+    /// Fails with the reason of the first device that does not work, and the messages of all.
+    pub fn check(&self) -> Result<(), Unmet> {
+        let Self { spec, launch, .. } = self;
+        let disks =
+            spec.volumes.iter().zip(&launch.disks).map(|(name, socket)| self.disk(name, socket));
+        let interfaces = (0..).zip(spec.interfaces.iter().zip(&launch.interfaces)).map(
+            |(index, (interface, given))| self.interface(&interface.network, index, &given.socket),
+        );
+        let mounts = (spec.mounts.iter().zip(&launch.mounts))
+            .map(|(mount, given)| self.mount(&mount.share, &given.socket));
+        join(disks.chain(interfaces).chain(mounts))
+    }
+
+    /// The condition `Uplinked`, for a machine on a network that has an uplink.
+    pub fn check_uplinks(&self) -> Option<Result<(), Unmet>> {
+        let uplink = |network: &str| {
+            let network = self.daemon.store.get(&self.key("Network", network))?;
+            let conditions = network.status::<CommonStatus>().conditions;
+            let uplinked = conditions.iter().find(|condition| condition.r#type == "Uplinked")?;
+            // A forward to a machine that is not there costs the others nothing.
+            Some(match uplinked.status == "True" || uplinked.reason == "NoMachine" {
+                true => Ok(()),
+                false => Err(("UplinkDown", format!("{}: {}", network.key(), uplinked.message))),
+            })
+        };
+        let networks = self.spec.interfaces.iter().map(|interface| interface.network.as_str());
+        let uplinks: Vec<_> = networks.filter_map(uplink).collect();
+        (!uplinks.is_empty()).then(|| join(uplinks.into_iter()))
+    }
+
+    fn disk(&self, name: &str, socket: &str) -> Result<(), Unmet> {
+        let volume = self.ready("Volume", name, "VolumeNotReady")?;
+        if volume.status::<VolumeStatus>().attached || !self.has_had_to_reconnect(socket) {
+            return Ok(());
+        }
+        Err(("DiskLost", self.disconnection(&volume)))
+    }
+
+    fn interface(&self, name: &str, index: u32, socket: &str) -> Result<(), Unmet> {
+        let network = self.ready("Network", name, "NetworkNotReady")?;
+        let is_attached = network.status::<NetworkStatus>().members.iter().any(|member| {
+            member.machine == self.machine.name && member.interface == index && member.attached
+        });
+        if is_attached || !self.has_had_to_reconnect(socket) {
+            return Ok(());
+        }
+        let message = match self.launch.vmm.uses_taps() {
+            true => format!("{} has no port for the machine's tap", network.key()),
+            false => self.disconnection(&network),
+        };
+        Err(("InterfaceLost", message))
+    }
+
+    fn mount(&self, name: &str, socket: &str) -> Result<(), Unmet> {
+        let share = self.ready("Share", name, "ShareNotReady")?;
+        let volume = share.spec::<ShareSpec>().volume;
+        if !volume.is_empty() {
+            self.ready("Volume", &volume, "VolumeNotReady")?;
+        }
+        let members = share.status::<ShareStatus>().members;
+        let is_attached =
+            members.iter().any(|member| member.machine == self.machine.name && member.attached);
+        let is_lost = match self.launch.vmm {
+            // It connects again, but the guest's handles were the last backend's.
+            Vmm::CloudHypervisor => self.is_newer_than_vmm(socket),
+            Vmm::Qemu | Vmm::Firecracker => !is_attached && self.has_had_to_reconnect(socket),
+        };
+        if is_lost {
+            let share = share.key();
+            return Err((
+                "MountLost",
+                format!("the mount of {share} has lost its backend; {RESTART}"),
+            ));
+        }
+        Ok(())
+    }
+
+    fn key(&self, kind: &str, name: &str) -> Key {
+        Key::new(Kind::named(kind), &self.machine.namespace, name)
+    }
+
+    /// The last report counts even if the spec has changed since, as when a volume is told to grow.
+    fn ready(
+        &self,
+        kind: &str,
+        name: &str,
+        reason: &'static str,
+    ) -> Result<std::sync::Arc<Object>, Unmet> {
+        let key = self.key(kind, name);
+        let object =
+            self.daemon.store.get(&key).ok_or((reason, format!("{key} is not declared")))?;
+        let conditions = object.status::<CommonStatus>().conditions;
+        match conditions.iter().find(|condition| condition.r#type == "Ready") {
+            Some(ready) if ready.status == "True" => Ok(object),
+            Some(ready) => Err((reason, format!("{key} is not ready: {}", ready.message))),
+            None => Err((reason, format!("{key} is not ready"))),
+        }
+    }
+
+    /// A backend makes its sockets as it starts, so the VMM's first connection was to another backend.
+    fn is_newer_than_vmm(&self, socket: &str) -> bool {
+        let machine = self.daemon.layout.berth(self.machine).dir;
+        let made =
+            machine.with_file_name(Path::new(socket)).metadata().and_then(|it| it.modified());
+        made.is_ok_and(|made| made > self.runner.started)
+    }
+
+    /// Tells a port that has lost its VMM from one that a new VMM has yet to reach.
+    fn has_had_to_reconnect(&self, socket: &str) -> bool {
+        // Cloud Hypervisor leaves its ports for a moment whenever its guest reboots.
+        let is_overdue = self.launch.vmm != Vmm::CloudHypervisor
+            && !self.runner.started.elapsed().is_ok_and(|age| age < CONNECT_PATIENCE);
+        is_overdue || self.is_newer_than_vmm(socket)
+    }
+
+    fn disconnection(&self, from: &Object) -> String {
+        let outlook = match self.launch.vmm {
+            Vmm::Qemu => "has not connected again yet".into(),
+            Vmm::CloudHypervisor => format!("tries to connect for a minute; after that, {RESTART}"),
+            Vmm::Firecracker => format!("never connects again; {RESTART}"),
+        };
+        format!("the VMM has lost the backend of {}, and {outlook}", from.key())
+    }
+}
+
+fn join(checks: impl Iterator<Item = Result<(), Unmet>>) -> Result<(), Unmet> {
+    let failures = checks.filter_map(Result::err);
+    let joined = failures.reduce(|(reason, first), (_, next)| (reason, format!("{first}; {next}")));
+    joined.map_or(Ok(()), Err)
+}
