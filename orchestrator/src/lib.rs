@@ -12,5 +12,6 @@ pub mod local_process;
 mod logging;
 mod metrics;
 mod pieces;
+mod plain;
 pub mod stage;
 pub mod statistics;

@@ -1,7 +1,5 @@
 //! The log of a daemon or a backend, on standard error.
 
-use std::io;
-
 use bulkhead_backends::config::Logging;
 use tracing::level_filters::LevelFilter;
 
@@ -22,7 +20,7 @@ impl LogFormat {
 pub fn start(logging: &Logging) {
     // Reporting a closed standard error to standard error would panic.
     let log = tracing_subscriber::fmt()
-        .with_writer(io::stderr)
+        .with_writer(crate::plain::stderr)
         .with_max_level(logging.level.parse().unwrap_or(LevelFilter::INFO))
         .with_target(false)
         .log_internal_errors(false);

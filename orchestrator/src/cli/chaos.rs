@@ -1,5 +1,5 @@
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::{self, PathBuf};
 
 use bulkhead_backends::control::{Client, Fault, Request};
@@ -14,6 +14,7 @@ use super::{CliError, Session, block_on};
 use crate::chaos::{self, Cast, Injection, Subject};
 use crate::client::{Api, objects};
 use crate::fleet;
+use crate::plain;
 
 #[derive(Subcommand)]
 pub enum Chaos {
@@ -43,7 +44,7 @@ impl Chaos {
                 Ok(chaos::run(&options, cast.transpose()?)?)
             }
             Self::List => {
-                let mut out = TabWriter::new(io::stdout());
+                let mut out = TabWriter::new(plain::stdout());
                 writeln!(out, "SCENARIO\tDESCRIPTION")?;
                 for scenario in chaos::shipped()? {
                     writeln!(out, "{}\t{}", scenario.name, scenario.description)?;
@@ -161,6 +162,6 @@ impl Inject {
             Request::Inject(Fault::KillStandby) => "a new standby is ready".into(),
             _ => return Ok(print_recoveries(&status.recoveries)?),
         };
-        Ok(writeln!(io::stdout(), "{summary}")?)
+        Ok(writeln!(plain::stdout(), "{summary}")?)
     }
 }

@@ -8,6 +8,7 @@ use tabwriter::TabWriter;
 use super::session::Query;
 use super::{CliError, Session, table};
 use crate::client::list_all;
+use crate::plain;
 
 #[derive(Args)]
 pub struct Options {
@@ -29,7 +30,7 @@ impl Options {
             )
             .await?
             .0;
-            write!(io::stdout(), "{}", if index > 0 { "\n\n" } else { "" })?;
+            write!(plain::stdout(), "{}", if index > 0 { "\n\n" } else { "" })?;
             print(object, events)?;
         }
         Ok(())
@@ -38,7 +39,7 @@ impl Options {
 
 fn print(object: &Object, mut events: Vec<Object>) -> io::Result<()> {
     let (mut out, mut json, metadata) =
-        (TabWriter::new(io::stdout()), object.to_json(false), object.meta());
+        (TabWriter::new(plain::stdout()), object.to_json(false), object.meta());
     for (title, value) in [
         ("Name", &metadata.name),
         ("Namespace", &metadata.namespace),

@@ -11,6 +11,7 @@ use super::session::Query;
 use super::table::Table;
 use super::{CliError, Session};
 use crate::client::{Api, list_all, objects};
+use crate::plain;
 
 /// A watch outlives a restart of the daemon, if that takes no longer than this many tries.
 const RECONNECTS: u32 = 100;
@@ -78,7 +79,7 @@ impl Options {
         let with_kind = selections.iter().any(|selection| selection.kind != selections[0].kind);
         for (index, group) in found.chunk_by(|a, b| a.kind == b.kind).enumerate() {
             if index > 0 && self.output != Some(Format::Name) {
-                writeln!(io::stdout())?;
+                writeln!(plain::stdout())?;
             }
             self.print(&mut Table { with_kind, ..self.table() }, group)?;
         }
@@ -100,7 +101,7 @@ impl Options {
         match self.output {
             None | Some(Format::Wide) => table.print(objects),
             Some(Format::Name) => {
-                objects.iter().try_for_each(|object| writeln!(io::stdout(), "{}", object.key()))
+                objects.iter().try_for_each(|object| writeln!(plain::stdout(), "{}", object.key()))
             }
             Some(Format::Json | Format::Yaml) => {
                 objects.iter().try_for_each(|object| self.print_value(&object.to_json(false)))
@@ -111,9 +112,9 @@ impl Options {
     fn print_value(&self, value: &Value) -> io::Result<()> {
         match self.output {
             Some(Format::Yaml) => {
-                write!(io::stdout(), "{}{}", if self.watch { "---\n" } else { "" }, yaml(value)?)
+                write!(plain::stdout(), "{}{}", if self.watch { "---\n" } else { "" }, yaml(value)?)
             }
-            _ => writeln!(io::stdout(), "{value:#}"),
+            _ => writeln!(plain::stdout(), "{value:#}"),
         }
     }
 

@@ -19,6 +19,7 @@ use super::{CliError, Session};
 use crate::client::list_all;
 use crate::fleet::{self, Member};
 use crate::metrics;
+use crate::plain;
 
 /// A request that has taken longer is worth a remark.
 const SLOW: Duration = Duration::from_secs(1);
@@ -79,9 +80,9 @@ fn as_json(member: &Member) -> Value {
 pub fn print_all(prefix: &str, is_json: bool) -> io::Result<()> {
     let members = survey(prefix, &Request::Status);
     if is_json {
-        return writeln!(io::stdout(), "{:#}", Value::from_iter(members.iter().map(as_json)));
+        return writeln!(plain::stdout(), "{:#}", Value::from_iter(members.iter().map(as_json)));
     }
-    let mut out = TabWriter::new(io::stdout());
+    let mut out = TabWriter::new(plain::stdout());
     writeln!(
         out,
         "COMPONENT\tSERVICE\tSTATE\tSTANDBY\tIN FLIGHT\tRECOVERIES\tVERSION\tCONTROL SOCKET\tTROUBLE"
@@ -133,9 +134,9 @@ pub fn upgrade_all(prefix: &str, batch: usize, upgrade: Rollout) -> Result<(), C
                 before.status.as_ref().map_or("unknown".into(), release),
             );
             match &after.status {
-                Ok(after) => writeln!(io::stdout(), "{name}: {before} -> {}", release(after))?,
+                Ok(after) => writeln!(plain::stdout(), "{name}: {before} -> {}", release(after))?,
                 Err(error) => {
-                    writeln!(io::stdout(), "{name}: {before}: failed: {}", describe(error))?
+                    writeln!(plain::stdout(), "{name}: {before}: failed: {}", describe(error))?
                 }
             }
         }
@@ -144,7 +145,7 @@ pub fn upgrade_all(prefix: &str, batch: usize, upgrade: Rollout) -> Result<(), C
             return Err(CliError::RolloutStopped { done, all: members.len() });
         }
     }
-    Ok(writeln!(io::stdout(), "{done} backends upgraded")?)
+    Ok(writeln!(plain::stdout(), "{done} backends upgraded")?)
 }
 
 #[derive(Args)]
@@ -181,7 +182,7 @@ impl Stop {
                 }
             }
         }
-        Ok(writeln!(io::stdout(), "stopped")?)
+        Ok(writeln!(plain::stdout(), "stopped")?)
     }
 }
 
@@ -210,7 +211,7 @@ impl Bundle {
             "daemonError": objects.as_ref().err().map(|error| describe(error)),
         });
         writeln!(file, "{bundle:#}")?;
-        Ok(writeln!(io::stdout(), "wrote {}", self.output.display())?)
+        Ok(writeln!(plain::stdout(), "wrote {}", self.output.display())?)
     }
 }
 

@@ -194,7 +194,7 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(CliError::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::FAILURE,
         Err(error) => {
-            let _ = writeln!(io::stderr(), "error: {}", bulkhead_host::describe(&error));
+            let _ = writeln!(crate::plain::stderr(), "error: {}", bulkhead_host::describe(&error));
             ExitCode::FAILURE
         }
     }

@@ -8,6 +8,7 @@ use tabwriter::TabWriter;
 use super::session::{Target, backend_status};
 use super::values::millis;
 use super::{CliError, Session, host};
+use crate::plain;
 
 const SHOWN_RECOVERIES: usize = 10;
 
@@ -46,7 +47,7 @@ impl Options {
         };
         match self.output {
             Format::Json => writeln!(
-                io::stdout(),
+                plain::stdout(),
                 "{}",
                 serde_json::to_string_pretty(&status).map_err(io::Error::from)?
             )?,
@@ -59,7 +60,7 @@ impl Options {
 fn print_status(status: &Status) -> io::Result<()> {
     let release = &status.release;
     let pid = |pid: Option<i32>| pid.map_or("none".into(), |pid| pid.to_string());
-    let mut out = TabWriter::new(io::stdout());
+    let mut out = TabWriter::new(plain::stdout());
     let trouble = host::trouble(status).map(|trouble| format!(": {trouble}"));
     writeln!(out, "State:\t{}{}", status.state, trouble.unwrap_or_default())?;
     let state = |connected| if connected { "connected" } else { "listening" };
@@ -164,13 +165,13 @@ fn print_status(status: &Status) -> io::Result<()> {
         print_ports(&status.ports)?;
     }
     if !status.recoveries.is_empty() {
-        writeln!(io::stdout())?;
+        writeln!(plain::stdout())?;
     }
     print_recoveries(&status.recoveries[status.recoveries.len().saturating_sub(SHOWN_RECOVERIES)..])
 }
 
 fn print_ports(ports: &[PortStatus]) -> io::Result<()> {
-    let mut out = TabWriter::new(io::stdout());
+    let mut out = TabWriter::new(plain::stdout());
     if !ports.is_empty() {
         writeln!(out, "\nPORT\tCONNECTED\tLEASE\tLEARNED\tSENT\tRECEIVED\tDISCARDED\tDROPPED")?;
     }
@@ -195,7 +196,7 @@ fn print_ports(ports: &[PortStatus]) -> io::Result<()> {
 }
 
 pub fn print_recoveries(recoveries: &[Recovery]) -> io::Result<()> {
-    let mut out = TabWriter::new(io::stdout());
+    let mut out = TabWriter::new(plain::stdout());
     if !recoveries.is_empty() {
         writeln!(out, "GENERATION\tTIME\tCAUSE\tSTEP\tDETECT\tRESTORE\tREPLAYED\tMESSAGE")?;
     }

@@ -8,6 +8,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
 use super::{CliError, Session};
+use crate::plain::Plain;
 
 /// Ctrl-]
 const DETACH: u8 = 0x1d;
@@ -35,14 +36,15 @@ impl Logs {
             })
             .await?
             .into_inner(),
+            Plain::unless_to_file(io::stdout()),
         )
         .await
     }
 }
 
-async fn show(mut output: Streaming<Output>) -> Result<(), CliError> {
+async fn show(mut output: Streaming<Output>, mut to: impl Write) -> Result<(), CliError> {
     while let Some(Output { data }) = output.message().await? {
-        io::stdout().write_all(&data).and_then(|()| io::stdout().flush())?;
+        to.write_all(&data).and_then(|()| to.flush())?;
     }
     Ok(())
 }
@@ -74,7 +76,7 @@ impl Console {
             }
         });
         // After the end of piped input, the output goes on until the machine stops.
-        tokio::select! { shown = show(output) => shown, Ok(()) = detached => Ok(()) }
+        tokio::select! { shown = show(output, io::stdout()) => shown, Ok(()) = detached => Ok(()) }
     }
 }
 
