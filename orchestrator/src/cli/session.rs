@@ -12,23 +12,11 @@ use crate::client::{Api, Context, list_all, objects};
 
 #[derive(Args)]
 pub struct Connection {
-    /// unix://PATH or https://HOST:PORT [default: the context's, else the socket in the default state directory]
-    #[arg(
-        long,
-        global = true,
-        env = "BULKHEAD_SERVER",
-        value_name = "URL",
-        hide_env_values = true
-    )]
+    /// unix://PATH or https://HOST:PORT [default: that of --context, else $BULKHEAD_SERVER, else the context's, else the socket in the default state directory]
+    #[arg(long, global = true, value_name = "URL")]
     server: Option<String>,
-    /// A file with a server, a namespace and credentials [default: ~/.config/bulkhead/context.yaml]
-    #[arg(
-        long,
-        global = true,
-        env = "BULKHEAD_CONTEXT",
-        value_name = "FILE",
-        hide_env_values = true
-    )]
+    /// A file with a server, a namespace and credentials [default: $BULKHEAD_CONTEXT, else ~/.config/bulkhead/context.yaml]
+    #[arg(long, global = true, value_name = "FILE")]
     context: Option<PathBuf>,
     /// [default: the context's, else default]
     #[arg(short, long, global = true, value_name = "NAME")]
@@ -42,9 +30,16 @@ impl Session {
         Self(connection)
     }
 
-    /// The context file, with the flags laid over it.
+    /// The context file, with the flags laid over it. Any flag beats any variable.
     pub fn context(&self) -> Result<Context, CliError> {
-        let mut context = Context::load(self.0.context.as_deref().filter(|path| *path != ""))?;
+        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+        let file = self.0.context.clone().or_else(|| variable("BULKHEAD_CONTEXT").map(Into::into));
+        let mut context = Context::load(file.as_deref())?;
+        // The variable may name the operator's socket, on which a tenant's credentials count for nothing.
+        let names_server = self.0.context.is_some() && !context.server.is_empty();
+        if let Some(server) = variable("BULKHEAD_SERVER").filter(|_| !names_server) {
+            context.server = server.to_string_lossy().into();
+        }
         for (flag, field) in
             [(&self.0.server, &mut context.server), (&self.0.namespace, &mut context.namespace)]
         {
