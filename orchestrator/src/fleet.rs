@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Mutex, mpsc};
+use std::time::Duration;
 
 use bulkhead_backends::control::{Client, ControlError, Request, Status};
 use bulkhead_backends::domain::runner;
@@ -13,8 +14,10 @@ use bulkhead_backends::tender;
 use bulkhead_host::locked;
 use bulkhead_host::process::{self, Process};
 
-/// So many backends that do not answer cost one wait together.
-const ASKERS: usize = 32;
+/// So many threads are enough for any number of backends that answer.
+const FIRST_ASKERS: usize = 32;
+/// After this time each backend that is left gets a thread, so all silent ones cost one wait together.
+const HEAD_START: Duration = Duration::from_millis(200);
 
 pub struct Member {
     /// No two have the same.
@@ -101,8 +104,9 @@ pub fn survey(expected: BTreeMap<PathBuf, String>, request: &Request) -> Vec<Mem
 }
 
 pub fn ask(backends: BTreeMap<PathBuf, Option<String>>, request: &Request) -> Vec<Member> {
-    let (askers, left, members) =
-        (ASKERS.min(backends.len()), Mutex::new(backends.into_iter()), Mutex::new(Vec::new()));
+    let count = backends.len();
+    let left = Mutex::new(backends.into_iter());
+    let members = Mutex::new(Vec::new());
     let next = || locked(&left).next();
     let ask_next = || {
         while let Some((control, expected)) = next() {
@@ -117,7 +121,23 @@ pub fn ask(backends: BTreeMap<PathBuf, Option<String>>, request: &Request) -> Ve
         }
     };
     std::thread::scope(|scope| {
-        (1..askers).for_each(|_| _ = std::thread::Builder::new().spawn_scoped(scope, ask_next));
+        // Nothing is sent. The channel closes when the first askers have all finished.
+        let (working, finished) = mpsc::channel::<()>();
+        for working in std::iter::repeat_n(working, count.min(FIRST_ASKERS)) {
+            let _ = std::thread::Builder::new().spawn_scoped(scope, move || {
+                ask_next();
+                drop(working);
+            });
+        }
+        let _ = finished.recv_timeout(HEAD_START);
+        let unasked = locked(&left).len();
+        if unasked > 0 {
+            // Each asker has a connection open.
+            let _ = process::allow_all_descriptors();
+        }
+        for _ in 1..unasked {
+            let _ = std::thread::Builder::new().spawn_scoped(scope, ask_next);
+        }
         ask_next();
     });
     let mut members = std::mem::take(&mut *locked(&members));

@@ -4,11 +4,15 @@ use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::os::unix::net::UnixListener;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use bulkhead::local_process::LocalProcess;
 use bulkhead_backends::control::{Fault, State};
+use bulkhead_backends::supervisor::DEPUTY_ARGS;
 use bulkhead_e2e::backend::{Backend, Site, bulkhead};
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::qemu::QEMU;
@@ -32,6 +36,7 @@ crate::tests! {
     a_backends_counts_outlive_its_tenders_and_its_name_stays_text,
     one_command_says_what_is_held_and_another_stops_it [Mounts],
     a_stopped_supervisor_hides_no_other_backend,
+    many_silent_backends_cost_a_scrape_one_wait [Kvm],
     a_forced_stop_needs_no_answer,
     an_upgrade_of_all_goes_in_batches_and_stops_at_a_failure,
     a_support_bundle_has_the_state_and_nothing_of_a_tenants [Kvm],
@@ -40,11 +45,11 @@ crate::tests! {
 const DASHBOARDS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../dashboards");
 const SERVICES: [&str; 3] = ["volume/data", "network/lan", "share/work"];
 
-fn metrics_address(log: &str) -> String {
+pub fn metrics_address(log: &str) -> String {
     log.split_once("serving metrics on http://").unwrap().1.split_once('/').unwrap().0.into()
 }
 
-fn scrape(address: &str) -> String {
+pub fn scrape(address: &str) -> String {
     let (mut stream, mut response) = (TcpStream::connect(address).unwrap(), String::new());
     stream
         .write_all(b"GET /metrics HTTP/1.0\r\n\r\n")
@@ -380,6 +385,37 @@ fn a_stopped_supervisor_hides_no_other_backend() {
         let name = backend.control_socket.to_str().unwrap();
         assert_has(listing.lines().find(|row| row.starts_with(name)).unwrap(), says);
     }
+}
+
+fn many_silent_backends_cost_a_scrape_one_wait() {
+    const SILENT: usize = 200;
+    let (site, daemon) = (Site::default(), Daemon::start(&["--metrics=0"]));
+    // A backend is found by its deputy's arguments, and this one waits for a message that never comes.
+    let pretend = |number| {
+        let control = site.path(&format!("{number}.ctl"));
+        let mut deputy = bulkhead();
+        deputy.arg0("bulkhead").args(DEPUTY_ARGS).arg(&control);
+        let (line, theirs) = bulkhead_host::parcel::pair().unwrap();
+        let listener = UnixListener::bind(control).unwrap();
+        (
+            line,
+            listener,
+            LocalProcess::start(deputy.stdin(theirs).stderr(Stdio::null()), || true).unwrap(),
+        )
+    };
+    let _silent: Vec<_> = (0..SILENT).map(pretend).collect();
+    let (began, prefix) = (Instant::now(), site.dir.path().to_str().unwrap());
+    let scraped = scrape(&metrics_address(&daemon.log()));
+    let listed = run(bulkhead().args(["status", "--all"]));
+    // Each of the two waits for 5 s. In turns of 32 they would take 70 s together.
+    print!("[{:.1?}] ", began.elapsed());
+    assert!(began.elapsed() < Duration::from_secs(19));
+    let is_down = |line: &&str| line.starts_with("bulkhead_component_up") && line.ends_with(" 0.0");
+    assert_eq!(
+        scraped.lines().filter(is_down).filter(|line| line.contains(prefix)).count(),
+        SILENT
+    );
+    assert_eq!(listed.lines().filter(|row| row.starts_with(prefix)).count(), SILENT);
 }
 
 fn a_forced_stop_needs_no_answer() {
