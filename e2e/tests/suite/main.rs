@@ -1,6 +1,7 @@
 //! The end-to-end suite: the real binary, real KVM, independent frontends and real Linux guests.
 //!
-//! A test whose needs this host does not meet says why, and is counted as ignored.
+//! A test whose needs this host does not meet says why, and is counted as ignored. In CI it fails
+//! instead, unless the need is one that CI cannot meet.
 #![cfg(test)]
 
 mod bad_images;
@@ -24,13 +25,16 @@ mod guests;
 mod host_disk;
 mod images;
 mod installation;
+mod isolation;
 mod kubernetes;
+mod machine_health;
 mod machines;
 mod monitoring;
 mod needs;
 mod nested;
 mod networks;
 mod objects;
+mod old_state;
 mod power_loss;
 mod recovery;
 mod rollout;
@@ -67,6 +71,10 @@ macro_rules! tests {
 fn trial(path: &'static str, needs: &'static [Need], test: fn()) -> Trial {
     Trial::ignorable_test(path.trim_start_matches("suite::"), move || {
         if let Some(lack) = needs.iter().find_map(|need| need.lack()) {
+            let is_excused = needs.iter().any(|need| need.is_optional() && need.lack().is_some());
+            if needs::is_ci() && !is_excused {
+                return Err(format!("CI may not skip this test: {lack}").into());
+            }
             return Ok(Completion::ignored_with(lack));
         }
         let (_running, finished) = mpsc::channel::<()>();
@@ -85,7 +93,11 @@ fn main() {
     if let Ok(name) = std::env::var(nested::INNER_TEST) {
         return nested::run_inner(&name);
     }
+    if let Some(fixture) = std::env::var_os(old_state::WRITE_FIXTURE) {
+        return old_state::write_fixture(fixture.as_ref());
+    }
     if let Some(lack) = Need::Kvm.lack() {
+        assert!(!needs::is_ci(), "CI must run real microVMs: {lack}");
         println!("note: {lack}; the tests that can do so fall back to --isolation process");
     }
     let mut arguments = Arguments::from_args();
@@ -95,6 +107,7 @@ fn main() {
     // Each test keeps two processors busy.
     arguments.test_threads.get_or_insert(1);
     let modules = [
+        needs::tests,
         command_line::tests,
         disk::tests,
         bad_input::tests,
@@ -108,6 +121,7 @@ fn main() {
         takeover::tests,
         rollout::tests,
         containment::tests,
+        isolation::tests,
         switch::tests,
         switch_recovery::tests,
         files::tests,
@@ -120,6 +134,7 @@ fn main() {
         objects::tests,
         scheduling::tests,
         machines::tests,
+        machine_health::tests,
         volumes::tests,
         cloud::tests,
         networks::tests,
@@ -130,6 +145,7 @@ fn main() {
         chaos::tests,
         installation::tests,
         daemon_death::tests,
+        old_state::tests,
         tenancy::tests,
         kubernetes::tests,
         nested::tests,

@@ -1,10 +1,24 @@
+//! What a test needs of its host.
+
 use std::path::Path;
+use std::process::Command;
 
 pub use bulkhead_e2e::find_program;
 use bulkhead_e2e::tenant::MEMORY_BYTES;
 use bulkhead_host::memory::{self, Sharing};
 use bulkhead_host::parcel::Fd;
 use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::command_line::assert_has;
+
+crate::tests! {
+    in_ci_only_an_optional_need_excuses_a_test [Kvm],
+    in_ci_nothing_passes_without_kvm [Root, Program("unshare")],
+}
+
+pub fn is_ci() -> bool {
+    std::env::var_os("CI").is_some_and(|value| value == "true")
+}
 
 #[derive(Debug, Clone, Copy)]
 pub enum Need {
@@ -19,10 +33,20 @@ pub enum Need {
     /// As the hard limit.
     Descriptors(u64),
     Program(&'static str),
+    /// One that a long target of the Makefile sets.
     Variable(&'static str),
 }
 
 impl Need {
+    /// No package registry has Firecracker, Cloud Hypervisor or SPDK, and a long target runs apart.
+    pub fn is_optional(self) -> bool {
+        matches!(
+            self,
+            Self::Program("firecracker" | "jailer" | "cloud-hypervisor" | "vhost")
+                | Self::Variable(_)
+        )
+    }
+
     pub fn lack(self) -> Option<String> {
         match self {
             Self::Kvm => bulkhead_vmms::check_kvm()
@@ -74,4 +98,34 @@ fn has_huge_pages() -> bool {
                 && memory::map(&file, 0, MEMORY_BYTES as usize, Sharing::Shared).is_ok()
         },
     )
+}
+
+/// Runs the suite itself, and returns whether it passed and all that it printed.
+fn outcome(suite: &mut Command, ci: &str, test: &str) -> (bool, String) {
+    let output = suite.arg(test).env("CI", ci).output().unwrap();
+    let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into();
+    (output.status.success(), printed)
+}
+
+fn in_ci_only_an_optional_need_excuses_a_test() {
+    for (ci, test, passes, words) in [
+        ("true", "each_alert_is_tested", false, "may not skip this test: needs promtool"),
+        ("", "each_alert_is_tested", true, "1 ignored"),
+        ("true", "firecracker_survives_faults", true, "1 ignored"),
+        ("true", "cloud::", true, "1 ignored"),
+    ] {
+        let mut suite = Command::new(std::env::current_exe().unwrap());
+        let (has_passed, printed) = outcome(suite.env_clear().env("PATH", "/none"), ci, test);
+        assert_eq!(has_passed, passes, "{printed}");
+        assert_has(&printed, words);
+    }
+}
+
+fn in_ci_nothing_passes_without_kvm() {
+    let mut suite = Command::new("unshare");
+    let script = r#"[ ! -e /dev/kvm ] || mount --bind /dev/null /dev/kvm; exec "$0" "$@""#;
+    suite.args(["--mount", "sh", "-c", script]).arg(std::env::current_exe().unwrap());
+    let (has_passed, printed) = outcome(&mut suite, "true", "an_error_passes_no_escape");
+    assert!(!has_passed, "{printed}");
+    assert_has(&printed, "CI must run real microVMs");
 }
