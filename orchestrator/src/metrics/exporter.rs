@@ -12,7 +12,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use bulkhead_host::confine::{ConfineError, Confinement, Syscalls};
+use bulkhead_host::confine::{ConfineError, Confinement, Reservation, Syscalls};
 use bulkhead_host::parcel::{self, Fd, ParcelError};
 use bulkhead_host::placement::{Placement, PlacementError};
 use bulkhead_host::process::Process;
@@ -58,6 +58,8 @@ enum State {
 /// The handle of the process that starts exporters, and replaces one that dies.
 pub struct Exporter {
     config: ExporterConfig,
+    /// Kept apart from the configuration, which the exporter is sent.
+    _user: Option<Reservation>,
     state: Mutex<State>,
 }
 
@@ -66,11 +68,13 @@ impl Exporter {
     pub fn start(
         address: SocketAddr,
         config: ExporterConfig,
+        user: Option<Reservation>,
         scrape: impl Fn() -> String + Send + 'static,
     ) -> Result<Arc<Self>, MetricsError> {
         let start = || {
             bulkhead_host::process::hide_inherited_descriptors()?;
-            let exporter = Arc::new(Self { config, state: Mutex::new(State::Starting) });
+            let exporter =
+                Arc::new(Self { config, _user: user, state: Mutex::new(State::Starting) });
             let listener = bind(address)?;
             let address = listener.local_addr()?;
             let line = exporter.spawn(listener)?;

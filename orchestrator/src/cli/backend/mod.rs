@@ -254,16 +254,13 @@ impl Common {
             },
             policy: self.recovery.policy(*poll_limit, ends_with_frontend),
         };
-        let (exporter, _exporters_user) = self.start_exporter(&config)?.unzip();
+        let exporter = self.start_exporter(&config)?;
         let stop_exporter = move || exporter.as_deref().map_or((), Exporter::stop);
         Ok(supervisor::serve(&config, self.containment.user_choice(), stop_exporter)?)
     }
 
     /// The exporter has a user of its own, unless the operator has named one for the backend.
-    fn start_exporter(
-        &self,
-        backend: &BackendConfig,
-    ) -> Result<Option<(Arc<Exporter>, Option<Reservation>)>, CliError> {
+    fn start_exporter(&self, backend: &BackendConfig) -> Result<Option<Arc<Exporter>>, CliError> {
         let Some(address) = self.observing.metrics.address else { return Ok(None) };
         let mut confinement = backend.confinement;
         let mut reserved = None;
@@ -279,7 +276,7 @@ impl Common {
         let scrape =
             move || metrics::render(crate::fleet::ask(own.clone().into(), &Request::Measure), None);
         let config = ExporterConfig { control, confinement, placement: backend.placement.clone() };
-        Ok(Some((Exporter::start(address, config, scrape)?, reserved)))
+        Ok(Some(Exporter::start(address, config, reserved, scrape)?))
     }
 }
 
