@@ -20,6 +20,7 @@ pub mod staging;
 pub mod tap;
 pub mod truncation;
 pub mod vault;
+pub mod writeback;
 
 use std::error::Error;
 use std::sync::{Mutex, MutexGuard, PoisonError};

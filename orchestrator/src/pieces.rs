@@ -1,4 +1,4 @@
-//! A file on its way through the API: its data, its runs of zeros as counts, and last its checksum.
+//! A file on its way through the API: its data, its runs of zeros as counts, and last a checksum.
 
 use std::fs::File;
 use std::io;
@@ -10,6 +10,7 @@ use sha2::{Digest, Sha256};
 
 pub const DATA_BYTES: usize = 64 << 10;
 const MAX_ZEROS: u32 = 64 << 20;
+const BLOCK_BYTES: usize = 4096;
 static ZEROS: [u8; DATA_BYTES] = [0; _];
 
 #[derive(Debug, thiserror::Error)]
@@ -26,52 +27,157 @@ pub enum PieceError {
     Io(#[from] io::Error),
 }
 
-fn hash_zeros(digest: &mut Sha256, len: u32) {
-    (0..len as usize)
-        .step_by(DATA_BYTES)
-        .for_each(|done| digest.update(&ZEROS[..DATA_BYTES.min(len as usize - done)]));
+/// What ends a file.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Checksum {
+    /// Of the data and its offsets, so a hole costs nothing.
+    Digest,
+    /// Of every byte.
+    Sha256,
+}
+
+/// The digest that `Piece` defines. It depends on the file's bytes, and not on how they were cut.
+struct SparseDigest {
+    hash: Sha256,
+    /// The block that `len` lies in. It is zeros from there on.
+    block: Box<[u8; BLOCK_BYTES]>,
+    len: u64,
+}
+
+impl SparseDigest {
+    fn new() -> Self {
+        Self { hash: Sha256::new(), block: Box::new([0; _]), len: 0 }
+    }
+
+    fn end_block(&mut self) {
+        if !ZEROS.starts_with(&*self.block) {
+            self.hash.update((self.len - self.len % BLOCK_BYTES as u64).to_be_bytes());
+            self.hash.update(self.block.as_slice());
+            self.block.fill(0);
+        }
+    }
+
+    /// Moves past bytes that are zeros, or that have just been put in the block.
+    fn advance(&mut self, len: u64) {
+        if self.len % BLOCK_BYTES as u64 + len >= BLOCK_BYTES as u64 {
+            self.end_block();
+        }
+        self.len += len;
+    }
+
+    fn update(&mut self, mut data: &[u8]) {
+        while !data.is_empty() {
+            let room = &mut self.block[self.len as usize % BLOCK_BYTES..];
+            let (part, rest) = data.split_at(data.len().min(room.len()));
+            room[..part.len()].copy_from_slice(part);
+            self.advance(part.len() as u64);
+            data = rest;
+        }
+    }
+
+    fn finish(&mut self) -> String {
+        self.end_block();
+        self.hash.update(self.len.to_be_bytes());
+        format!("{:x}", self.hash.finalize_reset())
+    }
+}
+
+/// Of a regular file or a block device.
+pub fn length(mut file: &File) -> io::Result<u64> {
+    io::Seek::seek(&mut file, io::SeekFrom::End(0))
+}
+
+/// Of every byte, holes included. `progress` hears how far it has come, and can stop it.
+pub fn sha256_of(file: &File, progress: impl Fn(u64) -> io::Result<()>) -> io::Result<String> {
+    let (mut hash, mut data, len) = (Sha256::new(), vec![0; DATA_BYTES], length(file)?);
+    let mut next_data = 0;
+    for offset in (0..len).step_by(DATA_BYTES) {
+        let part = (len - offset).min(DATA_BYTES as u64) as usize;
+        if next_data <= offset {
+            next_data = bulkhead_host::staging::next_data(file, offset)?;
+        }
+        // Reading a hole would fill the page cache with zeros.
+        if next_data >= offset + part as u64 {
+            hash.update(&ZEROS[..part]);
+        } else {
+            file.read_exact_at(&mut data[..part], offset)?;
+            hash.update(&data[..part]);
+        }
+        progress(offset)?;
+    }
+    Ok(format!("{:x}", hash.finalize()))
+}
+
+enum Hasher {
+    Digest(SparseDigest),
+    Sha256(Sha256),
 }
 
 pub struct Cutter<F> {
     send: F,
-    digest: Sha256,
-    zeros: u64,
-    pub len: u64,
+    hasher: Hasher,
+    unsent_zeros: u64,
+    len: u64,
 }
 
 impl<F: FnMut(Piece) -> io::Result<()>> Cutter<F> {
-    pub fn new(send: F) -> Self {
-        Self { send, digest: Sha256::new(), zeros: 0, len: 0 }
+    pub fn new(checksum: Checksum, send: F) -> Self {
+        let hasher = match checksum {
+            Checksum::Digest => Hasher::Digest(SparseDigest::new()),
+            Checksum::Sha256 => Hasher::Sha256(Sha256::new()),
+        };
+        Self { send, hasher, unsent_zeros: 0, len: 0 }
+    }
+
+    pub fn len(&self) -> u64 {
+        self.len
     }
 
     fn send(&mut self, content: Content) -> io::Result<()> {
         (self.send)(Piece { content: Some(content) })
     }
 
-    /// Leaves at most `kept` zeros unsent.
-    fn send_zeros(&mut self, kept: u64) -> io::Result<()> {
-        while self.zeros > kept {
-            let len = self.zeros.min(MAX_ZEROS.into()) as u32;
-            hash_zeros(&mut self.digest, len);
-            self.zeros -= u64::from(len);
-            self.send(Content::Zeros(len))?;
+    fn send_zeros(&mut self) -> io::Result<()> {
+        while self.unsent_zeros > 0 {
+            let (content, len) = match &mut self.hasher {
+                Hasher::Digest(digest) => {
+                    digest.advance(self.unsent_zeros);
+                    (Content::Hole(self.unsent_zeros), self.unsent_zeros)
+                }
+                Hasher::Sha256(hash) => {
+                    let len = self.unsent_zeros.min(MAX_ZEROS.into()) as usize;
+                    for done in (0..len).step_by(DATA_BYTES) {
+                        hash.update(&ZEROS[..DATA_BYTES.min(len - done)]);
+                    }
+                    (Content::Zeros(len as u32), len as u64)
+                }
+            };
+            self.unsent_zeros -= len;
+            self.send(content)?;
         }
         Ok(())
     }
 
-    pub fn skip(&mut self, len: u64) -> io::Result<()> {
-        (self.zeros, self.len) = (self.zeros + len, self.len + len);
-        self.send_zeros(MAX_ZEROS.into())
+    pub fn skip(&mut self, len: u64) {
+        self.unsent_zeros += len;
+        self.len += len;
     }
 
     pub fn push(&mut self, bytes: &[u8]) -> io::Result<()> {
         for data in bytes.chunks(DATA_BYTES) {
             if ZEROS.starts_with(data) {
-                self.skip(data.len() as u64)?;
+                self.skip(data.len() as u64);
+                // The receiver gives up on a sender that reads zeros for long without a word.
+                if self.unsent_zeros >= MAX_ZEROS.into() {
+                    self.send_zeros()?;
+                }
                 continue;
             }
-            self.send_zeros(0)?;
-            self.digest.update(data);
+            self.send_zeros()?;
+            match &mut self.hasher {
+                Hasher::Digest(digest) => digest.update(data),
+                Hasher::Sha256(hash) => hash.update(data),
+            }
             self.len += data.len() as u64;
             self.send(Content::Data(data.into()))?;
         }
@@ -80,48 +186,138 @@ impl<F: FnMut(Piece) -> io::Result<()>> Cutter<F> {
 
     /// Returns the checksum.
     pub fn finish(mut self) -> io::Result<String> {
-        self.send_zeros(0)?;
-        let sha256 = format!("{:x}", self.digest.finalize_reset());
-        self.send(Content::Sha256(sha256.clone())).map(|()| sha256)
+        self.send_zeros()?;
+        let (checksum, content): (_, fn(String) -> Content) = match &mut self.hasher {
+            Hasher::Digest(digest) => (digest.finish(), Content::Digest),
+            Hasher::Sha256(hash) => (format!("{:x}", hash.finalize_reset()), Content::Sha256),
+        };
+        self.send(content(checksum.clone())).map(|()| checksum)
     }
+}
+
+/// How a file has ended.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// With this digest, which is right.
+    Digest(String),
+    /// With this SHA-256, which is for the caller to check against the file.
+    Sha256(String),
 }
 
 /// Writes to an empty file, and leaves the zeros as holes.
 pub struct Joiner<'a> {
     file: &'a File,
     most: u64,
-    digest: Sha256,
-    pub len: u64,
+    digest: SparseDigest,
 }
 
 impl<'a> Joiner<'a> {
     pub fn new(file: &'a File, most: u64) -> Self {
-        Self { file, most, digest: Sha256::new(), len: 0 }
+        Self { file, most, digest: SparseDigest::new() }
     }
 
-    /// Returns the checksum once the file is whole.
-    pub fn push(&mut self, piece: Piece) -> Result<Option<String>, PieceError> {
-        let (offset, content) = (self.len, piece.content.ok_or(PieceError::Malformed)?);
-        self.len += match &content {
+    pub fn len(&self) -> u64 {
+        self.digest.len
+    }
+
+    pub fn push(&mut self, piece: Piece) -> Result<Option<Ending>, PieceError> {
+        let content = piece.content.ok_or(PieceError::Malformed)?;
+        let len = match &content {
             Content::Data(data) => data.len() as u64,
             Content::Zeros(len @ ..=MAX_ZEROS) => (*len).into(),
             Content::Zeros(_) => return Err(PieceError::Malformed),
-            Content::Sha256(_) => 0,
+            Content::Hole(len) => *len,
+            Content::Sha256(_) | Content::Digest(_) => 0,
         };
-        match content {
-            _ if self.len > self.most => return Err(PieceError::TooLong(self.most)),
-            Content::Data(data) => {
-                self.digest.update(&data);
-                self.file.write_all_at(&data, offset)?;
-            }
-            Content::Zeros(len) => hash_zeros(&mut self.digest, len),
-            Content::Sha256(said)
-                if said.eq_ignore_ascii_case(&format!("{:x}", self.digest.finalize_reset())) =>
-            {
-                return Ok(Some(self.file.set_len(self.len).map(|()| said)?));
-            }
-            Content::Sha256(_) => return Err(PieceError::Checksum),
+        if len > self.most - self.len() {
+            return Err(PieceError::TooLong(self.most));
         }
-        Ok(None)
+        let ending = match content {
+            Content::Data(data) => {
+                self.file.write_all_at(&data, self.len())?;
+                self.digest.update(&data);
+                return Ok(None);
+            }
+            Content::Zeros(_) | Content::Hole(_) => {
+                self.digest.advance(len);
+                return Ok(None);
+            }
+            Content::Sha256(said) => Ending::Sha256(said),
+            Content::Digest(said) if said.eq_ignore_ascii_case(&self.digest.finish()) => {
+                Ending::Digest(said)
+            }
+            Content::Digest(_) => return Err(PieceError::Checksum),
+        };
+        self.file.set_len(self.len())?;
+        Ok(Some(ending))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cut(content: &[u8], checksum: Checksum, random: &mut fastrand::Rng) -> (Vec<Piece>, String) {
+        let mut pieces = Vec::new();
+        let mut cutter = Cutter::new(checksum, |piece| {
+            pieces.push(piece);
+            Ok(())
+        });
+        let mut rest = content;
+        while !rest.is_empty() {
+            let part = rest.split_off(..random.usize(1..=rest.len().min(9000))).unwrap();
+            cutter.push(part).unwrap();
+        }
+        let checksum = cutter.finish().unwrap();
+        (pieces, checksum)
+    }
+
+    fn join(pieces: Vec<Piece>) -> Result<(File, Ending), PieceError> {
+        let file = tempfile::tempfile().unwrap();
+        let mut joiner = Joiner::new(&file, 1 << 20);
+        let mut ending = None;
+        for piece in pieces {
+            ending = joiner.push(piece)?;
+        }
+        Ok((file, ending.unwrap()))
+    }
+
+    #[test]
+    fn a_file_has_the_defined_checksums_however_it_is_cut() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..100 {
+            let mut content = vec![0; random.usize(1..200_000)];
+            for _ in 0..random.usize(..4) {
+                let start = random.usize(..content.len());
+                let end = content.len().min(start + random.usize(..10_000));
+                random.fill(&mut content[start..end]);
+            }
+            let mut defined = Sha256::new();
+            for (offset, block) in (0u64..).step_by(4096).zip(content.chunks(4096)) {
+                if block.iter().any(|&byte| byte != 0) {
+                    defined
+                        .update([&offset.to_be_bytes(), block, &ZEROS[block.len()..4096]].concat());
+                }
+            }
+            defined.update((content.len() as u64).to_be_bytes());
+            let (pieces, digest) = cut(&content, Checksum::Digest, &mut random);
+            assert_eq!(digest, format!("{:x}", defined.finalize()));
+            let (file, ending) = join(pieces).unwrap();
+            assert_eq!(ending, Ending::Digest(digest));
+            let sha256 = format!("{:x}", Sha256::digest(&content));
+            assert_eq!(sha256_of(&file, |_| Ok(())).unwrap(), sha256);
+            assert_eq!(cut(&content, Checksum::Sha256, &mut random).1, sha256);
+        }
+    }
+
+    #[test]
+    fn data_that_has_moved_fails_the_digest() {
+        let content = [&[0; 16384][..], &[7; 100], &[0; 16384]].concat();
+        let (mut pieces, _) = cut(&content, Checksum::Digest, &mut fastrand::Rng::with_seed(2));
+        assert!(matches!(pieces[0].content, Some(Content::Hole(_))));
+        pieces.swap(0, 1);
+        assert!(matches!(join(pieces), Err(PieceError::Checksum)));
+        let endless = Piece { content: Some(Content::Hole(u64::MAX)) };
+        assert!(matches!(join(vec![endless]), Err(PieceError::TooLong(_))));
     }
 }

@@ -218,6 +218,18 @@ pub fn references(object: &Object) -> Vec<(String, Key)> {
     found
 }
 
+/// The host's files that the spec names.
+pub fn paths(object: &Object) -> Vec<String> {
+    let mut found = Vec::new();
+    let _ = walk_spec(object, &mut |_, field, message| {
+        if rule_of(field).format() == Format::Path && message.has_field(field) {
+            found.extend(message.get_field(field).as_str().map(String::from));
+        }
+        Ok(())
+    });
+    found
+}
+
 /// Refuses a spec that sets a field which is the operator's alone.
 pub fn check_open_to_tenants(object: &Object) -> Result<(), Invalid> {
     walk_spec(object, &mut |path, field, message| match rule_of(field).operator_only

@@ -42,8 +42,8 @@ impl BackendConfig {
         config.control = path::absolute(&self.control)?;
         config.ports = self.ports.iter().map(PortConfig::absolute).collect::<io::Result<_>>()?;
         if let ServiceConfig::Disk(disk) = &mut config.service {
-            for path in disk.backing.iter_mut().map(|file| &mut file.path).chain(&mut disk.key_file)
-            {
+            let backing = disk.backing.iter_mut().map(|file| &mut file.path);
+            for path in backing.chain(&mut disk.key_file).chain(&mut disk.state_dir) {
                 *path = path::absolute(&*path)?;
             }
         }
@@ -221,7 +221,7 @@ impl SocketConfig {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DiskConfig {
     pub image: PathBuf,
-    /// Without one it is raw, and is refused if it looks like qcow2.
+    /// Without one it is raw, and is refused if it looks like qcow2 when it is first served.
     pub format: Option<Format>,
     /// The nearest first. No other file is opened, whatever a header names.
     pub backing: Vec<BackingFile>,
@@ -234,6 +234,10 @@ pub struct DiskConfig {
     pub on_full: OnFull,
     pub serial: String,
     pub block_bytes: Option<u32>,
+    /// Writes stop short of the filesystem's headroom.
+    pub keeps_headroom: bool,
+    /// For the marks that the image cannot carry itself.
+    pub state_dir: Option<PathBuf>,
 }
 
 impl DiskConfig {
@@ -250,6 +254,8 @@ impl DiskConfig {
             on_full: OnFull::Hold,
             serial: String::new(),
             block_bytes: None,
+            keeps_headroom: false,
+            state_dir: None,
         }
     }
 

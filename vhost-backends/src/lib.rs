@@ -22,4 +22,4 @@ mod share;
 pub mod supervisor;
 pub mod tender;
 
-pub use disk::{DiskError, DiskImage, check_io_uring, looks_like_qcow};
+pub use disk::{DiskError, DiskImage, Mark, Marks, check_io_uring, looks_like_qcow};

@@ -65,6 +65,15 @@ pub enum Errand {
     Verify,
     /// Opens, and emits all that may not be zeros, in order.
     Export,
+    /// Grows the first layer of an image that is being served. It checks no table, so it is quick.
+    Grow,
+}
+
+impl Errand {
+    /// If not, the layers keep the keys that an earlier survey found.
+    pub fn unlocks(self) -> bool {
+        !matches!(self, Self::Tidy | Self::Grow)
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]

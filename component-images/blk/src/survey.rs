@@ -33,7 +33,7 @@ async fn survey(
     let mut passphrase = vec![0; settings.passphrase_bytes as usize];
     host.peek(0, &mut passphrase);
     host.zero(0, passphrase.len().next_multiple_of(8));
-    let passphrase = (errand != Errand::Tidy).then_some(&passphrase[..]);
+    let passphrase = errand.unlocks().then_some(&passphrase[..]);
 
     let of_top = |error| (0, error);
     let mut top = open(host, settings, 0, passphrase).await.map_err(of_top)?;
@@ -64,9 +64,12 @@ async fn open<'a>(
         (index + 1 < settings.layers.into()).then(|| format(&host.page.layers.get(index + 1)));
     let (image, keys) = match format(&layer) {
         Format::Qcow2 => {
-            let image =
+            let image = if settings.errand == Errand::Grow as u8 {
+                Image::resume(host, &layer, below).await?
+            } else {
                 Image::open(host, index, &layer, below, index == 0 && settings.read_only == 0)
-                    .await?;
+                    .await?
+            };
             image.describe(&mut layer);
             ensure(index > 0 || settings.alignment <= 1 << layer.cluster_bits, Error::TooFine)?;
             let keys = image.keys();

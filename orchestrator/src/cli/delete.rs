@@ -24,6 +24,9 @@ pub struct Options {
     /// Take an object that does not exist for deleted
     #[arg(long)]
     ignore_not_found: bool,
+    /// Keep objects whose deletion is still waiting
+    #[arg(long)]
+    cancel: bool,
     /// Wait until the objects are gone
     #[arg(long, default_value_t = true, action = clap::ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     wait: bool,
@@ -63,6 +66,13 @@ impl Options {
 
         let request =
             DeleteRequest { references, ignore_not_found: self.ignore_not_found || !is_named };
+        if self.cancel {
+            let kept = api.cancel_deletion(request).await?;
+            let mut kept = objects(&kept.get_ref().resources);
+            return Ok(
+                kept.try_for_each(|object| writeln!(io::stdout(), "{} is kept", object.key()))?
+            );
+        }
         let marked: Vec<_> = objects(&api.delete(request).await?.get_ref().resources).collect();
         if self.wait {
             return await_goal(&mut api, marked, &Goal::Deleted, self.timeout).await;

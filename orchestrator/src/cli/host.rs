@@ -35,6 +35,9 @@ pub fn trouble(status: &Status) -> Option<String> {
     let age = humantime::format_duration(oldest);
     Some(match status.state {
         State::DiskFull => format!("the host disk is full, and {held} requests are held"),
+        State::FileMissing => {
+            format!("its image is no longer at its path, and {held} requests are held")
+        }
         State::Down => format!("{}, and {held} requests are held", status.why_down()),
         State::Starting if let Some(error) = &status.start_error => {
             format!("no tender can start: {error}")
@@ -50,7 +53,7 @@ pub fn trouble(status: &Status) -> Option<String> {
             format!("{waiting} requests wait for the host, the oldest for {age}")
         }
         _ if status.disk.as_ref().is_some_and(|disk| disk.flush_failed) => {
-            "a flush failed, so all later ones do".into()
+            "the host has lost writes, so flushes fail until `bulkhead volume acknowledge`".into()
         }
         _ if let Some(error) =
             status.domain.as_ref().and_then(|domain| domain.start_error.as_ref()) =>

@@ -84,8 +84,11 @@ fn print_status(status: &Status) -> io::Result<()> {
         }
         disk.image_error.iter().try_for_each(|error| writeln!(out, "Image error:\t{error}"))?;
         if disk.host_errors > 0 || disk.flush_failed {
-            let flushes =
-                if disk.flush_failed { "; a flush failed, so all later ones do" } else { "" };
+            let flushes = if disk.flush_failed {
+                "; writes were lost, so flushes fail until that is acknowledged"
+            } else {
+                ""
+            };
             writeln!(out, "Host errors:\t{}{flushes}", disk.host_errors)?;
         }
         writeln!(out, "Port:\t{} ({})", status.socket.display(), state(status.connected))?;

@@ -1,7 +1,7 @@
 //! Importing, exporting, snapshotting and growing volumes.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{self, Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -9,9 +9,8 @@ use std::time::{Duration, Instant};
 use bulkhead_backends::control::Request;
 use bulkhead_host::staging;
 use bulkhead_proto::{
-    ApplyRequest, Condition, DeleteRequest, ExportRequest, ImportRequest, Key, Kind, Object,
-    Reference, TakeSnapshotRequest, VolumeSnapshotSpec, VolumeSpec, VolumeStatus, quantity,
-    resource,
+    ApplyRequest, Condition, ExportRequest, ImportRequest, Key, Kind, Object, Reference,
+    TakeSnapshotRequest, VolumeSnapshotSpec, VolumeSpec, VolumeStatus, quantity, resource,
 };
 use clap::{Args, Subcommand};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -20,7 +19,8 @@ use tokio_stream::wrappers::ReceiverStream;
 use super::session::Target;
 use super::{CliError, Session};
 use crate::client::Api;
-use crate::pieces::{Cutter, DATA_BYTES, Joiner, PieceError};
+use crate::interruption::Interruption;
+use crate::pieces::{self, Checksum, Cutter, DATA_BYTES, Ending, Joiner, PieceError};
 
 const MEBIBYTE: u64 = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -46,6 +46,14 @@ pub enum Volume {
         #[arg(value_parser = quantity::parse)]
         size: u64,
     },
+    /// Accept that the host has lost writes to a volume, so that its flushes succeed again
+    ///
+    /// Writes that were not flushed before the failure may be gone. From here on the volume has what is
+    /// on the host's disk, so mend the disk first, and have the guest check its filesystem afterwards.
+    Acknowledge {
+        /// NAME, volume/NAME, or a backend's control socket
+        volume: String,
+    },
 }
 
 #[derive(Args)]
@@ -65,6 +73,9 @@ pub struct Import {
     /// For the operator [default: microvm]
     #[arg(long, value_parser = ["microvm", "process"])]
     isolation: Option<String>,
+    /// Also print the SHA-256 of the whole file, which takes time for its holes too
+    #[arg(long)]
+    sha256: bool,
 }
 
 #[derive(Args)]
@@ -76,6 +87,9 @@ pub struct Export {
     /// Needed for what is encrypted, since the file is not
     #[arg(long)]
     decrypt: bool,
+    /// Also print the SHA-256 of the whole file, which takes time for its holes too
+    #[arg(long)]
+    sha256: bool,
 }
 
 impl Volume {
@@ -92,6 +106,15 @@ impl Volume {
                     format!("{} created", take_snapshot(&mut api, volume, snapshot).await?.key())
                 }
             },
+            Self::Acknowledge { volume } => {
+                match target(session, &volume).await? {
+                    Target::Socket(client) => drop(client.ask(&Request::AcknowledgeLoss)?),
+                    Target::Object(mut api, volume) => {
+                        drop(api.acknowledge_loss(volume.unwrap_or_default()).await?)
+                    }
+                }
+                format!("{volume} has no unacknowledged loss")
+            }
             Self::Resize { volume, size } => {
                 match target(session, &volume).await? {
                     Target::Socket(client) => drop(client.ask(&Request::Resize(size))?),
@@ -121,15 +144,27 @@ async fn take_snapshot(
     )?)
 }
 
-async fn resize(api: &mut Api, reference: Reference, bytes: u64) -> Result<(), CliError> {
-    let mut volume = Object::from_resource(api.get(reference.clone()).await?.get_ref())?;
-    if volume.kind != "Volume" {
-        return Err(CliError::Usage("only a volume can be resized"));
+/// Applies the new size, and tries again if the volume's status changes in between.
+async fn apply_size(api: &mut Api, reference: &Reference, bytes: u64) -> Result<Object, CliError> {
+    loop {
+        let mut volume = Object::from_resource(api.get(reference.clone()).await?.get_ref())?;
+        if volume.kind != "Volume" {
+            return Err(CliError::Usage("only a volume can be resized"));
+        }
+        let spec = VolumeSpec { size: quantity::format(bytes), ..volume.spec() };
+        volume.spec = Object::new(&volume.key(), &spec).spec;
+        match api
+            .apply(ApplyRequest { resources: vec![volume.to_resource()], dry_run: false })
+            .await
+        {
+            Err(conflict) if conflict.code() == tonic::Code::Aborted => {}
+            applied => return Ok(applied.map(|_| volume)?),
+        }
     }
-    volume.spec =
-        Object::new(&volume.key(), &VolumeSpec { size: quantity::format(bytes), ..volume.spec() })
-            .spec;
-    api.apply(ApplyRequest { resources: vec![volume.to_resource()], dry_run: false }).await?;
+}
+
+async fn resize(api: &mut Api, reference: Reference, bytes: u64) -> Result<(), CliError> {
+    let volume = apply_size(api, &reference, bytes).await?;
     let deadline = Instant::now() + PATIENCE;
     while Instant::now() < deadline {
         let now = Object::from_resource(api.get(reference.clone()).await?.get_ref())?;
@@ -140,7 +175,13 @@ async fn resize(api: &mut Api, reference: Reference, bytes: u64) -> Result<(), C
                 && ["CannotGrow", "Attached", "BackendFailed"].contains(&condition.reason.as_str())
         };
         match status.conditions.iter().find(is_obstacle) {
-            _ if quantity::bytes(&status.size) == bytes => return Ok(()),
+            _ if quantity::bytes(&status.size) >= bytes => return Ok(()),
+            _ if quantity::bytes(&now.spec::<VolumeSpec>().size) < bytes => {
+                return Err(CliError::File(
+                    now.key().to_string(),
+                    "its growth was cancelled".into(),
+                ));
+            }
             Some(unmet)
                 if unmet.reason != "Attached" || !volume.spec::<VolumeSpec>().engine.is_empty() =>
             {
@@ -167,6 +208,40 @@ fn about(path: &Path) -> impl Fn(io::Error) -> CliError {
     move |error| CliError::File(path.display().to_string(), error.to_string())
 }
 
+/// What is printed of a file that has been sent or received.
+fn checksums(digest: &str, file: &File, with_sha256: bool) -> io::Result<String> {
+    if !with_sha256 {
+        return Ok(format!("digest {digest}"));
+    }
+    let progress = progress(pieces::length(file)?);
+    let sha256 = pieces::sha256_of(file, |done| {
+        progress.set_position(done);
+        Ok(())
+    })?;
+    Ok(format!("digest {digest}, sha256 {sha256}"))
+}
+
+/// Reads only the data. A file that is written to meanwhile would arrive as a mix of two versions.
+fn cut(
+    file: &File,
+    mut cutter: Cutter<impl FnMut(bulkhead_proto::Piece) -> io::Result<()>>,
+) -> io::Result<String> {
+    let (len, modified) = (pieces::length(file)?, file.metadata()?.modified()?);
+    let (progress, mut data) = (progress(len), vec![0; DATA_BYTES]);
+    while cutter.len() < len {
+        let start = staging::next_data(file, cutter.len())?.min(len);
+        cutter.skip(start - cutter.len());
+        let data = &mut data[..(len - start).min(DATA_BYTES as u64) as usize];
+        file.read_exact_at(data, start)?;
+        cutter.push(data)?;
+        progress.set_position(cutter.len());
+    }
+    if (pieces::length(file)?, file.metadata()?.modified()?) != (len, modified) {
+        return Err(io::Error::other("it was written to while it was being imported"));
+    }
+    cutter.finish()
+}
+
 impl Import {
     /// Only as the size to ask for. The daemon's survey has the last word.
     fn own_size(&self, file: &File, len: u64) -> io::Result<u64> {
@@ -184,11 +259,8 @@ impl Import {
     }
 
     async fn run(self, session: &Session) -> Result<String, CliError> {
-        let mut file = File::open(&self.file).map_err(about(&self.file))?;
-        let len = file
-            .seek(io::SeekFrom::End(0))
-            .and_then(|len| file.rewind().map(|()| len))
-            .map_err(about(&self.file))?;
+        let file = File::open(&self.file).map_err(about(&self.file))?;
+        let len = pieces::length(&file).map_err(about(&self.file))?;
         let own_size = self.own_size(&file, len).map_err(about(&self.file))?;
         let key_file = self.key_file.as_deref().map(path::absolute).transpose()?;
         let spec = VolumeSpec {
@@ -208,26 +280,23 @@ impl Import {
         };
         let ((sender, requests), mut volume) = (tokio::sync::mpsc::channel(16), Some(volume));
         let reading = tokio::task::spawn_blocking(move || {
-            let mut cutter = Cutter::new(|piece| {
+            let cutter = Cutter::new(Checksum::Digest, move |piece| {
                 let sent = sender
                     .blocking_send(ImportRequest { volume: volume.take(), piece: Some(piece) });
                 sent.map_err(|_| io::ErrorKind::BrokenPipe.into())
             });
-            let (mut file, mut data) = (progress(len).wrap_read(file), vec![0; DATA_BYTES]);
-            while let read @ 1.. = file.read(&mut data)? {
-                cutter.push(&data[..read])?;
-            }
-            cutter.finish()
+            let digest = cut(&file, cutter)?;
+            checksums(&digest, &file, self.sha256)
         });
         let imported = api.import(ReceiverStream::new(requests)).await;
         drop(api);
-        let sha256 = match reading.await.map_err(io::Error::from)? {
+        let checksums = match reading.await.map_err(io::Error::from)? {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
                 return Err(about(&self.file)(error));
             }
             read => imported.map(|_| read)??,
         };
-        Ok(format!("{key} created, sha256 {sha256}"))
+        Ok(format!("{key} created, {checksums}"))
     }
 }
 
@@ -240,58 +309,66 @@ impl Export {
                 "it exists already".into(),
             ));
         }
-        let file =
-            tempfile::NamedTempFile::new_in(path.with_file_name("")).map_err(about(&self.file))?;
         let (mut api, reference) = session.open_object(&self.object, "volume").await?;
-        let is_passing = reference.kind == "Volume";
-        let snapshot = match is_passing {
-            true => {
-                take_snapshot(
-                    &mut api,
-                    Some(reference),
-                    format!("export-{:08x}", fastrand::u32(..)),
-                )
-                .await?
+        let dir = path.with_file_name("");
+        // A file with no name leaves nothing behind, however this process ends. NFS and FAT have none.
+        let digest = match staging::stage(&dir) {
+            Ok(file) => {
+                let digest = self.receive(&mut api, reference, &file).await?;
+                staging::publish(&file, &path).map_err(about(&self.file))?;
+                digest
             }
-            false => Object::from_resource(api.get(reference).await?.get_ref())?,
+            Err(_) => {
+                let interruption = Interruption::catch()?;
+                let file = tempfile::NamedTempFile::new_in(dir).map_err(about(&self.file))?;
+                let digest = tokio::select! {
+                    received = self.receive(&mut api, reference, file.as_file()) => received?,
+                    _ = interruption.comes() => return Err(CliError::Usage("interrupted")),
+                };
+                let kept =
+                    file.as_file().sync_all().and_then(|()| Ok(file.persist_noclobber(&path)?));
+                kept.and_then(|_| staging::sync_name(&path)).map_err(about(&self.file))?;
+                digest
+            }
         };
-        let received = tokio::select! {
-            received = self.receive(&mut api, &snapshot, file.as_file()) => received,
-            _ = tokio::signal::ctrl_c() => Err(CliError::Usage("interrupted")),
-        };
-        if is_passing {
-            api.delete(DeleteRequest {
-                references: vec![snapshot.key().reference()],
-                ignore_not_found: true,
-            })
-            .await?;
-        }
-        let sha256 = received?;
-        let kept = file.as_file().sync_all().and_then(|()| Ok(file.persist_noclobber(&path)?));
-        kept.and_then(|_| staging::sync_name(&path)).map_err(about(&self.file))?;
-        Ok(format!("wrote {}, sha256 {sha256}", self.file.display()))
+        let checksums = File::open(&path).and_then(|file| checksums(&digest, &file, self.sha256));
+        Ok(format!("wrote {}, {}", self.file.display(), checksums.map_err(about(&self.file))?))
     }
 
+    /// Returns the digest.
     async fn receive(
         &self,
         api: &mut Api,
-        snapshot: &Object,
+        reference: Reference,
         file: &File,
     ) -> Result<String, CliError> {
-        let request =
-            ExportRequest { snapshot: Some(snapshot.key().reference()), decrypt: self.decrypt };
-        let (mut pieces, bytes) = (
-            api.export(request).await?.into_inner(),
-            quantity::bytes(&snapshot.spec::<VolumeSnapshotSpec>().size),
-        );
-        let (mut joiner, progress) = (Joiner::new(file, bytes), progress(bytes));
+        let object = Object::from_resource(api.get(reference.clone()).await?.get_ref())?;
+        let request = ExportRequest { decrypt: self.decrypt, sparse: true, ..Default::default() };
+        let (request, size) = match object.kind.as_str() {
+            "Volume" => (
+                ExportRequest { volume: Some(reference), ..request },
+                object.status::<VolumeStatus>().size,
+            ),
+            _ => (
+                ExportRequest { snapshot: Some(reference), ..request },
+                object.spec::<VolumeSnapshotSpec>().size,
+            ),
+        };
+        let mut pieces = api.export(request).await?.into_inner();
+        let (mut joiner, progress) =
+            (Joiner::new(file, i64::MAX as u64), progress(quantity::bytes(&size)));
         loop {
-            if let Some(sha256) =
-                joiner.push(pieces.message().await?.ok_or(PieceError::CutShort)?)?
-            {
-                return Ok(sha256);
+            match joiner.push(pieces.message().await?.ok_or(PieceError::CutShort)?) {
+                Ok(None) => progress.set_position(joiner.len()),
+                Ok(Some(Ending::Digest(digest))) => return Ok(digest),
+                Ok(Some(Ending::Sha256(_))) => {
+                    return Err(CliError::Usage(
+                        "the daemon is older than this command; upgrade it first",
+                    ));
+                }
+                Err(PieceError::Io(error)) => return Err(about(&self.file)(error)),
+                Err(error) => return Err(error.into()),
             }
-            progress.set_position(joiner.len);
         }
     }
 }

@@ -41,6 +41,10 @@ impl Berth {
     }
 
     pub fn write(&self, name: &str, content: &[u8]) -> io::Result<()> {
+        // A restart on a full disk should need no room. An empty file is a log, which must be a new one.
+        if !content.is_empty() && fs::read(self.path(name)).is_ok_and(|there| there == content) {
+            return Ok(());
+        }
         fs::create_dir_all(&self.dir)?;
         fs::set_permissions(&self.dir, PermissionsExt::from_mode(0o711))?;
         fs::write(self.path("staged"), content)
@@ -82,10 +86,9 @@ impl Berth {
     pub fn trim_log(&self) -> io::Result<()> {
         let log = File::options().read(true).write(true).open(self.path(LOG))?;
         if log.metadata()?.len() > LOG_BYTES {
-            io::copy(
-                &mut (&log).take(2 * LOG_BYTES),
-                &mut File::create(self.path(&format!("{LOG}.1")))?,
-            )?;
+            // On a full disk the old lines are dropped.
+            let _ = File::create(self.path(&format!("{LOG}.1")))
+                .and_then(|mut older| io::copy(&mut (&log).take(2 * LOG_BYTES), &mut older));
             log.set_len(0)?;
         }
         Ok(())

@@ -2,19 +2,27 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use bulkhead_backends::config::{BackingFile, DiskConfig, Format};
 use bulkhead_backends::tender::survey::{Errand, Survey, SurveyError, read_passphrase};
 use bulkhead_backends::{DiskError, DiskImage};
 use bulkhead_blk::{luks, qcow2};
 use bulkhead_host::confine::{Account, Confinement};
+use bulkhead_host::space::Space;
 use bulkhead_host::staging;
-use bulkhead_proto::{ImageSpec, Key, Kind, Source, VolumeSnapshotSpec, VolumeSpec};
+use bulkhead_proto::{
+    CommonStatus, ImageSpec, Key, Kind, Object, Source, VolumeSnapshotSpec, VolumeSpec, quantity,
+    rules,
+};
 use bulkhead_vmms::Isolation;
 
-use super::Daemon;
+use super::reconcile::Unmet;
 use super::store::State;
+use super::{Daemon, steps};
+
+pub const WAITING_FOR_SOURCE: &str = "WaitingForSource";
 
 #[derive(Debug, thiserror::Error)]
 pub enum DisksError {
@@ -43,6 +51,56 @@ pub fn source_key(namespace: &str, source: &Source) -> Key {
         true => Key::new(Kind::named("VolumeSnapshot"), namespace, &source.snapshot),
         false => Key::new(Kind::named("Image"), "", &source.image),
     }
+}
+
+pub fn source_file(daemon: &Daemon, source: &Key) -> PathBuf {
+    match source.kind.name.as_str() {
+        "Image" => daemon.layout.image_file(source),
+        _ => daemon.layout.snapshot_file(source),
+    }
+}
+
+/// The file that a volume's backend serves.
+pub fn file_of(daemon: &Daemon, volume: &Object) -> PathBuf {
+    match volume.spec::<VolumeSpec>().host_path.as_str() {
+        "" => daemon.layout.volume_file(&volume.key()),
+        named => named.into(),
+    }
+}
+
+pub fn check_source(daemon: &Daemon, clone: &Key, source: Option<&Source>) -> Result<(), Unmet> {
+    match source.map(|source| source_key(&clone.namespace, source)) {
+        Some(key) if !daemon.store.get(&key).is_some_and(|base| base.has_condition("Ready")) => {
+            Err((WAITING_FOR_SOURCE, format!("{key} is not ready")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Whether the source of a volume or a snapshot exists and has not failed.
+pub fn is_source_coming(daemon: &Daemon, clone: &Object) -> bool {
+    let is_coming = |key: Key| {
+        daemon.store.get(&key).is_some_and(|base| base.status::<CommonStatus>().phase != "Failed")
+    };
+    rules::references(clone).into_iter().map(|(_, key)| key).all(is_coming)
+}
+
+/// What the file takes on the disk if that is more than `declared`, and else nothing. Blocks beyond
+/// its length are the filesystem's own, and are not counted.
+pub fn held_beyond(file: &Path, declared: u64) -> String {
+    let held = file.metadata().map_or(0, |file| (file.blocks() * 512).min(file.len()));
+    if held > declared { quantity::format(held) } else { String::new() }
+}
+
+/// Moves the object's incoming file into place, if it has one.
+pub fn take_incoming(daemon: &Daemon, object: &Object, path: &Path) -> io::Result<()> {
+    let incoming = daemon.layout.incoming_file(object);
+    if incoming.try_exists()? && path.symlink_metadata().is_err() {
+        fs::rename(incoming, path)?;
+        staging::sync_name(path)?;
+        steps::done();
+    }
+    Ok(())
 }
 
 /// From the store and the operator's grants alone, the nearest first. No header has a say in it.
@@ -91,6 +149,7 @@ pub fn create(
     };
     let dir = path.with_file_name("");
     fs::create_dir_all(&dir)?;
+    Space::of(File::open(&dir)?)?.require(content.len() as u64)?;
     let mut file = staging::stage(&dir)?;
     file.write_all(&content)?;
     Ok(staging::publish(&file, path)?)
@@ -111,16 +170,22 @@ pub fn survey(
         isolation: if isolation == "process" { Isolation::Process } else { Isolation::Microvm },
         confinement: Confinement { account, landlock: true },
         output: None,
+        bell: None,
     })
 }
 
 /// Returns its size, as a guest would see it.
-pub fn verify(daemon: &Daemon, config: DiskConfig, isolation: &str) -> Result<u64, DisksError> {
+pub fn verify(
+    daemon: &Daemon,
+    config: DiskConfig,
+    isolation: &str,
+    is_wanted: impl Fn() -> bool,
+) -> Result<u64, DisksError> {
     let survey =
         survey(daemon, DiskConfig { read_only: true, ..config }, Errand::Verify, isolation)?;
     let image = survey.image.clone();
     if survey.config.format() != Format::Raw {
-        survey.carry_out()?;
+        survey.start()?.finish_while(is_wanted)?;
     }
     let bytes = image.state()?.bytes.get();
     Ok(image.check_size(bytes).map(|()| bytes)?)

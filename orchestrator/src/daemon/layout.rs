@@ -5,11 +5,12 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{self, Path, PathBuf};
 
-use bulkhead_proto::{Invalid, Key};
+use bulkhead_proto::{Invalid, Key, Object};
 use sha2::{Digest, Sha256};
 
 use super::DaemonError;
 use super::berth::Berth;
+use super::reserve::Reserve;
 
 pub const API_SOCKET: &str = "api.sock";
 
@@ -38,7 +39,7 @@ pub struct Layout {
 
 impl Layout {
     /// Makes the directory, and keeps other daemons out of it.
-    pub fn claim(dir: &Path) -> Result<Self, DaemonError> {
+    pub fn claim(dir: &Path, reserve: &Reserve) -> Result<Self, DaemonError> {
         let unusable = |error| DaemonError::StateDir(dir.into(), error);
         if path::absolute(dir)
             .map_err(unusable)?
@@ -56,7 +57,9 @@ impl Layout {
             fs::set_permissions(dir.join("run"), PermissionsExt::from_mode(0o711))?;
             Ok((path::absolute(dir)?.components().collect(), File::create(dir.join("lock"))?))
         };
-        let (root, lock) = prepare().map_err(unusable)?;
+        let prepared =
+            prepare().or_else(|error| if reserve.make_room() { prepare() } else { Err(error) });
+        let (root, lock) = prepared.map_err(unusable)?;
         match lock.try_lock() {
             Ok(()) => Ok(Self { root, _lock: lock }),
             Err(TryLockError::WouldBlock) => {
@@ -66,9 +69,29 @@ impl Layout {
         }
     }
 
+    pub fn volumes_dir(&self) -> PathBuf {
+        self.root.join("volumes")
+    }
+
+    /// Where the whole file of a new volume or snapshot waits, until it is certain that the object gets it.
+    pub fn incoming_file(&self, object: &Object) -> PathBuf {
+        let bulkhead_proto::Metadata { namespace, name, created_version, .. } = object.meta();
+        self.volumes_dir().join(format!("{namespace}.{name}.{created_version}.incoming"))
+    }
+
+    /// Each with the namespace and the name of the object that it was made for.
+    pub fn incoming_files(&self) -> Vec<(PathBuf, String, String)> {
+        let parse = |entry: fs::DirEntry| {
+            let file_name = entry.file_name().into_string().ok()?;
+            let mut parts = file_name.strip_suffix(".incoming")?.split('.').map(String::from);
+            Some((entry.path(), parts.next()?, parts.next()?))
+        };
+        fs::read_dir(self.volumes_dir()).into_iter().flatten().flatten().filter_map(parse).collect()
+    }
+
     /// Named as the volume is, so that its data is found again even if the store has lost it.
     pub fn volume_file(&self, key: &Key) -> PathBuf {
-        self.root.join("volumes").join(&key.namespace).join(format!("{}.img", key.name))
+        self.volumes_dir().join(&key.namespace).join(format!("{}.img", key.name))
     }
 
     pub fn snapshot_file(&self, key: &Key) -> PathBuf {

@@ -4,16 +4,21 @@
 mod api;
 mod berth;
 mod disks;
+mod housekeeping;
+mod jobs;
 mod kinds;
 mod layout;
 mod lines;
+mod origin;
 mod pki;
 mod queue;
 mod reconcile;
+mod reserve;
 mod steps;
 mod store;
 pub mod teardown;
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::SocketAddr;
 use std::os::unix::net::UnixStream;
@@ -25,18 +30,18 @@ use bulkhead_host::process::Process;
 use bulkhead_proto::{DEFAULT_NAMESPACE, Key, Kind, Object};
 use bulkhead_vmms::machine::Host;
 
+use self::jobs::Jobs;
+use self::kinds::volume::Witnesses;
 use self::layout::Layout;
 pub use self::layout::{API_SOCKET, default_state_dir};
 use self::lines::Lines;
 pub use self::pki::SERVER_NAME;
 use self::pki::{Authority, PkiError};
 use self::reconcile::Pacings;
+use self::reserve::Reserve;
 use self::store::{State, Store, StoreError};
 use crate::logging::{self, LogFormat};
 use crate::metrics::{self, ApiCalls, MetricsAddress, MetricsError};
-
-/// A pass may wait a few seconds for a backend that does not answer.
-const WORKERS: usize = 8;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -75,6 +80,11 @@ pub enum DaemonError {
 pub struct Daemon {
     layout: Layout,
     store: Store,
+    reserve: Arc<Reserve>,
+    jobs: Jobs,
+    /// The objects whose processes and files a pass is removing at this moment.
+    deleting: Mutex<BTreeSet<Key>>,
+    witnesses: Witnesses,
     authority: Authority,
     host: Host,
     has_kvm: bool,
@@ -98,8 +108,10 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
         std::process::abort();
     }));
 
-    let layout = Layout::claim(&options.state_dir.clone().unwrap_or_else(default_state_dir))?;
-    let (store, mut repairs) = Store::open(&layout.root)?;
+    let state_dir = options.state_dir.clone().unwrap_or_else(default_state_dir);
+    let reserve = Arc::new(Reserve::new(&std::path::absolute(&state_dir)?));
+    let layout = Layout::claim(&state_dir, &reserve)?;
+    let (store, mut repairs) = Store::open(&layout.root, Arc::clone(&reserve))?;
     if repairs.is_empty() && store.read(State::revision) == 0 && layout.has_data() {
         repairs.push(
             "the store is new, and there are files of volumes or shares; apply their manifests again".into(),
@@ -109,6 +121,10 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
         authority: Authority::load_or_create(&layout.root)?,
         layout,
         store,
+        reserve,
+        jobs: Jobs::default(),
+        deleting: Mutex::default(),
+        witnesses: Witnesses::default(),
         host: Host::examine(),
         has_kvm: bulkhead_vmms::check_kvm().is_ok(),
         pacings: Mutex::default(),
@@ -128,6 +144,13 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
         }
         Ok::<_, StoreError>(())
     })?;
+    housekeeping::sweep(&daemon);
+    let restored = origin::restore_snapshots(&daemon)?.len();
+    if restored > 0 {
+        repairs.push(format!(
+            "{restored} snapshots that the store had lost were found by their files"
+        ));
+    }
     for repair in &repairs {
         tracing::warn!("{repair}");
     }
@@ -139,13 +162,10 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
     let start_workers = || {
         let listener = Arc::clone(&daemon);
         std::thread::Builder::new().spawn(move || listener.lines.listen(&listener.store.queue))?;
-        (0..WORKERS).try_for_each(|_| {
-            let daemon = Arc::clone(&daemon);
-            std::thread::Builder::new()
-                .name("reconcile".into())
-                .spawn(move || reconcile::work(&daemon))
-                .map(drop)
-        })
+        let housekeeper = Arc::clone(&daemon);
+        std::thread::Builder::new().spawn(move || housekeeping::run(&housekeeper))?;
+        let dispatcher = Arc::clone(&daemon);
+        std::thread::Builder::new().spawn(move || reconcile::dispatch(&dispatcher)).map(drop)
     };
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;

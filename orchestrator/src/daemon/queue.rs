@@ -1,4 +1,4 @@
-//! The objects that are due to be reconciled. One worker at a time has any object.
+//! The objects that are due to be reconciled. An object has one pass at a time.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Condvar, Mutex, PoisonError};
@@ -7,11 +7,18 @@ use std::time::{Duration, Instant};
 use bulkhead_host::locked;
 use bulkhead_proto::Key;
 
+/// So many passes work at once. One that has lasted `FRESH_FOR` is waiting for something, such as a
+/// backend that does not answer, and no longer counts. So no number of slow objects delays another.
+const MAX_FRESH: usize = 8;
+const FRESH_FOR: Duration = Duration::from_millis(10);
+
 #[derive(Default)]
 struct Agenda {
     by_time: BTreeSet<(Instant, Key)>,
     by_key: BTreeMap<Key, Instant>,
     taken: BTreeSet<Key>,
+    /// The passes that count against the limit, with when each began.
+    fresh: Vec<(Instant, Key)>,
 }
 
 #[derive(Default)]
@@ -38,16 +45,21 @@ impl Queue {
     pub fn take(&self) -> Key {
         let mut agenda = locked(&self.agenda);
         loop {
+            let now = Instant::now();
+            agenda.fresh.retain(|&(began, _)| now < began + FRESH_FOR);
+            let has_room_at = match agenda.fresh.first() {
+                Some(&(began, _)) if agenda.fresh.len() >= MAX_FRESH => began + FRESH_FOR,
+                _ => now,
+            };
             let next = agenda.by_time.iter().find(|(_, key)| !agenda.taken.contains(key)).cloned();
-            let wait = next.as_ref().map_or(Duration::from_secs(3600), |(due, _)| {
-                due.saturating_duration_since(Instant::now())
+            let wait = next.as_ref().map_or(Duration::from_secs(3600), |&(due, _)| {
+                due.max(has_room_at).saturating_duration_since(now)
             });
             if let Some(next) = next.filter(|_| wait.is_zero()) {
                 agenda.by_time.remove(&next);
                 agenda.by_key.remove(&next.1);
                 agenda.taken.insert(next.1.clone());
-                // Another worker takes over the watch for the next one.
-                self.changed.notify_one();
+                agenda.fresh.push((now, next.1.clone()));
                 return next.1;
             }
             agenda =
@@ -56,6 +68,9 @@ impl Queue {
     }
 
     pub fn release(&self, key: &Key) {
-        locked(&self.agenda).taken.remove(key);
+        let mut agenda = locked(&self.agenda);
+        agenda.taken.remove(key);
+        agenda.fresh.retain(|(_, fresh)| fresh != key);
+        self.changed.notify_one();
     }
 }

@@ -39,6 +39,7 @@ pub struct Pacing {
     quick_failures: u32,
     stopping_since: Option<Instant>,
     audited: Option<Instant>,
+    silent_since: Option<Instant>,
 }
 
 pub type Pacings = HashMap<u64, Pacing>;
@@ -68,7 +69,13 @@ impl Pacing {
         };
     }
 
+    /// How long its backend has not answered, from the first pass that found it so.
+    pub fn silent_for(&mut self, pass_began: Instant) -> Duration {
+        self.silent_since.get_or_insert(pass_began).elapsed()
+    }
+
     pub fn seen_running(&mut self) {
+        self.silent_since = None;
         if self.since_start().is_some_and(|age| age > STEADY) {
             self.started = None;
         }
@@ -98,32 +105,45 @@ pub struct Pass<'a> {
     pub object: Arc<Object>,
     pub key: Key,
     pub pacing: Pacing,
+    pub began: Instant,
     /// Stored with the status, since each transaction waits for the disk.
     derived: Vec<Change>,
 }
 
 type Change = Box<dyn FnOnce(&mut Transaction)>;
 
-pub fn work(daemon: &Daemon) {
+/// Gives each pass a thread of its own, so that a pass may wait.
+pub fn dispatch(daemon: &Arc<Daemon>) {
     loop {
         let key = daemon.store.queue.take();
-        if let Some(object) = daemon.store.get(&key) {
-            let id = object.meta().created_version;
-            let pacing = locked(&daemon.pacings).remove(&id).unwrap_or_default();
-            let mut pass = Pass { daemon, object, key: key.clone(), pacing, derived: Vec::new() };
-            let next = pass.run().unwrap_or_else(|error| {
-                let message = describe(&error);
-                tracing::error!("{key} in {:?}: {message}", key.namespace);
-                let _ = pass.warn("Error", &message);
-                Some(RETRY)
-            });
-            if let Some(delay) = next {
-                locked(&daemon.pacings).insert(id, pass.pacing);
-                daemon.store.queue.add(key.clone(), delay);
-            }
+        let (worker, taken) = (Arc::clone(daemon), key.clone());
+        let thread = std::thread::Builder::new().name("reconcile".into());
+        if thread.spawn(move || reconcile(&worker, &taken)).is_err() {
+            reconcile(daemon, &key);
         }
-        daemon.store.queue.release(&key);
     }
+}
+
+fn reconcile(daemon: &Daemon, key: &Key) {
+    if let Some(object) = daemon.store.get(key) {
+        let id = object.meta().created_version;
+        let pacing = locked(&daemon.pacings).remove(&id).unwrap_or_default();
+        let began = Instant::now();
+        let mut pass =
+            Pass { daemon, object, key: key.clone(), pacing, began, derived: Vec::new() };
+        let next = pass.run().unwrap_or_else(|error| {
+            let message = describe(&error);
+            tracing::error!("{key} in {:?}: {message}", key.namespace);
+            let _ = pass.warn("Error", &message);
+            daemon.reserve.make_room();
+            Some(RETRY)
+        });
+        if let Some(delay) = next {
+            locked(&daemon.pacings).insert(id, pass.pacing);
+            daemon.store.queue.add(key.clone(), delay);
+        }
+    }
+    daemon.store.queue.release(key);
 }
 
 impl Pass<'_> {
@@ -136,9 +156,20 @@ impl Pass<'_> {
         if self.daemon.store.read(|state| state.dependents(&self.key).next().is_some()) {
             return Ok(None);
         }
-        let next = controller.finalize(self)?;
+        locked(&self.daemon.deleting).insert(self.key.clone());
+        let next = self.delete();
+        locked(&self.daemon.deleting).remove(&self.key);
+        next
+    }
+
+    fn delete(&mut self) -> Next {
+        // The deletion may have been cancelled since this pass began.
+        if self.daemon.still_has(&self.object) {
+            return Ok(Some(Duration::ZERO));
+        }
+        let next = kinds::controller(self.key.kind).finalize(self)?;
         if next.is_none() {
-            self.daemon.store.transact(|transaction| {
+            self.daemon.store.record(|transaction| {
                 transaction.remove(&self.key);
                 Ok::<_, StoreError>(())
             })?;
@@ -159,7 +190,7 @@ impl Pass<'_> {
     ) -> Result<bool, StoreError> {
         // Encoded messages merge by being joined.
         let status = [common.encode_to_vec(), own.encode_to_vec()].concat();
-        self.daemon.store.transact(|transaction| {
+        self.daemon.store.record(|transaction| {
             self.derived.drain(..).for_each(|change| change(transaction));
             let is_same =
                 |now: &&Arc<Object>| now.meta().generation == self.object.meta().generation;
@@ -236,7 +267,7 @@ impl Daemon {
         message: &str,
         times: u64,
     ) -> Result<(), StoreError> {
-        self.store.transact(|transaction| {
+        self.store.record(|transaction| {
             put_event(transaction, about, severity, reason, message, times);
             Ok(())
         })

@@ -16,6 +16,7 @@ use super::berth::Berth;
 use super::kinds::backend::{CONTROL, unheard_tenders};
 use super::kinds::network::uplink;
 use super::layout::{Layout, berths};
+use super::reserve::Reserve;
 use super::{DaemonError, default_state_dir, pki};
 use crate::fleet::{self, Member};
 
@@ -76,7 +77,7 @@ fn is_state_dir(dir: &Path) -> bool {
 }
 
 pub fn stop_all(dir: &Path, force: bool) -> Result<(), TeardownError> {
-    let layout = Layout::claim(dir)?;
+    let layout = Layout::claim(dir, &Reserve::new(dir))?;
     let berths = berths(&layout.root)?;
     if !force {
         let backends: BTreeMap<_, _> = controls(&berths).map(|control| (control, None)).collect();

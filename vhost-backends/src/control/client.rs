@@ -1,8 +1,10 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use bulkhead_host::process::await_readable;
 use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_peercred};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
 
@@ -10,6 +12,7 @@ use super::{Envelope, Fault, MAX_LINE_BYTES, Request, Response, Status, VERSION}
 
 /// For the requests that wait for nothing.
 const PROMPT_ANSWER: Duration = Duration::from_secs(5);
+const CANCEL_RECHECK: Duration = Duration::from_millis(50);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ControlError {
@@ -69,10 +72,19 @@ impl Client {
 
     /// The status lists only the recoveries that took place during the request.
     pub fn ask(&self, request: &Request) -> Result<Status, ControlError> {
+        self.ask_while(request, &|| true)
+    }
+
+    /// Hangs up on a request that takes long as soon as it is no longer wanted.
+    pub fn ask_while(
+        &self,
+        request: &Request,
+        is_wanted: &dyn Fn() -> bool,
+    ) -> Result<Status, ControlError> {
         if request.may_take_long() {
             // These may take minutes, which only a socket that is known to answer deserves.
             self.open(&Request::Ping)?;
-            return match self.open(request) {
+            return match self.open_while(request, is_wanted) {
                 Err(ControlError::NoAnswer(_)) => Err(ControlError::Lost),
                 other => Ok(other?.0),
             };
@@ -100,12 +112,20 @@ impl Client {
         &self,
         request: &Request,
     ) -> Result<(Status, BufReader<UnixStream>), ControlError> {
+        self.open_while(request, &|| true)
+    }
+
+    fn open_while(
+        &self,
+        request: &Request,
+        is_wanted: &dyn Fn() -> bool,
+    ) -> Result<(Status, BufReader<UnixStream>), ControlError> {
         let socket = self.connect().map_err(|error| match error.kind() {
             io::ErrorKind::WouldBlock => ControlError::NoAnswer(self.path.clone()),
             _ => ControlError::Connect(self.path.clone(), error),
         })?;
         let mut socket = BufReader::new(socket);
-        match exchange(&mut socket, request)
+        match exchange(&mut socket, request, is_wanted)
             .map_err(|_| ControlError::NoAnswer(self.path.clone()))?
         {
             Response::Done(status) => Ok((*status, socket)),
@@ -114,13 +134,22 @@ impl Client {
     }
 }
 
-fn exchange(reader: &mut BufReader<UnixStream>, request: &Request) -> io::Result<Response> {
+fn exchange(
+    reader: &mut BufReader<UnixStream>,
+    request: &Request,
+    is_wanted: &dyn Fn() -> bool,
+) -> io::Result<Response> {
     let mut socket = reader.get_ref();
     // The supervisor has deadlines of its own for these.
     socket.set_read_timeout((!request.may_take_long()).then_some(PROMPT_ANSWER))?;
     socket.write_all(
         (serde_json::to_string(&Envelope { version: VERSION, request })? + "\n").as_bytes(),
     )?;
+    while request.may_take_long() && !await_readable(&[socket.as_fd()], Some(CANCEL_RECHECK)) {
+        if !is_wanted() {
+            return Err(io::ErrorKind::Interrupted.into());
+        }
+    }
     let mut line = String::new();
     reader.take(MAX_LINE_BYTES).read_line(&mut line)?;
     Ok(serde_json::from_str(&line)?)

@@ -19,6 +19,8 @@ pub use self::status::{
 use crate::config::{BackendConfig, Limits, PortConfig};
 
 pub const VERSION: u32 = 1;
+/// The refusal that is worth another try in a moment.
+pub const BUSY: &str = "the disk is being copied or grown already";
 
 /// What [`Fault::SlowDisk`] stands for.
 pub(crate) const SLOW_DISK_DELAY: Duration = Duration::from_millis(100);
@@ -119,8 +121,10 @@ pub enum Request {
     /// Grows a disk to so many bytes.
     Resize(u64),
     Limit(Limits),
-    /// Copies a disk's image, as it is at one instant, to a new file.
+    /// Copies a disk's image, as it is at one instant, to a new file. Hanging up cancels it.
     Snapshot(PathBuf),
+    /// Accepts that the host has lost writes, so that flushes succeed again.
+    AcknowledgeLoss,
     /// Takes the place of a foreground process that has died. The connection then stays open.
     Attach(Box<BackendConfig>),
     /// Returns at once. Without force, the backend drains first. The connection stays open until the
@@ -132,7 +136,14 @@ pub enum Request {
 
 impl Request {
     fn may_take_long(&self) -> bool {
-        matches!(self, Self::Inject(_) | Self::Rollout(_) | Self::Resize(_) | Self::Snapshot(_))
+        matches!(
+            self,
+            Self::Inject(_)
+                | Self::Rollout(_)
+                | Self::Resize(_)
+                | Self::Snapshot(_)
+                | Self::AcknowledgeLoss
+        )
     }
 
     /// `slowness` is a slow disk's delay and duration, and `at` a failpoint and its skips.

@@ -47,6 +47,8 @@ pub enum State {
     Stopping,
     /// Waiting for a domain to start, or to attach its data.
     Restoring,
+    /// The image's path no longer leads to it, and writes are held.
+    FileMissing,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -163,6 +165,7 @@ pub struct DiskStatus {
     pub read_only: bool,
     pub cache: Cache,
     pub full: bool,
+    /// The host has lost writes, and no operator has acknowledged that.
     pub flush_failed: bool,
     pub host_errors: u64,
     /// None for a proxy.

@@ -10,6 +10,7 @@ use bulkhead_abi::HostError;
 use bulkhead_recovery::Failpoint;
 use rustix::io::Errno;
 
+use super::gate::{Gate, Obstacle};
 use super::uring::{Landing, Uring};
 use super::{DiskHandle, DiskImage, DiskOp, HostCall, SharedDisk};
 use crate::board::SharedBoard;
@@ -22,12 +23,13 @@ const COPY_RECHECK: Duration = Duration::from_micros(200);
 #[derive(Debug, Clone, Copy)]
 pub enum Progress {
     Finished(Result<(), HostError>),
-    /// The disk is full. The call will be tried again until it fits.
+    /// The disk is full or the image is not at its path. The call will be tried again.
     Held,
 }
 
 pub struct DiskCalls {
     uring: Uring,
+    gate: Gate,
     image: DiskImage,
     pub state: SharedDisk,
     /// A layer's file may end within a cluster, and what follows is zeros.
@@ -57,6 +59,7 @@ impl DiskCalls {
     ) -> io::Result<Self> {
         Ok(Self {
             uring: Uring::new(handle, image.backing.clone(), image.alignment)?,
+            gate: Gate::new(config.keeps_headroom),
             state: image.state()?,
             has_layers: config.layers() > 0,
             now: Duration::ZERO,
@@ -136,22 +139,46 @@ impl DiskCalls {
     fn launch(&mut self, slot: usize, call: HostCall, chain: Rc<Chain>) {
         match call.op {
             DiskOp::Flush if self.read_only => self.finish(slot, Ok(())),
+            DiskOp::Flush if !self.gate.is_in_place(&self.image, &self.state, self.now) => {
+                self.hold_displaced(slot, call, chain)
+            }
             DiskOp::Flush => {
                 self.next_flush.push((slot, call, chain));
                 self.launch_flush();
             }
             _ if call.len == 0 => self.finish(slot, Ok(())),
             _ if chain.was_truncated() => self.finish(slot, Err(Errno::FAULT)),
-            op if op.changes_disk()
-                && !self
-                    .state
-                    .copy
-                    .allows_change(call.offset..=call.offset + u64::from(call.len - 1)) =>
-            {
-                self.parked.insert((self.now + COPY_RECHECK, slot), (call, chain));
+            op if op.changes_disk() => {
+                let unfinished = self.uring.changing_bytes();
+                let disk = (&self.image, &*self.state);
+                match self.gate.obstacle(disk, (slot, call), unfinished, self.now) {
+                    None => self.uring.launch(slot, call, chain),
+                    Some(Obstacle::Displaced) => self.hold_displaced(slot, call, chain),
+                    Some(Obstacle::Uncopied) => {
+                        self.parked.insert((self.now + COPY_RECHECK, slot), (call, chain));
+                    }
+                    Some(Obstacle::NoRoom) if self.on_full == OnFull::Hold => {
+                        self.hold(slot, call, chain)
+                    }
+                    Some(Obstacle::NoRoom) => self.finish(slot, Err(Errno::NOSPC)),
+                }
             }
             _ => self.uring.launch(slot, call, chain),
         }
+    }
+
+    fn hold(&mut self, slot: usize, call: HostCall, chain: Rc<Chain>) {
+        self.parked.insert((self.now + FULL_RETRY_INTERVAL, slot), (call, chain));
+        self.held.insert(slot);
+        self.reports.push_back((slot, Progress::Held));
+    }
+
+    fn hold_displaced(&mut self, slot: usize, call: HostCall, chain: Rc<Chain>) {
+        if !self.state.displaced.is_set() {
+            // This wakes the supervisor, which can follow the path.
+            self.board.announce();
+        }
+        self.hold(slot, call, chain);
     }
 
     fn launch_flush(&mut self) {
@@ -173,7 +200,10 @@ impl DiskCalls {
                 self.sleepers.extract_if(.., |&mut (slot, _)| chosen(slot)).map(|(slot, _)| slot),
             )
             .collect();
-        slots.iter().for_each(|slot| _ = self.held.remove(slot));
+        for &slot in &slots {
+            self.held.remove(&slot);
+            self.gate.forget(slot);
+        }
         slots
     }
 
@@ -213,6 +243,7 @@ impl DiskCalls {
     }
 
     fn land(&mut self, Landing { slot, call, chain, result }: Landing, now: Duration) {
+        self.now = now;
         match (call.op, result) {
             (_, Err(Errno::INTR | Errno::AGAIN)) => self.uring.launch(slot, call, chain),
             (DiskOp::Flush, Ok(_)) if self.uring.flush_through.take().is_some() => {
@@ -233,9 +264,7 @@ impl DiskCalls {
             (op, Err(Errno::NOSPC | Errno::DQUOT))
                 if op.changes_disk() && self.on_full == OnFull::Hold =>
             {
-                self.parked.insert((now + FULL_RETRY_INTERVAL, slot), (call, chain));
-                self.held.insert(slot);
-                self.reports.push_back((slot, Progress::Held));
+                self.hold(slot, call, chain)
             }
             (_, Err(errno)) => self.finish(slot, Err(errno)),
             (DiskOp::Punch | DiskOp::Zero, Ok(_)) => self.finish(slot, Ok(())),
@@ -261,6 +290,7 @@ impl DiskCalls {
 
     fn finish(&mut self, slot: usize, result: Result<(), Errno>) {
         self.held.remove(&slot);
+        self.gate.forget(slot);
         let result = result.map_err(|errno| match errno {
             Errno::OPNOTSUPP => HostError::Unsupported,
             _ => {

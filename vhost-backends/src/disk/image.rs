@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use zerocopy::IntoBytes;
 
-use super::SharedDisk;
+use super::{Mark, Marks, SharedDisk};
 use crate::config::{BackingFile, Cache, DiskConfig, Format};
 
 // QEMU takes a shared lock on byte 100 + n for a permission that it uses, and on byte 200 + n for
@@ -74,6 +74,10 @@ pub enum DiskError {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct DiskImage {
     pub locked: Fd,
+    /// The supervisor's own description, which hears of a failed writeback whoever else has.
+    pub witness: Fd,
+    /// False for an image that was named by a descriptor, which only the first process has.
+    pub has_path: bool,
     pub backing: Vec<Fd>,
     /// A [`SharedDisk`].
     state: Fd,
@@ -91,7 +95,12 @@ impl DiskImage {
     pub fn open(config: &DiskConfig, socket: &Path) -> Result<Self, DiskError> {
         let file = open_locked(&config.image, config.read_only)?;
         let kind = file.metadata()?.file_type();
-        if config.format.is_none() && looks_like_qcow(&file) {
+        // Opened before any sync, after which Linux would tell no new description of a failure.
+        let witness = File::open(path_of(&file))?;
+        let is_known_as_raw = || {
+            Marks::of(&file, config.state_dir.as_deref()).is_ok_and(|marks| marks.has(Mark::Raw))
+        };
+        if config.format.is_none() && looks_like_qcow(&file) && !is_known_as_raw() {
             return Err(DiskError::LooksLikeQcow);
         }
         if config.format() == Format::Qcow2 && !kind.is_file() && !config.read_only {
@@ -141,6 +150,8 @@ impl DiskImage {
         };
         let image = Self {
             locked: file.into(),
+            witness: witness.into(),
+            has_path: !["/proc", "/dev/fd"].iter().any(|dir| config.image.starts_with(dir)),
             backing,
             state: state.file().clone(),
             bytes,
@@ -149,6 +160,9 @@ impl DiskImage {
             identity,
             fence_byte: WRITER_FENCE_BYTE + reader,
         };
+        if kind.is_file() && image.has_path {
+            state.name.set(image.name_digest().unwrap_or(0));
+        }
         match image.reopen(config) {
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => Err(DiskError::NoDirectIo),
             other => Ok(other.map(|_| image)?),
@@ -156,9 +170,23 @@ impl DiskImage {
     }
 
     pub fn is_at(&self, path: &Path) -> bool {
-        let inode = |metadata: std::fs::Metadata| (metadata.dev(), metadata.ino());
+        let identity = |found: std::fs::Metadata| match found.file_type().is_block_device() {
+            true => (found.rdev(), 0),
+            false => (found.dev(), found.ino()),
+        };
         path.metadata()
-            .is_ok_and(|there| self.locked.metadata().map(inode).ok() == Some(inode(there)))
+            .is_ok_and(|there| self.locked.metadata().map(identity).ok() == Some(identity(there)))
+    }
+
+    /// It changes when the file or a directory above it is renamed, removed or replaced. A confined
+    /// tender can ask this, though it cannot follow the path.
+    pub fn name_digest(&self) -> Option<u64> {
+        let name = rustix::fs::readlinkat(rustix::fs::CWD, path_of(&self.locked), []).ok()?;
+        Some(digest(&[name.as_bytes()]))
+    }
+
+    pub fn marks(&self, config: &DiskConfig) -> io::Result<Marks<'_>> {
+        Marks::of(&self.witness, config.state_dir.as_deref())
     }
 
     pub fn state(&self) -> io::Result<SharedDisk> {
@@ -213,7 +241,7 @@ impl DiskImage {
         Ok(DiskHandle { file, durable: None, fence_byte: self.fence_byte })
     }
 
-    fn description(&self, is_writable: bool, flags: i32) -> io::Result<File> {
+    pub fn description(&self, is_writable: bool, flags: i32) -> io::Result<File> {
         File::options()
             .read(true)
             .write(is_writable)

@@ -2,13 +2,18 @@
 
 mod calls;
 mod device;
+mod gate;
+mod hold;
 mod image;
+mod marks;
 mod state;
 mod uring;
 
 pub use calls::{DiskCalls, FULL_RETRY_INTERVAL, Progress};
 pub use device::offered_device;
+pub use hold::Hold;
 pub use image::{DiskError, DiskHandle, DiskImage, looks_like_qcow};
+pub use marks::{Mark, Marks};
 pub use state::{COPY_CHUNKS, SharedDisk};
 pub use uring::check_io_uring;
 
@@ -53,4 +58,11 @@ pub struct HostCall {
     pub offset: u64,
     pub start: u32,
     pub len: u32,
+}
+
+impl HostCall {
+    /// The most room that the call can take on the disk.
+    fn growth(self) -> u64 {
+        if self.op.changes_disk() && self.op != DiskOp::Punch { self.len.into() } else { 0 }
+    }
 }

@@ -31,6 +31,10 @@ pub struct DiskState {
     /// While it is set, no request is offered. The tender copies it to `held` once none is being worked on.
     pub hold: Word,
     pub held: Word,
+    /// The digest of the file's name when its path last led to it, or zero if that is not followed.
+    pub name: Word,
+    /// The supervisor has found that the image's path leads elsewhere.
+    pub displaced: Word,
     requests_per_second: Word,
     bytes_per_second: Word,
     pub layers: Layers,
@@ -77,7 +81,8 @@ impl JournalRecord {
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Copy {
-    /// Set for as long as it lasts. The tender copies it to `frozen` once no earlier change is under way.
+    /// Set for as long as it lasts. The tender copies it to `frozen` once no earlier change is under
+    /// way, and clears it to give the copy up.
     pub asked: Word,
     pub frozen: Word,
     pub chunk_bits: Word,

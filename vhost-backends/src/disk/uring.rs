@@ -67,6 +67,7 @@ pub struct Uring {
     flights: Vec<Option<Flight>>,
     in_kernel: usize,
     changes_in_kernel: usize,
+    changing_bytes: u64,
 }
 
 impl Uring {
@@ -85,6 +86,7 @@ impl Uring {
             flights: Vec::new(),
             in_kernel: 0,
             changes_in_kernel: 0,
+            changing_bytes: 0,
         })
     }
 
@@ -94,6 +96,11 @@ impl Uring {
 
     pub fn is_changing_disk(&self) -> bool {
         self.changes_in_kernel > 0
+    }
+
+    /// The length of the calls in the kernel that may take room on the disk.
+    pub fn changing_bytes(&self) -> u64 {
+        self.changing_bytes
     }
 
     /// Queues a call. A slot has one at a time.
@@ -117,6 +124,7 @@ impl Uring {
         });
         self.in_kernel += 1;
         self.changes_in_kernel += usize::from(call.op.changes_disk());
+        self.changing_bytes += call.growth();
         let allocate = |mode| {
             opcode::Fallocate::new(fd, call.len.into())
                 .offset(call.offset)
@@ -175,6 +183,7 @@ impl Uring {
             self.flights[slot].take().expect("a completion has its flight");
         self.in_kernel -= 1;
         self.changes_in_kernel -= usize::from(call.op.changes_disk());
+        self.changing_bytes -= call.growth();
         let result = u32::try_from(result).map_err(|_| Errno::from_raw_os_error(-result));
         if let (DiskOp::Read, Some(bounce), Ok(len)) = (call.op, bounce, result) {
             chain.write(call.start, &bounce.as_bytes()[..len as usize]);

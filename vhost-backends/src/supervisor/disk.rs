@@ -1,24 +1,26 @@
-//! What a supervisor does to its disk: having it surveyed, growing it, and copying it while it is in use.
+//! What a supervisor does to its disk: opening it, growing it and closing it.
 
-use std::fs::File;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::MutexGuard;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use bulkhead_host::parcel::Fd;
-use bulkhead_host::{clock, describe, locked, staging};
+use bulkhead_host::{clock, describe, locked, writeback};
 
 use super::Supervisor;
 use crate::config::{BackendConfig, DiskConfig, Format, Limits};
-use crate::disk::{COPY_CHUNKS, DiskError, DiskImage, SharedDisk};
+use crate::disk::{DiskError, DiskImage, Mark, SharedDisk};
+use crate::kit::Kit;
 use crate::tender::survey::{Errand, Survey, SurveyError};
 
 const TENDER_PATIENCE: Duration = Duration::from_secs(10);
-const SURVEY_RETRY: Duration = Duration::from_secs(1);
-const LEAST_CHUNK_BITS: u32 = 18;
+/// A growth that has held a tenant's requests for this long is undone.
+const HOLD_LIMIT: Duration = Duration::from_millis(700);
+/// A growth that found the disk too busy is tried so often, with this pause between tries.
+const GROWTH_TRIES: u32 = 5;
+const GROWTH_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ChangeError {
@@ -30,12 +32,24 @@ pub enum ChangeError {
         "an engine on the host writes past the tender, so its disk cannot be copied at one instant"
     )]
     EngineWrites,
-    #[error("the disk is being copied or grown already")]
+    #[error("{}", crate::control::BUSY)]
     Busy,
     #[error("the requests in flight did not finish in time; see the status")]
     NotQuiet,
-    #[error("a flush has failed, so its tables may not be on the disk")]
-    FlushFailed,
+    #[error("the host has lost writes to it; see `bulkhead volume acknowledge --help`")]
+    WritesLost,
+    #[error("the host's disk still fails")]
+    StillFailing(#[source] io::Error),
+    #[error("cannot restart the tender: {0}")]
+    Restart(String),
+    #[error("it was given up, since it would have held the tenant's requests for a second")]
+    TooSlow,
+    #[error(
+        "cannot record that it is raw; pass --format raw, or a --state-dir that can be written"
+    )]
+    Unmarked(#[source] io::Error),
+    #[error("it was cancelled")]
+    Cancelled,
     #[error("the backend is stopping")]
     Stopping,
     #[error("cannot write {}", .0.display())]
@@ -48,39 +62,75 @@ pub enum ChangeError {
     Io(#[from] io::Error),
 }
 
-fn survey(
+fn survey_of(
     backend: &BackendConfig,
     image: &DiskImage,
     config: DiskConfig,
     errand: Errand,
-) -> Result<(), SurveyError> {
+) -> Survey {
     let BackendConfig { isolation, confinement, .. } = *backend;
-    Survey { image: image.clone(), config, errand, isolation, confinement, output: None }
-        .carry_out()
+    Survey {
+        image: image.clone(),
+        config,
+        errand,
+        isolation,
+        confinement,
+        output: None,
+        bell: None,
+    }
 }
 
-/// Before anything is served.
+pub(super) fn survey(kit: &Kit, image: &DiskImage, config: DiskConfig, errand: Errand) -> Survey {
+    Survey { bell: Some(kit.bell.clone()), ..survey_of(&kit.config, image, config, errand) }
+}
+
+/// Before anything is served. Returns whether the host has lost writes to the image.
 pub fn open_layers(
     backend: &BackendConfig,
     image: &DiskImage,
     config: &DiskConfig,
-) -> Result<(), ChangeError> {
+) -> Result<bool, ChangeError> {
+    let marks = image.marks(config)?;
+    let mut has_lost_writes = marks.has(Mark::LostWrites);
+    // If the mark cannot be made yet, the running supervisor keeps trying.
+    let mut note_loss = || {
+        has_lost_writes = true;
+        let _ = marks.set(Mark::LostWrites);
+    };
+    if writeback::has_failed(&image.witness) {
+        note_loss();
+    }
     if config.layers() > 0 {
         config.bytes.map(|bytes| image.check_size(bytes)).transpose()?;
-        survey(backend, image, config.clone(), Errand::Open)?;
+        let open = || survey_of(backend, image, config.clone(), Errand::Open).carry_out();
+        match open() {
+            // The survey's sync has met a tenant's lost write, and reads must still be served.
+            Err(_) if !config.read_only && image.witness.sync_data().is_err() => {
+                note_loss();
+                open()?
+            }
+            outcome => outcome?,
+        }
         image.check_size(image.state()?.bytes.get())?;
+        // The file may have been raw before it was converted in place.
+        let _ = marks.clear(Mark::Raw);
+    } else if config.format.is_none() && !config.read_only && !marks.has(Mark::Raw) {
+        marks.set(Mark::Raw).map_err(ChangeError::Unmarked)?;
     }
-    Ok(())
+    if writeback::has_failed(&image.witness) {
+        note_loss();
+    }
+    Ok(has_lost_writes)
 }
 
-struct Disk<'a> {
-    image: &'a DiskImage,
-    config: &'a DiskConfig,
-    state: &'a SharedDisk,
+pub(super) struct Disk<'a> {
+    pub image: &'a DiskImage,
+    pub config: &'a DiskConfig,
+    pub state: &'a SharedDisk,
 }
 
 /// The status has a flag of its own, since trying the lock would turn a change away.
-struct Turn<'a> {
+pub(super) struct Turn<'a> {
     shown: &'a AtomicBool,
     _lock: MutexGuard<'a, ()>,
 }
@@ -92,7 +142,7 @@ impl Drop for Turn<'_> {
 }
 
 impl Supervisor {
-    fn disk(&self) -> Result<Disk<'_>, ChangeError> {
+    pub(super) fn disk(&self) -> Result<Disk<'_>, ChangeError> {
         let (image, config) = self
             .kit()
             .disk
@@ -102,22 +152,17 @@ impl Supervisor {
         Ok(Disk { image, config, state: self.disk_state.as_ref().ok_or(ChangeError::NoImage)? })
     }
 
-    fn take_turn(&self) -> Result<Turn<'_>, ChangeError> {
+    pub(super) fn take_turn(&self) -> Result<Turn<'_>, ChangeError> {
         let _lock = self.changing_disk.try_lock().map_err(|_| ChangeError::Busy)?;
         self.is_changing_disk.store(true, SeqCst);
         Ok(Turn { shown: &self.is_changing_disk, _lock })
     }
 
-    fn tidy(
-        &self,
-        image: &DiskImage,
-        config: &DiskConfig,
-        bytes: Option<u64>,
-    ) -> Result<(), SurveyError> {
-        survey(&self.kit().config, image, DiskConfig { bytes, ..config.clone() }, Errand::Tidy)
+    pub(super) fn refuse_if_writes_lost(&self) -> Result<(), ChangeError> {
+        if self.has_lost_writes() { Err(ChangeError::WritesLost) } else { Ok(()) }
     }
 
-    fn await_tender(&self, has_followed: impl Fn() -> bool) -> bool {
+    pub(super) fn await_tender(&self, has_followed: impl Fn() -> bool) -> bool {
         self.kit().ring_bell();
         self.board.await_that(TENDER_PATIENCE, has_followed)
     }
@@ -135,8 +180,8 @@ impl Supervisor {
             had if had > bytes => return Err(DiskError::Shrinks(had).into()),
             _ if config.read_only => return Err(DiskError::ReadOnly.into()),
             _ if self.kit().config.domain.is_some() => return Err(ChangeError::EngineGrows),
-            _ if config.layers() > 0 && self.board.flush_failed.is_set() => {
-                return Err(ChangeError::FlushFailed);
+            _ if config.layers() > 0 && self.has_lost_writes() => {
+                return Err(ChangeError::WritesLost);
             }
             _ => image.check_size(bytes)?,
         }
@@ -145,34 +190,60 @@ impl Supervisor {
             image.grow(config, bytes.max(state.bytes.get()))?;
             state.epoch.add(1);
         } else {
-            state.hold.set_time(clock::now());
-            self.survey_while_held(disk, Some(bytes))?;
+            let mut grown = self.grow_layers(disk, bytes);
+            for _ in 1..GROWTH_TRIES {
+                if matches!(grown, Err(ChangeError::TooSlow))
+                    && !self.board.await_that(GROWTH_PAUSE, || self.board.stop.is_set())
+                {
+                    grown = self.grow_layers(disk, bytes);
+                }
+            }
+            grown?;
         }
         // If it is slow to, it or its successor still will.
         self.await_tender(|| state.followed.get() == state.epoch.get());
         Ok(())
     }
 
-    fn survey_while_held(
-        &self,
-        Disk { image, config, state }: &Disk,
-        bytes: Option<u64>,
-    ) -> Result<(), ChangeError> {
-        let mut outcome = Err(ChangeError::NotQuiet);
-        if self.await_tender(|| state.held.get() == state.hold.get()) {
-            outcome = self.tidy(image, config, bytes).map_err(ChangeError::from);
-            // One that has failed may have moved tables, so nothing is served until one succeeds.
-            while let Some(Err(error)) = outcome.is_err().then(|| self.tidy(image, config, None)) {
-                self.board.image_errors.say(&format!("requests are held: {}", describe(&error)));
-                if self.board.await_that(SURVEY_RETRY, || self.board.stop.is_set()) {
-                    return outcome;
-                }
-            }
-            state.epoch.add(1);
+    /// The surveyor itself holds the requests and lets them go, so this process may die meanwhile.
+    fn grow_layers(&self, disk: &Disk, bytes: u64) -> Result<(), ChangeError> {
+        let Disk { image, config, state } = disk;
+        let config = DiskConfig { bytes: Some(bytes), ..DiskConfig::clone(config) };
+        let is_in_time = || {
+            let since = state.hold.time();
+            since.is_zero()
+                || clock::now() < since + HOLD_LIMIT
+                || !self.board.ports[0].connected.is_set()
+        };
+        let grown =
+            survey(self.kit(), image, config, Errand::Grow).start()?.finish_while(is_in_time);
+        self.end_hold(disk);
+        match grown {
+            _ if state.bytes.get() == bytes => Ok(()),
+            Ok(()) | Err(SurveyError::Dismissed) => Err(ChangeError::TooSlow),
+            Err(error) => Err(error.into()),
         }
-        state.hold.set(0u64);
-        self.kit().ring_bell();
-        outcome
+    }
+
+    /// A growth that was cut short may have moved the tables. Another survey finds out, and lets
+    /// the requests go.
+    fn end_hold(&self, Disk { image, config, state }: &Disk) {
+        let config = DiskConfig { bytes: None, ..DiskConfig::clone(config) };
+        if state.hold.is_set()
+            && let Err(error) = survey(self.kit(), image, config, Errand::Grow).carry_out()
+        {
+            self.board.image_errors.say(&format!("requests are held: {}", describe(&error)));
+        }
+    }
+
+    /// For a hold that an earlier supervisor's growth, or a failed try at ending it, has left.
+    pub(super) fn end_orphaned_growth(&self) {
+        if let Ok(disk) = self.disk()
+            && disk.state.hold.is_set()
+            && let Ok(_turn) = self.take_turn()
+        {
+            self.end_hold(&disk);
+        }
     }
 
     /// Ends what a dead supervisor was doing.
@@ -183,79 +254,21 @@ impl Supervisor {
             // It may have died between growing the image and saying so.
             disk.state.epoch.add(1);
             self.kit().ring_bell();
-        } else if disk.state.hold.is_set() {
-            let _ = self.survey_while_held(&disk, None);
         }
+        self.end_hold(&disk);
     }
 
     /// After the last tender. Without it the image is still sound, and has leaked clusters.
     pub(super) fn close_disk(&self) {
         let Ok(Disk { image, config, .. }) = self.disk() else { return };
         std::mem::forget(locked(&self.changing_disk));
+        let tidy =
+            survey(self.kit(), image, DiskConfig { bytes: None, ..config.clone() }, Errand::Tidy);
         if config.format() == Format::Qcow2
             && !config.read_only
-            && let Err(error) = self.tidy(image, config, None)
+            && let Err(error) = tidy.carry_out()
         {
             tracing::warn!("the image's spare clusters were not freed: {}", describe(&error));
         }
-    }
-
-    /// The copy has the image's format, key and backing files.
-    pub(super) fn copy_disk(&self, path: &Path) -> Result<(), ChangeError> {
-        let disk @ Disk { image, config, state } = &self.disk()?;
-        if self.kit().config.domain.as_ref().is_some_and(|domain| domain.vm.is_none()) {
-            return Err(ChangeError::EngineWrites);
-        }
-        let _turn = self.take_turn()?;
-        let unwritable = |error| ChangeError::Copy(path.into(), error);
-        if path.symlink_metadata().is_ok() {
-            return Err(unwritable(rustix::io::Errno::EXIST.into()));
-        }
-        let file = Fd::from(staging::stage(&path.with_file_name("")).map_err(unwritable)?);
-        let copied = self.copy_before_writes(disk, &file);
-        state.copy.asked.set(0u64);
-        copied.map_err(|error| {
-            if let ChangeError::Io(error) = error { unwritable(error) } else { error }
-        })?;
-        if config.format() == Format::Qcow2 && !config.read_only {
-            self.tidy(&image.on_copy(file.clone())?, config, None)?;
-        }
-        staging::publish(&file, path).map_err(unwritable)
-    }
-
-    fn copy_before_writes(
-        &self,
-        Disk { image, state, .. }: &Disk,
-        to: &File,
-    ) -> Result<(), ChangeError> {
-        let copy = &state.copy;
-        let least = state.reach.get().max(image.lengths()?[0]) / COPY_CHUNKS;
-        let bits = (u64::BITS - least.leading_zeros()).max(LEAST_CHUNK_BITS);
-        copy.chunk_bits.set(bits);
-        [&copy.wanted, &copy.copied].iter().for_each(|bitmap| bitmap.clear());
-        copy.asked.set_time(clock::now());
-        if !self.await_tender(|| copy.frozen.get() == copy.asked.get()) {
-            return Err(ChangeError::NotQuiet);
-        }
-        let (from, len) = (image.reopen_cached(false)?.file, image.lengths()?[0]);
-        to.set_len(len)?;
-        let secure = |chunk: u64| {
-            if !copy.copied.contains(chunk) {
-                staging::copy_sparsely(&from, to, chunk << bits..len.min((chunk + 1) << bits))?;
-                copy.copied.insert(chunk);
-            }
-            io::Result::Ok(())
-        };
-        let mut wishes = None;
-        for chunk in 0..len.div_ceil(1 << bits).min(COPY_CHUNKS) {
-            if self.board.stop.is_set() {
-                return Err(ChangeError::Stopping);
-            }
-            if wishes.replace(copy.wishes.get()) != wishes {
-                copy.wanted.drain().try_for_each(secure)?;
-            }
-            secure(chunk)?;
-        }
-        Ok(())
     }
 }

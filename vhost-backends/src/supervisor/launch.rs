@@ -17,6 +17,7 @@ use super::socket_file::{self, SocketError, SocketFile};
 use super::spares::start_domain;
 use super::users::{UserChoice, Users};
 use super::{BackendError, Charter, Foreground, Supervisor, attend};
+use crate::board::SharedBoard;
 use crate::config::{BackendConfig, DiskConfig, ShareConfig, SocketConfig};
 use crate::control::{ControlError, State};
 use crate::disk::{DiskError, DiskImage};
@@ -61,9 +62,11 @@ pub fn serve(
     let disk = claim(typed, config.sockets().next().unwrap_or(&config.control), patience)?;
     let users = Users::reserve(&mut config, user)?;
 
+    let mut has_lost_writes = false;
     for (image, disk) in disk.iter().zip(typed.service.disk()) {
         let opened = signals.ending_meanwhile(|| open_layers(&config, image, disk))?;
-        opened.map_err(|error| BackendError::Layers(disk.image.clone(), error))?;
+        has_lost_writes =
+            opened.map_err(|error| BackendError::Layers(disk.image.clone(), error))?;
     }
 
     // The kernel counts the descriptors in all of a user's vaults against this limit.
@@ -75,6 +78,7 @@ pub fn serve(
     };
     let (share, far_ends) = typed.service.share().map(open).transpose()?.unzip();
     let (mut kit, lineage) = (Kit::new(config, disk, share, roster.notice())?, Mutex::default());
+    SharedBoard::open(kit.board.clone())?.flush_failed.set(has_lost_writes);
     kit.roles.assume(Role::Supervisor)?;
     let offer = signals.ending_meanwhile(|| start_domain(&kit, &users, &lineage))??;
     kit.domain.iter_mut().for_each(|domains| domains.offer = Some(offer.clone()));

@@ -35,15 +35,16 @@ impl Supervisor {
                 .filter(|port| port.connected)
                 .map(|port| port.name)
                 .collect(),
-            holding: Some(self.board.state())
-                .filter(|state| matches!(state, State::Down | State::DiskFull)),
+            holding: Some(self.state()).filter(|state| {
+                matches!(state, State::Down | State::DiskFull | State::FileMissing)
+            }),
             flush_failed: self.board.flush_failed.is_set(),
             trouble: locked(&self.trouble).clone(),
         }
     }
 
     pub(super) fn write_log(&self, greeting: &str) {
-        let mut before = Seen { trouble: None, ..self.look() };
+        let mut before = Seen { trouble: None, flush_failed: false, ..self.look() };
         tracing::info!("{greeting}");
         loop {
             self.board.await_that(Duration::from_secs(3600), || self.look() != before);
@@ -67,12 +68,15 @@ impl Supervisor {
                 Some(State::DiskFull) => {
                     tracing::error!("the host disk is full; writes are held until there is room")
                 }
+                Some(State::FileMissing) => tracing::error!(
+                    "the image has been removed, renamed or replaced; writes are held until it is back"
+                ),
                 Some(_) => tracing::error!("{}; requests are held", self.status(0).why_down()),
                 None => tracing::info!("requests are no longer held"),
             }
             if now.flush_failed && !before.flush_failed {
                 tracing::error!(
-                    "a flush failed on the host; every later one fails until the backend is started again"
+                    "the host has lost writes to the disk; every flush fails until `bulkhead volume acknowledge`"
                 );
             }
             if let Some(trouble) = now.trouble.as_ref().filter(|_| now.trouble != before.trouble) {

@@ -8,6 +8,7 @@ mod attend;
 mod crew;
 mod disk;
 mod inject;
+mod integrity;
 mod launch;
 mod log;
 mod measures;
@@ -16,6 +17,7 @@ mod release;
 mod rollout;
 mod server;
 mod signals;
+mod snapshot;
 mod socket_file;
 mod spares;
 mod status;
@@ -102,7 +104,7 @@ pub enum BackendError {
     Forced,
     #[error("both clerks of a shelf have died, and the tenants' files were closed")]
     ShelfLost,
-    #[error("a flush failed, so writes that were not flushed before it may be lost")]
+    #[error("the host has lost writes to the disk; see `bulkhead volume acknowledge --help`")]
     FlushFailed,
     #[error(transparent)]
     Placement(#[from] bulkhead_host::placement::PlacementError),
@@ -163,6 +165,8 @@ struct Supervisor {
     watchers: Mutex<Vec<UnixStream>>,
     forced: AtomicBool,
     is_changing_disk: AtomicBool,
+    /// Whether the image carries the mark of its lost writes.
+    loss_is_marked: Mutex<bool>,
 }
 
 /// Waits for the supervisor on standard input to die, and takes its place.
@@ -215,6 +219,7 @@ impl Supervisor {
             board: SharedBoard::open(charter.kit.board.clone())?,
             disk_state: charter.kit.disk.as_ref().map(DiskImage::state).transpose()?,
             is_changing_disk: AtomicBool::new(false),
+            loss_is_marked: Mutex::default(),
             charter,
             releases: Mutex::new(releases),
             ports: Mutex::default(),
@@ -249,6 +254,10 @@ impl Supervisor {
         thread::Builder::new().spawn(move || provider.provide_domains())?;
         thread::Builder::new().spawn(move || watchdog.watch_tender())?;
         thread::Builder::new().spawn(move || logger.write_log(&greeting))?;
+        if self.disk_state.is_some() {
+            let guard = Arc::clone(self);
+            thread::Builder::new().spawn(move || guard.watch_disk())?;
+        }
         attend::notify_ready();
         memory::trim_heap();
         let mut stop_signals = 0;
@@ -309,7 +318,7 @@ impl Supervisor {
             member.ends_within(EXIT_PATIENCE);
         }
         self.dismiss_domains();
-        if drained && !self.board.flush_failed.is_set() {
+        if !self.has_lost_writes() && drained {
             self.close_disk();
         }
         let has_lost_files = self.has_lost_files();
@@ -323,8 +332,9 @@ impl Supervisor {
         {
             signals.stop_requests();
         }
+        let has_lost_writes = self.has_lost_writes();
         let mourners = locked(&self.mourners);
-        let failure = match (drained, self.board.flush_failed.is_set()) {
+        let failure = match (drained, has_lost_writes) {
             _ if has_lost_files => BackendError::ShelfLost,
             (false, _) => BackendError::Forced,
             (true, true) => BackendError::FlushFailed,

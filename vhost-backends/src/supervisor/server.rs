@@ -109,7 +109,8 @@ impl Supervisor {
             Request::SetPorts(ports) => self.change_ports(|_| Ok(ports))?,
             Request::Resize(bytes) => self.resize(bytes)?,
             Request::Limit(limits) => self.limit(limits)?,
-            Request::Snapshot(path) => self.copy_disk(&path)?,
+            Request::Snapshot(path) => self.copy_disk(&path, &|| is_open(socket))?,
+            Request::AcknowledgeLoss => self.acknowledge_loss()?,
             Request::Attach(config) => self.attach(&config, socket).map_err(Refusal::Attach)?,
             Request::Stop { force } => self.request_stop(force),
         }

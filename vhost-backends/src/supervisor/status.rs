@@ -44,7 +44,7 @@ impl Supervisor {
             measures: None,
             state: match tender_pid {
                 _ if board.stop.is_set() => State::Stopping,
-                Some(_) => board.state(),
+                Some(_) => self.state(),
                 None => State::Starting,
             },
             generation: board.generation.get(),
@@ -78,7 +78,7 @@ impl Supervisor {
                     block_bytes: image.block_bytes,
                     read_only: config.read_only,
                     cache: config.cache,
-                    full: board.state() == State::DiskFull,
+                    full: self.state() == State::DiskFull,
                     flush_failed: board.flush_failed.is_set(),
                     host_errors: board.host_errors.get(),
                     format: Some(config.format()),
@@ -120,6 +120,15 @@ impl Supervisor {
                 || board.injection.get() != board.injection_done.get(),
             recovery_count,
             recoveries: kept.filter_map(|index| recovery(&board.record(index)?)).collect(),
+        }
+    }
+
+    /// The tender shows a write that it holds for a missing file as one that waits for room.
+    pub(super) fn state(&self) -> State {
+        let is_displaced = self.disk_state.as_ref().is_some_and(|disk| disk.displaced.is_set());
+        match self.board.state() {
+            State::Serving | State::DiskFull if is_displaced => State::FileMissing,
+            state => state,
         }
     }
 

@@ -15,7 +15,7 @@ use super::component::Component;
 use super::sealed::Sealed;
 use super::{Life, Tender};
 use crate::config::DiskConfig;
-use crate::disk::{DiskCalls, DiskImage, HostCall, Progress};
+use crate::disk::{DiskCalls, DiskImage, HostCall, Progress, SharedDisk};
 use crate::grant::{Action, DiskGrant, Grant};
 use crate::kit::Role;
 use crate::port::{Chain, Direction, TenantMemory};
@@ -49,6 +49,12 @@ impl Storage {
         let (_, memory) = self.scratch.as_ref()?;
         let span = memory.guest_span(SCRATCH_IN_WINDOW as u64 + u64::from(call.start), call.len)?;
         Some(Chain::of(memory, call.op.payload()?, span))
+    }
+}
+
+pub fn copy_journal(state: &SharedDisk, page: &DiskPage) {
+    for (words, record) in page.journal.iter().zip(&state.journal) {
+        words.iter().zip(record.get()).for_each(|(word, value)| word.store(value, Relaxed));
     }
 }
 
@@ -93,9 +99,7 @@ impl Tender<Sealed> {
         let (page, layers) = (&self.component.sandbox.window().disk, config.layers());
         if layers > 0 {
             (0..layers.into()).for_each(|index| page.layers.set(index, state.layers.get(index)));
-            for (words, record) in page.journal.iter().zip(&state.journal) {
-                words.iter().zip(record.get()).for_each(|(word, value)| word.store(value, Relaxed));
-            }
+            copy_journal(state, page);
             (storage.complaints, storage.has_forsaken) = (page.complaints.load(Relaxed), false);
         }
         self.grant = Grant::Disk(DiskGrant {

@@ -1,6 +1,7 @@
 //! A survey: a component of its own opens an image while none serves it, so that the host parses no
 //! format at any time. Its *surveyor* is a tender with no port, which makes one call after the other.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -28,10 +29,10 @@ use zerocopy::{FromZeros, IntoBytes, transmute};
 use super::component::Component;
 use super::sealed::{Briefing, Sealed};
 use super::start::EmbeddedImage;
-use super::storage::complaint;
+use super::storage::{complaint, copy_journal};
 use super::syscalls;
-use crate::config::DiskConfig;
-use crate::disk::{DiskImage, DiskOp, HostCall};
+use crate::config::{DiskConfig, Format};
+use crate::disk::{DiskImage, DiskOp, Hold, HostCall, SharedDisk};
 use crate::grant::{Action, DiskGrant, Violation, in_scratch, require};
 
 /// The arguments on which the program must call [`run`].
@@ -44,6 +45,7 @@ const STEP_LIMIT: Duration = Duration::from_secs(60);
 const SURVEY_LIMIT: Duration = Duration::from_secs(600);
 const POLLING: Duration = Duration::from_micros(100);
 const FENCE_RECHECK: Duration = Duration::from_millis(5);
+const CANCEL_RECHECK: Duration = Duration::from_millis(20);
 
 #[derive(Debug, thiserror::Error)]
 pub enum SurveyError {
@@ -94,6 +96,8 @@ pub struct Survey {
     pub confinement: Confinement,
     /// For an export: each piece's offset and length, as native 64-bit words, and then its bytes.
     pub output: Option<Fd>,
+    /// For a growth: the eventfd that wakes the tender.
+    pub bell: Option<Fd>,
 }
 
 /// A survey that is under way. It ends when this is dropped.
@@ -104,7 +108,7 @@ pub struct Surveyor {
 
 impl Survey {
     pub fn start(self) -> Result<Surveyor, SurveyError> {
-        let key_file = self.config.key_file.as_deref().filter(|_| self.errand != Errand::Tidy);
+        let key_file = self.config.key_file.as_deref().filter(|_| self.errand.unlocks());
         let passphrase = key_file.map(read_passphrase).transpose()?.unwrap_or_default();
         let passphrase = bulkhead_host::memory::immutable_file("bulkhead-key", &passphrase)?;
         let ((line, theirs), mut program) = (parcel::pair()?, Program::new("/proc/self/exe"));
@@ -121,6 +125,16 @@ impl Survey {
 }
 
 impl Surveyor {
+    /// Kills the surveyor as soon as the survey is no longer wanted.
+    pub fn finish_while(self, is_wanted: impl Fn() -> bool) -> Result<(), SurveyError> {
+        while !await_readable(&[self.as_fd()], Some(CANCEL_RECHECK)) {
+            if !is_wanted() {
+                return Err(SurveyError::Dismissed);
+            }
+        }
+        self.finish()
+    }
+
     pub fn finish(self) -> Result<(), SurveyError> {
         parcel::receive::<Result<(), String>>(&self.line)?.map_err(SurveyError::Relayed)
     }
@@ -173,77 +187,133 @@ fn conduct(
         .into_iter()
         .chain(image.backing.clone())
         .collect();
-    let (monitor, lengths) =
-        (Monitor::new(survey.isolation, survey.confinement)?, image.lengths()?);
+    let durable = image.description(!config.read_only, libc::O_DSYNC)?;
+    let monitor = Monitor::new(survey.isolation, survey.confinement)?;
     survey.confinement.apply()?;
     monitor.allow_syscalls(syscalls::for_survey()?)?.enforce()?;
 
     let program =
         Image::open(&memory::immutable_file("bulkhead-image", embedded_image(SERVICE))?, SERVICE)?;
     let mut component = Sealed::new(monitor, program, None, Briefing::default())?;
-    let page = &component.sandbox.window().disk;
-    let formats =
-        [config.format()].into_iter().chain(config.backing.iter().map(|file| file.format));
-    for (index, (format, &file_bytes)) in formats.zip(&lengths).enumerate() {
-        let known =
-            if *errand == Errand::Tidy { state.layers.get(index) } else { Layer::new_zeroed() };
-        page.layers.set(index, Layer { format: format as u8, file_bytes, ..known });
+    let calls = Calls { survey, files, durable, has_written: Cell::new(false) };
+    if *errand != Errand::Grow {
+        calls.examine(&mut component, &state, passphrase)?;
+        return calls.publish(&component, &state);
     }
-    store_bytes(&page.scratch, passphrase);
-    let (layers, wanted) = (files.len() as u8, config.bytes.unwrap_or(0));
-    component.set_polling(POLLING);
-    component.post(Event::Configure(transmute!(DiskSettings {
-        layers,
-        errand: *errand as u8,
-        passphrase_bytes: passphrase.len() as u32,
-        ..image.settings(config, wanted)
-    })));
-    component.post(Event::Request(Request::default()));
-    let bytes = lengths[0].saturating_add(wanted).saturating_add(SLACK_BYTES);
-    Calls { survey, files, grant: DiskGrant { bytes, read_only: config.read_only, layers } }
-        .serve(&mut component)?;
-
-    let page = &component.sandbox.window().disk;
-    if page.complaints.load(Acquire) != 0 {
-        return Err(SurveyError::Relayed(complaint(page)));
+    let hold = Hold { state: &state, bell: survey.bell.as_ref() };
+    let was_cut_short = hold.inherit();
+    if config.bytes.is_none() && !was_cut_short {
+        return Ok(());
     }
-    let bytes = page.layers.get(0).bytes;
-    // Its grant follows from this, so where the size is known it has no say.
-    let most = state.most_bytes.get();
-    require(most == 0 || bytes <= most, Violation::BeyondDisk)?;
-    state.most_bytes.set(most.max(bytes));
-    (0..layers.into()).for_each(|index| state.layers.set(index, page.layers.get(index)));
-    state.journal.iter().for_each(|record| record.set([0; 2]));
-    state.reach.set(
-        [lengths[0], bytes, bytes / 8, SLACK_BYTES]
-            .into_iter()
-            .fold(0, u64::saturating_add)
-            .min(i64::MAX as u64),
-    );
-    state.bytes.set(bytes);
+    // Only qcow2 has tables, which the tender must not use while they move.
+    let holds_first = config.format() == Format::Qcow2 && !was_cut_short;
+    if holds_first && !hold.begin() {
+        return Ok(());
+    }
+    if was_cut_short {
+        // The pool may no longer be zeros.
+        state.journal.iter().for_each(|record| record.set([0; 2]));
+    }
+    let examined = calls.examine(&mut component, &state, passphrase);
+    if examined.is_err() && holds_first && !calls.has_written.get() {
+        hold.end();
+    }
+    examined?;
+    if state.hold.is_set() || hold.begin() {
+        calls.publish(&component, &state)?;
+        state.epoch.add(1);
+        hold.end();
+    }
     Ok(())
 }
 
 struct Calls<'a> {
     survey: &'a Survey,
     files: Vec<Fd>,
-    grant: DiskGrant,
+    /// The image with `O_DSYNC`, so that a commit does not wait for all that a tenant has written.
+    durable: File,
+    has_written: Cell<bool>,
 }
 
 impl Calls<'_> {
+    /// Briefs the component, and makes its calls until it has found the layers sound.
+    fn examine(
+        &self,
+        component: &mut Sealed,
+        state: &SharedDisk,
+        passphrase: &[u8],
+    ) -> Result<(), SurveyError> {
+        let Survey { image, config, errand, .. } = self.survey;
+        let lengths = image.lengths()?;
+        let page = &component.sandbox.window().disk;
+        let formats =
+            [config.format()].into_iter().chain(config.backing.iter().map(|file| file.format));
+        for (index, (format, &file_bytes)) in formats.zip(&lengths).enumerate() {
+            let known =
+                if errand.unlocks() { Layer::new_zeroed() } else { state.layers.get(index) };
+            page.layers.set(index, Layer { format: format as u8, file_bytes, ..known });
+        }
+        if *errand == Errand::Grow {
+            copy_journal(state, page);
+        }
+        store_bytes(&page.scratch, passphrase);
+        let (layers, wanted) = (self.files.len() as u8, config.bytes.unwrap_or(0));
+        component.set_polling(POLLING);
+        component.post(Event::Configure(transmute!(DiskSettings {
+            layers,
+            errand: *errand as u8,
+            passphrase_bytes: passphrase.len() as u32,
+            ..image.settings(config, wanted)
+        })));
+        component.post(Event::Request(Request::default()));
+        let bytes = lengths[0].saturating_add(wanted).saturating_add(SLACK_BYTES);
+        self.serve(component, DiskGrant { bytes, read_only: config.read_only, layers })?;
+        let page = &component.sandbox.window().disk;
+        match page.complaints.load(Acquire) {
+            0 => Ok(()),
+            _ => Err(SurveyError::Relayed(complaint(page))),
+        }
+    }
+
+    /// Puts what the component has found where each generation gets it from.
+    fn publish(&self, component: &Sealed, state: &SharedDisk) -> Result<(), SurveyError> {
+        let page = &component.sandbox.window().disk;
+        let bytes = page.layers.get(0).bytes;
+        // Its grant follows from this, so where the size is known it has no say.
+        let most = state.most_bytes.get();
+        require(most == 0 || bytes <= most, Violation::BeyondDisk)?;
+        state.most_bytes.set(most.max(bytes));
+        (0..self.files.len()).for_each(|index| state.layers.set(index, page.layers.get(index)));
+        state.journal.iter().for_each(|record| record.set([0; 2]));
+        let parts = [self.survey.image.lengths()?[0], bytes, bytes / 8, SLACK_BYTES];
+        state.reach.set(parts.into_iter().fold(0, u64::saturating_add).min(i64::MAX as u64));
+        state.bytes.set(bytes);
+        Ok(())
+    }
+
+    /// A growth goes on without its supervisor, since only its end lets the held requests go.
+    fn check_wanted(&self) -> Result<(), SurveyError> {
+        if self.survey.errand == Errand::Grow {
+            Ok(())
+        } else {
+            wait_unless_dismissed(Duration::ZERO)
+        }
+    }
+
     /// Until the component completes its request.
-    fn serve(&self, component: &mut Sealed) -> Result<(), SurveyError> {
+    fn serve(&self, component: &mut Sealed, grant: DiskGrant) -> Result<(), SurveyError> {
         let reads_data = matches!(self.survey.errand, Errand::Verify | Errand::Export);
         loop {
-            let (spent, Command { mut call, .. }) = next_command(component)?;
-            wait_unless_dismissed(Duration::ZERO)?;
+            let (spent, Command { mut call, .. }) =
+                next_command(component, || self.check_wanted())?;
+            self.check_wanted()?;
             if call.completes != 0 {
                 return Ok(());
             }
             if spent > SURVEY_LIMIT && !reads_data {
                 return Err(SurveyError::TooSlow);
             }
-            let result = self.make(&mut call, component.sandbox.window_bytes())?;
+            let result = self.make(grant, &mut call, component.sandbox.window_bytes())?;
             component.post(Event::Outcome(call, result));
         }
     }
@@ -251,6 +321,7 @@ impl Calls<'_> {
     /// Any failure but a hole that cannot be punched ends the survey, in the host's own words.
     fn make(
         &self,
+        grant: DiskGrant,
         call: &mut Call,
         window: VolatileSlice,
     ) -> Result<Result<(), HostError>, SurveyError> {
@@ -265,12 +336,15 @@ impl Calls<'_> {
             scratch(start, len).map(|slice| slice.copy_to(&mut bytes)).map(|_| bytes)
         };
         let op = Op::from_repr(call.op).ok_or(Violation::UnknownOp(call.op))?;
+        if !matches!(op, Op::Load | Op::Reply) {
+            self.has_written.set(true);
+        }
         match (op, self.survey.output.as_deref()) {
             (Op::SetLength, _) => {
-                self.files[0].set_len(self.grant.check_call(DiskOp::Write, call)?.offset)?
+                self.files[0].set_len(grant.check_call(DiskOp::Write, call)?.offset)?
             }
             (Op::SkipHole, _) => {
-                let HostCall { layer, offset, .. } = self.grant.check_call(DiskOp::Read, call)?;
+                let HostCall { layer, offset, .. } = grant.check_call(DiskOp::Read, call)?;
                 call.offset = staging::next_data(&self.files[usize::from(layer)], offset)?;
             }
             (Op::Emit, Some(mut output)) => {
@@ -278,46 +352,39 @@ impl Calls<'_> {
                 output
                     .write_all(&[header.as_bytes(), &bytes_of(call.start, call.len)?].concat())?;
             }
-            _ => {
-                match self.grant.check(op, &Command { call: *call, ..Command::default() }, |_| 0)? {
-                    Action::Reply => {}
-                    Action::Call(HostCall { op: DiskOp::Flush, .. }) => {
-                        self.files[0].sync_data()?
-                    }
-                    Action::Call(HostCall { op: DiskOp::Punch, offset, len, .. }) => {
-                        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-                        return Ok(fallocate(&self.files[0], flags, offset, len.into())
-                            .map_err(|_| HostError::Unsupported));
-                    }
-                    Action::ScratchCall(HostCall {
-                        op: DiskOp::Read,
-                        layer,
-                        offset,
-                        start,
-                        len,
-                    }) => {
-                        let (mut bytes, mut done) = (vec![0u8; len as usize], 0);
-                        while let read @ 1.. = self.files[usize::from(layer)]
-                            .read_at(&mut bytes[done..], offset + done as u64)?
-                        {
-                            done += read;
-                        }
-                        scratch(start, len)?.copy_from(&bytes);
-                    }
-                    Action::ScratchCall(HostCall { op, offset, start, len, .. }) => {
-                        self.files[0].write_all_at(&bytes_of(start, len)?, offset)?;
-                        (op == DiskOp::Commit).then(|| self.files[0].sync_data()).transpose()?;
-                    }
-                    _ => return Err(Violation::NoSuchResource.into()),
+            _ => match grant.check(op, &Command { call: *call, ..Command::default() }, |_| 0)? {
+                Action::Reply => {}
+                Action::Call(HostCall { op: DiskOp::Flush, .. }) => self.files[0].sync_data()?,
+                Action::Call(HostCall { op: DiskOp::Punch, offset, len, .. }) => {
+                    let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+                    return Ok(fallocate(&self.files[0], flags, offset, len.into())
+                        .map_err(|_| HostError::Unsupported));
                 }
-            }
+                Action::ScratchCall(HostCall { op: DiskOp::Read, layer, offset, start, len }) => {
+                    let (mut bytes, mut done) = (vec![0u8; len as usize], 0);
+                    while let read @ 1.. = self.files[usize::from(layer)]
+                        .read_at(&mut bytes[done..], offset + done as u64)?
+                    {
+                        done += read;
+                    }
+                    scratch(start, len)?.copy_from(&bytes);
+                }
+                Action::ScratchCall(HostCall { op, offset, start, len, .. }) => {
+                    let file = if op == DiskOp::Commit { &self.durable } else { &*self.files[0] };
+                    file.write_all_at(&bytes_of(start, len)?, offset)?;
+                }
+                _ => return Err(Violation::NoSuchResource.into()),
+            },
         }
         Ok(Ok(()))
     }
 }
 
 /// With the processor time that the component had used before it.
-fn next_command(component: &mut Sealed) -> Result<(Duration, Command), SurveyError> {
+fn next_command(
+    component: &mut Sealed,
+    check_wanted: impl Fn() -> Result<(), SurveyError>,
+) -> Result<(Duration, Command), SurveyError> {
     component.sandbox.window().tender_asleep.store(0, Relaxed);
     component.signal();
     let (began, spent) = (clock::now(), component.sandbox.cpu_time());
@@ -336,7 +403,7 @@ fn next_command(component: &mut Sealed) -> Result<(Duration, Command), SurveyErr
         {
             return Err(SurveyError::TooSlow);
         }
-        wait_unless_dismissed(Duration::ZERO)?;
+        check_wanted()?;
         component.monitor.await_doorbell();
     }
 }

@@ -10,8 +10,15 @@ const MEMORY: [i64; 6] =
     [SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_memfd_create, SYS_ftruncate];
 const OPEN_FILES: [i64; 8] =
     [SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_lseek, SYS_close, SYS_fstat, SYS_fstatfs];
-const DISK: &[i64] =
-    &[SYS_preadv, SYS_pwritev, SYS_fdatasync, SYS_io_uring_enter, SYS_getpeername, SYS_getsockopt];
+const DISK: &[i64] = &[
+    SYS_preadv,
+    SYS_pwritev,
+    SYS_fdatasync,
+    SYS_readlinkat,
+    SYS_io_uring_enter,
+    SYS_getpeername,
+    SYS_getsockopt,
+];
 const SWITCH: &[i64] = &[SYS_dup3, SYS_fallocate];
 /// Every service interrupts its tenants with these.
 const AIO: &[i64] = &[SYS_io_submit, SYS_io_getevents];

@@ -9,6 +9,7 @@
 use alloc::rc::Rc;
 use alloc::vec;
 use core::cell::Cell;
+use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
 
 use bulkhead_abi::disk::{JOURNAL_RECORDS, Layer, Record};
@@ -43,17 +44,25 @@ pub struct Claim<'a> {
     turn: Turn<'a>,
 }
 
+fn record(host: &Host, index: usize) -> Record {
+    host.page.journal[index].each_ref().map(|word| word.load(Relaxed))
+}
+
+/// The clusters of the pool that the journal shows no claim to have taken.
+pub(super) fn unclaimed_pool(host: &Host, layer: &Layer) -> Range<u64> {
+    let [first, end] = record(host, POOL_RECORD).map(|edge| edge.max(layer.first_free_cluster));
+    let after_claims = (0..CLAIMS).map(|index| (record(host, index)[0] >> layer.cluster_bits) + 1);
+    after_claims.fold(first, u64::max)..end
+}
+
 impl Allocator {
     pub fn new(host: Rc<Host>, layer: Layer) -> Self {
-        let record =
-            |index: usize| host.page.journal[index].each_ref().map(|word| word.load(Relaxed));
-        let [first, pool_end] = record(POOL_RECORD).map(|edge| edge.max(layer.first_free_cluster));
-        let after_claims = (0..CLAIMS).map(|index| (record(index)[0] >> layer.cluster_bits) + 1);
+        let pool = unclaimed_pool(&host, &layer);
         Self {
-            next: after_claims.fold(first, u64::max).into(),
-            pool_end: pool_end.into(),
+            next: pool.start.into(),
+            pool_end: pool.end.into(),
             doubts: core::array::from_fn(|index| {
-                Some(record(index)).filter(|&[offset, _]| offset != 0).into()
+                Some(record(&host, index)).filter(|&[offset, _]| offset != 0).into()
             }),
             layer,
             host,

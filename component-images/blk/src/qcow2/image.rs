@@ -9,6 +9,7 @@ use bulkhead_abi::disk::{Format, Layer, SECTOR_BYTES};
 use bulkhead_abi::{HostError, Op};
 use zerocopy::IntoBytes;
 
+use super::allocator::unclaimed_pool;
 use super::census::{Census, STRETCH_CLUSTERS, pieces};
 use super::header::{Fields, Header, MAX_L1_ENTRIES, MAX_REFCOUNT_TABLE_BYTES};
 use super::{refcounts, span_bits};
@@ -27,6 +28,8 @@ pub struct Image<'a> {
     first_free_cluster: u64,
     own_clusters: u64,
     has_leaks: bool,
+    /// It is being served, so its tables were checked when it was opened and its leaks stay until it is closed.
+    is_in_use: bool,
 }
 
 /// What to do about refcounts.
@@ -57,9 +60,30 @@ impl<'a> Image<'a> {
             first_free_cluster: 0,
             own_clusters: 0,
             has_leaks: false,
+            is_in_use: false,
         };
         image.check(if is_writable { Audit::Compare } else { Audit::Skip }).await?;
         Ok(image)
+    }
+
+    /// The first layer of an image whose requests are held. Only its header is read.
+    pub async fn resume(host: &'a Host, layer: &Layer, below: Option<Format>) -> Result<Self> {
+        let header = Header::read(host, 0, below, true).await?;
+        let file_end = layer.file_bytes.div_ceil(1 << header.cluster_bits);
+        // The rest of a pool is zeros. Past a pool, a fault may have left anything up to the file's end.
+        let pool = unclaimed_pool(host, layer);
+        let first_free_cluster =
+            if pool.is_empty() { file_end.max(pool.start) } else { pool.start };
+        Ok(Self {
+            host,
+            index: 0,
+            file_bytes: layer.file_bytes,
+            header,
+            first_free_cluster,
+            own_clusters: 0,
+            has_leaks: false,
+            is_in_use: true,
+        })
     }
 
     pub fn keys(&self) -> Option<(u64, u64)> {
@@ -198,8 +222,7 @@ impl<'a> Image<'a> {
         let used_bytes = self.first_free_cluster * self.cluster_bytes();
         if is_growing && self.file_bytes < used_bytes {
             // It may end within the volume's last cluster, all of which will now be in use.
-            self.set_length(used_bytes).await?;
-            self.host.flush().await?;
+            self.extend_to(used_bytes).await?;
         }
         let shape = self.header.fields.shape;
         let lacks_entries = l1_entries > shape.l1_entries.into();
@@ -213,7 +236,7 @@ impl<'a> Image<'a> {
             let shape = self.header.fields.shape;
             self.host.write(Op::Commit, offset_of!(Fields, shape) as u64, shape.as_bytes()).await?;
         }
-        if lacks_entries || lacks_blocks {
+        if (lacks_entries || lacks_blocks) && !self.is_in_use {
             self.check(Audit::Compare).await?;
             self.tidy().await?;
         }
@@ -223,7 +246,7 @@ impl<'a> Image<'a> {
     /// Leaves exact refcounts, and nothing after the last cluster that is in use.
     async fn tidy(&mut self) -> Result<()> {
         let used_bytes = self.first_free_cluster * self.cluster_bytes();
-        if self.has_leaks || self.file_bytes > used_bytes {
+        if !self.is_in_use && (self.has_leaks || self.file_bytes > used_bytes) {
             // What has replaced a cluster must be durable before that is freed.
             self.host.flush().await?;
             self.check(Audit::Mend).await?;
@@ -236,6 +259,14 @@ impl<'a> Image<'a> {
     async fn set_length(&mut self, bytes: u64) -> Result<()> {
         self.file_bytes = bytes;
         Ok(self.host.call(Op::SetLength, 0, bytes, 0, 0).await?)
+    }
+
+    /// Makes the file durably at least this long, without a flush of all that a tenant has written.
+    async fn extend_to(&mut self, bytes: u64) -> Result<()> {
+        let last = self.host.read(0, bytes - SECTOR_BYTES, SECTOR_BYTES as usize).await?;
+        self.host.write(Op::Commit, bytes - SECTOR_BYTES, &last).await?;
+        self.file_bytes = self.file_bytes.max(bytes);
+        Ok(())
     }
 
     /// Appends a refcount table, a longer L1 table if one is wanted, and the blocks that count them.
@@ -263,7 +294,7 @@ impl<'a> Image<'a> {
             ensure(next / reach < table_clusters * size / 8, Error::TooLarge)?;
             let (block, mut counts) = match self.block_of(table, next).await? {
                 0 => {
-                    host.write(Op::Store, table + 8 * (next / reach), &(end * size).to_be_bytes())
+                    host.write(Op::Commit, table + 8 * (next / reach), &(end * size).to_be_bytes())
                         .await?;
                     end += 1;
                     ((end - 1) * size, vec![0; size as usize])
@@ -280,19 +311,20 @@ impl<'a> Image<'a> {
                     1,
                 );
             }
-            host.write(Op::Store, block, &counts).await?;
+            host.write(Op::Commit, block, &counts).await?;
         }
-        self.set_length(end * size).await?;
+        self.extend_to(end * size).await?;
+        self.first_free_cluster = end;
         let shape = &mut self.header.fields.shape;
         (shape.refcount_table, shape.refcount_clusters) =
             (table.into(), (table_clusters as u32).into());
-        Ok(host.flush().await?)
+        Ok(())
     }
 
     async fn copy(&self, from: u64, to: u64, len: u64) -> Result<()> {
         for (done, len) in pieces(0, len) {
             self.host
-                .write(Op::Store, to + done, &self.host.read(0, from + done, len).await?)
+                .write(Op::Commit, to + done, &self.host.read(0, from + done, len).await?)
                 .await?;
         }
         Ok(())

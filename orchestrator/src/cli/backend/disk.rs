@@ -16,7 +16,7 @@ pub struct Disk {
     /// Where the VMM connects
     #[arg(long, value_name = "PATH")]
     socket: String,
-    /// It is never guessed [default: raw, unless the image looks like qcow2]
+    /// It is never guessed [default: raw, unless the image looks like qcow2 when it is first served]
     #[arg(long, value_parser = values::variant::<Format>())]
     format: Option<Format>,
     /// A file beneath a qcow2 image; give each, the nearest first. No other is opened
@@ -49,6 +49,12 @@ pub struct Disk {
     /// The logical block size [default: a block device's own, else 512]
     #[arg(long, value_name = "BYTES", value_parser = one_of([("512", 512u32), ("1024", 1024), ("2048", 2048), ("4096", 4096)]))]
     block_size: Option<u32>,
+    /// Where to remember lost writes and the format, for an image that cannot carry them [default: as for serve]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<std::path::PathBuf>,
+    /// Take the disk for full a little early, so that the last of its filesystem stays free
+    #[arg(long)]
+    keep_headroom: bool,
     #[command(flatten, next_help_heading = "Linux component")]
     domain: domain::Domain,
     #[command(flatten)]
@@ -78,6 +84,8 @@ impl Disk {
             on_full: self.on_full,
             serial: self.serial.unwrap_or_default(),
             block_bytes: self.block_size,
+            keeps_headroom: self.keep_headroom,
+            state_dir: Some(self.state_dir.unwrap_or_else(crate::daemon::default_state_dir)),
         };
         Err(CliError::Usage(match config.format() {
             Format::Raw if config.key_file.is_some() => {

@@ -117,7 +117,7 @@ impl Caller {
         }
     }
 
-    /// No quota counts a file that is still arriving, so a namespace has one at a time.
+    /// Each import has a thread and a surveyor, so a namespace has one at a time.
     pub fn import_turn(&self) -> Result<Option<SemaphorePermit<'_>>, Status> {
         let Self::Tenant { imports, .. } = self else { return Ok(None) };
         let busy = |_| Status::resource_exhausted("a namespace imports one image at a time");
@@ -167,6 +167,20 @@ impl Caller {
             &reference.namespace
         })?;
         Ok(Key::new(kind, scope.as_deref().unwrap_or(DEFAULT_NAMESPACE), &reference.name))
+    }
+
+    pub fn key_of_kind(
+        &self,
+        reference: Option<&Reference>,
+        kind: &str,
+        access: Access,
+    ) -> Result<Key, Status> {
+        let key = self.key(reference, access)?;
+        if key.kind.name == kind {
+            Ok(key)
+        } else {
+            Err(Status::invalid_argument(format!("the call needs a {kind}")))
+        }
     }
 
     /// For host-wide objects, which no scope narrows.

@@ -1,11 +1,13 @@
 //! The API's listeners: a socket file for the operator, and TCP with mutual TLS for tenants.
 
 mod caller;
+mod export;
+mod import;
 mod operate;
 mod read;
 mod service;
+mod snapshot;
 mod terminal;
-mod volumes;
 mod write;
 
 use std::io;
@@ -41,6 +43,10 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 
 fn invalid(problem: Invalid) -> Status {
     Status::invalid_argument(problem.to_string())
+}
+
+fn failed(error: impl std::error::Error + 'static) -> Status {
+    Status::failed_precondition(bulkhead_host::describe(&error))
 }
 
 impl From<StoreError> for Status {
@@ -126,6 +132,7 @@ pub async fn serve(
     // The state directory's lock shows that any socket there is a dead daemon's.
     let socket = daemon.layout.root.join(API_SOCKET);
     let _ = std::fs::remove_file(&socket);
+    daemon.reserve.make_room();
     let listener = UnixListener::bind(&socket)
         .map_err(|error| DaemonError::Listen(socket.display().to_string(), error))?;
     let operator = Server::builder()

@@ -90,6 +90,24 @@ pub fn ask(
     })
 }
 
+pub fn acknowledge_loss(
+    daemon: &Daemon,
+    caller: &Caller,
+    reference: Reference,
+) -> Result<BackendReport, Status> {
+    caller.require_operator("acknowledge lost writes")?;
+    let key = caller.key_of_kind(Some(&reference), "Volume", Access::Write)?;
+    let volume = daemon.store.read(|state| find(state, caller, &key))?;
+    let report = ask(daemon, caller, &key, &Request::AcknowledgeLoss)?;
+    daemon.witnesses.forget(&volume);
+    daemon.store.queue.add(key.clone(), Duration::ZERO);
+    if backend::ready_reason(&volume) == "WritesLost" {
+        let message = "the operator has accepted what is on the disk";
+        daemon.record_event(&key, "Normal", "LossAcknowledged", message, 1)?;
+    }
+    Ok(report)
+}
+
 fn duration(field: &str, typed: &str) -> Result<Option<Duration>, Status> {
     let parse = |typed| {
         bulkhead_proto::duration::parse(typed).map_err(|error| invalid(Invalid::new(field, error)))

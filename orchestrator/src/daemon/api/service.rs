@@ -7,15 +7,17 @@ use std::time::{Duration, Instant};
 use bulkhead_proto::bulkhead_server::Bulkhead;
 use bulkhead_proto::*;
 use tokio::sync::mpsc;
-use tokio::task::block_in_place;
+use tokio::task::{block_in_place, spawn_blocking};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::caller::{Access, Caller, revoked};
+use super::export::Export;
 use super::read::Watcher;
 use super::terminal::Log;
-use super::{Outbox, operate, read, terminal, volumes, write};
+use super::{Outbox, failed, import, operate, read, snapshot, terminal, write};
 use crate::daemon::Daemon;
+use crate::daemon::jobs::Cancellation;
 
 const STREAM_DEPTH: usize = 16;
 const FIRST_MESSAGE_PATIENCE: Duration = Duration::from_secs(10);
@@ -50,6 +52,27 @@ impl Api {
             let answer = answer.map_err(|error| caller.censor(error))?;
             Ok((caller, answer))
         })
+    }
+
+    /// For a handler that may take long, and that should end when its caller goes away.
+    async fn handle_cancellably<T: Send + 'static, U: Send + 'static>(
+        &self,
+        method: &'static str,
+        request: Request<T>,
+        handler: fn(&Arc<Daemon>, &Caller, T, &Cancellation) -> Result<U, Status>,
+    ) -> Result<(Caller, U), Status> {
+        let caller = request.extensions().get::<Caller>().cloned().ok_or_else(revoked)?;
+        let (cancellation, _guard) = Cancellation::new();
+        let api = Self { daemon: Arc::clone(&self.daemon), ..*self };
+        let handling = spawn_blocking(move || {
+            api.handle(method, request, |_, caller, request| {
+                handler(&api.daemon, caller, request, &cancellation)
+            })
+        });
+        tokio::select! {
+            () = lapse(&self.daemon, &caller) => Err(revoked()),
+            handled = handling => handled.map_err(failed)?,
+        }
     }
 
     fn unary<T, U>(
@@ -128,6 +151,10 @@ impl Bulkhead for Api {
         self.unary("Delete", request, write::delete)
     }
 
+    async fn cancel_deletion(&self, request: Request<DeleteRequest>) -> Answer<DeleteResponse> {
+        self.unary("CancelDeletion", request, write::cancel_deletion)
+    }
+
     async fn watch(&self, request: Request<WatchRequest>) -> Answer<Self::WatchStream> {
         let (caller, watcher) = self.handle("Watch", request, Watcher::new)?;
         self.stream(caller, |daemon, outbox| watcher.run(daemon, outbox))
@@ -172,7 +199,12 @@ impl Bulkhead for Api {
     }
 
     async fn take_snapshot(&self, request: Request<TakeSnapshotRequest>) -> Answer<Resource> {
-        self.unary("TakeSnapshot", request, volumes::take_snapshot)
+        let taken = self.handle_cancellably("TakeSnapshot", request, snapshot::take_snapshot);
+        Ok(Response::new(taken.await?.1))
+    }
+
+    async fn acknowledge_loss(&self, request: Request<Reference>) -> Answer<BackendReport> {
+        self.unary("AcknowledgeLoss", request, operate::acknowledge_loss)
     }
 
     async fn import(&self, request: Request<Streaming<ImportRequest>>) -> Answer<Resource> {
@@ -180,14 +212,14 @@ impl Bulkhead for Api {
         tokio::select! {
             biased;
             () = lapse(&self.daemon, &caller) => Err(revoked()),
-            imported = volumes::import(&self.daemon, &caller, messages) => {
+            imported = import::import(&self.daemon, &caller, messages) => {
                 imported.map(Response::new).map_err(|error| caller.censor(error))
             }
         }
     }
 
     async fn export(&self, request: Request<ExportRequest>) -> Answer<Self::ExportStream> {
-        let (caller, export) = self.handle("Export", request, volumes::Export::open)?;
+        let (caller, export) = self.handle_cancellably("Export", request, Export::open).await?;
         self.stream(caller.clone(), |daemon, outbox| export.run(daemon, caller, outbox))
     }
 

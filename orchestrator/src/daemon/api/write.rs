@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use bulkhead_host::locked;
 use bulkhead_proto::apply_response::{self, Change};
 use bulkhead_proto::{
     ApplyRequest, ApplyResponse, DeleteRequest, DeleteResponse, INDEX_METADATA, Invalid, Key, Kind,
@@ -14,12 +16,14 @@ use super::caller::{Access, Caller};
 use super::invalid;
 use super::read::{find, suggestion};
 use crate::daemon::kinds::{self, Admission, Usage, namespace};
-use crate::daemon::store::{State, Transaction};
+use crate::daemon::store::{State, Transaction, dependencies};
 use crate::daemon::{Daemon, timestamp};
 
 const MAX_APPLIED: usize = 1000;
 /// All that a namespace can hold.
 const MAX_DELETED: usize = 30_000;
+/// How long a cancellation waits for a pass of the deletion to end.
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(2);
 
 fn check_batch(len: usize, most: usize) -> Result<(), Status> {
     if len > most {
@@ -80,15 +84,15 @@ pub fn apply(
     caller: &Caller,
     request: ApplyRequest,
 ) -> Result<ApplyResponse, Status> {
-    apply_with(daemon, caller, request, |_| Ok(()))
+    apply_with(daemon, caller, request, |_, _| Ok(()))
 }
 
-/// `last` hears whether every object is new, once they have been admitted and before they are stored.
+/// `last` gets the objects that are new, once all have been admitted and before they are stored.
 pub fn apply_with(
     daemon: &Daemon,
     caller: &Caller,
     request: ApplyRequest,
-    last: impl FnOnce(bool) -> Result<(), Status>,
+    last: impl FnOnce(&mut Transaction, &[Arc<Object>]) -> Result<(), Status>,
 ) -> Result<ApplyResponse, Status> {
     check_batch(request.resources.len(), MAX_APPLIED)?;
     let mut seen = BTreeSet::new();
@@ -106,6 +110,10 @@ pub fn apply_with(
     };
     let objects = request.resources.iter().enumerate().map(read).collect::<Result<Vec<_>, _>>()?;
 
+    // Admission looks at these under the store's lock. A stalled filesystem must stop this call before that.
+    for path in objects.iter().flat_map(rules::paths) {
+        let _ = std::fs::metadata(path);
+    }
     let applied = daemon.store.transact(|transaction| {
         let namespaces = objects.iter().map(|object| &object.meta().namespace);
         let usage_before: BTreeMap<_, _> =
@@ -119,7 +127,8 @@ pub fn apply_with(
             check(daemon, transaction, caller, one, usage_before[&one.key.namespace])
                 .map_err(about(index, Some(&one.key)))?;
         }
-        last(applied.iter().all(|one| one.old.is_none()))?;
+        let created = applied.iter().filter(|one| one.old.is_none());
+        last(transaction, &created.map(|one| Arc::clone(&one.new)).collect::<Vec<_>>())?;
         if request.dry_run {
             transaction.roll_back();
         }
@@ -244,7 +253,7 @@ pub fn delete(
             .check_deletion(daemon, key)
             .map_err(|reason| refuse(key, reason))?;
     }
-    daemon.store.transact(|transaction| {
+    let mark = |transaction: &mut Transaction| {
         let mut marked = Vec::new();
         for key in &keys {
             if request.ignore_not_found && transaction.get(key).is_none() {
@@ -261,6 +270,61 @@ pub fn delete(
             check_deletion(transaction, object).map_err(|reason| refuse(&object.key(), reason))?;
         }
         Ok(DeleteResponse { resources: marked.iter().map(|object| caller.show(object)).collect() })
+    };
+    // A deletion is the way to make room, so it goes ahead even if the disk cannot take its record. A
+    // revocation must never be forgotten.
+    if keys.iter().any(|key| key.kind.name == "Credential") {
+        daemon.store.transact(mark)
+    } else {
+        daemon.store.record(mark)
+    }
+}
+
+pub fn cancel_deletion(
+    daemon: &Daemon,
+    caller: &Caller,
+    request: DeleteRequest,
+) -> Result<DeleteResponse, Status> {
+    check_batch(request.references.len(), MAX_DELETED)?;
+    let keys =
+        request.references.iter().map(|reference| caller.key(Some(reference), Access::Write));
+    let keys = keys.collect::<Result<Vec<_>, _>>()?;
+    let deadline = Instant::now() + CANCEL_TIMEOUT;
+    // While this is held, no pass begins to remove anything.
+    let _deleting = loop {
+        let deleting = locked(&daemon.deleting);
+        match keys.iter().find(|key| deleting.contains(key)) {
+            None => break deleting,
+            Some(key) if Instant::now() > deadline => {
+                return Err(Status::failed_precondition(format!("{key} is being removed already")));
+            }
+            Some(_) => drop(deleting),
+        }
+        std::thread::sleep(CANCEL_TIMEOUT / 100);
+    };
+    daemon.store.transact(|transaction| {
+        let mut kept = Vec::new();
+        for key in &keys {
+            if request.ignore_not_found && transaction.get(key).is_none() {
+                continue;
+            }
+            let mut object = Object::clone(&*find(transaction, caller, key)?);
+            check_may_change(caller, &object)?;
+            object.meta_mut().deletion_timestamp.clear();
+            kept.push(transaction.put(object));
+        }
+        for object in &kept {
+            let is_going = |needed: &Key| {
+                transaction.get(needed).is_some_and(|needed| needed.is_being_deleted())
+            };
+            if let Some(needed) = dependencies(object).into_iter().find(is_going) {
+                return Err(Status::failed_precondition(format!(
+                    "{} needs {needed}, which is being deleted; name both",
+                    object.key()
+                )));
+            }
+        }
+        Ok(DeleteResponse { resources: kept.iter().map(|object| caller.show(object)).collect() })
     })
 }
 

@@ -26,8 +26,12 @@ const ARGUMENTS: &str = "arguments.json";
 
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 /// For what a calm backend would not report: that it is stuck, or that its file has gone.
-const CALM_HEARTBEAT: Duration = Duration::from_secs(10);
+pub const CALM_HEARTBEAT: Duration = Duration::from_secs(10);
 pub const SOON: Duration = Duration::from_millis(5);
+/// The least time between two passes that a backend's news causes.
+const NEWS_INTERVAL: Duration = Duration::from_millis(200);
+/// A backend that is being killed stops answering a moment before its last process has gone.
+const DEATH_GRACE: Duration = Duration::from_millis(500);
 const START_PATIENCE: Duration = Duration::from_secs(5);
 const STOP_PATIENCE: Duration = Duration::from_secs(60);
 
@@ -183,7 +187,7 @@ impl Backend {
 
     /// Call it before asking for the status, so that no news falls in between.
     pub fn open_line(&self, pass: &Pass) -> Option<UnixStream> {
-        is_settled(pass).then(|| self.control.watch().ok()).flatten()
+        has_answered(pass).then(|| self.control.watch().ok()).flatten()
     }
 
     /// When to look again, once the status has been reported.
@@ -196,14 +200,17 @@ impl Backend {
             && status.state == State::Serving
             && status.is_protected()
             && status.domain.is_none();
-        let Some(line) = line.filter(|_| is_calm) else { return Ok(Some(HEARTBEAT)) };
+        let Some(line) = line else { return Ok(Some(HEARTBEAT / 2)) };
         let id = pass.object.meta().created_version;
-        pass.daemon.lines.hold(id, pass.key.clone(), line, Instant::now() + HEARTBEAT)?;
-        Ok(Some(CALM_HEARTBEAT))
+        pass.daemon.lines.hold(id, pass.key.clone(), line, Instant::now() + NEWS_INTERVAL)?;
+        Ok(Some(if is_calm { CALM_HEARTBEAT } else { HEARTBEAT }))
     }
 
     /// While it is too early to expect an answer: when to ask again.
-    pub fn grace(&self, pass: &Pass) -> Option<Duration> {
+    pub fn grace(&self, pass: &mut Pass) -> Option<Duration> {
+        if pass.pacing.since_start().is_none() || was_serving(pass) {
+            return (pass.pacing.silent_for(pass.began) < DEATH_GRACE).then_some(SOON * 4);
+        }
         let age = pass.pacing.since_start()?;
         let is_booting = self.starts_slowly && !self.berth.path(CONTROL).exists();
         (age < START_PATIENCE || is_booting).then(|| (age / 20).clamp(SOON / 5, HEARTBEAT))
@@ -235,6 +242,7 @@ impl Backend {
         fingerprint: &[u8],
     ) -> Result<Option<Unmet>, ReconcileError> {
         let was_serving = was_serving(pass);
+        pass.daemon.reserve.make_room();
         self.berth.write(ARGUMENTS, fingerprint)?;
         pass.pacing.start(pass.object.meta().generation);
         // These are worth no restart, so they are in no fingerprint.
@@ -271,7 +279,9 @@ impl Backend {
             (Ok(()), false) => {
                 pass.derive_event("Normal", "Serving", "the backend is serving".into(), 1)
             }
-            (Err((reason, message)), false) if phase == "Degraded" => {
+            (Err((reason, message)), _)
+                if phase == "Degraded" && *reason != ready_reason(&pass.object) =>
+            {
                 pass.derive_event("Warning", reason, message.clone(), 1)
             }
             _ => {}
@@ -289,7 +299,26 @@ fn is_settled(pass: &Pass) -> bool {
 }
 
 fn was_serving(pass: &Pass) -> bool {
-    pass.object.has_condition("Ready") && !pass.pacing.is_stopping()
+    // A backend in any of these states answers its tenant's reads.
+    let is_degraded = ["WritesLost", "DiskFull", "FileMissing"]
+        .contains(&ready_reason(&pass.object).as_str())
+        && pass.object.status::<CommonStatus>().phase == "Degraded";
+    (pass.object.has_condition("Ready") || is_degraded) && !pass.pacing.is_stopping()
+}
+
+/// Why the object was last reported as not ready, if it was.
+pub fn ready_reason(object: &Object) -> String {
+    let conditions = object.status::<CommonStatus>().conditions;
+    conditions
+        .into_iter()
+        .find(|ready| ready.r#type == "Ready")
+        .map(|ready| ready.reason)
+        .unwrap_or_default()
+}
+
+fn has_answered(pass: &Pass) -> bool {
+    let phase = pass.object.status::<CommonStatus>().phase;
+    ["Ready", "Degraded"].contains(&phase.as_str()) && ready_reason(&pass.object) != "NoAnswer"
 }
 
 fn has_failed(pass: &Pass) -> bool {

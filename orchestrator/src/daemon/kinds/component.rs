@@ -13,7 +13,15 @@ pub fn key(owner: &Key, service: &str) -> Key {
 /// Short interruptions are what a backend is for, and do not count.
 pub fn readiness(backend: &Status) -> Result<(), Unmet> {
     match backend.state {
-        State::Serving | State::Fencing | State::Isolating => Ok(()),
+_ if backend.disk.as_ref().is_some_and(|disk| disk.flush_failed) => Err((
+    "WritesLost",
+    "the host has lost writes to it, so flushes fail until the operator runs `bulkhead volume acknowledge`".into(),
+)),
+State::FileMissing => Err((
+    "FileMissing",
+    "its file has been removed, renamed or replaced, and writes are held; put it back, or save the data with a snapshot".into(),
+)),
+State::Serving | State::Fencing | State::Isolating => Ok(()),
         State::Restoring if backend.generation > 0 => Ok(()),
         State::Restoring => Err(("Starting", "the domain is attaching its data".into())),
         State::Down => Err((

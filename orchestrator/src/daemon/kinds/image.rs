@@ -2,22 +2,23 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::Duration;
 
 use bulkhead_backends::config::DiskConfig;
-use bulkhead_host::{describe, staging};
+use bulkhead_host::space::Allowance;
+use bulkhead_host::{clock, describe, staging};
 use bulkhead_proto::{ImageSpec, ImageStatus, Invalid, Object, quantity};
 
+use super::backend::CALM_HEARTBEAT;
 use super::{Admission, Controller, backend, check_file};
 use crate::daemon::berth::unless_missing;
-use crate::daemon::disks;
-use crate::daemon::reconcile::{Next, Pass, Unmet};
+use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
+use crate::daemon::{disks, origin, steps};
 
-/// What one pass copies, so that a large disk holds up no other object.
-const STEP_BYTES: u64 = 64 << 20;
-const PARTIAL: &str = "partial";
-const MARK: &str = "unsynced";
+/// A copy can be cancelled after each step.
+const STEP_BYTES: u64 = 4 << 20;
 const RETRY: Duration = Duration::from_secs(60);
 
 pub struct Images;
@@ -68,65 +69,102 @@ impl Controller for Images {
     }
 
     fn reconcile(&self, pass: &mut Pass) -> Next {
-        let (spec, file) =
-            (pass.object.spec::<ImageSpec>(), pass.daemon.layout.image_file(&pass.key));
-        let mut size = pass.object.status::<ImageStatus>().size;
-        let ready: Result<(), Unmet> = match (file.try_exists()?, size.is_empty()) {
-            _ if spec.disk.is_empty() => Ok(()),
-            (true, false) => Ok(()),
-            (false, false) => {
-                Err(("FileMissing", format!("{} has vanished; restore it", file.display())))
-            }
-            (false, true) => match copy_some(spec.disk.as_ref(), &file) {
-                Ok(()) => Err(("Copying", "its disk is being copied".into())),
-                Err(error) => Err(("Unreadable", format!("cannot copy {}: {error}", spec.disk))),
-            },
-            (true, true) => {
-                let config = DiskConfig::new(file, Some(disks::format_named(&spec.format)));
-                let verified = disks::verify(pass.daemon, config, &spec.isolation);
-                verified
-                    .map(|bytes| size = quantity::format(bytes))
-                    .map_err(|error| ("BadDisk", describe(&error)))
-            }
-        };
-        let (phase, next) = match &ready {
-            Ok(()) => ("Ready", None),
-            Err(("Copying", _)) => ("Pending", Some(Duration::ZERO)),
-            Err(("BadDisk", _)) => ("Failed", None),
-            Err(_) => ("Failed", Some(RETRY)),
-        };
-        pass.report(
-            &pass.common(phase, &[("Ready", ready)]),
-            &ImageStatus { size, ..Default::default() },
-        )?;
-        Ok(next)
+        if pass.object.spec::<ImageSpec>().disk.is_empty() {
+            return report(pass, Ok(()), String::new()).map(|()| None);
+        }
+        let before: ImageStatus = pass.object.status();
+        let has_failed = before.phase == "Failed"
+            && before.observed_generation == pass.object.meta().generation
+            && before.size.is_empty();
+        // A clone that waits for the image wakes it often, and each try may read the whole disk.
+        if !pass.pacing.is_audit_due(RETRY) && has_failed {
+            return Ok(Some(RETRY));
+        }
+        let provided = provide(pass, &before.size)?;
+        if !pass.daemon.still_has(&pass.object) {
+            return Ok(Some(Duration::ZERO));
+        }
+        let size = provided.clone().unwrap_or(before.size);
+        report(pass, provided.map(drop), size).map(|()| Some(CALM_HEARTBEAT))
     }
 
     fn finalize(&self, pass: &mut Pass) -> Next {
         let file = pass.daemon.layout.image_file(&pass.key);
-        [file.with_extension(PARTIAL), file.with_extension(MARK), file]
-            .iter()
-            .try_for_each(|file| unless_missing(fs::remove_file(file)))?;
+        let has_disk = !pass.object.spec::<ImageSpec>().disk.is_empty();
+        if has_disk && origin::owns(pass.daemon, &pass.object, &file)? {
+            unless_missing(fs::remove_file(&file))?;
+            origin::release(&pass.object, &file)?;
+        }
         Ok(None)
     }
 }
 
-/// The partial file is a prefix of the disk. One whose last step may not be durable has a mark beside it.
-fn copy_some(from: &Path, to: &Path) -> io::Result<()> {
-    fs::create_dir_all(to.with_file_name(""))?;
-    let (from, [partial, mark]) =
-        (File::open(from)?, [PARTIAL, MARK].map(|extension| to.with_extension(extension)));
-    let file = File::options().create(true).write(true).truncate(mark.exists()).open(&partial)?;
-    File::create(&mark).and_then(|_| staging::sync_name(&mark))?;
-    let (done, len) = (file.metadata()?.len(), from.metadata()?.len());
-    let end = staging::next_data(&from, done)?.saturating_add(STEP_BYTES).min(len);
-    staging::copy_sparsely(&from, &file, done..end)?;
-    file.set_len(end)?;
-    file.sync_all()?;
-    fs::remove_file(mark)?;
-    if end == len {
-        fs::rename(partial, to)?;
-        staging::sync_name(to)?;
-    }
+fn report(pass: &mut Pass, ready: Result<(), Unmet>, size: String) -> Result<(), ReconcileError> {
+    let phase = match &ready {
+        Ok(()) => "Ready",
+        Err(("Copying", _)) => "Pending",
+        Err(_) => "Failed",
+    };
+    let status = ImageStatus { size, ..Default::default() };
+    pass.report(&pass.common(phase, &[("Ready", ready)]), &status)?;
     Ok(())
+}
+
+/// Copies and checks the disk, unless it has its size already. Returns that size.
+fn provide(pass: &mut Pass, size: &str) -> Result<Result<String, Unmet>, ReconcileError> {
+    let (daemon, image) = (pass.daemon, std::sync::Arc::clone(&pass.object));
+    let (spec, file) = (image.spec::<ImageSpec>(), daemon.layout.image_file(&pass.key));
+    if let Err(foreign) = origin::claim(daemon, &image, &file)? {
+        return Ok(Err(foreign));
+    }
+    // The disk may have been added to the spec after the claim.
+    origin::update(daemon, &image, &file)?;
+    let exists = file.try_exists()?;
+    if !size.is_empty() {
+        let missing = || ("FileMissing", format!("{} has vanished; restore it", file.display()));
+        return Ok(exists.then(|| size.to_owned()).ok_or_else(missing));
+    }
+    let is_wanted = || daemon.still_has(&image);
+    if !exists {
+        report(pass, Err(("Copying", "its disk is being copied".into())), String::new())?;
+        if let Err(error) = copy(spec.disk.as_ref(), &file, is_wanted) {
+            return Ok(Err(("Unreadable", format!("cannot copy {}: {error}", spec.disk))));
+        }
+        steps::done();
+    }
+    // The original may have been replaced since the image was admitted.
+    if spec.format.is_empty() && bulkhead_backends::looks_like_qcow(&File::open(&file)?) {
+        return Ok(Err(("BadDisk", "the disk looks like qcow2, and has no spec.format".into())));
+    }
+    let config = DiskConfig::new(file, Some(disks::format_named(&spec.format)));
+    let verified = disks::verify(daemon, config, &spec.isolation, is_wanted);
+    Ok(verified.map(quantity::format).map_err(|error| ("BadDisk", describe(&error))))
+}
+
+/// The original is opened once, and the copy has no name until it is whole.
+fn copy(from: &Path, to: &Path, is_wanted: impl Fn() -> bool) -> io::Result<()> {
+    // Opening a named pipe that has taken the original's place would wait for a writer.
+    let from = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(from)?;
+    let version = || from.metadata().map(|file| (file.len(), file.mtime(), file.mtime_nsec()));
+    let (before @ (len, ..), dir) = (version()?, to.with_file_name(""));
+    fs::create_dir_all(&dir)?;
+    let file = staging::stage(&dir)?;
+    let mut allowance = Allowance::default();
+    let mut start = staging::next_data(&from, 0)?;
+    while start < len {
+        let end = len.min(start + STEP_BYTES);
+        if !is_wanted() {
+            return Err(io::Error::other("it was cancelled"));
+        }
+        if !allowance.take(&file, end - start, 0, clock::now()) {
+            return Err(rustix::io::Errno::NOSPC.into());
+        }
+        staging::copy_sparsely(&from, &file, start..end)?;
+        start = staging::next_data(&from, end)?;
+    }
+    if version()? != before {
+        return Err(io::Error::other("it was written to while it was being copied"));
+    }
+    file.set_len(len)?;
+    staging::publish(&file, to)
 }

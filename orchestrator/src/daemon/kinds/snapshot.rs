@@ -1,67 +1,88 @@
 //! A volume's snapshot is a file, which that volume's backend makes whole or not at all.
 
 use std::fs;
-use std::time::{Duration, SystemTime};
 
-use bulkhead_backends::control::Request;
-use bulkhead_proto::{Key, Kind, Object, VolumeSnapshotSpec, quantity};
+use bulkhead_proto::{Object, VolumeSnapshotSpec, VolumeSnapshotStatus, quantity};
 
-use super::backend::{HEARTBEAT, control};
+use super::backend::{CALM_HEARTBEAT, HEARTBEAT, ready_reason};
 use super::{Controller, Usage};
 use crate::daemon::berth::unless_missing;
-use crate::daemon::reconcile::{Next, Pass};
+use crate::daemon::reconcile::{Next, Pass, Unmet};
+use crate::daemon::store::StoreError;
+use crate::daemon::{disks, origin, timestamp};
 
-/// From the object's creation until the backend has been asked.
-const ASKING: Duration = Duration::from_secs(10);
+pub const COPYING: &str = "Copying";
 
 pub struct Snapshots;
 
-fn may_be_under_way(pass: &Pass) -> bool {
-    let volume = Key::new(
-        Kind::named("Volume"),
-        &pass.key.namespace,
-        &pass.object.spec::<VolumeSnapshotSpec>().volume,
-    );
-    let created = humantime::parse_rfc3339(&pass.object.meta().creation_timestamp);
-    created.is_ok_and(|created| SystemTime::now() < created + ASKING)
-        || control(pass.daemon, &volume)
-            .ask(&Request::Ping)
-            .is_ok_and(|status| status.disk.is_some_and(|disk| disk.busy))
-}
-
 impl Controller for Snapshots {
     fn usage(&self, snapshot: &Object) -> Usage {
-        Usage {
-            volumes: 1,
-            storage: quantity::bytes(&snapshot.spec::<VolumeSnapshotSpec>().size),
-            ..Usage::default()
-        }
+        let declared = quantity::bytes(&snapshot.spec::<VolumeSnapshotSpec>().size);
+        let held = quantity::bytes(&snapshot.status::<VolumeSnapshotStatus>().held);
+        Usage { volumes: 1, storage: declared.max(held), ..Usage::default() }
     }
 
     fn reconcile(&self, pass: &mut Pass) -> Next {
-        let exists = || pass.daemon.layout.snapshot_file(&pass.key).exists();
-        let is_under_way = !exists() && may_be_under_way(pass);
-        let (phase, ready) = match exists() {
-            true => ("Ready", Ok(())),
-            false if is_under_way => {
-                ("Pending", Err(("Copying", "the volume is being copied".into())))
-            }
-            false => (
-                "Failed",
-                Err(("FileMissing", "it was interrupted, or its file has vanished".into())),
-            ),
-        };
-        pass.report(&pass.common(phase, &[("Ready", ready)]), &())?;
-        Ok((phase == "Pending").then_some(HEARTBEAT))
-    }
-
-    fn finalize(&self, pass: &mut Pass) -> Next {
-        let file = pass.daemon.layout.snapshot_file(&pass.key);
-        if !file.exists() && may_be_under_way(pass) {
+        let daemon = pass.daemon;
+        // Asked before the status is read, since a job stores its outcome before it ends.
+        let has_job = daemon.jobs.is_busy(&pass.key);
+        let Some(snapshot) = daemon.store.get(&pass.key) else { return Ok(None) };
+        let (spec, file) =
+            (snapshot.spec::<VolumeSnapshotSpec>(), daemon.layout.snapshot_file(&pass.key));
+        let is_copying = ready_reason(&snapshot) == COPYING;
+        if is_copying && has_job {
             return Ok(Some(HEARTBEAT));
         }
-        unless_missing(fs::remove_file(&file))?;
-        let _ = fs::remove_dir(file.with_file_name(""));
+        let is_abandoned = !has_job && (spec.temporary || is_copying && !file.try_exists()?);
+        if is_abandoned && delete_unless_needed(pass)? {
+            return Ok(Some(HEARTBEAT));
+        }
+        let ready: Result<(), Unmet> = if file.try_exists()? {
+            origin::claim(daemon, &snapshot, &file)?
+                .and_then(|()| disks::check_source(daemon, &pass.key, spec.source.as_ref()))
+        } else {
+            Err(("FileMissing", "it was interrupted, or its file has vanished".into()))
+        };
+        let (phase, next) = match &ready {
+            Ok(()) => ("Ready", CALM_HEARTBEAT),
+            Err((disks::WAITING_FOR_SOURCE, _)) => ("Pending", HEARTBEAT),
+            Err(_) => ("Failed", CALM_HEARTBEAT),
+        };
+        let held = disks::held_beyond(&file, quantity::bytes(&spec.size));
+        pass.object = snapshot;
+        pass.report(
+            &pass.common(phase, &[("Ready", ready)]),
+            &VolumeSnapshotStatus { held, ..Default::default() },
+        )?;
+        Ok(Some(next))
+    }
+
+    /// A copy or an export that is under way sees the deletion, ends and wakes the snapshot. Until
+    /// then the file takes room, so the snapshot stays in the quota.
+    fn finalize(&self, pass: &mut Pass) -> Next {
+        let (daemon, file) = (pass.daemon, pass.daemon.layout.snapshot_file(&pass.key));
+        if daemon.jobs.is_busy(&pass.key) {
+            return Ok(Some(HEARTBEAT));
+        }
+        let _ = fs::remove_file(daemon.layout.incoming_file(&pass.object));
+        if origin::owns(daemon, &pass.object, &file)? {
+            unless_missing(fs::remove_file(&file))?;
+            origin::release(&pass.object, &file)?;
+        }
         Ok(None)
     }
+}
+
+/// Returns false if a clone has named it meanwhile.
+fn delete_unless_needed(pass: &Pass) -> Result<bool, StoreError> {
+    pass.daemon.store.record(|transaction| {
+        let is_needed = transaction.dependents(&pass.key).next().is_some();
+        let Some(snapshot) = transaction.get(&pass.key).filter(|_| !is_needed) else {
+            return Ok(false);
+        };
+        let mut snapshot = Object::clone(snapshot);
+        snapshot.meta_mut().deletion_timestamp = timestamp();
+        transaction.put(snapshot);
+        Ok(true)
+    })
 }

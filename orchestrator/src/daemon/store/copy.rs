@@ -40,9 +40,10 @@ impl Copy {
     fn open(path: &Path) -> rusqlite::Result<Self> {
         let connection = Connection::open(path)?;
         // With a write-ahead log, damage would undo commits without a trace. This way every commit
-        // is in the one file, under the records' checksums.
+        // is in the one file, under the records' checksums. The journal keeps its blocks between
+        // commits, so that a full disk seldom stops one.
         connection.execute_batch(
-            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL",
+            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = PERSIST; PRAGMA synchronous = FULL",
         )?;
         Ok(Self(connection))
     }

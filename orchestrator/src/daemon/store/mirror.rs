@@ -2,17 +2,16 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rusqlite::ErrorCode;
 use serde::{Deserialize, Serialize};
 
 use super::copy::{Copy, Record, Records, Salvage};
+use crate::daemon::reserve::Reserve;
 use crate::daemon::steps;
 
 const FILES: [&str; 2] = ["store.db", "store-copy.db"];
-/// Given up when the disk is full, so that a volume can still be deleted to make room.
-const RESERVE_FILE: &str = "store.reserve";
-const RESERVE_BYTES: u64 = 4 << 20;
 const SUMMARY_KEY: &str = "summary";
 
 #[derive(Debug, thiserror::Error)]
@@ -62,14 +61,16 @@ pub struct Mirror {
     /// Empty after a write that one file may lack, until both have been rebuilt.
     copies: Vec<Copy>,
     migrations: &'static [&'static str],
-    reserve: PathBuf,
+    reserve: Arc<Reserve>,
 }
 
 impl Mirror {
     pub fn open(
         dir: &Path,
         migrations: &'static [&'static str],
+        reserve: Arc<Reserve>,
     ) -> Result<(Self, Loaded), StoreError> {
+        reserve.make_room();
         let paths = FILES.map(|file| dir.join(file));
         let mut found = paths.each_ref().map(|path| Copy::load(path, migrations));
         let is_usable = |salvage: &Salvage| {
@@ -112,11 +113,17 @@ impl Mirror {
         let mut copies = Vec::new();
         for ((copy, salvage), (path, name)) in found.iter_mut().zip(paths.iter().zip(FILES)) {
             let is_damaged = !is_new && !is_usable(salvage);
-            copies.push(match copy.take().filter(|_| !is_damaged && salvage.records == records) {
-                Some(copy) => copy,
-                None => Copy::rebuild(path, &records, migrations, is_damaged)
-                    .map_err(|error| StoreError::Rebuild(path.clone(), error))?,
-            });
+            let current = copy.take().filter(|_| !is_damaged && salvage.records == records);
+            match current.map_or_else(|| Copy::rebuild(path, &records, migrations, is_damaged), Ok)
+            {
+                Ok(copy) => copies.push(copy),
+                // The other copy is whole, and the next write rebuilds both.
+                Err(error) if !is_new && !is_doubtful => {
+                    repairs.push(format!("{name} is behind, and cannot be rebuilt yet ({error})"));
+                    continue;
+                }
+                Err(error) => return Err(StoreError::Rebuild(path.clone(), error)),
+            }
             if is_damaged {
                 repairs.push(format!(
                     "{name} was rebuilt ({})",
@@ -125,16 +132,11 @@ impl Mirror {
             }
         }
         records.remove(SUMMARY_KEY);
-        let mirror = Self { paths, copies, migrations, reserve: dir.join(RESERVE_FILE) };
-        mirror.keep_reserve();
-        Ok((mirror, Loaded { records, summary, is_doubtful, repairs }))
-    }
-
-    fn keep_reserve(&self) {
-        if let Ok(file) = std::fs::File::options().create(true).append(true).open(&self.reserve) {
-            let _ =
-                rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, RESERVE_BYTES);
+        if copies.len() < FILES.len() {
+            copies.clear();
         }
+        let mirror = Self { paths, copies, migrations, reserve };
+        Ok((mirror, Loaded { records, summary, is_doubtful, repairs }))
     }
 
     /// The changes count once the first copy has them, since it would win at the next start.
@@ -143,7 +145,7 @@ impl Mirror {
         &mut self,
         changes: &[(String, Option<Record>)],
         summary: Summary,
-        everything: impl FnOnce() -> Records,
+        everything: impl FnOnce() -> (Records, Summary),
     ) -> Result<(), StoreError> {
         let (summary_key, summary) = summary.record();
         let mut written = 0;
@@ -156,9 +158,8 @@ impl Mirror {
                         .chain([(&summary_key, Some(&summary))]),
                 )
             };
-            let result = write().or_else(|error| {
-                std::fs::remove_file(&self.reserve).map_err(|_| error).and_then(|()| write())
-            });
+            let result = write()
+                .or_else(|error| if self.reserve.make_room() { write() } else { Err(error) });
             match result {
                 Ok(()) => written += 1,
                 Err(error)
@@ -171,8 +172,9 @@ impl Mirror {
             steps::done();
         }
         if written < FILES.len() {
-            let mut records = everything();
-            records.insert(summary_key, summary);
+            let (mut records, summary) = everything();
+            records.extend([summary.record()]);
+            self.reserve.make_room();
             self.copies.clear();
             for path in &self.paths {
                 match Copy::rebuild(path, &records, self.migrations, false) {
@@ -191,9 +193,7 @@ impl Mirror {
                 }
             }
         }
-        if changes.iter().any(|(_, record)| record.is_none()) {
-            self.keep_reserve();
-        }
+
         Ok(())
     }
 }
@@ -236,10 +236,17 @@ mod tests {
         )
     }
 
+    fn open(
+        dir: &Path,
+        migrations: &'static [&'static str],
+    ) -> Result<(Mirror, Loaded), StoreError> {
+        Mirror::open(dir, migrations, Arc::new(Reserve::new(dir)))
+    }
+
     fn filled() -> (tempfile::TempDir, Records) {
         let (dir, records) =
             (tempfile::tempdir().unwrap(), Records::from_iter((1..=RECORDS).map(record)));
-        let (mut mirror, loaded) = Mirror::open(dir.path(), MIGRATIONS).unwrap();
+        let (mut mirror, loaded) = open(dir.path(), MIGRATIONS).unwrap();
         assert!(loaded.repairs.is_empty());
         let changes: Vec<_> =
             records.iter().map(|(key, record)| (key.clone(), Some(record.clone()))).collect();
@@ -247,14 +254,14 @@ mod tests {
             .write(
                 &changes,
                 Summary { revision: RECORDS, records: records.len(), last_deletion: 0 },
-                Records::new,
+                Default::default,
             )
             .unwrap();
         (dir, records)
     }
 
     fn load(dir: &tempfile::TempDir) -> Loaded {
-        Mirror::open(dir.path(), MIGRATIONS).unwrap().1
+        open(dir.path(), MIGRATIONS).unwrap().1
     }
 
     fn spoil_record(dir: &tempfile::TempDir, file: &str, number: u64) {
@@ -313,10 +320,10 @@ mod tests {
                 records: records.len(),
                 last_deletion: RECORDS + 1,
             };
-            Mirror::open(dir.path(), MIGRATIONS)
+            open(dir.path(), MIGRATIONS)
                 .unwrap()
                 .0
-                .write(&[(record(5).0, None)], summary, Records::new)
+                .write(&[(record(5).0, None)], summary, Default::default)
                 .unwrap();
             fs::write(dir.path().join(file), old).unwrap();
             let loaded = load(&dir);
@@ -329,10 +336,10 @@ mod tests {
         const LATER: &[&str] = &[MIGRATIONS[0], "ALTER TABLE records ADD COLUMN note TEXT"];
         let (dir, records) = filled();
         for _ in 0..2 {
-            let (_, loaded) = Mirror::open(dir.path(), LATER).unwrap();
+            let (_, loaded) = open(dir.path(), LATER).unwrap();
             assert!(loaded.records == records && loaded.repairs.is_empty());
         }
-        assert!(matches!(Mirror::open(dir.path(), MIGRATIONS), Err(StoreError::TooNew(2))));
-        assert!(Mirror::open(dir.path(), LATER).unwrap().1.records == records);
+        assert!(matches!(open(dir.path(), MIGRATIONS), Err(StoreError::TooNew(2))));
+        assert!(open(dir.path(), LATER).unwrap().1.records == records);
     }
 }

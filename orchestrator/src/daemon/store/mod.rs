@@ -4,11 +4,13 @@ mod copy;
 mod mirror;
 mod state;
 
+use std::collections::BTreeSet;
 use std::ops::Deref;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
-use bulkhead_host::locked;
+use bulkhead_host::{describe, locked};
 use bulkhead_proto::{Key, Kind, Object};
 use prost::Message;
 use tokio::sync::watch;
@@ -16,15 +18,51 @@ use tokio::sync::watch;
 use self::copy::{MIGRATIONS, Record, Records};
 pub use self::mirror::StoreError;
 use self::mirror::{Mirror, Summary};
-pub use self::state::{State, Stored};
+pub use self::state::{State, Stored, dependencies};
+use super::kinds::Usage;
 use super::queue::Queue;
+use super::reserve::Reserve;
 use super::timestamp;
 
+/// Revisions that a daemon showed and did not live to save must not be given out again.
+const REVISION_GAP: u64 = 1 << 16;
+/// After a failure to save, passes leave the next try to housekeeping for this long.
+const SAVE_BACKOFF: Duration = Duration::from_secs(1);
+
+/// `disk` is locked before `memory`.
 pub struct Store {
-    inner: Mutex<(State, Mirror)>,
+    memory: Mutex<Memory>,
+    disk: Mutex<Disk>,
     revision: watch::Sender<u64>,
     /// The objects that a change has given something to do.
     pub queue: Queue,
+}
+
+#[derive(Default)]
+struct Memory {
+    state: State,
+    /// The objects with recorded changes that the disk does not have yet.
+    unsaved: BTreeSet<Key>,
+}
+
+struct Disk {
+    mirror: Mirror,
+    failed_at: Option<Instant>,
+}
+
+fn changes<'a>(
+    state: &State,
+    keys: impl Iterator<Item = &'a Key>,
+) -> Vec<(String, Option<Record>)> {
+    keys.map(|key| (record_key(key), state.get(key).map(|object| record(object)))).collect()
+}
+
+fn summary(state: &State) -> Summary {
+    Summary {
+        revision: state.revision,
+        records: state.all().len(),
+        last_deletion: state.last_deletion(),
+    }
 }
 
 fn record_key(key: &Key) -> String {
@@ -41,12 +79,15 @@ fn records(state: &State) -> Records {
 
 impl Store {
     /// Also returns what had to be repaired.
-    pub fn open(dir: &Path) -> Result<(Self, Vec<String>), StoreError> {
+    pub fn open(dir: &Path, reserve: Arc<Reserve>) -> Result<(Self, Vec<String>), StoreError> {
         let mut spared = Vec::new();
-        let (mut mirror, loaded) = Mirror::open(dir, MIGRATIONS)?;
+        let (mut mirror, loaded) = Mirror::open(dir, MIGRATIONS, reserve)?;
         let (mut state, queue) = (State::default(), Queue::default());
         (state.revision, state.forgotten_until) =
             (loaded.summary.revision, loaded.summary.last_deletion);
+        if state.revision > 0 {
+            state.revision += REVISION_GAP;
+        }
         for (key, stored) in loaded.records {
             // Its checksum holds, so it is of a kind that a later release added.
             let object = Object::decode(stored.body.as_slice())
@@ -65,12 +106,13 @@ impl Store {
         }
         if !spared.is_empty() {
             let summary = Summary { revision: state.revision, ..loaded.summary };
-            mirror.write(&spared, summary, || records(&state))?;
+            mirror.write(&spared, summary, || (records(&state), summary))?;
         }
         Ok((
             Self {
                 revision: watch::Sender::new(state.revision),
-                inner: Mutex::new((state, mirror)),
+                memory: Mutex::new(Memory { state, unsaved: BTreeSet::new() }),
+                disk: Mutex::new(Disk { mirror, failed_at: None }),
                 queue,
             },
             loaded.repairs,
@@ -78,7 +120,7 @@ impl Store {
     }
 
     pub fn read<T>(&self, look: impl FnOnce(&State) -> T) -> T {
-        look(&locked(&self.inner).0)
+        look(&locked(&self.memory).state)
     }
 
     pub fn get(&self, key: &Key) -> Option<Arc<Object>> {
@@ -89,28 +131,93 @@ impl Store {
         self.revision.subscribe()
     }
 
-    /// Makes all of the changes, or on an error none.
+    /// Makes all of the changes durably, or on an error none. This is for what a user has asked for.
     pub fn transact<T, E: From<StoreError>>(
         &self,
         change: impl FnOnce(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
-        let (state, mirror) = &mut *locked(&self.inner);
-        let mut transaction = Transaction {
-            first_revision: state.revision,
-            state,
-            undo: Vec::new(),
-            deletions: Vec::new(),
-        };
+        let mut disk = locked(&self.disk);
+        let Memory { state, unsaved } = &mut *locked(&self.memory);
+        let mut transaction = Transaction::begin(state);
         let result = change(&mut transaction)?;
         if !transaction.undo.is_empty() {
-            transaction.save(mirror)?;
-            transaction
-                .commit()
-                .into_iter()
-                .for_each(|key| self.queue.add(key, Default::default()));
-            self.revision.send_replace(transaction.revision);
+            transaction.save(&mut disk.mirror, unsaved)?;
+            unsaved.clear();
+            self.commit(transaction);
         }
         Ok(result)
+    }
+
+    /// Makes all of the changes, or on an error none. They are saved before this returns if the disk
+    /// allows, and else as soon as it does. This is for what is true whether or not it can be saved.
+    pub fn record<T, E>(
+        &self,
+        change: impl FnOnce(&mut Transaction) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let mut memory = locked(&self.memory);
+        let Memory { state, unsaved } = &mut *memory;
+        let mut transaction = Transaction::begin(state);
+        let result = change(&mut transaction)?;
+        if transaction.undo.is_empty() {
+            return Ok(result);
+        }
+        unsaved.extend(transaction.undo.iter().map(|(key, _)| key.clone()));
+        self.commit(transaction);
+        drop(memory);
+        self.save_recorded();
+        Ok(result)
+    }
+
+    /// Nobody waits to read meanwhile, and one write serves all who have recorded something.
+    pub fn save_recorded(&self) {
+        let mut disk = locked(&self.disk);
+        if disk.failed_at.is_some_and(|at| at.elapsed() < SAVE_BACKOFF) {
+            return;
+        }
+        let mut memory = locked(&self.memory);
+        if memory.unsaved.is_empty() {
+            return;
+        }
+        let keys = std::mem::take(&mut memory.unsaved);
+        let (changes, totals) = (changes(&memory.state, keys.iter()), summary(&memory.state));
+        drop(memory);
+        let everything = || self.read(|state| (records(state), summary(state)));
+        match disk.mirror.write(&changes, totals, everything) {
+            Ok(()) => disk.failed_at = None,
+            Err(error) => {
+                if disk.failed_at.replace(Instant::now()).is_none() {
+                    tracing::error!("statuses are kept in memory for now: {}", describe(&error));
+                }
+                locked(&self.memory).unsaved.extend(keys);
+            }
+        }
+    }
+
+    fn commit(&self, mut transaction: Transaction) {
+        for key in transaction.commit() {
+            self.queue.add(key, Duration::ZERO);
+        }
+        self.revision.send_replace(transaction.revision);
+    }
+
+    /// Counts bytes that no object has yet in a namespace's usage, if `check` allows.
+    pub fn reserve_storage<E>(
+        &self,
+        namespace: &str,
+        bytes: u64,
+        check: impl FnOnce(&State) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let state = &mut locked(&self.memory).state;
+        check(state)?;
+        state.count(namespace, Usage { storage: bytes, ..Usage::default() }, true);
+        self.queue.add(Key::new(Kind::named("Namespace"), "", namespace), Duration::ZERO);
+        Ok(())
+    }
+
+    pub fn release_storage(&self, namespace: &str, bytes: u64) {
+        let usage = Usage { storage: bytes, ..Usage::default() };
+        locked(&self.memory).state.count(namespace, usage, false);
+        self.queue.add(Key::new(Kind::named("Namespace"), "", namespace), Duration::ZERO);
     }
 }
 
@@ -130,7 +237,11 @@ impl Deref for Transaction<'_> {
     }
 }
 
-impl Transaction<'_> {
+impl<'a> Transaction<'a> {
+    fn begin(state: &'a mut State) -> Self {
+        Self { first_revision: state.revision, state, undo: Vec::new(), deletions: Vec::new() }
+    }
+
     /// Stores the object, with the metadata that is the store's to set, unless nothing has changed.
     pub fn put(&mut self, mut object: Object) -> Arc<Object> {
         let (key, revision) = (object.key(), self.state.revision + 1);
@@ -172,16 +283,13 @@ impl Transaction<'_> {
         self.state.revision = self.first_revision;
     }
 
-    fn save(&self, mirror: &mut Mirror) -> Result<(), StoreError> {
-        let changes: Vec<_> = self
-            .undo
-            .iter()
-            .map(|(key, _)| (record_key(key), self.get(key).map(|object| record(object))))
-            .collect();
+    /// With the recorded changes, since the summary counts every object.
+    fn save(&self, mirror: &mut Mirror, unsaved: &BTreeSet<Key>) -> Result<(), StoreError> {
+        let changes = changes(self, self.undo.iter().map(|(key, _)| key).chain(unsaved));
         let last_deletion =
             self.deletions.last().map_or(self.state.last_deletion(), |&(revision, _)| revision);
-        let summary = Summary { revision: self.revision, records: self.all().len(), last_deletion };
-        mirror.write(&changes, summary, || records(self))
+        let summary = Summary { last_deletion, ..summary(self) };
+        mirror.write(&changes, summary, || (records(self), summary))
     }
 
     /// Returns the objects that may have something to do now.

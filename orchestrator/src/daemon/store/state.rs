@@ -143,15 +143,7 @@ impl State {
                 }
             }
         }
-        let (total, own) = (
-            self.usage.entry(key.namespace.clone()).or_default(),
-            kinds::controller(key.kind).usage(object),
-        );
-        *total =
-            total.combine(own, if present { u64::saturating_add } else { u64::saturating_sub });
-        if *total == Usage::default() {
-            self.usage.remove(&key.namespace);
-        }
+        self.count(&key.namespace, kinds::controller(key.kind).usage(object), present);
         let revision = object.meta().resource_version;
         match present {
             true => self
@@ -159,6 +151,15 @@ impl State {
                 .insert(revision, Change { object: Arc::clone(object), is_deletion: false }),
             false => self.changes.remove(&revision),
         };
+    }
+
+    /// Adds to a namespace's usage, or takes from it.
+    pub(super) fn count(&mut self, namespace: &str, usage: Usage, adds: bool) {
+        let total = self.usage.entry(namespace.into()).or_default();
+        *total = total.combine(usage, if adds { u64::saturating_add } else { u64::saturating_sub });
+        if *total == Usage::default() {
+            self.usage.remove(namespace);
+        }
     }
 
     pub(super) fn remember_deletion(&mut self, revision: u64, object: Arc<Object>) {

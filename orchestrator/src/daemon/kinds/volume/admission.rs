@@ -5,7 +5,8 @@ use std::path::Path;
 
 use bulkhead_abi::disk::{Format, MAX_LAYERS, SECTOR_BYTES};
 use bulkhead_proto::{
-    ImageSpec, ImageStatus, Invalid, Object, Source, VolumeSnapshotSpec, VolumeSpec, quantity,
+    ImageSpec, ImageStatus, Invalid, Object, Source, VolumeSnapshotSpec, VolumeSpec, VolumeStatus,
+    quantity,
 };
 
 use crate::cli::values;
@@ -16,6 +17,7 @@ use crate::daemon::{Daemon, disks};
 pub fn check(
     admission @ Admission { daemon, state, key, new, old, .. }: &Admission,
 ) -> Result<(), Invalid> {
+    let served = old.map(|old| old.status::<VolumeStatus>().size).filter(|size| !size.is_empty());
     let (spec, old) = (new.spec::<VolumeSpec>(), old.map(Object::spec::<VolumeSpec>));
     match (spec.size.is_empty(), spec.host_path.is_empty()) {
         (true, true) => {
@@ -41,8 +43,12 @@ pub fn check(
         if old.host_path != spec.host_path {
             return Err(Invalid::new("spec.hostPath", "cannot change; make another volume"));
         }
-        if quantity::bytes(&spec.size) < quantity::bytes(&old.size) {
-            return Err(Invalid::new("spec.size", format!("cannot shrink from {}", old.size)));
+        // A growth that has not taken place can be cancelled.
+        let least = served
+            .filter(|size| quantity::bytes(size) < quantity::bytes(&old.size))
+            .unwrap_or(old.size);
+        if quantity::bytes(&spec.size) < quantity::bytes(&least) {
+            return Err(Invalid::new("spec.size", format!("cannot shrink from {least}")));
         }
     }
     if let Some(socket) = &spec.socket {

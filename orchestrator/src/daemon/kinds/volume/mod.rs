@@ -1,34 +1,35 @@
 //! A volume is a file and a `bulkhead backend disk` that serves it.
 
 mod admission;
+mod file;
+mod witness;
 
-use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bulkhead_abi::disk::{SERIAL_BYTES, SERVICE};
 use bulkhead_backends::config::{BackingFile, Format, Limits};
-use bulkhead_backends::control::{DiskStatus, Request, Status};
-use bulkhead_host::{describe, staging};
+use bulkhead_backends::control::{self, ControlError, DiskStatus, Request, Status};
+use bulkhead_backends::{Mark, Marks};
 use bulkhead_proto::{Invalid, Key, Object, VolumeSpec, VolumeStatus, quantity};
 use serde_json::json;
 
-use super::backend::{Backend, HEARTBEAT, SOON, UNHEARD, control, unheard_tenders};
+pub use self::witness::Witnesses;
+use super::backend::{Backend, HEARTBEAT, SOON, UNHEARD, control, ready_reason, unheard_tenders};
 use super::engine::EngineSpec;
 use super::{Admission, Controller, Usage, component, machine};
-use crate::daemon::berth::unless_missing;
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
 use crate::daemon::store::State;
-use crate::daemon::{Daemon, disks, steps};
+use crate::daemon::{Daemon, disks, origin};
 
-/// The size that the backend was last asked for, and why it refused if it did.
-const GROWTH: &str = "growth.json";
 const GROWING: &str = "Growing";
+const CANNOT_GROW: &str = "CannotGrow";
 /// Each try holds requests for a moment.
-const GROWTH_RETRY: Duration = Duration::from_secs(60);
-
+const GROWTH_RETRY: Duration = Duration::from_secs(20);
+/// After this long a pass reports, and leaves the backend to go on growing.
+const GROWTH_WAIT: Duration = Duration::from_secs(10);
 pub const PORT: &str = "port";
 
 pub struct Volumes;
@@ -53,20 +54,27 @@ impl Controller for Volumes {
     }
 
     fn usage(&self, volume: &Object) -> Usage {
-        Usage {
-            volumes: 1,
-            storage: quantity::bytes(&volume.spec::<VolumeSpec>().size),
-            ..Usage::default()
-        }
+        let (spec, status) = (volume.spec::<VolumeSpec>(), volume.status::<VolumeStatus>());
+        // A growth may have taken place just as it was cancelled.
+        let sizes = [&spec.size, &status.size, &status.held].map(|size| quantity::bytes(size));
+        let storage = sizes.into_iter().filter(|_| spec.host_path.is_empty()).max().unwrap_or(0);
+        Usage { volumes: 1, storage, ..Usage::default() }
     }
 
     fn reconcile(&self, pass: &mut Pass) -> Next {
         let mut volume = Volume::of(pass);
+        if volume.spec.host_path.is_empty()
+            && let Err(foreign) =
+                origin::claim(volume.pass.daemon, &volume.pass.object, &volume.file())?
+        {
+            volume.report("Failed", Err(foreign), None)?;
+            return Ok(Some(HEARTBEAT));
+        }
         if !volume.backend.is_running() {
             return volume.start();
         }
         let line = volume.backend.open_line(volume.pass);
-        let Ok(backend) = volume.backend.control.ask(&Request::Ping) else {
+        let Ok(mut backend) = volume.backend.control.ask(&Request::Ping) else {
             if let Some(wait) = volume.backend.grace(volume.pass) {
                 return Ok(Some(wait));
             }
@@ -77,22 +85,18 @@ impl Controller for Volumes {
             return Ok(Some(HEARTBEAT));
         };
         volume.pass.pacing.seen_running();
-        volume.stunted = backend.disk.as_ref().map_or(Ok(None), |disk| volume.follow_spec(disk))?;
+        volume.watch_file(&backend);
+        volume.stunted = volume.follow_spec(&mut backend);
         let is_growing = matches!(volume.stunted, Some((GROWING, _)));
         let is_busy = backend.connected || backend.disk.as_ref().is_some_and(|disk| disk.busy);
-        if !volume.backend.was_started_with(&volume.fingerprint()) && !is_busy {
+        // The data of a file that has been removed goes with its backend.
+        let has_last_copy = backend.state == control::State::FileMissing;
+        if !volume.backend.was_started_with(&volume.fingerprint()) && !is_busy && !has_last_copy {
             return volume.backend.stop(volume.pass);
         }
         volume.give_port_to_machine()?;
         volume.backend.berth.trim_log()?;
-        let vanished = || {
-            (
-                "FileMissing",
-                "its file has been removed, and its data will go when the backend stops".into(),
-            )
-        };
-        let ready = component::readiness(&backend)
-            .and_then(|()| volume.file().exists().then_some(()).ok_or_else(vanished));
+        let ready = component::readiness(&backend).and_then(|()| volume.check_files());
         volume.report(component::phase(&ready), ready, Some(&backend))?;
         if is_growing {
             return Ok(Some(HEARTBEAT / 10));
@@ -102,6 +106,11 @@ impl Controller for Volumes {
 
     fn finalize(&self, pass: &mut Pass) -> Next {
         let mut volume = Volume::of(pass);
+        let (daemon, is_ours) = (volume.pass.daemon, volume.spec.host_path.is_empty());
+        // The file, and any backend that serves it, belong to a volume that the store has lost.
+        if is_ours && !origin::owns(daemon, &volume.pass.object, &volume.file())? {
+            return Ok(None);
+        }
         // A VMM may have come since the deletion was accepted.
         let backend = volume.backend.control.ask(&Request::Ping).ok();
         let obstacle = match &backend {
@@ -121,9 +130,11 @@ impl Controller for Volumes {
             bulkhead_backends::supervisor::remove_if_dead(Path::new(&socket.path))
         });
         volume.backend.berth.remove()?;
-        if volume.spec.host_path.is_empty() {
-            unless_missing(fs::remove_file(volume.file()))?;
-            let _ = fs::remove_dir(volume.file().with_file_name(""));
+        if is_ours {
+            daemon.witnesses.forget(&volume.pass.object);
+            file::remove(daemon, &volume.pass.object)?;
+        } else {
+            daemon.witnesses.close(&volume.pass.object, &daemon.layout.root)?;
         }
         Ok(None)
     }
@@ -167,11 +178,56 @@ impl<'a, 'b> Volume<'a, 'b> {
     }
 
     fn file(&self) -> PathBuf {
-        if self.spec.host_path.is_empty() {
-            self.pass.daemon.layout.volume_file(&self.pass.key)
-        } else {
-            self.spec.host_path.clone().into()
+        disks::file_of(self.pass.daemon, &self.pass.object)
+    }
+
+    /// What the next start would need, and a running backend has open already.
+    fn check_files(&self) -> Result<(), Unmet> {
+        let backing = self.backing().into_iter().map(|layer| ("a file beneath it", layer.path));
+        let mut files = [("its file", self.file())].into_iter().chain(backing);
+        match files.find(|(_, path)| !path.exists()) {
+            Some((what, _)) => Err((
+                "FileMissing",
+                format!("{what} has been removed, and its data will go when the backend stops"),
+            )),
+            None => Ok(()),
         }
+    }
+
+    fn watch_file(&self, backend: &Status) {
+        let (Pass { daemon, object, .. }, Some(disk)) = (&*self.pass, &backend.disk) else {
+            return;
+        };
+        // The loss was acknowledged at the control socket.
+        if !disk.flush_failed && ready_reason(object) == "WritesLost" {
+            daemon.witnesses.forget(object);
+        }
+        // A backend of a release that made no marks has settled the format all the same.
+        if let Some(file) = daemon.witnesses.watch(object, &self.file())
+            && !self.names_format()
+            && backend.state != control::State::FileMissing
+            && disk.format == Some(Format::Raw)
+            && !disk.read_only
+            && let Ok(marks) = Marks::of(&file, Some(&daemon.layout.root))
+            && !marks.has(Mark::Raw)
+        {
+            let _ = marks.set(Mark::Raw);
+        }
+    }
+
+    /// A file of ours has its format whatever its guest has written.
+    fn names_format(&self) -> bool {
+        self.spec.host_path.is_empty()
+            || !self.spec.format.is_empty()
+            || self.spec.encryption.is_some()
+    }
+
+    /// Whether the file is on the filesystem that the daemon needs.
+    fn keeps_headroom(&self) -> bool {
+        let device = |path: &Path| path.metadata().ok().map(|file| file.dev());
+        self.spec.host_path.is_empty()
+            || self.file().is_file()
+                && device(&self.file()) == device(&self.pass.daemon.layout.root)
     }
 
     fn socket(&self) -> PathBuf {
@@ -201,10 +257,7 @@ impl<'a, 'b> Volume<'a, 'b> {
                 .map(|file| format!("--backing={}:{}", file.format, file.path.display())),
         );
         flags.extend(spec.encryption.iter().map(|key| format!("--key-file={}", key.key_file)));
-        // A file of ours has its format whatever its guest has written.
-        let is_known =
-            spec.host_path.is_empty() || !spec.format.is_empty() || spec.encryption.is_some();
-        flags.extend(is_known.then(|| format!("--format={}", disks::format_of(spec))));
+        flags.extend(self.names_format().then(|| format!("--format={}", disks::format_of(spec))));
         flags.extend(spec.read_only.then(|| "--read-only".into()));
         [vec!["backend".into(), "disk".into(), self.file().display().to_string()], flags].concat()
     }
@@ -233,40 +286,36 @@ impl<'a, 'b> Volume<'a, 'b> {
     }
 
     /// In what a running backend can change. Returns why it does not have its size yet.
-    fn follow_spec(&self, disk: &DiskStatus) -> io::Result<Option<Unmet>> {
-        let (Backend { control, berth, .. }, bytes) =
-            (&self.backend, quantity::bytes(&self.spec.size));
-        if disk.limits != self.limits() {
+    fn follow_spec(&mut self, backend: &mut Status) -> Option<Unmet> {
+        let &DiskStatus { limits, bytes, busy, .. } = backend.disk.as_ref()?;
+        let (control, wanted) = (&self.backend.control, quantity::bytes(&self.spec.size));
+        if limits != self.limits() {
             let _ = control.ask(&Request::Limit(self.limits()));
         }
-        if disk.bytes >= bytes || !self.grows_live() {
-            return Ok(None);
+        if bytes >= wanted || !self.grows_live() {
+            return None;
         }
-        let path = berth.path(GROWTH);
-        let age = fs::metadata(&path)
-            .and_then(|file| file.modified())
-            .ok()
-            .and_then(|at| at.elapsed().ok());
-        let last = fs::read(&path).ok().filter(|_| age.is_some_and(|age| age < GROWTH_RETRY));
-        match last.and_then(|last| serde_json::from_slice::<(u64, Option<String>)>(&last).ok()) {
-            Some((asked, Some(refusal))) if asked == bytes => {
-                return Ok(Some(("CannotGrow", refusal)));
-            }
-            Some((asked, None)) if asked == bytes => {}
-            _ if disk.busy => {}
-            _ => {
-                let (control, note) = (control.clone(), move |refusal: Option<String>| {
-                    json!([bytes, refusal]).to_string()
-                });
-                berth.write(GROWTH, note(None).as_bytes())?;
-                // A large image takes long to check, and no worker may wait for that.
-                std::thread::Builder::new().spawn(move || {
-                    let refusal = control.ask(&Request::Resize(bytes)).err();
-                    refusal.map(|refusal| fs::write(path, note(Some(describe(&refusal)))))
-                })?;
-            }
+        let growing = Some((GROWING, "it is growing".into()));
+        let before: VolumeStatus = self.pass.object.status();
+        let is_current = before.observed_generation == self.pass.object.meta().generation;
+        let refusal =
+            before.conditions.into_iter().find(|unmet| is_current && unmet.reason == CANNOT_GROW);
+        match (self.pass.pacing.is_audit_due(GROWTH_RETRY), refusal) {
+            (false, Some(refusal)) => return Some((CANNOT_GROW, refusal.message)),
+            _ if busy => return growing,
+            _ => {}
         }
-        Ok(Some((GROWING, "it is growing".into())))
+        let deadline = Instant::now() + GROWTH_WAIT;
+        match control.ask_while(&Request::Resize(wanted), &|| Instant::now() < deadline) {
+            Ok(grown) => {
+                *backend = grown;
+                None
+            }
+            Err(ControlError::Refused(reason)) if reason != control::BUSY => {
+                Some((CANNOT_GROW, reason))
+            }
+            Err(_) => growing,
+        }
     }
 
     fn machine(&self) -> Option<std::sync::Arc<Object>> {
@@ -295,38 +344,36 @@ impl<'a, 'b> Volume<'a, 'b> {
     }
 
     fn start(&mut self) -> Next {
+        let daemon = self.pass.daemon;
+        daemon.reserve.make_room();
+        daemon.witnesses.close(&self.pass.object, &daemon.layout.root)?;
         if let Some((wait, failure)) = self.backend.backoff(self.pass)? {
             self.report("Failed", Err(failure), None)?;
             return Ok(Some(wait));
         }
         let has_served = !self.pass.object.status::<VolumeStatus>().size.is_empty();
-        let source = self
-            .spec
-            .source
-            .as_ref()
-            .map(|source| disks::source_key(&self.pass.key.namespace, source));
-        let is_ready = |source: &Key| {
-            self.pass.daemon.store.get(source).is_some_and(|base| base.has_condition("Ready"))
-        };
-        if let Some(source) = source.filter(|source| !has_served && !is_ready(source)) {
-            self.report(
-                "Pending",
-                Err(("WaitingForSource", format!("{source} is not ready"))),
-                None,
-            )?;
-            return Ok(Some(HEARTBEAT));
+        if !has_served
+            && let Err(waiting) =
+                disks::check_source(daemon, &self.pass.key, self.spec.source.as_ref())
+        {
+            self.report("Pending", Err(waiting), None)?;
+            return Ok(Some(HEARTBEAT / 4));
         }
-        if let Some(Err(failure)) =
-            self.spec.host_path.is_empty().then(|| self.provide_file(has_served)).transpose()?
+        if self.spec.host_path.is_empty()
+            && let Err(failure) =
+                file::provide(daemon, &self.pass.object, has_served, self.backing().first())?
         {
             self.report("Failed", Err(failure), None)?;
             return Ok(Some(HEARTBEAT));
         }
+        daemon.witnesses.watch(&self.pass.object, &self.file());
         // A VMM that is waiting to reconnect must never find the port closed to it.
         let owner = self.port_owner().map(|uid| format!("--socket-owner={uid}"));
         let Limits { requests, bytes } = self.limits();
         let mut changing =
             vec![format!("--iops-limit={requests}"), format!("--bandwidth-limit={bytes}")];
+        changing.push(format!("--state-dir={}", daemon.layout.root.display()));
+        changing.extend(self.keeps_headroom().then(|| "--keep-headroom".into()));
         // A volume that has served must start even if it cannot grow.
         let takes_size = !has_served
             && disks::format_of(&self.spec) != Format::Raw
@@ -341,35 +388,15 @@ impl<'a, 'b> Volume<'a, 'b> {
         Ok(Some(SOON))
     }
 
-    /// Makes the file, or grows a raw one. An empty disk in place of one that has served would hide the loss.
-    fn provide_file(&self, has_served: bool) -> io::Result<Result<(), Unmet>> {
-        let (path, size) = (self.file(), quantity::bytes(&self.spec.size));
-        match (path.try_exists()?, disks::format_of(&self.spec)) {
-            (false, _) if has_served => {
-                return Ok(Err((
-                    "FileMissing",
-                    format!("{} has vanished; restore it, or delete the volume", path.display()),
-                )));
-            }
-            (_, Format::Raw) => {}
-            (true, _) => return Ok(Ok(())),
-            (false, _) => {
-                let created = disks::create(&path, &self.spec, self.backing().first())
-                    .map(|()| steps::done());
-                return Ok(created.map_err(|error| ("CannotCreate", describe(&error))));
-            }
+    /// `before` stands while the file is not the volume's own, or cannot be found by its path.
+    fn held(&self, ready: &Result<(), Unmet>, before: String) -> String {
+        let is_away =
+            matches!(ready, Err((origin::FOREIGN | "FileMissing", _))) || !self.file().exists();
+        if is_away || !self.spec.host_path.is_empty() {
+            before
+        } else {
+            disks::held_beyond(&self.file(), quantity::bytes(&self.spec.size))
         }
-        let dir = path.with_file_name("");
-        fs::create_dir_all(&dir)?;
-        let file = File::options().create(true).append(true).open(&path)?;
-        steps::done();
-        if file.metadata()?.len() < size {
-            file.set_len(size)?;
-            file.sync_all()?;
-            staging::sync_name(&path)?;
-            steps::done();
-        }
-        Ok(Ok(()))
     }
 
     fn report(
@@ -387,6 +414,7 @@ impl<'a, 'b> Volume<'a, 'b> {
             machine: self.machine().map(|machine| machine.meta().name.clone()).unwrap_or_default(),
             format: disks::format_of(&self.spec).to_string(),
             attached: backend.is_some_and(|backend| backend.connected),
+            held: self.held(&ready, before.held),
             ..Default::default()
         };
         let [ready, (name, up_to_date)] =

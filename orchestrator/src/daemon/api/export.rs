@@ -1,0 +1,167 @@
+//! Sending a snapshot, or a volume at one instant, as a raw image.
+
+use std::io::{self, BufReader, PipeReader, Read};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bulkhead_backends::config::DiskConfig;
+use bulkhead_backends::tender::survey::Errand;
+use bulkhead_host::process::await_readable;
+use bulkhead_proto::{ExportRequest, Object, Piece, VolumeSnapshotSpec, VolumeSpec};
+use tokio::task::{block_in_place, spawn_blocking};
+use tonic::Status;
+
+use super::caller::{Access, Caller};
+use super::read::find;
+use super::{Outbox, failed, snapshot};
+use crate::daemon::disks::DisksError;
+use crate::daemon::jobs::{Cancellation, Job};
+use crate::daemon::{Daemon, disks};
+use crate::pieces::{Checksum, Cutter};
+
+const MAX_EMITTED_BYTES: u64 = 1 << 20;
+const CANCEL_RECHECK: Duration = Duration::from_millis(100);
+
+pub struct Export {
+    snapshot: Arc<Object>,
+    checksum: Checksum,
+    /// Keeps the snapshot, and its place in the quota, for as long as its file is open.
+    job: Job,
+}
+
+impl Export {
+    pub fn open(
+        daemon: &Arc<Daemon>,
+        caller: &Caller,
+        request: ExportRequest,
+        cancellation: &Cancellation,
+    ) -> Result<Self, Status> {
+        let check_encryption = |is_encrypted: bool| {
+            if is_encrypted {
+                caller.require_operator("export what is encrypted")?;
+            }
+            match is_encrypted && !request.decrypt {
+                true => Err(Status::failed_precondition(
+                    "it is encrypted, and its export is not; pass --decrypt",
+                )),
+                false => Ok(()),
+            }
+        };
+        let (snapshot, job) = match (&request.volume, &request.snapshot) {
+            (Some(_), Some(_)) => {
+                return Err(Status::invalid_argument("name a volume or a snapshot, not both"));
+            }
+            (Some(volume), None) => {
+                let key = caller.key_of_kind(Some(volume), "Volume", Access::Write)?;
+                let volume = daemon.store.read(|state| find(state, caller, &key))?;
+                check_encryption(volume.spec::<VolumeSpec>().encryption.is_some())?;
+                snapshot::take(daemon, caller, &key, None, cancellation)?
+            }
+            (None, named) => {
+                let key = caller.key_of_kind(named.as_ref(), "VolumeSnapshot", Access::Read)?;
+                let snapshot = snapshot::await_ready(daemon, caller, &key, cancellation)?;
+                (snapshot, Job::begin(daemon, &key))
+            }
+        };
+        check_encryption(snapshot.spec::<VolumeSnapshotSpec>().encryption.is_some())?;
+        let checksum = if request.sparse { Checksum::Digest } else { Checksum::Sha256 };
+        Ok(Self { snapshot, checksum, job })
+    }
+
+    pub async fn run(
+        self,
+        daemon: Arc<Daemon>,
+        caller: Caller,
+        outbox: Outbox<Piece>,
+    ) -> Result<(), Status> {
+        // The thread ends once this future has been dropped.
+        let (cancellation, _guard) = Cancellation::new();
+        let (sender, mut pieces) = tokio::sync::mpsc::channel(4);
+        let send =
+            move |piece| sender.blocking_send(piece).map_err(|_| io::ErrorKind::BrokenPipe.into());
+        let (snapshot, cutting_daemon) = (Arc::clone(&self.snapshot), Arc::clone(&daemon));
+        let cutting = spawn_blocking(move || {
+            let cut = self.cut(&cutting_daemon, Cutter::new(self.checksum, send), &cancellation);
+            drop(self.job);
+            cut
+        });
+        let sending = async {
+            while let Some(piece) = pieces.recv().await {
+                outbox.send(piece).await?;
+            }
+            cutting.await.map_err(failed)?.map_err(|error| caller.censor(failed(error)))
+        };
+        let deletion = async {
+            // A temporary snapshot is deleted as soon as its last piece has been cut.
+            while block_in_place(|| {
+                daemon.still_has(&snapshot) || !daemon.jobs.is_busy(&snapshot.key())
+            }) {
+                tokio::time::sleep(CANCEL_RECHECK).await;
+            }
+        };
+        tokio::select! {
+            sent = sending => sent,
+            () = deletion => Err(Status::aborted(format!("{} was deleted", snapshot.key()))),
+        }
+    }
+
+    fn cut(
+        &self,
+        daemon: &Daemon,
+        mut cutter: Cutter<impl FnMut(Piece) -> io::Result<()>>,
+        cancellation: &Cancellation,
+    ) -> Result<(), DisksError> {
+        let (key, spec) = (self.snapshot.key(), self.snapshot.spec::<VolumeSnapshotSpec>());
+        let backing = daemon.store.read(|state| {
+            disks::backing(daemon, state, &key.namespace, spec.source.as_ref(), &spec.backing)
+        });
+        let format = disks::format_named(&spec.format);
+        let config = DiskConfig {
+            read_only: true,
+            backing,
+            key_file: spec.encryption.map(|key| key.key_file.into()),
+            ..DiskConfig::new(daemon.layout.snapshot_file(&key), Some(format))
+        };
+        let mut survey = disks::survey(daemon, config, Errand::Export, &spec.isolation)?;
+        // The name may have passed to another snapshot before the job began.
+        if !daemon.still_has(&self.snapshot) {
+            return Err(io::Error::other("it was deleted").into());
+        }
+        let (pipe, output) = io::pipe()?;
+        survey.output = Some(output.into());
+        let state = survey.image.state()?;
+        let surveyor = survey.start()?;
+        let mut emitted = BufReader::new(Emitted { pipe, cancellation });
+        let disordered = || io::Error::other("the component's pieces are out of order");
+        let mut header = [[0; 8]; 2];
+        while emitted.read_exact(header.as_flattened_mut()).is_ok() {
+            let [offset, len] = header.map(u64::from_ne_bytes);
+            let hole = offset.checked_sub(cutter.len()).filter(|_| len <= MAX_EMITTED_BYTES);
+            cutter.skip(hole.ok_or_else(disordered)?);
+            let mut data = vec![0; len as usize];
+            emitted.read_exact(&mut data)?;
+            cutter.push(&data)?;
+        }
+        surveyor.finish_while(|| cancellation.is_wanted())?;
+        cutter.skip(state.bytes.get().checked_sub(cutter.len()).ok_or_else(disordered)?);
+        Ok(cutter.finish().map(drop)?)
+    }
+}
+
+/// The surveyor's output. A read fails once the export is cancelled.
+struct Emitted<'a> {
+    pipe: PipeReader,
+    cancellation: &'a Cancellation,
+}
+
+impl Read for Emitted<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        while self.cancellation.is_wanted() {
+            if await_readable(&[self.pipe.as_fd()], Some(CANCEL_RECHECK)) {
+                return self.pipe.read(bytes);
+            }
+        }
+        Err(io::ErrorKind::BrokenPipe.into())
+    }
+}

@@ -1,0 +1,212 @@
+//! Making a volume from an image that arrives through the API.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bulkhead_backends::config::{Cache, DiskConfig, Format};
+use bulkhead_backends::tender::survey::Errand;
+use bulkhead_host::process::await_readable;
+use bulkhead_host::space::Allowance;
+use bulkhead_host::{clock, describe, staging};
+use bulkhead_proto::piece::Content;
+use bulkhead_proto::{
+    ApplyRequest, ImportRequest, Invalid, Key, Kind, Object, Piece, Resource, VolumeSpec,
+    VolumeStatus, quantity, resource,
+};
+use prost::Message;
+use tokio::task::{block_in_place, spawn_blocking};
+use tonic::{Status, Streaming};
+
+use super::caller::Caller;
+use super::{failed, invalid, write};
+use crate::daemon::disks::DisksError;
+use crate::daemon::jobs::Cancellation;
+use crate::daemon::kinds::{Usage, namespace};
+use crate::daemon::store::{State, Transaction};
+use crate::daemon::{Daemon, disks};
+use crate::pieces::{self, Ending, Joiner, PieceError};
+
+/// Beyond an eighth of the size: room for an image's tables and its LUKS header.
+const OVERHEAD_BYTES: u64 = 16 << 20;
+const PIECE_PATIENCE: Duration = Duration::from_secs(60);
+const SURVEY_RECHECK: Duration = Duration::from_millis(20);
+
+pub async fn import(
+    daemon: &Daemon,
+    caller: &Caller,
+    mut messages: Streaming<ImportRequest>,
+) -> Result<Resource, Status> {
+    let _turn = caller.import_turn()?;
+    let mut next = async || {
+        let message = tokio::time::timeout(PIECE_PATIENCE, messages.message()).await;
+        message.map_err(|_| Status::deadline_exceeded("no more of the image has come"))?
+    };
+    let ImportRequest { volume, mut piece } = next().await?.unwrap_or_default();
+    let volume = volume.ok_or(invalid(Invalid::new("volume", "is required")))?;
+    let volume = Resource { kind: Some(resource::Kind::Volume(volume)) };
+    let admitted = block_in_place(|| create(daemon, caller, &volume, None))?;
+    let admitted = Object::from_resource(&admitted).map_err(invalid)?;
+    let spec: VolumeSpec = admitted.spec();
+    if spec.source.is_some() || !spec.host_path.is_empty() {
+        return Err(Status::invalid_argument(
+            "an imported volume has neither a source nor a hostPath",
+        ));
+    }
+
+    let (size, dir) = (quantity::bytes(&spec.size), daemon.layout.volumes_dir());
+    let mut reservation = Reservation { daemon, namespace: &admitted.meta().namespace, bytes: 0 };
+    block_in_place(|| reservation.cover(size))?;
+    let stage = || fs::create_dir_all(&dir).and_then(|()| staging::stage(&dir));
+    let file = Arc::new(block_in_place(stage).map_err(failed)?);
+    let is_raw = disks::format_of(&spec) == Format::Raw;
+    let mut joiner =
+        Joiner::new(&file, if is_raw { size } else { size + size / 8 + OVERHEAD_BYTES });
+    let (mut allowance, mut data_bytes) = (Allowance::default(), 0);
+    let mut receive = |piece: Piece| {
+        if let Some(Content::Data(data)) = &piece.content {
+            data_bytes += data.len() as u64;
+            if !allowance.take(&*file, data.len() as u64, 0, clock::now()) {
+                return Err(Status::resource_exhausted("the host's disk is full"));
+            }
+        }
+        let ending = joiner.push(piece).map_err(refuse)?;
+        reservation.cover(data_bytes).map(|()| ending)
+    };
+    let ending = loop {
+        if let Some(ending) = piece.map_or(Ok(None), |piece| block_in_place(|| receive(piece)))? {
+            break ending;
+        }
+        piece = next().await?.ok_or(PieceError::CutShort).map_err(refuse)?.piece;
+    };
+    if let Ending::Sha256(said) = ending {
+        check_sha256(Arc::clone(&file), said).await?;
+    }
+    verify(daemon, &file, &spec).await?;
+    let synced = Arc::clone(&file);
+    spawn_blocking(move || synced.sync_all()).await.map_err(failed)?.map_err(failed)?;
+    block_in_place(|| {
+        drop(reservation);
+        create(daemon, caller, &volume, Some(&file))
+    })
+}
+
+fn refuse(error: PieceError) -> Status {
+    match error {
+        PieceError::Io(error) => failed(error),
+        error => Status::invalid_argument(describe(&error)),
+    }
+}
+
+/// With no file it is a dry run. The file becomes an incoming one as the volume is stored, and the
+/// volume's first pass moves it into place. If the daemon dies before the volume is stored, the next
+/// one removes the file.
+fn create(
+    daemon: &Daemon,
+    caller: &Caller,
+    volume: &Resource,
+    file: Option<&File>,
+) -> Result<Resource, Status> {
+    let request = ApplyRequest { resources: vec![volume.clone()], dry_run: file.is_none() };
+    let attach_file = |transaction: &mut Transaction, created: &[Arc<Object>]| {
+        let [volume] = created else {
+            return Err(Status::already_exists("the volume exists already"));
+        };
+        if daemon.layout.volume_file(&volume.key()).symlink_metadata().is_ok() {
+            return Err(Status::already_exists(
+                "the file of a volume of this name exists already; apply its manifest to get it back",
+            ));
+        }
+        let Some(file) = file else { return Ok(()) };
+        let declared = quantity::bytes(&volume.spec::<VolumeSpec>().size);
+        let held = disks::held_beyond(&staging::path_of(file), declared);
+        let status = VolumeStatus { held, ..Default::default() }.encode_to_vec();
+        let (namespace, before) =
+            (&volume.meta().namespace, transaction.usage(&volume.meta().namespace));
+        transaction.put(Object { status, ..Object::clone(volume) });
+        check_quota(transaction, namespace, before, transaction.usage(namespace))?;
+        staging::publish(file, &daemon.layout.incoming_file(volume)).map_err(failed)
+    };
+    let applied = write::apply_with(daemon, caller, request, attach_file)?;
+    Ok(applied.results.into_iter().find_map(|result| result.resource).unwrap_or_default())
+}
+
+fn check_quota(state: &State, namespace: &str, before: Usage, after: Usage) -> Result<(), Status> {
+    let Some(namespace) = state.get(&Key::new(Kind::named("Namespace"), "", namespace)) else {
+        return Ok(());
+    };
+    namespace::check_quota(namespace, before, after)
+        .map_err(|problem| Status::resource_exhausted(problem.to_string()))
+}
+
+/// What the file that is arriving counts in its namespace's quota.
+struct Reservation<'a> {
+    daemon: &'a Daemon,
+    namespace: &'a str,
+    bytes: u64,
+}
+
+impl Reservation<'_> {
+    fn cover(&mut self, bytes: u64) -> Result<(), Status> {
+        let more = bytes.saturating_sub(self.bytes);
+        if more > 0 {
+            self.daemon.store.reserve_storage(self.namespace, more, |state| {
+                let before = state.usage(self.namespace);
+                let after = Usage { storage: before.storage.saturating_add(more), ..before };
+                check_quota(state, self.namespace, before, after)
+            })?;
+            self.bytes = bytes;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        self.daemon.store.release_storage(self.namespace, self.bytes);
+    }
+}
+
+/// This costs by the file's size, so it ends with the call.
+async fn check_sha256(file: Arc<File>, said: String) -> Result<(), Status> {
+    let (cancellation, _guard) = Cancellation::new();
+    let hash = move || {
+        pieces::sha256_of(&file, |_| match cancellation.is_wanted() {
+            true => Ok(()),
+            false => Err(io::ErrorKind::Interrupted.into()),
+        })
+    };
+    let found = spawn_blocking(hash).await.map_err(failed)?.map_err(failed)?;
+    if said.eq_ignore_ascii_case(&found) { Ok(()) } else { Err(refuse(PieceError::Checksum)) }
+}
+
+/// As its backend would open it, so that what is accepted can start. The survey ends with the call.
+async fn verify(daemon: &Daemon, file: &File, spec: &VolumeSpec) -> Result<(), Status> {
+    let format = disks::format_of(spec);
+    if format == Format::Raw {
+        return match spec.format.is_empty() && bulkhead_backends::looks_like_qcow(file) {
+            true => Err(invalid(Invalid::new(
+                "spec.format",
+                "the image looks like qcow2; set it to qcow2, or to raw for its bytes",
+            ))),
+            false => Ok(()),
+        };
+    }
+    let config = DiskConfig {
+        bytes: Some(quantity::bytes(&spec.size)),
+        cache: if spec.cache == "direct" { Cache::Direct } else { Cache::Cached },
+        key_file: spec.encryption.as_ref().map(|key| key.key_file.clone().into()),
+        ..DiskConfig::new(staging::path_of(file), Some(format))
+    };
+    let refuse = |error: DisksError| {
+        Status::invalid_argument(format!("the image is refused: {}", describe(&error)))
+    };
+    let start = || Ok(disks::survey(daemon, config, Errand::Verify, &spec.isolation)?.start()?);
+    let surveyor = block_in_place(start).map_err(refuse)?;
+    while !await_readable(&[surveyor.as_fd()], Some(Duration::ZERO)) {
+        tokio::time::sleep(SURVEY_RECHECK).await;
+    }
+    block_in_place(|| surveyor.finish()).map_err(|error| refuse(error.into()))
+}

@@ -1,0 +1,65 @@
+//! Making and removing the file of a volume that has no `hostPath`.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+
+use bulkhead_backends::Marks;
+use bulkhead_backends::config::{BackingFile, Format};
+use bulkhead_host::{describe, staging};
+use bulkhead_proto::{Object, VolumeSpec, quantity};
+
+use crate::daemon::berth::unless_missing;
+use crate::daemon::reconcile::Unmet;
+use crate::daemon::{Daemon, disks, origin, steps};
+
+/// Makes the file, or grows a raw one. An empty disk in place of one that has served would hide the loss.
+pub fn provide(
+    daemon: &Daemon,
+    volume: &Object,
+    has_served: bool,
+    base: Option<&BackingFile>,
+) -> io::Result<Result<(), Unmet>> {
+    let (spec, path) = (volume.spec::<VolumeSpec>(), daemon.layout.volume_file(&volume.key()));
+    disks::take_incoming(daemon, volume, &path)?;
+    if !path.try_exists()? {
+        if has_served {
+            let message =
+                format!("{} has vanished; restore it, or delete the volume", path.display());
+            return Ok(Err(("FileMissing", message)));
+        }
+        if let Err(error) = disks::create(&path, &spec, base) {
+            return Ok(Err(("CannotCreate", describe(&error))));
+        }
+        steps::done();
+    }
+    if disks::format_of(&spec) == Format::Raw
+        && let Err(error) = extend(&path, quantity::bytes(&spec.size))
+        // A volume that has served must start even if it cannot grow.
+        && !has_served
+    {
+        return Ok(Err(("CannotCreate", describe(&error))));
+    }
+    Ok(Ok(()))
+}
+
+fn extend(path: &Path, bytes: u64) -> io::Result<()> {
+    if path.metadata()?.len() < bytes {
+        let file = File::options().append(true).open(path)?;
+        file.set_len(bytes)?;
+        file.sync_all()?;
+        staging::sync_name(path)?;
+        steps::done();
+    }
+    Ok(())
+}
+
+pub fn remove(daemon: &Daemon, volume: &Object) -> io::Result<()> {
+    let path = daemon.layout.volume_file(&volume.key());
+    if path.is_file() {
+        Marks::of(&File::open(&path)?, Some(&daemon.layout.root))?.remove_files();
+    }
+    let _ = fs::remove_file(daemon.layout.incoming_file(volume));
+    unless_missing(fs::remove_file(&path))?;
+    origin::release(volume, &path)
+}

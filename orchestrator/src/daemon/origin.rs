@@ -1,0 +1,194 @@
+//! Which object a file in the state directory belongs to.
+//!
+//! Beside each volume, snapshot, image and share lies its origin: a copy of the object that it was
+//! made for. So an object that the store has lost gets its data back, and no other object does.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use bulkhead_host::staging;
+use bulkhead_proto::{
+    CommonStatus, ImageSpec, Key, Kind, Metadata, Object, Source, VolumeSnapshotSpec, VolumeSpec,
+};
+use prost::Message;
+
+use super::berth::unless_missing;
+use super::reconcile::Unmet;
+use super::store::StoreError;
+use super::{Daemon, disks, steps};
+
+/// The reason of an object whose path is taken by a file that is not its own.
+pub const FOREIGN: &str = "ForeignFile";
+const SUFFIX: &str = ".origin";
+// An origin's annotations: a random name for the data, and that of the data beneath a clone.
+const ID: &str = "id";
+const SOURCE_ID: &str = "source-id";
+
+fn path_of(data: &Path) -> PathBuf {
+    let mut path = data.as_os_str().to_owned();
+    path.push(SUFFIX);
+    path.into()
+}
+
+fn read(data: &Path) -> io::Result<Option<Object>> {
+    match fs::read(path_of(data)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        bytes => Ok(Object::decode(bytes?.as_slice())
+            .ok()
+            .filter(|origin| Kind::find(&origin.kind).is_ok())),
+    }
+}
+
+fn annotation<'a>(origin: &'a Object, name: &str) -> &'a str {
+    origin.meta().annotations.get(name).map_or("", String::as_str)
+}
+
+fn source_of(object: &Object) -> Option<Source> {
+    match object.kind.as_str() {
+        "Volume" => object.spec::<VolumeSpec>().source,
+        "VolumeSnapshot" => object.spec::<VolumeSnapshotSpec>().source,
+        _ => None,
+    }
+}
+
+/// Empty if the object has no source, or that has no origin.
+fn source_id(daemon: &Daemon, object: &Object) -> io::Result<String> {
+    let Some(source) = source_of(object) else { return Ok(String::new()) };
+    let key = disks::source_key(&object.meta().namespace, &source);
+    let origin = read(&disks::source_file(daemon, &key))?;
+    Ok(origin.map(|origin| annotation(&origin, ID).to_owned()).unwrap_or_default())
+}
+
+fn write(daemon: &Daemon, object: &Object, data: &Path, id: &str) -> io::Result<()> {
+    let annotations = [(ID, id.to_owned()), (SOURCE_ID, source_id(daemon, object)?)];
+    let annotations = annotations.map(|(name, value)| (name.to_owned(), value)).into();
+    let metadata = Metadata { annotations, ..object.meta().clone() };
+    let origin = Object { metadata: Some(metadata), status: Vec::new(), ..object.clone() };
+    let (path, staged) = (path_of(data), path_of(&path_of(data)));
+    fs::create_dir_all(data.with_file_name(""))?;
+    let mut file = File::create(&staged)?;
+    file.write_all(&origin.encode_to_vec())?;
+    file.sync_all()?;
+    fs::rename(staged, &path)?;
+    staging::sync_name(&path).inspect(|()| steps::done())
+}
+
+fn is_of(origin: &Object, object: &Object) -> bool {
+    let birth =
+        |object: &Object| (object.meta().created_version, object.meta().creation_timestamp.clone());
+    birth(origin) == birth(object)
+}
+
+/// Why the data that was made for `origin` would be misread as that of `object`, if it would.
+fn mismatch(daemon: &Daemon, origin: &Object, object: &Object) -> io::Result<Option<&'static str>> {
+    let layout = |volume: VolumeSpec| (disks::format_of(&volume), volume.encryption.is_some());
+    let disk = |image: ImageSpec| (image.disk, disks::format_named(&image.format));
+    let recorded_source = annotation(origin, SOURCE_ID);
+    Ok(match object.kind.as_str() {
+        _ if origin.key() != object.key() => Some("was made for another object"),
+        _ if source_of(origin) != source_of(object) => Some("was made with another source"),
+        "Volume" if layout(origin.spec()) != layout(object.spec()) => {
+            Some("was made with another format or encryption")
+        }
+        "Image" if disk(origin.spec()) != disk(object.spec()) => {
+            Some("was made from another disk or format")
+        }
+        _ if !recorded_source.is_empty() && recorded_source != source_id(daemon, object)? => {
+            Some("was made from a source that has since been deleted")
+        }
+        _ => None,
+    })
+}
+
+/// A release that wrote no origins has reported on it. This one reports only after `claim`.
+fn predates_origins(object: &Object) -> bool {
+    let status: CommonStatus = object.status();
+    !status.phase.is_empty() && status.conditions.iter().all(|unmet| unmet.reason != FOREIGN)
+}
+
+/// Makes the path the object's own, unless something is there that is not provably so. Call it
+/// before the data is made and before the object is first reported on.
+pub fn claim(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<Result<(), Unmet>> {
+    let origin = read(data)?;
+    if origin.as_ref().is_some_and(|origin| is_of(origin, object)) {
+        return Ok(Ok(()));
+    }
+    let new_id = format!("{:032x}", fastrand::u128(..));
+    let problem = match &origin {
+        _ if data.symlink_metadata().is_err() => {
+            return write(daemon, object, data, &new_id).map(Ok);
+        }
+        None if predates_origins(object) => {
+            // It must be served even on a full disk. The next pass tries again.
+            let _ = write(daemon, object, data, &new_id);
+            return Ok(Ok(()));
+        }
+        None => "was not made by Bulkhead for it",
+        Some(origin) => match mismatch(daemon, origin, object)? {
+            None => return write(daemon, object, data, annotation(origin, ID)).map(Ok),
+            Some(problem) => problem,
+        },
+    };
+    let message = format!(
+        "{} exists and {problem}, so it is left alone; move it away, or delete this and declare it as it was",
+        data.display()
+    );
+    Ok(Err((FOREIGN, message)))
+}
+
+/// Records a spec that has changed since the claim.
+pub fn update(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<()> {
+    match read(data)? {
+        Some(origin) if origin.spec != object.spec => {
+            write(daemon, object, data, annotation(&origin, ID))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Whether deleting the object may delete what is at the path. It writes nothing, so a full disk is no obstacle.
+pub fn owns(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<bool> {
+    Ok(match read(data)? {
+        _ if data.symlink_metadata().is_err() => true,
+        Some(origin) => is_of(&origin, object) || mismatch(daemon, &origin, object)?.is_none(),
+        None => predates_origins(object),
+    })
+}
+
+/// Call it once the data is gone. It also removes the namespace's directory, if that is now empty.
+pub fn release(object: &Object, data: &Path) -> io::Result<()> {
+    let _ = fs::remove_file(path_of(&path_of(data)));
+    unless_missing(fs::remove_file(path_of(data)))?;
+    // Else a power loss could bring back data whose object is gone.
+    staging::sync_name(data)?;
+    if !object.schema().rule.host_wide {
+        let _ = fs::remove_dir(data.with_file_name(""));
+    }
+    Ok(())
+}
+
+/// A snapshot has no manifest to apply again, so one that the store has lost is made from its origin.
+pub fn restore_snapshots(daemon: &Daemon) -> Result<Vec<Key>, StoreError> {
+    let entries = |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().flatten();
+    let files = entries(daemon.layout.volumes_dir()).flat_map(|dir| entries(dir.path()));
+    let origins: Vec<_> = files
+        .map(|file| file.path())
+        .filter(|file| file.extension().is_some_and(|extension| extension == "snapshot"))
+        .filter_map(|file| {
+            let origin = read(&file).ok()??;
+            let is_its_file = daemon.layout.snapshot_file(&origin.key()) == file;
+            (origin.kind == "VolumeSnapshot" && is_its_file).then_some(origin)
+        })
+        .collect();
+    daemon.store.record(|transaction| {
+        let lost = origins.into_iter().filter(|origin| transaction.get(&origin.key()).is_none());
+        let lost: Vec<_> = lost.collect();
+        let restore = |origin: Object| {
+            let key = origin.key();
+            transaction.put(Object { spec: origin.spec, ..Object::new(&key, &()) });
+            key
+        };
+        Ok(lost.into_iter().map(restore).collect())
+    })
+}

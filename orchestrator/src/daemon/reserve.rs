@@ -1,0 +1,122 @@
+//! Blocks and inodes that the daemon sets aside, and gives up when another program has filled the disk.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use bulkhead_host::locked;
+use bulkhead_host::space::Space;
+use rustix::fs::{FallocateFlags, fallocate};
+
+const BLOCKS: &str = "store.reserve";
+const INODES: &str = "inodes.reserve";
+/// What one step gives up. It is enough to start a backend or to store a change.
+const STEP_BYTES: u64 = 1 << 20;
+const STEP_INODES: u64 = 8;
+/// Room that was given up is left free for this long, for the backend that is starting.
+const RETAKE_AFTER: Duration = Duration::from_secs(3);
+
+pub struct Reserve {
+    dir: PathBuf,
+    /// When room was last needed. The lock also keeps giving up and taking back apart.
+    needed: Mutex<Option<Instant>>,
+}
+
+impl Reserve {
+    pub fn new(state_dir: &Path) -> Self {
+        Self { dir: state_dir.into(), needed: Mutex::default() }
+    }
+
+    fn space(&self) -> io::Result<Space> {
+        Space::of(File::open(&self.dir)?)
+    }
+
+    /// Gives up as much as it takes for a few small files to be written. Returns whether the disk was full.
+    pub fn make_room(&self) -> bool {
+        let is_tight =
+            |space: Space| space.free_bytes < 4 * STEP_BYTES || space.free_inodes < 4 * STEP_INODES;
+        if !self.space().is_ok_and(is_tight) {
+            return false;
+        }
+        let mut needed = locked(&self.needed);
+        *needed = Some(Instant::now());
+        while let Err(lack) = self.try_room() {
+            let freed = match lack {
+                // A new inode takes blocks too, on XFS and btrfs.
+                Lack::Inodes => self.free_inodes() | self.free_blocks(),
+                Lack::Blocks => self.free_blocks(),
+            };
+            if !freed {
+                break;
+            }
+        }
+        true
+    }
+
+    /// Only trying tells, since root may have blocks of its own and XFS and btrfs only estimate.
+    fn try_room(&self) -> Result<(), Lack> {
+        let files: io::Result<Vec<_>> =
+            (0..STEP_INODES).map(|_| tempfile::tempfile_in(&self.dir)).collect();
+        let files = files.map_err(|_| Lack::Inodes)?;
+        let taken = fallocate(&files[0], FallocateFlags::empty(), 0, STEP_BYTES / 2);
+        // XFS frees a closed file's blocks only some time later.
+        let _ = files[0].set_len(0);
+        taken.map_err(|_| Lack::Blocks)
+    }
+
+    fn free_blocks(&self) -> bool {
+        let shrink = || {
+            let file = File::options().write(true).open(self.dir.join(BLOCKS))?;
+            let len = file.metadata()?.len();
+            file.set_len(len.saturating_sub(STEP_BYTES))?;
+            // btrfs frees blocks only when it commits.
+            let _ = file.sync_all();
+            io::Result::Ok(len > 0)
+        };
+        shrink().unwrap_or(false)
+    }
+
+    fn free_inodes(&self) -> bool {
+        let files = fs::read_dir(self.dir.join(INODES)).into_iter().flatten().flatten();
+        let removed = files.filter(|file| fs::remove_file(file.path()).is_ok());
+        removed.take(STEP_INODES as usize).count() > 0
+    }
+
+    /// Takes back what was given up, as far as there is room. Returns whether the reserve is whole.
+    pub fn refill(&self) -> bool {
+        let needed = locked(&self.needed);
+        needed.is_none_or(|at| at.elapsed() > RETAKE_AFTER)
+            && self
+                .space()
+                .is_ok_and(|space| self.take_blocks(space).and(self.take_inodes(space)).is_ok())
+    }
+
+    /// Whether `refill` has anything to do since it last succeeded.
+    pub fn take_need(&self) -> bool {
+        let mut needed = locked(&self.needed);
+        needed.take_if(|at| at.elapsed() > RETAKE_AFTER).is_some()
+    }
+
+    fn take_blocks(&self, space: Space) -> io::Result<()> {
+        let wanted = (space.total_bytes / 64).clamp(4 * STEP_BYTES, 64 * STEP_BYTES);
+        let file = File::options().create(true).append(true).open(self.dir.join(BLOCKS))?;
+        for start in (file.metadata()?.len()..wanted).step_by(STEP_BYTES as usize) {
+            fallocate(&file, FallocateFlags::empty(), start, STEP_BYTES)?;
+        }
+        Ok(())
+    }
+
+    fn take_inodes(&self, space: Space) -> io::Result<()> {
+        let wanted = (space.free_inodes.max(space.total_inodes) / 64).clamp(2 * STEP_INODES, 256);
+        fs::create_dir_all(self.dir.join(INODES))?;
+        let paths = (0..wanted).map(|number| self.dir.join(INODES).join(number.to_string()));
+        paths.filter(|path| !path.exists()).try_for_each(|path| File::create(path).map(drop))
+    }
+}
+
+enum Lack {
+    Blocks,
+    Inodes,
+}
