@@ -24,6 +24,8 @@ pub struct Medium {
     pub content: Vec<u8>,
     pub flushes: u32,
     pub failing: bool,
+    /// A write fails if one of its blocks begins with this.
+    pub bad_block: Option<&'static [u8]>,
     /// The next write to this offset neither lands nor returns until it is released.
     stall_at: Option<u64>,
     stalled: Vec<(u64, Vec<u8>, ReplyWrite)>,
@@ -38,11 +40,12 @@ impl Medium {
 
 struct Server(Arc<Mutex<Medium>>);
 
-fn attributes(ino: INodeNo) -> FileAttr {
+fn attributes(ino: INodeNo, server: &Server) -> FileAttr {
+    let size = server.0.lock().unwrap().content.len() as u64;
     FileAttr {
         ino,
-        size: DISK_BYTES,
-        blocks: DISK_BYTES / 512,
+        size,
+        blocks: size / 512,
         atime: UNIX_EPOCH,
         mtime: UNIX_EPOCH,
         ctime: UNIX_EPOCH,
@@ -66,11 +69,11 @@ impl Filesystem for Server {
     }
 
     fn lookup(&self, _: &Request, _: INodeNo, _: &OsStr, reply: ReplyEntry) {
-        reply.entry(&ATTRIBUTE_LIFETIME, &attributes(FILE), Generation(0));
+        reply.entry(&ATTRIBUTE_LIFETIME, &attributes(FILE, self), Generation(0));
     }
 
     fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        reply.attr(&ATTRIBUTE_LIFETIME, &attributes(ino));
+        reply.attr(&ATTRIBUTE_LIFETIME, &attributes(ino, self));
     }
 
     fn read(
@@ -106,7 +109,8 @@ impl Filesystem for Server {
         reply: ReplyWrite,
     ) {
         let mut medium = self.0.lock().unwrap();
-        if medium.failing {
+        let is_bad = |bad| data.chunks(512).any(|sector| sector.starts_with(bad));
+        if medium.failing || medium.bad_block.is_some_and(is_bad) {
             reply.error(Errno::EIO);
         } else if medium.stall_at.take_if(|at| *at == offset).is_some() {
             medium.stalled.push((offset, data.to_vec(), reply));
@@ -131,10 +135,12 @@ pub struct FuseDisk {
 
 impl FuseDisk {
     pub fn mount() -> Self {
-        let medium = Arc::new(Mutex::new(Medium {
-            content: vec![0; DISK_BYTES as usize],
-            ..Medium::default()
-        }));
+        Self::with_size(DISK_BYTES)
+    }
+
+    pub fn with_size(bytes: u64) -> Self {
+        let medium =
+            Arc::new(Mutex::new(Medium { content: vec![0; bytes as usize], ..Medium::default() }));
         let (mount_point, mut config) = (tempfile::tempdir().unwrap(), Config::default());
         config.acl = SessionACL::All;
         let session =

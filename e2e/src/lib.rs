@@ -7,6 +7,7 @@ pub mod cluster;
 pub mod daemon;
 pub mod dpdk;
 pub mod engine;
+pub mod filesystem;
 pub mod frames;
 pub mod fuse;
 pub mod fuse_disk;

@@ -21,14 +21,19 @@ mod file_containment;
 mod file_operations;
 mod file_recovery;
 mod files;
+mod full_disk;
 mod guests;
 mod host_disk;
+mod identity;
 mod images;
 mod installation;
 mod isolation;
 mod kubernetes;
+mod long_operations;
+mod lost_writes;
 mod machine_health;
 mod machines;
+mod model;
 mod monitoring;
 mod needs;
 mod nested;
@@ -79,7 +84,9 @@ fn trial(path: &'static str, needs: &'static [Need], test: fn()) -> Trial {
         }
         let (_running, finished) = mpsc::channel::<()>();
         std::thread::spawn(move || {
-            if finished.recv_timeout(TEST_DEADLINE) == Err(mpsc::RecvTimeoutError::Timeout) {
+            if finished.recv_timeout(TEST_DEADLINE + model::duration())
+                == Err(mpsc::RecvTimeoutError::Timeout)
+            {
                 eprintln!("{path} hangs");
                 std::process::exit(1);
             }
@@ -136,6 +143,11 @@ fn main() {
         machines::tests,
         machine_health::tests,
         volumes::tests,
+        lost_writes::tests,
+        full_disk::tests,
+        identity::tests,
+        long_operations::tests,
+        model::tests,
         cloud::tests,
         networks::tests,
         uplinks::tests,

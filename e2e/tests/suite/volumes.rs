@@ -49,7 +49,10 @@ fn sha256sum(daemon: &Daemon, file: &str) -> String {
 #[track_caller]
 fn export(daemon: &Daemon, words: &str) -> Vec<u8> {
     let _ = fs::remove_file(daemon.site.path("out"));
-    assert_has(&daemon.run(&format!("volume export {words} out")), &sha256sum(daemon, "out"));
+    assert_has(
+        &daemon.run(&format!("volume export {words} out --sha256")),
+        &sha256sum(daemon, "out"),
+    );
     fs::read(daemon.site.path("out")).unwrap()
 }
 
@@ -116,7 +119,7 @@ fn a_tenant_imports_and_exports_within_its_quota() {
         [("a", "first", ""), ("b", "first.qcow2", " --format qcow2 --size 24Mi")]
     {
         assert_has(
-            &run(&mut acme(&format!("volume import {name} {file}{flags}"))),
+            &run(&mut acme(&format!("volume import {name} {file}{flags} --sha256"))),
             &sha256sum(&daemon, file),
         );
         run(&mut acme(&format!("wait volume/{name}")));

@@ -159,6 +159,7 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
     }
     options.die_after_steps.into_iter().for_each(steps::die_after);
 
+    daemon.reserve.refill();
     let start_workers = || {
         let listener = Arc::clone(&daemon);
         std::thread::Builder::new().spawn(move || listener.lines.listen(&listener.store.queue))?;

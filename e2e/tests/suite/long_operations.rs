@@ -1,0 +1,330 @@
+//! Imports, exports, snapshots, growth and deletions can be cancelled, survive any death, and hold up nobody.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::process::Stdio;
+use std::time::Duration;
+
+use bulkhead_backends::control::Request;
+use bulkhead_e2e::backend::{Site, bulkhead};
+use bulkhead_e2e::daemon::Daemon;
+use bulkhead_e2e::filesystem::Filesystem;
+use bulkhead_e2e::image::{self, QEMU_IMG, qemu_img};
+use bulkhead_e2e::load::Load;
+use bulkhead_e2e::qemu::QEMU;
+use bulkhead_e2e::tenant::Tenant;
+use bulkhead_e2e::{PATIENCE, eventually, seed};
+use bulkhead_host::process::{self, Process};
+use bulkhead_proto::piece::Content;
+use bulkhead_proto::{ExportRequest, Reference};
+use rustix::process::Signal;
+
+use crate::command_line::{assert_has, refusal};
+use crate::lost_writes::{await_reason, total_loss};
+use crate::objects::{block_on, connect, volume};
+
+crate::tests! {
+    a_terabyte_of_holes_costs_nothing [Kvm],
+    a_program_that_asks_for_no_digest_gets_a_sha256 [Kvm],
+    an_export_whose_client_is_killed_leaves_nothing [Kvm],
+    an_import_and_a_snapshot_are_whole_or_gone_wherever_the_daemon_dies [Kvm],
+    a_stalled_snapshot_fails_and_lets_writes_go_on [Mounts],
+    a_snapshot_ends_with_its_client [Kvm],
+    growth_survives_the_death_of_any_process [Program(QEMU_IMG)],
+    a_growth_and_a_deletion_can_be_cancelled [Kvm, Mounts, Program(QEMU)],
+    silent_backends_delay_no_other [Kvm],
+}
+
+fn digest(printed: &str) -> &str {
+    printed.split("digest ").nth(1).unwrap()
+}
+
+/// Reading or hashing every byte would take hours, and the test would hit its deadline.
+fn a_terabyte_of_holes_costs_nothing() {
+    let daemon = Daemon::start(&[]);
+    let file = File::create(daemon.site.path("in")).unwrap();
+    file.set_len(4 << 40).unwrap();
+    file.write_all_at(b"far", 3 << 40).unwrap();
+    let imported = daemon.run("volume import raw in");
+    assert_eq!(digest(&daemon.run("volume export raw raw.out")), digest(&imported));
+    daemon.apply(&volume("qcow2", "size: 4Ti, format: qcow2"));
+    connect(&daemon, "volume/qcow2").write(3 << 40, &[b"far", &[0; 509][..]].concat());
+    assert_eq!(digest(&daemon.run("volume export qcow2 qcow2.out")), digest(&imported));
+    let mut far = [0; 3];
+    File::open(daemon.site.path("qcow2.out")).unwrap().read_exact_at(&mut far, 3 << 40).unwrap();
+    assert_eq!(&far, b"far");
+}
+
+fn a_program_that_asks_for_no_digest_gets_a_sha256() {
+    let daemon = Daemon::start(&[]);
+    let content = image::content(&mut fastrand::Rng::with_seed(seed()), 4 << 20);
+    daemon.site.write("in", &content);
+    let imported = daemon.run("volume import v in --sha256");
+    daemon.run("volume snapshot v s");
+    let snapshot =
+        Some(Reference { kind: "snapshot".into(), name: "s".into(), ..Default::default() });
+    let mut received = Vec::new();
+    let sha256 = block_on(async {
+        let mut api = daemon.context().connect().await.unwrap();
+        let request = ExportRequest { snapshot, ..Default::default() };
+        let mut pieces = api.export(request).await.unwrap().into_inner();
+        loop {
+            match pieces.message().await.unwrap().unwrap().content.unwrap() {
+                Content::Data(data) => received.extend(data),
+                Content::Zeros(len) => received.extend(vec![0; len as usize]),
+                Content::Sha256(sha256) => return sha256,
+                newer => panic!("{newer:?}"),
+            }
+        }
+    });
+    assert!(received == content);
+    assert_has(&imported, &format!("sha256 {sha256}"));
+}
+
+fn files(daemon: &Daemon) -> Vec<String> {
+    let dirs = ["volumes", "volumes/default"].map(|dir| fs::read_dir(daemon.state_dir.join(dir)));
+    let entries = dirs.into_iter().flatten().flatten().flatten();
+    let mut names: Vec<_> = entries.map(|entry| entry.file_name().into_string().unwrap()).collect();
+    names.retain(|name| name != "default");
+    names.sort();
+    names
+}
+
+#[track_caller]
+fn await_only_the_volume(daemon: &Daemon) {
+    eventually("the snapshot has gone", || {
+        daemon.run("get snapshots -o name").is_empty().then_some(())
+    });
+    eventually("its files have gone", || {
+        (files(daemon) == ["v.img", "v.img.origin"]).then_some(())
+    });
+}
+
+fn an_export_whose_client_is_killed_leaves_nothing() {
+    let mut daemon = Daemon::start(&[]);
+    daemon.site.write("in", &vec![1; 256 << 20]);
+    daemon.run("volume import v in");
+    fs::create_dir(daemon.site.path("out")).unwrap();
+    for kills_daemon in [false, true] {
+        let mut client =
+            daemon.command("volume export v out/v").stderr(Stdio::null()).spawn().unwrap();
+        eventually("it has begun", || {
+            (!daemon.run("get snapshots -o name").is_empty()).then_some(())
+        });
+        Process::open(client.id() as i32).unwrap().signal(Signal::STOP);
+        eventually("the snapshot is whole", || {
+            daemon.run("get snapshots").contains("Ready").then_some(())
+        });
+        if kills_daemon {
+            assert!(daemon.replace(&[]));
+        }
+        client.kill().unwrap();
+        assert!(!client.wait().unwrap().success());
+        await_only_the_volume(&daemon);
+        assert_eq!(fs::read_dir(daemon.site.path("out")).unwrap().count(), 0);
+    }
+}
+
+fn an_import_and_a_snapshot_are_whole_or_gone_wherever_the_daemon_dies() {
+    let mut daemon = Daemon::start(&[]);
+    let content = image::content(&mut fastrand::Rng::with_seed(seed()), 1 << 20);
+    daemon.site.write("in", &content);
+    daemon.run("volume import v in");
+    let cases = [("volume import w in", "volume/w"), ("volume snapshot v s", "snapshot/s")];
+    for (words, object) in cases {
+        let (mut whole, mut gone) = (0, 0);
+        for steps in 1.. {
+            daemon.wait("volume/v", "condition=Ready");
+            let is_up = daemon.replace(&["--die-after-steps", &steps.to_string()]);
+            let succeeded = is_up && daemon.command(words).output().unwrap().status.success();
+            let is_ready = succeeded
+                && daemon.command(&format!("wait {object}")).output().unwrap().status.success();
+            assert!(daemon.replace(&[]));
+            let exists = eventually("it is whole or gone", || {
+                let found = daemon.command(&format!("get {object}")).output().unwrap();
+                let is_whole = String::from_utf8_lossy(&found.stdout).contains("Ready");
+                (is_whole || !found.status.success()).then_some(is_whole)
+            });
+            assert!(exists || !succeeded);
+            if exists {
+                let _ = fs::remove_file(daemon.site.path("out"));
+                daemon.run(&format!("volume export {object} out"));
+                assert!(fs::read(daemon.site.path("out")).unwrap() == content);
+                daemon.run(&format!("delete {object}"));
+            }
+            *(if exists { &mut whole } else { &mut gone }) += 1;
+            await_only_the_volume(&daemon);
+            if is_ready {
+                break;
+            }
+        }
+        assert!(whole > 1 && whole + gone > 4, "{words}: {whole} whole and {gone} gone");
+    }
+}
+
+fn a_stalled_snapshot_fails_and_lets_writes_go_on() {
+    let (destination, site) = (Filesystem::new("ext4", 400), Site::default());
+    fs::write(&site.image, vec![1; 256 << 20]).unwrap();
+    let backend = site.serve(&[]);
+    let mut tenant = Tenant::connect(&backend.socket);
+    let mut snapshot = bulkhead();
+    snapshot
+        .args(["volume", "snapshot"])
+        .arg(&backend.control_socket)
+        .arg(destination.path("copy"));
+    let free = destination.space().free_bytes;
+    std::thread::scope(|scope| {
+        let refused = scope.spawn(|| refusal(&mut snapshot));
+        eventually("the copy has begun", || (destination.space().free_bytes < free).then_some(()));
+        // Freezing takes a while, in which the copy must not finish.
+        let supervisor = Process::open(backend.status().supervisor_pid).unwrap();
+        supervisor.signal(Signal::STOP);
+        let frozen = destination.freeze();
+        supervisor.signal(Signal::CONT);
+        tenant.write(255 << 20, &[2; 4096]);
+        drop(frozen);
+        assert_has(&refused.join().unwrap(), "given up");
+    });
+    assert!(!destination.path("copy").exists());
+    backend.ask(&Request::Snapshot(destination.path("copy")));
+    assert_eq!(fs::read(destination.path("copy")).unwrap()[255 << 20], 2);
+}
+
+fn a_snapshot_ends_with_its_client() {
+    let daemon = Daemon::start(&[]);
+    daemon.apply(&volume("v", "size: 1Mi"));
+    daemon.wait("volume/v", "condition=Ready");
+    // The copy cannot reach its instant while the tender is stopped.
+    let status = daemon.backend("volume/v");
+    let tenders =
+        [status.tender_pid, status.standby_pid].map(|pid| Process::open(pid.unwrap()).unwrap());
+    for deletes in [false, true] {
+        tenders.iter().for_each(|tender| tender.signal(Signal::STOP));
+        let mut client =
+            daemon.command("volume snapshot v s").stderr(Stdio::null()).spawn().unwrap();
+        eventually("it has begun", || {
+            daemon.run("get snapshots").contains("Pending").then_some(())
+        });
+        if deletes {
+            daemon.run("delete snapshot/s");
+        } else {
+            client.kill().unwrap();
+        }
+        assert!(!client.wait().unwrap().success());
+        await_only_the_volume(&daemon);
+    }
+    tenders.iter().for_each(|tender| tender.signal(Signal::CONT));
+    daemon.run("volume snapshot v s");
+}
+
+fn growth_survives_the_death_of_any_process() {
+    let (site, mut random) = (Site::default(), fastrand::Rng::with_seed(seed()));
+    qemu_img(&site.dir, "create -f qcow2 -o cluster_size=4096 disk.img 16M");
+    let surveyor = format!("surveyor\0{}\0", site.image.display());
+    let mut backend = site.serve(&["--format", "qcow2"]);
+    let load = Load::start(&backend.socket);
+    let is_surveyor = |proc: &std::path::Path| {
+        fs::read_to_string(proc.join("cmdline")).is_ok_and(|line| line.ends_with(&surveyor))
+    };
+    let (mut bytes, mut cut_short) = (16 << 20, 0);
+    for round in 0..=36 {
+        let status = backend.await_whole();
+        let (control, wanted) = (backend.control.clone(), bytes + (1 << 30));
+        let growing = std::thread::spawn(move || control.ask(&Request::Resize(wanted)));
+        let surveyors = eventually("the surveyor has started", || {
+            Some(process::find(is_surveyor))
+                .filter(|found| !found.is_empty() || growing.is_finished())
+        });
+        // The step at which the fault strikes is drawn, so this waits for no state.
+        std::thread::sleep(Duration::from_micros(random.u64(..30_000)));
+        let open = |pid: Option<i32>| Process::open(pid.unwrap()).unwrap();
+        match round % 4 {
+            _ if round == 36 => {
+                process::kill_together(&[
+                    open(Some(status.supervisor_pid)),
+                    open(status.deputy_pid),
+                ]);
+            }
+            0 => surveyors.iter().for_each(Process::kill),
+            1 if round < 12 => surveyors.iter().for_each(|surveyor| surveyor.signal(Signal::STOP)),
+            1 | 2 => open(status.tender_pid).kill(),
+            _ => open(Some(status.supervisor_pid)).kill(),
+        }
+        // A surveyor that was stopped before it held anything is harmless, and is let go.
+        load.await_requests(2000);
+        surveyors.iter().for_each(|surveyor| surveyor.signal(Signal::CONT));
+        cut_short += u32::from(growing.join().unwrap().is_err());
+        assert!(surveyors.iter().all(|surveyor| surveyor.ends_within(PATIENCE)));
+        load.await_requests(2000);
+        if round == 36 {
+            load.finish();
+
+            process::kill_together(&[open(status.tender_pid), open(status.standby_pid)]);
+            break;
+        }
+        backend.await_status("it is over", |status| !status.disk.as_ref().unwrap().busy);
+        bytes = backend.status().disk.unwrap().bytes;
+    }
+    assert!(
+        cut_short > 0 && bytes > 4 << 30,
+        "{cut_short} were cut short, and it has {bytes} bytes"
+    );
+    backend.run_again();
+    assert!(backend.stop().success());
+    image::assert_clean(&backend.dir, "disk.img");
+}
+
+fn a_growth_and_a_deletion_can_be_cancelled() {
+    let filesystem = Filesystem::new("ext4", 64);
+    let daemon = Daemon::start_in(filesystem.path("s"));
+    daemon.apply(&volume("v", "size: 1Mi, format: qcow2"));
+    connect(&daemon, "volume/v").write(0, &[3; 512]);
+    filesystem.fill_blocks();
+    assert_has(&refusal(&mut daemon.command("volume resize v 8Ti")), "has not grown");
+    filesystem.empty();
+    daemon.run("volume resize v 1Mi");
+    assert_eq!(daemon.wait("volume/v", "condition=UpToDate")["status"]["size"], "1Mi");
+
+    // A guest that ignores its power button keeps its volume's deletion waiting.
+    let manifests =
+        volume("w", "size: 1Mi") + &crate::machines::machine("m", "volumes: [w], stopTimeout: 5m");
+    let deaf = daemon.guest_image().replace("quiet", "quiet acpi=off");
+    daemon.apply(&(deaf + &manifests));
+    daemon.wait("machine/m", "condition=Ready");
+    daemon.run("delete machine/m volume/w --wait=false");
+    await_reason(&daemon, "machine/m", "Stopping");
+    assert_has(&refusal(&mut daemon.command("delete --cancel machine/m")), "name both");
+    daemon.run("delete --cancel volume/w");
+    daemon.kill_processes(|line| line.contains("qemu"));
+    daemon.run("wait machine/m --for=delete --timeout=1m");
+    daemon.wait("volume/w", "condition=Ready");
+}
+
+/// Each silent backend keeps a pass waiting for five seconds, so with a fixed number of workers the
+/// volume would be back only after several of those.
+fn silent_backends_delay_no_other() {
+    const SILENT: usize = 48;
+    let daemon = Daemon::start(&[]);
+    let names: Vec<_> = (0..SILENT).map(|number| format!("v{number}")).collect();
+    daemon.apply(&String::from_iter(names.iter().map(|name| volume(name, "size: 1Mi"))));
+    daemon.apply(&volume("victim", "size: 1Mi"));
+    daemon.run("wait volumes --timeout=2m");
+    total_loss(&daemon, "volume/victim");
+    let victim = daemon.control("volume/victim");
+    for name in &names {
+        let status = daemon.control(&format!("volume/{name}")).status().unwrap();
+        Process::open(status.supervisor_pid).unwrap().signal(Signal::STOP);
+    }
+    names.iter().for_each(|name| await_reason(&daemon, &format!("volume/{name}"), "NoAnswer"));
+    let berth = victim.path().parent().unwrap().to_str().unwrap();
+    for _ in 0..3 {
+        let before = victim.status().unwrap().supervisor_pid;
+        let began = std::time::Instant::now();
+        daemon.kill_processes(|line| line.contains(berth));
+        eventually("it is back", || {
+            victim.status().ok().filter(|now| now.supervisor_pid != before)
+        });
+        assert!(began.elapsed() < Duration::from_secs(5), "{:?}", began.elapsed());
+        daemon.wait("volume/victim", "condition=Ready");
+    }
+}
