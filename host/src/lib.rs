@@ -1,5 +1,6 @@
 //! Linux plumbing shared by the host side.
 
+mod btrfs;
 pub mod cell;
 pub mod clock;
 pub mod confine;

@@ -23,13 +23,17 @@ pub struct Space {
 }
 
 impl Space {
-    /// Measures the filesystem that the file is on.
+    /// Measures the filesystem that the file is on. A process calls this once before it is confined.
     pub fn of(file: impl AsFd) -> io::Result<Self> {
-        let found = rustix::fs::fstatfs(file)?;
+        let found = rustix::fs::fstatfs(&file)?;
+        let promised = match found.f_type {
+            libc::BTRFS_SUPER_MAGIC => crate::btrfs::promised_bytes(file.as_fd()).unwrap_or(0),
+            _ => 0,
+        };
         let block_bytes = found.f_bsize as u64;
         Ok(Self {
             total_bytes: found.f_blocks.saturating_mul(block_bytes),
-            free_bytes: found.f_bavail.saturating_mul(block_bytes),
+            free_bytes: found.f_bavail.saturating_mul(block_bytes).saturating_sub(promised),
             total_inodes: found.f_files,
             free_inodes: if found.f_files == 0 { u64::MAX } else { found.f_ffree },
             overwrites_in_place: [libc::EXT4_SUPER_MAGIC, libc::TMPFS_MAGIC]

@@ -67,6 +67,8 @@ pub enum Errand {
     Export,
     /// Grows the first layer of an image that is being served. It checks no table, so it is quick.
     Grow,
+    /// As `Open`, but frees nothing, so it needs no room on the disk.
+    Check,
 }
 
 impl Errand {

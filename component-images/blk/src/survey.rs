@@ -116,6 +116,9 @@ async fn resize(host: &Host, settings: &DiskSettings, image: Option<&mut Image<'
     }
     match image {
         Some(image) => {
+            if settings.errand == Errand::Check as u8 {
+                image.keep_leaks();
+            }
             image.prepare(bytes).await?;
             image.describe(&mut layer);
         }

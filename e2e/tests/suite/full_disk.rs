@@ -54,7 +54,10 @@ fn tenants_stop_short_of_the_headroom() {
         await_reason(&daemon, "volume/held", "DiskFull");
         daemon.site.write("in", &vec![3; 8 * MEBIBYTE]);
         assert_has(&refusal(&mut daemon.command("volume import new in")), "disk is full");
-        assert_has(&refusal(&mut daemon.command("volume snapshot hog s")), "No space left");
+        // On the others a snapshot shares its blocks.
+        if kind == "ext4" {
+            assert_has(&refusal(&mut daemon.command("volume snapshot hog s")), "No space left");
+        }
         drop(hog);
         daemon.wait("volume/hog", "jsonpath={.status.attached}=false");
         daemon.run("delete volume/hog");

@@ -401,8 +401,12 @@ impl Model {
         let (file, mut tenant) = (self.file(name), self.tenant(name));
         let disk = self.volumes.get_mut(name).unwrap();
         let index = self.random.usize(..disk.blocks.len());
-        let write = tenant.submit_write((index * BLOCK) as u64, &content(BAD_TAG));
-        tenant.finish(&write);
+        // Newer ext4 fails each read of a block whose very first write was lost.
+        self.last_tag += 1;
+        tenant.write((index * BLOCK) as u64, &content(self.last_tag));
+        assert_eq!(flush(&mut tenant), VIRTIO_BLK_S_OK);
+        disk.blocks[index] = Block::of(self.last_tag);
+        tenant.write((index * BLOCK) as u64, &content(BAD_TAG));
         disk.blocks[index].since_flush.push(BAD_TAG);
         disk.has_lost_writes = true;
         for block in &mut disk.blocks {
@@ -623,8 +627,8 @@ impl Model {
             (44..46, _) => self.lose_store(),
             (_, None) => {}
             (46..70, Some(name)) if has_lost_writes && !self.is_full => self.acknowledge(&name),
-            (46..51, Some(name)) => self.lose_write(&name),
-            (51..60, Some(name)) => self.snapshot(&name),
+            (46..51, Some(name)) if !self.is_full => self.lose_write(&name),
+            (46..60, Some(name)) => self.snapshot(&name),
             (60..66, Some(name)) => self.grow(&name),
             (66..75, Some(name)) => self.verify(&name),
             (_, Some(name)) => self.write(&name),
@@ -661,5 +665,8 @@ fn the_daemon_agrees_with_a_model_through_kills_and_a_full_or_failing_disk() {
     }
     println!("{:?}", model.counts);
     model.daemon.run("delete all --all");
-    model.daemon.assert_nothing_left();
+    model.volumes.clear();
+    model.snapshots.clear();
+    settle(|| model.check_files().and_then(|()| model.check_quota()));
+    settle(|| agree("processes", model.daemon.processes().len(), 0));
 }

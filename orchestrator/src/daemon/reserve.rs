@@ -8,13 +8,15 @@ use std::time::{Duration, Instant};
 
 use bulkhead_host::locked;
 use bulkhead_host::space::Space;
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{FallocateFlags, XattrFlags, fallocate, fsetxattr};
 
 const BLOCKS: &str = "store.reserve";
 const INODES: &str = "inodes.reserve";
 /// What one step gives up. It is enough to start a backend or to store a change.
 const STEP_BYTES: u64 = 1 << 20;
 const STEP_INODES: u64 = 8;
+/// The metadata that each reserved inode takes on btrfs, in an attribute that fills a tree's leaf.
+const METADATA_BYTES: usize = 15_000;
 /// Room that was given up is left free for this long, for the backend that is starting.
 const RETAKE_AFTER: Duration = Duration::from_secs(3);
 
@@ -33,10 +35,15 @@ impl Reserve {
         Space::of(File::open(&self.dir)?)
     }
 
-    /// Gives up as much as it takes for a few small files to be written. Returns whether the disk was full.
+    /// Gives up as much as it takes for a few small files to be written. Returns false if the
+    /// disk has plenty of room.
     pub fn make_room(&self) -> bool {
-        let is_tight =
-            |space: Space| space.free_bytes < 4 * STEP_BYTES || space.free_inodes < 4 * STEP_INODES;
+        // btrfs counts no inodes, and can run out of room for metadata while it has some for data.
+        let is_tight = |space: Space| {
+            space.free_bytes < 4 * STEP_BYTES
+                || space.free_inodes < 4 * STEP_INODES
+                || space.total_inodes == 0
+        };
         if !self.space().is_ok_and(is_tight) {
             return false;
         }
@@ -81,7 +88,10 @@ impl Reserve {
     fn free_inodes(&self) -> bool {
         let files = fs::read_dir(self.dir.join(INODES)).into_iter().flatten().flatten();
         let removed = files.filter(|file| fs::remove_file(file.path()).is_ok());
-        removed.take(STEP_INODES as usize).count() > 0
+        let count = removed.take(STEP_INODES as usize).count();
+        // btrfs frees metadata only when it commits.
+        let _ = File::open(self.dir.join(INODES)).and_then(|dir| dir.sync_all());
+        count > 0
     }
 
     /// Takes back what was given up, as far as there is room. Returns whether the reserve is whole.
@@ -109,10 +119,20 @@ impl Reserve {
     }
 
     fn take_inodes(&self, space: Space) -> io::Result<()> {
-        let wanted = (space.free_inodes.max(space.total_inodes) / 64).clamp(2 * STEP_INODES, 256);
+        let wanted = match space.total_inodes {
+            0 => (space.total_bytes / STEP_BYTES).clamp(512, 2048),
+            total => (total / 64).clamp(2 * STEP_INODES, 256),
+        };
         fs::create_dir_all(self.dir.join(INODES))?;
         let paths = (0..wanted).map(|number| self.dir.join(INODES).join(number.to_string()));
-        paths.filter(|path| !path.exists()).try_for_each(|path| File::create(path).map(drop))
+        for path in paths.filter(|path| !path.exists()) {
+            let file = File::create(path)?;
+            if space.total_inodes == 0 {
+                // Where there is no such attribute, inodes do not compete for room with it either.
+                let _ = fsetxattr(file, "user.reserve", &[0; METADATA_BYTES], XattrFlags::empty());
+            }
+        }
+        Ok(())
     }
 }
 

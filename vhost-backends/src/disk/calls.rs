@@ -59,7 +59,7 @@ impl DiskCalls {
     ) -> io::Result<Self> {
         Ok(Self {
             uring: Uring::new(handle, image.backing.clone(), image.alignment)?,
-            gate: Gate::new(config.keeps_headroom),
+            gate: Gate::new(image, config),
             state: image.state()?,
             has_layers: config.layers() > 0,
             now: Duration::ZERO,

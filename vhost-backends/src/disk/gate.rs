@@ -2,13 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io;
+use std::rc::Rc;
 use std::time::Duration;
 
 use bulkhead_host::space::{Allowance, Space};
 use rustix::fs::{SeekFrom, seek};
 
 use super::state::DiskState;
-use super::{DiskImage, HostCall};
+use super::{DiskImage, HostCall, SharedDisk};
+use crate::board::SharedBoard;
+use crate::config::{DiskConfig, OnFull};
 
 /// A busy disk's name is read this often, which is too seldom to cost anything.
 const NAME_RECHECK: Duration = Duration::from_millis(1);
@@ -34,7 +38,9 @@ pub struct Gate {
 }
 
 impl Gate {
-    pub fn new(keeps_headroom: bool) -> Self {
+    /// Call it before the process is confined.
+    pub fn new(image: &DiskImage, config: &DiskConfig) -> Self {
+        let keeps_headroom = config.keeps_headroom && Space::of(&image.locked).is_ok();
         Self {
             allowance: keeps_headroom.then(Allowance::default),
             name_checked_until: Duration::ZERO,
@@ -83,6 +89,43 @@ impl Gate {
 
     pub fn forget(&mut self, slot: usize) {
         self.awaiting_copy.remove(&slot);
+    }
+}
+
+/// The same gate, in front of a daemon on the host that makes its own calls on the image.
+pub struct EngineGate {
+    gate: Gate,
+    image: DiskImage,
+    state: SharedDisk,
+    board: Rc<SharedBoard>,
+    pub holds_when_full: bool,
+}
+
+impl EngineGate {
+    pub fn new(image: &DiskImage, config: &DiskConfig, board: Rc<SharedBoard>) -> io::Result<Self> {
+        Ok(Self {
+            gate: Gate::new(image, config),
+            state: image.state()?,
+            image: image.clone(),
+            board,
+            holds_when_full: config.on_full == OnFull::Hold,
+        })
+    }
+
+    pub fn file(&self) -> &File {
+        &self.image.locked
+    }
+
+    /// For a write or a flush that is about to be passed to the daemon.
+    pub fn obstacle(&mut self, call: HostCall, now: Duration) -> Option<Obstacle> {
+        if !self.gate.is_in_place(&self.image, &self.state, now) {
+            if !self.state.displaced.is_set() {
+                self.board.announce();
+            }
+            return Some(Obstacle::Displaced);
+        }
+        let disk = (&self.image, &*self.state);
+        (call.growth() > 0).then(|| self.gate.obstacle(disk, (0, call), 0, now))?
     }
 }
 

@@ -11,6 +11,7 @@ mod uring;
 
 pub use calls::{DiskCalls, FULL_RETRY_INTERVAL, Progress};
 pub use device::offered_device;
+pub use gate::{EngineGate, Obstacle};
 pub use hold::Hold;
 pub use image::{DiskError, DiskHandle, DiskImage, looks_like_qcow};
 pub use marks::{Mark, Marks};

@@ -1,9 +1,12 @@
 //! Copying requests into a domain's queue and replies back out, so that it never sees tenant memory.
 
+use std::cell::RefCell;
+use std::fs::File;
+use std::rc::Rc;
 use std::time::Duration;
 
-use bulkhead_abi::disk::SERIAL_BYTES;
-use bulkhead_host::parcel::Fd;
+use bulkhead_abi::disk::{SECTOR_BYTES, SERIAL_BYTES};
+use bulkhead_host::clock;
 use bulkhead_linux::queue::{BlockHeader, Driver, HEADER_BYTES, Nonsense, SLOTS, Shape};
 use bulkhead_linux::window::{Area, MAX_REQUEST_BYTES};
 use virtio_bindings::virtio_blk::{
@@ -14,7 +17,7 @@ use vm_memory::VolatileSlice;
 use zerocopy::IntoBytes;
 
 use crate::board::Word;
-use crate::disk::FULL_RETRY_INTERVAL;
+use crate::disk::{DiskOp, EngineGate, FULL_RETRY_INTERVAL, HostCall, Obstacle};
 use crate::port::{Chain, Direction};
 use crate::requests::Requests;
 
@@ -41,6 +44,8 @@ enum Purpose {
         is_flush: bool,
         is_change: bool,
         needs_flush: bool,
+        /// What a change or a flush will do to the image.
+        call: Option<HostCall>,
     },
     /// For writes that have been done, and must be durable before their tenant hears of them.
     Flush(Vec<usize>),
@@ -54,9 +59,9 @@ pub struct Shadow {
     purposes: Vec<Option<Purpose>>,
     unflushed: Vec<usize>,
     is_flushing: bool,
-    /// The image of a daemon on the host, if a full disk is to hold its writes.
-    holds_on: Option<Fd>,
-    /// The changes that failed for lack of room, and when they are tried again.
+    /// For a daemon on the host that writes an image.
+    gate: Option<Rc<RefCell<EngineGate>>>,
+    /// The requests that wait for room or for the image's return, and when they are tried again.
     held: Vec<usize>,
     retry_at: Duration,
     /// Some are, or are being tried again.
@@ -64,7 +69,12 @@ pub struct Shadow {
 }
 
 impl Shadow {
-    pub fn new(area: Area, is_disk: bool, serial: Option<String>, holds_on: Option<Fd>) -> Self {
+    pub fn new(
+        area: Area,
+        is_disk: bool,
+        serial: Option<String>,
+        gate: Option<Rc<RefCell<EngineGate>>>,
+    ) -> Self {
         let purposes = Vec::from_iter((0..SLOTS).map(|_| None));
         Self {
             queue: Driver::new(area),
@@ -73,7 +83,7 @@ impl Shadow {
             purposes,
             unflushed: Vec::new(),
             is_flushing: false,
-            holds_on,
+            gate,
             held: Vec::new(),
             retry_at: Duration::ZERO,
             is_holding: false,
@@ -101,6 +111,14 @@ impl Shadow {
             chain.write(writable, &[OK]);
             return Offered::Answered(bytes.len() as u32 + 1);
         }
+        let call = self.gate.as_ref().and_then(|_| host_call(&header, readable));
+        if let Some((gate, call)) = self.gate.as_ref().zip(call)
+            && !gate.borrow().holds_when_full
+            && gate.borrow_mut().obstacle(call, clock::now()) == Some(Obstacle::NoRoom)
+        {
+            chain.write(writable, &[VIRTIO_BLK_S_IOERR as u8]);
+            return Offered::Answered(1);
+        }
         let Some(place) =
             self.queue.reserve(Shape { readable, writable, has_status: self.is_disk })
         else {
@@ -121,8 +139,28 @@ impl Shadow {
             is_flush: is(&[VIRTIO_BLK_T_FLUSH]),
             is_change,
             needs_flush,
+            call,
         });
         Offered::Copied(place)
+    }
+
+    /// Tells the domain of a request that was copied, unless it has to wait.
+    pub fn submit(&mut self, place: usize, ticket: u64, now: Duration) {
+        let call = match self.purposes[place] {
+            Some(Purpose::Request { call, .. }) => call,
+            _ => None,
+        };
+        if self
+            .gate
+            .as_ref()
+            .zip(call)
+            .is_some_and(|(gate, call)| gate.borrow_mut().obstacle(call, now).is_some())
+        {
+            self.held.push(place);
+            self.is_holding = true;
+        } else {
+            self.queue.submit(place, ticket);
+        }
     }
 
     /// For one that was copied, and is not to be submitted after all.
@@ -145,9 +183,11 @@ impl Shadow {
         if status > Some(VIRTIO_BLK_S_UNSUPP as u8) {
             return Err(Nonsense::Status);
         }
-        if matches!(self.purposes[place], Some(Purpose::Request { is_change: true, .. })) {
-            let is_held = status == Some(VIRTIO_BLK_S_IOERR as u8)
-                && self.holds_on.as_ref().is_some_and(is_full);
+        if let Some(Purpose::Request { is_change, call: Some(_), .. }) = self.purposes[place] {
+            let holds = |gate: &EngineGate| gate.holds_when_full && is_full(gate.file());
+            let is_held = is_change
+                && status == Some(VIRTIO_BLK_S_IOERR as u8)
+                && self.gate.as_ref().is_some_and(|gate| holds(&gate.borrow()));
             self.held.extend(is_held.then_some(place));
             self.is_holding = !self.held.is_empty();
             if is_held {
@@ -198,7 +238,9 @@ impl Shadow {
     pub fn retry_if_due(&mut self, now: Duration) {
         if self.next_due().is_some_and(|due| now >= due) {
             self.retry_at = now + FULL_RETRY_INTERVAL;
-            self.held.drain(..).for_each(|place| self.queue.submit(place, 0));
+            for place in std::mem::take(&mut self.held) {
+                self.submit(place, 0, now);
+            }
         }
     }
 
@@ -219,8 +261,23 @@ impl Shadow {
     }
 }
 
+/// A write of zeros has its range in its payload, which only the daemon reads. It counts as one sector
+/// beyond any data, so it waits whenever the disk is full.
+fn host_call(header: &BlockHeader, payload_bytes: u32) -> Option<HostCall> {
+    let (op, offset, len) = match header.kind {
+        VIRTIO_BLK_T_OUT => {
+            (DiskOp::Write, header.sector.saturating_mul(SECTOR_BYTES), payload_bytes)
+        }
+        VIRTIO_BLK_T_WRITE_ZEROES => (DiskOp::Zero, u64::MAX, SECTOR_BYTES as u32),
+        VIRTIO_BLK_T_DISCARD => (DiskOp::Punch, 0, 0),
+        VIRTIO_BLK_T_FLUSH => (DiskOp::Flush, 0, 0),
+        _ => return None,
+    };
+    Some(HostCall { op, layer: 0, offset: offset.min(i64::MAX as u64), start: 0, len })
+}
+
 /// A daemon says only that a write has failed, so this is how the cause is told.
-fn is_full(image: &Fd) -> bool {
+fn is_full(image: &File) -> bool {
     const SLACK_BYTES: u64 = 1 << 20;
     rustix::fs::fstatfs(image).is_ok_and(|filesystem| {
         filesystem.f_blocks > 0 && filesystem.f_bavail * (filesystem.f_bsize as u64) < SLACK_BYTES

@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use bulkhead_host::space::Space;
 use bulkhead_host::{clock, describe, locked, writeback};
 
 use super::Supervisor;
@@ -102,14 +103,17 @@ pub fn open_layers(
     }
     if config.layers() > 0 {
         config.bytes.map(|bytes| image.check_size(bytes)).transpose()?;
-        let open = || survey_of(backend, image, config.clone(), Errand::Open).carry_out();
-        match open() {
-            // The survey's sync has met a tenant's lost write, and reads must still be served.
-            Err(_) if !config.read_only && image.witness.sync_data().is_err() => {
+        let open = |errand| survey_of(backend, image, config.clone(), errand).carry_out();
+        if let Err(error) = open(Errand::Open) {
+            // The survey's sync may have met a tenant's lost write. Reads must be served all the same,
+            // and on a full disk too.
+            let has_failed = !config.read_only && image.witness.sync_data().is_err();
+            if has_failed {
                 note_loss();
-                open()?
+            } else if config.read_only || Space::of(&image.witness)?.spare_bytes() > 0 {
+                return Err(error.into());
             }
-            outcome => outcome?,
+            open(Errand::Check)?;
         }
         image.check_size(image.state()?.bytes.get())?;
         // The file may have been raw before it was converted in place.

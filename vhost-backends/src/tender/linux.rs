@@ -1,5 +1,6 @@
 //! A Linux component: claiming a domain, and passing requests through its shadow queue.
 
+use std::cell::RefCell;
 use std::io;
 use std::os::fd::AsFd;
 use std::rc::Rc;
@@ -23,8 +24,8 @@ use super::component::{Component, Probe, Start};
 use super::data_path::BATCH;
 use super::{Life, Tender, TenderError};
 use crate::board::SharedBoard;
-use crate::config::{DomainConfig, OnFull, ServiceConfig};
-use crate::disk::DiskCalls;
+use crate::config::{DomainConfig, ServiceConfig};
+use crate::disk::{DiskCalls, EngineGate};
 use crate::domain::{Calls, DomainKit, Finished, Offered, Shadow, Spare, Store};
 use crate::kit::Kit;
 use crate::poller::{Poller, Source, Watch};
@@ -56,7 +57,7 @@ pub struct Linux {
     image: Option<Fd>,
     is_disk: bool,
     serial: Option<String>,
-    holds_when_full: bool,
+    gate: Option<Rc<RefCell<EngineGate>>>,
     can_flush: bool,
     /// A write that the daemon has completed may die with it.
     always_flushes: bool,
@@ -93,6 +94,9 @@ impl Linux {
             poller.watch_forever(disk.completions(), Source::Ring)?;
         }
         poller.watch_forever(domains.spares.outlet(), Source::Ring)?;
+        let gate = image
+            .filter(|(_, disk)| config.vm.is_none() && !disk.read_only)
+            .map(|(image, disk)| EngineGate::new(image, disk, Rc::clone(board)));
         Ok(Self {
             spares: domains.spares.clone(),
             store: Store {
@@ -107,8 +111,10 @@ impl Linux {
                 .map(|(image, _)| image.locked.clone()),
             is_disk: service.is_disk(),
             serial: service.disk().map(|disk| disk.serial.clone()),
-            holds_when_full: config.vm.is_none()
-                && service.disk().is_some_and(|disk| disk.on_full == OnFull::Hold),
+            gate: gate
+                .transpose()
+                .map_err(TenderError::Reopen)?
+                .map(|gate| Rc::new(RefCell::new(gate))),
             can_flush: domains.offer.as_ref().is_some_and(|offer| offer.features & FLUSH != 0),
             always_flushes: matches!(service, ServiceConfig::Proxy(proxy) if !proxy.keeps_writes),
             limit: config.deadline,
@@ -145,7 +151,7 @@ impl Linux {
                 window.area(Queue::Requests),
                 self.is_disk,
                 self.serial.clone(),
-                self.image.clone().filter(|_| self.holds_when_full),
+                self.gate.clone(),
             ),
             calls: Calls::new(&spare.wiring.window, &window)?,
             spare,
@@ -253,7 +259,7 @@ impl Tender<Linux> {
         if let Some(domain) = self.component.domain.as_mut()
             && !std::mem::take(&mut domain.withholds)
         {
-            domain.shadow.queue.submit(place, ticket);
+            domain.shadow.submit(place, ticket, now);
         }
     }
 

@@ -180,7 +180,9 @@ fn conduct(
     let state = image.state()?;
     image.await_surveys()?;
     state.most_bytes.set(state.most_bytes.get().max(config.bytes.unwrap_or(0)));
-    while *errand == Errand::Open && image.reopen_cached(false)?.is_held_by_another()? {
+    while matches!(errand, Errand::Open | Errand::Check)
+        && image.reopen_cached(false)?.is_held_by_another()?
+    {
         wait_unless_dismissed(FENCE_RECHECK)?;
     }
     let files: Vec<_> = [image.reopen_cached(!config.read_only)?.file.into()]

@@ -28,8 +28,8 @@ pub struct Image<'a> {
     first_free_cluster: u64,
     own_clusters: u64,
     has_leaks: bool,
-    /// It is being served, so its tables were checked when it was opened and its leaks stay until it is closed.
-    is_in_use: bool,
+    /// Nothing is freed or checked again, since the image is in use or its disk is full.
+    keeps_leaks: bool,
 }
 
 /// What to do about refcounts.
@@ -60,7 +60,7 @@ impl<'a> Image<'a> {
             first_free_cluster: 0,
             own_clusters: 0,
             has_leaks: false,
-            is_in_use: false,
+            keeps_leaks: false,
         };
         image.check(if is_writable { Audit::Compare } else { Audit::Skip }).await?;
         Ok(image)
@@ -82,8 +82,15 @@ impl<'a> Image<'a> {
             first_free_cluster,
             own_clusters: 0,
             has_leaks: false,
-            is_in_use: true,
+            keeps_leaks: true,
         })
+    }
+
+    /// What lies after the last cluster that is in use may not be zeros, so it is skipped.
+    pub fn keep_leaks(&mut self) {
+        let file_end = self.file_bytes.div_ceil(self.cluster_bytes());
+        self.first_free_cluster = self.first_free_cluster.max(file_end);
+        self.keeps_leaks = true;
     }
 
     pub fn keys(&self) -> Option<(u64, u64)> {
@@ -236,7 +243,7 @@ impl<'a> Image<'a> {
             let shape = self.header.fields.shape;
             self.host.write(Op::Commit, offset_of!(Fields, shape) as u64, shape.as_bytes()).await?;
         }
-        if (lacks_entries || lacks_blocks) && !self.is_in_use {
+        if (lacks_entries || lacks_blocks) && !self.keeps_leaks {
             self.check(Audit::Compare).await?;
             self.tidy().await?;
         }
@@ -246,7 +253,7 @@ impl<'a> Image<'a> {
     /// Leaves exact refcounts, and nothing after the last cluster that is in use.
     async fn tidy(&mut self) -> Result<()> {
         let used_bytes = self.first_free_cluster * self.cluster_bytes();
-        if !self.is_in_use && (self.has_leaks || self.file_bytes > used_bytes) {
+        if !self.keeps_leaks && (self.has_leaks || self.file_bytes > used_bytes) {
             // What has replaced a cluster must be durable before that is freed.
             self.host.flush().await?;
             self.check(Audit::Mend).await?;

@@ -136,15 +136,19 @@ impl Copy {
             fresh.write(records.iter().map(|(key, record)| (key, Some(record))))?;
             fresh.0.close().map_err(|(_, error)| error)
         };
-        for stale in [".new", ".new-journal"] {
-            let _ = fs::remove_file(beside(stale));
-        }
-        build().map_err(io::Error::other)?;
+        let remove_new = || {
+            for stale in [".new", ".new-journal"] {
+                let _ = fs::remove_file(beside(stale));
+            }
+        };
+        remove_new();
+        build().inspect_err(|_| remove_new()).map_err(io::Error::other)?;
         if was_damaged {
             let _ = fs::copy(path, beside(".damaged"));
         }
         let _ = fs::remove_file(beside("-journal"));
         fs::rename(beside(".new"), path)?;
+        remove_new();
         fs::File::open(path.with_file_name("."))?.sync_all()?;
         Self::open(path).map_err(io::Error::other)
     }

@@ -1,5 +1,6 @@
 //! Two copies of every record, each of which repairs the other.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -60,6 +61,8 @@ pub struct Mirror {
     paths: [PathBuf; 2],
     /// Empty after a write that one file may lack, until both have been rebuilt.
     copies: Vec<Copy>,
+    /// The changes for which the second copy has had no room.
+    owed: BTreeMap<String, Option<Record>>,
     migrations: &'static [&'static str],
     reserve: Arc<Reserve>,
 }
@@ -135,7 +138,7 @@ impl Mirror {
         if copies.len() < FILES.len() {
             copies.clear();
         }
-        let mirror = Self { paths, copies, migrations, reserve };
+        let mirror = Self { paths, copies, owed: BTreeMap::new(), migrations, reserve };
         Ok((mirror, Loaded { records, summary, is_doubtful, repairs }))
     }
 
@@ -150,22 +153,22 @@ impl Mirror {
         let (summary_key, summary) = summary.record();
         let mut written = 0;
         for copy in &mut self.copies {
+            let owed = if written == 0 { BTreeMap::new() } else { std::mem::take(&mut self.owed) };
             let mut write = || {
-                copy.write(
-                    changes
-                        .iter()
-                        .map(|(key, record)| (key, record.as_ref()))
-                        .chain([(&summary_key, Some(&summary))]),
-                )
+                let changes = changes.iter().map(|(key, record)| (key, record));
+                let all = owed.iter().chain(changes).map(|(key, record)| (key, record.as_ref()));
+                copy.write(all.chain([(&summary_key, Some(&summary))]))
             };
             let result = write()
                 .or_else(|error| if self.reserve.make_room() { write() } else { Err(error) });
             match result {
                 Ok(()) => written += 1,
-                Err(error)
-                    if written == 0 && error.sqlite_error_code() == Some(ErrorCode::DiskFull) =>
-                {
-                    return Err(error.into());
+                Err(error) if error.sqlite_error_code() == Some(ErrorCode::DiskFull) => {
+                    if written == 0 {
+                        return Err(error.into());
+                    }
+                    self.owed = owed.into_iter().chain(changes.iter().cloned()).collect();
+                    return Ok(());
                 }
                 Err(_) => break,
             }
@@ -176,6 +179,7 @@ impl Mirror {
             records.extend([summary.record()]);
             self.reserve.make_room();
             self.copies.clear();
+            self.owed.clear();
             for path in &self.paths {
                 match Copy::rebuild(path, &records, self.migrations, false) {
                     Ok(copy) => self.copies.push(copy),
