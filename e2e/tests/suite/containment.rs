@@ -1,12 +1,14 @@
 //! What a compromised component, and the tender itself, can reach.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 
-use bulkhead_backends::control::Fault;
-use bulkhead_e2e::backend::{DISK_BYTES, Site, program};
+use bulkhead_backends::control::{Fault, Request, State};
+use bulkhead_e2e::backend::{Backend, DISK_BYTES, Site, program};
 use bulkhead_e2e::seed;
 use bulkhead_e2e::tenant::{HEAP, MEMORY_BYTES, Tenant, header};
 use bulkhead_faulty::ATTACKS;
+use bulkhead_host::process::Process;
 use bulkhead_images::faulty::HOSTILE;
 use virtio_bindings::virtio_blk::*;
 
@@ -16,6 +18,7 @@ crate::tests! {
     a_hostile_microvm_reaches_nothing [Kvm],
     a_hostile_process_reaches_nothing,
     the_tender_and_its_helpers_are_confined [Root],
+    the_supervisor_believes_no_number_on_the_board [Root],
 }
 
 const CANARY: u8 = 0xc5;
@@ -113,4 +116,34 @@ fn the_tender_and_its_helpers_are_confined() {
     let component = format!("/proc/{}", status.component_pid.unwrap());
     assert!(!fs::read_to_string(format!("{component}/maps")).unwrap().contains("memfd:tenant"));
     assert_eq!(fs::read_dir(format!("{component}/fd")).unwrap().count(), 2);
+}
+
+fn the_supervisor_believes_no_number_on_the_board() {
+    let switch = Backend::switch(2, &["--isolation", "process"]);
+    let status = switch.await_whole();
+    assert!(status.component_pid.is_some());
+    for pid in [status.tender_pid, status.standby_pid] {
+        Process::open(pid.unwrap()).unwrap().signal(rustix::process::Signal::STOP);
+    }
+    let open = fs::read_dir(format!("/proc/{}/fd", status.tender_pid.unwrap())).unwrap().flatten();
+    let is_board = |fd: &std::path::PathBuf| {
+        fs::read_link(fd).is_ok_and(|to| to.to_string_lossy().contains("bulkhead-board"))
+    };
+    let board = open.map(|fd| fd.path()).find(is_board).unwrap();
+    let board = fs::File::options().write(true).open(board).unwrap();
+
+    // Neither is the component's. One whose low byte reads as "stopped" would end the backend.
+    let others = [status.supervisor_pid, status.deputy_pid.unwrap()].map(|pid| pid as u64);
+    let others = others.into_iter().filter(|&pid| pid as u8 != State::Stopped as u8);
+    // The ports' ids are 1 and 2, and a port's numbers count only beside its id.
+    for word in others.chain([1, 2, u64::MAX, 1 << 63]) {
+        let words = board.metadata().unwrap().len() as usize / 8;
+        board.write_all_at(&word.to_ne_bytes().repeat(words), 0).unwrap();
+        for request in [Request::Status, Request::Measure] {
+            let now = switch.ask(&request);
+            assert_eq!((now.component_pid, now.supervisor_pid), (None, status.supervisor_pid));
+        }
+    }
+    assert!(!switch.log().contains("panicked"));
+    switch.control.stop(true, bulkhead_e2e::PATIENCE).unwrap();
 }

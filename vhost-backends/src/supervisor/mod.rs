@@ -12,6 +12,7 @@ mod integrity;
 mod launch;
 mod log;
 mod measures;
+mod pids;
 mod ports;
 mod release;
 mod rollout;

@@ -53,7 +53,7 @@ impl Supervisor {
             deputy_pid: kit.roles.pid(Role::Deputy),
             tender_pid,
             standby_pid: kit.roles.pid(Role::Standby).filter(|&pid| Some(pid) != tender_pid),
-            component_pid: Some(board.component_pid.get() as i32).filter(|&pid| pid > 0),
+            component_pid: self.component_pid(tender_pid),
             start_error: locked(&self.trouble).clone(),
             socket: config
                 .sockets()
@@ -64,7 +64,7 @@ impl Supervisor {
             driven: config.service.is_disk()
                 && board.ports[0].connected.is_set()
                 && board.ports[0].driven.is_set(),
-            connections: ports.iter().map(|port| port.connections).sum(),
+            connections: ports.iter().map(|port| port.connections).fold(0, u64::saturating_add),
             ports: if config.service.is_disk() { Vec::new() } else { ports },
             last_port_error: self.last_port_error(),
             disk: kit
