@@ -19,6 +19,7 @@ pub mod signaller;
 pub mod space;
 pub mod staging;
 pub mod tap;
+pub mod tree;
 pub mod truncation;
 pub mod vault;
 pub mod writeback;

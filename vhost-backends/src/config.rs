@@ -56,6 +56,13 @@ impl BackendConfig {
             }
             ServiceConfig::Net { .. } => {}
         }
+        if let ServiceConfig::Share(share) = &mut config.service {
+            for path in
+                share.quota.iter_mut().map(|quota| &mut quota.file).chain(&mut share.headroom)
+            {
+                *path = path::absolute(&*path)?;
+            }
+        }
         Ok(config)
     }
 
@@ -311,6 +318,17 @@ pub struct ShareConfig {
     pub tag: Option<String>,
     pub workers: Option<u32>,
     pub max_open_files: Option<u32>,
+    /// Without one, what the share holds is neither counted nor limited.
+    pub quota: Option<QuotaConfig>,
+    /// Tenants stop short of the headroom of the filesystem that this path is on.
+    pub headroom: Option<PathBuf>,
+}
+
+/// A share's record in a file of [`crate::Quotas`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QuotaConfig {
+    pub file: PathBuf,
+    pub id: u64,
 }
 
 impl ShareConfig {

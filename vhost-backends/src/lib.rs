@@ -23,3 +23,4 @@ pub mod supervisor;
 pub mod tender;
 
 pub use disk::{DiskError, DiskImage, Mark, Marks, check_io_uring, looks_like_qcow};
+pub use share::{Filesystem, Quotas, ShareQuota};

@@ -125,7 +125,7 @@ impl Exchange {
             Opcode::Init => self.init().await,
             Opcode::Destroy => self.destroy().await,
             Opcode::Forget => self.forget(),
-            Opcode::BatchForget => self.forget_many(),
+            Opcode::BatchForget => self.forget_many().await,
             Opcode::Interrupt => Ok(()),
             Opcode::StatFs => self.usage().await,
             Opcode::SyncFs => self.sync_filesystem().await,

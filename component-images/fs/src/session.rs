@@ -1,6 +1,9 @@
 //! Mounting, unmounting and forgetting, and what concerns the whole filesystem.
 
-use bulkhead_abi::fs::{Answer, CacheMode, Durability, FileOp, Handle, MAX_COUNTS, Order};
+use bulkhead_abi::fs::{
+    Answer, CacheMode, Durability, FileOp, Handle, MAX_COUNTS, MAX_STAGED_BYTES, Order, Payload,
+};
+use zerocopy::FromBytes;
 
 use crate::exchange::{Exchange, Served, answer};
 use crate::wire::option::*;
@@ -11,6 +14,8 @@ const MOUNTED: u64 = 1 << 63;
 const PAGES_PER_REQUEST: u16 = 256;
 /// Of a tenant's read-ahead, and of its writes from mappings.
 const MAX_BACKGROUND: u16 = 64;
+/// A node and its count, in a batch.
+const FORGET_BYTES: u32 = 16;
 
 impl Exchange {
     pub async fn init(&mut self) -> Served {
@@ -66,12 +71,30 @@ impl Exchange {
         Ok(())
     }
 
-    /// Linux sends no batch over virtio. What does not fit the desk is kept until the unmount.
-    pub fn forget_many(&mut self) -> Served {
+    /// What does not fit the desk is fetched in pieces.
+    pub async fn forget_many(&mut self) -> Served {
         let [count, _]: [u32; 2] = self.take()?;
-        for _ in 0..MAX_COUNTS.min(count as usize) {
-            let Ok([node, lookups]) = self.take::<[u64; 2]>() else { break };
+        let mut left = count;
+        while left > 0
+            && let Ok([node, lookups]) = self.take::<[u64; 2]>()
+        {
             self.count_down(Handle(node), lookups);
+            left -= 1;
+        }
+        let Payload { mut start, len } = self.take_payload(None)?;
+        left = left.min(len / FORGET_BYTES);
+        // The last order fetches nothing, and stages the counts that a completion has no room for.
+        while left > 0 || self.counts.len() > MAX_COUNTS {
+            let fetched = left.min(MAX_STAGED_BYTES / FORGET_BYTES);
+            let next = Payload { start, len: fetched * FORGET_BYTES };
+            let counts = core::mem::take(&mut self.counts);
+            answer!(Answer::Bytes(bytes) = self.order(Order::Stage { counts, next }).await);
+            let forgets = bytes.chunks(FORGET_BYTES as usize).flat_map(<[u64; 2]>::read_from_bytes);
+            for [node, lookups] in forgets {
+                self.count_down(Handle(node), lookups);
+            }
+            start += next.len;
+            left -= fetched;
         }
         Ok(())
     }

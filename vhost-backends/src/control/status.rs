@@ -197,6 +197,16 @@ pub struct ShareStatus {
     pub open_files: u64,
     pub max_open_files: u32,
     pub lock_waits: u64,
+    /// What its files take on the host's disk. None unless they have been counted.
+    #[serde(default)]
+    pub held_bytes: Option<u64>,
+    /// Changes wait until its files have been counted.
+    #[serde(default)]
+    pub counting: bool,
+    /// The directory was removed, renamed or replaced, so changes are refused. None from a release
+    /// that does not look.
+    #[serde(default)]
+    pub moved: Option<bool>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

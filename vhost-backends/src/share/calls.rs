@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bulkhead_abi::fs::{self, Answer, FileCall, FileOp, Handle, Manner, Outcome, encode};
+use bulkhead_abi::fs::{self, Answer, FileCall, FileOp, Handle, Manner, Outcome, Payload, encode};
 use rustix::io::{Errno, Result};
 
 use super::handles::{Held, Kind};
@@ -30,6 +30,19 @@ impl Share {
         let port = self.flight(slot).port;
         self.begin_session(port, options);
         self.report(slot, &Ok(Answer::Done));
+    }
+
+    /// Keeps counts for the request's completion, and answers with more of its bytes.
+    pub fn stage(&mut self, slot: usize, counts: &[(Handle, i64)], next: Payload) {
+        let (flight, mut bytes) = (self.flight(slot), vec![0; next.len as usize]);
+        flight.staged.extend(counts);
+        flight.chain.read(next.start, &mut bytes);
+        self.report(slot, &Ok(Answer::Bytes(bytes)));
+    }
+
+    /// A component begins the request anew.
+    pub fn unstage(&mut self, slot: usize) {
+        self.flight(slot).staged.clear();
     }
 
     /// The victim's outcome comes first, so that a fault cannot lose the interrupt.
@@ -99,11 +112,13 @@ impl Share {
     }
 
     pub(super) fn attempt(&mut self, slot: usize, now: Duration) {
-        let call = self.flights[slot]
-            .as_ref()
-            .and_then(|flight| flight.call.as_ref())
-            .expect("the request has a call");
+        let flight = self.flights[slot].as_ref().expect("the request has been received");
+        let call = flight.call.as_ref().expect("the request has a call");
         let FileCall { on, other, op, .. } = &call.order;
+        let is_in_doubt = flight.note.as_ref().is_some_and(|note| note.stage() == Stage::Intended);
+        if rules::is_change(op) && !is_in_doubt && self.requires_count() {
+            return self.schedule.deferred.push(slot);
+        }
         let inode = |handle: &Handle| {
             self.handles.identity(*handle).map(|[device, inode, _]| Claim::Inode(device, inode))
         };
@@ -136,6 +151,12 @@ impl Share {
         match self.job(slot) {
             Ok(Some(job)) => {
                 self.at_work += 1;
+                if let Some(holdings) = &mut self.handles.holdings
+                    && rules::is_change(&job.call.op)
+                {
+                    self.schedule.changes_at_work += 1;
+                    holdings.begin_change(slot, &job);
+                }
                 self.workers.submit(Task::Call(slot, job));
             }
             other => self.conclude(slot, other.map(|_| Answer::Done), now),
@@ -181,7 +202,7 @@ impl Share {
                 self.payload(slot, op)
             }
         };
-        Ok(Some(Box::new(Job { call, on, other, note, given })))
+        Ok(Some(Box::new(Job { call, on, other, note, given, session, unlinked: None })))
     }
 
     fn promise(&mut self, slot: usize, opens: bool, was_promised: bool) -> Result<()> {
@@ -247,6 +268,7 @@ impl Share {
     /// Takes back the chosen calls that no worker has, and returns their slots.
     pub fn withdraw(&mut self, chosen: impl Fn(usize) -> bool) -> Vec<usize> {
         let mut slots = self.turns.withdraw(&chosen);
+        slots.extend(self.schedule.deferred.extract_if(.., |slot| chosen(*slot)));
         for slot in slots.clone() {
             for interrupter in
                 self.flight(slot).call.take().into_iter().flat_map(|call| call.interrupters)

@@ -1,5 +1,6 @@
 //! The shared directory, and all that outlives a tender with it.
 
+use std::fs::File;
 use std::io;
 use std::mem::offset_of;
 use std::os::unix::fs::MetadataExt;
@@ -7,13 +8,16 @@ use std::path::Path;
 
 use bulkhead_host::parcel::Fd;
 use bulkhead_host::shelf::Lines;
-use rustix::fs::{Mode, OFlags, open};
+use rustix::fs::{Mode, OFlags, open, openat};
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
+use super::headroom::Filesystem;
 use super::journal::{MAX_HANDLES, SharedJournal};
-use crate::config::{MAX_TAG_BYTES, ShareConfig};
+use super::quota::Quotas;
+use super::state::SharedState;
+use crate::config::{MAX_TAG_BYTES, QuotaConfig, ShareConfig};
 use crate::port::{Chain, Device, Direction, MAX_QUEUES};
 
 const MIN_DESCRIPTORS: u32 = 256;
@@ -25,6 +29,8 @@ const MAX_SHELVES: u32 = 8;
 pub enum ShareError {
     #[error("a share needs a limit of at least {MIN_DESCRIPTORS} open files")]
     TooFewDescriptors,
+    #[error("cannot read its quota")]
+    Quota(#[source] io::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -32,7 +38,14 @@ pub enum ShareError {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SharedDirectory {
     pub root: Fd,
+    /// A description that lasts as long as the backend, and so hears of each failure on the filesystem.
+    /// None if the directory may not be read.
+    pub open_root: Option<Fd>,
     pub journal: Fd,
+    state: Fd,
+    /// The file of quotas, and the share's id in it.
+    pub quota: Option<(Fd, u64)>,
+    pub headroom: Option<Filesystem>,
     pub shelves: Lines,
     /// What each process may have.
     pub descriptors: u32,
@@ -44,7 +57,8 @@ impl SharedDirectory {
     /// Returns the far ends of the lines to its shelves too, which are for their clerks.
     pub fn open(config: &ShareConfig) -> Result<(Self, Vec<[Fd; 2]>), ShareError> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let root = open(&config.directory, flags, Mode::empty()).map_err(io::Error::from)?.into();
+        let root: Fd =
+            open(&config.directory, flags, Mode::empty()).map_err(io::Error::from)?.into();
         let descriptors =
             getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(MAX_HANDLES as u64) as u32;
         if descriptors < MIN_DESCRIPTORS {
@@ -56,10 +70,36 @@ impl SharedDirectory {
         journal.seed.set(fastrand::u64(..));
         let max_open_files =
             config.max_open_files.map_or(descriptors, |asked| asked.min(descriptors));
-        Ok((
-            Self { root, journal: journal.file().clone(), shelves, descriptors, max_open_files },
-            far_ends,
-        ))
+        let state = SharedState::create("bulkhead-share")?;
+        let open_quota = |quota: &QuotaConfig| {
+            let file = File::options().read(true).write(true).open(&quota.file)?;
+            state.held.set(Quotas::read(&file)?.held(quota.id).unwrap_or(0));
+            Ok((file.into(), quota.id))
+        };
+        let readable = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let directory = Self {
+            open_root: openat(&root, ".", readable, Mode::empty()).ok().map(Fd::from),
+            root,
+            journal: journal.file().clone(),
+            state: state.file().clone(),
+            quota: config.quota.as_ref().map(open_quota).transpose().map_err(ShareError::Quota)?,
+            headroom: config.headroom.as_deref().map(Filesystem::of).transpose()?,
+            shelves,
+            descriptors,
+            max_open_files,
+        };
+        Ok((directory, far_ends))
+    }
+
+    pub fn state(&self) -> io::Result<SharedState> {
+        SharedState::open(self.state.clone())
+    }
+
+    /// Starts the supervisor's thread that says whether the directory is still at this path.
+    pub fn start_locating(&self, path: &Path) -> io::Result<()> {
+        let (state, root, path) = (self.state()?, self.root.clone(), path.to_owned());
+        std::thread::Builder::new().spawn(move || state.location.answer_forever(&root, &path))?;
+        Ok(())
     }
 
     pub fn is_at(&self, path: &Path) -> bool {

@@ -4,7 +4,6 @@
 //! places are free, it learns from a sweep that goes on between requests.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -12,9 +11,11 @@ use bulkhead_abi::fs::Handle;
 use bulkhead_host::parcel::Fd;
 use bulkhead_host::shelf::Shelves;
 use rustix::io::Errno;
+use zerocopy::IntoBytes;
 
 use super::directory::SharedDirectory;
-use super::journal::{BUCKETS, Entry, MAX_HANDLES, SharedJournal, load, store};
+use super::holdings::Holdings;
+use super::journal::{BUCKETS, Entry, MAX_HANDLES, SharedJournal, hash, load, store};
 use super::perform::{FoundNode, Identity, identify};
 use crate::board::Word;
 
@@ -70,6 +71,8 @@ pub struct Handles {
     /// Calls under way that may each bring a node and an open file, and cannot be undone.
     pub promised: usize,
     pub litter: Litter,
+    /// For a share whose files are counted.
+    pub holdings: Option<Holdings>,
 }
 
 fn place_of(handle: Handle) -> u32 {
@@ -91,6 +94,7 @@ impl Handles {
         directory: &SharedDirectory,
         journal: Arc<SharedJournal>,
         shelves: Arc<Shelves>,
+        holdings: Option<Holdings>,
     ) -> Result<Self, Errno> {
         Ok(Self {
             journal,
@@ -106,6 +110,7 @@ impl Handles {
             pins: HashMap::new(),
             promised: 0,
             litter: Litter::default(),
+            holdings,
         })
     }
 
@@ -172,10 +177,9 @@ impl Handles {
 
     /// All the locks on a node share one.
     fn bucket(&self, kind: Kind, session: u64, key: [u64; 3]) -> &Word {
-        let mut hasher = DefaultHasher::new();
-        (self.journal.seed.get(), session, if kind == Kind::Lock { [key[0], 0, 0] } else { key })
-            .hash(&mut hasher);
-        &self.journal.buckets[hasher.finish() as usize % BUCKETS]
+        let key = if kind == Kind::Lock { [key[0], 0, 0] } else { key };
+        let hashed = hash(self.journal.seed.get(), [session, key[0], key[1], key[2]].as_bytes());
+        &self.journal.buckets[hashed as usize % BUCKETS]
     }
 
     fn chain<'a>(&'a self, bucket: &'a Word) -> impl Iterator<Item = &'a Entry> {
@@ -229,7 +233,14 @@ impl Handles {
         let known =
             self.find(Kind::Node, session, found.identity).find(|&(_, key)| key == found.identity);
         let handle = known.map_or_else(
-            || self.insert(Kind::Node, session, found.identity, Some(&found.file)),
+            || {
+                self.insert(
+                    Kind::Node,
+                    session,
+                    found.identity,
+                    Some((&found.file, found.identity)),
+                )
+            },
             |(known, _)| Ok(known),
         )?;
         // The name that it was last found by may since have left the share.
@@ -249,8 +260,9 @@ impl Handles {
         session: u64,
         key: [u64; 3],
         file: Fd,
+        identity: Identity,
     ) -> Result<Handle, Errno> {
-        let kept = self.insert(kind, session, key, Some(&file));
+        let kept = self.insert(kind, session, key, Some((&file, identity)));
         match kept {
             Ok(handle) => self.remember(handle, file),
             Err(_) => self.litter.files.push(file),
@@ -269,15 +281,20 @@ impl Handles {
         kind: Kind,
         session: u64,
         key: [u64; 3],
-        file: Option<&Fd>,
+        file: Option<(&Fd, Identity)>,
     ) -> Result<Handle, Errno> {
         let place = self.vacancy().ok_or(Errno::NFILE)?;
         let (entry, handle) =
             (self.at(place), self.journal.next_serial() * MAX_HANDLES as u64 + u64::from(place));
         entry.kind.set(Kind::Doomed as u8);
-        if file.is_some_and(|file| self.shelves.put(place, file).is_err()) {
+        if file.is_some_and(|(file, _)| self.shelves.put(place, file).is_err()) {
             self.doom(place);
             return Err(Errno::IO);
+        }
+        let meter = self.holdings.as_ref().map(|holdings| &holdings.meter);
+        let inode = meter.zip(file).and_then(|(meter, (_, identity))| meter.own_inode(identity));
+        if meter.is_some() {
+            self.journal.inodes[place as usize].set(inode.unwrap_or(0));
         }
         let bucket = self.bucket(kind, session, key);
         entry.handle.set(handle);
@@ -292,6 +309,9 @@ impl Handles {
         entry.kind.set(kind as u8);
         if kind != Kind::Node {
             self.open.insert(place);
+        }
+        if let (Some(holdings), Some(inode), Some((file, _))) = (&mut self.holdings, inode, file) {
+            holdings.add(inode, place, file);
         }
         Ok(Handle(handle))
     }
@@ -333,6 +353,13 @@ impl Handles {
 
     /// A dead tender may have left it doomed and still in its bucket.
     fn doom(&mut self, place: u32) {
+        let inode = &self.journal.inodes[place as usize];
+        if self.holdings.as_mut().is_some_and(|holdings| holdings.remove(inode.get(), place))
+            && let Ok(file) = self.file(Handle(self.at(place).handle.get()))
+            && let Some(holdings) = &self.holdings
+        {
+            holdings.free(&file);
+        }
         let entry = self.at(place);
         entry.kind.set(Kind::Doomed as u8);
         for kind in [Kind::Node, Kind::Lock] {
@@ -375,9 +402,16 @@ impl Handles {
                 Kind::Doomed => self.doom(place),
                 kind => {
                     self.open.extend((kind != Kind::Node).then_some(place));
+                    let inode = &self.journal.inodes[place as usize];
+                    if let Some(holdings) = self.holdings.as_mut().filter(|_| inode.is_set()) {
+                        holdings.inherit(inode.get(), place);
+                    }
                     self.drop_if_unused(Handle(self.at(place).handle.get()));
                 }
             }
+        }
+        if let Some(holdings) = &mut self.holdings {
+            holdings.is_complete |= self.unswept.is_empty();
         }
         !batch.is_empty()
     }

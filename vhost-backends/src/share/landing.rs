@@ -25,6 +25,7 @@ impl Share {
                     self.tidying -= 1;
                     self.handles.vacate(&places);
                 }
+                Landing::Counted(count) => self.end_count(*count, now),
             }
         }
         self.reports.pop_front()
@@ -33,6 +34,12 @@ impl Share {
     fn land(&mut self, slot: usize, job: Job, found: Result<Found>, now: Duration) {
         self.at_work -= 1;
         self.handles.promised -= usize::from(std::mem::take(&mut self.call_of(slot).is_promised));
+        if let Some(holdings) = &mut self.handles.holdings
+            && rules::is_change(&job.call.op)
+        {
+            self.schedule.changes_at_work -= 1;
+            holdings.end_change(slot, &job, found.as_ref().ok());
+        }
         let answer = found.and_then(|found| self.answer(slot, &job, found));
         if matches!(job.call.op, FileOp::Close { .. }) {
             for lock in std::mem::take(&mut self.call_of(slot).locks) {
@@ -43,9 +50,10 @@ impl Share {
         if rules::may_unlock(&job.call.op) && answer.is_ok() {
             self.turns.hasten(|_| true);
         }
-        let Job { on, other, given, .. } = job;
+        let Job { on, other, given, unlinked, .. } = job;
         let mut files: Vec<_> =
             [Some(on), other].into_iter().flatten().map(|held| held.file).collect();
+        files.extend(unlinked.map(|victim| victim.file));
         match (given, self.call_of(slot).lease.take()) {
             (Given::Buffers(buffers), Some(lease)) => lease.end(buffers),
             (Given::Descriptions(descriptions), _) => files.extend(descriptions),
@@ -86,8 +94,13 @@ impl Share {
                 else {
                     return Err(Errno::BADF);
                 };
-                let kept =
-                    self.handles.keep(Kind::Lock, session, [node.0, *owner, job.call.on.0], file);
+                let kept = self.handles.keep(
+                    Kind::Lock,
+                    session,
+                    [node.0, *owner, job.call.on.0],
+                    file,
+                    job.on.identity,
+                );
                 // Its open file, or its session, may have ended meanwhile.
                 let lock = kept.map_err(|_| Errno::NOLCK)?;
                 self.handles
@@ -115,7 +128,9 @@ impl Share {
         let is_writable = matches!(*op, FileOp::Open { flags } | FileOp::Create { flags, .. } if rules::is_for_writing(flags));
         let (kind, session) =
             (if is_writable { Kind::WritableFile } else { Kind::File }, self.call_of(slot).session);
-        self.handles.keep(kind, session, identity, file).inspect(|&handle| self.give(slot, handle))
+        self.handles
+            .keep(kind, session, identity, file, identity)
+            .inspect(|&handle| self.give(slot, handle))
     }
 
     /// Gives up the call's claims, once its outcome is on record.

@@ -6,20 +6,27 @@
 mod calls;
 mod directory;
 mod handles;
+mod headroom;
+mod holdings;
 mod journal;
 mod landing;
+mod location;
+mod meter;
 mod notes;
 mod perform;
+mod quota;
+mod recount;
 mod rules;
+mod state;
 mod turns;
 mod workers;
 
-use std::collections::VecDeque;
-use std::hash::{DefaultHasher, Hasher};
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use bulkhead_abi::fs::{Handle, decode};
@@ -29,10 +36,17 @@ use bulkhead_recovery::Failpoint;
 use self::calls::Call;
 pub use self::directory::{ShareError, SharedDirectory, device, fail};
 use self::handles::Handles;
-use self::journal::{RequestKey, SharedJournal, load, store};
+pub use self::headroom::Filesystem;
+use self::headroom::Headroom;
+use self::holdings::Holdings;
+use self::journal::{RequestKey, SharedJournal, hash, load, store};
+use self::meter::Meter;
 use self::notes::{NoteRef, Notes, Stage};
 use self::perform::{Performer, Task};
+pub use self::quota::{Quotas, ShareQuota};
+use self::recount::Schedule;
 pub use self::rules::check;
+use self::state::SharedState;
 use self::turns::Turns;
 use self::workers::Workers;
 use crate::board::SharedBoard;
@@ -67,6 +81,8 @@ struct Flight {
     chain: Rc<Chain>,
     /// The handles that it has been given.
     pins: Vec<Handle>,
+    /// Changes of counts that wait for its completion.
+    staged: Vec<(Handle, i64)>,
     note: Option<NoteRef>,
     is_interrupted: bool,
     call: Option<Call>,
@@ -76,6 +92,8 @@ pub struct Share {
     allows_privilege: bool,
     board: Arc<SharedBoard>,
     journal: Arc<SharedJournal>,
+    state: Arc<SharedState>,
+    schedule: Schedule,
     handles: Handles,
     notes: Notes,
     workers: Workers<Performer>,
@@ -106,7 +124,18 @@ impl Share {
             &directory.root,
             directory.descriptors.min(8192) as i32 - 1,
         )?);
+        let state = Arc::new(directory.state()?);
+        let meter =
+            |quota| Meter::new(&directory.root, quota, Arc::clone(&state), Arc::clone(&board));
+        let meter = directory.quota.clone().map(meter).transpose()?.map(Arc::new);
+        let headroom = |filesystem| Arc::new(Headroom::new(filesystem, Arc::clone(&state)));
         let performer = Performer {
+            journal: Arc::clone(&journal),
+            state: Arc::clone(&state),
+            root: directory.root.clone(),
+            open_root: directory.open_root.clone(),
+            meter: meter.clone(),
+            headroom: directory.headroom.map(headroom),
             enclosure: config.enclosure(),
             allows_privilege: config.allows_privilege,
             shelves: Arc::clone(&shelves),
@@ -115,11 +144,18 @@ impl Share {
         };
         Ok(Self {
             allows_privilege: config.allows_privilege,
-            handles: Handles::new(directory, Arc::clone(&journal), shelves)?,
+            handles: Handles::new(
+                directory,
+                Arc::clone(&journal),
+                shelves,
+                meter.map(Holdings::new),
+            )?,
             notes: Notes::new(Arc::clone(&journal)),
             workers: Workers::new(performer, config.workers.unwrap_or(DEFAULT_WORKERS) as usize)?,
             board,
             journal,
+            state,
+            schedule: Schedule::default(),
             flights: Vec::new(),
             turns: Turns::default(),
             at_work: 0,
@@ -177,6 +213,7 @@ impl Share {
         let session = &self.journal.sessions[usize::from(port)];
         let ended = session.number.take();
         session.options.set(options);
+        session.known_syncfs_failures.store(self.journal.syncfs_failures.load(SeqCst), SeqCst);
         if options != 0 {
             session.number.set(self.journal.next_serial() << 8 | u64::from(port));
         }
@@ -205,13 +242,12 @@ impl Share {
 
     /// A request has been taken from its ring.
     pub fn receive(&mut self, slot: usize, request: &InFlight, now: Duration) -> Past {
-        let (mut header, mut hasher) = ([0; 32], DefaultHasher::new());
+        let mut header = [0; 32];
         request.chain.read(0, &mut header);
-        hasher.write(&header);
         let place = [request.port, request.queue, request.head]
             .iter()
             .fold(0, |all, &part| all << 16 | u64::from(part));
-        let key = [place, hasher.finish()];
+        let key = [place, hash(0, &header)];
         let note = self.notes.has_strays().then(|| self.notes.recall(key)).flatten();
         let doubted = note
             .as_ref()
@@ -220,8 +256,16 @@ impl Share {
         let pins = note.iter().flat_map(NoteRef::kept).collect();
         self.flights.resize_with(self.flights.len().max(slot + 1), || None);
         let (port, chain) = (request.port, Rc::clone(&request.chain));
-        self.flights[slot] =
-            Some(Flight { port, key, chain, pins, note, is_interrupted: false, call: None });
+        self.flights[slot] = Some(Flight {
+            port,
+            key,
+            chain,
+            pins,
+            staged: Vec::new(),
+            note,
+            is_interrupted: false,
+            call: None,
+        });
         if let Some((_, written)) = self.committed.take_if(|(committed, _)| *committed == key) {
             return Past::Committed(written);
         }
@@ -233,12 +277,12 @@ impl Share {
     /// From here on a successor hands the request back without replaying it.
     pub fn commit(&mut self, slot: usize, changes: &[(Handle, i64)], written: u32) {
         let Flight { port, key, .. } = *self.flight(slot);
-        let (session, mut counts) = (self.session(port), Vec::<(Handle, u64)>::new());
-        for &(handle, change) in changes {
-            if let Some((_, count)) = counts.iter_mut().find(|(other, _)| *other == handle) {
+        let staged = std::mem::take(&mut self.flight(slot).staged);
+        let (session, mut counts) = (self.session(port), BTreeMap::new());
+        for &(handle, change) in staged.iter().chain(changes) {
+            if let Some(present) = self.handles.count(session, handle) {
+                let count = counts.entry(handle.0).or_insert(present.get());
                 *count = count.saturating_add_signed(change);
-            } else if let Some(count) = self.handles.count(session, handle) {
-                counts.push((handle, count.get().saturating_add_signed(change)));
             }
         }
         let commit = &self.journal.commit;
@@ -249,12 +293,12 @@ impl Share {
             .counts
             .iter()
             .zip(&counts)
-            .for_each(|(words, &(handle, count))| store(words, [handle.0, count]));
+            .for_each(|(words, (&handle, &count))| store(words, [handle, count]));
         commit.len.set(counts.len() as u64);
         self.board.pass(Failpoint::CountsCommitted);
         self.apply_commit();
         // So that each is looked at once the request is over.
-        counts.iter().for_each(|&(handle, _)| self.give(slot, handle));
+        counts.keys().for_each(|&handle| self.give(slot, Handle(handle)));
     }
 
     fn apply_commit(&self) {
@@ -284,8 +328,10 @@ impl Share {
     }
 
     /// One step of what no request waits for. Returns whether there may be another.
-    pub fn tidy(&mut self) -> bool {
-        let (swept, litter) = (self.handles.sweep(), &mut self.handles.litter);
+    pub fn tidy(&mut self, now: Duration) -> bool {
+        let swept = self.handles.sweep();
+        self.count_if_due(now);
+        let litter = &mut self.handles.litter;
         let pieces = litter.places.len().max(litter.files.len());
         if matches!((self.tidying, pieces), (0, 1..) | (1, LITTER_BATCH..)) {
             self.tidying += 1;

@@ -1,6 +1,9 @@
 //! What each call needs, and what no share allows, whatever its component orders.
 
-use bulkhead_abi::fs::{FileOp, LockKind, MAX_COUNTS, MAX_NAME_BYTES, Making, Order, Payload};
+use bulkhead_abi::fs::{
+    FileOp, LockKind, MAX_COUNTS, MAX_NAME_BYTES, MAX_STAGED_BYTES, MAX_STAGED_COUNTS, Making,
+    Order, Payload,
+};
 use rustix::fs::{FileType, RenameFlags};
 use rustix::io::Errno;
 
@@ -53,6 +56,11 @@ pub fn has_effect(op: &FileOp) -> bool {
     }
 }
 
+/// Whether the call changes what is in the share.
+pub fn is_change(op: &FileOp) -> bool {
+    has_effect(op) && !matches!(op, FileOp::Sync(_))
+}
+
 pub fn is_for_writing(open_flags: u32) -> bool {
     open_flags as i32 & libc::O_ACCMODE != libc::O_RDONLY
 }
@@ -73,11 +81,15 @@ pub fn check(order: &Order, chain: &Chain, read_only: bool) -> Result<(), Violat
             require(counts.len() <= MAX_COUNTS, Violation::BeyondJournal)?;
             in_chain(Direction::Writable, u64::from(*written).max(reply.len() as u64))
         }
+        Order::Stage { counts, next } => {
+            require(counts.len() <= MAX_STAGED_COUNTS, Violation::BeyondJournal)?;
+            require(next.len <= MAX_STAGED_BYTES, Violation::BeyondScratch)?;
+            in_chain(Direction::Readable, u64::from(next.start) + u64::from(next.len))
+        }
         Order::Call(call) => {
             let changes = match call.op {
                 FileOp::Open { flags } => is_for_writing(flags),
-                FileOp::Sync(_) => false,
-                _ => has_effect(&call.op),
+                _ => is_change(&call.op),
             };
             require(!(read_only && changes), Violation::ReadOnly)?;
             payload(&call.op).map_or(Ok(()), |(direction, Payload { start, len })| {

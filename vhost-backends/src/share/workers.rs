@@ -36,6 +36,7 @@ struct Staff<Job> {
     asleep: usize,
     /// Wake-ups that no thread has taken yet.
     calls: usize,
+    is_closed: bool,
 }
 
 struct Pool<W: Worker> {
@@ -64,6 +65,7 @@ impl<W: Worker> Workers<W> {
                 looking: 0,
                 asleep: 0,
                 calls: 0,
+                is_closed: false,
             }),
             wake: Condvar::new(),
             has_jobs: AtomicBool::new(false),
@@ -106,6 +108,14 @@ impl<W: Worker> Workers<W> {
 
     pub fn set_polling(&self, time: Duration) {
         self.0.poll_nanos.store(time.as_nanos() as u64, Relaxed);
+    }
+}
+
+impl<W: Worker> Drop for Workers<W> {
+    /// Each thread ends once it has nothing to do.
+    fn drop(&mut self) {
+        locked(&self.0.staff).is_closed = true;
+        self.0.wake.notify_all();
     }
 }
 
@@ -171,6 +181,9 @@ impl<W: Worker> Pool<W> {
             }
             staff.asleep += 1;
             while staff.calls == 0 {
+                if staff.is_closed {
+                    return None;
+                }
                 let is_idle;
                 (staff, is_idle) = match staff.threads {
                     1 => (self.wake.wait(staff).unwrap_or_else(PoisonError::into_inner), false),

@@ -45,6 +45,14 @@ enum Refusal {
 
 impl Supervisor {
     pub(super) fn answer_control_socket(self: &Arc<Self>) {
+        // A share's status needs these answers, as its tender does.
+        if let Some((directory, config)) =
+            self.kit().share.as_ref().zip(self.kit().config.service.share())
+        {
+            while directory.start_locating(&config.directory).is_err() {
+                std::thread::sleep(ACCEPT_BACKOFF);
+            }
+        }
         loop {
             let answering =
                 accept_with(&self.charter.control_listener, SocketFlags::CLOEXEC).map(|socket| {

@@ -91,7 +91,12 @@ impl Supervisor {
                 .or_else(|| self.upstream_status()),
             domain: self.domain_status(),
             share: kit.share.as_ref().zip(config.service.share()).map(|(directory, config)| {
+                let state = directory.state().ok();
+                let is_counted = state.as_ref().is_some_and(|state| state.is_counted.is_set());
                 ShareStatus {
+                    held_bytes: state.as_ref().filter(|_| is_counted).map(|state| state.held.get()),
+                    counting: config.quota.is_some() && !is_counted,
+                    moved: state.map(|state| state.location.has_moved()),
                     directory: config.directory.clone(),
                     read_only: config.settings.read_only,
                     cache: config.settings.cache,

@@ -18,7 +18,8 @@ use crate::share::{self, Past, Report};
 
 impl Tender<Sealed> {
     pub(super) fn lay_desk(&mut self, slot: usize) {
-        let Some(share) = &self.share else { return };
+        let Some(share) = &mut self.share else { return };
+        share.unstage(slot);
         let (request, mut bytes) = (&self.requests[slot], [0; SHOWN_BYTES]);
         let bytes = &mut bytes[..SHOWN_BYTES.min(request.chain.len(Direction::Readable) as usize)];
         request.chain.read(0, bytes);
@@ -58,6 +59,7 @@ impl Tender<Sealed> {
             Order::Call(call) => share.call(slot, call, now),
             Order::Begin(options) => share.begin(slot, options),
             Order::Interrupt(victim) => share.interrupt(slot, self.requests.find(victim)),
+            Order::Stage { counts, next } => share.stage(slot, &counts, next),
             Order::Complete { reply, written, counts } => {
                 request.chain.write(0, &reply);
                 self.board.pass(Failpoint::ReplyWritten);
@@ -103,7 +105,7 @@ impl Tender<Sealed> {
         let Some(share) = &mut self.share else { return moved };
         // A recovery comes first.
         if is_running && self.post_mortem.is_none() {
-            moved |= share.tidy();
+            moved |= share.tidy(now);
         }
         if share.is_inheriting() && self.links.inherited() == 0 {
             share.end_inheritance();

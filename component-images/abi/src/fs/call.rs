@@ -192,6 +192,7 @@ pub enum Answer {
     Listing(Vec<Listed>),
     Usage(Usage),
     Lock(Lock),
+    Bytes(Vec<u8>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -24,8 +24,11 @@ pub const SERVICE: &str = "fs";
 pub const SHOWN_BYTES: usize = 2040;
 pub const MESSAGE_BYTES: usize = 6136;
 
-/// The most counts that one completion can change.
+/// The most counts that [`Order::Complete`] can have.
 pub const MAX_COUNTS: usize = 128;
+/// The most that one [`Order::Stage`] can have, and the most bytes that it can ask for.
+pub const MAX_STAGED_COUNTS: usize = 300;
+pub const MAX_STAGED_BYTES: u32 = 4800;
 
 /// A file that the tender holds for one port's session. No number is used twice.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,6 +53,12 @@ pub enum Order {
         reply: Vec<u8>,
         written: u32,
         counts: Vec<(Handle, i64)>,
+    },
+    /// For a request that is longer than its desk. The counts are kept for its completion, and the
+    /// answer has these of its readable bytes.
+    Stage {
+        counts: Vec<(Handle, i64)>,
+        next: Payload,
     },
 }
 
@@ -133,6 +142,11 @@ mod tests {
             written: u32::MAX,
             counts: vec![(Handle(u64::MAX), i64::MIN); MAX_COUNTS / 2],
         };
+        message.write(&order);
+        assert_eq!(message.read(), Some(order));
+
+        let counts = vec![(Handle(u64::MAX), i64::MIN); MAX_STAGED_COUNTS];
+        let order = Order::Stage { counts, next: Payload { start: u32::MAX, len: u32::MAX } };
         message.write(&order);
         assert_eq!(message.read(), Some(order));
 

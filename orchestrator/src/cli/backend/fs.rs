@@ -5,7 +5,7 @@ use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::path::{Path, PathBuf};
 
 use bulkhead_abi::fs::{CacheMode, ShareSettings};
-use bulkhead_backends::config::{Attachment, FilesConfig, ServiceConfig, ShareConfig};
+use bulkhead_backends::config::{Attachment, FilesConfig, QuotaConfig, ServiceConfig, ShareConfig};
 use bulkhead_host::enclosure::Walls;
 use bulkhead_host::process;
 use bulkhead_linux::frontend::Kind;
@@ -100,6 +100,15 @@ pub struct Fs {
     /// The most files that the guests may have open [default: this process's hard limit]
     #[arg(long, value_name = "COUNT")]
     rlimit_nofile: Option<u32>,
+    /// The daemon's file of quotas, which limits what the share holds
+    #[arg(long, hide = true, requires = "quota_id", conflicts_with = "engine")]
+    quota_file: Option<PathBuf>,
+    /// The share's record in that file
+    #[arg(long, hide = true, requires = "quota_file")]
+    quota_id: Option<u64>,
+    /// Stop guests short of the headroom of the filesystem that this is on
+    #[arg(long, hide = true, conflicts_with = "engine")]
+    headroom: Option<PathBuf>,
     /// What confines the tender of root, besides Landlock and seccomp [default: namespace]
     #[arg(long, value_parser = one_of(WALLS))]
     pub sandbox: Option<Walls>,
@@ -233,6 +242,12 @@ impl Fs {
             tag: self.tag.clone(),
             workers: Some(self.thread_pool_size).filter(|&size| size > 0),
             max_open_files: self.rlimit_nofile.filter(|&limit| limit > 0),
+            quota: self
+                .quota_file
+                .clone()
+                .zip(self.quota_id)
+                .map(|(file, id)| QuotaConfig { file, id }),
+            headroom: self.headroom.clone(),
         })
     }
 }

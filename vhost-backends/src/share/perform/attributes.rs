@@ -12,11 +12,11 @@ use rustix::fs::{
 };
 use rustix::io::{Errno, Result};
 
-use super::{Found, Identity, Job, Performer, check_inside, data, path_of};
+use super::{Found, Identity, Job, Performer, data, path_of};
 use crate::share::handles::Kind;
 use crate::share::rules::{FILE_CAPABILITY, empowers};
 
-const MAX_XATTR_BYTES: usize = 64 << 10;
+pub const MAX_XATTR_BYTES: usize = 64 << 10;
 
 fn identity(found: &Statx) -> Identity {
     [
@@ -66,15 +66,15 @@ pub fn answer_status(file: &Fd) -> Result<Found> {
     examine(file).map(|(_, status)| Found::Answer(Answer::Status(status)))
 }
 
-pub fn usage(file: &Fd) -> Result<Found> {
+pub fn usage(file: &Fd) -> Result<Usage> {
     let found = fstatfs(file)?;
-    Ok(Found::Answer(Answer::Usage(Usage {
+    Ok(Usage {
         blocks: [found.f_blocks, found.f_bfree, found.f_bavail],
         files: [found.f_files, found.f_ffree],
         block_bytes: found.f_bsize as u32,
         fragment_bytes: found.f_frsize as u32,
         name_bytes: found.f_namelen as u32,
-    })))
+    })
 }
 
 pub fn get_xattr(file: &Fd, name: Option<&[u8]>, room: u32) -> Result<Found> {
@@ -108,7 +108,7 @@ impl Performer {
                     ..Changes::default()
                 })
         {
-            check_inside(file)?;
+            self.check_inside(file)?;
         }
         let gives_away = uid.or(gid).is_some();
         if (gives_away || changes.mode.is_some())
@@ -158,7 +158,7 @@ impl Performer {
         flags: u32,
     ) -> Result<()> {
         let (path, flags) = (path_of(&job.on.file), XattrFlags::from_bits_retain(flags));
-        check_inside(&job.on.file)?;
+        self.check_inside(&job.on.file)?;
         // Unlike its value, its name can be had from a file that cannot be read.
         let mut names = Vec::with_capacity(MAX_XATTR_BYTES);
         let is_there = match listxattr(&path, spare_capacity(&mut names)) {

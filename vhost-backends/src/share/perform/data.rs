@@ -1,16 +1,14 @@
 //! Calls on a file's bytes.
 
-use bulkhead_abi::fs::Durability;
 use bulkhead_host::parcel::Fd;
 use rustix::fs::{
     AtFlags, FallocateFlags, FileType, OFlags, SeekFrom, StatxFlags, copy_file_range, fallocate,
-    fdatasync, fsync, statx, syncfs,
+    fcntl_getfl, fsync, statx,
 };
 use rustix::io::{Errno, Result};
 
 use super::attributes::examine;
-use super::{Given, Job, Performer, reopen};
-use crate::share::handles::Kind;
+use super::{Job, Performer, reopen};
 
 /// Not `O_APPEND`: a mapped page may be written back through any open file.
 pub fn open_flags(asked: u32) -> OFlags {
@@ -58,7 +56,8 @@ impl Performer {
     pub(super) fn append(&self, job: &Job) -> Result<u64> {
         let (file, buffers) = (&job.on.file, job.buffers()?);
         let size = examine(file)?.1.size;
-        let written = match job.doubt().filter(|&before| before < size) {
+        let began_at = job.doubt().filter(|&before| before < size);
+        let written = match began_at {
             Some(before) => match open(file, libc::O_RDONLY as u32) {
                 Ok(readable) => buffers.found_in(readable, before)?,
                 Err(_) => buffers.len().min(size - before),
@@ -68,43 +67,16 @@ impl Performer {
         if written == 0 {
             self.intend(job, size);
         }
-        buffers.write(file, None, written)
-    }
-
-    /// The kernel tells each description of a failed writeback once. So a second one is opened
-    /// first, which a successor can still ask if the answer dies with this tender.
-    pub(super) fn sync(&self, job: &Job, durability: Durability) -> Result<()> {
-        // The witness too answers only once.
-        const UNASKED: u64 = 0;
-        const ASKED: u64 = 1;
-        let sync = |file: &Fd| match durability {
-            Durability::Data => fdatasync(file),
-            Durability::File => fsync(file),
-            Durability::Filesystem => syncfs(file),
-        };
-        let access =
-            if job.on.kind == Kind::WritableFile { libc::O_WRONLY } else { libc::O_RDONLY };
-        let describe = || {
-            open(&job.on.file, access as u32).or_else(|_| open(&job.on.file, libc::O_RDONLY as u32))
-        };
-        let witnessed = match (&job.given, job.doubt()) {
-            (Given::Witness(witness), Some(UNASKED)) => {
-                self.intend(job, ASKED);
-                sync(witness)
+        if written == 0 || !fcntl_getfl(file)?.intersects(OFlags::SYNC) {
+            return buffers.write(file, None, written);
+        }
+        // The bytes that were found may be only in the cache. If they are all there, the dead tender
+        // may also have heard that they were lost, and only writing them again makes them durable.
+        match written == buffers.len() {
+            true => buffers.write(file, began_at, 0),
+            false => {
+                buffers.write(file, None, written).and_then(|count| fsync(file).and(Ok(count)))
             }
-            (_, Some(_)) => Err(Errno::IO),
-            (given, None) => {
-                if let (Given::PlaceForWitness(place), Ok(witness)) = (given, describe()) {
-                    let _ = self.shelves.put(*place, &witness);
-                }
-                self.intend(job, UNASKED);
-                Ok(())
-            }
-        };
-        witnessed.and(if job.on.kind == Kind::Node {
-            sync(&describe()?)
-        } else {
-            sync(&job.on.file)
-        })
+        }
     }
 }

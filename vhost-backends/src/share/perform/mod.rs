@@ -6,8 +6,12 @@
 mod attributes;
 mod buffers;
 mod data;
+mod extents;
+mod inside;
 mod locks;
 mod names;
+mod room;
+mod sync;
 
 use std::ffi::CString;
 use std::io;
@@ -19,13 +23,20 @@ use bulkhead_host::enclosure::Enclosure;
 use bulkhead_host::parcel::Fd;
 use bulkhead_host::shelf::Shelves;
 use bulkhead_recovery::Failpoint;
-use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, ResolveFlags, accessat, openat2};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::{Errno, Result};
 
-pub use self::attributes::identify;
+pub use self::attributes::{MAX_XATTR_BYTES, identify};
 pub use self::buffers::{Buffers, Lease};
+pub use self::data::open as open_file;
 use super::handles::{Held, Litter};
+use super::headroom::Headroom;
+use super::journal::SharedJournal;
+use super::meter::Meter;
 use super::notes::{NoteRef, Stage};
+use super::recount::Count;
+use super::rules;
+use super::state::SharedState;
 use super::workers::Worker;
 use crate::board::SharedBoard;
 
@@ -38,6 +49,9 @@ pub struct Job {
     pub other: Option<Held>,
     pub note: Option<NoteRef>,
     pub given: Given,
+    pub session: u64,
+    /// The file whose last name the call took, if it counts towards what the share holds.
+    pub unlinked: Option<FoundNode>,
 }
 
 /// What a call needs beyond its handles.
@@ -73,11 +87,13 @@ pub enum Found {
 pub enum Task {
     Call(usize, Box<Job>),
     Tidy(Litter),
+    Count(Box<Count>),
 }
 
 pub enum Landing {
     Call(usize, Box<Job>, Result<Found>),
     Tidied(Vec<u32>),
+    Counted(Box<Count>),
 }
 
 #[derive(Clone)]
@@ -86,6 +102,12 @@ pub struct Performer {
     pub allows_privilege: bool,
     pub shelves: Arc<Shelves>,
     pub board: Arc<SharedBoard>,
+    pub journal: Arc<SharedJournal>,
+    pub state: Arc<SharedState>,
+    pub root: Fd,
+    pub open_root: Option<Fd>,
+    pub meter: Option<Arc<Meter>>,
+    pub headroom: Option<Arc<Headroom>>,
     /// For whom this thread acts, and whether it keeps set-id bits.
     pub guise: Option<(Owner, bool)>,
 }
@@ -96,11 +118,11 @@ impl Worker for Performer {
 
     fn work(&mut self, task: Task) -> Landing {
         match task {
-            Task::Call(slot, job) => {
+            Task::Call(slot, mut job) => {
                 if job.note.is_none() {
                     self.board.pass(Failpoint::CallIntended);
                 }
-                let found = self.perform(&job);
+                let found = self.admit(&mut job);
                 self.board.pass(Failpoint::CallMade);
                 Landing::Call(slot, job, found)
             }
@@ -108,6 +130,12 @@ impl Worker for Performer {
                 drop(files);
                 let _ = self.shelves.clear(&mut places);
                 Landing::Tidied(places)
+            }
+            Task::Count(mut count) => {
+                if let Some(meter) = &self.meter {
+                    count.perform(&self.root, meter, &self.shelves);
+                }
+                Landing::Counted(count)
             }
         }
     }
@@ -122,13 +150,37 @@ impl Performer {
         Ok(())
     }
 
-    fn perform(&mut self, job: &Job) -> Result<Found> {
+    /// Makes the call, unless the directory has moved or there is no room for it.
+    fn admit(&mut self, job: &mut Job) -> Result<Found> {
         self.act_as(job.call.caller, self.allows_privilege && !job.call.drops_privilege)?;
+        let (op, location) = (&job.call.op, &self.state.location);
+        let has_moved = match op {
+            // It may have taken effect, and has to be settled wherever the directory is.
+            _ if job.doubt().is_some() => false,
+            FileOp::Sync(_) => location.has_moved(),
+            _ => rules::is_change(op) && location.seems_moved(&self.root),
+        };
+        if has_moved {
+            self.board.announce();
+            return Err(Errno::STALE);
+        }
+        if !rules::is_change(op) {
+            return self.perform(job);
+        }
+        let found = self.perform_within_limits(job);
+        // A write through a description with `O_SYNC` hears of a failed writeback as a sync does.
+        if matches!(found, Err(Errno::IO)) {
+            self.journal.record_failure();
+        }
+        found
+    }
+
+    fn perform(&mut self, job: &Job) -> Result<Found> {
         let (on, done) = (&job.on.file, |()| Found::Answer(Answer::Done));
         let count = |count| Found::Answer(Answer::Count(count));
         match &job.call.op {
             FileOp::Lookup(name) => {
-                check_inside(on).and_then(|()| names::look_up(&job.on, name)).map(Found::Node)
+                self.check_inside(on).and_then(|()| names::look_up(&job.on, name)).map(Found::Node)
             }
             FileOp::Make(name, making) => self.make(job, name, *making).map(Found::Node),
             FileOp::Create { name, mode, flags } => {
@@ -139,6 +191,9 @@ impl Performer {
                 self.rename(job, name, new_name, *flags).map(done)
             }
             FileOp::List { from, room, with_nodes } => {
+                if *with_nodes {
+                    self.check_inside(on)?;
+                }
                 names::list(&job.on, *from, *room, *with_nodes)
             }
             FileOp::ReadLink(payload) => names::read_link(on, payload.len),
@@ -147,7 +202,9 @@ impl Performer {
             FileOp::Change(changes) => {
                 self.change(job, changes).and_then(|()| attributes::answer_status(on))
             }
-            FileOp::Usage => attributes::usage(on),
+            FileOp::Usage => attributes::usage(on)
+                .and_then(|usage| self.limit_usage(&job.on, usage))
+                .map(|usage| Found::Answer(Answer::Usage(usage))),
             FileOp::GetXattr(name, payload) => {
                 attributes::get_xattr(on, name.as_deref(), payload.len)
             }
@@ -163,7 +220,7 @@ impl Performer {
             FileOp::Append(_) => self.append(job).map(count),
             FileOp::Sync(durability) => self.sync(job, *durability).map(done),
             FileOp::Allocate { mode, offset, len } => {
-                data::allocate(self.redoable(job), *mode, *offset, *len).map(done)
+                self.allocate(self.redoable(job), *mode, *offset, *len).map(done)
             }
             FileOp::Seek { from, to_hole } => data::seek(on, *from, *to_hole).map(count),
             FileOp::Copy { from, to, len } => {
@@ -227,7 +284,7 @@ impl Job {
     }
 }
 
-fn path_of(file: impl AsFd) -> CString {
+pub fn path_of(file: impl AsFd) -> CString {
     CString::new(file.as_fd().as_raw_fd().to_string()).expect("a number has no zero byte")
 }
 
@@ -235,23 +292,6 @@ fn path_of(file: impl AsFd) -> CString {
 fn reopen(file: impl AsFd, flags: OFlags) -> Result<Fd> {
     openat2(CWD, path_of(file), flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::empty())
         .map(Fd::from)
-}
-
-/// Refuses a file or a directory that the host has moved out of the share. Landlock knows, but is
-/// asked only by an open.
-fn check_inside(file: &Fd) -> Result<()> {
-    let may = |access| accessat(CWD, path_of(file), access, AtFlags::EACCESS).is_ok();
-    let try_to = |access: i32| data::open(file, (access | libc::O_NONBLOCK) as u32).err();
-    match try_to(libc::O_RDONLY) {
-        Some(Errno::ACCESS) if may(Access::READ_OK) => Err(Errno::ACCESS),
-        Some(Errno::ACCESS)
-            if may(Access::WRITE_OK) && try_to(libc::O_WRONLY) == Some(Errno::ACCESS) =>
-        {
-            Err(Errno::ACCESS)
-        }
-        Some(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => Err(errno),
-        _ => Ok(()),
-    }
 }
 
 fn errno_of(error: io::Error) -> Errno {

@@ -13,7 +13,7 @@ use rustix::io::{Errno, Result};
 
 use super::attributes::{examine, is_privileged};
 use super::data::{open, open_flags};
-use super::{Found, FoundNode, Job, Performer, check_inside, path_of, reopen};
+use super::{Found, FoundNode, Job, Performer, path_of, reopen};
 use crate::share::handles::Held;
 use crate::share::rules::check_name;
 
@@ -108,7 +108,7 @@ impl Performer {
             Some(file) => Ok(Found::Created(node(reopen(&file, OFlags::PATH)?, &job.on)?, file)),
             None => {
                 let node = look_up(&job.on, name.unwrap_or_default())?;
-                open_as_its_maker(&node, flags).map(|file| Found::Created(node, file))
+                self.open_as_its_maker(&node, flags).map(|file| Found::Created(node, file))
             }
         }
     }
@@ -124,29 +124,26 @@ impl Performer {
             renameat_with(from, name, to, new_name, RenameFlags::from_bits_retain(flags))
         })
     }
-}
 
-/// Whoever creates a file may write to it, whatever mode they give it. The directory's claim keeps
-/// other calls from making another file of that name meanwhile.
-fn open_as_its_maker(node: &FoundNode, flags: u32) -> Result<Fd> {
-    let (path, mode) = (path_of(&node.file), Mode::from_raw_mode(node.status.mode));
-    match open(&node.file, flags) {
-        Err(Errno::ACCESS)
-            if node.status.size == 0 && !mode.intersects(Mode::SUID | Mode::SGID) =>
-        {
-            check_inside(&node.file)?;
-            chmod(&path, mode | Mode::RUSR | Mode::WUSR)?;
-            let opened = open(&node.file, flags);
-            chmod(&path, mode).and(opened)
+    /// Whoever creates a file may write to it, whatever mode they give it. The directory's claim keeps
+    /// other calls from making another file of that name meanwhile.
+    fn open_as_its_maker(&self, node: &FoundNode, flags: u32) -> Result<Fd> {
+        let (path, mode) = (path_of(&node.file), Mode::from_raw_mode(node.status.mode));
+        match open(&node.file, flags) {
+            Err(Errno::ACCESS)
+                if node.status.size == 0 && !mode.intersects(Mode::SUID | Mode::SGID) =>
+            {
+                self.check_inside(&node.file)?;
+                chmod(&path, mode | Mode::RUSR | Mode::WUSR)?;
+                let opened = open(&node.file, flags);
+                chmod(&path, mode).and(opened)
+            }
+            opened => opened,
         }
-        opened => opened,
     }
 }
 
 pub fn list(directory: &Held, from: u64, room: u32, with_nodes: bool) -> Result<Found> {
-    if with_nodes {
-        check_inside(&directory.file)?;
-    }
     seek(&directory.file, SeekFrom::Start(from))?;
     let mut buffer = [MaybeUninit::uninit(); LISTING_BYTES as usize];
     // Reading far beyond what fits would be wasted, since the next listing seeks back.
