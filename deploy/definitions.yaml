@@ -49,12 +49,6 @@ spec:
       authorizer.group('bulkhead.dev').resource('hosts').check('finalize').allowed()
     messageExpression: "'only the operator may remove the finalizer'"
     reason: Forbidden
-  - expression: >-
-      request.operation != 'CREATE' || request.kind.kind != 'Share' ||
-      !has(namespaceObject.metadata.annotations) || !('bulkhead.dev/storage-quota' in
-      namespaceObject.metadata.annotations)
-    messageExpression: "'a share has no size, so under a quota of storage only the operator can make one'"
-    reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -123,8 +117,8 @@ spec:
                     x-kubernetes-int-or-string: true
                     pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGT])?$
                     description: >-
-                      The sizes of the volumes and their snapshots, added up. Where it is set, only
-                      the operator can make a share.
+                      The volumes, snapshots and shares, added up. Each counts the greater of its
+                      size and what it holds on the host.
                   machines:
                     type: integer
                     minimum: 0
@@ -777,10 +771,18 @@ spec:
       jsonPath: .status.phase
       type: string
       priority: 0
+    - name: SIZE
+      jsonPath: .spec.size
+      type: string
+      priority: 0
     - name: MACHINES
       jsonPath: .status.machines
       type: string
       priority: 0
+    - name: HELD
+      jsonPath: .status.held
+      type: string
+      priority: 1
     - name: CACHE
       jsonPath: .spec.cache
       type: string
@@ -953,6 +955,12 @@ spec:
                     type: string
                     pattern: ^(0|([0-9.]+ ?[a-zµ]+ ?)+)$
                     description: "How long the tender and the component poll for more work, and up to five times that while the host is slow to serve it: 200us unless this says otherwise. 0s never polls."
+              size:
+                x-kubernetes-int-or-string: true
+                pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGT])?$
+                description: >-
+                  The most that a directory of Bulkhead's may hold. Without one, what the
+                  namespace's quota has left.
             default: {}
           status:
             type: object

@@ -9,8 +9,6 @@ use crate::cluster::plural;
 use crate::item::{FINALIZER, GROUP, KINDS, NODE};
 
 const POLICY: &str = "tenants.bulkhead.dev";
-/// On a namespace of the cluster's that has a quota of storage.
-pub const STORAGE_QUOTA: &str = "bulkhead.dev/storage-quota";
 
 /// The policy comes first, so that no object is ever made without it.
 pub fn yaml() -> String {
@@ -205,10 +203,6 @@ fn policy() -> Value {
                 rule(
                     &format!("request.operation != 'UPDATE' || size(variables.finalized[0]) >= size(variables.finalized[1]) || {}", may("finalize")),
                     "'only the operator may remove the finalizer'",
-                ),
-                rule(
-                    &format!("request.operation != 'CREATE' || request.kind.kind != 'Share' || !has(namespaceObject.metadata.annotations) || !('{STORAGE_QUOTA}' in namespaceObject.metadata.annotations)"),
-                    "'a share has no size, so under a quota of storage only the operator can make one'",
                 ),
             ],
         },

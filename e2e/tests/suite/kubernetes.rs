@@ -261,7 +261,6 @@ fn the_examples_apply_and_a_tenant_stays_off_the_hosts() {
             ),
             (volume("given", "size: 1Gi"), "spec.hostPath: only the operator"),
             (manifest("Share", "name: root", "hostPath: /"), "spec.hostPath: only the operator"),
-            (manifest("Share", "name: sizeless", ""), "under a quota of storage"),
             (
                 network("out", "uplink: {mode: bridge, bridge: lan}"),
                 "spec.uplink: only the operator",

@@ -6,7 +6,6 @@ use serde_json::{Value, json};
 use super::Round;
 use crate::Error;
 use crate::cluster::resource;
-use crate::definitions::STORAGE_QUOTA;
 use crate::item::{GROUP, Item};
 
 impl Round<'_> {
@@ -26,13 +25,8 @@ impl Round<'_> {
             return Ok(());
         }
         let name = &tenant.key.name;
-        let annotations =
-            Value::from_iter((!quota.storage.is_empty()).then_some((STORAGE_QUOTA, quota.storage)));
         self.cluster
-            .apply(
-                &resource("", "Namespace", "namespaces"),
-                json!({"metadata": {"name": name, "annotations": annotations}}),
-            )
+            .apply(&resource("", "Namespace", "namespaces"), json!({"metadata": {"name": name}}))
             .await?;
         let counts = [
             ("volumes", quota.volumes),

@@ -2,7 +2,7 @@ use bulkhead_proto::{
     DEFAULT_NAMESPACE, Invalid, Key, NamespaceSpec, NamespaceStatus, Object, Quota, quantity,
 };
 
-use super::{Controller, Usage};
+use super::{Controller, Usage, share};
 use crate::daemon::Daemon;
 use crate::daemon::reconcile::{Next, Pass};
 
@@ -31,6 +31,8 @@ impl Controller for Namespaces {
             &pass.common("Active", &[("Ready", Ok(()))]),
             &NamespaceStatus { used: Some(used), ..Default::default() },
         )?;
+        // Every change to one of its objects wakes a namespace, so its shares' limits follow at once.
+        share::quota::write_limits(pass.daemon, &pass.key.name, None)?;
         Ok(None)
     }
 }

@@ -1,93 +1,47 @@
 //! A share is a directory, and a `bulkhead backend fs` with a port for each machine that mounts it.
 
+mod admission;
+pub mod quota;
+mod removal;
+
 use std::fs;
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
-use bulkhead_abi::MAX_PORTS;
 use bulkhead_abi::fs::SERVICE;
 use bulkhead_backends::config::{Attachment, PortConfig, PortPolicy, SocketConfig};
 use bulkhead_backends::control::Status;
-use bulkhead_host::program;
 use bulkhead_proto::{
-    Invalid, Key, Kind, MachineSpec, Mounter, NamespaceSpec, Object, ShareSpec, ShareStatus,
-    VolumeSpec, quoted,
+    Invalid, Key, Kind, Mounter, Object, ShareSpec, ShareStatus, VolumeSpec, quantity,
 };
-use bulkhead_vmms::machine::{Mount, Vmm};
+use bulkhead_vmms::machine::Mount;
 
-use super::backend::{Backend, HEARTBEAT, SOON, UNHEARD, check_scheduling};
+pub use self::admission::check_mounts;
+use super::backend::{Backend, HEARTBEAT, SOON, UNHEARD};
 use super::engine::EngineSpec;
-use super::{Admission, Controller, Usage, check_file, component, machine, volume};
-use crate::cli::{id_rules, values};
+use super::{Admission, Controller, Usage, component, machine, volume};
+use crate::daemon::berth::unless_missing;
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
+use crate::daemon::store::State;
 use crate::daemon::{Daemon, steps};
+
+/// What a share holds is stored at most this often, since a guest changes it with every write.
+const HELD_INTERVAL: Duration = Duration::from_secs(2);
+/// The file in a share's run directory that says which directory its backend was found serving.
+const SERVED: &str = "directory";
 
 pub struct Shares;
 
 impl Controller for Shares {
-    fn admit(
-        &self,
-        Admission { daemon, state, key, new, old, by_tenant }: &Admission,
-    ) -> Result<(), Invalid> {
-        let spec: ShareSpec = new.spec();
-        check_scheduling(spec.scheduling.as_ref())?;
-        if old.is_some_and(|old| old.spec::<ShareSpec>().host_path != spec.host_path) {
-            return Err(Invalid::new("spec.hostPath", "cannot change; make another share"));
-        }
-        if !spec.host_path.is_empty() {
-            check_file("spec.hostPath", &spec.host_path, |kind| kind.is_dir(), "a directory")?;
-            daemon.layout.check_outside(&spec.host_path)?;
-        }
-        let namespace = state.get(&Key::new(Kind::named("Namespace"), "", &key.namespace));
-        let quota = namespace.and_then(|namespace| namespace.spec::<NamespaceSpec>().quota);
-        if *by_tenant && old.is_none() && quota.is_some_and(|quota| !quota.storage.is_empty()) {
-            return Err(Invalid::new(
-                "kind",
-                "a share has no size, so under a quota of storage only the operator can make one",
-            ));
-        }
-        for (field, rules) in [
-            ("spec.translateUids", &spec.translate_uids),
-            ("spec.translateGids", &spec.translate_gids),
-        ] {
-            id_rules::parse(rules).map_err(|problem| Invalid::new(field, problem))?;
-        }
-        if old.is_some_and(|old| old.spec::<ShareSpec>().volume != spec.volume) {
-            return Err(Invalid::new("spec.volume", "cannot change; make another share"));
-        }
-        let engine = EngineSpec::from(&spec);
-        let problem = match volume_key(key, &spec) {
-            None if engine.has_vm() => {
-                Err("is required for an engine in a VM; a directory needs isolation: process"
-                    .into())
-            }
-            None => Ok(()),
-            Some(_) if !engine.has_vm() || !spec.host_path.is_empty() => {
-                Err("needs engine: virtiofsd in a VM, and no hostPath".into())
-            }
-            Some(volume)
-                if state
-                    .get(&volume)
-                    .is_some_and(|volume| volume.spec::<VolumeSpec>().read_only) =>
-            {
-                Err(format!("{volume} is read-only, and ext4 has to write its journal"))
-            }
-            Some(volume) => volume::check_free(state, &volume, key),
-        };
-        problem.map_err(|problem| Invalid::new("spec.volume", problem))?;
-        if state.dependents(key).nth(max_machines(&spec)).is_some() {
-            return Err(Invalid::new(
-                "spec.engine",
-                "serves one machine, and several mount this share",
-            ));
-        }
-        engine.check(daemon)
+    fn admit(&self, admission: &Admission) -> Result<(), Invalid> {
+        admission::admit(admission)
     }
 
-    fn usage(&self, _: &Object) -> Usage {
-        Usage { shares: 1, ..Usage::default() }
+    fn usage(&self, share: &Object) -> Usage {
+        Usage { shares: 1, storage: quota::counted_bytes(share), ..Usage::default() }
     }
 
     fn reconcile(&self, pass: &mut Pass) -> Next {
@@ -104,26 +58,26 @@ impl Controller for Shares {
             return share.backend.stop(share.pass);
         }
         share.backend.berth.remove()?;
-        if share.spec.host_path.is_empty() && share.spec.volume.is_empty() {
-            let directory = share.directory();
-            let path = directory.to_string_lossy();
-            if !share.pass.daemon.host.is_root {
-                let _ = program::run(
-                    "find",
-                    &[
-                        &path, "-xdev", "-type", "d", "!", "-perm", "-700", "-exec", "chmod",
-                        "u+rwx", "{}", ";",
-                    ],
-                    "",
-                );
-            }
-            // A guest can nest directories deeper than the standard library's stack would go.
-            program::run("rm", &["-rf", "--one-file-system", "--", &path], "")?;
-            steps::done();
-            let _ = fs::remove_dir(directory.with_file_name(""));
+        if has_own_directory(&share.spec) {
+            removal::remove_directory(share.pass)
+        } else {
+            Ok(None)
         }
-        Ok(None)
     }
+}
+
+/// Whether Bulkhead makes its directory, counts what is in it and deletes it.
+fn has_own_directory(spec: &ShareSpec) -> bool {
+    spec.host_path.is_empty() && spec.volume.is_empty()
+}
+
+/// The operator's own files and directories that volumes and shares name.
+fn host_paths(state: &State) -> Vec<(Key, PathBuf)> {
+    let all = |kind| state.range(Kind::named(kind), None, None);
+    let volumes = all("Volume").map(|(key, volume)| (key, volume.spec::<VolumeSpec>().host_path));
+    let shares = all("Share").map(|(key, share)| (key, share.spec::<ShareSpec>().host_path));
+    let named = volumes.chain(shares).filter(|(_, path)| !path.is_empty());
+    named.map(|(key, path)| (key.clone(), path.into())).collect()
 }
 
 fn volume_key(share: &Key, spec: &ShareSpec) -> Option<Key> {
@@ -131,43 +85,8 @@ fn volume_key(share: &Key, spec: &ShareSpec) -> Option<Key> {
         .then(|| Key::new(Kind::named("Volume"), &share.namespace, &spec.volume))
 }
 
-fn max_machines(spec: &ShareSpec) -> usize {
-    if spec.engine.is_empty() { MAX_PORTS } else { 1 }
-}
-
 fn tag_of(mount: &bulkhead_proto::Mount) -> &str {
     if mount.tag.is_empty() { &mount.share } else { &mount.tag }
-}
-
-pub fn check_mounts(Admission { state, key, new, .. }: &Admission) -> Result<(), Invalid> {
-    let spec: MachineSpec = new.spec();
-    if !spec.mounts.is_empty() && !spec.vmm.parse().is_ok_and(Vmm::has_file_device) {
-        return Err(Invalid::new("spec.mounts", format!("{} has no virtio-fs device", spec.vmm)));
-    }
-    for (index, mount) in spec.mounts.iter().enumerate() {
-        let (share, earlier) =
-            (Key::new(Kind::named("Share"), &key.namespace, &mount.share), &spec.mounts[..index]);
-        let most = state.get(&share).map_or(MAX_PORTS, |share| max_machines(&share.spec()));
-        let (field, problem) = match values::tag(tag_of(mount)) {
-            _ if earlier.iter().any(|other| other.share == mount.share) => {
-                ("share", format!("{share} is listed twice"))
-            }
-            _ if state.dependents(&share).nth(most).is_some() => (
-                "share",
-                format!(
-                    "{share} can have at most {most} machine{}",
-                    if most == 1 { "" } else { "s" }
-                ),
-            ),
-            Err(problem) => ("tag", format!("{} {problem}", quoted(tag_of(mount)))),
-            Ok(tag) if earlier.iter().any(|other| tag_of(other) == tag) => {
-                ("tag", format!("{tag} is used twice"))
-            }
-            Ok(_) => continue,
-        };
-        return Err(Invalid::new(format!("spec.mounts[{index}].{field}"), problem));
-    }
-    Ok(())
 }
 
 /// A machine's device, once the share has opened a port to it.
@@ -285,8 +204,67 @@ impl<'a, 'b> Share<'a, 'b> {
         [arguments, self.backend.flags(), EngineSpec::from(spec).flags(self.pass.daemon)].concat()
     }
 
-    fn fingerprint(&self) -> Vec<u8> {
-        serde_json::json!(self.arguments()).to_string().into()
+    /// These are in no fingerprint, so that a backend which was started without them is left alone.
+    fn limit_flags(&self) -> Vec<String> {
+        let (daemon, key) = (self.pass.daemon, &self.pass.key);
+        let mut flags = Vec::new();
+        if self.spec.engine.is_empty() {
+            flags.push(format!("--headroom={}", daemon.layout.root.display()));
+        }
+        if self.spec.engine.is_empty() && has_own_directory(&self.spec) {
+            flags.push(format!("--quota-file={}", quota::file(daemon, &key.namespace).display()));
+            flags.push(format!("--quota-id={}", quota::id(daemon, key)));
+        }
+        flags
+    }
+
+    /// A backend that counts nothing is out of date once there is a limit that it would not enforce.
+    fn fingerprint(&self, running: Option<&Status>) -> Vec<u8> {
+        let share = running.and_then(|status| status.share.as_ref());
+        let is_unmetered = share.is_some_and(|share| share.held_bytes.is_none() && !share.counting);
+        let is_limited = || {
+            let has_quota =
+                |state: &State| quota::of_namespace(state, &self.pass.key.namespace).is_some();
+            has_own_directory(&self.spec)
+                && (!self.spec.size.is_empty() || self.pass.daemon.store.read(has_quota))
+        };
+        let lacking = if is_unmetered && is_limited() { self.limit_flags() } else { Vec::new() };
+        serde_json::json!([self.arguments(), lacking].concat()).to_string().into()
+    }
+
+    /// Why the directory is not being served as it should, though the backend runs.
+    fn check_directory(&self, status: &Status) -> Result<(), Unmet> {
+        let share = status.share.as_ref();
+        let has_moved = match share.and_then(|share| share.moved) {
+            Some(has_moved) => has_moved,
+            None => self.spec.volume.is_empty() && self.differs_from_first_sight(),
+        };
+        if has_moved {
+            return Err((
+                "DirectoryMoved",
+                "its directory has been removed, renamed or replaced".into(),
+            ));
+        }
+        match share.is_some_and(|share| share.counting) {
+            true => Err(("Starting", "its files are being counted".into())),
+            false => Ok(()),
+        }
+    }
+
+    /// For an engine or an earlier release, which do not look for their directory themselves.
+    fn differs_from_first_sight(&self) -> bool {
+        let found = match self.directory().metadata() {
+            Ok(found) => format!("{}:{}", found.dev(), found.ino()),
+            Err(error) => return error.kind() == io::ErrorKind::NotFound,
+        };
+        match fs::read_to_string(self.backend.berth.path(SERVED)) {
+            Ok(first) => first != found,
+            Err(_) => {
+                // On a full disk, a later pass records it.
+                let _ = self.backend.berth.write(SERVED, found.as_bytes());
+                false
+            }
+        }
     }
 
     fn start(&mut self) -> Next {
@@ -295,13 +273,17 @@ impl<'a, 'b> Share<'a, 'b> {
             return Ok(Some(wait));
         }
         // An empty one in the place of one that has served would hide the loss.
-        if self.spec.host_path.is_empty()
-            && self.spec.volume.is_empty()
+        if has_own_directory(&self.spec)
             && self.pass.object.status::<ShareStatus>().directory.is_empty()
         {
             provide(&self.directory())?;
         }
-        let (arguments, fingerprint) = (self.arguments(), self.fingerprint());
+        if has_own_directory(&self.spec) {
+            quota::write_limits(self.pass.daemon, &self.pass.key.namespace, None)?;
+        }
+        unless_missing(fs::remove_file(self.backend.berth.path(SERVED)))?;
+        let arguments = [self.arguments(), self.limit_flags()].concat();
+        let fingerprint = self.fingerprint(None);
         if let Some(starting) = self.backend.start(self.pass, &arguments, &fingerprint)? {
             self.report("Pending", Err(starting), None)?;
         }
@@ -324,14 +306,22 @@ impl<'a, 'b> Share<'a, 'b> {
             return Ok(Some(HEARTBEAT));
         };
         self.pass.pacing.seen_running();
-        if !status.connected && !self.backend.was_started_with(&self.fingerprint()) {
+        if !status.connected && !self.backend.was_started_with(&self.fingerprint(Some(&status))) {
             return self.backend.stop(self.pass);
         }
         self.backend.berth.trim_log()?;
         let ready = component::readiness(&status)
+            .and(self.check_directory(&status))
             .and(refusal.map_or(Ok(()), |reason| Err(("PortFailed", reason))));
         self.report(component::phase(&ready), ready, Some(&status))?;
-        self.backend.next_heartbeat(self.pass, &status, line)
+        if status.share.as_ref().is_some_and(|share| share.counting) {
+            let age = self.pass.pacing.since_start();
+            return Ok(Some(age.map_or(HEARTBEAT, |age| (age / 4).clamp(SOON, HEARTBEAT))));
+        }
+        let next = self.backend.next_heartbeat(self.pass, &status, line)?;
+        let stored = self.pass.object.status::<ShareStatus>().held;
+        let is_behind = held_by(&status).is_some_and(|held| held != stored);
+        Ok(next.map(|next| if is_behind { next.min(HELD_INTERVAL) } else { next }))
     }
 
     fn port(&self, machine: &Object) -> PortConfig {
@@ -359,7 +349,10 @@ impl<'a, 'b> Share<'a, 'b> {
                 port.map_or(member.attached, |port| port.is_some_and(|port| port.connected));
             Mounter { ready: port.flatten().is_some(), attached, ..member.clone() }
         };
+        let stored = self.pass.object.status::<ShareStatus>().held;
+        let news = backend.and_then(held_by).filter(|held| *held != stored);
         let status = ShareStatus {
+            held: news.filter(|_| self.pass.pacing.is_audit_due(HELD_INTERVAL)).unwrap_or(stored),
             members: self.members.iter().map(member).collect(),
             machines: self.members.iter().map(|(member, _)| member.machine.clone()).collect(),
             directory: match backend.filter(|_| self.spec.volume.is_empty()) {
@@ -368,10 +361,15 @@ impl<'a, 'b> Share<'a, 'b> {
             },
             ..Default::default()
         };
-        let conditions = self.backend.report(self.pass, phase, ready, backend, &self.fingerprint());
+        let conditions =
+            self.backend.report(self.pass, phase, ready, backend, &self.fingerprint(backend));
         self.pass.report(&self.pass.common(phase, &conditions), &status)?;
         Ok(())
     }
+}
+
+fn held_by(backend: &Status) -> Option<String> {
+    backend.share.as_ref()?.held_bytes.map(quantity::format)
 }
 
 /// Guests choose the owners and modes of what is in it, so the directories above keep the host's users out.
