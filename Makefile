@@ -49,7 +49,7 @@ bench:
 
 fuzz:
 	scripts/install-deps test
-	for target in image messages virtqueue window; do \
+	for target in image messages share switch virtqueue window; do \
 		RUSTFLAGS="$(COVERAGE)" cargo run --locked --target $(TARGET) --package bulkhead-fuzz --features libfuzzer \
 			--bin $$target -- -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=target/ || exit; \
 	done

@@ -1,8 +1,11 @@
-//! Fuzz targets for the three things that an outsider writes: messages, virtqueues and the window.
+//! Fuzz targets for the three things that an outsider writes: messages, virtqueues and the window,
+//! which has one for each service.
 //! Each drives the real code, and panics if a promise breaks.
 #![allow(clippy::unwrap_used, reason = "a panic is how a target reports")]
 
 mod rig;
+mod share;
+mod switch;
 
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
@@ -15,6 +18,8 @@ use vm_memory::{Bytes, VolatileMemory};
 use zerocopy::IntoBytes;
 
 use self::rig::{AVAILABLE, BUFFERS, DISK_BYTES, MEMORY_BYTES, QUEUE_SIZE, Rig, USED};
+pub use self::share::share;
+pub use self::switch::switch;
 use crate::grant::{Action, DiskGrant, Grant, Granted};
 use crate::port::Direction;
 use crate::requests::{Requests, Turn};
@@ -233,5 +238,15 @@ mod tests {
     #[test]
     fn seeded_windows() {
         run_seeded(super::window, 1000);
+    }
+
+    #[test]
+    fn seeded_shares() {
+        run_seeded(super::share, 300);
+    }
+
+    #[test]
+    fn seeded_switches() {
+        run_seeded(super::switch, 300);
     }
 }

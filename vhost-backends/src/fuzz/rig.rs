@@ -8,6 +8,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::rc::Rc;
+use std::time::Duration;
 
 use bulkhead_host::memory;
 use bulkhead_host::parcel::{self, Fd};
@@ -24,6 +25,7 @@ use crate::config::{DiskConfig, Format, OnFull};
 use crate::disk::{DiskCalls, DiskImage};
 use crate::poller::Poller;
 use crate::port::{Device, Direction, Port};
+use crate::requests::Requests;
 
 pub const MEMORY_BYTES: u64 = 64 << 10;
 pub const QUEUE_SIZE: u64 = 8;
@@ -145,6 +147,24 @@ impl Rig {
         }
         self.port.notify();
         chains.len()
+    }
+
+    /// Offers and takes one request, whose parts are these addresses and lengths.
+    pub fn take_request(
+        &mut self,
+        readable: &[(u64, u32)],
+        writable: Option<(u64, u32)>,
+    ) -> Requests {
+        let parts = readable.iter().map(|&part| (part, 0)).chain(writable.map(|part| (part, 2)));
+        let count = parts.clone().count();
+        for (index, ((address, len), flags)) in parts.enumerate() {
+            let has_next = u16::from(index + 1 < count);
+            self.describe(index as u64, address, len, flags | has_next, index as u16 + 1);
+        }
+        self.poke(AVAILABLE + 2, [1u16, 0].as_bytes());
+        let mut requests = Requests::default();
+        self.port.pop(1, 1, |taken| _ = requests.insert(0, taken, Duration::ZERO));
+        requests
     }
 
     pub fn describe(&self, index: u64, address: u64, len: u32, flags: u16, next: u16) {

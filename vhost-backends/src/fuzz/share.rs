@@ -1,0 +1,348 @@
+//! The window of a share, with a real directory and the real workers.
+
+use std::fs;
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use arbitrary::{Result, Unstructured};
+use bulkhead_abi::fs::{
+    Answer, CacheMode, Changes, Durability, FileCall, FileOp, Handle, Lock, LockKind, MAX_COUNTS,
+    MAX_STAGED_COUNTS, Making, Manner, Name, NewTime, Node, Order, Outcome, Owner, Payload,
+    ShareSettings, Time, decode, encode,
+};
+use bulkhead_abi::{Call, Command, Op};
+use bulkhead_host::enclosure::Walls;
+use bulkhead_host::parcel::{self, Fd};
+use nix::sched::{CloneFlags, unshare};
+use rustix::net::{RecvFlags, Shutdown, shutdown};
+
+use super::plausible;
+use super::rig::{BUFFERS, MEMORY_BYTES, Rig};
+use crate::board::SharedBoard;
+use crate::config::ShareConfig;
+use crate::grant::{Action, Grant, Granted};
+use crate::share::{self, Report, Share, SharedDirectory};
+
+const LEN: u64 = 1024;
+const WRITABLE: u64 = BUFFERS + 2 * LEN;
+/// The request's readable bytes begin with it, so an order can make a link to it.
+const WAY_OUT: &[u8] = b"../outside/secret\0";
+/// None leads further than the target's own temporary directory, even if a check is broken.
+const NAMES: [&[u8]; 14] = [
+    b"file",
+    b"file",
+    b"directory",
+    b"directory",
+    b"link",
+    b"a",
+    b"b",
+    b"",
+    b".",
+    b"..",
+    b"../outside",
+    b"../outside/secret",
+    b"link/secret",
+    b"a\0",
+];
+const XATTRS: [&[u8]; 4] = [b"user.a", b"user.\0", b"trusted.a", b"security.capability"];
+
+/// Whatever a component orders, nothing changes outside the directory or the request's writable
+/// bytes, and nothing privileged is left. Returns how many calls succeeded.
+///
+/// Landlock and the tender's own root are left out, so that only the checks protect anything.
+pub fn share(bytes: &[u8]) -> usize {
+    let top = tempfile::tempdir_in("/dev/shm").unwrap();
+    let [shared, outside] = ["shared", "outside"].map(|name| top.path().join(name));
+    fs::create_dir_all(shared.join("directory")).unwrap();
+    fs::create_dir(&outside).unwrap();
+    fs::write(shared.join("file"), "inside").unwrap();
+    fs::write(outside.join("secret"), "secret").unwrap();
+    symlink("../outside", shared.join("link")).unwrap();
+
+    let mut input = Unstructured::new(bytes);
+    let read_only = input.ratio(1, 4).unwrap_or(false);
+    let guarded = || {
+        let all = describe(top.path()).into_iter();
+        Vec::from_iter(all.filter(|(path, _)| read_only || !path.starts_with(&shared)))
+    };
+    let before = guarded();
+    let forbidden =
+        [top.path(), &outside, &outside.join("secret")].map(|path| path.metadata().unwrap().ino());
+    // Workers name descriptors relative to the working directory, so this needs one of its own.
+    let succeeded = std::thread::scope(|scope| {
+        let attacker = scope.spawn(|| {
+            unshare(CloneFlags::CLONE_FS).unwrap();
+            std::env::set_current_dir("/proc/self/fd").unwrap();
+            attack(&mut input, &shared, read_only, &forbidden)
+        });
+        attacker.join().unwrap()
+    });
+    assert_eq!(guarded(), before);
+    for (path, _) in describe(&shared) {
+        let found = path.symlink_metadata().unwrap();
+        let is_device = found.file_type().is_block_device() || found.file_type().is_char_device();
+        assert!(!is_device && (found.is_dir() || found.mode() & 0o6000 == 0), "{path:?}");
+    }
+    succeeded
+}
+
+/// Each file of a tree, with what any change to it would alter.
+fn describe(path: &Path) -> Vec<(PathBuf, [i64; 4])> {
+    let Ok(found) = path.symlink_metadata() else { return Vec::new() };
+    let facts = [found.ctime(), found.ctime_nsec(), found.mode().into(), found.len() as i64];
+    let listing = found.is_dir().then(|| fs::read_dir(path).ok()).flatten();
+    let beneath = listing.into_iter().flatten().flat_map(|entry| describe(&entry.unwrap().path()));
+    let mut all = Vec::from_iter(beneath.chain([(path.into(), facts)]));
+    all.sort();
+    all
+}
+
+fn attack(input: &mut Unstructured, shared: &Path, read_only: bool, forbidden: &[u64]) -> usize {
+    let mut rig = Rig::started();
+    let mut requests = rig.take_request(&[(BUFFERS, LEN as u32)], Some((WRITABLE, LEN as u32)));
+    let id = requests.offer(0, 7, Duration::ZERO).id;
+    let command = Command {
+        call: Call { op: Op::Order as u8, request: id, ..Call::default() },
+        ..Command::default()
+    };
+    rig.poke(BUFFERS, WAY_OUT);
+    let mut expected = rig.peek(0, MEMORY_BYTES);
+
+    let (mut share, shelves) = open(shared, SharedBoard::open(rig.board.file().clone()).unwrap());
+    let (request, now) = (&requests[0], Duration::ZERO);
+    share.receive(0, request, now);
+    share.begin(0, 1);
+    await_outcome(&mut share, &shelves);
+    let (mut handles, mut succeeded) = (vec![Handle::ROOT], 0);
+    let mut obey = |input: &mut Unstructured| -> Result<()> {
+        let Ok(Granted::Move { action: Action::Order { read_only }, .. }) =
+            Grant::Share { read_only }.check(&command, &requests)
+        else {
+            panic!("an order was not granted");
+        };
+        let order = order(input, &handles)?;
+        if input.ratio(1, 8)? {
+            // A damaged order is only checked, since its names and lengths could be anything.
+            let mut bytes = encode(&order);
+            let place = input.choose_index(bytes.len())?;
+            bytes[place] = input.arbitrary()?;
+            let _ = decode(&bytes).map(|order| share::check(&order, &request.chain, read_only));
+        }
+        if share::check(&order, &request.chain, read_only).is_err() {
+            return Ok(());
+        }
+        let is_call = matches!(order, Order::Call(_));
+        match order {
+            Order::Call(call) => share.call(0, call, now),
+            Order::Begin(options) => share.begin(0, options),
+            Order::Interrupt(victim) => share.interrupt(0, requests.find(victim)),
+            Order::Stage { counts, next } => share.stage(0, &counts, next),
+            Order::Complete { reply, written, counts } => {
+                assert!(u64::from(written).max(reply.len() as u64) <= LEN);
+                request.chain.write(0, &reply);
+                share.commit(0, &counts, written);
+                share.release(0, true);
+                share.receive(0, request, now);
+                return Ok(());
+            }
+        }
+        let Some(Ok(answer)) = await_outcome(&mut share, &shelves) else { return Ok(()) };
+        let (nodes, file): (Vec<Node>, _) = match answer {
+            Answer::Node(node) => (vec![node], None),
+            Answer::Created(node, file) => (vec![node], Some(file)),
+            Answer::Opened(file) => (Vec::new(), Some(file)),
+            Answer::Listing(all) => (all.iter().filter_map(|listed| listed.node).collect(), None),
+            _ => Default::default(),
+        };
+        assert!(nodes.iter().all(|node| !forbidden.contains(&node.status.inode)));
+        handles.extend(nodes.iter().map(|node| node.handle).chain(file));
+        succeeded += usize::from(is_call);
+        Ok(())
+    };
+    while !input.is_empty() && obey(input).is_ok() {}
+
+    let (found, allowed) =
+        (rig.peek(0, MEMORY_BYTES), WRITABLE as usize..(WRITABLE + LEN) as usize);
+    expected[allowed.clone()].copy_from_slice(&found[allowed]);
+    assert!(found == expected, "tenant memory changed outside the grant");
+    succeeded
+}
+
+/// Writable whatever the grant says. Also returns the far ends of its shelves, which have no clerks.
+fn open(shared: &Path, board: SharedBoard) -> (Share, Vec<Fd>) {
+    let settings = ShareSettings {
+        read_only: false,
+        cache: CacheMode::Never,
+        xattrs: true,
+        posix_locks: true,
+        flocks: true,
+        readdirplus: true,
+        submounts: true,
+        uids: Default::default(),
+        gids: Default::default(),
+    };
+    let config = ShareConfig {
+        directory: shared.into(),
+        settings,
+        allows_privilege: false,
+        impersonates: false,
+        walls: Walls::None,
+        tag: None,
+        workers: Some(1),
+        max_open_files: None,
+        quota: None,
+        headroom: Some(shared.into()),
+    };
+    let (directory, far_ends) = SharedDirectory::open(&config).unwrap();
+    directory.state().unwrap().location.expect_no_answer();
+    // A fetch then fails, and does not wait for good.
+    far_ends.iter().flatten().for_each(|end| shutdown(end, Shutdown::Write).unwrap());
+    let mut share = Share::new(&directory, &config, board).unwrap();
+    share.start_workers().unwrap();
+    share.inherit();
+    share.end_inheritance();
+    (share, far_ends.concat())
+}
+
+/// None for a call that would wait for a lock.
+fn await_outcome(share: &mut Share, shelves: &[Fd]) -> Option<Outcome> {
+    loop {
+        let report = share.next_report(Duration::ZERO);
+        for line in shelves {
+            let take = || parcel::receive_bytes(line.as_fd(), &mut [0; 256], RecvFlags::DONTWAIT);
+            while take().is_ok_and(|(len, _)| len > 0) {}
+        }
+        match report {
+            Some((_, Report::Finished(outcome))) => return Some(decode(&outcome).unwrap()),
+            Some((_, Report::Waiting)) => {
+                share.withdraw(|_| true);
+                return None;
+            }
+            None => std::thread::yield_now(),
+        }
+    }
+}
+
+fn order(input: &mut Unstructured, handles: &[Handle]) -> Result<Order> {
+    let handle = |input: &mut Unstructured| match input.int_in_range(0..=15)? {
+        0 => Ok(Handle(input.choose(handles)?.0 ^ 1 << input.int_in_range(0..=63)?)),
+        1..=4 => Ok(Handle::ROOT),
+        _ => input.choose(handles).copied(),
+    };
+    let counts = |input: &mut Unstructured, most: usize| {
+        let count = (handle(input)?, plausible(input, 2)? as i64);
+        Ok(vec![count; *input.choose(&[0, 1, 1, most, most + 1])?])
+    };
+    Ok(match input.int_in_range(0..=127)? {
+        0 => Order::Begin(plausible(input, 9)?),
+        1 => Order::Interrupt(plausible(input, 1)?),
+        2..=4 => Order::Stage { counts: counts(input, MAX_STAGED_COUNTS)?, next: payload(input)? },
+        5..=7 => Order::Complete {
+            reply: vec![0xff; input.int_in_range(0..=LEN as usize + 64)?],
+            written: plausible(input, LEN)? as u32,
+            counts: counts(input, MAX_COUNTS)?,
+        },
+        _ => Order::Call(FileCall {
+            on: handle(input)?,
+            other: input.ratio(7, 8)?.then(|| handle(input)).transpose()?,
+            caller: Owner { uid: 0, gid: 0 },
+            drops_privilege: input.arbitrary()?,
+            op: op(input)?,
+        }),
+    })
+}
+
+fn payload(input: &mut Unstructured) -> Result<Payload> {
+    Ok(Payload { start: plausible(input, LEN / 2)? as u32, len: plausible(input, LEN)? as u32 })
+}
+
+fn op(input: &mut Unstructured) -> Result<FileOp> {
+    let name = |input: &mut Unstructured| input.choose(&NAMES).map(|&name| Name::from(name));
+    let xattr = |input: &mut Unstructured| input.choose(&XATTRS).map(|&name| Name::from(name));
+    let offset = |input: &mut Unstructured| plausible(input, 2 * LEN);
+    // Either small, or too large for the kernel to try.
+    let len = |input: &mut Unstructured| {
+        offset(input).map(|len| if len > 2 * LEN { len | 1 << 63 } else { len })
+    };
+    let flags = |input: &mut Unstructured| plausible(input, 3).map(|flags| flags as u32);
+    let mode =
+        |input: &mut Unstructured| input.arbitrary::<u16>().map(|mode| u32::from(mode) | 0o700);
+    let owner = |input: &mut Unstructured| Ok(input.arbitrary::<Option<bool>>()?.map(u64::from));
+    Ok(match input.int_in_range(0..=27)? {
+        0..=3 => FileOp::Lookup(name(input)?),
+        4..=6 => FileOp::Open { flags: flags(input)? },
+        7 | 8 => FileOp::Create {
+            name: input.ratio(3, 4)?.then(|| name(input)).transpose()?,
+            mode: mode(input)? & *input.choose(&[0o777, u32::MAX])?,
+            flags: flags(input)?,
+        },
+        9 | 10 => {
+            let way_out = Payload { start: 0, len: WAY_OUT.len() as u32 };
+            let makings = [
+                Making::Directory { mode: mode(input)? },
+                Making::Special { mode: mode(input)?, device: (1, 3) },
+                Making::Symlink(if input.ratio(3, 4)? { way_out } else { payload(input)? }),
+                Making::Link,
+            ];
+            FileOp::Make(name(input)?, *input.choose(&makings)?)
+        }
+        11 | 12 => {
+            let time = Time { seconds: offset(input)? as i64, nanos: offset(input)? as u32 };
+            FileOp::Change(Changes {
+                mode: input.ratio(1, 2)?.then(|| mode(input)).transpose()?,
+                uid: *input.choose(&[None, None, Some(77), Some(u32::MAX)])?,
+                gid: *input.choose(&[None, None, Some(77), Some(u32::MAX)])?,
+                size: input.ratio(1, 3)?.then(|| offset(input)).transpose()?,
+                accessed: input.ratio(1, 3)?.then_some(NewTime::Now),
+                modified: input.ratio(1, 3)?.then_some(NewTime::At(time)),
+            })
+        }
+        13 => FileOp::Remove { name: name(input)?, directory: input.arbitrary()? },
+        14 => FileOp::Rename {
+            name: name(input)?,
+            new_name: name(input)?,
+            flags: plausible(input, 4)? as u32,
+        },
+        15 => FileOp::List {
+            from: plausible(input, 1)?,
+            room: offset(input)? as u32,
+            with_nodes: input.arbitrary()?,
+        },
+        16 => FileOp::ReadLink(payload(input)?),
+        17 => FileOp::Read(offset(input)?, payload(input)?),
+        18 => FileOp::Write(offset(input)?, payload(input)?),
+        19 => FileOp::Append(payload(input)?),
+        20 => FileOp::Allocate { mode: flags(input)?, offset: offset(input)?, len: len(input)? },
+        21 => FileOp::Copy { from: offset(input)?, to: offset(input)?, len: len(input)? },
+        22 => {
+            FileOp::GetXattr(input.ratio(1, 2)?.then(|| xattr(input)).transpose()?, payload(input)?)
+        }
+        23 => FileOp::SetXattr {
+            name: xattr(input)?,
+            value: input.ratio(3, 4)?.then(|| payload(input)).transpose()?,
+            flags: flags(input)?,
+        },
+        24 => FileOp::Lock {
+            owner: owner(input)?,
+            lock: Lock {
+                kind: *input.choose(&[
+                    LockKind::Shared,
+                    LockKind::Exclusive,
+                    LockKind::Unlocked,
+                ])?,
+                start: offset(input)? as i64,
+                len: offset(input)? as i64,
+            },
+            manner: *input.choose(&[Manner::Test, Manner::Try, Manner::Wait])?,
+        },
+        25 => FileOp::Close { owner: owner(input)? },
+        26 => FileOp::Seek { from: offset(input)?, to_hole: input.arbitrary()? },
+        _ => {
+            let syncs =
+                [Durability::Data, Durability::File, Durability::Filesystem].map(FileOp::Sync);
+            input.choose(&[&syncs[..], &[FileOp::Status, FileOp::Usage]].concat())?.clone()
+        }
+    })
+}

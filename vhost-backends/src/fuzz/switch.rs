@@ -1,0 +1,90 @@
+//! The window of a switch.
+
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use arbitrary::{Result, Unstructured};
+use bulkhead_abi::net::{Forward, RecordKey};
+use bulkhead_abi::{MAX_PORTS, Op, RECORDS_PER_PORT, SCRATCH_IN_BYTES, SCRATCH_OUT_BYTES, Window};
+use bulkhead_host::memory::Shared;
+use vm_memory::VolatileMemory;
+
+use super::plausible;
+use super::rig::{BUFFERS, MEMORY_BYTES, Rig};
+use crate::grant::{Action, Grant, Granted};
+use crate::port::Direction;
+use crate::requests::Turn;
+
+/// Whatever a component commands, a switch is granted only to forward a frame that awaits that, to
+/// ports and records that can exist, within its scratches. Returns how many commands were granted.
+pub fn switch(bytes: &[u8]) -> usize {
+    let (mut input, mut rig) = (Unstructured::new(bytes), Rig::started());
+    // The parts overlap, so that a frame can be longer than the scratch.
+    let part = (BUFFERS, input.int_in_range(1..=MEMORY_BYTES - BUFFERS).unwrap_or(1) as u32);
+    let mut requests = rig.take_request(&vec![part; input.int_in_range(1..=4).unwrap_or(1)], None);
+    let id = requests.offer(0, 7, Duration::ZERO).id;
+    let window = Shared::<Window>::create("window").unwrap();
+    let mut granted = 0;
+    let mut attack = |input: &mut Unstructured| -> Result<()> {
+        let (forward, awaits_command) = (forward(input, id)?, input.ratio(7, 8)?);
+        let awaiting = Turn::Component { event: 7, since: Duration::ZERO };
+        requests.pass_turn(0, if awaits_command { awaiting } else { Turn::Waiting });
+        requests[0].commands = 0;
+        let Ok(Granted::Move { slot, action, .. }) =
+            Grant::Switch.check(&forward.into(), &requests)
+        else {
+            return Ok(());
+        };
+        assert!(matches!(action, Action::Forward) && awaits_command && forward.request == id);
+
+        // The tender indexes with these numbers, and would panic at one that is out of range.
+        for (RecordKey { port, index }, value) in forward.records() {
+            rig.board.ports[usize::from(port)].journal[usize::from(index)].set(value);
+            window.ports[usize::from(port)].records[usize::from(index)].store(value, Relaxed);
+        }
+        let len = requests[slot].chain.len(Direction::Readable) as usize;
+        rig.board.ports[0].count_sent(len, forward.discard);
+        assert!(usize::from(forward.to) < MAX_PORTS || forward.to >= Forward::MANY);
+        assert!(len <= SCRATCH_IN_BYTES || forward.to == Forward::NOBODY);
+        let scratch =
+            window.mapping().get_slice(offset_of!(Window, scratch_out), SCRATCH_OUT_BYTES);
+        scratch.unwrap().subslice(0, forward.rewritten as usize).unwrap();
+        granted += 1;
+        Ok(())
+    };
+    while !input.is_empty() && attack(&mut input).is_ok() {}
+    granted
+}
+
+fn forward(input: &mut Unstructured, id: u64) -> Result<Forward> {
+    let key = |input: &mut Unstructured| -> Result<RecordKey> {
+        let port = near(input, MAX_PORTS as u64)? as u16;
+        Ok(RecordKey { port, index: near(input, RECORDS_PER_PORT as u64)? as u16 })
+    };
+    Ok(Forward {
+        op: if input.ratio(7, 8)? { Op::Forward as u8 } else { input.int_in_range(0..=22)? },
+        discard: plausible(input, 7)? as u8,
+        to: match input.int_in_range(0..=3)? {
+            0 => Forward::NOBODY - input.int_in_range(0..=2)?,
+            _ => near(input, MAX_PORTS as u64)? as u16,
+        },
+        request: if input.ratio(15, 16)? { id } else { id ^ 1 << input.int_in_range(0..=63)? },
+        needs: input.arbitrary::<u8>()?.into(),
+        rewritten: near(input, SCRATCH_OUT_BYTES as u64)? as u32,
+        records: plausible(input, 3)? as u16,
+        written: key(input)?,
+        value: input.arbitrary::<u8>()?.into(),
+        cancelled: key(input)?,
+        ..Forward::default()
+    })
+}
+
+/// Often just at a bound, where a check is most likely to be off by one.
+fn near(input: &mut Unstructured, bound: u64) -> Result<u64> {
+    if input.ratio(1, 8)? {
+        input.int_in_range(bound - 1..=bound + 1)
+    } else {
+        plausible(input, bound)
+    }
+}
