@@ -102,6 +102,9 @@ fn no_name_and_no_link_leads_out() {
     // What the host moves out is out.
     let moved = mount.handle(&fuse::make_directory(ROOT, "moved"));
     let within = mount.create(moved, "within");
+    let link = mount.handle(&fuse::symlink(moved, "link", "within"));
+    let fifo = mount.handle(&fuse::make_node(moved, "fifo", S_IFIFO | 0o600, 0));
+    mount.ok(&fuse::set_attributes(fifo, 1, 0o640, 0, 0));
     fs::rename(backend.shared().join("moved"), backend.path("moved")).unwrap();
     for message in [
         fuse::lookup(moved, "within"),
@@ -109,6 +112,8 @@ fn no_name_and_no_link_leads_out() {
         fuse::open(within.node, O_RDONLY),
         fuse::set_attributes(within.node, 1, 0o666, 0, 0),
         fuse::set_attributes(within.file, 1, 0o666, 0, 0),
+        fuse::set_attributes(link, 32, 0, 0, 0),
+        fuse::set_attributes(fifo, 1, 0o666, 0, 0),
         fuse::set_xattr(moved, "user.a", b"a", 0),
     ] {
         assert_eq!(mount.call(&message), Err(EACCES), "{message:?}");

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use bulkhead_backends::control::{Fault, Request, Rollout};
 use bulkhead_e2e::backend::{Backend, Site, WITH_HEARTBEATS, kill};
 use bulkhead_e2e::fuse::{self, Attributes, Message, Opened, ROOT, word};
-use bulkhead_e2e::fuse_disk::FuseDisk;
+use bulkhead_e2e::fuse_disk::{FuseDisk, LoopDevice};
 use bulkhead_e2e::mount::{Mount, Pending};
 use bulkhead_e2e::{PATIENCE, eventually};
 use bulkhead_recovery::Failpoint;
@@ -19,6 +19,7 @@ use rustix::process::Signal;
 
 use crate::files::{WHOLE, await_share, is_locked};
 use crate::guests::await_progress;
+use crate::shares::Mounted;
 use crate::takeover::doom;
 
 crate::tests! {
@@ -28,6 +29,9 @@ crate::tests! {
     a_host_side_writer_racing_a_takeover_loses_nothing,
     no_call_of_a_dead_generation_lands_late [Mounts],
     a_failed_sync_is_not_replayed_into_a_success [Mounts],
+    no_tenants_sync_hides_a_lost_write_from_another [Mounts],
+    a_synchronous_append_in_doubt_is_made_durable [Mounts],
+    a_long_batch_is_forgotten_whole_and_once,
     the_journal_holds_100000_files_and_then_empties [Descriptors(12_600)],
     either_clerk_may_die_and_both_end_the_backend,
     after_total_loss_old_handles_mean_nothing,
@@ -259,6 +263,27 @@ fn no_call_of_a_dead_generation_lands_late() {
     }
 }
 
+/// A share on a real filesystem whose disk can fail. The fields are dropped in their order.
+struct FailingShare {
+    backend: Backend,
+    _mounted: Mounted,
+    _device: LoopDevice,
+    disk: FuseDisk,
+}
+
+impl FailingShare {
+    fn serve(ports: usize) -> Self {
+        let (disk, site) = (FuseDisk::mount(), Site::default());
+        let device = LoopDevice::attach(&disk.path, 512);
+        bulkhead_e2e::run(
+            std::process::Command::new("mke2fs").args(["-q", "-t", "ext2"]).arg(&device.path),
+        );
+        let mounted = Mounted::temporary(&["-t", "ext4"], &device.path);
+        symlink(&mounted.path, site.shared()).unwrap();
+        Self { backend: site.serve_share(ports, &[]), _mounted: mounted, _device: device, disk }
+    }
+}
+
 fn a_failed_sync_is_not_replayed_into_a_success() {
     let (disk, backend, mut mount, file) = slow_share();
     disk.medium().failing = true;
@@ -269,22 +294,8 @@ fn a_failed_sync_is_not_replayed_into_a_success() {
     assert_eq!((mount.finish(pending), disk.medium().flushes), (Err(EIO), 1));
 
     // A real failure of writeback, which the kernel tells each description once.
-    let (disk, site) = (FuseDisk::mount(), Site::default());
-    let device = bulkhead_e2e::fuse_disk::LoopDevice::attach(&disk.path, 512);
-    bulkhead_e2e::run(
-        std::process::Command::new("mke2fs").args(["-q", "-t", "ext2"]).arg(&device.path),
-    );
-    fs::create_dir(site.shared()).unwrap();
-    rustix::mount::mount(
-        &device.path,
-        site.shared(),
-        "ext4",
-        rustix::mount::MountFlags::empty(),
-        None,
-    )
-    .unwrap();
-    let backend = site.serve_share(1, &[]);
-    rustix::mount::unmount(backend.shared(), rustix::mount::UnmountFlags::DETACH).unwrap();
+    let share = FailingShare::serve(1);
+    let FailingShare { backend, disk, .. } = &share;
     let mut mount = Mount::new(&backend.socket);
     let file = mount.create(ROOT, "file");
     for step in [file.write(0, b"kept"), file.sync(false), file.write(0, b"lost")] {
@@ -292,10 +303,80 @@ fn a_failed_sync_is_not_replayed_into_a_success() {
     }
     disk.medium().failing = true;
     let pending =
-        between_tenders(&backend, &mut mount, Failpoint::CallMade, &file.sync(false), || {
+        between_tenders(backend, &mut mount, Failpoint::CallMade, &file.sync(false), || {
             disk.medium().failing = false
         });
     assert_eq!([mount.finish(pending), mount.call(&file.sync(false))], [Err(EIO), Ok(Vec::new())]);
+}
+
+fn no_tenants_sync_hides_a_lost_write_from_another() {
+    let share = FailingShare::serve(2);
+    let FailingShare { backend, disk, .. } = &share;
+    let [mut writer, mut other] = [0, 1].map(|port| Mount::new(&backend.port(port)));
+    let file = writer.create(ROOT, "file");
+    let theirs = other.open(ROOT, "file", O_RDWR);
+    for step in [file.write(0, b"kept"), fuse::sync_all(), file.write(0, b"lost")] {
+        writer.ok(&step);
+    }
+    disk.medium().failing = true;
+    assert_eq!(other.call(&theirs.sync(false)), Err(EIO));
+    disk.medium().failing = false;
+
+    // The writer's own description hears of it, and the answer dies with the tender.
+    let pending =
+        between_tenders(backend, &mut writer, Failpoint::CallMade, &file.sync(false), || {});
+    assert_eq!(writer.finish(pending), Err(EIO));
+
+    // Neither does a program of the host's, or another backend, take the news of the filesystem.
+    assert!(rustix::fs::syncfs(File::open(backend.shared()).unwrap()).is_err());
+    for mount in [&mut other, &mut writer] {
+        let syncs = [(); 2].map(|()| mount.call(&fuse::sync_all()));
+        assert_eq!(syncs, [Err(EIO), Ok(Vec::new())]);
+    }
+}
+
+fn a_synchronous_append_in_doubt_is_made_durable() {
+    const LINE: &[u8] = b"a line that has to reach the disk";
+    let share = FailingShare::serve(1);
+    let FailingShare { backend, disk, .. } = &share;
+    let mut mount = Mount::new(&backend.socket);
+    let first = mount.create(ROOT, "log");
+    [first.write(0, b"first"), fuse::sync_all()].iter().for_each(|step| _ = mount.ok(step));
+    let log = mount.open(ROOT, "log", O_WRONLY | O_APPEND | O_DSYNC);
+    disk.medium().failing = true;
+    let pending =
+        between_tenders(backend, &mut mount, Failpoint::CallMade, &log.append(LINE), || {
+            disk.medium().failing = false
+        });
+    mount.finish(pending).unwrap();
+    assert_eq!(fs::read(backend.shared().join("log")).unwrap(), [b"first", LINE].concat());
+    assert!(fs::read(&disk.path).unwrap().windows(LINE.len()).any(|bytes| bytes == LINE));
+}
+
+fn a_long_batch_is_forgotten_whole_and_once() {
+    const FILES: usize = 1000;
+    let backend = Backend::share(1, &[]);
+    (0..FILES).for_each(|name| fs::write(backend.shared().join(name.to_string()), "").unwrap());
+    let mut mount = Mount::new(&backend.socket);
+    let replies =
+        mount.call_all((0..2 * FILES).map(|name| fuse::lookup(ROOT, (name / 2).to_string())));
+    let nodes = replies.into_iter().step_by(2).map(|reply| word(&reply.unwrap(), 0));
+    let nodes = Vec::from_iter(nodes);
+    let batch = fuse::forget_many(&Vec::from_iter(nodes.iter().map(|&node| [node, 1])));
+
+    // The component crashes with some of the batch staged.
+    backend.control.ask(&Request::Failpoint { at: Failpoint::AfterCall, skip: 1 }).unwrap();
+    mount.ok(&batch);
+    assert_eq!(backend.status().recovery_count, 1);
+    assert!(
+        mount
+            .call_all(nodes.iter().map(|&node| fuse::get_attributes(node)))
+            .iter()
+            .all(Result::is_ok)
+    );
+    let pending = between_tenders(&backend, &mut mount, Failpoint::CountsCommitted, &batch, || {});
+    mount.finish(pending).unwrap();
+    await_share(&backend, "every node is forgotten", |share| share.handles == 0);
 }
 
 fn the_journal_holds_100000_files_and_then_empties() {

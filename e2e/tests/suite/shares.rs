@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use bulkhead::linux::Kernel;
@@ -11,11 +11,16 @@ use bulkhead::stage::guest;
 use bulkhead_backends::control::Fault;
 use bulkhead_e2e::backend::{Backend, Site, program};
 use bulkhead_e2e::daemon::{Daemon, manifest};
-use bulkhead_e2e::mount::virtiofsd;
+use bulkhead_e2e::mount::{Mount, virtiofsd};
 use bulkhead_e2e::qemu::{Console, QEMU, qemu_command};
 use bulkhead_e2e::{PATIENCE, eventually, run, seed};
 use bulkhead_vmms::machine::{Host, Vmm};
 
+mod limits;
+mod places;
+
+use self::limits::*;
+use self::places::*;
 use crate::command_line::{assert_has, refusal};
 use crate::guests::await_progress;
 use crate::machines::{machine, vmm_pid};
@@ -29,6 +34,51 @@ crate::tests! {
     two_machines_see_each_others_writes_and_locks [Kvm, Program(QEMU), Program("sqlite3"), Program("flock")],
     a_share_keeps_the_operators_directory_and_deletes_its_own [Kvm],
     what_cannot_be_shared_is_refused_with_the_reason [Kvm, Program(QEMU)],
+    a_share_stops_at_its_size_by_every_route [Kvm, Mounts, Program(QEMU), Program("mkfs.ext4"), Program("mkfs.xfs"), Program("mkfs.btrfs")],
+    a_file_counts_once_and_until_it_is_closed [Kvm, Program(QEMU)],
+    a_size_changes_live_and_outlives_tenders_and_the_daemon [Kvm, Program(QEMU)],
+    shares_without_a_size_divide_what_the_quota_has_left [Kvm, Program(QEMU)],
+    a_quota_counts_what_the_host_put_in_a_share [Kvm],
+    a_share_stops_short_of_the_headroom [Kvm, Mounts, Program(QEMU), Program("mkfs.ext4"), Program("mkfs.xfs"), Program("mkfs.btrfs")],
+    a_deletion_crosses_no_mount_and_says_why_it_waits [Kvm, Mounts],
+    no_host_path_is_deleted_through_another_share [Kvm],
+    a_directory_that_has_moved_takes_no_write [Kvm, Program(QEMU)],
+}
+
+/// A mount that ends with the test.
+pub struct Mounted {
+    pub path: PathBuf,
+    _directory: Option<tempfile::TempDir>,
+}
+
+impl Mounted {
+    pub fn on(path: &Path, flags: &[&str], source: &Path) -> Self {
+        run(Command::new("mount").args(flags).arg(source).arg(path));
+        Self { path: path.into(), _directory: None }
+    }
+
+    /// On a directory of its own.
+    pub fn temporary(flags: &[&str], source: &Path) -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let mut mounted = Self::on(directory.path(), flags, source);
+        mounted._directory = Some(directory);
+        mounted
+    }
+}
+
+impl Drop for Mounted {
+    fn drop(&mut self) {
+        let _ = Command::new("umount").arg("--lazy").arg(&self.path).status();
+    }
+}
+
+/// Applies a share with a machine that is stopped, and mounts it through that machine's port.
+fn mount_by_hand(daemon: &Daemon, name: &str, spec: &str) -> Mount {
+    let image = manifest("Image", "name: linux", &format!("kernel: {:?}", daemon.site.image));
+    let idle = machine(name, &format!("running: false, mounts: [{{share: {name}}}]"));
+    daemon.apply(&[image, share(name, spec), idle].concat());
+    let control = daemon.control(&format!("share/{name}"));
+    Mount::new(&eventually("its port is open", || control.status().ok()?.ports.pop()?.socket))
 }
 
 pub fn share(name: &str, spec: &str) -> String {
@@ -314,6 +364,12 @@ fn what_cannot_be_shared_is_refused_with_the_reason() {
         (share("new", &format!("hostPath: {own:?}")), "deletes with their shares"),
         (share("work", "hostPath: /var/tmp"), "spec.hostPath: cannot change"),
         (share("new", "translateUids: ['map:0:1']"), "spec.translateUids: \"map:0:1\" is not"),
+        (
+            share("new", &format!("hostPath: {:?}", daemon.site.dir.path())),
+            "has the state directory in it",
+        ),
+        (share("new", "hostPath: /usr/share, size: 1Gi"), "spec.size: does not go with"),
+        (share("new", "engine: virtiofsd, isolation: process"), "could fill the state directory's"),
         (share("new", "cache: alwys"), "did you mean \"always\""),
         (mounts("mounts: [{share: wrok}]"), "did you mean \"work\""),
         (
