@@ -12,7 +12,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use bulkhead_host::locked;
 use bulkhead_host::parcel::Fd;
 use rustix::buffer::spare_capacity;
-use rustix::fs::{AtFlags, FileType, Statx, StatxFlags, fstatfs, getxattr, listxattr, statx};
+use rustix::fs::{
+    AtFlags, FileType, Statx, StatxFlags, fstatfs, getxattr_query, listxattr, listxattr_query,
+    statx,
+};
 use rustix::io::{Errno, Result};
 
 use super::perform::{Identity, MAX_XATTR_BYTES, identify, path_of};
@@ -110,8 +113,8 @@ impl Meter {
     /// Refuses an attribute that would make the list of them too long to read, and so to count.
     pub fn check_xattr(&self, file: impl AsFd, name: &[u8]) -> Result<()> {
         let fits = !self.adds_xattrs
-            || listxattr(path_of(&file), &mut [0u8; 0])? + name.len() < MAX_XATTR_BYTES
-            || getxattr(path_of(&file), name, &mut [0u8; 0]).is_ok();
+            || listxattr_query(path_of(&file))? + name.len() < MAX_XATTR_BYTES
+            || getxattr_query(path_of(&file), name).is_ok();
         if fits { Ok(()) } else { Err(Errno::NOSPC) }
     }
 
@@ -238,12 +241,11 @@ fn xattr_bytes(file: impl AsFd) -> u64 {
     /// What a filesystem keeps with each attribute, beside its name and its value.
     const OVERHEAD: usize = 64;
     let path = path_of(&file);
-    let len = listxattr(&path, &mut [0u8; 0]).unwrap_or(0);
+    let len = listxattr_query(&path).unwrap_or(0);
     let mut names = Vec::with_capacity(len);
     if len == 0 || listxattr(&path, spare_capacity(&mut names)).is_err() {
         return 0;
     }
-    let bytes =
-        |name: &[u8]| OVERHEAD + name.len() + getxattr(&path, name, &mut [0u8; 0]).unwrap_or(0);
+    let bytes = |name: &[u8]| OVERHEAD + name.len() + getxattr_query(&path, name).unwrap_or(0);
     names.split(|&byte| byte == 0).filter(|name| !name.is_empty()).map(bytes).sum::<usize>() as u64
 }

@@ -115,16 +115,19 @@ pub fn a_share_stops_at_its_size_by_every_route() {
             delete(&mut mount, "file", file);
         }
 
-        // An empty file counts a block, and so do names and attributes as they add up.
+        // On ext4 a file's attributes have one block at most.
+        if kind != "ext4" {
+            let file = mount.create(ROOT, "file");
+            let set = |index| fuse::set_xattr(file.node, &format!("user.{index}"), &[7; 12_000], 0);
+            let bytes = until_full(&mut mount, set) * 12_000;
+            assert!((SIZE * 8 / 10..SIZE).contains(&bytes), "{bytes} bytes of attributes");
+            delete(&mut mount, "file", file);
+        }
+
+        // An empty file counts a block, and names count as they add up.
         let files =
             until_full(&mut mount, |index| fuse::make_node(ROOT, &index.to_string(), 0o644, 0));
         assert!((SIZE * 9 / 10..SIZE).contains(&(files * 4096)), "{files} files");
-        if kind != "ext4" {
-            let value = [7; 2048];
-            until_full(&mut mount, |index| {
-                fuse::set_xattr(source.node, &format!("user.{index}"), &value, 0)
-            });
-        }
         until_full(&mut mount, |index| fuse::link(source.node, ROOT, &format!("{index:0>200}")));
         assert_eq!(mount.call(&fuse::make_directory(ROOT, "directory")), Err(ENOSPC));
     });
