@@ -19,7 +19,7 @@ use crate::objects::refused;
 
 const MIB: u64 = 1 << 20;
 const CHUNK: u64 = 32 << 10;
-const BYTES: [u8; CHUNK as usize] = [7; CHUNK as usize];
+static BYTES: [u8; CHUNK as usize] = [7; CHUNK as usize];
 
 /// Runs a test with a daemon on each sort of filesystem, at the least size that all of them can have.
 fn on_each_filesystem(test: fn(&Daemon, &str)) {

@@ -65,7 +65,8 @@ pub fn admit(Admission { daemon, state, key, new, old, .. }: &Admission) -> Resu
 
 /// Refuses a size that nothing would enforce, and a share that could take the daemon's headroom.
 fn check_bounded(daemon: &Daemon, spec: &ShareSpec) -> Result<(), Invalid> {
-    if !spec.size.is_empty() && !(has_own_directory(spec) && spec.engine.is_empty()) {
+    let is_metered = has_own_directory(spec) && spec.engine.is_empty();
+    if !spec.size.is_empty() && !is_metered {
         return Err(Invalid::new(
             "spec.size",
             "does not go with a hostPath, a volume or an engine",
