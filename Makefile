@@ -2,6 +2,7 @@ TARGET := x86_64-unknown-linux-gnu
 IMAGES := --package bulkhead-blk --package bulkhead-faulty --package bulkhead-fs --package bulkhead-net
 FUZZ_SECONDS ?= 60
 SOAK_TIME ?= 30m
+MODEL_TIME ?= 30m
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bulkhead
 export PATH := $(PATH):$(CACHE)/tools/bin:$(CACHE)/kubernetes/bin
 # What cargo-fuzz would pass. No sanitizer, so that it builds on stable Rust.
@@ -9,7 +10,7 @@ COVERAGE := -Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=4 \
 	-Cllvm-args=-sanitizer-coverage-inline-8bit-counters -Cllvm-args=-sanitizer-coverage-pc-table \
 	-Cllvm-args=-sanitizer-coverage-trace-compares
 
-.PHONY: demo test lint cloud-test soak package bench fuzz
+.PHONY: demo test lint cloud-test model soak package bench fuzz
 
 demo:
 	scripts/install-deps demo
@@ -32,6 +33,11 @@ cloud-test:
 	test -f $(CACHE)/debian.qcow2 || scripts/debian-image $(CACHE)/debian.qcow2
 	cargo build --locked --workspace
 	BULKHEAD_CLOUD_IMAGE=$(CACHE)/debian.qcow2 cargo test --locked --workspace --test suite -- cloud::
+
+model:
+	scripts/install-deps test
+	cargo build --locked --workspace
+	BULKHEAD_MODEL_TIME=$(MODEL_TIME) cargo test --locked --workspace --test suite -- --nocapture model::
 
 soak:
 	scripts/install-deps demo

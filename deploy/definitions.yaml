@@ -531,7 +531,7 @@ spec:
                 pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGT])?$
                 description: >-
                   The size of a sparse file that Bulkhead makes, and deletes with the volume. It
-                  can only grow.
+                  never shrinks.
               hostPath:
                 type: string
                 maxLength: 1024

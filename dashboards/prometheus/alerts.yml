@@ -37,6 +37,13 @@ groups:
         annotations:
           summary: "The host disk of {{ $labels.component }} is full, and its writes are held"
           runbook: docs/runbook.md#bulkheaddiskfull
+      - alert: BulkheadFileMissing
+        expr: bulkhead_component_state{state="file-missing"} == 1
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "The image of {{ $labels.component }} is no longer at its path, and its writes are held"
+          runbook: docs/runbook.md#bulkheadfilemissing
       - alert: BulkheadRequestStuck
         expr: bulkhead_oldest_request_age_seconds > 30 unless bulkhead_requests_held > 0
         for: 30s

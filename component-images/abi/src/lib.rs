@@ -21,7 +21,7 @@ pub use ring::{Consumer, Entry, Producer, RING_ENTRIES, Ring, RingError};
 pub use window::{Line, PANIC_BYTES, PortPage, SCRATCH_IN_BYTES, SCRATCH_OUT_BYTES, Window};
 
 /// Raised by any change to this crate that an image built before it would misread.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 
 /// Requests that a component holds at once. The rest of a ring is room for probes and settings.
 pub const MAX_IN_FLIGHT: usize = RING_ENTRIES - 24;

@@ -12,6 +12,7 @@ use bulkhead_e2e::qemu::QEMU;
 use bulkhead_e2e::run;
 use bulkhead_e2e::tenant::{Tenant, header};
 use vhost::VhostBackend;
+use vhost::vhost_user::VhostUserFrontend;
 use virtio_bindings::virtio_blk::*;
 
 crate::tests! {
@@ -20,6 +21,7 @@ crate::tests! {
     a_full_disk_holds_writes_until_there_is_room [Mounts],
     a_full_disk_holds_an_engines_writes_too [Mounts, Program(QSD), Program(QEMU)],
     a_full_disk_fails_writes_on_request [Mounts],
+    a_held_write_moves_with_its_tenants_memory [Mounts],
     held_writes_block_neither_the_frontend_nor_sigterm [Mounts],
     a_disk_that_stalls_for_70_seconds_causes_no_recovery [Mounts],
 }
@@ -138,6 +140,30 @@ fn a_full_disk_holds_an_engines_writes_too() {
         assert_eq!(tenant.finish(&write).0, VIRTIO_BLK_S_OK);
         assert_eq!(tenant.read(0, 8192), [3; 8192]);
     }
+}
+
+/// As in Cloud Hypervisor's snapshot or local migration, which leave the ledger behind.
+fn a_held_write_moves_with_its_tenants_memory() {
+    let filesystem = SmallFilesystem::full();
+    let backend = filesystem.serve(&[]);
+    let mut tenant = Tenant::connect(&backend.socket);
+    let write = tenant.submit_write(0, &[3; 8192]);
+    await_held(&backend);
+    assert_eq!(tenant.read(1 << 20, 512), [0; 512]);
+    for leaves_ledger in [false, true, true] {
+        tenant.frontend.set_vring_enable(0, false).unwrap();
+        backend.await_status("the write is parked", |status| status.requests_held == 0);
+        if leaves_ledger {
+            tenant.ledger = None;
+            tenant.reconnect(&backend.socket).unwrap();
+        } else {
+            tenant.frontend.set_vring_enable(0, true).unwrap();
+        }
+        await_held(&backend);
+    }
+    filesystem.make_room();
+    assert_eq!(tenant.finish(&write).0, VIRTIO_BLK_S_OK);
+    assert_eq!((tenant.read(0, 8192), tenant.uncollected()), (vec![3; 8192], 0));
 }
 
 fn a_full_disk_fails_writes_on_request() {

@@ -289,7 +289,8 @@ fn a_backends_counts_outlive_its_tenders_and_its_name_stays_text() {
     for (metric, label, expected) in [
         ("recoveries_total", r#"cause="tender-died",step="takeover""#, 2),
         ("recoveries_total", r#"step="1""#, 2),
-        ("stall_seconds_count", "", 4),
+        // No request waited for any of them.
+        ("stall_seconds_count", "", 0),
         ("detection_seconds_bucket", r#"le="+Inf""#, 4),
         ("request_seconds_count", "", 8),
         ("port_bytes_total", "from-tenant", 4 * (4096 + 2 * 16)),
@@ -299,7 +300,7 @@ fn a_backends_counts_outlive_its_tenders_and_its_name_stays_text() {
         assert_eq!(sum(&scraped, metric, label), f64::from(expected), "{metric} {label}");
     }
     assert!(
-        sum(&scraped, "stall_seconds_sum", "") > 0.025
+        sum(&scraped, "detection_seconds_sum", "") > 0.025
             && sum(&scraped, "memory_bytes", "snapshot") > 4096.0
     );
     let is_recovery = |line: &str| serde_json::from_str::<Value>(line).unwrap()["cause"] == "hang";

@@ -269,7 +269,7 @@ fn a_tenant_stays_within_its_quota() {
         ),
         (volume("a", "size: 11Mi"), "for storage"),
         (volume("b", "size: 1Mi") + &volume("c", "size: 1Mi"), "for volumes is 2"),
-        (share("a", ""), "only the operator can make one"),
+        (share("a", "size: 5Mi"), "share/a: spec.size: the quota of acme for storage is 10Mi"),
         (idle("b", "vcpus: 2"), "for vcpus is 3"),
         (idle("b", "memory: 1Gi"), "for memory is 1Gi"),
         (idle("a", "vcpus: 1") + &idle("b", "") + &idle("c", ""), "for machines is 2"),

@@ -9,7 +9,7 @@ use bulkhead_backends::config::{BackingFile, DiskConfig, Format};
 use bulkhead_backends::tender::survey::{Errand, Survey, SurveyError, read_passphrase};
 use bulkhead_backends::{DiskError, DiskImage};
 use bulkhead_blk::{luks, qcow2};
-use bulkhead_host::confine::{Account, Confinement};
+use bulkhead_host::confine::{Account, Confinement, Reservation, ReserveError};
 use bulkhead_host::space::Space;
 use bulkhead_host::staging;
 use bulkhead_proto::{
@@ -30,6 +30,8 @@ pub enum DisksError {
     Disk(#[from] DiskError),
     #[error(transparent)]
     Survey(#[from] SurveyError),
+    #[error(transparent)]
+    User(#[from] ReserveError),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -162,7 +164,9 @@ pub fn survey(
     errand: Errand,
     isolation: &str,
 ) -> Result<Survey, DisksError> {
-    let account = daemon.host.is_root.then(|| Account::for_tender(fastrand::u32(..).into()));
+    let preferred = daemon.host.is_root.then(|| Account::for_tender(fastrand::u64(..)));
+    let user = preferred.map(Reservation::first_free).transpose()?;
+    let account = user.as_ref().map(|user| user.account);
     Ok(Survey {
         image: DiskImage::open(&config, "".as_ref())?,
         config,
@@ -171,6 +175,7 @@ pub fn survey(
         confinement: Confinement { account, landlock: true },
         output: None,
         bell: None,
+        user,
     })
 }
 

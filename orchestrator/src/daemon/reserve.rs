@@ -12,6 +12,7 @@ use rustix::fs::{FallocateFlags, XattrFlags, fallocate, fsetxattr};
 
 const BLOCKS: &str = "store.reserve";
 const INODES: &str = "inodes.reserve";
+const PROBE: &str = "probe.reserve";
 /// What one step gives up. It is enough to start a backend or to store a change.
 const STEP_BYTES: u64 = 1 << 20;
 const STEP_INODES: u64 = 8;
@@ -38,13 +39,10 @@ impl Reserve {
     /// Gives up as much as it takes for a few small files to be written. Returns false if the
     /// disk has plenty of room.
     pub fn make_room(&self) -> bool {
+        let Ok(space) = self.space() else { return false };
+        let is_tight = space.free_bytes < 4 * STEP_BYTES || space.free_inodes < 4 * STEP_INODES;
         // btrfs counts no inodes, and can run out of room for metadata while it has some for data.
-        let is_tight = |space: Space| {
-            space.free_bytes < 4 * STEP_BYTES
-                || space.free_inodes < 4 * STEP_INODES
-                || space.total_inodes == 0
-        };
-        if !self.space().is_ok_and(is_tight) {
+        if !is_tight && (space.total_inodes > 0 || self.try_room().is_ok()) {
             return false;
         }
         let mut needed = locked(&self.needed);
@@ -64,6 +62,11 @@ impl Reserve {
 
     /// Only trying tells, since root may have blocks of its own and XFS and btrfs only estimate.
     fn try_room(&self) -> Result<(), Lack> {
+        // A name takes more of btrfs than an inode does. One that is left behind is taken over.
+        let named = self.dir.join(PROBE);
+        let _ = fs::remove_file(&named);
+        File::create(&named).map_err(|_| Lack::Inodes)?;
+        let _ = fs::remove_file(&named);
         let files: io::Result<Vec<_>> =
             (0..STEP_INODES).map(|_| tempfile::tempfile_in(&self.dir)).collect();
         let files = files.map_err(|_| Lack::Inodes)?;

@@ -15,6 +15,7 @@ use super::rig::{BUFFERS, MEMORY_BYTES, Rig};
 use crate::grant::{Action, Grant, Granted};
 use crate::port::Direction;
 use crate::requests::Turn;
+use crate::tender::switching::rewritten_frames;
 
 /// Whatever a component commands, a switch is granted only to forward a frame that awaits that, to
 /// ports and records that can exist, within its scratches. Returns how many commands were granted.
@@ -50,6 +51,21 @@ pub fn switch(bytes: &[u8]) -> usize {
         let scratch =
             window.mapping().get_slice(offset_of!(Window, scratch_out), SCRATCH_OUT_BYTES);
         scratch.unwrap().subslice(0, forward.rewritten as usize).unwrap();
+        // The component also writes the lengths of the frames in the outgoing scratch.
+        let mut word = 0;
+        for _ in 0..input.int_in_range(0..=3)? {
+            let len = plausible(input, 64)?;
+            window.scratch_out[word].store(len, Relaxed);
+            word += 1 + len.min(64).div_ceil(8) as usize;
+        }
+        let rewritten = if input.ratio(3, 4)? { 8 * word as u32 } else { forward.rewritten };
+        let bytes = window.mapping().as_volatile_slice();
+        if let Ok(frames) = rewritten_frames(bytes, &Forward { rewritten, ..forward }) {
+            assert!(frames.len() <= bulkhead_abi::net::MAX_REWRITTEN_FRAMES);
+            assert!(
+                frames.iter().map(|frame| 8 + frame.len()).sum::<usize>() <= rewritten as usize
+            );
+        }
         granted += 1;
         Ok(())
     };

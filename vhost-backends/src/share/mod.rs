@@ -42,6 +42,7 @@ use self::holdings::Holdings;
 use self::journal::{RequestKey, SharedJournal, hash, load, store};
 use self::meter::Meter;
 use self::notes::{NoteRef, Notes, Stage};
+pub use self::perform::extents::FS_IOC_FIEMAP;
 use self::perform::{Performer, Task};
 pub use self::quota::{Quotas, ShareQuota};
 use self::recount::Schedule;

@@ -78,6 +78,7 @@ fn survey_of(
         confinement,
         output: None,
         bell: None,
+        user: None,
     }
 }
 

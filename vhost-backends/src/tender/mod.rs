@@ -15,7 +15,7 @@ mod stall;
 mod start;
 mod storage;
 pub mod survey;
-mod switching;
+pub(crate) mod switching;
 pub(crate) mod syscalls;
 
 use std::collections::VecDeque;

@@ -15,7 +15,7 @@ pub use bulkhead_abi::disk::Errand;
 use bulkhead_abi::disk::{DiskSettings, Layer, MAX_PASSPHRASE_BYTES, SCRATCH_IN_WINDOW, SERVICE};
 use bulkhead_abi::fs::store_bytes;
 use bulkhead_abi::{Call, Command, Event, HostError, Op, Request};
-use bulkhead_host::confine::{ConfineError, Confinement};
+use bulkhead_host::confine::{ConfineError, Confinement, Reservation};
 use bulkhead_host::parcel::{self, Fd, ParcelError};
 use bulkhead_host::process::{Process, await_readable};
 use bulkhead_host::{clock, describe, memory, staging};
@@ -98,12 +98,16 @@ pub struct Survey {
     pub output: Option<Fd>,
     /// For a growth: the eventfd that wakes the tender.
     pub bell: Option<Fd>,
+    /// Keeps the surveyor's user from others. It is not sent, since a confined process must not hold it.
+    #[serde(skip)]
+    pub user: Option<Reservation>,
 }
 
 /// A survey that is under way. It ends when this is dropped.
 pub struct Surveyor {
     line: OwnedFd,
     process: Option<Process>,
+    _user: Option<Reservation>,
 }
 
 impl Survey {
@@ -114,7 +118,11 @@ impl Survey {
         let ((line, theirs), mut program) = (parcel::pair()?, Program::new("/proc/self/exe"));
         program.arg0("bulkhead").args(ARGS).arg(&self.config.image).process_group(0).env_clear();
         let child = program.stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        let surveyor = Surveyor { line, process: Process::open(child.id() as i32).ok() };
+        let surveyor = Surveyor {
+            line,
+            process: Process::open(child.id() as i32).ok(),
+            _user: self.user.clone(),
+        };
         parcel::send(&surveyor.line, &(self, passphrase))?;
         Ok(surveyor)
     }

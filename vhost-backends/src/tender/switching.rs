@@ -164,7 +164,7 @@ fn parts<'a>(
     parts
 }
 
-fn rewritten_frames<'a>(
+pub fn rewritten_frames<'a>(
     window: VolatileSlice<'a>,
     forward: &Forward,
 ) -> Result<Vec<Frame<'a>>, Violation> {

@@ -5,6 +5,7 @@ use bulkhead_host::confine::{ConfineError, Syscalls};
 use libc::*;
 
 use crate::grant::Grant;
+use crate::share::FS_IOC_FIEMAP;
 
 const MEMORY: [i64; 6] =
     [SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_memfd_create, SYS_ftruncate];
@@ -102,7 +103,9 @@ pub fn allowed(grant: Grant) -> Result<Syscalls, ConfineError> {
         Grant::Switch => SWITCH,
         Grant::Share { .. } => SHARE,
     };
-    with(&[own, AIO].concat())
+    let ioctls: &[Ioctl] =
+        if matches!(grant, Grant::Share { .. }) { &[FS_IOC_FIEMAP] } else { &[] };
+    with_ioctls(&[own, AIO].concat(), ioctls)
 }
 
 pub fn for_survey() -> Result<Syscalls, ConfineError> {
@@ -121,6 +124,10 @@ pub fn for_runner() -> Result<Syscalls, ConfineError> {
 }
 
 fn with(own: &[i64]) -> Result<Syscalls, ConfineError> {
+    with_ioctls(own, &[])
+}
+
+fn with_ioctls(own: &[i64], ioctls: &[Ioctl]) -> Result<Syscalls, ConfineError> {
     let groups: [&[i64]; 6] = [own, &MEMORY, &OPEN_FILES, &SOCKETS, &WAITING, &THREADS];
     Syscalls::default()
         .allow(&groups.concat())
@@ -131,7 +138,7 @@ fn with(own: &[i64]) -> Result<Syscalls, ConfineError> {
         .allow_with(SYS_sched_setaffinity, 0, &[0])?
         .allow_with(SYS_prctl, 0, &[PR_SET_NAME as u64])?
         .allow_with(SYS_fcntl, 1, &FCNTLS.map(|command| command as u64))?
-        .allow_with(SYS_ioctl, 1, &[FIONBIO, FIONREAD])
+        .allow_with(SYS_ioctl, 1, &[&[FIONBIO, FIONREAD], ioctls].concat())
 }
 
 #[cfg(test)]

@@ -115,6 +115,12 @@ pub fn a_share_stops_at_its_size_by_every_route() {
             delete(&mut mount, "file", file);
         }
 
+        // Blocks that were reserved can be written, however full the share is.
+        let file = mount.create(ROOT, "file");
+        until_full(&mut mount, |index| file.allocate(0, index * CHUNK, CHUNK));
+        write(&mut mount, file, MIB);
+        delete(&mut mount, "file", file);
+
         // On ext4 a file's attributes have one block at most.
         if kind != "ext4" {
             let file = mount.create(ROOT, "file");

@@ -17,7 +17,7 @@ use super::read::find;
 use super::{failed, invalid, write};
 use crate::daemon::jobs::{Cancellation, Job};
 use crate::daemon::kinds::snapshot::COPYING;
-use crate::daemon::kinds::{backend, namespace};
+use crate::daemon::kinds::{backend, namespace, share};
 use crate::daemon::reconcile::{self, Unmet};
 use crate::daemon::store::Transaction;
 use crate::daemon::{Daemon, disks, origin};
@@ -105,6 +105,8 @@ pub fn take(
         }
         let copying = Err((COPYING, "the volume is being copied".into()));
         let pending = store(transaction, caller, Object::new(&key, &spec), copying, held)?;
+        share::quota::check_unreported(daemon, transaction, &key, &pending, None)
+            .map_err(|problem| Status::resource_exhausted(problem.to_string()))?;
         Ok((pending, Job::begin(daemon, &key)))
     })?;
     match copy(daemon, caller, &volume, &pending, cancellation) {

@@ -228,7 +228,11 @@ fn check(
     let within_quota = namespace.map_or(Ok(()), |namespace| {
         namespace::check_quota(namespace, usage_before.combine(without_it, u64::max), now)
     });
-    within_quota.map_err(|problem| refusal(Code::ResourceExhausted, problem))
+    within_quota
+        .and_then(|()| {
+            kinds::share::quota::check_unreported(daemon, state, key, new, old.as_deref())
+        })
+        .map_err(|problem| refusal(Code::ResourceExhausted, problem))
 }
 
 pub fn delete(

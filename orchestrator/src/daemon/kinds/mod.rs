@@ -9,7 +9,7 @@ mod image;
 pub mod machine;
 pub mod namespace;
 pub mod network;
-mod share;
+pub mod share;
 pub mod snapshot;
 pub mod volume;
 

@@ -9,7 +9,7 @@ use rustix::io::{Errno, Result};
 use zerocopy::{FromBytes, FromZeros};
 
 const EXTENTS_PER_CALL: usize = 32;
-const FS_IOC_FIEMAP: libc::Ioctl = 0xc020_660b;
+pub const FS_IOC_FIEMAP: libc::Ioctl = 0xc020_660b;
 
 /// `struct fiemap_extent` of `linux/fiemap.h`.
 #[derive(FromBytes)]

@@ -6,7 +6,7 @@
 mod attributes;
 mod buffers;
 mod data;
-mod extents;
+pub mod extents;
 mod inside;
 mod locks;
 mod names;

@@ -7,7 +7,7 @@ use bulkhead_backends::Filesystem;
 use bulkhead_proto::{Invalid, Key, Kind, MachineSpec, ShareSpec, VolumeSpec, quoted};
 use bulkhead_vmms::machine::Vmm;
 
-use super::{has_own_directory, host_paths, quota, tag_of, volume_key};
+use super::{has_own_directory, host_paths, tag_of, volume_key};
 use crate::cli::{id_rules, values};
 use crate::daemon::Daemon;
 use crate::daemon::kinds::backend::check_scheduling;
@@ -59,8 +59,7 @@ pub fn admit(Admission { daemon, state, key, new, old, .. }: &Admission) -> Resu
         ));
     }
     engine.check(daemon)?;
-    check_bounded(daemon, &spec)?;
-    quota::check_unreported(daemon, state, key, new, *old)
+    check_bounded(daemon, &spec)
 }
 
 /// Refuses a size that nothing would enforce, and a share that could take the daemon's headroom.

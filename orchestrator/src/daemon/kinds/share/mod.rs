@@ -19,14 +19,14 @@ use bulkhead_proto::{
 };
 use bulkhead_vmms::machine::Mount;
 
-pub use self::admission::check_mounts;
+pub use self::admission::{check_mounts, check_not_deletable};
 use super::backend::{Backend, HEARTBEAT, SOON, UNHEARD};
 use super::engine::EngineSpec;
 use super::{Admission, Controller, Usage, component, machine, volume};
 use crate::daemon::berth::unless_missing;
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
 use crate::daemon::store::State;
-use crate::daemon::{Daemon, steps};
+use crate::daemon::{Daemon, origin, steps};
 
 /// What a share holds is stored at most this often, since a guest changes it with every write.
 const HELD_INTERVAL: Duration = Duration::from_secs(2);
@@ -46,11 +46,28 @@ impl Controller for Shares {
 
     fn reconcile(&self, pass: &mut Pass) -> Next {
         let mut share = Share::of(pass);
+        if has_own_directory(&share.spec)
+            && let Err(foreign) =
+                origin::claim(share.pass.daemon, &share.pass.object, &share.directory())?
+        {
+            share.report("Failed", Err(foreign), None)?;
+            return Ok(Some(HEARTBEAT));
+        }
         if share.backend.is_running() { share.watch() } else { share.start() }
     }
 
     fn finalize(&self, pass: &mut Pass) -> Next {
         let share = Share::of(pass);
+        if has_own_directory(&share.spec)
+            && !origin::owns(share.pass.daemon, &share.pass.object, &share.directory())?
+        {
+            quota::write_limits(
+                share.pass.daemon,
+                &share.pass.key.namespace,
+                Some(&share.pass.key),
+            )?;
+            return Ok(None);
+        }
         if share.members.iter().any(|(member, _)| member.attached) && share.backend.is_attached() {
             return Ok(Some(HEARTBEAT / 4));
         }
@@ -272,6 +289,7 @@ impl<'a, 'b> Share<'a, 'b> {
             self.report("Failed", Err(failure), None)?;
             return Ok(Some(wait));
         }
+        self.pass.daemon.reserve.make_room();
         // An empty one in the place of one that has served would hide the loss.
         if has_own_directory(&self.spec)
             && self.pass.object.status::<ShareStatus>().directory.is_empty()

@@ -18,7 +18,7 @@ use rustix::io::Errno;
 
 use super::{host_paths, quota};
 use crate::daemon::reconcile::{Next, Pass, Unmet};
-use crate::daemon::steps;
+use crate::daemon::{origin, steps};
 
 /// Nothing tells the daemon of an unmount.
 const RETRY: Duration = Duration::from_secs(2);
@@ -37,6 +37,7 @@ pub fn remove_directory(pass: &mut Pass) -> Next {
         .map(|error| ("CannotDelete", format!("its files cannot be deleted: {error}")));
     let Some((reason, message)) = removal.obstacle.or(failure) else {
         steps::done();
+        origin::release(&pass.object, &directory)?;
         quota::write_limits(daemon, &pass.key.namespace, Some(&pass.key))?;
         return Ok(None);
     };

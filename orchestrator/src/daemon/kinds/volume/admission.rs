@@ -11,7 +11,7 @@ use bulkhead_proto::{
 
 use crate::cli::values;
 use crate::daemon::kinds::engine::EngineSpec;
-use crate::daemon::kinds::{Admission, backend, check_file};
+use crate::daemon::kinds::{Admission, backend, check_file, share};
 use crate::daemon::{Daemon, disks};
 
 pub fn check(
@@ -36,7 +36,10 @@ pub fn check(
             ));
         }
         (false, true) => {}
-        (true, false) => check_host_path(daemon, &spec.host_path)?,
+        (true, false) => {
+            check_host_path(daemon, &spec.host_path)?;
+            share::check_not_deletable(state, key, &spec.host_path)?;
+        }
     }
     check_layers(admission, &spec, old.as_ref())?;
     if let Some(old) = old {
