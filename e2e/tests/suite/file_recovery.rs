@@ -29,6 +29,7 @@ crate::tests! {
     a_host_side_writer_racing_a_takeover_loses_nothing,
     no_call_of_a_dead_generation_lands_late [Mounts],
     a_failed_sync_is_not_replayed_into_a_success [Mounts],
+    no_sync_of_the_hosts_hides_a_lost_write [Mounts],
     no_tenants_sync_hides_a_lost_write_from_another [Mounts],
     a_synchronous_append_in_doubt_is_made_durable [Mounts],
     a_long_batch_is_forgotten_whole_and_once,
@@ -307,6 +308,22 @@ fn a_failed_sync_is_not_replayed_into_a_success() {
             disk.medium().failing = false
         });
     assert_eq!([mount.finish(pending), mount.call(&file.sync(false))], [Err(EIO), Ok(Vec::new())]);
+}
+
+fn no_sync_of_the_hosts_hides_a_lost_write() {
+    let share = FailingShare::serve(1);
+    let FailingShare { backend, disk, .. } = &share;
+    let mut mount = Mount::new(&backend.socket);
+    let file = mount.create(ROOT, "file");
+    for step in [file.write(0, b"kept"), fuse::sync_all(), file.write(0, b"lost")] {
+        mount.ok(&step);
+    }
+    disk.medium().failing = true;
+    File::open(backend.shared().join("file")).unwrap().sync_data().unwrap_err();
+    disk.medium().failing = false;
+    let pending =
+        between_tenders(backend, &mut mount, Failpoint::CallMade, &file.sync(false), || {});
+    assert_eq!(mount.finish(pending), Err(EIO));
 }
 
 fn no_tenants_sync_hides_a_lost_write_from_another() {

@@ -10,6 +10,7 @@ use bulkhead_e2e::daemon::Daemon;
 use bulkhead_e2e::engine::QSD;
 use bulkhead_e2e::fuse_disk::LoopDevice;
 use bulkhead_e2e::tenant::Tenant;
+use bulkhead_proto::{Key, Kind};
 use virtio_bindings::virtio_blk::*;
 
 use crate::command_line::{assert_has, refusal};
@@ -73,6 +74,25 @@ fn a_removed_files_data_can_be_saved() {
     daemon.apply(&volume("v", "size: 1Mi, onFull: error"));
     daemon.run("volume export v saved");
     assert_eq!(fs::read(daemon.site.path("saved")).unwrap()[..512], [4; 512]);
+    let control = bulkhead::daemon::control_socket(
+        &daemon.state_dir,
+        &Key::new(Kind::named("Volume"), "default", "v"),
+    );
+    assert_has(&refusal(daemon.command("stop").arg(control)), "no longer at its path");
+
+    // What has taken the place of a volume's file or a share's directory is not deleted with it.
+    daemon.apply(&bulkhead_e2e::daemon::manifest("Share", "name: work", ""));
+    daemon.wait("share/work", "condition=Ready");
+    let directory = daemon.state_dir.join("shares/default/work");
+    fs::rename(&directory, daemon.site.path("moved")).unwrap();
+    fs::create_dir(&directory).unwrap();
+    fs::write(directory.join("theirs"), "").unwrap();
+    await_reason(&daemon, "share/work", "DirectoryMoved");
+    daemon.run("delete volume/v share/work");
+    assert!(
+        directory.join("theirs").exists()
+            && daemon.state_dir.join("volumes/default/v.img").exists()
+    );
 }
 
 fn a_guests_header_blocks_no_restart() {

@@ -263,5 +263,5 @@ fn a_named_context_beats_the_server_in_the_environment() {
     refusal(&mut daemon.command("get namespace rival --context acme.yaml"));
     let server = daemon.context().server;
     daemon.run(&format!("--context acme.yaml --server {server} get namespace rival"));
-    run(daemon.command("get namespace rival").env("BULKHEAD_CONTEXT", "acme.yaml"));
+    refusal(daemon.command("get namespace rival").env("BULKHEAD_CONTEXT", "acme.yaml"));
 }

@@ -2,8 +2,9 @@
 
 use std::fs::File;
 use std::path::Path;
+use std::process::Command;
 
-use bulkhead_backends::control::Request;
+use bulkhead_backends::control::{Request, Status};
 use bulkhead_e2e::backend::{Site, bulkhead};
 use bulkhead_e2e::daemon::Daemon;
 use bulkhead_e2e::filesystem::Filesystem;
@@ -19,6 +20,7 @@ use crate::tenancy::as_tenant;
 crate::tests! {
     a_lost_write_outlives_total_loss_and_a_reboot_until_it_is_acknowledged [Kvm, Mounts],
     the_daemon_hears_of_a_loss_that_only_a_dead_backend_was_told [Kvm, Mounts],
+    a_loss_shows_on_a_filesystem_gone_read_only_and_in_a_copy_of_it [Kvm, Mounts],
     a_start_does_not_swallow_a_loss [Kvm, Mounts],
     a_block_device_keeps_its_loss_without_a_daemon [Mounts],
 }
@@ -130,6 +132,32 @@ fn the_daemon_hears_of_a_loss_that_only_a_dead_backend_was_told() {
     let mut tenant = connect(&daemon, "volume/v");
     assert_eq!(tenant.read(4096, 4096), [1; 4096], "what is served is what the disk has");
     assert_eq!(flush(&mut tenant), VIRTIO_BLK_S_OK);
+}
+
+fn a_loss_shows_on_a_filesystem_gone_read_only_and_in_a_copy_of_it() {
+    let filesystem = Filesystem::unreliable(64, BAD);
+    let mut daemon = Daemon::start_in(filesystem.path("s"));
+    daemon.apply(&(volume("v", "size: 4Mi") + &volume("w", "size: 4Mi")));
+    let [mut first, mut second] = ["volume/v", "volume/w"].map(|name| connect(&daemon, name));
+    write_badly(&mut first);
+    assert_eq!(flush(&mut first), VIRTIO_BLK_S_IOERR);
+    await_reason(&daemon, "volume/v", "WritesLost");
+    daemon.kill();
+    let elsewhere = Site::default();
+    run(Command::new("cp").arg("-r").args([filesystem.path("s"), elsewhere.path("s")]));
+    let copy = Daemon::start_in(elsewhere.path("s"));
+    copy.wait("volume/v", "condition=UpToDate");
+    let socket = eventually("the copy is served", || {
+        let output = copy.command("status volume/v -o json").output().unwrap();
+        Some(serde_json::from_slice::<Status>(&output.stdout).ok()?.socket)
+    });
+    assert_eq!(flush(&mut attach(&socket)), VIRTIO_BLK_S_IOERR);
+
+    assert!(daemon.replace(&[]));
+    second.write(0, &[1; 4096]);
+    run(Command::new("mount").args(["-o", "remount,abort"]).arg(filesystem.path("")));
+    assert_eq!(flush(&mut second), VIRTIO_BLK_S_IOERR);
+    await_reason(&daemon, "volume/w", "WritesLost");
 }
 
 /// The write is still dirty when the backend dies, so the sync of the next one's survey fails.

@@ -62,9 +62,13 @@ impl Context {
         let mut events = [[0i64; 4]; EVENTS];
         let no_timeout = std::ptr::null::<libc::timespec>();
         // SAFETY: there is room for as many events as are asked for, and none is waited for.
-        let collected = nix::Error::result(unsafe {
+        let collected = match nix::Error::result(unsafe {
             libc::syscall(libc::SYS_io_getevents, self.0, 0usize, EVENTS, &mut events, no_timeout)
-        })?;
+        }) {
+            // Linux says this in place of zero while a signal or an io_uring completion is pending.
+            Err(nix::Error::EINTR) => 0,
+            collected => collected?,
+        };
         Ok(events[..collected as usize].last().map(|&[_, _, result, _]| result))
     }
 }

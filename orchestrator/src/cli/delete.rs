@@ -68,6 +68,9 @@ impl Options {
             DeleteRequest { references, ignore_not_found: self.ignore_not_found || !is_named };
         if self.cancel {
             let kept = api.cancel_deletion(request).await?;
+            if kept.get_ref().resources.is_empty() {
+                return Err(CliError::Usage("none of them is being deleted"));
+            }
             let mut kept = objects(&kept.get_ref().resources);
             return Ok(
                 kept.try_for_each(|object| writeln!(io::stdout(), "{} is kept", object.key()))?

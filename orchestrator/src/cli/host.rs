@@ -163,10 +163,18 @@ pub struct Stop {
 impl Stop {
     pub fn run(self) -> Result<(), CliError> {
         let client = Client::new(&self.control);
-        if !self.force && client.ask(&Request::Ping)?.connected {
-            return Err(CliError::Usage(
-                "a VMM is attached, and would lose its device; --force stops it all the same",
-            ));
+        match (!self.force).then(|| client.ask(&Request::Ping)).transpose()? {
+            Some(status) if status.connected => {
+                return Err(CliError::Usage(
+                    "a VMM is attached, and would lose its device; --force stops it all the same",
+                ));
+            }
+            Some(status) if status.state == State::FileMissing => {
+                return Err(CliError::Usage(
+                    "its image is no longer at its path, and may go with it; save it with `bulkhead volume snapshot`, and then pass --force",
+                ));
+            }
+            _ => {}
         }
         match client.stop(self.force, STOP_PATIENCE) {
             Ok(Some(failure)) if failure != BackendError::Forced.to_string() || !self.force => {

@@ -103,7 +103,7 @@ enum ClientCommand {
     /// Replace a backend's tender and component under load, or restart a machine
     #[command(subcommand)]
     Rollout(rollout::Rollout),
-    /// Import, export, snapshot and grow volumes
+    /// Import, export, snapshot and grow volumes, and acknowledge lost writes
     #[command(subcommand)]
     Volume(volume::Volume),
     /// Let tenants in, and shut them out

@@ -36,8 +36,11 @@ impl Session {
         let file = self.0.context.clone().or_else(|| variable("BULKHEAD_CONTEXT").map(Into::into));
         let mut context = Context::load(file.as_deref())?;
         // The variable may name the operator's socket, on which a tenant's credentials count for nothing.
-        let names_server = self.0.context.is_some() && !context.server.is_empty();
-        if let Some(server) = variable("BULKHEAD_SERVER").filter(|_| !names_server) {
+        let yields = |server: &std::ffi::OsString| {
+            let is_local = server.as_encoded_bytes().starts_with(b"unix://");
+            !context.server.is_empty() && (self.0.context.is_some() || file.is_some() && is_local)
+        };
+        if let Some(server) = variable("BULKHEAD_SERVER").filter(|server| !yields(server)) {
             context.server = server.to_string_lossy().into();
         }
         for (flag, field) in

@@ -16,7 +16,7 @@ use clap::{Args, Subcommand};
 use indicatif::{ProgressBar, ProgressStyle};
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::session::Target;
+use super::session::{Target, backend_status};
 use super::{CliError, Session};
 use crate::client::Api;
 use crate::interruption::Interruption;
@@ -107,13 +107,23 @@ impl Volume {
                 }
             },
             Self::Acknowledge { volume } => {
-                match target(session, &volume).await? {
-                    Target::Socket(client) => drop(client.ask(&Request::AcknowledgeLoss)?),
-                    Target::Object(mut api, volume) => {
-                        drop(api.acknowledge_loss(volume.unwrap_or_default()).await?)
+                let before = match target(session, &volume).await? {
+                    Target::Socket(client) => {
+                        let before = client.ask(&Request::Ping)?;
+                        client.ask(&Request::AcknowledgeLoss).map(|_| before)?
                     }
+                    Target::Object(mut api, volume) => {
+                        let volume = volume.unwrap_or_default();
+                        let before = backend_status(api.inspect(volume.clone()).await?)?;
+                        api.acknowledge_loss(volume).await.map(|_| before)?
+                    }
+                };
+                match before.disk.is_some_and(|disk| disk.flush_failed) {
+                    true => format!(
+                        "{volume} now has what is on the disk; have its guest check its filesystem"
+                    ),
+                    false => format!("{volume} has no lost writes to acknowledge"),
                 }
-                format!("{volume} has no unacknowledged loss")
             }
             Self::Resize { volume, size } => {
                 match target(session, &volume).await? {

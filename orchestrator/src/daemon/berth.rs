@@ -84,8 +84,8 @@ impl Berth {
 
     /// Its writers keep it open, so it is copied and emptied.
     pub fn trim_log(&self) -> io::Result<()> {
-        let log = File::options().read(true).write(true).open(self.path(LOG))?;
-        if log.metadata()?.len() > LOG_BYTES {
+        if self.path(LOG).metadata()?.len() > LOG_BYTES {
+            let log = File::options().read(true).write(true).open(self.path(LOG))?;
             // On a full disk the old lines are dropped.
             let _ = File::create(self.path(&format!("{LOG}.1")))
                 .and_then(|mut older| io::copy(&mut (&log).take(2 * LOG_BYTES), &mut older));

@@ -54,8 +54,13 @@ impl Layout {
         let prepare = || {
             fs::create_dir_all(dir.join("run"))?;
             // VMMs pass through it to their disks, and can list nothing.
-            fs::set_permissions(dir.join("run"), PermissionsExt::from_mode(0o711))?;
-            Ok((path::absolute(dir)?.components().collect(), File::create(dir.join("lock"))?))
+            if dir.join("run").metadata()?.permissions().mode() & 0o777 != 0o711 {
+                fs::set_permissions(dir.join("run"), PermissionsExt::from_mode(0o711))?;
+            }
+            // What is running can still be stopped once the filesystem has become read-only.
+            let lock = File::create(dir.join("lock"))
+                .or_else(|error| File::open(dir.join("lock")).or(Err(error)))?;
+            Ok((path::absolute(dir)?.components().collect(), lock))
         };
         let prepared =
             prepare().or_else(|error| if reserve.make_room() { prepare() } else { Err(error) });

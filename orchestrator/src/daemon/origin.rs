@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use bulkhead_host::staging;
 use bulkhead_proto::{
     CommonStatus, ImageSpec, Key, Kind, Metadata, Object, Source, VolumeSnapshotSpec, VolumeSpec,
+    rules,
 };
 use prost::Message;
 
@@ -24,6 +25,8 @@ const SUFFIX: &str = ".origin";
 // An origin's annotations: a random name for the data, and that of the data beneath a clone.
 const ID: &str = "id";
 const SOURCE_ID: &str = "source-id";
+/// Set when a deletion finds that the backend is serving other data than what is at the path.
+const REPLACED: &str = "replaced";
 
 fn path_of(data: &Path) -> PathBuf {
     let mut path = data.as_os_str().to_owned();
@@ -64,7 +67,10 @@ fn write(daemon: &Daemon, object: &Object, data: &Path, id: &str) -> io::Result<
     let annotations = [(ID, id.to_owned()), (SOURCE_ID, source_id(daemon, object)?)];
     let annotations = annotations.map(|(name, value)| (name.to_owned(), value)).into();
     let metadata = Metadata { annotations, ..object.meta().clone() };
-    let origin = Object { metadata: Some(metadata), status: Vec::new(), ..object.clone() };
+    save(&Object { metadata: Some(metadata), status: Vec::new(), ..object.clone() }, data)
+}
+
+fn save(origin: &Object, data: &Path) -> io::Result<()> {
     let (path, staged) = (path_of(data), path_of(&path_of(data)));
     fs::create_dir_all(data.with_file_name(""))?;
     let mut file = File::create(&staged)?;
@@ -111,7 +117,10 @@ fn predates_origins(object: &Object) -> bool {
 /// before the data is made and before the object is first reported on.
 pub fn claim(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<Result<(), Unmet>> {
     let origin = read(data)?;
-    if origin.as_ref().is_some_and(|origin| is_of(origin, object)) {
+    if origin
+        .as_ref()
+        .is_some_and(|origin| is_of(origin, object) && annotation(origin, REPLACED).is_empty())
+    {
         return Ok(Ok(()));
     }
     let new_id = format!("{:032x}", fastrand::u128(..));
@@ -124,17 +133,16 @@ pub fn claim(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<Result
             let _ = write(daemon, object, data, &new_id);
             return Ok(Ok(()));
         }
-        None => "was not made by Bulkhead for it",
+        None => "was not made by Bulkhead; move it away, and import it if you want its data".into(),
         Some(origin) => match mismatch(daemon, origin, object)? {
             None => return write(daemon, object, data, annotation(origin, ID)).map(Ok),
-            Some(problem) => problem,
+            Some(problem) => format!(
+                "{problem}; move it away, or delete this and declare it as it was: {}",
+                rules::redact(origin).to_json(false)["spec"]
+            ),
         },
     };
-    let message = format!(
-        "{} exists and {problem}, so it is left alone; move it away, or delete this and declare it as it was",
-        data.display()
-    );
-    Ok(Err((FOREIGN, message)))
+    Ok(Err((FOREIGN, format!("{} is left alone, since it {problem}", data.display()))))
 }
 
 /// Records a spec that has changed since the claim.
@@ -147,13 +155,36 @@ pub fn update(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<()> {
     }
 }
 
-/// Whether deleting the object may delete what is at the path. It writes nothing, so a full disk is no obstacle.
-pub fn owns(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<bool> {
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ownership {
+    /// Deleting the object deletes what is at the path, if anything is.
+    Own,
+    /// The origin is the object's, and someone has put other data at the path.
+    Replaced,
+    /// The origin, the data and any backend are another object's.
+    Foreign,
+}
+
+/// It writes nothing, so a full disk is no obstacle.
+pub fn ownership(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<Ownership> {
     Ok(match read(data)? {
-        _ if data.symlink_metadata().is_err() => true,
-        Some(origin) => is_of(&origin, object) || mismatch(daemon, &origin, object)?.is_none(),
-        None => predates_origins(object),
+        _ if data.symlink_metadata().is_err() => Ownership::Own,
+        Some(origin) if is_of(&origin, object) && !annotation(&origin, REPLACED).is_empty() => {
+            Ownership::Replaced
+        }
+        Some(origin) if is_of(&origin, object) || mismatch(daemon, &origin, object)?.is_none() => {
+            Ownership::Own
+        }
+        None if predates_origins(object) => Ownership::Own,
+        _ => Ownership::Foreign,
     })
+}
+
+/// Only the backend knows that its data has been replaced, so this is called before it is stopped.
+pub fn note_replaced(object: &Object, data: &Path) -> io::Result<()> {
+    let mut origin = read(data)?.unwrap_or_else(|| object.clone());
+    let is_news = origin.meta_mut().annotations.insert(REPLACED.into(), "true".into()).is_none();
+    if is_news && data.symlink_metadata().is_ok() { save(&origin, data) } else { Ok(()) }
 }
 
 /// Call it once the data is gone. It also removes the namespace's directory, if that is now empty.

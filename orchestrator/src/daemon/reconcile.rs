@@ -9,8 +9,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bulkhead_host::{describe, locked};
-use bulkhead_proto::{CommonStatus, Condition, EventSpec, Key, Kind, Object};
+use bulkhead_proto::{CommonStatus, Condition, EventSpec, Key, Kind, Object, rules};
 use prost::Message;
+use prost::encoding::{DecodeContext, decode_key, skip_field};
 
 use super::store::{StoreError, Transaction};
 use super::{Daemon, kinds, timestamp};
@@ -135,6 +136,7 @@ fn reconcile(daemon: &Daemon, key: &Key) {
             let message = describe(&error);
             tracing::error!("{key} in {:?}: {message}", key.namespace);
             let _ = pass.warn("Error", &message);
+            pass.report_error(message);
             daemon.reserve.make_room();
             Some(RETRY)
         });
@@ -177,6 +179,22 @@ impl Pass<'_> {
         Ok(next)
     }
 
+    /// A pass that could not finish has not seen the object work, so it must not stay Ready.
+    fn report_error(&mut self, message: String) {
+        let Some(object) = self.daemon.store.get(&self.key) else { return };
+        let has_backend = kinds::backend::KINDS.contains(&self.key.kind.name.as_str());
+        if !has_backend || object.status::<CommonStatus>().phase != "Ready" {
+            return;
+        }
+        let mut common: CommonStatus = object.status();
+        let failed =
+            self.common("Degraded", &[("Ready", Err(("Error", rules::without_paths(&message))))]);
+        common.conditions.retain(|condition| condition.r#type != "Ready");
+        let conditions = [failed.conditions, common.conditions].concat();
+        let common = CommonStatus { phase: failed.phase, conditions, ..common };
+        let _ = self.store_status([common.encode_to_vec(), own_fields(&object.status)].concat());
+    }
+
     /// The status with this phase, for the present spec, and with these conditions.
     pub fn common(&self, phase: &str, conditions: &[(&str, Result<(), Unmet>)]) -> CommonStatus {
         common(&self.object, phase, conditions)
@@ -189,7 +207,10 @@ impl Pass<'_> {
         own: &impl Message,
     ) -> Result<bool, StoreError> {
         // Encoded messages merge by being joined.
-        let status = [common.encode_to_vec(), own.encode_to_vec()].concat();
+        self.store_status([common.encode_to_vec(), own.encode_to_vec()].concat())
+    }
+
+    fn store_status(&mut self, status: Vec<u8>) -> Result<bool, StoreError> {
         self.daemon.store.record(|transaction| {
             self.derived.drain(..).for_each(|change| change(transaction));
             let is_same =
@@ -225,6 +246,20 @@ impl Pass<'_> {
     pub fn warn(&self, reason: &str, message: &str) -> Result<(), StoreError> {
         self.daemon.record_event(&self.key, "Warning", reason, message, 1)
     }
+}
+
+/// An encoded status without the fields of [`CommonStatus`].
+fn own_fields(mut status: &[u8]) -> Vec<u8> {
+    const LAST_COMMON_FIELD: u32 = 3;
+    let mut own = Vec::new();
+    while let (field, Ok((number, wire_type))) = (status, decode_key(&mut status)) {
+        if skip_field(wire_type, number, &mut status, DecodeContext::default()).is_ok()
+            && number > LAST_COMMON_FIELD
+        {
+            own.extend(&field[..field.len() - status.len()]);
+        }
+    }
+    own
 }
 
 /// Why a condition does not hold: a word, and a sentence.

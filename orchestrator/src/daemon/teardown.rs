@@ -7,7 +7,7 @@ use std::path::{self, Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bulkhead_backends::control::{Client, Request};
+use bulkhead_backends::control::{Client, Request, State};
 use bulkhead_backends::supervisor::remove_if_dead;
 use bulkhead_host::process;
 use bulkhead_vmms::machine::{Launch, Runner, jailed_processes};
@@ -123,6 +123,9 @@ fn refuse_tenants(berths: &[Berth], backends: &[Member]) -> Result<(), TeardownE
     let attached = |Member { name, status, .. }: &Member| match status {
         Err(_) => {
             Some(format!("{} does not answer, and may be serving a VMM", name.escape_debug()))
+        }
+        Ok(status) if status.state == State::FileMissing => {
+            Some(format!("{} serves a file that is no longer at its path", name.escape_debug()))
         }
         Ok(status) => (status.has_vmm() && !under_shares.contains(&&status.socket))
             .then(|| format!("a VMM is attached to {}", name.escape_debug())),

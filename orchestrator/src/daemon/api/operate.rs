@@ -10,11 +10,12 @@ use bulkhead_proto::rollout_request::Action;
 use bulkhead_proto::top_response::Usage;
 use bulkhead_proto::{
     BackendReport, ChaosRequest, CredentialSpec, Invalid, IssueCredentialRequest, IssuedCredential,
-    Key, Kind, MachineStatus, Object, Reference, RolloutRequest, TopRequest, TopResponse, nearest,
-    quoted, rules,
+    Key, Kind, MachineStatus, Object, Reference, RolloutRequest, TopRequest, TopResponse,
+    VolumeStatus, nearest, quoted, rules,
 };
 use bulkhead_recovery::Failpoint;
 use bulkhead_vmms::machine::Runner;
+use prost::Message;
 use strum::VariantArray;
 use tonic::Status;
 
@@ -98,10 +99,23 @@ pub fn acknowledge_loss(
     caller.require_operator("acknowledge lost writes")?;
     let key = caller.key_of_kind(Some(&reference), "Volume", Access::Write)?;
     let volume = daemon.store.read(|state| find(state, caller, &key))?;
-    let report = ask(daemon, caller, &key, &Request::AcknowledgeLoss)?;
+    let report = ask(daemon, caller, &key, &Request::AcknowledgeLoss).map_err(|error| {
+    match error.message().contains("unknown variant") {
+        true => Status::failed_precondition("its backend is of an earlier release; `bulkhead stop` it first, and the next one will know of the loss"),
+        false => error,
+    }
+})?;
     daemon.witnesses.forget(&volume);
-    daemon.store.queue.add(key.clone(), Duration::ZERO);
-    if backend::ready_reason(&volume) == "WritesLost" {
+    // Else a total loss before the volume's next pass would bring the loss back.
+    let was_lost = daemon.store.record(|transaction| {
+        let mut volume = Object::clone(&*find(transaction, caller, &key)?);
+        let status: VolumeStatus = volume.status();
+        let was_lost = status.writes_lost;
+        volume.status = VolumeStatus { writes_lost: false, ..status }.encode_to_vec();
+        transaction.put(volume);
+        Ok::<_, Status>(was_lost)
+    })?;
+    if was_lost {
         let message = "the operator has accepted what is on the disk";
         daemon.record_event(&key, "Normal", "LossAcknowledged", message, 1)?;
     }

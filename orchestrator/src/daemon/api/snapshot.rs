@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use bulkhead_backends::control::{self, ControlError, Request};
 use bulkhead_proto::{
-    CommonStatus, Key, Kind, Object, Resource, TakeSnapshotRequest, VolumeSnapshotSpec,
+    CommonStatus, Invalid, Key, Kind, Object, Resource, TakeSnapshotRequest, VolumeSnapshotSpec,
     VolumeSnapshotStatus, VolumeSpec, VolumeStatus, quantity, rules,
 };
 use prost::Message;
@@ -96,8 +96,13 @@ pub fn take(
     let is_path_taken = daemon.layout.snapshot_file(&key).symlink_metadata().is_ok();
     await_removal(daemon, &key, cancellation)?;
     let (pending, job) = daemon.store.transact(|transaction| {
-        if transaction.get(&key).is_some() || is_path_taken {
+        if transaction.get(&key).is_some() {
             return Err(Status::already_exists(format!("{key} exists already")));
+        }
+        if is_path_taken {
+            return Err(Status::already_exists(format!(
+                "a file that is no snapshot's is where {key} would go"
+            )));
         }
         let now = find(transaction, caller, volume_key)?;
         if now.is_being_deleted() || now.meta().created_version != volume.meta().created_version {
@@ -106,7 +111,7 @@ pub fn take(
         let copying = Err((COPYING, "the volume is being copied".into()));
         let pending = store(transaction, caller, Object::new(&key, &spec), copying, held)?;
         share::quota::check_unreported(daemon, transaction, &key, &pending, None)
-            .map_err(|problem| Status::resource_exhausted(problem.to_string()))?;
+            .map_err(no_room)?;
         Ok((pending, Job::begin(daemon, &key)))
     })?;
     match copy(daemon, caller, &volume, &pending, cancellation) {
@@ -129,6 +134,10 @@ fn await_removal(daemon: &Daemon, key: &Key, cancellation: &Cancellation) -> Res
         pause(cancellation)?;
     }
     Ok(())
+}
+
+fn no_room(Invalid { problem, .. }: Invalid) -> Status {
+    Status::resource_exhausted(format!("there is no room for a snapshot: {problem}"))
 }
 
 fn spec_for(caller: &Caller, volume: &Object) -> Result<VolumeSnapshotSpec, Status> {
@@ -176,7 +185,7 @@ fn store(
     write::check_may_change(caller, &snapshot)?;
     let after = transaction.usage(&namespace.name);
     namespace::check_quota(&*find(transaction, caller, &namespace)?, before, after)
-        .map_err(|problem| Status::resource_exhausted(problem.to_string()))?;
+        .map_err(no_room)?;
     Ok(snapshot)
 }
 

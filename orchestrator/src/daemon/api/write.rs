@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use bulkhead_host::locked;
 use bulkhead_proto::apply_response::{self, Change};
 use bulkhead_proto::{
-    ApplyRequest, ApplyResponse, DeleteRequest, DeleteResponse, INDEX_METADATA, Invalid, Key, Kind,
-    Metadata, Object, Reference, Resource, rules,
+    ApplyRequest, ApplyResponse, CommonStatus, DeleteRequest, DeleteResponse, INDEX_METADATA,
+    Invalid, Key, Kind, Metadata, Object, Reference, Resource, rules,
 };
 use tonic::{Code, Status};
 
@@ -314,6 +314,15 @@ pub fn cancel_deletion(
             }
             let mut object = Object::clone(&*find(transaction, caller, key)?);
             check_may_change(caller, &object)?;
+            if !object.is_being_deleted() {
+                continue;
+            }
+            // A share says this once its deletion has taken all that it could.
+            if key.kind.name == "Share" && object.status::<CommonStatus>().phase == "Terminating" {
+                return Err(Status::failed_precondition(format!(
+                    "the files of {key} have been deleted already"
+                )));
+            }
             object.meta_mut().deletion_timestamp.clear();
             kept.push(transaction.put(object));
         }

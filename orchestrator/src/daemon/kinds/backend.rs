@@ -300,7 +300,7 @@ fn is_settled(pass: &Pass) -> bool {
 
 fn was_serving(pass: &Pass) -> bool {
     // A backend in any of these states answers its tenant's reads.
-    let is_degraded = ["WritesLost", "DiskFull", "FileMissing"]
+    let is_degraded = ["WritesLost", "DiskFull", "FileMissing", "Error"]
         .contains(&ready_reason(&pass.object).as_str())
         && pass.object.status::<CommonStatus>().phase == "Degraded";
     (pass.object.has_condition("Ready") || is_degraded) && !pass.pacing.is_stopping()

@@ -91,7 +91,9 @@ impl Controller for Images {
     fn finalize(&self, pass: &mut Pass) -> Next {
         let file = pass.daemon.layout.image_file(&pass.key);
         let has_disk = !pass.object.spec::<ImageSpec>().disk.is_empty();
-        if has_disk && origin::owns(pass.daemon, &pass.object, &file)? {
+        if has_disk
+            && origin::ownership(pass.daemon, &pass.object, &file)? == origin::Ownership::Own
+        {
             unless_missing(fs::remove_file(&file))?;
             origin::release(&pass.object, &file)?;
         }

@@ -65,7 +65,7 @@ impl Controller for Snapshots {
             return Ok(Some(HEARTBEAT));
         }
         let _ = fs::remove_file(daemon.layout.incoming_file(&pass.object));
-        if origin::owns(daemon, &pass.object, &file)? {
+        if origin::ownership(daemon, &pass.object, &file)? == origin::Ownership::Own {
             unless_missing(fs::remove_file(&file))?;
             origin::release(&pass.object, &file)?;
         }

@@ -23,7 +23,7 @@ impl Performer {
     /// answer dies with this tender.
     pub(super) fn sync(&self, job: &Job, durability: Durability) -> Result<()> {
         let is_of_filesystem = durability == Durability::Filesystem;
-        let sync = |file: &Fd| {
+        let sync_as = |durability, file: &Fd| {
             let synced = match durability {
                 Durability::Data => fdatasync(file),
                 Durability::File => fsync(file),
@@ -31,9 +31,17 @@ impl Performer {
             };
             if synced.is_err() {
                 self.journal.record_failure();
-                self.journal.syncfs_failures.fetch_add(is_of_filesystem.into(), SeqCst);
+                let is_syncfs = durability == Durability::Filesystem;
+                self.journal.syncfs_failures.fetch_add(is_syncfs.into(), SeqCst);
             }
             synced
+        };
+        let sync = |file: &Fd| sync_as(durability, file);
+        // A tenant has no description of the filesystem, so the backend's own hears for all of them.
+        let root = || {
+            let is_on_device =
+                |root: &&Fd| identify(root).is_ok_and(|[device, ..]| device == job.on.identity[0]);
+            self.open_root.as_ref().filter(is_on_device)
         };
         let access =
             if job.on.kind == Kind::WritableFile { libc::O_WRONLY } else { libc::O_RDONLY };
@@ -43,7 +51,9 @@ impl Performer {
         let witnessed = match (&job.given, job.doubt()) {
             (Given::Witness(witness), Some(WITNESS_UNASKED)) => {
                 self.intend(job, WITNESS_ASKED);
-                // The witness knows nothing of a failure that another call heard of before it was opened.
+                // The witness knows nothing of a failure that anyone heard of before it was opened.
+                // The root has been open all along, and hears of those that the host's programs took.
+                let _ = root().map(|root| sync_as(Durability::Filesystem, root));
                 sync(witness).and(fail_if(self.journal.has_failure_since(job.session, job.call.on)))
             }
             (_, Some(_)) => Err(Errno::IO),
@@ -59,10 +69,7 @@ impl Performer {
         if !is_of_filesystem {
             return witnessed.and(sync(&file));
         }
-        // A tenant has no description of the filesystem, so the backend's own hears for all of them.
-        let is_on_device =
-            |root: &&Fd| identify(root).is_ok_and(|[device, ..]| device == job.on.identity[0]);
-        let synced = sync(self.open_root.as_ref().filter(is_on_device).unwrap_or(&file));
+        let synced = sync(root().unwrap_or(&file));
         witnessed.and(synced).and(fail_if(self.journal.take_syncfs_failure(job.session)))
     }
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use bulkhead_abi::fs::SERVICE;
 use bulkhead_backends::config::{Attachment, PortConfig, PortPolicy, SocketConfig};
-use bulkhead_backends::control::Status;
+use bulkhead_backends::control::{Request, Status};
 use bulkhead_proto::{
     Invalid, Key, Kind, Mounter, Object, ShareSpec, ShareStatus, VolumeSpec, quantity,
 };
@@ -24,6 +24,7 @@ use super::backend::{Backend, HEARTBEAT, SOON, UNHEARD};
 use super::engine::EngineSpec;
 use super::{Admission, Controller, Usage, component, machine, volume};
 use crate::daemon::berth::unless_missing;
+use crate::daemon::origin::Ownership;
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
 use crate::daemon::store::State;
 use crate::daemon::{Daemon, origin, steps};
@@ -58,27 +59,36 @@ impl Controller for Shares {
 
     fn finalize(&self, pass: &mut Pass) -> Next {
         let share = Share::of(pass);
-        if has_own_directory(&share.spec)
-            && !origin::owns(share.pass.daemon, &share.pass.object, &share.directory())?
-        {
-            quota::write_limits(
-                share.pass.daemon,
-                &share.pass.key.namespace,
-                Some(&share.pass.key),
-            )?;
-            return Ok(None);
+        let (daemon, directory) = (share.pass.daemon, share.directory());
+        let ownership = match has_own_directory(&share.spec) {
+            true => Some(origin::ownership(daemon, &share.pass.object, &directory)?),
+            false => None,
+        };
+        let forget_quota = |key: &Key| quota::write_limits(daemon, &key.namespace, Some(key));
+        if ownership == Some(Ownership::Foreign) {
+            return Ok(forget_quota(&share.pass.key).map(|()| None)?);
         }
         if share.members.iter().any(|(member, _)| member.attached) && share.backend.is_attached() {
             return Ok(Some(HEARTBEAT / 4));
         }
         if share.backend.is_running() {
+            let status = share.backend.control.ask(&Request::Ping);
+            let has_moved = |status: Status| {
+                matches!(share.check_directory(&status), Err(("DirectoryMoved", _)))
+            };
+            if ownership.is_some() && status.is_ok_and(has_moved) {
+                origin::note_replaced(&share.pass.object, &directory)?;
+            }
             return share.backend.stop(share.pass);
         }
         share.backend.berth.remove()?;
-        if has_own_directory(&share.spec) {
-            removal::remove_directory(share.pass)
-        } else {
-            Ok(None)
+        match ownership {
+            Some(Ownership::Own) => removal::remove_directory(share.pass),
+            Some(_) => {
+                origin::release(&share.pass.object, &directory)?;
+                Ok(forget_quota(&share.pass.key).map(|()| None)?)
+            }
+            None => Ok(None),
         }
     }
 }

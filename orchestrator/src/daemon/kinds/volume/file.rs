@@ -10,6 +10,7 @@ use bulkhead_host::{describe, staging};
 use bulkhead_proto::{Object, VolumeSpec, quantity};
 
 use crate::daemon::berth::unless_missing;
+use crate::daemon::origin::Ownership;
 use crate::daemon::reconcile::Unmet;
 use crate::daemon::{Daemon, disks, origin, steps};
 
@@ -56,10 +57,12 @@ fn extend(path: &Path, bytes: u64) -> io::Result<()> {
 
 pub fn remove(daemon: &Daemon, volume: &Object) -> io::Result<()> {
     let path = daemon.layout.volume_file(&volume.key());
-    if path.is_file() {
-        Marks::of(&File::open(&path)?, Some(&daemon.layout.root))?.remove_files();
-    }
     let _ = fs::remove_file(daemon.layout.incoming_file(volume));
-    unless_missing(fs::remove_file(&path))?;
+    if origin::ownership(daemon, volume, &path)? == Ownership::Own {
+        if path.is_file() {
+            Marks::of(&File::open(&path)?, Some(&daemon.layout.root))?.remove_files();
+        }
+        unless_missing(fs::remove_file(&path))?;
+    }
     origin::release(volume, &path)
 }

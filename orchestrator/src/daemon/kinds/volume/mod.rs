@@ -17,9 +17,10 @@ use bulkhead_proto::{Invalid, Key, Object, VolumeSpec, VolumeStatus, quantity};
 use serde_json::json;
 
 pub use self::witness::Witnesses;
-use super::backend::{Backend, HEARTBEAT, SOON, UNHEARD, control, ready_reason, unheard_tenders};
+use super::backend::{Backend, HEARTBEAT, SOON, UNHEARD, control, unheard_tenders};
 use super::engine::EngineSpec;
 use super::{Admission, Controller, Usage, component, machine};
+use crate::daemon::origin::Ownership;
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
 use crate::daemon::store::State;
 use crate::daemon::{Daemon, disks, origin};
@@ -108,7 +109,9 @@ impl Controller for Volumes {
         let mut volume = Volume::of(pass);
         let (daemon, is_ours) = (volume.pass.daemon, volume.spec.host_path.is_empty());
         // The file, and any backend that serves it, belong to a volume that the store has lost.
-        if is_ours && !origin::owns(daemon, &volume.pass.object, &volume.file())? {
+        if is_ours
+            && origin::ownership(daemon, &volume.pass.object, &volume.file())? == Ownership::Foreign
+        {
             return Ok(None);
         }
         // A VMM may have come since the deletion was accepted.
@@ -123,6 +126,9 @@ impl Controller for Volumes {
             volume.report("Terminating", Err(("Attached", obstacle.into())), backend.as_ref())?;
             return Ok(Some(HEARTBEAT / 4));
         }
+        if is_ours && backend.is_some_and(|backend| backend.state == control::State::FileMissing) {
+            origin::note_replaced(&volume.pass.object, &volume.file())?;
+        }
         if volume.backend.is_running() {
             return volume.backend.stop(volume.pass);
         }
@@ -133,8 +139,8 @@ impl Controller for Volumes {
         if is_ours {
             daemon.witnesses.forget(&volume.pass.object);
             file::remove(daemon, &volume.pass.object)?;
-        } else {
-            daemon.witnesses.close(&volume.pass.object, &daemon.layout.root)?;
+        } else if daemon.witnesses.close(&volume.pass.object) || volume.has_lost_writes {
+            volume.mark_loss()?;
         }
         Ok(None)
     }
@@ -157,6 +163,9 @@ struct Volume<'a, 'b> {
     backend: Backend,
     /// Why it does not have its size.
     stunted: Option<Unmet>,
+    /// The status keeps it too, so it stays with a state directory that is copied, and with a backend
+    /// that could mark nothing.
+    has_lost_writes: bool,
 }
 
 impl<'a, 'b> Volume<'a, 'b> {
@@ -172,6 +181,7 @@ impl<'a, 'b> Volume<'a, 'b> {
             )
             .starting_slowly(!spec.engine.is_empty() || disks::format_of(&spec) != Format::Raw),
             stunted: None,
+            has_lost_writes: pass.object.status::<VolumeStatus>().writes_lost,
             spec,
             pass,
         }
@@ -194,12 +204,22 @@ impl<'a, 'b> Volume<'a, 'b> {
         }
     }
 
+    /// Tells the next backend of a lost write.
+    fn mark_loss(&self) -> io::Result<()> {
+        let file = match std::fs::File::open(self.file()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            opened => opened?,
+        };
+        let marks = Marks::of(&file, Some(&self.pass.daemon.layout.root))?;
+        if marks.has(Mark::LostWrites) { Ok(()) } else { marks.set(Mark::LostWrites) }
+    }
+
     fn watch_file(&self, backend: &Status) {
         let (Pass { daemon, object, .. }, Some(disk)) = (&*self.pass, &backend.disk) else {
             return;
         };
         // The loss was acknowledged at the control socket.
-        if !disk.flush_failed && ready_reason(object) == "WritesLost" {
+        if !disk.flush_failed && self.has_lost_writes {
             daemon.witnesses.forget(object);
         }
         // A backend of a release that made no marks has settled the format all the same.
@@ -346,7 +366,13 @@ impl<'a, 'b> Volume<'a, 'b> {
     fn start(&mut self) -> Next {
         let daemon = self.pass.daemon;
         daemon.reserve.make_room();
-        daemon.witnesses.close(&self.pass.object, &daemon.layout.root)?;
+        self.has_lost_writes |= daemon.witnesses.close(&self.pass.object);
+        if let Some(Err(error)) = self.has_lost_writes.then(|| self.mark_loss()) {
+            let message =
+                format!("the host has lost writes to it, and that cannot be recorded: {error}");
+            self.report("Failed", Err(("WritesLost", message)), None)?;
+            return Ok(Some(HEARTBEAT));
+        }
         if let Some((wait, failure)) = self.backend.backoff(self.pass)? {
             self.report("Failed", Err(failure), None)?;
             return Ok(Some(wait));
@@ -414,6 +440,9 @@ impl<'a, 'b> Volume<'a, 'b> {
             machine: self.machine().map(|machine| machine.meta().name.clone()).unwrap_or_default(),
             format: disks::format_of(&self.spec).to_string(),
             attached: backend.is_some_and(|backend| backend.connected),
+            writes_lost: backend
+                .and_then(|backend| backend.disk.as_ref())
+                .map_or(self.has_lost_writes, |disk| disk.flush_failed),
             held: self.held(&ready, before.held),
             ..Default::default()
         };

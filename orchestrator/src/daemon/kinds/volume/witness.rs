@@ -5,12 +5,11 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io;
+
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use bulkhead_backends::{Mark, Marks};
 use bulkhead_host::{locked, writeback};
 use bulkhead_proto::Object;
 
@@ -32,14 +31,9 @@ impl Witnesses {
         Some(file)
     }
 
-    /// For a backend that has gone. Marks its image if the host has lost a write to it.
-    pub fn close(&self, volume: &Object, state_dir: &Path) -> io::Result<()> {
-        match self.forget(volume) {
-            Some(file) if writeback::has_failed(&file) => {
-                Marks::of(&file, Some(state_dir))?.set(Mark::LostWrites)
-            }
-            _ => Ok(()),
-        }
+    /// For a backend that has gone. Returns whether the host has lost a write to its image.
+    pub fn close(&self, volume: &Object) -> bool {
+        self.forget(volume).is_some_and(|file| writeback::has_failed(&file))
     }
 
     /// For a loss that has been acknowledged, and for a volume that is deleted.
