@@ -139,7 +139,7 @@ spec:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
-                description: The most that the namespace may declare. What is left out is unlimited.
+                description: The most that the namespace may declare or hold. What is left out is unlimited.
             default: {}
           status:
             type: object

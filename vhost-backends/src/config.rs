@@ -235,6 +235,8 @@ pub struct DiskConfig {
     pub key_file: Option<PathBuf>,
     /// The size to grow to at the start.
     pub bytes: Option<u64>,
+    /// An image with a format that is larger than that already is served as it is.
+    pub may_be_larger: bool,
     pub limits: Limits,
     pub read_only: bool,
     pub cache: Cache,
@@ -255,6 +257,7 @@ impl DiskConfig {
             backing: Vec::new(),
             key_file: None,
             bytes: None,
+            may_be_larger: false,
             limits: Limits::default(),
             read_only: false,
             cache: Cache::Cached,

@@ -339,13 +339,15 @@ fn no_tenants_sync_hides_a_lost_write_from_another() {
     assert_eq!(other.call(&theirs.sync(false)), Err(EIO));
     disk.medium().failing = false;
 
+    // A program of the host's is the first to ask the filesystem.
+    assert!(rustix::fs::syncfs(File::open(backend.shared()).unwrap()).is_err());
+
     // The writer's own description hears of it, and the answer dies with the tender.
     let pending =
         between_tenders(backend, &mut writer, Failpoint::CallMade, &file.sync(false), || {});
     assert_eq!(writer.finish(pending), Err(EIO));
 
-    // Neither does a program of the host's, or another backend, take the news of the filesystem.
-    assert!(rustix::fs::syncfs(File::open(backend.shared()).unwrap()).is_err());
+    // Each tenant's next `syncfs` still hears of it.
     for mount in [&mut other, &mut writer] {
         let syncs = [(); 2].map(|()| mount.call(&fuse::sync_all()));
         assert_eq!(syncs, [Err(EIO), Ok(Vec::new())]);

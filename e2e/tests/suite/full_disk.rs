@@ -37,7 +37,9 @@ const MEBIBYTE: usize = 1 << 20;
 fn tenants_stop_short_of_the_headroom() {
     for (kind, mebibytes) in FILESYSTEMS {
         let filesystem = Filesystem::new(kind, mebibytes);
-        let daemon = Daemon::start_in(filesystem.path("s"));
+        let daemon =
+            Daemon::start_with(Some(filesystem.path("s")), &["--listen", "127.0.0.1:0"], |_| {});
+        daemon.run("credentials issue default -o default.yaml");
         daemon.apply(&(volume("hog", "size: 1Gi, onFull: error") + &volume("held", "size: 1Gi")));
         let [mut hog, mut held] = ["volume/hog", "volume/held"].map(|name| connect(&daemon, name));
         let mut fits = |index: &u64| {
@@ -57,6 +59,14 @@ fn tenants_stop_short_of_the_headroom() {
         // On the others a snapshot shares its blocks.
         if kind == "ext4" {
             assert_has(&refusal(&mut daemon.command("volume snapshot hog s")), "No space left");
+        }
+        // Objects take room too.
+        if kind == "ext4" {
+            fs::write(filesystem.path("more"), vec![1; 2 * MEBIBYTE]).unwrap();
+            assert_has(
+                &refusal(&mut apply_as(&daemon, "default", &volume("new", "size: 1Mi"))),
+                "disk is full",
+            );
         }
         drop(hog);
         daemon.wait("volume/hog", "jsonpath={.status.attached}=false");

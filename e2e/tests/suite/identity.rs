@@ -24,6 +24,7 @@ crate::tests! {
     a_guests_header_blocks_no_restart [Kvm, Mounts],
     a_new_object_neither_adopts_nor_deletes_anothers_file [Kvm],
     applying_again_brings_back_clones_and_their_snapshots [Kvm],
+    a_replaced_file_is_served_only_once_it_is_accepted [Kvm],
     an_image_is_one_version_of_its_original [Kvm],
 }
 
@@ -78,6 +79,9 @@ fn a_removed_files_data_can_be_saved() {
         &daemon.state_dir,
         &Key::new(Kind::named("Volume"), "default", "v"),
     );
+    bulkhead_e2e::eventually("the backend has noticed", || {
+        (daemon.backend("volume/v").state == State::FileMissing).then_some(())
+    });
     assert_has(&refusal(daemon.command("stop").arg(control)), "no longer at its path");
 
     // What has taken the place of a volume's file or a share's directory is not deleted with it.
@@ -159,6 +163,8 @@ fn applying_again_brings_back_clones_and_their_snapshots() {
     daemon.run("volume snapshot first monday");
     daemon.apply(&second);
     connect(&daemon, "volume/second").write(1024, &[3; 512]);
+    daemon.run("volume resize second 8Mi");
+    fs::remove_file(daemon.site.path("original")).unwrap();
     daemon.kill();
     daemon.kill_processes(|_| true);
     lose_store(&mut daemon);
@@ -179,6 +185,36 @@ fn applying_again_brings_back_clones_and_their_snapshots() {
     daemon.wait("image/base", "condition=Ready");
     daemon.apply(&first);
     await_reason(&daemon, "volume/first", "ForeignFile");
+}
+
+fn a_replaced_file_is_served_only_once_it_is_accepted() {
+    let daemon = Daemon::start(&[]);
+    let image = base(daemon.site.write("original", &[1; 1 << 20]).as_ref(), "");
+    daemon.apply(
+        &[image, volume("clone", "size: 1Mi, source: {image: base}"), volume("v", "size: 1Mi")]
+            .concat(),
+    );
+    for name in ["clone", "v"] {
+        connect(&daemon, &format!("volume/{name}")).write(512, &[2; 512]);
+    }
+    daemon.run("volume snapshot v s");
+    let file = |name: &str| daemon.state_dir.join(name);
+    fs::write(file("volumes/default/s.snapshot"), [0; 4096]).unwrap();
+    for name in ["images/base.img", "volumes/default/v.img"] {
+        fs::rename(daemon.site.write("new", &[9; 1 << 20]), file(name)).unwrap();
+    }
+    for object in ["clone", "snapshot/s"] {
+        assert_has(
+            &refusal(&mut daemon.command(&format!("volume export {object} out"))),
+            "replaced",
+        );
+    }
+    daemon.kill_processes(|_| true);
+    for object in ["volume/clone", "volume/v", "image/base", "snapshot/s"] {
+        await_reason(&daemon, object, "FileReplaced");
+    }
+    fs::remove_file(file("volumes/default/v.img.origin")).unwrap();
+    assert_eq!(connect(&daemon, "volume/v").read(0, 512), [9; 512]);
 }
 
 fn an_image_is_one_version_of_its_original() {

@@ -29,6 +29,7 @@ crate::tests! {
     an_export_whose_client_is_killed_leaves_nothing [Kvm],
     an_import_and_a_snapshot_are_whole_or_gone_wherever_the_daemon_dies [Kvm],
     a_stalled_snapshot_fails_and_lets_writes_go_on [Mounts],
+    a_growth_that_waits_for_its_disk_holds_no_read [Mounts],
     a_snapshot_ends_with_its_client [Kvm],
     growth_survives_the_death_of_any_process [Program(QEMU_IMG)],
     a_growth_and_a_deletion_can_be_cancelled [Kvm, Mounts, Program(QEMU)],
@@ -188,6 +189,31 @@ fn a_stalled_snapshot_fails_and_lets_writes_go_on() {
     assert!(!destination.path("copy").exists());
     backend.ask(&Request::Snapshot(destination.path("copy")));
     assert_eq!(fs::read(destination.path("copy")).unwrap()[255 << 20], 2);
+}
+
+fn a_growth_that_waits_for_its_disk_holds_no_read() {
+    let filesystem = Filesystem::new("ext4", 64);
+    fs::write(filesystem.path("disk"), bulkhead_blk::qcow2::create(None, None)).unwrap();
+    let backend =
+        Site::with_image(&filesystem.path("disk")).serve(&["--format=qcow2", "--size=1Mi"]);
+    let mut tenant = Tenant::connect(&backend.socket);
+    tenant.write(0, &[1; 512]);
+    let surveyor = format!("surveyor\0{}\0", backend.image.display());
+    let is_blocked = |proc: &std::path::Path| {
+        let [line, status] = ["cmdline", "status"]
+            .map(|file| fs::read_to_string(proc.join(file)).unwrap_or_default());
+        line.ends_with(&surveyor) && status.contains("disk sleep")
+    };
+    std::thread::scope(|scope| {
+        let frozen = filesystem.freeze();
+        let growing = scope.spawn(|| backend.control.ask(&Request::Resize(1 << 30)));
+        eventually("the surveyor waits", || process::find(is_blocked).pop());
+        for _ in 0..100 {
+            assert_eq!(tenant.read(0, 512), [1; 512]);
+        }
+        drop(frozen);
+        assert_eq!(growing.join().unwrap().unwrap().disk.unwrap().bytes, 1 << 30);
+    });
 }
 
 fn a_snapshot_ends_with_its_client() {

@@ -4,6 +4,7 @@
 //! instead, unless the need is one that CI cannot meet.
 #![cfg(test)]
 
+mod background;
 mod bad_images;
 mod bad_input;
 mod chaos;
@@ -74,13 +75,17 @@ macro_rules! tests {
 }
 
 fn trial(path: &'static str, needs: &'static [Need], test: fn()) -> Trial {
-    Trial::ignorable_test(path.trim_start_matches("suite::"), move || {
+    let name = path.trim_start_matches("suite::");
+    Trial::ignorable_test(name, move || {
         if let Some(lack) = needs.iter().find_map(|need| need.lack()) {
             let is_excused = needs.iter().any(|need| need.is_optional() && need.lack().is_some());
             if needs::is_ci() && !is_excused {
                 return Err(format!("CI may not skip this test: {lack}").into());
             }
             return Ok(Completion::ignored_with(lack));
+        }
+        if let Some(outcome) = background::outcome(name) {
+            return outcome.map(|()| Completion::Completed);
         }
         let (_running, finished) = mpsc::channel::<()>();
         std::thread::spawn(move || {
@@ -162,5 +167,13 @@ fn main() {
         kubernetes::tests,
         nested::tests,
     ];
-    libtest_mimic::run(&arguments, modules.iter().flat_map(|tests| tests()).collect()).exit()
+    let mut trials: Vec<_> = modules.iter().flat_map(|tests| tests()).collect();
+    if arguments.filter.is_none()
+        && arguments.skip.is_empty()
+        && !arguments.list
+        && !arguments.ignored
+    {
+        background::start(&mut trials);
+    }
+    libtest_mimic::run(&arguments, trials).exit()
 }

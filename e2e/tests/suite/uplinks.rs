@@ -8,6 +8,7 @@ use std::thread;
 
 use bulkhead::linux::Kernel;
 use bulkhead::stage::guest::{ECHO_PORT, EXITED, serve_echo};
+use bulkhead_abi::net::HEADER_BYTES;
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::namespace::{Namespace, ip};
 use bulkhead_e2e::qemu::{Console, QEMU};
@@ -357,10 +358,11 @@ fn assert_fails_closed(spec: &str, source: &str, families: &[&str], peer: Option
         for to in ours.map(mac_of).chain([[0xff; 6], [1, 0x80, 0xc2, 0, 0, 0x0e]]) {
             for from in [own, [2, 0, 0, 0, 0, 0x66]] {
                 for (source, address) in [(source, HOST), ("0.0.0.0", "255.255.255.255")] {
-                    let frame = [vec![0; 12], datagram([to, from], source, address)].concat();
+                    let frame =
+                        [vec![0; HEADER_BYTES], datagram([to, from], source, address)].concat();
                     (&tap).write_all(&frame).unwrap();
                     if let Some(peer) = peer {
-                        let packet = [&[8, 0, 0, 0, 0, 0, 7, 0], &frame[12..]].concat();
+                        let packet = [&[8, 0, 0, 0, 0, 0, 7, 0], &frame[HEADER_BYTES..]].concat();
                         peer.send_to(&packet, (HOST, 8473)).unwrap();
                     }
                 }

@@ -12,7 +12,7 @@ use std::process::{Command, Stdio};
 
 use bulkhead_host::process::{self, Process};
 
-use super::steps;
+use super::{layout, steps};
 
 pub const LOG: &str = "log";
 const TAIL_BYTES: u64 = 4096;
@@ -44,6 +44,10 @@ impl Berth {
         // A restart on a full disk should need no room. An empty file is a log, which must be a new one.
         if !content.is_empty() && fs::read(self.path(name)).is_ok_and(|there| there == content) {
             return Ok(());
+        }
+        // The headroom is for what runs already.
+        if !self.dir.exists() && !layout::has_room(&self.dir.with_file_name("")) {
+            return Err(rustix::io::Errno::NOSPC.into());
         }
         fs::create_dir_all(&self.dir)?;
         fs::set_permissions(&self.dir, PermissionsExt::from_mode(0o711))?;
@@ -84,7 +88,7 @@ impl Berth {
 
     /// Its writers keep it open, so it is copied and emptied.
     pub fn trim_log(&self) -> io::Result<()> {
-        if self.path(LOG).metadata()?.len() > LOG_BYTES {
+        if self.path(LOG).metadata().is_ok_and(|log| log.len() > LOG_BYTES) {
             let log = File::options().read(true).write(true).open(self.path(LOG))?;
             // On a full disk the old lines are dropped.
             let _ = File::create(self.path(&format!("{LOG}.1")))

@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{self, Path, PathBuf};
 
+use bulkhead_host::space::Space;
 use bulkhead_proto::{Invalid, Key, Object};
 use sha2::{Digest, Sha256};
 
@@ -124,6 +125,11 @@ impl Layout {
         }
     }
 
+    /// Whether anything new fits above the headroom.
+    pub fn has_room(&self) -> bool {
+        has_room(&self.root)
+    }
+
     pub fn has_data(&self) -> bool {
         DATA.iter().any(|kind| {
             fs::read_dir(self.root.join(kind)).is_ok_and(|mut entries| entries.next().is_some())
@@ -133,6 +139,10 @@ impl Layout {
     pub fn berth(&self, key: &Key) -> Berth {
         berth(&self.root, key)
     }
+}
+
+pub fn has_room(dir: &Path) -> bool {
+    File::open(dir).and_then(Space::of).map_or(true, |space| space.require(0).is_ok())
 }
 
 pub fn berth(root: &Path, key: &Key) -> Berth {

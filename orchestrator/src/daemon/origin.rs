@@ -5,7 +5,9 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
 use bulkhead_host::staging;
 use bulkhead_proto::{
@@ -13,6 +15,7 @@ use bulkhead_proto::{
     rules,
 };
 use prost::Message;
+use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
 
 use super::berth::unless_missing;
 use super::reconcile::Unmet;
@@ -21,12 +24,52 @@ use super::{Daemon, disks, steps};
 
 /// The reason of an object whose path is taken by a file that is not its own.
 pub const FOREIGN: &str = "ForeignFile";
+/// The reason of an object whose own data has been replaced.
+pub const REPLACED: &str = "FileReplaced";
+const NO_ROOM: &str = "NoRoom";
 const SUFFIX: &str = ".origin";
-// An origin's annotations: a random name for the data, and that of the data beneath a clone.
+// An origin's annotations: a name for the data, and that of the data beneath a clone.
 const ID: &str = "id";
 const SOURCE_ID: &str = "source-id";
-/// Set when a deletion finds that the backend is serving other data than what is at the path.
-const REPLACED: &str = "replaced";
+// The inodes of the data and of the origin's own file. If the second has changed, the directory is
+// a copy, and the first says nothing.
+const DATA_INODE: &str = "data-inode";
+const OWN_INODE: &str = "own-inode";
+
+/// Empty if nothing is there. Data that never changes is also known by its length and its time.
+fn inode_of(path: &Path, is_constant: bool) -> String {
+    let describe = |file: fs::Metadata| {
+        let content = is_constant.then(|| (file.len(), file.mtime(), file.mtime_nsec()));
+        let birth = file.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        let (len, seconds, nanoseconds) = content.unwrap_or_default();
+        format!(
+            "{} {} {len} {seconds} {nanoseconds}",
+            file.ino(),
+            birth.unwrap_or_default().as_nanos()
+        )
+    };
+    path.metadata().map(describe).unwrap_or_default()
+}
+
+fn data_inode(origin: &Object, data: &Path) -> String {
+    inode_of(data, ["Image", "VolumeSnapshot"].contains(&origin.kind.as_str()))
+}
+
+/// Whether the origin knows which inode its data has.
+fn is_bound(origin: &Object, data: &Path) -> bool {
+    !annotation(origin, DATA_INODE).is_empty()
+        && annotation(origin, OWN_INODE) == inode_of(&path_of(data), false)
+}
+
+fn has_other_data(origin: &Object, data: &Path) -> bool {
+    let found = data_inode(origin, data);
+    is_bound(origin, data) && !found.is_empty() && found != annotation(origin, DATA_INODE)
+}
+
+/// Whether something else has taken the place of the data that was made at this path.
+pub fn is_replaced(data: &Path) -> bool {
+    read(data).is_ok_and(|origin| origin.is_some_and(|origin| has_other_data(&origin, data)))
+}
 
 fn path_of(data: &Path) -> PathBuf {
     let mut path = data.as_os_str().to_owned();
@@ -64,16 +107,18 @@ fn source_id(daemon: &Daemon, object: &Object) -> io::Result<String> {
 }
 
 fn write(daemon: &Daemon, object: &Object, data: &Path, id: &str) -> io::Result<()> {
-    let annotations = [(ID, id.to_owned()), (SOURCE_ID, source_id(daemon, object)?)];
-    let annotations = annotations.map(|(name, value)| (name.to_owned(), value)).into();
-    let metadata = Metadata { annotations, ..object.meta().clone() };
-    save(&Object { metadata: Some(metadata), status: Vec::new(), ..object.clone() }, data)
-}
-
-fn save(origin: &Object, data: &Path) -> io::Result<()> {
     let (path, staged) = (path_of(data), path_of(&path_of(data)));
     fs::create_dir_all(data.with_file_name(""))?;
     let mut file = File::create(&staged)?;
+    let annotations = [
+        (ID, id.to_owned()),
+        (SOURCE_ID, source_id(daemon, object)?),
+        (DATA_INODE, data_inode(object, data)),
+        (OWN_INODE, inode_of(&staged, false)),
+    ];
+    let annotations = annotations.map(|(name, value)| (name.to_owned(), value)).into();
+    let metadata = Metadata { annotations, ..object.meta().clone() };
+    let origin = Object { metadata: Some(metadata), status: Vec::new(), ..object.clone() };
     file.write_all(&origin.encode_to_vec())?;
     file.sync_all()?;
     fs::rename(staged, &path)?;
@@ -107,25 +152,43 @@ fn mismatch(daemon: &Daemon, origin: &Object, object: &Object) -> io::Result<Opt
     })
 }
 
-/// A release that wrote no origins has reported on it. This one reports only after `claim`.
+/// Whether the object has had its data without an origin: under a release that wrote none, or since
+/// the operator removed one to accept a replacement. A new object is reported on only after `claim`.
 fn predates_origins(object: &Object) -> bool {
     let status: CommonStatus = object.status();
-    !status.phase.is_empty() && status.conditions.iter().all(|unmet| unmet.reason != FOREIGN)
+    !status.phase.is_empty()
+        && status
+            .conditions
+            .iter()
+            .all(|unmet| ![FOREIGN, NO_ROOM].contains(&unmet.reason.as_str()))
 }
 
 /// Makes the path the object's own, unless something is there that is not provably so. Call it
 /// before the data is made and before the object is first reported on.
 pub fn claim(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<Result<(), Unmet>> {
-    let origin = read(data)?;
-    if origin
-        .as_ref()
-        .is_some_and(|origin| is_of(origin, object) && annotation(origin, REPLACED).is_empty())
-    {
-        return Ok(Ok(()));
-    }
-    let new_id = format!("{:032x}", fastrand::u128(..));
+    let (origin, exists) = (read(data)?, data.symlink_metadata().is_ok());
+    let new_id = format!("{} {}", object.meta().creation_timestamp, object.meta().created_version);
     let problem = match &origin {
-        _ if data.symlink_metadata().is_err() => {
+        Some(origin) if has_other_data(origin, data) => {
+            let message = format!(
+                "{} has been replaced; put the original back, or remove {} to accept what is there",
+                data.display(),
+                path_of(data).display()
+            );
+            return Ok(Err((REPLACED, message)));
+        }
+        Some(origin) if is_of(origin, object) => {
+            if exists && !is_bound(origin, data) {
+                // On a full disk, a later pass does it.
+                let _ = write(daemon, object, data, annotation(origin, ID));
+            }
+            return Ok(Ok(()));
+        }
+        _ if !exists => {
+            let is_made = predates_origins(object) || daemon.layout.incoming_file(object).exists();
+            if !is_made && !daemon.layout.has_room() {
+                return Ok(Err((NO_ROOM, "the host's disk is full".into())));
+            }
             return write(daemon, object, data, &new_id).map(Ok);
         }
         None if predates_origins(object) => {
@@ -148,7 +211,7 @@ pub fn claim(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<Result
 /// Records a spec that has changed since the claim.
 pub fn update(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<()> {
     match read(data)? {
-        Some(origin) if origin.spec != object.spec => {
+        Some(origin) if origin.spec != object.spec && !has_other_data(&origin, data) => {
             write(daemon, object, data, annotation(&origin, ID))
         }
         _ => Ok(()),
@@ -165,12 +228,23 @@ pub enum Ownership {
     Foreign,
 }
 
+fn is_mount(path: &Path) -> bool {
+    statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty())
+        .is_ok_and(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+}
+
 /// It writes nothing, so a full disk is no obstacle.
 pub fn ownership(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<Ownership> {
     Ok(match read(data)? {
         _ if data.symlink_metadata().is_err() => Ownership::Own,
-        Some(origin) if is_of(&origin, object) && !annotation(&origin, REPLACED).is_empty() => {
-            Ownership::Replaced
+        // The data lies beneath the mount, and a deletion waits until that has gone.
+        Some(origin) if is_of(&origin, object) && is_mount(data) => Ownership::Own,
+        Some(origin) if has_other_data(&origin, data) => {
+            if is_of(&origin, object) {
+                Ownership::Replaced
+            } else {
+                Ownership::Foreign
+            }
         }
         Some(origin) if is_of(&origin, object) || mismatch(daemon, &origin, object)?.is_none() => {
             Ownership::Own
@@ -178,13 +252,6 @@ pub fn ownership(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<Ow
         None if predates_origins(object) => Ownership::Own,
         _ => Ownership::Foreign,
     })
-}
-
-/// Only the backend knows that its data has been replaced, so this is called before it is stopped.
-pub fn note_replaced(object: &Object, data: &Path) -> io::Result<()> {
-    let mut origin = read(data)?.unwrap_or_else(|| object.clone());
-    let is_news = origin.meta_mut().annotations.insert(REPLACED.into(), "true".into()).is_none();
-    if is_news && data.symlink_metadata().is_ok() { save(&origin, data) } else { Ok(()) }
 }
 
 /// Call it once the data is gone. It also removes the namespace's directory, if that is now empty.

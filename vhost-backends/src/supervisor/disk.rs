@@ -105,7 +105,19 @@ pub fn open_layers(
     if config.layers() > 0 {
         config.bytes.map(|bytes| image.check_size(bytes)).transpose()?;
         let open = |errand| survey_of(backend, image, config.clone(), errand).carry_out();
-        if let Err(error) = open(Errand::Open) {
+        let is_larger = || {
+            let (Ok(state), unsized_config) =
+                (image.state(), DiskConfig { bytes: None, ..config.clone() })
+            else {
+                return false;
+            };
+            state.most_bytes.set(0u64);
+            survey_of(backend, image, unsized_config, Errand::Open).carry_out().is_ok()
+                && Some(state.bytes.get()) > config.bytes
+        };
+        if let Err(error) = open(Errand::Open)
+            && !(config.may_be_larger && is_larger())
+        {
             // The survey's sync may have met a tenant's lost write. Reads must be served all the same,
             // and on a full disk too.
             let has_failed = !config.read_only && image.witness.sync_data().is_err();

@@ -12,7 +12,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
 pub use bulkhead_abi::disk::Errand;
-use bulkhead_abi::disk::{DiskSettings, Layer, MAX_PASSPHRASE_BYTES, SCRATCH_IN_WINDOW, SERVICE};
+use bulkhead_abi::disk::{
+    DiskSettings, Layer, MAX_PASSPHRASE_BYTES, SCRATCH_IN_WINDOW, SECTOR_BYTES, SERVICE,
+};
 use bulkhead_abi::fs::store_bytes;
 use bulkhead_abi::{Call, Command, Event, HostError, Op, Request};
 use bulkhead_host::confine::{ConfineError, Confinement, Reservation};
@@ -217,8 +219,11 @@ fn conduct(
     }
     // Only qcow2 has tables, which the tender must not use while they move.
     let holds_first = config.format() == Format::Qcow2 && !was_cut_short;
-    if holds_first && !hold.begin() {
-        return Ok(());
+    if holds_first {
+        calls.await_disk()?;
+        if !hold.begin() {
+            return Ok(());
+        }
     }
     if was_cut_short {
         // The pool may no longer be zeros.
@@ -299,6 +304,14 @@ impl Calls<'_> {
         state.reach.set(parts.into_iter().fold(0, u64::saturating_add).min(i64::MAX as u64));
         state.bytes.set(bytes);
         Ok(())
+    }
+
+    /// Writes the first sector again as it is, so that a stalled disk is met before any request is
+    /// held. Only a survey changes that sector.
+    fn await_disk(&self) -> io::Result<()> {
+        let mut sector = [0; SECTOR_BYTES as usize];
+        self.durable.read_exact_at(&mut sector, 0)?;
+        self.durable.write_all_at(&sector, 0)
     }
 
     /// A growth goes on without its supervisor, since only its end lets the held requests go.

@@ -17,7 +17,7 @@ use super::read::find;
 use super::{Outbox, failed, snapshot};
 use crate::daemon::disks::DisksError;
 use crate::daemon::jobs::{Cancellation, Job};
-use crate::daemon::{Daemon, disks};
+use crate::daemon::{Daemon, disks, origin};
 use crate::pieces::{Checksum, Cutter};
 
 const MAX_EMITTED_BYTES: u64 = 1 << 20;
@@ -123,6 +123,11 @@ impl Export {
             key_file: spec.encryption.map(|key| key.key_file.into()),
             ..DiskConfig::new(daemon.layout.snapshot_file(&key), Some(format))
         };
+        if origin::is_replaced(&config.image)
+            || config.backing.iter().any(|layer| origin::is_replaced(&layer.path))
+        {
+            return Err(io::Error::other("its file, or one beneath it, has been replaced").into());
+        }
         let mut survey = disks::survey(daemon, config, Errand::Export, &spec.isolation)?;
         // The name may have passed to another snapshot before the job began.
         if !daemon.still_has(&self.snapshot) {

@@ -232,5 +232,7 @@ fn copy(
     let claimed = origin::claim(daemon, &measured, &file).map_err(failed)?;
     claimed.map_err(|(_, message)| Status::already_exists(message))?;
     disks::take_incoming(daemon, &measured, &file).map_err(failed)?;
+    // Now the origin can record the file's inode.
+    let _ = origin::claim(daemon, &measured, &file);
     daemon.store.record(|transaction| update(Ok(()), transaction))
 }

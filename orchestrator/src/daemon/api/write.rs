@@ -10,6 +10,7 @@ use bulkhead_proto::{
     ApplyRequest, ApplyResponse, CommonStatus, DeleteRequest, DeleteResponse, INDEX_METADATA,
     Invalid, Key, Kind, Metadata, Object, Reference, Resource, rules,
 };
+use prost::Message;
 use tonic::{Code, Status};
 
 use super::caller::{Access, Caller};
@@ -79,6 +80,14 @@ struct Applied {
     new: Arc<Object>,
 }
 
+impl Applied {
+    /// A tenant can still stop a machine when the disk is full, which adds a few bytes.
+    fn takes_room(&self) -> bool {
+        const FEW_BYTES: usize = 16;
+        self.old.as_ref().is_none_or(|old| self.new.encoded_len() > old.encoded_len() + FEW_BYTES)
+    }
+}
+
 pub fn apply(
     daemon: &Daemon,
     caller: &Caller,
@@ -114,6 +123,7 @@ pub fn apply_with(
     for path in objects.iter().flat_map(rules::paths) {
         let _ = std::fs::metadata(path);
     }
+    let may_add = caller.is_operator() || daemon.layout.has_room();
     let applied = daemon.store.transact(|transaction| {
         let namespaces = objects.iter().map(|object| &object.meta().namespace);
         let usage_before: BTreeMap<_, _> =
@@ -126,6 +136,9 @@ pub fn apply_with(
         for (index, one) in applied.iter().enumerate() {
             check(daemon, transaction, caller, one, usage_before[&one.key.namespace])
                 .map_err(about(index, Some(&one.key)))?;
+        }
+        if !may_add && applied.iter().any(Applied::takes_room) {
+            return Err(Status::resource_exhausted("the host's disk is full"));
         }
         let created = applied.iter().filter(|one| one.old.is_none());
         last(transaction, &created.map(|one| Arc::clone(&one.new)).collect::<Vec<_>>())?;
@@ -235,17 +248,33 @@ fn check(
         .map_err(|problem| refusal(Code::ResourceExhausted, problem))
 }
 
+fn keys_of(caller: &Caller, request: &DeleteRequest) -> Result<Vec<Key>, Status> {
+    check_batch(request.references.len(), MAX_DELETED)?;
+    request.references.iter().map(|reference| caller.key(Some(reference), Access::Write)).collect()
+}
+
+fn find_changeable(
+    state: &State,
+    caller: &Caller,
+    keys: &[Key],
+    request: &DeleteRequest,
+) -> Result<Vec<Object>, Status> {
+    let find = |key| {
+        let object = find(state, caller, key)?;
+        check_may_change(caller, &object).map(|()| Object::clone(&object))
+    };
+    keys.iter()
+        .filter(|key| !request.ignore_not_found || state.get(key).is_some())
+        .map(find)
+        .collect()
+}
+
 pub fn delete(
     daemon: &Daemon,
     caller: &Caller,
     request: DeleteRequest,
 ) -> Result<DeleteResponse, Status> {
-    check_batch(request.references.len(), MAX_DELETED)?;
-    let keys = request
-        .references
-        .iter()
-        .map(|reference| caller.key(Some(reference), Access::Write))
-        .collect::<Result<Vec<_>, _>>()?;
+    let keys = keys_of(caller, &request)?;
     let refuse = |key: &Key, reason| {
         Status::failed_precondition(format!("{key} cannot be deleted: {reason}"))
     };
@@ -259,12 +288,7 @@ pub fn delete(
     }
     let mark = |transaction: &mut Transaction| {
         let mut marked = Vec::new();
-        for key in &keys {
-            if request.ignore_not_found && transaction.get(key).is_none() {
-                continue;
-            }
-            let mut object = Object::clone(&*find(transaction, caller, key)?);
-            check_may_change(caller, &object)?;
+        for mut object in find_changeable(transaction, caller, &keys, &request)? {
             if !object.is_being_deleted() {
                 object.meta_mut().deletion_timestamp = timestamp();
             }
@@ -289,10 +313,7 @@ pub fn cancel_deletion(
     caller: &Caller,
     request: DeleteRequest,
 ) -> Result<DeleteResponse, Status> {
-    check_batch(request.references.len(), MAX_DELETED)?;
-    let keys =
-        request.references.iter().map(|reference| caller.key(Some(reference), Access::Write));
-    let keys = keys.collect::<Result<Vec<_>, _>>()?;
+    let keys = keys_of(caller, &request)?;
     let deadline = Instant::now() + CANCEL_TIMEOUT;
     // While this is held, no pass begins to remove anything.
     let _deleting = loop {
@@ -308,16 +329,12 @@ pub fn cancel_deletion(
     };
     daemon.store.transact(|transaction| {
         let mut kept = Vec::new();
-        for key in &keys {
-            if request.ignore_not_found && transaction.get(key).is_none() {
-                continue;
-            }
-            let mut object = Object::clone(&*find(transaction, caller, key)?);
-            check_may_change(caller, &object)?;
+        for mut object in find_changeable(transaction, caller, &keys, &request)? {
             if !object.is_being_deleted() {
                 continue;
             }
             // A share says this once its deletion has taken all that it could.
+            let key = object.key();
             if key.kind.name == "Share" && object.status::<CommonStatus>().phase == "Terminating" {
                 return Err(Status::failed_precondition(format!(
                     "the files of {key} have been deleted already"

@@ -24,11 +24,13 @@ const RETRY: Duration = Duration::from_secs(60);
 pub struct Images;
 
 impl Controller for Images {
-    fn admit(&self, Admission { daemon, new, old, .. }: &Admission) -> Result<(), Invalid> {
+    fn admit(&self, Admission { daemon, key, new, old, .. }: &Admission) -> Result<(), Invalid> {
         let (spec, old) = (new.spec::<ImageSpec>(), old.map(Object::spec::<ImageSpec>));
         // Its original may be gone by now.
         let old = old.filter(|old| !old.disk.is_empty());
-        let new_disk = if old.is_some() { "" } else { &spec.disk };
+        // So may that of an image which the store has lost, and whose copy is still there.
+        let is_copied = old.is_some() || daemon.layout.image_file(key).exists();
+        let new_disk = if is_copied { "" } else { &spec.disk };
         let files = [
             ("spec.kernel", &*spec.kernel),
             ("spec.initrd", &spec.initrd),

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use bulkhead_abi::fs::SERVICE;
 use bulkhead_backends::config::{Attachment, PortConfig, PortPolicy, SocketConfig};
-use bulkhead_backends::control::{Request, Status};
+use bulkhead_backends::control::Status;
 use bulkhead_proto::{
     Invalid, Key, Kind, Mounter, Object, ShareSpec, ShareStatus, VolumeSpec, quantity,
 };
@@ -47,14 +47,16 @@ impl Controller for Shares {
 
     fn reconcile(&self, pass: &mut Pass) -> Next {
         let mut share = Share::of(pass);
+        let is_running = share.backend.is_running();
         if has_own_directory(&share.spec)
-            && let Err(foreign) =
-                origin::claim(share.pass.daemon, &share.pass.object, &share.directory())?
+    && let Err(unmet @ (reason, _)) = origin::claim(share.pass.daemon, &share.pass.object, &share.directory())?
+    // A running backend still has the original.
+    && !(is_running && reason == origin::REPLACED)
         {
-            share.report("Failed", Err(foreign), None)?;
+            share.report("Failed", Err(unmet), None)?;
             return Ok(Some(HEARTBEAT));
         }
-        if share.backend.is_running() { share.watch() } else { share.start() }
+        if is_running { share.watch() } else { share.start() }
     }
 
     fn finalize(&self, pass: &mut Pass) -> Next {
@@ -72,13 +74,6 @@ impl Controller for Shares {
             return Ok(Some(HEARTBEAT / 4));
         }
         if share.backend.is_running() {
-            let status = share.backend.control.ask(&Request::Ping);
-            let has_moved = |status: Status| {
-                matches!(share.check_directory(&status), Err(("DirectoryMoved", _)))
-            };
-            if ownership.is_some() && status.is_ok_and(has_moved) {
-                origin::note_replaced(&share.pass.object, &directory)?;
-            }
             return share.backend.stop(share.pass);
         }
         share.backend.berth.remove()?;
@@ -334,7 +329,12 @@ impl<'a, 'b> Share<'a, 'b> {
             return Ok(Some(HEARTBEAT));
         };
         self.pass.pacing.seen_running();
-        if !status.connected && !self.backend.was_started_with(&self.fingerprint(Some(&status))) {
+        // A directory that has moved is found again only by the backend that has it open.
+        let has_moved = matches!(self.check_directory(&status), Err(("DirectoryMoved", _)));
+        if !status.connected
+            && !has_moved
+            && !self.backend.was_started_with(&self.fingerprint(Some(&status)))
+        {
             return self.backend.stop(self.pass);
         }
         self.backend.berth.trim_log()?;

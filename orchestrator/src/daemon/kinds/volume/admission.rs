@@ -156,6 +156,9 @@ fn source_problem(
     let base_key = disks::source_key(&key.namespace, source);
     let base = state.get(&base_key)?;
     let size = match source.image.is_empty() {
+        true if base.spec::<VolumeSnapshotSpec>().temporary => {
+            return Some(format!("{base_key} goes when its export ends"));
+        }
         true if base.spec::<VolumeSnapshotSpec>().encryption.is_some()
             && spec.encryption.is_none() =>
         {

@@ -64,14 +64,16 @@ impl Controller for Volumes {
 
     fn reconcile(&self, pass: &mut Pass) -> Next {
         let mut volume = Volume::of(pass);
+        let is_running = volume.backend.is_running();
         if volume.spec.host_path.is_empty()
-            && let Err(foreign) =
-                origin::claim(volume.pass.daemon, &volume.pass.object, &volume.file())?
+    && let Err(unmet @ (reason, _)) = origin::claim(volume.pass.daemon, &volume.pass.object, &volume.file())?
+    // A running backend still has the original.
+    && !(is_running && reason == origin::REPLACED)
         {
-            volume.report("Failed", Err(foreign), None)?;
+            volume.report("Failed", Err(unmet), None)?;
             return Ok(Some(HEARTBEAT));
         }
-        if !volume.backend.is_running() {
+        if !is_running {
             return volume.start();
         }
         let line = volume.backend.open_line(volume.pass);
@@ -91,13 +93,14 @@ impl Controller for Volumes {
         let is_growing = matches!(volume.stunted, Some((GROWING, _)));
         let is_busy = backend.connected || backend.disk.as_ref().is_some_and(|disk| disk.busy);
         // The data of a file that has been removed goes with its backend.
-        let has_last_copy = backend.state == control::State::FileMissing;
+        let files = volume.check_files();
+        let has_last_copy = backend.state == control::State::FileMissing || files.is_err();
         if !volume.backend.was_started_with(&volume.fingerprint()) && !is_busy && !has_last_copy {
             return volume.backend.stop(volume.pass);
         }
         volume.give_port_to_machine()?;
         volume.backend.berth.trim_log()?;
-        let ready = component::readiness(&backend).and_then(|()| volume.check_files());
+        let ready = component::readiness(&backend).and(files);
         volume.report(component::phase(&ready), ready, Some(&backend))?;
         if is_growing {
             return Ok(Some(HEARTBEAT / 10));
@@ -125,9 +128,6 @@ impl Controller for Volumes {
         if let Some(obstacle) = obstacle {
             volume.report("Terminating", Err(("Attached", obstacle.into())), backend.as_ref())?;
             return Ok(Some(HEARTBEAT / 4));
-        }
-        if is_ours && backend.is_some_and(|backend| backend.state == control::State::FileMissing) {
-            origin::note_replaced(&volume.pass.object, &volume.file())?;
         }
         if volume.backend.is_running() {
             return volume.backend.stop(volume.pass);
@@ -195,10 +195,12 @@ impl<'a, 'b> Volume<'a, 'b> {
     fn check_files(&self) -> Result<(), Unmet> {
         let backing = self.backing().into_iter().map(|layer| ("a file beneath it", layer.path));
         let mut files = [("its file", self.file())].into_iter().chain(backing);
-        match files.find(|(_, path)| !path.exists()) {
+        match files.find(|(_, path)| !path.exists() || origin::is_replaced(path)) {
             Some((what, _)) => Err((
                 "FileMissing",
-                format!("{what} has been removed, and its data will go when the backend stops"),
+                format!(
+                    "{what} has been removed or replaced, and its data will go when the backend stops"
+                ),
             )),
             None => Ok(()),
         }
@@ -373,10 +375,7 @@ impl<'a, 'b> Volume<'a, 'b> {
             self.report("Failed", Err(("WritesLost", message)), None)?;
             return Ok(Some(HEARTBEAT));
         }
-        if let Some((wait, failure)) = self.backend.backoff(self.pass)? {
-            self.report("Failed", Err(failure), None)?;
-            return Ok(Some(wait));
-        }
+
         let has_served = !self.pass.object.status::<VolumeStatus>().size.is_empty();
         if !has_served
             && let Err(waiting) =
@@ -391,6 +390,18 @@ impl<'a, 'b> Volume<'a, 'b> {
         {
             self.report("Failed", Err(failure), None)?;
             return Ok(Some(HEARTBEAT));
+        }
+        if self.backing().iter().any(|layer| origin::is_replaced(&layer.path)) {
+            self.report(
+                "Failed",
+                Err((origin::REPLACED, "a file beneath it has been replaced".into())),
+                None,
+            )?;
+            return Ok(Some(HEARTBEAT));
+        }
+        if let Some((wait, failure)) = self.backend.backoff(self.pass)? {
+            self.report("Failed", Err(failure), None)?;
+            return Ok(Some(wait));
         }
         daemon.witnesses.watch(&self.pass.object, &self.file());
         // A VMM that is waiting to reconnect must never find the port closed to it.
@@ -407,6 +418,8 @@ impl<'a, 'b> Volume<'a, 'b> {
         changing.extend(
             owner.into_iter().chain(takes_size.then(|| format!("--size={}", self.spec.size))),
         );
+        // A volume that the store has lost may have grown beyond its manifest.
+        changing.extend(takes_size.then(|| "--or-larger".into()));
         let (arguments, fingerprint) = ([self.arguments(), changing].concat(), self.fingerprint());
         if let Some(starting) = self.backend.start(self.pass, &arguments, &fingerprint)? {
             self.report("Pending", Err(starting), None)?;
@@ -416,8 +429,8 @@ impl<'a, 'b> Volume<'a, 'b> {
 
     /// `before` stands while the file is not the volume's own, or cannot be found by its path.
     fn held(&self, ready: &Result<(), Unmet>, before: String) -> String {
-        let is_away =
-            matches!(ready, Err((origin::FOREIGN | "FileMissing", _))) || !self.file().exists();
+        let is_away = matches!(ready, Err((origin::FOREIGN | origin::REPLACED | "FileMissing", _)))
+            || !self.file().exists();
         if is_away || !self.spec.host_path.is_empty() {
             before
         } else {
