@@ -540,7 +540,9 @@ impl Model {
         self.note("lose the store", "");
         lose_store(&mut self.daemon);
         let volumes = self.volumes.iter().map(|(name, disk)| disk.manifest(name));
-        self.daemon.apply(&String::from_iter(volumes));
+        // The quota comes last, since what the volumes hold may have outgrown it.
+        self.daemon
+            .apply(&(manifest("Namespace", "name: default", "") + &String::from_iter(volumes)));
         self.daemon.apply(&namespace());
     }
 
