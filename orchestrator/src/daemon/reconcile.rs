@@ -169,6 +169,9 @@ impl Pass<'_> {
         if self.daemon.still_has(&self.object) {
             return Ok(Some(Duration::ZERO));
         }
+        // The deletion may be in memory only. If the daemon died after removing the data, the next one
+        // would have an object without it.
+        self.daemon.store.save_recorded();
         let next = kinds::controller(self.key.kind).finalize(self)?;
         if next.is_none() {
             self.daemon.store.record(|transaction| {
