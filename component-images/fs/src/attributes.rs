@@ -5,9 +5,12 @@ use bulkhead_abi::fs::{
 };
 
 use crate::exchange::{Exchange, Served, answer};
-use crate::wire::{ATTR_SUBMOUNT, Attr, AttrOut, S_IFDIR, S_IFMT, SetAttr, errno, option, valid};
+use crate::wire::{
+    ATTR_SUBMOUNT, Attr, AttrOut, GETATTR_FH, S_IFDIR, S_IFMT, SetAttr, errno, option, valid,
+};
 
 const DAY_SECONDS: u64 = 86_400;
+const NANOS_PER_SECOND: u32 = 1_000_000_000;
 
 impl Exchange {
     pub fn cache_seconds(&self) -> u64 {
@@ -39,18 +42,30 @@ impl Exchange {
         }
     }
 
-    async fn answer_with_status(&mut self, on: Handle, op: FileOp) -> Served {
-        answer!(Answer::Status(status) = self.call(on, op).await);
+    fn say_status(&mut self, status: &Status) {
         self.say(&AttrOut {
             valid_seconds: self.cache_seconds(),
             padding: 0,
-            attr: self.attributes(&status),
+            attr: self.attributes(status),
         });
-        Ok(())
     }
 
     pub async fn get_attributes(&mut self) -> Served {
-        self.answer_with_status(self.node(), FileOp::Status).await
+        let flags: u32 = self.take()?;
+        answer!(Answer::Status(mut status) = self.call(self.node(), FileOp::Status).await);
+        // A guest before Linux 6.6 has to cache bytes in order to map them. It asks through the open
+        // file before each read, and drops them if the time differs. The real time can stay the same
+        // through a write, so it gets a new one each time. `stat` asks without the file, and is told the truth.
+        if flags & GETATTR_FH != 0
+            && self.settings.cache == CacheMode::Shared
+            && !self.maps_uncached()
+        {
+            let [_, modified, _] = &mut status.times;
+            let shift = 1 + (self.header.unique % u64::from(NANOS_PER_SECOND - 1)) as u32;
+            modified.nanos = (modified.nanos + shift) % NANOS_PER_SECOND;
+        }
+        self.say_status(&status);
+        Ok(())
     }
 
     pub async fn set_attributes(&mut self) -> Served {
@@ -73,7 +88,9 @@ impl Exchange {
         };
         self.drops_privilege = has(valid::KILL_SUIDGID);
         let on = if has(valid::FH) { Handle(asked.file) } else { self.node() };
-        self.answer_with_status(on, FileOp::Change(changes)).await
+        answer!(Answer::Status(status) = self.call(on, FileOp::Change(changes)).await);
+        self.say_status(&status);
+        Ok(())
     }
 
     /// The tenant would not enforce an access control list, so it is not let to think that it has one.

@@ -61,9 +61,14 @@ impl Exchange {
         Ok((node, file))
     }
 
+    /// Whether the guest can map a file that it does not cache, as Linux can since 6.6. Before that, an
+    /// uncached write also left cached pages stale, to be written back over it.
+    pub fn maps_uncached(&self) -> bool {
+        self.options & option::DIRECT_IO_ALLOW_MMAP != 0
+    }
+
     fn say_opened(&mut self, file: Handle, flags: u32) {
-        // Since Linux 6.6. Before, an uncached write left cached pages stale, to be written back over it.
-        let maps_uncached = self.options & option::DIRECT_IO_ALLOW_MMAP != 0;
+        let maps_uncached = self.maps_uncached();
         // A cache would cut an append in two at a page, and another tenant's could come between.
         let only_appends = flags & (O_ACCMODE | O_APPEND) == O_WRONLY | O_APPEND;
         let flags = match (self.settings.cache, flags & O_DIRECTORY != 0) {

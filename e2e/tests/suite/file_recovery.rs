@@ -27,6 +27,7 @@ crate::tests! {
     two_tenants_append_and_rename_through_200_faults,
     an_append_in_doubt_is_not_misled_by_another_write,
     a_host_side_writer_racing_a_takeover_loses_nothing,
+    a_rollout_repeats_no_call_that_the_host_has_undone,
     no_call_of_a_dead_generation_lands_late [Mounts],
     a_failed_sync_is_not_replayed_into_a_success [Mounts],
     no_sync_of_the_hosts_hides_a_lost_write [Mounts],
@@ -188,7 +189,6 @@ fn between_tenders(
     pending
 }
 
-/// Each case is a row of the table in `docs/files.md`.
 fn a_host_side_writer_racing_a_takeover_loses_nothing() {
     use Failpoint::{CallIntended, CallMade};
     let backend = Backend::share(1, &[]);
@@ -212,10 +212,10 @@ fn a_host_side_writer_racing_a_takeover_loses_nothing() {
         race(CallIntended, file.append(b"guest "), "HOST "),
         (Ok(()), "guest host HOST guest ".into())
     );
-    // As if the tender had died halfway through its write.
+    // The host's bytes do not pass for the guest's, though they are the same.
     assert_eq!(
-        race(CallIntended, file.append(b"cut short"), "cut ").1,
-        "guest host HOST guest cut short"
+        race(CallIntended, file.append(b"twin "), "twin ").1,
+        "guest host HOST guest twin twin "
     );
     assert_eq!(race(CallMade, fuse::unlink(ROOT, "file"), "new"), (Ok(()), "new".into()));
     assert_eq!(
@@ -224,15 +224,46 @@ fn a_host_side_writer_racing_a_takeover_loses_nothing() {
     );
     assert_eq!(fs::read_to_string(backend.shared().join("old")).unwrap(), "new");
     fs::remove_file(&path).unwrap();
-    assert_eq!(
-        race(
-            CallIntended,
-            fuse::create(ROOT, "file", O_RDWR | O_EXCL | O_TRUNC, 0o644),
-            "the host's"
-        )
-        .1,
-        "the host's"
-    );
+    let exclusive = fuse::create(ROOT, "file", O_RDWR | O_EXCL | O_TRUNC, 0o644);
+    assert_eq!(race(CallIntended, exclusive, "the host's"), (Err(EEXIST), "the host's".into()));
+}
+
+fn a_rollout_repeats_no_call_that_the_host_has_undone() {
+    let backend = Backend::share(1, &[]);
+    let (mut mount, path) = (Mount::new(&backend.socket), backend.shared().join("job"));
+    let is_over = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let rollouts = scope.spawn(|| {
+            for _ in 0..40 {
+                await_progress(&backend.control, 20);
+                backend.ask(&Request::Rollout(Rollout::Restart));
+            }
+        });
+        // The host takes each file as soon as it is there.
+        let consumer = scope.spawn(|| {
+            let mut taken = 0;
+            while !is_over.load(Relaxed) {
+                taken += u32::from(fs::remove_file(&path).is_ok());
+                std::thread::yield_now();
+            }
+            taken + u32::from(path.exists())
+        });
+        let mut made = 0;
+        while !rollouts.is_finished() {
+            made += u32::from(
+                mount
+                    .call(&fuse::create(ROOT, "job", O_RDWR | O_EXCL, 0o644))
+                    .inspect(|reply| {
+                        let file = Opened { node: word(reply, 0), file: word(reply, 128) };
+                        mount.call_all([file.release(false), fuse::forget(file.node, 1)]);
+                    })
+                    .is_ok(),
+            );
+        }
+        is_over.store(true, Relaxed);
+        assert!(made > 40);
+        assert_eq!(consumer.join().unwrap(), made);
+    });
 }
 
 fn slow_share() -> (FuseDisk, Backend, Mount, Opened) {
@@ -311,19 +342,29 @@ fn a_failed_sync_is_not_replayed_into_a_success() {
 }
 
 fn no_sync_of_the_hosts_hides_a_lost_write() {
-    let share = FailingShare::serve(1);
-    let FailingShare { backend, disk, .. } = &share;
-    let mut mount = Mount::new(&backend.socket);
-    let file = mount.create(ROOT, "file");
-    for step in [file.write(0, b"kept"), fuse::sync_all(), file.write(0, b"lost")] {
-        mount.ok(&step);
+    for is_submount in [false, true] {
+        let share = FailingShare::serve(1);
+        let FailingShare { backend, disk, .. } = &share;
+        let (failing, outer) = (backend.shared(), is_submount.then(|| Backend::share(1, &[])));
+        let _mounted = outer.as_ref().map(|outer| {
+            fs::create_dir(outer.shared().join("beneath")).unwrap();
+            Mounted::on(&outer.shared().join("beneath"), &["--bind"], &failing)
+        });
+        let backend = outer.as_ref().unwrap_or(backend);
+        let mut mount = Mount::new(&backend.socket);
+        let directory =
+            if is_submount { word(&mount.ok(&fuse::lookup(ROOT, "beneath")), 0) } else { ROOT };
+        let file = mount.create(directory, "file");
+        for step in [file.write(0, b"kept"), file.sync(false), file.write(0, b"lost")] {
+            mount.ok(&step);
+        }
+        disk.medium().failing = true;
+        File::open(failing.join("file")).unwrap().sync_data().unwrap_err();
+        disk.medium().failing = false;
+        let pending =
+            between_tenders(backend, &mut mount, Failpoint::CallMade, &file.sync(false), || {});
+        assert_eq!(mount.finish(pending), Err(EIO));
     }
-    disk.medium().failing = true;
-    File::open(backend.shared().join("file")).unwrap().sync_data().unwrap_err();
-    disk.medium().failing = false;
-    let pending =
-        between_tenders(backend, &mut mount, Failpoint::CallMade, &file.sync(false), || {});
-    assert_eq!(mount.finish(pending), Err(EIO));
 }
 
 fn no_tenants_sync_hides_a_lost_write_from_another() {

@@ -271,6 +271,16 @@ fn two_machines_see_each_others_writes_and_locks() {
         a.shell(&format!("echo {text} > /mnt/note"));
         b.shell(&format!("grep -qx {text} /mnt/note"));
     }
+    // A write that leaves the size and the time as they were reaches a file that is already open.
+    let write = |text| {
+        format!(
+            "printf 'one\\n{text}\\n' | dd of=/mnt/pair conv=notrunc && touch -d 2020-01-01 /mnt/pair"
+        )
+    };
+    a.shell(&write("old"));
+    b.shell("mkfifo /go /done; (exec 3</mnt/pair; read line <&3; echo >/done; read line </go; read line <&3; echo $line >/done) & read line </done");
+    a.shell(&write("new"));
+    b.shell("echo >/go; grep -qx new /done");
     a.shell("/tools/sqlite3 /mnt/db 'create table counter (n); insert into counter values (0)'");
     a.shell("(/tools/flock /mnt/note sh -c 'touch /held; sleep 999' &); until [ -e /held ]; do sleep 0.1; done");
     daemon.replace(&[]);

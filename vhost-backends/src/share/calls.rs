@@ -126,6 +126,7 @@ impl Share {
             FileOp::Rename { .. } => [inode(on), other.as_ref().and_then(inode)],
             FileOp::Copy { .. } => [other.as_ref().and_then(inode), None],
             FileOp::Sync(_) => [None; 2],
+            FileOp::Append(_) => [inode(on), Some(Claim::Position(on.0))],
             op if rules::has_effect(op) => [inode(on), None],
             FileOp::Close { owner: None }
                 if other.is_some_and(|node| {

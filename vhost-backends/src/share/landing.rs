@@ -50,7 +50,7 @@ impl Share {
         if rules::may_unlock(&job.call.op) && answer.is_ok() {
             self.turns.hasten(|_| true);
         }
-        let Job { on, other, given, unlinked, .. } = job;
+        let Job { on, other, given, unlinked, note, .. } = job;
         let mut files: Vec<_> =
             [Some(on), other].into_iter().flatten().map(|held| held.file).collect();
         files.extend(unlinked.map(|victim| victim.file));
@@ -63,6 +63,9 @@ impl Share {
         // A descriptor's last owner closes it, which may be slow.
         self.handles.litter.files.extend(files.into_iter().filter(Fd::is_last));
         self.conclude(slot, answer, now);
+        if note.is_some() {
+            self.state.drain.end_call();
+        }
     }
 
     fn answer(&mut self, slot: usize, job: &Job, found: Found) -> Result<Answer> {

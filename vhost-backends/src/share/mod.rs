@@ -5,6 +5,7 @@
 
 mod calls;
 mod directory;
+mod drain;
 mod handles;
 mod headroom;
 mod holdings;
@@ -174,6 +175,7 @@ impl Share {
 
     /// The first thing that an elected tender does with the journal.
     pub fn inherit(&mut self) {
+        self.state.drain.reopen();
         if self.journal.commit.len.is_set() {
             self.apply_commit();
             self.committed = Some((

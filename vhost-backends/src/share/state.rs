@@ -3,6 +3,7 @@
 use bulkhead_host::memory::{AllAtomic, Shared};
 use zerocopy::FromBytes;
 
+use super::drain::Drain;
 use super::location::Location;
 use crate::board::Word;
 
@@ -18,6 +19,7 @@ pub struct ShareState {
     /// The bytes that were written to btrfs since it last brought its free space up to date.
     pub uncommitted: Word,
     pub location: Location,
+    pub drain: Drain,
 }
 
 #[allow(unsafe_code)]

@@ -229,6 +229,11 @@ impl Supervisor {
         cause: Cause,
         out_of_service_since: Duration,
     ) {
+        if !cause.is_fault()
+            && let Some(Ok(share)) = self.kit().share.as_ref().map(|share| share.state())
+        {
+            share.drain.close();
+        }
         self.board.takeover_since.set_time(out_of_service_since);
         self.board.takeover_cause.set(cause as u8);
         tender.kill();

@@ -62,12 +62,13 @@ impl Buffers {
         })
     }
 
-    /// Leaves out so many bytes, and counts them. Without an offset, it appends.
+    /// Leaves out so many bytes, and counts them. Without an offset it appends, and leaves the
+    /// description's position where its bytes end.
     pub fn write(&self, file: impl AsFd, offset: Option<u64>, skipped: u64) -> Result<u64> {
         self.transfer(skipped, |vectors, done| {
             let (offset, flags) = match offset {
                 Some(offset) => (position(offset, done)?, 0),
-                None => (0, libc::RWF_APPEND),
+                None => (-1, libc::RWF_APPEND),
             };
             // SAFETY: the vectors are mapped while they are lent.
             Ok(unsafe {
@@ -114,22 +115,16 @@ impl Buffers {
         rest.collect()
     }
 
-    /// How many of these bytes the file has from `offset`, if it has nothing else in their place.
-    pub fn found_in(&self, file: impl AsFd, offset: u64) -> Result<u64> {
-        const STEP: usize = 16 << 10;
-        let (mut ours, mut theirs, mut found) = (vec![0u8; STEP], vec![0u8; STEP], 0);
-        while let Some(vector) = self.after(found).first() {
-            let len =
-                rustix::io::pread(&file, &mut theirs[..STEP.min(vector.iov_len)], offset + found)?;
-            // SAFETY: the vector is mapped while it is lent, and at least so long.
-            unsafe { VolatileSlice::new(vector.iov_base.cast(), len) }.copy_to(&mut ours[..len]);
-            match len {
-                0 => break,
-                _ if ours[..len] == theirs[..len] => found += len as u64,
-                _ => return Ok(0),
-            }
+    pub fn to_vec(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len() as usize];
+        let mut rest = &mut bytes[..];
+        for vector in &self.0 {
+            // SAFETY: the vector is mapped while it is lent.
+            let copied =
+                unsafe { VolatileSlice::new(vector.iov_base.cast(), vector.iov_len) }.copy_to(rest);
+            rest = &mut rest[copied..];
         }
-        Ok(found)
+        bytes
     }
 }
 

@@ -3,12 +3,11 @@
 use bulkhead_host::parcel::Fd;
 use rustix::fs::{
     AtFlags, FallocateFlags, FileType, OFlags, SeekFrom, StatxFlags, copy_file_range, fallocate,
-    fcntl_getfl, fsync, statx,
+    statx,
 };
 use rustix::io::{Errno, Result};
 
-use super::attributes::examine;
-use super::{Job, Performer, reopen};
+use super::{Job, reopen};
 
 /// Not `O_APPEND`: a mapped page may be written back through any open file.
 pub fn open_flags(asked: u32) -> OFlags {
@@ -49,34 +48,4 @@ pub fn seek(file: &Fd, from: u64, to_hole: bool) -> Result<u64> {
 pub fn copy(job: &Job, mut from: u64, mut to: u64, len: u64) -> Result<u64> {
     copy_file_range(&job.on.file, Some(&mut from), job.other()?, Some(&mut to), len as usize)
         .map(|copied| copied as u64)
-}
-
-impl Performer {
-    /// In doubt, it adds what is missing where the file ended then. It overwrites nothing.
-    pub(super) fn append(&self, job: &Job) -> Result<u64> {
-        let (file, buffers) = (&job.on.file, job.buffers()?);
-        let size = examine(file)?.1.size;
-        let began_at = job.doubt().filter(|&before| before < size);
-        let written = match began_at {
-            Some(before) => match open(file, libc::O_RDONLY as u32) {
-                Ok(readable) => buffers.found_in(readable, before)?,
-                Err(_) => buffers.len().min(size - before),
-            },
-            None => 0,
-        };
-        if written == 0 {
-            self.intend(job, size);
-        }
-        if written == 0 || !fcntl_getfl(file)?.intersects(OFlags::SYNC) {
-            return buffers.write(file, None, written);
-        }
-        // The bytes that were found may be only in the cache. If they are all there, the dead tender
-        // may also have heard that they were lost, and only writing them again makes them durable.
-        match written == buffers.len() {
-            true => buffers.write(file, began_at, 0),
-            false => {
-                buffers.write(file, None, written).and_then(|count| fsync(file).and(Ok(count)))
-            }
-        }
-    }
 }

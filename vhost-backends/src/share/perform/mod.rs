@@ -3,6 +3,7 @@
 //! None resolves more than one name, and none follows a symbolic link. Where Linux wants a path for
 //! an `O_PATH` descriptor it gets that descriptor's number, which the working directory resolves.
 
+mod append;
 mod attributes;
 mod buffers;
 mod data;
@@ -119,8 +120,9 @@ impl Worker for Performer {
     fn work(&mut self, task: Task) -> Landing {
         match task {
             Task::Call(slot, mut job) => {
-                if job.note.is_none() {
-                    self.board.pass(Failpoint::CallIntended);
+                match job.note {
+                    Some(_) => self.state.drain.begin_call(),
+                    None => self.board.pass(Failpoint::CallIntended),
                 }
                 let found = self.admit(&mut job);
                 self.board.pass(Failpoint::CallMade);

@@ -11,7 +11,7 @@ use rustix::fs::{
 };
 use rustix::io::{Errno, Result};
 
-use super::attributes::{examine, is_privileged};
+use super::attributes::{examine, identify, is_privileged};
 use super::data::{open, open_flags};
 use super::{Found, FoundNode, Job, Performer, path_of, reopen};
 use crate::share::handles::Held;
@@ -33,6 +33,7 @@ pub fn look_up(directory: &Held, name: &[u8]) -> Result<FoundNode> {
 }
 
 /// Tells apart the files that a name has stood for, though an inode's number may be used again.
+/// It is zero while the name is not there.
 fn mark(directory: &Fd, name: &[u8]) -> Result<u64> {
     match statx(
         directory,
@@ -49,21 +50,52 @@ fn mark(directory: &Fd, name: &[u8]) -> Result<u64> {
     }
 }
 
+/// `mknod` takes a mode with no type for a regular file.
+fn special_type(mode: u32) -> FileType {
+    if mode & libc::S_IFMT == 0 { FileType::RegularFile } else { FileType::from_raw_mode(mode) }
+}
+
+/// Whether the name is what a call that makes a file of this type leaves behind.
+fn is_new(directory: &Held, name: &[u8], kind: FileType) -> Result<bool> {
+    let status = look_up(directory, name)?.status;
+    Ok(FileType::from_raw_mode(status.mode) == kind
+        && (kind != FileType::RegularFile || status.size == 0))
+}
+
 impl Performer {
+    /// Makes the name, unless a dead tender has. `is_own` tells that tender's file from another program's.
+    fn make_once(
+        &self,
+        job: &Job,
+        name: &[u8],
+        is_own: impl FnOnce() -> Result<bool>,
+        make: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let present = mark(&job.on.file, name)?;
+        if job.doubt() == Some(0) && present != 0 && is_own() == Ok(false) {
+            return Err(Errno::EXIST);
+        }
+        self.once(job, present, true, make)
+    }
+
     pub(super) fn make(&self, job: &Job, name: &[u8], making: Making) -> Result<FoundNode> {
         let directory = &job.on.file;
         // A second name would outlast the host's removal of the first.
         if making == Making::Link && !self.allows_privilege && is_privileged(job.other()?, None)? {
             return Err(Errno::PERM);
         }
-        self.once(job, mark(directory, name)?, true, || match making {
+        let is_own = || match making {
+            Making::Link => Ok(identify(&look_up(&job.on, name)?.file)? == identify(job.other()?)?),
+            Making::Symlink(_) => {
+                Ok(readlinkat(directory, name, Vec::new())?.as_bytes_with_nul() == job.bytes())
+            }
+            Making::Directory { .. } => is_new(&job.on, name, FileType::Directory),
+            Making::Special { mode, .. } => is_new(&job.on, name, special_type(mode)),
+        };
+        self.make_once(job, name, is_own, || match making {
             Making::Directory { mode } => mkdirat(directory, name, Mode::from_raw_mode(mode)),
             Making::Special { mode, device: (major, minor) } => {
-                let kind = if mode & libc::S_IFMT == 0 {
-                    FileType::RegularFile
-                } else {
-                    FileType::from_raw_mode(mode)
-                };
+                let kind = special_type(mode);
                 mknodat(directory, name, kind, Mode::from_raw_mode(mode), makedev(major, minor))
             }
             Making::Symlink(_) => {
@@ -85,15 +117,20 @@ impl Performer {
     ) -> Result<Found> {
         let (directory, access, mut created) = (&job.on.file, open_flags(flags), None);
         match name {
-            Some(name) => self.once(job, mark(directory, name)?, true, || {
-                created = Some(open_beneath(
-                    directory,
-                    name,
-                    access | OFlags::CREATE | OFlags::EXCL,
-                    mode,
-                )?);
-                Ok(())
-            })?,
+            Some(name) => self.make_once(
+                job,
+                name,
+                || is_new(&job.on, name, FileType::RegularFile),
+                || {
+                    created = Some(open_beneath(
+                        directory,
+                        name,
+                        access | OFlags::CREATE | OFlags::EXCL,
+                        mode,
+                    )?);
+                    Ok(())
+                },
+            )?,
             None => {
                 let unlinkable = OFlags::from_bits_retain(flags) & OFlags::EXCL;
                 created = Some(open_beneath(

@@ -52,8 +52,12 @@ impl Performer {
             (Given::Witness(witness), Some(WITNESS_UNASKED)) => {
                 self.intend(job, WITNESS_ASKED);
                 // The witness knows nothing of a failure that anyone heard of before it was opened.
-                // The root has been open all along, and hears of those that the host's programs took.
-                let _ = root().map(|root| sync_as(Durability::Filesystem, root));
+                // The root and the tenant's file have been open all along, and a `syncfs` on either
+                // hears of those that the host's programs took.
+                if let Some(older) = root().or((job.on.kind != Kind::Node).then_some(&job.on.file))
+                {
+                    let _ = sync_as(Durability::Filesystem, older);
+                }
                 sync(witness).and(fail_if(self.journal.has_failure_since(job.session, job.call.on)))
             }
             (_, Some(_)) => Err(Errno::IO),
