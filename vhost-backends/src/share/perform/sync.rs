@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use bulkhead_abi::fs::Durability;
 use bulkhead_host::parcel::Fd;
+use bulkhead_recovery::Failpoint;
 use rustix::fs::{fdatasync, fsync, syncfs};
 use rustix::io::{Errno, Result};
 
@@ -30,6 +31,8 @@ impl Performer {
                 Durability::Filesystem => syncfs(file),
             };
             if synced.is_err() {
+                // Only this thread knows of the failure until it is recorded.
+                self.board.pass(Failpoint::CallMade);
                 self.journal.record_failure();
                 let is_syncfs = durability == Durability::Filesystem;
                 self.journal.syncfs_failures.fetch_add(is_syncfs.into(), SeqCst);
