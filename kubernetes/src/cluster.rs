@@ -10,16 +10,16 @@ use bulkhead_proto::{Key, Kind};
 use kube::api::{
     ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, Preconditions,
 };
-use kube::runtime::reflector::Store;
 use kube::runtime::reflector::store::Writer;
+use kube::runtime::reflector::{ObjectRef, Store};
 use kube::runtime::watcher;
 use kube::{Api, Client, Config, ResourceExt};
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 use tokio_stream::StreamExt;
 
-use crate::Error;
 use crate::item::{FINALIZER, GROUP, Item, KINDS, NODE};
+use crate::{Error, storage};
 
 const PROBE_PATIENCE: Duration = Duration::from_secs(5);
 const WATCH_RETRY: Duration = Duration::from_secs(1);
@@ -51,6 +51,7 @@ pub struct Cluster {
     pub watches: Watches,
     kinds: Vec<(&'static Kind, Store<DynamicObject>)>,
     nodes: Store<DynamicObject>,
+    quotas: Store<DynamicObject>,
     /// Kept between rounds, since reading a spec is slow.
     items: Items,
 }
@@ -64,6 +65,7 @@ impl Cluster {
         let client = Client::try_from(config)?;
         let watches = Watches { client: client.clone(), trouble: Arc::default() };
         let nodes = watches.start(resource("", "Node", "nodes"), None, "").await;
+        let quotas = watches.start(storage::quotas(), None, storage::LABEL).await;
         let mut kinds = Vec::new();
         for kind in KINDS.map(Kind::named) {
             kinds.push((
@@ -71,7 +73,7 @@ impl Cluster {
                 watches.start(resource(GROUP, &kind.name, plural(kind)), None, "").await,
             ));
         }
-        Ok(Self { client, watches, kinds, nodes, items: Items::new() })
+        Ok(Self { client, watches, kinds, nodes, quotas, items: Items::new() })
     }
 
     pub fn items(&mut self) -> Items {
@@ -105,6 +107,15 @@ impl Cluster {
             )
         };
         self.nodes.state().into_iter().map(read).collect()
+    }
+
+    /// The `ResourceQuota` that the controller has made in a namespace.
+    pub fn quota(&self, namespace: &str) -> Option<Arc<DynamicObject>> {
+        self.quotas.get(&ObjectRef::new_with(storage::NAME, storage::quotas()).within(namespace))
+    }
+
+    pub fn quotas(&self) -> impl Iterator<Item = Arc<DynamicObject>> + use<> {
+        self.quotas.state().into_iter().filter(|quota| quota.name_any() == storage::NAME)
     }
 
     pub fn api(&self, resource: &ApiResource, namespace: &str) -> Api<DynamicObject> {

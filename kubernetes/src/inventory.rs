@@ -5,18 +5,21 @@
 
 use std::collections::BTreeMap;
 
-use bulkhead_proto::{Key, MachineSpec, NetworkSpec, Object};
+use bulkhead_proto::{Key, Kind, MachineSpec, NetworkSpec, Object};
 use kube::ResourceExt;
 use kube::api::{ApiResource, DynamicObject};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::cluster::resource;
+use crate::storage::Usage;
 
 pub const NAMESPACE: &str = "bulkhead-system";
 const ANNOTATION: &str = "bulkhead.dev/inventory";
 /// An object's annotations may have 256 KiB in all.
 const MAX_BYTES: usize = 250 << 10;
+/// The longest that a namespace's entry can be.
+const NAMESPACE_BYTES: usize = 256;
 
 pub fn leases() -> ApiResource {
     resource("coordination.k8s.io", "Lease", "leases")
@@ -34,10 +37,17 @@ struct Claims {
     addresses: Vec<[String; 2]>,
     #[serde(skip_serializing_if = "Option::is_none")]
     vni: Option<u32>,
+    /// Of a namespace.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    storage: Option<Usage>,
 }
 
 fn entry(key: &Key) -> String {
     format!("{}/{key}", key.namespace)
+}
+
+fn namespace_entry(name: &str) -> String {
+    entry(&Key::new(Kind::named("Namespace"), "", name))
 }
 
 impl Inventory {
@@ -49,14 +59,36 @@ impl Inventory {
             let addresses = interfaces.map(|interface| [interface.network, interface.address]);
             let uplink = (key.kind.name == "Network").then(|| object.spec::<NetworkSpec>().uplink);
             let vni = uplink.flatten().map(|uplink| uplink.vni).filter(|&vni| vni != 0);
-            (!key.kind.rule.host_wide)
-                .then(|| (entry(&key), Claims { addresses: addresses.collect(), vni }))
+            (!key.kind.rule.host_wide).then(|| {
+                (entry(&key), Claims { addresses: addresses.collect(), vni, storage: None })
+            })
         };
         Self(objects.filter_map(describe).collect())
     }
 
-    pub fn fits_a_lease(&self) -> bool {
-        json!(self).to_string().len() <= MAX_BYTES
+    /// Adds each namespace's use of storage. One that takes no room and wants none needs no entry.
+    pub fn with_storage(mut self, usages: BTreeMap<String, Usage>) -> Self {
+        for (namespace, usage) in usages {
+            if usage != Usage::default() || self.has_any_in(&namespace) {
+                let claims = Claims { storage: Some(usage), ..Claims::default() };
+                self.0.insert(namespace_entry(&namespace), claims);
+            }
+        }
+        self
+    }
+
+    pub fn storage(&self, namespace: &str) -> Option<&Usage> {
+        self.0.get(&namespace_entry(namespace))?.storage.as_ref()
+    }
+
+    pub fn has_any_in(&self, namespace: &str) -> bool {
+        let prefix = format!("{namespace}/");
+        self.0.range(prefix.clone()..).next().is_some_and(|(entry, _)| entry.starts_with(&prefix))
+    }
+
+    /// Leaves room for the entries that `with_storage` adds.
+    pub fn fits_a_lease(&self, namespaces: usize) -> bool {
+        json!(self).to_string().len() + namespaces * NAMESPACE_BYTES <= MAX_BYTES
     }
 
     pub fn has(&self, key: &Key) -> bool {

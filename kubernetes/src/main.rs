@@ -11,6 +11,7 @@ mod definitions;
 mod inventory;
 mod item;
 mod size;
+mod storage;
 
 use std::io::Write;
 use std::process::ExitCode;

@@ -43,7 +43,7 @@ impl Daemon {
 
     pub async fn list(&mut self) -> Result<Held, Error> {
         let mut held = Held::new();
-        for kind in KINDS.into_iter().chain(["Component", "Event"]) {
+        for kind in KINDS.into_iter().chain(["VolumeSnapshot", "Component", "Event"]) {
             let selection = Some(Selection { kind: kind.into(), ..Selection::default() });
             let mut request = ListRequest { selection, ..ListRequest::default() };
             loop {

@@ -5,6 +5,7 @@
 
 mod daemon;
 mod report;
+mod storage;
 mod wanted;
 
 use std::collections::{BTreeMap, HashMap};
@@ -41,6 +42,9 @@ struct Agent {
     node: String,
     cluster: Cluster,
     daemon: Daemon,
+    state_dir: PathBuf,
+    /// By namespace, the least room for which an object waited in the last round.
+    wanted_storage: BTreeMap<String, u64>,
     published: Option<(Inventory, Instant)>,
     /// The version of each of the daemon's events that the cluster has.
     forwarded: HashMap<String, u64>,
@@ -48,7 +52,15 @@ struct Agent {
 
 pub async fn run(Options { node, state_dir }: Options) -> Result<(), Error> {
     let (daemon, cluster) = (Daemon::at(&state_dir)?, Cluster::connect().await?);
-    let mut agent = Agent { node, cluster, daemon, published: None, forwarded: HashMap::new() };
+    let mut agent = Agent {
+        node,
+        cluster,
+        daemon,
+        state_dir,
+        wanted_storage: BTreeMap::new(),
+        published: None,
+        forwarded: HashMap::new(),
+    };
     repeat(async || agent.round().await).await
 }
 
@@ -85,6 +97,8 @@ impl Agent {
     async fn round(&mut self) -> Result<(), Error> {
         let (items, mut held) = (self.cluster.items(), self.daemon.list().await?);
         self.publish(&held).await?;
+        self.follow_parts(&items, &mut held).await?;
+        self.wanted_storage.clear();
         let mut refusals = BTreeMap::new();
         for item in self.assigned(&items, &held) {
             let refusal = match self.hand_over(item, &items, &mut held).await? {
@@ -177,9 +191,9 @@ impl Agent {
             Ok(object) => object,
             Err(obstacle) => return Ok(Err(obstacle)),
         };
-        for object in wanted::namespace(&item.key, items, held).into_iter().chain([object]) {
+        for object in self.namespace(&item.key.namespace, items, held).into_iter().chain([object]) {
             if held.get(&object.key()).is_none_or(|own| own.spec != object.spec || !is_ours(own))
-                && let Err(refusal) = self.store(&object, held).await?
+                && let Err(refusal) = self.store_within_part(&object, held).await?
             {
                 return Ok(Err(refusal));
             }
@@ -192,7 +206,8 @@ impl Agent {
         object: &Object,
         held: &mut Held,
     ) -> Result<Result<(), String>, Error> {
-        if !Inventory::of(ours(held).chain([object])).fits_a_lease() {
+        let namespaces = held.keys().filter(|key| key.kind.name == "Namespace").count();
+        if !Inventory::of(ours(held).chain([object])).fits_a_lease(namespaces) {
             return Ok(Err(format!(
                 "the node {} has as many objects as its lease can list",
                 self.node
@@ -230,7 +245,7 @@ impl Agent {
     }
 
     async fn publish(&mut self, held: &Held) -> Result<(), Error> {
-        let inventory = Inventory::of(ours(held));
+        let inventory = Inventory::of(ours(held)).with_storage(self.usages(held));
         if self
             .published
             .as_ref()

@@ -2,28 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use bulkhead_proto::{Key, Kind, MachineSpec, NamespaceSpec, NetworkSpec, Object, Quota, Uplink};
+use bulkhead_proto::{Key, Kind, MachineSpec, NetworkSpec, Object, Uplink};
 use prost::Message;
 
-use super::{Agent, Held, LABEL, is_ours, labelled, stands_for};
+use super::{Agent, Held, labelled, stands_for};
 use crate::cluster::Items;
 use crate::item::Item;
 use crate::size::Size;
-
-/// The cluster counts everything but storage, so each node holds a namespace to that quota.
-pub fn namespace(of: &Key, items: &Items, held: &Held) -> Option<Object> {
-    let key = Key::new(Kind::named("Namespace"), "", &of.namespace);
-    let own = held.get(&key);
-    let tenant = items.get(&key).and_then(|tenant| tenant.spec::<NamespaceSpec>());
-    // As in the cluster, a quota outlasts the object that set it.
-    let is_kept =
-        own.is_some_and(|own| tenant.is_none() || (!is_ours(own) && !own.spec.is_empty()));
-    let quota = tenant.and_then(|tenant| tenant.quota);
-    let quota = quota.map(|quota| Quota { storage: quota.storage, ..Quota::default() });
-    let mut namespace = Object::new(&key, &NamespaceSpec { quota });
-    namespace.meta_mut().labels.insert(LABEL.into(), "true".into());
-    (!of.kind.rule.host_wide && !is_kept).then_some(namespace)
-}
 
 impl Agent {
     /// Or why it cannot have it yet.

@@ -5,6 +5,7 @@
 mod addresses;
 mod placement;
 mod reservation;
+mod storage;
 mod tenants;
 
 use std::cell::RefCell;
@@ -123,7 +124,7 @@ impl Controller {
             }
             outcome = outcome.and(round.attend(item).await);
         }
-        outcome.and(round.drop_stray_pods().await)
+        outcome.and(round.divide_storage().await).and(round.drop_stray_pods().await)
     }
 
     fn nodes(&mut self) -> BTreeMap<String, Node> {

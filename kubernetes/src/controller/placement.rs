@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use bulkhead_proto::rules;
 use kube::ResourceExt;
 
 use super::{Node, Round};
@@ -25,7 +26,7 @@ impl Round<'_> {
             placement.reserved = self.keep_room(item).await?;
         }
         if let Err(invalid) = &item.object {
-            return Ok((placement, Some(("Failed", "Invalid", invalid.clone()))));
+            return Ok((placement, Some(("Failed", "Invalid", rules::without_paths(invalid)))));
         }
         if placement.node.is_some() || !item.has_home() || item.is_being_deleted() {
             return Ok((placement, None));

@@ -1,12 +1,13 @@
 //! Bulkhead's `Namespace`, as a namespace of the cluster's with a quota.
 
 use bulkhead_proto::NamespaceSpec;
+use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::Round;
-use crate::Error;
 use crate::cluster::resource;
 use crate::item::{GROUP, Item};
+use crate::{Error, storage};
 
 impl Round<'_> {
     /// Neither goes when the object does: deleting a namespace deletes its volumes.
@@ -21,13 +22,18 @@ impl Round<'_> {
             }
         };
         let status = tenant.status_with("Active", Ok(()));
-        if *tenant.status() == status {
+        let name = &tenant.key.name;
+        let is_new = *tenant.status() != status;
+        let has_quota = self
+            .cluster
+            .quota(name)
+            .is_some_and(|made| made.annotations().get(storage::WHOLE) == Some(&quota.storage));
+        if is_new {
+            let namespace = json!({"metadata": {"name": name}});
+            self.cluster.apply(&resource("", "Namespace", "namespaces"), namespace).await?;
+        } else if has_quota {
             return Ok(());
         }
-        let name = &tenant.key.name;
-        self.cluster
-            .apply(&resource("", "Namespace", "namespaces"), json!({"metadata": {"name": name}}))
-            .await?;
         let counts = [
             ("volumes", quota.volumes),
             ("machines", quota.machines),
@@ -44,9 +50,21 @@ impl Round<'_> {
         let hard = Value::from_iter(
             counts.into_iter().chain(sizes).filter_map(|(what, most)| Some((what, most?))),
         );
-        let quota =
-            json!({"metadata": {"name": "bulkhead", "namespace": name}, "spec": {"hard": hard}});
-        self.cluster.apply(&resource("", "ResourceQuota", "resourcequotas"), quota).await?;
+        let metadata = json!({
+            "name": storage::NAME,
+            "namespace": name,
+            "labels": {storage::LABEL: "true"},
+            "annotations": {storage::WHOLE: quota.storage},
+        });
+        let quota = json!({"metadata": metadata, "spec": {"hard": hard}});
+        match self.cluster.apply(&storage::quotas(), quota).await {
+            // The namespace has been deleted. If it is made again, it gets its quota back.
+            Err(Error::Cluster(error))
+                if !is_new
+                    && matches!(&*error, kube::Error::Api(status) if matches!(status.code, 403 | 404)) =>
+                {}
+            other => other?,
+        }
         self.cluster.set_status(tenant, status).await
     }
 }

@@ -1,0 +1,226 @@
+//! Gives the daemon this node's part of each quota of storage, and says what is used of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::{fs, io};
+
+use bulkhead_proto::{
+    Key, Kind, NamespaceSpec, NamespaceStatus, Object, Quota, ShareSpec, ShareStatus,
+    VolumeSnapshotSpec, VolumeSnapshotStatus, VolumeSpec, VolumeStatus, quantity,
+};
+use kube::ResourceExt;
+
+use super::{Agent, Held, LABEL, is_ours};
+use crate::Error;
+use crate::cluster::Items;
+use crate::storage::{self, Part, Usage};
+
+/// The daemon's refusals have this when the quota of storage is the reason.
+const OVER_QUOTA: &str = " for storage is ";
+
+fn namespace_key(name: &str) -> Key {
+    Key::new(Kind::named("Namespace"), "", name)
+}
+
+fn limit(namespace: &Object) -> Option<u64> {
+    quantity::parse(&namespace.spec::<NamespaceSpec>().quota?.storage).ok()
+}
+
+fn is_fixed(namespace: &Object) -> bool {
+    !is_ours(namespace) && !namespace.spec.is_empty()
+}
+
+fn within<'a>(held: &'a Held, namespace: &'a str) -> impl Iterator<Item = (&'a Key, &'a Object)> {
+    ["Volume", "VolumeSnapshot", "Share"].map(Kind::named).into_iter().flat_map(move |kind| {
+        let from = held.range(Key::new(kind, namespace, "")..);
+        from.take_while(move |(key, _)| key.kind.name == kind.name && key.namespace == namespace)
+    })
+}
+
+/// What the daemon counts for an object.
+fn counted(object: &Object) -> u64 {
+    let sizes = match object.key().kind.name.as_str() {
+        "Volume" if object.spec::<VolumeSpec>().host_path.is_empty() => {
+            let status: VolumeStatus = object.status();
+            vec![object.spec::<VolumeSpec>().size, status.size, status.held]
+        }
+        "VolumeSnapshot" => vec![
+            object.spec::<VolumeSnapshotSpec>().size,
+            object.status::<VolumeSnapshotStatus>().held,
+        ],
+        "Share" => vec![object.spec::<ShareSpec>().size, object.status::<ShareStatus>().held],
+        _ => Vec::new(),
+    };
+    sizes.iter().map(|size| quantity::bytes(size)).max().unwrap_or(0)
+}
+
+/// Whether it is a share that takes what the quota has left.
+fn grows(object: &Object) -> bool {
+    object.key().kind.name == "Share" && {
+        let spec: ShareSpec = object.spec();
+        spec.size.is_empty() && spec.host_path.is_empty() && spec.volume.is_empty()
+    }
+}
+
+/// What a namespace's shares hold together, and the limit that their backends enforce.
+#[derive(Default)]
+struct Shares {
+    used: u64,
+    limit: u64,
+}
+
+impl Shares {
+    /// Reads the daemon's file of quotas, whose layout never changes: the complement of the limit,
+    /// and then an id, a size and the bytes held for each share.
+    fn parse(file: &[u8]) -> Self {
+        let words = file.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
+        let words = Vec::from_iter(words);
+        let Some((header, records)) = words.split_first() else { return Self::default() };
+        let sizes = records.as_chunks().0.iter().map(|&[_id, size, held]| size.max(held));
+        Self { used: sizes.fold(0, u64::saturating_add), limit: !header }
+    }
+}
+
+impl Agent {
+    fn part(&self, namespace: &str) -> Option<Part> {
+        storage::parts(&*self.cluster.quota(namespace)?).remove(&self.node)
+    }
+
+    /// The namespace as the daemon is to have it, or None to leave it alone. The cluster counts all but storage.
+    pub(super) fn namespace(&self, name: &str, items: &Items, held: &Held) -> Option<Object> {
+        let key = namespace_key(name);
+        let own = held.get(&key);
+        if name.is_empty() || own.is_some_and(is_fixed) {
+            return None;
+        }
+        let tenant = items.get(&key).and_then(|tenant| tenant.spec::<NamespaceSpec>());
+        let is_limited = match (tenant, self.cluster.quota(name)) {
+            (Some(tenant), _) => tenant.quota.is_some_and(|quota| !quota.storage.is_empty()),
+            // A quota outlasts the object that set it, and the loss of the store.
+            (None, Some(quota)) => storage::whole(&quota).is_some(),
+            (None, None) if own.is_some() => return None,
+            (None, None) => false,
+        };
+        let bytes = match self.part(name) {
+            _ if !is_limited => None,
+            Some(part) => Some(part.bytes),
+            // A limit of zero would fail its guests' writes until the first part comes.
+            None if within(held, name).any(|(_, object)| grows(object)) => return None,
+            None => Some(0),
+        };
+        let quota =
+            bytes.map(|bytes| Quota { storage: quantity::format(bytes), ..Quota::default() });
+        let mut namespace = Object::new(&key, &NamespaceSpec { quota });
+        namespace.meta_mut().labels.insert(LABEL.into(), "true".into());
+        Some(namespace)
+    }
+
+    /// Those that the cluster has used on this node, or has given a part.
+    fn namespaces(&self, held: &Held) -> BTreeSet<String> {
+        let used = held.iter().filter(|(_, object)| is_ours(object)).map(|(key, _)| {
+            if key.kind.name == "Namespace" { key.name.clone() } else { key.namespace.clone() }
+        });
+        let quotas = self.cluster.quotas();
+        let given = quotas.filter(|quota| storage::parts(quota).contains_key(&self.node));
+        let names = used.chain(given.filter_map(|quota| quota.namespace()));
+        names.filter(|name| !name.is_empty()).collect()
+    }
+
+    /// Another node may be waiting for room, so this does not wait for an object to be handed over.
+    pub(super) async fn follow_parts(
+        &mut self,
+        items: &Items,
+        held: &mut Held,
+    ) -> Result<(), Error> {
+        for name in self.namespaces(held) {
+            if let Some(namespace) = self.namespace(&name, items, held)
+                && held.get(&namespace.key()).is_none_or(|own| own.spec != namespace.spec)
+                && let Ok(stored) = self.daemon.apply(&namespace).await?
+            {
+                held.insert(stored.key(), stored);
+            }
+        }
+        Ok(())
+    }
+
+    /// Stores an object. If the node's part has no room for it, the next lease asks for more.
+    pub(super) async fn store_within_part(
+        &mut self,
+        object: &Object,
+        held: &mut Held,
+    ) -> Result<Result<(), String>, Error> {
+        let key = object.key();
+        let namespace = held.get(&namespace_key(&key.namespace));
+        let Some(limit) = namespace.filter(|namespace| !is_fixed(namespace)).and_then(limit) else {
+            return self.store(object, held).await;
+        };
+        let more = counted(object).saturating_sub(held.get(&key).map_or(0, counted));
+        // Its guest's first write would fail, while the room for it was on its way.
+        let is_early = grows(object) && !held.contains_key(&key) && limit == 0;
+        if !is_early {
+            match self.store(object, held).await? {
+                Err(refusal) if refusal.contains(OVER_QUOTA) => {}
+                other => return Ok(other),
+            }
+        }
+        let least = self.wanted_storage.entry(key.namespace.clone()).or_insert(u64::MAX);
+        *least = more.clamp(1, *least);
+        let amount =
+            if more == 0 { "it".into() } else { format!("{} more", quantity::format(more)) };
+        Ok(Err(format!(
+            "no room has been found for {amount} in the quota of {} for storage, which all nodes share",
+            key.namespace
+        )))
+    }
+
+    /// By namespace.
+    pub(super) fn usages(&self, held: &Held) -> BTreeMap<String, Usage> {
+        let of = |name: String| {
+            let usage = self.usage(&name, held.get(&namespace_key(&name))?, held);
+            Some((name, usage))
+        };
+        self.namespaces(held).into_iter().filter_map(of).collect()
+    }
+
+    fn usage(&self, name: &str, namespace: &Object, held: &Held) -> Usage {
+        let status: NamespaceStatus = namespace.status();
+        let (mut in_shares, mut in_volumes) = (0, 0);
+        for (key, object) in within(held, name) {
+            let total = if key.kind.name == "Share" { &mut in_shares } else { &mut in_volumes };
+            *total = counted(object).saturating_add(*total);
+        }
+        // Only the namespace's status counts an import that is under way.
+        let reported = quantity::bytes(&status.used.unwrap_or_default().storage);
+        let in_volumes = in_volumes.max(reported.saturating_sub(in_shares));
+        // A share's status is behind its guest's writes, and the file is not.
+        let shares = self.shares(name);
+        let used = in_volumes.saturating_add(in_shares.max(shares.used));
+        let grows = within(held, name).any(|(_, object)| grows(object));
+        let (limit, fixed) = (limit(namespace), is_fixed(namespace));
+        let mut ceiling = used.max(limit.unwrap_or(if fixed { u64::MAX } else { 0 }));
+        if grows {
+            ceiling = ceiling.max(in_volumes.saturating_add(shares.limit));
+        }
+        let is_current = status.observed_generation == namespace.meta().generation;
+        let in_force = self.part(name).filter(|part| is_current && limit == Some(part.bytes));
+        Usage {
+            confirmed: in_force.map(|part| part.version).unwrap_or_default(),
+            used,
+            ceiling,
+            wanted: self.wanted_storage.get(name).copied().unwrap_or(0),
+            grows,
+            fixed,
+        }
+    }
+
+    fn shares(&self, namespace: &str) -> Shares {
+        let path = self.state_dir.join("shares").join(namespace).join(".quota");
+        match fs::read(&path) {
+            Ok(file) => Shares::parse(&file),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Shares::default(),
+            Err(error) => {
+                tracing::warn!("cannot read {}: {error}", path.display());
+                Shares { used: 0, limit: u64::MAX }
+            }
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! Divides each namespace's quota of storage among the nodes.
+
+use std::collections::BTreeMap;
+
+use kube::ResourceExt;
+use kube::api::{DynamicObject, Patch};
+use serde_json::json;
+
+use super::Round;
+use crate::Error;
+use crate::cluster::unless_stale;
+use crate::storage::{self, Part, Parts, Usage};
+
+/// A part may be off by this fraction of a node's spare room, so that not every write to a share moves it.
+const TOLERANCE: u64 = 8;
+
+impl Round<'_> {
+    pub(super) async fn divide_storage(&self) -> Result<(), Error> {
+        let mut outcome = Ok(());
+        for quota in self.cluster.quotas() {
+            outcome = outcome.and(self.divide_quota(&quota).await);
+        }
+        outcome
+    }
+
+    async fn divide_quota(&self, quota: &DynamicObject) -> Result<(), Error> {
+        let namespace = quota.namespace().unwrap_or_default();
+        let version = quota.resource_version().unwrap_or_default();
+        let before = storage::parts(quota);
+        let after = match storage::whole(quota) {
+            Some(whole) => divide(whole, &before, &self.usages(&namespace), &version),
+            None => Parts::new(),
+        };
+        if after != before {
+            let annotations = json!({storage::PARTS: json!(after).to_string()});
+            let patch =
+                json!({"metadata": {"annotations": annotations, "resourceVersion": version}});
+            let api = self.cluster.api(&storage::quotas(), &namespace);
+            unless_stale(
+                api.patch(storage::NAME, &Default::default(), &Patch::Merge(patch)).await,
+            )?;
+        }
+        Ok(())
+    }
+
+    fn usages(&self, namespace: &str) -> BTreeMap<String, Usage> {
+        let unknown = Usage { ceiling: u64::MAX, fixed: true, ..Usage::default() };
+        let mut usages = BTreeMap::new();
+        for (name, node) in &self.nodes {
+            let mut usage = match &node.inventory {
+                Some(inventory) => match inventory.storage(namespace) {
+                    Some(usage) => usage.clone(),
+                    // An agent of an earlier release gives its daemon the whole quota.
+                    None if inventory.has_any_in(namespace) => unknown.clone(),
+                    None => Usage::default(),
+                },
+                None if node.is_labelled => unknown.clone(),
+                None => Usage::default(),
+            };
+            usage.fixed |= node.is_lost;
+            usages.insert(name.clone(), usage);
+        }
+        usages
+    }
+}
+
+/// One node, as it counts against the whole.
+struct Account<'a> {
+    node: &'a str,
+    usage: &'a Usage,
+    part: u64,
+    /// The most that it can hold, whichever of its parts is in force.
+    charged: u64,
+    is_confirmed: bool,
+    /// What it uses, and what it wants if there is room for that.
+    needed: u64,
+}
+
+impl<'a> Account<'a> {
+    fn new(node: &'a str, usage: &'a Usage, part: Option<&Part>) -> Self {
+        let unconfirmed = part.filter(|part| part.version != usage.confirmed);
+        let part = part.map_or(0, |part| part.bytes);
+        let charged = usage.ceiling.max(part).max(unconfirmed.map_or(0, |part| part.previous));
+        let needed = if usage.fixed { charged } else { usage.used };
+        Self { node, usage, part, charged, is_confirmed: unconfirmed.is_none(), needed }
+    }
+
+    fn gets_spare_room(&self) -> bool {
+        !self.usage.fixed && (self.needed > 0 || self.usage.grows)
+    }
+}
+
+fn sum(amounts: impl Iterator<Item = u64>) -> u64 {
+    amounts.fold(0, u64::saturating_add)
+}
+
+/// Takes one step towards giving each node what it needs, and an equal share of the rest.
+/// The rest is for what grows without asking: shares without a size, and snapshots.
+fn divide(whole: u64, before: &Parts, usages: &BTreeMap<String, Usage>, version: &str) -> Parts {
+    let mut accounts = Vec::from_iter(
+        usages.iter().map(|(node, usage)| Account::new(node, usage, before.get(node))),
+    );
+    // Until a node that cannot be asked is known, the others keep what they have and get no more.
+    let is_unknown = |account: &Account| account.needed == u64::MAX;
+    let known = accounts.iter().filter(|account| !is_unknown(account));
+    let needed = sum(known.map(|account| account.needed));
+    let mut spare = whole.saturating_sub(needed);
+    let mut is_urgent = sum(accounts.iter().map(|account| account.part)) > whole;
+    for account in accounts.iter_mut().filter(|account| !account.usage.fixed) {
+        if (1..=spare).contains(&account.usage.wanted) {
+            spare -= account.usage.wanted;
+            account.needed += account.usage.wanted;
+            is_urgent = true;
+        }
+    }
+    let takers = accounts.iter().filter(|account| account.gets_spare_room()).count();
+    let share = spare / takers.max(1) as u64;
+    let mut free = whole.saturating_sub(sum(accounts.iter().map(|account| account.charged)));
+    let mut after = before.clone();
+    after.retain(|node, _| usages.contains_key(node));
+    for account in accounts.iter().filter(|account| account.is_confirmed && !account.usage.fixed) {
+        // A namespace that is over its quota keeps its data, and may add none.
+        let has_room = needed <= whole && account.gets_spare_room();
+        let target = if has_room { account.needed + share } else { 0 };
+        let bytes = target.min(account.charged.saturating_add(free));
+        let tolerance = if is_urgent || !has_room { 0 } else { share / TOLERANCE };
+        // As after an upgrade, it has a limit that no part gave it.
+        let is_unbound = !before.contains_key(account.node) && account.charged > 0;
+        if bytes.abs_diff(account.part) > tolerance || is_unbound {
+            free -= bytes.saturating_sub(account.charged);
+            let part = Part { bytes, previous: account.charged, version: version.into() };
+            after.insert(account.node.into(), part);
+        }
+    }
+    after
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const WHOLE: u64 = 1000;
+
+    /// What an agent and its daemon do in one round.
+    fn follow(usage: &mut Usage, part: Option<&Part>) {
+        let limit = part.map_or(0, |part| part.bytes);
+        if usage.used + usage.wanted <= limit {
+            usage.used += std::mem::take(&mut usage.wanted);
+        }
+        usage.confirmed = part.map(|part| part.version.clone()).unwrap_or_default();
+        usage.ceiling = limit.max(usage.used);
+    }
+
+    #[test]
+    fn the_nodes_never_have_more_than_the_whole_however_late_their_news_is() {
+        for seed in 0..300u32 {
+            let mut nodes =
+                BTreeMap::from(["a", "b", "c"].map(|name| (name.to_owned(), Usage::default())));
+            let (mut leases, mut parts) = (nodes.clone(), Parts::new());
+            let mut seen = BTreeMap::<String, Parts>::new();
+            for step in 0..400 {
+                let random = u64::from(crc32fast::hash(format!("{seed} {step}").as_bytes()));
+                let name = ["a", "b", "c"][(random % 3) as usize].to_owned();
+                let (node, amount) = (nodes.get_mut(&name).unwrap(), random / 33 % 600);
+                match random / 3 % 11 {
+                    0 => node.wanted = amount,
+                    1 => node.used = node.used.saturating_sub(amount),
+                    2 => node.used = node.ceiling.min(node.used + amount),
+                    3 | 4 => _ = seen.insert(name, parts.clone()),
+                    5 | 6 => follow(node, seen.get(&name).and_then(|parts| parts.get(&name))),
+                    7 | 8 => _ = leases.insert(name, node.clone()),
+                    _ => parts = divide(WHOLE, &parts, &leases, &step.to_string()),
+                }
+                assert!(sum(nodes.values().map(|node| node.ceiling)) <= WHOLE, "{seed} {step}");
+            }
+            // Once the news flows, nothing waits that has room.
+            for step in 400..420 {
+                parts = divide(WHOLE, &parts, &nodes, &step.to_string());
+                nodes.iter_mut().for_each(|(name, node)| follow(node, parts.get(name)));
+            }
+            let spare = WHOLE - sum(nodes.values().map(|node| node.used));
+            assert!(nodes.values().all(|node| node.wanted == 0 || node.wanted > spare), "{seed}");
+            assert_eq!(divide(WHOLE, &parts, &nodes, "last"), parts, "{seed}");
+        }
+    }
+
+    #[test]
+    fn a_node_that_cannot_be_asked_keeps_its_room() {
+        for (ceiling, left) in [(600, 400), (u64::MAX, 100)] {
+            let lost = Usage { ceiling, fixed: true, ..Usage::default() };
+            let live = Usage { used: 50, ceiling: 100, wanted: 500, ..Usage::default() };
+            let nodes = BTreeMap::from([("lost".into(), lost), ("live".into(), live)]);
+            assert_eq!(divide(WHOLE, &Parts::new(), &nodes, "1")["live"].bytes, left);
+        }
+    }
+}

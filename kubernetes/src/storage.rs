@@ -1,0 +1,65 @@
+//! How a namespace's quota of storage is divided among the nodes.
+//!
+//! Each daemon enforces its node's part. The controller keeps the parts on the namespace's
+//! `ResourceQuota`, and each agent says in its lease which part is in force. Room that is taken
+//! from one node goes to another only after that, so the nodes together never have more than the whole.
+
+use std::collections::BTreeMap;
+
+use bulkhead_proto::quantity;
+use kube::ResourceExt;
+use kube::api::{ApiResource, DynamicObject};
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::resource;
+
+/// The name of the `ResourceQuota`.
+pub const NAME: &str = "bulkhead";
+pub const LABEL: &str = "bulkhead.dev/quota";
+/// The annotation that has the whole quota. It is empty if there is none.
+pub const WHOLE: &str = "bulkhead.dev/storage";
+/// The annotation that has the parts.
+pub const PARTS: &str = "bulkhead.dev/storage-parts";
+
+pub fn quotas() -> ApiResource {
+    resource("", "ResourceQuota", "resourcequotas")
+}
+
+/// By node.
+pub type Parts = BTreeMap<String, Part>;
+
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Part {
+    pub bytes: u64,
+    /// What the node may still have, until it confirms this part.
+    pub previous: u64,
+    /// Tells this part from an earlier one of the same size.
+    pub version: String,
+}
+
+/// What an agent says of one namespace on its node.
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Usage {
+    /// The version of the part that is in force.
+    pub confirmed: String,
+    pub used: u64,
+    /// The most that the node can come to hold without a new part.
+    pub ceiling: u64,
+    /// The least that would let a waiting object go ahead, or zero.
+    pub wanted: u64,
+    /// It has a share without a size, which needs spare room even while it is empty.
+    pub grows: bool,
+    /// The node's operator has given the namespace a quota, which the agent does not change.
+    pub fixed: bool,
+}
+
+pub fn whole(quota: &DynamicObject) -> Option<u64> {
+    quantity::parse(quota.annotations().get(WHOLE)?).ok()
+}
+
+pub fn parts(quota: &DynamicObject) -> Parts {
+    let text = quota.annotations().get(PARTS);
+    text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+}
