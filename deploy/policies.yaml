@@ -65,3 +65,69 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata: {name: controller.bulkhead.dev}
 spec: {policyName: controller.bulkhead.dev, validationActions: [Deny]}
+---
+# All agents share one account. The token of an agent's pod names its node, and it may write only for that node.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: agents.bulkhead.dev}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [bulkhead.dev], apiVersions: ["*"], operations: [UPDATE], resources: ["*/*"]}
+      - {apiGroups: [coordination.k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [leases]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [events]}
+  matchConditions:
+    - name: agent
+      expression: request.userInfo.username == 'system:serviceaccount:bulkhead-system:agent'
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]
+    - name: target
+      expression: >-
+        request.resource.group != 'bulkhead.dev' ? request.resource.resource :
+        request.?subResource.orValue('') == 'status' ? 'status' : 'object'
+    - name: before
+      expression: oldObject.?status.orValue({})
+    - name: after
+      expression: object.?status.orValue({})
+    - name: home
+      expression: oldObject.?status.?placement.?node.orValue('')
+  validations:
+    - expression: variables.node != ''
+      message: an agent needs the token of a pod on its node
+      reason: Forbidden
+    - expression: variables.target != 'leases' || object.metadata.name == variables.node
+      message: an agent may write only its own node's lease
+      reason: Forbidden
+    - expression: >-
+        variables.target != 'events' || [object, oldObject].all(it, it == null || (
+          it.?source.?host.orValue('') == variables.node &&
+          it.involvedObject.?apiVersion.orValue('').startsWith('bulkhead.dev/')))
+      message: an agent may write only its own node's events
+      reason: Forbidden
+    - expression: variables.target != 'status' || variables.before.?placement == variables.after.?placement
+      message: an agent may not change a placement
+      reason: Forbidden
+    # An image or a network that is copied to several nodes has an entry for each in `nodes`.
+    - expression: >-
+        variables.target != 'status' || variables.home == variables.node || (
+          variables.home == '' && request.resource.resource in ['images', 'networks'] &&
+          [variables.before, variables.after].all(status,
+            status.all(field, field == 'nodes' || variables.before[?field] == variables.after[?field]) &&
+            status.?nodes.orValue({}).all(node,
+              node == variables.node || variables.before.?nodes[?node] == variables.after.?nodes[?node])))
+      message: an agent may write only its own node's statuses
+      reason: Forbidden
+    - expression: >-
+        variables.target != 'object' || (
+          variables.home == variables.node && has(oldObject.metadata.deletionTimestamp) &&
+          object.spec == oldObject.spec &&
+          ['labels', 'annotations', 'ownerReferences'].all(field, dyn(object.metadata)[?field] == dyn(oldObject.metadata)[?field]) &&
+          object.metadata.?finalizers.orValue([]) == oldObject.metadata.?finalizers.orValue([]).filter(name, name != 'bulkhead.dev/node'))
+      message: an agent may only release an object that is being deleted from its own node
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: agents.bulkhead.dev}
+spec: {policyName: agents.bulkhead.dev, validationActions: [Deny]}

@@ -40,8 +40,9 @@ pub struct Node {
 }
 
 pub struct Cluster {
-    /// The scheduler, Kubernetes' controllers and Bulkhead's.
+    /// The scheduler and Kubernetes' controllers.
     helpers: Vec<Running>,
+    pub controller: Option<Running>,
     api_server: Option<Running>,
     etcd: Option<Running>,
     pub site: Site,
@@ -49,6 +50,16 @@ pub struct Cluster {
 
 pub fn repository(path: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+fn write_config(site: &Site, name: &str, user: Value) {
+    let config = json!({
+        "apiVersion": "v1", "kind": "Config", "current-context": "it",
+        "clusters": [{"name": "it", "cluster": {"server": format!("https://{CONTROL_PLANE}:6443"), "certificate-authority": site.path("certificate")}}],
+        "users": [{"name": "it", "user": user}],
+        "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+    });
+    site.write(name, config.to_string().as_bytes());
 }
 
 impl Cluster {
@@ -59,24 +70,19 @@ impl Cluster {
         site.write("users", USERS.as_bytes());
         let own = rcgen::generate_simple_self_signed([CONTROL_PLANE.into()]).unwrap();
         site.write("key", own.signing_key.serialize_pem().as_bytes());
-        let certificate = site.write("certificate", own.cert.pem().as_bytes());
+        site.write("certificate", own.cert.pem().as_bytes());
         for user in ["admin", "tenant", "controller", "agent", "scheduler"] {
-            let config = json!({
-                "apiVersion": "v1", "kind": "Config", "current-context": "it",
-                "clusters": [{"name": "it", "cluster": {"server": format!("https://{CONTROL_PLANE}:6443"), "certificate-authority": certificate}}],
-                "users": [{"name": "it", "user": {"token": user}}],
-                "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
-            });
-            site.write(user, config.to_string().as_bytes());
+            write_config(&site, user, json!({"token": user}));
         }
-        let mut cluster = Self { helpers: Vec::new(), api_server: None, etcd: None, site };
+        let mut cluster =
+            Self { helpers: Vec::new(), controller: None, api_server: None, etcd: None, site };
         cluster.start_afresh();
         cluster
     }
 
     /// On an empty store.
     pub fn start_afresh(&mut self) {
-        (self.helpers, self.api_server, self.etcd) = Default::default();
+        (self.helpers, self.controller, self.api_server, self.etcd) = Default::default();
         let _ = fs::remove_dir_all(self.site.path("etcd"));
         self.etcd = Some(self.spawn(
             "etcd".into(),
@@ -98,12 +104,14 @@ impl Cluster {
                 --controllers clusterrole-aggregation,daemonset,deployment,garbagecollector,namespace,replicaset,resourcequota,serviceaccount",
                 "admin",
             ),
-            self.spawn(
-                program().with_file_name("bulkhead-kube"),
-                "controller --lost-after 8s",
-                "controller",
-            ),
         ];
+        self.start_controller();
+    }
+
+    pub fn start_controller(&mut self) {
+        self.controller = None;
+        let program = program().with_file_name("bulkhead-kube");
+        self.controller = Some(self.spawn(program, "controller --lost-after 8s", "controller"));
     }
 
     pub fn start_api_server(&mut self) {
@@ -194,15 +202,38 @@ impl Cluster {
             "status": {"capacity": room, "allocatable": room, "addresses": [{"type": "InternalIP", "address": address}]},
         });
         self.apply(&node.to_string());
+        self.issue_token(name);
+    }
+
+    /// Makes the user `agent-NODE`, with a token that is bound to the agent's pod on that node.
+    fn issue_token(&self, node: &str) {
+        let pod = eventually("the node has an agent's pod", || {
+            let pods = self.kubectl(&format!(
+                "get pods -n bulkhead-system -l app.kubernetes.io/name=bulkhead-agent --field-selector spec.nodeName={node} -o name"
+            ));
+            pods.trim().strip_prefix("pod/").map(String::from)
+        });
+        let token = self.kubectl(&format!(
+            "create token agent -n bulkhead-system --bound-object-kind Pod --bound-object-name {pod}"
+        ));
+        // A credential that has expired is read again for each call, so a running agent gets the next token at once.
+        let version = "client.authentication.k8s.io/v1";
+        let status = json!({"token": token.trim(), "expirationTimestamp": "2000-01-01T00:00:00Z"});
+        let credential = json!({"apiVersion": version, "kind": "ExecCredential", "status": status});
+        let file = self.site.path(&format!("token-{node}"));
+        fs::rename(self.site.write("token", credential.to_string().as_bytes()), &file).unwrap();
+        let exec = json!({"apiVersion": version, "command": "cat", "args": [file], "interactiveMode": "Never"});
+        write_config(&self.site, &format!("agent-{node}"), json!({"exec": exec}));
     }
 
     pub fn start_agent(&self, node: &mut Node) {
         node.agent = None;
         let words =
             format!("agent --node {} --state-dir {}", node.name, node.daemon.state_dir.display());
+        let user = format!("agent-{}", node.name);
         node.agent = Some(
             node.namespace
-                .enter(|| self.spawn(program().with_file_name("bulkhead-kube"), &words, "agent")),
+                .enter(|| self.spawn(program().with_file_name("bulkhead-kube"), &words, &user)),
         );
     }
 }
@@ -211,6 +242,10 @@ impl Drop for Cluster {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let objects = self.try_kubectl("admin", "get bulkhead -A -o jsonpath={range.items[*]}{.kind}/{.metadata.name}:{.status}{'\\n'}{end}").stdout;
+            let storage = self
+                .try_kubectl("admin", "get resourcequotas,leases -A -o jsonpath={..annotations}")
+                .stdout;
+            eprintln!("{}", String::from_utf8_lossy(&storage));
             let log = fs::read_to_string(self.site.path("bulkhead-kube.log")).unwrap_or_default();
             let server =
                 fs::read_to_string(self.site.path("kube-apiserver.log")).unwrap_or_default();

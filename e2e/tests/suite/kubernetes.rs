@@ -206,12 +206,7 @@ fn the_examples_apply_and_a_tenant_stays_off_the_hosts() {
             "4Gi"
         );
 
-        eventually("each node has an agent's pod", || {
-            let pods = cluster.kubectl(
-                "get pods -n bulkhead-system -l app.kubernetes.io/name=bulkhead-agent -o wide",
-            );
-            nodes.iter().all(|node| pods.contains(node.name)).then_some(())
-        });
+        an_agent_writes_only_for_its_node(cluster, node.as_str().unwrap());
 
         // It waits for room where its volume is, though the other node is empty.
         cluster.kubectl("delete machine/web --timeout=60s");
@@ -358,5 +353,152 @@ fn the_examples_apply_and_a_tenant_stays_off_the_hosts() {
         assert!(
             nodes.iter().all(|node| node.daemon.get("volume/private")["spec"]["size"] == "1Mi")
         );
+
+        nothing_that_bulkhead_writes_has_a_path(cluster);
+        a_quota_of_storage_holds_across_nodes(cluster, nodes);
     });
+}
+
+/// `home` is the node of `machine/web` and `volume/data`.
+fn an_agent_writes_only_for_its_node(cluster: &Cluster, home: &str) {
+    let other = if home == "left" { "right" } else { "left" };
+    let (own, stranger) = (format!("agent-{home}"), format!("agent-{other}"));
+    let assert_refused = |user: &str, words: &str, reason: &str| {
+        assert_has(&String::from_utf8(cluster.try_kubectl(user, words).stderr).unwrap(), reason);
+    };
+    for (user, object, field, reason) in [
+        (&*stranger, "volume/data", "/status/phase", "only its own node's statuses"),
+        (&stranger, "network/lan", "/status/phase", "only its own node's statuses"),
+        (
+            &stranger,
+            "network/lan",
+            &format!("/status/nodes/{home}"),
+            "only its own node's statuses",
+        ),
+        (&own, "volume/data", "/status/placement/node", "may not change a placement"),
+        ("agent", "volume/data", "/status/phase", "needs the token of a pod"),
+    ] {
+        let (kind, name) = object.split_once('/').unwrap();
+        let path = format!("/apis/bulkhead.dev/v1alpha1/namespaces/default/{kind}s/{name}/status");
+        let refusal = eventually("the write is not out of date", || {
+            let mut changed = cluster.get(object);
+            *changed.pointer_mut(field)? = other.into();
+            cluster.site.write("changed", changed.to_string().as_bytes());
+            let output = cluster.try_kubectl(user, &format!("replace --raw {path} -f changed"));
+            String::from_utf8(output.stderr).ok().filter(|refusal| !refusal.contains("Conflict"))
+        });
+        assert_has(&refusal, reason);
+    }
+    // `kubectl patch` reads the object first, which an agent may not. Applying on the server does not.
+    let apply = "apply --server-side --force-conflicts --validate=false -f changed";
+    let lease = format!(
+        "{{apiVersion: coordination.k8s.io/v1, kind: Lease, metadata: {{name: {home}, namespace: bulkhead-system}}}}"
+    );
+    let event = format!(
+        "{{apiVersion: v1, kind: Event, metadata: {{name: news}}, source: {{host: {home}}}, \
+        involvedObject: {{apiVersion: bulkhead.dev/v1alpha1, kind: Volume, namespace: default, name: data}}}}"
+    );
+    for (user, change, reason) in [
+        (&stranger, lease, "only its own node's lease"),
+        (&stranger, event, "only its own node's events"),
+        (&own, volume("data", "size: 8Gi"), "may only release"),
+    ] {
+        cluster.site.write("changed", format!("---\n{change}").as_bytes());
+        assert_refused(user, apply, reason);
+    }
+}
+
+/// The operator's manifests have the paths, and each of these objects fails because of one.
+fn nothing_that_bulkhead_writes_has_a_path(cluster: &Cluster) {
+    let on_left = |name| format!("name: {name}, annotations: {{bulkhead.dev/node: left}}");
+    cluster.apply(
+        &[
+            manifest("Image", "name: absent", "disk: /hidden/disk"),
+            manifest("Volume", &on_left("clone"), "size: 1Mi, source: {image: absent}"),
+            manifest("Volume", &on_left("device"), "hostPath: /hidden/device"),
+            manifest(
+                "Volume",
+                &on_left("locked"),
+                "size: 32Mi, encryption: {keyFile: /hidden/key}",
+            ),
+            manifest("Share", &on_left("tree"), "hostPath: /hidden/tree"),
+        ]
+        .concat(),
+    );
+    let objects = "volume/clone volume/device volume/locked share/tree";
+    let statuses = eventually("their node has reported on each", || {
+        let reasons =
+            cluster.kubectl(&format!("get {objects} -o jsonpath={{..conditions[0].reason}}"));
+        let is_reported = |reason: &&str| !["Placed", "Starting"].contains(reason);
+        (reasons.split_whitespace().filter(is_reported).count() == 4)
+            .then(|| cluster.kubectl(&format!("get {objects} -o jsonpath={{..status}}")))
+    });
+    assert_has(&statuses, "host path");
+    let written = statuses + &cluster.kubectl("get events,pods,leases,resourcequotas -A -o yaml");
+    assert!(!written.contains("/hidden"), "{written}");
+}
+
+fn a_quota_of_storage_holds_across_nodes(cluster: &mut Cluster, nodes: &[Node; 2]) {
+    let on = |node: &Node, kind: &str, name: &str, spec: &str| {
+        let annotations = format!("annotations: {{bulkhead.dev/node: {}}}", node.name);
+        manifest(kind, &format!("name: {name}, namespace: small, {annotations}"), spec)
+    };
+    let disk = |node: &Node, size: &str| on(node, "Volume", node.name, &format!("size: {size}"));
+    let await_size = |cluster: &Cluster, node: &Node, size: &str| {
+        let goal = format!("jsonpath={{.status.size}}={size}");
+        cluster.wait(&format!("volume/{} -n small", node.name), &goal);
+    };
+    let await_no_room = |cluster: &Cluster, node: &Node, amount: &str| {
+        eventually("its status says that it has no room", || {
+            let status = cluster.get(&format!("volume/{} -n small", node.name))["status"].take();
+            status
+                .to_string()
+                .contains(&format!("no room has been found for {amount}"))
+                .then_some(())
+        });
+    };
+    let await_part = |node: &Node, part: &str| {
+        eventually("the node has its part", || {
+            (node.daemon.get("namespace/small")["spec"]["quota"]["storage"] == part).then_some(())
+        });
+    };
+    cluster.apply(&manifest("Namespace", "name: small", "quota: {storage: 64Mi}"));
+    cluster.wait("tenant/small", "condition=Ready");
+
+    // Of two that are declared at once, only one fits.
+    cluster.apply(&nodes.each_ref().map(|node| disk(node, "40Mi")).concat());
+    let has_disk = |node: &&Node| names(node, "volumes").contains(&format!("volume/{}", node.name));
+    let first = eventually("one is made", || nodes.iter().find(has_disk));
+    let second = nodes.iter().find(|node| node.name != first.name).unwrap();
+    await_part(first, "64Mi");
+    await_no_room(cluster, second, "40Mi");
+    assert!(!has_disk(&second));
+
+    // A new controller takes spare room from one node for the other, though the tenant's object has gone.
+    cluster.kubectl("delete tenant/small");
+    cluster.start_controller();
+    cluster.apply(&(disk(first, "40Mi") + &disk(second, "8Mi")));
+    await_size(cluster, second, "8Mi");
+    await_part(first, "48Mi");
+    await_part(second, "16Mi");
+
+    // A snapshot counts on the other node too, and so does what a share without a size holds.
+    second.daemon.run(&format!("volume snapshot -n small {} kept", second.name));
+    await_part(first, "44Mi");
+    cluster.apply(&(disk(first, "52Mi") + &on(second, "Share", "files", "")));
+    await_no_room(cluster, first, "12Mi");
+    cluster.wait("share/files -n small", "condition=Ready");
+    let share = second.daemon.get("share/files -n small");
+    let directory = std::path::Path::new(share["status"]["directory"].as_str().unwrap());
+    fs::write(directory.join("file"), vec![1; 3 << 20]).unwrap();
+    eventually("the share's files count against the other node", || {
+        let quota = first.daemon.get("namespace/small")["spec"]["quota"]["storage"].take();
+        (bulkhead_proto::quantity::bytes(quota.as_str()?) < 43 << 20).then_some(())
+    });
+    let status = cluster.get(&format!("volume/{} -n small", first.name))["status"].take();
+    assert_eq!([&status["phase"], &status["size"]], ["Ready", "40Mi"]);
+
+    // Room that is freed on one node goes to what waits on the other.
+    second.daemon.run("delete -n small snapshot/kept");
+    await_size(cluster, first, "52Mi");
 }
