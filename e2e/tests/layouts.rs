@@ -32,7 +32,7 @@ struct Contract {
 fn what_passes_between_a_backends_processes_changes_only_with_the_format() {
     let contract = Contract {
         constant: "bulkhead_host::parcel::FORMAT",
-        recorded: (7, 0x7d641e73),
+        recorded: (7, 0x1053a755),
         sources: &["host/src", "recovery/src", "vhost-backends/src", "vmms/src"],
         others: &[
             "component-images/abi/src",
@@ -60,7 +60,7 @@ fn what_passes_between_a_backends_processes_changes_only_with_the_format() {
 fn a_sealed_components_window_changes_only_with_its_version() {
     let contract = Contract {
         constant: "bulkhead_abi::VERSION",
-        recorded: (6, 0x0333a2cb),
+        recorded: (6, 0xb0e3cbf3),
         sources: &["component-images/abi/src"],
         others: &[],
         by_hand: &["component-images/abi/src"],

@@ -14,6 +14,7 @@ pub mod process;
 pub mod program;
 pub mod receipt;
 pub mod seating;
+pub mod secret;
 pub mod shelf;
 pub mod signaller;
 pub mod space;

@@ -59,6 +59,11 @@ impl Layout {
         Ok(Self { base, regions, memory_bytes, entry: base + image.entry as u64 })
     }
 
+    /// The last part of the memory file.
+    pub fn stack(&self) -> Range<usize> {
+        self.memory_bytes - STACK_BYTES..self.memory_bytes
+    }
+
     /// As if the entry point had been called.
     pub fn stack_pointer(&self) -> u64 {
         self.base + self.memory_bytes as u64 - 8

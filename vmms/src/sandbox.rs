@@ -1,17 +1,20 @@
 //! What a tender needs from a running component, whichever way it is isolated.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bulkhead_abi::Window;
+use bulkhead_abi::disk::{LAYERS_IN_WINDOW, Layers, MAX_PASSPHRASE_BYTES, SCRATCH_IN_WINDOW};
 use bulkhead_abi::entry::Phase;
 use bulkhead_host::clock::CpuClock;
 use bulkhead_host::confine::{Confinement, Syscalls};
 use bulkhead_host::memory::{self, Shared, Sharing};
 use bulkhead_host::parcel::{Fd, ParcelError};
 use bulkhead_host::process::await_readable;
+use bulkhead_host::secret;
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
 use vm_memory::{VolatileMemory, VolatileSlice};
@@ -20,6 +23,12 @@ use crate::layout::Layout;
 use crate::process::Launcher;
 use crate::sealed::Hypervisor;
 use crate::{Boot, Image, Snapshot};
+
+/// Where a disk's component is given its passphrase and its keys. It copies them only to its stack.
+const KEYS_IN_WINDOW: [Range<usize>; 2] = [
+    SCRATCH_IN_WINDOW..SCRATCH_IN_WINDOW + MAX_PASSPHRASE_BYTES,
+    LAYERS_IN_WINDOW..LAYERS_IN_WINDOW + size_of::<Layers>(),
+];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
@@ -66,6 +75,8 @@ pub(crate) struct Furnishing<'a> {
     pub memory: &'a Fd,
     pub window: &'a Shared<Window>,
     pub doorbell: &'a Fd,
+    /// Its stack must be locked in memory.
+    pub holds_keys: bool,
 }
 
 impl Furnishing<'_> {
@@ -94,6 +105,19 @@ pub(crate) trait Runner {
 pub struct Sandbox {
     runner: Box<dyn Runner>,
     window: Shared<Window>,
+    holds_keys: bool,
+}
+
+impl Drop for Sandbox {
+    /// The window's file may outlive the mapping that locks it.
+    fn drop(&mut self) {
+        if self.holds_keys {
+            self.runner.stop();
+            for range in KEYS_IN_WINDOW {
+                secret::wipe(self.window.mapping(), range);
+            }
+        }
+    }
 }
 
 impl Sandbox {
@@ -168,17 +192,26 @@ enum Engine {
 pub struct Monitor {
     engine: Engine,
     doorbell: Fd,
+    holds_keys: bool,
 }
 
 impl Monitor {
-    pub fn new(isolation: Isolation, confinement: Confinement) -> Result<Self, VmmError> {
+    /// If its components will hold keys, it keeps those out of swap, or makes no sandbox.
+    pub fn new(
+        isolation: Isolation,
+        confinement: Confinement,
+        holds_keys: bool,
+    ) -> Result<Self, VmmError> {
+        if holds_keys {
+            secret::raise_limit();
+        }
         let engine = match isolation {
             Isolation::Microvm => Engine::Sealed(Hypervisor::open()?),
             Isolation::Process => Engine::Process(Launcher::spawn(confinement)?),
         };
         let doorbell =
             eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(io::Error::from)?;
-        Ok(Self { engine, doorbell: doorbell.into() })
+        Ok(Self { engine, doorbell: doorbell.into(), holds_keys })
     }
 
     /// An eventfd that is written when a component rings or exits.
@@ -199,6 +232,7 @@ impl Monitor {
         &self,
         list: Syscalls,
     ) -> Result<Syscalls, bulkhead_host::confine::ConfineError> {
+        let list = if self.holds_keys { list.allow(&[libc::SYS_mlock]) } else { list };
         match self.engine {
             Engine::Sealed(_) => crate::sealed::allow_syscalls(list),
             Engine::Process(_) => Ok(list.allow(&[libc::SYS_pidfd_send_signal])),
@@ -244,13 +278,25 @@ impl Monitor {
     }
 
     fn furnish(&self, phase: Phase, layout: &Layout, memory: &Fd) -> Result<Sandbox, VmmError> {
-        let window = Shared::create("bulkhead-window")?;
-        let furnishing =
-            Furnishing { phase, layout, memory, window: &window, doorbell: &self.doorbell };
+        let window = Shared::<Window>::create("bulkhead-window")?;
+        let holds_keys = self.holds_keys && phase == Phase::Serve;
+        if holds_keys {
+            for range in KEYS_IN_WINDOW {
+                secret::lock(window.mapping(), range)?;
+            }
+        }
+        let furnishing = Furnishing {
+            phase,
+            layout,
+            memory,
+            window: &window,
+            doorbell: &self.doorbell,
+            holds_keys,
+        };
         let runner: Box<dyn Runner> = match &self.engine {
             Engine::Sealed(hypervisor) => Box::new(hypervisor.microvm(&furnishing)?),
             Engine::Process(launcher) => Box::new(launcher.component(&furnishing)?),
         };
-        Ok(Sandbox { runner, window })
+        Ok(Sandbox { runner, window, holds_keys })
     }
 }

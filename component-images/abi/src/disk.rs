@@ -19,6 +19,7 @@ pub const MAX_RANGE_SECTORS: u32 = 1 << 21;
 /// An image and its backing files.
 pub const MAX_LAYERS: usize = 16;
 pub const MAX_PASSPHRASE_BYTES: usize = 64 << 10;
+pub const MAX_KEY_BYTES: usize = 64;
 pub const SCRATCH_BYTES: usize = 19 << 20;
 pub const JOURNAL_RECORDS: usize = 33;
 
@@ -69,12 +70,18 @@ pub enum Errand {
     Grow,
     /// As `Open`, but frees nothing, so it needs no room on the disk.
     Check,
+    /// As `Grow`, but beside the requests, and only if no table has to move. Else it changes nothing.
+    Extend,
 }
 
 impl Errand {
     /// If not, the layers keep the keys that an earlier survey found.
     pub fn unlocks(self) -> bool {
-        !matches!(self, Self::Tidy | Self::Grow)
+        !matches!(self, Self::Tidy | Self::Grow | Self::Extend)
+    }
+
+    pub fn is_growth(self) -> bool {
+        matches!(self, Self::Grow | Self::Extend)
     }
 }
 
@@ -110,7 +117,9 @@ pub struct Layer {
     /// The clusters from here up to `cluster_limit` are free, and zeros.
     pub first_free_cluster: u64,
     pub cluster_limit: u64,
-    pub reserved: [u8; 10],
+    /// What a file with internal snapshots or compressed clusters holds that no write can reuse.
+    pub retained_bytes: u64,
+    pub reserved: [u8; 2],
     pub format: u8,
     pub version: u8,
     pub cluster_bits: u8,
@@ -118,21 +127,43 @@ pub struct Layer {
     pub compression: u8,
     /// Zero unless it is encrypted.
     pub key_bytes: u8,
-    pub key: [u8; 64],
+}
+
+pub type Key = [AtomicU64; MAX_KEY_BYTES / 8];
+
+/// A key lies beside its [`Layer`] and not in it, so that no copy of it is made by accident.
+#[derive(FromBytes)]
+#[repr(C)]
+struct LayerWords {
+    layer: [AtomicU64; 8],
+    key: Key,
 }
 
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct Layers([[AtomicU64; 16]; MAX_LAYERS]);
+pub struct Layers([LayerWords; MAX_LAYERS]);
 
 impl Layers {
     pub fn get(&self, index: usize) -> Layer {
-        transmute!(self.0[index].each_ref().map(|word| word.load(Relaxed)))
+        transmute!(self.0[index].layer.each_ref().map(|word| word.load(Relaxed)))
     }
 
     pub fn set(&self, index: usize, layer: Layer) {
-        let values: [u64; 16] = transmute!(layer);
-        self.0[index].iter().zip(values).for_each(|(word, value)| word.store(value, Relaxed));
+        let values: [u64; 8] = transmute!(layer);
+        self.0[index].layer.iter().zip(values).for_each(|(word, value)| word.store(value, Relaxed));
+    }
+
+    pub fn key(&self, index: usize) -> &Key {
+        &self.0[index].key
+    }
+
+    /// A word at a time, so that no key passes through the caller's stack.
+    pub fn copy_keys_from(&self, other: &Self) {
+        for (ours, theirs) in self.0.iter().zip(&other.0) {
+            for (to, from) in ours.key.iter().zip(&theirs.key) {
+                to.store(from.load(Relaxed), Relaxed);
+            }
+        }
     }
 }
 
@@ -152,3 +183,4 @@ pub struct DiskPage {
 }
 
 pub const SCRATCH_IN_WINDOW: usize = offset_of!(Window, disk) + offset_of!(DiskPage, scratch);
+pub const LAYERS_IN_WINDOW: usize = offset_of!(Window, disk) + offset_of!(DiskPage, layers);

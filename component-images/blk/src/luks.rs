@@ -1,19 +1,22 @@
 //! LUKS1 with `aes-xts-plain64`, alone or inside qcow2.
+//!
+//! The host locks only the stack and parts of the window in memory. So no key or passphrase may be
+//! on the heap, or in a variable of an `async` function, which is on the heap too.
 
-use alloc::boxed::Box;
 use alloc::format;
 use alloc::string::String;
 use alloc::vec;
 use alloc::vec::Vec;
+use core::sync::atomic::Ordering::Relaxed;
 
 use aes::cipher::KeyInit;
 use aes::{Aes128, Aes256};
-use bulkhead_abi::disk::{Format, SECTOR_BYTES};
+use bulkhead_abi::disk::{Format, Key, MAX_KEY_BYTES, MAX_PASSPHRASE_BYTES, SECTOR_BYTES};
 use pbkdf2::pbkdf2_hmac;
 use sha2::{Digest, Sha256, Sha512};
 use xts_mode::{Xts128, get_tweak_default};
 use zerocopy::big_endian::{U16, U32};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
 use crate::error::{Error, Result, ensure};
 use crate::host::Host;
@@ -62,12 +65,19 @@ pub(crate) enum Way {
     Decrypt,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a box would put the key on the heap")]
 pub(crate) enum Cipher {
-    Short(Box<Xts128<Aes128>>),
-    Long(Box<Xts128<Aes256>>),
+    Short(Xts128<Aes128>),
+    Long(Xts128<Aes256>),
 }
 
 impl Cipher {
+    /// Of a key that a survey has found.
+    pub fn of(key: &Key, key_bytes: u8) -> Option<Self> {
+        let bytes: [u8; MAX_KEY_BYTES] = transmute!(key.each_ref().map(|word| word.load(Relaxed)));
+        Self::new(&bytes[..key_bytes.into()])
+    }
+
     /// None unless the key has 32 or 64 bytes.
     pub fn new(key: &[u8]) -> Option<Self> {
         let (data, tweak) = key.split_at(key.len() / 2);
@@ -83,7 +93,7 @@ impl Cipher {
                 Aes256::new_from_slice(tweak).ok()?,
             ))
         };
-        short().map(|xts| Self::Short(xts.into())).or_else(|| Some(Self::Long(long()?.into())))
+        short().map(Self::Short).or_else(|| long().map(Self::Long))
     }
 
     fn apply(&self, way: Way, offset: u64, bytes: &mut [u8]) {
@@ -123,22 +133,21 @@ fn diffuse<D: Digest>(bytes: &mut [u8]) {
 }
 
 impl Hash {
-    /// A key is spread over stripes so that wiping any part of them destroys it.
-    fn merge(&self, stripes: &[u8], key_bytes: usize) -> Vec<u8> {
-        let mut key = vec![0; key_bytes];
-        for (index, stripe) in stripes.chunks(key_bytes).enumerate() {
-            if index > 0 {
-                (self.diffuse)(&mut key);
+    /// A key is spread over stripes so that wiping any part of them destroys it. This merges one
+    /// sector of them into the key.
+    fn merge(&self, key: &mut [u8], sector_index: usize, sector: &[u8; SECTOR]) {
+        for (index, stripe) in sector.chunks(key.len()).enumerate() {
+            if sector_index > 0 || index > 0 {
+                (self.diffuse)(key);
             }
             key.iter_mut().zip(stripe).for_each(|(to, from)| *to ^= from);
         }
-        key
     }
 
     fn open_slot(&self, slot: &Slot, passphrase: &[u8], key_bytes: usize) -> Cipher {
-        let mut key = vec![0; key_bytes];
-        (self.derive)(passphrase, &slot.salt, slot.iterations.get(), &mut key);
-        Cipher::new(&key).expect("the key's length has been checked")
+        let key = &mut [0; MAX_KEY_BYTES][..key_bytes];
+        (self.derive)(passphrase, &slot.salt, slot.iterations.get(), key);
+        Cipher::new(key).expect("the key's length has been checked")
     }
 
     fn digest(&self, header: &Header, key: &[u8]) -> [u8; 20] {
@@ -168,15 +177,16 @@ impl Header {
         u64::from(self.payload_sector) * SECTOR_BYTES
     }
 
-    /// The header and its slots are the `len` bytes at `offset`. Returns the volume's key.
+    /// The header and its slots are the `len` bytes at `offset`. The passphrase is at the start of
+    /// the scratch. Puts the layer's key in its place, and returns its length.
     pub async fn unlock(
         &self,
         host: &Host,
         layer: usize,
         (offset, len): (u64, u64),
-        passphrase: &[u8],
-    ) -> Result<Vec<u8>> {
-        ensure(!passphrase.is_empty(), Error::NoKey)?;
+        passphrase_bytes: usize,
+    ) -> Result<u8> {
+        ensure(passphrase_bytes > 0, Error::NoKey)?;
         let hash = match text(&self.hash).as_str() {
             "sha256" => SHA256,
             "sha512" => SHA512,
@@ -187,14 +197,40 @@ impl Header {
             let (start, bytes) = (u64::from(slot.sector) * SECTOR_BYTES, key_bytes * STRIPES);
             let is_sound = slot.stripes == STRIPES as u32 && start + bytes as u64 <= len;
             ensure(is_sound, Error::Damaged("a key slot lies outside the LUKS header"))?;
-            let mut stripes = host.read(layer, offset + start, bytes).await?;
-            hash.open_slot(slot, passphrase, key_bytes).apply(Way::Decrypt, 0, &mut stripes);
-            let key = hash.merge(&stripes, key_bytes);
-            if hash.digest(self, &key) == self.digest {
-                return Ok(key);
+            let stripes = host.read(layer, offset + start, bytes).await?;
+            if self.try_slot(host, &hash, (slot, &stripes), passphrase_bytes, layer) {
+                return Ok(key_bytes as u8);
             }
         }
-        Err(if passphrase.ends_with(b"\n") { Error::WrongKeyWithBreak } else { Error::WrongKey })
+        let mut last = [0];
+        host.peek(passphrase_bytes - 1, &mut last);
+        Err(if last == *b"\n" { Error::WrongKeyWithBreak } else { Error::WrongKey })
+    }
+
+    fn try_slot(
+        &self,
+        host: &Host,
+        hash: &Hash,
+        (slot, stripes): (&Slot, &[u8]),
+        passphrase_bytes: usize,
+        layer: usize,
+    ) -> bool {
+        let key_bytes = self.key_bytes.get() as usize;
+        let passphrase = &mut [0; MAX_PASSPHRASE_BYTES][..passphrase_bytes];
+        host.peek(0, passphrase);
+        let cipher = hash.open_slot(slot, passphrase, key_bytes);
+        let mut key = [0; MAX_KEY_BYTES];
+        for (index, mut sector) in stripes.as_chunks().0.iter().copied().enumerate() {
+            cipher.apply(Way::Decrypt, (index * SECTOR) as u64, &mut sector);
+            hash.merge(&mut key[..key_bytes], index, &sector);
+        }
+        let is_right = hash.digest(self, &key[..key_bytes]) == self.digest;
+        if is_right {
+            for (word, bytes) in host.page.layers.key(layer).iter().zip(key.as_chunks().0) {
+                word.store(u64::from_ne_bytes(*bytes), Relaxed);
+            }
+        }
+        is_right
     }
 }
 
@@ -207,7 +243,7 @@ pub fn create<E>(
     const SLOT_SECTORS: usize = (KEY_BYTES * STRIPES / SECTOR).next_multiple_of(8);
     let (mut header, mut bytes, mut id) = (Header::new_zeroed(), vec![0; HEADER_BYTES], [0; 16]);
     let stripes = &mut bytes[FIRST_SLOT_SECTOR * SECTOR..][..KEY_BYTES * STRIPES];
-    for random in [&mut *stripes, &mut header.digest_salt, &mut header.slots[0].salt, &mut id] {
+    for random in [&mut header.digest_salt[..], &mut header.slots[0].salt, &mut id] {
         randomize(random)?;
     }
     (id[6], id[8]) = (id[6] & 0x0f | 0x40, id[8] & 0x3f | 0x80);
@@ -229,9 +265,16 @@ pub fn create<E>(
     }
     [header.slots[0].state, header.slots[0].iterations, header.digest_iterations] =
         [ACTIVE, ITERATIONS, ITERATIONS / 8].map(U32::new);
-    // Random stripes merge into a random key.
-    header.digest = SHA256.digest(&header, &SHA256.merge(stripes, KEY_BYTES));
-    SHA256.open_slot(&header.slots[0], passphrase, KEY_BYTES).apply(Way::Encrypt, 0, stripes);
+    // Random stripes merge into a random key. They reach the heap only encrypted.
+    let cipher = SHA256.open_slot(&header.slots[0], passphrase, KEY_BYTES);
+    let (mut key, mut sector) = ([0; KEY_BYTES], [0; SECTOR]);
+    for (index, encrypted) in stripes.chunks_mut(SECTOR).enumerate() {
+        randomize(&mut sector)?;
+        SHA256.merge(&mut key, index, &sector);
+        cipher.apply(Way::Encrypt, (index * SECTOR) as u64, &mut sector);
+        encrypted.copy_from_slice(&sector);
+    }
+    header.digest = SHA256.digest(&header, &key);
     bytes[..size_of::<Header>()].copy_from_slice(header.as_bytes());
     Ok(bytes)
 }

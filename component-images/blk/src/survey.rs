@@ -3,7 +3,6 @@
 //! Nothing is written until every layer has been found sound.
 
 use alloc::rc::Rc;
-use alloc::vec;
 
 use bulkhead_abi::disk::{DiskSettings, Errand, Format, Layer, SECTOR_BYTES};
 use bulkhead_abi::{Call, Command, Op};
@@ -30,19 +29,17 @@ async fn survey(
     settings: &DiskSettings,
 ) -> core::result::Result<(), (usize, Error)> {
     let errand = Errand::from_repr(settings.errand).expect("the errand is known");
-    let mut passphrase = vec![0; settings.passphrase_bytes as usize];
-    host.peek(0, &mut passphrase);
-    host.zero(0, passphrase.len().next_multiple_of(8));
-    let passphrase = errand.unlocks().then_some(&passphrase[..]);
+    let passphrase = errand.unlocks().then_some(settings.passphrase_bytes as usize);
 
     let of_top = |error| (0, error);
     let mut top = open(host, settings, 0, passphrase).await.map_err(of_top)?;
     if let Some(passphrase) = passphrase {
         let is_plain = host.page.layers.get(0).key_bytes == 0;
-        ensure(passphrase.is_empty() || !is_plain, Error::NotEncrypted).map_err(of_top)?;
+        ensure(passphrase == 0 || !is_plain, Error::NotEncrypted).map_err(of_top)?;
         for index in 1..settings.layers.into() {
             open(host, settings, index, Some(passphrase)).await.map_err(|error| (index, error))?;
         }
+        host.zero(0, passphrase.next_multiple_of(8));
     }
     resize(host, settings, top.as_mut()).await.map_err(of_top)?;
     if matches!(errand, Errand::Verify | Errand::Export) {
@@ -51,12 +48,12 @@ async fn survey(
     Ok(())
 }
 
-/// With no passphrase, the layer keeps the key that it has.
+/// `passphrase` is its length in the scratch. With none, the layer keeps the key that it has.
 async fn open<'a>(
     host: &'a Host,
     settings: &DiskSettings,
     index: usize,
-    passphrase: Option<&[u8]>,
+    passphrase: Option<usize>,
 ) -> Result<Option<Image<'a>>> {
     let mut layer = host.page.layers.get(index);
     let format = |layer: &Layer| Format::from_repr(layer.format).expect("the format is known");
@@ -64,7 +61,7 @@ async fn open<'a>(
         (index + 1 < settings.layers.into()).then(|| format(&host.page.layers.get(index + 1)));
     let (image, keys) = match format(&layer) {
         Format::Qcow2 => {
-            let image = if settings.errand == Errand::Grow as u8 {
+            let image = if Errand::from_repr(settings.errand).is_some_and(Errand::is_growth) {
                 Image::resume(host, &layer, below).await?
             } else {
                 Image::open(host, index, &layer, below, index == 0 && settings.read_only == 0)
@@ -93,9 +90,7 @@ async fn open<'a>(
     };
     if let Some((keys, passphrase)) = keys.zip(passphrase) {
         let header = luks::Header::read(host, index, keys.0).await?;
-        let key = header.unlock(host, index, keys, passphrase).await?;
-        layer.key[..key.len()].copy_from_slice(&key);
-        layer.key_bytes = key.len() as u8;
+        layer.key_bytes = header.unlock(host, index, keys, passphrase).await?;
     }
     host.page.layers.set(index, layer);
     Ok(image)
@@ -115,6 +110,14 @@ async fn resize(host: &Host, settings: &DiskSettings, image: Option<&mut Image<'
         ensure(base <= bytes, Error::LargerBase(base))?;
     }
     match image {
+        Some(image) if settings.errand == Errand::Extend as u8 => {
+            if image.grow_in_place(bytes).await? {
+                image.describe(&mut layer);
+            } else {
+                // No size tells the surveyor that the tables have to move.
+                layer.bytes = 0;
+            }
+        }
         Some(image) => {
             if settings.errand == Errand::Check as u8 {
                 image.keep_leaks();

@@ -27,6 +27,7 @@ crate::tests! {
     another_program_fills_xfs [Kvm, Mounts, Program("mkfs.xfs")],
     another_program_fills_btrfs [Kvm, Mounts, Program("mkfs.btrfs")],
     a_quota_counts_what_an_image_holds_beyond_its_size [Kvm, Program(QEMU_IMG)],
+    an_import_with_snapshots_counts_with_all_that_it_can_grow_to [Kvm, Program(QEMU_IMG)],
     a_quota_counts_an_import_and_an_export_that_are_under_way [Kvm],
 }
 
@@ -162,12 +163,43 @@ fn a_quota_counts_what_an_image_holds_beyond_its_size() {
     }
     let acme = |words: &str| as_tenant(&daemon, "acme", words);
     run(&mut acme("volume import a fat --format qcow2"));
-    await_used(&daemon, "acme", |used| (5 << 20..6 << 20).contains(&used));
+    await_used(&daemon, "acme", |used| (6 << 20..7 << 20).contains(&used));
     run(&mut acme("volume snapshot a one"));
     assert_has(&refusal(&mut acme("volume snapshot a two")), "quota");
     assert_has(&refusal(&mut acme("volume import b fat --format qcow2")), "quota");
     assert_has(&refusal(&mut apply_as(&daemon, "acme", &volume("b", "size: 4Mi"))), "quota");
     await_used(&daemon, "acme", |used| (10 << 20..12 << 20).contains(&used));
+}
+
+fn an_import_with_snapshots_counts_with_all_that_it_can_grow_to() {
+    let daemon = Daemon::start(&[]);
+    let set_quota = |storage: &str| {
+        let quota = format!("quota: {{storage: {storage}}}");
+        daemon.apply(&bulkhead_e2e::daemon::manifest("Namespace", "name: default", &quota));
+    };
+    daemon.site.write("raw", &vec![1; 7 * MEBIBYTE]);
+    qemu_img(&daemon.site.dir, "convert -f raw -O qcow2 raw fat");
+    qemu_img(&daemon.site.dir, "resize fat 8M");
+    qemu_img(&daemon.site.dir, "snapshot -c s fat");
+    set_quota("12Mi");
+    assert_has(&refusal(&mut daemon.command("volume import a fat --format qcow2")), "quota");
+    set_quota("17Mi");
+    daemon.run("volume import a fat --format qcow2");
+    let counted = quantity::bytes(
+        daemon.wait("volume/a", "condition=Ready")["status"]["held"].as_str().unwrap(),
+    );
+    assert_has(&refused(&daemon, &volume("b", "size: 4Mi")), "quota");
+    assert_has(&refusal(&mut daemon.command("volume resize a 12Mi")), "quota");
+
+    let mut tenant = connect(&daemon, "volume/a");
+    for offset in (0..8 << 20).step_by(64 << 10) {
+        tenant.write(offset, &[2; 512]);
+    }
+    let file = daemon.state_dir.join("volumes/default/a.img").metadata().unwrap();
+    let held = std::os::unix::fs::MetadataExt::blocks(&file) * 512;
+    assert!((14 << 20..=counted).contains(&held), "{held} held and {counted} counted");
+    daemon.run("volume resize a 9Mi");
+    await_used(&daemon, "default", |used| used == counted + (1 << 20));
 }
 
 fn a_quota_counts_an_import_and_an_export_that_are_under_way() {

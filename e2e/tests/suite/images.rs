@@ -1,7 +1,7 @@
 //! qcow2 and LUKS in a standalone backend, judged by QEMU's tools and by cryptsetup.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -29,6 +29,8 @@ crate::tests! {
     a_snapshot_is_of_one_instant [Program(QEMU_IMG)],
     limits_hold_and_are_no_hang,
     a_key_is_used_once_and_shown_nowhere [Program(QEMU_IMG), Program("cryptsetup")],
+    every_copy_of_a_key_is_locked_in_memory [Root, Program(QEMU_IMG), Program("cryptsetup")],
+    a_key_that_cannot_be_locked_is_refused [Root, Program(QEMU_IMG), Program("setpriv")],
 }
 
 const BYTES: usize = 16 << 20;
@@ -515,5 +517,93 @@ fn a_key_is_used_once_and_shown_nowhere() {
     assert!(shown.len() >= 7 || !rustix::process::geteuid().is_root());
     for part in [PASSPHRASE.as_bytes(), &volume_key[..16], &volume_key[32..48], &secret[..16]] {
         assert!(shown.iter().all(|bytes| !bytes.windows(part.len()).any(|window| window == part)));
+    }
+}
+
+/// Searches a process's writable memory. Returns the mapping of each find, and whether it is
+/// locked and left out of core dumps.
+fn find_in_memory(pid: i32, parts: &[&[u8]]) -> Vec<(String, bool)> {
+    let memory = fs::File::open(format!("/proc/{pid}/mem")).unwrap();
+    let (mut found, mut mapping) = (Vec::new(), "");
+    let mappings = fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap();
+    for line in mappings.lines() {
+        if line.split(' ').next().is_some_and(|first| !first.ends_with(':')) {
+            mapping = line;
+        }
+        let Some(flags) = line.strip_prefix("VmFlags:").filter(|flags| flags.contains(" wr"))
+        else {
+            continue;
+        };
+        let (start, end) = mapping.split(' ').next().unwrap().split_once('-').unwrap();
+        let [start, end] = [start, end].map(|edge| u64::from_str_radix(edge, 16).unwrap());
+        let mut bytes = vec![0; (end - start) as usize];
+        if memory.read_exact_at(&mut bytes, start).is_ok()
+            && bytes.windows(16).any(|there| there[0] != 0 && parts.contains(&there))
+        {
+            found.push((mapping.into(), flags.contains(" lo") && flags.contains(" dd")));
+        }
+    }
+    found
+}
+
+fn every_copy_of_a_key_is_locked_in_memory() {
+    let volume_key = *b"the volume's own key, of which no part may ever be seen anywhere";
+    let has_kvm = bulkhead_vmms::check_kvm().is_ok();
+    for isolation in ["process"].into_iter().chain(has_kvm.then_some("microvm")) {
+        let site = Site::default();
+        site.write("key", PASSPHRASE.as_bytes());
+        site.write("volume-key", &volume_key);
+        let words = "luksFormat -q --type luks1 --pbkdf-force-iterations 1000 --volume-key-file volume-key disk.img key";
+        run(Command::new(find_program("cryptsetup").unwrap())
+            .args(words.split(' '))
+            .current_dir(&site.dir));
+        let flags = format!("--format=luks --key-file=key --isolation {isolation}");
+        let backend = serve(site, "--version", &flags);
+        let mut tenant = Tenant::connect(&backend.socket);
+        tenant.write(0, &[1; 512]);
+        for fault in [Fault::KillTender, Fault::Crash] {
+            backend.inject(fault);
+        }
+        backend.ask(&Request::Resize(32 << 20));
+        assert_eq!(tenant.read(0, 512), [1; 512]);
+
+        let status = backend.await_whole();
+        let supervisor = Some(status.supervisor_pid);
+        let pids = [
+            supervisor,
+            status.deputy_pid,
+            status.tender_pid,
+            status.standby_pid,
+            status.component_pid,
+        ];
+        let mut copies = Vec::new();
+        for pid in pids.into_iter().flatten() {
+            assert_eq!(find_in_memory(pid, &[&PASSPHRASE.as_bytes()[..16]]), []);
+            copies.extend(find_in_memory(pid, &volume_key.chunks(16).collect::<Vec<_>>()));
+        }
+        // The window has a second mapping, for the component, of the pages that the tender locks.
+        let is_window = |mapping: &str| mapping.contains("bulkhead-window");
+        assert!(
+            copies.iter().any(|(mapping, is_locked)| is_window(mapping) && *is_locked),
+            "{copies:#?}"
+        );
+        assert!(
+            copies.iter().all(|(mapping, is_locked)| is_window(mapping) || *is_locked),
+            "{copies:#?}"
+        );
+    }
+}
+
+fn a_key_that_cannot_be_locked_is_refused() {
+    let site = Site::default();
+    site.write("key", PASSPHRASE.as_bytes());
+    qemu_img(&site.dir, &format!("create {SECRET} -f luks -o {LUKS} disk.img 1M"));
+    // The first is too low for the supervisor, and the second only for a component's stack.
+    for limit in ["--memlock=0", "--memlock=200000"] {
+        let backend = site.command(&["--format=luks", "--key-file=key"]);
+        let mut limited = Command::new("prlimit");
+        limited.args([limit, "setpriv", "--bounding-set=-ipc_lock,-sys_resource"]);
+        limited.arg(backend.get_program()).args(backend.get_args()).current_dir(&site.dir);
+        assert_has(&refusal(&mut limited), "RLIMIT_MEMLOCK");
     }
 }

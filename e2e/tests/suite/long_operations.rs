@@ -30,6 +30,8 @@ crate::tests! {
     an_import_and_a_snapshot_are_whole_or_gone_wherever_the_daemon_dies [Kvm],
     a_stalled_snapshot_fails_and_lets_writes_go_on [Mounts],
     a_growth_that_waits_for_its_disk_holds_no_read [Mounts],
+    a_growth_moves_no_table_that_has_room [Program(QEMU_IMG)],
+    a_growth_that_stops_in_its_hold_lets_reads_and_overwrites_go_on [Program(QEMU_IMG)],
     a_snapshot_ends_with_its_client [Kvm],
     growth_survives_the_death_of_any_process [Program(QEMU_IMG)],
     a_growth_and_a_deletion_can_be_cancelled [Kvm, Mounts, Program(QEMU)],
@@ -214,6 +216,75 @@ fn a_growth_that_waits_for_its_disk_holds_no_read() {
         drop(frozen);
         assert_eq!(growing.join().unwrap().unwrap().disk.unwrap().bytes, 1 << 30);
     });
+}
+
+/// Only a move of the tables waits for the host's disk while requests are held.
+fn a_growth_moves_no_table_that_has_room() {
+    for cache in ["--cache=cached", "--cache=direct"] {
+        let site = Site::default();
+        fs::write(&site.image, bulkhead_blk::qcow2::create(None, None)).unwrap();
+        let mut backend = site.serve(&["--format=qcow2", "--size=1Mi", cache]);
+        let mut tenant = Tenant::connect(&backend.socket);
+        tenant.write(0, &[1; 512]);
+        let table_offsets = || {
+            let mut offsets = [0; 16];
+            File::open(&backend.image).unwrap().read_exact_at(&mut offsets, 40).unwrap();
+            offsets
+        };
+        let before = table_offsets();
+        for bytes in [1 << 30, 4 << 40] {
+            backend.ask(&Request::Resize(bytes));
+            tenant.write(bytes - 512, &[2; 512]);
+            assert_eq!(tenant.read(bytes - 512, 512), [2; 512]);
+        }
+        assert_eq!(table_offsets(), before);
+        assert_eq!(tenant.read(0, 512), [1; 512]);
+        drop(tenant);
+        assert!(backend.stop().success());
+        image::assert_clean(&backend.dir, "disk.img");
+    }
+}
+
+/// With the supervisor stopped, nobody ends the hold: as if the disk stalled, or all had died.
+fn a_growth_that_stops_in_its_hold_lets_reads_and_overwrites_go_on() {
+    let site = Site::default();
+    site.write("raw", &[[1; 512], [0; 512]].concat().repeat(4));
+    qemu_img(&site.dir, "convert -S 512 -f raw -O qcow2 -o cluster_size=512 raw disk.img");
+    qemu_img(&site.dir, "resize disk.img 1M");
+    let mut backend = site.serve(&["--format=qcow2"]);
+    let mut tenant = Tenant::connect(&backend.socket);
+    assert_eq!(tenant.read(0, 512), [1; 512]);
+    let supervisor = Process::open(backend.await_whole().supervisor_pid).unwrap();
+    let line = format!("surveyor\0{}\0", backend.image.display());
+    let is_surveyor = |proc: &std::path::Path| {
+        fs::read_to_string(proc.join("cmdline")).is_ok_and(|found| found.ends_with(&line))
+    };
+    let length = || backend.image.metadata().unwrap().len();
+    let before = length();
+    std::thread::scope(|scope| {
+        // Tables of this size take hundreds of synchronous writes.
+        scope.spawn(|| backend.control.ask(&Request::Resize(100 << 30)));
+        eventually("the tables are being moved", || (length() > before).then_some(()));
+        supervisor.signal(Signal::STOP);
+        let surveyors = process::find(is_surveyor);
+        surveyors.iter().for_each(Process::kill);
+        let first_write = tenant.submit_write(512 << 10, &[3; 512]);
+        let read = tenant.submit_read(0, 512);
+        let is_served = tenant.try_collect(Duration::from_secs(3)).is_some();
+        if is_served {
+            tenant.write(1024, &[2; 512]);
+        }
+        supervisor.signal(Signal::CONT);
+        assert!(is_served && !surveyors.is_empty());
+        assert_eq!(tenant.result(&read).1, [1; 512]);
+        assert_eq!(tenant.finish(&first_write).0, 0);
+    });
+    drop(tenant);
+    assert!(backend.stop().success());
+    image::assert_clean(&backend.dir, "disk.img");
+    backend.run_again();
+    let mut tenant = Tenant::connect(&backend.socket);
+    assert_eq!([tenant.read(1024, 512), tenant.read(512 << 10, 512)], [[2; 512], [3; 512]]);
 }
 
 fn a_snapshot_ends_with_its_client() {

@@ -257,6 +257,9 @@ fn an_encrypted_volume_opens_in_other_tools() {
     daemon.wait("volume/again", "condition=Ready");
     assert_eq!(connect(&daemon, "volume/again").read(512, 512), [7; 512]);
     assert_has(&daemon.wait("volume/wrong", "phase=Failed").to_string(), "the key is wrong");
+    daemon.apply(&volume("wrong", &format!("{key}, source: {{snapshot: plain}}")));
+    daemon.wait("volume/wrong", "condition=Ready");
+    assert_eq!(connect(&daemon, "volume/wrong").read(512, 512), [7; 512]);
     daemon.run("support-bundle -o bundle");
     let shown = [
         daemon.log(),

@@ -2,27 +2,31 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use bulkhead_abi::disk::SECTOR_BYTES;
 use bulkhead_backends::config::{BackingFile, DiskConfig, Format};
 use bulkhead_backends::tender::survey::{Errand, Survey, SurveyError, read_passphrase};
 use bulkhead_backends::{DiskError, DiskImage};
 use bulkhead_blk::{luks, qcow2};
 use bulkhead_host::confine::{Account, Confinement, Reservation, ReserveError};
 use bulkhead_host::space::Space;
-use bulkhead_host::staging;
+use bulkhead_host::{secret, staging};
 use bulkhead_proto::{
     CommonStatus, ImageSpec, Key, Kind, Object, Source, VolumeSnapshotSpec, VolumeSpec, quantity,
     rules,
 };
 use bulkhead_vmms::Isolation;
+use rustix::fs::{XattrFlags, fsetxattr, getxattr};
 
 use super::reconcile::Unmet;
 use super::store::State;
 use super::{Daemon, steps};
 
 pub const WAITING_FOR_SOURCE: &str = "WaitingForSource";
+/// The attribute of an imported file that has its retained bytes, in decimal.
+const RETAINED: &str = "user.bulkhead.retained";
 
 #[derive(Debug, thiserror::Error)]
 pub enum DisksError {
@@ -94,6 +98,24 @@ pub fn held_beyond(file: &Path, declared: u64) -> String {
     if held > declared { quantity::format(held) } else { String::new() }
 }
 
+/// Records what a qcow2 file holds in internal snapshots and compressed clusters. A guest's writes
+/// take new clusters, so the file can outgrow its size by that much.
+pub fn set_retained(file: &File, bytes: u64) -> io::Result<()> {
+    Ok(fsetxattr(file, RETAINED, bytes.to_string().as_bytes(), XattrFlags::empty())?)
+}
+
+/// As [`held_beyond`], but a file that retains bytes counts with the most that its guest can make of it.
+pub fn held_by_volume(file: &Path, size: u64) -> String {
+    let mut digits = [0; 20];
+    let len = getxattr(file, RETAINED, &mut digits).unwrap_or(0);
+    let retained = String::from_utf8_lossy(&digits[..len]).parse().unwrap_or(0);
+    let most = size.saturating_add(retained);
+    match held_beyond(file, most) {
+        held if held.is_empty() && retained > 0 => quantity::format(most),
+        held => held,
+    }
+}
+
 /// Moves the object's incoming file into place, if it has one.
 pub fn take_incoming(daemon: &Daemon, object: &Object, path: &Path) -> io::Result<()> {
     let incoming = daemon.layout.incoming_file(object);
@@ -131,22 +153,50 @@ pub fn backing(
     [vec![file(&spec.format, daemon.layout.snapshot_file(&key))], beneath].concat()
 }
 
+fn new_keys(spec: &VolumeSpec) -> Result<Option<Vec<u8>>, DisksError> {
+    let Some(encryption) = &spec.encryption else { return Ok(None) };
+    let passphrase = read_passphrase(encryption.key_file.as_ref())?;
+    let mut random = File::open("/dev/urandom")?;
+    let randomize = |bytes: &mut [u8]| io::Read::read_exact(&mut random, bytes);
+    Ok(Some(secret::on_locked_stack(|| luks::create(passphrase.bytes(), randomize))??))
+}
+
+fn blank_qcow2(base: Option<&BackingFile>, keys: Option<&[u8]>) -> Vec<u8> {
+    let name = base.map(|base| base.path.to_string_lossy());
+    qcow2::create(name.as_deref().zip(base.map(|base| base.format)), keys)
+}
+
+/// Gives an encrypted clone a key for its present passphrase, if its file is still as [`create`]
+/// made it. Such a file has no size, and so no data: no passphrase has opened all of its layers.
+pub fn rekey_if_blank(
+    path: &Path,
+    spec: &VolumeSpec,
+    base: &BackingFile,
+) -> Result<(), DisksError> {
+    let blank = blank_qcow2(Some(base), Some(&vec![0; luks::HEADER_BYTES]));
+    let file = File::options().read(true).write(true).open(path)?;
+    let mut header = [0; SECTOR_BYTES as usize];
+    file.read_exact_at(&mut header, 0)?;
+    if blank.starts_with(&header)
+        && file.metadata()?.len() == blank.len() as u64
+        && let Some(keys) = new_keys(spec)?
+    {
+        // In place, since its origin knows the inode. If this is cut short, it is done again.
+        file.write_all_at(&blank_qcow2(Some(base), Some(&keys)), 0)?;
+        file.sync_all()?;
+    }
+    Ok(())
+}
+
 /// Of no size: the backend grows it as it starts.
 pub fn create(
     path: &Path,
     spec: &VolumeSpec,
     base: Option<&BackingFile>,
 ) -> Result<(), DisksError> {
-    let passphrase =
-        spec.encryption.as_ref().map(|key| read_passphrase(key.key_file.as_ref())).transpose()?;
-    let randomize =
-        |bytes: &mut [u8]| io::Read::read_exact(&mut File::open("/dev/urandom")?, bytes);
-    let keys = passphrase.map(|passphrase| luks::create(&passphrase, randomize)).transpose()?;
-    let name = base.map(|base| base.path.to_string_lossy());
+    let keys = new_keys(spec)?;
     let content = match format_of(spec) {
-        Format::Qcow2 => {
-            qcow2::create(name.as_deref().zip(base.map(|base| base.format)), keys.as_deref())
-        }
+        Format::Qcow2 => blank_qcow2(base, keys.as_deref()),
         Format::Raw | Format::Luks => keys.unwrap_or_default(),
     };
     let dir = path.with_file_name("");

@@ -47,6 +47,11 @@ impl Word {
         self.set(self.get().wrapping_add(amount));
     }
 
+    /// Returns whether it had the expected value.
+    pub fn replace_if(&self, expected: u64, value: u64) -> bool {
+        self.0.compare_exchange(expected, value, Release, Acquire).is_ok()
+    }
+
     pub fn take(&self) -> u64 {
         self.0.swap(0, Acquire)
     }

@@ -37,6 +37,8 @@ pub struct DiskCalls {
     now: Duration,
     /// The requests that wait for others, each with the count of wakes that it has seen.
     sleepers: Vec<(usize, u32)>,
+    /// The requests whose call is never made. They are replayed in the next generation.
+    deferred: Vec<usize>,
     on_full: OnFull,
     read_only: bool,
     board: Rc<SharedBoard>,
@@ -64,6 +66,7 @@ impl DiskCalls {
             has_layers: config.layers() > 0,
             now: Duration::ZERO,
             sleepers: Vec::new(),
+            deferred: Vec::new(),
             image: image.clone(),
             on_full: config.on_full,
             read_only: config.read_only,
@@ -108,6 +111,11 @@ impl DiskCalls {
         self.sleepers.push((slot, wakes));
     }
 
+    pub fn defer(&mut self, slot: usize) {
+        self.deferred.push(slot);
+        self.reports.push_back((slot, Progress::Held));
+    }
+
     pub fn has_sleepers(&self) -> bool {
         !self.sleepers.is_empty()
     }
@@ -119,7 +127,7 @@ impl DiskCalls {
 
     /// Whether no call is under way or due.
     pub fn is_idle(&self) -> bool {
-        self.is_quiet() && self.parked.is_empty()
+        self.is_quiet() && self.parked.is_empty() && self.deferred.is_empty()
     }
 
     pub fn next_due(&self) -> Option<Duration> {
@@ -199,6 +207,7 @@ impl DiskCalls {
             .chain(
                 self.sleepers.extract_if(.., |&mut (slot, _)| chosen(slot)).map(|(slot, _)| slot),
             )
+            .chain(self.deferred.extract_if(.., |&mut slot| chosen(slot)))
             .collect();
         for &slot in &slots {
             self.held.remove(&slot);

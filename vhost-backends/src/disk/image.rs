@@ -3,13 +3,16 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
+use std::mem::offset_of;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use bulkhead_abi::disk::{MAX_LAYERS, SECTOR_BYTES};
+use bulkhead_abi::disk::{Layers, MAX_LAYERS, SECTOR_BYTES};
 use bulkhead_host::lock::description as lock;
 use bulkhead_host::parcel::Fd;
+use bulkhead_host::secret;
 use bulkhead_host::staging::path_of;
 use bulkhead_recovery::takeover::Fence;
 use rustix::fs::{
@@ -19,6 +22,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use zerocopy::IntoBytes;
 
+use super::state::DiskState;
 use super::{Mark, Marks, SharedDisk};
 use crate::config::{BackingFile, Cache, DiskConfig, Format};
 
@@ -71,7 +75,7 @@ pub enum DiskError {
 }
 
 /// Holds the locks against other programs for as long as any process of the backend lives.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct DiskImage {
     pub locked: Fd,
     /// The supervisor's own description, which hears of a failed writeback whoever else has.
@@ -81,6 +85,11 @@ pub struct DiskImage {
     pub backing: Vec<Fd>,
     /// A [`SharedDisk`].
     state: Fd,
+    /// Each mapping of the state then locks the keys in memory.
+    pub has_keys: bool,
+    /// Keeps them locked from the end of the first survey until other processes have mapped them.
+    #[serde(skip)]
+    first_mapping: Option<Arc<SharedDisk>>,
     /// Of the file, when it was opened.
     pub bytes: u64,
     pub block_bytes: u32,
@@ -148,18 +157,24 @@ impl DiskImage {
         } else {
             0
         };
-        let image = Self {
+        let mut image = Self {
             locked: file.into(),
             witness: witness.into(),
             has_path: !["/proc", "/dev/fd"].iter().any(|dir| config.image.starts_with(dir)),
             backing,
             state: state.file().clone(),
+            has_keys: config.key_file.is_some(),
+            first_mapping: None,
             bytes,
             block_bytes,
             alignment,
             identity,
             fence_byte: WRITER_FENCE_BYTE + reader,
         };
+        if image.has_keys {
+            secret::raise_limit();
+            image.first_mapping = Some(Arc::new(image.state()?));
+        }
         if kind.is_file() && image.has_path {
             state.name.set(image.name_digest().unwrap_or(0));
         }
@@ -190,14 +205,25 @@ impl DiskImage {
     }
 
     pub fn state(&self) -> io::Result<SharedDisk> {
-        SharedDisk::open(self.state.clone())
+        let state = SharedDisk::open(self.state.clone())?;
+        if self.has_keys {
+            let start = offset_of!(DiskState, layers);
+            secret::lock(state.mapping(), start..start + size_of::<Layers>())?;
+        }
+        Ok(state)
     }
 
-    /// The same layers on a copy of the file.
+    /// The same layers on a copy of the file, without their keys.
     pub fn on_copy(&self, file: Fd) -> io::Result<Self> {
         let (ours, theirs) = (self.state()?, SharedDisk::create("bulkhead-disk")?);
         (0..=self.backing.len()).for_each(|index| theirs.layers.set(index, ours.layers.get(index)));
-        Ok(Self { locked: file, state: theirs.file().clone(), alignment: 1, ..self.clone() })
+        Ok(Self {
+            locked: file,
+            state: theirs.file().clone(),
+            has_keys: false,
+            alignment: 1,
+            ..self.clone()
+        })
     }
 
     /// Of a raw image.

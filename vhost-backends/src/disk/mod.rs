@@ -12,7 +12,7 @@ mod uring;
 pub use calls::{DiskCalls, FULL_RETRY_INTERVAL, Progress};
 pub use device::offered_device;
 pub use gate::{EngineGate, Obstacle};
-pub use hold::Hold;
+pub use hold::{Held, Hold};
 pub use image::{DiskError, DiskHandle, DiskImage, looks_like_qcow};
 pub use marks::{Mark, Marks};
 pub use state::{COPY_CHUNKS, SharedDisk};

@@ -28,7 +28,7 @@ pub struct DiskState {
     /// Moves when those or the layers have changed, and `followed` once a tender has taken that up.
     pub epoch: Word,
     pub followed: Word,
-    /// While it is set, no request is offered. The tender copies it to `held` once none is being worked on.
+    /// A [`super::Held`], or zero. The tender copies it to `held` once no request is being worked on.
     pub hold: Word,
     pub held: Word,
     /// The digest of the file's name when its path last led to it, or zero if that is not followed.

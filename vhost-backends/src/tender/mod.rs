@@ -357,12 +357,14 @@ impl<C: Component> Tender<C> {
             Life::Stopped { not_before, .. } if now < not_before => not_before - now,
             Life::Settling | Life::Running | Life::Stopped { .. } => next_beat,
         };
+        let hold_deadline = self.hold_deadline();
         self.links
             .iter()
             .filter_map(|link| link.next_due(now))
             .chain(self.disk.as_ref().and_then(DiskCalls::next_due))
             .chain(self.share.as_ref().and_then(Share::next_due))
             .chain(self.component.next_due())
+            .chain(hold_deadline)
             .map(|due| due.saturating_sub(now))
             .fold(next_look.min(next_beat), Duration::min)
     }

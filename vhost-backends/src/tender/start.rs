@@ -204,7 +204,8 @@ fn prepare(
     let open_share =
         |(directory, config)| Share::new(directory, config, SharedBoard::open(kit.board.clone())?);
     let shared = share.map(open_share).transpose()?;
-    let monitor = Monitor::new(config.isolation, config.confinement)?;
+    let holds_keys = kit.disk.as_ref().is_some_and(|image| image.has_keys);
+    let monitor = Monitor::new(config.isolation, config.confinement, holds_keys)?;
     let (Basics { board, poller, .. }, mut resources) =
         (&basics, Resources::open(kit, &basics.board)?);
     let completions = resources

@@ -15,7 +15,7 @@ use super::component::Component;
 use super::sealed::Sealed;
 use super::{Life, Tender};
 use crate::config::DiskConfig;
-use crate::disk::{DiskCalls, DiskImage, HostCall, Progress, SharedDisk};
+use crate::disk::{DiskCalls, DiskImage, DiskOp, Held, HostCall, Progress, SharedDisk};
 use crate::grant::{Action, DiskGrant, Grant};
 use crate::kit::Role;
 use crate::port::{Chain, Direction, TenantMemory};
@@ -32,13 +32,27 @@ pub struct Storage {
     complaints: u32,
     /// A request has gone in the middle of its work, and others may be waiting for that.
     pub has_forsaken: bool,
+    /// The hold that took too long, and through which this generation serves. Its tables may be
+    /// out of date, so it may read and overwrite, but allocate nothing.
+    overdue_hold: Option<Held>,
+    /// The image has grown while this generation was working on requests.
+    is_outdated: bool,
     /// A mapping that the calls in the kernel keep, and the window that it is of.
     scratch: Option<(Fd, Rc<TenantMemory>)>,
 }
 
 impl Storage {
     pub fn new((image, config): (DiskImage, DiskConfig)) -> Self {
-        Self { image, config, epoch: None, complaints: 0, has_forsaken: false, scratch: None }
+        Self {
+            image,
+            config,
+            epoch: None,
+            complaints: 0,
+            has_forsaken: false,
+            overdue_hold: None,
+            is_outdated: false,
+            scratch: None,
+        }
     }
 
     fn scratch_chain(&mut self, window: &Fd, call: HostCall) -> Option<Chain> {
@@ -78,6 +92,13 @@ impl<C: Component> Tender<C> {
         since.is_some_and(|since| !since.is_zero() && self.last_look > since + USUAL_HOLD)
     }
 
+    /// When the tender stops waiting for a surveyor.
+    pub(super) fn hold_deadline(&self) -> Option<Duration> {
+        let is_waiting =
+            matches!(self.life, Life::Running) && self.storage.as_ref()?.overdue_hold.is_none();
+        Held::of(self.disk_state.as_ref()?).filter(|_| is_waiting).map(Held::deadline)
+    }
+
     pub(super) fn follow_disk(&mut self) {
         let Some(state) = &self.disk_state else { return };
         if std::mem::replace(&mut self.limits, state.limits()) != self.limits {
@@ -99,7 +120,9 @@ impl Tender<Sealed> {
         let (page, layers) = (&self.component.sandbox.window().disk, config.layers());
         if layers > 0 {
             (0..layers.into()).for_each(|index| page.layers.set(index, state.layers.get(index)));
+            page.layers.copy_keys_from(&state.layers);
             copy_journal(state, page);
+            (storage.overdue_hold, storage.is_outdated) = (None, false);
             (storage.complaints, storage.has_forsaken) = (page.complaints.load(Relaxed), false);
         }
         self.grant = Grant::Disk(DiskGrant {
@@ -116,18 +139,38 @@ impl Tender<Sealed> {
         }
     }
 
-    /// Not while the supervisor changes the image.
+    /// Not while a surveyor changes the image, unless that takes too long.
     pub(super) fn may_offer(&mut self) -> bool {
-        let (Some(storage), Some(state)) = (&self.storage, &self.disk_state) else { return true };
-        let (hold, is_ending) = (state.hold.get(), storage.has_forsaken && self.grant.has_layers());
-        if hold == 0 && storage.epoch != Some(state.epoch.get()) {
+        let (Some(storage), Some(state)) = (&mut self.storage, &self.disk_state) else {
+            return true;
+        };
+        let (hold, has_layers) = (Held::of(state), self.grant.has_layers());
+        let is_idle = self.waiting.len() == self.requests.len();
+        let is_ending = storage.has_forsaken && has_layers;
+        let has_changed = hold.is_none() && storage.epoch != Some(state.epoch.get())
+            || storage.overdue_hold.is_some_and(|overdue| hold != Some(overdue));
+        if has_changed && has_layers && !is_idle {
+            storage.is_outdated = true;
+            return false;
+        }
+        if has_changed {
             self.brief_on_disk();
-        } else if hold != 0 && state.held.get() != hold && self.waiting.len() == self.requests.len()
-        {
-            state.held.set(hold);
+            return self.may_offer();
+        }
+        let Some(hold) = hold else { return !is_ending };
+        if is_idle && !hold.is_in_force(state) {
+            hold.put_in_force(state);
             self.board.announce();
         }
-        hold == 0 && !is_ending
+        if self.last_look < hold.deadline() {
+            return false;
+        }
+        if hold.is_pinned() {
+            storage.overdue_hold = Some(hold);
+            return !is_ending;
+        }
+        hold.cancel(state);
+        self.may_offer()
     }
 
     pub(super) fn obey_on_disk(
@@ -144,6 +187,13 @@ impl Tender<Sealed> {
         let chain = &self.requests[slot].chain;
         // None while it is under way.
         let result = match action {
+            // Every allocation begins with one of these.
+            Action::Note | Action::ScratchCall(HostCall { op: DiskOp::Commit, .. })
+                if storage.overdue_hold.is_some() =>
+            {
+                disk.defer(slot);
+                None
+            }
             Action::Call(call) => {
                 disk.start(slot, call, Rc::clone(chain), now);
                 None
@@ -224,6 +274,8 @@ impl Tender<Sealed> {
         }
         if storage.has_forsaken {
             self.rejuvenate("a queue was stopped in the middle of a request", now);
+        } else if storage.is_outdated {
+            self.rejuvenate("the image has grown in the middle of a request", now);
         } else if disk.has_sleepers() && disk.is_idle() && self.requests.at_component() == 0 {
             self.fault(Cause::LostRequest, Some("its requests all wait for each other".into()));
         }

@@ -3,7 +3,7 @@
 
 use std::cell::Cell;
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
@@ -15,17 +15,17 @@ pub use bulkhead_abi::disk::Errand;
 use bulkhead_abi::disk::{
     DiskSettings, Layer, MAX_PASSPHRASE_BYTES, SCRATCH_IN_WINDOW, SECTOR_BYTES, SERVICE,
 };
-use bulkhead_abi::fs::store_bytes;
 use bulkhead_abi::{Call, Command, Event, HostError, Op, Request};
 use bulkhead_host::confine::{ConfineError, Confinement, Reservation};
 use bulkhead_host::parcel::{self, Fd, ParcelError};
 use bulkhead_host::process::{Process, await_readable};
+use bulkhead_host::secret::Secret;
 use bulkhead_host::{clock, describe, memory, staging};
 use bulkhead_recovery::takeover::Fence;
 use bulkhead_vmms::{Image, ImageError, Isolation, Monitor, VmmError};
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate};
 use serde::{Deserialize, Serialize};
-use vm_memory::VolatileSlice;
+use vm_memory::{ReadVolatile, VolatileSlice};
 use zerocopy::{FromZeros, IntoBytes, transmute};
 
 use super::component::Component;
@@ -78,13 +78,22 @@ pub enum SurveyError {
     Io(#[from] io::Error),
 }
 
-pub fn read_passphrase(key_file: &std::path::Path) -> Result<Vec<u8>, SurveyError> {
-    let mut passphrase = Vec::new();
-    let read = |file: File| file.take(MAX_PASSPHRASE_BYTES as u64 + 1).read_to_end(&mut passphrase);
-    match File::open(key_file).and_then(read).map_err(SurveyError::KeyFile)? {
+pub fn read_passphrase(key_file: &std::path::Path) -> Result<Secret, SurveyError> {
+    let mut passphrase = Secret::with_capacity(MAX_PASSPHRASE_BYTES + 1)?;
+    File::open(key_file)
+        .and_then(|file| passphrase.fill_from(file))
+        .map_err(SurveyError::KeyFile)?;
+    match passphrase.bytes().len() {
         1..=MAX_PASSPHRASE_BYTES => Ok(passphrase),
         _ => Err(SurveyError::KeyLength),
     }
+}
+
+/// The file of a [`Secret`], which the surveyor reads straight into its window.
+#[derive(Serialize, Deserialize)]
+struct Passphrase {
+    file: Fd,
+    bytes: usize,
 }
 
 /// What it finds goes to the image's shared state.
@@ -110,13 +119,17 @@ pub struct Surveyor {
     line: OwnedFd,
     process: Option<Process>,
     _user: Option<Reservation>,
+    /// It stays locked in memory until the surveyor has gone.
+    _passphrase: Option<Secret>,
 }
 
 impl Survey {
     pub fn start(self) -> Result<Surveyor, SurveyError> {
         let key_file = self.config.key_file.as_deref().filter(|_| self.errand.unlocks());
-        let passphrase = key_file.map(read_passphrase).transpose()?.unwrap_or_default();
-        let passphrase = bulkhead_host::memory::immutable_file("bulkhead-key", &passphrase)?;
+        let secret = key_file.map(read_passphrase).transpose()?;
+        let passphrase = secret
+            .as_ref()
+            .map(|secret| Passphrase { file: secret.file().clone(), bytes: secret.bytes().len() });
         let ((line, theirs), mut program) = (parcel::pair()?, Program::new("/proc/self/exe"));
         program.arg0("bulkhead").args(ARGS).arg(&self.config.image).process_group(0).env_clear();
         let child = program.stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
@@ -124,6 +137,7 @@ impl Survey {
             line,
             process: Process::open(child.id() as i32).ok(),
             _user: self.user.clone(),
+            _passphrase: secret,
         };
         parcel::send(&surveyor.line, &(self, passphrase))?;
         Ok(surveyor)
@@ -168,8 +182,8 @@ impl Drop for Surveyor {
 /// Runs the survey on standard input. The process must have no other thread.
 pub fn run(embedded_image: EmbeddedImage) -> Result<(), SurveyError> {
     rustix::thread::set_name(c"bulkhead-survey").map_err(io::Error::from)?;
-    let (survey, passphrase): (Survey, Fd) = parcel::receive(io::stdin())?;
-    let result = conduct(&survey, &bulkhead_host::memory::read_whole(&passphrase)?, embedded_image);
+    let (survey, passphrase): (Survey, Option<Passphrase>) = parcel::receive(io::stdin())?;
+    let result = conduct(&survey, passphrase, embedded_image);
     Ok(parcel::send(io::stdin(), &result.map_err(|error| describe(&error)))?)
 }
 
@@ -183,7 +197,7 @@ fn wait_unless_dismissed(time: Duration) -> Result<(), SurveyError> {
 
 fn conduct(
     survey: &Survey,
-    passphrase: &[u8],
+    passphrase: Option<Passphrase>,
     embedded_image: EmbeddedImage,
 ) -> Result<(), SurveyError> {
     let Survey { image, config, errand, .. } = survey;
@@ -200,7 +214,7 @@ fn conduct(
         .chain(image.backing.clone())
         .collect();
     let durable = image.description(!config.read_only, libc::O_DSYNC)?;
-    let monitor = Monitor::new(survey.isolation, survey.confinement)?;
+    let monitor = Monitor::new(survey.isolation, survey.confinement, image.has_keys)?;
     survey.confinement.apply()?;
     monitor.allow_syscalls(syscalls::for_survey()?)?.enforce()?;
 
@@ -208,38 +222,11 @@ fn conduct(
         Image::open(&memory::immutable_file("bulkhead-image", embedded_image(SERVICE))?, SERVICE)?;
     let mut component = Sealed::new(monitor, program, None, Briefing::default())?;
     let calls = Calls { survey, files, durable, has_written: Cell::new(false) };
-    if *errand != Errand::Grow {
-        calls.examine(&mut component, &state, passphrase)?;
-        return calls.publish(&component, &state);
+    if *errand == Errand::Grow {
+        return calls.grow(&mut component, &state);
     }
-    let hold = Hold { state: &state, bell: survey.bell.as_ref() };
-    let was_cut_short = hold.inherit();
-    if config.bytes.is_none() && !was_cut_short {
-        return Ok(());
-    }
-    // Only qcow2 has tables, which the tender must not use while they move.
-    let holds_first = config.format() == Format::Qcow2 && !was_cut_short;
-    if holds_first {
-        calls.await_disk()?;
-        if !hold.begin() {
-            return Ok(());
-        }
-    }
-    if was_cut_short {
-        // The pool may no longer be zeros.
-        state.journal.iter().for_each(|record| record.set([0; 2]));
-    }
-    let examined = calls.examine(&mut component, &state, passphrase);
-    if examined.is_err() && holds_first && !calls.has_written.get() {
-        hold.end();
-    }
-    examined?;
-    if state.hold.is_set() || hold.begin() {
-        calls.publish(&component, &state)?;
-        state.epoch.add(1);
-        hold.end();
-    }
-    Ok(())
+    calls.examine(&mut component, &state, *errand, passphrase)?;
+    calls.publish(&component, &state)
 }
 
 struct Calls<'a> {
@@ -251,14 +238,84 @@ struct Calls<'a> {
 }
 
 impl Calls<'_> {
+    /// Returns with the size unchanged if the requests could not be held.
+    fn grow(&self, component: &mut Sealed, state: &SharedDisk) -> Result<(), SurveyError> {
+        let Survey { config, bell, .. } = self.survey;
+        let hold = Hold { state, bell: bell.as_ref() };
+        let was_cut_short = hold.inherit();
+        if was_cut_short {
+            // The pool may no longer be zeros.
+            state.journal.iter().for_each(|record| record.set([0; 2]));
+        } else if config.bytes.is_none() {
+            return Ok(());
+        } else if self.extend(component, state)? {
+            // The disk has done its part, so this hold waits only for the requests under way.
+            if hold.begin().is_some() {
+                let Layer { bytes, cluster_limit, .. } =
+                    component.sandbox.window().disk.layers.get(0);
+                self.publish_size(state, bytes, || {
+                    state.layers.set(0, Layer { bytes, cluster_limit, ..state.layers.get(0) })
+                })?;
+                state.epoch.add(1);
+                hold.end();
+            }
+            return Ok(());
+        } else {
+            if self.can_write_header(state) {
+                self.await_disk()?;
+            }
+            if !hold.begin().is_some_and(|held| hold.pin(held)) {
+                return Ok(());
+            }
+        }
+        let examined = self
+            .drop_stale_pages()
+            .and_then(|()| self.examine(component, state, Errand::Grow, None));
+        if examined.is_err() && !was_cut_short && !self.has_written.get() {
+            hold.end();
+        }
+        examined?;
+        self.publish(component, state)?;
+        state.epoch.add(1);
+        hold.end();
+        Ok(())
+    }
+
+    /// Grows the image while it is served. Returns false if qcow2 tables have to move for that.
+    fn extend(&self, component: &mut Sealed, state: &SharedDisk) -> Result<bool, SurveyError> {
+        if !self.can_write_header(state) {
+            return Ok(false);
+        }
+        self.examine(component, state, Errand::Extend, None)?;
+        Ok(component.sandbox.window().disk.layers.get(0).bytes != 0)
+    }
+
+    /// Whether that is safe beside the tender's requests. A cached write to the header would undo
+    /// a direct write to another cluster in the same page.
+    fn can_write_header(&self, state: &SharedDisk) -> bool {
+        let Survey { image, config, .. } = self.survey;
+        image.alignment == 1
+            || config.format() != Format::Qcow2
+            || u32::from(state.layers.get(0).cluster_bits) >= memory::PAGE_BYTES.ilog2()
+    }
+
+    /// A read that raced with a direct write may have left one.
+    fn drop_stale_pages(&self) -> Result<(), SurveyError> {
+        if self.survey.image.alignment > 1 {
+            fadvise(&self.files[0], 0, None, Advice::DontNeed).map_err(io::Error::from)?;
+        }
+        Ok(())
+    }
+
     /// Briefs the component, and makes its calls until it has found the layers sound.
     fn examine(
         &self,
         component: &mut Sealed,
         state: &SharedDisk,
-        passphrase: &[u8],
+        errand: Errand,
+        passphrase: Option<Passphrase>,
     ) -> Result<(), SurveyError> {
-        let Survey { image, config, errand, .. } = self.survey;
+        let Survey { image, config, .. } = self.survey;
         let lengths = image.lengths()?;
         let page = &component.sandbox.window().disk;
         let formats =
@@ -268,16 +325,22 @@ impl Calls<'_> {
                 if errand.unlocks() { Layer::new_zeroed() } else { state.layers.get(index) };
             page.layers.set(index, Layer { format: format as u8, file_bytes, ..known });
         }
-        if *errand == Errand::Grow {
+        if errand == Errand::Grow {
             copy_journal(state, page);
         }
-        store_bytes(&page.scratch, passphrase);
+        if let Some(Passphrase { file, bytes }) = &passphrase {
+            let window = component.sandbox.window_bytes();
+            window
+                .subslice(SCRATCH_IN_WINDOW, *bytes)
+                .and_then(|mut scratch| file.as_fd().read_exact_volatile(&mut scratch))
+                .map_err(io::Error::other)?;
+        }
         let (layers, wanted) = (self.files.len() as u8, config.bytes.unwrap_or(0));
         component.set_polling(POLLING);
         component.post(Event::Configure(transmute!(DiskSettings {
             layers,
-            errand: *errand as u8,
-            passphrase_bytes: passphrase.len() as u32,
+            errand: errand as u8,
+            passphrase_bytes: passphrase.map_or(0, |passphrase| passphrase.bytes as u32),
             ..image.settings(config, wanted)
         })));
         component.post(Event::Request(Request::default()));
@@ -293,13 +356,27 @@ impl Calls<'_> {
     /// Puts what the component has found where each generation gets it from.
     fn publish(&self, component: &Sealed, state: &SharedDisk) -> Result<(), SurveyError> {
         let page = &component.sandbox.window().disk;
-        let bytes = page.layers.get(0).bytes;
+        self.publish_size(state, page.layers.get(0).bytes, || {
+            (0..self.files.len()).for_each(|index| state.layers.set(index, page.layers.get(index)));
+            if self.survey.errand.unlocks() {
+                state.layers.copy_keys_from(&page.layers);
+            }
+            state.journal.iter().for_each(|record| record.set([0; 2]));
+        })
+    }
+
+    /// The layers come first, so that a tender never has a size that they do not reach.
+    fn publish_size(
+        &self,
+        state: &SharedDisk,
+        bytes: u64,
+        publish_layers: impl FnOnce(),
+    ) -> Result<(), SurveyError> {
         // Its grant follows from this, so where the size is known it has no say.
         let most = state.most_bytes.get();
         require(most == 0 || bytes <= most, Violation::BeyondDisk)?;
         state.most_bytes.set(most.max(bytes));
-        (0..self.files.len()).for_each(|index| state.layers.set(index, page.layers.get(index)));
-        state.journal.iter().for_each(|record| record.set([0; 2]));
+        publish_layers();
         let parts = [self.survey.image.lengths()?[0], bytes, bytes / 8, SLACK_BYTES];
         state.reach.set(parts.into_iter().fold(0, u64::saturating_add).min(i64::MAX as u64));
         state.bytes.set(bytes);

@@ -109,7 +109,7 @@ pub fn allowed(grant: Grant) -> Result<Syscalls, ConfineError> {
 }
 
 pub fn for_survey() -> Result<Syscalls, ConfineError> {
-    with(&[SYS_fdatasync, SYS_fallocate, SYS_writev])
+    with(&[SYS_fdatasync, SYS_fallocate, SYS_fadvise64, SYS_writev])
 }
 
 /// Whatever the service, since the domain does its work.

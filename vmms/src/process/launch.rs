@@ -12,6 +12,7 @@ use bulkhead_host::confine::{ConfineError, Confinement, Syscalls};
 use bulkhead_host::memory::Sharing;
 use bulkhead_host::parcel::{self, Fd, ParcelError};
 use bulkhead_host::process::Process;
+use bulkhead_host::secret;
 use nix::sys::signal::{self, SigHandler};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
@@ -57,6 +58,8 @@ pub fn run_launcher() -> Result<(), LaunchError> {
         libc::SYS_dup2,
         libc::SYS_exit_group,
         libc::SYS_getppid,
+        libc::SYS_madvise,
+        libc::SYS_mlock,
         libc::SYS_mmap,
         libc::SYS_munmap,
         libc::SYS_pidfd_open,
@@ -134,6 +137,10 @@ fn become_component(order: &Order, filter: &BpfProgram) -> Result<Infallible, La
         &order.window,
         0,
     )?;
+    if order.holds_keys {
+        let (base, stack) = (layout.base as usize, layout.stack());
+        secret::lock_addresses(base + stack.start..base + stack.end)?;
+    }
     // SAFETY: default dispositions run no code. The descriptors that are replaced or closed belong
     // to values that this process never uses or drops again.
     unsafe {

@@ -18,9 +18,11 @@ use bulkhead_host::confine::Confinement;
 use bulkhead_host::memory::Sharing;
 use bulkhead_host::parcel::{self, Fd};
 use bulkhead_host::process::{Process, await_readable};
+use bulkhead_host::secret;
 pub use launch::{LaunchError, run_launcher};
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
+use vm_memory::MmapRegion;
 
 use crate::layout::Layout;
 use crate::sandbox::{Furnishing, Runner};
@@ -33,6 +35,7 @@ pub const LAUNCHER_ARGS: [&str; 2] = ["internal", "launcher"];
 #[derive(Serialize, Deserialize)]
 struct Order {
     boot: bool,
+    holds_keys: bool,
     layout: Layout,
     memory: Fd,
     sharing: Sharing,
@@ -67,7 +70,13 @@ impl Launcher {
 
     /// Only one component of a launcher may run at a time.
     pub fn component(&self, furnishing: &Furnishing) -> io::Result<Component> {
+        if furnishing.holds_keys {
+            // The child has the same limit, and no way to say that it is too low.
+            let bytes = furnishing.layout.stack().len();
+            secret::lock(&MmapRegion::new(bytes).map_err(io::Error::other)?, 0..bytes)?;
+        }
         let order = Order {
+            holds_keys: furnishing.holds_keys,
             boot: furnishing.phase == Phase::Boot,
             layout: furnishing.layout.clone(),
             memory: furnishing.memory.clone(),

@@ -7,6 +7,7 @@ use std::os::fd::{FromRawFd, IntoRawFd};
 use bulkhead_abi::Window;
 use bulkhead_abi::entry::Signal;
 use bulkhead_host::memory::{self, PAGE_BYTES, Sharing};
+use bulkhead_host::secret;
 use kvm_bindings::{
     CpuId, kvm_dtable, kvm_regs, kvm_segment, kvm_sregs, kvm_userspace_memory_region,
     kvm_vcpu_events, kvm_xcrs, kvm_xsave,
@@ -47,6 +48,8 @@ pub struct Machine {
     sregs: kvm_sregs,
     xsave: kvm_xsave,
     writable: std::ops::Range<usize>,
+    /// Linux drops no locked page, so a reset wipes these instead.
+    locked_stack: Option<std::ops::Range<usize>>,
     mid_instruction: bool,
     // Dropped in this order: the mappings must outlive the VM.
     _vm: VmFd,
@@ -64,6 +67,10 @@ impl Machine {
         let layout = furnishing.layout;
         let tables = page_tables(furnishing)?;
         let memory = memory::map(furnishing.memory, 0, layout.memory_bytes, furnishing.sharing())?;
+        let locked_stack = furnishing.holds_keys.then(|| layout.stack());
+        if let Some(stack) = &locked_stack {
+            secret::lock(&memory, stack.clone())?;
+        }
         let window =
             memory::map(furnishing.window.file(), 0, size_of::<Window>(), Sharing::Shared)?;
 
@@ -107,6 +114,7 @@ impl Machine {
             sregs: ring_three(vcpu.get_sregs().map_err(to("read the special registers"))?, layout),
             xsave: vcpu.get_xsave().map_err(to("read the FPU"))?,
             writable: layout.writable(),
+            locked_stack,
             mid_instruction: false,
             vcpu,
             _vm: vm,
@@ -125,7 +133,12 @@ impl Machine {
             self.run();
         }
         self.vcpu.set_kvm_immediate_exit(0);
-        memory::revert(&self.memory, self.writable.clone())?;
+        let mut reverted = self.writable.clone();
+        if let Some(stack) = &self.locked_stack {
+            secret::wipe(&self.memory, stack.clone());
+            reverted.end = stack.start;
+        }
+        memory::revert(&self.memory, reverted)?;
         self.vcpu.set_sregs(&self.sregs).map_err(to("set the special registers"))?;
         self.vcpu.set_regs(&self.regs).map_err(to("set the registers"))?;
         self.vcpu

@@ -92,6 +92,15 @@ impl<'a> Census<'a> {
         (self.counts[(cluster - self.stretch.start) as usize] & COUNT).into()
     }
 
+    /// How many clusters of the stretch are in use.
+    pub fn used_clusters(&self) -> u64 {
+        self.counts.iter().filter(|&&count| count != 0).count() as u64
+    }
+
+    pub fn has_compressed_clusters(&self) -> bool {
+        self.counts.iter().any(|count| count & PACKED != 0)
+    }
+
     /// An entry that is not marked as own must not have a refcount of one.
     pub fn is_taken_for_shared(&self, cluster: u64) -> bool {
         self.counts[(cluster - self.stretch.start) as usize] & SHARED != 0

@@ -27,6 +27,7 @@ pub struct Image<'a> {
     pub(super) header: Header,
     first_free_cluster: u64,
     own_clusters: u64,
+    retained_bytes: u64,
     has_leaks: bool,
     /// Nothing is freed or checked again, since the image is in use or its disk is full.
     keeps_leaks: bool,
@@ -59,6 +60,7 @@ impl<'a> Image<'a> {
             header,
             first_free_cluster: 0,
             own_clusters: 0,
+            retained_bytes: 0,
             has_leaks: false,
             keeps_leaks: false,
         };
@@ -66,7 +68,7 @@ impl<'a> Image<'a> {
         Ok(image)
     }
 
-    /// The first layer of an image whose requests are held. Only its header is read.
+    /// The first layer of an image that is being served. Only its header is read.
     pub async fn resume(host: &'a Host, layer: &Layer, below: Option<Format>) -> Result<Self> {
         let header = Header::read(host, 0, below, true).await?;
         let file_end = layer.file_bytes.div_ceil(1 << header.cluster_bits);
@@ -81,6 +83,7 @@ impl<'a> Image<'a> {
             header,
             first_free_cluster,
             own_clusters: 0,
+            retained_bytes: layer.retained_bytes,
             has_leaks: false,
             keeps_leaks: true,
         })
@@ -105,6 +108,7 @@ impl<'a> Image<'a> {
             refcount_table: shape.refcount_table.get(),
             first_free_cluster: self.first_free_cluster,
             cluster_limit: self.clusters_needed(shape.bytes.get()).min(self.clusters_reached()),
+            retained_bytes: self.retained_bytes,
             version: fields.version.get() as u8,
             cluster_bits: self.header.cluster_bits,
             refcount_order: self.header.refcount_order,
@@ -148,6 +152,8 @@ impl<'a> Image<'a> {
     async fn check(&mut self, audit: Audit) -> Result<()> {
         // A compressed cluster's last sector may lie beyond the file.
         let (clusters, mut has_leaks) = (self.file_bytes.div_ceil(self.cluster_bytes()) + 1, false);
+        let mut used_clusters = 0;
+        let mut retains = self.header.fields.snapshots != 0;
         for first in (0..clusters).step_by(STRETCH_CLUSTERS as usize) {
             let census = Census::take(self, first..clusters.min(first + STRETCH_CLUSTERS)).await?;
             let mut next = census.stretch.start;
@@ -156,10 +162,14 @@ impl<'a> Image<'a> {
                 has_leaks |= self.audit(&census, next..end, audit).await?;
                 next = end;
             }
+            used_clusters += census.used_clusters();
+            retains |= census.has_compressed_clusters();
             (self.first_free_cluster, self.own_clusters) =
                 (census.first_free_cluster, census.own_clusters);
         }
         self.has_leaks = has_leaks;
+        let retained = if retains { used_clusters.saturating_sub(self.own_clusters) } else { 0 };
+        self.retained_bytes = retained * self.cluster_bytes();
         Ok(())
     }
 
@@ -248,6 +258,33 @@ impl<'a> Image<'a> {
             self.tidy().await?;
         }
         Ok(())
+    }
+
+    /// Grows it by its header alone, which no request uses, if the refcount table reaches far enough
+    /// and the L1 table's last cluster has room. Returns whether it has.
+    pub async fn grow_in_place(&mut self, bytes: u64) -> Result<bool> {
+        let (fields, size) = (&self.header.fields, self.cluster_bytes());
+        let mut shape = fields.shape;
+        let had = u64::from(shape.l1_entries);
+        let entries = bytes.div_ceil(1 << span_bits(self.header.cluster_bits)).max(had);
+        let fits = 8 * entries <= (8 * had).next_multiple_of(size)
+            && self.clusters_needed(bytes) <= self.clusters_reached().min(MAX_CLUSTERS - 1)
+            // Else the file may end within the L1 table's or the volume's last cluster.
+            && self.file_bytes.is_multiple_of(size)
+            && (fields.version != 2 || fields.snapshots == 0);
+        if !fits {
+            return Ok(false);
+        }
+        let added =
+            self.entries(shape.l1_table.get() + 8 * had, 8 * (entries - had) as usize).await?;
+        if added.iter().any(|&entry| entry != 0) {
+            return Ok(false);
+        }
+        shape.bytes.set(bytes.max(shape.bytes.get()));
+        shape.l1_entries.set(entries as u32);
+        self.host.write(Op::Commit, offset_of!(Fields, shape) as u64, shape.as_bytes()).await?;
+        self.header.fields.shape = shape;
+        Ok(true)
     }
 
     /// Leaves exact refcounts, and nothing after the last cluster that is in use.

@@ -37,7 +37,7 @@ pub enum Place {
 
 pub struct Volume {
     pub host: Rc<Host>,
-    layers: Vec<(Layer, Option<Cipher>)>,
+    layers: Vec<Layer>,
     tables: Tables,
     expander: Expander,
     allocator: Allocator,
@@ -46,24 +46,22 @@ pub struct Volume {
 impl Volume {
     pub fn new(host: Rc<Host>, settings: &DiskSettings) -> Self {
         let layers = (0..settings.layers.into()).map(|index| host.page.layers.get(index));
-        let layers: Vec<_> = layers
-            .map(|layer| (layer, Cipher::new(&layer.key[..layer.key_bytes.into()])))
-            .collect();
+        let layers: Vec<_> = layers.collect();
         Self {
             tables: Tables::new(Rc::clone(&host), settings.alignment as usize),
             expander: Expander::default(),
-            allocator: Allocator::new(Rc::clone(&host), layers[0].0),
+            allocator: Allocator::new(Rc::clone(&host), layers[0]),
             layers,
             host,
         }
     }
 
     pub fn top(&self) -> &Layer {
-        &self.layers[0].0
+        &self.layers[0]
     }
 
     pub fn is_encrypted(&self, layer: usize) -> bool {
-        self.layers[layer].1.is_some()
+        self.layers[layer].key_bytes > 0
     }
 
     /// Takes a command for a raw disk. Returns the last call, or else what follows the last one.
@@ -89,7 +87,7 @@ impl Volume {
 
     /// The place of the first of these bytes in one layer, and how many of them follow it there.
     async fn place(&self, index: usize, offset: u64, len: usize) -> Result<(Place, usize)> {
-        let layer = &self.layers[index].0;
+        let layer = &self.layers[index];
         let inside = layer.bytes.saturating_sub(offset).min(len as u64) as usize;
         match inside {
             0 => Ok((Place::Zeros, len)),
@@ -172,8 +170,7 @@ impl Volume {
                 self.apply_cipher(layer, Way::Decrypt, offset, at, len);
             }
             Place::Compressed { cluster, skip } => {
-                let _turn =
-                    self.expander.expand(host, layer, &self.layers[layer].0, cluster).await?;
+                let _turn = self.expander.expand(host, layer, &self.layers[layer], cluster).await?;
                 for done in (0..len).step_by(8) {
                     host.set_entry(at + done, host.entry(EXPANDED_AT + skip + done));
                 }
@@ -184,7 +181,10 @@ impl Volume {
 
     /// qcow2 numbers its sectors from the file's start, and plain LUKS from the payload's.
     fn apply_cipher(&self, layer: usize, way: Way, offset: u64, at: usize, len: usize) {
-        if let (layer, Some(cipher)) = &self.layers[layer] {
+        let (key, layer) = (self.host.page.layers.key(layer), &self.layers[layer]);
+        // It is made for each call, so that it is only ever on the stack.
+        if layer.key_bytes > 0 {
+            let cipher = Cipher::of(key, layer.key_bytes).expect("a survey has checked its length");
             let origin = if layer.format == Format::Luks as u8 { layer.start } else { 0 };
             cipher.apply_in(&self.host, way, offset - origin, at, len);
         }

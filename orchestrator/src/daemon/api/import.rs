@@ -121,7 +121,7 @@ fn create(
         }
         let Some(file) = file else { return Ok(()) };
         let declared = quantity::bytes(&volume.spec::<VolumeSpec>().size);
-        let held = disks::held_beyond(&staging::path_of(file), declared);
+        let held = disks::held_by_volume(&staging::path_of(file), declared);
         let status = VolumeStatus { held, ..Default::default() }.encode_to_vec();
         let (namespace, before) =
             (&volume.meta().namespace, transaction.usage(&volume.meta().namespace));
@@ -203,10 +203,22 @@ async fn verify(daemon: &Daemon, file: &File, spec: &VolumeSpec) -> Result<(), S
     let refuse = |error: DisksError| {
         Status::invalid_argument(format!("the image is refused: {}", describe(&error)))
     };
-    let start = || Ok(disks::survey(daemon, config, Errand::Verify, &spec.isolation)?.start()?);
-    let surveyor = block_in_place(start).map_err(refuse)?;
+    let start = || {
+        let survey = disks::survey(daemon, config, Errand::Verify, &spec.isolation)?;
+        Ok((survey.image.state()?, survey.start()?))
+    };
+    let (state, surveyor) = block_in_place(start).map_err(refuse)?;
     while !await_readable(&[surveyor.as_fd()], Some(Duration::ZERO)) {
         tokio::time::sleep(SURVEY_RECHECK).await;
     }
-    block_in_place(|| surveyor.finish()).map_err(|error| refuse(error.into()))
+    block_in_place(|| surveyor.finish()).map_err(|error| refuse(error.into()))?;
+    match state.layers.get(0).retained_bytes {
+        0 => Ok(()),
+        retained => block_in_place(|| disks::set_retained(file, retained)).map_err(|error| {
+            Status::failed_precondition(format!(
+                "cannot record what the image's snapshots and compressed clusters hold: {error}; \
+                 flatten it with `qemu-img convert`"
+            ))
+        }),
+    }
 }

@@ -18,6 +18,7 @@ pub fn check(
     admission @ Admission { daemon, state, key, new, old, .. }: &Admission,
 ) -> Result<(), Invalid> {
     let served = old.map(|old| old.status::<VolumeStatus>().size).filter(|size| !size.is_empty());
+    let holds_more = old.is_some_and(|old| !old.status::<VolumeStatus>().held.is_empty());
     let (spec, old) = (new.spec::<VolumeSpec>(), old.map(Object::spec::<VolumeSpec>));
     match (spec.size.is_empty(), spec.host_path.is_empty()) {
         (true, true) => {
@@ -45,6 +46,10 @@ pub fn check(
     if let Some(old) = old {
         if old.host_path != spec.host_path {
             return Err(Invalid::new("spec.hostPath", "cannot change; make another volume"));
+        }
+        // Until it has a size, the quota cannot tell how much of what it holds lies beyond that.
+        if holds_more && served.is_none() && old.source.is_none() && old.size != spec.size {
+            return Err(Invalid::new("spec.size", "can change once the volume has been ready"));
         }
         // A growth that has not taken place can be cancelled.
         let least = served

@@ -13,6 +13,7 @@ use bulkhead_abi::disk::{SERIAL_BYTES, SERVICE};
 use bulkhead_backends::config::{BackingFile, Format, Limits};
 use bulkhead_backends::control::{self, ControlError, DiskStatus, Request, Status};
 use bulkhead_backends::{Mark, Marks};
+use bulkhead_host::describe;
 use bulkhead_proto::{Invalid, Key, Object, VolumeSpec, VolumeStatus, quantity};
 use serde_json::json;
 
@@ -57,8 +58,12 @@ impl Controller for Volumes {
     fn usage(&self, volume: &Object) -> Usage {
         let (spec, status) = (volume.spec::<VolumeSpec>(), volume.status::<VolumeStatus>());
         // A growth may have taken place just as it was cancelled.
-        let sizes = [&spec.size, &status.size, &status.held].map(|size| quantity::bytes(size));
-        let storage = sizes.into_iter().filter(|_| spec.host_path.is_empty()).max().unwrap_or(0);
+        let [wanted, size, held] =
+            [&spec.size, &status.size, &status.held].map(|size| quantity::bytes(size));
+        // What it holds beyond its size stays as it grows.
+        let excess = held.saturating_sub(if size == 0 { wanted } else { size });
+        let storage =
+            if spec.host_path.is_empty() { wanted.max(size).saturating_add(excess) } else { 0 };
         Usage { volumes: 1, storage, ..Usage::default() }
     }
 
@@ -403,6 +408,17 @@ impl<'a, 'b> Volume<'a, 'b> {
             self.report("Failed", Err(failure), None)?;
             return Ok(Some(wait));
         }
+        // A wrong passphrase may have gone into the file, which the right one would not open.
+        if !has_served
+            && self.spec.host_path.is_empty()
+            && self.spec.encryption.is_some()
+            && self.pass.object.status::<VolumeStatus>().phase == "Failed"
+            && let Some(base) = self.backing().first()
+            && let Err(error) = disks::rekey_if_blank(&self.file(), &self.spec, base)
+        {
+            self.report("Failed", Err(("CannotCreate", describe(&error))), None)?;
+            return Ok(Some(HEARTBEAT));
+        }
         daemon.witnesses.watch(&self.pass.object, &self.file());
         // A VMM that is waiting to reconnect must never find the port closed to it.
         let owner = self.port_owner().map(|uid| format!("--socket-owner={uid}"));
@@ -428,13 +444,14 @@ impl<'a, 'b> Volume<'a, 'b> {
     }
 
     /// `before` stands while the file is not the volume's own, or cannot be found by its path.
-    fn held(&self, ready: &Result<(), Unmet>, before: String) -> String {
+    fn held(&self, ready: &Result<(), Unmet>, size: &str, before: String) -> String {
         let is_away = matches!(ready, Err((origin::FOREIGN | origin::REPLACED | "FileMissing", _)))
             || !self.file().exists();
         if is_away || !self.spec.host_path.is_empty() {
             before
         } else {
-            disks::held_beyond(&self.file(), quantity::bytes(&self.spec.size))
+            let size = if size.is_empty() { &self.spec.size } else { size };
+            disks::held_by_volume(&self.file(), quantity::bytes(size))
         }
     }
 
@@ -445,18 +462,19 @@ impl<'a, 'b> Volume<'a, 'b> {
         backend: Option<&Status>,
     ) -> Result<(), ReconcileError> {
         let before: VolumeStatus = self.pass.object.status();
+        let size = backend
+            .and_then(|backend| backend.disk.as_ref())
+            .map_or(before.size, |disk| quantity::format(disk.bytes));
         let status = VolumeStatus {
             socket: self.socket().display().to_string(),
-            size: backend
-                .and_then(|backend| backend.disk.as_ref())
-                .map_or(before.size, |disk| quantity::format(disk.bytes)),
             machine: self.machine().map(|machine| machine.meta().name.clone()).unwrap_or_default(),
             format: disks::format_of(&self.spec).to_string(),
             attached: backend.is_some_and(|backend| backend.connected),
             writes_lost: backend
                 .and_then(|backend| backend.disk.as_ref())
                 .map_or(self.has_lost_writes, |disk| disk.flush_failed),
-            held: self.held(&ready, before.held),
+            held: self.held(&ready, &size, before.held),
+            size,
             ..Default::default()
         };
         let [ready, (name, up_to_date)] =
