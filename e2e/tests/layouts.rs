@@ -32,7 +32,7 @@ struct Contract {
 fn what_passes_between_a_backends_processes_changes_only_with_the_format() {
     let contract = Contract {
         constant: "bulkhead_host::parcel::FORMAT",
-        recorded: (7, 0x1053a755),
+        recorded: (7, 0x70fdf5f5),
         sources: &["host/src", "recovery/src", "vhost-backends/src", "vmms/src"],
         others: &[
             "component-images/abi/src",

@@ -259,13 +259,37 @@ pub fn redact(object: &Object) -> Object {
     redacted
 }
 
-/// Replaces each absolute path in some prose.
+/// Replaces each absolute path in some prose. A path may have spaces, so it is taken to go on until
+/// the last word of its clause that looks like part of a file's name.
 pub fn without_paths(text: &str) -> String {
-    let is_path = |word: &str| {
+    let begins_path = |word: &str| {
         word.trim_start_matches(['"', '\'', '(']).starts_with('/') || word.contains("=/")
     };
-    text.split(' ')
-        .map(|word| if is_path(word) { "<host path>" } else { word })
-        .collect::<Vec<_>>()
-        .join(" ")
+    let ends_clause = |word: &&str| word.ends_with([':', ';', ',']);
+    let is_name = |word: &&str| word.trim_end_matches('.').contains(['/', '.']);
+    let mut kept = Vec::new();
+    for clause in Vec::from_iter(text.split(' ')).split_inclusive(ends_clause) {
+        match clause.iter().position(|word| begins_path(word)).zip(clause.iter().rposition(is_name))
+        {
+            Some((first, last)) => {
+                kept.extend([&clause[..first], &["<host path>"], &clause[last + 1..]].concat())
+            }
+            None => kept.extend(clause),
+        }
+    }
+    kept.join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_path_is_hidden_with_its_spaces() {
+        for (text, shown) in [
+            ("cannot serve /srv/a.img: I/O error", "cannot serve <host path> I/O error"),
+            ("/srv/big disks/of acme.img is not a file", "<host path> is not a file"),
+            ("volume/data is full", "volume/data is full"),
+        ] {
+            assert_eq!(super::without_paths(text), shown);
+        }
+    }
 }
