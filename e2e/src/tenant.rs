@@ -7,8 +7,8 @@ use std::path::Path;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use bulkhead_host::ipc::Fd;
 use bulkhead_host::memory::{self, Sharing};
-use bulkhead_host::parcel::Fd;
 use bulkhead_host::process::await_readable;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open};

@@ -31,13 +31,13 @@ struct Contract {
 #[test]
 fn what_passes_between_a_backends_processes_changes_only_with_the_format() {
     let contract = Contract {
-        constant: "bulkhead_host::parcel::FORMAT",
+        constant: "bulkhead_host::ipc::FORMAT",
         recorded: (7, 0x70fdf5f5),
         sources: &["host/src", "recovery/src", "vhost-backends/src", "vmms/src"],
         others: &[
             "component-images/abi/src",
             "component-images/linux/src",
-            "vhost-backends/src/control",
+            "vhost-backends/src/shared/control",
             "vhost-backends/src/fuzz",
             "vmms/src/machine",
         ],
@@ -45,15 +45,15 @@ fn what_passes_between_a_backends_processes_changes_only_with_the_format() {
             "recovery/src/forwarding.rs",
             "recovery/src/ledger.rs",
             "recovery/src/slots.rs",
-            "vhost-backends/src/disk/state.rs",
-            "vhost-backends/src/kit.rs",
-            "vhost-backends/src/net/backlog.rs",
-            "vhost-backends/src/net/tap.rs",
-            "vhost-backends/src/port/ledger_file.rs",
-            "vhost-backends/src/share/journal.rs",
+            "vhost-backends/src/services/blk/state.rs",
+            "vhost-backends/src/handles.rs",
+            "vhost-backends/src/services/net/backlog.rs",
+            "vhost-backends/src/services/net/tap.rs",
+            "vhost-backends/src/vhost_user/ledger_file.rs",
+            "vhost-backends/src/services/fs/journal.rs",
         ],
     };
-    contract.check(bulkhead_host::parcel::FORMAT.into());
+    contract.check(bulkhead_host::ipc::FORMAT.into());
 }
 
 #[test]
@@ -91,7 +91,7 @@ fn only_a_change_that_another_release_would_misread_counts() {
     const SOURCE: &str = "const N: usize = 2; const PATIENCE: u8 = 1; struct Local { a: u8 }
         #[derive(FromBytes)] struct Page { a: Word, b: [Word; N] }
         #[derive(Deserialize)] enum Order { #[serde(rename = \"x\")] Stop }
-        fn hear() { let order: (Order, u8) = parcel::receive(line)?; }";
+        fn hear() { let order: (Order, u8) = ipc::receive(line)?; }";
     let of = |text: &str| checksum(&[Source::parse(text, Part::Source, false)]);
     for (from, to, counts) in [
         ("a: Word, b: [Word; N]", "b: [Word; N], a: Word", true),

@@ -1,28 +1,21 @@
 //! Linux plumbing shared by the host side.
 
+pub mod address_space;
 mod btrfs;
-pub mod cell;
 pub mod clock;
-pub mod confine;
-pub mod enclosure;
-pub mod keeper;
+pub mod fdstore;
+pub mod ipc;
 pub mod lock;
 pub mod memory;
-pub mod parcel;
-pub mod placement;
 pub mod process;
 pub mod program;
-pub mod receipt;
-pub mod seating;
-pub mod secret;
-pub mod shelf;
-pub mod signaller;
+pub mod sandbox;
+pub mod sched;
 pub mod space;
 pub mod staging;
 pub mod tap;
 pub mod tree;
 pub mod truncation;
-pub mod vault;
 pub mod writeback;
 
 use std::error::Error;

@@ -12,7 +12,7 @@ use rustix::mm::{Advice, madvise};
 use vm_memory::{FileOffset, MmapRegion};
 use zerocopy::FromBytes;
 
-use crate::parcel::Fd;
+use crate::ipc::Fd;
 
 pub const PAGE_BYTES: usize = 4096;
 
@@ -149,6 +149,6 @@ unsafe impl AllAtomic for std::sync::atomic::AtomicU64 {}
 // SAFETY: an array has no fields but its elements.
 unsafe impl<T: AllAtomic, const N: usize> AllAtomic for [T; N] {}
 // SAFETY: the page is built from atomics alone.
-unsafe impl AllAtomic for bulkhead_abi::disk::DiskPage {}
+unsafe impl AllAtomic for bulkhead_abi::blk::DiskPage {}
 // SAFETY: the window is built from atomics alone, since a component may write any of it.
 unsafe impl AllAtomic for bulkhead_abi::Window {}

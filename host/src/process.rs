@@ -13,7 +13,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 
 use crate::clock;
-use crate::parcel::Fd;
+use crate::ipc::Fd;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Process {

@@ -8,8 +8,8 @@ use std::time::Duration;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{WaitOptions, wait};
 
+use crate::ipc::Fd;
 use crate::memory;
-use crate::parcel::Fd;
 use crate::process::Process;
 
 const PATIENCE: Duration = Duration::from_secs(10);

@@ -11,9 +11,9 @@ use rustix::io::{DupFlags, dup3};
 use vm_memory::{Bytes, VolatileSlice};
 use zerocopy::FromBytes;
 
+use crate::ipc::Fd;
+use crate::ipc::signaller::aio::{self, Context, KEY_WORD, Request};
 use crate::memory::PAGE_BYTES;
-use crate::parcel::Fd;
-use crate::signaller::aio::{self, Context, KEY_WORD, Request};
 
 /// The header without virtio 1's count of buffers. Linux pads a longer one with zeros, and some
 /// kernels give that up if the reader has been killed, which drops the frame that was being read.

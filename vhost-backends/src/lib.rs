@@ -3,24 +3,16 @@
 //! A backend is a [`supervisor`] and its deputy, which are not confined and see no tenant, and a
 //! [`tender`] and its standby, which are confined and do. They share a `Kit` of descriptors.
 
-mod board;
-pub mod config;
-pub mod control;
-mod disk;
 pub mod domain;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
-mod grant;
-mod kit;
-mod links;
-mod net;
-mod poller;
-mod port;
-mod requests;
-mod roster;
-mod share;
+mod handles;
+mod services;
+mod shared;
 pub mod supervisor;
 pub mod tender;
+mod vhost_user;
 
-pub use disk::{DiskError, DiskImage, Mark, Marks, check_io_uring, looks_like_qcow};
-pub use share::{Filesystem, Quotas, ShareQuota};
+pub use services::blk::{DiskError, DiskImage, Mark, Marks, check_io_uring, looks_like_qcow};
+pub use services::fs::{Filesystem, Quotas, ShareQuota};
+pub use shared::{config, control};

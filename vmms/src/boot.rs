@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bulkhead_host::clock;
-use bulkhead_host::parcel::Fd;
+use bulkhead_host::ipc::Fd;
 
 use crate::layout::Layout;
 use crate::{Exit, Sandbox, Snapshot, VmmError};

@@ -6,8 +6,8 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use bulkhead_abi::entry::{LABEL_SECTION, Label};
+use bulkhead_host::ipc::Fd;
 use bulkhead_host::memory::{self, PAGE_BYTES};
-use bulkhead_host::parcel::Fd;
 use object::LittleEndian as Le;
 use object::elf::{self, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, Rela, SectionHeader};

@@ -7,14 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bulkhead_abi::Window;
-use bulkhead_abi::disk::{LAYERS_IN_WINDOW, Layers, MAX_PASSPHRASE_BYTES, SCRATCH_IN_WINDOW};
+use bulkhead_abi::blk::{LAYERS_IN_WINDOW, Layers, MAX_PASSPHRASE_BYTES, SCRATCH_IN_WINDOW};
 use bulkhead_abi::entry::Phase;
 use bulkhead_host::clock::CpuClock;
-use bulkhead_host::confine::{Confinement, Syscalls};
+use bulkhead_host::ipc::{Fd, ParcelError};
 use bulkhead_host::memory::{self, Shared, Sharing};
-use bulkhead_host::parcel::{Fd, ParcelError};
 use bulkhead_host::process::await_readable;
-use bulkhead_host::secret;
+use bulkhead_host::sandbox::confine::{Confinement, Syscalls};
+use bulkhead_host::sandbox::secret;
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
 use vm_memory::{VolatileMemory, VolatileSlice};
@@ -147,7 +147,7 @@ impl Sandbox {
         self.runner.wake();
     }
 
-    /// Makes a vCPU leave the guest. It follows a change of [`bulkhead_host::seating`], and goes on.
+    /// Makes a vCPU leave the guest. It follows a change of [`bulkhead_host::sched::affinity`], and goes on.
     pub fn interrupt(&self) {
         self.runner.interrupt();
     }
@@ -231,7 +231,7 @@ impl Monitor {
     pub fn allow_syscalls(
         &self,
         list: Syscalls,
-    ) -> Result<Syscalls, bulkhead_host::confine::ConfineError> {
+    ) -> Result<Syscalls, bulkhead_host::sandbox::confine::ConfineError> {
         let list = if self.holds_keys { list.allow(&[libc::SYS_mlock]) } else { list };
         match self.engine {
             Engine::Sealed(_) => crate::sealed::allow_syscalls(list),

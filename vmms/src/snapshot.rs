@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
+use bulkhead_host::ipc::Fd;
 use bulkhead_host::memory::{self, PAGE_BYTES};
-use bulkhead_host::parcel::Fd;
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 

@@ -27,7 +27,7 @@ pub enum Op {
     Forward,
     /// A [`crate::fs::Order`] is on the request's desk.
     Order,
-    /// From the disk into the scratch of the [`crate::disk::DiskPage`], at `start`.
+    /// From the disk into the scratch of the [`crate::blk::DiskPage`], at `start`.
     Load,
     /// From the scratch to the disk.
     Store,
@@ -70,13 +70,13 @@ pub struct Call {
 }
 
 impl Call {
-    pub fn note(index: usize, [first, second]: crate::disk::Record) -> Self {
+    pub fn note(index: usize, [first, second]: crate::blk::Record) -> Self {
         let [start, len]: [u32; 2] = transmute!(second);
         let (op, resource) = (Op::Note as u8, index as u16);
         Self { op, resource, offset: first, start, len, ..Self::default() }
     }
 
-    pub fn record(&self) -> crate::disk::Record {
+    pub fn record(&self) -> crate::blk::Record {
         [self.offset, transmute!([self.start, self.len])]
     }
 }

@@ -5,7 +5,7 @@ use zerocopy::transmute;
 
 use crate::{Call, Entry};
 
-/// A service's own description of its resources, such as [`crate::disk::DiskSettings`].
+/// A service's own description of its resources, such as [`crate::blk::DiskSettings`].
 pub type Settings = [u8; 56];
 
 /// One descriptor chain, seen as a readable and a writable run of bytes.

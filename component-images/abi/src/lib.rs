@@ -6,8 +6,8 @@
 
 extern crate alloc;
 
+pub mod blk;
 mod command;
-pub mod disk;
 pub mod entry;
 mod event;
 pub mod fs;

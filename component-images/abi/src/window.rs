@@ -4,7 +4,7 @@ use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use zerocopy::FromBytes;
 
-use crate::disk::{self, DiskPage};
+use crate::blk::{self, DiskPage};
 use crate::fs::{Desk, Message};
 use crate::{MAX_IN_FLIGHT, MAX_PORTS, RECORDS_PER_PORT, Ring, slot_of};
 
@@ -73,7 +73,7 @@ pub struct Window {
 }
 
 const _: () = assert!(
-    size_of::<Window>() == 2265 * 4096 + disk::SCRATCH_BYTES
+    size_of::<Window>() == 2265 * 4096 + blk::SCRATCH_BYTES
         && core::mem::offset_of!(Window, events) == 576,
     "a new layout needs a new VERSION"
 );

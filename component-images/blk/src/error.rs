@@ -1,7 +1,7 @@
 use alloc::string::String;
 
 use bulkhead_abi::HostError;
-use bulkhead_abi::disk::Format;
+use bulkhead_abi::blk::Format;
 
 pub type Result<T> = core::result::Result<T, Error>;
 

@@ -9,7 +9,7 @@ use core::future::poll_fn;
 use core::sync::atomic::Ordering::{Relaxed, Release};
 use core::task::Poll;
 
-use bulkhead_abi::disk::{DiskPage, SCRATCH_BYTES};
+use bulkhead_abi::blk::{DiskPage, SCRATCH_BYTES};
 use bulkhead_abi::fs::store_bytes;
 use bulkhead_abi::{Call, HostError, Op};
 

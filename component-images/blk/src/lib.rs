@@ -24,7 +24,7 @@ use alloc::vec::Vec;
 use core::pin::Pin;
 use core::task::{Context, Poll, Waker};
 
-use bulkhead_abi::disk::{DiskPage, DiskSettings, Errand};
+use bulkhead_abi::blk::{DiskPage, DiskSettings, Errand};
 use bulkhead_abi::{Call, Command, HostError, Op, Request, Settings, slot_of};
 use bulkhead_runtime::Service;
 use zerocopy::transmute;

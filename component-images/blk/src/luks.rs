@@ -11,7 +11,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use aes::cipher::KeyInit;
 use aes::{Aes128, Aes256};
-use bulkhead_abi::disk::{Format, Key, MAX_KEY_BYTES, MAX_PASSPHRASE_BYTES, SECTOR_BYTES};
+use bulkhead_abi::blk::{Format, Key, MAX_KEY_BYTES, MAX_PASSPHRASE_BYTES, SECTOR_BYTES};
 use pbkdf2::pbkdf2_hmac;
 use sha2::{Digest, Sha256, Sha512};
 use xts_mode::{Xts128, get_tweak_default};

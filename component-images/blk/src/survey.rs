@@ -4,7 +4,7 @@
 
 use alloc::rc::Rc;
 
-use bulkhead_abi::disk::{DiskSettings, Errand, Format, Layer, SECTOR_BYTES};
+use bulkhead_abi::blk::{DiskSettings, Errand, Format, Layer, SECTOR_BYTES};
 use bulkhead_abi::{Call, Command, Op};
 
 use crate::error::{Error, Result, ensure};

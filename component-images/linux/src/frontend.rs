@@ -4,8 +4,8 @@ use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use std::os::unix::net::UnixStream;
 
+use bulkhead_host::ipc::Fd;
 use bulkhead_host::memory;
-use bulkhead_host::parcel::Fd;
 use bulkhead_host::process::await_readable;
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};

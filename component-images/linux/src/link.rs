@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::sync::{Arc, OnceLock};
 
 use bulkhead_host::describe;
-use bulkhead_host::parcel::Fd;
+use bulkhead_host::ipc::Fd;
 use rustix::process::Signal;
 
 use crate::InitError;

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
+use bulkhead_host::ipc::Fd;
 use bulkhead_host::memory::{self, Sharing};
-use bulkhead_host::parcel::Fd;
 use vm_memory::{AtomicInteger, MmapRegion, VolatileMemory, VolatileSlice};
 
 /// Of this layout, of the queues', and of the journal's.

@@ -13,9 +13,9 @@ use bulkhead_e2e::backend::{Backend, Site, bulkhead, kill, launch, program};
 use bulkhead_e2e::daemon::Daemon;
 use bulkhead_e2e::qemu::QEMU;
 use bulkhead_e2e::{PATIENCE, eventually, run};
-use bulkhead_host::cell::{CELL_ARGS, Cell, Privilege};
-use bulkhead_host::confine::{Account, Confinement, Reservation};
 use bulkhead_host::process::Process;
+use bulkhead_host::sandbox::confine::{Account, Confinement, Reservation};
+use bulkhead_host::sandbox::jail::{CELL_ARGS, Cell, Privilege};
 use bulkhead_vmms::machine::{Launch, open_terminal};
 
 use crate::command_line::{assert_has, refusal};

@@ -396,7 +396,7 @@ fn many_silent_backends_cost_a_scrape_one_wait() {
         let control = site.path(&format!("{number}.ctl"));
         let mut deputy = bulkhead();
         deputy.arg0("bulkhead").args(DEPUTY_ARGS).arg(&control);
-        let (line, theirs) = bulkhead_host::parcel::pair().unwrap();
+        let (line, theirs) = bulkhead_host::ipc::pair().unwrap();
         let listener = UnixListener::bind(control).unwrap();
         (
             line,

@@ -5,8 +5,8 @@ use std::process::Command;
 
 pub use bulkhead_e2e::find_program;
 use bulkhead_e2e::tenant::MEMORY_BYTES;
+use bulkhead_host::ipc::Fd;
 use bulkhead_host::memory::{self, Sharing};
-use bulkhead_host::parcel::Fd;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::command_line::assert_has;

@@ -5,7 +5,7 @@
 
 use std::fs;
 
-use bulkhead_abi::disk::{DiskPage, Format};
+use bulkhead_abi::blk::{DiskPage, Format};
 use bulkhead_blk::rig::{Kind, Rig, new_page};
 use bulkhead_e2e::backend::Site;
 use bulkhead_e2e::image::{self, QEMU_IMG, qemu_img};

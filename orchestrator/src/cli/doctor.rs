@@ -1,6 +1,6 @@
 use std::io::{self, Write};
 
-use bulkhead_host::confine::Confinement;
+use bulkhead_host::sandbox::confine::Confinement;
 use bulkhead_host::{program, tap};
 use bulkhead_vmms::machine::{Accelerator, Host, Vmm};
 use strum::VariantArray;

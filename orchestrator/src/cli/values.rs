@@ -3,9 +3,9 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use bulkhead_abi::disk::SERIAL_BYTES;
+use bulkhead_abi::blk::SERIAL_BYTES;
 use bulkhead_backends::config::MAX_TAG_BYTES;
-use bulkhead_host::confine::Account;
+use bulkhead_host::sandbox::confine::Account;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use nix::unistd::{Group, Uid, User};
 use strum::VariantArray;

@@ -5,14 +5,14 @@ use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use bulkhead_abi::disk::SECTOR_BYTES;
+use bulkhead_abi::blk::SECTOR_BYTES;
 use bulkhead_backends::config::{BackingFile, DiskConfig, Format};
 use bulkhead_backends::tender::survey::{Errand, Survey, SurveyError, read_passphrase};
 use bulkhead_backends::{DiskError, DiskImage};
 use bulkhead_blk::{luks, qcow2};
-use bulkhead_host::confine::{Account, Confinement, Reservation, ReserveError};
+use bulkhead_host::sandbox::confine::{Account, Confinement, Reservation, ReserveError};
 use bulkhead_host::space::Space;
-use bulkhead_host::{secret, staging};
+use bulkhead_host::{sandbox::secret, staging};
 use bulkhead_proto::{
     CommonStatus, ImageSpec, Key, Kind, Object, Source, VolumeSnapshotSpec, VolumeSpec, quantity,
     rules,

@@ -12,10 +12,10 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use bulkhead_host::confine::{ConfineError, Confinement, Reservation, Syscalls};
-use bulkhead_host::parcel::{self, Fd, ParcelError};
-use bulkhead_host::placement::{Placement, PlacementError};
+use bulkhead_host::ipc::{self, Fd, ParcelError};
 use bulkhead_host::process::Process;
+use bulkhead_host::sandbox::confine::{ConfineError, Confinement, Reservation, Syscalls};
+use bulkhead_host::sched::placement::{Placement, PlacementError};
 use bulkhead_host::{describe, locked, memory};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
@@ -103,7 +103,7 @@ impl Exporter {
     }
 
     fn spawn(&self, listener: TcpListener) -> io::Result<OwnedFd> {
-        let (line, theirs) = parcel::pair()?;
+        let (line, theirs) = ipc::pair()?;
         let child = Command::new("/proc/self/exe")
             .arg0("bulkhead")
             .args(ARGS)
@@ -116,8 +116,8 @@ impl Exporter {
             .spawn()?;
         self.enter(State::Running(Process::open(child.id() as i32)?));
         // The exporter accepts no connection before it has answered, so the answer can be trusted.
-        let answer: Result<(), String> = parcel::send(&line, &(&self.config, Fd::from(listener)))
-            .and_then(|()| parcel::receive(&line))
+        let answer: Result<(), String> = ipc::send(&line, &(&self.config, Fd::from(listener)))
+            .and_then(|()| ipc::receive(&line))
             .map_err(io::Error::other)?;
         answer.map(|()| line).map_err(io::Error::other)
     }
@@ -126,7 +126,7 @@ impl Exporter {
         loop {
             while retry_on_intr(|| rustix::io::read(&line, &mut [0])) == Ok(1) {
                 let text = memory::immutable_file("bulkhead-metrics", scrape().as_bytes());
-                if !text.is_ok_and(|text| parcel::send(&line, &text).is_ok()) {
+                if !text.is_ok_and(|text| ipc::send(&line, &text).is_ok()) {
                     break;
                 }
             }
@@ -158,12 +158,12 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 /// Serves HTTP for the process on standard input, until that ends.
 pub fn run_exporter() -> Result<(), ExporterError> {
     rustix::thread::set_name(c"bulkhead-export").map_err(io::Error::from)?;
-    let (config, listener): (ExporterConfig, Fd) = parcel::receive(io::stdin())?;
+    let (config, listener): (ExporterConfig, Fd) = ipc::receive(io::stdin())?;
     let listener = TcpListener::from(OwnedFd::from(listener.try_clone()?));
     listener.set_nonblocking(true)?;
     let runtime = new_runtime()?;
     let confined = confine(&config);
-    parcel::send(io::stdin(), &confined.as_ref().map_err(|error| describe(error)))?;
+    ipc::send(io::stdin(), &confined.as_ref().map_err(|error| describe(error)))?;
     confined?;
     std::thread::Builder::new().spawn(|| {
         // With no events asked for, only a hang-up ends the wait.
@@ -176,7 +176,7 @@ pub fn run_exporter() -> Result<(), ExporterError> {
 
 fn fetch() -> Result<String, ExporterError> {
     rustix::io::write(io::stdin(), &[0]).map_err(io::Error::from)?;
-    let text: Fd = parcel::receive(io::stdin())?;
+    let text: Fd = ipc::receive(io::stdin())?;
     Ok(String::from_utf8_lossy(&memory::read_whole(&text)?).into())
 }
 

@@ -15,7 +15,7 @@ use bulkhead_vmms::domain::{DomainError, Hardware, Run, Snapshot, Store, Vm};
 
 use super::runner::{self, Commission, Ending, Ready, RunnerError};
 use super::{Wiring, image};
-use crate::config::{Keep, VmConfig};
+use crate::shared::config::{Keep, VmConfig};
 
 /// Under two emulators a boot takes a minute.
 const STAGE_PATIENCE: Duration = Duration::from_secs(300);

@@ -6,9 +6,9 @@ use std::os::unix::fs::{FileTypeExt, chown};
 use std::path::Path;
 use std::time::Duration;
 
-use bulkhead_host::cell::{Cell, Privilege, bequeath};
 use bulkhead_host::memory;
 use bulkhead_host::process::{Process, await_readable};
+use bulkhead_host::sandbox::jail::{Cell, Privilege, bequeath};
 use bulkhead_linux::engine::{Data, Engine, Started};
 use bulkhead_linux::frontend::Frontend;
 use bulkhead_linux::link::{Doorbell, Link};
@@ -20,8 +20,8 @@ use rustix::process::Signal;
 
 use super::Wiring;
 use super::runner::{self, Commission, Ending, Ready, RunnerError};
-use crate::config::{Cache, Keep, ServiceConfig};
-use crate::disk::DiskHandle;
+use crate::services::blk::DiskHandle;
+use crate::shared::config::{Cache, Keep, ServiceConfig};
 
 const RECHECK: Duration = Duration::from_micros(200);
 

@@ -12,10 +12,10 @@ mod store;
 
 use std::io;
 
+use bulkhead_host::ipc::Fd;
+use bulkhead_host::ipc::fd_slot::Vault;
 use bulkhead_host::memory;
-use bulkhead_host::parcel::Fd;
 use bulkhead_host::process::Process;
-use bulkhead_host::vault::Vault;
 use bulkhead_linux::frontend::{Bell, Offer};
 use bulkhead_linux::window::JOURNAL_BYTES;
 use serde::{Deserialize, Serialize};

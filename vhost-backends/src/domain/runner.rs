@@ -10,10 +10,10 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use bulkhead_host::confine::{Account, ConfineError, Confinement};
 use bulkhead_host::describe;
-use bulkhead_host::parcel::{self, Fd, ParcelError};
+use bulkhead_host::ipc::{self, Fd, ParcelError};
 use bulkhead_host::process::await_readable;
+use bulkhead_host::sandbox::confine::{Account, ConfineError, Confinement};
 use bulkhead_linux::InitError;
 use bulkhead_linux::engine::{Brief, Engine};
 use bulkhead_linux::frontend::{Bell, Frontend, Kind, Offer};
@@ -23,8 +23,8 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 use super::{Wiring, guest, host};
-use crate::config::{BackendConfig, DomainConfig, Keep};
-use crate::disk::DiskImage;
+use crate::services::blk::DiskImage;
+use crate::shared::config::{BackendConfig, DomainConfig, Keep};
 use crate::tender::syscalls;
 
 /// The arguments on which the program must call [`run`].
@@ -95,7 +95,7 @@ pub fn run() -> Result<(), RunnerError> {
     // A daemon that crashes has tenants' data in it.
     setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })
         .map_err(io::Error::from)?;
-    let commission: Commission = parcel::receive(io::stdin())?;
+    let commission: Commission = ipc::receive(io::stdin())?;
     let (wiring, window) = new_wiring()?;
     let Err(error) = match commission.domain.vm.clone() {
         Some(vm) => guest::run(commission, &vm, &wiring, &window),
@@ -107,7 +107,7 @@ pub fn run() -> Result<(), RunnerError> {
         &describe(&error),
     );
     wiring.call.ring();
-    Ok(parcel::send(io::stdin(), &Err::<Ready, _>(describe(&error)))?)
+    Ok(ipc::send(io::stdin(), &Err::<Ready, _>(describe(&error)))?)
 }
 
 pub(super) fn new_wiring() -> io::Result<(Wiring, Window)> {
@@ -145,7 +145,7 @@ impl Commission {
 }
 
 pub(super) fn report(ready: Ready) -> Result<(), ParcelError> {
-    parcel::send(io::stdin(), &Ok::<_, String>(ready))
+    ipc::send(io::stdin(), &Ok::<_, String>(ready))
 }
 
 /// Call it once the lifeline is readable. It returns only for a claim.

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::rc::Rc;
 use std::time::Duration;
 
-use bulkhead_abi::disk::{SECTOR_BYTES, SERIAL_BYTES};
+use bulkhead_abi::blk::{SECTOR_BYTES, SERIAL_BYTES};
 use bulkhead_host::clock;
 use bulkhead_linux::queue::{BlockHeader, Driver, HEADER_BYTES, Nonsense, SLOTS, Shape};
 use bulkhead_linux::window::{Area, MAX_REQUEST_BYTES};
@@ -16,10 +16,10 @@ use virtio_bindings::virtio_blk::{
 use vm_memory::VolatileSlice;
 use zerocopy::IntoBytes;
 
-use crate::board::Word;
-use crate::disk::{DiskOp, EngineGate, FULL_RETRY_INTERVAL, HostCall, Obstacle};
-use crate::port::{Chain, Direction};
-use crate::requests::Requests;
+use crate::services::blk::{DiskOp, EngineGate, FULL_RETRY_INTERVAL, HostCall, Obstacle};
+use crate::shared::state::Word;
+use crate::tender::requests::Requests;
+use crate::vhost_user::{Chain, Direction};
 
 const OK: u8 = VIRTIO_BLK_S_OK as u8;
 

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bulkhead_abi::HostError;
-use bulkhead_abi::disk::SECTOR_BYTES;
-use bulkhead_host::parcel::Fd;
+use bulkhead_abi::blk::SECTOR_BYTES;
+use bulkhead_host::ipc::Fd;
 use bulkhead_linux::queue::{BlockRange, Device, Job, Nonsense, SLOTS};
 use bulkhead_linux::window::{JOURNAL_BYTES, Queue, WINDOW_BYTES, Window};
 use bulkhead_recovery::Failpoint;
@@ -16,9 +16,9 @@ use virtio_bindings::virtio_blk::{
 };
 use zerocopy::IntoBytes;
 
-use crate::board::SharedBoard;
-use crate::disk::{DiskCalls, DiskOp, HostCall, Progress};
-use crate::port::{Chain, Direction, TenantMemory};
+use crate::services::blk::{DiskCalls, DiskOp, HostCall, Progress};
+use crate::shared::state::SharedBoard;
+use crate::vhost_user::{Chain, Direction, TenantMemory};
 
 /// So that a domain cannot keep the tender from its ports.
 const BATCH: usize = 32;

@@ -20,9 +20,9 @@ use zerocopy::IntoBytes;
 use self::rig::{AVAILABLE, BUFFERS, DISK_BYTES, MEMORY_BYTES, QUEUE_SIZE, Rig, USED};
 pub use self::share::share;
 pub use self::switch::switch;
-use crate::grant::{Action, DiskGrant, Grant, Granted};
-use crate::port::Direction;
-use crate::requests::{Requests, Turn};
+use crate::tender::grant::{Action, DiskGrant, Grant, Granted};
+use crate::tender::requests::{Requests, Turn};
+use crate::vhost_user::Direction;
 
 /// Mostly below `bound`, where values mean something, and sometimes anything.
 fn plausible(input: &mut Unstructured, bound: u64) -> Result<u64> {

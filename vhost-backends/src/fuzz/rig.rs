@@ -10,9 +10,9 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::rc::Rc;
 use std::time::Duration;
 
+use bulkhead_host::ipc::fd_slot::Vault;
+use bulkhead_host::ipc::{self, Fd};
 use bulkhead_host::memory;
-use bulkhead_host::parcel::{self, Fd};
-use bulkhead_host::vault::Vault;
 use bulkhead_recovery::takeover::{NoLateCalls, try_pass};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -20,12 +20,12 @@ use rustix::net::{RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlag
 use vhost::vhost_user::message::FrontendReq;
 use zerocopy::IntoBytes;
 
-use crate::board::{Seat, SharedBoard};
-use crate::config::{DiskConfig, Format, OnFull};
-use crate::disk::{DiskCalls, DiskImage};
-use crate::poller::Poller;
-use crate::port::{Device, Direction, Port};
-use crate::requests::Requests;
+use crate::services::blk::{DiskCalls, DiskImage};
+use crate::shared::config::{DiskConfig, Format, OnFull};
+use crate::shared::state::{Seat, SharedBoard};
+use crate::tender::requests::Requests;
+use crate::vhost_user::poller::Poller;
+use crate::vhost_user::{Device, Direction, Port};
 
 pub const MEMORY_BYTES: u64 = 64 << 10;
 pub const QUEUE_SIZE: u64 = 8;
@@ -118,7 +118,7 @@ impl Rig {
         let parts = [IoSlice::new(header.as_bytes()), IoSlice::new(body.as_bytes())];
         let _ = sendmsg(&self.socket, &parts, &mut control, SendFlags::NOSIGNAL);
         self.converse();
-        let answer = parcel::receive_bytes(self.socket.as_fd(), &mut [0; 8192], RecvFlags::empty());
+        let answer = ipc::receive_bytes(self.socket.as_fd(), &mut [0; 8192], RecvFlags::empty());
         answer.map(|(_, fds)| fds).unwrap_or_default()
     }
 

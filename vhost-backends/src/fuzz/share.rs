@@ -13,17 +13,17 @@ use bulkhead_abi::fs::{
     ShareSettings, Time, decode, encode,
 };
 use bulkhead_abi::{Call, Command, Op};
-use bulkhead_host::enclosure::Walls;
-use bulkhead_host::parcel::{self, Fd};
+use bulkhead_host::ipc::{self, Fd};
+use bulkhead_host::sandbox::filesystem::Walls;
 use nix::sched::{CloneFlags, unshare};
 use rustix::net::{RecvFlags, Shutdown, shutdown};
 
 use super::plausible;
 use super::rig::{BUFFERS, MEMORY_BYTES, Rig};
-use crate::board::SharedBoard;
-use crate::config::ShareConfig;
-use crate::grant::{Action, Grant, Granted};
-use crate::share::{self, Report, Share, SharedDirectory};
+use crate::services::fs::{self as share, Report, Share, SharedDirectory};
+use crate::shared::config::ShareConfig;
+use crate::shared::state::SharedBoard;
+use crate::tender::grant::{Action, Grant, Granted};
 
 const LEN: u64 = 1024;
 const WRITABLE: u64 = BUFFERS + 2 * LEN;
@@ -211,7 +211,7 @@ fn await_outcome(share: &mut Share, shelves: &[Fd]) -> Option<Outcome> {
     loop {
         let report = share.next_report(Duration::ZERO);
         for line in shelves {
-            let take = || parcel::receive_bytes(line.as_fd(), &mut [0; 256], RecvFlags::DONTWAIT);
+            let take = || ipc::receive_bytes(line.as_fd(), &mut [0; 256], RecvFlags::DONTWAIT);
             while take().is_ok_and(|(len, _)| len > 0) {}
         }
         match report {

@@ -12,10 +12,10 @@ use vm_memory::VolatileMemory;
 
 use super::plausible;
 use super::rig::{BUFFERS, MEMORY_BYTES, Rig};
-use crate::grant::{Action, Grant, Granted};
-use crate::port::Direction;
-use crate::requests::Turn;
+use crate::tender::grant::{Action, Grant, Granted};
+use crate::tender::requests::Turn;
 use crate::tender::switching::rewritten_frames;
+use crate::vhost_user::Direction;
 
 /// Whatever a component commands, a switch is granted only to forward a frame that awaits that, to
 /// ports and records that can exist, within its scratches. Returns how many commands were granted.

@@ -7,14 +7,14 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
-use bulkhead_host::confine::Account;
 use bulkhead_host::process::{Process, await_readable};
+use bulkhead_host::sandbox::confine::Account;
 
 use super::BackendError;
 use super::signals::Signals;
 use super::users::UserChoice;
-use crate::config::BackendConfig;
-use crate::control::{Client, ControlError, Request};
+use crate::shared::config::BackendConfig;
+use crate::shared::control::{Client, ControlError, Request};
 
 /// Also returns the configuration that the backend runs with. Its user is not the preferred one if
 /// that was taken when it started.

@@ -6,19 +6,19 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use bulkhead_host::clock;
+use bulkhead_host::fdstore::Commission;
+use bulkhead_host::ipc::{self, Fd};
 use bulkhead_host::locked;
-use bulkhead_host::parcel::{self, Fd};
 use bulkhead_host::process::{Process, await_readable};
-use bulkhead_host::shelf::Commission;
 use bulkhead_recovery::Cause;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::release::{Binary, Release, Releases};
 use super::{BackendError, CLERK_ARGS, DEPUTY_ARGS, Supervisor};
-use crate::control::State;
 use crate::domain::runner;
-use crate::kit::{Brief, Kit, Readiness, Role};
+use crate::handles::{Brief, Kit, Readiness, Role};
+use crate::shared::control::State;
 use crate::tender;
 
 const ANSWER_PATIENCE: Duration = Duration::from_secs(15);
@@ -43,7 +43,7 @@ impl Recruit {
         kit: &Kit,
         log: Stdio,
     ) -> Result<Self, BackendError> {
-        let (line, theirs) = parcel::pair()?;
+        let (line, theirs) = ipc::pair()?;
         let mut command = binary.command();
         // The socket's path is for whoever reads `ps`. A group of its own keeps Ctrl-Z away.
         command.args(args).arg(&kit.config.control).process_group(0).current_dir("/").env_clear();
@@ -69,11 +69,11 @@ impl Recruit {
         patience: Duration,
         message: &impl Serialize,
     ) -> Result<T, BackendError> {
-        parcel::send(&self.line, message)?;
+        ipc::send(&self.line, message)?;
         if !await_readable(&[self.line.as_fd()], Some(patience)) {
             return Err(BackendError::Silent);
         }
-        Ok(parcel::receive(&self.line)?)
+        Ok(ipc::receive(&self.line)?)
     }
 
     /// Starts a tender, and waits until its component has answered a probe. It has no role yet.

@@ -11,9 +11,9 @@ use bulkhead_host::space::Space;
 use bulkhead_host::{clock, describe, locked, writeback};
 
 use super::Supervisor;
-use crate::config::{BackendConfig, DiskConfig, Format, Limits};
-use crate::disk::{DiskError, DiskImage, Mark, SharedDisk};
-use crate::kit::Kit;
+use crate::handles::Kit;
+use crate::services::blk::{DiskError, DiskImage, Mark, SharedDisk};
+use crate::shared::config::{BackendConfig, DiskConfig, Format, Limits};
 use crate::tender::survey::{Errand, Survey, SurveyError};
 
 const TENDER_PATIENCE: Duration = Duration::from_secs(10);
@@ -33,7 +33,7 @@ pub enum ChangeError {
         "an engine on the host writes past the tender, so its disk cannot be copied at one instant"
     )]
     EngineWrites,
-    #[error("{}", crate::control::BUSY)]
+    #[error("{}", crate::shared::control::BUSY)]
     Busy,
     #[error("the requests in flight did not finish in time; see the status")]
     NotQuiet,

@@ -8,7 +8,7 @@ use bulkhead_recovery::{Cause, Failpoint};
 use rustix::process::Signal;
 
 use super::Supervisor;
-use crate::control::{Fault, SLOW_DISK_DELAY, SLOW_DISK_DURATION};
+use crate::shared::control::{Fault, SLOW_DISK_DELAY, SLOW_DISK_DURATION};
 
 const RECOVERY_PATIENCE: Duration = Duration::from_secs(120);
 const MAX_SLOWNESS: Duration = Duration::from_secs(3600);

@@ -8,8 +8,8 @@ use rustix::fs::{Advice, fadvise};
 
 use super::Supervisor;
 use super::disk::{ChangeError, Disk};
-use crate::control::Rollout;
-use crate::disk::Mark;
+use crate::services::blk::Mark;
+use crate::shared::control::Rollout;
 
 const RECHECK: Duration = Duration::from_secs(1);
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use bulkhead_host::vault::Vault;
+use bulkhead_host::ipc::fd_slot::Vault;
 use bulkhead_host::{clock, locked};
 use rustix::net::SocketFlags;
 
@@ -17,12 +17,12 @@ use super::socket_file::{self, SocketError, SocketFile};
 use super::spares::start_domain;
 use super::users::{UserChoice, Users};
 use super::{BackendError, Charter, Foreground, Supervisor, attend};
-use crate::board::SharedBoard;
-use crate::config::{BackendConfig, DiskConfig, ShareConfig, SocketConfig};
-use crate::control::{ControlError, State};
-use crate::disk::{DiskError, DiskImage};
-use crate::kit::{Kit, Role};
-use crate::share::SharedDirectory;
+use crate::handles::{Kit, Role};
+use crate::services::blk::{DiskError, DiskImage};
+use crate::services::fs::SharedDirectory;
+use crate::shared::config::{BackendConfig, DiskConfig, ShareConfig, SocketConfig};
+use crate::shared::control::{ControlError, State};
+use crate::shared::state::SharedBoard;
 
 /// Processes that were killed a moment ago still hold their sockets and locks.
 const DYING_PATIENCE: Duration = Duration::from_secs(3);

@@ -8,7 +8,7 @@ use bulkhead_host::locked;
 
 use super::Supervisor;
 use super::status::recovery;
-use crate::control::State;
+use crate::shared::control::State;
 
 const ROUND: Duration = Duration::from_millis(250);
 const RECOVERIES_PER_ROUND: u64 = 5;

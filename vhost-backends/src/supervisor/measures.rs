@@ -5,8 +5,8 @@ use bulkhead_recovery::Cause;
 
 use super::Supervisor;
 use super::ports::OpenPort;
-use crate::control::{Measures, PortTraffic, RecoveryCount};
-use crate::kit::Role;
+use crate::handles::Role;
+use crate::shared::control::{Measures, PortTraffic, RecoveryCount};
 
 impl Supervisor {
     pub(super) fn measures(&self) -> Measures {

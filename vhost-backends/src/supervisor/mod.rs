@@ -35,10 +35,10 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use bulkhead_host::parcel::{self, Fd, ParcelError};
+use bulkhead_host::ipc::fd_slot::Vault;
+use bulkhead_host::ipc::{self, Fd, ParcelError};
 use bulkhead_host::process::await_readable;
 use bulkhead_host::program::reap_children;
-use bulkhead_host::vault::Vault;
 use bulkhead_host::{clock, describe, locked, memory};
 use serde::{Deserialize, Serialize};
 
@@ -54,17 +54,17 @@ use self::socket_file::{SocketError, SocketFile};
 use self::spares::Lineage;
 pub use self::users::UserChoice;
 use self::users::Users;
-use crate::board::SharedBoard;
-use crate::config::Logging;
-use crate::control::{ControlError, State};
-use crate::disk::{DiskError, DiskImage, SharedDisk};
-use crate::kit::{Kit, Role};
-use crate::share::ShareError;
+use crate::handles::{Kit, Role};
+use crate::services::blk::{DiskError, DiskImage, SharedDisk};
+use crate::services::fs::ShareError;
+use crate::shared::config::Logging;
+use crate::shared::control::{ControlError, State};
+use crate::shared::state::SharedBoard;
 
 /// The arguments on which the program must call [`run_deputy`].
 pub const DEPUTY_ARGS: [&str; 2] = ["internal", "deputy"];
 
-/// And those on which it must call [`bulkhead_host::shelf::run_clerks`].
+/// And those on which it must call [`bulkhead_host::fdstore::run_clerks`].
 pub const CLERK_ARGS: [&str; 2] = ["internal", "clerk"];
 
 /// Starting a process takes a processor that the takeover needs first.
@@ -108,9 +108,9 @@ pub enum BackendError {
     #[error("the host has lost writes to the disk; see `bulkhead volume acknowledge --help`")]
     FlushFailed,
     #[error(transparent)]
-    Placement(#[from] bulkhead_host::placement::PlacementError),
+    Placement(#[from] bulkhead_host::sched::placement::PlacementError),
     #[error(transparent)]
-    Reserve(#[from] bulkhead_host::confine::ReserveError),
+    Reserve(#[from] bulkhead_host::sandbox::confine::ReserveError),
     #[error(transparent)]
     Control(#[from] ControlError),
     #[error(transparent)]
@@ -174,10 +174,10 @@ struct Supervisor {
 pub fn run_deputy(start_logging: fn(&Logging)) -> Result<(), BackendError> {
     let signals = Signals::take_over()?;
     rustix::thread::set_name(c"bulkhead-deputy").map_err(io::Error::from)?;
-    let charter: Charter = parcel::receive(io::stdin())?;
+    let charter: Charter = ipc::receive(io::stdin())?;
     start_logging(&charter.kit.config.logging);
     charter.kit.roles.assume(Role::Deputy)?;
-    let _ = parcel::send(io::stdin(), &());
+    let _ = ipc::send(io::stdin(), &());
     memory::trim_heap();
     charter.kit.roles.succeed(Role::Deputy, Role::Supervisor)?;
 

@@ -7,8 +7,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use bulkhead_abi::MAX_PORTS;
-use bulkhead_host::parcel::Fd;
-use bulkhead_host::vault::{Notice, Vault};
+use bulkhead_host::ipc::Fd;
+use bulkhead_host::ipc::fd_slot::{Notice, Vault};
 use bulkhead_host::{locked, process, tap};
 use nix::sched::{CloneFlags, setns};
 use rustix::net::SocketFlags;
@@ -18,10 +18,10 @@ use zerocopy::{FromBytes, transmute};
 
 use super::socket_file::{self, SocketFile};
 use super::{BackendError, Supervisor};
-use crate::config::{Attachment, PortConfig, ServiceConfig};
-use crate::kit::Kit;
-use crate::net::{Backlog, Tap};
-use crate::roster::{Entry, PortKit, Roster};
+use crate::handles::Kit;
+use crate::services::net::{Backlog, Tap};
+use crate::shared::config::{Attachment, PortConfig, ServiceConfig};
+use crate::shared::port_table::{Entry, PortKit, Roster};
 
 /// Well within the time for which a client waits.
 const TENDER_PATIENCE: Duration = Duration::from_millis(1500);

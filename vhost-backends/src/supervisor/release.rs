@@ -8,14 +8,14 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
+use bulkhead_host::ipc::Fd;
 use bulkhead_host::memory;
-use bulkhead_host::parcel::Fd;
 use bulkhead_vmms::MAX_IMAGE_BYTES;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::BackendError;
-use crate::kit::Readiness;
+use crate::handles::Readiness;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Binary(Fd);

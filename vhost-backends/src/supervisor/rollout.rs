@@ -6,8 +6,8 @@
 use std::time::Duration;
 
 use bulkhead_host::clock;
+use bulkhead_host::ipc::Fd;
 use bulkhead_host::locked;
-use bulkhead_host::parcel::Fd;
 use bulkhead_host::process::Process;
 use bulkhead_recovery::Cause;
 
@@ -15,9 +15,9 @@ use super::crew::Recruit;
 use super::release::{Binary, Release, Releases, read_image};
 use super::status::recovery;
 use super::{BackendError, Supervisor};
-use crate::board::KEPT_RECORDS;
-use crate::control::Rollout;
-use crate::kit::Role;
+use crate::handles::Role;
+use crate::shared::control::Rollout;
+use crate::shared::state::KEPT_RECORDS;
 
 /// A slow disk can hold up the fence for this long.
 const TAKEOVER_PATIENCE: Duration = Duration::from_secs(120);

@@ -16,8 +16,8 @@ use super::inject::InjectError;
 use super::ports::PortsError;
 use super::rollout::RolloutError;
 use super::{Foreground, Supervisor};
-use crate::config::BackendConfig;
-use crate::control::{Envelope, MAX_LINE_BYTES, Request, Response, Status, VERSION};
+use crate::shared::config::BackendConfig;
+use crate::shared::control::{Envelope, MAX_LINE_BYTES, Request, Response, Status, VERSION};
 
 const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);

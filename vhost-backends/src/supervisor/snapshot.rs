@@ -4,15 +4,15 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
-use bulkhead_host::parcel::Fd;
+use bulkhead_host::ipc::Fd;
 use bulkhead_host::space::Allowance;
 use bulkhead_host::{clock, staging};
 use rustix::io::Errno;
 
 use super::Supervisor;
 use super::disk::{ChangeError, Disk, survey};
-use crate::config::{DiskConfig, Format};
-use crate::disk::COPY_CHUNKS;
+use crate::services::blk::COPY_CHUNKS;
+use crate::shared::config::{DiskConfig, Format};
 use crate::tender::survey::Errand;
 
 const LEAST_CHUNK_BITS: u32 = 18;

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 
-use bulkhead_host::parcel::Fd;
+use bulkhead_host::ipc::Fd;
 use nix::sched::{CloneFlags, unshare};
 use rustix::fs::Mode;
 use rustix::net::{
@@ -15,7 +15,7 @@ use rustix::net::{
 use rustix::process::umask;
 use serde::{Deserialize, Serialize};
 
-use crate::config::SocketConfig;
+use crate::shared::config::SocketConfig;
 
 const BACKLOG: i32 = 64;
 const MAX_PATH_BYTES: usize = 107;

@@ -12,11 +12,11 @@ use bulkhead_vmms::domain::{Snapshot, remove_scratch};
 use super::crew::Recruit;
 use super::users::Users;
 use super::{BackendError, Supervisor};
-use crate::config::Keep;
-use crate::control::{DomainStatus, State};
 use crate::domain::Spare;
 use crate::domain::runner::{self, Commission, Ready};
-use crate::kit::Kit;
+use crate::handles::Kit;
+use crate::shared::config::Keep;
+use crate::shared::control::{DomainStatus, State};
 
 const RECHECK: Duration = Duration::from_millis(250);
 const BACKOFF: Duration = Duration::from_secs(1);

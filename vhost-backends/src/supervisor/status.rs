@@ -12,12 +12,12 @@ use virtio_bindings::virtio_blk::VIRTIO_BLK_F_RO;
 
 use super::Supervisor;
 use super::ports::OpenPort;
-use crate::board::{KEPT_RECORDS, PortBoard, Record, Word};
-use crate::config::{Attachment, Cache, ServiceConfig};
-use crate::control::{
+use crate::handles::Role;
+use crate::shared::config::{Attachment, Cache, ServiceConfig};
+use crate::shared::control::{
     DiskStatus, InFlightRequest, PortStatus, Recovery, ReleaseStatus, ShareStatus, State, Status,
 };
-use crate::kit::Role;
+use crate::shared::state::{KEPT_RECORDS, PortBoard, Record, Word};
 
 impl Supervisor {
     pub(super) fn status(&self, first_recovery: u64) -> Status {

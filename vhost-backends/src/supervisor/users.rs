@@ -1,9 +1,9 @@
 //! The users that a backend's confined processes become.
 
-use bulkhead_host::confine::{Account, Reservation, ReserveError};
+use bulkhead_host::sandbox::confine::{Account, Reservation, ReserveError};
 use serde::{Deserialize, Serialize};
 
-use crate::config::BackendConfig;
+use crate::shared::config::BackendConfig;
 
 /// What the user in a backend's configuration stands for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

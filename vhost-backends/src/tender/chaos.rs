@@ -6,7 +6,7 @@ use bulkhead_abi::Chaos;
 
 use super::component::Component;
 use super::{Life, Tender};
-use crate::control::Fault;
+use crate::shared::control::Fault;
 
 /// With no request for this long, the fault strikes a heartbeat instead.
 const REQUEST_PATIENCE: Duration = Duration::from_millis(100);

@@ -10,9 +10,9 @@ use bulkhead_recovery::{Cause, Failpoint};
 use super::data_path::BATCH;
 use super::sealed::Sealed;
 use super::{Life, Tender};
-use crate::grant::{Action, Grant, Granted, Violation};
-use crate::port::Direction;
-use crate::requests::Turn;
+use crate::tender::grant::{Action, Grant, Granted, Violation};
+use crate::tender::requests::Turn;
+use crate::vhost_user::Direction;
 
 /// What fits a request's event.
 const HEAD_BYTES: usize = 32;

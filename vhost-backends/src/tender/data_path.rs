@@ -8,12 +8,12 @@ use bulkhead_recovery::forwarding;
 use super::component::Component;
 use super::switching::origin;
 use super::{Life, Tender};
-use crate::config::Limits;
-use crate::grant::Grant;
-use crate::links::Link;
-use crate::port::{Chain, Direction};
-use crate::requests::{Requests, Turn};
-use crate::share;
+use crate::services::fs;
+use crate::shared::config::Limits;
+use crate::tender::grant::Grant;
+use crate::tender::ports::Link;
+use crate::tender::requests::{Requests, Turn};
+use crate::vhost_user::{Chain, Direction};
 
 /// Small enough that the tenant, the component and the host all work at once.
 pub const BATCH: usize = 32;
@@ -86,7 +86,7 @@ impl<C: Component> Tender<C> {
             chain.write(last_byte, &[status]);
         }
         let written = if matches!(self.grant, Grant::Share { .. }) {
-            share::fail(chain)
+            fs::fail(chain)
         } else {
             status.is_some().into()
         };

@@ -7,10 +7,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bulkhead_abi::Chaos;
-use bulkhead_host::parcel::Fd;
+use bulkhead_host::ipc::Fd;
+use bulkhead_host::ipc::fd_slot::Vault;
+use bulkhead_host::ipc::signaller::Signaller;
 use bulkhead_host::process::await_readable;
-use bulkhead_host::signaller::Signaller;
-use bulkhead_host::vault::Vault;
 use bulkhead_linux::queue::{self, Nonsense};
 use bulkhead_linux::window::{Death, Queue, Sabotage, Stage, Text, Window, Word};
 use bulkhead_recovery::deadline::{Deadline, Signs};
@@ -23,14 +23,14 @@ use virtio_bindings::virtio_blk::VIRTIO_BLK_F_FLUSH;
 use super::component::{Component, Probe, Start};
 use super::data_path::BATCH;
 use super::{Life, Tender, TenderError};
-use crate::board::SharedBoard;
-use crate::config::{DomainConfig, ServiceConfig};
-use crate::disk::{DiskCalls, EngineGate};
 use crate::domain::{Calls, DomainKit, Finished, Offered, Shadow, Spare, Store};
-use crate::kit::Kit;
-use crate::poller::{Poller, Source, Watch};
-use crate::port::MAX_QUEUE_SIZE;
-use crate::requests::Turn;
+use crate::handles::Kit;
+use crate::services::blk::{DiskCalls, EngineGate};
+use crate::shared::config::{DomainConfig, ServiceConfig};
+use crate::shared::state::SharedBoard;
+use crate::tender::requests::Turn;
+use crate::vhost_user::MAX_QUEUE_SIZE;
+use crate::vhost_user::poller::{Poller, Source, Watch};
 
 /// Attaching may mean making a filesystem.
 const DEADLINES_TO_ATTACH: u32 = 10;
@@ -83,7 +83,7 @@ impl Linux {
     ) -> Result<Self, TenderError> {
         let (service, image) =
             (&kit.config.service, kit.disk.as_ref().zip(kit.config.service.disk()));
-        let open = |(image, config): (&crate::disk::DiskImage, _)| {
+        let open = |(image, config): (&crate::services::blk::DiskImage, _)| {
             let handle = image.reopen(config).map_err(TenderError::Reopen)?;
             DiskCalls::new(image, handle, config, Rc::clone(board)).map_err(TenderError::Uring)
         };

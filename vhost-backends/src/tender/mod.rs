@@ -6,9 +6,12 @@ mod chaos;
 mod commands;
 mod component;
 mod data_path;
+pub(crate) mod grant;
 mod linux;
 mod polling;
+pub(crate) mod ports;
 mod recover;
+pub(crate) mod requests;
 mod sealed;
 mod sharing;
 mod stall;
@@ -24,9 +27,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bulkhead_host::clock;
-use bulkhead_host::confine::ConfineError;
-use bulkhead_host::parcel::ParcelError;
-use bulkhead_host::seating::{self, Seat};
+use bulkhead_host::ipc::ParcelError;
+use bulkhead_host::sandbox::confine::ConfineError;
+use bulkhead_host::sched::affinity::{self, Seat};
 use bulkhead_recovery::detection::{CHECK_INTERVAL, Detector};
 use bulkhead_recovery::escalation::{Escalation, Plan};
 use bulkhead_vmms::{ImageError, VmmError};
@@ -40,17 +43,17 @@ use self::stall::Outage;
 pub use self::start::run;
 use self::storage::Storage;
 use self::switching::Switching;
-use crate::board::SharedBoard;
-use crate::config::{Limits, Policy};
-use crate::control::State;
-use crate::disk::{DiskCalls, SharedDisk};
-use crate::grant::Grant;
-use crate::kit::{Role, Roles};
-use crate::links::{Link, Links};
-use crate::poller::{Poller, Source};
-use crate::port::{Device, Drain, PortError};
-use crate::requests::Requests;
-use crate::share::Share;
+use crate::handles::{Role, Roles};
+use crate::services::blk::{DiskCalls, SharedDisk};
+use crate::services::fs::Share;
+use crate::shared::config::{Limits, Policy};
+use crate::shared::control::State;
+use crate::shared::state::SharedBoard;
+use crate::tender::grant::Grant;
+use crate::tender::ports::{Link, Links};
+use crate::tender::requests::Requests;
+use crate::vhost_user::poller::{Poller, Source};
+use crate::vhost_user::{Device, Drain, PortError};
 
 /// Whatever `stuck_after` is, so that one alert fits every backend.
 const LONGEST_SILENCE: Duration = Duration::from_secs(5);
@@ -204,11 +207,11 @@ impl<C: Component> Tender<C> {
             .review(now, self.requests.at_component() > 0, || self.component.take_absence());
         match advice {
             Advice::Stay => return,
-            Advice::Gather => seating::reserve_here(),
+            Advice::Gather => affinity::reserve_here(),
             Advice::Part => {}
-            Advice::Release => seating::release(),
+            Advice::Release => affinity::release(),
         }
-        seating::take(if advice == Advice::Gather { Seat::Reserved } else { Seat::Common });
+        affinity::take(if advice == Advice::Gather { Seat::Reserved } else { Seat::Common });
         self.announce_polling();
         self.component.reseat();
     }

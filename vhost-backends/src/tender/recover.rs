@@ -11,11 +11,11 @@ use bulkhead_recovery::{Cause, Failpoint, takeover};
 
 use super::component::{Component, Start};
 use super::{Life, Tender, TenderError};
-use crate::board::{ListedRequest, Record, Text};
-use crate::disk::DiskCalls;
-use crate::port::Direction;
-use crate::requests::{Requests, Turn};
-use crate::share::Share;
+use crate::services::blk::DiskCalls;
+use crate::services::fs::Share;
+use crate::shared::state::{ListedRequest, Record, Text};
+use crate::tender::requests::{Requests, Turn};
+use crate::vhost_user::Direction;
 
 pub struct PostMortem {
     record: Record,

@@ -14,8 +14,8 @@ use bulkhead_vmms::{Boot, Exit, Image, Monitor, Sandbox, Snapshot, VmmError};
 
 use super::component::{Component, Probe, Start};
 use super::{Tender, TenderError};
-use crate::grant::Violation;
-use crate::requests::Requests;
+use crate::tender::grant::Violation;
+use crate::tender::requests::Requests;
 
 /// Near enough for any server of the last decade.
 const CYCLES_PER_MICROSECOND: u32 = 3000;

@@ -10,11 +10,11 @@ use bulkhead_recovery::Failpoint;
 use super::component::Component;
 use super::sealed::Sealed;
 use super::{Life, Tender};
-use crate::grant::Violation;
-use crate::links::Link;
-use crate::port::Direction;
-use crate::requests::Turn;
-use crate::share::{self, Past, Report};
+use crate::services::fs::{self, Past, Report};
+use crate::tender::grant::Violation;
+use crate::tender::ports::Link;
+use crate::tender::requests::Turn;
+use crate::vhost_user::Direction;
 
 impl Tender<Sealed> {
     pub(super) fn lay_desk(&mut self, slot: usize) {
@@ -54,7 +54,7 @@ impl Tender<Sealed> {
             .message
             .read()
             .ok_or(Violation::Unreadable)?;
-        share::check(&order, &request.chain, read_only)?;
+        fs::check(&order, &request.chain, read_only)?;
         match order {
             Order::Call(call) => share.call(slot, call, now),
             Order::Begin(options) => share.begin(slot, options),

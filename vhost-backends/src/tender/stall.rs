@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::component::Component;
 use super::{Life, Tender};
-use crate::links::Link;
+use crate::tender::ports::Link;
 
 /// The time from a fault until a generation answers, however many fail to start on the way.
 #[derive(Debug, Clone, Copy)]

@@ -7,8 +7,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bulkhead_abi::Command;
-use bulkhead_host::parcel;
-use bulkhead_host::{clock, describe, keeper, memory, seating};
+use bulkhead_host::ipc;
+use bulkhead_host::{address_space, clock, describe, memory, sched::affinity};
 use bulkhead_recovery::detection::Detector;
 use bulkhead_recovery::escalation::Escalation;
 use bulkhead_vmms::{Image, Monitor};
@@ -24,19 +24,19 @@ use super::sealed::{Briefing, Sealed};
 use super::storage::Storage;
 use super::switching::Switching;
 use super::{Life, Tender, TenderError, syscalls};
-use crate::board::SharedBoard;
-use crate::config::DomainConfig;
-use crate::control::State;
-use crate::disk::{DiskCalls, DiskImage, SharedDisk, offered_device};
 use crate::domain::DomainKit;
-use crate::grant::{DiskGrant, Grant};
-use crate::kit::{Brief, Kit, Readiness, Role};
-use crate::links::{Links, Tools};
-use crate::net;
-use crate::poller::{Poller, Source};
-use crate::port::Device;
-use crate::requests::Requests;
-use crate::share::{self, Share};
+use crate::handles::{Brief, Kit, Readiness, Role};
+use crate::services::blk::{DiskCalls, DiskImage, SharedDisk, offered_device};
+use crate::services::fs::{self, Share};
+use crate::services::net;
+use crate::shared::config::DomainConfig;
+use crate::shared::control::State;
+use crate::shared::state::SharedBoard;
+use crate::tender::grant::{DiskGrant, Grant};
+use crate::tender::ports::{Links, Tools};
+use crate::tender::requests::Requests;
+use crate::vhost_user::Device;
+use crate::vhost_user::poller::{Poller, Source};
 
 const FIRST_PROBE_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -45,7 +45,7 @@ pub type EmbeddedImage = fn(&str) -> &'static [u8];
 
 /// Runs a tender for the supervisor on standard input. The process must have no other thread.
 pub fn run(version: &str, embedded_image: EmbeddedImage) -> Result<(), TenderError> {
-    let brief: Brief = parcel::receive(io::stdin()).map_err(TenderError::from).or_else(refuse)?;
+    let brief: Brief = ipc::receive(io::stdin()).map_err(TenderError::from).or_else(refuse)?;
     match brief.kit.domain.as_ref().zip(brief.kit.config.domain.as_ref()) {
         Some(domains) => stand_by(&brief, prepare_linux(&brief, version, domains).or_else(refuse)?),
         None => stand_by(&brief, prepare(&brief, version, embedded_image).or_else(refuse)?),
@@ -53,7 +53,7 @@ pub fn run(version: &str, embedded_image: EmbeddedImage) -> Result<(), TenderErr
 }
 
 fn refuse<T>(error: TenderError) -> Result<T, TenderError> {
-    parcel::send(io::stdin(), &Err::<Readiness, _>(describe(&error)))?;
+    ipc::send(io::stdin(), &Err::<Readiness, _>(describe(&error)))?;
     Err(error)
 }
 
@@ -62,12 +62,12 @@ fn stand_by<C: Component>(
     (mut tender, readiness): (Tender<C>, Readiness),
 ) -> Result<(), TenderError> {
     let supervisor = io::stdin();
-    parcel::send(&supervisor, &Ok::<_, String>(readiness))?;
-    if parcel::receive::<()>(&supervisor).is_err() {
+    ipc::send(&supervisor, &Ok::<_, String>(readiness))?;
+    if ipc::receive::<()>(&supervisor).is_err() {
         return Ok(());
     }
     kit.roles.assume(Role::Standby)?;
-    let _ = parcel::send(&supervisor, &());
+    let _ = ipc::send(&supervisor, &());
     memory::trim_heap();
 
     kit.roles.succeed(Role::Standby, Role::Tender)?;
@@ -121,7 +121,7 @@ impl Basics {
         let (Self { board, poller, termination, disk_state }, policy) = (self, kit.config.policy);
         let (device, now) = (Rc::new(device), clock::now());
         // On one processor, a side that polls only keeps the other from running.
-        let poll_limit = if seating::is_cramped() { Duration::ZERO } else { policy.poll_limit };
+        let poll_limit = if affinity::is_cramped() { Duration::ZERO } else { policy.poll_limit };
         Tender {
             policy,
             grant,
@@ -174,7 +174,7 @@ fn prepare_linux(
         return Err(TenderError::NotSealed);
     }
     let (grant, device) = match kit.config.service.files() {
-        Some(files) => (Grant::Share { read_only: true }, share::device(files.tag.as_ref())),
+        Some(files) => (Grant::Share { read_only: true }, fs::device(files.tag.as_ref())),
         None => (
             Grant::Disk(DiskGrant { bytes: 0, read_only: true, layers: 0 }),
             offered_device(&domains.0.offer.clone().unwrap_or_default()),
@@ -183,7 +183,7 @@ fn prepare_linux(
     let linux = Linux::new(kit, domains, &basics.board, &basics.poller)?;
     let tools = Tools::for_one_tenant().map_err(TenderError::Aio)?;
     kit.config.confinement.apply()?;
-    keeper::start()?;
+    address_space::start()?;
     syscalls::for_domains_tender()?.enforce()?;
     let resources = Resources { grant, device, settings: Briefing::default(), disk: None, tools };
     let (image, image_digest) = (memory::immutable_file("bulkhead-image", &[])?, "none".into());
@@ -231,7 +231,7 @@ fn prepare(
         }
         None => config.confinement.apply()?,
     }
-    keeper::start()?;
+    address_space::start()?;
     monitor.allow_syscalls(syscalls::allowed(resources.grant)?)?.enforce()?;
     shared.iter().try_for_each(Share::start_workers)?;
 
@@ -271,7 +271,7 @@ impl Resources {
             let (grant, device, tools) = match share {
                 Some(share) => (
                     Grant::Share { read_only: share.settings.read_only },
-                    share::device(share.tag.as_ref()),
+                    fs::device(share.tag.as_ref()),
                     Tools::for_several_tenants(),
                 ),
                 None => (Grant::Switch, net::device(), Tools::for_switch()),

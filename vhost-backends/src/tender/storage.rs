@@ -4,22 +4,22 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
-use bulkhead_abi::disk::{DiskPage, SCRATCH_IN_WINDOW};
+use bulkhead_abi::blk::{DiskPage, SCRATCH_IN_WINDOW};
 use bulkhead_abi::fs::load_bytes;
 use bulkhead_abi::{Call, Command, Event, HostError, Window};
-use bulkhead_host::parcel::Fd;
+use bulkhead_host::ipc::Fd;
 use bulkhead_recovery::Cause;
 use zerocopy::transmute;
 
 use super::component::Component;
 use super::sealed::Sealed;
 use super::{Life, Tender};
-use crate::config::DiskConfig;
-use crate::disk::{DiskCalls, DiskImage, DiskOp, Held, HostCall, Progress, SharedDisk};
-use crate::grant::{Action, DiskGrant, Grant};
-use crate::kit::Role;
-use crate::port::{Chain, Direction, TenantMemory};
-use crate::requests::Turn;
+use crate::handles::Role;
+use crate::services::blk::{DiskCalls, DiskImage, DiskOp, Held, HostCall, Progress, SharedDisk};
+use crate::shared::config::DiskConfig;
+use crate::tender::grant::{Action, DiskGrant, Grant};
+use crate::tender::requests::Turn;
+use crate::vhost_user::{Chain, Direction, TenantMemory};
 
 const USUAL_HOLD: Duration = Duration::from_secs(1);
 const GRANTED: &str = "only a disk's grant allows this";

@@ -11,15 +11,15 @@ use std::process::{Command as Program, Stdio};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
-pub use bulkhead_abi::disk::Errand;
-use bulkhead_abi::disk::{
+pub use bulkhead_abi::blk::Errand;
+use bulkhead_abi::blk::{
     DiskSettings, Layer, MAX_PASSPHRASE_BYTES, SCRATCH_IN_WINDOW, SECTOR_BYTES, SERVICE,
 };
 use bulkhead_abi::{Call, Command, Event, HostError, Op, Request};
-use bulkhead_host::confine::{ConfineError, Confinement, Reservation};
-use bulkhead_host::parcel::{self, Fd, ParcelError};
+use bulkhead_host::ipc::{self, Fd, ParcelError};
 use bulkhead_host::process::{Process, await_readable};
-use bulkhead_host::secret::Secret;
+use bulkhead_host::sandbox::confine::{ConfineError, Confinement, Reservation};
+use bulkhead_host::sandbox::secret::Secret;
 use bulkhead_host::{clock, describe, memory, staging};
 use bulkhead_recovery::takeover::Fence;
 use bulkhead_vmms::{Image, ImageError, Isolation, Monitor, VmmError};
@@ -33,9 +33,9 @@ use super::sealed::{Briefing, Sealed};
 use super::start::EmbeddedImage;
 use super::storage::{complaint, copy_journal};
 use super::syscalls;
-use crate::config::{DiskConfig, Format};
-use crate::disk::{DiskImage, DiskOp, Hold, HostCall, SharedDisk};
-use crate::grant::{Action, DiskGrant, Violation, in_scratch, require};
+use crate::services::blk::{DiskImage, DiskOp, Hold, HostCall, SharedDisk};
+use crate::shared::config::{DiskConfig, Format};
+use crate::tender::grant::{Action, DiskGrant, Violation, in_scratch, require};
 
 /// The arguments on which the program must call [`run`].
 pub const ARGS: [&str; 2] = ["internal", "surveyor"];
@@ -130,7 +130,7 @@ impl Survey {
         let passphrase = secret
             .as_ref()
             .map(|secret| Passphrase { file: secret.file().clone(), bytes: secret.bytes().len() });
-        let ((line, theirs), mut program) = (parcel::pair()?, Program::new("/proc/self/exe"));
+        let ((line, theirs), mut program) = (ipc::pair()?, Program::new("/proc/self/exe"));
         program.arg0("bulkhead").args(ARGS).arg(&self.config.image).process_group(0).env_clear();
         let child = program.stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
         let surveyor = Surveyor {
@@ -139,7 +139,7 @@ impl Survey {
             _user: self.user.clone(),
             _passphrase: secret,
         };
-        parcel::send(&surveyor.line, &(self, passphrase))?;
+        ipc::send(&surveyor.line, &(self, passphrase))?;
         Ok(surveyor)
     }
 
@@ -160,7 +160,7 @@ impl Surveyor {
     }
 
     pub fn finish(self) -> Result<(), SurveyError> {
-        parcel::receive::<Result<(), String>>(&self.line)?.map_err(SurveyError::Relayed)
+        ipc::receive::<Result<(), String>>(&self.line)?.map_err(SurveyError::Relayed)
     }
 }
 
@@ -182,9 +182,9 @@ impl Drop for Surveyor {
 /// Runs the survey on standard input. The process must have no other thread.
 pub fn run(embedded_image: EmbeddedImage) -> Result<(), SurveyError> {
     rustix::thread::set_name(c"bulkhead-survey").map_err(io::Error::from)?;
-    let (survey, passphrase): (Survey, Option<Passphrase>) = parcel::receive(io::stdin())?;
+    let (survey, passphrase): (Survey, Option<Passphrase>) = ipc::receive(io::stdin())?;
     let result = conduct(&survey, passphrase, embedded_image);
-    Ok(parcel::send(io::stdin(), &result.map_err(|error| describe(&error)))?)
+    Ok(ipc::send(io::stdin(), &result.map_err(|error| describe(&error)))?)
 }
 
 fn wait_unless_dismissed(time: Duration) -> Result<(), SurveyError> {

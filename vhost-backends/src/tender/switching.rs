@@ -18,10 +18,10 @@ use vm_memory::VolatileSlice;
 
 use super::Tender;
 use super::sealed::Sealed;
-use crate::grant::Violation;
-use crate::net::Frame;
-use crate::port::Direction;
-use crate::requests::{InFlight, Turn};
+use crate::services::net::Frame;
+use crate::tender::grant::Violation;
+use crate::tender::requests::{InFlight, Turn};
+use crate::vhost_user::Direction;
 
 #[derive(Default)]
 pub struct Switching {

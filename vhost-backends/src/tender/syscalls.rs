@@ -1,11 +1,11 @@
 //! What a tender may still ask of the kernel. It can open nothing outside a share, connect nowhere, start no
 //! process, make no memory executable and signal only its own threads and component.
 
-use bulkhead_host::confine::{ConfineError, Syscalls};
+use bulkhead_host::sandbox::confine::{ConfineError, Syscalls};
 use libc::*;
 
-use crate::grant::Grant;
-use crate::share::FS_IOC_FIEMAP;
+use crate::services::fs::FS_IOC_FIEMAP;
+use crate::tender::grant::Grant;
 
 const MEMORY: [i64; 6] =
     [SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_memfd_create, SYS_ftruncate];
@@ -145,7 +145,7 @@ fn with_ioctls(own: &[i64], ioctls: &[Ioctl]) -> Result<Syscalls, ConfineError> 
 mod tests {
     use std::process::Command;
 
-    use bulkhead_host::confine::Confinement;
+    use bulkhead_host::sandbox::confine::Confinement;
     use rustix::process::{getppid, test_kill_process};
 
     const IN_CHILD: &str = "BULKHEAD_TEST_IN_CHILD";

@@ -17,10 +17,10 @@ use std::path::{Path, PathBuf};
 use std::process::Child;
 use std::time::Duration;
 
-use bulkhead_host::cell::{Cell, bequeath};
-use bulkhead_host::confine::Confinement;
-use bulkhead_host::parcel::Fd;
+use bulkhead_host::ipc::Fd;
 use bulkhead_host::process::Process;
+use bulkhead_host::sandbox::confine::Confinement;
+use bulkhead_host::sandbox::jail::{Cell, bequeath};
 use tempfile::TempDir;
 
 use self::api::Api;

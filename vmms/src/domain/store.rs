@@ -9,8 +9,8 @@ use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use bulkhead_host::ipc::Fd;
 use bulkhead_host::memory::{self, PAGE_BYTES};
-use bulkhead_host::parcel::Fd;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 

@@ -2,8 +2,8 @@
 
 use std::io;
 
-use bulkhead_host::confine::Account;
 use bulkhead_host::program;
+use bulkhead_host::sandbox::confine::Account;
 use serde::{Deserialize, Serialize};
 
 /// More than this only spreads a guest's few buffers thinner.

@@ -4,9 +4,9 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use bulkhead_host::cell::{Cell, Privilege};
-use bulkhead_host::confine::Confinement;
 use bulkhead_host::process::{self, Process};
+use bulkhead_host::sandbox::confine::Confinement;
+use bulkhead_host::sandbox::jail::{Cell, Privilege};
 
 use super::{JAIL_DIR, Launch, MachineError};
 

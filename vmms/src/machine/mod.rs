@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use bulkhead_host::confine::Account;
+use bulkhead_host::sandbox::confine::Account;
 use serde::{Deserialize, Serialize};
 
 pub use self::console::open_terminal;

@@ -135,7 +135,7 @@ fn run(requested: &mut bool) -> Result<ExitStatus, MachineError> {
     let home = driver.home()?;
     furnish(&launch, &home)?;
     if launch.account.is_some() {
-        bulkhead_host::confine::leave_network()?;
+        bulkhead_host::sandbox::confine::leave_network()?;
     }
 
     let (terminal, theirs) = console::open_terminal()?;

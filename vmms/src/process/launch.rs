@@ -8,11 +8,11 @@ use std::os::fd::AsRawFd;
 
 use bulkhead_abi::Window;
 use bulkhead_abi::entry::{Gate, Phase, Signal};
-use bulkhead_host::confine::{ConfineError, Confinement, Syscalls};
+use bulkhead_host::ipc::{self, Fd, ParcelError};
 use bulkhead_host::memory::Sharing;
-use bulkhead_host::parcel::{self, Fd, ParcelError};
 use bulkhead_host::process::Process;
-use bulkhead_host::secret;
+use bulkhead_host::sandbox::confine::{ConfineError, Confinement, Syscalls};
+use bulkhead_host::sandbox::secret;
 use nix::sys::signal::{self, SigHandler};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
@@ -43,7 +43,7 @@ pub enum LaunchError {
 pub fn run_launcher() -> Result<(), LaunchError> {
     let line = io::stdin();
     rustix::thread::set_name(c"bulkhead-launch").map_err(io::Error::from)?;
-    parcel::receive::<Confinement>(&line)?.apply()?;
+    ipc::receive::<Confinement>(&line)?.apply()?;
     die_with_parent()?;
     let filter = Syscalls::default()
         .allow(&[libc::SYS_exit_group])
@@ -84,13 +84,13 @@ pub fn run_launcher() -> Result<(), LaunchError> {
 }
 
 fn launch(line: &io::Stdin, filter: &BpfProgram) -> Result<(), LaunchError> {
-    let order: Order = parcel::receive(line)?;
+    let order: Order = ipc::receive(line)?;
     // SAFETY: the launcher has one thread.
     let ForkResult::Parent { child } = (unsafe { fork() })? else {
         let _ = become_component(&order, filter);
         exit(NOT_STARTED);
     };
-    parcel::send(line, &Process::open(child.as_raw())?)?;
+    ipc::send(line, &Process::open(child.as_raw())?)?;
     let exit = match waitpid(child, None) {
         Ok(WaitStatus::Exited(_, BOOTED)) => Exit::Booted,
         Ok(
@@ -99,7 +99,7 @@ fn launch(line: &io::Stdin, filter: &BpfProgram) -> Result<(), LaunchError> {
         ) => Exit::Killed,
         _ => Exit::Crashed,
     };
-    parcel::send(line, &exit)?;
+    ipc::send(line, &exit)?;
     let _ = rustix::io::write(&order.doorbell, &1u64.to_ne_bytes());
     Ok(())
 }

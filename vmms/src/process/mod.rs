@@ -14,11 +14,11 @@ use std::time::Duration;
 
 use bulkhead_abi::entry::Phase;
 use bulkhead_host::clock::CpuClock;
-use bulkhead_host::confine::Confinement;
+use bulkhead_host::ipc::{self, Fd};
 use bulkhead_host::memory::Sharing;
-use bulkhead_host::parcel::{self, Fd};
 use bulkhead_host::process::{Process, await_readable};
-use bulkhead_host::secret;
+use bulkhead_host::sandbox::confine::Confinement;
+use bulkhead_host::sandbox::secret;
 pub use launch::{LaunchError, run_launcher};
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
@@ -51,7 +51,7 @@ pub(crate) struct Launcher {
 
 impl Launcher {
     pub fn spawn(confinement: Confinement) -> Result<Self, VmmError> {
-        let (line, theirs) = parcel::pair()?;
+        let (line, theirs) = ipc::pair()?;
         let mut command = Command::new("/proc/self/exe");
         command
             .arg0("bulkhead")
@@ -60,7 +60,7 @@ impl Launcher {
             .stdin(theirs)
             .stdout(Stdio::null());
         let process = Process::open(command.spawn()?.id() as i32)?;
-        parcel::send(&line, &confinement)?;
+        ipc::send(&line, &confinement)?;
         Ok(Self { line: line.into(), process })
     }
 
@@ -98,14 +98,14 @@ pub(crate) struct Component {
 impl Component {
     fn collect(&mut self) -> Exit {
         self.process = None;
-        parcel::receive(&self.line).unwrap_or(Exit::Killed)
+        ipc::receive(&self.line).unwrap_or(Exit::Killed)
     }
 }
 
 impl Runner for Component {
     fn start(&mut self) -> Result<(), VmmError> {
-        parcel::send(&self.line, &self.order)?;
-        self.process = Some(parcel::receive(&self.line)?);
+        ipc::send(&self.line, &self.order)?;
+        self.process = Some(ipc::receive(&self.line)?);
         Ok(())
     }
 

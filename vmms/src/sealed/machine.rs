@@ -7,7 +7,7 @@ use std::os::fd::{FromRawFd, IntoRawFd};
 use bulkhead_abi::Window;
 use bulkhead_abi::entry::Signal;
 use bulkhead_host::memory::{self, PAGE_BYTES, Sharing};
-use bulkhead_host::secret;
+use bulkhead_host::sandbox::secret;
 use kvm_bindings::{
     CpuId, kvm_dtable, kvm_regs, kvm_segment, kvm_sregs, kvm_userspace_memory_region,
     kvm_vcpu_events, kvm_xcrs, kvm_xsave,

@@ -6,7 +6,7 @@ mod thread;
 
 use std::io;
 
-use bulkhead_host::confine::{ConfineError, Syscalls};
+use bulkhead_host::sandbox::confine::{ConfineError, Syscalls};
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, KVMIO};
 use kvm_ioctls::Kvm;
 

@@ -10,8 +10,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use bulkhead_host::clock::CpuClock;
-use bulkhead_host::parcel::Fd;
-use bulkhead_host::seating::{self, Seat};
+use bulkhead_host::ipc::Fd;
+use bulkhead_host::sched::affinity::{self, Seat};
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
 use super::machine::{Machine, Pause};
@@ -68,7 +68,7 @@ impl VcpuThread {
 
 fn run(machine: &mut Machine, stop_order: &AtomicBool, guest_exits: &AtomicU64) -> Exit {
     while !stop_order.load(SeqCst) {
-        seating::follow(Seat::Reserved);
+        affinity::follow(Seat::Reserved);
         let pause = machine.run();
         guest_exits.fetch_add(1, SeqCst);
         match pause {

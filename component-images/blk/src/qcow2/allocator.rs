@@ -12,7 +12,7 @@ use core::cell::Cell;
 use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
 
-use bulkhead_abi::disk::{JOURNAL_RECORDS, Layer, Record};
+use bulkhead_abi::blk::{JOURNAL_RECORDS, Layer, Record};
 use bulkhead_abi::{Call, Op};
 
 use super::tables::page_bytes;

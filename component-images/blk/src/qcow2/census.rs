@@ -5,7 +5,7 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use bulkhead_abi::disk::SECTOR_BYTES;
+use bulkhead_abi::blk::SECTOR_BYTES;
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 

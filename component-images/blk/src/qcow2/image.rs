@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 use core::mem::offset_of;
 use core::ops::Range;
 
-use bulkhead_abi::disk::{Format, Layer, SECTOR_BYTES};
+use bulkhead_abi::blk::{Format, Layer, SECTOR_BYTES};
 use bulkhead_abi::{HostError, Op};
 use zerocopy::IntoBytes;
 

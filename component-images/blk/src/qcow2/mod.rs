@@ -8,7 +8,7 @@ mod image;
 mod refcounts;
 mod tables;
 
-use bulkhead_abi::disk::{Layer, SECTOR_BYTES};
+use bulkhead_abi::blk::{Layer, SECTOR_BYTES};
 
 pub(crate) use self::allocator::Allocator;
 pub(crate) use self::expander::Expander;

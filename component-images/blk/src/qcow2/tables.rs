@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 use core::cell::RefCell;
 
 use bulkhead_abi::Op;
-use bulkhead_abi::disk::Layer;
+use bulkhead_abi::blk::Layer;
 
 use super::{
     COMPRESSED, Compressed, OFFSET, OWN, ZEROS, cluster_bytes, l1_place, l2_place, span_bits,

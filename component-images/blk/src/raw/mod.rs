@@ -6,7 +6,7 @@
 #[cfg(test)]
 mod tests;
 
-use bulkhead_abi::disk::{DiskSettings, MAX_RANGE_SECTORS, SECTOR_BYTES, SERIAL_BYTES};
+use bulkhead_abi::blk::{DiskSettings, MAX_RANGE_SECTORS, SECTOR_BYTES, SERIAL_BYTES};
 use bulkhead_abi::{Call, Command, HostError, Op, Reply, Request, Settings};
 use bulkhead_runtime::Service;
 use zerocopy::transmute;

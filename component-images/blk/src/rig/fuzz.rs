@@ -3,7 +3,7 @@
 use alloc::vec;
 use alloc::vec::Vec;
 
-use bulkhead_abi::disk::{DiskPage, Format};
+use bulkhead_abi::blk::{DiskPage, Format};
 
 use super::{Kind, Rig};
 use crate::qcow2;

@@ -10,7 +10,7 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 
-use bulkhead_abi::disk::{DiskPage, DiskSettings, Errand, Format, Layer, SECTOR_BYTES};
+use bulkhead_abi::blk::{DiskPage, DiskSettings, Errand, Format, Layer, SECTOR_BYTES};
 use bulkhead_abi::fs::load_bytes;
 use bulkhead_abi::{Call, Command, HostError, Op, Request};
 use bulkhead_runtime::Service;

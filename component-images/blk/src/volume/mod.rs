@@ -5,7 +5,7 @@ mod write;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 
-use bulkhead_abi::disk::{DiskSettings, Format, Layer};
+use bulkhead_abi::blk::{DiskSettings, Format, Layer};
 use bulkhead_abi::{Call, Command, Op};
 
 use crate::error::{Error, Result};

@@ -9,7 +9,7 @@
 
 use alloc::boxed::Box;
 
-use bulkhead_abi::disk::Format;
+use bulkhead_abi::blk::Format;
 use bulkhead_abi::{Call, HostError, Op};
 
 use super::{Place, Volume};

@@ -12,7 +12,7 @@ use bulkhead_abi::{Command, Op, Request, Window};
 use bulkhead_faulty::{ATTACKS, Faulty};
 use bulkhead_runtime::image::{signal, window};
 
-bulkhead_runtime::component_image!(bulkhead_abi::disk::SERVICE, Faulty::new(attack));
+bulkhead_runtime::component_image!(bulkhead_abi::blk::SERVICE, Faulty::new(attack));
 
 fn attack(request: &Request, command: &mut Command) {
     let Command { call, reply } = command;

@@ -7,7 +7,7 @@ extern crate alloc;
 use alloc::vec::Vec;
 
 bulkhead_runtime::component_image!(
-    bulkhead_abi::disk::SERVICE,
+    bulkhead_abi::blk::SERVICE,
     bulkhead_faulty::Faulty::new(|_, _| {
         core::hint::black_box(Vec::<u8>::with_capacity(bulkhead_abi::HEAP_BYTES / 4096)).leak();
     })

@@ -5,7 +5,7 @@
 use bulkhead_faulty::{CRASHING_OFFSET, Faulty, HANGING_OFFSET, OVERREACHING_OFFSET};
 
 bulkhead_runtime::component_image!(
-    bulkhead_abi::disk::SERVICE,
+    bulkhead_abi::blk::SERVICE,
     Faulty::new(|_, command| match command.call.offset {
         CRASHING_OFFSET => panic!("cannot stomach this sector"),
         HANGING_OFFSET => loop {

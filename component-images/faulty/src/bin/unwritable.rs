@@ -5,7 +5,7 @@
 use bulkhead_abi::Op;
 
 bulkhead_runtime::component_image!(
-    bulkhead_abi::disk::SERVICE,
+    bulkhead_abi::blk::SERVICE,
     bulkhead_faulty::Faulty::new(|_, command| assert!(
         command.call.op != Op::Write as u8,
         "regression"

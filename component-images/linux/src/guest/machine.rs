@@ -5,7 +5,7 @@ use std::io;
 use std::time::Duration;
 
 use bulkhead_host::clock;
-use bulkhead_host::parcel::Fd;
+use bulkhead_host::ipc::Fd;
 use nix::kmod::{ModuleInitFlags, finit_module};
 use rustix::mount::{MountFlags, mount};
 use rustix::termios::{ControlModes, OptionalActions, tcgetattr, tcsetattr};

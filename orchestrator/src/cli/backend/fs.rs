@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_abi::fs::{CacheMode, ShareSettings};
 use bulkhead_backends::config::{Attachment, FilesConfig, QuotaConfig, ServiceConfig, ShareConfig};
-use bulkhead_host::enclosure::Walls;
 use bulkhead_host::process;
+use bulkhead_host::sandbox::filesystem::Walls;
 use bulkhead_linux::frontend::Kind;
 use clap::{Args, value_parser};
 use rustix::process::geteuid;

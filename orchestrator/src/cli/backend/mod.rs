@@ -18,8 +18,8 @@ use bulkhead_backends::config::{
 };
 use bulkhead_backends::control::Request;
 use bulkhead_backends::supervisor::{self, BackendError, UserChoice};
-use bulkhead_host::confine::{Account, Confinement, Reservation};
-use bulkhead_host::placement::{Placement, parse_processors};
+use bulkhead_host::sandbox::confine::{Account, Confinement, Reservation};
+use bulkhead_host::sched::placement::{Placement, parse_processors};
 use bulkhead_recovery::rejuvenation::Limits;
 use bulkhead_vmms::Isolation;
 use clap::{Args, Subcommand, value_parser};

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use bulkhead_backends::config::PortConfig;
 use bulkhead_backends::control::{Client, ControlError, Request, State, Status};
 use bulkhead_backends::tender;
-use bulkhead_host::placement::{PlacementError, parse_processors};
 use bulkhead_host::process::{self, Process};
+use bulkhead_host::sched::placement::{PlacementError, parse_processors};
 use bulkhead_proto::{
     CommonStatus, ComponentSpec, Invalid, Key, Kind, Object, RecoveryPolicy, Scheduling, rules,
 };

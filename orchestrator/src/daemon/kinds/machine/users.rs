@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-use bulkhead_host::confine::{Account, Reservation, ReserveError};
 use bulkhead_host::locked;
+use bulkhead_host::sandbox::confine::{Account, Reservation, ReserveError};
 use bulkhead_proto::{DEFAULT_NAMESPACE, Key, Kind, Object};
 use bulkhead_vmms::machine::Launch;
 

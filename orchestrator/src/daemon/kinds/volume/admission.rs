@@ -3,7 +3,7 @@
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
-use bulkhead_abi::disk::{Format, MAX_LAYERS, SECTOR_BYTES};
+use bulkhead_abi::blk::{Format, MAX_LAYERS, SECTOR_BYTES};
 use bulkhead_proto::{
     ImageSpec, ImageStatus, Invalid, Object, Source, VolumeSnapshotSpec, VolumeSpec, VolumeStatus,
     quantity,

@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use bulkhead_abi::disk::{SERIAL_BYTES, SERVICE};
+use bulkhead_abi::blk::{SERIAL_BYTES, SERVICE};
 use bulkhead_backends::config::{BackingFile, Format, Limits};
 use bulkhead_backends::control::{self, ControlError, DiskStatus, Request, Status};
 use bulkhead_backends::{Mark, Marks};

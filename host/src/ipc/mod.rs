@@ -1,0 +1,209 @@
+//! A value and the descriptors inside it, as one versioned message between Bulkhead's processes.
+
+pub mod fd_slot;
+pub mod receipt;
+pub mod signaller;
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::ops::Deref;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recv, recvmsg,
+    sendmsg, socketpair,
+};
+use serde::de::{DeserializeOwned, Error as _};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+/// The version of everything that passes between two of Bulkhead's processes: each parcel, and the
+/// shared memory that parcels carry. Two releases can replace each other live only if it is equal.
+/// The test `layouts` fails when one of them changes and this does not.
+pub const FORMAT: u32 = 7;
+
+/// The kernel's limit for one message.
+pub const MAX_FDS: usize = 253;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ParcelError {
+    #[error("the other process has gone")]
+    Closed,
+    #[error("format {0} cannot be mixed with format {FORMAT}")]
+    Format(u32),
+    #[error("unreadable message")]
+    Content(#[from] serde_json::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl From<rustix::io::Errno> for ParcelError {
+    fn from(errno: rustix::io::Errno) -> Self {
+        Self::Io(errno.into())
+    }
+}
+
+/// A shared descriptor that can travel in a parcel.
+#[derive(Debug, Clone)]
+pub struct Fd(Arc<File>);
+
+impl Fd {
+    pub fn shared(&self) -> Arc<File> {
+        Arc::clone(&self.0)
+    }
+
+    /// Whether dropping it closes the descriptor.
+    pub fn is_last(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
+    }
+}
+
+/// Equal to its clones only.
+impl PartialEq for Fd {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl<T: Into<OwnedFd>> From<T> for Fd {
+    fn from(fd: T) -> Self {
+        Self(Arc::new(File::from(fd.into())))
+    }
+}
+
+impl Deref for Fd {
+    type Target = File;
+
+    fn deref(&self) -> &File {
+        &self.0
+    }
+}
+
+impl AsFd for Fd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+thread_local! {
+    /// The descriptors of the parcel that is being packed or unpacked; serde has no context argument.
+    static ENCLOSED: RefCell<Vec<Fd>> = const { RefCell::new(Vec::new()) };
+}
+
+impl Serialize for Fd {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        ENCLOSED.with_borrow_mut(|fds| {
+            fds.push(self.clone());
+            (fds.len() - 1).serialize(serializer)
+        })
+    }
+}
+
+impl<'de> Deserialize<'de> for Fd {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let index = usize::deserialize(deserializer)?;
+        ENCLOSED
+            .with_borrow(|fds| fds.get(index).cloned())
+            .ok_or_else(|| D::Error::custom("missing descriptor"))
+    }
+}
+
+/// Two ends of a line for parcels.
+pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
+    Ok(socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
+}
+
+pub fn send(line: impl AsFd, value: &impl Serialize) -> Result<(), ParcelError> {
+    let body = serde_json::to_vec(value);
+    let fds = ENCLOSED.take();
+    let borrowed: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if fds.len() > MAX_FDS || !control.push(SendAncillaryMessage::ScmRights(&borrowed)) {
+        return Err(rustix::io::Errno::TOOMANYREFS.into());
+    }
+    let (format, body) = (FORMAT.to_le_bytes(), body?);
+    let parts = [IoSlice::new(&format), IoSlice::new(&body)];
+    retry_on_intr(|| sendmsg(&line, &parts, &mut control, SendFlags::NOSIGNAL))?;
+    Ok(())
+}
+
+pub fn receive<T: DeserializeOwned>(line: impl AsFd) -> Result<T, ParcelError> {
+    receive_with(line.as_fd(), RecvFlags::empty())
+}
+
+pub(crate) fn receive_with<T: DeserializeOwned>(
+    line: BorrowedFd,
+    flags: RecvFlags,
+) -> Result<T, ParcelError> {
+    let mut message = vec![0; next_len(line, flags)?];
+    let (len, fds) = receive_bytes(line, &mut message, flags)?;
+    let (format, body) = message[..len].split_first_chunk().ok_or(ParcelError::Closed)?;
+    match u32::from_le_bytes(*format) {
+        FORMAT => {}
+        other => return Err(ParcelError::Format(other)),
+    }
+    ENCLOSED.set(fds);
+    let value = serde_json::from_slice(body);
+    ENCLOSED.take();
+    Ok(value?)
+}
+
+pub(crate) fn next_len(line: BorrowedFd, flags: RecvFlags) -> io::Result<usize> {
+    let flags = flags | RecvFlags::PEEK | RecvFlags::TRUNC;
+    Ok(retry_on_intr(|| recv(line, &mut [0u8; 0], flags))?.1)
+}
+
+/// Receives bytes from a socket, with the descriptors attached to them.
+pub fn receive_bytes(
+    socket: BorrowedFd,
+    bytes: &mut [u8],
+    flags: RecvFlags,
+) -> io::Result<(usize, Vec<Fd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = flags | RecvFlags::CMSG_CLOEXEC;
+    let received =
+        retry_on_intr(|| recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, flags))?;
+    let mut fds = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            fds.extend(rights.map(Fd::from));
+        }
+    }
+    if received.flags.contains(ReturnFlags::CTRUNC) {
+        return Err(rustix::io::Errno::MFILE.into());
+    }
+    Ok((received.bytes, fds))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::{immutable_file, read_whole};
+
+    #[test]
+    fn descriptors_arrive_in_their_places() {
+        let (near, far) = pair().unwrap();
+        let files = ["a", "b"].map(|text| immutable_file("test", text.as_bytes()).unwrap());
+        send(&near, &(7, files)).unwrap();
+        let (number, files): (u8, [Fd; 2]) = receive(&far).unwrap();
+        assert_eq!(
+            (number, files.map(|file| read_whole(&file).unwrap())),
+            (7, [vec![b'a'], vec![b'b']])
+        );
+        drop(near);
+        assert!(matches!(receive::<u8>(&far), Err(ParcelError::Closed)));
+    }
+
+    #[test]
+    fn another_format_is_refused_by_number() {
+        let (near, far) = pair().unwrap();
+        rustix::io::write(&near, b"\x63\0\0\x001").unwrap();
+        assert!(matches!(receive::<u8>(&far), Err(ParcelError::Format(99))));
+    }
+}

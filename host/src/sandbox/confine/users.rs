@@ -1,0 +1,65 @@
+//! Giving each confined process a user that nothing else on the host has.
+//!
+//! Processes of one user can kill each other, and share the kernel's limits. A user is reserved by a
+//! lock on one byte of an empty file, so a reservation needs no room on any disk and ends with its
+//! last holder. A process can outlive the holder of its reservation, so a user that still has a
+//! process is taken too.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use rustix::io::Errno;
+use rustix::process::{Uid, getpriority_user};
+use serde::{Deserialize, Serialize};
+
+use super::Account;
+use crate::ipc::Fd;
+use crate::lock;
+
+/// Only root can open it, since a lock of anyone else's would keep backends from starting.
+const LOCK_FILE: &str = "/run/bulkhead-users.lock";
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReserveError {
+    #[error("cannot reserve a user in {LOCK_FILE}")]
+    Lock(#[from] io::Error),
+    #[error("every user of Bulkhead's range is taken")]
+    Exhausted,
+}
+
+/// A user that is given to nobody else while any copy of this exists. A confined process must never
+/// get a copy, with which it could lock every other user.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Reservation {
+    pub account: Account,
+    lock: Fd,
+}
+
+impl Reservation {
+    /// Reserves `preferred`, or else the next free user of its range.
+    pub fn first_free(preferred: Account) -> Result<Self, ReserveError> {
+        let mut account = preferred;
+        for _ in 0..Account::RANGE {
+            if let Some(reserved) = Self::resume(account)?.filter(|_| !has_process(account)) {
+                return Ok(reserved);
+            }
+            account = account.next();
+        }
+        Err(ReserveError::Exhausted)
+    }
+
+    /// Reserves a user that the caller's own processes may already have. None if another has reserved it.
+    pub fn resume(account: Account) -> Result<Option<Self>, ReserveError> {
+        fs::create_dir_all(Path::new(LOCK_FILE).with_file_name(""))?;
+        let file = File::options().append(true).create(true).mode(0o600).open(LOCK_FILE)?;
+        let is_ours = lock::description::own(&file, account.uid.into())?;
+        Ok(is_ours.then(|| Self { account, lock: file.into() }))
+    }
+}
+
+/// The kernel finds a user's processes for this call, which spares a walk through `/proc`.
+fn has_process(account: Account) -> bool {
+    getpriority_user(Uid::from_raw(account.uid)) != Err(Errno::SRCH)
+}

@@ -1,0 +1,110 @@
+//! Confinement that leaves a process one directory, and the rights of a file server in it.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use landlock::{ABI, Access, AccessFs, PathBeneath, RulesetError};
+use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
+use rustix::fs::{CWD, Mode, OFlags, open};
+use rustix::mount::{OpenTreeFlags, open_tree};
+use rustix::process::{chroot, fchdir, umask};
+use rustix::thread::{
+    CapabilitiesSecureBits, CapabilitySet, CapabilitySets, set_capabilities,
+    set_capabilities_secure_bits,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::sandbox::confine::{ConfineError, Confinement};
+
+const OWN_DESCRIPTORS: &str = "/proc/self/fd";
+
+/// Landlock does not cover `chmod`, `chown` or `stat`. These take away the paths, and need root.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Walls {
+    /// The directory is the root, and no other mount has a way up.
+    Namespace,
+    /// The directory is the root. For a container that may not mount.
+    Chroot,
+    None,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Enclosure {
+    pub walls: Walls,
+    pub read_only: bool,
+    /// It may act for any user. Otherwise it has only its own user's rights.
+    pub impersonates: bool,
+    pub allows_devices: bool,
+}
+
+impl Enclosure {
+    fn capabilities(self) -> CapabilitySet {
+        use CapabilitySet as Can;
+        let ids = Can::SETUID | Can::SETGID;
+        let changes = Can::CHOWN | Can::FOWNER | Can::FSETID | Can::SETFCAP;
+        match self {
+            Self { impersonates: false, .. } => Can::empty(),
+            Self { read_only: true, .. } => ids | Can::DAC_OVERRIDE,
+            Self { allows_devices: false, .. } => ids | Can::DAC_OVERRIDE | changes,
+            Self { .. } => ids | Can::DAC_OVERRIDE | changes | Can::MKNOD,
+        }
+    }
+
+    /// See [`Confinement::apply`]. Afterwards a descriptor's number is a relative path to its file.
+    pub fn apply(self, confinement: Confinement, directory: impl AsFd) -> Result<(), ConfineError> {
+        // Open for good: closing it would unmount it.
+        std::mem::forget(raise(self.walls, &directory).map_err(ConfineError::Walls)?);
+        umask(Mode::empty());
+        if self.impersonates {
+            set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)
+                .map_err(io::Error::from)?;
+        }
+        let rights = match self {
+            Self { read_only: true, .. } => AccessFs::from_read(ABI::V5),
+            Self { allows_devices: true, .. } => AccessFs::from_all(ABI::V5),
+            Self { .. } => {
+                AccessFs::from_all(ABI::V5) & !(AccessFs::MakeChar | AccessFs::MakeBlock)
+            }
+        };
+        let rule = PathBeneath::new(directory, rights & !(AccessFs::Execute | AccessFs::IoctlDev));
+        confinement.restrict(None, self.capabilities(), [Ok::<_, RulesetError>(rule)])
+    }
+
+    /// Makes the calling thread act for a user. Without `keeps_set_ids`, its writes clear a file's set-id bits.
+    pub fn impersonate(self, uid: u32, gid: u32, keeps_set_ids: bool) -> rustix::io::Result<()> {
+        if !self.impersonates {
+            return Ok(());
+        }
+        let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+        // Neither call reports a failure, but a second one shows it.
+        let _ = (setfsuid(uid), setfsgid(gid));
+        if (setfsuid(uid), setfsgid(gid)) != (uid, gid) {
+            return Err(rustix::io::Errno::INVAL);
+        }
+        let permitted = self.capabilities();
+        let effective = if keeps_set_ids { permitted } else { permitted - CapabilitySet::FSETID };
+        set_capabilities(
+            None,
+            CapabilitySets { effective, permitted, inheritable: CapabilitySet::empty() },
+        )
+    }
+}
+
+fn raise(walls: Walls, directory: impl AsFd) -> io::Result<OwnedFd> {
+    let descriptors = match walls {
+        Walls::Namespace => open_tree(
+            CWD,
+            OWN_DESCRIPTORS,
+            OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC,
+        ),
+        Walls::Chroot | Walls::None => {
+            open(OWN_DESCRIPTORS, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+        }
+    }?;
+    if walls != Walls::None {
+        fchdir(directory)?;
+        chroot(".")?;
+    }
+    fchdir(&descriptors)?;
+    Ok(descriptors)
+}

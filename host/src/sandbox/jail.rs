@@ -1,0 +1,176 @@
+//! Running someone else's program, such as a VMM, with as little as it can work with.
+
+use std::convert::Infallible;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use nix::sched::{CloneFlags, unshare};
+use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_bind_recursive, mount_change};
+use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::thread::{
+    CapabilitySet, CapabilitySets, configure_capability_in_ambient_set, set_capabilities,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::sandbox::confine::{
+    ConfineError, Confinement, Reach, Syscalls, forbid_new_syscalls, leave_network,
+};
+
+/// The arguments on which the program must call [`Cell::enter`], with the cell as JSON and what follows `--`.
+pub const CELL_ARGS: [&str; 2] = ["internal", "cell"];
+
+const SYSTEM: [&str; 8] =
+    ["/usr", "/lib", "/lib64", "/etc/ld.so.cache", "/proc", "/sys", "/dev/urandom", "/dev/random"];
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Cell {
+    pub confinement: Confinement,
+    /// Beside the system's programs and libraries.
+    pub readable: Vec<PathBuf>,
+    /// Beside its working directory.
+    pub writable: Vec<PathBuf>,
+    pub group: Option<u32>,
+    pub privilege: Privilege,
+    /// With the thread that started it.
+    pub dies_with_parent: bool,
+}
+
+/// What a program that root starts keeps.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Privilege {
+    None,
+    /// It can open the files that it is given by name, whoever owns them.
+    OpensAny,
+    /// It drops its own capabilities. Only its real user changes, so that a process of that user can kill it.
+    Root,
+}
+
+/// A path by which a child opens the file anew. The file is left open in all later children.
+pub fn bequeath(file: &impl AsFd) -> io::Result<PathBuf> {
+    rustix::io::fcntl_setfd(file, rustix::io::FdFlags::empty())?;
+    Ok(format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()).into())
+}
+
+impl Cell {
+    pub fn command(&self, program: &Path) -> io::Result<Command> {
+        let mut command = Command::new("/proc/self/exe");
+        command
+            .arg0("bulkhead")
+            .args(CELL_ARGS)
+            .arg(serde_json::to_string(self)?)
+            .arg("--")
+            .arg(program)
+            .env_clear();
+        Ok(command)
+    }
+
+    /// Becomes the program.
+    pub fn enter(
+        &self,
+        program: &Path,
+        arguments: &[OsString],
+    ) -> Result<Infallible, ConfineError> {
+        let unrunnable = |error| ConfineError::Program(program.into(), error);
+        // Opened first, since its user may be unable to reach it by name.
+        let (binary, parent) =
+            (File::open(program).map_err(unrunnable)?, rustix::process::getppid());
+        self.confine(program)?;
+        // Only now, since a change of user clears it.
+        set_parent_process_death_signal(self.dies_with_parent.then_some(Signal::KILL))
+            .map_err(io::Error::from)?;
+        if self.dies_with_parent && rustix::process::getppid() != parent {
+            return Err(unrunnable(io::Error::other("its parent has gone")));
+        }
+        // Cloud Hypervisor complains of the signals that a supervisor has blocked.
+        nix::sys::signal::SigSet::empty().thread_set_mask().map_err(io::Error::from)?;
+        let path = format!("/proc/self/fd/{}", binary.as_raw_fd());
+        Err(unrunnable(Command::new(path).arg0(program).args(arguments).exec()))
+    }
+
+    fn confine(&self, program: &Path) -> Result<(), ConfineError> {
+        // A program that was built by hand keeps its firmware and libraries beside it.
+        let prefix = program.ancestors().nth(2).unwrap_or(program);
+        let beside = ["share", "lib"].map(|name| prefix.join(name));
+        let readable: Vec<_> = SYSTEM
+            .iter()
+            .map(Path::new)
+            .chain(beside.iter().chain(&self.readable).map(AsRef::as_ref))
+            .chain([program])
+            .collect();
+        let writable: Vec<_> = [".", "/dev/null"]
+            .iter()
+            .map(Path::new)
+            .chain(self.writable.iter().map(AsRef::as_ref))
+            .collect();
+        let reach = Reach { readable: &readable, writable: &writable, group: self.group };
+        if self.confinement.account.is_some() && self.privilege != Privilege::None {
+            leave_network()?;
+        }
+        if let (Privilege::Root, Some(account)) = (self.privilege, self.confinement.account) {
+            let (own, root) = (nix::unistd::Uid::from_raw(account.uid), nix::unistd::ROOT);
+            nix::unistd::setresuid(own, root, root)
+                .map_err(|error| ConfineError::Account(account.uid, error))?;
+            return self.confinement.apply_landlock_alone(&reach);
+        }
+        let overrides = self.privilege == Privilege::OpensAny && self.confinement.account.is_some();
+        if overrides {
+            hide_all_but(&[&readable[..], &writable].concat())?;
+        }
+        let kept = if overrides { CapabilitySet::DAC_OVERRIDE } else { CapabilitySet::empty() };
+        rustix::thread::set_keep_capabilities(overrides).map_err(io::Error::from)?;
+        self.confinement.apply_keeping(&reach, kept)?;
+        if overrides {
+            let all = CapabilitySets { effective: kept, permitted: kept, inheritable: kept };
+            set_capabilities(None, all)
+                .and_then(|()| configure_capability_in_ambient_set(kept, true))
+                .map_err(io::Error::from)?;
+            Syscalls::default().allow(&BEYOND_LANDLOCK).forbid()?;
+        }
+        forbid_new_syscalls()
+    }
+}
+
+/// Makes these the only files that have names. Landlock does not keep a program from connecting to a
+/// socket, and the right to override permissions would open every one.
+fn hide_all_but(paths: &[&Path]) -> io::Result<()> {
+    const ROOT: &str = ".root";
+    unshare(CloneFlags::CLONE_NEWNS)?;
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    fs::create_dir(ROOT)?;
+    mount("root", ROOT, "tmpfs", MountFlags::empty(), c"mode=755")?;
+    let is_file_of_ours = |path: &&&Path| path.starts_with("/proc/self");
+    for path in paths.iter().filter(|path| path.exists() && !is_file_of_ours(path)) {
+        let place = Path::new(ROOT).join(path.strip_prefix("/").unwrap_or("work".as_ref()));
+        fs::create_dir_all(if path.is_dir() { &place } else { place.parent().unwrap_or(&place) })?;
+        if !place.exists() {
+            File::create(&place)?;
+        }
+        mount_bind_recursive(*path, &place)?;
+    }
+    rustix::process::chroot(ROOT)?;
+    std::env::set_current_dir("/work")
+}
+
+/// What else Landlock leaves to permissions. The writes of an io_uring could also outlive their process.
+const BEYOND_LANDLOCK: [i64; 12] = {
+    use libc::*;
+    [
+        SYS_setxattr,
+        SYS_lsetxattr,
+        SYS_fsetxattr,
+        SYS_removexattr,
+        SYS_lremovexattr,
+        SYS_fremovexattr,
+        SYS_truncate,
+        SYS_utime,
+        SYS_utimes,
+        SYS_futimesat,
+        SYS_utimensat,
+        SYS_io_uring_setup,
+    ]
+};

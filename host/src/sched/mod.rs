@@ -1,0 +1,4 @@
+//! Which processors and which cgroup a process or a thread runs in.
+
+pub mod affinity;
+pub mod placement;

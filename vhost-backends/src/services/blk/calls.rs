@@ -1,0 +1,320 @@
+//! Seeing each host call to its end: short transfers, a full disk, and flushes that must not lie.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::rc::Rc;
+use std::time::Duration;
+
+use bulkhead_abi::HostError;
+use bulkhead_recovery::Failpoint;
+use rustix::io::Errno;
+
+use super::gate::{Gate, Obstacle};
+use super::uring::{Landing, Uring};
+use super::{DiskHandle, DiskImage, DiskOp, HostCall, SharedDisk};
+use crate::shared::config::{DiskConfig, OnFull};
+use crate::shared::state::SharedBoard;
+use crate::vhost_user::Chain;
+
+pub const FULL_RETRY_INTERVAL: Duration = Duration::from_millis(200);
+const COPY_RECHECK: Duration = Duration::from_micros(200);
+
+#[derive(Debug, Clone, Copy)]
+pub enum Progress {
+    Finished(Result<(), HostError>),
+    /// The disk is full or the image is not at its path. The call will be tried again.
+    Held,
+}
+
+pub struct DiskCalls {
+    uring: Uring,
+    gate: Gate,
+    image: DiskImage,
+    pub state: SharedDisk,
+    /// A layer's file may end within a cluster, and what follows is zeros.
+    has_layers: bool,
+    now: Duration,
+    /// The requests that wait for others, each with the count of wakes that it has seen.
+    sleepers: Vec<(usize, u32)>,
+    /// The requests whose call is never made. They are replayed in the next generation.
+    deferred: Vec<usize>,
+    on_full: OnFull,
+    read_only: bool,
+    board: Rc<SharedBoard>,
+    /// Calls outside the kernel, by when they are due.
+    parked: BTreeMap<(Duration, usize), (HostCall, Rc<Chain>)>,
+    held: BTreeSet<usize>,
+    /// The kernel reports a failed writeback to one flush only, so one runs at a time. It answers
+    /// for all the slots that asked before it started.
+    flushing: Vec<usize>,
+    next_flush: Vec<(usize, HostCall, Rc<Chain>)>,
+    reports: VecDeque<(usize, Progress)>,
+}
+
+impl DiskCalls {
+    pub fn new(
+        image: &DiskImage,
+        handle: DiskHandle,
+        config: &DiskConfig,
+        board: Rc<SharedBoard>,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            uring: Uring::new(handle, image.backing.clone(), image.alignment)?,
+            gate: Gate::new(image, config),
+            state: image.state()?,
+            has_layers: config.layers() > 0,
+            now: Duration::ZERO,
+            sleepers: Vec::new(),
+            deferred: Vec::new(),
+            image: image.clone(),
+            on_full: config.on_full,
+            read_only: config.read_only,
+            board,
+            parked: BTreeMap::new(),
+            held: BTreeSet::new(),
+            flushing: Vec::new(),
+            next_flush: Vec::new(),
+            reports: VecDeque::new(),
+        })
+    }
+
+    /// An earlier tender may have died between hearing of a failed writeback and noting it. The
+    /// description that has been open all along still has that news, so the next flush asks it first.
+    pub fn doubt_earlier_flushes(&mut self) {
+        self.uring.flush_through = Some(self.image.locked.clone());
+    }
+
+    pub fn fence(&mut self) -> &mut DiskHandle {
+        &mut self.uring.handle
+    }
+
+    pub fn completions(&self) -> BorrowedFd<'_> {
+        self.uring.as_fd()
+    }
+
+    /// Whether nothing that was started can still land, and every result has been collected.
+    pub fn is_quiet(&self) -> bool {
+        self.uring.in_kernel() == 0 && self.reports.is_empty()
+    }
+
+    pub fn held(&self) -> usize {
+        self.held.len()
+    }
+
+    pub fn is_held(&self, slot: usize) -> bool {
+        let sleeps = || self.sleepers.iter().any(|&(sleeper, _)| sleeper == slot);
+        self.held.contains(&slot) || !self.held.is_empty() && sleeps()
+    }
+
+    pub fn put_to_sleep(&mut self, slot: usize, wakes: u32) {
+        self.sleepers.push((slot, wakes));
+    }
+
+    pub fn defer(&mut self, slot: usize) {
+        self.deferred.push(slot);
+        self.reports.push_back((slot, Progress::Held));
+    }
+
+    pub fn has_sleepers(&self) -> bool {
+        !self.sleepers.is_empty()
+    }
+
+    pub fn wake(&mut self, wakes: u32) {
+        let woken = self.sleepers.extract_if(.., |&mut (_, seen)| seen != wakes);
+        self.reports.extend(woken.map(|(slot, _)| (slot, Progress::Finished(Ok(())))));
+    }
+
+    /// Whether no call is under way or due.
+    pub fn is_idle(&self) -> bool {
+        self.is_quiet() && self.parked.is_empty() && self.deferred.is_empty()
+    }
+
+    pub fn next_due(&self) -> Option<Duration> {
+        self.parked.first_key_value().map(|(&(due, _), _)| due)
+    }
+
+    pub fn start(&mut self, slot: usize, call: HostCall, chain: Rc<Chain>, now: Duration) {
+        self.now = now;
+        if now < self.board.slow_disk_until.time() {
+            let delay = self.board.slow_disk_delay.time().mul_f64(0.5 + fastrand::f64() / 2.0);
+            self.parked.insert((now + delay, slot), (call, chain));
+        } else {
+            self.launch(slot, call, chain);
+        }
+    }
+
+    fn launch(&mut self, slot: usize, call: HostCall, chain: Rc<Chain>) {
+        match call.op {
+            DiskOp::Flush if self.read_only => self.finish(slot, Ok(())),
+            DiskOp::Flush if !self.gate.is_in_place(&self.image, &self.state, self.now) => {
+                self.hold_displaced(slot, call, chain)
+            }
+            DiskOp::Flush => {
+                self.next_flush.push((slot, call, chain));
+                self.launch_flush();
+            }
+            _ if call.len == 0 => self.finish(slot, Ok(())),
+            _ if chain.was_truncated() => self.finish(slot, Err(Errno::FAULT)),
+            op if op.changes_disk() => {
+                let unfinished = self.uring.changing_bytes();
+                let disk = (&self.image, &*self.state);
+                match self.gate.obstacle(disk, (slot, call), unfinished, self.now) {
+                    None => self.uring.launch(slot, call, chain),
+                    Some(Obstacle::Displaced) => self.hold_displaced(slot, call, chain),
+                    Some(Obstacle::Uncopied) => {
+                        self.parked.insert((self.now + COPY_RECHECK, slot), (call, chain));
+                    }
+                    Some(Obstacle::NoRoom) if self.on_full == OnFull::Hold => {
+                        self.hold(slot, call, chain)
+                    }
+                    Some(Obstacle::NoRoom) => self.finish(slot, Err(Errno::NOSPC)),
+                }
+            }
+            _ => self.uring.launch(slot, call, chain),
+        }
+    }
+
+    fn hold(&mut self, slot: usize, call: HostCall, chain: Rc<Chain>) {
+        self.parked.insert((self.now + FULL_RETRY_INTERVAL, slot), (call, chain));
+        self.held.insert(slot);
+        self.reports.push_back((slot, Progress::Held));
+    }
+
+    fn hold_displaced(&mut self, slot: usize, call: HostCall, chain: Rc<Chain>) {
+        if !self.state.displaced.is_set() {
+            // This wakes the supervisor, which can follow the path.
+            self.board.announce();
+        }
+        self.hold(slot, call, chain);
+    }
+
+    fn launch_flush(&mut self) {
+        if self.flushing.is_empty() {
+            self.flushing.extend(self.next_flush.iter().map(|&(slot, ..)| slot));
+            if let Some((slot, call, chain)) = self.next_flush.drain(..).next() {
+                self.uring.launch(slot, call, chain);
+            }
+        }
+    }
+
+    /// Takes back the parked calls of the chosen slots, and returns those slots.
+    pub fn withdraw(&mut self, chosen: impl Fn(usize) -> bool) -> Vec<usize> {
+        let slots: Vec<_> = self
+            .parked
+            .extract_if(.., |&(_, slot), _| chosen(slot))
+            .map(|((_, slot), _)| slot)
+            .chain(
+                self.sleepers.extract_if(.., |&mut (slot, _)| chosen(slot)).map(|(slot, _)| slot),
+            )
+            .chain(self.deferred.extract_if(.., |&mut slot| chosen(slot)))
+            .collect();
+        for &slot in &slots {
+            self.held.remove(&slot);
+            self.gate.forget(slot);
+        }
+        slots
+    }
+
+    /// The rest of a short transfer, for one.
+    pub fn has_unsubmitted(&mut self) -> bool {
+        self.uring.has_unsubmitted()
+    }
+
+    /// Hands the kernel what is due. Returns whether there was anything.
+    pub fn submit(&mut self, now: Duration) -> bool {
+        self.now = now;
+        let (copy, asked) = (&self.state.copy, self.state.copy.asked.get());
+        if copy.frozen.get() != asked && !self.uring.is_changing_disk() {
+            copy.frozen.set(asked);
+            self.board.announce();
+        }
+        while let Some(entry) = self.parked.first_entry().filter(|entry| entry.key().0 <= now) {
+            let ((_, slot), (call, chain)) = entry.remove_entry();
+            self.launch(slot, call, chain);
+        }
+        if !self.uring.has_unsubmitted() {
+            return false;
+        }
+        self.board.in_host_call.set(true);
+        self.uring.submit();
+        self.board.in_host_call.set(false);
+        self.board.pass(Failpoint::CallsSubmitted);
+        true
+    }
+
+    pub fn next_report(&mut self, now: Duration) -> Option<(usize, Progress)> {
+        while self.reports.is_empty() {
+            let landing = self.uring.reap()?;
+            self.land(landing, now);
+        }
+        self.reports.pop_front()
+    }
+
+    fn land(&mut self, Landing { slot, call, chain, result }: Landing, now: Duration) {
+        self.now = now;
+        match (call.op, result) {
+            (_, Err(Errno::INTR | Errno::AGAIN)) => self.uring.launch(slot, call, chain),
+            (DiskOp::Flush, Ok(_)) if self.uring.flush_through.take().is_some() => {
+                self.uring.launch(slot, call, chain)
+            }
+            (DiskOp::Flush, result) => {
+                // The kernel has dropped what it could not write, so no later flush can vouch for it.
+                if result.is_err() && !self.board.flush_failed.is_set() {
+                    self.board.flush_failed.set(true);
+                    self.board.announce();
+                }
+                let result = if self.board.flush_failed.is_set() { Err(Errno::IO) } else { Ok(()) };
+                std::mem::take(&mut self.flushing)
+                    .into_iter()
+                    .for_each(|slot| self.finish(slot, result));
+                self.launch_flush();
+            }
+            (op, Err(Errno::NOSPC | Errno::DQUOT))
+                if op.changes_disk() && self.on_full == OnFull::Hold =>
+            {
+                self.hold(slot, call, chain)
+            }
+            (_, Err(errno)) => self.finish(slot, Err(errno)),
+            (DiskOp::Punch | DiskOp::Zero, Ok(_)) => self.finish(slot, Ok(())),
+            (DiskOp::Read, Ok(done)) if self.is_at_end(call, done) => {
+                chain.clear(call.start + done, call.len - done);
+                self.finish(slot, Ok(()));
+            }
+            (_, Ok(0)) => self.finish(slot, Err(Errno::IO)),
+            (_, Ok(done)) if done >= call.len => self.finish(slot, Ok(())),
+            (_, Ok(done)) => {
+                let (offset, start) =
+                    (call.offset + u64::from(done), call.start.wrapping_add(done));
+                self.launch(slot, HostCall { offset, start, len: call.len - done, ..call }, chain);
+            }
+        }
+    }
+
+    /// Direct I/O cannot go on from an odd place to find that out.
+    fn is_at_end(&self, call: HostCall, done: u32) -> bool {
+        self.has_layers
+            && (done == 0 || call.layer == 0 && !done.is_multiple_of(self.image.alignment))
+    }
+
+    fn finish(&mut self, slot: usize, result: Result<(), Errno>) {
+        self.held.remove(&slot);
+        self.gate.forget(slot);
+        let result = result.map_err(|errno| match errno {
+            Errno::OPNOTSUPP => HostError::Unsupported,
+            _ => {
+                self.board.host_errors.add(1);
+                HostError::Failed
+            }
+        });
+        self.reports.push_back((slot, Progress::Finished(result)));
+    }
+
+    /// The last flush, as the backend stops.
+    pub fn flush_now(&mut self) {
+        self.board.in_host_call.set(true);
+        if !self.read_only && self.uring.handle.file.sync_data().is_err() {
+            self.board.flush_failed.set(true);
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! What frontends and the component are told about a disk.
+
+use std::mem::offset_of;
+
+use bulkhead_abi::blk::{DiskSettings, MAX_RANGE_SECTORS, SECTOR_BYTES};
+use bulkhead_linux::frontend::Offer;
+use bulkhead_linux::window::MAX_REQUEST_BYTES;
+use virtio_bindings::virtio_blk::{
+    VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_MQ,
+    VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX, VIRTIO_BLK_F_WRITE_ZEROES,
+    VIRTIO_BLK_S_IOERR, virtio_blk_config as Config, virtio_blk_outhdr,
+};
+use zerocopy::IntoBytes;
+
+use super::DiskImage;
+use crate::shared::config::DiskConfig;
+use crate::vhost_user::{Device, MAX_QUEUES};
+
+/// With the header and the status, this fits QEMU's default queue even without indirect descriptors.
+const SEGMENTS: u32 = 126;
+
+/// So that no request of a tenant's is too large for a domain's window.
+const SEGMENT_BYTES: u32 = 256 << 10;
+const _: () = assert!(((SEGMENTS * SEGMENT_BYTES) as u64) < MAX_REQUEST_BYTES);
+
+fn block_device(features: u64, config_space: Vec<u8>, identity: u64) -> Device {
+    Device {
+        features,
+        config_space,
+        failure_status: Some(VIRTIO_BLK_S_IOERR as u8),
+        max_descriptors: 4096,
+        receives_on_even_queues: false,
+        can_change: true,
+        header_bytes: size_of::<virtio_blk_outhdr>(),
+        identity,
+    }
+}
+
+/// A stock daemon's disk. The queues and the segments are the tender's affair.
+pub fn offered_device(offer: &Offer) -> Device {
+    let mut config_space = offer.config.clone();
+    config_space.resize(size_of::<Config>(), 0);
+    for (offset, value) in [
+        (offset_of!(Config, size_max), SEGMENT_BYTES.as_bytes()),
+        (offset_of!(Config, seg_max), SEGMENTS.as_bytes()),
+        (offset_of!(Config, num_queues), (MAX_QUEUES as u16).as_bytes()),
+    ] {
+        config_space[offset..][..value.len()].copy_from_slice(value);
+    }
+    let own = 1 << VIRTIO_BLK_F_SIZE_MAX | 1 << VIRTIO_BLK_F_SEG_MAX | 1 << VIRTIO_BLK_F_MQ;
+    block_device(offer.features | own, config_space, 0)
+}
+
+impl DiskImage {
+    pub fn device(&self, config: &DiskConfig, bytes: u64) -> Device {
+        let mut config_space = vec![0; size_of::<Config>()];
+        for (offset, value) in [
+            (offset_of!(Config, capacity), (bytes / SECTOR_BYTES).as_bytes()),
+            (offset_of!(Config, seg_max), SEGMENTS.as_bytes()),
+            (offset_of!(Config, blk_size), self.block_bytes.as_bytes()),
+            (offset_of!(Config, num_queues), (MAX_QUEUES as u16).as_bytes()),
+            (offset_of!(Config, max_discard_sectors), MAX_RANGE_SECTORS.as_bytes()),
+            (offset_of!(Config, max_discard_seg), 1u32.as_bytes()),
+            (
+                offset_of!(Config, discard_sector_alignment),
+                (self.block_bytes / SECTOR_BYTES as u32).as_bytes(),
+            ),
+            (offset_of!(Config, max_write_zeroes_sectors), MAX_RANGE_SECTORS.as_bytes()),
+            (offset_of!(Config, max_write_zeroes_seg), 1u32.as_bytes()),
+            (offset_of!(Config, write_zeroes_may_unmap), &[1]),
+        ] {
+            config_space[offset..][..value.len()].copy_from_slice(value);
+        }
+        let common = 1 << VIRTIO_BLK_F_SEG_MAX
+            | 1 << VIRTIO_BLK_F_BLK_SIZE
+            | 1 << VIRTIO_BLK_F_FLUSH
+            | 1 << VIRTIO_BLK_F_MQ;
+        let changes = match config.read_only {
+            true => 1 << VIRTIO_BLK_F_RO,
+            // A hole would not read as zeros, and would show what is in use.
+            false if config.key_file.is_some() => 0,
+            false => 1 << VIRTIO_BLK_F_DISCARD | 1 << VIRTIO_BLK_F_WRITE_ZEROES,
+        };
+        block_device(common | changes, config_space, self.identity)
+    }
+
+    pub fn settings(&self, config: &DiskConfig, bytes: u64) -> DiskSettings {
+        let mut settings = DiskSettings {
+            bytes,
+            block_bytes: self.block_bytes,
+            read_only: config.read_only.into(),
+            alignment: self.alignment,
+            layers: config.layers(),
+            ..DiskSettings::default()
+        };
+        settings.serial.iter_mut().zip(config.serial.bytes()).for_each(|(to, from)| *to = from);
+        settings
+    }
+}

@@ -1,0 +1,399 @@
+//! Opening an image, keeping other writers off it, and the fence between its tenders.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
+use std::mem::offset_of;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bulkhead_abi::blk::{Layers, MAX_LAYERS, SECTOR_BYTES};
+use bulkhead_host::ipc::Fd;
+use bulkhead_host::lock::description as lock;
+use bulkhead_host::sandbox::secret;
+use bulkhead_host::staging::path_of;
+use bulkhead_recovery::takeover::Fence;
+use rustix::fs::{
+    Advice, AtFlags, FlockOperation, StatxFlags, fadvise, flock, ioctl_blksszget, statx,
+};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use zerocopy::IntoBytes;
+
+use super::state::DiskState;
+use super::{Mark, Marks, SharedDisk};
+use crate::shared::config::{BackingFile, Cache, DiskConfig, Format};
+
+// QEMU takes a shared lock on byte 100 + n for a permission that it uses, and on byte 200 + n for
+// one that it denies to others, and then looks for the opposite locks.
+const QEMU_USES: i64 = 100;
+const QEMU_DENIES: i64 = 200;
+const QEMU_READ: i64 = 0;
+const QEMU_WRITE: i64 = 1;
+const QEMU_RESIZE: i64 = 3;
+
+/// Far beyond the data, where only a lock on the whole file reaches.
+const WRITER_BYTE: i64 = 1 << 62;
+const WRITER_FENCE_BYTE: i64 = WRITER_BYTE + 2;
+
+const QCOW_MAGIC: [u8; 4] = *b"QFI\xfb";
+
+#[derive(Debug, thiserror::Error)]
+pub enum DiskError {
+    #[error("it is neither a regular file nor a block device")]
+    NotADisk,
+    #[error("its size, {bytes} bytes, is not a positive multiple of the block size, {block_bytes}")]
+    OddSize { bytes: u64, block_bytes: u32 },
+    #[error("it is locked by another process")]
+    Locked,
+    #[error("it is mounted or held by another process")]
+    Busy,
+    #[error("it looks like qcow2; pass --format qcow2, or --format raw to serve its bytes")]
+    LooksLikeQcow,
+    #[error("cannot use the backing file {}", .0.display())]
+    Backing(PathBuf, #[source] Box<Self>),
+    #[error("it is in the chain twice, which makes a loop")]
+    Loop,
+    #[error("it can have at most {} backing files", MAX_LAYERS - 1)]
+    TooDeep,
+    #[error("qcow2 is written only in a regular file")]
+    QcowOnDevice,
+    #[error("it cannot shrink from {0} bytes")]
+    Shrinks(u64),
+    #[error("the device has only {0} bytes; extend it first")]
+    SmallDevice(u64),
+    #[error("it is read-only, and cannot grow")]
+    ReadOnly,
+    #[error("its filesystem has no direct I/O; use --cache cached")]
+    NoDirectIo,
+    #[error("direct I/O on it needs blocks of {0} bytes; use --block-size {0} or --cache cached")]
+    BlockTooSmall(u32),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// Holds the locks against other programs for as long as any process of the backend lives.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct DiskImage {
+    pub locked: Fd,
+    /// The supervisor's own description, which hears of a failed writeback whoever else has.
+    pub witness: Fd,
+    /// False for an image that was named by a descriptor, which only the first process has.
+    pub has_path: bool,
+    pub backing: Vec<Fd>,
+    /// A [`SharedDisk`].
+    state: Fd,
+    /// Each mapping of the state then locks the keys in memory.
+    pub has_keys: bool,
+    /// Keeps them locked from the end of the first survey until other processes have mapped them.
+    #[serde(skip)]
+    first_mapping: Option<Arc<SharedDisk>>,
+    /// Of the file, when it was opened.
+    pub bytes: u64,
+    pub block_bytes: u32,
+    /// What direct I/O asks of each buffer's address and length; 1 for cached I/O.
+    pub alignment: u32,
+    pub identity: u64,
+    fence_byte: i64,
+}
+
+impl DiskImage {
+    /// `socket` tells the backends of one read-only image apart.
+    pub fn open(config: &DiskConfig, socket: &Path) -> Result<Self, DiskError> {
+        let file = open_locked(&config.image, config.read_only)?;
+        let kind = file.metadata()?.file_type();
+        // Opened before any sync, after which Linux would tell no new description of a failure.
+        let witness = File::open(path_of(&file))?;
+        let is_known_as_raw = || {
+            Marks::of(&file, config.state_dir.as_deref()).is_ok_and(|marks| marks.has(Mark::Raw))
+        };
+        if config.format.is_none() && looks_like_qcow(&file) && !is_known_as_raw() {
+            return Err(DiskError::LooksLikeQcow);
+        }
+        if config.format() == Format::Qcow2 && !kind.is_file() && !config.read_only {
+            return Err(DiskError::QcowOnDevice);
+        }
+        let (backing, mut bytes) = (open_backing(&file, &config.backing)?, length(&file)?);
+        let native = if kind.is_file() {
+            SECTOR_BYTES as u32
+        } else {
+            ioctl_blksszget(&file).map_err(io::Error::from)?
+        };
+        let block_bytes = config.block_bytes.unwrap_or(native);
+        let state = SharedDisk::create("bulkhead-disk")?;
+        state.set_limits(config.limits);
+        // Any other's size is for a survey to find.
+        if config.format() == Format::Raw {
+            let wanted = config.bytes.unwrap_or(bytes);
+            check_size(wanted, block_bytes)?;
+            if kind.is_file() && wanted < bytes {
+                return Err(DiskError::Shrinks(bytes));
+            }
+            bytes = extend(&file, wanted, config.read_only).map(|()| wanted)?;
+            [&state.bytes, &state.reach].iter().for_each(|word| word.set(bytes));
+        }
+        let wanted = StatxFlags::INO | StatxFlags::BTIME | StatxFlags::DIOALIGN;
+        let stat = statx(&file, "", AtFlags::EMPTY_PATH, wanted).map_err(io::Error::from)?;
+        let alignment = match config.cache {
+            Cache::Cached => 1,
+            Cache::Direct => native.max(stat.stx_dio_offset_align).max(stat.stx_dio_mem_align),
+        };
+        if alignment > block_bytes {
+            return Err(DiskError::BlockTooSmall(alignment));
+        }
+
+        // The time of birth tells a new file from a deleted one whose inode number it got.
+        let place = [stat.stx_dev_major.into(), stat.stx_dev_minor.into(), stat.stx_ino];
+        let birth = [stat.stx_btime.tv_sec, stat.stx_btime.tv_nsec.into()];
+        let identity = digest(&[
+            &std::fs::read("/proc/sys/kernel/random/boot_id")?,
+            place.as_bytes(),
+            birth.as_bytes(),
+        ]);
+        let reader = if config.read_only {
+            1 + (digest(&[socket.as_os_str().as_bytes()]) >> 4) as i64
+        } else {
+            0
+        };
+        let mut image = Self {
+            locked: file.into(),
+            witness: witness.into(),
+            has_path: !["/proc", "/dev/fd"].iter().any(|dir| config.image.starts_with(dir)),
+            backing,
+            state: state.file().clone(),
+            has_keys: config.key_file.is_some(),
+            first_mapping: None,
+            bytes,
+            block_bytes,
+            alignment,
+            identity,
+            fence_byte: WRITER_FENCE_BYTE + reader,
+        };
+        if image.has_keys {
+            secret::raise_limit();
+            image.first_mapping = Some(Arc::new(image.state()?));
+        }
+        if kind.is_file() && image.has_path {
+            state.name.set(image.name_digest().unwrap_or(0));
+        }
+        match image.reopen(config) {
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => Err(DiskError::NoDirectIo),
+            other => Ok(other.map(|_| image)?),
+        }
+    }
+
+    pub fn is_at(&self, path: &Path) -> bool {
+        let identity = |found: std::fs::Metadata| match found.file_type().is_block_device() {
+            true => (found.rdev(), 0),
+            false => (found.dev(), found.ino()),
+        };
+        path.metadata()
+            .is_ok_and(|there| self.locked.metadata().map(identity).ok() == Some(identity(there)))
+    }
+
+    /// It changes when the file or a directory above it is renamed, removed or replaced. A confined
+    /// tender can ask this, though it cannot follow the path.
+    pub fn name_digest(&self) -> Option<u64> {
+        let name = rustix::fs::readlinkat(rustix::fs::CWD, path_of(&self.locked), []).ok()?;
+        Some(digest(&[name.as_bytes()]))
+    }
+
+    pub fn marks(&self, config: &DiskConfig) -> io::Result<Marks<'_>> {
+        Marks::of(&self.witness, config.state_dir.as_deref())
+    }
+
+    pub fn state(&self) -> io::Result<SharedDisk> {
+        let state = SharedDisk::open(self.state.clone())?;
+        if self.has_keys {
+            let start = offset_of!(DiskState, layers);
+            secret::lock(state.mapping(), start..start + size_of::<Layers>())?;
+        }
+        Ok(state)
+    }
+
+    /// The same layers on a copy of the file, without their keys.
+    pub fn on_copy(&self, file: Fd) -> io::Result<Self> {
+        let (ours, theirs) = (self.state()?, SharedDisk::create("bulkhead-disk")?);
+        (0..=self.backing.len()).for_each(|index| theirs.layers.set(index, ours.layers.get(index)));
+        Ok(Self {
+            locked: file,
+            state: theirs.file().clone(),
+            has_keys: false,
+            alignment: 1,
+            ..self.clone()
+        })
+    }
+
+    /// Of a raw image.
+    pub fn grow(&self, config: &DiskConfig, bytes: u64) -> Result<(), DiskError> {
+        extend(&self.locked, bytes, config.read_only)?;
+        let state = self.state()?;
+        [&state.reach, &state.bytes].iter().for_each(|word| word.set(bytes));
+        Ok(())
+    }
+
+    pub fn check_size(&self, bytes: u64) -> Result<(), DiskError> {
+        check_size(bytes, self.block_bytes)
+    }
+
+    /// A survey holds this lock, so that one whose supervisor has died cannot overlap the next.
+    pub fn await_surveys(&self) -> io::Result<()> {
+        bulkhead_host::lock::process::acquire(&self.state, 0)
+    }
+
+    /// Those of the image and of each backing file.
+    pub fn lengths(&self) -> io::Result<Vec<u64>> {
+        [&self.locked].into_iter().chain(&self.backing).map(|file| length(file)).collect()
+    }
+
+    pub fn reopen(&self, config: &DiskConfig) -> io::Result<DiskHandle> {
+        let flags = if config.cache == Cache::Direct { libc::O_DIRECT } else { 0 };
+        let durable = (config.format() == Format::Qcow2 && !config.read_only)
+            .then(|| self.description(true, flags | libc::O_DSYNC))
+            .transpose()?;
+        let file = self.description(!config.read_only, flags)?;
+        Ok(DiskHandle { file, durable, fence_byte: self.fence_byte })
+    }
+
+    /// For work beside the tender's, whatever the cache mode.
+    pub fn reopen_cached(&self, is_writable: bool) -> io::Result<DiskHandle> {
+        let file = self.description(is_writable, 0)?;
+        if self.alignment > 1 {
+            // A read that raced with a direct write may have left a stale page.
+            fadvise(&file, 0, None, Advice::DontNeed)?;
+        }
+        Ok(DiskHandle { file, durable: None, fence_byte: self.fence_byte })
+    }
+
+    pub fn description(&self, is_writable: bool, flags: i32) -> io::Result<File> {
+        File::options()
+            .read(true)
+            .write(is_writable)
+            .custom_flags(flags)
+            .open(path_of(&self.locked))
+    }
+}
+
+pub fn looks_like_qcow(file: &File) -> bool {
+    let mut magic = [0; 4];
+    file.read_exact_at(&mut magic, 0).is_ok() && magic == QCOW_MAGIC
+}
+
+fn length(mut file: &File) -> io::Result<u64> {
+    file.seek(SeekFrom::End(0))
+}
+
+fn check_size(bytes: u64, block_bytes: u32) -> Result<(), DiskError> {
+    let is_whole = bytes > 0 && bytes.is_multiple_of(block_bytes.into());
+    is_whole.then_some(()).ok_or(DiskError::OddSize { bytes, block_bytes })
+}
+
+fn extend(file: &File, bytes: u64, read_only: bool) -> Result<(), DiskError> {
+    match length(file)? {
+        had if had >= bytes => Ok(()),
+        _ if read_only => Err(DiskError::ReadOnly),
+        had if !file.metadata()?.is_file() => Err(DiskError::SmallDevice(had)),
+        // Not through this description, which must stay the last to hear of a failed writeback.
+        _ => Ok(file.set_len(bytes).and_then(|()| File::open(path_of(file))?.sync_data())?),
+    }
+}
+
+fn open_locked(path: &Path, read_only: bool) -> Result<File, DiskError> {
+    let kind = path.metadata()?.file_type();
+    if !kind.is_file() && !kind.is_block_device() {
+        return Err(DiskError::NotADisk);
+    }
+    let exclusive = if kind.is_block_device() && !read_only { libc::O_EXCL } else { 0 };
+    let file = match File::options().read(true).write(!read_only).custom_flags(exclusive).open(path)
+    {
+        Err(error) if error.kind() == io::ErrorKind::ResourceBusy => return Err(DiskError::Busy),
+        other => other?,
+    };
+    lock_out_writers(&file, read_only)?.then_some(file).ok_or(DiskError::Locked)
+}
+
+/// They are read through the page cache, which their clones then share.
+fn open_backing(image: &File, granted: &[BackingFile]) -> Result<Vec<Fd>, DiskError> {
+    if granted.len() >= MAX_LAYERS {
+        return Err(DiskError::TooDeep);
+    }
+    let inode = |metadata: std::fs::Metadata| (metadata.dev(), metadata.ino());
+    let mut seen = BTreeSet::from([inode(image.metadata()?)]);
+    let mut open = |path: &Path| match seen.insert(inode(path.metadata()?)) {
+        true => open_locked(path, true).map(Fd::from),
+        false => Err(DiskError::Loop),
+    };
+    let paths = granted.iter().map(|file| &file.path);
+    paths
+        .map(|path| open(path).map_err(|error| DiskError::Backing(path.clone(), error.into())))
+        .collect()
+}
+
+/// Speaks QEMU's protocol and `flock`, and conflicts with Cloud Hypervisor's range locks.
+fn lock_out_writers(file: &File, read_only: bool) -> io::Result<bool> {
+    let uses: &[i64] = if read_only { &[QEMU_READ] } else { &[QEMU_READ, QEMU_WRITE] };
+    let used = uses.iter().map(|permission| (QEMU_USES + permission, QEMU_DENIES + permission));
+    let denied = [QEMU_WRITE, QEMU_RESIZE]
+        .map(|permission| (QEMU_DENIES + permission, QEMU_USES + permission));
+    for (ours, opposite) in used.chain(denied) {
+        if !lock::share(file, ours)? || lock::is_held_by_another(file, opposite)? {
+            return Ok(false);
+        }
+    }
+    let whole = if read_only {
+        FlockOperation::NonBlockingLockShared
+    } else {
+        FlockOperation::NonBlockingLockExclusive
+    };
+    match flock(file, whole) {
+        Err(rustix::io::Errno::WOULDBLOCK) => return Ok(false),
+        other => other?,
+    }
+    // Someone's lock on the whole file would hide the fence. A writer can keep such locks away.
+    if read_only {
+        Ok(!lock::is_held_by_another(file, WRITER_BYTE)?)
+    } else {
+        lock::own(file, WRITER_BYTE)
+    }
+}
+
+fn digest(parts: &[&[u8]]) -> u64 {
+    let [first, ..]: [u64; 4] =
+        zerocopy::transmute!(<[u8; 32]>::from(Sha256::digest(parts.concat())));
+    first
+}
+
+/// One tender's own open file description of the image, through which all its I/O goes.
+///
+/// Each request in the kernel refers to the description, and the description's lock lasts as long
+/// as any reference. So the lock outlives the tender by exactly as long as its I/O does.
+pub struct DiskHandle {
+    pub file: File,
+    /// For commits. Through `file`, one could take the news of a failed writeback from a flush.
+    pub durable: Option<File>,
+    fence_byte: i64,
+}
+
+impl DiskHandle {
+    /// For a fence that has no image to stand on.
+    pub fn of_anonymous(file: &Fd) -> io::Result<Self> {
+        Ok(Self { file: File::open(path_of(file))?, durable: None, fence_byte: 0 })
+    }
+}
+
+impl Fence for DiskHandle {
+    type Error = io::Error;
+
+    fn is_held_by_another(&self) -> io::Result<bool> {
+        lock::is_held_by_another(&self.file, self.fence_byte)
+    }
+
+    fn hold(&mut self) -> io::Result<()> {
+        for file in self.durable.iter().chain([&self.file]) {
+            lock::share(file, self.fence_byte)?.then_some(()).ok_or(io::ErrorKind::WouldBlock)?;
+        }
+        Ok(())
+    }
+}

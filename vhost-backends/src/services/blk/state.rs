@@ -1,0 +1,134 @@
+//! What the processes of a disk's backend share, and what outlives each of them. It has the keys, so
+//! no status, log or post-mortem is made from more than its numbers.
+
+use std::ops::RangeInclusive;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use bulkhead_abi::blk::{JOURNAL_RECORDS, Layers, Record};
+use bulkhead_host::memory::{AllAtomic, Shared};
+use zerocopy::FromBytes;
+
+use crate::shared::config::Limits;
+use crate::shared::state::Word;
+
+pub const COPY_CHUNKS: u64 = 1 << 18;
+
+pub type SharedDisk = Shared<DiskState>;
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct DiskState {
+    /// As a tenant sees it.
+    pub bytes: Word,
+    /// The most that it has had or been asked to grow to, which a survey that failed may have done.
+    pub most_bytes: Word,
+    /// How far into the image the component may reach.
+    pub reach: Word,
+    /// Moves when those or the layers have changed, and `followed` once a tender has taken that up.
+    pub epoch: Word,
+    pub followed: Word,
+    /// A [`super::Held`], or zero. The tender copies it to `held` once no request is being worked on.
+    pub hold: Word,
+    pub held: Word,
+    /// The digest of the file's name when its path last led to it, or zero if that is not followed.
+    pub name: Word,
+    /// The supervisor has found that the image's path leads elsewhere.
+    pub displaced: Word,
+    requests_per_second: Word,
+    bytes_per_second: Word,
+    pub layers: Layers,
+    pub journal: [JournalRecord; JOURNAL_RECORDS],
+    pub copy: Copy,
+}
+
+#[allow(unsafe_code)]
+// SAFETY: words, layers, records and bitmaps hold only atomic integers.
+unsafe impl AllAtomic for DiskState {}
+
+impl DiskState {
+    pub fn limits(&self) -> Limits {
+        Limits { requests: self.requests_per_second.get(), bytes: self.bytes_per_second.get() }
+    }
+
+    pub fn set_limits(&self, Limits { requests, bytes }: Limits) {
+        self.requests_per_second.set(requests);
+        self.bytes_per_second.set(bytes);
+    }
+}
+
+/// A tender's death leaves it old or new, and never half of each.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct JournalRecord {
+    side: Word,
+    sides: [[Word; 2]; 2],
+}
+
+impl JournalRecord {
+    pub fn get(&self) -> Record {
+        self.sides[self.side.get() as usize % 2].each_ref().map(Word::get)
+    }
+
+    pub fn set(&self, record: Record) {
+        let side = !self.side.get() % 2;
+        self.sides[side as usize].iter().zip(record).for_each(|(word, value)| word.set(value));
+        self.side.set(side);
+    }
+}
+
+/// A copy of the image as it was at one instant. A change waits until the supervisor has copied its chunks.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Copy {
+    /// Set for as long as it lasts. The tender copies it to `frozen` once no earlier change is under
+    /// way, and clears it to give the copy up.
+    pub asked: Word,
+    pub frozen: Word,
+    pub chunk_bits: Word,
+    /// Moves with each chunk that is newly wanted.
+    pub wishes: Word,
+    pub wanted: Bitmap,
+    pub copied: Bitmap,
+}
+
+impl Copy {
+    /// If not, the chunks are asked for.
+    pub fn allows_change(&self, bytes: RangeInclusive<u64>) -> bool {
+        if !self.asked.is_set() {
+            return true;
+        }
+        let bits = self.chunk_bits.get() % 64;
+        let chunks =
+            (bytes.start() >> bits..=bytes.end() >> bits).take_while(|&chunk| chunk < COPY_CHUNKS);
+        let ask = |chunk| self.wishes.add(self.wanted.insert(chunk).into());
+        chunks.filter(|&chunk| !self.copied.contains(chunk)).map(ask).count() == 0
+    }
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Bitmap([AtomicU64; COPY_CHUNKS as usize / 64]);
+
+impl Bitmap {
+    pub fn contains(&self, bit: u64) -> bool {
+        self.0[bit as usize / 64].load(SeqCst) & 1 << (bit % 64) != 0
+    }
+
+    /// Returns whether it is new.
+    pub fn insert(&self, bit: u64) -> bool {
+        self.0[bit as usize / 64].fetch_or(1 << (bit % 64), SeqCst) & 1 << (bit % 64) == 0
+    }
+
+    pub fn drain(&self) -> impl Iterator<Item = u64> {
+        let used = (0..).step_by(64).zip(&self.0).filter(|(_, word)| word.load(SeqCst) != 0);
+        used.flat_map(|(first, word)| {
+            let bits = word.swap(0, SeqCst);
+            (0..64).filter(move |bit| bits & 1 << bit != 0).map(move |bit| first + bit)
+        })
+    }
+
+    pub fn clear(&self) {
+        self.drain().for_each(drop);
+    }
+}

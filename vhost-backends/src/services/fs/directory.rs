@@ -1,0 +1,145 @@
+//! The shared directory, and all that outlives a tender with it.
+
+use std::fs::File;
+use std::io;
+use std::mem::offset_of;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use bulkhead_host::fdstore::Lines;
+use bulkhead_host::ipc::Fd;
+use rustix::fs::{Mode, OFlags, open, openat};
+use rustix::process::{Resource, getrlimit};
+use serde::{Deserialize, Serialize};
+use zerocopy::IntoBytes;
+
+use super::headroom::Filesystem;
+use super::journal::{MAX_HANDLES, SharedJournal};
+use super::quota::Quotas;
+use super::state::SharedState;
+use crate::shared::config::{MAX_TAG_BYTES, QuotaConfig, ShareConfig};
+use crate::vhost_user::{Chain, Device, Direction, MAX_QUEUES};
+
+const MIN_DESCRIPTORS: u32 = 256;
+/// Where one process may not have so many descriptors, a share has several shelves.
+const WANTED_HANDLES: u32 = 1 << 17;
+const MAX_SHELVES: u32 = 8;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ShareError {
+    #[error("a share needs a limit of at least {MIN_DESCRIPTORS} open files")]
+    TooFewDescriptors,
+    #[error("cannot read its quota")]
+    Quota(#[source] io::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SharedDirectory {
+    pub root: Fd,
+    /// A description that lasts as long as the backend, and so hears of each failure on the filesystem.
+    /// None if the directory may not be read.
+    pub open_root: Option<Fd>,
+    pub journal: Fd,
+    state: Fd,
+    /// The file of quotas, and the share's id in it.
+    pub quota: Option<(Fd, u64)>,
+    pub headroom: Option<Filesystem>,
+    pub shelves: Lines,
+    /// What each process may have.
+    pub descriptors: u32,
+    /// What the tenants may have together.
+    pub max_open_files: u32,
+}
+
+impl SharedDirectory {
+    /// Returns the far ends of the lines to its shelves too, which are for their clerks.
+    pub fn open(config: &ShareConfig) -> Result<(Self, Vec<[Fd; 2]>), ShareError> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let root: Fd =
+            open(&config.directory, flags, Mode::empty()).map_err(io::Error::from)?.into();
+        let descriptors =
+            getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(MAX_HANDLES as u64) as u32;
+        if descriptors < MIN_DESCRIPTORS {
+            return Err(ShareError::TooFewDescriptors);
+        }
+        let (shelves, far_ends) =
+            Lines::create(WANTED_HANDLES.div_ceil(descriptors).min(MAX_SHELVES), descriptors)?;
+        let journal = SharedJournal::create("bulkhead-journal")?;
+        journal.seed.set(fastrand::u64(..));
+        let max_open_files =
+            config.max_open_files.map_or(descriptors, |asked| asked.min(descriptors));
+        let state = SharedState::create("bulkhead-share")?;
+        let open_quota = |quota: &QuotaConfig| {
+            let file = File::options().read(true).write(true).open(&quota.file)?;
+            state.held.set(Quotas::read(&file)?.held(quota.id).unwrap_or(0));
+            Ok((file.into(), quota.id))
+        };
+        let readable = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let directory = Self {
+            open_root: openat(&root, ".", readable, Mode::empty()).ok().map(Fd::from),
+            root,
+            journal: journal.file().clone(),
+            state: state.file().clone(),
+            quota: config.quota.as_ref().map(open_quota).transpose().map_err(ShareError::Quota)?,
+            headroom: config.headroom.as_deref().map(Filesystem::of).transpose()?,
+            shelves,
+            descriptors,
+            max_open_files,
+        };
+        Ok((directory, far_ends))
+    }
+
+    pub fn state(&self) -> io::Result<SharedState> {
+        SharedState::open(self.state.clone())
+    }
+
+    /// Starts the supervisor's thread that says whether the directory is still at this path.
+    pub fn start_locating(&self, path: &Path) -> io::Result<()> {
+        let (state, root, path) = (self.state()?, self.root.clone(), path.to_owned());
+        std::thread::Builder::new().spawn(move || state.location.answer_forever(&root, &path))?;
+        Ok(())
+    }
+
+    pub fn is_at(&self, path: &Path) -> bool {
+        let identity = |metadata: std::fs::Metadata| (metadata.dev(), metadata.ino());
+        path.metadata().map(identity).ok() == self.root.metadata().map(identity).ok()
+    }
+}
+
+/// Most VMMs serve the config space themselves.
+pub fn device(tag: Option<&String>) -> Device {
+    let config_space = |tag: &String| {
+        let mut bytes = tag.clone().into_bytes();
+        bytes.resize(MAX_TAG_BYTES, 0);
+        [&bytes, (MAX_QUEUES as u32 - 1).as_bytes()].concat()
+    };
+    Device {
+        features: 0,
+        config_space: tag.map(config_space).unwrap_or_default(),
+        failure_status: None,
+        max_descriptors: 1024,
+        receives_on_even_queues: false,
+        can_change: false,
+        header_bytes: size_of::<Header>(),
+        identity: 0,
+    }
+}
+
+/// How a request begins, and all of a reply that fails it.
+#[derive(IntoBytes, zerocopy::Immutable)]
+#[repr(C)]
+struct Header {
+    len: u32,
+    kind: i32,
+    number: [u8; 8],
+}
+
+/// Fails a request without the component, and returns how much it wrote.
+pub fn fail(chain: &Chain) -> u32 {
+    let mut header = Header { len: size_of::<Header>() as u32, kind: -libc::EIO, number: [0; 8] };
+    chain.read(offset_of!(Header, number) as u32, &mut header.number);
+    chain.write(0, header.as_bytes());
+    header.len.min(chain.len(Direction::Writable))
+}

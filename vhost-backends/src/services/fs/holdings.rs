@@ -1,0 +1,108 @@
+//! Which of a share's files its handles keep alive. A file without a name takes room, and so counts,
+//! until the last handle of any tenant lets go of it.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+
+use bulkhead_host::ipc::Fd;
+
+use super::journal::MAX_HANDLES;
+use super::meter::{Footprint, Meter};
+use super::perform::{Found, Job};
+use bulkhead_abi::fs::{FileOp, Making};
+
+pub struct Holdings {
+    pub meter: Arc<Meter>,
+    /// Each inode, with the place of each handle that has it open.
+    places: BTreeSet<(u64, u32)>,
+    /// The inodes that have a handle and no name.
+    unlinked: HashSet<u64>,
+    /// A successor knows every handle only after its first sweep. Until then it frees nothing.
+    pub is_complete: bool,
+}
+
+impl Holdings {
+    pub fn new(meter: Arc<Meter>) -> Self {
+        Self { meter, places: BTreeSet::new(), unlinked: HashSet::new(), is_complete: false }
+    }
+
+    pub fn is_held(&self, inode: u64) -> bool {
+        self.places.range((inode, 0)..=(inode, u32::MAX)).next().is_some()
+    }
+
+    /// Takes note of a new handle.
+    pub fn add(&mut self, inode: u64, place: u32, file: &Fd) {
+        // The file is a temporary one, or lost its last name and was freed while it was being found.
+        if !self.is_held(inode)
+            && let Ok(Footprint { links: 0, bytes, .. }) = self.meter.measure(file)
+        {
+            self.meter.charge(bytes);
+            self.unlinked.insert(inode);
+        }
+        self.inherit(inode, place);
+    }
+
+    /// Takes note of a handle that may be known already.
+    pub fn inherit(&mut self, inode: u64, place: u32) {
+        self.places.insert((inode, place));
+    }
+
+    /// Returns whether this was the last handle of a file without a name, which is then to be freed.
+    pub fn remove(&mut self, inode: u64, place: u32) -> bool {
+        self.places.remove(&(inode, place))
+            && !self.is_held(inode)
+            && self.unlinked.remove(&inode)
+            && self.is_complete
+    }
+
+    /// A change counts as a handle of its files, so that none is freed while its size is in flux.
+    pub fn begin_change(&mut self, slot: usize, job: &Job) {
+        for held in [Some(&job.on), job.other.as_ref()].into_iter().flatten() {
+            if let Some(inode) = self.meter.own_inode(held.identity) {
+                self.inherit(inode, place_of_call(slot));
+            }
+        }
+    }
+
+    pub fn end_change(&mut self, slot: usize, job: &Job, found: Option<&Found>) {
+        if let (FileOp::Make(_, Making::Link), Some(Found::Node(linked))) = (&job.call.op, found)
+            && let Some(inode) = self.meter.own_inode(linked.identity)
+        {
+            self.unlinked.remove(&inode);
+        }
+        match &job.unlinked {
+            Some(victim) if self.is_held(victim.status.inode) => {
+                self.unlinked.insert(victim.status.inode);
+            }
+            Some(victim) if self.is_complete => self.free(&victim.file),
+            _ => {}
+        }
+        for held in [Some(&job.on), job.other.as_ref()].into_iter().flatten() {
+            let inode = self.meter.own_inode(held.identity);
+            if inode.is_some_and(|inode| self.remove(inode, place_of_call(slot))) {
+                self.free(&held.file);
+            }
+        }
+    }
+
+    pub fn free(&self, file: &Fd) {
+        if let Ok(Footprint { links: 0, bytes, .. }) = self.meter.measure(file) {
+            self.meter.free(bytes);
+        }
+    }
+
+    /// One place for each inode, from which a count can fetch it.
+    pub fn snapshot(&self) -> HashMap<u64, u32> {
+        self.places.iter().copied().collect()
+    }
+
+    /// A count has found these without a name.
+    pub fn set_unlinked(&mut self, inodes: HashSet<u64>) {
+        self.unlinked = inodes;
+    }
+}
+
+/// No handle has such a place.
+fn place_of_call(slot: usize) -> u32 {
+    (MAX_HANDLES + slot) as u32
+}

@@ -1,0 +1,251 @@
+//! What a share holds on the host's disk, kept up to date by each call and checked against its limit.
+//!
+//! A call reserves the most that it can add, and afterwards settles for what it did add. So a
+//! tender's death leaves the figure too high and never too low, until the files are counted again.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use bulkhead_host::ipc::Fd;
+use bulkhead_host::locked;
+use rustix::buffer::spare_capacity;
+use rustix::fs::{
+    AtFlags, FileType, Statx, StatxFlags, fstatfs, getxattr_query, listxattr, listxattr_query,
+    statx,
+};
+use rustix::io::{Errno, Result};
+
+use super::perform::{Identity, MAX_XATTR_BYTES, identify, path_of};
+use super::quota::Quotas;
+use super::state::SharedState;
+use crate::shared::state::SharedBoard;
+
+/// The least that a file counts, so that a limit of bytes limits inodes too.
+pub const FILE_BYTES: u64 = 4096;
+/// A smaller change is no news for the daemon.
+const NEWS_BYTES: u64 = 1 << 20;
+/// Writeback adds blocks of extents that no call sees, and a deletion gives them back. So the figure
+/// sinks by under 1% of what is deleted, and a count is required after so many times the limit.
+const MAX_TURNOVER: u64 = 16;
+const REMOVAL_LOCKS: usize = 64;
+
+/// What one file takes.
+#[derive(Debug, Clone, Copy)]
+pub struct Footprint {
+    pub inode: u64,
+    pub links: u32,
+    pub bytes: u64,
+}
+
+#[derive(Default)]
+struct Tally {
+    /// As the last reservation found it.
+    limit: Option<u64>,
+    /// Since the last count.
+    freed: u64,
+    announced: u64,
+}
+
+pub struct Meter {
+    state: Arc<SharedState>,
+    board: Arc<SharedBoard>,
+    quotas: Fd,
+    id: u64,
+    root: Identity,
+    /// The filesystem leaves extended attributes out of a file's blocks.
+    adds_xattrs: bool,
+    pub is_xfs: bool,
+    /// Held for each change of the figure.
+    tally: Mutex<Tally>,
+    /// How many calls have been let through. A count is sound only if this stands still.
+    changes: AtomicU64,
+    has_refused: AtomicBool,
+    has_drifted: AtomicBool,
+    removals: [Mutex<()>; REMOVAL_LOCKS],
+}
+
+impl Meter {
+    pub fn new(
+        root: &Fd,
+        (quotas, id): (Fd, u64),
+        state: Arc<SharedState>,
+        board: Arc<SharedBoard>,
+    ) -> Result<Self> {
+        let filesystem = fstatfs(root)?.f_type;
+        Ok(Self {
+            state,
+            board,
+            quotas,
+            id,
+            root: identify(root)?,
+            adds_xattrs: [libc::BTRFS_SUPER_MAGIC, libc::TMPFS_MAGIC].contains(&filesystem),
+            is_xfs: filesystem == libc::XFS_SUPER_MAGIC,
+            tally: Mutex::default(),
+            changes: AtomicU64::new(0),
+            has_refused: AtomicBool::new(false),
+            has_drifted: AtomicBool::new(false),
+            removals: [const { Mutex::new(()) }; REMOVAL_LOCKS],
+        })
+    }
+
+    /// The file's inode, unless it is on something that is mounted in the share.
+    pub fn own_inode(&self, [device, inode, mount]: Identity) -> Option<u64> {
+        ([device, mount] == [self.root[0], self.root[2]]).then_some(inode)
+    }
+
+    pub fn measure(&self, file: impl AsFd) -> Result<Footprint> {
+        let status = statx(&file, "", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS)?;
+        Ok(self.footprint(file, &status))
+    }
+
+    pub fn footprint(&self, file: impl AsFd, status: &Statx) -> Footprint {
+        // On btrfs a directory has no blocks, and its size is what its names take.
+        let is_directory = FileType::from_raw_mode(status.stx_mode.into()).is_dir();
+        let names = if is_directory { status.stx_size } else { 0 };
+        let xattrs = if self.adds_xattrs { xattr_bytes(file) } else { 0 };
+        let bytes = status.stx_blocks.saturating_mul(512).max(names).saturating_add(xattrs);
+        Footprint { inode: status.stx_ino, links: status.stx_nlink, bytes: bytes.max(FILE_BYTES) }
+    }
+
+    /// Refuses an attribute that would make the list of them too long to read, and so to count.
+    pub fn check_xattr(&self, file: impl AsFd, name: &[u8]) -> Result<()> {
+        let fits = !self.adds_xattrs
+            || listxattr_query(path_of(&file))? + name.len() < MAX_XATTR_BYTES
+            || getxattr_query(path_of(&file), name).is_ok();
+        if fits { Ok(()) } else { Err(Errno::NOSPC) }
+    }
+
+    pub fn held(&self) -> u64 {
+        self.state.held.get()
+    }
+
+    pub fn limit(&self) -> Result<Option<u64>> {
+        Ok(self.read_quotas()?.limit(self.id))
+    }
+
+    fn read_quotas(&self) -> Result<Quotas> {
+        Quotas::read(&self.quotas).map_err(|_| Errno::IO)
+    }
+
+    /// Lets a call through that adds at most so many bytes. Returns whether the share has a limit.
+    pub fn reserve(&self, bytes: u64) -> Result<bool> {
+        let mut tally = locked(&self.tally);
+        if bytes > 0 {
+            let (before, quotas) = (self.held(), self.read_quotas()?);
+            let after = before.saturating_add(bytes);
+            let fits = |quotas: &Quotas| quotas.limit(self.id).is_none_or(|limit| after <= limit);
+            // Each tender writes before it reads again, so two cannot both take the last of a quota.
+            let is_granted = fits(&quotas)
+                && (!quotas.has_total()
+                    || (quotas.write_held(&self.quotas, self.id, after).is_ok()
+                        && self.read_quotas().is_ok_and(|quotas| fits(&quotas))));
+            tally.limit = quotas.limit(self.id);
+            if !is_granted {
+                let _ = self.publish();
+                self.has_refused.store(true, SeqCst);
+                return Err(Errno::NOSPC);
+            }
+            self.state.held.set(after);
+        }
+        self.changes.fetch_add(1, SeqCst);
+        Ok(tally.limit.is_some())
+    }
+
+    /// Ends a reservation, with what the call's files took before it and take now.
+    pub fn settle(&self, reserved: u64, before: u64, after: u64) {
+        let mut tally = locked(&self.tally);
+        tally.freed = tally.freed.saturating_add(before.saturating_sub(after));
+        if tally.limit.is_some_and(|limit| tally.freed / MAX_TURNOVER > limit.max(NEWS_BYTES)) {
+            self.has_drifted.store(true, SeqCst);
+        }
+        let held =
+            self.held().saturating_add(after).saturating_sub(reserved).saturating_sub(before);
+        if held != self.held() {
+            self.set_held(&mut tally, held);
+        }
+    }
+
+    /// Counts a file that takes room whatever the limit says.
+    pub fn charge(&self, bytes: u64) {
+        self.changes.fetch_add(1, SeqCst);
+        self.settle(0, 0, bytes);
+    }
+
+    pub fn free(&self, bytes: u64) {
+        self.settle(0, bytes, 0);
+    }
+
+    fn set_held(&self, tally: &mut Tally, held: u64) {
+        self.state.held.set(held);
+        // A figure that cannot be written is written with the next reservation, or refuses it.
+        let _ = self.publish();
+        if held.abs_diff(tally.announced) >= NEWS_BYTES {
+            tally.announced = held;
+            self.board.announce();
+        }
+    }
+
+    fn publish(&self) -> io::Result<()> {
+        let quotas = Quotas::read(&self.quotas)?;
+        let least_change = if quotas.has_total() { 1 } else { NEWS_BYTES };
+        match quotas.held(self.id) {
+            Some(known) if known.abs_diff(self.held()) >= least_change => {
+                quotas.write_held(&self.quotas, self.id, self.held())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Of the calls that take names from one file, only one may find that it took the last.
+    pub fn lock_for_removal(&self, inode: u64) -> MutexGuard<'_, ()> {
+        locked(&self.removals[inode as usize % REMOVAL_LOCKS])
+    }
+
+    pub fn changes(&self) -> u64 {
+        self.changes.load(SeqCst)
+    }
+
+    /// Whether a call was refused since the last count. The host may have made room unseen.
+    pub fn has_refused(&self) -> bool {
+        self.has_refused.load(SeqCst)
+    }
+
+    /// Whether changes have to wait for a count.
+    pub fn requires_count(&self) -> bool {
+        !self.state.is_counted.is_set() || self.has_drifted.load(SeqCst)
+    }
+
+    /// Takes a count's result, unless a call has been let through since there were so many
+    /// `changes`. A count that failed has no result, and leaves the figure as it is.
+    pub fn end_count(&self, changes: u64, held: Option<u64>) -> bool {
+        let mut tally = locked(&self.tally);
+        if changes != self.changes() {
+            return false;
+        }
+        self.set_held(&mut tally, held.unwrap_or(self.held()));
+        tally.freed = 0;
+        self.has_refused.store(false, SeqCst);
+        self.has_drifted.store(false, SeqCst);
+        if !self.state.is_counted.is_set() {
+            self.state.is_counted.set(true);
+            self.board.announce();
+        }
+        true
+    }
+}
+
+fn xattr_bytes(file: impl AsFd) -> u64 {
+    /// What a filesystem keeps with each attribute, beside its name and its value.
+    const OVERHEAD: usize = 64;
+    let path = path_of(&file);
+    let len = listxattr_query(&path).unwrap_or(0);
+    let mut names = Vec::with_capacity(len);
+    if len == 0 || listxattr(&path, spare_capacity(&mut names)).is_err() {
+        return 0;
+    }
+    let bytes = |name: &[u8]| OVERHEAD + name.len() + getxattr_query(&path, name).unwrap_or(0);
+    names.split(|&byte| byte == 0).filter(|name| !name.is_empty()).map(bytes).sum::<usize>() as u64
+}

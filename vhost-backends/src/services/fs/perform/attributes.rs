@@ -1,0 +1,174 @@
+//! Calls on a file's attributes, plain and extended.
+
+use std::os::fd::AsFd;
+
+use bulkhead_abi::fs::{Answer, Changes, NewTime, Owner, Status, Time, Usage};
+use bulkhead_host::ipc::Fd;
+use rustix::buffer::spare_capacity;
+use rustix::fs::{
+    AtFlags, CWD, Gid, Mode, Statx, StatxFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, Uid,
+    XattrFlags, chmod, chownat, fstatfs, ftruncate, getxattr, listxattr, removexattr, setxattr,
+    statx, utimensat,
+};
+use rustix::io::{Errno, Result};
+
+use super::{Found, Identity, Job, Performer, data, path_of};
+use crate::services::fs::handles::Kind;
+use crate::services::fs::rules::{FILE_CAPABILITY, empowers};
+
+pub const MAX_XATTR_BYTES: usize = 64 << 10;
+
+fn identity(found: &Statx) -> Identity {
+    [
+        u64::from(found.stx_dev_major) << 32 | u64::from(found.stx_dev_minor),
+        found.stx_ino,
+        found.stx_mnt_id,
+    ]
+}
+
+/// It asks no server, and so never waits.
+pub fn identify(file: impl AsFd) -> Result<Identity> {
+    statx(
+        file,
+        "",
+        AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC,
+        StatxFlags::INO | StatxFlags::MNT_ID,
+    )
+    .map(|found| identity(&found))
+}
+
+pub fn examine(file: &Fd) -> Result<(Identity, Status)> {
+    let found = statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)?;
+    let status = Status {
+        inode: found.stx_ino,
+        size: found.stx_size,
+        blocks: found.stx_blocks,
+        times: [found.stx_atime, found.stx_mtime, found.stx_ctime]
+            .map(|time| Time { seconds: time.tv_sec, nanos: time.tv_nsec }),
+        mode: found.stx_mode.into(),
+        links: found.stx_nlink,
+        owner: Owner { uid: found.stx_uid, gid: found.stx_gid },
+        device: (found.stx_rdev_major, found.stx_rdev_minor),
+        block_bytes: found.stx_blksize,
+        is_mount: false,
+    };
+    Ok((identity(&found), status))
+}
+
+/// Whether the file has power over the host, or would have with this mode.
+pub fn is_privileged(file: &Fd, new_mode: Option<u32>) -> Result<bool> {
+    let mode = examine(file)?.1.mode;
+    Ok(empowers(mode, new_mode.unwrap_or(mode))
+        || getxattr(path_of(file), FILE_CAPABILITY, &mut [0u8; 0]).is_ok())
+}
+
+pub fn answer_status(file: &Fd) -> Result<Found> {
+    examine(file).map(|(_, status)| Found::Answer(Answer::Status(status)))
+}
+
+pub fn usage(file: &Fd) -> Result<Usage> {
+    let found = fstatfs(file)?;
+    Ok(Usage {
+        blocks: [found.f_blocks, found.f_bfree, found.f_bavail],
+        files: [found.f_files, found.f_ffree],
+        block_bytes: found.f_bsize as u32,
+        fragment_bytes: found.f_frsize as u32,
+        name_bytes: found.f_namelen as u32,
+    })
+}
+
+pub fn get_xattr(file: &Fd, name: Option<&[u8]>, room: u32) -> Result<Found> {
+    let mut bytes = Vec::with_capacity(MAX_XATTR_BYTES);
+    match name {
+        Some(name) => _ = getxattr(path_of(file), name, spare_capacity(&mut bytes))?,
+        None => {
+            listxattr(path_of(file), spare_capacity(&mut bytes))?;
+            let served = bytes
+                .split_inclusive(|&byte| byte == 0)
+                .filter(|name| !name.starts_with(b"system."));
+            bytes = served.flatten().copied().collect();
+        }
+    }
+    match room as usize {
+        0 => Ok(Found::Answer(Answer::Count(bytes.len() as u64))),
+        room if room < bytes.len() => Err(Errno::RANGE),
+        _ => Ok(Found::Bytes(bytes)),
+    }
+}
+
+impl Performer {
+    pub(super) fn change(&mut self, job: &Job, changes: &Changes) -> Result<()> {
+        let (file, path) = (&self.redoable(job).on.file, path_of(&job.on.file));
+        let [uid, gid] = [changes.uid, changes.gid].map(|id| id.filter(|&id| id != u32::MAX));
+        if job.on.kind == Kind::Node
+            || *changes
+                != (Changes {
+                    size: changes.size,
+                    modified: changes.modified,
+                    ..Changes::default()
+                })
+        {
+            self.check_inside(file)?;
+        }
+        let gives_away = uid.or(gid).is_some();
+        if (gives_away || changes.mode.is_some())
+            && !self.allows_privilege
+            && is_privileged(file, changes.mode.or(Some(0)))?
+        {
+            return Err(Errno::PERM);
+        }
+        match changes.size {
+            Some(size) if job.on.kind == Kind::WritableFile => ftruncate(file, size)?,
+            Some(size) => ftruncate(data::open(file, libc::O_WRONLY as u32)?, size)?,
+            None => {}
+        }
+        // Before the mode, since it clears set-id bits. With no ids it does only that.
+        if gives_away || (job.call.drops_privilege && changes.size.is_none()) {
+            chownat(file, "", uid.map(Uid::from_raw), gid.map(Gid::from_raw), AtFlags::EMPTY_PATH)?;
+        }
+        if let Some(mode) = changes.mode {
+            // The tenant has judged its set-group bit, knowing groups that the host does not.
+            self.act_as(job.call.caller, true)?;
+            chmod(&path, Mode::from_raw_mode(mode))?;
+        }
+        if changes.accessed.or(changes.modified).is_some() {
+            let [last_access, last_modification] =
+                [changes.accessed, changes.modified].map(|time| match time {
+                    None => Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
+                    Some(NewTime::Now) => Timespec { tv_sec: 0, tv_nsec: UTIME_NOW },
+                    Some(NewTime::At(time)) => {
+                        Timespec { tv_sec: time.seconds, tv_nsec: time.nanos.into() }
+                    }
+                });
+            utimensat(
+                CWD,
+                &path,
+                &Timestamps { last_access, last_modification },
+                AtFlags::empty(),
+            )?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn set_xattr(
+        &self,
+        job: &Job,
+        name: &[u8],
+        has_value: bool,
+        flags: u32,
+    ) -> Result<()> {
+        let (path, flags) = (path_of(&job.on.file), XattrFlags::from_bits_retain(flags));
+        self.check_inside(&job.on.file)?;
+        // Unlike its value, its name can be had from a file that cannot be read.
+        let mut names = Vec::with_capacity(MAX_XATTR_BYTES);
+        let is_there = match listxattr(&path, spare_capacity(&mut names)) {
+            Ok(_) => names.split(|&byte| byte == 0).any(|listed| listed == name),
+            // Some filesystems hold more names than can be listed.
+            Err(_) => getxattr(&path, name, &mut [0u8; 0]).is_ok(),
+        };
+        self.once(job, is_there.into(), has_value, || match has_value {
+            true => setxattr(&path, name, job.bytes(), flags),
+            false => removexattr(&path, name),
+        })
+    }
+}

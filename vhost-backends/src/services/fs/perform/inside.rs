@@ -1,0 +1,53 @@
+//! Telling a file in the share from one that the host has moved out of it.
+
+use bulkhead_host::ipc::Fd;
+use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, ResolveFlags, accessat, openat2, readlinkat};
+use rustix::io::{Errno, Result};
+
+use super::{Performer, data, identify, path_of};
+
+/// A rename between reading a file's path and following it makes the file seem to be outside.
+const TRIES: usize = 4;
+
+impl Performer {
+    /// Refuses a file that is no longer beneath the share's root. Landlock knows, but is asked only
+    /// by an open. A file that cannot be opened is looked for by its path.
+    pub(super) fn check_inside(&self, file: &Fd) -> Result<()> {
+        let may = |access| accessat(CWD, path_of(file), access, AtFlags::EACCESS).is_ok();
+        let is_inside = match data::open(file, (libc::O_RDONLY | libc::O_NONBLOCK) as u32) {
+            Err(Errno::ACCESS) if may(Access::READ_OK) => false,
+            Err(Errno::ACCESS | Errno::INVAL) => (0..TRIES).any(|_| self.finds(file) == Ok(true)),
+            Err(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => return Err(errno),
+            _ => true,
+        };
+        if is_inside { Ok(()) } else { Err(Errno::ACCESS) }
+    }
+
+    /// Whether the path that the kernel has for the file leads to it from the share's root.
+    fn finds(&self, file: &Fd) -> Result<bool> {
+        let path_to =
+            |file| readlinkat(CWD, path_of(file), Vec::new()).map(|path| path.into_bytes());
+        let (root, path) = (path_to(&self.root)?, path_to(file)?);
+        if path == root {
+            return Ok(identify(file)? == identify(&self.root)?);
+        }
+        let beneath = path.strip_prefix(root.strip_suffix(b"/").unwrap_or(&root));
+        let Some(beneath) = beneath.filter(|beneath| beneath.starts_with(b"/")) else {
+            return Ok(false);
+        };
+        let follow = |path: &[u8]| {
+            let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+            openat2(&self.root, [b".", path].concat(), flags, Mode::empty(), resolve)
+        };
+        match follow(beneath) {
+            Ok(found) => Ok(identify(found)? == identify(file)?),
+            // The name that the file was found by is gone, so it is where that name's directory is.
+            Err(_) if beneath.ends_with(b" (deleted)") => {
+                let directory = beneath.iter().rposition(|&byte| byte == b'/').unwrap_or(0);
+                Ok(follow(&beneath[..directory]).is_ok())
+            }
+            Err(errno) => Err(errno),
+        }
+    }
+}

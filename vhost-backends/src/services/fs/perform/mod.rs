@@ -1,0 +1,301 @@
+//! A share's host calls, as its workers make them.
+//!
+//! None resolves more than one name, and none follows a symbolic link. Where Linux wants a path for
+//! an `O_PATH` descriptor it gets that descriptor's number, which the working directory resolves.
+
+mod append;
+mod attributes;
+mod buffers;
+mod data;
+pub mod extents;
+mod inside;
+mod locks;
+mod names;
+mod room;
+mod sync;
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+
+use bulkhead_abi::fs::{Answer, FileCall, FileOp, Listed, Owner, Status};
+use bulkhead_host::fdstore::Shelves;
+use bulkhead_host::ipc::Fd;
+use bulkhead_host::sandbox::filesystem::Enclosure;
+use bulkhead_recovery::Failpoint;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::io::{Errno, Result};
+
+pub use self::attributes::{MAX_XATTR_BYTES, identify};
+pub use self::buffers::{Buffers, Lease};
+pub use self::data::open as open_file;
+use super::handles::{Held, Litter};
+use super::headroom::Headroom;
+use super::journal::SharedJournal;
+use super::meter::Meter;
+use super::notes::{NoteRef, Stage};
+use super::recount::Count;
+use super::rules;
+use super::state::SharedState;
+use super::workers::Worker;
+use crate::shared::state::SharedBoard;
+
+/// The device, the inode and the mount.
+pub type Identity = [u64; 3];
+
+pub struct Job {
+    pub call: FileCall,
+    pub on: Held,
+    pub other: Option<Held>,
+    pub note: Option<NoteRef>,
+    pub given: Given,
+    pub session: u64,
+    /// The file whose last name the call took, if it counts towards what the share holds.
+    pub unlinked: Option<FoundNode>,
+}
+
+/// What a call needs beyond its handles.
+pub enum Given {
+    Nothing,
+    Buffers(Buffers),
+    Bytes(Vec<u8>),
+    /// Of the locks that it concerns.
+    Descriptions(Vec<Fd>),
+    PlaceForWitness(u32),
+    Witness(Fd),
+}
+
+pub struct FoundNode {
+    pub file: Fd,
+    pub identity: Identity,
+    pub status: Status,
+}
+
+/// An answer whose files have no handles yet.
+pub enum Found {
+    Answer(Answer),
+    /// For the tenant.
+    Bytes(Vec<u8>),
+    Node(FoundNode),
+    Opened(Fd),
+    Created(FoundNode, Fd),
+    Listing(Vec<(Listed, Option<FoundNode>)>),
+    /// An owner's first try at a lock on a file.
+    Description(Fd, Result<()>),
+}
+
+pub enum Task {
+    Call(usize, Box<Job>),
+    Tidy(Litter),
+    Count(Box<Count>),
+}
+
+pub enum Landing {
+    Call(usize, Box<Job>, Result<Found>),
+    Tidied(Vec<u32>),
+    Counted(Box<Count>),
+}
+
+#[derive(Clone)]
+pub struct Performer {
+    pub enclosure: Enclosure,
+    pub allows_privilege: bool,
+    pub shelves: Arc<Shelves>,
+    pub board: Arc<SharedBoard>,
+    pub journal: Arc<SharedJournal>,
+    pub state: Arc<SharedState>,
+    pub root: Fd,
+    pub open_root: Option<Fd>,
+    pub meter: Option<Arc<Meter>>,
+    pub headroom: Option<Arc<Headroom>>,
+    /// For whom this thread acts, and whether it keeps set-id bits.
+    pub guise: Option<(Owner, bool)>,
+}
+
+impl Worker for Performer {
+    type Job = Task;
+    type Done = Landing;
+
+    fn work(&mut self, task: Task) -> Landing {
+        match task {
+            Task::Call(slot, mut job) => {
+                match job.note {
+                    Some(_) => self.state.drain.begin_call(),
+                    None => self.board.pass(Failpoint::CallIntended),
+                }
+                let found = self.admit(&mut job);
+                self.board.pass(Failpoint::CallMade);
+                Landing::Call(slot, job, found)
+            }
+            Task::Tidy(Litter { mut places, files }) => {
+                drop(files);
+                let _ = self.shelves.clear(&mut places);
+                Landing::Tidied(places)
+            }
+            Task::Count(mut count) => {
+                if let Some(meter) = &self.meter {
+                    count.perform(&self.root, meter, &self.shelves);
+                }
+                Landing::Counted(count)
+            }
+        }
+    }
+}
+
+impl Performer {
+    fn act_as(&mut self, owner: Owner, keeps_set_ids: bool) -> Result<()> {
+        if self.guise.take() != Some((owner, keeps_set_ids)) {
+            self.enclosure.impersonate(owner.uid, owner.gid, keeps_set_ids)?;
+        }
+        self.guise = Some((owner, keeps_set_ids));
+        Ok(())
+    }
+
+    /// Makes the call, unless the directory has moved or there is no room for it.
+    fn admit(&mut self, job: &mut Job) -> Result<Found> {
+        self.act_as(job.call.caller, self.allows_privilege && !job.call.drops_privilege)?;
+        let (op, location) = (&job.call.op, &self.state.location);
+        let has_moved = match op {
+            // It may have taken effect, and has to be settled wherever the directory is.
+            _ if job.doubt().is_some() => false,
+            FileOp::Sync(_) => location.has_moved(),
+            _ => rules::is_change(op) && location.seems_moved(&self.root),
+        };
+        if has_moved {
+            self.board.announce();
+            return Err(Errno::STALE);
+        }
+        if !rules::is_change(op) {
+            return self.perform(job);
+        }
+        let found = self.perform_within_limits(job);
+        // A write through a description with `O_SYNC` hears of a failed writeback as a sync does.
+        if matches!(found, Err(Errno::IO)) {
+            self.journal.record_failure();
+        }
+        found
+    }
+
+    fn perform(&mut self, job: &Job) -> Result<Found> {
+        let (on, done) = (&job.on.file, |()| Found::Answer(Answer::Done));
+        let count = |count| Found::Answer(Answer::Count(count));
+        match &job.call.op {
+            FileOp::Lookup(name) => {
+                self.check_inside(on).and_then(|()| names::look_up(&job.on, name)).map(Found::Node)
+            }
+            FileOp::Make(name, making) => self.make(job, name, *making).map(Found::Node),
+            FileOp::Create { name, mode, flags } => {
+                self.create(job, name.as_deref(), *mode, *flags)
+            }
+            FileOp::Remove { name, directory } => self.remove(job, name, *directory).map(done),
+            FileOp::Rename { name, new_name, flags } => {
+                self.rename(job, name, new_name, *flags).map(done)
+            }
+            FileOp::List { from, room, with_nodes } => {
+                if *with_nodes {
+                    self.check_inside(on)?;
+                }
+                names::list(&job.on, *from, *room, *with_nodes)
+            }
+            FileOp::ReadLink(payload) => names::read_link(on, payload.len),
+
+            FileOp::Status => attributes::answer_status(on),
+            FileOp::Change(changes) => {
+                self.change(job, changes).and_then(|()| attributes::answer_status(on))
+            }
+            FileOp::Usage => attributes::usage(on)
+                .and_then(|usage| self.limit_usage(&job.on, usage))
+                .map(|usage| Found::Answer(Answer::Usage(usage))),
+            FileOp::GetXattr(name, payload) => {
+                attributes::get_xattr(on, name.as_deref(), payload.len)
+            }
+            FileOp::SetXattr { name, value, flags } => {
+                self.set_xattr(job, name, value.is_some(), *flags).map(done)
+            }
+
+            FileOp::Open { flags } => data::open(on, *flags).map(Found::Opened),
+            FileOp::Read(offset, _) => job.buffers()?.read(on, *offset).map(count),
+            FileOp::Write(offset, _) => {
+                self.redoable(job).buffers()?.write(on, Some(*offset), 0).map(count)
+            }
+            FileOp::Append(_) => self.append(job).map(count),
+            FileOp::Sync(durability) => self.sync(job, *durability).map(done),
+            FileOp::Allocate { mode, offset, len } => {
+                self.allocate(self.redoable(job), *mode, *offset, *len).map(done)
+            }
+            FileOp::Seek { from, to_hole } => data::seek(on, *from, *to_hole).map(count),
+            FileOp::Copy { from, to, len } => {
+                data::copy(self.redoable(job), *from, *to, *len).map(count)
+            }
+
+            FileOp::Lock { owner: Some(_), lock, manner } => locks::lock_range(job, *lock, *manner),
+            FileOp::Lock { owner: None, lock, manner } => {
+                locks::lock_whole(on, lock.kind, *manner).map(done)
+            }
+            FileOp::Close { owner } => locks::close(job, owner.is_some()).map(done),
+        }
+    }
+
+    fn intend(&self, job: &Job, before: u64) {
+        job.note.iter().for_each(|note| note.intend(before, &self.board));
+    }
+
+    /// For a call that a successor can simply make again, as long as it does so first.
+    fn redoable<'a>(&self, job: &'a Job) -> &'a Job {
+        self.intend(job, 0);
+        job
+    }
+
+    /// Does the act unless a dead tender has. `mark` stands for the thing that it makes or takes
+    /// away, and is zero while that is not there. No other call can change it meanwhile.
+    fn once(
+        &self,
+        job: &Job,
+        mark: u64,
+        makes: bool,
+        act: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        if job.doubt().is_some_and(|before| before != mark && (before == 0) == makes) {
+            return Ok(());
+        }
+        self.intend(job, mark);
+        act()
+    }
+}
+
+impl Job {
+    /// What a dead tender found, just before it made this call or did not.
+    fn doubt(&self) -> Option<u64> {
+        self.note
+            .as_ref()
+            .filter(|note| note.stage() == Stage::Intended)
+            .map(|note| note.before.get())
+    }
+
+    fn other(&self) -> Result<&Fd> {
+        self.other.as_ref().map(|held| &held.file).ok_or(Errno::BADF)
+    }
+
+    fn buffers(&self) -> Result<&Buffers> {
+        if let Given::Buffers(buffers) = &self.given { Ok(buffers) } else { Err(Errno::INVAL) }
+    }
+
+    fn bytes(&self) -> &[u8] {
+        if let Given::Bytes(bytes) = &self.given { bytes } else { &[] }
+    }
+}
+
+pub fn path_of(file: impl AsFd) -> CString {
+    CString::new(file.as_fd().as_raw_fd().to_string()).expect("a number has no zero byte")
+}
+
+/// A new description of the file, which must be one that is harmless to open.
+fn reopen(file: impl AsFd, flags: OFlags) -> Result<Fd> {
+    openat2(CWD, path_of(file), flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::empty())
+        .map(Fd::from)
+}
+
+fn errno_of(error: io::Error) -> Errno {
+    Errno::from_io_error(&error).unwrap_or(Errno::IO)
+}

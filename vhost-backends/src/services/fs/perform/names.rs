@@ -1,0 +1,219 @@
+//! Calls on the entries of a directory.
+
+use std::mem::MaybeUninit;
+
+use bulkhead_abi::fs::{LISTING_BYTES, Listed, Making};
+use bulkhead_host::ipc::Fd;
+use rustix::fs::{
+    AtFlags, CWD, FileType, Mode, OFlags, RawDir, RenameFlags, ResolveFlags, SeekFrom, StatxFlags,
+    chmod, linkat, makedev, mkdirat, mknodat, openat2, readlinkat, renameat_with, seek, statx,
+    symlinkat, unlinkat,
+};
+use rustix::io::{Errno, Result};
+
+use super::attributes::{examine, identify, is_privileged};
+use super::data::{open, open_flags};
+use super::{Found, FoundNode, Job, Performer, path_of, reopen};
+use crate::services::fs::handles::Held;
+use crate::services::fs::rules::check_name;
+
+fn open_beneath(directory: &Fd, name: &[u8], flags: OFlags, mode: u32) -> Result<Fd> {
+    let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    openat2(directory, name, flags, Mode::from_raw_mode(mode), ResolveFlags::BENEATH).map(Fd::from)
+}
+
+fn node(file: Fd, directory: &Held) -> Result<FoundNode> {
+    let (identity @ [device, _, mount], mut status) = examine(&file)?;
+    status.is_mount = [device, mount] != [directory.identity[0], directory.identity[2]];
+    Ok(FoundNode { file, identity, status })
+}
+
+pub fn look_up(directory: &Held, name: &[u8]) -> Result<FoundNode> {
+    node(open_beneath(&directory.file, name, OFlags::PATH, 0)?, directory)
+}
+
+/// Tells apart the files that a name has stood for, though an inode's number may be used again.
+/// It is zero while the name is not there.
+fn mark(directory: &Fd, name: &[u8]) -> Result<u64> {
+    match statx(
+        directory,
+        name,
+        AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT,
+        StatxFlags::INO | StatxFlags::BTIME,
+    ) {
+        Ok(found) => {
+            let born = (found.stx_btime.tv_sec as u64) << 30 | u64::from(found.stx_btime.tv_nsec);
+            Ok((found.stx_ino ^ born.reverse_bits()).max(1))
+        }
+        Err(Errno::NOENT) => Ok(0),
+        Err(errno) => Err(errno),
+    }
+}
+
+/// `mknod` takes a mode with no type for a regular file.
+fn special_type(mode: u32) -> FileType {
+    if mode & libc::S_IFMT == 0 { FileType::RegularFile } else { FileType::from_raw_mode(mode) }
+}
+
+/// Whether the name is what a call that makes a file of this type leaves behind.
+fn is_new(directory: &Held, name: &[u8], kind: FileType) -> Result<bool> {
+    let status = look_up(directory, name)?.status;
+    Ok(FileType::from_raw_mode(status.mode) == kind
+        && (kind != FileType::RegularFile || status.size == 0))
+}
+
+impl Performer {
+    /// Makes the name, unless a dead tender has. `is_own` tells that tender's file from another program's.
+    fn make_once(
+        &self,
+        job: &Job,
+        name: &[u8],
+        is_own: impl FnOnce() -> Result<bool>,
+        make: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let present = mark(&job.on.file, name)?;
+        if job.doubt() == Some(0) && present != 0 && is_own() == Ok(false) {
+            return Err(Errno::EXIST);
+        }
+        self.once(job, present, true, make)
+    }
+
+    pub(super) fn make(&self, job: &Job, name: &[u8], making: Making) -> Result<FoundNode> {
+        let directory = &job.on.file;
+        // A second name would outlast the host's removal of the first.
+        if making == Making::Link && !self.allows_privilege && is_privileged(job.other()?, None)? {
+            return Err(Errno::PERM);
+        }
+        let is_own = || match making {
+            Making::Link => Ok(identify(&look_up(&job.on, name)?.file)? == identify(job.other()?)?),
+            Making::Symlink(_) => {
+                Ok(readlinkat(directory, name, Vec::new())?.as_bytes_with_nul() == job.bytes())
+            }
+            Making::Directory { .. } => is_new(&job.on, name, FileType::Directory),
+            Making::Special { mode, .. } => is_new(&job.on, name, special_type(mode)),
+        };
+        self.make_once(job, name, is_own, || match making {
+            Making::Directory { mode } => mkdirat(directory, name, Mode::from_raw_mode(mode)),
+            Making::Special { mode, device: (major, minor) } => {
+                let kind = special_type(mode);
+                mknodat(directory, name, kind, Mode::from_raw_mode(mode), makedev(major, minor))
+            }
+            Making::Symlink(_) => {
+                symlinkat(job.bytes().strip_suffix(&[0]).ok_or(Errno::INVAL)?, directory, name)
+            }
+            Making::Link => {
+                linkat(CWD, path_of(job.other()?), directory, name, AtFlags::SYMLINK_FOLLOW)
+            }
+        })?;
+        look_up(&job.on, name)
+    }
+
+    pub(super) fn create(
+        &self,
+        job: &Job,
+        name: Option<&[u8]>,
+        mode: u32,
+        flags: u32,
+    ) -> Result<Found> {
+        let (directory, access, mut created) = (&job.on.file, open_flags(flags), None);
+        match name {
+            Some(name) => self.make_once(
+                job,
+                name,
+                || is_new(&job.on, name, FileType::RegularFile),
+                || {
+                    created = Some(open_beneath(
+                        directory,
+                        name,
+                        access | OFlags::CREATE | OFlags::EXCL,
+                        mode,
+                    )?);
+                    Ok(())
+                },
+            )?,
+            None => {
+                let unlinkable = OFlags::from_bits_retain(flags) & OFlags::EXCL;
+                created = Some(open_beneath(
+                    &self.redoable(job).on.file,
+                    b".",
+                    access | OFlags::TMPFILE | unlinkable,
+                    mode,
+                )?);
+            }
+        }
+        match created {
+            Some(file) => Ok(Found::Created(node(reopen(&file, OFlags::PATH)?, &job.on)?, file)),
+            None => {
+                let node = look_up(&job.on, name.unwrap_or_default())?;
+                self.open_as_its_maker(&node, flags).map(|file| Found::Created(node, file))
+            }
+        }
+    }
+
+    pub(super) fn remove(&self, job: &Job, name: &[u8], is_directory: bool) -> Result<()> {
+        let flags = if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        self.once(job, mark(&job.on.file, name)?, false, || unlinkat(&job.on.file, name, flags))
+    }
+
+    pub(super) fn rename(&self, job: &Job, name: &[u8], new_name: &[u8], flags: u32) -> Result<()> {
+        let (from, to) = (&job.on.file, job.other()?);
+        self.once(job, mark(from, name)?, false, || {
+            renameat_with(from, name, to, new_name, RenameFlags::from_bits_retain(flags))
+        })
+    }
+
+    /// Whoever creates a file may write to it, whatever mode they give it. The directory's claim keeps
+    /// other calls from making another file of that name meanwhile.
+    fn open_as_its_maker(&self, node: &FoundNode, flags: u32) -> Result<Fd> {
+        let (path, mode) = (path_of(&node.file), Mode::from_raw_mode(node.status.mode));
+        match open(&node.file, flags) {
+            Err(Errno::ACCESS)
+                if node.status.size == 0 && !mode.intersects(Mode::SUID | Mode::SGID) =>
+            {
+                self.check_inside(&node.file)?;
+                chmod(&path, mode | Mode::RUSR | Mode::WUSR)?;
+                let opened = open(&node.file, flags);
+                chmod(&path, mode).and(opened)
+            }
+            opened => opened,
+        }
+    }
+}
+
+pub fn list(directory: &Held, from: u64, room: u32, with_nodes: bool) -> Result<Found> {
+    seek(&directory.file, SeekFrom::Start(from))?;
+    let mut buffer = [MaybeUninit::uninit(); LISTING_BYTES as usize];
+    // Reading far beyond what fits would be wasted, since the next listing seeks back.
+    let useful = if with_nodes { buffer.len() / 4 } else { buffer.len() };
+    let mut entries = RawDir::new(&directory.file, &mut buffer[..useful]);
+    let (mut listing, mut room) = (Vec::new(), room.min(LISTING_BYTES));
+    while let Some(entry) = entries.next() {
+        let entry = entry?;
+        let name = entry.file_name().to_bytes();
+        match room.checked_sub(Listed::cost(name.len(), with_nodes)) {
+            Some(left) => room = left,
+            // An empty listing would pass for the end.
+            None if listing.is_empty() => return Err(Errno::INVAL),
+            None => break,
+        }
+        let kind = match entry.file_type() {
+            FileType::Unknown => 0,
+            known => (known.as_raw_mode() >> 12) as u8,
+        };
+        let node = (with_nodes && check_name(name).is_ok()).then(|| look_up(directory, name).ok());
+        let listed = Listed {
+            name: name.into(),
+            inode: entry.ino(),
+            kind,
+            next: entry.next_entry_cookie(),
+            node: None,
+        };
+        listing.push((listed, node.flatten()));
+    }
+    Ok(Found::Listing(listing))
+}
+
+pub fn read_link(link: &Fd, room: u32) -> Result<Found> {
+    let target = readlinkat(link, "", Vec::new())?.into_bytes();
+    if target.len() > room as usize { Err(Errno::NAMETOOLONG) } else { Ok(Found::Bytes(target)) }
+}

@@ -1,0 +1,86 @@
+//! Syncs, and the failures of writeback that they report.
+//!
+//! Linux tells each description of a failure once, and tells a description that is opened after
+//! anyone has heard of it nothing at all. So a sync must not lose an answer, nor take another's.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use bulkhead_abi::fs::Durability;
+use bulkhead_host::ipc::Fd;
+use bulkhead_recovery::Failpoint;
+use rustix::fs::{fdatasync, fsync, syncfs};
+use rustix::io::{Errno, Result};
+
+use super::data::open;
+use super::{Given, Job, Performer, identify};
+use crate::services::fs::handles::Kind;
+
+/// How far a sync had come. The witness too answers only once.
+const WITNESS_UNASKED: u64 = 0;
+const WITNESS_ASKED: u64 = 1;
+
+impl Performer {
+    /// A second description, the witness, is opened first. A successor can still ask it if the
+    /// answer dies with this tender.
+    pub(super) fn sync(&self, job: &Job, durability: Durability) -> Result<()> {
+        let is_of_filesystem = durability == Durability::Filesystem;
+        let sync_as = |durability, file: &Fd| {
+            let synced = match durability {
+                Durability::Data => fdatasync(file),
+                Durability::File => fsync(file),
+                Durability::Filesystem => syncfs(file),
+            };
+            if synced.is_err() {
+                // Only this thread knows of the failure until it is recorded.
+                self.board.pass(Failpoint::CallMade);
+                self.journal.record_failure();
+                let is_syncfs = durability == Durability::Filesystem;
+                self.journal.syncfs_failures.fetch_add(is_syncfs.into(), SeqCst);
+            }
+            synced
+        };
+        let sync = |file: &Fd| sync_as(durability, file);
+        // A tenant has no description of the filesystem, so the backend's own hears for all of them.
+        let root = || {
+            let is_on_device =
+                |root: &&Fd| identify(root).is_ok_and(|[device, ..]| device == job.on.identity[0]);
+            self.open_root.as_ref().filter(is_on_device)
+        };
+        let access =
+            if job.on.kind == Kind::WritableFile { libc::O_WRONLY } else { libc::O_RDONLY };
+        let describe = || {
+            open(&job.on.file, access as u32).or_else(|_| open(&job.on.file, libc::O_RDONLY as u32))
+        };
+        let witnessed = match (&job.given, job.doubt()) {
+            (Given::Witness(witness), Some(WITNESS_UNASKED)) => {
+                self.intend(job, WITNESS_ASKED);
+                // The witness knows nothing of a failure that anyone heard of before it was opened.
+                // The root and the tenant's file have been open all along, and a `syncfs` on either
+                // hears of those that the host's programs took.
+                if let Some(older) = root().or((job.on.kind != Kind::Node).then_some(&job.on.file))
+                {
+                    let _ = sync_as(Durability::Filesystem, older);
+                }
+                sync(witness).and(fail_if(self.journal.has_failure_since(job.session, job.call.on)))
+            }
+            (_, Some(_)) => Err(Errno::IO),
+            (given, None) => {
+                if let (Given::PlaceForWitness(place), Ok(witness)) = (given, describe()) {
+                    let _ = self.shelves.put(*place, &witness);
+                }
+                self.intend(job, WITNESS_UNASKED);
+                Ok(())
+            }
+        };
+        let file = if job.on.kind == Kind::Node { describe()? } else { job.on.file.clone() };
+        if !is_of_filesystem {
+            return witnessed.and(sync(&file));
+        }
+        let synced = sync(root().unwrap_or(&file));
+        witnessed.and(synced).and(fail_if(self.journal.take_syncfs_failure(job.session)))
+    }
+}
+
+fn fail_if(has_failed: bool) -> Result<()> {
+    if has_failed { Err(Errno::IO) } else { Ok(()) }
+}

@@ -1,0 +1,149 @@
+//! What each call needs, and what no share allows, whatever its component orders.
+
+use bulkhead_abi::fs::{
+    FileOp, LockKind, MAX_COUNTS, MAX_NAME_BYTES, MAX_STAGED_BYTES, MAX_STAGED_COUNTS, Making,
+    Order, Payload,
+};
+use rustix::fs::{FileType, RenameFlags};
+use rustix::io::Errno;
+
+use crate::tender::grant::{Violation, require};
+use crate::vhost_user::{Chain, Direction};
+
+const SET_IDS: u32 = libc::S_ISUID | libc::S_ISGID;
+pub const FILE_CAPABILITY: &[u8] = b"security.capability";
+const MAX_XATTR_BYTES: u32 = 64 << 10;
+
+pub fn payload(op: &FileOp) -> Option<(Direction, Payload)> {
+    match *op {
+        FileOp::Read(_, payload) | FileOp::ReadLink(payload) | FileOp::GetXattr(_, payload) => {
+            Some((Direction::Writable, payload))
+        }
+        FileOp::Write(_, payload)
+        | FileOp::Append(payload)
+        | FileOp::Make(_, Making::Symlink(payload))
+        | FileOp::SetXattr { value: Some(payload), .. } => Some((Direction::Readable, payload)),
+        _ => None,
+    }
+}
+
+/// Whether the call must be noted. A sync changes nothing, but it is told of a failure only once.
+pub fn has_effect(op: &FileOp) -> bool {
+    use FileOp::*;
+    match op {
+        Change(_)
+        | Make(..)
+        | Create { .. }
+        | Remove { .. }
+        | Rename { .. }
+        | Write(..)
+        | Append(_)
+        | Sync(_)
+        | Allocate { .. }
+        | Copy { .. }
+        | SetXattr { .. } => true,
+        Lookup(_)
+        | Status
+        | Open { .. }
+        | List { .. }
+        | ReadLink(_)
+        | Read(..)
+        | Seek { .. }
+        | Usage
+        | GetXattr(..)
+        | Lock { .. }
+        | Close { .. } => false,
+    }
+}
+
+/// Whether the call changes what is in the share.
+pub fn is_change(op: &FileOp) -> bool {
+    has_effect(op) && !matches!(op, FileOp::Sync(_))
+}
+
+pub fn is_for_writing(open_flags: u32) -> bool {
+    open_flags as i32 & libc::O_ACCMODE != libc::O_RDONLY
+}
+
+/// Whether it may end someone's wait for a lock.
+pub fn may_unlock(op: &FileOp) -> bool {
+    matches!(op, FileOp::Lock { lock, .. } if lock.kind != LockKind::Exclusive)
+        || matches!(op, FileOp::Close { .. })
+}
+
+/// What a sound component never orders, whatever its tenant sends.
+pub fn check(order: &Order, chain: &Chain, read_only: bool) -> Result<(), Violation> {
+    let in_chain =
+        |direction, end: u64| require(end <= chain.len(direction).into(), Violation::BeyondChain);
+    match order {
+        Order::Begin(_) | Order::Interrupt(_) => Ok(()),
+        Order::Complete { reply, written, counts } => {
+            require(counts.len() <= MAX_COUNTS, Violation::BeyondJournal)?;
+            in_chain(Direction::Writable, u64::from(*written).max(reply.len() as u64))
+        }
+        Order::Stage { counts, next } => {
+            require(counts.len() <= MAX_STAGED_COUNTS, Violation::BeyondJournal)?;
+            require(next.len <= MAX_STAGED_BYTES, Violation::BeyondScratch)?;
+            in_chain(Direction::Readable, u64::from(next.start) + u64::from(next.len))
+        }
+        Order::Call(call) => {
+            let changes = match call.op {
+                FileOp::Open { flags } => is_for_writing(flags),
+                _ => is_change(&call.op),
+            };
+            require(!(read_only && changes), Violation::ReadOnly)?;
+            payload(&call.op).map_or(Ok(()), |(direction, Payload { start, len })| {
+                in_chain(direction, u64::from(start) + u64::from(len))
+            })
+        }
+    }
+}
+
+/// What a tenant may ask for, and is refused.
+pub fn permit(op: &FileOp, allows_privilege: bool) -> Result<(), Errno> {
+    let names = match op {
+        FileOp::Lookup(name) | FileOp::Make(name, _) | FileOp::Remove { name, .. } => {
+            [Some(name), None]
+        }
+        FileOp::Create { name, .. } => [name.as_ref(), None],
+        FileOp::Rename { name, new_name, .. } => [Some(name), Some(new_name)],
+        _ => [None; 2],
+    };
+    names.into_iter().flatten().try_for_each(|name| check_name(name))?;
+    let is_privileged = match op {
+        FileOp::Make(_, Making::Symlink(target)) if target.len > libc::PATH_MAX as u32 => {
+            return Err(Errno::NAMETOOLONG);
+        }
+        FileOp::SetXattr { name, .. } if name.len() > MAX_NAME_BYTES => return Err(Errno::RANGE),
+        FileOp::SetXattr { value: Some(value), .. } if value.len > MAX_XATTR_BYTES => {
+            return Err(Errno::TOOBIG);
+        }
+        FileOp::SetXattr { name, value, .. } if name == FILE_CAPABILITY => value.is_some(),
+        FileOp::SetXattr { name, .. } if !name.starts_with(b"user.") => return Err(Errno::PERM),
+        FileOp::Create { mode, .. } => mode & SET_IDS != 0,
+        FileOp::Make(_, Making::Special { mode, .. }) => mode & SET_IDS != 0 || is_device(*mode),
+        FileOp::Rename { flags, .. } => flags & RenameFlags::WHITEOUT.bits() != 0,
+        _ => false,
+    };
+    if is_privileged && !allows_privilege { Err(Errno::PERM) } else { Ok(()) }
+}
+
+/// Whether a file of the first mode has power over the host once it has the second.
+pub fn empowers(present_mode: u32, new_mode: u32) -> bool {
+    is_device(present_mode)
+        || (!FileType::from_raw_mode(present_mode).is_dir() && new_mode & SET_IDS != 0)
+}
+
+fn is_device(mode: u32) -> bool {
+    matches!(FileType::from_raw_mode(mode), FileType::BlockDevice | FileType::CharacterDevice)
+}
+
+/// One step down from a directory, and so never out of it.
+pub fn check_name(name: &[u8]) -> Result<(), Errno> {
+    match name {
+        b"" | b"." | b".." => Err(Errno::INVAL),
+        _ if name.contains(&b'/') || name.contains(&0) => Err(Errno::INVAL),
+        _ if name.len() > MAX_NAME_BYTES => Err(Errno::NAMETOOLONG),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,27 @@
+//! The memory that a share's tenders have in common with its supervisor, which never reads the journal.
+
+use bulkhead_host::memory::{AllAtomic, Shared};
+use zerocopy::FromBytes;
+
+use super::drain::Drain;
+use super::location::Location;
+use crate::shared::state::Word;
+
+pub type SharedState = Shared<ShareState>;
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct ShareState {
+    /// The bytes that the share holds, and those that the calls under way may add.
+    pub held: Word,
+    /// The share's files have been counted since the backend started.
+    pub is_counted: Word,
+    /// The bytes that were written to btrfs since it last brought its free space up to date.
+    pub uncommitted: Word,
+    pub location: Location,
+    pub drain: Drain,
+}
+
+#[allow(unsafe_code)]
+// SAFETY: it is built from words and atomic integers alone.
+unsafe impl AllAtomic for ShareState {}

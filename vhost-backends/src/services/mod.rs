@@ -1,0 +1,5 @@
+//! The tender's half of each service.
+
+pub mod blk;
+pub mod fs;
+pub mod net;

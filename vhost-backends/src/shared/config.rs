@@ -1,0 +1,424 @@
+//! What an operator decides about a backend.
+
+use std::io;
+use std::net::Ipv4Addr;
+use std::path::{self, PathBuf};
+use std::time::Duration;
+
+pub use bulkhead_abi::blk::Format;
+use bulkhead_abi::fs::ShareSettings;
+use bulkhead_host::sandbox::confine::Confinement;
+use bulkhead_host::sandbox::filesystem::{Enclosure, Walls};
+use bulkhead_host::sched::placement::Placement;
+use bulkhead_linux::engine::Engine;
+use bulkhead_recovery::rejuvenation;
+use bulkhead_vmms::Isolation;
+use bulkhead_vmms::machine::Vmm;
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BackendConfig {
+    /// In metrics and listings. Without one, the control socket's path.
+    pub name: Option<String>,
+    pub logging: Logging,
+    pub service: ServiceConfig,
+    /// Those that it starts with.
+    pub ports: Vec<PortConfig>,
+    pub control: PathBuf,
+    /// In place of the one that the binary embeds.
+    pub component_image: Option<PathBuf>,
+    /// For a Linux component. Without it the component is a sealed one.
+    pub domain: Option<DomainConfig>,
+    pub isolation: Isolation,
+    pub confinement: Confinement,
+    pub placement: Placement,
+    pub policy: Policy,
+}
+
+impl BackendConfig {
+    pub(crate) fn absolute(&self) -> io::Result<Self> {
+        let mut config = self.clone();
+        config.control = path::absolute(&self.control)?;
+        config.ports = self.ports.iter().map(PortConfig::absolute).collect::<io::Result<_>>()?;
+        if let ServiceConfig::Disk(disk) = &mut config.service {
+            let backing = disk.backing.iter_mut().map(|file| &mut file.path);
+            for path in backing.chain(&mut disk.key_file).chain(&mut disk.state_dir) {
+                *path = path::absolute(&*path)?;
+            }
+        }
+        match &mut config.service {
+            ServiceConfig::Disk(DiskConfig { image: path, .. })
+            | ServiceConfig::Share(ShareConfig { directory: path, .. })
+            | ServiceConfig::Proxy(ProxyConfig { upstream: path, .. })
+            | ServiceConfig::Files(FilesConfig { source: path, .. }) => {
+                *path = path::absolute(&*path)?
+            }
+            ServiceConfig::Net { .. } => {}
+        }
+        if let ServiceConfig::Share(share) = &mut config.service {
+            for path in
+                share.quota.iter_mut().map(|quota| &mut quota.file).chain(&mut share.headroom)
+            {
+                *path = path::absolute(&*path)?;
+            }
+        }
+        Ok(config)
+    }
+
+    pub(crate) fn sockets(&self) -> impl Iterator<Item = &PathBuf> {
+        self.ports.iter().filter_map(PortConfig::socket)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Logging {
+    pub is_json: bool,
+    pub level: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ServiceConfig {
+    Disk(DiskConfig),
+    /// The MTU is for the ports that have none of their own.
+    Net {
+        mtu: u32,
+    },
+    Share(ShareConfig),
+    Proxy(ProxyConfig),
+    /// A share that virtiofsd serves.
+    Files(FilesConfig),
+}
+
+impl ServiceConfig {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Disk(_) | Self::Proxy(_) => bulkhead_abi::blk::SERVICE,
+            Self::Net { .. } => bulkhead_abi::net::SERVICE,
+            Self::Share(_) | Self::Files(_) => bulkhead_abi::fs::SERVICE,
+        }
+    }
+
+    pub(crate) fn disk(&self) -> Option<&DiskConfig> {
+        if let Self::Disk(disk) = self { Some(disk) } else { None }
+    }
+
+    pub(crate) fn share(&self) -> Option<&ShareConfig> {
+        if let Self::Share(share) = self { Some(share) } else { None }
+    }
+
+    pub(crate) fn files(&self) -> Option<&FilesConfig> {
+        if let Self::Files(files) = self { Some(files) } else { None }
+    }
+
+    /// A disk has one port, for good.
+    pub(crate) fn is_disk(&self) -> bool {
+        matches!(self, Self::Disk(_) | Self::Proxy(_))
+    }
+
+    pub(crate) fn is_switch(&self) -> bool {
+        matches!(self, Self::Net { .. })
+    }
+
+    /// What is served, for the log.
+    pub(crate) fn subject(&self) -> String {
+        match self {
+            Self::Disk(disk) => disk.image.display().to_string(),
+            Self::Net { .. } => "a switch".into(),
+            Self::Share(share) => share.directory.display().to_string(),
+            Self::Proxy(proxy) => proxy.upstream.display().to_string(),
+            Self::Files(files) => files.source.display().to_string(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PortConfig {
+    pub name: String,
+    pub attachment: Attachment,
+    pub policy: PortPolicy,
+}
+
+impl PortConfig {
+    /// One that is named after its socket or its device, and may send anything.
+    pub fn open(attachment: Attachment) -> io::Result<Self> {
+        let name = match &attachment {
+            // However its directory is spelled. If that is not there, listening will say so.
+            Attachment::Socket(socket) => {
+                let path = path::absolute(&socket.path)?;
+                let resolved = path
+                    .parent()
+                    .and_then(|dir| Some(dir.canonicalize().ok()?.join(path.file_name()?)));
+                resolved.unwrap_or(path).display().to_string()
+            }
+            Attachment::Tap { name, .. } | Attachment::Inherited { name, .. } => name.clone(),
+        };
+        Ok(Self { name, attachment, policy: PortPolicy::default() })
+    }
+
+    pub fn absolute(&self) -> io::Result<Self> {
+        let mut config = self.clone();
+        if let Attachment::Socket(socket) = &mut config.attachment {
+            socket.path = path::absolute(&socket.path)?;
+        }
+        Ok(config)
+    }
+
+    pub fn socket(&self) -> Option<&PathBuf> {
+        match &self.attachment {
+            Attachment::Socket(socket) => Some(&socket.path),
+            Attachment::Tap { .. } | Attachment::Inherited { .. } => None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Attachment {
+    Socket(SocketConfig),
+    /// In the backend's own network namespace, unless the file of another is named.
+    Tap {
+        name: String,
+        namespace: Option<PathBuf>,
+    },
+    /// A listening socket that the backend was started with. Its file is not the backend's.
+    Inherited {
+        name: String,
+        descriptor: i32,
+    },
+}
+
+/// For a port of a switch. It can change while a tenant is connected.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PortPolicy {
+    pub mac: Option<[u8; 6]>,
+    /// It may send only from its MAC address, and from its lease's address if it has one.
+    pub guarded: bool,
+    pub lease: Option<Lease>,
+    /// Zero is unlimited.
+    pub bytes_per_second: u64,
+    pub mtu: Option<u32>,
+}
+
+/// What DHCP tells a port's tenant.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lease {
+    pub address: Ipv4Net,
+    pub gateway: Option<Ipv4Addr>,
+    pub resolvers: Vec<Ipv4Addr>,
+    pub server: Ipv4Addr,
+    pub server_mac: [u8; 6],
+    /// No port has the server's address, so the switch answers ARP for it.
+    pub answers_arp: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SocketConfig {
+    pub path: PathBuf,
+    pub mode: u32,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+}
+
+impl SocketConfig {
+    pub fn private(path: PathBuf) -> Self {
+        Self { path, mode: 0o600, uid: None, gid: None }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DiskConfig {
+    pub image: PathBuf,
+    /// Without one it is raw, and is refused if it looks like qcow2 when it is first served.
+    pub format: Option<Format>,
+    /// The nearest first. No other file is opened, whatever a header names.
+    pub backing: Vec<BackingFile>,
+    pub key_file: Option<PathBuf>,
+    /// The size to grow to at the start.
+    pub bytes: Option<u64>,
+    /// An image with a format that is larger than that already is served as it is.
+    pub may_be_larger: bool,
+    pub limits: Limits,
+    pub read_only: bool,
+    pub cache: Cache,
+    pub on_full: OnFull,
+    pub serial: String,
+    pub block_bytes: Option<u32>,
+    /// Writes stop short of the filesystem's headroom.
+    pub keeps_headroom: bool,
+    /// For the marks that the image cannot carry itself.
+    pub state_dir: Option<PathBuf>,
+}
+
+impl DiskConfig {
+    pub fn new(image: PathBuf, format: Option<Format>) -> Self {
+        Self {
+            image,
+            format,
+            backing: Vec::new(),
+            key_file: None,
+            bytes: None,
+            may_be_larger: false,
+            limits: Limits::default(),
+            read_only: false,
+            cache: Cache::Cached,
+            on_full: OnFull::Hold,
+            serial: String::new(),
+            block_bytes: None,
+            keeps_headroom: false,
+            state_dir: None,
+        }
+    }
+
+    pub fn format(&self) -> Format {
+        self.format.unwrap_or(Format::Raw)
+    }
+
+    /// Zero if the tenant's bytes are the file's.
+    pub(crate) fn layers(&self) -> u8 {
+        if self.format() == Format::Raw { 0 } else { 1 + self.backing.len() as u8 }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BackingFile {
+    pub format: Format,
+    pub path: PathBuf,
+}
+
+/// For each second. Zero is unlimited.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    pub requests: u64,
+    pub bytes: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Cache {
+    Cached,
+    Direct,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum OnFull {
+    Hold,
+    Error,
+}
+
+pub const MAX_TAG_BYTES: usize = 36;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ShareConfig {
+    pub directory: PathBuf,
+    pub settings: ShareSettings,
+    /// Tenants may leave device nodes, set-id programs and file capabilities.
+    pub allows_privilege: bool,
+    /// Files belong to the users that tenants name, and not to the tender's.
+    pub impersonates: bool,
+    pub walls: Walls,
+    /// For a VMM that asks the backend for it.
+    pub tag: Option<String>,
+    pub workers: Option<u32>,
+    pub max_open_files: Option<u32>,
+    /// Without one, what the share holds is neither counted nor limited.
+    pub quota: Option<QuotaConfig>,
+    /// Tenants stop short of the headroom of the filesystem that this path is on.
+    pub headroom: Option<PathBuf>,
+}
+
+/// A share's record in a file of [`crate::Quotas`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QuotaConfig {
+    pub file: PathBuf,
+    pub id: u64,
+}
+
+impl ShareConfig {
+    pub(crate) fn enclosure(&self) -> Enclosure {
+        let Self { walls, impersonates, allows_privilege, .. } = *self;
+        Enclosure {
+            walls,
+            read_only: self.settings.read_only,
+            impersonates,
+            allows_devices: allows_privilege,
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProxyConfig {
+    /// The socket of a vhost-user-blk daemon that the operator runs.
+    pub upstream: PathBuf,
+    /// What it has completed outlives it, flushed or not.
+    pub keeps_writes: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FilesConfig {
+    /// A directory under process isolation, and else the port of a volume.
+    pub source: PathBuf,
+    pub read_only: bool,
+    pub allows_privilege: bool,
+    pub impersonates: bool,
+    pub tag: Option<String>,
+    /// For virtiofsd.
+    pub flags: Vec<String>,
+}
+
+/// Its paths are absolute.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DomainConfig {
+    /// None for a proxy.
+    pub engine: Option<Engine>,
+    /// None under process isolation.
+    pub vm: Option<VmConfig>,
+    pub keep: Keep,
+    pub deadline: Duration,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VmConfig {
+    pub vmm: Vmm,
+    pub mebibytes: u64,
+    pub image: PathBuf,
+    pub snapshots: PathBuf,
+}
+
+/// How far a domain gets before it is needed.
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Keep {
+    Nothing,
+    /// A snapshot of the booted kernel.
+    Kernel,
+    /// And one with the daemon ready.
+    Daemon,
+    /// And a domain that has been restored from that.
+    Spare,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Policy {
+    pub hang_budget: Duration,
+    pub stuck_after: Duration,
+    pub poll_limit: Duration,
+    pub rejuvenation: rejuvenation::Limits,
+    pub allow_chaos: bool,
+    /// The backend stops once a frontend has come and gone.
+    pub ends_with_frontend: bool,
+}

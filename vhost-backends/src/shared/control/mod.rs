@@ -1,0 +1,185 @@
+//! The control socket's protocol: one line of JSON each way, on each connection.
+
+mod client;
+mod measures;
+mod status;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bulkhead_recovery::Failpoint;
+use serde::{Deserialize, Serialize};
+
+pub use self::client::{Client, ControlError};
+pub use self::measures::{BUCKETS, Distribution, Measures, PortTraffic, RecoveryCount};
+pub use self::status::{
+    DiskStatus, DomainStatus, InFlightRequest, PortStatus, Recovery, ReleaseStatus, ShareStatus,
+    State, Status,
+};
+use crate::shared::config::{BackendConfig, Limits, PortConfig};
+
+pub const VERSION: u32 = 1;
+/// The refusal that is worth another try in a moment.
+pub const BUSY: &str = "the disk is being copied or grown already";
+
+/// What [`Fault::SlowDisk`] stands for.
+pub(crate) const SLOW_DISK_DELAY: Duration = Duration::from_millis(100);
+pub(crate) const SLOW_DISK_DURATION: Duration = Duration::from_secs(10);
+
+/// The longest line, either way.
+pub(crate) const MAX_LINE_BYTES: u64 = 1 << 20;
+
+/// The numbers pass between processes: add new ones at the end.
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::FromRepr,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+#[repr(u8)]
+pub enum Fault {
+    Crash = 1,
+    Hang,
+    DropRequest,
+    Poison,
+    Leak,
+    BitFlip,
+    SlowDisk,
+    KillTender,
+    StopTender,
+    KillStandby,
+    PanicKernel,
+}
+
+impl Fault {
+    pub fn can_damage_data(self) -> bool {
+        match self {
+            Self::Poison | Self::BitFlip => true,
+            Self::Crash
+            | Self::Hang
+            | Self::DropRequest
+            | Self::Leak
+            | Self::SlowDisk
+            | Self::KillTender
+            | Self::StopTender
+            | Self::KillStandby
+            | Self::PanicKernel => false,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Rollout {
+    Restart,
+    /// Without a binary, the present one stays. Without an image, the binary's own is used.
+    Upgrade {
+        binary: Option<PathBuf>,
+        image: Option<PathBuf>,
+        probation: Duration,
+    },
+    Undo {
+        probation: Duration,
+    },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Request {
+    Ping,
+    Status,
+    /// A ping whose connection stays open until there is news.
+    Watch,
+    /// For the status with its measures.
+    Measure,
+    Inject(Fault),
+    /// Delays each host call by half of `delay` to all of it.
+    SlowDisk {
+        delay: Duration,
+        duration: Duration,
+    },
+    /// The tender, or its component, dies on reaching this point, after passing it `skip` times.
+    Failpoint {
+        at: Failpoint,
+        skip: u64,
+    },
+    ClearFailpoint,
+    Rollout(Rollout),
+    AddPort(Box<PortConfig>),
+    RemovePort(String),
+    /// Leaves alone the ports that stay, but for their policies.
+    SetPorts(Vec<PortConfig>),
+    /// Grows a disk to so many bytes.
+    Resize(u64),
+    Limit(Limits),
+    /// Copies a disk's image, as it is at one instant, to a new file. Hanging up cancels it.
+    Snapshot(PathBuf),
+    /// Accepts that the host has lost writes, so that flushes succeed again.
+    AcknowledgeLoss,
+    /// Takes the place of a foreground process that has died. The connection then stays open.
+    Attach(Box<BackendConfig>),
+    /// Returns at once. Without force, the backend drains first. The connection stays open until the
+    /// backend ends, and then has a line with its failure, if any.
+    Stop {
+        force: bool,
+    },
+}
+
+impl Request {
+    fn may_take_long(&self) -> bool {
+        matches!(
+            self,
+            Self::Inject(_)
+                | Self::Rollout(_)
+                | Self::Resize(_)
+                | Self::Snapshot(_)
+                | Self::AcknowledgeLoss
+        )
+    }
+
+    /// `slowness` is a slow disk's delay and duration, and `at` a failpoint and its skips.
+    pub fn for_fault(
+        fault: Fault,
+        slowness: [Option<Duration>; 2],
+        at: Option<(Failpoint, u64)>,
+    ) -> Result<Self, &'static str> {
+        match (fault, slowness, at) {
+            (Fault::SlowDisk, [delay, duration], None) => Ok(Self::SlowDisk {
+                delay: delay.unwrap_or(SLOW_DISK_DELAY),
+                duration: duration.unwrap_or(SLOW_DISK_DURATION),
+            }),
+            (Fault::KillTender | Fault::Crash, [None, None], Some((at, skip)))
+                if at.is_for_component() == (fault == Fault::Crash) =>
+            {
+                Ok(Self::Failpoint { at, skip })
+            }
+            (_, [None, None], None) => Ok(Self::Inject(fault)),
+            _ => Err(
+                "a delay and a duration go with slow-disk; before-call and after-call go with crash, and other failpoints with kill-tender",
+            ),
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Envelope<T> {
+    pub version: u32,
+    pub request: T,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Response {
+    /// Except for [`Request::Status`], it lists only the recoveries that took place meanwhile.
+    Done(Box<Status>),
+    Refused(String),
+}

@@ -1,0 +1,73 @@
+//! The counts and histograms of the board. A tender adds to them, and whoever reads them costs it nothing.
+
+use std::time::Duration;
+
+use zerocopy::FromBytes;
+
+use super::{Record, Word};
+use crate::shared::control::{BUCKETS, Distribution};
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Histogram {
+    counts: [Word; BUCKETS],
+    micros: Word,
+}
+
+impl Histogram {
+    #[inline]
+    pub fn observe(&self, time: Duration) {
+        let micros = time.as_secs() * 1_000_000 + u64::from(time.subsec_micros());
+        self.counts[Distribution::bucket_of(micros)].add(1);
+        self.micros.add(micros);
+    }
+
+    pub fn read(&self) -> Distribution {
+        Distribution {
+            counts: self.counts.each_ref().map(Word::get),
+            sum_micros: self.micros.get(),
+        }
+    }
+
+    pub(super) fn words(&self) -> impl Iterator<Item = &Word> {
+        self.counts.iter().chain([&self.micros])
+    }
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct RecoveryMeasures {
+    /// By cause, with room for those to come, and by step. A takeover's is zero.
+    pub counts: [[Word; 5]; 32],
+    pub detection: Histogram,
+    pub restore: Histogram,
+    /// Only the time in which a request waited.
+    pub stall: Histogram,
+}
+
+impl RecoveryMeasures {
+    pub(super) fn add(&self, record: &Record) {
+        let count = self
+            .counts
+            .get(usize::from(record.cause))
+            .and_then(|steps| steps.get(usize::from(record.step)));
+        count.iter().for_each(|count| count.add(1));
+        let [detection, restore] =
+            [record.detect_nanos, record.restore_nanos].map(Duration::from_nanos);
+        if !detection.is_zero() {
+            self.detection.observe(detection);
+        }
+        if !restore.is_zero() {
+            self.restore.observe(restore);
+        }
+    }
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct PortMeasures {
+    /// Of each request that was completed, from when this tender took it.
+    pub latency: Histogram,
+    pub readable_bytes: Word,
+    pub written_bytes: Word,
+}

@@ -1,0 +1,184 @@
+//! The requests in flight, and whose move it is on each.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use bulkhead_abi::net::INSPECTED_BYTES;
+use bulkhead_abi::{Command, MAX_IN_FLIGHT, SLOT_BITS, slot_of};
+
+use crate::vhost_user::{Chain, Taken, TenantMemory};
+
+#[derive(Debug, Clone, Copy)]
+pub enum Turn {
+    /// Not yet offered to this generation.
+    Waiting,
+    /// The component owes a command for the event with this number.
+    Component { event: u64, since: Duration },
+    /// The host call of this command is under way, or its frame awaits its turn.
+    Host(Command),
+}
+
+pub struct InFlight {
+    /// Rises in submission order, and survives replay.
+    pub serial: u64,
+    /// What the component calls it. No id is used twice, so none outlives its generation.
+    pub id: u64,
+    pub taken_at: Duration,
+    pub port: u16,
+    pub queue: u16,
+    pub head: u16,
+    pub chain: Rc<Chain>,
+    /// The first readable bytes, and the features that say how to read them, as the component saw both.
+    pub features: u64,
+    pub inspected: [u8; INSPECTED_BYTES],
+    pub commands: u32,
+    /// Its ring has stopped or its frontend has gone: drop it at the next move, and leave it to the ledger.
+    pub orphaned: bool,
+    turn: Turn,
+}
+
+impl InFlight {
+    pub fn turn(&self) -> Turn {
+        self.turn
+    }
+
+    pub fn is_at_component(&self) -> bool {
+        matches!(self.turn, Turn::Component { .. })
+    }
+}
+
+#[derive(Default)]
+pub struct Requests {
+    slots: Vec<Option<InFlight>>,
+    free: Vec<usize>,
+    /// The allocator is slow with as many as come and go in a batch.
+    spare_chains: Vec<Rc<Chain>>,
+    no_memory: Rc<TenantMemory>,
+    last_serial: u64,
+    at_component: usize,
+}
+
+impl Requests {
+    pub fn len(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.len() == MAX_IN_FLIGHT
+    }
+
+    pub fn at_component(&self) -> usize {
+        self.at_component
+    }
+
+    #[inline(always)]
+    pub fn insert(
+        &mut self,
+        port: u16,
+        Taken { queue, head, chain }: Taken,
+        now: Duration,
+    ) -> usize {
+        self.last_serial += 1;
+        let slot = self.free.pop().unwrap_or_else(|| {
+            self.slots.push(None);
+            self.slots.len() - 1
+        });
+        let mut spare = self.spare_chains.pop();
+        let chain = match spare.as_mut().and_then(Rc::get_mut) {
+            Some(place) => {
+                *place = chain;
+                spare.expect("it has a place")
+            }
+            None => Rc::new(chain),
+        };
+        let serial = self.last_serial;
+        self.slots[slot] = Some(InFlight {
+            serial,
+            id: 0,
+            taken_at: now,
+            port,
+            queue,
+            head,
+            chain,
+            features: 0,
+            inspected: [0; INSPECTED_BYTES],
+            commands: 0,
+            orphaned: false,
+            turn: Turn::Waiting,
+        });
+        slot
+    }
+
+    #[inline]
+    pub fn remove(&mut self, slot: usize) {
+        self.pass_turn(slot, Turn::Waiting);
+        self.free.push(slot);
+        let mut chain = self.slots[slot].take().expect("the slot is in use").chain;
+        if let Some(own) = Rc::get_mut(&mut chain) {
+            *own = Chain::empty(&self.no_memory);
+            self.spare_chains.push(chain);
+        }
+    }
+
+    /// Gives the request a new id, and the component the move.
+    #[inline]
+    pub fn offer(&mut self, slot: usize, event: u64, now: Duration) -> &mut InFlight {
+        self.pass_turn(slot, Turn::Component { event, since: now });
+        let request = &mut self[slot];
+        (request.id, request.commands) = (event << SLOT_BITS | slot as u64, 0);
+        request
+    }
+
+    #[inline(always)]
+    pub fn pass_turn(&mut self, slot: usize, turn: Turn) {
+        let request = &mut self[slot];
+        let was_at_component = request.is_at_component();
+        request.turn = turn;
+        let is_at_component = request.is_at_component();
+        self.at_component =
+            self.at_component + usize::from(is_at_component) - usize::from(was_at_component);
+    }
+
+    /// The slot of the request that a component named.
+    #[inline]
+    pub fn find(&self, id: u64) -> Option<usize> {
+        let slot = slot_of(id);
+        self.slots.get(slot)?.as_ref().filter(|request| request.id == id && id != 0).map(|_| slot)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (usize, &InFlight)> {
+        self.slots.iter().enumerate().filter_map(|(slot, request)| Some((slot, request.as_ref()?)))
+    }
+
+    /// The slots whose requests match, in submission order.
+    pub fn select(&self, wanted: impl Fn(&InFlight) -> bool) -> Vec<usize> {
+        let mut slots: Vec<_> =
+            self.iter().filter(|(_, request)| wanted(request)).map(|(slot, _)| slot).collect();
+        slots.sort_unstable_by_key(|&slot| self[slot].serial);
+        slots
+    }
+
+    /// The number and the time of the oldest event that awaits a command.
+    pub fn oldest_unanswered(&self) -> Option<(u64, Duration)> {
+        let unanswered = self.iter().filter_map(|(_, request)| match request.turn {
+            Turn::Component { event, since } => Some((event, since)),
+            Turn::Waiting | Turn::Host(_) => None,
+        });
+        unanswered.min()
+    }
+}
+
+/// For slots that the tender itself keeps. What a component names goes through `find`.
+impl std::ops::Index<usize> for Requests {
+    type Output = InFlight;
+
+    fn index(&self, slot: usize) -> &InFlight {
+        self.slots[slot].as_ref().expect("the slot is in use")
+    }
+}
+
+impl std::ops::IndexMut<usize> for Requests {
+    fn index_mut(&mut self, slot: usize) -> &mut InFlight {
+        self.slots[slot].as_mut().expect("the slot is in use")
+    }
+}

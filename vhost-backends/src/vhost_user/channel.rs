@@ -1,0 +1,34 @@
+//! The socket on which a frontend hears that its device's config space has changed.
+
+use std::io::IoSlice;
+
+use bulkhead_host::ipc::Fd;
+use rustix::net::sockopt::socket_type;
+use rustix::net::{
+    AddressFamily, RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown, SocketAddrAny, SocketType,
+    getpeername, recv, sendmsg, shutdown,
+};
+use vhost::vhost_user::message::BackendReq;
+use zerocopy::IntoBytes;
+
+/// Makes sure that keeping it cannot keep the frontend's end of the port open: it is not that end,
+/// whose peer has a name, and has no descriptor in its queue.
+pub fn disarm(socket: &Fd) -> bool {
+    let is_unnamed = |peer: SocketAddrAny| peer.addr_len() as usize == size_of::<AddressFamily>();
+    getpeername(socket).ok().flatten().is_some_and(is_unnamed)
+        && socket_type(socket) == Ok(SocketType::STREAM)
+        && shutdown(socket, Shutdown::Read).is_ok()
+        && matches!(recv(socket, &mut [0], RecvFlags::DONTWAIT), Ok((0, _)))
+}
+
+/// It asks for no answer, and a frontend that does not listen is not waited for.
+pub fn announce_change(socket: &Fd) {
+    let header = [BackendReq::CONFIG_CHANGE_MSG.into(), super::message::VERSION, 0];
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    let _ = sendmsg(
+        socket,
+        &[IoSlice::new(header.as_bytes())],
+        &mut SendAncillaryBuffer::default(),
+        flags,
+    );
+}

@@ -1,0 +1,209 @@
+//! The frontend's socket, read and written so that a tender may die at any instruction.
+//!
+//! Bytes and descriptors are peeked, stored in the vault and only then consumed. An answer is stored
+//! with the state that it reports, and only then sent.
+
+use std::io;
+use std::os::fd::AsFd;
+
+use bulkhead_host::ipc::fd_slot::Vault;
+use bulkhead_host::ipc::{self, Fd, ParcelError};
+use bulkhead_recovery::Failpoint;
+use bulkhead_recovery::exchange::{self, Line};
+use rustix::fs::{FileType, fstat};
+use rustix::net::RecvFlags;
+use serde::{Deserialize, Serialize};
+
+use super::PortError;
+use super::message::{self, Header, Message, MessageError};
+use super::session::{Answer, Session};
+use crate::shared::state::Seat;
+
+/// The socket call that belongs to the stored step.
+#[derive(Debug, Serialize, Deserialize)]
+enum Owed {
+    Nothing,
+    /// The descriptors may turn out to belong to later bytes.
+    Consume {
+        len: usize,
+        peeked: Vec<Fd>,
+    },
+    Answer {
+        bytes: Vec<u8>,
+        with_ledger: bool,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Conversation {
+    pub socket: Fd,
+    pub session: Session,
+    step: u64,
+    owed: Owed,
+    /// As much of the next message as has arrived.
+    inbox: Vec<u8>,
+    inbox_fds: Vec<Fd>,
+}
+
+/// Where a conversation outlives its tender.
+#[derive(Clone, Copy)]
+pub struct Safekeeping<'a> {
+    pub vault: &'a Vault,
+    pub seat: &'a Seat,
+}
+
+impl Safekeeping<'_> {
+    pub fn load(self) -> Result<Option<Conversation>, ParcelError> {
+        Ok(self.vault.load::<Option<Conversation>>()?.flatten())
+    }
+
+    pub fn forget(self) -> Result<(), ParcelError> {
+        self.vault.store(&None::<Conversation>)
+    }
+}
+
+impl Conversation {
+    pub fn new(socket: Fd, session: Session) -> Self {
+        Self {
+            socket,
+            session,
+            step: 0,
+            owed: Owed::Nothing,
+            inbox: Vec::new(),
+            inbox_fds: Vec::new(),
+        }
+    }
+
+    pub fn begin(&mut self, keeping: Safekeeping) -> Result<(), PortError> {
+        self.advance(Owed::Nothing, keeping)
+    }
+
+    /// Finishes the step that an earlier tender stored.
+    pub fn resume(&mut self, keeping: Safekeeping) -> Result<(), PortError> {
+        let step = self.step;
+        exchange::resume(&mut Step { conversation: self, keeping }, step)?;
+        self.settle(keeping);
+        Ok(())
+    }
+
+    /// The next message, once it is whole. It stays the next one until it is answered.
+    pub fn message(
+        &mut self,
+        keeping: Safekeeping,
+    ) -> Result<Option<(Header, Message)>, PortError> {
+        loop {
+            let mut bytes = vec![0; message::missing(&self.inbox, self.inbox_fds.len())?];
+            if bytes.is_empty() {
+                return Ok(Some(message::decode(&self.inbox, &self.inbox_fds)?));
+            }
+            let (len, fds) = match ipc::receive_bytes(
+                self.socket.as_fd(),
+                &mut bytes,
+                RecvFlags::PEEK | RecvFlags::DONTWAIT,
+            ) {
+                Ok((0, _)) => return Err(PortError::Closed),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+                other => other?,
+            };
+            // One that was kept could hold the frontend's own end open for ever.
+            let is_socket = |fd: &Fd| {
+                fstat(fd).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_socket())
+            };
+            let is_channel = |fd| {
+                self.inbox.is_empty()
+                    && message::brings_channel(&bytes)
+                    && super::channel::disarm(fd)
+            };
+            if fds.iter().any(|fd| is_socket(fd) && !is_channel(fd)) {
+                return Err(MessageError::Socket.into());
+            }
+            keeping.seat.board.pass(Failpoint::MessagePeeked);
+            self.inbox.extend(&bytes[..len]);
+            self.advance(Owed::Consume { len, peeked: fds }, keeping)?;
+        }
+    }
+
+    pub fn answer(
+        &mut self,
+        header: Header,
+        answer: Answer,
+        keeping: Safekeeping,
+    ) -> Result<(), PortError> {
+        keeping.seat.board.pass(Failpoint::MessageApplied);
+        self.inbox.clear();
+        self.inbox_fds.clear();
+        let reply =
+            |body: &[u8], with_ledger| Owed::Answer { bytes: header.reply(body), with_ledger };
+        let owed = match answer {
+            Answer::Done if header.wants_ack() && self.session.acknowledges() => {
+                reply(&[0; 8], false)
+            }
+            Answer::Done => Owed::Nothing,
+            Answer::Body(body) => reply(&body, false),
+            Answer::BodyAndLedger(body) => reply(&body, true),
+        };
+        self.advance(owed, keeping)
+    }
+
+    fn advance(&mut self, owed: Owed, keeping: Safekeeping) -> Result<(), PortError> {
+        self.owed = owed;
+        let previous = self.step;
+        exchange::advance(&mut Step { conversation: self, keeping }, previous)?;
+        self.settle(keeping);
+        Ok(())
+    }
+
+    fn settle(&mut self, keeping: Safekeeping) {
+        if let Owed::Consume { peeked, .. } = std::mem::replace(&mut self.owed, Owed::Nothing)
+            && keeping.seat.receipts[exchange::receipt(self.step)].discarded_descriptors()
+        {
+            self.inbox_fds.extend(peeked);
+        }
+    }
+}
+
+struct Step<'a> {
+    conversation: &'a mut Conversation,
+    keeping: Safekeeping<'a>,
+}
+
+impl Line for Step<'_> {
+    type Error = PortError;
+
+    fn clear_receipt(&mut self, receipt: usize) {
+        self.keeping.seat.receipts[receipt].clear();
+    }
+
+    fn is_signed(&self, receipt: usize) -> bool {
+        self.keeping.seat.receipts[receipt].is_signed()
+    }
+
+    fn store(&mut self, step: u64) -> Result<(), PortError> {
+        self.conversation.step = step;
+        Ok(self.keeping.vault.store(&Some(&*self.conversation))?)
+    }
+
+    fn pay(&mut self, receipt: usize) -> Result<(), PortError> {
+        let (seat, Conversation { socket, session, owed, .. }) =
+            (self.keeping.seat, &*self.conversation);
+        let board = &seat.board;
+        match owed {
+            Owed::Nothing => {}
+            Owed::Consume { len, .. } => {
+                board.pass(Failpoint::MessageStored);
+                seat.receipts[receipt].discard(socket.as_fd(), *len)?;
+                board.pass(Failpoint::MessageConsumed);
+            }
+            Owed::Answer { bytes, with_ledger } => {
+                board.pass(Failpoint::AnswerStored);
+                seat.receipts[receipt].send(
+                    socket.as_fd(),
+                    bytes,
+                    with_ledger.then(|| session.ledger.as_fd()),
+                )?;
+                board.pass(Failpoint::AnswerSent);
+            }
+        }
+        Ok(())
+    }
+}

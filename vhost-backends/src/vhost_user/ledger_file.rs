@@ -1,0 +1,68 @@
+//! The file that holds the ledgers of a port's queues.
+//!
+//! A frontend with `INFLIGHT_SHMFD` keeps it and hands it back when it reconnects, so a running
+//! tenant may carry one from any earlier release: its layout changes only with `MAGIC`.
+
+use std::io;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bulkhead_host::ipc::Fd;
+use bulkhead_host::memory::Shared;
+use bulkhead_recovery::ledger::HEADER_WORDS;
+
+use super::{MAX_QUEUE_SIZE, MAX_QUEUES};
+
+const MAGIC: u64 = u64::from_le_bytes(*b"BHLEDG01");
+const QUEUE_WORDS: usize = HEADER_WORDS + MAX_QUEUE_SIZE as usize;
+/// The magic and the owner.
+const FILE_HEADER_WORDS: usize = 2;
+const WORDS: usize = (FILE_HEADER_WORDS + MAX_QUEUES * QUEUE_WORDS).next_multiple_of(512);
+
+pub const LEDGER_BYTES: u64 = WORDS as u64 * 8;
+const _: () = assert!(LEDGER_BYTES == 2_101_248, "a new layout needs a new MAGIC");
+
+#[derive(Debug, thiserror::Error)]
+pub enum LedgerFileError {
+    #[error("the frontend's in-flight region was not made by Bulkhead")]
+    Foreign,
+    #[error("the frontend has requests in flight for another image or another boot")]
+    OtherOwner,
+}
+
+pub struct LedgerFile(Shared<[AtomicU64; WORDS]>);
+
+impl LedgerFile {
+    pub fn create(owner: u64) -> io::Result<Fd> {
+        let words = Shared::<[AtomicU64; WORDS]>::create("bulkhead-ledger")?;
+        words[0].store(MAGIC, Relaxed);
+        words[1].store(owner, Relaxed);
+        Ok(words.file().clone())
+    }
+
+    /// Another owner's requests may not be replayed here, and dropping them would hang the tenant.
+    /// So the connection is refused, and the tenant waits for the right image.
+    pub fn open(file: &Fd, owner: u64) -> Result<Self, LedgerFileError> {
+        let ledger = Self(Shared::open(file.clone()).map_err(|_| LedgerFileError::Foreign)?);
+        if ledger.0[0].load(Relaxed) != MAGIC {
+            return Err(LedgerFileError::Foreign);
+        }
+        if ledger.0[1].load(Relaxed) != owner {
+            let mut entries =
+                (0..MAX_QUEUES).flat_map(|queue| &ledger.queue(queue)[HEADER_WORDS..]);
+            if entries.any(|entry| entry.load(Relaxed) != 0) {
+                return Err(LedgerFileError::OtherOwner);
+            }
+            ledger.0[1].store(owner, Relaxed);
+        }
+        Ok(ledger)
+    }
+
+    pub fn file(&self) -> &Fd {
+        self.0.file()
+    }
+
+    pub fn queue(&self, index: usize) -> &[AtomicU64] {
+        &self.0[FILE_HEADER_WORDS + index * QUEUE_WORDS..][..QUEUE_WORDS]
+    }
+}

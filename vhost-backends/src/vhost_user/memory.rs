@@ -1,0 +1,201 @@
+//! A tenant's memory, as its frontend described it.
+
+use std::io;
+use std::rc::Rc;
+
+use bulkhead_host::ipc::Fd;
+use bulkhead_host::memory::{self, PAGE_BYTES, Sharing};
+use bulkhead_host::truncation::GuardedMapping;
+use rustix::fs::{FileType, fstat, fstatfs};
+use serde::{Deserialize, Serialize};
+use vm_memory::{ByteValued, VolatileMemory, VolatileSlice};
+
+#[derive(Debug, thiserror::Error)]
+pub enum MemoryError {
+    #[error("a memory region is empty or lies outside its file")]
+    OutsideFile,
+    #[error("two memory regions overlap")]
+    Overlap,
+    #[error("cannot map a memory region")]
+    Map(#[from] io::Error),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RegionSpec {
+    pub guest_address: u64,
+    pub len: u64,
+    /// Where the frontend has it mapped. Rings are named by such addresses.
+    pub frontend_address: u64,
+    pub offset: u64,
+    pub file: Fd,
+}
+
+impl RegionSpec {
+    /// Whatever its descriptor.
+    pub fn is_alike(&self, other: &Self) -> bool {
+        *self == Self { file: self.file.clone(), ..other.clone() }
+    }
+}
+
+struct Region {
+    spec: RegionSpec,
+    mapping: GuardedMapping,
+    /// The mapping starts on a page of the file, which may be a huge one; the region need not.
+    lead: usize,
+    inode: u64,
+}
+
+impl Region {
+    fn map(spec: &RegionSpec) -> Result<Self, MemoryError> {
+        let stat = fstat(&spec.file).map_err(io::Error::from)?;
+        let filesystem = fstatfs(&spec.file).map_err(io::Error::from)?;
+        let end = spec.offset.checked_add(spec.len).filter(|&end| end <= stat.st_size as u64);
+        let wraps = spec.guest_address.max(spec.frontend_address).checked_add(spec.len).is_none();
+        if end.is_none()
+            || wraps
+            || spec.len == 0
+            || !FileType::from_raw_mode(stat.st_mode).is_file()
+        {
+            return Err(MemoryError::OutsideFile);
+        }
+        let page_bytes = if filesystem.f_type == libc::HUGETLBFS_MAGIC {
+            filesystem.f_bsize as usize
+        } else {
+            PAGE_BYTES
+        };
+        let lead = spec.offset as usize % page_bytes;
+        let len = (lead + spec.len as usize).next_multiple_of(page_bytes);
+        let mapping = memory::map(&spec.file, spec.offset - lead as u64, len, Sharing::Shared)?;
+        Ok(Self {
+            spec: spec.clone(),
+            mapping: GuardedMapping::new(mapping, page_bytes)?,
+            lead,
+            inode: stat.st_ino,
+        })
+    }
+}
+
+/// Bytes that are known to lie in one region of the memory that made the span.
+#[derive(Debug, Clone, Copy)]
+pub struct Span {
+    offset: usize,
+    region: u32,
+    pub len: u32,
+}
+
+impl Span {
+    /// The part from `start`, at most `len` long.
+    #[inline]
+    pub fn part(self, start: u32, len: u32) -> Self {
+        let start = start.min(self.len);
+        Self { offset: self.offset + start as usize, len: len.min(self.len - start), ..self }
+    }
+}
+
+/// Immutable. A new table makes a new value, and requests in flight keep the old one mapped.
+#[derive(Default)]
+pub struct TenantMemory {
+    regions: Vec<Rc<Region>>,
+}
+
+impl TenantMemory {
+    /// For buffers of the tender's own, whose addresses are their places in the file.
+    pub fn of_file(file: Fd, len: u64) -> Result<Self, MemoryError> {
+        Self::default().changed_to(&[RegionSpec {
+            guest_address: 0,
+            len,
+            frontend_address: 0,
+            offset: 0,
+            file,
+        }])
+    }
+
+    pub fn matches(&self, specs: &[RegionSpec]) -> bool {
+        self.regions.iter().map(|region| &region.spec).eq(specs)
+    }
+
+    /// Keeps the mappings of the regions that stay.
+    pub fn changed_to(&self, specs: &[RegionSpec]) -> Result<Self, MemoryError> {
+        let mut regions: Vec<Rc<Region>> = Vec::new();
+        for spec in specs {
+            let region = match self.regions.iter().find(|region| region.spec == *spec) {
+                Some(region) => Rc::clone(region),
+                None => Rc::new(Region::map(spec)?),
+            };
+            let overlaps = |other: &RegionSpec| {
+                spec.guest_address < other.guest_address + other.len
+                    && other.guest_address < spec.guest_address + spec.len
+            };
+            if regions.iter().any(|other| overlaps(&other.spec)) {
+                return Err(MemoryError::Overlap);
+            }
+            regions.push(region);
+        }
+        Ok(Self { regions })
+    }
+
+    #[inline]
+    pub fn was_truncated(&self) -> bool {
+        self.regions.iter().any(|region| region.mapping.was_truncated())
+    }
+
+    /// As much of a guest-physical range as lies in one region.
+    #[inline]
+    pub fn guest_span(&self, address: u64, len: u32) -> Option<Span> {
+        self.span(len, |spec| address.wrapping_sub(spec.guest_address))
+    }
+
+    /// A ring, which must be aligned and lie in one region.
+    pub fn ring_span(&self, frontend_address: u64, len: u32, alignment: usize) -> Option<Span> {
+        let span = self.span(len, |spec| frontend_address.wrapping_sub(spec.frontend_address))?;
+        (span.len == len && span.offset.is_multiple_of(alignment)).then_some(span)
+    }
+
+    #[inline]
+    fn span(&self, len: u32, offset_in: impl Fn(&RegionSpec) -> u64) -> Option<Span> {
+        self.regions.iter().zip(0..).find_map(|(region, index)| {
+            let offset = offset_in(&region.spec);
+            let room = region.spec.len.checked_sub(offset).filter(|&room| room > 0)?;
+            Some(Span {
+                offset: region.lead + offset as usize,
+                region: index,
+                len: room.min(len.into()) as u32,
+            })
+        })
+    }
+
+    /// The file and the place in it, which stay the same when a frontend reconnects.
+    pub fn origin(&self, span: Span) -> [u64; 2] {
+        let region = &self.regions[span.region as usize];
+        [region.inode, region.spec.offset + (span.offset - region.lead) as u64]
+    }
+
+    #[inline]
+    pub fn slice(&self, span: Span) -> VolatileSlice<'_> {
+        let mapping = self.regions[span.region as usize].mapping.mapping();
+        mapping.get_slice(span.offset, span.len as usize).expect("a span lies in its region")
+    }
+
+    /// None if the span is too short.
+    #[inline]
+    pub fn load<T: ByteValued>(&self, span: Span) -> Option<T> {
+        self.slice(span).get_ref(0).ok().map(|place| place.load())
+    }
+
+    /// From a guest-physical address. The value may lie in two regions.
+    #[inline]
+    pub fn load_at<T: ByteValued>(&self, address: u64) -> Option<T> {
+        self.load(self.guest_span(address, size_of::<T>() as u32)?).or_else(|| {
+            let mut value = T::zeroed();
+            self.read(address, value.as_mut_slice()).map(|()| value)
+        })
+    }
+
+    fn read(&self, mut address: u64, mut bytes: &mut [u8]) -> Option<()> {
+        while !bytes.is_empty() {
+            let copied = self.slice(self.guest_span(address, bytes.len() as u32)?).copy_to(bytes);
+            (address, bytes) = (address + copied as u64, &mut bytes[copied..]);
+        }
+        Some(())
+    }
+}

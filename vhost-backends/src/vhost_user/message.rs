@@ -1,0 +1,219 @@
+//! Decoding vhost-user messages.
+//!
+//! The `vhost` crate supplies the numbers and layouts. Its handler is not used: it consumes a
+//! message before acting on it, and cannot adopt a connection.
+
+use bulkhead_host::ipc::Fd;
+use vhost::vhost_user::message::{
+    FrontendReq, MAX_ATTACHED_FD_ENTRIES, MAX_MSG_SIZE, VhostUserConfig, VhostUserHeaderFlag,
+    VhostUserInflight, VhostUserMemory, VhostUserMemoryRegion, VhostUserSingleMemoryRegion,
+    VhostUserVringAddr, VhostUserVringState,
+};
+use vm_memory::ByteValued;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::memory::RegionSpec;
+
+pub const VERSION: u32 = 1;
+const RING_INDEX_MASK: u64 = 0xff;
+
+#[derive(Debug, thiserror::Error)]
+pub enum MessageError {
+    #[error("not a vhost-user message")]
+    BadHeader,
+    #[error("message {0} is not supported")]
+    Unsupported(u32),
+    #[error("a message has the wrong length")]
+    Length,
+    #[error("a message has the wrong number of descriptors")]
+    Descriptors,
+    #[error("a message carries a socket")]
+    Socket,
+}
+
+#[derive(Debug, Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Header {
+    request: u32,
+    flags: u32,
+    size: u32,
+}
+
+impl Header {
+    pub fn wants_ack(self) -> bool {
+        self.flags & VhostUserHeaderFlag::NEED_REPLY.bits() != 0
+    }
+
+    pub fn reply(self, body: &[u8]) -> Vec<u8> {
+        let flags = VERSION | VhostUserHeaderFlag::REPLY.bits();
+        [Self { flags, size: body.len() as u32, ..self }.as_bytes(), body].concat()
+    }
+}
+
+#[derive(Debug)]
+pub enum Message {
+    /// One that changes nothing here.
+    Formality,
+    GetFeatures,
+    SetFeatures(u64),
+    GetProtocolFeatures,
+    SetProtocolFeatures(u64),
+    ResetOwner,
+    GetQueueCount,
+    GetMemorySlots,
+    GetConfig(VhostConfig),
+    SetMemory(Vec<RegionSpec>),
+    AddRegion(RegionSpec),
+    RemoveRegion {
+        guest_address: u64,
+        len: u64,
+    },
+    GetLedger {
+        queues: u16,
+        queue_size: u16,
+    },
+    SetLedger(Fd),
+    SetChannel(Fd),
+    Ring(usize, RingMessage),
+}
+
+#[derive(Debug)]
+pub struct VhostConfig {
+    pub offset: u32,
+    pub size: u32,
+}
+
+#[derive(Debug)]
+pub enum RingMessage {
+    Size(u32),
+    Addresses { descriptors: u64, available: u64, used: u64 },
+    Base(u32),
+    Start(Fd),
+    Call(Option<Fd>),
+    Enable(bool),
+    Stop,
+}
+
+pub fn brings_channel(first_bytes: &[u8]) -> bool {
+    first_bytes.starts_with(u32::from(FrontendReq::SET_BACKEND_REQ_FD).as_bytes())
+}
+
+/// How many more bytes the message that begins with `bytes` has.
+pub fn missing(bytes: &[u8], fds: usize) -> Result<usize, MessageError> {
+    if fds > MAX_ATTACHED_FD_ENTRIES {
+        return Err(MessageError::Descriptors);
+    }
+    let Ok((header, body)) = Header::read_from_prefix(bytes) else {
+        return Ok(size_of::<Header>() - bytes.len());
+    };
+    if header.flags & !VhostUserHeaderFlag::NEED_REPLY.bits() != VERSION
+        || header.size as usize > MAX_MSG_SIZE
+    {
+        return Err(MessageError::BadHeader);
+    }
+    (header.size as usize).checked_sub(body.len()).ok_or(MessageError::Length)
+}
+
+pub fn decode(bytes: &[u8], fds: &[Fd]) -> Result<(Header, Message), MessageError> {
+    let (header, body) = Header::read_from_prefix(bytes).map_err(|_| MessageError::BadHeader)?;
+    let unsupported = MessageError::Unsupported(header.request);
+    let Ok(request) = FrontendReq::try_from(header.request) else { return Err(unsupported) };
+    let one_fd = || match fds {
+        [fd] => Ok(fd.clone()),
+        _ => Err(MessageError::Descriptors),
+    };
+    let by_state = |message: fn(u32) -> RingMessage| {
+        whole::<VhostUserVringState>(body)
+            .map(|state| Message::Ring(state.index as usize, message(state.num)))
+    };
+    let by_word = |message| {
+        whole::<u64>(body).map(|word| Message::Ring((word & RING_INDEX_MASK) as usize, message))
+    };
+    let message = match request {
+        FrontendReq::SET_OWNER | FrontendReq::SET_VRING_ERR | FrontendReq::SET_CONFIG => {
+            Message::Formality
+        }
+        FrontendReq::GET_FEATURES => Message::GetFeatures,
+        FrontendReq::SET_FEATURES => Message::SetFeatures(whole(body)?),
+        FrontendReq::GET_PROTOCOL_FEATURES => Message::GetProtocolFeatures,
+        FrontendReq::SET_PROTOCOL_FEATURES => Message::SetProtocolFeatures(whole(body)?),
+        FrontendReq::RESET_OWNER => Message::ResetOwner,
+        FrontendReq::GET_QUEUE_NUM => Message::GetQueueCount,
+        FrontendReq::GET_MAX_MEM_SLOTS => Message::GetMemorySlots,
+        FrontendReq::GET_CONFIG => match prefix::<VhostUserConfig>(body)? {
+            (config, room) if room.len() == config.size as usize => {
+                Message::GetConfig(VhostConfig { offset: config.offset, size: config.size })
+            }
+            _ => return Err(MessageError::Length),
+        },
+        FrontendReq::SET_MEM_TABLE => Message::SetMemory(memory_table(body, fds)?),
+        FrontendReq::ADD_MEM_REG => {
+            Message::AddRegion(region(*whole::<VhostUserSingleMemoryRegion>(body)?, one_fd()?))
+        }
+        FrontendReq::REM_MEM_REG => {
+            let region = *whole::<VhostUserSingleMemoryRegion>(body)?;
+            Message::RemoveRegion { guest_address: region.guest_phys_addr, len: region.memory_size }
+        }
+        FrontendReq::GET_INFLIGHT_FD => {
+            let asked = whole::<VhostUserInflight>(body)?;
+            Message::GetLedger { queues: asked.num_queues, queue_size: asked.queue_size }
+        }
+        FrontendReq::SET_INFLIGHT_FD => Message::SetLedger(one_fd()?),
+        FrontendReq::SET_BACKEND_REQ_FD => Message::SetChannel(one_fd()?),
+        FrontendReq::SET_VRING_NUM => by_state(RingMessage::Size)?,
+        FrontendReq::SET_VRING_BASE => by_state(RingMessage::Base)?,
+        FrontendReq::GET_VRING_BASE => by_state(|_| RingMessage::Stop)?,
+        FrontendReq::SET_VRING_ENABLE => by_state(|enable| RingMessage::Enable(enable != 0))?,
+        FrontendReq::SET_VRING_KICK => by_word(RingMessage::Start(one_fd()?))?,
+        FrontendReq::SET_VRING_CALL => by_word(RingMessage::Call(fds.first().cloned()))?,
+        FrontendReq::SET_VRING_ADDR => {
+            let ring = whole::<VhostUserVringAddr>(body)?;
+            let addresses = RingMessage::Addresses {
+                descriptors: ring.descriptor,
+                available: ring.available,
+                used: ring.used,
+            };
+            Message::Ring(ring.index as usize, addresses)
+        }
+        _ => return Err(unsupported),
+    };
+    Ok((header, message))
+}
+
+fn memory_table(body: &[u8], fds: &[Fd]) -> Result<Vec<RegionSpec>, MessageError> {
+    let (table, mut rest) = prefix::<VhostUserMemory>(body)?;
+    if table.num_regions as usize != fds.len() {
+        return Err(MessageError::Descriptors);
+    }
+    let mut regions = Vec::new();
+    for fd in fds {
+        let (next, after) = prefix(rest)?;
+        regions.push(region(next, fd.clone()));
+        rest = after;
+    }
+    Ok(regions)
+}
+
+fn region(region: VhostUserMemoryRegion, file: Fd) -> RegionSpec {
+    RegionSpec {
+        guest_address: region.guest_phys_addr,
+        len: region.memory_size,
+        frontend_address: region.user_addr,
+        offset: region.mmap_offset,
+        file,
+    }
+}
+
+fn prefix<T: ByteValued + Default>(body: &[u8]) -> Result<(T, &[u8]), MessageError> {
+    let (bytes, rest) = body.split_at_checked(size_of::<T>()).ok_or(MessageError::Length)?;
+    let mut value = T::default();
+    value.as_mut_slice().copy_from_slice(bytes);
+    Ok((value, rest))
+}
+
+fn whole<T: ByteValued + Default>(body: &[u8]) -> Result<T, MessageError> {
+    match prefix(body)? {
+        (value, []) => Ok(value),
+        _ => Err(MessageError::Length),
+    }
+}

@@ -1,0 +1,389 @@
+//! One vhost-user socket: one device of one tenant.
+//!
+//! A malformed chain fails its request, or else its queue. A malformed message ends the connection.
+
+mod chain;
+mod channel;
+mod conversation;
+mod ledger_file;
+mod memory;
+mod message;
+pub mod poller;
+mod queue;
+mod queues;
+mod receive;
+mod session;
+mod vring;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bulkhead_host::ipc::fd_slot::Vault;
+use bulkhead_host::ipc::signaller::Signaller;
+use bulkhead_host::ipc::{Fd, ParcelError};
+use bulkhead_host::process::await_readable;
+use bulkhead_recovery::forwarding::Ring;
+use bulkhead_recovery::takeover::Fenced;
+use rustix::net::{Shutdown, SocketFlags, accept_with, shutdown};
+
+pub use self::chain::{Chain, Direction};
+use self::conversation::{Conversation, Safekeeping};
+pub use self::memory::{Span, TenantMemory};
+use self::message::{Message, RingMessage};
+use self::queues::Queues;
+pub use self::queues::Taken;
+use self::session::Session;
+use crate::services::net::{Delivery, Frame};
+use crate::shared::state::Seat;
+use crate::vhost_user::poller::{Poller, Source, Watch};
+
+// Together these keep a session's descriptors within one parcel.
+pub const MAX_QUEUES: usize = 64;
+pub const MAX_REGIONS: usize = 64;
+pub const MAX_QUEUE_SIZE: u16 = 4096;
+
+/// So that a talkative frontend does not starve its own queues, or the detectors.
+const MESSAGES_PER_TURN: usize = 8;
+
+/// A port has one backlog, so a receive queue that gets no buffers would hold up its others.
+const STALLED_AFTER: Duration = Duration::from_millis(50);
+
+/// All that the tender knows of a device type.
+#[derive(Clone)]
+pub struct Device {
+    pub features: u64,
+    pub config_space: Vec<u8>,
+    /// Written to a request's last byte, it fails the request. Without one, a request is just handed back.
+    pub failure_status: Option<u8>,
+    /// In one request. Other ports wait while they are walked.
+    pub max_descriptors: u32,
+    /// Those queues hold buffers for frames, and no requests.
+    pub receives_on_even_queues: bool,
+    /// Its config space can, so a frontend may give a channel to hear of that on.
+    pub can_change: bool,
+    /// How many of a request's first bytes are not payload.
+    pub header_bytes: usize,
+    /// Names the resource and the host's boot.
+    pub identity: u64,
+}
+
+impl Device {
+    fn receives_on(&self, queue: usize) -> bool {
+        self.receives_on_even_queues && queue.is_multiple_of(2)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PortError {
+    #[error("the tap device has been deleted")]
+    TapDeleted,
+    #[error("a call descriptor is not an eventfd")]
+    Call(#[source] io::Error),
+    #[error("the frontend closed the connection")]
+    Closed,
+    #[error("the tenant's memory shrank, or ran out of huge pages")]
+    Truncated,
+    #[error("queue {0} is misaligned or lies outside the tenant's memory")]
+    RingOutsideMemory(usize),
+    #[error("queue {0} has stopped")]
+    Queue(usize, #[source] queue::QueueError),
+    #[error(transparent)]
+    Message(#[from] message::MessageError),
+    #[error(transparent)]
+    Session(#[from] session::SessionError),
+    #[error(transparent)]
+    Memory(#[from] memory::MemoryError),
+    #[error(transparent)]
+    Ledger(#[from] ledger_file::LedgerFileError),
+    #[error("cannot keep the session")]
+    Vault(#[from] ParcelError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// What the port is waiting for before it can go on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Drain {
+    /// The frontend is stopping or disabling this queue, and waits for the answer.
+    Queue(u16),
+    /// The frontend has gone.
+    All,
+}
+
+pub struct Port {
+    device: Rc<Device>,
+    listener: Watch,
+    vault: Vault,
+    seat: Seat,
+    poller: Poller,
+    connection: Option<(Conversation, Watch)>,
+    queues: Queues,
+    fenced: Option<Fenced>,
+    drain: Option<Drain>,
+    has_news: bool,
+}
+
+impl Port {
+    /// A port without a signaller interrupts nobody, so its tenant has to poll.
+    pub fn new(
+        device: Rc<Device>,
+        listener: &Fd,
+        vault: Vault,
+        seat: Seat,
+        poller: Poller,
+        signaller: Option<Rc<Signaller>>,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            listener: poller.watch(listener, Source::Port(seat.number))?,
+            queues: Queues::new(Rc::clone(&device), seat.clone(), poller.clone(), signaller),
+            device,
+            vault,
+            seat,
+            poller,
+            connection: None,
+            fenced: None,
+            drain: None,
+            has_news: true,
+        })
+    }
+
+    /// Picks up the connection that an earlier tender had, if any. Only the elected tender may.
+    pub fn adopt(&mut self) -> Result<(), PortError> {
+        let keeping = Safekeeping { vault: &self.vault, seat: &self.seat };
+        let stored = keeping.load()?;
+        self.seat.connected.set(stored.is_some());
+        let Some(mut conversation) = stored else { return Ok(()) };
+        let watch = self.poller.watch(&conversation.socket, Source::Port(self.seat.number))?;
+        let adopted = conversation
+            .resume(keeping)
+            .and_then(|()| self.queues.realize(&conversation.session, None));
+        self.connection = Some((conversation, watch));
+        adopted.or_else(|error| self.fail(error))
+    }
+
+    /// Starts the queues.
+    pub fn pass_fence(&mut self, fenced: Fenced) -> Result<(), PortError> {
+        self.fenced = Some(fenced);
+        self.has_news = true;
+        if let Some((conversation, _)) = &self.connection {
+            self.queues
+                .realize(&conversation.session, self.fenced)
+                .or_else(|error| self.fail(error))?;
+        }
+        Ok(())
+    }
+
+    pub fn inherited(&mut self) -> usize {
+        self.queues.iter().map(|queue| queue.inherited()).sum()
+    }
+
+    pub fn has_inherited(&mut self, queue: u16, head: u16) -> bool {
+        self.queues.get(queue.into()).is_some_and(|queue| queue.has_inherited(head))
+    }
+
+    pub fn used_index(&mut self, queue: u16) -> Option<u16> {
+        self.queues.get(queue.into()).map(|queue| queue.next_used())
+    }
+
+    pub fn hear_news(&mut self) {
+        self.has_news = true;
+    }
+
+    pub fn drain(&self) -> Option<Drain> {
+        self.drain
+    }
+
+    /// Accepts a frontend and answers its messages. Returns whether there was anything to do.
+    /// An error is the tender's own trouble, never the frontend's.
+    pub fn converse(&mut self) -> Result<bool, PortError> {
+        if self.connection.is_some() && self.queues.memory_was_truncated() {
+            return self.fail(PortError::Truncated).map(|()| true);
+        }
+        if !self.has_news && self.drain.is_none() {
+            return Ok(false);
+        }
+        for handled in 0..MESSAGES_PER_TURN {
+            let step =
+                if self.connection.is_some() { self.handle_message() } else { self.accept() };
+            match step {
+                Ok(true) => self.has_news = true,
+                Ok(false) => {
+                    self.has_news = false;
+                    return Ok(handled > 0);
+                }
+                Err(error) => self.fail(error)?,
+            }
+        }
+        Ok(true)
+    }
+
+    /// A second frontend waits in the backlog until the first has gone and its calls have finished.
+    fn accept(&mut self) -> Result<bool, PortError> {
+        if self.queues.iter().any(|queue| queue.in_flight > 0) {
+            return Ok(false);
+        }
+        self.queues.clear();
+        self.drain = None;
+        if !await_readable(&[self.listener.fd().as_fd()], Some(Duration::ZERO)) {
+            return Ok(false);
+        }
+        // Prepared first: a connection is lost with the tender until it is in the vault.
+        let session = Session::new(&self.device)?;
+        let Ok(socket) =
+            accept_with(self.listener.fd(), SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)
+        else {
+            return Ok(false);
+        };
+        self.seat.accepted.add(1);
+        let mut conversation = Conversation::new(socket.into(), session);
+        conversation.begin(Safekeeping { vault: &self.vault, seat: &self.seat })?;
+        let watch = self.poller.watch(&conversation.socket, Source::Port(self.seat.number))?;
+        self.connection = Some((conversation, watch));
+        self.seat.connected.set(true);
+        self.seat.board.announce();
+        Ok(true)
+    }
+
+    fn handle_message(&mut self) -> Result<bool, PortError> {
+        let Some((conversation, _)) = &mut self.connection else { return Ok(false) };
+        let keeping = Safekeeping { vault: &self.vault, seat: &self.seat };
+        let Some((header, message)) = conversation.message(keeping)? else { return Ok(false) };
+        // Cloud Hypervisor only disables a ring before it takes a snapshot or migrates.
+        if let Message::Ring(index, RingMessage::Stop | RingMessage::Enable(false)) = message
+            && let Some(ring) =
+                conversation.session.rings.get_mut(index).filter(|ring| ring.kick.is_some())
+        {
+            self.drain = Some(Drain::Queue(index as u16));
+            if let Some(queue) = self.queues.get(index) {
+                queue.open = false;
+                ring.base = queue.next_available().into();
+                if queue.in_flight + queue.inherited() > 0 {
+                    return Ok(false);
+                }
+            } else if self.fenced.is_none() {
+                return Ok(false);
+            }
+            self.queues.stop(index);
+            self.drain = None;
+        }
+        let answer = conversation.session.apply(message, &self.device)?;
+        self.queues.realize(&conversation.session, self.fenced)?;
+        conversation.answer(header, answer, keeping)?;
+        Ok(true)
+    }
+
+    pub fn change_config(&mut self, config_space: &[u8], tells_frontend: bool) {
+        Rc::make_mut(&mut self.device).config_space = config_space.into();
+        let conversations = self.connection.iter().filter(|_| tells_frontend);
+        conversations
+            .flat_map(|(conversation, _)| &conversation.session.channel)
+            .for_each(channel::announce_change);
+    }
+
+    pub fn hang_up(&mut self) -> Result<(), PortError> {
+        self.fail(PortError::Closed)
+    }
+
+    /// Ends the connection. What is in flight stays in the ledger, for the frontend's return.
+    fn fail(&mut self, error: PortError) -> Result<(), PortError> {
+        let hung_up = |error: &io::Error| {
+            matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset)
+        };
+        match &error {
+            PortError::Closed => {}
+            PortError::Io(cause) if hung_up(cause) => {}
+            _ => self.seat.report_error(&error),
+        }
+        Safekeeping { vault: &self.vault, seat: &self.seat }.forget()?;
+        if let Some((conversation, _)) = self.connection.take() {
+            let _ = shutdown(&conversation.socket, Shutdown::Both);
+        }
+        for queue in self.queues.iter() {
+            queue.notify();
+            queue.open = false;
+            queue.disown_inherited();
+        }
+        (self.drain, self.has_news) = (Some(Drain::All), true);
+        self.seat.connected.set(false);
+        self.seat.board.announce();
+        Ok(())
+    }
+
+    pub fn features(&self) -> u64 {
+        self.connection.as_ref().map_or(0, |(conversation, _)| conversation.session.features)
+    }
+
+    /// See [`Queues::pop`].
+    pub fn pop(&mut self, limit: usize, new: usize, accept: impl FnMut(Taken)) -> usize {
+        self.queues.pop(limit, new, accept)
+    }
+
+    /// Ends the tender's work on a chain. With no length, the chain stays in the ledger.
+    pub fn release(&mut self, queue: u16, head: u16, written: Option<u32>) {
+        let queue =
+            self.queues.get(queue.into()).expect("a queue runs while it has chains in flight");
+        queue.in_flight -= 1;
+        if let Some(written) = written {
+            queue.complete(head, written);
+        }
+    }
+
+    /// Leaves what a queue inherited in the ledger, and returns whether there was anything.
+    pub fn disown_inherited(&mut self, queue: u16) -> bool {
+        self.queues.get(queue.into()).is_some_and(|queue| queue.disown_inherited())
+    }
+
+    pub fn notify(&mut self) {
+        self.queues.iter().for_each(|queue| queue.notify());
+    }
+
+    /// Asks for kicks, before sleeping. Returns whether a chain has arrived already.
+    pub fn expect_kicks(&mut self) -> bool {
+        self.queues.open(false).fold(false, |found, queue| queue.expect_kick() | found)
+    }
+
+    pub fn is_receiving(&mut self) -> bool {
+        self.queues.open(true).next().is_some()
+    }
+
+    /// A frame goes to its flow's queue, or to the next if that one has stalled.
+    /// `announce` is called right before the tenant can see it.
+    pub fn receive(&mut self, frame: &Frame, now: Duration, announce: impl Fn(Ring)) -> Delivery {
+        let (features, count) = (self.features(), self.queues.open(true).count());
+        // It has negotiated anew since the frame was made.
+        if count > 0 && frame.needs & !features != 0 {
+            return Delivery::Unfit;
+        }
+        let (own, mut delivery) =
+            (((u64::from(frame.flow) * count as u64) >> 32) as usize, Delivery::Down);
+        for place in (own..count).chain(0..own) {
+            let Some(queue) = self.queues.open(true).nth(place) else { break };
+            delivery = queue.receive(frame, features, &announce).unwrap_or_else(|error| {
+                queue.broken = true;
+                self.seat.report_error(&PortError::Queue(queue.vring.index, error));
+                Delivery::Down
+            });
+            if delivery != Delivery::NoRoom || now < queue.starve(now) + STALLED_AFTER {
+                break;
+            }
+        }
+        delivery
+    }
+
+    /// When the next receive queue that has no room will count as stalled.
+    pub fn next_stall(&mut self, now: Duration) -> Option<Duration> {
+        let starved = self.queues.open(true).filter_map(|queue| queue.starved);
+        starved.map(|(since, _)| since + STALLED_AFTER).filter(|&due| due > now).min()
+    }
+
+    /// Asks for a kick with the next receive buffer. Returns whether one has come meanwhile.
+    pub fn expect_buffers(&mut self) -> bool {
+        self.queues.open(true).fold(false, |found, queue| queue.expect_buffer() | found)
+    }
+
+    pub fn decline_kicks(&mut self) {
+        self.queues.iter().for_each(|queue| queue.decline_kicks());
+    }
+}

@@ -1,0 +1,264 @@
+//! One running virtqueue: taking chains, completing them, and notifications both ways.
+
+use std::collections::VecDeque;
+use std::io;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
+use std::time::Duration;
+
+use bulkhead_host::clock;
+use bulkhead_host::ipc::Fd;
+use bulkhead_host::ipc::signaller::Signaller;
+use bulkhead_recovery::ledger::{Ledger, LedgerError, Medium};
+use bulkhead_recovery::takeover::Fenced;
+use virtio_bindings::virtio_ring::{VRING_AVAIL_F_NO_INTERRUPT, VRING_USED_F_NO_NOTIFY};
+
+use super::Device;
+use super::chain::{BadChain, Chain, ChainDefect};
+use super::vring::Vring;
+use crate::vhost_user::poller::Watch;
+
+/// A defect that leaves no way to fail just one request. The queue stays still until it is restarted.
+#[derive(Debug, thiserror::Error)]
+pub enum QueueError {
+    #[error("the available index ran ahead of the queue's size")]
+    Overrun,
+    #[error("its receive buffers are too small")]
+    TinyBuffers,
+    #[error(transparent)]
+    Ledger(#[from] LedgerError),
+    #[error(transparent)]
+    Chain(#[from] ChainDefect),
+}
+
+pub enum Popped {
+    Request(u16, Chain),
+    /// It was malformed, and has been failed.
+    Rejected(ChainDefect),
+}
+
+pub struct Queue {
+    pub vring: Vring,
+    ledger: Ledger,
+    /// Chains that are in the ledger and not with the tender: mostly, those that an earlier one took.
+    inherited: VecDeque<u16>,
+    available_seen: u16,
+    /// Chains that the tender is working on.
+    pub in_flight: usize,
+    pub kick: Option<Watch>,
+    call: Option<Fd>,
+    signaller: Option<Rc<Signaller>>,
+    pub event_index: bool,
+    pub memory_in_flux_until: Duration,
+    /// Whether new chains may be taken.
+    pub open: bool,
+    pub broken: bool,
+    /// Since when a receive queue has had no room, and its available index then.
+    pub starved: Option<(Duration, u16)>,
+    used_at_last_check: u16,
+}
+
+impl Queue {
+    pub fn resume(vring: Vring, signaller: Option<Rc<Signaller>>, fenced: Fenced) -> Self {
+        let (ledger, inherited) = Ledger::resume(&vring, vring.size, vring.identity(), fenced);
+        vring.board.replayed.add(inherited.len() as u64);
+        Self {
+            available_seen: ledger.next_available(),
+            used_at_last_check: ledger.next_used(),
+            vring,
+            ledger,
+            inherited: inherited.into(),
+            in_flight: 0,
+            kick: None,
+            call: None,
+            signaller,
+            event_index: false,
+            memory_in_flux_until: Duration::ZERO,
+            open: false,
+            broken: false,
+            starved: None,
+        }
+    }
+
+    /// Interrupts through a new descriptor at once: the last interrupt may have gone to the old one,
+    /// or have died with an earlier tender.
+    pub fn set_call(&mut self, call: Option<&Fd>) -> io::Result<()> {
+        if self.call.as_ref() == call {
+            return Ok(());
+        }
+        self.call = call.cloned();
+        self.interrupt()
+    }
+
+    pub fn inherited(&self) -> usize {
+        if self.broken { 0 } else { self.inherited.len() }
+    }
+
+    /// Leaves them in the ledger, and returns whether there were any.
+    pub fn disown_inherited(&mut self) -> bool {
+        !std::mem::take(&mut self.inherited).is_empty()
+    }
+
+    pub fn next_available(&self) -> u16 {
+        self.ledger.next_available()
+    }
+
+    pub fn next_used(&self) -> u16 {
+        self.ledger.next_used()
+    }
+
+    pub fn has_inherited(&self, head: u16) -> bool {
+        self.inherited.contains(&head)
+    }
+
+    /// Leaves the ring as any backend can pick it up. No chain may be with the tender.
+    pub fn stop(mut self) {
+        self.notify();
+        self.expect_kick();
+        self.ledger.park(&self.vring);
+    }
+
+    #[inline]
+    pub fn pop(&mut self, take_new: bool, device: &Device) -> Result<Option<Popped>, QueueError> {
+        if self.broken {
+            return Ok(None);
+        }
+        self.try_pop(take_new, device).inspect_err(|_| self.broken = true)
+    }
+
+    #[inline(always)]
+    fn try_pop(&mut self, take_new: bool, device: &Device) -> Result<Option<Popped>, QueueError> {
+        let head = match self.inherited.pop_front() {
+            Some(head) => head,
+            None if take_new && self.has_new() => self.take()?,
+            None => return Ok(None),
+        };
+        let placement = &self.vring.placement;
+        match Chain::walk(&placement.memory, placement.descriptors, head, device.max_descriptors) {
+            Ok(chain) => {
+                self.in_flight += 1;
+                Ok(Some(Popped::Request(head, chain)))
+            }
+            Err(_) if clock::now() < self.memory_in_flux_until => {
+                self.inherited.push_front(head);
+                Ok(None)
+            }
+            Err(BadChain { defect, last_byte }) => {
+                // Completed with no status written, a request could pass for a success.
+                if let Some(status) = device.failure_status {
+                    placement.memory.slice(last_byte.ok_or(defect)?).copy_from(&[status]);
+                }
+                self.ledger.complete(&self.vring, head, device.failure_status.is_some().into());
+                Ok(Some(Popped::Rejected(defect)))
+            }
+        }
+    }
+
+    #[inline]
+    fn has_new(&mut self) -> bool {
+        if !self.open || self.broken {
+            return false;
+        }
+        if self.available_seen == self.ledger.next_available() {
+            self.available_seen = self.vring.available_index();
+        }
+        self.available_seen != self.ledger.next_available()
+    }
+
+    #[inline]
+    fn take(&mut self) -> Result<u16, QueueError> {
+        if self.available_seen.wrapping_sub(self.ledger.next_available()) > self.vring.size {
+            return Err(QueueError::Overrun);
+        }
+        let head = self.vring.available_entry(self.ledger.next_available());
+        self.ledger.take(&self.vring, head)?;
+        Ok(head)
+    }
+
+    /// The head of the chain so many places after the next one, which stays where it is.
+    #[inline]
+    pub fn peek(&mut self, ahead: u16) -> Result<Option<u16>, QueueError> {
+        let next = self.ledger.next_available();
+        if self.available_seen.wrapping_sub(next) <= ahead {
+            self.available_seen = self.vring.available_index();
+        }
+        match self.available_seen.wrapping_sub(next) {
+            offered if offered > self.vring.size => Err(QueueError::Overrun),
+            offered => {
+                Ok((ahead < offered).then(|| self.vring.available_entry(next.wrapping_add(ahead))))
+            }
+        }
+    }
+
+    /// Notes that it has too few buffers, and returns since when its tenant has added none.
+    pub fn starve(&mut self, now: Duration) -> Duration {
+        let unchanged = self.starved.filter(|&(_, available)| available == self.available_seen);
+        self.starved.insert(unchanged.unwrap_or((now, self.available_seen))).0
+    }
+
+    /// Hands back the chains that were peeked, each with its length.
+    pub fn pass_through(&mut self, chains: &[(u16, u32)]) {
+        self.starved = None;
+        self.ledger.pass_through(&self.vring, chains);
+    }
+
+    #[inline]
+    pub fn complete(&mut self, head: u16, written: u32) {
+        self.ledger.complete(&self.vring, head, written);
+    }
+
+    /// Interrupts the tenant if it wants to hear of the completions since the last call.
+    pub fn notify(&mut self) {
+        let (old, new) = (self.used_at_last_check, self.ledger.next_used());
+        if old == new {
+            return;
+        }
+        self.used_at_last_check = new;
+        fence(SeqCst);
+        let wanted = match self.event_index {
+            true => self.vring.used_event().wrapping_sub(old) < new.wrapping_sub(old),
+            false => u32::from(self.vring.available_flags()) & VRING_AVAIL_F_NO_INTERRUPT == 0,
+        };
+        if wanted {
+            let _ = self.interrupt();
+        }
+    }
+
+    /// The frontend could make a plain write to its eventfd block.
+    fn interrupt(&self) -> io::Result<()> {
+        match (&self.call, &self.signaller) {
+            (Some(call), Some(signaller)) => signaller.signal(call),
+            _ => Ok(()),
+        }
+    }
+
+    /// Asks for a kick with the next chain beyond those that are there now. Returns whether one has
+    /// come meanwhile.
+    pub fn expect_buffer(&mut self) -> bool {
+        let available = self.vring.available_index();
+        self.vring.set_used_flags(0);
+        if self.event_index {
+            self.vring.set_available_event(available);
+        }
+        fence(SeqCst);
+        self.vring.available_index() != available
+    }
+
+    /// Asks for a kick with the next chain, and returns whether one has arrived already.
+    pub fn expect_kick(&mut self) -> bool {
+        self.vring.set_used_flags(0);
+        if self.event_index {
+            self.vring.set_available_event(self.ledger.next_available());
+        }
+        fence(SeqCst);
+        self.inherited.is_empty() && self.has_new()
+    }
+
+    /// An event index needs nothing: the tenant kicks only as it passes the last one written.
+    pub fn decline_kicks(&self) {
+        if self.open && !self.event_index {
+            self.vring.set_used_flags(VRING_USED_F_NO_NOTIFY as u16);
+        }
+    }
+}

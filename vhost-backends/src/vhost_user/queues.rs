@@ -1,0 +1,167 @@
+//! The mappings and running queues that a session calls for.
+
+use std::rc::Rc;
+
+use bulkhead_host::ipc::signaller::Signaller;
+use bulkhead_recovery::takeover::Fenced;
+
+use super::chain::Chain;
+use super::ledger_file::LedgerFile;
+use super::memory::TenantMemory;
+use super::queue::{Popped, Queue};
+use super::session::Session;
+use super::vring::{Placement, Vring};
+use super::{Device, PortError};
+use crate::shared::state::Seat;
+use crate::vhost_user::poller::{Poller, Source};
+
+pub struct Taken {
+    pub queue: u16,
+    pub head: u16,
+    pub chain: Chain,
+}
+
+pub struct Queues {
+    device: Rc<Device>,
+    seat: Seat,
+    poller: Poller,
+    signaller: Option<Rc<Signaller>>,
+    memory: Rc<TenantMemory>,
+    ledger_file: Option<Rc<LedgerFile>>,
+    queues: Vec<Option<Queue>>,
+    next_turn: usize,
+}
+
+impl Queues {
+    pub fn new(
+        device: Rc<Device>,
+        seat: Seat,
+        poller: Poller,
+        signaller: Option<Rc<Signaller>>,
+    ) -> Self {
+        Self {
+            device,
+            seat,
+            poller,
+            signaller,
+            memory: Rc::default(),
+            ledger_file: None,
+            queues: Vec::new(),
+            next_turn: 0,
+        }
+    }
+
+    /// Only with nothing in flight.
+    pub fn clear(&mut self) {
+        (self.memory, self.ledger_file, self.queues) = Default::default();
+        self.seat.driven.set(false);
+    }
+
+    /// Brings everything in line with the session. No ring is touched before the fence is passed.
+    pub fn realize(&mut self, session: &Session, fenced: Option<Fenced>) -> Result<(), PortError> {
+        if !self.memory.matches(&session.regions) {
+            self.memory = Rc::new(self.memory.changed_to(&session.regions)?);
+        }
+        let ledger_file =
+            match self.ledger_file.take().filter(|open| *open.file() == session.ledger) {
+                Some(open) => open,
+                None => Rc::new(LedgerFile::open(&session.ledger, self.device.identity)?),
+            };
+        self.ledger_file = Some(Rc::clone(&ledger_file));
+        let Some(fenced) = fenced else { return Ok(()) };
+
+        self.queues.resize_with(session.rings.len(), || None);
+        for (index, (slot, ring)) in self.queues.iter_mut().zip(&session.rings).enumerate() {
+            let Some(kick) = &ring.kick else { continue };
+            // A disabled ring is left alone, since its tenant's memory may be being copied.
+            if slot.is_none() && !session.is_enabled(ring) {
+                continue;
+            }
+            // A ring outside the memory may be back with the next message. Until then it takes nothing new.
+            let placement = Placement::find(&self.memory, ring.geometry);
+            let is_placed = placement.is_some();
+            match (slot.as_mut(), placement) {
+                (Some(queue), Some(placement)) => queue.vring.placement = placement,
+                (None, Some(placement)) => {
+                    let (ledger_file, board) =
+                        (Rc::clone(&ledger_file), Rc::clone(&self.seat.board));
+                    *slot = Some(Queue::resume(
+                        Vring { index, size: ring.geometry.size, placement, ledger_file, board },
+                        self.signaller.clone(),
+                        fenced,
+                    ));
+                }
+                (None, None) => self.seat.report_error(&PortError::RingOutsideMemory(index)),
+                (Some(_), None) => {}
+            }
+            let Some(queue) = slot else { continue };
+            if queue.kick.as_ref().map(|watch| watch.fd()) != Some(kick) {
+                queue.kick = Some(self.poller.watch(kick, Source::Ring)?);
+            }
+            queue.set_call(ring.call.as_ref()).map_err(PortError::Call)?;
+            if self.device.receives_on(index) {
+                queue.disown_inherited();
+            }
+            queue.memory_in_flux_until = session.in_flux_until;
+            queue.event_index = session.has_event_index();
+            queue.open = is_placed && session.is_enabled(ring);
+        }
+        self.seat.driven.set(self.queues.iter().flatten().any(|queue| queue.open));
+        Ok(())
+    }
+
+    /// Ends a queue that has drained. [`Self::realize`] resumes it when its ring runs again.
+    pub fn stop(&mut self, index: usize) {
+        if let Some(queue) = self.queues.get_mut(index).and_then(Option::take) {
+            queue.stop();
+        }
+    }
+
+    pub fn get(&mut self, index: usize) -> Option<&mut Queue> {
+        self.queues.get_mut(index)?.as_mut()
+    }
+
+    pub fn iter(&mut self) -> impl Iterator<Item = &mut Queue> {
+        self.queues.iter_mut().flatten()
+    }
+
+    /// The working queues that receive frames, or else those that carry requests.
+    pub fn open(&mut self, receiving: bool) -> impl Iterator<Item = &mut Queue> {
+        let device = &self.device;
+        let queues = self.queues.iter_mut().flatten().filter(|queue| queue.open && !queue.broken);
+        queues.filter(move |queue| device.receives_on(queue.vring.index) == receiving)
+    }
+
+    pub fn memory_was_truncated(&self) -> bool {
+        self.memory.was_truncated()
+    }
+
+    /// Takes up to `limit` chains, of which at most `new` are not inherited, starting after the
+    /// queue that was served last. Returns how many, counting the malformed ones, which have been failed.
+    pub fn pop(&mut self, limit: usize, new: usize, mut accept: impl FnMut(Taken)) -> usize {
+        let (count, mut popped) = (self.queues.len(), 0);
+        let first = self.next_turn.min(count);
+        for index in (first..count).chain(0..first).filter(|&index| !self.device.receives_on(index))
+        {
+            let Some(queue) = &mut self.queues[index] else { continue };
+            while popped < limit {
+                match queue.pop(popped < new, &self.device) {
+                    Ok(None) => break,
+                    // These have no price, so on a switch one ends the port's turn.
+                    Ok(Some(Popped::Rejected(defect))) if self.device.receives_on_even_queues => {
+                        self.seat.reject(&defect);
+                        self.next_turn = index + 1;
+                        return popped + 1;
+                    }
+                    Ok(Some(Popped::Request(head, chain))) => {
+                        accept(Taken { queue: index as u16, head, chain })
+                    }
+                    Ok(Some(Popped::Rejected(defect))) => self.seat.reject(&defect),
+                    Err(error) => self.seat.report_error(&PortError::Queue(index, error)),
+                }
+                (popped, self.next_turn) = (popped + 1, index + 1);
+            }
+        }
+        popped
+    }
+}

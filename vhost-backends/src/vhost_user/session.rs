@@ -1,0 +1,229 @@
+//! All that a frontend has negotiated, as plain data that a successor can pick up.
+
+use std::io;
+use std::time::Duration;
+
+use bulkhead_host::clock;
+use bulkhead_host::ipc::Fd;
+use serde::{Deserialize, Serialize};
+use vhost::vhost_user::message::{VhostUserProtocolFeatures as Protocol, VhostUserVirtioFeatures};
+use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
+use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
+use zerocopy::IntoBytes;
+
+use super::ledger_file::{LEDGER_BYTES, LedgerFile};
+use super::memory::RegionSpec;
+use super::message::{Message, RingMessage, VhostConfig};
+use super::{Device, MAX_QUEUE_SIZE, MAX_QUEUES, MAX_REGIONS};
+
+// Cloud Hypervisor reuses features unchecked when it reconnects, so none may ever be withdrawn.
+const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
+const TRANSPORT_FEATURES: u64 = 1 << VIRTIO_F_VERSION_1
+    | 1 << VIRTIO_RING_F_INDIRECT_DESC
+    | 1 << VIRTIO_RING_F_EVENT_IDX
+    | PROTOCOL_FEATURES;
+const PROTOCOL: Protocol = Protocol::MQ
+    .union(Protocol::REPLY_ACK)
+    .union(Protocol::CONFIG)
+    .union(Protocol::INFLIGHT_SHMFD)
+    .union(Protocol::CONFIGURE_MEM_SLOTS);
+
+const FLUX: Duration = Duration::from_secs(2);
+
+#[derive(Debug, thiserror::Error)]
+pub enum SessionError {
+    #[error("the frontend chose features that were not offered ({0:#x})")]
+    Features(u64),
+    #[error("queue {0} is beyond the limit of {MAX_QUEUES} queues")]
+    QueueIndex(usize),
+    #[error("a queue size must be a power of two up to {MAX_QUEUE_SIZE}, not {0}")]
+    QueueSize(u32),
+    #[error("the frontend has more than {MAX_REGIONS} memory regions")]
+    TooManyRegions,
+    #[error("the frontend removed a memory region that it never added")]
+    NoSuchRegion,
+    #[error("the frontend moved or resized a running queue, or replaced its ledger")]
+    Running,
+    #[error("cannot make a ledger")]
+    Ledger(#[from] io::Error),
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Geometry {
+    pub size: u16,
+    pub descriptors: u64,
+    pub available: u64,
+    pub used: u64,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct RingSpec {
+    pub geometry: Geometry,
+    /// Only ever reported back: the ledger knows the real position.
+    pub base: u32,
+    /// A ring runs from the arrival of this until it is stopped.
+    pub kick: Option<Fd>,
+    pub call: Option<Fd>,
+    enabled: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Session {
+    pub features: u64,
+    protocol_features: u64,
+    pub regions: Vec<RegionSpec>,
+    /// QEMU changes a region by removing it and adding another. Until this time, a buffer outside
+    /// the memory may be about to come back.
+    pub in_flux_until: Duration,
+    pub rings: Vec<RingSpec>,
+    pub ledger: Fd,
+    pub channel: Option<Fd>,
+}
+
+pub enum Answer {
+    /// Nothing, or an acknowledgement if one was asked for.
+    Done,
+    Body(Vec<u8>),
+    BodyAndLedger(Vec<u8>),
+}
+
+impl Session {
+    pub fn new(device: &Device) -> io::Result<Self> {
+        let ledger = LedgerFile::create(device.identity)?;
+        Ok(Self {
+            features: 0,
+            protocol_features: 0,
+            regions: Vec::new(),
+            in_flux_until: Duration::ZERO,
+            rings: Vec::new(),
+            ledger,
+            channel: None,
+        })
+    }
+
+    pub fn acknowledges(&self) -> bool {
+        self.protocol_features & Protocol::REPLY_ACK.bits() != 0
+    }
+
+    pub fn has_event_index(&self) -> bool {
+        self.features & 1 << VIRTIO_RING_F_EVENT_IDX != 0
+    }
+
+    pub fn is_enabled(&self, ring: &RingSpec) -> bool {
+        ring.enabled || self.features & PROTOCOL_FEATURES == 0
+    }
+
+    pub fn apply(&mut self, message: Message, device: &Device) -> Result<Answer, SessionError> {
+        let word = |value: u64| Ok(Answer::Body(value.as_bytes().to_vec()));
+        let features = device.features | TRANSPORT_FEATURES;
+        let is_network = device.receives_on_even_queues;
+        // QEMU warns of a config space that it has no use for.
+        let unused =
+            if device.config_space.is_empty() { Protocol::CONFIG } else { Protocol::empty() };
+        let channel = if device.can_change { Protocol::BACKEND_REQ } else { Protocol::empty() };
+        let protocol = PROTOCOL.difference(unused).union(channel).bits();
+        match message {
+            Message::Formality => {}
+            Message::GetFeatures => return word(features),
+            Message::GetProtocolFeatures => return word(protocol),
+            Message::GetQueueCount => return word(MAX_QUEUES as u64),
+            Message::GetMemorySlots => return word(MAX_REGIONS as u64),
+            Message::GetConfig(asked) => return Ok(Answer::Body(config_answer(&asked, device))),
+            Message::SetFeatures(chosen) => self.features = subset(chosen, features)?,
+            Message::SetProtocolFeatures(chosen) => {
+                self.protocol_features = subset(chosen, protocol)?
+            }
+            Message::ResetOwner => self.rings.iter_mut().for_each(|ring| ring.enabled = false),
+            Message::SetMemory(regions) => self.regions = regions,
+            // QEMU 7.2 tells a network device of each change once for every pair of queues.
+            Message::AddRegion(region)
+                if is_network && self.regions.iter().any(|known| known.is_alike(&region)) => {}
+            Message::AddRegion(_) if self.regions.len() == MAX_REGIONS => {
+                return Err(SessionError::TooManyRegions);
+            }
+            Message::AddRegion(region) => self.regions.push(region),
+            Message::RemoveRegion { guest_address, len } => {
+                let is_it = |region: &RegionSpec| {
+                    (region.guest_address, region.len) == (guest_address, len)
+                };
+                match self.regions.iter().position(is_it) {
+                    Some(place) => _ = self.regions.remove(place),
+                    None if is_network => {}
+                    None => return Err(SessionError::NoSuchRegion),
+                }
+                self.in_flux_until = clock::now() + FLUX;
+            }
+            Message::GetLedger { queues, queue_size } => {
+                self.replace_ledger(LedgerFile::create(device.identity)?)?;
+                let shape = u64::from(queues) | u64::from(queue_size) << 16;
+                return Ok(Answer::BodyAndLedger([LEDGER_BYTES, 0, shape].as_bytes().to_vec()));
+            }
+            Message::SetLedger(file) => self.replace_ledger(file)?,
+            Message::SetChannel(socket) => {
+                self.channel = Some(socket).filter(|_| device.can_change)
+            }
+            Message::Ring(index, message) => return self.apply_to_ring(index, message),
+        }
+        Ok(Answer::Done)
+    }
+
+    fn replace_ledger(&mut self, file: Fd) -> Result<(), SessionError> {
+        if self.rings.iter().any(|ring| ring.kick.is_some()) {
+            return Err(SessionError::Running);
+        }
+        self.ledger = file;
+        Ok(())
+    }
+
+    fn apply_to_ring(
+        &mut self,
+        index: usize,
+        message: RingMessage,
+    ) -> Result<Answer, SessionError> {
+        if index >= MAX_QUEUES {
+            return Err(SessionError::QueueIndex(index));
+        }
+        self.rings.resize_with(self.rings.len().max(index + 1), RingSpec::default);
+        let ring = &mut self.rings[index];
+        let mut geometry = ring.geometry;
+        match message {
+            RingMessage::Size(size) if size.is_power_of_two() && size <= MAX_QUEUE_SIZE.into() => {
+                geometry.size = size as u16
+            }
+            RingMessage::Size(size) => return Err(SessionError::QueueSize(size)),
+            RingMessage::Addresses { descriptors, available, used } => {
+                geometry = Geometry { descriptors, available, used, ..geometry };
+            }
+            RingMessage::Base(base) => ring.base = base,
+            RingMessage::Start(_) if geometry.size == 0 => return Err(SessionError::QueueSize(0)),
+            RingMessage::Start(kick) => ring.kick = Some(kick),
+            RingMessage::Call(call) => ring.call = call,
+            RingMessage::Enable(enabled) => ring.enabled = enabled,
+            RingMessage::Stop => {
+                ring.kick = None;
+                return Ok(Answer::Body([index as u32, ring.base].as_bytes().to_vec()));
+            }
+        }
+        if ring.kick.is_some() && geometry != ring.geometry {
+            return Err(SessionError::Running);
+        }
+        ring.geometry = geometry;
+        Ok(Answer::Done)
+    }
+}
+
+fn subset(chosen: u64, offered: u64) -> Result<u64, SessionError> {
+    if chosen & !offered == 0 { Ok(chosen) } else { Err(SessionError::Features(chosen & !offered)) }
+}
+
+/// Frontends ask for the size of their own idea of the config space, so the rest reads as zeros.
+fn config_answer(asked: &VhostConfig, device: &Device) -> Vec<u8> {
+    let content =
+        device.config_space.iter().copied().skip(asked.offset as usize).chain(std::iter::repeat(0));
+    [asked.offset, asked.size, 0]
+        .as_bytes()
+        .iter()
+        .copied()
+        .chain(content.take(asked.size as usize))
+        .collect()
+}

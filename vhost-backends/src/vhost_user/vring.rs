@@ -1,0 +1,153 @@
+//! The fields of a split virtqueue (virtio 1.2, section 2.7), and its ledger's words.
+
+use std::rc::Rc;
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU16, AtomicU32};
+
+use bulkhead_recovery::Failpoint;
+use bulkhead_recovery::ledger::Medium;
+use vm_memory::{AtomicInteger, Bytes, VolatileMemory};
+
+use super::chain::DESCRIPTOR_BYTES;
+use super::ledger_file::LedgerFile;
+use super::memory::{Span, TenantMemory};
+use super::session::Geometry;
+use crate::shared::state::SharedBoard;
+
+const PLACED: &str = "the ring was placed";
+const FLAGS: usize = 0;
+const INDEX: usize = 2;
+const ENTRIES: usize = 4;
+const AVAILABLE_ENTRY_BYTES: usize = 2;
+const USED_ENTRY_BYTES: usize = 8;
+/// The flags, the index and the event index.
+const OVERHEAD_BYTES: u32 = 6;
+
+/// Where a queue's three parts lie.
+pub struct Placement {
+    pub memory: Rc<TenantMemory>,
+    pub descriptors: Span,
+    available: Span,
+    used: Span,
+}
+
+impl Placement {
+    pub fn find(memory: &Rc<TenantMemory>, geometry: Geometry) -> Option<Self> {
+        let size = u32::from(geometry.size);
+        Some(Self {
+            descriptors: memory.ring_span(geometry.descriptors, size * DESCRIPTOR_BYTES, 16)?,
+            available: memory.ring_span(
+                geometry.available,
+                size * AVAILABLE_ENTRY_BYTES as u32 + OVERHEAD_BYTES,
+                2,
+            )?,
+            used: memory.ring_span(
+                geometry.used,
+                size * USED_ENTRY_BYTES as u32 + OVERHEAD_BYTES,
+                4,
+            )?,
+            memory: Rc::clone(memory),
+        })
+    }
+}
+
+pub struct Vring {
+    pub index: usize,
+    pub size: u16,
+    pub placement: Placement,
+    pub ledger_file: Rc<LedgerFile>,
+    pub board: Rc<SharedBoard>,
+}
+
+impl Vring {
+    /// Tells this ring from those of other tenants, and from the same tenant's at another place.
+    pub fn identity(&self) -> u64 {
+        let [inode, offset] = self.placement.memory.origin(self.placement.used);
+        (inode.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ offset ^ u64::from(self.size) << 48) | 1
+    }
+
+    pub fn available_flags(&self) -> u16 {
+        self.load_available(FLAGS, Relaxed)
+    }
+
+    #[inline]
+    pub fn available_entry(&self, position: u16) -> u16 {
+        self.load_available(ENTRIES + AVAILABLE_ENTRY_BYTES * self.wrap(position), Relaxed)
+    }
+
+    pub fn used_event(&self) -> u16 {
+        self.load_available(ENTRIES + AVAILABLE_ENTRY_BYTES * usize::from(self.size), Relaxed)
+    }
+
+    pub fn set_used_flags(&self, flags: u16) {
+        self.store_used::<AtomicU16>(FLAGS, flags, Relaxed);
+    }
+
+    pub fn set_available_event(&self, position: u16) {
+        self.store_used::<AtomicU16>(
+            ENTRIES + USED_ENTRY_BYTES * usize::from(self.size),
+            position,
+            Relaxed,
+        );
+    }
+
+    fn wrap(&self, position: u16) -> usize {
+        usize::from(position & (self.size - 1))
+    }
+
+    #[inline(always)]
+    fn load_available(&self, offset: usize, order: Ordering) -> u16 {
+        let ring = self.placement.memory.slice(self.placement.available);
+        ring.get_atomic_ref::<AtomicU16>(offset).expect(PLACED).load(order)
+    }
+
+    #[inline(always)]
+    fn store_used<A: AtomicInteger>(&self, offset: usize, value: A::V, order: Ordering) {
+        let ring = self.placement.memory.slice(self.placement.used);
+        ring.get_atomic_ref::<A>(offset).expect(PLACED).store(value, order);
+    }
+}
+
+impl Medium for Vring {
+    #[inline]
+    fn load(&self, word: usize) -> u64 {
+        self.ledger_file.queue(self.index)[word].load(Acquire)
+    }
+
+    #[inline]
+    fn store(&self, word: usize, value: u64) {
+        self.ledger_file.queue(self.index)[word].store(value, Release);
+    }
+
+    fn available_index(&self) -> u16 {
+        self.load_available(INDEX, Acquire)
+    }
+
+    fn used_index(&self) -> u16 {
+        self.placement.memory.slice(self.placement.used).load(INDEX, Acquire).expect(PLACED)
+    }
+
+    fn used_entry(&self, position: u16) -> (u32, u32) {
+        let ring = self.placement.memory.slice(self.placement.used);
+        let entry = ENTRIES + USED_ENTRY_BYTES * self.wrap(position);
+        let load = |offset| ring.load(offset, Acquire).expect(PLACED);
+        (load(entry), load(entry + 4))
+    }
+
+    #[inline]
+    fn write_used_entry(&self, position: u16, head: u16, written: u32) {
+        let entry = ENTRIES + USED_ENTRY_BYTES * self.wrap(position);
+        self.store_used::<AtomicU32>(entry, u32::from(head), Release);
+        self.store_used::<AtomicU32>(entry + 4, written, Release);
+    }
+
+    #[inline]
+    fn publish_used_index(&self, index: u16) {
+        self.store_used::<AtomicU16>(INDEX, index, Release);
+    }
+
+    #[inline]
+    fn reached(&self, failpoint: Failpoint) {
+        self.board.pass(failpoint);
+    }
+}
