@@ -9,7 +9,7 @@ use bulkhead::statistics::percentile;
 use bulkhead_e2e::backend::{Site, WITH_HEARTBEATS};
 use bulkhead_e2e::client::{BLOCK_BYTES, DiskClient, Operation};
 use bulkhead_e2e::image::qemu_img;
-use bulkhead_e2e::{PATIENCE, peer};
+use bulkhead_e2e::{TIMEOUT, peer};
 
 const DEPTH: usize = 32;
 const REPEATS: usize = 5;
@@ -84,13 +84,13 @@ fn rate(load: Load, aio: Option<&str>) -> u64 {
             client.submit(slot, operation, block, 1);
             in_flight += 1;
         }
-        client.reap(PATIENCE, &mut free);
+        client.reap(TIMEOUT, &mut free);
         assert!(!free.is_empty() && free.iter().all(|&(_, succeeded)| succeeded));
         in_flight -= free.len();
     }
     if load == Load::Copies {
         client.submit(0, Operation::Flush, 0, 0);
-        client.reap(PATIENCE, &mut free);
+        client.reap(TIMEOUT, &mut free);
         assert_eq!(free, [(0, true)]);
     }
     (requests as f64 / began.elapsed().as_secs_f64()) as u64

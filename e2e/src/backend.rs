@@ -11,7 +11,7 @@ use bulkhead_host::process::Process;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::{PATIENCE, eventually};
+use crate::{TIMEOUT, eventually};
 
 pub const DISK_BYTES: u64 = 16 << 20;
 
@@ -236,7 +236,7 @@ impl Drop for Backend {
             && let Ok(status) = self.control.ask(&Request::Stop { force: true })
             && let Ok(supervisor) = Process::open(status.supervisor_pid)
         {
-            supervisor.ends_within(PATIENCE);
+            supervisor.ends_within(TIMEOUT);
         }
     }
 }

@@ -82,7 +82,7 @@ impl DiskClient {
 
     /// Waits on the next queue that has requests, and lists the slots that completed and whether
     /// they succeeded. Panics on a completion that nothing asked for.
-    pub fn reap(&mut self, mut patience: Duration, completed: &mut Vec<(usize, bool)>) {
+    pub fn reap(&mut self, mut timeout: Duration, completed: &mut Vec<(usize, bool)>) {
         completed.clear();
         let count = self.queues.len();
         let is_busy =
@@ -93,8 +93,7 @@ impl DiskClient {
         };
         self.next_queue = queue + 1;
         let mut completions = [const { MaybeUninit::uninit() }; 128];
-        let filled = match self.queues[queue].do_io(&mut completions, 1, Some(&mut patience), None)
-        {
+        let filled = match self.queues[queue].do_io(&mut completions, 1, Some(&mut timeout), None) {
             Err(error) if matches!(error.errno(), Errno::TIME | Errno::INTR) => 0,
             other => other.unwrap(),
         };
@@ -127,7 +126,7 @@ impl DiskClient {
         for address in chunks.collect::<Vec<_>>() {
             self.busy[0] = true;
             self.queues[0].read(0, address as *mut u8, CHUNK, 0, ReqFlags::empty());
-            self.reap(crate::PATIENCE, &mut completed);
+            self.reap(crate::TIMEOUT, &mut completed);
             assert_eq!(completed, [(0, true)]);
         }
     }

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::backend::{Site, program};
 use crate::daemon::Daemon;
 use crate::namespace::{Namespace, ip};
-use crate::{PATIENCE, eventually};
+use crate::{TIMEOUT, eventually};
 
 pub const CONTROL_PLANE: &str = "198.51.100.1";
 /// Each one's token is its name. The accounts have only the rights that `deploy/` gives them.
@@ -171,7 +171,7 @@ impl Cluster {
     /// `goal` is as for `--for`.
     #[track_caller]
     pub fn wait(&self, objects: &str, goal: &str) {
-        self.kubectl(&format!("wait {objects} --for={goal} --timeout={}s", PATIENCE.as_secs()));
+        self.kubectl(&format!("wait {objects} --for={goal} --timeout={}s", TIMEOUT.as_secs()));
     }
 
     #[track_caller]

@@ -16,7 +16,7 @@ use serde_json::Value;
 
 use crate::backend::{Site, bulkhead, program};
 use crate::qemu::Console;
-use crate::{PATIENCE, eventually, run};
+use crate::{TIMEOUT, eventually, run};
 
 /// One document of a manifest. `metadata` and `spec` are the insides of YAML mappings.
 pub fn manifest(kind: &str, metadata: &str, spec: &str) -> String {
@@ -174,9 +174,9 @@ impl Daemon {
     #[track_caller]
     pub fn attach(&self, machine: &str) -> Console {
         Console::spawn(self.command(&format!("logs -f {machine}")))
-            .expect(guest::READY, PATIENCE * 2);
+            .expect(guest::READY, TIMEOUT * 2);
         let mut console = Console::spawn(self.command(&format!("console {machine}")));
-        console.expect("Attached", PATIENCE);
+        console.expect("Attached", TIMEOUT);
         console
     }
 
@@ -204,7 +204,7 @@ impl Daemon {
             .map(|(process, _)| process)
             .collect();
         process::kill_together(&processes);
-        processes.iter().for_each(|process| _ = process.ends_within(PATIENCE));
+        processes.iter().for_each(|process| _ = process.ends_within(TIMEOUT));
     }
 
     #[track_caller]
@@ -218,7 +218,7 @@ impl Daemon {
             self.run("get volumes,networks,shares,machines,components,events -A -o name"),
             ""
         );
-        // A tender's keeper lingers for a moment.
+        // A tender's address-space holder lingers for a moment.
         eventually("no process is left", || self.processes().is_empty().then_some(()));
     }
 }

@@ -17,7 +17,7 @@ use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 use vmm_sys_util::poll::PollContext;
 use zerocopy::IntoBytes;
 
-use crate::PATIENCE;
+use crate::TIMEOUT;
 use crate::tenant::{Descriptor, NEXT, WRITE};
 
 pub const RING_SIZE: u16 = 256;
@@ -263,7 +263,7 @@ impl Nic {
     #[track_caller]
     pub fn send_on(&mut self, pair: usize, header: Header, frame: &[u8]) {
         while self.room(pair) == 0 {
-            assert!(self.sleep(&[2 * pair + 1], PATIENCE), "the send ring stays full");
+            assert!(self.sleep(&[2 * pair + 1], TIMEOUT), "the send ring stays full");
         }
         self.stage(pair, header, frame);
         self.flush();
@@ -279,14 +279,14 @@ impl Nic {
     pub fn settle(&mut self) {
         for pair in 0..self.free.len() {
             while self.room(pair) < RING_SIZE.into() {
-                assert!(self.sleep(&[2 * pair + 1], PATIENCE), "a frame is never completed");
+                assert!(self.sleep(&[2 * pair + 1], TIMEOUT), "a frame is never completed");
             }
         }
     }
 
     /// Returns whether one of the rings had a completion in time.
-    pub fn sleep(&self, rings: &[usize], patience: Duration) -> bool {
-        let deadline = Instant::now() + patience;
+    pub fn sleep(&self, rings: &[usize], timeout: Duration) -> bool {
+        let deadline = Instant::now() + timeout;
         loop {
             for &ring in rings {
                 self.store(ring, AVAILABLE + 4 + 2 * usize::from(RING_SIZE), self.rings[ring].used);
@@ -337,7 +337,7 @@ impl Nic {
     #[track_caller]
     pub fn receive(&mut self) -> Received {
         assert!(
-            self.sleep(&Vec::from_iter((0..self.rings.len()).step_by(2)), PATIENCE),
+            self.sleep(&Vec::from_iter((0..self.rings.len()).step_by(2)), TIMEOUT),
             "no frame came"
         );
         self.try_receive().unwrap()

@@ -68,8 +68,8 @@ impl Console {
 
     /// Waits for a line with the marker, and returns the rest of it.
     #[track_caller]
-    pub fn expect(&mut self, marker: &str, patience: Duration) -> String {
-        let deadline = Instant::now() + patience;
+    pub fn expect(&mut self, marker: &str, timeout: Duration) -> String {
+        let deadline = Instant::now() + timeout;
         while let Ok(line) =
             self.lines.recv_timeout(deadline.saturating_duration_since(Instant::now()))
         {
@@ -103,7 +103,7 @@ impl Console {
     #[track_caller]
     fn ask(&mut self, line: &str, marker: &str) -> String {
         self.type_in(format!("{line}\n").as_bytes());
-        self.expect(marker, crate::PATIENCE)
+        self.expect(marker, crate::TIMEOUT)
     }
 
     /// Whether the shell command succeeds in the stage's guest.
@@ -152,7 +152,7 @@ impl Console {
     pub fn assert_clean_but_for(&mut self, expected: &[&str]) -> Report {
         self.type_in(b"\n");
         let mut report: Report =
-            serde_json::from_str(&self.expect(REPORT, crate::PATIENCE * 2)).unwrap();
+            serde_json::from_str(&self.expect(REPORT, crate::TIMEOUT * 2)).unwrap();
         report.kernel_log.retain(|line| !expected.iter().any(|words| line.contains(words)));
         assert!(report.is_clean(), "{report:?}");
         report.tally.iter().for_each(|tally| print!("[{tally:?}] "));

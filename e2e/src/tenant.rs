@@ -26,7 +26,7 @@ use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 use vmm_sys_util::poll::PollContext;
 use zerocopy::{Immutable, IntoBytes};
 
-use crate::{PATIENCE, eventually};
+use crate::{TIMEOUT, eventually};
 
 pub const MEMORY_BYTES: u64 = 8 << 20;
 pub const QUEUE_SIZE: u16 = 256;
@@ -259,12 +259,12 @@ impl Tenant {
     }
 
     /// The next head and length in the used ring. Sleeps until interrupted, as a driver does.
-    pub fn try_collect(&mut self, patience: Duration) -> Option<(u16, u32)> {
+    pub fn try_collect(&mut self, timeout: Duration) -> Option<(u16, u32)> {
         self.interrupt_after(1);
         while self.uncollected() == 0 {
             let epoll = PollContext::<u8>::new().unwrap();
             epoll.add(&self.call, 0).unwrap();
-            epoll.wait_timeout(patience).unwrap().iter().next()?;
+            epoll.wait_timeout(timeout).unwrap().iter().next()?;
             let _ = self.call.read();
         }
         let entry = USED + 4 + 8 * usize::from(self.used % QUEUE_SIZE);
@@ -274,7 +274,7 @@ impl Tenant {
 
     #[track_caller]
     pub fn collect(&mut self) -> (u16, u32) {
-        self.try_collect(PATIENCE).expect("a completion")
+        self.try_collect(TIMEOUT).expect("a completion")
     }
 
     /// `readable` begins with the header. `room` is the writable length, without the status byte.

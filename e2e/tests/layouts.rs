@@ -167,7 +167,7 @@ struct Source {
 const CROSSING: [&str; 6] =
     ["Serialize", "Deserialize", "FromBytes", "TryFromBytes", "IntoBytes", "FromRepr"];
 
-/// The control protocol's enums that the board holds as numbers, so that no type there names them.
+/// The control protocol's enums that the shared state holds as numbers, so that no type there names them.
 const NAMED_BY_NUMBER: [&str; 2] = ["State", "Fault"];
 
 impl Source {
@@ -239,7 +239,7 @@ impl Visit<'_> for Source {
     /// A message can be a tuple, which has no definition but the type that it is received as.
     fn visit_local(&mut self, local: &syn::Local) {
         if let (syn::Pat::Type(typed), Some(value)) = (&local.pat, &local.init)
-            && text_of(&[&value.expr]).starts_with("parcel :: receive")
+            && text_of(&[&value.expr]).starts_with("IPC message :: receive")
         {
             self.add(&"", &typed.ty, self.part == Part::Source);
         }
@@ -248,7 +248,7 @@ impl Visit<'_> for Source {
 
     fn visit_expr(&mut self, expression: &Expr) {
         if let Expr::Path(path) = expression
-            && text_of(&[path]).starts_with("parcel :: receive ::")
+            && text_of(&[path]).starts_with("IPC message :: receive ::")
         {
             self.add(&"", path, self.part == Part::Source);
         }

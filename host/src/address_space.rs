@@ -1,8 +1,8 @@
 //! An idle process that shares the caller's address space and outlives it by a moment.
 //!
 //! A dying process tears down its mappings before it closes its files, which takes 50 ms for each
-//! GiB of tenant memory that it touched. With a keeper, its locks are released at once and the
-//! keeper does the tearing down afterwards.
+//! GiB of tenant memory that it touched. With an address-space holder, its locks are released at once and the
+//! address-space holder does the tearing down afterwards.
 #![allow(unsafe_code)]
 
 use std::arch::asm;
@@ -20,7 +20,7 @@ const STACK_BYTES: usize = 16 << 10;
 /// Leaves the processors to the takeover before the teardown starts.
 static LINGER: libc::timespec = libc::timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
-struct Brief {
+struct HolderInit {
     lifeline: usize,
     filter: BpfProgram,
 }
@@ -35,25 +35,25 @@ pub fn start() -> Result<(), ConfineError> {
         libc::SYS_exit,
     ];
     let filter = Syscalls::default().allow(&calls).or_die()?;
-    let brief = Box::into_raw(Box::new(Brief { lifeline: theirs.as_raw_fd() as usize, filter }));
+    let init =
+        Box::into_raw(Box::new(HolderInit { lifeline: theirs.as_raw_fd() as usize, filter }));
     let stack = Box::leak(Box::<[u128]>::new_uninit_slice(STACK_BYTES / 16)).as_mut_ptr_range().end;
     // SAFETY: the stack and the brief are never freed, and `keep` touches nothing else.
-    if unsafe { libc::clone(keep, stack.cast(), libc::CLONE_VM | libc::SIGCHLD, brief.cast()) } < 0
-    {
+    if unsafe { libc::clone(keep, stack.cast(), libc::CLONE_VM | libc::SIGCHLD, init.cast()) } < 0 {
         return Err(io::Error::last_os_error().into());
     }
     drop(theirs);
-    // Until it answers, the keeper has copies of descriptors whose locks must die with the caller.
+    // Until it answers, the address-space holder has copies of descriptors whose locks must die with the caller.
     ours.read_exact(&mut [0])?;
     let _open_until_exit = ours.into_raw_fd();
     Ok(())
 }
 
 /// Shares thread-local storage with its parent, so it stays out of the C library.
-extern "C" fn keep(brief: *mut c_void) -> i32 {
+extern "C" fn keep(init: *mut c_void) -> i32 {
     // SAFETY: the brief is immutable and never freed, and each pointer below is valid for its call.
     unsafe {
-        let Brief { lifeline, filter } = &*brief.cast::<Brief>();
+        let HolderInit { lifeline, filter } = &*init.cast::<HolderInit>();
         let program = libc::sock_fprog {
             len: filter.len() as u16,
             filter: filter.as_ptr().cast_mut().cast(),
@@ -62,7 +62,7 @@ extern "C" fn keep(brief: *mut c_void) -> i32 {
         syscall(
             libc::SYS_prctl,
             libc::PR_SET_NAME as usize,
-            c"bulkhead-keeper".as_ptr() as usize,
+            c"bulkhead-address-space holder".as_ptr() as usize,
             0,
         );
         if syscall(libc::SYS_dup2, *lifeline, 0, 0) == 0

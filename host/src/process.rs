@@ -40,8 +40,8 @@ impl Process {
         self.signal(Signal::KILL);
     }
 
-    pub fn ends_within(&self, patience: Duration) -> bool {
-        await_readable(&[self.as_fd()], Some(patience))
+    pub fn ends_within(&self, timeout: Duration) -> bool {
+        await_readable(&[self.as_fd()], Some(timeout))
     }
 
     /// The processor time that it has used, and the bytes that it has in memory.
@@ -118,9 +118,9 @@ pub fn kill_together(processes: &[Process]) {
 }
 
 /// Whether any of the descriptors became readable in time.
-pub fn await_readable(fds: &[BorrowedFd], patience: Option<Duration>) -> bool {
+pub fn await_readable(fds: &[BorrowedFd], timeout: Option<Duration>) -> bool {
     let mut fds: Vec<_> = fds.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
-    let deadline = patience.map(|patience| clock::now().saturating_add(patience));
+    let deadline = timeout.map(|timeout| clock::now().saturating_add(timeout));
     let left = || deadline.map(|deadline| clock::timespec(deadline.saturating_sub(clock::now())));
     rustix::io::retry_on_intr(|| poll(&mut fds, left().as_ref())).is_ok_and(|ready| ready > 0)
 }

@@ -12,7 +12,7 @@ use crate::ipc::Fd;
 use crate::memory;
 use crate::process::Process;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// A user's `PATH` often lacks them.
 const SYSTEM_PATH: &str = "/usr/sbin:/sbin";
 
@@ -30,7 +30,7 @@ pub fn reap_children() -> bool {
     }
 }
 
-/// Returns what it printed. An error has its first complaint.
+/// Returns what it printed. An error has its first error message.
 pub fn run(program: &str, arguments: &[&str], input: &str) -> io::Result<String> {
     let _awaiting = AWAITING.read().unwrap_or_else(PoisonError::into_inner);
     let output = Fd::from(memfd_create("output", MemfdFlags::CLOEXEC)?);
@@ -41,7 +41,7 @@ pub fn run(program: &str, arguments: &[&str], input: &str) -> io::Result<String>
         .stderr(output.try_clone()?)
         .spawn()
         .map_err(|error| io::Error::new(error.kind(), format!("cannot run {program}: {error}")))?;
-    if !Process::open(child.id() as i32).is_ok_and(|process| process.ends_within(PATIENCE)) {
+    if !Process::open(child.id() as i32).is_ok_and(|process| process.ends_within(TIMEOUT)) {
         child.kill()?;
     }
     let status = child.wait()?;
@@ -49,6 +49,6 @@ pub fn run(program: &str, arguments: &[&str], input: &str) -> io::Result<String>
     if status.success() {
         return Ok(printed);
     }
-    let complaint = printed.lines().next().map_or(status.to_string(), String::from);
-    Err(io::Error::other(format!("{program}: {complaint}")))
+    let error_message = printed.lines().next().map_or(status.to_string(), String::from);
+    Err(io::Error::other(format!("{program}: {error_message}")))
 }

@@ -21,7 +21,7 @@ use tokio_stream::StreamExt;
 use crate::item::{FINALIZER, GROUP, Item, KINDS, NODE};
 use crate::{Error, storage};
 
-const PROBE_PATIENCE: Duration = Duration::from_secs(5);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 const WATCH_RETRY: Duration = Duration::from_secs(1);
 /// A watch whose server has vanished is noticed a little after this.
 const WATCH_SECONDS: u32 = 50;
@@ -236,9 +236,8 @@ impl Watches {
 
     /// For a call that each round begins with. A watch does not notice a partition for a minute.
     pub async fn probe<T>(&self, call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        let answer = tokio::time::timeout(PROBE_PATIENCE, call)
-            .await
-            .unwrap_or_else(|late| Err(late.into()));
+        let answer =
+            tokio::time::timeout(PROBE_TIMEOUT, call).await.unwrap_or_else(|late| Err(late.into()));
         answer.inspect_err(|_| self.trouble.notify_waiters())
     }
 }

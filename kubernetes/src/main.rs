@@ -22,7 +22,7 @@ use clap::Parser;
 /// Between two looks at everything.
 const ROUND: Duration = Duration::from_millis(500);
 /// A partition shows only as silence.
-const ROUND_PATIENCE: Duration = Duration::from_secs(30);
+const ROUND_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Runs Bulkhead's objects on the nodes of a Kubernetes cluster
 #[derive(Parser)]
@@ -68,7 +68,7 @@ impl From<tonic::Status> for Error {
 async fn repeat(mut round: impl AsyncFnMut() -> Result<(), Error>) -> ! {
     let mut last_trouble = None;
     loop {
-        let result = tokio::time::timeout(ROUND_PATIENCE, round())
+        let result = tokio::time::timeout(ROUND_TIMEOUT, round())
             .await
             .unwrap_or_else(|late| Err(late.into()));
         let trouble = result.err().map(|error| error.to_string());

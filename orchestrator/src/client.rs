@@ -11,7 +11,7 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity
 
 use crate::daemon::{API_SOCKET, SERVER_NAME, default_state_dir};
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const RATE_LIMIT_RETRIES: u32 = 30;
 const RATE_LIMIT_PAUSE: Duration = Duration::from_millis(100);
 /// The answer to the largest apply, with its defaults and statuses.
@@ -112,7 +112,7 @@ impl Context {
                 return Err(ClientError::NoCredentials(server));
             }
             Some(("https", _)) => {
-                let tls = ClientTlsConfig::new().domain_name(SERVER_NAME).timeout(CONNECT_PATIENCE);
+                let tls = ClientTlsConfig::new().domain_name(SERVER_NAME).timeout(CONNECT_TIMEOUT);
                 let tls = tls.ca_certificate(Certificate::from_pem(&self.certificate_authority));
                 endpoint
                     .tls_config(
@@ -126,8 +126,8 @@ impl Context {
             _ => return Err(ClientError::Server(server)),
         };
         endpoint
-            .connect_timeout(CONNECT_PATIENCE)
-            .http2_keep_alive_interval(CONNECT_PATIENCE)
+            .connect_timeout(CONNECT_TIMEOUT)
+            .http2_keep_alive_interval(CONNECT_TIMEOUT)
             .connect()
             .await
             .map_err(unreachable)

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bulkhead_backends::control::{Client, ControlError, Request, Status};
 use bulkhead_backends::domain::runner;
-use bulkhead_backends::supervisor::{CLERK_ARGS, DEPUTY_ARGS};
+use bulkhead_backends::supervisor::{DEPUTY_ARGS, FD_STORE_ARGS};
 use bulkhead_backends::tender;
 use bulkhead_host::locked;
 use bulkhead_host::process::{self, Process};
@@ -76,13 +76,13 @@ fn status_line(proc: &Path, name: &str) -> Vec<String> {
     line.split_whitespace().map(Into::into).collect()
 }
 
-pub fn clerks(control: &Path) -> Vec<Process> {
-    children(control, &[CLERK_ARGS])
+pub fn store_processes(control: &Path) -> Vec<Process> {
+    children(control, &[FD_STORE_ARGS])
 }
 
 /// All the processes of one backend, for when its supervisor cannot be asked.
 pub fn processes(control: &Path) -> Vec<Process> {
-    let mut found = children(control, &[tender::ARGS, runner::ARGS, DEPUTY_ARGS, CLERK_ARGS]);
+    let mut found = children(control, &[tender::ARGS, runner::ARGS, DEPUTY_ARGS, FD_STORE_ARGS]);
     // The first supervisor has the arguments that someone typed, so it is known by its children.
     let parents: BTreeSet<_> =
         found.iter().filter_map(|child| child.status_field("PPid")).collect();
@@ -97,7 +97,7 @@ pub fn processes(control: &Path) -> Vec<Process> {
 }
 
 /// Asks those that are discovered and those that are expected. The latter have names even if they are silent.
-pub fn survey(expected: BTreeMap<PathBuf, String>, request: &Request) -> Vec<Member> {
+pub fn ask_all(expected: BTreeMap<PathBuf, String>, request: &Request) -> Vec<Member> {
     let mut all: BTreeMap<_, _> = discover().into_iter().map(|control| (control, None)).collect();
     all.extend(expected.into_iter().map(|(control, name)| (control, Some(name))));
     ask(all, request)

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use bulkhead_host::process::Process;
 use rustix::process::Signal;
 
-const START_PATIENCE: Duration = Duration::from_secs(60);
-const STOP_PATIENCE: Duration = Duration::from_secs(10);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// It is stopped when this is dropped.
 pub struct LocalProcess {
@@ -20,7 +20,7 @@ impl LocalProcess {
     pub fn start(command: &mut Command, mut is_ready: impl FnMut() -> bool) -> io::Result<Self> {
         let child = command.spawn()?;
         let mut local = Self { process: Process::open(child.id() as i32)?, child };
-        let deadline = Instant::now() + START_PATIENCE;
+        let deadline = Instant::now() + START_TIMEOUT;
         while !is_ready() {
             if local.process.ends_within(Duration::from_millis(2)) || Instant::now() > deadline {
                 return Err(io::Error::other(format!("it did not start ({})", local.stop()?)));
@@ -33,7 +33,7 @@ impl LocalProcess {
     pub fn stop(&mut self) -> io::Result<ExitStatus> {
         for signal in [Signal::TERM, Signal::TERM, Signal::KILL] {
             self.process.signal(signal);
-            if self.process.ends_within(STOP_PATIENCE) {
+            if self.process.ends_within(STOP_TIMEOUT) {
                 break;
             }
         }

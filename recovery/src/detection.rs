@@ -94,7 +94,7 @@ impl Detector {
     }
 
     /// How long the next look can wait while an answer is owed. The first starts the count, and the last ends it.
-    pub fn patience(&self) -> Duration {
+    pub fn timeout(&self) -> Duration {
         let left =
             |stall: &Stall| self.hang_budget.checked_sub(stall.spent).unwrap_or(CHECK_INTERVAL);
         self.stall

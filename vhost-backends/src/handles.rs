@@ -3,48 +3,48 @@
 use std::io;
 
 use bulkhead_host::ipc::Fd;
-use bulkhead_host::ipc::fd_slot::Notice;
+use bulkhead_host::ipc::fd_slot::FdSlotReader;
 use bulkhead_host::process::Process;
 use bulkhead_host::{lock, memory};
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
 
-use crate::domain::DomainKit;
+use crate::domain::DomainHandles;
 use crate::services::blk::DiskImage;
 use crate::services::fs::SharedDirectory;
 use crate::shared::config::BackendConfig;
-use crate::shared::state::SharedBoard;
+use crate::shared::state::SharedState;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Kit {
+pub struct BackendHandles {
     pub config: BackendConfig,
     pub disk: Option<DiskImage>,
     pub share: Option<SharedDirectory>,
-    pub domain: Option<DomainKit>,
-    pub board: Fd,
+    pub domain: Option<DomainHandles>,
+    pub shared: Fd,
     pub roles: Roles,
-    /// An eventfd that tells the tender to read the board.
+    /// An eventfd that tells the tender to read the shared state.
     pub bell: Fd,
-    /// The [`crate::shared::port_table::Roster`].
-    pub roster: Notice,
+    /// The [`crate::shared::port_table::PortTable`].
+    pub port_table: FdSlotReader,
 }
 
-impl Kit {
+impl BackendHandles {
     pub fn new(
         config: BackendConfig,
         disk: Option<DiskImage>,
         share: Option<SharedDirectory>,
-        roster: Notice,
+        port_table: FdSlotReader,
     ) -> io::Result<Self> {
         Ok(Self {
-            domain: config.domain.as_ref().map(|_| DomainKit::new()).transpose()?,
+            domain: config.domain.as_ref().map(|_| DomainHandles::new()).transpose()?,
             config,
             disk,
             share,
-            board: SharedBoard::create("bulkhead-board")?.file().clone(),
+            shared: SharedState::create("bulkhead-state")?.file().clone(),
             roles: Roles(memory::anonymous_file("bulkhead-roles", 0)?),
             bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into(),
-            roster,
+            port_table,
         })
     }
 
@@ -92,8 +92,8 @@ impl Roles {
 /// A new tender's orders. It answers with a `Result<Readiness, String>`, waits for `()`, and sends
 /// `()` once it is the standby.
 #[derive(Serialize, Deserialize)]
-pub struct Brief {
-    pub kit: Kit,
+pub struct TenderInit {
+    pub handles: BackendHandles,
     pub revision: u64,
     /// Without one, the image that the tender's own binary embeds.
     pub image: Option<Fd>,

@@ -1,7 +1,7 @@
 //! The host side of a service.
 //!
 //! A backend is a [`supervisor`] and its deputy, which are not confined and see no tenant, and a
-//! [`tender`] and its standby, which are confined and do. They share a `Kit` of descriptors.
+//! [`tender`] and its standby, which are confined and do. They share a `BackendHandles` of descriptors.
 
 pub mod domain;
 #[cfg(any(test, feature = "fuzz"))]

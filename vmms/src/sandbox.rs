@@ -10,7 +10,7 @@ use bulkhead_abi::Window;
 use bulkhead_abi::blk::{LAYERS_IN_WINDOW, Layers, MAX_PASSPHRASE_BYTES, SCRATCH_IN_WINDOW};
 use bulkhead_abi::entry::Phase;
 use bulkhead_host::clock::CpuClock;
-use bulkhead_host::ipc::{Fd, ParcelError};
+use bulkhead_host::ipc::{Fd, IpcError};
 use bulkhead_host::memory::{self, Shared, Sharing};
 use bulkhead_host::process::await_readable;
 use bulkhead_host::sandbox::confine::{Confinement, Syscalls};
@@ -47,7 +47,7 @@ pub enum VmmError {
     #[error("KVM refused to {0}")]
     Kvm(&'static str, #[source] kvm_ioctls::Error),
     #[error("the launcher of component processes failed")]
-    Launcher(#[from] ParcelError),
+    Launcher(#[from] IpcError),
     #[error("the image did not boot: {0}")]
     Boot(String),
     #[error("the snapshot is damaged")]

@@ -52,11 +52,11 @@ pub enum Format {
     Luks,
 }
 
-/// What a generation is for. Any but the first is a survey: it gets one request, with no buffers,
-/// and completes it with a complaint or with the layers filled in.
+/// What a generation is for. Any but the first is an image job: it gets one request, with no buffers,
+/// and completes it with an error message or with the layers filled in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::FromRepr)]
 #[repr(u8)]
-pub enum Errand {
+pub enum ImageJobKind {
     Serve,
     /// Checks and unlocks every layer, and then does as `Tidy`.
     Open,
@@ -74,8 +74,8 @@ pub enum Errand {
     Extend,
 }
 
-impl Errand {
-    /// If not, the layers keep the keys that an earlier survey found.
+impl ImageJobKind {
+    /// If not, the layers keep the keys that an earlier image job found.
     pub fn unlocks(self) -> bool {
         !matches!(self, Self::Tidy | Self::Grow | Self::Extend)
     }
@@ -88,7 +88,7 @@ impl Errand {
 #[derive(Debug, Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct DiskSettings {
-    /// In a survey, the size to grow to, or zero.
+    /// In an image job, the size to grow to, or zero.
     pub bytes: u64,
     pub block_bytes: u32,
     pub read_only: u32,
@@ -99,12 +99,12 @@ pub struct DiskSettings {
     pub passphrase_bytes: u32,
     /// Zero for a raw disk, which needs no [`DiskPage`].
     pub layers: u8,
-    pub errand: u8,
+    pub kind: u8,
     pub reserved: [u8; 10],
 }
 
 /// One file, whose resource number is its place among the layers. The host gives `format` and
-/// `file_bytes`. A survey finds the rest, so that no later generation has a header to read or a key to derive.
+/// `file_bytes`. An image job finds the rest, so that no later generation has a header to read or a key to derive.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Layer {
@@ -173,10 +173,10 @@ pub struct DiskPage {
     pub scratch: [AtomicU64; SCRATCH_BYTES / 8],
     /// The component moves it when a request that waits may be able to go on.
     pub wakes: Line,
-    /// Moves with each new `complaint`.
-    pub complaints: Line,
+    /// Moves with each new `error_message`.
+    pub error_count: Line,
     /// What is wrong with the image, as text up to the first zero byte.
-    pub complaint: [AtomicU64; 32],
+    pub error_message: [AtomicU64; 32],
     pub layers: Layers,
     /// As it was when the generation was configured.
     pub journal: [[AtomicU64; 2]; JOURNAL_RECORDS],

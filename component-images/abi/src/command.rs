@@ -25,7 +25,7 @@ pub enum Op {
     Fill,
     /// The command is a [`crate::net::Forward`].
     Forward,
-    /// A [`crate::fs::Order`] is on the request's desk.
+    /// A [`crate::fs::Order`] is in the request's mailbox.
     Order,
     /// From the disk into the scratch of the [`crate::blk::DiskPage`], at `start`.
     Load,
@@ -43,11 +43,11 @@ pub enum Op {
     Wait,
     /// Sets the journal's record number `resource` to [`Call::record`].
     Note,
-    /// In a survey: sets the disk's length to `offset`.
+    /// In an image job: sets the disk's length to `offset`.
     SetLength,
-    /// In a survey: the outcome's `offset` is the next that is not in a hole.
+    /// In an image job: the outcome's `offset` is the next that is not in a hole.
     SkipHole,
-    /// In a survey: these bytes of the scratch are the volume's at `offset`.
+    /// In an image job: these bytes of the scratch are the volume's at `offset`.
     Emit,
 }
 

@@ -13,7 +13,7 @@ use crate::{Command, MAX_PORTS, PortPage};
 
 pub const SERVICE: &str = "net";
 
-/// A request's head and its annex. These are delivered from the copy that the component saw.
+/// A request's head and its inline data. These are delivered from the copy that the component saw.
 pub const INSPECTED_BYTES: usize = 96;
 
 /// The longest frame that awaits segmentation: IPv6's longest payload, and the headers before it.
@@ -127,7 +127,7 @@ pub struct Forward {
 
 impl Forward {
     pub const NOBODY: u16 = u16::MAX;
-    /// The request's annex begins with a [`PortSet`].
+    /// The request's inline data begins with a [`PortSet`].
     pub const MANY: u16 = u16::MAX - 1;
     /// Features that no port has.
     pub const ONLY_REWRITTEN: u64 = u64::MAX;

@@ -5,7 +5,7 @@ use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use zerocopy::FromBytes;
 
 use crate::blk::{self, DiskPage};
-use crate::fs::{Desk, Message};
+use crate::fs::{Mailbox, Message};
 use crate::{MAX_IN_FLIGHT, MAX_PORTS, RECORDS_PER_PORT, Ring, slot_of};
 
 pub const PANIC_BYTES: usize = 256;
@@ -60,7 +60,7 @@ pub struct Window {
     /// Moves whenever a port comes, goes or is set up anew.
     pub port_changes: Line,
     /// For each request, what does not fit its event or its command.
-    annexes: [[AtomicU64; 8]; MAX_IN_FLIGHT],
+    inline_data: [[AtomicU64; 8]; MAX_IN_FLIGHT],
     pub ports: [PortPage; MAX_PORTS],
     /// The readable bytes of the one request that is [`crate::Request::in_scratch`].
     pub scratch_in: [AtomicU64; SCRATCH_IN_BYTES / 8],
@@ -68,7 +68,7 @@ pub struct Window {
     pub scratch_out: [AtomicU64; SCRATCH_OUT_BYTES / 8],
     /// A share's [`crate::fs::ShareSettings`].
     pub share: Message,
-    desks: [Desk; MAX_IN_FLIGHT],
+    mailboxes: [Mailbox; MAX_IN_FLIGHT],
     pub disk: DiskPage,
 }
 
@@ -79,12 +79,12 @@ const _: () = assert!(
 );
 
 impl Window {
-    pub fn annex(&self, request: u64) -> &[AtomicU64; 8] {
-        &self.annexes[slot_of(request) % MAX_IN_FLIGHT]
+    pub fn inline_data(&self, request: u64) -> &[AtomicU64; 8] {
+        &self.inline_data[slot_of(request) % MAX_IN_FLIGHT]
     }
 
-    pub fn desk(&self, request: u64) -> &Desk {
-        &self.desks[slot_of(request) % MAX_IN_FLIGHT]
+    pub fn mailbox(&self, request: u64) -> &Mailbox {
+        &self.mailboxes[slot_of(request) % MAX_IN_FLIGHT]
     }
 
     /// Prepares for a new generation, while no component runs.

@@ -133,8 +133,8 @@ impl Host {
         self.page.scratch[at / 8..][..len / 8].iter().for_each(|word| word.store(0, Relaxed));
     }
 
-    pub fn complain(&self, words: impl Display) {
-        store_bytes(&self.page.complaint, (words.to_string() + "\0").as_bytes());
-        self.page.complaints.fetch_add(1, Release);
+    pub fn report_error(&self, words: impl Display) {
+        store_bytes(&self.page.error_message, (words.to_string() + "\0").as_bytes());
+        self.page.error_count.fetch_add(1, Release);
     }
 }

@@ -8,12 +8,12 @@ extern crate alloc;
 
 mod error;
 mod host;
+mod image_job;
 pub mod luks;
 pub mod qcow2;
 mod raw;
 #[cfg(any(test, feature = "rig"))]
 pub mod rig;
-mod survey;
 mod turns;
 mod volume;
 mod wire;
@@ -24,7 +24,7 @@ use alloc::vec::Vec;
 use core::pin::Pin;
 use core::task::{Context, Poll, Waker};
 
-use bulkhead_abi::blk::{DiskPage, DiskSettings, Errand};
+use bulkhead_abi::blk::{DiskPage, DiskSettings, ImageJobKind};
 use bulkhead_abi::{Call, Command, HostError, Op, Request, Settings, slot_of};
 use bulkhead_runtime::Service;
 use zerocopy::transmute;
@@ -78,7 +78,7 @@ impl Service for Storage {
     fn request(&mut self, request: &Request) -> Command {
         let Some(volume) = self.volume.clone() else { return self.blk.request(request) };
         let host = Rc::clone(&volume.host);
-        let task: Task = if self.settings.errand == Errand::Serve as u8 {
+        let task: Task = if self.settings.kind == ImageJobKind::Serve as u8 {
             let command = self.blk.request(request);
             match Op::from_repr(command.call.op) {
                 Some(op @ (Op::Read | Op::Write | Op::Punch | Op::Zero)) => {
@@ -87,7 +87,7 @@ impl Service for Storage {
                 _ => return command,
             }
         } else {
-            Box::pin(survey::run(Rc::clone(&host), self.settings, request.id))
+            Box::pin(image_job::run(Rc::clone(&host), self.settings, request.id))
         };
         self.advance(&host, request.id, task)
     }

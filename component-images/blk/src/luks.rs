@@ -72,7 +72,7 @@ pub(crate) enum Cipher {
 }
 
 impl Cipher {
-    /// Of a key that a survey has found.
+    /// Of a key that an image job has found.
     pub fn of(key: &Key, key_bytes: u8) -> Option<Self> {
         let bytes: [u8; MAX_KEY_BYTES] = transmute!(key.each_ref().map(|word| word.load(Relaxed)));
         Self::new(&bytes[..key_bytes.into()])

@@ -7,7 +7,7 @@ use core::task::Poll;
 
 use bulkhead_abi::Request;
 use bulkhead_abi::fs::{
-    Desk, Errno, FileCall, FileOp, Handle, MAX_NAME_BYTES, Name, Order, Outcome, Owner, Payload,
+    Errno, FileCall, FileOp, Handle, MAX_NAME_BYTES, Mailbox, Name, Order, Outcome, Owner, Payload,
     ShareSettings, load_bytes,
 };
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -30,7 +30,7 @@ macro_rules! answer {
 pub(crate) use answer;
 
 pub struct Exchange {
-    desk: &'static Desk,
+    mailbox: &'static Mailbox,
     pub settings: Rc<ShareSettings>,
     /// What `INIT` agreed on, or zero before it.
     pub options: u64,
@@ -48,17 +48,21 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub fn new(desk: &'static Desk, settings: Rc<ShareSettings>, request: &Request) -> Self {
-        let start = load_bytes(&desk.request, size_of::<InHeader>().min(request.readable as usize));
+    pub fn new(mailbox: &'static Mailbox, settings: Rc<ShareSettings>, request: &Request) -> Self {
+        let start =
+            load_bytes(&mailbox.request, size_of::<InHeader>().min(request.readable as usize));
         let header = InHeader::read_from_bytes(&start).unwrap_or_default();
         let wanted = match Opcode::from_repr(header.opcode) {
             Some(Opcode::Write) => size_of::<InHeader>() + size_of::<Transfer>(),
             _ => usize::MAX,
         };
         Self {
-            bytes: load_bytes(&desk.request, wanted.min(header.len.min(request.readable) as usize)),
-            options: desk.options.load(Relaxed),
-            desk,
+            bytes: load_bytes(
+                &mailbox.request,
+                wanted.min(header.len.min(request.readable) as usize),
+            ),
+            options: mailbox.options.load(Relaxed),
+            mailbox,
             settings,
             header,
             readable: request.readable,
@@ -124,7 +128,7 @@ impl Exchange {
     }
 
     pub async fn order(&self, order: Order) -> Outcome {
-        self.desk.message.write(&order);
+        self.mailbox.message.write(&order);
         let mut is_answered = false;
         let answered =
             |_: &mut core::task::Context| match core::mem::replace(&mut is_answered, true) {
@@ -132,7 +136,7 @@ impl Exchange {
                 false => Poll::Pending,
             };
         core::future::poll_fn(answered).await;
-        self.desk.message.read().expect("the tender wrote an outcome")
+        self.mailbox.message.read().expect("the tender wrote an outcome")
     }
 
     pub async fn call(&self, on: Handle, op: FileOp) -> Outcome {
@@ -179,6 +183,6 @@ impl Exchange {
             true => Default::default(),
             false => ([header.as_bytes(), &self.reply].concat(), written),
         };
-        self.desk.message.write(&Order::Complete { reply, written, counts: self.counts });
+        self.mailbox.message.write(&Order::Complete { reply, written, counts: self.counts });
     }
 }

@@ -36,7 +36,7 @@ const EARLY_INTERRUPTS: usize = 64;
 /// A request as its tenant names it: by its port, and its number there.
 type Unique = (u16, u64);
 
-/// Each poll leaves one order on the request's desk.
+/// Each poll leaves one order in the request's mailbox.
 struct Task {
     id: u64,
     unique: Unique,
@@ -93,7 +93,7 @@ impl Service for Files {
 
     fn request(&mut self, request: &Request) -> Command {
         let settings = self.settings.clone().expect("the tender wrote the settings");
-        let mut exchange = Exchange::new(self.window.desk(request.id), settings, request);
+        let mut exchange = Exchange::new(self.window.mailbox(request.id), settings, request);
         let slot = slot_of(request.id);
         self.tasks.resize_with(self.tasks.len().max(slot + 1), || None);
         self.tasks[slot] = None;

@@ -71,7 +71,7 @@ impl Exchange {
         Ok(())
     }
 
-    /// What does not fit the desk is fetched in pieces.
+    /// What does not fit the mailbox is fetched in pieces.
     pub async fn forget_many(&mut self) -> Served {
         let [count, _]: [u32; 2] = self.take()?;
         let mut left = count;

@@ -36,16 +36,16 @@ impl Bench {
     }
 
     fn offer(&mut self, id: u64, bytes: &[u8], writable: u32) -> Order {
-        let desk = self.1.desk(id);
-        desk.options.store(u64::MAX, Relaxed);
-        store_bytes(&desk.request, bytes);
+        let mailbox = self.1.mailbox(id);
+        mailbox.options.store(u64::MAX, Relaxed);
+        store_bytes(&mailbox.request, bytes);
         self.0.request(&Request {
             id,
             readable: bytes.len() as u32,
             writable,
             ..Request::default()
         });
-        desk.message.read().unwrap()
+        mailbox.message.read().unwrap()
     }
 
     fn send(&mut self, id: u64, opcode: u32, uid: u32, body: &[u8]) -> Order {
@@ -61,9 +61,9 @@ impl Bench {
     }
 
     fn answer(&mut self, id: u64, outcome: &Outcome) -> Order {
-        self.1.desk(id).message.write(outcome);
+        self.1.mailbox(id).message.write(outcome);
         self.0.outcome(Call { request: id, ..Call::default() }, Ok(()));
-        self.1.desk(id).message.read().unwrap()
+        self.1.mailbox(id).message.read().unwrap()
     }
 }
 

@@ -73,7 +73,7 @@ impl Engine {
 
 /// All that the daemon's start depends on, so all that its snapshot's key needs.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Brief {
+pub struct EngineInit {
     pub engine: Engine,
     pub read_only: bool,
     /// A disk's.
@@ -91,7 +91,7 @@ pub struct Data<'a> {
     pub is_in_vm: bool,
 }
 
-impl Brief {
+impl EngineInit {
     /// Also writes any file that they name into the daemon's directory.
     pub fn arguments(&self, data: &Data, dir: &Path) -> io::Result<Vec<String>> {
         let Self { read_only, block_bytes, .. } = *self;

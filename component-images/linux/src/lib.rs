@@ -29,7 +29,7 @@ pub enum InitError {
     #[error("the image's init has window version {0}, and this program {VERSION}; run `bulkhead image build` again", VERSION = window::VERSION)]
     Version(u64),
     #[error(transparent)]
-    Nonsense(#[from] queue::Nonsense),
+    ProtocolViolation(#[from] queue::ProtocolViolation),
     #[error(transparent)]
     Json(#[from] serde_json::Error),
     #[error(transparent)]

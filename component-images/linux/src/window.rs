@@ -70,8 +70,8 @@ pub enum Word {
 
 #[derive(Debug, Clone, Copy)]
 pub enum Text {
-    /// The [`crate::engine::Brief`], as JSON.
-    Brief = 1,
+    /// The [`crate::engine::EngineInit`], as JSON.
+    EngineInit = 1,
     Entropy,
     /// The [`crate::frontend::Offer`] of the daemon, as JSON.
     Offer,

@@ -53,9 +53,10 @@ impl Switch {
         let bytes = if request.in_scratch {
             scratch::read(self.window, &mut self.input, request.readable as usize)
         } else {
-            let annex = self.window.annex(request.id).each_ref().map(|word| word.load(Relaxed));
+            let inline_data =
+                self.window.inline_data(request.id).each_ref().map(|word| word.load(Relaxed));
             inspected[0] = request.head;
-            inspected[1..].as_flattened_mut().copy_from_slice(annex.as_bytes());
+            inspected[1..].as_flattened_mut().copy_from_slice(inline_data.as_bytes());
             inspected.as_flattened()
         };
         let (header, head) = bytes[..bytes.len().min(request.readable as usize)]

@@ -79,7 +79,7 @@ impl Table {
         }) {
             receivers[usize::from(port / 64)] |= 1 << (port % 64);
         }
-        for (word, bits) in self.window.annex(request.id).iter().zip(receivers) {
+        for (word, bits) in self.window.inline_data(request.id).iter().zip(receivers) {
             word.store(bits, Relaxed);
         }
         Forward::MANY

@@ -57,7 +57,7 @@ impl Bench {
         bytes.resize(bytes.len().max(96).next_multiple_of(8), 0);
         let words = bytes.as_chunks().0.iter().map(|chunk| u64::from_ne_bytes(*chunk));
         let (place, skipped) =
-            if in_scratch { (&window.scratch_in[..], 0) } else { (&window.annex(0)[..], 4) };
+            if in_scratch { (&window.scratch_in[..], 0) } else { (&window.inline_data(0)[..], 4) };
         place.iter().zip(words.skip(skipped)).for_each(|(word, value)| word.store(value, Relaxed));
         let head = *bytes.first_chunk().unwrap();
         let request =
@@ -84,7 +84,7 @@ impl Bench {
     }
 
     fn flooded(&self) -> u64 {
-        self.0.window.annex(0)[0].load(Relaxed)
+        self.0.window.inline_data(0)[0].load(Relaxed)
     }
 }
 

@@ -7,7 +7,7 @@ use bulkhead_backends::control::Fault;
 use bulkhead_e2e::backend::{Site, WITH_HEARTBEATS};
 use bulkhead_e2e::client::{BLOCK_BYTES, DiskClient, Operation};
 use bulkhead_e2e::engine::QSD;
-use bulkhead_e2e::{PATIENCE, peer};
+use bulkhead_e2e::{TIMEOUT, peer};
 use bulkhead_host::process::Process;
 
 use crate::table::{AFTERMATH, Reach, SAMPLE, Table, interleave};
@@ -54,7 +54,7 @@ impl Loader {
                 self.client.submit(slot, self.operation, self.next, self.run);
                 in_flight += 1;
             }
-            self.client.reap(PATIENCE, &mut completed);
+            self.client.reap(TIMEOUT, &mut completed);
             assert!(!completed.is_empty() && completed.iter().all(|&(_, succeeded)| succeeded));
             let now = Instant::now();
             (in_flight, requests) =

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use bulkhead::statistics::percentile;
 use bulkhead_backends::control::Fault;
-use bulkhead_e2e::PATIENCE;
+use bulkhead_e2e::TIMEOUT;
 use bulkhead_e2e::backend::{Backend, Site, WITH_HEARTBEATS};
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::dpdk::testpmd;
@@ -72,7 +72,7 @@ impl Client {
         let mut last = start;
         loop {
             let (arrived, now) = (self.turn(), Instant::now());
-            assert!(now - last < PATIENCE, "no frame comes");
+            assert!(now - last < TIMEOUT, "no frame comes");
             if arrived > 0 {
                 (frames, longest_gap, last) = (frames + arrived, longest_gap.max(now - last), now);
                 if is_over(now) {
@@ -113,7 +113,7 @@ fn start_dpdk(site: &Site) -> Console {
         &[device(0), device(1)],
         &["--forward-mode=io", "--no-lsc-interrupt", "--disable-link-check", "--no-flush-rx"],
     );
-    dpdk.expect("Press enter to exit", PATIENCE);
+    dpdk.expect("Press enter to exit", TIMEOUT);
     dpdk
 }
 

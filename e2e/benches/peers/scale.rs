@@ -24,7 +24,7 @@ const BUSY: usize = 16;
 const IDLE_SPELL: Duration = Duration::from_secs(10);
 const VOLUME_BYTES: usize = 16 << 20;
 
-/// A keeper has no memory of its own, and never runs.
+/// An address-space holder has no memory of its own, and never runs.
 fn processes(status: &Status) -> Vec<Process> {
     let pids = [
         Some(status.supervisor_pid),

@@ -9,7 +9,7 @@ use bulkhead_e2e::backend::{Backend, WITH_HEARTBEATS};
 use bulkhead_e2e::tenant::{
     Descriptor, HEAP, INDIRECT, MEMORY_BYTES, NEXT, QUEUE_SIZE, Tenant, WRITE, header, jam,
 };
-use bulkhead_e2e::{PATIENCE, eventually};
+use bulkhead_e2e::{TIMEOUT, eventually};
 use vhost::vhost_user::VhostUserFrontend;
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo};
 use virtio_bindings::virtio_blk::*;
@@ -109,7 +109,7 @@ fn a_bad_message_ends_its_connection() {
     ];
     for (words, complaint) in messages {
         let mut socket = UnixStream::connect(&backend.socket).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket.write_all(words.as_bytes()).unwrap();
         assert_eq!(socket.read(&mut [0]).unwrap(), 0);
         assert_has(&backend.status().last_port_error.unwrap(), complaint);

@@ -18,7 +18,7 @@ use crate::objects::volume;
 use crate::volumes::base;
 
 const IMAGE: &str = "BULKHEAD_CLOUD_IMAGE";
-const BOOT_PATIENCE: Duration = Duration::from_secs(240);
+const BOOT_TIMEOUT: Duration = Duration::from_secs(240);
 
 crate::tests! {
     debian_installs_packages_through_faults_and_its_snapshot_boots
@@ -45,7 +45,7 @@ impl<'a> Guest<'a> {
                 + &manifest("Machine", &format!("name: {name}"), &spec)),
         );
         daemon.wait(&format!("machine/{name}"), "condition=Ready");
-        let (guest, deadline) = (Self { daemon, address }, Instant::now() + BOOT_PATIENCE);
+        let (guest, deadline) = (Self { daemon, address }, Instant::now() + BOOT_TIMEOUT);
         while !guest.ssh("true").output().unwrap().status.success() {
             assert!(Instant::now() < deadline, "{}", daemon.run(&format!("logs {name}")));
             // A refused connection costs nothing to try, and there is no state to wait for.

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 
 use bulkhead_e2e::backend::{Backend, Site, bulkhead, launch, program};
 use bulkhead_e2e::tenant::Tenant;
-use bulkhead_e2e::{PATIENCE, eventually, run};
+use bulkhead_e2e::{TIMEOUT, eventually, run};
 use serde_json::{Value, json};
 
 crate::tests! {
@@ -239,7 +239,7 @@ fn status_and_chaos_report_each_recovery() {
 fn readiness_is_signalled_once_the_port_answers() {
     let site = Site::default();
     let manager = UnixDatagram::bind(site.path("notify")).unwrap();
-    manager.set_read_timeout(Some(PATIENCE)).unwrap();
+    manager.set_read_timeout(Some(TIMEOUT)).unwrap();
     let mut command = site.command(&[]);
     command.env("NOTIFY_SOCKET", site.path("notify"));
     let backend = site.serve_with(command);

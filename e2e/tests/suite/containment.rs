@@ -18,7 +18,7 @@ crate::tests! {
     a_hostile_microvm_reaches_nothing [Kvm],
     a_hostile_process_reaches_nothing,
     the_tender_and_its_helpers_are_confined [Root],
-    the_supervisor_believes_no_number_on_the_board [Root],
+    the_supervisor_believes_no_number_on_the_shared [Root],
 }
 
 const CANARY: u8 = 0xc5;
@@ -97,7 +97,7 @@ fn the_tender_and_its_helpers_are_confined() {
     tenant.write(0, &[1; 512]);
     let status = backend.await_whole();
     let helpers = children(status.tender_pid);
-    assert_eq!(helpers.len(), 2, "a keeper and a launcher");
+    assert_eq!(helpers.len(), 2, "an address-space holder and a launcher");
     for pid in
         [status.tender_pid, status.standby_pid, status.component_pid].into_iter().chain(helpers)
     {
@@ -118,7 +118,7 @@ fn the_tender_and_its_helpers_are_confined() {
     assert_eq!(fs::read_dir(format!("{component}/fd")).unwrap().count(), 2);
 }
 
-fn the_supervisor_believes_no_number_on_the_board() {
+fn the_supervisor_believes_no_number_on_the_shared() {
     let switch = Backend::switch(2, &["--isolation", "process"]);
     let status = switch.await_whole();
     assert!(status.component_pid.is_some());
@@ -126,24 +126,24 @@ fn the_supervisor_believes_no_number_on_the_board() {
         Process::open(pid.unwrap()).unwrap().signal(rustix::process::Signal::STOP);
     }
     let open = fs::read_dir(format!("/proc/{}/fd", status.tender_pid.unwrap())).unwrap().flatten();
-    let is_board = |fd: &std::path::PathBuf| {
-        fs::read_link(fd).is_ok_and(|to| to.to_string_lossy().contains("bulkhead-board"))
+    let is_state = |fd: &std::path::PathBuf| {
+        fs::read_link(fd).is_ok_and(|to| to.to_string_lossy().contains("bulkhead-state"))
     };
-    let board = open.map(|fd| fd.path()).find(is_board).unwrap();
-    let board = fs::File::options().write(true).open(board).unwrap();
+    let shared = open.map(|fd| fd.path()).find(is_state).unwrap();
+    let shared = fs::File::options().write(true).open(shared).unwrap();
 
     // Neither is the component's. One whose low byte reads as "stopped" would end the backend.
     let others = [status.supervisor_pid, status.deputy_pid.unwrap()].map(|pid| pid as u64);
     let others = others.into_iter().filter(|&pid| pid as u8 != State::Stopped as u8);
     // The ports' ids are 1 and 2, and a port's numbers count only beside its id.
     for word in others.chain([1, 2, u64::MAX, 1 << 63]) {
-        let words = board.metadata().unwrap().len() as usize / 8;
-        board.write_all_at(&word.to_ne_bytes().repeat(words), 0).unwrap();
+        let words = shared.metadata().unwrap().len() as usize / 8;
+        shared.write_all_at(&word.to_ne_bytes().repeat(words), 0).unwrap();
         for request in [Request::Status, Request::Measure] {
             let now = switch.ask(&request);
             assert_eq!((now.component_pid, now.supervisor_pid), (None, status.supervisor_pid));
         }
     }
     assert!(!switch.log().contains("panicked"));
-    switch.control.stop(true, bulkhead_e2e::PATIENCE).unwrap();
+    switch.control.stop(true, bulkhead_e2e::TIMEOUT).unwrap();
 }

@@ -100,7 +100,7 @@ fn long_transfers_work_on_a_disk_and_in_memory() {
         fastrand::Rng::with_seed(seed()).fill(client.buffer(0));
         for (slot, operation) in [Operation::Write, Operation::Read].into_iter().enumerate() {
             client.submit(slot, operation, 0, BYTES / BLOCK_BYTES);
-            client.reap(bulkhead_e2e::PATIENCE, &mut completed);
+            client.reap(bulkhead_e2e::TIMEOUT, &mut completed);
             assert_eq!(completed, [(slot, true)]);
         }
         let written = client.buffer(0).to_vec();

@@ -11,7 +11,7 @@ use bulkhead_e2e::engine::{await_spare, share_on};
 use bulkhead_e2e::fuse::{self, Attributes, ENTRY_BYTES, Message, Opened, ROOT, word};
 use bulkhead_e2e::mount::Mount;
 use bulkhead_e2e::qemu::QEMU;
-use bulkhead_e2e::{PATIENCE, eventually, run};
+use bulkhead_e2e::{TIMEOUT, eventually, run};
 use bulkhead_recovery::Failpoint;
 use libc::*;
 
@@ -266,7 +266,7 @@ fn a_volume_keeps_what_was_completed_and_is_never_formatted_twice() {
         mount.ok(&file.append(b"once"));
         mount.ok(&fuse::rename(ROOT, "new", ROOT, "moved", RENAME_NOREPLACE));
         mount.ok(&fuse::unlink(ROOT, "moved"));
-        assert!(tender.ends_within(PATIENCE));
+        assert!(tender.ends_within(TIMEOUT));
         assert_eq!(mount.ok(&file.read(0, 99)), b"once");
         [file.release(false), fuse::forget(file.node, 1)]
             .iter()

@@ -13,7 +13,7 @@ use bulkhead_e2e::fuse_disk::FuseDisk;
 use bulkhead_e2e::load::Load;
 use bulkhead_e2e::qemu::QEMU;
 use bulkhead_e2e::tenant::Tenant;
-use bulkhead_e2e::{PATIENCE, eventually, run};
+use bulkhead_e2e::{TIMEOUT, eventually, run};
 use bulkhead_host::process::Process;
 use bulkhead_linux::engine::Engine;
 use bulkhead_linux::queue::USED;
@@ -64,7 +64,7 @@ fn a_proxy_hides_restarts_of_a_daemon_that_loses_unflushed_writes() {
     for at in
         [Failpoint::RequestsCopied, Failpoint::CallsSubmitted, Failpoint::ReplyWritten].repeat(3)
     {
-        assert!(doom(&backend, at, 2).ends_within(PATIENCE));
+        assert!(doom(&backend, at, 2).ends_within(TIMEOUT));
         load.await_requests(500);
     }
     let (summary, status) = (load.finish(), backend.status());

@@ -78,7 +78,7 @@ fn a_standby_whose_component_died_idle_still_waits_for_the_fence() {
     race(&["--isolation", "process"], |backend, _| {
         let status = backend.await_whole();
         let component = children(status.standby_pid).into_iter().flat_map(children).next().unwrap();
-        assert!(kill(component).ends_within(bulkhead_e2e::PATIENCE));
+        assert!(kill(component).ends_within(bulkhead_e2e::TIMEOUT));
         kill(status.tender_pid);
         await_fault(backend);
     });

@@ -12,7 +12,7 @@ use bulkhead_e2e::backend::{Backend, Site, WITH_HEARTBEATS, kill};
 use bulkhead_e2e::fuse::{self, Attributes, Message, Opened, ROOT, word};
 use bulkhead_e2e::fuse_disk::{FuseDisk, LoopDevice};
 use bulkhead_e2e::mount::{Mount, Pending};
-use bulkhead_e2e::{PATIENCE, eventually};
+use bulkhead_e2e::{TIMEOUT, eventually};
 use bulkhead_recovery::Failpoint;
 use libc::*;
 use rustix::process::Signal;
@@ -35,7 +35,7 @@ crate::tests! {
     a_synchronous_append_in_doubt_is_made_durable [Mounts],
     a_long_batch_is_forgotten_whole_and_once,
     the_journal_holds_100000_files_and_then_empties [Descriptors(12_600)],
-    either_clerk_may_die_and_both_end_the_backend,
+    either_store_process_may_die_and_both_end_the_backend,
     after_total_loss_old_handles_mean_nothing,
 }
 
@@ -57,7 +57,7 @@ fn open_files_positions_and_options_outlive_every_process() {
 
         let kill_both = |pick: fn(&bulkhead_backends::control::Status) -> [Option<i32>; 2]| {
             let doomed = pick(&backend.await_whole()).map(kill);
-            assert!(doomed.iter().all(|process| process.ends_within(PATIENCE)));
+            assert!(doomed.iter().all(|process| process.ends_within(TIMEOUT)));
             backend.await_whole();
         };
         let faults: [&dyn Fn(); 7] = [
@@ -183,7 +183,7 @@ fn between_tenders(
         standby.main_thread().filter(|&(state, _)| state == 'T')
     });
     let pending = mount.submit(message);
-    assert!(tender.ends_within(PATIENCE));
+    assert!(tender.ends_within(TIMEOUT));
     meanwhile();
     standby.signal(Signal::CONT);
     pending
@@ -286,7 +286,7 @@ fn no_call_of_a_dead_generation_lands_late() {
         }
         let probe = mount.submit(&fuse::get_attributes(ROOT));
         assert!(
-            mount.tenant.try_collect(PATIENCE / 200).is_none()
+            mount.tenant.try_collect(TIMEOUT / 200).is_none()
                 && backend.status().generation == before.generation
         );
         disk.release();
@@ -468,13 +468,13 @@ fn the_journal_holds_100000_files_and_then_empties() {
     }
 }
 
-fn either_clerk_may_die_and_both_end_the_backend() {
+fn either_store_process_may_die_and_both_end_the_backend() {
     let mut backend = Backend::share(1, WITH_HEARTBEATS);
     let (mut mount, command) = (
         Mount::new(&backend.socket),
-        format!("bulkhead\0internal\0clerk\0{}\0", backend.control_socket.display()),
+        format!("bulkhead\0internal\0fd-store\0{}\0", backend.control_socket.display()),
     );
-    let clerks = || {
+    let store_processes = || {
         bulkhead_host::process::find(|proc| {
             fs::read_to_string(proc.join("cmdline")).is_ok_and(|found| found == command)
         })
@@ -486,8 +486,9 @@ fn either_clerk_may_die_and_both_end_the_backend() {
         .max_handles
         .div_ceil(backend.status().share.unwrap().max_open_files);
     let whole = || {
-        eventually("each shelf has two clerks", || {
-            Some(clerks()).filter(|clerks| clerks.len() == 2 * pairs as usize)
+        eventually("each fd store has two store processes", || {
+            Some(store_processes())
+                .filter(|store_processes| store_processes.len() == 2 * pairs as usize)
         })
     };
     let mut kept = Vec::new();
@@ -496,10 +497,10 @@ fn either_clerk_may_die_and_both_end_the_backend() {
             for _ in 0..30 * pairs {
                 let victim = fastrand::choice(whole()).unwrap();
                 victim.kill();
-                victim.ends_within(PATIENCE);
+                victim.ends_within(TIMEOUT);
             }
         });
-        // Files keep going onto the shelf, and off it.
+        // Files keep going onto the fd store, and off it.
         for number in (0u32..).take_while(|_| !killer.is_finished()) {
             let file = mount.create(ROOT, "file");
             mount.ok(&file.write(0, &number.to_le_bytes()));
@@ -517,13 +518,13 @@ fn either_clerk_may_die_and_both_end_the_backend() {
     await_share(&backend, "the rest are closed", |share| share.handles == 2 * kept.len() as u64);
 
     let all = whole();
-    all.iter().for_each(|clerk| clerk.signal(Signal::STOP));
-    all.iter().for_each(|clerk| clerk.kill());
+    all.iter().for_each(|store_process| store_process.signal(Signal::STOP));
+    all.iter().for_each(|store_process| store_process.kill());
     mount.tenant.await_disconnect();
     assert!(
-        backend.foreground.process.ends_within(PATIENCE)
+        backend.foreground.process.ends_within(TIMEOUT)
             && !backend.stop().success()
-            && backend.log().contains("both clerks")
+            && backend.log().contains("both store processes")
     );
 }
 

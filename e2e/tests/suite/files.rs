@@ -15,7 +15,7 @@ use bulkhead_e2e::backend::{Backend, Site, bulkhead, program};
 use bulkhead_e2e::fuse::{self, Attributes, ROOT, word};
 use bulkhead_e2e::fuse_disk::FuseDisk;
 use bulkhead_e2e::mount::Mount;
-use bulkhead_e2e::{PATIENCE, eventually, run, seed};
+use bulkhead_e2e::{TIMEOUT, eventually, run, seed};
 use libc::*;
 
 use crate::command_line::{assert_has, refusal};
@@ -314,7 +314,7 @@ fn a_slow_call_blocks_no_other_request() {
     let mut mount = Mount::new(&backend.socket);
     let file = mount.open(ROOT, "disk", O_RDWR);
     let slow = disk.stall(0, || mount.submit(&file.write(0, b"slow")));
-    let until = std::time::Instant::now() + PATIENCE / 60;
+    let until = std::time::Instant::now() + TIMEOUT / 60;
     while std::time::Instant::now() < until {
         assert_eq!(mount.ok(&file.read(1 << 20, 4)), [0; 4]);
     }
@@ -503,7 +503,7 @@ fn as_virtiofsd_it_serves_a_descriptor_and_ends_with_its_vmm() {
         mount.ok(&file.write(0, b"served"));
         drop(mount);
         assert!(
-            process.process.ends_within(PATIENCE)
+            process.process.ends_within(TIMEOUT)
                 && process.stop().unwrap().success() != is_killed_first
         );
         eventually("its control socket has gone", || (!site.control_socket.exists()).then_some(()));

@@ -10,7 +10,7 @@ use bulkhead::stage::guest;
 use bulkhead_backends::control::{Client, Fault};
 use bulkhead_e2e::backend::{Backend, Site, program};
 use bulkhead_e2e::qemu::{Console, QEMU, qemu_command};
-use bulkhead_e2e::{PATIENCE, eventually, run};
+use bulkhead_e2e::{TIMEOUT, eventually, run};
 use bulkhead_vmms::machine::{Host, Vmm};
 
 use crate::disk::slow_down;
@@ -57,7 +57,7 @@ fn boot(backend: &Backend) -> Console {
     ]);
     qemu.args(["-device", "vhost-user-blk-pci,chardev=disk,num-queues=2"]);
     let mut console = Console::spawn(qemu);
-    console.expect(guest::READY, PATIENCE);
+    console.expect(guest::READY, TIMEOUT);
     console
 }
 
@@ -96,7 +96,7 @@ fn a_guest_survives_pauses_and_reboots() {
     // Firmware and kernel negotiate anew on the same connection, the second time under load.
     for _ in 0..2 {
         tell_qemu("system_reset");
-        console.expect(guest::READY, PATIENCE);
+        console.expect(guest::READY, TIMEOUT);
         await_progress(&backend.control, 500);
     }
     console.assert_clean();

@@ -12,7 +12,7 @@ use bulkhead_e2e::client::{BLOCK_BYTES, DiskClient, Operation};
 use bulkhead_e2e::image::{self, QEMU_IMG, qemu_img};
 use bulkhead_e2e::load::Load;
 use bulkhead_e2e::tenant::Tenant;
-use bulkhead_e2e::{PATIENCE, run, seed};
+use bulkhead_e2e::{TIMEOUT, run, seed};
 use fastrand::Rng;
 
 use crate::command_line::{assert_has, refusal};
@@ -81,7 +81,7 @@ impl Scribe {
             let (disturbing, mut done) = (scope.spawn(disturb), Vec::new());
             while !disturbing.is_finished() || self.pending.iter().any(Option::is_some) {
                 (0..DEPTH).filter(|_| !disturbing.is_finished()).for_each(|slot| self.choose(slot));
-                self.client.reap(PATIENCE, &mut done);
+                self.client.reap(TIMEOUT, &mut done);
                 assert!(
                     !done.is_empty() || self.pending.iter().all(Option::is_none),
                     "requests hang"
@@ -287,7 +287,7 @@ fn a_discard_gives_the_space_back() {
     let backend = serve(site, "convert -f raw -O qcow2 first disk.img", QCOW2);
     let (mut client, mut done) = (DiskClient::connect(&backend.socket, 1, 1, 16 << 20), Vec::new());
     client.submit(0, Operation::Discard, 0, 4096);
-    client.reap(PATIENCE, &mut done);
+    client.reap(TIMEOUT, &mut done);
     assert!(done == [(0, true)] && backend.image.metadata().unwrap().blocks() * 512 < 1 << 20);
 }
 
@@ -352,7 +352,7 @@ fn a_disk_grows_under_load() {
                 run(&mut volume(&backend, "resize", size));
             }
             // The deputy knows the size too.
-            kill(Some(backend.status().supervisor_pid)).ends_within(PATIENCE);
+            kill(Some(backend.status().supervisor_pid)).ends_within(TIMEOUT);
             backend.await_whole();
             cause_faults(&backend, 1);
         });
@@ -363,7 +363,7 @@ fn a_disk_grows_under_load() {
         tenant.write((3 << 30) - 512, &[5; 512]);
         assert_eq!(tenant.read((3 << 30) - 512, 512), [5; 512]);
         drop(tenant);
-        assert_eq!(backend.control.stop(false, PATIENCE).unwrap(), None);
+        assert_eq!(backend.control.stop(false, TIMEOUT).unwrap(), None);
         backend.stop();
         if flags.contains("qcow2") {
             assert_eq!(
@@ -509,7 +509,9 @@ fn a_key_is_used_once_and_shown_nowhere() {
             .map(|entry| entry.path());
         let is_shown = |file: &std::path::PathBuf| {
             fs::read_link(file).is_ok_and(|name| {
-                ["snapshot", "board"].iter().any(|part| name.to_string_lossy().contains(part))
+                ["snapshot", "shared state"]
+                    .iter()
+                    .any(|part| name.to_string_lossy().contains(part))
             })
         };
         shown.extend(files.filter(is_shown).map(|file| fs::read(file).unwrap()));

@@ -11,7 +11,7 @@ use bulkhead_e2e::backend::{Site, bulkhead, program};
 use bulkhead_e2e::daemon::Daemon;
 use bulkhead_e2e::qemu::QEMU;
 use bulkhead_e2e::tenant::Tenant;
-use bulkhead_e2e::{PATIENCE, eventually, run};
+use bulkhead_e2e::{TIMEOUT, eventually, run};
 use bulkhead_host::process::Process;
 use rustix::process::Signal;
 
@@ -223,7 +223,7 @@ fn the_containers_daemon_may_die_and_its_stop_leaves_nothing() {
     tenant.write(0, &[1; 512]);
 
     entrypoint.process.signal(Signal::TERM);
-    assert!(entrypoint.process.ends_within(PATIENCE) && entrypoint.stop().unwrap().success());
+    assert!(entrypoint.process.ends_within(TIMEOUT) && entrypoint.stop().unwrap().success());
     eventually("no process is left", || daemon.processes().is_empty().then_some(()));
 }
 

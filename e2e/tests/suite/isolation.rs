@@ -12,10 +12,10 @@ use bulkhead_backends::control::Client;
 use bulkhead_e2e::backend::{Backend, Site, bulkhead, kill, launch, program};
 use bulkhead_e2e::daemon::Daemon;
 use bulkhead_e2e::qemu::QEMU;
-use bulkhead_e2e::{PATIENCE, eventually, run};
+use bulkhead_e2e::{TIMEOUT, eventually, run};
 use bulkhead_host::process::Process;
 use bulkhead_host::sandbox::confine::{Account, Confinement, Reservation};
-use bulkhead_host::sandbox::jail::{CELL_ARGS, Cell, Privilege};
+use bulkhead_host::sandbox::jail::{JAIL_ARGS, Jail, Privilege};
 use bulkhead_vmms::machine::{Launch, open_terminal};
 
 use crate::command_line::{assert_has, refusal};
@@ -79,7 +79,7 @@ fn backends_that_prefer_one_user_get_two() {
     // The same command attaches to each, and their deputies have kept the reservations.
     let stand_ins = [0, 1].map(|index| {
         backends[index].process.kill();
-        assert!(backends[index].process.ends_within(PATIENCE));
+        assert!(backends[index].process.ends_within(TIMEOUT));
         start(&twins[index])
     });
     eventually("both have attached", || {
@@ -160,13 +160,13 @@ fn a_backends_metrics_come_from_a_confined_process() {
         assert!(![0, field(status.tender_pid, "Uid")].contains(&field(exporter, "Uid")));
         let mut named = open_files(exporter).into_iter().filter(|file| file.starts_with('/'));
         assert!(named.all(|file| file == "/dev/null" || file.contains("metrics")));
-        assert!(kill(exporter).ends_within(PATIENCE));
+        assert!(kill(exporter).ends_within(TIMEOUT));
     }
     let exporter = Process::open(eventually("it is back", server).unwrap()).unwrap();
 
     // The port goes with the command, and the same command has it again.
     backend.foreground.process.kill();
-    assert!(exporter.ends_within(PATIENCE));
+    assert!(exporter.ends_within(TIMEOUT));
     backend.run_again();
     let address = eventually("the new command serves metrics", || {
         let log = backend.log();
@@ -181,7 +181,7 @@ fn an_engine_cannot_change_attributes_by_the_newest_calls() {
     let site = Site::default();
     let file = site.write("readable", b"");
     rustix::fs::setxattr(&file, "user.kept", b"1", rustix::fs::XattrFlags::empty()).unwrap();
-    let cell = Cell {
+    let jail = Jail {
         confinement: Confinement {
             account: Some(Account { uid: 4321, gid: 4321 }),
             landlock: true,
@@ -202,8 +202,8 @@ fn an_engine_cannot_change_attributes_by_the_newest_calls() {
     fs::create_dir(site.path("work")).unwrap();
     let mut engine = Command::new(program());
     engine
-        .args(CELL_ARGS)
-        .arg(serde_json::to_string(&cell).unwrap())
+        .args(JAIL_ARGS)
+        .arg(serde_json::to_string(&jail).unwrap())
         .current_dir(site.path("work"));
     engine.arg("--").arg(crate::needs::find_program("perl").unwrap()).args(["-e", script, &file]);
     assert_eq!(run(engine.env_clear()), "-1-1");

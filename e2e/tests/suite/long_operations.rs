@@ -13,7 +13,7 @@ use bulkhead_e2e::image::{self, QEMU_IMG, qemu_img};
 use bulkhead_e2e::load::Load;
 use bulkhead_e2e::qemu::QEMU;
 use bulkhead_e2e::tenant::Tenant;
-use bulkhead_e2e::{PATIENCE, eventually, seed};
+use bulkhead_e2e::{TIMEOUT, eventually, seed};
 use bulkhead_host::process::{self, Process};
 use bulkhead_proto::piece::Content;
 use bulkhead_proto::{ExportRequest, Reference};
@@ -200,16 +200,16 @@ fn a_growth_that_waits_for_its_disk_holds_no_read() {
         Site::with_image(&filesystem.path("disk")).serve(&["--format=qcow2", "--size=1Mi"]);
     let mut tenant = Tenant::connect(&backend.socket);
     tenant.write(0, &[1; 512]);
-    let surveyor = format!("surveyor\0{}\0", backend.image.display());
+    let job = format!("image-job\0{}\0", backend.image.display());
     let is_blocked = |proc: &std::path::Path| {
         let [line, status] = ["cmdline", "status"]
             .map(|file| fs::read_to_string(proc.join(file)).unwrap_or_default());
-        line.ends_with(&surveyor) && status.contains("disk sleep")
+        line.ends_with(&job) && status.contains("disk sleep")
     };
     std::thread::scope(|scope| {
         let frozen = filesystem.freeze();
         let growing = scope.spawn(|| backend.control.ask(&Request::Resize(1 << 30)));
-        eventually("the surveyor waits", || process::find(is_blocked).pop());
+        eventually("the image job waits", || process::find(is_blocked).pop());
         for _ in 0..100 {
             assert_eq!(tenant.read(0, 512), [1; 512]);
         }
@@ -255,8 +255,8 @@ fn a_growth_that_stops_in_its_hold_lets_reads_and_overwrites_go_on() {
     let mut tenant = Tenant::connect(&backend.socket);
     assert_eq!(tenant.read(0, 512), [1; 512]);
     let supervisor = Process::open(backend.await_whole().supervisor_pid).unwrap();
-    let line = format!("surveyor\0{}\0", backend.image.display());
-    let is_surveyor = |proc: &std::path::Path| {
+    let line = format!("image-job\0{}\0", backend.image.display());
+    let is_image_job = |proc: &std::path::Path| {
         fs::read_to_string(proc.join("cmdline")).is_ok_and(|found| found.ends_with(&line))
     };
     let length = || backend.image.metadata().unwrap().len();
@@ -266,8 +266,8 @@ fn a_growth_that_stops_in_its_hold_lets_reads_and_overwrites_go_on() {
         scope.spawn(|| backend.control.ask(&Request::Resize(100 << 30)));
         eventually("the tables are being moved", || (length() > before).then_some(()));
         supervisor.signal(Signal::STOP);
-        let surveyors = process::find(is_surveyor);
-        surveyors.iter().for_each(Process::kill);
+        let jobs = process::find(is_image_job);
+        jobs.iter().for_each(Process::kill);
         let first_write = tenant.submit_write(512 << 10, &[3; 512]);
         let read = tenant.submit_read(0, 512);
         let is_served = tenant.try_collect(Duration::from_secs(3)).is_some();
@@ -275,7 +275,7 @@ fn a_growth_that_stops_in_its_hold_lets_reads_and_overwrites_go_on() {
             tenant.write(1024, &[2; 512]);
         }
         supervisor.signal(Signal::CONT);
-        assert!(is_served && !surveyors.is_empty());
+        assert!(is_served && !jobs.is_empty());
         assert_eq!(tenant.result(&read).1, [1; 512]);
         assert_eq!(tenant.finish(&first_write).0, 0);
     });
@@ -317,19 +317,19 @@ fn a_snapshot_ends_with_its_client() {
 fn growth_survives_the_death_of_any_process() {
     let (site, mut random) = (Site::default(), fastrand::Rng::with_seed(seed()));
     qemu_img(&site.dir, "create -f qcow2 -o cluster_size=4096 disk.img 16M");
-    let surveyor = format!("surveyor\0{}\0", site.image.display());
+    let job = format!("image-job\0{}\0", site.image.display());
     let mut backend = site.serve(&["--format", "qcow2"]);
     let load = Load::start(&backend.socket);
-    let is_surveyor = |proc: &std::path::Path| {
-        fs::read_to_string(proc.join("cmdline")).is_ok_and(|line| line.ends_with(&surveyor))
+    let is_image_job = |proc: &std::path::Path| {
+        fs::read_to_string(proc.join("cmdline")).is_ok_and(|line| line.ends_with(&job))
     };
     let (mut bytes, mut cut_short) = (16 << 20, 0);
     for round in 0..=36 {
         let status = backend.await_whole();
         let (control, wanted) = (backend.control.clone(), bytes + (1 << 30));
         let growing = std::thread::spawn(move || control.ask(&Request::Resize(wanted)));
-        let surveyors = eventually("the surveyor has started", || {
-            Some(process::find(is_surveyor))
+        let jobs = eventually("the image job has started", || {
+            Some(process::find(is_image_job))
                 .filter(|found| !found.is_empty() || growing.is_finished())
         });
         // The step at which the fault strikes is drawn, so this waits for no state.
@@ -342,16 +342,16 @@ fn growth_survives_the_death_of_any_process() {
                     open(status.deputy_pid),
                 ]);
             }
-            0 => surveyors.iter().for_each(Process::kill),
-            1 if round < 12 => surveyors.iter().for_each(|surveyor| surveyor.signal(Signal::STOP)),
+            0 => jobs.iter().for_each(Process::kill),
+            1 if round < 12 => jobs.iter().for_each(|job| job.signal(Signal::STOP)),
             1 | 2 => open(status.tender_pid).kill(),
             _ => open(Some(status.supervisor_pid)).kill(),
         }
-        // A surveyor that was stopped before it held anything is harmless, and is let go.
+        // An image job that was stopped before it held anything is harmless, and is let go.
         load.await_requests(2000);
-        surveyors.iter().for_each(|surveyor| surveyor.signal(Signal::CONT));
+        jobs.iter().for_each(|job| job.signal(Signal::CONT));
         cut_short += u32::from(growing.join().unwrap().is_err());
-        assert!(surveyors.iter().all(|surveyor| surveyor.ends_within(PATIENCE)));
+        assert!(jobs.iter().all(|job| job.ends_within(TIMEOUT)));
         load.await_requests(2000);
         if round == 36 {
             load.finish();

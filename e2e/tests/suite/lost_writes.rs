@@ -160,7 +160,7 @@ fn a_loss_shows_on_a_filesystem_gone_read_only_and_in_a_copy_of_it() {
     await_reason(&daemon, "volume/w", "WritesLost");
 }
 
-/// The write is still dirty when the backend dies, so the sync of the next one's survey fails.
+/// The write is still dirty when the backend dies, so the sync of the next one's image job fails.
 fn a_start_does_not_swallow_a_loss() {
     let filesystem = Filesystem::unreliable(64, BAD);
     let image = filesystem.path("disk.qcow2");

@@ -5,7 +5,7 @@ use std::fs;
 use bulkhead::stage::guest::READY;
 use bulkhead_e2e::daemon::Daemon;
 use bulkhead_e2e::qemu::{Console, QEMU};
-use bulkhead_e2e::{PATIENCE, eventually};
+use bulkhead_e2e::{TIMEOUT, eventually};
 use bulkhead_host::process;
 use serde_json::Value;
 
@@ -57,9 +57,9 @@ fn a_dead_mount_shows_until_its_machine_is_restarted() {
     await_reason(&daemon, "MountLost", "restart the machine");
 
     let mut log = Console::spawn(daemon.command("logs -f web"));
-    log.expect(READY, PATIENCE);
+    log.expect(READY, TIMEOUT);
     daemon.run("rollout restart machine/web");
-    log.expect(READY, PATIENCE);
+    log.expect(READY, TIMEOUT);
     assert_ne!(vmm_pid(&daemon.wait("machine/web", "condition=Ready")), pid);
     daemon.attach("web").shell(mount);
     assert_eq!(fs::read(daemon.state_dir.join("shares/default/work/file")).unwrap(), b"x\nx\n");

@@ -7,7 +7,7 @@ use bulkhead::stage::guest::{POWERING_OFF, READY};
 use bulkhead_e2e::backend::kill;
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::qemu::{Console, QEMU};
-use bulkhead_e2e::{PATIENCE, eventually};
+use bulkhead_e2e::{TIMEOUT, eventually};
 use serde_json::Value;
 
 use crate::command_line::{assert_has, refusal};
@@ -71,24 +71,24 @@ fn a_machine_stops_gracefully_and_follows_its_spec() {
     let web = |spec: &str| machine("web", &format!("volumes: [data], stopTimeout: 5m, {spec}"));
     daemon.apply(&(daemon.guest_image() + &volume("data", "size: 16Mi") + &web("")));
     let mut log = Console::spawn(daemon.command("logs -f web"));
-    log.expect(READY, PATIENCE);
+    log.expect(READY, TIMEOUT);
     let first = vmm_pid(&daemon.wait("machine/web", "condition=Ready"));
 
     daemon.apply(&web("restartPolicy: Never"));
     assert_eq!(vmm_pid(&daemon.wait("machine/web", "condition=Ready")), first);
     daemon.run("rollout restart machine/web");
     for marker in [POWERING_OFF, READY] {
-        log.expect(marker, PATIENCE);
+        log.expect(marker, TIMEOUT);
     }
     daemon.apply(&(web("memory: 300Mi") + &volume("data", "size: 32Mi")));
     for marker in [POWERING_OFF, READY] {
-        log.expect(marker, PATIENCE);
+        log.expect(marker, TIMEOUT);
     }
     assert_eq!(daemon.wait("machine/web", "condition=Ready")["status"]["memory"], "300Mi");
     assert_eq!(daemon.get("volume/data")["status"]["size"], "32Mi");
 
     daemon.apply(&web("running: false"));
-    log.expect(POWERING_OFF, PATIENCE);
+    log.expect(POWERING_OFF, TIMEOUT);
     daemon.wait("machine/web", "phase=Stopped");
     assert_has(&refusal(&mut daemon.command("console web")), "is not running");
     daemon.run("delete machine/web volume/data");
@@ -136,7 +136,7 @@ fn restart_policies_decide_what_follows_an_exit() {
 
     // A VMM outlives its runner, and is still found and stopped.
     let pid = vmm_pid(&daemon.wait("machine/always", "condition=Ready"));
-    assert!(kill(Some(field(pid, "PPid") as i32)).ends_within(PATIENCE));
+    assert!(kill(Some(field(pid, "PPid") as i32)).ends_within(TIMEOUT));
     assert_eq!(vmm_pid(&daemon.get("machine/always")), pid);
     daemon.run("delete machines --all");
     daemon.assert_nothing_left();

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::filesystem::Filesystem;
 use bulkhead_e2e::tenant::Tenant;
-use bulkhead_e2e::{PATIENCE, seed};
+use bulkhead_e2e::{TIMEOUT, seed};
 use bulkhead_host::process::{self, Process};
 use bulkhead_proto::quantity;
 use serde_json::Value;
@@ -131,7 +131,7 @@ fn namespace() -> String {
 /// Waits until `look` finds nothing wrong, and else fails with what it last found.
 #[track_caller]
 fn settle<T>(mut look: impl FnMut() -> Result<T, String>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         match look() {
             Ok(found) => return found,
@@ -221,12 +221,12 @@ impl Model {
             }
             3 => {
                 let volumes = self.daemon.state_dir.join("volumes").display().to_string();
-                let is_surveyor = |proc: &std::path::Path| {
+                let is_image_job = |proc: &std::path::Path| {
                     let line = fs::read_to_string(proc.join("cmdline")).unwrap_or_default();
-                    line.contains("\0surveyor\0") && line.contains(&volumes)
+                    line.contains("\0image-job\0") && line.contains(&volumes)
                 };
-                process::find(is_surveyor).iter().for_each(Process::kill);
-                self.note("kill the surveyors", "");
+                process::find(is_image_job).iter().for_each(Process::kill);
+                self.note("kill the image jobs", "");
             }
             _ => {
                 // A supervisor that has no deputy yet would leave its tenders with nobody to ask.

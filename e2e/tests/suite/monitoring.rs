@@ -17,7 +17,7 @@ use bulkhead_e2e::backend::{Backend, Site, bulkhead};
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::qemu::QEMU;
 use bulkhead_e2e::tenant::Tenant;
-use bulkhead_e2e::{PATIENCE, eventually, run, seed};
+use bulkhead_e2e::{TIMEOUT, eventually, run, seed};
 use bulkhead_host::process::Process;
 use bulkhead_images::faulty::STILLBORN;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
@@ -283,7 +283,7 @@ fn a_backends_counts_outlive_its_tenders_and_its_name_stays_text() {
     }
     let mut idle: Vec<_> = (0..100).map(|_| TcpStream::connect(&address).unwrap()).collect();
     let scraped = scrape(&address);
-    idle[0].set_read_timeout(Some(PATIENCE)).unwrap();
+    idle[0].set_read_timeout(Some(TIMEOUT)).unwrap();
     assert_eq!(idle[0].read(&mut [0]).unwrap(), 0, "an idle connection makes room");
     assert_has(&scraped, r#"bulkhead_component_up{component="a\"} 1\nforged{b=\"\\"} 1"#);
     for (metric, label, expected) in [
@@ -364,7 +364,7 @@ fn one_command_says_what_is_held_and_another_stops_it() {
     run(stop(&stalled).arg("--force"));
     run(&mut stop(&idle));
     assert!(
-        [&stalled, &idle].iter().all(|backend| backend.foreground.process.ends_within(PATIENCE))
+        [&stalled, &idle].iter().all(|backend| backend.foreground.process.ends_within(TIMEOUT))
             && tenant.is_disconnected()
     );
 }
@@ -428,7 +428,7 @@ fn a_forced_stop_needs_no_answer() {
     members[0].signal(Signal::STOP);
     eventually("it has stopped", || members[0].main_thread().filter(|(state, _)| *state == 'T'));
     run(bulkhead().args(["stop", "--force"]).arg(&backend.control_socket));
-    assert!(members.iter().all(|member| member.ends_within(PATIENCE)));
+    assert!(members.iter().all(|member| member.ends_within(TIMEOUT)));
     assert_eq!(bystander.await_whole().recovery_count, 0);
 }
 

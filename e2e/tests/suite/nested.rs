@@ -44,7 +44,7 @@ crate::tests! {
 pub const INNER_TEST: &str = "BULKHEAD_INNER_TEST";
 const RECOVERY: &str = "recovery: {hangBudget: 250ms, stuckAfter: 10s}";
 const VERDICT: &str = "inner test ended with";
-const EMULATED_PATIENCE: Duration = Duration::from_secs(280);
+const EMULATED_TIMEOUT: Duration = Duration::from_secs(280);
 
 /// Firecracker's jailer cannot pivot out of an initramfs, so everything moves to a tmpfs first.
 const INIT: &str = r#"#!/bin/busybox sh
@@ -108,7 +108,7 @@ fn run_in_emulated_host(test: &str, vmm: &[&str]) {
     qemu.args(["-cpu", "EPYC,+svm,+npt", "-no-reboot"]);
     let mut console = Console::spawn(qemu);
     assert!(
-        console.expect(VERDICT, EMULATED_PATIENCE * (1 + u32::from(has_domains))) == "0",
+        console.expect(VERDICT, EMULATED_TIMEOUT * (1 + u32::from(has_domains))) == "0",
         "{}",
         console.transcript.join("\n")
     );
@@ -184,7 +184,7 @@ pub fn run_inner(test: &str) {
     daemon.run("delete machine/web volume/data --wait=false");
     // Firecracker's button is Ctrl-Alt-Del, and this guest's kernel has no keyboard driver.
     if test != "firecracker" {
-        console.expect(guest::POWERING_OFF, EMULATED_PATIENCE / 4);
+        console.expect(guest::POWERING_OFF, EMULATED_TIMEOUT / 4);
     }
     daemon.run("wait volume/data --for=delete --timeout=2m");
     daemon.assert_nothing_left();
@@ -278,7 +278,7 @@ fn migrate_and_restore() {
         --serial tty --console off --disk";
     let flags: Vec<_> = flags.split_whitespace().chain([&*disk, &cmdline]).collect();
     let mut vmm = CloudHypervisor::start(backend.path("api"), &flags);
-    vmm.console.expect(guest::READY, EMULATED_PATIENCE / 2);
+    vmm.console.expect(guest::READY, EMULATED_TIMEOUT / 2);
     // Each call is delayed by a time of its own, so completions are out of order.
     slow_down(&backend, Duration::from_millis(500));
     for round in 0..4 {

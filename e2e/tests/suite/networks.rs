@@ -6,7 +6,7 @@ use bulkhead_backends::control::{Client, Fault};
 use bulkhead_e2e::backend::{Backend, program};
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::qemu::{Console, QEMU, qemu_command};
-use bulkhead_e2e::{PATIENCE, eventually};
+use bulkhead_e2e::{TIMEOUT, eventually};
 use bulkhead_host::process::Process;
 use bulkhead_vmms::machine::{Host, Vmm};
 use rustix::process::Signal;
@@ -108,7 +108,7 @@ fn guests_of_different_features_understand_each_other() {
         Console::spawn(qemu)
     });
     for (guest, number) in [(&mut a, 1), (&mut b, 2)] {
-        guest.expect(guest::READY, PATIENCE);
+        guest.expect(guest::READY, TIMEOUT);
         guest.shell(&format!(
             "killall udhcpc; echo 0 > /proc/sys/net/ipv6/conf/eth0/accept_dad; ip link set eth0 mtu 9000 && \
             ip address add 10.7.0.{number}/24 dev eth0 && ip address add fd00::{number}/64 dev eth0"

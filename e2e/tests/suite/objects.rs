@@ -7,7 +7,7 @@ use bulkhead_e2e::backend::bulkhead;
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::qemu::Console;
 use bulkhead_e2e::tenant::Tenant;
-use bulkhead_e2e::{PATIENCE, run};
+use bulkhead_e2e::{TIMEOUT, run};
 use bulkhead_host::process::Process;
 use bulkhead_proto::watch_event::Type;
 use bulkhead_proto::{ListRequest, Selection, WatchEvent, WatchRequest};
@@ -378,7 +378,7 @@ fn a_watch_resumes_across_a_restart_of_the_daemon() {
     let mut daemon = Daemon::start(&[]);
     daemon.apply(&namespaces(0..2, |number| number % 2));
     let mut printing = Console::spawn(daemon.command("get namespaces -w"));
-    printing.expect("n0001", PATIENCE);
+    printing.expect("n0001", TIMEOUT);
     block_on(async {
         let mut api = daemon.context().connect().await.unwrap();
         let version = api
@@ -405,7 +405,7 @@ fn a_watch_resumes_across_a_restart_of_the_daemon() {
         assert_eq!(api.watch(resume).await.unwrap_err().code(), tonic::Code::OutOfRange);
     });
     daemon.apply(&namespaces(9..10, |_| 0));
-    printing.expect("n0009", PATIENCE);
+    printing.expect("n0009", TIMEOUT);
 }
 
 fn explain_completion_and_doctor_need_no_daemon() {

@@ -7,7 +7,7 @@ use bulkhead_backends::control::Fault;
 use bulkhead_e2e::backend::{Backend, bulkhead, kill, program};
 use bulkhead_e2e::load::Load;
 use bulkhead_e2e::tenant::Tenant;
-use bulkhead_e2e::{PATIENCE, run};
+use bulkhead_e2e::{TIMEOUT, run};
 use bulkhead_images::faulty::{LEAKY, PICKY, STILLBORN, UNWRITABLE};
 use bulkhead_recovery::Cause;
 
@@ -150,7 +150,7 @@ fn undo_ends_a_probation() {
 
 fn a_rollout_is_undone_when_its_supervisor_dies() {
     disturb_probation(|backend| {
-        assert!(kill(Some(backend.status().supervisor_pid)).ends_within(PATIENCE))
+        assert!(kill(Some(backend.status().supervisor_pid)).ends_within(TIMEOUT))
     });
 }
 

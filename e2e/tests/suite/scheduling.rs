@@ -6,7 +6,7 @@ use bulkhead_backends::control::Fault;
 use bulkhead_e2e::backend::{Site, kill};
 use bulkhead_e2e::daemon::Daemon;
 use bulkhead_e2e::load::Load;
-use bulkhead_e2e::{PATIENCE, eventually};
+use bulkhead_e2e::{TIMEOUT, eventually};
 
 use crate::command_line::{assert_has, refusal};
 use crate::needs::own_cgroup;
@@ -41,7 +41,7 @@ fn every_process_of_a_backend_keeps_its_place() {
             })
             .supervisor_pid,
         ))
-        .ends_within(PATIENCE);
+        .ends_within(TIMEOUT);
         let status = [Fault::KillTender, Fault::Crash].map(|fault| control.inject(fault).unwrap())
             [1]
         .clone();

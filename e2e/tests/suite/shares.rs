@@ -13,7 +13,7 @@ use bulkhead_e2e::backend::{Backend, Site, program};
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::mount::{Mount, virtiofsd};
 use bulkhead_e2e::qemu::{Console, QEMU, qemu_command};
-use bulkhead_e2e::{PATIENCE, eventually, run, seed};
+use bulkhead_e2e::{TIMEOUT, eventually, run, seed};
 use bulkhead_vmms::machine::{Host, Vmm};
 
 mod limits;
@@ -106,7 +106,7 @@ fn boot(site: &Site, programs: &[&str], files: &[(&str, &[u8])]) -> Console {
     qemu.args(["-chardev", &format!("socket,id=c,path={}", site.socket.display())]);
     qemu.args(["-device", "vhost-user-fs-pci,chardev=c,tag=share"]);
     let mut guest = Console::spawn(qemu);
-    guest.expect(guest::READY, PATIENCE);
+    guest.expect(guest::READY, TIMEOUT);
     guest.shell("mkdir /mnt && mount -t virtiofs share /mnt");
     guest
 }
@@ -217,7 +217,7 @@ fn run_pjdfstest(site: &Site) -> [BTreeSet<String>; 2] {
     guest.type_in(
         b"cd /mnt; /tools/pjdfstest -c /pjdfstest.toml -p /mnt > /report 2>&1; cat /report\n",
     );
-    guest.expect(guest::EXITED, PATIENCE * 4);
+    guest.expect(guest::EXITED, TIMEOUT * 4);
     ["ok", "FAILED"].map(|verdict| {
         let lines = guest.transcript.iter().map(|line| line.split_whitespace().collect::<Vec<_>>());
         lines

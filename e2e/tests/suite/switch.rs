@@ -11,7 +11,7 @@ use bulkhead_e2e::frames::{
     BROADCAST, FIRST_SEQUENCE, checked_segment, ethernet, mac, number_of, numbered, tcp,
 };
 use bulkhead_e2e::nic::{CHECKSUMS, FULL, LEGACY, MERGEABLE, Nic, PLAIN, RING_SIZE};
-use bulkhead_e2e::{PATIENCE, eventually, run};
+use bulkhead_e2e::{TIMEOUT, eventually, run};
 use bulkhead_host::process::Process;
 use rustix::process::Signal;
 
@@ -189,7 +189,7 @@ fn a_stalled_queue_does_not_stop_its_ports_others() {
     // Only the first queue is ever read. The other keeps a ring's worth.
     let mut received = 0;
     while received < 2000 - u64::from(RING_SIZE) {
-        assert!(receiver.sleep(&[0], PATIENCE));
+        assert!(receiver.sleep(&[0], TIMEOUT));
         received += receiver.discard_received();
     }
     assert_eq!(port(&switch, 1).dropped["noRoom"], 0);
@@ -376,7 +376,7 @@ fn ports_come_and_go_while_it_runs() {
         assert_eq!(port(&switch, 2).frames_sent, 0);
         introduce(&mut nic, 2);
         if round % 5 == 0 {
-            kill(Some(switch.await_whole().supervisor_pid)).ends_within(PATIENCE);
+            kill(Some(switch.await_whole().supervisor_pid)).ends_within(TIMEOUT);
             switch.await_whole();
             switch.inject(Fault::Crash);
         }
@@ -444,7 +444,7 @@ fn dpdk_passes_traffic_through_it() {
     let device = format!("net_virtio_user0,path={},queues=2", switch.port(1).display());
     let mut dpdk =
         testpmd(&Site::default(), &[device], &["--forward-mode=macswap", "--rxq=2", "--txq=2"]);
-    dpdk.expect("Press enter to exit", PATIENCE);
+    dpdk.expect("Press enter to exit", TIMEOUT);
     let [mut nic] = plug_in(&switch, [FULL]);
     for round in 0..200 {
         let numbers = round * 100..(round + 1) * 100;

@@ -11,7 +11,7 @@ use bulkhead_e2e::backend::{Backend, Site};
 use bulkhead_e2e::frames::{checked_segment, mac, number_of, numbered, tcp};
 use bulkhead_e2e::namespace::{Namespace, ip};
 use bulkhead_e2e::nic::{FULL, Nic, PLAIN};
-use bulkhead_e2e::{PATIENCE, eventually};
+use bulkhead_e2e::{TIMEOUT, eventually};
 use bulkhead_faulty::SWITCH_ATTACKS;
 use bulkhead_host::process::Process;
 use bulkhead_images::faulty;
@@ -128,7 +128,7 @@ fn a_tenders_death_loses_and_repeats_nothing() {
         LedgerCleared,
     ] {
         for skip in [0, 1, 7, 100] {
-            assert!(doom(&switch, at, skip).ends_within(PATIENCE), "{at:?} was never reached");
+            assert!(doom(&switch, at, skip).ends_within(TIMEOUT), "{at:?} was never reached");
             stream.await_frames(500);
         }
     }
@@ -153,7 +153,7 @@ fn a_successor_goes_on_from_the_segment_that_was_next() {
         let tender = doom(&switch, Failpoint::FrameDelivered, skip);
         sender.send_on(0, header, &frame);
         sender.settle();
-        assert!(tender.ends_within(PATIENCE));
+        assert!(tender.ends_within(TIMEOUT));
         for receiver in &mut receivers {
             let frames = std::iter::from_fn(|| receiver.try_receive());
             let segments: Vec<_> =
@@ -213,7 +213,7 @@ fn a_tap_loses_nothing_when_the_tender_dies() {
             neighbour add 10.0.0.1 lladdr 02:00:00:00:00:00 dev sw0\n");
         let [mut nic] = plug_in(&switch, [PLAIN]);
         let host = UdpSocket::bind("10.0.0.2:7").unwrap();
-        host.set_read_timeout(Some(PATIENCE)).unwrap();
+        host.set_read_timeout(Some(TIMEOUT)).unwrap();
         let datagram = |number: u64| numbered(mac(0), mac(0), number, 30 + number as usize % 1400);
         let mut numbers = 0..;
         for round in 0..20 {
@@ -236,7 +236,7 @@ fn a_tap_loses_nothing_when_the_tender_dies() {
             }
             nic.settle();
             match tender {
-                Some(tender) => assert!(tender.ends_within(PATIENCE)),
+                Some(tender) => assert!(tender.ends_within(TIMEOUT)),
                 None => _ = switch.inject(Fault::Crash),
             }
         }
@@ -248,7 +248,7 @@ fn a_tap_loses_nothing_when_the_tender_dies() {
         let tender = doom(&switch, Failpoint::FrameDelivered, 0);
         nic.send(&frame);
         nic.settle();
-        assert!(tender.ends_within(PATIENCE));
+        assert!(tender.ends_within(TIMEOUT));
         assert_eq!(host.recv(&mut [0; 2000]).unwrap(), datagram(0).len());
         host.set_nonblocking(true).unwrap();
         assert!(host.recv(&mut [0; 2000]).is_err());

@@ -6,7 +6,7 @@ use bulkhead_backends::control::{Client, Fault, Request, State};
 use bulkhead_e2e::backend::{Backend, Site, WITH_HEARTBEATS, kill, launch};
 use bulkhead_e2e::load::{DEPTH, Load};
 use bulkhead_e2e::tenant::Tenant;
-use bulkhead_e2e::{PATIENCE, seed};
+use bulkhead_e2e::{TIMEOUT, seed};
 use bulkhead_host::process::Process;
 use bulkhead_recovery::{Cause, Failpoint};
 use rustix::process::Signal;
@@ -99,7 +99,7 @@ fn a_tender_may_die_at_each_step_of_a_request() {
                 tender.kill();
             }
             assert!(
-                if during_takeover { standby } else { tender }.ends_within(PATIENCE),
+                if during_takeover { standby } else { tender }.ends_within(TIMEOUT),
                 "{failpoint:?} was never reached"
             );
             load.await_requests(4 * DEPTH as u64);
@@ -140,7 +140,7 @@ fn a_stuck_tender_is_killed_and_replaced() {
     let (load, before) = (Load::start(&backend.socket), backend.await_whole());
     let stuck = Process::open(before.tender_pid.unwrap()).unwrap();
     assert_eq!(backend.inject(Fault::StopTender).cause, Cause::TenderStuck);
-    assert!(stuck.ends_within(PATIENCE) && backend.status().tender_pid == before.standby_pid);
+    assert!(stuck.ends_within(TIMEOUT) && backend.status().tender_pid == before.standby_pid);
 
     // A standby that is stuck when its turn comes is replaced too.
     let before = backend.await_whole();
@@ -165,7 +165,7 @@ fn the_pair_heals_whichever_dies() {
     for _ in 0..10 {
         let before = backend.await_whole();
         let dead = [before.standby_pid, before.tender_pid, before.deputy_pid].map(kill);
-        assert!(dead.iter().all(|process| process.ends_within(PATIENCE)));
+        assert!(dead.iter().all(|process| process.ends_within(TIMEOUT)));
         load.await_requests(1000);
     }
     load.finish();
@@ -176,7 +176,7 @@ fn the_pair_outlives_its_foreground_process() {
     let load = Load::start(&backend.socket);
     for _ in 0..3 {
         let before = backend.await_whole();
-        assert!(kill(Some(before.supervisor_pid)).ends_within(PATIENCE));
+        assert!(kill(Some(before.supervisor_pid)).ends_within(TIMEOUT));
         let after = backend.await_whole();
         assert_eq!(
             (Some(after.supervisor_pid), after.tender_pid),
@@ -198,7 +198,7 @@ fn the_pair_outlives_its_foreground_process() {
 
 fn a_second_foreground_process_checks_the_image_and_reports_the_end() {
     let mut backend = Backend::start(&[]);
-    assert!(kill(Some(backend.await_whole().supervisor_pid)).ends_within(PATIENCE));
+    assert!(kill(Some(backend.await_whole().supervisor_pid)).ends_within(TIMEOUT));
     assert_has(&refusal(&mut backend.command(&["--serial", "new"])), "other options");
     std::fs::rename(&backend.image, backend.path("aside")).unwrap();
     backend.write("disk.img", &[0; 512]);
@@ -216,7 +216,7 @@ fn a_second_foreground_process_checks_the_image_and_reports_the_end() {
         State::Stopping
     );
     let _ = backend.control.ask(&Request::Stop { force: true });
-    assert!(backend.foreground.process.ends_within(PATIENCE) && !backend.stop().success());
+    assert!(backend.foreground.process.ends_within(TIMEOUT) && !backend.stop().success());
 }
 
 fn a_pair_with_no_supervisor_drains_on_sigterm() {
@@ -229,11 +229,11 @@ fn a_pair_with_no_supervisor_drains_on_sigterm() {
     supervisor.signal(Signal::STOP);
     for process in [deputy, supervisor] {
         process.kill();
-        assert!(process.ends_within(PATIENCE));
+        assert!(process.ends_within(TIMEOUT));
     }
     tenant.write(0, &[1; 512]);
     tender.signal(Signal::TERM);
-    assert!(tender.ends_within(PATIENCE) && standby.ends_within(PATIENCE));
+    assert!(tender.ends_within(TIMEOUT) && standby.ends_within(TIMEOUT));
 }
 
 fn a_blocked_log_holds_up_no_healing() {
@@ -243,11 +243,11 @@ fn a_blocked_log_holds_up_no_healing() {
     let backend = launch(site.command(&[]).stderr(log), &site.control_socket).unwrap();
     let control = Client::new(&site.control_socket);
     control.inject(Fault::KillTender).unwrap();
-    assert!(kill(Some(backend.process.pid())).ends_within(PATIENCE));
+    assert!(kill(Some(backend.process.pid())).ends_within(TIMEOUT));
     (0..3).for_each(|_| _ = control.inject(Fault::KillTender).unwrap());
     let supervisor = Process::open(control.status().unwrap().supervisor_pid).unwrap();
     supervisor.signal(Signal::TERM);
-    assert!(supervisor.ends_within(PATIENCE));
+    assert!(supervisor.ends_within(TIMEOUT));
 }
 
 fn after_total_loss_a_returning_frontend_loses_nothing() {

@@ -6,7 +6,7 @@ use std::process::Command;
 use bulkhead::client::{Api, Context, objects};
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::qemu::{Console, QEMU};
-use bulkhead_e2e::{PATIENCE, run};
+use bulkhead_e2e::{TIMEOUT, run};
 use bulkhead_proto::*;
 use tonic::Code;
 
@@ -182,7 +182,7 @@ fn no_rpc_gives_a_tenant_anything_of_another() {
     run(&mut as_tenant(&daemon, "rival", "chaos inject crash volume/secret"));
     assert_has(&run(&mut as_tenant(&daemon, "rival", "top")), "machine/secret");
     let mut console = Console::spawn(as_tenant(&daemon, "rival", "console secret"));
-    console.expect("Attached", PATIENCE);
+    console.expect("Attached", TIMEOUT);
     console.assert_clean();
     run(&mut as_tenant(&daemon, "rival", "delete all --all"));
 }
@@ -341,13 +341,13 @@ fn a_tenants_network_has_no_way_out_and_shows_nothing_of_the_host() {
 fn revoked_and_foreign_credentials_are_refused() {
     let (daemon, elsewhere) = (host_tenants(""), host_tenants(""));
     let mut watching = Console::spawn(as_tenant(&daemon, "acme", "get namespaces -w"));
-    watching.expect("acme", PATIENCE);
+    watching.expect("acme", TIMEOUT);
     assert_has(&refusal(&mut daemon.command("delete namespace acme")), "in use by credential/");
     let listed = daemon.run("credentials list");
     let name =
         listed.lines().find(|line| line.contains("acme")).unwrap().split(' ').next().unwrap();
     daemon.run(&format!("credentials revoke {name}"));
-    watching.expect("revoked", PATIENCE);
+    watching.expect("revoked", TIMEOUT);
     assert_has(&refusal(&mut as_tenant(&daemon, "acme", "get volumes")), "revoked");
     run(&mut as_tenant(&daemon, "rival", "get volumes"));
 

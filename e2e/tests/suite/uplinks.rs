@@ -12,7 +12,7 @@ use bulkhead_abi::net::HEADER_BYTES;
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::namespace::{Namespace, ip};
 use bulkhead_e2e::qemu::{Console, QEMU};
-use bulkhead_e2e::{PATIENCE, eventually};
+use bulkhead_e2e::{TIMEOUT, eventually};
 use bulkhead_host::program;
 
 use crate::command_line::assert_has;
@@ -74,7 +74,7 @@ fn reaches(guest: &mut Console, address: &str, port: u16) -> bool {
 #[track_caller]
 fn assert_echoes(address: &str, port: u16) {
     let (mut stream, mut heard) = (TcpStream::connect((address, port)).unwrap(), [0; 5]);
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream.write_all(b"hello").and_then(|()| stream.read_exact(&mut heard)).unwrap();
     assert_eq!(&heard, b"hello");
 }
@@ -132,13 +132,13 @@ fn nat_lets_out_and_forwards_and_nothing_else() {
             assert_echoes(HOST, 8007);
             assert!(TcpStream::connect((HOST, 8008)).is_err());
             let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
-            socket.set_read_timeout(Some(PATIENCE)).unwrap();
+            socket.set_read_timeout(Some(TIMEOUT)).unwrap();
             socket.send_to(b"hello", (HOST, 8007)).unwrap();
             assert_eq!(socket.recv(&mut [0; 9]).unwrap(), 5);
             // A neighbour that routes to a machine gets nothing that was not forwarded.
             ip(&format!("route add 10.7.0.0/24 via {HOST}\n"));
             assert!(
-                TcpStream::connect_timeout(&"10.7.0.2:7".parse().unwrap(), PATIENCE / 60).is_err()
+                TcpStream::connect_timeout(&"10.7.0.2:7".parse().unwrap(), TIMEOUT / 60).is_err()
             );
         });
 
@@ -191,7 +191,7 @@ fn a_flow_ends_with_its_forward_or_its_network() {
             [0, 9].map(|port| world.enter(|| UdpSocket::bind((SERVER, port)).unwrap()));
         [&caller, &called]
             .iter()
-            .for_each(|socket| socket.set_read_timeout(Some(PATIENCE)).unwrap());
+            .for_each(|socket| socket.set_read_timeout(Some(TIMEOUT)).unwrap());
         let mut guest = daemon.attach("a");
         guest.shell(&format!("until ping -c 1 -W 5 {SERVER}; do sleep 0.1; done; timeout 1 tftp -g -r x {SERVER} 9; true"));
         let (_, masqueraded) = called.recv_from(&mut [0; 99]).unwrap();
@@ -314,7 +314,7 @@ impl Serial {
     }
 
     fn succeeds(&mut self, command: &str) -> bool {
-        self.0.set_read_timeout(Some(PATIENCE)).unwrap();
+        self.0.set_read_timeout(Some(TIMEOUT)).unwrap();
         writeln!(self.0, "{command}").unwrap();
         let mut lines = BufReader::new(&self.0).lines().map(Result::unwrap);
         lines.find(|line| line.contains(EXITED)).unwrap().trim().ends_with(" 0")
@@ -348,7 +348,7 @@ fn assert_fails_closed(spec: &str, source: &str, families: &[&str], peer: Option
     let own = prefix.as_str().unwrap().split(':').map(|byte| u8::from_str_radix(byte, 16).unwrap());
     let own: [u8; 6] = Vec::from_iter(own.chain([0, 2])).try_into().unwrap();
     let listener = UdpSocket::bind("0.0.0.0:9").unwrap();
-    listener.set_read_timeout(Some(PATIENCE)).unwrap();
+    listener.set_read_timeout(Some(TIMEOUT)).unwrap();
 
     let reaches_host = || {
         let devices = ip("link show\n");

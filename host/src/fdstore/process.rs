@@ -1,4 +1,4 @@
-//! The processes that keep a shelf. They hold files, and can do nothing with them.
+//! The processes that keep an fd store. They hold files, and can do nothing with them.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -10,8 +10,8 @@ use nix::sys::signal::{SigHandler, Signal, signal};
 use rustix::net::{RecvFlags, recv};
 use serde::{Deserialize, Serialize};
 
-use super::{Errand, FRONT, RESERVED, Word};
-use crate::ipc::{self, Fd, ParcelError};
+use super::{FRONT, RESERVED, StoreRequest, Word};
+use crate::ipc::{self, Fd, IpcError};
 use crate::process::{self, Process, await_readable};
 use crate::sandbox::confine::{ConfineError, Confinement, Syscalls};
 
@@ -45,9 +45,9 @@ const SYSCALLS: [i64; 20] = [
 ];
 
 #[derive(Debug, thiserror::Error)]
-pub enum ClerkError {
+pub enum FdStoreError {
     #[error(transparent)]
-    Parcel(#[from] ParcelError),
+    Ipc(#[from] IpcError),
     #[error(transparent)]
     Confine(#[from] ConfineError),
     #[error(transparent)]
@@ -55,22 +55,22 @@ pub enum ClerkError {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Commission {
+pub struct FdStoreInit {
     pub far_ends: Vec<[Fd; 2]>,
     pub confinement: Confinement,
 }
 
-/// Takes a [`Commission`] on standard input, answers `()`, and becomes the clerks of every shelf. The
+/// Takes a [`FdStoreInit`] on standard input, answers `()`, and becomes the store processes of every fd store. The
 /// process must have no other thread.
-pub fn run_clerks() -> Result<(), ClerkError> {
-    let Commission { mut far_ends, confinement } = ipc::receive(io::stdin())?;
-    rustix::thread::set_name(c"bulkhead-clerk").map_err(io::Error::from)?;
+pub fn run_fd_store() -> Result<(), FdStoreError> {
+    let FdStoreInit { mut far_ends, confinement } = ipc::receive(io::stdin())?;
+    rustix::thread::set_name(c"bulkhead-fds").map_err(io::Error::from)?;
     // SAFETY: no handler is installed. The kernel then reaps the children.
     unsafe { signal(Signal::SIGCHLD, SigHandler::SigIgn) }.map_err(io::Error::from)?;
     confinement.apply()?;
     let own = loop {
-        let own = far_ends.pop().ok_or(ParcelError::Closed)?;
-        // The first process takes the last shelf, and so knows that the others have theirs.
+        let own = far_ends.pop().ok_or(IpcError::Closed)?;
+        // The first process takes the last fd store, and so knows that the others have theirs.
         if far_ends.is_empty() {
             ipc::send(io::stdin(), &())?;
             break own;
@@ -133,7 +133,7 @@ fn take_partner() -> (Option<BorrowedFd<'static>>, bool) {
 
 /// Returns true once the partner has died, and false once the line has ended.
 fn serve(side: usize, partner: Option<BorrowedFd>, is_new: bool) -> bool {
-    // SAFETY: the lines stay open for as long as either clerk lives.
+    // SAFETY: the lines stay open for as long as either store process lives.
     let line = unsafe { BorrowedFd::borrow_raw(side as RawFd) };
     if is_new {
         let _ = ipc::send(line, &Word::AskAgain);
@@ -143,9 +143,9 @@ fn serve(side: usize, partner: Option<BorrowedFd>, is_new: bool) -> bool {
         await_readable(&[line, partner], None);
         // An errand stays queued until it is done, so that a death loses no file.
         let word = match ipc::receive_with(line, RecvFlags::PEEK | RecvFlags::DONTWAIT) {
-            Ok(errand) => run(errand),
-            Err(ParcelError::Closed) => return false,
-            Err(ParcelError::Io(error)) if error.kind() == io::ErrorKind::WouldBlock => {
+            Ok(request) => run(request),
+            Err(IpcError::Closed) => return false,
+            Err(IpcError::Io(error)) if error.kind() == io::ErrorKind::WouldBlock => {
                 return true;
             }
             Err(_) => None,
@@ -161,18 +161,18 @@ fn serve(side: usize, partner: Option<BorrowedFd>, is_new: bool) -> bool {
     }
 }
 
-fn run(errand: Errand) -> Option<Word> {
+fn run(request: StoreRequest) -> Option<Word> {
     let number = |place: u32| place.saturating_add(RESERVED).min(RawFd::MAX as u32);
-    match errand {
-        Errand::Keep(at, file) => {
+    match request {
+        StoreRequest::Keep(at, file) => {
             let _ = place(&file, number(at) as RawFd);
             None
         }
-        Errand::Fetch(serial, at) => Some(Word::Done(
+        StoreRequest::Fetch(serial, at) => Some(Word::Done(
             serial,
             at.and_then(|at| process::inherited(number(at) as RawFd).ok()).map(Fd::from),
         )),
-        Errand::Clear(serial, places) => {
+        StoreRequest::Clear(serial, places) => {
             places.into_iter().for_each(|at| close_all(number(at), number(at)));
             Some(Word::Done(serial, None))
         }

@@ -1,6 +1,6 @@
 //! A value, descriptors included, that outlives the process which stored it.
 //!
-//! The value is a parcel that stays queued in a socket, and the kernel keeps a queued message's
+//! The value is an IPC message that stays queued in a socket, and the kernel keeps a queued message's
 //! descriptors open. Storing is one atomic system call that waits for no other process.
 
 use std::io;
@@ -13,16 +13,16 @@ use rustix::net::{RecvFlags, recv};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::ipc::{self, Fd, ParcelError};
+use crate::ipc::{self, Fd, IpcError};
 
-/// Any number of processes may hold a vault, and one at a time may use it.
+/// Any number of processes may hold a descriptor slot, and one at a time may use it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Vault {
+pub struct FdSlot {
     inlet: Fd,
     outlet: Fd,
 }
 
-impl Vault {
+impl FdSlot {
     pub fn new() -> io::Result<Self> {
         let (inlet, outlet) = ipc::pair()?;
         ioctl_fionbio(&inlet, true)?;
@@ -34,12 +34,12 @@ impl Vault {
         Ok(Self { inlet: inlet.into(), outlet: outlet.into() })
     }
 
-    pub fn store(&self, value: &impl Serialize) -> Result<(), ParcelError> {
+    pub fn store(&self, value: &impl Serialize) -> Result<(), IpcError> {
         ipc::send(&self.inlet, value)?;
         Ok(self.drop_superseded()?)
     }
 
-    pub fn load<T: DeserializeOwned>(&self) -> Result<Option<T>, ParcelError> {
+    pub fn load<T: DeserializeOwned>(&self) -> Result<Option<T>, IpcError> {
         if ioctl_fionread(&self.outlet)? == 0 {
             return Ok(None);
         }
@@ -52,8 +52,8 @@ impl Vault {
         ioctl_fionread(&self.outlet).is_ok_and(|bytes| bytes == 0)
     }
 
-    /// For an empty vault, which any number of others may [`Self::take`] from meanwhile.
-    pub fn put(&self, value: &impl Serialize) -> Result<(), ParcelError> {
+    /// For an empty descriptor slot, which any number of others may [`Self::take`] from meanwhile.
+    pub fn put(&self, value: &impl Serialize) -> Result<(), IpcError> {
         ipc::send(&self.inlet, value)
     }
 
@@ -71,8 +71,8 @@ impl Vault {
         &self.outlet
     }
 
-    pub fn notice(&self) -> Notice {
-        Notice(self.outlet.clone())
+    pub fn reader(&self) -> FdSlotReader {
+        FdSlotReader(self.outlet.clone())
     }
 
     fn drop_superseded(&self) -> io::Result<()> {
@@ -84,18 +84,18 @@ impl Vault {
     }
 }
 
-/// A vault that can only be read, at any time. During a store it gives the old value or an error.
+/// A descriptor slot that can only be read, at any time. During a store it gives the old value or an error.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Notice(Fd);
+pub struct FdSlotReader(Fd);
 
-impl Notice {
+impl FdSlotReader {
     /// One that never changes.
-    pub fn new(value: &impl Serialize) -> Result<Self, ParcelError> {
-        let vault = Vault::new()?;
-        vault.store(value).map(|()| vault.notice())
+    pub fn new(value: &impl Serialize) -> Result<Self, IpcError> {
+        let fd_slot = FdSlot::new()?;
+        fd_slot.store(value).map(|()| fd_slot.reader())
     }
 
-    pub fn read<T: DeserializeOwned>(&self) -> Result<T, ParcelError> {
+    pub fn read<T: DeserializeOwned>(&self) -> Result<T, IpcError> {
         ipc::receive_with(self.0.as_fd(), RecvFlags::PEEK)
     }
 }
@@ -109,23 +109,23 @@ mod tests {
 
     #[test]
     fn the_newest_value_wins_after_an_interrupted_store() {
-        let vault = Vault::new().unwrap();
-        assert_eq!(vault.load::<u32>().unwrap(), None);
-        vault.store(&1).unwrap();
-        ipc::send(&vault.inlet, &2).unwrap();
-        assert_eq!(vault.load().unwrap(), Some(2));
-        assert_eq!(vault.load().unwrap(), Some(2));
+        let fd_slot = FdSlot::new().unwrap();
+        assert_eq!(fd_slot.load::<u32>().unwrap(), None);
+        fd_slot.store(&1).unwrap();
+        ipc::send(&fd_slot.inlet, &2).unwrap();
+        assert_eq!(fd_slot.load().unwrap(), Some(2));
+        assert_eq!(fd_slot.load().unwrap(), Some(2));
     }
 
     #[test]
     fn a_holder_cannot_make_another_wait() {
-        let vault = Vault::new().unwrap();
-        ioctl_fionbio(&vault.inlet, false).unwrap();
-        ioctl_fionbio(&vault.outlet, false).unwrap();
+        let fd_slot = FdSlot::new().unwrap();
+        ioctl_fionbio(&fd_slot.inlet, false).unwrap();
+        ioctl_fionbio(&fd_slot.outlet, false).unwrap();
         let (done, finished) = std::sync::mpsc::channel();
         std::thread::spawn(move || {
-            let is_empty = vault.notice().read::<u8>().is_err();
-            while vault.put(&1).is_ok() {}
+            let is_empty = fd_slot.reader().read::<u8>().is_err();
+            while fd_slot.put(&1).is_ok() {}
             done.send(is_empty)
         });
         assert_eq!(finished.recv_timeout(Duration::from_secs(60)), Ok(true));
@@ -133,12 +133,12 @@ mod tests {
 
     #[test]
     fn a_stored_connection_stays_open_until_it_is_superseded() {
-        let vault = Vault::new().unwrap();
+        let fd_slot = FdSlot::new().unwrap();
         let (mut peer, ours) = UnixStream::pair().unwrap();
         peer.set_nonblocking(true).unwrap();
-        vault.store(&Some(Fd::from(ours))).unwrap();
+        fd_slot.store(&Some(Fd::from(ours))).unwrap();
         assert_eq!(peer.read(&mut [0]).unwrap_err().kind(), io::ErrorKind::WouldBlock);
-        vault.store(&None::<Fd>).unwrap();
+        fd_slot.store(&None::<Fd>).unwrap();
         assert_eq!(peer.read(&mut [0]).unwrap(), 0);
     }
 }

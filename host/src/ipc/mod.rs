@@ -21,8 +21,8 @@ use rustix::net::{
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// The version of everything that passes between two of Bulkhead's processes: each parcel, and the
-/// shared memory that parcels carry. Two releases can replace each other live only if it is equal.
+/// The version of everything that passes between two of Bulkhead's processes: each IPC message, and the
+/// shared memory that IPC messages carry. Two releases can replace each other live only if it is equal.
 /// The test `layouts` fails when one of them changes and this does not.
 pub const FORMAT: u32 = 7;
 
@@ -30,7 +30,7 @@ pub const FORMAT: u32 = 7;
 pub const MAX_FDS: usize = 253;
 
 #[derive(Debug, thiserror::Error)]
-pub enum ParcelError {
+pub enum IpcError {
     #[error("the other process has gone")]
     Closed,
     #[error("format {0} cannot be mixed with format {FORMAT}")]
@@ -41,13 +41,13 @@ pub enum ParcelError {
     Io(#[from] io::Error),
 }
 
-impl From<rustix::io::Errno> for ParcelError {
+impl From<rustix::io::Errno> for IpcError {
     fn from(errno: rustix::io::Errno) -> Self {
         Self::Io(errno.into())
     }
 }
 
-/// A shared descriptor that can travel in a parcel.
+/// A shared descriptor that can travel in an IPC message.
 #[derive(Debug, Clone)]
 pub struct Fd(Arc<File>);
 
@@ -90,13 +90,13 @@ impl AsFd for Fd {
 }
 
 thread_local! {
-    /// The descriptors of the parcel that is being packed or unpacked; serde has no context argument.
-    static ENCLOSED: RefCell<Vec<Fd>> = const { RefCell::new(Vec::new()) };
+    /// The descriptors of the IPC message that is being packed or unpacked; serde has no context argument.
+    static SANDBOXED: RefCell<Vec<Fd>> = const { RefCell::new(Vec::new()) };
 }
 
 impl Serialize for Fd {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        ENCLOSED.with_borrow_mut(|fds| {
+        SANDBOXED.with_borrow_mut(|fds| {
             fds.push(self.clone());
             (fds.len() - 1).serialize(serializer)
         })
@@ -106,20 +106,20 @@ impl Serialize for Fd {
 impl<'de> Deserialize<'de> for Fd {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let index = usize::deserialize(deserializer)?;
-        ENCLOSED
+        SANDBOXED
             .with_borrow(|fds| fds.get(index).cloned())
             .ok_or_else(|| D::Error::custom("missing descriptor"))
     }
 }
 
-/// Two ends of a line for parcels.
+/// Two ends of a line for IPC messages.
 pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok(socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
 }
 
-pub fn send(line: impl AsFd, value: &impl Serialize) -> Result<(), ParcelError> {
+pub fn send(line: impl AsFd, value: &impl Serialize) -> Result<(), IpcError> {
     let body = serde_json::to_vec(value);
-    let fds = ENCLOSED.take();
+    let fds = SANDBOXED.take();
     let borrowed: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -132,24 +132,24 @@ pub fn send(line: impl AsFd, value: &impl Serialize) -> Result<(), ParcelError> 
     Ok(())
 }
 
-pub fn receive<T: DeserializeOwned>(line: impl AsFd) -> Result<T, ParcelError> {
+pub fn receive<T: DeserializeOwned>(line: impl AsFd) -> Result<T, IpcError> {
     receive_with(line.as_fd(), RecvFlags::empty())
 }
 
 pub(crate) fn receive_with<T: DeserializeOwned>(
     line: BorrowedFd,
     flags: RecvFlags,
-) -> Result<T, ParcelError> {
+) -> Result<T, IpcError> {
     let mut message = vec![0; next_len(line, flags)?];
     let (len, fds) = receive_bytes(line, &mut message, flags)?;
-    let (format, body) = message[..len].split_first_chunk().ok_or(ParcelError::Closed)?;
+    let (format, body) = message[..len].split_first_chunk().ok_or(IpcError::Closed)?;
     match u32::from_le_bytes(*format) {
         FORMAT => {}
-        other => return Err(ParcelError::Format(other)),
+        other => return Err(IpcError::Format(other)),
     }
-    ENCLOSED.set(fds);
+    SANDBOXED.set(fds);
     let value = serde_json::from_slice(body);
-    ENCLOSED.take();
+    SANDBOXED.take();
     Ok(value?)
 }
 
@@ -197,13 +197,13 @@ mod tests {
             (7, [vec![b'a'], vec![b'b']])
         );
         drop(near);
-        assert!(matches!(receive::<u8>(&far), Err(ParcelError::Closed)));
+        assert!(matches!(receive::<u8>(&far), Err(IpcError::Closed)));
     }
 
     #[test]
     fn another_format_is_refused_by_number() {
         let (near, far) = pair().unwrap();
         rustix::io::write(&near, b"\x63\0\0\x001").unwrap();
-        assert!(matches!(receive::<u8>(&far), Err(ParcelError::Format(99))));
+        assert!(matches!(receive::<u8>(&far), Err(IpcError::Format(99))));
     }
 }

@@ -20,7 +20,7 @@ const OWN_DESCRIPTORS: &str = "/proc/self/fd";
 
 /// Landlock does not cover `chmod`, `chown` or `stat`. These take away the paths, and need root.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Walls {
+pub enum SandboxMode {
     /// The directory is the root, and no other mount has a way up.
     Namespace,
     /// The directory is the root. For a container that may not mount.
@@ -29,15 +29,15 @@ pub enum Walls {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Enclosure {
-    pub walls: Walls,
+pub struct FsSandbox {
+    pub sandbox_mode: SandboxMode,
     pub read_only: bool,
     /// It may act for any user. Otherwise it has only its own user's rights.
     pub impersonates: bool,
     pub allows_devices: bool,
 }
 
-impl Enclosure {
+impl FsSandbox {
     fn capabilities(self) -> CapabilitySet {
         use CapabilitySet as Can;
         let ids = Can::SETUID | Can::SETGID;
@@ -53,7 +53,7 @@ impl Enclosure {
     /// See [`Confinement::apply`]. Afterwards a descriptor's number is a relative path to its file.
     pub fn apply(self, confinement: Confinement, directory: impl AsFd) -> Result<(), ConfineError> {
         // Open for good: closing it would unmount it.
-        std::mem::forget(raise(self.walls, &directory).map_err(ConfineError::Walls)?);
+        std::mem::forget(raise(self.sandbox_mode, &directory).map_err(ConfineError::SandboxMode)?);
         umask(Mode::empty());
         if self.impersonates {
             set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)
@@ -90,18 +90,18 @@ impl Enclosure {
     }
 }
 
-fn raise(walls: Walls, directory: impl AsFd) -> io::Result<OwnedFd> {
-    let descriptors = match walls {
-        Walls::Namespace => open_tree(
+fn raise(sandbox_mode: SandboxMode, directory: impl AsFd) -> io::Result<OwnedFd> {
+    let descriptors = match sandbox_mode {
+        SandboxMode::Namespace => open_tree(
             CWD,
             OWN_DESCRIPTORS,
             OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC,
         ),
-        Walls::Chroot | Walls::None => {
+        SandboxMode::Chroot | SandboxMode::None => {
             open(OWN_DESCRIPTORS, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
         }
     }?;
-    if walls != Walls::None {
+    if sandbox_mode != SandboxMode::None {
         fchdir(directory)?;
         chroot(".")?;
     }

@@ -21,14 +21,14 @@ use crate::sandbox::confine::{
     ConfineError, Confinement, Reach, Syscalls, forbid_new_syscalls, leave_network,
 };
 
-/// The arguments on which the program must call [`Cell::enter`], with the cell as JSON and what follows `--`.
-pub const CELL_ARGS: [&str; 2] = ["internal", "cell"];
+/// The arguments on which the program must call [`Jail::enter`], with the jail as JSON and what follows `--`.
+pub const JAIL_ARGS: [&str; 2] = ["internal", "jail"];
 
 const SYSTEM: [&str; 8] =
     ["/usr", "/lib", "/lib64", "/etc/ld.so.cache", "/proc", "/sys", "/dev/urandom", "/dev/random"];
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Cell {
+pub struct Jail {
     pub confinement: Confinement,
     /// Beside the system's programs and libraries.
     pub readable: Vec<PathBuf>,
@@ -56,12 +56,12 @@ pub fn bequeath(file: &impl AsFd) -> io::Result<PathBuf> {
     Ok(format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()).into())
 }
 
-impl Cell {
+impl Jail {
     pub fn command(&self, program: &Path) -> io::Result<Command> {
         let mut command = Command::new("/proc/self/exe");
         command
             .arg0("bulkhead")
-            .args(CELL_ARGS)
+            .args(JAIL_ARGS)
             .arg(serde_json::to_string(self)?)
             .arg("--")
             .arg(program)

@@ -12,7 +12,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use crate::locked;
 
 #[derive(Clone, Copy)]
-pub enum Seat {
+pub enum CpuChoice {
     Reserved,
     Common,
 }
@@ -51,20 +51,20 @@ pub fn release() {
 }
 
 /// Moves the calling thread, if the plan has changed since it last looked.
-pub fn follow(seat: Seat) {
+pub fn follow(choice: CpuChoice) {
     let changes = CHANGES.load(Acquire);
     if FOLLOWED.replace(changes) != changes {
-        take(seat);
+        take(choice);
     }
 }
 
-pub fn take(seat: Seat) {
+pub fn take(choice: CpuChoice) {
     let wanted = locked(&PLAN).as_ref().map(|&Plan { allowed, reserved }| {
         let Some(reserved) = reserved else { return allowed };
         let (mut own, mut rest) = (CpuSet::new(), allowed);
         own.set(reserved);
         rest.unset(reserved);
-        if matches!(seat, Seat::Reserved) { own } else { rest }
+        if matches!(choice, CpuChoice::Reserved) { own } else { rest }
     });
     // The cgroup may no longer have them, and then the thread stays where it is.
     wanted.iter().for_each(|wanted| _ = sched_setaffinity(None, wanted));
@@ -77,18 +77,18 @@ mod tests {
     #[test]
     fn the_two_seats_share_out_the_processors_until_released() {
         let own = || sched_getaffinity(None).unwrap();
-        let seated = |seat| {
+        let applied = |choice| {
             std::thread::spawn(move || {
-                follow(seat);
+                follow(choice);
                 own()
             })
         };
         let allowed = own();
         for _ in 0..3 {
             reserve_here();
-            take(Seat::Common);
-            let [reserved, common] =
-                [Seat::Reserved, Seat::Common].map(|seat| seated(seat).join().unwrap());
+            take(CpuChoice::Common);
+            let [reserved, common] = [CpuChoice::Reserved, CpuChoice::Common]
+                .map(|choice| applied(choice).join().unwrap());
             assert_eq!((reserved.count(), common.count()), (1, (allowed.count() - 1).max(1)));
             assert_eq!(common, own());
             assert!(
@@ -97,7 +97,7 @@ mod tests {
             );
         }
         release();
-        follow(Seat::Common);
-        assert_eq!([own(), seated(Seat::Reserved).join().unwrap()], [allowed; 2]);
+        follow(CpuChoice::Common);
+        assert_eq!([own(), applied(CpuChoice::Reserved).join().unwrap()], [allowed; 2]);
     }
 }

@@ -180,9 +180,9 @@ impl Round<'_> {
         }
         if item.is_being_deleted() {
             // By deleting a node, the operator says that it runs nothing any more.
-            let has_keeper = item.node().is_some_and(|node| self.nodes.contains_key(node));
+            let has_holder = item.node().is_some_and(|node| self.nodes.contains_key(node));
             match self.users(&item.key).first() {
-                _ if has_keeper => {}
+                _ if has_holder => {}
                 None => return cluster.set_finalizer(item, false).await,
                 Some(user) => {
                     let message = format!("it is in use by {}", user.key);

@@ -74,14 +74,14 @@ fn processes(cast: &Cast) -> Vec<(String, Process)> {
         ];
         let members =
             roles.into_iter().filter_map(|(role, pid)| Some((role, Process::open(pid?).ok()?)));
-        let clerks = status
+        let store_processes = status
             .share
             .iter()
-            .flat_map(|_| fleet::clerks(subject.client.path()))
-            .map(|clerk| ("clerks", clerk));
+            .flat_map(|_| fleet::store_processes(subject.client.path()))
+            .map(|store_process| ("clerks", store_process));
         all.extend(
             members
-                .chain(clerks)
+                .chain(store_processes)
                 .map(|(role, process)| (format!("{} {role}", subject.name()), process)),
         );
     }

@@ -12,7 +12,7 @@ use super::scenario::Step;
 use crate::interruption::{Interrupted, Interruption};
 use crate::stage::StageError;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(10);
 /// An operator's backend that gets no request for this long has no load.
 const IDLE: Duration = Duration::from_secs(1);
@@ -136,7 +136,7 @@ impl Turn<'_> {
     fn act(&self, action: &Action, victims: &[Process]) -> Result<(), TurnError> {
         let Deed::Ask(request) = &action.deed else {
             process::kill_together(victims);
-            let have_died = victims.iter().all(|victim| victim.ends_within(PATIENCE));
+            let have_died = victims.iter().all(|victim| victim.ends_within(TIMEOUT));
             return have_died
                 .then_some(())
                 .ok_or(TurnError::Timeout("a killed process to end".into()));
@@ -233,7 +233,7 @@ impl Turn<'_> {
     }
 
     fn until<T>(&self, goal: &str, attempt: impl Fn() -> Option<T>) -> Result<T, TurnError> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         loop {
             match attempt() {
                 Some(found) => return Ok(found),

@@ -71,7 +71,7 @@ async fn cast(session: &Session, targets: &[String]) -> Result<Cast, CliError> {
                 api_socket =
                     Some(PathBuf::from(server.strip_prefix("unix://").ok_or_else(not_here)?));
                 let (members, mut controls) =
-                    (fleet::survey(BTreeMap::new(), &Request::Ping), Vec::new());
+                    (fleet::ask_all(BTreeMap::new(), &Request::Ping), Vec::new());
                 for service in services(&mut api, reference.unwrap_or_default()).await? {
                     let wanted = backend_status(api.inspect(service).await?)?;
                     let member = members.iter().find(|member| {

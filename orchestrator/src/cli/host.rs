@@ -25,7 +25,7 @@ use crate::plain;
 const SLOW: Duration = Duration::from_secs(1);
 /// Twice what a tender that runs lets pass between beats.
 const SILENT: Duration = Duration::from_secs(10);
-const STOP_PATIENCE: Duration = Duration::from_secs(60);
+const STOP_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What an operator would want to be told first.
 pub fn trouble(status: &Status) -> Option<String> {
@@ -68,8 +68,8 @@ pub fn trouble(status: &Status) -> Option<String> {
 }
 
 /// One that is silent cannot tell its name, so it may be meant.
-fn survey(prefix: &str, request: &Request) -> Vec<Member> {
-    let mut members = fleet::survey(BTreeMap::new(), request);
+fn ask_all(prefix: &str, request: &Request) -> Vec<Member> {
+    let mut members = fleet::ask_all(BTreeMap::new(), request);
     members.retain(|member| member.status.is_err() || member.name.starts_with(prefix));
     members
 }
@@ -81,7 +81,7 @@ fn as_json(member: &Member) -> Value {
 }
 
 pub fn print_all(prefix: &str, is_json: bool) -> io::Result<()> {
-    let members = survey(prefix, &Request::Status);
+    let members = ask_all(prefix, &Request::Status);
     if is_json {
         return writeln!(plain::stdout(), "{:#}", Value::from_iter(members.iter().map(as_json)));
     }
@@ -119,7 +119,7 @@ pub fn print_all(prefix: &str, is_json: bool) -> io::Result<()> {
 /// Those of a batch go at the same time.
 pub fn upgrade_all(prefix: &str, batch: usize, upgrade: Rollout) -> Result<(), CliError> {
     let (members, request, mut done) =
-        (survey(prefix, &Request::Ping), Request::Rollout(upgrade), 0);
+        (ask_all(prefix, &Request::Ping), Request::Rollout(upgrade), 0);
     let release = |status: &Status| {
         format!("version {}, image {:.12}", status.release.version, status.release.image_sha256)
     };
@@ -176,7 +176,7 @@ impl Stop {
             }
             _ => {}
         }
-        match client.stop(self.force, STOP_PATIENCE) {
+        match client.stop(self.force, STOP_TIMEOUT) {
             Ok(Some(failure)) if failure != BackendError::Forced.to_string() || !self.force => {
                 return Err(BackendError::Relayed(failure).into());
             }
@@ -188,7 +188,7 @@ impl Stop {
                     return Err(error.into());
                 }
                 process::kill_together(&processes);
-                if !processes.iter().all(|process| process.ends_within(STOP_PATIENCE)) {
+                if !processes.iter().all(|process| process.ends_within(STOP_TIMEOUT)) {
                     return Err(CliError::Timeout("the backend's processes to die".into()));
                 }
             }
@@ -216,8 +216,8 @@ impl Bundle {
             "version": env!("CARGO_PKG_VERSION"),
             "kernel": system.release().to_string_lossy(),
             "kvm": bulkhead_vmms::check_kvm().map_or_else(|error| error.to_string(), |()| "usable".into()),
-            "backends": Value::from_iter(survey("", &Request::Status).iter().map(as_json)),
-            "metrics": metrics::render(survey("", &Request::Measure), None),
+            "backends": Value::from_iter(ask_all("", &Request::Status).iter().map(as_json)),
+            "metrics": metrics::render(ask_all("", &Request::Measure), None),
             "objects": objects.as_ref().ok(),
             "daemonError": objects.as_ref().err().map(|error| describe(error)),
         });

@@ -7,9 +7,9 @@ use std::path::PathBuf;
 use bulkhead_backends::domain::runner::{self, RunnerError};
 use bulkhead_backends::supervisor::{self, BackendError};
 use bulkhead_backends::tender::{self, TenderError};
-use bulkhead_host::fdstore::{ClerkError, run_clerks};
+use bulkhead_host::fdstore::{FdStoreError, run_fd_store};
 use bulkhead_host::sandbox::confine::ConfineError;
-use bulkhead_host::sandbox::jail::Cell;
+use bulkhead_host::sandbox::jail::Jail;
 use bulkhead_vmms::machine::{MachineError, run_runner};
 use bulkhead_vmms::process::{LaunchError, run_launcher};
 use clap::{CommandFactory, Parser};
@@ -26,10 +26,10 @@ pub enum Internal {
     Deputy {
         socket: PathBuf,
     },
-    Clerk {
+    FdStore {
         socket: PathBuf,
     },
-    Surveyor {
+    RunningImageJob {
         image: PathBuf,
     },
     Exporter {
@@ -42,8 +42,8 @@ pub enum Internal {
     Domain {
         socket: PathBuf,
     },
-    Cell {
-        cell: String,
+    Jail {
+        jail: String,
         program: PathBuf,
         arguments: Vec<OsString>,
     },
@@ -61,9 +61,9 @@ pub enum InternalError {
     #[error(transparent)]
     Deputy(#[from] BackendError),
     #[error(transparent)]
-    Survey(#[from] tender::survey::SurveyError),
+    ImageJob(#[from] tender::image_job::ImageJobError),
     #[error(transparent)]
-    Clerk(#[from] ClerkError),
+    FdStore(#[from] FdStoreError),
     #[error(transparent)]
     Exporter(#[from] ExporterError),
     #[error(transparent)]
@@ -73,7 +73,7 @@ pub enum InternalError {
     #[error(transparent)]
     Domain(#[from] RunnerError),
     #[error(transparent)]
-    Cell(#[from] ConfineError),
+    Jail(#[from] ConfineError),
     #[error(transparent)]
     Io(#[from] std::io::Error),
 }
@@ -85,14 +85,14 @@ impl Internal {
                 tender::run(env!("CARGO_PKG_VERSION"), bulkhead_images::of_service)?
             }
             Self::Deputy { .. } => supervisor::run_deputy(crate::logging::start)?,
-            Self::Clerk { .. } => run_clerks()?,
-            Self::Surveyor { .. } => tender::survey::run(bulkhead_images::of_service)?,
+            Self::FdStore { .. } => run_fd_store()?,
+            Self::RunningImageJob { .. } => tender::image_job::run(bulkhead_images::of_service)?,
             Self::Exporter { .. } => run_exporter()?,
             Self::Launcher => run_launcher()?,
             Self::Runner { .. } => run_runner()?,
             Self::Domain { .. } => runner::run()?,
-            Self::Cell { cell, program, arguments } => {
-                match serde_json::from_str::<Cell>(&cell)
+            Self::Jail { jail, program, arguments } => {
+                match serde_json::from_str::<Jail>(&jail)
                     .map_err(std::io::Error::from)?
                     .enter(&program, &arguments)? {}
             }

@@ -23,7 +23,7 @@ use crate::interruption::Interruption;
 use crate::pieces::{self, Checksum, Cutter, DATA_BYTES, Ending, Joiner, PieceError};
 
 const MEBIBYTE: u64 = 1 << 20;
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 const RECHECK: Duration = Duration::from_millis(100);
 
 #[derive(Subcommand)]
@@ -175,7 +175,7 @@ async fn apply_size(api: &mut Api, reference: &Reference, bytes: u64) -> Result<
 
 async fn resize(api: &mut Api, reference: Reference, bytes: u64) -> Result<(), CliError> {
     let volume = apply_size(api, &reference, bytes).await?;
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while Instant::now() < deadline {
         let now = Object::from_resource(api.get(reference.clone()).await?.get_ref())?;
         let status: VolumeStatus = now.status();
@@ -253,7 +253,7 @@ fn cut(
 }
 
 impl Import {
-    /// Only as the size to ask for. The daemon's survey has the last word.
+    /// Only as the size to ask for. The daemon's image job has the last word.
     fn own_size(&self, file: &File, len: u64) -> io::Result<u64> {
         const QCOW_SIZE_AT: u64 = 24;
         let mut size = len.to_be_bytes();

@@ -13,7 +13,7 @@ use super::{CliError, Session, table};
 use crate::client::{Api, list_all, objects, paced};
 
 /// Beyond the timeout, for the daemon to say where things stand.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
 #[derive(Debug, Clone)]
@@ -130,7 +130,7 @@ pub async fn await_goal(
     for object in awaited {
         let silent = |_| CliError::Timeout("the daemon to answer".into());
         tokio::time::timeout_at(
-            deadline.max(Instant::now()) + ANSWER_PATIENCE,
+            deadline.max(Instant::now()) + ANSWER_TIMEOUT,
             await_one(api, &object, goal, deadline),
         )
         .await

@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_abi::blk::SECTOR_BYTES;
 use bulkhead_backends::config::{BackingFile, DiskConfig, Format};
-use bulkhead_backends::tender::survey::{Errand, Survey, SurveyError, read_passphrase};
+use bulkhead_backends::tender::image_job::{
+    ImageJob, ImageJobError, ImageJobKind, read_passphrase,
+};
 use bulkhead_backends::{DiskError, DiskImage};
 use bulkhead_blk::{luks, qcow2};
 use bulkhead_host::sandbox::confine::{Account, Confinement, Reservation, ReserveError};
@@ -33,7 +35,7 @@ pub enum DisksError {
     #[error(transparent)]
     Disk(#[from] DiskError),
     #[error(transparent)]
-    Survey(#[from] SurveyError),
+    ImageJob(#[from] ImageJobError),
     #[error(transparent)]
     User(#[from] ReserveError),
     #[error(transparent)]
@@ -208,19 +210,19 @@ pub fn create(
 }
 
 /// Of a file that no backend writes.
-pub fn survey(
+pub fn image_job(
     daemon: &Daemon,
     config: DiskConfig,
-    errand: Errand,
+    kind: ImageJobKind,
     isolation: &str,
-) -> Result<Survey, DisksError> {
+) -> Result<ImageJob, DisksError> {
     let preferred = daemon.host.is_root.then(|| Account::for_tender(fastrand::u64(..)));
     let user = preferred.map(Reservation::first_free).transpose()?;
     let account = user.as_ref().map(|user| user.account);
-    Ok(Survey {
+    Ok(ImageJob {
         image: DiskImage::open(&config, "".as_ref())?,
         config,
-        errand,
+        kind,
         isolation: if isolation == "process" { Isolation::Process } else { Isolation::Microvm },
         confinement: Confinement { account, landlock: true },
         output: None,
@@ -236,11 +238,15 @@ pub fn verify(
     isolation: &str,
     is_wanted: impl Fn() -> bool,
 ) -> Result<u64, DisksError> {
-    let survey =
-        survey(daemon, DiskConfig { read_only: true, ..config }, Errand::Verify, isolation)?;
-    let image = survey.image.clone();
-    if survey.config.format() != Format::Raw {
-        survey.start()?.finish_while(is_wanted)?;
+    let image_job = image_job(
+        daemon,
+        DiskConfig { read_only: true, ..config },
+        ImageJobKind::Verify,
+        isolation,
+    )?;
+    let image = image_job.image.clone();
+    if image_job.config.format() != Format::Raw {
+        image_job.start()?.finish_while(is_wanted)?;
     }
     let bytes = image.state()?.bytes.get();
     Ok(image.check_size(bytes).map(|()| bytes)?)

@@ -135,7 +135,7 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
     });
     let scraped = Arc::clone(&daemon);
     options.metrics.serve(move || {
-        metrics::render(kinds::backend::survey(&scraped), Some(&scraped.api_calls))
+        metrics::render(kinds::backend::image_job(&scraped), Some(&scraped.api_calls))
     })?;
     let default = Key::new(Kind::named("Namespace"), "", DEFAULT_NAMESPACE);
     daemon.store.transact(|transaction| {

@@ -20,8 +20,8 @@ use super::reserve::Reserve;
 use super::{DaemonError, default_state_dir, pki};
 use crate::fleet::{self, Member};
 
-const DRAIN_PATIENCE: Duration = Duration::from_secs(60);
-const KILL_PATIENCE: Duration = Duration::from_secs(10);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(60);
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 const RECHECK: Duration = Duration::from_millis(20);
 
 #[derive(Debug, clap::Args)]
@@ -62,7 +62,7 @@ pub fn run(Options { state_dir, check, force }: Options) -> Result<(), TeardownE
             controls(&berths).map(|control| (control.clone(), control.display().to_string()));
         let unknown = fleet::discover();
         let silent = expected.filter(|(control, _)| !unknown.contains(control));
-        refuse_tenants(&berths, &fleet::survey(silent.collect(), &Request::Ping))?;
+        refuse_tenants(&berths, &fleet::ask_all(silent.collect(), &Request::Ping))?;
         return Ok(writeln!(io::stdout(), "no tenant is attached")?);
     }
     if is_state_dir(&dir) {
@@ -148,8 +148,8 @@ fn all_at_once(berths: &[&Berth], stop: fn(&Berth) -> io::Result<()>) -> Vec<Str
     })
 }
 
-fn ends_within(patience: Duration, is_running: impl Fn() -> bool) -> bool {
-    let deadline = Instant::now() + patience;
+fn ends_within(timeout: Duration, is_running: impl Fn() -> bool) -> bool {
+    let deadline = Instant::now() + timeout;
     while is_running() {
         if Instant::now() > deadline {
             return false;
@@ -162,13 +162,13 @@ fn ends_within(patience: Duration, is_running: impl Fn() -> bool) -> bool {
 fn stop_machine(berth: &Berth) -> io::Result<()> {
     let timeout = Launch::read(&berth.dir).map_err(io::Error::other)?.stop_timeout;
     // The runner kills its VMM when the timeout is over. One that is starting has no VMM yet.
-    ends_within(timeout + KILL_PATIENCE, || {
+    ends_within(timeout + KILL_TIMEOUT, || {
         Runner::find(&berth.dir).iter().for_each(|runner| _ = runner.request_stop());
         berth.is_occupied()
     });
     berth.kill_occupants();
     process::kill_together(&jailed_processes(&berth.dir));
-    ends_within(KILL_PATIENCE, || has_machine(berth))
+    ends_within(KILL_TIMEOUT, || has_machine(berth))
         .then_some(())
         .ok_or(io::Error::other("its VMM does not die"))
 }
@@ -176,17 +176,17 @@ fn stop_machine(berth: &Berth) -> io::Result<()> {
 fn stop_backend(berth: &Berth) -> io::Result<()> {
     let control = berth.path(CONTROL);
     // One that is starting has no socket yet.
-    ends_within(KILL_PATIENCE, || has_backend(berth) && !control.exists());
-    let failure =
-        match has_backend(berth).then(|| Client::new(&control).stop(false, DRAIN_PATIENCE)) {
-            Some(Err(error)) => Some(format!("killed, since {error}")),
-            stopped => stopped.and_then(Result::ok).flatten(),
-        };
+    ends_within(KILL_TIMEOUT, || has_backend(berth) && !control.exists());
+    let failure = match has_backend(berth).then(|| Client::new(&control).stop(false, DRAIN_TIMEOUT))
+    {
+        Some(Err(error)) => Some(format!("killed, since {error}")),
+        stopped => stopped.and_then(Result::ok).flatten(),
+    };
     if has_backend(berth) {
         process::kill_together(&fleet::processes(&control));
         berth.kill_occupants();
     }
-    if !ends_within(KILL_PATIENCE, || has_backend(berth)) {
+    if !ends_within(KILL_TIMEOUT, || has_backend(berth)) {
         // Its tap may still be there, and must not be left unguarded.
         return Err(io::Error::other("its processes do not die"));
     }

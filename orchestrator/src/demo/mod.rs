@@ -13,7 +13,7 @@ use crate::interruption::{Interrupted, Interruption};
 use crate::stage::{Stage, StageError};
 
 const REQUESTS_BETWEEN_FAULTS: u64 = 100;
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(30);
 const SERVICES: [&str; 3] = ["disk", "network", "files"];
 const FAULTS: [Fault; 6] =
@@ -73,7 +73,7 @@ pub fn run(options: &Options) -> Result<(), DemoError> {
 
 fn await_progress(backend: &Client, interruption: &Interruption) -> Result<(), DemoError> {
     let completed = || backend.ask(&Request::Ping).map(|status| status.requests_completed);
-    let (goal, deadline) = (completed()? + REQUESTS_BETWEEN_FAULTS, Instant::now() + PATIENCE);
+    let (goal, deadline) = (completed()? + REQUESTS_BETWEEN_FAULTS, Instant::now() + TIMEOUT);
     while completed()? < goal {
         interruption.pause(POLL)?;
         if Instant::now() > deadline {

@@ -12,7 +12,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use bulkhead_host::ipc::{self, Fd, ParcelError};
+use bulkhead_host::ipc::{self, Fd, IpcError};
 use bulkhead_host::process::Process;
 use bulkhead_host::sandbox::confine::{ConfineError, Confinement, Reservation, Syscalls};
 use bulkhead_host::sched::placement::{Placement, PlacementError};
@@ -25,7 +25,7 @@ use super::{MetricsError, answer, new_runtime, spawn_without_signals};
 
 const ARGS: [&str; 2] = ["internal", "exporter"];
 /// The exporter of a command that was killed a moment ago still has the port.
-const BIND_PATIENCE: Duration = Duration::from_secs(1);
+const BIND_TIMEOUT: Duration = Duration::from_secs(1);
 const BIND_RECHECK: Duration = Duration::from_millis(10);
 const RESTART_DELAY: Duration = Duration::from_millis(250);
 
@@ -36,7 +36,7 @@ pub enum ExporterError {
     #[error(transparent)]
     Placement(#[from] PlacementError),
     #[error(transparent)]
-    Parcel(#[from] ParcelError),
+    Ipc(#[from] IpcError),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -144,7 +144,7 @@ impl Exporter {
 }
 
 fn bind(address: SocketAddr) -> io::Result<TcpListener> {
-    let deadline = Instant::now() + BIND_PATIENCE;
+    let deadline = Instant::now() + BIND_TIMEOUT;
     loop {
         match TcpListener::bind(address) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse && Instant::now() < deadline => {

@@ -29,7 +29,7 @@ use crate::interruption::{Interrupted, Interruption};
 use crate::linux::{Kernel, LinuxError};
 use crate::local_process::LocalProcess;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(10);
 
 #[derive(Debug, thiserror::Error)]
@@ -206,7 +206,7 @@ async fn expect(api: &mut Api, marker: &'static str) -> Result<String, StageErro
     let request =
         LogsRequest { reference: Some(key("Machine").reference()), follow: true, tail_lines: None };
     let (mut console, mut transcript) = (api.logs(request).await?.into_inner(), String::new());
-    while let Some(output) = timeout(PATIENCE, console.message()).await.unwrap_or(Ok(None))? {
+    while let Some(output) = timeout(TIMEOUT, console.message()).await.unwrap_or(Ok(None))? {
         transcript += &String::from_utf8_lossy(&output.data);
         if let Some((line, _)) =
             transcript.split_once(marker).and_then(|(_, rest)| rest.split_once('\n'))

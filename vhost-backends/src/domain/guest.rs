@@ -13,19 +13,19 @@ use bulkhead_linux::queue;
 use bulkhead_linux::window::{Death, Queue, Stage, Text, VERSION, Window, Word};
 use bulkhead_vmms::domain::{DomainError, Hardware, Run, Snapshot, Store, Vm};
 
-use super::runner::{self, Commission, Ending, Ready, RunnerError};
+use super::runner::{self, Ending, Ready, RunnerError, RunnerInit};
 use super::{Wiring, image};
 use crate::shared::config::{Keep, VmConfig};
 
 /// Under two emulators a boot takes a minute.
-const STAGE_PATIENCE: Duration = Duration::from_secs(300);
+const STAGE_TIMEOUT: Duration = Duration::from_secs(300);
 /// A VMM that is being restored may drop what it is sent.
 const RING_AGAIN: Duration = Duration::from_millis(100);
 const MAX_LINE_BYTES: usize = 200;
 const PANIC: &str = "Kernel panic";
 
-pub fn run(commission: Commission, config: &VmConfig, wiring: &Wiring, window: &Window) -> Ending {
-    let mut starter = Starter::new(&commission, config)?;
+pub fn run(runner_init: RunnerInit, config: &VmConfig, wiring: &Wiring, window: &Window) -> Ending {
+    let mut starter = Starter::new(&runner_init, config)?;
     let (mut guest, snapshot) = match starter.start(wiring, window) {
         // The snapshot may be whole and still be of no use, as after a change to the host that its key misses.
         Err(error) if starter.origin > Keep::Nothing => {
@@ -36,15 +36,15 @@ pub fn run(commission: Commission, config: &VmConfig, wiring: &Wiring, window: &
         started => started?,
     };
     let offer: Offer = serde_json::from_str(&window.read(Text::Offer))?;
-    commission.check(&offer)?;
+    runner_init.check(&offer)?;
     guest.vm.remove_files();
     let (pid, Starter { origin, remark, .. }) = (guest.vm.process.pid(), starter);
     let (confinement, volume) = (
-        commission.confinement(),
-        commission.config.service.files().map(|files| files.source.clone()),
+        runner_init.confinement(),
+        runner_init.config.service.files().map(|files| files.source.clone()),
     );
     // It has the image's locks against other programs.
-    drop(commission);
+    drop(runner_init);
     runner::report(Ready { wiring: wiring.clone(), pid, offer, snapshot, origin, remark })?;
     while !await_readable(&[io::stdin().as_fd()], Some(Duration::ZERO)) {
         guest.listen(&[io::stdin().as_fd()], None)?;
@@ -84,10 +84,10 @@ pub fn run(commission: Commission, config: &VmConfig, wiring: &Wiring, window: &
 }
 
 struct Starter<'a> {
-    commission: &'a Commission,
+    runner_init: &'a RunnerInit,
     hardware: Hardware,
     store: Store,
-    brief: String,
+    engine_init: String,
     /// Of the kernel's snapshot, and of the daemon's.
     keys: [String; 2],
     at_hand: Option<Snapshot>,
@@ -96,11 +96,11 @@ struct Starter<'a> {
 }
 
 impl<'a> Starter<'a> {
-    fn new(commission: &'a Commission, config: &VmConfig) -> Result<Self, RunnerError> {
-        let engine = commission.domain.engine.ok_or(io::Error::other("a proxy has no VM"))?;
-        let ((files, stamps), brief) = (
+    fn new(runner_init: &'a RunnerInit, config: &VmConfig) -> Result<Self, RunnerError> {
+        let engine = runner_init.domain.engine.ok_or(io::Error::other("a proxy has no VM"))?;
+        let ((files, stamps), engine_init) = (
             image::open(&config.image, engine)?,
-            serde_json::to_string(&commission.brief(engine))?,
+            serde_json::to_string(&runner_init.engine_init(engine))?,
         );
         let hardware = Hardware::new(config.vmm, config.mebibytes, files)?;
         let kernel =
@@ -108,11 +108,11 @@ impl<'a> Starter<'a> {
         Ok(Self {
             store: Store::open(&config.snapshots)
                 .map_err(|error| RunnerError::Directory(config.snapshots.clone(), error))?,
-            keys: [kernel.clone(), Store::key("daemon", &[&kernel, &brief])],
-            at_hand: commission.snapshot.clone(),
-            commission,
+            keys: [kernel.clone(), Store::key("daemon", &[&kernel, &engine_init])],
+            at_hand: runner_init.snapshot.clone(),
+            runner_init,
             hardware,
-            brief,
+            engine_init,
             origin: Keep::Nothing,
             remark: None,
         })
@@ -123,7 +123,7 @@ impl<'a> Starter<'a> {
         wiring: &Wiring,
         window: &Window,
     ) -> Result<(Guest, Option<Snapshot>), RunnerError> {
-        let snapshot = match self.commission.domain.keep {
+        let snapshot = match self.runner_init.domain.keep {
             Keep::Nothing => None,
             Keep::Kernel => Some(self.provide(Stage::Kernel)?),
             Keep::Daemon | Keep::Spare => Some(self.provide(Stage::Daemon)?),
@@ -180,8 +180,8 @@ impl<'a> Starter<'a> {
         rustix::rand::getrandom(&mut entropy, rustix::rand::GetRandomFlags::empty())
             .map_err(io::Error::from)?;
         window.write(Text::Entropy, &format!("{entropy:x?}"));
-        window.write(Text::Brief, &self.brief);
-        let confinement = self.commission.confinement();
+        window.write(Text::EngineInit, &self.engine_init);
+        let confinement = self.runner_init.confinement();
         let run = Run {
             hardware: &self.hardware,
             confinement,
@@ -193,7 +193,7 @@ impl<'a> Starter<'a> {
         rustix::io::ioctl_fionbio(&vm.terminal, true).map_err(io::Error::from)?;
         let mut guest =
             Guest { vm, window: window.clone(), line: Vec::new(), last_line: String::new() };
-        let deadline = clock::now() + STAGE_PATIENCE;
+        let deadline = clock::now() + STAGE_TIMEOUT;
         while !window.has_reached(stage) {
             if clock::now() > deadline {
                 return Err(guest.death(Death::Killed, "the domain did not start in five minutes"));
@@ -234,11 +234,11 @@ impl Guest {
     fn listen(
         &mut self,
         others: &[BorrowedFd],
-        patience: Option<Duration>,
+        timeout: Option<Duration>,
     ) -> Result<bool, RunnerError> {
         await_readable(
             &[others, &[self.vm.terminal.as_fd(), self.vm.process.as_fd()]].concat(),
-            patience,
+            timeout,
         );
         let mut bytes = [0; 4096];
         let read = self.vm.terminal.read(&mut bytes);

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bulkhead_host::memory;
 use bulkhead_host::process::{Process, await_readable};
-use bulkhead_host::sandbox::jail::{Cell, Privilege, bequeath};
+use bulkhead_host::sandbox::jail::{Jail, Privilege, bequeath};
 use bulkhead_linux::engine::{Data, Engine, Started};
 use bulkhead_linux::frontend::Frontend;
 use bulkhead_linux::link::{Doorbell, Link};
@@ -19,21 +19,21 @@ use bulkhead_vmms::domain::scratch_prefix;
 use rustix::process::Signal;
 
 use super::Wiring;
-use super::runner::{self, Commission, Ending, Ready, RunnerError};
+use super::runner::{self, Ending, Ready, RunnerError, RunnerInit};
 use crate::services::blk::DiskHandle;
 use crate::shared::config::{Cache, Keep, ServiceConfig};
 
 const RECHECK: Duration = Duration::from_micros(200);
 
-pub fn run(commission: Commission, wiring: &Wiring, window: &Window) -> Ending {
-    let service = &commission.config.service;
+pub fn run(runner_init: RunnerInit, wiring: &Wiring, window: &Window) -> Ending {
+    let service = &runner_init.config.service;
     // The daemon inherits it, so its lock lasts until the daemon's last call has returned.
-    let mut fence = match commission.disk.as_ref().zip(service.disk()) {
+    let mut fence = match runner_init.disk.as_ref().zip(service.disk()) {
         Some((image, config)) => image.reopen(config)?,
-        None => DiskHandle::of_anonymous(&commission.fence)?,
+        None => DiskHandle::of_anonymous(&runner_init.fence)?,
     };
     let own =
-        commission.domain.engine.map(|engine| start(&commission, engine, &fence)).transpose()?;
+        runner_init.domain.engine.map(|engine| start(&runner_init, engine, &fence)).transpose()?;
     let (daemon, mut frontend) = own.unzip();
     let area = window.area(Queue::Requests);
     let offer = match (&mut frontend, service) {
@@ -41,12 +41,12 @@ pub fn run(commission: Commission, wiring: &Wiring, window: &Window) -> Ending {
             .start(&wiring.window, &area, &wiring.kick, &wiring.call)
             .map(|()| frontend.offer.clone())?,
         // The upstream daemon may take one frontend at a time, so a spare stays away from it.
-        (_, ServiceConfig::Proxy(proxy)) if commission.offer.is_none() => {
+        (_, ServiceConfig::Proxy(proxy)) if runner_init.offer.is_none() => {
             runner::greet(&proxy.upstream)?.offer
         }
-        _ => commission.offer.clone().unwrap_or_default(),
+        _ => runner_init.offer.clone().unwrap_or_default(),
     };
-    commission.check(&offer)?;
+    runner_init.check(&offer)?;
     let pid = daemon.as_ref().map_or(std::process::id() as i32, Started::pid);
     let process = Process::open(pid)?;
     runner::report(Ready {
@@ -72,32 +72,36 @@ pub fn run(commission: Commission, wiring: &Wiring, window: &Window) -> Ending {
     })??;
     window.set(
         Word::FlushFailed,
-        commission.disk.as_ref().is_some_and(|image| memory::has_lost_writes(&image.locked)).into(),
+        runner_init
+            .disk
+            .as_ref()
+            .is_some_and(|image| memory::has_lost_writes(&image.locked))
+            .into(),
     );
     let frontend = match (frontend, service) {
         (Some(frontend), _) => frontend,
         (None, _) => runner::persist(wiring, window, || {
             let mut frontend = runner::greet(service.subject().as_ref())?;
-            commission.check(&frontend.offer)?;
+            runner_init.check(&frontend.offer)?;
             Ok(frontend
                 .start(&wiring.window, &area, &wiring.kick, &wiring.call)
                 .map(|()| frontend)?)
         })?,
     };
     window.set(Word::Busy, 0);
-    serve(commission, wiring, window, daemon, frontend)
+    serve(runner_init, wiring, window, daemon, frontend)
 }
 
 fn start(
-    commission: &Commission,
+    runner_init: &RunnerInit,
     engine: Engine,
     fence: &DiskHandle,
 ) -> Result<(Started, Frontend), RunnerError> {
     let program = which::which(engine.program())
         .map_err(|_| RunnerError::NoDaemon(engine))?
         .canonicalize()?;
-    let (confinement, mut brief, service) =
-        (commission.confinement(), commission.brief(engine), &commission.config.service);
+    let (confinement, mut engine_init, service) =
+        (runner_init.confinement(), runner_init.engine_init(engine), &runner_init.config.service);
     let (mut path, mut privilege) = (bequeath(&fence.file)?, Privilege::OpensAny);
     if let Some(files) = service.files() {
         path = files
@@ -106,13 +110,13 @@ fn start(
             .map_err(|error| RunnerError::Directory(files.source.clone(), error))?;
         privilege = if files.impersonates { Privilege::Root } else { Privilege::None };
         // In a namespace of its own making, it would be beyond the runner's signals.
-        brief
+        engine_init
             .flags
             .push(if files.impersonates { "--sandbox=chroot" } else { "--sandbox=none" }.into());
         let is_plain = files.impersonates && !files.allows_privilege;
-        brief.flags.extend(is_plain.then(|| "--modcaps=-mknod:-setfcap:-fsetid".into()));
+        engine_init.flags.extend(is_plain.then(|| "--modcaps=-mknod:-setfcap:-fsetid".into()));
         // With them it would keep the right to open any file of the filesystem.
-        brief.flags.push("--inode-file-handles=never".into());
+        engine_init.flags.push("--inode-file-handles=never".into());
     }
     let dir = tempfile::Builder::new()
         .prefix(&scratch_prefix(std::process::id() as i32))
@@ -124,31 +128,34 @@ fn start(
         is_direct: service.disk().is_some_and(|disk| disk.cache == Cache::Direct),
         is_in_vm: false,
     };
-    let (readable, writable) =
-        if brief.read_only { (vec![path.clone()], vec![]) } else { (vec![], vec![path.clone()]) };
-    let cell =
-        Cell { confinement, readable, writable, group: None, privilege, dies_with_parent: true };
-    let mut command = cell.command(&program)?;
-    command.args(brief.arguments(&data, dir.path())?);
+    let (readable, writable) = if engine_init.read_only {
+        (vec![path.clone()], vec![])
+    } else {
+        (vec![], vec![path.clone()])
+    };
+    let jail =
+        Jail { confinement, readable, writable, group: None, privilege, dies_with_parent: true };
+    let mut command = jail.command(&program)?;
+    command.args(engine_init.arguments(&data, dir.path())?);
     Ok(Started::run(engine, command, dir.path())?)
 }
 
 fn serve(
-    commission: Commission,
+    runner_init: RunnerInit,
     wiring: &Wiring,
     window: &Window,
     daemon: Option<Started>,
     frontend: Frontend,
 ) -> Ending {
     let (confinement, engine, socket) =
-        (commission.confinement(), commission.domain.engine, frontend.socket.try_clone()?);
-    let options = commission.config.service.files().map(|files| files::Options {
-        parking: parking(&commission.config.control),
+        (runner_init.confinement(), runner_init.domain.engine, frontend.socket.try_clone()?);
+    let options = runner_init.config.service.files().map(|files| files::Options {
+        parking: parking(&runner_init.config.control),
         allows_privilege: files.allows_privilege,
         volume: None,
     });
     // It has the image's locks against other programs.
-    drop(commission);
+    drop(runner_init);
     runner::confine(confinement)?;
     let link = Link::new(
         window.clone(),

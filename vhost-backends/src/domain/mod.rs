@@ -13,7 +13,7 @@ mod store;
 use std::io;
 
 use bulkhead_host::ipc::Fd;
-use bulkhead_host::ipc::fd_slot::Vault;
+use bulkhead_host::ipc::fd_slot::FdSlot;
 use bulkhead_host::memory;
 use bulkhead_host::process::Process;
 use bulkhead_linux::frontend::{Bell, Offer};
@@ -26,19 +26,19 @@ pub(crate) use self::store::{Calls, Store};
 
 /// What all of a backend's domains have in common.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct DomainKit {
+pub(crate) struct DomainHandles {
     /// The next [`Spare`], if one is ready.
-    pub spares: Vault,
+    pub spares: FdSlot,
     /// Only a domain knows what is in it. Domains that run on the host also fence each other with a lock on it.
     pub journal: Fd,
     /// The first daemon's, which tenants negotiate with and every later one must cover.
     pub offer: Option<Offer>,
 }
 
-impl DomainKit {
+impl DomainHandles {
     pub fn new() -> io::Result<Self> {
         let journal = memory::anonymous_file("bulkhead-journal", JOURNAL_BYTES as usize)?;
-        Ok(Self { spares: Vault::new()?, journal, offer: None })
+        Ok(Self { spares: FdSlot::new()?, journal, offer: None })
     }
 }
 

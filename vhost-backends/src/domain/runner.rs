@@ -11,11 +11,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bulkhead_host::describe;
-use bulkhead_host::ipc::{self, Fd, ParcelError};
+use bulkhead_host::ipc::{self, Fd, IpcError};
 use bulkhead_host::process::await_readable;
 use bulkhead_host::sandbox::confine::{Account, ConfineError, Confinement};
 use bulkhead_linux::InitError;
-use bulkhead_linux::engine::{Brief, Engine};
+use bulkhead_linux::engine::{Engine, EngineInit};
 use bulkhead_linux::frontend::{Bell, Frontend, Kind, Offer};
 use bulkhead_linux::window::{Death, Text, Window, Word};
 use bulkhead_vmms::domain::{DomainError, Snapshot};
@@ -56,7 +56,7 @@ pub enum RunnerError {
     #[error(transparent)]
     Confine(#[from] ConfineError),
     #[error(transparent)]
-    Parcel(#[from] ParcelError),
+    Ipc(#[from] IpcError),
     #[error(transparent)]
     Json(#[from] serde_json::Error),
     #[error(transparent)]
@@ -65,7 +65,7 @@ pub enum RunnerError {
 
 /// A runner's orders. It answers with a `Result<Ready, String>`.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Commission {
+pub(crate) struct RunnerInit {
     pub config: BackendConfig,
     pub domain: DomainConfig,
     /// The user that is reserved for the backend's domains, under root.
@@ -95,11 +95,11 @@ pub fn run() -> Result<(), RunnerError> {
     // A daemon that crashes has tenants' data in it.
     setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })
         .map_err(io::Error::from)?;
-    let commission: Commission = ipc::receive(io::stdin())?;
+    let runner_init: RunnerInit = ipc::receive(io::stdin())?;
     let (wiring, window) = new_wiring()?;
-    let Err(error) = match commission.domain.vm.clone() {
-        Some(vm) => guest::run(commission, &vm, &wiring, &window),
-        None => host::run(commission, &wiring, &window),
+    let Err(error) = match runner_init.domain.vm.clone() {
+        Some(vm) => guest::run(runner_init, &vm, &wiring, &window),
+        None => host::run(runner_init, &wiring, &window),
     };
     // The first is for a tender that has claimed the domain, and the second for the supervisor.
     window.report_death(
@@ -118,10 +118,10 @@ pub(super) fn new_wiring() -> io::Result<(Wiring, Window)> {
     ))
 }
 
-impl Commission {
-    pub(super) fn brief(&self, engine: Engine) -> Brief {
+impl RunnerInit {
+    pub(super) fn engine_init(&self, engine: Engine) -> EngineInit {
         let (disk, files) = (self.config.service.disk(), self.config.service.files());
-        Brief {
+        EngineInit {
             engine,
             read_only: disk.is_some_and(|disk| disk.read_only)
                 || files.is_some_and(|files| files.read_only),
@@ -144,7 +144,7 @@ impl Commission {
     }
 }
 
-pub(super) fn report(ready: Ready) -> Result<(), ParcelError> {
+pub(super) fn report(ready: Ready) -> Result<(), IpcError> {
     ipc::send(io::stdin(), &Ok::<_, String>(ready))
 }
 

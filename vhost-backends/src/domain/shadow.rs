@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bulkhead_abi::blk::{SECTOR_BYTES, SERIAL_BYTES};
 use bulkhead_host::clock;
-use bulkhead_linux::queue::{BlockHeader, Driver, HEADER_BYTES, Nonsense, SLOTS, Shape};
+use bulkhead_linux::queue::{BlockHeader, Driver, HEADER_BYTES, ProtocolViolation, SLOTS, Shape};
 use bulkhead_linux::window::{Area, MAX_REQUEST_BYTES};
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_DISCARD,
@@ -177,11 +177,11 @@ impl Shadow {
         requests: &Requests,
         flush_failed: Option<&Word>,
         finished: &mut Vec<Finished>,
-    ) -> Result<bool, Nonsense> {
+    ) -> Result<bool, ProtocolViolation> {
         let Some((place, written)) = self.queue.reap()? else { return Ok(false) };
         let status = self.queue.status(place);
         if status > Some(VIRTIO_BLK_S_UNSUPP as u8) {
-            return Err(Nonsense::Status);
+            return Err(ProtocolViolation::Status);
         }
         if let Some(Purpose::Request { is_change, call: Some(_), .. }) = self.purposes[place] {
             let holds = |gate: &EngineGate| gate.holds_when_full && is_full(gate.file());

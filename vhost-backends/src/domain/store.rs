@@ -8,7 +8,7 @@ use std::time::Duration;
 use bulkhead_abi::HostError;
 use bulkhead_abi::blk::SECTOR_BYTES;
 use bulkhead_host::ipc::Fd;
-use bulkhead_linux::queue::{BlockRange, Device, Job, Nonsense, SLOTS};
+use bulkhead_linux::queue::{BlockRange, Device, Job, ProtocolViolation, SLOTS};
 use bulkhead_linux::window::{JOURNAL_BYTES, Queue, WINDOW_BYTES, Window};
 use bulkhead_recovery::Failpoint;
 use virtio_bindings::virtio_blk::{
@@ -17,7 +17,7 @@ use virtio_bindings::virtio_blk::{
 use zerocopy::IntoBytes;
 
 use crate::services::blk::{DiskCalls, DiskOp, HostCall, Progress};
-use crate::shared::state::SharedBoard;
+use crate::shared::state::SharedState;
 use crate::vhost_user::{Chain, Direction, TenantMemory};
 
 /// So that a domain cannot keep the tender from its ports.
@@ -29,7 +29,7 @@ pub struct Store {
     pub disk_bytes: u64,
     pub read_only: bool,
     pub journal: Option<Fd>,
-    pub board: Rc<SharedBoard>,
+    pub shared: Rc<SharedState>,
 }
 
 /// One domain's calls.
@@ -60,13 +60,13 @@ impl Calls {
 
 impl Store {
     /// Returns whether anything moved.
-    pub fn serve(&mut self, calls: &mut Calls, now: Duration) -> Result<bool, Nonsense> {
+    pub fn serve(&mut self, calls: &mut Calls, now: Duration) -> Result<bool, ProtocolViolation> {
         let mut moved = false;
         for _ in 0..BATCH {
             let Some(journal) = &self.journal else { break };
             let Some(job) = calls.journal.pop()? else { break };
             if job.parts.writable.is_empty() {
-                self.board.pass(Failpoint::JournalTaken);
+                self.shared.pass(Failpoint::JournalTaken);
             }
             let result = access(journal, &calls.journal, &job)?;
             calls.journal.push_status(&job, result.map_or(VIRTIO_BLK_S_IOERR as u8, |()| 0));
@@ -74,11 +74,11 @@ impl Store {
         }
         let Some(disk) = &mut self.disk else { return Ok(moved) };
         while let Some(job) = calls.disk.pop()? {
-            let (call, chain) = check(calls, &job).ok_or(Nonsense::Request)?;
+            let (call, chain) = check(calls, &job).ok_or(ProtocolViolation::Request)?;
             let is_inside =
                 call.offset.checked_add(call.len.into()).is_some_and(|end| end <= self.disk_bytes);
             if !is_inside || self.read_only && call.op.changes_disk() {
-                return Err(Nonsense::Request);
+                return Err(ProtocolViolation::Request);
             }
             disk.start(job.slot, call, Rc::new(chain), now);
             calls.jobs[job.slot] = Some((job.clone(), call.op));
@@ -133,7 +133,7 @@ fn check(calls: &Calls, job: &Job) -> Option<(HostCall, Chain)> {
 }
 
 /// The journal is in memory, so this does not wait.
-fn access(journal: &Fd, queue: &Device, job: &Job) -> Result<io::Result<()>, Nonsense> {
+fn access(journal: &Fd, queue: &Device, job: &Job) -> Result<io::Result<()>, ProtocolViolation> {
     let header = queue.block_header(job);
     let data = queue.area().slice(
         if header.kind == VIRTIO_BLK_T_IN { &job.parts.writable } else { &job.parts.readable }
@@ -142,7 +142,7 @@ fn access(journal: &Fd, queue: &Device, job: &Job) -> Result<io::Result<()>, Non
     let mut bytes = vec![0; data.len()];
     match header.kind {
         _ if header.sector.saturating_add(data.len() as u64) > JOURNAL_BYTES => {
-            Err(Nonsense::Request)
+            Err(ProtocolViolation::Request)
         }
         VIRTIO_BLK_T_IN => {
             Ok(journal.read_exact_at(&mut bytes, header.sector).map(|()| data.copy_from(&bytes)))
@@ -151,6 +151,6 @@ fn access(journal: &Fd, queue: &Device, job: &Job) -> Result<io::Result<()>, Non
             data.copy_to(&mut bytes);
             Ok(journal.write_all_at(&bytes, header.sector))
         }
-        _ => Err(Nonsense::Request),
+        _ => Err(ProtocolViolation::Request),
     }
 }

@@ -93,11 +93,11 @@ pub fn virtqueue(bytes: &[u8]) -> usize {
                 )
                 .unwrap();
         }
-        let rejected = rig.board.rejected.get();
+        let rejected = rig.shared.rejected.get();
         let completed = rig.complete_all();
         sound += completed;
         // A status byte may be aimed at the used ring itself.
-        if rig.board.rejected.get() == rejected {
+        if rig.shared.rejected.get() == rejected {
             assert_eq!(rig.word(USED + 2).wrapping_sub(used), completed as u16);
         }
         rig.restart_queue();

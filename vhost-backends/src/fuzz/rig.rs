@@ -10,7 +10,7 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::rc::Rc;
 use std::time::Duration;
 
-use bulkhead_host::ipc::fd_slot::Vault;
+use bulkhead_host::ipc::fd_slot::FdSlot;
 use bulkhead_host::ipc::{self, Fd};
 use bulkhead_host::memory;
 use bulkhead_recovery::takeover::{NoLateCalls, try_pass};
@@ -22,10 +22,10 @@ use zerocopy::IntoBytes;
 
 use crate::services::blk::{DiskCalls, DiskImage};
 use crate::shared::config::{DiskConfig, Format, OnFull};
-use crate::shared::state::{Seat, SharedBoard};
+use crate::shared::state::{PortStateRef, SharedState};
 use crate::tender::requests::Requests;
 use crate::vhost_user::poller::Poller;
-use crate::vhost_user::{Device, Direction, Port};
+use crate::vhost_user::{Device, Direction, SocketPort};
 
 pub const MEMORY_BYTES: u64 = 64 << 10;
 pub const QUEUE_SIZE: u64 = 8;
@@ -36,8 +36,8 @@ pub const DISK_BYTES: u64 = 8192;
 pub const DISK_FILL: u8 = 0x5a;
 
 pub struct Rig {
-    pub port: Port,
-    pub board: Rc<SharedBoard>,
+    pub port: SocketPort,
+    pub shared: Rc<SharedState>,
     pub memory: Fd,
     pub eventfd: Fd,
     pub ledger: Fd,
@@ -61,12 +61,12 @@ impl Rig {
             header_bytes: 16,
             identity: 1,
         };
-        let board = Rc::new(SharedBoard::create("board").unwrap());
-        let mut port = Port::new(
+        let shared = Rc::new(SharedState::create("shared state").unwrap());
+        let mut port = SocketPort::new(
             Rc::new(device),
             &listener.into(),
-            Vault::new().unwrap(),
-            Seat { board: Rc::clone(&board), number: 0 },
+            FdSlot::new().unwrap(),
+            PortStateRef { shared: Rc::clone(&shared), number: 0 },
             Poller::new().unwrap(),
             None,
         )
@@ -79,7 +79,7 @@ impl Rig {
             UnixStream::connect_addr(&address).unwrap(),
         );
         let mut rig =
-            Self { port, board, ledger: memory.clone(), memory, eventfd, address, socket };
+            Self { port, shared, ledger: memory.clone(), memory, eventfd, address, socket };
         rig.start();
         rig
     }
@@ -102,7 +102,7 @@ impl Rig {
     pub fn restart_queue(&mut self) {
         self.send(FrontendReq::GET_VRING_BASE as u32, &[0], &[]);
         self.complete_all();
-        self.converse();
+        self.handle_messages();
         self.send(FrontendReq::SET_VRING_KICK as u32, &[0], &[&self.eventfd].map(Fd::clone));
     }
 
@@ -117,20 +117,20 @@ impl Rig {
         control.push(SendAncillaryMessage::ScmRights(&fds));
         let parts = [IoSlice::new(header.as_bytes()), IoSlice::new(body.as_bytes())];
         let _ = sendmsg(&self.socket, &parts, &mut control, SendFlags::NOSIGNAL);
-        self.converse();
+        self.handle_messages();
         let answer = ipc::receive_bytes(self.socket.as_fd(), &mut [0; 8192], RecvFlags::empty());
         answer.map(|(_, fds)| fds).unwrap_or_default()
     }
 
-    fn converse(&mut self) {
+    fn handle_messages(&mut self) {
         self.port.hear_news();
-        while self.port.converse().unwrap() {}
+        while self.port.handle_messages().unwrap() {}
     }
 
     pub fn is_connected(&mut self) -> bool {
-        self.converse();
+        self.handle_messages();
         let _ = self.socket.read(&mut [0; 8192]);
-        self.board.ports[0].connected.is_set()
+        self.shared.ports[0].connected.is_set()
     }
 
     /// Takes every chain, checks its pieces against its lengths, and completes it.
@@ -203,7 +203,7 @@ impl Rig {
                 &image,
                 handle,
                 &DiskConfig { read_only, ..config },
-                Rc::clone(&self.board),
+                Rc::clone(&self.shared),
             )
             .unwrap(),
         )

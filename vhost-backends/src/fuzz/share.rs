@@ -14,7 +14,7 @@ use bulkhead_abi::fs::{
 };
 use bulkhead_abi::{Call, Command, Op};
 use bulkhead_host::ipc::{self, Fd};
-use bulkhead_host::sandbox::filesystem::Walls;
+use bulkhead_host::sandbox::filesystem::SandboxMode;
 use nix::sched::{CloneFlags, unshare};
 use rustix::net::{RecvFlags, Shutdown, shutdown};
 
@@ -22,7 +22,7 @@ use super::plausible;
 use super::rig::{BUFFERS, MEMORY_BYTES, Rig};
 use crate::services::fs::{self as share, Report, Share, SharedDirectory};
 use crate::shared::config::ShareConfig;
-use crate::shared::state::SharedBoard;
+use crate::shared::state::SharedState;
 use crate::tender::grant::{Action, Grant, Granted};
 
 const LEN: u64 = 1024;
@@ -54,18 +54,18 @@ const XATTRS: [&[u8]; 4] = [b"user.a", b"user.\0", b"trusted.a", b"security.capa
 /// Landlock and the tender's own root are left out, so that only the checks protect anything.
 pub fn share(bytes: &[u8]) -> usize {
     let top = tempfile::tempdir_in("/dev/shm").unwrap();
-    let [shared, outside] = ["shared", "outside"].map(|name| top.path().join(name));
-    fs::create_dir_all(shared.join("directory")).unwrap();
+    let [directory, outside] = ["shared", "outside"].map(|name| top.path().join(name));
+    fs::create_dir_all(directory.join("directory")).unwrap();
     fs::create_dir(&outside).unwrap();
-    fs::write(shared.join("file"), "inside").unwrap();
+    fs::write(directory.join("file"), "inside").unwrap();
     fs::write(outside.join("secret"), "secret").unwrap();
-    symlink("../outside", shared.join("link")).unwrap();
+    symlink("../outside", directory.join("link")).unwrap();
 
     let mut input = Unstructured::new(bytes);
     let read_only = input.ratio(1, 4).unwrap_or(false);
     let guarded = || {
         let all = describe(top.path()).into_iter();
-        Vec::from_iter(all.filter(|(path, _)| read_only || !path.starts_with(&shared)))
+        Vec::from_iter(all.filter(|(path, _)| read_only || !path.starts_with(&directory)))
     };
     let before = guarded();
     let forbidden =
@@ -75,12 +75,12 @@ pub fn share(bytes: &[u8]) -> usize {
         let attacker = scope.spawn(|| {
             unshare(CloneFlags::CLONE_FS).unwrap();
             std::env::set_current_dir("/proc/self/fd").unwrap();
-            attack(&mut input, &shared, read_only, &forbidden)
+            attack(&mut input, &directory, read_only, &forbidden)
         });
         attacker.join().unwrap()
     });
     assert_eq!(guarded(), before);
-    for (path, _) in describe(&shared) {
+    for (path, _) in describe(&directory) {
         let found = path.symlink_metadata().unwrap();
         let is_device = found.file_type().is_block_device() || found.file_type().is_char_device();
         assert!(!is_device && (found.is_dir() || found.mode() & 0o6000 == 0), "{path:?}");
@@ -99,7 +99,7 @@ fn describe(path: &Path) -> Vec<(PathBuf, [i64; 4])> {
     all
 }
 
-fn attack(input: &mut Unstructured, shared: &Path, read_only: bool, forbidden: &[u64]) -> usize {
+fn attack(input: &mut Unstructured, directory: &Path, read_only: bool, forbidden: &[u64]) -> usize {
     let mut rig = Rig::started();
     let mut requests = rig.take_request(&[(BUFFERS, LEN as u32)], Some((WRITABLE, LEN as u32)));
     let id = requests.offer(0, 7, Duration::ZERO).id;
@@ -110,11 +110,12 @@ fn attack(input: &mut Unstructured, shared: &Path, read_only: bool, forbidden: &
     rig.poke(BUFFERS, WAY_OUT);
     let mut expected = rig.peek(0, MEMORY_BYTES);
 
-    let (mut share, shelves) = open(shared, SharedBoard::open(rig.board.file().clone()).unwrap());
+    let (mut share, fd_store) =
+        open(directory, SharedState::open(rig.shared.file().clone()).unwrap());
     let (request, now) = (&requests[0], Duration::ZERO);
     share.receive(0, request, now);
     share.begin(0, 1);
-    await_outcome(&mut share, &shelves);
+    await_outcome(&mut share, &fd_store);
     let (mut handles, mut succeeded) = (vec![Handle::ROOT], 0);
     let mut obey = |input: &mut Unstructured| -> Result<()> {
         let Ok(Granted::Move { action: Action::Order { read_only }, .. }) =
@@ -148,7 +149,7 @@ fn attack(input: &mut Unstructured, shared: &Path, read_only: bool, forbidden: &
                 return Ok(());
             }
         }
-        let Some(Ok(answer)) = await_outcome(&mut share, &shelves) else { return Ok(()) };
+        let Some(Ok(answer)) = await_outcome(&mut share, &fd_store) else { return Ok(()) };
         let (nodes, file): (Vec<Node>, _) = match answer {
             Answer::Node(node) => (vec![node], None),
             Answer::Created(node, file) => (vec![node], Some(file)),
@@ -170,8 +171,8 @@ fn attack(input: &mut Unstructured, shared: &Path, read_only: bool, forbidden: &
     succeeded
 }
 
-/// Writable whatever the grant says. Also returns the far ends of its shelves, which have no clerks.
-fn open(shared: &Path, board: SharedBoard) -> (Share, Vec<Fd>) {
+/// Writable whatever the grant says. Also returns the far ends of its fd stores, which have no store processes.
+fn open(directory: &Path, shared: SharedState) -> (Share, Vec<Fd>) {
     let settings = ShareSettings {
         read_only: false,
         cache: CacheMode::Never,
@@ -184,22 +185,22 @@ fn open(shared: &Path, board: SharedBoard) -> (Share, Vec<Fd>) {
         gids: Default::default(),
     };
     let config = ShareConfig {
-        directory: shared.into(),
+        directory: directory.into(),
         settings,
         allows_privilege: false,
         impersonates: false,
-        walls: Walls::None,
+        sandbox_mode: SandboxMode::None,
         tag: None,
         workers: Some(1),
         max_open_files: None,
         quota: None,
-        headroom: Some(shared.into()),
+        headroom: Some(directory.into()),
     };
     let (directory, far_ends) = SharedDirectory::open(&config).unwrap();
     directory.state().unwrap().location.expect_no_answer();
     // A fetch then fails, and does not wait for good.
     far_ends.iter().flatten().for_each(|end| shutdown(end, Shutdown::Write).unwrap());
-    let mut share = Share::new(&directory, &config, board).unwrap();
+    let mut share = Share::new(&directory, &config, shared).unwrap();
     share.start_workers().unwrap();
     share.inherit();
     share.end_inheritance();
@@ -207,10 +208,10 @@ fn open(shared: &Path, board: SharedBoard) -> (Share, Vec<Fd>) {
 }
 
 /// None for a call that would wait for a lock.
-fn await_outcome(share: &mut Share, shelves: &[Fd]) -> Option<Outcome> {
+fn await_outcome(share: &mut Share, fd_store: &[Fd]) -> Option<Outcome> {
     loop {
         let report = share.next_report(Duration::ZERO);
-        for line in shelves {
+        for line in fd_store {
             let take = || ipc::receive_bytes(line.as_fd(), &mut [0; 256], RecvFlags::DONTWAIT);
             while take().is_ok_and(|(len, _)| len > 0) {}
         }

@@ -41,11 +41,11 @@ pub fn switch(bytes: &[u8]) -> usize {
 
         // The tender indexes with these numbers, and would panic at one that is out of range.
         for (RecordKey { port, index }, value) in forward.records() {
-            rig.board.ports[usize::from(port)].journal[usize::from(index)].set(value);
+            rig.shared.ports[usize::from(port)].journal[usize::from(index)].set(value);
             window.ports[usize::from(port)].records[usize::from(index)].store(value, Relaxed);
         }
         let len = requests[slot].chain.len(Direction::Readable) as usize;
-        rig.board.ports[0].count_sent(len, forward.discard);
+        rig.shared.ports[0].count_sent(len, forward.discard);
         assert!(usize::from(forward.to) < MAX_PORTS || forward.to >= Forward::MANY);
         assert!(len <= SCRATCH_IN_BYTES || forward.to == Forward::NOBODY);
         let scratch =

@@ -8,7 +8,7 @@ use std::time::Duration;
 pub use bulkhead_abi::blk::Format;
 use bulkhead_abi::fs::ShareSettings;
 use bulkhead_host::sandbox::confine::Confinement;
-use bulkhead_host::sandbox::filesystem::{Enclosure, Walls};
+use bulkhead_host::sandbox::filesystem::{FsSandbox, SandboxMode};
 use bulkhead_host::sched::placement::Placement;
 use bulkhead_linux::engine::Engine;
 use bulkhead_recovery::rejuvenation;
@@ -316,7 +316,7 @@ pub struct ShareConfig {
     pub allows_privilege: bool,
     /// Files belong to the users that tenants name, and not to the tender's.
     pub impersonates: bool,
-    pub walls: Walls,
+    pub sandbox_mode: SandboxMode,
     /// For a VMM that asks the backend for it.
     pub tag: Option<String>,
     pub workers: Option<u32>,
@@ -335,10 +335,10 @@ pub struct QuotaConfig {
 }
 
 impl ShareConfig {
-    pub(crate) fn enclosure(&self) -> Enclosure {
-        let Self { walls, impersonates, allows_privilege, .. } = *self;
-        Enclosure {
-            walls,
+    pub(crate) fn sandbox(&self) -> FsSandbox {
+        let Self { sandbox_mode, impersonates, allows_privilege, .. } = *self;
+        FsSandbox {
+            sandbox_mode,
             read_only: self.settings.read_only,
             impersonates,
             allows_devices: allows_privilege,

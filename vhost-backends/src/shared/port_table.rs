@@ -1,11 +1,11 @@
 //! The ports that a backend has, as its supervisor tells its tenders.
 
 use bulkhead_host::ipc::Fd;
-use bulkhead_host::ipc::fd_slot::{Notice, Vault};
+use bulkhead_host::ipc::fd_slot::{FdSlot, FdSlotReader};
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
-pub struct Roster {
+pub struct PortTable {
     pub version: u64,
     pub entries: Vec<Entry>,
 }
@@ -17,16 +17,16 @@ pub struct Entry {
     /// No other port of the backend has had it.
     pub id: u64,
     pub settings: [u64; 8],
-    /// A [`PortKit`], folded into one descriptor so that a whole roster fits a parcel.
-    pub kit: Notice,
+    /// A [`PortHandles`], folded into one descriptor so that a whole port table fits an IPC message.
+    pub handles: FdSlotReader,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum PortKit {
+pub enum PortHandles {
     Socket {
         listener: Fd,
         /// The connection, and all that was negotiated on it.
-        conversation: Vault,
+        connection: FdSlot,
         /// See [`crate::vhost_user::Device::identity`].
         identity: u64,
         backlog: Option<Fd>,

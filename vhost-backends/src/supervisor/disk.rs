@@ -11,12 +11,12 @@ use bulkhead_host::space::Space;
 use bulkhead_host::{clock, describe, locked, writeback};
 
 use super::Supervisor;
-use crate::handles::Kit;
+use crate::handles::BackendHandles;
 use crate::services::blk::{DiskError, DiskImage, Mark, SharedDisk};
 use crate::shared::config::{BackendConfig, DiskConfig, Format, Limits};
-use crate::tender::survey::{Errand, Survey, SurveyError};
+use crate::tender::image_job::{ImageJob, ImageJobError, ImageJobKind};
 
-const TENDER_PATIENCE: Duration = Duration::from_secs(10);
+const TENDER_TIMEOUT: Duration = Duration::from_secs(10);
 /// A growth that has held a tenant's requests for this long is undone.
 const HOLD_LIMIT: Duration = Duration::from_millis(700);
 /// A growth that found the disk too busy is tried so often, with this pause between tries.
@@ -58,22 +58,22 @@ pub enum ChangeError {
     #[error(transparent)]
     Disk(#[from] DiskError),
     #[error(transparent)]
-    Survey(#[from] SurveyError),
+    ImageJob(#[from] ImageJobError),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
 
-fn survey_of(
+fn image_job_of(
     backend: &BackendConfig,
     image: &DiskImage,
     config: DiskConfig,
-    errand: Errand,
-) -> Survey {
+    kind: ImageJobKind,
+) -> ImageJob {
     let BackendConfig { isolation, confinement, .. } = *backend;
-    Survey {
+    ImageJob {
         image: image.clone(),
         config,
-        errand,
+        kind,
         isolation,
         confinement,
         output: None,
@@ -82,8 +82,16 @@ fn survey_of(
     }
 }
 
-pub(super) fn survey(kit: &Kit, image: &DiskImage, config: DiskConfig, errand: Errand) -> Survey {
-    Survey { bell: Some(kit.bell.clone()), ..survey_of(&kit.config, image, config, errand) }
+pub(super) fn image_job(
+    handles: &BackendHandles,
+    image: &DiskImage,
+    config: DiskConfig,
+    kind: ImageJobKind,
+) -> ImageJob {
+    ImageJob {
+        bell: Some(handles.bell.clone()),
+        ..image_job_of(&handles.config, image, config, kind)
+    }
 }
 
 /// Before anything is served. Returns whether the host has lost writes to the image.
@@ -104,7 +112,7 @@ pub fn open_layers(
     }
     if config.layers() > 0 {
         config.bytes.map(|bytes| image.check_size(bytes)).transpose()?;
-        let open = |errand| survey_of(backend, image, config.clone(), errand).carry_out();
+        let open = |kind| image_job_of(backend, image, config.clone(), kind).carry_out();
         let is_larger = || {
             let (Ok(state), unsized_config) =
                 (image.state(), DiskConfig { bytes: None, ..config.clone() })
@@ -112,13 +120,13 @@ pub fn open_layers(
                 return false;
             };
             state.most_bytes.set(0u64);
-            survey_of(backend, image, unsized_config, Errand::Open).carry_out().is_ok()
+            image_job_of(backend, image, unsized_config, ImageJobKind::Open).carry_out().is_ok()
                 && Some(state.bytes.get()) > config.bytes
         };
-        if let Err(error) = open(Errand::Open)
+        if let Err(error) = open(ImageJobKind::Open)
             && !(config.may_be_larger && is_larger())
         {
-            // The survey's sync may have met a tenant's lost write. Reads must be served all the same,
+            // The image job's sync may have met a tenant's lost write. Reads must be served all the same,
             // and on a full disk too.
             let has_failed = !config.read_only && image.witness.sync_data().is_err();
             if has_failed {
@@ -126,7 +134,7 @@ pub fn open_layers(
             } else if config.read_only || Space::of(&image.witness)?.spare_bytes() > 0 {
                 return Err(error.into());
             }
-            open(Errand::Check)?;
+            open(ImageJobKind::Check)?;
         }
         image.check_size(image.state()?.bytes.get())?;
         // The file may have been raw before it was converted in place.
@@ -161,10 +169,10 @@ impl Drop for Turn<'_> {
 impl Supervisor {
     pub(super) fn disk(&self) -> Result<Disk<'_>, ChangeError> {
         let (image, config) = self
-            .kit()
+            .handles()
             .disk
             .as_ref()
-            .zip(self.kit().config.service.disk())
+            .zip(self.handles().config.service.disk())
             .ok_or(ChangeError::NoImage)?;
         Ok(Disk { image, config, state: self.disk_state.as_ref().ok_or(ChangeError::NoImage)? })
     }
@@ -180,13 +188,13 @@ impl Supervisor {
     }
 
     pub(super) fn await_tender(&self, has_followed: impl Fn() -> bool) -> bool {
-        self.kit().ring_bell();
-        self.board.await_that(TENDER_PATIENCE, has_followed)
+        self.handles().ring_bell();
+        self.shared.await_that(TENDER_TIMEOUT, has_followed)
     }
 
     pub(super) fn limit(&self, limits: Limits) -> Result<(), ChangeError> {
         self.disk()?.state.set_limits(limits);
-        self.kit().ring_bell();
+        self.handles().ring_bell();
         Ok(())
     }
 
@@ -196,7 +204,7 @@ impl Supervisor {
             had if had == bytes => return Ok(()),
             had if had > bytes => return Err(DiskError::Shrinks(had).into()),
             _ if config.read_only => return Err(DiskError::ReadOnly.into()),
-            _ if self.kit().config.domain.is_some() => return Err(ChangeError::EngineGrows),
+            _ if self.handles().config.domain.is_some() => return Err(ChangeError::EngineGrows),
             _ if config.layers() > 0 && self.has_lost_writes() => {
                 return Err(ChangeError::WritesLost);
             }
@@ -210,7 +218,7 @@ impl Supervisor {
             let mut grown = self.grow_layers(disk, bytes);
             for _ in 1..GROWTH_TRIES {
                 if matches!(grown, Err(ChangeError::TooSlow))
-                    && !self.board.await_that(GROWTH_PAUSE, || self.board.stop.is_set())
+                    && !self.shared.await_that(GROWTH_PAUSE, || self.shared.stop.is_set())
                 {
                     grown = self.grow_layers(disk, bytes);
                 }
@@ -222,7 +230,7 @@ impl Supervisor {
         Ok(())
     }
 
-    /// The surveyor itself holds the requests and lets them go, so this process may die meanwhile.
+    /// The image job itself holds the requests and lets them go, so this process may die meanwhile.
     fn grow_layers(&self, disk: &Disk, bytes: u64) -> Result<(), ChangeError> {
         let Disk { image, config, state } = disk;
         let config = DiskConfig { bytes: Some(bytes), ..DiskConfig::clone(config) };
@@ -230,26 +238,28 @@ impl Supervisor {
             let since = state.hold.time();
             since.is_zero()
                 || clock::now() < since + HOLD_LIMIT
-                || !self.board.ports[0].connected.is_set()
+                || !self.shared.ports[0].connected.is_set()
         };
-        let grown =
-            survey(self.kit(), image, config, Errand::Grow).start()?.finish_while(is_in_time);
+        let grown = image_job(self.handles(), image, config, ImageJobKind::Grow)
+            .start()?
+            .finish_while(is_in_time);
         self.end_hold(disk);
         match grown {
             _ if state.bytes.get() == bytes => Ok(()),
-            Ok(()) | Err(SurveyError::Dismissed) => Err(ChangeError::TooSlow),
+            Ok(()) | Err(ImageJobError::Dismissed) => Err(ChangeError::TooSlow),
             Err(error) => Err(error.into()),
         }
     }
 
-    /// A growth that was cut short may have moved the tables. Another survey finds out, and lets
+    /// A growth that was cut short may have moved the tables. Another image job finds out, and lets
     /// the requests go.
     fn end_hold(&self, Disk { image, config, state }: &Disk) {
         let config = DiskConfig { bytes: None, ..DiskConfig::clone(config) };
         if state.hold.is_set()
-            && let Err(error) = survey(self.kit(), image, config, Errand::Grow).carry_out()
+            && let Err(error) =
+                image_job(self.handles(), image, config, ImageJobKind::Grow).carry_out()
         {
-            self.board.image_errors.say(&format!("requests are held: {}", describe(&error)));
+            self.shared.image_errors.say(&format!("requests are held: {}", describe(&error)));
         }
     }
 
@@ -270,7 +280,7 @@ impl Supervisor {
         if disk.config.layers() == 0 {
             // It may have died between growing the image and saying so.
             disk.state.epoch.add(1);
-            self.kit().ring_bell();
+            self.handles().ring_bell();
         }
         self.end_hold(&disk);
     }
@@ -279,8 +289,12 @@ impl Supervisor {
     pub(super) fn close_disk(&self) {
         let Ok(Disk { image, config, .. }) = self.disk() else { return };
         std::mem::forget(locked(&self.changing_disk));
-        let tidy =
-            survey(self.kit(), image, DiskConfig { bytes: None, ..config.clone() }, Errand::Tidy);
+        let tidy = image_job(
+            self.handles(),
+            image,
+            DiskConfig { bytes: None, ..config.clone() },
+            ImageJobKind::Tidy,
+        );
         if config.format() == Format::Qcow2
             && !config.read_only
             && let Err(error) = tidy.carry_out()

@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use super::Supervisor;
 use crate::shared::control::{Fault, SLOW_DISK_DELAY, SLOW_DISK_DURATION};
 
-const RECOVERY_PATIENCE: Duration = Duration::from_secs(120);
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_SLOWNESS: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, thiserror::Error)]
@@ -33,10 +33,10 @@ pub enum InjectError {
 
 impl Supervisor {
     pub(super) fn inject(&self, fault: Fault) -> Result<(), InjectError> {
-        if fault.can_damage_data() && !self.kit().config.policy.allow_chaos {
+        if fault.can_damage_data() && !self.handles().config.policy.allow_chaos {
             return Err(InjectError::NotAllowed(fault));
         }
-        let domain = self.kit().config.domain.as_ref();
+        let domain = self.handles().config.domain.as_ref();
         match (fault, domain.map(|domain| domain.vm.is_some())) {
             (Fault::Leak | Fault::BitFlip, Some(_)) | (Fault::PanicKernel, None | Some(false)) => {
                 return Err(InjectError::NotForThis(fault));
@@ -45,9 +45,7 @@ impl Supervisor {
         }
         let _turn = locked(&self.injecting);
         // So that the stall is the one that a lone fault would cause.
-        domain
-            .map(|_| self.await_pair(RECOVERY_PATIENCE).ok_or(InjectError::NoPair))
-            .transpose()?;
+        domain.map(|_| self.await_pair(RECOVERY_TIMEOUT).ok_or(InjectError::NoPair)).transpose()?;
         match fault {
             Fault::Crash
             | Fault::Hang
@@ -64,54 +62,54 @@ impl Supervisor {
     }
 
     fn inject_into_component(&self, fault: Fault) -> Result<(), InjectError> {
-        let board = &self.board;
-        let number = board.injection.get().wrapping_add(1);
-        board.injection_kind.set(fault as u8);
-        board.injection.set(number);
-        self.kit().ring_bell();
-        if !board.await_that(RECOVERY_PATIENCE, || board.injection_done.get() == number) {
+        let shared = &self.shared;
+        let number = shared.injection.get().wrapping_add(1);
+        shared.injection_kind.set(fault as u8);
+        shared.injection.set(number);
+        self.handles().ring_bell();
+        if !shared.await_that(RECOVERY_TIMEOUT, || shared.injection_done.get() == number) {
             // Withdrawn, so that it does not strike long after the operator has given up.
-            board.injection_kind.set(0u8);
+            shared.injection_kind.set(0u8);
             return Err(InjectError::NotRecovered);
         }
-        if board.injection_missed.get() == number { Err(InjectError::NoRequest) } else { Ok(()) }
+        if shared.injection_missed.get() == number { Err(InjectError::NoRequest) } else { Ok(()) }
     }
 
     fn inject_into_pair(&self, fault: Fault) -> Result<(), InjectError> {
-        let [tender, standby] = self.await_pair(RECOVERY_PATIENCE).ok_or(InjectError::NoPair)?;
-        let recoveries = self.board.records.count();
+        let [tender, standby] = self.await_pair(RECOVERY_TIMEOUT).ok_or(InjectError::NoPair)?;
+        let recoveries = self.shared.records.count();
         let healed = if fault == Fault::KillStandby {
             standby.kill();
-            standby.ends_within(RECOVERY_PATIENCE) && self.await_pair(RECOVERY_PATIENCE).is_some()
+            standby.ends_within(RECOVERY_TIMEOUT) && self.await_pair(RECOVERY_TIMEOUT).is_some()
         } else {
             match fault {
                 Fault::StopTender => tender.signal(Signal::STOP),
                 _ => self.replace_tender(&tender, Cause::TenderDied, clock::now()),
             }
-            self.await_successor(&tender, recoveries, RECOVERY_PATIENCE)
-                && self.await_pair(RECOVERY_PATIENCE).is_some()
+            self.await_successor(&tender, recoveries, RECOVERY_TIMEOUT)
+                && self.await_pair(RECOVERY_TIMEOUT).is_some()
         };
         healed.then_some(()).ok_or(InjectError::NotRecovered)
     }
 
     pub(super) fn slow_disk(&self, delay: Duration, duration: Duration) -> Result<(), InjectError> {
-        if self.kit().disk.is_none()
-            || self.kit().config.domain.as_ref().is_some_and(|domain| domain.vm.is_none())
+        if self.handles().disk.is_none()
+            || self.handles().config.domain.as_ref().is_some_and(|domain| domain.vm.is_none())
         {
             return Err(InjectError::NoDisk);
         }
         if delay.max(duration) > MAX_SLOWNESS {
             return Err(InjectError::TooSlow);
         }
-        self.board.slow_disk_delay.set_time(delay);
-        self.board.slow_disk_until.set_time(clock::now() + duration);
+        self.shared.slow_disk_delay.set_time(delay);
+        self.shared.slow_disk_until.set_time(clock::now() + duration);
         Ok(())
     }
 
     pub(super) fn set_failpoint(&self, at: Failpoint, skip: u64) -> Result<(), InjectError> {
-        self.await_pair(RECOVERY_PATIENCE).ok_or(InjectError::NoPair)?;
-        self.board.failpoint_skips.set(skip);
-        self.board.failpoint.set(at as u8);
+        self.await_pair(RECOVERY_TIMEOUT).ok_or(InjectError::NoPair)?;
+        self.shared.failpoint_skips.set(skip);
+        self.shared.failpoint.set(at as u8);
         Ok(())
     }
 }

@@ -18,11 +18,11 @@ impl Supervisor {
     pub(super) fn watch_disk(&self) {
         let Ok(disk) = self.disk() else { return };
         loop {
-            let seen = self.board.announcements();
+            let seen = self.shared.announcements();
             self.check_place(&disk);
             self.has_lost_writes();
             self.end_orphaned_growth();
-            self.board.await_that(RECHECK, || self.board.announcements() != seen);
+            self.shared.await_that(RECHECK, || self.shared.announcements() != seen);
         }
     }
 
@@ -36,24 +36,24 @@ impl Supervisor {
         }
         if state.displaced.is_set() != is_displaced {
             state.displaced.set(is_displaced);
-            self.board.announce();
+            self.shared.announce();
         }
     }
 
     /// Asks the kernel and the tender, and marks the image if either knows of a lost write.
     pub(super) fn has_lost_writes(&self) -> bool {
         let Ok(Disk { image, config, .. }) = self.disk() else {
-            return self.board.flush_failed.is_set();
+            return self.shared.flush_failed.is_set();
         };
         let mut is_marked = locked(&self.loss_is_marked);
-        if writeback::has_failed(&image.witness) && !self.board.flush_failed.is_set() {
-            self.board.flush_failed.set(true);
-            self.board.announce();
+        if writeback::has_failed(&image.witness) && !self.shared.flush_failed.is_set() {
+            self.shared.flush_failed.set(true);
+            self.shared.announce();
         }
-        if self.board.flush_failed.is_set() && !*is_marked {
+        if self.shared.flush_failed.is_set() && !*is_marked {
             *is_marked = image.marks(config).and_then(|marks| marks.set(Mark::LostWrites)).is_ok();
         }
-        self.board.flush_failed.is_set()
+        self.shared.flush_failed.is_set()
     }
 
     /// The operator accepts what is on the disk, so from here on that is what is served.
@@ -80,8 +80,8 @@ impl Supervisor {
         if writeback::has_failed(&image.witness) {
             return Err(ChangeError::StillFailing(rustix::io::Errno::IO.into()));
         }
-        self.board.flush_failed.set(false);
-        self.board.announce();
+        self.shared.flush_failed.set(false);
+        self.shared.announce();
         Ok(())
     }
 }

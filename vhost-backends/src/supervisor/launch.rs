@@ -5,30 +5,30 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use bulkhead_host::ipc::fd_slot::Vault;
+use bulkhead_host::ipc::fd_slot::FdSlot;
 use bulkhead_host::{clock, locked};
 use rustix::net::SocketFlags;
 
-use super::crew::Recruit;
+use super::children::PendingChild;
 use super::disk::open_layers;
 use super::release::{Binary, Releases, read_image};
 use super::signals::Signals;
 use super::socket_file::{self, SocketError, SocketFile};
 use super::spares::start_domain;
 use super::users::{UserChoice, Users};
-use super::{BackendError, Charter, Foreground, Supervisor, attend};
-use crate::handles::{Kit, Role};
+use super::{BackendError, Foreground, Supervisor, SupervisorState, attend};
+use crate::handles::{BackendHandles, Role};
 use crate::services::blk::{DiskError, DiskImage};
 use crate::services::fs::SharedDirectory;
 use crate::shared::config::{BackendConfig, DiskConfig, ShareConfig, SocketConfig};
 use crate::shared::control::{ControlError, State};
-use crate::shared::state::SharedBoard;
+use crate::shared::state::SharedState;
 
 /// Processes that were killed a moment ago still hold their sockets and locks.
-const DYING_PATIENCE: Duration = Duration::from_secs(3);
+const DYING_TIMEOUT: Duration = Duration::from_secs(3);
 const DYING_RECHECK: Duration = Duration::from_millis(10);
 /// Only the fence of an earlier backend can take longer, and that is no reason to stay unready.
-const FIRST_TURN_PATIENCE: Duration = Duration::from_secs(5);
+const FIRST_TURN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Serves in the foreground until told to stop. Any other thread of the process must block every signal.
 /// `on_stop` must end any child that the caller has started.
@@ -41,7 +41,7 @@ pub fn serve(
     let signals = Signals::take_over()?;
     // Paths are bound as typed, since a socket's is short, and kept absolute.
     let mut config = typed.absolute()?;
-    let patience = match attend::attach_first(&typed.control, &config, user) {
+    let timeout = match attend::attach_first(&typed.control, &config, user) {
         Ok((connection, running)) => {
             return attend::stand_in(connection, &typed.control, &running, &signals);
         }
@@ -56,10 +56,10 @@ pub fn serve(
                 SocketError::Backend(reason),
             ));
         }
-        Err(_) => DYING_PATIENCE,
+        Err(_) => DYING_TIMEOUT,
     };
     config.placement.enter()?;
-    let disk = claim(typed, config.sockets().next().unwrap_or(&config.control), patience)?;
+    let disk = claim(typed, config.sockets().next().unwrap_or(&config.control), timeout)?;
     let users = Users::reserve(&mut config, user)?;
 
     let mut has_lost_writes = false;
@@ -69,33 +69,41 @@ pub fn serve(
             opened.map_err(|error| BackendError::Layers(disk.image.clone(), error))?;
     }
 
-    // The kernel counts the descriptors in all of a user's vaults against this limit.
+    // The kernel counts the descriptors in all of a user's descriptor slots against this limit.
     bulkhead_host::process::allow_all_descriptors()?;
-    let roster = Vault::new()?;
+    let port_table = FdSlot::new()?;
     let open = |share: &ShareConfig| {
         SharedDirectory::open(share)
             .map_err(|error| BackendError::Share(share.directory.clone(), error))
     };
     let (share, far_ends) = typed.service.share().map(open).transpose()?.unzip();
-    let (mut kit, lineage) = (Kit::new(config, disk, share, roster.notice())?, Mutex::default());
-    SharedBoard::open(kit.board.clone())?.flush_failed.set(has_lost_writes);
-    kit.roles.assume(Role::Supervisor)?;
-    let offer = signals.ending_meanwhile(|| start_domain(&kit, &users, &lineage))??;
-    kit.domain.iter_mut().for_each(|domains| domains.offer = Some(offer.clone()));
+    let (mut handles, lineage) =
+        (BackendHandles::new(config, disk, share, port_table.reader())?, Mutex::default());
+    SharedState::open(handles.shared.clone())?.flush_failed.set(has_lost_writes);
+    handles.roles.assume(Role::Supervisor)?;
+    let offer = signals.ending_meanwhile(|| start_domain(&handles, &users, &lineage))??;
+    handles.domain.iter_mut().for_each(|domains| domains.offer = Some(offer.clone()));
     let image = typed.component_image.as_deref().map(read_image).transpose()?;
-    let (tender, release) = Recruit::prepare(&kit, Binary::running()?, image, None, 1)?;
-    far_ends.map(|far_ends| Recruit::start_clerks(&kit, far_ends)).transpose()?;
-    let (releases, vault) = (Releases::new(release), Vault::new()?);
-    vault.store(&releases)?;
+    let (tender, release) = PendingChild::prepare(&handles, Binary::running()?, image, None, 1)?;
+    far_ends.map(|far_ends| PendingChild::start_fd_store(&handles, far_ends)).transpose()?;
+    let (releases, fd_slot) = (Releases::new(release), FdSlot::new()?);
+    fd_slot.store(&releases)?;
 
     let control_listener = socket_file::unbound(SocketFlags::empty())?;
-    let ports = Vault::new()?;
+    let ports = FdSlot::new()?;
     let control_file =
         SocketFile::listen(&control_listener, &SocketConfig::private(typed.control.clone()))
             .map_err(|error| BackendError::Socket(typed.control.clone(), error))?;
-    let charter =
-        Charter { kit, control_listener, control_file, releases: vault, ports, roster, users };
-    let supervisor = Supervisor::new(charter, releases, Foreground::This)?;
+    let inherited = SupervisorState {
+        handles,
+        control_listener,
+        control_file,
+        releases: fd_slot,
+        ports,
+        port_table,
+        users,
+    };
+    let supervisor = Supervisor::new(inherited, releases, Foreground::This)?;
     let _ = supervisor.on_stop.set(Box::new(on_stop));
     *locked(&supervisor.lineage) = locked(&lineage).clone();
     drop(lineage);
@@ -104,8 +112,8 @@ pub fn serve(
         .and_then(|()| tender.enlist())
         .inspect_err(|_| supervisor.remove_files())?;
     supervisor
-        .board
-        .await_that(FIRST_TURN_PATIENCE, || supervisor.board.state() != State::Starting);
+        .shared
+        .await_that(FIRST_TURN_TIMEOUT, || supervisor.shared.state() != State::Starting);
     let (subject, control) = (typed.service.subject(), typed.control.display());
     let sockets: String =
         typed.sockets().map(|socket| format!(" on {},", socket.display())).collect();
@@ -121,9 +129,9 @@ pub fn serve(
 fn claim(
     config: &BackendConfig,
     socket: &Path,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<Option<DiskImage>, BackendError> {
-    let deadline = clock::now() + patience;
+    let deadline = clock::now() + timeout;
     let check = |path: &Path| {
         socket_file::check_free(path).map_err(|error| BackendError::Socket(path.into(), error))
     };

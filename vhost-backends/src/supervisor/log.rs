@@ -1,4 +1,4 @@
-//! The log, written from the board. A tender writes none, so a blocked log stalls no tenant, and a
+//! The log, written from the shared state. A tender writes none, so a blocked log stalls no tenant, and a
 //! tenant or a component can cause only so many lines a second.
 
 use std::collections::BTreeSet;
@@ -27,8 +27,8 @@ struct Seen {
 impl Supervisor {
     fn look(&self) -> Seen {
         Seen {
-            recoveries: self.board.records.count(),
-            port_errors: self.board.port_errors.count(),
+            recoveries: self.shared.records.count(),
+            port_errors: self.shared.port_errors.count(),
             connected: self
                 .port_statuses()
                 .into_iter()
@@ -38,7 +38,7 @@ impl Supervisor {
             holding: Some(self.state()).filter(|state| {
                 matches!(state, State::Down | State::DiskFull | State::FileMissing)
             }),
-            flush_failed: self.board.flush_failed.is_set(),
+            flush_failed: self.shared.flush_failed.is_set(),
             trouble: locked(&self.trouble).clone(),
         }
     }
@@ -47,7 +47,7 @@ impl Supervisor {
         let mut before = Seen { trouble: None, flush_failed: false, ..self.look() };
         tracing::info!("{greeting}");
         loop {
-            self.board.await_that(Duration::from_secs(3600), || self.look() != before);
+            self.shared.await_that(Duration::from_secs(3600), || self.look() != before);
             // Later rather than now: the tender may be in the middle of a replay.
             std::thread::sleep(ROUND);
             let now = self.look();
@@ -91,7 +91,8 @@ impl Supervisor {
         if first_shown > from {
             tracing::warn!("{} recoveries are left out of this log", first_shown - from);
         }
-        for recovery in (first_shown..to).filter_map(|index| recovery(&self.board.record(index)?)) {
+        for recovery in (first_shown..to).filter_map(|index| recovery(&self.shared.record(index)?))
+        {
             tracing::info!(
                 generation = recovery.generation,
                 cause = %recovery.cause,

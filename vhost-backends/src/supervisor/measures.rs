@@ -1,4 +1,4 @@
-//! Reading the board for a scrape.
+//! Reading the shared state for a scrape.
 
 use bulkhead_host::locked;
 use bulkhead_recovery::Cause;
@@ -10,7 +10,7 @@ use crate::shared::control::{Measures, PortTraffic, RecoveryCount};
 
 impl Supervisor {
     pub(super) fn measures(&self) -> Measures {
-        let measured = &self.board.recoveries;
+        let measured = &self.shared.recoveries;
         let mut recoveries = Vec::new();
         for (cause, steps) in (0..)
             .zip(&measured.counts)
@@ -26,21 +26,25 @@ impl Supervisor {
             }));
         }
         let traffic = |port: &OpenPort| {
-            let board = Some(&self.board.ports[usize::from(port.entry.number)])
-                .filter(|board| board.id.get() == port.entry.id)?;
+            let shared = Some(&self.shared.ports[usize::from(port.entry.number)])
+                .filter(|shared| shared.id.get() == port.entry.id)?;
             Some(PortTraffic {
                 name: port.config.name.clone(),
-                latency: board.measures.latency.read(),
-                bytes_from_tenant: board.measures.readable_bytes.get(),
-                bytes_to_tenant: board
+                latency: shared.measures.latency.read(),
+                bytes_from_tenant: shared.measures.readable_bytes.get(),
+                bytes_to_tenant: shared
                     .measures
                     .written_bytes
                     .get()
-                    .wrapping_add(board.received.bytes.get()),
+                    .wrapping_add(shared.received.bytes.get()),
             })
         };
-        let (cpu, resident_bytes) =
-            self.kit().roles.holder(Role::Tender).map(|tender| tender.usage()).unwrap_or_default();
+        let (cpu, resident_bytes) = self
+            .handles()
+            .roles
+            .holder(Role::Tender)
+            .map(|tender| tender.usage())
+            .unwrap_or_default();
         Measures {
             recoveries,
             detection: measured.detection.read(),
@@ -49,7 +53,7 @@ impl Supervisor {
             ports: locked(&self.ports).open.iter().filter_map(traffic).collect(),
             resident_bytes,
             cpu_micros: cpu.as_micros() as u64,
-            snapshot_bytes: self.board.snapshot_bytes.get(),
+            snapshot_bytes: self.shared.snapshot_bytes.get(),
         }
     }
 }

@@ -5,7 +5,7 @@
 //! deputy takes its place if it dies.
 
 mod attend;
-mod crew;
+mod children;
 mod disk;
 mod inject;
 mod integrity;
@@ -35,15 +35,15 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use bulkhead_host::ipc::fd_slot::Vault;
-use bulkhead_host::ipc::{self, Fd, ParcelError};
+use bulkhead_host::ipc::fd_slot::FdSlot;
+use bulkhead_host::ipc::{self, Fd, IpcError};
 use bulkhead_host::process::await_readable;
 use bulkhead_host::program::reap_children;
 use bulkhead_host::{clock, describe, locked, memory};
 use serde::{Deserialize, Serialize};
 
 pub use self::attend::notify_ready;
-use self::crew::Crew;
+use self::children::Children;
 pub use self::launch::serve;
 use self::ports::Ports;
 use self::release::Releases;
@@ -54,23 +54,23 @@ use self::socket_file::{SocketError, SocketFile};
 use self::spares::Lineage;
 pub use self::users::UserChoice;
 use self::users::Users;
-use crate::handles::{Kit, Role};
+use crate::handles::{BackendHandles, Role};
 use crate::services::blk::{DiskError, DiskImage, SharedDisk};
 use crate::services::fs::ShareError;
 use crate::shared::config::Logging;
 use crate::shared::control::{ControlError, State};
-use crate::shared::state::SharedBoard;
+use crate::shared::state::SharedState;
 
 /// The arguments on which the program must call [`run_deputy`].
 pub const DEPUTY_ARGS: [&str; 2] = ["internal", "deputy"];
 
-/// And those on which it must call [`bulkhead_host::fdstore::run_clerks`].
-pub const CLERK_ARGS: [&str; 2] = ["internal", "clerk"];
+/// And those on which it must call [`bulkhead_host::fdstore::run_fd_store`].
+pub const FD_STORE_ARGS: [&str; 2] = ["internal", "fd-store"];
 
 /// Starting a process takes a processor that the takeover needs first.
 const TAKEOVER_GRACE: Duration = Duration::from_millis(5);
 const RECHECK: Duration = Duration::from_millis(5);
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
 pub enum BackendError {
@@ -100,11 +100,11 @@ pub enum BackendError {
     #[error("the new process did not answer in time")]
     Silent,
     #[error("the new process is not a Bulkhead that this one can talk to")]
-    Parcel(#[from] ParcelError),
+    Ipc(#[from] IpcError),
     #[error("stopped without draining")]
     Forced,
-    #[error("both clerks of a shelf have died, and the tenants' files were closed")]
-    ShelfLost,
+    #[error("both store processes of an fd store have died, and the tenants' files were closed")]
+    ShardLost,
     #[error("the host has lost writes to the disk; see `bulkhead volume acknowledge --help`")]
     FlushFailed,
     #[error(transparent)]
@@ -119,14 +119,14 @@ pub enum BackendError {
 
 /// All that a deputy needs to become the supervisor.
 #[derive(Serialize, Deserialize)]
-struct Charter {
-    kit: Kit,
+struct SupervisorState {
+    handles: BackendHandles,
     control_listener: Fd,
     control_file: SocketFile,
-    releases: Vault,
-    ports: Vault,
-    /// The other end of the kit's.
-    roster: Vault,
+    releases: FdSlot,
+    ports: FdSlot,
+    /// The other end of the handles's.
+    port_table: FdSlot,
     users: Users,
 }
 
@@ -138,13 +138,13 @@ enum Foreground {
 }
 
 struct Supervisor {
-    charter: Charter,
-    board: SharedBoard,
+    inherited: SupervisorState,
+    shared: SharedState,
     disk_state: Option<SharedDisk>,
     releases: Mutex<Releases>,
     ports: Mutex<Ports>,
     /// Held while a tender or a standby is being replaced.
-    crew: Mutex<Crew>,
+    children: Mutex<Children>,
     /// The first try at filling the roles is over. Until then, only pings are answered.
     has_healed: OnceLock<()>,
     /// Injections, rollouts and changes of ports take turns with their own kind.
@@ -161,7 +161,7 @@ struct Supervisor {
     /// Ends the children that the caller of [`serve`] has started, since a stop waits for every child.
     on_stop: OnceLock<Box<dyn Fn() + Send + Sync>>,
     /// Those who have asked for the stop, and wait to hear how it went.
-    mourners: Mutex<Vec<UnixStream>>,
+    stop_waiters: Mutex<Vec<UnixStream>>,
     /// The watchdog hangs up on them when there is news.
     watchers: Mutex<Vec<UnixStream>>,
     forced: AtomicBool,
@@ -174,28 +174,28 @@ struct Supervisor {
 pub fn run_deputy(start_logging: fn(&Logging)) -> Result<(), BackendError> {
     let signals = Signals::take_over()?;
     rustix::thread::set_name(c"bulkhead-deputy").map_err(io::Error::from)?;
-    let charter: Charter = ipc::receive(io::stdin())?;
-    start_logging(&charter.kit.config.logging);
-    charter.kit.roles.assume(Role::Deputy)?;
+    let inherited: SupervisorState = ipc::receive(io::stdin())?;
+    start_logging(&inherited.handles.config.logging);
+    inherited.handles.roles.assume(Role::Deputy)?;
     let _ = ipc::send(io::stdin(), &());
     memory::trim_heap();
-    charter.kit.roles.succeed(Role::Deputy, Role::Supervisor)?;
+    inherited.handles.roles.succeed(Role::Deputy, Role::Supervisor)?;
 
     rustix::thread::set_name(c"bulkhead").map_err(io::Error::from)?;
     // What was sent to the deputy was not meant for the supervisor.
     signals.stop_requests();
-    let releases = charter.releases.load()?.ok_or(ParcelError::Closed)?;
-    let mut ports = charter.ports.load()?.ok_or(ParcelError::Closed)?;
-    let supervisor = Supervisor::new(charter, releases, Foreground::Nobody)?;
+    let releases = inherited.releases.load()?.ok_or(IpcError::Closed)?;
+    let mut ports = inherited.ports.load()?.ok_or(IpcError::Closed)?;
+    let supervisor = Supervisor::new(inherited, releases, Foreground::Nobody)?;
     // The supervisor may have died between storing its ports and posting them.
-    supervisor.post_roster(&mut ports)?;
+    supervisor.post_port_table(&mut ports)?;
     drop(ports);
     supervisor.abandon_rollout();
     let settler = Arc::clone(&supervisor);
     thread::Builder::new().spawn(move || settler.settle_disk())?;
     // Whoever started it has killed it, and no frontend will come whose end could stop it.
-    if supervisor.kit().config.policy.ends_with_frontend
-        && !supervisor.board.ports[0].accepted.is_set()
+    if supervisor.handles().config.policy.ends_with_frontend
+        && !supervisor.shared.ports[0].accepted.is_set()
     {
         supervisor.request_stop(false);
     }
@@ -212,21 +212,21 @@ fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Re
 
 impl Supervisor {
     fn new(
-        charter: Charter,
+        inherited: SupervisorState,
         releases: Releases,
         foreground: Foreground,
     ) -> Result<Arc<Self>, BackendError> {
         Ok(Arc::new(Self {
-            board: SharedBoard::open(charter.kit.board.clone())?,
-            disk_state: charter.kit.disk.as_ref().map(DiskImage::state).transpose()?,
+            shared: SharedState::open(inherited.handles.shared.clone())?,
+            disk_state: inherited.handles.disk.as_ref().map(DiskImage::state).transpose()?,
             is_changing_disk: AtomicBool::new(false),
             loss_is_marked: Mutex::default(),
-            charter,
+            inherited,
             releases: Mutex::new(releases),
             ports: Mutex::default(),
             changing_ports: Mutex::default(),
             changing_disk: Mutex::default(),
-            crew: Mutex::default(),
+            children: Mutex::default(),
             has_healed: OnceLock::new(),
             injecting: Mutex::default(),
             rolling: Mutex::default(),
@@ -236,14 +236,14 @@ impl Supervisor {
             trouble: Mutex::default(),
             foreground: Mutex::new(foreground),
             on_stop: OnceLock::new(),
-            mourners: Mutex::default(),
+            stop_waiters: Mutex::default(),
             watchers: Mutex::default(),
             forced: AtomicBool::new(false),
         }))
     }
 
-    fn kit(&self) -> &Kit {
-        &self.charter.kit
+    fn handles(&self) -> &BackendHandles {
+        &self.inherited.handles
     }
 
     /// Only the log's own thread writes to it, since a write may block.
@@ -268,75 +268,75 @@ impl Supervisor {
                 self.request_stop(stop_signals > 1);
             }
             reap_children();
-            if self.board.state() == State::Stopped || self.forced.load(SeqCst) {
+            if self.shared.state() == State::Stopped || self.forced.load(SeqCst) {
                 return self.finish(signals);
             }
             let whole = self.heal();
             if !matches!(whole, Ok(false)) {
                 *locked(&self.trouble) = whole.as_ref().err().map(|error| describe(error));
-                self.board.announce();
+                self.shared.announce();
             }
             let members = [Role::Tender, Role::Standby, Role::Deputy]
-                .map(|role| self.kit().roles.holder(role));
+                .map(|role| self.handles().roles.holder(role));
             let mut watched: Vec<_> = members.iter().flatten().map(AsFd::as_fd).collect();
-            let patience =
+            let timeout =
                 (!matches!(whole, Ok(true)) || watched.len() < members.len()).then_some(RECHECK);
             watched.push(signals.as_fd());
-            if await_readable(&watched, patience) {
+            if await_readable(&watched, timeout) {
                 thread::sleep(TAKEOVER_GRACE);
             }
         }
     }
 
     fn has_lost_files(&self) -> bool {
-        self.kit().share.as_ref().is_some_and(|share| share.shelves.has_lost_a_shelf())
+        self.handles().share.as_ref().is_some_and(|share| share.fd_store.has_lost_a_shard())
     }
 
     fn remove_files(&self) {
         locked(&self.ports).remove_files();
-        self.charter.control_file.remove();
+        self.inherited.control_file.remove();
     }
 
     fn request_stop(&self, force: bool) {
         self.forced.fetch_or(force, SeqCst);
-        self.board.stop.set(true);
-        self.kit().ring_bell();
+        self.shared.stop.set(true);
+        self.handles().ring_bell();
         signals::wake_main_loop();
     }
 
     fn finish(&self, signals: &Signals) -> Result<(), BackendError> {
-        let drained = self.board.state() == State::Stopped;
+        let drained = self.shared.state() == State::Stopped;
         // Never released, so that no other thread starts a process or makes a port from here on.
-        std::mem::forget(locked(&self.crew));
+        std::mem::forget(locked(&self.children));
         std::mem::forget(locked(&self.changing_ports));
         self.remove_files();
         for member in [Role::Deputy, Role::Standby, Role::Tender]
-            .map(|role| self.kit().roles.holder(role))
+            .map(|role| self.handles().roles.holder(role))
             .iter()
             .flatten()
         {
             member.kill();
-            member.ends_within(EXIT_PATIENCE);
+            member.ends_within(EXIT_TIMEOUT);
         }
         self.dismiss_domains();
         if !self.has_lost_writes() && drained {
             self.close_disk();
         }
         let has_lost_files = self.has_lost_files();
-        self.kit().share.iter().for_each(|share| share.shelves.dismiss());
+        self.handles().share.iter().for_each(|share| share.fd_store.dismiss());
         if let Some(on_stop) = self.on_stop.get() {
             on_stop();
         }
-        let deadline = clock::now() + EXIT_PATIENCE;
+        let deadline = clock::now() + EXIT_TIMEOUT;
         while reap_children()
             && await_readable(&[signals.as_fd()], Some(deadline.saturating_sub(clock::now())))
         {
             signals.stop_requests();
         }
         let has_lost_writes = self.has_lost_writes();
-        let mourners = locked(&self.mourners);
+        let stop_waiters = locked(&self.stop_waiters);
         let failure = match (drained, has_lost_writes) {
-            _ if has_lost_files => BackendError::ShelfLost,
+            _ if has_lost_files => BackendError::ShardLost,
             (false, _) => BackendError::Forced,
             (true, true) => BackendError::FlushFailed,
             (true, false) => return Ok(()),
@@ -344,7 +344,7 @@ impl Supervisor {
         if let Foreground::StandIn(connection) = &mut *locked(&self.foreground) {
             let _ = write!(connection, "{failure}");
         }
-        mourners.iter().for_each(|mut mourner| _ = write!(mourner, "{failure}"));
+        stop_waiters.iter().for_each(|mut waiter| _ = write!(waiter, "{failure}"));
         Err(failure)
     }
 }

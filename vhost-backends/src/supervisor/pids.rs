@@ -13,7 +13,7 @@ const MAX_DEPTH: usize = 3;
 impl Supervisor {
     /// None unless the kernel says that the process descends from the tender or from a runner of this backend.
     pub(super) fn component_pid(&self, tender: Option<i32>) -> Option<i32> {
-        let pid = i32::try_from(self.board.component_pid.get()).ok().filter(|&pid| pid > 0)?;
+        let pid = i32::try_from(self.shared.component_pid.get()).ok().filter(|&pid| pid > 0)?;
         let parent = |&pid: &i32| Process::open(pid).ok()?.status_field("PPid")?.try_into().ok();
         let mut ancestors = std::iter::successors(Some(pid), parent).take(MAX_DEPTH);
         ancestors.any(|pid| Some(pid) == tender || self.is_own_runner(pid)).then_some(pid)
@@ -21,7 +21,7 @@ impl Supervisor {
 
     /// A runner can outlive the supervisor that started it, so it is known by its arguments.
     fn is_own_runner(&self, pid: i32) -> bool {
-        let control = self.kit().config.control.display();
+        let control = self.handles().config.control.display();
         let command = format!("bulkhead\0{}\0{control}\0", runner::ARGS.join("\0"));
         // The name comes first, since a process can keep the reader of its arguments waiting.
         [("comm", "bulkhead-domain\n"), ("cmdline", &command)].iter().all(|(file, expected)| {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bulkhead_abi::MAX_PORTS;
 use bulkhead_host::ipc::Fd;
-use bulkhead_host::ipc::fd_slot::{Notice, Vault};
+use bulkhead_host::ipc::fd_slot::{FdSlot, FdSlotReader};
 use bulkhead_host::{locked, process, tap};
 use nix::sched::{CloneFlags, setns};
 use rustix::net::SocketFlags;
@@ -18,13 +18,13 @@ use zerocopy::{FromBytes, transmute};
 
 use super::socket_file::{self, SocketFile};
 use super::{BackendError, Supervisor};
-use crate::handles::Kit;
+use crate::handles::BackendHandles;
 use crate::services::net::{Backlog, Tap};
 use crate::shared::config::{Attachment, PortConfig, ServiceConfig};
-use crate::shared::port_table::{Entry, PortKit, Roster};
+use crate::shared::port_table::{Entry, PortHandles, PortTable};
 
 /// Well within the time for which a client waits.
-const TENDER_PATIENCE: Duration = Duration::from_millis(1500);
+const TENDER_TIMEOUT: Duration = Duration::from_millis(1500);
 
 #[derive(Debug, thiserror::Error)]
 pub enum PortsError {
@@ -59,8 +59,12 @@ pub struct Ports {
 
 impl Ports {
     /// Opens the port, or gives an open one its new policy.
-    fn provide(&mut self, kit: &Kit, config: &PortConfig) -> Result<(), BackendError> {
-        let settings = match kit.config.service {
+    fn provide(
+        &mut self,
+        handles: &BackendHandles,
+        config: &PortConfig,
+    ) -> Result<(), BackendError> {
+        let settings = match handles.config.service {
             ServiceConfig::Net { mtu } => transmute!(config.policy.settings(mtu)),
             _ => [0; 8],
         };
@@ -68,15 +72,15 @@ impl Ports {
             (port.config.policy, port.entry.settings) = (config.policy.clone(), settings);
             return Ok(());
         }
-        if kit.config.service.files().is_some() && !self.open.is_empty() {
+        if handles.config.service.files().is_some() && !self.open.is_empty() {
             return Err(BackendError::OnePort);
         }
         let is_free = |number: &u16| self.open.iter().all(|port| port.entry.number != *number);
         let number = (0..MAX_PORTS as u16).find(is_free).ok_or(BackendError::TooManyPorts)?;
         let absolute = config.absolute()?;
-        let (kit, file) = open(kit, &config.attachment)?;
+        let (handles, file) = open(handles, &config.attachment)?;
         self.last_id += 1;
-        let entry = Entry { number, id: self.last_id, settings, kit };
+        let entry = Entry { number, id: self.last_id, settings, handles };
         self.open.push(OpenPort { config: absolute, entry, file });
         Ok(())
     }
@@ -86,24 +90,27 @@ impl Ports {
     }
 }
 
-fn open(kit: &Kit, attachment: &Attachment) -> Result<(Notice, Option<SocketFile>), BackendError> {
+fn open(
+    handles: &BackendHandles,
+    attachment: &Attachment,
+) -> Result<(FdSlotReader, Option<SocketFile>), BackendError> {
     let for_socket = |listener: &Fd, path: &Path| {
         let digest = Sha256::digest(std::path::absolute(path)?.as_os_str().as_bytes());
         let of_path = u64::read_from_prefix(&digest).map_or(0, |(word, _)| word);
-        Ok::<_, BackendError>(Notice::new(&PortKit::Socket {
+        Ok::<_, BackendError>(FdSlotReader::new(&PortHandles::Socket {
             listener: listener.clone(),
-            conversation: Vault::new()?,
-            identity: kit.disk.as_ref().map_or(of_path, |disk| disk.identity),
-            backlog: kit.config.service.is_switch().then(Backlog::create).transpose()?,
+            connection: FdSlot::new()?,
+            identity: handles.disk.as_ref().map_or(of_path, |disk| disk.identity),
+            backlog: handles.config.service.is_switch().then(Backlog::create).transpose()?,
         })?)
     };
     match attachment {
         Attachment::Socket(socket) => {
             let listener = socket_file::unbound(SocketFlags::NONBLOCK)?;
-            let notice = for_socket(&listener, &socket.path)?;
+            let reader = for_socket(&listener, &socket.path)?;
             let file = SocketFile::listen(&listener, socket);
             Ok((
-                notice,
+                reader,
                 Some(file.map_err(|error| BackendError::Socket(socket.path.clone(), error))?),
             ))
         }
@@ -112,7 +119,7 @@ fn open(kit: &Kit, attachment: &Attachment) -> Result<(Notice, Option<SocketFile
             rustix::io::ioctl_fionbio(&listener, true).map_err(io::Error::from)?;
             Ok((for_socket(&listener, Path::new(name))?, None))
         }
-        Attachment::Tap { .. } if !kit.config.service.is_switch() => Err(BackendError::NoTaps),
+        Attachment::Tap { .. } if !handles.config.service.is_switch() => Err(BackendError::NoTaps),
         Attachment::Tap { name, namespace } => {
             let device = super::on_own_thread(|| {
                 if let Some(namespace) = namespace {
@@ -121,7 +128,10 @@ fn open(kit: &Kit, attachment: &Attachment) -> Result<(Notice, Option<SocketFile
                 tap::open(name)
             });
             let device = device.map_err(|error| BackendError::Tap(name.clone(), explain(error)))?;
-            Ok((Notice::new(&PortKit::Tap { device, memory: Tap::create_memory()? })?, None))
+            Ok((
+                FdSlotReader::new(&PortHandles::Tap { device, memory: Tap::create_memory()? })?,
+                None,
+            ))
         }
     }
 }
@@ -140,8 +150,8 @@ fn explain(error: io::Error) -> io::Error {
 impl Supervisor {
     pub(super) fn open_first_ports(&self, configs: &[PortConfig]) -> Result<(), BackendError> {
         let mut ports = Ports::default();
-        let opened = configs.iter().try_for_each(|config| ports.provide(self.kit(), config));
-        opened.and_then(|()| self.post_roster(&mut ports)).inspect_err(|_| ports.remove_files())
+        let opened = configs.iter().try_for_each(|config| ports.provide(self.handles(), config));
+        opened.and_then(|()| self.post_port_table(&mut ports)).inspect_err(|_| ports.remove_files())
     }
 
     pub(super) fn add_port(&self, port: PortConfig) -> Result<(), PortsError> {
@@ -168,11 +178,11 @@ impl Supervisor {
         &self,
         change: impl FnOnce(Vec<PortConfig>) -> Result<Vec<PortConfig>, PortsError>,
     ) -> Result<(), PortsError> {
-        if self.kit().config.service.is_disk() {
+        if self.handles().config.service.is_disk() {
             return Err(PortsError::Fixed);
         }
         let _turn = locked(&self.changing_ports);
-        if self.board.stop.is_set() {
+        if self.shared.stop.is_set() {
             return Err(PortsError::Stopping);
         }
         let mut ports = locked(&self.ports).clone();
@@ -189,35 +199,37 @@ impl Supervisor {
         let gone: Vec<_> = ports.open.extract_if(.., goes).map(|port| port.file).collect();
         if !gone.is_empty() {
             gone.iter().flatten().for_each(SocketFile::remove);
-            self.post_roster(&mut ports)?;
-            self.await_roster();
+            self.post_port_table(&mut ports)?;
+            self.await_port_table();
         }
         let before = configs(&ports);
-        let provided =
-            wanted.iter().map(|config| ports.provide(self.kit(), config)).fold(Ok(()), Result::and);
+        let provided = wanted
+            .iter()
+            .map(|config| ports.provide(self.handles(), config))
+            .fold(Ok(()), Result::and);
         if configs(&ports) != before {
-            self.post_roster(&mut ports)?;
+            self.post_port_table(&mut ports)?;
         }
-        let is_followed = self.await_roster();
+        let is_followed = self.await_port_table();
         provided?;
         is_followed.then_some(()).ok_or(PortsError::Pending)
     }
 
-    pub(super) fn post_roster(&self, ports: &mut Ports) -> Result<(), BackendError> {
+    pub(super) fn post_port_table(&self, ports: &mut Ports) -> Result<(), BackendError> {
         ports.version += 1;
-        self.charter.ports.store(ports)?;
+        self.inherited.ports.store(ports)?;
         *locked(&self.ports) = ports.clone();
         let entries = ports.open.iter().map(|port| port.entry.clone()).collect();
-        self.charter.roster.store(&Roster { version: ports.version, entries })?;
-        self.board.roster_posted.set(ports.version);
-        self.kit().ring_bell();
+        self.inherited.port_table.store(&PortTable { version: ports.version, entries })?;
+        self.shared.port_table_posted.set(ports.version);
+        self.handles().ring_bell();
         Ok(())
     }
 
-    fn await_roster(&self) -> bool {
-        let board = &self.board;
-        board.await_that(TENDER_PATIENCE, || {
-            board.roster_followed.get() >= board.roster_posted.get()
+    fn await_port_table(&self) -> bool {
+        let shared = &self.shared;
+        shared.await_that(TENDER_TIMEOUT, || {
+            shared.port_table_followed.get() >= shared.port_table_posted.get()
         })
     }
 }

@@ -11,7 +11,7 @@ use bulkhead_host::locked;
 use bulkhead_host::process::Process;
 use bulkhead_recovery::Cause;
 
-use super::crew::Recruit;
+use super::children::PendingChild;
 use super::release::{Binary, Release, Releases, read_image};
 use super::status::recovery;
 use super::{BackendError, Supervisor};
@@ -20,7 +20,7 @@ use crate::shared::control::Rollout;
 use crate::shared::state::KEPT_RECORDS;
 
 /// A slow disk can hold up the fence for this long.
-const TAKEOVER_PATIENCE: Duration = Duration::from_secs(120);
+const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_PROBATION: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, thiserror::Error)]
@@ -93,11 +93,11 @@ impl Supervisor {
 
     /// Lets the standby take over, and waits until it serves and has a standby of its own.
     fn hand_over(&self, cause: Cause) -> Result<(), RolloutError> {
-        let [tender, _] = self.await_pair(TAKEOVER_PATIENCE).ok_or(RolloutError::Stalled)?;
-        let recoveries = self.board.records.count();
+        let [tender, _] = self.await_pair(TAKEOVER_TIMEOUT).ok_or(RolloutError::Stalled)?;
+        let recoveries = self.shared.records.count();
         self.replace_tender(&tender, cause, clock::now());
-        let whole = self.await_successor(&tender, recoveries, TAKEOVER_PATIENCE)
-            && self.await_pair(TAKEOVER_PATIENCE).is_some();
+        let whole = self.await_successor(&tender, recoveries, TAKEOVER_TIMEOUT)
+            && self.await_pair(TAKEOVER_TIMEOUT).is_some();
         whole.then_some(()).ok_or(RolloutError::Stalled)
     }
 
@@ -113,20 +113,25 @@ impl Supervisor {
             return Err(RolloutError::LongProbation);
         }
         let previous_digest = current.binary.digest().map_err(BackendError::from)?;
-        let (recruit, release) =
-            Recruit::prepare(self.kit(), binary, image, Some(&current), current.revision + 1)?;
+        let (child, release) = PendingChild::prepare(
+            self.handles(),
+            binary,
+            image,
+            Some(&current),
+            current.revision + 1,
+        )?;
         let (recoveries, old_tender) =
-            (self.board.records.count(), self.kit().roles.holder(Role::Tender));
-        let candidate = self.replace_standby(recruit)?;
+            (self.shared.records.count(), self.handles().roles.holder(Role::Tender));
+        let candidate = self.replace_standby(child)?;
         *locked(&self.trial) = Trial { release: Some(release.clone()), undone: false };
         // With no tender, the takeover that is about to be counted is the old release's fault.
-        let faults = self.board.faults.get().saturating_add(old_tender.is_none().into());
+        let faults = self.shared.faults.get().saturating_add(old_tender.is_none().into());
         let started = old_tender.is_none_or(|old_tender| {
             self.replace_tender(&old_tender, Cause::Upgrade, clock::now());
-            self.await_successor(&old_tender, recoveries, TAKEOVER_PATIENCE)
+            self.await_successor(&old_tender, recoveries, TAKEOVER_TIMEOUT)
         });
         let has_failed =
-            || self.board.faults.get() > faults || candidate.ends_within(Duration::ZERO);
+            || self.shared.faults.get() > faults || candidate.ends_within(Duration::ZERO);
         let failed =
             !started || self.await_that(probation, || has_failed() || locked(&self.trial).undone);
 
@@ -148,15 +153,15 @@ impl Supervisor {
         Err(RolloutError::RolledBack(failure))
     }
 
-    fn replace_standby(&self, recruit: Recruit) -> Result<Process, BackendError> {
-        let _crew = locked(&self.crew);
+    fn replace_standby(&self, child: PendingChild) -> Result<Process, BackendError> {
+        let _crew = locked(&self.children);
         self.kill(Role::Standby);
-        recruit.enlist()
+        child.enlist()
     }
 
     fn commit(&self, releases: Releases) -> Result<(), BackendError> {
         let standby = self.prepare_standby(releases.clone())?;
-        self.charter.releases.store(&releases)?;
+        self.inherited.releases.store(&releases)?;
         *locked(&self.releases) = releases;
         // If this fails, the next standby comes from the new release all the same.
         let _ = self.replace_standby(standby);
@@ -164,7 +169,7 @@ impl Supervisor {
     }
 
     fn roll_back(&self, candidate: &Process) -> Result<(), RolloutError> {
-        let [tender, _] = self.await_pair(TAKEOVER_PATIENCE).ok_or(RolloutError::Stalled)?;
+        let [tender, _] = self.await_pair(TAKEOVER_TIMEOUT).ok_or(RolloutError::Stalled)?;
         if tender.pid() == candidate.pid() {
             return self.hand_over(Cause::Rollback);
         }
@@ -175,13 +180,13 @@ impl Supervisor {
 
     fn first_fault_since(&self, recoveries: u64) -> String {
         /// A fault is counted when it is noticed, and recorded when the next generation answers.
-        const RECORD_PATIENCE: Duration = Duration::from_millis(500);
+        const RECORD_TIMEOUT: Duration = Duration::from_millis(500);
         let mut fault = None;
-        self.board.await_that(RECORD_PATIENCE, || {
-            let end = self.board.records.count();
+        self.shared.await_that(RECORD_TIMEOUT, || {
+            let end = self.shared.records.count();
             let kept = recoveries.max(end.saturating_sub(KEPT_RECORDS))..end;
             fault = kept
-                .filter_map(|index| recovery(&self.board.record(index)?))
+                .filter_map(|index| recovery(&self.shared.record(index)?))
                 .find(|recovery| recovery.cause.is_fault());
             fault.is_some()
         });
@@ -193,14 +198,17 @@ impl Supervisor {
 
     /// A supervisor may die in the middle of a rollout. Its deputy goes back to the stored release.
     pub(super) fn abandon_rollout(&self) {
-        let Ok(standby) = self.prepare_current().and_then(|recruit| self.replace_standby(recruit))
+        let Ok(standby) = self.prepare_current().and_then(|child| self.replace_standby(child))
         else {
             return;
         };
-        let tender =
-            self.kit().roles.holder(Role::Tender).filter(|tender| tender.pid() != standby.pid());
+        let tender = self
+            .handles()
+            .roles
+            .holder(Role::Tender)
+            .filter(|tender| tender.pid() != standby.pid());
         if let Some(tender) =
-            tender.filter(|_| self.board.revision.get() != locked(&self.releases).current.revision)
+            tender.filter(|_| self.shared.revision.get() != locked(&self.releases).current.revision)
         {
             self.replace_tender(&tender, Cause::Rollback, clock::now());
         }

@@ -19,7 +19,7 @@ use super::{Foreground, Supervisor};
 use crate::shared::config::BackendConfig;
 use crate::shared::control::{Envelope, MAX_LINE_BYTES, Request, Response, Status, VERSION};
 
-const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
 #[derive(Debug, thiserror::Error)]
@@ -47,15 +47,15 @@ impl Supervisor {
     pub(super) fn answer_control_socket(self: &Arc<Self>) {
         // A share's status needs these answers, as its tender does.
         if let Some((directory, config)) =
-            self.kit().share.as_ref().zip(self.kit().config.service.share())
+            self.handles().share.as_ref().zip(self.handles().config.service.share())
         {
             while directory.start_locating(&config.directory).is_err() {
                 std::thread::sleep(ACCEPT_BACKOFF);
             }
         }
         loop {
-            let answering =
-                accept_with(&self.charter.control_listener, SocketFlags::CLOEXEC).map(|socket| {
+            let answering = accept_with(&self.inherited.control_listener, SocketFlags::CLOEXEC)
+                .map(|socket| {
                     let supervisor = Arc::clone(self);
                     std::thread::Builder::new().spawn(move || supervisor.answer(&socket.into()))
                 });
@@ -66,7 +66,7 @@ impl Supervisor {
     }
 
     fn answer(&self, mut socket: &UnixStream) -> io::Result<()> {
-        socket.set_read_timeout(Some(REQUEST_PATIENCE))?;
+        socket.set_read_timeout(Some(REQUEST_TIMEOUT))?;
         let mut line = Vec::new();
         BufReader::new(socket.take(MAX_LINE_BYTES)).read_until(b'\n', &mut line)?;
         let request = parse(&line);
@@ -75,19 +75,19 @@ impl Supervisor {
             self.has_healed.wait();
         }
         let first_recovery =
-            if matches!(request, Ok(Request::Status)) { 0 } else { self.board.records.count() };
+            if matches!(request, Ok(Request::Status)) { 0 } else { self.shared.records.count() };
         let measures = matches!(request, Ok(Request::Measure)).then(|| Box::new(self.measures()));
         let attaches = matches!(request, Ok(Request::Attach(_)));
-        if attaches && self.board.stop.is_set() {
+        if attaches && self.shared.stop.is_set() {
             // Unanswered, the command waits for this backend to go and then starts its own.
             return Ok(());
         }
         // Held until the answer has been sent, so that the backend cannot end before that.
-        let mut mourners =
-            matches!(request, Ok(Request::Stop { .. })).then(|| locked(&self.mourners));
-        if let Some(mourners) = &mut mourners {
-            mourners.retain(is_open);
-            mourners.extend(socket.try_clone());
+        let mut stop_waiters =
+            matches!(request, Ok(Request::Stop { .. })).then(|| locked(&self.stop_waiters));
+        if let Some(stop_waiters) = &mut stop_waiters {
+            stop_waiters.retain(is_open);
+            stop_waiters.extend(socket.try_clone());
         }
         let result = request.and_then(|request| self.carry_out(request, socket));
         let response = match &result {
@@ -110,7 +110,7 @@ impl Supervisor {
             Request::Inject(fault) => self.inject(fault)?,
             Request::SlowDisk { delay, duration } => self.slow_disk(delay, duration)?,
             Request::Failpoint { at, skip } => self.set_failpoint(at, skip)?,
-            Request::ClearFailpoint => self.board.failpoint.set(0u8),
+            Request::ClearFailpoint => self.shared.failpoint.set(0u8),
             Request::Rollout(rollout) => self.roll(rollout)?,
             Request::AddPort(port) => self.add_port(*port)?,
             Request::RemovePort(name) => self.remove_port(name)?,
@@ -135,9 +135,9 @@ impl Supervisor {
         let mut foreground = locked(&self.foreground);
         match *foreground {
             Foreground::This | Foreground::StandIn(_) => return Err("is running"),
-            _ if *config != self.kit().config => return Err("was started with other options"),
+            _ if *config != self.handles().config => return Err("was started with other options"),
             _ if self
-                .kit()
+                .handles()
                 .disk
                 .iter()
                 .zip(config.service.disk())
@@ -146,7 +146,7 @@ impl Supervisor {
                 return Err("serves a file that has since been replaced");
             }
             _ if self
-                .kit()
+                .handles()
                 .share
                 .iter()
                 .zip(config.service.share())

@@ -17,7 +17,7 @@ impl Signals {
     pub fn take_over() -> io::Result<Self> {
         let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGCHLD]);
         signals.thread_block()?;
-        // A dead tender's keeper needs a parent that reaps it, and a container's first process may not.
+        // A dead tender's address-space holder needs a parent that reaps it, and a container's first process may not.
         set_child_subreaper(Some(getpid()))?;
         Ok(Self(SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?))
     }

@@ -10,10 +10,10 @@ use bulkhead_host::{clock, staging};
 use rustix::io::Errno;
 
 use super::Supervisor;
-use super::disk::{ChangeError, Disk, survey};
+use super::disk::{ChangeError, Disk, image_job};
 use crate::services::blk::COPY_CHUNKS;
 use crate::shared::config::{DiskConfig, Format};
-use crate::tender::survey::Errand;
+use crate::tender::image_job::ImageJobKind;
 
 const LEAST_CHUNK_BITS: u32 = 18;
 
@@ -25,7 +25,7 @@ impl Supervisor {
         is_wanted: &dyn Fn() -> bool,
     ) -> Result<(), ChangeError> {
         let disk @ Disk { image, config, state } = &self.disk()?;
-        if self.kit().config.domain.as_ref().is_some_and(|domain| domain.vm.is_none()) {
+        if self.handles().config.domain.as_ref().is_some_and(|domain| domain.vm.is_none()) {
             return Err(ChangeError::EngineWrites);
         }
         let _turn = self.take_turn()?;
@@ -34,7 +34,7 @@ impl Supervisor {
             return Err(unwritable(Errno::EXIST.into()));
         }
         self.refuse_if_writes_lost()?;
-        let go_on = || match (self.board.stop.is_set(), is_wanted()) {
+        let go_on = || match (self.shared.stop.is_set(), is_wanted()) {
             (true, _) => Err(ChangeError::Stopping),
             (false, false) => Err(ChangeError::Cancelled),
             (false, true) => Ok(()),
@@ -49,7 +49,12 @@ impl Supervisor {
         })?;
         if config.format() == Format::Qcow2 && !config.read_only {
             let config = DiskConfig { bytes: None, ..DiskConfig::clone(config) };
-            let tidy = survey(self.kit(), &image.on_copy(file.clone())?, config, Errand::Tidy);
+            let tidy = image_job(
+                self.handles(),
+                &image.on_copy(file.clone())?,
+                config,
+                ImageJobKind::Tidy,
+            );
             tidy.start()?.finish_while(|| go_on().is_ok())?;
         }
         file.sync_all().map_err(unwritable)?;

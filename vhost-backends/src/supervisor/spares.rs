@@ -9,12 +9,12 @@ use bulkhead_host::{clock, describe, locked};
 use bulkhead_linux::frontend::Offer;
 use bulkhead_vmms::domain::{Snapshot, remove_scratch};
 
-use super::crew::Recruit;
+use super::children::PendingChild;
 use super::users::Users;
 use super::{BackendError, Supervisor};
 use crate::domain::Spare;
-use crate::domain::runner::{self, Commission, Ready};
-use crate::handles::Kit;
+use crate::domain::runner::{self, Ready, RunnerInit};
+use crate::handles::BackendHandles;
 use crate::shared::config::Keep;
 use crate::shared::control::{DomainStatus, State};
 
@@ -31,32 +31,33 @@ pub struct Lineage {
     remark: Option<String>,
     failure: Option<String>,
     starting: Option<Process>,
-    /// The runner and the pid of the last spare. A tender can write to the vault, so they are not read from there.
+    /// The runner and the pid of the last spare. A tender can write to the descriptor slot, so they are not read from there.
     spare: Option<(Process, i32)>,
 }
 
-/// Starts a domain and puts it in the vault, in place of any that is there. Returns its daemon's offer.
+/// Starts a domain and puts it in the descriptor slot, in place of any that is there. Returns its daemon's offer.
 pub fn start_domain(
-    kit: &Kit,
+    handles: &BackendHandles,
     users: &Users,
     lineage: &Mutex<Lineage>,
 ) -> Result<Offer, BackendError> {
-    let Some((domains, domain)) = kit.domain.as_ref().zip(kit.config.domain.clone()) else {
+    let Some((domains, domain)) = handles.domain.as_ref().zip(handles.config.domain.clone()) else {
         return Ok(Offer::default());
     };
-    let commission = Commission {
-        config: kit.config.clone(),
+    let runner_init = RunnerInit {
+        config: handles.config.clone(),
         domain,
         account: users.domain(),
-        disk: kit.disk.clone(),
+        disk: handles.disk.clone(),
         fence: domains.journal.clone(),
         offer: domains.offer.clone(),
         snapshot: locked(lineage).snapshot.clone(),
     };
-    let started =
-        Recruit::start_runner(kit, &commission, |runner| locked(lineage).starting = runner);
+    let started = PendingChild::start_runner(handles, &runner_init, |runner| {
+        locked(lineage).starting = runner
+    });
     let (ready, runner, lifeline) = started.inspect_err(|_| {
-        let scratch = commission
+        let scratch = runner_init
             .domain
             .vm
             .as_ref()
@@ -87,25 +88,25 @@ pub fn start_domain(
 impl Supervisor {
     /// Of a spare that is alive and unclaimed. A deputy knows of none, and so starts its own.
     fn spare_pid(&self) -> Option<i32> {
-        let is_unclaimed = !self.kit().domain.as_ref()?.spares.is_empty();
+        let is_unclaimed = !self.handles().domain.as_ref()?.spares.is_empty();
         let (runner, pid) = locked(&self.lineage).spare.clone()?;
         (is_unclaimed && !runner.ends_within(Duration::ZERO)).then_some(pid)
     }
 
     pub(super) fn provide_domains(&self) {
         let Some((domains, config)) =
-            self.kit().domain.as_ref().zip(self.kit().config.domain.as_ref())
+            self.handles().domain.as_ref().zip(self.handles().config.domain.as_ref())
         else {
             return;
         };
-        let (board, mut needed_since) = (&self.board, None);
+        let (shared, mut needed_since) = (&self.shared, None);
         loop {
             let lacks_one = self.spare_pid().is_none();
             needed_since = (lacks_one && config.keep == Keep::Spare)
                 .then(|| needed_since.unwrap_or_else(clock::now));
             let usual = if config.vm.is_some() { RECOVERY_GRACE } else { RECOVERY_GRACE / 10 };
-            let grace = if board.state() == State::Serving { usual } else { BACKOFF };
-            if lacks_one && board.wants_domain.is_set()
+            let grace = if shared.state() == State::Serving { usual } else { BACKOFF };
+            if lacks_one && shared.wants_domain.is_set()
                 || needed_since.is_some_and(|since| clock::now() >= since + grace)
             {
                 if self.renew_spare().is_err() {
@@ -114,9 +115,9 @@ impl Supervisor {
                 needed_since = None;
                 continue;
             }
-            let patience = needed_since.map_or(RECHECK, |_| usual / 4);
-            board.await_that(patience, || {
-                domains.spares.is_empty() && (board.wants_domain.is_set() || !lacks_one)
+            let timeout = needed_since.map_or(RECHECK, |_| usual / 4);
+            shared.await_that(timeout, || {
+                domains.spares.is_empty() && (shared.wants_domain.is_set() || !lacks_one)
             });
         }
     }
@@ -124,20 +125,20 @@ impl Supervisor {
     /// The new one has the image and the daemon that are installed now.
     pub(super) fn renew_spare(&self) -> Result<(), BackendError> {
         let _turn = locked(&self.starting_domain);
-        let started = start_domain(self.kit(), &self.charter.users, &self.lineage).map(drop);
+        let started = start_domain(self.handles(), &self.inherited.users, &self.lineage).map(drop);
         if let Err(error) = &started
             && locked(&self.lineage).failure.replace(describe(error)) != Some(describe(error))
         {
             tracing::warn!("no domain can start: {}", describe(error));
         }
-        self.board.lacks_domain.set(started.is_err());
-        self.board.announce();
+        self.shared.lacks_domain.set(started.is_err());
+        self.shared.announce();
         started
     }
 
     pub(super) fn lacks_spare(&self) -> bool {
         let is_kept =
-            self.kit().config.domain.as_ref().is_some_and(|domain| domain.keep == Keep::Spare);
+            self.handles().config.domain.as_ref().is_some_and(|domain| domain.keep == Keep::Spare);
         is_kept && self.spare_pid().is_none()
     }
 
@@ -147,16 +148,17 @@ impl Supervisor {
             locked(&self.lineage).starting.iter().for_each(Process::kill);
             std::thread::sleep(Duration::from_millis(1));
         }
-        self.kit().domain.iter().for_each(|domains| domains.spares.discard());
+        self.handles().domain.iter().for_each(|domains| domains.spares.discard());
     }
 
     pub(super) fn domain_status(&self) -> Option<DomainStatus> {
-        let (config, lineage) = (self.kit().config.domain.as_ref()?, locked(&self.lineage).clone());
+        let (config, lineage) =
+            (self.handles().config.domain.as_ref()?, locked(&self.lineage).clone());
         Some(DomainStatus {
             engine: config.engine,
             vmm: config.vm.as_ref().map(|vm| vm.vmm),
             volume: self
-                .kit()
+                .handles()
                 .config
                 .service
                 .files()
@@ -167,7 +169,7 @@ impl Supervisor {
             started_from: lineage.origin,
             snapshot_error: lineage.remark,
             start_error: lineage.failure,
-            waits_for: self.board.domain_waits.last(),
+            waits_for: self.shared.domain_waits.last(),
         })
     }
 }

@@ -1,4 +1,4 @@
-//! Reading the board into a status.
+//! Reading the shared state into a status.
 
 use std::net::Ipv4Addr;
 use std::sync::atomic::Ordering::SeqCst;
@@ -17,16 +17,16 @@ use crate::shared::config::{Attachment, Cache, ServiceConfig};
 use crate::shared::control::{
     DiskStatus, InFlightRequest, PortStatus, Recovery, ReleaseStatus, ShareStatus, State, Status,
 };
-use crate::shared::state::{KEPT_RECORDS, PortBoard, Record, Word};
+use crate::shared::state::{KEPT_RECORDS, PortState, Record, Word};
 
 impl Supervisor {
     pub(super) fn status(&self, first_recovery: u64) -> Status {
-        let (kit, config, board) = (self.kit(), &self.kit().config, &self.board);
+        let (handles, config, shared) = (self.handles(), &self.handles().config, &self.shared);
         let trial = locked(&self.trial).release.clone();
         let (on_probation, release) =
             (trial.is_some(), trial.unwrap_or_else(|| locked(&self.releases).current.clone()));
-        let tender_pid = kit.roles.pid(Role::Tender);
-        let recovery_count = board.records.count();
+        let tender_pid = handles.roles.pid(Role::Tender);
+        let recovery_count = shared.records.count();
         let kept = first_recovery.max(recovery_count.saturating_sub(KEPT_RECORDS))..recovery_count;
         let ports = self.port_statuses();
         let age = |since: &Word| {
@@ -39,20 +39,20 @@ impl Supervisor {
         Status {
             name: config.name.clone().unwrap_or_else(|| config.control.display().to_string()),
             service: config.service.name().into(),
-            oldest_request_micros: age(&board.oldest_taken),
-            heartbeat_age_micros: age(&board.beat),
+            oldest_request_micros: age(&shared.oldest_taken),
+            heartbeat_age_micros: age(&shared.beat),
             measures: None,
             state: match tender_pid {
-                _ if board.stop.is_set() => State::Stopping,
+                _ if shared.stop.is_set() => State::Stopping,
                 Some(_) => self.state(),
                 None => State::Starting,
             },
-            generation: board.generation.get(),
+            generation: shared.generation.get(),
             isolation: config.isolation,
             supervisor_pid: std::process::id() as i32,
-            deputy_pid: kit.roles.pid(Role::Deputy),
+            deputy_pid: handles.roles.pid(Role::Deputy),
             tender_pid,
-            standby_pid: kit.roles.pid(Role::Standby).filter(|&pid| Some(pid) != tender_pid),
+            standby_pid: handles.roles.pid(Role::Standby).filter(|&pid| Some(pid) != tender_pid),
             component_pid: self.component_pid(tender_pid),
             start_error: locked(&self.trouble).clone(),
             socket: config
@@ -62,12 +62,12 @@ impl Supervisor {
                 .unwrap_or_default(),
             connected: ports.iter().any(|port| port.connected),
             driven: config.service.is_disk()
-                && board.ports[0].connected.is_set()
-                && board.ports[0].driven.is_set(),
+                && shared.ports[0].connected.is_set()
+                && shared.ports[0].driven.is_set(),
             connections: ports.iter().map(|port| port.connections).fold(0, u64::saturating_add),
             ports: if config.service.is_disk() { Vec::new() } else { ports },
             last_port_error: self.last_port_error(),
-            disk: kit
+            disk: handles
                 .disk
                 .as_ref()
                 .zip(config.service.disk())
@@ -79,18 +79,18 @@ impl Supervisor {
                     read_only: config.read_only,
                     cache: config.cache,
                     full: self.state() == State::DiskFull,
-                    flush_failed: board.flush_failed.is_set(),
-                    host_errors: board.host_errors.get(),
+                    flush_failed: shared.flush_failed.is_set(),
+                    host_errors: shared.host_errors.get(),
                     format: Some(config.format()),
                     backing: config.backing.clone(),
                     encrypted: config.key_file.is_some(),
                     limits: state.limits(),
                     busy: self.is_changing_disk.load(SeqCst),
-                    image_error: board.image_errors.last(),
+                    image_error: shared.image_errors.last(),
                 })
                 .or_else(|| self.upstream_status()),
             domain: self.domain_status(),
-            share: kit.share.as_ref().zip(config.service.share()).map(|(directory, config)| {
+            share: handles.share.as_ref().zip(config.service.share()).map(|(directory, config)| {
                 let state = directory.state().ok();
                 let is_counted = state.as_ref().is_some_and(|state| state.is_counted.is_set());
                 ShareStatus {
@@ -100,11 +100,11 @@ impl Supervisor {
                     directory: config.directory.clone(),
                     read_only: config.settings.read_only,
                     cache: config.settings.cache,
-                    handles: board.handles.get(),
-                    max_handles: directory.shelves.places(),
-                    open_files: board.open_files.get(),
+                    handles: shared.handles.get(),
+                    max_handles: directory.fd_store.places(),
+                    open_files: shared.open_files.get(),
                     max_open_files: directory.max_open_files,
-                    lock_waits: board.lock_waits.get(),
+                    lock_waits: shared.lock_waits.get(),
                 }
             }),
             release: ReleaseStatus {
@@ -112,34 +112,34 @@ impl Supervisor {
                 version: release.readiness.version,
                 image_sha256: release.readiness.image_digest,
                 on_probation,
-                on_previous_image: board.on_previous_image.is_set(),
+                on_previous_image: shared.on_previous_image.is_set(),
             },
-            heap_used_bytes: board.heap_used.get(),
-            requests_in_flight: board.in_flight.get(),
-            requests_held: board.held.get(),
-            requests_completed: board.completed.get(),
-            requests_replayed: board.replayed.get(),
-            requests_malformed: board.rejected.get(),
-            requests_poisoned: board.poisoned.get(),
-            fault_pending: board.failpoint.is_set()
-                || board.injection.get() != board.injection_done.get(),
+            heap_used_bytes: shared.heap_used.get(),
+            requests_in_flight: shared.in_flight.get(),
+            requests_held: shared.held.get(),
+            requests_completed: shared.completed.get(),
+            requests_replayed: shared.replayed.get(),
+            requests_malformed: shared.rejected.get(),
+            requests_poisoned: shared.poisoned.get(),
+            fault_pending: shared.failpoint.is_set()
+                || shared.injection.get() != shared.injection_done.get(),
             recovery_count,
-            recoveries: kept.filter_map(|index| recovery(&board.record(index)?)).collect(),
+            recoveries: kept.filter_map(|index| recovery(&shared.record(index)?)).collect(),
         }
     }
 
     /// The tender shows a write that it holds for a missing file as one that waits for room.
     pub(super) fn state(&self) -> State {
         let is_displaced = self.disk_state.as_ref().is_some_and(|disk| disk.displaced.is_set());
-        match self.board.state() {
+        match self.shared.state() {
             State::Serving | State::DiskFull if is_displaced => State::FileMissing,
             state => state,
         }
     }
 
     fn upstream_status(&self) -> Option<DiskStatus> {
-        let ServiceConfig::Proxy(proxy) = &self.kit().config.service else { return None };
-        let offer = self.kit().domain.as_ref()?.offer.as_ref()?;
+        let ServiceConfig::Proxy(proxy) = &self.handles().config.service else { return None };
+        let offer = self.handles().domain.as_ref()?.offer.as_ref()?;
         Some(DiskStatus {
             image: proxy.upstream.clone(),
             bytes: offer.bytes(),
@@ -160,9 +160,9 @@ impl Supervisor {
 
     pub(super) fn port_statuses(&self) -> Vec<PortStatus> {
         let status = |port: &OpenPort| {
-            let board = &self.board.ports[usize::from(port.entry.number)];
-            let shown = if board.id.get() == port.entry.id {
-                port_status(board)
+            let shared = &self.shared.ports[usize::from(port.entry.number)];
+            let shown = if shared.id.get() == port.entry.id {
+                port_status(shared)
             } else {
                 PortStatus::default()
             };
@@ -183,33 +183,33 @@ impl Supervisor {
 
     /// Where there may be several, with the port's name.
     pub(super) fn last_port_error(&self) -> Option<String> {
-        let (error, ports) = (self.board.last_port_error()?, locked(&self.ports));
-        let port = ports.open.iter().find(|port| port.entry.id == self.board.port_in_error.get());
-        Some(match port.filter(|_| !self.kit().config.service.is_disk()) {
+        let (error, ports) = (self.shared.last_port_error()?, locked(&self.ports));
+        let port = ports.open.iter().find(|port| port.entry.id == self.shared.port_in_error.get());
+        Some(match port.filter(|_| !self.handles().config.service.is_disk()) {
             Some(port) => format!("{}: {error}", port.config.name),
             None => error,
         })
     }
 }
 
-fn port_status(board: &PortBoard) -> PortStatus {
-    let lease = board.journal[LEASE_RECORD].get();
+fn port_status(shared: &PortState) -> PortStatus {
+    let lease = shared.journal[LEASE_RECORD].get();
     let discarded =
-        Discard::VARIANTS.iter().map(|&reason| (reason.into(), board.discarded(reason)));
-    let dropped = [("noRoom", &board.no_room), ("unfit", &board.unfit), ("down", &board.down)];
+        Discard::VARIANTS.iter().map(|&reason| (reason.into(), shared.discarded(reason)));
+    let dropped = [("noRoom", &shared.no_room), ("unfit", &shared.unfit), ("down", &shared.down)];
     let count = |(reason, word): (&str, &Word)| (reason.to_owned(), word.get());
     PortStatus {
-        connected: board.connected.is_set(),
-        connections: board.accepted.get(),
-        learned_addresses: board.journal[..LEARNED_RECORDS]
+        connected: shared.connected.is_set(),
+        connections: shared.accepted.get(),
+        learned_addresses: shared.journal[..LEARNED_RECORDS]
             .iter()
             .filter(|record| record.is_set())
             .count(),
         lease: (lease >> 32 > clock::now().as_secs()).then(|| Ipv4Addr::from_bits(lease as u32)),
-        frames_sent: board.sent.frames.get(),
-        bytes_sent: board.sent.bytes.get(),
-        frames_received: board.received.frames.get(),
-        bytes_received: board.received.bytes.get(),
+        frames_sent: shared.sent.frames.get(),
+        bytes_sent: shared.sent.bytes.get(),
+        frames_received: shared.received.frames.get(),
+        bytes_received: shared.received.bytes.get(),
         discarded: discarded.map(count).collect(),
         dropped: dropped.map(count).into(),
         ..PortStatus::default()

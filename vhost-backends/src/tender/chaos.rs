@@ -9,9 +9,9 @@ use super::{Life, Tender};
 use crate::shared::control::Fault;
 
 /// With no request for this long, the fault strikes a heartbeat instead.
-const REQUEST_PATIENCE: Duration = Duration::from_millis(100);
+const REQUEST_TIMEOUT: Duration = Duration::from_millis(100);
 /// Poison needs a request.
-const POISON_PATIENCE: Duration = Duration::from_secs(5);
+const POISON_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -38,19 +38,21 @@ impl<C: Component> Tender<C> {
         {
             return;
         }
-        let number = self.board.injection.get();
+        let number = self.shared.injection.get();
         match self.injection {
-            None if number != self.board.injection_done.get() => self.accept_injection(number, now),
+            None if number != self.shared.injection_done.get() => {
+                self.accept_injection(number, now)
+            }
             Some(Injection { stage: Stage::Armed(chaos), since, .. })
-                if now > since + REQUEST_PATIENCE && self.component.probe().is_none() =>
+                if now > since + REQUEST_TIMEOUT && self.component.probe().is_none() =>
             {
                 self.deliver(chaos, Stage::Delivered);
                 self.component.send_probe(now);
             }
             Some(Injection { stage: Stage::AwaitingVictim, since, number })
-                if now > since + POISON_PATIENCE =>
+                if now > since + POISON_TIMEOUT =>
             {
-                self.board.injection_missed.set(number);
+                self.shared.injection_missed.set(number);
                 self.end_injection(number);
             }
             _ => {}
@@ -58,7 +60,7 @@ impl<C: Component> Tender<C> {
     }
 
     fn accept_injection(&mut self, number: u64, now: Duration) {
-        let stage = match Fault::from_repr(self.board.injection_kind.get() as u8) {
+        let stage = match Fault::from_repr(self.shared.injection_kind.get() as u8) {
             Some(Fault::Crash) => Stage::Armed(Chaos::Crash),
             Some(Fault::Hang) => Stage::Armed(Chaos::Hang),
             Some(Fault::DropRequest) => Stage::Armed(Chaos::Drop),
@@ -114,7 +116,7 @@ impl<C: Component> Tender<C> {
 
     fn end_injection(&mut self, number: u64) {
         self.injection = None;
-        self.board.injection_done.set(number);
-        self.board.announce();
+        self.shared.injection_done.set(number);
+        self.shared.announce();
     }
 }

@@ -53,13 +53,13 @@ impl Tender<Sealed> {
             self.waiting.pop_front_if(|slot| self.escalation.admits(self.requests[*slot].serial))
         {
             self.inject_before(self.requests[slot].serial);
-            self.lay_desk(slot);
+            self.fill_mailbox(slot);
             let request = self.requests.offer(slot, self.component.next_event(), now);
             request.features = self.links.get(request.port).map_or(0, |link| link.features());
             request.chain.read(0, &mut request.inspected[..shown]);
-            let annex = self.component.sandbox.window().annex(request.id);
+            let inline_data = self.component.sandbox.window().inline_data(request.id);
             for (word, bytes) in
-                annex.iter().zip(request.inspected[HEAD_BYTES..shown].as_chunks().0)
+                inline_data.iter().zip(request.inspected[HEAD_BYTES..shown].as_chunks().0)
             {
                 word.store(u64::from_ne_bytes(*bytes), Relaxed);
             }
@@ -151,7 +151,7 @@ impl Tender<Sealed> {
         }
         if result.is_ok() {
             request.chain.write(reply.at, &reply.bytes[..reply.len.into()]);
-            self.board.pass(Failpoint::ReplyWritten);
+            self.shared.pass(Failpoint::ReplyWritten);
         }
         if result.is_ok() && call.completes != 0 {
             self.release(slot, Some(reply.written));

@@ -60,7 +60,7 @@ pub trait Component: Sized {
 
     fn decline_doorbell(&self);
 
-    /// Called with the chores.
+    /// Called with the housekeeping.
     fn set_time(&mut self, now: Duration);
 
     fn show_ports(_tender: &mut Tender<Self>) {}
@@ -75,7 +75,7 @@ pub trait Component: Sized {
     }
 
     /// The processor that is reserved for it has changed.
-    fn reseat(&self) {}
+    fn update_affinity(&self) {}
 
     fn heap_used(&self) -> u32 {
         0

@@ -135,11 +135,11 @@ impl<C: Component> Tender<C> {
         let link = self.links.get(request.port).expect("a port stays while it has requests");
         let mut hand_back = || link.release(slot, request.queue, request.head, written);
         match self.grant {
-            Grant::Switch => forwarding::release(&**self.board, origin(request), hand_back),
+            Grant::Switch => forwarding::release(&**self.shared, origin(request), hand_back),
             Grant::Disk(_) | Grant::Share { .. } => hand_back(),
         }
         if let Some(written) = written {
-            let measures = &link.seat.measures;
+            let measures = &link.state.measures;
             let latency = self.last_look.saturating_sub(request.taken_at);
             self.polling.completed(latency);
             measures.latency.observe(latency);
@@ -150,7 +150,7 @@ impl<C: Component> Tender<C> {
         self.share.iter_mut().for_each(|share| share.release(slot, written.is_some()));
         self.requests.remove(slot);
         self.switching.scratch_owner.take_if(|owner| *owner == slot);
-        self.board.completed.add(written.is_some().into());
+        self.shared.completed.add(written.is_some().into());
         self.escalation.on_settled(serial);
         self.injection_settled(serial);
     }

@@ -83,7 +83,7 @@ pub enum Action {
     Wait,
     Note,
     Forward,
-    /// It is on the request's desk, and [`crate::services::fs::check`] is yet to see it.
+    /// It is in the request's mailbox, and [`crate::services::fs::check`] is yet to see it.
     Order {
         read_only: bool,
     },

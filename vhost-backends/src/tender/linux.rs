@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use bulkhead_abi::Chaos;
 use bulkhead_host::ipc::Fd;
-use bulkhead_host::ipc::fd_slot::Vault;
+use bulkhead_host::ipc::fd_slot::FdSlot;
 use bulkhead_host::ipc::signaller::Signaller;
 use bulkhead_host::process::await_readable;
-use bulkhead_linux::queue::{self, Nonsense};
+use bulkhead_linux::queue::{self, ProtocolViolation};
 use bulkhead_linux::window::{Death, Queue, Sabotage, Stage, Text, Window, Word};
 use bulkhead_recovery::deadline::{Deadline, Signs};
 use bulkhead_recovery::detection::Verdict;
@@ -23,11 +23,11 @@ use virtio_bindings::virtio_blk::VIRTIO_BLK_F_FLUSH;
 use super::component::{Component, Probe, Start};
 use super::data_path::BATCH;
 use super::{Life, Tender, TenderError};
-use crate::domain::{Calls, DomainKit, Finished, Offered, Shadow, Spare, Store};
-use crate::handles::Kit;
+use crate::domain::{Calls, DomainHandles, Finished, Offered, Shadow, Spare, Store};
+use crate::handles::BackendHandles;
 use crate::services::blk::{DiskCalls, EngineGate};
 use crate::shared::config::{DomainConfig, ServiceConfig};
-use crate::shared::state::SharedBoard;
+use crate::shared::state::SharedState;
 use crate::tender::requests::Turn;
 use crate::vhost_user::MAX_QUEUE_SIZE;
 use crate::vhost_user::poller::{Poller, Source, Watch};
@@ -51,7 +51,7 @@ struct Domain {
 }
 
 pub struct Linux {
-    spares: Vault,
+    spares: FdSlot,
     store: Store,
     /// For the last flush, and to say that failed ones are to be remembered.
     image: Option<Fd>,
@@ -62,7 +62,7 @@ pub struct Linux {
     /// A write that the daemon has completed may die with it.
     always_flushes: bool,
     limit: Duration,
-    board: Rc<SharedBoard>,
+    shared: Rc<SharedState>,
     poller: Poller,
     /// A daemon could make a plain write to its eventfd block.
     signaller: Signaller,
@@ -76,16 +76,16 @@ pub struct Linux {
 
 impl Linux {
     pub fn new(
-        kit: &Kit,
-        (domains, config): (&DomainKit, &DomainConfig),
-        board: &Rc<SharedBoard>,
+        handles: &BackendHandles,
+        (domains, config): (&DomainHandles, &DomainConfig),
+        shared: &Rc<SharedState>,
         poller: &Poller,
     ) -> Result<Self, TenderError> {
         let (service, image) =
-            (&kit.config.service, kit.disk.as_ref().zip(kit.config.service.disk()));
+            (&handles.config.service, handles.disk.as_ref().zip(handles.config.service.disk()));
         let open = |(image, config): (&crate::services::blk::DiskImage, _)| {
             let handle = image.reopen(config).map_err(TenderError::Reopen)?;
-            DiskCalls::new(image, handle, config, Rc::clone(board)).map_err(TenderError::Uring)
+            DiskCalls::new(image, handle, config, Rc::clone(shared)).map_err(TenderError::Uring)
         };
         // On the host, the daemon makes its own calls.
         let mut disk = image.filter(|_| config.vm.is_some()).map(open).transpose()?;
@@ -96,7 +96,7 @@ impl Linux {
         poller.watch_forever(domains.spares.outlet(), Source::Ring)?;
         let gate = image
             .filter(|(_, disk)| config.vm.is_none() && !disk.read_only)
-            .map(|(image, disk)| EngineGate::new(image, disk, Rc::clone(board)));
+            .map(|(image, disk)| EngineGate::new(image, disk, Rc::clone(shared)));
         Ok(Self {
             spares: domains.spares.clone(),
             store: Store {
@@ -104,7 +104,7 @@ impl Linux {
                 disk_bytes: image.map_or(0, |(image, _)| image.bytes),
                 read_only: image.is_some_and(|(_, config)| config.read_only),
                 journal: service.files().map(|_| domains.journal.clone()),
-                board: Rc::clone(board),
+                shared: Rc::clone(shared),
             },
             image: image
                 .filter(|(_, config)| !config.read_only)
@@ -118,7 +118,7 @@ impl Linux {
             can_flush: domains.offer.as_ref().is_some_and(|offer| offer.features & FLUSH != 0),
             always_flushes: matches!(service, ServiceConfig::Proxy(proxy) if !proxy.keeps_writes),
             limit: config.deadline,
-            board: Rc::clone(board),
+            shared: Rc::clone(shared),
             poller: poller.clone(),
             signaller: Signaller::new().map_err(TenderError::Aio)?,
             domain: None,
@@ -131,12 +131,12 @@ impl Linux {
     }
 
     fn claim(&mut self, now: Duration) -> io::Result<()> {
-        // The wish is withdrawn before the vault is emptied, or the supervisor would start one more.
-        let (is_empty, was_wanted) = (self.spares.is_empty(), self.board.wants_domain.is_set());
-        self.board.wants_domain.set(is_empty);
+        // The wish is withdrawn before the descriptor slot is emptied, or the supervisor would start one more.
+        let (is_empty, was_wanted) = (self.spares.is_empty(), self.shared.wants_domain.is_set());
+        self.shared.wants_domain.set(is_empty);
         let spare = (!is_empty).then(|| self.spares.take::<Spare>()).flatten();
         if !is_empty || !was_wanted {
-            self.board.announce();
+            self.shared.announce();
         }
         // One that has died idle is no fault of this generation's.
         let Some(spare) = spare.filter(|spare| !has_hung_up(spare)) else { return Ok(()) };
@@ -161,7 +161,7 @@ impl Linux {
             withholds: false,
         };
         rustix::io::write(&domain.spare.lifeline, &[1])?;
-        self.board.component_pid.set(domain.spare.pid as u32);
+        self.shared.component_pid.set(domain.spare.pid as u32);
         (self.domain, self.deadline) =
             (Some(domain), Deadline::new(self.limit * DEADLINES_TO_ATTACH, now));
         Ok(())
@@ -174,7 +174,7 @@ impl Linux {
     }
 
     /// Returns whether anything moved.
-    fn serve_calls(&mut self, now: Duration) -> Result<bool, Nonsense> {
+    fn serve_calls(&mut self, now: Duration) -> Result<bool, ProtocolViolation> {
         let Some(domain) = &mut self.domain else { return Ok(false) };
         let moved = self.store.serve(&mut domain.calls, now)?;
         if domain.calls.needs_signal() {
@@ -201,7 +201,7 @@ impl Linux {
 
     fn show_wait(&mut self, waits_for: String) {
         if self.waits_for != waits_for {
-            self.board.domain_waits.say(&waits_for);
+            self.shared.domain_waits.say(&waits_for);
             self.waits_for = waits_for;
         }
     }
@@ -243,7 +243,7 @@ impl Tender<Linux> {
                     self.fail(slot);
                 }
                 Offered::Malformed => {
-                    self.board.rejected.add(1);
+                    self.shared.rejected.add(1);
                     self.fail(slot);
                 }
             }
@@ -263,10 +263,10 @@ impl Tender<Linux> {
         }
     }
 
-    fn collect(&mut self, now: Duration) -> Result<bool, Nonsense> {
+    fn collect(&mut self, now: Duration) -> Result<bool, ProtocolViolation> {
         let (linux, mut finished, mut replies) = (&mut self.component, Vec::new(), 0);
         let Some(domain) = &mut linux.domain else { return Ok(false) };
-        let flush_failed = linux.image.as_ref().map(|_| &self.board.flush_failed);
+        let flush_failed = linux.image.as_ref().map(|_| &self.shared.flush_failed);
         let mut outcome = Ok(true);
         while replies < BATCH && outcome == Ok(true) {
             outcome = domain.shadow.copy_out(&self.requests, flush_failed, &mut finished);
@@ -282,7 +282,7 @@ impl Tender<Linux> {
         let is_alive =
             linux.probe.is_some_and(|probe| domain.window.get(Word::Alive) == probe.event);
         for Finished { slot, written } in finished {
-            self.board.pass(Failpoint::ReplyWritten);
+            self.shared.pass(Failpoint::ReplyWritten);
             self.detector.answered(now);
             self.release(slot, (!self.requests[slot].orphaned).then_some(written));
         }
@@ -293,18 +293,18 @@ impl Tender<Linux> {
         Ok(replies > 0 || is_alive)
     }
 
-    fn exchange_copies(&mut self, now: Duration) -> Result<bool, Nonsense> {
+    fn exchange_copies(&mut self, now: Duration) -> Result<bool, ProtocolViolation> {
         let moved = self.component.serve_calls(now)? | self.collect(now)? | self.offer(now);
         let linux = &mut self.component;
         if let Some(domain) = &mut linux.domain
             && domain.shadow.queue.needs_kick()
         {
-            self.board.pass(Failpoint::RequestsCopied);
+            self.shared.pass(Failpoint::RequestsCopied);
             // A disk's daemon on the host has this bell to itself, and the init has the other.
             let wiring = &domain.spare.wiring;
             let _ =
                 linux.signaller.signal(if linux.is_disk { &wiring.kick.0 } else { &wiring.bell.0 });
-            self.board.pass(Failpoint::CallsSubmitted);
+            self.shared.pass(Failpoint::CallsSubmitted);
         }
         // A domain cannot give one request back.
         if self.component.waits_for_room()
@@ -319,8 +319,8 @@ impl Tender<Linux> {
 impl Component for Linux {
     fn exchange(tender: &mut Tender<Self>, now: Duration) -> bool {
         matches!(tender.life, Life::Running)
-            && tender.exchange_copies(now).unwrap_or_else(|nonsense| {
-                tender.fault(Cause::BadCommand, Some(nonsense.to_string()));
+            && tender.exchange_copies(now).unwrap_or_else(|protocol_violation| {
+                tender.fault(Cause::BadCommand, Some(protocol_violation.to_string()));
                 true
             })
     }
@@ -332,12 +332,16 @@ impl Component for Linux {
         tender.component.deadline.check(now, Signs { needs_certainty, ..signs })
     }
 
-    fn begin(Tender { component: linux, board, .. }: &mut Tender<Self>, plan: Plan, now: Duration) {
+    fn begin(
+        Tender { component: linux, shared, .. }: &mut Tender<Self>,
+        plan: Plan,
+        now: Duration,
+    ) {
         linux.deadline = Deadline::new(linux.limit * plan.budget_factor, now);
         for domain in linux.domain.iter() {
-            board.snapshot_bytes.set(domain.spare.snapshot_bytes);
+            shared.snapshot_bytes.set(domain.spare.snapshot_bytes);
             if linux.image.is_some() && domain.window.get(Word::FlushFailed) != 0 {
-                board.flush_failed.set(true);
+                shared.flush_failed.set(true);
             }
         }
     }
@@ -364,7 +368,7 @@ impl Component for Linux {
 
     fn stop(&mut self) -> String {
         self.probe = None;
-        self.board.component_pid.set(0u32);
+        self.shared.component_pid.set(0u32);
         self.show_wait(String::new());
         self.domain.take().map(|domain| domain.window.read(Text::Message)).unwrap_or_default()
     }
@@ -379,13 +383,13 @@ impl Component for Linux {
         }
         let (served, has_died) = (self.serve_calls(now), self.exit().is_some());
         let Some(domain) = &self.domain else {
-            return if self.board.lacks_domain.is_set() { Start::Held } else { Start::Pending };
+            return if self.shared.lacks_domain.is_set() { Start::Held } else { Start::Pending };
         };
         let (is_serving, message) =
             (domain.window.has_reached(Stage::Serving), domain.window.read(Text::Message));
         let signs = self.signs(Some(0));
         match served {
-            Err(nonsense) => Start::Failed(nonsense.to_string()),
+            Err(protocol_violation) => Start::Failed(protocol_violation.to_string()),
             _ if has_died => Start::Failed(message),
             _ if is_serving => {
                 self.show_wait(String::new());
@@ -470,9 +474,9 @@ impl Component for Linux {
     }
 
     fn flush_now(&mut self) {
-        self.board.in_host_call.set(true);
+        self.shared.in_host_call.set(true);
         if self.image.as_ref().is_some_and(|image| image.sync_data().is_err()) {
-            self.board.flush_failed.set(true);
+            self.shared.flush_failed.set(true);
         }
     }
 }

@@ -7,6 +7,7 @@ mod commands;
 mod component;
 mod data_path;
 pub(crate) mod grant;
+pub mod image_job;
 mod linux;
 mod polling;
 pub(crate) mod ports;
@@ -17,7 +18,6 @@ mod sharing;
 mod stall;
 mod start;
 mod storage;
-pub mod survey;
 pub(crate) mod switching;
 pub(crate) mod syscalls;
 
@@ -27,9 +27,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bulkhead_host::clock;
-use bulkhead_host::ipc::ParcelError;
+use bulkhead_host::ipc::IpcError;
 use bulkhead_host::sandbox::confine::ConfineError;
-use bulkhead_host::sched::affinity::{self, Seat};
+use bulkhead_host::sched::affinity::{self, CpuChoice};
 use bulkhead_recovery::detection::{CHECK_INTERVAL, Detector};
 use bulkhead_recovery::escalation::{Escalation, Plan};
 use bulkhead_vmms::{ImageError, VmmError};
@@ -48,7 +48,7 @@ use crate::services::blk::{DiskCalls, SharedDisk};
 use crate::services::fs::Share;
 use crate::shared::config::{Limits, Policy};
 use crate::shared::control::State;
-use crate::shared::state::SharedBoard;
+use crate::shared::state::SharedState;
 use crate::tender::grant::Grant;
 use crate::tender::ports::{Link, Links};
 use crate::tender::requests::Requests;
@@ -64,7 +64,7 @@ pub const ARGS: [&str; 2] = ["internal", "tender"];
 #[derive(Debug, thiserror::Error)]
 pub enum TenderError {
     #[error("cannot hear the supervisor")]
-    Supervisor(#[from] ParcelError),
+    Supervisor(#[from] IpcError),
     #[error("cannot use io_uring (see the sysctl kernel.io_uring_disabled)")]
     Uring(#[source] io::Error),
     #[error("cannot use asynchronous I/O (see the sysctl fs.aio-max-nr)")]
@@ -115,7 +115,7 @@ struct Tender<C> {
     policy: Policy,
     grant: Grant,
     device: Rc<Device>,
-    board: Rc<SharedBoard>,
+    shared: Rc<SharedState>,
     poller: Poller,
     links: Links,
     /// For a disk, whichever its component.
@@ -145,7 +145,7 @@ struct Tender<C> {
     escalation: Escalation,
     injection: Option<Injection>,
     polling: Polling,
-    next_chores: Duration,
+    next_housekeeping: Duration,
     /// The time at which this turn of the loop began. Reading the clock for each request would cost too much.
     last_look: Duration,
     stopping: bool,
@@ -164,10 +164,10 @@ impl<C: Component> Tender<C> {
                 (worked, now) = (true, clock::now());
             }
             worked |= self.move_requests(now);
-            if now >= self.next_chores {
+            if now >= self.next_housekeeping {
                 self.listen(Duration::ZERO);
-                self.next_chores = now + CHECK_INTERVAL / 2;
-                self.chores(now);
+                self.next_housekeeping = now + CHECK_INTERVAL / 2;
+                self.housekeeping(now);
                 if self.has_drained() {
                     return Ok(());
                 }
@@ -190,7 +190,7 @@ impl<C: Component> Tender<C> {
                 let slept = self.sleep(now);
                 now = clock::now();
                 if slept {
-                    self.chores(now);
+                    self.housekeeping(now);
                 }
             }
         }
@@ -211,9 +211,13 @@ impl<C: Component> Tender<C> {
             Advice::Part => {}
             Advice::Release => affinity::release(),
         }
-        affinity::take(if advice == Advice::Gather { Seat::Reserved } else { Seat::Common });
+        affinity::take(if advice == Advice::Gather {
+            CpuChoice::Reserved
+        } else {
+            CpuChoice::Common
+        });
         self.announce_polling();
-        self.component.reseat();
+        self.component.update_affinity();
     }
 
     /// Returns whether there was anything to do.
@@ -223,14 +227,14 @@ impl<C: Component> Tender<C> {
         }
         let mut worked = false;
         for port in 0..self.links.limit() {
-            worked |= self.links.get(port).map_or(Ok(false), Link::converse)?;
+            worked |= self.links.get(port).map_or(Ok(false), Link::handle_messages)?;
             worked |= self.give_up_what_cannot_drain(port);
         }
         let was_behind = self.links.is_behind();
         if was_behind {
-            self.links.follow_roster()?;
+            self.links.follow_port_table()?;
             C::show_ports(self);
-            self.links.acknowledge_roster();
+            self.links.acknowledge_port_table();
         }
         if (worked || was_behind) && !matches!(self.life, Life::Inheriting { .. }) {
             self.follow_frontends();
@@ -238,30 +242,30 @@ impl<C: Component> Tender<C> {
         Ok(worked)
     }
 
-    fn listen(&mut self, patience: Duration) {
-        for source in self.poller.wait(patience) {
+    fn listen(&mut self, timeout: Duration) {
+        for source in self.poller.wait(timeout) {
             match source {
                 Source::Ring => {}
                 Source::Port(number) => {
                     self.links.get(number).into_iter().for_each(Link::hear_news)
                 }
                 Source::Orders => {
-                    self.next_chores = Duration::ZERO;
+                    self.next_housekeeping = Duration::ZERO;
                     // Stopping is the supervisor's business, while there is one.
                     if matches!(self.termination.read_signal(), Ok(Some(_)))
                         && self.roles.pid(Role::Supervisor).is_none()
                     {
-                        self.board.stop.set(true);
+                        self.shared.stop.set(true);
                     }
                 }
             }
         }
     }
 
-    fn chores(&mut self, now: Duration) {
-        self.board.beat.set_time(now);
+    fn housekeeping(&mut self, now: Duration) {
+        self.shared.beat.set_time(now);
         self.component.set_time(now);
-        self.stopping = self.board.stop.is_set();
+        self.stopping = self.shared.stop.is_set();
         self.read_injection(now);
         self.watch_outage(now);
         self.follow_disk();
@@ -287,29 +291,29 @@ impl<C: Component> Tender<C> {
     }
 
     fn show(&self) {
-        let board = &self.board;
+        let shared = &self.shared;
         match self.life {
             // The last tender's figures stand until its requests are taken over.
-            Life::Inheriting { .. } if board.oldest_taken.is_set() => {}
-            Life::Inheriting { since } => board.oldest_taken.set_time(since),
+            Life::Inheriting { .. } if shared.oldest_taken.is_set() => {}
+            Life::Inheriting { since } => shared.oldest_taken.set_time(since),
             _ => {
-                board.in_flight.set(self.requests.len() as u64);
-                board.oldest_taken.set_time(self.oldest_taken().unwrap_or_default());
+                shared.in_flight.set(self.requests.len() as u64);
+                shared.oldest_taken.set_time(self.oldest_taken().unwrap_or_default());
             }
         }
         self.share.iter().for_each(Share::show);
-        board.heap_used.set(self.component.heap_used());
-        let held = if self.down || self.is_held_by_survey() {
+        shared.heap_used.set(self.component.heap_used());
+        let held = if self.down || self.is_held_by_image_job() {
             self.requests.len()
         } else {
             self.held_by_disk()
         } as u64;
-        let was_holding = board.held.is_set();
-        board.held.set(held);
+        let was_holding = shared.held.is_set();
+        shared.held.set(held);
         if was_holding != (held > 0) {
-            board.announce();
+            shared.announce();
         }
-        board.set_state(match self.life {
+        shared.set_state(match self.life {
             _ if self.down => State::Down,
             Life::Starting(_) => State::Restoring,
             Life::Inheriting { .. } | Life::Settling | Life::Stopped { .. } => State::Fencing,
@@ -335,8 +339,8 @@ impl<C: Component> Tender<C> {
         }
         let idle = !has_work;
         if idle {
-            let patience = self.patience(now);
-            self.listen(patience);
+            let timeout = self.timeout(now);
+            self.listen(timeout);
         }
         self.component.decline_doorbell();
         self.share.iter().for_each(|share| _ = share.expect_doorbell(false));
@@ -344,7 +348,7 @@ impl<C: Component> Tender<C> {
         idle
     }
 
-    fn patience(&mut self, now: Duration) -> Duration {
+    fn timeout(&mut self, now: Duration) -> Duration {
         let awaits_memory = !self.requests.is_full() && self.links.inherited() > 0;
         let next_beat = (self.policy.stuck_after * 3 / 4).min(LONGEST_SILENCE);
         let owes_answer = self.owes_answer();
@@ -354,7 +358,7 @@ impl<C: Component> Tender<C> {
                 ((now - since) / 8).clamp(Duration::from_micros(20), Duration::from_millis(10))
             }
             Life::Starting(_) => CHECK_INTERVAL * 10,
-            Life::Running if owes_answer => self.detector.patience(),
+            Life::Running if owes_answer => self.detector.timeout(),
             Life::Running if self.injection.is_some() => CHECK_INTERVAL,
             _ if self.stopping || awaits_memory || self.links.is_behind() => CHECK_INTERVAL,
             Life::Stopped { not_before, .. } if now < not_before => not_before - now,
@@ -388,7 +392,7 @@ impl<C: Component> Tender<C> {
         };
         let hopeless = self.requests.iter().filter(|&(slot, request)| {
             let is_held = self.down
-                || self.is_held_by_survey()
+                || self.is_held_by_image_job()
                 || self.component.waits_for_room()
                 || self.disk.as_ref().is_some_and(|disk| disk.is_held(slot))
                 || self.share.as_ref().is_some_and(|share| share.waits_for_lock(slot));

@@ -138,7 +138,7 @@ impl Polling {
         self.trial.rounds += 1;
     }
 
-    /// Called with the chores. `absence` is for how long the vCPU has been kept from polling, if there is one.
+    /// Called with the housekeeping. `absence` is for how long the vCPU has been kept from polling, if there is one.
     pub fn review(
         &mut self,
         now: Duration,

@@ -83,7 +83,7 @@ impl<C: Component> Tender<C> {
 
     fn rejuvenate_if_due(&mut self, now: Duration) {
         let (born, completed) = self.birth;
-        let requests = self.board.completed.get().wrapping_sub(completed);
+        let requests = self.shared.completed.get().wrapping_sub(completed);
         let wear = Wear {
             age: now.saturating_sub(born),
             requests,
@@ -112,7 +112,7 @@ impl<C: Component> Tender<C> {
         self.end_outage(restored_at);
         self.publish(&post_mortem);
         if let Some(poison) = self.escalation.on_started(now) {
-            self.board.poisoned.add(1);
+            self.shared.poisoned.add(1);
             for slot in self.requests.select(|request| request.serial == poison.request) {
                 if let Some(link) = self.links.get(self.requests[slot].port) {
                     link.pace.paused_until = link.pace.paused_until.max(now + poison.throttle);
@@ -122,7 +122,7 @@ impl<C: Component> Tender<C> {
         }
         self.show();
         self.injection_recovered();
-        self.board.announce();
+        self.shared.announce();
     }
 
     pub(super) fn fault(&mut self, cause: Cause, message: Option<String>) {
@@ -144,7 +144,7 @@ impl<C: Component> Tender<C> {
         let plan = self
             .escalation
             .on_fault(fault, self.requests.iter().map(|(_, request)| request.serial));
-        self.board.faults.add(1);
+        self.shared.faults.add(1);
         self.end_generation(PostMortem::new(cause, &message, began, now), plan);
     }
 
@@ -158,7 +158,7 @@ impl<C: Component> Tender<C> {
         self.watch_outage(post_mortem.detected_at);
         if let Some(stillborn) = self.post_mortem.replace(post_mortem) {
             self.publish(&stillborn);
-            self.board.announce();
+            self.shared.announce();
         }
         for slot in self.requests.select(|request| request.is_at_component()) {
             self.requests.pass_turn(slot, Turn::Waiting);
@@ -168,25 +168,27 @@ impl<C: Component> Tender<C> {
     }
 
     fn publish(&self, post_mortem: &PostMortem) {
-        self.board
-            .push_record(&Record { generation: self.board.generation.get(), ..post_mortem.record });
+        self.shared.push_record(&Record {
+            generation: self.shared.generation.get(),
+            ..post_mortem.record
+        });
     }
 
     /// The first thing that an elected tender does.
     pub(super) fn inherit(&mut self) -> Result<(), TenderError> {
         let now = clock::now();
         self.life = Life::Inheriting { since: now };
-        self.board.in_host_call.set(false);
+        self.shared.in_host_call.set(false);
         let cause =
-            Cause::from_repr(self.board.takeover_cause.take() as u8).unwrap_or(Cause::TenderDied);
-        let since = Some(Duration::from_nanos(self.board.takeover_since.take()))
+            Cause::from_repr(self.shared.takeover_cause.take() as u8).unwrap_or(Cause::TenderDied);
+        let since = Some(Duration::from_nanos(self.shared.takeover_since.take()))
             .filter(|since| !since.is_zero());
-        if self.board.generation.is_set() {
+        if self.shared.generation.is_set() {
             self.disk.iter_mut().for_each(DiskCalls::doubt_earlier_flushes);
-            self.board.faults.add(cause.is_fault().into());
+            self.shared.faults.add(cause.is_fault().into());
             self.post_mortem = Some(PostMortem::new(
                 cause,
-                &self.board.take_last_words().unwrap_or_default(),
+                &self.shared.take_last_words().unwrap_or_default(),
                 since,
                 now,
             ));
@@ -195,7 +197,7 @@ impl<C: Component> Tender<C> {
         self.share.iter_mut().for_each(Share::inherit);
         self.inherit_disk();
         self.follow_disk();
-        Ok(self.links.follow_roster()?)
+        Ok(self.links.follow_port_table()?)
     }
 
     /// Starts the next generation once nothing of the last one can land. Returns whether it did.
@@ -212,7 +214,7 @@ impl<C: Component> Tender<C> {
                     None => self.component.pass_fence()?,
                 };
                 let Some(fenced) = passed else { return Ok(false) };
-                self.board.pass(Failpoint::FenceCleared);
+                self.shared.pass(Failpoint::FenceCleared);
                 self.links.pass_fence(fenced)?;
                 self.follow_frontends();
                 self.take(MAX_IN_FLIGHT, now);
@@ -244,11 +246,11 @@ impl<C: Component> Tender<C> {
                 self.abandon(&[]);
                 self.waiting =
                     self.requests.select(|request| matches!(request.turn(), Turn::Waiting)).into();
-                self.board.replayed.add(self.waiting.len() as u64);
+                self.shared.replayed.add(self.waiting.len() as u64);
                 // Making a VM or a process can wait for the kernel, as it would in a successor.
-                self.board.in_host_call.set(true);
+                self.shared.in_host_call.set(true);
                 let restarted = self.component.restart(plan);
-                self.board.in_host_call.set(false);
+                self.shared.in_host_call.set(false);
                 match restarted? {
                     Ok(()) => _ = self.await_start(plan, now),
                     Err(message) => self.fail_to_start(plan, message),
@@ -278,14 +280,14 @@ impl<C: Component> Tender<C> {
     fn begin_generation(&mut self, plan: Plan) {
         let now = clock::now();
         self.life = Life::Running;
-        self.birth = (now, self.board.completed.get());
+        self.birth = (now, self.shared.completed.get());
         self.detector = Detector::new(self.policy.hang_budget * plan.budget_factor, now);
         C::show_ports(self);
-        self.links.acknowledge_roster();
+        self.links.acknowledge_port_table();
         self.component.set_time(now);
         self.announce_polling();
         self.component.send_probe(now);
-        self.board.generation.add(1);
+        self.shared.generation.add(1);
         C::begin(self, plan, now);
         if let Some(post_mortem) = &mut self.post_mortem {
             post_mortem.record.replayed = self.waiting.len() as u32;

@@ -215,10 +215,10 @@ impl Component for Sealed {
 
     fn begin(tender: &mut Tender<Self>, _: Plan, _: Duration) {
         tender.brief_on_disk();
-        let Tender { component, board, .. } = tender;
-        board.snapshot_bytes.set(component.running.snapshot.as_ref().map_or(0, Snapshot::bytes));
-        board.on_previous_image.set(component.on_previous_image);
-        board.component_pid.set(component.sandbox.pid().unwrap_or(0) as u32);
+        let Tender { component, shared, .. } = tender;
+        shared.snapshot_bytes.set(component.running.snapshot.as_ref().map_or(0, Snapshot::bytes));
+        shared.on_previous_image.set(component.on_previous_image);
+        shared.component_pid.set(component.sandbox.pid().unwrap_or(0) as u32);
     }
 
     fn show_ports(tender: &mut Tender<Self>) {
@@ -289,7 +289,7 @@ impl Component for Sealed {
         Some(Duration::from_micros((cycles / CYCLES_PER_MICROSECOND).into()))
     }
 
-    fn reseat(&self) {
+    fn update_affinity(&self) {
         self.sandbox.interrupt();
     }
 

@@ -17,20 +17,20 @@ use crate::tender::requests::Turn;
 use crate::vhost_user::Direction;
 
 impl Tender<Sealed> {
-    pub(super) fn lay_desk(&mut self, slot: usize) {
+    pub(super) fn fill_mailbox(&mut self, slot: usize) {
         let Some(share) = &mut self.share else { return };
         share.unstage(slot);
         let (request, mut bytes) = (&self.requests[slot], [0; SHOWN_BYTES]);
         let bytes = &mut bytes[..SHOWN_BYTES.min(request.chain.len(Direction::Readable) as usize)];
         request.chain.read(0, bytes);
-        let desk = self.component.sandbox.window().desk(slot as u64);
-        store_bytes(&desk.request, bytes);
-        desk.options.store(share.options(request.port), Relaxed);
+        let mailbox = self.component.sandbox.window().mailbox(slot as u64);
+        store_bytes(&mailbox.request, bytes);
+        mailbox.options.store(share.options(request.port), Relaxed);
         self.crash_component_at(Failpoint::BeforeCall);
     }
 
     fn crash_component_at(&mut self, failpoint: Failpoint) {
-        if self.board.reaches(failpoint) {
+        if self.shared.reaches(failpoint) {
             self.component.post(Event::Chaos(Chaos::Crash, 0));
         }
     }
@@ -50,7 +50,7 @@ impl Tender<Sealed> {
             .component
             .sandbox
             .window()
-            .desk(request.id)
+            .mailbox(request.id)
             .message
             .read()
             .ok_or(Violation::Unreadable)?;
@@ -62,7 +62,7 @@ impl Tender<Sealed> {
             Order::Stage { counts, next } => share.stage(slot, &counts, next),
             Order::Complete { reply, written, counts } => {
                 request.chain.write(0, &reply);
-                self.board.pass(Failpoint::ReplyWritten);
+                self.shared.pass(Failpoint::ReplyWritten);
                 share.commit(slot, &counts, written);
                 self.release(slot, Some(written));
                 return Ok(());
@@ -92,7 +92,12 @@ impl Tender<Sealed> {
                 }
                 Report::Finished(outcome) => {
                     let call = Call { request: request.id, ..Call::default() };
-                    self.component.sandbox.window().desk(request.id).message.write_bytes(&outcome);
+                    self.component
+                        .sandbox
+                        .window()
+                        .mailbox(request.id)
+                        .message
+                        .write_bytes(&outcome);
                     self.crash_component_at(Failpoint::AfterCall);
                     self.requests.pass_turn(
                         slot,
@@ -136,10 +141,10 @@ impl<C: Component> Tender<C> {
             share.follow_ports(|port| self.links.get(port).map_or(0, |link| link.connection()));
         }
         C::follow_frontend(self);
-        let has_left = |link: &mut Link| link.seat.accepted.is_set() && link.connection() == 0;
+        let has_left = |link: &mut Link| link.state.accepted.is_set() && link.connection() == 0;
         if self.policy.ends_with_frontend && self.links.iter().any(has_left) {
-            self.board.stop.set(true);
-            self.next_chores = Duration::ZERO;
+            self.shared.stop.set(true);
+            self.next_housekeeping = Duration::ZERO;
         }
     }
 }

@@ -48,7 +48,7 @@ impl<C: Component> Tender<C> {
     pub(super) fn end_outage(&mut self, now: Duration) {
         self.watch_outage(now);
         if let Some(Outage { began, first_wait: Some(first_wait) }) = self.outage.take() {
-            self.board.recoveries.stall.observe(now.saturating_sub(first_wait.max(began)));
+            self.shared.recoveries.stall.observe(now.saturating_sub(first_wait.max(began)));
         }
     }
 }

@@ -24,31 +24,31 @@ use super::sealed::{Briefing, Sealed};
 use super::storage::Storage;
 use super::switching::Switching;
 use super::{Life, Tender, TenderError, syscalls};
-use crate::domain::DomainKit;
-use crate::handles::{Brief, Kit, Readiness, Role};
+use crate::domain::DomainHandles;
+use crate::handles::{BackendHandles, Readiness, Role, TenderInit};
 use crate::services::blk::{DiskCalls, DiskImage, SharedDisk, offered_device};
 use crate::services::fs::{self, Share};
 use crate::services::net;
 use crate::shared::config::DomainConfig;
 use crate::shared::control::State;
-use crate::shared::state::SharedBoard;
+use crate::shared::state::SharedState;
 use crate::tender::grant::{DiskGrant, Grant};
 use crate::tender::ports::{Links, Tools};
 use crate::tender::requests::Requests;
 use crate::vhost_user::Device;
 use crate::vhost_user::poller::{Poller, Source};
 
-const FIRST_PROBE_PATIENCE: Duration = Duration::from_secs(5);
+const FIRST_PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Gives the image of the service with this name.
 pub type EmbeddedImage = fn(&str) -> &'static [u8];
 
 /// Runs a tender for the supervisor on standard input. The process must have no other thread.
 pub fn run(version: &str, embedded_image: EmbeddedImage) -> Result<(), TenderError> {
-    let brief: Brief = ipc::receive(io::stdin()).map_err(TenderError::from).or_else(refuse)?;
-    match brief.kit.domain.as_ref().zip(brief.kit.config.domain.as_ref()) {
-        Some(domains) => stand_by(&brief, prepare_linux(&brief, version, domains).or_else(refuse)?),
-        None => stand_by(&brief, prepare(&brief, version, embedded_image).or_else(refuse)?),
+    let init: TenderInit = ipc::receive(io::stdin()).map_err(TenderError::from).or_else(refuse)?;
+    match init.handles.domain.as_ref().zip(init.handles.config.domain.as_ref()) {
+        Some(domains) => stand_by(&init, prepare_linux(&init, version, domains).or_else(refuse)?),
+        None => stand_by(&init, prepare(&init, version, embedded_image).or_else(refuse)?),
     }
 }
 
@@ -58,7 +58,7 @@ fn refuse<T>(error: TenderError) -> Result<T, TenderError> {
 }
 
 fn stand_by<C: Component>(
-    Brief { kit, revision, .. }: &Brief,
+    TenderInit { handles, revision, .. }: &TenderInit,
     (mut tender, readiness): (Tender<C>, Readiness),
 ) -> Result<(), TenderError> {
     let supervisor = io::stdin();
@@ -66,46 +66,46 @@ fn stand_by<C: Component>(
     if ipc::receive::<()>(&supervisor).is_err() {
         return Ok(());
     }
-    kit.roles.assume(Role::Standby)?;
+    handles.roles.assume(Role::Standby)?;
     let _ = ipc::send(&supervisor, &());
     memory::trim_heap();
 
-    kit.roles.succeed(Role::Standby, Role::Tender)?;
-    if tender.board.state() != State::Stopped {
-        tender.board.revision.set(*revision);
+    handles.roles.succeed(Role::Standby, Role::Tender)?;
+    if tender.shared.state() != State::Stopped {
+        tender.shared.revision.set(*revision);
         let served = tender.inherit().and_then(|()| tender.serve());
-        served.inspect_err(|error| tender.board.leave_last_words(&describe(error)))?;
+        served.inspect_err(|error| tender.shared.leave_last_words(&describe(error)))?;
         tender.links.iter().for_each(|link| _ = link.expect_requests());
         tender.disk.iter_mut().for_each(DiskCalls::flush_now);
         tender.component.flush_now();
-        tender.board.set_state(State::Stopped);
+        tender.shared.set_state(State::Stopped);
     }
     Ok(())
 }
 
 /// What every tender has.
 struct Basics {
-    board: Rc<SharedBoard>,
+    shared: Rc<SharedState>,
     poller: Poller,
     termination: SignalFd,
     disk_state: Option<SharedDisk>,
 }
 
 impl Basics {
-    fn new(kit: &Kit) -> Result<Self, TenderError> {
+    fn new(handles: &BackendHandles) -> Result<Self, TenderError> {
         rustix::thread::set_name(c"bulkhead-tender").map_err(io::Error::from)?;
-        let epitaph = SharedBoard::open(kit.board.clone())?;
+        let epitaph = SharedState::open(handles.shared.clone())?;
         std::panic::set_hook(Box::new(move |panic| epitaph.leave_last_words(&panic.to_string())));
         let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
         let termination =
             SignalFd::with_flags(&SigSet::from(Signal::SIGTERM), flags).map_err(io::Error::from)?;
         let poller = Poller::new()?;
-        for source in [kit.bell.as_fd(), termination.as_fd()] {
+        for source in [handles.bell.as_fd(), termination.as_fd()] {
             poller.watch_forever(source, Source::Orders)?;
         }
-        let disk_state = kit.disk.as_ref().map(DiskImage::state).transpose()?;
+        let disk_state = handles.disk.as_ref().map(DiskImage::state).transpose()?;
         Ok(Self {
-            board: Rc::new(SharedBoard::open(kit.board.clone())?),
+            shared: Rc::new(SharedState::open(handles.shared.clone())?),
             poller,
             termination,
             disk_state,
@@ -114,11 +114,12 @@ impl Basics {
 
     fn assemble<C>(
         self,
-        kit: &Kit,
+        handles: &BackendHandles,
         Resources { grant, device, disk, tools, .. }: Resources,
         component: C,
     ) -> Tender<C> {
-        let (Self { board, poller, termination, disk_state }, policy) = (self, kit.config.policy);
+        let (Self { shared, poller, termination, disk_state }, policy) =
+            (self, handles.config.policy);
         let (device, now) = (Rc::new(device), clock::now());
         // On one processor, a side that polls only keeps the other from running.
         let poll_limit = if affinity::is_cramped() { Duration::ZERO } else { policy.poll_limit };
@@ -128,16 +129,16 @@ impl Basics {
             links: Links::new(
                 Rc::clone(&device),
                 tools,
-                kit.roster.clone(),
-                Rc::clone(&board),
+                handles.port_table.clone(),
+                Rc::clone(&shared),
                 poller.clone(),
             ),
             next_port: 0,
-            next_chores: now,
+            next_housekeeping: now,
             last_look: now,
             switching: Switching::default(),
             device,
-            board,
+            shared,
             poller,
             disk,
             disk_state,
@@ -158,73 +159,75 @@ impl Basics {
             polling: Polling::new(poll_limit),
             stopping: false,
             termination,
-            roles: kit.roles.clone(),
+            roles: handles.roles.clone(),
         }
     }
 }
 
 /// A domain is claimed only after the election, so there is nothing to prove yet.
 fn prepare_linux(
-    brief: &Brief,
+    init: &TenderInit,
     version: &str,
-    domains: (&DomainKit, &DomainConfig),
+    domains: (&DomainHandles, &DomainConfig),
 ) -> Result<(Tender<Linux>, Readiness), TenderError> {
-    let (kit, basics) = (&brief.kit, Basics::new(&brief.kit)?);
-    if brief.image.as_ref().is_some_and(|image| fstat(image).is_ok_and(|image| image.st_size > 0)) {
+    let (handles, basics) = (&init.handles, Basics::new(&init.handles)?);
+    if init.image.as_ref().is_some_and(|image| fstat(image).is_ok_and(|image| image.st_size > 0)) {
         return Err(TenderError::NotSealed);
     }
-    let (grant, device) = match kit.config.service.files() {
+    let (grant, device) = match handles.config.service.files() {
         Some(files) => (Grant::Share { read_only: true }, fs::device(files.tag.as_ref())),
         None => (
             Grant::Disk(DiskGrant { bytes: 0, read_only: true, layers: 0 }),
             offered_device(&domains.0.offer.clone().unwrap_or_default()),
         ),
     };
-    let linux = Linux::new(kit, domains, &basics.board, &basics.poller)?;
+    let linux = Linux::new(handles, domains, &basics.shared, &basics.poller)?;
     let tools = Tools::for_one_tenant().map_err(TenderError::Aio)?;
-    kit.config.confinement.apply()?;
+    handles.config.confinement.apply()?;
     address_space::start()?;
     syscalls::for_domains_tender()?.enforce()?;
     let resources = Resources { grant, device, settings: Briefing::default(), disk: None, tools };
     let (image, image_digest) = (memory::immutable_file("bulkhead-image", &[])?, "none".into());
     Ok((
-        basics.assemble(kit, resources, linux),
+        basics.assemble(handles, resources, linux),
         Readiness { version: version.into(), image, image_digest },
     ))
 }
 
 fn prepare(
-    brief: &Brief,
+    init: &TenderInit,
     version: &str,
     embedded_image: EmbeddedImage,
 ) -> Result<(Tender<Sealed>, Readiness), TenderError> {
-    let (kit, config, basics) = (&brief.kit, &brief.kit.config, Basics::new(&brief.kit)?);
+    let (handles, config, basics) =
+        (&init.handles, &init.handles.config, Basics::new(&init.handles)?);
     // First, while the process has one thread.
-    let share = kit.share.as_ref().zip(config.service.share());
-    let open_share =
-        |(directory, config)| Share::new(directory, config, SharedBoard::open(kit.board.clone())?);
-    let shared = share.map(open_share).transpose()?;
-    let holds_keys = kit.disk.as_ref().is_some_and(|image| image.has_keys);
+    let share = handles.share.as_ref().zip(config.service.share());
+    let open_share = |(directory, config)| {
+        Share::new(directory, config, SharedState::open(handles.shared.clone())?)
+    };
+    let opened = share.map(open_share).transpose()?;
+    let holds_keys = handles.disk.as_ref().is_some_and(|image| image.has_keys);
     let monitor = Monitor::new(config.isolation, config.confinement, holds_keys)?;
-    let (Basics { board, poller, .. }, mut resources) =
-        (&basics, Resources::open(kit, &basics.board)?);
+    let (Basics { shared, poller, .. }, mut resources) =
+        (&basics, Resources::open(handles, &basics.shared)?);
     let completions = resources
         .disk
         .as_ref()
         .map(DiskCalls::completions)
-        .or(shared.as_ref().map(Share::doorbell));
+        .or(opened.as_ref().map(Share::doorbell));
     for source in [monitor.doorbell()].into_iter().chain(completions) {
         poller.watch_forever(source, Source::Ring)?;
     }
 
     match share {
         Some((directory, share)) => {
-            share.enclosure().apply(config.confinement, &directory.root)?;
+            share.sandbox().apply(config.confinement, &directory.root)?;
             // One that acts for others may have no rights of its own on a network filesystem, and a
             // tenant may take away those of the directory's owner.
             let is_foreign =
                 fstat(&directory.root).is_ok_and(|root| root.st_uid != geteuid().as_raw());
-            if !share.impersonates && is_foreign && !board.generation.is_set() {
+            if !share.impersonates && is_foreign && !shared.generation.is_set() {
                 accessat(&directory.root, ".", Access::EXEC_OK, AtFlags::EACCESS)
                     .map_err(|errno| TenderError::Closed(errno.into()))?;
             }
@@ -233,25 +236,29 @@ fn prepare(
     }
     address_space::start()?;
     monitor.allow_syscalls(syscalls::allowed(resources.grant)?)?.enforce()?;
-    shared.iter().try_for_each(Share::start_workers)?;
+    opened.iter().try_for_each(Share::start_workers)?;
 
     let service = config.service.name();
-    let file = brief
+    let file = init
         .image
         .clone()
         .map_or_else(|| memory::immutable_file("bulkhead-image", embedded_image(service)), Ok)?;
     let image = Image::open(&file, service)?;
     let image_digest = image.digest().iter().map(|byte| format!("{byte:02x}")).collect();
     // One from before a change of the window's version is of no use, and no obstacle.
-    let previous = brief.previous_image.as_ref().and_then(|file| Image::open(file, service).ok());
+    let previous = init.previous_image.as_ref().and_then(|file| Image::open(file, service).ok());
     let previous = previous.filter(|previous| previous.digest() != image.digest());
     let mut component =
         Sealed::new(monitor, image, previous, std::mem::take(&mut resources.settings))?;
     prove(&mut component)?;
     let escalation = Escalation::new(component.has_other_image());
-    let storage = kit.disk.clone().zip(config.service.disk().cloned()).map(Storage::new);
-    let tender =
-        Tender { share: shared, storage, escalation, ..basics.assemble(kit, resources, component) };
+    let storage = handles.disk.clone().zip(config.service.disk().cloned()).map(Storage::new);
+    let tender = Tender {
+        share: opened,
+        storage,
+        escalation,
+        ..basics.assemble(handles, resources, component)
+    };
     Ok((tender, Readiness { version: version.into(), image: file, image_digest }))
 }
 
@@ -265,9 +272,9 @@ struct Resources {
 }
 
 impl Resources {
-    fn open(kit: &Kit, board: &Rc<SharedBoard>) -> Result<Self, TenderError> {
-        let Some((image, config)) = kit.disk.as_ref().zip(kit.config.service.disk()) else {
-            let share = kit.config.service.share();
+    fn open(handles: &BackendHandles, shared: &Rc<SharedState>) -> Result<Self, TenderError> {
+        let Some((image, config)) = handles.disk.as_ref().zip(handles.config.service.disk()) else {
+            let share = handles.config.service.share();
             let (grant, device, tools) = match share {
                 Some(share) => (
                     Grant::Share { read_only: share.settings.read_only },
@@ -286,7 +293,7 @@ impl Resources {
             });
         };
         let handle = image.reopen(config).map_err(TenderError::Reopen)?;
-        let calls = DiskCalls::new(image, handle, config, Rc::clone(board));
+        let calls = DiskCalls::new(image, handle, config, Rc::clone(shared));
         // Each generation is told its size as it begins.
         Ok(Self {
             grant: Grant::Disk(DiskGrant { bytes: 0, read_only: true, layers: 0 }),
@@ -308,7 +315,7 @@ fn prove(component: &mut Sealed) -> Result<(), TenderError> {
         if component.sandbox.exit().is_some() {
             return Err(TenderError::Unfit("crashed"));
         }
-        if clock::now() > start + FIRST_PROBE_PATIENCE {
+        if clock::now() > start + FIRST_PROBE_TIMEOUT {
             return Err(TenderError::Unfit("hung"));
         }
         component.monitor.await_doorbell();

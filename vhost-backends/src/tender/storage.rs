@@ -29,7 +29,7 @@ pub struct Storage {
     config: DiskConfig,
     /// What the component was last told.
     epoch: Option<u64>,
-    complaints: u32,
+    error_count: u32,
     /// A request has gone in the middle of its work, and others may be waiting for that.
     pub has_forsaken: bool,
     /// The hold that took too long, and through which this generation serves. Its tables may be
@@ -47,7 +47,7 @@ impl Storage {
             image,
             config,
             epoch: None,
-            complaints: 0,
+            error_count: 0,
             has_forsaken: false,
             overdue_hold: None,
             is_outdated: false,
@@ -72,8 +72,8 @@ pub fn copy_journal(state: &SharedDisk, page: &DiskPage) {
     }
 }
 
-pub fn complaint(page: &DiskPage) -> String {
-    let bytes = load_bytes(&page.complaint, size_of_val(&page.complaint));
+pub fn error_message(page: &DiskPage) -> String {
+    let bytes = load_bytes(&page.error_message, size_of_val(&page.error_message));
     let text = bytes.iter().take_while(|&&byte| byte != 0);
     text.map(|&byte| if byte.is_ascii_graphic() { byte as char } else { ' ' }).collect()
 }
@@ -86,13 +86,13 @@ impl<C: Component> Tender<C> {
         }
     }
 
-    /// Whether a survey has kept every request waiting for so long that it may not end soon.
-    pub(super) fn is_held_by_survey(&self) -> bool {
+    /// Whether an image job has kept every request waiting for so long that it may not end soon.
+    pub(super) fn is_held_by_image_job(&self) -> bool {
         let since = self.disk_state.as_ref().map(|state| state.hold.time());
         since.is_some_and(|since| !since.is_zero() && self.last_look > since + USUAL_HOLD)
     }
 
-    /// When the tender stops waiting for a surveyor.
+    /// When the tender stops waiting for an image job.
     pub(super) fn hold_deadline(&self) -> Option<Duration> {
         let is_waiting =
             matches!(self.life, Life::Running) && self.storage.as_ref()?.overdue_hold.is_none();
@@ -123,7 +123,7 @@ impl Tender<Sealed> {
             page.layers.copy_keys_from(&state.layers);
             copy_journal(state, page);
             (storage.overdue_hold, storage.is_outdated) = (None, false);
-            (storage.complaints, storage.has_forsaken) = (page.complaints.load(Relaxed), false);
+            (storage.error_count, storage.has_forsaken) = (page.error_count.load(Relaxed), false);
         }
         self.grant = Grant::Disk(DiskGrant {
             bytes: state.reach.get(),
@@ -135,11 +135,11 @@ impl Tender<Sealed> {
             let is_news = state.followed.get() != epoch;
             self.links.change_device(storage.image.device(config, bytes), is_news);
             state.followed.set(epoch);
-            self.board.announce();
+            self.shared.announce();
         }
     }
 
-    /// Not while a surveyor changes the image, unless that takes too long.
+    /// Not while an image job changes the image, unless that takes too long.
     pub(super) fn may_offer(&mut self) -> bool {
         let (Some(storage), Some(state)) = (&mut self.storage, &self.disk_state) else {
             return true;
@@ -160,7 +160,7 @@ impl Tender<Sealed> {
         let Some(hold) = hold else { return !is_ending };
         if is_idle && !hold.is_in_force(state) {
             hold.put_in_force(state);
-            self.board.announce();
+            self.shared.announce();
         }
         if self.last_look < hold.deadline() {
             return false;
@@ -265,9 +265,9 @@ impl Tender<Sealed> {
         let (disk, storage) =
             (self.disk.as_mut().expect(GRANTED), self.storage.as_mut().expect(GRANTED));
         let page = &self.component.sandbox.window().disk;
-        let complaints = page.complaints.load(Acquire);
-        if std::mem::replace(&mut storage.complaints, complaints) != complaints {
-            self.board.image_errors.say(&complaint(page));
+        let error_count = page.error_count.load(Acquire);
+        if std::mem::replace(&mut storage.error_count, error_count) != error_count {
+            self.shared.image_errors.say(&error_message(page));
         }
         if disk.has_sleepers() {
             disk.wake(page.wakes.load(Acquire));

@@ -78,7 +78,7 @@ impl Tender<Sealed> {
         };
         for (key, value) in forward.records() {
             if let Some(link) = self.links.get(key.port) {
-                link.seat.journal[usize::from(key.index)].set(value);
+                link.state.journal[usize::from(key.index)].set(value);
                 window.ports[usize::from(key.port)].records[usize::from(key.index)]
                     .store(value, Relaxed);
             }
@@ -90,8 +90,8 @@ impl Tender<Sealed> {
         let frame =
             Frame { header: forward.header, needs: forward.needs, flow: forward.flow, parts };
         sender.pace.charge(Duration::from_nanos(forward.cost_nanos.into()), frame.len(), now);
-        sender.seat.count_sent(frame.len(), forward.discard);
-        let first_step = forwarding::begin(&**self.board, origin(request));
+        sender.state.count_sent(frame.len(), forward.discard);
+        let first_step = forwarding::begin(&**self.shared, origin(request));
         for &receiver in &receivers {
             let Some(link) = self.links.get(receiver) else { continue };
             let is_rewritten = link.lacks(frame.needs);
@@ -100,12 +100,12 @@ impl Tender<Sealed> {
                 let step = Step { receiver, segment };
                 if step >= first_step {
                     link.receive(frame, step, now);
-                    self.board.pass(Failpoint::FrameDelivered);
+                    self.shared.pass(Failpoint::FrameDelivered);
                 }
             }
             if is_rewritten {
                 // A thousand segments for every port take long, and are no sign of being stuck.
-                self.board.beat.set_time(clock::now());
+                self.shared.beat.set_time(clock::now());
             }
         }
         drop((frame, rewritten));
@@ -117,8 +117,8 @@ impl Tender<Sealed> {
         match forward.to {
             Forward::NOBODY => SmallVec::new(),
             Forward::MANY => {
-                let annex = self.component.sandbox.window().annex(forward.request);
-                let set: PortSet = std::array::from_fn(|index| annex[index].load(Relaxed));
+                let inline_data = self.component.sandbox.window().inline_data(forward.request);
+                let set: PortSet = std::array::from_fn(|index| inline_data[index].load(Relaxed));
                 let is_in = |port: &u16| set[usize::from(port / 64)] & 1 << (port % 64) != 0;
                 (0..self.links.limit()).filter(is_in).collect()
             }

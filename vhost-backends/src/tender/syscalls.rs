@@ -108,7 +108,7 @@ pub fn allowed(grant: Grant) -> Result<Syscalls, ConfineError> {
     with_ioctls(&[own, AIO].concat(), ioctls)
 }
 
-pub fn for_survey() -> Result<Syscalls, ConfineError> {
+pub fn for_image_job() -> Result<Syscalls, ConfineError> {
     with(&[SYS_fdatasync, SYS_fallocate, SYS_fadvise64, SYS_writev])
 }
 

@@ -4,7 +4,7 @@
 
 mod chain;
 mod channel;
-mod conversation;
+mod connection;
 mod ledger_file;
 mod memory;
 mod message;
@@ -20,26 +20,26 @@ use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::Duration;
 
-use bulkhead_host::ipc::fd_slot::Vault;
+use bulkhead_host::ipc::fd_slot::FdSlot;
 use bulkhead_host::ipc::signaller::Signaller;
-use bulkhead_host::ipc::{Fd, ParcelError};
+use bulkhead_host::ipc::{Fd, IpcError};
 use bulkhead_host::process::await_readable;
 use bulkhead_recovery::forwarding::Ring;
 use bulkhead_recovery::takeover::Fenced;
 use rustix::net::{Shutdown, SocketFlags, accept_with, shutdown};
 
 pub use self::chain::{Chain, Direction};
-use self::conversation::{Conversation, Safekeeping};
+use self::connection::{Connection, ConnectionStore};
 pub use self::memory::{Span, TenantMemory};
 use self::message::{Message, RingMessage};
 use self::queues::Queues;
 pub use self::queues::Taken;
 use self::session::Session;
 use crate::services::net::{Delivery, Frame};
-use crate::shared::state::Seat;
+use crate::shared::state::PortStateRef;
 use crate::vhost_user::poller::{Poller, Source, Watch};
 
-// Together these keep a session's descriptors within one parcel.
+// Together these keep a session's descriptors within one IPC message.
 pub const MAX_QUEUES: usize = 64;
 pub const MAX_REGIONS: usize = 64;
 pub const MAX_QUEUE_SIZE: u16 = 4096;
@@ -98,7 +98,7 @@ pub enum PortError {
     #[error(transparent)]
     Ledger(#[from] ledger_file::LedgerFileError),
     #[error("cannot keep the session")]
-    Vault(#[from] ParcelError),
+    FdSlot(#[from] IpcError),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -112,35 +112,35 @@ pub enum Drain {
     All,
 }
 
-pub struct Port {
+pub struct SocketPort {
     device: Rc<Device>,
     listener: Watch,
-    vault: Vault,
-    seat: Seat,
+    fd_slot: FdSlot,
+    state: PortStateRef,
     poller: Poller,
-    connection: Option<(Conversation, Watch)>,
+    connection: Option<(Connection, Watch)>,
     queues: Queues,
     fenced: Option<Fenced>,
     drain: Option<Drain>,
     has_news: bool,
 }
 
-impl Port {
+impl SocketPort {
     /// A port without a signaller interrupts nobody, so its tenant has to poll.
     pub fn new(
         device: Rc<Device>,
         listener: &Fd,
-        vault: Vault,
-        seat: Seat,
+        fd_slot: FdSlot,
+        state: PortStateRef,
         poller: Poller,
         signaller: Option<Rc<Signaller>>,
     ) -> io::Result<Self> {
         Ok(Self {
-            listener: poller.watch(listener, Source::Port(seat.number))?,
-            queues: Queues::new(Rc::clone(&device), seat.clone(), poller.clone(), signaller),
+            listener: poller.watch(listener, Source::Port(state.number))?,
+            queues: Queues::new(Rc::clone(&device), state.clone(), poller.clone(), signaller),
             device,
-            vault,
-            seat,
+            fd_slot,
+            state,
             poller,
             connection: None,
             fenced: None,
@@ -151,15 +151,14 @@ impl Port {
 
     /// Picks up the connection that an earlier tender had, if any. Only the elected tender may.
     pub fn adopt(&mut self) -> Result<(), PortError> {
-        let keeping = Safekeeping { vault: &self.vault, seat: &self.seat };
-        let stored = keeping.load()?;
-        self.seat.connected.set(stored.is_some());
-        let Some(mut conversation) = stored else { return Ok(()) };
-        let watch = self.poller.watch(&conversation.socket, Source::Port(self.seat.number))?;
-        let adopted = conversation
-            .resume(keeping)
-            .and_then(|()| self.queues.realize(&conversation.session, None));
-        self.connection = Some((conversation, watch));
+        let store = ConnectionStore { fd_slot: &self.fd_slot, state: &self.state };
+        let stored = store.load()?;
+        self.state.connected.set(stored.is_some());
+        let Some(mut connection) = stored else { return Ok(()) };
+        let watch = self.poller.watch(&connection.socket, Source::Port(self.state.number))?;
+        let adopted =
+            connection.resume(store).and_then(|()| self.queues.realize(&connection.session, None));
+        self.connection = Some((connection, watch));
         adopted.or_else(|error| self.fail(error))
     }
 
@@ -167,9 +166,9 @@ impl Port {
     pub fn pass_fence(&mut self, fenced: Fenced) -> Result<(), PortError> {
         self.fenced = Some(fenced);
         self.has_news = true;
-        if let Some((conversation, _)) = &self.connection {
+        if let Some((connection, _)) = &self.connection {
             self.queues
-                .realize(&conversation.session, self.fenced)
+                .realize(&connection.session, self.fenced)
                 .or_else(|error| self.fail(error))?;
         }
         Ok(())
@@ -197,7 +196,7 @@ impl Port {
 
     /// Accepts a frontend and answers its messages. Returns whether there was anything to do.
     /// An error is the tender's own trouble, never the frontend's.
-    pub fn converse(&mut self) -> Result<bool, PortError> {
+    pub fn handle_messages(&mut self) -> Result<bool, PortError> {
         if self.connection.is_some() && self.queues.memory_was_truncated() {
             return self.fail(PortError::Truncated).map(|()| true);
         }
@@ -229,31 +228,31 @@ impl Port {
         if !await_readable(&[self.listener.fd().as_fd()], Some(Duration::ZERO)) {
             return Ok(false);
         }
-        // Prepared first: a connection is lost with the tender until it is in the vault.
+        // Prepared first: a connection is lost with the tender until it is in the descriptor slot.
         let session = Session::new(&self.device)?;
         let Ok(socket) =
             accept_with(self.listener.fd(), SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)
         else {
             return Ok(false);
         };
-        self.seat.accepted.add(1);
-        let mut conversation = Conversation::new(socket.into(), session);
-        conversation.begin(Safekeeping { vault: &self.vault, seat: &self.seat })?;
-        let watch = self.poller.watch(&conversation.socket, Source::Port(self.seat.number))?;
-        self.connection = Some((conversation, watch));
-        self.seat.connected.set(true);
-        self.seat.board.announce();
+        self.state.accepted.add(1);
+        let mut connection = Connection::new(socket.into(), session);
+        connection.begin(ConnectionStore { fd_slot: &self.fd_slot, state: &self.state })?;
+        let watch = self.poller.watch(&connection.socket, Source::Port(self.state.number))?;
+        self.connection = Some((connection, watch));
+        self.state.connected.set(true);
+        self.state.shared.announce();
         Ok(true)
     }
 
     fn handle_message(&mut self) -> Result<bool, PortError> {
-        let Some((conversation, _)) = &mut self.connection else { return Ok(false) };
-        let keeping = Safekeeping { vault: &self.vault, seat: &self.seat };
-        let Some((header, message)) = conversation.message(keeping)? else { return Ok(false) };
+        let Some((connection, _)) = &mut self.connection else { return Ok(false) };
+        let store = ConnectionStore { fd_slot: &self.fd_slot, state: &self.state };
+        let Some((header, message)) = connection.message(store)? else { return Ok(false) };
         // Cloud Hypervisor only disables a ring before it takes a snapshot or migrates.
         if let Message::Ring(index, RingMessage::Stop | RingMessage::Enable(false)) = message
             && let Some(ring) =
-                conversation.session.rings.get_mut(index).filter(|ring| ring.kick.is_some())
+                connection.session.rings.get_mut(index).filter(|ring| ring.kick.is_some())
         {
             self.drain = Some(Drain::Queue(index as u16));
             if let Some(queue) = self.queues.get(index) {
@@ -268,9 +267,9 @@ impl Port {
             self.queues.stop(index);
             self.drain = None;
         }
-        let answer = conversation.session.apply(message, &self.device)?;
-        self.queues.realize(&conversation.session, self.fenced)?;
-        conversation.answer(header, answer, keeping)?;
+        let answer = connection.session.apply(message, &self.device)?;
+        self.queues.realize(&connection.session, self.fenced)?;
+        connection.answer(header, answer, store)?;
         Ok(true)
     }
 
@@ -278,7 +277,7 @@ impl Port {
         Rc::make_mut(&mut self.device).config_space = config_space.into();
         let conversations = self.connection.iter().filter(|_| tells_frontend);
         conversations
-            .flat_map(|(conversation, _)| &conversation.session.channel)
+            .flat_map(|(connection, _)| &connection.session.channel)
             .for_each(channel::announce_change);
     }
 
@@ -294,11 +293,11 @@ impl Port {
         match &error {
             PortError::Closed => {}
             PortError::Io(cause) if hung_up(cause) => {}
-            _ => self.seat.report_error(&error),
+            _ => self.state.report_error(&error),
         }
-        Safekeeping { vault: &self.vault, seat: &self.seat }.forget()?;
-        if let Some((conversation, _)) = self.connection.take() {
-            let _ = shutdown(&conversation.socket, Shutdown::Both);
+        ConnectionStore { fd_slot: &self.fd_slot, state: &self.state }.forget()?;
+        if let Some((connection, _)) = self.connection.take() {
+            let _ = shutdown(&connection.socket, Shutdown::Both);
         }
         for queue in self.queues.iter() {
             queue.notify();
@@ -306,13 +305,13 @@ impl Port {
             queue.disown_inherited();
         }
         (self.drain, self.has_news) = (Some(Drain::All), true);
-        self.seat.connected.set(false);
-        self.seat.board.announce();
+        self.state.connected.set(false);
+        self.state.shared.announce();
         Ok(())
     }
 
     pub fn features(&self) -> u64 {
-        self.connection.as_ref().map_or(0, |(conversation, _)| conversation.session.features)
+        self.connection.as_ref().map_or(0, |(connection, _)| connection.session.features)
     }
 
     /// See [`Queues::pop`].
@@ -362,7 +361,7 @@ impl Port {
             let Some(queue) = self.queues.open(true).nth(place) else { break };
             delivery = queue.receive(frame, features, &announce).unwrap_or_else(|error| {
                 queue.broken = true;
-                self.seat.report_error(&PortError::Queue(queue.vring.index, error));
+                self.state.report_error(&PortError::Queue(queue.vring.index, error));
                 Delivery::Down
             });
             if delivery != Delivery::NoRoom || now < queue.starve(now) + STALLED_AFTER {

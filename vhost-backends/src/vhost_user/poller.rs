@@ -64,15 +64,15 @@ impl Poller {
     }
 
     /// Returns the sources that have news.
-    pub fn wait(&self, patience: Duration) -> SmallVec<[Source; EVENTS]> {
+    pub fn wait(&self, timeout: Duration) -> SmallVec<[Source; EVENTS]> {
         let mut events = [MaybeUninit::uninit(); EVENTS];
-        let woken = epoll::wait(&*self.0, &mut events, Some(&clock::timespec(patience)));
+        let woken = epoll::wait(&*self.0, &mut events, Some(&clock::timespec(timeout)));
         let events = woken.iter().flat_map(|(events, _)| events.iter());
         events.map(|event| Source::decode(event.data.u64())).collect()
     }
 }
 
-/// Closing a descriptor does not end its watch while the vault or the frontend has a copy.
+/// Closing a descriptor does not end its watch while the descriptor slot or the frontend has a copy.
 pub struct Watch {
     poller: Poller,
     fd: Fd,

@@ -62,7 +62,7 @@ pub struct Queue {
 impl Queue {
     pub fn resume(vring: Vring, signaller: Option<Rc<Signaller>>, fenced: Fenced) -> Self {
         let (ledger, inherited) = Ledger::resume(&vring, vring.size, vring.identity(), fenced);
-        vring.board.replayed.add(inherited.len() as u64);
+        vring.shared.replayed.add(inherited.len() as u64);
         Self {
             available_seen: ledger.next_available(),
             used_at_last_check: ledger.next_used(),

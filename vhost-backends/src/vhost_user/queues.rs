@@ -12,7 +12,7 @@ use super::queue::{Popped, Queue};
 use super::session::Session;
 use super::vring::{Placement, Vring};
 use super::{Device, PortError};
-use crate::shared::state::Seat;
+use crate::shared::state::PortStateRef;
 use crate::vhost_user::poller::{Poller, Source};
 
 pub struct Taken {
@@ -23,7 +23,7 @@ pub struct Taken {
 
 pub struct Queues {
     device: Rc<Device>,
-    seat: Seat,
+    state: PortStateRef,
     poller: Poller,
     signaller: Option<Rc<Signaller>>,
     memory: Rc<TenantMemory>,
@@ -35,13 +35,13 @@ pub struct Queues {
 impl Queues {
     pub fn new(
         device: Rc<Device>,
-        seat: Seat,
+        state: PortStateRef,
         poller: Poller,
         signaller: Option<Rc<Signaller>>,
     ) -> Self {
         Self {
             device,
-            seat,
+            state,
             poller,
             signaller,
             memory: Rc::default(),
@@ -54,7 +54,7 @@ impl Queues {
     /// Only with nothing in flight.
     pub fn clear(&mut self) {
         (self.memory, self.ledger_file, self.queues) = Default::default();
-        self.seat.driven.set(false);
+        self.state.driven.set(false);
     }
 
     /// Brings everything in line with the session. No ring is touched before the fence is passed.
@@ -83,15 +83,15 @@ impl Queues {
             match (slot.as_mut(), placement) {
                 (Some(queue), Some(placement)) => queue.vring.placement = placement,
                 (None, Some(placement)) => {
-                    let (ledger_file, board) =
-                        (Rc::clone(&ledger_file), Rc::clone(&self.seat.board));
+                    let (ledger_file, shared) =
+                        (Rc::clone(&ledger_file), Rc::clone(&self.state.shared));
                     *slot = Some(Queue::resume(
-                        Vring { index, size: ring.geometry.size, placement, ledger_file, board },
+                        Vring { index, size: ring.geometry.size, placement, ledger_file, shared },
                         self.signaller.clone(),
                         fenced,
                     ));
                 }
-                (None, None) => self.seat.report_error(&PortError::RingOutsideMemory(index)),
+                (None, None) => self.state.report_error(&PortError::RingOutsideMemory(index)),
                 (Some(_), None) => {}
             }
             let Some(queue) = slot else { continue };
@@ -106,7 +106,7 @@ impl Queues {
             queue.event_index = session.has_event_index();
             queue.open = is_placed && session.is_enabled(ring);
         }
-        self.seat.driven.set(self.queues.iter().flatten().any(|queue| queue.open));
+        self.state.driven.set(self.queues.iter().flatten().any(|queue| queue.open));
         Ok(())
     }
 
@@ -149,15 +149,15 @@ impl Queues {
                     Ok(None) => break,
                     // These have no price, so on a switch one ends the port's turn.
                     Ok(Some(Popped::Rejected(defect))) if self.device.receives_on_even_queues => {
-                        self.seat.reject(&defect);
+                        self.state.reject(&defect);
                         self.next_turn = index + 1;
                         return popped + 1;
                     }
                     Ok(Some(Popped::Request(head, chain))) => {
                         accept(Taken { queue: index as u16, head, chain })
                     }
-                    Ok(Some(Popped::Rejected(defect))) => self.seat.reject(&defect),
-                    Err(error) => self.seat.report_error(&PortError::Queue(index, error)),
+                    Ok(Some(Popped::Rejected(defect))) => self.state.reject(&defect),
+                    Err(error) => self.state.report_error(&PortError::Queue(index, error)),
                 }
                 (popped, self.next_turn) = (popped + 1, index + 1);
             }

@@ -12,7 +12,7 @@ use super::chain::DESCRIPTOR_BYTES;
 use super::ledger_file::LedgerFile;
 use super::memory::{Span, TenantMemory};
 use super::session::Geometry;
-use crate::shared::state::SharedBoard;
+use crate::shared::state::SharedState;
 
 const PLACED: &str = "the ring was placed";
 const FLAGS: usize = 0;
@@ -56,7 +56,7 @@ pub struct Vring {
     pub size: u16,
     pub placement: Placement,
     pub ledger_file: Rc<LedgerFile>,
-    pub board: Rc<SharedBoard>,
+    pub shared: Rc<SharedState>,
 }
 
 impl Vring {
@@ -148,6 +148,6 @@ impl Medium for Vring {
 
     #[inline]
     fn reached(&self, failpoint: Failpoint) {
-        self.board.pass(failpoint);
+        self.shared.pass(failpoint);
     }
 }

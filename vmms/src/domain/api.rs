@@ -16,7 +16,7 @@ use super::DomainError;
 use crate::machine::{VMM_SOCKET, http};
 
 /// Firecracker writes all of a guest's memory before it answers.
-pub const PATIENCE: Duration = Duration::from_secs(300);
+pub const TIMEOUT: Duration = Duration::from_secs(300);
 const RECHECK: Duration = Duration::from_millis(1);
 
 pub struct Api<'a> {
@@ -49,13 +49,13 @@ impl<'a> Api<'a> {
 
     /// Waits for the VMM to listen.
     pub fn connect(&self, name: &str) -> io::Result<UnixStream> {
-        let deadline = clock::now() + PATIENCE;
+        let deadline = clock::now() + TIMEOUT;
         loop {
             match UnixStream::connect(self.path(name)) {
                 Err(_) if !self.vmm.ends_within(RECHECK) && clock::now() < deadline => {}
                 socket => {
                     return socket.and_then(|socket| {
-                        socket.set_read_timeout(Some(PATIENCE)).map(|()| socket)
+                        socket.set_read_timeout(Some(TIMEOUT)).map(|()| socket)
                     });
                 }
             }

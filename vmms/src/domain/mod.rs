@@ -20,7 +20,7 @@ use std::time::Duration;
 use bulkhead_host::ipc::Fd;
 use bulkhead_host::process::Process;
 use bulkhead_host::sandbox::confine::Confinement;
-use bulkhead_host::sandbox::jail::{Cell, bequeath};
+use bulkhead_host::sandbox::jail::{Jail, bequeath};
 use tempfile::TempDir;
 
 use self::api::Api;
@@ -180,13 +180,13 @@ impl Vm {
         fs::set_permissions(&dir, PermissionsExt::from_mode(0o700))?;
         chown(&dir, run.confinement.account.map(|account| account.uid), None)?;
 
-        let cell = Cell {
+        let jail = Jail {
             readable: images.into(),
             dies_with_parent: true,
-            ..jail::cell(run.confinement, run.hardware.kvm_group)
+            ..jail::jail(run.confinement, run.hardware.kvm_group)
         };
         let (terminal, theirs) = open_terminal()?;
-        let mut command = cell.command(program)?;
+        let mut command = jail.command(program)?;
         command
             .args(arguments)
             .current_dir(&dir)

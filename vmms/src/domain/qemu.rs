@@ -9,7 +9,7 @@ use std::path::Path;
 use bulkhead_host::process::await_readable;
 use serde_json::{Value, json};
 
-use super::api::{Api, PATIENCE};
+use super::api::{Api, TIMEOUT};
 use super::{DomainDriver, DomainError, MEMORY, Run, State, WINDOW};
 use crate::machine::qemu::{COMMON_ARGUMENTS, Qemu};
 use crate::machine::{Accelerator, INITRD, KERNEL, VMM_SOCKET};
@@ -51,7 +51,7 @@ impl DomainDriver for Qemu {
             (Monitor::for_migration(api)?, UnixListener::bind(api.path(STREAM))?, Vec::new());
         std::fs::set_permissions(api.path(STREAM), PermissionsExt::from_mode(0o666))?;
         monitor.ask("migrate", json!({ "uri": format!("unix:{STREAM}") }))?;
-        if !await_readable(&[listener.as_fd()], Some(PATIENCE)) {
+        if !await_readable(&[listener.as_fd()], Some(TIMEOUT)) {
             return Err(io::Error::from(io::ErrorKind::TimedOut).into());
         }
         listener.accept()?.0.read_to_end(&mut stream)?;

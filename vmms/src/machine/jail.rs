@@ -6,21 +6,21 @@ use std::process::Command;
 
 use bulkhead_host::process::{self, Process};
 use bulkhead_host::sandbox::confine::Confinement;
-use bulkhead_host::sandbox::jail::{Cell, Privilege};
+use bulkhead_host::sandbox::jail::{Jail, Privilege};
 
 use super::{JAIL_DIR, Launch, MachineError};
 
 /// The VMM runs as the machine's user, able to write only to its own directory.
 pub(super) fn command(program: &Path, launch: &Launch) -> Result<Command, MachineError> {
     let mut command =
-        cell(Confinement { account: launch.account, landlock: true }, launch.kvm_group)
+        jail(Confinement { account: launch.account, landlock: true }, launch.kvm_group)
             .command(program)?;
     command.current_dir(JAIL_DIR);
     Ok(command)
 }
 
-pub(crate) fn cell(confinement: Confinement, kvm_group: Option<u32>) -> Cell {
-    Cell {
+pub(crate) fn jail(confinement: Confinement, kvm_group: Option<u32>) -> Jail {
+    Jail {
         confinement,
         readable: Vec::new(),
         writable: vec!["/dev/kvm".into()],

@@ -28,7 +28,7 @@ pub const RUNNER_ARGS: [&str; 2] = ["internal", "runner"];
 const PID_FILE: &str = "vmm.pid";
 const ENDING_FILE: &str = "ending.json";
 const ACCEPTED: &[u8] = b"HTTP/1.1 204";
-const ANSWER_PATIENCE: Duration = Duration::from_millis(500);
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(500);
 const MAX_COMPLAINT_BYTES: u64 = 1 << 20;
 /// A guest that is still booting does not hear the button.
 const BUTTON_INTERVAL: Duration = Duration::from_secs(2);
@@ -99,7 +99,7 @@ impl Runner {
         let home = File::open(dir.join(launch.vmm.driver().home()?))?;
         let mut connection =
             press(&path_of(&home).join(VMM_SOCKET), &firecracker::refresh_disk(index), &vmm)?;
-        await_readable(&[connection.as_fd()], Some(ANSWER_PATIENCE));
+        await_readable(&[connection.as_fd()], Some(ANSWER_TIMEOUT));
         let mut status = [0; ACCEPTED.len()];
         connection.read_exact(&mut status)?;
         Ok((status == ACCEPTED).then_some(()).ok_or(io::Error::other("the VMM has refused"))?)

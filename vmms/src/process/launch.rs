@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 
 use bulkhead_abi::Window;
 use bulkhead_abi::entry::{Gate, Phase, Signal};
-use bulkhead_host::ipc::{self, Fd, ParcelError};
+use bulkhead_host::ipc::{self, Fd, IpcError};
 use bulkhead_host::memory::Sharing;
 use bulkhead_host::process::Process;
 use bulkhead_host::sandbox::confine::{ConfineError, Confinement, Syscalls};
@@ -30,7 +30,7 @@ const NOT_STARTED: i32 = 1;
 #[derive(Debug, thiserror::Error)]
 pub enum LaunchError {
     #[error(transparent)]
-    Line(#[from] ParcelError),
+    Line(#[from] IpcError),
     #[error(transparent)]
     Confine(#[from] ConfineError),
     #[error(transparent)]

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use bulkhead_host::clock::CpuClock;
 use bulkhead_host::ipc::Fd;
-use bulkhead_host::sched::affinity::{self, Seat};
+use bulkhead_host::sched::affinity::{self, CpuChoice};
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
 use super::machine::{Machine, Pause};
@@ -68,7 +68,7 @@ impl VcpuThread {
 
 fn run(machine: &mut Machine, stop_order: &AtomicBool, guest_exits: &AtomicU64) -> Exit {
     while !stop_order.load(SeqCst) {
-        affinity::follow(Seat::Reserved);
+        affinity::follow(CpuChoice::Reserved);
         let pause = machine.run();
         guest_exits.fetch_add(1, SeqCst);
         match pause {

@@ -1,6 +1,6 @@
 //! What the `fs` service is told about its share, and how it answers a request.
 //!
-//! Each request has a [`Desk`]. The component leaves an [`Order`] there and says so with
+//! Each request has a [`Mailbox`]. The component leaves an [`Order`] there and says so with
 //! [`crate::Op::Order`]. The tender leaves its [`Outcome`] in the same place, until an order
 //! completes the request. A file's bytes pass neither way.
 
@@ -20,7 +20,7 @@ pub use self::settings::{CacheMode, IdRange, IdRules, MAX_ID_RULES, ShareSetting
 
 pub const SERVICE: &str = "fs";
 
-/// So many of a request's first bytes are on its desk.
+/// So many of a request's first bytes are in its mailbox.
 pub const SHOWN_BYTES: usize = 2040;
 pub const MESSAGE_BYTES: usize = 6136;
 
@@ -54,7 +54,7 @@ pub enum Order {
         written: u32,
         counts: Vec<(Handle, i64)>,
     },
-    /// For a request that is longer than its desk. The counts are kept for its completion, and the
+    /// For a request that is longer than its mailbox. The counts are kept for its completion, and the
     /// answer has these of its readable bytes.
     Stage {
         counts: Vec<(Handle, i64)>,
@@ -78,7 +78,7 @@ pub struct Message {
 
 #[derive(FromBytes)]
 #[repr(C, align(64))]
-pub struct Desk {
+pub struct Mailbox {
     /// Those of the port's session, or zero if it has none.
     pub options: AtomicU64,
     pub request: [AtomicU64; SHOWN_BYTES / 8],

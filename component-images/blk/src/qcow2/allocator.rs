@@ -4,7 +4,7 @@
 //! The journal has the pool, and for each claim the last cluster that it took and the entry that it
 //! was for. A claim whose entry never came to point there takes the same cluster again.
 //!
-//! No refcount is lowered here. A survey frees the rest of the pool, and whatever was replaced.
+//! No refcount is lowered here. An image job frees the rest of the pool, and whatever was replaced.
 
 use alloc::rc::Rc;
 use alloc::vec;

@@ -191,7 +191,7 @@ impl Fields {
     }
 }
 
-/// An image with clusters of 64 KiB and no size yet, for a survey to grow. `keys` is a LUKS header.
+/// An image with clusters of 64 KiB and no size yet, for an image job to grow. `keys` is a LUKS header.
 pub fn create(backing: Option<(&str, Format)>, keys: Option<&[u8]>) -> Vec<u8> {
     const BITS: u32 = 16;
     const ORDER: u8 = 4;

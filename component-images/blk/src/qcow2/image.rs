@@ -1,4 +1,4 @@
-//! A qcow2 file under survey: checked, rid of its leaks, and given tables that need never grow while it is served.
+//! A qcow2 file under image job: checked, rid of its leaks, and given tables that need never grow while it is served.
 
 use alloc::vec;
 use alloc::vec::Vec;

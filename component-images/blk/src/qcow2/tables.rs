@@ -127,7 +127,7 @@ impl Tables {
         Ok(stored?)
     }
 
-    /// The place of the first of these bytes, and how many of them follow it there. A survey has
+    /// The place of the first of these bytes, and how many of them follow it there. An image job has
     /// checked the entries.
     pub async fn place(
         &self,

@@ -23,7 +23,9 @@ fn seed(page: &'static DiskPage) -> Vec<u8> {
 fn close(page: &'static DiskPage, mut rig: Rig) -> Vec<u8> {
     match Rig::open(page, vec![(Format::Qcow2, rig.media.remove(0).content)], 0, 1) {
         Ok(mut rig) => rig.media.remove(0).content,
-        Err((complaint, _)) => panic!("an image that was accepted has become unsound: {complaint}"),
+        Err((error_message, _)) => {
+            panic!("an image that was accepted has become unsound: {error_message}")
+        }
     }
 }
 
@@ -40,10 +42,10 @@ pub fn fuzz(page: &'static DiskPage) -> impl Fn(&[u8]) -> bool {
         };
         let mut rig = match Rig::open(page, vec![(format, image.clone())], 0, 1) {
             Ok(rig) => rig,
-            Err((complaint, media)) => {
+            Err((error_message, media)) => {
                 assert!(
-                    media[0].content == image || complaint.contains("the host could not"),
-                    "{complaint}"
+                    media[0].content == image || error_message.contains("the host could not"),
+                    "{error_message}"
                 );
                 return false;
             }

@@ -10,7 +10,7 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 
-use bulkhead_abi::blk::{DiskPage, DiskSettings, Errand, Format, Layer, SECTOR_BYTES};
+use bulkhead_abi::blk::{DiskPage, DiskSettings, Format, ImageJobKind, Layer, SECTOR_BYTES};
 use bulkhead_abi::fs::load_bytes;
 use bulkhead_abi::{Call, Command, HostError, Op, Request};
 use bulkhead_runtime::Service;
@@ -57,7 +57,7 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// Surveys the layers, and grows the first to `bytes` unless that is zero. A refusal returns the files.
+    /// Image jobs the layers, and grows the first to `bytes` unless that is zero. A refusal returns the files.
     pub fn open(
         page: &'static DiskPage,
         layers: Vec<(Format, Vec<u8>)>,
@@ -75,13 +75,13 @@ impl Rig {
             );
         }
         page.journal.as_flattened().iter().for_each(|word| word.store(0, Relaxed));
-        page.complaints.store(0, Relaxed);
-        let (block_bytes, errand) = (SECTOR_BYTES as u32, Errand::Open as u8);
+        page.error_count.store(0, Relaxed);
+        let (block_bytes, kind) = (SECTOR_BYTES as u32, ImageJobKind::Open as u8);
         let settings = DiskSettings {
             bytes,
             block_bytes,
             alignment,
-            errand,
+            kind,
             layers: layers.len() as u8,
             ..DiskSettings::default()
         };
@@ -96,13 +96,13 @@ impl Rig {
         rig.storage.configure(transmute!(settings));
         rig.submit(0, Kind::Flush, 0, Vec::new());
         rig.finish(0);
-        if page.complaints.load(Relaxed) != 0 {
-            let text = load_bytes(&page.complaint, size_of_val(&page.complaint));
+        if page.error_count.load(Relaxed) != 0 {
+            let text = load_bytes(&page.error_message, size_of_val(&page.error_message));
             return Err((String::from_utf8_lossy(&text).split('\0').take(1).collect(), rig.media));
         }
         rig.settings = DiskSettings {
             bytes: page.layers.get(0).bytes,
-            errand: Errand::Serve as u8,
+            kind: ImageJobKind::Serve as u8,
             ..settings
         };
         rig.restart();
@@ -193,7 +193,7 @@ impl Rig {
             Op::from_repr(op).expect("the operation is known"),
             start.wrapping_sub(HEADER_BYTES as usize),
         );
-        let is_direct = resource == 0 && self.settings.errand == Errand::Serve as u8;
+        let is_direct = resource == 0 && self.settings.kind == ImageJobKind::Serve as u8;
         if is_direct && matches!(op, Op::Load | Op::Store | Op::Commit) {
             assert!(
                 (offset | len as u64).is_multiple_of(self.settings.alignment.into()),

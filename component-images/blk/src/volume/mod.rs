@@ -79,7 +79,7 @@ impl Volume {
             Ok(None) => finish(call, Status::Ok, if op == Op::Read { call.len } else { 0 }),
             Err(Error::Host(_)) => finish(call, Status::IoError, 0),
             Err(error) => {
-                self.host.complain(error);
+                self.host.report_error(error);
                 finish(call, Status::IoError, 0)
             }
         }
@@ -184,7 +184,8 @@ impl Volume {
         let (key, layer) = (self.host.page.layers.key(layer), &self.layers[layer]);
         // It is made for each call, so that it is only ever on the stack.
         if layer.key_bytes > 0 {
-            let cipher = Cipher::of(key, layer.key_bytes).expect("a survey has checked its length");
+            let cipher =
+                Cipher::of(key, layer.key_bytes).expect("an image job has checked its length");
             let origin = if layer.format == Format::Luks as u8 { layer.start } else { 0 };
             cipher.apply_in(&self.host, way, offset - origin, at, len);
         }

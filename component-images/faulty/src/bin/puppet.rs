@@ -26,15 +26,15 @@ impl Service for Puppet {
     fn configure(&mut self, _: Settings) {}
 
     fn request(&mut self, request: &Request) -> Command {
-        let desk = self.0.desk(request.id);
-        desk.message.write_bytes(&load_bytes(&desk.request, request.readable as usize));
+        let mailbox = self.0.mailbox(request.id);
+        mailbox.message.write_bytes(&load_bytes(&mailbox.request, request.readable as usize));
         order(request.id)
     }
 
     /// It keeps every handle that it is given.
     fn outcome(&mut self, call: Call, _: Result<(), HostError>) -> Command {
         use bulkhead_abi::fs::Answer::{Node, Opened};
-        let message = &self.0.desk(call.request).message;
+        let message = &self.0.mailbox(call.request).message;
         let outcome: Outcome = message.read().expect("the tender wrote an outcome");
         let counts = match &outcome {
             Ok(Node(node)) => [(node.handle, 1)].into(),

@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 use super::wire::{self, Attributes, Entry, InHeader, Op, OutHeader};
 use crate::frontend::Session;
 use crate::link::Link;
-use crate::queue::{HEADER_BYTES, Nonsense, Shape};
+use crate::queue::{HEADER_BYTES, ProtocolViolation, Shape};
 use crate::window::Death;
 
 /// Enough for any reply but data, a listing or an attribute's value.
@@ -49,7 +49,7 @@ impl Server {
             Err(_) if header.op == Op::Forget as u32 => Ok(reply),
             Ok(0) => Ok(reply.split_off(size_of::<OutHeader>())),
             Ok(error @ -4095..0) => Err(Errno::from_raw_os_error(-error)),
-            _ => self.link.die(Death::Crashed, &Nonsense::Status.to_string()),
+            _ => self.link.die(Death::Crashed, &ProtocolViolation::Status.to_string()),
         }
     }
 

@@ -29,7 +29,7 @@ pub const MODULES: [&str; 9] = [
 ];
 const MODULE_INIT_COMPRESSED_FILE: u32 = 4;
 const REGION: &str = "/sys/bus/nd/devices/region0/resource";
-const REGION_PATIENCE: Duration = Duration::from_secs(30);
+const REGION_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn mount_system() -> io::Result<()> {
     for (kind, place) in
@@ -58,7 +58,7 @@ pub fn load_modules() -> io::Result<()> {
 
 /// It is a virtio-pmem device, the one kind of shared memory that all three VMMs have.
 pub fn find_window() -> io::Result<Window> {
-    let deadline = clock::now() + REGION_PATIENCE;
+    let deadline = clock::now() + REGION_TIMEOUT;
     let address = loop {
         match fs::read_to_string(REGION) {
             Err(_) if clock::now() < deadline => std::thread::sleep(Duration::from_millis(2)),

@@ -12,7 +12,7 @@ use std::{fs, io};
 
 pub use self::machine::{MODULE_DIR, MODULES, load_modules, mount_system};
 use self::nbd::Disk;
-use crate::engine::{Brief, Data, Started};
+use crate::engine::{Data, EngineInit, Started};
 use crate::frontend::Kind;
 use crate::link::{Doorbell, Link};
 use crate::window::{self, Stage, Text, Word};
@@ -44,22 +44,22 @@ fn live(link: &Link) -> Result<(), InitError> {
     reach(Stage::Kernel);
 
     link.await_order(Stage::Daemon);
-    let brief: Brief = serde_json::from_str(&link.window.read(Text::Brief))?;
-    let (kind, disk) = (brief.engine.kind(), Disk::open()?);
+    let engine_init: EngineInit = serde_json::from_str(&link.window.read(Text::EngineInit))?;
+    let (kind, disk) = (engine_init.engine.kind(), Disk::open()?);
     let path = match kind {
         Kind::Disk => disk
-            .connect(link, brief.bytes, brief.block_bytes, brief.read_only)
+            .connect(link, engine_init.bytes, engine_init.block_bytes, engine_init.read_only)
             .map(|()| nbd::DEVICE)?,
         Kind::Files => fs::create_dir_all(volume::SHARED).map(|()| volume::SHARED)?,
     };
     fs::create_dir_all(DAEMON_DIR)?;
-    let mut command = Command::new(Path::new("/bin").join(brief.engine.program()));
+    let mut command = Command::new(Path::new("/bin").join(engine_init.engine.program()));
     // Direct, so that no write is ever only in this kernel's cache.
-    command.args(brief.arguments(
+    command.args(engine_init.arguments(
         &Data { path, is_device: true, is_direct: true, is_in_vm: true },
         DAEMON_DIR.as_ref(),
     )?);
-    let (daemon, frontend) = Started::run(brief.engine, command, DAEMON_DIR.as_ref())?;
+    let (daemon, frontend) = Started::run(engine_init.engine, command, DAEMON_DIR.as_ref())?;
     daemon.watch(link)?;
     let mut session = frontend.start_private()?;
     machine::drop_caches()?;
@@ -69,7 +69,7 @@ fn live(link: &Link) -> Result<(), InitError> {
     machine::wake(&link.window)?;
     link.window.write(Text::Offer, &serde_json::to_string(&session.frontend.offer)?);
     if kind == Kind::Disk {
-        relay::warm_up(link, &mut session, brief.block_bytes)?;
+        relay::warm_up(link, &mut session, engine_init.block_bytes)?;
     }
     reach(Stage::Spare);
 

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 use zerocopy::IntoBytes;
 
 use super::{
-    AVAILABLE, BlockHeader, Descriptor, NOTE_BYTES, NOTES, Nonsense, PARTS, Parts, SIZE, SLOTS,
-    TAG, USED, descriptors_of, index, wants_signal,
+    AVAILABLE, BlockHeader, Descriptor, NOTE_BYTES, NOTES, PARTS, Parts, ProtocolViolation, SIZE,
+    SLOTS, TAG, USED, descriptors_of, index, wants_signal,
 };
 use crate::window::Area;
 
@@ -36,18 +36,18 @@ impl Device {
         &self.area
     }
 
-    pub fn pop(&mut self) -> Result<Option<Job>, Nonsense> {
+    pub fn pop(&mut self) -> Result<Option<Job>, ProtocolViolation> {
         match usize::from(
             index(&self.area, AVAILABLE).load(Acquire).wrapping_sub(self.next_available),
         ) {
             0 => return Ok(None),
             1..=SLOTS => {}
-            _ => return Err(Nonsense::Index),
+            _ => return Err(ProtocolViolation::Index),
         }
         let entry = AVAILABLE + 4 + usize::from(self.next_available % SIZE) * 2;
         let slot = usize::from(self.area.atomic::<AtomicU16>(entry).load(Relaxed)) / PARTS;
         if self.is_taken.get(slot) != Some(&false) {
-            return Err(Nonsense::Descriptor);
+            return Err(ProtocolViolation::Descriptor);
         }
         let mut table = <[Descriptor; PARTS]>::default();
         self.area.slice(descriptors_of(slot)).copy_to(table.as_mut_bytes());
@@ -55,7 +55,7 @@ impl Device {
             table.map(|Descriptor { address, len, .. }| {
                 let end =
                     address.checked_add(len.into()).filter(|&end| end <= self.area.bytes() as u64);
-                end.map(|end| address as usize..end as usize).ok_or(Nonsense::Descriptor)
+                end.map(|end| address as usize..end as usize).ok_or(ProtocolViolation::Descriptor)
             });
         let parts =
             Parts { header: header?, readable: readable?, writable: writable?, status: status? };

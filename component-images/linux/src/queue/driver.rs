@@ -9,8 +9,9 @@ use virtio_bindings::virtio_ring::{VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
 use zerocopy::IntoBytes;
 
 use super::{
-    AVAILABLE, DATA, Descriptor, HEADER_BYTES, NOTE_BYTES, NOTES, Nonsense, PAGE_BYTES, PARTS,
-    Parts, QUIET, SIZE, SLOTS, STATUS, TAG, USED, descriptors_of, flags, index, wants_signal,
+    AVAILABLE, DATA, Descriptor, HEADER_BYTES, NOTE_BYTES, NOTES, PAGE_BYTES, PARTS, Parts,
+    ProtocolViolation, QUIET, SIZE, SLOTS, STATUS, TAG, USED, descriptors_of, flags, index,
+    wants_signal,
 };
 use crate::window::Area;
 
@@ -129,13 +130,13 @@ impl Driver {
     }
 
     /// A slot that has been handed back, and how much was written. It stays reserved.
-    pub fn reap(&mut self) -> Result<Option<(usize, u32)>, Nonsense> {
+    pub fn reap(&mut self) -> Result<Option<(usize, u32)>, ProtocolViolation> {
         let news = index(&self.area, USED).load(Acquire).wrapping_sub(self.next_used);
         if news == 0 {
             return Ok(None);
         }
         if news > self.next_available.wrapping_sub(self.next_used) {
-            return Err(Nonsense::Index);
+            return Err(ProtocolViolation::Index);
         }
         let entry = USED + 4 + usize::from(self.next_used % SIZE) * 8;
         let [head, written] =
@@ -144,11 +145,11 @@ impl Driver {
         let flight = self.flights.get_mut(slot).and_then(Option::as_mut);
         let flight = flight
             .filter(|flight| flight.is_submitted && slot * PARTS == head as usize)
-            .ok_or(Nonsense::NotInFlight)?;
+            .ok_or(ProtocolViolation::NotInFlight)?;
         // A disk's reply is judged by its status: some daemons count a write's data here.
         let Parts { readable, writable, status, .. } = &flight.parts;
         if written as usize > writable.len() + status.len() + readable.len() * status.len() {
-            return Err(Nonsense::Length);
+            return Err(ProtocolViolation::Length);
         }
         (flight.is_submitted, self.next_used) = (false, self.next_used.wrapping_add(1));
         Ok(Some((slot, written)))

@@ -38,7 +38,7 @@ const DATA: usize = NOTES + SLOTS * NOTE_BYTES;
 const QUIET: u16 = 1;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-pub enum Nonsense {
+pub enum ProtocolViolation {
     #[error("a ring's index has run beyond what is in flight")]
     Index,
     #[error("a chain that is not in flight was handed back")]
@@ -160,7 +160,7 @@ mod tests {
     }
 
     #[test]
-    fn nonsense_from_either_side_is_named() {
+    fn protocol_violation_from_either_side_is_named() {
         let scribbled = |offset: usize, value: u32| {
             let (mut driver, mut device, area) = queue();
             let slot = driver.reserve(Shape::block(0, 512)).unwrap();
@@ -170,12 +170,12 @@ mod tests {
             area.atomic::<AtomicU32>(offset).store(value, Relaxed);
             (driver.reap().err(), Device::new(area).pop().err())
         };
-        assert_eq!(scribbled(USED, 9 << 16).0, Some(Nonsense::Index));
-        assert_eq!(scribbled(USED + 4, 4).0, Some(Nonsense::NotInFlight));
-        assert_eq!(scribbled(USED + 4, u32::MAX).0, Some(Nonsense::NotInFlight));
-        assert_eq!(scribbled(USED + 8, 514).0, Some(Nonsense::Length));
-        assert_eq!(scribbled(AVAILABLE, 999 << 16).1, Some(Nonsense::Index));
-        assert_eq!(scribbled(AVAILABLE + 4, 4000).1, Some(Nonsense::Descriptor));
-        assert_eq!(scribbled(DESCRIPTORS + 4, u32::MAX).1, Some(Nonsense::Descriptor));
+        assert_eq!(scribbled(USED, 9 << 16).0, Some(ProtocolViolation::Index));
+        assert_eq!(scribbled(USED + 4, 4).0, Some(ProtocolViolation::NotInFlight));
+        assert_eq!(scribbled(USED + 4, u32::MAX).0, Some(ProtocolViolation::NotInFlight));
+        assert_eq!(scribbled(USED + 8, 514).0, Some(ProtocolViolation::Length));
+        assert_eq!(scribbled(AVAILABLE, 999 << 16).1, Some(ProtocolViolation::Index));
+        assert_eq!(scribbled(AVAILABLE + 4, 4000).1, Some(ProtocolViolation::Descriptor));
+        assert_eq!(scribbled(DESCRIPTORS + 4, u32::MAX).1, Some(ProtocolViolation::Descriptor));
     }
 }

@@ -33,7 +33,7 @@ pub enum ConfineError {
     )]
     NoLandlock,
     #[error("cannot wall in the shared directory; a container may need --sandbox chroot or none")]
-    Walls(#[source] io::Error),
+    SandboxMode(#[source] io::Error),
     #[error("cannot run {}", .0.display())]
     Program(std::path::PathBuf, #[source] io::Error),
     #[error("cannot apply Landlock")]

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use bulkhead_abi::fs::{CacheMode, ShareSettings};
 use bulkhead_backends::config::{Attachment, FilesConfig, QuotaConfig, ServiceConfig, ShareConfig};
 use bulkhead_host::process;
-use bulkhead_host::sandbox::filesystem::Walls;
+use bulkhead_host::sandbox::filesystem::SandboxMode;
 use bulkhead_linux::frontend::Kind;
 use clap::{Args, value_parser};
 use rustix::process::geteuid;
@@ -27,8 +27,11 @@ pub const CACHE_MODES: [(&str, CacheMode); 6] = [
     ("metadata", CacheMode::Metadata),
     ("always", CacheMode::Always),
 ];
-pub const WALLS: [(&str, Walls); 3] =
-    [("namespace", Walls::Namespace), ("chroot", Walls::Chroot), ("none", Walls::None)];
+pub const SANDBOX_MODES: [(&str, SandboxMode); 3] = [
+    ("namespace", SandboxMode::Namespace),
+    ("chroot", SandboxMode::Chroot),
+    ("none", SandboxMode::None),
+];
 pub const LOG_LEVELS: [(&str, LevelFilter); 7] = [
     ("off", LevelFilter::OFF),
     ("error", LevelFilter::ERROR),
@@ -110,8 +113,8 @@ pub struct Fs {
     #[arg(long, hide = true, conflicts_with = "engine")]
     headroom: Option<PathBuf>,
     /// What confines the tender of root, besides Landlock and seccomp [default: namespace]
-    #[arg(long, value_parser = one_of(WALLS))]
-    pub sandbox: Option<Walls>,
+    #[arg(long, value_parser = one_of(SANDBOX_MODES))]
+    pub sandbox: Option<SandboxMode>,
     /// Log to /dev/log, if the host has one
     #[arg(long)]
     syslog: bool,
@@ -226,9 +229,9 @@ impl Fs {
         let [directory] = &self.shared_dir[..] else {
             return Err(CliError::Usage("give --shared-dir once"));
         };
-        let walls = match (self.sandbox, geteuid().is_root()) {
-            (walls, true) => walls.unwrap_or(Walls::Namespace),
-            (None | Some(Walls::None), false) => Walls::None,
+        let sandbox_mode = match (self.sandbox, geteuid().is_root()) {
+            (sandbox_mode, true) => sandbox_mode.unwrap_or(SandboxMode::Namespace),
+            (None | Some(SandboxMode::None), false) => SandboxMode::None,
             (Some(_), false) => {
                 return Err(CliError::Unhonoured("--sandbox".into(), "only root has any but none"));
             }
@@ -238,7 +241,7 @@ impl Fs {
             settings,
             allows_privilege: self.allow_privileged,
             impersonates: geteuid().is_root() && self.common.containment.user.is_none(),
-            walls,
+            sandbox_mode,
             tag: self.tag.clone(),
             workers: Some(self.thread_pool_size).filter(|&size| size > 0),
             max_open_files: self.rlimit_nofile.filter(|&limit| limit > 0),

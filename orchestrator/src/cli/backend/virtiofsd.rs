@@ -3,7 +3,7 @@
 use clap::{Args, Parser};
 use tracing::level_filters::LevelFilter;
 
-use super::fs::{CACHE_MODES, Fs, LOG_LEVELS, WALLS};
+use super::fs::{CACHE_MODES, Fs, LOG_LEVELS, SANDBOX_MODES};
 use crate::cli::CliError;
 
 /// Serves a directory as `bulkhead backend fs` does, until its VMM disconnects.
@@ -105,7 +105,9 @@ impl Fs {
         match (name, option.split_once('=')) {
             (_, Some(("source", directory))) => self.shared_dir.push(directory.into()),
             (_, Some(("cache", mode))) => self.cache = Some(named(&CACHE_MODES, mode)?),
-            (_, Some(("sandbox", walls))) => self.sandbox = Some(named(&WALLS, walls)?),
+            (_, Some(("sandbox", sandbox_mode))) => {
+                self.sandbox = Some(named(&SANDBOX_MODES, sandbox_mode)?)
+            }
             (_, Some(("log_level" | "loglevel", level))) => {
                 self.common.observing.log_level = named(&LOG_LEVELS, level)?
             }

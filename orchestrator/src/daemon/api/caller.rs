@@ -117,7 +117,7 @@ impl Caller {
         }
     }
 
-    /// Each import has a thread and a surveyor, so a namespace has one at a time.
+    /// Each import has a thread and an image job, so a namespace has one at a time.
     pub fn import_turn(&self) -> Result<Option<SemaphorePermit<'_>>, Status> {
         let Self::Tenant { imports, .. } = self else { return Ok(None) };
         let busy = |_| Status::resource_exhausted("a namespace imports one image at a time");

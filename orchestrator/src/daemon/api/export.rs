@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_backends::config::DiskConfig;
-use bulkhead_backends::tender::survey::Errand;
+use bulkhead_backends::tender::image_job::ImageJobKind;
 use bulkhead_host::process::await_readable;
 use bulkhead_proto::{ExportRequest, Object, Piece, VolumeSnapshotSpec, VolumeSpec};
 use tokio::task::{block_in_place, spawn_blocking};
@@ -128,15 +128,16 @@ impl Export {
         {
             return Err(io::Error::other("its file, or one beneath it, has been replaced").into());
         }
-        let mut survey = disks::survey(daemon, config, Errand::Export, &spec.isolation)?;
+        let mut image_job =
+            disks::image_job(daemon, config, ImageJobKind::Export, &spec.isolation)?;
         // The name may have passed to another snapshot before the job began.
         if !daemon.still_has(&self.snapshot) {
             return Err(io::Error::other("it was deleted").into());
         }
         let (pipe, output) = io::pipe()?;
-        survey.output = Some(output.into());
-        let state = survey.image.state()?;
-        let surveyor = survey.start()?;
+        image_job.output = Some(output.into());
+        let state = image_job.image.state()?;
+        let job = image_job.start()?;
         let mut emitted = BufReader::new(Emitted { pipe, cancellation });
         let disordered = || io::Error::other("the component's pieces are out of order");
         let mut header = [[0; 8]; 2];
@@ -148,13 +149,13 @@ impl Export {
             emitted.read_exact(&mut data)?;
             cutter.push(&data)?;
         }
-        surveyor.finish_while(|| cancellation.is_wanted())?;
+        job.finish_while(|| cancellation.is_wanted())?;
         cutter.skip(state.bytes.get().checked_sub(cutter.len()).ok_or_else(disordered)?);
         Ok(cutter.finish().map(drop)?)
     }
 }
 
-/// The surveyor's output. A read fails once the export is cancelled.
+/// The image job's output. A read fails once the export is cancelled.
 struct Emitted<'a> {
     pipe: PipeReader,
     cancellation: &'a Cancellation,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_backends::config::{Cache, DiskConfig, Format};
-use bulkhead_backends::tender::survey::Errand;
+use bulkhead_backends::tender::image_job::ImageJobKind;
 use bulkhead_host::process::await_readable;
 use bulkhead_host::space::Allowance;
 use bulkhead_host::{clock, describe, staging};
@@ -31,8 +31,8 @@ use crate::pieces::{self, Ending, Joiner, PieceError};
 
 /// Beyond an eighth of the size: room for an image's tables and its LUKS header.
 const OVERHEAD_BYTES: u64 = 16 << 20;
-const PIECE_PATIENCE: Duration = Duration::from_secs(60);
-const SURVEY_RECHECK: Duration = Duration::from_millis(20);
+const PIECE_TIMEOUT: Duration = Duration::from_secs(60);
+const IMAGE_JOB_RECHECK: Duration = Duration::from_millis(20);
 
 pub async fn import(
     daemon: &Daemon,
@@ -41,7 +41,7 @@ pub async fn import(
 ) -> Result<Resource, Status> {
     let _turn = caller.import_turn()?;
     let mut next = async || {
-        let message = tokio::time::timeout(PIECE_PATIENCE, messages.message()).await;
+        let message = tokio::time::timeout(PIECE_TIMEOUT, messages.message()).await;
         message.map_err(|_| Status::deadline_exceeded("no more of the image has come"))?
     };
     let ImportRequest { volume, mut piece } = next().await?.unwrap_or_default();
@@ -182,7 +182,7 @@ async fn check_sha256(file: Arc<File>, said: String) -> Result<(), Status> {
     if said.eq_ignore_ascii_case(&found) { Ok(()) } else { Err(refuse(PieceError::Checksum)) }
 }
 
-/// As its backend would open it, so that what is accepted can start. The survey ends with the call.
+/// As its backend would open it, so that what is accepted can start. The image job ends with the call.
 async fn verify(daemon: &Daemon, file: &File, spec: &VolumeSpec) -> Result<(), Status> {
     let format = disks::format_of(spec);
     if format == Format::Raw {
@@ -204,14 +204,14 @@ async fn verify(daemon: &Daemon, file: &File, spec: &VolumeSpec) -> Result<(), S
         Status::invalid_argument(format!("the image is refused: {}", describe(&error)))
     };
     let start = || {
-        let survey = disks::survey(daemon, config, Errand::Verify, &spec.isolation)?;
-        Ok((survey.image.state()?, survey.start()?))
+        let image_job = disks::image_job(daemon, config, ImageJobKind::Verify, &spec.isolation)?;
+        Ok((image_job.image.state()?, image_job.start()?))
     };
-    let (state, surveyor) = block_in_place(start).map_err(refuse)?;
-    while !await_readable(&[surveyor.as_fd()], Some(Duration::ZERO)) {
-        tokio::time::sleep(SURVEY_RECHECK).await;
+    let (state, job) = block_in_place(start).map_err(refuse)?;
+    while !await_readable(&[job.as_fd()], Some(Duration::ZERO)) {
+        tokio::time::sleep(IMAGE_JOB_RECHECK).await;
     }
-    block_in_place(|| surveyor.finish()).map_err(|error| refuse(error.into()))?;
+    block_in_place(|| job.finish()).map_err(|error| refuse(error.into()))?;
     match state.layers.get(0).retained_bytes {
         0 => Ok(()),
         retained => block_in_place(|| disks::set_retained(file, retained)).map_err(|error| {

@@ -38,7 +38,7 @@ const MAX_OPERATOR_REQUEST_BYTES: usize = 2 << 20;
 /// Decoded, a request can be hundreds of times as large.
 const MAX_TENANT_REQUEST_BYTES: usize = 128 << 10;
 const MAX_STREAMS_PER_CONNECTION: u32 = 64;
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(5);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
 fn invalid(problem: Invalid) -> Status {
@@ -99,10 +99,10 @@ pub async fn serve(
     let tcp_address = tcp.as_ref().map(TcpIncoming::local_addr).transpose()?;
     let api = || Api { daemon: Arc::clone(&daemon), tcp_address };
     // Every call passes it, health and reflection too, before a byte of its body is decoded.
-    let (gate, keeper) = (Arc::new(Gate::default()), Arc::clone(&daemon));
+    let (gate, holder) = (Arc::new(Gate::default()), Arc::clone(&daemon));
     let gate = InterceptorLayer::new(move |mut request: Request<()>| {
-        let caller = block_in_place(|| gate.admit(&keeper, &request)).inspect_err(|refusal| {
-            keeper.api_calls.note("unadmitted", refusal.code(), Duration::ZERO)
+        let caller = block_in_place(|| gate.admit(&holder, &request)).inspect_err(|refusal| {
+            holder.api_calls.note("unadmitted", refusal.code(), Duration::ZERO)
         })?;
         request.extensions_mut().insert(caller);
         Ok(request)
@@ -115,7 +115,7 @@ pub async fn serve(
             let tls = ServerTlsConfig::new()
                 .identity(Identity::from_pem(certificate.pem(), key.serialize_pem()))
                 .client_ca_root(Certificate::from_pem(&daemon.authority.certificate))
-                .timeout(HANDSHAKE_PATIENCE);
+                .timeout(HANDSHAKE_TIMEOUT);
             let server = Server::builder()
                 .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
                 .http2_keepalive_interval(Some(KEEPALIVE));

@@ -20,7 +20,7 @@ use crate::daemon::Daemon;
 use crate::daemon::jobs::Cancellation;
 
 const STREAM_DEPTH: usize = 16;
-const FIRST_MESSAGE_PATIENCE: Duration = Duration::from_secs(10);
+const FIRST_MESSAGE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How soon an open stream notices that its credentials have expired. Revocation wakes it at once.
 const EXPIRY_CHECK: Duration = Duration::from_secs(60);
 
@@ -173,7 +173,7 @@ impl Bulkhead for Api {
         let first = tokio::select! {
             biased;
             () = lapse(&self.daemon, &caller) => return Err(revoked()),
-            () = tokio::time::sleep(FIRST_MESSAGE_PATIENCE) => return Err(Status::deadline_exceeded("the call named no machine")),
+            () = tokio::time::sleep(FIRST_MESSAGE_TIMEOUT) => return Err(Status::deadline_exceeded("the call named no machine")),
             first = input.message() => first?.unwrap_or_default(),
         };
         let socket = block_in_place(|| {

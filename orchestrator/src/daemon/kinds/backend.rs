@@ -32,8 +32,8 @@ pub const SOON: Duration = Duration::from_millis(5);
 const NEWS_INTERVAL: Duration = Duration::from_millis(200);
 /// A backend that is being killed stops answering a moment before its last process has gone.
 const DEATH_GRACE: Duration = Duration::from_millis(500);
-const START_PATIENCE: Duration = Duration::from_secs(5);
-const STOP_PATIENCE: Duration = Duration::from_secs(60);
+const START_TIMEOUT: Duration = Duration::from_secs(5);
+const STOP_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub const UNHEARD: &str =
     "its backend does not answer, and may still be serving a VMM; SIGTERM to its tender drains it";
@@ -50,7 +50,7 @@ fn name(key: &Key) -> String {
 }
 
 /// Every backend of the host, and those of the daemon's that should be there.
-pub fn survey(daemon: &Daemon) -> Vec<Member> {
+pub fn image_job(daemon: &Daemon) -> Vec<Member> {
     let keys: Vec<_> = daemon.store.read(|state| {
         let objects = KINDS.iter().flat_map(|kind| state.range(Kind::named(kind), None, None));
         objects
@@ -59,7 +59,7 @@ pub fn survey(daemon: &Daemon) -> Vec<Member> {
             .collect()
     });
     let expected = keys.iter().map(|key| (daemon.layout.berth(key).path(CONTROL), name(key)));
-    fleet::survey(expected.collect(), &Request::Measure)
+    fleet::ask_all(expected.collect(), &Request::Measure)
 }
 
 /// For a backend that does not answer: its tenders, which can outlive their supervisors. One that
@@ -67,7 +67,7 @@ pub fn survey(daemon: &Daemon) -> Vec<Member> {
 pub fn unheard_tenders(berth: &Berth) -> Vec<Process> {
     let tender =
         format!("bulkhead\0{}\0{}\0", tender::ARGS.join("\0"), berth.path(CONTROL).display());
-    // A keeper has its tender's command line.
+    // An address-space holder has its tender's command line.
     let is_tender = |proc: &Path| {
         [("comm", "bulkhead-tender\n"), ("cmdline", &tender)].iter().all(|(file, expected)| {
             fs::read_to_string(proc.join(file)).is_ok_and(|found| found == *expected)
@@ -110,7 +110,7 @@ type Condition = (&'static str, Result<(), Unmet>);
 pub struct Backend {
     pub berth: Berth,
     pub control: Client,
-    /// It boots a domain or surveys an image before it listens.
+    /// It boots a domain or image jobs an image before it listens.
     starts_slowly: bool,
     component: ComponentSpec,
     scheduling: Scheduling,
@@ -213,7 +213,7 @@ impl Backend {
         }
         let age = pass.pacing.since_start()?;
         let is_booting = self.starts_slowly && !self.berth.path(CONTROL).exists();
-        (age < START_PATIENCE || is_booting).then(|| (age / 20).clamp(SOON / 5, HEARTBEAT))
+        (age < START_TIMEOUT || is_booting).then(|| (age / 20).clamp(SOON / 5, HEARTBEAT))
     }
 
     pub fn was_started_with(&self, fingerprint: &[u8]) -> bool {
@@ -257,7 +257,7 @@ impl Backend {
 
     pub fn stop(&self, pass: &mut Pass) -> Next {
         let waited = pass.pacing.stopping_for();
-        if waited > STOP_PATIENCE {
+        if waited > STOP_TIMEOUT {
             self.berth.kill_occupants();
             unheard_tenders(&self.berth).iter().for_each(Process::kill);
         } else if self.control.ask(&Request::Stop { force: false }).is_ok() {

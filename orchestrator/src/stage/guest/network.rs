@@ -21,7 +21,7 @@ use super::Latencies;
 pub const ECHO_PORT: u16 = 7;
 const RECHECK: Duration = Duration::from_millis(50);
 const BLOCK_BYTES: usize = 32 << 10;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -166,7 +166,7 @@ impl Conversation {
     pub fn finish(mut self) -> Traffic {
         self.stop.store(true, Relaxed);
         self.senders.drain(..).for_each(|sender| _ = sender.join());
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while !self.so_far().is_clean() && Instant::now() < deadline {
             thread::sleep(RECHECK);
         }
@@ -175,7 +175,7 @@ impl Conversation {
 }
 
 fn connect_patiently(peer: Ipv4Addr) -> io::Result<TcpStream> {
-    let deadline = Instant::now() + PATIENCE * 4;
+    let deadline = Instant::now() + TIMEOUT * 4;
     loop {
         match TcpStream::connect((peer, ECHO_PORT)) {
             Err(_) if Instant::now() < deadline => thread::sleep(RECHECK),

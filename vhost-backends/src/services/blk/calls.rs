@@ -14,7 +14,7 @@ use super::gate::{Gate, Obstacle};
 use super::uring::{Landing, Uring};
 use super::{DiskHandle, DiskImage, DiskOp, HostCall, SharedDisk};
 use crate::shared::config::{DiskConfig, OnFull};
-use crate::shared::state::SharedBoard;
+use crate::shared::state::SharedState;
 use crate::vhost_user::Chain;
 
 pub const FULL_RETRY_INTERVAL: Duration = Duration::from_millis(200);
@@ -41,7 +41,7 @@ pub struct DiskCalls {
     deferred: Vec<usize>,
     on_full: OnFull,
     read_only: bool,
-    board: Rc<SharedBoard>,
+    shared: Rc<SharedState>,
     /// Calls outside the kernel, by when they are due.
     parked: BTreeMap<(Duration, usize), (HostCall, Rc<Chain>)>,
     held: BTreeSet<usize>,
@@ -57,7 +57,7 @@ impl DiskCalls {
         image: &DiskImage,
         handle: DiskHandle,
         config: &DiskConfig,
-        board: Rc<SharedBoard>,
+        shared: Rc<SharedState>,
     ) -> io::Result<Self> {
         Ok(Self {
             uring: Uring::new(handle, image.backing.clone(), image.alignment)?,
@@ -70,7 +70,7 @@ impl DiskCalls {
             image: image.clone(),
             on_full: config.on_full,
             read_only: config.read_only,
-            board,
+            shared,
             parked: BTreeMap::new(),
             held: BTreeSet::new(),
             flushing: Vec::new(),
@@ -136,8 +136,8 @@ impl DiskCalls {
 
     pub fn start(&mut self, slot: usize, call: HostCall, chain: Rc<Chain>, now: Duration) {
         self.now = now;
-        if now < self.board.slow_disk_until.time() {
-            let delay = self.board.slow_disk_delay.time().mul_f64(0.5 + fastrand::f64() / 2.0);
+        if now < self.shared.slow_disk_until.time() {
+            let delay = self.shared.slow_disk_delay.time().mul_f64(0.5 + fastrand::f64() / 2.0);
             self.parked.insert((now + delay, slot), (call, chain));
         } else {
             self.launch(slot, call, chain);
@@ -184,7 +184,7 @@ impl DiskCalls {
     fn hold_displaced(&mut self, slot: usize, call: HostCall, chain: Rc<Chain>) {
         if !self.state.displaced.is_set() {
             // This wakes the supervisor, which can follow the path.
-            self.board.announce();
+            self.shared.announce();
         }
         self.hold(slot, call, chain);
     }
@@ -227,7 +227,7 @@ impl DiskCalls {
         let (copy, asked) = (&self.state.copy, self.state.copy.asked.get());
         if copy.frozen.get() != asked && !self.uring.is_changing_disk() {
             copy.frozen.set(asked);
-            self.board.announce();
+            self.shared.announce();
         }
         while let Some(entry) = self.parked.first_entry().filter(|entry| entry.key().0 <= now) {
             let ((_, slot), (call, chain)) = entry.remove_entry();
@@ -236,10 +236,10 @@ impl DiskCalls {
         if !self.uring.has_unsubmitted() {
             return false;
         }
-        self.board.in_host_call.set(true);
+        self.shared.in_host_call.set(true);
         self.uring.submit();
-        self.board.in_host_call.set(false);
-        self.board.pass(Failpoint::CallsSubmitted);
+        self.shared.in_host_call.set(false);
+        self.shared.pass(Failpoint::CallsSubmitted);
         true
     }
 
@@ -260,11 +260,12 @@ impl DiskCalls {
             }
             (DiskOp::Flush, result) => {
                 // The kernel has dropped what it could not write, so no later flush can vouch for it.
-                if result.is_err() && !self.board.flush_failed.is_set() {
-                    self.board.flush_failed.set(true);
-                    self.board.announce();
+                if result.is_err() && !self.shared.flush_failed.is_set() {
+                    self.shared.flush_failed.set(true);
+                    self.shared.announce();
                 }
-                let result = if self.board.flush_failed.is_set() { Err(Errno::IO) } else { Ok(()) };
+                let result =
+                    if self.shared.flush_failed.is_set() { Err(Errno::IO) } else { Ok(()) };
                 std::mem::take(&mut self.flushing)
                     .into_iter()
                     .for_each(|slot| self.finish(slot, result));
@@ -303,7 +304,7 @@ impl DiskCalls {
         let result = result.map_err(|errno| match errno {
             Errno::OPNOTSUPP => HostError::Unsupported,
             _ => {
-                self.board.host_errors.add(1);
+                self.shared.host_errors.add(1);
                 HostError::Failed
             }
         });
@@ -312,9 +313,9 @@ impl DiskCalls {
 
     /// The last flush, as the backend stops.
     pub fn flush_now(&mut self) {
-        self.board.in_host_call.set(true);
+        self.shared.in_host_call.set(true);
         if !self.read_only && self.uring.handle.file.sync_data().is_err() {
-            self.board.flush_failed.set(true);
+            self.shared.flush_failed.set(true);
         }
     }
 }

@@ -12,7 +12,7 @@ use rustix::fs::{SeekFrom, seek};
 use super::state::DiskState;
 use super::{DiskImage, HostCall, SharedDisk};
 use crate::shared::config::{DiskConfig, OnFull};
-use crate::shared::state::SharedBoard;
+use crate::shared::state::SharedState;
 
 /// A busy disk's name is read this often, which is too seldom to cost anything.
 const NAME_RECHECK: Duration = Duration::from_millis(1);
@@ -97,17 +97,21 @@ pub struct EngineGate {
     gate: Gate,
     image: DiskImage,
     state: SharedDisk,
-    board: Rc<SharedBoard>,
+    shared: Rc<SharedState>,
     pub holds_when_full: bool,
 }
 
 impl EngineGate {
-    pub fn new(image: &DiskImage, config: &DiskConfig, board: Rc<SharedBoard>) -> io::Result<Self> {
+    pub fn new(
+        image: &DiskImage,
+        config: &DiskConfig,
+        shared: Rc<SharedState>,
+    ) -> io::Result<Self> {
         Ok(Self {
             gate: Gate::new(image, config),
             state: image.state()?,
             image: image.clone(),
-            board,
+            shared,
             holds_when_full: config.on_full == OnFull::Hold,
         })
     }
@@ -120,7 +124,7 @@ impl EngineGate {
     pub fn obstacle(&mut self, call: HostCall, now: Duration) -> Option<Obstacle> {
         if !self.gate.is_in_place(&self.image, &self.state, now) {
             if !self.state.displaced.is_set() {
-                self.board.announce();
+                self.shared.announce();
             }
             return Some(Obstacle::Displaced);
         }

@@ -1,7 +1,7 @@
-//! How a surveyor keeps the tender from working on any request while an image grows.
+//! How an image job keeps the tender from working on any request while an image grows.
 //!
-//! The shared word has the time at which the hold began. Until the surveyor *pins* it, the tender
-//! may end it and go on as before. Once it is pinned the tables may be moving, and only a survey
+//! The shared word has the time at which the hold began. Until the image job *pins* it, the tender
+//! may end it and go on as before. Once it is pinned the tables may be moving, and only an image job
 //! can tell which are in force.
 
 use std::time::Duration;
@@ -14,7 +14,7 @@ use super::state::DiskState;
 
 /// How long new requests wait for those that are under way, before the growth gives way.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(400);
-/// After this long the tender serves again, whatever has become of the surveyor.
+/// After this long the tender serves again, whatever has become of the image job.
 const HOLD_TIMEOUT: Duration = Duration::from_millis(750);
 const RECHECK: Duration = Duration::from_micros(500);
 /// The lowest bit of the time.
@@ -46,10 +46,10 @@ impl Held {
         state.held.set(self.0 & !PINNED);
     }
 
-    /// Ends a hold that is not pinned, unless the surveyor has got further meanwhile.
+    /// Ends a hold that is not pinned, unless the image job has got further meanwhile.
     pub fn cancel(self, state: &DiskState) {
         if self.is_in_force(state) {
-            // The surveyor may have died between publishing a new size and saying so.
+            // The image job may have died between publishing a new size and saying so.
             state.epoch.add(1);
         }
         state.hold.replace_if(self.0 & !PINNED, 0);
@@ -63,7 +63,7 @@ pub struct Hold<'a> {
 }
 
 impl Hold<'_> {
-    /// Whether an earlier surveyor has left the requests held after it may have changed the image.
+    /// Whether an earlier image job has left the requests held after it may have changed the image.
     pub fn inherit(&self) -> bool {
         if let Some(held) = Held::of(self.state).filter(|held| !held.is_pinned()) {
             held.cancel(self.state);

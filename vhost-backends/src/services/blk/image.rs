@@ -87,7 +87,7 @@ pub struct DiskImage {
     state: Fd,
     /// Each mapping of the state then locks the keys in memory.
     pub has_keys: bool,
-    /// Keeps them locked from the end of the first survey until other processes have mapped them.
+    /// Keeps them locked from the end of the first image job until other processes have mapped them.
     #[serde(skip)]
     first_mapping: Option<Arc<SharedDisk>>,
     /// Of the file, when it was opened.
@@ -124,7 +124,7 @@ impl DiskImage {
         let block_bytes = config.block_bytes.unwrap_or(native);
         let state = SharedDisk::create("bulkhead-disk")?;
         state.set_limits(config.limits);
-        // Any other's size is for a survey to find.
+        // Any other's size is for an image job to find.
         if config.format() == Format::Raw {
             let wanted = config.bytes.unwrap_or(bytes);
             check_size(wanted, block_bytes)?;
@@ -238,8 +238,8 @@ impl DiskImage {
         check_size(bytes, self.block_bytes)
     }
 
-    /// A survey holds this lock, so that one whose supervisor has died cannot overlap the next.
-    pub fn await_surveys(&self) -> io::Result<()> {
+    /// An image job holds this lock, so that one whose supervisor has died cannot overlap the next.
+    pub fn await_image_jobs(&self) -> io::Result<()> {
         bulkhead_host::lock::process::acquire(&self.state, 0)
     }
 

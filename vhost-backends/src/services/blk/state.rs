@@ -21,7 +21,7 @@ pub type SharedDisk = Shared<DiskState>;
 pub struct DiskState {
     /// As a tenant sees it.
     pub bytes: Word,
-    /// The most that it has had or been asked to grow to, which a survey that failed may have done.
+    /// The most that it has had or been asked to grow to, which an image job that failed may have done.
     pub most_bytes: Word,
     /// How far into the image the component may reach.
     pub reach: Word,

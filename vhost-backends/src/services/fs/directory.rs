@@ -6,7 +6,7 @@ use std::mem::offset_of;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use bulkhead_host::fdstore::Lines;
+use bulkhead_host::fdstore::FdStoreSockets;
 use bulkhead_host::ipc::Fd;
 use rustix::fs::{Mode, OFlags, open, openat};
 use rustix::process::{Resource, getrlimit};
@@ -16,14 +16,14 @@ use zerocopy::IntoBytes;
 use super::headroom::Filesystem;
 use super::journal::{MAX_HANDLES, SharedJournal};
 use super::quota::Quotas;
-use super::state::SharedState;
+use super::state::SharedFsState;
 use crate::shared::config::{MAX_TAG_BYTES, QuotaConfig, ShareConfig};
 use crate::vhost_user::{Chain, Device, Direction, MAX_QUEUES};
 
 const MIN_DESCRIPTORS: u32 = 256;
-/// Where one process may not have so many descriptors, a share has several shelves.
+/// Where one process may not have so many descriptors, a share has several fd stores.
 const WANTED_HANDLES: u32 = 1 << 17;
-const MAX_SHELVES: u32 = 8;
+const MAX_SHARDS: u32 = 8;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ShareError {
@@ -46,7 +46,7 @@ pub struct SharedDirectory {
     /// The file of quotas, and the share's id in it.
     pub quota: Option<(Fd, u64)>,
     pub headroom: Option<Filesystem>,
-    pub shelves: Lines,
+    pub fd_store: FdStoreSockets,
     /// What each process may have.
     pub descriptors: u32,
     /// What the tenants may have together.
@@ -54,7 +54,7 @@ pub struct SharedDirectory {
 }
 
 impl SharedDirectory {
-    /// Returns the far ends of the lines to its shelves too, which are for their clerks.
+    /// Returns the far ends of the lines to its fd stores too, which are for their store processes.
     pub fn open(config: &ShareConfig) -> Result<(Self, Vec<[Fd; 2]>), ShareError> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let root: Fd =
@@ -64,13 +64,15 @@ impl SharedDirectory {
         if descriptors < MIN_DESCRIPTORS {
             return Err(ShareError::TooFewDescriptors);
         }
-        let (shelves, far_ends) =
-            Lines::create(WANTED_HANDLES.div_ceil(descriptors).min(MAX_SHELVES), descriptors)?;
+        let (fd_store, far_ends) = FdStoreSockets::create(
+            WANTED_HANDLES.div_ceil(descriptors).min(MAX_SHARDS),
+            descriptors,
+        )?;
         let journal = SharedJournal::create("bulkhead-journal")?;
         journal.seed.set(fastrand::u64(..));
         let max_open_files =
             config.max_open_files.map_or(descriptors, |asked| asked.min(descriptors));
-        let state = SharedState::create("bulkhead-share")?;
+        let state = SharedFsState::create("bulkhead-share")?;
         let open_quota = |quota: &QuotaConfig| {
             let file = File::options().read(true).write(true).open(&quota.file)?;
             state.held.set(Quotas::read(&file)?.held(quota.id).unwrap_or(0));
@@ -84,15 +86,15 @@ impl SharedDirectory {
             state: state.file().clone(),
             quota: config.quota.as_ref().map(open_quota).transpose().map_err(ShareError::Quota)?,
             headroom: config.headroom.as_deref().map(Filesystem::of).transpose()?,
-            shelves,
+            fd_store,
             descriptors,
             max_open_files,
         };
         Ok((directory, far_ends))
     }
 
-    pub fn state(&self) -> io::Result<SharedState> {
-        SharedState::open(self.state.clone())
+    pub fn state(&self) -> io::Result<SharedFsState> {
+        SharedFsState::open(self.state.clone())
     }
 
     /// Starts the supervisor's thread that says whether the directory is still at this path.

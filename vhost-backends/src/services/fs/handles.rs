@@ -1,4 +1,4 @@
-//! The files that the tender holds for its tenants: an entry in the journal, and a place on the shelves.
+//! The files that the tender holds for its tenants: an entry in the journal, and a place on the fd stores.
 //!
 //! A successor reads neither until it needs to. What it keeps in its own memory, such as which
 //! places are free, it learns from a sweep that goes on between requests.
@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bulkhead_abi::fs::Handle;
-use bulkhead_host::fdstore::Shelves;
+use bulkhead_host::fdstore::FdStore;
 use bulkhead_host::ipc::Fd;
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
@@ -55,7 +55,7 @@ pub struct Litter {
 
 pub struct Handles {
     journal: Arc<SharedJournal>,
-    shelves: Arc<Shelves>,
+    fd_store: Arc<FdStore>,
     root: (Fd, Identity),
     capacity: u32,
     max_open: usize,
@@ -93,14 +93,14 @@ impl Handles {
     pub fn new(
         directory: &SharedDirectory,
         journal: Arc<SharedJournal>,
-        shelves: Arc<Shelves>,
+        fd_store: Arc<FdStore>,
         holdings: Option<Holdings>,
     ) -> Result<Self, Errno> {
         Ok(Self {
             journal,
-            shelves,
+            fd_store,
             root: (directory.root.clone(), identify(&directory.root)?),
-            capacity: directory.shelves.places(),
+            capacity: directory.fd_store.places(),
             max_open: directory.max_open_files as usize,
             cache: vec![None; MAX_CACHED.min(directory.descriptors / 4) as usize],
             unswept: 0..0,
@@ -158,7 +158,7 @@ impl Handles {
         match &self.cache[place_of(handle) as usize % self.cache.len()] {
             Some((cached, file)) if *cached == handle => Ok(file.clone()),
             _ => {
-                let file = self.shelves.get(place_of(handle)).ok().flatten().ok_or(Errno::IO)?;
+                let file = self.fd_store.get(place_of(handle)).ok().flatten().ok_or(Errno::IO)?;
                 self.remember(handle, file.clone());
                 Ok(file)
             }
@@ -248,7 +248,7 @@ impl Handles {
             && found.status.links > 1
             && found.status.mode & libc::S_IFMT != libc::S_IFDIR
         {
-            let _ = self.shelves.put(place_of(handle), &found.file);
+            let _ = self.fd_store.put(place_of(handle), &found.file);
         }
         self.remember(handle, found.file);
         Ok(handle)
@@ -287,7 +287,7 @@ impl Handles {
         let (entry, handle) =
             (self.at(place), self.journal.next_serial() * MAX_HANDLES as u64 + u64::from(place));
         entry.kind.set(Kind::Doomed as u8);
-        if file.is_some_and(|(file, _)| self.shelves.put(place, file).is_err()) {
+        if file.is_some_and(|(file, _)| self.fd_store.put(place, file).is_err()) {
             self.doom(place);
             return Err(Errno::IO);
         }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::handles::Held;
 use super::perform::{identify, open_file};
-use super::state::SharedState;
+use super::state::SharedFsState;
 
 const MIN_PIECE_BYTES: u64 = 1 << 20;
 /// Other backends take from the same spare bytes, so one call takes only this part of them.
@@ -54,13 +54,13 @@ pub struct Claim {
 
 pub struct Headroom {
     filesystem: Filesystem,
-    state: Arc<SharedState>,
+    state: Arc<SharedFsState>,
     /// What the calls under way may still take, which no measurement shows.
     unfinished: Mutex<Claim>,
 }
 
 impl Headroom {
-    pub fn new(filesystem: Filesystem, state: Arc<SharedState>) -> Self {
+    pub fn new(filesystem: Filesystem, state: Arc<SharedFsState>) -> Self {
         Self { filesystem, state, unfinished: Mutex::default() }
     }
 

@@ -163,7 +163,7 @@ impl Share {
             }
             note.conclude(&outcome);
         }
-        self.board.pass(Failpoint::CallNoted);
+        self.shared.pass(Failpoint::CallNoted);
         self.reports.push_back((slot, Report::Finished(outcome)));
         call.interrupters
             .into_iter()

@@ -20,8 +20,8 @@ use rustix::io::{Errno, Result};
 
 use super::perform::{Identity, MAX_XATTR_BYTES, identify, path_of};
 use super::quota::Quotas;
-use super::state::SharedState;
-use crate::shared::state::SharedBoard;
+use super::state::SharedFsState;
+use crate::shared::state::SharedState;
 
 /// The least that a file counts, so that a limit of bytes limits inodes too.
 pub const FILE_BYTES: u64 = 4096;
@@ -50,8 +50,8 @@ struct Tally {
 }
 
 pub struct Meter {
-    state: Arc<SharedState>,
-    board: Arc<SharedBoard>,
+    state: Arc<SharedFsState>,
+    shared: Arc<SharedState>,
     quotas: Fd,
     id: u64,
     root: Identity,
@@ -71,13 +71,13 @@ impl Meter {
     pub fn new(
         root: &Fd,
         (quotas, id): (Fd, u64),
-        state: Arc<SharedState>,
-        board: Arc<SharedBoard>,
+        state: Arc<SharedFsState>,
+        shared: Arc<SharedState>,
     ) -> Result<Self> {
         let filesystem = fstatfs(root)?.f_type;
         Ok(Self {
             state,
-            board,
+            shared,
             quotas,
             id,
             root: identify(root)?,
@@ -184,7 +184,7 @@ impl Meter {
         let _ = self.publish();
         if held.abs_diff(tally.announced) >= NEWS_BYTES {
             tally.announced = held;
-            self.board.announce();
+            self.shared.announce();
         }
     }
 
@@ -231,7 +231,7 @@ impl Meter {
         self.has_drifted.store(false, SeqCst);
         if !self.state.is_counted.is_set() {
             self.state.is_counted.set(true);
-            self.board.announce();
+            self.shared.announce();
         }
         true
     }

@@ -31,7 +31,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use bulkhead_abi::fs::{Handle, decode};
-use bulkhead_host::fdstore::Shelves;
+use bulkhead_host::fdstore::FdStore;
 use bulkhead_recovery::Failpoint;
 
 use self::calls::Call;
@@ -48,11 +48,11 @@ use self::perform::{Performer, Task};
 pub use self::quota::{Quotas, ShareQuota};
 use self::recount::Schedule;
 pub use self::rules::check;
-use self::state::SharedState;
+use self::state::SharedFsState;
 use self::turns::Turns;
 use self::workers::Workers;
 use crate::shared::config::ShareConfig;
-use crate::shared::state::SharedBoard;
+use crate::shared::state::SharedState;
 use crate::tender::requests::InFlight;
 use crate::vhost_user::Chain;
 
@@ -92,9 +92,9 @@ struct Flight {
 
 pub struct Share {
     allows_privilege: bool,
-    board: Arc<SharedBoard>,
+    shared: Arc<SharedState>,
     journal: Arc<SharedJournal>,
-    state: Arc<SharedState>,
+    state: Arc<SharedFsState>,
     schedule: Schedule,
     handles: Handles,
     notes: Notes,
@@ -117,9 +117,9 @@ impl Share {
     pub fn new(
         directory: &SharedDirectory,
         config: &ShareConfig,
-        board: SharedBoard,
+        shared: SharedState,
     ) -> io::Result<Self> {
-        let (board, shelves) = (Arc::new(board), Arc::new(Shelves::new(&directory.shelves)));
+        let (shared, fd_store) = (Arc::new(shared), Arc::new(FdStore::new(&directory.fd_store)));
         let journal = Arc::new(SharedJournal::open(directory.journal.clone())?);
         // Growing the table later, with threads about, would stop them all for a grace period.
         drop(rustix::io::fcntl_dupfd_cloexec(
@@ -128,7 +128,7 @@ impl Share {
         )?);
         let state = Arc::new(directory.state()?);
         let meter =
-            |quota| Meter::new(&directory.root, quota, Arc::clone(&state), Arc::clone(&board));
+            |quota| Meter::new(&directory.root, quota, Arc::clone(&state), Arc::clone(&shared));
         let meter = directory.quota.clone().map(meter).transpose()?.map(Arc::new);
         let headroom = |filesystem| Arc::new(Headroom::new(filesystem, Arc::clone(&state)));
         let performer = Performer {
@@ -138,10 +138,10 @@ impl Share {
             open_root: directory.open_root.clone(),
             meter: meter.clone(),
             headroom: directory.headroom.map(headroom),
-            enclosure: config.enclosure(),
+            sandbox: config.sandbox(),
             allows_privilege: config.allows_privilege,
-            shelves: Arc::clone(&shelves),
-            board: Arc::clone(&board),
+            fd_store: Arc::clone(&fd_store),
+            shared: Arc::clone(&shared),
             guise: None,
         };
         Ok(Self {
@@ -149,12 +149,12 @@ impl Share {
             handles: Handles::new(
                 directory,
                 Arc::clone(&journal),
-                shelves,
+                fd_store,
                 meter.map(Holdings::new),
             )?,
             notes: Notes::new(Arc::clone(&journal)),
             workers: Workers::new(performer, config.workers.unwrap_or(DEFAULT_WORKERS) as usize)?,
-            board,
+            shared,
             journal,
             state,
             schedule: Schedule::default(),
@@ -298,7 +298,7 @@ impl Share {
             .zip(&counts)
             .for_each(|(words, (&handle, &count))| store(words, [handle, count]));
         commit.len.set(counts.len() as u64);
-        self.board.pass(Failpoint::CountsCommitted);
+        self.shared.pass(Failpoint::CountsCommitted);
         self.apply_commit();
         // So that each is looked at once the request is over.
         counts.keys().for_each(|&handle| self.give(slot, Handle(handle)));
@@ -345,10 +345,10 @@ impl Share {
 
     pub fn show(&self) {
         if let Some([handles, open_files]) = self.handles.census().filter(|_| !self.is_inheriting) {
-            self.board.handles.set(handles);
-            self.board.open_files.set(open_files);
+            self.shared.handles.set(handles);
+            self.shared.open_files.set(open_files);
         }
-        self.board.lock_waits.set(self.turns.waits() as u64);
+        self.shared.lock_waits.set(self.turns.waits() as u64);
     }
 
     /// Whether nothing that was started can still land, and every outcome has been collected.

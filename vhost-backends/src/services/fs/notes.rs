@@ -11,7 +11,7 @@ use bulkhead_recovery::Failpoint;
 
 use super::handles::Handles;
 use super::journal::{NOTES, Note, RequestKey, SharedJournal, load, store};
-use crate::shared::state::Board;
+use crate::shared::state::BackendState;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::FromRepr)]
 #[repr(u8)]
@@ -56,10 +56,10 @@ impl NoteRef {
         self.keep(&[]);
     }
 
-    pub fn intend(&self, before: u64, board: &Board) {
+    pub fn intend(&self, before: u64, shared: &BackendState) {
         self.before.set(before);
         self.set_stage(Stage::Intended);
-        board.pass(Failpoint::CallIntended);
+        shared.pass(Failpoint::CallIntended);
     }
 
     pub fn keep(&self, handles: &[Handle]) {

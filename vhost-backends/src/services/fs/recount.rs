@@ -8,7 +8,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use bulkhead_host::fdstore::Shelves;
+use bulkhead_host::fdstore::FdStore;
 use bulkhead_host::ipc::Fd;
 use bulkhead_host::tree::{self, Entry, Visitor};
 use rustix::fs::{FileType, Statx};
@@ -39,7 +39,7 @@ pub struct Schedule {
 pub struct Count {
     changes: u64,
     root_change: u64,
-    /// The inodes with handles that have not been found yet, each with its place on the shelves.
+    /// The inodes with handles that have not been found yet, each with its place on the fd stores.
     unfound: HashMap<u64, u32>,
     /// What the files with names take. None if they could not be counted.
     named: Option<u64>,
@@ -47,7 +47,7 @@ pub struct Count {
 }
 
 impl Count {
-    pub fn perform(&mut self, root: &Fd, meter: &Meter, shelves: &Shelves) {
+    pub fn perform(&mut self, root: &Fd, meter: &Meter, fd_store: &FdStore) {
         let mut walk = Walk { meter, count: self, linked: HashSet::new(), bytes: 0 };
         let walked = tree::walk(root.as_fd(), c".", &mut walk);
         // An empty share holds nothing.
@@ -56,7 +56,7 @@ impl Count {
             return;
         }
         self.unfound.retain(|&inode, &mut place| {
-            let file = shelves.get(place).ok().flatten();
+            let file = fd_store.get(place).ok().flatten();
             let found = file.and_then(|file| meter.measure(&file).ok());
             let Some(found) = found.filter(|found| found.inode == inode) else { return true };
             self.unlinked.extend((found.links == 0).then_some((inode, found.bytes)));

@@ -7,11 +7,11 @@ use super::drain::Drain;
 use super::location::Location;
 use crate::shared::state::Word;
 
-pub type SharedState = Shared<ShareState>;
+pub type SharedFsState = Shared<FsState>;
 
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct ShareState {
+pub struct FsState {
     /// The bytes that the share holds, and those that the calls under way may add.
     pub held: Word,
     /// The share's files have been counted since the backend started.
@@ -24,4 +24,4 @@ pub struct ShareState {
 
 #[allow(unsafe_code)]
 // SAFETY: it is built from words and atomic integers alone.
-unsafe impl AllAtomic for ShareState {}
+unsafe impl AllAtomic for FsState {}

@@ -12,7 +12,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use bulkhead_host::sched::affinity::{self, Seat};
+use bulkhead_host::sched::affinity::{self, CpuChoice};
 use bulkhead_host::{clock, locked};
 use rustix::event::{EventfdFlags, eventfd};
 
@@ -150,7 +150,7 @@ impl<W: Worker> Pool<W> {
     fn work(self: &Arc<Self>) {
         let mut worker = self.model.clone();
         while let Some(job) = self.next_job() {
-            affinity::follow(Seat::Common);
+            affinity::follow(CpuChoice::Common);
             let done = worker.work(job);
             let is_first_to_look = {
                 let mut staff = locked(&self.staff);

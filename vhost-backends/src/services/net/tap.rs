@@ -22,7 +22,7 @@ use bulkhead_recovery::slots::{self, Filled, Medium, Slots};
 use vm_memory::{Bytes, ReadVolatile, VolatileMemoryError, VolatileSlice};
 
 use super::{Delivery, Frame};
-use crate::shared::state::Seat;
+use crate::shared::state::PortStateRef;
 use crate::vhost_user::poller::{Poller, Source, Watch};
 use crate::vhost_user::{Chain, Direction, PortError, Span, Taken, TenantMemory};
 
@@ -46,7 +46,7 @@ pub struct Tap {
 struct Device {
     watch: Watch,
     memory: Rc<TenantMemory>,
-    seat: Seat,
+    state: PortStateRef,
     has_news: Cell<bool>,
 }
 
@@ -58,18 +58,18 @@ impl Tap {
     pub fn adopt(
         tap: &Fd,
         memory: Fd,
-        seat: Seat,
+        state: PortStateRef,
         poller: &Poller,
         last_read: &mut LastRead,
         writer: Rc<Writer>,
     ) -> Result<Self, PortError> {
         let device = Device {
-            watch: poller.watch(tap, Source::Port(seat.number))?,
+            watch: poller.watch(tap, Source::Port(state.number))?,
             memory: Rc::new(TenantMemory::of_file(memory, FILE_BYTES.into())?),
-            seat,
+            state,
             has_news: Cell::new(true),
         };
-        device.seat.connected.set(true);
+        device.state.connected.set(true);
         let slots = Slots::resume(&device, || last_read.len_of(tap).unwrap_or(0));
         Ok(Self { device, slots, writer })
     }
@@ -118,11 +118,11 @@ impl Tap {
     }
 
     pub fn receive(&self, frame: &Frame, step: Step) -> Delivery {
-        let Device { watch, seat, .. } = &self.device;
+        let Device { watch, state, .. } = &self.device;
         let mut header = frame.header;
         let parts = [header.as_mut_slice().into()].into_iter().chain(frame.parts.iter().copied());
-        seat.announce(Attempt::ToTap(step));
-        let written = self.writer.write(watch.fd(), parts, &seat.board.forwarding.receipt);
+        state.announce(Attempt::ToTap(step));
+        let written = self.writer.write(watch.fd(), parts, &state.shared.forwarding.receipt);
         match written.map_err(|error| error.raw_os_error()) {
             Ok(()) => Delivery::Done,
             Err(Some(libc::EIO | libc::EBADFD)) => Delivery::Down,
@@ -176,8 +176,8 @@ impl Medium for Device {
             Err(_) => None,
         };
         if errno == Some(libc::EBADFD) {
-            self.seat.connected.set(false);
-            self.seat.report_error(&PortError::TapDeleted);
+            self.state.connected.set(false);
+            self.state.report_error(&PortError::TapDeleted);
         }
         // After any other error there may be more frames.
         self.has_news.set(!matches!(errno, None | Some(libc::EAGAIN | libc::EBADFD)));
@@ -185,6 +185,6 @@ impl Medium for Device {
     }
 
     fn reached(&self, failpoint: Failpoint) {
-        self.seat.board.pass(failpoint);
+        self.state.shared.pass(failpoint);
     }
 }

@@ -93,12 +93,12 @@ impl Client {
     }
 
     /// Waits until the backend has ended, and returns its failure, if any.
-    pub fn stop(&self, force: bool, patience: Duration) -> Result<Option<String>, ControlError> {
+    pub fn stop(&self, force: bool, timeout: Duration) -> Result<Option<String>, ControlError> {
         let (_, mut connection) = self.open(&Request::Stop { force })?;
         let mut failure = String::new();
         connection
             .get_ref()
-            .set_read_timeout(Some(patience))
+            .set_read_timeout(Some(timeout))
             .and_then(|()| connection.read_to_string(&mut failure))
             .map_err(|_| ControlError::StillDraining)?;
         Ok(Some(failure).filter(|failure| !failure.is_empty()))

@@ -4,7 +4,7 @@ use bulkhead_host::tap::WriteReceipt;
 use bulkhead_recovery::forwarding::{self, Medium};
 use zerocopy::FromBytes;
 
-use super::{Board, Word};
+use super::{BackendState, Word};
 
 /// It has cache lines of its own, since it is written for every frame.
 #[derive(FromBytes)]
@@ -15,7 +15,7 @@ pub struct Forwarding {
     attempt: Word,
 }
 
-impl Board {
+impl BackendState {
     #[inline]
     fn forwarding_word(&self, word: forwarding::Word) -> Option<&Word> {
         match word {
@@ -28,7 +28,7 @@ impl Board {
     }
 }
 
-impl Medium for Board {
+impl Medium for BackendState {
     #[inline]
     fn load(&self, word: forwarding::Word) -> u64 {
         self.forwarding_word(word).map_or(0, Word::get)

@@ -1,4 +1,4 @@
-//! The counts and histograms of the board. A tender adds to them, and whoever reads them costs it nothing.
+//! The counts and histograms of the shared state. A tender adds to them, and whoever reads them costs it nothing.
 
 use std::time::Duration;
 

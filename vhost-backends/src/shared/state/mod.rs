@@ -21,13 +21,13 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use self::forwarding::Forwarding;
 use self::measures::RecoveryMeasures;
-pub use self::port::{PortBoard, Seat};
+pub use self::port::{PortState, PortStateRef};
 use crate::shared::control::State;
 
 pub const KEPT_RECORDS: u64 = 32;
 pub const LISTED_REQUESTS: usize = 16;
 
-pub type SharedBoard = Shared<Board>;
+pub type SharedState = Shared<BackendState>;
 
 /// A number with one writer at a time.
 #[derive(FromBytes)]
@@ -163,7 +163,7 @@ impl History<{ size_of::<Text>() / 8 }, 2> {
 
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct Board {
+pub struct BackendState {
     // Written by the tender.
     /// When its loop last turned.
     pub beat: Word,
@@ -175,7 +175,7 @@ pub struct Board {
     pub on_previous_image: Word,
     pub component_pid: Word,
     pub heap_used: Word,
-    pub roster_followed: Word,
+    pub port_table_followed: Word,
     pub in_flight: Word,
     /// When the oldest request in flight was taken.
     pub oldest_taken: Word,
@@ -222,21 +222,21 @@ pub struct Board {
     pub slow_disk_until: Word,
     pub failpoint: Word,
     pub failpoint_skips: Word,
-    pub roster_posted: Word,
+    pub port_table_posted: Word,
     /// The last attempt to start a domain failed.
     pub lacks_domain: Word,
 
     // Written by the tender.
     pub forwarding: Forwarding,
     /// By number.
-    pub ports: [PortBoard; MAX_PORTS],
+    pub ports: [PortState; MAX_PORTS],
 }
 
 #[allow(unsafe_code)]
 // SAFETY: words, receipts, histograms and histories hold only atomic integers.
-unsafe impl AllAtomic for Board {}
+unsafe impl AllAtomic for BackendState {}
 
-impl Board {
+impl BackendState {
     pub fn state(&self) -> State {
         State::from_repr(self.state.get() as u8).unwrap_or(State::Starting)
     }
@@ -282,8 +282,8 @@ impl Board {
     }
 
     /// Whether the condition came true in time. It is tried again after each announcement.
-    pub fn await_that(&self, patience: Duration, mut condition: impl FnMut() -> bool) -> bool {
-        let deadline = clock::now() + patience;
+    pub fn await_that(&self, timeout: Duration, mut condition: impl FnMut() -> bool) -> bool {
+        let deadline = clock::now() + timeout;
         loop {
             let seen = self.changes.load(Acquire);
             if condition() {

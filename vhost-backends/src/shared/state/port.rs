@@ -1,4 +1,4 @@
-//! Each port's part of the board.
+//! Each port's part of the shared state.
 
 use std::ops::Deref;
 use std::rc::Rc;
@@ -11,7 +11,7 @@ use strum::VariantArray;
 use zerocopy::FromBytes;
 
 use super::measures::PortMeasures;
-use super::{SharedBoard, Text, Word};
+use super::{SharedState, Text, Word};
 use crate::services::net::Delivery;
 use crate::vhost_user::MAX_QUEUES;
 
@@ -24,7 +24,7 @@ pub struct Traffic {
 
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct PortBoard {
+pub struct PortState {
     /// The port that the rest is about.
     pub id: Word,
     pub connected: Word,
@@ -56,7 +56,7 @@ impl Traffic {
     }
 }
 
-impl PortBoard {
+impl PortState {
     /// Clears what an earlier port of the same number has left.
     pub fn claim(&self, id: u64) {
         if self.id.get() != id {
@@ -100,35 +100,35 @@ impl PortBoard {
 
 /// A tender's handle on one port's part.
 #[derive(Clone)]
-pub struct Seat {
-    pub board: Rc<SharedBoard>,
+pub struct PortStateRef {
+    pub shared: Rc<SharedState>,
     pub number: u16,
 }
 
-impl Deref for Seat {
-    type Target = PortBoard;
+impl Deref for PortStateRef {
+    type Target = PortState;
 
-    fn deref(&self) -> &PortBoard {
-        &self.board.ports[usize::from(self.number)]
+    fn deref(&self) -> &PortState {
+        &self.shared.ports[usize::from(self.number)]
     }
 }
 
-impl Seat {
+impl PortStateRef {
     /// Records a delivery to this port, right before it takes effect.
     #[inline]
     pub fn announce(&self, attempt: Attempt) {
-        forwarding::announce(&**self.board, attempt);
+        forwarding::announce(&**self.shared, attempt);
     }
 
     pub fn report_error(&self, error: &(dyn std::error::Error + 'static)) {
-        self.board.port_in_error.set(self.id.get());
-        self.board.port_errors.push(&Text::new(&bulkhead_host::describe(error)));
-        self.board.announce();
+        self.shared.port_in_error.set(self.id.get());
+        self.shared.port_errors.push(&Text::new(&bulkhead_host::describe(error)));
+        self.shared.announce();
     }
 
     /// A request that could not even be read.
     pub fn reject(&self, defect: &(dyn std::error::Error + 'static)) {
-        self.board.rejected.add(1);
+        self.shared.rejected.add(1);
         self.discarded(Discard::Malformed).add(1);
         self.report_error(defect);
     }

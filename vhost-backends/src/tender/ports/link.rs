@@ -9,24 +9,24 @@ use bulkhead_recovery::forwarding::{self, Attempt, Step};
 use super::pace::Pace;
 use crate::services::net::{self, Backlog, Delivery, Frame, Tap};
 use crate::shared::port_table::Entry;
-use crate::shared::state::Seat;
-use crate::vhost_user::{Drain, Port, PortError, Taken};
+use crate::shared::state::PortStateRef;
+use crate::vhost_user::{Drain, PortError, SocketPort, Taken};
 
 /// So that one port's backlog does not keep the others waiting.
 const CATCH_UP_BATCH: usize = 64;
 const MAX_WAIT: Duration = Duration::from_secs(10);
 
 pub enum Endpoint {
-    Socket(Box<Port>, Option<Backlog>),
+    Socket(Box<SocketPort>, Option<Backlog>),
     Tap(Tap),
 }
 
 pub struct Link {
     pub id: u64,
-    pub seat: Seat,
+    pub state: PortStateRef,
     pub settings: [u64; 8],
     pub(super) endpoint: Endpoint,
-    /// It is off the roster, and goes with its last request.
+    /// It is off the port table, and goes with its last request.
     pub is_leaving: bool,
     pub in_flight: usize,
     pub pace: Pace,
@@ -35,10 +35,10 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(entry: &Entry, seat: Seat, endpoint: Endpoint, is_on_switch: bool) -> Self {
+    pub fn new(entry: &Entry, state: PortStateRef, endpoint: Endpoint, is_on_switch: bool) -> Self {
         Self {
             id: entry.id,
-            seat,
+            state,
             settings: entry.settings,
             endpoint,
             is_leaving: false,
@@ -48,7 +48,7 @@ impl Link {
         }
     }
 
-    pub fn port(&mut self) -> Option<&mut Port> {
+    pub fn port(&mut self) -> Option<&mut SocketPort> {
         match &mut self.endpoint {
             Endpoint::Socket(port, _) => Some(port),
             Endpoint::Tap(_) => None,
@@ -61,8 +61,8 @@ impl Link {
 
     /// Tells one frontend from every other of the backend's. Zero while it has none.
     pub fn connection(&self) -> u64 {
-        if self.seat.connected.is_set() {
-            self.id << 32 | self.seat.accepted.get() & u64::from(u32::MAX)
+        if self.state.connected.is_set() {
+            self.id << 32 | self.state.accepted.get() & u64::from(u32::MAX)
         } else {
             0
         }
@@ -70,7 +70,7 @@ impl Link {
 
     pub fn leave(&mut self) -> Result<(), PortError> {
         let was_leaving = std::mem::replace(&mut self.is_leaving, true);
-        self.port().filter(|_| !was_leaving).map_or(Ok(()), Port::hang_up)
+        self.port().filter(|_| !was_leaving).map_or(Ok(()), SocketPort::hang_up)
     }
 
     pub fn hear_news(&mut self) {
@@ -80,10 +80,10 @@ impl Link {
         }
     }
 
-    /// See [`Port::converse`].
-    pub fn converse(&mut self) -> Result<bool, PortError> {
+    /// See [`SocketPort::handle_messages`].
+    pub fn handle_messages(&mut self) -> Result<bool, PortError> {
         let is_staying = !self.is_leaving;
-        self.port().filter(|_| is_staying).map_or(Ok(false), Port::converse)
+        self.port().filter(|_| is_staying).map_or(Ok(false), SocketPort::handle_messages)
     }
 
     pub fn drain(&self) -> Option<Drain> {
@@ -115,7 +115,7 @@ impl Link {
         if is_paused { 0 } else { quota.min(self.pace.depth).saturating_sub(self.in_flight) }
     }
 
-    /// See [`Port::pop`].
+    /// See [`SocketPort::pop`].
     pub fn pop(&mut self, limit: usize, new: usize, mut accept: impl FnMut(Taken)) -> usize {
         let accept = |taken| {
             self.in_flight += 1;
@@ -128,7 +128,7 @@ impl Link {
         }
     }
 
-    /// See [`Port::release`].
+    /// See [`SocketPort::release`].
     pub fn release(&mut self, slot: usize, queue: u16, head: u16, written: Option<u32>) {
         self.in_flight -= 1;
         if self.order.pop_front_if(|first| *first == slot).is_none() {
@@ -158,23 +158,23 @@ impl Link {
 
     /// Whether it is receiving, and lacks one of these features.
     pub fn lacks(&mut self, needs: u64) -> bool {
-        needs & !self.features() != 0 && self.port().is_none_or(Port::is_receiving)
+        needs & !self.features() != 0 && self.port().is_none_or(SocketPort::is_receiving)
     }
 
     /// Never waits for the receiver.
     pub fn receive(&mut self, frame: &Frame, step: Step, now: Duration) {
-        let seat = &self.seat;
+        let state = &self.state;
         let delivery = match &mut self.endpoint {
             Endpoint::Tap(tap) => tap.receive(frame, step),
             Endpoint::Socket(_, None) => Delivery::Down,
             Endpoint::Socket(port, Some(backlog)) => {
-                let announce = |ring| seat.announce(Attempt::ToRing(step, ring));
+                let announce = |ring| state.announce(Attempt::ToRing(step, ring));
                 let delivery = match backlog.is_empty() {
                     true => port.receive(frame, now, announce),
                     false => Delivery::NoRoom,
                 };
                 if delivery == Delivery::NoRoom {
-                    seat.announce(Attempt::ToBacklog(step, backlog.bytes()));
+                    state.announce(Attempt::ToBacklog(step, backlog.bytes()));
                     if backlog.push(frame, now) {
                         return;
                     }
@@ -182,26 +182,26 @@ impl Link {
                 delivery
             }
         };
-        self.seat.count_delivery(delivery, frame.len());
+        self.state.count_delivery(delivery, frame.len());
     }
 
     /// Delivers from the backlog. Returns whether anything has left it.
     pub fn catch_up(&mut self, now: Duration) -> bool {
         let Endpoint::Socket(port, Some(backlog)) = &mut self.endpoint else { return false };
         for done in 0..CATCH_UP_BATCH {
-            let (receiver, backlog_bytes) = (self.seat.number, backlog.bytes());
+            let (receiver, backlog_bytes) = (self.state.number, backlog.bytes());
             let announce =
-                |ring| self.seat.announce(Attempt::FromBacklog { receiver, backlog_bytes, ring });
+                |ring| self.state.announce(Attempt::FromBacklog { receiver, backlog_bytes, ring });
             let attempt = backlog.front(now).map(|(frame, waited)| {
                 (port.receive(&frame, now, announce), frame.len(), waited > MAX_WAIT)
             });
             match attempt {
                 None | Some((Delivery::NoRoom, _, false)) => return done > 0,
                 Some((delivery, len, _)) => {
-                    self.seat.board.pass(Failpoint::BacklogDelivered);
+                    self.state.shared.pass(Failpoint::BacklogDelivered);
                     backlog.pop(len);
-                    forwarding::forget_attempt(&**self.seat.board);
-                    self.seat.count_delivery(delivery, len);
+                    forwarding::forget_attempt(&**self.state.shared);
+                    self.state.count_delivery(delivery, len);
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! A tender's ports, kept in line with the roster.
+//! A tender's ports, kept in line with the port table.
 
 mod forwarding;
 mod link;
@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bulkhead_abi::{MAX_IN_FLIGHT, MAX_PORTS, Window};
-use bulkhead_host::ipc::fd_slot::Notice;
+use bulkhead_host::ipc::fd_slot::FdSlotReader;
 use bulkhead_host::ipc::signaller::Signaller;
 use bulkhead_host::tap::{LastRead, Writer};
 use bulkhead_recovery::takeover::Fenced;
@@ -17,10 +17,10 @@ use bulkhead_recovery::takeover::Fenced;
 use self::link::Endpoint;
 pub use self::link::Link;
 use crate::services::net::{Backlog, Tap};
-use crate::shared::port_table::{Entry, PortKit, Roster};
-use crate::shared::state::{Seat, SharedBoard};
+use crate::shared::port_table::{Entry, PortHandles, PortTable};
+use crate::shared::state::{PortStateRef, SharedState};
 use crate::vhost_user::poller::Poller;
-use crate::vhost_user::{Device, Port, PortError};
+use crate::vhost_user::{Device, PortError, SocketPort};
 
 /// What the ports need of the kernel. It is made before the tender is confined.
 pub struct Tools {
@@ -56,10 +56,10 @@ impl Tools {
 pub struct Links {
     device: Rc<Device>,
     tools: Tools,
-    board: Rc<SharedBoard>,
+    shared: Rc<SharedState>,
     poller: Poller,
-    roster: Notice,
-    /// The version of the roster that is in force.
+    port_table: FdSlotReader,
+    /// The version of the port table that is in force.
     version: u64,
     fenced: Option<Fenced>,
     /// By number.
@@ -71,16 +71,16 @@ impl Links {
     pub fn new(
         device: Rc<Device>,
         tools: Tools,
-        roster: Notice,
-        board: Rc<SharedBoard>,
+        port_table: FdSlotReader,
+        shared: Rc<SharedState>,
         poller: Poller,
     ) -> Self {
         Self {
             device,
             tools,
-            board,
+            shared,
             poller,
-            roster,
+            port_table,
             version: 0,
             fenced: None,
             links: Vec::new(),
@@ -116,13 +116,13 @@ impl Links {
     }
 
     pub fn is_behind(&self) -> bool {
-        self.version < self.board.roster_posted.get()
+        self.version < self.shared.port_table_posted.get()
     }
 
-    /// Takes the next step towards the roster. Only the elected tender may.
-    pub fn follow_roster(&mut self) -> Result<(), PortError> {
+    /// Takes the next step towards the port table. Only the elected tender may.
+    pub fn follow_port_table(&mut self) -> Result<(), PortError> {
         // It cannot be read at the moment at which it is replaced.
-        let Ok(Roster { version, entries }) = self.roster.read() else { return Ok(()) };
+        let Ok(PortTable { version, entries }) = self.port_table.read() else { return Ok(()) };
         for place in &mut self.links {
             if let Some(link) = place
                 && entries.iter().all(|entry| entry.id != link.id)
@@ -148,24 +148,24 @@ impl Links {
     }
 
     /// Call it once the component can see the ports as they are.
-    pub fn acknowledge_roster(&self) {
-        if self.board.roster_followed.get() != self.version {
-            self.board.roster_followed.set(self.version);
-            self.board.announce();
+    pub fn acknowledge_port_table(&self) {
+        if self.shared.port_table_followed.get() != self.version {
+            self.shared.port_table_followed.set(self.version);
+            self.shared.announce();
         }
     }
 
     fn adopt(&mut self, entry: &Entry) -> Result<Link, PortError> {
-        let seat = Seat { board: Rc::clone(&self.board), number: entry.number };
-        seat.claim(entry.id);
-        let endpoint = match (entry.kit.read()?, &mut self.tools.for_taps) {
-            (PortKit::Socket { listener, conversation, identity, backlog }, _) => {
+        let state = PortStateRef { shared: Rc::clone(&self.shared), number: entry.number };
+        state.claim(entry.id);
+        let endpoint = match (entry.handles.read()?, &mut self.tools.for_taps) {
+            (PortHandles::Socket { listener, connection, identity, backlog }, _) => {
                 let device = Rc::new(Device { identity, ..Device::clone(&self.device) });
-                let mut port = Port::new(
+                let mut port = SocketPort::new(
                     device,
                     &listener,
-                    conversation,
-                    seat.clone(),
+                    connection,
+                    state.clone(),
                     self.poller.clone(),
                     Some(Rc::clone(&self.tools.signaller)),
                 )?;
@@ -173,15 +173,15 @@ impl Links {
                 self.fenced.map(|fenced| port.pass_fence(fenced)).transpose()?;
                 Endpoint::Socket(Box::new(port), backlog.map(Backlog::open).transpose()?)
             }
-            (PortKit::Tap { device, memory }, Some((last_read, writer))) => {
-                let (seat, writer) = (seat.clone(), Rc::clone(writer));
-                Endpoint::Tap(Tap::adopt(&device, memory, seat, &self.poller, last_read, writer)?)
+            (PortHandles::Tap { device, memory }, Some((last_read, writer))) => {
+                let (state, writer) = (state.clone(), Rc::clone(writer));
+                Endpoint::Tap(Tap::adopt(&device, memory, state, &self.poller, last_read, writer)?)
             }
-            (PortKit::Tap { .. }, None) => {
+            (PortHandles::Tap { .. }, None) => {
                 return Err(io::Error::other("only a switch has taps").into());
             }
         };
-        Ok(Link::new(entry, seat, endpoint, self.tools.is_for_switch()))
+        Ok(Link::new(entry, state, endpoint, self.tools.is_for_switch()))
     }
 
     /// Only its config space may differ.
@@ -196,7 +196,7 @@ impl Links {
         self.fenced = Some(fenced);
         self.iter().filter_map(Link::port).try_for_each(|port| port.pass_fence(fenced))?;
         if self.tools.is_for_switch() {
-            bulkhead_recovery::forwarding::resume(&**Rc::clone(&self.board), self);
+            bulkhead_recovery::forwarding::resume(&**Rc::clone(&self.shared), self);
         }
         Ok(())
     }
@@ -211,7 +211,10 @@ impl Links {
                 word.store(link.as_ref().map_or(0, |link| link.settings[index]), Relaxed);
             }
             for (index, word) in page.records.iter().enumerate() {
-                word.store(link.as_ref().map_or(0, |link| link.seat.journal[index].get()), Relaxed);
+                word.store(
+                    link.as_ref().map_or(0, |link| link.state.journal[index].get()),
+                    Relaxed,
+                );
             }
         }
         window.port_limit.store(self.limit().into(), Relaxed);

@@ -16,7 +16,7 @@ use crate::daemon::Daemon;
 use crate::daemon::reconcile::Unmet;
 
 /// A VMM has connected to its ports by this age, however busy the host is.
-const CONNECT_PATIENCE: Duration = Duration::from_secs(60);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 const RESTART: &str = "restart the machine";
 
 pub struct Devices<'a> {
@@ -139,7 +139,7 @@ impl Devices<'_> {
     fn has_had_to_reconnect(&self, socket: &str) -> bool {
         // Cloud Hypervisor leaves its ports for a moment whenever its guest reboots.
         let is_overdue = self.launch.vmm != Vmm::CloudHypervisor
-            && !self.runner.started.elapsed().is_ok_and(|age| age < CONNECT_PATIENCE);
+            && !self.runner.started.elapsed().is_ok_and(|age| age < CONNECT_TIMEOUT);
         is_overdue || self.is_newer_than_vmm(socket)
     }
 

@@ -293,7 +293,7 @@ pub fn reconcile(
     refusal: Option<&str>,
 ) -> Option<Result<(), Unmet>> {
     let failed = |error: io::Error| (FAILED, error.to_string());
-    // Until a tender has followed the roster, a tap that is off it may still be there.
+    // Until a tender has followed the port table, a tap that is off it may still be there.
     let is_settled = refusal.is_none();
     let Some(uplink) = uplink else {
         return is_settled

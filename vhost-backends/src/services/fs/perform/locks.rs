@@ -1,6 +1,6 @@
 //! Locks. They are the host's own, so its programs and other backends see them too.
 //!
-//! Each owner's are held by a description of its own, which outlives the tender on the shelves. No
+//! Each owner's are held by a description of its own, which outlives the tender on the fd stores. No
 //! call waits here: a wait would hold up a recovery for as long as the lock is held.
 
 use bulkhead_abi::fs::{Answer, Lock, LockKind, Manner};

@@ -20,9 +20,9 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
 use bulkhead_abi::fs::{Answer, FileCall, FileOp, Listed, Owner, Status};
-use bulkhead_host::fdstore::Shelves;
+use bulkhead_host::fdstore::FdStore;
 use bulkhead_host::ipc::Fd;
-use bulkhead_host::sandbox::filesystem::Enclosure;
+use bulkhead_host::sandbox::filesystem::FsSandbox;
 use bulkhead_recovery::Failpoint;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::{Errno, Result};
@@ -37,9 +37,9 @@ use super::meter::Meter;
 use super::notes::{NoteRef, Stage};
 use super::recount::Count;
 use super::rules;
-use super::state::SharedState;
+use super::state::SharedFsState;
 use super::workers::Worker;
-use crate::shared::state::SharedBoard;
+use crate::shared::state::SharedState;
 
 /// The device, the inode and the mount.
 pub type Identity = [u64; 3];
@@ -99,12 +99,12 @@ pub enum Landing {
 
 #[derive(Clone)]
 pub struct Performer {
-    pub enclosure: Enclosure,
+    pub sandbox: FsSandbox,
     pub allows_privilege: bool,
-    pub shelves: Arc<Shelves>,
-    pub board: Arc<SharedBoard>,
+    pub fd_store: Arc<FdStore>,
+    pub shared: Arc<SharedState>,
     pub journal: Arc<SharedJournal>,
-    pub state: Arc<SharedState>,
+    pub state: Arc<SharedFsState>,
     pub root: Fd,
     pub open_root: Option<Fd>,
     pub meter: Option<Arc<Meter>>,
@@ -122,20 +122,20 @@ impl Worker for Performer {
             Task::Call(slot, mut job) => {
                 match job.note {
                     Some(_) => self.state.drain.begin_call(),
-                    None => self.board.pass(Failpoint::CallIntended),
+                    None => self.shared.pass(Failpoint::CallIntended),
                 }
                 let found = self.admit(&mut job);
-                self.board.pass(Failpoint::CallMade);
+                self.shared.pass(Failpoint::CallMade);
                 Landing::Call(slot, job, found)
             }
             Task::Tidy(Litter { mut places, files }) => {
                 drop(files);
-                let _ = self.shelves.clear(&mut places);
+                let _ = self.fd_store.clear(&mut places);
                 Landing::Tidied(places)
             }
             Task::Count(mut count) => {
                 if let Some(meter) = &self.meter {
-                    count.perform(&self.root, meter, &self.shelves);
+                    count.perform(&self.root, meter, &self.fd_store);
                 }
                 Landing::Counted(count)
             }
@@ -146,7 +146,7 @@ impl Worker for Performer {
 impl Performer {
     fn act_as(&mut self, owner: Owner, keeps_set_ids: bool) -> Result<()> {
         if self.guise.take() != Some((owner, keeps_set_ids)) {
-            self.enclosure.impersonate(owner.uid, owner.gid, keeps_set_ids)?;
+            self.sandbox.impersonate(owner.uid, owner.gid, keeps_set_ids)?;
         }
         self.guise = Some((owner, keeps_set_ids));
         Ok(())
@@ -163,7 +163,7 @@ impl Performer {
             _ => rules::is_change(op) && location.seems_moved(&self.root),
         };
         if has_moved {
-            self.board.announce();
+            self.shared.announce();
             return Err(Errno::STALE);
         }
         if !rules::is_change(op) {
@@ -238,7 +238,7 @@ impl Performer {
     }
 
     fn intend(&self, job: &Job, before: u64) {
-        job.note.iter().for_each(|note| note.intend(before, &self.board));
+        job.note.iter().for_each(|note| note.intend(before, &self.shared));
     }
 
     /// For a call that a successor can simply make again, as long as it does so first.

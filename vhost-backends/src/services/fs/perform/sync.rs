@@ -32,7 +32,7 @@ impl Performer {
             };
             if synced.is_err() {
                 // Only this thread knows of the failure until it is recorded.
-                self.board.pass(Failpoint::CallMade);
+                self.shared.pass(Failpoint::CallMade);
                 self.journal.record_failure();
                 let is_syncfs = durability == Durability::Filesystem;
                 self.journal.syncfs_failures.fetch_add(is_syncfs.into(), SeqCst);
@@ -66,7 +66,7 @@ impl Performer {
             (_, Some(_)) => Err(Errno::IO),
             (given, None) => {
                 if let (Given::PlaceForWitness(place), Ok(witness)) = (given, describe()) {
-                    let _ = self.shelves.put(*place, &witness);
+                    let _ = self.fd_store.put(*place, &witness);
                 }
                 self.intend(job, WITNESS_UNASKED);
                 Ok(())

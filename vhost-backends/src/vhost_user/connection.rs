@@ -1,13 +1,13 @@
 //! The frontend's socket, read and written so that a tender may die at any instruction.
 //!
-//! Bytes and descriptors are peeked, stored in the vault and only then consumed. An answer is stored
+//! Bytes and descriptors are peeked, stored in the descriptor slot and only then consumed. An answer is stored
 //! with the state that it reports, and only then sent.
 
 use std::io;
 use std::os::fd::AsFd;
 
-use bulkhead_host::ipc::fd_slot::Vault;
-use bulkhead_host::ipc::{self, Fd, ParcelError};
+use bulkhead_host::ipc::fd_slot::FdSlot;
+use bulkhead_host::ipc::{self, Fd, IpcError};
 use bulkhead_recovery::Failpoint;
 use bulkhead_recovery::exchange::{self, Line};
 use rustix::fs::{FileType, fstat};
@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::PortError;
 use super::message::{self, Header, Message, MessageError};
 use super::session::{Answer, Session};
-use crate::shared::state::Seat;
+use crate::shared::state::PortStateRef;
 
 /// The socket call that belongs to the stored step.
 #[derive(Debug, Serialize, Deserialize)]
@@ -35,7 +35,7 @@ enum Owed {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Conversation {
+pub struct Connection {
     pub socket: Fd,
     pub session: Session,
     step: u64,
@@ -47,22 +47,22 @@ pub struct Conversation {
 
 /// Where a conversation outlives its tender.
 #[derive(Clone, Copy)]
-pub struct Safekeeping<'a> {
-    pub vault: &'a Vault,
-    pub seat: &'a Seat,
+pub struct ConnectionStore<'a> {
+    pub fd_slot: &'a FdSlot,
+    pub state: &'a PortStateRef,
 }
 
-impl Safekeeping<'_> {
-    pub fn load(self) -> Result<Option<Conversation>, ParcelError> {
-        Ok(self.vault.load::<Option<Conversation>>()?.flatten())
+impl ConnectionStore<'_> {
+    pub fn load(self) -> Result<Option<Connection>, IpcError> {
+        Ok(self.fd_slot.load::<Option<Connection>>()?.flatten())
     }
 
-    pub fn forget(self) -> Result<(), ParcelError> {
-        self.vault.store(&None::<Conversation>)
+    pub fn forget(self) -> Result<(), IpcError> {
+        self.fd_slot.store(&None::<Connection>)
     }
 }
 
-impl Conversation {
+impl Connection {
     pub fn new(socket: Fd, session: Session) -> Self {
         Self {
             socket,
@@ -74,22 +74,22 @@ impl Conversation {
         }
     }
 
-    pub fn begin(&mut self, keeping: Safekeeping) -> Result<(), PortError> {
-        self.advance(Owed::Nothing, keeping)
+    pub fn begin(&mut self, store: ConnectionStore) -> Result<(), PortError> {
+        self.advance(Owed::Nothing, store)
     }
 
     /// Finishes the step that an earlier tender stored.
-    pub fn resume(&mut self, keeping: Safekeeping) -> Result<(), PortError> {
+    pub fn resume(&mut self, store: ConnectionStore) -> Result<(), PortError> {
         let step = self.step;
-        exchange::resume(&mut Step { conversation: self, keeping }, step)?;
-        self.settle(keeping);
+        exchange::resume(&mut Step { connection: self, store }, step)?;
+        self.settle(store);
         Ok(())
     }
 
     /// The next message, once it is whole. It stays the next one until it is answered.
     pub fn message(
         &mut self,
-        keeping: Safekeeping,
+        store: ConnectionStore,
     ) -> Result<Option<(Header, Message)>, PortError> {
         loop {
             let mut bytes = vec![0; message::missing(&self.inbox, self.inbox_fds.len())?];
@@ -117,9 +117,9 @@ impl Conversation {
             if fds.iter().any(|fd| is_socket(fd) && !is_channel(fd)) {
                 return Err(MessageError::Socket.into());
             }
-            keeping.seat.board.pass(Failpoint::MessagePeeked);
+            store.state.shared.pass(Failpoint::MessagePeeked);
             self.inbox.extend(&bytes[..len]);
-            self.advance(Owed::Consume { len, peeked: fds }, keeping)?;
+            self.advance(Owed::Consume { len, peeked: fds }, store)?;
         }
     }
 
@@ -127,9 +127,9 @@ impl Conversation {
         &mut self,
         header: Header,
         answer: Answer,
-        keeping: Safekeeping,
+        store: ConnectionStore,
     ) -> Result<(), PortError> {
-        keeping.seat.board.pass(Failpoint::MessageApplied);
+        store.state.shared.pass(Failpoint::MessageApplied);
         self.inbox.clear();
         self.inbox_fds.clear();
         let reply =
@@ -142,20 +142,20 @@ impl Conversation {
             Answer::Body(body) => reply(&body, false),
             Answer::BodyAndLedger(body) => reply(&body, true),
         };
-        self.advance(owed, keeping)
+        self.advance(owed, store)
     }
 
-    fn advance(&mut self, owed: Owed, keeping: Safekeeping) -> Result<(), PortError> {
+    fn advance(&mut self, owed: Owed, store: ConnectionStore) -> Result<(), PortError> {
         self.owed = owed;
         let previous = self.step;
-        exchange::advance(&mut Step { conversation: self, keeping }, previous)?;
-        self.settle(keeping);
+        exchange::advance(&mut Step { connection: self, store }, previous)?;
+        self.settle(store);
         Ok(())
     }
 
-    fn settle(&mut self, keeping: Safekeeping) {
+    fn settle(&mut self, store: ConnectionStore) {
         if let Owed::Consume { peeked, .. } = std::mem::replace(&mut self.owed, Owed::Nothing)
-            && keeping.seat.receipts[exchange::receipt(self.step)].discarded_descriptors()
+            && store.state.receipts[exchange::receipt(self.step)].discarded_descriptors()
         {
             self.inbox_fds.extend(peeked);
         }
@@ -163,45 +163,45 @@ impl Conversation {
 }
 
 struct Step<'a> {
-    conversation: &'a mut Conversation,
-    keeping: Safekeeping<'a>,
+    connection: &'a mut Connection,
+    store: ConnectionStore<'a>,
 }
 
 impl Line for Step<'_> {
     type Error = PortError;
 
     fn clear_receipt(&mut self, receipt: usize) {
-        self.keeping.seat.receipts[receipt].clear();
+        self.store.state.receipts[receipt].clear();
     }
 
     fn is_signed(&self, receipt: usize) -> bool {
-        self.keeping.seat.receipts[receipt].is_signed()
+        self.store.state.receipts[receipt].is_signed()
     }
 
     fn store(&mut self, step: u64) -> Result<(), PortError> {
-        self.conversation.step = step;
-        Ok(self.keeping.vault.store(&Some(&*self.conversation))?)
+        self.connection.step = step;
+        Ok(self.store.fd_slot.store(&Some(&*self.connection))?)
     }
 
     fn pay(&mut self, receipt: usize) -> Result<(), PortError> {
-        let (seat, Conversation { socket, session, owed, .. }) =
-            (self.keeping.seat, &*self.conversation);
-        let board = &seat.board;
+        let (state, Connection { socket, session, owed, .. }) =
+            (self.store.state, &*self.connection);
+        let shared = &state.shared;
         match owed {
             Owed::Nothing => {}
             Owed::Consume { len, .. } => {
-                board.pass(Failpoint::MessageStored);
-                seat.receipts[receipt].discard(socket.as_fd(), *len)?;
-                board.pass(Failpoint::MessageConsumed);
+                shared.pass(Failpoint::MessageStored);
+                state.receipts[receipt].discard(socket.as_fd(), *len)?;
+                shared.pass(Failpoint::MessageConsumed);
             }
             Owed::Answer { bytes, with_ledger } => {
-                board.pass(Failpoint::AnswerStored);
-                seat.receipts[receipt].send(
+                shared.pass(Failpoint::AnswerStored);
+                state.receipts[receipt].send(
                     socket.as_fd(),
                     bytes,
                     with_ledger.then(|| session.ledger.as_fd()),
                 )?;
-                board.pass(Failpoint::AnswerSent);
+                shared.pass(Failpoint::AnswerSent);
             }
         }
         Ok(())

@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use bulkhead_host::clock;
-use bulkhead_host::fdstore::Commission;
+use bulkhead_host::fdstore::FdStoreInit;
 use bulkhead_host::ipc::{self, Fd};
 use bulkhead_host::locked;
 use bulkhead_host::process::{Process, await_readable};
@@ -15,15 +15,15 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::release::{Binary, Release, Releases};
-use super::{BackendError, CLERK_ARGS, DEPUTY_ARGS, Supervisor};
+use super::{BackendError, DEPUTY_ARGS, FD_STORE_ARGS, Supervisor};
 use crate::domain::runner;
-use crate::handles::{Brief, Kit, Readiness, Role};
+use crate::handles::{BackendHandles, Readiness, Role, TenderInit};
 use crate::shared::control::State;
 use crate::tender;
 
-const ANSWER_PATIENCE: Duration = Duration::from_secs(15);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 /// A runner has deadlines of its own for each stage of a VM's start.
-const BOOT_PATIENCE: Duration = Duration::from_secs(1800);
+const BOOT_TIMEOUT: Duration = Duration::from_secs(1800);
 
 /// So many starts in a row, with no request completed and no calm between them, are a crash loop.
 const FRUITLESS_STARTS: u32 = 20;
@@ -31,22 +31,27 @@ const CALM: Duration = Duration::from_secs(5);
 const BACKOFF: Duration = Duration::from_secs(1);
 
 /// A child that is killed unless it reaches its role.
-pub struct Recruit {
+pub struct PendingChild {
     process: Option<Process>,
     line: OwnedFd,
 }
 
-impl Recruit {
+impl PendingChild {
     fn spawn(
         binary: &Binary,
         args: [&str; 2],
-        kit: &Kit,
+        handles: &BackendHandles,
         log: Stdio,
     ) -> Result<Self, BackendError> {
         let (line, theirs) = ipc::pair()?;
         let mut command = binary.command();
         // The socket's path is for whoever reads `ps`. A group of its own keeps Ctrl-Z away.
-        command.args(args).arg(&kit.config.control).process_group(0).current_dir("/").env_clear();
+        command
+            .args(args)
+            .arg(&handles.config.control)
+            .process_group(0)
+            .current_dir("/")
+            .env_clear();
         command.envs(
             std::env::var_os("PATH").filter(|_| args == runner::ARGS).map(|path| ("PATH", path)),
         );
@@ -61,16 +66,16 @@ impl Recruit {
     }
 
     fn ask<T: DeserializeOwned>(&self, message: &impl Serialize) -> Result<T, BackendError> {
-        self.ask_within(ANSWER_PATIENCE, message)
+        self.ask_within(ANSWER_TIMEOUT, message)
     }
 
     fn ask_within<T: DeserializeOwned>(
         &self,
-        patience: Duration,
+        timeout: Duration,
         message: &impl Serialize,
     ) -> Result<T, BackendError> {
         ipc::send(&self.line, message)?;
-        if !await_readable(&[self.line.as_fd()], Some(patience)) {
+        if !await_readable(&[self.line.as_fd()], Some(timeout)) {
             return Err(BackendError::Silent);
         }
         Ok(ipc::receive(&self.line)?)
@@ -78,46 +83,46 @@ impl Recruit {
 
     /// Starts a tender, and waits until its component has answered a probe. It has no role yet.
     pub fn prepare(
-        kit: &Kit,
+        handles: &BackendHandles,
         binary: Binary,
         image: Option<Fd>,
         previous: Option<&Release>,
         revision: u64,
     ) -> Result<(Self, Release), BackendError> {
-        let recruit = Self::spawn(&binary, tender::ARGS, kit, Stdio::null())?;
+        let child = Self::spawn(&binary, tender::ARGS, handles, Stdio::null())?;
         let previous_image = previous.map(|previous| previous.readiness.image.clone());
         let answer: Result<Readiness, String> =
-            recruit.ask(&Brief { kit: kit.clone(), revision, image, previous_image })?;
-        Ok((
-            recruit,
-            Release { revision, binary, readiness: answer.map_err(BackendError::Relayed)? },
-        ))
+            child.ask(&TenderInit { handles: handles.clone(), revision, image, previous_image })?;
+        Ok((child, Release { revision, binary, readiness: answer.map_err(BackendError::Relayed)? }))
     }
 
     /// They replace each other, and end with their lines.
-    pub fn start_clerks(kit: &Kit, far_ends: Vec<[Fd; 2]>) -> Result<(), BackendError> {
-        let commission = Commission { far_ends, confinement: kit.config.confinement };
-        Self::spawn(&Binary::running()?, CLERK_ARGS, kit, Stdio::null())?
-            .assume_role(&commission)
+    pub fn start_fd_store(
+        handles: &BackendHandles,
+        far_ends: Vec<[Fd; 2]>,
+    ) -> Result<(), BackendError> {
+        let runner_init = FdStoreInit { far_ends, confinement: handles.config.confinement };
+        Self::spawn(&Binary::running()?, FD_STORE_ARGS, handles, Stdio::null())?
+            .assume_role(&runner_init)
             .map(drop)
     }
 
     /// Returns once its domain is ready, with the runner and its lifeline.
     pub fn start_runner(
-        kit: &Kit,
-        commission: &runner::Commission,
+        handles: &BackendHandles,
+        runner_init: &runner::RunnerInit,
         on_start: impl FnOnce(Option<Process>),
     ) -> Result<(runner::Ready, Process, Fd), BackendError> {
-        let mut recruit = Self::spawn(&Binary::running()?, runner::ARGS, kit, Stdio::null())?;
-        on_start(recruit.process.clone());
-        let patience = if commission.domain.vm.is_some() { BOOT_PATIENCE } else { ANSWER_PATIENCE };
-        let ready = recruit
-            .ask_within::<Result<_, String>>(patience, commission)?
+        let mut child = Self::spawn(&Binary::running()?, runner::ARGS, handles, Stdio::null())?;
+        on_start(child.process.clone());
+        let timeout = if runner_init.domain.vm.is_some() { BOOT_TIMEOUT } else { ANSWER_TIMEOUT };
+        let ready = child
+            .ask_within::<Result<_, String>>(timeout, runner_init)?
             .map_err(BackendError::Relayed)?;
         Ok((
             ready,
-            recruit.process.take().ok_or(BackendError::Silent)?,
-            recruit.line.try_clone()?.into(),
+            child.process.take().ok_or(BackendError::Silent)?,
+            child.line.try_clone()?.into(),
         ))
     }
 
@@ -132,14 +137,14 @@ impl Recruit {
     }
 }
 
-impl Drop for Recruit {
+impl Drop for PendingChild {
     fn drop(&mut self) {
         self.process.iter().for_each(Process::kill);
     }
 }
 
 #[derive(Default)]
-pub struct Crew {
+pub struct Children {
     /// Since when a standby has failed to take the place of a dead tender.
     vacant_since: Option<Duration>,
     last_start: Duration,
@@ -147,7 +152,7 @@ pub struct Crew {
     fruitless_starts: u32,
 }
 
-impl Crew {
+impl Children {
     fn may_start(&mut self, completed: u64) -> bool {
         let since_last = clock::now() - self.last_start;
         if completed != self.completed_at_last_start || since_last > CALM {
@@ -165,14 +170,14 @@ impl Crew {
 impl Supervisor {
     /// Fills the empty roles, and returns whether there were none.
     pub(super) fn heal(&self) -> Result<bool, BackendError> {
-        let (mut crew, roles) = (locked(&self.crew), &self.kit().roles);
+        let (mut children, roles) = (locked(&self.children), &self.handles().roles);
         let [tender, standby, deputy] =
             [Role::Tender, Role::Standby, Role::Deputy].map(|role| roles.pid(role));
-        crew.vacant_since = (tender.is_none() && standby.is_some())
-            .then(|| crew.vacant_since.unwrap_or_else(clock::now));
-        if crew
+        children.vacant_since = (tender.is_none() && standby.is_some())
+            .then(|| children.vacant_since.unwrap_or_else(clock::now));
+        if children
             .vacant_since
-            .take_if(|since| clock::now() > *since + self.kit().config.policy.stuck_after)
+            .take_if(|since| clock::now() > *since + self.handles().config.policy.stuck_after)
             .is_some()
         {
             self.kill(Role::Standby);
@@ -180,7 +185,8 @@ impl Supervisor {
         if standby.is_some() && deputy.is_some() {
             return Ok(tender.is_some() && tender != standby);
         }
-        if self.board.state() == State::Stopped || !crew.may_start(self.board.completed.get()) {
+        if self.shared.state() == State::Stopped || !children.may_start(self.shared.completed.get())
+        {
             return Ok(false);
         }
         // A failure of one must not hold up the other.
@@ -188,17 +194,17 @@ impl Supervisor {
         if standby.is_none() {
             self.prepare_current()?.enlist()?;
         }
-        self.board.announce();
+        self.shared.announce();
         deputy.map(|()| false)
     }
 
     fn start_deputy(&self) -> Result<(), BackendError> {
-        Recruit::spawn(&Binary::running()?, DEPUTY_ARGS, self.kit(), Stdio::inherit())?
-            .assume_role(&self.charter)
+        PendingChild::spawn(&Binary::running()?, DEPUTY_ARGS, self.handles(), Stdio::inherit())?
+            .assume_role(&self.inherited)
             .map(drop)
     }
 
-    pub(super) fn prepare_current(&self) -> Result<Recruit, BackendError> {
+    pub(super) fn prepare_current(&self) -> Result<PendingChild, BackendError> {
         let releases = locked(&self.releases).clone();
         self.prepare_standby(releases)
     }
@@ -206,10 +212,10 @@ impl Supervisor {
     pub(super) fn prepare_standby(
         &self,
         Releases { current, previous, .. }: Releases,
-    ) -> Result<Recruit, BackendError> {
+    ) -> Result<PendingChild, BackendError> {
         let image = Some(current.readiness.image);
-        Ok(Recruit::prepare(
-            self.kit(),
+        Ok(PendingChild::prepare(
+            self.handles(),
             current.binary,
             image,
             previous.as_ref(),
@@ -219,7 +225,7 @@ impl Supervisor {
     }
 
     pub(super) fn kill(&self, role: Role) {
-        self.kit().roles.holder(role).iter().for_each(Process::kill);
+        self.handles().roles.holder(role).iter().for_each(Process::kill);
     }
 
     /// Planned or not, a tender leaves by the same path, so that path is the well-trodden one.
@@ -230,12 +236,12 @@ impl Supervisor {
         out_of_service_since: Duration,
     ) {
         if !cause.is_fault()
-            && let Some(Ok(share)) = self.kit().share.as_ref().map(|share| share.state())
+            && let Some(Ok(share)) = self.handles().share.as_ref().map(|share| share.state())
         {
             share.drain.close();
         }
-        self.board.takeover_since.set_time(out_of_service_since);
-        self.board.takeover_cause.set(cause as u8);
+        self.shared.takeover_since.set_time(out_of_service_since);
+        self.shared.takeover_cause.set(cause as u8);
         tender.kill();
     }
 
@@ -244,18 +250,18 @@ impl Supervisor {
         &self,
         tender: &Process,
         recoveries: u64,
-        patience: Duration,
+        timeout: Duration,
     ) -> bool {
-        let has_left = || self.kit().roles.pid(Role::Tender) != Some(tender.pid());
-        self.await_that(patience, || self.board.records.count() != recoveries && has_left())
+        let has_left = || self.handles().roles.pid(Role::Tender) != Some(tender.pid());
+        self.await_that(timeout, || self.shared.records.count() != recoveries && has_left())
     }
 
     /// Waits for a tender and a standby, and for a spare domain if one is kept.
-    pub(super) fn await_pair(&self, patience: Duration) -> Option<[Process; 2]> {
+    pub(super) fn await_pair(&self, timeout: Duration) -> Option<[Process; 2]> {
         let mut pair = None;
-        self.await_that(patience, || {
+        self.await_that(timeout, || {
             let [tender, standby] =
-                [Role::Tender, Role::Standby].map(|role| self.kit().roles.holder(role));
+                [Role::Tender, Role::Standby].map(|role| self.handles().roles.holder(role));
             pair = tender
                 .zip(standby)
                 .filter(|(tender, standby)| tender.pid() != standby.pid() && !self.lacks_spare())
@@ -268,12 +274,12 @@ impl Supervisor {
     /// For conditions on roles, whose changes nobody announces.
     pub(super) fn await_that(
         &self,
-        patience: Duration,
+        timeout: Duration,
         mut condition: impl FnMut() -> bool,
     ) -> bool {
         const RECHECK: Duration = Duration::from_millis(20);
-        let deadline = clock::now() + patience;
-        while !self.board.await_that(RECHECK, &mut condition) {
+        let deadline = clock::now() + timeout;
+        while !self.shared.await_that(RECHECK, &mut condition) {
             if clock::now() > deadline {
                 return false;
             }

@@ -1,5 +1,5 @@
-//! A survey: a component of its own opens an image while none serves it, so that the host parses no
-//! format at any time. Its *surveyor* is a tender with no port, which makes one call after the other.
+//! An image job: a component of its own opens an image while none serves it, so that the host parses no
+//! format at any time. Its *image job* is a tender with no port, which makes one call after the other.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -11,12 +11,12 @@ use std::process::{Command as Program, Stdio};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
-pub use bulkhead_abi::blk::Errand;
+pub use bulkhead_abi::blk::ImageJobKind;
 use bulkhead_abi::blk::{
     DiskSettings, Layer, MAX_PASSPHRASE_BYTES, SCRATCH_IN_WINDOW, SECTOR_BYTES, SERVICE,
 };
 use bulkhead_abi::{Call, Command, Event, HostError, Op, Request};
-use bulkhead_host::ipc::{self, Fd, ParcelError};
+use bulkhead_host::ipc::{self, Fd, IpcError};
 use bulkhead_host::process::{Process, await_readable};
 use bulkhead_host::sandbox::confine::{ConfineError, Confinement, Reservation};
 use bulkhead_host::sandbox::secret::Secret;
@@ -31,27 +31,27 @@ use zerocopy::{FromZeros, IntoBytes, transmute};
 use super::component::Component;
 use super::sealed::{Briefing, Sealed};
 use super::start::EmbeddedImage;
-use super::storage::{complaint, copy_journal};
+use super::storage::{copy_journal, error_message};
 use super::syscalls;
 use crate::services::blk::{DiskImage, DiskOp, Hold, HostCall, SharedDisk};
 use crate::shared::config::{DiskConfig, Format};
 use crate::tender::grant::{Action, DiskGrant, Violation, in_scratch, require};
 
 /// The arguments on which the program must call [`run`].
-pub const ARGS: [&str; 2] = ["internal", "surveyor"];
+pub const ARGS: [&str; 2] = ["internal", "image-job"];
 
 /// Room for an image's tables, and for the clusters that faults leave to their claims.
 const SLACK_BYTES: u64 = 256 << 20;
-/// Of processor time: to derive a key, and for the whole of a survey that does not read the data.
+/// Of processor time: to derive a key, and for the whole of an image job that does not read the data.
 const STEP_LIMIT: Duration = Duration::from_secs(60);
-const SURVEY_LIMIT: Duration = Duration::from_secs(600);
+const IMAGE_JOB_LIMIT: Duration = Duration::from_secs(600);
 const POLLING: Duration = Duration::from_micros(100);
 const FENCE_RECHECK: Duration = Duration::from_millis(5);
 const CANCEL_RECHECK: Duration = Duration::from_millis(20);
 
 #[derive(Debug, thiserror::Error)]
-pub enum SurveyError {
-    /// In the words of the component or of its surveyor.
+pub enum ImageJobError {
+    /// In the words of the component or of its image job.
     #[error("{0}")]
     Relayed(String),
     #[error("cannot read the key file")]
@@ -62,10 +62,10 @@ pub enum SurveyError {
     Crashed(String),
     #[error("examining the image takes too long")]
     TooSlow,
-    #[error("the survey is no longer wanted")]
+    #[error("the image job is no longer wanted")]
     Dismissed,
-    #[error("the surveyor has died")]
-    Parcel(#[from] ParcelError),
+    #[error("the image job has died")]
+    Ipc(#[from] IpcError),
     #[error(transparent)]
     Violation(#[from] Violation),
     #[error(transparent)]
@@ -78,18 +78,18 @@ pub enum SurveyError {
     Io(#[from] io::Error),
 }
 
-pub fn read_passphrase(key_file: &std::path::Path) -> Result<Secret, SurveyError> {
+pub fn read_passphrase(key_file: &std::path::Path) -> Result<Secret, ImageJobError> {
     let mut passphrase = Secret::with_capacity(MAX_PASSPHRASE_BYTES + 1)?;
     File::open(key_file)
         .and_then(|file| passphrase.fill_from(file))
-        .map_err(SurveyError::KeyFile)?;
+        .map_err(ImageJobError::KeyFile)?;
     match passphrase.bytes().len() {
         1..=MAX_PASSPHRASE_BYTES => Ok(passphrase),
-        _ => Err(SurveyError::KeyLength),
+        _ => Err(ImageJobError::KeyLength),
     }
 }
 
-/// The file of a [`Secret`], which the surveyor reads straight into its window.
+/// The file of a [`Secret`], which the image job reads straight into its window.
 #[derive(Serialize, Deserialize)]
 struct Passphrase {
     file: Fd,
@@ -98,34 +98,34 @@ struct Passphrase {
 
 /// What it finds goes to the image's shared state.
 #[derive(Serialize, Deserialize)]
-pub struct Survey {
+pub struct ImageJob {
     pub image: DiskImage,
     /// Its `bytes` is the size to grow to.
     pub config: DiskConfig,
-    pub errand: Errand,
+    pub kind: ImageJobKind,
     pub isolation: Isolation,
     pub confinement: Confinement,
     /// For an export: each piece's offset and length, as native 64-bit words, and then its bytes.
     pub output: Option<Fd>,
     /// For a growth: the eventfd that wakes the tender.
     pub bell: Option<Fd>,
-    /// Keeps the surveyor's user from others. It is not sent, since a confined process must not hold it.
+    /// Keeps the image job's user from others. It is not sent, since a confined process must not hold it.
     #[serde(skip)]
     pub user: Option<Reservation>,
 }
 
-/// A survey that is under way. It ends when this is dropped.
-pub struct Surveyor {
+/// An image job that is under way. It ends when this is dropped.
+pub struct RunningImageJob {
     line: OwnedFd,
     process: Option<Process>,
     _user: Option<Reservation>,
-    /// It stays locked in memory until the surveyor has gone.
+    /// It stays locked in memory until the image job has gone.
     _passphrase: Option<Secret>,
 }
 
-impl Survey {
-    pub fn start(self) -> Result<Surveyor, SurveyError> {
-        let key_file = self.config.key_file.as_deref().filter(|_| self.errand.unlocks());
+impl ImageJob {
+    pub fn start(self) -> Result<RunningImageJob, ImageJobError> {
+        let key_file = self.config.key_file.as_deref().filter(|_| self.kind.unlocks());
         let secret = key_file.map(read_passphrase).transpose()?;
         let passphrase = secret
             .as_ref()
@@ -133,45 +133,45 @@ impl Survey {
         let ((line, theirs), mut program) = (ipc::pair()?, Program::new("/proc/self/exe"));
         program.arg0("bulkhead").args(ARGS).arg(&self.config.image).process_group(0).env_clear();
         let child = program.stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        let surveyor = Surveyor {
+        let job = RunningImageJob {
             line,
             process: Process::open(child.id() as i32).ok(),
             _user: self.user.clone(),
             _passphrase: secret,
         };
-        ipc::send(&surveyor.line, &(self, passphrase))?;
-        Ok(surveyor)
+        ipc::send(&job.line, &(self, passphrase))?;
+        Ok(job)
     }
 
-    pub fn carry_out(self) -> Result<(), SurveyError> {
+    pub fn carry_out(self) -> Result<(), ImageJobError> {
         self.start()?.finish()
     }
 }
 
-impl Surveyor {
-    /// Kills the surveyor as soon as the survey is no longer wanted.
-    pub fn finish_while(self, is_wanted: impl Fn() -> bool) -> Result<(), SurveyError> {
+impl RunningImageJob {
+    /// Kills the image job as soon as the image job is no longer wanted.
+    pub fn finish_while(self, is_wanted: impl Fn() -> bool) -> Result<(), ImageJobError> {
         while !await_readable(&[self.as_fd()], Some(CANCEL_RECHECK)) {
             if !is_wanted() {
-                return Err(SurveyError::Dismissed);
+                return Err(ImageJobError::Dismissed);
             }
         }
         self.finish()
     }
 
-    pub fn finish(self) -> Result<(), SurveyError> {
-        ipc::receive::<Result<(), String>>(&self.line)?.map_err(SurveyError::Relayed)
+    pub fn finish(self) -> Result<(), ImageJobError> {
+        ipc::receive::<Result<(), String>>(&self.line)?.map_err(ImageJobError::Relayed)
     }
 }
 
 /// Readable once it has finished.
-impl AsFd for Surveyor {
+impl AsFd for RunningImageJob {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.line.as_fd()
     }
 }
 
-impl Drop for Surveyor {
+impl Drop for RunningImageJob {
     /// It has the image's locks until it has gone.
     fn drop(&mut self) {
         self.process.iter().for_each(Process::kill);
@@ -179,32 +179,32 @@ impl Drop for Surveyor {
     }
 }
 
-/// Runs the survey on standard input. The process must have no other thread.
-pub fn run(embedded_image: EmbeddedImage) -> Result<(), SurveyError> {
-    rustix::thread::set_name(c"bulkhead-survey").map_err(io::Error::from)?;
-    let (survey, passphrase): (Survey, Option<Passphrase>) = ipc::receive(io::stdin())?;
-    let result = conduct(&survey, passphrase, embedded_image);
+/// Runs the image job on standard input. The process must have no other thread.
+pub fn run(embedded_image: EmbeddedImage) -> Result<(), ImageJobError> {
+    rustix::thread::set_name(c"bulkhead-image").map_err(io::Error::from)?;
+    let (image_job, passphrase): (ImageJob, Option<Passphrase>) = ipc::receive(io::stdin())?;
+    let result = conduct(&image_job, passphrase, embedded_image);
     Ok(ipc::send(io::stdin(), &result.map_err(|error| describe(&error)))?)
 }
 
-fn wait_unless_dismissed(time: Duration) -> Result<(), SurveyError> {
+fn wait_unless_dismissed(time: Duration) -> Result<(), ImageJobError> {
     if await_readable(&[io::stdin().as_fd()], Some(time)) {
-        Err(SurveyError::Dismissed)
+        Err(ImageJobError::Dismissed)
     } else {
         Ok(())
     }
 }
 
 fn conduct(
-    survey: &Survey,
+    image_job: &ImageJob,
     passphrase: Option<Passphrase>,
     embedded_image: EmbeddedImage,
-) -> Result<(), SurveyError> {
-    let Survey { image, config, errand, .. } = survey;
+) -> Result<(), ImageJobError> {
+    let ImageJob { image, config, kind, .. } = image_job;
     let state = image.state()?;
-    image.await_surveys()?;
+    image.await_image_jobs()?;
     state.most_bytes.set(state.most_bytes.get().max(config.bytes.unwrap_or(0)));
-    while matches!(errand, Errand::Open | Errand::Check)
+    while matches!(kind, ImageJobKind::Open | ImageJobKind::Check)
         && image.reopen_cached(false)?.is_held_by_another()?
     {
         wait_unless_dismissed(FENCE_RECHECK)?;
@@ -214,23 +214,23 @@ fn conduct(
         .chain(image.backing.clone())
         .collect();
     let durable = image.description(!config.read_only, libc::O_DSYNC)?;
-    let monitor = Monitor::new(survey.isolation, survey.confinement, image.has_keys)?;
-    survey.confinement.apply()?;
-    monitor.allow_syscalls(syscalls::for_survey()?)?.enforce()?;
+    let monitor = Monitor::new(image_job.isolation, image_job.confinement, image.has_keys)?;
+    image_job.confinement.apply()?;
+    monitor.allow_syscalls(syscalls::for_image_job()?)?.enforce()?;
 
     let program =
         Image::open(&memory::immutable_file("bulkhead-image", embedded_image(SERVICE))?, SERVICE)?;
     let mut component = Sealed::new(monitor, program, None, Briefing::default())?;
-    let calls = Calls { survey, files, durable, has_written: Cell::new(false) };
-    if *errand == Errand::Grow {
+    let calls = Calls { image_job, files, durable, has_written: Cell::new(false) };
+    if *kind == ImageJobKind::Grow {
         return calls.grow(&mut component, &state);
     }
-    calls.examine(&mut component, &state, *errand, passphrase)?;
+    calls.examine(&mut component, &state, *kind, passphrase)?;
     calls.publish(&component, &state)
 }
 
 struct Calls<'a> {
-    survey: &'a Survey,
+    image_job: &'a ImageJob,
     files: Vec<Fd>,
     /// The image with `O_DSYNC`, so that a commit does not wait for all that a tenant has written.
     durable: File,
@@ -239,8 +239,8 @@ struct Calls<'a> {
 
 impl Calls<'_> {
     /// Returns with the size unchanged if the requests could not be held.
-    fn grow(&self, component: &mut Sealed, state: &SharedDisk) -> Result<(), SurveyError> {
-        let Survey { config, bell, .. } = self.survey;
+    fn grow(&self, component: &mut Sealed, state: &SharedDisk) -> Result<(), ImageJobError> {
+        let ImageJob { config, bell, .. } = self.image_job;
         let hold = Hold { state, bell: bell.as_ref() };
         let was_cut_short = hold.inherit();
         if was_cut_short {
@@ -270,7 +270,7 @@ impl Calls<'_> {
         }
         let examined = self
             .drop_stale_pages()
-            .and_then(|()| self.examine(component, state, Errand::Grow, None));
+            .and_then(|()| self.examine(component, state, ImageJobKind::Grow, None));
         if examined.is_err() && !was_cut_short && !self.has_written.get() {
             hold.end();
         }
@@ -282,26 +282,26 @@ impl Calls<'_> {
     }
 
     /// Grows the image while it is served. Returns false if qcow2 tables have to move for that.
-    fn extend(&self, component: &mut Sealed, state: &SharedDisk) -> Result<bool, SurveyError> {
+    fn extend(&self, component: &mut Sealed, state: &SharedDisk) -> Result<bool, ImageJobError> {
         if !self.can_write_header(state) {
             return Ok(false);
         }
-        self.examine(component, state, Errand::Extend, None)?;
+        self.examine(component, state, ImageJobKind::Extend, None)?;
         Ok(component.sandbox.window().disk.layers.get(0).bytes != 0)
     }
 
     /// Whether that is safe beside the tender's requests. A cached write to the header would undo
     /// a direct write to another cluster in the same page.
     fn can_write_header(&self, state: &SharedDisk) -> bool {
-        let Survey { image, config, .. } = self.survey;
+        let ImageJob { image, config, .. } = self.image_job;
         image.alignment == 1
             || config.format() != Format::Qcow2
             || u32::from(state.layers.get(0).cluster_bits) >= memory::PAGE_BYTES.ilog2()
     }
 
     /// A read that raced with a direct write may have left one.
-    fn drop_stale_pages(&self) -> Result<(), SurveyError> {
-        if self.survey.image.alignment > 1 {
+    fn drop_stale_pages(&self) -> Result<(), ImageJobError> {
+        if self.image_job.image.alignment > 1 {
             fadvise(&self.files[0], 0, None, Advice::DontNeed).map_err(io::Error::from)?;
         }
         Ok(())
@@ -312,20 +312,19 @@ impl Calls<'_> {
         &self,
         component: &mut Sealed,
         state: &SharedDisk,
-        errand: Errand,
+        kind: ImageJobKind,
         passphrase: Option<Passphrase>,
-    ) -> Result<(), SurveyError> {
-        let Survey { image, config, .. } = self.survey;
+    ) -> Result<(), ImageJobError> {
+        let ImageJob { image, config, .. } = self.image_job;
         let lengths = image.lengths()?;
         let page = &component.sandbox.window().disk;
         let formats =
             [config.format()].into_iter().chain(config.backing.iter().map(|file| file.format));
         for (index, (format, &file_bytes)) in formats.zip(&lengths).enumerate() {
-            let known =
-                if errand.unlocks() { Layer::new_zeroed() } else { state.layers.get(index) };
+            let known = if kind.unlocks() { Layer::new_zeroed() } else { state.layers.get(index) };
             page.layers.set(index, Layer { format: format as u8, file_bytes, ..known });
         }
-        if errand == Errand::Grow {
+        if kind == ImageJobKind::Grow {
             copy_journal(state, page);
         }
         if let Some(Passphrase { file, bytes }) = &passphrase {
@@ -339,7 +338,7 @@ impl Calls<'_> {
         component.set_polling(POLLING);
         component.post(Event::Configure(transmute!(DiskSettings {
             layers,
-            errand: errand as u8,
+            kind: kind as u8,
             passphrase_bytes: passphrase.map_or(0, |passphrase| passphrase.bytes as u32),
             ..image.settings(config, wanted)
         })));
@@ -347,18 +346,18 @@ impl Calls<'_> {
         let bytes = lengths[0].saturating_add(wanted).saturating_add(SLACK_BYTES);
         self.serve(component, DiskGrant { bytes, read_only: config.read_only, layers })?;
         let page = &component.sandbox.window().disk;
-        match page.complaints.load(Acquire) {
+        match page.error_count.load(Acquire) {
             0 => Ok(()),
-            _ => Err(SurveyError::Relayed(complaint(page))),
+            _ => Err(ImageJobError::Relayed(error_message(page))),
         }
     }
 
     /// Puts what the component has found where each generation gets it from.
-    fn publish(&self, component: &Sealed, state: &SharedDisk) -> Result<(), SurveyError> {
+    fn publish(&self, component: &Sealed, state: &SharedDisk) -> Result<(), ImageJobError> {
         let page = &component.sandbox.window().disk;
         self.publish_size(state, page.layers.get(0).bytes, || {
             (0..self.files.len()).for_each(|index| state.layers.set(index, page.layers.get(index)));
-            if self.survey.errand.unlocks() {
+            if self.image_job.kind.unlocks() {
                 state.layers.copy_keys_from(&page.layers);
             }
             state.journal.iter().for_each(|record| record.set([0; 2]));
@@ -371,20 +370,20 @@ impl Calls<'_> {
         state: &SharedDisk,
         bytes: u64,
         publish_layers: impl FnOnce(),
-    ) -> Result<(), SurveyError> {
+    ) -> Result<(), ImageJobError> {
         // Its grant follows from this, so where the size is known it has no say.
         let most = state.most_bytes.get();
         require(most == 0 || bytes <= most, Violation::BeyondDisk)?;
         state.most_bytes.set(most.max(bytes));
         publish_layers();
-        let parts = [self.survey.image.lengths()?[0], bytes, bytes / 8, SLACK_BYTES];
+        let parts = [self.image_job.image.lengths()?[0], bytes, bytes / 8, SLACK_BYTES];
         state.reach.set(parts.into_iter().fold(0, u64::saturating_add).min(i64::MAX as u64));
         state.bytes.set(bytes);
         Ok(())
     }
 
     /// Writes the first sector again as it is, so that a stalled disk is met before any request is
-    /// held. Only a survey changes that sector.
+    /// held. Only an image job changes that sector.
     fn await_disk(&self) -> io::Result<()> {
         let mut sector = [0; SECTOR_BYTES as usize];
         self.durable.read_exact_at(&mut sector, 0)?;
@@ -392,8 +391,8 @@ impl Calls<'_> {
     }
 
     /// A growth goes on without its supervisor, since only its end lets the held requests go.
-    fn check_wanted(&self) -> Result<(), SurveyError> {
-        if self.survey.errand == Errand::Grow {
+    fn check_wanted(&self) -> Result<(), ImageJobError> {
+        if self.image_job.kind == ImageJobKind::Grow {
             Ok(())
         } else {
             wait_unless_dismissed(Duration::ZERO)
@@ -401,8 +400,8 @@ impl Calls<'_> {
     }
 
     /// Until the component completes its request.
-    fn serve(&self, component: &mut Sealed, grant: DiskGrant) -> Result<(), SurveyError> {
-        let reads_data = matches!(self.survey.errand, Errand::Verify | Errand::Export);
+    fn serve(&self, component: &mut Sealed, grant: DiskGrant) -> Result<(), ImageJobError> {
+        let reads_data = matches!(self.image_job.kind, ImageJobKind::Verify | ImageJobKind::Export);
         loop {
             let (spent, Command { mut call, .. }) =
                 next_command(component, || self.check_wanted())?;
@@ -410,21 +409,21 @@ impl Calls<'_> {
             if call.completes != 0 {
                 return Ok(());
             }
-            if spent > SURVEY_LIMIT && !reads_data {
-                return Err(SurveyError::TooSlow);
+            if spent > IMAGE_JOB_LIMIT && !reads_data {
+                return Err(ImageJobError::TooSlow);
             }
             let result = self.make(grant, &mut call, component.sandbox.window_bytes())?;
             component.post(Event::Outcome(call, result));
         }
     }
 
-    /// Any failure but a hole that cannot be punched ends the survey, in the host's own words.
+    /// Any failure but a hole that cannot be punched ends the image job, in the host's own words.
     fn make(
         &self,
         grant: DiskGrant,
         call: &mut Call,
         window: VolatileSlice,
-    ) -> Result<Result<(), HostError>, SurveyError> {
+    ) -> Result<Result<(), HostError>, ImageJobError> {
         let scratch = |start: u32, len: u32| {
             in_scratch(start.into(), len)?;
             window
@@ -439,7 +438,7 @@ impl Calls<'_> {
         if !matches!(op, Op::Load | Op::Reply) {
             self.has_written.set(true);
         }
-        match (op, self.survey.output.as_deref()) {
+        match (op, self.image_job.output.as_deref()) {
             (Op::SetLength, _) => {
                 self.files[0].set_len(grant.check_call(DiskOp::Write, call)?.offset)?
             }
@@ -483,8 +482,8 @@ impl Calls<'_> {
 /// With the processor time that the component had used before it.
 fn next_command(
     component: &mut Sealed,
-    check_wanted: impl Fn() -> Result<(), SurveyError>,
-) -> Result<(Duration, Command), SurveyError> {
+    check_wanted: impl Fn() -> Result<(), ImageJobError>,
+) -> Result<(Duration, Command), ImageJobError> {
     component.sandbox.window().tender_asleep.store(0, Relaxed);
     component.signal();
     let (began, spent) = (clock::now(), component.sandbox.cpu_time());
@@ -497,11 +496,12 @@ fn next_command(
             continue;
         }
         if component.sandbox.exit().is_some() {
-            return Err(SurveyError::Crashed(component.sandbox.panic_message()));
+            return Err(ImageJobError::Crashed(component.sandbox.panic_message()));
         }
-        if component.sandbox.cpu_time() > spent + STEP_LIMIT || clock::now() > began + SURVEY_LIMIT
+        if component.sandbox.cpu_time() > spent + STEP_LIMIT
+            || clock::now() > began + IMAGE_JOB_LIMIT
         {
-            return Err(SurveyError::TooSlow);
+            return Err(ImageJobError::TooSlow);
         }
         check_wanted()?;
         component.monitor.await_doorbell();

@@ -4,7 +4,7 @@
 
 use alloc::rc::Rc;
 
-use bulkhead_abi::blk::{DiskSettings, Errand, Format, Layer, SECTOR_BYTES};
+use bulkhead_abi::blk::{DiskSettings, Format, ImageJobKind, Layer, SECTOR_BYTES};
 use bulkhead_abi::{Call, Command, Op};
 
 use crate::error::{Error, Result, ensure};
@@ -14,22 +14,22 @@ use crate::qcow2::Image;
 use crate::volume::{Place, Volume};
 
 pub async fn run(host: Rc<Host>, settings: DiskSettings, request: u64) -> Command {
-    match survey(&host, &settings).await {
+    match image_job(&host, &settings).await {
         Ok(()) => {}
-        Err((0, error)) => host.complain(error),
-        Err((layer, error)) => host.complain(format_args!("backing file {layer}: {error}")),
+        Err((0, error)) => host.report_error(error),
+        Err((layer, error)) => host.report_error(format_args!("backing file {layer}: {error}")),
     }
     let call = Call { op: Op::Reply as u8, completes: 1, request, ..Call::default() };
     Command { call, ..Command::default() }
 }
 
 /// An error comes with the layer that it is about.
-async fn survey(
+async fn image_job(
     host: &Rc<Host>,
     settings: &DiskSettings,
 ) -> core::result::Result<(), (usize, Error)> {
-    let errand = Errand::from_repr(settings.errand).expect("the errand is known");
-    let passphrase = errand.unlocks().then_some(settings.passphrase_bytes as usize);
+    let kind = ImageJobKind::from_repr(settings.kind).expect("the errand is known");
+    let passphrase = kind.unlocks().then_some(settings.passphrase_bytes as usize);
 
     let of_top = |error| (0, error);
     let mut top = open(host, settings, 0, passphrase).await.map_err(of_top)?;
@@ -42,8 +42,8 @@ async fn survey(
         host.zero(0, passphrase.next_multiple_of(8));
     }
     resize(host, settings, top.as_mut()).await.map_err(of_top)?;
-    if matches!(errand, Errand::Verify | Errand::Export) {
-        read_through(&Volume::new(Rc::clone(host), settings), errand).await.map_err(of_top)?;
+    if matches!(kind, ImageJobKind::Verify | ImageJobKind::Export) {
+        read_through(&Volume::new(Rc::clone(host), settings), kind).await.map_err(of_top)?;
     }
     Ok(())
 }
@@ -61,12 +61,13 @@ async fn open<'a>(
         (index + 1 < settings.layers.into()).then(|| format(&host.page.layers.get(index + 1)));
     let (image, keys) = match format(&layer) {
         Format::Qcow2 => {
-            let image = if Errand::from_repr(settings.errand).is_some_and(Errand::is_growth) {
-                Image::resume(host, &layer, below).await?
-            } else {
-                Image::open(host, index, &layer, below, index == 0 && settings.read_only == 0)
-                    .await?
-            };
+            let image =
+                if ImageJobKind::from_repr(settings.kind).is_some_and(ImageJobKind::is_growth) {
+                    Image::resume(host, &layer, below).await?
+                } else {
+                    Image::open(host, index, &layer, below, index == 0 && settings.read_only == 0)
+                        .await?
+                };
             image.describe(&mut layer);
             ensure(index > 0 || settings.alignment <= 1 << layer.cluster_bits, Error::TooFine)?;
             let keys = image.keys();
@@ -110,16 +111,16 @@ async fn resize(host: &Host, settings: &DiskSettings, image: Option<&mut Image<'
         ensure(base <= bytes, Error::LargerBase(base))?;
     }
     match image {
-        Some(image) if settings.errand == Errand::Extend as u8 => {
+        Some(image) if settings.kind == ImageJobKind::Extend as u8 => {
             if image.grow_in_place(bytes).await? {
                 image.describe(&mut layer);
             } else {
-                // No size tells the surveyor that the tables have to move.
+                // No size tells the image job that the tables have to move.
                 layer.bytes = 0;
             }
         }
         Some(image) => {
-            if settings.errand == Errand::Check as u8 {
+            if settings.kind == ImageJobKind::Check as u8 {
                 image.keep_leaks();
             }
             image.prepare(bytes).await?;
@@ -136,7 +137,7 @@ async fn resize(host: &Host, settings: &DiskSettings, image: Option<&mut Image<'
     Ok(())
 }
 
-async fn read_through(volume: &Volume, errand: Errand) -> Result<()> {
+async fn read_through(volume: &Volume, kind: ImageJobKind) -> Result<()> {
     let (host, bytes, mut offset) = (&volume.host, volume.top().bytes, 0);
     let buffer = host.buffer().await?;
     while offset < bytes {
@@ -144,7 +145,7 @@ async fn read_through(volume: &Volume, errand: Errand) -> Result<()> {
             volume.find(0, offset, (bytes - offset).min(1 << 30) as usize).await?;
         let hole = match place {
             Place::Compressed { .. } => 0,
-            Place::Data { offset, .. } if errand == Errand::Export => {
+            Place::Data { offset, .. } if kind == ImageJobKind::Export => {
                 let call = Call {
                     op: Op::SkipHole as u8,
                     resource: layer as u16,
@@ -164,7 +165,7 @@ async fn read_through(volume: &Volume, errand: Errand) -> Result<()> {
         }
         len = len.min(BUFFER_BYTES);
         volume.load(layer, place, buffer.at(), len).await?;
-        if errand == Errand::Export {
+        if kind == ImageJobKind::Export {
             host.call(Op::Emit, 0, offset, buffer.at(), len).await?;
         }
         offset += len as u64;
