@@ -11,11 +11,13 @@ pub static BLK: &[u8] = image!("blk");
 pub static FS: &[u8] = image!("fs");
 pub static NET: &[u8] = image!("net");
 
-pub fn of_service(service: &str) -> &'static [u8] {
+/// The image of the service with this name.
+pub fn of_service(service: &str) -> Option<&'static [u8]> {
     match service {
-        bulkhead_abi::fs::SERVICE => FS,
-        bulkhead_abi::net::SERVICE => NET,
-        _ => BLK,
+        bulkhead_abi::blk::SERVICE => Some(BLK),
+        bulkhead_abi::fs::SERVICE => Some(FS),
+        bulkhead_abi::net::SERVICE => Some(NET),
+        _ => None,
     }
 }
 

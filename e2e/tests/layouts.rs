@@ -46,7 +46,7 @@ fn what_passes_between_a_backends_processes_changes_only_with_the_format() {
             "recovery/src/ledger.rs",
             "recovery/src/slots.rs",
             "vhost-backends/src/services/blk/state.rs",
-            "vhost-backends/src/handles.rs",
+            "vhost-backends/src/shared/handles.rs",
             "vhost-backends/src/services/net/backlog.rs",
             "vhost-backends/src/services/net/tap.rs",
             "vhost-backends/src/vhost_user/ledger_file.rs",

@@ -7,10 +7,10 @@ use std::marker::PhantomData;
 use std::ops::{Deref, Range};
 use std::os::unix::fs::FileExt;
 
+pub use bulkhead_abi::AllAtomic;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, memfd_create};
 use rustix::mm::{Advice, madvise};
 use vm_memory::{FileOffset, MmapRegion};
-use zerocopy::FromBytes;
 
 use crate::ipc::Fd;
 
@@ -91,12 +91,6 @@ pub fn revert(mapping: &MmapRegion, range: Range<usize>) -> io::Result<()> {
     }?)
 }
 
-/// A type that stays valid whatever another process writes over it.
-///
-/// # Safety
-/// Every field, at every depth, must be an atomic integer.
-pub unsafe trait AllAtomic: FromBytes + Sync {}
-
 /// A `T` in memory that other processes map too.
 pub struct Shared<T> {
     mapping: MmapRegion,
@@ -143,12 +137,3 @@ impl<T: AllAtomic> Deref for Shared<T> {
         unsafe { &*self.mapping.as_ptr().cast() }
     }
 }
-
-// SAFETY: an atomic integer.
-unsafe impl AllAtomic for std::sync::atomic::AtomicU64 {}
-// SAFETY: an array has no fields but its elements.
-unsafe impl<T: AllAtomic, const N: usize> AllAtomic for [T; N] {}
-// SAFETY: the page is built from atomics alone.
-unsafe impl AllAtomic for bulkhead_abi::blk::DiskPage {}
-// SAFETY: the window is built from atomics alone, since a component may write any of it.
-unsafe impl AllAtomic for bulkhead_abi::Window {}

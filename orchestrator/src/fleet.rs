@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
+use bulkhead_backends::TENDER_ARGS;
 use bulkhead_backends::control::{Client, ControlError, Request, Status};
 use bulkhead_backends::domain::runner;
 use bulkhead_backends::supervisor::{DEPUTY_ARGS, FD_STORE_ARGS};
-use bulkhead_backends::tender;
 use bulkhead_host::locked;
 use bulkhead_host::process::{self, Process};
 
@@ -82,7 +82,7 @@ pub fn store_processes(control: &Path) -> Vec<Process> {
 
 /// All the processes of one backend, for when its supervisor cannot be asked.
 pub fn processes(control: &Path) -> Vec<Process> {
-    let mut found = children(control, &[tender::ARGS, runner::ARGS, DEPUTY_ARGS, FD_STORE_ARGS]);
+    let mut found = children(control, &[TENDER_ARGS, runner::ARGS, DEPUTY_ARGS, FD_STORE_ARGS]);
     // The first supervisor has the arguments that someone typed, so it is known by its children.
     let parents: BTreeSet<_> =
         found.iter().filter_map(|child| child.status_field("PPid")).collect();

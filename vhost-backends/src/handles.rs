@@ -1,32 +1,28 @@
-//! What the processes of one backend have in common, and how they learn who plays which role.
+//! The descriptors that a supervisor opens once, and gives to each tender and to its deputy.
 
 use std::io;
+use std::ops::Deref;
 
 use bulkhead_host::ipc::Fd;
 use bulkhead_host::ipc::fd_slot::FdSlotReader;
-use bulkhead_host::process::Process;
-use bulkhead_host::{lock, memory};
-use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
 
 use crate::domain::DomainHandles;
 use crate::services::blk::DiskImage;
 use crate::services::fs::SharedDirectory;
+use crate::services::net::SharedSwitch;
 use crate::shared::config::BackendConfig;
-use crate::shared::state::SharedState;
+use crate::shared::handles::CommonHandles;
 
+/// What every backend has, and what its own service has besides.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct BackendHandles {
-    pub config: BackendConfig,
+    common: CommonHandles,
     pub disk: Option<DiskImage>,
     pub share: Option<SharedDirectory>,
+    /// The file of a [`SharedSwitch`].
+    pub switch: Option<Fd>,
     pub domain: Option<DomainHandles>,
-    pub shared: Fd,
-    pub roles: Roles,
-    /// An eventfd that tells the tender to read the shared state.
-    pub bell: Fd,
-    /// The [`crate::shared::port_table::PortTable`].
-    pub port_table: FdSlotReader,
 }
 
 impl BackendHandles {
@@ -36,73 +32,21 @@ impl BackendHandles {
         share: Option<SharedDirectory>,
         port_table: FdSlotReader,
     ) -> io::Result<Self> {
+        let switch = config.service.is_switch().then(|| SharedSwitch::create("bulkhead-switch"));
         Ok(Self {
-            domain: config.domain.as_ref().map(|_| DomainHandles::new()).transpose()?,
-            config,
             disk,
             share,
-            shared: SharedState::create("bulkhead-state")?.file().clone(),
-            roles: Roles(memory::anonymous_file("bulkhead-roles", 0)?),
-            bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into(),
-            port_table,
+            switch: switch.transpose()?.map(|state| state.file().clone()),
+            domain: config.domain.as_ref().map(|_| DomainHandles::new()).transpose()?,
+            common: CommonHandles::new(config, port_table)?,
         })
     }
-
-    pub fn ring_bell(&self) {
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
-    }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Role {
-    Tender,
-    Standby,
-    Supervisor,
-    Deputy,
-}
+impl Deref for BackendHandles {
+    type Target = CommonHandles;
 
-/// A role is a lock. So the kernel elects one holder, wakes the next in line when that one dies,
-/// and names it to others, who need not trust a pid that a tender wrote down.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Roles(Fd);
-
-impl Roles {
-    /// Waits until the role is free.
-    pub fn assume(&self, role: Role) -> io::Result<()> {
-        lock::process::acquire(&self.0, role as i64)
+    fn deref(&self) -> &CommonHandles {
+        &self.common
     }
-
-    /// Waits for the holder of `to` to die.
-    pub fn succeed(&self, from: Role, to: Role) -> io::Result<()> {
-        self.assume(to)?;
-        lock::process::release(&self.0, from as i64)
-    }
-
-    pub fn pid(&self, role: Role) -> Option<i32> {
-        lock::process::holder(&self.0, role as i64).ok().flatten()
-    }
-
-    pub fn holder(&self, role: Role) -> Option<Process> {
-        let process = Process::open(self.pid(role)?).ok()?;
-        // The pid may have been reused before the handle was open.
-        (self.pid(role) == Some(process.pid())).then_some(process)
-    }
-}
-
-/// A new tender's orders. It answers with a `Result<Readiness, String>`, waits for `()`, and sends
-/// `()` once it is the standby.
-#[derive(Serialize, Deserialize)]
-pub struct TenderInit {
-    pub handles: BackendHandles,
-    pub revision: u64,
-    /// Without one, the image that the tender's own binary embeds.
-    pub image: Option<Fd>,
-    pub previous_image: Option<Fd>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Readiness {
-    pub version: String,
-    pub image: Fd,
-    pub image_digest: String,
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bulkhead_abi::Page;
 use bulkhead_host::clock;
 use bulkhead_host::ipc::Fd;
 
@@ -13,16 +14,16 @@ const CPU_LIMIT: Duration = Duration::from_secs(1);
 const WALL_LIMIT: Duration = Duration::from_secs(5);
 
 /// A boot that is under way. Dropping it stops the image.
-pub struct Boot {
-    sandbox: Sandbox,
+pub struct Boot<P: Page> {
+    sandbox: Sandbox<P>,
     layout: Layout,
     memory: Fd,
     deadline: Duration,
 }
 
-impl Boot {
+impl<P: Page> Boot<P> {
     pub(crate) fn start(
-        mut sandbox: Sandbox,
+        mut sandbox: Sandbox<P>,
         layout: Layout,
         memory: Fd,
     ) -> Result<Self, VmmError> {

@@ -1,14 +1,12 @@
 //! What a tender needs from a running component, whichever way it is isolated.
 
 use std::io;
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use bulkhead_abi::Window;
-use bulkhead_abi::blk::{LAYERS_IN_WINDOW, Layers, MAX_PASSPHRASE_BYTES, SCRATCH_IN_WINDOW};
 use bulkhead_abi::entry::Phase;
+use bulkhead_abi::{Page, Window};
 use bulkhead_host::clock::CpuClock;
 use bulkhead_host::ipc::{Fd, IpcError};
 use bulkhead_host::memory::{self, Shared, Sharing};
@@ -23,12 +21,6 @@ use crate::layout::Layout;
 use crate::process::Launcher;
 use crate::sealed::Hypervisor;
 use crate::{Boot, Image, Snapshot};
-
-/// Where a disk's component is given its passphrase and its keys. It copies them only to its stack.
-const KEYS_IN_WINDOW: [Range<usize>; 2] = [
-    SCRATCH_IN_WINDOW..SCRATCH_IN_WINDOW + MAX_PASSPHRASE_BYTES,
-    LAYERS_IN_WINDOW..LAYERS_IN_WINDOW + size_of::<Layers>(),
-];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
@@ -73,7 +65,8 @@ pub(crate) struct Furnishing<'a> {
     pub phase: Phase,
     pub layout: &'a Layout,
     pub memory: &'a Fd,
-    pub window: &'a Shared<Window>,
+    pub window: &'a Fd,
+    pub window_bytes: usize,
     pub doorbell: &'a Fd,
     /// Its stack must be locked in memory.
     pub holds_keys: bool,
@@ -102,26 +95,26 @@ pub(crate) trait Runner {
 }
 
 /// A place in which one snapshot runs, generation after generation.
-pub struct Sandbox {
+pub struct Sandbox<P: Page> {
     runner: Box<dyn Runner>,
-    window: Shared<Window>,
+    window: Shared<Window<P>>,
     holds_keys: bool,
 }
 
-impl Drop for Sandbox {
+impl<P: Page> Drop for Sandbox<P> {
     /// The window's file may outlive the mapping that locks it.
     fn drop(&mut self) {
         if self.holds_keys {
             self.runner.stop();
-            for range in KEYS_IN_WINDOW {
+            for range in P::SECRETS.iter().cloned() {
                 secret::wipe(self.window.mapping(), range);
             }
         }
     }
 }
 
-impl Sandbox {
-    pub fn window(&self) -> &Window {
+impl<P: Page> Sandbox<P> {
+    pub fn window(&self) -> &Window<P> {
         &self.window
     }
 
@@ -240,7 +233,7 @@ impl Monitor {
     }
 
     /// Starts to boot the image at a new random address. The doorbell rings when that is over.
-    pub fn begin_boot(&self, image: &Image) -> Result<Boot, VmmError> {
+    pub fn begin_boot<P: Page>(&self, image: &Image) -> Result<Boot<P>, VmmError> {
         let layout = Layout::draw(image)?;
         let memory = memory::anonymous_file("bulkhead-boot", layout.memory_bytes)?;
         image.load(&memory, layout.base)?;
@@ -248,8 +241,8 @@ impl Monitor {
     }
 
     /// Boots the image, and waits for that.
-    pub fn boot(&self, image: &Image) -> Result<Snapshot, VmmError> {
-        let mut boot = self.begin_boot(image)?;
+    pub fn boot<P: Page>(&self, image: &Image) -> Result<Snapshot, VmmError> {
+        let mut boot = self.begin_boot::<P>(image)?;
         loop {
             match boot.poll()? {
                 Some(snapshot) => return Ok(snapshot),
@@ -270,18 +263,23 @@ impl Monitor {
     }
 
     /// A fresh sandbox, stopped.
-    pub fn sandbox(&self, snapshot: &Snapshot) -> Result<Sandbox, VmmError> {
+    pub fn sandbox<P: Page>(&self, snapshot: &Snapshot) -> Result<Sandbox<P>, VmmError> {
         if !snapshot.is_intact()? {
             return Err(VmmError::DamagedSnapshot);
         }
         self.furnish(Phase::Serve, &snapshot.layout, &snapshot.memory)
     }
 
-    fn furnish(&self, phase: Phase, layout: &Layout, memory: &Fd) -> Result<Sandbox, VmmError> {
-        let window = Shared::<Window>::create("bulkhead-window")?;
+    fn furnish<P: Page>(
+        &self,
+        phase: Phase,
+        layout: &Layout,
+        memory: &Fd,
+    ) -> Result<Sandbox<P>, VmmError> {
+        let window = Shared::<Window<P>>::create("bulkhead-window")?;
         let holds_keys = self.holds_keys && phase == Phase::Serve;
         if holds_keys {
-            for range in KEYS_IN_WINDOW {
+            for range in P::SECRETS.iter().cloned() {
                 secret::lock(window.mapping(), range)?;
             }
         }
@@ -289,7 +287,8 @@ impl Monitor {
             phase,
             layout,
             memory,
-            window: &window,
+            window: window.file(),
+            window_bytes: size_of::<Window<P>>(),
             doorbell: &self.doorbell,
             holds_keys,
         };

@@ -1,13 +1,16 @@
 //! What the `blk` service is told about its disk, and the limits that the config space advertises.
 
 use core::mem::offset_of;
+use core::ops::Range;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
-use crate::{Line, Window};
+use crate::command::{Call, OP_ALIVE};
+use crate::memory::{AllAtomic, Line};
+use crate::window::{PAGE_OFFSET, Page};
 
 pub const SERVICE: &str = "blk";
 pub const SECTOR_BYTES: u64 = 512;
@@ -27,6 +30,59 @@ pub const JOURNAL_RECORDS: usize = 33;
 pub const MAX_LAYERED_COMMANDS: u32 = 1 << 26;
 
 pub type Record = [u64; 2];
+
+/// What a disk's command asks of the tender.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::FromRepr)]
+#[repr(u8)]
+pub enum Op {
+    /// No host call: only the reply.
+    Reply = OP_ALIVE + 1,
+    /// From the disk into the request's writable bytes.
+    Read,
+    /// From the request's readable bytes to the disk.
+    Write,
+    Flush,
+    /// Deallocates a range, which then reads as zeros.
+    Punch,
+    /// Zeroes a range and keeps it allocated.
+    Zero,
+    /// Writes zeros, for hosts that can do neither of the above.
+    Fill,
+    /// From the disk into the scratch of the [`DiskPage`], at `start`.
+    Load,
+    /// From the scratch to the disk.
+    Store,
+    /// The same, and durable once it is over.
+    Commit,
+    /// From the request's readable bytes into the scratch, at `offset`.
+    Take,
+    /// From the scratch, at `offset`, into the request's writable bytes.
+    Give,
+    /// Zeroes some of the request's writable bytes.
+    Clear,
+    /// Is over once the page's `wakes` is no longer `start`.
+    Wait,
+    /// Sets the journal's record number `resource` to [`Call::record`].
+    Note,
+    /// In an image job: sets the disk's length to `offset`.
+    SetLength,
+    /// In an image job: the outcome's `offset` is the next that is not in a hole.
+    SkipHole,
+    /// In an image job: these bytes of the scratch are the volume's at `offset`.
+    Emit,
+}
+
+impl Call {
+    pub fn note(index: usize, [first, second]: Record) -> Self {
+        let [start, len]: [u32; 2] = transmute!(second);
+        let (op, resource) = (Op::Note as u8, index as u16);
+        Self { op, resource, offset: first, start, len, ..Self::default() }
+    }
+
+    pub fn record(&self) -> Record {
+        [self.offset, transmute!([self.start, self.len])]
+    }
+}
 
 #[derive(
     Debug,
@@ -182,5 +238,19 @@ pub struct DiskPage {
     pub journal: [[AtomicU64; 2]; JOURNAL_RECORDS],
 }
 
-pub const SCRATCH_IN_WINDOW: usize = offset_of!(Window, disk) + offset_of!(DiskPage, scratch);
-pub const LAYERS_IN_WINDOW: usize = offset_of!(Window, disk) + offset_of!(DiskPage, layers);
+pub const SCRATCH_IN_WINDOW: usize = PAGE_OFFSET + offset_of!(DiskPage, scratch);
+pub const LAYERS_IN_WINDOW: usize = PAGE_OFFSET + offset_of!(DiskPage, layers);
+
+#[allow(unsafe_code)]
+// SAFETY: it is built from atomic integers alone.
+unsafe impl AllAtomic for DiskPage {}
+
+impl Page for DiskPage {
+    const SERVICE: &'static str = SERVICE;
+
+    /// The component copies the passphrase and the keys only to its stack.
+    const SECRETS: &'static [Range<usize>] = &[
+        SCRATCH_IN_WINDOW..SCRATCH_IN_WINDOW + MAX_PASSPHRASE_BYTES,
+        LAYERS_IN_WINDOW..LAYERS_IN_WINDOW + size_of::<Layers>(),
+    ];
+}

@@ -1,55 +1,12 @@
 //! What a component asks of its tender. Any 64 bytes decode; the tender's grant check judges them.
 
-use strum::FromRepr;
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use crate::Entry;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, FromRepr)]
-#[repr(u8)]
-pub enum Op {
-    /// Answers the probe whose number is in `request`.
-    Alive = 1,
-    /// No host call: only the reply.
-    Reply,
-    /// From the disk into the request's writable bytes.
-    Read,
-    /// From the request's readable bytes to the disk.
-    Write,
-    Flush,
-    /// Deallocates a range, which then reads as zeros.
-    Punch,
-    /// Zeroes a range and keeps it allocated.
-    Zero,
-    /// Writes zeros, for hosts that can do neither of the above.
-    Fill,
-    /// The command is a [`crate::net::Forward`].
-    Forward,
-    /// A [`crate::fs::Order`] is in the request's mailbox.
-    Order,
-    /// From the disk into the scratch of the [`crate::blk::DiskPage`], at `start`.
-    Load,
-    /// From the scratch to the disk.
-    Store,
-    /// The same, and durable once it is over.
-    Commit,
-    /// From the request's readable bytes into the scratch, at `offset`.
-    Take,
-    /// From the scratch, at `offset`, into the request's writable bytes.
-    Give,
-    /// Zeroes some of the request's writable bytes.
-    Clear,
-    /// Is over once the page's `wakes` is no longer `start`.
-    Wait,
-    /// Sets the journal's record number `resource` to [`Call::record`].
-    Note,
-    /// In an image job: sets the disk's length to `offset`.
-    SetLength,
-    /// In an image job: the outcome's `offset` is the next that is not in a hole.
-    SkipHole,
-    /// In an image job: these bytes of the scratch are the volume's at `offset`.
-    Emit,
-}
+/// The one operation that every service has. It answers the probe whose number is in `request`.
+/// A service numbers its own operations from the next one up.
+pub const OP_ALIVE: u8 = 1;
 
 /// One host call on behalf of one request.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
@@ -67,18 +24,6 @@ pub struct Call {
     pub len: u32,
     /// The component's own, handed back in the outcome.
     pub note: u32,
-}
-
-impl Call {
-    pub fn note(index: usize, [first, second]: crate::blk::Record) -> Self {
-        let [start, len]: [u32; 2] = transmute!(second);
-        let (op, resource) = (Op::Note as u8, index as u16);
-        Self { op, resource, offset: first, start, len, ..Self::default() }
-    }
-
-    pub fn record(&self) -> crate::blk::Record {
-        [self.offset, transmute!([self.start, self.len])]
-    }
 }
 
 /// Bytes that go into the request's writable part once the call has succeeded.
@@ -110,10 +55,7 @@ pub struct Command {
 
 impl Command {
     pub fn alive(probe: u64) -> Self {
-        Self {
-            call: Call { op: Op::Alive as u8, request: probe, ..Call::default() },
-            ..Self::default()
-        }
+        Self { call: Call { op: OP_ALIVE, request: probe, ..Call::default() }, ..Self::default() }
     }
 
     pub fn encode(self) -> Entry {

@@ -6,10 +6,11 @@
 use strum::FromRepr;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::Window;
+use crate::window::Window;
 
 /// `gate` is present under process isolation, and absent in a microVM.
-pub type EntryPoint = extern "C" fn(phase: Phase, window: &'static Window, gate: Option<Gate>) -> !;
+pub type EntryPoint<P> =
+    extern "C" fn(phase: Phase, window: &'static Window<P>, gate: Option<Gate>) -> !;
 
 /// Stands in for the `out` instruction, so that an image holds no system call.
 pub type Gate = extern "C" fn(signal: u16);

@@ -8,19 +8,22 @@ use crate::{Call, Entry};
 /// A service's own description of its resources, such as [`crate::blk::DiskSettings`].
 pub type Settings = [u8; 56];
 
+/// How many of a request's first bytes fit its event.
+pub const HEAD_BYTES: usize = 32;
+
 /// One descriptor chain, seen as a readable and a writable run of bytes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Request {
     /// Valid in this generation, until the request completes.
     pub id: u64,
     pub port: u16,
-    pub queue: u16,
+
     /// The virtio features that the tenant negotiated.
     pub features: u64,
     pub readable: u32,
     pub writable: u32,
     /// A copy of the first readable bytes, padded with zeros.
-    pub head: [u8; 32],
+    pub head: [u8; HEAD_BYTES],
     /// It is offered a second time, and all of its readable bytes are in the window.
     pub in_scratch: bool,
 }
@@ -64,7 +67,7 @@ impl Event {
                 let [a, b, c, d]: [u64; 4] = transmute!(request.head);
                 let lengths = transmute!([request.readable, request.writable]);
                 (
-                    [2, request.port, request.queue, request.in_scratch.into()],
+                    [2, request.port, request.in_scratch.into(), 0],
                     [request.id, request.features, lengths, a, b, c, d],
                 )
             }
@@ -80,7 +83,7 @@ impl Event {
     }
 
     pub fn decode([tag, a, b, c, d, e, f, g]: Entry) -> Option<Self> {
-        let [kind, first, second, third]: [u16; 4] = transmute!(tag);
+        let [kind, first, second, _]: [u16; 4] = transmute!(tag);
         Some(match kind {
             1 => Self::Configure(transmute!([a, b, c, d, e, f, g])),
             2 => {
@@ -89,12 +92,12 @@ impl Event {
                 Self::Request(Request {
                     id: a,
                     port: first,
-                    queue: second,
+
                     features: b,
                     readable,
                     writable,
                     head,
-                    in_scratch: third != 0,
+                    in_scratch: second != 0,
                 })
             }
             3 => Self::Outcome(
@@ -130,7 +133,7 @@ mod tests {
             Event::Request(Request {
                 id: 1,
                 port: 2,
-                queue: 3,
+
                 features: 4,
                 readable: 5,
                 writable: 6,

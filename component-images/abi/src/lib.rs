@@ -11,35 +11,20 @@ mod command;
 pub mod entry;
 mod event;
 pub mod fs;
+mod limits;
+mod memory;
 pub mod net;
 mod ring;
 mod window;
 
-pub use command::{Call, Command, Op, Reply};
-pub use event::{Chaos, Event, HostError, Request, Settings};
+pub use command::{Call, Command, OP_ALIVE, Reply};
+pub use event::{Chaos, Event, HEAD_BYTES, HostError, Request, Settings};
+pub use limits::{
+    HEAP_BYTES, MAX_COMMANDS_PER_REQUEST, MAX_IN_FLIGHT, MAX_PORTS, SLOT_BITS, slot_of,
+};
+pub use memory::{AllAtomic, Line, load_bytes, store_bytes};
 pub use ring::{Consumer, Entry, Producer, RING_ENTRIES, Ring, RingError};
-pub use window::{Line, PANIC_BYTES, PortPage, SCRATCH_IN_BYTES, SCRATCH_OUT_BYTES, Window};
+pub use window::{PAGE_OFFSET, PANIC_BYTES, Page, Window, WindowCore};
 
 /// Raised by any change to this crate that an image built before it would misread.
 pub const VERSION: u32 = 6;
-
-/// Requests that a component holds at once. The rest of a ring is room for probes and settings.
-pub const MAX_IN_FLIGHT: usize = RING_ENTRIES - 24;
-
-/// The low bits of a request's id are its slot, which is below [`MAX_IN_FLIGHT`].
-pub const SLOT_BITS: u32 = 16;
-
-pub fn slot_of(request: u64) -> usize {
-    (request % (1 << SLOT_BITS)) as usize
-}
-
-pub const MAX_PORTS: usize = 250;
-
-/// The journal's records, of one word each. They belong to a port, and go with it.
-pub const RECORDS_PER_PORT: usize = 264;
-
-/// Commands that one request may take, so that no component can keep one forever.
-pub const MAX_COMMANDS_PER_REQUEST: u32 = 256;
-
-/// The size of a component's heap.
-pub const HEAP_BYTES: usize = 16 << 20;

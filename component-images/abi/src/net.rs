@@ -4,14 +4,73 @@
 //! comes before all of its deliveries or after them. The tender carries out each port's commands in
 //! the order of its frames.
 
+use core::mem::offset_of;
+use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
 use strum::{FromRepr, IntoStaticStr, VariantArray};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
-use crate::{Command, MAX_PORTS, PortPage};
+use crate::command::{Command, OP_ALIVE};
+use crate::limits::{MAX_IN_FLIGHT, MAX_PORTS, slot_of};
+use crate::memory::{AllAtomic, Line};
+use crate::window::{PAGE_OFFSET, Page};
 
 pub const SERVICE: &str = "net";
+
+/// The operation of every [`Forward`].
+pub const OP_FORWARD: u8 = OP_ALIVE + 1;
+
+/// How many one-word records of the journal belong to each port, and go with it.
+pub const RECORDS_PER_PORT: usize = 264;
+
+pub const SCRATCH_IN_BYTES: usize = 68 << 10;
+pub const SCRATCH_OUT_BYTES: usize = 256 << 10;
+pub const SCRATCH_IN_IN_WINDOW: usize = PAGE_OFFSET + offset_of!(NetPage, scratch_in);
+pub const SCRATCH_OUT_IN_WINDOW: usize = PAGE_OFFSET + offset_of!(NetPage, scratch_out);
+
+/// A switch's part of the window.
+#[derive(FromBytes)]
+#[repr(C, align(4096))]
+pub struct NetPage {
+    /// Monotonic time, to within a second.
+    pub seconds: Line,
+    /// No port has this number or a higher one.
+    pub port_limit: Line,
+    /// Moves whenever a port comes, goes or is set up anew.
+    pub port_changes: Line,
+    /// For each request, what does not fit its event or its command.
+    inline_data: [[AtomicU64; 8]; MAX_IN_FLIGHT],
+    pub ports: [PortPage; MAX_PORTS],
+    /// The readable bytes of the one request that is [`crate::Request::in_scratch`].
+    pub scratch_in: [AtomicU64; SCRATCH_IN_BYTES / 8],
+    /// What the component has made of them.
+    pub scratch_out: [AtomicU64; SCRATCH_OUT_BYTES / 8],
+}
+
+#[allow(unsafe_code)]
+// SAFETY: it is built from atomic integers alone.
+unsafe impl AllAtomic for NetPage {}
+
+impl Page for NetPage {
+    const SERVICE: &'static str = SERVICE;
+}
+
+impl NetPage {
+    pub fn inline_data(&self, request: u64) -> &[AtomicU64; 8] {
+        &self.inline_data[slot_of(request) % MAX_IN_FLIGHT]
+    }
+}
+
+/// A copy of one port's settings and journal, which the tender never reads back.
+#[derive(FromBytes)]
+#[repr(C, align(64))]
+pub struct PortPage {
+    /// Its [`PortSettings`]. All zeros where there is no port.
+    pub settings: [AtomicU64; 8],
+    /// A record shows here once its command has been carried out.
+    pub records: [AtomicU64; RECORDS_PER_PORT],
+}
 
 /// A request's head and its inline data. These are delivered from the copy that the component saw.
 pub const INSPECTED_BYTES: usize = 96;
@@ -149,5 +208,4 @@ impl From<Command> for Forward {
     }
 }
 
-const _: () =
-    assert!(core::mem::offset_of!(Forward, request) == core::mem::offset_of!(crate::Call, request));
+const _: () = assert!(offset_of!(Forward, request) == offset_of!(crate::Call, request));

@@ -9,9 +9,8 @@ use core::future::poll_fn;
 use core::sync::atomic::Ordering::{Relaxed, Release};
 use core::task::Poll;
 
-use bulkhead_abi::blk::{DiskPage, SCRATCH_BYTES};
-use bulkhead_abi::fs::store_bytes;
-use bulkhead_abi::{Call, HostError, Op};
+use bulkhead_abi::blk::{DiskPage, Op, SCRATCH_BYTES};
+use bulkhead_abi::{Call, HostError, store_bytes};
 
 use crate::turns::{BUFFERS, Turns};
 

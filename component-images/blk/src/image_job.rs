@@ -4,8 +4,8 @@
 
 use alloc::rc::Rc;
 
-use bulkhead_abi::blk::{DiskSettings, Format, ImageJobKind, Layer, SECTOR_BYTES};
-use bulkhead_abi::{Call, Command, Op};
+use bulkhead_abi::blk::{DiskSettings, Format, ImageJobKind, Layer, Op, SECTOR_BYTES};
+use bulkhead_abi::{Call, Command};
 
 use crate::error::{Error, Result, ensure};
 use crate::host::{BUFFER_BYTES, Host};

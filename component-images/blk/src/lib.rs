@@ -24,8 +24,8 @@ use alloc::vec::Vec;
 use core::pin::Pin;
 use core::task::{Context, Poll, Waker};
 
-use bulkhead_abi::blk::{DiskPage, DiskSettings, ImageJobKind};
-use bulkhead_abi::{Call, Command, HostError, Op, Request, Settings, slot_of};
+use bulkhead_abi::blk::{DiskPage, DiskSettings, ImageJobKind, Op};
+use bulkhead_abi::{Call, Command, HostError, Request, Settings, slot_of};
 use bulkhead_runtime::Service;
 use zerocopy::transmute;
 

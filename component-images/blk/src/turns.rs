@@ -6,7 +6,8 @@ use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 use core::sync::atomic::Ordering::{Relaxed, Release};
 
-use bulkhead_abi::{HostError, Op};
+use bulkhead_abi::HostError;
+use bulkhead_abi::blk::Op;
 
 use crate::host::{BUFFER_BYTES, BUFFERS_AT, Host};
 

@@ -5,11 +5,11 @@ use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 use core::task::Poll;
 
-use bulkhead_abi::Request;
 use bulkhead_abi::fs::{
     Errno, FileCall, FileOp, Handle, MAX_NAME_BYTES, Mailbox, Name, Order, Outcome, Owner, Payload,
-    ShareSettings, load_bytes,
+    ShareSettings,
 };
+use bulkhead_abi::{Request, load_bytes};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::wire::{InHeader, Opcode, OutHeader, Transfer, errno};

@@ -23,8 +23,8 @@ use alloc::vec::Vec;
 use core::pin::Pin;
 use core::task::{Context, Waker};
 
-use bulkhead_abi::fs::ShareSettings;
-use bulkhead_abi::{Call, Command, HostError, Op, Request, Settings, Window, slot_of};
+use bulkhead_abi::fs::{FsPage, OP_ORDER, ShareSettings};
+use bulkhead_abi::{Call, Command, HostError, Request, Settings, slot_of};
 use bulkhead_runtime::Service;
 
 use self::exchange::{Exchange, Served};
@@ -44,7 +44,7 @@ struct Task {
 }
 
 pub struct Files {
-    window: &'static Window,
+    page: &'static FsPage,
     settings: Option<Rc<ShareSettings>>,
     /// By slot.
     tasks: Vec<Option<Task>>,
@@ -52,8 +52,8 @@ pub struct Files {
 }
 
 impl Files {
-    pub fn new(window: &'static Window) -> Self {
-        Self { window, settings: None, tasks: Vec::new(), early_interrupts: VecDeque::new() }
+    pub fn new(page: &'static FsPage) -> Self {
+        Self { page, settings: None, tasks: Vec::new(), early_interrupts: VecDeque::new() }
     }
 
     /// The id of the request that is to stop waiting because of this one.
@@ -80,7 +80,7 @@ impl Files {
             *place = None;
         }
         Command {
-            call: Call { op: Op::Order as u8, request: id, ..Call::default() },
+            call: Call { op: OP_ORDER, request: id, ..Call::default() },
             ..Command::default()
         }
     }
@@ -88,12 +88,12 @@ impl Files {
 
 impl Service for Files {
     fn configure(&mut self, _: Settings) {
-        self.settings = self.window.share.read().map(Rc::new);
+        self.settings = self.page.settings.read().map(Rc::new);
     }
 
     fn request(&mut self, request: &Request) -> Command {
         let settings = self.settings.clone().expect("the tender wrote the settings");
-        let mut exchange = Exchange::new(self.window.mailbox(request.id), settings, request);
+        let mut exchange = Exchange::new(self.page.mailbox(request.id), settings, request);
         let slot = slot_of(request.id);
         self.tasks.resize_with(self.tasks.len().max(slot + 1), || None);
         self.tasks[slot] = None;

@@ -2,8 +2,9 @@ use alloc::boxed::Box;
 use alloc::vec;
 use core::sync::atomic::Ordering::Relaxed;
 
+use bulkhead_abi::fs::FsPage;
 use bulkhead_abi::fs::*;
-use bulkhead_abi::{Call, Request, Window};
+use bulkhead_abi::{Call, Request, store_bytes};
 use bulkhead_runtime::Service;
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -24,15 +25,15 @@ fn settings() -> ShareSettings {
     }
 }
 
-struct Bench(Files, &'static Window);
+struct Bench(Files, &'static FsPage);
 
 impl Bench {
     fn new(settings: &ShareSettings) -> Self {
-        let window: &Window = Box::leak(Window::new_box_zeroed().unwrap());
-        window.share.write(settings);
-        let mut files = Files::new(window);
+        let page: &FsPage = Box::leak(FsPage::new_box_zeroed().unwrap());
+        page.settings.write(settings);
+        let mut files = Files::new(page);
         files.configure([0; 56]);
-        Self(files, window)
+        Self(files, page)
     }
 
     fn offer(&mut self, id: u64, bytes: &[u8], writable: u32) -> Order {

@@ -3,8 +3,7 @@
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 
-use bulkhead_abi::Window;
-use bulkhead_abi::net::{Discard, Forward, LEASE_RECORD, PortSettings, RecordKey};
+use bulkhead_abi::net::{Discard, Forward, LEASE_RECORD, NetPage, PortSettings, RecordKey};
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{
     ArpOperation, ArpPacket, ArpRepr, DHCP_CLIENT_PORT, DHCP_SERVER_PORT, DhcpFlags,
@@ -66,7 +65,7 @@ pub fn is_for_server(port: &PortSettings, frame: &Frame) -> bool {
 
 /// The frame's head must be all of it.
 pub fn serve(
-    window: &Window,
+    page: &NetPage,
     number: u16,
     port: &PortSettings,
     frame: &Frame,
@@ -94,7 +93,7 @@ pub fn serve(
         _ if asked.address(SERVER_OPTION).is_some_and(|chosen| chosen != server) => return Ok(()),
         Discover => Offer,
         Request if asked.address(ADDRESS_OPTION).unwrap_or(packet.client_ip()) == address => {
-            let end = window.seconds.load(Relaxed).saturating_add(LEASE_SECONDS);
+            let end = page.seconds.load(Relaxed).saturating_add(LEASE_SECONDS);
             record_lease(u64::from(end) << 32 | u64::from(address.to_bits()));
             Ack
         }

@@ -19,8 +19,11 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 
-use bulkhead_abi::net::{Discard, Forward, MIN_PRICED_BYTES, PortSettings, header_bytes};
-use bulkhead_abi::{Call, Command, HostError, Op, Request, SCRATCH_IN_BYTES, Settings, Window};
+use bulkhead_abi::net::{
+    Discard, Forward, MIN_PRICED_BYTES, NetPage, OP_FORWARD, PortSettings, SCRATCH_IN_BYTES,
+    header_bytes,
+};
+use bulkhead_abi::{Call, Command, HostError, Request, Settings};
 use bulkhead_runtime::Service;
 use zerocopy::IntoBytes;
 
@@ -30,7 +33,7 @@ use crate::scratch::Output;
 use crate::table::Table;
 
 pub struct Switch {
-    window: &'static Window,
+    page: &'static NetPage,
     table: Table,
     /// The request that is in scratch, and a frame that is being made from it.
     input: Vec<u8>,
@@ -38,9 +41,9 @@ pub struct Switch {
 }
 
 impl Switch {
-    pub fn new(window: &'static Window) -> Self {
+    pub fn new(page: &'static NetPage) -> Self {
         let [input, output] = [(); 2].map(|()| vec![0; SCRATCH_IN_BYTES]);
-        Self { window, table: Table::new(window), input, output }
+        Self { page, table: Table::new(page), input, output }
     }
 
     fn decide(
@@ -51,10 +54,10 @@ impl Switch {
     ) -> Result<(), Discard> {
         let mut inspected = [[0; 32]; 3];
         let bytes = if request.in_scratch {
-            scratch::read(self.window, &mut self.input, request.readable as usize)
+            scratch::read(self.page, &mut self.input, request.readable as usize)
         } else {
             let inline_data =
-                self.window.inline_data(request.id).each_ref().map(|word| word.load(Relaxed));
+                self.page.inline_data(request.id).each_ref().map(|word| word.load(Relaxed));
             inspected[0] = request.head;
             inspected[1..].as_flattened_mut().copy_from_slice(inline_data.as_bytes());
             inspected.as_flattened()
@@ -65,12 +68,12 @@ impl Switch {
         let frame = Frame::parse(head, request.readable as usize - header.len())?;
         let offload = Offload::check(header, request.features, &frame, port.mtu as usize)?;
         guard::check(port, &frame, &offload)?;
-        let mut output = Output::new(self.window, &mut self.output);
+        let mut output = Output::new(self.page, &mut self.output);
 
         if dhcp::is_for_server(port, &frame) {
             (forward.to, forward.needs) = (request.port, Forward::ONLY_REWRITTEN);
             if request.in_scratch {
-                dhcp::serve(self.window, request.port, port, &frame, forward, &mut output)?;
+                dhcp::serve(self.page, request.port, port, &frame, forward, &mut output)?;
             }
         } else {
             if port.is_guarded == 0 {
@@ -94,12 +97,12 @@ impl Service for Switch {
     fn configure(&mut self, _: Settings) {}
 
     fn request(&mut self, request: &Request) -> Command {
-        let port = PortSettings::read(&self.window.ports[usize::from(request.port)]);
+        let port = PortSettings::read(&self.page.ports[usize::from(request.port)]);
         let bytes = request.readable.saturating_sub(header_bytes(request.features) as u32);
         let cost = (u64::from(bytes.max(MIN_PRICED_BYTES)) * 1_000_000_000)
             .checked_div(port.bytes_per_second);
         let nowhere = Forward {
-            op: Op::Forward as u8,
+            op: OP_FORWARD,
             request: request.id,
             to: Forward::NOBODY,
             cost_nanos: cost.unwrap_or(0).try_into().unwrap_or(u32::MAX),

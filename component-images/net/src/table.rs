@@ -9,8 +9,10 @@ use alloc::vec::Vec;
 use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
 
-use bulkhead_abi::net::{Discard, Forward, LEARNED_RECORDS, PortSet, PortSettings, RecordKey};
-use bulkhead_abi::{Request, Window};
+use bulkhead_abi::Request;
+use bulkhead_abi::net::{
+    Discard, Forward, LEARNED_RECORDS, NetPage, PortSet, PortSettings, RecordKey,
+};
 
 use crate::frame::{Mac, hash, is_group};
 
@@ -26,7 +28,7 @@ const FIXED: u16 = u16::MAX;
 const NO_HINT: RecordKey = RecordKey { port: 0, index: FIXED };
 
 pub struct Table {
-    window: &'static Window,
+    page: &'static NetPage,
     hints: Vec<RecordKey>,
     /// The hints are for the ports as they were at this count.
     port_changes: u32,
@@ -43,8 +45,8 @@ fn bucket(mac: Mac) -> Range<u16> {
 }
 
 impl Table {
-    pub fn new(window: &'static Window) -> Self {
-        Self { window, hints: vec![NO_HINT; HINTS], port_changes: 0 }
+    pub fn new(page: &'static NetPage) -> Self {
+        Self { page, hints: vec![NO_HINT; HINTS], port_changes: 0 }
     }
 
     /// Adds to the command the records, if any, that say where the address is now.
@@ -79,14 +81,14 @@ impl Table {
         }) {
             receivers[usize::from(port / 64)] |= 1 << (port % 64);
         }
-        for (word, bits) in self.window.inline_data(request.id).iter().zip(receivers) {
+        for (word, bits) in self.page.inline_data(request.id).iter().zip(receivers) {
             word.store(bits, Relaxed);
         }
         Forward::MANY
     }
 
     fn locate(&mut self, mac: Mac) -> Option<RecordKey> {
-        let port_changes = self.window.port_changes.load(Relaxed);
+        let port_changes = self.page.port_changes.load(Relaxed);
         if core::mem::replace(&mut self.port_changes, port_changes) != port_changes {
             self.hints.fill(NO_HINT);
         }
@@ -103,19 +105,19 @@ impl Table {
 
     fn holds(&self, key: RecordKey, mac: Mac) -> bool {
         if key.index == FIXED {
-            let settings = PortSettings::read(&self.window.ports[usize::from(key.port)]);
+            let settings = PortSettings::read(&self.page.ports[usize::from(key.port)]);
             return settings.is_guarded != 0 && settings.mac == mac;
         }
         self.record(key) % (1 << MAC_BITS) == number(mac) && self.age(key) <= MAX_AGE_TICKS
     }
 
     fn ports(&self) -> impl Iterator<Item = (u16, PortSettings)> + use<> {
-        let pages = self.window.ports.iter().take(self.window.port_limit.load(Relaxed) as usize);
+        let pages = self.page.ports.iter().take(self.page.port_limit.load(Relaxed) as usize);
         (0..).zip(pages.map(PortSettings::read)).filter(|(_, settings)| settings.is_present != 0)
     }
 
     fn record(&self, key: RecordKey) -> u64 {
-        self.window.ports[usize::from(key.port)].records[usize::from(key.index)].load(Relaxed)
+        self.page.ports[usize::from(key.port)].records[usize::from(key.index)].load(Relaxed)
     }
 
     fn age(&self, key: RecordKey) -> u16 {
@@ -126,6 +128,6 @@ impl Table {
     }
 
     fn tick(&self) -> u16 {
-        (self.window.seconds.load(Relaxed) / TICK_SECONDS) as u16
+        (self.page.seconds.load(Relaxed) / TICK_SECONDS) as u16
     }
 }

@@ -29,7 +29,7 @@ struct Bench(Switch);
 
 impl Bench {
     fn new() -> Self {
-        let window: &Window = Box::leak(Window::new_box_zeroed().unwrap());
+        let page: &NetPage = Box::leak(NetPage::new_box_zeroed().unwrap());
         let open = PortSettings { is_present: 1, mtu: 1500, ..PortSettings::default() };
         let guarded = PortSettings {
             mac: OWN,
@@ -43,29 +43,28 @@ impl Bench {
             resolvers: [[10, 0, 0, 53], [0; 4], [0; 4]],
             ..open
         };
-        for (page, settings) in window.ports.iter().zip([guarded, open, open]) {
+        for (page, settings) in page.ports.iter().zip([guarded, open, open]) {
             let words: [u64; 8] = transmute!(settings);
             page.settings.iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
         }
-        window.port_limit.store(3, Relaxed);
-        Self(Switch::new(window))
+        page.port_limit.store(3, Relaxed);
+        Self(Switch::new(page))
     }
 
     fn offer(&mut self, port: u16, header: [u16; 5], frame: &[u8], in_scratch: bool) -> Forward {
-        let (window, mut bytes) = (self.0.window, [header.as_bytes(), &[0; 2], frame].concat());
+        let (page, mut bytes) = (self.0.page, [header.as_bytes(), &[0; 2], frame].concat());
         let readable = bytes.len() as u32;
         bytes.resize(bytes.len().max(96).next_multiple_of(8), 0);
         let words = bytes.as_chunks().0.iter().map(|chunk| u64::from_ne_bytes(*chunk));
         let (place, skipped) =
-            if in_scratch { (&window.scratch_in[..], 0) } else { (&window.inline_data(0)[..], 4) };
+            if in_scratch { (&page.scratch_in[..], 0) } else { (&page.inline_data(0)[..], 4) };
         place.iter().zip(words.skip(skipped)).for_each(|(word, value)| word.store(value, Relaxed));
         let head = *bytes.first_chunk().unwrap();
         let request =
             Request { port, features: FEATURES, readable, head, in_scratch, ..Request::default() };
         let forward = Forward::from(self.0.request(&request));
         for (key, value) in forward.records() {
-            window.ports[usize::from(key.port)].records[usize::from(key.index)]
-                .store(value, Relaxed);
+            page.ports[usize::from(key.port)].records[usize::from(key.index)].store(value, Relaxed);
         }
         forward
     }
@@ -79,12 +78,12 @@ impl Bench {
         assert_eq!(self.send(0, frame).needs, Forward::ONLY_REWRITTEN);
         let forward = self.offer(0, [0; 5], frame, true);
         let words: Vec<u64> =
-            self.0.window.scratch_out[..128].iter().map(|word| word.load(Relaxed)).collect();
+            self.0.page.scratch_out[..128].iter().map(|word| word.load(Relaxed)).collect();
         (forward.rewritten > 0).then(|| words[1..].as_bytes()[..words[0] as usize].into())
     }
 
     fn flooded(&self) -> u64 {
-        self.0.window.inline_data(0)[0].load(Relaxed)
+        self.0.page.inline_data(0)[0].load(Relaxed)
     }
 }
 
@@ -191,10 +190,10 @@ fn an_address_moves_and_ages() {
     for port in [1, 2, 1] {
         assert_eq!(bench.send(port, &ethernet(OTHER, OWN, 0x88b5, b"")).to, 0);
         assert_eq!(bench.send(0, &to_other).to, port);
-        bench = Bench(Switch::new(bench.0.window));
+        bench = Bench(Switch::new(bench.0.page));
         assert_eq!(bench.send(0, &to_other).to, port);
     }
-    bench.0.window.seconds.store(310, Relaxed);
+    bench.0.page.seconds.store(310, Relaxed);
     assert_eq!(bench.send(0, &to_other).to, Forward::MANY);
     // The guarded port is spared what is for an unknown address.
     bench.send(1, &ethernet([2; 6], [4; 6], 0x88b5, b""));
@@ -204,8 +203,8 @@ fn an_address_moves_and_ages() {
 #[test]
 fn dhcp_leases_a_port_its_own_address_and_no_other() {
     let mut bench = Bench::new();
-    let window = bench.0.window;
-    let lease = || window.ports[0].records[LEASE_RECORD].load(Relaxed) as u32;
+    let page = bench.0.page;
+    let lease = || page.ports[0].records[LEASE_RECORD].load(Relaxed) as u32;
     let mut ask = |kind, options: &[u8]| {
         let frame = bench.answer_to(&dhcp(kind, OWN, options))?;
         let packet = DhcpPacket::new_checked(&frame[42..]).unwrap();

@@ -9,30 +9,32 @@ use core::sync::atomic::AtomicU8;
 use core::sync::atomic::Ordering::Relaxed;
 
 use bulkhead_abi::entry::{Gate, Phase, Signal};
-use bulkhead_abi::{HEAP_BYTES, Window};
+use bulkhead_abi::{HEAP_BYTES, Window, WindowCore};
 use linked_list_allocator::LockedHeap;
 
 use crate::Service;
 
-/// Makes the crate an image of the named service, which `$boot` builds once, before the snapshot.
+/// Makes the crate an image of the service whose page is `$page`. `$boot` is given that page and
+/// builds the service, once, before the snapshot.
 #[macro_export]
 macro_rules! component_image {
-    ($name:expr, $boot:expr) => {
+    ($page:ty, $boot:expr) => {
         #[used]
         #[unsafe(link_section = ".bulkhead")]
-        static LABEL: $crate::abi::entry::Label = $crate::abi::entry::Label::new($name);
+        static LABEL: $crate::abi::entry::Label =
+            $crate::abi::entry::Label::new(<$page as $crate::abi::Page>::SERVICE);
 
         #[unsafe(no_mangle)]
         extern "C" fn _start(
             phase: $crate::abi::entry::Phase,
-            window: &'static $crate::abi::Window,
+            window: &'static $crate::abi::Window<$page>,
             gate: Option<$crate::abi::entry::Gate>,
         ) -> ! {
             // SAFETY: this is the entry point, so nothing else of the image is running.
-            unsafe { $crate::image::enter(phase, window, gate, || $boot) }
+            unsafe { $crate::image::enter(phase, window, gate, $boot) }
         }
 
-        const _: $crate::abi::entry::EntryPoint = _start;
+        const _: $crate::abi::entry::EntryPoint<$page> = _start;
     };
 }
 
@@ -40,24 +42,24 @@ macro_rules! component_image {
 static ALLOCATOR: LockedHeap = LockedHeap::empty();
 static mut HEAP: [u8; HEAP_BYTES] = [0; HEAP_BYTES];
 static mut SERVICE: Option<*mut dyn Service> = None;
-static mut WINDOW: Option<&'static Window> = None;
+static mut WINDOW: Option<&'static WindowCore> = None;
 static mut GATE: Option<Gate> = None;
 
 /// # Safety
 /// Only the entry point may call this, and `Phase::Boot` must come once and first.
-pub unsafe fn enter<S: Service + 'static>(
+pub unsafe fn enter<P, S: Service + 'static>(
     phase: Phase,
-    window: &'static Window,
+    window: &'static Window<P>,
     gate: Option<Gate>,
-    boot: impl FnOnce() -> S,
+    boot: impl FnOnce(&'static P) -> S,
 ) -> ! {
     // SAFETY: an image has one thread and no interrupts, so nothing else uses these statics. The
     // heap is handed out once, and each generation borrows its own copy of the service.
     let service = unsafe {
-        (WINDOW, GATE) = (Some(window), gate);
+        (WINDOW, GATE) = (Some(&**window), gate);
         if phase == Phase::Boot {
             ALLOCATOR.lock().init((&raw mut HEAP).cast(), HEAP_BYTES);
-            SERVICE = Some(Box::into_raw(Box::new(boot())));
+            SERVICE = Some(Box::into_raw(Box::new(boot(&window.page))));
             signal(Signal::Ready);
         }
         &mut *SERVICE.expect("the image has booted")
@@ -65,7 +67,7 @@ pub unsafe fn enter<S: Service + 'static>(
     crate::serve::serve(service, window)
 }
 
-pub fn window() -> Option<&'static Window> {
+pub fn window() -> Option<&'static WindowCore> {
     // SAFETY: there is one thread, and only `enter` writes this.
     unsafe { WINDOW }
 }

@@ -4,7 +4,7 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::fence;
 
 use bulkhead_abi::entry::Signal;
-use bulkhead_abi::{Command, Consumer, Event, Producer, Window};
+use bulkhead_abi::{Command, Consumer, Event, Producer, WindowCore};
 
 use crate::Service;
 use crate::chaos::Saboteur;
@@ -15,7 +15,7 @@ const BATCH: usize = 32;
 /// No turn of the polling loop takes so long by itself.
 const ABSENT_CYCLES: u64 = 10_000;
 
-pub fn serve(service: &mut dyn Service, window: &Window) -> ! {
+pub fn serve(service: &mut dyn Service, window: &WindowCore) -> ! {
     let (mut events, mut commands) = (Consumer::default(), Producer::default());
     let mut saboteur = Saboteur::default();
     loop {
@@ -53,7 +53,7 @@ pub fn serve(service: &mut dyn Service, window: &Window) -> ! {
     }
 }
 
-fn await_event(events: &Consumer, window: &Window) {
+fn await_event(events: &Consumer, window: &WindowCore) {
     let start = cycles();
     let mut last_look = start;
     loop {

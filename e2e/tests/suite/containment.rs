@@ -18,7 +18,7 @@ crate::tests! {
     a_hostile_microvm_reaches_nothing [Kvm],
     a_hostile_process_reaches_nothing,
     the_tender_and_its_helpers_are_confined [Root],
-    the_supervisor_believes_no_number_on_the_shared [Root],
+    the_supervisor_believes_no_number_in_shared_state [Root],
 }
 
 const CANARY: u8 = 0xc5;
@@ -118,7 +118,7 @@ fn the_tender_and_its_helpers_are_confined() {
     assert_eq!(fs::read_dir(format!("{component}/fd")).unwrap().count(), 2);
 }
 
-fn the_supervisor_believes_no_number_on_the_shared() {
+fn the_supervisor_believes_no_number_in_shared_state() {
     let switch = Backend::switch(2, &["--isolation", "process"]);
     let status = switch.await_whole();
     assert!(status.component_pid.is_some());

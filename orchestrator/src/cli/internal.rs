@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use bulkhead_backends::domain::runner::{self, RunnerError};
 use bulkhead_backends::supervisor::{self, BackendError};
-use bulkhead_backends::tender::{self, TenderError};
+use bulkhead_backends::{TenderError, image_job, run_tender};
 use bulkhead_host::fdstore::{FdStoreError, run_fd_store};
 use bulkhead_host::sandbox::confine::ConfineError;
 use bulkhead_host::sandbox::jail::Jail;
@@ -61,7 +61,7 @@ pub enum InternalError {
     #[error(transparent)]
     Deputy(#[from] BackendError),
     #[error(transparent)]
-    ImageJob(#[from] tender::image_job::ImageJobError),
+    ImageJob(#[from] image_job::ImageJobError),
     #[error(transparent)]
     FdStore(#[from] FdStoreError),
     #[error(transparent)]
@@ -82,11 +82,11 @@ impl Internal {
     pub fn run(self) -> Result<(), InternalError> {
         match self {
             Self::Tender { .. } => {
-                tender::run(env!("CARGO_PKG_VERSION"), bulkhead_images::of_service)?
+                run_tender(env!("CARGO_PKG_VERSION"), bulkhead_images::of_service)?
             }
             Self::Deputy { .. } => supervisor::run_deputy(crate::logging::start)?,
             Self::FdStore { .. } => run_fd_store()?,
-            Self::RunningImageJob { .. } => tender::image_job::run(bulkhead_images::of_service)?,
+            Self::RunningImageJob { .. } => image_job::run(bulkhead_images::of_service)?,
             Self::Exporter { .. } => run_exporter()?,
             Self::Launcher => run_launcher()?,
             Self::Runner { .. } => run_runner()?,

@@ -7,9 +7,7 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_abi::blk::SECTOR_BYTES;
 use bulkhead_backends::config::{BackingFile, DiskConfig, Format};
-use bulkhead_backends::tender::image_job::{
-    ImageJob, ImageJobError, ImageJobKind, read_passphrase,
-};
+use bulkhead_backends::image_job::{ImageJob, ImageJobError, ImageJobKind, read_passphrase};
 use bulkhead_backends::{DiskError, DiskImage};
 use bulkhead_blk::{luks, qcow2};
 use bulkhead_host::sandbox::confine::{Account, Confinement, Reservation, ReserveError};

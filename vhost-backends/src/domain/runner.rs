@@ -22,10 +22,10 @@ use bulkhead_vmms::domain::{DomainError, Snapshot};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
+use super::syscalls;
 use super::{Wiring, guest, host};
 use crate::services::blk::DiskImage;
 use crate::shared::config::{BackendConfig, DomainConfig, Keep};
-use crate::tender::syscalls;
 
 /// The arguments on which the program must call [`run`].
 pub const ARGS: [&str; 2] = ["internal", "domain"];

@@ -12,7 +12,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use arbitrary::{Result, Unstructured};
-use bulkhead_abi::{Call, Command, Consumer, Producer, Reply, Window};
+use bulkhead_abi::blk::DiskPage;
+use bulkhead_abi::{Call, Command, Consumer, Producer, Reply, Window, WindowCore};
 use bulkhead_host::memory::{self, Shared};
 use vm_memory::{Bytes, VolatileMemory};
 use zerocopy::IntoBytes;
@@ -20,7 +21,8 @@ use zerocopy::IntoBytes;
 use self::rig::{AVAILABLE, BUFFERS, DISK_BYTES, MEMORY_BYTES, QUEUE_SIZE, Rig, USED};
 pub use self::share::share;
 pub use self::switch::switch;
-use crate::tender::grant::{Action, DiskGrant, Grant, Granted};
+use crate::services::blk::grant::{DiskAction, DiskGrant};
+use crate::tender::grant::{Answered, identify};
 use crate::tender::requests::{Requests, Turn};
 use crate::vhost_user::Direction;
 
@@ -116,11 +118,11 @@ pub fn window(bytes: &[u8]) -> usize {
     let (mut input, mut rig, mut granted) = (Unstructured::new(bytes), Rig::started(), 0);
     let read_only = input.arbitrary().unwrap_or(false);
     let (disk_file, mut disk) = rig.disk(read_only);
-    let grant = Grant::Disk(DiskGrant {
+    let grant = DiskGrant {
         bytes: DISK_BYTES,
         read_only,
         layers: input.arbitrary::<bool>().unwrap_or(false).into(),
-    });
+    };
     let writable = |request: u64| BUFFERS + request * 4 * LEN + 2 * LEN;
     for request in 0..3 {
         rig.describe(
@@ -142,7 +144,7 @@ pub fn window(bytes: &[u8]) -> usize {
     requests.remove(2);
     let mut expected = rig.peek(0, MEMORY_BYTES);
 
-    let window = Shared::<Window>::create("window").unwrap();
+    let window = Shared::<Window<DiskPage>>::create("window").unwrap();
     let (mut producer, mut consumer) = (Producer::default(), Consumer::default());
     let mut attack = |input: &mut Unstructured| -> Result<()> {
         let call = Call {
@@ -173,7 +175,8 @@ pub fn window(bytes: &[u8]) -> usize {
         );
         producer.publish(&window.commands);
         if input.ratio(1, 8)? {
-            let place = std::mem::offset_of!(Window, commands) + input.int_in_range(0..=1024)?;
+            let place =
+                std::mem::offset_of!(WindowCore, commands) + input.int_in_range(0..=1024)?;
             window
                 .mapping()
                 .as_volatile_slice()
@@ -182,13 +185,19 @@ pub fn window(bytes: &[u8]) -> usize {
         }
         while let Ok(Some(entry)) = consumer.pop(&window.commands) {
             let command = Command::decode(entry);
-            let Ok(Granted::Move { slot, action, .. }) = grant.check(&command, &requests) else {
+            let Ok(Answered::Request { slot, .. }) =
+                identify(&command, &requests, grant.max_commands())
+            else {
+                continue;
+            };
+            let Ok(action) = grant.check(&command, |direction| requests[slot].chain.len(direction))
+            else {
                 continue;
             };
             let (chain, reply) = (&requests[slot].chain, command.reply);
             assert!(reply.written <= chain.len(Direction::Writable));
             chain.write(reply.at, &reply.bytes[..reply.len.into()]);
-            if let Action::Call(call) = action {
+            if let DiskAction::Call(call) = action {
                 disk.start(slot, call, Rc::clone(chain), Duration::ZERO);
                 while disk.submit(Duration::ZERO) || disk.next_report(Duration::ZERO).is_none() {}
             }

@@ -9,10 +9,10 @@ use std::time::Duration;
 use arbitrary::{Result, Unstructured};
 use bulkhead_abi::fs::{
     Answer, CacheMode, Changes, Durability, FileCall, FileOp, Handle, Lock, LockKind, MAX_COUNTS,
-    MAX_STAGED_COUNTS, Making, Manner, Name, NewTime, Node, Order, Outcome, Owner, Payload,
-    ShareSettings, Time, decode, encode,
+    MAX_STAGED_COUNTS, Making, Manner, Name, NewTime, Node, OP_ORDER, Order, Outcome, Owner,
+    Payload, ShareSettings, Time, decode, encode,
 };
-use bulkhead_abi::{Call, Command, Op};
+use bulkhead_abi::{Call, Command, MAX_COMMANDS_PER_REQUEST};
 use bulkhead_host::ipc::{self, Fd};
 use bulkhead_host::sandbox::filesystem::SandboxMode;
 use nix::sched::{CloneFlags, unshare};
@@ -23,7 +23,7 @@ use super::rig::{BUFFERS, MEMORY_BYTES, Rig};
 use crate::services::fs::{self as share, Report, Share, SharedDirectory};
 use crate::shared::config::ShareConfig;
 use crate::shared::state::SharedState;
-use crate::tender::grant::{Action, Grant, Granted};
+use crate::tender::grant::{Answered, identify};
 
 const LEN: u64 = 1024;
 const WRITABLE: u64 = BUFFERS + 2 * LEN;
@@ -104,7 +104,7 @@ fn attack(input: &mut Unstructured, directory: &Path, read_only: bool, forbidden
     let mut requests = rig.take_request(&[(BUFFERS, LEN as u32)], Some((WRITABLE, LEN as u32)));
     let id = requests.offer(0, 7, Duration::ZERO).id;
     let command = Command {
-        call: Call { op: Op::Order as u8, request: id, ..Call::default() },
+        call: Call { op: OP_ORDER, request: id, ..Call::default() },
         ..Command::default()
     };
     rig.poke(BUFFERS, WAY_OUT);
@@ -118,8 +118,7 @@ fn attack(input: &mut Unstructured, directory: &Path, read_only: bool, forbidden
     await_outcome(&mut share, &fd_store);
     let (mut handles, mut succeeded) = (vec![Handle::ROOT], 0);
     let mut obey = |input: &mut Unstructured| -> Result<()> {
-        let Ok(Granted::Move { action: Action::Order { read_only }, .. }) =
-            Grant::Share { read_only }.check(&command, &requests)
+        let Ok(Answered::Request { .. }) = identify(&command, &requests, MAX_COMMANDS_PER_REQUEST)
         else {
             panic!("an order was not granted");
         };
@@ -129,9 +128,10 @@ fn attack(input: &mut Unstructured, directory: &Path, read_only: bool, forbidden
             let mut bytes = encode(&order);
             let place = input.choose_index(bytes.len())?;
             bytes[place] = input.arbitrary()?;
-            let _ = decode(&bytes).map(|order| share::check(&order, &request.chain, read_only));
+            let _ =
+                decode(&bytes).map(|order| share::grant::check(&order, &request.chain, read_only));
         }
-        if share::check(&order, &request.chain, read_only).is_err() {
+        if share::grant::check(&order, &request.chain, read_only).is_err() {
             return Ok(());
         }
         let is_call = matches!(order, Order::Call(_));

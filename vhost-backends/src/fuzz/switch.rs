@@ -1,20 +1,24 @@
 //! The window of a switch.
 
-use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use arbitrary::{Result, Unstructured};
-use bulkhead_abi::net::{Forward, RecordKey};
-use bulkhead_abi::{MAX_PORTS, Op, RECORDS_PER_PORT, SCRATCH_IN_BYTES, SCRATCH_OUT_BYTES, Window};
+use bulkhead_abi::net::{
+    Forward, NetPage, OP_FORWARD, RECORDS_PER_PORT, RecordKey, SCRATCH_IN_BYTES, SCRATCH_OUT_BYTES,
+    SCRATCH_OUT_IN_WINDOW,
+};
+use bulkhead_abi::{MAX_PORTS, Window};
 use bulkhead_host::memory::Shared;
 use vm_memory::VolatileMemory;
 
 use super::plausible;
 use super::rig::{BUFFERS, MEMORY_BYTES, Rig};
-use crate::tender::grant::{Action, Grant, Granted};
+use crate::services::net::SharedSwitch;
+use crate::services::net::grant::{check, rewritten_frames};
+use crate::tender::grant::{Answered, identify};
 use crate::tender::requests::Turn;
-use crate::tender::switching::rewritten_frames;
+
 use crate::vhost_user::Direction;
 
 /// Whatever a component commands, a switch is granted only to forward a frame that awaits that, to
@@ -25,37 +29,38 @@ pub fn switch(bytes: &[u8]) -> usize {
     let part = (BUFFERS, input.int_in_range(1..=MEMORY_BYTES - BUFFERS).unwrap_or(1) as u32);
     let mut requests = rig.take_request(&vec![part; input.int_in_range(1..=4).unwrap_or(1)], None);
     let id = requests.offer(0, 7, Duration::ZERO).id;
-    let window = Shared::<Window>::create("window").unwrap();
+    let window = Shared::<Window<NetPage>>::create("window").unwrap();
+    let state = SharedSwitch::create("switch").unwrap();
     let mut granted = 0;
     let mut attack = |input: &mut Unstructured| -> Result<()> {
         let (forward, awaits_command) = (forward(input, id)?, input.ratio(7, 8)?);
         let awaiting = Turn::Component { event: 7, since: Duration::ZERO };
         requests.pass_turn(0, if awaits_command { awaiting } else { Turn::Waiting });
         requests[0].commands = 0;
-        let Ok(Granted::Move { slot, action, .. }) =
-            Grant::Switch.check(&forward.into(), &requests)
-        else {
+        let Ok(Answered::Request { slot, .. }) = identify(&forward.into(), &requests, 1) else {
             return Ok(());
         };
-        assert!(matches!(action, Action::Forward) && awaits_command && forward.request == id);
+        if check(&forward, &requests[slot].chain).is_err() {
+            return Ok(());
+        }
+        assert!(forward.op == OP_FORWARD && awaits_command && forward.request == id);
 
         // The tender indexes with these numbers, and would panic at one that is out of range.
         for (RecordKey { port, index }, value) in forward.records() {
-            rig.shared.ports[usize::from(port)].journal[usize::from(index)].set(value);
-            window.ports[usize::from(port)].records[usize::from(index)].store(value, Relaxed);
+            state.ports[usize::from(port)].journal[usize::from(index)].set(value);
+            window.page.ports[usize::from(port)].records[usize::from(index)].store(value, Relaxed);
         }
         let len = requests[slot].chain.len(Direction::Readable) as usize;
-        rig.shared.ports[0].count_sent(len, forward.discard);
+        state.ports[0].count_sent(len, forward.discard);
         assert!(usize::from(forward.to) < MAX_PORTS || forward.to >= Forward::MANY);
         assert!(len <= SCRATCH_IN_BYTES || forward.to == Forward::NOBODY);
-        let scratch =
-            window.mapping().get_slice(offset_of!(Window, scratch_out), SCRATCH_OUT_BYTES);
+        let scratch = window.mapping().get_slice(SCRATCH_OUT_IN_WINDOW, SCRATCH_OUT_BYTES);
         scratch.unwrap().subslice(0, forward.rewritten as usize).unwrap();
         // The component also writes the lengths of the frames in the outgoing scratch.
         let mut word = 0;
         for _ in 0..input.int_in_range(0..=3)? {
             let len = plausible(input, 64)?;
-            window.scratch_out[word].store(len, Relaxed);
+            window.page.scratch_out[word].store(len, Relaxed);
             word += 1 + len.min(64).div_ceil(8) as usize;
         }
         let rewritten = if input.ratio(3, 4)? { 8 * word as u32 } else { forward.rewritten };
@@ -79,7 +84,7 @@ fn forward(input: &mut Unstructured, id: u64) -> Result<Forward> {
         Ok(RecordKey { port, index: near(input, RECORDS_PER_PORT as u64)? as u16 })
     };
     Ok(Forward {
-        op: if input.ratio(7, 8)? { Op::Forward as u8 } else { input.int_in_range(0..=22)? },
+        op: if input.ratio(7, 8)? { OP_FORWARD } else { input.int_in_range(0..=22)? },
         discard: plausible(input, 7)? as u8,
         to: match input.int_in_range(0..=3)? {
             0 => Forward::NOBODY - input.int_in_range(0..=2)?,

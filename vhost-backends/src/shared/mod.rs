@@ -2,5 +2,6 @@
 
 pub mod config;
 pub mod control;
+pub(crate) mod handles;
 pub(crate) mod port_table;
 pub(crate) mod state;

@@ -4,35 +4,33 @@ use bulkhead_host::ipc::Fd;
 use bulkhead_host::ipc::fd_slot::{FdSlot, FdSlotReader};
 use serde::{Deserialize, Serialize};
 
+/// Every port. A tender follows the newest version.
 #[derive(Serialize, Deserialize)]
 pub struct PortTable {
     pub version: u64,
-    pub entries: Vec<Entry>,
+    pub entries: Vec<PortEntry>,
 }
 
+/// One port of the table.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Entry {
-    /// What the component calls it. A later port may get the same one.
+pub struct PortEntry {
+    /// What the component calls it. A later port may get the same number.
     pub number: u16,
-    /// No other port of the backend has had it.
+    /// No other port of the backend has had this id.
     pub id: u64,
+    /// The service's own.
     pub settings: [u64; 8],
-    /// A [`PortHandles`], folded into one descriptor so that a whole port table fits an IPC message.
+    /// The port's descriptors, folded into one so that a whole table fits an IPC message. They are
+    /// [`SocketHandles`], unless the service has a type of its own.
     pub handles: FdSlotReader,
 }
 
+/// The descriptors of a vhost-user socket.
 #[derive(Serialize, Deserialize)]
-pub enum PortHandles {
-    Socket {
-        listener: Fd,
-        /// The connection, and all that was negotiated on it.
-        connection: FdSlot,
-        /// See [`crate::vhost_user::Device::identity`].
-        identity: u64,
-        backlog: Option<Fd>,
-    },
-    Tap {
-        device: Fd,
-        memory: Fd,
-    },
+pub struct SocketHandles {
+    pub listener: Fd,
+    /// Keeps the frontend's connection, and all that was negotiated on it, from one tender to the next.
+    pub connection: FdSlot,
+    /// Names the resource that is served, so that a frontend's ledger is replayed on no other.
+    pub identity: u64,
 }

@@ -17,9 +17,10 @@ use serde::de::DeserializeOwned;
 use super::release::{Binary, Release, Releases};
 use super::{BackendError, DEPUTY_ARGS, FD_STORE_ARGS, Supervisor};
 use crate::domain::runner;
-use crate::handles::{BackendHandles, Readiness, Role, TenderInit};
+use crate::handles::BackendHandles;
 use crate::shared::control::State;
-use crate::tender;
+use crate::shared::handles::{Readiness, Role, TenderInit};
+use crate::tender_main::TENDER_ARGS;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 /// A runner has deadlines of its own for each stage of a VM's start.
@@ -89,10 +90,10 @@ impl PendingChild {
         previous: Option<&Release>,
         revision: u64,
     ) -> Result<(Self, Release), BackendError> {
-        let child = Self::spawn(&binary, tender::ARGS, handles, Stdio::null())?;
+        let child = Self::spawn(&binary, TENDER_ARGS, handles, Stdio::null())?;
         let previous_image = previous.map(|previous| previous.readiness.image.clone());
         let answer: Result<Readiness, String> =
-            child.ask(&TenderInit { handles: handles.clone(), revision, image, previous_image })?;
+            child.ask(&(handles, TenderInit { revision, image, previous_image }))?;
         Ok((child, Release { revision, binary, readiness: answer.map_err(BackendError::Relayed)? }))
     }
 

@@ -12,9 +12,10 @@ use bulkhead_host::{clock, describe, locked, writeback};
 
 use super::Supervisor;
 use crate::handles::BackendHandles;
+
+use crate::services::blk::image_job::{ImageJob, ImageJobError, ImageJobKind};
 use crate::services::blk::{DiskError, DiskImage, Mark, SharedDisk};
 use crate::shared::config::{BackendConfig, DiskConfig, Format, Limits};
-use crate::tender::image_job::{ImageJob, ImageJobError, ImageJobKind};
 
 const TENDER_TIMEOUT: Duration = Duration::from_secs(10);
 /// A growth that has held a tenant's requests for this long is undone.
@@ -259,7 +260,7 @@ impl Supervisor {
             && let Err(error) =
                 image_job(self.handles(), image, config, ImageJobKind::Grow).carry_out()
         {
-            self.shared.image_errors.say(&format!("requests are held: {}", describe(&error)));
+            state.image_errors.say(&format!("requests are held: {}", describe(&error)));
         }
     }
 

@@ -93,16 +93,15 @@ impl Supervisor {
     }
 
     pub(super) fn slow_disk(&self, delay: Duration, duration: Duration) -> Result<(), InjectError> {
-        if self.handles().disk.is_none()
-            || self.handles().config.domain.as_ref().is_some_and(|domain| domain.vm.is_none())
-        {
+        let Some(state) = &self.disk_state else { return Err(InjectError::NoDisk) };
+        if self.handles().config.domain.as_ref().is_some_and(|domain| domain.vm.is_none()) {
             return Err(InjectError::NoDisk);
         }
         if delay.max(duration) > MAX_SLOWNESS {
             return Err(InjectError::TooSlow);
         }
-        self.shared.slow_disk_delay.set_time(delay);
-        self.shared.slow_disk_until.set_time(clock::now() + duration);
+        state.slow_disk_delay.set_time(delay);
+        state.slow_disk_until.set_time(clock::now() + duration);
         Ok(())
     }
 

@@ -42,23 +42,21 @@ impl Supervisor {
 
     /// Asks the kernel and the tender, and marks the image if either knows of a lost write.
     pub(super) fn has_lost_writes(&self) -> bool {
-        let Ok(Disk { image, config, .. }) = self.disk() else {
-            return self.shared.flush_failed.is_set();
-        };
+        let Ok(Disk { image, config, state }) = self.disk() else { return false };
         let mut is_marked = locked(&self.loss_is_marked);
-        if writeback::has_failed(&image.witness) && !self.shared.flush_failed.is_set() {
-            self.shared.flush_failed.set(true);
+        if writeback::has_failed(&image.witness) && !state.flush_failed.is_set() {
+            state.flush_failed.set(true);
             self.shared.announce();
         }
-        if self.shared.flush_failed.is_set() && !*is_marked {
+        if state.flush_failed.is_set() && !*is_marked {
             *is_marked = image.marks(config).and_then(|marks| marks.set(Mark::LostWrites)).is_ok();
         }
-        self.shared.flush_failed.is_set()
+        state.flush_failed.is_set()
     }
 
     /// The operator accepts what is on the disk, so from here on that is what is served.
     pub(super) fn acknowledge_loss(&self) -> Result<(), ChangeError> {
-        let Disk { image, config, .. } = self.disk()?;
+        let Disk { image, config, state } = self.disk()?;
         if !self.has_lost_writes() {
             return Ok(());
         }
@@ -80,7 +78,7 @@ impl Supervisor {
         if writeback::has_failed(&image.witness) {
             return Err(ChangeError::StillFailing(rustix::io::Errno::IO.into()));
         }
-        self.shared.flush_failed.set(false);
+        state.flush_failed.set(false);
         self.shared.announce();
         Ok(())
     }

@@ -17,12 +17,12 @@ use super::socket_file::{self, SocketError, SocketFile};
 use super::spares::start_domain;
 use super::users::{UserChoice, Users};
 use super::{BackendError, Foreground, Supervisor, SupervisorState, attend};
-use crate::handles::{BackendHandles, Role};
+use crate::handles::BackendHandles;
 use crate::services::blk::{DiskError, DiskImage};
 use crate::services::fs::SharedDirectory;
 use crate::shared::config::{BackendConfig, DiskConfig, ShareConfig, SocketConfig};
 use crate::shared::control::{ControlError, State};
-use crate::shared::state::SharedState;
+use crate::shared::handles::Role;
 
 /// Processes that were killed a moment ago still hold their sockets and locks.
 const DYING_TIMEOUT: Duration = Duration::from_secs(3);
@@ -79,7 +79,9 @@ pub fn serve(
     let (share, far_ends) = typed.service.share().map(open).transpose()?.unzip();
     let (mut handles, lineage) =
         (BackendHandles::new(config, disk, share, port_table.reader())?, Mutex::default());
-    SharedState::open(handles.shared.clone())?.flush_failed.set(has_lost_writes);
+    if let Some(image) = &handles.disk {
+        image.state()?.flush_failed.set(has_lost_writes);
+    }
     handles.roles.assume(Role::Supervisor)?;
     let offer = signals.ending_meanwhile(|| start_domain(&handles, &users, &lineage))??;
     handles.domain.iter_mut().for_each(|domains| domains.offer = Some(offer.clone()));

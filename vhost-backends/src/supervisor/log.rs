@@ -38,7 +38,7 @@ impl Supervisor {
             holding: Some(self.state()).filter(|state| {
                 matches!(state, State::Down | State::DiskFull | State::FileMissing)
             }),
-            flush_failed: self.shared.flush_failed.is_set(),
+            flush_failed: self.disk_state.as_ref().is_some_and(|disk| disk.flush_failed.is_set()),
             trouble: locked(&self.trouble).clone(),
         }
     }

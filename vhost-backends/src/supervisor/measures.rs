@@ -5,8 +5,8 @@ use bulkhead_recovery::Cause;
 
 use super::Supervisor;
 use super::ports::OpenPort;
-use crate::handles::Role;
 use crate::shared::control::{Measures, PortTraffic, RecoveryCount};
+use crate::shared::handles::Role;
 
 impl Supervisor {
     pub(super) fn measures(&self) -> Measures {
@@ -32,11 +32,9 @@ impl Supervisor {
                 name: port.config.name.clone(),
                 latency: shared.measures.latency.read(),
                 bytes_from_tenant: shared.measures.readable_bytes.get(),
-                bytes_to_tenant: shared
-                    .measures
-                    .written_bytes
-                    .get()
-                    .wrapping_add(shared.received.bytes.get()),
+                bytes_to_tenant: shared.measures.written_bytes.get().wrapping_add(
+                    self.switch_port(port).map_or(0, |port| port.received.bytes.get()),
+                ),
             })
         };
         let (cpu, resident_bytes) = self

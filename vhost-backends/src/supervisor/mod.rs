@@ -54,11 +54,14 @@ use self::socket_file::{SocketError, SocketFile};
 use self::spares::Lineage;
 pub use self::users::UserChoice;
 use self::users::Users;
-use crate::handles::{BackendHandles, Role};
+use crate::domain::{DomainHandles, SharedDomain};
+use crate::handles::BackendHandles;
 use crate::services::blk::{DiskError, DiskImage, SharedDisk};
 use crate::services::fs::ShareError;
+use crate::services::net::SharedSwitch;
 use crate::shared::config::Logging;
 use crate::shared::control::{ControlError, State};
+use crate::shared::handles::Role;
 use crate::shared::state::SharedState;
 
 /// The arguments on which the program must call [`run_deputy`].
@@ -141,6 +144,8 @@ struct Supervisor {
     inherited: SupervisorState,
     shared: SharedState,
     disk_state: Option<SharedDisk>,
+    switch_state: Option<SharedSwitch>,
+    domain_state: Option<SharedDomain>,
     releases: Mutex<Releases>,
     ports: Mutex<Ports>,
     /// Held while a tender or a standby is being replaced.
@@ -219,6 +224,13 @@ impl Supervisor {
         Ok(Arc::new(Self {
             shared: SharedState::open(inherited.handles.shared.clone())?,
             disk_state: inherited.handles.disk.as_ref().map(DiskImage::state).transpose()?,
+            switch_state: inherited.handles.switch.clone().map(SharedSwitch::open).transpose()?,
+            domain_state: inherited
+                .handles
+                .domain
+                .as_ref()
+                .map(DomainHandles::state)
+                .transpose()?,
             is_changing_disk: AtomicBool::new(false),
             loss_is_marked: Mutex::default(),
             inherited,

@@ -19,9 +19,10 @@ use zerocopy::{FromBytes, transmute};
 use super::socket_file::{self, SocketFile};
 use super::{BackendError, Supervisor};
 use crate::handles::BackendHandles;
-use crate::services::net::{Backlog, Tap};
+
+use crate::services::net::SwitchPortHandles;
 use crate::shared::config::{Attachment, PortConfig, ServiceConfig};
-use crate::shared::port_table::{Entry, PortHandles, PortTable};
+use crate::shared::port_table::{PortEntry, PortTable, SocketHandles};
 
 /// Well within the time for which a client waits.
 const TENDER_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -45,7 +46,7 @@ pub enum PortsError {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct OpenPort {
     pub config: PortConfig,
-    pub entry: Entry,
+    pub entry: PortEntry,
     file: Option<SocketFile>,
 }
 
@@ -80,7 +81,7 @@ impl Ports {
         let absolute = config.absolute()?;
         let (handles, file) = open(handles, &config.attachment)?;
         self.last_id += 1;
-        let entry = Entry { number, id: self.last_id, settings, handles };
+        let entry = PortEntry { number, id: self.last_id, settings, handles };
         self.open.push(OpenPort { config: absolute, entry, file });
         Ok(())
     }
@@ -97,12 +98,16 @@ fn open(
     let for_socket = |listener: &Fd, path: &Path| {
         let digest = Sha256::digest(std::path::absolute(path)?.as_os_str().as_bytes());
         let of_path = u64::read_from_prefix(&digest).map_or(0, |(word, _)| word);
-        Ok::<_, BackendError>(FdSlotReader::new(&PortHandles::Socket {
+        let socket = SocketHandles {
             listener: listener.clone(),
             connection: FdSlot::new()?,
             identity: handles.disk.as_ref().map_or(of_path, |disk| disk.identity),
-            backlog: handles.config.service.is_switch().then(Backlog::create).transpose()?,
-        })?)
+        };
+        Ok::<_, BackendError>(if handles.config.service.is_switch() {
+            FdSlotReader::new(&SwitchPortHandles::for_socket(socket)?)?
+        } else {
+            FdSlotReader::new(&socket)?
+        })
     };
     match attachment {
         Attachment::Socket(socket) => {
@@ -128,10 +133,7 @@ fn open(
                 tap::open(name)
             });
             let device = device.map_err(|error| BackendError::Tap(name.clone(), explain(error)))?;
-            Ok((
-                FdSlotReader::new(&PortHandles::Tap { device, memory: Tap::create_memory()? })?,
-                None,
-            ))
+            Ok((FdSlotReader::new(&SwitchPortHandles::for_tap(device)?)?, None))
         }
     }
 }

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::BackendError;
-use crate::handles::Readiness;
+use crate::shared::handles::Readiness;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Binary(Fd);

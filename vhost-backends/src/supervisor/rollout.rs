@@ -15,8 +15,8 @@ use super::children::PendingChild;
 use super::release::{Binary, Release, Releases, read_image};
 use super::status::recovery;
 use super::{BackendError, Supervisor};
-use crate::handles::Role;
 use crate::shared::control::Rollout;
+use crate::shared::handles::Role;
 use crate::shared::state::KEPT_RECORDS;
 
 /// A slow disk can hold up the fence for this long.

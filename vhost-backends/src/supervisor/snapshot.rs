@@ -12,8 +12,8 @@ use rustix::io::Errno;
 use super::Supervisor;
 use super::disk::{ChangeError, Disk, image_job};
 use crate::services::blk::COPY_CHUNKS;
+use crate::services::blk::image_job::ImageJobKind;
 use crate::shared::config::{DiskConfig, Format};
-use crate::tender::image_job::ImageJobKind;
 
 const LEAST_CHUNK_BITS: u32 = 18;
 

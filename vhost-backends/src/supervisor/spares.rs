@@ -15,6 +15,7 @@ use super::{BackendError, Supervisor};
 use crate::domain::Spare;
 use crate::domain::runner::{self, Ready, RunnerInit};
 use crate::handles::BackendHandles;
+
 use crate::shared::config::Keep;
 use crate::shared::control::{DomainStatus, State};
 
@@ -99,6 +100,7 @@ impl Supervisor {
         else {
             return;
         };
+        let Some(state) = &self.domain_state else { return };
         let (shared, mut needed_since) = (&self.shared, None);
         loop {
             let lacks_one = self.spare_pid().is_none();
@@ -106,7 +108,7 @@ impl Supervisor {
                 .then(|| needed_since.unwrap_or_else(clock::now));
             let usual = if config.vm.is_some() { RECOVERY_GRACE } else { RECOVERY_GRACE / 10 };
             let grace = if shared.state() == State::Serving { usual } else { BACKOFF };
-            if lacks_one && shared.wants_domain.is_set()
+            if lacks_one && state.wants_domain.is_set()
                 || needed_since.is_some_and(|since| clock::now() >= since + grace)
             {
                 if self.renew_spare().is_err() {
@@ -117,7 +119,7 @@ impl Supervisor {
             }
             let timeout = needed_since.map_or(RECHECK, |_| usual / 4);
             shared.await_that(timeout, || {
-                domains.spares.is_empty() && (shared.wants_domain.is_set() || !lacks_one)
+                domains.spares.is_empty() && (state.wants_domain.is_set() || !lacks_one)
             });
         }
     }
@@ -131,7 +133,9 @@ impl Supervisor {
         {
             tracing::warn!("no domain can start: {}", describe(error));
         }
-        self.shared.lacks_domain.set(started.is_err());
+        if let Some(state) = &self.domain_state {
+            state.lacks_domain.set(started.is_err());
+        }
         self.shared.announce();
         started
     }
@@ -169,7 +173,7 @@ impl Supervisor {
             started_from: lineage.origin,
             snapshot_error: lineage.remark,
             start_error: lineage.failure,
-            waits_for: self.shared.domain_waits.last(),
+            waits_for: self.domain_state.as_ref()?.domain_waits.last(),
         })
     }
 }

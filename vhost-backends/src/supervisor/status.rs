@@ -12,12 +12,13 @@ use virtio_bindings::virtio_blk::VIRTIO_BLK_F_RO;
 
 use super::Supervisor;
 use super::ports::OpenPort;
-use crate::handles::Role;
+use crate::services::net::SwitchPortState;
 use crate::shared::config::{Attachment, Cache, ServiceConfig};
 use crate::shared::control::{
     DiskStatus, InFlightRequest, PortStatus, Recovery, ReleaseStatus, ShareStatus, State, Status,
 };
-use crate::shared::state::{KEPT_RECORDS, PortState, Record, Word};
+use crate::shared::handles::Role;
+use crate::shared::state::{KEPT_RECORDS, PortState, RecoveryRecord, Word};
 
 impl Supervisor {
     pub(super) fn status(&self, first_recovery: u64) -> Status {
@@ -79,34 +80,36 @@ impl Supervisor {
                     read_only: config.read_only,
                     cache: config.cache,
                     full: self.state() == State::DiskFull,
-                    flush_failed: shared.flush_failed.is_set(),
-                    host_errors: shared.host_errors.get(),
+                    flush_failed: state.flush_failed.is_set(),
+                    host_errors: state.host_errors.get(),
                     format: Some(config.format()),
                     backing: config.backing.clone(),
                     encrypted: config.key_file.is_some(),
                     limits: state.limits(),
                     busy: self.is_changing_disk.load(SeqCst),
-                    image_error: shared.image_errors.last(),
+                    image_error: state.image_errors.last(),
                 })
                 .or_else(|| self.upstream_status()),
             domain: self.domain_status(),
-            share: handles.share.as_ref().zip(config.service.share()).map(|(directory, config)| {
-                let state = directory.state().ok();
-                let is_counted = state.as_ref().is_some_and(|state| state.is_counted.is_set());
-                ShareStatus {
-                    held_bytes: state.as_ref().filter(|_| is_counted).map(|state| state.held.get()),
-                    counting: config.quota.is_some() && !is_counted,
-                    moved: state.map(|state| state.location.has_moved()),
-                    directory: config.directory.clone(),
-                    read_only: config.settings.read_only,
-                    cache: config.settings.cache,
-                    handles: shared.handles.get(),
-                    max_handles: directory.fd_store.places(),
-                    open_files: shared.open_files.get(),
-                    max_open_files: directory.max_open_files,
-                    lock_waits: shared.lock_waits.get(),
-                }
-            }),
+            share: handles.share.as_ref().zip(config.service.share()).and_then(
+                |(directory, config)| {
+                    let state = directory.state().ok()?;
+                    let is_counted = state.is_counted.is_set();
+                    Some(ShareStatus {
+                        held_bytes: is_counted.then(|| state.held.get()),
+                        counting: config.quota.is_some() && !is_counted,
+                        moved: Some(state.location.has_moved()),
+                        directory: config.directory.clone(),
+                        read_only: config.settings.read_only,
+                        cache: config.settings.cache,
+                        handles: state.handles.get(),
+                        max_handles: directory.fd_store.places(),
+                        open_files: state.open_files.get(),
+                        max_open_files: directory.max_open_files,
+                        lock_waits: state.lock_waits.get(),
+                    })
+                },
+            ),
             release: ReleaseStatus {
                 revision: release.revision,
                 version: release.readiness.version,
@@ -162,7 +165,7 @@ impl Supervisor {
         let status = |port: &OpenPort| {
             let shared = &self.shared.ports[usize::from(port.entry.number)];
             let shown = if shared.id.get() == port.entry.id {
-                port_status(shared)
+                port_status(shared, self.switch_port(port))
             } else {
                 PortStatus::default()
             };
@@ -181,6 +184,12 @@ impl Supervisor {
         locked(&self.ports).open.iter().map(status).collect()
     }
 
+    /// A switch's counters for the port, once a tender has taken the port up.
+    pub(super) fn switch_port(&self, port: &OpenPort) -> Option<&SwitchPortState> {
+        let state = &self.switch_state.as_ref()?.ports[usize::from(port.entry.number)];
+        (state.id.get() == port.entry.id).then_some(state)
+    }
+
     /// Where there may be several, with the port's name.
     pub(super) fn last_port_error(&self) -> Option<String> {
         let (error, ports) = (self.shared.last_port_error()?, locked(&self.ports));
@@ -192,31 +201,37 @@ impl Supervisor {
     }
 }
 
-fn port_status(shared: &PortState) -> PortStatus {
-    let lease = shared.journal[LEASE_RECORD].get();
-    let discarded =
-        Discard::VARIANTS.iter().map(|&reason| (reason.into(), shared.discarded(reason)));
-    let dropped = [("noRoom", &shared.no_room), ("unfit", &shared.unfit), ("down", &shared.down)];
-    let count = |(reason, word): (&str, &Word)| (reason.to_owned(), word.get());
+/// A port that is no switch's has the same fields, with zeros.
+fn port_status(port: &PortState, switch: Option<&SwitchPortState>) -> PortStatus {
+    let count = |word: fn(&SwitchPortState) -> &Word| switch.map_or(0, |switch| word(switch).get());
+    let discarded = |&reason: &Discard| {
+        let by_component = switch.map_or(0, |switch| switch.discarded(reason).get());
+        let by_tender = if reason == Discard::Malformed { port.malformed.get() } else { 0 };
+        (<&str>::from(reason).into(), by_component.saturating_add(by_tender))
+    };
+    let dropped = [
+        ("noRoom", count(|port| &port.no_room)),
+        ("unfit", count(|port| &port.unfit)),
+        ("down", count(|port| &port.down)),
+    ];
+    let lease = count(|port| &port.journal[LEASE_RECORD]);
+    let learned = switch.iter().flat_map(|switch| &switch.journal[..LEARNED_RECORDS]);
     PortStatus {
-        connected: shared.connected.is_set(),
-        connections: shared.accepted.get(),
-        learned_addresses: shared.journal[..LEARNED_RECORDS]
-            .iter()
-            .filter(|record| record.is_set())
-            .count(),
+        connected: port.connected.is_set(),
+        connections: port.accepted.get(),
+        learned_addresses: learned.filter(|record| record.is_set()).count(),
         lease: (lease >> 32 > clock::now().as_secs()).then(|| Ipv4Addr::from_bits(lease as u32)),
-        frames_sent: shared.sent.frames.get(),
-        bytes_sent: shared.sent.bytes.get(),
-        frames_received: shared.received.frames.get(),
-        bytes_received: shared.received.bytes.get(),
-        discarded: discarded.map(count).collect(),
-        dropped: dropped.map(count).into(),
+        frames_sent: count(|port| &port.sent.frames),
+        bytes_sent: count(|port| &port.sent.bytes),
+        frames_received: count(|port| &port.received.frames),
+        bytes_received: count(|port| &port.received.bytes),
+        discarded: Discard::VARIANTS.iter().map(discarded).collect(),
+        dropped: dropped.map(|(reason, count)| (reason.into(), count)).into(),
         ..PortStatus::default()
     }
 }
 
-pub fn recovery(record: &Record) -> Option<Recovery> {
+pub fn recovery(record: &RecoveryRecord) -> Option<Recovery> {
     /// Later dates cannot be printed.
     const LAST_UNIX_MICROS: u64 = 253_402_300_799_000_000;
     let micros = |nanos: u64| (nanos > 0).then(|| nanos.div_ceil(1000));

@@ -6,7 +6,7 @@ use bulkhead_host::{clock, locked};
 use bulkhead_recovery::Cause;
 
 use super::Supervisor;
-use crate::handles::Role;
+use crate::shared::handles::Role;
 
 /// Looks are counted instead of time, so that a host that was paused accuses nobody.
 const LOOKS: u32 = 4;

@@ -1,157 +1,113 @@
-//! A request's way: from the ring to the component, to the host, and back to the ring.
+//! The ports and the requests in flight: the part of a tender that its service and its component work on.
 
+use std::collections::VecDeque;
+use std::rc::Rc;
 use std::time::Duration;
 
-use bulkhead_abi::MAX_IN_FLIGHT;
-use bulkhead_recovery::forwarding;
+use bulkhead_abi::Chaos;
+use bulkhead_recovery::detection::Detector;
+use bulkhead_recovery::escalation::Escalation;
 
-use super::component::Component;
-use super::switching::origin;
-use super::{Life, Tender};
-use crate::services::fs;
-use crate::shared::config::Limits;
-use crate::tender::grant::Grant;
-use crate::tender::ports::Link;
-use crate::tender::requests::{Requests, Turn};
-use crate::vhost_user::{Chain, Direction};
+use super::injection::Injector;
+use super::polling::Polling;
+use super::ports::{Endpoint, Ports};
+use super::requests::{Requests, Turn};
+use crate::shared::state::SharedState;
+use crate::vhost_user::Direction;
 
-/// Small enough that the tenant, the component and the host all work at once.
+/// How many requests move in one step. It is small, so that the tenant, the component and the host
+/// all work at once.
 pub const BATCH: usize = 32;
 
-/// The time that a disk's request takes out of its limits. What cannot be paid for yet stays in the
-/// tenant's ring, where no detector sees it.
-fn price(limits: Limits, chain: &Chain) -> Duration {
-    let bytes =
-        u64::from(chain.len(Direction::Readable)) + u64::from(chain.len(Direction::Writable));
-    let share = |amount: u64, rate| (amount * 1_000_000_000).checked_div(rate).unwrap_or(0);
-    Duration::from_nanos(share(1, limits.requests).max(share(bytes, limits.bytes)))
+/// What the component's present generation can be trusted with.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Generation {
+    /// None runs. Host calls may still finish, but nothing is offered.
+    Stopped,
+    /// It replaces one that failed, and has not answered its first probe yet.
+    Recovering,
+    Serving,
 }
 
-impl<C: Component> Tender<C> {
-    /// One batch at each stage. Returns whether anything moved.
-    pub(super) fn move_requests(&mut self, now: Duration) -> bool {
-        if matches!(self.life, Life::Inheriting { .. }) {
-            return false;
-        }
-        self.last_look = now;
-        let moved = self.take(BATCH, now) | C::exchange(self, now);
-        self.links.iter().filter_map(Link::port).for_each(|port| port.notify());
-        moved
+/// Requests between being taken from a ring and being handed back.
+pub struct DataPath<E> {
+    pub shared: Rc<SharedState>,
+    pub ports: Ports<E>,
+    pub requests: Requests,
+    /// The slots that are yet to be offered to the component, in submission order.
+    pub waiting: VecDeque<usize>,
+    pub generation: Generation,
+    pub detector: Detector,
+    pub escalation: Escalation,
+    pub polling: Polling,
+    pub(super) injector: Injector,
+    /// When this turn of the loop began. Reading the clock for each request would cost too much.
+    pub turn_began: Duration,
+}
+
+impl<E: Endpoint> DataPath<E> {
+    pub fn is_running(&self) -> bool {
+        self.generation != Generation::Stopped
     }
 
-    pub(super) fn takes_new_requests(&self) -> bool {
-        let is_paused = self.stopping || self.escalation.is_isolating();
-        matches!(self.life, Life::Running) && !is_paused && !self.requests.is_full()
+    /// Whether no recovery is under way, so that a new fault would be blamed on the right request.
+    pub(super) fn is_calm(&self) -> bool {
+        self.generation == Generation::Serving && !self.escalation.is_isolating()
     }
 
-    /// Ports take turns.
-    pub(super) fn take(&mut self, limit: usize, now: Duration) -> bool {
-        let limit = limit.min(MAX_IN_FLIGHT - self.requests.len());
-        let quota =
-            if self.takes_new_requests() { self.links.quota(self.requests.len()) } else { 0 };
-        let (first, waited, mut popped) = (self.next_port, self.waiting.len(), 0);
-        let limits = Some(self.limits).filter(|&limits| limits != Limits::default());
-        let keeps_order = matches!(self.grant, Grant::Switch);
-        for port in (first..self.links.limit()).chain(0..first) {
-            let Some(link) = self.links.get(port).filter(|_| popped < limit) else { continue };
-            let (before, new) = (self.waiting.len(), link.allowance(quota, now));
-            // A request's price is known once it has been taken.
-            let new = limits.map_or(new, |_| new.min(1));
-            let accept = |taken| self.waiting.push_back(self.requests.insert(port, taken, now));
-            let count = link.pop(limit - popped, new, accept);
-            for (limits, &slot) in limits.into_iter().cycle().zip(self.waiting.range(before..)) {
-                link.pace.spend(price(limits, &self.requests[slot].chain), now);
-            }
-            if count > 0 {
-                (popped, self.next_port) = (popped + count, port + 1);
-                link.order.extend(self.waiting.range(before..).filter(|_| keeps_order));
-            }
-        }
-        let took = popped > 0;
-        if took && self.share.is_some() {
-            self.receive_requests(self.waiting.len() - waited, now);
-        }
-        if took && self.polling.request_arrived(now, self.requests.len()) {
-            self.announce_polling();
-        }
-        took
+    /// The slot of the next request that may be offered. It stays in `waiting`.
+    #[inline]
+    pub fn next_to_offer(&self) -> Option<usize> {
+        let slot = *self.waiting.front()?;
+        self.escalation.admits(self.requests[slot].serial).then_some(slot)
     }
 
-    /// Fails a request that is waiting, without the component.
-    pub(super) fn fail(&mut self, slot: usize) {
-        self.waiting.retain(|&waiting| waiting != slot);
-        let chain = &self.requests[slot].chain;
-        let status = chain.len(Direction::Writable).checked_sub(1).zip(self.device.failure_status);
-        if let Some((last_byte, status)) = status {
-            chain.write(last_byte, &[status]);
+    /// The injected fault that the component must be given before this request, if any.
+    #[inline]
+    pub fn fault_before(&mut self, slot: usize) -> Option<Chaos> {
+        if !self.injector.is_active() {
+            return None;
         }
-        let written = if matches!(self.grant, Grant::Share { .. }) {
-            fs::fail(chain)
-        } else {
-            status.is_some().into()
-        };
-        self.release(slot, Some(written));
+        self.injector.before_offer(self.requests[slot].serial, self.is_calm())
     }
 
-    /// Leaves requests to the ledger, now or at their next move. Returns whether any is gone.
-    pub(super) fn abandon(&mut self, slots: &[usize]) -> bool {
-        slots.iter().for_each(|&slot| self.requests[slot].orphaned = true);
-        self.withdraw_calls(|requests, slot| requests[slot].orphaned);
-        self.waiting.retain(|&slot| !self.requests[slot].orphaned);
-        let gone = self
-            .requests
-            .select(|request| request.orphaned && matches!(request.turn(), Turn::Waiting));
-        gone.iter().for_each(|&slot| self.release(slot, None));
-        !gone.is_empty()
-    }
-
-    /// Takes back chosen commands that have had no effect and that the kernel does not have.
-    pub(super) fn withdraw_calls(&mut self, chosen: impl Fn(&Requests, usize) -> bool) {
-        let is_chosen = |slot| chosen(&self.requests, slot);
-        let slots = match (&mut self.disk, &mut self.share) {
-            (Some(disk), _) => disk.withdraw(is_chosen),
-            (_, Some(share)) => share.withdraw(is_chosen),
-            (None, None) => {
-                let decided = self
-                    .requests
-                    .iter()
-                    .filter(|(_, request)| matches!(request.turn(), Turn::Host(_)));
-                decided.map(|(slot, _)| slot).filter(|&slot| is_chosen(slot)).collect()
-            }
-        };
-        for slot in slots {
-            self.requests.pass_turn(slot, Turn::Waiting);
+    /// A request's host call will take long, and has shown that the request does not crash the component.
+    pub fn clear_suspect(&mut self, slot: usize) {
+        // Between generations the call is withdrawn instead, so its request stays a suspect.
+        if self.is_running() {
+            self.escalation.on_settled(self.requests[slot].serial);
         }
     }
 
-    /// Completes the request if there is a length to report, and forgets it either way.
-    pub(super) fn release(&mut self, slot: usize, written: Option<u32>) {
+    /// Returns a request to its port: completed if there is a length, and else left in the ledger.
+    #[inline]
+    pub fn hand_back(&mut self, slot: usize, written: Option<u32>) {
         let request = &self.requests[slot];
-        if let Some(storage) = self.storage.as_mut().filter(|_| written.is_none()) {
-            storage.has_forsaken |= request.commands > 0;
-        }
-        // What was read from vanished memory was zeros, so its result means nothing.
-        let written = written.filter(|_| !request.chain.was_truncated());
-        let link = self.links.get(request.port).expect("a port stays while it has requests");
-        let mut hand_back = || link.release(slot, request.queue, request.head, written);
-        match self.grant {
-            Grant::Switch => forwarding::release(&**self.shared, origin(request), hand_back),
-            Grant::Disk(_) | Grant::Share { .. } => hand_back(),
-        }
+        let port = self.ports.get(request.port).expect("a port stays while it has requests");
+        port.release(request.queue, request.head, written);
         if let Some(written) = written {
-            let measures = &link.state.measures;
-            let latency = self.last_look.saturating_sub(request.taken_at);
+            let measures = &port.state.measures;
+            let latency = self.turn_began.saturating_sub(request.taken_at);
             self.polling.completed(latency);
             measures.latency.observe(latency);
             measures.readable_bytes.add(request.chain.len(Direction::Readable).into());
             measures.written_bytes.add(written.into());
         }
-        let serial = request.serial;
-        self.share.iter_mut().for_each(|share| share.release(slot, written.is_some()));
+    }
+
+    /// Frees the slot of a request that has been handed back.
+    #[inline]
+    pub(super) fn forget(&mut self, slot: usize, was_completed: bool) {
+        let serial = self.requests[slot].serial;
         self.requests.remove(slot);
-        self.switching.scratch_owner.take_if(|owner| *owner == slot);
-        self.shared.completed.add(written.is_some().into());
+        self.shared.completed.add(was_completed.into());
         self.escalation.on_settled(serial);
-        self.injection_settled(serial);
+        self.injector.on_settled(serial);
+    }
+
+    /// Queues every request that is with neither the component nor the host, for replay.
+    pub(super) fn requeue(&mut self) {
+        self.waiting =
+            self.requests.select(|request| matches!(request.turn(), Turn::Waiting)).into();
     }
 }

@@ -7,74 +7,34 @@ use bulkhead_host::clock;
 use bulkhead_recovery::detection::{Detector, Verdict};
 use bulkhead_recovery::escalation::{Fault, Plan};
 use bulkhead_recovery::rejuvenation::Wear;
-use bulkhead_recovery::{Cause, Failpoint, takeover};
+use bulkhead_recovery::{Cause, Failpoint};
 
 use super::component::{Component, Start};
-use super::{Life, Tender, TenderError};
-use crate::services::blk::DiskCalls;
-use crate::services::fs::Share;
-use crate::shared::state::{ListedRequest, Record, Text};
-use crate::tender::requests::{Requests, Turn};
-use crate::vhost_user::Direction;
+use super::data_path::Generation;
+use super::ports::Endpoint;
+use super::post_mortem::PostMortem;
+use super::requests::{InFlight, Turn};
+use super::service::Service;
+use super::stall::Outage;
+use super::{RecoveryPhase, Tender, TenderError};
+use crate::shared::state::RecoveryRecord;
 
-pub struct PostMortem {
-    record: Record,
-    detected_at: Duration,
-}
-
-impl PostMortem {
-    fn new(cause: Cause, message: &str, began: Option<Duration>, detected_at: Duration) -> Self {
-        let record = Record {
-            unix_micros: clock::since_epoch().as_micros() as u64,
-            detect_nanos: began
-                .map_or(0, |began| detected_at.saturating_sub(began).as_nanos().max(1) as u64),
-            cause: cause as u8,
-            message: Text::new(message),
-            ..Record::blank()
-        };
-        Self { record, detected_at }
-    }
-
-    /// The last sign of health, as far as that is known.
-    fn began(&self) -> Duration {
-        self.detected_at.saturating_sub(Duration::from_nanos(self.record.detect_nanos))
-    }
-
-    /// Lists those that awaited a command first, as the likely culprits.
-    fn list(&mut self, requests: &Requests, header_bytes: usize) {
-        let mut slots = requests.select(|_| true);
-        slots.sort_by_key(|&slot| !requests[slot].is_at_component());
-        for (listed, request) in
-            self.record.requests.iter_mut().zip(slots.into_iter().map(|slot| &requests[slot]))
-        {
-            *listed = ListedRequest {
-                port: request.port,
-                queue: request.queue,
-                descriptor: request.head,
-                readable: request.chain.len(Direction::Readable),
-                writable: request.chain.len(Direction::Writable),
-                at_component: request.is_at_component().into(),
-                header: [0; 16],
-            };
-            request.chain.read(0, &mut listed.header[..header_bytes]);
-            self.record.listed += 1;
-        }
-    }
-}
-
+/// Ending a generation.
 impl<C: Component> Tender<C> {
-    pub(super) fn owes_answer(&mut self) -> bool {
-        self.component.probe().is_some() || self.requests.at_component() > 0
-    }
-
+    /// Returns whether the component has exited.
     pub(super) fn notice_exit(&mut self) -> bool {
         // A standby's component may have died idle. Its recovery must not overtake the fence.
-        let cause = matches!(self.life, Life::Running).then(|| self.component.exit()).flatten();
-        cause.map(|cause| self.fault(cause, None)).is_some()
+        if self.path.is_running()
+            && let Some(cause) = self.component.exit()
+        {
+            self.fault(cause, None);
+            return true;
+        }
+        false
     }
 
     pub(super) fn examine(&mut self, now: Duration) {
-        match C::examine(self, now) {
+        match self.component.examine(&mut self.path, now) {
             Verdict::Fine => self.rejuvenate_if_due(now),
             Verdict::SendProbe => self.component.send_probe(now),
             Verdict::Fault(cause) => self.fault(cause, None),
@@ -82,196 +42,179 @@ impl<C: Component> Tender<C> {
     }
 
     fn rejuvenate_if_due(&mut self, now: Duration) {
-        let (born, completed) = self.birth;
-        let requests = self.shared.completed.get().wrapping_sub(completed);
+        let path = &self.path;
         let wear = Wear {
-            age: now.saturating_sub(born),
-            requests,
+            age: now.saturating_sub(self.recovery.started_at),
+            requests: path.shared.completed.get().wrapping_sub(self.recovery.completed_at_start),
             heap_bytes: self.component.heap_used(),
         };
-        let is_calm =
-            self.escalation.is_healthy() && self.post_mortem.is_none() && self.injection.is_none();
-        if let Some(limit) = self.policy.rejuvenation.reached(wear).filter(|_| is_calm) {
+        let is_undisturbed = path.escalation.is_healthy()
+            && path.generation == Generation::Serving
+            && !path.injector.is_active();
+        if is_undisturbed && let Some(limit) = self.policy.rejuvenation.reached(wear) {
             self.rejuvenate(limit, now);
         }
     }
 
-    pub(super) fn rejuvenate(&mut self, why: &str, now: Duration) {
+    pub(super) fn rejuvenate(&mut self, reason: &str, now: Duration) {
         self.component.stop();
-        self.end_generation(PostMortem::new(Cause::Rejuvenation, why, None, now), Plan::RESTORE);
-    }
-
-    pub(super) fn probe_answered(&mut self, now: Duration) {
-        *self.component.probe() = None;
-        self.detector.answered(now);
-        self.down = false;
-        let Some(mut post_mortem) = self.post_mortem.take() else { return };
-        let restored_at = clock::now();
-        post_mortem.record.restore_nanos =
-            (restored_at - post_mortem.detected_at).as_nanos().max(1) as u64;
-        self.end_outage(restored_at);
-        self.publish(&post_mortem);
-        if let Some(poison) = self.escalation.on_started(now) {
-            self.shared.poisoned.add(1);
-            for slot in self.requests.select(|request| request.serial == poison.request) {
-                if let Some(link) = self.links.get(self.requests[slot].port) {
-                    link.pace.paused_until = link.pace.paused_until.max(now + poison.throttle);
-                }
-                self.fail(slot);
-            }
-        }
-        self.show();
-        self.injection_recovered();
-        self.shared.announce();
+        self.end_generation(PostMortem::new(Cause::Rejuvenation, reason, None, now), Plan::RESTORE);
     }
 
     pub(super) fn fault(&mut self, cause: Cause, message: Option<String>) {
         let now = clock::now();
-        let oldest = self.requests.oldest_unanswered().map(|(_, since)| since);
+        let requests = &self.path.requests;
+        let oldest = requests.oldest_unanswered().map(|(_, since)| since);
         let owed_since =
             oldest.into_iter().chain(self.component.probe().map(|probe| probe.since)).min();
         let began = match cause {
             Cause::LostRequest => oldest,
-            _ => owed_since.map(|since| since.max(self.detector.last_answer())),
+            _ => owed_since.map(|since| since.max(self.path.detector.last_answer())),
         };
-        let last_words = self.component.stop();
-        let message = message.unwrap_or(last_words);
-        let lone = self
-            .requests
-            .iter()
-            .find(|(_, request)| self.requests.at_component() == 1 && request.is_at_component());
-        let fault = Fault { cause, lone_request: lone.map(|(_, request)| request.serial), at: now };
-        let plan = self
-            .escalation
-            .on_fault(fault, self.requests.iter().map(|(_, request)| request.serial));
-        self.shared.faults.add(1);
+        let panic_message = self.component.stop();
+        let in_flight = || requests.iter().map(|(_, request)| request);
+        let lone =
+            in_flight().find(|request| requests.at_component() == 1 && request.is_at_component());
+        let fault = Fault { cause, lone_request: lone.map(|request| request.serial), at: now };
+        let plan = self.path.escalation.on_fault(fault, in_flight().map(|request| request.serial));
+        self.path.shared.faults.add(1);
+        let message = message.unwrap_or(panic_message);
         self.end_generation(PostMortem::new(cause, &message, began, now), plan);
     }
 
-    /// The component has been stopped.
+    /// Takes every request back from a component that has been stopped.
     fn end_generation(&mut self, mut post_mortem: PostMortem, plan: Plan) {
         post_mortem.record.step = plan.step;
-        post_mortem.list(&self.requests, self.device.header_bytes);
-        self.life = Life::Stopped { plan, not_before: post_mortem.detected_at + plan.delay };
-        self.down = !plan.delay.is_zero();
-        self.begin_outage(post_mortem.began());
+        post_mortem.list(&self.path.requests, self.path.ports.device().header_bytes);
+        let not_before = post_mortem.detected_at + plan.delay;
+        self.recovery.phase = RecoveryPhase::Stopped { plan, not_before };
+        self.path.generation = Generation::Stopped;
+        self.recovery.is_down = !plan.delay.is_zero();
+        self.recovery.outage.get_or_insert(Outage::new(post_mortem.began()));
         self.watch_outage(post_mortem.detected_at);
-        if let Some(stillborn) = self.post_mortem.replace(post_mortem) {
-            self.publish(&stillborn);
-            self.shared.announce();
+        // There is an earlier one if this generation failed before it answered a probe.
+        if let Some(earlier) = self.recovery.post_mortem.replace(post_mortem) {
+            self.publish_post_mortem(&earlier);
+            self.path.shared.announce();
         }
-        for slot in self.requests.select(|request| request.is_at_component()) {
-            self.requests.pass_turn(slot, Turn::Waiting);
+        for slot in self.path.requests.select(InFlight::is_at_component) {
+            self.path.requests.pass_turn(slot, Turn::Waiting);
         }
-        self.withdraw_calls(|_, _| true);
-        self.switching.scratch_owner = None;
+        self.withdraw_calls(|_| true);
     }
 
-    fn publish(&self, post_mortem: &PostMortem) {
-        self.shared.push_record(&Record {
-            generation: self.shared.generation.get(),
+    fn publish_post_mortem(&self, post_mortem: &PostMortem) {
+        let shared = &self.path.shared;
+        shared.push_record(&RecoveryRecord {
+            generation: shared.generation.get(),
             ..post_mortem.record
         });
     }
+}
 
+/// Starting the next one.
+impl<C: Component> Tender<C> {
     /// The first thing that an elected tender does.
     pub(super) fn inherit(&mut self) -> Result<(), TenderError> {
         let now = clock::now();
-        self.life = Life::Inheriting { since: now };
-        self.shared.in_host_call.set(false);
+        let shared = &self.path.shared;
+        self.recovery.phase = RecoveryPhase::Inheriting { since: now };
+        shared.in_host_call.set(false);
         let cause =
-            Cause::from_repr(self.shared.takeover_cause.take() as u8).unwrap_or(Cause::TenderDied);
-        let since = Some(Duration::from_nanos(self.shared.takeover_since.take()))
+            Cause::from_repr(shared.takeover_cause.take() as u8).unwrap_or(Cause::TenderDied);
+        let since = Some(Duration::from_nanos(shared.takeover_since.take()))
             .filter(|since| !since.is_zero());
-        if self.shared.generation.is_set() {
-            self.disk.iter_mut().for_each(DiskCalls::doubt_earlier_flushes);
-            self.shared.faults.add(cause.is_fault().into());
-            self.post_mortem = Some(PostMortem::new(
-                cause,
-                &self.shared.take_last_words().unwrap_or_default(),
-                since,
-                now,
-            ));
-            self.begin_outage(since.unwrap_or(now));
+        if shared.generation.is_set() {
+            shared.faults.add(cause.is_fault().into());
+            let message = shared.take_exit_message().unwrap_or_default();
+            self.recovery.post_mortem = Some(PostMortem::new(cause, &message, since, now));
+            self.recovery.outage = Some(Outage::new(since.unwrap_or(now)));
         }
-        self.share.iter_mut().for_each(Share::inherit);
-        self.inherit_disk();
-        self.follow_disk();
-        Ok(self.links.follow_port_table()?)
+        self.service.on_elected(&mut self.path);
+        Ok(self.follow_port_table()?)
     }
 
-    /// Starts the next generation once nothing of the last one can land. Returns whether it did.
-    pub(super) fn revive(&mut self, now: Duration) -> Result<bool, TenderError> {
-        match self.life {
-            Life::Running => return Ok(false),
-            // A call or a delivery that is in doubt must be settled before any other, so every port must be there.
-            Life::Inheriting { .. } if self.disk_state.is_none() && self.links.is_behind() => {
-                return Ok(false);
-            }
-            Life::Inheriting { .. } => {
-                let passed = match &mut self.disk {
-                    Some(disk) => takeover::try_pass(disk.fence())?,
-                    None => self.component.pass_fence()?,
-                };
-                let Some(fenced) = passed else { return Ok(false) };
-                self.shared.pass(Failpoint::FenceCleared);
-                self.links.pass_fence(fenced)?;
-                self.follow_frontends();
-                self.take(MAX_IN_FLIGHT, now);
-                if let Some(post_mortem) = &mut self.post_mortem {
-                    post_mortem.list(&self.requests, self.device.header_bytes);
-                }
-                self.life = Life::Settling;
-                self.inherit_outage();
-                if self.share.as_ref().is_none_or(Share::is_quiet) {
-                    self.await_start(Plan::RESTORE, now);
-                }
-            }
-            Life::Settling if !self.share.as_ref().is_none_or(Share::is_quiet) => return Ok(false),
-            Life::Settling => {
-                self.waiting =
-                    self.requests.select(|request| matches!(request.turn(), Turn::Waiting)).into();
-                self.await_start(Plan::RESTORE, now);
-            }
-            Life::Starting(plan) => return Ok(self.await_start(plan, now)),
-            Life::Stopped { plan, not_before } => {
+    /// Takes the next step towards a running generation. Returns whether there was one to take.
+    pub(super) fn advance_recovery(&mut self, now: Duration) -> Result<bool, TenderError> {
+        match self.recovery.phase {
+            RecoveryPhase::Running => Ok(false),
+            RecoveryPhase::Inheriting { .. } => self.try_take_over(now),
+            RecoveryPhase::Settling => Ok(self.try_end_settling(now)),
+            RecoveryPhase::Starting(plan) => Ok(self.await_start(plan, now)),
+            RecoveryPhase::Stopped { plan, not_before } => {
                 // A call that found the disk full meanwhile would be tried again for ever.
-                self.withdraw_calls(|_, _| true);
-                let is_quiet = self.disk.as_ref().is_none_or(DiskCalls::is_quiet)
-                    && self.share.as_ref().is_none_or(Share::is_quiet)
-                    && self.component.is_quiet(now);
-                if !is_quiet || now < not_before {
+                self.withdraw_calls(|_| true);
+                if !self.service.is_quiet(now) || now < not_before {
                     return Ok(false);
                 }
-                self.abandon(&[]);
-                self.waiting =
-                    self.requests.select(|request| matches!(request.turn(), Turn::Waiting)).into();
-                self.shared.replayed.add(self.waiting.len() as u64);
-                // Making a VM or a process can wait for the kernel, as it would in a successor.
-                self.shared.in_host_call.set(true);
-                let restarted = self.component.restart(plan);
-                self.shared.in_host_call.set(false);
-                match restarted? {
-                    Ok(()) => _ = self.await_start(plan, now),
-                    Err(message) => self.fail_to_start(plan, message),
-                }
+                self.restart(plan, now).map(|()| true)
             }
         }
+    }
+
+    /// Takes up the last tender's requests, once its host calls are over.
+    fn try_take_over(&mut self, now: Duration) -> Result<bool, TenderError> {
+        // A call or a delivery that is in doubt must be settled before any other, so every port must be there.
+        if self.path.ports.is_behind() {
+            return Ok(false);
+        }
+        let Some(fenced) = self.service.try_pass_fence()? else { return Ok(false) };
+        self.path.shared.pass(Failpoint::FenceCleared);
+        self.path.ports.pass_fence(fenced)?;
+        self.service.on_fence_passed(&mut self.path);
+        self.follow_frontends();
+        self.take(MAX_IN_FLIGHT, now);
+        if let Some(post_mortem) = &mut self.recovery.post_mortem {
+            post_mortem.list(&self.path.requests, self.path.ports.device().header_bytes);
+        }
+        self.recovery.phase = RecoveryPhase::Settling;
+        // Nobody watched the rings while there was no tender, so what they hold counts from the start.
+        if let Some(Outage { began, .. }) = self.recovery.outage {
+            let first_wait = self.first_wait(began).map(|_| began);
+            self.recovery.outage = Some(Outage { began, first_wait });
+        }
+        self.try_end_settling(now);
         Ok(true)
+    }
+
+    fn try_end_settling(&mut self, now: Duration) -> bool {
+        let is_settled = self.service.is_quiet(now);
+        if is_settled {
+            self.path.requeue();
+            self.await_start(Plan::RESTORE, now);
+        }
+        is_settled
+    }
+
+    fn restart(&mut self, plan: Plan, now: Duration) -> Result<(), TenderError> {
+        self.release_orphans();
+        self.path.requeue();
+        let shared = &self.path.shared;
+        shared.replayed.add(self.path.waiting.len() as u64);
+        // Making a VM or a process can wait for the kernel, as it would in a successor.
+        shared.in_host_call.set(true);
+        let restarted = self.component.restart(plan);
+        shared.in_host_call.set(false);
+        match restarted? {
+            Ok(()) => _ = self.await_start(plan, now),
+            Err(message) => self.fail_to_start(plan, message),
+        }
+        Ok(())
     }
 
     /// Returns whether the wait is over.
     fn await_start(&mut self, plan: Plan, now: Duration) -> bool {
-        self.life = Life::Starting(plan);
-        match self.component.advance(now) {
+        self.recovery.phase = RecoveryPhase::Starting(plan);
+        match self.component.advance(&mut self.service, now) {
             Start::Pending => {}
-            Start::Held => self.down = true,
+            Start::Held => self.recovery.is_down = true,
             Start::Ready => self.begin_generation(plan),
             Start::Failed(message) => self.fail_to_start(plan, message),
         }
-        !matches!(self.life, Life::Starting(_))
+        !matches!(self.recovery.phase, RecoveryPhase::Starting(_))
     }
 
+    /// A start that fails counts as a generation, so that the escalation sees it.
     fn fail_to_start(&mut self, plan: Plan, message: String) {
         self.begin_generation(plan);
         self.fault(Cause::Killed, Some(message));
@@ -279,18 +222,70 @@ impl<C: Component> Tender<C> {
 
     fn begin_generation(&mut self, plan: Plan) {
         let now = clock::now();
-        self.life = Life::Running;
-        self.birth = (now, self.shared.completed.get());
-        self.detector = Detector::new(self.policy.hang_budget * plan.budget_factor, now);
-        C::show_ports(self);
-        self.links.acknowledge_port_table();
-        self.component.set_time(now);
+        self.recovery.phase = RecoveryPhase::Running;
+        self.recovery.started_at = now;
+        self.recovery.completed_at_start = self.path.shared.completed.get();
+        self.path.generation = match self.recovery.post_mortem {
+            Some(_) => Generation::Recovering,
+            None => Generation::Serving,
+        };
+        self.path.detector = Detector::new(self.policy.hang_budget * plan.budget_factor, now);
+        self.show_ports();
+        self.component.housekeeping();
         self.announce_polling();
         self.component.send_probe(now);
-        self.shared.generation.add(1);
-        C::begin(self, plan, now);
-        if let Some(post_mortem) = &mut self.post_mortem {
-            post_mortem.record.replayed = self.waiting.len() as u32;
+        self.path.shared.generation.add(1);
+        self.component.begin(&mut self.service, &mut self.path, plan, now);
+        if let Some(post_mortem) = &mut self.recovery.post_mortem {
+            post_mortem.record.replayed = self.path.waiting.len() as u32;
         }
+    }
+
+    /// The first answer of a new generation ends its recovery.
+    pub(super) fn on_probe_answered(&mut self, now: Duration) {
+        self.path.detector.answered(now);
+        self.path.generation = Generation::Serving;
+        self.recovery.is_down = false;
+        let Some(mut post_mortem) = self.recovery.post_mortem.take() else { return };
+        let restored_at = clock::now();
+        post_mortem.record.restore_nanos =
+            (restored_at - post_mortem.detected_at).as_nanos().max(1) as u64;
+        self.watch_outage(restored_at);
+        if let Some(stall) =
+            self.recovery.outage.take().and_then(|outage| outage.stall(restored_at))
+        {
+            self.path.shared.recoveries.stall.observe(stall);
+        }
+        self.publish_post_mortem(&post_mortem);
+        if let Some(poison) = self.path.escalation.on_started(now) {
+            self.path.shared.poisoned.add(1);
+            for slot in self.path.requests.select(|request| request.serial == poison.request) {
+                if let Some(port) = self.path.ports.get(self.path.requests[slot].port) {
+                    port.pace.pause_until(now + poison.throttle);
+                }
+                self.service.fail(&mut self.path, slot);
+            }
+        }
+        self.publish_state();
+        self.path.injector.on_recovered();
+        self.path.shared.announce();
+    }
+
+    /// Records when a request first waits in an outage.
+    pub(super) fn watch_outage(&mut self, now: Duration) {
+        if let Some(Outage { began, first_wait: None }) = self.recovery.outage
+            && self.recovery.has_passed_fence()
+        {
+            self.recovery.outage = Some(Outage { began, first_wait: self.first_wait(now) });
+        }
+    }
+
+    /// Since when a request has waited. One that is still in its ring is taken to have come at `arrived`.
+    fn first_wait(&mut self, arrived: Duration) -> Option<Duration> {
+        self.oldest_taken().or_else(|| {
+            // Every port is asked, since that also makes it wake the tender with its next request.
+            let ports = self.path.ports.iter();
+            ports.fold(false, |found, port| port.endpoint.has_requests() | found).then_some(arrived)
+        })
     }
 }

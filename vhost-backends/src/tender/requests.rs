@@ -3,7 +3,6 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use bulkhead_abi::net::INSPECTED_BYTES;
 use bulkhead_abi::{Command, MAX_IN_FLIGHT, SLOT_BITS, slot_of};
 
 use crate::vhost_user::{Chain, Taken, TenantMemory};
@@ -28,9 +27,7 @@ pub struct InFlight {
     pub queue: u16,
     pub head: u16,
     pub chain: Rc<Chain>,
-    /// The first readable bytes, and the features that say how to read them, as the component saw both.
-    pub features: u64,
-    pub inspected: [u8; INSPECTED_BYTES],
+    /// How many commands it has taken in this generation.
     pub commands: u32,
     /// Its ring has stopped or its frontend has gone: drop it at the next move, and leave it to the ledger.
     pub orphaned: bool,
@@ -100,8 +97,6 @@ impl Requests {
             queue,
             head,
             chain,
-            features: 0,
-            inspected: [0; INSPECTED_BYTES],
             commands: 0,
             orphaned: false,
             turn: Turn::Waiting,

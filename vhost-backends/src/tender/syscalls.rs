@@ -4,58 +4,12 @@
 use bulkhead_host::sandbox::confine::{ConfineError, Syscalls};
 use libc::*;
 
-use crate::services::fs::FS_IOC_FIEMAP;
-use crate::tender::grant::Grant;
-
 const MEMORY: [i64; 6] =
     [SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_memfd_create, SYS_ftruncate];
 const OPEN_FILES: [i64; 8] =
     [SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_lseek, SYS_close, SYS_fstat, SYS_fstatfs];
-const DISK: &[i64] = &[
-    SYS_preadv,
-    SYS_pwritev,
-    SYS_fdatasync,
-    SYS_readlinkat,
-    SYS_io_uring_enter,
-    SYS_getpeername,
-    SYS_getsockopt,
-];
-const SWITCH: &[i64] = &[SYS_dup3, SYS_fallocate];
 /// Every service interrupts its tenants with these.
 const AIO: &[i64] = &[SYS_io_submit, SYS_io_getevents];
-/// Not `openat`, with which the C library would read its own files from the share.
-const SHARE: &[i64] = &[
-    SYS_openat2,
-    SYS_statx,
-    SYS_faccessat2,
-    SYS_getdents64,
-    SYS_readlinkat,
-    SYS_mkdirat,
-    SYS_mknodat,
-    SYS_symlinkat,
-    SYS_linkat,
-    SYS_unlinkat,
-    SYS_renameat2,
-    SYS_chmod,
-    SYS_fchmodat,
-    SYS_fchownat,
-    SYS_utimensat,
-    SYS_getxattr,
-    SYS_listxattr,
-    SYS_setxattr,
-    SYS_removexattr,
-    SYS_preadv,
-    SYS_pwritev2,
-    SYS_fallocate,
-    SYS_copy_file_range,
-    SYS_fsync,
-    SYS_fdatasync,
-    SYS_syncfs,
-    SYS_flock,
-    SYS_setfsuid,
-    SYS_setfsgid,
-    SYS_capset,
-];
 const SOCKETS: [i64; 7] =
     [SYS_accept4, SYS_recvfrom, SYS_recvmsg, SYS_recvmmsg, SYS_sendmsg, SYS_sendmmsg, SYS_shutdown];
 const WAITING: [i64; 9] = [
@@ -97,33 +51,13 @@ const FCNTLS: [i32; 10] = [
     F_OFD_SETLK,
 ];
 
-pub fn allowed(grant: Grant) -> Result<Syscalls, ConfineError> {
-    let own = match grant {
-        Grant::Disk(_) => DISK,
-        Grant::Switch => SWITCH,
-        Grant::Share { .. } => SHARE,
-    };
-    let ioctls: &[Ioctl] =
-        if matches!(grant, Grant::Share { .. }) { &[FS_IOC_FIEMAP] } else { &[] };
+/// What every tender needs, and its service's own calls and ioctls.
+pub fn for_tender(own: &[i64], ioctls: &[Ioctl]) -> Result<Syscalls, ConfineError> {
     with_ioctls(&[own, AIO].concat(), ioctls)
 }
 
-pub fn for_image_job() -> Result<Syscalls, ConfineError> {
-    with(&[SYS_fdatasync, SYS_fallocate, SYS_fadvise64, SYS_writev])
-}
-
-/// Whatever the service, since the domain does its work.
-pub fn for_domains_tender() -> Result<Syscalls, ConfineError> {
-    with(&[DISK, AIO].concat())
-}
-
-/// A domain's runner reads `/proc`, and ends its own children.
-pub fn for_runner() -> Result<Syscalls, ConfineError> {
-    let looking = [SYS_openat, SYS_getdents64, SYS_statx, SYS_newfstatat, SYS_clock_nanosleep];
-    with(&[&looking[..], &[SYS_wait4, SYS_pidfd_open, SYS_pidfd_send_signal, SYS_sendto]].concat())
-}
-
-fn with(own: &[i64]) -> Result<Syscalls, ConfineError> {
+/// For a confined helper process that has no tenant.
+pub fn with(own: &[i64]) -> Result<Syscalls, ConfineError> {
     with_ioctls(own, &[])
 }
 
@@ -167,7 +101,7 @@ mod tests {
         Confinement { account: None, landlock: true }.apply().unwrap();
         assert_eq!(std::fs::File::open(&program).map_err(errno).unwrap_err(), Some(libc::EACCES));
 
-        super::allowed(super::Grant::Switch).unwrap().enforce().unwrap();
+        super::for_tender(&[], &[]).unwrap().enforce().unwrap();
         assert_eq!(std::fs::File::open(&program).map_err(errno).unwrap_err(), Some(libc::ENOSYS));
         assert!(std::os::unix::net::UnixDatagram::unbound().is_err());
         assert!(Command::new(program).status().is_err());

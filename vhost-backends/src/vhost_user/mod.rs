@@ -11,7 +11,7 @@ mod message;
 pub mod poller;
 mod queue;
 mod queues;
-mod receive;
+
 mod session;
 mod vring;
 
@@ -24,7 +24,7 @@ use bulkhead_host::ipc::fd_slot::FdSlot;
 use bulkhead_host::ipc::signaller::Signaller;
 use bulkhead_host::ipc::{Fd, IpcError};
 use bulkhead_host::process::await_readable;
-use bulkhead_recovery::forwarding::Ring;
+
 use bulkhead_recovery::takeover::Fenced;
 use rustix::net::{Shutdown, SocketFlags, accept_with, shutdown};
 
@@ -32,10 +32,11 @@ pub use self::chain::{Chain, Direction};
 use self::connection::{Connection, ConnectionStore};
 pub use self::memory::{Span, TenantMemory};
 use self::message::{Message, RingMessage};
+pub use self::queue::{Queue, QueueError};
 use self::queues::Queues;
 pub use self::queues::Taken;
 use self::session::Session;
-use crate::services::net::{Delivery, Frame};
+
 use crate::shared::state::PortStateRef;
 use crate::vhost_user::poller::{Poller, Source, Watch};
 
@@ -46,9 +47,6 @@ pub const MAX_QUEUE_SIZE: u16 = 4096;
 
 /// So that a talkative frontend does not starve its own queues, or the detectors.
 const MESSAGES_PER_TURN: usize = 8;
-
-/// A port has one backlog, so a receive queue that gets no buffers would hold up its others.
-const STALLED_AFTER: Duration = Duration::from_millis(50);
 
 /// All that the tender knows of a device type.
 #[derive(Clone)]
@@ -70,6 +68,14 @@ pub struct Device {
 }
 
 impl Device {
+    /// Writes the status that fails a request, if the device has one. Returns how many bytes that is.
+    pub fn write_failure(&self, chain: &Chain) -> u32 {
+        let last_byte = chain.len(Direction::Writable).checked_sub(1);
+        let Some((last_byte, status)) = last_byte.zip(self.failure_status) else { return 0 };
+        chain.write(last_byte, &[status]);
+        1
+    }
+
     fn receives_on(&self, queue: usize) -> bool {
         self.receives_on_even_queues && queue.is_multiple_of(2)
     }
@@ -77,8 +83,6 @@ impl Device {
 
 #[derive(Debug, thiserror::Error)]
 pub enum PortError {
-    #[error("the tap device has been deleted")]
-    TapDeleted,
     #[error("a call descriptor is not an eventfd")]
     Call(#[source] io::Error),
     #[error("the frontend closed the connection")]
@@ -343,43 +347,9 @@ impl SocketPort {
         self.queues.open(false).fold(false, |found, queue| queue.expect_kick() | found)
     }
 
-    pub fn is_receiving(&mut self) -> bool {
-        self.queues.open(true).next().is_some()
-    }
-
-    /// A frame goes to its flow's queue, or to the next if that one has stalled.
-    /// `announce` is called right before the tenant can see it.
-    pub fn receive(&mut self, frame: &Frame, now: Duration, announce: impl Fn(Ring)) -> Delivery {
-        let (features, count) = (self.features(), self.queues.open(true).count());
-        // It has negotiated anew since the frame was made.
-        if count > 0 && frame.needs & !features != 0 {
-            return Delivery::Unfit;
-        }
-        let (own, mut delivery) =
-            (((u64::from(frame.flow) * count as u64) >> 32) as usize, Delivery::Down);
-        for place in (own..count).chain(0..own) {
-            let Some(queue) = self.queues.open(true).nth(place) else { break };
-            delivery = queue.receive(frame, features, &announce).unwrap_or_else(|error| {
-                queue.broken = true;
-                self.state.report_error(&PortError::Queue(queue.vring.index, error));
-                Delivery::Down
-            });
-            if delivery != Delivery::NoRoom || now < queue.starve(now) + STALLED_AFTER {
-                break;
-            }
-        }
-        delivery
-    }
-
-    /// When the next receive queue that has no room will count as stalled.
-    pub fn next_stall(&mut self, now: Duration) -> Option<Duration> {
-        let starved = self.queues.open(true).filter_map(|queue| queue.starved);
-        starved.map(|(since, _)| since + STALLED_AFTER).filter(|&due| due > now).min()
-    }
-
-    /// Asks for a kick with the next receive buffer. Returns whether one has come meanwhile.
-    pub fn expect_buffers(&mut self) -> bool {
-        self.queues.open(true).fold(false, |found, queue| queue.expect_buffer() | found)
+    /// The running queues that hold buffers for the backend to fill, and no requests.
+    pub fn receive_queues(&mut self) -> impl Iterator<Item = &mut Queue> {
+        self.queues.open(true)
     }
 
     pub fn decline_kicks(&mut self) {

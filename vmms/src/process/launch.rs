@@ -6,7 +6,6 @@ use std::convert::Infallible;
 use std::io;
 use std::os::fd::AsRawFd;
 
-use bulkhead_abi::Window;
 use bulkhead_abi::entry::{Gate, Phase, Signal};
 use bulkhead_host::ipc::{self, Fd, IpcError};
 use bulkhead_host::memory::Sharing;
@@ -131,7 +130,7 @@ fn become_component(order: &Order, filter: &BpfProgram) -> Result<Infallible, La
     }
     map(
         layout.window_address(),
-        size_of::<Window>(),
+        order.window_bytes,
         Access::Write,
         Sharing::Shared,
         &order.window,

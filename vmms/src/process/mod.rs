@@ -40,6 +40,7 @@ struct Order {
     memory: Fd,
     sharing: Sharing,
     window: Fd,
+    window_bytes: usize,
     doorbell: Fd,
     alarm: Fd,
 }
@@ -81,7 +82,8 @@ impl Launcher {
             layout: furnishing.layout.clone(),
             memory: furnishing.memory.clone(),
             sharing: furnishing.sharing(),
-            window: furnishing.window.file().clone(),
+            window: furnishing.window.clone(),
+            window_bytes: furnishing.window_bytes,
             doorbell: furnishing.doorbell.clone(),
             alarm: eventfd(0, EventfdFlags::CLOEXEC)?.into(),
         };

@@ -4,7 +4,6 @@
 use std::io;
 use std::os::fd::{FromRawFd, IntoRawFd};
 
-use bulkhead_abi::Window;
 use bulkhead_abi::entry::Signal;
 use bulkhead_host::memory::{self, PAGE_BYTES, Sharing};
 use bulkhead_host::sandbox::secret;
@@ -71,8 +70,7 @@ impl Machine {
         if let Some(stack) = &locked_stack {
             secret::lock(&memory, stack.clone())?;
         }
-        let window =
-            memory::map(furnishing.window.file(), 0, size_of::<Window>(), Sharing::Shared)?;
+        let window = memory::map(furnishing.window, 0, furnishing.window_bytes, Sharing::Shared)?;
 
         let vm = loop {
             match hypervisor.kvm.create_vm() {
@@ -177,7 +175,7 @@ fn page_tables(furnishing: &Furnishing) -> io::Result<MmapRegion> {
             region.access,
         );
     }
-    tables.map(layout.window_address(), WINDOW_PHYSICAL, size_of::<Window>(), Access::Write);
+    tables.map(layout.window_address(), WINDOW_PHYSICAL, furnishing.window_bytes, Access::Write);
     tables.map_for_processor(task_state_address(layout), task_state_physical);
     let bytes = tables.entries().as_bytes();
     let mapping = MmapRegion::new(bytes.len()).map_err(io::Error::other)?;

@@ -1,7 +1,7 @@
 //! What the `fs` service is told about its share, and how it answers a request.
 //!
 //! Each request has a [`Mailbox`]. The component leaves an [`Order`] there and says so with
-//! [`crate::Op::Order`]. The tender leaves its [`Outcome`] in the same place, until an order
+//! [`OP_ORDER`]. The tender leaves its [`Outcome`] in the same place, until an order
 //! completes the request. A file's bytes pass neither way.
 
 mod call;
@@ -18,7 +18,15 @@ use zerocopy::FromBytes;
 pub use self::call::*;
 pub use self::settings::{CacheMode, IdRange, IdRules, MAX_ID_RULES, ShareSettings};
 
+use crate::command::OP_ALIVE;
+use crate::limits::{MAX_IN_FLIGHT, slot_of};
+use crate::memory::{AllAtomic, load_bytes, store_bytes};
+use crate::window::Page;
+
 pub const SERVICE: &str = "fs";
+
+/// The one operation of a share: there is an [`Order`] in the request's mailbox.
+pub const OP_ORDER: u8 = OP_ALIVE + 1;
 
 /// So many of a request's first bytes are in its mailbox.
 pub const SHOWN_BYTES: usize = 2040;
@@ -85,6 +93,29 @@ pub struct Mailbox {
     pub message: Message,
 }
 
+/// A share's part of the window.
+#[derive(FromBytes)]
+#[repr(C, align(4096))]
+pub struct FsPage {
+    /// The [`ShareSettings`].
+    pub settings: Message,
+    mailboxes: [Mailbox; MAX_IN_FLIGHT],
+}
+
+#[allow(unsafe_code)]
+// SAFETY: it is built from atomic integers alone.
+unsafe impl AllAtomic for FsPage {}
+
+impl Page for FsPage {
+    const SERVICE: &'static str = SERVICE;
+}
+
+impl FsPage {
+    pub fn mailbox(&self, request: u64) -> &Mailbox {
+        &self.mailboxes[slot_of(request) % MAX_IN_FLIGHT]
+    }
+}
+
 impl Message {
     pub fn write(&self, value: &impl Serialize) {
         self.write_bytes(&encode(value));
@@ -107,23 +138,6 @@ pub fn encode(value: &impl Serialize) -> Vec<u8> {
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
     postcard::from_bytes(bytes).ok()
-}
-
-/// As many as fit.
-pub fn store_bytes(words: &[AtomicU64], bytes: &[u8]) {
-    let (whole, rest) = bytes.as_chunks();
-    let last = core::array::from_fn(|index| rest.get(index).copied().unwrap_or(0));
-    for (word, bytes) in words.iter().zip(whole.iter().chain([&last])) {
-        word.store(u64::from_ne_bytes(*bytes), Relaxed);
-    }
-}
-
-/// As many of `len` as there are.
-pub fn load_bytes(words: &[AtomicU64], len: usize) -> Vec<u8> {
-    let words = words.iter().take(len.div_ceil(8)).map(|word| word.load(Relaxed).to_ne_bytes());
-    let mut bytes = words.collect::<Vec<_>>().into_flattened();
-    bytes.truncate(len);
-    bytes
 }
 
 #[cfg(test)]

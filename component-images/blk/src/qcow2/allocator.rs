@@ -12,8 +12,8 @@ use core::cell::Cell;
 use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
 
-use bulkhead_abi::blk::{JOURNAL_RECORDS, Layer, Record};
-use bulkhead_abi::{Call, Op};
+use bulkhead_abi::Call;
+use bulkhead_abi::blk::{JOURNAL_RECORDS, Layer, Op, Record};
 
 use super::tables::page_bytes;
 use super::{OFFSET, OWN, Tables, refcounts};

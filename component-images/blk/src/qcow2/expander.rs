@@ -3,8 +3,7 @@
 use alloc::vec;
 use core::cell::Cell;
 
-use bulkhead_abi::Op;
-use bulkhead_abi::blk::Layer;
+use bulkhead_abi::blk::{Layer, Op};
 use miniz_oxide::inflate::stream::{InflateState, inflate};
 use miniz_oxide::{DataFormat, MZFlush, MZStatus};
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};

@@ -5,8 +5,8 @@ use alloc::vec::Vec;
 use core::mem::offset_of;
 use core::ops::Range;
 
-use bulkhead_abi::blk::{Format, Layer, SECTOR_BYTES};
-use bulkhead_abi::{HostError, Op};
+use bulkhead_abi::HostError;
+use bulkhead_abi::blk::{Format, Layer, Op, SECTOR_BYTES};
 use zerocopy::IntoBytes;
 
 use super::allocator::unclaimed_pool;

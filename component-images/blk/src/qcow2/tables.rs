@@ -6,8 +6,7 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::RefCell;
 
-use bulkhead_abi::Op;
-use bulkhead_abi::blk::Layer;
+use bulkhead_abi::blk::{Layer, Op};
 
 use super::{
     COMPRESSED, Compressed, OFFSET, OWN, ZEROS, cluster_bytes, l1_place, l2_place, span_bits,

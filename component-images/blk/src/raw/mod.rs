@@ -6,8 +6,8 @@
 #[cfg(test)]
 mod tests;
 
-use bulkhead_abi::blk::{DiskSettings, MAX_RANGE_SECTORS, SECTOR_BYTES, SERIAL_BYTES};
-use bulkhead_abi::{Call, Command, HostError, Op, Reply, Request, Settings};
+use bulkhead_abi::blk::{DiskSettings, MAX_RANGE_SECTORS, Op, SECTOR_BYTES, SERIAL_BYTES};
+use bulkhead_abi::{Call, Command, HostError, Reply, Request, Settings};
 use bulkhead_runtime::Service;
 use zerocopy::transmute;
 

@@ -10,9 +10,8 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 
-use bulkhead_abi::blk::{DiskPage, DiskSettings, Format, ImageJobKind, Layer, SECTOR_BYTES};
-use bulkhead_abi::fs::load_bytes;
-use bulkhead_abi::{Call, Command, HostError, Op, Request};
+use bulkhead_abi::blk::{DiskPage, DiskSettings, Format, ImageJobKind, Layer, Op, SECTOR_BYTES};
+use bulkhead_abi::{Call, Command, HostError, Request, load_bytes};
 use bulkhead_runtime::Service;
 use zerocopy::{FromZeros, transmute};
 

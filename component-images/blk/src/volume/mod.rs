@@ -5,8 +5,8 @@ mod write;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 
-use bulkhead_abi::blk::{DiskSettings, Format, Layer};
-use bulkhead_abi::{Call, Command, Op};
+use bulkhead_abi::blk::{DiskSettings, Format, Layer, Op};
+use bulkhead_abi::{Call, Command};
 
 use crate::error::{Error, Result};
 use crate::host::{BUFFER_BYTES, EXPANDED_AT, Host};

@@ -9,8 +9,8 @@
 
 use alloc::boxed::Box;
 
-use bulkhead_abi::blk::Format;
-use bulkhead_abi::{Call, HostError, Op};
+use bulkhead_abi::blk::{Format, Op};
+use bulkhead_abi::{Call, HostError};
 
 use super::{Place, Volume};
 use crate::error::{Error, Result};

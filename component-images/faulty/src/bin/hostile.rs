@@ -7,16 +7,17 @@
 use core::arch::asm;
 use core::hint::black_box;
 
+use bulkhead_abi::blk::{DiskPage, Op};
 use bulkhead_abi::entry::Signal;
-use bulkhead_abi::{Command, Op, Request, Window};
+use bulkhead_abi::{Command, Request, Window};
 use bulkhead_faulty::{ATTACKS, Faulty};
 use bulkhead_runtime::image::{signal, window};
 
-bulkhead_runtime::component_image!(bulkhead_abi::blk::SERVICE, Faulty::new(attack));
+bulkhead_runtime::component_image!(DiskPage, |_| Faulty::new(attack));
 
 fn attack(request: &Request, command: &mut Command) {
     let Command { call, reply } = command;
-    let window = core::ptr::from_ref(window().expect("the image was entered")).cast_mut();
+    let window = core::ptr::from_ref(window().expect("the image was entered")).cast_mut().cast();
     match call.offset / 512 {
         0 => call.len = request.writable + 512,
         1 => call.start = u32::MAX - 8,
@@ -52,7 +53,7 @@ fn overflow_stack(depth: u64) -> u64 {
 }
 
 /// Each of these must end the generation. One that returns lets the request succeed.
-fn escape(attack: u64, window: *mut Window) {
+fn escape(attack: u64, window: *mut Window<DiskPage>) {
     // SAFETY: not sound, on purpose: the sandbox must stop each of them.
     unsafe {
         match attack {
@@ -71,8 +72,8 @@ fn escape(attack: u64, window: *mut Window) {
     }
 }
 
-fn scribble(mut seed: u64, window: *mut Window) {
-    for index in 0..size_of::<Window>() / 8 {
+fn scribble(mut seed: u64, window: *mut Window<DiskPage>) {
+    for index in 0..size_of::<Window<DiskPage>>() / 8 {
         seed = seed.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
         // Small values make plausible ring positions.
         let value = if seed >> 63 == 0 { seed } else { seed >> 54 & 0x1ff };

@@ -6,20 +6,16 @@ extern crate alloc;
 
 use alloc::vec::Vec;
 
-use bulkhead_abi::fs::{Order, Outcome, encode, load_bytes};
-use bulkhead_abi::{Call, Command, HostError, Op, Request, Settings, Window};
+use bulkhead_abi::fs::{FsPage, OP_ORDER, Order, Outcome, encode};
+use bulkhead_abi::{Call, Command, HostError, Request, Settings, load_bytes};
 use bulkhead_runtime::Service;
-use bulkhead_runtime::image::window;
 
-bulkhead_runtime::component_image!(
-    bulkhead_abi::fs::SERVICE,
-    Puppet(window().expect("the image was entered"))
-);
+bulkhead_runtime::component_image!(FsPage, Puppet);
 
-struct Puppet(&'static Window);
+struct Puppet(&'static FsPage);
 
 fn order(request: u64) -> Command {
-    Command { call: Call { op: Op::Order as u8, request, ..Call::default() }, ..Command::default() }
+    Command { call: Call { op: OP_ORDER, request, ..Call::default() }, ..Command::default() }
 }
 
 impl Service for Puppet {

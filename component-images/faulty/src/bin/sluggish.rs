@@ -9,7 +9,7 @@ use bulkhead_faulty::{COSTLY_OFFSET, Faulty};
 const BOOT_CYCLES: u64 = 900_000_000;
 const REQUEST_CYCLES: u64 = 300_000_000;
 
-bulkhead_runtime::component_image!(bulkhead_abi::blk::SERVICE, {
+bulkhead_runtime::component_image!(bulkhead_abi::blk::DiskPage, |_| {
     spin(BOOT_CYCLES);
     Faulty::new(|_, command| {
         if command.call.offset == COSTLY_OFFSET {

@@ -6,4 +6,4 @@ fn boot() -> bulkhead_blk::Blk {
     panic!("stillborn")
 }
 
-bulkhead_runtime::component_image!(bulkhead_abi::blk::SERVICE, boot());
+bulkhead_runtime::component_image!(bulkhead_abi::blk::DiskPage, |_| boot());

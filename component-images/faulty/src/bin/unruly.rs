@@ -5,20 +5,14 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use bulkhead_abi::net::{Forward, RecordKey};
-use bulkhead_abi::{
-    Call, Command, HostError, MAX_PORTS, Op, RECORDS_PER_PORT, Request, Settings, Window,
-};
+use bulkhead_abi::net::{Forward, NetPage, OP_FORWARD, RECORDS_PER_PORT, RecordKey};
+use bulkhead_abi::{Call, Command, HostError, MAX_PORTS, Request, Settings};
 use bulkhead_net::Switch;
 use bulkhead_runtime::Service;
-use bulkhead_runtime::image::window;
 
-bulkhead_runtime::component_image!(bulkhead_abi::net::SERVICE, {
-    let window = window().expect("the image was entered");
-    Unruly(Switch::new(window), window)
-});
+bulkhead_runtime::component_image!(NetPage, |page| Unruly(Switch::new(page), page));
 
-struct Unruly(Switch, &'static Window);
+struct Unruly(Switch, &'static NetPage);
 
 impl Service for Unruly {
     fn configure(&mut self, _: Settings) {}
@@ -32,7 +26,7 @@ impl Service for Unruly {
         match request.head[26] {
             0 => forward.to = MAX_PORTS as u16,
             1 => forward.request ^= 1 << 20,
-            2 => forward.op = Op::Write as u8,
+            2 => forward.op = OP_FORWARD + 1,
             3 => forward.discard = 200,
             4 => (forward.records, forward.written.port) = (1, MAX_PORTS as u16),
             5 => {

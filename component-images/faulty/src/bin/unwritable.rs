@@ -2,12 +2,8 @@
 #![no_std]
 #![no_main]
 
-use bulkhead_abi::Op;
+use bulkhead_abi::blk::Op;
 
-bulkhead_runtime::component_image!(
-    bulkhead_abi::blk::SERVICE,
-    bulkhead_faulty::Faulty::new(|_, command| assert!(
-        command.call.op != Op::Write as u8,
-        "regression"
-    ))
-);
+bulkhead_runtime::component_image!(bulkhead_abi::blk::DiskPage, |_| bulkhead_faulty::Faulty::new(
+    |_, command| assert!(command.call.op != Op::Write as u8, "regression")
+));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_backends::config::DiskConfig;
-use bulkhead_backends::tender::image_job::ImageJobKind;
+use bulkhead_backends::image_job::ImageJobKind;
 use bulkhead_host::process::await_readable;
 use bulkhead_proto::{ExportRequest, Object, Piece, VolumeSnapshotSpec, VolumeSpec};
 use tokio::task::{block_in_place, spawn_blocking};

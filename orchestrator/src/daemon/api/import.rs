@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_backends::config::{Cache, DiskConfig, Format};
-use bulkhead_backends::tender::image_job::ImageJobKind;
+use bulkhead_backends::image_job::ImageJobKind;
 use bulkhead_host::process::await_readable;
 use bulkhead_host::space::Allowance;
 use bulkhead_host::{clock, describe, staging};

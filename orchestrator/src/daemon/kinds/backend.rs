@@ -5,9 +5,9 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use bulkhead_backends::TENDER_ARGS;
 use bulkhead_backends::config::PortConfig;
 use bulkhead_backends::control::{Client, ControlError, Request, State, Status};
-use bulkhead_backends::tender;
 use bulkhead_host::process::{self, Process};
 use bulkhead_host::sched::placement::{PlacementError, parse_processors};
 use bulkhead_proto::{
@@ -66,7 +66,7 @@ pub fn image_job(daemon: &Daemon) -> Vec<Member> {
 /// has no control socket has not begun to serve, or has finished.
 pub fn unheard_tenders(berth: &Berth) -> Vec<Process> {
     let tender =
-        format!("bulkhead\0{}\0{}\0", tender::ARGS.join("\0"), berth.path(CONTROL).display());
+        format!("bulkhead\0{}\0{}\0", TENDER_ARGS.join("\0"), berth.path(CONTROL).display());
     // An address-space holder has its tender's command line.
     let is_tender = |proc: &Path| {
         [("comm", "bulkhead-tender\n"), ("cmdline", &tender)].iter().all(|(file, expected)| {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -15,7 +15,10 @@ use super::uring::{Landing, Uring};
 use super::{DiskHandle, DiskImage, DiskOp, HostCall, SharedDisk};
 use crate::shared::config::{DiskConfig, OnFull};
 use crate::shared::state::SharedState;
+use crate::tender::TenderError;
+use crate::tender::start::Setup;
 use crate::vhost_user::Chain;
+use crate::vhost_user::poller::Source;
 
 pub const FULL_RETRY_INTERVAL: Duration = Duration::from_millis(200);
 const COPY_RECHECK: Duration = Duration::from_micros(200);
@@ -53,6 +56,24 @@ pub struct DiskCalls {
 }
 
 impl DiskCalls {
+    /// Opens the image again for this tender, and has its completions wake the loop.
+    pub fn open(
+        setup: &Setup,
+        image: &DiskImage,
+        config: &DiskConfig,
+    ) -> Result<Self, TenderError> {
+        let handle = image.reopen(config).map_err(reopen_error)?;
+        let calls =
+            Self::new(image, handle, config, Rc::clone(&setup.shared)).map_err(|error| {
+                TenderError::Resource(
+                    "cannot use io_uring (see the sysctl kernel.io_uring_disabled)",
+                    error,
+                )
+            })?;
+        setup.poller.watch_forever(calls.uring.as_fd(), Source::Ring)?;
+        Ok(calls)
+    }
+
     pub fn new(
         image: &DiskImage,
         handle: DiskHandle,
@@ -87,10 +108,6 @@ impl DiskCalls {
 
     pub fn fence(&mut self) -> &mut DiskHandle {
         &mut self.uring.handle
-    }
-
-    pub fn completions(&self) -> BorrowedFd<'_> {
-        self.uring.as_fd()
     }
 
     /// Whether nothing that was started can still land, and every result has been collected.
@@ -136,8 +153,8 @@ impl DiskCalls {
 
     pub fn start(&mut self, slot: usize, call: HostCall, chain: Rc<Chain>, now: Duration) {
         self.now = now;
-        if now < self.shared.slow_disk_until.time() {
-            let delay = self.shared.slow_disk_delay.time().mul_f64(0.5 + fastrand::f64() / 2.0);
+        if now < self.state.slow_disk_until.time() {
+            let delay = self.state.slow_disk_delay.time().mul_f64(0.5 + fastrand::f64() / 2.0);
             self.parked.insert((now + delay, slot), (call, chain));
         } else {
             self.launch(slot, call, chain);
@@ -260,12 +277,11 @@ impl DiskCalls {
             }
             (DiskOp::Flush, result) => {
                 // The kernel has dropped what it could not write, so no later flush can vouch for it.
-                if result.is_err() && !self.shared.flush_failed.is_set() {
-                    self.shared.flush_failed.set(true);
+                if result.is_err() && !self.state.flush_failed.is_set() {
+                    self.state.flush_failed.set(true);
                     self.shared.announce();
                 }
-                let result =
-                    if self.shared.flush_failed.is_set() { Err(Errno::IO) } else { Ok(()) };
+                let result = if self.state.flush_failed.is_set() { Err(Errno::IO) } else { Ok(()) };
                 std::mem::take(&mut self.flushing)
                     .into_iter()
                     .for_each(|slot| self.finish(slot, result));
@@ -304,7 +320,7 @@ impl DiskCalls {
         let result = result.map_err(|errno| match errno {
             Errno::OPNOTSUPP => HostError::Unsupported,
             _ => {
-                self.shared.host_errors.add(1);
+                self.state.host_errors.add(1);
                 HostError::Failed
             }
         });
@@ -315,7 +331,11 @@ impl DiskCalls {
     pub fn flush_now(&mut self) {
         self.shared.in_host_call.set(true);
         if !self.read_only && self.uring.handle.file.sync_data().is_err() {
-            self.shared.flush_failed.set(true);
+            self.state.flush_failed.set(true);
         }
     }
+}
+
+pub fn reopen_error(error: io::Error) -> TenderError {
+    TenderError::Resource("cannot open the image again", error)
 }

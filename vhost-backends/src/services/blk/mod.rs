@@ -3,67 +3,28 @@
 mod calls;
 mod device;
 mod gate;
+pub mod grant;
 mod hold;
+mod host_call;
 mod image;
+pub mod image_job;
+mod limits;
 mod marks;
+mod page;
+mod service;
 mod state;
+pub mod syscalls;
 mod uring;
 
-pub use calls::{DiskCalls, FULL_RETRY_INTERVAL, Progress};
+pub use calls::{DiskCalls, FULL_RETRY_INTERVAL, Progress, reopen_error};
 pub use device::offered_device;
 pub use gate::{EngineGate, Obstacle};
-pub use hold::{Held, Hold};
+
 pub use image::{DiskError, DiskHandle, DiskImage, looks_like_qcow};
 pub use marks::{Mark, Marks};
 pub use state::{COPY_CHUNKS, SharedDisk};
 pub use uring::check_io_uring;
 
-use crate::vhost_user::Direction;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum DiskOp {
-    Read,
-    Write,
-    /// A write that is durable once it is over.
-    Commit,
-    Flush,
-    Punch,
-    Zero,
-    Fill,
-}
-
-impl DiskOp {
-    pub fn changes_disk(self) -> bool {
-        match self {
-            Self::Read | Self::Flush => false,
-            Self::Write | Self::Commit | Self::Punch | Self::Zero | Self::Fill => true,
-        }
-    }
-
-    /// The part of the chain that the operation moves bytes to or from.
-    pub fn payload(self) -> Option<Direction> {
-        match self {
-            Self::Read => Some(Direction::Writable),
-            Self::Write | Self::Commit => Some(Direction::Readable),
-            Self::Flush | Self::Punch | Self::Zero | Self::Fill => None,
-        }
-    }
-}
-
-/// A call that has passed the grant check.
-#[derive(Debug, Clone, Copy)]
-pub struct HostCall {
-    pub op: DiskOp,
-    /// Zero for the image, and else one of its backing files.
-    pub layer: u8,
-    pub offset: u64,
-    pub start: u32,
-    pub len: u32,
-}
-
-impl HostCall {
-    /// The most room that the call can take on the disk.
-    fn growth(self) -> u64 {
-        if self.op.changes_disk() && self.op != DiskOp::Punch { self.len.into() } else { 0 }
-    }
-}
+pub use host_call::{DiskOp, HostCall};
+pub use limits::RateLimit;
+pub use service::Blk;

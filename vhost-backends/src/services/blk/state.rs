@@ -10,7 +10,8 @@ use bulkhead_host::memory::{AllAtomic, Shared};
 use zerocopy::FromBytes;
 
 use crate::shared::config::Limits;
-use crate::shared::state::Word;
+use crate::shared::handles::{Role, Roles};
+use crate::shared::state::{Messages, Word};
 
 pub const COPY_CHUNKS: u64 = 1 << 18;
 
@@ -35,6 +36,15 @@ pub struct DiskState {
     pub name: Word,
     /// The supervisor has found that the image's path leads elsewhere.
     pub displaced: Word,
+    /// The host has lost writes, so every flush fails until an operator acknowledges that.
+    pub flush_failed: Word,
+    /// How many host calls have failed.
+    pub host_errors: Word,
+    /// What the component has found wrong with the image.
+    pub image_errors: Messages,
+    /// An injected slow disk: the most that each call waits, and until when.
+    pub slow_disk_delay: Word,
+    pub slow_disk_until: Word,
     requests_per_second: Word,
     bytes_per_second: Word,
     pub layers: Layers,
@@ -93,6 +103,15 @@ pub struct Copy {
 }
 
 impl Copy {
+    /// Gives up a copy that no supervisor is left to make, since it would hold writes.
+    pub fn cancel_if_orphaned(&self, roles: &Roles) {
+        if self.asked.is_set()
+            && [Role::Deputy, Role::Supervisor].iter().all(|&role| roles.pid(role).is_none())
+        {
+            self.asked.set(0u64);
+        }
+    }
+
     /// If not, the chunks are asked for.
     pub fn allows_change(&self, bytes: RangeInclusive<u64>) -> bool {
         if !self.asked.is_set() {

@@ -9,7 +9,7 @@ use super::handles::{Held, Kind};
 use super::notes::Stage;
 use super::perform::{Buffers, Given, Job, Lease, Task};
 use super::turns::{Claim, Claims};
-use super::{Report, Share, rules};
+use super::{Report, Share, grant};
 use crate::vhost_user::Direction;
 
 /// A call from its order to its outcome.
@@ -71,14 +71,14 @@ impl Share {
     pub fn call(&mut self, slot: usize, order: FileCall, now: Duration) {
         let port = self.flight(slot).port;
         let session = self.session(port);
-        if let Err(errno) = rules::permit(&order.op, self.allows_privilege).and(if session == 0 {
+        if let Err(errno) = grant::permit(&order.op, self.allows_privilege).and(if session == 0 {
             Err(Errno::NOTCONN)
         } else {
             Ok(())
         }) {
             return self.refuse(slot, errno);
         }
-        if rules::has_effect(&order.op) {
+        if grant::has_effect(&order.op) {
             let (encoded, known) = (encode(&order), self.flight(slot).note.take());
             let note = known.unwrap_or_else(|| self.notes.take_blank(&mut self.handles));
             if note.stage() != Stage::Blank && note.session.get() != session {
@@ -116,7 +116,7 @@ impl Share {
         let call = flight.call.as_ref().expect("the request has a call");
         let FileCall { on, other, op, .. } = &call.order;
         let is_in_doubt = flight.note.as_ref().is_some_and(|note| note.stage() == Stage::Intended);
-        if rules::is_change(op) && !is_in_doubt && self.requires_count() {
+        if grant::is_change(op) && !is_in_doubt && self.requires_count() {
             return self.schedule.deferred.push(slot);
         }
         let inode = |handle: &Handle| {
@@ -127,7 +127,7 @@ impl Share {
             FileOp::Copy { .. } => [other.as_ref().and_then(inode), None],
             FileOp::Sync(_) => [None; 2],
             FileOp::Append(_) => [inode(on), Some(Claim::Position(on.0))],
-            op if rules::has_effect(op) => [inode(on), None],
+            op if grant::has_effect(op) => [inode(on), None],
             FileOp::Close { owner: None }
                 if other.is_some_and(|node| {
                     self.handles.locks(call.session, node, |_, through| through == *on).len() > 1
@@ -153,7 +153,7 @@ impl Share {
             Ok(Some(job)) => {
                 self.at_work += 1;
                 if let Some(holdings) = &mut self.handles.holdings
-                    && rules::is_change(&job.call.op)
+                    && grant::is_change(&job.call.op)
                 {
                     self.schedule.changes_at_work += 1;
                     holdings.begin_change(slot, &job);
@@ -170,7 +170,7 @@ impl Share {
         let call = order.clone();
         let on = self.handles.resolve(session, call.on)?;
         let other = call.other.map(|other| self.handles.resolve(session, other)).transpose()?;
-        let note = self.flight(slot).note.clone().filter(|_| rules::has_effect(&call.op));
+        let note = self.flight(slot).note.clone().filter(|_| grant::has_effect(&call.op));
         let is_in_doubt = note.as_ref().is_some_and(|note| note.stage() == Stage::Intended);
         if self.flight(slot).chain.was_truncated() {
             return Err(Errno::FAULT);
@@ -217,7 +217,7 @@ impl Share {
 
     fn payload(&mut self, slot: usize, op: &FileOp) -> Given {
         let chain = &self.flight(slot).chain;
-        match (op, rules::payload(op)) {
+        match (op, grant::payload(op)) {
             (
                 FileOp::Read(..) | FileOp::Write(..) | FileOp::Append(_),
                 Some((direction, payload)),

@@ -6,8 +6,8 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-use bulkhead_abi::fs::{Handle, MAX_COUNTS, MAX_STAGED_COUNTS, load_bytes, store_bytes};
-use bulkhead_abi::{MAX_COMMANDS_PER_REQUEST, MAX_PORTS, RING_ENTRIES};
+use bulkhead_abi::fs::{Handle, MAX_COUNTS, MAX_STAGED_COUNTS};
+use bulkhead_abi::{MAX_COMMANDS_PER_REQUEST, MAX_PORTS, RING_ENTRIES, load_bytes, store_bytes};
 use bulkhead_host::memory::{AllAtomic, Shared};
 use siphasher::sip::SipHasher13;
 use zerocopy::FromBytes;

@@ -9,7 +9,7 @@ use rustix::io::{Errno, Result};
 
 use super::handles::Kind;
 use super::perform::{Found, FoundNode, Given, Identity, Job, Landing};
-use super::{Report, Share, rules};
+use super::{Report, Share, grant};
 
 impl Share {
     pub fn next_report(&mut self, now: Duration) -> Option<(usize, Report)> {
@@ -35,7 +35,7 @@ impl Share {
         self.at_work -= 1;
         self.handles.promised -= usize::from(std::mem::take(&mut self.call_of(slot).is_promised));
         if let Some(holdings) = &mut self.handles.holdings
-            && rules::is_change(&job.call.op)
+            && grant::is_change(&job.call.op)
         {
             self.schedule.changes_at_work -= 1;
             holdings.end_change(slot, &job, found.as_ref().ok());
@@ -47,7 +47,7 @@ impl Share {
                 self.handles.drop_if_unused(lock);
             }
         }
-        if rules::may_unlock(&job.call.op) && answer.is_ok() {
+        if grant::may_unlock(&job.call.op) && answer.is_ok() {
             self.turns.hasten(|_| true);
         }
         let Job { on, other, given, unlinked, note, .. } = job;
@@ -73,7 +73,7 @@ impl Share {
         Ok(match found {
             Found::Answer(answer) => answer,
             Found::Bytes(bytes) => {
-                let start = rules::payload(op).map_or(0, |(_, payload)| payload.start);
+                let start = grant::payload(op).map_or(0, |(_, payload)| payload.start);
                 self.flight(slot).chain.write(start, &bytes);
                 Answer::Count(bytes.len() as u64)
             }
@@ -128,7 +128,7 @@ impl Share {
         identity: Identity,
         file: Fd,
     ) -> Result<Handle> {
-        let is_writable = matches!(*op, FileOp::Open { flags } | FileOp::Create { flags, .. } if rules::is_for_writing(flags));
+        let is_writable = matches!(*op, FileOp::Open { flags } | FileOp::Create { flags, .. } if grant::is_for_writing(flags));
         let (kind, session) =
             (if is_writable { Kind::WritableFile } else { Kind::File }, self.call_of(slot).session);
         self.handles
@@ -154,7 +154,7 @@ impl Share {
         let call = self.flight(slot).call.take().expect("the request has a call");
         let outcome = encode(&answer.as_ref().map_err(|errno| fs::Errno(errno.raw_os_error())));
         if let Some(note) =
-            self.flight(slot).note.as_ref().filter(|_| rules::has_effect(&call.order.op))
+            self.flight(slot).note.as_ref().filter(|_| grant::has_effect(&call.order.op))
         {
             match answer {
                 Ok(Answer::Node(node)) => note.keep(&[node.handle]),

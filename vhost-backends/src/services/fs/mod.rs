@@ -4,8 +4,10 @@
 //! session, a handle and a count mean only what the component makes of them.
 
 mod calls;
+mod device;
 mod directory;
 mod drain;
+pub mod grant;
 mod handles;
 mod headroom;
 mod holdings;
@@ -17,8 +19,9 @@ mod notes;
 mod perform;
 mod quota;
 mod recount;
-mod rules;
+mod service;
 mod state;
+mod syscalls;
 mod turns;
 mod workers;
 
@@ -35,7 +38,8 @@ use bulkhead_host::fdstore::FdStore;
 use bulkhead_recovery::Failpoint;
 
 use self::calls::Call;
-pub use self::directory::{ShareError, SharedDirectory, device, fail};
+pub use self::device::{device, fail};
+pub use self::directory::{ShareError, SharedDirectory};
 use self::handles::Handles;
 pub use self::headroom::Filesystem;
 use self::headroom::Headroom;
@@ -43,11 +47,12 @@ use self::holdings::Holdings;
 use self::journal::{RequestKey, SharedJournal, hash, load, store};
 use self::meter::Meter;
 use self::notes::{NoteRef, Notes, Stage};
-pub use self::perform::extents::FS_IOC_FIEMAP;
+pub use self::service::Fs;
+
 use self::perform::{Performer, Task};
 pub use self::quota::{Quotas, ShareQuota};
 use self::recount::Schedule;
-pub use self::rules::check;
+
 use self::state::SharedFsState;
 use self::turns::Turns;
 use self::workers::Workers;
@@ -345,10 +350,10 @@ impl Share {
 
     pub fn show(&self) {
         if let Some([handles, open_files]) = self.handles.census().filter(|_| !self.is_inheriting) {
-            self.shared.handles.set(handles);
-            self.shared.open_files.set(open_files);
+            self.state.handles.set(handles);
+            self.state.open_files.set(open_files);
         }
-        self.shared.lock_waits.set(self.turns.waits() as u64);
+        self.state.lock_waits.set(self.turns.waits() as u64);
     }
 
     /// Whether nothing that was started can still land, and every outcome has been collected.

@@ -18,6 +18,10 @@ pub struct FsState {
     pub is_counted: Word,
     /// The bytes that were written to btrfs since it last brought its free space up to date.
     pub uncommitted: Word,
+    /// How many handles, open files and waits for locks the tenants have.
+    pub handles: Word,
+    pub open_files: Word,
+    pub lock_waits: Word,
     pub location: Location,
     pub drain: Drain,
 }

@@ -15,7 +15,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 use vm_memory::{Bytes, MmapRegion, VolatileMemory, VolatileSlice};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use super::Frame;
+use super::frame::Frame;
 
 /// As much as a Linux guest lets one connection have in flight.
 const CAPACITY: usize = 4 << 20;

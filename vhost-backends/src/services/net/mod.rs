@@ -1,11 +1,18 @@
-//! The host resources of the network service: tap devices, and the frames that await a receiver.
+//! The tender's half of a switch: its ports and taps, and the frames that await a receiver.
 
 mod backlog;
+mod device;
 mod frame;
-mod settings;
+pub mod grant;
+mod port;
+mod rate_limit;
+mod receive;
+mod resume;
+mod service;
+mod state;
+mod syscalls;
 mod tap;
 
-pub use backlog::Backlog;
-pub use frame::{Delivery, Frame};
-pub use settings::{TAP_FEATURES, device};
-pub use tap::Tap;
+pub use port::SwitchPortHandles;
+pub use service::Net;
+pub use state::{SharedSwitch, SwitchPortState};

@@ -10,8 +10,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use bulkhead_abi::SCRATCH_IN_BYTES;
-use bulkhead_abi::net::HEADER_BYTES;
+use bulkhead_abi::net::{HEADER_BYTES, SCRATCH_IN_BYTES};
 use bulkhead_host::ipc::Fd;
 use bulkhead_host::memory::{self, PAGE_BYTES};
 use bulkhead_host::process::await_readable;
@@ -21,7 +20,8 @@ use bulkhead_recovery::forwarding::{Attempt, Step};
 use bulkhead_recovery::slots::{self, Filled, Medium, Slots};
 use vm_memory::{Bytes, ReadVolatile, VolatileMemoryError, VolatileSlice};
 
-use super::{Delivery, Frame};
+use super::frame::{Delivery, Frame};
+use super::state::SwitchPortRef;
 use crate::shared::state::PortStateRef;
 use crate::vhost_user::poller::{Poller, Source, Watch};
 use crate::vhost_user::{Chain, Direction, PortError, Span, Taken, TenantMemory};
@@ -117,12 +117,11 @@ impl Tap {
         slots::release(&self.device);
     }
 
-    pub fn receive(&self, frame: &Frame, step: Step) -> Delivery {
-        let Device { watch, state, .. } = &self.device;
+    pub fn receive(&self, frame: &Frame, step: Step, switch: &SwitchPortRef) -> Delivery {
         let mut header = frame.header;
         let parts = [header.as_mut_slice().into()].into_iter().chain(frame.parts.iter().copied());
-        state.announce(Attempt::ToTap(step));
-        let written = self.writer.write(watch.fd(), parts, &state.shared.forwarding.receipt);
+        switch.announce(Attempt::ToTap(step));
+        let written = self.writer.write(self.device.watch.fd(), parts, switch.write_receipt());
         match written.map_err(|error| error.raw_os_error()) {
             Ok(()) => Delivery::Done,
             Err(Some(libc::EIO | libc::EBADFD)) => Delivery::Down,
@@ -177,7 +176,7 @@ impl Medium for Device {
         };
         if errno == Some(libc::EBADFD) {
             self.state.connected.set(false);
-            self.state.report_error(&PortError::TapDeleted);
+            self.state.report_error(&io::Error::other("the tap device has been deleted"));
         }
         // After any other error there may be more frames.
         self.has_news.set(!matches!(errno, None | Some(libc::EAGAIN | libc::EBADFD)));

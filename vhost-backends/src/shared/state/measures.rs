@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use zerocopy::FromBytes;
 
-use super::{Record, Word};
+use super::history::RecoveryRecord;
+use super::word::Word;
 use crate::shared::control::{BUCKETS, Distribution};
 
 #[derive(FromBytes)]
@@ -46,7 +47,7 @@ pub struct RecoveryMeasures {
 }
 
 impl RecoveryMeasures {
-    pub(super) fn add(&self, record: &Record) {
+    pub(super) fn add(&self, record: &RecoveryRecord) {
         let count = self
             .counts
             .get(usize::from(record.cause))

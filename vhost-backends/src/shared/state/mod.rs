@@ -3,13 +3,13 @@
 //! It outlives any one tender, and reading it costs the data path nothing. A tender may be
 //! compromised, so readers take only numbers and bounded text from it.
 
-mod forwarding;
+mod history;
 mod measures;
 mod port;
+mod word;
 
 use std::sync::atomic::AtomicU32;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
 use bulkhead_abi::MAX_PORTS;
@@ -17,150 +17,22 @@ use bulkhead_host::clock;
 use bulkhead_host::memory::{AllAtomic, Shared};
 use bulkhead_recovery::Failpoint;
 use rustix::thread::futex;
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use zerocopy::FromBytes;
 
-use self::forwarding::Forwarding;
+use self::history::History;
+pub use self::history::{ListedRequest, Messages, RecoveryRecord, Text};
 use self::measures::RecoveryMeasures;
 pub use self::port::{PortState, PortStateRef};
+pub use self::word::Word;
 use crate::shared::control::State;
 
+/// How many post-mortems the status lists.
 pub const KEPT_RECORDS: u64 = 32;
-pub const LISTED_REQUESTS: usize = 16;
 
+/// A mapping of the [`BackendState`].
 pub type SharedState = Shared<BackendState>;
 
-/// A number with one writer at a time.
-#[derive(FromBytes)]
-#[repr(transparent)]
-pub struct Word(AtomicU64);
-
-impl Word {
-    pub fn get(&self) -> u64 {
-        self.0.load(Acquire)
-    }
-
-    pub fn set(&self, value: impl Into<u64>) {
-        self.0.store(value.into(), Release);
-    }
-
-    pub fn add(&self, amount: u64) {
-        self.set(self.get().wrapping_add(amount));
-    }
-
-    /// Returns whether it had the expected value.
-    pub fn replace_if(&self, expected: u64, value: u64) -> bool {
-        self.0.compare_exchange(expected, value, Release, Acquire).is_ok()
-    }
-
-    pub fn take(&self) -> u64 {
-        self.0.swap(0, Acquire)
-    }
-
-    pub fn is_set(&self) -> bool {
-        self.get() != 0
-    }
-
-    pub fn time(&self) -> Duration {
-        Duration::from_nanos(self.get())
-    }
-
-    pub fn set_time(&self, time: Duration) {
-        self.set(time.as_nanos() as u64);
-    }
-}
-
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(transparent)]
-pub struct Text([u8; 256]);
-
-impl Text {
-    pub fn new(text: &str) -> Self {
-        let mut bytes = [0; 256];
-        bytes.iter_mut().zip(text.bytes()).for_each(|(to, from)| *to = from);
-        Self(bytes)
-    }
-
-    /// Safe to show on a terminal.
-    pub fn printable(&self) -> Option<String> {
-        let bytes = self.0.iter().take_while(|&&byte| byte != 0);
-        let text: String =
-            bytes.map(|&byte| if byte.is_ascii_graphic() { byte as char } else { ' ' }).collect();
-        (!text.is_empty()).then_some(text)
-    }
-}
-
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct ListedRequest {
-    pub queue: u16,
-    pub descriptor: u16,
-    pub readable: u32,
-    pub writable: u32,
-    pub at_component: u16,
-    pub port: u16,
-    /// The device's request header, and no payload.
-    pub header: [u8; 16],
-}
-
-/// The post-mortem of one recovery.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Record {
-    pub generation: u64,
-    pub unix_micros: u64,
-    /// Zero when unknown.
-    pub detect_nanos: u64,
-    /// Zero when the generation failed before it was ready.
-    pub restore_nanos: u64,
-    pub replayed: u32,
-    pub cause: u8,
-    pub step: u8,
-    pub listed: u16,
-    pub message: Text,
-    pub requests: [ListedRequest; LISTED_REQUESTS],
-}
-
-/// A short history with one writer, whose death at any point leaves it readable.
-#[derive(FromBytes)]
-#[repr(C)]
-pub struct History<const WORDS: usize, const SLOTS: usize> {
-    count: Word,
-    slots: [[AtomicU64; WORDS]; SLOTS],
-}
-
-impl<const WORDS: usize, const SLOTS: usize> History<WORDS, SLOTS> {
-    pub fn count(&self) -> u64 {
-        self.count.get()
-    }
-
-    fn push(&self, entry: &(impl IntoBytes + Immutable)) {
-        let slot = &self.slots[self.count() as usize % SLOTS];
-        for (word, bytes) in slot.iter().zip(entry.as_bytes().as_chunks().0) {
-            word.store(u64::from_ne_bytes(*bytes), Release);
-        }
-        self.count.add(1);
-    }
-
-    /// Entry number `index`, unless it is yet to come or has been overwritten.
-    fn get<T: FromBytes>(&self, index: u64) -> Option<T> {
-        let is_kept = || (1..SLOTS as u64).contains(&self.count().wrapping_sub(index));
-        let words = is_kept().then(|| {
-            self.slots[index as usize % SLOTS].each_ref().map(|word| word.load(Acquire))
-        })?;
-        T::read_from_bytes(words.as_bytes()).ok().filter(|_| is_kept())
-    }
-}
-
-impl History<{ size_of::<Text>() / 8 }, 2> {
-    pub fn say(&self, words: &str) {
-        self.push(&Text::new(words));
-    }
-
-    pub fn last(&self) -> Option<String> {
-        self.get::<Text>(self.count().checked_sub(1)?)?.printable()
-    }
-}
-
+/// What every backend has in shared memory. A service keeps its own in its `state.rs`.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct BackendState {
@@ -181,34 +53,24 @@ pub struct BackendState {
     pub oldest_taken: Word,
     pub snapshot_bytes: Word,
     pub held: Word,
-    pub flush_failed: Word,
+
     pub completed: Word,
     pub replayed: Word,
     pub rejected: Word,
     pub poisoned: Word,
-    pub host_errors: Word,
+
     pub faults: Word,
-    /// A share's.
-    pub handles: Word,
-    pub open_files: Word,
-    pub lock_waits: Word,
-    /// It needs a domain, and none is ready.
-    pub wants_domain: Word,
-    /// What the domain that is starting waits for. It is empty once it no longer does.
-    pub domain_waits: History<{ size_of::<Text>() / 8 }, 2>,
     /// The number of the last injection that is over, and whether it found no request to poison.
     pub injection_done: Word,
     pub injection_missed: Word,
-    pub records: History<{ size_of::<Record>() / 8 }, { KEPT_RECORDS as usize + 1 }>,
+    pub records: History<{ size_of::<RecoveryRecord>() / 8 }, { KEPT_RECORDS as usize + 1 }>,
     pub recoveries: RecoveryMeasures,
-    pub port_errors: History<{ size_of::<Text>() / 8 }, 2>,
+    pub port_errors: Messages,
     /// The id of the port that the last of them is about.
     pub port_in_error: Word,
-    /// What the component has found wrong with its image.
-    pub image_errors: History<{ size_of::<Text>() / 8 }, 2>,
     /// Why a tender gave up, and how many of those a successor has put in its record.
-    last_words: History<{ size_of::<Text>() / 8 }, 2>,
-    last_words_heard: Word,
+    exit_messages: Messages,
+    exit_messages_taken: Word,
     changes: AtomicU32,
 
     // Written by the supervisor.
@@ -218,16 +80,12 @@ pub struct BackendState {
     pub takeover_since: Word,
     pub injection: Word,
     pub injection_kind: Word,
-    pub slow_disk_delay: Word,
-    pub slow_disk_until: Word,
+
     pub failpoint: Word,
     pub failpoint_skips: Word,
     pub port_table_posted: Word,
-    /// The last attempt to start a domain failed.
-    pub lacks_domain: Word,
 
     // Written by the tender.
-    pub forwarding: Forwarding,
     /// By number.
     pub ports: [PortState; MAX_PORTS],
 }
@@ -248,12 +106,12 @@ impl BackendState {
         }
     }
 
-    pub fn push_record(&self, record: &Record) {
+    pub fn push_record(&self, record: &RecoveryRecord) {
         self.recoveries.add(record);
         self.records.push(record);
     }
 
-    pub fn record(&self, index: u64) -> Option<Record> {
+    pub fn record(&self, index: u64) -> Option<RecoveryRecord> {
         self.records.get(index)
     }
 
@@ -261,14 +119,16 @@ impl BackendState {
         self.port_errors.last()
     }
 
-    pub fn leave_last_words(&self, words: &str) {
-        self.last_words.say(words);
+    pub fn set_exit_message(&self, words: &str) {
+        self.exit_messages.say(words);
     }
 
-    pub fn take_last_words(&self) -> Option<String> {
-        let (count, heard) = (self.last_words.count(), self.last_words_heard.get());
-        self.last_words_heard.set(count);
-        self.last_words.get::<Text>(count.checked_sub(1).filter(|_| count != heard)?)?.printable()
+    pub fn take_exit_message(&self) -> Option<String> {
+        let (count, heard) = (self.exit_messages.count(), self.exit_messages_taken.get());
+        self.exit_messages_taken.set(count);
+        self.exit_messages
+            .get::<Text>(count.checked_sub(1).filter(|_| count != heard)?)?
+            .printable()
     }
 
     /// Wakes everyone in `await_that`.
@@ -310,7 +170,7 @@ impl BackendState {
     /// Whether the operator's fault is due here.
     #[inline]
     pub fn reaches(&self, failpoint: Failpoint) -> bool {
-        self.failpoint.0.load(Relaxed) == failpoint as u64 && self.trip()
+        self.failpoint.get_relaxed() == failpoint as u64 && self.trip()
     }
 
     #[cold]
@@ -318,11 +178,5 @@ impl BackendState {
         let skips = self.failpoint_skips.get().checked_sub(1);
         skips.inspect(|&skips| self.failpoint_skips.set(skips)).is_none()
             && self.failpoint.take() != 0
-    }
-}
-
-impl Record {
-    pub fn blank() -> Self {
-        Self::new_zeroed()
     }
 }

@@ -1,223 +1,201 @@
-//! A tender's ports, kept in line with the port table.
+//! A tender's ports, kept in line with the supervisor's port table.
 
-mod forwarding;
-mod link;
+mod endpoint;
 mod pace;
+mod port;
 
-use std::io;
 use std::rc::Rc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use bulkhead_abi::{MAX_IN_FLIGHT, MAX_PORTS, Window};
+use bulkhead_abi::MAX_PORTS;
 use bulkhead_host::ipc::fd_slot::FdSlotReader;
 use bulkhead_host::ipc::signaller::Signaller;
-use bulkhead_host::tap::{LastRead, Writer};
 use bulkhead_recovery::takeover::Fenced;
 
-use self::link::Endpoint;
-pub use self::link::Link;
-use crate::services::net::{Backlog, Tap};
-use crate::shared::port_table::{Entry, PortHandles, PortTable};
+pub use self::endpoint::Endpoint;
+pub use self::pace::{BURST, Pace};
+pub use self::port::Port;
+use crate::shared::port_table::{PortEntry, PortTable, SocketHandles};
 use crate::shared::state::{PortStateRef, SharedState};
 use crate::vhost_user::poller::Poller;
 use crate::vhost_user::{Device, PortError, SocketPort};
 
-/// What the ports need of the kernel. It is made before the tender is confined.
-pub struct Tools {
-    signaller: Rc<Signaller>,
-    has_several_tenants: bool,
-    /// A switch's.
-    for_taps: Option<(LastRead, Rc<Writer>)>,
+/// An entry of the port table that has no endpoint in this tender yet.
+pub struct NewPort<'a> {
+    pub entry: &'a PortEntry,
+    pub state: PortStateRef,
+    pub poller: &'a Poller,
+    device: &'a Device,
+    signaller: &'a Rc<Signaller>,
+    fenced: Option<Fenced>,
 }
 
-impl Tools {
-    pub fn for_one_tenant() -> io::Result<Self> {
-        Ok(Self {
-            signaller: Rc::new(Signaller::new()?),
-            has_several_tenants: false,
-            for_taps: None,
-        })
+impl NewPort<'_> {
+    /// For a service whose entries hold [`SocketHandles`] and nothing else.
+    pub fn open_as_socket(&self) -> Result<SocketPort, PortError> {
+        self.open_socket(self.entry.handles.read()?)
     }
 
-    pub fn for_several_tenants() -> io::Result<Self> {
-        Ok(Self { has_several_tenants: true, ..Self::for_one_tenant()? })
-    }
-
-    pub fn for_switch() -> io::Result<Self> {
-        let for_taps = Some((LastRead::new()?, Rc::new(Writer::new()?)));
-        Ok(Self { for_taps, ..Self::for_several_tenants()? })
-    }
-
-    fn is_for_switch(&self) -> bool {
-        self.for_taps.is_some()
+    pub fn open_socket(&self, handles: SocketHandles) -> Result<SocketPort, PortError> {
+        let SocketHandles { listener, connection, identity } = handles;
+        let mut socket = SocketPort::new(
+            Rc::new(Device { identity, ..self.device.clone() }),
+            &listener,
+            connection,
+            self.state.clone(),
+            self.poller.clone(),
+            Some(Rc::clone(self.signaller)),
+        )?;
+        socket.adopt()?;
+        if let Some(fenced) = self.fenced {
+            socket.pass_fence(fenced)?;
+        }
+        Ok(socket)
     }
 }
 
-pub struct Links {
-    device: Rc<Device>,
-    tools: Tools,
-    shared: Rc<SharedState>,
-    poller: Poller,
-    port_table: FdSlotReader,
+/// Every port of the backend, by number.
+pub struct Ports<E> {
+    ports: Vec<Option<Port<E>>>,
+    device: Device,
+    table: FdSlotReader,
     /// The version of the port table that is in force.
     version: u64,
+    shared: Rc<SharedState>,
+    poller: Poller,
+    signaller: Rc<Signaller>,
     fenced: Option<Fenced>,
-    /// By number.
-    links: Vec<Option<Link>>,
-    pub has_taps: bool,
+    needs_epoll: bool,
 }
 
-impl Links {
-    pub fn new(
-        device: Rc<Device>,
-        tools: Tools,
-        port_table: FdSlotReader,
+impl<E: Endpoint> Ports<E> {
+    pub(super) fn new(
+        device: Device,
+        table: FdSlotReader,
         shared: Rc<SharedState>,
         poller: Poller,
+        signaller: Signaller,
     ) -> Self {
         Self {
+            ports: Vec::new(),
             device,
-            tools,
+            table,
+            version: 0,
             shared,
             poller,
-            port_table,
-            version: 0,
+            signaller: Rc::new(signaller),
             fenced: None,
-            links: Vec::new(),
-            has_taps: false,
+            needs_epoll: false,
         }
     }
 
     /// No port has this number or a higher one.
+    #[inline]
     pub fn limit(&self) -> u16 {
-        self.links.len() as u16
+        self.ports.len() as u16
     }
 
-    pub fn get(&mut self, number: u16) -> Option<&mut Link> {
-        self.links.get_mut(usize::from(number))?.as_mut()
+    #[inline]
+    pub fn get(&mut self, number: u16) -> Option<&mut Port<E>> {
+        self.ports.get_mut(usize::from(number))?.as_mut()
     }
 
-    pub fn iter(&mut self) -> impl Iterator<Item = &mut Link> {
-        self.links.iter_mut().flatten()
+    pub fn iter(&mut self) -> impl Iterator<Item = &mut Port<E>> {
+        self.ports.iter_mut().flatten()
     }
 
+    pub(super) fn sockets(&mut self) -> impl Iterator<Item = &mut SocketPort> {
+        self.iter().filter_map(|port| port.endpoint.socket())
+    }
+
+    /// The virtio features that a port's tenant has negotiated.
+    #[inline]
+    pub fn features(&mut self, number: u16) -> u64 {
+        self.get(number).map_or(0, |port| port.endpoint.features())
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// How many requests of an earlier tender's have not been taken up yet.
     pub fn inherited(&mut self) -> usize {
-        self.iter().map(Link::inherited).sum()
+        self.iter().map(Port::inherited).sum()
     }
 
-    /// The requests that a port may have in flight, when all of them have so many. Among several that is
-    /// half of the free slots, so busy ports share them and some are always left.
-    pub fn quota(&self, in_flight: usize) -> usize {
-        if self.tools.has_several_tenants {
-            (MAX_IN_FLIGHT - in_flight).div_ceil(2)
-        } else {
-            MAX_IN_FLIGHT
-        }
+    /// See [`Endpoint::needs_epoll`].
+    pub(super) fn needs_epoll(&self) -> bool {
+        self.needs_epoll
     }
 
-    pub fn is_behind(&self) -> bool {
+    /// Whether the supervisor has posted a port table that is not in force yet.
+    pub(super) fn is_behind(&self) -> bool {
         self.version < self.shared.port_table_posted.get()
     }
 
     /// Takes the next step towards the port table. Only the elected tender may.
-    pub fn follow_port_table(&mut self) -> Result<(), PortError> {
-        // It cannot be read at the moment at which it is replaced.
-        let Ok(PortTable { version, entries }) = self.port_table.read() else { return Ok(()) };
-        for place in &mut self.links {
-            if let Some(link) = place
-                && entries.iter().all(|entry| entry.id != link.id)
+    pub(super) fn follow_table(
+        &mut self,
+        mut open: impl FnMut(NewPort) -> Result<E, PortError>,
+    ) -> Result<(), PortError> {
+        // The table cannot be read at the moment at which it is replaced.
+        let Ok(PortTable { version, entries }) = self.table.read() else { return Ok(()) };
+        for place in &mut self.ports {
+            if let Some(port) = place
+                && entries.iter().all(|entry| entry.id != port.id)
             {
-                link.leave()?;
-                place.take_if(|link| link.in_flight == 0);
+                port.leave()?;
+                place.take_if(|port| port.in_flight == 0);
             }
         }
         for entry in entries.iter().filter(|entry| usize::from(entry.number) < MAX_PORTS) {
             let number = usize::from(entry.number);
-            self.links.resize_with(self.links.len().max(number + 1), || None);
-            match &mut self.links[number] {
-                Some(link) if link.id == entry.id => link.set_up(entry.settings),
+            self.ports.resize_with(self.ports.len().max(number + 1), || None);
+            match &mut self.ports[number] {
+                Some(port) if port.id == entry.id => port.update_settings(entry.settings),
+                // The port that had this number is still leaving.
                 Some(_) => {}
-                None => self.links[number] = Some(self.adopt(entry)?),
+                None => {
+                    let state =
+                        PortStateRef { shared: Rc::clone(&self.shared), number: entry.number };
+                    state.claim(entry.id);
+                    let endpoint = open(NewPort {
+                        entry,
+                        state: state.clone(),
+                        poller: &self.poller,
+                        device: &self.device,
+                        signaller: &self.signaller,
+                        fenced: self.fenced,
+                    })?;
+                    self.ports[number] = Some(Port::new(entry, state, endpoint));
+                }
             }
         }
-        self.has_taps = self.links.iter().flatten().any(Link::is_tap);
-        if self.iter().all(|link| !link.is_leaving) {
+        self.needs_epoll = self.ports.iter().flatten().any(|port| port.endpoint.needs_epoll());
+        if self.iter().all(|port| !port.is_leaving) {
             self.version = version;
         }
         Ok(())
     }
 
-    /// Call it once the component can see the ports as they are.
-    pub fn acknowledge_port_table(&self) {
+    /// Tells the supervisor which port table is in force. The component must have seen it first.
+    pub(super) fn acknowledge_table(&self) {
         if self.shared.port_table_followed.get() != self.version {
             self.shared.port_table_followed.set(self.version);
             self.shared.announce();
         }
     }
 
-    fn adopt(&mut self, entry: &Entry) -> Result<Link, PortError> {
-        let state = PortStateRef { shared: Rc::clone(&self.shared), number: entry.number };
-        state.claim(entry.id);
-        let endpoint = match (entry.handles.read()?, &mut self.tools.for_taps) {
-            (PortHandles::Socket { listener, connection, identity, backlog }, _) => {
-                let device = Rc::new(Device { identity, ..Device::clone(&self.device) });
-                let mut port = SocketPort::new(
-                    device,
-                    &listener,
-                    connection,
-                    state.clone(),
-                    self.poller.clone(),
-                    Some(Rc::clone(&self.tools.signaller)),
-                )?;
-                port.adopt()?;
-                self.fenced.map(|fenced| port.pass_fence(fenced)).transpose()?;
-                Endpoint::Socket(Box::new(port), backlog.map(Backlog::open).transpose()?)
-            }
-            (PortHandles::Tap { device, memory }, Some((last_read, writer))) => {
-                let (state, writer) = (state.clone(), Rc::clone(writer));
-                Endpoint::Tap(Tap::adopt(&device, memory, state, &self.poller, last_read, writer)?)
-            }
-            (PortHandles::Tap { .. }, None) => {
-                return Err(io::Error::other("only a switch has taps").into());
-            }
-        };
-        Ok(Link::new(entry, state, endpoint, self.tools.is_for_switch()))
-    }
-
-    /// Only its config space may differ.
+    /// Replaces the device with one that differs only in its config space.
     pub fn change_device(&mut self, device: Device, tells_frontends: bool) {
-        for port in self.iter().filter_map(Link::port) {
-            port.change_config(&device.config_space, tells_frontends);
+        for socket in self.sockets() {
+            socket.change_config(&device.config_space, tells_frontends);
         }
-        self.device = Rc::new(device);
+        self.device = device;
     }
 
-    pub fn pass_fence(&mut self, fenced: Fenced) -> Result<(), PortError> {
+    /// Starts the queues of every port, and of those that come later.
+    pub(super) fn pass_fence(&mut self, fenced: Fenced) -> Result<(), PortError> {
         self.fenced = Some(fenced);
-        self.iter().filter_map(Link::port).try_for_each(|port| port.pass_fence(fenced))?;
-        if self.tools.is_for_switch() {
-            bulkhead_recovery::forwarding::resume(&**Rc::clone(&self.shared), self);
-        }
-        Ok(())
-    }
-
-    /// Copies every port's settings and records to where the component reads them.
-    pub fn show_in(&self, window: &Window) {
-        if !self.tools.is_for_switch() {
-            return;
-        }
-        for (page, link) in window.ports.iter().zip(&self.links) {
-            for (index, word) in page.settings.iter().enumerate() {
-                word.store(link.as_ref().map_or(0, |link| link.settings[index]), Relaxed);
-            }
-            for (index, word) in page.records.iter().enumerate() {
-                word.store(
-                    link.as_ref().map_or(0, |link| link.state.journal[index].get()),
-                    Relaxed,
-                );
-            }
-        }
-        window.port_limit.store(self.limit().into(), Relaxed);
-        window.port_changes.fetch_add(1, Relaxed);
+        self.sockets().try_for_each(|socket| socket.pass_fence(fenced))
     }
 }

@@ -13,8 +13,8 @@ use rustix::fs::{
 use rustix::io::{Errno, Result};
 
 use super::{Found, Identity, Job, Performer, data, path_of};
+use crate::services::fs::grant::{FILE_CAPABILITY, empowers};
 use crate::services::fs::handles::Kind;
-use crate::services::fs::rules::{FILE_CAPABILITY, empowers};
 
 pub const MAX_XATTR_BYTES: usize = 64 << 10;
 

@@ -30,13 +30,13 @@ use rustix::io::{Errno, Result};
 pub use self::attributes::{MAX_XATTR_BYTES, identify};
 pub use self::buffers::{Buffers, Lease};
 pub use self::data::open as open_file;
+use super::grant;
 use super::handles::{Held, Litter};
 use super::headroom::Headroom;
 use super::journal::SharedJournal;
 use super::meter::Meter;
 use super::notes::{NoteRef, Stage};
 use super::recount::Count;
-use super::rules;
 use super::state::SharedFsState;
 use super::workers::Worker;
 use crate::shared::state::SharedState;
@@ -160,13 +160,13 @@ impl Performer {
             // It may have taken effect, and has to be settled wherever the directory is.
             _ if job.doubt().is_some() => false,
             FileOp::Sync(_) => location.has_moved(),
-            _ => rules::is_change(op) && location.seems_moved(&self.root),
+            _ => grant::is_change(op) && location.seems_moved(&self.root),
         };
         if has_moved {
             self.shared.announce();
             return Err(Errno::STALE);
         }
-        if !rules::is_change(op) {
+        if !grant::is_change(op) {
             return self.perform(job);
         }
         let found = self.perform_within_limits(job);

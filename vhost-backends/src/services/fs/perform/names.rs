@@ -14,8 +14,8 @@ use rustix::io::{Errno, Result};
 use super::attributes::{examine, identify, is_privileged};
 use super::data::{open, open_flags};
 use super::{Found, FoundNode, Job, Performer, path_of, reopen};
+use crate::services::fs::grant::check_name;
 use crate::services::fs::handles::Held;
-use crate::services::fs::rules::check_name;
 
 fn open_beneath(directory: &Fd, name: &[u8], flags: OFlags, mode: u32) -> Result<Fd> {
     let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bulkhead_abi::Chaos;
-use bulkhead_host::ipc::Fd;
+
 use bulkhead_host::ipc::fd_slot::FdSlot;
 use bulkhead_host::ipc::signaller::Signaller;
 use bulkhead_host::process::await_readable;
@@ -16,21 +16,27 @@ use bulkhead_linux::window::{Death, Queue, Sabotage, Stage, Text, Window, Word};
 use bulkhead_recovery::deadline::{Deadline, Signs};
 use bulkhead_recovery::detection::Verdict;
 use bulkhead_recovery::escalation::Plan;
-use bulkhead_recovery::takeover::{self, Fenced};
 use bulkhead_recovery::{Cause, Failpoint};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_F_FLUSH;
 
-use super::component::{Component, Probe, Start};
-use super::data_path::BATCH;
-use super::{Life, Tender, TenderError};
-use crate::domain::{Calls, DomainHandles, Finished, Offered, Shadow, Spare, Store};
-use crate::handles::BackendHandles;
-use crate::services::blk::{DiskCalls, EngineGate};
-use crate::shared::config::{DomainConfig, ServiceConfig};
+use super::handles::{DomainHandles, Spare};
+use super::service::DomainService;
+use super::shadow::{Finished, Offered, Shadow};
+use super::state::SharedDomain;
+use super::store::{Calls, Store};
+use crate::services::blk::{DiskImage, EngineGate, reopen_error};
+use crate::shared::config::ServiceConfig;
 use crate::shared::state::SharedState;
+use crate::tender::TenderError;
+use crate::tender::component::{Component, EndGeneration, Probe, Progress, Start};
+use crate::tender::data_path::BATCH;
 use crate::tender::requests::Turn;
+use crate::tender::service::{PathOf, Service};
+use crate::tender::start::Setup;
 use crate::vhost_user::MAX_QUEUE_SIZE;
 use crate::vhost_user::poller::{Poller, Source, Watch};
+
+type Path = PathOf<DomainService>;
 
 /// Attaching may mean making a filesystem.
 const DEADLINES_TO_ATTACH: u32 = 10;
@@ -50,11 +56,10 @@ struct Domain {
     withholds: bool,
 }
 
+/// The [`Component`] that is a stock daemon in a domain.
 pub struct Linux {
     spares: FdSlot,
-    store: Store,
-    /// For the last flush, and to say that failed ones are to be remembered.
-    image: Option<Fd>,
+    state: SharedDomain,
     is_disk: bool,
     serial: Option<String>,
     gate: Option<Rc<RefCell<EngineGate>>>,
@@ -76,45 +81,23 @@ pub struct Linux {
 
 impl Linux {
     pub fn new(
-        handles: &BackendHandles,
-        (domains, config): (&DomainHandles, &DomainConfig),
-        shared: &Rc<SharedState>,
-        poller: &Poller,
+        setup: &Setup,
+        domains: &DomainHandles,
+        image: Option<&DiskImage>,
     ) -> Result<Self, TenderError> {
-        let (service, image) =
-            (&handles.config.service, handles.disk.as_ref().zip(handles.config.service.disk()));
-        let open = |(image, config): (&crate::services::blk::DiskImage, _)| {
-            let handle = image.reopen(config).map_err(TenderError::Reopen)?;
-            DiskCalls::new(image, handle, config, Rc::clone(shared)).map_err(TenderError::Uring)
-        };
-        // On the host, the daemon makes its own calls.
-        let mut disk = image.filter(|_| config.vm.is_some()).map(open).transpose()?;
-        for disk in disk.iter_mut() {
-            disk.doubt_earlier_flushes();
-            poller.watch_forever(disk.completions(), Source::Ring)?;
-        }
+        let Setup { shared, poller, .. } = setup;
+        let service = &setup.handles.config.service;
+        let config = setup.handles.config.domain.as_ref().ok_or(TenderError::MissingHandles)?;
         poller.watch_forever(domains.spares.outlet(), Source::Ring)?;
-        let gate = image
+        let gate = (image.zip(service.disk()))
             .filter(|(_, disk)| config.vm.is_none() && !disk.read_only)
             .map(|(image, disk)| EngineGate::new(image, disk, Rc::clone(shared)));
         Ok(Self {
             spares: domains.spares.clone(),
-            store: Store {
-                disk,
-                disk_bytes: image.map_or(0, |(image, _)| image.bytes),
-                read_only: image.is_some_and(|(_, config)| config.read_only),
-                journal: service.files().map(|_| domains.journal.clone()),
-                shared: Rc::clone(shared),
-            },
-            image: image
-                .filter(|(_, config)| !config.read_only)
-                .map(|(image, _)| image.locked.clone()),
+            state: domains.state()?,
             is_disk: service.is_disk(),
             serial: service.disk().map(|disk| disk.serial.clone()),
-            gate: gate
-                .transpose()
-                .map_err(TenderError::Reopen)?
-                .map(|gate| Rc::new(RefCell::new(gate))),
+            gate: gate.transpose().map_err(reopen_error)?.map(|gate| Rc::new(RefCell::new(gate))),
             can_flush: domains.offer.as_ref().is_some_and(|offer| offer.features & FLUSH != 0),
             always_flushes: matches!(service, ServiceConfig::Proxy(proxy) if !proxy.keeps_writes),
             limit: config.deadline,
@@ -131,9 +114,9 @@ impl Linux {
     }
 
     fn claim(&mut self, now: Duration) -> io::Result<()> {
-        // The wish is withdrawn before the descriptor slot is emptied, or the supervisor would start one more.
-        let (is_empty, was_wanted) = (self.spares.is_empty(), self.shared.wants_domain.is_set());
-        self.shared.wants_domain.set(is_empty);
+        // Clear `wants_domain` before taking the spare, or the supervisor starts an extra VM.
+        let (is_empty, was_wanted) = (self.spares.is_empty(), self.state.wants_domain.is_set());
+        self.state.wants_domain.set(is_empty);
         let spare = (!is_empty).then(|| self.spares.take::<Spare>()).flatten();
         if !is_empty || !was_wanted {
             self.shared.announce();
@@ -174,9 +157,9 @@ impl Linux {
     }
 
     /// Returns whether anything moved.
-    fn serve_calls(&mut self, now: Duration) -> Result<bool, ProtocolViolation> {
+    fn serve_calls(&mut self, store: &mut Store, now: Duration) -> Result<bool, ProtocolViolation> {
         let Some(domain) = &mut self.domain else { return Ok(false) };
-        let moved = self.store.serve(&mut domain.calls, now)?;
+        let moved = store.serve(&mut domain.calls, now)?;
         if domain.calls.needs_signal() {
             self.ring();
         }
@@ -201,7 +184,7 @@ impl Linux {
 
     fn show_wait(&mut self, waits_for: String) {
         if self.waits_for != waits_for {
-            self.shared.domain_waits.say(&waits_for);
+            self.state.domain_waits.say(&waits_for);
             self.waits_for = waits_for;
         }
     }
@@ -211,149 +194,166 @@ fn has_hung_up(spare: &Spare) -> bool {
     await_readable(&[spare.lifeline.as_fd()], Some(Duration::ZERO))
 }
 
-impl Tender<Linux> {
-    fn offer(&mut self, now: Duration) -> bool {
-        let waited = self.waiting.len();
-        while let Some(&slot) =
-            self.waiting.front().filter(|&&slot| self.escalation.admits(self.requests[slot].serial))
-        {
-            let (request, linux) = (&self.requests[slot], &mut self.component);
-            let Some(domain) = &mut linux.domain else { break };
+impl From<ProtocolViolation> for EndGeneration {
+    fn from(violation: ProtocolViolation) -> Self {
+        Self::Fault(Cause::BadCommand, Some(violation.to_string()))
+    }
+}
+
+/// Passing requests through the shadow queue.
+impl Linux {
+    /// Copies waiting requests into the domain's queue, and returns whether there were any.
+    fn offer(&mut self, service: &mut DomainService, path: &mut Path, now: Duration) -> bool {
+        let waited = path.waiting.len();
+        while let Some(slot) = path.next_to_offer() {
+            let Some(domain) = &mut self.domain else { break };
+            let request = &path.requests[slot];
             // A tenant that cannot flush takes every completed write to be durable.
-            let tenant_flushes =
-                self.links.get(request.port).is_some_and(|link| link.features() & FLUSH != 0);
-            let ticket =
-                u64::from(request.queue) * u64::from(MAX_QUEUE_SIZE) + u64::from(request.head);
-            match domain.shadow.copy_in(
-                slot,
-                &request.chain,
-                linux.can_flush && (linux.always_flushes || !tenant_flushes),
-            ) {
+            let tenant_flushes = path.ports.features(request.port) & FLUSH != 0;
+            let flushes_write = self.can_flush && (self.always_flushes || !tenant_flushes);
+            match domain.shadow.copy_in(slot, &request.chain, flushes_write) {
                 Offered::NoRoom => break,
                 Offered::Answered(written) => {
-                    self.waiting.pop_front();
-                    self.release(slot, Some(written));
+                    path.waiting.pop_front();
+                    service.release(path, slot, Some(written));
                 }
                 Offered::Copied(place) if !request.chain.was_truncated() => {
-                    self.submit(slot, place, ticket, now)
+                    self.submit(path, slot, place, now)
                 }
                 // Zeros that stand in for vanished tenant memory must not reach the disk.
                 Offered::Copied(place) => {
                     domain.shadow.withdraw(place);
-                    self.fail(slot);
+                    service.fail(path, slot);
                 }
                 Offered::Malformed => {
                     self.shared.rejected.add(1);
-                    self.fail(slot);
+                    service.fail(path, slot);
                 }
             }
         }
-        self.waiting.len() != waited
+        path.waiting.len() != waited
     }
 
-    fn submit(&mut self, slot: usize, place: usize, ticket: u64, now: Duration) {
-        self.waiting.pop_front();
-        self.inject_before(self.requests[slot].serial);
-        self.component.last_event += 1;
-        self.requests.offer(slot, self.component.last_event, now);
-        if let Some(domain) = self.component.domain.as_mut()
+    fn submit(&mut self, path: &mut Path, slot: usize, place: usize, now: Duration) {
+        path.waiting.pop_front();
+        if let Some(fault) = path.fault_before(slot) {
+            self.inject(fault);
+        }
+        self.last_event += 1;
+        let request = path.requests.offer(slot, self.last_event, now);
+        // It is the same in a replay, so the domain's journal can tell which request it has seen.
+        let ticket = u64::from(request.queue) * u64::from(MAX_QUEUE_SIZE) + u64::from(request.head);
+        if let Some(domain) = &mut self.domain
             && !std::mem::take(&mut domain.withholds)
         {
             domain.shadow.submit(place, ticket, now);
         }
     }
 
-    fn collect(&mut self, now: Duration) -> Result<bool, ProtocolViolation> {
-        let (linux, mut finished, mut replies) = (&mut self.component, Vec::new(), 0);
-        let Some(domain) = &mut linux.domain else { return Ok(false) };
-        let flush_failed = linux.image.as_ref().map(|_| &self.shared.flush_failed);
+    /// Copies a batch of replies back to the tenant.
+    fn collect(
+        &mut self,
+        service: &mut DomainService,
+        path: &mut Path,
+        now: Duration,
+    ) -> Result<Progress, ProtocolViolation> {
+        let Some(domain) = &mut self.domain else { return Ok(Progress::Idle) };
+        let flush_failed = service.writable_disk().map(|state| &state.flush_failed);
+        let mut finished = Vec::new();
+        let mut replies = 0;
         let mut outcome = Ok(true);
         while replies < BATCH && outcome == Ok(true) {
-            outcome = domain.shadow.copy_out(&self.requests, flush_failed, &mut finished);
+            outcome = domain.shadow.copy_out(&path.requests, flush_failed, &mut finished);
             replies += usize::from(outcome == Ok(true));
         }
         domain.shadow.flush_if_due();
         domain.shadow.retry_if_due(now);
-        for Finished { slot, .. } in &finished {
-            if let Turn::Component { event, .. } = self.requests[*slot].turn() {
+        let is_alive =
+            self.probe.is_some_and(|probe| domain.window.get(Word::Alive) == probe.event);
+        for Finished { slot, written } in finished {
+            let request = &path.requests[slot];
+            if let Turn::Component { event, .. } = request.turn() {
                 domain.latest_answered = domain.latest_answered.max(event);
             }
-        }
-        let is_alive =
-            linux.probe.is_some_and(|probe| domain.window.get(Word::Alive) == probe.event);
-        for Finished { slot, written } in finished {
+            let written = (!request.orphaned).then_some(written);
             self.shared.pass(Failpoint::ReplyWritten);
-            self.detector.answered(now);
-            self.release(slot, (!self.requests[slot].orphaned).then_some(written));
+            path.detector.answered(now);
+            service.release(path, slot, written);
         }
         outcome?;
         if is_alive {
-            self.probe_answered(now);
+            self.probe = None;
+            return Ok(Progress::ProbeAnswered);
         }
-        Ok(replies > 0 || is_alive)
+        Ok(Progress::moved_if(replies > 0))
     }
 
-    fn exchange_copies(&mut self, now: Duration) -> Result<bool, ProtocolViolation> {
-        let moved = self.component.serve_calls(now)? | self.collect(now)? | self.offer(now);
-        let linux = &mut self.component;
-        if let Some(domain) = &mut linux.domain
+    /// Tells the domain of new requests, if it has asked to be told.
+    fn kick(&mut self) {
+        if let Some(domain) = &mut self.domain
             && domain.shadow.queue.needs_kick()
         {
             self.shared.pass(Failpoint::RequestsCopied);
-            // A disk's daemon on the host has this bell to itself, and the init has the other.
+            // A disk's daemon on the host has the kick to itself, and the init listens to the bell.
             let wiring = &domain.spare.wiring;
             let _ =
-                linux.signaller.signal(if linux.is_disk { &wiring.kick.0 } else { &wiring.bell.0 });
+                self.signaller.signal(if self.is_disk { &wiring.kick.0 } else { &wiring.bell.0 });
             self.shared.pass(Failpoint::CallsSubmitted);
         }
-        // A domain cannot give one request back.
-        if self.component.waits_for_room()
-            && self.requests.iter().any(|(_, request)| request.orphaned)
-        {
-            self.rejuvenate("a queue was stopped while the disk was full", now);
-        }
-        Ok(moved)
     }
 }
 
 impl Component for Linux {
-    fn exchange(tender: &mut Tender<Self>, now: Duration) -> bool {
-        matches!(tender.life, Life::Running)
-            && tender.exchange_copies(now).unwrap_or_else(|protocol_violation| {
-                tender.fault(Cause::BadCommand, Some(protocol_violation.to_string()));
-                true
-            })
-    }
+    type Service = DomainService;
 
-    fn examine(tender: &mut Tender<Self>, now: Duration) -> Verdict {
-        let signs =
-            tender.component.signs(tender.requests.oldest_unanswered().map(|(event, _)| event));
-        let needs_certainty = tender.escalation.needs_certainty();
-        tender.component.deadline.check(now, Signs { needs_certainty, ..signs })
-    }
-
-    fn begin(
-        Tender { component: linux, shared, .. }: &mut Tender<Self>,
-        plan: Plan,
+    fn exchange(
+        &mut self,
+        service: &mut DomainService,
+        path: &mut Path,
         now: Duration,
-    ) {
-        linux.deadline = Deadline::new(linux.limit * plan.budget_factor, now);
-        for domain in linux.domain.iter() {
-            shared.snapshot_bytes.set(domain.spare.snapshot_bytes);
-            if linux.image.is_some() && domain.window.get(Word::FlushFailed) != 0 {
-                shared.flush_failed.set(true);
-            }
+    ) -> Result<Progress, EndGeneration> {
+        if !path.is_running() {
+            return Ok(Progress::Idle);
+        }
+        let served = self.serve_calls(&mut service.store, now)?;
+        let collected = self.collect(service, path, now)?;
+        if collected == Progress::ProbeAnswered {
+            return Ok(collected);
+        }
+        let offered = self.offer(service, path, now);
+        self.kick();
+        // A domain cannot give back a single request.
+        if self.waits_for_room(service) && path.requests.iter().any(|(_, request)| request.orphaned)
+        {
+            return Err(EndGeneration::Rejuvenate("a queue was stopped while the disk was full"));
+        }
+        Ok(Progress::moved_if(served || offered || collected == Progress::Moved))
+    }
+
+    fn examine(&mut self, path: &mut Path, now: Duration) -> Verdict {
+        let signs = self.signs(path.requests.oldest_unanswered().map(|(event, _)| event));
+        let needs_certainty = path.escalation.needs_certainty();
+        self.deadline.check(now, Signs { needs_certainty, ..signs })
+    }
+
+    fn begin(&mut self, service: &mut DomainService, _: &mut Path, plan: Plan, now: Duration) {
+        self.deadline = Deadline::new(self.limit * plan.budget_factor, now);
+        let Some(domain) = &self.domain else { return };
+        self.shared.snapshot_bytes.set(domain.spare.snapshot_bytes);
+        if let Some(disk) = service.writable_disk()
+            && domain.window.get(Word::FlushFailed) != 0
+        {
+            disk.flush_failed.set(true);
         }
     }
 
-    fn follow_frontend(tender: &mut Tender<Self>) {
-        let (linux, connection) = (
-            &mut tender.component,
-            tender.links.iter().map(|link| link.connection()).max().unwrap_or(0),
-        );
-        if std::mem::replace(&mut linux.connection, connection) != connection {
-            linux.domain.iter().for_each(|domain| domain.window.set(Word::Connection, connection));
-            linux.ring();
+    fn on_frontends_changed(&mut self, path: &mut Path) {
+        let connection = path.ports.iter().map(|port| port.connection()).max().unwrap_or(0);
+        if std::mem::replace(&mut self.connection, connection) != connection
+            && let Some(domain) = &self.domain
+        {
+            domain.window.set(Word::Connection, connection);
+            self.ring();
         }
     }
 
@@ -377,13 +377,13 @@ impl Component for Linux {
         Ok(Ok(()))
     }
 
-    fn advance(&mut self, now: Duration) -> Start {
+    fn advance(&mut self, service: &mut DomainService, now: Duration) -> Start {
         if let Some(Err(error)) = self.domain.is_none().then(|| self.claim(now)) {
             return Start::Failed(format!("cannot claim the domain: {error}"));
         }
-        let (served, has_died) = (self.serve_calls(now), self.exit().is_some());
+        let (served, has_died) = (self.serve_calls(&mut service.store, now), self.exit().is_some());
         let Some(domain) = &self.domain else {
-            return if self.shared.lacks_domain.is_set() { Start::Held } else { Start::Pending };
+            return if self.state.lacks_domain.is_set() { Start::Held } else { Start::Pending };
         };
         let (is_serving, message) =
             (domain.window.has_reached(Stage::Serving), domain.window.read(Text::Message));
@@ -400,7 +400,7 @@ impl Component for Linux {
             }
             _ => {
                 self.show_wait(message);
-                if self.waits_for.is_empty() && !self.waits_for_room() {
+                if self.waits_for.is_empty() && !self.waits_for_room(service) {
                     Start::Pending
                 } else {
                     Start::Held
@@ -409,8 +409,8 @@ impl Component for Linux {
         }
     }
 
-    fn probe(&mut self) -> &mut Option<Probe> {
-        &mut self.probe
+    fn probe(&self) -> Option<Probe> {
+        self.probe
     }
 
     fn send_probe(&mut self, now: Duration) {
@@ -422,7 +422,7 @@ impl Component for Linux {
         }
     }
 
-    fn commit(&mut self, fault: Chaos, _: u64) {
+    fn inject(&mut self, fault: Chaos) {
         let Some(domain) = &mut self.domain else { return };
         let sabotage = match fault {
             Chaos::Crash => Some(Sabotage::KillDaemon),
@@ -444,39 +444,16 @@ impl Component for Linux {
         self.domain.iter().for_each(|domain| domain.shadow.queue.decline_signal());
     }
 
-    fn set_time(&mut self, _: Duration) {
+    fn housekeeping(&mut self) {
         self.domain.iter_mut().for_each(|domain| domain.has_hung_up = has_hung_up(&domain.spare));
     }
 
-    fn pass_fence(&mut self) -> io::Result<Option<Fenced>> {
-        match &mut self.store.disk {
-            Some(disk) => takeover::try_pass(disk.fence()),
-            // The next domain waits for the last before it touches any data, and neither touches a tenant.
-            None => takeover::try_pass(&mut takeover::NoLateCalls),
-        }
-    }
-
-    fn is_quiet(&mut self, now: Duration) -> bool {
-        self.store.wind_down(now)
-    }
-
-    fn waits_for_room(&self) -> bool {
-        self.store.disk.as_ref().is_some_and(|disk| disk.held() > 0)
+    fn waits_for_room(&self, service: &DomainService) -> bool {
+        service.store.disk.as_ref().is_some_and(|disk| disk.held() > 0)
             || self.domain.as_ref().is_some_and(|domain| domain.shadow.is_holding)
     }
 
     fn next_due(&self) -> Option<Duration> {
-        self.store
-            .disk
-            .as_ref()
-            .and_then(DiskCalls::next_due)
-            .or_else(|| self.domain.as_ref()?.shadow.next_due())
-    }
-
-    fn flush_now(&mut self) {
-        self.shared.in_host_call.set(true);
-        if self.image.as_ref().is_some_and(|image| image.sync_data().is_err()) {
-            self.shared.flush_failed.set(true);
-        }
+        self.domain.as_ref()?.shadow.next_due()
     }
 }

@@ -8,14 +8,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command as Program, Stdio};
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
 pub use bulkhead_abi::blk::ImageJobKind;
 use bulkhead_abi::blk::{
-    DiskSettings, Layer, MAX_PASSPHRASE_BYTES, SCRATCH_IN_WINDOW, SECTOR_BYTES, SERVICE,
+    DiskPage, DiskSettings, Layer, MAX_PASSPHRASE_BYTES, Op, SCRATCH_IN_WINDOW, SECTOR_BYTES,
 };
-use bulkhead_abi::{Call, Command, Event, HostError, Op, Request};
+use bulkhead_abi::{Call, Command, Event, HostError, Page, Request};
 use bulkhead_host::ipc::{self, Fd, IpcError};
 use bulkhead_host::process::{Process, await_readable};
 use bulkhead_host::sandbox::confine::{ConfineError, Confinement, Reservation};
@@ -28,14 +28,17 @@ use serde::{Deserialize, Serialize};
 use vm_memory::{ReadVolatile, VolatileSlice};
 use zerocopy::{FromZeros, IntoBytes, transmute};
 
-use super::component::Component;
-use super::sealed::{Briefing, Sealed};
-use super::start::EmbeddedImage;
-use super::storage::{copy_journal, error_message};
+use super::grant::{BEYOND_DISK, DiskAction, DiskGrant, in_scratch};
+use super::hold::Hold;
+use super::host_call::{DiskOp, HostCall};
+use super::image::DiskImage;
+use super::page::{copy_journal, error_message};
+use super::state::SharedDisk;
 use super::syscalls;
-use crate::services::blk::{DiskImage, DiskOp, Hold, HostCall, SharedDisk};
 use crate::shared::config::{DiskConfig, Format};
-use crate::tender::grant::{Action, DiskGrant, Violation, in_scratch, require};
+use crate::tender::grant::{Violation, require};
+use crate::tender::sealed::Instance;
+use crate::tender::start::EmbeddedImage;
 
 /// The arguments on which the program must call [`run`].
 pub const ARGS: [&str; 2] = ["internal", "image-job"];
@@ -58,6 +61,8 @@ pub enum ImageJobError {
     KeyFile(#[source] io::Error),
     #[error("the key file must have from 1 to {MAX_PASSPHRASE_BYTES} bytes")]
     KeyLength,
+    #[error("this binary has no image of the disk service")]
+    NoImage,
     #[error("the component crashed as it examined the image: {0}")]
     Crashed(String),
     #[error("examining the image takes too long")]
@@ -218,10 +223,12 @@ fn conduct(
     image_job.confinement.apply()?;
     monitor.allow_syscalls(syscalls::for_image_job()?)?.enforce()?;
 
+    let bytes = embedded_image(DiskPage::SERVICE).ok_or(ImageJobError::NoImage)?;
     let program =
-        Image::open(&memory::immutable_file("bulkhead-image", embedded_image(SERVICE))?, SERVICE)?;
-    let mut component = Sealed::new(monitor, program, None, Briefing::default())?;
-    let calls = Calls { image_job, files, durable, has_written: Cell::new(false) };
+        Image::open(&memory::immutable_file("bulkhead-image", bytes)?, DiskPage::SERVICE)?;
+    let snapshot = monitor.boot::<DiskPage>(&program)?;
+    let mut component = Instance::start(monitor.sandbox(&snapshot)?)?;
+    let calls = Calls { monitor, image_job, files, durable, has_written: Cell::new(false) };
     if *kind == ImageJobKind::Grow {
         return calls.grow(&mut component, &state);
     }
@@ -230,6 +237,7 @@ fn conduct(
 }
 
 struct Calls<'a> {
+    monitor: Monitor,
     image_job: &'a ImageJob,
     files: Vec<Fd>,
     /// The image with `O_DSYNC`, so that a commit does not wait for all that a tenant has written.
@@ -239,7 +247,11 @@ struct Calls<'a> {
 
 impl Calls<'_> {
     /// Returns with the size unchanged if the requests could not be held.
-    fn grow(&self, component: &mut Sealed, state: &SharedDisk) -> Result<(), ImageJobError> {
+    fn grow(
+        &self,
+        component: &mut Instance<DiskPage>,
+        state: &SharedDisk,
+    ) -> Result<(), ImageJobError> {
         let ImageJob { config, bell, .. } = self.image_job;
         let hold = Hold { state, bell: bell.as_ref() };
         let was_cut_short = hold.inherit();
@@ -251,8 +263,7 @@ impl Calls<'_> {
         } else if self.extend(component, state)? {
             // The disk has done its part, so this hold waits only for the requests under way.
             if hold.begin().is_some() {
-                let Layer { bytes, cluster_limit, .. } =
-                    component.sandbox.window().disk.layers.get(0);
+                let Layer { bytes, cluster_limit, .. } = component.page().layers.get(0);
                 self.publish_size(state, bytes, || {
                     state.layers.set(0, Layer { bytes, cluster_limit, ..state.layers.get(0) })
                 })?;
@@ -282,12 +293,16 @@ impl Calls<'_> {
     }
 
     /// Grows the image while it is served. Returns false if qcow2 tables have to move for that.
-    fn extend(&self, component: &mut Sealed, state: &SharedDisk) -> Result<bool, ImageJobError> {
+    fn extend(
+        &self,
+        component: &mut Instance<DiskPage>,
+        state: &SharedDisk,
+    ) -> Result<bool, ImageJobError> {
         if !self.can_write_header(state) {
             return Ok(false);
         }
         self.examine(component, state, ImageJobKind::Extend, None)?;
-        Ok(component.sandbox.window().disk.layers.get(0).bytes != 0)
+        Ok(component.page().layers.get(0).bytes != 0)
     }
 
     /// Whether that is safe beside the tender's requests. A cached write to the header would undo
@@ -310,14 +325,14 @@ impl Calls<'_> {
     /// Briefs the component, and makes its calls until it has found the layers sound.
     fn examine(
         &self,
-        component: &mut Sealed,
+        component: &mut Instance<DiskPage>,
         state: &SharedDisk,
         kind: ImageJobKind,
         passphrase: Option<Passphrase>,
     ) -> Result<(), ImageJobError> {
         let ImageJob { image, config, .. } = self.image_job;
         let lengths = image.lengths()?;
-        let page = &component.sandbox.window().disk;
+        let page = component.page();
         let formats =
             [config.format()].into_iter().chain(config.backing.iter().map(|file| file.format));
         for (index, (format, &file_bytes)) in formats.zip(&lengths).enumerate() {
@@ -345,7 +360,7 @@ impl Calls<'_> {
         component.post(Event::Request(Request::default()));
         let bytes = lengths[0].saturating_add(wanted).saturating_add(SLACK_BYTES);
         self.serve(component, DiskGrant { bytes, read_only: config.read_only, layers })?;
-        let page = &component.sandbox.window().disk;
+        let page = component.page();
         match page.error_count.load(Acquire) {
             0 => Ok(()),
             _ => Err(ImageJobError::Relayed(error_message(page))),
@@ -353,8 +368,12 @@ impl Calls<'_> {
     }
 
     /// Puts what the component has found where each generation gets it from.
-    fn publish(&self, component: &Sealed, state: &SharedDisk) -> Result<(), ImageJobError> {
-        let page = &component.sandbox.window().disk;
+    fn publish(
+        &self,
+        component: &Instance<DiskPage>,
+        state: &SharedDisk,
+    ) -> Result<(), ImageJobError> {
+        let page = component.page();
         self.publish_size(state, page.layers.get(0).bytes, || {
             (0..self.files.len()).for_each(|index| state.layers.set(index, page.layers.get(index)));
             if self.image_job.kind.unlocks() {
@@ -373,7 +392,7 @@ impl Calls<'_> {
     ) -> Result<(), ImageJobError> {
         // Its grant follows from this, so where the size is known it has no say.
         let most = state.most_bytes.get();
-        require(most == 0 || bytes <= most, Violation::BeyondDisk)?;
+        require(most == 0 || bytes <= most, BEYOND_DISK)?;
         state.most_bytes.set(most.max(bytes));
         publish_layers();
         let parts = [self.image_job.image.lengths()?[0], bytes, bytes / 8, SLACK_BYTES];
@@ -400,11 +419,15 @@ impl Calls<'_> {
     }
 
     /// Until the component completes its request.
-    fn serve(&self, component: &mut Sealed, grant: DiskGrant) -> Result<(), ImageJobError> {
+    fn serve(
+        &self,
+        component: &mut Instance<DiskPage>,
+        grant: DiskGrant,
+    ) -> Result<(), ImageJobError> {
         let reads_data = matches!(self.image_job.kind, ImageJobKind::Verify | ImageJobKind::Export);
         loop {
             let (spent, Command { mut call, .. }) =
-                next_command(component, || self.check_wanted())?;
+                next_command(component, &self.monitor, || self.check_wanted())?;
             self.check_wanted()?;
             if call.completes != 0 {
                 return Ok(());
@@ -451,15 +474,23 @@ impl Calls<'_> {
                 output
                     .write_all(&[header.as_bytes(), &bytes_of(call.start, call.len)?].concat())?;
             }
-            _ => match grant.check(op, &Command { call: *call, ..Command::default() }, |_| 0)? {
-                Action::Reply => {}
-                Action::Call(HostCall { op: DiskOp::Flush, .. }) => self.files[0].sync_data()?,
-                Action::Call(HostCall { op: DiskOp::Punch, offset, len, .. }) => {
+            _ => match grant.check(&Command { call: *call, ..Command::default() }, |_| 0)? {
+                DiskAction::Reply => {}
+                DiskAction::Call(HostCall { op: DiskOp::Flush, .. }) => {
+                    self.files[0].sync_data()?
+                }
+                DiskAction::Call(HostCall { op: DiskOp::Punch, offset, len, .. }) => {
                     let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
                     return Ok(fallocate(&self.files[0], flags, offset, len.into())
                         .map_err(|_| HostError::Unsupported));
                 }
-                Action::ScratchCall(HostCall { op: DiskOp::Read, layer, offset, start, len }) => {
+                DiskAction::ScratchCall(HostCall {
+                    op: DiskOp::Read,
+                    layer,
+                    offset,
+                    start,
+                    len,
+                }) => {
                     let (mut bytes, mut done) = (vec![0u8; len as usize], 0);
                     while let read @ 1.. = self.files[usize::from(layer)]
                         .read_at(&mut bytes[done..], offset + done as u64)?
@@ -468,7 +499,7 @@ impl Calls<'_> {
                     }
                     scratch(start, len)?.copy_from(&bytes);
                 }
-                Action::ScratchCall(HostCall { op, offset, start, len, .. }) => {
+                DiskAction::ScratchCall(HostCall { op, offset, start, len, .. }) => {
                     let file = if op == DiskOp::Commit { &self.durable } else { &*self.files[0] };
                     file.write_all_at(&bytes_of(start, len)?, offset)?;
                 }
@@ -481,10 +512,11 @@ impl Calls<'_> {
 
 /// With the processor time that the component had used before it.
 fn next_command(
-    component: &mut Sealed,
+    component: &mut Instance<DiskPage>,
+    monitor: &Monitor,
     check_wanted: impl Fn() -> Result<(), ImageJobError>,
 ) -> Result<(Duration, Command), ImageJobError> {
-    component.sandbox.window().tender_asleep.store(0, Relaxed);
+    component.decline_doorbell();
     component.signal();
     let (began, spent) = (clock::now(), component.sandbox.cpu_time());
     loop {
@@ -504,6 +536,6 @@ fn next_command(
             return Err(ImageJobError::TooSlow);
         }
         check_wanted()?;
-        component.monitor.await_doorbell();
+        monitor.await_doorbell();
     }
 }

@@ -1,0 +1,44 @@
+//! What frontends are told about a share, and how one of its requests is failed.
+
+use std::mem::offset_of;
+
+use zerocopy::IntoBytes;
+
+use crate::shared::config::MAX_TAG_BYTES;
+use crate::vhost_user::{Chain, Device, Direction, MAX_QUEUES};
+
+/// Most VMMs serve the config space themselves.
+pub fn device(tag: Option<&String>) -> Device {
+    let config_space = |tag: &String| {
+        let mut bytes = tag.clone().into_bytes();
+        bytes.resize(MAX_TAG_BYTES, 0);
+        [&bytes, (MAX_QUEUES as u32 - 1).as_bytes()].concat()
+    };
+    Device {
+        features: 0,
+        config_space: tag.map(config_space).unwrap_or_default(),
+        failure_status: None,
+        max_descriptors: 1024,
+        receives_on_even_queues: false,
+        can_change: false,
+        header_bytes: size_of::<Header>(),
+        identity: 0,
+    }
+}
+
+/// How a request begins, and all of a reply that fails it.
+#[derive(IntoBytes, zerocopy::Immutable)]
+#[repr(C)]
+struct Header {
+    len: u32,
+    kind: i32,
+    number: [u8; 8],
+}
+
+/// Fails a request without the component, and returns how much it wrote.
+pub fn fail(chain: &Chain) -> u32 {
+    let mut header = Header { len: size_of::<Header>() as u32, kind: -libc::EIO, number: [0; 8] };
+    chain.read(offset_of!(Header, number) as u32, &mut header.number);
+    chain.write(0, header.as_bytes());
+    header.len.min(chain.len(Direction::Writable))
+}

@@ -1,0 +1,272 @@
+//! A share's tender: it passes the component's orders to the workers, and their outcomes back.
+
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bulkhead_abi::fs::{FsPage, OP_ORDER, Order, SHOWN_BYTES};
+use bulkhead_abi::{Call, Chaos, Command, Event, Request, Settings, store_bytes};
+use bulkhead_host::ipc::Fd;
+use bulkhead_host::sandbox::confine::{ConfineError, Confinement, Syscalls};
+use bulkhead_recovery::Failpoint;
+use rustix::fs::{Access, AtFlags, accessat, fstat};
+use rustix::process::geteuid;
+
+use super::directory::SharedDirectory;
+use super::{Past, Report, Share, device, grant, syscalls};
+use crate::shared::config::ShareConfig;
+use crate::shared::state::SharedState;
+use crate::tender::TenderError;
+use crate::tender::component::EndGeneration;
+use crate::tender::data_path::Generation;
+use crate::tender::grant::{Violation, require};
+use crate::tender::ports::NewPort;
+use crate::tender::requests::{InFlight, Requests, Turn};
+use crate::tender::sealed::{Instance, SealedService, describe_request};
+use crate::tender::service::{PathOf, Service};
+use crate::tender::start::Setup;
+use crate::vhost_user::poller::Source;
+use crate::vhost_user::{Chain, Device, Direction, PortError, SocketPort};
+
+/// The file service.
+pub struct Fs {
+    share: Share,
+    config: ShareConfig,
+    root: Fd,
+    /// No tender of this backend has served yet.
+    is_first: bool,
+}
+
+impl Fs {
+    pub fn open(
+        setup: &Setup,
+        directory: &SharedDirectory,
+        config: &ShareConfig,
+    ) -> Result<Self, TenderError> {
+        let share =
+            Share::new(directory, config, SharedState::open(setup.handles.shared.clone())?)?;
+        setup.poller.watch_forever(share.doorbell(), Source::Ring)?;
+        Ok(Self {
+            share,
+            config: config.clone(),
+            root: directory.root.clone(),
+            is_first: !setup.shared.generation.is_set(),
+        })
+    }
+}
+
+/// Has the component crash at its next event, if the operator asked for that here.
+fn crash_component_at(failpoint: Failpoint, path: &PathOf<Fs>, instance: &mut Instance<FsPage>) {
+    if path.shared.reaches(failpoint) {
+        instance.post(Event::Chaos(Chaos::Crash, 0));
+    }
+}
+
+impl Service for Fs {
+    type Endpoint = SocketPort;
+
+    const HAS_SEVERAL_TENANTS: bool = true;
+
+    fn device(&self) -> Device {
+        device::device(self.config.tag.as_ref())
+    }
+
+    fn open_port(&mut self, port: NewPort) -> Result<SocketPort, PortError> {
+        port.open_as_socket()
+    }
+
+    /// A dead tender may have got far with a request, which then does not wait for the component.
+    fn on_taken(&mut self, path: &mut PathOf<Self>, _: u16, count: usize, now: Duration) {
+        for slot in path.waiting.split_off(path.waiting.len() - count) {
+            match self.share.receive(slot, &path.requests[slot], now) {
+                Past::Committed(written) => self.release(path, slot, Some(written)),
+                Past::InDoubt => path.requests.pass_turn(slot, Turn::Host(Command::default())),
+                Past::Nothing => path.waiting.push_back(slot),
+            }
+        }
+    }
+
+    fn write_failure(&self, _: &Device, chain: &Chain) -> u32 {
+        device::fail(chain)
+    }
+
+    fn hand_back(&mut self, path: &mut PathOf<Self>, slot: usize, written: Option<u32>) {
+        path.hand_back(slot, written);
+        self.share.release(slot, written.is_some());
+    }
+
+    fn withdraw(&mut self, requests: &Requests, is_chosen: fn(&InFlight) -> bool) -> Vec<usize> {
+        self.share.withdraw(|slot| is_chosen(&requests[slot]))
+    }
+
+    fn is_quiet(&mut self, _: Duration) -> bool {
+        self.share.is_quiet()
+    }
+
+    fn is_held(&self, slot: usize) -> bool {
+        self.share.waits_for_lock(slot)
+    }
+
+    fn waits_by_choice(&self, slot: usize) -> bool {
+        self.share.has_waited_for_lock(slot)
+    }
+
+    fn on_elected(&mut self, _: &mut PathOf<Self>) {
+        self.share.inherit();
+    }
+
+    fn on_frontends_changed(&mut self, path: &mut PathOf<Self>) {
+        self.share.follow_ports(|port| path.ports.get(port).map_or(0, |port| port.connection()));
+    }
+
+    fn publish(&self) {
+        self.share.show();
+    }
+
+    fn set_polling(&self, time: Duration) {
+        self.share.set_polling(time);
+    }
+
+    fn before_sleep(&mut self, _: &mut PathOf<Self>, _: Duration) -> bool {
+        self.share.expect_doorbell(true)
+    }
+
+    fn after_sleep(&mut self) {
+        self.share.expect_doorbell(false);
+    }
+
+    fn next_due(&self, _: &mut PathOf<Self>, _: Duration) -> Option<Duration> {
+        self.share.next_due()
+    }
+}
+
+impl SealedService for Fs {
+    type Page = FsPage;
+    type Action = Order;
+
+    fn syscalls() -> Result<Syscalls, ConfineError> {
+        syscalls::for_tender()
+    }
+
+    fn confine(&self, confinement: Confinement) -> Result<(), TenderError> {
+        self.config.sandbox().apply(confinement, &self.root)?;
+        // A directory that the tender cannot enter is refused at the start. The check is skipped for a
+        // tender that acts for other users, which may have no rights of its own on a network
+        // filesystem, and for the directory's owner, whose rights a tenant may take away.
+        let is_foreign = fstat(&self.root).is_ok_and(|root| root.st_uid != geteuid().as_raw());
+        if !self.config.impersonates && is_foreign && self.is_first {
+            accessat(&self.root, ".", Access::EXEC_OK, AtFlags::EACCESS).map_err(|errno| {
+                TenderError::Resource(
+                    "the tender's user cannot enter the shared directory",
+                    errno.into(),
+                )
+            })?;
+        }
+        Ok(())
+    }
+
+    fn start_threads(&self) -> io::Result<()> {
+        self.share.start_workers()
+    }
+
+    fn configure(&mut self, _: &mut PathOf<Self>, instance: &mut Instance<FsPage>) {
+        // A share's settings are too long for the event.
+        instance.page().settings.write(&self.config.settings);
+        instance.post(Event::Configure([0; size_of::<Settings>()]));
+    }
+
+    fn offer(
+        &mut self,
+        path: &mut PathOf<Self>,
+        instance: &mut Instance<FsPage>,
+        slot: usize,
+    ) -> Request {
+        self.share.unstage(slot);
+        let request = &path.requests[slot];
+        let mut bytes = [0; SHOWN_BYTES];
+        let bytes = &mut bytes[..SHOWN_BYTES.min(request.chain.len(Direction::Readable) as usize)];
+        request.chain.read(0, bytes);
+        let mailbox = instance.page().mailbox(request.id);
+        store_bytes(&mailbox.request, bytes);
+        mailbox.options.store(self.share.options(request.port), Relaxed);
+        describe_request(request, 0)
+    }
+
+    fn before_offer(&mut self, path: &PathOf<Self>, instance: &mut Instance<FsPage>) {
+        crash_component_at(Failpoint::BeforeCall, path, instance);
+    }
+
+    fn check(
+        &self,
+        command: &Command,
+        request: &InFlight,
+        page: &FsPage,
+    ) -> Result<Order, Violation> {
+        require(command.call.op == OP_ORDER, Violation::UnknownOp(command.call.op))?;
+        let order = page.mailbox(request.id).message.read().ok_or(Violation::Unreadable)?;
+        grant::check(&order, &request.chain, self.config.settings.read_only)?;
+        Ok(order)
+    }
+
+    fn execute(
+        &mut self,
+        path: &mut PathOf<Self>,
+        _: &mut Instance<FsPage>,
+        slot: usize,
+        order: Order,
+        now: Duration,
+    ) {
+        match order {
+            Order::Call(call) => self.share.call(slot, call, now),
+            Order::Begin(options) => self.share.begin(slot, options),
+            Order::Interrupt(victim) => self.share.interrupt(slot, path.requests.find(victim)),
+            Order::Stage { counts, next } => self.share.stage(slot, &counts, next),
+            Order::Complete { reply, written, counts } => {
+                path.requests[slot].chain.write(0, &reply);
+                path.shared.pass(Failpoint::ReplyWritten);
+                self.share.commit(slot, &counts, written);
+                return self.release(path, slot, Some(written));
+            }
+        }
+        path.requests.pass_turn(slot, Turn::Host(Command::default()));
+    }
+
+    fn poll(
+        &mut self,
+        path: &mut PathOf<Self>,
+        instance: &mut Instance<FsPage>,
+        now: Duration,
+    ) -> Result<bool, EndGeneration> {
+        let mut moved = false;
+        while let Some((slot, report)) = self.share.next_report(now) {
+            moved |= matches!(report, Report::Finished(_));
+            let request = &path.requests[slot];
+            match report {
+                Report::Waiting => path.clear_suspect(slot),
+                Report::Finished(_) if request.orphaned => self.release(path, slot, None),
+                Report::Finished(_) if !path.is_running() => {
+                    path.requests.pass_turn(slot, Turn::Waiting)
+                }
+                // The call was settled for a dead tender, and this component has yet to see its request.
+                Report::Finished(_) if request.id == 0 => {
+                    path.requests.pass_turn(slot, Turn::Waiting);
+                    path.waiting.push_back(slot);
+                }
+                Report::Finished(outcome) => {
+                    let call = Call { request: request.id, ..Call::default() };
+                    instance.page().mailbox(request.id).message.write_bytes(&outcome);
+                    crash_component_at(Failpoint::AfterCall, path, instance);
+                    instance.post_outcome(&mut path.requests, slot, (call, Ok(())), now);
+                }
+            }
+        }
+        // Closing and counting files can wait until a recovery is over.
+        if path.generation == Generation::Serving {
+            moved |= self.share.tidy(now);
+        }
+        if self.share.is_inheriting() && path.ports.inherited() == 0 {
+            self.share.end_inheritance();
+        }
+        Ok(moved)
+    }
+}

@@ -1,0 +1,108 @@
+//! Delivering a frame into a network device's receive queue (virtio 1.2, section 5.1.6.4).
+//!
+//! A receive buffer is no request. It is taken only when a frame fits, and handed back in the same
+//! instant, so it is never in flight.
+
+use std::time::Duration;
+
+use bulkhead_abi::net::header_bytes;
+use bulkhead_host::clock;
+use bulkhead_recovery::forwarding::Ring;
+use smallvec::SmallVec;
+use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
+
+use super::frame::{Delivery, Frame};
+use crate::shared::state::PortStateRef;
+use crate::vhost_user::{Chain, Direction, PortError, Queue, QueueError, SocketPort};
+
+/// A port has one backlog, so a receive queue that gets no buffers would hold up its others.
+const STALLED_AFTER: Duration = Duration::from_millis(50);
+
+/// Every sender pays for walking the receiver's chains, so they may not be long. Linux's have 19
+/// descriptors at most, and the pointer to an indirect table counts too.
+const MAX_DESCRIPTORS_PER_CHAIN: u32 = 64 + 1;
+const BYTES_PER_FURTHER_DESCRIPTOR: u32 = 256;
+
+/// A frame goes to its flow's queue, or to the next if that one has stalled.
+/// `announce` is called right before the tenant can see it.
+pub fn deliver(
+    socket: &mut SocketPort,
+    state: &PortStateRef,
+    frame: &Frame,
+    now: Duration,
+    announce: impl Fn(Ring),
+) -> Delivery {
+    let (features, count) = (socket.features(), socket.receive_queues().count());
+    // It has negotiated anew since the frame was made.
+    if count > 0 && frame.needs & !features != 0 {
+        return Delivery::Unfit;
+    }
+    let (own, mut delivery) =
+        (((u64::from(frame.flow) * count as u64) >> 32) as usize, Delivery::Down);
+    for place in (own..count).chain(0..own) {
+        let Some(queue) = socket.receive_queues().nth(place) else { break };
+        delivery = fill(queue, frame, features, &announce).unwrap_or_else(|error| {
+            queue.broken = true;
+            state.report_error(&PortError::Queue(queue.vring.index, error));
+            Delivery::Down
+        });
+        if delivery != Delivery::NoRoom || now < queue.starve(now) + STALLED_AFTER {
+            break;
+        }
+    }
+    delivery
+}
+
+/// When the next receive queue that has no room will count as stalled.
+pub fn next_stall(socket: &mut SocketPort, now: Duration) -> Option<Duration> {
+    let starved = socket.receive_queues().filter_map(|queue| queue.starved);
+    starved.map(|(since, _)| since + STALLED_AFTER).filter(|&due| due > now).min()
+}
+
+/// Calls `announce` right before the tenant can see the frame.
+fn fill(
+    queue: &mut Queue,
+    frame: &Frame,
+    features: u64,
+    announce: impl FnOnce(Ring),
+) -> Result<Delivery, QueueError> {
+    let header_bytes = header_bytes(features);
+    let can_merge = features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0;
+    let (mut chains, mut used) =
+        (SmallVec::<[Chain; 1]>::new(), SmallVec::<[(u16, u32); 8]>::new());
+    let (mut left, mut descriptors) = ((header_bytes + frame.len()) as u32, 0);
+    let budget = MAX_DESCRIPTORS_PER_CHAIN + left / BYTES_PER_FURTHER_DESCRIPTOR;
+    while left > 0 {
+        if used.len() == usize::from(queue.vring.size)
+            || descriptors > budget
+            || (!can_merge && !used.is_empty())
+        {
+            return Ok(Delivery::Unfit);
+        }
+        let Some(head) = queue.peek(used.len() as u16)? else { return Ok(Delivery::NoRoom) };
+        let placement = &queue.vring.placement;
+        let chain = match Chain::walk(
+            &placement.memory,
+            placement.descriptors,
+            head,
+            MAX_DESCRIPTORS_PER_CHAIN,
+        ) {
+            Ok(chain) => chain,
+            Err(_) if clock::now() < queue.memory_in_flux_until => return Ok(Delivery::NoRoom),
+            Err(bad) => return Err(bad.defect.into()),
+        };
+        let room = chain.len(Direction::Writable);
+        descriptors += chain.descriptors;
+        if (room as usize) < header_bytes {
+            return Err(QueueError::TinyBuffers);
+        }
+        used.push((head, room.min(left)));
+        chains.push(chain);
+        left = left.saturating_sub(room);
+    }
+    let room = chains.iter().flat_map(|chain| chain.slices(Direction::Writable, 0, u32::MAX));
+    frame.copy_to(&mut frame.full_header(used.len() as u16)[..header_bytes], room);
+    announce(Ring { queue: queue.vring.index as u16, used: queue.next_used() });
+    queue.pass_through(&used);
+    Ok(Delivery::Done)
+}
