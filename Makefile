@@ -1,5 +1,5 @@
 TARGET := x86_64-unknown-linux-gnu
-IMAGES := --package bulkhead-blk --package bulkhead-faulty --package bulkhead-fs --package bulkhead-net
+IMAGES := --package bulkhead-blk --package bulkhead-faulty --package bulkhead-fs --package bulkhead-net --package bulkhead-rng
 FUZZ_SECONDS ?= 60
 SOAK_TIME ?= 30m
 MODEL_TIME ?= 30m

@@ -21,6 +21,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         "--package=bulkhead-blk",
         "--package=bulkhead-fs",
         "--package=bulkhead-net",
+        "--package=bulkhead-rng",
     ]);
     if env::var_os("CARGO_FEATURE_FAULTY").is_some() {
         cargo.arg("--package=bulkhead-faulty");
@@ -32,7 +33,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Err("the sealed images did not build".into());
     }
     println!("cargo::rustc-env=IMAGE_DIR={}", target_dir.join(TARGET).join("image").display());
-    for input in ["abi", "blk", "faulty", "fs", "net", "runtime", "../Cargo.toml", "../Cargo.lock"]
+    for input in
+        ["abi", "blk", "faulty", "fs", "net", "rng", "runtime", "../Cargo.toml", "../Cargo.lock"]
     {
         println!("cargo::rerun-if-changed={input}");
     }

@@ -10,6 +10,7 @@ macro_rules! image {
 pub static BLK: &[u8] = image!("blk");
 pub static FS: &[u8] = image!("fs");
 pub static NET: &[u8] = image!("net");
+pub static RNG: &[u8] = image!("rng");
 
 /// The image of the service with this name.
 pub fn of_service(service: &str) -> Option<&'static [u8]> {
@@ -17,6 +18,7 @@ pub fn of_service(service: &str) -> Option<&'static [u8]> {
         bulkhead_abi::blk::SERVICE => Some(BLK),
         bulkhead_abi::fs::SERVICE => Some(FS),
         bulkhead_abi::net::SERVICE => Some(NET),
+        bulkhead_abi::rng::SERVICE => Some(RNG),
         _ => None,
     }
 }

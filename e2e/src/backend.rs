@@ -80,9 +80,14 @@ impl Site {
     }
 
     pub fn serve_switch(self, ports: usize, flags: &[&str]) -> Backend {
+        self.serve_sockets("net", ports, flags)
+    }
+
+    /// Serves a service that needs nothing but its sockets.
+    pub fn serve_sockets(self, service: &str, ports: usize, flags: &[&str]) -> Backend {
         let mut command = bulkhead();
         command
-            .args(["backend", "net"])
+            .args(["backend", service])
             .args((0..ports).flat_map(|port| ["--socket".into(), self.port(port)]));
         self.serve_with(Self::with_flags(command, flags))
     }

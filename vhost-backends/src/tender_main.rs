@@ -9,6 +9,7 @@ use crate::handles::BackendHandles;
 use crate::services::blk::Blk;
 use crate::services::fs::Fs;
 use crate::services::net::Net;
+use crate::services::rng::Rng;
 use crate::shared::config::ServiceConfig;
 use crate::shared::handles::TenderInit;
 use crate::tender::TenderError;
@@ -35,6 +36,7 @@ pub fn run_tender(version: &'static str, images: EmbeddedImage) -> Result<(), Te
         ServiceConfig::Share(config) => {
             run_sealed(setup, images, |setup| Fs::open(setup, given(&handles.share)?, config))
         }
+        ServiceConfig::Rng => run_sealed(setup, images, |_| Ok(Rng)),
         ServiceConfig::Proxy(_) | ServiceConfig::Files(_) => refuse(TenderError::MissingHandles),
     }
 }

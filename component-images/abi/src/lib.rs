@@ -15,6 +15,7 @@ mod limits;
 mod memory;
 pub mod net;
 mod ring;
+pub mod rng;
 mod window;
 
 pub use command::{Call, Command, OP_ALIVE, Reply};

@@ -16,6 +16,7 @@ mod disk;
 mod domain_files;
 mod domains;
 mod engines;
+mod entropy;
 mod escalation;
 mod fencing;
 mod file_containment;
@@ -140,6 +141,7 @@ fn main() {
         file_containment::tests,
         file_operations::tests,
         file_recovery::tests,
+        entropy::tests,
         engines::tests,
         domain_files::tests,
         guests::tests,

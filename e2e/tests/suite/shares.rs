@@ -97,16 +97,27 @@ fn write_initramfs(path: &Path, programs: &[&str], files: &[(&str, &[u8])]) -> K
     kernel
 }
 
-/// With the site's socket mounted on `/mnt`.
-fn boot(site: &Site, programs: &[&str], files: &[(&str, &[u8])]) -> Console {
+/// Boots a guest whose one device, given as QEMU spells it, is served on the site's socket.
+pub fn boot_with_device(
+    site: &Site,
+    device: &str,
+    programs: &[&str],
+    files: &[(&str, &[u8])],
+) -> Console {
     let kernel = write_initramfs(&site.path("initramfs"), programs, files);
     let accelerator = Vmm::Qemu.accelerator(&Host::examine()).unwrap();
     let mut qemu =
         qemu_command(accelerator, &kernel, &site.path("initramfs"), 512, guest::KERNEL_ARGUMENTS);
     qemu.args(["-chardev", &format!("socket,id=c,path={}", site.socket.display())]);
-    qemu.args(["-device", "vhost-user-fs-pci,chardev=c,tag=share"]);
+    qemu.args(["-device", &format!("{device},chardev=c")]);
     let mut guest = Console::spawn(qemu);
     guest.expect(guest::READY, TIMEOUT);
+    guest
+}
+
+/// With the site's socket mounted on `/mnt`.
+fn boot(site: &Site, programs: &[&str], files: &[(&str, &[u8])]) -> Console {
+    let mut guest = boot_with_device(site, "vhost-user-fs-pci,tag=share", programs, files);
     guest.shell("mkdir /mnt && mount -t virtiofs share /mnt");
     guest
 }

@@ -13,3 +13,4 @@
 pub mod blk;
 pub mod fs;
 pub mod net;
+pub mod rng;

@@ -54,7 +54,7 @@ impl BackendConfig {
             | ServiceConfig::Files(FilesConfig { source: path, .. }) => {
                 *path = path::absolute(&*path)?
             }
-            ServiceConfig::Net { .. } => {}
+            ServiceConfig::Net { .. } | ServiceConfig::Rng => {}
         }
         if let ServiceConfig::Share(share) = &mut config.service {
             for path in
@@ -88,6 +88,8 @@ pub enum ServiceConfig {
     Proxy(ProxyConfig),
     /// A share that virtiofsd serves.
     Files(FilesConfig),
+    /// An entropy source.
+    Rng,
 }
 
 impl ServiceConfig {
@@ -96,6 +98,7 @@ impl ServiceConfig {
             Self::Disk(_) | Self::Proxy(_) => bulkhead_abi::blk::SERVICE,
             Self::Net { .. } => bulkhead_abi::net::SERVICE,
             Self::Share(_) | Self::Files(_) => bulkhead_abi::fs::SERVICE,
+            Self::Rng => bulkhead_abi::rng::SERVICE,
         }
     }
 
@@ -125,6 +128,7 @@ impl ServiceConfig {
         match self {
             Self::Disk(disk) => disk.image.display().to_string(),
             Self::Net { .. } => "a switch".into(),
+            Self::Rng => "an entropy source".into(),
             Self::Share(share) => share.directory.display().to_string(),
             Self::Proxy(proxy) => proxy.upstream.display().to_string(),
             Self::Files(files) => files.source.display().to_string(),

@@ -42,6 +42,8 @@ pub enum Backend {
     Net(Box<Net>),
     /// Serve a directory over vhost-user-fs, in place of virtiofsd
     Fs(Box<fs::Fs>),
+    /// Serve random bytes over vhost-user-rng
+    Rng(Box<Rng>),
     /// Stand in front of a vhost-user-blk daemon of your own, so that tenants outlive its restarts
     Proxy(Box<Proxy>),
 }
@@ -73,6 +75,15 @@ pub struct Net {
     /// The longest payload that is forwarded, before segmentation
     #[arg(long, value_name = "BYTES", default_value_t = 9216, value_parser = value_parser!(u32).range(68..=65535))]
     mtu: u32,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Args)]
+pub struct Rng {
+    /// Where a VMM connects; give it once for each tenant
+    #[arg(long, value_name = "PATH", required = true)]
+    socket: Vec<String>,
     #[command(flatten)]
     common: Common,
 }
@@ -184,6 +195,9 @@ impl Backend {
                 net.common.serve(ServiceConfig::Net { mtu: net.mtu }, ports, false)
             }
             Self::Fs(fs) => fs.run(false),
+            Self::Rng(rng) => {
+                rng.common.serve(ServiceConfig::Rng, rng.common.sockets(&rng.socket), false)
+            }
             Self::Proxy(proxy) => {
                 let Proxy { upstream, socket, upstream_keeps_writes, mut common } = *proxy;
                 common.containment.isolation = Isolation::Process;

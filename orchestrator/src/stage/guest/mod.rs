@@ -45,7 +45,7 @@ pub const EXITED: &str = "bulkhead-guest: exit status";
 pub const REPORT: &str = "bulkhead-guest: report";
 pub const POWERING_OFF: &str = "bulkhead-guest: powering off";
 
-const MODULES: [&str; 15] = [
+const MODULES: [&str; 16] = [
     "virtio_ring",
     "virtio",
     "virtio_pci_modern_dev",
@@ -57,6 +57,7 @@ const MODULES: [&str; 15] = [
     "net_failover",
     "dimlib",
     "virtio_net",
+    "virtio-rng",
     "fuse",
     "virtiofs",
     "evdev",

@@ -1,0 +1,5 @@
+//! The image of the service.
+#![no_std]
+#![no_main]
+
+bulkhead_runtime::component_image!(bulkhead_abi::rng::RngPage, bulkhead_rng::Entropy::new);
