@@ -28,7 +28,7 @@ fn request(numbers: impl Iterator<Item = usize>, vcpus: u32) -> ApplyRequest {
         ..MachineSpec::default()
     };
     let machine = |number| {
-        Object::new(&Key::new(Kind::named("Machine"), "bench", &format!("m{number:04}")), &spec)
+        Object::new(&Key::new(Kind::Machine, "bench", &format!("m{number:04}")), &spec)
             .to_resource()
     };
     ApplyRequest { resources: numbers.map(machine).collect(), dry_run: false }

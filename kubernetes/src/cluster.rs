@@ -29,8 +29,8 @@ const WATCH_SECONDS: u32 = 50;
 pub type Items = BTreeMap<Key, Rc<Item>>;
 
 /// A cluster takes every path below `namespaces` for that of a namespace.
-pub fn plural(kind: &Kind) -> &str {
-    if kind.name == "Namespace" { "tenants" } else { &kind.rule.plural }
+pub fn plural(kind: Kind) -> &'static str {
+    if kind == Kind::Namespace { "tenants" } else { &kind.rule().plural }
 }
 
 pub fn resource(group: &str, kind: &str, plural: &str) -> ApiResource {
@@ -49,7 +49,7 @@ pub fn unless_stale<T>(result: kube::Result<T>) -> Result<Option<T>, Error> {
 pub struct Cluster {
     pub client: Client,
     pub watches: Watches,
-    kinds: Vec<(&'static Kind, Store<DynamicObject>)>,
+    kinds: Vec<(Kind, Store<DynamicObject>)>,
     nodes: Store<DynamicObject>,
     quotas: Store<DynamicObject>,
     /// Kept between rounds, since reading a spec is slow.
@@ -67,10 +67,10 @@ impl Cluster {
         let nodes = watches.start(resource("", "Node", "nodes"), None, "").await;
         let quotas = watches.start(storage::quotas(), None, storage::LABEL).await;
         let mut kinds = Vec::new();
-        for kind in KINDS.map(Kind::named) {
+        for kind in KINDS {
             kinds.push((
                 kind,
-                watches.start(resource(GROUP, &kind.name, plural(kind)), None, "").await,
+                watches.start(resource(GROUP, kind.name(), plural(kind)), None, "").await,
             ));
         }
         Ok(Self { client, watches, kinds, nodes, quotas, items: Items::new() })
@@ -123,7 +123,7 @@ impl Cluster {
     }
 
     fn api_of(&self, Key { kind, namespace, .. }: &Key) -> Api<DynamicObject> {
-        self.api(&resource(GROUP, &kind.name, plural(kind)), namespace)
+        self.api(&resource(GROUP, kind.name(), plural(*kind)), namespace)
     }
 
     pub async fn set_status(&self, item: &Item, status: Value) -> Result<(), Error> {

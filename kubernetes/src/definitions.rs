@@ -18,20 +18,20 @@ pub fn yaml() -> String {
         "metadata": {"name": POLICY},
         "spec": {"policyName": POLICY, "validationActions": ["Deny"]},
     });
-    let documents = [policy(), binding].into_iter().chain(KINDS.map(Kind::named).map(definition));
+    let documents = [policy(), binding].into_iter().chain(KINDS.map(definition));
     let text = documents.map(|document| serde_saphyr::to_string(&document).expect("JSON is YAML"));
     format!("# Made by `bulkhead-kube definitions`.\n{}", Vec::from_iter(text).join("---\n"))
 }
 
-fn spec_of(kind: &Kind) -> MessageDescriptor {
-    let spec = kind.message.get_field_by_name("spec").map(|field| field.kind());
+fn spec_of(kind: Kind) -> MessageDescriptor {
+    let spec = kind.message().get_field_by_name("spec").map(|field| field.kind());
     spec.as_ref().and_then(Type::as_message).expect("every kind has a spec").clone()
 }
 
-fn definition(kind: &Kind) -> Value {
+fn definition(kind: Kind) -> Value {
     let mut spec = message_schema(&spec_of(kind));
     spec["default"] = json!({});
-    if kind.name == "Network" {
+    if kind == Kind::Network {
         // The controller chooses these.
         let uplink = &mut spec["properties"]["uplink"]["properties"];
         uplink["mode"]["enum"] = json!(["nat", "bridge"]);
@@ -53,7 +53,7 @@ fn definition(kind: &Kind) -> Value {
     }
     let schema = json!({
         "type": "object",
-        "description": comment(&kind.message.parent_file(), kind.message.path()),
+        "description": comment(&kind.message().parent_file(), kind.message().path()),
         "properties": {
             "metadata": {"type": "object", "properties": {
                 "name": {"type": "string", "maxLength": 63, "pattern": "^[a-z0-9-]+$"},
@@ -63,16 +63,16 @@ fn definition(kind: &Kind) -> Value {
         },
     });
     // A cluster has its own `ns`.
-    let short_names = Vec::from_iter((kind.name != "Namespace").then_some(&kind.rule.short_name));
-    let singular = if kind.name == "Namespace" { "tenant".into() } else { kind.lower() };
+    let short_names = Vec::from_iter((kind != Kind::Namespace).then_some(&kind.rule().short_name));
+    let singular = if kind == Kind::Namespace { "tenant".into() } else { kind.lower() };
     json!({
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
         "metadata": {"name": format!("{}.{GROUP}", plural(kind))},
         "spec": {
             "group": GROUP,
-            "scope": if kind.rule.host_wide { "Cluster" } else { "Namespaced" },
-            "names": {"kind": kind.name, "plural": plural(kind), "singular": singular, "shortNames": short_names, "categories": ["bulkhead"]},
+            "scope": if kind.rule().host_wide { "Cluster" } else { "Namespaced" },
+            "names": {"kind": kind.name(), "plural": plural(kind), "singular": singular, "shortNames": short_names, "categories": ["bulkhead"]},
             "versions": [{
                 "name": "v1alpha1",
                 "served": true,
@@ -85,19 +85,21 @@ fn definition(kind: &Kind) -> Value {
     })
 }
 
-fn columns(kind: &Kind) -> Vec<Value> {
+fn columns(kind: Kind) -> Vec<Value> {
     // A node keeps the first to itself, and each has its own of the others.
-    let is_reported = |path: &str| match kind.name.as_str() {
-        "Namespace" | "Image" | "Network" => path == "status.phase" || path.starts_with("spec."),
+    let is_reported = |path: &str| match kind {
+        Kind::Namespace | Kind::Image | Kind::Network => {
+            path == "status.phase" || path.starts_with("spec.")
+        }
         _ => !["status.socket", "status.directory"].contains(&path),
     };
     let column = |title: &str, path: &str, kind: &str, wide: bool| json!({"name": title, "jsonPath": format!(".{path}"), "type": kind, "priority": u8::from(wide)});
-    let own = kind.rule.columns.iter().filter(|own| is_reported(&own.path));
+    let own = kind.rule().columns.iter().filter(|own| is_reported(&own.path));
     let mut columns =
         Vec::from_iter(own.map(|own| column(&own.title, &own.path, "string", own.wide)));
     columns.extend(
-        (!kind.rule.host_wide)
-            .then(|| column("NODE", "status.placement.node", "string", kind.name == "Network")),
+        (!kind.rule().host_wide)
+            .then(|| column("NODE", "status.placement.node", "string", kind == Kind::Network)),
     );
     columns.push(column("AGE", "metadata.creationTimestamp", "date", false));
     columns
@@ -163,13 +165,12 @@ fn field_schema(field: &FieldDescriptor) -> Value {
 
 /// As over gRPC, a tenant can set no field of the operator's, and cannot change or delete an object that has one.
 fn policy() -> Value {
-    let kinds =
-        Vec::from_iter(KINDS.map(Kind::named).into_iter().filter(|kind| !kind.rule.host_wide));
-    let fields = Vec::from_iter(kinds.iter().flat_map(|kind| {
+    let kinds = Vec::from_iter(KINDS.into_iter().filter(|kind| !kind.rule().host_wide));
+    let fields = Vec::from_iter(kinds.iter().flat_map(|&kind| {
         let fields = Vec::from_iter(spec_of(kind).fields()).into_iter();
         fields
             .filter(|field| rule_of(field).operator_only)
-            .map(|field| format!("{}.{}", kind.name, field.json_name()))
+            .map(move |field| format!("{}.{}", kind.name(), field.json_name()))
     }));
     let may =
         |verb| format!("authorizer.group('{GROUP}').resource('hosts').check('{verb}').allowed()");
@@ -186,7 +187,7 @@ fn policy() -> Value {
                 "apiGroups": [GROUP],
                 "apiVersions": ["*"],
                 "operations": ["CREATE", "UPDATE", "DELETE"],
-                "resources": Vec::from_iter(kinds.iter().map(|kind| plural(kind))),
+                "resources": Vec::from_iter(kinds.iter().copied().map(plural)),
             }]},
             "matchConditions": [variable("tenant", format!("!{}", may("operate")))],
             "variables": [
@@ -232,7 +233,7 @@ mod tests {
                 .unwrap_or_default();
             inner.iter().any(|inner| rule_of(inner).operator_only || hides_one(inner))
         }
-        for kind in KINDS.map(Kind::named) {
+        for kind in KINDS {
             for field in spec_of(kind).fields().filter(|field| !rule_of(field).operator_only) {
                 assert!(!hides_one(&field), "{}", field.full_name());
             }

@@ -47,19 +47,19 @@ fn entry(key: &Key) -> String {
 }
 
 fn namespace_entry(name: &str) -> String {
-    entry(&Key::new(Kind::named("Namespace"), "", name))
+    entry(&Key::of_namespace(name))
 }
 
 impl Inventory {
     pub fn of<'a>(objects: impl Iterator<Item = &'a Object>) -> Self {
         let describe = |object: &Object| {
             let key = object.key();
-            let machine = (key.kind.name == "Machine").then(|| object.spec::<MachineSpec>());
+            let machine = (key.kind == Kind::Machine).then(|| object.spec::<MachineSpec>());
             let interfaces = machine.unwrap_or_default().interfaces.into_iter();
             let addresses = interfaces.map(|interface| [interface.network, interface.address]);
-            let uplink = (key.kind.name == "Network").then(|| object.spec::<NetworkSpec>().uplink);
+            let uplink = (key.kind == Kind::Network).then(|| object.spec::<NetworkSpec>().uplink);
             let vni = uplink.flatten().map(|uplink| uplink.vni).filter(|&vni| vni != 0);
-            (!key.kind.rule.host_wide).then(|| {
+            (!key.kind.rule().host_wide).then(|| {
                 (entry(&key), Claims { addresses: addresses.collect(), vni, storage: None })
             })
         };

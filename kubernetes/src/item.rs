@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use bulkhead_proto::{API_VERSION, Key, Kind, NetworkSpec, Object, manifest, rules};
+use bulkhead_proto::{
+    API_VERSION, ConditionType, Key, Kind, NetworkSpec, Object, Phase, manifest, rules, timestamp,
+};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde::{Deserialize, Serialize};
@@ -10,11 +12,11 @@ use serde_json::{Value, json};
 
 use crate::cluster::Items;
 use crate::size::Size;
-use crate::timestamp;
 
 pub const GROUP: &str = "bulkhead.dev";
 /// Each names only those before it.
-pub const KINDS: [&str; 6] = ["Namespace", "Image", "Network", "Volume", "Share", "Machine"];
+pub const KINDS: [Kind; 6] =
+    [Kind::Namespace, Kind::Image, Kind::Network, Kind::Volume, Kind::Share, Kind::Machine];
 pub const FINALIZER: &str = "bulkhead.dev/node";
 /// As a node's label, it has an agent. As an annotation, the operator wants the object on that node.
 pub const NODE: &str = "bulkhead.dev/node";
@@ -57,11 +59,11 @@ pub struct Item {
 }
 
 impl Item {
-    pub fn new(kind: &'static Kind, raw: Arc<DynamicObject>) -> Self {
+    pub fn new(kind: Kind, raw: Arc<DynamicObject>) -> Self {
         let key = Key::new(kind, &raw.namespace().unwrap_or_default(), &raw.name_any());
         let spec = raw.data.get("spec").cloned().unwrap_or(json!({}));
         let metadata = json!({"name": key.name, "namespace": key.namespace});
-        let document = json!({"apiVersion": API_VERSION, "kind": kind.name, "metadata": metadata, "spec": spec});
+        let document = json!({"apiVersion": API_VERSION, "kind": kind.name(), "metadata": metadata, "spec": spec});
         let read = manifest::read_object(document);
         // One whose spec has gone wrong may still be running as it was, on what it names.
         let references = read.iter().flat_map(rules::references).collect();
@@ -95,9 +97,9 @@ impl Item {
 
     /// Whether it lives on one node. Any other is copied to each node that needs it.
     pub fn has_home(&self) -> bool {
-        match self.key.kind.name.as_str() {
-            "Namespace" | "Image" => false,
-            "Network" => self.raw.data["spec"]["uplink"]["mode"] == "nat",
+        match self.key.kind {
+            Kind::Namespace | Kind::Image => false,
+            Kind::Network => self.raw.data["spec"]["uplink"]["mode"] == "nat",
             _ => true,
         }
     }
@@ -119,12 +121,13 @@ impl Item {
     }
 
     pub fn is_overlaid(&self) -> bool {
-        self.key.kind.name == "Network"
+        self.key.kind == Kind::Network
             && self.spec::<NetworkSpec>().is_some_and(|spec| spec.uplink.is_none())
     }
 
     /// A condition that has not changed keeps its time.
-    pub fn condition(&self, name: &str, state: Result<(), (&str, &str)>) -> Value {
+    pub fn condition(&self, name: impl ToString, state: Result<(), (&str, &str)>) -> Value {
+        let name = name.to_string();
         let status = if state.is_ok() { "True" } else { "False" };
         let mut before = self.status()["conditions"].as_array().into_iter().flatten();
         let unchanged = before.find(|before| before["type"] == name && before["status"] == status);
@@ -135,10 +138,10 @@ impl Item {
     }
 
     /// Its status with another phase and readiness, for the present spec.
-    pub fn status_with(&self, phase: &str, ready: Result<(), (&str, &str)>) -> Value {
+    pub fn status_with(&self, phase: Phase, ready: Result<(), (&str, &str)>) -> Value {
         let mut status = self.status().clone();
-        status["phase"] = phase.into();
-        status["conditions"] = json!([self.condition("Ready", ready)]);
+        status["phase"] = phase.to_string().into();
+        status["conditions"] = json!([self.condition(ConditionType::Ready, ready)]);
         status["observedGeneration"] = json!(self.raw.metadata.generation);
         status
     }

@@ -82,10 +82,6 @@ async fn repeat(mut round: impl AsyncFnMut() -> Result<(), Error>) -> ! {
     }
 }
 
-fn timestamp() -> String {
-    humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string()
-}
-
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     tracing_subscriber::fmt().with_writer(std::io::stderr).init();

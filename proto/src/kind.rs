@@ -1,4 +1,4 @@
-//! The kinds, as the descriptors tell of them.
+//! The kinds of object, and the options that the protobuf schema gives them and their fields.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -14,19 +14,15 @@ pub(crate) static POOL: LazyLock<DescriptorPool> = LazyLock::new(|| {
     DescriptorPool::decode(DESCRIPTORS).expect("the build made sound descriptors")
 });
 
-static KINDS: LazyLock<Vec<Kind>> = LazyLock::new(|| {
+/// In the order of [`Kind::ALL`].
+static SCHEMAS: LazyLock<[KindSchema; Kind::ALL.len()]> = LazyLock::new(|| {
     let resource =
         POOL.get_message_by_name("bulkhead.v1alpha1.Resource").expect("the schema has Resource");
-    let kind = |field: FieldDescriptor| {
-        let message = field.kind().as_message()?.clone();
-        Some(Kind {
-            name: message.name().into(),
-            tag: field.number(),
-            rule: option(&message.options(), "kind_rule"),
-            message,
-        })
-    };
-    resource.fields().filter_map(kind).collect()
+    Kind::ALL.map(|kind| {
+        let field = resource.get_field(kind.tag()).expect("Resource has a field for each kind");
+        let message = field.kind().as_message().expect("each kind is a message").clone();
+        KindSchema { rule: option(&message.options(), "kind_rule"), message }
+    })
 });
 
 static RULES: LazyLock<HashMap<String, FieldRule>> = LazyLock::new(|| {
@@ -59,60 +55,86 @@ pub fn comment(file: &FileDescriptor, path: &[i32]) -> String {
     text.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
-#[derive(Debug)]
-pub struct Kind {
-    pub name: String,
-    /// Its field in `Resource`.
-    pub tag: u32,
-    pub rule: KindRule,
-    pub message: MessageDescriptor,
+/// What the protobuf descriptors say of one kind.
+struct KindSchema {
+    rule: KindRule,
+    message: MessageDescriptor,
+}
+
+/// The kinds of object. Each discriminant is the kind's field number in `Resource`. The wire and
+/// the store carry a kind as its name.
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, strum::IntoStaticStr,
+)]
+pub enum Kind {
+    Namespace = 1,
+    Image,
+    Volume,
+    Machine,
+    Component,
+    Event,
+    Credential,
+    Network,
+    Share,
+    VolumeSnapshot,
 }
 
 impl Kind {
-    pub fn all() -> &'static [Self] {
-        &KINDS
-    }
+    /// In the order of their field numbers.
+    pub const ALL: [Self; 10] = [
+        Self::Namespace,
+        Self::Image,
+        Self::Volume,
+        Self::Machine,
+        Self::Component,
+        Self::Event,
+        Self::Credential,
+        Self::Network,
+        Self::Share,
+        Self::VolumeSnapshot,
+    ];
 
-    /// By its name in any case, its plural or its short name.
-    pub fn find(typed: &str) -> Result<&'static Self, Invalid> {
-        let is_it = |kind: &&Self| {
-            [&kind.name, &kind.rule.plural, &kind.rule.short_name]
+    /// Finds a kind by its name in any case, its plural or its short name.
+    pub fn find(typed: &str) -> Result<Self, Invalid> {
+        let is_it = |kind: &Self| {
+            [kind.name(), &kind.rule().plural, &kind.rule().short_name]
                 .iter()
                 .any(|name| name.eq_ignore_ascii_case(typed))
         };
-        let names = || nearest(typed, KINDS.iter().map(|kind| &kind.name));
-        KINDS.iter().find(is_it).ok_or_else(|| {
-            Invalid::new("kind", format!("there is no kind {}{}", quoted(typed), names()))
+        Self::ALL.into_iter().find(is_it).ok_or_else(|| {
+            let suggestion = nearest(typed, Self::ALL.map(Self::name));
+            Invalid::new("kind", format!("there is no kind {}{suggestion}", quoted(typed)))
         })
     }
 
-    /// For names that the program itself spells.
-    pub fn named(name: &str) -> &'static Self {
-        Self::find(name).expect("the schema has the kind")
+    pub fn name(self) -> &'static str {
+        self.into()
     }
 
-    pub fn lower(&self) -> String {
-        self.name.to_lowercase()
+    pub fn lower(self) -> String {
+        self.name().to_lowercase()
     }
-}
 
-impl PartialEq for Kind {
-    fn eq(&self, other: &Self) -> bool {
-        self.tag == other.tag
+    /// The kind's field number in `Resource`.
+    pub fn tag(self) -> u32 {
+        self as u32
     }
-}
 
-impl Eq for Kind {}
-
-impl Ord for Kind {
-    fn cmp(&self, other: &Self) -> std::cmp::Ordering {
-        self.tag.cmp(&other.tag)
+    pub fn rule(self) -> &'static KindRule {
+        &self.schema().rule
     }
-}
 
-impl PartialOrd for Kind {
-    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
-        Some(self.cmp(other))
+    pub fn message(self) -> &'static MessageDescriptor {
+        &self.schema().message
+    }
+
+    /// Whether each object of this kind is served by a backend of its own.
+    pub fn has_backend(self) -> bool {
+        matches!(self, Self::Volume | Self::Network | Self::Share)
+    }
+
+    fn schema(self) -> &'static KindSchema {
+        &SCHEMAS[self as usize - 1]
     }
 }
 
@@ -125,23 +147,32 @@ mod tests {
     }
 
     #[test]
+    fn the_enum_has_exactly_the_kinds_of_the_schema() {
+        let resource = POOL.get_message_by_name("bulkhead.v1alpha1.Resource").unwrap();
+        let declared = resource
+            .fields()
+            .map(|field| (field.number(), field.kind().as_message().unwrap().name().to_owned()));
+        assert_eq!(Vec::from_iter(declared), Kind::ALL.map(|kind| (kind.tag(), kind.to_string())));
+    }
+
+    #[test]
     fn every_kind_has_the_shape_that_generic_code_assumes() {
         let shape = |name: &str| {
             numbered(&POOL.get_message_by_name(&format!("bulkhead.v1alpha1.{name}")).unwrap())
         };
-        for kind in Kind::all() {
-            assert_eq!(numbered(&kind.message), shape("Object"), "{}", kind.name);
-            let status = kind.message.get_field_by_name("status").unwrap().kind();
+        for kind in Kind::ALL {
+            assert_eq!(numbered(kind.message()), shape("Object"), "{}", kind.name());
+            let status = kind.message().get_field_by_name("status").unwrap().kind();
             assert_eq!(
                 numbered(status.as_message().unwrap())[..3],
                 shape("CommonStatus"),
                 "{}",
-                kind.name
+                kind.name()
             );
-            assert_eq!(Kind::find(&kind.rule.short_name), Ok(kind));
-            for column in &kind.rule.columns {
+            assert_eq!(Kind::find(&kind.rule().short_name), Ok(kind));
+            for column in &kind.rule().columns {
                 column.path.split('.').fold(
-                    prost_reflect::Kind::Message(kind.message.clone()),
+                    prost_reflect::Kind::Message(kind.message().clone()),
                     |parent, name| {
                         parent
                             .as_message()

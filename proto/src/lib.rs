@@ -1,12 +1,15 @@
 //! The gRPC API and the resource types, and all that follows from their definitions alone.
 
+mod backend;
 pub mod duration;
 mod kind;
 pub mod manifest;
 mod object;
 pub mod quantity;
+mod redaction;
 pub mod rules;
 pub mod selector;
+mod status;
 
 #[allow(clippy::large_enum_variant, reason = "generated")]
 mod generated {
@@ -17,6 +20,8 @@ mod generated {
 pub use generated::*;
 pub use kind::{Kind, comment, rule_of};
 pub use object::Key;
+pub use redaction::without_paths;
+pub use status::{ConditionType, Phase, Severity, timestamp};
 
 pub const API_VERSION: &str = "bulkhead.dev/v1alpha1";
 pub const DEFAULT_NAMESPACE: &str = "default";

@@ -63,12 +63,12 @@ pub fn read_object(mut document: Value) -> Result<Object, Invalid> {
         }));
     };
     let kind = Kind::find(typed)?;
-    fields.insert("kind".into(), kind.name.clone().into());
-    check_message(&mut document, &kind.message, "")?;
+    fields.insert("kind".into(), kind.name().into());
+    check_message(&mut document, kind.message(), "")?;
     if document["apiVersion"] != API_VERSION {
         return Err(Invalid::new("apiVersion", format!("must be {API_VERSION}")));
     }
-    let message = DynamicMessage::deserialize(kind.message.clone(), document)
+    let message = DynamicMessage::deserialize(kind.message().clone(), document)
         .map_err(|error| Invalid::new("spec", error.to_string()))?;
     message.transcode_to().map_err(|error| Invalid::new("spec", error.to_string()))
 }

@@ -7,29 +7,34 @@ use prost::Message;
 use prost::encoding::{decode_key, message};
 use prost_reflect::{DynamicMessage, SerializeOptions};
 
-use crate::{API_VERSION, CommonStatus, Invalid, Kind, Metadata, Object, Reference, Resource};
+use crate::{API_VERSION, Invalid, Kind, Metadata, Object, Reference, Resource};
 
 /// What names an object. Keys sort by kind, then namespace, then name.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
-    pub kind: &'static Kind,
+    pub kind: Kind,
     pub namespace: String,
     pub name: String,
 }
 
 impl Key {
     /// The namespace is dropped for a kind that has none.
-    pub fn new(kind: &'static Kind, namespace: &str, name: &str) -> Self {
+    pub fn new(kind: Kind, namespace: &str, name: &str) -> Self {
         Self {
             kind,
-            namespace: if kind.rule.host_wide { "" } else { namespace }.into(),
+            namespace: if kind.rule().host_wide { "" } else { namespace }.into(),
             name: name.into(),
         }
     }
 
+    /// The key of the Namespace object of this name.
+    pub fn of_namespace(name: &str) -> Self {
+        Self::new(Kind::Namespace, "", name)
+    }
+
     pub fn reference(&self) -> Reference {
         Reference {
-            kind: self.kind.name.clone(),
+            kind: self.kind.to_string(),
             namespace: self.namespace.clone(),
             name: self.name.clone(),
         }
@@ -51,7 +56,7 @@ impl Object {
             namespace: key.namespace.clone(),
             ..Metadata::default()
         };
-        let (api_version, kind) = (API_VERSION.into(), key.kind.name.clone());
+        let (api_version, kind) = (API_VERSION.into(), key.kind.to_string());
         Self {
             api_version,
             kind,
@@ -67,23 +72,23 @@ impl Object {
         let mut rest = bytes.as_slice();
         let kind = decode_key(&mut rest)
             .ok()
-            .and_then(|(tag, _)| Kind::all().iter().find(|kind| kind.tag == tag));
+            .and_then(|(tag, _)| Kind::ALL.into_iter().find(|kind| kind.tag() == tag));
         let (kind, object) = kind
             .zip(Self::decode_length_delimited(rest).ok())
             .ok_or_else(|| Invalid::new("kind", "is missing"))?;
         for (field, given, expected) in
-            [("apiVersion", &object.api_version, API_VERSION), ("kind", &object.kind, &kind.name)]
+            [("apiVersion", &object.api_version, API_VERSION), ("kind", &object.kind, kind.name())]
         {
             if !given.is_empty() && given != expected {
                 return Err(Invalid::new(field, format!("must be {expected}")));
             }
         }
-        Ok(Self { api_version: API_VERSION.into(), kind: kind.name.clone(), ..object })
+        Ok(Self { api_version: API_VERSION.into(), kind: kind.to_string(), ..object })
     }
 
     pub fn encode_as_resource(&self) -> Vec<u8> {
         let mut bytes = Vec::new();
-        message::encode(self.schema().tag, self, &mut bytes);
+        message::encode(self.kind().tag(), self, &mut bytes);
         bytes
     }
 
@@ -91,12 +96,18 @@ impl Object {
         Resource::decode(self.encode_as_resource().as_slice()).unwrap_or_default()
     }
 
-    pub fn schema(&self) -> &'static Kind {
-        Kind::named(&self.kind)
+    pub fn kind(&self) -> Kind {
+        Kind::find(&self.kind).expect("the kind was checked when the object was read")
+    }
+
+    /// The object that this one is derived from, if any.
+    pub fn owner(&self) -> Option<Key> {
+        let (kind, name) = self.meta().owner.split_once('/')?;
+        Some(Key::new(Kind::find(kind).ok()?, &self.meta().namespace, name))
     }
 
     pub fn key(&self) -> Key {
-        Key::new(self.schema(), &self.meta().namespace, &self.meta().name)
+        Key::new(self.kind(), &self.meta().namespace, &self.meta().name)
     }
 
     pub fn meta(&self) -> &Metadata {
@@ -120,17 +131,8 @@ impl Object {
         T::decode(self.status.as_slice()).unwrap_or_default()
     }
 
-    /// Whether the condition holds for the present spec.
-    pub fn has_condition(&self, name: &str) -> bool {
-        let status: CommonStatus = self.status();
-        status.observed_generation == self.meta().generation
-            && status.conditions.iter().any(|condition| {
-                condition.r#type.eq_ignore_ascii_case(name) && condition.status == "True"
-            })
-    }
-
     pub fn dynamic(&self) -> DynamicMessage {
-        let message = &self.schema().message;
+        let message = self.kind().message();
         DynamicMessage::decode(message.clone(), self.encode_to_vec().as_slice())
             .unwrap_or_else(|_| DynamicMessage::new(message.clone()))
     }

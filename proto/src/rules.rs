@@ -1,4 +1,4 @@
-//! Applying the schema's field rules to any object: defaults, limits, references and secrecy.
+//! Applying the schema's field rules to any object: defaults, limits and references.
 
 use prost_reflect::{DynamicMessage, FieldDescriptor, ReflectMessage, Value};
 
@@ -81,11 +81,15 @@ fn check_metadata(metadata: &Metadata) -> Result<(), Invalid> {
     Ok(())
 }
 
-type Visitor<'a> =
+pub(crate) type Visitor<'a> =
     dyn FnMut(&str, &FieldDescriptor, &mut DynamicMessage) -> Result<(), Invalid> + 'a;
 
 /// Visits each field, set or not, with its path and its message, and then what is inside it.
-fn walk(message: &mut DynamicMessage, path: &str, visit: &mut Visitor) -> Result<(), Invalid> {
+pub(crate) fn walk(
+    message: &mut DynamicMessage,
+    path: &str,
+    visit: &mut Visitor,
+) -> Result<(), Invalid> {
     for field in message.descriptor().fields() {
         let path = format!("{path}.{}", field.json_name());
         visit(path.trim_start_matches('.'), &field, message)?;
@@ -203,15 +207,16 @@ pub fn references(object: &Object) -> Vec<(String, Key)> {
     let _ = walk_spec(object, &mut |path, field, message| {
         let refers_to = &rule_of(field).refers_to;
         if !refers_to.is_empty() && message.has_field(field) {
+            let kind = Kind::find(refers_to).expect("the schema refers only to its own kinds");
             let value = message.get_field(field);
             let names = value
                 .as_list()
                 .unwrap_or(std::slice::from_ref(&value))
                 .iter()
                 .filter_map(Value::as_str);
-            found.extend(names.map(|name| {
-                (path.to_owned(), Key::new(Kind::named(refers_to), &object.meta().namespace, name))
-            }));
+            found.extend(
+                names.map(|name| (path.to_owned(), Key::new(kind, &object.meta().namespace, name))),
+            );
         }
         Ok(())
     });
@@ -239,57 +244,4 @@ pub fn check_open_to_tenants(object: &Object) -> Result<(), Invalid> {
         false => Ok(()),
     })
     .map(drop)
-}
-
-/// The object as a tenant may see it.
-pub fn redact(object: &Object) -> Object {
-    let (mut message, mut redacted) = (object.dynamic(), Object::new(&object.key(), &()));
-    let _ = walk(&mut message, "", &mut |_, field, message| {
-        let rule = rule_of(field);
-        if rule.operator_only {
-            message.clear_field(field);
-        } else if let (Format::Message, Some(text)) =
-            (rule.format(), message.get_field(field).as_str().map(without_paths))
-        {
-            message.set_field(field, Value::String(text));
-        }
-        Ok(())
-    });
-    redacted.set_dynamic(&message);
-    redacted
-}
-
-/// Replaces each absolute path in some prose. A path may have spaces, so it is taken to go on until
-/// the last word of its clause that looks like part of a file's name.
-pub fn without_paths(text: &str) -> String {
-    let begins_path = |word: &str| {
-        word.trim_start_matches(['"', '\'', '(']).starts_with('/') || word.contains("=/")
-    };
-    let ends_clause = |word: &&str| word.ends_with([':', ';', ',']);
-    let is_name = |word: &&str| word.trim_end_matches('.').contains(['/', '.']);
-    let mut kept = Vec::new();
-    for clause in Vec::from_iter(text.split(' ')).split_inclusive(ends_clause) {
-        match clause.iter().position(|word| begins_path(word)).zip(clause.iter().rposition(is_name))
-        {
-            Some((first, last)) => {
-                kept.extend([&clause[..first], &["<host path>"], &clause[last + 1..]].concat())
-            }
-            None => kept.extend(clause),
-        }
-    }
-    kept.join(" ")
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_path_is_hidden_with_its_spaces() {
-        for (text, shown) in [
-            ("cannot serve /srv/a.img: I/O error", "cannot serve <host path> I/O error"),
-            ("/srv/big disks/of acme.img is not a file", "<host path> is not a file"),
-            ("volume/data is full", "volume/data is full"),
-        ] {
-            assert_eq!(super::without_paths(text), shown);
-        }
-    }
 }

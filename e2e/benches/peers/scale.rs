@@ -13,7 +13,9 @@ use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::engine::QSD;
 use bulkhead_e2e::{eventually, peer};
 use bulkhead_host::process::Process;
-use bulkhead_proto::{ApplyRequest, Key, Kind, Object, Selection, VolumeSpec, WatchRequest};
+use bulkhead_proto::{
+    ApplyRequest, ConditionType, Key, Kind, Object, Selection, VolumeSpec, WatchRequest,
+};
 
 use crate::disk::Loader;
 use crate::table::{Reach, SAMPLE, Table, interleave, millis};
@@ -72,7 +74,9 @@ fn apply_each(daemon: &Daemon, names: &[String]) -> [Vec<Duration>; 2] {
         let (mut api, mut times) =
             (daemon.context().connect().await.unwrap(), [Vec::new(), Vec::new()]);
         let mut watches = Vec::new();
-        for (kind, condition) in [("Volume", "Ready"), ("Component", "Protected")] {
+        for (kind, condition) in
+            [("Volume", ConditionType::Ready), ("Component", ConditionType::Protected)]
+        {
             let selection = Some(Selection { kind: kind.into(), ..Selection::default() });
             let events = api.watch(WatchRequest { selection, resource_version: 0 }).await.unwrap();
             watches.push((events.into_inner(), condition));
@@ -80,7 +84,7 @@ fn apply_each(daemon: &Daemon, names: &[String]) -> [Vec<Duration>; 2] {
         for name in names {
             // So that the daemon has done with the last one.
             tokio::time::sleep(SAMPLE / 5).await;
-            let (key, began) = (Key::new(Kind::named("Volume"), "default", name), Instant::now());
+            let (key, began) = (Key::new(Kind::Volume, "default", name), Instant::now());
             let volume = Object::new(
                 &key,
                 &VolumeSpec { size: VOLUME_BYTES.to_string(), ..VolumeSpec::default() },
@@ -92,7 +96,7 @@ fn apply_each(daemon: &Daemon, names: &[String]) -> [Vec<Duration>; 2] {
                 let is_it =
                     |seen: &Object| seen.key() == key || seen.meta().owner == key.to_string();
                 while !bulkhead::client::objects(&events.message().await.unwrap().unwrap().resource)
-                    .any(|seen| is_it(&seen) && seen.has_condition(condition))
+                    .any(|seen| is_it(&seen) && seen.has_condition(*condition))
                 {}
                 times.push(began.elapsed());
             }

@@ -77,7 +77,7 @@ fn a_removed_files_data_can_be_saved() {
     assert_eq!(fs::read(daemon.site.path("saved")).unwrap()[..512], [4; 512]);
     let control = bulkhead::daemon::control_socket(
         &daemon.state_dir,
-        &Key::new(Kind::named("Volume"), "default", "v"),
+        &Key::new(Kind::Volume, "default", "v"),
     );
     bulkhead_e2e::eventually("the backend has noticed", || {
         (daemon.backend("volume/v").state == State::FileMissing).then_some(())

@@ -70,8 +70,7 @@ async fn reach_for_rival(api: &mut Api, namespace: &str) -> Vec<(&'static str, C
     });
     let spec =
         MachineSpec { image: "linux".into(), volumes: vec!["secret".into()], ..Default::default() };
-    let thief =
-        Object::new(&Key::new(Kind::named("Machine"), namespace, "thief"), &spec).to_resource();
+    let thief = Object::new(&Key::new(Kind::Machine, namespace, "thief"), &spec).to_resource();
     let delete = DeleteRequest {
         references: [&vm, &disk].map(|reference| reference.clone().unwrap()).into(),
         ignore_not_found: false,
@@ -124,8 +123,8 @@ fn no_rpc_gives_a_tenant_anything_of_another() {
         let mut api = context(&daemon, "acme").connect().await.unwrap();
         let denied = reach_for_rival(&mut api, "rival").await;
         assert!(denied.iter().all(|&(_, code)| code == Code::PermissionDenied), "{denied:?}");
-        let service = Kind::named("Volume")
-            .message
+        let service = Kind::Volume
+            .message()
             .parent_pool()
             .get_service_by_name("bulkhead.v1alpha1.Bulkhead")
             .unwrap();
@@ -144,24 +143,21 @@ fn no_rpc_gives_a_tenant_anything_of_another() {
             );
         }
         assert!(api.top(TopRequest::default()).await.unwrap().get_ref().usages.is_empty());
-        for kind in Kind::all() {
-            let selection = Some(Selection { kind: kind.name.clone(), ..Default::default() });
+        for kind in Kind::ALL {
+            let selection = Some(Selection { kind: kind.to_string(), ..Default::default() });
             for page_token in ["", "acme/zzz", "rival/"].map(String::from) {
                 let listed = api
                     .list(ListRequest { selection: selection.clone(), page_size: 0, page_token })
                     .await;
                 assert!(
                     !format!("{listed:?}").contains("rival")
-                        && listed.is_ok() == (kind.name != "Credential"),
+                        && listed.is_ok() == (kind != Kind::Credential),
                     "{listed:?}"
                 );
             }
         }
         assert_eq!(
-            api.get(Key::new(Kind::named("Namespace"), "", "rival").reference())
-                .await
-                .unwrap_err()
-                .code(),
+            api.get(Key::new(Kind::Namespace, "", "rival").reference()).await.unwrap_err().code(),
             Code::PermissionDenied
         );
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use bulkhead_proto::bulkhead_client::BulkheadClient;
-use bulkhead_proto::{ApplyRequest, DeleteRequest, Key, ListRequest, Object, Selection};
+use bulkhead_proto::{ApplyRequest, DeleteRequest, Key, Kind, ListRequest, Object, Selection};
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
 
@@ -43,8 +43,8 @@ impl Daemon {
 
     pub async fn list(&mut self) -> Result<Held, Error> {
         let mut held = Held::new();
-        for kind in KINDS.into_iter().chain(["VolumeSnapshot", "Component", "Event"]) {
-            let selection = Some(Selection { kind: kind.into(), ..Selection::default() });
+        for kind in KINDS.into_iter().chain([Kind::VolumeSnapshot, Kind::Component, Kind::Event]) {
+            let selection = Some(Selection { kind: kind.to_string(), ..Selection::default() });
             let mut request = ListRequest { selection, ..ListRequest::default() };
             loop {
                 let page = self.0.list(request.clone()).await?.into_inner();

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use bulkhead_proto::{Key, NetworkSpec, Object, rules};
+use bulkhead_proto::{Key, Kind, NetworkSpec, Object, rules, without_paths};
 use kube::ResourceExt;
 
 use self::daemon::Daemon;
@@ -81,7 +81,7 @@ fn labelled(mut object: Object, item: &Item) -> Object {
 /// But for the overlay, which the agent adds.
 fn is_open_to_tenants(object: &Object) -> bool {
     let key = object.key();
-    if key.kind.name != "Network" {
+    if key.kind != Kind::Network {
         return rules::check_open_to_tenants(object).is_ok();
     }
     let mut spec: NetworkSpec = object.spec();
@@ -103,7 +103,7 @@ impl Agent {
         for item in self.assigned(&items, &held) {
             let refusal = match self.hand_over(item, &items, &mut held).await? {
                 Ok(()) => continue,
-                Err(refusal) => rules::without_paths(&refusal),
+                Err(refusal) => without_paths(&refusal),
             };
             refusals.insert(item.key.clone(), refusal);
         }
@@ -111,7 +111,7 @@ impl Agent {
         // Before any finalizer goes, so that no new object of the same name is sent here for nothing.
         self.publish(&held).await?;
         let mut outcome = Ok(());
-        for item in items.values().filter(|item| item.key.kind.name != "Namespace") {
+        for item in items.values().filter(|item| item.key.kind != Kind::Namespace) {
             outcome = outcome.and(self.report(item, &held, refusals.get(&item.key)).await);
         }
         outcome.and(self.forward_events(&items, &held).await)
@@ -137,13 +137,13 @@ impl Agent {
             assigned.extend(named.chain([item]).map(|item| (&item.key, &**item)));
         }
         let copies = items.values().filter(|item| {
-            matches!(item.key.kind.name.as_str(), "Image" | "Network") && !item.has_home()
+            matches!(item.key.kind, Kind::Image | Kind::Network) && !item.has_home()
         });
         assigned.extend(
             copies.filter(|copy| is_used(&copy.key, held)).map(|copy| (&copy.key, &**copy)),
         );
         let mut assigned = Vec::from_iter(assigned.into_values());
-        assigned.sort_by_key(|item| KINDS.iter().position(|kind| *kind == item.key.kind.name));
+        assigned.sort_by_key(|item| KINDS.iter().position(|kind| *kind == item.key.kind));
         assigned
     }
 
@@ -167,7 +167,7 @@ impl Agent {
             return Ok(Err(format!("the node has a {} of its own", item.key)));
         }
         // Another would hide the loss of the data, or run beside the first.
-        if own.is_none() && item.was_made() && item.key.kind.name != "Network" {
+        if own.is_none() && item.was_made() && item.key.kind != Kind::Network {
             return Ok(Err(format!(
                 "the node {} no longer has it; delete it to start afresh",
                 self.node
@@ -206,7 +206,7 @@ impl Agent {
         object: &Object,
         held: &mut Held,
     ) -> Result<Result<(), String>, Error> {
-        let namespaces = held.keys().filter(|key| key.kind.name == "Namespace").count();
+        let namespaces = held.keys().filter(|key| key.kind == Kind::Namespace).count();
         if !Inventory::of(ours(held).chain([object])).fits_a_lease(namespaces) {
             return Ok(Err(format!(
                 "the node {} has as many objects as its lease can list",
@@ -235,7 +235,7 @@ impl Agent {
     /// A copy has no data of its own.
     async fn drop_unused_copies(&mut self, items: &Items, held: &Held) -> Result<(), Error> {
         let assigned = Vec::from_iter(self.assigned(items, held).into_iter().map(|item| &item.key));
-        let is_copy = |key: &Key| matches!(key.kind.name.as_str(), "Image" | "Network");
+        let is_copy = |key: &Key| matches!(key.kind, Kind::Image | Kind::Network);
         for (key, object) in held.iter().filter(|(key, object)| is_copy(key) && is_ours(object)) {
             if !object.is_being_deleted() && !assigned.contains(&key) && !is_used(key, held) {
                 let _ = self.daemon.delete(key).await?;
@@ -263,7 +263,7 @@ impl Agent {
 
 fn is_used(key: &Key, held: &Held) -> bool {
     let may_use = |user: &Key| {
-        matches!(user.kind.name.as_str(), "Machine" | "Volume")
+        matches!(user.kind, Kind::Machine | Kind::Volume)
             && (key.namespace.is_empty() || user.namespace == key.namespace)
     };
     let mut users = held.iter().filter(|(user, _)| may_use(user));

@@ -1,7 +1,7 @@
 //! The daemon's statuses and events, as a tenant may see them, in the cluster's objects.
 
 use bulkhead_proto::{
-    API_VERSION, CommonStatus, ComponentStatus, EventSpec, Key, Kind, Object, rules,
+    API_VERSION, CommonStatus, ComponentStatus, ConditionType, EventSpec, Key, Kind, Object, Phase,
 };
 use kube::ResourceExt;
 use serde_json::{Value, json};
@@ -12,10 +12,10 @@ use crate::cluster::{Items, resource};
 use crate::item::Item;
 
 fn recoveries(key: &Key, held: &Held) -> Option<u64> {
-    let first = Key::new(Kind::named("Component"), &key.namespace, &key.name);
+    let first = Key::new(Kind::Component, &key.namespace, &key.name);
     let near = held.range(first..).take_while(|(other, _)| other.name.starts_with(&key.name));
     let mut own = near.filter(|(other, object)| {
-        other.kind.name == "Component"
+        other.kind == Kind::Component
             && other.namespace == key.namespace
             && object.meta().owner == key.to_string()
     });
@@ -23,14 +23,14 @@ fn recoveries(key: &Key, held: &Held) -> Option<u64> {
 }
 
 fn trouble(object: &Object) -> Option<String> {
-    let status: CommonStatus = rules::redact(object).status();
+    let status: CommonStatus = object.redacted().status();
     let unmet = status
         .conditions
         .into_iter()
-        .find(|condition| condition.status != "True" && condition.r#type != "UpToDate");
+        .find(|condition| !condition.holds() && !condition.is(ConditionType::UpToDate));
     unmet
         .map(|condition| condition.message)
-        .or_else(|| (!object.has_condition("Ready")).then(|| "it is starting".into()))
+        .or_else(|| (!object.has_condition(ConditionType::Ready)).then(|| "it is starting".into()))
 }
 
 impl Agent {
@@ -50,25 +50,28 @@ impl Agent {
                 return self.cluster.set_finalizer(item, false).await;
             }
             (None, refusal) => {
-                let (phase, reason) =
-                    if item.was_made() { ("Lost", "Missing") } else { ("Pending", "NotStarted") };
+                let (phase, reason) = if item.was_made() {
+                    (Phase::Lost, "Missing")
+                } else {
+                    (Phase::Pending, "NotStarted")
+                };
                 item.status_with(phase, Err((reason, refusal.map_or("", String::as_str))))
             }
             (Some(own), refusal) => {
-                let local: CommonStatus = rules::redact(own).status();
+                let local: CommonStatus = own.redacted().status();
                 if local.observed_generation != own.meta().generation {
                     return Ok(());
                 }
-                let mut status = rules::redact(own).to_json(false)["status"].take();
+                let mut status = own.redacted().to_json(false)["status"].take();
                 let copied = local.conditions.iter().map(|condition| {
                     let unmet = (condition.reason.as_str(), condition.message.as_str());
                     item.condition(
                         &condition.r#type,
-                        (condition.status == "True").then_some(()).ok_or(unmet),
+                        (condition.holds()).then_some(()).ok_or(unmet),
                     )
                 });
                 let mut accepted = item.condition(
-                    "Accepted",
+                    ConditionType::Accepted,
                     refusal.map_or(Ok(()), |refusal| Err(("Refused", refusal))),
                 );
                 accepted["observedGeneration"] = json!(item.raw.metadata.generation);
@@ -117,12 +120,10 @@ impl Agent {
     pub(super) async fn forward_events(&mut self, items: &Items, held: &Held) -> Result<(), Error> {
         let mut forwarded = std::collections::HashMap::new();
         let mut outcome = Ok(());
-        for (key, event) in held.iter().filter(|(key, _)| key.kind.name == "Event") {
-            let owner = event.meta().owner.split_once('/').and_then(|(kind, name)| {
-                Some(Key::new(Kind::find(kind).ok()?, &key.namespace, name))
-            });
+        for (key, event) in held.iter().filter(|(key, _)| key.kind == Kind::Event) {
+            let owner = event.owner();
             let is_about_ours =
-                |owner: &Key| !owner.kind.rule.host_wide && held.get(owner).is_some_and(is_ours);
+                |owner: &Key| !owner.kind.rule().host_wide && held.get(owner).is_some_and(is_ours);
             let Some(item) = owner.filter(is_about_ours).and_then(|owner| items.get(&owner)) else {
                 continue;
             };
@@ -130,11 +131,11 @@ impl Agent {
                 format!("{} {} {}", self.node, key.name, item.raw.uid().unwrap_or_default());
             let version = event.meta().resource_version;
             if self.forwarded.get(&identity) != Some(&version) {
-                let spec: EventSpec = rules::redact(event).spec();
+                let spec: EventSpec = event.redacted().spec();
                 let Key { kind, namespace, name } = &item.key;
                 let event = json!({
                     "metadata": {"name": format!("{name}.{:08x}", crc32fast::hash(identity.as_bytes())), "namespace": namespace},
-                    "involvedObject": {"apiVersion": API_VERSION, "kind": kind.name, "namespace": namespace, "name": name, "uid": item.raw.uid()},
+                    "involvedObject": {"apiVersion": API_VERSION, "kind": kind.name(), "namespace": namespace, "name": name, "uid": item.raw.uid()},
                     "source": {"component": "bulkhead", "host": self.node},
                     "type": spec.r#type,
                     "reason": spec.reason,

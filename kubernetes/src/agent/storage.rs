@@ -17,10 +17,6 @@ use crate::storage::{self, Part, Usage};
 /// The daemon's refusals have this when the quota of storage is the reason.
 const OVER_QUOTA: &str = " for storage is ";
 
-fn namespace_key(name: &str) -> Key {
-    Key::new(Kind::named("Namespace"), "", name)
-}
-
 fn limit(namespace: &Object) -> Option<u64> {
     quantity::parse(&namespace.spec::<NamespaceSpec>().quota?.storage).ok()
 }
@@ -30,24 +26,24 @@ fn is_fixed(namespace: &Object) -> bool {
 }
 
 fn within<'a>(held: &'a Held, namespace: &'a str) -> impl Iterator<Item = (&'a Key, &'a Object)> {
-    ["Volume", "VolumeSnapshot", "Share"].map(Kind::named).into_iter().flat_map(move |kind| {
+    [Kind::Volume, Kind::VolumeSnapshot, Kind::Share].into_iter().flat_map(move |kind| {
         let from = held.range(Key::new(kind, namespace, "")..);
-        from.take_while(move |(key, _)| key.kind.name == kind.name && key.namespace == namespace)
+        from.take_while(move |(key, _)| key.kind == kind && key.namespace == namespace)
     })
 }
 
 /// What the daemon counts for an object.
 fn counted(object: &Object) -> u64 {
-    let sizes = match object.key().kind.name.as_str() {
-        "Volume" if object.spec::<VolumeSpec>().host_path.is_empty() => {
+    let sizes = match object.key().kind {
+        Kind::Volume if object.spec::<VolumeSpec>().host_path.is_empty() => {
             let status: VolumeStatus = object.status();
             vec![object.spec::<VolumeSpec>().size, status.size, status.held]
         }
-        "VolumeSnapshot" => vec![
+        Kind::VolumeSnapshot => vec![
             object.spec::<VolumeSnapshotSpec>().size,
             object.status::<VolumeSnapshotStatus>().held,
         ],
-        "Share" => vec![object.spec::<ShareSpec>().size, object.status::<ShareStatus>().held],
+        Kind::Share => vec![object.spec::<ShareSpec>().size, object.status::<ShareStatus>().held],
         _ => Vec::new(),
     };
     sizes.iter().map(|size| quantity::bytes(size)).max().unwrap_or(0)
@@ -55,7 +51,7 @@ fn counted(object: &Object) -> u64 {
 
 /// Whether it is a share that takes what the quota has left.
 fn grows(object: &Object) -> bool {
-    object.key().kind.name == "Share" && {
+    object.key().kind == Kind::Share && {
         let spec: ShareSpec = object.spec();
         spec.size.is_empty() && spec.host_path.is_empty() && spec.volume.is_empty()
     }
@@ -87,7 +83,7 @@ impl Agent {
 
     /// The namespace as the daemon is to have it, or None to leave it alone. The cluster counts all but storage.
     pub(super) fn namespace(&self, name: &str, items: &Items, held: &Held) -> Option<Object> {
-        let key = namespace_key(name);
+        let key = Key::of_namespace(name);
         let own = held.get(&key);
         if name.is_empty() || own.is_some_and(is_fixed) {
             return None;
@@ -117,7 +113,7 @@ impl Agent {
     /// Those that the cluster has used on this node, or has given a part.
     fn namespaces(&self, held: &Held) -> BTreeSet<String> {
         let used = held.iter().filter(|(_, object)| is_ours(object)).map(|(key, _)| {
-            if key.kind.name == "Namespace" { key.name.clone() } else { key.namespace.clone() }
+            if key.kind == Kind::Namespace { key.name.clone() } else { key.namespace.clone() }
         });
         let quotas = self.cluster.quotas();
         let given = quotas.filter(|quota| storage::parts(quota).contains_key(&self.node));
@@ -149,7 +145,7 @@ impl Agent {
         held: &mut Held,
     ) -> Result<Result<(), String>, Error> {
         let key = object.key();
-        let namespace = held.get(&namespace_key(&key.namespace));
+        let namespace = held.get(&Key::of_namespace(&key.namespace));
         let Some(limit) = namespace.filter(|namespace| !is_fixed(namespace)).and_then(limit) else {
             return self.store(object, held).await;
         };
@@ -175,7 +171,7 @@ impl Agent {
     /// By namespace.
     pub(super) fn usages(&self, held: &Held) -> BTreeMap<String, Usage> {
         let of = |name: String| {
-            let usage = self.usage(&name, held.get(&namespace_key(&name))?, held);
+            let usage = self.usage(&name, held.get(&Key::of_namespace(&name))?, held);
             Some((name, usage))
         };
         self.namespaces(held).into_iter().filter_map(of).collect()
@@ -185,7 +181,7 @@ impl Agent {
         let status: NamespaceStatus = namespace.status();
         let (mut in_shares, mut in_volumes) = (0, 0);
         for (key, object) in within(held, name) {
-            let total = if key.kind.name == "Share" { &mut in_shares } else { &mut in_volumes };
+            let total = if key.kind == Kind::Share { &mut in_shares } else { &mut in_volumes };
             *total = counted(object).saturating_add(*total);
         }
         // Only the namespace's status counts an import that is under way.

@@ -16,8 +16,8 @@ impl Agent {
         let mut object = labelled(item.object.clone()?, item);
         for (field, key) in &item.references {
             // A tenant must not reach what the node's operator has made by hand.
-            let is_allowed = match key.kind.name.as_str() {
-                "VolumeSnapshot" => self.is_sent_by_operator(item),
+            let is_allowed = match key.kind {
+                Kind::VolumeSnapshot => self.is_sent_by_operator(item),
                 _ => held
                     .get(key)
                     .zip(items.get(key))
@@ -27,7 +27,7 @@ impl Agent {
                 return Err(format!("{field}: {key} is not on the node {}", self.node));
             }
         }
-        if item.key.kind.name == "Machine" {
+        if item.key.kind == Kind::Machine {
             object.spec = self.machine(item, object.spec(), items)?.encode_to_vec();
         } else if item.is_overlaid() {
             object.spec = NetworkSpec { uplink: Some(self.overlay(item, items)?), ..object.spec() }
@@ -51,7 +51,7 @@ impl Agent {
             );
         }
         for (index, interface) in spec.interfaces.iter_mut().enumerate() {
-            let key = Key::new(Kind::named("Network"), &item.key.namespace, &interface.network);
+            let key = Key::new(Kind::Network, &item.key.namespace, &interface.network);
             let mut members =
                 items.get(&key).into_iter().flat_map(|network| &network.placement.members);
             let member = members.find(|member| {

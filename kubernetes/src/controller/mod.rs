@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use bulkhead_proto::{Key, duration};
+use bulkhead_proto::{Key, Kind, Phase, duration};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use kube::runtime::reflector::Store;
@@ -175,7 +175,7 @@ impl Round<'_> {
     /// One step for one object. Its next version brings the next.
     async fn attend(&self, item: &Item) -> Result<(), Error> {
         let cluster = self.cluster;
-        if item.key.kind.name == "Namespace" {
+        if item.key.kind == Kind::Namespace {
             return self.provide_namespace(item).await;
         }
         if item.is_being_deleted() {
@@ -187,7 +187,10 @@ impl Round<'_> {
                 Some(user) => {
                     let message = format!("it is in use by {}", user.key);
                     return cluster
-                        .set_status(item, item.status_with("Terminating", Err(("InUse", &message))))
+                        .set_status(
+                            item,
+                            item.status_with(Phase::Terminating, Err(("InUse", &message))),
+                        )
                         .await;
                 }
             }
@@ -196,7 +199,7 @@ impl Round<'_> {
         }
 
         let (mut placement, obstacle) = self.place(item).await?;
-        if item.key.kind.name == "Network" {
+        if item.key.kind == Kind::Network {
             self.give_addresses(item, &mut placement);
         }
         let mut status = match (placement.node.as_deref(), obstacle) {
@@ -204,12 +207,12 @@ impl Round<'_> {
                 let message = format!(
                     "the node {node} does not report; what it ran may still be running, and is started nowhere else"
                 );
-                item.status_with("Lost", Err(("NodeLost", &message)))
+                item.status_with(Phase::Lost, Err(("NodeLost", &message)))
             }
             // The rest is its agent's to say.
             (Some(_), _) if item.node().is_some() => item.status().clone(),
             (Some(node), _) => item.status_with(
-                "Pending",
+                Phase::Pending,
                 Err(("Placed", &format!("the node {node} is to start it"))),
             ),
             (None, Some((phase, reason, message))) => {
@@ -234,8 +237,8 @@ impl Round<'_> {
                 Some(format!("on the node {node}: {}", trouble?))
             });
         match troubles.next() {
-            Some(trouble) => item.status_with("Degraded", Err(("NodeNotReady", &trouble))),
-            None => item.status_with("Ready", Ok(())),
+            Some(trouble) => item.status_with(Phase::Degraded, Err(("NodeNotReady", &trouble))),
+            None => item.status_with(Phase::Ready, Ok(())),
         }
     }
 }

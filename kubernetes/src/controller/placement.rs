@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use bulkhead_proto::rules;
+use bulkhead_proto::{Kind, Phase, without_paths};
 use kube::ResourceExt;
 
 use super::{Node, Round};
@@ -10,15 +10,15 @@ use crate::Error;
 use crate::item::{Item, NODE, Placement};
 
 /// A phase, a reason and a message.
-pub type Obstacle = (&'static str, &'static str, String);
+pub type Obstacle = (Phase, &'static str, String);
 
 pub fn pending(reason: &'static str, message: impl Into<String>) -> Obstacle {
-    ("Pending", reason, message.into())
+    (Phase::Pending, reason, message.into())
 }
 
 impl Round<'_> {
     pub(super) async fn place(&self, item: &Item) -> Result<(Placement, Option<Obstacle>), Error> {
-        let (mut placement, is_machine) = (item.placement.clone(), item.key.kind.name == "Machine");
+        let (mut placement, is_machine) = (item.placement.clone(), item.key.kind == Kind::Machine);
         if item.has_home() {
             placement.node = placement.node.or_else(|| self.holder(item).map(String::from));
         }
@@ -26,7 +26,7 @@ impl Round<'_> {
             placement.reserved = self.keep_room(item).await?;
         }
         if let Err(invalid) = &item.object {
-            return Ok((placement, Some(("Failed", "Invalid", rules::without_paths(invalid)))));
+            return Ok((placement, Some((Phase::Failed, "Invalid", without_paths(invalid)))));
         }
         if placement.node.is_some() || !item.has_home() || item.is_being_deleted() {
             return Ok((placement, None));
@@ -80,7 +80,7 @@ impl Round<'_> {
             ));
         }
         // Snapshots are known only to their nodes.
-        let mut named = item.references.iter().filter(|(_, key)| key.kind.name != "VolumeSnapshot");
+        let mut named = item.references.iter().filter(|(_, key)| key.kind != Kind::VolumeSnapshot);
         if let Some((field, key)) =
             named.find(|(_, key)| self.items.get(key).is_none_or(|need| need.is_being_deleted()))
         {

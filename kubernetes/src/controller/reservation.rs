@@ -72,7 +72,7 @@ impl Round<'_> {
     }
 
     pub(super) fn scheduled_node(&self, user: &Item) -> Option<String> {
-        let pod = (user.key.kind.name == "Machine").then(|| self.pod(user, needed(user)))??;
+        let pod = (user.key.kind == Kind::Machine).then(|| self.pod(user, needed(user)))??;
         pod.data["spec"]["nodeName"].as_str().map(String::from)
     }
 
@@ -207,7 +207,7 @@ impl Round<'_> {
         pod.owner_references_mut().push(
             k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference {
                 api_version: API_VERSION.into(),
-                kind: "Machine".into(),
+                kind: Kind::Machine.to_string(),
                 name: machine.key.name.clone(),
                 uid: machine.raw.uid().unwrap_or_default(),
                 controller: Some(true),
@@ -220,7 +220,7 @@ impl Round<'_> {
     pub(super) async fn drop_stray_pods(&self) -> Result<(), Error> {
         for pod in self.pods.state() {
             let machine = Key::new(
-                Kind::named("Machine"),
+                Kind::Machine,
                 &pod.namespace().unwrap_or_default(),
                 pod.labels().get(LABEL).map_or("", String::as_str),
             );

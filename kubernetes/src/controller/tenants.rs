@@ -1,6 +1,6 @@
 //! Bulkhead's `Namespace`, as a namespace of the cluster's with a quota.
 
-use bulkhead_proto::NamespaceSpec;
+use bulkhead_proto::{NamespaceSpec, Phase};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
@@ -17,11 +17,14 @@ impl Round<'_> {
             Err(invalid) => {
                 return self
                     .cluster
-                    .set_status(tenant, tenant.status_with("Failed", Err(("Invalid", invalid))))
+                    .set_status(
+                        tenant,
+                        tenant.status_with(Phase::Failed, Err(("Invalid", invalid))),
+                    )
                     .await;
             }
         };
-        let status = tenant.status_with("Active", Ok(()));
+        let status = tenant.status_with(Phase::Active, Ok(()));
         let name = &tenant.key.name;
         let is_new = *tenant.status() != status;
         let has_quota = self

@@ -71,7 +71,7 @@ pub fn read_manifests(
             for mut object in manifest::parse(&bytes).map_err(|error| refuse(error.to_string()))? {
                 let key = object.key();
                 match (key.namespace.as_str(), session.named_namespace()) {
-                    ("", _) if !key.kind.rule.host_wide => {
+                    ("", _) if !key.kind.rule().host_wide => {
                         object.meta_mut().namespace.clone_from(&namespace)
                     }
                     (own, Some(named)) if !own.is_empty() && own != named => {

@@ -34,7 +34,7 @@ pub enum Credentials {
 
 impl Credentials {
     pub async fn run(self, session: &Session) -> Result<(), CliError> {
-        let (mut api, kind) = (session.open().await?.0, Kind::named("Credential"));
+        let (mut api, kind) = (session.open().await?.0, Kind::Credential);
         match self {
             Self::Issue { tenant, output, valid_for } => {
                 let refuse = |path: &PathBuf, problem: String| {
@@ -71,7 +71,7 @@ impl Credentials {
                     .map_err(|error| refuse(path, error.to_string()))
             }
             Self::List => Ok(Table::default().print(
-                &list_all(&mut api, &Selection { kind: kind.name.clone(), ..Selection::default() })
+                &list_all(&mut api, &Selection { kind: kind.to_string(), ..Selection::default() })
                     .await?
                     .0,
             )?),

@@ -1,6 +1,6 @@
 use std::io::{self, Write};
 
-use bulkhead_proto::{CommonStatus, EventSpec, Object, Selection};
+use bulkhead_proto::{CommonStatus, EventSpec, Kind, Object, Selection};
 use clap::Args;
 use serde_json::Value;
 use tabwriter::TabWriter;
@@ -22,7 +22,7 @@ impl Options {
         for (index, object) in self.query.fetch(&mut api, &namespace).await?.iter().enumerate() {
             let (key, owner) = (object.key(), &object.meta().owner);
             let namespace =
-                if key.kind.name == "Namespace" { key.name.clone() } else { key.namespace.clone() };
+                if key.kind == Kind::Namespace { key.name.clone() } else { key.namespace.clone() };
             let owner = if owner.is_empty() { key.to_string() } else { owner.clone() };
             let events = list_all(
                 &mut api,

@@ -31,21 +31,21 @@ impl Options {
         let mut out = TabWriter::new(io::stdout());
         let Some(path) = &self.path else {
             writeln!(out, "KIND\tPLURAL\tSHORT\tDESCRIPTION")?;
-            for kind in Kind::all() {
+            for kind in Kind::ALL {
                 writeln!(
                     out,
                     "{}\t{}\t{}\t{}",
-                    kind.name,
-                    kind.rule.plural,
-                    kind.rule.short_name,
-                    about(&kind.message)
+                    kind.name(),
+                    kind.rule().plural,
+                    kind.rule().short_name,
+                    about(kind.message())
                 )?;
             }
             return Ok(out.flush()?);
         };
         let mut names = path.split('.');
         let kind = Kind::find(names.next().unwrap_or_default())?;
-        let (mut message, mut field) = (Some(kind.message.clone()), None);
+        let (mut message, mut field) = (Some(kind.message().clone()), None);
         for name in names {
             let fields: Vec<_> = message.iter().flat_map(MessageDescriptor::fields).collect();
             let unknown = || {
@@ -61,7 +61,7 @@ impl Options {
                 .ok_or_else(|| Invalid::new(name, unknown()))?;
             (message, field) = (inner(found), Some(found.clone()));
         }
-        writeln!(out, "KIND:\t{}\nVERSION:\t{API_VERSION}\n", kind.name)?;
+        writeln!(out, "KIND:\t{}\nVERSION:\t{API_VERSION}\n", kind.name())?;
         field.iter().try_for_each(|field| print_field(&mut out, field, 0, false))?;
         if let Some(message) = message {
             writeln!(

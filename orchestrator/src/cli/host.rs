@@ -229,9 +229,9 @@ impl Bundle {
 /// Without the free text that tenants write, where they may keep secrets.
 async fn objects(session: &Session) -> Result<Vec<Value>, CliError> {
     let ((mut api, _), mut all) = (session.open().await?, Vec::new());
-    for kind in Kind::all().iter().filter(|kind| kind.name != "Credential") {
+    for kind in Kind::ALL.into_iter().filter(|&kind| kind != Kind::Credential) {
         for object in
-            list_all(&mut api, &Selection { kind: kind.name.clone(), ..Selection::default() })
+            list_all(&mut api, &Selection { kind: kind.to_string(), ..Selection::default() })
                 .await?
                 .0
         {

@@ -96,7 +96,8 @@ pub enum Target {
 }
 
 pub fn backend_status(report: tonic::Response<BackendReport>) -> Result<Status, CliError> {
-    Ok(serde_json::from_str(&report.get_ref().status_json).map_err(std::io::Error::from)?)
+    let status = report.get_ref().to_json().and_then(serde_json::from_value);
+    Ok(status.map_err(std::io::Error::from)?)
 }
 
 /// Objects, named in any of kubectl's ways.
@@ -135,10 +136,10 @@ impl Query {
             }
             [kinds, names @ ..] => {
                 let all = || {
-                    Kind::all()
-                        .iter()
-                        .filter(|kind| !kind.rule.host_wide && kind.name != "Event")
-                        .map(|kind| kind.name.as_str())
+                    Kind::ALL
+                        .into_iter()
+                        .filter(|&kind| !kind.rule().host_wide && kind != Kind::Event)
+                        .map(Kind::name)
                 };
                 let kinds = kinds
                     .split(',')
@@ -161,10 +162,10 @@ impl Query {
         let selection = |(kind, name): (&str, &str)| {
             let kind = Kind::find(kind)?;
             let namespace =
-                if self.all_namespaces || kind.rule.host_wide { "" } else { namespace }.into();
+                if self.all_namespaces || kind.rule().host_wide { "" } else { namespace }.into();
             let label_selector = self.selector.clone().unwrap_or_default();
             Ok(Selection {
-                kind: kind.name.clone(),
+                kind: kind.to_string(),
                 namespace,
                 label_selector,
                 name: name.into(),

@@ -49,14 +49,14 @@ pub struct Table {
 }
 
 impl Table {
-    fn row(&self, kind: &Kind, object: Option<&Object>) -> Vec<String> {
+    fn row(&self, kind: Kind, object: Option<&Object>) -> Vec<String> {
         let mut row = Vec::new();
         let mut add = |title: &str, value: &dyn Fn(&Object) -> String| {
             row.push(object.map_or(title.into(), |object| {
                 Some(value(object)).filter(|text| !text.is_empty()).unwrap_or("<none>".into())
             }));
         };
-        if self.with_namespace && !kind.rule.host_wide {
+        if self.with_namespace && !kind.rule().host_wide {
             add("NAMESPACE", &|object| object.meta().namespace.clone());
         }
         add("NAME", &|object| {
@@ -64,13 +64,13 @@ impl Table {
         });
         let json = object.map(|object| object.to_json(true)).unwrap_or_default();
         for wide in [false, true].into_iter().filter(|&wide| self.wide || !wide) {
-            for column in kind.rule.columns.iter().filter(|column| column.wide == wide) {
+            for column in kind.rule().columns.iter().filter(|column| column.wide == wide) {
                 let value = column.path.split('.').fold(&json, |parent, name| &parent[name]);
                 add(&column.title, &|object| {
                     if column.path == "status.phase" { phase(object) } else { cell(value) }
                 });
             }
-            if !wide && kind.name != "Event" {
+            if !wide && kind != Kind::Event {
                 add("AGE", &|object| age(&object.meta().creation_timestamp));
             }
         }
@@ -90,7 +90,7 @@ impl Table {
 
     /// The objects are of one kind. The first call prints the titles too.
     pub fn print(&mut self, objects: &[Object]) -> io::Result<()> {
-        let Some(kind) = objects.first().map(Object::schema) else { return Ok(()) };
+        let Some(kind) = objects.first().map(Object::kind) else { return Ok(()) };
         let titles = (self.widths.is_empty() && !self.headless).then(|| self.row(kind, None));
         let rows: Vec<_> = titles
             .into_iter()

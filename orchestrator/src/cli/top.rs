@@ -23,7 +23,7 @@ impl Options {
         let kind = self.kind.as_deref().map(Kind::find).transpose()?;
         let is_shown = |found: &str| {
             kind.is_none_or(|kind| {
-                kind.name == found || (kind.name == "Component" && found != "Machine")
+                kind.name() == found || (kind == Kind::Component && found != "Machine")
             })
         };
         let (mut api, namespace) = session.open().await?;

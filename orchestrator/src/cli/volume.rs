@@ -282,8 +282,7 @@ impl Import {
             ..VolumeSpec::default()
         };
         let (mut api, namespace) = session.open().await?;
-        let key =
-            Key::new(Kind::named("Volume"), &namespace, self.name.trim_start_matches("volume/"));
+        let key = Key::new(Kind::Volume, &namespace, self.name.trim_start_matches("volume/"));
         let Some(resource::Kind::Volume(volume)) = Object::new(&key, &spec).to_resource().kind
         else {
             unreachable!("the key is a volume's")

@@ -106,7 +106,7 @@ impl Options {
                 match selection.name.as_str() {
                     "" => awaited.extend(list_all(&mut api, &selection).await?.0),
                     name => awaited.push(Object::new(
-                        &Key::new(Kind::named(&selection.kind), &namespace, name),
+                        &Key::new(Kind::find(&selection.kind)?, &namespace, name),
                         &(),
                     )),
                 }
@@ -153,7 +153,7 @@ async fn await_one(
 ) -> Result<(), CliError> {
     let (key, wants_deletion) = (object.key(), matches!(goal, Goal::Deleted));
     let selection = Selection {
-        kind: key.kind.name.clone(),
+        kind: key.kind.to_string(),
         namespace: key.namespace.clone(),
         name: key.name.clone(),
         ..Selection::default()

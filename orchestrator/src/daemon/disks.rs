@@ -11,11 +11,12 @@ use bulkhead_backends::image_job::{ImageJob, ImageJobError, ImageJobKind, read_p
 use bulkhead_backends::{DiskError, DiskImage};
 use bulkhead_blk::{luks, qcow2};
 use bulkhead_host::sandbox::confine::{Account, Confinement, Reservation, ReserveError};
+use bulkhead_host::sandbox::secret;
 use bulkhead_host::space::Space;
-use bulkhead_host::{sandbox::secret, staging};
+use bulkhead_host::staging;
 use bulkhead_proto::{
-    CommonStatus, ImageSpec, Key, Kind, Object, Source, VolumeSnapshotSpec, VolumeSpec, quantity,
-    rules,
+    ConditionType, ImageSpec, Key, Kind, Object, Phase, Source, VolumeSnapshotSpec, VolumeSpec,
+    quantity, rules,
 };
 use bulkhead_vmms::Isolation;
 use rustix::fs::{XattrFlags, fsetxattr, getxattr};
@@ -54,14 +55,14 @@ pub fn format_of(spec: &VolumeSpec) -> Format {
 
 pub fn source_key(namespace: &str, source: &Source) -> Key {
     match source.image.is_empty() {
-        true => Key::new(Kind::named("VolumeSnapshot"), namespace, &source.snapshot),
-        false => Key::new(Kind::named("Image"), "", &source.image),
+        true => Key::new(Kind::VolumeSnapshot, namespace, &source.snapshot),
+        false => Key::new(Kind::Image, "", &source.image),
     }
 }
 
 pub fn source_file(daemon: &Daemon, source: &Key) -> PathBuf {
-    match source.kind.name.as_str() {
-        "Image" => daemon.layout.image_file(source),
+    match source.kind {
+        Kind::Image => daemon.layout.image_file(source),
         _ => daemon.layout.snapshot_file(source),
     }
 }
@@ -76,7 +77,12 @@ pub fn file_of(daemon: &Daemon, volume: &Object) -> PathBuf {
 
 pub fn check_source(daemon: &Daemon, clone: &Key, source: Option<&Source>) -> Result<(), Unmet> {
     match source.map(|source| source_key(&clone.namespace, source)) {
-        Some(key) if !daemon.store.get(&key).is_some_and(|base| base.has_condition("Ready")) => {
+        Some(key)
+            if !daemon
+                .store
+                .get(&key)
+                .is_some_and(|base| base.has_condition(ConditionType::Ready)) =>
+        {
             Err((WAITING_FOR_SOURCE, format!("{key} is not ready")))
         }
         _ => Ok(()),
@@ -85,9 +91,8 @@ pub fn check_source(daemon: &Daemon, clone: &Key, source: Option<&Source>) -> Re
 
 /// Whether the source of a volume or a snapshot exists and has not failed.
 pub fn is_source_coming(daemon: &Daemon, clone: &Object) -> bool {
-    let is_coming = |key: Key| {
-        daemon.store.get(&key).is_some_and(|base| base.status::<CommonStatus>().phase != "Failed")
-    };
+    let is_coming =
+        |key: Key| daemon.store.get(&key).is_some_and(|base| base.phase() != Some(Phase::Failed));
     rules::references(clone).into_iter().map(|(_, key)| key).all(is_coming)
 }
 
@@ -145,7 +150,7 @@ pub fn backing(
             .map(|granted| file(&granted.format, granted.path.clone().into()))
             .collect();
     };
-    if key.kind.name == "Image" {
+    if key.kind == Kind::Image {
         return vec![file(&object.spec::<ImageSpec>().format, daemon.layout.image_file(&key))];
     }
     let spec: VolumeSnapshotSpec = object.spec();

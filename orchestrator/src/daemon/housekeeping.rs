@@ -29,8 +29,8 @@ pub fn run(daemon: &Daemon) {
 pub fn sweep(daemon: &Daemon) {
     for (file, namespace, name) in daemon.layout.incoming_files() {
         let is_awaited = daemon.store.read(|state| {
-            ["Volume", "VolumeSnapshot"].into_iter().any(|kind| {
-                let key = bulkhead_proto::Key::new(Kind::named(kind), &namespace, &name);
+            [Kind::Volume, Kind::VolumeSnapshot].into_iter().any(|kind| {
+                let key = bulkhead_proto::Key::new(kind, &namespace, &name);
                 state.get(&key).is_some_and(|object| daemon.layout.incoming_file(object) == file)
             })
         });

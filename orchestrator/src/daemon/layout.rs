@@ -146,7 +146,7 @@ pub fn has_room(dir: &Path) -> bool {
 }
 
 pub fn berth(root: &Path, key: &Key) -> Berth {
-    let digest = Sha256::digest(format!("{}/{}/{}", key.kind.name, key.namespace, key.name));
+    let digest = Sha256::digest(format!("{}/{}/{}", key.kind.name(), key.namespace, key.name));
     Berth::new(&root.join("run"), format!("{digest:.16x}"))
 }
 

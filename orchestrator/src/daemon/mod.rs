@@ -24,10 +24,10 @@ use std::net::SocketAddr;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use bulkhead_host::process::Process;
-use bulkhead_proto::{DEFAULT_NAMESPACE, Key, Kind, Object};
+use bulkhead_proto::{DEFAULT_NAMESPACE, Key, Object, Severity};
 use bulkhead_vmms::machine::Host;
 
 use self::jobs::Jobs;
@@ -135,9 +135,9 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
     });
     let scraped = Arc::clone(&daemon);
     options.metrics.serve(move || {
-        metrics::render(kinds::backend::image_job(&scraped), Some(&scraped.api_calls))
+        metrics::render(kinds::backend::measure_all(&scraped), Some(&scraped.api_calls))
     })?;
-    let default = Key::new(Kind::named("Namespace"), "", DEFAULT_NAMESPACE);
+    let default = Key::of_namespace(DEFAULT_NAMESPACE);
     daemon.store.transact(|transaction| {
         if transaction.get(&default).is_none() {
             transaction.put(Object::new(&default, &()));
@@ -155,7 +155,13 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
         tracing::warn!("{repair}");
     }
     if !repairs.is_empty() {
-        daemon.record_event(&default, "Warning", "StoreRepaired", &repairs.join("; "), 1)?;
+        daemon.record_event(
+            &default,
+            Severity::Warning,
+            "StoreRepaired",
+            &repairs.join("; "),
+            1,
+        )?;
     }
     options.die_after_steps.into_iter().for_each(steps::die_after);
 
@@ -185,8 +191,4 @@ pub fn listener(socket: &Path) -> Option<Process> {
 /// That of a volume's, a network's or a share's backend.
 pub fn control_socket(state_dir: &Path, key: &Key) -> PathBuf {
     layout::berth(state_dir, key).path(kinds::backend::CONTROL)
-}
-
-fn timestamp() -> String {
-    humantime::format_rfc3339_seconds(SystemTime::now()).to_string()
 }

@@ -12,7 +12,6 @@ use std::time::UNIX_EPOCH;
 use bulkhead_host::staging;
 use bulkhead_proto::{
     CommonStatus, ImageSpec, Key, Kind, Metadata, Object, Source, VolumeSnapshotSpec, VolumeSpec,
-    rules,
 };
 use prost::Message;
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
@@ -52,7 +51,7 @@ fn inode_of(path: &Path, is_constant: bool) -> String {
 }
 
 fn data_inode(origin: &Object, data: &Path) -> String {
-    inode_of(data, ["Image", "VolumeSnapshot"].contains(&origin.kind.as_str()))
+    inode_of(data, matches!(origin.kind(), Kind::Image | Kind::VolumeSnapshot))
 }
 
 /// Whether the origin knows which inode its data has.
@@ -91,9 +90,9 @@ fn annotation<'a>(origin: &'a Object, name: &str) -> &'a str {
 }
 
 fn source_of(object: &Object) -> Option<Source> {
-    match object.kind.as_str() {
-        "Volume" => object.spec::<VolumeSpec>().source,
-        "VolumeSnapshot" => object.spec::<VolumeSnapshotSpec>().source,
+    match object.kind() {
+        Kind::Volume => object.spec::<VolumeSpec>().source,
+        Kind::VolumeSnapshot => object.spec::<VolumeSnapshotSpec>().source,
         _ => None,
     }
 }
@@ -136,13 +135,13 @@ fn mismatch(daemon: &Daemon, origin: &Object, object: &Object) -> io::Result<Opt
     let layout = |volume: VolumeSpec| (disks::format_of(&volume), volume.encryption.is_some());
     let disk = |image: ImageSpec| (image.disk, disks::format_named(&image.format));
     let recorded_source = annotation(origin, SOURCE_ID);
-    Ok(match object.kind.as_str() {
+    Ok(match object.kind() {
         _ if origin.key() != object.key() => Some("was made for another object"),
         _ if source_of(origin) != source_of(object) => Some("was made with another source"),
-        "Volume" if layout(origin.spec()) != layout(object.spec()) => {
+        Kind::Volume if layout(origin.spec()) != layout(object.spec()) => {
             Some("was made with another format or encryption")
         }
-        "Image" if disk(origin.spec()) != disk(object.spec()) => {
+        Kind::Image if disk(origin.spec()) != disk(object.spec()) => {
             Some("was made from another disk or format")
         }
         _ if !recorded_source.is_empty() && recorded_source != source_id(daemon, object)? => {
@@ -201,7 +200,7 @@ pub fn claim(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<Result
             None => return write(daemon, object, data, annotation(origin, ID)).map(Ok),
             Some(problem) => format!(
                 "{problem}; move it away, or delete this and declare it as it was: {}",
-                rules::redact(origin).to_json(false)["spec"]
+                origin.redacted().to_json(false)["spec"]
             ),
         },
     };
@@ -260,7 +259,7 @@ pub fn release(object: &Object, data: &Path) -> io::Result<()> {
     unless_missing(fs::remove_file(path_of(data)))?;
     // Else a power loss could bring back data whose object is gone.
     staging::sync_name(data)?;
-    if !object.schema().rule.host_wide {
+    if !object.kind().rule().host_wide {
         let _ = fs::remove_dir(data.with_file_name(""));
     }
     Ok(())
@@ -276,7 +275,7 @@ pub fn restore_snapshots(daemon: &Daemon) -> Result<Vec<Key>, StoreError> {
         .filter_map(|file| {
             let origin = read(&file).ok()??;
             let is_its_file = daemon.layout.snapshot_file(&origin.key()) == file;
-            (origin.kind == "VolumeSnapshot" && is_its_file).then_some(origin)
+            (origin.kind() == Kind::VolumeSnapshot && is_its_file).then_some(origin)
         })
         .collect();
     daemon.store.record(|transaction| {

@@ -4,17 +4,21 @@
 //! been cut short. It looks at the processes and files, takes the next step, and reports.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bulkhead_host::{describe, locked};
-use bulkhead_proto::{CommonStatus, Condition, EventSpec, Key, Kind, Object, rules};
+use bulkhead_proto::{
+    CommonStatus, Condition, ConditionType, EventSpec, Key, Kind, Object, Phase, Severity,
+    timestamp, without_paths,
+};
 use prost::Message;
 use prost::encoding::{DecodeContext, decode_key, skip_field};
 
 use super::store::{StoreError, Transaction};
-use super::{Daemon, kinds, timestamp};
+use super::{Daemon, kinds};
 
 const RETRY: Duration = Duration::from_secs(2);
 /// What has run for this long starts again without delay.
@@ -185,21 +189,26 @@ impl Pass<'_> {
     /// A pass that could not finish has not seen the object work, so it must not stay Ready.
     fn report_error(&mut self, message: String) {
         let Some(object) = self.daemon.store.get(&self.key) else { return };
-        let has_backend = kinds::backend::KINDS.contains(&self.key.kind.name.as_str());
-        if !has_backend || object.status::<CommonStatus>().phase != "Ready" {
+        if !self.key.kind.has_backend() || object.phase() != Some(Phase::Ready) {
             return;
         }
         let mut common: CommonStatus = object.status();
-        let failed =
-            self.common("Degraded", &[("Ready", Err(("Error", rules::without_paths(&message))))]);
-        common.conditions.retain(|condition| condition.r#type != "Ready");
+        let failed = self.common(
+            Phase::Degraded,
+            &[(ConditionType::Ready, Err(("Error", without_paths(&message))))],
+        );
+        common.conditions.retain(|condition| !condition.is(ConditionType::Ready));
         let conditions = [failed.conditions, common.conditions].concat();
         let common = CommonStatus { phase: failed.phase, conditions, ..common };
         let _ = self.store_status([common.encode_to_vec(), own_fields(&object.status)].concat());
     }
 
     /// The status with this phase, for the present spec, and with these conditions.
-    pub fn common(&self, phase: &str, conditions: &[(&str, Result<(), Unmet>)]) -> CommonStatus {
+    pub fn common(
+        &self,
+        phase: Phase,
+        conditions: &[(ConditionType, Result<(), Unmet>)],
+    ) -> CommonStatus {
         common(&self.object, phase, conditions)
     }
 
@@ -231,7 +240,7 @@ impl Pass<'_> {
 
     pub fn derive_event(
         &mut self,
-        severity: &'static str,
+        severity: Severity,
         reason: &'static str,
         message: String,
         times: u64,
@@ -243,11 +252,11 @@ impl Pass<'_> {
     }
 
     pub fn note(&self, reason: &str, message: &str) -> Result<(), StoreError> {
-        self.daemon.record_event(&self.key, "Normal", reason, message, 1)
+        self.daemon.record_event(&self.key, Severity::Normal, reason, message, 1)
     }
 
     pub fn warn(&self, reason: &str, message: &str) -> Result<(), StoreError> {
-        self.daemon.record_event(&self.key, "Warning", reason, message, 1)
+        self.daemon.record_event(&self.key, Severity::Warning, reason, message, 1)
     }
 }
 
@@ -270,19 +279,18 @@ pub type Unmet = (&'static str, String);
 
 pub fn common(
     object: &Object,
-    phase: &str,
-    conditions: &[(&str, Result<(), Unmet>)],
+    phase: impl Display,
+    conditions: &[(ConditionType, Result<(), Unmet>)],
 ) -> CommonStatus {
     let before = object.status::<CommonStatus>().conditions;
-    let condition = |(name, state): &(&str, Result<(), Unmet>)| {
+    let condition = |(name, state): &(ConditionType, Result<(), Unmet>)| {
         let status = if state.is_ok() { "True" } else { "False" };
-        let unchanged =
-            before.iter().find(|before| before.r#type == *name && before.status == status);
+        let unchanged = before.iter().find(|before| before.is(*name) && before.status == status);
         let (reason, message) = state.clone().err().unwrap_or_default();
         let last_transition_time =
             unchanged.map_or_else(timestamp, |before| before.last_transition_time.clone());
         Condition {
-            r#type: (*name).into(),
+            r#type: name.to_string(),
             status: status.into(),
             reason: reason.into(),
             message,
@@ -290,7 +298,7 @@ pub fn common(
         }
     };
     CommonStatus {
-        phase: phase.into(),
+        phase: phase.to_string(),
         conditions: conditions.iter().map(condition).collect(),
         observed_generation: object.meta().generation,
     }
@@ -300,7 +308,7 @@ impl Daemon {
     pub fn record_event(
         &self,
         about: &Key,
-        severity: &str,
+        severity: Severity,
         reason: &str,
         message: &str,
         times: u64,
@@ -316,14 +324,14 @@ impl Daemon {
 fn put_event(
     transaction: &mut Transaction,
     about: &Key,
-    severity: &str,
+    severity: Severity,
     reason: &str,
     message: &str,
     times: u64,
 ) {
-    let namespace = if about.kind.name == "Namespace" { &about.name } else { &about.namespace };
+    let namespace = if about.kind == Kind::Namespace { &about.name } else { &about.namespace };
     let key = Key::new(
-        Kind::named("Event"),
+        Kind::Event,
         namespace,
         &format!("{}.{}.{}", about.kind.lower(), about.name, reason.to_lowercase()),
     );
@@ -331,7 +339,7 @@ fn put_event(
         let count =
             transaction.get(&key).map_or(0, |event| event.spec::<EventSpec>().count) + times;
         let spec = EventSpec {
-            r#type: severity.into(),
+            r#type: severity.to_string(),
             reason: reason.into(),
             message: message.into(),
             count,

@@ -15,13 +15,14 @@ const NAME: &str = "demo";
 const CIDR: &str = "10.77.0.0/24";
 pub const PEER_ADDRESS: &str = "10.77.0.100";
 
-pub fn key(kind: &str) -> Key {
-    Key::new(Kind::named(kind), DEFAULT_NAMESPACE, NAME)
+pub fn key(kind: Kind) -> Key {
+    Key::new(kind, DEFAULT_NAMESPACE, NAME)
 }
 
 pub fn all(kernel: &Kernel, initramfs: &Path, isolation: Isolation) -> [Object; 6] {
     let (kernel, initrd) = (kernel.image.display().to_string(), initramfs.display().to_string());
-    let [image, volume, network, share] = ["Image", "Volume", "Network", "Share"].map(key);
+    let [image, volume, network, share] =
+        [Kind::Image, Kind::Volume, Kind::Network, Kind::Share].map(key);
     let machine = |volumes: &[&Key], address: &str| MachineSpec {
         image: image.name.clone(),
         volumes: volumes.iter().map(|volume| volume.name.clone()).collect(),
@@ -59,12 +60,15 @@ pub fn all(kernel: &Kernel, initramfs: &Path, isolation: Isolation) -> [Object; 
             &ShareSpec { isolation: isolation(), recovery: recovery(), ..Default::default() },
         ),
         Object::new(
-            &key("Machine"),
+            &key(Kind::Machine),
             &MachineSpec {
                 mounts: vec![Mount { share: share.name.clone(), tag: String::new() }],
                 ..machine(&[&volume], "")
             },
         ),
-        Object::new(&Key { name: "peer".into(), ..key("Machine") }, &machine(&[], PEER_ADDRESS)),
+        Object::new(
+            &Key { name: "peer".into(), ..key(Kind::Machine) },
+            &machine(&[], PEER_ADDRESS),
+        ),
     ]
 }

@@ -15,7 +15,7 @@ use std::time::Duration;
 use bulkhead_backends::control::Client;
 use bulkhead_host::{describe, locked};
 use bulkhead_proto::{
-    ApplyRequest, CommonStatus, ConsoleInput, LogsRequest, MachineStatus, Object,
+    ApplyRequest, CommonStatus, ConsoleInput, Kind, LogsRequest, MachineStatus, Object, Phase,
 };
 use bulkhead_vmms::Isolation;
 use tempfile::TempDir;
@@ -110,7 +110,7 @@ impl Stage {
         )?;
         stage.call(async |api| expect(api, guest::READY).await)?;
         stage.ask(&format!("talk {PEER_ADDRESS}"), guest::TALKING)?;
-        stage.ask(&format!("churn {}", key("Share").name), guest::CHURNING)?;
+        stage.ask(&format!("churn {}", key(Kind::Share).name), guest::CHURNING)?;
         writeln!(
             out,
             "One guest writes and verifies blocks, and creates, renames, appends to and unlinks files.\nIt pings the other every 10 ms, and streams to it over TCP.\n"
@@ -124,7 +124,7 @@ impl Stage {
 
     /// Those of the volume, the network and the share.
     pub fn backends(&self) -> [Client; 3] {
-        ["Volume", "Network", "Share"]
+        [Kind::Volume, Kind::Network, Kind::Share]
             .map(|kind| Client::new(&daemon::control_socket(self.state_dir(), &key(kind))))
     }
 
@@ -145,7 +145,7 @@ impl Stage {
 
     fn ask(&self, line: &str, marker: &'static str) -> Result<String, StageError> {
         let input = ConsoleInput {
-            machine: Some(key("Machine").reference()),
+            machine: Some(key(Kind::Machine).reference()),
             data: format!("{line}\n").into(),
         };
         self.call(async |api| {
@@ -184,15 +184,15 @@ async fn apply(api: &mut Api, manifests: &[Object]) -> Result<Object, StageError
     let resources = manifests.iter().map(Object::to_resource).collect();
     api.apply(ApplyRequest { resources, dry_run: false }).await?;
     loop {
-        for kind in ["Volume", "Network", "Share", "Machine"] {
+        for kind in [Kind::Volume, Kind::Network, Kind::Share, Kind::Machine] {
             let Some(object) = objects([api.get(key(kind).reference()).await?.get_ref()]).next()
             else {
                 continue;
             };
             let status: CommonStatus = object.status();
-            match (status.phase.as_str(), status.conditions.first()) {
-                ("Running", _) => return Ok(object),
-                ("Failed" | "Succeeded", Some(ready)) => {
+            match (object.phase(), status.conditions.first()) {
+                (Some(Phase::Running), _) => return Ok(object),
+                (Some(Phase::Failed | Phase::Succeeded), Some(ready)) => {
                     return Err(StageError::Daemon(format!("{}: {}", object.key(), ready.message)));
                 }
                 _ => sleep(POLL).await,
@@ -203,8 +203,11 @@ async fn apply(api: &mut Api, manifests: &[Object]) -> Result<Object, StageError
 
 /// Waits until the console has had a line with the marker, and returns the rest of it.
 async fn expect(api: &mut Api, marker: &'static str) -> Result<String, StageError> {
-    let request =
-        LogsRequest { reference: Some(key("Machine").reference()), follow: true, tail_lines: None };
+    let request = LogsRequest {
+        reference: Some(key(Kind::Machine).reference()),
+        follow: true,
+        tail_lines: None,
+    };
     let (mut console, mut transcript) = (api.logs(request).await?.into_inner(), String::new());
     while let Some(output) = timeout(TIMEOUT, console.message()).await.unwrap_or(Ok(None))? {
         transcript += &String::from_utf8_lossy(&output.data);

@@ -7,7 +7,8 @@ use std::time::Instant;
 use bulkhead_host::locked;
 use bulkhead_proto::kind_rule::Tenants;
 use bulkhead_proto::{
-    CredentialSpec, DEFAULT_NAMESPACE, Key, Kind, Object, Reference, Resource, quoted, rules,
+    CredentialSpec, DEFAULT_NAMESPACE, Key, Kind, Object, Reference, Resource, quoted, timestamp,
+    without_paths,
 };
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 use tonic::transport::server::UdsConnectInfo;
@@ -15,7 +16,7 @@ use tonic::{Request, Status};
 
 use super::invalid;
 use crate::daemon::store::{State, Stored};
-use crate::daemon::{Daemon, pki, timestamp};
+use crate::daemon::{Daemon, pki};
 
 const CALLS_PER_SECOND: f64 = 100.0;
 const BURST: f64 = 200.0;
@@ -59,7 +60,7 @@ impl Gate {
             .peer_certs()
             .and_then(|chain| Some(pki::fingerprint(chain.first()?)))
             .ok_or_else(revoked)?;
-        let credential = Key::new(Kind::named("Credential"), "", &name);
+        let credential = Key::new(Kind::Credential, "", &name);
         let spec = daemon
             .store
             .read(|state| valid_credential(state, &credential))
@@ -130,15 +131,15 @@ impl Caller {
             .ok_or_else(|| Status::permission_denied(format!("only the operator may {action}")))
     }
 
-    pub fn kind(&self, typed: &str, access: Access) -> Result<&'static Kind, Status> {
+    pub fn kind(&self, typed: &str, access: Access) -> Result<Kind, Status> {
         let kind = Kind::find(typed).map_err(invalid)?;
-        match (kind.rule.tenants(), access) {
+        match (kind.rule().tenants(), access) {
             (Tenants::Write, _) | (Tenants::Read, Access::Read) => Ok(kind),
             (_, Access::Read) => {
-                self.require_operator(&format!("see {}", kind.rule.plural)).map(|()| kind)
+                self.require_operator(&format!("see {}", kind.rule().plural)).map(|()| kind)
             }
             (_, Access::Write) => {
-                self.require_operator(&format!("change {}", kind.rule.plural)).map(|()| kind)
+                self.require_operator(&format!("change {}", kind.rule().plural)).map(|()| kind)
             }
         }
     }
@@ -161,7 +162,7 @@ impl Caller {
         let reference =
             reference.ok_or_else(|| Status::invalid_argument("the request names no object"))?;
         let kind = self.kind(&reference.kind, access)?;
-        let scope = self.scope(if kind.name == "Namespace" {
+        let scope = self.scope(if kind == Kind::Namespace {
             &reference.name
         } else {
             &reference.namespace
@@ -172,11 +173,11 @@ impl Caller {
     pub fn key_of_kind(
         &self,
         reference: Option<&Reference>,
-        kind: &str,
+        kind: Kind,
         access: Access,
     ) -> Result<Key, Status> {
         let key = self.key(reference, access)?;
-        if key.kind.name == kind {
+        if key.kind == kind {
             Ok(key)
         } else {
             Err(Status::invalid_argument(format!("the call needs a {kind}")))
@@ -185,11 +186,11 @@ impl Caller {
 
     /// For host-wide objects, which no scope narrows.
     pub fn may_see(&self, key: &Key) -> bool {
-        key.kind.name != "Namespace" || self.scope(&key.name).is_ok()
+        key.kind != Kind::Namespace || self.scope(&key.name).is_ok()
     }
 
     pub fn show(&self, object: &Object) -> Resource {
-        if self.is_operator() { object.to_resource() } else { rules::redact(object).to_resource() }
+        if self.is_operator() { object.to_resource() } else { object.redacted().to_resource() }
     }
 
     pub fn view<'a>(&self, stored: &'a Stored) -> &'a [u8] {
@@ -203,7 +204,7 @@ impl Caller {
         } else {
             Status::with_metadata(
                 error.code(),
-                rules::without_paths(error.message()),
+                without_paths(error.message()),
                 error.metadata().clone(),
             )
         }

@@ -8,16 +8,16 @@ use std::time::Duration;
 use bulkhead_backends::config::DiskConfig;
 use bulkhead_backends::image_job::ImageJobKind;
 use bulkhead_host::process::await_readable;
-use bulkhead_proto::{ExportRequest, Object, Piece, VolumeSnapshotSpec, VolumeSpec};
+use bulkhead_proto::{ExportRequest, Kind, Object, Piece, VolumeSnapshotSpec, VolumeSpec};
 use tokio::task::{block_in_place, spawn_blocking};
 use tonic::Status;
 
 use super::caller::{Access, Caller};
 use super::read::find;
 use super::{Outbox, failed, snapshot};
-use crate::daemon::disks::DisksError;
+use crate::daemon::disks::{self, DisksError};
 use crate::daemon::jobs::{Cancellation, Job};
-use crate::daemon::{Daemon, disks, origin};
+use crate::daemon::{Daemon, origin};
 use crate::pieces::{Checksum, Cutter};
 
 const MAX_EMITTED_BYTES: u64 = 1 << 20;
@@ -53,13 +53,13 @@ impl Export {
                 return Err(Status::invalid_argument("name a volume or a snapshot, not both"));
             }
             (Some(volume), None) => {
-                let key = caller.key_of_kind(Some(volume), "Volume", Access::Write)?;
+                let key = caller.key_of_kind(Some(volume), Kind::Volume, Access::Write)?;
                 let volume = daemon.store.read(|state| find(state, caller, &key))?;
                 check_encryption(volume.spec::<VolumeSpec>().encryption.is_some())?;
                 snapshot::take(daemon, caller, &key, None, cancellation)?
             }
             (None, named) => {
-                let key = caller.key_of_kind(named.as_ref(), "VolumeSnapshot", Access::Read)?;
+                let key = caller.key_of_kind(named.as_ref(), Kind::VolumeSnapshot, Access::Read)?;
                 let snapshot = snapshot::await_ready(daemon, caller, &key, cancellation)?;
                 (snapshot, Job::begin(daemon, &key))
             }

@@ -13,8 +13,8 @@ use bulkhead_host::space::Allowance;
 use bulkhead_host::{clock, describe, staging};
 use bulkhead_proto::piece::Content;
 use bulkhead_proto::{
-    ApplyRequest, ImportRequest, Invalid, Key, Kind, Object, Piece, Resource, VolumeSpec,
-    VolumeStatus, quantity, resource,
+    ApplyRequest, ImportRequest, Invalid, Key, Object, Piece, Resource, VolumeSpec, VolumeStatus,
+    quantity, resource,
 };
 use prost::Message;
 use tokio::task::{block_in_place, spawn_blocking};
@@ -22,11 +22,11 @@ use tonic::{Status, Streaming};
 
 use super::caller::Caller;
 use super::{failed, invalid, write};
-use crate::daemon::disks::DisksError;
+use crate::daemon::Daemon;
+use crate::daemon::disks::{self, DisksError};
 use crate::daemon::jobs::Cancellation;
 use crate::daemon::kinds::{Usage, namespace};
 use crate::daemon::store::{State, Transaction};
-use crate::daemon::{Daemon, disks};
 use crate::pieces::{self, Ending, Joiner, PieceError};
 
 /// Beyond an eighth of the size: room for an image's tables and its LUKS header.
@@ -134,7 +134,7 @@ fn create(
 }
 
 fn check_quota(state: &State, namespace: &str, before: Usage, after: Usage) -> Result<(), Status> {
-    let Some(namespace) = state.get(&Key::new(Kind::named("Namespace"), "", namespace)) else {
+    let Some(namespace) = state.get(&Key::of_namespace(namespace)) else {
         return Ok(());
     };
     namespace::check_quota(namespace, before, after)

@@ -5,6 +5,7 @@ mod export;
 mod import;
 mod operate;
 mod read;
+mod report;
 mod service;
 mod snapshot;
 mod terminal;

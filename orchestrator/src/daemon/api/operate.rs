@@ -10,8 +10,8 @@ use bulkhead_proto::rollout_request::Action;
 use bulkhead_proto::top_response::Usage;
 use bulkhead_proto::{
     BackendReport, ChaosRequest, CredentialSpec, Invalid, IssueCredentialRequest, IssuedCredential,
-    Key, Kind, MachineStatus, Object, Reference, RolloutRequest, TopRequest, TopResponse,
-    VolumeStatus, nearest, quoted, rules,
+    Key, Kind, MachineStatus, Object, Reference, RolloutRequest, Severity, TopRequest, TopResponse,
+    VolumeStatus, nearest, quoted,
 };
 use bulkhead_recovery::Failpoint;
 use bulkhead_vmms::machine::Runner;
@@ -20,8 +20,8 @@ use strum::VariantArray;
 use tonic::Status;
 
 use super::caller::{Access, Caller};
-use super::invalid;
 use super::read::find;
+use super::{invalid, report};
 use crate::daemon::kinds::backend;
 use crate::daemon::{Daemon, pki};
 
@@ -39,13 +39,12 @@ pub fn subject(
 ) -> Result<Key, Status> {
     let key = caller.key(reference, Access::Read)?;
     let object = daemon.store.read(|state| find(state, caller, &key))?;
-    let owner = object.meta().owner.split_once('/').filter(|_| key.kind.name == "Component");
-    Ok(owner.map_or(key.clone(), |(kind, name)| Key::new(Kind::named(kind), &key.namespace, name)))
+    Ok(object.owner().filter(|_| key.kind == Kind::Component).unwrap_or(key))
 }
 
 fn backend(daemon: &Daemon, key: &Key) -> Result<Client, Status> {
-    match key.kind.name.as_str() {
-        kind if backend::KINDS.contains(&kind) => Ok(backend::control(daemon, key)),
+    match key.kind {
+        kind if kind.has_backend() => Ok(backend::control(daemon, key)),
         _ => Err(Status::invalid_argument(format!(
             "{key} has no backend; name a volume, a network, a share or a component"
         ))),
@@ -58,7 +57,7 @@ pub fn ask(
     key: &Key,
     request: &Request,
 ) -> Result<BackendReport, Status> {
-    let mut status = backend(daemon, key)?.ask(request).map_err(|error| match error {
+    let status = backend(daemon, key)?.ask(request).map_err(|error| match error {
         ControlError::Refused(reason) => Status::failed_precondition(reason),
         ControlError::Lost | ControlError::StillDraining => Status::unavailable(error.to_string()),
         ControlError::Connect(..) | ControlError::NoAnswer(_) => {
@@ -66,29 +65,9 @@ pub fn ask(
         }
     })?;
     daemon.store.queue.add(key.clone(), Duration::ZERO);
-    if !caller.is_operator() {
-        (status.socket, status.supervisor_pid) = Default::default();
-        status.disk.iter_mut().for_each(|disk| (disk.image, disk.backing) = Default::default());
-        status.share.iter_mut().for_each(|share| share.directory.clear());
-        status.ports.iter_mut().for_each(|port| (port.socket, port.tap) = Default::default());
-        (status.deputy_pid, status.tender_pid, status.standby_pid, status.component_pid) =
-            Default::default();
-        let of_domain = status.domain.iter_mut().flat_map(|domain| {
-            (domain.volume, domain.spare_pid) = (None, None);
-            [&mut domain.snapshot_error, &mut domain.start_error, &mut domain.waits_for]
-        });
-        let messages = status
-            .recoveries
-            .iter_mut()
-            .map(|recovery| &mut recovery.message)
-            .chain([&mut status.start_error])
-            .chain(of_domain);
-        messages.flatten().for_each(|message| *message = rules::without_paths(message));
-    }
-    Ok(BackendReport {
-        status_json: serde_json::to_string(&status)
-            .map_err(|error| Status::internal(error.to_string()))?,
-    })
+    let report =
+        if caller.is_operator() { report::whole(&status) } else { report::redacted(&status) };
+    report.map_err(|error| Status::internal(error.to_string()))
 }
 
 pub fn acknowledge_loss(
@@ -97,7 +76,7 @@ pub fn acknowledge_loss(
     reference: Reference,
 ) -> Result<BackendReport, Status> {
     caller.require_operator("acknowledge lost writes")?;
-    let key = caller.key_of_kind(Some(&reference), "Volume", Access::Write)?;
+    let key = caller.key_of_kind(Some(&reference), Kind::Volume, Access::Write)?;
     let volume = daemon.store.read(|state| find(state, caller, &key))?;
     let report = ask(daemon, caller, &key, &Request::AcknowledgeLoss).map_err(|error| {
     match error.message().contains("unknown variant") {
@@ -117,7 +96,7 @@ pub fn acknowledge_loss(
     })?;
     if was_lost {
         let message = "the operator has accepted what is on the disk";
-        daemon.record_event(&key, "Normal", "LossAcknowledged", message, 1)?;
+        daemon.record_event(&key, Severity::Normal, "LossAcknowledged", message, 1)?;
     }
     Ok(report)
 }
@@ -160,7 +139,7 @@ pub fn rollout(
         .map_err(|_| invalid(Invalid::new("action", "is unknown")))?;
     if action != Action::Restart {
         caller.require_operator("change a release")?;
-    } else if key.kind.name == "Machine" {
+    } else if key.kind == Kind::Machine {
         let berth = daemon.layout.berth(&key);
         let is_stopping = Runner::find(&berth.dir).is_some_and(|runner| runner.request_stop());
         return is_stopping
@@ -209,9 +188,7 @@ pub fn top(daemon: &Daemon, caller: &Caller, request: TopRequest) -> Result<TopR
     let objects = |kind| {
         daemon.store.read(|state| {
             Vec::from_iter(
-                state
-                    .range(Kind::named(kind), namespace.as_deref(), None)
-                    .map(|(_, object)| object.clone()),
+                state.range(kind, namespace.as_deref(), None).map(|(_, object)| object.clone()),
             )
         })
     };
@@ -224,7 +201,7 @@ pub fn top(daemon: &Daemon, caller: &Caller, request: TopRequest) -> Result<TopR
             ..Usage::default()
         })
     };
-    let machines = objects("Machine")
+    let machines = objects(Kind::Machine)
         .into_iter()
         .filter_map(|machine| usage(machine.key(), machine.status::<MachineStatus>().pid));
     let backends = backend::KINDS.into_iter().flat_map(objects).filter_map(|object| {
@@ -253,7 +230,7 @@ pub fn issue_credential(
             format!("can be at most {MAX_VALIDITY_DAYS} days"),
         )));
     }
-    let namespace = Key::new(Kind::named("Namespace"), "", &request.namespace);
+    let namespace = Key::of_namespace(&request.namespace);
     daemon.store.transact(|transaction| {
         if find(transaction, caller, &namespace)?.is_being_deleted() {
             return Err(Status::failed_precondition(format!("{namespace} is being deleted")));
@@ -263,7 +240,7 @@ pub fn issue_credential(
         let (name, sha256) = pki::fingerprint(certificate.der());
         let expires = humantime::format_rfc3339_seconds(SystemTime::now() + valid_for).to_string();
         let spec = CredentialSpec { namespace: request.namespace, sha256, expires };
-        transaction.put(Object::new(&Key::new(Kind::named("Credential"), "", &name), &spec));
+        transaction.put(Object::new(&Key::new(Kind::Credential, "", &name), &spec));
         let certificate_authority = daemon.authority.certificate.clone();
         Ok(IssuedCredential {
             name,

@@ -50,7 +50,7 @@ pub fn find(state: &State, caller: &Caller, key: &Key) -> Result<Arc<Object>, St
 
 pub struct Filter {
     caller: Caller,
-    kind: &'static Kind,
+    kind: Kind,
     namespace: Option<String>,
     labels: Selector,
     selection: Selection,
@@ -72,7 +72,7 @@ impl Filter {
     fn covers(&self, key: &Key, object: &Object) -> bool {
         let is = |wanted: &str, found: &str| wanted.is_empty() || wanted == found;
         key.kind == self.kind
-            && (self.kind.rule.host_wide
+            && (self.kind.rule().host_wide
                 || is(self.namespace.as_deref().unwrap_or(""), &key.namespace))
             && is(&self.selection.name, &key.name)
             && (self.selection.owner.is_empty() || self.selection.owner == object.meta().owner)

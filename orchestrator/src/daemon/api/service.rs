@@ -13,9 +13,9 @@ use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::caller::{Access, Caller, revoked};
 use super::export::Export;
-use super::read::Watcher;
-use super::terminal::Log;
-use super::{Outbox, failed, import, operate, read, snapshot, terminal, write};
+use super::read::{self, Watcher};
+use super::terminal::{self, Log};
+use super::{Outbox, failed, import, operate, snapshot, write};
 use crate::daemon::Daemon;
 use crate::daemon::jobs::Cancellation;
 

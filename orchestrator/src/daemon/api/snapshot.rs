@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use bulkhead_backends::control::{self, ControlError, Request};
 use bulkhead_proto::{
-    CommonStatus, Invalid, Key, Kind, Object, Resource, TakeSnapshotRequest, VolumeSnapshotSpec,
-    VolumeSnapshotStatus, VolumeSpec, VolumeStatus, quantity, rules,
+    CommonStatus, ConditionType, Invalid, Key, Kind, Object, Phase, Resource, TakeSnapshotRequest,
+    VolumeSnapshotSpec, VolumeSnapshotStatus, VolumeSpec, VolumeStatus, quantity, rules,
 };
 use prost::Message;
 use tonic::Status;
@@ -34,7 +34,7 @@ pub fn take_snapshot(
     request: TakeSnapshotRequest,
     cancellation: &Cancellation,
 ) -> Result<Resource, Status> {
-    let volume = caller.key_of_kind(request.volume.as_ref(), "Volume", Access::Write)?;
+    let volume = caller.key_of_kind(request.volume.as_ref(), Kind::Volume, Access::Write)?;
     rules::check_name("name", &request.name).map_err(invalid)?;
     let (snapshot, _job) = take(daemon, caller, &volume, Some(&request.name), cancellation)?;
     Ok(caller.show(&snapshot))
@@ -56,20 +56,22 @@ pub fn await_ready(
     loop {
         let object = daemon.store.read(|state| find(state, caller, key))?;
         let status: CommonStatus = object.status();
-        let ready = status.conditions.iter().find(|condition| condition.r#type == "Ready");
+        let ready = status.conditions.iter().find(|condition| condition.is(ConditionType::Ready));
         let (reason, message) = ready.map_or(("", ""), |ready| (&ready.reason, &ready.message));
         let refuse = |why: &str| Status::failed_precondition(format!("{key} is not ready: {why}"));
         let is_current = status.observed_generation == object.meta().generation;
-        match (status.phase.as_str(), reason) {
+        match (object.phase(), reason) {
             _ if object.is_being_deleted() => return Err(refuse("it is being deleted")),
             _ if Instant::now() > deadline => return Err(refuse(message)),
             _ if !is_current => {}
             // A copy is the way to save the data of a file that has been removed.
-            ("Ready", _) | ("Degraded", "FileMissing") => return Ok(object),
-            ("Pending", disks::WAITING_FOR_SOURCE) if !disks::is_source_coming(daemon, &object) => {
+            (Some(Phase::Ready), _) | (Some(Phase::Degraded), "FileMissing") => return Ok(object),
+            (Some(Phase::Pending), disks::WAITING_FOR_SOURCE)
+                if !disks::is_source_coming(daemon, &object) =>
+            {
                 return Err(refuse(message));
             }
-            ("Pending", _) => {}
+            (Some(Phase::Pending), _) => {}
             _ => return Err(refuse(message)),
         }
         pause(cancellation)?;
@@ -85,11 +87,8 @@ pub fn take(
     cancellation: &Cancellation,
 ) -> Result<(Arc<Object>, Job), Status> {
     let temporary_name = format!("export-{:08x}", fastrand::u32(..));
-    let key = Key::new(
-        Kind::named("VolumeSnapshot"),
-        &volume_key.namespace,
-        name.unwrap_or(&temporary_name),
-    );
+    let key =
+        Key::new(Kind::VolumeSnapshot, &volume_key.namespace, name.unwrap_or(&temporary_name));
     let volume = await_ready(daemon, caller, volume_key, cancellation)?;
     let spec = VolumeSnapshotSpec { temporary: name.is_none(), ..spec_for(caller, &volume)? };
     let held = disks::held_beyond(&disks::file_of(daemon, &volume), quantity::bytes(&spec.size));
@@ -129,7 +128,7 @@ pub fn take(
 fn await_removal(daemon: &Daemon, key: &Key, cancellation: &Cancellation) -> Result<(), Status> {
     let deadline = Instant::now() + RESTART_TIMEOUT;
     let is_given_up =
-        |old: Arc<Object>| backend::ready_reason(&old) == COPYING && !daemon.jobs.is_busy(key);
+        |old: Arc<Object>| old.unready_reason() == COPYING && !daemon.jobs.is_busy(key);
     while daemon.store.get(key).is_some_and(is_given_up) && Instant::now() < deadline {
         pause(cancellation)?;
     }
@@ -146,7 +145,7 @@ fn spec_for(caller: &Caller, volume: &Object) -> Result<VolumeSnapshotSpec, Stat
         caller.require_operator(&format!("copy {key}, which is theirs"))?;
     }
     // Else the backend may be serving it in another format than the spec's.
-    if !spec.host_path.is_empty() && !volume.has_condition("UpToDate") {
+    if !spec.host_path.is_empty() && !volume.has_condition(ConditionType::UpToDate) {
         return Err(Status::failed_precondition(format!(
             "a change of {key} has yet to take effect"
         )));
@@ -174,12 +173,13 @@ fn store(
     ready: Result<(), Unmet>,
     held: String,
 ) -> Result<Arc<Object>, Status> {
-    let namespace = Key::new(Kind::named("Namespace"), "", &snapshot.meta().namespace);
+    let namespace = Key::of_namespace(&snapshot.meta().namespace);
     let before = transaction.usage(&namespace.name);
     // The status names the generation, which storing the spec sets.
     let mut snapshot = Object::clone(&transaction.put(snapshot));
-    let phase = if ready.is_ok() { "Ready" } else { "Pending" };
-    snapshot.status = reconcile::common(&snapshot, phase, &[("Ready", ready)]).encode_to_vec();
+    let phase = if ready.is_ok() { Phase::Ready } else { Phase::Pending };
+    snapshot.status =
+        reconcile::common(&snapshot, phase, &[(ConditionType::Ready, ready)]).encode_to_vec();
     snapshot.status.extend(VolumeSnapshotStatus { held, ..Default::default() }.encode_to_vec());
     let snapshot = transaction.put(snapshot);
     write::check_may_change(caller, &snapshot)?;

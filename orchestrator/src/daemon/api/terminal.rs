@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_proto::{ConsoleInput, Key, LogsRequest, Output, Reference};
+use bulkhead_proto::{ConsoleInput, Key, Kind, LogsRequest, Output, Reference};
 use bulkhead_vmms::machine::{CONSOLE_LOG, CONSOLE_SOCKET};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -18,7 +18,6 @@ use super::caller::Caller;
 use super::operate::subject;
 use crate::daemon::Daemon;
 use crate::daemon::berth::LOG;
-use crate::daemon::kinds::backend;
 
 const CHUNK_BYTES: usize = 32 << 10;
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(50);
@@ -34,9 +33,9 @@ pub struct Log {
 impl Log {
     pub fn open(daemon: &Daemon, caller: &Caller, request: LogsRequest) -> Result<Self, Status> {
         let key = subject(daemon, caller, request.reference.as_ref())?;
-        let name = match key.kind.name.as_str() {
-            "Machine" => CONSOLE_LOG,
-            kind if backend::KINDS.contains(&kind) => {
+        let name = match key.kind {
+            Kind::Machine => CONSOLE_LOG,
+            kind if kind.has_backend() => {
                 caller.require_operator("read a backend's log").map(|()| LOG)?
             }
             _ => {
@@ -105,7 +104,7 @@ pub fn console_socket(
     machine: Option<&Reference>,
 ) -> Result<UnixStream, Status> {
     let key = subject(daemon, caller, machine)?;
-    if key.kind.name != "Machine" {
+    if key.kind != Kind::Machine {
         return Err(Status::invalid_argument(format!("{key} has no console; name a machine")));
     }
     let connect = |socket: std::os::unix::net::UnixStream| {

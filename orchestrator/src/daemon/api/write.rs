@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use bulkhead_host::locked;
 use bulkhead_proto::apply_response::{self, Change};
 use bulkhead_proto::{
-    ApplyRequest, ApplyResponse, CommonStatus, DeleteRequest, DeleteResponse, INDEX_METADATA,
-    Invalid, Key, Kind, Metadata, Object, Reference, Resource, rules,
+    ApplyRequest, ApplyResponse, DeleteRequest, DeleteResponse, INDEX_METADATA, Invalid, Key, Kind,
+    Metadata, Object, Phase, Reference, Resource, rules, timestamp,
 };
 use prost::Message;
 use tonic::{Code, Status};
@@ -16,9 +16,9 @@ use tonic::{Code, Status};
 use super::caller::{Access, Caller};
 use super::invalid;
 use super::read::{find, suggestion};
+use crate::daemon::Daemon;
 use crate::daemon::kinds::{self, Admission, Usage, namespace};
 use crate::daemon::store::{State, Transaction, dependencies};
-use crate::daemon::{Daemon, timestamp};
 
 const MAX_APPLIED: usize = 1000;
 /// All that a namespace can hold.
@@ -57,10 +57,10 @@ fn prepare(caller: &Caller, given: Object) -> Result<Object, Status> {
         given.meta().clone();
     let key = caller
         .key(Some(&Reference { kind: given.kind.clone(), namespace, name }), Access::Write)?;
-    if key.kind.rule.derived {
+    if key.kind.rule().derived {
         return Err(invalid(Invalid::new(
             "kind",
-            format!("{} are made by the daemon, and cannot be applied", key.kind.rule.plural),
+            format!("{} are made by the daemon, and cannot be applied", key.kind.rule().plural),
         )));
     }
     let mut object = Object { spec: given.spec, ..Object::new(&key, &()) };
@@ -199,8 +199,7 @@ fn check(
     if old.as_ref().is_some_and(|old| old.spec == new.spec) {
         return Ok(());
     }
-    let namespace =
-        (!key.kind.rule.host_wide).then(|| Key::new(Kind::named("Namespace"), "", &key.namespace));
+    let namespace = (!key.kind.rule().host_wide).then(|| Key::of_namespace(&key.namespace));
     for (field, target) in namespace
         .iter()
         .map(|key| ("metadata.namespace".into(), key.clone()))
@@ -301,7 +300,7 @@ pub fn delete(
     };
     // A deletion is the way to make room, so it goes ahead even if the disk cannot take its record. A
     // revocation must never be forgotten.
-    if keys.iter().any(|key| key.kind.name == "Credential") {
+    if keys.iter().any(|key| key.kind == Kind::Credential) {
         daemon.store.transact(mark)
     } else {
         daemon.store.record(mark)
@@ -335,7 +334,7 @@ pub fn cancel_deletion(
             }
             // A share says this once its deletion has taken all that it could.
             let key = object.key();
-            if key.kind.name == "Share" && object.status::<CommonStatus>().phase == "Terminating" {
+            if key.kind == Kind::Share && object.phase() == Some(Phase::Terminating) {
                 return Err(Status::failed_precondition(format!(
                     "the files of {key} have been deleted already"
                 )));

@@ -11,7 +11,8 @@ use bulkhead_backends::control::{Client, ControlError, Request, State, Status};
 use bulkhead_host::process::{self, Process};
 use bulkhead_host::sched::placement::{PlacementError, parse_processors};
 use bulkhead_proto::{
-    CommonStatus, ComponentSpec, Invalid, Key, Kind, Object, RecoveryPolicy, Scheduling, rules,
+    ComponentSpec, ConditionType, Invalid, Key, Kind, Object, Phase, RecoveryPolicy, Scheduling,
+    Severity, rules,
 };
 
 use super::component;
@@ -39,7 +40,7 @@ pub const UNHEARD: &str =
     "its backend does not answer, and may still be serving a VMM; SIGTERM to its tender drains it";
 
 /// The kinds that have one.
-pub const KINDS: [&str; 3] = ["Volume", "Network", "Share"];
+pub const KINDS: [Kind; 3] = [Kind::Volume, Kind::Network, Kind::Share];
 
 pub fn control(daemon: &Daemon, key: &Key) -> Client {
     Client::new(&daemon.layout.berth(key).path(CONTROL))
@@ -50,9 +51,9 @@ fn name(key: &Key) -> String {
 }
 
 /// Every backend of the host, and those of the daemon's that should be there.
-pub fn image_job(daemon: &Daemon) -> Vec<Member> {
+pub fn measure_all(daemon: &Daemon) -> Vec<Member> {
     let keys: Vec<_> = daemon.store.read(|state| {
-        let objects = KINDS.iter().flat_map(|kind| state.range(Kind::named(kind), None, None));
+        let objects = KINDS.into_iter().flat_map(|kind| state.range(kind, None, None));
         objects
             .filter(|(_, object)| !object.is_being_deleted())
             .map(|(key, _)| key.clone())
@@ -105,12 +106,12 @@ pub fn check_scheduling(scheduling: Option<&Scheduling>) -> Result<(), Invalid> 
     })
 }
 
-type Condition = (&'static str, Result<(), Unmet>);
+type Condition = (ConditionType, Result<(), Unmet>);
 
 pub struct Backend {
     pub berth: Berth,
     pub control: Client,
-    /// It boots a domain or image jobs an image before it listens.
+    /// It boots a domain or checks an image before it listens.
     starts_slowly: bool,
     component: ComponentSpec,
     scheduling: Scheduling,
@@ -130,7 +131,7 @@ impl Backend {
             recovery: Some(recovery.unwrap_or_default()),
         };
         // This fills in the policy's defaults.
-        let key = Key::new(Kind::named("Component"), &pass.key.namespace, &pass.key.name);
+        let key = Key::new(Kind::Component, &pass.key.namespace, &pass.key.name);
         let mut completed = Object::new(&key, &component);
         let _ = rules::admit(&mut completed);
         Self {
@@ -270,19 +271,19 @@ impl Backend {
     pub fn report(
         &self,
         pass: &mut Pass,
-        phase: &str,
+        phase: Phase,
         ready: Result<(), Unmet>,
         status: Option<&Status>,
         fingerprint: &[u8],
     ) -> [Condition; 2] {
-        match (&ready, pass.object.status::<CommonStatus>().phase == phase) {
+        match (&ready, pass.object.phase() == Some(phase)) {
             (Ok(()), false) => {
-                pass.derive_event("Normal", "Serving", "the backend is serving".into(), 1)
+                pass.derive_event(Severity::Normal, "Serving", "the backend is serving".into(), 1)
             }
             (Err((reason, message)), _)
-                if phase == "Degraded" && *reason != ready_reason(&pass.object) =>
+                if phase == Phase::Degraded && *reason != pass.object.unready_reason() =>
             {
-                pass.derive_event("Warning", reason, message.clone(), 1)
+                pass.derive_event(Severity::Warning, reason, message.clone(), 1)
             }
             _ => {}
         }
@@ -290,37 +291,28 @@ impl Backend {
         let up_to_date = (status.is_none() || self.was_started_with(fingerprint))
             .then_some(())
             .ok_or(("Attached", "the change takes effect once no VMM is attached".into()));
-        [("Ready", ready), ("UpToDate", up_to_date)]
+        [(ConditionType::Ready, ready), (ConditionType::UpToDate, up_to_date)]
     }
 }
 
 fn is_settled(pass: &Pass) -> bool {
-    ["Ready", "UpToDate"].iter().all(|name| pass.object.has_condition(name))
+    pass.object.has_condition(ConditionType::Ready)
+        && pass.object.has_condition(ConditionType::UpToDate)
 }
 
 fn was_serving(pass: &Pass) -> bool {
     // A backend in any of these states answers its tenant's reads.
     let is_degraded = ["WritesLost", "DiskFull", "FileMissing", "Error"]
-        .contains(&ready_reason(&pass.object).as_str())
-        && pass.object.status::<CommonStatus>().phase == "Degraded";
-    (pass.object.has_condition("Ready") || is_degraded) && !pass.pacing.is_stopping()
-}
-
-/// Why the object was last reported as not ready, if it was.
-pub fn ready_reason(object: &Object) -> String {
-    let conditions = object.status::<CommonStatus>().conditions;
-    conditions
-        .into_iter()
-        .find(|ready| ready.r#type == "Ready")
-        .map(|ready| ready.reason)
-        .unwrap_or_default()
+        .contains(&pass.object.unready_reason().as_str())
+        && pass.object.phase() == Some(Phase::Degraded);
+    (pass.object.has_condition(ConditionType::Ready) || is_degraded) && !pass.pacing.is_stopping()
 }
 
 fn has_answered(pass: &Pass) -> bool {
-    let phase = pass.object.status::<CommonStatus>().phase;
-    ["Ready", "Degraded"].contains(&phase.as_str()) && ready_reason(&pass.object) != "NoAnswer"
+    matches!(pass.object.phase(), Some(Phase::Ready | Phase::Degraded))
+        && pass.object.unready_reason() != "NoAnswer"
 }
 
 fn has_failed(pass: &Pass) -> bool {
-    pass.object.status::<CommonStatus>().phase == "Failed"
+    pass.object.phase() == Some(Phase::Failed)
 }

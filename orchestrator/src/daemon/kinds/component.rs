@@ -1,13 +1,16 @@
 //! A backend's heartbeat, kept as the Component of its owner.
 
 use bulkhead_backends::control::{Recovery, State, Status};
-use bulkhead_proto::{ComponentSpec, ComponentStatus, Key, Kind, Object, rules};
+use bulkhead_proto::{
+    ComponentSpec, ComponentStatus, ConditionType, Key, Kind, Object, Phase, Severity,
+    without_paths,
+};
 use prost::Message;
 
 use crate::daemon::reconcile::{Pass, Unmet, common};
 
 pub fn key(owner: &Key, service: &str) -> Key {
-    Key::new(Kind::named("Component"), &owner.namespace, &format!("{}-{service}", owner.name))
+    Key::new(Kind::Component, &owner.namespace, &format!("{}-{service}", owner.name))
 }
 
 /// Short interruptions are what a backend is for, and do not count.
@@ -26,7 +29,7 @@ State::Serving | State::Fencing | State::Isolating => Ok(()),
         State::Restoring => Err(("Starting", "the domain is attaching its data".into())),
         State::Down => Err((
             "Down",
-            format!("{}, and requests are held", rules::without_paths(&backend.why_down())),
+            format!("{}, and requests are held", without_paths(&backend.why_down())),
         )),
         State::DiskFull => Err(("DiskFull", "the host disk is full, and writes are held".into())),
         State::Starting if backend.generation > 0 && backend.start_error.is_none() => Ok(()),
@@ -38,11 +41,11 @@ State::Serving | State::Fencing | State::Isolating => Ok(()),
     }
 }
 
-pub fn phase(ready: &Result<(), Unmet>) -> &'static str {
+pub fn phase(ready: &Result<(), Unmet>) -> Phase {
     match ready {
-        Ok(()) => "Ready",
-        Err(("Starting", _)) => "Pending",
-        Err(_) => "Degraded",
+        Ok(()) => Phase::Ready,
+        Err(("Starting", _)) => Phase::Pending,
+        Err(_) => Phase::Degraded,
     }
 }
 
@@ -62,7 +65,7 @@ pub fn report(
     let before: ComponentStatus = component.status();
 
     let (mut phase, mut ready, mut protected) =
-        ("unknown".into(), Err(("NoAnswer", String::new())), Err(("NoAnswer", String::new())));
+        ("unknown".to_owned(), Err(("NoAnswer", String::new())), Err(("NoAnswer", String::new())));
     let mut status = ComponentStatus {
         last_cause: before.last_cause,
         recoveries: before.recoveries,
@@ -96,7 +99,11 @@ pub fn report(
         let old = transaction.get(&key);
         component.meta_mut().generation =
             old.map_or(1, |old| old.meta().generation + u32::from(old.spec != component.spec));
-        let common = common(&component, &phase, &[("Ready", ready), ("Protected", protected)]);
+        let common = common(
+            &component,
+            &phase,
+            &[(ConditionType::Ready, ready), (ConditionType::Protected, protected)],
+        );
         transaction.put(Object {
             status: [common.encode_to_vec(), status.encode_to_vec()].concat(),
             ..component
@@ -106,8 +113,10 @@ pub fn report(
         recent.iter().partition(|recovery| recovery.cause.is_fault());
     // More than a backend remembers, between two heartbeats, can only have been faults.
     let counts = [news - planned.len() as u64, planned.len() as u64];
-    for ((group, times), (severity, reason)) in
-        [faults, planned].iter().zip(counts).zip([("Warning", "Recovered"), ("Normal", "Replaced")])
+    for ((group, times), (severity, reason)) in [faults, planned]
+        .iter()
+        .zip(counts)
+        .zip([(Severity::Warning, "Recovered"), (Severity::Normal, "Replaced")])
     {
         if let Some(Recovery { generation, cause, requests_replayed, .. }) = group.first() {
             let message = format!(

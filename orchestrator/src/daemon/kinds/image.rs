@@ -9,10 +9,10 @@ use std::time::Duration;
 use bulkhead_backends::config::DiskConfig;
 use bulkhead_host::space::Allowance;
 use bulkhead_host::{clock, describe, staging};
-use bulkhead_proto::{ImageSpec, ImageStatus, Invalid, Object, quantity};
+use bulkhead_proto::{ConditionType, ImageSpec, ImageStatus, Invalid, Object, Phase, quantity};
 
-use super::backend::CALM_HEARTBEAT;
-use super::{Admission, Controller, backend, check_file};
+use super::backend::{self, CALM_HEARTBEAT};
+use super::{Admission, Controller, check_file};
 use crate::daemon::berth::unless_missing;
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
 use crate::daemon::{disks, origin, steps};
@@ -75,7 +75,7 @@ impl Controller for Images {
             return report(pass, Ok(()), String::new()).map(|()| None);
         }
         let before: ImageStatus = pass.object.status();
-        let has_failed = before.phase == "Failed"
+        let has_failed = pass.object.phase() == Some(Phase::Failed)
             && before.observed_generation == pass.object.meta().generation
             && before.size.is_empty();
         // A clone that waits for the image wakes it often, and each try may read the whole disk.
@@ -105,12 +105,12 @@ impl Controller for Images {
 
 fn report(pass: &mut Pass, ready: Result<(), Unmet>, size: String) -> Result<(), ReconcileError> {
     let phase = match &ready {
-        Ok(()) => "Ready",
-        Err(("Copying", _)) => "Pending",
-        Err(_) => "Failed",
+        Ok(()) => Phase::Ready,
+        Err(("Copying", _)) => Phase::Pending,
+        Err(_) => Phase::Failed,
     };
     let status = ImageStatus { size, ..Default::default() };
-    pass.report(&pass.common(phase, &[("Ready", ready)]), &status)?;
+    pass.report(&pass.common(phase, &[(ConditionType::Ready, ready)]), &status)?;
     Ok(())
 }
 

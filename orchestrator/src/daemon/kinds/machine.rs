@@ -10,8 +10,8 @@ use bulkhead_backends::control::Request;
 use bulkhead_host::describe;
 use bulkhead_host::process::Process;
 use bulkhead_proto::{
-    CommonStatus, ImageSpec, Invalid, Key, Kind, MachineSpec, MachineStatus, Member, Object,
-    VolumeStatus, quantity,
+    CommonStatus, ConditionType, ImageSpec, Invalid, Key, Kind, MachineSpec, MachineStatus, Member,
+    Object, Phase, Severity, VolumeStatus, quantity,
 };
 use bulkhead_vmms::machine::{
     Ending, Interface, LAUNCH_FILE, Launch, RUNNER_ARGS, Runner, SEED, Vmm, jailed_processes,
@@ -40,7 +40,7 @@ pub fn check_cmdline(cmdline: &str) -> Result<(), Invalid> {
 }
 
 fn image_spec(state: &State, spec: &MachineSpec) -> Option<ImageSpec> {
-    state.get(&Key::new(Kind::named("Image"), "", &spec.image)).map(|image| image.spec())
+    state.get(&Key::new(Kind::Image, "", &spec.image)).map(|image| image.spec())
 }
 
 fn check_boot(state: &State, spec: &MachineSpec) -> Result<(), Invalid> {
@@ -69,7 +69,7 @@ fn vmm(spec: &MachineSpec) -> Vmm {
 }
 
 fn volume_keys<'a>(machine: &'a Key, spec: &'a MachineSpec) -> impl Iterator<Item = Key> + 'a {
-    spec.volumes.iter().map(|name| Key::new(Kind::named("Volume"), &machine.namespace, name))
+    spec.volumes.iter().map(|name| Key::new(Kind::Volume, &machine.namespace, name))
 }
 
 impl Controller for Machines {
@@ -135,7 +135,7 @@ impl Controller for Machines {
     fn finalize(&self, pass: &mut Pass) -> Next {
         let mut machine = Machine::of(pass);
         if machine.is_alive() {
-            return machine.stop("Terminating");
+            return machine.stop(Phase::Terminating);
         }
         machine.berth.remove()?;
         machine.pass.daemon.vmm_users.release(&machine.pass.key);
@@ -148,18 +148,19 @@ struct Machine<'a, 'b> {
     spec: MachineSpec,
     /// The last one, but for the fields that every kind has.
     status: MachineStatus,
-    phase: String,
+    phase: Option<Phase>,
     berth: Berth,
 }
 
 impl<'a, 'b> Machine<'a, 'b> {
     fn of(pass: &'a mut Pass<'b>) -> Self {
-        let mut status = MachineStatus {
+        let status = MachineStatus {
+            phase: String::new(),
             conditions: Vec::new(),
             observed_generation: 0,
             ..pass.object.status()
         };
-        let phase = std::mem::take(&mut status.phase);
+        let phase = pass.object.phase();
         Self {
             spec: pass.object.spec(),
             status,
@@ -195,7 +196,7 @@ impl<'a, 'b> Machine<'a, 'b> {
     fn members(&self) -> impl Iterator<Item = (Key, Option<(Member, Interface)>)> {
         let Pass { daemon, key, .. } = &*self.pass;
         self.spec.interfaces.iter().enumerate().map(move |(index, interface)| {
-            let network = Key::new(Kind::named("Network"), &key.namespace, &interface.network);
+            let network = Key::new(Kind::Network, &key.namespace, &interface.network);
             let member = network::member(daemon, &network, &key.name, index);
             (network, member)
         })
@@ -208,7 +209,7 @@ impl<'a, 'b> Machine<'a, 'b> {
     /// A VMM can outlive its runner. Only a VMM that was started needs to be looked for.
     fn is_alive(&self) -> bool {
         self.berth.is_occupied()
-            || (self.status.vcpus > 0 || self.phase.is_empty())
+            || (self.status.vcpus > 0 || self.phase.is_none())
                 && self.has_its_last_user()
                 && !jailed_processes(&self.berth.dir).is_empty()
     }
@@ -234,7 +235,7 @@ impl<'a, 'b> Machine<'a, 'b> {
 
     fn watch(&mut self) -> Next {
         if !self.is_up_to_date() {
-            return self.stop("Stopping");
+            return self.stop(Phase::Stopping);
         }
         self.pass_on_stop_timeout()?;
         if self.pass.daemon.host.is_root {
@@ -242,7 +243,11 @@ impl<'a, 'b> Machine<'a, 'b> {
             let _ = users::reserve(self.pass.daemon, &self.pass.object);
         }
         let Some(runner) = Runner::find(&self.berth.dir) else {
-            return if self.berth.is_occupied() { Ok(Some(SOON)) } else { self.stop("Stopping") };
+            return if self.berth.is_occupied() {
+                Ok(Some(SOON))
+            } else {
+                self.stop(Phase::Stopping)
+            };
         };
         // A VMM that refuses its arguments is gone in a moment, and should never show as running.
         if self.pass.pacing.since_start().is_some_and(|age| age < SOON * 10) {
@@ -270,26 +275,27 @@ impl<'a, 'b> Machine<'a, 'b> {
         let launch = &Launch::read(&self.berth.dir).map_err(std::io::Error::other)?;
         let (daemon, machine) = (self.pass.daemon, &self.pass.key);
         let devices = Devices { daemon, machine, spec: &self.spec, launch, runner };
-        let mut conditions = vec![("Ready", devices.check())];
-        conditions.extend(devices.check_uplinks().map(|uplinked| ("Uplinked", uplinked)));
+        let mut conditions = vec![(ConditionType::Ready, devices.check())];
+        conditions
+            .extend(devices.check_uplinks().map(|uplinked| (ConditionType::Uplinked, uplinked)));
 
         let before = self.pass.object.status::<CommonStatus>().conditions;
         for (name, now) in &conditions {
             let failed = before.iter().find(|before| {
-                self.phase == "Running" && before.r#type == *name && before.status != "True"
+                self.phase == Some(Phase::Running) && before.is(*name) && !before.holds()
             });
             match (now, failed) {
                 (Err((reason, message)), _) if failed.is_none_or(|it| it.message != *message) => {
-                    self.pass.derive_event("Warning", reason, message.clone(), 1);
+                    self.pass.derive_event(Severity::Warning, reason, message.clone(), 1);
                 }
                 (Ok(()), Some(failed)) => {
                     let message = format!("{} has cleared", failed.reason);
-                    self.pass.derive_event("Normal", "Recovered", message, 1);
+                    self.pass.derive_event(Severity::Normal, "Recovered", message, 1);
                 }
                 _ => {}
             }
         }
-        self.report_conditions("Running", &conditions).map(drop)
+        self.report_conditions(Phase::Running, &conditions).map(drop)
     }
 
     /// For a VMM that does not hear of them from the backends.
@@ -324,7 +330,7 @@ impl<'a, 'b> Machine<'a, 'b> {
             .collect()
     }
 
-    fn stop(&mut self, phase: &str) -> Next {
+    fn stop(&mut self, phase: Phase) -> Next {
         let (is_first, waited) = (!self.pass.pacing.is_stopping(), self.pass.pacing.stopping_for());
         self.pass_on_stop_timeout()?;
         Runner::find(&self.berth.dir).iter().for_each(|runner| _ = runner.request_stop());
@@ -357,7 +363,7 @@ impl<'a, 'b> Machine<'a, 'b> {
                     &serde_json::to_vec(&launch).map_err(std::io::Error::from)?,
                 )?;
             }
-            self.report("Stopped", Err(("Stopped", "spec.running is false".into())))?;
+            self.report(Phase::Stopped, Err(("Stopped", "spec.running is false".into())))?;
             return Ok(None);
         }
         let is_same_spec = self.is_up_to_date();
@@ -368,7 +374,7 @@ impl<'a, 'b> Machine<'a, 'b> {
         if has_just_ended && ending.is_some() {
             self.pass.daemon.record_event(
                 &self.pass.key,
-                if failure.is_some() { "Warning" } else { "Normal" },
+                if failure.is_some() { Severity::Warning } else { Severity::Normal },
                 "Exited",
                 &message,
                 1,
@@ -376,28 +382,29 @@ impl<'a, 'b> Machine<'a, 'b> {
         }
         // The phase remembers an ending from before the host's last boot.
         let outcome = match (&ending, &failure) {
-            (None, _) => Some(self.phase.clone())
-                .filter(|phase| is_same_spec && ["Succeeded", "Failed"].contains(&phase.as_str())),
-            (Some(_), None) => Some("Succeeded".into()),
-            (Some(_), Some(_)) => Some("Failed".into()),
+            (None, _) => self
+                .phase
+                .filter(|phase| is_same_spec && matches!(phase, Phase::Succeeded | Phase::Failed)),
+            (Some(_), None) => Some(Phase::Succeeded),
+            (Some(_), Some(_)) => Some(Phase::Failed),
         };
         if let Some(outcome) = outcome.filter(|outcome| {
             self.spec.restart_policy == "Never"
-                || (self.spec.restart_policy == "OnFailure" && outcome == "Succeeded")
+                || (self.spec.restart_policy == "OnFailure" && *outcome == Phase::Succeeded)
         }) {
             if ending.is_some() {
-                self.report(&outcome, Err(("Exited", message)))?;
+                self.report(outcome, Err(("Exited", message)))?;
             }
             return Ok(None);
         }
         let wait = self.pass.pacing.backoff(self.pass.object.meta().generation);
         if !wait.is_zero() {
-            self.report("BackOff", Err(("Exited", message)))?;
+            self.report(Phase::BackOff, Err(("Exited", message)))?;
             return Ok(Some(wait));
         }
         match self.launch() {
             Ok(launch) => self.start(&launch, is_same_spec),
-            Err(unmet) => self.report("Pending", Err(unmet)).map(|_| Some(HEARTBEAT)),
+            Err(unmet) => self.report(Phase::Pending, Err(unmet)).map(|_| Some(HEARTBEAT)),
         }
     }
 
@@ -425,8 +432,8 @@ impl<'a, 'b> Machine<'a, 'b> {
             // By naming this machine, the volume says that its port is open to it.
             let is_mine = |status: VolumeStatus| status.machine == key.name && !status.attached;
             let is_ready = |found: &Object| {
-                found.has_condition("Ready")
-                    && found.has_condition("UpToDate")
+                found.has_condition(ConditionType::Ready)
+                    && found.has_condition(ConditionType::UpToDate)
                     && is_mine(found.status())
             };
             match daemon.store.get(&volume).is_some_and(|found| is_ready(&found)) {
@@ -481,7 +488,7 @@ impl<'a, 'b> Machine<'a, 'b> {
         (self.status.vcpus, self.status.memory) = (launch.vcpus, self.spec.memory.clone());
         self.status.accelerator = launch.accelerator.to_string();
         // Stored first, so that the quota knows of the VMM before it exists.
-        if self.report("Pending", Err(("Starting", "the VMM is starting".into())))? {
+        if self.report(Phase::Pending, Err(("Starting", "the VMM is starting".into())))? {
             self.pass.pacing.start(self.pass.object.meta().generation);
             Ending::forget(&self.berth.dir);
             self.berth
@@ -502,14 +509,14 @@ impl<'a, 'b> Machine<'a, 'b> {
         Ok(Some(SOON))
     }
 
-    fn report(&mut self, phase: &str, ready: Result<(), Unmet>) -> Result<bool, ReconcileError> {
-        self.report_conditions(phase, &[("Ready", ready)])
+    fn report(&mut self, phase: Phase, ready: Result<(), Unmet>) -> Result<bool, ReconcileError> {
+        self.report_conditions(phase, &[(ConditionType::Ready, ready)])
     }
 
     fn report_conditions(
         &mut self,
-        phase: &str,
-        conditions: &[(&str, Result<(), Unmet>)],
+        phase: Phase,
+        conditions: &[(ConditionType, Result<(), Unmet>)],
     ) -> Result<bool, ReconcileError> {
         let address = |(network, given): (Key, Option<(Member, Interface)>)| {
             let Member { address, mac, .. } = given?.0;

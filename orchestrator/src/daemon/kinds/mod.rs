@@ -19,15 +19,15 @@ use super::Daemon;
 use super::reconcile::{Next, Pass};
 use super::store::State;
 
-pub fn controller(kind: &Kind) -> &'static dyn Controller {
-    match kind.name.as_str() {
-        "Namespace" => &namespace::Namespaces,
-        "Image" => &image::Images,
-        "Volume" => &volume::Volumes,
-        "VolumeSnapshot" => &snapshot::Snapshots,
-        "Network" => &network::Networks,
-        "Share" => &share::Shares,
-        "Machine" => &machine::Machines,
+pub fn controller(kind: Kind) -> &'static dyn Controller {
+    match kind {
+        Kind::Namespace => &namespace::Namespaces,
+        Kind::Image => &image::Images,
+        Kind::Volume => &volume::Volumes,
+        Kind::VolumeSnapshot => &snapshot::Snapshots,
+        Kind::Network => &network::Networks,
+        Kind::Share => &share::Shares,
+        Kind::Machine => &machine::Machines,
         _ => &Records,
     }
 }

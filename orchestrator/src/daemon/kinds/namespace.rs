@@ -1,5 +1,6 @@
 use bulkhead_proto::{
-    DEFAULT_NAMESPACE, Invalid, Key, NamespaceSpec, NamespaceStatus, Object, Quota, quantity,
+    ConditionType, DEFAULT_NAMESPACE, Invalid, Key, NamespaceSpec, NamespaceStatus, Object, Phase,
+    Quota, quantity,
 };
 
 use super::{Controller, Usage, share};
@@ -28,7 +29,7 @@ impl Controller for Namespaces {
             memory: quantity::format(usage.memory),
         };
         pass.report(
-            &pass.common("Active", &[("Ready", Ok(()))]),
+            &pass.common(Phase::Active, &[(ConditionType::Ready, Ok(()))]),
             &NamespaceStatus { used: Some(used), ..Default::default() },
         )?;
         // Every change to one of its objects wakes a namespace, so its shares' limits follow at once.

@@ -2,14 +2,16 @@
 
 use std::fs;
 
-use bulkhead_proto::{Object, VolumeSnapshotSpec, VolumeSnapshotStatus, quantity};
+use bulkhead_proto::{
+    ConditionType, Object, Phase, VolumeSnapshotSpec, VolumeSnapshotStatus, quantity, timestamp,
+};
 
-use super::backend::{CALM_HEARTBEAT, HEARTBEAT, ready_reason};
+use super::backend::{CALM_HEARTBEAT, HEARTBEAT};
 use super::{Controller, Usage};
 use crate::daemon::berth::unless_missing;
 use crate::daemon::reconcile::{Next, Pass, Unmet};
 use crate::daemon::store::StoreError;
-use crate::daemon::{disks, origin, timestamp};
+use crate::daemon::{disks, origin};
 
 pub const COPYING: &str = "Copying";
 
@@ -29,7 +31,7 @@ impl Controller for Snapshots {
         let Some(snapshot) = daemon.store.get(&pass.key) else { return Ok(None) };
         let (spec, file) =
             (snapshot.spec::<VolumeSnapshotSpec>(), daemon.layout.snapshot_file(&pass.key));
-        let is_copying = ready_reason(&snapshot) == COPYING;
+        let is_copying = snapshot.unready_reason() == COPYING;
         if is_copying && has_job {
             return Ok(Some(HEARTBEAT));
         }
@@ -44,14 +46,14 @@ impl Controller for Snapshots {
             Err(("FileMissing", "it was interrupted, or its file has vanished".into()))
         };
         let (phase, next) = match &ready {
-            Ok(()) => ("Ready", CALM_HEARTBEAT),
-            Err((disks::WAITING_FOR_SOURCE, _)) => ("Pending", HEARTBEAT),
-            Err(_) => ("Failed", CALM_HEARTBEAT),
+            Ok(()) => (Phase::Ready, CALM_HEARTBEAT),
+            Err((disks::WAITING_FOR_SOURCE, _)) => (Phase::Pending, HEARTBEAT),
+            Err(_) => (Phase::Failed, CALM_HEARTBEAT),
         };
         let held = disks::held_beyond(&file, quantity::bytes(&spec.size));
         pass.object = snapshot;
         pass.report(
-            &pass.common(phase, &[("Ready", ready)]),
+            &pass.common(phase, &[(ConditionType::Ready, ready)]),
             &VolumeSnapshotStatus { held, ..Default::default() },
         )?;
         Ok(Some(next))

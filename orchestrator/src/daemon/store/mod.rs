@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use bulkhead_host::{describe, locked};
-use bulkhead_proto::{Key, Kind, Object};
+use bulkhead_proto::{Key, Kind, Object, timestamp};
 use prost::Message;
 use tokio::sync::watch;
 
@@ -22,7 +22,6 @@ pub use self::state::{State, Stored, dependencies};
 use super::kinds::Usage;
 use super::queue::Queue;
 use super::reserve::Reserve;
-use super::timestamp;
 
 /// Revisions that a daemon showed and did not live to save must not be given out again.
 const REVISION_GAP: u64 = 1 << 16;
@@ -66,7 +65,7 @@ fn summary(state: &State) -> Summary {
 }
 
 fn record_key(key: &Key) -> String {
-    format!("{}/{}/{}", key.kind.name, key.namespace, key.name)
+    format!("{}/{}/{}", key.kind.name(), key.namespace, key.name)
 }
 
 fn record(object: &Object) -> Record {
@@ -95,7 +94,7 @@ impl Store {
                 .filter(|object| Kind::find(&object.kind).is_ok());
             let mut object = object.ok_or(StoreError::UnknownKind(key))?;
             // An old record of a deletion could take the data of a later object of the same name.
-            if loaded.is_doubtful && object.is_being_deleted() && !object.schema().rule.derived {
+            if loaded.is_doubtful && object.is_being_deleted() && !object.kind().rule().derived {
                 object.meta_mut().deletion_timestamp.clear();
                 state.revision += 1;
                 object.meta_mut().resource_version = state.revision;
@@ -210,14 +209,14 @@ impl Store {
         let state = &mut locked(&self.memory).state;
         check(state)?;
         state.count(namespace, Usage { storage: bytes, ..Usage::default() }, true);
-        self.queue.add(Key::new(Kind::named("Namespace"), "", namespace), Duration::ZERO);
+        self.queue.add(Key::of_namespace(namespace), Duration::ZERO);
         Ok(())
     }
 
     pub fn release_storage(&self, namespace: &str, bytes: u64) {
         let usage = Usage { storage: bytes, ..Usage::default() };
         locked(&self.memory).state.count(namespace, usage, false);
-        self.queue.add(Key::new(Kind::named("Namespace"), "", namespace), Duration::ZERO);
+        self.queue.add(Key::of_namespace(namespace), Duration::ZERO);
     }
 }
 
@@ -305,7 +304,7 @@ impl<'a> Transaction<'a> {
             );
             // A namespace or an image may have thousands, and none of them waits for its status.
             affected
-                .extend(self.dependents(&key).take_while(|_| !key.kind.rule.host_wide).cloned());
+                .extend(self.dependents(&key).take_while(|_| !key.kind.rule().host_wide).cloned());
             affected.push(key);
         }
         affected

@@ -43,14 +43,8 @@ pub struct State {
 pub fn dependencies(object: &Object) -> Vec<Key> {
     let metadata = object.meta();
     let is_declared = !metadata.namespace.is_empty() && metadata.owner.is_empty();
-    let namespace =
-        is_declared.then(|| Key::new(Kind::named("Namespace"), "", &metadata.namespace));
+    let namespace = is_declared.then(|| Key::of_namespace(&metadata.namespace));
     rules::references(object).into_iter().map(|(_, key)| key).chain(namespace).collect()
-}
-
-fn owner(object: &Object) -> Option<Key> {
-    let (kind, name) = object.meta().owner.split_once('/')?;
-    Some(Key::new(Kind::find(kind).ok()?, &object.meta().namespace, name))
 }
 
 impl State {
@@ -69,7 +63,7 @@ impl State {
     /// The objects of a kind in order, in one namespace or in all, from just after a key.
     pub fn range<'a>(
         &'a self,
-        kind: &'static Kind,
+        kind: Kind,
         namespace: Option<&'a str>,
         after: Option<Key>,
     ) -> impl Iterator<Item = (&'a Key, &'a Arc<Object>)> {
@@ -78,7 +72,7 @@ impl State {
 
     pub fn stored<'a>(
         &'a self,
-        kind: &'static Kind,
+        kind: Kind,
         namespace: Option<&'a str>,
         after: Option<Key>,
     ) -> impl Iterator<Item = (&'a Key, &'a Stored)> {
@@ -124,7 +118,7 @@ impl State {
         if let Some(object) = object {
             self.index(key, &object, true);
             let [encoded, redacted] =
-                [&*object, &rules::redact(&object)].map(|view| view.encode_as_resource().into());
+                [&*object, &object.redacted()].map(|view| view.encode_as_resource().into());
             self.objects.insert(key.clone(), Stored { object, encoded, redacted });
         }
         old
@@ -133,7 +127,7 @@ impl State {
     fn index(&mut self, key: &Key, object: &Arc<Object>, present: bool) {
         for (links, targets) in [
             (&mut self.dependents, dependencies(object)),
-            (&mut self.derived, Vec::from_iter(owner(object))),
+            (&mut self.derived, Vec::from_iter(object.owner())),
         ] {
             for target in targets {
                 let sources = links.entry(target.clone()).or_default();

@@ -7,8 +7,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use bulkhead_proto::{
-    CommonStatus, Key, Kind, MachineSpec, NetworkStatus, Object, ShareSpec, ShareStatus,
-    VolumeStatus,
+    CommonStatus, ConditionType, Key, Kind, MachineSpec, NetworkStatus, Object, ShareSpec,
+    ShareStatus, VolumeStatus,
 };
 use bulkhead_vmms::machine::{Launch, Runner, Vmm};
 
@@ -44,11 +44,12 @@ impl Devices<'_> {
     /// The condition `Uplinked`, for a machine on a network that has an uplink.
     pub fn check_uplinks(&self) -> Option<Result<(), Unmet>> {
         let uplink = |network: &str| {
-            let network = self.daemon.store.get(&self.key("Network", network))?;
+            let network = self.daemon.store.get(&self.key(Kind::Network, network))?;
             let conditions = network.status::<CommonStatus>().conditions;
-            let uplinked = conditions.iter().find(|condition| condition.r#type == "Uplinked")?;
+            let uplinked =
+                conditions.iter().find(|condition| condition.is(ConditionType::Uplinked))?;
             // A forward to a machine that is not there costs the others nothing.
-            Some(match uplinked.status == "True" || uplinked.reason == "NoMachine" {
+            Some(match uplinked.holds() || uplinked.reason == "NoMachine" {
                 true => Ok(()),
                 false => Err(("UplinkDown", format!("{}: {}", network.key(), uplinked.message))),
             })
@@ -59,7 +60,7 @@ impl Devices<'_> {
     }
 
     fn disk(&self, name: &str, socket: &str) -> Result<(), Unmet> {
-        let volume = self.ready("Volume", name, "VolumeNotReady")?;
+        let volume = self.ready(Kind::Volume, name, "VolumeNotReady")?;
         if volume.status::<VolumeStatus>().attached || !self.has_had_to_reconnect(socket) {
             return Ok(());
         }
@@ -67,7 +68,7 @@ impl Devices<'_> {
     }
 
     fn interface(&self, name: &str, index: u32, socket: &str) -> Result<(), Unmet> {
-        let network = self.ready("Network", name, "NetworkNotReady")?;
+        let network = self.ready(Kind::Network, name, "NetworkNotReady")?;
         let is_attached = network.status::<NetworkStatus>().members.iter().any(|member| {
             member.machine == self.machine.name && member.interface == index && member.attached
         });
@@ -82,10 +83,10 @@ impl Devices<'_> {
     }
 
     fn mount(&self, name: &str, socket: &str) -> Result<(), Unmet> {
-        let share = self.ready("Share", name, "ShareNotReady")?;
+        let share = self.ready(Kind::Share, name, "ShareNotReady")?;
         let volume = share.spec::<ShareSpec>().volume;
         if !volume.is_empty() {
-            self.ready("Volume", &volume, "VolumeNotReady")?;
+            self.ready(Kind::Volume, &volume, "VolumeNotReady")?;
         }
         let members = share.status::<ShareStatus>().members;
         let is_attached =
@@ -105,14 +106,14 @@ impl Devices<'_> {
         Ok(())
     }
 
-    fn key(&self, kind: &str, name: &str) -> Key {
-        Key::new(Kind::named(kind), &self.machine.namespace, name)
+    fn key(&self, kind: Kind, name: &str) -> Key {
+        Key::new(kind, &self.machine.namespace, name)
     }
 
     /// The last report counts even if the spec has changed since, as when a volume is told to grow.
     fn ready(
         &self,
-        kind: &str,
+        kind: Kind,
         name: &str,
         reason: &'static str,
     ) -> Result<std::sync::Arc<Object>, Unmet> {
@@ -120,8 +121,8 @@ impl Devices<'_> {
         let object =
             self.daemon.store.get(&key).ok_or((reason, format!("{key} is not declared")))?;
         let conditions = object.status::<CommonStatus>().conditions;
-        match conditions.iter().find(|condition| condition.r#type == "Ready") {
-            Some(ready) if ready.status == "True" => Ok(object),
+        match conditions.iter().find(|condition| condition.is(ConditionType::Ready)) {
+            Some(ready) if ready.holds() => Ok(object),
             Some(ready) => Err((reason, format!("{key} is not ready: {}", ready.message))),
             None => Err((reason, format!("{key} is not ready"))),
         }

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use bulkhead_host::locked;
 use bulkhead_host::sandbox::confine::{Account, Reservation, ReserveError};
-use bulkhead_proto::{DEFAULT_NAMESPACE, Key, Kind, Object};
+use bulkhead_proto::{DEFAULT_NAMESPACE, Key, Object};
 use bulkhead_vmms::machine::Launch;
 
 use crate::daemon::Daemon;
@@ -58,7 +58,7 @@ pub(super) fn reserve(daemon: &Daemon, machine: &Object) -> Result<Account, Rese
 
 /// Each store counts from a place of its own, since a host may have several, or lose one.
 fn preferred(daemon: &Daemon, machine: &Object) -> Account {
-    let first = daemon.store.get(&Key::new(Kind::named("Namespace"), "", DEFAULT_NAMESPACE));
+    let first = daemon.store.get(&Key::of_namespace(DEFAULT_NAMESPACE));
     let store = format!(
         "{}{}",
         daemon.layout.root.display(),

@@ -1,9 +1,8 @@
 //! What is refused of a network, and of a machine's place on one.
 
-use std::fs;
-use std::io;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::ops::RangeInclusive;
+use std::{fs, io};
 
 use bulkhead_abi::MAX_PORTS;
 use bulkhead_proto::{
@@ -118,8 +117,7 @@ pub fn check(
                 );
             }
             let was_given_it = |member: &&Member| {
-                let machine =
-                    state.get(&Key::new(Kind::named("Machine"), &key.namespace, &member.machine));
+                let machine = state.get(&Key::new(Kind::Machine, &key.namespace, &member.machine));
                 let interfaces = machine
                     .map(|machine| machine.spec::<MachineSpec>().interfaces)
                     .unwrap_or_default();
@@ -326,7 +324,7 @@ fn check_uplink(
 pub fn check_interfaces(admission @ Admission { key, new, .. }: &Admission) -> Result<(), Invalid> {
     let networks =
         new.spec::<MachineSpec>().interfaces.into_iter().map(|interface| interface.network);
-    let mut networks = networks.map(|name| Key::new(Kind::named("Network"), &key.namespace, &name));
+    let mut networks = networks.map(|name| Key::new(Kind::Network, &key.namespace, &name));
     networks.try_for_each(|network| check_members(admission, &network, "spec.interfaces"))
 }
 

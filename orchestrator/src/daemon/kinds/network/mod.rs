@@ -13,7 +13,8 @@ use bulkhead_abi::net::SERVICE;
 use bulkhead_backends::config::{Attachment, PortConfig, PortPolicy, SocketConfig};
 use bulkhead_backends::control::Status;
 use bulkhead_proto::{
-    Invalid, Key, MachineSpec, Member, NetworkSpec, NetworkStatus, Object, quantity,
+    ConditionType, Invalid, Key, MachineSpec, Member, NetworkSpec, NetworkStatus, Object, Phase,
+    quantity,
 };
 use bulkhead_vmms::machine::{Interface, Runner, Vmm, switch_tap};
 
@@ -126,12 +127,12 @@ impl<'a, 'b> Network<'a, 'b> {
 
     fn start(&mut self) -> Next {
         if let Some((wait, failure)) = self.backend.backoff(self.pass)? {
-            self.report("Failed", Err(failure), None, None)?;
+            self.report(Phase::Failed, Err(failure), None, None)?;
             return Ok(Some(wait));
         }
         let (arguments, fingerprint) = (self.arguments(), self.fingerprint());
         if let Some(starting) = self.backend.start(self.pass, &arguments, &fingerprint)? {
-            self.report("Pending", Err(starting), None, None)?;
+            self.report(Phase::Pending, Err(starting), None, None)?;
         }
         Ok(Some(SOON))
     }
@@ -147,7 +148,7 @@ impl<'a, 'b> Network<'a, 'b> {
             if let Some(wait) = self.backend.grace(self.pass) {
                 return Ok(Some(wait));
             }
-            self.report("Degraded", Err(("NoAnswer", UNHEARD.into())), None, None)?;
+            self.report(Phase::Degraded, Err(("NoAnswer", UNHEARD.into())), None, None)?;
             return Ok(Some(HEARTBEAT));
         };
         self.pass.pacing.seen_running();
@@ -166,7 +167,12 @@ impl<'a, 'b> Network<'a, 'b> {
         let ready = component::readiness(&status)
             .and(refusal.map_or(Ok(()), |reason| Err(("PortFailed", reason))));
         let is_well = ready.is_ok() && uplinked.as_ref().is_none_or(Result::is_ok);
-        self.report(if is_well { "Ready" } else { "Degraded" }, ready, Some(&status), uplinked)?;
+        self.report(
+            if is_well { Phase::Ready } else { Phase::Degraded },
+            ready,
+            Some(&status),
+            uplinked,
+        )?;
         Ok(Some(HEARTBEAT))
     }
 
@@ -210,7 +216,7 @@ impl<'a, 'b> Network<'a, 'b> {
 
     fn report(
         &mut self,
-        phase: &str,
+        phase: Phase,
         ready: Result<(), Unmet>,
         backend: Option<&Status>,
         uplinked: Option<Result<(), Unmet>>,
@@ -251,7 +257,7 @@ impl<'a, 'b> Network<'a, 'b> {
         };
         let mut conditions =
             self.backend.report(self.pass, phase, ready, backend, &self.fingerprint()).to_vec();
-        conditions.extend(uplinked.map(|uplinked| ("Uplinked", uplinked)));
+        conditions.extend(uplinked.map(|uplinked| (ConditionType::Uplinked, uplinked)));
         self.pass.report(&self.pass.common(phase, &conditions), &status)?;
         Ok(())
     }

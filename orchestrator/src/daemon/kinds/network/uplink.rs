@@ -3,10 +3,9 @@
 //! A new tap is down, and comes up only once it is a dead end that its rules alone lead out of.
 //! Rules and the other devices go only after their tap.
 
-use std::fs;
-use std::io;
 use std::net::SocketAddrV4;
 use std::time::Duration;
+use std::{fs, io};
 
 use bulkhead_backends::config::{Attachment, PortConfig, PortPolicy};
 use bulkhead_backends::control::{PortStatus, Request, Status};

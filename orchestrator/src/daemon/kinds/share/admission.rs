@@ -98,7 +98,7 @@ fn is_beneath(path: &Path, directory: &Path) -> bool {
 /// Refuses a `hostPath` that the guests of another share could delete.
 pub fn check_not_deletable(state: &State, key: &Key, host_path: &str) -> Result<(), Invalid> {
     let own = spellings(Path::new(host_path));
-    for (other, share) in state.range(Kind::named("Share"), None, None) {
+    for (other, share) in state.range(Kind::Share, None, None) {
         let spec: ShareSpec = share.spec();
         let is_writable = other != key && !spec.host_path.is_empty() && !spec.read_only;
         if is_writable && own.iter().any(|own| is_beneath(own, Path::new(&spec.host_path))) {
@@ -147,7 +147,7 @@ pub fn check_mounts(Admission { state, key, new, .. }: &Admission) -> Result<(),
     }
     for (index, mount) in spec.mounts.iter().enumerate() {
         let (share, earlier) =
-            (Key::new(Kind::named("Share"), &key.namespace, &mount.share), &spec.mounts[..index]);
+            (Key::new(Kind::Share, &key.namespace, &mount.share), &spec.mounts[..index]);
         let most = state.get(&share).map_or(MAX_PORTS, |share| max_machines(&share.spec()));
         let (field, problem) = match values::tag(tag_of(mount)) {
             _ if earlier.iter().any(|other| other.share == mount.share) => {

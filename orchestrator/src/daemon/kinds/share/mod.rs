@@ -4,18 +4,18 @@ mod admission;
 pub mod quota;
 mod removal;
 
-use std::fs;
-use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fs, io};
 
 use bulkhead_abi::fs::SERVICE;
 use bulkhead_backends::config::{Attachment, PortConfig, PortPolicy, SocketConfig};
 use bulkhead_backends::control::Status;
 use bulkhead_proto::{
-    Invalid, Key, Kind, Mounter, Object, ShareSpec, ShareStatus, VolumeSpec, quantity,
+    ConditionType, Invalid, Key, Kind, Mounter, Object, Phase, ShareSpec, ShareStatus, VolumeSpec,
+    quantity,
 };
 use bulkhead_vmms::machine::Mount;
 
@@ -24,10 +24,10 @@ use super::backend::{Backend, HEARTBEAT, SOON, UNHEARD};
 use super::engine::EngineSpec;
 use super::{Admission, Controller, Usage, component, machine, volume};
 use crate::daemon::berth::unless_missing;
-use crate::daemon::origin::Ownership;
+use crate::daemon::origin::{self, Ownership};
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
 use crate::daemon::store::State;
-use crate::daemon::{Daemon, origin, steps};
+use crate::daemon::{Daemon, steps};
 
 /// What a share holds is stored at most this often, since a guest changes it with every write.
 const HELD_INTERVAL: Duration = Duration::from_secs(2);
@@ -53,7 +53,7 @@ impl Controller for Shares {
     // A running backend still has the original.
     && !(is_running && reason == origin::REPLACED)
         {
-            share.report("Failed", Err(unmet), None)?;
+            share.report(Phase::Failed, Err(unmet), None)?;
             return Ok(Some(HEARTBEAT));
         }
         if is_running { share.watch() } else { share.start() }
@@ -95,16 +95,16 @@ fn has_own_directory(spec: &ShareSpec) -> bool {
 
 /// The operator's own files and directories that volumes and shares name.
 fn host_paths(state: &State) -> Vec<(Key, PathBuf)> {
-    let all = |kind| state.range(Kind::named(kind), None, None);
-    let volumes = all("Volume").map(|(key, volume)| (key, volume.spec::<VolumeSpec>().host_path));
-    let shares = all("Share").map(|(key, share)| (key, share.spec::<ShareSpec>().host_path));
+    let all = |kind| state.range(kind, None, None);
+    let volumes =
+        all(Kind::Volume).map(|(key, volume)| (key, volume.spec::<VolumeSpec>().host_path));
+    let shares = all(Kind::Share).map(|(key, share)| (key, share.spec::<ShareSpec>().host_path));
     let named = volumes.chain(shares).filter(|(_, path)| !path.is_empty());
     named.map(|(key, path)| (key.clone(), path.into())).collect()
 }
 
 fn volume_key(share: &Key, spec: &ShareSpec) -> Option<Key> {
-    (!spec.volume.is_empty())
-        .then(|| Key::new(Kind::named("Volume"), &share.namespace, &spec.volume))
+    (!spec.volume.is_empty()).then(|| Key::new(Kind::Volume, &share.namespace, &spec.volume))
 }
 
 fn tag_of(mount: &bulkhead_proto::Mount) -> &str {
@@ -118,7 +118,7 @@ pub fn device(
     mount: &bulkhead_proto::Mount,
 ) -> Result<Mount, Unmet> {
     let (metadata, key) =
-        (machine.meta(), Key::new(Kind::named("Share"), &machine.meta().namespace, &mount.share));
+        (machine.meta(), Key::new(Kind::Share, &machine.meta().namespace, &mount.share));
     let is_for_it = |member: &Mounter| {
         member.ready
             && !member.attached
@@ -128,9 +128,9 @@ pub fn device(
     // While another machine holds up a change of the spec, this one gets the share as it is served.
     let is_ready = |share: Arc<Object>| {
         let members = share.status::<ShareStatus>().members;
-        let is_settled =
-            share.has_condition("UpToDate") || members.iter().any(|member| member.attached);
-        share.has_condition("Ready") && is_settled && members.iter().any(is_for_it)
+        let is_settled = share.has_condition(ConditionType::UpToDate)
+            || members.iter().any(|member| member.attached);
+        share.has_condition(ConditionType::Ready) && is_settled && members.iter().any(is_for_it)
     };
     if !daemon.store.get(&key).is_some_and(is_ready) {
         return Err(("WaitingForShare", format!("{key} is not ready for it")));
@@ -167,7 +167,7 @@ impl<'a, 'b> Share<'a, 'b> {
             .collect();
         let lingering = attached
             .iter()
-            .map(|member| Key::new(Kind::named("Machine"), &pass.key.namespace, &member.machine));
+            .map(|member| Key::new(Kind::Machine, &pass.key.namespace, &member.machine));
         let member = |machine: &Arc<Object>| {
             let (name, created_version) =
                 (machine.meta().name.clone(), machine.meta().created_version);
@@ -291,7 +291,7 @@ impl<'a, 'b> Share<'a, 'b> {
 
     fn start(&mut self) -> Next {
         if let Some((wait, failure)) = self.backend.backoff(self.pass)? {
-            self.report("Failed", Err(failure), None)?;
+            self.report(Phase::Failed, Err(failure), None)?;
             return Ok(Some(wait));
         }
         self.pass.daemon.reserve.make_room();
@@ -308,7 +308,7 @@ impl<'a, 'b> Share<'a, 'b> {
         let arguments = [self.arguments(), self.limit_flags()].concat();
         let fingerprint = self.fingerprint(None);
         if let Some(starting) = self.backend.start(self.pass, &arguments, &fingerprint)? {
-            self.report("Pending", Err(starting), None)?;
+            self.report(Phase::Pending, Err(starting), None)?;
         }
         Ok(Some(SOON))
     }
@@ -325,7 +325,7 @@ impl<'a, 'b> Share<'a, 'b> {
             if let Some(wait) = self.backend.grace(self.pass) {
                 return Ok(Some(wait));
             }
-            self.report("Degraded", Err(("NoAnswer", UNHEARD.into())), None)?;
+            self.report(Phase::Degraded, Err(("NoAnswer", UNHEARD.into())), None)?;
             return Ok(Some(HEARTBEAT));
         };
         self.pass.pacing.seen_running();
@@ -365,7 +365,7 @@ impl<'a, 'b> Share<'a, 'b> {
 
     fn report(
         &mut self,
-        phase: &str,
+        phase: Phase,
         ready: Result<(), Unmet>,
         backend: Option<&Status>,
     ) -> Result<(), ReconcileError> {

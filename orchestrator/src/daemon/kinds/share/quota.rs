@@ -22,7 +22,7 @@ const FILE_NAME: &str = ".quota";
 static WRITING: Mutex<()> = Mutex::new(());
 
 pub fn file(daemon: &Daemon, namespace: &str) -> PathBuf {
-    daemon.layout.share_directory(&Key::new(Kind::named("Share"), namespace, FILE_NAME))
+    daemon.layout.share_directory(&Key::new(Kind::Share, namespace, FILE_NAME))
 }
 
 /// Names a share's record. It stays the same if the store is lost and the share is declared again.
@@ -31,7 +31,7 @@ pub fn id(daemon: &Daemon, share: &Key) -> u64 {
 }
 
 pub fn of_namespace(state: &State, namespace: &str) -> Option<u64> {
-    let namespace = state.get(&Key::new(Kind::named("Namespace"), "", namespace))?;
+    let namespace = state.get(&Key::of_namespace(namespace))?;
     quantity::parse(&namespace.spec::<NamespaceSpec>().quota?.storage).ok()
 }
 
@@ -52,7 +52,7 @@ fn shares<'a>(
     state: &'a State,
     namespace: &'a str,
 ) -> impl Iterator<Item = (&'a Key, &'a Arc<Object>)> {
-    let all = state.range(Kind::named("Share"), Some(namespace), None);
+    let all = state.range(Kind::Share, Some(namespace), None);
     all.filter(|(_, share)| has_own_directory(&share.spec()))
 }
 
@@ -82,8 +82,7 @@ pub fn write_limits(daemon: &Daemon, namespace: &str, deleted: Option<&Key>) -> 
         // A share that the store has lost still holds its files, and its backend may still run.
         for entry in fs::read_dir(path.with_file_name(""))? {
             let name = entry?.file_name();
-            let id =
-                id(daemon, &Key::new(Kind::named("Share"), namespace, &name.to_string_lossy()));
+            let id = id(daemon, &Key::new(Kind::Share, namespace, &name.to_string_lossy()));
             if let Some(held) =
                 known.held(id).filter(|_| records.iter().all(|record| record.id != id))
             {

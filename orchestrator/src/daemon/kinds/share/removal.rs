@@ -12,7 +12,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use bulkhead_host::tree::{self, Entry, Visitor};
-use bulkhead_proto::{CommonStatus, Key, ShareStatus};
+use bulkhead_proto::{CommonStatus, ConditionType, Key, Phase, Severity, ShareStatus};
 use rustix::fs::{AtFlags, FileType, Statx, makedev, unlinkat};
 use rustix::io::Errno;
 
@@ -43,10 +43,10 @@ pub fn remove_directory(pass: &mut Pass) -> Next {
     };
     if pass.object.status::<CommonStatus>().conditions.iter().all(|known| known.message != message)
     {
-        pass.derive_event("Warning", reason, message.clone(), 1);
+        pass.derive_event(Severity::Warning, reason, message.clone(), 1);
     }
     let ShareStatus { directory, held, .. } = pass.object.status();
-    let common = pass.common("Terminating", &[("Ready", Err((reason, message)))]);
+    let common = pass.common(Phase::Terminating, &[(ConditionType::Ready, Err((reason, message)))]);
     pass.report(&common, &ShareStatus { directory, held, ..Default::default() })?;
     Ok(Some(RETRY))
 }

@@ -10,9 +10,9 @@ use bulkhead_host::{describe, staging};
 use bulkhead_proto::{Object, VolumeSpec, quantity};
 
 use crate::daemon::berth::unless_missing;
-use crate::daemon::origin::Ownership;
+use crate::daemon::origin::{self, Ownership};
 use crate::daemon::reconcile::Unmet;
-use crate::daemon::{Daemon, disks, origin, steps};
+use crate::daemon::{Daemon, disks, steps};
 
 /// Makes the file, or grows a raw one. An empty disk in place of one that has served would hide the loss.
 pub fn provide(

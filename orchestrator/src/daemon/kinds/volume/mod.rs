@@ -14,17 +14,17 @@ use bulkhead_backends::config::{BackingFile, Format, Limits};
 use bulkhead_backends::control::{self, ControlError, DiskStatus, Request, Status};
 use bulkhead_backends::{Mark, Marks};
 use bulkhead_host::describe;
-use bulkhead_proto::{Invalid, Key, Object, VolumeSpec, VolumeStatus, quantity};
+use bulkhead_proto::{Invalid, Key, Kind, Object, Phase, VolumeSpec, VolumeStatus, quantity};
 use serde_json::json;
 
 pub use self::witness::Witnesses;
-use super::backend::{Backend, HEARTBEAT, SOON, UNHEARD, control, unheard_tenders};
+use super::backend::{self, Backend, HEARTBEAT, SOON, UNHEARD, unheard_tenders};
 use super::engine::EngineSpec;
 use super::{Admission, Controller, Usage, component, machine};
-use crate::daemon::origin::Ownership;
+use crate::daemon::origin::{self, Ownership};
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
 use crate::daemon::store::State;
-use crate::daemon::{Daemon, disks, origin};
+use crate::daemon::{Daemon, disks};
 
 const GROWING: &str = "Growing";
 const CANNOT_GROW: &str = "CannotGrow";
@@ -44,7 +44,7 @@ impl Controller for Volumes {
     /// A machine that is being deleted with it may still be attached.
     fn check_deletion(&self, daemon: &Daemon, key: &Key) -> Result<(), String> {
         let has_machine = daemon.store.read(|state| state.dependents(key).next().is_some());
-        match control(daemon, key).ask(&Request::Ping) {
+        match backend::control(daemon, key).ask(&Request::Ping) {
             Ok(backend) if backend.connected && !has_machine => {
                 Err("a VMM is attached to it".into())
             }
@@ -75,7 +75,7 @@ impl Controller for Volumes {
     // A running backend still has the original.
     && !(is_running && reason == origin::REPLACED)
         {
-            volume.report("Failed", Err(unmet), None)?;
+            volume.report(Phase::Failed, Err(unmet), None)?;
             return Ok(Some(HEARTBEAT));
         }
         if !is_running {
@@ -89,7 +89,7 @@ impl Controller for Volumes {
             if volume.pass.pacing.is_stopping() {
                 return volume.backend.stop(volume.pass);
             }
-            volume.report("Degraded", Err(("NoAnswer", UNHEARD.into())), None)?;
+            volume.report(Phase::Degraded, Err(("NoAnswer", UNHEARD.into())), None)?;
             return Ok(Some(HEARTBEAT));
         };
         volume.pass.pacing.seen_running();
@@ -131,7 +131,11 @@ impl Controller for Volumes {
             .then_some(UNHEARD),
         };
         if let Some(obstacle) = obstacle {
-            volume.report("Terminating", Err(("Attached", obstacle.into())), backend.as_ref())?;
+            volume.report(
+                Phase::Terminating,
+                Err(("Attached", obstacle.into())),
+                backend.as_ref(),
+            )?;
             return Ok(Some(HEARTBEAT / 4));
         }
         if volume.backend.is_running() {
@@ -348,7 +352,7 @@ impl<'a, 'b> Volume<'a, 'b> {
     fn machine(&self) -> Option<std::sync::Arc<Object>> {
         self.pass.daemon.store.read(|state| {
             state
-                .get(state.dependents(&self.pass.key).find(|user| user.kind.name == "Machine")?)
+                .get(state.dependents(&self.pass.key).find(|user| user.kind == Kind::Machine)?)
                 .cloned()
         })
     }
@@ -377,7 +381,7 @@ impl<'a, 'b> Volume<'a, 'b> {
         if let Some(Err(error)) = self.has_lost_writes.then(|| self.mark_loss()) {
             let message =
                 format!("the host has lost writes to it, and that cannot be recorded: {error}");
-            self.report("Failed", Err(("WritesLost", message)), None)?;
+            self.report(Phase::Failed, Err(("WritesLost", message)), None)?;
             return Ok(Some(HEARTBEAT));
         }
 
@@ -386,37 +390,37 @@ impl<'a, 'b> Volume<'a, 'b> {
             && let Err(waiting) =
                 disks::check_source(daemon, &self.pass.key, self.spec.source.as_ref())
         {
-            self.report("Pending", Err(waiting), None)?;
+            self.report(Phase::Pending, Err(waiting), None)?;
             return Ok(Some(HEARTBEAT / 4));
         }
         if self.spec.host_path.is_empty()
             && let Err(failure) =
                 file::provide(daemon, &self.pass.object, has_served, self.backing().first())?
         {
-            self.report("Failed", Err(failure), None)?;
+            self.report(Phase::Failed, Err(failure), None)?;
             return Ok(Some(HEARTBEAT));
         }
         if self.backing().iter().any(|layer| origin::is_replaced(&layer.path)) {
             self.report(
-                "Failed",
+                Phase::Failed,
                 Err((origin::REPLACED, "a file beneath it has been replaced".into())),
                 None,
             )?;
             return Ok(Some(HEARTBEAT));
         }
         if let Some((wait, failure)) = self.backend.backoff(self.pass)? {
-            self.report("Failed", Err(failure), None)?;
+            self.report(Phase::Failed, Err(failure), None)?;
             return Ok(Some(wait));
         }
         // A wrong passphrase may have gone into the file, which the right one would not open.
         if !has_served
             && self.spec.host_path.is_empty()
             && self.spec.encryption.is_some()
-            && self.pass.object.status::<VolumeStatus>().phase == "Failed"
+            && self.pass.object.phase() == Some(Phase::Failed)
             && let Some(base) = self.backing().first()
             && let Err(error) = disks::rekey_if_blank(&self.file(), &self.spec, base)
         {
-            self.report("Failed", Err(("CannotCreate", describe(&error))), None)?;
+            self.report(Phase::Failed, Err(("CannotCreate", describe(&error))), None)?;
             return Ok(Some(HEARTBEAT));
         }
         daemon.witnesses.watch(&self.pass.object, &self.file());
@@ -438,7 +442,7 @@ impl<'a, 'b> Volume<'a, 'b> {
         changing.extend(takes_size.then(|| "--or-larger".into()));
         let (arguments, fingerprint) = ([self.arguments(), changing].concat(), self.fingerprint());
         if let Some(starting) = self.backend.start(self.pass, &arguments, &fingerprint)? {
-            self.report("Pending", Err(starting), None)?;
+            self.report(Phase::Pending, Err(starting), None)?;
         }
         Ok(Some(SOON))
     }
@@ -457,7 +461,7 @@ impl<'a, 'b> Volume<'a, 'b> {
 
     fn report(
         &mut self,
-        phase: &str,
+        phase: Phase,
         ready: Result<(), Unmet>,
         backend: Option<&Status>,
     ) -> Result<(), ReconcileError> {

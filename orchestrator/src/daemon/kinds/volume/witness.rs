@@ -5,7 +5,6 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
