@@ -25,6 +25,11 @@ pub fn program() -> PathBuf {
     program
 }
 
+/// The `bulkhead-backend` beside [`program`]. An old release has none.
+pub fn backend_program() -> Option<PathBuf> {
+    Some(program().with_file_name("bulkhead-backend")).filter(|path| path.exists())
+}
+
 pub fn bulkhead() -> Command {
     Command::new(program())
 }

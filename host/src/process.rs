@@ -1,7 +1,7 @@
 //! Other processes, by handles that cannot come to mean a stranger.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -99,6 +99,16 @@ pub fn inherited(number: RawFd) -> io::Result<OwnedFd> {
 pub fn detach(command: &mut Command) -> &mut Command {
     // SAFETY: `setsid` may be called between `fork` and `exec`.
     unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) }
+}
+
+/// Leaves `file` open in the command's process alone, and returns its number there.
+#[allow(unsafe_code)]
+pub fn pass_descriptor(command: &mut Command, file: Fd) -> RawFd {
+    let number = file.as_fd().as_raw_fd();
+    let keep_open = move || Ok(rustix::io::fcntl_setfd(&file, rustix::io::FdFlags::empty())?);
+    // SAFETY: `fcntl` may be called between `fork` and `exec`.
+    unsafe { command.pre_exec(keep_open) };
+    number
 }
 
 /// The processes that `chosen` picks by their directory in `/proc`.

@@ -5,13 +5,15 @@ pub mod cli;
 pub mod client;
 pub mod daemon;
 mod demo;
-mod fleet;
+
 mod interruption;
 pub mod linux;
 pub mod local_process;
 mod logging;
 mod metrics;
 mod pieces;
-mod plain;
+
 pub mod stage;
 pub mod statistics;
+
+use bulkhead_backend_main::{fleet, plain};

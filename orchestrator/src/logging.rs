@@ -1,5 +1,6 @@
-//! The log of a daemon or a backend, on standard error.
+//! The flag that chooses the format of a log.
 
+pub use bulkhead_backend_main::logging::start;
 use bulkhead_backends::config::Logging;
 use tracing::level_filters::LevelFilter;
 
@@ -15,14 +16,4 @@ impl LogFormat {
     pub fn at(self, level: LevelFilter) -> Logging {
         Logging { is_json: self.is_json, level: level.to_string() }
     }
-}
-
-pub fn start(logging: &Logging) {
-    // Reporting a closed standard error to standard error would panic.
-    let log = tracing_subscriber::fmt()
-        .with_writer(crate::plain::stderr)
-        .with_max_level(logging.level.parse().unwrap_or(LevelFilter::INFO))
-        .with_target(false)
-        .log_internal_errors(false);
-    if logging.is_json { log.json().flatten_event(true).init() } else { log.init() }
 }

@@ -6,7 +6,7 @@ use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use bulkhead_e2e::backend::{Backend, Site, bulkhead, launch, program};
+use bulkhead_e2e::backend::{Backend, Site, backend_program, bulkhead, launch, program};
 use bulkhead_e2e::tenant::Tenant;
 use bulkhead_e2e::{TIMEOUT, eventually, run};
 use serde_json::{Value, json};
@@ -97,7 +97,7 @@ fn a_socket_or_an_image_in_use_is_refused() {
 fn as_stranger(site: &Site, flags: &[&str]) -> Command {
     const STRANGER: u32 = 54321;
     let copy = site.path("bulkhead");
-    run(Command::new("cp").arg(program()).arg(&copy));
+    run(Command::new("cp").arg(program()).args(backend_program()).arg(site.dir.path()));
     for path in [site.dir.path(), &site.image] {
         std::os::unix::fs::chown(path, Some(STRANGER), None).unwrap();
     }

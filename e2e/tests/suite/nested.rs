@@ -10,7 +10,7 @@ use std::time::Duration;
 use bulkhead::linux::{Initramfs, Kernel};
 use bulkhead::stage::guest;
 use bulkhead_backends::control::{Client, Fault};
-use bulkhead_e2e::backend::{Backend, Site, program};
+use bulkhead_e2e::backend::{Backend, Site, backend_program, program};
 use bulkhead_e2e::daemon::{Daemon, image_manifest};
 use bulkhead_e2e::engine::{self, QSD};
 use bulkhead_e2e::eventually;
@@ -75,6 +75,9 @@ fn run_in_emulated_host(test: &str, vmm: &[&str]) {
         )
         .unwrap();
     initramfs.add_program("/bin/bulkhead", &program()).unwrap();
+    if let Some(backend) = backend_program() {
+        initramfs.add_program("/bin/bulkhead-backend", &backend).unwrap();
+    }
     // One folder below the binary that it tests, as Cargo has it.
     initramfs.add_program("/bin/deps/suite", &std::env::current_exe().unwrap()).unwrap();
     for name in ["busybox"].iter().chain(vmm) {

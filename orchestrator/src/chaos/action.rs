@@ -134,9 +134,11 @@ fn parse(text: &str) -> Result<Deed, String> {
         Words::Rollout(rollout) => Deed::Ask(Request::Rollout(match rollout {
             RolloutWords::Restart => Rollout::Restart,
             RolloutWords::Undo { probation } => Rollout::Undo { probation },
-            RolloutWords::Upgrade { binary, image, probation } => {
-                Rollout::Upgrade { binary: absolute(binary)?, image: absolute(image)?, probation }
-            }
+            RolloutWords::Upgrade { binary, image, probation } => Rollout::Upgrade {
+                binary: absolute(binary)?.map(bulkhead_backend_main::executable::for_upgrade),
+                image: absolute(image)?,
+                probation,
+            },
         })),
     })
 }

@@ -27,12 +27,14 @@ mod wait;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use bulkhead_backend_main::RoleError;
+use bulkhead_backend_main::executable::Executable;
 use bulkhead_backends::control::ControlError;
+
 use bulkhead_backends::supervisor::BackendError;
 use bulkhead_proto::Invalid;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use self::internal::{Internal, InternalError};
 use self::session::{Connection, Session};
 use crate::chaos::ChaosError;
 use crate::client::ClientError;
@@ -128,7 +130,7 @@ enum CliError {
     #[error("stopped at the first failure, with {done} of {all} backends upgraded")]
     RolloutStopped { done: usize, all: usize },
     #[error(transparent)]
-    Metrics(#[from] crate::metrics::MetricsError),
+    Exporter(#[from] crate::metrics::ExporterError),
     #[error("timed out waiting for {0}")]
     Timeout(String),
     #[error("{0} was deleted")]
@@ -143,6 +145,8 @@ enum CliError {
     Daemon(#[from] DaemonError),
     #[error(transparent)]
     Backend(#[from] BackendError),
+    #[error("cannot run bulkhead-backend")]
+    Exec(#[source] io::Error),
     #[error(transparent)]
     Control(#[from] ControlError),
     #[error(transparent)]
@@ -154,7 +158,7 @@ enum CliError {
     #[error(transparent)]
     Linux(#[from] crate::linux::LinuxError),
     #[error(transparent)]
-    Internal(#[from] InternalError),
+    Internal(#[from] RoleError),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -184,7 +188,7 @@ pub fn main() -> ExitCode {
         backend::Virtiofsd::parse().run()
     } else if words.peek().is_some_and(|command| command == "internal") {
         // The whole grammar would cost each of these processes milliseconds and half a mebibyte.
-        Internal::parse_from(words).run().map_err(CliError::from)
+        internal::run(&words.collect::<Vec<_>>())
     } else if let Ok(OnlyBackend::Backend(backend)) = OnlyBackend::try_parse() {
         backend.run()
     } else {
@@ -202,7 +206,11 @@ pub fn main() -> ExitCode {
 
 fn run(Cli { command, connection }: Cli) -> Result<(), CliError> {
     match command {
-        Command::Serve(options) => Ok(daemon::serve(&options)?),
+        Command::Serve(options) => {
+            // Opened now, so that a later package upgrade does not change what this daemon starts.
+            Executable::backend()?;
+            Ok(daemon::serve(&options)?)
+        }
         Command::Stop(stop) => stop.run(),
         Command::Backend(backend) => backend.run(),
         Command::Teardown(options) => Ok(teardown::run(options)?),

@@ -2,6 +2,7 @@ use std::io::{self, Write};
 use std::path::{self, PathBuf};
 use std::time::Duration;
 
+use bulkhead_backend_main::executable;
 use bulkhead_backends::control::{self, Request};
 use bulkhead_proto::RolloutRequest;
 use bulkhead_proto::rollout_request::Action;
@@ -78,13 +79,13 @@ impl Rollout {
                 Action::Undo => control::Rollout::Undo { probation },
                 Action::Upgrade if binary.is_none() && image.is_none() => {
                     control::Rollout::Upgrade {
-                        binary: Some(std::env::current_exe()?),
+                        binary: Some(executable::for_upgrade(std::env::current_exe()?)),
                         image: None,
                         probation,
                     }
                 }
                 Action::Upgrade => control::Rollout::Upgrade {
-                    binary: binary.clone(),
+                    binary: binary.clone().map(executable::for_upgrade),
                     image: image.clone(),
                     probation,
                 },

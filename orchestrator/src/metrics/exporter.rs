@@ -1,34 +1,23 @@
-//! A standalone backend's `/metrics`, served by a confined process.
+//! The exporter: the confined process that serves a standalone backend's `/metrics`.
 //!
-//! The exporter has the listening socket and a line to the backend's first process. It asks with one
-//! byte, and is sent the text. It never gets the control socket, on which a rollout runs any binary.
+//! [`bulkhead_backend_main::exporter`] starts it, and sends it the text for each scrape.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::os::fd::OwnedFd;
-use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
-use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
+use bulkhead_backend_main::exporter::ExporterConfig;
 use bulkhead_host::ipc::{self, Fd, IpcError};
-use bulkhead_host::process::Process;
-use bulkhead_host::sandbox::confine::{ConfineError, Confinement, Reservation, Syscalls};
-use bulkhead_host::sched::placement::{Placement, PlacementError};
-use bulkhead_host::{describe, locked, memory};
+use bulkhead_host::sandbox::confine::{ConfineError, Syscalls};
+use bulkhead_host::sched::placement::PlacementError;
+use bulkhead_host::{describe, memory};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
-use serde::{Deserialize, Serialize};
 
-use super::{MetricsError, answer, new_runtime, spawn_without_signals};
+use super::{answer, new_runtime};
 
-const ARGS: [&str; 2] = ["internal", "exporter"];
-/// The exporter of a command that was killed a moment ago still has the port.
-const BIND_TIMEOUT: Duration = Duration::from_secs(1);
-const BIND_RECHECK: Duration = Duration::from_millis(10);
-const RESTART_DELAY: Duration = Duration::from_millis(250);
-
+/// Why an exporter failed.
 #[derive(Debug, thiserror::Error)]
 pub enum ExporterError {
     #[error(transparent)]
@@ -39,120 +28,6 @@ pub enum ExporterError {
     Ipc(#[from] IpcError),
     #[error(transparent)]
     Io(#[from] io::Error),
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct ExporterConfig {
-    /// The backend's control socket, for whoever reads `ps`.
-    pub control: PathBuf,
-    pub confinement: Confinement,
-    pub placement: Placement,
-}
-
-enum State {
-    Starting,
-    Running(Process),
-    Stopped,
-}
-
-/// The handle of the process that starts exporters, and replaces one that dies.
-pub struct Exporter {
-    config: ExporterConfig,
-    /// Kept apart from the configuration, which the exporter is sent.
-    _user: Option<Reservation>,
-    state: Mutex<State>,
-}
-
-impl Exporter {
-    /// Returns once the first exporter is confined and listens.
-    pub fn start(
-        address: SocketAddr,
-        config: ExporterConfig,
-        user: Option<Reservation>,
-        scrape: impl Fn() -> String + Send + 'static,
-    ) -> Result<Arc<Self>, MetricsError> {
-        let start = || {
-            bulkhead_host::process::hide_inherited_descriptors()?;
-            let exporter =
-                Arc::new(Self { config, _user: user, state: Mutex::new(State::Starting) });
-            let listener = bind(address)?;
-            let address = listener.local_addr()?;
-            let line = exporter.spawn(listener)?;
-            tracing::info!("serving metrics on http://{address}/metrics");
-            let own = Arc::clone(&exporter);
-            spawn_without_signals(move || own.keep_running(address, line, &scrape))?;
-            Ok(exporter)
-        };
-        start().map_err(|error| MetricsError(address, error))
-    }
-
-    pub fn stop(&self) {
-        self.enter(State::Stopped);
-    }
-
-    /// Kills the exporter that there was. Nothing follows a stop.
-    fn enter(&self, next: State) {
-        let mut state = locked(&self.state);
-        let left = match *state {
-            State::Stopped => next,
-            State::Starting | State::Running(_) => std::mem::replace(&mut *state, next),
-        };
-        if let State::Running(process) = left {
-            process.kill();
-        }
-    }
-
-    fn spawn(&self, listener: TcpListener) -> io::Result<OwnedFd> {
-        let (line, theirs) = ipc::pair()?;
-        let child = Command::new("/proc/self/exe")
-            .arg0("bulkhead")
-            .args(ARGS)
-            .arg(&self.config.control)
-            .process_group(0)
-            .env_clear()
-            .stdin(theirs)
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()?;
-        self.enter(State::Running(Process::open(child.id() as i32)?));
-        // The exporter accepts no connection before it has answered, so the answer can be trusted.
-        let answer: Result<(), String> = ipc::send(&line, &(&self.config, Fd::from(listener)))
-            .and_then(|()| ipc::receive(&line))
-            .map_err(io::Error::other)?;
-        answer.map(|()| line).map_err(io::Error::other)
-    }
-
-    fn keep_running(&self, address: SocketAddr, mut line: OwnedFd, scrape: &dyn Fn() -> String) {
-        loop {
-            while retry_on_intr(|| rustix::io::read(&line, &mut [0])) == Ok(1) {
-                let text = memory::immutable_file("bulkhead-metrics", scrape().as_bytes());
-                if !text.is_ok_and(|text| ipc::send(&line, &text).is_ok()) {
-                    break;
-                }
-            }
-            self.enter(State::Starting);
-            std::thread::sleep(RESTART_DELAY);
-            if matches!(*locked(&self.state), State::Stopped) {
-                return;
-            }
-            match bind(address).and_then(|listener| self.spawn(listener)) {
-                Ok(next) => line = next,
-                Err(error) => tracing::warn!("{}", describe(&MetricsError(address, error))),
-            }
-        }
-    }
-}
-
-fn bind(address: SocketAddr) -> io::Result<TcpListener> {
-    let deadline = Instant::now() + BIND_TIMEOUT;
-    loop {
-        match TcpListener::bind(address) {
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse && Instant::now() < deadline => {
-                std::thread::sleep(BIND_RECHECK);
-            }
-            bound => return bound,
-        }
-    }
 }
 
 /// Serves HTTP for the process on standard input, until that ends.

@@ -1,7 +1,7 @@
 //! What Prometheus scrapes.
 
 mod api;
-mod components;
+
 mod exporter;
 
 use std::collections::VecDeque;
@@ -12,13 +12,14 @@ use std::sync::Arc;
 
 use axum::http::{StatusCode, header};
 use axum::serve::ListenerExt;
-use nix::sys::signal::{SigSet, SigmaskHow};
+pub use bulkhead_backend_main::exporter::MetricsError;
+use bulkhead_backend_main::exporter::spawn_without_signals;
 use prometheus_client::registry::Registry;
 use rustix::net::{Shutdown, shutdown};
 
 pub use self::api::ApiCalls;
-use self::components::Components;
-pub use self::exporter::{Exporter, ExporterConfig, ExporterError, run_exporter};
+
+pub use self::exporter::{ExporterError, run_exporter};
 use crate::fleet::Member;
 
 const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -47,21 +48,17 @@ fn address(typed: &str) -> Result<SocketAddr, &'static str> {
         .map_err(|_| "must be a port, or an address and a port such as 127.0.0.1:9477")
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("cannot serve metrics on {0}")]
-pub struct MetricsError(SocketAddr, #[source] io::Error);
-
 /// In the OpenMetrics text format.
 pub fn render(members: Vec<Member>, api: Option<&ApiCalls>) -> String {
-    let (mut registry, mut text) = (Registry::default(), String::new());
-    registry.register_collector(Box::new(Components::new(members)));
-    api.iter().for_each(|api| api.register(&mut registry));
-    let _a_string_takes_all = prometheus_client::encoding::text::encode(&mut text, &registry);
-    text
+    let mut registry = Registry::default();
+    if let Some(api) = api {
+        api.register(&mut registry);
+    }
+    bulkhead_backend_main::metrics::render(members, registry)
 }
 
 impl MetricsAddress {
-    /// Serves from a thread of this process, one scrape at a time. A backend uses an [`Exporter`].
+    /// Serves from a thread of this process, one scrape at a time. A backend uses an exporter process instead.
     pub fn serve(
         self,
         scrape: impl Fn() -> String + Send + Sync + 'static,
@@ -81,13 +78,6 @@ impl MetricsAddress {
 
 fn new_runtime() -> io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(1).build()
-}
-
-fn spawn_without_signals(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-    let thread = std::thread::Builder::new().name("metrics".into()).spawn(work);
-    before.thread_set_mask()?;
-    thread.map(drop)
 }
 
 async fn answer(

@@ -3,6 +3,7 @@
 use std::path::{self, PathBuf};
 use std::time::Duration;
 
+use bulkhead_backend_main::defaults::DOMAIN_DEADLINE;
 use bulkhead_backends::config::{DomainConfig, Keep, VmConfig};
 use bulkhead_linux::engine::Engine;
 use bulkhead_linux::frontend::Kind;
@@ -15,8 +16,6 @@ use super::{HOUR, MILLISECOND};
 use crate::cli::CliError;
 use crate::cli::values::{duration_within, variant};
 use crate::linux::{cache_dir, usual_image};
-
-pub const USUAL_DEADLINE: Duration = Duration::from_secs(3);
 
 #[derive(Args)]
 #[group(id = "linux")]
@@ -86,8 +85,8 @@ impl Domain {
                 )?,
             }),
         };
-        let (keep, deadline) =
-            (self.keep.unwrap_or(Keep::Spare), self.deadline.unwrap_or(USUAL_DEADLINE));
+        let keep = self.keep.unwrap_or(Keep::Spare);
+        let deadline = self.deadline.unwrap_or(DOMAIN_DEADLINE);
         Ok(Some(DomainConfig { engine: Some(engine), vm, keep, deadline }))
     }
 }

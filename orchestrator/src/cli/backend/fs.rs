@@ -5,6 +5,7 @@ use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::path::{Path, PathBuf};
 
 use bulkhead_abi::fs::{CacheMode, ShareSettings};
+use bulkhead_backend_main::defaults::{self, VirtiofsdOptions};
 use bulkhead_backends::config::{Attachment, FilesConfig, QuotaConfig, ServiceConfig, ShareConfig};
 use bulkhead_host::process;
 use bulkhead_host::sandbox::filesystem::SandboxMode;
@@ -183,25 +184,21 @@ impl Fs {
                 "--sandbox, --rlimit-nofile and --thread-pool-size do not go with --engine",
             ));
         }
-        // A share has one tenant here, so there is nobody to share a cache with.
-        let cache =
-            self.cache.filter(|&cache| cache != CacheMode::Shared).unwrap_or(CacheMode::Auto);
-        let mut flags = vec![format!("--cache={cache}")];
-        flags.extend(self.translate_uid.iter().map(|rule| format!("--translate-uid={rule}")));
-        flags.extend(self.translate_gid.iter().map(|rule| format!("--translate-gid={rule}")));
-        let switches = [
-            ("--xattr", !self.no_xattr),
-            ("--readonly", self.readonly),
-            ("--sandbox=none", has_vm),
-        ];
-        flags.extend(switches.into_iter().filter(|&(_, on)| on).map(|(flag, _)| flag.into()));
+        let options = VirtiofsdOptions {
+            cache: self.cache,
+            uid_rules: &self.translate_uid,
+            gid_rules: &self.translate_gid,
+            xattrs: !self.no_xattr,
+            read_only: self.readonly,
+            runs_in_vm: has_vm,
+        };
         Ok(FilesConfig {
             source: source.into(),
             read_only: self.readonly,
             allows_privilege: self.allow_privileged,
             impersonates: geteuid().is_root() && self.common.containment.user.is_none(),
             tag: self.tag.clone(),
-            flags,
+            flags: options.flags(),
         })
     }
 
@@ -229,13 +226,11 @@ impl Fs {
         let [directory] = &self.shared_dir[..] else {
             return Err(CliError::Usage("give --shared-dir once"));
         };
-        let sandbox_mode = match (self.sandbox, geteuid().is_root()) {
-            (sandbox_mode, true) => sandbox_mode.unwrap_or(SandboxMode::Namespace),
-            (None | Some(SandboxMode::None), false) => SandboxMode::None,
-            (Some(_), false) => {
-                return Err(CliError::Unhonoured("--sandbox".into(), "only root has any but none"));
-            }
-        };
+        let usual = defaults::share(Path::new(directory));
+        let sandbox_mode = self.sandbox.unwrap_or(usual.sandbox_mode);
+        if sandbox_mode != SandboxMode::None && !geteuid().is_root() {
+            return Err(CliError::Unhonoured("--sandbox".into(), "only root has any but none"));
+        }
         Ok(ShareConfig {
             directory: directory.into(),
             settings,

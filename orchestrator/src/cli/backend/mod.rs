@@ -6,21 +6,19 @@ mod fs;
 mod virtiofsd;
 
 use std::collections::BTreeSet;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{self, Path, PathBuf};
-use std::sync::Arc;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use bulkhead_abi::HEAP_BYTES;
+use bulkhead_backend_main::exporter::MetricsConfig;
+use bulkhead_backend_main::{StartConfig, defaults};
 use bulkhead_backends::config::{
     Attachment, BackendConfig, DomainConfig, Keep, Policy, PortConfig, ProxyConfig, ServiceConfig,
     SocketConfig,
 };
-use bulkhead_backends::control::Request;
-use bulkhead_backends::supervisor::{self, BackendError, UserChoice};
-use bulkhead_host::sandbox::confine::{Account, Confinement, Reservation};
+use bulkhead_host::sandbox::confine::{Account, Confinement};
 use bulkhead_host::sched::placement::{Placement, parse_processors};
-use bulkhead_recovery::rejuvenation::Limits;
+
 use bulkhead_vmms::Isolation;
 use clap::{Args, Subcommand, value_parser};
 use tracing::level_filters::LevelFilter;
@@ -28,8 +26,8 @@ use tracing::level_filters::LevelFilter;
 pub use self::virtiofsd::Virtiofsd;
 use super::CliError;
 use super::values::{self, Owner, duration_within, one_of};
-use crate::logging::{self, LogFormat};
-use crate::metrics::{self, Exporter, ExporterConfig, MetricsAddress};
+use crate::logging::LogFormat;
+use crate::metrics::MetricsAddress;
 
 const MILLISECOND: Duration = Duration::from_millis(1);
 const HOUR: Duration = Duration::from_secs(3600);
@@ -73,7 +71,7 @@ pub struct Net {
     #[arg(long, value_name = "NAME", value_parser = values::device)]
     tap: Vec<String>,
     /// The longest payload that is forwarded, before segmentation
-    #[arg(long, value_name = "BYTES", default_value_t = 9216, value_parser = value_parser!(u32).range(68..=65535))]
+    #[arg(long, value_name = "BYTES", default_value_t = defaults::MTU, value_parser = value_parser!(u32).range(68..=65535))]
     mtu: u32,
     #[command(flatten)]
     common: Common,
@@ -176,7 +174,7 @@ struct Recovery {
     #[arg(long, value_name = "COUNT", default_value_t = 0)]
     rejuvenate_requests: u64,
     /// Restore the component when this much of its heap is in use; 0 never does
-    #[arg(long, value_name = "PERCENT", default_value_t = 50, value_parser = value_parser!(u32).range(..=100))]
+    #[arg(long, value_name = "PERCENT", default_value_t = defaults::REJUVENATE_HEAP_PERCENT, value_parser = value_parser!(u32).range(..=100))]
     rejuvenate_heap: u32,
     /// Accept the injected faults that can damage data
     #[arg(long)]
@@ -205,7 +203,7 @@ impl Backend {
                     engine: None,
                     vm: None,
                     keep: Keep::Spare,
-                    deadline: domain::USUAL_DEADLINE,
+                    deadline: defaults::DOMAIN_DEADLINE,
                 });
                 let config =
                     ProxyConfig { upstream: upstream.into(), keeps_writes: upstream_keeps_writes };
@@ -227,6 +225,7 @@ impl Common {
         paths.iter().map(|path| Attachment::Socket(self.access.socket(path.into()))).collect()
     }
 
+    /// Replaces this process with `bulkhead-backend`, which keeps its pid and its descriptors.
     fn serve(
         &self,
         service: ServiceConfig,
@@ -251,8 +250,8 @@ impl Common {
         let Observing { name, log_format, log_level, .. } = &self.observing;
         let logging = log_format.at(*log_level);
         let Scheduling { cgroup, cpus, poll_limit } = &self.scheduling;
-        logging::start(&logging);
-        let config = BackendConfig {
+
+        let backend = BackendConfig {
             name: name.clone(),
             logging,
             service,
@@ -268,47 +267,23 @@ impl Common {
             },
             policy: self.recovery.policy(*poll_limit, ends_with_frontend),
         };
-        let exporter = self.start_exporter(&config)?;
-        let stop_exporter = move || exporter.as_deref().map_or((), Exporter::stop);
-        Ok(supervisor::serve(&config, self.containment.user_choice(), stop_exporter)?)
-    }
-
-    /// The exporter has a user of its own, unless the operator has named one for the backend.
-    fn start_exporter(&self, backend: &BackendConfig) -> Result<Option<Arc<Exporter>>, CliError> {
-        let Some(address) = self.observing.metrics.address else { return Ok(None) };
-        let mut confinement = backend.confinement;
-        let mut reserved = None;
-        if let Some(account) = &mut confinement.account
-            && self.containment.user_choice() == UserChoice::Preferred
-        {
-            let preferred = Account::for_tender(fastrand::u64(..));
-            let free = Reservation::first_free(preferred).map_err(BackendError::from)?;
-            *account = reserved.insert(free).account;
-        }
-        let control = path::absolute(&backend.control)?;
-        let own = [(control.clone(), backend.name.clone())];
-        let scrape =
-            move || metrics::render(crate::fleet::ask(own.clone().into(), &Request::Measure), None);
-        let config = ExporterConfig { control, confinement, placement: backend.placement.clone() };
-        Ok(Some(Exporter::start(address, config, reserved, scrape)?))
+        let metrics = match self.observing.metrics.address {
+            Some(address) => Some(MetricsConfig { address, program: std::env::current_exe()? }),
+            None => None,
+        };
+        let config =
+            StartConfig { backend, user_is_named: self.containment.user.is_some(), metrics };
+        Err(CliError::Exec(bulkhead_backend_main::command(&config)?.exec()))
     }
 }
 
 impl Containment {
-    fn user_choice(&self) -> UserChoice {
-        if self.user.is_some() { UserChoice::Named } else { UserChoice::Preferred }
-    }
-
     fn confinement(&self, socket: &str) -> Result<Confinement, CliError> {
-        let account = match (rustix::process::geteuid().is_root(), self.user) {
-            // The same command asks for the same user, and gets it unless it is taken.
-            (true, None) => Some(Account::for_tender(
-                crc32fast::hash(path::absolute(socket)?.as_os_str().as_bytes()).into(),
-            )),
-            (false, Some(_)) => return Err(CliError::Usage("only root can use --user")),
-            (_, named) => named,
-        };
-        Ok(Confinement { account, landlock: !self.no_landlock })
+        if self.user.is_some() && !rustix::process::geteuid().is_root() {
+            return Err(CliError::Usage("only root can use --user"));
+        }
+        let usual = defaults::confinement(Path::new(socket))?;
+        Ok(Confinement { account: self.user.or(usual.account), landlock: !self.no_landlock })
     }
 }
 
@@ -318,14 +293,35 @@ impl Recovery {
             hang_budget: self.hang_budget,
             stuck_after: self.stuck_after,
             poll_limit,
-            rejuvenation: Limits {
-                age: Some(self.rejuvenate_after).filter(|age| !age.is_zero()),
-                requests: Some(self.rejuvenate_requests).filter(|&count| count > 0),
-                heap_bytes: Some(HEAP_BYTES as u32 / 100 * self.rejuvenate_heap)
-                    .filter(|&bytes| bytes > 0),
-            },
+            rejuvenation: defaults::rejuvenation(
+                self.rejuvenate_after,
+                self.rejuvenate_requests,
+                self.rejuvenate_heap,
+            ),
             allow_chaos: self.allow_chaos,
             ends_with_frontend,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Flags {
+        #[command(flatten)]
+        recovery: Recovery,
+        #[command(flatten)]
+        scheduling: Scheduling,
+    }
+
+    /// The help spells the durations out, so they are written twice.
+    #[test]
+    fn no_flags_give_the_default_policy() {
+        let Flags { recovery, scheduling } = Flags::parse_from(["bulkhead"]);
+        assert_eq!(recovery.policy(scheduling.poll_limit, false), defaults::policy());
     }
 }

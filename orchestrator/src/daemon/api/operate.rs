@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
+use bulkhead_backend_main::executable::{self, Executable};
 use bulkhead_backends::control::{self, Client, ControlError, Fault, Request, Rollout};
 use bulkhead_host::describe;
 use bulkhead_host::process::Process;
@@ -152,12 +153,14 @@ pub fn rollout(
     if binary.iter().chain(&image).any(|path| !path.is_absolute()) {
         return Err(Status::invalid_argument("binary and image must be absolute paths"));
     }
-    let own_binary = || image.is_none().then(|| format!("/proc/{}/exe", std::process::id()).into());
+    let binary = match binary {
+        Some(binary) => Some(executable::for_upgrade(binary)),
+        None if image.is_none() => Some(Executable::backend()?.path()),
+        None => None,
+    };
     let rollout = match action {
         Action::Restart => Rollout::Restart,
-        Action::Upgrade => {
-            Rollout::Upgrade { binary: binary.or_else(own_binary), image, probation }
-        }
+        Action::Upgrade => Rollout::Upgrade { binary, image, probation },
         Action::Undo => Rollout::Undo { probation },
     };
     ask(daemon, caller, &key, &Request::Rollout(rollout))

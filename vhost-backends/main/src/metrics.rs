@@ -6,14 +6,24 @@ use bulkhead_backends::control::{Distribution, Measures, State, Status};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType;
+use prometheus_client::registry::Registry;
 use strum::VariantArray;
 
 use crate::fleet::Member;
 
 type Labels = Vec<(&'static str, String)>;
 
+/// Returns the metrics of `members`, and those in `registry`, in the OpenMetrics text format.
+pub fn render(members: Vec<Member>, mut registry: Registry) -> String {
+    registry.register_collector(Box::new(Components::new(members)));
+    let mut text = String::new();
+    // Writing to a string cannot fail.
+    let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
+    text
+}
+
 #[derive(Debug)]
-pub struct Components {
+struct Components {
     answered: Vec<(String, Status, Measures)>,
     silent: Vec<String>,
 }
@@ -235,7 +245,7 @@ const METRICS: &[Metric] = &[
 ];
 
 impl Components {
-    pub fn new(members: Vec<Member>) -> Self {
+    fn new(members: Vec<Member>) -> Self {
         let (mut answered, mut silent) = (Vec::new(), Vec::new());
         for Member { name, status, .. } in members {
             match status.ok().and_then(|mut status| Some((status.measures.take()?, status))) {
