@@ -3,8 +3,8 @@
 
 use std::time::{Duration, Instant};
 
-use bulkhead::client::{Api, list_all};
-use bulkhead::statistics::percentile;
+use bulkhead_chaos::statistics::percentile;
+use bulkhead_client::{Api, list_all};
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_proto::{
     ApplyRequest, CommonStatus, Key, Kind, ListRequest, MachineSpec, Object, Selection,

@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use bulkhead::statistics::percentile;
+use bulkhead_chaos::statistics::percentile;
 use bulkhead_e2e::backend::{Backend, Site, kill};
 use bulkhead_e2e::client::{DiskClient, Operation};
 use bulkhead_e2e::engine::{QSD, await_spare, disk_in_vm, proxy_command, share_on, upstream};

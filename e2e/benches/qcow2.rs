@@ -5,7 +5,7 @@ use std::any::Any;
 use std::fs::File;
 use std::time::Instant;
 
-use bulkhead::statistics::percentile;
+use bulkhead_chaos::statistics::percentile;
 use bulkhead_e2e::backend::{Site, WITH_HEARTBEATS};
 use bulkhead_e2e::client::{BLOCK_BYTES, DiskClient, Operation};
 use bulkhead_e2e::image::qemu_img;

@@ -5,8 +5,8 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 
-use bulkhead::local_process::LocalProcess;
 use bulkhead_backends::control::{Client, Fault, Recovery, Request, State, Status};
+use bulkhead_chaos::local_process::LocalProcess;
 use bulkhead_host::process::Process;
 use rustix::process::Signal;
 use tempfile::TempDir;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::{Command, Output};
 use std::time::Duration;
 
-use bulkhead::local_process::LocalProcess;
+use bulkhead_chaos::local_process::LocalProcess;
 use serde_json::{Value, json};
 
 use crate::backend::{Site, program};

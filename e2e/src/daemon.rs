@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
-use bulkhead::client::Context;
-use bulkhead::linux::Kernel;
-use bulkhead::local_process::LocalProcess;
-use bulkhead::stage::guest;
 use bulkhead_backends::control::{Client, Status};
+use bulkhead_chaos::local_process::LocalProcess;
+use bulkhead_chaos::stage::guest;
+use bulkhead_client::Context;
 use bulkhead_host::process::{self, Process};
+use bulkhead_linux_images::Kernel;
 use serde_json::Value;
 
 use crate::backend::{Site, bulkhead, program};
@@ -42,7 +42,7 @@ fn serve(
     command.stderr(File::options().create(true).append(true).open(site.path("daemon.log"))?);
     adjust(&mut command);
     LocalProcess::start(&mut command, || {
-        bulkhead::daemon::listener(&state_dir.join("api.sock")).is_some()
+        bulkhead_client::state_dir::listener(&state_dir.join("api.sock")).is_some()
     })
 }
 

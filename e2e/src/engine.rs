@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use bulkhead::local_process::LocalProcess;
 use bulkhead_backends::control::Status;
+use bulkhead_chaos::local_process::LocalProcess;
 
 use crate::backend::{Backend, Site, bulkhead, program};
 use crate::run;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use bulkhead::local_process::LocalProcess;
+use bulkhead_chaos::local_process::LocalProcess;
 use zerocopy::IntoBytes;
 
 use crate::fuse::{self, Message, Opened, word};

@@ -3,7 +3,7 @@
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 
-use bulkhead::local_process::LocalProcess;
+use bulkhead_chaos::local_process::LocalProcess;
 
 use crate::backend::Site;
 

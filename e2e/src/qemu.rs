@@ -8,9 +8,9 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bulkhead::linux::Kernel;
-use bulkhead::stage::guest::{CHURNING, EXITED, LAP, Lap, REPORT, Report, TALKING};
+use bulkhead_chaos::stage::guest::{CHURNING, EXITED, LAP, Lap, REPORT, Report, TALKING};
 use bulkhead_host::process::Process;
+use bulkhead_linux_images::Kernel;
 use bulkhead_vmms::machine::{Accelerator, open_terminal};
 use rustix::process::Signal;
 

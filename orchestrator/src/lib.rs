@@ -1,19 +1,9 @@
-//! The `bulkhead` program. It is a library too, so that the end-to-end tests share the stage's guest.
+//! The `bulkhead` program: the command line and the daemon.
 
-mod chaos;
 pub mod cli;
-pub mod client;
-pub mod daemon;
-mod demo;
-
-mod interruption;
-pub mod linux;
-pub mod local_process;
+mod daemon;
 mod logging;
 mod metrics;
 mod pieces;
-
-pub mod stage;
-pub mod statistics;
 
 use bulkhead_backend_main::{fleet, plain};

@@ -4,8 +4,8 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bulkhead::statistics::percentile;
 use bulkhead_backends::control::Fault;
+use bulkhead_chaos::statistics::percentile;
 use bulkhead_e2e::TIMEOUT;
 use bulkhead_e2e::backend::{Backend, Site, WITH_HEARTBEATS};
 use bulkhead_e2e::daemon::{Daemon, manifest};

@@ -5,8 +5,8 @@ use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bulkhead::statistics::percentile;
 use bulkhead_backends::control::{Client, Fault, Status};
+use bulkhead_chaos::statistics::percentile;
 use bulkhead_e2e::backend::Site;
 use bulkhead_e2e::client::Operation;
 use bulkhead_e2e::daemon::{Daemon, manifest};
@@ -95,7 +95,7 @@ fn apply_each(daemon: &Daemon, names: &[String]) -> [Vec<Duration>; 2] {
             for ((events, condition), times) in watches.iter_mut().zip(&mut times) {
                 let is_it =
                     |seen: &Object| seen.key() == key || seen.meta().owner == key.to_string();
-                while !bulkhead::client::objects(&events.message().await.unwrap().unwrap().resource)
+                while !bulkhead_client::objects(&events.message().await.unwrap().unwrap().resource)
                     .any(|seen| is_it(&seen) && seen.has_condition(*condition))
                 {}
                 times.push(began.elapsed());

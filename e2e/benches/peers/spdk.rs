@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
-use bulkhead::local_process::LocalProcess;
+use bulkhead_chaos::local_process::LocalProcess;
 use bulkhead_e2e::backend::{Site, WITH_HEARTBEATS};
 use bulkhead_e2e::client::{BLOCK_BYTES, Operation};
 use bulkhead_linux::frontend::{Frontend, Kind, Session};

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use bulkhead::statistics::percentile;
 use bulkhead_backends::control::Fault;
+use bulkhead_chaos::statistics::percentile;
 use bulkhead_e2e::backend::program;
 use serde_json::{Value, json};
 

@@ -8,9 +8,9 @@ use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::process::Command;
 
-use bulkhead::local_process::LocalProcess;
 use bulkhead_backends::config::{Attachment, PortConfig, SocketConfig};
 use bulkhead_backends::control::{Client, Fault, Request, ShareStatus};
+use bulkhead_chaos::local_process::LocalProcess;
 use bulkhead_e2e::backend::{Backend, Site, bulkhead, program};
 use bulkhead_e2e::fuse::{self, Attributes, ROOT, word};
 use bulkhead_e2e::fuse_disk::FuseDisk;

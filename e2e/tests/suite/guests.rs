@@ -5,12 +5,12 @@ use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::time::Duration;
 
-use bulkhead::linux::Kernel;
-use bulkhead::stage::guest;
 use bulkhead_backends::control::{Client, Fault};
+use bulkhead_chaos::stage::guest;
 use bulkhead_e2e::backend::{Backend, Site, program};
 use bulkhead_e2e::qemu::{Console, QEMU, qemu_command};
 use bulkhead_e2e::{TIMEOUT, eventually, run};
+use bulkhead_linux_images::Kernel;
 use bulkhead_vmms::machine::{Host, Vmm};
 
 use crate::disk::slow_down;

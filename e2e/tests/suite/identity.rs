@@ -75,7 +75,7 @@ fn a_removed_files_data_can_be_saved() {
     daemon.apply(&volume("v", "size: 1Mi, onFull: error"));
     daemon.run("volume export v saved");
     assert_eq!(fs::read(daemon.site.path("saved")).unwrap()[..512], [4; 512]);
-    let control = bulkhead::daemon::control_socket(
+    let control = bulkhead_client::state_dir::control_socket(
         &daemon.state_dir,
         &Key::new(Kind::Volume, "default", "v"),
     );

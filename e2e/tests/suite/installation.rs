@@ -5,8 +5,8 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use bulkhead::local_process::LocalProcess;
-use bulkhead::stage::guest::POWERING_OFF;
+use bulkhead_chaos::local_process::LocalProcess;
+use bulkhead_chaos::stage::guest::POWERING_OFF;
 use bulkhead_e2e::backend::{Site, bulkhead, program};
 use bulkhead_e2e::daemon::Daemon;
 use bulkhead_e2e::qemu::QEMU;
@@ -215,7 +215,7 @@ fn the_containers_daemon_may_die_and_its_stop_leaves_nothing() {
         .env("PATH", format!("{}:/usr/bin", daemon.site.dir.path().display()))
         .stdout(Stdio::null())
         .stderr(Stdio::null());
-    let listener = || bulkhead::daemon::listener(&daemon.state_dir.join("api.sock"));
+    let listener = || bulkhead_client::state_dir::listener(&daemon.state_dir.join("api.sock"));
     let mut entrypoint = LocalProcess::start(&mut command, || listener().is_some()).unwrap();
     let (mut tenant, first) = (connect(&daemon, "volume/data"), listener().unwrap());
     first.kill();

@@ -7,8 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::Command;
 
-use bulkhead::local_process::LocalProcess;
 use bulkhead_backends::control::Client;
+use bulkhead_chaos::local_process::LocalProcess;
 use bulkhead_e2e::backend::{Backend, Site, bulkhead, kill, launch, program};
 use bulkhead_e2e::daemon::Daemon;
 use bulkhead_e2e::qemu::QEMU;

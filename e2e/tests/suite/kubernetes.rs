@@ -2,13 +2,13 @@
 
 use std::fs;
 
-use bulkhead::linux::Kernel;
 use bulkhead_backends::control::Fault;
 use bulkhead_e2e::cluster::{Cluster, Node, repository};
 use bulkhead_e2e::daemon::manifest;
 use bulkhead_e2e::eventually;
 use bulkhead_e2e::namespace::{Namespace, ip};
 use bulkhead_e2e::qemu::QEMU;
+use bulkhead_linux_images::Kernel;
 use serde_json::Value;
 
 use crate::command_line::assert_has;

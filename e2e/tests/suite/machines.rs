@@ -2,12 +2,12 @@
 
 use std::fs;
 
-use bulkhead::linux::Kernel;
-use bulkhead::stage::guest::{POWERING_OFF, READY};
+use bulkhead_chaos::stage::guest::{POWERING_OFF, READY};
 use bulkhead_e2e::backend::kill;
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::qemu::{Console, QEMU};
 use bulkhead_e2e::{TIMEOUT, eventually};
+use bulkhead_linux_images::Kernel;
 use serde_json::Value;
 
 use crate::command_line::{assert_has, refusal};
@@ -46,7 +46,7 @@ fn the_examples_apply_and_their_machine_boots() {
         let text = text.replace("/run/", daemon.site.path("").to_str().unwrap());
         let text = text.replace(
             "cmdline: quiet",
-            &format!("cmdline: quiet {}", bulkhead::stage::guest::KERNEL_ARGUMENTS),
+            &format!("cmdline: quiet {}", bulkhead_chaos::stage::guest::KERNEL_ARGUMENTS),
         );
         fs::write(daemon.site.path("examples").join(example.file_name()), text).unwrap();
     }
@@ -164,7 +164,7 @@ fn a_vmm_is_unprivileged_and_its_arguments_stay_text() {
     let daemon = Daemon::start(&[]);
     let cmdline = format!(
         "-monitor stdio ,file=/etc/passwd $(id) {}",
-        bulkhead::stage::guest::KERNEL_ARGUMENTS
+        bulkhead_chaos::stage::guest::KERNEL_ARGUMENTS
     );
     let spec = format!("volumes: [data], stopTimeout: 0s, cmdline: {cmdline:?}");
     daemon.apply(

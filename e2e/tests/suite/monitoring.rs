@@ -10,9 +10,9 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use bulkhead::local_process::LocalProcess;
 use bulkhead_backends::control::{Fault, State};
 use bulkhead_backends::supervisor::DEPUTY_ARGS;
+use bulkhead_chaos::local_process::LocalProcess;
 use bulkhead_e2e::backend::{Backend, Site, bulkhead};
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::qemu::QEMU;

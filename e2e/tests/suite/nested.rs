@@ -7,14 +7,14 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use bulkhead::linux::{Initramfs, Kernel};
-use bulkhead::stage::guest;
 use bulkhead_backends::control::{Client, Fault};
+use bulkhead_chaos::stage::guest;
 use bulkhead_e2e::backend::{Backend, Site, backend_program, program};
 use bulkhead_e2e::daemon::{Daemon, image_manifest};
 use bulkhead_e2e::engine::{self, QSD};
 use bulkhead_e2e::eventually;
 use bulkhead_e2e::qemu::{Console, QEMU, qemu_command};
+use bulkhead_linux_images::{Initramfs, Kernel};
 use bulkhead_vmms::machine::Accelerator;
 use serde_json::{Value, json};
 

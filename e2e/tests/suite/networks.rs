@@ -1,13 +1,13 @@
 //! Networks under the daemon, with real Linux guests.
 
-use bulkhead::linux::Kernel;
-use bulkhead::stage::guest;
 use bulkhead_backends::control::{Client, Fault};
+use bulkhead_chaos::stage::guest;
 use bulkhead_e2e::backend::{Backend, program};
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::qemu::{Console, QEMU, qemu_command};
 use bulkhead_e2e::{TIMEOUT, eventually};
 use bulkhead_host::process::Process;
+use bulkhead_linux_images::Kernel;
 use bulkhead_vmms::machine::{Host, Vmm};
 use rustix::process::Signal;
 

@@ -346,7 +346,7 @@ fn lists_are_paged_and_selected() {
                 .unwrap()
                 .into_inner();
             assert_eq!(page.items.len(), expected);
-            names.extend(bulkhead::client::objects(&page.items).map(|object| object.key().name));
+            names.extend(bulkhead_client::objects(&page.items).map(|object| object.key().name));
             page_token = page.next_page_token;
         }
         assert!(
@@ -368,7 +368,7 @@ async fn next_arrival_or_departure(events: &mut Streaming<WatchEvent>) -> (Type,
         if event.r#type() != Type::Modified {
             return (
                 event.r#type(),
-                bulkhead::client::objects(&event.resource).next().unwrap().key().name,
+                bulkhead_client::objects(&event.resource).next().unwrap().key().name,
             );
         }
     }

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
 
-use bulkhead::client::Context;
+use bulkhead_client::Context;
 use bulkhead_e2e::backend::{Site, bulkhead};
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::fuse::{self, ROOT};

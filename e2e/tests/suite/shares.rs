@@ -6,14 +6,14 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use bulkhead::linux::Kernel;
-use bulkhead::stage::guest;
 use bulkhead_backends::control::Fault;
+use bulkhead_chaos::stage::guest;
 use bulkhead_e2e::backend::{Backend, Site, program};
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::mount::{Mount, virtiofsd};
 use bulkhead_e2e::qemu::{Console, QEMU, qemu_command};
 use bulkhead_e2e::{TIMEOUT, eventually, run, seed};
+use bulkhead_linux_images::Kernel;
 use bulkhead_vmms::machine::{Host, Vmm};
 
 mod limits;

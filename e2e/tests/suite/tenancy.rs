@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use bulkhead::client::{Api, Context, objects};
+use ::bulkhead_client::{Api, Context, objects};
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::qemu::{Console, QEMU};
 use bulkhead_e2e::{TIMEOUT, run};

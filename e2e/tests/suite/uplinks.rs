@@ -6,14 +6,14 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::unix::net::UnixStream;
 use std::thread;
 
-use bulkhead::linux::Kernel;
-use bulkhead::stage::guest::{ECHO_PORT, EXITED, serve_echo};
 use bulkhead_abi::net::HEADER_BYTES;
+use bulkhead_chaos::stage::guest::{ECHO_PORT, EXITED, serve_echo};
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::namespace::{Namespace, ip};
 use bulkhead_e2e::qemu::{Console, QEMU};
 use bulkhead_e2e::{TIMEOUT, eventually};
 use bulkhead_host::program;
+use bulkhead_linux_images::Kernel;
 
 use crate::command_line::assert_has;
 use crate::machines::machine;

@@ -11,10 +11,10 @@ use tabwriter::TabWriter;
 use super::session::{Target, backend_status};
 use super::status::print_recoveries;
 use super::{CliError, Session, block_on};
-use crate::chaos::{self, Cast, Injection, Subject};
-use crate::client::{Api, objects};
 use crate::fleet;
 use crate::plain;
+use bulkhead_chaos::run::{self as chaos, Cast, Injection, Subject};
+use bulkhead_client::{Api, objects};
 
 #[derive(Subcommand)]
 pub enum Chaos {

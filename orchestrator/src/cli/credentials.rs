@@ -9,7 +9,7 @@ use clap::Subcommand;
 use super::get::yaml;
 use super::table::Table;
 use super::{CliError, Session};
-use crate::client::{Context, list_all};
+use bulkhead_client::{Context, list_all};
 
 #[derive(Subcommand)]
 pub enum Credentials {

@@ -9,7 +9,7 @@ use super::apply::read_manifests;
 use super::session::Query;
 use super::wait::{Goal, await_goal};
 use super::{CliError, Session};
-use crate::client::objects;
+use bulkhead_client::objects;
 
 #[derive(Args)]
 pub struct Options {

@@ -7,8 +7,8 @@ use tabwriter::TabWriter;
 
 use super::session::Query;
 use super::{CliError, Session, table};
-use crate::client::list_all;
 use crate::plain;
+use bulkhead_client::list_all;
 
 #[derive(Args)]
 pub struct Options {

@@ -10,8 +10,8 @@ use tonic::Code;
 use super::session::Query;
 use super::table::Table;
 use super::{CliError, Session};
-use crate::client::{Api, list_all, objects};
 use crate::plain;
+use bulkhead_client::{Api, list_all, objects};
 
 /// A watch outlives a restart of the daemon, if that takes no longer than this many tries.
 const RECONNECTS: u32 = 100;

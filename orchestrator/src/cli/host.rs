@@ -16,10 +16,10 @@ use serde_json::{Value, json};
 use tabwriter::TabWriter;
 
 use super::{CliError, Session};
-use crate::client::list_all;
 use crate::fleet::{self, Member};
 use crate::metrics;
 use crate::plain;
+use bulkhead_client::list_all;
 
 /// A request that has taken longer is worth a remark.
 const SLOW: Duration = Duration::from_secs(1);

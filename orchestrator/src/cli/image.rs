@@ -7,7 +7,7 @@ use clap::Subcommand;
 use indicatif::{HumanBytes, ProgressBar};
 
 use super::{CliError, values};
-use crate::linux::{build_image, usual_image};
+use bulkhead_linux_images::{build_image, usual_image};
 
 #[derive(Subcommand)]
 pub enum Image {

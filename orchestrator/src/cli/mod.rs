@@ -36,11 +36,11 @@ use bulkhead_proto::Invalid;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::session::{Connection, Session};
-use crate::chaos::ChaosError;
-use crate::client::ClientError;
 use crate::daemon::teardown::{self, TeardownError};
 use crate::daemon::{self, DaemonError};
-use crate::demo::{self, DemoError};
+use bulkhead_chaos::demo::{self, DemoError};
+use bulkhead_chaos::run::ChaosError;
+use bulkhead_client::ClientError;
 
 /// Runs a VM host's services in microVMs that can die without their tenants noticing.
 #[derive(Parser)]
@@ -156,7 +156,7 @@ enum CliError {
     #[error(transparent)]
     Demo(#[from] DemoError),
     #[error(transparent)]
-    Linux(#[from] crate::linux::LinuxError),
+    Linux(#[from] bulkhead_linux_images::LinuxError),
     #[error(transparent)]
     Internal(#[from] RoleError),
     #[error(transparent)]

@@ -8,7 +8,7 @@ use bulkhead_proto::{BackendReport, DEFAULT_NAMESPACE, Key, Kind, Object, Refere
 use clap::Args;
 
 use super::CliError;
-use crate::client::{Api, Context, list_all, objects};
+use bulkhead_client::{Api, Context, list_all, objects};
 
 #[derive(Args)]
 pub struct Connection {

@@ -1,46 +1,10 @@
 //! The values of flags, as typed and as shown.
 
-use std::ops::RangeInclusive;
-use std::time::Duration;
-
 use bulkhead_abi::blk::SERIAL_BYTES;
 use bulkhead_backends::config::MAX_TAG_BYTES;
+pub use bulkhead_client::values::{duration_within, millis, one_of, variant};
 use bulkhead_host::sandbox::confine::Account;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use nix::unistd::{Group, Uid, User};
-use strum::VariantArray;
-
-/// Accepts the given names, and lists them in the help.
-pub fn one_of<T: Copy + Send + Sync + 'static>(
-    choices: impl Into<Vec<(&'static str, T)>>,
-) -> impl TypedValueParser<Value = T> {
-    let choices = choices.into();
-    PossibleValuesParser::new(choices.iter().map(|&(name, _)| name)).try_map(move |typed| {
-        choices.iter().find(|(name, _)| *name == typed).map(|&(_, value)| value).ok_or("unknown")
-    })
-}
-
-pub fn variant<T>() -> impl TypedValueParser<Value = T>
-where
-    T: VariantArray + Copy + Into<&'static str> + Send + Sync,
-{
-    one_of(T::VARIANTS.iter().map(|&variant| (variant.into(), variant)).collect::<Vec<_>>())
-}
-
-pub fn duration_within(
-    range: RangeInclusive<Duration>,
-) -> impl Fn(&str) -> Result<Duration, String> + Clone {
-    move |typed| {
-        let duration = bulkhead_proto::duration::parse(typed)?;
-        let [least, most] =
-            [range.start(), range.end()].map(|&limit| humantime::format_duration(limit));
-        if range.contains(&duration) {
-            Ok(duration)
-        } else {
-            Err(format!("must be from {least} to {most}"))
-        }
-    }
-}
 
 pub fn mode(typed: &str) -> Result<u32, &'static str> {
     u32::from_str_radix(typed, 8)
@@ -101,10 +65,6 @@ pub fn account(typed: &str) -> Result<Account, String> {
     let own_group =
         || User::from_uid(Uid::from_raw(uid)).ok().flatten().map_or(uid, |user| user.gid.as_raw());
     Ok(Account { uid, gid: gid.unwrap_or_else(own_group) })
-}
-
-pub fn millis(micros: Option<u64>) -> String {
-    micros.map_or("-".into(), |micros| format!("{:.2} ms", micros as f64 / 1000.0))
 }
 
 #[cfg(test)]

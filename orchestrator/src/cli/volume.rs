@@ -18,9 +18,9 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use super::session::{Target, backend_status};
 use super::{CliError, Session};
-use crate::client::Api;
-use crate::interruption::Interruption;
 use crate::pieces::{self, Checksum, Cutter, DATA_BYTES, Ending, Joiner, PieceError};
+use bulkhead_client::Api;
+use bulkhead_client::interruption::Interruption;
 
 const MEBIBYTE: u64 = 1 << 20;
 const TIMEOUT: Duration = Duration::from_secs(600);

@@ -10,7 +10,7 @@ use tonic::Code;
 use super::apply::read_manifests;
 use super::session::Query;
 use super::{CliError, Session, table};
-use crate::client::{Api, list_all, objects, paced};
+use bulkhead_client::{Api, list_all, objects, paced};
 
 /// Beyond the timeout, for the daemon to say where things stand.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);

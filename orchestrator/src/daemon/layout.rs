@@ -5,33 +5,19 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{self, Path, PathBuf};
 
+use bulkhead_client::state_dir::run_id;
 use bulkhead_host::space::Space;
 use bulkhead_proto::{Invalid, Key, Object};
-use sha2::{Digest, Sha256};
 
 use super::DaemonError;
 use super::berth::Berth;
 use super::reserve::Reserve;
-
-pub const API_SOCKET: &str = "api.sock";
 
 /// The directories of what tenants store.
 const DATA: [&str; 3] = ["volumes", "shares", "images"];
 
 /// What a socket's 107 bytes leave after `/run/ID/console.sock`.
 const MAX_PATH_BYTES: usize = 73;
-
-pub fn default_state_dir() -> PathBuf {
-    let own = || {
-        std::env::var_os("XDG_STATE_HOME")
-            .map(PathBuf::from)
-            .or_else(|| Some(std::env::home_dir()?.join(".local/state")))
-    };
-    own()
-        .filter(|_| !rustix::process::geteuid().is_root())
-        .unwrap_or_else(|| "/var/lib".into())
-        .join("bulkhead")
-}
 
 pub struct Layout {
     pub root: PathBuf,
@@ -146,8 +132,7 @@ pub fn has_room(dir: &Path) -> bool {
 }
 
 pub fn berth(root: &Path, key: &Key) -> Berth {
-    let digest = Sha256::digest(format!("{}/{}/{}", key.kind.name(), key.namespace, key.name));
-    Berth::new(&root.join("run"), format!("{digest:.16x}"))
+    Berth::new(&root.join("run"), run_id(key))
 }
 
 /// Also those whose objects the store has lost.

@@ -21,21 +21,20 @@ pub mod teardown;
 use std::collections::BTreeSet;
 use std::io;
 use std::net::SocketAddr;
-use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use bulkhead_host::process::Process;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use bulkhead_client::state_dir::{API_SOCKET, default_state_dir};
 use bulkhead_proto::{DEFAULT_NAMESPACE, Key, Object, Severity};
 use bulkhead_vmms::machine::Host;
 
 use self::jobs::Jobs;
 use self::kinds::volume::Witnesses;
 use self::layout::Layout;
-pub use self::layout::{API_SOCKET, default_state_dir};
+
 use self::lines::Lines;
-pub use self::pki::SERVER_NAME;
+
 use self::pki::{Authority, PkiError};
 use self::reconcile::Pacings;
 use self::reserve::Reserve;
@@ -55,6 +54,7 @@ pub struct Options {
     metrics: MetricsAddress,
     #[command(flatten)]
     log_format: LogFormat,
+    #[cfg(debug_assertions)]
     #[arg(long, hide = true)]
     die_after_steps: Option<u64>,
 }
@@ -163,7 +163,10 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
             1,
         )?;
     }
-    options.die_after_steps.into_iter().for_each(steps::die_after);
+    #[cfg(debug_assertions)]
+    if let Some(count) = options.die_after_steps {
+        steps::die_after(count);
+    }
 
     daemon.reserve.refill();
     let start_workers = || {
@@ -180,15 +183,4 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
     // Calls that are under way end as they would if the daemon had been killed.
     runtime.shutdown_background();
     served
-}
-
-/// The daemon at this socket. A dead one's still listens until the child that it was starting has run its program.
-pub fn listener(socket: &Path) -> Option<Process> {
-    let peer = rustix::net::sockopt::socket_peercred(UnixStream::connect(socket).ok()?).ok()?;
-    Process::open(peer.pid.as_raw_pid()).ok().filter(|daemon| !daemon.ends_within(Duration::ZERO))
-}
-
-/// That of a volume's, a network's or a share's backend.
-pub fn control_socket(state_dir: &Path, key: &Key) -> PathBuf {
-    layout::berth(state_dir, key).path(kinds::backend::CONTROL)
 }

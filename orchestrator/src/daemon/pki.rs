@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use bulkhead_client::SERVER_NAME;
 use rcgen::{
     BasicConstraints, Certificate, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyPair, KeyUsagePurpose,
@@ -12,7 +13,6 @@ use rcgen::{
 use sha2::{Digest, Sha256};
 
 /// Clients check for this name, so the daemon can be reached by any address.
-pub const SERVER_NAME: &str = "bulkhead";
 
 /// The certificate, and then its key.
 pub const AUTHORITY_FILE: &str = "authority.pem";

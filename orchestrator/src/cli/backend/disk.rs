@@ -88,7 +88,9 @@ impl Disk {
             serial: self.serial.unwrap_or_default(),
             block_bytes: self.block_size,
             keeps_headroom: self.keep_headroom,
-            state_dir: Some(self.state_dir.unwrap_or_else(crate::daemon::default_state_dir)),
+            state_dir: Some(
+                self.state_dir.unwrap_or_else(bulkhead_client::state_dir::default_state_dir),
+            ),
         };
         Err(CliError::Usage(match config.format() {
             Format::Raw if config.key_file.is_some() => {

@@ -15,7 +15,7 @@ use clap::Args;
 use super::{HOUR, MILLISECOND};
 use crate::cli::CliError;
 use crate::cli::values::{duration_within, variant};
-use crate::linux::{cache_dir, usual_image};
+use bulkhead_linux_images::{cache_dir, usual_image};
 
 #[derive(Args)]
 #[group(id = "linux")]

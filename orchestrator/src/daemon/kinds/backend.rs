@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use bulkhead_backends::TENDER_ARGS;
 use bulkhead_backends::config::PortConfig;
 use bulkhead_backends::control::{Client, ControlError, Request, State, Status};
+pub use bulkhead_client::state_dir::CONTROL;
 use bulkhead_host::process::{self, Process};
 use bulkhead_host::sched::placement::{PlacementError, parse_processors};
 use bulkhead_proto::{
@@ -21,7 +22,6 @@ use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
 use crate::daemon::{Daemon, steps};
 use crate::fleet::{self, Member};
 
-pub const CONTROL: &str = "control";
 /// What the running backend was started with.
 const ARGUMENTS: &str = "arguments.json";
 

@@ -6,7 +6,7 @@ use bulkhead_vmms::machine::Vmm;
 
 use super::backend;
 use crate::daemon::Daemon;
-use crate::linux::usual_image;
+use bulkhead_linux_images::usual_image;
 
 pub struct EngineSpec<'a> {
     name: &'a str,

@@ -13,7 +13,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use bulkhead_backends::control::Client;
-use bulkhead_host::{describe, locked};
+use bulkhead_host::locked;
 use bulkhead_proto::{
     ApplyRequest, CommonStatus, ConsoleInput, Kind, LogsRequest, MachineStatus, Object, Phase,
 };
@@ -23,11 +23,11 @@ use tokio::time::{sleep, timeout};
 
 use self::guest::Report;
 use self::manifests::{PEER_ADDRESS, key};
-use crate::client::{Api, ClientError, Context, objects};
-use crate::daemon::{self, API_SOCKET};
-use crate::interruption::{Interrupted, Interruption};
-use crate::linux::{Kernel, LinuxError};
 use crate::local_process::LocalProcess;
+use bulkhead_client::interruption::{Interrupted, Interruption};
+use bulkhead_client::state_dir::{self, API_SOCKET};
+use bulkhead_client::{Api, ClientError, Context, objects};
+use bulkhead_linux_images::{Kernel, LinuxError};
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(10);
@@ -61,17 +61,23 @@ pub struct Stage {
     interruption: Interruption,
 }
 
+/// This program, out of Ctrl-C's reach, since the guest may have a report to give first.
+fn bulkhead() -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("bulkhead").process_group(0);
+    command
+}
+
 fn start_daemon(dir: &Path) -> Result<LocalProcess, StageError> {
-    let (mut command, log) = (Command::new("/proc/self/exe"), dir.join("daemon.log"));
-    // Out of Ctrl-C's reach, since the guest may have a report to give first.
-    command.arg0("bulkhead").args(["serve", "--state-dir"]).arg(dir).process_group(0);
+    let log = dir.join("daemon.log");
+    let mut command = bulkhead();
+    command.args(["serve", "--state-dir"]).arg(dir);
     command.stderr(File::create(&log)?).env_remove("NOTIFY_SOCKET");
-    LocalProcess::start(&mut command, || daemon::listener(&dir.join(API_SOCKET)).is_some()).map_err(
-        |error| {
+    LocalProcess::start(&mut command, || state_dir::listener(&dir.join(API_SOCKET)).is_some())
+        .map_err(|error| {
             let log = fs::read_to_string(log).unwrap_or_default();
             StageError::Daemon(format!("{error}: {}", log.trim()))
-        },
-    )
+        })
 }
 
 impl Stage {
@@ -125,7 +131,7 @@ impl Stage {
     /// Those of the volume, the network and the share.
     pub fn backends(&self) -> [Client; 3] {
         [Kind::Volume, Kind::Network, Kind::Share]
-            .map(|kind| Client::new(&daemon::control_socket(self.state_dir(), &key(kind))))
+            .map(|kind| Client::new(&state_dir::control_socket(self.state_dir(), &key(kind))))
     }
 
     /// As a service manager would, if it has died.
@@ -173,10 +179,20 @@ impl Stage {
 impl Drop for Stage {
     fn drop(&mut self) {
         let _ = locked(&self.daemon).stop();
-        if let Err(error) = daemon::teardown::stop_all(self.dir.path(), true) {
-            let _ = writeln!(io::stderr(), "warning: {}", describe(&error));
+        if let Err(error) = tear_down(self.dir.path()) {
+            let _ = writeln!(io::stderr(), "warning: {error}");
         }
     }
+}
+
+/// Stops the machines and backends that the daemon has left running.
+fn tear_down(state_dir: &Path) -> io::Result<()> {
+    let output = bulkhead().args(["teardown", "--force", "--state-dir"]).arg(state_dir).output()?;
+    if output.status.success() {
+        return Ok(());
+    }
+    let message = String::from_utf8_lossy(&output.stderr);
+    Err(io::Error::other(message.trim().trim_start_matches("error: ")))
 }
 
 /// Returns the machine once it runs.

@@ -10,9 +10,9 @@ use tabwriter::TabWriter;
 use super::footprint::Footprint;
 use super::play::Record;
 use super::throughput::Throughput;
-use crate::cli::values::millis;
 use crate::stage::guest::Report;
 use crate::statistics::percentile;
+use bulkhead_client::values::millis;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]

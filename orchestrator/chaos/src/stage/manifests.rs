@@ -9,7 +9,7 @@ use bulkhead_proto::{
 use bulkhead_vmms::Isolation;
 
 use super::guest;
-use crate::linux::Kernel;
+use bulkhead_linux_images::Kernel;
 
 const NAME: &str = "demo";
 const CIDR: &str = "10.77.0.0/24";

@@ -32,9 +32,9 @@ use self::play::{Player, seconds_since};
 pub use self::scenario::{Scenario, ScenarioError};
 use self::turn::joined;
 use self::verdict::{Backend, Outcome, Verdict};
-use crate::cli::values::duration_within;
-use crate::interruption::Interruption;
 use crate::stage::{Stage, StageError};
+use bulkhead_client::interruption::Interruption;
+use bulkhead_client::values::duration_within;
 
 const WEEK: Duration = Duration::from_secs(7 * 24 * 3600);
 

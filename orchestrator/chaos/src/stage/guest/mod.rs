@@ -33,8 +33,8 @@ use self::disk::{BLOCK_BYTES, Load, Tally};
 use self::files::Churn;
 use self::network::Conversation;
 pub use self::network::{ECHO_PORT, Traffic, serve_echo};
-use crate::linux::{Initramfs, Kernel, LinuxError};
 use crate::statistics::percentile;
+use bulkhead_linux_images::{Initramfs, Kernel, LinuxError};
 
 pub const KERNEL_ARGUMENTS: &str = "rdinit=/bin/bulkhead -- internal guest";
 pub const READY: &str = "bulkhead-guest: ready";

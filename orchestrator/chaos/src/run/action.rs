@@ -9,7 +9,7 @@ use bulkhead_recovery::Failpoint;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use serde::{Deserialize, Serialize};
 
-use crate::cli::values;
+use bulkhead_client::values;
 
 #[derive(Args)]
 pub struct Injection {

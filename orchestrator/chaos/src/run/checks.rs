@@ -7,8 +7,8 @@ use bulkhead_backends::control::{PortStatus, Status};
 use super::footprint::{Footprint, SHORTEST_SECONDS};
 use super::play::{Noted, Record};
 use super::verdict::{Backend, Check, Outcome};
-use crate::cli::values::millis;
 use crate::stage::guest::Report;
+use bulkhead_client::values::millis;
 
 const MAX_COMPLAINTS: usize = 5;
 

@@ -11,8 +11,8 @@ use serde::Serialize;
 
 use super::cast::Cast;
 use super::play::{PlayedScenario, seconds_since};
-use crate::fleet;
 use crate::statistics::percentile;
+use bulkhead_backend_main::fleet;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// Over less time, warming up and leaking look alike.

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use bulkhead_backends::control::{Client, ControlError, Request, Status};
 use bulkhead_host::process::Process;
 
-use crate::daemon::{self, API_SOCKET};
-use crate::fleet;
 use crate::stage::Stage;
+use bulkhead_backend_main::fleet;
+use bulkhead_client::state_dir::{self, API_SOCKET};
 
 pub struct Subject {
     pub client: Client,
@@ -58,6 +58,6 @@ impl Cast {
     }
 
     pub fn daemon(&self) -> Option<Process> {
-        daemon::listener(self.api_socket.as_ref()?)
+        state_dir::listener(self.api_socket.as_ref()?)
     }
 }

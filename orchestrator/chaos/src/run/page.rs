@@ -6,8 +6,8 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::plot::plot;
 use super::verdict::{Backend, Outcome, Verdict};
-use crate::cli::values::millis;
 use crate::statistics::percentile;
+use bulkhead_client::values::millis;
 
 const STYLE: &str = "
 body { font: 15px/1.45 system-ui, sans-serif; color: #1f2328; background: #fff; max-width: 1100px; margin: 2em auto; padding: 0 1em }

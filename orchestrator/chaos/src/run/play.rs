@@ -13,7 +13,7 @@ use super::action::{Action, Sort};
 use super::cast::{Cast, Subject};
 use super::scenario::{Scenario, Step};
 use super::turn::{Turn, TurnError};
-use crate::interruption::Interruption;
+use bulkhead_client::interruption::Interruption;
 
 /// Times are seconds since the run began.
 #[derive(Debug, Default, Serialize)]

@@ -12,7 +12,7 @@ use super::action::{Action, Victim};
 
 macro_rules! shipped {
     ($($name:literal),*) => {
-        [$(($name, include_str!(concat!("../../scenarios/", $name, ".yaml")))),*]
+        [$(($name, include_str!(concat!("../../../scenarios/", $name, ".yaml")))),*]
     };
 }
 
@@ -101,7 +101,7 @@ fn usual_pause() -> Duration {
 }
 
 fn time<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    let within_limit = crate::cli::values::duration_within(Duration::ZERO..=MAX_WAIT);
+    let within_limit = bulkhead_client::values::duration_within(Duration::ZERO..=MAX_WAIT);
     within_limit(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
 }
 

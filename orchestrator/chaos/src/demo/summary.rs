@@ -5,9 +5,9 @@ use std::io::{self, Write};
 use bulkhead_backends::control::Recovery;
 use tabwriter::TabWriter;
 
-use crate::cli::values::millis;
 use crate::stage::guest::Report;
 use crate::statistics::percentile;
+use bulkhead_client::values::millis;
 
 pub fn print(services: &[(&str, Vec<Recovery>)], report: &Report) -> io::Result<()> {
     let mut out = TabWriter::new(io::stdout());

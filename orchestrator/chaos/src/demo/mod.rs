@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use bulkhead_backends::control::{Client, ControlError, Fault, Recovery, Request};
 use clap::{Args, value_parser};
 
-use crate::cli::values::millis;
-use crate::interruption::{Interrupted, Interruption};
 use crate::stage::{Stage, StageError};
+use bulkhead_client::interruption::{Interrupted, Interruption};
+use bulkhead_client::values::millis;
 
 const REQUESTS_BETWEEN_FAULTS: u64 = 100;
 const TIMEOUT: Duration = Duration::from_secs(120);

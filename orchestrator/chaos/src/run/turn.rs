@@ -9,8 +9,8 @@ use bulkhead_host::process::{self, Process};
 use super::action::{Action, Deed, Victim};
 use super::cast::{Cast, Subject};
 use super::scenario::Step;
-use crate::interruption::{Interrupted, Interruption};
 use crate::stage::StageError;
+use bulkhead_client::interruption::{Interrupted, Interruption};
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(10);

@@ -9,7 +9,10 @@ use bulkhead_proto::{ListRequest, Object, Resource, Selection};
 use serde::{Deserialize, Serialize};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 
-use crate::daemon::{API_SOCKET, SERVER_NAME, default_state_dir};
+use crate::state_dir::{API_SOCKET, default_state_dir};
+
+/// The name in the daemon's certificate, whatever its address.
+pub const SERVER_NAME: &str = "bulkhead";
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const RATE_LIMIT_RETRIES: u32 = 30;

@@ -5,7 +5,7 @@ use maud::{Markup, html};
 use super::action::Sort;
 use super::play::PlayedStep;
 use super::verdict::{Backend, Verdict};
-use crate::cli::values::millis;
+use bulkhead_client::values::millis;
 
 const WIDTH: f64 = 1000.0;
 const LEFT: f64 = 56.0;

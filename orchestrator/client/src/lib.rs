@@ -1,0 +1,8 @@
+//! What the daemon's clients share: the command line, chaos runs and the tests.
+
+mod connection;
+pub mod interruption;
+pub mod state_dir;
+pub mod values;
+
+pub use self::connection::{Api, ClientError, Context, SERVER_NAME, list_all, objects, paced};
