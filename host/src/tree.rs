@@ -17,13 +17,13 @@ use rustix::io::Errno;
 const LISTING_BYTES: usize = 32 << 10;
 
 /// A name in the tree.
-pub struct Entry<'a> {
+pub struct TreeEntry<'a> {
     pub parent: BorrowedFd<'a>,
     pub name: &'a CStr,
     above: &'a [Level],
 }
 
-impl Entry<'_> {
+impl TreeEntry<'_> {
     /// The path from the directory that the walk was given.
     pub fn path(&self) -> PathBuf {
         let names = self.above.iter().map(|level| &*level.name).chain([self.name]);
@@ -33,13 +33,13 @@ impl Entry<'_> {
 
 pub trait Visitor {
     /// Sees a file through an `O_PATH` descriptor. For a directory, returns whether to enter it.
-    fn visit(&mut self, entry: &Entry, file: BorrowedFd, status: &Statx) -> io::Result<bool>;
+    fn visit(&mut self, entry: &TreeEntry, file: BorrowedFd, status: &Statx) -> io::Result<bool>;
 
     /// Sees a name on which something is mounted, even a part of the same filesystem.
-    fn visit_mount(&mut self, _: &Entry) {}
+    fn visit_mount(&mut self, _: &TreeEntry) {}
 
     /// Sees a directory again, after all that is in it, or at once if it may not be listed.
-    fn leave(&mut self, _: &Entry) -> io::Result<()> {
+    fn leave(&mut self, _: &TreeEntry) -> io::Result<()> {
         Ok(())
     }
 }
@@ -66,13 +66,13 @@ pub fn walk(top: BorrowedFd, name: &CStr, visitor: &mut impl Visitor) -> io::Res
         let name = std::mem::take(&mut level.name);
         levels.pop();
         let Some(parent) = levels.last() else {
-            return visitor.leave(&Entry { parent: top, name: &name, above: &[] });
+            return visitor.leave(&TreeEntry { parent: top, name: &name, above: &[] });
         };
         current = open(&current, c"..", OFlags::PATH)?;
         if identity(&examine(&current)?) != parent.identity {
             return Err(io::Error::other("a directory was moved during the walk"));
         }
-        visitor.leave(&Entry { parent: current.as_fd(), name: &name, above: &levels })?;
+        visitor.leave(&TreeEntry { parent: current.as_fd(), name: &name, above: &levels })?;
     }
     Ok(())
 }
@@ -84,7 +84,7 @@ fn enter(
     levels: &mut Vec<Level>,
     visitor: &mut impl Visitor,
 ) -> io::Result<Option<OwnedFd>> {
-    let entry = Entry { parent, name: &name, above: levels };
+    let entry = TreeEntry { parent, name: &name, above: levels };
     let Some((file, status)) = visit(&entry, visitor)? else { return Ok(None) };
     let directory = match open(&file, c".", OFlags::RDONLY | OFlags::DIRECTORY) {
         Err(Errno::ACCESS) => return visitor.leave(&entry).map(|()| None),
@@ -100,7 +100,7 @@ fn enter(
         match listed.file_type() {
             _ if name == c"." || name == c".." => {}
             FileType::Directory | FileType::Unknown => unvisited.push(name.into()),
-            _ => _ = visit(&Entry { parent: directory.as_fd(), name, above: levels }, visitor)?,
+            _ => _ = visit(&TreeEntry { parent: directory.as_fd(), name, above: levels }, visitor)?,
         }
     }
     levels.last_mut().expect("a level was just added").unvisited = unvisited;
@@ -108,7 +108,7 @@ fn enter(
 }
 
 /// Returns the file if it is a directory to enter.
-fn visit(entry: &Entry, visitor: &mut impl Visitor) -> io::Result<Option<(OwnedFd, Statx)>> {
+fn visit(entry: &TreeEntry, visitor: &mut impl Visitor) -> io::Result<Option<(OwnedFd, Statx)>> {
     let file = match open(entry.parent, entry.name, OFlags::PATH) {
         Err(Errno::NOENT) => return Ok(None),
         Err(Errno::XDEV) => {

@@ -20,7 +20,7 @@ const CERTAIN_LIMIT: Duration = Duration::from_secs(10);
 
 /// What the tender can see of a domain.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Signs {
+pub struct DomainActivity {
     /// The number of the oldest request that it has.
     pub oldest: Option<u64>,
     /// The highest that it has answered.
@@ -38,7 +38,7 @@ pub struct Deadline {
     limit: Duration,
     looked_at: Duration,
     probed_at: Duration,
-    last: Signs,
+    last: DomainActivity,
     silent: Duration,
     stalled: Duration,
     overtaken: Duration,
@@ -51,45 +51,46 @@ impl Deadline {
             limit,
             looked_at: now,
             probed_at: now,
-            last: Signs::default(),
+            last: DomainActivity::default(),
             silent: zero,
             stalled: zero,
             overtaken: zero,
         }
     }
 
-    pub fn check(&mut self, now: Duration, signs: Signs) -> Verdict {
+    pub fn check(&mut self, now: Duration, activity: DomainActivity) -> Verdict {
         let charge =
             now.saturating_sub(std::mem::replace(&mut self.looked_at, now)).min(MAX_CHARGE);
-        let last = std::mem::replace(&mut self.last, signs);
-        let is_overtaken = signs.oldest.is_some_and(|oldest| oldest < signs.latest_answered);
-        let is_same = signs.oldest.is_some() && signs.oldest == last.oldest;
-        let is_at_work = signs.io_done != last.io_done && !is_overtaken;
+        let last = std::mem::replace(&mut self.last, activity);
+        let is_overtaken = activity.oldest.is_some_and(|oldest| oldest < activity.latest_answered);
+        let is_same = activity.oldest.is_some() && activity.oldest == last.oldest;
+        let is_at_work = activity.io_done != last.io_done && !is_overtaken;
         let run = |clock: Duration, keeps: bool, runs: bool| {
             if keeps { clock + charge * u32::from(runs) } else { Duration::ZERO }
         };
         self.silent = run(
             self.silent,
-            signs.probe_is_out && signs.latest_answered == last.latest_answered,
+            activity.probe_is_out && activity.latest_answered == last.latest_answered,
             true,
         );
-        self.stalled = run(self.stalled, is_same && !is_at_work, !signs.has_io_outstanding);
+        self.stalled = run(self.stalled, is_same && !is_at_work, !activity.has_io_outstanding);
         self.overtaken =
-            run(self.overtaken, is_same, signs.latest_answered != last.latest_answered);
-        let limit = if signs.needs_certainty { self.limit.max(CERTAIN_LIMIT) } else { self.limit };
+            run(self.overtaken, is_same, activity.latest_answered != last.latest_answered);
+        let limit =
+            if activity.needs_certainty { self.limit.max(CERTAIN_LIMIT) } else { self.limit };
         if self.stalled >= limit || self.overtaken >= limit * OVERTAKEN_DEADLINES {
-            Verdict::Fault(if is_overtaken && !signs.probe_is_out {
+            Verdict::Fault(if is_overtaken && !activity.probe_is_out {
                 Cause::LostRequest
             } else {
                 Cause::Hang
             })
         } else if self.silent >= limit {
-            Verdict::Fault(if signs.oldest.is_some() {
+            Verdict::Fault(if activity.oldest.is_some() {
                 Cause::Hang
             } else {
                 Cause::MissedHeartbeat
             })
-        } else if !signs.probe_is_out && now >= self.probed_at + self.limit / PROBES {
+        } else if !activity.probe_is_out && now >= self.probed_at + self.limit / PROBES {
             self.probed_at = now;
             Verdict::SendProbe
         } else {
@@ -103,37 +104,40 @@ mod tests {
     use super::*;
 
     /// Looks each millisecond for a minute, with a deadline of a second.
-    fn first_fault(signs: impl Fn(u64) -> Signs) -> Option<(Cause, u64)> {
+    fn first_fault(activity: impl Fn(u64) -> DomainActivity) -> Option<(Cause, u64)> {
         let mut deadline = Deadline::new(Duration::from_secs(1), Duration::ZERO);
-        (1..60_000).find_map(|now| match deadline.check(Duration::from_millis(now), signs(now)) {
-            Verdict::Fault(cause) => Some((cause, now / 100)),
-            Verdict::Fine | Verdict::SendProbe => None,
+        (1..60_000).find_map(|now| {
+            match deadline.check(Duration::from_millis(now), activity(now)) {
+                Verdict::Fault(cause) => Some((cause, now / 100)),
+                Verdict::Fine | Verdict::SendProbe => None,
+            }
         })
     }
 
     #[test]
     fn waiting_for_a_disk_or_working_it_is_no_fault() {
-        let waiting = Signs { oldest: Some(5), ..Signs::default() };
-        assert_eq!(first_fault(|_| Signs { has_io_outstanding: true, ..waiting }), None);
-        assert_eq!(first_fault(|now| Signs { io_done: now / 500, ..waiting }), None);
-        assert_eq!(first_fault(|now| Signs { oldest: Some(now / 900), ..waiting }), None);
-        assert_eq!(first_fault(|_| Signs::default()), None);
+        let waiting = DomainActivity { oldest: Some(5), ..DomainActivity::default() };
+        assert_eq!(first_fault(|_| DomainActivity { has_io_outstanding: true, ..waiting }), None);
+        assert_eq!(first_fault(|now| DomainActivity { io_done: now / 500, ..waiting }), None);
+        assert_eq!(first_fault(|now| DomainActivity { oldest: Some(now / 900), ..waiting }), None);
+        assert_eq!(first_fault(|_| DomainActivity::default()), None);
     }
 
     #[test]
     fn each_way_of_being_stuck_is_told() {
-        let waiting = Signs { oldest: Some(5), ..Signs::default() };
+        let waiting = DomainActivity { oldest: Some(5), ..DomainActivity::default() };
         assert_eq!(first_fault(|_| waiting), Some((Cause::Hang, 10)));
-        let at_stake = Signs { needs_certainty: true, ..waiting };
+        let at_stake = DomainActivity { needs_certainty: true, ..waiting };
         assert_eq!(first_fault(|_| at_stake), Some((Cause::Hang, 100)));
         assert_eq!(
-            first_fault(|now| Signs { latest_answered: 5 + now, io_done: now, ..waiting }),
+            first_fault(|now| DomainActivity { latest_answered: 5 + now, io_done: now, ..waiting }),
             Some((Cause::LostRequest, 10))
         );
-        let busy = |now| Signs { latest_answered: 5 + now, has_io_outstanding: true, ..waiting };
+        let busy =
+            |now| DomainActivity { latest_answered: 5 + now, has_io_outstanding: true, ..waiting };
         assert_eq!(first_fault(busy), Some((Cause::LostRequest, 100)));
         assert_eq!(
-            first_fault(|_| Signs { probe_is_out: true, ..Signs::default() }),
+            first_fault(|_| DomainActivity { probe_is_out: true, ..DomainActivity::default() }),
             Some((Cause::MissedHeartbeat, 10))
         );
     }
@@ -142,8 +146,9 @@ mod tests {
     fn a_paused_host_is_no_fault() {
         let mut deadline = Deadline::new(Duration::from_secs(1), Duration::ZERO);
         for minute in 1..10 {
-            let signs = Signs { oldest: Some(1), probe_is_out: true, ..Signs::default() };
-            assert_eq!(deadline.check(Duration::from_secs(60 * minute), signs), Verdict::Fine);
+            let activity =
+                DomainActivity { oldest: Some(1), probe_is_out: true, ..DomainActivity::default() };
+            assert_eq!(deadline.check(Duration::from_secs(60 * minute), activity), Verdict::Fine);
         }
     }
 }

@@ -16,7 +16,7 @@ pub struct Limits {
 
 /// What one generation has been through.
 #[derive(Debug, Clone, Copy)]
-pub struct Wear {
+pub struct GenerationUsage {
     pub age: Duration,
     pub requests: u64,
     pub heap_bytes: u32,
@@ -24,15 +24,15 @@ pub struct Wear {
 
 impl Limits {
     /// The limit that has been reached, in words.
-    pub fn reached(&self, wear: Wear) -> Option<&'static str> {
-        if self.age.is_some_and(|limit| wear.age >= limit) {
+    pub fn reached(&self, usage: GenerationUsage) -> Option<&'static str> {
+        if self.age.is_some_and(|limit| usage.age >= limit) {
             Some("age limit")
-        } else if self.requests.is_some_and(|limit| wear.requests >= limit) {
+        } else if self.requests.is_some_and(|limit| usage.requests >= limit) {
             Some("request limit")
         } else {
-            let worked = wear.requests > 0 && wear.age >= MIN_AGE_FOR_HEAP;
+            let worked = usage.requests > 0 && usage.age >= MIN_AGE_FOR_HEAP;
             self.heap_bytes
-                .is_some_and(|limit| worked && wear.heap_bytes >= limit)
+                .is_some_and(|limit| worked && usage.heap_bytes >= limit)
                 .then_some("heap limit")
         }
     }

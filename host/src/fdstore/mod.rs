@@ -72,7 +72,7 @@ impl FdStoreSockets {
     }
 
     /// The store processes end, as they do when the last process with these lines has.
-    pub fn dismiss(&self) {
+    pub fn shut_down(&self) {
         self.fd_store.iter().flatten().for_each(|line| _ = shutdown(line, Shutdown::Both));
     }
 }

@@ -51,7 +51,7 @@ pub enum Privilege {
 }
 
 /// A path by which a child opens the file anew. The file is left open in all later children.
-pub fn bequeath(file: &impl AsFd) -> io::Result<PathBuf> {
+pub fn pass_to_children(file: &impl AsFd) -> io::Result<PathBuf> {
     rustix::io::fcntl_setfd(file, rustix::io::FdFlags::empty())?;
     Ok(format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()).into())
 }

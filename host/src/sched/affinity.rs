@@ -30,7 +30,7 @@ thread_local! {
 }
 
 /// Whether the calling thread may run on one processor only.
-pub fn is_cramped() -> bool {
+pub fn has_one_cpu() -> bool {
     sched_getaffinity(None).is_ok_and(|allowed| allowed.count() == 1)
 }
 

@@ -13,7 +13,7 @@ use bulkhead_host::ipc::signaller::Signaller;
 use bulkhead_host::process::await_readable;
 use bulkhead_linux::queue::{self, ProtocolViolation};
 use bulkhead_linux::window::{Death, Queue, Sabotage, Stage, Text, Window, Word};
-use bulkhead_recovery::deadline::{Deadline, Signs};
+use bulkhead_recovery::deadline::{Deadline, DomainActivity};
 use bulkhead_recovery::detection::Verdict;
 use bulkhead_recovery::escalation::Plan;
 use bulkhead_recovery::{Cause, Failpoint};
@@ -30,7 +30,7 @@ use crate::shared::state::SharedState;
 use crate::tender::TenderError;
 use crate::tender::component::{Component, EndGeneration, Probe, Progress, Start};
 use crate::tender::data_path::BATCH;
-use crate::tender::requests::Turn;
+use crate::tender::requests::RequestOwner;
 use crate::tender::service::{PathOf, Service};
 use crate::tender::start::Setup;
 use crate::vhost_user::MAX_QUEUE_SIZE;
@@ -166,10 +166,10 @@ impl Linux {
         Ok(moved)
     }
 
-    fn signs(&self, oldest: Option<u64>) -> Signs {
-        self.domain.as_ref().map_or(Signs::default(), |domain| {
+    fn activity(&self, oldest: Option<u64>) -> DomainActivity {
+        self.domain.as_ref().map_or(DomainActivity::default(), |domain| {
             let [sent, done] = queue::counts(&domain.window.area(Queue::Disk));
-            Signs {
+            DomainActivity {
                 oldest,
                 latest_answered: domain.latest_answered,
                 probe_is_out: self.probe.is_some(),
@@ -272,7 +272,7 @@ impl Linux {
             self.probe.is_some_and(|probe| domain.window.get(Word::Alive) == probe.event);
         for Finished { slot, written } in finished {
             let request = &path.requests[slot];
-            if let Turn::Component { event, .. } = request.turn() {
+            if let RequestOwner::Component { event, .. } = request.owner() {
                 domain.latest_answered = domain.latest_answered.max(event);
             }
             let written = (!request.orphaned).then_some(written);
@@ -331,9 +331,9 @@ impl Component for Linux {
     }
 
     fn examine(&mut self, path: &mut Path, now: Duration) -> Verdict {
-        let signs = self.signs(path.requests.oldest_unanswered().map(|(event, _)| event));
+        let activity = self.activity(path.requests.oldest_unanswered().map(|(event, _)| event));
         let needs_certainty = path.escalation.needs_certainty();
-        self.deadline.check(now, Signs { needs_certainty, ..signs })
+        self.deadline.check(now, DomainActivity { needs_certainty, ..activity })
     }
 
     fn begin(&mut self, service: &mut DomainService, _: &mut Path, plan: Plan, now: Duration) {
@@ -387,7 +387,7 @@ impl Component for Linux {
         };
         let (is_serving, message) =
             (domain.window.has_reached(Stage::Serving), domain.window.read(Text::Message));
-        let signs = self.signs(Some(0));
+        let activity = self.activity(Some(0));
         match served {
             Err(protocol_violation) => Start::Failed(protocol_violation.to_string()),
             _ if has_died => Start::Failed(message),
@@ -395,7 +395,7 @@ impl Component for Linux {
                 self.show_wait(String::new());
                 Start::Ready
             }
-            _ if matches!(self.deadline.check(now, signs), Verdict::Fault(_)) => {
+            _ if matches!(self.deadline.check(now, activity), Verdict::Fault(_)) => {
                 Start::Failed("the domain did not attach its data in time".into())
             }
             _ => {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bulkhead_host::memory;
 use bulkhead_host::process::{Process, await_readable};
-use bulkhead_host::sandbox::jail::{Jail, Privilege, bequeath};
+use bulkhead_host::sandbox::jail::{Jail, Privilege, pass_to_children};
 use bulkhead_linux::engine::{Data, Engine, Started};
 use bulkhead_linux::frontend::Frontend;
 use bulkhead_linux::link::{Doorbell, Link};
@@ -102,7 +102,7 @@ fn start(
         .canonicalize()?;
     let (confinement, mut engine_init, service) =
         (runner_init.confinement(), runner_init.engine_init(engine), &runner_init.config.service);
-    let (mut path, mut privilege) = (bequeath(&fence.file)?, Privilege::OpensAny);
+    let (mut path, mut privilege) = (pass_to_children(&fence.file)?, Privilege::OpensAny);
     if let Some(files) = service.files() {
         path = files
             .source

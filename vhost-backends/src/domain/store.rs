@@ -16,7 +16,7 @@ use virtio_bindings::virtio_blk::{
 };
 use zerocopy::IntoBytes;
 
-use crate::services::blk::{DiskCalls, DiskOp, HostCall, Progress};
+use crate::services::blk::{CallStatus, DiskCalls, DiskOp, HostCall};
 use crate::shared::state::SharedState;
 use crate::vhost_user::{Chain, Direction, TenantMemory};
 
@@ -85,7 +85,7 @@ impl Store {
         }
         moved |= disk.submit(now);
         while let Some((slot, progress)) = disk.next_report(now) {
-            if let (Progress::Finished(result), Some((job, op))) = (progress, &calls.jobs[slot]) {
+            if let (CallStatus::Finished(result), Some((job, op))) = (progress, &calls.jobs[slot]) {
                 // A discard is only advice.
                 let has_failed = result.is_err()
                     && (*op, result) != (DiskOp::Punch, Err(HostError::Unsupported));

@@ -23,7 +23,7 @@ pub use self::share::share;
 pub use self::switch::switch;
 use crate::services::blk::grant::{DiskAction, DiskGrant};
 use crate::tender::grant::{Answered, identify};
-use crate::tender::requests::{Requests, Turn};
+use crate::tender::requests::{RequestOwner, Requests};
 use crate::vhost_user::Direction;
 
 /// Mostly below `bound`, where values mean something, and sometimes anything.
@@ -140,7 +140,7 @@ pub fn window(bytes: &[u8]) -> usize {
     rig.port.pop(3, 3, |taken| _ = requests.insert(0, taken, Duration::ZERO));
     let ids = [0, 1, 2].map(|slot| requests.offer(slot, 7 + slot as u64, Duration::ZERO).id);
     // Of the three, one is the component's no longer, and one is gone.
-    requests.pass_turn(1, Turn::Waiting);
+    requests.set_owner(1, RequestOwner::Tender);
     requests.remove(2);
     let mut expected = rig.peek(0, MEMORY_BYTES);
 

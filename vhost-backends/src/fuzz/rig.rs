@@ -123,7 +123,7 @@ impl Rig {
     }
 
     fn handle_messages(&mut self) {
-        self.port.hear_news();
+        self.port.mark_readable();
         while self.port.handle_messages().unwrap() {}
     }
 

@@ -17,7 +17,7 @@ use super::rig::{BUFFERS, MEMORY_BYTES, Rig};
 use crate::services::net::SharedSwitch;
 use crate::services::net::grant::{check, rewritten_frames};
 use crate::tender::grant::{Answered, identify};
-use crate::tender::requests::Turn;
+use crate::tender::requests::RequestOwner;
 
 use crate::vhost_user::Direction;
 
@@ -34,8 +34,8 @@ pub fn switch(bytes: &[u8]) -> usize {
     let mut granted = 0;
     let mut attack = |input: &mut Unstructured| -> Result<()> {
         let (forward, awaits_command) = (forward(input, id)?, input.ratio(7, 8)?);
-        let awaiting = Turn::Component { event: 7, since: Duration::ZERO };
-        requests.pass_turn(0, if awaits_command { awaiting } else { Turn::Waiting });
+        let awaiting = RequestOwner::Component { event: 7, since: Duration::ZERO };
+        requests.set_owner(0, if awaits_command { awaiting } else { RequestOwner::Tender });
         requests[0].commands = 0;
         let Ok(Answered::Request { slot, .. }) = identify(&forward.into(), &requests, 1) else {
             return Ok(());

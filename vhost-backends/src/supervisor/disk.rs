@@ -108,12 +108,12 @@ pub fn open_layers(
         has_lost_writes = true;
         let _ = marks.set(Mark::LostWrites);
     };
-    if writeback::has_failed(&image.witness) {
+    if writeback::has_failed(&image.error_check_fd) {
         note_loss();
     }
     if config.layers() > 0 {
         config.bytes.map(|bytes| image.check_size(bytes)).transpose()?;
-        let open = |kind| image_job_of(backend, image, config.clone(), kind).carry_out();
+        let open = |kind| image_job_of(backend, image, config.clone(), kind).run();
         let is_larger = || {
             let (Ok(state), unsized_config) =
                 (image.state(), DiskConfig { bytes: None, ..config.clone() })
@@ -121,7 +121,7 @@ pub fn open_layers(
                 return false;
             };
             state.most_bytes.set(0u64);
-            image_job_of(backend, image, unsized_config, ImageJobKind::Open).carry_out().is_ok()
+            image_job_of(backend, image, unsized_config, ImageJobKind::Open).run().is_ok()
                 && Some(state.bytes.get()) > config.bytes
         };
         if let Err(error) = open(ImageJobKind::Open)
@@ -129,10 +129,10 @@ pub fn open_layers(
         {
             // The image job's sync may have met a tenant's lost write. Reads must be served all the same,
             // and on a full disk too.
-            let has_failed = !config.read_only && image.witness.sync_data().is_err();
+            let has_failed = !config.read_only && image.error_check_fd.sync_data().is_err();
             if has_failed {
                 note_loss();
-            } else if config.read_only || Space::of(&image.witness)?.spare_bytes() > 0 {
+            } else if config.read_only || Space::of(&image.error_check_fd)?.spare_bytes() > 0 {
                 return Err(error.into());
             }
             open(ImageJobKind::Check)?;
@@ -143,7 +143,7 @@ pub fn open_layers(
     } else if config.format.is_none() && !config.read_only && !marks.has(Mark::Raw) {
         marks.set(Mark::Raw).map_err(ChangeError::Unmarked)?;
     }
-    if writeback::has_failed(&image.witness) {
+    if writeback::has_failed(&image.error_check_fd) {
         note_loss();
     }
     Ok(has_lost_writes)
@@ -247,7 +247,7 @@ impl Supervisor {
         self.end_hold(disk);
         match grown {
             _ if state.bytes.get() == bytes => Ok(()),
-            Ok(()) | Err(ImageJobError::Dismissed) => Err(ChangeError::TooSlow),
+            Ok(()) | Err(ImageJobError::Cancelled) => Err(ChangeError::TooSlow),
             Err(error) => Err(error.into()),
         }
     }
@@ -257,8 +257,7 @@ impl Supervisor {
     fn end_hold(&self, Disk { image, config, state }: &Disk) {
         let config = DiskConfig { bytes: None, ..DiskConfig::clone(config) };
         if state.hold.is_set()
-            && let Err(error) =
-                image_job(self.handles(), image, config, ImageJobKind::Grow).carry_out()
+            && let Err(error) = image_job(self.handles(), image, config, ImageJobKind::Grow).run()
         {
             state.image_errors.say(&format!("requests are held: {}", describe(&error)));
         }
@@ -298,7 +297,7 @@ impl Supervisor {
         );
         if config.format() == Format::Qcow2
             && !config.read_only
-            && let Err(error) = tidy.carry_out()
+            && let Err(error) = tidy.run()
         {
             tracing::warn!("the image's spare clusters were not freed: {}", describe(&error));
         }

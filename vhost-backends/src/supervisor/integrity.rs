@@ -44,7 +44,7 @@ impl Supervisor {
     pub(super) fn has_lost_writes(&self) -> bool {
         let Ok(Disk { image, config, state }) = self.disk() else { return false };
         let mut is_marked = locked(&self.loss_is_marked);
-        if writeback::has_failed(&image.witness) && !state.flush_failed.is_set() {
+        if writeback::has_failed(&image.error_check_fd) && !state.flush_failed.is_set() {
             state.flush_failed.set(true);
             self.shared.announce();
         }
@@ -63,19 +63,19 @@ impl Supervisor {
         let _turn = self.take_turn()?;
         let mut is_marked = locked(&self.loss_is_marked);
         // The first sync of a description hears of the old failure.
-        for description in [&image.witness, &image.locked] {
+        for description in [&image.error_check_fd, &image.locked] {
             let _ = description.sync_data();
             description.sync_data().map_err(ChangeError::StillFailing)?;
         }
         // Linux keeps the pages that it could not write, until it happens to evict them.
-        fadvise(&image.witness, 0, None, Advice::DontNeed).map_err(std::io::Error::from)?;
+        fadvise(&image.error_check_fd, 0, None, Advice::DontNeed).map_err(std::io::Error::from)?;
         // The tender may have cached lost tables, and it and its standby may yet hear of the failure.
         for _ in ["tender", "standby"] {
             self.roll(Rollout::Restart).map_err(|error| ChangeError::Restart(describe(&error)))?;
         }
         *is_marked = false;
         image.marks(config)?.clear(Mark::LostWrites)?;
-        if writeback::has_failed(&image.witness) {
+        if writeback::has_failed(&image.error_check_fd) {
             return Err(ChangeError::StillFailing(rustix::io::Errno::IO.into()));
         }
         state.flush_failed.set(false);

@@ -335,7 +335,7 @@ impl Supervisor {
             self.close_disk();
         }
         let has_lost_files = self.has_lost_files();
-        self.handles().share.iter().for_each(|share| share.fd_store.dismiss());
+        self.handles().share.iter().for_each(|share| share.fd_store.shut_down());
         if let Some(on_stop) = self.on_stop.get() {
             on_stop();
         }

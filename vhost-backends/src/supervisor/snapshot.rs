@@ -102,7 +102,7 @@ impl Supervisor {
         let (mut chunk, mut wishes) = (0, None);
         while chunk < chunks && !is_abandoned() {
             go_on()?;
-            if wishes.replace(copy.wishes.get()) != wishes {
+            if wishes.replace(copy.wanted_count.get()) != wishes {
                 copy.wanted.drain().try_for_each(&mut secure)?;
             }
             // No write has passed a chunk that is not copied, so its holes are those of the instant.

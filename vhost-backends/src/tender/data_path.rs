@@ -11,7 +11,7 @@ use bulkhead_recovery::escalation::Escalation;
 use super::injection::Injector;
 use super::polling::Polling;
 use super::ports::{Endpoint, Ports};
-use super::requests::{Requests, Turn};
+use super::requests::{RequestOwner, Requests};
 use crate::shared::state::SharedState;
 use crate::vhost_user::Direction;
 
@@ -108,6 +108,6 @@ impl<E: Endpoint> DataPath<E> {
     /// Queues every request that is with neither the component nor the host, for replay.
     pub(super) fn requeue(&mut self) {
         self.waiting =
-            self.requests.select(|request| matches!(request.turn(), Turn::Waiting)).into();
+            self.requests.select(|request| matches!(request.owner(), RequestOwner::Tender)).into();
     }
 }

@@ -189,11 +189,11 @@ impl<C: Component> Tender<C> {
         let advice = self.path.polling.review(now, owes_answer, || self.component.take_absence());
         match advice {
             Advice::Stay => return,
-            Advice::Gather => affinity::reserve_here(),
-            Advice::Part => {}
+            Advice::PinVcpu => affinity::reserve_here(),
+            Advice::LeaveCpu => {}
             Advice::Release => affinity::release(),
         }
-        affinity::take(if advice == Advice::Gather {
+        affinity::take(if advice == Advice::PinVcpu {
             CpuChoice::Reserved
         } else {
             CpuChoice::Common

@@ -5,7 +5,7 @@
 
 use bulkhead_abi::{Command, OP_ALIVE};
 
-use super::requests::{Requests, Turn};
+use super::requests::{RequestOwner, Requests};
 
 /// How a component broke its grant. Any of these ends its generation.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -58,7 +58,7 @@ pub fn identify(
     }
     let slot = requests.find(command.call.request).ok_or(Violation::NoSuchRequest)?;
     let request = &requests[slot];
-    let Turn::Component { event, .. } = request.turn() else {
+    let RequestOwner::Component { event, .. } = request.owner() else {
         return Err(Violation::NoSuchRequest);
     };
     require(request.commands < max_commands, Violation::TooManyCommands)?;

@@ -32,9 +32,9 @@ const MOVES: u32 = 3;
 pub enum Advice {
     Stay,
     /// Bring the vCPU to this processor. While both wait there, other threads drift to other ones.
-    Gather,
+    PinVcpu,
     /// Leave it to the vCPU.
-    Part,
+    LeaveCpu,
     /// Any thread may run anywhere again, and the window may have changed.
     Release,
 }
@@ -160,7 +160,7 @@ impl Polling {
         match stage {
             Stage::Gathering => {
                 self.trial.stage = Stage::Parting;
-                return Advice::Part;
+                return Advice::LeaveCpu;
             }
             Stage::Parting => return Advice::Stay,
             Stage::Judging if self.window < self.limit / 8 => return self.release(),
@@ -182,7 +182,7 @@ impl Polling {
         if self.moves < MOVES {
             (self.moves, self.bad_trials, self.is_seated) = (self.moves + 1, 0, true);
             self.trial.stage = Stage::Gathering;
-            return Advice::Gather;
+            return Advice::PinVcpu;
         }
         // Otherwise polling still pays: the tenant pauses between bursts, or the vCPU is interrupted.
         if wakes * 2 < rounds {
@@ -280,7 +280,7 @@ mod tests {
         let (mut polling, mut now) = (Polling::new(LIMIT), Duration::from_secs(1));
         assert_eq!(
             serve(&mut polling, &mut now, GAP, 70, |_| true),
-            [Advice::Gather, Advice::Part]
+            [Advice::PinVcpu, Advice::LeaveCpu]
         );
         assert_eq!(serve(&mut polling, &mut now, GAP, 10_000, |_| false), []);
         assert_eq!(serve(&mut polling, &mut now, TRIAL * 10, 20, |_| true), [Advice::Release]);
@@ -298,7 +298,7 @@ mod tests {
             let advice = serve(&mut polling, &mut now, GAP, 310, sleeps);
             assert_eq!(
                 advice,
-                [[Advice::Gather, Advice::Part].repeat(3), Vec::from_iter(last)].concat()
+                [[Advice::PinVcpu, Advice::LeaveCpu].repeat(3), Vec::from_iter(last)].concat()
             );
             assert_eq!(polling.window(), window);
         }

@@ -6,14 +6,14 @@ use bulkhead_abi::MAX_IN_FLIGHT;
 use bulkhead_host::clock;
 use bulkhead_recovery::detection::{Detector, Verdict};
 use bulkhead_recovery::escalation::{Fault, Plan};
-use bulkhead_recovery::rejuvenation::Wear;
+use bulkhead_recovery::rejuvenation::GenerationUsage;
 use bulkhead_recovery::{Cause, Failpoint};
 
 use super::component::{Component, Start};
 use super::data_path::Generation;
 use super::ports::Endpoint;
 use super::post_mortem::PostMortem;
-use super::requests::{InFlight, Turn};
+use super::requests::{InFlight, RequestOwner};
 use super::service::Service;
 use super::stall::Outage;
 use super::{RecoveryPhase, Tender, TenderError};
@@ -43,7 +43,7 @@ impl<C: Component> Tender<C> {
 
     fn rejuvenate_if_due(&mut self, now: Duration) {
         let path = &self.path;
-        let wear = Wear {
+        let usage = GenerationUsage {
             age: now.saturating_sub(self.recovery.started_at),
             requests: path.shared.completed.get().wrapping_sub(self.recovery.completed_at_start),
             heap_bytes: self.component.heap_used(),
@@ -51,7 +51,7 @@ impl<C: Component> Tender<C> {
         let is_undisturbed = path.escalation.is_healthy()
             && path.generation == Generation::Serving
             && !path.injector.is_active();
-        if is_undisturbed && let Some(limit) = self.policy.rejuvenation.reached(wear) {
+        if is_undisturbed && let Some(limit) = self.policy.rejuvenation.reached(usage) {
             self.rejuvenate(limit, now);
         }
     }
@@ -98,7 +98,7 @@ impl<C: Component> Tender<C> {
             self.path.shared.announce();
         }
         for slot in self.path.requests.select(InFlight::is_at_component) {
-            self.path.requests.pass_turn(slot, Turn::Waiting);
+            self.path.requests.set_owner(slot, RequestOwner::Tender);
         }
         self.withdraw_calls(|_| true);
     }

@@ -8,9 +8,9 @@ use bulkhead_abi::{Command, MAX_IN_FLIGHT, SLOT_BITS, slot_of};
 use crate::vhost_user::{Chain, Taken, TenantMemory};
 
 #[derive(Debug, Clone, Copy)]
-pub enum Turn {
+pub enum RequestOwner {
     /// Not yet offered to this generation.
-    Waiting,
+    Tender,
     /// The component owes a command for the event with this number.
     Component { event: u64, since: Duration },
     /// The host call of this command is under way, or its frame awaits its turn.
@@ -31,16 +31,16 @@ pub struct InFlight {
     pub commands: u32,
     /// Its ring has stopped or its frontend has gone: drop it at the next move, and leave it to the ledger.
     pub orphaned: bool,
-    turn: Turn,
+    owner: RequestOwner,
 }
 
 impl InFlight {
-    pub fn turn(&self) -> Turn {
-        self.turn
+    pub fn owner(&self) -> RequestOwner {
+        self.owner
     }
 
     pub fn is_at_component(&self) -> bool {
-        matches!(self.turn, Turn::Component { .. })
+        matches!(self.owner, RequestOwner::Component { .. })
     }
 }
 
@@ -99,14 +99,14 @@ impl Requests {
             chain,
             commands: 0,
             orphaned: false,
-            turn: Turn::Waiting,
+            owner: RequestOwner::Tender,
         });
         slot
     }
 
     #[inline]
     pub fn remove(&mut self, slot: usize) {
-        self.pass_turn(slot, Turn::Waiting);
+        self.set_owner(slot, RequestOwner::Tender);
         self.free.push(slot);
         let mut chain = self.slots[slot].take().expect("the slot is in use").chain;
         if let Some(own) = Rc::get_mut(&mut chain) {
@@ -118,17 +118,17 @@ impl Requests {
     /// Gives the request a new id, and the component the move.
     #[inline]
     pub fn offer(&mut self, slot: usize, event: u64, now: Duration) -> &mut InFlight {
-        self.pass_turn(slot, Turn::Component { event, since: now });
+        self.set_owner(slot, RequestOwner::Component { event, since: now });
         let request = &mut self[slot];
         (request.id, request.commands) = (event << SLOT_BITS | slot as u64, 0);
         request
     }
 
     #[inline(always)]
-    pub fn pass_turn(&mut self, slot: usize, turn: Turn) {
+    pub fn set_owner(&mut self, slot: usize, owner: RequestOwner) {
         let request = &mut self[slot];
         let was_at_component = request.is_at_component();
-        request.turn = turn;
+        request.owner = owner;
         let is_at_component = request.is_at_component();
         self.at_component =
             self.at_component + usize::from(is_at_component) - usize::from(was_at_component);
@@ -155,9 +155,9 @@ impl Requests {
 
     /// The number and the time of the oldest event that awaits a command.
     pub fn oldest_unanswered(&self) -> Option<(u64, Duration)> {
-        let unanswered = self.iter().filter_map(|(_, request)| match request.turn {
-            Turn::Component { event, since } => Some((event, since)),
-            Turn::Waiting | Turn::Host(_) => None,
+        let unanswered = self.iter().filter_map(|(_, request)| match request.owner {
+            RequestOwner::Component { event, since } => Some((event, since)),
+            RequestOwner::Tender | RequestOwner::Host(_) => None,
         });
         unanswered.min()
     }

@@ -7,7 +7,7 @@ use bulkhead_recovery::takeover::{self, Fenced, NoLateCalls};
 
 use super::data_path::DataPath;
 use super::ports::{Endpoint, NewPort};
-use super::requests::{InFlight, Requests, Turn};
+use super::requests::{InFlight, RequestOwner, Requests};
 use crate::vhost_user::{Chain, Device, PortError};
 
 /// The data path of a tender for this service.
@@ -69,7 +69,9 @@ pub trait Service {
 
     /// Cancels the chosen requests' commands that have had no effect yet, and returns their slots.
     fn withdraw(&mut self, requests: &Requests, is_chosen: fn(&InFlight) -> bool) -> Vec<usize> {
-        requests.select(|request| matches!(request.turn(), Turn::Host(_)) && is_chosen(request))
+        requests.select(|request| {
+            matches!(request.owner(), RequestOwner::Host(_)) && is_chosen(request)
+        })
     }
 
     /// Whether no host call is under way, and every result has been collected.

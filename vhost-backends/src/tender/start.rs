@@ -97,7 +97,7 @@ impl Setup {
         let policy = handles.config.policy;
         let now = clock::now();
         // On one processor, a side that polls only keeps the other from running.
-        let poll_limit = if affinity::is_cramped() { Duration::ZERO } else { policy.poll_limit };
+        let poll_limit = if affinity::has_one_cpu() { Duration::ZERO } else { policy.poll_limit };
         let ports = Ports::new(
             service.device(),
             handles.port_table,

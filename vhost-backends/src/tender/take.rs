@@ -7,7 +7,7 @@ use bulkhead_abi::MAX_IN_FLIGHT;
 use super::Tender;
 use super::component::Component;
 use super::ports::{Endpoint, Port};
-use super::requests::{InFlight, Turn};
+use super::requests::{InFlight, RequestOwner};
 use super::service::Service;
 use crate::vhost_user::Drain;
 
@@ -94,8 +94,9 @@ impl<C: Component> Tender<C> {
         self.withdraw_calls(|request| request.orphaned);
         let path = &mut self.path;
         path.waiting.retain(|&slot| !path.requests[slot].orphaned);
-        let is_idle_orphan =
-            |request: &InFlight| request.orphaned && matches!(request.turn(), Turn::Waiting);
+        let is_idle_orphan = |request: &InFlight| {
+            request.orphaned && matches!(request.owner(), RequestOwner::Tender)
+        };
         let orphans = path.requests.select(is_idle_orphan);
         for &slot in &orphans {
             self.service.release(path, slot, None);
@@ -105,7 +106,7 @@ impl<C: Component> Tender<C> {
 
     pub(super) fn withdraw_calls(&mut self, is_chosen: fn(&InFlight) -> bool) {
         for slot in self.service.withdraw(&self.path.requests, is_chosen) {
-            self.path.requests.pass_turn(slot, Turn::Waiting);
+            self.path.requests.set_owner(slot, RequestOwner::Tender);
         }
     }
 

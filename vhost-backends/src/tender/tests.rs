@@ -15,7 +15,7 @@ use bulkhead_recovery::takeover::{self, Fenced, NoLateCalls};
 
 use super::component::{Component, EndGeneration, Probe, Progress, Start};
 use super::ports::{Endpoint, NewPort};
-use super::requests::{InFlight, Requests, Turn};
+use super::requests::{InFlight, RequestOwner, Requests};
 use super::service::{PathOf, Service};
 use super::start::Setup;
 use super::{Tender, TenderError};
@@ -158,7 +158,7 @@ impl Component for FakeComponent {
                 *left -= 1;
                 return Err(EndGeneration::Fault(Cause::Crash, None));
             }
-            path.requests.pass_turn(slot, Turn::Host(Command::default()));
+            path.requests.set_owner(slot, RequestOwner::Host(Command::default()));
             service.calls.push(slot);
         }
         Ok(Progress::Moved)

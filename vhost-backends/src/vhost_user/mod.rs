@@ -190,7 +190,7 @@ impl SocketPort {
         self.queues.get(queue.into()).map(|queue| queue.next_used())
     }
 
-    pub fn hear_news(&mut self) {
+    pub fn mark_readable(&mut self) {
         self.has_news = true;
     }
 

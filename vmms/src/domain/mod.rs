@@ -20,7 +20,7 @@ use std::time::Duration;
 use bulkhead_host::ipc::Fd;
 use bulkhead_host::process::Process;
 use bulkhead_host::sandbox::confine::Confinement;
-use bulkhead_host::sandbox::jail::{Jail, bequeath};
+use bulkhead_host::sandbox::jail::{Jail, pass_to_children};
 use tempfile::TempDir;
 
 use self::api::Api;
@@ -160,9 +160,10 @@ impl Vm {
             TempDir::with_prefix_in(scratch_prefix(std::process::id() as i32), scratch)?,
         );
         let (driver, path) = (vmm.driver(), |name: &str| dir.path().join(name));
-        let images = [bequeath(kernel)?, bequeath(initrd)?];
-        for (name, target) in
-            [KERNEL, INITRD, WINDOW].into_iter().zip(images.iter().chain([&bequeath(run.window)?]))
+        let images = [pass_to_children(kernel)?, pass_to_children(initrd)?];
+        for (name, target) in [KERNEL, INITRD, WINDOW]
+            .into_iter()
+            .zip(images.iter().chain([&pass_to_children(run.window)?]))
         {
             symlink(target, path(name))?;
         }
@@ -173,7 +174,7 @@ impl Vm {
                 run.snapshot.iter().try_for_each(|snapshot| snapshot.copy_memory(&memory))?;
                 memory.set_permissions(PermissionsExt::from_mode(0o666))?;
             }
-            Some(snapshot) => symlink(bequeath(&snapshot.memory)?, path(MEMORY))?,
+            Some(snapshot) => symlink(pass_to_children(&snapshot.memory)?, path(MEMORY))?,
             None => {}
         }
         let arguments = driver.arguments(run, dir.path())?;

@@ -24,7 +24,7 @@ pub const FULL_RETRY_INTERVAL: Duration = Duration::from_millis(200);
 const COPY_RECHECK: Duration = Duration::from_micros(200);
 
 #[derive(Debug, Clone, Copy)]
-pub enum Progress {
+pub enum CallStatus {
     Finished(Result<(), HostError>),
     /// The disk is full or the image is not at its path. The call will be tried again.
     Held,
@@ -52,7 +52,7 @@ pub struct DiskCalls {
     /// for all the slots that asked before it started.
     flushing: Vec<usize>,
     next_flush: Vec<(usize, HostCall, Rc<Chain>)>,
-    reports: VecDeque<(usize, Progress)>,
+    reports: VecDeque<(usize, CallStatus)>,
 }
 
 impl DiskCalls {
@@ -130,7 +130,7 @@ impl DiskCalls {
 
     pub fn defer(&mut self, slot: usize) {
         self.deferred.push(slot);
-        self.reports.push_back((slot, Progress::Held));
+        self.reports.push_back((slot, CallStatus::Held));
     }
 
     pub fn has_sleepers(&self) -> bool {
@@ -139,7 +139,7 @@ impl DiskCalls {
 
     pub fn wake(&mut self, wakes: u32) {
         let woken = self.sleepers.extract_if(.., |&mut (_, seen)| seen != wakes);
-        self.reports.extend(woken.map(|(slot, _)| (slot, Progress::Finished(Ok(())))));
+        self.reports.extend(woken.map(|(slot, _)| (slot, CallStatus::Finished(Ok(())))));
     }
 
     /// Whether no call is under way or due.
@@ -195,7 +195,7 @@ impl DiskCalls {
     fn hold(&mut self, slot: usize, call: HostCall, chain: Rc<Chain>) {
         self.parked.insert((self.now + FULL_RETRY_INTERVAL, slot), (call, chain));
         self.held.insert(slot);
-        self.reports.push_back((slot, Progress::Held));
+        self.reports.push_back((slot, CallStatus::Held));
     }
 
     fn hold_displaced(&mut self, slot: usize, call: HostCall, chain: Rc<Chain>) {
@@ -260,7 +260,7 @@ impl DiskCalls {
         true
     }
 
-    pub fn next_report(&mut self, now: Duration) -> Option<(usize, Progress)> {
+    pub fn next_report(&mut self, now: Duration) -> Option<(usize, CallStatus)> {
         while self.reports.is_empty() {
             let landing = self.uring.reap()?;
             self.land(landing, now);
@@ -324,7 +324,7 @@ impl DiskCalls {
                 HostError::Failed
             }
         });
-        self.reports.push_back((slot, Progress::Finished(result)));
+        self.reports.push_back((slot, CallStatus::Finished(result)));
     }
 
     /// The last flush, as the backend stops.

@@ -79,7 +79,7 @@ pub enum DiskError {
 pub struct DiskImage {
     pub locked: Fd,
     /// The supervisor's own description, which hears of a failed writeback whoever else has.
-    pub witness: Fd,
+    pub error_check_fd: Fd,
     /// False for an image that was named by a descriptor, which only the first process has.
     pub has_path: bool,
     pub backing: Vec<Fd>,
@@ -105,7 +105,7 @@ impl DiskImage {
         let file = open_locked(&config.image, config.read_only)?;
         let kind = file.metadata()?.file_type();
         // Opened before any sync, after which Linux would tell no new description of a failure.
-        let witness = File::open(path_of(&file))?;
+        let error_check_fd = File::open(path_of(&file))?;
         let is_known_as_raw = || {
             Marks::of(&file, config.state_dir.as_deref()).is_ok_and(|marks| marks.has(Mark::Raw))
         };
@@ -159,7 +159,7 @@ impl DiskImage {
         };
         let mut image = Self {
             locked: file.into(),
-            witness: witness.into(),
+            error_check_fd: error_check_fd.into(),
             has_path: !["/proc", "/dev/fd"].iter().any(|dir| config.image.starts_with(dir)),
             backing,
             state: state.file().clone(),
@@ -201,7 +201,7 @@ impl DiskImage {
     }
 
     pub fn marks(&self, config: &DiskConfig) -> io::Result<Marks<'_>> {
-        Marks::of(&self.witness, config.state_dir.as_deref())
+        Marks::of(&self.error_check_fd, config.state_dir.as_deref())
     }
 
     pub fn state(&self) -> io::Result<SharedDisk> {

@@ -68,7 +68,7 @@ pub enum ImageJobError {
     #[error("examining the image takes too long")]
     TooSlow,
     #[error("the image job is no longer wanted")]
-    Dismissed,
+    Cancelled,
     #[error("the image job has died")]
     Ipc(#[from] IpcError),
     #[error(transparent)]
@@ -148,7 +148,7 @@ impl ImageJob {
         Ok(job)
     }
 
-    pub fn carry_out(self) -> Result<(), ImageJobError> {
+    pub fn run(self) -> Result<(), ImageJobError> {
         self.start()?.finish()
     }
 }
@@ -158,7 +158,7 @@ impl RunningImageJob {
     pub fn finish_while(self, is_wanted: impl Fn() -> bool) -> Result<(), ImageJobError> {
         while !await_readable(&[self.as_fd()], Some(CANCEL_RECHECK)) {
             if !is_wanted() {
-                return Err(ImageJobError::Dismissed);
+                return Err(ImageJobError::Cancelled);
             }
         }
         self.finish()
@@ -194,7 +194,7 @@ pub fn run(embedded_image: EmbeddedImage) -> Result<(), ImageJobError> {
 
 fn wait_unless_dismissed(time: Duration) -> Result<(), ImageJobError> {
     if await_readable(&[io::stdin().as_fd()], Some(time)) {
-        Err(ImageJobError::Dismissed)
+        Err(ImageJobError::Cancelled)
     } else {
         Ok(())
     }

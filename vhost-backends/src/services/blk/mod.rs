@@ -16,7 +16,7 @@ mod state;
 pub mod syscalls;
 mod uring;
 
-pub use calls::{DiskCalls, FULL_RETRY_INTERVAL, Progress, reopen_error};
+pub use calls::{CallStatus, DiskCalls, FULL_RETRY_INTERVAL, reopen_error};
 pub use device::offered_device;
 pub use gate::{EngineGate, Obstacle};
 

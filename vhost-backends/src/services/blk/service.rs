@@ -13,7 +13,7 @@ use bulkhead_recovery::takeover::{self, Fenced};
 use bulkhead_recovery::{Cause, Failpoint};
 use zerocopy::transmute;
 
-use super::calls::{DiskCalls, Progress};
+use super::calls::{CallStatus, DiskCalls};
 use super::grant::{DiskAction, DiskGrant};
 use super::hold::Held;
 use super::host_call::{DiskOp, HostCall};
@@ -27,7 +27,7 @@ use crate::tender::TenderError;
 use crate::tender::component::EndGeneration;
 use crate::tender::grant::Violation;
 use crate::tender::ports::NewPort;
-use crate::tender::requests::{InFlight, Requests, Turn};
+use crate::tender::requests::{InFlight, RequestOwner, Requests};
 use crate::tender::sealed::{Instance, SealedService};
 use crate::tender::service::{PathOf, Service};
 use crate::tender::start::Setup;
@@ -118,7 +118,7 @@ impl Blk {
         } else if path.is_running() {
             instance.post_outcome(&mut path.requests, slot, (call, result), now);
         } else {
-            path.requests.pass_turn(slot, Turn::Waiting);
+            path.requests.set_owner(slot, RequestOwner::Tender);
         }
     }
 
@@ -381,7 +381,7 @@ impl SealedService for Blk {
         };
         match result {
             Some(result) => self.conclude(path, instance, (slot, command), result, now),
-            None => path.requests.pass_turn(slot, Turn::Host(command)),
+            None => path.requests.set_owner(slot, RequestOwner::Host(command)),
         }
     }
 
@@ -397,8 +397,8 @@ impl SealedService for Blk {
         }
         while let Some((slot, progress)) = self.calls.next_report(now) {
             moved = true;
-            match (progress, path.requests[slot].turn()) {
-                (Progress::Finished(result), Turn::Host(command)) => {
+            match (progress, path.requests[slot].owner()) {
+                (CallStatus::Finished(result), RequestOwner::Host(command)) => {
                     self.conclude(path, instance, (slot, command), result, now)
                 }
                 _ => path.clear_suspect(slot),

@@ -97,7 +97,7 @@ pub struct Copy {
     pub frozen: Word,
     pub chunk_bits: Word,
     /// Moves with each chunk that is newly wanted.
-    pub wishes: Word,
+    pub wanted_count: Word,
     pub wanted: Bitmap,
     pub copied: Bitmap,
 }
@@ -120,7 +120,7 @@ impl Copy {
         let bits = self.chunk_bits.get() % 64;
         let chunks =
             (bytes.start() >> bits..=bytes.end() >> bits).take_while(|&chunk| chunk < COPY_CHUNKS);
-        let ask = |chunk| self.wishes.add(self.wanted.insert(chunk).into());
+        let ask = |chunk| self.wanted_count.add(self.wanted.insert(chunk).into());
         chunks.filter(|&chunk| !self.copied.contains(chunk)).map(ask).count() == 0
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use bulkhead_host::fdstore::FdStore;
 use bulkhead_host::ipc::Fd;
-use bulkhead_host::tree::{self, Entry, Visitor};
+use bulkhead_host::tree::{self, TreeEntry, Visitor};
 use rustix::fs::{FileType, Statx};
 
 use super::Share;
@@ -74,7 +74,7 @@ struct Walk<'a> {
 }
 
 impl Visitor for Walk<'_> {
-    fn visit(&mut self, _: &Entry, file: BorrowedFd, status: &Statx) -> io::Result<bool> {
+    fn visit(&mut self, _: &TreeEntry, file: BorrowedFd, status: &Statx) -> io::Result<bool> {
         if self.meter.changes() != self.count.changes {
             return Err(io::ErrorKind::Interrupted.into());
         }

@@ -21,7 +21,7 @@ use crate::tender::component::EndGeneration;
 use crate::tender::data_path::Generation;
 use crate::tender::grant::{Violation, require};
 use crate::tender::ports::NewPort;
-use crate::tender::requests::{InFlight, Requests, Turn};
+use crate::tender::requests::{InFlight, RequestOwner, Requests};
 use crate::tender::sealed::{Instance, SealedService, describe_request};
 use crate::tender::service::{PathOf, Service};
 use crate::tender::start::Setup;
@@ -80,7 +80,9 @@ impl Service for Fs {
         for slot in path.waiting.split_off(path.waiting.len() - count) {
             match self.share.receive(slot, &path.requests[slot], now) {
                 Past::Committed(written) => self.release(path, slot, Some(written)),
-                Past::InDoubt => path.requests.pass_turn(slot, Turn::Host(Command::default())),
+                Past::InDoubt => {
+                    path.requests.set_owner(slot, RequestOwner::Host(Command::default()))
+                }
                 Past::Nothing => path.waiting.push_back(slot),
             }
         }
@@ -228,7 +230,7 @@ impl SealedService for Fs {
                 return self.release(path, slot, Some(written));
             }
         }
-        path.requests.pass_turn(slot, Turn::Host(Command::default()));
+        path.requests.set_owner(slot, RequestOwner::Host(Command::default()));
     }
 
     fn poll(
@@ -245,11 +247,11 @@ impl SealedService for Fs {
                 Report::Waiting => path.clear_suspect(slot),
                 Report::Finished(_) if request.orphaned => self.release(path, slot, None),
                 Report::Finished(_) if !path.is_running() => {
-                    path.requests.pass_turn(slot, Turn::Waiting)
+                    path.requests.set_owner(slot, RequestOwner::Tender)
                 }
                 // The call was settled for a dead tender, and this component has yet to see its request.
                 Report::Finished(_) if request.id == 0 => {
-                    path.requests.pass_turn(slot, Turn::Waiting);
+                    path.requests.set_owner(slot, RequestOwner::Tender);
                     path.waiting.push_back(slot);
                 }
                 Report::Finished(outcome) => {

@@ -200,8 +200,8 @@ impl Endpoint for SwitchPort {
 
     fn on_readable(&mut self) {
         match &mut self.transport {
-            Transport::Socket(socket, _) => socket.hear_news(),
-            Transport::Tap(tap) => tap.hear_news(),
+            Transport::Socket(socket, _) => socket.mark_readable(),
+            Transport::Tap(tap) => tap.mark_readable(),
         }
     }
 

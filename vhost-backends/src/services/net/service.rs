@@ -33,7 +33,7 @@ use crate::tender::TenderError;
 use crate::tender::component::EndGeneration;
 use crate::tender::grant::Violation;
 use crate::tender::ports::NewPort;
-use crate::tender::requests::{InFlight, Turn};
+use crate::tender::requests::{InFlight, RequestOwner};
 use crate::tender::sealed::{Instance, SealedService, describe_request};
 use crate::tender::service::{PathOf, Service};
 use crate::vhost_user::{Device, Direction, PortError};
@@ -109,13 +109,14 @@ impl Net {
         for number in (self.first_port..path.ports.limit()).chain(0..self.first_port) {
             while let Some(slot) =
                 path.ports.get(number).and_then(|port| port.endpoint.order.front().copied())
-                && let Turn::Host(command) = path.requests[slot].turn()
+                && let RequestOwner::Host(command) = path.requests[slot].owner()
             {
                 let had_scratch = self.scratch_owner == Some(slot);
                 let forwarded =
                     self.forward(path, instance, slot, command.into(), now).inspect_err(|_| {
                         // The frame goes back to the component, so that the fault counts against it.
-                        path.requests.pass_turn(slot, Turn::Component { event: 0, since: now });
+                        path.requests
+                            .set_owner(slot, RequestOwner::Component { event: 0, since: now });
                     })?;
                 moved |= forwarded;
                 // A port that has had the scratch lets the others have it before its next frame does.
@@ -200,7 +201,8 @@ impl Net {
         if *self.scratch_owner.get_or_insert(slot) != slot {
             return false;
         }
-        path.requests.pass_turn(slot, Turn::Component { event: instance.next_event(), since: now });
+        path.requests
+            .set_owner(slot, RequestOwner::Component { event: instance.next_event(), since: now });
         let request = &path.requests[slot];
         let inspected = &mut self.inspected[slot];
         self.first_port = request.port + 1;
@@ -385,7 +387,7 @@ impl SealedService for Net {
         command: Command,
         _: Duration,
     ) {
-        path.requests.pass_turn(slot, Turn::Host(command));
+        path.requests.set_owner(slot, RequestOwner::Host(command));
     }
 
     fn poll(

@@ -74,7 +74,7 @@ impl Tap {
         Ok(Self { device, slots, writer })
     }
 
-    pub fn hear_news(&mut self) {
+    pub fn mark_readable(&mut self) {
         self.device.has_news.set(true);
     }
 

@@ -65,7 +65,7 @@ impl Endpoint for SocketPort {
     }
 
     fn on_readable(&mut self) {
-        self.hear_news();
+        self.mark_readable();
     }
 
     fn expect_requests(&mut self) -> bool {

@@ -8,7 +8,7 @@ use bulkhead_abi::{Call, Command, Consumer, Event, HostError, Page, Producer};
 use bulkhead_vmms::{Sandbox, VmmError};
 
 use crate::tender::grant::Violation;
-use crate::tender::requests::{Requests, Turn};
+use crate::tender::requests::{RequestOwner, Requests};
 
 /// Converts the TSC cycles in the window. It is near enough for any server of the last decade.
 const CYCLES_PER_MICROSECOND: u32 = 3000;
@@ -77,7 +77,7 @@ impl<P: Page> Instance<P> {
         (call, result): (Call, Result<(), HostError>),
         now: Duration,
     ) {
-        requests.pass_turn(slot, Turn::Component { event: self.next_event(), since: now });
+        requests.set_owner(slot, RequestOwner::Component { event: self.next_event(), since: now });
         self.post(Event::Outcome(call, result));
     }
 

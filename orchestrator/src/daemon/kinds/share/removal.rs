@@ -11,7 +11,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
 
-use bulkhead_host::tree::{self, Entry, Visitor};
+use bulkhead_host::tree::{self, TreeEntry, Visitor};
 use bulkhead_proto::{CommonStatus, ConditionType, Key, Phase, Severity, ShareStatus};
 use rustix::fs::{AtFlags, FileType, Statx, makedev, unlinkat};
 use rustix::io::Errno;
@@ -70,7 +70,7 @@ impl Removal {
         parent.sync_all()
     }
 
-    fn unlink(&mut self, entry: &Entry, flags: AtFlags) -> io::Result<()> {
+    fn unlink(&mut self, entry: &TreeEntry, flags: AtFlags) -> io::Result<()> {
         match unlinkat(entry.parent, entry.name, flags) {
             Ok(()) | Err(Errno::NOENT) => {}
             Err(Errno::NOTEMPTY) if self.obstacle.is_some() => {}
@@ -82,12 +82,12 @@ impl Removal {
 }
 
 /// A guest chose the names, so they are escaped and cut short.
-fn shown(entry: &Entry) -> String {
+fn shown(entry: &TreeEntry) -> String {
     format!("{:?}", entry.path()).chars().take(SHOWN_PATH_CHARS).collect()
 }
 
 impl Visitor for Removal {
-    fn visit(&mut self, entry: &Entry, file: BorrowedFd, status: &Statx) -> io::Result<bool> {
+    fn visit(&mut self, entry: &TreeEntry, file: BorrowedFd, status: &Statx) -> io::Result<bool> {
         let identity = (makedev(status.stx_dev_major, status.stx_dev_minor), status.stx_ino);
         if let Some(owner) = self.kept.get(&identity) {
             self.obstacle.get_or_insert_with(|| {
@@ -112,13 +112,13 @@ impl Visitor for Removal {
         Ok(true)
     }
 
-    fn visit_mount(&mut self, entry: &Entry) {
+    fn visit_mount(&mut self, entry: &TreeEntry) {
         self.obstacle.get_or_insert_with(|| {
             ("Mounted", format!("its deletion waits until nothing is mounted on {}", shown(entry)))
         });
     }
 
-    fn leave(&mut self, entry: &Entry) -> io::Result<()> {
+    fn leave(&mut self, entry: &TreeEntry) -> io::Result<()> {
         self.unlink(entry, AtFlags::REMOVEDIR)
     }
 }
