@@ -38,8 +38,11 @@ pub fn start() -> Result<(), ConfineError> {
     let init =
         Box::into_raw(Box::new(HolderInit { lifeline: theirs.as_raw_fd() as usize, filter }));
     let stack = Box::leak(Box::<[u128]>::new_uninit_slice(STACK_BYTES / 16)).as_mut_ptr_range().end;
-    // SAFETY: the stack and the brief are never freed, and `keep` touches nothing else.
-    if unsafe { libc::clone(keep, stack.cast(), libc::CLONE_VM | libc::SIGCHLD, init.cast()) } < 0 {
+    // SAFETY: the stack and the brief are never freed, and `hold_address_space` touches nothing else.
+    if unsafe {
+        libc::clone(hold_address_space, stack.cast(), libc::CLONE_VM | libc::SIGCHLD, init.cast())
+    } < 0
+    {
         return Err(io::Error::last_os_error().into());
     }
     drop(theirs);
@@ -50,7 +53,7 @@ pub fn start() -> Result<(), ConfineError> {
 }
 
 /// Shares thread-local storage with its parent, so it stays out of the C library.
-extern "C" fn keep(init: *mut c_void) -> i32 {
+extern "C" fn hold_address_space(init: *mut c_void) -> i32 {
     // SAFETY: the brief is immutable and never freed, and each pointer below is valid for its call.
     unsafe {
         let HolderInit { lifeline, filter } = &*init.cast::<HolderInit>();

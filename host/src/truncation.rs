@@ -15,15 +15,15 @@ use vm_memory::MmapRegion;
 /// Twice what a switch's memory tables can have, since a mapping lasts while a request uses it.
 const MAX_MAPPINGS: usize = 32 << 10;
 
-struct Slot {
+struct MappingSlot {
     start: AtomicUsize,
     len: AtomicUsize,
     page_bytes: AtomicUsize,
     truncated: AtomicBool,
 }
 
-static SLOTS: [Slot; MAX_MAPPINGS] = [const {
-    Slot {
+static SLOTS: [MappingSlot; MAX_MAPPINGS] = [const {
+    MappingSlot {
         start: AtomicUsize::new(0),
         len: AtomicUsize::new(0),
         page_bytes: AtomicUsize::new(0),
@@ -33,7 +33,7 @@ static SLOTS: [Slot; MAX_MAPPINGS] = [const {
 
 pub struct GuardedMapping {
     mapping: MmapRegion,
-    slot: &'static Slot,
+    slot: &'static MappingSlot,
 }
 
 impl GuardedMapping {
@@ -73,7 +73,7 @@ extern "C" fn on_sigbus(_: i32, info: *mut libc::siginfo_t, _: *mut c_void) {
     // SAFETY: the kernel passes a valid `siginfo_t`.
     let address = unsafe { (*info).si_addr() } as usize;
     let covers =
-        |slot: &&Slot| address.wrapping_sub(slot.start.load(SeqCst)) < slot.len.load(SeqCst);
+        |slot: &&MappingSlot| address.wrapping_sub(slot.start.load(SeqCst)) < slot.len.load(SeqCst);
     if let Some(slot) = SLOTS.iter().find(covers) {
         slot.truncated.store(true, SeqCst);
         let page_bytes = slot.page_bytes.load(SeqCst);

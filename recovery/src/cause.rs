@@ -47,7 +47,7 @@ impl Cause {
     }
 
     /// Whether a request could have brought it about.
-    pub fn can_accuse(self) -> bool {
+    pub fn may_be_due_to_request(self) -> bool {
         match self {
             Self::Crash
             | Self::BadCommand

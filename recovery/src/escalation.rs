@@ -83,19 +83,19 @@ enum Phase {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    Accused,
+enum SuspectState {
+    Suspect,
     OnOtherImage,
-    Convicted,
+    Poison,
 }
 
 #[derive(Debug, Clone, Copy)]
-struct Case {
+struct LoneSuspect {
     request: u64,
     cause: Cause,
     strikes: u32,
-    hearings: u32,
-    stage: Stage,
+    attempts: u32,
+    state: SuspectState,
 }
 
 #[derive(Debug, Clone)]
@@ -105,7 +105,7 @@ pub struct Escalation {
     probed: bool,
     /// What was in flight at the last fault and has not settled.
     suspects: BTreeSet<u64>,
-    case: Option<Case>,
+    lone_suspect: Option<LoneSuspect>,
     failed_starts: u32,
     churn: u32,
     churn_until: Duration,
@@ -120,7 +120,7 @@ impl Escalation {
             has_other_image,
             probed: true,
             suspects: BTreeSet::new(),
-            case: None,
+            lone_suspect: None,
             failed_starts: 0,
             churn: 0,
             churn_until: Duration::ZERO,
@@ -140,8 +140,8 @@ impl Escalation {
     /// Whether one more timeout would fail a request, or keep the component from starting. The
     /// detectors then wait for so long that neither a small budget nor a busy host can decide that.
     pub fn needs_certainty(&self) -> bool {
-        let is_at_stake = |case: Case| case.strikes + 1 >= STRIKES;
-        self.failed_starts > 0 || self.case.is_some_and(is_at_stake)
+        let is_at_stake = |suspect: LoneSuspect| suspect.strikes + 1 >= STRIKES;
+        self.failed_starts > 0 || self.lone_suspect.is_some_and(is_at_stake)
     }
 
     /// Whether the request may go to the component now.
@@ -160,7 +160,7 @@ impl Escalation {
         let mut plan = match self.phase {
             Phase::Healthy => Plan::RESTORE,
             Phase::Replaying => isolate(0),
-            Phase::Isolating if started => self.hear(fault),
+            Phase::Isolating if started => self.on_isolated_fault(fault),
             Phase::Isolating => self.fail_to_start(),
         };
         if self.churn >= CHURN_FAULTS && plan.step < 3 {
@@ -177,49 +177,56 @@ impl Escalation {
     }
 
     /// A fault of a component that had answered its probe and was given one request at a time.
-    fn hear(&mut self, fault: Fault) -> Plan {
-        let Some(request) = fault.lone_request.filter(|_| fault.cause.can_accuse()) else {
-            return Plan { switch_image: self.dismiss_case(), ..isolate(0) };
+    fn on_isolated_fault(&mut self, fault: Fault) -> Plan {
+        let Some(request) = fault.lone_request.filter(|_| fault.cause.may_be_due_to_request())
+        else {
+            return Plan { switch_image: self.clear_suspect(), ..isolate(0) };
         };
-        let fresh =
-            Case { request, cause: fault.cause, strikes: 0, hearings: 0, stage: Stage::Accused };
-        let case =
-            self.case.insert(self.case.filter(|case| case.request == request).unwrap_or(fresh));
-        case.hearings = case.hearings.saturating_add(1);
-        case.strikes = if case.cause == fault.cause { case.strikes + 1 } else { 1 };
-        case.cause = fault.cause;
-        let plan = isolate(case.hearings);
-        let (stage, switch_image) = match case.stage {
-            Stage::OnOtherImage => (Stage::Convicted, true),
-            _ if case.strikes < STRIKES => {
-                return Plan { delay: slow_hearing(case.hearings), ..plan };
+        let fresh = LoneSuspect {
+            request,
+            cause: fault.cause,
+            strikes: 0,
+            attempts: 0,
+            state: SuspectState::Suspect,
+        };
+        let suspect = self.lone_suspect.insert(
+            self.lone_suspect.filter(|suspect| suspect.request == request).unwrap_or(fresh),
+        );
+        suspect.attempts = suspect.attempts.saturating_add(1);
+        suspect.strikes = if suspect.cause == fault.cause { suspect.strikes + 1 } else { 1 };
+        suspect.cause = fault.cause;
+        let plan = isolate(suspect.attempts);
+        let (state, switch_image) = match suspect.state {
+            SuspectState::OnOtherImage => (SuspectState::Poison, true),
+            _ if suspect.strikes < STRIKES => {
+                return Plan { delay: attempt_delay(suspect.attempts), ..plan };
             }
-            _ if self.has_other_image => (Stage::OnOtherImage, true),
-            _ => (Stage::Convicted, false),
+            _ if self.has_other_image => (SuspectState::OnOtherImage, true),
+            _ => (SuspectState::Poison, false),
         };
-        case.stage = stage;
+        suspect.state = state;
         Plan { step: 3, switch_image, ..plan }
     }
 
     fn fail_to_start(&mut self) -> Plan {
         let delay = backoff(self.failed_starts);
         self.failed_starts = self.failed_starts.saturating_add(1);
-        let switch_image = match &mut self.case {
+        let switch_image = match &mut self.lone_suspect {
             // The other image cannot help, so the verdict of this one stands.
-            Some(case) if case.stage == Stage::OnOtherImage => {
-                case.stage = Stage::Convicted;
+            Some(suspect) if suspect.state == SuspectState::OnOtherImage => {
+                suspect.state = SuspectState::Poison;
                 self.has_other_image = false;
                 true
             }
             // A component that fails its probe is no witness against a request.
-            _ => self.dismiss_case(),
+            _ => self.clear_suspect(),
         };
         Plan { step: 4, rebuild: Rebuild::Cold, switch_image, delay, ..isolate(0) }
     }
 
     /// Returns whether that leaves the other image running for no reason.
-    fn dismiss_case(&mut self) -> bool {
-        self.case.take().is_some_and(|case| case.stage == Stage::OnOtherImage)
+    fn clear_suspect(&mut self) -> bool {
+        self.lone_suspect.take().is_some_and(|suspect| suspect.state == SuspectState::OnOtherImage)
     }
 
     /// The first probe of a generation has been answered. The caller settles a poison request.
@@ -227,7 +234,8 @@ impl Escalation {
         self.probed = true;
         self.failed_starts = 0;
         self.heal_if_clear();
-        let request = self.case.filter(|case| case.stage == Stage::Convicted)?.request;
+        let request =
+            self.lone_suspect.filter(|suspect| suspect.state == SuspectState::Poison)?.request;
         let repeats = if now < self.last_poison + POISON_MEMORY { self.poisons } else { 0 };
         (self.poisons, self.last_poison) = (repeats.saturating_add(1), now);
         Some(Poison {
@@ -241,7 +249,7 @@ impl Escalation {
         self.churn = 0;
         if !self.is_healthy() {
             self.suspects.remove(&request);
-            self.case.take_if(|case| case.request == request);
+            self.lone_suspect.take_if(|suspect| suspect.request == request);
             self.heal_if_clear();
         }
     }
@@ -254,14 +262,14 @@ impl Escalation {
 }
 
 /// Step 2. The hang budget grows, so that a request that is merely expensive gets through.
-fn isolate(hearings: u32) -> Plan {
-    let budget_factor = 1 << hearings.saturating_add(1).min(MAX_BUDGET_DOUBLINGS);
+fn isolate(attempts: u32) -> Plan {
+    let budget_factor = 1 << attempts.saturating_add(1).min(MAX_BUDGET_DOUBLINGS);
     Plan { step: 2, rebuild: Rebuild::Fresh, budget_factor, ..Plan::RESTORE }
 }
 
 /// A request that fails a different way each time is never proved poison, and is held.
-fn slow_hearing(hearings: u32) -> Duration {
-    hearings.checked_sub(2 * STRIKES).map_or(Duration::ZERO, backoff)
+fn attempt_delay(attempts: u32) -> Duration {
+    attempts.checked_sub(2 * STRIKES).map_or(Duration::ZERO, backoff)
 }
 
 fn backoff(repeats: u32) -> Duration {

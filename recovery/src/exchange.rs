@@ -5,7 +5,7 @@
 //! knows whether the call is still owed. Steps alternate between two receipts, so that clearing
 //! the next one leaves the last one legible.
 
-pub trait Line {
+pub trait Socket {
     type Error;
 
     fn clear_receipt(&mut self, receipt: usize);
@@ -16,20 +16,20 @@ pub trait Line {
     fn store(&mut self, step: u64) -> Result<(), Self::Error>;
 
     /// Makes the call that the present state owes, if any, and signs the receipt in the same instant.
-    fn pay(&mut self, receipt: usize) -> Result<(), Self::Error>;
+    fn make_call(&mut self, receipt: usize) -> Result<(), Self::Error>;
 }
 
 /// Makes the present state, which follows the stored one of step `previous`, take effect.
-pub fn advance<L: Line>(line: &mut L, previous: u64) -> Result<(), L::Error> {
+pub fn advance<L: Socket>(socket: &mut L, previous: u64) -> Result<(), L::Error> {
     let step = previous + 1;
-    line.clear_receipt(receipt(step));
-    line.store(step)?;
-    line.pay(receipt(step))
+    socket.clear_receipt(receipt(step));
+    socket.store(step)?;
+    socket.make_call(receipt(step))
 }
 
 /// Finishes the stored step, which has just been loaded.
-pub fn resume<L: Line>(line: &mut L, step: u64) -> Result<(), L::Error> {
-    if line.is_signed(receipt(step)) { Ok(()) } else { line.pay(receipt(step)) }
+pub fn resume<L: Socket>(socket: &mut L, step: u64) -> Result<(), L::Error> {
+    if socket.is_signed(receipt(step)) { Ok(()) } else { socket.make_call(receipt(step)) }
 }
 
 pub fn receipt(step: u64) -> usize {

@@ -8,14 +8,14 @@
 
 /// The words of the record, which outlive the tender. Stores must become visible in program order.
 pub trait Medium {
-    fn load(&self, word: Word) -> u64;
-    fn store(&self, word: Word, value: u64);
+    fn load(&self, word: RecordWord) -> u64;
+    fn store(&self, word: RecordWord, value: u64);
     fn clear_receipt(&self);
     fn is_signed(&self) -> bool;
 }
 
 /// What a successor can see of the ports. It gets `None` for what has gone.
-pub trait Ports {
+pub trait PortView {
     fn used_index(&mut self, port: u16, queue: u16) -> Option<u16>;
     fn backlog_bytes(&mut self, port: u16) -> Option<u32>;
     fn pop_backlog(&mut self, port: u16);
@@ -23,7 +23,7 @@ pub trait Ports {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub enum Word {
+pub enum RecordWord {
     /// The frame that was last begun or released.
     Origin,
     /// The delivery that was last attempted, or zero between frames.
@@ -42,7 +42,7 @@ pub struct Origin {
 
 /// One delivery of a frame. They are made in this type's order.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Step {
+pub struct DeliveryStep {
     pub receiver: u16,
     /// A receiver that lacks an offload gets a frame as several segments.
     pub segment: u16,
@@ -50,7 +50,7 @@ pub struct Step {
 
 /// A receive queue, and its used index before the delivery.
 #[derive(Debug, Clone, Copy)]
-pub struct Ring {
+pub struct RingPosition {
     pub queue: u16,
     pub used: u16,
 }
@@ -58,23 +58,23 @@ pub struct Ring {
 /// A delivery that is about to take effect.
 #[derive(Debug, Clone, Copy)]
 pub enum Attempt {
-    ToRing(Step, Ring),
+    ToRing(DeliveryStep, RingPosition),
     /// With the bytes that the backlog has before.
-    ToBacklog(Step, u32),
-    ToTap(Step),
+    ToBacklog(DeliveryStep, u32),
+    ToTap(DeliveryStep),
     /// The earlier steps have been made, and this one has not.
-    Before(Step),
+    Before(DeliveryStep),
     /// The oldest frame of a backlog, which is no sender's any more, goes to its port's ring.
     FromBacklog {
         receiver: u16,
         backlog_bytes: u32,
-        ring: Ring,
+        ring: RingPosition,
     },
 }
 
 /// Starts on a frame. Returns the first step that no earlier tender has made.
-pub fn begin(medium: &impl Medium, frame: Origin) -> Step {
-    medium.store(Word::Origin, frame.encode());
+pub fn begin(medium: &impl Medium, frame: Origin) -> DeliveryStep {
+    medium.store(RecordWord::Origin, frame.encode());
     progress(medium, frame).unwrap_or_default()
 }
 
@@ -82,30 +82,30 @@ pub fn begin(medium: &impl Medium, frame: Origin) -> Step {
 pub fn announce(medium: &impl Medium, attempt: Attempt) {
     if let Attempt::ToTap(step) = attempt {
         // The receipt may still be the proof of the last attempt.
-        medium.store(Word::Attempt, Attempt::Before(step).encode());
+        medium.store(RecordWord::Attempt, Attempt::Before(step).encode());
         medium.clear_receipt();
     }
-    medium.store(Word::Attempt, attempt.encode());
+    medium.store(RecordWord::Attempt, attempt.encode());
 }
 
 /// Hands a frame back to its sender, delivered or not, and leaves no record that the next frame in
 /// its place could be mistaken for.
 pub fn release(medium: &impl Medium, frame: Origin, hand_back: impl FnOnce()) {
-    medium.store(Word::Origin, frame.encode());
+    medium.store(RecordWord::Origin, frame.encode());
     hand_back();
     forget(medium, frame);
 }
 
 /// Call it once a frame has left its backlog.
 pub fn forget_attempt(medium: &impl Medium) {
-    medium.store(Word::Attempt, 0);
+    medium.store(RecordWord::Attempt, 0);
 }
 
 /// Finds out what came of an earlier tender's last attempt. No frame may move before this.
-pub fn resume(medium: &impl Medium, ports: &mut impl Ports) {
+pub fn resume(medium: &impl Medium, ports: &mut impl PortView) {
     let mut has_moved =
-        |receiver, Ring { queue, used }| ports.used_index(receiver, queue) != Some(used);
-    let outcome = match Attempt::decode(medium.load(Word::Attempt)) {
+        |receiver, RingPosition { queue, used }| ports.used_index(receiver, queue) != Some(used);
+    let outcome = match Attempt::decode(medium.load(RecordWord::Attempt)) {
         Some(Attempt::ToRing(step, ring)) => Some((step, has_moved(step.receiver, ring))),
         Some(Attempt::ToBacklog(step, bytes)) => {
             Some((step, ports.backlog_bytes(step.receiver) != Some(bytes)))
@@ -120,12 +120,12 @@ pub fn resume(medium: &impl Medium, ports: &mut impl Ports) {
         }
         None => None,
     };
-    let frame = Origin::decode(medium.load(Word::Origin));
+    let frame = Origin::decode(medium.load(RecordWord::Origin));
     if !ports.is_in_flight(frame) {
         return forget(medium, frame);
     }
     if let Some((step, was_made)) = outcome {
-        let next = Step { segment: step.segment + u16::from(was_made), ..step };
+        let next = DeliveryStep { segment: step.segment + u16::from(was_made), ..step };
         medium.store(frame.progress_word(), next.encode(frame.head));
     }
     forget_attempt(medium);
@@ -138,13 +138,13 @@ fn forget(medium: &impl Medium, frame: Origin) {
     }
 }
 
-fn progress(medium: &impl Medium, frame: Origin) -> Option<Step> {
-    Step::decode(medium.load(frame.progress_word()), frame.head)
+fn progress(medium: &impl Medium, frame: Origin) -> Option<DeliveryStep> {
+    DeliveryStep::decode(medium.load(frame.progress_word()), frame.head)
 }
 
 impl Origin {
-    fn progress_word(self) -> Word {
-        Word::Progress { port: self.port, queue: self.queue }
+    fn progress_word(self) -> RecordWord {
+        RecordWord::Progress { port: self.port, queue: self.queue }
     }
 
     fn encode(self) -> u64 {
@@ -156,7 +156,7 @@ impl Origin {
     }
 }
 
-impl Step {
+impl DeliveryStep {
     fn encode(self, head: u16) -> u64 {
         (u64::from(head) + 1) << 32 | u64::from(self.receiver) << 16 | u64::from(self.segment)
     }
@@ -170,7 +170,7 @@ impl Step {
 impl Attempt {
     /// Four bits for the kind, twelve for the receiver, and two fields of 24.
     fn encode(self) -> u64 {
-        let of_ring = |ring: Ring| u32::from(ring.queue) << 16 | u32::from(ring.used);
+        let of_ring = |ring: RingPosition| u32::from(ring.queue) << 16 | u32::from(ring.used);
         let (kind, receiver, first, second): (u64, u16, u32, u32) = match self {
             Self::ToRing(step, ring) => (1, step.receiver, step.segment.into(), of_ring(ring)),
             Self::ToBacklog(step, bytes) => (2, step.receiver, step.segment.into(), bytes),
@@ -186,8 +186,8 @@ impl Attempt {
     fn decode(word: u64) -> Option<Self> {
         let receiver = (word >> 48) as u16 & 0xfff;
         let [first, second] = [word >> 24, word].map(|field| field as u32 & 0xff_ffff);
-        let step = Step { receiver, segment: first as u16 };
-        let ring = Ring { queue: (second >> 16) as u16, used: second as u16 };
+        let step = DeliveryStep { receiver, segment: first as u16 };
+        let ring = RingPosition { queue: (second >> 16) as u16, used: second as u16 };
         match word >> 60 {
             1 => Some(Self::ToRing(step, ring)),
             2 => Some(Self::ToBacklog(step, second)),

@@ -116,7 +116,7 @@ fn a_request_that_both_images_fail_on_is_poison_and_the_first_image_returns() {
 }
 
 #[test]
-fn neither_changing_faults_nor_kills_convict() {
+fn neither_changing_faults_nor_kills_prove_poison() {
     for causes in [[Cause::Crash, Cause::Hang], [Cause::Killed; 2]] {
         let mut run = Run::new(false, 1);
         let mut faults = causes.into_iter().cycle().take(60);
@@ -155,7 +155,7 @@ fn a_component_that_dies_after_every_probe_is_slowed_down() {
 }
 
 #[test]
-fn a_component_that_never_lets_a_request_be_accused_is_slowed_down_too() {
+fn a_component_that_never_lets_a_request_be_suspected_is_slowed_down_too() {
     let mut run = Run::new(false, 1);
     for _ in 0..40 {
         run.now += Duration::from_secs(1);

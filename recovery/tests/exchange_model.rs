@@ -1,7 +1,7 @@
 //! Model-checks the real control-message exchange, with a death between any two of its steps.
 #![cfg(test)]
 
-use bulkhead_recovery::exchange::{Line, advance, resume};
+use bulkhead_recovery::exchange::{Socket, advance, resume};
 use stateright::{Checker, Model, Property};
 
 const STEPS: u64 = 5;
@@ -30,7 +30,7 @@ impl Mortal {
     }
 }
 
-impl Line for Mortal {
+impl Socket for Mortal {
     type Error = ();
 
     fn clear_receipt(&mut self, receipt: usize) {
@@ -45,7 +45,7 @@ impl Line for Mortal {
         self.act(|world| world.stored_step = step)
     }
 
-    fn pay(&mut self, receipt: usize) -> Result<(), ()> {
+    fn make_call(&mut self, receipt: usize) -> Result<(), ()> {
         self.act(|world| {
             world.calls_made.extend((world.stored_step > 0).then_some(world.stored_step));
             world.receipts[receipt] = true;
@@ -72,16 +72,16 @@ impl Model for Exchange {
     }
 
     fn next_state(&self, world: &World, death: Option<usize>) -> Option<World> {
-        let mut line = Mortal { world: world.clone(), actions_left: death.unwrap_or(usize::MAX) };
+        let mut socket = Mortal { world: world.clone(), actions_left: death.unwrap_or(usize::MAX) };
         let _ = if world.resumed {
-            advance(&mut line, world.stored_step)
+            advance(&mut socket, world.stored_step)
         } else {
-            resume(&mut line, world.stored_step)
+            resume(&mut socket, world.stored_step)
         };
         Some(World {
             deaths: world.deaths + u8::from(death.is_some()),
             resumed: death.is_none(),
-            ..line.world
+            ..socket.world
         })
     }
 

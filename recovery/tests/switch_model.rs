@@ -7,7 +7,9 @@
 
 use std::cell::RefCell;
 
-use bulkhead_recovery::forwarding::{self, Attempt, Origin, Ports, Ring, Step, Word};
+use bulkhead_recovery::forwarding::{
+    self, Attempt, DeliveryStep, Origin, PortView, RecordWord, RingPosition,
+};
 use bulkhead_recovery::slots::{self, Filled, HEADER_WORDS, Slots};
 use stateright::{Checker, Model, Property};
 
@@ -78,8 +80,8 @@ impl Trace {
         self.states.borrow_mut().push(memory);
     }
 
-    fn ring(&self) -> Ring {
-        Ring { queue: 0, used: self.look(|memory| memory.ring.len() as u16) }
+    fn ring(&self) -> RingPosition {
+        RingPosition { queue: 0, used: self.look(|memory| memory.ring.len() as u16) }
     }
 
     fn backlog_len(&self) -> u32 {
@@ -88,8 +90,9 @@ impl Trace {
 
     fn forward(&self, origin: Origin, frame: u8, has_buffers: bool) {
         let first_step = forwarding::begin(self, origin);
-        let steps = (0..SEGMENTS).map(|segment| Step { receiver: RECEIVING_GUEST, segment });
-        let steps = steps.chain([Step { receiver: RECEIVING_TAP, segment: 0 }]);
+        let steps =
+            (0..SEGMENTS).map(|segment| DeliveryStep { receiver: RECEIVING_GUEST, segment });
+        let steps = steps.chain([DeliveryStep { receiver: RECEIVING_TAP, segment: 0 }]);
         for step in steps.filter(|&step| step >= first_step) {
             let piece = (origin.port, frame, step.segment);
             if step.receiver == RECEIVING_TAP {
@@ -155,19 +158,19 @@ impl slots::Medium for Trace {
     }
 }
 
-fn place(word: Word) -> usize {
+fn place(word: RecordWord) -> usize {
     match word {
-        Word::Origin => 0,
-        Word::Attempt => 1,
-        Word::Progress { port, .. } => 2 + usize::from(port),
+        RecordWord::Origin => 0,
+        RecordWord::Attempt => 1,
+        RecordWord::Progress { port, .. } => 2 + usize::from(port),
     }
 }
 
 impl forwarding::Medium for Trace {
-    fn load(&self, word: Word) -> u64 {
+    fn load(&self, word: RecordWord) -> u64 {
         self.look(|memory| memory.record[place(word)])
     }
-    fn store(&self, word: Word, value: u64) {
+    fn store(&self, word: RecordWord, value: u64) {
         self.change(|memory| memory.record[place(word)] = value);
     }
     fn clear_receipt(&self) {
@@ -181,7 +184,7 @@ impl forwarding::Medium for Trace {
 /// With whether the sending guest's chain is in the ledger.
 struct Successor<'a>(&'a Trace, bool);
 
-impl Ports for Successor<'_> {
+impl PortView for Successor<'_> {
     fn used_index(&mut self, _: u16, _: u16) -> Option<u16> {
         Some(self.0.ring().used)
     }

@@ -29,14 +29,14 @@ const BACK: usize = 1;
 
 #[derive(Serialize, Deserialize)]
 enum StoreRequest {
-    Keep(u32, Fd),
+    Put(u32, Fd),
     /// These two are answered, with their number.
     Fetch(u64, Option<u32>),
     Clear(u64, Vec<u32>),
 }
 
 #[derive(Serialize, Deserialize)]
-enum Word {
+enum StoreReply {
     Done(u64, Option<Fd>),
     /// The answer could not be sent, or may have died with a store process.
     AskAgain,
@@ -45,54 +45,54 @@ enum Word {
 /// The near ends of the lines to each fd store's store processes.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct FdStoreSockets {
-    fd_store: Vec<[Fd; 2]>,
+    shards: Vec<[Fd; 2]>,
     places_per_shard: u32,
 }
 
 impl FdStoreSockets {
     /// `descriptors` is how many a process may have. The far ends are for [`run_fd_store`].
-    pub fn create(fd_store: u32, descriptors: u32) -> io::Result<(Self, Vec<[Fd; 2]>)> {
-        let lines = |_| {
+    pub fn create(shards: u32, descriptors: u32) -> io::Result<(Self, Vec<[Fd; 2]>)> {
+        let sockets = |_| {
             let ((front, far_front), (back, far_back)) = (ipc::pair()?, ipc::pair()?);
             Ok(([front.into(), back.into()], [far_front.into(), far_back.into()]))
         };
-        let (fd_store, far_ends) = (0..fd_store).map(lines).collect::<io::Result<_>>()?;
-        Ok((Self { fd_store, places_per_shard: descriptors - RESERVED }, far_ends))
+        let (shards, far_ends) = (0..shards).map(sockets).collect::<io::Result<_>>()?;
+        Ok((Self { shards, places_per_shard: descriptors - RESERVED }, far_ends))
     }
 
     pub fn places(&self) -> u32 {
-        self.fd_store.len() as u32 * self.places_per_shard
+        self.shards.len() as u32 * self.places_per_shard
     }
 
     /// Whether both store processes of an fd store have died, and its files with them.
     pub fn has_lost_a_shard(&self) -> bool {
-        let mut lines: Vec<_> =
-            self.fd_store.iter().map(|[line, _]| PollFd::new(line, PollFlags::empty())).collect();
-        poll(&mut lines, Some(&clock::timespec(Duration::ZERO))).is_ok_and(|ended| ended > 0)
+        let mut sockets: Vec<_> =
+            self.shards.iter().map(|[socket, _]| PollFd::new(socket, PollFlags::empty())).collect();
+        poll(&mut sockets, Some(&clock::timespec(Duration::ZERO))).is_ok_and(|ended| ended > 0)
     }
 
     /// The store processes end, as they do when the last process with these lines has.
     pub fn shut_down(&self) {
-        self.fd_store.iter().flatten().for_each(|line| _ = shutdown(line, Shutdown::Both));
+        self.shards.iter().flatten().for_each(|socket| _ = shutdown(socket, Shutdown::Both));
     }
 }
 
-struct Line {
+struct StoreSocket {
     socket: Fd,
     /// Of the last errand. Answers to a dead process's have other numbers.
     number: u64,
 }
 
-impl Line {
+impl StoreSocket {
     fn ask(&mut self, request: impl Fn(u64) -> StoreRequest) -> Result<Option<Fd>, IpcError> {
         loop {
             self.number += 1;
             ipc::send(&self.socket, &request(self.number))?;
             loop {
                 match ipc::receive(&self.socket)? {
-                    Word::Done(number, file) if number == self.number => return Ok(file),
-                    Word::Done(..) => {}
-                    Word::AskAgain => break,
+                    StoreReply::Done(number, file) if number == self.number => return Ok(file),
+                    StoreReply::Done(..) => {}
+                    StoreReply::AskAgain => break,
                 }
             }
         }
@@ -106,36 +106,37 @@ impl Line {
 
 /// Only one process at a time may use them.
 pub struct FdStore {
-    lines: Vec<[Mutex<Line>; 2]>,
+    sockets: Vec<[Mutex<StoreSocket>; 2]>,
     places_per_shard: u32,
 }
 
 impl FdStore {
-    pub fn new(lines: &FdStoreSockets) -> Self {
-        let line = |socket| Mutex::new(Line { socket, number: clock::now().as_nanos() as u64 });
+    pub fn new(sockets: &FdStoreSockets) -> Self {
+        let socket =
+            |socket| Mutex::new(StoreSocket { socket, number: clock::now().as_nanos() as u64 });
         Self {
-            lines: lines.fd_store.iter().map(|pair| pair.clone().map(line)).collect(),
-            places_per_shard: lines.places_per_shard,
+            sockets: sockets.shards.iter().map(|pair| pair.clone().map(socket)).collect(),
+            places_per_shard: sockets.places_per_shard,
         }
     }
 
-    fn line(&self, place: u32, side: usize) -> MutexGuard<'_, Line> {
-        locked(&self.lines[(place / self.places_per_shard) as usize][side])
+    fn socket(&self, place: u32, side: usize) -> MutexGuard<'_, StoreSocket> {
+        locked(&self.sockets[(place / self.places_per_shard) as usize][side])
     }
 
     pub fn put(&self, place: u32, file: &Fd) -> Result<(), IpcError> {
-        let (mut line, request) = (
-            self.line(place, FRONT),
-            StoreRequest::Keep(place % self.places_per_shard, file.clone()),
+        let (mut socket, request) = (
+            self.socket(place, FRONT),
+            StoreRequest::Put(place % self.places_per_shard, file.clone()),
         );
         // The kernel limits the descriptors that one user has in all queues.
-        ipc::send(line.socket.as_fd(), &request)
-            .or_else(|_| line.catch_up().and_then(|()| ipc::send(&line.socket, &request)))
+        ipc::send(socket.socket.as_fd(), &request)
+            .or_else(|_| socket.catch_up().and_then(|()| ipc::send(&socket.socket, &request)))
     }
 
     /// The file stays in its place. None if that is empty.
     pub fn get(&self, place: u32) -> Result<Option<Fd>, IpcError> {
-        self.line(place, FRONT)
+        self.socket(place, FRONT)
             .ask(|number| StoreRequest::Fetch(number, Some(place % self.places_per_shard)))
     }
 
@@ -147,8 +148,8 @@ impl FdStore {
             .chunk_by(|a, b| a / size == b / size)
             .flat_map(|shard| shard.chunks(PLACES_PER_REQUEST))
         {
-            self.line(batch[0], FRONT).catch_up()?;
-            self.line(batch[0], BACK).ask(|number| {
+            self.socket(batch[0], FRONT).catch_up()?;
+            self.socket(batch[0], BACK).ask(|number| {
                 StoreRequest::Clear(number, batch.iter().map(|place| place % size).collect())
             })?;
         }

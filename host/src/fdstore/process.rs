@@ -10,7 +10,7 @@ use nix::sys::signal::{SigHandler, Signal, signal};
 use rustix::net::{RecvFlags, recv};
 use serde::{Deserialize, Serialize};
 
-use super::{FRONT, RESERVED, StoreRequest, Word};
+use super::{FRONT, RESERVED, StoreReply, StoreRequest};
 use crate::ipc::{self, Fd, IpcError};
 use crate::process::{self, Process, await_readable};
 use crate::sandbox::confine::{ConfineError, Confinement, Syscalls};
@@ -79,7 +79,7 @@ pub fn run_fd_store() -> Result<(), FdStoreError> {
             break own;
         }
     };
-    own.iter().zip(0..).try_for_each(|(line, side)| place(line, side))?;
+    own.iter().zip(0..).try_for_each(|(socket, side)| place(socket, side))?;
     drop((own, far_ends));
     let limit =
         rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
@@ -134,15 +134,15 @@ fn take_partner() -> (Option<BorrowedFd<'static>>, bool) {
 /// Returns true once the partner has died, and false once the line has ended.
 fn serve(side: usize, partner: Option<BorrowedFd>, is_new: bool) -> bool {
     // SAFETY: the lines stay open for as long as either store process lives.
-    let line = unsafe { BorrowedFd::borrow_raw(side as RawFd) };
+    let socket = unsafe { BorrowedFd::borrow_raw(side as RawFd) };
     if is_new {
-        let _ = ipc::send(line, &Word::AskAgain);
+        let _ = ipc::send(socket, &StoreReply::AskAgain);
     }
     let Some(partner) = partner else { return true };
     loop {
-        await_readable(&[line, partner], None);
+        await_readable(&[socket, partner], None);
         // An errand stays queued until it is done, so that a death loses no file.
-        let word = match ipc::receive_with(line, RecvFlags::PEEK | RecvFlags::DONTWAIT) {
+        let reply = match ipc::receive_with(socket, RecvFlags::PEEK | RecvFlags::DONTWAIT) {
             Ok(request) => run(request),
             Err(IpcError::Closed) => return false,
             Err(IpcError::Io(error)) if error.kind() == io::ErrorKind::WouldBlock => {
@@ -150,10 +150,10 @@ fn serve(side: usize, partner: Option<BorrowedFd>, is_new: bool) -> bool {
             }
             Err(_) => None,
         };
-        let _ = recv(line, &mut [0u8; 1], RecvFlags::empty());
-        if word.is_some_and(|word| ipc::send(line, &word).is_err()) {
+        let _ = recv(socket, &mut [0u8; 1], RecvFlags::empty());
+        if reply.is_some_and(|reply| ipc::send(socket, &reply).is_err()) {
             std::thread::sleep(BACKOFF / 100);
-            let _ = ipc::send(line, &Word::AskAgain);
+            let _ = ipc::send(socket, &StoreReply::AskAgain);
         }
         if await_readable(&[partner], Some(Duration::ZERO)) {
             return true;
@@ -161,20 +161,20 @@ fn serve(side: usize, partner: Option<BorrowedFd>, is_new: bool) -> bool {
     }
 }
 
-fn run(request: StoreRequest) -> Option<Word> {
+fn run(request: StoreRequest) -> Option<StoreReply> {
     let number = |place: u32| place.saturating_add(RESERVED).min(RawFd::MAX as u32);
     match request {
-        StoreRequest::Keep(at, file) => {
+        StoreRequest::Put(at, file) => {
             let _ = place(&file, number(at) as RawFd);
             None
         }
-        StoreRequest::Fetch(serial, at) => Some(Word::Done(
+        StoreRequest::Fetch(serial, at) => Some(StoreReply::Done(
             serial,
             at.and_then(|at| process::inherited(number(at) as RawFd).ok()).map(Fd::from),
         )),
         StoreRequest::Clear(serial, places) => {
             places.into_iter().for_each(|at| close_all(number(at), number(at)));
-            Some(Word::Done(serial, None))
+            Some(StoreReply::Done(serial, None))
         }
     }
 }

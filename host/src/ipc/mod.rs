@@ -91,12 +91,12 @@ impl AsFd for Fd {
 
 thread_local! {
     /// The descriptors of the IPC message that is being packed or unpacked; serde has no context argument.
-    static SANDBOXED: RefCell<Vec<Fd>> = const { RefCell::new(Vec::new()) };
+    static ATTACHED_FDS: RefCell<Vec<Fd>> = const { RefCell::new(Vec::new()) };
 }
 
 impl Serialize for Fd {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        SANDBOXED.with_borrow_mut(|fds| {
+        ATTACHED_FDS.with_borrow_mut(|fds| {
             fds.push(self.clone());
             (fds.len() - 1).serialize(serializer)
         })
@@ -106,7 +106,7 @@ impl Serialize for Fd {
 impl<'de> Deserialize<'de> for Fd {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let index = usize::deserialize(deserializer)?;
-        SANDBOXED
+        ATTACHED_FDS
             .with_borrow(|fds| fds.get(index).cloned())
             .ok_or_else(|| D::Error::custom("missing descriptor"))
     }
@@ -117,9 +117,9 @@ pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok(socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
 }
 
-pub fn send(line: impl AsFd, value: &impl Serialize) -> Result<(), IpcError> {
+pub fn send(socket: impl AsFd, value: &impl Serialize) -> Result<(), IpcError> {
     let body = serde_json::to_vec(value);
-    let fds = SANDBOXED.take();
+    let fds = ATTACHED_FDS.take();
     let borrowed: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -128,34 +128,34 @@ pub fn send(line: impl AsFd, value: &impl Serialize) -> Result<(), IpcError> {
     }
     let (format, body) = (FORMAT.to_le_bytes(), body?);
     let parts = [IoSlice::new(&format), IoSlice::new(&body)];
-    retry_on_intr(|| sendmsg(&line, &parts, &mut control, SendFlags::NOSIGNAL))?;
+    retry_on_intr(|| sendmsg(&socket, &parts, &mut control, SendFlags::NOSIGNAL))?;
     Ok(())
 }
 
-pub fn receive<T: DeserializeOwned>(line: impl AsFd) -> Result<T, IpcError> {
-    receive_with(line.as_fd(), RecvFlags::empty())
+pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> Result<T, IpcError> {
+    receive_with(socket.as_fd(), RecvFlags::empty())
 }
 
 pub(crate) fn receive_with<T: DeserializeOwned>(
-    line: BorrowedFd,
+    socket: BorrowedFd,
     flags: RecvFlags,
 ) -> Result<T, IpcError> {
-    let mut message = vec![0; next_len(line, flags)?];
-    let (len, fds) = receive_bytes(line, &mut message, flags)?;
+    let mut message = vec![0; next_len(socket, flags)?];
+    let (len, fds) = receive_bytes(socket, &mut message, flags)?;
     let (format, body) = message[..len].split_first_chunk().ok_or(IpcError::Closed)?;
     match u32::from_le_bytes(*format) {
         FORMAT => {}
         other => return Err(IpcError::Format(other)),
     }
-    SANDBOXED.set(fds);
+    ATTACHED_FDS.set(fds);
     let value = serde_json::from_slice(body);
-    SANDBOXED.take();
+    ATTACHED_FDS.take();
     Ok(value?)
 }
 
-pub(crate) fn next_len(line: BorrowedFd, flags: RecvFlags) -> io::Result<usize> {
+pub(crate) fn next_len(socket: BorrowedFd, flags: RecvFlags) -> io::Result<usize> {
     let flags = flags | RecvFlags::PEEK | RecvFlags::TRUNC;
-    Ok(retry_on_intr(|| recv(line, &mut [0u8; 0], flags))?.1)
+    Ok(retry_on_intr(|| recv(socket, &mut [0u8; 0], flags))?.1)
 }
 
 /// Receives bytes from a socket, with the descriptors attached to them.

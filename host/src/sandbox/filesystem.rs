@@ -53,7 +53,9 @@ impl FsSandbox {
     /// See [`Confinement::apply`]. Afterwards a descriptor's number is a relative path to its file.
     pub fn apply(self, confinement: Confinement, directory: impl AsFd) -> Result<(), ConfineError> {
         // Open for good: closing it would unmount it.
-        std::mem::forget(raise(self.sandbox_mode, &directory).map_err(ConfineError::SandboxMode)?);
+        std::mem::forget(
+            change_root(self.sandbox_mode, &directory).map_err(ConfineError::SandboxMode)?,
+        );
         umask(Mode::empty());
         if self.impersonates {
             set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)
@@ -90,7 +92,7 @@ impl FsSandbox {
     }
 }
 
-fn raise(sandbox_mode: SandboxMode, directory: impl AsFd) -> io::Result<OwnedFd> {
+fn change_root(sandbox_mode: SandboxMode, directory: impl AsFd) -> io::Result<OwnedFd> {
     let descriptors = match sandbox_mode {
         SandboxMode::Namespace => open_tree(
             CWD,

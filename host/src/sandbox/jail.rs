@@ -18,7 +18,7 @@ use rustix::thread::{
 use serde::{Deserialize, Serialize};
 
 use crate::sandbox::confine::{
-    ConfineError, Confinement, Reach, Syscalls, forbid_new_syscalls, leave_network,
+    AllowedPaths, ConfineError, Confinement, Syscalls, forbid_new_syscalls, leave_network,
 };
 
 /// The arguments on which the program must call [`Jail::enter`], with the jail as JSON and what follows `--`.
@@ -107,7 +107,7 @@ impl Jail {
             .map(Path::new)
             .chain(self.writable.iter().map(AsRef::as_ref))
             .collect();
-        let reach = Reach { readable: &readable, writable: &writable, group: self.group };
+        let paths = AllowedPaths { readable: &readable, writable: &writable, group: self.group };
         if self.confinement.account.is_some() && self.privilege != Privilege::None {
             leave_network()?;
         }
@@ -115,7 +115,7 @@ impl Jail {
             let (own, root) = (nix::unistd::Uid::from_raw(account.uid), nix::unistd::ROOT);
             nix::unistd::setresuid(own, root, root)
                 .map_err(|error| ConfineError::Account(account.uid, error))?;
-            return self.confinement.apply_landlock_alone(&reach);
+            return self.confinement.apply_landlock_alone(&paths);
         }
         let overrides = self.privilege == Privilege::OpensAny && self.confinement.account.is_some();
         if overrides {
@@ -123,7 +123,7 @@ impl Jail {
         }
         let kept = if overrides { CapabilitySet::DAC_OVERRIDE } else { CapabilitySet::empty() };
         rustix::thread::set_keep_capabilities(overrides).map_err(io::Error::from)?;
-        self.confinement.apply_keeping(&reach, kept)?;
+        self.confinement.apply_keeping(&paths, kept)?;
         if overrides {
             let all = CapabilitySets { effective: kept, permitted: kept, inheritable: kept };
             set_capabilities(None, all)

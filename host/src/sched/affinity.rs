@@ -17,12 +17,12 @@ pub enum CpuChoice {
     Common,
 }
 
-struct Plan {
+struct CpuPlan {
     allowed: CpuSet,
     reserved: Option<usize>,
 }
 
-static PLAN: Mutex<Option<Plan>> = Mutex::new(None);
+static PLAN: Mutex<Option<CpuPlan>> = Mutex::new(None);
 static CHANGES: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
@@ -40,7 +40,8 @@ pub fn reserve_here() {
     // Between reservations the operator may have chosen other processors.
     let kept = plan.take().filter(|plan| plan.reserved.is_some()).map(|plan| plan.allowed);
     let reserved = nix::sched::sched_getcpu().ok();
-    *plan = kept.or_else(|| sched_getaffinity(None).ok()).map(|allowed| Plan { allowed, reserved });
+    *plan =
+        kept.or_else(|| sched_getaffinity(None).ok()).map(|allowed| CpuPlan { allowed, reserved });
     CHANGES.fetch_add(1, Release);
 }
 
@@ -59,7 +60,7 @@ pub fn follow(choice: CpuChoice) {
 }
 
 pub fn take(choice: CpuChoice) {
-    let wanted = locked(&PLAN).as_ref().map(|&Plan { allowed, reserved }| {
+    let wanted = locked(&PLAN).as_ref().map(|&CpuPlan { allowed, reserved }| {
         let Some(reserved) = reserved else { return allowed };
         let (mut own, mut rest) = (CpuSet::new(), allowed);
         own.set(reserved);
@@ -75,7 +76,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_two_seats_share_out_the_processors_until_released() {
+    fn the_two_choices_share_out_the_processors_until_released() {
         let own = || sched_getaffinity(None).unwrap();
         let applied = |choice| {
             std::thread::spawn(move || {

@@ -45,7 +45,7 @@ impl DomainService {
         let open_calls = |(image, config)| DiskCalls::open(setup, image, config);
         let mut calls = disk.filter(|_| is_in_vm).map(open_calls).transpose()?;
         if let Some(calls) = &mut calls {
-            calls.doubt_earlier_flushes();
+            calls.recheck_earlier_flushes();
         }
         let (device, write_failure): (_, fn(&Device, &Chain) -> u32) = match files {
             Some(files) => (fs::device(files.tag.as_ref()), |_, chain| fs::fail(chain)),

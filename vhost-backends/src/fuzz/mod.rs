@@ -18,7 +18,7 @@ use bulkhead_host::memory::{self, Shared};
 use vm_memory::{Bytes, VolatileMemory};
 use zerocopy::IntoBytes;
 
-use self::rig::{AVAILABLE, BUFFERS, DISK_BYTES, MEMORY_BYTES, QUEUE_SIZE, Rig, USED};
+use self::rig::{AVAILABLE, BUFFERS, DISK_BYTES, FuzzRig, MEMORY_BYTES, QUEUE_SIZE, USED};
 pub use self::share::share;
 pub use self::switch::switch;
 use crate::services::blk::grant::{DiskAction, DiskGrant};
@@ -37,7 +37,7 @@ fn plausible(input: &mut Unstructured, bound: u64) -> Result<u64> {
 
 /// Whatever a frontend says, the port lives to serve the next one. Returns how many messages it took.
 pub fn messages(bytes: &[u8]) -> usize {
-    let (mut input, mut rig, mut accepted) = (Unstructured::new(bytes), Rig::started(), 0);
+    let (mut input, mut rig, mut accepted) = (Unstructured::new(bytes), FuzzRig::started(), 0);
     let mut talk = |input: &mut Unstructured| -> Result<()> {
         let request = input.int_in_range(0..=45)?;
         let words = *input.choose(&[0, 1, 1, 1, 1, 3, 5, 5, 9])?;
@@ -69,7 +69,7 @@ pub fn messages(bytes: &[u8]) -> usize {
 /// Whatever the rings and the ledger hold, a chain stays inside the tenant's memory and each
 /// completion is counted once. Returns how many chains were sound.
 pub fn virtqueue(bytes: &[u8]) -> usize {
-    let (mut input, mut rig, mut sound) = (Unstructured::new(bytes), Rig::started(), 0);
+    let (mut input, mut rig, mut sound) = (Unstructured::new(bytes), FuzzRig::started(), 0);
     let mut churn = |input: &mut Unstructured| -> Result<()> {
         for index in 0..QUEUE_SIZE {
             let address = if input.ratio(1, 3)? {
@@ -115,7 +115,7 @@ pub fn virtqueue(bytes: &[u8]) -> usize {
 /// disk keeps its size. Returns how many commands were granted.
 pub fn window(bytes: &[u8]) -> usize {
     const LEN: u64 = 1024;
-    let (mut input, mut rig, mut granted) = (Unstructured::new(bytes), Rig::started(), 0);
+    let (mut input, mut rig, mut granted) = (Unstructured::new(bytes), FuzzRig::started(), 0);
     let read_only = input.arbitrary().unwrap_or(false);
     let (disk_file, mut disk) = rig.disk(read_only);
     let grant = DiskGrant {

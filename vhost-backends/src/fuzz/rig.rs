@@ -35,7 +35,7 @@ pub const BUFFERS: u64 = 0x3000;
 pub const DISK_BYTES: u64 = 8192;
 pub const DISK_FILL: u8 = 0x5a;
 
-pub struct Rig {
+pub struct FuzzRig {
     pub port: SocketPort,
     pub shared: Rc<SharedState>,
     pub memory: Fd,
@@ -45,7 +45,7 @@ pub struct Rig {
     socket: UnixStream,
 }
 
-impl Rig {
+impl FuzzRig {
     pub fn started() -> Self {
         let address =
             SocketAddr::from_abstract_name(format!("bulkhead-fuzz-{}", fastrand::u128(..)))

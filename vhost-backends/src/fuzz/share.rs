@@ -19,8 +19,8 @@ use nix::sched::{CloneFlags, unshare};
 use rustix::net::{RecvFlags, Shutdown, shutdown};
 
 use super::plausible;
-use super::rig::{BUFFERS, MEMORY_BYTES, Rig};
-use crate::services::fs::{self as share, Report, Share, SharedDirectory};
+use super::rig::{BUFFERS, FuzzRig, MEMORY_BYTES};
+use crate::services::fs::{self as share, CallReport, Share, SharedDirectory};
 use crate::shared::config::ShareConfig;
 use crate::shared::state::SharedState;
 use crate::tender::grant::{Answered, identify};
@@ -100,7 +100,7 @@ fn describe(path: &Path) -> Vec<(PathBuf, [i64; 4])> {
 }
 
 fn attack(input: &mut Unstructured, directory: &Path, read_only: bool, forbidden: &[u64]) -> usize {
-    let mut rig = Rig::started();
+    let mut rig = FuzzRig::started();
     let mut requests = rig.take_request(&[(BUFFERS, LEN as u32)], Some((WRITABLE, LEN as u32)));
     let id = requests.offer(0, 7, Duration::ZERO).id;
     let command = Command {
@@ -211,13 +211,13 @@ fn open(directory: &Path, shared: SharedState) -> (Share, Vec<Fd>) {
 fn await_outcome(share: &mut Share, fd_store: &[Fd]) -> Option<Outcome> {
     loop {
         let report = share.next_report(Duration::ZERO);
-        for line in fd_store {
-            let take = || ipc::receive_bytes(line.as_fd(), &mut [0; 256], RecvFlags::DONTWAIT);
+        for socket in fd_store {
+            let take = || ipc::receive_bytes(socket.as_fd(), &mut [0; 256], RecvFlags::DONTWAIT);
             while take().is_ok_and(|(len, _)| len > 0) {}
         }
         match report {
-            Some((_, Report::Finished(outcome))) => return Some(decode(&outcome).unwrap()),
-            Some((_, Report::Waiting)) => {
+            Some((_, CallReport::Finished(outcome))) => return Some(decode(&outcome).unwrap()),
+            Some((_, CallReport::Waiting)) => {
                 share.withdraw(|_| true);
                 return None;
             }

@@ -13,7 +13,7 @@ use bulkhead_host::memory::Shared;
 use vm_memory::VolatileMemory;
 
 use super::plausible;
-use super::rig::{BUFFERS, MEMORY_BYTES, Rig};
+use super::rig::{BUFFERS, FuzzRig, MEMORY_BYTES};
 use crate::services::net::SharedSwitch;
 use crate::services::net::grant::{check, rewritten_frames};
 use crate::tender::grant::{Answered, identify};
@@ -24,7 +24,7 @@ use crate::vhost_user::Direction;
 /// Whatever a component commands, a switch is granted only to forward a frame that awaits that, to
 /// ports and records that can exist, within its scratches. Returns how many commands were granted.
 pub fn switch(bytes: &[u8]) -> usize {
-    let (mut input, mut rig) = (Unstructured::new(bytes), Rig::started());
+    let (mut input, mut rig) = (Unstructured::new(bytes), FuzzRig::started());
     // The parts overlap, so that a frame can be longer than the scratch.
     let part = (BUFFERS, input.int_in_range(1..=MEMORY_BYTES - BUFFERS).unwrap_or(1) as u32);
     let mut requests = rig.take_request(&vec![part; input.int_in_range(1..=4).unwrap_or(1)], None);

@@ -15,13 +15,13 @@ const DISPLACED: Duration = Duration::from_millis(1);
 const DISPLACEMENTS: u32 = 4;
 const DISPLACEMENT_MEMORY: Duration = Duration::from_millis(8);
 /// It does so for twice as long each time, until polling has gone well for a while.
-const SHORTEST_REST: Duration = Duration::from_millis(10);
-const LONGEST_REST: Duration = Duration::from_secs(1);
+const MIN_BACKOFF: Duration = Duration::from_millis(10);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
 const GOOD_TRIALS: u32 = 16;
 
 /// Sleeping through host calls delays every request that follows them. So the window is longer,
 /// by the count of those in flight.
-const MOST_STRETCH: usize = 5;
+const MAX_STRETCH: usize = 5;
 
 const TRIAL: Duration = Duration::from_millis(1);
 /// One bad trial may be the host's doing.
@@ -40,21 +40,21 @@ pub enum Advice {
 }
 
 #[derive(Default, PartialEq, Eq)]
-enum Stage {
-    Gathering,
-    Parting,
+enum TrialPhase {
+    Pinning,
+    Leaving,
     #[default]
-    Judging,
+    Measuring,
 }
 
 #[derive(Default)]
-struct Trial {
+struct PollingTrial {
     began: Duration,
     /// Batches of commands, and how many of them came from a vCPU that had to be woken.
     rounds: u32,
     wakes: u32,
     polled_in_vain: Duration,
-    stage: Stage,
+    phase: TrialPhase,
 }
 
 #[derive(Default)]
@@ -66,13 +66,13 @@ pub struct Polling {
     last_work: Duration,
     displacements: u32,
     last_displaced: Duration,
-    trial: Trial,
+    trial: PollingTrial,
     /// In a row.
     good_trials: u32,
     bad_trials: u32,
     moves: u32,
-    is_seated: bool,
-    rest: Duration,
+    has_reserved_cpu: bool,
+    backoff: Duration,
     polls_again_at: Duration,
     moves_again_at: Duration,
 }
@@ -84,7 +84,7 @@ impl Polling {
 
     /// The longest that either side polls.
     pub fn window(&self) -> Duration {
-        if self.trial.stage == Stage::Gathering {
+        if self.trial.phase == TrialPhase::Pinning {
             Duration::ZERO
         } else {
             self.window * self.stretch
@@ -97,7 +97,7 @@ impl Polling {
         let paid = now.saturating_sub(self.last_work) <= self.limit && now >= self.polls_again_at;
         self.window = if paid { self.limit } else { self.window / 2 };
         let is_host_slow = self.last_latency > self.limit / 2;
-        self.stretch = if is_host_slow { in_flight.clamp(2, MOST_STRETCH) as u32 } else { 1 };
+        self.stretch = if is_host_slow { in_flight.clamp(2, MAX_STRETCH) as u32 } else { 1 };
         self.window() != before
     }
 
@@ -123,7 +123,7 @@ impl Polling {
         self.displacements = if is_repeat { self.displacements + 1 } else { 1 };
         self.last_displaced = now;
         if self.displacements >= DISPLACEMENTS {
-            self.give_way(now);
+            self.back_off(now);
         }
         self.window.is_zero()
     }
@@ -142,36 +142,38 @@ impl Polling {
     pub fn review(
         &mut self,
         now: Duration,
-        is_owed: bool,
+        owes_answer: bool,
         absence: impl FnOnce() -> Option<Duration>,
     ) -> Advice {
         let length = now.saturating_sub(self.trial.began);
         if length < TRIAL || self.limit.is_zero() {
             return Advice::Stay;
         }
-        let Trial { rounds, wakes, polled_in_vain, stage, .. } =
-            std::mem::replace(&mut self.trial, Trial { began: now, ..Trial::default() });
+        let PollingTrial { rounds, wakes, polled_in_vain, phase, .. } = std::mem::replace(
+            &mut self.trial,
+            PollingTrial { began: now, ..PollingTrial::default() },
+        );
         let Some(absent) = absence() else { return Advice::Stay };
         // One that cannot run at all reports nothing.
-        let absent = if is_owed && rounds == 0 { length } else { absent };
-        if now < self.polls_again_at || length > SHORTEST_REST * 5 {
+        let absent = if owes_answer && rounds == 0 { length } else { absent };
+        if now < self.polls_again_at || length > MIN_BACKOFF * 5 {
             return self.release();
         }
-        match stage {
-            Stage::Gathering => {
-                self.trial.stage = Stage::Parting;
+        match phase {
+            TrialPhase::Pinning => {
+                self.trial.phase = TrialPhase::Leaving;
                 return Advice::LeaveCpu;
             }
-            Stage::Parting => return Advice::Stay,
-            Stage::Judging if self.window < self.limit / 8 => return self.release(),
-            Stage::Judging => {}
+            TrialPhase::Leaving => return Advice::Stay,
+            TrialPhase::Measuring if self.window < self.limit / 8 => return self.release(),
+            TrialPhase::Measuring => {}
         }
         if polled_in_vain + absent < length / 4 {
             let has_polled = self.window == self.limit;
             (self.good_trials, self.bad_trials) =
                 (self.good_trials.saturating_add(has_polled.into()), 0);
             if self.good_trials == GOOD_TRIALS {
-                (self.moves, self.rest) = Default::default();
+                (self.moves, self.backoff) = Default::default();
             }
             return Advice::Stay;
         }
@@ -180,8 +182,8 @@ impl Polling {
             return Advice::Stay;
         }
         if self.moves < MOVES {
-            (self.moves, self.bad_trials, self.is_seated) = (self.moves + 1, 0, true);
-            self.trial.stage = Stage::Gathering;
+            (self.moves, self.bad_trials, self.has_reserved_cpu) = (self.moves + 1, 0, true);
+            self.trial.phase = TrialPhase::Pinning;
             return Advice::PinVcpu;
         }
         // Otherwise polling still pays: the tenant pauses between bursts, or the vCPU is interrupted.
@@ -189,21 +191,21 @@ impl Polling {
             self.stop_moving(now);
             return Advice::Stay;
         }
-        self.give_way(now);
+        self.back_off(now);
         self.release()
     }
 
     fn release(&mut self) -> Advice {
         (self.moves, self.bad_trials) = (0, 0);
-        if std::mem::take(&mut self.is_seated) { Advice::Release } else { Advice::Stay }
+        if std::mem::take(&mut self.has_reserved_cpu) { Advice::Release } else { Advice::Stay }
     }
 
     fn stop_moving(&mut self, now: Duration) {
-        self.rest = (self.rest * 2).clamp(SHORTEST_REST, LONGEST_REST);
-        (self.moves, self.moves_again_at) = (0, now + self.rest);
+        self.backoff = (self.backoff * 2).clamp(MIN_BACKOFF, MAX_BACKOFF);
+        (self.moves, self.moves_again_at) = (0, now + self.backoff);
     }
 
-    fn give_way(&mut self, now: Duration) {
+    fn back_off(&mut self, now: Duration) {
         self.stop_moving(now);
         (self.window, self.polls_again_at) = (Duration::ZERO, self.moves_again_at);
         (self.good_trials, self.displacements) = (0, 0);
@@ -263,20 +265,20 @@ mod tests {
     fn polling_gives_way_on_a_crowded_host_for_longer_each_time() {
         let (mut polling, mut now) = (Polling::new(LIMIT), Duration::from_secs(1));
         serve(&mut polling, &mut now, GAP, 2, |_| false);
-        for requests_of_rest in [200, 400, 800] {
+        for requests_in_backoff in [200, 400, 800] {
             for _ in 0..DISPLACEMENTS {
                 assert_eq!(polling.window(), LIMIT);
                 now += DISPLACED * 3;
                 polling.idled(now - DISPLACED * 3, now);
             }
-            serve(&mut polling, &mut now, GAP, requests_of_rest - 1, |_| false);
+            serve(&mut polling, &mut now, GAP, requests_in_backoff - 1, |_| false);
             assert_eq!(polling.window(), Duration::ZERO);
             serve(&mut polling, &mut now, GAP, 1, |_| false);
         }
     }
 
     #[test]
-    fn a_seat_that_helps_is_kept_until_the_load_ends() {
+    fn a_reserved_cpu_that_helps_is_kept_until_the_load_ends() {
         let (mut polling, mut now) = (Polling::new(LIMIT), Duration::from_secs(1));
         assert_eq!(
             serve(&mut polling, &mut now, GAP, 70, |_| true),
@@ -287,7 +289,7 @@ mod tests {
     }
 
     #[test]
-    fn where_no_seat_helps_polling_stops_unless_it_mostly_hits() {
+    fn where_no_reserved_cpu_helps_polling_stops_unless_it_mostly_hits() {
         let all: fn(u32) -> bool = |_| true;
         let cases = [
             (all, Some(Advice::Release), Duration::ZERO),

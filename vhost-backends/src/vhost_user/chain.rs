@@ -58,7 +58,7 @@ impl Descriptor {
 }
 
 #[derive(Default)]
-struct Run {
+struct BufferList {
     spans: SmallVec<[Span; 2]>,
     len: u32,
 }
@@ -66,7 +66,7 @@ struct Run {
 /// A chain as a readable and a writable run of bytes, however the tenant split them.
 pub struct Chain {
     memory: Rc<TenantMemory>,
-    runs: [Run; 2],
+    runs: [BufferList; 2],
     pub descriptors: u32,
 }
 
@@ -78,8 +78,8 @@ impl Chain {
 
     /// Of one buffer, which no tenant described.
     pub fn of(memory: &Rc<TenantMemory>, direction: Direction, span: Span) -> Self {
-        let mut runs = <[Run; 2]>::default();
-        runs[direction as usize] = Run { spans: smallvec![span], len: span.len };
+        let mut runs = <[BufferList; 2]>::default();
+        runs[direction as usize] = BufferList { spans: smallvec![span], len: span.len };
         Self { memory: Rc::clone(memory), runs, descriptors: 1 }
     }
 

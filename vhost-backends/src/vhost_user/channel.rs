@@ -13,7 +13,7 @@ use zerocopy::IntoBytes;
 
 /// Makes sure that keeping it cannot keep the frontend's end of the port open: it is not that end,
 /// whose peer has a name, and has no descriptor in its queue.
-pub fn disarm(socket: &Fd) -> bool {
+pub fn make_safe_to_keep(socket: &Fd) -> bool {
     let is_unnamed = |peer: SocketAddrAny| peer.addr_len() as usize == size_of::<AddressFamily>();
     getpeername(socket).ok().flatten().is_some_and(is_unnamed)
         && socket_type(socket) == Ok(SocketType::STREAM)

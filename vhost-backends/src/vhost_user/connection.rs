@@ -9,26 +9,26 @@ use std::os::fd::AsFd;
 use bulkhead_host::ipc::fd_slot::FdSlot;
 use bulkhead_host::ipc::{self, Fd, IpcError};
 use bulkhead_recovery::Failpoint;
-use bulkhead_recovery::exchange::{self, Line};
+use bulkhead_recovery::exchange::{self, Socket};
 use rustix::fs::{FileType, fstat};
 use rustix::net::RecvFlags;
 use serde::{Deserialize, Serialize};
 
 use super::PortError;
 use super::message::{self, Header, Message, MessageError};
-use super::session::{Answer, Session};
+use super::session::{Session, SessionReply};
 use crate::shared::state::PortStateRef;
 
 /// The socket call that belongs to the stored step.
 #[derive(Debug, Serialize, Deserialize)]
-enum Owed {
+enum SocketCall {
     Nothing,
     /// The descriptors may turn out to belong to later bytes.
     Consume {
         len: usize,
         peeked: Vec<Fd>,
     },
-    Answer {
+    Reply {
         bytes: Vec<u8>,
         with_ledger: bool,
     },
@@ -39,7 +39,7 @@ pub struct Connection {
     pub socket: Fd,
     pub session: Session,
     step: u64,
-    owed: Owed,
+    socket_call: SocketCall,
     /// As much of the next message as has arrived.
     inbox: Vec<u8>,
     inbox_fds: Vec<Fd>,
@@ -68,21 +68,21 @@ impl Connection {
             socket,
             session,
             step: 0,
-            owed: Owed::Nothing,
+            socket_call: SocketCall::Nothing,
             inbox: Vec::new(),
             inbox_fds: Vec::new(),
         }
     }
 
     pub fn begin(&mut self, store: ConnectionStore) -> Result<(), PortError> {
-        self.advance(Owed::Nothing, store)
+        self.advance(SocketCall::Nothing, store)
     }
 
     /// Finishes the step that an earlier tender stored.
     pub fn resume(&mut self, store: ConnectionStore) -> Result<(), PortError> {
         let step = self.step;
-        exchange::resume(&mut Step { connection: self, store }, step)?;
-        self.settle(store);
+        exchange::resume(&mut StoredStep { connection: self, store }, step)?;
+        self.finish_step(store);
         Ok(())
     }
 
@@ -112,49 +112,54 @@ impl Connection {
             let is_channel = |fd| {
                 self.inbox.is_empty()
                     && message::brings_channel(&bytes)
-                    && super::channel::disarm(fd)
+                    && super::channel::make_safe_to_keep(fd)
             };
             if fds.iter().any(|fd| is_socket(fd) && !is_channel(fd)) {
                 return Err(MessageError::Socket.into());
             }
             store.state.shared.pass(Failpoint::MessagePeeked);
             self.inbox.extend(&bytes[..len]);
-            self.advance(Owed::Consume { len, peeked: fds }, store)?;
+            self.advance(SocketCall::Consume { len, peeked: fds }, store)?;
         }
     }
 
     pub fn answer(
         &mut self,
         header: Header,
-        answer: Answer,
+        answer: SessionReply,
         store: ConnectionStore,
     ) -> Result<(), PortError> {
         store.state.shared.pass(Failpoint::MessageApplied);
         self.inbox.clear();
         self.inbox_fds.clear();
         let reply =
-            |body: &[u8], with_ledger| Owed::Answer { bytes: header.reply(body), with_ledger };
-        let owed = match answer {
-            Answer::Done if header.wants_ack() && self.session.acknowledges() => {
+            |body: &[u8], with_ledger| SocketCall::Reply { bytes: header.reply(body), with_ledger };
+        let socket_call = match answer {
+            SessionReply::Done if header.wants_ack() && self.session.acknowledges() => {
                 reply(&[0; 8], false)
             }
-            Answer::Done => Owed::Nothing,
-            Answer::Body(body) => reply(&body, false),
-            Answer::BodyAndLedger(body) => reply(&body, true),
+            SessionReply::Done => SocketCall::Nothing,
+            SessionReply::Body(body) => reply(&body, false),
+            SessionReply::BodyAndLedger(body) => reply(&body, true),
         };
-        self.advance(owed, store)
+        self.advance(socket_call, store)
     }
 
-    fn advance(&mut self, owed: Owed, store: ConnectionStore) -> Result<(), PortError> {
-        self.owed = owed;
+    fn advance(
+        &mut self,
+        socket_call: SocketCall,
+        store: ConnectionStore,
+    ) -> Result<(), PortError> {
+        self.socket_call = socket_call;
         let previous = self.step;
-        exchange::advance(&mut Step { connection: self, store }, previous)?;
-        self.settle(store);
+        exchange::advance(&mut StoredStep { connection: self, store }, previous)?;
+        self.finish_step(store);
         Ok(())
     }
 
-    fn settle(&mut self, store: ConnectionStore) {
-        if let Owed::Consume { peeked, .. } = std::mem::replace(&mut self.owed, Owed::Nothing)
+    fn finish_step(&mut self, store: ConnectionStore) {
+        if let SocketCall::Consume { peeked, .. } =
+            std::mem::replace(&mut self.socket_call, SocketCall::Nothing)
             && store.state.receipts[exchange::receipt(self.step)].discarded_descriptors()
         {
             self.inbox_fds.extend(peeked);
@@ -162,12 +167,12 @@ impl Connection {
     }
 }
 
-struct Step<'a> {
+struct StoredStep<'a> {
     connection: &'a mut Connection,
     store: ConnectionStore<'a>,
 }
 
-impl Line for Step<'_> {
+impl Socket for StoredStep<'_> {
     type Error = PortError;
 
     fn clear_receipt(&mut self, receipt: usize) {
@@ -183,18 +188,18 @@ impl Line for Step<'_> {
         Ok(self.store.fd_slot.store(&Some(&*self.connection))?)
     }
 
-    fn pay(&mut self, receipt: usize) -> Result<(), PortError> {
-        let (state, Connection { socket, session, owed, .. }) =
+    fn make_call(&mut self, receipt: usize) -> Result<(), PortError> {
+        let (state, Connection { socket, session, socket_call, .. }) =
             (self.store.state, &*self.connection);
         let shared = &state.shared;
-        match owed {
-            Owed::Nothing => {}
-            Owed::Consume { len, .. } => {
+        match socket_call {
+            SocketCall::Nothing => {}
+            SocketCall::Consume { len, .. } => {
                 shared.pass(Failpoint::MessageStored);
                 state.receipts[receipt].discard(socket.as_fd(), *len)?;
                 shared.pass(Failpoint::MessageConsumed);
             }
-            Owed::Answer { bytes, with_ledger } => {
+            SocketCall::Reply { bytes, with_ledger } => {
                 shared.pass(Failpoint::AnswerStored);
                 state.receipts[receipt].send(
                     socket.as_fd(),

@@ -53,7 +53,7 @@ impl Header {
 #[derive(Debug)]
 pub enum Message {
     /// One that changes nothing here.
-    Formality,
+    Ignored,
     GetFeatures,
     SetFeatures(u64),
     GetProtocolFeatures,
@@ -131,7 +131,7 @@ pub fn decode(bytes: &[u8], fds: &[Fd]) -> Result<(Header, Message), MessageErro
     };
     let message = match request {
         FrontendReq::SET_OWNER | FrontendReq::SET_VRING_ERR | FrontendReq::SET_CONFIG => {
-            Message::Formality
+            Message::Ignored
         }
         FrontendReq::GET_FEATURES => Message::GetFeatures,
         FrontendReq::SET_FEATURES => Message::SetFeatures(whole(body)?),

@@ -126,7 +126,7 @@ pub struct SocketPort {
     queues: Queues,
     fenced: Option<Fenced>,
     drain: Option<Drain>,
-    has_news: bool,
+    may_be_readable: bool,
 }
 
 impl SocketPort {
@@ -149,7 +149,7 @@ impl SocketPort {
             connection: None,
             fenced: None,
             drain: None,
-            has_news: true,
+            may_be_readable: true,
         })
     }
 
@@ -160,8 +160,9 @@ impl SocketPort {
         self.state.connected.set(stored.is_some());
         let Some(mut connection) = stored else { return Ok(()) };
         let watch = self.poller.watch(&connection.socket, Source::Port(self.state.number))?;
-        let adopted =
-            connection.resume(store).and_then(|()| self.queues.realize(&connection.session, None));
+        let adopted = connection
+            .resume(store)
+            .and_then(|()| self.queues.sync_with(&connection.session, None));
         self.connection = Some((connection, watch));
         adopted.or_else(|error| self.fail(error))
     }
@@ -169,10 +170,10 @@ impl SocketPort {
     /// Starts the queues.
     pub fn pass_fence(&mut self, fenced: Fenced) -> Result<(), PortError> {
         self.fenced = Some(fenced);
-        self.has_news = true;
+        self.may_be_readable = true;
         if let Some((connection, _)) = &self.connection {
             self.queues
-                .realize(&connection.session, self.fenced)
+                .sync_with(&connection.session, self.fenced)
                 .or_else(|error| self.fail(error))?;
         }
         Ok(())
@@ -191,7 +192,7 @@ impl SocketPort {
     }
 
     pub fn mark_readable(&mut self) {
-        self.has_news = true;
+        self.may_be_readable = true;
     }
 
     pub fn drain(&self) -> Option<Drain> {
@@ -204,16 +205,16 @@ impl SocketPort {
         if self.connection.is_some() && self.queues.memory_was_truncated() {
             return self.fail(PortError::Truncated).map(|()| true);
         }
-        if !self.has_news && self.drain.is_none() {
+        if !self.may_be_readable && self.drain.is_none() {
             return Ok(false);
         }
         for handled in 0..MESSAGES_PER_TURN {
             let step =
                 if self.connection.is_some() { self.handle_message() } else { self.accept() };
             match step {
-                Ok(true) => self.has_news = true,
+                Ok(true) => self.may_be_readable = true,
                 Ok(false) => {
-                    self.has_news = false;
+                    self.may_be_readable = false;
                     return Ok(handled > 0);
                 }
                 Err(error) => self.fail(error)?,
@@ -272,15 +273,15 @@ impl SocketPort {
             self.drain = None;
         }
         let answer = connection.session.apply(message, &self.device)?;
-        self.queues.realize(&connection.session, self.fenced)?;
+        self.queues.sync_with(&connection.session, self.fenced)?;
         connection.answer(header, answer, store)?;
         Ok(true)
     }
 
     pub fn change_config(&mut self, config_space: &[u8], tells_frontend: bool) {
         Rc::make_mut(&mut self.device).config_space = config_space.into();
-        let conversations = self.connection.iter().filter(|_| tells_frontend);
-        conversations
+        let connections = self.connection.iter().filter(|_| tells_frontend);
+        connections
             .flat_map(|(connection, _)| &connection.session.channel)
             .for_each(channel::announce_change);
     }
@@ -308,7 +309,7 @@ impl SocketPort {
             queue.open = false;
             queue.disown_inherited();
         }
-        (self.drain, self.has_news) = (Some(Drain::All), true);
+        (self.drain, self.may_be_readable) = (Some(Drain::All), true);
         self.state.connected.set(false);
         self.state.shared.announce();
         Ok(())

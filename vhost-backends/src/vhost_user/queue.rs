@@ -50,7 +50,7 @@ pub struct Queue {
     call: Option<Fd>,
     signaller: Option<Rc<Signaller>>,
     pub event_index: bool,
-    pub memory_in_flux_until: Duration,
+    pub memory_changing_until: Duration,
     /// Whether new chains may be taken.
     pub open: bool,
     pub broken: bool,
@@ -74,7 +74,7 @@ impl Queue {
             call: None,
             signaller,
             event_index: false,
-            memory_in_flux_until: Duration::ZERO,
+            memory_changing_until: Duration::ZERO,
             open: false,
             broken: false,
             starved: None,
@@ -134,20 +134,20 @@ impl Queue {
             None if take_new && self.has_new() => self.take()?,
             None => return Ok(None),
         };
-        let placement = &self.vring.placement;
-        match Chain::walk(&placement.memory, placement.descriptors, head, device.max_descriptors) {
+        let spans = &self.vring.spans;
+        match Chain::walk(&spans.memory, spans.descriptors, head, device.max_descriptors) {
             Ok(chain) => {
                 self.in_flight += 1;
                 Ok(Some(Popped::Request(head, chain)))
             }
-            Err(_) if clock::now() < self.memory_in_flux_until => {
+            Err(_) if clock::now() < self.memory_changing_until => {
                 self.inherited.push_front(head);
                 Ok(None)
             }
             Err(BadChain { defect, last_byte }) => {
                 // Completed with no status written, a request could pass for a success.
                 if let Some(status) = device.failure_status {
-                    placement.memory.slice(last_byte.ok_or(defect)?).copy_from(&[status]);
+                    spans.memory.slice(last_byte.ok_or(defect)?).copy_from(&[status]);
                 }
                 self.ledger.complete(&self.vring, head, device.failure_status.is_some().into());
                 Ok(Some(Popped::Rejected(defect)))
@@ -192,7 +192,7 @@ impl Queue {
     }
 
     /// Notes that it has too few buffers, and returns since when its tenant has added none.
-    pub fn starve(&mut self, now: Duration) -> Duration {
+    pub fn mark_starved(&mut self, now: Duration) -> Duration {
         let unchanged = self.starved.filter(|&(_, available)| available == self.available_seen);
         self.starved.insert(unchanged.unwrap_or((now, self.available_seen))).0
     }

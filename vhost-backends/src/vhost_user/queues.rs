@@ -10,7 +10,7 @@ use super::ledger_file::LedgerFile;
 use super::memory::TenantMemory;
 use super::queue::{Popped, Queue};
 use super::session::Session;
-use super::vring::{Placement, Vring};
+use super::vring::{RingSpans, Vring};
 use super::{Device, PortError};
 use crate::shared::state::PortStateRef;
 use crate::vhost_user::poller::{Poller, Source};
@@ -29,7 +29,7 @@ pub struct Queues {
     memory: Rc<TenantMemory>,
     ledger_file: Option<Rc<LedgerFile>>,
     queues: Vec<Option<Queue>>,
-    next_turn: usize,
+    next_queue: usize,
 }
 
 impl Queues {
@@ -47,7 +47,7 @@ impl Queues {
             memory: Rc::default(),
             ledger_file: None,
             queues: Vec::new(),
-            next_turn: 0,
+            next_queue: 0,
         }
     }
 
@@ -58,7 +58,11 @@ impl Queues {
     }
 
     /// Brings everything in line with the session. No ring is touched before the fence is passed.
-    pub fn realize(&mut self, session: &Session, fenced: Option<Fenced>) -> Result<(), PortError> {
+    pub fn sync_with(
+        &mut self,
+        session: &Session,
+        fenced: Option<Fenced>,
+    ) -> Result<(), PortError> {
         if !self.memory.matches(&session.regions) {
             self.memory = Rc::new(self.memory.changed_to(&session.regions)?);
         }
@@ -78,15 +82,15 @@ impl Queues {
                 continue;
             }
             // A ring outside the memory may be back with the next message. Until then it takes nothing new.
-            let placement = Placement::find(&self.memory, ring.geometry);
-            let is_placed = placement.is_some();
-            match (slot.as_mut(), placement) {
-                (Some(queue), Some(placement)) => queue.vring.placement = placement,
-                (None, Some(placement)) => {
+            let spans = RingSpans::find(&self.memory, ring.geometry);
+            let is_mapped = spans.is_some();
+            match (slot.as_mut(), spans) {
+                (Some(queue), Some(spans)) => queue.vring.spans = spans,
+                (None, Some(spans)) => {
                     let (ledger_file, shared) =
                         (Rc::clone(&ledger_file), Rc::clone(&self.state.shared));
                     *slot = Some(Queue::resume(
-                        Vring { index, size: ring.geometry.size, placement, ledger_file, shared },
+                        Vring { index, size: ring.geometry.size, spans, ledger_file, shared },
                         self.signaller.clone(),
                         fenced,
                     ));
@@ -102,15 +106,15 @@ impl Queues {
             if self.device.receives_on(index) {
                 queue.disown_inherited();
             }
-            queue.memory_in_flux_until = session.in_flux_until;
+            queue.memory_changing_until = session.memory_changing_until;
             queue.event_index = session.has_event_index();
-            queue.open = is_placed && session.is_enabled(ring);
+            queue.open = is_mapped && session.is_enabled(ring);
         }
         self.state.driven.set(self.queues.iter().flatten().any(|queue| queue.open));
         Ok(())
     }
 
-    /// Ends a queue that has drained. [`Self::realize`] resumes it when its ring runs again.
+    /// Ends a queue that has drained. [`Self::sync_with`] resumes it when its ring runs again.
     pub fn stop(&mut self, index: usize) {
         if let Some(queue) = self.queues.get_mut(index).and_then(Option::take) {
             queue.stop();
@@ -140,7 +144,7 @@ impl Queues {
     /// queue that was served last. Returns how many, counting the malformed ones, which have been failed.
     pub fn pop(&mut self, limit: usize, new: usize, mut accept: impl FnMut(Taken)) -> usize {
         let (count, mut popped) = (self.queues.len(), 0);
-        let first = self.next_turn.min(count);
+        let first = self.next_queue.min(count);
         for index in (first..count).chain(0..first).filter(|&index| !self.device.receives_on(index))
         {
             let Some(queue) = &mut self.queues[index] else { continue };
@@ -150,7 +154,7 @@ impl Queues {
                     // These have no price, so on a switch one ends the port's turn.
                     Ok(Some(Popped::Rejected(defect))) if self.device.receives_on_even_queues => {
                         self.state.reject(&defect);
-                        self.next_turn = index + 1;
+                        self.next_queue = index + 1;
                         return popped + 1;
                     }
                     Ok(Some(Popped::Request(head, chain))) => {
@@ -159,7 +163,7 @@ impl Queues {
                     Ok(Some(Popped::Rejected(defect))) => self.state.reject(&defect),
                     Err(error) => self.state.report_error(&PortError::Queue(index, error)),
                 }
-                (popped, self.next_turn) = (popped + 1, index + 1);
+                (popped, self.next_queue) = (popped + 1, index + 1);
             }
         }
         popped

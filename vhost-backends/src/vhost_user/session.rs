@@ -28,7 +28,7 @@ const PROTOCOL: Protocol = Protocol::MQ
     .union(Protocol::INFLIGHT_SHMFD)
     .union(Protocol::CONFIGURE_MEM_SLOTS);
 
-const FLUX: Duration = Duration::from_secs(2);
+const MEMORY_CHANGE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 pub enum SessionError {
@@ -74,13 +74,13 @@ pub struct Session {
     pub regions: Vec<RegionSpec>,
     /// QEMU changes a region by removing it and adding another. Until this time, a buffer outside
     /// the memory may be about to come back.
-    pub in_flux_until: Duration,
+    pub memory_changing_until: Duration,
     pub rings: Vec<RingSpec>,
     pub ledger: Fd,
     pub channel: Option<Fd>,
 }
 
-pub enum Answer {
+pub enum SessionReply {
     /// Nothing, or an acknowledgement if one was asked for.
     Done,
     Body(Vec<u8>),
@@ -94,7 +94,7 @@ impl Session {
             features: 0,
             protocol_features: 0,
             regions: Vec::new(),
-            in_flux_until: Duration::ZERO,
+            memory_changing_until: Duration::ZERO,
             rings: Vec::new(),
             ledger,
             channel: None,
@@ -113,8 +113,12 @@ impl Session {
         ring.enabled || self.features & PROTOCOL_FEATURES == 0
     }
 
-    pub fn apply(&mut self, message: Message, device: &Device) -> Result<Answer, SessionError> {
-        let word = |value: u64| Ok(Answer::Body(value.as_bytes().to_vec()));
+    pub fn apply(
+        &mut self,
+        message: Message,
+        device: &Device,
+    ) -> Result<SessionReply, SessionError> {
+        let word = |value: u64| Ok(SessionReply::Body(value.as_bytes().to_vec()));
         let features = device.features | TRANSPORT_FEATURES;
         let is_network = device.receives_on_even_queues;
         // QEMU warns of a config space that it has no use for.
@@ -123,12 +127,14 @@ impl Session {
         let channel = if device.can_change { Protocol::BACKEND_REQ } else { Protocol::empty() };
         let protocol = PROTOCOL.difference(unused).union(channel).bits();
         match message {
-            Message::Formality => {}
+            Message::Ignored => {}
             Message::GetFeatures => return word(features),
             Message::GetProtocolFeatures => return word(protocol),
             Message::GetQueueCount => return word(MAX_QUEUES as u64),
             Message::GetMemorySlots => return word(MAX_REGIONS as u64),
-            Message::GetConfig(asked) => return Ok(Answer::Body(config_answer(&asked, device))),
+            Message::GetConfig(asked) => {
+                return Ok(SessionReply::Body(config_answer(&asked, device)));
+            }
             Message::SetFeatures(chosen) => self.features = subset(chosen, features)?,
             Message::SetProtocolFeatures(chosen) => {
                 self.protocol_features = subset(chosen, protocol)?
@@ -151,12 +157,14 @@ impl Session {
                     None if is_network => {}
                     None => return Err(SessionError::NoSuchRegion),
                 }
-                self.in_flux_until = clock::now() + FLUX;
+                self.memory_changing_until = clock::now() + MEMORY_CHANGE_TIMEOUT;
             }
             Message::GetLedger { queues, queue_size } => {
                 self.replace_ledger(LedgerFile::create(device.identity)?)?;
                 let shape = u64::from(queues) | u64::from(queue_size) << 16;
-                return Ok(Answer::BodyAndLedger([LEDGER_BYTES, 0, shape].as_bytes().to_vec()));
+                return Ok(SessionReply::BodyAndLedger(
+                    [LEDGER_BYTES, 0, shape].as_bytes().to_vec(),
+                ));
             }
             Message::SetLedger(file) => self.replace_ledger(file)?,
             Message::SetChannel(socket) => {
@@ -164,7 +172,7 @@ impl Session {
             }
             Message::Ring(index, message) => return self.apply_to_ring(index, message),
         }
-        Ok(Answer::Done)
+        Ok(SessionReply::Done)
     }
 
     fn replace_ledger(&mut self, file: Fd) -> Result<(), SessionError> {
@@ -179,7 +187,7 @@ impl Session {
         &mut self,
         index: usize,
         message: RingMessage,
-    ) -> Result<Answer, SessionError> {
+    ) -> Result<SessionReply, SessionError> {
         if index >= MAX_QUEUES {
             return Err(SessionError::QueueIndex(index));
         }
@@ -201,14 +209,14 @@ impl Session {
             RingMessage::Enable(enabled) => ring.enabled = enabled,
             RingMessage::Stop => {
                 ring.kick = None;
-                return Ok(Answer::Body([index as u32, ring.base].as_bytes().to_vec()));
+                return Ok(SessionReply::Body([index as u32, ring.base].as_bytes().to_vec()));
             }
         }
         if ring.kick.is_some() && geometry != ring.geometry {
             return Err(SessionError::Running);
         }
         ring.geometry = geometry;
-        Ok(Answer::Done)
+        Ok(SessionReply::Done)
     }
 }
 

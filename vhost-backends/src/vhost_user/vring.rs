@@ -24,14 +24,14 @@ const USED_ENTRY_BYTES: usize = 8;
 const OVERHEAD_BYTES: u32 = 6;
 
 /// Where a queue's three parts lie.
-pub struct Placement {
+pub struct RingSpans {
     pub memory: Rc<TenantMemory>,
     pub descriptors: Span,
     available: Span,
     used: Span,
 }
 
-impl Placement {
+impl RingSpans {
     pub fn find(memory: &Rc<TenantMemory>, geometry: Geometry) -> Option<Self> {
         let size = u32::from(geometry.size);
         Some(Self {
@@ -54,7 +54,7 @@ impl Placement {
 pub struct Vring {
     pub index: usize,
     pub size: u16,
-    pub placement: Placement,
+    pub spans: RingSpans,
     pub ledger_file: Rc<LedgerFile>,
     pub shared: Rc<SharedState>,
 }
@@ -62,7 +62,7 @@ pub struct Vring {
 impl Vring {
     /// Tells this ring from those of other tenants, and from the same tenant's at another place.
     pub fn identity(&self) -> u64 {
-        let [inode, offset] = self.placement.memory.origin(self.placement.used);
+        let [inode, offset] = self.spans.memory.origin(self.spans.used);
         (inode.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ offset ^ u64::from(self.size) << 48) | 1
     }
 
@@ -97,13 +97,13 @@ impl Vring {
 
     #[inline(always)]
     fn load_available(&self, offset: usize, order: Ordering) -> u16 {
-        let ring = self.placement.memory.slice(self.placement.available);
+        let ring = self.spans.memory.slice(self.spans.available);
         ring.get_atomic_ref::<AtomicU16>(offset).expect(PLACED).load(order)
     }
 
     #[inline(always)]
     fn store_used<A: AtomicInteger>(&self, offset: usize, value: A::V, order: Ordering) {
-        let ring = self.placement.memory.slice(self.placement.used);
+        let ring = self.spans.memory.slice(self.spans.used);
         ring.get_atomic_ref::<A>(offset).expect(PLACED).store(value, order);
     }
 }
@@ -124,11 +124,11 @@ impl Medium for Vring {
     }
 
     fn used_index(&self) -> u16 {
-        self.placement.memory.slice(self.placement.used).load(INDEX, Acquire).expect(PLACED)
+        self.spans.memory.slice(self.spans.used).load(INDEX, Acquire).expect(PLACED)
     }
 
     fn used_entry(&self, position: u16) -> (u32, u32) {
-        let ring = self.placement.memory.slice(self.placement.used);
+        let ring = self.spans.memory.slice(self.spans.used);
         let entry = ENTRIES + USED_ENTRY_BYTES * self.wrap(position);
         let load = |offset| ring.load(offset, Acquire).expect(PLACED);
         (load(entry), load(entry + 4))

@@ -90,13 +90,13 @@ pub struct Confinement {
 
 /// What a confined process keeps. Paths that do not exist are left out.
 #[derive(Default)]
-pub(crate) struct Reach<'a> {
+pub(crate) struct AllowedPaths<'a> {
     pub readable: &'a [&'a Path],
     pub writable: &'a [&'a Path],
     pub group: Option<u32>,
 }
 
-impl Reach<'_> {
+impl AllowedPaths<'_> {
     /// The paths are opened now, while the present user can still reach them.
     fn rules(&self) -> Vec<Result<PathBeneath<PathFd>, RulesetError>> {
         let readable = path_beneath_rules(self.readable, AccessFs::from_read(ABI::V5));
@@ -113,27 +113,27 @@ impl Confinement {
     /// Leaves the process its open descriptors, and no file, TCP port or capability. Call it before
     /// starting any thread: Landlock and capabilities cover only the caller and what it starts.
     pub fn apply(self) -> Result<(), ConfineError> {
-        self.apply_keeping(&Reach::default(), CapabilitySet::empty())
+        self.apply_keeping(&AllowedPaths::default(), CapabilitySet::empty())
     }
 
     pub fn apply_reading(self, readable: &Path) -> Result<(), ConfineError> {
         self.apply_keeping(
-            &Reach { readable: &[readable], ..Reach::default() },
+            &AllowedPaths { readable: &[readable], ..AllowedPaths::default() },
             CapabilitySet::empty(),
         )
     }
 
     pub(crate) fn apply_keeping(
         self,
-        reach: &Reach,
+        paths: &AllowedPaths,
         kept: CapabilitySet,
     ) -> Result<(), ConfineError> {
-        self.restrict(reach.group, kept, reach.rules())
+        self.restrict(paths.group, kept, paths.rules())
     }
 
     /// For root, which stays root. A bar on new privileges would take that away at the next `exec`.
-    pub(crate) fn apply_landlock_alone(self, reach: &Reach) -> Result<(), ConfineError> {
-        self.apply_landlock(reach.rules(), false)
+    pub(crate) fn apply_landlock_alone(self, paths: &AllowedPaths) -> Result<(), ConfineError> {
+        self.apply_landlock(paths.rules(), false)
     }
 
     pub(crate) fn restrict<F: AsFd>(

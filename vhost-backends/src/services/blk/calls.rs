@@ -10,8 +10,8 @@ use bulkhead_abi::HostError;
 use bulkhead_recovery::Failpoint;
 use rustix::io::Errno;
 
-use super::gate::{Gate, Obstacle};
-use super::uring::{Landing, Uring};
+use super::gate::{Obstacle, WriteGate};
+use super::uring::{Completion, Uring};
 use super::{DiskHandle, DiskImage, DiskOp, HostCall, SharedDisk};
 use crate::shared::config::{DiskConfig, OnFull};
 use crate::shared::state::SharedState;
@@ -32,7 +32,7 @@ pub enum CallStatus {
 
 pub struct DiskCalls {
     uring: Uring,
-    gate: Gate,
+    gate: WriteGate,
     image: DiskImage,
     pub state: SharedDisk,
     /// A layer's file may end within a cluster, and what follows is zeros.
@@ -82,7 +82,7 @@ impl DiskCalls {
     ) -> io::Result<Self> {
         Ok(Self {
             uring: Uring::new(handle, image.backing.clone(), image.alignment)?,
-            gate: Gate::new(image, config),
+            gate: WriteGate::new(image, config),
             state: image.state()?,
             has_layers: config.layers() > 0,
             now: Duration::ZERO,
@@ -102,7 +102,7 @@ impl DiskCalls {
 
     /// An earlier tender may have died between hearing of a failed writeback and noting it. The
     /// description that has been open all along still has that news, so the next flush asks it first.
-    pub fn doubt_earlier_flushes(&mut self) {
+    pub fn recheck_earlier_flushes(&mut self) {
         self.uring.flush_through = Some(self.image.locked.clone());
     }
 
@@ -262,13 +262,17 @@ impl DiskCalls {
 
     pub fn next_report(&mut self, now: Duration) -> Option<(usize, CallStatus)> {
         while self.reports.is_empty() {
-            let landing = self.uring.reap()?;
-            self.land(landing, now);
+            let completion = self.uring.reap()?;
+            self.on_completion(completion, now);
         }
         self.reports.pop_front()
     }
 
-    fn land(&mut self, Landing { slot, call, chain, result }: Landing, now: Duration) {
+    fn on_completion(
+        &mut self,
+        Completion { slot, call, chain, result }: Completion,
+        now: Duration,
+    ) {
         self.now = now;
         match (call.op, result) {
             (_, Err(Errno::INTR | Errno::AGAIN)) => self.uring.launch(slot, call, chain),

@@ -29,7 +29,7 @@ pub enum Obstacle {
     NoRoom,
 }
 
-pub struct Gate {
+pub struct WriteGate {
     /// None if the image may fill its filesystem.
     allowance: Option<Allowance>,
     name_checked_until: Duration,
@@ -37,7 +37,7 @@ pub struct Gate {
     awaiting_copy: BTreeMap<usize, Duration>,
 }
 
-impl Gate {
+impl WriteGate {
     /// Call it before the process is confined.
     pub fn new(image: &DiskImage, config: &DiskConfig) -> Self {
         let keeps_headroom = config.keeps_headroom && Space::of(&image.locked).is_ok();
@@ -94,7 +94,7 @@ impl Gate {
 
 /// The same gate, in front of a daemon on the host that makes its own calls on the image.
 pub struct EngineGate {
-    gate: Gate,
+    gate: WriteGate,
     image: DiskImage,
     state: SharedDisk,
     shared: Rc<SharedState>,
@@ -108,7 +108,7 @@ impl EngineGate {
         shared: Rc<SharedState>,
     ) -> io::Result<Self> {
         Ok(Self {
-            gate: Gate::new(image, config),
+            gate: WriteGate::new(image, config),
             state: image.state()?,
             image: image.clone(),
             shared,

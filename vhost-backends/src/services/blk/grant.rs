@@ -36,7 +36,7 @@ pub enum DiskAction {
     /// The request sleeps until another wakes it.
     Wait,
     /// Sets a record of the journal.
-    Note,
+    SetRecord,
 }
 
 impl DiskGrant {
@@ -101,7 +101,7 @@ impl DiskGrant {
                 .and(Ok(DiskAction::Clear)),
             Op::Wait => Ok(DiskAction::Wait),
             Op::Note => require(usize::from(resource) < JOURNAL_RECORDS, Violation::BeyondJournal)
-                .and(Ok(DiskAction::Note)),
+                .and(Ok(DiskAction::SetRecord)),
             // These are for image jobs, which check them themselves.
             Op::SetLength | Op::SkipHole | Op::Emit => Err(Violation::NoSuchResource),
         }

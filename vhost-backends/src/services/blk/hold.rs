@@ -22,9 +22,9 @@ const PINNED: u64 = 1;
 
 /// One reading of the shared word, while there is a hold.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Held(u64);
+pub struct HoldWord(u64);
 
-impl Held {
+impl HoldWord {
     pub fn of(state: &DiskState) -> Option<Self> {
         Some(Self(state.hold.get())).filter(|held| held.0 != 0)
     }
@@ -65,7 +65,7 @@ pub struct Hold<'a> {
 impl Hold<'_> {
     /// Whether an earlier image job has left the requests held after it may have changed the image.
     pub fn inherit(&self) -> bool {
-        if let Some(held) = Held::of(self.state).filter(|held| !held.is_pinned()) {
+        if let Some(held) = HoldWord::of(self.state).filter(|held| !held.is_pinned()) {
             held.cancel(self.state);
             self.wake_tender();
         }
@@ -73,9 +73,9 @@ impl Hold<'_> {
     }
 
     /// Returns none, with nothing held, if the requests under way did not finish in time.
-    pub fn begin(&self) -> Option<Held> {
+    pub fn begin(&self) -> Option<HoldWord> {
         let began = clock::now();
-        let held = Held(began.as_nanos() as u64 & !PINNED);
+        let held = HoldWord(began.as_nanos() as u64 & !PINNED);
         self.state.hold.set(held.0);
         self.wake_tender();
         while !held.is_in_force(self.state) {
@@ -89,7 +89,7 @@ impl Hold<'_> {
     }
 
     /// Returns false if the tender has ended the hold already.
-    pub fn pin(&self, held: Held) -> bool {
+    pub fn pin(&self, held: HoldWord) -> bool {
         self.state.hold.replace_if(held.0, held.0 | PINNED)
     }
 

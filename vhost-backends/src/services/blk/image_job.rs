@@ -121,7 +121,7 @@ pub struct ImageJob {
 
 /// An image job that is under way. It ends when this is dropped.
 pub struct RunningImageJob {
-    line: OwnedFd,
+    socket: OwnedFd,
     process: Option<Process>,
     _user: Option<Reservation>,
     /// It stays locked in memory until the image job has gone.
@@ -135,16 +135,16 @@ impl ImageJob {
         let passphrase = secret
             .as_ref()
             .map(|secret| Passphrase { file: secret.file().clone(), bytes: secret.bytes().len() });
-        let ((line, theirs), mut program) = (ipc::pair()?, Program::new("/proc/self/exe"));
+        let ((socket, theirs), mut program) = (ipc::pair()?, Program::new("/proc/self/exe"));
         program.arg0("bulkhead").args(ARGS).arg(&self.config.image).process_group(0).env_clear();
         let child = program.stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
         let job = RunningImageJob {
-            line,
+            socket,
             process: Process::open(child.id() as i32).ok(),
             _user: self.user.clone(),
             _passphrase: secret,
         };
-        ipc::send(&job.line, &(self, passphrase))?;
+        ipc::send(&job.socket, &(self, passphrase))?;
         Ok(job)
     }
 
@@ -165,14 +165,14 @@ impl RunningImageJob {
     }
 
     pub fn finish(self) -> Result<(), ImageJobError> {
-        ipc::receive::<Result<(), String>>(&self.line)?.map_err(ImageJobError::Relayed)
+        ipc::receive::<Result<(), String>>(&self.socket)?.map_err(ImageJobError::Relayed)
     }
 }
 
 /// Readable once it has finished.
 impl AsFd for RunningImageJob {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.line.as_fd()
+        self.socket.as_fd()
     }
 }
 
@@ -188,11 +188,11 @@ impl Drop for RunningImageJob {
 pub fn run(embedded_image: EmbeddedImage) -> Result<(), ImageJobError> {
     rustix::thread::set_name(c"bulkhead-image").map_err(io::Error::from)?;
     let (image_job, passphrase): (ImageJob, Option<Passphrase>) = ipc::receive(io::stdin())?;
-    let result = conduct(&image_job, passphrase, embedded_image);
+    let result = set_up_and_run(&image_job, passphrase, embedded_image);
     Ok(ipc::send(io::stdin(), &result.map_err(|error| describe(&error)))?)
 }
 
-fn wait_unless_dismissed(time: Duration) -> Result<(), ImageJobError> {
+fn wait_unless_cancelled(time: Duration) -> Result<(), ImageJobError> {
     if await_readable(&[io::stdin().as_fd()], Some(time)) {
         Err(ImageJobError::Cancelled)
     } else {
@@ -200,7 +200,7 @@ fn wait_unless_dismissed(time: Duration) -> Result<(), ImageJobError> {
     }
 }
 
-fn conduct(
+fn set_up_and_run(
     image_job: &ImageJob,
     passphrase: Option<Passphrase>,
     embedded_image: EmbeddedImage,
@@ -212,7 +212,7 @@ fn conduct(
     while matches!(kind, ImageJobKind::Open | ImageJobKind::Check)
         && image.reopen_cached(false)?.is_held_by_another()?
     {
-        wait_unless_dismissed(FENCE_RECHECK)?;
+        wait_unless_cancelled(FENCE_RECHECK)?;
     }
     let files: Vec<_> = [image.reopen_cached(!config.read_only)?.file.into()]
         .into_iter()
@@ -228,7 +228,7 @@ fn conduct(
         Image::open(&memory::immutable_file("bulkhead-image", bytes)?, DiskPage::SERVICE)?;
     let snapshot = monitor.boot::<DiskPage>(&program)?;
     let mut component = Instance::start(monitor.sandbox(&snapshot)?)?;
-    let calls = Calls { monitor, image_job, files, durable, has_written: Cell::new(false) };
+    let calls = JobTender { monitor, image_job, files, durable, has_written: Cell::new(false) };
     if *kind == ImageJobKind::Grow {
         return calls.grow(&mut component, &state);
     }
@@ -236,7 +236,7 @@ fn conduct(
     calls.publish(&component, &state)
 }
 
-struct Calls<'a> {
+struct JobTender<'a> {
     monitor: Monitor,
     image_job: &'a ImageJob,
     files: Vec<Fd>,
@@ -245,7 +245,7 @@ struct Calls<'a> {
     has_written: Cell<bool>,
 }
 
-impl Calls<'_> {
+impl JobTender<'_> {
     /// Returns with the size unchanged if the requests could not be held.
     fn grow(
         &self,
@@ -414,7 +414,7 @@ impl Calls<'_> {
         if self.image_job.kind == ImageJobKind::Grow {
             Ok(())
         } else {
-            wait_unless_dismissed(Duration::ZERO)
+            wait_unless_cancelled(Duration::ZERO)
         }
     }
 

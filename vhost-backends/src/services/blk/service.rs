@@ -15,7 +15,7 @@ use zerocopy::transmute;
 
 use super::calls::{CallStatus, DiskCalls};
 use super::grant::{DiskAction, DiskGrant};
-use super::hold::Held;
+use super::hold::HoldWord;
 use super::host_call::{DiskOp, HostCall};
 use super::image::DiskImage;
 use super::limits::RateLimit;
@@ -52,7 +52,7 @@ pub struct Blk {
     has_abandoned_work: bool,
     /// The hold that took too long, and through which this generation serves. Its tables may be
     /// out of date, so it may read and overwrite, but allocate nothing.
-    overdue_hold: Option<Held>,
+    overdue_hold: Option<HoldWord>,
     /// The image has grown while this generation was working on requests.
     is_outdated: bool,
     /// A window's file, and a mapping of it that stays for as long as the kernel has calls on its scratch.
@@ -198,7 +198,7 @@ impl Service for Blk {
 
     fn on_elected(&mut self, path: &mut PathOf<Self>) {
         if path.shared.generation.is_set() {
-            self.calls.doubt_earlier_flushes();
+            self.calls.recheck_earlier_flushes();
         }
         // The disk may have grown while this tender stood by, and frontends are answered before any generation.
         path.ports.change_device(self.device(), false);
@@ -220,8 +220,8 @@ impl Service for Blk {
 
     fn next_due(&self, path: &mut PathOf<Self>, _: Duration) -> Option<Duration> {
         let awaits_image_job = path.is_running() && self.overdue_hold.is_none();
-        let hold = Held::of(&self.calls.state).filter(|_| awaits_image_job);
-        hold.map(Held::deadline).into_iter().chain(self.calls.next_due()).min()
+        let hold = HoldWord::of(&self.calls.state).filter(|_| awaits_image_job);
+        hold.map(HoldWord::deadline).into_iter().chain(self.calls.next_due()).min()
     }
 }
 
@@ -258,8 +258,8 @@ impl SealedService for Blk {
         self.grant = DiskGrant { bytes: state.reach.get(), read_only: config.read_only, layers };
         instance.post(Event::Configure(transmute!(self.image.settings(config, bytes))));
         if self.epoch.replace(epoch) != Some(epoch) {
-            let is_news = state.followed.get() != epoch;
-            path.ports.change_device(self.image.device(config, bytes), is_news);
+            let is_unannounced = state.followed.get() != epoch;
+            path.ports.change_device(self.image.device(config, bytes), is_unannounced);
             state.followed.set(epoch);
             path.shared.announce();
         }
@@ -268,7 +268,7 @@ impl SealedService for Blk {
     /// Requests wait while an image job changes the image, unless that takes too long.
     fn may_offer(&mut self, path: &mut PathOf<Self>, instance: &mut Instance<DiskPage>) -> bool {
         let state = &self.calls.state;
-        let hold = Held::of(state);
+        let hold = HoldWord::of(state);
         let is_idle = path.waiting.len() == path.requests.len();
         let is_ending = self.has_abandoned_work && self.grant.has_layers();
         let has_changed = hold.is_none() && self.epoch != Some(state.epoch.get())
@@ -325,7 +325,8 @@ impl SealedService for Blk {
         // There is no result while the call is under way.
         let result = match action {
             // Every allocation begins with one of these.
-            DiskAction::Note | DiskAction::ScratchCall(HostCall { op: DiskOp::Commit, .. })
+            DiskAction::SetRecord
+            | DiskAction::ScratchCall(HostCall { op: DiskOp::Commit, .. })
                 if self.overdue_hold.is_some() =>
             {
                 self.calls.defer(slot);
@@ -373,7 +374,7 @@ impl SealedService for Blk {
                 chain.clear(start, len);
                 Some(Ok(()))
             }
-            DiskAction::Note => {
+            DiskAction::SetRecord => {
                 self.calls.state.journal[usize::from(resource)].set(command.call.record());
                 Some(Ok(()))
             }

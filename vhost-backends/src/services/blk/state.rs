@@ -29,7 +29,7 @@ pub struct DiskState {
     /// Moves when those or the layers have changed, and `followed` once a tender has taken that up.
     pub epoch: Word,
     pub followed: Word,
-    /// A [`super::Held`], or zero. The tender copies it to `held` once no request is being worked on.
+    /// A [`super::HoldWord`], or zero. The tender copies it to `held` once no request is being worked on.
     pub hold: Word,
     pub held: Word,
     /// The digest of the file's name when its path last led to it, or zero if that is not followed.
@@ -49,7 +49,7 @@ pub struct DiskState {
     bytes_per_second: Word,
     pub layers: Layers,
     pub journal: [JournalRecord; JOURNAL_RECORDS],
-    pub copy: Copy,
+    pub copy: SnapshotCopy,
 }
 
 #[allow(unsafe_code)]
@@ -90,7 +90,7 @@ impl JournalRecord {
 /// A copy of the image as it was at one instant. A change waits until the supervisor has copied its chunks.
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct Copy {
+pub struct SnapshotCopy {
     /// Set for as long as it lasts. The tender copies it to `frozen` once no earlier change is under
     /// way, and clears it to give the copy up.
     pub asked: Word,
@@ -102,7 +102,7 @@ pub struct Copy {
     pub copied: Bitmap,
 }
 
-impl Copy {
+impl SnapshotCopy {
     /// Gives up a copy that no supervisor is left to make, since it would hold writes.
     pub fn cancel_if_orphaned(&self, roles: &Roles) {
         if self.asked.is_set()

@@ -27,19 +27,19 @@ const MAX_INLINE_BYTES: u32 = 1 << 20;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C, align(4096))]
-struct Page([u8; 4096]);
+struct BouncePage([u8; 4096]);
 
 /// A call in the kernel, with everything that the kernel may touch for it.
-struct Flight {
+struct KernelCall {
     call: HostCall,
     chain: Rc<Chain>,
     /// More than one lie on the heap, where they stay put.
     vectors: SmallVec<[libc::iovec; 1]>,
-    bounce: Option<Box<[Page]>>,
+    bounce: Option<Box<[BouncePage]>>,
 }
 
 /// How far the kernel got with a call: a count of bytes, which may fall short.
-pub struct Landing {
+pub struct Completion {
     pub slot: usize,
     pub call: HostCall,
     pub chain: Rc<Chain>,
@@ -48,7 +48,7 @@ pub struct Landing {
 
 /// Transfers that the tender makes itself.
 #[derive(Default)]
-struct Shortcut {
+struct InlineTransfers {
     due: Vec<usize>,
     /// Each slot with its result, as the ring gives one.
     done: VecDeque<(usize, i32)>,
@@ -63,8 +63,8 @@ pub struct Uring {
     alignment: usize,
     /// For an image that lies in memory. The ring would hand each of its transfers to a thread,
     /// though no device can hold one up.
-    shortcut: Option<Shortcut>,
-    flights: Vec<Option<Flight>>,
+    inline: Option<InlineTransfers>,
+    kernel_calls: Vec<Option<KernelCall>>,
     in_kernel: usize,
     changes_in_kernel: usize,
     changing_bytes: u64,
@@ -77,13 +77,13 @@ impl Uring {
         let is_in_memory = fstatfs(&handle.file)?.f_type == libc::TMPFS_MAGIC
             && FileType::from_raw_mode(fstat(&handle.file)?.st_mode).is_file();
         Ok(Self {
-            shortcut: is_in_memory.then(Shortcut::default),
+            inline: is_in_memory.then(InlineTransfers::default),
             ring,
             handle,
             backing,
             flush_through: None,
             alignment: alignment as usize,
-            flights: Vec::new(),
+            kernel_calls: Vec::new(),
             in_kernel: 0,
             changes_in_kernel: 0,
             changing_bytes: 0,
@@ -105,10 +105,10 @@ impl Uring {
 
     /// Queues a call. A slot has one at a time.
     pub fn launch(&mut self, slot: usize, call: HostCall, chain: Rc<Chain>) {
-        if self.flights.len() <= slot {
-            self.flights.resize_with(slot + 1, || None);
+        if self.kernel_calls.len() <= slot {
+            self.kernel_calls.resize_with(slot + 1, || None);
         }
-        assert!(self.flights[slot].is_none());
+        assert!(self.kernel_calls[slot].is_none());
         let (file, alignment) = match (usize::from(call.layer).checked_sub(1), &self.handle.durable)
         {
             (Some(index), _) => (&*self.backing[index], 1),
@@ -116,7 +116,7 @@ impl Uring {
             (None, _) => (&self.handle.file, self.alignment),
         };
         let fd = types::Fd(file.as_raw_fd());
-        let flight = self.flights[slot].insert(Flight {
+        let kernel_call = self.kernel_calls[slot].insert(KernelCall {
             call,
             chain,
             vectors: SmallVec::new(),
@@ -139,13 +139,13 @@ impl Uring {
             DiskOp::Punch => allocate(libc::FALLOC_FL_PUNCH_HOLE).build(),
             DiskOp::Zero => allocate(libc::FALLOC_FL_ZERO_RANGE).build(),
             DiskOp::Read | DiskOp::Write | DiskOp::Commit | DiskOp::Fill => {
-                flight.lay_out(alignment);
-                match self.shortcut.as_mut().filter(|_| call.layer == 0) {
+                kernel_call.lay_out(alignment);
+                match self.inline.as_mut().filter(|_| call.layer == 0) {
                     _ if call.len > MAX_INLINE_BYTES => {
-                        flight.transfer(fd).flags(squeue::Flags::ASYNC)
+                        kernel_call.transfer(fd).flags(squeue::Flags::ASYNC)
                     }
-                    Some(shortcut) => return shortcut.due.push(slot),
-                    None => flight.transfer(fd),
+                    Some(inline) => return inline.due.push(slot),
+                    None => kernel_call.transfer(fd),
                 }
             }
         };
@@ -157,7 +157,7 @@ impl Uring {
 
     pub fn has_unsubmitted(&mut self) -> bool {
         !self.ring.submission().is_empty()
-            || self.shortcut.as_ref().is_some_and(|shortcut| !shortcut.due.is_empty())
+            || self.inline.as_ref().is_some_and(|inline| !inline.due.is_empty())
     }
 
     /// What the kernel cannot take now stays queued for the next time.
@@ -165,22 +165,23 @@ impl Uring {
         if !self.ring.submission().is_empty() {
             let _ = self.ring.submit();
         }
-        if let Some(Shortcut { due, done }) = &mut self.shortcut {
-            let flight = |slot: usize| self.flights[slot].as_ref().expect("it has been launched");
+        if let Some(InlineTransfers { due, done }) = &mut self.inline {
+            let kernel_call =
+                |slot: usize| self.kernel_calls[slot].as_ref().expect("it has been launched");
             done.extend(
                 due.drain(..)
-                    .map(|slot| (slot, flight(slot).transfer_now(self.handle.file.as_fd()))),
+                    .map(|slot| (slot, kernel_call(slot).transfer_now(self.handle.file.as_fd()))),
             );
         }
     }
 
-    pub fn reap(&mut self) -> Option<Landing> {
-        let own = self.shortcut.as_mut().and_then(|shortcut| shortcut.done.pop_front());
+    pub fn reap(&mut self) -> Option<Completion> {
+        let own = self.inline.as_mut().and_then(|inline| inline.done.pop_front());
         let (slot, result) = own.or_else(|| {
             self.ring.completion().next().map(|entry| (entry.user_data() as usize, entry.result()))
         })?;
-        let Flight { call, chain, bounce, .. } =
-            self.flights[slot].take().expect("a completion has its flight");
+        let KernelCall { call, chain, bounce, .. } =
+            self.kernel_calls[slot].take().expect("a completion has its flight");
         self.in_kernel -= 1;
         self.changes_in_kernel -= usize::from(call.op.changes_disk());
         self.changing_bytes -= call.growth();
@@ -188,7 +189,7 @@ impl Uring {
         if let (DiskOp::Read, Some(bounce), Ok(len)) = (call.op, bounce, result) {
             chain.write(call.start, &bounce.as_bytes()[..len as usize]);
         }
-        Some(Landing { slot, call, chain, result })
+        Some(Completion { slot, call, chain, result })
     }
 }
 
@@ -218,7 +219,7 @@ fn restricted_ring() -> io::Result<IoUring> {
     Ok(ring)
 }
 
-impl Flight {
+impl KernelCall {
     fn lay_out(&mut self, alignment: usize) {
         let HostCall { op, start, len, .. } = self.call;
         for slice in
@@ -234,7 +235,8 @@ impl Flight {
         };
         if op == DiskOp::Fill || self.vectors.iter().any(misaligned) {
             let len = len.min(BOUNCE_BYTES) as usize;
-            let pages = <[Page]>::new_box_zeroed_with_elems(len.div_ceil(size_of::<Page>()));
+            let pages =
+                <[BouncePage]>::new_box_zeroed_with_elems(len.div_ceil(size_of::<BouncePage>()));
             let bounce =
                 &mut self.bounce.insert(pages.expect("memory for a bounce buffer")).as_mut_bytes()
                     [..len];
@@ -289,7 +291,7 @@ impl AsFd for Uring {
 impl Drop for Uring {
     fn drop(&mut self) {
         // The kernel may still be using them.
-        self.flights.drain(..).for_each(std::mem::forget);
+        self.kernel_calls.drain(..).for_each(std::mem::forget);
     }
 }
 

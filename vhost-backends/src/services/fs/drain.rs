@@ -17,14 +17,14 @@ const POLL_INTERVAL: Duration = Duration::from_micros(100);
 
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct Drain {
+pub struct CallDrain {
     /// No call begins before this time, in nanoseconds. It expires in case the supervisor dies.
     closed_until: AtomicU64,
     /// The calls that have begun, and whose outcome is not in the journal yet.
     in_flight: AtomicU64,
 }
 
-impl Drain {
+impl CallDrain {
     /// Stops new calls, and waits for those in flight. The supervisor kills the tender next.
     pub fn close(&self) {
         let deadline = clock::now() + TIMEOUT;

@@ -129,7 +129,7 @@ pub fn permit(op: &FileOp, allows_privilege: bool) -> Result<(), Errno> {
 }
 
 /// Whether a file of the first mode has power over the host once it has the second.
-pub fn empowers(present_mode: u32, new_mode: u32) -> bool {
+pub fn grants_host_privilege(present_mode: u32, new_mode: u32) -> bool {
     is_device(present_mode)
         || (!FileType::from_raw_mode(present_mode).is_dir() && new_mode & SET_IDS != 0)
 }

@@ -14,8 +14,8 @@ use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
 use super::directory::SharedDirectory;
-use super::holdings::Holdings;
-use super::journal::{BUCKETS, Entry, MAX_HANDLES, SharedJournal, hash, load, store};
+use super::holdings::OpenInodes;
+use super::journal::{BUCKETS, HandleEntry, MAX_HANDLES, SharedJournal, hash, load, store};
 use super::perform::{FoundNode, Identity, identify};
 use crate::shared::state::Word;
 
@@ -25,10 +25,10 @@ const MAX_CACHED: u32 = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::FromRepr)]
 #[repr(u8)]
-pub enum Kind {
+pub enum HandleKind {
     Free,
     /// Nobody's, but its place may have a file in it.
-    Doomed,
+    Closing,
     /// Its key is its file's identity, as is that of the next two.
     Node,
     File,
@@ -37,23 +37,23 @@ pub enum Kind {
     /// file through which it was made.
     Lock,
     /// A second description of a file that is being synced.
-    Witness,
+    ErrorCheck,
 }
 
-pub struct Held {
+pub struct HandleFile {
     pub file: Fd,
-    pub kind: Kind,
+    pub kind: HandleKind,
     pub identity: Identity,
 }
 
 /// What a worker is to close.
 #[derive(Default)]
-pub struct Litter {
+pub struct DeferredClose {
     pub places: Vec<u32>,
     pub files: Vec<Fd>,
 }
 
-pub struct Handles {
+pub struct HandleTable {
     journal: Arc<SharedJournal>,
     fd_store: Arc<FdStore>,
     root: (Fd, Identity),
@@ -63,38 +63,38 @@ pub struct Handles {
     cache: Vec<Option<(Handle, Fd)>>,
     unswept: Range<u32>,
     free: BTreeSet<u32>,
-    doomed: HashSet<u32>,
+    closing: HashSet<u32>,
     /// The places of all that is not a node.
     open: HashSet<u32>,
     /// How many requests and notes keep each of these.
     pins: HashMap<u64, u32>,
     /// Calls under way that may each bring a node and an open file, and cannot be undone.
-    pub promised: usize,
-    pub litter: Litter,
+    pub reserved: usize,
+    pub deferred_close: DeferredClose,
     /// For a share whose files are counted.
-    pub holdings: Option<Holdings>,
+    pub open_inodes: Option<OpenInodes>,
 }
 
 fn place_of(handle: Handle) -> u32 {
     (handle.0 % MAX_HANDLES as u64) as u32
 }
 
-impl Entry {
-    fn kind(&self) -> Kind {
-        Kind::from_repr(self.kind.get() as u8).unwrap_or(Kind::Doomed)
+impl HandleEntry {
+    fn kind(&self) -> HandleKind {
+        HandleKind::from_repr(self.kind.get() as u8).unwrap_or(HandleKind::Closing)
     }
 
     fn is_live(&self) -> bool {
-        !matches!(self.kind(), Kind::Free | Kind::Doomed)
+        !matches!(self.kind(), HandleKind::Free | HandleKind::Closing)
     }
 }
 
-impl Handles {
+impl HandleTable {
     pub fn new(
         directory: &SharedDirectory,
         journal: Arc<SharedJournal>,
         fd_store: Arc<FdStore>,
-        holdings: Option<Holdings>,
+        open_inodes: Option<OpenInodes>,
     ) -> Result<Self, Errno> {
         Ok(Self {
             journal,
@@ -105,30 +105,31 @@ impl Handles {
             cache: vec![None; MAX_CACHED.min(directory.descriptors / 4) as usize],
             unswept: 0..0,
             free: BTreeSet::new(),
-            doomed: HashSet::new(),
+            closing: HashSet::new(),
             open: HashSet::new(),
             pins: HashMap::new(),
-            promised: 0,
-            litter: Litter::default(),
-            holdings,
+            reserved: 0,
+            deferred_close: DeferredClose::default(),
+            open_inodes,
         })
     }
 
-    fn at(&self, place: u32) -> &Entry {
+    fn at(&self, place: u32) -> &HandleEntry {
         &self.journal.entries[place as usize]
     }
 
-    fn entry(&self, handle: Handle) -> Option<&Entry> {
+    fn entry(&self, handle: Handle) -> Option<&HandleEntry> {
         Some(self.at(place_of(handle)))
             .filter(|entry| entry.handle.get() == handle.0 && entry.is_live())
     }
 
     /// The count of a handle that this session was given.
     pub fn count(&self, session: u64, handle: Handle) -> Option<&Word> {
-        let is_given =
-            |entry: &&Entry| matches!(entry.kind(), Kind::Node | Kind::File | Kind::WritableFile);
+        let is_visible = |entry: &&HandleEntry| {
+            matches!(entry.kind(), HandleKind::Node | HandleKind::File | HandleKind::WritableFile)
+        };
         self.entry(handle)
-            .filter(is_given)
+            .filter(is_visible)
             .filter(|entry| entry.session.get() == session)
             .map(|entry| &entry.count)
     }
@@ -145,13 +146,17 @@ impl Handles {
         }
     }
 
-    pub fn resolve(&mut self, session: u64, handle: Handle) -> Result<Held, Errno> {
+    pub fn resolve(&mut self, session: u64, handle: Handle) -> Result<HandleFile, Errno> {
         if handle == Handle::ROOT {
-            return Ok(Held { file: self.root.0.clone(), kind: Kind::Node, identity: self.root.1 });
+            return Ok(HandleFile {
+                file: self.root.0.clone(),
+                kind: HandleKind::Node,
+                identity: self.root.1,
+            });
         }
         self.count(session, handle).ok_or(Errno::BADF)?;
         let entry = self.at(place_of(handle));
-        Ok(Held { kind: entry.kind(), identity: load(&entry.key), file: self.file(handle)? })
+        Ok(HandleFile { kind: entry.kind(), identity: load(&entry.key), file: self.file(handle)? })
     }
 
     pub fn file(&mut self, handle: Handle) -> Result<Fd, Errno> {
@@ -166,30 +171,30 @@ impl Handles {
     }
 
     fn remember(&mut self, handle: Handle, file: Fd) {
-        let line = place_of(handle) as usize % self.cache.len();
+        let cache_index = place_of(handle) as usize % self.cache.len();
         // Any close of an open file may wait for the host's filesystem.
-        if let Some((evicted, file)) = self.cache[line].replace((handle, file))
-            && self.at(place_of(evicted)).kind() != Kind::Node
+        if let Some((evicted, file)) = self.cache[cache_index].replace((handle, file))
+            && self.at(place_of(evicted)).kind() != HandleKind::Node
         {
-            self.litter.files.push(file);
+            self.deferred_close.files.push(file);
         }
     }
 
     /// All the locks on a node share one.
-    fn bucket(&self, kind: Kind, session: u64, key: [u64; 3]) -> &Word {
-        let key = if kind == Kind::Lock { [key[0], 0, 0] } else { key };
+    fn bucket(&self, kind: HandleKind, session: u64, key: [u64; 3]) -> &Word {
+        let key = if kind == HandleKind::Lock { [key[0], 0, 0] } else { key };
         let hashed = hash(self.journal.seed.get(), [session, key[0], key[1], key[2]].as_bytes());
         &self.journal.buckets[hashed as usize % BUCKETS]
     }
 
-    fn chain<'a>(&'a self, bucket: &'a Word) -> impl Iterator<Item = &'a Entry> {
+    fn chain<'a>(&'a self, bucket: &'a Word) -> impl Iterator<Item = &'a HandleEntry> {
         let follow = |link: &Word| link.is_set().then(|| self.at(place_of(Handle(link.get()))));
         std::iter::successors(follow(bucket), move |entry| follow(&entry.next))
     }
 
     fn find(
         &self,
-        kind: Kind,
+        kind: HandleKind,
         session: u64,
         key: [u64; 3],
     ) -> impl Iterator<Item = (Handle, [u64; 3])> {
@@ -206,7 +211,7 @@ impl Handles {
         node: Handle,
         chosen: impl Fn(u64, Handle) -> bool,
     ) -> Vec<Handle> {
-        let all = self.find(Kind::Lock, session, [node.0, 0, 0]);
+        let all = self.find(HandleKind::Lock, session, [node.0, 0, 0]);
         all.filter(|&(_, [on, owner, file])| on == node.0 && chosen(owner, Handle(file)))
             .map(|(handle, _)| handle)
             .collect()
@@ -222,20 +227,21 @@ impl Handles {
         let fits = |this: &Self| {
             let spare =
                 this.free.len() + (this.capacity - this.journal.untouched.get() as u32) as usize;
-            spare >= 2 * (this.promised + 1)
-                && !(opens && this.open.len() + this.promised >= this.max_open)
+            spare >= 2 * (this.reserved + 1)
+                && !(opens && this.open.len() + this.reserved >= this.max_open)
         };
         while !fits(self) && self.sweep() {}
         fits(self)
     }
 
     pub fn node(&mut self, session: u64, found: FoundNode) -> Result<Handle, Errno> {
-        let known =
-            self.find(Kind::Node, session, found.identity).find(|&(_, key)| key == found.identity);
+        let known = self
+            .find(HandleKind::Node, session, found.identity)
+            .find(|&(_, key)| key == found.identity);
         let handle = known.map_or_else(
             || {
                 self.insert(
-                    Kind::Node,
+                    HandleKind::Node,
                     session,
                     found.identity,
                     Some((&found.file, found.identity)),
@@ -256,7 +262,7 @@ impl Handles {
 
     pub fn keep(
         &mut self,
-        kind: Kind,
+        kind: HandleKind,
         session: u64,
         key: [u64; 3],
         file: Fd,
@@ -265,33 +271,33 @@ impl Handles {
         let kept = self.insert(kind, session, key, Some((&file, identity)));
         match kept {
             Ok(handle) => self.remember(handle, file),
-            Err(_) => self.litter.files.push(file),
+            Err(_) => self.deferred_close.files.push(file),
         }
         kept
     }
 
     /// Returns its place too, which is for a worker to fill.
-    pub fn witness(&mut self, session: u64) -> Option<(Handle, u32)> {
-        let handle = self.insert(Kind::Witness, session, [0; 3], None).ok()?;
+    pub fn error_check_fd(&mut self, session: u64) -> Option<(Handle, u32)> {
+        let handle = self.insert(HandleKind::ErrorCheck, session, [0; 3], None).ok()?;
         Some((handle, place_of(handle)))
     }
 
     fn insert(
         &mut self,
-        kind: Kind,
+        kind: HandleKind,
         session: u64,
         key: [u64; 3],
         file: Option<(&Fd, Identity)>,
     ) -> Result<Handle, Errno> {
-        let place = self.vacancy().ok_or(Errno::NFILE)?;
+        let place = self.take_free_place().ok_or(Errno::NFILE)?;
         let (entry, handle) =
             (self.at(place), self.journal.next_serial() * MAX_HANDLES as u64 + u64::from(place));
-        entry.kind.set(Kind::Doomed as u8);
+        entry.kind.set(HandleKind::Closing as u8);
         if file.is_some_and(|(file, _)| self.fd_store.put(place, file).is_err()) {
-            self.doom(place);
+            self.begin_close(place);
             return Err(Errno::IO);
         }
-        let meter = self.holdings.as_ref().map(|holdings| &holdings.meter);
+        let meter = self.open_inodes.as_ref().map(|open_inodes| &open_inodes.meter);
         let inode = meter.zip(file).and_then(|(meter, (_, identity))| meter.own_inode(identity));
         if meter.is_some() {
             self.journal.inodes[place as usize].set(inode.unwrap_or(0));
@@ -301,24 +307,26 @@ impl Handles {
         entry.session.set(session);
         store(&entry.key, key);
         // No request counts a lock: it lasts until it is dropped.
-        entry.count.set(kind == Kind::Lock);
+        entry.count.set(kind == HandleKind::Lock);
         entry.next.set(bucket.get());
-        if matches!(kind, Kind::Node | Kind::Lock) {
+        if matches!(kind, HandleKind::Node | HandleKind::Lock) {
             bucket.set(handle);
         }
         entry.kind.set(kind as u8);
-        if kind != Kind::Node {
+        if kind != HandleKind::Node {
             self.open.insert(place);
         }
-        if let (Some(holdings), Some(inode), Some((file, _))) = (&mut self.holdings, inode, file) {
-            holdings.add(inode, place, file);
+        if let (Some(open_inodes), Some(inode), Some((file, _))) =
+            (&mut self.open_inodes, inode, file)
+        {
+            open_inodes.add(inode, place, file);
         }
         Ok(Handle(handle))
     }
 
-    fn vacancy(&mut self) -> Option<u32> {
+    fn take_free_place(&mut self) -> Option<u32> {
         let fresh = self.journal.untouched.get() as u32;
-        while self.free.len() + ((self.capacity - fresh) as usize) <= 2 * self.promised {
+        while self.free.len() + ((self.capacity - fresh) as usize) <= 2 * self.reserved {
             self.sweep().then_some(())?;
         }
         self.free.pop_first().or_else(|| {
@@ -339,30 +347,34 @@ impl Handles {
     }
 
     pub fn drop_if_unused(&mut self, handle: Handle) {
-        let is_wanted = |entry: &Entry| {
+        let is_wanted = |entry: &HandleEntry| {
             self.journal.is_current(entry.session.get())
                 && (entry.count.is_set() || self.pins.contains_key(&handle.0))
         };
         // A worker may be about to fill a witness's place.
-        let is_busy =
-            |entry: &Entry| entry.kind() == Kind::Witness && self.pins.contains_key(&handle.0);
+        let is_busy = |entry: &HandleEntry| {
+            entry.kind() == HandleKind::ErrorCheck && self.pins.contains_key(&handle.0)
+        };
         if self.entry(handle).is_some_and(|entry| !is_wanted(entry) && !is_busy(entry)) {
-            self.doom(place_of(handle));
+            self.begin_close(place_of(handle));
         }
     }
 
     /// A dead tender may have left it doomed and still in its bucket.
-    fn doom(&mut self, place: u32) {
+    fn begin_close(&mut self, place: u32) {
         let inode = &self.journal.inodes[place as usize];
-        if self.holdings.as_mut().is_some_and(|holdings| holdings.remove(inode.get(), place))
+        if self
+            .open_inodes
+            .as_mut()
+            .is_some_and(|open_inodes| open_inodes.remove(inode.get(), place))
             && let Ok(file) = self.file(Handle(self.at(place).handle.get()))
-            && let Some(holdings) = &self.holdings
+            && let Some(open_inodes) = &self.open_inodes
         {
-            holdings.free(&file);
+            open_inodes.free(&file);
         }
         let entry = self.at(place);
-        entry.kind.set(Kind::Doomed as u8);
-        for kind in [Kind::Node, Kind::Lock] {
+        entry.kind.set(HandleKind::Closing as u8);
+        for kind in [HandleKind::Node, HandleKind::Lock] {
             let bucket = self.bucket(kind, entry.session.get(), load(&entry.key));
             let mut links = [bucket].into_iter().chain(self.chain(bucket).map(|other| &other.next));
             if let Some(link) = links.find(|link| link.is_set() && link.get() == entry.handle.get())
@@ -370,20 +382,20 @@ impl Handles {
                 link.set(entry.next.get());
             }
         }
-        let line = place as usize % self.cache.len();
-        let cached = self.cache[line].take_if(|(cached, _)| place_of(*cached) == place);
-        self.litter.files.extend(cached.map(|(_, file)| file));
+        let cache_index = place as usize % self.cache.len();
+        let cached = self.cache[cache_index].take_if(|(cached, _)| place_of(*cached) == place);
+        self.deferred_close.files.extend(cached.map(|(_, file)| file));
         self.open.remove(&place);
-        if self.doomed.insert(place) {
-            self.litter.places.push(place);
+        if self.closing.insert(place) {
+            self.deferred_close.places.push(place);
         }
     }
 
     /// A worker has emptied these.
-    pub fn vacate(&mut self, places: &[u32]) {
+    pub fn mark_free(&mut self, places: &[u32]) {
         for &place in places {
-            self.at(place).kind.set(Kind::Free as u8);
-            self.doomed.remove(&place);
+            self.at(place).kind.set(HandleKind::Free as u8);
+            self.closing.remove(&place);
             self.free.insert(place);
         }
     }
@@ -398,26 +410,27 @@ impl Handles {
         let batch: Vec<_> = self.unswept.by_ref().take(SWEEP_BATCH).collect();
         for &place in &batch {
             match self.at(place).kind() {
-                Kind::Free => _ = self.free.insert(place),
-                Kind::Doomed => self.doom(place),
+                HandleKind::Free => _ = self.free.insert(place),
+                HandleKind::Closing => self.begin_close(place),
                 kind => {
-                    self.open.extend((kind != Kind::Node).then_some(place));
+                    self.open.extend((kind != HandleKind::Node).then_some(place));
                     let inode = &self.journal.inodes[place as usize];
-                    if let Some(holdings) = self.holdings.as_mut().filter(|_| inode.is_set()) {
-                        holdings.inherit(inode.get(), place);
+                    if let Some(open_inodes) = self.open_inodes.as_mut().filter(|_| inode.is_set())
+                    {
+                        open_inodes.inherit(inode.get(), place);
                     }
                     self.drop_if_unused(Handle(self.at(place).handle.get()));
                 }
             }
         }
-        if let Some(holdings) = &mut self.holdings {
-            holdings.is_complete |= self.unswept.is_empty();
+        if let Some(open_inodes) = &mut self.open_inodes {
+            open_inodes.is_complete |= self.unswept.is_empty();
         }
         !batch.is_empty()
     }
 
     /// How many handles there are, and how many of them are open files. Unknown during a sweep.
-    pub fn census(&self) -> Option<[u64; 2]> {
+    pub fn usage(&self) -> Option<[u64; 2]> {
         let all = self.journal.untouched.get() - self.free.len() as u64;
         self.unswept.is_empty().then_some([all, self.open.len() as u64])
     }

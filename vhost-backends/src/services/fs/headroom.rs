@@ -11,7 +11,7 @@ use rustix::fs::{Mode, OFlags, fstatfs, open, syncfs};
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
-use super::handles::Held;
+use super::handles::HandleFile;
 use super::perform::{identify, open_file};
 use super::state::SharedFsState;
 
@@ -47,7 +47,7 @@ impl Filesystem {
 }
 
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Claim {
+pub struct SpaceAmount {
     pub bytes: u64,
     pub inodes: u64,
 }
@@ -56,7 +56,7 @@ pub struct Headroom {
     filesystem: Filesystem,
     state: Arc<SharedFsState>,
     /// What the calls under way may still take, which no measurement shows.
-    unfinished: Mutex<Claim>,
+    unfinished: Mutex<SpaceAmount>,
 }
 
 impl Headroom {
@@ -64,7 +64,7 @@ impl Headroom {
         Self { filesystem, state, unfinished: Mutex::default() }
     }
 
-    pub fn covers(&self, held: &Held) -> bool {
+    pub fn covers(&self, held: &HandleFile) -> bool {
         let is_btrfs =
             || fstatfs(&held.file).is_ok_and(|found| found.f_type == libc::BTRFS_SUPER_MAGIC);
         held.identity[0] == self.filesystem.device || (self.filesystem.is_btrfs && is_btrfs())
@@ -75,12 +75,12 @@ impl Headroom {
     }
 
     /// Whether the blocks that XFS would add to a file of this size could reach the headroom.
-    pub fn fears_speculation(&self, held: &Held, size: u64) -> bool {
+    pub fn may_overrun_by_preallocation(&self, held: &HandleFile, size: u64) -> bool {
         self.is_xfs() && space_of(&held.file).is_ok_and(|space| size > space.spare_bytes() / PIECES)
     }
 
     /// Lets a call through that takes at most so much.
-    pub fn reserve(&self, file: &Fd, wanted: Claim) -> Result<()> {
+    pub fn reserve(&self, file: &Fd, wanted: SpaceAmount) -> Result<()> {
         let mut unfinished = locked(&self.unfinished);
         let bytes = unfinished.bytes.saturating_add(wanted.bytes);
         let inodes = unfinished.inodes + wanted.inodes;
@@ -90,11 +90,11 @@ impl Headroom {
                 return Err(Errno::NOSPC);
             }
         }
-        *unfinished = Claim { bytes, inodes };
+        *unfinished = SpaceAmount { bytes, inodes };
         Ok(())
     }
 
-    pub fn release(&self, reserved: Claim, was_made: bool) {
+    pub fn release(&self, reserved: SpaceAmount, was_made: bool) {
         let mut unfinished = locked(&self.unfinished);
         unfinished.bytes = unfinished.bytes.saturating_sub(reserved.bytes);
         unfinished.inodes -= reserved.inodes;

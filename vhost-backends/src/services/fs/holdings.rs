@@ -7,11 +7,11 @@ use std::sync::Arc;
 use bulkhead_host::ipc::Fd;
 
 use super::journal::MAX_HANDLES;
-use super::meter::{Footprint, Meter};
-use super::perform::{Found, Job};
+use super::meter::{FileFootprint, Meter};
+use super::perform::{CallJob, Found};
 use bulkhead_abi::fs::{FileOp, Making};
 
-pub struct Holdings {
+pub struct OpenInodes {
     pub meter: Arc<Meter>,
     /// Each inode, with the place of each handle that has it open.
     places: BTreeSet<(u64, u32)>,
@@ -21,7 +21,7 @@ pub struct Holdings {
     pub is_complete: bool,
 }
 
-impl Holdings {
+impl OpenInodes {
     pub fn new(meter: Arc<Meter>) -> Self {
         Self { meter, places: BTreeSet::new(), unlinked: HashSet::new(), is_complete: false }
     }
@@ -34,7 +34,7 @@ impl Holdings {
     pub fn add(&mut self, inode: u64, place: u32, file: &Fd) {
         // The file is a temporary one, or lost its last name and was freed while it was being found.
         if !self.is_held(inode)
-            && let Ok(Footprint { links: 0, bytes, .. }) = self.meter.measure(file)
+            && let Ok(FileFootprint { links: 0, bytes, .. }) = self.meter.measure(file)
         {
             self.meter.charge(bytes);
             self.unlinked.insert(inode);
@@ -56,7 +56,7 @@ impl Holdings {
     }
 
     /// A change counts as a handle of its files, so that none is freed while its size is in flux.
-    pub fn begin_change(&mut self, slot: usize, job: &Job) {
+    pub fn begin_change(&mut self, slot: usize, job: &CallJob) {
         for held in [Some(&job.on), job.other.as_ref()].into_iter().flatten() {
             if let Some(inode) = self.meter.own_inode(held.identity) {
                 self.inherit(inode, place_of_call(slot));
@@ -64,7 +64,7 @@ impl Holdings {
         }
     }
 
-    pub fn end_change(&mut self, slot: usize, job: &Job, found: Option<&Found>) {
+    pub fn end_change(&mut self, slot: usize, job: &CallJob, found: Option<&Found>) {
         if let (FileOp::Make(_, Making::Link), Some(Found::Node(linked))) = (&job.call.op, found)
             && let Some(inode) = self.meter.own_inode(linked.identity)
         {
@@ -86,7 +86,7 @@ impl Holdings {
     }
 
     pub fn free(&self, file: &Fd) {
-        if let Ok(Footprint { links: 0, bytes, .. }) = self.meter.measure(file) {
+        if let Ok(FileFootprint { links: 0, bytes, .. }) = self.meter.measure(file) {
             self.meter.free(bytes);
         }
     }

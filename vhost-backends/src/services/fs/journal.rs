@@ -17,18 +17,18 @@ use crate::shared::state::Word;
 pub const MAX_HANDLES: usize = 1 << 20;
 pub const BUCKETS: usize = 1 << 17;
 /// More than there are requests in flight.
-pub const NOTES: usize = RING_ENTRIES;
+pub const INTENTS: usize = RING_ENTRIES;
 /// As many as all the orders of one request can have.
 const COMMITTED_COUNTS: usize = MAX_COMMANDS_PER_REQUEST as usize * MAX_STAGED_COUNTS + MAX_COUNTS;
 
-pub type SharedJournal = Shared<Journal>;
+pub type SharedJournal = Shared<FsJournal>;
 
 /// Names a request to a successor: where it is in its port's ledger, and a hash of its header.
 pub type RequestKey = [u64; 2];
 
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct Session {
+pub struct FsSession {
     /// Zero is none. The low byte is the port's number.
     pub number: Word,
     pub options: Word,
@@ -40,8 +40,8 @@ pub struct Session {
 
 #[derive(FromBytes)]
 #[repr(C, align(64))]
-pub struct Entry {
-    /// Its [`super::handles::Kind`].
+pub struct HandleEntry {
+    /// Its [`super::handles::HandleKind`].
     pub kind: Word,
     pub handle: Word,
     pub session: Word,
@@ -84,7 +84,7 @@ impl<const WORDS: usize> Bytes<WORDS> {
 /// A call that must not be made twice.
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct Note {
+pub struct Intent {
     pub request: [Word; 2],
     pub session: Word,
     /// Its request was left in the ledger of a ring that has stopped.
@@ -99,7 +99,7 @@ pub struct Note {
 
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct Journal {
+pub struct FsJournal {
     /// Of the buckets' hash, which a tenant must not be able to aim.
     pub seed: Word,
     /// Handles and sessions are numbered from it.
@@ -110,21 +110,21 @@ pub struct Journal {
     failed_before: AtomicU64,
     pub syncfs_failures: AtomicU64,
     pub commit: Commit,
-    pub sessions: [Session; MAX_PORTS],
-    /// Each a [`super::notes::Stage`]. They lie together, since a successor reads them all.
-    pub stages: [Word; NOTES],
-    pub notes: [Note; NOTES],
+    pub sessions: [FsSession; MAX_PORTS],
+    /// Each a [`super::notes::IntentState`]. They lie together, since a successor reads them all.
+    pub intent_states: [Word; INTENTS],
+    pub intents: [Intent; INTENTS],
     pub buckets: [Word; BUCKETS],
-    pub entries: [Entry; MAX_HANDLES],
+    pub entries: [HandleEntry; MAX_HANDLES],
     /// For each entry, the inode that it keeps open, if that counts towards what the share holds.
     pub inodes: [Word; MAX_HANDLES],
 }
 
 #[allow(unsafe_code)]
 // SAFETY: it is built from words and atomic integers alone.
-unsafe impl AllAtomic for Journal {}
+unsafe impl AllAtomic for FsJournal {}
 
-impl Journal {
+impl FsJournal {
     pub fn next_serial(&self) -> u64 {
         self.last_serial.add(1);
         self.last_serial.get()

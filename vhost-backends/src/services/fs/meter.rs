@@ -26,7 +26,7 @@ use crate::shared::state::SharedState;
 /// The least that a file counts, so that a limit of bytes limits inodes too.
 pub const FILE_BYTES: u64 = 4096;
 /// A smaller change is no news for the daemon.
-const NEWS_BYTES: u64 = 1 << 20;
+const ANNOUNCE_BYTES: u64 = 1 << 20;
 /// Writeback adds blocks of extents that no call sees, and a deletion gives them back. So the figure
 /// sinks by under 1% of what is deleted, and a count is required after so many times the limit.
 const MAX_TURNOVER: u64 = 16;
@@ -34,14 +34,14 @@ const REMOVAL_LOCKS: usize = 64;
 
 /// What one file takes.
 #[derive(Debug, Clone, Copy)]
-pub struct Footprint {
+pub struct FileFootprint {
     pub inode: u64,
     pub links: u32,
     pub bytes: u64,
 }
 
 #[derive(Default)]
-struct Tally {
+struct MeterTotals {
     /// As the last reservation found it.
     limit: Option<u64>,
     /// Since the last count.
@@ -59,7 +59,7 @@ pub struct Meter {
     adds_xattrs: bool,
     pub is_xfs: bool,
     /// Held for each change of the figure.
-    tally: Mutex<Tally>,
+    totals: Mutex<MeterTotals>,
     /// How many calls have been let through. A count is sound only if this stands still.
     changes: AtomicU64,
     has_refused: AtomicBool,
@@ -83,7 +83,7 @@ impl Meter {
             root: identify(root)?,
             adds_xattrs: [libc::BTRFS_SUPER_MAGIC, libc::TMPFS_MAGIC].contains(&filesystem),
             is_xfs: filesystem == libc::XFS_SUPER_MAGIC,
-            tally: Mutex::default(),
+            totals: Mutex::default(),
             changes: AtomicU64::new(0),
             has_refused: AtomicBool::new(false),
             has_drifted: AtomicBool::new(false),
@@ -96,18 +96,22 @@ impl Meter {
         ([device, mount] == [self.root[0], self.root[2]]).then_some(inode)
     }
 
-    pub fn measure(&self, file: impl AsFd) -> Result<Footprint> {
+    pub fn measure(&self, file: impl AsFd) -> Result<FileFootprint> {
         let status = statx(&file, "", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS)?;
         Ok(self.footprint(file, &status))
     }
 
-    pub fn footprint(&self, file: impl AsFd, status: &Statx) -> Footprint {
+    pub fn footprint(&self, file: impl AsFd, status: &Statx) -> FileFootprint {
         // On btrfs a directory has no blocks, and its size is what its names take.
         let is_directory = FileType::from_raw_mode(status.stx_mode.into()).is_dir();
         let names = if is_directory { status.stx_size } else { 0 };
         let xattrs = if self.adds_xattrs { xattr_bytes(file) } else { 0 };
         let bytes = status.stx_blocks.saturating_mul(512).max(names).saturating_add(xattrs);
-        Footprint { inode: status.stx_ino, links: status.stx_nlink, bytes: bytes.max(FILE_BYTES) }
+        FileFootprint {
+            inode: status.stx_ino,
+            links: status.stx_nlink,
+            bytes: bytes.max(FILE_BYTES),
+        }
     }
 
     /// Refuses an attribute that would make the list of them too long to read, and so to count.
@@ -132,7 +136,7 @@ impl Meter {
 
     /// Lets a call through that adds at most so many bytes. Returns whether the share has a limit.
     pub fn reserve(&self, bytes: u64) -> Result<bool> {
-        let mut tally = locked(&self.tally);
+        let mut totals = locked(&self.totals);
         if bytes > 0 {
             let (before, quotas) = (self.held(), self.read_quotas()?);
             let after = before.saturating_add(bytes);
@@ -142,7 +146,7 @@ impl Meter {
                 && (!quotas.has_total()
                     || (quotas.write_held(&self.quotas, self.id, after).is_ok()
                         && self.read_quotas().is_ok_and(|quotas| fits(&quotas))));
-            tally.limit = quotas.limit(self.id);
+            totals.limit = quotas.limit(self.id);
             if !is_granted {
                 let _ = self.publish();
                 self.has_refused.store(true, SeqCst);
@@ -151,20 +155,21 @@ impl Meter {
             self.state.held.set(after);
         }
         self.changes.fetch_add(1, SeqCst);
-        Ok(tally.limit.is_some())
+        Ok(totals.limit.is_some())
     }
 
     /// Ends a reservation, with what the call's files took before it and take now.
     pub fn settle(&self, reserved: u64, before: u64, after: u64) {
-        let mut tally = locked(&self.tally);
-        tally.freed = tally.freed.saturating_add(before.saturating_sub(after));
-        if tally.limit.is_some_and(|limit| tally.freed / MAX_TURNOVER > limit.max(NEWS_BYTES)) {
+        let mut totals = locked(&self.totals);
+        totals.freed = totals.freed.saturating_add(before.saturating_sub(after));
+        if totals.limit.is_some_and(|limit| totals.freed / MAX_TURNOVER > limit.max(ANNOUNCE_BYTES))
+        {
             self.has_drifted.store(true, SeqCst);
         }
         let held =
             self.held().saturating_add(after).saturating_sub(reserved).saturating_sub(before);
         if held != self.held() {
-            self.set_held(&mut tally, held);
+            self.set_held(&mut totals, held);
         }
     }
 
@@ -178,19 +183,19 @@ impl Meter {
         self.settle(0, bytes, 0);
     }
 
-    fn set_held(&self, tally: &mut Tally, held: u64) {
+    fn set_held(&self, totals: &mut MeterTotals, held: u64) {
         self.state.held.set(held);
         // A figure that cannot be written is written with the next reservation, or refuses it.
         let _ = self.publish();
-        if held.abs_diff(tally.announced) >= NEWS_BYTES {
-            tally.announced = held;
+        if held.abs_diff(totals.announced) >= ANNOUNCE_BYTES {
+            totals.announced = held;
             self.shared.announce();
         }
     }
 
     fn publish(&self) -> io::Result<()> {
         let quotas = Quotas::read(&self.quotas)?;
-        let least_change = if quotas.has_total() { 1 } else { NEWS_BYTES };
+        let least_change = if quotas.has_total() { 1 } else { ANNOUNCE_BYTES };
         match quotas.held(self.id) {
             Some(known) if known.abs_diff(self.held()) >= least_change => {
                 quotas.write_held(&self.quotas, self.id, self.held())
@@ -221,12 +226,12 @@ impl Meter {
     /// Takes a count's result, unless a call has been let through since there were so many
     /// `changes`. A count that failed has no result, and leaves the figure as it is.
     pub fn end_count(&self, changes: u64, held: Option<u64>) -> bool {
-        let mut tally = locked(&self.tally);
+        let mut totals = locked(&self.totals);
         if changes != self.changes() {
             return false;
         }
-        self.set_held(&mut tally, held.unwrap_or(self.held()));
-        tally.freed = 0;
+        self.set_held(&mut totals, held.unwrap_or(self.held()));
+        totals.freed = 0;
         self.has_refused.store(false, SeqCst);
         self.has_drifted.store(false, SeqCst);
         if !self.state.is_counted.is_set() {

@@ -37,24 +37,24 @@ use bulkhead_abi::fs::{Handle, decode};
 use bulkhead_host::fdstore::FdStore;
 use bulkhead_recovery::Failpoint;
 
-use self::calls::Call;
+use self::calls::PendingCall;
 pub use self::device::{device, fail};
 pub use self::directory::{ShareError, SharedDirectory};
-use self::handles::Handles;
+use self::handles::HandleTable;
 pub use self::headroom::Filesystem;
 use self::headroom::Headroom;
-use self::holdings::Holdings;
+use self::holdings::OpenInodes;
 use self::journal::{RequestKey, SharedJournal, hash, load, store};
 use self::meter::Meter;
-use self::notes::{NoteRef, Notes, Stage};
+use self::notes::{IntentRef, IntentState, Intents};
 pub use self::service::Fs;
 
-use self::perform::{Performer, Task};
+use self::perform::{Executor, WorkerTask};
 pub use self::quota::{Quotas, ShareQuota};
-use self::recount::Schedule;
+use self::recount::CountSchedule;
 
 use self::state::SharedFsState;
-use self::turns::Turns;
+use self::turns::CallQueue;
 use self::workers::Workers;
 use crate::shared::config::ShareConfig;
 use crate::shared::state::SharedState;
@@ -63,9 +63,9 @@ use crate::vhost_user::Chain;
 
 const DEFAULT_WORKERS: u32 = 256;
 /// While one worker is closing files, a second waits for so many. There is no third.
-const LITTER_BATCH: usize = 32;
+const DEFERRED_CLOSE_BATCH: usize = 32;
 
-pub enum Report {
+pub enum CallReport {
     /// With its outcome, encoded.
     Finished(Vec<u8>),
     /// It waits for a lock, and will be tried again until it gets it.
@@ -73,16 +73,16 @@ pub enum Report {
 }
 
 /// What a dead tender had done for a request.
-pub enum Past {
+pub enum EarlierProgress {
     Nothing,
     /// All but handing it back, with this length.
     Committed(u32),
     /// It may or may not have made a call, which is now being settled.
-    InDoubt,
+    Unresolved,
 }
 
 /// One request, across generations.
-struct Flight {
+struct FsRequest {
     port: u16,
     key: RequestKey,
     chain: Rc<Chain>,
@@ -90,9 +90,9 @@ struct Flight {
     pins: Vec<Handle>,
     /// Changes of counts that wait for its completion.
     staged: Vec<(Handle, i64)>,
-    note: Option<NoteRef>,
+    intent: Option<IntentRef>,
     is_interrupted: bool,
-    call: Option<Call>,
+    call: Option<PendingCall>,
 }
 
 pub struct Share {
@@ -100,17 +100,17 @@ pub struct Share {
     shared: Arc<SharedState>,
     journal: Arc<SharedJournal>,
     state: Arc<SharedFsState>,
-    schedule: Schedule,
-    handles: Handles,
-    notes: Notes,
-    workers: Workers<Performer>,
+    count_schedule: CountSchedule,
+    handles: HandleTable,
+    intents: Intents,
+    workers: Workers<Executor>,
     /// By slot.
-    flights: Vec<Option<Flight>>,
-    turns: Turns,
+    requests: Vec<Option<FsRequest>>,
+    call_queue: CallQueue,
     /// How many calls, and how many batches of litter, the workers have.
-    at_work: usize,
-    tidying: usize,
-    reports: VecDeque<(usize, Report)>,
+    calls_at_work: usize,
+    closes_at_work: usize,
+    reports: VecDeque<(usize, CallReport)>,
     /// The request that a dead tender was completing.
     committed: Option<(RequestKey, u32)>,
     /// Not every request that a dead tender left has been taken yet.
@@ -136,7 +136,7 @@ impl Share {
             |quota| Meter::new(&directory.root, quota, Arc::clone(&state), Arc::clone(&shared));
         let meter = directory.quota.clone().map(meter).transpose()?.map(Arc::new);
         let headroom = |filesystem| Arc::new(Headroom::new(filesystem, Arc::clone(&state)));
-        let performer = Performer {
+        let executor = Executor {
             journal: Arc::clone(&journal),
             state: Arc::clone(&state),
             root: directory.root.clone(),
@@ -147,26 +147,26 @@ impl Share {
             allows_privilege: config.allows_privilege,
             fd_store: Arc::clone(&fd_store),
             shared: Arc::clone(&shared),
-            guise: None,
+            credentials: None,
         };
         Ok(Self {
             allows_privilege: config.allows_privilege,
-            handles: Handles::new(
+            handles: HandleTable::new(
                 directory,
                 Arc::clone(&journal),
                 fd_store,
-                meter.map(Holdings::new),
+                meter.map(OpenInodes::new),
             )?,
-            notes: Notes::new(Arc::clone(&journal)),
-            workers: Workers::new(performer, config.workers.unwrap_or(DEFAULT_WORKERS) as usize)?,
+            intents: Intents::new(Arc::clone(&journal)),
+            workers: Workers::new(executor, config.workers.unwrap_or(DEFAULT_WORKERS) as usize)?,
             shared,
             journal,
             state,
-            schedule: Schedule::default(),
-            flights: Vec::new(),
-            turns: Turns::default(),
-            at_work: 0,
-            tidying: 0,
+            count_schedule: CountSchedule::default(),
+            requests: Vec::new(),
+            call_queue: CallQueue::default(),
+            calls_at_work: 0,
+            closes_at_work: 0,
             reports: VecDeque::new(),
             committed: None,
             is_inheriting: false,
@@ -188,7 +188,7 @@ impl Share {
                 self.journal.commit.written.get() as u32,
             ));
         }
-        self.notes.inherit(&mut self.handles);
+        self.intents.inherit(&mut self.handles);
         self.handles.begin_sweep();
         self.is_inheriting = true;
     }
@@ -201,9 +201,10 @@ impl Share {
     pub fn end_inheritance(&mut self) {
         (self.is_inheriting, self.committed) = (false, None);
         self.journal.commit.len.set(0u8);
-        let may_come_again =
-            |note: &NoteRef| note.is_parked.is_set() && self.journal.is_current(note.session.get());
-        self.notes.drop_strays(&mut self.handles, |note| !may_come_again(note));
+        let may_come_again = |intent: &IntentRef| {
+            intent.is_parked.is_set() && self.journal.is_current(intent.session.get())
+        };
+        self.intents.drop_detached(&mut self.handles, |intent| !may_come_again(intent));
     }
 
     /// Ends the sessions whose frontends have gone. `connection` is zero for a port without one.
@@ -226,7 +227,7 @@ impl Share {
             session.number.set(self.journal.next_serial() << 8 | u64::from(port));
         }
         if ended != 0 {
-            self.notes.drop_strays(&mut self.handles, |note| note.session.get() == ended);
+            self.intents.drop_detached(&mut self.handles, |intent| intent.session.get() == ended);
             self.handles.begin_sweep();
         }
     }
@@ -244,48 +245,48 @@ impl Share {
         }
     }
 
-    fn flight(&mut self, slot: usize) -> &mut Flight {
-        self.flights[slot].as_mut().expect("the request has been received")
+    fn request(&mut self, slot: usize) -> &mut FsRequest {
+        self.requests[slot].as_mut().expect("the request has been received")
     }
 
     /// A request has been taken from its ring.
-    pub fn receive(&mut self, slot: usize, request: &InFlight, now: Duration) -> Past {
+    pub fn receive(&mut self, slot: usize, request: &InFlight, now: Duration) -> EarlierProgress {
         let mut header = [0; 32];
         request.chain.read(0, &mut header);
         let place = [request.port, request.queue, request.head]
             .iter()
             .fold(0, |all, &part| all << 16 | u64::from(part));
         let key = [place, hash(0, &header)];
-        let note = self.notes.has_strays().then(|| self.notes.recall(key)).flatten();
-        let doubted = note
+        let intent = self.intents.has_detached().then(|| self.intents.reattach(key)).flatten();
+        let unresolved = intent
             .as_ref()
-            .filter(|note| note.stage() == Stage::Intended)
-            .and_then(|note| decode(&note.call.get()));
-        let pins = note.iter().flat_map(NoteRef::kept).collect();
-        self.flights.resize_with(self.flights.len().max(slot + 1), || None);
+            .filter(|intent| intent.state() == IntentState::Intended)
+            .and_then(|intent| decode(&intent.call.get()));
+        let pins = intent.iter().flat_map(IntentRef::kept).collect();
+        self.requests.resize_with(self.requests.len().max(slot + 1), || None);
         let (port, chain) = (request.port, Rc::clone(&request.chain));
-        self.flights[slot] = Some(Flight {
+        self.requests[slot] = Some(FsRequest {
             port,
             key,
             chain,
             pins,
             staged: Vec::new(),
-            note,
+            intent,
             is_interrupted: false,
             call: None,
         });
         if let Some((_, written)) = self.committed.take_if(|(committed, _)| *committed == key) {
-            return Past::Committed(written);
+            return EarlierProgress::Committed(written);
         }
-        let Some(call) = doubted else { return Past::Nothing };
+        let Some(call) = unresolved else { return EarlierProgress::Nothing };
         self.call(slot, call, now);
-        Past::InDoubt
+        EarlierProgress::Unresolved
     }
 
     /// From here on a successor hands the request back without replaying it.
     pub fn commit(&mut self, slot: usize, changes: &[(Handle, i64)], written: u32) {
-        let Flight { port, key, .. } = *self.flight(slot);
-        let staged = std::mem::take(&mut self.flight(slot).staged);
+        let FsRequest { port, key, .. } = *self.request(slot);
+        let staged = std::mem::take(&mut self.request(slot).staged);
         let (session, mut counts) = (self.session(port), BTreeMap::new());
         for &(handle, change) in staged.iter().chain(changes) {
             if let Some(present) = self.handles.count(session, handle) {
@@ -306,7 +307,7 @@ impl Share {
         self.shared.pass(Failpoint::CountsCommitted);
         self.apply_commit();
         // So that each is looked at once the request is over.
-        counts.keys().for_each(|&handle| self.give(slot, Handle(handle)));
+        counts.keys().for_each(|&handle| self.pin_for_request(slot, Handle(handle)));
     }
 
     fn apply_commit(&self) {
@@ -316,49 +317,49 @@ impl Share {
         }
     }
 
-    fn give(&mut self, slot: usize, handle: Handle) {
+    fn pin_for_request(&mut self, slot: usize, handle: Handle) {
         self.handles.pin(handle);
-        self.flight(slot).pins.push(handle);
+        self.request(slot).pins.push(handle);
     }
 
     /// The request has been handed back, or else left in its ledger.
     pub fn release(&mut self, slot: usize, was_completed: bool) {
-        let Some(flight) = self.flights[slot].take() else { return };
-        if load(&self.journal.commit.request) == flight.key {
+        let Some(request) = self.requests[slot].take() else { return };
+        if load(&self.journal.commit.request) == request.key {
             self.journal.commit.len.set(0u8);
         }
-        if let Some(note) = flight.note {
-            let may_come_again = !was_completed && self.journal.is_current(note.session.get());
-            note.is_parked.set(may_come_again);
-            self.notes.give_back(note, may_come_again, &mut self.handles);
+        if let Some(intent) = request.intent {
+            let may_come_again = !was_completed && self.journal.is_current(intent.session.get());
+            intent.is_parked.set(may_come_again);
+            self.intents.give_back(intent, may_come_again, &mut self.handles);
         }
-        flight.pins.into_iter().for_each(|handle| self.handles.unpin(handle));
+        request.pins.into_iter().for_each(|handle| self.handles.unpin(handle));
     }
 
     /// One step of what no request waits for. Returns whether there may be another.
-    pub fn tidy(&mut self, now: Duration) -> bool {
+    pub fn do_background_work(&mut self, now: Duration) -> bool {
         let swept = self.handles.sweep();
         self.count_if_due(now);
-        let litter = &mut self.handles.litter;
-        let pieces = litter.places.len().max(litter.files.len());
-        if matches!((self.tidying, pieces), (0, 1..) | (1, LITTER_BATCH..)) {
-            self.tidying += 1;
-            self.workers.submit(Task::Tidy(std::mem::take(litter)));
+        let deferred_close = &mut self.handles.deferred_close;
+        let pieces = deferred_close.places.len().max(deferred_close.files.len());
+        if matches!((self.closes_at_work, pieces), (0, 1..) | (1, DEFERRED_CLOSE_BATCH..)) {
+            self.closes_at_work += 1;
+            self.workers.submit(WorkerTask::CloseFiles(std::mem::take(deferred_close)));
         }
         swept
     }
 
-    pub fn show(&self) {
-        if let Some([handles, open_files]) = self.handles.census().filter(|_| !self.is_inheriting) {
+    pub fn publish(&self) {
+        if let Some([handles, open_files]) = self.handles.usage().filter(|_| !self.is_inheriting) {
             self.state.handles.set(handles);
             self.state.open_files.set(open_files);
         }
-        self.state.lock_waits.set(self.turns.waits() as u64);
+        self.state.lock_waits.set(self.call_queue.waits() as u64);
     }
 
     /// Whether nothing that was started can still land, and every outcome has been collected.
     pub fn is_quiet(&self) -> bool {
-        self.at_work == 0 && self.reports.is_empty()
+        self.calls_at_work == 0 && self.reports.is_empty()
     }
 
     pub fn doorbell(&self) -> BorrowedFd<'_> {

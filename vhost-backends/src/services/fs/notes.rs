@@ -9,13 +9,13 @@ use std::sync::Arc;
 use bulkhead_abi::fs::Handle;
 use bulkhead_recovery::Failpoint;
 
-use super::handles::Handles;
-use super::journal::{NOTES, Note, RequestKey, SharedJournal, load, store};
+use super::handles::HandleTable;
+use super::journal::{INTENTS, Intent, RequestKey, SharedJournal, load, store};
 use crate::shared::state::BackendState;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::FromRepr)]
 #[repr(u8)]
-pub enum Stage {
+pub enum IntentState {
     /// The note means nothing.
     Blank,
     Intended,
@@ -24,31 +24,32 @@ pub enum Stage {
 
 /// One request's note.
 #[derive(Clone)]
-pub struct NoteRef {
+pub struct IntentRef {
     journal: Arc<SharedJournal>,
     index: usize,
 }
 
-impl std::ops::Deref for NoteRef {
-    type Target = Note;
+impl std::ops::Deref for IntentRef {
+    type Target = Intent;
 
-    fn deref(&self) -> &Note {
-        &self.journal.notes[self.index]
+    fn deref(&self) -> &Intent {
+        &self.journal.intents[self.index]
     }
 }
 
-impl NoteRef {
-    pub fn stage(&self) -> Stage {
-        Stage::from_repr(self.journal.stages[self.index].get() as u8).unwrap_or(Stage::Blank)
+impl IntentRef {
+    pub fn state(&self) -> IntentState {
+        IntentState::from_repr(self.journal.intent_states[self.index].get() as u8)
+            .unwrap_or(IntentState::Blank)
     }
 
-    fn set_stage(&self, stage: Stage) {
-        self.journal.stages[self.index].set(stage as u8);
+    fn set_state(&self, state: IntentState) {
+        self.journal.intent_states[self.index].set(state as u8);
     }
 
     /// It is about to be used for this call.
     pub fn prepare(&self, request: RequestKey, session: u64, call: &[u8]) {
-        self.set_stage(Stage::Blank);
+        self.set_state(IntentState::Blank);
         store(&self.request, request);
         self.session.set(session);
         self.is_parked.set(false);
@@ -58,7 +59,7 @@ impl NoteRef {
 
     pub fn intend(&self, before: u64, shared: &BackendState) {
         self.before.set(before);
-        self.set_stage(Stage::Intended);
+        self.set_state(IntentState::Intended);
         shared.pass(Failpoint::CallIntended);
     }
 
@@ -72,70 +73,79 @@ impl NoteRef {
 
     pub fn conclude(&self, outcome: &[u8]) {
         self.outcome.set(outcome);
-        self.set_stage(Stage::Done);
+        self.set_state(IntentState::Done);
     }
 }
 
-pub struct Notes {
+pub struct Intents {
     journal: Arc<SharedJournal>,
     blank: Vec<usize>,
     /// Those whose requests are in a ledger and not with this tender. Their handles are pinned.
-    strays: Vec<NoteRef>,
+    detached: Vec<IntentRef>,
 }
 
-impl Notes {
+impl Intents {
     pub fn new(journal: Arc<SharedJournal>) -> Self {
-        Self { journal, blank: Vec::new(), strays: Vec::new() }
+        Self { journal, blank: Vec::new(), detached: Vec::new() }
     }
 
-    fn at(&self, index: usize) -> NoteRef {
-        NoteRef { journal: Arc::clone(&self.journal), index }
+    fn at(&self, index: usize) -> IntentRef {
+        IntentRef { journal: Arc::clone(&self.journal), index }
     }
 
-    pub fn inherit(&mut self, handles: &mut Handles) {
-        for index in (0..NOTES).rev() {
-            match self.journal.stages[index].is_set() {
+    pub fn inherit(&mut self, handles: &mut HandleTable) {
+        for index in (0..INTENTS).rev() {
+            match self.journal.intent_states[index].is_set() {
                 true => self.give_back(self.at(index), true, handles),
                 false => self.blank.push(index),
             }
         }
     }
 
-    pub fn has_strays(&self) -> bool {
-        !self.strays.is_empty()
+    pub fn has_detached(&self) -> bool {
+        !self.detached.is_empty()
     }
 
     /// The caller takes over the pins of its handles.
-    pub fn recall(&mut self, request: RequestKey) -> Option<NoteRef> {
-        let place = self.strays.iter().position(|note| load(&note.request) == request)?;
-        self.strays[place].is_parked.set(false);
-        Some(self.strays.remove(place))
+    pub fn reattach(&mut self, request: RequestKey) -> Option<IntentRef> {
+        let place = self.detached.iter().position(|intent| load(&intent.request) == request)?;
+        self.detached[place].is_parked.set(false);
+        Some(self.detached.remove(place))
     }
 
-    pub fn take_blank(&mut self, handles: &mut Handles) -> NoteRef {
+    pub fn take_blank(&mut self, handles: &mut HandleTable) -> IntentRef {
         if self.blank.is_empty() {
-            let oldest = self.strays[0].index;
-            self.drop_strays(handles, |note| note.index == oldest);
+            let oldest = self.detached[0].index;
+            self.drop_detached(handles, |intent| intent.index == oldest);
         }
         let index = self.blank.pop().expect("there are more notes than requests");
         self.at(index)
     }
 
     /// The note of a request that may come again is kept.
-    pub fn give_back(&mut self, note: NoteRef, may_come_again: bool, handles: &mut Handles) {
-        if may_come_again && note.stage() != Stage::Blank {
-            note.kept().for_each(|handle| handles.pin(handle));
-            self.strays.push(note);
+    pub fn give_back(
+        &mut self,
+        intent: IntentRef,
+        may_come_again: bool,
+        handles: &mut HandleTable,
+    ) {
+        if may_come_again && intent.state() != IntentState::Blank {
+            intent.kept().for_each(|handle| handles.pin(handle));
+            self.detached.push(intent);
         } else {
-            note.set_stage(Stage::Blank);
-            self.blank.push(note.index);
+            intent.set_state(IntentState::Blank);
+            self.blank.push(intent.index);
         }
     }
 
-    pub fn drop_strays(&mut self, handles: &mut Handles, chosen: impl Fn(&NoteRef) -> bool) {
-        for note in self.strays.extract_if(.., |note| chosen(note)).collect::<Vec<_>>() {
-            let kept = note.kept();
-            self.give_back(note, false, handles);
+    pub fn drop_detached(
+        &mut self,
+        handles: &mut HandleTable,
+        chosen: impl Fn(&IntentRef) -> bool,
+    ) {
+        for intent in self.detached.extract_if(.., |intent| chosen(intent)).collect::<Vec<_>>() {
+            let kept = intent.kept();
+            self.give_back(intent, false, handles);
             kept.for_each(|handle| handles.unpin(handle));
         }
     }

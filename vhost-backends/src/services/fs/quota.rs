@@ -21,7 +21,7 @@ const FIRST_READ_BYTES: usize = 1024;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Record {
+struct QuotaRecord {
     /// Zero in a free record.
     id: U64,
     /// Zero for a share without a size.
@@ -29,7 +29,7 @@ struct Record {
     held: U64,
 }
 
-const _: () = assert!(size_of::<Record>() == 24, "running backends read this layout");
+const _: () = assert!(size_of::<QuotaRecord>() == 24, "running backends read this layout");
 
 /// What the daemon knows of a share.
 #[derive(Debug, Clone, Copy)]
@@ -46,7 +46,7 @@ pub struct ShareQuota {
 pub struct Quotas {
     /// What the shares may hold together. The file has its complement, so that zeros set no limit.
     total: Option<u64>,
-    records: Vec<Record>,
+    records: Vec<QuotaRecord>,
 }
 
 impl Quotas {
@@ -60,7 +60,8 @@ impl Quotas {
         let Ok((header, rest)) = U64::read_from_prefix(&bytes[..len]) else {
             return Ok(Self::default());
         };
-        let records = rest.chunks_exact(size_of::<Record>()).flat_map(Record::read_from_bytes);
+        let records =
+            rest.chunks_exact(size_of::<QuotaRecord>()).flat_map(QuotaRecord::read_from_bytes);
         Ok(Self { total: (header != 0).then(|| !header.get()), records: records.collect() })
     }
 
@@ -97,7 +98,7 @@ impl Quotas {
     /// The tender's part: tells the others what its share holds.
     pub(super) fn write_held(&self, file: &File, id: u64, held: u64) -> io::Result<()> {
         let Some(index) = self.position(id) else { return Ok(()) };
-        let offset = record_offset(index) + offset_of!(Record, held) as u64;
+        let offset = record_offset(index) + offset_of!(QuotaRecord, held) as u64;
         file.write_all_at(U64::new(held).as_bytes(), offset)
     }
 
@@ -110,7 +111,7 @@ impl Quotas {
     ) -> io::Result<()> {
         for (index, record) in self.records.iter_mut().enumerate() {
             if record.id != 0 && shares.iter().all(|share| record.id != share.id) {
-                *record = Record::default();
+                *record = QuotaRecord::default();
                 file.write_all_at(record.as_bytes(), record_offset(index))?;
             }
         }
@@ -119,14 +120,14 @@ impl Quotas {
             match self.position(share.id) {
                 Some(index) if self.records[index].size == size => {}
                 Some(index) => {
-                    let offset = record_offset(index) + offset_of!(Record, size) as u64;
+                    let offset = record_offset(index) + offset_of!(QuotaRecord, size) as u64;
                     file.write_all_at(size.as_bytes(), offset)?
                 }
                 None => {
                     let index = self.position(0).unwrap_or(self.records.len());
-                    self.records.resize(self.records.len().max(index + 1), Record::default());
+                    self.records.resize(self.records.len().max(index + 1), QuotaRecord::default());
                     self.records[index] =
-                        Record { id: share.id.into(), size, held: share.held.into() };
+                        QuotaRecord { id: share.id.into(), size, held: share.held.into() };
                     file.write_all_at(self.records[index].as_bytes(), record_offset(index))?
                 }
             }
@@ -139,7 +140,7 @@ impl Quotas {
 }
 
 fn record_offset(index: usize) -> u64 {
-    (HEADER_BYTES + index * size_of::<Record>()) as u64
+    (HEADER_BYTES + index * size_of::<QuotaRecord>()) as u64
 }
 
 #[cfg(test)]

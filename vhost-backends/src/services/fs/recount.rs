@@ -15,14 +15,14 @@ use rustix::fs::{FileType, Statx};
 
 use super::Share;
 use super::meter::{FILE_BYTES, Meter};
-use super::perform::Task;
+use super::perform::WorkerTask;
 
 const QUIET: Duration = Duration::from_secs(1);
 /// After a count, the next waits for so many times as long as that one took.
 const REST: u32 = 50;
 
 #[derive(Default)]
-pub struct Schedule {
+pub struct CountSchedule {
     /// The calls that change the share and that a worker has.
     pub changes_at_work: usize,
     /// The slots of the calls that wait for a required count.
@@ -36,7 +36,7 @@ pub struct Schedule {
 }
 
 /// A worker's orders for a count, and then what it found.
-pub struct Count {
+pub struct UsageCount {
     changes: u64,
     root_change: u64,
     /// The inodes with handles that have not been found yet, each with its place on the fd stores.
@@ -46,7 +46,7 @@ pub struct Count {
     unlinked: Vec<(u64, u64)>,
 }
 
-impl Count {
+impl UsageCount {
     pub fn perform(&mut self, root: &Fd, meter: &Meter, fd_store: &FdStore) {
         let mut walk = Walk { meter, count: self, linked: HashSet::new(), bytes: 0 };
         let walked = tree::walk(root.as_fd(), c".", &mut walk);
@@ -67,7 +67,7 @@ impl Count {
 
 struct Walk<'a> {
     meter: &'a Meter,
-    count: &'a mut Count,
+    count: &'a mut UsageCount,
     /// The files with several names that have been counted.
     linked: HashSet<u64>,
     bytes: u64,
@@ -89,47 +89,56 @@ impl Visitor for Walk<'_> {
 
 impl Share {
     pub(super) fn requires_count(&self) -> bool {
-        self.handles.holdings.as_ref().is_some_and(|holdings| holdings.meter.requires_count())
+        self.handles
+            .open_inodes
+            .as_ref()
+            .is_some_and(|open_inodes| open_inodes.meter.requires_count())
     }
 
     pub(super) fn count_if_due(&mut self, now: Duration) {
-        let (schedule, Some(holdings)) = (&mut self.schedule, &self.handles.holdings) else {
+        let (count_schedule, Some(open_inodes)) =
+            (&mut self.count_schedule, &self.handles.open_inodes)
+        else {
             return;
         };
-        let meter = &holdings.meter;
+        let meter = &open_inodes.meter;
         let (changes, root_change) = (meter.changes(), self.state.location.last_change());
-        if schedule.quiet.0 != changes {
-            schedule.quiet = (changes, now);
+        if count_schedule.quiet.0 != changes {
+            count_schedule.quiet = (changes, now);
         }
-        let is_stale = schedule.counted != Some((changes, root_change)) || meter.has_refused();
-        let is_due = is_stale && now >= schedule.not_before.max(schedule.quiet.1 + QUIET);
-        let can_begin = holdings.is_complete
-            && schedule.running_since.is_none()
-            && schedule.changes_at_work == 0;
+        let is_stale =
+            count_schedule.counted != Some((changes, root_change)) || meter.has_refused();
+        let is_due =
+            is_stale && now >= count_schedule.not_before.max(count_schedule.quiet.1 + QUIET);
+        let can_begin = open_inodes.is_complete
+            && count_schedule.running_since.is_none()
+            && count_schedule.changes_at_work == 0;
         if can_begin && (is_due || meter.requires_count()) {
-            schedule.running_since = Some(now);
-            let (unfound, unlinked) = (holdings.snapshot(), Vec::new());
-            let count = Count { changes, root_change, unfound, named: None, unlinked };
-            self.workers.submit(Task::Count(Box::new(count)));
+            count_schedule.running_since = Some(now);
+            let (unfound, unlinked) = (open_inodes.snapshot(), Vec::new());
+            let count = UsageCount { changes, root_change, unfound, named: None, unlinked };
+            self.workers.submit(WorkerTask::Count(Box::new(count)));
         }
     }
 
-    pub(super) fn end_count(&mut self, mut count: Count, now: Duration) {
-        let (schedule, Some(holdings)) = (&mut self.schedule, &mut self.handles.holdings) else {
+    pub(super) fn end_count(&mut self, mut count: UsageCount, now: Duration) {
+        let (count_schedule, Some(open_inodes)) =
+            (&mut self.count_schedule, &mut self.handles.open_inodes)
+        else {
             return;
         };
-        let began = schedule.running_since.take().unwrap_or(now);
-        schedule.not_before = now + QUIET.max(now.saturating_sub(began) * REST);
+        let began = count_schedule.running_since.take().unwrap_or(now);
+        count_schedule.not_before = now + QUIET.max(now.saturating_sub(began) * REST);
         // A handle may have been closed meanwhile. If it was not its file's last, that file was missed.
-        count.unlinked.retain(|&(inode, _)| holdings.is_held(inode));
-        let is_whole = !count.unfound.keys().any(|&inode| holdings.is_held(inode));
+        count.unlinked.retain(|&(inode, _)| open_inodes.is_held(inode));
+        let is_whole = !count.unfound.keys().any(|&inode| open_inodes.is_held(inode));
         let unlinked: u64 = count.unlinked.iter().map(|&(_, bytes)| bytes).sum();
         let held = count.named.filter(|_| is_whole).map(|named| named.saturating_add(unlinked));
-        if holdings.meter.end_count(count.changes, held) && held.is_some() {
-            schedule.counted = Some((count.changes, count.root_change));
-            holdings.set_unlinked(count.unlinked.iter().map(|&(inode, _)| inode).collect());
+        if open_inodes.meter.end_count(count.changes, held) && held.is_some() {
+            count_schedule.counted = Some((count.changes, count.root_change));
+            open_inodes.set_unlinked(count.unlinked.iter().map(|&(inode, _)| inode).collect());
         }
-        for slot in std::mem::take(&mut self.schedule.deferred) {
+        for slot in std::mem::take(&mut self.count_schedule.deferred) {
             self.attempt(slot, now);
         }
     }

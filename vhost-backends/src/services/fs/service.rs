@@ -13,7 +13,7 @@ use rustix::fs::{Access, AtFlags, accessat, fstat};
 use rustix::process::geteuid;
 
 use super::directory::SharedDirectory;
-use super::{Past, Report, Share, device, grant, syscalls};
+use super::{CallReport, EarlierProgress, Share, device, grant, syscalls};
 use crate::shared::config::ShareConfig;
 use crate::shared::state::SharedState;
 use crate::tender::TenderError;
@@ -79,11 +79,11 @@ impl Service for Fs {
     fn on_taken(&mut self, path: &mut PathOf<Self>, _: u16, count: usize, now: Duration) {
         for slot in path.waiting.split_off(path.waiting.len() - count) {
             match self.share.receive(slot, &path.requests[slot], now) {
-                Past::Committed(written) => self.release(path, slot, Some(written)),
-                Past::InDoubt => {
+                EarlierProgress::Committed(written) => self.release(path, slot, Some(written)),
+                EarlierProgress::Unresolved => {
                     path.requests.set_owner(slot, RequestOwner::Host(Command::default()))
                 }
-                Past::Nothing => path.waiting.push_back(slot),
+                EarlierProgress::Nothing => path.waiting.push_back(slot),
             }
         }
     }
@@ -122,7 +122,7 @@ impl Service for Fs {
     }
 
     fn publish(&self) {
-        self.share.show();
+        self.share.publish();
     }
 
     fn set_polling(&self, time: Duration) {
@@ -241,20 +241,20 @@ impl SealedService for Fs {
     ) -> Result<bool, EndGeneration> {
         let mut moved = false;
         while let Some((slot, report)) = self.share.next_report(now) {
-            moved |= matches!(report, Report::Finished(_));
+            moved |= matches!(report, CallReport::Finished(_));
             let request = &path.requests[slot];
             match report {
-                Report::Waiting => path.clear_suspect(slot),
-                Report::Finished(_) if request.orphaned => self.release(path, slot, None),
-                Report::Finished(_) if !path.is_running() => {
+                CallReport::Waiting => path.clear_suspect(slot),
+                CallReport::Finished(_) if request.orphaned => self.release(path, slot, None),
+                CallReport::Finished(_) if !path.is_running() => {
                     path.requests.set_owner(slot, RequestOwner::Tender)
                 }
                 // The call was settled for a dead tender, and this component has yet to see its request.
-                Report::Finished(_) if request.id == 0 => {
+                CallReport::Finished(_) if request.id == 0 => {
                     path.requests.set_owner(slot, RequestOwner::Tender);
                     path.waiting.push_back(slot);
                 }
-                Report::Finished(outcome) => {
+                CallReport::Finished(outcome) => {
                     let call = Call { request: request.id, ..Call::default() };
                     instance.page().mailbox(request.id).message.write_bytes(&outcome);
                     crash_component_at(Failpoint::AfterCall, path, instance);
@@ -264,7 +264,7 @@ impl SealedService for Fs {
         }
         // Closing and counting files can wait until a recovery is over.
         if path.generation == Generation::Serving {
-            moved |= self.share.tidy(now);
+            moved |= self.share.do_background_work(now);
         }
         if self.share.is_inheriting() && path.ports.inherited() == 0 {
             self.share.end_inheritance();

@@ -3,7 +3,7 @@
 use bulkhead_host::memory::{AllAtomic, Shared};
 use zerocopy::FromBytes;
 
-use super::drain::Drain;
+use super::drain::CallDrain;
 use super::location::Location;
 use crate::shared::state::Word;
 
@@ -23,7 +23,7 @@ pub struct FsState {
     pub open_files: Word,
     pub lock_waits: Word,
     pub location: Location,
-    pub drain: Drain,
+    pub drain: CallDrain,
 }
 
 #[allow(unsafe_code)]

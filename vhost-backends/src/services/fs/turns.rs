@@ -14,7 +14,7 @@ const MAX_WAITS: usize = bulkhead_abi::MAX_IN_FLIGHT / 2;
 
 /// What only one call at a time may have.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Claim {
+pub enum CallClaim {
     /// The right to change a directory or a file, by device and inode. The host would make nearly
     /// all such calls take turns anyway.
     Inode(u64, u64),
@@ -25,7 +25,7 @@ pub enum Claim {
     Descriptions,
 }
 
-pub type Claims = [Option<Claim>; 2];
+pub type CallClaims = [Option<CallClaim>; 2];
 
 struct Wait {
     port: u16,
@@ -35,25 +35,25 @@ struct Wait {
 }
 
 #[derive(Default)]
-pub struct Turns {
-    claimed: HashSet<Claim>,
-    queue: VecDeque<(usize, Claims)>,
+pub struct CallQueue {
+    claimed: HashSet<CallClaim>,
+    queue: VecDeque<(usize, CallClaims)>,
     /// By slot.
     waits: BTreeMap<usize, Wait>,
     /// No wait is due before this.
     earliest: Option<Duration>,
 }
 
-impl Turns {
-    fn try_claim(&mut self, claims: Claims) -> bool {
+impl CallQueue {
+    fn try_claim(&mut self, claims: CallClaims) -> bool {
         let is_free = claims.iter().flatten().all(|claim| !self.claimed.contains(claim));
         self.claimed.extend(claims.iter().flatten().filter(|_| is_free));
         is_free
     }
 
     /// Returns false if the slot has been queued.
-    pub fn claim(&mut self, slot: usize, claims: Claims) -> bool {
-        let is_behind = |(_, wanted): &(usize, Claims)| {
+    pub fn claim(&mut self, slot: usize, claims: CallClaims) -> bool {
+        let is_behind = |(_, wanted): &(usize, CallClaims)| {
             claims.iter().flatten().any(|&claim| wanted.contains(&Some(claim)))
         };
         let has_claimed = !self.queue.iter().any(is_behind) && self.try_claim(claims);
@@ -61,13 +61,13 @@ impl Turns {
         has_claimed
     }
 
-    pub fn unclaim(&mut self, claims: Claims) {
+    pub fn unclaim(&mut self, claims: CallClaims) {
         claims.iter().flatten().for_each(|claim| _ = self.claimed.remove(claim));
     }
 
     /// The first queued slot whose turn it is. It has its claims.
-    pub fn next_in_line(&mut self) -> Option<usize> {
-        let mut wanted = HashSet::<Claim>::new();
+    pub fn next_runnable(&mut self) -> Option<usize> {
+        let mut wanted = HashSet::<CallClaim>::new();
         let place = self.queue.iter().position(|(_, claims)| {
             let is_free = claims
                 .iter()
@@ -113,7 +113,7 @@ impl Turns {
     }
 
     /// A lock has ended, so those that `chosen` picks are tried at once.
-    pub fn hasten(&mut self, chosen: impl Fn(usize) -> bool) {
+    pub fn retry_now(&mut self, chosen: impl Fn(usize) -> bool) {
         for (_, wait) in
             self.waits.iter_mut().filter(|(slot, wait)| wait.due.is_some() && chosen(**slot))
         {
@@ -160,16 +160,20 @@ mod tests {
 
     #[test]
     fn a_call_that_needs_two_directories_is_not_starved_by_those_that_need_one() {
-        let ([a, b, c], mut turns) =
-            ([1, 2, 3].map(|inode| Some(Claim::Inode(0, inode))), Turns::default());
-        assert!(turns.claim(0, [a, None]) && turns.claim(1, [b, None]));
-        assert!(!turns.claim(2, [a, b]) && !turns.claim(3, [a, None]) && turns.claim(4, [c, c]));
-        turns.unclaim([a, None]);
-        assert_eq!(turns.next_in_line(), None);
-        assert!(!turns.claim(5, [a, None]));
-        turns.unclaim([b, None]);
-        assert_eq!([turns.next_in_line(), turns.next_in_line()], [Some(2), None]);
-        turns.unclaim([a, b]);
-        assert_eq!([turns.next_in_line(), turns.next_in_line()], [Some(3), None]);
+        let ([a, b, c], mut call_queue) =
+            ([1, 2, 3].map(|inode| Some(CallClaim::Inode(0, inode))), CallQueue::default());
+        assert!(call_queue.claim(0, [a, None]) && call_queue.claim(1, [b, None]));
+        assert!(
+            !call_queue.claim(2, [a, b])
+                && !call_queue.claim(3, [a, None])
+                && call_queue.claim(4, [c, c])
+        );
+        call_queue.unclaim([a, None]);
+        assert_eq!(call_queue.next_runnable(), None);
+        assert!(!call_queue.claim(5, [a, None]));
+        call_queue.unclaim([b, None]);
+        assert_eq!([call_queue.next_runnable(), call_queue.next_runnable()], [Some(2), None]);
+        call_queue.unclaim([a, b]);
+        assert_eq!([call_queue.next_runnable(), call_queue.next_runnable()], [Some(3), None]);
     }
 }

@@ -28,21 +28,21 @@ pub trait Worker: Clone + Send + Sync + 'static {
     fn work(&mut self, job: Self::Job) -> Self::Done;
 }
 
-struct Staff<Job> {
+struct PoolState<Job> {
     jobs: VecDeque<Job>,
     threads: usize,
     /// Those that are polling, being woken or being started.
-    looking: usize,
+    searching: usize,
     asleep: usize,
     /// Wake-ups that no thread has taken yet.
-    calls: usize,
+    wakeups: usize,
     is_closed: bool,
 }
 
 struct Pool<W: Worker> {
-    model: W,
+    prototype: W,
     limit: usize,
-    staff: Mutex<Staff<W::Job>>,
+    pool_state: Mutex<PoolState<W::Job>>,
     wake: Condvar,
     has_jobs: AtomicBool,
     poll_nanos: AtomicU64,
@@ -55,16 +55,16 @@ struct Pool<W: Worker> {
 pub struct Workers<W: Worker>(Arc<Pool<W>>);
 
 impl<W: Worker> Workers<W> {
-    pub fn new(model: W, limit: usize) -> io::Result<Self> {
+    pub fn new(prototype: W, limit: usize) -> io::Result<Self> {
         Ok(Self(Arc::new(Pool {
-            model,
+            prototype,
             limit,
-            staff: Mutex::new(Staff {
+            pool_state: Mutex::new(PoolState {
                 jobs: VecDeque::new(),
                 threads: 0,
-                looking: 0,
+                searching: 0,
                 asleep: 0,
-                calls: 0,
+                wakeups: 0,
                 is_closed: false,
             }),
             wake: Condvar::new(),
@@ -79,14 +79,14 @@ impl<W: Worker> Workers<W> {
 
     /// Starts the first thread, which stays. If no other can be started, jobs wait for this one.
     pub fn start(&self) -> io::Result<()> {
-        self.0.hire(&mut locked(&self.0.staff))
+        self.0.spawn_thread(&mut locked(&self.0.pool_state))
     }
 
     pub fn submit(&self, job: W::Job) {
-        let mut staff = locked(&self.0.staff);
-        staff.jobs.push_back(job);
+        let mut pool_state = locked(&self.0.pool_state);
+        pool_state.jobs.push_back(job);
         self.0.has_jobs.store(true, Relaxed);
-        self.0.find_taker(staff);
+        self.0.wake_worker(pool_state);
     }
 
     pub fn next_done(&self) -> Option<W::Done> {
@@ -114,26 +114,27 @@ impl<W: Worker> Workers<W> {
 impl<W: Worker> Drop for Workers<W> {
     /// Each thread ends once it has nothing to do.
     fn drop(&mut self) {
-        locked(&self.0.staff).is_closed = true;
+        locked(&self.0.pool_state).is_closed = true;
         self.0.wake.notify_all();
     }
 }
 
 impl<W: Worker> Pool<W> {
-    fn find_taker(self: &Arc<Self>, mut staff: MutexGuard<Staff<W::Job>>) {
-        if staff.jobs.is_empty() || staff.looking > 0 {
+    fn wake_worker(self: &Arc<Self>, mut pool_state: MutexGuard<PoolState<W::Job>>) {
+        if pool_state.jobs.is_empty() || pool_state.searching > 0 {
             return;
         }
-        if staff.asleep > 0 {
-            (staff.asleep, staff.looking, staff.calls) = (staff.asleep - 1, 1, staff.calls + 1);
-            drop(staff);
+        if pool_state.asleep > 0 {
+            (pool_state.asleep, pool_state.searching, pool_state.wakeups) =
+                (pool_state.asleep - 1, 1, pool_state.wakeups + 1);
+            drop(pool_state);
             self.wake.notify_one();
-        } else if staff.threads < self.limit {
-            let _ = self.hire(&mut staff);
+        } else if pool_state.threads < self.limit {
+            let _ = self.spawn_thread(&mut pool_state);
         }
     }
 
-    fn hire(self: &Arc<Self>, staff: &mut Staff<W::Job>) -> io::Result<()> {
+    fn spawn_thread(self: &Arc<Self>, pool_state: &mut PoolState<W::Job>) -> io::Result<()> {
         let pool = Arc::clone(self);
         thread::Builder::new().name("bulkhead-worker".into()).stack_size(STACK_BYTES).spawn(
             move || {
@@ -143,19 +144,20 @@ impl<W: Worker> Pool<W> {
                 }
             },
         )?;
-        (staff.threads, staff.looking) = (staff.threads + 1, staff.looking + 1);
+        (pool_state.threads, pool_state.searching) =
+            (pool_state.threads + 1, pool_state.searching + 1);
         Ok(())
     }
 
     fn work(self: &Arc<Self>) {
-        let mut worker = self.model.clone();
+        let mut worker = self.prototype.clone();
         while let Some(job) = self.next_job() {
             affinity::follow(CpuChoice::Common);
             let done = worker.work(job);
-            let is_first_to_look = {
-                let mut staff = locked(&self.staff);
-                staff.looking += 1;
-                staff.looking == 1
+            let is_first_to_search = {
+                let mut pool_state = locked(&self.pool_state);
+                pool_state.searching += 1;
+                pool_state.searching == 1
             };
             locked(&self.done).push_back(done);
             self.done_count.fetch_add(1, SeqCst);
@@ -163,7 +165,7 @@ impl<W: Worker> Pool<W> {
                 let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
             }
             let until = clock::now() + Duration::from_nanos(self.poll_nanos.load(Relaxed));
-            while is_first_to_look && !self.has_jobs.load(Relaxed) && clock::now() < until {
+            while is_first_to_search && !self.has_jobs.load(Relaxed) && clock::now() < until {
                 thread::yield_now();
             }
         }
@@ -171,36 +173,39 @@ impl<W: Worker> Pool<W> {
 
     /// The caller counts as looking.
     fn next_job(self: &Arc<Self>) -> Option<W::Job> {
-        let mut staff = locked(&self.staff);
+        let mut pool_state = locked(&self.pool_state);
         loop {
-            staff.looking -= 1;
-            if let Some(job) = staff.jobs.pop_front() {
-                self.has_jobs.store(!staff.jobs.is_empty(), Relaxed);
-                self.find_taker(staff);
+            pool_state.searching -= 1;
+            if let Some(job) = pool_state.jobs.pop_front() {
+                self.has_jobs.store(!pool_state.jobs.is_empty(), Relaxed);
+                self.wake_worker(pool_state);
                 return Some(job);
             }
-            staff.asleep += 1;
-            while staff.calls == 0 {
-                if staff.is_closed {
+            pool_state.asleep += 1;
+            while pool_state.wakeups == 0 {
+                if pool_state.is_closed {
                     return None;
                 }
                 let is_idle;
-                (staff, is_idle) = match staff.threads {
-                    1 => (self.wake.wait(staff).unwrap_or_else(PoisonError::into_inner), false),
+                (pool_state, is_idle) = match pool_state.threads {
+                    1 => {
+                        (self.wake.wait(pool_state).unwrap_or_else(PoisonError::into_inner), false)
+                    }
                     _ => {
-                        let (staff, wait) = self
+                        let (pool_state, wait) = self
                             .wake
-                            .wait_timeout(staff, IDLE_LIFE)
+                            .wait_timeout(pool_state, IDLE_LIFE)
                             .unwrap_or_else(PoisonError::into_inner);
-                        (staff, wait.timed_out())
+                        (pool_state, wait.timed_out())
                     }
                 };
-                if is_idle && staff.calls == 0 && staff.threads > 1 {
-                    (staff.asleep, staff.threads) = (staff.asleep - 1, staff.threads - 1);
+                if is_idle && pool_state.wakeups == 0 && pool_state.threads > 1 {
+                    (pool_state.asleep, pool_state.threads) =
+                        (pool_state.asleep - 1, pool_state.threads - 1);
                     return None;
                 }
             }
-            staff.calls -= 1;
+            pool_state.wakeups -= 1;
         }
     }
 }

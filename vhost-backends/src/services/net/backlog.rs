@@ -26,7 +26,7 @@ const KEEP_PAGES_FOR: Duration = Duration::from_secs(1);
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
-struct Label {
+struct FrameLabel {
     arrived_nanos: u64,
     needs: u64,
     len: u32,
@@ -70,13 +70,13 @@ impl Backlog {
     pub fn push(&mut self, frame: &Frame, now: Duration) -> bool {
         let (&Frame { header, needs, flow, .. }, len) = (frame, frame.len());
         let limit = CAPACITY - if len > SHORT_FRAME_BYTES { KEPT_FOR_SHORT_FRAMES } else { 0 };
-        let size = size_of::<Label>() + len;
+        let size = size_of::<FrameLabel>() + len;
         if self.len + size > limit {
             return false;
         }
         let arrived_nanos = now.as_nanos() as u64;
         let mut label =
-            Label { arrived_nanos, needs, len: len as u32, flow, header, padding: [0; 6] };
+            FrameLabel { arrived_nanos, needs, len: len as u32, flow, header, padding: [0; 6] };
         frame.copy_to(label.as_mut_bytes(), self.slices(self.len, size).into_iter());
         self.commit(self.start, self.len + size);
         self.last_used = Some(now);
@@ -85,20 +85,23 @@ impl Backlog {
 
     /// The oldest frame, and for how long it has waited.
     pub fn front(&self, now: Duration) -> Option<(Frame<'_>, Duration)> {
-        let (mut label, rest) = (Label::new_zeroed(), self.len.checked_sub(size_of::<Label>())?);
-        let [first, second] = self.slices(0, size_of::<Label>());
+        let (mut label, rest) =
+            (FrameLabel::new_zeroed(), self.len.checked_sub(size_of::<FrameLabel>())?);
+        let [first, second] = self.slices(0, size_of::<FrameLabel>());
         let copied = first.copy_to(label.as_mut_bytes());
         second.copy_to(&mut label.as_mut_bytes()[copied..]);
-        let Label { header, needs, flow, .. } = label;
-        let parts =
-            self.slices(size_of::<Label>(), rest.min(label.len as usize)).into_iter().collect();
+        let FrameLabel { header, needs, flow, .. } = label;
+        let parts = self
+            .slices(size_of::<FrameLabel>(), rest.min(label.len as usize))
+            .into_iter()
+            .collect();
         let waited = now.saturating_sub(Duration::from_nanos(label.arrived_nanos));
         Some((Frame { header, needs, flow, parts }, waited))
     }
 
     /// Forgets the oldest frame, which is this long.
     pub fn pop(&mut self, frame_len: usize) {
-        match size_of::<Label>() + frame_len {
+        match size_of::<FrameLabel>() + frame_len {
             // Starting over keeps a backlog that is mostly empty on its first pages.
             size if size >= self.len => self.commit(0, 0),
             size => self.commit((self.start + size) % CAPACITY, self.len - size),

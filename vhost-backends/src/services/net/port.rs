@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bulkhead_host::ipc::Fd;
 use bulkhead_recovery::Failpoint;
-use bulkhead_recovery::forwarding::{self, Attempt, Step};
+use bulkhead_recovery::forwarding::{self, Attempt, DeliveryStep};
 use serde::{Deserialize, Serialize};
 
 use super::backlog::Backlog;
@@ -74,7 +74,7 @@ impl SwitchPort {
 
     /// Delivers a frame, or keeps it in the backlog. It never waits for the receiver.
     #[inline]
-    pub fn receive(&mut self, frame: &Frame, step: Step, now: Duration) {
+    pub fn receive(&mut self, frame: &Frame, step: DeliveryStep, now: Duration) {
         let switch = &self.switch;
         let delivery = match &mut self.transport {
             Transport::Tap(tap) => tap.receive(frame, step, switch),
@@ -212,7 +212,7 @@ impl Endpoint for SwitchPort {
     fn expect_requests(&mut self) -> bool {
         match &mut self.transport {
             Transport::Socket(socket, _) => socket.expect_kicks(),
-            Transport::Tap(tap) => tap.has_news(),
+            Transport::Tap(tap) => tap.may_be_readable(),
         }
     }
 

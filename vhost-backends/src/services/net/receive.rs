@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bulkhead_abi::net::header_bytes;
 use bulkhead_host::clock;
-use bulkhead_recovery::forwarding::Ring;
+use bulkhead_recovery::forwarding::RingPosition;
 use smallvec::SmallVec;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 
@@ -30,7 +30,7 @@ pub fn deliver(
     state: &PortStateRef,
     frame: &Frame,
     now: Duration,
-    announce: impl Fn(Ring),
+    announce: impl Fn(RingPosition),
 ) -> Delivery {
     let (features, count) = (socket.features(), socket.receive_queues().count());
     // It has negotiated anew since the frame was made.
@@ -46,7 +46,7 @@ pub fn deliver(
             state.report_error(&PortError::Queue(queue.vring.index, error));
             Delivery::Down
         });
-        if delivery != Delivery::NoRoom || now < queue.starve(now) + STALLED_AFTER {
+        if delivery != Delivery::NoRoom || now < queue.mark_starved(now) + STALLED_AFTER {
             break;
         }
     }
@@ -64,7 +64,7 @@ fn fill(
     queue: &mut Queue,
     frame: &Frame,
     features: u64,
-    announce: impl FnOnce(Ring),
+    announce: impl FnOnce(RingPosition),
 ) -> Result<Delivery, QueueError> {
     let header_bytes = header_bytes(features);
     let can_merge = features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0;
@@ -80,17 +80,15 @@ fn fill(
             return Ok(Delivery::Unfit);
         }
         let Some(head) = queue.peek(used.len() as u16)? else { return Ok(Delivery::NoRoom) };
-        let placement = &queue.vring.placement;
-        let chain = match Chain::walk(
-            &placement.memory,
-            placement.descriptors,
-            head,
-            MAX_DESCRIPTORS_PER_CHAIN,
-        ) {
-            Ok(chain) => chain,
-            Err(_) if clock::now() < queue.memory_in_flux_until => return Ok(Delivery::NoRoom),
-            Err(bad) => return Err(bad.defect.into()),
-        };
+        let spans = &queue.vring.spans;
+        let chain =
+            match Chain::walk(&spans.memory, spans.descriptors, head, MAX_DESCRIPTORS_PER_CHAIN) {
+                Ok(chain) => chain,
+                Err(_) if clock::now() < queue.memory_changing_until => {
+                    return Ok(Delivery::NoRoom);
+                }
+                Err(bad) => return Err(bad.defect.into()),
+            };
         let room = chain.len(Direction::Writable);
         descriptors += chain.descriptors;
         if (room as usize) < header_bytes {
@@ -102,7 +100,7 @@ fn fill(
     }
     let room = chains.iter().flat_map(|chain| chain.slices(Direction::Writable, 0, u32::MAX));
     frame.copy_to(&mut frame.full_header(used.len() as u16)[..header_bytes], room);
-    announce(Ring { queue: queue.vring.index as u16, used: queue.next_used() });
+    announce(RingPosition { queue: queue.vring.index as u16, used: queue.next_used() });
     queue.pass_through(&used);
     Ok(Delivery::Done)
 }

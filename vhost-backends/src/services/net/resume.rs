@@ -7,7 +7,7 @@ use bulkhead_recovery::forwarding::{self, Origin};
 use super::port::{SwitchPort, Transport};
 use crate::tender::ports::{Endpoint, Ports};
 
-impl forwarding::Ports for Ports<SwitchPort> {
+impl forwarding::PortView for Ports<SwitchPort> {
     fn used_index(&mut self, port: u16, queue: u16) -> Option<u16> {
         self.get(port)?.endpoint.socket()?.used_index(queue)
     }

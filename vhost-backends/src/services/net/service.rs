@@ -19,7 +19,7 @@ use bulkhead_host::ipc::Fd;
 use bulkhead_host::sandbox::confine::{ConfineError, Syscalls};
 use bulkhead_host::tap::{LastRead, Writer};
 use bulkhead_recovery::Failpoint;
-use bulkhead_recovery::forwarding::{self, Origin, Step};
+use bulkhead_recovery::forwarding::{self, DeliveryStep, Origin};
 use smallvec::{SmallVec, smallvec};
 use vm_memory::VolatileSlice;
 
@@ -174,7 +174,7 @@ impl Net {
             let is_rewritten = port.endpoint.lacks(frame.needs);
             let segments = if is_rewritten { &rewritten[..] } else { std::slice::from_ref(&frame) };
             for (segment, frame) in (0..).zip(segments) {
-                let step = Step { receiver, segment };
+                let step = DeliveryStep { receiver, segment };
                 if step >= first_step {
                     port.endpoint.receive(frame, step, now);
                     path.shared.pass(Failpoint::FrameDelivered);

@@ -141,11 +141,11 @@ impl SwitchPortRef {
 
 impl SwitchState {
     #[inline]
-    fn forwarding_word(&self, word: forwarding::Word) -> Option<&Word> {
+    fn forwarding_word(&self, word: forwarding::RecordWord) -> Option<&Word> {
         match word {
-            forwarding::Word::Origin => Some(&self.forwarding.origin),
-            forwarding::Word::Attempt => Some(&self.forwarding.attempt),
-            forwarding::Word::Progress { port, queue } => {
+            forwarding::RecordWord::Origin => Some(&self.forwarding.origin),
+            forwarding::RecordWord::Attempt => Some(&self.forwarding.attempt),
+            forwarding::RecordWord::Progress { port, queue } => {
                 self.ports.get(usize::from(port))?.progress.get(usize::from(queue))
             }
         }
@@ -154,12 +154,12 @@ impl SwitchState {
 
 impl Medium for SwitchState {
     #[inline]
-    fn load(&self, word: forwarding::Word) -> u64 {
+    fn load(&self, word: forwarding::RecordWord) -> u64 {
         self.forwarding_word(word).map_or(0, Word::get)
     }
 
     #[inline]
-    fn store(&self, word: forwarding::Word, value: u64) {
+    fn store(&self, word: forwarding::RecordWord, value: u64) {
         if let Some(word) = self.forwarding_word(word) {
             word.set(value);
         }

@@ -16,7 +16,7 @@ use bulkhead_host::memory::{self, PAGE_BYTES};
 use bulkhead_host::process::await_readable;
 use bulkhead_host::tap::{LastRead, Writer};
 use bulkhead_recovery::Failpoint;
-use bulkhead_recovery::forwarding::{Attempt, Step};
+use bulkhead_recovery::forwarding::{Attempt, DeliveryStep};
 use bulkhead_recovery::slots::{self, Filled, Medium, Slots};
 use vm_memory::{Bytes, ReadVolatile, VolatileMemoryError, VolatileSlice};
 
@@ -37,17 +37,17 @@ const MARK_AT: usize = HEADER_BYTES + 6;
 const MARK: u8 = 0xff;
 
 pub struct Tap {
-    device: Device,
+    device: TapDevice,
     slots: Slots,
     writer: Rc<Writer>,
 }
 
 /// The device, and the memory that its frames are read into.
-struct Device {
+struct TapDevice {
     watch: Watch,
     memory: Rc<TenantMemory>,
     state: PortStateRef,
-    has_news: Cell<bool>,
+    may_be_readable: Cell<bool>,
 }
 
 impl Tap {
@@ -63,11 +63,11 @@ impl Tap {
         last_read: &mut LastRead,
         writer: Rc<Writer>,
     ) -> Result<Self, PortError> {
-        let device = Device {
+        let device = TapDevice {
             watch: poller.watch(tap, Source::Port(state.number))?,
             memory: Rc::new(TenantMemory::of_file(memory, FILE_BYTES.into())?),
             state,
-            has_news: Cell::new(true),
+            may_be_readable: Cell::new(true),
         };
         device.state.connected.set(true);
         let slots = Slots::resume(&device, || last_read.len_of(tap).unwrap_or(0));
@@ -75,16 +75,16 @@ impl Tap {
     }
 
     pub fn mark_readable(&mut self) {
-        self.device.has_news.set(true);
+        self.device.may_be_readable.set(true);
     }
 
-    pub fn has_news(&self) -> bool {
-        self.device.has_news.get() && slots::has_room(&self.device)
+    pub fn may_be_readable(&self) -> bool {
+        self.device.may_be_readable.get() && slots::has_room(&self.device)
     }
 
     /// Whether a frame waits in the kernel.
     pub fn is_readable(&self) -> bool {
-        self.device.has_news.get()
+        self.device.may_be_readable.get()
             && await_readable(&[self.device.watch.fd().as_fd()], Some(Duration::ZERO))
     }
 
@@ -101,7 +101,7 @@ impl Tap {
     pub fn pop(&mut self, limit: usize, new: usize, mut accept: impl FnMut(Taken)) -> usize {
         let device = &self.device;
         for popped in 0..limit {
-            let may_read = popped < new && device.has_news.get();
+            let may_read = popped < new && device.may_be_readable.get();
             let Some(Filled { slot, len }) = self.slots.take(device, may_read) else {
                 return popped;
             };
@@ -117,7 +117,7 @@ impl Tap {
         slots::release(&self.device);
     }
 
-    pub fn receive(&self, frame: &Frame, step: Step, switch: &SwitchPortRef) -> Delivery {
+    pub fn receive(&self, frame: &Frame, step: DeliveryStep, switch: &SwitchPortRef) -> Delivery {
         let mut header = frame.header;
         let parts = [header.as_mut_slice().into()].into_iter().chain(frame.parts.iter().copied());
         switch.announce(Attempt::ToTap(step));
@@ -131,7 +131,7 @@ impl Tap {
     }
 }
 
-impl Device {
+impl TapDevice {
     fn span(&self, offset: u32, len: u32) -> Span {
         self.memory.guest_span(offset.into(), len).expect("the file is mapped")
     }
@@ -149,7 +149,7 @@ impl Device {
     }
 }
 
-impl Medium for Device {
+impl Medium for TapDevice {
     const SLOTS: u32 = SLOTS;
 
     fn load(&self, word: u32) -> u32 {
@@ -179,7 +179,7 @@ impl Medium for Device {
             self.state.report_error(&io::Error::other("the tap device has been deleted"));
         }
         // After any other error there may be more frames.
-        self.has_news.set(!matches!(errno, None | Some(libc::EAGAIN | libc::EBADFD)));
+        self.may_be_readable.set(!matches!(errno, None | Some(libc::EAGAIN | libc::EBADFD)));
         None
     }
 

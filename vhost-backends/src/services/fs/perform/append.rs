@@ -9,14 +9,15 @@ use rustix::io::{Result, pread};
 
 use super::attributes::examine;
 use super::data::open;
-use super::{Buffers, Job, Performer};
+use super::{Buffers, CallJob, Executor};
 
-impl Performer {
-    pub(super) fn append(&self, job: &Job) -> Result<u64> {
+impl Executor {
+    pub(super) fn append(&self, job: &CallJob) -> Result<u64> {
         let (file, buffers) = (&job.on.file, job.buffers()?);
         let size = examine(file)?.1.size;
-        let is_synchronous = job.doubt().is_some() && fcntl_getfl(file)?.intersects(OFlags::SYNC);
-        let (written, end) = match job.doubt() {
+        let is_synchronous =
+            job.earlier_attempt().is_some() && fcntl_getfl(file)?.intersects(OFlags::SYNC);
+        let (written, end) = match job.earlier_attempt() {
             None => (0, 0),
             Some(size_before) => match tell(file)? {
                 // A write whose sync failed has left its bytes, and the position where it was.

@@ -12,9 +12,9 @@ use rustix::fs::{
 };
 use rustix::io::{Errno, Result};
 
-use super::{Found, Identity, Job, Performer, data, path_of};
-use crate::services::fs::grant::{FILE_CAPABILITY, empowers};
-use crate::services::fs::handles::Kind;
+use super::{CallJob, Executor, Found, Identity, data, path_of};
+use crate::services::fs::grant::{FILE_CAPABILITY, grants_host_privilege};
+use crate::services::fs::handles::HandleKind;
 
 pub const MAX_XATTR_BYTES: usize = 64 << 10;
 
@@ -58,7 +58,7 @@ pub fn examine(file: &Fd) -> Result<(Identity, Status)> {
 /// Whether the file has power over the host, or would have with this mode.
 pub fn is_privileged(file: &Fd, new_mode: Option<u32>) -> Result<bool> {
     let mode = examine(file)?.1.mode;
-    Ok(empowers(mode, new_mode.unwrap_or(mode))
+    Ok(grants_host_privilege(mode, new_mode.unwrap_or(mode))
         || getxattr(path_of(file), FILE_CAPABILITY, &mut [0u8; 0]).is_ok())
 }
 
@@ -96,11 +96,11 @@ pub fn get_xattr(file: &Fd, name: Option<&[u8]>, room: u32) -> Result<Found> {
     }
 }
 
-impl Performer {
-    pub(super) fn change(&mut self, job: &Job, changes: &Changes) -> Result<()> {
+impl Executor {
+    pub(super) fn change(&mut self, job: &CallJob, changes: &Changes) -> Result<()> {
         let (file, path) = (&self.redoable(job).on.file, path_of(&job.on.file));
         let [uid, gid] = [changes.uid, changes.gid].map(|id| id.filter(|&id| id != u32::MAX));
-        if job.on.kind == Kind::Node
+        if job.on.kind == HandleKind::Node
             || *changes
                 != (Changes {
                     size: changes.size,
@@ -118,7 +118,7 @@ impl Performer {
             return Err(Errno::PERM);
         }
         match changes.size {
-            Some(size) if job.on.kind == Kind::WritableFile => ftruncate(file, size)?,
+            Some(size) if job.on.kind == HandleKind::WritableFile => ftruncate(file, size)?,
             Some(size) => ftruncate(data::open(file, libc::O_WRONLY as u32)?, size)?,
             None => {}
         }
@@ -152,7 +152,7 @@ impl Performer {
 
     pub(super) fn set_xattr(
         &self,
-        job: &Job,
+        job: &CallJob,
         name: &[u8],
         has_value: bool,
         flags: u32,

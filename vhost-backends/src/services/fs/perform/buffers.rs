@@ -18,9 +18,9 @@ pub struct Buffers(Vec<libc::iovec>);
 unsafe impl Send for Buffers {}
 
 /// Keeps the buffers mapped: for good, unless it is ended with them.
-pub struct Lease(ManuallyDrop<Rc<Chain>>);
+pub struct BufferLease(ManuallyDrop<Rc<Chain>>);
 
-impl Lease {
+impl BufferLease {
     pub fn end(self, _returned: Buffers) {
         ManuallyDrop::into_inner(self.0);
     }
@@ -31,14 +31,14 @@ impl Buffers {
         chain: &Rc<Chain>,
         direction: Direction,
         Payload { start, len }: Payload,
-    ) -> (Self, Lease) {
+    ) -> (Self, BufferLease) {
         let vector = |slice: VolatileSlice| libc::iovec {
             iov_base: slice.ptr_guard_mut().as_ptr().cast(),
             iov_len: slice.len(),
         };
         (
             Self(chain.slices(direction, start, len).map(vector).collect()),
-            Lease(ManuallyDrop::new(Rc::clone(chain))),
+            BufferLease(ManuallyDrop::new(Rc::clone(chain))),
         )
     }
 

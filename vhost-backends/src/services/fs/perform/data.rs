@@ -7,7 +7,7 @@ use rustix::fs::{
 };
 use rustix::io::{Errno, Result};
 
-use super::{Job, reopen};
+use super::{CallJob, reopen};
 
 /// Not `O_APPEND`: a mapped page may be written back through any open file.
 pub fn open_flags(asked: u32) -> OFlags {
@@ -29,7 +29,7 @@ pub fn open(node: &Fd, flags: u32) -> Result<Fd> {
 }
 
 /// Modes that move a file's bytes could not be done twice, and Linux sends none.
-pub fn allocate(job: &Job, mode: u32, offset: u64, len: u64) -> Result<()> {
+pub fn allocate(job: &CallJob, mode: u32, offset: u64, len: u64) -> Result<()> {
     let (mode, known) = (
         FallocateFlags::from_bits_retain(mode),
         FallocateFlags::KEEP_SIZE | FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE,
@@ -45,7 +45,7 @@ pub fn seek(file: &Fd, from: u64, to_hole: bool) -> Result<u64> {
     rustix::fs::seek(file, if to_hole { SeekFrom::Hole(from) } else { SeekFrom::Data(from) })
 }
 
-pub fn copy(job: &Job, mut from: u64, mut to: u64, len: u64) -> Result<u64> {
+pub fn copy(job: &CallJob, mut from: u64, mut to: u64, len: u64) -> Result<u64> {
     copy_file_range(&job.on.file, Some(&mut from), job.other()?, Some(&mut to), len as usize)
         .map(|copied| copied as u64)
 }

@@ -4,12 +4,12 @@ use bulkhead_host::ipc::Fd;
 use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, ResolveFlags, accessat, openat2, readlinkat};
 use rustix::io::{Errno, Result};
 
-use super::{Performer, data, identify, path_of};
+use super::{Executor, data, identify, path_of};
 
 /// A rename between reading a file's path and following it makes the file seem to be outside.
 const TRIES: usize = 4;
 
-impl Performer {
+impl Executor {
     /// Refuses a file that is no longer beneath the share's root. Landlock knows, but is asked only
     /// by an open. A file that cannot be opened is looked for by its path.
     pub(super) fn check_inside(&self, file: &Fd) -> Result<()> {

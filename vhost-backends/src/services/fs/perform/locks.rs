@@ -9,8 +9,8 @@ use nix::fcntl::{FcntlArg, fcntl};
 use rustix::fs::{FlockOperation, OFlags, fcntl_getfl, flock};
 use rustix::io::{Errno, Result, fcntl_dupfd_cloexec};
 
-use super::{Found, Given, Job, reopen};
-use crate::services::fs::handles::Kind;
+use super::{CallInput, CallJob, Found, reopen};
+use crate::services::fs::handles::HandleKind;
 
 const EVERYTHING: Lock = Lock { kind: LockKind::Unlocked, start: 0, len: 0 };
 
@@ -33,13 +33,13 @@ fn control(file: &Fd, argument: FcntlArg) -> Result<()> {
     fcntl(file, argument).map(drop).map_err(|errno| Errno::from_raw_os_error(errno as i32))
 }
 
-fn descriptions(job: &Job) -> &[Fd] {
-    if let Given::Descriptions(descriptions) = &job.given { descriptions } else { &[] }
+fn descriptions(job: &CallJob) -> &[Fd] {
+    if let CallInput::Descriptions(descriptions) = &job.input { descriptions } else { &[] }
 }
 
-pub fn lock_range(job: &Job, lock: Lock, manner: Manner) -> Result<Found> {
+pub fn lock_range(job: &CallJob, lock: Lock, manner: Manner) -> Result<Found> {
     let (own, mut range) = (descriptions(job).first(), range(lock));
-    if job.on.kind == Kind::Node {
+    if job.on.kind == HandleKind::Node {
         return Err(Errno::BADF);
     }
     if manner == Manner::Test {
@@ -68,7 +68,7 @@ pub fn lock_range(job: &Job, lock: Lock, manner: Manner) -> Result<Found> {
 }
 
 /// The owner may go on to lock through an open file of the other kind, so it is for both if it can be.
-fn describe(job: &Job) -> Result<Fd> {
+fn describe(job: &CallJob) -> Result<Fd> {
     let file = &job.on.file;
     let alike = |_| reopen(file, fcntl_getfl(file)? & OFlags::ACCMODE);
     // Its own error would pass for another's lock.
@@ -85,11 +85,11 @@ pub fn lock_whole(file: &Fd, kind: LockKind, manner: Manner) -> Result<()> {
 }
 
 /// A network filesystem sends a file's writes, and reports their errors, whenever it is closed.
-pub fn close(job: &Job, flushes: bool) -> Result<()> {
+pub fn close(job: &CallJob, flushes: bool) -> Result<()> {
     for description in descriptions(job) {
         let _ = control(description, FcntlArg::F_OFD_SETLK(&range(EVERYTHING)));
     }
-    if flushes && job.on.kind == Kind::WritableFile {
+    if flushes && job.on.kind == HandleKind::WritableFile {
         nix::unistd::close(fcntl_dupfd_cloexec(&job.on.file, 0)?)
             .map_err(|errno| Errno::from_raw_os_error(errno as i32))?;
     }

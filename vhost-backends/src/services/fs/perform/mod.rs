@@ -28,15 +28,15 @@ use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::{Errno, Result};
 
 pub use self::attributes::{MAX_XATTR_BYTES, identify};
-pub use self::buffers::{Buffers, Lease};
+pub use self::buffers::{BufferLease, Buffers};
 pub use self::data::open as open_file;
 use super::grant;
-use super::handles::{Held, Litter};
+use super::handles::{DeferredClose, HandleFile};
 use super::headroom::Headroom;
 use super::journal::SharedJournal;
 use super::meter::Meter;
-use super::notes::{NoteRef, Stage};
-use super::recount::Count;
+use super::notes::{IntentRef, IntentState};
+use super::recount::UsageCount;
 use super::state::SharedFsState;
 use super::workers::Worker;
 use crate::shared::state::SharedState;
@@ -44,26 +44,26 @@ use crate::shared::state::SharedState;
 /// The device, the inode and the mount.
 pub type Identity = [u64; 3];
 
-pub struct Job {
+pub struct CallJob {
     pub call: FileCall,
-    pub on: Held,
-    pub other: Option<Held>,
-    pub note: Option<NoteRef>,
-    pub given: Given,
+    pub on: HandleFile,
+    pub other: Option<HandleFile>,
+    pub intent: Option<IntentRef>,
+    pub input: CallInput,
     pub session: u64,
     /// The file whose last name the call took, if it counts towards what the share holds.
     pub unlinked: Option<FoundNode>,
 }
 
 /// What a call needs beyond its handles.
-pub enum Given {
+pub enum CallInput {
     Nothing,
     Buffers(Buffers),
     Bytes(Vec<u8>),
     /// Of the locks that it concerns.
     Descriptions(Vec<Fd>),
-    PlaceForWitness(u32),
-    Witness(Fd),
+    PlaceForErrorCheck(u32),
+    ErrorCheck(Fd),
 }
 
 pub struct FoundNode {
@@ -85,20 +85,20 @@ pub enum Found {
     Description(Fd, Result<()>),
 }
 
-pub enum Task {
-    Call(usize, Box<Job>),
-    Tidy(Litter),
-    Count(Box<Count>),
+pub enum WorkerTask {
+    Call(usize, Box<CallJob>),
+    CloseFiles(DeferredClose),
+    Count(Box<UsageCount>),
 }
 
-pub enum Landing {
-    Call(usize, Box<Job>, Result<Found>),
-    Tidied(Vec<u32>),
-    Counted(Box<Count>),
+pub enum TaskResult {
+    Call(usize, Box<CallJob>, Result<Found>),
+    FilesClosed(Vec<u32>),
+    Counted(Box<UsageCount>),
 }
 
 #[derive(Clone)]
-pub struct Performer {
+pub struct Executor {
     pub sandbox: FsSandbox,
     pub allows_privilege: bool,
     pub fd_store: Arc<FdStore>,
@@ -110,55 +110,55 @@ pub struct Performer {
     pub meter: Option<Arc<Meter>>,
     pub headroom: Option<Arc<Headroom>>,
     /// For whom this thread acts, and whether it keeps set-id bits.
-    pub guise: Option<(Owner, bool)>,
+    pub credentials: Option<(Owner, bool)>,
 }
 
-impl Worker for Performer {
-    type Job = Task;
-    type Done = Landing;
+impl Worker for Executor {
+    type Job = WorkerTask;
+    type Done = TaskResult;
 
-    fn work(&mut self, task: Task) -> Landing {
+    fn work(&mut self, task: WorkerTask) -> TaskResult {
         match task {
-            Task::Call(slot, mut job) => {
-                match job.note {
+            WorkerTask::Call(slot, mut job) => {
+                match job.intent {
                     Some(_) => self.state.drain.begin_call(),
                     None => self.shared.pass(Failpoint::CallIntended),
                 }
                 let found = self.admit(&mut job);
                 self.shared.pass(Failpoint::CallMade);
-                Landing::Call(slot, job, found)
+                TaskResult::Call(slot, job, found)
             }
-            Task::Tidy(Litter { mut places, files }) => {
+            WorkerTask::CloseFiles(DeferredClose { mut places, files }) => {
                 drop(files);
                 let _ = self.fd_store.clear(&mut places);
-                Landing::Tidied(places)
+                TaskResult::FilesClosed(places)
             }
-            Task::Count(mut count) => {
+            WorkerTask::Count(mut count) => {
                 if let Some(meter) = &self.meter {
                     count.perform(&self.root, meter, &self.fd_store);
                 }
-                Landing::Counted(count)
+                TaskResult::Counted(count)
             }
         }
     }
 }
 
-impl Performer {
+impl Executor {
     fn act_as(&mut self, owner: Owner, keeps_set_ids: bool) -> Result<()> {
-        if self.guise.take() != Some((owner, keeps_set_ids)) {
+        if self.credentials.take() != Some((owner, keeps_set_ids)) {
             self.sandbox.impersonate(owner.uid, owner.gid, keeps_set_ids)?;
         }
-        self.guise = Some((owner, keeps_set_ids));
+        self.credentials = Some((owner, keeps_set_ids));
         Ok(())
     }
 
     /// Makes the call, unless the directory has moved or there is no room for it.
-    fn admit(&mut self, job: &mut Job) -> Result<Found> {
+    fn admit(&mut self, job: &mut CallJob) -> Result<Found> {
         self.act_as(job.call.caller, self.allows_privilege && !job.call.drops_privilege)?;
         let (op, location) = (&job.call.op, &self.state.location);
         let has_moved = match op {
             // It may have taken effect, and has to be settled wherever the directory is.
-            _ if job.doubt().is_some() => false,
+            _ if job.earlier_attempt().is_some() => false,
             FileOp::Sync(_) => location.has_moved(),
             _ => grant::is_change(op) && location.seems_moved(&self.root),
         };
@@ -177,7 +177,7 @@ impl Performer {
         found
     }
 
-    fn perform(&mut self, job: &Job) -> Result<Found> {
+    fn perform(&mut self, job: &CallJob) -> Result<Found> {
         let (on, done) = (&job.on.file, |()| Found::Answer(Answer::Done));
         let count = |count| Found::Answer(Answer::Count(count));
         match &job.call.op {
@@ -237,12 +237,12 @@ impl Performer {
         }
     }
 
-    fn intend(&self, job: &Job, before: u64) {
-        job.note.iter().for_each(|note| note.intend(before, &self.shared));
+    fn intend(&self, job: &CallJob, before: u64) {
+        job.intent.iter().for_each(|intent| intent.intend(before, &self.shared));
     }
 
     /// For a call that a successor can simply make again, as long as it does so first.
-    fn redoable<'a>(&self, job: &'a Job) -> &'a Job {
+    fn redoable<'a>(&self, job: &'a CallJob) -> &'a CallJob {
         self.intend(job, 0);
         job
     }
@@ -251,12 +251,12 @@ impl Performer {
     /// away, and is zero while that is not there. No other call can change it meanwhile.
     fn once(
         &self,
-        job: &Job,
+        job: &CallJob,
         mark: u64,
         makes: bool,
         act: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        if job.doubt().is_some_and(|before| before != mark && (before == 0) == makes) {
+        if job.earlier_attempt().is_some_and(|before| before != mark && (before == 0) == makes) {
             return Ok(());
         }
         self.intend(job, mark);
@@ -264,13 +264,13 @@ impl Performer {
     }
 }
 
-impl Job {
+impl CallJob {
     /// What a dead tender found, just before it made this call or did not.
-    fn doubt(&self) -> Option<u64> {
-        self.note
+    fn earlier_attempt(&self) -> Option<u64> {
+        self.intent
             .as_ref()
-            .filter(|note| note.stage() == Stage::Intended)
-            .map(|note| note.before.get())
+            .filter(|intent| intent.state() == IntentState::Intended)
+            .map(|intent| intent.before.get())
     }
 
     fn other(&self) -> Result<&Fd> {
@@ -278,11 +278,11 @@ impl Job {
     }
 
     fn buffers(&self) -> Result<&Buffers> {
-        if let Given::Buffers(buffers) = &self.given { Ok(buffers) } else { Err(Errno::INVAL) }
+        if let CallInput::Buffers(buffers) = &self.input { Ok(buffers) } else { Err(Errno::INVAL) }
     }
 
     fn bytes(&self) -> &[u8] {
-        if let Given::Bytes(bytes) = &self.given { bytes } else { &[] }
+        if let CallInput::Bytes(bytes) = &self.input { bytes } else { &[] }
     }
 }
 

@@ -13,22 +13,22 @@ use rustix::io::{Errno, Result};
 
 use super::attributes::{examine, identify, is_privileged};
 use super::data::{open, open_flags};
-use super::{Found, FoundNode, Job, Performer, path_of, reopen};
+use super::{CallJob, Executor, Found, FoundNode, path_of, reopen};
 use crate::services::fs::grant::check_name;
-use crate::services::fs::handles::Held;
+use crate::services::fs::handles::HandleFile;
 
 fn open_beneath(directory: &Fd, name: &[u8], flags: OFlags, mode: u32) -> Result<Fd> {
     let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     openat2(directory, name, flags, Mode::from_raw_mode(mode), ResolveFlags::BENEATH).map(Fd::from)
 }
 
-fn node(file: Fd, directory: &Held) -> Result<FoundNode> {
+fn node(file: Fd, directory: &HandleFile) -> Result<FoundNode> {
     let (identity @ [device, _, mount], mut status) = examine(&file)?;
     status.is_mount = [device, mount] != [directory.identity[0], directory.identity[2]];
     Ok(FoundNode { file, identity, status })
 }
 
-pub fn look_up(directory: &Held, name: &[u8]) -> Result<FoundNode> {
+pub fn look_up(directory: &HandleFile, name: &[u8]) -> Result<FoundNode> {
     node(open_beneath(&directory.file, name, OFlags::PATH, 0)?, directory)
 }
 
@@ -56,29 +56,29 @@ fn special_type(mode: u32) -> FileType {
 }
 
 /// Whether the name is what a call that makes a file of this type leaves behind.
-fn is_new(directory: &Held, name: &[u8], kind: FileType) -> Result<bool> {
+fn is_new(directory: &HandleFile, name: &[u8], kind: FileType) -> Result<bool> {
     let status = look_up(directory, name)?.status;
     Ok(FileType::from_raw_mode(status.mode) == kind
         && (kind != FileType::RegularFile || status.size == 0))
 }
 
-impl Performer {
+impl Executor {
     /// Makes the name, unless a dead tender has. `is_own` tells that tender's file from another program's.
     fn make_once(
         &self,
-        job: &Job,
+        job: &CallJob,
         name: &[u8],
         is_own: impl FnOnce() -> Result<bool>,
         make: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let present = mark(&job.on.file, name)?;
-        if job.doubt() == Some(0) && present != 0 && is_own() == Ok(false) {
+        if job.earlier_attempt() == Some(0) && present != 0 && is_own() == Ok(false) {
             return Err(Errno::EXIST);
         }
         self.once(job, present, true, make)
     }
 
-    pub(super) fn make(&self, job: &Job, name: &[u8], making: Making) -> Result<FoundNode> {
+    pub(super) fn make(&self, job: &CallJob, name: &[u8], making: Making) -> Result<FoundNode> {
         let directory = &job.on.file;
         // A second name would outlast the host's removal of the first.
         if making == Making::Link && !self.allows_privilege && is_privileged(job.other()?, None)? {
@@ -110,7 +110,7 @@ impl Performer {
 
     pub(super) fn create(
         &self,
-        job: &Job,
+        job: &CallJob,
         name: Option<&[u8]>,
         mode: u32,
         flags: u32,
@@ -150,12 +150,18 @@ impl Performer {
         }
     }
 
-    pub(super) fn remove(&self, job: &Job, name: &[u8], is_directory: bool) -> Result<()> {
+    pub(super) fn remove(&self, job: &CallJob, name: &[u8], is_directory: bool) -> Result<()> {
         let flags = if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
         self.once(job, mark(&job.on.file, name)?, false, || unlinkat(&job.on.file, name, flags))
     }
 
-    pub(super) fn rename(&self, job: &Job, name: &[u8], new_name: &[u8], flags: u32) -> Result<()> {
+    pub(super) fn rename(
+        &self,
+        job: &CallJob,
+        name: &[u8],
+        new_name: &[u8],
+        flags: u32,
+    ) -> Result<()> {
         let (from, to) = (&job.on.file, job.other()?);
         self.once(job, mark(from, name)?, false, || {
             renameat_with(from, name, to, new_name, RenameFlags::from_bits_retain(flags))
@@ -180,7 +186,7 @@ impl Performer {
     }
 }
 
-pub fn list(directory: &Held, from: u64, room: u32, with_nodes: bool) -> Result<Found> {
+pub fn list(directory: &HandleFile, from: u64, room: u32, with_nodes: bool) -> Result<Found> {
     seek(&directory.file, SeekFrom::Start(from))?;
     let mut buffer = [MaybeUninit::uninit(); LISTING_BYTES as usize];
     // Reading far beyond what fits would be wasted, since the next listing seeks back.

@@ -8,9 +8,9 @@ use rustix::io::{Errno, Result};
 
 use super::attributes::examine;
 use super::extents::unallocated_bytes;
-use super::{Found, FoundNode, Job, Performer, data, names};
-use crate::services::fs::handles::Held;
-use crate::services::fs::headroom::{Claim, Headroom, piece_bytes, space_of};
+use super::{CallJob, Executor, Found, FoundNode, data, names};
+use crate::services::fs::handles::HandleFile;
+use crate::services::fs::headroom::{Headroom, SpaceAmount, piece_bytes, space_of};
 use crate::services::fs::meter::{FILE_BYTES, Meter};
 
 const BLOCK_BYTES: u64 = 4096;
@@ -19,20 +19,20 @@ const SHORT_COPY_BYTES: u64 = 1 << 20;
 
 /// The most that a call can take.
 #[derive(Default)]
-struct Need {
+struct SpaceNeed {
     /// The bytes of the file that it fills.
     range: Range<u64>,
     /// For names, inodes and attributes.
-    other: Claim,
+    other: SpaceAmount,
 }
 
-impl Need {
+impl SpaceNeed {
     fn filling(offset: u64, len: u64) -> Self {
         Self { range: offset..offset.saturating_add(len), ..Self::default() }
     }
 
     fn of(bytes: u64, inodes: u64) -> Self {
-        Self { other: Claim { bytes, inodes }, ..Self::default() }
+        Self { other: SpaceAmount { bytes, inodes }, ..Self::default() }
     }
 
     fn blocks(&self) -> Range<u64> {
@@ -46,22 +46,22 @@ impl Need {
     }
 
     /// Leaves out the blocks that the file has. Finding those is worth its cost only near a limit.
-    fn exactly(&self, target: &Held) -> u64 {
+    fn exactly(&self, target: &HandleFile) -> u64 {
         unallocated_bytes(&target.file, self.blocks()).saturating_add(self.other.bytes)
     }
 }
 
 /// What a call was let through with.
 #[derive(Default)]
-struct Reservation {
+struct SpaceReservation {
     metered: u64,
-    headroom: Claim,
+    headroom: SpaceAmount,
     is_limited: bool,
 }
 
-impl Job {
+impl CallJob {
     /// The file or the directory that the call makes larger.
-    fn target(&self) -> &Held {
+    fn target(&self) -> &HandleFile {
         match (&self.call.op, &self.other) {
             (FileOp::Copy { .. } | FileOp::Rename { .. }, Some(other)) => other,
             _ => &self.on,
@@ -77,28 +77,28 @@ impl Job {
         }
     }
 
-    fn need(&self, replaces: bool) -> Result<Need> {
+    fn need(&self, replaces: bool) -> Result<SpaceNeed> {
         Ok(match self.call.op {
-            FileOp::Write(offset, payload) => Need::filling(offset, payload.len.into()),
+            FileOp::Write(offset, payload) => SpaceNeed::filling(offset, payload.len.into()),
             FileOp::Append(payload) => {
-                Need::filling(examine(&self.on.file)?.1.size, payload.len.into())
+                SpaceNeed::filling(examine(&self.on.file)?.1.size, payload.len.into())
             }
-            FileOp::Copy { to, len, .. } => Need::filling(to, len),
+            FileOp::Copy { to, len, .. } => SpaceNeed::filling(to, len),
             FileOp::Allocate { mode, offset, len }
                 if mode & FallocateFlags::PUNCH_HOLE.bits() == 0 =>
             {
-                Need::filling(offset, len)
+                SpaceNeed::filling(offset, len)
             }
-            FileOp::Make(_, Making::Link) => Need::of(BLOCK_BYTES, 0),
-            FileOp::Make(..) | FileOp::Create { .. } => Need::of(BLOCK_BYTES + FILE_BYTES, 1),
+            FileOp::Make(_, Making::Link) => SpaceNeed::of(BLOCK_BYTES, 0),
+            FileOp::Make(..) | FileOp::Create { .. } => SpaceNeed::of(BLOCK_BYTES + FILE_BYTES, 1),
             FileOp::Rename { flags, .. } if flags & RenameFlags::WHITEOUT.bits() != 0 => {
-                Need::of(BLOCK_BYTES + FILE_BYTES, 1)
+                SpaceNeed::of(BLOCK_BYTES + FILE_BYTES, 1)
             }
-            FileOp::Rename { .. } if !replaces => Need::of(BLOCK_BYTES, 0),
+            FileOp::Rename { .. } if !replaces => SpaceNeed::of(BLOCK_BYTES, 0),
             FileOp::SetXattr { value: Some(value), .. } => {
-                Need::of(BLOCK_BYTES + u64::from(value.len), 0)
+                SpaceNeed::of(BLOCK_BYTES + u64::from(value.len), 0)
             }
-            _ => Need::default(),
+            _ => SpaceNeed::default(),
         })
     }
 
@@ -110,9 +110,9 @@ impl Job {
     }
 }
 
-impl Performer {
+impl Executor {
     /// Makes a call that changes the share, if there is room for it.
-    pub(super) fn perform_within_limits(&mut self, job: &mut Job) -> Result<Found> {
+    pub(super) fn perform_within_limits(&mut self, job: &mut CallJob) -> Result<Found> {
         let meter = self.meter.clone().filter(|meter| is_metered(meter, job.target()));
         let headroom = self.headroom.clone().filter(|headroom| headroom.covers(job.target()));
         let (meter, headroom) = (meter.as_deref(), headroom.as_deref());
@@ -129,8 +129,11 @@ impl Performer {
         }
         let victim = job.victim();
         // A call in doubt was let through by the tender that died, and may have taken effect.
-        let mut need =
-            if job.doubt().is_some() { Need::default() } else { job.need(victim.is_some())? };
+        let mut need = if job.earlier_attempt().is_some() {
+            SpaceNeed::default()
+        } else {
+            job.need(victim.is_some())?
+        };
         let reservation = match reserve(job.target(), &need, meter, headroom) {
             Err(Errno::NOSPC) if matches!(job.call.op, FileOp::Copy { .. }) => {
                 job.shorten_copy(SHORT_COPY_BYTES);
@@ -140,13 +143,14 @@ impl Performer {
             reserved => reserved,
         }?;
         let is_tight = reservation.is_limited
-            || headroom
-                .is_some_and(|headroom| headroom.fears_speculation(job.target(), need.range.end));
+            || headroom.is_some_and(|headroom| {
+                headroom.may_overrun_by_preallocation(job.target(), need.range.end)
+            });
         let on_xfs =
             meter.is_some_and(|meter| meter.is_xfs) || headroom.is_some_and(Headroom::is_xfs);
-        let mut perform = |job: &Job| {
+        let mut perform = |job: &CallJob| {
             if on_xfs && is_tight {
-                forestall_speculation(job, &need);
+                prevent_preallocation(job, &need);
             }
             self.perform(job)
         };
@@ -161,7 +165,7 @@ impl Performer {
     }
 
     /// Allocates in pieces, since another backend may be taking the same spare bytes.
-    pub(super) fn allocate(&self, job: &Job, mode: u32, offset: u64, len: u64) -> Result<()> {
+    pub(super) fn allocate(&self, job: &CallJob, mode: u32, offset: u64, len: u64) -> Result<()> {
         let is_covered = self.headroom.as_ref().is_some_and(|headroom| headroom.covers(&job.on));
         let takes_room = mode & FallocateFlags::PUNCH_HOLE.bits() == 0 && len > 0;
         let Some(end) = offset.checked_add(len).filter(|_| is_covered && takes_room) else {
@@ -170,7 +174,7 @@ impl Performer {
         let mut start = offset;
         while start < end {
             let space = space_of(&job.on.file)?;
-            let piece = Need::filling(start, piece_bytes(&space).min(end - start));
+            let piece = SpaceNeed::filling(start, piece_bytes(&space).min(end - start));
             if piece.at_most() > space.spare_bytes() && piece.exactly(&job.on) > space.spare_bytes()
             {
                 return Err(Errno::NOSPC);
@@ -182,7 +186,7 @@ impl Performer {
     }
 
     /// Shows a tenant the room that it has, in place of the filesystem's.
-    pub(super) fn limit_usage(&self, on: &Held, mut usage: Usage) -> Result<Usage> {
+    pub(super) fn limit_usage(&self, on: &HandleFile, mut usage: Usage) -> Result<Usage> {
         let unit = u64::from(usage.fragment_bytes.max(1));
         // A filesystem that makes inodes on demand reports none.
         let mut free_files = if usage.files[0] == 0 { u64::MAX } else { usage.files[1] };
@@ -205,11 +209,11 @@ impl Performer {
 
 /// Makes the call, and settles its reservation for what it took.
 fn perform_metered(
-    job: &mut Job,
+    job: &mut CallJob,
     meter: &Meter,
     reserved: u64,
     victim: Option<FoundNode>,
-    perform: impl FnOnce(&Job) -> Result<Found>,
+    perform: impl FnOnce(&CallJob) -> Result<Found>,
 ) -> Result<Found> {
     let victim = victim.filter(|victim| meter.own_inode(victim.identity).is_some());
     let _removing = victim.as_ref().map(|victim| meter.lock_for_removal(victim.status.inode));
@@ -244,7 +248,7 @@ fn perform_metered(
 
 /// XFS gives a growing file up to as many blocks again, and takes them back unseen. It adds none to
 /// a write that has all the blocks that it needs.
-fn forestall_speculation(job: &Job, need: &Need) {
+fn prevent_preallocation(job: &CallJob, need: &SpaceNeed) {
     let Range { start, end } = need.range;
     if matches!(job.call.op, FileOp::Write(..) | FileOp::Append(_))
         && examine(&job.on.file).is_ok_and(|(_, status)| end > status.size)
@@ -253,21 +257,21 @@ fn forestall_speculation(job: &Job, need: &Need) {
     }
 }
 
-fn is_metered(meter: &Meter, held: &Held) -> bool {
+fn is_metered(meter: &Meter, held: &HandleFile) -> bool {
     meter.own_inode(held.identity).is_some()
 }
 
 fn reserve(
-    target: &Held,
-    need: &Need,
+    target: &HandleFile,
+    need: &SpaceNeed,
     meter: Option<&Meter>,
     headroom: Option<&Headroom>,
-) -> Result<Reservation> {
-    let mut reservation = Reservation::default();
+) -> Result<SpaceReservation> {
+    let mut reservation = SpaceReservation::default();
     if let Some(headroom) = headroom {
         let reserve = |bytes| {
-            let claim = Claim { bytes, ..need.other };
-            headroom.reserve(&target.file, claim).map(|()| claim)
+            let amount = SpaceAmount { bytes, ..need.other };
+            headroom.reserve(&target.file, amount).map(|()| amount)
         };
         reservation.headroom = match reserve(need.at_most()) {
             Err(Errno::NOSPC) if space_of(&target.file)?.overwrites_in_place => {

@@ -12,17 +12,17 @@ use rustix::fs::{fdatasync, fsync, syncfs};
 use rustix::io::{Errno, Result};
 
 use super::data::open;
-use super::{Given, Job, Performer, identify};
-use crate::services::fs::handles::Kind;
+use super::{CallInput, CallJob, Executor, identify};
+use crate::services::fs::handles::HandleKind;
 
 /// How far a sync had come. The witness too answers only once.
-const WITNESS_UNASKED: u64 = 0;
-const WITNESS_ASKED: u64 = 1;
+const CHECK_FD_UNSYNCED: u64 = 0;
+const CHECK_FD_SYNCED: u64 = 1;
 
-impl Performer {
+impl Executor {
     /// A second description, the witness, is opened first. A successor can still ask it if the
     /// answer dies with this tender.
-    pub(super) fn sync(&self, job: &Job, durability: Durability) -> Result<()> {
+    pub(super) fn sync(&self, job: &CallJob, durability: Durability) -> Result<()> {
         let is_of_filesystem = durability == Durability::Filesystem;
         let sync_as = |durability, file: &Fd| {
             let synced = match durability {
@@ -47,37 +47,41 @@ impl Performer {
             self.open_root.as_ref().filter(is_on_device)
         };
         let access =
-            if job.on.kind == Kind::WritableFile { libc::O_WRONLY } else { libc::O_RDONLY };
+            if job.on.kind == HandleKind::WritableFile { libc::O_WRONLY } else { libc::O_RDONLY };
         let describe = || {
             open(&job.on.file, access as u32).or_else(|_| open(&job.on.file, libc::O_RDONLY as u32))
         };
-        let witnessed = match (&job.given, job.doubt()) {
-            (Given::Witness(witness), Some(WITNESS_UNASKED)) => {
-                self.intend(job, WITNESS_ASKED);
+        let checked = match (&job.input, job.earlier_attempt()) {
+            (CallInput::ErrorCheck(error_check_fd), Some(CHECK_FD_UNSYNCED)) => {
+                self.intend(job, CHECK_FD_SYNCED);
                 // The witness knows nothing of a failure that anyone heard of before it was opened.
                 // The root and the tenant's file have been open all along, and a `syncfs` on either
                 // hears of those that the host's programs took.
-                if let Some(older) = root().or((job.on.kind != Kind::Node).then_some(&job.on.file))
+                if let Some(older) =
+                    root().or((job.on.kind != HandleKind::Node).then_some(&job.on.file))
                 {
                     let _ = sync_as(Durability::Filesystem, older);
                 }
-                sync(witness).and(fail_if(self.journal.has_failure_since(job.session, job.call.on)))
+                sync(error_check_fd)
+                    .and(fail_if(self.journal.has_failure_since(job.session, job.call.on)))
             }
             (_, Some(_)) => Err(Errno::IO),
-            (given, None) => {
-                if let (Given::PlaceForWitness(place), Ok(witness)) = (given, describe()) {
-                    let _ = self.fd_store.put(*place, &witness);
+            (input, None) => {
+                if let (CallInput::PlaceForErrorCheck(place), Ok(error_check_fd)) =
+                    (input, describe())
+                {
+                    let _ = self.fd_store.put(*place, &error_check_fd);
                 }
-                self.intend(job, WITNESS_UNASKED);
+                self.intend(job, CHECK_FD_UNSYNCED);
                 Ok(())
             }
         };
-        let file = if job.on.kind == Kind::Node { describe()? } else { job.on.file.clone() };
+        let file = if job.on.kind == HandleKind::Node { describe()? } else { job.on.file.clone() };
         if !is_of_filesystem {
-            return witnessed.and(sync(&file));
+            return checked.and(sync(&file));
         }
         let synced = sync(root().unwrap_or(&file));
-        witnessed.and(synced).and(fail_if(self.journal.take_syncfs_failure(job.session)))
+        checked.and(synced).and(fail_if(self.journal.take_syncfs_failure(job.session)))
     }
 }
 
