@@ -33,9 +33,18 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Err("the sealed images did not build".into());
     }
     println!("cargo::rustc-env=IMAGE_DIR={}", target_dir.join(TARGET).join("image").display());
-    for input in
-        ["abi", "blk", "faulty", "fs", "net", "rng", "runtime", "../Cargo.toml", "../Cargo.lock"]
-    {
+    for input in [
+        "abi",
+        "blk",
+        "faulty",
+        "fs",
+        "fuse",
+        "net",
+        "rng",
+        "runtime",
+        "../Cargo.toml",
+        "../Cargo.lock",
+    ] {
         println!("cargo::rerun-if-changed={input}");
     }
     Ok(())

@@ -36,9 +36,10 @@ fn what_passes_between_a_backends_processes_changes_only_with_the_format() {
         sources: &["host/src", "recovery/src", "vhost-backends/src", "vmms/src"],
         others: &[
             "component-images/abi/src",
-            "component-images/linux/src",
+            "component-images/linux-abi/src",
             "vhost-backends/src/shared/control",
             "vhost-backends/src/fuzz",
+            "vmms/src/driver",
             "vmms/src/machine",
         ],
         by_hand: &[
@@ -71,19 +72,19 @@ fn a_sealed_components_window_changes_only_with_its_version() {
 #[test]
 fn a_domains_window_and_journal_change_only_with_their_version() {
     let contract = Contract {
-        constant: "bulkhead_linux::window::VERSION",
+        constant: "bulkhead_linux_abi::window::VERSION",
         recorded: (1, 0x14f7a9d9),
-        sources: &["component-images/linux/src"],
+        sources: &["component-images/linux-abi/src", "component-images/linux-init/src"],
         others: &[],
         by_hand: &[
-            "component-images/linux/src/files/journal.rs",
-            "component-images/linux/src/files/nodes.rs",
-            "component-images/linux/src/files/notes.rs",
-            "component-images/linux/src/queue/mod.rs",
-            "component-images/linux/src/window.rs",
+            "component-images/linux-init/src/files/journal.rs",
+            "component-images/linux-init/src/files/nodes.rs",
+            "component-images/linux-init/src/files/notes.rs",
+            "component-images/linux-abi/src/queue/mod.rs",
+            "component-images/linux-abi/src/window.rs",
         ],
     };
-    contract.check(bulkhead_linux::window::VERSION);
+    contract.check(bulkhead_linux_abi::window::VERSION);
 }
 
 #[test]

@@ -3,11 +3,12 @@
 use bulkhead_abi::fs::{
     Answer, CacheMode, Changes, FileOp, Handle, IdRules, Name, NewTime, Status, Time,
 };
-
-use crate::exchange::{Exchange, Served, answer};
-use crate::wire::{
-    ATTR_SUBMOUNT, Attr, AttrOut, GETATTR_FH, S_IFDIR, S_IFMT, SetAttr, errno, option, valid,
+use bulkhead_fuse::{
+    ATTR_SUBMOUNT, Attr, AttrOut, GETATTR_FH, S_IFDIR, S_IFMT, SetAttr, option, valid,
 };
+
+use crate::errno;
+use crate::exchange::{Exchange, Served, answer};
 
 const DAY_SECONDS: u64 = 86_400;
 const NANOS_PER_SECOND: u32 = 1_000_000_000;

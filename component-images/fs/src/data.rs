@@ -1,9 +1,10 @@
 //! Opening files, and their bytes.
 
 use bulkhead_abi::fs::{Answer, CacheMode, Changes, Durability, FileOp, Handle, Name, Node};
+use bulkhead_fuse::*;
 
+use crate::errno;
 use crate::exchange::{Exchange, Served, answer};
-use crate::wire::*;
 
 /// A reply counts bytes in 32 bits.
 const MAX_COPY_BYTES: u64 = 1 << 30;

@@ -10,9 +10,10 @@ use bulkhead_abi::fs::{
     ShareSettings,
 };
 use bulkhead_abi::{Request, load_bytes};
+use bulkhead_fuse::{InHeader, Opcode, OutHeader, Transfer};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::wire::{InHeader, Opcode, OutHeader, Transfer, errno};
+use crate::errno;
 
 pub type Served<T = ()> = Result<T, Errno>;
 
@@ -24,7 +25,7 @@ const NOBODY: u32 = 65534;
 /// Takes an answer apart. Each call has one kind of answer.
 macro_rules! answer {
     ($pattern:pat = $outcome:expr) => {
-        let $pattern = $outcome? else { return Err($crate::wire::errno::IO) };
+        let $pattern = $outcome? else { return Err($crate::errno::IO) };
     };
 }
 pub(crate) use answer;

@@ -8,13 +8,13 @@ extern crate alloc;
 
 mod attributes;
 mod data;
+mod errno;
 mod exchange;
 mod locks;
 mod names;
 mod session;
 #[cfg(test)]
 mod tests;
-mod wire;
 
 use alloc::boxed::Box;
 use alloc::collections::VecDeque;
@@ -25,10 +25,10 @@ use core::task::{Context, Waker};
 
 use bulkhead_abi::fs::{FsPage, OP_ORDER, ShareSettings};
 use bulkhead_abi::{Call, Command, HostError, Request, Settings, slot_of};
+use bulkhead_fuse::{AttrOut, EntryOut, InHeader, InitOut, Opcode, OpenOut, OutHeader};
 use bulkhead_runtime::Service;
 
 use self::exchange::{Exchange, Served};
-use self::wire::{InHeader, Opcode, errno};
 
 /// An interrupt has a queue of its own, so it can overtake its request. So many are kept for that.
 const EARLY_INTERRUPTS: usize = 64;
@@ -127,6 +127,7 @@ impl Exchange {
             Opcode::Forget => self.forget(),
             Opcode::BatchForget => self.forget_many().await,
             Opcode::Interrupt => Ok(()),
+            Opcode::Access => Err(errno::NOSYS),
             Opcode::StatFs => self.usage().await,
             Opcode::SyncFs => self.sync_filesystem().await,
 
@@ -168,7 +169,10 @@ impl Exchange {
         if !(size_of::<InHeader>() as u32..=self.readable).contains(&self.header.len) {
             return Err(errno::INVAL);
         }
-        let opcode = Opcode::from_repr(self.header.opcode).ok_or(errno::NOSYS)?;
+        // The tenant's kernel checks permissions itself, so `ACCESS` counts as unknown.
+        let opcode = Opcode::from_repr(self.header.opcode)
+            .filter(|&opcode| opcode != Opcode::Access)
+            .ok_or(errno::NOSYS)?;
         // A replayed `DESTROY` finds the session over.
         if self.options == 0 && !matches!(opcode, Opcode::Init | Opcode::Destroy) {
             return Err(errno::NOTCONN);
@@ -185,13 +189,13 @@ fn reply_bytes(opcode: Opcode) -> usize {
     use Opcode::*;
     let body = match opcode {
         Forget | BatchForget | Interrupt => return 0,
-        Lookup | MkDir | MkNod | Symlink | Link => size_of::<wire::EntryOut>(),
-        Create | TmpFile => size_of::<wire::EntryOut>() + size_of::<wire::OpenOut>(),
-        Open | OpenDir => size_of::<wire::OpenOut>(),
-        GetAttr | SetAttr => size_of::<wire::AttrOut>(),
-        Init => size_of::<wire::InitOut>(),
+        Lookup | MkDir | MkNod | Symlink | Link => size_of::<EntryOut>(),
+        Create | TmpFile => size_of::<EntryOut>() + size_of::<OpenOut>(),
+        Open | OpenDir => size_of::<OpenOut>(),
+        GetAttr | SetAttr => size_of::<AttrOut>(),
+        Init => size_of::<InitOut>(),
         Write | CopyFileRange => size_of::<u64>(),
         _ => 0,
     };
-    size_of::<wire::OutHeader>() + body
+    size_of::<OutHeader>() + body
 }

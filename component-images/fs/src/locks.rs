@@ -1,9 +1,10 @@
 //! Locks, and the closes that end them.
 
 use bulkhead_abi::fs::{Answer, FileOp, Handle, Lock, LockKind, Manner};
+use bulkhead_fuse::{FileLock, LK_FLOCK, LockIn, Opcode, RELEASE_FLOCK_UNLOCK, Release};
 
+use crate::errno;
 use crate::exchange::{Exchange, Served};
-use crate::wire::{FileLock, LK_FLOCK, LockIn, Opcode, RELEASE_FLOCK_UNLOCK, Release, errno};
 
 /// In the order of their numbers.
 const KINDS: [LockKind; 3] = [LockKind::Shared, LockKind::Exclusive, LockKind::Unlocked];

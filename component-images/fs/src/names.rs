@@ -1,9 +1,9 @@
 //! The entries of directories.
 
 use bulkhead_abi::fs::{Answer, FileOp, Handle, LISTING_BYTES, Making, Node};
+use bulkhead_fuse::{Dirent, EntryOut, MkNod, Opcode, Rename2, Transfer};
 
 use crate::exchange::{Exchange, Served, answer};
-use crate::wire::{Dirent, EntryOut, MkNod, Opcode, Rename2, Transfer};
 
 impl Exchange {
     /// The tenant counts each entry that it is sent as a lookup.

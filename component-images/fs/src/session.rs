@@ -3,11 +3,12 @@
 use bulkhead_abi::fs::{
     Answer, CacheMode, Durability, FileOp, Handle, MAX_COUNTS, MAX_STAGED_BYTES, Order, Payload,
 };
+use bulkhead_fuse::option::*;
+use bulkhead_fuse::{Init, InitOut, MAJOR, MINOR, OLDEST_MINOR, StatFs};
 use zerocopy::FromBytes;
 
+use crate::errno;
 use crate::exchange::{Exchange, Served, answer};
-use crate::wire::option::*;
-use crate::wire::{Init, InitOut, MAJOR, MINOR, OLDEST_MINOR, StatFs, errno};
 
 /// No option of FUSE's. It keeps a session's options from being zero.
 const MOUNTED: u64 = 1 << 63;

@@ -5,11 +5,12 @@ use core::sync::atomic::Ordering::Relaxed;
 use bulkhead_abi::fs::FsPage;
 use bulkhead_abi::fs::*;
 use bulkhead_abi::{Call, Request, store_bytes};
+use bulkhead_fuse::{InHeader, Opcode};
 use bulkhead_runtime::Service;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::Files;
-use crate::wire::{InHeader, Opcode, errno};
+use crate::errno;
 
 fn settings() -> ShareSettings {
     ShareSettings {

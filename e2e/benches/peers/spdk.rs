@@ -9,8 +9,9 @@ use std::time::Instant;
 use bulkhead_chaos::local_process::LocalProcess;
 use bulkhead_e2e::backend::{Site, WITH_HEARTBEATS};
 use bulkhead_e2e::client::{BLOCK_BYTES, Operation};
-use bulkhead_linux::frontend::{Frontend, Kind, Session};
-use bulkhead_linux::queue::{BlockHeader, Shape};
+use bulkhead_linux_abi::engine::DeviceKind;
+use bulkhead_linux_abi::queue::{BlockHeader, Shape};
+use bulkhead_linux_init::frontend::{Frontend, Session};
 use rustix::process::Signal;
 use serde_json::json;
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT};
@@ -77,7 +78,7 @@ pub fn compare(table: &mut Table) {
         ["ours", "theirs"].map(|name| filled(Site::with_image(&dir.path().join(name))));
     let (backend, spdk) = (ours.serve(WITH_HEARTBEATS), start_spdk(&theirs));
     let connect = |site: &Site| {
-        Frontend::greet(UnixStream::connect(&site.socket).unwrap(), Kind::Disk)
+        Frontend::greet(UnixStream::connect(&site.socket).unwrap(), DeviceKind::Blk)
             .unwrap()
             .start_private()
             .unwrap()

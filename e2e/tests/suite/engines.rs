@@ -15,9 +15,9 @@ use bulkhead_e2e::qemu::QEMU;
 use bulkhead_e2e::tenant::Tenant;
 use bulkhead_e2e::{TIMEOUT, eventually, run};
 use bulkhead_host::process::Process;
-use bulkhead_linux::engine::Engine;
-use bulkhead_linux::queue::USED;
-use bulkhead_linux::window::Queue;
+use bulkhead_linux_abi::engine::Engine;
+use bulkhead_linux_abi::queue::USED;
+use bulkhead_linux_abi::window::Queue;
 use bulkhead_recovery::{Cause, Failpoint};
 use rustix::process::Signal;
 

@@ -5,10 +5,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use bulkhead_backends::domain::Manifest;
-use bulkhead_linux::engine::Engine;
-use bulkhead_linux::frontend::Kind;
-use bulkhead_linux::guest::MODULES;
-use bulkhead_linux::window::VERSION;
+use bulkhead_linux_abi::engine::{DeviceKind, Engine};
+use bulkhead_linux_abi::window::VERSION;
+use bulkhead_linux_init::guest::MODULES;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::{Initramfs, Kernel, LinuxError};
@@ -42,7 +41,7 @@ pub fn build_image(
             find(daemon.unwrap_or(engine.program().as_ref()), engine.how_to_install())?,
         ),
     ];
-    if engine.kind() == Kind::Files {
+    if engine.kind() == DeviceKind::Fs {
         programs.push((
             "/bin/mke2fs".into(),
             find("mke2fs".as_ref(), "install the package e2fsprogs")?,

@@ -4,7 +4,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use bulkhead_linux::guest::MODULE_DIR;
+use bulkhead_linux_init::guest::MODULE_DIR;
 use cpio::newc::{self, Builder, ModeFileType};
 
 use super::{Kernel, LinuxError, output_of};

@@ -8,7 +8,7 @@ use std::io;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use bulkhead_linux::engine::Engine;
+use bulkhead_linux_abi::engine::Engine;
 pub use image::build_image;
 pub use initramfs::Initramfs;
 pub use kernel::Kernel;

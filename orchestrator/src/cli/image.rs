@@ -2,7 +2,7 @@ use std::io::{self, Write};
 use std::path::{self, PathBuf};
 use std::time::Duration;
 
-use bulkhead_linux::engine::Engine;
+use bulkhead_linux_abi::engine::Engine;
 use clap::Subcommand;
 use indicatif::{HumanBytes, ProgressBar};
 

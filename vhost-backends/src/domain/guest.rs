@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use bulkhead_host::process::await_readable;
 use bulkhead_host::{clock, describe};
-use bulkhead_linux::InitError;
-use bulkhead_linux::frontend::{Bell, Offer};
-use bulkhead_linux::link::RING;
-use bulkhead_linux::queue;
-use bulkhead_linux::window::{Death, Queue, Stage, Text, VERSION, Window, Word};
+use bulkhead_linux_abi::bell::Bell;
+use bulkhead_linux_abi::bell::RING;
+use bulkhead_linux_abi::offer::Offer;
+use bulkhead_linux_abi::queue;
+use bulkhead_linux_abi::window::{Death, Queue, Stage, Text, VERSION, Window, Word};
+use bulkhead_linux_init::InitError;
 use bulkhead_vmms::domain::{DomainError, Hardware, Run, Snapshot, Store, Vm};
 
 use super::runner::{self, Ending, Ready, RunnerError, RunnerInit};

@@ -6,8 +6,9 @@ use bulkhead_host::ipc::Fd;
 use bulkhead_host::ipc::fd_slot::FdSlot;
 use bulkhead_host::memory;
 use bulkhead_host::process::Process;
-use bulkhead_linux::frontend::{Bell, Offer};
-use bulkhead_linux::window::JOURNAL_BYTES;
+use bulkhead_linux_abi::bell::Bell;
+use bulkhead_linux_abi::offer::Offer;
+use bulkhead_linux_abi::window::JOURNAL_BYTES;
 use serde::{Deserialize, Serialize};
 
 use super::state::SharedDomain;

@@ -9,11 +9,13 @@ use std::time::Duration;
 use bulkhead_host::memory;
 use bulkhead_host::process::{Process, await_readable};
 use bulkhead_host::sandbox::jail::{Jail, Privilege, pass_to_children};
-use bulkhead_linux::engine::{Data, Engine, Started};
-use bulkhead_linux::frontend::Frontend;
-use bulkhead_linux::link::{Doorbell, Link};
-use bulkhead_linux::window::{Death, Queue, Stage, Window, Word};
-use bulkhead_linux::{files, queue};
+use bulkhead_linux_abi::engine::Engine;
+use bulkhead_linux_abi::queue;
+use bulkhead_linux_abi::window::{Death, Queue, Stage, Window, Word};
+use bulkhead_linux_init::daemon::{self, Data, Started};
+use bulkhead_linux_init::files;
+use bulkhead_linux_init::frontend::Frontend;
+use bulkhead_linux_init::link::{Doorbell, Link};
 use bulkhead_recovery::takeover;
 use bulkhead_vmms::domain::scratch_prefix;
 use rustix::process::Signal;
@@ -136,7 +138,7 @@ fn start(
     let jail =
         Jail { confinement, readable, writable, group: None, privilege, dies_with_parent: true };
     let mut command = jail.command(&program)?;
-    command.args(engine_init.arguments(&data, dir.path())?);
+    command.args(daemon::arguments(&engine_init, &data, dir.path())?);
     Ok(Started::run(engine, command, dir.path())?)
 }
 

@@ -5,9 +5,9 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use bulkhead_linux::InitError;
-use bulkhead_linux::engine::Engine;
-use bulkhead_linux::window::VERSION;
+use bulkhead_linux_abi::engine::Engine;
+use bulkhead_linux_abi::window::VERSION;
+use bulkhead_linux_init::InitError;
 use serde::{Deserialize, Serialize};
 
 use super::runner::RunnerError;

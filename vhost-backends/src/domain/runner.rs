@@ -14,10 +14,13 @@ use bulkhead_host::describe;
 use bulkhead_host::ipc::{self, Fd, IpcError};
 use bulkhead_host::process::await_readable;
 use bulkhead_host::sandbox::confine::{Account, ConfineError, Confinement};
-use bulkhead_linux::InitError;
-use bulkhead_linux::engine::{Engine, EngineInit};
-use bulkhead_linux::frontend::{Bell, Frontend, Kind, Offer};
-use bulkhead_linux::window::{Death, Text, Window, Word};
+use bulkhead_linux_abi::bell::Bell;
+use bulkhead_linux_abi::engine::DeviceKind;
+use bulkhead_linux_abi::engine::{Engine, EngineInit};
+use bulkhead_linux_abi::offer::Offer;
+use bulkhead_linux_abi::window::{Death, Text, Window, Word};
+use bulkhead_linux_init::InitError;
+use bulkhead_linux_init::frontend::Frontend;
 use bulkhead_vmms::domain::{DomainError, Snapshot};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::{Deserialize, Serialize};
@@ -140,7 +143,10 @@ impl RunnerInit {
     }
 
     pub(super) fn check(&self, offer: &Offer) -> Result<(), InitError> {
-        self.offer.iter().try_for_each(|promised| offer.check_covers(promised))
+        if let Some(promised) = &self.offer {
+            offer.check_covers(promised)?;
+        }
+        Ok(())
     }
 }
 
@@ -174,7 +180,7 @@ pub(super) fn unless_dismissed<T>(work: impl FnOnce() -> T) -> io::Result<T> {
 pub(super) fn greet(socket: &Path) -> Result<Frontend, RunnerError> {
     let stream =
         UnixStream::connect(socket).map_err(|error| RunnerError::Connect(socket.into(), error))?;
-    Ok(Frontend::greet(stream, Kind::Disk)?)
+    Ok(Frontend::greet(stream, DeviceKind::Blk)?)
 }
 
 /// Tries until it works, and meanwhile has the tender show why it does not.

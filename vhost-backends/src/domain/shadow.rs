@@ -7,8 +7,10 @@ use std::time::Duration;
 
 use bulkhead_abi::blk::{SECTOR_BYTES, SERIAL_BYTES};
 use bulkhead_host::clock;
-use bulkhead_linux::queue::{BlockHeader, Driver, HEADER_BYTES, ProtocolViolation, SLOTS, Shape};
-use bulkhead_linux::window::{Area, MAX_REQUEST_BYTES};
+use bulkhead_linux_abi::queue::{
+    BlockHeader, Driver, HEADER_BYTES, ProtocolViolation, SLOTS, Shape,
+};
+use bulkhead_linux_abi::window::{Area, MAX_REQUEST_BYTES};
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_DISCARD,
     VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_OUT, VIRTIO_BLK_T_WRITE_ZEROES,

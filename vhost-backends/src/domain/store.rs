@@ -8,8 +8,8 @@ use std::time::Duration;
 use bulkhead_abi::HostError;
 use bulkhead_abi::blk::SECTOR_BYTES;
 use bulkhead_host::ipc::Fd;
-use bulkhead_linux::queue::{BlockRange, Device, Job, ProtocolViolation, SLOTS};
-use bulkhead_linux::window::{JOURNAL_BYTES, Queue, WINDOW_BYTES, Window};
+use bulkhead_linux_abi::queue::{BlockRange, Device, Job, ProtocolViolation, SLOTS};
+use bulkhead_linux_abi::window::{JOURNAL_BYTES, Queue, WINDOW_BYTES, Window};
 use bulkhead_recovery::Failpoint;
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_S_IOERR, VIRTIO_BLK_T_DISCARD, VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,

@@ -10,7 +10,7 @@ use bulkhead_abi::fs::ShareSettings;
 use bulkhead_host::sandbox::confine::Confinement;
 use bulkhead_host::sandbox::filesystem::{FsSandbox, SandboxMode};
 use bulkhead_host::sched::placement::Placement;
-use bulkhead_linux::engine::Engine;
+use bulkhead_linux_abi::engine::Engine;
 use bulkhead_recovery::rejuvenation;
 use bulkhead_vmms::Isolation;
 use bulkhead_vmms::machine::Vmm;

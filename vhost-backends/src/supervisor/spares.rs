@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bulkhead_host::process::Process;
 use bulkhead_host::{clock, describe, locked};
-use bulkhead_linux::frontend::Offer;
+use bulkhead_linux_abi::offer::Offer;
 use bulkhead_vmms::domain::{Snapshot, remove_scratch};
 
 use super::children::PendingChild;

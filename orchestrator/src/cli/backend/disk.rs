@@ -1,7 +1,7 @@
 use bulkhead_backends::config::{
     BackingFile, Cache, DiskConfig, Format, Limits, OnFull, ServiceConfig,
 };
-use bulkhead_linux::frontend::Kind;
+use bulkhead_linux_abi::engine::DeviceKind;
 use bulkhead_proto::quantity;
 use clap::Args;
 
@@ -73,7 +73,8 @@ fn backing_file(typed: &str) -> Result<BackingFile, &'static str> {
 
 impl Disk {
     pub fn run(mut self) -> Result<(), CliError> {
-        self.common.domain = self.domain.config(Kind::Disk, self.common.containment.isolation)?;
+        self.common.domain =
+            self.domain.config(DeviceKind::Blk, self.common.containment.isolation)?;
         let config = DiskConfig {
             image: self.image.into(),
             format: self.format,

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use bulkhead_backend_main::defaults::DOMAIN_DEADLINE;
 use bulkhead_backends::config::{DomainConfig, Keep, VmConfig};
-use bulkhead_linux::engine::Engine;
-use bulkhead_linux::frontend::Kind;
+use bulkhead_linux_abi::engine::{DeviceKind, Engine};
 use bulkhead_proto::quantity;
 use bulkhead_vmms::Isolation;
 use bulkhead_vmms::machine::Vmm;
@@ -52,7 +51,7 @@ fn mebibytes(typed: &str) -> Result<u64, &'static str> {
 impl Domain {
     pub fn config(
         &self,
-        kind: Kind,
+        kind: DeviceKind,
         isolation: Isolation,
     ) -> Result<Option<DomainConfig>, CliError> {
         let Some(engine) = self.engine else { return Ok(None) };

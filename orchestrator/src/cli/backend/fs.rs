@@ -9,7 +9,7 @@ use bulkhead_backend_main::defaults::{self, VirtiofsdOptions};
 use bulkhead_backends::config::{Attachment, FilesConfig, QuotaConfig, ServiceConfig, ShareConfig};
 use bulkhead_host::process;
 use bulkhead_host::sandbox::filesystem::SandboxMode;
-use bulkhead_linux::frontend::Kind;
+use bulkhead_linux_abi::engine::DeviceKind;
 use clap::{Args, value_parser};
 use rustix::process::geteuid;
 use tracing::level_filters::LevelFilter;
@@ -139,7 +139,8 @@ impl Fs {
         }
         self.unhonoured.refuse()?;
         self.apply_legacy_options()?;
-        self.common.domain = self.domain.config(Kind::Files, self.common.containment.isolation)?;
+        self.common.domain =
+            self.domain.config(DeviceKind::Fs, self.common.containment.isolation)?;
         let service = match &self.common.domain {
             Some(domain) => ServiceConfig::Files(self.files_config(domain.vm.is_some())?),
             None => ServiceConfig::Share(self.config()?),

@@ -1,6 +1,6 @@
 //! The part of a volume's or a share's spec that makes its component a Linux one.
 
-use bulkhead_linux::engine::Engine;
+use bulkhead_linux_abi::engine::Engine;
 use bulkhead_proto::{Domain, Invalid, ShareSpec, VolumeSpec, quantity};
 use bulkhead_vmms::machine::Vmm;
 

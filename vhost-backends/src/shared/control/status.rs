@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use bulkhead_abi::fs::CacheMode;
-use bulkhead_linux::engine::Engine;
+use bulkhead_linux_abi::engine::Engine;
 use bulkhead_recovery::Cause;
 use bulkhead_vmms::Isolation;
 use bulkhead_vmms::machine::Vmm;

@@ -24,7 +24,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use bulkhead_host::locked;
-use bulkhead_linux::guest::{MODULE_DIR, load_modules, mount_system};
+use bulkhead_linux_init::guest::{MODULE_DIR, load_modules, mount_system};
 use rustix::mount::{MountFlags, mount};
 use rustix::system::{RebootCommand, reboot};
 use serde::{Deserialize, Serialize};

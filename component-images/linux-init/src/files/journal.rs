@@ -4,14 +4,14 @@
 //! the next domain applies the log again, so a death between two of its writes does no harm.
 
 use bulkhead_host::describe;
+use bulkhead_linux_abi::queue::{BlockHeader, Driver, Shape};
+use bulkhead_linux_abi::window::{Death, JOURNAL_BYTES, Queue};
 use rustix::io::Errno;
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::wire;
+use super::bytes::get;
 use crate::link::Link;
-use crate::queue::{BlockHeader, Driver, Shape};
-use crate::window::{Death, JOURNAL_BYTES, Queue};
 
 const MEBIBYTE: u64 = 1 << 20;
 const LOG: u64 = 0;
@@ -77,7 +77,7 @@ impl Journal {
     }
 
     fn apply(&mut self, mut changes: &[u8]) {
-        while let Ok([offset, len]) = wire::get::<[u64; 2]>(changes, 0) {
+        while let Ok([offset, len]) = get::<[u64; 2]>(changes, 0) {
             let Some((bytes, rest)) = changes[16..].split_at_checked(len as usize) else { break };
             self.post(VIRTIO_BLK_T_OUT, offset, bytes, 0);
             changes = rest;
@@ -139,9 +139,8 @@ impl<T: FromBytes + IntoBytes + Immutable + Copy> Table<T> {
     pub fn load(journal: &mut Journal, base: u64) -> Self {
         let mut bytes = vec![0; (journal.read::<u64>(base) as usize).min(MAX_ROWS) * Self::STRIDE];
         journal.read_into(base + 8, &mut bytes);
-        let read = |bytes: &[u8]| {
-            (wire::get(bytes, 0).unwrap_or(0), wire::get(bytes, 8).unwrap_or(T::new_zeroed()))
-        };
+        let read =
+            |bytes: &[u8]| (get(bytes, 0).unwrap_or(0), get(bytes, 8).unwrap_or(T::new_zeroed()));
         let slots: Vec<(Stamp, T)> = bytes.chunks(Self::STRIDE).map(read).collect();
         let free = (0..slots.len()).rev().filter(|&slot| slots[slot].0.is_multiple_of(2)).collect();
         Self { base, slots, free }

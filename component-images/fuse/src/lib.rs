@@ -1,13 +1,20 @@
-//! FUSE 7.40 as it lies in a request and a reply, and the Linux numbers that it borrows.
+//! The wire format of FUSE 7.40 (`linux/fuse.h`), and the Linux constants that appear in it.
+//!
+//! The sealed file service and a domain's init both compile this crate.
+#![no_std]
 
 use strum::FromRepr;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+/// The node id of the root directory.
+pub const ROOT: u64 = 1;
+
 pub const MAJOR: u32 = 7;
 pub const MINOR: u32 = 40;
-/// The first that virtio-fs had. No structure below has changed its size since.
+/// The first minor version that had virtio-fs. No structure below has changed its size since.
 pub const OLDEST_MINOR: u32 = 31;
 
+/// The operation of a request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, FromRepr)]
 #[repr(u32)]
 pub enum Opcode {
@@ -42,7 +49,8 @@ pub enum Opcode {
     GetLk,
     SetLk,
     SetLkW,
-    Create = 35,
+    Access,
+    Create,
     Interrupt,
     Destroy = 38,
     BatchForget = 42,
@@ -56,6 +64,7 @@ pub enum Opcode {
 }
 
 impl Opcode {
+    /// Whether a read-only share must refuse the operation, whatever its arguments.
     pub fn changes_share(self) -> bool {
         use Opcode::*;
         matches!(
@@ -80,24 +89,7 @@ impl Opcode {
     }
 }
 
-pub mod errno {
-    use bulkhead_abi::fs::Errno;
-
-    pub const PERM: Errno = Errno(1);
-    pub const NOENT: Errno = Errno(2);
-    pub const IO: Errno = Errno(5);
-    pub const EXIST: Errno = Errno(17);
-    pub const INVAL: Errno = Errno(22);
-    pub const ROFS: Errno = Errno(30);
-    pub const NAMETOOLONG: Errno = Errno(36);
-    pub const NOSYS: Errno = Errno(38);
-    pub const PROTO: Errno = Errno(71);
-    pub const OPNOTSUPP: Errno = Errno(95);
-    pub const NOTCONN: Errno = Errno(107);
-    pub const STALE: Errno = Errno(116);
-}
-
-/// What `INIT` negotiates.
+/// The feature flags that `INIT` negotiates.
 pub mod option {
     pub const ASYNC_READ: u64 = 1;
     pub const POSIX_LOCKS: u64 = 1 << 1;
@@ -116,7 +108,7 @@ pub mod option {
     pub const DIRECT_IO_ALLOW_MMAP: u64 = 1 << 36;
 }
 
-/// Which fields of a [`SetAttr`] count.
+/// The bits of [`SetAttr::valid`], which say which attributes to set.
 pub mod valid {
     pub const MODE: u32 = 1;
     pub const UID: u32 = 1 << 1;
@@ -165,41 +157,68 @@ macro_rules! structures {
 }
 
 structures! {
+    /// `fuse_in_header`
     InHeader { len: u32, opcode: u32, unique: u64, node: u64, uid: u32, gid: u32, pid: u32, padding: u32 }
+    /// `fuse_out_header`
     OutHeader { len: u32, error: i32, unique: u64 }
+    /// The fields that `fuse_init_in` and `fuse_init_out` begin with.
     Init { major: u32, minor: u32, max_readahead: u32, flags: u32 }
+    /// `fuse_init_out`
     InitOut {
         init: Init, max_background: u16, congestion_threshold: u16, max_write: u32, time_gran: u32,
         max_pages: u16, map_alignment: u16, flags2: u32, unused: [u32; 7]
     }
+    /// `fuse_attr`
     Attr {
         inode: u64, size: u64, blocks: u64, seconds: [i64; 3], nanos: [u32; 3], mode: u32, links: u32,
         uid: u32, gid: u32, device: u32, block_bytes: u32, flags: u32
     }
+    /// `fuse_attr_out`
     AttrOut { valid_seconds: u64, padding: u64, attr: Attr }
+    /// `fuse_entry_out`
     EntryOut { node: u64, generation: u64, valid_seconds: [u64; 2], valid_nanos: [u32; 2], attr: Attr }
+    /// `fuse_setattr_in`
     SetAttr {
         valid: u32, padding: u32, file: u64, size: u64, lock_owner: u64, seconds: [i64; 3],
         nanos: [u32; 3], mode: u32, unused: u32, uid: u32, gid: u32, unused_too: u32
     }
+    /// `fuse_mknod_in`
     MkNod { mode: u32, device: u32, umask: u32, padding: u32 }
+    /// `fuse_rename2_in`
     Rename2 { directory: u64, flags: u32, padding: u32 }
+    /// `fuse_open_in`
     Open { flags: u32, open_flags: u32 }
+    /// `fuse_create_in`
     Create { flags: u32, mode: u32, umask: u32, open_flags: u32 }
+    /// `fuse_open_out`
     OpenOut { file: u64, flags: u32, padding: u32 }
+    /// `fuse_release_in`
     Release { file: u64, flags: u32, release_flags: u32, lock_owner: u64 }
-    /// A read, a write or a listing.
+    /// `fuse_read_in` and `fuse_write_in`, for a read, a write or a listing.
     Transfer { file: u64, offset: u64, size: u32, io_flags: u32, lock_owner: u64, flags: u32, padding: u32 }
-    /// An `fsync`.
+    /// `fuse_fsync_in`
     Sync { file: u64, flags: u32, padding: u32 }
+    /// `fuse_fallocate_in`
     Fallocate { file: u64, offset: u64, len: u64, mode: u32, padding: u32 }
+    /// `fuse_lseek_in`
     Lseek { file: u64, offset: u64, whence: u32, padding: u32 }
+    /// `fuse_copy_file_range_in`
     CopyRange { file: u64, from: u64, other_node: u64, other_file: u64, to: u64, len: u64, flags: u64 }
+    /// `fuse_file_lock`
     FileLock { start: u64, end: u64, kind: u32, pid: u32 }
+    /// `fuse_lk_in`
     LockIn { file: u64, owner: u64, lock: FileLock, flags: u32, padding: u32 }
+    /// `fuse_dirent`
     Dirent { inode: u64, next: u64, name_bytes: u32, kind: u32 }
+    /// `fuse_kstatfs`
     StatFs {
         blocks: [u64; 3], files: [u64; 2], block_bytes: u32, name_bytes: u32, fragment_bytes: u32,
         spare: [u32; 7]
+    }
+}
+
+impl Attr {
+    pub fn is_directory(&self) -> bool {
+        self.mode & S_IFMT == S_IFDIR
     }
 }

@@ -6,12 +6,11 @@ use std::time::Duration;
 
 use bulkhead_host::clock;
 use bulkhead_host::ipc::Fd;
+use bulkhead_linux_abi::window::{Text, Window, Word};
 use nix::kmod::{ModuleInitFlags, finit_module};
 use rustix::mount::{MountFlags, mount};
 use rustix::termios::{ControlModes, OptionalActions, tcgetattr, tcsetattr};
 use rustix::time::{ClockId, clock_settime};
-
-use crate::window::{Text, Window, Word};
 
 /// Its files sort in the order in which they must be loaded.
 pub const MODULE_DIR: &str = "/modules";

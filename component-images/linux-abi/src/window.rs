@@ -73,7 +73,7 @@ pub enum Text {
     /// The [`crate::engine::EngineInit`], as JSON.
     EngineInit = 1,
     Entropy,
-    /// The [`crate::frontend::Offer`] of the daemon, as JSON.
+    /// The [`crate::offer::Offer`] of the daemon, as JSON.
     Offer,
     /// Why the domain has died, or what it waits for.
     Message,

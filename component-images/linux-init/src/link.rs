@@ -6,16 +6,14 @@ use std::sync::{Arc, OnceLock};
 
 use bulkhead_host::describe;
 use bulkhead_host::ipc::Fd;
+use bulkhead_linux_abi::bell::{Bell, RING};
+use bulkhead_linux_abi::queue;
+use bulkhead_linux_abi::window::{Death, Queue, Sabotage, Stage, Window, Word};
 use rustix::process::Signal;
 
 use crate::InitError;
-use crate::engine::Daemon;
-use crate::frontend::Bell;
-use crate::queue;
-use crate::window::{Death, Queue, Sabotage, Stage, Window, Word};
+use crate::daemon::Daemon;
 
-/// On a serial line, among the kernel's messages.
-pub const RING: u8 = 0;
 /// Resolving a node recurses through its ancestors, and a tenant chooses how many there are.
 const STACK_BYTES: usize = 128 << 20;
 

@@ -1,18 +1,22 @@
-//! A Linux component, or *domain*: a stock vhost-user daemon, its *engine*, behind a window of its own.
+//! The init of a Linux component, or *domain*. It starts a stock vhost-user daemon, and passes
+//! requests between that daemon and the tender's window.
 //!
-//! Both sides compile [`window`] and [`queue`]. The rest is the init, which is the first process of a
-//! domain's VM, or under process isolation a confined process of the host.
+//! In a microVM, `bulkhead-init` runs [`guest`] as the first process, and `guest` uses the other
+//! modules. Under process isolation there is no VM, and the domain's runner on the host uses those
+//! same modules in its place. The tender runs none of this crate.
 
-pub mod engine;
+pub mod daemon;
 pub mod files;
 pub mod frontend;
 pub mod guest;
 pub mod link;
-pub mod queue;
-pub mod window;
 
 use std::io;
 
+use bulkhead_linux_abi::offer::Shortfall;
+use bulkhead_linux_abi::{queue, window};
+
+/// Why a domain's init, or the daemon that it runs, has failed.
 #[derive(Debug, thiserror::Error)]
 pub enum InitError {
     #[error("cannot run {0}")]
@@ -39,5 +43,11 @@ pub enum InitError {
 impl From<rustix::io::Errno> for InitError {
     fn from(errno: rustix::io::Errno) -> Self {
         Self::Io(errno.into())
+    }
+}
+
+impl From<Shortfall> for InitError {
+    fn from(shortfall: Shortfall) -> Self {
+        Self::Unfit(shortfall.to_string())
     }
 }

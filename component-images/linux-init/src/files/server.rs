@@ -1,19 +1,34 @@
 //! Asking the daemon, one request at a time. Every number here is the daemon's.
 
+use std::mem::offset_of;
+
+use bulkhead_fuse::{
+    Attr, AttrOut, EntryOut, InHeader, Init, MAJOR, OLDEST_MINOR, Opcode, OutHeader, ROOT, SetAttr,
+    option, valid,
+};
 use bulkhead_host::describe;
+use bulkhead_linux_abi::queue::{HEADER_BYTES, ProtocolViolation, Shape};
+use bulkhead_linux_abi::window::Death;
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
-use super::wire::{self, Attributes, Entry, InHeader, Op, OutHeader};
+use super::bytes::get;
 use crate::frontend::Session;
 use crate::link::Link;
-use crate::queue::{HEADER_BYTES, ProtocolViolation, Shape};
-use crate::window::Death;
 
 /// Enough for any reply but data, a listing or an attribute's value.
 pub const USUAL_ROOM: usize = 4096;
-/// FUSE 7.31, and how much a mount may read ahead.
-const OWN_INIT: [u32; 4] = [7, 31, 1 << 20, wire::FEATURES];
+/// The FUSE features that a tenant may negotiate. The others would keep completed writes in the
+/// tenant, or make state that the journal has no record for.
+pub const FEATURES: u32 = (option::ASYNC_READ
+    | option::BIG_WRITES
+    | option::AUTO_INVAL_DATA
+    | option::ASYNC_DIO
+    | option::PARALLEL_DIROPS
+    | option::MAX_PAGES) as u32;
+/// The session that the init opens for itself, until a tenant mounts.
+const OWN_INIT: Init =
+    Init { major: MAJOR, minor: OLDEST_MINOR, max_readahead: 1 << 20, flags: FEATURES };
 
 pub struct Server {
     pub link: Link,
@@ -45,8 +60,8 @@ impl Server {
         let mut reply = vec![0; written as usize];
         area.slice(parts.writable).copy_to(&mut reply);
         self.session.queue.free(slot);
-        match wire::get::<OutHeader>(&reply, 0).map(|header| header.error) {
-            Err(_) if header.op == Op::Forget as u32 => Ok(reply),
+        match get::<OutHeader>(&reply, 0).map(|header| header.error) {
+            Err(_) if header.opcode == Opcode::Forget as u32 => Ok(reply),
             Ok(0) => Ok(reply.split_off(size_of::<OutHeader>())),
             Ok(error @ -4095..0) => Err(Errno::from_raw_os_error(-error)),
             _ => self.link.die(Death::Crashed, &ProtocolViolation::Status.to_string()),
@@ -54,9 +69,9 @@ impl Server {
     }
 
     /// For the init's own ends, as root.
-    pub fn ask_own(&mut self, op: Op, node: u64, body: &[&[u8]]) -> Result<Vec<u8>, Errno> {
+    pub fn ask_own(&mut self, op: Opcode, node: u64, body: &[&[u8]]) -> Result<Vec<u8>, Errno> {
         self.ask(
-            InHeader { op: op as u32, node, unique: 1, ..InHeader::default() },
+            InHeader { opcode: op as u32, node, unique: 1, ..InHeader::default() },
             &body.concat(),
             USUAL_ROOM,
         )
@@ -64,39 +79,34 @@ impl Server {
 
     /// The daemon forgets all that it knew, and opens its root again.
     pub fn begin(&mut self) -> Result<(), Errno> {
-        self.ask_own(Op::Init, 0, &[OWN_INIT.as_bytes()]).map(drop)
+        self.ask_own(Opcode::Init, 0, &[OWN_INIT.as_bytes()]).map(drop)
     }
 
     /// The daemon keeps the node until it is told to forget it.
-    pub fn look_up(&mut self, parent: u64, name: &[u8]) -> Result<Entry, Errno> {
-        wire::get(&self.ask_own(Op::Lookup, parent, &[name, &[0]])?, 0)
+    pub fn look_up(&mut self, parent: u64, name: &[u8]) -> Result<EntryOut, Errno> {
+        get(&self.ask_own(Opcode::Lookup, parent, &[name, &[0]])?, 0)
     }
 
     pub fn forget(&mut self, node: u64, count: u64) {
-        if node != wire::ROOT {
-            let _ = self.ask_own(Op::Forget, node, &[count.as_bytes()]);
+        if node != ROOT {
+            let _ = self.ask_own(Opcode::Forget, node, &[count.as_bytes()]);
         }
     }
 
-    pub fn attributes(&mut self, node: u64) -> Result<Attributes, Errno> {
-        wire::get(&self.ask_own(Op::Getattr, node, &[&[0; 16]])?, wire::ATTRIBUTES_AT)
+    pub fn attributes(&mut self, node: u64) -> Result<Attr, Errno> {
+        get(&self.ask_own(Opcode::GetAttr, node, &[&[0; 16]])?, offset_of!(AttrOut, attr))
     }
 
     pub fn set_mode(&mut self, node: u64, mode: u32) -> Result<(), Errno> {
-        let mut body = [0; wire::SETATTR_BYTES];
-        wire::put(&mut body, 0, wire::SETATTR_HAS_MODE).and(wire::put(
-            &mut body,
-            wire::SETATTR_MODE_AT,
-            mode,
-        ))?;
-        self.ask_own(Op::Setattr, node, &[&body]).map(drop)
+        let body = SetAttr { valid: valid::MODE, mode, ..SetAttr::default() };
+        self.ask_own(Opcode::SetAttr, node, &[body.as_bytes()]).map(drop)
     }
 
     /// Returns the whole reply, which begins with the handle.
     pub fn open(&mut self, node: u64, flags: u32, is_directory: bool) -> Result<Vec<u8>, Errno> {
         let flags = flags & !(libc::O_CREAT | libc::O_EXCL | libc::O_TRUNC) as u32;
         self.ask_own(
-            if is_directory { Op::Opendir } else { Op::Open },
+            if is_directory { Opcode::OpenDir } else { Opcode::Open },
             node,
             &[[flags, 0].as_bytes()],
         )
@@ -104,7 +114,7 @@ impl Server {
 
     pub fn release(&mut self, node: u64, handle: u64, is_directory: bool) {
         let _ = self.ask_own(
-            if is_directory { Op::Releasedir } else { Op::Release },
+            if is_directory { Opcode::ReleaseDir } else { Opcode::Release },
             node,
             &[[handle, 0, 0].as_bytes()],
         );

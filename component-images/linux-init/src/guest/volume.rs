@@ -5,13 +5,13 @@ use std::io;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::process::Command;
 
+use bulkhead_linux_abi::window::Word;
 use rustix::mount::MountFlags;
 use zerocopy::IntoBytes;
 
 use super::nbd::{DEVICE, Disk};
 use crate::InitError;
 use crate::link::Link;
-use crate::window::Word;
 
 const MOUNT_POINT: &str = "/volume";
 /// Not the root, which has `lost+found`.

@@ -5,13 +5,13 @@
 use std::os::fd::AsFd;
 
 use bulkhead_host::process::await_readable;
+use bulkhead_linux_abi::queue::{BlockHeader, Device, Driver, Job, SLOTS, Shape};
+use bulkhead_linux_abi::window::Queue;
 use zerocopy::IntoBytes;
 
 use crate::InitError;
 use crate::frontend::Session;
 use crate::link::Link;
-use crate::queue::{BlockHeader, Device, Driver, Job, SLOTS, Shape};
-use crate::window::Queue;
 
 const WARMING_READS: usize = 8;
 

@@ -7,12 +7,13 @@
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::fs::File;
 
+use bulkhead_fuse::{Attr, EntryOut, Opcode, ROOT};
 use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::bytes::{get, listed, text};
 use super::journal::{self, Journal, Table, slot_of};
 use super::server::Server;
-use super::wire::{self, Attributes, Entry, Op, ROOT};
 
 /// No name in the root that begins so is the tenant's.
 pub const HIDDEN: &[u8] = b".bulkhead-parked-";
@@ -154,7 +155,7 @@ impl Nodes {
                 }),
             };
             match entry {
-                Ok(entry) if entry.attributes.inode == node.inode => return Ok(entry.node),
+                Ok(entry) if entry.attr.inode == node.inode => return Ok(entry.node),
                 Ok(other) => self.server.forget(other.node, 1),
                 Err(Errno::NOENT | Errno::NOTDIR) => {}
                 Err(other) => failure = other,
@@ -179,7 +180,7 @@ impl Nodes {
 
     fn name(&mut self, id: u64, which: usize) -> Vec<u8> {
         let read = || {
-            wire::text(&self.journal.read::<[u8; NAME_STRIDE as usize]>(name_at(id, which)), 0)
+            text(&self.journal.read::<[u8; NAME_STRIDE as usize]>(name_at(id, which)), 0)
                 .unwrap_or_default()
                 .to_vec()
         };
@@ -187,8 +188,8 @@ impl Nodes {
     }
 
     /// Our id for what the daemon has found, if the tenant knows it.
-    pub fn known(&mut self, entry: &Entry) -> Option<u64> {
-        let inode = entry.attributes.inode;
+    pub fn known(&mut self, entry: &EntryOut) -> Option<u64> {
+        let inode = entry.attr.inode;
         // Another filesystem beneath the directory may have the same inode number.
         for (_, id) in Vec::from_iter(self.by_inode.range((inode, 0)..=(inode, u64::MAX)).copied())
         {
@@ -198,11 +199,11 @@ impl Nodes {
     }
 
     /// Counts a lookup, and returns the entry as the tenant is to see it.
-    pub fn admit(&mut self, mut entry: Entry, place: Place) -> Result<Entry, Errno> {
+    pub fn admit(&mut self, mut entry: EntryOut, place: Place) -> Result<EntryOut, Errno> {
         let id = match self.known(&entry) {
             Some(id) => id,
             None => {
-                let node = Node { inode: entry.attributes.inode, ..Node::default() };
+                let node = Node { inode: entry.attr.inode, ..Node::default() };
                 let id = self
                     .nodes
                     .insert(&mut self.journal, node)
@@ -214,13 +215,13 @@ impl Nodes {
         };
         self.change(id, |node| node.lookups += 1);
         self.set_places(id, [Some(place), None]);
-        self.adjust(id, &mut entry.attributes);
+        self.adjust(id, &mut entry.attr);
         entry.node = id;
         Ok(entry)
     }
 
     /// Leaves out the link that parks it.
-    pub fn adjust(&self, id: u64, attributes: &mut Attributes) {
+    pub fn adjust(&self, id: u64, attributes: &mut Attr) {
         let parked = self.nodes.get(id).map_or(0, |node| node.is_parked);
         attributes.links = attributes.links.saturating_sub(parked);
     }
@@ -326,7 +327,7 @@ impl Nodes {
             return Ok(live);
         }
         let Handle { node, flags, is_directory } = self.handles.get(id).ok_or(Errno::BADF)?;
-        let live = wire::get(&self.reopen(node, flags, is_directory != 0)?, 0)?;
+        let live = get(&self.reopen(node, flags, is_directory != 0)?, 0)?;
         self.live_handles.insert(id, live);
         Ok(live)
     }
@@ -365,7 +366,7 @@ impl Nodes {
     }
 
     /// For a file that is about to lose a name. Returns whether anything was changed.
-    pub fn park_if_usable(&mut self, id: u64, attributes: &Attributes) -> bool {
+    pub fn park_if_usable(&mut self, id: u64, attributes: &Attr) -> bool {
         let is_usable =
             !attributes.is_directory() && (attributes.links > 1 || self.users.contains_key(&id));
         let Ok(live) = self.node(id) else { return false };
@@ -376,8 +377,8 @@ impl Nodes {
         let name = [id.to_string().as_bytes(), &[0]].concat();
         let link = |server: &mut Server, parking| {
             // An earlier attempt may have left one.
-            let _ = server.ask_own(Op::Unlink, parking, &[&name]);
-            server.ask_own(Op::Link, parking, &[live.as_bytes(), &name])
+            let _ = server.ask_own(Opcode::Unlink, parking, &[&name]);
+            server.ask_own(Opcode::Link, parking, &[live.as_bytes(), &name])
         };
         // Where no link can be made, the file lasts as long as this daemon.
         if self.in_parking(link).is_ok() {
@@ -387,19 +388,22 @@ impl Nodes {
     }
 
     fn make_parking(&mut self) {
-        let made =
-            self.server.ask_own(Op::Mkdir, ROOT, &[[0o700u32, 0].as_bytes(), &self.parking, &[0]]);
-        made.and_then(|made| wire::get::<Entry>(&made, 0))
+        let made = self.server.ask_own(
+            Opcode::MkDir,
+            ROOT,
+            &[[0o700u32, 0].as_bytes(), &self.parking, &[0]],
+        );
+        made.and_then(|made| get::<EntryOut>(&made, 0))
             .into_iter()
             .for_each(|entry| self.server.forget(entry.node, 1));
     }
 
     fn unpark(&mut self, name: &[u8]) {
-        let _ =
-            self.in_parking(|server, parking| server.ask_own(Op::Unlink, parking, &[name, &[0]]));
+        let _ = self
+            .in_parking(|server, parking| server.ask_own(Opcode::Unlink, parking, &[name, &[0]]));
         if self.volume.is_none() {
             // It fails unless that was the last.
-            let _ = self.server.ask_own(Op::Rmdir, ROOT, &[&self.parking, &[0]]);
+            let _ = self.server.ask_own(Opcode::RmDir, ROOT, &[&self.parking, &[0]]);
         }
         let _ = self.sync();
     }
@@ -407,13 +411,13 @@ impl Nodes {
     fn empty_parking(&mut self) {
         let list = |server: &mut Server, parking| {
             let (handle, mut names, mut offset) =
-                (wire::get::<u64>(&server.open(parking, 0, true)?, 0)?, Vec::new(), 0);
+                (get::<u64>(&server.open(parking, 0, true)?, 0)?, Vec::new(), 0);
             let room = super::server::USUAL_ROOM as u64;
             while let Ok(listing) =
-                server.ask_own(Op::Readdir, parking, &[[handle, offset, room, 0, 0].as_bytes()])
+                server.ask_own(Opcode::ReadDir, parking, &[[handle, offset, room, 0, 0].as_bytes()])
             {
-                let Some((_, last, _)) = wire::listed(&listing).last() else { break };
-                names.extend(wire::listed(&listing).map(|(name, ..)| name.to_vec()));
+                let Some((_, last, _)) = listed(&listing).last() else { break };
+                names.extend(listed(&listing).map(|(name, ..)| name.to_vec()));
                 offset = last;
             }
             server.release(parking, handle, true);

@@ -12,11 +12,11 @@ use std::{fs, io};
 
 pub use self::machine::{MODULE_DIR, MODULES, load_modules, mount_system};
 use self::nbd::Disk;
-use crate::engine::{Data, EngineInit, Started};
-use crate::frontend::Kind;
+use crate::daemon::{self, Data, Started};
 use crate::link::{Doorbell, Link};
-use crate::window::{self, Stage, Text, Word};
 use crate::{InitError, files};
+use bulkhead_linux_abi::engine::{DeviceKind, EngineInit};
+use bulkhead_linux_abi::window::{self, Stage, Text, Word};
 
 const DAEMON_DIR: &str = "/var/run";
 
@@ -47,15 +47,16 @@ fn live(link: &Link) -> Result<(), InitError> {
     let engine_init: EngineInit = serde_json::from_str(&link.window.read(Text::EngineInit))?;
     let (kind, disk) = (engine_init.engine.kind(), Disk::open()?);
     let path = match kind {
-        Kind::Disk => disk
+        DeviceKind::Blk => disk
             .connect(link, engine_init.bytes, engine_init.block_bytes, engine_init.read_only)
             .map(|()| nbd::DEVICE)?,
-        Kind::Files => fs::create_dir_all(volume::SHARED).map(|()| volume::SHARED)?,
+        DeviceKind::Fs => fs::create_dir_all(volume::SHARED).map(|()| volume::SHARED)?,
     };
     fs::create_dir_all(DAEMON_DIR)?;
     let mut command = Command::new(Path::new("/bin").join(engine_init.engine.program()));
     // Direct, so that no write is ever only in this kernel's cache.
-    command.args(engine_init.arguments(
+    command.args(daemon::arguments(
+        &engine_init,
         &Data { path, is_device: true, is_direct: true, is_in_vm: true },
         DAEMON_DIR.as_ref(),
     )?);
@@ -68,19 +69,19 @@ fn live(link: &Link) -> Result<(), InitError> {
     link.await_order(Stage::Spare);
     machine::wake(&link.window)?;
     link.window.write(Text::Offer, &serde_json::to_string(&session.frontend.offer)?);
-    if kind == Kind::Disk {
+    if kind == DeviceKind::Blk {
         relay::warm_up(link, &mut session, engine_init.block_bytes)?;
     }
     reach(Stage::Spare);
 
     link.await_order(Stage::Serving);
     match kind {
-        Kind::Disk => {
+        DeviceKind::Blk => {
             disk.attach();
             reach(Stage::Serving);
             relay::run(link, session)
         }
-        Kind::Files => {
+        DeviceKind::Fs => {
             machine::set_clock(&link.window)?;
             let mounted = volume::mount(&disk, link)?;
             let options =

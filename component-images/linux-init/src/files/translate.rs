@@ -1,14 +1,20 @@
 //! Each FUSE operation: which of its numbers are translated, and what a replay of it needs.
 
+use std::mem::offset_of;
+
+use bulkhead_fuse::{
+    Attr, AttrOut, CopyRange, GETATTR_FH, InHeader, Init, Opcode, ROOT, SetAttr, Transfer,
+    WRITE_CACHE, valid,
+};
+use bulkhead_linux_abi::window::Word;
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
+use super::bytes::{get, listed, put, text};
 use super::nodes::{HIDDEN, MAX_NAME_BYTES, Place};
 use super::notes::{Intent, Past};
-use super::server::USUAL_ROOM;
-use super::wire::{self, Attributes, InHeader, Op, ROOT};
+use super::server::{FEATURES, USUAL_ROOM};
 use super::{Files, Request};
-use crate::window::Word;
 
 pub type Reply = Result<Vec<u8>, Errno>;
 
@@ -17,84 +23,95 @@ const MAX_FORGETS: usize = 4096;
 
 impl Files {
     pub(super) fn perform(&mut self, mut request: Request) -> Reply {
-        let op = Op::from_repr(request.header.op).ok_or(Errno::NOSYS)?;
+        let op = Opcode::from_repr(request.header.opcode).ok_or(Errno::NOSYS)?;
         match op {
-            Op::Init => self.mount(request),
-            Op::Destroy => {
+            Opcode::Init => self.mount(request),
+            Opcode::Destroy => {
                 self.nodes.server.begin().map(|()| self.begin_mount(0)).map(|()| Vec::new())
             }
             // Nothing here waits for long.
-            Op::Interrupt => Ok(Vec::new()),
-            Op::Readlink | Op::Statfs | Op::Getxattr | Op::Listxattr | Op::Access | Op::Syncfs => {
-                self.forward(&request)
-            }
-            Op::Read | Op::Fsync | Op::Flush | Op::Fsyncdir | Op::Lseek => {
+            Opcode::Interrupt => Ok(Vec::new()),
+            // The journal has no record for what these would create.
+            Opcode::GetLk
+            | Opcode::SetLk
+            | Opcode::SetLkW
+            | Opcode::ReadDirPlus
+            | Opcode::TmpFile => Err(Errno::NOSYS),
+            Opcode::ReadLink
+            | Opcode::StatFs
+            | Opcode::GetXattr
+            | Opcode::ListXattr
+            | Opcode::Access
+            | Opcode::SyncFs => self.forward(&request),
+            Opcode::Read | Opcode::Fsync | Opcode::Flush | Opcode::FsyncDir | Opcode::Lseek => {
                 self.translate_handle(&mut request, 0).and_then(|()| self.forward(&request))
             }
-            Op::Readdir => self.list(request),
-            Op::Getattr => self.attributes(request, wire::GETATTR_HAS_HANDLE),
+            Opcode::ReadDir => self.list(request),
+            Opcode::GetAttr => self.attributes(request, GETATTR_FH),
 
             // These have the same effect however often they are made.
-            Op::Setattr => {
-                if wire::get::<u32>(&request.body, 0)? & wire::SETATTR_HAS_MODE != 0 {
-                    self.check_mode(&request, wire::SETATTR_MODE_AT)?;
+            Opcode::SetAttr => {
+                if get::<u32>(&request.body, 0)? & valid::MODE != 0 {
+                    self.check_mode(&request, offset_of!(SetAttr, mode))?;
                 }
-                self.attributes(request, wire::SETATTR_HAS_HANDLE)
+                self.attributes(request, valid::FH)
                     .and_then(|reply| self.nodes.sync().map(|()| reply))
             }
-            Op::Fallocate => {
+            Opcode::Fallocate => {
                 self.translate_handle(&mut request, 0).and_then(|()| self.change(&request))
             }
-            Op::CopyFileRange => {
-                let target = self.nodes.node(wire::get(&request.body, 16)?)?;
-                wire::put(&mut request.body, 16, target)?;
-                [0, 24].into_iter().try_for_each(|at| self.translate_handle(&mut request, at))?;
+            Opcode::CopyFileRange => {
+                let target =
+                    self.nodes.node(get(&request.body, offset_of!(CopyRange, other_node))?)?;
+                put(&mut request.body, offset_of!(CopyRange, other_node), target)?;
+                self.translate_handle(&mut request, offset_of!(CopyRange, file))?;
+                self.translate_handle(&mut request, offset_of!(CopyRange, other_file))?;
                 self.change(&request)
             }
-            Op::Write if !is_append(&request)? => {
+            Opcode::Write if !is_append(&request)? => {
                 self.translate_handle(&mut request, 0).and_then(|()| self.change(&request))
             }
 
-            Op::Lookup => self.once(request, |files, request, _| {
+            Opcode::Lookup => self.once(request, |files, request, _| {
                 let place = place(request.header.node, &request.body, 0)
                     .map_err(|errno| if errno == Errno::PERM { Errno::NOENT } else { errno })?;
-                let entry = wire::get(&files.forward(&request)?, 0)?;
+                let entry = get(&files.forward(&request)?, 0)?;
                 Ok(files.nodes.admit(entry, place)?.as_bytes().into())
             }),
-            Op::Forget => self.once(request, |files, request, _| {
-                files.nodes.forget(request.header.node, wire::get(&request.body, 0)?);
+            Opcode::Forget => self.once(request, |files, request, _| {
+                files.nodes.forget(request.header.node, get(&request.body, 0)?);
                 Ok(Vec::new())
             }),
-            Op::BatchForget => self.once(request, |files, request, _| {
+            Opcode::BatchForget => self.once(request, |files, request, _| {
                 let pairs =
-                    (8..).step_by(16).map_while(|at| wire::get::<[u64; 2]>(&request.body, at).ok());
-                let count = MAX_FORGETS.min(wire::get::<u32>(&request.body, 0)? as usize);
+                    (8..).step_by(16).map_while(|at| get::<[u64; 2]>(&request.body, at).ok());
+                let count = MAX_FORGETS.min(get::<u32>(&request.body, 0)? as usize);
                 pairs.take(count).for_each(|[node, lookups]| files.nodes.forget(node, lookups));
                 Ok(Vec::new())
             }),
-            Op::Open | Op::Opendir => self.once(request, |files, request, _| {
+            Opcode::Open | Opcode::OpenDir => self.once(request, |files, request, _| {
                 files.nodes.check_room()?;
-                let (flags, mut reply) = (wire::get(&request.body, 0)?, files.forward(&request)?);
+                let (flags, mut reply) = (get(&request.body, 0)?, files.forward(&request)?);
                 let handle = files.nodes.add_handle(
                     request.header.node,
-                    wire::get(&reply, 0)?,
+                    get(&reply, 0)?,
                     flags,
-                    op == Op::Opendir,
+                    op == Opcode::OpenDir,
                 )?;
-                wire::put(&mut reply, 0, handle).map(|()| reply)
+                put(&mut reply, 0, handle).map(|()| reply)
             }),
-            Op::Release | Op::Releasedir => self.once(request, |files, request, _| {
-                files.nodes.close(wire::get(&request.body, 0)?).map(|()| Vec::new())
+            Opcode::Release | Opcode::ReleaseDir => self.once(request, |files, request, _| {
+                files.nodes.close(get(&request.body, 0)?).map(|()| Vec::new())
             }),
-            Op::Write => self.once(request, Self::append),
-            Op::Setxattr | Op::Removexattr => {
+            Opcode::Write => self.once(request, Self::append),
+            Opcode::SetXattr | Opcode::RemoveXattr => {
                 self.once(request, |files, request, past| files.change_attribute(op, request, past))
             }
-            Op::Mknod | Op::Mkdir | Op::Symlink | Op::Link | Op::Create => {
+            Opcode::MkNod | Opcode::MkDir | Opcode::Symlink | Opcode::Link | Opcode::Create => {
                 self.once(request, |files, request, past| files.make(op, request, past))
             }
-            Op::Unlink | Op::Rmdir => self.once(request, Self::remove),
-            Op::Rename | Op::Rename2 => {
+            Opcode::Unlink | Opcode::RmDir => self.once(request, Self::remove),
+            Opcode::Rename | Opcode::Rename2 => {
                 self.once(request, |files, request, past| files.rename(op, request, past))
             }
         }
@@ -135,51 +152,51 @@ impl Files {
         request: &mut Request,
         at: usize,
     ) -> Result<(), Errno> {
-        let live = self.nodes.handle(wire::get(&request.body, at)?)?;
-        wire::put(&mut request.body, at, live)
+        let live = self.nodes.handle(get(&request.body, at)?)?;
+        put(&mut request.body, at, live)
     }
 
     /// On the host, a set-id program would work for the host's users too.
     pub(super) fn check_mode(&mut self, request: &Request, at: usize) -> Result<(), Errno> {
-        let mode: u32 = wire::get(&request.body, at)?;
+        let mode: u32 = get(&request.body, at)?;
         if self.allows_privilege || mode & (libc::S_ISUID | libc::S_ISGID) == 0 {
             return Ok(());
         }
         let node = self.nodes.node(request.header.node)?;
-        let is_directory = request.header.op == Op::Setattr as u32
+        let is_directory = request.header.opcode == Opcode::SetAttr as u32
             && self.nodes.server.attributes(node)?.is_directory();
         if is_directory { Ok(()) } else { Err(Errno::PERM) }
     }
 
     fn mount(&mut self, mut request: Request) -> Reply {
-        let features: u32 = wire::get(&request.body, wire::INIT_FEATURES_AT)?;
-        wire::put(&mut request.body, wire::INIT_FEATURES_AT, features & wire::FEATURES)?;
+        let features: u32 = get(&request.body, offset_of!(Init, flags))?;
+        put(&mut request.body, offset_of!(Init, flags), features & FEATURES)?;
         self.nodes.server.begin()?;
         self.begin_mount(self.nodes.server.link.window.get(Word::Connection));
         self.nodes.server.ask(request.header, &request.body, USUAL_ROOM)
     }
 
     fn attributes(&mut self, mut request: Request, has_handle: u32) -> Reply {
-        if wire::get::<u32>(&request.body, 0)? & has_handle != 0 {
+        if get::<u32>(&request.body, 0)? & has_handle != 0 {
             self.translate_handle(&mut request, 8)?;
         }
         let mut reply = self.forward(&request)?;
-        let mut attributes: Attributes = wire::get(&reply, wire::ATTRIBUTES_AT)?;
+        let mut attributes: Attr = get(&reply, offset_of!(AttrOut, attr))?;
         self.nodes.adjust(request.header.node, &mut attributes);
-        wire::put(&mut reply, wire::ATTRIBUTES_AT, attributes).map(|()| reply)
+        put(&mut reply, offset_of!(AttrOut, attr), attributes).map(|()| reply)
     }
 
     fn list(&mut self, mut request: Request) -> Reply {
         self.translate_handle(&mut request, 0)?;
         loop {
             let listing = self.forward(&request)?;
-            let shown = wire::listed(&listing)
+            let shown = listed(&listing)
                 .filter(|(name, ..)| request.header.node != ROOT || !name.starts_with(HIDDEN));
             let shown: Vec<u8> = shown.flat_map(|(.., entry)| entry).copied().collect();
-            match wire::listed(&listing).last() {
+            match listed(&listing).last() {
                 // An empty reply would end the listing.
                 Some((_, offset, _)) if shown.is_empty() => {
-                    wire::put(&mut request.body, 8, offset)?
+                    put(&mut request.body, offset_of!(Transfer, offset), offset)?
                 }
                 _ => return Ok(shown),
             }
@@ -189,14 +206,13 @@ impl Files {
 
 /// As virtiofsd judges it.
 fn is_append(request: &Request) -> Result<bool, Errno> {
-    let [from_cache, flags] = [wire::WRITE_IS_FROM_CACHE_AT, wire::WRITE_FLAGS_AT]
-        .map(|at| wire::get::<u32>(&request.body, at));
-    Ok(from_cache? & 1 == 0 && flags? & libc::O_APPEND as u32 != 0)
+    let write: Transfer = get(&request.body, 0)?;
+    Ok(write.io_flags & WRITE_CACHE == 0 && write.flags & libc::O_APPEND as u32 != 0)
 }
 
 /// The name at this place of a request, if it is one that a tenant may use.
 pub fn place(parent: u64, body: &[u8], at: usize) -> Result<Place<'_>, Errno> {
-    match wire::text(body, at)? {
+    match text(body, at)? {
         b"" | b"." | b".." => Err(Errno::INVAL),
         name if name.contains(&b'/') => Err(Errno::INVAL),
         name if name.len() > MAX_NAME_BYTES => Err(Errno::NAMETOOLONG),

@@ -3,18 +3,21 @@
 //! Each notes what it expects to change before it asks the daemon. A replay that finds the note looks
 //! whether that has changed, and if so only puts the reply together.
 
+use std::mem::offset_of;
+
+use bulkhead_fuse::{Attr, EntryOut, Opcode, Transfer};
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
+use super::bytes::{get, put, text};
 use super::nodes::Place;
 use super::notes::Intent;
 use super::translate::{Reply, place};
-use super::wire::{self, Attributes, Entry, Op};
 use super::{Files, Request};
 
 /// What is at a name.
 struct Occupant {
-    attributes: Attributes,
+    attributes: Attr,
     /// Zero if the tenant does not know it.
     node: u64,
 }
@@ -36,7 +39,7 @@ impl Files {
         };
         let node = self.nodes.known(&entry).unwrap_or(0);
         self.nodes.server.forget(entry.node, 1);
-        Ok(Some(Occupant { attributes: entry.attributes, node }))
+        Ok(Some(Occupant { attributes: entry.attr, node }))
     }
 
     fn intend(&mut self, request: &Request, intent: Intent) -> Intent {
@@ -56,18 +59,20 @@ impl Files {
         }
     }
 
-    pub(super) fn make(&mut self, op: Op, mut request: Request, past: Option<Intent>) -> Reply {
+    pub(super) fn make(&mut self, op: Opcode, mut request: Request, past: Option<Intent>) -> Reply {
         let name_at = match op {
-            Op::Symlink => 0,
-            Op::Mkdir => 8,
-            Op::Link => {
-                let original = self.nodes.node(wire::get(&request.body, 0)?)?;
-                wire::put(&mut request.body, 0, original).map(|()| 8)?
+            Opcode::Symlink => 0,
+            Opcode::MkDir => 8,
+            Opcode::Link => {
+                let original = self.nodes.node(get(&request.body, 0)?)?;
+                put(&mut request.body, 0, original).map(|()| 8)?
             }
-            _ => self.check_mode(&request, if op == Op::Create { 4 } else { 0 }).map(|()| 16)?,
+            _ => {
+                self.check_mode(&request, if op == Opcode::Create { 4 } else { 0 }).map(|()| 16)?
+            }
         };
         let place = place(request.header.node, &request.body, name_at)?;
-        let flags = if op == Op::Create { Some(wire::get::<u32>(&request.body, 0)?) } else { None };
+        let flags = if op == Opcode::Create { Some(get::<u32>(&request.body, 0)?) } else { None };
         self.nodes.check_room()?;
         let before = inode(&self.occupant(place)?);
         let mut reply = if past.is_some_and(|intent| intent.before != before) {
@@ -80,28 +85,28 @@ impl Files {
             self.intend(&request, Intent { before, ..Intent::default() });
             self.change(&request)?
         };
-        let entry = self.nodes.admit(wire::get(&reply, 0)?, place)?;
-        wire::put(&mut reply, 0, entry)?;
+        let entry = self.nodes.admit(get(&reply, 0)?, place)?;
+        put(&mut reply, 0, entry)?;
         if let Some(flags) = flags {
             let handle = self.nodes.add_handle(
                 entry.node,
-                wire::get(&reply, size_of::<Entry>())?,
+                get(&reply, size_of::<EntryOut>())?,
                 flags,
                 false,
             )?;
-            wire::put(&mut reply, size_of::<Entry>(), handle)?;
+            put(&mut reply, size_of::<EntryOut>(), handle)?;
         }
         Ok(reply)
     }
 
     /// A file that the tenant has made may have a mode that would not let it be opened so.
-    fn open_own(&mut self, entry: &Entry, flags: u32) -> Reply {
+    fn open_own(&mut self, entry: &EntryOut, flags: u32) -> Reply {
         let server = &mut self.nodes.server;
         match server.open(entry.node, flags, false) {
             Err(Errno::ACCESS) => {
-                server.set_mode(entry.node, entry.attributes.mode | 0o600)?;
+                server.set_mode(entry.node, entry.attr.mode | 0o600)?;
                 let opened = server.open(entry.node, flags, false);
-                server.set_mode(entry.node, entry.attributes.mode).and(opened)
+                server.set_mode(entry.node, entry.attr.mode).and(opened)
             }
             opened => opened,
         }
@@ -125,17 +130,22 @@ impl Files {
         Ok(Vec::new())
     }
 
-    pub(super) fn rename(&mut self, op: Op, mut request: Request, past: Option<Intent>) -> Reply {
+    pub(super) fn rename(
+        &mut self,
+        op: Opcode,
+        mut request: Request,
+        past: Option<Intent>,
+    ) -> Reply {
         let (names_at, flags) =
-            if op == Op::Rename2 { (16, wire::get::<u32>(&request.body, 8)?) } else { (8, 0) };
+            if op == Opcode::Rename2 { (16, get::<u32>(&request.body, 8)?) } else { (8, 0) };
         // A whiteout is a device node, which may be forbidden.
         if flags & libc::RENAME_WHITEOUT != 0 && !self.allows_privilege {
             return Err(Errno::PERM);
         }
         let (body, exchanges) = (request.body.clone(), flags & libc::RENAME_EXCHANGE != 0);
         let from = place(request.header.node, &body, names_at)?;
-        let to = place(wire::get(&body, 0)?, &body, names_at + from.name.len() + 1)?;
-        wire::put(&mut request.body, 0, self.nodes.node(to.parent)?)?;
+        let to = place(get(&body, 0)?, &body, names_at + from.name.len() + 1)?;
+        put(&mut request.body, 0, self.nodes.node(to.parent)?)?;
         let victim = self.occupant(to)?;
         let (Intent { source, victim, .. }, result) =
             match past.filter(|intent| intent.before != inode(&victim)) {
@@ -172,10 +182,10 @@ impl Files {
         let size = self.nodes.server.attributes(node)?.size;
         match past.filter(|intent| intent.before < size) {
             Some(Intent { before, .. }) => {
-                let flags =
-                    wire::get::<u32>(&request.body, wire::WRITE_FLAGS_AT)? & !libc::O_APPEND as u32;
-                wire::put(&mut request.body, wire::WRITE_FLAGS_AT, flags)?;
-                wire::put(&mut request.body, wire::WRITE_OFFSET_AT, before)?;
+                let flags = get::<u32>(&request.body, offset_of!(Transfer, flags))?
+                    & !libc::O_APPEND as u32;
+                put(&mut request.body, offset_of!(Transfer, flags), flags)?;
+                put(&mut request.body, offset_of!(Transfer, offset), before)?;
             }
             None => _ = self.intend(&request, Intent { before: size, ..Intent::default() }),
         }
@@ -184,14 +194,18 @@ impl Files {
 
     pub(super) fn change_attribute(
         &mut self,
-        op: Op,
+        op: Opcode,
         request: Request,
         past: Option<Intent>,
     ) -> Reply {
-        let name = wire::text(&request.body, if op == Op::Setxattr { 8 } else { 0 })?;
+        let name = text(&request.body, if op == Opcode::SetXattr { 8 } else { 0 })?;
         let node = self.nodes.node(request.header.node)?;
-        let before =
-            self.nodes.server.ask_own(Op::Getxattr, node, &[&[0; 8], name, &[0]]).is_ok().into();
+        let before = self
+            .nodes
+            .server
+            .ask_own(Opcode::GetXattr, node, &[&[0; 8], name, &[0]])
+            .is_ok()
+            .into();
         if past.is_some_and(|intent| intent.before != before) {
             return Ok(Vec::new());
         }

@@ -3,29 +3,30 @@
 //! The tenant sees node ids and handles that are journalled, and each daemon's own are translated.
 //! Requests go one at a time, so at most one change is ever in doubt.
 
+mod bytes;
 mod changes;
 mod journal;
 mod nodes;
 mod notes;
 mod server;
 mod translate;
-mod wire;
 
 use std::fs::File;
 
+use bulkhead_fuse::{InHeader, OutHeader};
+use bulkhead_linux_abi::queue::{Device, Job};
+use bulkhead_linux_abi::window::{Queue, Stage, Word};
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
+use self::bytes::get;
 use self::journal::Journal;
 use self::nodes::Nodes;
 use self::notes::{Key, Notes};
 use self::server::Server;
-use self::wire::{InHeader, OutHeader};
 use crate::InitError;
 use crate::frontend::Session;
 use crate::link::Link;
-use crate::queue::{Device, Job};
-use crate::window::{Queue, Stage, Word};
 
 pub struct Options {
     /// Tells this backend's hidden directory from that of another in the same directory.
@@ -101,7 +102,7 @@ impl Files {
         let mut bytes = vec![0; parts.header.len() + parts.readable.len()];
         let copied = area.slice(parts.header.clone()).copy_to(&mut bytes);
         area.slice(parts.readable.clone()).copy_to(&mut bytes[copied..]);
-        let Ok(header) = wire::get::<InHeader>(&bytes, 0) else { return 0 };
+        let Ok(header) = get::<InHeader>(&bytes, 0) else { return 0 };
         let room = parts.writable.len().saturating_sub(size_of::<OutHeader>());
         let (key, body) = (
             Key { ticket: job.tag, unique: header.unique },

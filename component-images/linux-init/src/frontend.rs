@@ -6,144 +6,30 @@ use std::os::unix::net::UnixStream;
 
 use bulkhead_host::ipc::Fd;
 use bulkhead_host::memory;
-use bulkhead_host::process::await_readable;
-use rustix::event::{EventfdFlags, eventfd};
-use serde::{Deserialize, Serialize};
+use bulkhead_linux_abi::bell::Bell;
+use bulkhead_linux_abi::engine::DeviceKind;
+use bulkhead_linux_abi::offer::{DISK_FEATURES, Offer};
+use bulkhead_linux_abi::queue::{self, Driver};
+use bulkhead_linux_abi::window::{Area, Queue};
 use vhost::vhost_user::message::{
     VhostUserConfigFlags, VhostUserProtocolFeatures, VhostUserVirtioFeatures,
 };
 use vhost::vhost_user::{self, VhostUserFrontend};
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
-use virtio_bindings::virtio_blk::{
-    VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO,
-    VIRTIO_BLK_F_TOPOLOGY, VIRTIO_BLK_F_WRITE_ZEROES, virtio_blk_config as Config,
-};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use vmm_sys_util::eventfd::EventFd;
 
 use crate::InitError;
-use crate::queue::{self, Driver};
-use crate::window::{Area, Queue};
 
-/// Those that pass from a disk's daemon to its tenant.
-const DISK_FEATURES: [(u32, &str); 6] = [
-    (VIRTIO_BLK_F_RO, "VIRTIO_BLK_F_RO"),
-    (VIRTIO_BLK_F_BLK_SIZE, "VIRTIO_BLK_F_BLK_SIZE"),
-    (VIRTIO_BLK_F_FLUSH, "VIRTIO_BLK_F_FLUSH"),
-    (VIRTIO_BLK_F_TOPOLOGY, "VIRTIO_BLK_F_TOPOLOGY"),
-    (VIRTIO_BLK_F_DISCARD, "VIRTIO_BLK_F_DISCARD"),
-    (VIRTIO_BLK_F_WRITE_ZEROES, "VIRTIO_BLK_F_WRITE_ZEROES"),
-];
 /// Up to the limits of write-zeroes. An older daemon refuses to give more.
 pub const CONFIG_BYTES: usize = 60;
 const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
 
-/// What a daemon says of its disk. It is empty for files.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Offer {
-    pub features: u64,
-    pub config: Vec<u8>,
-}
-
-impl Offer {
-    pub fn has(&self, feature: u32) -> bool {
-        self.features & 1 << feature != 0
-    }
-
-    fn field(&self, offset: usize, len: usize) -> u64 {
-        self.config
-            .iter()
-            .skip(offset)
-            .take(len)
-            .rfold(0, |value, &byte| value << 8 | u64::from(byte))
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.field(std::mem::offset_of!(Config, capacity), 8).saturating_mul(512)
-    }
-
-    pub fn block_bytes(&self) -> u32 {
-        if self.has(VIRTIO_BLK_F_BLK_SIZE) {
-            self.field(std::mem::offset_of!(Config, blk_size), 4) as u32
-        } else {
-            512
-        }
-    }
-
-    /// Whether it can take the place of the one that tenants have negotiated with.
-    pub fn check_covers(&self, promised: &Self) -> Result<(), InitError> {
-        use std::mem::offset_of;
-        let limits = [
-            (VIRTIO_BLK_F_DISCARD, offset_of!(Config, max_discard_sectors)),
-            (VIRTIO_BLK_F_DISCARD, offset_of!(Config, max_discard_seg)),
-            (VIRTIO_BLK_F_WRITE_ZEROES, offset_of!(Config, max_write_zeroes_sectors)),
-        ];
-        let lacking =
-            DISK_FEATURES.iter().find(|(feature, _)| promised.has(*feature) && !self.has(*feature));
-        Err(InitError::Unfit(match lacking {
-            _ if self.has(VIRTIO_BLK_F_RO) && !promised.has(VIRTIO_BLK_F_RO) => {
-                "is read-only, and the tenant's disk is not".into()
-            }
-            Some((_, name)) => format!("lacks {name}, which the tenant was given"),
-            None if self.bytes() < promised.bytes() => {
-                format!(
-                    "has a disk of {} bytes, and the tenant's has {}",
-                    self.bytes(),
-                    promised.bytes()
-                )
-            }
-            None if self.block_bytes() != promised.block_bytes() => {
-                format!(
-                    "has blocks of {} bytes, and the tenant's have {}",
-                    self.block_bytes(),
-                    promised.block_bytes()
-                )
-            }
-            None if limits.iter().any(|&(feature, at)| {
-                promised.has(feature) && self.field(at, 4) < promised.field(at, 4)
-            }) =>
-            {
-                "takes smaller discards than the tenant was told".into()
-            }
-            None => return Ok(()),
-        }))
-    }
-}
-
-/// An eventfd.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Bell(pub Fd);
-
-impl Bell {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into()))
-    }
-
-    pub fn ring(&self) {
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
-    }
-
-    /// Returns whether it had been rung.
-    pub fn silence(&self) -> bool {
-        rustix::io::read(&self.0, &mut [0; 8]).is_ok()
-    }
-
-    pub fn wait(&self) {
-        await_readable(&[std::os::fd::AsFd::as_fd(&self.0)], None);
-        self.silence();
-    }
-
-    #[allow(unsafe_code)]
-    fn for_vhost(&self) -> io::Result<EventFd> {
-        // SAFETY: the descriptor is a new one, which nothing else owns.
-        Ok(unsafe { EventFd::from_raw_fd(self.0.try_clone()?.into_raw_fd()) })
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    Disk,
-    Files,
+/// Duplicates the bell's descriptor as the type that the `vhost` crate takes.
+#[allow(unsafe_code)]
+fn event_fd(bell: &Bell) -> io::Result<EventFd> {
+    // SAFETY: the descriptor is a new one, which nothing else owns.
+    Ok(unsafe { EventFd::from_raw_fd(bell.0.try_clone()?.into_raw_fd()) })
 }
 
 pub struct Frontend {
@@ -151,12 +37,12 @@ pub struct Frontend {
     /// Readable once the daemon has hung up.
     pub socket: UnixStream,
     pub offer: Offer,
-    kind: Kind,
+    kind: DeviceKind,
 }
 
 impl Frontend {
     /// Waits for the daemon's answers for as long as they take.
-    pub fn greet(socket: UnixStream, kind: Kind) -> Result<Self, InitError> {
+    pub fn greet(socket: UnixStream, kind: DeviceKind) -> Result<Self, InitError> {
         let mut vhost = vhost_user::Frontend::from_stream(socket.try_clone()?, 2);
         let features = vhost.get_features()?;
         let has_protocol =
@@ -165,7 +51,7 @@ impl Frontend {
         let wanted = VhostUserProtocolFeatures::CONFIG;
         let mut offer = Offer::default();
         match kind {
-            Kind::Disk if protocol.is_some_and(|protocol| protocol.contains(wanted)) => {
+            DeviceKind::Blk if protocol.is_some_and(|protocol| protocol.contains(wanted)) => {
                 vhost.set_protocol_features(wanted)?;
                 offer.features = DISK_FEATURES
                     .iter()
@@ -179,7 +65,7 @@ impl Frontend {
                     )?
                     .1;
             }
-            Kind::Files if has_protocol => {
+            DeviceKind::Fs if has_protocol => {
                 vhost.set_protocol_features(VhostUserProtocolFeatures::empty())?
             }
             _ => {
@@ -201,7 +87,7 @@ impl Frontend {
     ) -> Result<(), InitError> {
         // Of virtio-fs, the first queue is for what is urgent.
         let (vhost, index, base) =
-            (&mut self.vhost, usize::from(self.kind == Kind::Files), area.address());
+            (&mut self.vhost, usize::from(self.kind == DeviceKind::Fs), area.address());
         vhost.set_owner()?;
         vhost.set_features(self.offer.features | 1 << VIRTIO_F_VERSION_1 | PROTOCOL_FEATURES)?;
         vhost.set_mem_table(&[VhostUserMemoryRegionInfo {
@@ -224,8 +110,8 @@ impl Frontend {
                 ..VringConfigData::default()
             },
         )?;
-        vhost.set_vring_call(index, &call.for_vhost()?)?;
-        vhost.set_vring_kick(index, &kick.for_vhost()?)?;
+        vhost.set_vring_call(index, &event_fd(call)?)?;
+        vhost.set_vring_kick(index, &event_fd(kick)?)?;
         vhost.set_vring_enable(index, true)?;
         // Its answer shows that the daemon has dealt with all of the above.
         Ok(vhost.get_features().map(drop)?)

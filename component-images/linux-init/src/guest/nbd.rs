@@ -14,6 +14,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use bulkhead_host::process::await_readable;
+use bulkhead_linux_abi::queue::{BlockHeader, BlockRange, Driver, SLOTS, Shape};
+use bulkhead_linux_abi::window::Queue;
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_T_DISCARD, VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
 };
@@ -23,8 +25,6 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::InitError;
 use crate::link::Link;
-use crate::queue::{BlockHeader, BlockRange, Driver, SLOTS, Shape};
-use crate::window::Queue;
 
 pub const DEVICE: &str = "/dev/nbd0";
 const SECTOR_BYTES: u64 = 512;
