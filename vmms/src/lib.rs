@@ -1,12 +1,20 @@
-//! Ways to run a VM: a sealed image in our own monitor or in a confined process, and a Linux
-//! [`machine`] or [`domain`] under another VMM.
+//! Ways to run a guest.
+//!
+//! A sealed image runs in Bulkhead's own KVM monitor (`sealed`) or in a confined [`process`]. A
+//! tenant's Linux [`machine`] and a Linux component's [`domain`] run under `qemu`,
+//! `cloud_hypervisor` or `firecracker`, each of which implements the traits in `driver`.
 
 mod boot;
+mod cloud_hypervisor;
+mod dispatch;
 pub mod domain;
+mod driver;
+mod firecracker;
 mod image;
 mod layout;
 pub mod machine;
 pub mod process;
+mod qemu;
 mod sandbox;
 mod sealed;
 mod snapshot;

@@ -3,13 +3,8 @@
 //! Its only devices are a serial line and the window, as virtio-pmem. A VMM finds each file under a
 //! fixed name in its directory, which is a link to a descriptor, so a snapshot names no path of the host.
 
-mod api;
-mod cloud_hypervisor;
-mod firecracker;
-mod qemu;
 mod store;
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
@@ -23,40 +18,14 @@ use bulkhead_host::sandbox::confine::Confinement;
 use bulkhead_host::sandbox::jail::{Jail, pass_to_children};
 use tempfile::TempDir;
 
-use self::api::Api;
 pub use self::store::{Snapshot, Store, remove_scratch, scratch_prefix};
-use crate::machine::{Accelerator, Host, INITRD, KERNEL, Vmm, find, jail, open_terminal};
-
-const WINDOW: &str = "window";
-const MEMORY: &str = "memory";
-
-#[derive(Debug, thiserror::Error)]
-pub enum DomainError {
-    #[error("cannot run {0}: {1}")]
-    Unsupported(Vmm, String),
-    #[error("the VMM refused: {0}")]
-    Refused(String),
-    #[error("the snapshot is damaged")]
-    Damaged,
-    #[error(transparent)]
-    Json(#[from] serde_json::Error),
-    #[error(transparent)]
-    Io(#[from] io::Error),
-}
-
-/// The files in which a VMM keeps all of a snapshot but the memory, by name.
-type State = BTreeMap<String, Vec<u8>>;
-
-/// What differs between VMMs, for a domain.
-pub(crate) trait DomainDriver {
-    fn arguments(&self, run: &Run, dir: &Path) -> Result<Vec<String>, DomainError>;
-
-    /// Once the VMM has been started.
-    fn restore(&self, state: &State, run: &Run, api: &Api) -> Result<(), DomainError>;
-
-    /// Stops the guest, and leaves its memory in [`MEMORY`].
-    fn save(&self, api: &Api) -> Result<State, DomainError>;
-}
+use crate::driver::dir::VmmDir;
+pub use crate::driver::error::DomainError;
+use crate::driver::files::{INITRD, KERNEL, MEMORY, WINDOW};
+use crate::driver::host::{Accelerator, Host, find};
+use crate::driver::terminal::open_terminal;
+use crate::driver::vmm::Vmm;
+use crate::driver::{DomainSpec, jail};
 
 /// All that a domain's boot reads, and so all that the key of its first snapshot has.
 pub struct Hardware {
@@ -76,10 +45,11 @@ pub fn check(vmm: Vmm, host: &Host) -> Result<(), DomainError> {
 
 fn choose(vmm: Vmm, host: &Host) -> Result<(PathBuf, Accelerator), DomainError> {
     // A domain needs no jailer, and so no root.
-    let (driver, name) = (vmm.driver(), vmm.driver().programs()[0]);
+    let driver = vmm.driver();
+    let name = driver.programs()[0];
     let program =
         find(name).map_err(|_| format!("{name} is not on PATH; {}", driver.how_to_install()));
-    let accelerator = if vmm == Vmm::Qemu { driver.accelerator(host) } else { host.require_kvm() };
+    let accelerator = driver.accelerator(host);
     program
         .and_then(|program| Ok((program, accelerator?)))
         .map_err(|why| DomainError::Unsupported(vmm, why))
@@ -129,16 +99,14 @@ pub struct Run<'a> {
 }
 
 impl Run<'_> {
-    fn kernel_arguments(&self) -> String {
-        // On a panic it stays, so that the runner reads why. Pages that are freed are zeroed, for snapshots to leave out.
-        let zeroes = u8::from(self.is_template);
-        format!(
-            "console=ttyS0 loglevel=3 panic=0 oops=panic no_timer_check random.trust_cpu=on init_on_free={zeroes} rdinit=/init"
-        )
-    }
-
-    fn has_memory_file(&self) -> bool {
-        self.is_template || self.snapshot.is_some()
+    fn spec(&self) -> io::Result<DomainSpec> {
+        Ok(DomainSpec {
+            accelerator: self.hardware.accelerator,
+            mebibytes: self.hardware.mebibytes,
+            window_mebibytes: self.window.metadata()?.len() >> 20,
+            is_restored: self.snapshot.is_some(),
+            is_template: self.is_template,
+        })
     }
 }
 
@@ -155,11 +123,10 @@ pub struct Vm {
 impl Vm {
     /// `scratch` is a directory in which it gets one of its own.
     pub fn start(run: &Run, scratch: &Path) -> Result<Self, DomainError> {
-        let (Hardware { vmm, kernel, initrd, program, mebibytes, .. }, dir) = (
-            run.hardware,
-            TempDir::with_prefix_in(scratch_prefix(std::process::id() as i32), scratch)?,
-        );
-        let (driver, path) = (vmm.driver(), |name: &str| dir.path().join(name));
+        let Hardware { vmm, kernel, initrd, program, mebibytes, .. } = run.hardware;
+        let driver = vmm.driver();
+        let dir = TempDir::with_prefix_in(scratch_prefix(std::process::id() as i32), scratch)?;
+        let path = |name: &str| dir.path().join(name);
         let images = [pass_to_children(kernel)?, pass_to_children(initrd)?];
         for (name, target) in [KERNEL, INITRD, WINDOW]
             .into_iter()
@@ -171,13 +138,16 @@ impl Vm {
             _ if run.is_template => {
                 let memory = File::create_new(path(MEMORY))?;
                 memory.set_len(mebibytes << 20)?;
-                run.snapshot.iter().try_for_each(|snapshot| snapshot.copy_memory(&memory))?;
+                if let Some(snapshot) = run.snapshot {
+                    snapshot.copy_memory(&memory)?;
+                }
                 memory.set_permissions(PermissionsExt::from_mode(0o666))?;
             }
             Some(snapshot) => symlink(pass_to_children(&snapshot.memory)?, path(MEMORY))?,
             None => {}
         }
-        let arguments = driver.arguments(run, dir.path())?;
+        let spec = run.spec()?;
+        let arguments = driver.arguments(&spec, dir.path())?;
         fs::set_permissions(&dir, PermissionsExt::from_mode(0o700))?;
         chown(&dir, run.confinement.account.map(|account| account.uid), None)?;
 
@@ -205,14 +175,14 @@ impl Vm {
         };
         if let Some(snapshot) = run.snapshot {
             driver
-                .restore(&snapshot.state()?, run, &vm.api()?)
+                .restore(&snapshot.state()?, &spec, &vm.vmm_dir()?)
                 .map_err(|error| vm.explain(error))?;
         }
         Ok(vm)
     }
 
-    fn api(&self) -> io::Result<Api<'_>> {
-        Api::new(self.dir.as_ref().ok_or(io::ErrorKind::NotFound)?.path(), &self.process)
+    fn vmm_dir(&self) -> io::Result<VmmDir<'_>> {
+        VmmDir::new(self.dir.as_ref().ok_or(io::ErrorKind::NotFound)?.path(), &self.process)
     }
 
     /// A VMM that has ended says why on its terminal.
@@ -229,10 +199,11 @@ impl Vm {
 
     /// For a template.
     pub fn save(mut self, key: &str) -> Result<Snapshot, DomainError> {
-        let state = self.vmm.driver().save(&self.api()?).map_err(|error| self.explain(error))?;
+        let state =
+            self.vmm.driver().save(&self.vmm_dir()?).map_err(|error| self.explain(error))?;
         self.process.kill();
         self.child.wait()?;
-        Snapshot::take(key, &self.api()?.open(MEMORY)?, &state)
+        Snapshot::take(key, &self.vmm_dir()?.open(MEMORY)?, &state)
     }
 
     /// Once it runs, the VMM needs none of its files, and nobody can reach its socket any more.

@@ -14,7 +14,8 @@ use bulkhead_host::memory::{self, PAGE_BYTES};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{DomainError, State};
+use crate::driver::SavedState;
+use crate::driver::error::DomainError;
 use crate::snapshot::for_each_used_page;
 
 /// Of what is only there while a domain starts.
@@ -39,7 +40,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    pub(super) fn take(key: &str, booted: &File, state: &State) -> Result<Self, DomainError> {
+    pub(super) fn take(key: &str, booted: &File, state: &SavedState) -> Result<Self, DomainError> {
         let (memory, mut packed) = (
             memory::anonymous_file("bulkhead-snapshot", booted.metadata()?.len() as usize)?,
             Vec::new(),
@@ -62,9 +63,9 @@ impl Snapshot {
         })
     }
 
-    pub(super) fn state(&self) -> Result<State, DomainError> {
+    pub(super) fn state(&self) -> Result<SavedState, DomainError> {
         let packed = memory::read_whole(&self.state)?;
-        let (mut rest, mut state) = (&packed[..], State::new());
+        let (mut rest, mut state) = (&packed[..], SavedState::new());
         while !rest.is_empty() {
             state.insert(
                 String::from_utf8_lossy(&read_part(&mut rest)?).into(),
@@ -230,7 +231,7 @@ mod tests {
             .and_then(|()| booted.write_all_at(&[0; 1 << 20], 1 << 20))
             .unwrap();
         let (store, state) =
-            (Store::open(dir.path()).unwrap(), State::from([("a".into(), vec![1, 2])]));
+            (Store::open(dir.path()).unwrap(), SavedState::from([("a".into(), vec![1, 2])]));
         assert!(store.load("k").unwrap().is_none());
         store.save(&Snapshot::take("k", &booted, &state).unwrap()).unwrap();
         let (loaded, mut found) = (store.load("k").unwrap().unwrap(), [0; 6]);

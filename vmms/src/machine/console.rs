@@ -2,35 +2,24 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::fd::OwnedFd;
+
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 
 use bulkhead_host::locked;
 use rustix::net::{SendFlags, send};
-use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
-use rustix::termios::{OptionalActions, tcgetattr, tcsetattr};
 
-use super::{CONSOLE_LOG, CONSOLE_SOCKET};
+/// In the machine's directory, as is the log.
+pub const CONSOLE_SOCKET: &str = "console.sock";
+/// The older output is in the file of this name plus `.1`.
+pub const CONSOLE_LOG: &str = "console.log";
 
 const LOG_BYTES: u64 = 1 << 20;
 const MAX_VIEWERS: usize = 32;
 
 /// Each belongs to the thread that reads what it types, and ends with it.
 type Viewers = Mutex<Vec<Weak<UnixStream>>>;
-
-/// Our end of a raw terminal, and the VMM's. Cloud Hypervisor takes serial input from nothing else.
-pub fn open_terminal() -> io::Result<(File, OwnedFd)> {
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let ours = openpt(flags)?;
-    unlockpt(&ours)?;
-    let theirs = ioctl_tiocgptpeer(&ours, flags)?;
-    let mut settings = tcgetattr(&theirs)?;
-    settings.make_raw();
-    tcsetattr(&theirs, OptionalActions::Now, &settings)?;
-    Ok((ours.into(), theirs))
-}
 
 /// The thread ends once the VMM has, and its last output is in the log.
 pub fn serve(terminal: File) -> io::Result<JoinHandle<()>> {

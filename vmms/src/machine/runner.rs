@@ -16,10 +16,13 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connec
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
-use super::{
-    FIRMWARE, INITRD, JAIL_DIR, KERNEL, Launch, MachineError, SEED, VMM_SOCKET, console,
-    firecracker, jailed_processes,
-};
+use super::console;
+use crate::driver::error::MachineError;
+use crate::driver::files::{FIRMWARE, INITRD, JAIL_DIR, KERNEL, SEED, VMM_SOCKET};
+use crate::driver::jail::jailed_processes;
+use crate::driver::launch::Launch;
+use crate::driver::terminal::open_terminal;
+use crate::firecracker::api::{ACCEPTED, refresh_disk};
 
 /// The arguments on which the program must call [`run_runner`], in the machine's directory.
 pub const RUNNER_ARGS: [&str; 2] = ["internal", "runner"];
@@ -27,7 +30,6 @@ pub const RUNNER_ARGS: [&str; 2] = ["internal", "runner"];
 /// Locked by the runner while its VMM runs. It holds the VMM's pid.
 const PID_FILE: &str = "vmm.pid";
 const ENDING_FILE: &str = "ending.json";
-const ACCEPTED: &[u8] = b"HTTP/1.1 204";
 const ANSWER_TIMEOUT: Duration = Duration::from_millis(500);
 const MAX_COMPLAINT_BYTES: u64 = 1 << 20;
 /// A guest that is still booting does not hear the button.
@@ -98,7 +100,7 @@ impl Runner {
         // Its path would be too long for a socket's.
         let home = File::open(dir.join(launch.vmm.driver().home()?))?;
         let mut connection =
-            press(&path_of(&home).join(VMM_SOCKET), &firecracker::refresh_disk(index), &vmm)?;
+            press(&path_of(&home).join(VMM_SOCKET), &refresh_disk(index).encode(), &vmm)?;
         await_readable(&[connection.as_fd()], Some(ANSWER_TIMEOUT));
         let mut status = [0; ACCEPTED.len()];
         connection.read_exact(&mut status)?;
@@ -138,7 +140,7 @@ fn run(requested: &mut bool) -> Result<ExitStatus, MachineError> {
         bulkhead_host::sandbox::confine::leave_network()?;
     }
 
-    let (terminal, theirs) = console::open_terminal()?;
+    let (terminal, theirs) = open_terminal()?;
     let relay = console::serve(terminal)?;
     let mut command = driver.command(&launch, &home)?;
     let mut child = command

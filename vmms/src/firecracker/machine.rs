@@ -1,3 +1,5 @@
+//! The command line of a tenant's machine under Firecracker.
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{self, Path, PathBuf};
@@ -5,47 +7,23 @@ use std::process::Command;
 
 use serde_json::json;
 
-use super::interface::{Interface, make_taps, vmm_tap};
-use super::{
-    Accelerator, Driver, Host, INITRD, JAIL_DIR, KERNEL, Launch, MachineError, SEED, VMM_SOCKET,
-    find, http,
-};
+use super::{CONFIG, Firecracker, JAILER, PROGRAM, api};
+use crate::driver::MachineDriver;
+use crate::driver::error::MachineError;
+use crate::driver::files::{INITRD, JAIL_DIR, KERNEL, SEED, VMM_SOCKET};
+use crate::driver::host::find;
+use crate::driver::interface::{Interface, make_taps, vmm_tap};
+use crate::driver::launch::Launch;
 
-const PROGRAM: &str = "firecracker";
-const JAILER: &str = "jailer";
 const JAIL_ID: &str = "machine";
-const CONFIG: &str = "config.json";
 
-pub struct Firecracker;
-
-fn drive(index: usize) -> String {
-    format!("disk{index}")
-}
-
-/// Has it read a disk's config space again, and tell the guest.
-pub(super) fn refresh_disk(index: usize) -> String {
-    http(
-        "PATCH",
-        &format!("/drives/{}", drive(index)),
-        &json!({"drive_id": drive(index)}).to_string(),
-    )
-}
-
-impl Driver for Firecracker {
-    fn programs(&self) -> &'static [&'static str] {
-        &[PROGRAM, JAILER]
-    }
-
-    fn how_to_install(&self) -> &'static str {
-        "get firecracker and its jailer from github.com/firecracker-microvm/firecracker"
-    }
-
+impl MachineDriver for Firecracker {
     fn max_vcpus(&self) -> u32 {
         32
     }
 
-    fn accelerator(&self, host: &Host) -> Result<Accelerator, String> {
-        if host.is_root { host.require_kvm() } else { Err("its jailer needs root".into()) }
+    fn needs_root(&self) -> bool {
+        true
     }
 
     /// Where the jailer will put its root.
@@ -60,9 +38,9 @@ impl Driver for Firecracker {
         let mut drives = Vec::new();
         for (index, socket) in launch.disks.iter().enumerate() {
             // A link goes stale if the backend makes its socket anew, but Firecracker never reconnects.
-            let name = drive(index);
+            let name = api::drive(index);
             fs::hard_link(Path::new("..").join(socket), home.join(&name))?;
-            // Only with this cache type does it offer the guest a flush.
+            // Only with this cache type does Firecracker offer the guest a flush.
             drives.push(json!({"drive_id": name, "is_root_device": false, "socket": name, "cache_type": "Writeback"}));
         }
         let seed = json!({"drive_id": SEED, "is_root_device": false, "path_on_host": SEED, "is_read_only": true});
@@ -95,7 +73,7 @@ impl Driver for Firecracker {
             .arg(find(PROGRAM)?)
             .arg("--chroot-base-dir")
             .arg(path::absolute(JAIL_DIR)?);
-        // Its log would go to the guest's console.
+        // Firecracker's log would go to the guest's console.
         jailer.args([
             "--",
             "--level",
@@ -110,6 +88,6 @@ impl Driver for Firecracker {
     }
 
     fn power_button(&self) -> String {
-        http("PUT", "/actions", r#"{"action_type": "SendCtrlAltDel"}"#)
+        api::power_button().encode()
     }
 }

@@ -1,31 +1,19 @@
+//! The command line of a tenant's machine under Cloud Hypervisor.
+
 use std::path::Path;
 use std::process::Command;
 
-use super::interface::{Interface, RECEIVE_QUEUE_SIZE, queue_pairs};
-use super::{
-    Accelerator, Driver, FILE_QUEUE_SIZE, FIRMWARE, Host, INITRD, KERNEL, Launch, MachineError,
-    Mount, SEED, VMM_SOCKET, find, from_jail, http, jail,
-};
+use super::{CloudHypervisor, PROGRAM, api};
+use crate::driver::error::MachineError;
+use crate::driver::files::{FIRMWARE, INITRD, KERNEL, SEED, VMM_SOCKET};
+use crate::driver::host::find;
+use crate::driver::interface::{Interface, RECEIVE_QUEUE_SIZE, queue_pairs};
+use crate::driver::launch::{FILE_QUEUE_SIZE, Launch, Mount, from_jail};
+use crate::driver::{MachineDriver, jail};
 
-const PROGRAM: &str = "cloud-hypervisor";
-
-pub struct CloudHypervisor;
-
-impl Driver for CloudHypervisor {
-    fn programs(&self) -> &'static [&'static str] {
-        &[PROGRAM]
-    }
-
-    fn how_to_install(&self) -> &'static str {
-        "get it from github.com/cloud-hypervisor/cloud-hypervisor"
-    }
-
+impl MachineDriver for CloudHypervisor {
     fn max_vcpus(&self) -> u32 {
         254
-    }
-
-    fn accelerator(&self, host: &Host) -> Result<Accelerator, String> {
-        host.require_kvm()
     }
 
     fn command(&self, launch: &Launch, _: &Path) -> Result<Command, MachineError> {
@@ -46,7 +34,9 @@ impl Driver for CloudHypervisor {
             ]),
             None => vmm.args(["--firmware", FIRMWARE]),
         };
-        vmm.args(launch.initrd.iter().flat_map(|_| ["--initramfs", INITRD]));
+        if launch.initrd.is_some() {
+            vmm.args(["--initramfs", INITRD]);
+        }
         vmm.args((!launch.disks.is_empty() || launch.has_seed).then_some("--disk"));
         vmm.args(launch.disk_paths().map(|path| format!("vhost_user=true,socket={path}")));
         vmm.args(launch.has_seed.then(|| format!("path={SEED},readonly=on,image_type=raw")));
@@ -64,6 +54,6 @@ impl Driver for CloudHypervisor {
     }
 
     fn power_button(&self) -> String {
-        http("PUT", "/api/v1/vm.power-button", "")
+        api::power_button().encode()
     }
 }

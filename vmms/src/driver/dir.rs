@@ -1,7 +1,7 @@
-//! Talking to a VMM through the files in its directory.
+//! The files and sockets in the working directory of a domain's VMM.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
@@ -10,26 +10,22 @@ use std::time::Duration;
 
 use bulkhead_host::clock;
 use bulkhead_host::process::Process;
-use serde_json::Value;
-
-use super::DomainError;
-use crate::machine::{VMM_SOCKET, http};
-
-/// Firecracker writes all of a guest's memory before it answers.
+/// How long to wait for a VMM. Firecracker writes all of a guest's memory before it answers.
 pub const TIMEOUT: Duration = Duration::from_secs(300);
 const RECHECK: Duration = Duration::from_millis(1);
 
-pub struct Api<'a> {
+/// The working directory of a running VMM.
+pub struct VmmDir<'a> {
     dir: File,
     vmm: &'a Process,
 }
 
-impl<'a> Api<'a> {
+impl<'a> VmmDir<'a> {
     pub fn new(dir: &Path, vmm: &'a Process) -> io::Result<Self> {
         Ok(Self { dir: File::open(dir)?, vmm })
     }
 
-    /// Short enough for a socket, wherever the directory is.
+    /// A path to the file that is short enough for a socket's address, wherever the directory is.
     pub fn path(&self, name: &str) -> PathBuf {
         format!("/proc/self/fd/{}/{name}", self.dir.as_raw_fd()).into()
     }
@@ -61,29 +57,9 @@ impl<'a> Api<'a> {
             }
         }
     }
-
-    /// `method` is PUT or PATCH. Null is no body.
-    pub fn call(&self, method: &str, path: &str, body: &Value) -> Result<(), DomainError> {
-        let mut socket = BufReader::new(self.connect(VMM_SOCKET)?);
-        let body = if body.is_null() { String::new() } else { body.to_string() };
-        socket.get_mut().write_all(http(method, path, &body).as_bytes())?;
-        let head: Vec<_> = socket
-            .by_ref()
-            .lines()
-            .map_while(Result::ok)
-            .take_while(|line| !line.is_empty())
-            .collect();
-        if head.first().is_some_and(|status| status.starts_with("HTTP/1.1 2")) {
-            return Ok(());
-        }
-        let len = head
-            .iter()
-            .find_map(|line| line.strip_prefix("Content-Length: ")?.parse().ok())
-            .unwrap_or(0);
-        Err(DomainError::Refused(format!("{path}: {}", io::read_to_string(socket.take(len))?)))
-    }
 }
 
+/// Creates a file that the VMM, which may be another user, can read.
 pub fn write_for_vmm(path: &Path, content: &[u8]) -> io::Result<()> {
     let mut file = File::create_new(path)?;
     file.write_all(content).and_then(|()| file.set_permissions(PermissionsExt::from_mode(0o644)))

@@ -1,8 +1,12 @@
 //! What this host offers a VMM.
 
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+
+use super::error::MachineError;
+use crate::sealed::check_kvm;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
@@ -35,7 +39,7 @@ impl Host {
 }
 
 fn linux_kvm(is_root: bool) -> Result<Option<u32>, String> {
-    crate::check_kvm().map_err(|error| format!("the KVM device is not usable ({error})"))?;
+    check_kvm().map_err(|error| format!("the KVM device is not usable ({error})"))?;
     let cpu = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     if !cpu.split_whitespace().any(|flag| matches!(flag, "vmx" | "svm")) {
         return Err("this host's KVM is the software kind, which cannot boot a stock kernel".into());
@@ -46,4 +50,12 @@ fn linux_kvm(is_root: bool) -> Result<Option<u32>, String> {
         mode if mode & 0o060 == 0o060 && device.gid() != 0 => Ok(Some(device.gid())),
         _ => Err("the KVM device is open to root alone; give it the group kvm and mode 660".into()),
     }
+}
+
+/// Looks a program up on `PATH`, and resolves its links.
+pub fn find(program: &'static str) -> Result<PathBuf, MachineError> {
+    which::which(program)
+        .ok()
+        .and_then(|path| path.canonicalize().ok())
+        .ok_or(MachineError::NoProgram(program))
 }

@@ -8,10 +8,12 @@ use bulkhead_host::process::{self, Process};
 use bulkhead_host::sandbox::confine::Confinement;
 use bulkhead_host::sandbox::jail::{Jail, Privilege};
 
-use super::{JAIL_DIR, Launch, MachineError};
+use super::error::MachineError;
+use super::files::JAIL_DIR;
+use super::launch::Launch;
 
 /// The VMM runs as the machine's user, able to write only to its own directory.
-pub(super) fn command(program: &Path, launch: &Launch) -> Result<Command, MachineError> {
+pub fn command(program: &Path, launch: &Launch) -> Result<Command, MachineError> {
     let mut command =
         jail(Confinement { account: launch.account, landlock: true }, launch.kvm_group)
             .command(program)?;
@@ -19,7 +21,7 @@ pub(super) fn command(program: &Path, launch: &Launch) -> Result<Command, Machin
     Ok(command)
 }
 
-pub(crate) fn jail(confinement: Confinement, kvm_group: Option<u32>) -> Jail {
+pub fn jail(confinement: Confinement, kvm_group: Option<u32>) -> Jail {
     Jail {
         confinement,
         readable: Vec::new(),

@@ -1,44 +1,24 @@
+//! The command line of a tenant's machine under QEMU.
+
 use std::path::Path;
 use std::process::Command;
 
-use super::interface::{Interface, RECEIVE_QUEUE_SIZE, queue_pairs};
-use super::{
-    Accelerator, Driver, FILE_QUEUE_SIZE, FIRMWARE, Host, INITRD, KERNEL, Launch, MachineError,
-    Mount, SEED, find, from_jail, jail,
-};
+use super::{COMMON_ARGUMENTS, PROGRAM, Qemu, api};
+use crate::driver::error::MachineError;
+use crate::driver::files::{FIRMWARE, INITRD, KERNEL, SEED};
+use crate::driver::host::{Accelerator, find};
+use crate::driver::interface::{Interface, RECEIVE_QUEUE_SIZE, queue_pairs};
+use crate::driver::launch::{FILE_QUEUE_SIZE, Launch, Mount, from_jail};
+use crate::driver::{MachineDriver, jail};
 
-const PROGRAM: &str = "qemu-system-x86_64";
-
-/// With no multiplexer and no signals, nothing typed on the console reaches QEMU itself.
-#[rustfmt::skip]
-pub const COMMON_ARGUMENTS: [&str; 14] = [
-    "-nodefaults", "-no-user-config", "-display", "none", "-M", "q35,memory-backend=ram",
-    "-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
-    "-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console",
-    "-qmp", "unix:vmm.sock,server=on,wait=off",
-];
-
-pub struct Qemu;
-
-impl Driver for Qemu {
-    fn programs(&self) -> &'static [&'static str] {
-        &[PROGRAM]
-    }
-
-    fn how_to_install(&self) -> &'static str {
-        "install the package qemu-system-x86"
-    }
-
+impl MachineDriver for Qemu {
     fn max_vcpus(&self) -> u32 {
         255
     }
 
-    fn accelerator(&self, host: &Host) -> Result<Accelerator, String> {
-        Ok(host.require_kvm().unwrap_or(Accelerator::Tcg))
-    }
-
     fn command(&self, launch: &Launch, _: &Path) -> Result<Command, MachineError> {
-        let (program, memory) = (find(PROGRAM)?, launch.mebibytes);
+        let program = find(PROGRAM)?;
+        let memory = launch.mebibytes;
         let mut qemu = jail::command(&program, launch)?;
         qemu.args(COMMON_ARGUMENTS);
         qemu.args(["-object", &format!("memory-backend-memfd,id=ram,size={memory}M,share=on")]);
@@ -50,9 +30,15 @@ impl Driver for Qemu {
         };
         let arguments = launch.kernel_arguments(extra);
         qemu.args(accelerator);
-        qemu.args(launch.kernel.iter().flat_map(|_| ["-kernel", KERNEL, "-append", &arguments]));
-        qemu.args(launch.initrd.iter().flat_map(|_| ["-initrd", INITRD]));
-        qemu.args(launch.firmware.iter().flat_map(|_| ["-bios", FIRMWARE]));
+        if launch.kernel.is_some() {
+            qemu.args(["-kernel", KERNEL, "-append", &arguments]);
+        }
+        if launch.initrd.is_some() {
+            qemu.args(["-initrd", INITRD]);
+        }
+        if launch.firmware.is_some() {
+            qemu.args(["-bios", FIRMWARE]);
+        }
         let reconnect = reconnect_option(&String::from_utf8_lossy(
             &Command::new(program).arg("--version").output()?.stdout,
         ));
@@ -72,7 +58,8 @@ impl Driver for Qemu {
         // With MSI-X, QEMU 7.2's emulator crashes on this device.
         let vectors = if launch.accelerator == Accelerator::Tcg { 0 } else { 2 * pairs + 2 };
         for (index, Interface { mac, mtu, socket }) in launch.interfaces.iter().enumerate() {
-            let (id, path) = (format!("net{index}"), from_jail(socket));
+            let id = format!("net{index}");
+            let path = from_jail(socket);
             qemu.args(["-chardev", &format!("socket,id={id},path={path},{reconnect}")]);
             qemu.args(["-netdev", &format!("vhost-user,id={id},chardev={id},queues={pairs}")]);
             // A vhost-user backend would not hear of a guest that turns its offloads off.
@@ -94,13 +81,11 @@ impl Driver for Qemu {
     }
 
     fn power_button(&self) -> String {
-        ["qmp_capabilities", "system_powerdown"]
-            .map(|command| format!("{{\"execute\": \"{command}\"}}\n"))
-            .concat()
+        api::power_button()
     }
 }
 
-/// QEMU 9.2 renamed it.
+/// The option that makes a socket reconnect, which QEMU 9.2 renamed.
 fn reconnect_option(version_banner: &str) -> &'static str {
     let numbers = version_banner
         .split(|c: char| !c.is_ascii_digit())

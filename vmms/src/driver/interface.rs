@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 /// More than this only spreads a guest's few buffers thinner.
 const MAX_QUEUE_PAIRS: u32 = 8;
-pub(super) const RECEIVE_QUEUE_SIZE: u32 = 1024;
+pub const RECEIVE_QUEUE_SIZE: u32 = 1024;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Interface {
@@ -18,12 +18,12 @@ pub struct Interface {
     pub socket: String,
 }
 
-pub(super) fn queue_pairs(vcpus: u32) -> u32 {
+pub fn queue_pairs(vcpus: u32) -> u32 {
     vcpus.min(MAX_QUEUE_PAIRS)
 }
 
 /// For a VMM without vhost-user: the device that it opens, in its own network namespace.
-pub(super) fn vmm_tap(index: usize) -> String {
+pub fn vmm_tap(index: usize) -> String {
     format!("vmm{index}")
 }
 
@@ -34,7 +34,7 @@ pub fn switch_tap(index: usize) -> String {
 
 /// A tap has one reader, so each interface is two of them, joined by a bridge that learns nothing.
 /// The caller must be in a network namespace of its own.
-pub(super) fn make_taps(interfaces: &[Interface], owner: Account) -> io::Result<()> {
+pub fn make_taps(interfaces: &[Interface], owner: Account) -> io::Result<()> {
     if interfaces.is_empty() {
         return Ok(());
     }

@@ -1,0 +1,76 @@
+//! The description of a machine that the daemon writes and the machine's runner reads.
+//!
+//! A runner outlives the daemon, so later releases must be able to read this file.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bulkhead_host::sandbox::confine::Account;
+use serde::{Deserialize, Serialize};
+
+use super::error::MachineError;
+use super::files::LAUNCH_FILE;
+use super::host::Accelerator;
+use super::interface::Interface;
+use super::vmm::Vmm;
+
+/// Linux keeps a request shorter than its queue, and a request to a share can have 256 pages.
+pub const FILE_QUEUE_SIZE: u32 = 1024;
+
+/// A share that a machine can mount.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Mount {
+    /// It has nothing that would end a VMM's option.
+    pub tag: String,
+    /// From the directory that holds the machine's.
+    pub socket: String,
+}
+
+/// One start of a machine. Only `cmdline`, the tags and the numbers come from a tenant.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Launch {
+    /// Changes whenever the spec calls for another start.
+    pub fingerprint: String,
+    pub vmm: Vmm,
+    pub accelerator: Accelerator,
+    /// Without one, firmware boots the first disk.
+    pub kernel: Option<PathBuf>,
+    pub initrd: Option<PathBuf>,
+    /// In place of the VMM's own.
+    pub firmware: Option<PathBuf>,
+    #[serde(default)]
+    pub has_seed: bool,
+    pub cmdline: String,
+    pub vcpus: u32,
+    pub mebibytes: u64,
+    /// Each disk's socket, from the directory that holds the machine's.
+    pub disks: Vec<String>,
+    #[serde(default)]
+    pub interfaces: Vec<Interface>,
+    #[serde(default)]
+    pub mounts: Vec<Mount>,
+    /// Who the VMM runs as, when root starts it.
+    pub account: Option<Account>,
+    pub kvm_group: Option<u32>,
+    pub stop_timeout: Duration,
+}
+
+impl Launch {
+    pub fn read(dir: &Path) -> Result<Self, MachineError> {
+        Ok(serde_json::from_slice(&std::fs::read(dir.join(LAUNCH_FILE))?)?)
+    }
+
+    /// `extra` is the VMM's own. The machine's come last, since what follows `--` goes to init.
+    pub(crate) fn kernel_arguments(&self, extra: &str) -> String {
+        format!("console=ttyS0 {extra} {}", self.cmdline)
+    }
+
+    pub(crate) fn disk_paths(&self) -> impl Iterator<Item = String> {
+        self.disks.iter().map(|disk| from_jail(disk))
+    }
+}
+
+/// A relative path needs no access to the directories above, which stay private.
+pub fn from_jail(socket: &str) -> String {
+    format!("../../{socket}")
+}

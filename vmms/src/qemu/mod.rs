@@ -1,0 +1,35 @@
+//! The driver for QEMU.
+
+mod api;
+mod domain;
+mod machine;
+
+use crate::driver::Driver;
+use crate::driver::host::{Accelerator, Host};
+
+const PROGRAM: &str = "qemu-system-x86_64";
+
+/// With no multiplexer and no signals, nothing typed on the console reaches QEMU itself.
+#[rustfmt::skip]
+const COMMON_ARGUMENTS: [&str; 14] = [
+    "-nodefaults", "-no-user-config", "-display", "none", "-M", "q35,memory-backend=ram",
+    "-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
+    "-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console",
+    "-qmp", "unix:vmm.sock,server=on,wait=off",
+];
+
+pub struct Qemu;
+
+impl Driver for Qemu {
+    fn programs(&self) -> &'static [&'static str] {
+        &[PROGRAM]
+    }
+
+    fn how_to_install(&self) -> &'static str {
+        "install the package qemu-system-x86"
+    }
+
+    fn accelerator(&self, host: &Host) -> Result<Accelerator, String> {
+        Ok(host.require_kvm().unwrap_or(Accelerator::Tcg))
+    }
+}
