@@ -79,7 +79,7 @@ fn a_domains_window_and_journal_change_only_with_their_version() {
         by_hand: &[
             "component-images/linux-init/src/files/journal.rs",
             "component-images/linux-init/src/files/nodes.rs",
-            "component-images/linux-init/src/files/notes.rs",
+            "component-images/linux-init/src/files/replay.rs",
             "component-images/linux-abi/src/queue/mod.rs",
             "component-images/linux-abi/src/window.rs",
         ],

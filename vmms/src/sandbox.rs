@@ -61,7 +61,7 @@ pub enum Exit {
 }
 
 /// All that one run of an image is given.
-pub(crate) struct Furnishing<'a> {
+pub(crate) struct RunContext<'a> {
     pub phase: Phase,
     pub layout: &'a Layout,
     pub memory: &'a Fd,
@@ -72,7 +72,7 @@ pub(crate) struct Furnishing<'a> {
     pub holds_keys: bool,
 }
 
-impl Furnishing<'_> {
+impl RunContext<'_> {
     pub fn sharing(&self) -> Sharing {
         match self.phase {
             Phase::Boot => Sharing::Shared,
@@ -81,7 +81,7 @@ impl Furnishing<'_> {
     }
 }
 
-pub(crate) trait Runner {
+pub(crate) trait Executor {
     fn start(&mut self) -> Result<(), VmmError>;
     fn stop(&mut self);
     fn wake(&self);
@@ -96,7 +96,7 @@ pub(crate) trait Runner {
 
 /// A place in which one snapshot runs, generation after generation.
 pub struct Sandbox<P: Page> {
-    runner: Box<dyn Runner>,
+    executor: Box<dyn Executor>,
     window: Shared<Window<P>>,
     holds_keys: bool,
 }
@@ -105,7 +105,7 @@ impl<P: Page> Drop for Sandbox<P> {
     /// The window's file may outlive the mapping that locks it.
     fn drop(&mut self) {
         if self.holds_keys {
-            self.runner.stop();
+            self.executor.stop();
             for range in P::SECRETS.iter().cloned() {
                 secret::wipe(self.window.mapping(), range);
             }
@@ -128,40 +128,40 @@ impl<P: Page> Sandbox<P> {
 
     /// Runs the snapshot from its beginning. The sandbox must be stopped.
     pub fn start(&mut self) -> Result<(), VmmError> {
-        self.runner.start()
+        self.executor.start()
     }
 
     /// Returns once the component can no longer touch the window.
     pub fn stop(&mut self) {
-        self.runner.stop();
+        self.executor.stop();
     }
 
     pub fn wake(&self) {
-        self.runner.wake();
+        self.executor.wake();
     }
 
     /// Makes a vCPU leave the guest. It follows a change of [`bulkhead_host::sched::affinity`], and goes on.
     pub fn interrupt(&self) {
-        self.runner.interrupt();
+        self.executor.interrupt();
     }
 
     /// How often a vCPU has left the guest.
     pub fn guest_exits(&self) -> Option<u64> {
-        self.runner.guest_exits()
+        self.executor.guest_exits()
     }
 
     /// Reported once. The monitor's doorbell rings when there is one.
     pub fn exit(&mut self) -> Option<Exit> {
-        self.runner.exit()
+        self.executor.exit()
     }
 
     pub fn cpu_time(&self) -> Duration {
-        self.runner.cpu_clock().map(CpuClock::read).unwrap_or_default()
+        self.executor.cpu_clock().map(CpuClock::read).unwrap_or_default()
     }
 
     /// Under process isolation.
     pub fn pid(&self) -> Option<i32> {
-        self.runner.pid()
+        self.executor.pid()
     }
 
     /// What the component wrote as it panicked, as printable ASCII.
@@ -176,14 +176,14 @@ impl<P: Page> Sandbox<P> {
     }
 }
 
-enum Engine {
+enum Mechanism {
     Sealed(Hypervisor),
     Process(Launcher),
 }
 
 /// Makes snapshots and sandboxes. Create it before confining the process; it works afterwards.
 pub struct Monitor {
-    engine: Engine,
+    mechanism: Mechanism,
     doorbell: Fd,
     holds_keys: bool,
 }
@@ -198,13 +198,13 @@ impl Monitor {
         if holds_keys {
             secret::raise_limit();
         }
-        let engine = match isolation {
-            Isolation::Microvm => Engine::Sealed(Hypervisor::open()?),
-            Isolation::Process => Engine::Process(Launcher::spawn(confinement)?),
+        let mechanism = match isolation {
+            Isolation::Microvm => Mechanism::Sealed(Hypervisor::open()?),
+            Isolation::Process => Mechanism::Process(Launcher::spawn(confinement)?),
         };
         let doorbell =
             eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(io::Error::from)?;
-        Ok(Self { engine, doorbell: doorbell.into(), holds_keys })
+        Ok(Self { mechanism, doorbell: doorbell.into(), holds_keys })
     }
 
     /// An eventfd that is written when a component rings or exits.
@@ -214,9 +214,9 @@ impl Monitor {
 
     /// False once no sandbox can be started any more.
     pub fn is_usable(&self) -> bool {
-        match &self.engine {
-            Engine::Sealed(_) => true,
-            Engine::Process(launcher) => launcher.is_alive(),
+        match &self.mechanism {
+            Mechanism::Sealed(_) => true,
+            Mechanism::Process(launcher) => launcher.is_alive(),
         }
     }
 
@@ -226,9 +226,9 @@ impl Monitor {
         list: Syscalls,
     ) -> Result<Syscalls, bulkhead_host::sandbox::confine::ConfineError> {
         let list = if self.holds_keys { list.allow(&[libc::SYS_mlock]) } else { list };
-        match self.engine {
-            Engine::Sealed(_) => crate::sealed::allow_syscalls(list),
-            Engine::Process(_) => Ok(list.allow(&[libc::SYS_pidfd_send_signal])),
+        match self.mechanism {
+            Mechanism::Sealed(_) => crate::sealed::allow_syscalls(list),
+            Mechanism::Process(_) => Ok(list.allow(&[libc::SYS_pidfd_send_signal])),
         }
     }
 
@@ -237,7 +237,7 @@ impl Monitor {
         let layout = Layout::draw(image)?;
         let memory = memory::anonymous_file("bulkhead-boot", layout.memory_bytes)?;
         image.load(&memory, layout.base)?;
-        Boot::start(self.furnish(Phase::Boot, &layout, &memory)?, layout, memory)
+        Boot::start(self.new_sandbox(Phase::Boot, &layout, &memory)?, layout, memory)
     }
 
     /// Boots the image, and waits for that.
@@ -267,10 +267,10 @@ impl Monitor {
         if !snapshot.is_intact()? {
             return Err(VmmError::DamagedSnapshot);
         }
-        self.furnish(Phase::Serve, &snapshot.layout, &snapshot.memory)
+        self.new_sandbox(Phase::Serve, &snapshot.layout, &snapshot.memory)
     }
 
-    fn furnish<P: Page>(
+    fn new_sandbox<P: Page>(
         &self,
         phase: Phase,
         layout: &Layout,
@@ -283,7 +283,7 @@ impl Monitor {
                 secret::lock(window.mapping(), range)?;
             }
         }
-        let furnishing = Furnishing {
+        let context = RunContext {
             phase,
             layout,
             memory,
@@ -292,10 +292,10 @@ impl Monitor {
             doorbell: &self.doorbell,
             holds_keys,
         };
-        let runner: Box<dyn Runner> = match &self.engine {
-            Engine::Sealed(hypervisor) => Box::new(hypervisor.microvm(&furnishing)?),
-            Engine::Process(launcher) => Box::new(launcher.component(&furnishing)?),
+        let executor: Box<dyn Executor> = match &self.mechanism {
+            Mechanism::Sealed(hypervisor) => Box::new(hypervisor.microvm(&context)?),
+            Mechanism::Process(launcher) => Box::new(launcher.component(&context)?),
         };
-        Ok(Sandbox { runner, window, holds_keys })
+        Ok(Sandbox { executor, window, holds_keys })
     }
 }

@@ -29,7 +29,7 @@ pub const JOURNAL_RECORDS: usize = 33;
 /// In place of [`crate::MAX_COMMANDS_PER_REQUEST`] where there are layers, since a request may span millions of clusters.
 pub const MAX_LAYERED_COMMANDS: u32 = 1 << 26;
 
-pub type Record = [u64; 2];
+pub type RecordWords = [u64; 2];
 
 /// What a disk's command asks of the tender.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::FromRepr)]
@@ -49,37 +49,37 @@ pub enum Op {
     /// Writes zeros, for hosts that can do neither of the above.
     Fill,
     /// From the disk into the scratch of the [`DiskPage`], at `start`.
-    Load,
+    ReadToScratch,
     /// From the scratch to the disk.
-    Store,
+    WriteFromScratch,
     /// The same, and durable once it is over.
-    Commit,
+    WriteDurably,
     /// From the request's readable bytes into the scratch, at `offset`.
-    Take,
+    CopyToScratch,
     /// From the scratch, at `offset`, into the request's writable bytes.
-    Give,
+    CopyFromScratch,
     /// Zeroes some of the request's writable bytes.
-    Clear,
+    ZeroBuffer,
     /// Is over once the page's `wakes` is no longer `start`.
     Wait,
     /// Sets the journal's record number `resource` to [`Call::record`].
-    Note,
+    SetRecord,
     /// In an image job: sets the disk's length to `offset`.
     SetLength,
     /// In an image job: the outcome's `offset` is the next that is not in a hole.
     SkipHole,
     /// In an image job: these bytes of the scratch are the volume's at `offset`.
-    Emit,
+    Export,
 }
 
 impl Call {
-    pub fn note(index: usize, [first, second]: Record) -> Self {
+    pub fn set_record(index: usize, [first, second]: RecordWords) -> Self {
         let [start, len]: [u32; 2] = transmute!(second);
-        let (op, resource) = (Op::Note as u8, index as u16);
+        let (op, resource) = (Op::SetRecord as u8, index as u16);
         Self { op, resource, offset: first, start, len, ..Self::default() }
     }
 
-    pub fn record(&self) -> Record {
+    pub fn record(&self) -> RecordWords {
         [self.offset, transmute!([self.start, self.len])]
     }
 }

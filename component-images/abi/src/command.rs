@@ -2,7 +2,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
-use crate::Entry;
+use crate::RingEntry;
 
 /// The one operation that every service has. It answers the probe whose number is in `request`.
 /// A service numbers its own operations from the next one up.
@@ -23,7 +23,7 @@ pub struct Call {
     pub offset: u64,
     pub len: u32,
     /// The component's own, handed back in the outcome.
-    pub note: u32,
+    pub cookie: u32,
 }
 
 /// Bytes that go into the request's writable part once the call has succeeded.
@@ -58,11 +58,11 @@ impl Command {
         Self { call: Call { op: OP_ALIVE, request: probe, ..Call::default() }, ..Self::default() }
     }
 
-    pub fn encode(self) -> Entry {
+    pub fn encode(self) -> RingEntry {
         transmute!(self)
     }
 
-    pub fn decode(entry: Entry) -> Self {
+    pub fn decode(entry: RingEntry) -> Self {
         transmute!(entry)
     }
 }

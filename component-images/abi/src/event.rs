@@ -3,7 +3,7 @@
 use strum::FromRepr;
 use zerocopy::transmute;
 
-use crate::{Call, Entry};
+use crate::{Call, RingEntry};
 
 /// A service's own description of its resources, such as [`crate::blk::DiskSettings`].
 pub type Settings = [u8; 56];
@@ -60,7 +60,7 @@ pub enum Event {
 }
 
 impl Event {
-    pub fn encode(self) -> Entry {
+    pub fn encode(self) -> RingEntry {
         let (tag, body): ([u16; 4], [u64; 7]) = match self {
             Self::Configure(settings) => ([1, 0, 0, 0], transmute!(settings)),
             Self::Request(request) => {
@@ -82,7 +82,7 @@ impl Event {
         [transmute!(tag), a, b, c, d, e, f, g]
     }
 
-    pub fn decode([tag, a, b, c, d, e, f, g]: Entry) -> Option<Self> {
+    pub fn decode([tag, a, b, c, d, e, f, g]: RingEntry) -> Option<Self> {
         let [kind, first, second, _]: [u16; 4] = transmute!(tag);
         Some(match kind {
             1 => Self::Configure(transmute!([a, b, c, d, e, f, g])),
@@ -125,7 +125,7 @@ mod tests {
             request: 5,
             offset: 6,
             len: 7,
-            note: 8,
+            cookie: 8,
         };
         let head = core::array::from_fn(|index| index as u8);
         for event in [

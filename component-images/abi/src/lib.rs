@@ -24,7 +24,7 @@ pub use limits::{
     HEAP_BYTES, MAX_COMMANDS_PER_REQUEST, MAX_IN_FLIGHT, MAX_PORTS, SLOT_BITS, slot_of,
 };
 pub use memory::{AllAtomic, Line, load_bytes, store_bytes};
-pub use ring::{Consumer, Entry, Producer, RING_ENTRIES, Ring, RingError};
+pub use ring::{Consumer, Producer, RING_ENTRIES, Ring, RingEntry, RingError};
 pub use window::{PAGE_OFFSET, PANIC_BYTES, Page, Window, WindowCore};
 
 /// Raised by any change to this crate that an image built before it would misread.

@@ -15,7 +15,7 @@ pub const RING_ENTRIES: usize = 1024;
 const PUBLISH_EVERY: u32 = 8;
 
 /// One cache line.
-pub type Entry = [u64; 8];
+pub type RingEntry = [u64; 8];
 
 #[derive(FromBytes)]
 #[repr(C)]
@@ -50,7 +50,7 @@ pub struct Producer {
 impl Producer {
     /// The consumer may not see the entry before [`Self::publish`].
     #[inline]
-    pub fn push(&mut self, ring: &Ring, entry: Entry) -> Result<(), RingError> {
+    pub fn push(&mut self, ring: &Ring, entry: RingEntry) -> Result<(), RingError> {
         if self.is_full() {
             self.consumed = ring.consumed.load(Acquire);
             if self.is_full() {
@@ -85,7 +85,7 @@ pub struct Consumer {
 
 impl Consumer {
     #[inline]
-    pub fn pop(&mut self, ring: &Ring) -> Result<Option<Entry>, RingError> {
+    pub fn pop(&mut self, ring: &Ring) -> Result<Option<RingEntry>, RingError> {
         if self.position == self.produced {
             let produced = ring.produced.load(Acquire);
             match produced.wrapping_sub(self.position) as usize {

@@ -12,7 +12,7 @@ use core::task::Poll;
 use bulkhead_abi::blk::{DiskPage, Op, SCRATCH_BYTES};
 use bulkhead_abi::{Call, HostError, store_bytes};
 
-use crate::turns::{BUFFERS, Turns};
+use crate::locks::{BUFFERS, TaskLocks};
 
 pub const BUFFER_BYTES: usize = 128 << 10;
 pub const TABLES_BYTES: usize = 8 << 20;
@@ -30,14 +30,14 @@ pub type Done = Result<(), HostError>;
 /// One task runs at a time, from an outcome to its next call, so one cell holds each.
 pub struct Host {
     pub page: &'static DiskPage,
-    pub turns: Turns,
+    pub locks: TaskLocks,
     call: Cell<Call>,
     outcome: Cell<Result<u64, HostError>>,
 }
 
 impl Host {
     pub fn new(page: &'static DiskPage) -> Self {
-        Self { page, turns: Turns::default(), call: Cell::default(), outcome: Cell::new(Ok(0)) }
+        Self { page, locks: TaskLocks::default(), call: Cell::default(), outcome: Cell::new(Ok(0)) }
     }
 
     pub fn pending(&self) -> Call {
@@ -66,7 +66,7 @@ impl Host {
     }
 
     /// A sign of life in a long computation.
-    pub async fn breathe(&self) -> Done {
+    pub async fn heartbeat(&self) -> Done {
         self.call(Op::Reply, 0, 0, 0, 0).await
     }
 
@@ -79,7 +79,7 @@ impl Host {
         let (buffer, mut bytes) = (self.buffer().await?, vec![0; len]);
         for (offset, piece) in (offset..).step_by(BUFFER_BYTES).zip(bytes.chunks_mut(BUFFER_BYTES))
         {
-            self.call(Op::Load, layer, offset, buffer.at(), piece.len()).await?;
+            self.call(Op::ReadToScratch, layer, offset, buffer.at(), piece.len()).await?;
             self.peek(buffer.at(), piece);
         }
         Ok(bytes)

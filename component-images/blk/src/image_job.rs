@@ -28,7 +28,7 @@ async fn image_job(
     host: &Rc<Host>,
     settings: &DiskSettings,
 ) -> core::result::Result<(), (usize, Error)> {
-    let kind = ImageJobKind::from_repr(settings.kind).expect("the errand is known");
+    let kind = ImageJobKind::from_repr(settings.kind).expect("the kind of job is known");
     let passphrase = kind.unlocks().then_some(settings.passphrase_bytes as usize);
 
     let of_top = |error| (0, error);
@@ -160,13 +160,13 @@ async fn read_through(volume: &Volume, kind: ImageJobKind) -> Result<()> {
         };
         if hole > 0 {
             offset += hole as u64;
-            host.breathe().await?;
+            host.heartbeat().await?;
             continue;
         }
         len = len.min(BUFFER_BYTES);
         volume.load(layer, place, buffer.at(), len).await?;
         if kind == ImageJobKind::Export {
-            host.call(Op::Emit, 0, offset, buffer.at(), len).await?;
+            host.call(Op::Export, 0, offset, buffer.at(), len).await?;
         }
         offset += len as u64;
     }

@@ -9,12 +9,12 @@ extern crate alloc;
 mod error;
 mod host;
 mod image_job;
+mod locks;
 pub mod luks;
 pub mod qcow2;
 mod raw;
 #[cfg(any(test, feature = "rig"))]
 pub mod rig;
-mod turns;
 mod volume;
 mod wire;
 

@@ -44,7 +44,7 @@ impl Exchange {
     }
 
     fn say_status(&mut self, status: &Status) {
-        self.say(&AttrOut {
+        self.append_reply(&AttrOut {
             valid_seconds: self.cache_seconds(),
             padding: 0,
             attr: self.attributes(status),
@@ -108,7 +108,7 @@ impl Exchange {
         let op = FileOp::GetXattr(name, self.room(Some(size))?);
         answer!(Answer::Count(len) = self.call(self.node(), op).await);
         match size {
-            0 => self.say(&[len as u32, 0]),
+            0 => self.append_reply(&[len as u32, 0]),
             _ => self.payload_bytes = len as u32,
         }
         Ok(())

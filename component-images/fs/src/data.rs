@@ -40,7 +40,7 @@ impl Exchange {
             }
             (other, _) => return Err(other.err().unwrap_or(errno::IO)),
         };
-        self.say_entry(&node);
+        self.append_entry(&node);
         self.say_opened(file, flags);
         Ok(())
     }
@@ -82,7 +82,7 @@ impl Exchange {
             (CacheMode::Always, false) => FOPEN_KEEP_CACHE,
         };
         self.counts.push((file, 1));
-        self.say(&OpenOut { file: file.0, flags, padding: 0 });
+        self.append_reply(&OpenOut { file: file.0, flags, padding: 0 });
     }
 
     pub async fn read(&mut self) -> Served {
@@ -111,7 +111,7 @@ impl Exchange {
 
     async fn answer_with_count(&mut self, file: u64, other: Option<Handle>, op: FileOp) -> Served {
         answer!(Answer::Count(count) = self.call_with(Handle(file), other, op).await);
-        self.say(&count);
+        self.append_reply(&count);
         Ok(())
     }
 

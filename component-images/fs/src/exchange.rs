@@ -160,7 +160,7 @@ impl Exchange {
         let _ = self.order(Order::Interrupt(request)).await;
     }
 
-    pub fn say(&mut self, part: &(impl IntoBytes + Immutable + ?Sized)) {
+    pub fn append_reply(&mut self, part: &(impl IntoBytes + Immutable + ?Sized)) {
         self.reply.extend_from_slice(part.as_bytes());
     }
 

@@ -1,6 +1,6 @@
 //! Locks, and the closes that end them.
 
-use bulkhead_abi::fs::{Answer, FileOp, Handle, Lock, LockKind, Manner};
+use bulkhead_abi::fs::{Answer, FileOp, Handle, Lock, LockKind, LockMode};
 use bulkhead_fuse::{FileLock, LK_FLOCK, LockIn, Opcode, RELEASE_FLOCK_UNLOCK, Release};
 
 use crate::errno;
@@ -23,18 +23,18 @@ impl Exchange {
             start: start as i64,
             len: if end == NO_END { 0 } else { (end - start + 1) as i64 },
         };
-        let manner = match opcode {
-            Opcode::GetLk => Manner::Test,
-            Opcode::SetLk => Manner::Try,
-            _ => Manner::Wait,
+        let mode = match opcode {
+            Opcode::GetLk => LockMode::Test,
+            Opcode::SetLk => LockMode::Try,
+            _ => LockMode::Wait,
         };
-        let op = FileOp::Lock { owner: (flags & LK_FLOCK == 0).then_some(owner), lock, manner };
+        let op = FileOp::Lock { owner: (flags & LK_FLOCK == 0).then_some(owner), lock, mode };
         if let Answer::Lock(Lock { kind, start, len }) =
             self.call_with(Handle(file), Some(self.node()), op).await?
         {
             let end = if len == 0 { NO_END } else { (start + (len - 1)) as u64 };
             // Its holder may be in another tenant, so it has no pid here.
-            self.say(&FileLock { start: start as u64, end, kind: kind as u32, pid: 0 });
+            self.append_reply(&FileLock { start: start as u64, end, kind: kind as u32, pid: 0 });
         }
         Ok(())
     }
@@ -53,7 +53,7 @@ impl Exchange {
         if release_flags & RELEASE_FLOCK_UNLOCK != 0 {
             let lock = Lock { kind: LockKind::Unlocked, start: 0, len: 0 };
             let _ = self
-                .call_with(file, node, FileOp::Lock { owner: None, lock, manner: Manner::Try })
+                .call_with(file, node, FileOp::Lock { owner: None, lock, mode: LockMode::Try })
                 .await;
         }
         let _ = self.call_with(file, node, FileOp::Close { owner: None }).await;

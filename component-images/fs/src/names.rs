@@ -1,15 +1,15 @@
 //! The entries of directories.
 
-use bulkhead_abi::fs::{Answer, FileOp, Handle, LISTING_BYTES, Making, Node};
+use bulkhead_abi::fs::{Answer, FileOp, Handle, LISTING_BYTES, NewFile, Node};
 use bulkhead_fuse::{Dirent, EntryOut, MkNod, Opcode, Rename2, Transfer};
 
 use crate::exchange::{Exchange, Served, answer};
 
 impl Exchange {
     /// The tenant counts each entry that it is sent as a lookup.
-    pub fn say_entry(&mut self, node: &Node) {
+    pub fn append_entry(&mut self, node: &Node) {
         self.counts.push((node.handle, 1));
-        self.say(&EntryOut {
+        self.append_reply(&EntryOut {
             node: node.handle.0,
             valid_seconds: [self.cache_seconds(); 2],
             attr: self.attributes(&node.status),
@@ -20,32 +20,32 @@ impl Exchange {
     pub async fn lookup(&mut self) -> Served {
         let name = self.take_name()?;
         answer!(Answer::Node(node) = self.call(self.node(), FileOp::Lookup(name)).await);
-        self.say_entry(&node);
+        self.append_entry(&node);
         Ok(())
     }
 
     /// The tenant has applied its umask.
     pub async fn make(&mut self, opcode: Opcode) -> Served {
         let (making, other) = match opcode {
-            Opcode::MkDir => (Some(Making::Directory { mode: self.take::<[u32; 2]>()?[0] }), None),
+            Opcode::MkDir => (Some(NewFile::Directory { mode: self.take::<[u32; 2]>()?[0] }), None),
             Opcode::MkNod => {
                 let MkNod { mode, device, .. } = self.take()?;
                 let device = (device >> 8 & 0xfff, device & 0xff | device >> 12 & 0xfff00);
-                (Some(Making::Special { mode, device }), None)
+                (Some(NewFile::Special { mode, device }), None)
             }
-            Opcode::Link => (Some(Making::Link), Some(Handle(self.take()?))),
+            Opcode::Link => (Some(NewFile::Link), Some(Handle(self.take()?))),
             _ => (None, None),
         };
         if other.is_none() {
             self.owner()?;
         }
         let name = self.take_name()?;
-        let making = making.map_or_else(|| self.take_payload(None).map(Making::Symlink), Ok)?;
+        let making = making.map_or_else(|| self.take_payload(None).map(NewFile::Symlink), Ok)?;
         answer!(
             Answer::Node(node) =
                 self.call_with(self.node(), other, FileOp::Make(name, making)).await
         );
-        self.say_entry(&node);
+        self.append_entry(&node);
         Ok(())
     }
 
@@ -71,19 +71,19 @@ impl Exchange {
         answer!(Answer::Listing(listing) = self.call(Handle(file), op).await);
         for listed in &listing {
             match &listed.node {
-                Some(node) => self.say_entry(node),
-                None if with_nodes => self.say(&EntryOut::default()),
+                Some(node) => self.append_entry(node),
+                None if with_nodes => self.append_reply(&EntryOut::default()),
                 None => {}
             }
             let len = listed.name.len();
-            self.say(&Dirent {
+            self.append_reply(&Dirent {
                 inode: listed.inode,
                 next: listed.next,
                 name_bytes: len as u32,
                 kind: listed.kind.into(),
             });
-            self.say(&listed.name[..]);
-            self.say(&[0u8; 8][..len.next_multiple_of(8) - len]);
+            self.append_reply(&listed.name[..]);
+            self.append_reply(&[0u8; 8][..len.next_multiple_of(8) - len]);
         }
         Ok(())
     }

@@ -27,7 +27,7 @@ impl Exchange {
         let high: u32 = if u64::from(init.flags) & INIT_EXT == 0 { 0 } else { self.take()? };
         let options = (u64::from(init.flags) | u64::from(high) << 32) & self.offered();
         self.order(Order::Begin(options | MOUNTED)).await?;
-        self.say(&InitOut {
+        self.append_reply(&InitOut {
             init: Init { minor: init.minor.min(MINOR), flags: options as u32, ..init },
             max_background: MAX_BACKGROUND,
             congestion_threshold: MAX_BACKGROUND / 4 * 3,
@@ -106,7 +106,7 @@ impl Exchange {
 
     pub async fn usage(&mut self) -> Served {
         answer!(Answer::Usage(usage) = self.call(self.node(), FileOp::Usage).await);
-        self.say(&StatFs {
+        self.append_reply(&StatFs {
             blocks: usage.blocks,
             files: usage.files,
             block_bytes: usage.block_bytes,

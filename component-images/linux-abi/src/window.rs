@@ -46,10 +46,10 @@ impl Queue {
 #[derive(Debug, Clone, Copy)]
 pub enum Word {
     // From the host.
-    /// The [`Stage`] to go on to.
+    /// The [`BootStage`] to go on to.
     Order,
     Probe,
-    /// A [`Sabotage`].
+    /// A [`InjectedFault`].
     Chaos,
     UnixNanos,
     VolumeBytes,
@@ -84,7 +84,7 @@ const TEXT_BYTES: usize = 8192;
 /// A domain's way to service. It can be kept at each of the first three.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::FromRepr)]
 #[repr(u64)]
-pub enum Stage {
+pub enum BootStage {
     Kernel = 1,
     /// The daemon runs, and has seen no data.
     Daemon,
@@ -95,7 +95,7 @@ pub enum Stage {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::FromRepr)]
 #[repr(u64)]
-pub enum Sabotage {
+pub enum InjectedFault {
     KillDaemon = 1,
     StopDaemon,
     PanicKernel,
@@ -208,7 +208,7 @@ impl Window {
         self.0.slice(0..TEXT_BYTES).copy_from(&[0u8; TEXT_BYTES]);
     }
 
-    pub fn has_reached(&self, stage: Stage) -> bool {
+    pub fn has_reached(&self, stage: BootStage) -> bool {
         self.get(Word::Reached) >= stage as u64
     }
 }

@@ -118,24 +118,24 @@ impl Frontend {
     }
 
     /// With a queue in memory of the init's own.
-    pub fn start_private(mut self) -> Result<Session, InitError> {
+    pub fn start_private(mut self) -> Result<DaemonQueue, InitError> {
         let bytes = Queue::Requests.place().len();
         let (file, kick, call) =
             (memory::anonymous_file("bulkhead-queue", bytes)?, Bell::new()?, Bell::new()?);
         let area = Area::map(&file, 0, bytes)?;
         self.start(&file, &area, &kick, &call)?;
-        Ok(Session { queue: Driver::new(area), kick, call, frontend: self })
+        Ok(DaemonQueue { queue: Driver::new(area), kick, call, frontend: self })
     }
 }
 
-pub struct Session {
+pub struct DaemonQueue {
     pub queue: Driver,
     pub kick: Bell,
     pub call: Bell,
     pub frontend: Frontend,
 }
 
-impl Session {
+impl DaemonQueue {
     /// Submits the only request in flight, and waits for it. Returns how much was written.
     pub fn perform(&mut self, slot: usize) -> Result<u32, InitError> {
         self.queue.submit(slot, 0);

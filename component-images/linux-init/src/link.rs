@@ -8,7 +8,7 @@ use bulkhead_host::describe;
 use bulkhead_host::ipc::Fd;
 use bulkhead_linux_abi::bell::{Bell, RING};
 use bulkhead_linux_abi::queue;
-use bulkhead_linux_abi::window::{Death, Queue, Sabotage, Stage, Window, Word};
+use bulkhead_linux_abi::window::{BootStage, Death, InjectedFault, Queue, Window, Word};
 use rustix::process::Signal;
 
 use crate::InitError;
@@ -68,7 +68,7 @@ impl Link {
         }
     }
 
-    pub fn reach(&self, stage: Stage) {
+    pub fn reach(&self, stage: BootStage) {
         self.window.set(Word::Reached, stage as u64);
         self.ring();
     }
@@ -99,8 +99,8 @@ impl Link {
     }
 
     /// Answers probes, commits injected faults, and passes the doorbell on.
-    pub fn attend(&self, is_busy: impl Fn() -> bool) -> ! {
-        let (window, mut seen, mut is_deaf) = (&self.window, [0; 5], false);
+    pub fn run_event_loop(&self, is_busy: impl Fn() -> bool) -> ! {
+        let (window, mut seen, mut ignores_probes) = (&self.window, [0; 5], false);
         loop {
             let count = |queue, side: usize| u64::from(queue::counts(&window.area(queue))[side]);
             let news = [
@@ -115,22 +115,24 @@ impl Link {
                     bell.ring();
                 }
             }
-            match (Sabotage::from_repr(window.get(Word::Chaos)), self.daemon.get()) {
+            match (InjectedFault::from_repr(window.get(Word::Chaos)), self.daemon.get()) {
                 (None, _) => {}
-                (Some(Sabotage::KillDaemon), Some(daemon)) => daemon.signal(Signal::ABORT),
-                (Some(Sabotage::KillDaemon), None) => self.die(Death::Crashed, "injected crash"),
-                (Some(Sabotage::StopDaemon), Some(daemon)) => daemon.signal(Signal::STOP),
-                (Some(Sabotage::StopDaemon), None) => is_deaf = true,
+                (Some(InjectedFault::KillDaemon), Some(daemon)) => daemon.signal(Signal::ABORT),
+                (Some(InjectedFault::KillDaemon), None) => {
+                    self.die(Death::Crashed, "injected crash")
+                }
+                (Some(InjectedFault::StopDaemon), Some(daemon)) => daemon.signal(Signal::STOP),
+                (Some(InjectedFault::StopDaemon), None) => ignores_probes = true,
                 // Only where the kernel is the domain's own.
-                (Some(Sabotage::PanicKernel), _)
+                (Some(InjectedFault::PanicKernel), _)
                     if matches!(self.doorbell, Doorbell::Serial(_)) =>
                 {
                     let _ = std::fs::write("/proc/sysrq-trigger", "c");
                 }
-                (Some(Sabotage::PanicKernel), _) => {}
+                (Some(InjectedFault::PanicKernel), _) => {}
             }
             let probe = window.get(Word::Probe);
-            if probe != window.get(Word::Alive) && !is_deaf {
+            if probe != window.get(Word::Alive) && !ignores_probes {
                 // An idle daemon that has been stopped would otherwise go unnoticed.
                 let states = self.daemon.get().map(Daemon::states).unwrap_or_default();
                 if !states.contains(&'T') {
@@ -155,7 +157,7 @@ impl Link {
         }
     }
 
-    pub fn await_order(&self, stage: Stage) {
+    pub fn await_order(&self, stage: BootStage) {
         while self.window.get(Word::Order) < stage as u64 {
             self.orders.wait();
         }

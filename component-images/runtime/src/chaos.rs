@@ -11,12 +11,12 @@ use crate::image::flip_bit;
 const LEAK_PER_EVENT: usize = 64 << 10;
 
 #[derive(Default)]
-pub struct Saboteur {
+pub struct FaultInjector {
     armed: Option<Chaos>,
     leaking: bool,
 }
 
-impl Saboteur {
+impl FaultInjector {
     pub fn arm(&mut self, fault: Chaos, seed: u64, service: &mut dyn Service) {
         match fault {
             Chaos::Crash | Chaos::Hang | Chaos::Drop => self.armed = Some(fault),

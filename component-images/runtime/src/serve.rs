@@ -7,7 +7,7 @@ use bulkhead_abi::entry::Signal;
 use bulkhead_abi::{Command, Consumer, Event, Producer, WindowCore};
 
 use crate::Service;
-use crate::chaos::Saboteur;
+use crate::chaos::FaultInjector;
 use crate::image::{cycles, heap_used, signal};
 
 /// Under load the ring may never be empty, and the tender must still hear of the heap.
@@ -17,7 +17,7 @@ const ABSENT_CYCLES: u64 = 10_000;
 
 pub fn serve(service: &mut dyn Service, window: &WindowCore) -> ! {
     let (mut events, mut commands) = (Consumer::default(), Producer::default());
-    let mut saboteur = Saboteur::default();
+    let mut injector = FaultInjector::default();
     loop {
         let next = || events.pop(&window.events).expect("the event ring is sound");
         for entry in core::iter::from_fn(next).take(BATCH) {
@@ -27,11 +27,11 @@ pub fn serve(service: &mut dyn Service, window: &WindowCore) -> ! {
                     continue;
                 }
                 Event::Chaos(fault, seed) => {
-                    saboteur.arm(fault, seed, service);
+                    injector.arm(fault, seed, service);
                     continue;
                 }
                 Event::Request(_) | Event::Outcome(..) | Event::Probe(_)
-                    if saboteur.swallows_event() =>
+                    if injector.swallows_event() =>
                 {
                     continue;
                 }

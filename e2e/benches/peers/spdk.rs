@@ -11,7 +11,7 @@ use bulkhead_e2e::backend::{Site, WITH_HEARTBEATS};
 use bulkhead_e2e::client::{BLOCK_BYTES, Operation};
 use bulkhead_linux_abi::engine::DeviceKind;
 use bulkhead_linux_abi::queue::{BlockHeader, Shape};
-use bulkhead_linux_init::frontend::{Frontend, Session};
+use bulkhead_linux_init::frontend::{DaemonQueue, Frontend};
 use rustix::process::Signal;
 use serde_json::json;
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT};
@@ -36,7 +36,7 @@ fn start_spdk(site: &Site) -> LocalProcess {
 }
 
 fn rate(
-    Session { queue, kick, call, .. }: &mut Session,
+    DaemonQueue { queue, kick, call, .. }: &mut DaemonQueue,
     operation: Operation,
     depth: usize,
 ) -> f64 {

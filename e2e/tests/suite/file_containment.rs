@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bulkhead_abi::fs::{
-    Answer, Changes, Errno, FileCall, FileOp, Handle, Making, Order, Outcome, Owner, Payload,
+    Answer, Changes, Errno, FileCall, FileOp, Handle, NewFile, Order, Outcome, Owner, Payload,
     decode, encode,
 };
 use bulkhead_e2e::backend::{Backend, Site};
@@ -293,7 +293,7 @@ fn a_hostile_component_stays_beneath_the_root() {
                 Handle::ROOT,
                 FileOp::Make(
                     "disk".into(),
-                    Making::Special { mode: S_IFBLK | 0o666, device: (7, 0) },
+                    NewFile::Special { mode: S_IFBLK | 0o666, device: (7, 0) },
                 ),
                 EPERM,
             ),

@@ -12,7 +12,7 @@ use bulkhead_host::ipc::fd_slot::FdSlot;
 use bulkhead_host::ipc::signaller::Signaller;
 use bulkhead_host::process::await_readable;
 use bulkhead_linux_abi::queue::{self, ProtocolViolation};
-use bulkhead_linux_abi::window::{Death, Queue, Sabotage, Stage, Text, Window, Word};
+use bulkhead_linux_abi::window::{BootStage, Death, InjectedFault, Queue, Text, Window, Word};
 use bulkhead_recovery::deadline::{Deadline, DomainActivity};
 use bulkhead_recovery::detection::Verdict;
 use bulkhead_recovery::escalation::Plan;
@@ -386,7 +386,7 @@ impl Component for Linux {
             return if self.state.lacks_domain.is_set() { Start::Held } else { Start::Pending };
         };
         let (is_serving, message) =
-            (domain.window.has_reached(Stage::Serving), domain.window.read(Text::Message));
+            (domain.window.has_reached(BootStage::Serving), domain.window.read(Text::Message));
         let activity = self.activity(Some(0));
         match served {
             Err(protocol_violation) => Start::Failed(protocol_violation.to_string()),
@@ -425,9 +425,9 @@ impl Component for Linux {
     fn inject(&mut self, fault: Chaos) {
         let Some(domain) = &mut self.domain else { return };
         let sabotage = match fault {
-            Chaos::Crash => Some(Sabotage::KillDaemon),
-            Chaos::Hang => Some(Sabotage::StopDaemon),
-            Chaos::PanicKernel => Some(Sabotage::PanicKernel),
+            Chaos::Crash => Some(InjectedFault::KillDaemon),
+            Chaos::Hang => Some(InjectedFault::StopDaemon),
+            Chaos::PanicKernel => Some(InjectedFault::PanicKernel),
             Chaos::Drop => None,
             Chaos::Leak | Chaos::BitFlip => return,
         };

@@ -10,9 +10,9 @@ use bulkhead_linux_abi::bell::Bell;
 use bulkhead_linux_abi::bell::RING;
 use bulkhead_linux_abi::offer::Offer;
 use bulkhead_linux_abi::queue;
-use bulkhead_linux_abi::window::{Death, Queue, Stage, Text, VERSION, Window, Word};
+use bulkhead_linux_abi::window::{BootStage, Death, Queue, Text, VERSION, Window, Word};
 use bulkhead_linux_init::InitError;
-use bulkhead_vmms::domain::{DomainError, Hardware, Run, Snapshot, Store, Vm};
+use bulkhead_vmms::domain::{DomainError, DomainSnapshot, Hardware, SnapshotCache, Vm, VmStart};
 
 use super::runner::{self, Ending, Ready, RunnerError, RunnerInit};
 use super::{Wiring, image};
@@ -62,7 +62,7 @@ pub fn run(runner_init: RunnerInit, config: &VmConfig, wiring: &Wiring, window: 
         })
     };
     let volume = volume.map(attach).transpose()?;
-    guest.order(Stage::Serving);
+    guest.order(BootStage::Serving);
     runner::confine(confinement)?;
     let (stdin, bells, mut kicked) = (io::stdin(), [&wiring.kick, &wiring.bell, &disk_call], 0);
     let endings = Vec::from_iter(
@@ -87,11 +87,11 @@ pub fn run(runner_init: RunnerInit, config: &VmConfig, wiring: &Wiring, window: 
 struct Starter<'a> {
     runner_init: &'a RunnerInit,
     hardware: Hardware,
-    store: Store,
+    store: SnapshotCache,
     engine_init: String,
     /// Of the kernel's snapshot, and of the daemon's.
     keys: [String; 2],
-    at_hand: Option<Snapshot>,
+    at_hand: Option<DomainSnapshot>,
     origin: Keep,
     remark: Option<String>,
 }
@@ -104,12 +104,14 @@ impl<'a> Starter<'a> {
             serde_json::to_string(&runner_init.engine_init(engine))?,
         );
         let hardware = Hardware::new(config.vmm, config.mebibytes, files)?;
-        let kernel =
-            Store::key("kernel", &[&hardware.fingerprint()?, &stamps, env!("CARGO_PKG_VERSION")]);
+        let kernel = SnapshotCache::key(
+            "kernel",
+            &[&hardware.fingerprint()?, &stamps, env!("CARGO_PKG_VERSION")],
+        );
         Ok(Self {
-            store: Store::open(&config.snapshots)
+            store: SnapshotCache::open(&config.snapshots)
                 .map_err(|error| RunnerError::Directory(config.snapshots.clone(), error))?,
-            keys: [kernel.clone(), Store::key("daemon", &[&kernel, &engine_init])],
+            keys: [kernel.clone(), SnapshotCache::key("daemon", &[&kernel, &engine_init])],
             at_hand: runner_init.snapshot.clone(),
             runner_init,
             hardware,
@@ -123,13 +125,13 @@ impl<'a> Starter<'a> {
         &mut self,
         wiring: &Wiring,
         window: &Window,
-    ) -> Result<(Guest, Option<Snapshot>), RunnerError> {
+    ) -> Result<(Guest, Option<DomainSnapshot>), RunnerError> {
         let snapshot = match self.runner_init.domain.keep {
             Keep::Nothing => None,
-            Keep::Kernel => Some(self.provide(Stage::Kernel)?),
-            Keep::Daemon | Keep::Spare => Some(self.provide(Stage::Daemon)?),
+            Keep::Kernel => Some(self.provide(BootStage::Kernel)?),
+            Keep::Daemon | Keep::Spare => Some(self.provide(BootStage::Daemon)?),
         };
-        Ok((self.bring_to(Stage::Spare, snapshot.as_ref(), wiring, window)?, snapshot))
+        Ok((self.bring_to(BootStage::Spare, snapshot.as_ref(), wiring, window)?, snapshot))
     }
 
     fn discard(&mut self, error: &RunnerError) {
@@ -138,8 +140,8 @@ impl<'a> Starter<'a> {
         self.remark = Some(format!("a snapshot could not be used ({})", describe(error)));
     }
 
-    fn provide(&mut self, stage: Stage) -> Result<Snapshot, RunnerError> {
-        let (key, kept) = if stage == Stage::Kernel {
+    fn provide(&mut self, stage: BootStage) -> Result<DomainSnapshot, RunnerError> {
+        let (key, kept) = if stage == BootStage::Kernel {
             (&self.keys[0], Keep::Kernel)
         } else {
             (&self.keys[1], Keep::Daemon)
@@ -160,7 +162,8 @@ impl<'a> Starter<'a> {
             }
             Err(error) => return Err(error.into()),
         }
-        let earlier = (stage == Stage::Daemon).then(|| self.provide(Stage::Kernel)).transpose()?;
+        let earlier =
+            (stage == BootStage::Daemon).then(|| self.provide(BootStage::Kernel)).transpose()?;
         let (wiring, window) = runner::new_wiring()?;
         let snapshot = self.bring_to(stage, earlier.as_ref(), &wiring, &window)?.vm.save(&key)?;
         // A full disk must not keep a tenant waiting.
@@ -172,8 +175,8 @@ impl<'a> Starter<'a> {
 
     fn bring_to(
         &self,
-        stage: Stage,
-        snapshot: Option<&Snapshot>,
+        stage: BootStage,
+        snapshot: Option<&DomainSnapshot>,
         wiring: &Wiring,
         window: &Window,
     ) -> Result<Guest, RunnerError> {
@@ -183,12 +186,12 @@ impl<'a> Starter<'a> {
         window.write(Text::Entropy, &format!("{entropy:x?}"));
         window.write(Text::EngineInit, &self.engine_init);
         let confinement = self.runner_init.confinement();
-        let run = Run {
+        let run = VmStart {
             hardware: &self.hardware,
             confinement,
             window: &wiring.window,
             snapshot,
-            is_template: stage < Stage::Spare,
+            is_template: stage < BootStage::Spare,
         };
         let vm = Vm::start(&run, self.store.scratch())?;
         rustix::io::ioctl_fionbio(&vm.terminal, true).map_err(io::Error::from)?;
@@ -200,7 +203,7 @@ impl<'a> Starter<'a> {
                 return Err(guest.death(Death::Killed, "the domain did not start in five minutes"));
             }
             // Until the init has the line, the kernel would echo each ring.
-            if snapshot.is_some() || window.has_reached(Stage::Kernel) {
+            if snapshot.is_some() || window.has_reached(BootStage::Kernel) {
                 guest.order(stage);
             }
             guest.listen(&[], Some(RING_AGAIN))?;
@@ -220,7 +223,7 @@ struct Guest {
 }
 
 impl Guest {
-    fn order(&mut self, stage: Stage) {
+    fn order(&mut self, stage: BootStage) {
         self.window.set(Word::UnixNanos, clock::since_epoch().as_nanos() as u64);
         self.window.set(Word::Order, stage as u64);
         self.ring();

@@ -11,7 +11,7 @@ use bulkhead_host::process::{Process, await_readable};
 use bulkhead_host::sandbox::jail::{Jail, Privilege, pass_to_children};
 use bulkhead_linux_abi::engine::Engine;
 use bulkhead_linux_abi::queue;
-use bulkhead_linux_abi::window::{Death, Queue, Stage, Window, Word};
+use bulkhead_linux_abi::window::{BootStage, Death, Queue, Window, Word};
 use bulkhead_linux_init::daemon::{self, Data, Started};
 use bulkhead_linux_init::files;
 use bulkhead_linux_init::frontend::Frontend;
@@ -169,12 +169,12 @@ fn serve(
     // Of an upstream daemon, and of SPDK's asynchronous calls, nothing shows but that a request is not back.
     let (is_opaque, is_busy) =
         (engine.is_none_or(|engine| engine == Engine::Spdk), has_requests.clone());
-    link.spawn(move |link| link.attend(|| is_opaque && is_busy()))?;
+    link.spawn(move |link| link.run_event_loop(|| is_opaque && is_busy()))?;
     match options {
         Some(options) => {
             link.spawn(move |link| files::serve(link, frontend.start_private()?, options))?
         }
-        None => link.reach(Stage::Serving),
+        None => link.reach(BootStage::Serving),
     }
     let stdin = io::stdin();
     let endings = [stdin.as_fd(), link.deaths.0.as_fd(), socket.as_fd()];

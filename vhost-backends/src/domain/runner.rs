@@ -21,7 +21,7 @@ use bulkhead_linux_abi::offer::Offer;
 use bulkhead_linux_abi::window::{Death, Text, Window, Word};
 use bulkhead_linux_init::InitError;
 use bulkhead_linux_init::frontend::Frontend;
-use bulkhead_vmms::domain::{DomainError, Snapshot};
+use bulkhead_vmms::domain::{DomainError, DomainSnapshot};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
@@ -77,7 +77,7 @@ pub(crate) struct RunnerInit {
     pub fence: Fd,
     pub offer: Option<Offer>,
     /// The last runner's, so that domains share its pages.
-    pub snapshot: Option<Snapshot>,
+    pub snapshot: Option<DomainSnapshot>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -85,7 +85,7 @@ pub(crate) struct Ready {
     pub wiring: Wiring,
     pub pid: i32,
     pub offer: Offer,
-    pub snapshot: Option<Snapshot>,
+    pub snapshot: Option<DomainSnapshot>,
     /// The latest state that was there to start from.
     pub origin: Keep,
     /// Why a later one was of no use.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bulkhead_abi::HostError;
 use bulkhead_abi::blk::SECTOR_BYTES;
 use bulkhead_host::ipc::Fd;
-use bulkhead_linux_abi::queue::{BlockRange, Device, Job, ProtocolViolation, SLOTS};
+use bulkhead_linux_abi::queue::{BlockRange, Device, ProtocolViolation, QueuedRequest, SLOTS};
 use bulkhead_linux_abi::window::{JOURNAL_BYTES, Queue, WINDOW_BYTES, Window};
 use bulkhead_recovery::Failpoint;
 use virtio_bindings::virtio_blk::{
@@ -36,7 +36,7 @@ pub struct Store {
 pub struct Calls {
     memory: Rc<TenantMemory>,
     disk: Device,
-    jobs: Vec<Option<(Job, DiskOp)>>,
+    jobs: Vec<Option<(QueuedRequest, DiskOp)>>,
     journal: Device,
 }
 
@@ -108,7 +108,7 @@ impl Store {
     }
 }
 
-fn check(calls: &Calls, job: &Job) -> Option<(HostCall, Chain)> {
+fn check(calls: &Calls, job: &QueuedRequest) -> Option<(HostCall, Chain)> {
     let (header, area, mut range) =
         (calls.disk.block_header(job), calls.disk.area(), BlockRange::default());
     area.slice(job.parts.readable.clone()).copy_to(range.as_mut_bytes());
@@ -133,7 +133,11 @@ fn check(calls: &Calls, job: &Job) -> Option<(HostCall, Chain)> {
 }
 
 /// The journal is in memory, so this does not wait.
-fn access(journal: &Fd, queue: &Device, job: &Job) -> Result<io::Result<()>, ProtocolViolation> {
+fn access(
+    journal: &Fd,
+    queue: &Device,
+    job: &QueuedRequest,
+) -> Result<io::Result<()>, ProtocolViolation> {
     let header = queue.block_header(job);
     let data = queue.area().slice(
         if header.kind == VIRTIO_BLK_T_IN { &job.parts.writable } else { &job.parts.readable }

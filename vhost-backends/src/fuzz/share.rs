@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use arbitrary::{Result, Unstructured};
 use bulkhead_abi::fs::{
-    Answer, CacheMode, Changes, Durability, FileCall, FileOp, Handle, Lock, LockKind, MAX_COUNTS,
-    MAX_STAGED_COUNTS, Making, Manner, Name, NewTime, Node, OP_ORDER, Order, Outcome, Owner,
+    Answer, CacheMode, Changes, Durability, FileCall, FileOp, Handle, Lock, LockKind, LockMode,
+    MAX_COUNTS, MAX_STAGED_COUNTS, Name, NewFile, NewTime, Node, OP_ORDER, Order, Outcome, Owner,
     Payload, ShareSettings, Time, decode, encode,
 };
 use bulkhead_abi::{Call, Command, MAX_COMMANDS_PER_REQUEST};
@@ -282,10 +282,10 @@ fn op(input: &mut Unstructured) -> Result<FileOp> {
         9 | 10 => {
             let way_out = Payload { start: 0, len: WAY_OUT.len() as u32 };
             let makings = [
-                Making::Directory { mode: mode(input)? },
-                Making::Special { mode: mode(input)?, device: (1, 3) },
-                Making::Symlink(if input.ratio(3, 4)? { way_out } else { payload(input)? }),
-                Making::Link,
+                NewFile::Directory { mode: mode(input)? },
+                NewFile::Special { mode: mode(input)?, device: (1, 3) },
+                NewFile::Symlink(if input.ratio(3, 4)? { way_out } else { payload(input)? }),
+                NewFile::Link,
             ];
             FileOp::Make(name(input)?, *input.choose(&makings)?)
         }
@@ -336,7 +336,7 @@ fn op(input: &mut Unstructured) -> Result<FileOp> {
                 start: offset(input)? as i64,
                 len: offset(input)? as i64,
             },
-            manner: *input.choose(&[Manner::Test, Manner::Try, Manner::Wait])?,
+            mode: *input.choose(&[LockMode::Test, LockMode::Try, LockMode::Wait])?,
         },
         25 => FileOp::Close { owner: owner(input)? },
         26 => FileOp::Seek { from: offset(input)?, to_hole: input.arbitrary()? },

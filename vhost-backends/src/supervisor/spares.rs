@@ -7,7 +7,7 @@ use std::time::Duration;
 use bulkhead_host::process::Process;
 use bulkhead_host::{clock, describe, locked};
 use bulkhead_linux_abi::offer::Offer;
-use bulkhead_vmms::domain::{Snapshot, remove_scratch};
+use bulkhead_vmms::domain::{DomainSnapshot, remove_scratch};
 
 use super::children::PendingChild;
 use super::users::Users;
@@ -27,7 +27,7 @@ const RECOVERY_GRACE: Duration = Duration::from_millis(100);
 /// What one start leaves for the next, and for the status.
 #[derive(Clone, Default)]
 pub struct Lineage {
-    snapshot: Option<Snapshot>,
+    snapshot: Option<DomainSnapshot>,
     origin: Option<Keep>,
     remark: Option<String>,
     failure: Option<String>,

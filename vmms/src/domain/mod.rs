@@ -3,7 +3,7 @@
 //! Its only devices are a serial line and the window, as virtio-pmem. A VMM finds each file under a
 //! fixed name in its directory, which is a link to a descriptor, so a snapshot names no path of the host.
 
-mod store;
+mod snapshot;
 
 use std::fs::{self, File};
 use std::io;
@@ -18,7 +18,7 @@ use bulkhead_host::sandbox::confine::Confinement;
 use bulkhead_host::sandbox::jail::{Jail, pass_to_children};
 use tempfile::TempDir;
 
-pub use self::store::{Snapshot, Store, remove_scratch, scratch_prefix};
+pub use self::snapshot::{DomainSnapshot, SnapshotCache, remove_scratch, scratch_prefix};
 use crate::driver::dir::VmmDir;
 pub use crate::driver::error::DomainError;
 use crate::driver::files::{INITRD, KERNEL, MEMORY, WINDOW};
@@ -88,17 +88,17 @@ impl Hardware {
 }
 
 /// One start of a VMM.
-pub struct Run<'a> {
+pub struct VmStart<'a> {
     pub hardware: &'a Hardware,
     pub confinement: Confinement,
     pub window: &'a Fd,
     /// Without one it boots.
-    pub snapshot: Option<&'a Snapshot>,
+    pub snapshot: Option<&'a DomainSnapshot>,
     /// It will be saved, and will never see a tenant. Only then is its memory in a file.
     pub is_template: bool,
 }
 
-impl Run<'_> {
+impl VmStart<'_> {
     fn spec(&self) -> io::Result<DomainSpec> {
         Ok(DomainSpec {
             accelerator: self.hardware.accelerator,
@@ -122,7 +122,7 @@ pub struct Vm {
 
 impl Vm {
     /// `scratch` is a directory in which it gets one of its own.
-    pub fn start(run: &Run, scratch: &Path) -> Result<Self, DomainError> {
+    pub fn start(run: &VmStart, scratch: &Path) -> Result<Self, DomainError> {
         let Hardware { vmm, kernel, initrd, program, mebibytes, .. } = run.hardware;
         let driver = vmm.driver();
         let dir = TempDir::with_prefix_in(scratch_prefix(std::process::id() as i32), scratch)?;
@@ -198,12 +198,12 @@ impl Vm {
     }
 
     /// For a template.
-    pub fn save(mut self, key: &str) -> Result<Snapshot, DomainError> {
+    pub fn save(mut self, key: &str) -> Result<DomainSnapshot, DomainError> {
         let state =
             self.vmm.driver().save(&self.vmm_dir()?).map_err(|error| self.explain(error))?;
         self.process.kill();
         self.child.wait()?;
-        Snapshot::take(key, &self.vmm_dir()?.open(MEMORY)?, &state)
+        DomainSnapshot::take(key, &self.vmm_dir()?.open(MEMORY)?, &state)
     }
 
     /// Once it runs, the VMM needs none of its files, and nobody can reach its socket any more.

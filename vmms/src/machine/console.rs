@@ -26,7 +26,7 @@ pub fn serve(terminal: File) -> io::Result<JoinHandle<()>> {
     let _ = fs::remove_file(CONSOLE_SOCKET);
     let (listener, keyboard) = (UnixListener::bind(CONSOLE_SOCKET)?, terminal.try_clone()?);
     let viewers = Arc::<Viewers>::default();
-    let audience = Arc::clone(&viewers);
+    let for_relay = Arc::clone(&viewers);
     thread::Builder::new().spawn(move || {
         for viewer in listener.incoming().map_while(Result::ok).map(Arc::new) {
             let mut viewers = locked(&viewers);
@@ -40,7 +40,7 @@ pub fn serve(terminal: File) -> io::Result<JoinHandle<()>> {
             }
         }
     })?;
-    thread::Builder::new().spawn(move || relay(terminal, &audience))
+    thread::Builder::new().spawn(move || relay(terminal, &for_relay))
 }
 
 fn relay(mut terminal: File, viewers: &Viewers) {

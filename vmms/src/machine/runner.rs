@@ -31,7 +31,7 @@ pub const RUNNER_ARGS: [&str; 2] = ["internal", "runner"];
 const PID_FILE: &str = "vmm.pid";
 const ENDING_FILE: &str = "ending.json";
 const ANSWER_TIMEOUT: Duration = Duration::from_millis(500);
-const MAX_COMPLAINT_BYTES: u64 = 1 << 20;
+const MAX_STDERR_BYTES: u64 = 1 << 20;
 /// A guest that is still booting does not hear the button.
 const BUTTON_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -100,7 +100,7 @@ impl Runner {
         // Its path would be too long for a socket's.
         let home = File::open(dir.join(launch.vmm.driver().home()?))?;
         let mut connection =
-            press(&path_of(&home).join(VMM_SOCKET), &refresh_disk(index).encode(), &vmm)?;
+            send_to_vmm(&path_of(&home).join(VMM_SOCKET), &refresh_disk(index).encode(), &vmm)?;
         await_readable(&[connection.as_fd()], Some(ANSWER_TIMEOUT));
         let mut status = [0; ACCEPTED.len()];
         connection.read_exact(&mut status)?;
@@ -135,7 +135,7 @@ fn run(requested: &mut bool) -> Result<ExitStatus, MachineError> {
     let launch = Launch::read(Path::new("."))?;
     let driver = launch.vmm.driver();
     let home = driver.home()?;
-    furnish(&launch, &home)?;
+    prepare_home(&launch, &home)?;
     if launch.account.is_some() {
         bulkhead_host::sandbox::confine::leave_network()?;
     }
@@ -152,10 +152,10 @@ fn run(requested: &mut bool) -> Result<ExitStatus, MachineError> {
         .map_err(MachineError::Spawn)?;
     drop(command);
     // The VMM does not get the log itself, whose lock tells the daemon that the machine runs.
-    let complaints = child.stderr.take().map(|mut complaints| {
+    let stderr_copier = child.stderr.take().map(|mut stderr| {
         std::thread::spawn(move || {
-            let _ = io::copy(&mut complaints.by_ref().take(MAX_COMPLAINT_BYTES), &mut io::stderr());
-            let _ = io::copy(&mut complaints, &mut io::sink());
+            let _ = io::copy(&mut stderr.by_ref().take(MAX_STDERR_BYTES), &mut io::stderr());
+            let _ = io::copy(&mut stderr, &mut io::sink());
         })
     });
     let vmm = Process::open(child.id() as i32)?;
@@ -165,7 +165,7 @@ fn run(requested: &mut bool) -> Result<ExitStatus, MachineError> {
     *requested = await_readable(&[stop_requests.as_fd()], Some(Duration::ZERO));
     let deadline = clock::now() + Launch::read(Path::new(".")).unwrap_or(launch).stop_timeout;
     while let Some(left) = deadline.checked_sub(clock::now()).filter(|_| *requested) {
-        let _connection = press(&home.join(VMM_SOCKET), &driver.power_button(), &vmm);
+        let _connection = send_to_vmm(&home.join(VMM_SOCKET), &driver.power_button(), &vmm);
         if vmm.ends_within(left.min(BUTTON_INTERVAL)) {
             break;
         }
@@ -173,12 +173,12 @@ fn run(requested: &mut bool) -> Result<ExitStatus, MachineError> {
     vmm.kill();
     let status = child.wait()?;
     jailed_processes(Path::new(".")).iter().for_each(Process::kill);
-    complaints.into_iter().chain([relay]).for_each(|thread| _ = thread.join());
+    stderr_copier.into_iter().chain([relay]).for_each(|thread| _ = thread.join());
     Ok(status)
 }
 
 /// Copies what the VMM boots into a fresh home, so that it needs no access to the originals.
-fn furnish(launch: &Launch, home: &Path) -> Result<(), MachineError> {
+fn prepare_home(launch: &Launch, home: &Path) -> Result<(), MachineError> {
     // Whatever an earlier VMM left could be a link to any file, so nothing is ever reused.
     let _ = fs::remove_dir_all(JAIL_DIR);
     fs::create_dir(JAIL_DIR)?;
@@ -211,7 +211,7 @@ fn publish_pid(vmm: &Process) -> io::Result<File> {
 
 /// The VMM owns the directory, and could link the name to any socket on the host. It could also
 /// leave its socket unanswered, so nothing here waits.
-fn press(socket: &Path, request: &str, vmm: &Process) -> io::Result<UnixStream> {
+fn send_to_vmm(socket: &Path, request: &str, vmm: &Process) -> io::Result<UnixStream> {
     let connection = socket_with(
         AddressFamily::UNIX,
         SocketType::STREAM,

@@ -17,7 +17,7 @@ use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 use seccompiler::BpfProgram;
 
-use super::Order;
+use super::LaunchRequest;
 use crate::Exit;
 use crate::layout::Access;
 
@@ -83,7 +83,7 @@ pub fn run_launcher() -> Result<(), LaunchError> {
 }
 
 fn launch(line: &io::Stdin, filter: &BpfProgram) -> Result<(), LaunchError> {
-    let order: Order = ipc::receive(line)?;
+    let order: LaunchRequest = ipc::receive(line)?;
     // SAFETY: the launcher has one thread.
     let ForkResult::Parent { child } = (unsafe { fork() })? else {
         let _ = become_component(&order, filter);
@@ -113,7 +113,7 @@ fn die_with_parent() -> io::Result<()> {
     }
 }
 
-fn become_component(order: &Order, filter: &BpfProgram) -> Result<Infallible, LaunchError> {
+fn become_component(order: &LaunchRequest, filter: &BpfProgram) -> Result<Infallible, LaunchError> {
     die_with_parent()?;
     rustix::thread::set_name(c"bulkhead-comp").map_err(io::Error::from)?;
     let layout = &order.layout;

@@ -25,7 +25,7 @@ use serde::{Deserialize, Serialize};
 use vm_memory::MmapRegion;
 
 use crate::layout::Layout;
-use crate::sandbox::{Furnishing, Runner};
+use crate::sandbox::{Executor, RunContext};
 use crate::{Exit, VmmError};
 
 /// The arguments on which the program must call [`run_launcher`].
@@ -33,7 +33,7 @@ pub const LAUNCHER_ARGS: [&str; 2] = ["internal", "launcher"];
 
 /// The launcher answers each order with a [`Process`], and later with its [`Exit`].
 #[derive(Serialize, Deserialize)]
-struct Order {
+struct LaunchRequest {
     boot: bool,
     holds_keys: bool,
     layout: Layout,
@@ -70,41 +70,41 @@ impl Launcher {
     }
 
     /// Only one component of a launcher may run at a time.
-    pub fn component(&self, furnishing: &Furnishing) -> io::Result<Component> {
-        if furnishing.holds_keys {
+    pub fn component(&self, context: &RunContext) -> io::Result<ComponentProcess> {
+        if context.holds_keys {
             // The child has the same limit, and no way to say that it is too low.
-            let bytes = furnishing.layout.stack().len();
+            let bytes = context.layout.stack().len();
             secret::lock(&MmapRegion::new(bytes).map_err(io::Error::other)?, 0..bytes)?;
         }
-        let order = Order {
-            holds_keys: furnishing.holds_keys,
-            boot: furnishing.phase == Phase::Boot,
-            layout: furnishing.layout.clone(),
-            memory: furnishing.memory.clone(),
-            sharing: furnishing.sharing(),
-            window: furnishing.window.clone(),
-            window_bytes: furnishing.window_bytes,
-            doorbell: furnishing.doorbell.clone(),
+        let order = LaunchRequest {
+            holds_keys: context.holds_keys,
+            boot: context.phase == Phase::Boot,
+            layout: context.layout.clone(),
+            memory: context.memory.clone(),
+            sharing: context.sharing(),
+            window: context.window.clone(),
+            window_bytes: context.window_bytes,
+            doorbell: context.doorbell.clone(),
             alarm: eventfd(0, EventfdFlags::CLOEXEC)?.into(),
         };
-        Ok(Component { line: self.line.clone(), order, process: None })
+        Ok(ComponentProcess { line: self.line.clone(), order, process: None })
     }
 }
 
-pub(crate) struct Component {
+pub(crate) struct ComponentProcess {
     line: Fd,
-    order: Order,
+    order: LaunchRequest,
     process: Option<Process>,
 }
 
-impl Component {
+impl ComponentProcess {
     fn collect(&mut self) -> Exit {
         self.process = None;
         ipc::receive(&self.line).unwrap_or(Exit::Killed)
     }
 }
 
-impl Runner for Component {
+impl Executor for ComponentProcess {
     fn start(&mut self) -> Result<(), VmmError> {
         ipc::send(&self.line, &self.order)?;
         self.process = Some(ipc::receive(&self.line)?);
@@ -136,7 +136,7 @@ impl Runner for Component {
     }
 }
 
-impl Drop for Component {
+impl Drop for ComponentProcess {
     fn drop(&mut self) {
         self.stop();
     }

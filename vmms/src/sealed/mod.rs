@@ -1,8 +1,8 @@
 //! The sealed monitor: one vCPU that starts in 64-bit ring 3, with no kernel, device or interrupt.
 
-mod machine;
 mod paging;
 mod thread;
+mod vm;
 
 use std::io;
 
@@ -10,10 +10,10 @@ use bulkhead_host::sandbox::confine::{ConfineError, Syscalls};
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, KVMIO};
 use kvm_ioctls::Kvm;
 
-use self::machine::Machine;
 use self::thread::VcpuThread;
+use self::vm::SealedVm;
 use crate::VmmError;
-use crate::sandbox::Furnishing;
+use crate::sandbox::RunContext;
 
 pub struct Hypervisor {
     kvm: Kvm,
@@ -29,8 +29,8 @@ impl Hypervisor {
         Ok(Self { kvm, cpuid })
     }
 
-    pub fn microvm(&self, furnishing: &Furnishing) -> Result<VcpuThread, VmmError> {
-        VcpuThread::spawn(Machine::new(self, furnishing)?, furnishing.doorbell.clone())
+    pub fn microvm(&self, context: &RunContext) -> Result<VcpuThread, VmmError> {
+        VcpuThread::spawn(SealedVm::new(self, context)?, context.doorbell.clone())
     }
 }
 

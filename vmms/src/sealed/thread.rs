@@ -14,8 +14,8 @@ use bulkhead_host::ipc::Fd;
 use bulkhead_host::sched::affinity::{self, CpuChoice};
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
-use super::machine::{Machine, Pause};
-use crate::sandbox::Runner;
+use super::vm::{Pause, SealedVm};
+use crate::sandbox::Executor;
 use crate::{Exit, VmmError};
 
 /// A signal that lands just before the thread enters the guest is lost, so it is repeated.
@@ -40,7 +40,7 @@ pub struct VcpuThread {
 
 impl VcpuThread {
     /// The thread ends when this handle is dropped, and destroys the VM in its own time.
-    pub fn spawn(mut machine: Machine, doorbell: Fd) -> Result<Self, VmmError> {
+    pub fn spawn(mut machine: SealedVm, doorbell: Fd) -> Result<Self, VmmError> {
         machine.reset()?;
         let (starts, start_orders) = mpsc::channel();
         let (exit_reports, exits) = mpsc::channel();
@@ -66,7 +66,7 @@ impl VcpuThread {
     }
 }
 
-fn run(machine: &mut Machine, stop_order: &AtomicBool, guest_exits: &AtomicU64) -> Exit {
+fn run(machine: &mut SealedVm, stop_order: &AtomicBool, guest_exits: &AtomicU64) -> Exit {
     while !stop_order.load(SeqCst) {
         affinity::follow(CpuChoice::Reserved);
         let pause = machine.run();
@@ -80,7 +80,7 @@ fn run(machine: &mut Machine, stop_order: &AtomicBool, guest_exits: &AtomicU64) 
     Exit::Killed
 }
 
-impl Runner for VcpuThread {
+impl Executor for VcpuThread {
     fn start(&mut self) -> Result<(), VmmError> {
         self.stopping.store(false, SeqCst);
         self.starts.send(()).map_err(|_| VmmError::VcpuGone)?;

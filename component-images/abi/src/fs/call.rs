@@ -32,7 +32,7 @@ pub enum FileOp {
     Lookup(Name),
     Status,
     Change(Changes),
-    Make(Name, Making),
+    Make(Name, NewFile),
     /// Fails if the name is taken. Without one, the file is in no directory.
     Create {
         name: Option<Name>,
@@ -91,7 +91,7 @@ pub enum FileOp {
     Lock {
         owner: Option<u64>,
         lock: Lock,
-        manner: Manner,
+        mode: LockMode,
     },
     /// The owner has closed the open file, and loses its locks on the other handle. Without an owner
     /// it was the last to do so, and the locks that were taken through it end.
@@ -101,7 +101,7 @@ pub enum FileOp {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Making {
+pub enum NewFile {
     Directory {
         mode: u32,
     },
@@ -173,7 +173,7 @@ pub struct Lock {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Manner {
+pub enum LockMode {
     /// Only says which lock is in the way.
     Test,
     Try,

@@ -13,13 +13,13 @@ use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
 
 use bulkhead_abi::Call;
-use bulkhead_abi::blk::{JOURNAL_RECORDS, Layer, Op, Record};
+use bulkhead_abi::blk::{JOURNAL_RECORDS, Layer, Op, RecordWords};
 
 use super::tables::page_bytes;
 use super::{OFFSET, OWN, Tables, refcounts};
 use crate::error::{Error, Result, ensure};
 use crate::host::Host;
-use crate::turns::{CLAIMS, Thing, Turn};
+use crate::locks::{CLAIMS, Lockable, TaskGuard};
 
 const POOL_RECORD: usize = CLAIMS;
 const _: () = assert!(POOL_RECORD < JOURNAL_RECORDS);
@@ -33,7 +33,7 @@ pub struct Allocator {
     next: Cell<u64>,
     pool_end: Cell<u64>,
     /// The records of the claims that are not known to have been linked.
-    doubts: [Cell<Option<Record>>; CLAIMS],
+    unlinked: [Cell<Option<RecordWords>>; CLAIMS],
 }
 
 pub struct Claim<'a> {
@@ -41,10 +41,10 @@ pub struct Claim<'a> {
     /// If not, an earlier claim may have written to it.
     pub is_zeros: bool,
     place: u64,
-    turn: Turn<'a>,
+    guard: TaskGuard<'a>,
 }
 
-fn record(host: &Host, index: usize) -> Record {
+fn record(host: &Host, index: usize) -> RecordWords {
     host.page.journal[index].each_ref().map(|word| word.load(Relaxed))
 }
 
@@ -61,7 +61,7 @@ impl Allocator {
         Self {
             next: pool.start.into(),
             pool_end: pool.end.into(),
-            doubts: core::array::from_fn(|index| {
+            unlinked: core::array::from_fn(|index| {
                 Some(record(&host, index)).filter(|&[offset, _]| offset != 0).into()
             }),
             layer,
@@ -71,9 +71,9 @@ impl Allocator {
 
     /// A cluster for the entry at this place in the file.
     pub async fn claim(&self, tables: &Tables, place: u64) -> Result<Claim<'_>> {
-        let turn = self.host.take(Thing::Claim).await?;
-        let doubt = &self.doubts[turn.index];
-        let (offset, is_zeros) = match doubt.get() {
+        let guard = self.host.lock(Lockable::Claim).await?;
+        let unlinked = &self.unlinked[guard.index];
+        let (offset, is_zeros) = match unlinked.get() {
             Some([offset, was_for])
                 if tables.get(0, &self.layer, was_for).await? != offset | OWN =>
             {
@@ -81,20 +81,20 @@ impl Allocator {
             }
             _ => (self.take(tables).await? << self.layer.cluster_bits, true),
         };
-        doubt.set(Some([offset, place]));
-        self.host.ask(Call::note(turn.index, [offset, place])).await?;
-        Ok(Claim { offset, is_zeros, place, turn })
+        unlinked.set(Some([offset, place]));
+        self.host.ask(Call::set_record(guard.index, [offset, place])).await?;
+        Ok(Claim { offset, is_zeros, place, guard })
     }
 
     pub async fn link(&self, tables: &Tables, claim: Claim<'_>) -> Result<()> {
         tables.set(&self.layer, claim.place, claim.offset | OWN).await?;
-        self.doubts[claim.turn.index].set(None);
+        self.unlinked[claim.guard.index].set(None);
         Ok(())
     }
 
     async fn take(&self, tables: &Tables) -> Result<u64> {
         while self.next.get() >= self.pool_end.get() {
-            let _turn = self.host.take(Thing::Pool).await?;
+            let _guard = self.host.lock(Lockable::Pool).await?;
             if self.next.get() >= self.pool_end.get() {
                 self.refill(tables).await?;
             }
@@ -116,7 +116,7 @@ impl Allocator {
         let linked = tables.get(0, layer, place).await? & OFFSET;
         let block = if linked == 0 { first << bits } else { linked };
         if linked != first << bits {
-            host.write(Op::Commit, (end << bits) - page as u64, &vec![0; page]).await?;
+            host.write(Op::WriteDurably, (end << bits) - page as u64, &vec![0; page]).await?;
             let per_page = ((8 * page) >> order) as u64;
             let pages = first / per_page..end.div_ceil(per_page);
             let offset = block + (pages.start * per_page % reach / per_page) * page as u64;
@@ -125,15 +125,16 @@ impl Allocator {
             for cluster in first..end {
                 refcounts::set(&mut counts, order, (cluster - pages.start * per_page) as usize, 1);
             }
-            host.write(Op::Commit, offset, &counts).await?;
+            host.write(Op::WriteDurably, offset, &counts).await?;
         }
         if block == first << bits {
             tables.set(layer, place, block).await?;
             let page_start = place & !(page as u64 - 1);
-            host.write(Op::Commit, page_start, &host.read(0, page_start, page).await?).await?;
+            host.write(Op::WriteDurably, page_start, &host.read(0, page_start, page).await?)
+                .await?;
         }
         let first = first + u64::from(block == first << bits);
-        host.ask(Call::note(POOL_RECORD, [first, end])).await?;
+        host.ask(Call::set_record(POOL_RECORD, [first, end])).await?;
         self.next.set(first);
         self.pool_end.set(end);
         Ok(())

@@ -14,7 +14,7 @@ use super::tables::page_bytes;
 use super::{Compressed, cluster_bytes};
 use crate::error::{Error, Result};
 use crate::host::{COMPRESSED_AT, EXPANDED_AT, Host, MAX_CLUSTER_BYTES};
-use crate::turns::{Thing, Turn};
+use crate::locks::{Lockable, TaskGuard};
 
 const STEP_BYTES: usize = 32 << 10;
 /// Small, since each few bytes can be an empty block with tables to build.
@@ -33,13 +33,13 @@ impl Expander {
         index: usize,
         layer: &Layer,
         cluster: Compressed,
-    ) -> Result<Turn<'a>> {
-        let turn = host.take(Thing::Expander).await?;
+    ) -> Result<TaskGuard<'a>> {
+        let guard = host.lock(Lockable::Expander).await?;
         if self.holds.take() != Some((index, cluster)) {
             let (Compressed { offset, len }, page) = (cluster, page_bytes(layer));
             let skip = offset as usize % page;
             let whole = (skip + len).next_multiple_of(page);
-            host.call(Op::Load, index, offset - skip as u64, COMPRESSED_AT, whole).await?;
+            host.call(Op::ReadToScratch, index, offset - skip as u64, COMPRESSED_AT, whole).await?;
             let input = Input { host, at: COMPRESSED_AT + skip, left: len };
             let output = Output { host, offset, len: 0, room: cluster_bytes(layer) };
             match layer.compression {
@@ -48,7 +48,7 @@ impl Expander {
             }
         }
         self.holds.set(Some((index, cluster)));
-        Ok(turn)
+        Ok(guard)
     }
 }
 
@@ -110,7 +110,7 @@ async fn expand_deflate(mut input: Input<'_>, mut output: Output<'_>) -> Result<
         if step.status != Ok(MZStatus::Ok) || moved == 0 {
             return if output.room == 0 { Ok(()) } else { Err(output.damaged()) };
         }
-        input.host.breathe().await?;
+        input.host.heartbeat().await?;
     }
 }
 
@@ -126,10 +126,10 @@ async fn expand_zstd(mut input: Input<'_>, mut output: Output<'_>) -> Result<()>
             while let len @ 1.. = decoder.read(&mut to).map_err(|_| output.damaged())? {
                 output.push(&to[..len])?;
                 if output.room > 0 {
-                    input.host.breathe().await?;
+                    input.host.heartbeat().await?;
                 }
             }
-            input.host.breathe().await?;
+            input.host.heartbeat().await?;
             if is_finished {
                 break;
             }

@@ -10,12 +10,12 @@ use bulkhead_abi::blk::{Format, Layer, Op, SECTOR_BYTES};
 use zerocopy::IntoBytes;
 
 use super::allocator::unclaimed_pool;
-use super::census::{Census, STRETCH_CLUSTERS, pieces};
 use super::header::{Fields, Header, MAX_L1_ENTRIES, MAX_REFCOUNT_TABLE_BYTES};
+use super::references::{PASS_CLUSTERS, ReferenceCounts, pieces};
 use super::{refcounts, span_bits};
 use crate::error::{Error, Result, ensure};
 use crate::host::Host;
-use crate::turns::CLAIMS;
+use crate::locks::CLAIMS;
 
 /// It bounds the time of a check.
 const MAX_CLUSTERS: u64 = 1 << 28;
@@ -154,18 +154,19 @@ impl<'a> Image<'a> {
         let (clusters, mut has_leaks) = (self.file_bytes.div_ceil(self.cluster_bytes()) + 1, false);
         let mut used_clusters = 0;
         let mut retains = self.header.fields.snapshots != 0;
-        for first in (0..clusters).step_by(STRETCH_CLUSTERS as usize) {
-            let census = Census::take(self, first..clusters.min(first + STRETCH_CLUSTERS)).await?;
-            let mut next = census.stretch.start;
-            while audit != Audit::Skip && next < census.stretch.end {
-                let end = (next + 1).next_multiple_of(self.reach()).min(census.stretch.end);
-                has_leaks |= self.audit(&census, next..end, audit).await?;
+        for first in (0..clusters).step_by(PASS_CLUSTERS as usize) {
+            let counted =
+                ReferenceCounts::collect(self, first..clusters.min(first + PASS_CLUSTERS)).await?;
+            let mut next = counted.clusters.start;
+            while audit != Audit::Skip && next < counted.clusters.end {
+                let end = (next + 1).next_multiple_of(self.reach()).min(counted.clusters.end);
+                has_leaks |= self.audit(&counted, next..end, audit).await?;
                 next = end;
             }
-            used_clusters += census.used_clusters();
-            retains |= census.has_compressed_clusters();
+            used_clusters += counted.used_clusters();
+            retains |= counted.has_compressed_clusters();
             (self.first_free_cluster, self.own_clusters) =
-                (census.first_free_cluster, census.own_clusters);
+                (counted.first_free_cluster, counted.own_clusters);
         }
         self.has_leaks = has_leaks;
         let retained = if retains { used_clusters.saturating_sub(self.own_clusters) } else { 0 };
@@ -174,7 +175,12 @@ impl<'a> Image<'a> {
     }
 
     /// Of clusters that one refcount block covers. Returns whether any has leaked.
-    async fn audit(&self, census: &Census<'_>, clusters: Range<u64>, audit: Audit) -> Result<bool> {
+    async fn audit(
+        &self,
+        counted: &ReferenceCounts<'_>,
+        clusters: Range<u64>,
+        audit: Audit,
+    ) -> Result<bool> {
         let too_low =
             || Error::NeedsRepair("a cluster is in use more often than its refcount says");
         let (order, table) =
@@ -182,36 +188,36 @@ impl<'a> Image<'a> {
         let is_reached = clusters.start < self.clusters_reached();
         let block = if is_reached { self.block_of(table, clusters.start).await? } else { 0 };
         if block == 0 {
-            let is_unused = clusters.into_iter().all(|cluster| census.references(cluster) == 0);
+            let is_unused = clusters.into_iter().all(|cluster| counted.references(cluster) == 0);
             return ensure(is_unused, too_low()).map(|()| false);
         }
         let mut counts = self.host.read(self.index, block, self.cluster_bytes() as usize).await?;
         let (mut has_leaks, mut freed) = (false, 0..0);
         for cluster in clusters {
             let (index, references) =
-                ((cluster % self.reach()) as usize, census.references(cluster));
+                ((cluster % self.reach()) as usize, counted.references(cluster));
             let refcount = refcounts::get(&counts, order, index);
             ensure(refcount >= references, too_low())?;
-            if refcount == references || references == 1 && census.is_taken_for_shared(cluster) {
+            if refcount == references || references == 1 && counted.is_taken_for_shared(cluster) {
                 continue;
             }
             has_leaks = true;
             refcounts::set(&mut counts, order, index, references);
-            if audit == Audit::Mend && references == 0 && cluster < census.first_free_cluster {
+            if audit == Audit::Mend && references == 0 && cluster < counted.first_free_cluster {
                 if freed.end != cluster {
-                    self.give_back(core::mem::replace(&mut freed, cluster..cluster)).await?;
+                    self.punch(core::mem::replace(&mut freed, cluster..cluster)).await?;
                 }
                 freed.end += 1;
             }
         }
         if audit == Audit::Mend && has_leaks {
-            self.give_back(freed).await?;
-            self.host.write(Op::Store, block, &counts).await?;
+            self.punch(freed).await?;
+            self.host.write(Op::WriteFromScratch, block, &counts).await?;
         }
         Ok(has_leaks)
     }
 
-    async fn give_back(&self, clusters: Range<u64>) -> Result<()> {
+    async fn punch(&self, clusters: Range<u64>) -> Result<()> {
         const STEP: u64 = 1 << 30;
         let [start, end] =
             [clusters.start, clusters.end].map(|cluster| cluster * self.cluster_bytes());
@@ -235,7 +241,7 @@ impl<'a> Image<'a> {
         let forgets_size = is_growing && fields.version == 2 && fields.snapshots != 0;
         ensure(!forgets_size, Error::CannotGrow("it is of version 2 and has snapshots"))?;
 
-        self.tidy().await?;
+        self.free_leaks().await?;
         let used_bytes = self.first_free_cluster * self.cluster_bytes();
         if is_growing && self.file_bytes < used_bytes {
             // It may end within the volume's last cluster, all of which will now be in use.
@@ -251,11 +257,13 @@ impl<'a> Image<'a> {
         if is_growing || lacks_blocks {
             self.header.fields.shape.bytes.set(bytes);
             let shape = self.header.fields.shape;
-            self.host.write(Op::Commit, offset_of!(Fields, shape) as u64, shape.as_bytes()).await?;
+            self.host
+                .write(Op::WriteDurably, offset_of!(Fields, shape) as u64, shape.as_bytes())
+                .await?;
         }
         if (lacks_entries || lacks_blocks) && !self.keeps_leaks {
             self.check(Audit::Compare).await?;
-            self.tidy().await?;
+            self.free_leaks().await?;
         }
         Ok(())
     }
@@ -282,13 +290,15 @@ impl<'a> Image<'a> {
         }
         shape.bytes.set(bytes.max(shape.bytes.get()));
         shape.l1_entries.set(entries as u32);
-        self.host.write(Op::Commit, offset_of!(Fields, shape) as u64, shape.as_bytes()).await?;
+        self.host
+            .write(Op::WriteDurably, offset_of!(Fields, shape) as u64, shape.as_bytes())
+            .await?;
         self.header.fields.shape = shape;
         Ok(true)
     }
 
     /// Leaves exact refcounts, and nothing after the last cluster that is in use.
-    async fn tidy(&mut self) -> Result<()> {
+    async fn free_leaks(&mut self) -> Result<()> {
         let used_bytes = self.first_free_cluster * self.cluster_bytes();
         if !self.keeps_leaks && (self.has_leaks || self.file_bytes > used_bytes) {
             // What has replaced a cluster must be durable before that is freed.
@@ -308,7 +318,7 @@ impl<'a> Image<'a> {
     /// Makes the file durably at least this long, without a flush of all that a tenant has written.
     async fn extend_to(&mut self, bytes: u64) -> Result<()> {
         let last = self.host.read(0, bytes - SECTOR_BYTES, SECTOR_BYTES as usize).await?;
-        self.host.write(Op::Commit, bytes - SECTOR_BYTES, &last).await?;
+        self.host.write(Op::WriteDurably, bytes - SECTOR_BYTES, &last).await?;
         self.file_bytes = self.file_bytes.max(bytes);
         Ok(())
     }
@@ -338,8 +348,12 @@ impl<'a> Image<'a> {
             ensure(next / reach < table_clusters * size / 8, Error::TooLarge)?;
             let (block, mut counts) = match self.block_of(table, next).await? {
                 0 => {
-                    host.write(Op::Commit, table + 8 * (next / reach), &(end * size).to_be_bytes())
-                        .await?;
+                    host.write(
+                        Op::WriteDurably,
+                        table + 8 * (next / reach),
+                        &(end * size).to_be_bytes(),
+                    )
+                    .await?;
                     end += 1;
                     ((end - 1) * size, vec![0; size as usize])
                 }
@@ -355,7 +369,7 @@ impl<'a> Image<'a> {
                     1,
                 );
             }
-            host.write(Op::Commit, block, &counts).await?;
+            host.write(Op::WriteDurably, block, &counts).await?;
         }
         self.extend_to(end * size).await?;
         self.first_free_cluster = end;
@@ -368,7 +382,7 @@ impl<'a> Image<'a> {
     async fn copy(&self, from: u64, to: u64, len: u64) -> Result<()> {
         for (done, len) in pieces(0, len) {
             self.host
-                .write(Op::Commit, to + done, &self.host.read(0, from + done, len).await?)
+                .write(Op::WriteDurably, to + done, &self.host.read(0, from + done, len).await?)
                 .await?;
         }
         Ok(())

@@ -1,11 +1,11 @@
 //! The qcow2 format, versions 2 and 3, as QEMU's `docs/interop/qcow2` specifies it.
 
 mod allocator;
-mod census;
 mod expander;
 mod header;
 mod image;
 mod refcounts;
+mod references;
 mod tables;
 
 use bulkhead_abi::blk::{Layer, SECTOR_BYTES};

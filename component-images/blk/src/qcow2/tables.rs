@@ -13,7 +13,7 @@ use super::{
 };
 use crate::error::Result;
 use crate::host::{Host, TABLES_AT, TABLES_BYTES};
-use crate::turns::Thing;
+use crate::locks::Lockable;
 use crate::volume::Place;
 
 const LINE_BYTES: usize = 4096;
@@ -67,11 +67,17 @@ impl Tables {
     }
 
     async fn load(&self, index: usize, layer: &Layer, page: u64) -> Result<()> {
-        let _turn = self.host.take(Thing::Page(index, page)).await?;
+        let _guard = self.host.lock(Lockable::Page(index, page)).await?;
         if self.cached(index, layer, page).is_none() {
             let line = self.vacate((index, page));
             self.host
-                .call(Op::Load, index, page, TABLES_AT + line * LINE_BYTES, page_bytes(layer))
+                .call(
+                    Op::ReadToScratch,
+                    index,
+                    page,
+                    TABLES_AT + line * LINE_BYTES,
+                    page_bytes(layer),
+                )
                 .await?;
             self.lines.borrow_mut().loaded.insert((index, page), line);
         }
@@ -87,7 +93,7 @@ impl Tables {
                 owners.push(page);
                 return line;
             };
-            if !self.host.turns.is_held(Thing::Page(owner.0, owner.1)) {
+            if !self.host.locks.is_held(Lockable::Page(owner.0, owner.1)) {
                 if loaded.get(owner) == Some(&line) {
                     loaded.remove(owner);
                 }
@@ -105,7 +111,7 @@ impl Tables {
     pub async fn set(&self, layer: &Layer, place: u64, entry: u64) -> Result<()> {
         let (host, len) = (&self.host, self.alignment.max(8));
         let first = place & !(len as u64 - 1);
-        let _turn = host.take(Thing::Sector(first)).await?;
+        let _guard = host.lock(Lockable::Sector(first)).await?;
         let buffer = host.buffer().await?;
         if len > 8 {
             let cached = self.locate(0, layer, first).await?;
@@ -114,9 +120,9 @@ impl Tables {
                 .for_each(|at| host.set_entry(buffer.at() + at, host.entry(cached + at)));
         }
         host.set_entry(buffer.at() + (place - first) as usize, entry);
-        let stored = host.call(Op::Store, 0, first, buffer.at(), len).await;
+        let stored = host.call(Op::WriteFromScratch, 0, first, buffer.at(), len).await;
         // A load that is under way may have missed it.
-        let _loaded = host.take(Thing::Page(0, page_of(layer, place))).await?;
+        let _loaded = host.lock(Lockable::Page(0, page_of(layer, place))).await?;
         match stored {
             Ok(()) => {
                 self.cached(0, layer, place).into_iter().for_each(|at| host.set_entry(at, entry))

@@ -25,7 +25,7 @@ impl Blk {
     fn plan(&self, request: &Request, call: Call) -> Result<Command, Status> {
         let head: Head = transmute!(request.head);
         let payload = request.readable.checked_sub(HEADER_BYTES).ok_or(Status::IoError)?;
-        let room = call.note;
+        let room = call.cookie;
         // A tenant that cannot flush takes every completed write to be durable, so the request
         // goes on to a flush of its own.
         let change = Call { completes: u8::from(request.features & wire::F_FLUSH != 0), ..call };
@@ -93,7 +93,7 @@ impl Service for Blk {
         let Some(status_at) = request.writable.checked_sub(1) else {
             return Command { call, reply: Reply::default() };
         };
-        let call = Call { note: status_at, ..call };
+        let call = Call { cookie: status_at, ..call };
         self.plan(request, call).unwrap_or_else(|status| finish(call, status, 0))
     }
 
@@ -116,7 +116,7 @@ pub(crate) fn host_call(op: Op, call: Call) -> Command {
     let delivered = if op == Op::Read { call.len } else { 0 };
     let reply = match call.completes {
         0 => Reply::default(),
-        _ => Reply::new(call.note, [Status::Ok as u8], delivered + 1),
+        _ => Reply::new(call.cookie, [Status::Ok as u8], delivered + 1),
     };
     Command { call: Call { op: op as u8, ..call }, reply }
 }
@@ -124,6 +124,6 @@ pub(crate) fn host_call(op: Op, call: Call) -> Command {
 pub(crate) fn finish(call: Call, status: Status, delivered: u32) -> Command {
     Command {
         call: Call { op: Op::Reply as u8, completes: 1, ..call },
-        reply: Reply::new(call.note, [status as u8], delivered + 1),
+        reply: Reply::new(call.cookie, [status as u8], delivered + 1),
     }
 }

@@ -36,7 +36,7 @@ pub enum Kind {
     Zero = T_WRITE_ZEROES,
 }
 
-pub struct Job {
+pub struct TestRequest {
     pub kind: Kind,
     pub offset: u64,
     /// What is written or read, and else only a length.
@@ -52,7 +52,7 @@ pub struct Rig {
     settings: DiskSettings,
     pub media: Vec<Medium>,
     /// By slot.
-    pub jobs: Vec<Option<Job>>,
+    pub jobs: Vec<Option<TestRequest>>,
 }
 
 impl Rig {
@@ -117,7 +117,7 @@ impl Rig {
         self.storage = Storage::new(self.host.page);
         self.storage.configure(transmute!(self.settings));
         for slot in 0..self.jobs.len() {
-            if let Some(Job { kind, offset, bytes, .. }) = self.jobs[slot].take() {
+            if let Some(TestRequest { kind, offset, bytes, .. }) = self.jobs[slot].take() {
                 self.submit(slot, kind, offset, bytes);
             }
         }
@@ -141,20 +141,20 @@ impl Rig {
         });
         self.jobs.resize_with(self.jobs.len().max(slot + 1), || None);
         self.jobs[slot] =
-            Some(Job { kind, offset, bytes, has_failed: false, command, outcome: None });
-        self.take_note(command.call);
+            Some(TestRequest { kind, offset, bytes, has_failed: false, command, outcome: None });
+        self.set_record(command.call);
     }
 
     /// The tender does, in the order of the commands.
-    fn take_note(&self, call: Call) {
-        if call.op == Op::Note as u8 {
+    fn set_record(&self, call: Call) {
+        if call.op == Op::SetRecord as u8 {
             let words = &self.host.page.journal[usize::from(call.resource)];
             words.iter().zip(call.record()).for_each(|(word, value)| word.store(value, Relaxed));
         }
     }
 
     /// Makes the request's call, or else tells its outcome. Returns the request once it is complete.
-    pub fn step(&mut self, slot: usize) -> Option<Job> {
+    pub fn step(&mut self, slot: usize) -> Option<TestRequest> {
         let mut job = self.jobs[slot].take()?;
         let Command { call, reply } = job.command;
         match job.outcome.take() {
@@ -162,11 +162,11 @@ impl Rig {
                 && call.start == self.host.page.wakes.load(Relaxed) => {}
             None => job.outcome = Some(self.make(call, &mut job.bytes)),
             Some(Ok(())) if call.completes != 0 => {
-                return Some(Job { has_failed: reply.bytes[0] != 0, ..job });
+                return Some(TestRequest { has_failed: reply.bytes[0] != 0, ..job });
             }
             Some(outcome) => {
                 job.command = self.storage.outcome(call, outcome);
-                self.take_note(job.command.call);
+                self.set_record(job.command.call);
             }
         }
         self.jobs[slot] = Some(job);
@@ -174,7 +174,7 @@ impl Rig {
     }
 
     /// With no other in flight.
-    pub fn finish(&mut self, slot: usize) -> Job {
+    pub fn finish(&mut self, slot: usize) -> TestRequest {
         core::iter::repeat_with(|| self.step(slot)).flatten().next().expect("it repeats for ever")
     }
 
@@ -183,7 +183,7 @@ impl Rig {
         Call { op, resource, offset, start, len, .. }: Call,
         bytes: &mut [u8],
     ) -> Result<(), HostError> {
-        if op == Op::Note as u8 {
+        if op == Op::SetRecord as u8 {
             return Ok(());
         }
         let (host, medium, start, len) =
@@ -193,7 +193,7 @@ impl Rig {
             start.wrapping_sub(HEADER_BYTES as usize),
         );
         let is_direct = resource == 0 && self.settings.kind == ImageJobKind::Serve as u8;
-        if is_direct && matches!(op, Op::Load | Op::Store | Op::Commit) {
+        if is_direct && matches!(op, Op::ReadToScratch | Op::WriteFromScratch | Op::WriteDurably) {
             assert!(
                 (offset | len as u64).is_multiple_of(self.settings.alignment.into()),
                 "a call is not aligned"
@@ -204,20 +204,20 @@ impl Rig {
             Op::Write => return medium.write(offset, &bytes[payload..][..len]),
             Op::Punch | Op::Zero | Op::Fill => medium.zero(offset, len),
             Op::Flush => medium.flush(),
-            Op::Load => {
+            Op::ReadToScratch => {
                 let mut loaded = vec![0; len];
                 medium.read(offset, &mut loaded);
                 host.poke(start, &loaded);
             }
-            Op::Store | Op::Commit => {
+            Op::WriteFromScratch | Op::WriteDurably => {
                 let mut stored = vec![0; len];
                 host.peek(start, &mut stored);
                 medium.write(offset, &stored)?;
-                (op == Op::Commit).then(|| medium.commit(offset, len));
+                (op == Op::WriteDurably).then(|| medium.commit(offset, len));
             }
-            Op::Take => host.poke(offset as usize, &bytes[payload..][..len]),
-            Op::Give => host.peek(offset as usize, &mut bytes[start..][..len]),
-            Op::Clear => bytes[start..][..len].fill(0),
+            Op::CopyToScratch => host.poke(offset as usize, &bytes[payload..][..len]),
+            Op::CopyFromScratch => host.peek(offset as usize, &mut bytes[start..][..len]),
+            Op::ZeroBuffer => bytes[start..][..len].fill(0),
             Op::SetLength => return medium.set_len(offset),
             _ => {}
         }

@@ -131,10 +131,10 @@ impl Volume {
                 Place::Zeros | Place::Below => {
                     len = len.min(CLEAR_BYTES);
                     if done + len == total {
-                        let (op, start, len) = (Op::Clear as u8, start as u32, len as u32);
+                        let (op, start, len) = (Op::ZeroBuffer as u8, start as u32, len as u32);
                         return Ok(Some(Call { op, start, len, ..call }));
                     }
-                    host.call(Op::Clear, 0, 0, start, len).await?;
+                    host.call(Op::ZeroBuffer, 0, 0, start, len).await?;
                 }
                 Place::Data { .. } | Place::Compressed { .. } => {
                     len = len.min(BUFFER_BYTES);
@@ -157,7 +157,7 @@ impl Volume {
     ) -> Result<()> {
         let buffer = self.host.buffer().await?;
         self.load(layer, place, buffer.at(), len).await?;
-        Ok(self.host.call(Op::Give, 0, buffer.at() as u64, start, len).await?)
+        Ok(self.host.call(Op::CopyFromScratch, 0, buffer.at() as u64, start, len).await?)
     }
 
     /// Puts bytes in the scratch as a tenant would see them.
@@ -166,11 +166,12 @@ impl Volume {
         match place {
             Place::Zeros | Place::Below => host.zero(at, len),
             Place::Data { offset, .. } => {
-                host.call(Op::Load, layer, offset, at, len).await?;
+                host.call(Op::ReadToScratch, layer, offset, at, len).await?;
                 self.apply_cipher(layer, Way::Decrypt, offset, at, len);
             }
             Place::Compressed { cluster, skip } => {
-                let _turn = self.expander.expand(host, layer, &self.layers[layer], cluster).await?;
+                let _guard =
+                    self.expander.expand(host, layer, &self.layers[layer], cluster).await?;
                 for done in (0..len).step_by(8) {
                     host.set_entry(at + done, host.entry(EXPANDED_AT + skip + done));
                 }

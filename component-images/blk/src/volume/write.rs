@@ -15,10 +15,10 @@ use bulkhead_abi::{Call, HostError};
 use super::{Place, Volume};
 use crate::error::{Error, Result};
 use crate::host::BUFFER_BYTES;
+use crate::locks::Lockable;
 use crate::luks::Way;
 use crate::qcow2::{OFFSET, OWN, ZEROS, cluster_bytes, l1_place, l2_place};
 use crate::raw::MUST_READ_AS_ZEROS;
-use crate::turns::Thing;
 
 /// New bytes within one cluster.
 #[derive(Clone, Copy)]
@@ -54,9 +54,9 @@ impl Volume {
 
     async fn write_encrypted(&self, offset: u64, start: usize, len: usize) -> Result<usize> {
         let buffer = self.host.buffer().await?;
-        self.host.call(Op::Take, 0, buffer.at() as u64, start, len).await?;
+        self.host.call(Op::CopyToScratch, 0, buffer.at() as u64, start, len).await?;
         self.apply_cipher(0, Way::Encrypt, offset, buffer.at(), len);
-        Ok(self.host.call(Op::Store, 0, offset, buffer.at(), len).await.map(|()| len)?)
+        Ok(self.host.call(Op::WriteFromScratch, 0, offset, buffer.at(), len).await.map(|()| len)?)
     }
 
     /// A discard or a write of zeros. An own cluster stays linked, and the host gets its space back.
@@ -70,7 +70,7 @@ impl Volume {
         while done < total {
             let offset = call.offset + done as u64;
             done += match self.find(0, offset, total - done).await? {
-                (_, Place::Zeros, len) => self.host.breathe().await.map(|()| len)?,
+                (_, Place::Zeros, len) => self.host.heartbeat().await.map(|()| len)?,
                 (0, Place::Data { offset, is_own: true }, len) => {
                     self.erase_own(op, is_advice, offset, len).await.map(|()| len)?
                 }
@@ -98,11 +98,11 @@ impl Volume {
     async fn erase_foreign(&self, change: Change, is_advice: bool) -> Result<usize> {
         if self.top().version == 2 || change.len < cluster_bytes(self.top()) {
             return match is_advice {
-                true => Ok(self.host.breathe().await.map(|()| change.len)?),
+                true => Ok(self.host.heartbeat().await.map(|()| change.len)?),
                 false => self.own_cluster(change).await,
             };
         }
-        let _turn = self.host.take(Thing::Cluster(change.offset)).await?;
+        let _guard = self.host.lock(Lockable::Cluster(change.offset)).await?;
         if self.is_own(change.offset).await? {
             return Ok(0);
         }
@@ -124,7 +124,7 @@ impl Volume {
     async fn own_cluster(&self, change: Change) -> Result<usize> {
         let bytes = cluster_bytes(self.top());
         let first = change.offset & !(bytes as u64 - 1);
-        let _turn = self.host.take(Thing::Cluster(first)).await?;
+        let _guard = self.host.lock(Lockable::Cluster(first)).await?;
         if self.is_own(first).await? {
             return Ok(0);
         }
@@ -163,19 +163,20 @@ impl Volume {
         match change.start.filter(|_| begin < end) {
             Some(start) => {
                 let start = start + (from + begin as u64 - change.offset) as usize;
-                host.call(Op::Take, 0, (buffer.at() + begin) as u64, start, end - begin).await?;
+                host.call(Op::CopyToScratch, 0, (buffer.at() + begin) as u64, start, end - begin)
+                    .await?;
             }
             None => host.zero(buffer.at() + begin, end - begin),
         }
         self.apply_cipher(0, Way::Encrypt, to, buffer.at(), len);
-        Ok(host.call(Op::Commit, 0, to, buffer.at(), len).await?)
+        Ok(host.call(Op::WriteDurably, 0, to, buffer.at(), len).await?)
     }
 
     /// Returns the place of the offset's entry, in an L2 table that no snapshot shares.
     async fn own_table(&self, offset: u64) -> Result<u64> {
         let (host, top) = (&self.host, self.top());
         let place = l1_place(top, offset);
-        let _turn = host.take(Thing::Table(place)).await?;
+        let _guard = host.lock(Lockable::Table(place)).await?;
         let entry = self.tables.get(0, top, place).await?;
         let old = entry & OFFSET;
         if old != 0 && entry & OWN != 0 {
@@ -188,12 +189,14 @@ impl Volume {
             let (buffer, len) = (host.buffer().await?, bytes.min(BUFFER_BYTES));
             match old {
                 0 => host.zero(buffer.at(), len),
-                _ => host.call(Op::Load, 0, old + done, buffer.at(), len).await?,
+                _ => host.call(Op::ReadToScratch, 0, old + done, buffer.at(), len).await?,
             }
             for at in (buffer.at()..buffer.at() + len).step_by(8) {
                 host.set_entry(at, host.entry(at) & !OWN);
             }
-            host.call(Op::Commit, 0, new + done, buffer.at(), len).await.map_err(Error::Host)?;
+            host.call(Op::WriteDurably, 0, new + done, buffer.at(), len)
+                .await
+                .map_err(Error::Host)?;
         }
         self.allocator.link(&self.tables, claim).await.map(|()| l2_place(top, new, offset))
     }

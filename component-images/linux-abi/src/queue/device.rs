@@ -12,7 +12,7 @@ use super::{
 use crate::window::Area;
 
 #[derive(Debug, Clone)]
-pub struct Job {
+pub struct QueuedRequest {
     /// Below [`SLOTS`].
     pub slot: usize,
     pub tag: u64,
@@ -36,7 +36,7 @@ impl Device {
         &self.area
     }
 
-    pub fn pop(&mut self) -> Result<Option<Job>, ProtocolViolation> {
+    pub fn pop(&mut self) -> Result<Option<QueuedRequest>, ProtocolViolation> {
         match usize::from(
             index(&self.area, AVAILABLE).load(Acquire).wrapping_sub(self.next_available),
         ) {
@@ -61,16 +61,16 @@ impl Device {
             Parts { header: header?, readable: readable?, writable: writable?, status: status? };
         (self.is_taken[slot], self.next_available) = (true, self.next_available.wrapping_add(1));
         let tag = self.area.atomic::<AtomicU64>(NOTES + slot * NOTE_BYTES + TAG).load(Relaxed);
-        Ok(Some(Job { slot, tag, parts }))
+        Ok(Some(QueuedRequest { slot, tag, parts }))
     }
 
-    pub fn block_header(&self, job: &Job) -> BlockHeader {
+    pub fn block_header(&self, job: &QueuedRequest) -> BlockHeader {
         let mut header = BlockHeader::default();
         self.area.slice(job.parts.header.clone()).copy_to(header.as_mut_bytes());
         header
     }
 
-    pub fn push(&mut self, job: &Job, written: u32) {
+    pub fn push(&mut self, job: &QueuedRequest, written: u32) {
         let entry = USED + 4 + usize::from(self.next_used % SIZE) * 8;
         self.area.atomic::<AtomicU32>(entry).store((job.slot * PARTS) as u32, Relaxed);
         self.area.atomic::<AtomicU32>(entry + 4).store(written, Relaxed);
@@ -79,7 +79,7 @@ impl Device {
     }
 
     /// For a disk's request, whose data is there already.
-    pub fn push_status(&mut self, job: &Job, status: u8) {
+    pub fn push_status(&mut self, job: &QueuedRequest, status: u8) {
         self.area.slice(job.parts.status.clone()).copy_from(&[status]);
         self.push(job, (job.parts.writable.len() + job.parts.status.len()) as u32);
     }

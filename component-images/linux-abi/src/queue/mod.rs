@@ -14,7 +14,7 @@ use std::sync::atomic::fence;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-pub use self::device::{Device, Job};
+pub use self::device::{Device, QueuedRequest};
 pub use self::driver::{Driver, Shape};
 use crate::window::Area;
 

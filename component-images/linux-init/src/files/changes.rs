@@ -11,9 +11,9 @@ use zerocopy::IntoBytes;
 
 use super::bytes::{get, put, text};
 use super::nodes::Place;
-use super::notes::Intent;
+use super::replay::Intent;
 use super::translate::{Reply, place};
-use super::{Files, Request};
+use super::{Files, FuseRequest};
 
 /// What is at a name.
 struct Occupant {
@@ -42,8 +42,8 @@ impl Files {
         Ok(Some(Occupant { attributes: entry.attr, node }))
     }
 
-    fn intend(&mut self, request: &Request, intent: Intent) -> Intent {
-        self.notes.intend(&mut self.nodes.journal, request.key, intent);
+    fn intend(&mut self, request: &FuseRequest, intent: Intent) -> Intent {
+        self.replay.intend(&mut self.nodes.journal, request.key, intent);
         intent
     }
 
@@ -59,7 +59,12 @@ impl Files {
         }
     }
 
-    pub(super) fn make(&mut self, op: Opcode, mut request: Request, past: Option<Intent>) -> Reply {
+    pub(super) fn make(
+        &mut self,
+        op: Opcode,
+        mut request: FuseRequest,
+        past: Option<Intent>,
+    ) -> Reply {
         let name_at = match op {
             Opcode::Symlink => 0,
             Opcode::MkDir => 8,
@@ -112,7 +117,7 @@ impl Files {
         }
     }
 
-    pub(super) fn remove(&mut self, request: Request, past: Option<Intent>) -> Reply {
+    pub(super) fn remove(&mut self, request: FuseRequest, past: Option<Intent>) -> Reply {
         let place = place(request.header.node, &request.body, 0)?;
         let victim = self.occupant(place)?;
         let intent = match past.filter(|intent| intent.before != inode(&victim)) {
@@ -133,7 +138,7 @@ impl Files {
     pub(super) fn rename(
         &mut self,
         op: Opcode,
-        mut request: Request,
+        mut request: FuseRequest,
         past: Option<Intent>,
     ) -> Reply {
         let (names_at, flags) =
@@ -176,7 +181,7 @@ impl Files {
     }
 
     /// A replay writes where the first attempt did, if that wrote anything.
-    pub(super) fn append(&mut self, mut request: Request, past: Option<Intent>) -> Reply {
+    pub(super) fn append(&mut self, mut request: FuseRequest, past: Option<Intent>) -> Reply {
         self.translate_handle(&mut request, 0)?;
         let node = self.nodes.node(request.header.node)?;
         let size = self.nodes.server.attributes(node)?.size;
@@ -195,7 +200,7 @@ impl Files {
     pub(super) fn change_attribute(
         &mut self,
         op: Opcode,
-        request: Request,
+        request: FuseRequest,
         past: Option<Intent>,
     ) -> Reply {
         let name = text(&request.body, if op == Opcode::SetXattr { 8 } else { 0 })?;

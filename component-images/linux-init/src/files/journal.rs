@@ -25,7 +25,7 @@ pub const MAX_ROWS: usize = 1 << 20;
 const CHUNK_BYTES: usize = 1 << 20;
 const _: () = assert!(PLACES + (MAX_ROWS as u64) * 1024 <= JOURNAL_BYTES);
 
-pub struct Journal {
+pub struct SessionJournal {
     link: Link,
     queue: Driver,
     in_flight: usize,
@@ -33,7 +33,7 @@ pub struct Journal {
     changes: Vec<u8>,
 }
 
-impl Journal {
+impl SessionJournal {
     pub fn open(link: &Link) -> Self {
         let queue = Driver::new(link.window.area(Queue::Journal));
         let mut journal = Self { link: link.clone(), queue, in_flight: 0, changes: Vec::new() };
@@ -136,7 +136,7 @@ pub fn slot_of(id: u64) -> usize {
 impl<T: FromBytes + IntoBytes + Immutable + Copy> Table<T> {
     const STRIDE: usize = size_of::<Stamp>() + size_of::<T>();
 
-    pub fn load(journal: &mut Journal, base: u64) -> Self {
+    pub fn load(journal: &mut SessionJournal, base: u64) -> Self {
         let mut bytes = vec![0; (journal.read::<u64>(base) as usize).min(MAX_ROWS) * Self::STRIDE];
         journal.read_into(base + 8, &mut bytes);
         let read =
@@ -146,7 +146,7 @@ impl<T: FromBytes + IntoBytes + Immutable + Copy> Table<T> {
         Self { base, slots, free }
     }
 
-    pub fn clear(&mut self, journal: &mut Journal) {
+    pub fn clear(&mut self, journal: &mut SessionJournal) {
         (self.slots, self.free) = Default::default();
         journal.write(self.base, 0u64.as_bytes());
     }
@@ -167,7 +167,7 @@ impl<T: FromBytes + IntoBytes + Immutable + Copy> Table<T> {
             .map(|(_, row)| *row)
     }
 
-    pub fn insert(&mut self, journal: &mut Journal, row: T) -> Result<u64, Errno> {
+    pub fn insert(&mut self, journal: &mut SessionJournal, row: T) -> Result<u64, Errno> {
         if self.is_full() {
             return Err(Errno::NFILE);
         }
@@ -181,13 +181,13 @@ impl<T: FromBytes + IntoBytes + Immutable + Copy> Table<T> {
         Ok(id)
     }
 
-    pub fn set(&mut self, journal: &mut Journal, id: u64, row: T) {
+    pub fn set(&mut self, journal: &mut SessionJournal, id: u64, row: T) {
         self.slots[slot_of(id)] = (id >> 32, row);
         let place = self.base + 8 + (slot_of(id) * Self::STRIDE) as u64;
         journal.write(place, &[(id >> 32).as_bytes(), row.as_bytes()].concat());
     }
 
-    pub fn remove(&mut self, journal: &mut Journal, id: u64) {
+    pub fn remove(&mut self, journal: &mut SessionJournal, id: u64) {
         self.set(journal, id.wrapping_add(1 << 32), T::new_zeroed());
         self.free.push(slot_of(id));
     }

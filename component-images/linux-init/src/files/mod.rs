@@ -7,25 +7,25 @@ mod bytes;
 mod changes;
 mod journal;
 mod nodes;
-mod notes;
+mod replay;
 mod server;
 mod translate;
 
 use std::fs::File;
 
 use bulkhead_fuse::{InHeader, OutHeader};
-use bulkhead_linux_abi::queue::{Device, Job};
-use bulkhead_linux_abi::window::{Queue, Stage, Word};
+use bulkhead_linux_abi::queue::{Device, QueuedRequest};
+use bulkhead_linux_abi::window::{BootStage, Queue, Word};
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
 use self::bytes::get;
-use self::journal::Journal;
+use self::journal::SessionJournal;
 use self::nodes::Nodes;
-use self::notes::{Key, Notes};
+use self::replay::{Key, ReplayLog};
 use self::server::Server;
 use crate::InitError;
-use crate::frontend::Session;
+use crate::frontend::DaemonQueue;
 use crate::link::Link;
 
 pub struct Options {
@@ -39,13 +39,13 @@ pub struct Options {
 
 struct Files {
     nodes: Nodes,
-    notes: Notes,
+    replay: ReplayLog,
     allows_privilege: bool,
     /// The frontend that has mounted, or zero.
     connection: u64,
 }
 
-struct Request {
+struct FuseRequest {
     key: Key,
     header: InHeader,
     body: Vec<u8>,
@@ -53,20 +53,21 @@ struct Request {
     room: usize,
 }
 
-pub fn serve(link: &Link, session: Session, options: Options) -> Result<(), InitError> {
-    let (mut server, mut journal) = (Server { link: link.clone(), session }, Journal::open(link));
+pub fn serve(link: &Link, session: DaemonQueue, options: Options) -> Result<(), InitError> {
+    let (mut server, mut journal) =
+        (Server { link: link.clone(), session }, SessionJournal::open(link));
     server
         .begin()
         .map_err(|errno| InitError::Unfit(format!("cannot open the shared directory ({errno})")))?;
     let [mount, connection] = journal.read(journal::SESSION);
     let mut files = Files {
         nodes: Nodes::load(server, journal, options.parking, options.volume),
-        notes: Notes::new(mount),
+        replay: ReplayLog::new(mount),
         allows_privilege: options.allows_privilege,
         connection,
     };
     let mut tender = Device::new(link.window.area(Queue::Requests));
-    link.reach(Stage::Serving);
+    link.reach(BootStage::Serving);
     loop {
         // What a frontend had open goes with it.
         if files.connection != 0 && files.connection != link.window.get(Word::Connection) {
@@ -90,14 +91,14 @@ pub fn serve(link: &Link, session: Session, options: Options) -> Result<(), Init
 impl Files {
     /// The daemon must have been told to begin again.
     fn begin_mount(&mut self, connection: u64) {
-        (self.connection, self.notes.mount) = (connection, self.notes.mount + 1);
+        (self.connection, self.replay.mount) = (connection, self.replay.mount + 1);
         self.nodes.clear();
-        self.nodes.journal.write(journal::SESSION, [self.notes.mount, connection].as_bytes());
+        self.nodes.journal.write(journal::SESSION, [self.replay.mount, connection].as_bytes());
         self.nodes.journal.commit();
     }
 
     /// Returns how much it wrote.
-    fn answer(&mut self, tender: &Device, job: &Job) -> usize {
+    fn answer(&mut self, tender: &Device, job: &QueuedRequest) -> usize {
         let (area, parts) = (tender.area(), &job.parts);
         let mut bytes = vec![0; parts.header.len() + parts.readable.len()];
         let copied = area.slice(parts.header.clone()).copy_to(&mut bytes);
@@ -108,7 +109,7 @@ impl Files {
             Key { ticket: job.tag, unique: header.unique },
             bytes.split_off(size_of::<InHeader>()),
         );
-        let (error, data) = match self.perform(Request { key, header, body, room }) {
+        let (error, data) = match self.perform(FuseRequest { key, header, body, room }) {
             Ok(data) if data.len() <= room => (0, data),
             Ok(_) => (-Errno::IO.raw_os_error(), Vec::new()),
             Err(errno) => (-errno.raw_os_error(), Vec::new()),

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::bytes::{get, listed, text};
-use super::journal::{self, Journal, Table, slot_of};
+use super::journal::{self, SessionJournal, Table, slot_of};
 use super::server::Server;
 
 /// No name in the root that begins so is the tenant's.
@@ -52,7 +52,7 @@ pub struct Place<'a> {
 
 pub struct Nodes {
     pub server: Server,
-    pub journal: Journal,
+    pub journal: SessionJournal,
     parking: Vec<u8>,
     volume: Option<File>,
     nodes: Table<Node>,
@@ -70,12 +70,17 @@ pub struct Nodes {
     bound: VecDeque<u64>,
     resolving: BTreeSet<u64>,
     /// Those that may have lost their last reference.
-    litter: Vec<u64>,
+    unreferenced: Vec<u64>,
 }
 
 impl Nodes {
     /// It asks the daemon nothing: nodes and handles are found again as requests name them.
-    pub fn load(server: Server, mut journal: Journal, parking: u32, volume: Option<File>) -> Self {
+    pub fn load(
+        server: Server,
+        mut journal: SessionJournal,
+        parking: u32,
+        volume: Option<File>,
+    ) -> Self {
         let nodes = Table::<Node>::load(&mut journal, journal::NODES);
         let handles = Table::<Handle>::load(&mut journal, journal::HANDLES);
         let mut users = HashMap::new();
@@ -87,7 +92,11 @@ impl Nodes {
         Self {
             parking: [HIDDEN, format!("{parking:08x}").as_bytes()].concat(),
             by_inode: nodes.iter().map(|(id, node)| (node.inode, id)).collect(),
-            litter: nodes.iter().filter(|(_, node)| node.lookups == 0).map(|(id, _)| id).collect(),
+            unreferenced: nodes
+                .iter()
+                .filter(|(_, node)| node.lookups == 0)
+                .map(|(id, _)| id)
+                .collect(),
             server,
             journal,
             nodes,
@@ -107,7 +116,7 @@ impl Nodes {
     pub fn clear(&mut self) {
         self.nodes.clear(&mut self.journal);
         self.handles.clear(&mut self.journal);
-        (self.users, self.by_inode, self.names, self.litter) = Default::default();
+        (self.users, self.by_inode, self.names, self.unreferenced) = Default::default();
         (self.live_nodes, self.live_handles, self.ours, self.bound) = Default::default();
         self.empty_parking();
         // It is kept on a volume, where there may be no room to make it when it is needed.
@@ -268,14 +277,14 @@ impl Nodes {
             *users -= 1;
             if *users == 0 {
                 self.users.remove(&id);
-                self.litter.push(id);
+                self.unreferenced.push(id);
             }
         }
     }
 
     pub fn forget(&mut self, id: u64, count: u64) {
         self.change(id, |node| node.lookups = node.lookups.saturating_sub(count));
-        self.litter.push(id);
+        self.unreferenced.push(id);
     }
 
     /// Call it between commits. What a death leaves of it, the next generation finds again.
@@ -286,7 +295,7 @@ impl Nodes {
                 oldest => oldest.into_iter().for_each(|id| self.unbind(id)),
             }
         }
-        while let Some(id) = self.litter.pop() {
+        while let Some(id) = self.unreferenced.pop() {
             let Some(node) = self
                 .nodes
                 .get(id)

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
 use super::bytes::get;
-use crate::frontend::Session;
+use crate::frontend::DaemonQueue;
 use crate::link::Link;
 
 /// Enough for any reply but data, a listing or an attribute's value.
@@ -32,7 +32,7 @@ const OWN_INIT: Init =
 
 pub struct Server {
     pub link: Link,
-    pub session: Session,
+    pub session: DaemonQueue,
 }
 
 impl Server {

@@ -12,9 +12,9 @@ use zerocopy::IntoBytes;
 
 use super::bytes::{get, listed, put, text};
 use super::nodes::{HIDDEN, MAX_NAME_BYTES, Place};
-use super::notes::{Intent, Past};
+use super::replay::{Intent, Progress};
 use super::server::{FEATURES, USUAL_ROOM};
-use super::{Files, Request};
+use super::{Files, FuseRequest};
 
 pub type Reply = Result<Vec<u8>, Errno>;
 
@@ -22,7 +22,7 @@ pub type Reply = Result<Vec<u8>, Errno>;
 const MAX_FORGETS: usize = 4096;
 
 impl Files {
-    pub(super) fn perform(&mut self, mut request: Request) -> Reply {
+    pub(super) fn perform(&mut self, mut request: FuseRequest) -> Reply {
         let op = Opcode::from_repr(request.header.opcode).ok_or(Errno::NOSYS)?;
         match op {
             Opcode::Init => self.mount(request),
@@ -120,20 +120,20 @@ impl Files {
     /// The work's changes to the journal are committed with its reply, which is all that a replay then gets.
     fn once(
         &mut self,
-        request: Request,
-        work: impl FnOnce(&mut Self, Request, Option<Intent>) -> Reply,
+        request: FuseRequest,
+        work: impl FnOnce(&mut Self, FuseRequest, Option<Intent>) -> Reply,
     ) -> Reply {
         let key = request.key;
-        let reply = match self.notes.past(&mut self.nodes.journal, key) {
-            Past::Done(reply) => return reply,
-            Past::Intended(intent) => work(self, request, Some(intent)),
-            Past::Nothing => work(self, request, None),
+        let reply = match self.replay.past(&mut self.nodes.journal, key) {
+            Progress::Done(reply) => return reply,
+            Progress::Intended(intent) => work(self, request, Some(intent)),
+            Progress::Nothing => work(self, request, None),
         };
-        self.notes.conclude(&mut self.nodes.journal, key, &reply);
+        self.replay.conclude(&mut self.nodes.journal, key, &reply);
         reply
     }
 
-    pub(super) fn forward(&mut self, request: &Request) -> Reply {
+    pub(super) fn forward(&mut self, request: &FuseRequest) -> Reply {
         let node = self.nodes.node(request.header.node)?;
         // With too little room the daemon would make the change and then say nothing.
         self.nodes.server.ask(
@@ -143,13 +143,13 @@ impl Files {
         )
     }
 
-    pub(super) fn change(&mut self, request: &Request) -> Reply {
+    pub(super) fn change(&mut self, request: &FuseRequest) -> Reply {
         self.forward(request).and_then(|reply| self.nodes.sync().map(|()| reply))
     }
 
     pub(super) fn translate_handle(
         &mut self,
-        request: &mut Request,
+        request: &mut FuseRequest,
         at: usize,
     ) -> Result<(), Errno> {
         let live = self.nodes.handle(get(&request.body, at)?)?;
@@ -157,7 +157,7 @@ impl Files {
     }
 
     /// On the host, a set-id program would work for the host's users too.
-    pub(super) fn check_mode(&mut self, request: &Request, at: usize) -> Result<(), Errno> {
+    pub(super) fn check_mode(&mut self, request: &FuseRequest, at: usize) -> Result<(), Errno> {
         let mode: u32 = get(&request.body, at)?;
         if self.allows_privilege || mode & (libc::S_ISUID | libc::S_ISGID) == 0 {
             return Ok(());
@@ -168,7 +168,7 @@ impl Files {
         if is_directory { Ok(()) } else { Err(Errno::PERM) }
     }
 
-    fn mount(&mut self, mut request: Request) -> Reply {
+    fn mount(&mut self, mut request: FuseRequest) -> Reply {
         let features: u32 = get(&request.body, offset_of!(Init, flags))?;
         put(&mut request.body, offset_of!(Init, flags), features & FEATURES)?;
         self.nodes.server.begin()?;
@@ -176,7 +176,7 @@ impl Files {
         self.nodes.server.ask(request.header, &request.body, USUAL_ROOM)
     }
 
-    fn attributes(&mut self, mut request: Request, has_handle: u32) -> Reply {
+    fn attributes(&mut self, mut request: FuseRequest, has_handle: u32) -> Reply {
         if get::<u32>(&request.body, 0)? & has_handle != 0 {
             self.translate_handle(&mut request, 8)?;
         }
@@ -186,7 +186,7 @@ impl Files {
         put(&mut reply, offset_of!(AttrOut, attr), attributes).map(|()| reply)
     }
 
-    fn list(&mut self, mut request: Request) -> Reply {
+    fn list(&mut self, mut request: FuseRequest) -> Reply {
         self.translate_handle(&mut request, 0)?;
         loop {
             let listing = self.forward(&request)?;
@@ -205,7 +205,7 @@ impl Files {
 }
 
 /// As virtiofsd judges it.
-fn is_append(request: &Request) -> Result<bool, Errno> {
+fn is_append(request: &FuseRequest) -> Result<bool, Errno> {
     let write: Transfer = get(&request.body, 0)?;
     Ok(write.io_flags & WRITE_CACHE == 0 && write.flags & libc::O_APPEND as u32 != 0)
 }

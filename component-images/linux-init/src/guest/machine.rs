@@ -95,7 +95,7 @@ pub fn set_clock(window: &Window) -> io::Result<()> {
 
 /// Every domain of one snapshot would otherwise draw the same random numbers.
 #[allow(unsafe_code)]
-pub fn wake(window: &Window) -> io::Result<()> {
+pub fn refresh_after_restore(window: &Window) -> io::Result<()> {
     nix::ioctl_none!(reseed, b'R', 0x07);
     fs::write("/dev/urandom", window.read(Text::Entropy))?;
     let random = File::open("/dev/urandom")?;

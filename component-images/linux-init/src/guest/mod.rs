@@ -16,7 +16,7 @@ use crate::daemon::{self, Data, Started};
 use crate::link::{Doorbell, Link};
 use crate::{InitError, files};
 use bulkhead_linux_abi::engine::{DeviceKind, EngineInit};
-use bulkhead_linux_abi::window::{self, Stage, Text, Word};
+use bulkhead_linux_abi::window::{self, BootStage, Text, Word};
 
 const DAEMON_DIR: &str = "/var/run";
 
@@ -30,20 +30,20 @@ pub fn run() -> io::Result<std::convert::Infallible> {
     mount_system()?;
     load_modules()?;
     let link = Link::new(machine::find_window()?, Doorbell::Serial(machine::open_serial()?))?;
-    link.spawn(live)?;
-    link.attend(|| false)
+    link.spawn(start_and_serve)?;
+    link.run_event_loop(|| false)
 }
 
-fn live(link: &Link) -> Result<(), InitError> {
+fn start_and_serve(link: &Link) -> Result<(), InitError> {
     // A restored domain finds a new window, so it says this at each stage.
     let reach = |stage| {
         link.window.set(Word::Version, window::VERSION);
         link.reach(stage);
     };
     machine::drop_caches()?;
-    reach(Stage::Kernel);
+    reach(BootStage::Kernel);
 
-    link.await_order(Stage::Daemon);
+    link.await_order(BootStage::Daemon);
     let engine_init: EngineInit = serde_json::from_str(&link.window.read(Text::EngineInit))?;
     let (kind, disk) = (engine_init.engine.kind(), Disk::open()?);
     let path = match kind {
@@ -64,21 +64,21 @@ fn live(link: &Link) -> Result<(), InitError> {
     daemon.watch(link)?;
     let mut session = frontend.start_private()?;
     machine::drop_caches()?;
-    reach(Stage::Daemon);
+    reach(BootStage::Daemon);
 
-    link.await_order(Stage::Spare);
-    machine::wake(&link.window)?;
+    link.await_order(BootStage::Spare);
+    machine::refresh_after_restore(&link.window)?;
     link.window.write(Text::Offer, &serde_json::to_string(&session.frontend.offer)?);
     if kind == DeviceKind::Blk {
         relay::warm_up(link, &mut session, engine_init.block_bytes)?;
     }
-    reach(Stage::Spare);
+    reach(BootStage::Spare);
 
-    link.await_order(Stage::Serving);
+    link.await_order(BootStage::Serving);
     match kind {
         DeviceKind::Blk => {
             disk.attach();
-            reach(Stage::Serving);
+            reach(BootStage::Serving);
             relay::run(link, session)
         }
         DeviceKind::Fs => {

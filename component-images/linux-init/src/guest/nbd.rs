@@ -47,7 +47,7 @@ const REPLY_MAGIC: u32 = 0x6744_6698;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes)]
 #[repr(C)]
-struct Request {
+struct NbdRequest {
     magic: U32,
     flags: U16,
     kind: U16,
@@ -158,11 +158,11 @@ fn serve(link: &Link, mut kernel: UnixStream, is_attached: &AtomicBool) -> Resul
     }
 }
 
-fn receive(kernel: &mut UnixStream) -> io::Result<Option<Request>> {
+fn receive(kernel: &mut UnixStream) -> io::Result<Option<NbdRequest>> {
     if rustix::io::ioctl_fionread(&*kernel)? == 0 {
         return Ok(None);
     }
-    let mut request = Request::new_zeroed();
+    let mut request = NbdRequest::new_zeroed();
     kernel.read_exact(request.as_mut_bytes()).map(|()| Some(request))
 }
 
@@ -171,7 +171,7 @@ fn reply(kernel: &mut UnixStream, cookie: U64, has_failed: bool) -> io::Result<(
     kernel.write_all(Reply { magic: REPLY_MAGIC.into(), error: error.into(), cookie }.as_bytes())
 }
 
-fn answer_unattached(kernel: &mut UnixStream, request: &Request) -> io::Result<()> {
+fn answer_unattached(kernel: &mut UnixStream, request: &NbdRequest) -> io::Result<()> {
     let len_of = |kind| if request.kind == kind { request.len.get().into() } else { 0 };
     io::copy(&mut Read::by_ref(kernel).take(len_of(WRITE)), &mut io::sink())?;
     reply(kernel, request.cookie, ![READ, FLUSH].contains(&request.kind.get()))?;
@@ -182,7 +182,7 @@ fn answer_unattached(kernel: &mut UnixStream, request: &Request) -> io::Result<(
 fn forward(
     kernel: &mut UnixStream,
     queue: &mut Driver,
-    request: &Request,
+    request: &NbdRequest,
 ) -> io::Result<Option<usize>> {
     let (sector, len) = (request.offset.get() / SECTOR_BYTES, request.len.get());
     let range = BlockRange { sector, sectors: len / SECTOR_BYTES as u32, flags: 0 };

@@ -5,19 +5,19 @@
 use std::os::fd::AsFd;
 
 use bulkhead_host::process::await_readable;
-use bulkhead_linux_abi::queue::{BlockHeader, Device, Driver, Job, SLOTS, Shape};
+use bulkhead_linux_abi::queue::{BlockHeader, Device, Driver, QueuedRequest, SLOTS, Shape};
 use bulkhead_linux_abi::window::Queue;
 use zerocopy::IntoBytes;
 
 use crate::InitError;
-use crate::frontend::Session;
+use crate::frontend::DaemonQueue;
 use crate::link::Link;
 
 const WARMING_READS: usize = 8;
 
 /// A restored VM has to fault in, and under emulation to translate, all that a request or a probe
 /// touches. A disk has no journal, so that queue stands in for the tender's.
-pub fn warm_up(link: &Link, session: &mut Session, block_bytes: u32) -> Result<(), InitError> {
+pub fn warm_up(link: &Link, session: &mut DaemonQueue, block_bytes: u32) -> Result<(), InitError> {
     let (mut tender, mut left) = (Driver::new(link.window.area(Queue::Journal)), WARMING_READS);
     let send = |tender: &mut Driver| {
         let slot = tender.reserve(Shape::block(0, block_bytes)).expect("the queue is empty");
@@ -37,7 +37,7 @@ pub fn warm_up(link: &Link, session: &mut Session, block_bytes: u32) -> Result<(
     })
 }
 
-pub fn run(link: &Link, mut session: Session) -> Result<(), InitError> {
+pub fn run(link: &Link, mut session: DaemonQueue) -> Result<(), InitError> {
     relay(link, &mut session, Queue::Requests, &mut || Ok(true))
 }
 
@@ -45,13 +45,13 @@ pub fn run(link: &Link, mut session: Session) -> Result<(), InitError> {
 #[inline(never)]
 fn relay(
     link: &Link,
-    Session { queue: daemon, kick, call, .. }: &mut Session,
+    DaemonQueue { queue: daemon, kick, call, .. }: &mut DaemonQueue,
     queue: Queue,
     goes_on: &mut dyn FnMut() -> Result<bool, InitError>,
 ) -> Result<(), InitError> {
     let window = link.window.area(queue);
     let (mut tender, mut jobs, mut next) =
-        (Device::new(window.clone()), vec![None::<Job>; SLOTS], None);
+        (Device::new(window.clone()), vec![None::<QueuedRequest>; SLOTS], None);
     loop {
         link.requests.silence();
         call.silence();

@@ -90,20 +90,22 @@ impl DiskGrant {
             Op::Zero => with_chain(DiskOp::Zero),
             Op::Fill => with_chain(DiskOp::Fill),
             _ if self.layers == 0 => Err(Violation::NoSuchResource),
-            Op::Load => with_scratch(DiskOp::Read),
-            Op::Store => with_scratch(DiskOp::Write),
-            Op::Commit => with_scratch(DiskOp::Commit),
-            Op::Take => copy(Direction::Readable),
-            Op::Give => copy(Direction::Writable),
+            Op::ReadToScratch => with_scratch(DiskOp::Read),
+            Op::WriteFromScratch => with_scratch(DiskOp::Write),
+            Op::WriteDurably => with_scratch(DiskOp::Commit),
+            Op::CopyToScratch => copy(Direction::Readable),
+            Op::CopyFromScratch => copy(Direction::Writable),
             // No longer than a copy, since the tender does it on the spot.
-            Op::Clear => in_chain(Direction::Writable, start, len)
+            Op::ZeroBuffer => in_chain(Direction::Writable, start, len)
                 .and(in_scratch(0, len))
                 .and(Ok(DiskAction::Clear)),
             Op::Wait => Ok(DiskAction::Wait),
-            Op::Note => require(usize::from(resource) < JOURNAL_RECORDS, Violation::BeyondJournal)
-                .and(Ok(DiskAction::SetRecord)),
+            Op::SetRecord => {
+                require(usize::from(resource) < JOURNAL_RECORDS, Violation::BeyondJournal)
+                    .and(Ok(DiskAction::SetRecord))
+            }
             // These are for image jobs, which check them themselves.
-            Op::SetLength | Op::SkipHole | Op::Emit => Err(Violation::NoSuchResource),
+            Op::SetLength | Op::SkipHole | Op::Export => Err(Violation::NoSuchResource),
         }
     }
 

@@ -458,7 +458,7 @@ impl JobTender<'_> {
             scratch(start, len).map(|slice| slice.copy_to(&mut bytes)).map(|_| bytes)
         };
         let op = Op::from_repr(call.op).ok_or(Violation::UnknownOp(call.op))?;
-        if !matches!(op, Op::Load | Op::Reply) {
+        if !matches!(op, Op::ReadToScratch | Op::Reply) {
             self.has_written.set(true);
         }
         match (op, self.image_job.output.as_deref()) {
@@ -469,7 +469,7 @@ impl JobTender<'_> {
                 let HostCall { layer, offset, .. } = grant.check_call(DiskOp::Read, call)?;
                 call.offset = staging::next_data(&self.files[usize::from(layer)], offset)?;
             }
-            (Op::Emit, Some(mut output)) => {
+            (Op::Export, Some(mut output)) => {
                 let header = [call.offset, call.len.into()];
                 output
                     .write_all(&[header.as_bytes(), &bytes_of(call.start, call.len)?].concat())?;

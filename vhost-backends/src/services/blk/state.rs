@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-use bulkhead_abi::blk::{JOURNAL_RECORDS, Layers, Record};
+use bulkhead_abi::blk::{JOURNAL_RECORDS, Layers, RecordWords};
 use bulkhead_host::memory::{AllAtomic, Shared};
 use zerocopy::FromBytes;
 
@@ -76,11 +76,11 @@ pub struct JournalRecord {
 }
 
 impl JournalRecord {
-    pub fn get(&self) -> Record {
+    pub fn get(&self) -> RecordWords {
         self.sides[self.side.get() as usize % 2].each_ref().map(Word::get)
     }
 
-    pub fn set(&self, record: Record) {
+    pub fn set(&self, record: RecordWords) {
         let side = !self.side.get() % 2;
         self.sides[side as usize].iter().zip(record).for_each(|(word, value)| word.set(value));
         self.side.set(side);

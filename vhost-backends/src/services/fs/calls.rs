@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use bulkhead_abi::fs::{self, Answer, FileCall, FileOp, Handle, Manner, Outcome, Payload, encode};
+use bulkhead_abi::fs::{
+    self, Answer, FileCall, FileOp, Handle, LockMode, Outcome, Payload, encode,
+};
 use rustix::io::{Errno, Result};
 
 use super::handles::{HandleFile, HandleKind};
@@ -52,7 +54,7 @@ impl Share {
             self.request(victim).is_interrupted = true;
             self.call_queue.retry_now(|waiting| waiting == victim);
             if let Some(call) = &mut self.request(victim).call
-                && matches!(call.order.op, FileOp::Lock { manner: Manner::Wait, .. })
+                && matches!(call.order.op, FileOp::Lock { mode: LockMode::Wait, .. })
             {
                 return call.interrupters.push(slot);
             }
@@ -259,7 +261,7 @@ impl Share {
             {
                 return Ok(None);
             }
-            FileOp::Lock { lock, manner: Manner::Try | Manner::Wait, .. }
+            FileOp::Lock { lock, mode: LockMode::Try | LockMode::Wait, .. }
                 if locks.is_empty() && lock.kind != fs::LockKind::Unlocked =>
             {
                 if self.handles.has_too_many_locks(session, node) {

@@ -1,7 +1,7 @@
 //! What each call needs, and what no share allows, whatever its component orders.
 
 use bulkhead_abi::fs::{
-    FileOp, LockKind, MAX_COUNTS, MAX_NAME_BYTES, MAX_STAGED_BYTES, MAX_STAGED_COUNTS, Making,
+    FileOp, LockKind, MAX_COUNTS, MAX_NAME_BYTES, MAX_STAGED_BYTES, MAX_STAGED_COUNTS, NewFile,
     Order, Payload,
 };
 use rustix::fs::{FileType, RenameFlags};
@@ -21,7 +21,7 @@ pub fn payload(op: &FileOp) -> Option<(Direction, Payload)> {
         }
         FileOp::Write(_, payload)
         | FileOp::Append(payload)
-        | FileOp::Make(_, Making::Symlink(payload))
+        | FileOp::Make(_, NewFile::Symlink(payload))
         | FileOp::SetXattr { value: Some(payload), .. } => Some((Direction::Readable, payload)),
         _ => None,
     }
@@ -111,7 +111,7 @@ pub fn permit(op: &FileOp, allows_privilege: bool) -> Result<(), Errno> {
     };
     names.into_iter().flatten().try_for_each(|name| check_name(name))?;
     let is_privileged = match op {
-        FileOp::Make(_, Making::Symlink(target)) if target.len > libc::PATH_MAX as u32 => {
+        FileOp::Make(_, NewFile::Symlink(target)) if target.len > libc::PATH_MAX as u32 => {
             return Err(Errno::NAMETOOLONG);
         }
         FileOp::SetXattr { name, .. } if name.len() > MAX_NAME_BYTES => return Err(Errno::RANGE),
@@ -121,7 +121,7 @@ pub fn permit(op: &FileOp, allows_privilege: bool) -> Result<(), Errno> {
         FileOp::SetXattr { name, value, .. } if name == FILE_CAPABILITY => value.is_some(),
         FileOp::SetXattr { name, .. } if !name.starts_with(b"user.") => return Err(Errno::PERM),
         FileOp::Create { mode, .. } => mode & SET_IDS != 0,
-        FileOp::Make(_, Making::Special { mode, .. }) => mode & SET_IDS != 0 || is_device(*mode),
+        FileOp::Make(_, NewFile::Special { mode, .. }) => mode & SET_IDS != 0 || is_device(*mode),
         FileOp::Rename { flags, .. } => flags & RenameFlags::WHITEOUT.bits() != 0,
         _ => false,
     };

@@ -9,7 +9,7 @@ use bulkhead_host::ipc::Fd;
 use super::journal::MAX_HANDLES;
 use super::meter::{FileFootprint, Meter};
 use super::perform::{CallJob, Found};
-use bulkhead_abi::fs::{FileOp, Making};
+use bulkhead_abi::fs::{FileOp, NewFile};
 
 pub struct OpenInodes {
     pub meter: Arc<Meter>,
@@ -65,7 +65,7 @@ impl OpenInodes {
     }
 
     pub fn end_change(&mut self, slot: usize, job: &CallJob, found: Option<&Found>) {
-        if let (FileOp::Make(_, Making::Link), Some(Found::Node(linked))) = (&job.call.op, found)
+        if let (FileOp::Make(_, NewFile::Link), Some(Found::Node(linked))) = (&job.call.op, found)
             && let Some(inode) = self.meter.own_inode(linked.identity)
         {
             self.unlinked.remove(&inode);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bulkhead_abi::fs::{self, Answer, FileOp, Handle, Listed, Manner, Node, encode};
+use bulkhead_abi::fs::{self, Answer, FileOp, Handle, Listed, LockMode, Node, encode};
 use bulkhead_host::ipc::Fd;
 use bulkhead_recovery::Failpoint;
 use rustix::io::{Errno, Result};
@@ -143,7 +143,7 @@ impl Share {
     pub(super) fn conclude(&mut self, slot: usize, mut answer: Result<Answer>, now: Duration) {
         let call = self.call_of(slot);
         let (claims, waits) =
-            (call.claims, matches!(call.order.op, FileOp::Lock { manner: Manner::Wait, .. }));
+            (call.claims, matches!(call.order.op, FileOp::Lock { mode: LockMode::Wait, .. }));
         self.handles.reserved -=
             usize::from(std::mem::take(&mut self.call_of(slot).has_reserved_handles));
         self.call_queue.unclaim(claims);

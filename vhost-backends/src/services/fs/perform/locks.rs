@@ -3,7 +3,7 @@
 //! Each owner's are held by a description of its own, which outlives the tender on the fd stores. No
 //! call waits here: a wait would hold up a recovery for as long as the lock is held.
 
-use bulkhead_abi::fs::{Answer, Lock, LockKind, Manner};
+use bulkhead_abi::fs::{Answer, Lock, LockKind, LockMode};
 use bulkhead_host::ipc::Fd;
 use nix::fcntl::{FcntlArg, fcntl};
 use rustix::fs::{FlockOperation, OFlags, fcntl_getfl, flock};
@@ -37,12 +37,12 @@ fn descriptions(job: &CallJob) -> &[Fd] {
     if let CallInput::Descriptions(descriptions) = &job.input { descriptions } else { &[] }
 }
 
-pub fn lock_range(job: &CallJob, lock: Lock, manner: Manner) -> Result<Found> {
+pub fn lock_range(job: &CallJob, lock: Lock, mode: LockMode) -> Result<Found> {
     let (own, mut range) = (descriptions(job).first(), range(lock));
     if job.on.kind == HandleKind::Node {
         return Err(Errno::BADF);
     }
-    if manner == Manner::Test {
+    if mode == LockMode::Test {
         control(own.unwrap_or(&job.on.file), FcntlArg::F_OFD_GETLK(&mut range))?;
         let kind = match range.l_type.into() {
             libc::F_RDLCK => LockKind::Shared,
@@ -75,9 +75,9 @@ fn describe(job: &CallJob) -> Result<Fd> {
     reopen(file, OFlags::RDWR).or_else(alike).map_err(|_| Errno::NOLCK)
 }
 
-pub fn lock_whole(file: &Fd, kind: LockKind, manner: Manner) -> Result<()> {
-    match (kind, manner) {
-        (_, Manner::Test) => Err(Errno::INVAL),
+pub fn lock_whole(file: &Fd, kind: LockKind, mode: LockMode) -> Result<()> {
+    match (kind, mode) {
+        (_, LockMode::Test) => Err(Errno::INVAL),
         (LockKind::Shared, _) => flock(file, FlockOperation::NonBlockingLockShared),
         (LockKind::Exclusive, _) => flock(file, FlockOperation::NonBlockingLockExclusive),
         (LockKind::Unlocked, _) => flock(file, FlockOperation::NonBlockingUnlock),

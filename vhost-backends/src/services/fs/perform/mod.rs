@@ -229,9 +229,9 @@ impl Executor {
                 data::copy(self.redoable(job), *from, *to, *len).map(count)
             }
 
-            FileOp::Lock { owner: Some(_), lock, manner } => locks::lock_range(job, *lock, *manner),
-            FileOp::Lock { owner: None, lock, manner } => {
-                locks::lock_whole(on, lock.kind, *manner).map(done)
+            FileOp::Lock { owner: Some(_), lock, mode } => locks::lock_range(job, *lock, *mode),
+            FileOp::Lock { owner: None, lock, mode } => {
+                locks::lock_whole(on, lock.kind, *mode).map(done)
             }
             FileOp::Close { owner } => locks::close(job, owner.is_some()).map(done),
         }

@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use bulkhead_abi::fs::{LISTING_BYTES, Listed, Making};
+use bulkhead_abi::fs::{LISTING_BYTES, Listed, NewFile};
 use bulkhead_host::ipc::Fd;
 use rustix::fs::{
     AtFlags, CWD, FileType, Mode, OFlags, RawDir, RenameFlags, ResolveFlags, SeekFrom, StatxFlags,
@@ -78,30 +78,32 @@ impl Executor {
         self.once(job, present, true, make)
     }
 
-    pub(super) fn make(&self, job: &CallJob, name: &[u8], making: Making) -> Result<FoundNode> {
+    pub(super) fn make(&self, job: &CallJob, name: &[u8], making: NewFile) -> Result<FoundNode> {
         let directory = &job.on.file;
         // A second name would outlast the host's removal of the first.
-        if making == Making::Link && !self.allows_privilege && is_privileged(job.other()?, None)? {
+        if making == NewFile::Link && !self.allows_privilege && is_privileged(job.other()?, None)? {
             return Err(Errno::PERM);
         }
         let is_own = || match making {
-            Making::Link => Ok(identify(&look_up(&job.on, name)?.file)? == identify(job.other()?)?),
-            Making::Symlink(_) => {
+            NewFile::Link => {
+                Ok(identify(&look_up(&job.on, name)?.file)? == identify(job.other()?)?)
+            }
+            NewFile::Symlink(_) => {
                 Ok(readlinkat(directory, name, Vec::new())?.as_bytes_with_nul() == job.bytes())
             }
-            Making::Directory { .. } => is_new(&job.on, name, FileType::Directory),
-            Making::Special { mode, .. } => is_new(&job.on, name, special_type(mode)),
+            NewFile::Directory { .. } => is_new(&job.on, name, FileType::Directory),
+            NewFile::Special { mode, .. } => is_new(&job.on, name, special_type(mode)),
         };
         self.make_once(job, name, is_own, || match making {
-            Making::Directory { mode } => mkdirat(directory, name, Mode::from_raw_mode(mode)),
-            Making::Special { mode, device: (major, minor) } => {
+            NewFile::Directory { mode } => mkdirat(directory, name, Mode::from_raw_mode(mode)),
+            NewFile::Special { mode, device: (major, minor) } => {
                 let kind = special_type(mode);
                 mknodat(directory, name, kind, Mode::from_raw_mode(mode), makedev(major, minor))
             }
-            Making::Symlink(_) => {
+            NewFile::Symlink(_) => {
                 symlinkat(job.bytes().strip_suffix(&[0]).ok_or(Errno::INVAL)?, directory, name)
             }
-            Making::Link => {
+            NewFile::Link => {
                 linkat(CWD, path_of(job.other()?), directory, name, AtFlags::SYMLINK_FOLLOW)
             }
         })?;

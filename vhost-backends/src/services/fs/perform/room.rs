@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bulkhead_abi::fs::{FileOp, Making, Usage};
+use bulkhead_abi::fs::{FileOp, NewFile, Usage};
 use rustix::fs::{FallocateFlags, RenameFlags, fallocate};
 use rustix::io::{Errno, Result};
 
@@ -89,7 +89,7 @@ impl CallJob {
             {
                 SpaceNeed::filling(offset, len)
             }
-            FileOp::Make(_, Making::Link) => SpaceNeed::of(BLOCK_BYTES, 0),
+            FileOp::Make(_, NewFile::Link) => SpaceNeed::of(BLOCK_BYTES, 0),
             FileOp::Make(..) | FileOp::Create { .. } => SpaceNeed::of(BLOCK_BYTES + FILE_BYTES, 1),
             FileOp::Rename { flags, .. } if flags & RenameFlags::WHITEOUT.bits() != 0 => {
                 SpaceNeed::of(BLOCK_BYTES + FILE_BYTES, 1)
@@ -229,7 +229,7 @@ fn perform_metered(
     let before = measure();
     let found = perform(job);
     let made = match (&job.call.op, &found) {
-        (FileOp::Make(_, Making::Link), _) => None,
+        (FileOp::Make(_, NewFile::Link), _) => None,
         // One without a name is counted when it gets its handle.
         (FileOp::Make(..), Ok(Found::Node(node)))
         | (FileOp::Create { name: Some(_), .. }, Ok(Found::Created(node, _))) => Some(node),

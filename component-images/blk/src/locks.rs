@@ -1,6 +1,6 @@
 //! Tasks taking turns. One that has to wait does so at the tender, where that is no hang.
 //!
-//! Things are taken in the order of [`Thing`]'s variants, so no two tasks wait for each other.
+//! Things are taken in the order of [`Lockable`]'s variants, so no two tasks wait for each other.
 
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
@@ -15,7 +15,7 @@ pub const BUFFERS: usize = 32;
 pub const CLAIMS: usize = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Thing {
+pub enum Lockable {
     /// The volume's cluster that begins here.
     Cluster(u64),
     /// The L1 entry at this place in the file.
@@ -33,61 +33,61 @@ pub enum Thing {
 }
 
 #[derive(Default)]
-pub struct Turns {
-    held: RefCell<Vec<Thing>>,
+pub struct TaskLocks {
+    held: RefCell<Vec<Lockable>>,
     /// A bit for each that is in use.
     claims: Cell<u32>,
     buffers: Cell<u32>,
-    wanted: RefCell<Vec<Thing>>,
+    wanted: RefCell<Vec<Lockable>>,
 }
 
-impl Turns {
-    fn pool(&self, thing: Thing) -> Option<&Cell<u32>> {
-        match thing {
-            Thing::Claim => Some(&self.claims),
-            Thing::Buffer => Some(&self.buffers),
+impl TaskLocks {
+    fn pool(&self, lockable: Lockable) -> Option<&Cell<u32>> {
+        match lockable {
+            Lockable::Claim => Some(&self.claims),
+            Lockable::Buffer => Some(&self.buffers),
             _ => None,
         }
     }
 
-    fn try_take(&self, thing: Thing) -> Option<usize> {
-        if let Some(pool) = self.pool(thing) {
+    fn try_lock(&self, lockable: Lockable) -> Option<usize> {
+        if let Some(pool) = self.pool(lockable) {
             let index = pool.get().trailing_ones();
             pool.set(pool.get() | 1u32.checked_shl(index)?);
             return Some(index as usize);
         }
         let mut held = self.held.borrow_mut();
-        (!held.contains(&thing)).then(|| held.push(thing)).map(|()| 0)
+        (!held.contains(&lockable)).then(|| held.push(lockable)).map(|()| 0)
     }
 
-    pub fn is_held(&self, thing: Thing) -> bool {
-        self.held.borrow().contains(&thing)
+    pub fn is_held(&self, lockable: Lockable) -> bool {
+        self.held.borrow().contains(&lockable)
     }
 }
 
-pub struct Turn<'a> {
+pub struct TaskGuard<'a> {
     host: &'a Host,
-    thing: Thing,
+    lockable: Lockable,
     /// Which one, where there are several.
     pub index: usize,
 }
 
-impl Turn<'_> {
+impl TaskGuard<'_> {
     /// A buffer's place in the scratch.
     pub fn at(&self) -> usize {
         BUFFERS_AT + self.index * BUFFER_BYTES
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for TaskGuard<'_> {
     fn drop(&mut self) {
-        let turns = &self.host.turns;
-        match turns.pool(self.thing) {
+        let locks = &self.host.locks;
+        match locks.pool(self.lockable) {
             Some(pool) => pool.set(pool.get() & !(1 << self.index)),
-            None => turns.held.borrow_mut().retain(|&thing| thing != self.thing),
+            None => locks.held.borrow_mut().retain(|&lockable| lockable != self.lockable),
         }
-        let mut wanted = turns.wanted.borrow_mut();
-        if wanted.contains(&self.thing) {
+        let mut wanted = locks.wanted.borrow_mut();
+        if wanted.contains(&self.lockable) {
             wanted.clear();
             self.host.page.wakes.fetch_add(1, Release);
         }
@@ -95,19 +95,19 @@ impl Drop for Turn<'_> {
 }
 
 impl Host {
-    pub async fn take(&self, thing: Thing) -> Result<Turn<'_>, HostError> {
+    pub async fn lock(&self, lockable: Lockable) -> Result<TaskGuard<'_>, HostError> {
         loop {
-            if let Some(index) = self.turns.try_take(thing) {
-                return Ok(Turn { host: self, thing, index });
+            if let Some(index) = self.locks.try_lock(lockable) {
+                return Ok(TaskGuard { host: self, lockable, index });
             }
-            if !self.turns.wanted.borrow().contains(&thing) {
-                self.turns.wanted.borrow_mut().push(thing);
+            if !self.locks.wanted.borrow().contains(&lockable) {
+                self.locks.wanted.borrow_mut().push(lockable);
             }
             self.call(Op::Wait, 0, 0, self.page.wakes.load(Relaxed) as usize, 0).await?;
         }
     }
 
-    pub fn buffer(&self) -> impl Future<Output = Result<Turn<'_>, HostError>> {
-        self.take(Thing::Buffer)
+    pub fn buffer(&self) -> impl Future<Output = Result<TaskGuard<'_>, HostError>> {
+        self.lock(Lockable::Buffer)
     }
 }

@@ -19,7 +19,7 @@ use zerocopy::{IntoBytes, transmute};
 use super::Hypervisor;
 use super::paging::PageTables;
 use crate::layout::{Access, Layout};
-use crate::sandbox::Furnishing;
+use crate::sandbox::RunContext;
 use crate::{Exit, VmmError};
 
 const MEMORY_PHYSICAL: u64 = 16 << 20;
@@ -41,7 +41,7 @@ pub enum Pause {
     Exit(Exit),
 }
 
-pub struct Machine {
+pub struct SealedVm {
     vcpu: VcpuFd,
     regs: kvm_regs,
     sregs: kvm_sregs,
@@ -61,16 +61,16 @@ fn to(action: &'static str) -> impl Fn(kvm_ioctls::Error) -> VmmError {
     move |error| VmmError::Kvm(action, error)
 }
 
-impl Machine {
-    pub fn new(hypervisor: &Hypervisor, furnishing: &Furnishing) -> Result<Self, VmmError> {
-        let layout = furnishing.layout;
-        let tables = page_tables(furnishing)?;
-        let memory = memory::map(furnishing.memory, 0, layout.memory_bytes, furnishing.sharing())?;
-        let locked_stack = furnishing.holds_keys.then(|| layout.stack());
+impl SealedVm {
+    pub fn new(hypervisor: &Hypervisor, context: &RunContext) -> Result<Self, VmmError> {
+        let layout = context.layout;
+        let tables = page_tables(context)?;
+        let memory = memory::map(context.memory, 0, layout.memory_bytes, context.sharing())?;
+        let locked_stack = context.holds_keys.then(|| layout.stack());
         if let Some(stack) = &locked_stack {
             secret::lock(&memory, stack.clone())?;
         }
-        let window = memory::map(furnishing.window, 0, furnishing.window_bytes, Sharing::Shared)?;
+        let window = memory::map(context.window, 0, context.window_bytes, Sharing::Shared)?;
 
         let vm = loop {
             match hypervisor.kvm.create_vm() {
@@ -92,8 +92,7 @@ impl Machine {
             unsafe { vm.set_user_memory_region(region) }.map_err(to("map memory"))?;
         }
         // SAFETY: the descriptor is a fresh duplicate, with no other owner.
-        let doorbell =
-            unsafe { EventFd::from_raw_fd(furnishing.doorbell.try_clone()?.into_raw_fd()) };
+        let doorbell = unsafe { EventFd::from_raw_fd(context.doorbell.try_clone()?.into_raw_fd()) };
         vm.register_ioevent(&doorbell, &IoEventAddress::Pio(Signal::Doorbell as u64), NoDatamatch)
             .map_err(to("connect the doorbell"))?;
 
@@ -104,7 +103,7 @@ impl Machine {
             regs: kvm_regs {
                 rip: layout.entry,
                 rsp: layout.stack_pointer(),
-                rdi: furnishing.phase as u64,
+                rdi: context.phase as u64,
                 rsi: layout.window_address(),
                 rflags: RFLAGS,
                 ..Default::default()
@@ -162,8 +161,8 @@ impl Machine {
     }
 }
 
-fn page_tables(furnishing: &Furnishing) -> io::Result<MmapRegion> {
-    let layout = furnishing.layout;
+fn page_tables(context: &RunContext) -> io::Result<MmapRegion> {
+    let layout = context.layout;
     let mut tables = PageTables::new();
     let task_state_physical = tables.add_page(transmute!(task_state()));
     for region in &layout.regions {
@@ -175,7 +174,7 @@ fn page_tables(furnishing: &Furnishing) -> io::Result<MmapRegion> {
             region.access,
         );
     }
-    tables.map(layout.window_address(), WINDOW_PHYSICAL, furnishing.window_bytes, Access::Write);
+    tables.map(layout.window_address(), WINDOW_PHYSICAL, context.window_bytes, Access::Write);
     tables.map_for_processor(task_state_address(layout), task_state_physical);
     let bytes = tables.entries().as_bytes();
     let mapping = MmapRegion::new(bytes.len()).map_err(io::Error::other)?;

@@ -31,7 +31,7 @@ const STALE: Duration = Duration::from_secs(3600);
 
 /// No process can change it, so any number of domains can share its pages.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Snapshot {
+pub struct DomainSnapshot {
     pub key: String,
     pub(super) memory: Fd,
     state: Fd,
@@ -39,7 +39,7 @@ pub struct Snapshot {
     pub bytes: u64,
 }
 
-impl Snapshot {
+impl DomainSnapshot {
     pub(super) fn take(key: &str, booted: &File, state: &SavedState) -> Result<Self, DomainError> {
         let (memory, mut packed) = (
             memory::anonymous_file("bulkhead-snapshot", booted.metadata()?.len() as usize)?,
@@ -104,11 +104,11 @@ pub fn remove_scratch(dir: &Path, runner: i32) {
     }
 }
 
-pub struct Store {
+pub struct SnapshotCache {
     dir: PathBuf,
 }
 
-impl Store {
+impl SnapshotCache {
     pub fn open(dir: &Path) -> io::Result<Self> {
         fs::DirBuilder::new()
             .recursive(true)
@@ -135,7 +135,7 @@ impl Store {
         let _ = fs::remove_file(self.path(key));
     }
 
-    pub fn load(&self, key: &str) -> Result<Option<Snapshot>, DomainError> {
+    pub fn load(&self, key: &str) -> Result<Option<DomainSnapshot>, DomainError> {
         let file = match File::open(self.path(key)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             opened => opened?,
@@ -145,10 +145,10 @@ impl Store {
             .ok()
             .flatten()
             .ok_or(DomainError::Damaged)?;
-        Snapshot::seal(key, memory, &state).map(Some)
+        DomainSnapshot::seal(key, memory, &state).map(Some)
     }
 
-    pub fn save(&self, snapshot: &Snapshot) -> io::Result<()> {
+    pub fn save(&self, snapshot: &DomainSnapshot) -> io::Result<()> {
         let mut file = BufWriter::with_capacity(
             1 << 20,
             tempfile::NamedTempFile::with_prefix_in(
@@ -230,10 +230,12 @@ mod tests {
             .write_all_at(b"kernel", 9000)
             .and_then(|()| booted.write_all_at(&[0; 1 << 20], 1 << 20))
             .unwrap();
-        let (store, state) =
-            (Store::open(dir.path()).unwrap(), SavedState::from([("a".into(), vec![1, 2])]));
+        let (store, state) = (
+            SnapshotCache::open(dir.path()).unwrap(),
+            SavedState::from([("a".into(), vec![1, 2])]),
+        );
         assert!(store.load("k").unwrap().is_none());
-        store.save(&Snapshot::take("k", &booted, &state).unwrap()).unwrap();
+        store.save(&DomainSnapshot::take("k", &booted, &state).unwrap()).unwrap();
         let (loaded, mut found) = (store.load("k").unwrap().unwrap(), [0; 6]);
         loaded.memory.read_exact_at(&mut found, 9000).unwrap();
         assert_eq!((loaded.bytes, &found, loaded.state().unwrap()), (4096, b"kernel", state));

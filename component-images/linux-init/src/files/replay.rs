@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use rustix::io::Errno;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::journal::{self, Journal};
+use super::journal::{self, SessionJournal};
 
 /// Tickets are below this.
 pub const TICKETS: u64 = 1 << 18;
@@ -29,7 +29,7 @@ pub struct Intent {
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Note {
+struct ReplayRecord {
     mount: u64,
     unique: u64,
     intent: Intent,
@@ -39,7 +39,7 @@ struct Note {
     reply: [u8; 160],
 }
 
-pub enum Past {
+pub enum Progress {
     Nothing,
     /// The change may or may not have been made.
     Intended(Intent),
@@ -52,55 +52,66 @@ pub struct Key {
     pub unique: u64,
 }
 
-pub struct Notes {
+pub struct ReplayLog {
     /// Counts mounts, since each numbers its requests afresh.
     pub mount: u64,
     /// Only the first request that this generation sees in a place can be a replay.
     seen: HashSet<u64>,
 }
 
-impl Notes {
+impl ReplayLog {
     pub fn new(mount: u64) -> Self {
         Self { mount, seen: HashSet::new() }
     }
 
-    pub fn past(&mut self, journal: &mut Journal, key: Key) -> Past {
+    pub fn past(&mut self, journal: &mut SessionJournal, key: Key) -> Progress {
         if !self.seen.insert(key.ticket) {
-            return Past::Nothing;
+            return Progress::Nothing;
         }
-        let note: Note = journal.read(place(key));
-        match note.stage {
-            _ if (note.mount, note.unique) != (self.mount, key.unique) => Past::Nothing,
-            INTENDED => Past::Intended(note.intent),
-            DONE if note.errno == 0 => {
-                Past::Done(Ok(note.reply.iter().take(note.len as usize).copied().collect()))
+        let record: ReplayRecord = journal.read(place(key));
+        match record.stage {
+            _ if (record.mount, record.unique) != (self.mount, key.unique) => Progress::Nothing,
+            INTENDED => Progress::Intended(record.intent),
+            DONE if record.errno == 0 => {
+                Progress::Done(Ok(record.reply.iter().take(record.len as usize).copied().collect()))
             }
-            DONE => Past::Done(Err(Errno::from_raw_os_error(note.errno))),
-            _ => Past::Nothing,
+            DONE => Progress::Done(Err(Errno::from_raw_os_error(record.errno))),
+            _ => Progress::Nothing,
         }
     }
 
     /// Commits, with all that has been written to the journal.
-    pub fn intend(&self, journal: &mut Journal, key: Key, intent: Intent) {
-        self.commit(journal, key, Note { stage: INTENDED, intent, ..Note::new_zeroed() });
+    pub fn intend(&self, journal: &mut SessionJournal, key: Key, intent: Intent) {
+        self.commit(
+            journal,
+            key,
+            ReplayRecord { stage: INTENDED, intent, ..ReplayRecord::new_zeroed() },
+        );
     }
 
     /// Likewise.
-    pub fn conclude(&self, journal: &mut Journal, key: Key, result: &Result<Vec<u8>, Errno>) {
-        let mut note = Note { stage: DONE, ..Note::new_zeroed() };
+    pub fn conclude(
+        &self,
+        journal: &mut SessionJournal,
+        key: Key,
+        result: &Result<Vec<u8>, Errno>,
+    ) {
+        let mut record = ReplayRecord { stage: DONE, ..ReplayRecord::new_zeroed() };
         match result {
             Ok(reply) => {
-                note.len =
-                    note.reply.iter_mut().zip(reply).map(|(to, from)| *to = *from).count() as u64
+                record.len =
+                    record.reply.iter_mut().zip(reply).map(|(to, from)| *to = *from).count() as u64
             }
-            Err(errno) => note.errno = errno.raw_os_error(),
+            Err(errno) => record.errno = errno.raw_os_error(),
         }
-        self.commit(journal, key, note);
+        self.commit(journal, key, record);
     }
 
-    fn commit(&self, journal: &mut Journal, key: Key, note: Note) {
-        journal
-            .write(place(key), Note { mount: self.mount, unique: key.unique, ..note }.as_bytes());
+    fn commit(&self, journal: &mut SessionJournal, key: Key, record: ReplayRecord) {
+        journal.write(
+            place(key),
+            ReplayRecord { mount: self.mount, unique: key.unique, ..record }.as_bytes(),
+        );
         journal.commit();
     }
 }

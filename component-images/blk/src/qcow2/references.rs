@@ -14,7 +14,7 @@ use super::{Compressed, Image, OFFSET, OWN, ZEROS, span_bits};
 use crate::error::{Error, Result, ensure};
 use crate::host::BUFFER_BYTES;
 
-pub const STRETCH_CLUSTERS: u64 = 2 << 20;
+pub const PASS_CLUSTERS: u64 = 2 << 20;
 
 // A count's upper bits say what the cluster is.
 const TABLE: u32 = 1 << 31;
@@ -38,9 +38,9 @@ struct Snapshot {
     extra_bytes: U32,
 }
 
-pub struct Census<'a> {
+pub struct ReferenceCounts<'a> {
     image: &'a Image<'a>,
-    pub stretch: Range<u64>,
+    pub clusters: Range<u64>,
     counts: Vec<u32>,
     /// How many more bytes of L2 tables may be walked. Snapshots share them, so the file is no bound.
     budget: u64,
@@ -49,31 +49,31 @@ pub struct Census<'a> {
     pub own_clusters: u64,
 }
 
-impl<'a> Census<'a> {
-    pub async fn take(image: &'a Image<'a>, stretch: Range<u64>) -> Result<Self> {
-        let counts = vec![0; (stretch.end - stretch.start) as usize];
+impl<'a> ReferenceCounts<'a> {
+    pub async fn collect(image: &'a Image<'a>, clusters: Range<u64>) -> Result<Self> {
+        let counts = vec![0; (clusters.end - clusters.start) as usize];
         let budget = 4 * image.file_bytes + (1 << 30);
-        let mut census =
-            Self { image, stretch, counts, budget, first_free_cluster: 0, own_clusters: 0 };
+        let mut counted =
+            Self { image, clusters, counts, budget, first_free_cluster: 0, own_clusters: 0 };
         let (fields, bytes) = (&image.header.fields, image.cluster_bytes());
-        census.count("the header", 0, 1, SOLE)?;
+        counted.count("the header", 0, 1, SOLE)?;
         if let Some((offset, len)) = image.header.keys {
-            census.count("the LUKS header", offset, len, SOLE)?;
+            counted.count("the LUKS header", offset, len, SOLE)?;
         }
         let (table, len) =
             (fields.shape.refcount_table.get(), u64::from(fields.shape.refcount_clusters) * bytes);
-        census.count("the refcount table", table, len, SOLE)?;
+        counted.count("the refcount table", table, len, SOLE)?;
         for (offset, len) in pieces(table, len) {
             for block in image.entries(offset, len).await?.into_iter().filter(|&block| block != 0) {
-                census.count("a refcount block", block, bytes, SOLE)?;
+                counted.count("a refcount block", block, bytes, SOLE)?;
             }
         }
-        census.count_l1(fields.shape.l1_table.get(), fields.shape.l1_entries.into(), true).await?;
+        counted.count_l1(fields.shape.l1_table.get(), fields.shape.l1_entries.into(), true).await?;
 
         let (first, mut len) = (fields.snapshot_table.get(), 0u64);
         for _ in 0..fields.snapshots.get() {
             let (mut snapshot, start) = (Snapshot::new_zeroed(), len.next_multiple_of(8));
-            census.check_inside(
+            counted.check_inside(
                 "the snapshot table",
                 first,
                 start + size_of::<Snapshot>() as u64,
@@ -82,14 +82,14 @@ impl<'a> Census<'a> {
             snapshot.as_mut_bytes().copy_from_slice(&found);
             let texts = u64::from(snapshot.id_bytes.get()) + u64::from(snapshot.name_bytes.get());
             len = start + size_of::<Snapshot>() as u64 + u64::from(snapshot.extra_bytes) + texts;
-            census.count_l1(snapshot.l1_table.get(), snapshot.l1_entries.into(), false).await?;
+            counted.count_l1(snapshot.l1_table.get(), snapshot.l1_entries.into(), false).await?;
         }
-        census.count("the snapshot table", first, len, SOLE)?;
-        Ok(census)
+        counted.count("the snapshot table", first, len, SOLE)?;
+        Ok(counted)
     }
 
     pub fn references(&self, cluster: u64) -> u64 {
-        (self.counts[(cluster - self.stretch.start) as usize] & COUNT).into()
+        (self.counts[(cluster - self.clusters.start) as usize] & COUNT).into()
     }
 
     /// How many clusters of the stretch are in use.
@@ -103,7 +103,7 @@ impl<'a> Census<'a> {
 
     /// An entry that is not marked as own must not have a refcount of one.
     pub fn is_taken_for_shared(&self, cluster: u64) -> bool {
-        self.counts[(cluster - self.stretch.start) as usize] & SHARED != 0
+        self.counts[(cluster - self.clusters.start) as usize] & SHARED != 0
     }
 
     fn check_inside(&self, what: &'static str, offset: u64, len: u64) -> Result<()> {
@@ -130,8 +130,8 @@ impl<'a> Census<'a> {
         // So that no table is walked again and again.
         let most =
             if flags & TABLE == 0 { COUNT } else { 1 + self.image.header.fields.snapshots.get() };
-        for cluster in first.max(self.stretch.start)..end.min(self.stretch.end) {
-            let count = &mut self.counts[(cluster - self.stretch.start) as usize];
+        for cluster in first.max(self.clusters.start)..end.min(self.clusters.end) {
+            let count = &mut self.counts[(cluster - self.clusters.start) as usize];
             let can_share = (*count | flags) & SOLE == 0 && *count & KIND == flags & KIND;
             ensure(
                 *count == 0 || can_share && *count & COUNT < most,
