@@ -32,7 +32,11 @@ const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 /// Of the binaries under test.
 pub fn package(site: &Site) -> String {
     let script = format!("{CHECKOUT}/scripts/package");
-    run(Command::new(script).arg(program().parent().unwrap()).arg(site.dir.path())).trim().into()
+    let mut command = Command::new(script);
+    if cfg!(debug_assertions) {
+        command.env("DEBUG_BUILD", "1");
+    }
+    run(command.arg(program().parent().unwrap()).arg(site.dir.path())).trim().into()
 }
 
 /// Processes and a network of its own, and the host's files under layers that take every change.

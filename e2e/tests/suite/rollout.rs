@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use bulkhead_backends::control::Fault;
-use bulkhead_e2e::backend::{Backend, bulkhead, kill, program};
+use bulkhead_e2e::backend::{Backend, backend_program, bulkhead, kill, program};
 use bulkhead_e2e::load::Load;
 use bulkhead_e2e::tenant::Tenant;
 use bulkhead_e2e::{TIMEOUT, run};
@@ -15,6 +15,7 @@ use crate::command_line::{assert_has, refusal};
 
 crate::tests! {
     restart_upgrade_and_undo_go_unnoticed [Root],
+    an_upgrade_to_a_bulkhead_runs_the_backend_beside_it [Root],
     a_release_that_cannot_start_changes_nothing,
     a_release_that_fails_under_load_is_rolled_back,
     a_tender_that_dies_on_probation_is_rolled_back [Root],
@@ -36,6 +37,11 @@ fn binaries(backend: &Backend) -> [String; 2] {
         let binary = fs::read_link(format!("/proc/{}/exe", pid.unwrap())).unwrap();
         binary.file_name().unwrap().to_str().unwrap().trim_end_matches(" (deleted)").to_owned()
     })
+}
+
+/// The name of the file that a backend's processes start from.
+fn installed() -> &'static str {
+    if backend_program().is_some() { "bulkhead-backend" } else { "bulkhead" }
 }
 
 fn copy_of_binary(backend: &Backend) -> String {
@@ -67,11 +73,20 @@ fn restart_upgrade_and_undo_go_unnoticed() {
     run(&mut rollout(&backend, &["undo", "--probation", "0"]));
     assert_eq!(backend.status().release.image_sha256, first.release.image_sha256);
     run(&mut rollout(&backend, &["upgrade", "--probation", "0"]));
-    assert_eq!(binaries(&backend), ["bulkhead", "bulkhead"]);
+    assert_eq!(binaries(&backend), [installed(); 2]);
 
     let last = backend.status();
     assert_eq!((last.release.revision, last.supervisor_pid), (5, backend.foreground.process.pid()));
     load.finish();
+}
+
+fn an_upgrade_to_a_bulkhead_runs_the_backend_beside_it() {
+    let backend = Backend::start(&[]);
+    let next = copy_of_binary(&backend);
+    for (binary, runs) in [(&*next, "next"), (program().to_str().unwrap(), installed())] {
+        run(&mut rollout(&backend, &["upgrade", "--binary", binary, "--probation", "0"]));
+        assert_eq!(binaries(&backend), [runs; 2]);
+    }
 }
 
 fn a_release_that_cannot_start_changes_nothing() {
@@ -123,14 +138,14 @@ fn disturb_probation(disturb: impl FnOnce(&Backend)) -> String {
         rollout(&backend, &["upgrade", "--binary", &copy_of_binary(&backend), "--probation", "5m"]);
     let upgrade = std::thread::spawn(move || refusal(&mut upgrade));
     backend.await_status("the new tender serves", |status| status.recovery_count == 1);
-    assert_eq!(binaries(&backend), ["next", "bulkhead"]);
+    assert_eq!(binaries(&backend), ["next", installed()]);
     assert_has(&refusal(&mut rollout(&backend, &["restart"])), "under way");
     disturb(&backend);
     let message = upgrade.join().unwrap();
     backend.await_status("the old release serves", |status| status.recovery_count == 2);
     assert_eq!(
         (binaries(&backend), backend.status().release.revision),
-        (["bulkhead"; 2].map(String::from), 1)
+        ([installed(); 2].map(String::from), 1)
     );
     load.finish();
     message
