@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bulkhead_backends::control::{Client, Status};
 use bulkhead_chaos::local_process::LocalProcess;
-use bulkhead_chaos::stage::guest;
+use bulkhead_chaos::test_bed::guest;
 use bulkhead_client::Context;
 use bulkhead_host::process::{self, Process};
 use bulkhead_linux_images::Kernel;
@@ -163,7 +163,7 @@ impl Daemon {
         });
     }
 
-    /// The manifest of the image `linux`: the stage's guest, which loads its first disk.
+    /// The manifest of the image `linux`: the test bed's guest, which loads its first disk.
     pub fn guest_image(&self) -> String {
         let (kernel, initramfs) = (Kernel::get(|_| {}).unwrap(), self.site.path("initramfs"));
         guest::write_initramfs(&initramfs, &kernel, &program()).unwrap();

@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bulkhead_chaos::stage::guest::{CHURNING, EXITED, LAP, Lap, REPORT, Report, TALKING};
+use bulkhead_chaos::test_bed::guest::{CHURNING, EXITED, LAP, Lap, REPORT, Report, TALKING};
 use bulkhead_host::process::Process;
 use bulkhead_linux_images::Kernel;
 use bulkhead_vmms::machine::{Accelerator, open_terminal};
@@ -99,14 +99,14 @@ impl Console {
         crate::eventually("it has exited", || self.child.try_wait().unwrap()).success()
     }
 
-    /// Types a line for the stage's guest, and returns what follows the marker of its answer.
+    /// Types a line for the test bed's guest, and returns what follows the marker of its answer.
     #[track_caller]
     fn ask(&mut self, line: &str, marker: &str) -> String {
         self.type_in(format!("{line}\n").as_bytes());
         self.expect(marker, crate::TIMEOUT)
     }
 
-    /// Whether the shell command succeeds in the stage's guest.
+    /// Whether the shell command succeeds in the test bed's guest.
     #[track_caller]
     pub fn succeeds(&mut self, command: &str) -> bool {
         self.ask(command, EXITED) == "0"
@@ -141,7 +141,7 @@ impl Console {
         serde_json::from_str(&self.ask("lap", LAP)).unwrap()
     }
 
-    /// Ends the load of the stage's guest, and insists that it has noticed nothing.
+    /// Ends the load of the test bed's guest, and insists that it has noticed nothing.
     #[track_caller]
     pub fn assert_clean(&mut self) -> Report {
         self.assert_clean_but_for(&[])

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use bulkhead_backends::control::{Client, Fault};
-use bulkhead_chaos::stage::guest;
+use bulkhead_chaos::test_bed::guest;
 use bulkhead_e2e::backend::{Backend, Site, program};
 use bulkhead_e2e::qemu::{Console, QEMU, qemu_command};
 use bulkhead_e2e::{TIMEOUT, eventually, run};

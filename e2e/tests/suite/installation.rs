@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use bulkhead_chaos::local_process::LocalProcess;
-use bulkhead_chaos::stage::guest::POWERING_OFF;
+use bulkhead_chaos::test_bed::guest::POWERING_OFF;
 use bulkhead_e2e::backend::{Site, bulkhead, program};
 use bulkhead_e2e::daemon::Daemon;
 use bulkhead_e2e::qemu::QEMU;

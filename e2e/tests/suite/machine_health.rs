@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use bulkhead_chaos::stage::guest::READY;
+use bulkhead_chaos::test_bed::guest::READY;
 use bulkhead_e2e::daemon::Daemon;
 use bulkhead_e2e::qemu::{Console, QEMU};
 use bulkhead_e2e::{TIMEOUT, eventually};

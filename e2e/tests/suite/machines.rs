@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use bulkhead_chaos::stage::guest::{POWERING_OFF, READY};
+use bulkhead_chaos::test_bed::guest::{POWERING_OFF, READY};
 use bulkhead_e2e::backend::kill;
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::qemu::{Console, QEMU};
@@ -46,7 +46,7 @@ fn the_examples_apply_and_their_machine_boots() {
         let text = text.replace("/run/", daemon.site.path("").to_str().unwrap());
         let text = text.replace(
             "cmdline: quiet",
-            &format!("cmdline: quiet {}", bulkhead_chaos::stage::guest::KERNEL_ARGUMENTS),
+            &format!("cmdline: quiet {}", bulkhead_chaos::test_bed::guest::KERNEL_ARGUMENTS),
         );
         fs::write(daemon.site.path("examples").join(example.file_name()), text).unwrap();
     }
@@ -164,7 +164,7 @@ fn a_vmm_is_unprivileged_and_its_arguments_stay_text() {
     let daemon = Daemon::start(&[]);
     let cmdline = format!(
         "-monitor stdio ,file=/etc/passwd $(id) {}",
-        bulkhead_chaos::stage::guest::KERNEL_ARGUMENTS
+        bulkhead_chaos::test_bed::guest::KERNEL_ARGUMENTS
     );
     let spec = format!("volumes: [data], stopTimeout: 0s, cmdline: {cmdline:?}");
     daemon.apply(

@@ -8,7 +8,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use bulkhead_backends::control::{Client, Fault};
-use bulkhead_chaos::stage::guest;
+use bulkhead_chaos::test_bed::guest;
 use bulkhead_e2e::backend::{Backend, Site, backend_program, program};
 use bulkhead_e2e::daemon::{Daemon, image_manifest};
 use bulkhead_e2e::engine::{self, QSD};

@@ -1,7 +1,7 @@
 //! Networks under the daemon, with real Linux guests.
 
 use bulkhead_backends::control::{Client, Fault};
-use bulkhead_chaos::stage::guest;
+use bulkhead_chaos::test_bed::guest;
 use bulkhead_e2e::backend::{Backend, program};
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::qemu::{Console, QEMU, qemu_command};

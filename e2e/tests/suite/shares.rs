@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use bulkhead_backends::control::Fault;
-use bulkhead_chaos::stage::guest;
+use bulkhead_chaos::test_bed::guest;
 use bulkhead_e2e::backend::{Backend, Site, program};
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::mount::{Mount, virtiofsd};
@@ -85,7 +85,7 @@ pub fn share(name: &str, spec: &str) -> String {
     manifest("Share", &format!("name: {name}"), spec)
 }
 
-/// The stage's guest, with programs of the host and some files.
+/// The test bed's guest, with programs of the host and some files.
 fn write_initramfs(path: &Path, programs: &[&str], files: &[(&str, &[u8])]) -> Kernel {
     let kernel = Kernel::get(|_| {}).unwrap();
     let mut initramfs = guest::begin_initramfs(path, &kernel, &program()).unwrap();

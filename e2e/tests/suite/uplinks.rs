@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::thread;
 
 use bulkhead_abi::net::HEADER_BYTES;
-use bulkhead_chaos::stage::guest::{ECHO_PORT, EXITED, serve_echo};
+use bulkhead_chaos::test_bed::guest::{ECHO_PORT, EXITED, serve_echo};
 use bulkhead_e2e::daemon::{Daemon, manifest};
 use bulkhead_e2e::namespace::{Namespace, ip};
 use bulkhead_e2e::qemu::{Console, QEMU};

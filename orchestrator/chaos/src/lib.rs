@@ -3,5 +3,5 @@
 pub mod demo;
 pub mod local_process;
 pub mod run;
-pub mod stage;
 pub mod statistics;
+pub mod test_bed;

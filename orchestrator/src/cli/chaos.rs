@@ -13,7 +13,7 @@ use super::status::print_recoveries;
 use super::{CliError, Session, block_on};
 use crate::fleet;
 use crate::plain;
-use bulkhead_chaos::run::{self as chaos, Cast, Injection, Subject};
+use bulkhead_chaos::run::{self as chaos, InjectionArgs, TargetBackend, Targets};
 use bulkhead_client::{Api, objects};
 
 #[derive(Subcommand)]
@@ -29,7 +29,7 @@ pub enum Chaos {
 #[derive(Args)]
 pub struct Inject {
     #[command(flatten)]
-    injection: Injection,
+    injection: InjectionArgs,
     /// volume/NAME, network/NAME, share/NAME, component/NAME, or a backend's control socket
     target: String,
 }
@@ -39,9 +39,9 @@ impl Chaos {
         match self {
             Self::Inject(inject) => block_on(inject.run(session)),
             Self::Run(options) => {
-                let cast = (!options.targets.is_empty())
-                    .then(|| block_on(cast(session, &options.targets)));
-                Ok(chaos::run(&options, cast.transpose()?)?)
+                let targets = (!options.targets.is_empty())
+                    .then(|| block_on(find_targets(session, &options.targets)));
+                Ok(chaos::run(&options, targets.transpose()?)?)
             }
             Self::List => {
                 let mut out = TabWriter::new(plain::stdout());
@@ -56,15 +56,15 @@ impl Chaos {
 }
 
 /// A run goes to the control sockets, since it may kill the daemon.
-async fn cast(session: &Session, targets: &[String]) -> Result<Cast, CliError> {
+async fn find_targets(session: &Session, names: &[String]) -> Result<Targets, CliError> {
     let not_here = || {
         CliError::Usage(
             "a run signals processes, so start it on the targets' host, as their daemon's user",
         )
     };
     let server = session.context()?.server();
-    let (mut subjects, mut api_socket) = (Vec::<Subject>::new(), None);
-    for typed in targets {
+    let (mut backends, mut api_socket) = (Vec::<TargetBackend>::new(), None);
+    for typed in names {
         let controls = match session.open_target(typed).await? {
             Target::Socket(client) => vec![path::absolute(client.path())?],
             Target::Object(mut api, reference) => {
@@ -86,20 +86,20 @@ async fn cast(session: &Session, targets: &[String]) -> Result<Cast, CliError> {
             }
         };
         for control in controls {
-            let subject = Subject::meet(Client::new(&control))?;
+            let backend = TargetBackend::connect(Client::new(&control))?;
             // Its pids mean other processes, if it runs in a container and this does not.
-            if !subject.is_in_sight() {
+            if !backend.shares_pid_namespace() {
                 return Err(not_here());
             }
-            match subjects.iter().find(|known| known.name() == subject.name()) {
-                None => subjects.push(subject),
-                Some(known) if known.at_start.supervisor_pid == subject.at_start.supervisor_pid => {
+            match backends.iter().find(|known| known.name() == backend.name()) {
+                None => backends.push(backend),
+                Some(known) if known.at_start.supervisor_pid == backend.at_start.supervisor_pid => {
                 }
                 Some(_) => return Err(CliError::Usage("two of the targets have the same name")),
             }
         }
     }
-    Ok(Cast { subjects, api_socket, stage: None })
+    Ok(Targets { backends, api_socket, test_bed: None })
 }
 
 /// A machine's, or else the object itself.
@@ -119,7 +119,7 @@ async fn services(api: &mut Api, object: Reference) -> Result<Vec<Reference>, Cl
 impl Inject {
     async fn run(self, session: &Session) -> Result<(), CliError> {
         let request = self.injection.request().map_err(CliError::Usage)?;
-        let Self { injection: Injection { fault, delay, duration, at, skip }, target } = self;
+        let Self { injection: InjectionArgs { fault, delay, duration, at, skip }, target } = self;
         let status = match session.open_target(&target).await? {
             Target::Socket(client) => client.ask(&request)?,
             Target::Object(mut api, reference) => {

@@ -13,7 +13,7 @@ use crate::metrics::run_exporter;
 pub fn run(args: &[OsString]) -> Result<(), CliError> {
     match args {
         [_, role, _control] if role == "exporter" => run_exporter()?,
-        [_, role, ..] if role == "guest" => bulkhead_chaos::stage::guest::run()?,
+        [_, role, ..] if role == "guest" => bulkhead_chaos::test_bed::guest::run()?,
         [_, role, dir] if role == "manual" => write_manual_pages(Path::new(dir))?,
         _ => bulkhead_backend_main::run_internal(args)?,
     }

@@ -35,7 +35,7 @@ use bulkhead_backends::supervisor::BackendError;
 use bulkhead_proto::Invalid;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use self::session::{Connection, Session};
+use self::session::{ConnectionArgs, Session};
 use crate::daemon::teardown::{self, TeardownError};
 use crate::daemon::{self, DaemonError};
 use bulkhead_chaos::demo::{self, DemoError};
@@ -49,7 +49,7 @@ struct Cli {
     #[command(subcommand)]
     command: Command,
     #[command(flatten, next_help_heading = "Reaching the daemon")]
-    connection: Connection,
+    connection: ConnectionArgs,
 }
 
 #[derive(Subcommand)]

@@ -15,16 +15,16 @@ pub enum Port {
     /// Give a running switch or share another port
     Add {
         #[command(flatten)]
-        target: Target,
+        target: PortArgs,
         #[command(flatten)]
         access: SocketAccess,
     },
     /// Disconnect a port and take it away
-    Remove(Target),
+    Remove(PortArgs),
 }
 
 #[derive(Args)]
-pub struct Target {
+pub struct PortArgs {
     /// The backend's control socket
     control: PathBuf,
     /// A socket for a VMM

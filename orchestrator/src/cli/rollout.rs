@@ -36,19 +36,19 @@ pub enum Rollout {
         #[arg(long, value_name = "COUNT", default_value_t = 4, conflicts_with = "target", value_parser = clap::value_parser!(u8).range(1..=32))]
         batch: u8,
         #[command(flatten)]
-        trial: Trial,
+        trial: ProbationArgs,
     },
     /// Go back to the release before the last upgrade or undo
     Undo {
         /// volume/NAME, network/NAME, share/NAME, component/NAME, or a backend's control socket
         target: String,
         #[command(flatten)]
-        trial: Trial,
+        trial: ProbationArgs,
     },
 }
 
 #[derive(Args)]
-pub struct Trial {
+pub struct ProbationArgs {
     /// Any fault within this time rolls the release back
     #[arg(long, value_name = "TIME", default_value = "3s", value_parser = bulkhead_proto::duration::parse)]
     probation: Duration,

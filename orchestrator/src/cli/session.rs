@@ -11,7 +11,7 @@ use super::CliError;
 use bulkhead_client::{Api, Context, list_all, objects};
 
 #[derive(Args)]
-pub struct Connection {
+pub struct ConnectionArgs {
     /// unix://PATH or https://HOST:PORT [default: that of --context, else $BULKHEAD_SERVER, else the context's, else the socket in the default state directory]
     #[arg(long, global = true, value_name = "URL")]
     server: Option<String>,
@@ -23,10 +23,10 @@ pub struct Connection {
     namespace: Option<String>,
 }
 
-pub struct Session(Connection);
+pub struct Session(ConnectionArgs);
 
 impl Session {
-    pub fn new(connection: Connection) -> Self {
+    pub fn new(connection: ConnectionArgs) -> Self {
         Self(connection)
     }
 

@@ -57,7 +57,7 @@ pub struct ExporterConfig {
     pub placement: Placement,
 }
 
-enum State {
+enum ExporterState {
     Starting,
     Running(Process),
     Stopped,
@@ -69,7 +69,7 @@ pub(crate) struct Exporter {
     config: ExporterConfig,
     /// Kept apart from the configuration, which the exporter is sent.
     _user: Option<Reservation>,
-    state: Mutex<State>,
+    state: Mutex<ExporterState>,
 }
 
 impl Exporter {
@@ -114,22 +114,24 @@ impl Exporter {
             program: Executable::open(&metrics.program)?,
             config: ExporterConfig { control, confinement, placement: backend.placement.clone() },
             _user: reserved,
-            state: Mutex::new(State::Starting),
+            state: Mutex::new(ExporterState::Starting),
         })
     }
 
     pub fn stop(&self) {
-        self.enter(State::Stopped);
+        self.enter(ExporterState::Stopped);
     }
 
     /// Changes the state, and kills the exporter of the old one. After a stop, kills the new one instead.
-    fn enter(&self, next: State) {
+    fn enter(&self, next: ExporterState) {
         let mut state = locked(&self.state);
         let left = match *state {
-            State::Stopped => next,
-            State::Starting | State::Running(_) => std::mem::replace(&mut *state, next),
+            ExporterState::Stopped => next,
+            ExporterState::Starting | ExporterState::Running(_) => {
+                std::mem::replace(&mut *state, next)
+            }
         };
-        if let State::Running(process) = left {
+        if let ExporterState::Running(process) = left {
             process.kill();
         }
     }
@@ -147,7 +149,7 @@ impl Exporter {
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .spawn()?;
-        self.enter(State::Running(Process::open(child.id() as i32)?));
+        self.enter(ExporterState::Running(Process::open(child.id() as i32)?));
         // The exporter accepts no connection before it has answered, so the answer can be trusted.
         let answer: Result<(), String> = ipc::send(&line, &(&self.config, Fd::from(listener)))
             .and_then(|()| ipc::receive(&line))
@@ -163,9 +165,9 @@ impl Exporter {
                     break;
                 }
             }
-            self.enter(State::Starting);
+            self.enter(ExporterState::Starting);
             std::thread::sleep(RESTART_DELAY);
-            if matches!(*locked(&self.state), State::Stopped) {
+            if matches!(*locked(&self.state), ExporterState::Stopped) {
                 return;
             }
             match bind(address).and_then(|listener| self.spawn(listener)) {

@@ -13,18 +13,18 @@ const ESCAPE: char = '\x1b';
 pub struct Plain<W> {
     out: W,
     /// None where the bytes pass unchanged.
-    filter: Option<Filter>,
+    filter: Option<EscapeFilter>,
 }
 
 #[derive(Default)]
-struct Filter {
-    state: State,
+struct EscapeFilter {
+    state: ParserState,
     /// The start of a character that the next write completes.
     partial: Vec<u8>,
 }
 
 #[derive(Clone, Copy, Default)]
-enum State {
+enum ParserState {
     #[default]
     Text,
     AfterEscape,
@@ -34,13 +34,13 @@ enum State {
 impl<W: Write + AsFd> Plain<W> {
     /// For output that a program may be reading.
     pub fn on_terminal(out: W) -> Self {
-        Self { filter: out.as_fd().is_terminal().then(Filter::default), out }
+        Self { filter: out.as_fd().is_terminal().then(EscapeFilter::default), out }
     }
 
     /// For output that is often piped to `grep` or `tail`, which pass it on to a terminal.
     pub fn unless_to_file(out: W) -> Self {
         let is_file = fstat(&out).is_ok_and(|file| FileType::from_raw_mode(file.st_mode).is_file());
-        Self { filter: (!is_file).then(Filter::default), out }
+        Self { filter: (!is_file).then(EscapeFilter::default), out }
     }
 }
 
@@ -52,7 +52,7 @@ pub fn stderr() -> Plain<io::Stderr> {
     Plain::on_terminal(io::stderr())
 }
 
-impl Filter {
+impl EscapeFilter {
     fn pass(&mut self, bytes: &[u8]) -> String {
         let bytes = [&std::mem::take(&mut self.partial), bytes].concat();
         let mut text = String::new();
@@ -72,13 +72,15 @@ impl Filter {
 
     fn shows(&mut self, character: char) -> bool {
         let (next, is_shown) = match (self.state, character) {
-            (_, ESCAPE) => (State::AfterEscape, false),
-            (State::AfterEscape, '[') | (State::InSequence, ' '..='?') => {
-                (State::InSequence, false)
+            (_, ESCAPE) => (ParserState::AfterEscape, false),
+            (ParserState::AfterEscape, '[') | (ParserState::InSequence, ' '..='?') => {
+                (ParserState::InSequence, false)
             }
-            (State::AfterEscape | State::InSequence, ' '..='~') => (State::Text, false),
-            (_, '\t' | '\n' | '\r') => (State::Text, true),
-            _ => (State::Text, !character.is_control()),
+            (ParserState::AfterEscape | ParserState::InSequence, ' '..='~') => {
+                (ParserState::Text, false)
+            }
+            (_, '\t' | '\n' | '\r') => (ParserState::Text, true),
+            _ => (ParserState::Text, !character.is_control()),
         };
         self.state = next;
         is_shown
@@ -98,14 +100,14 @@ impl<W: Write> Write for Plain<W> {
 
 #[cfg(test)]
 mod tests {
-    use super::Filter;
+    use super::EscapeFilter;
 
     #[test]
     fn only_text_passes_wherever_the_writes_are_cut() {
         let bytes =
             b"\x1b[1;32mOK\x1b[0m caf\xc3\xa9\t\x1b]0;t\x07\xc2\x9b2J\x9b\x1bc\x08\x7f\x1b[\r\n";
         for cut in 0..bytes.len() {
-            let mut filter = Filter::default();
+            let mut filter = EscapeFilter::default();
             let text = filter.pass(&bytes[..cut]) + &filter.pass(&bytes[cut..]);
             assert_eq!(text, "OK café\t0;t2J\u{fffd}\r\n", "{cut}");
         }

@@ -1,4 +1,4 @@
-//! The stage's guest goes on verifying, while the microVMs that serve it keep dying.
+//! The test bed's guest goes on verifying, while the microVMs that serve it keep dying.
 
 mod summary;
 
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use bulkhead_backends::control::{Client, ControlError, Fault, Recovery, Request};
 use clap::{Args, value_parser};
 
-use crate::stage::{Stage, StageError};
+use crate::test_bed::{TestBed, TestBedError};
 use bulkhead_client::interruption::{Interrupted, Interruption};
 use bulkhead_client::values::millis;
 
@@ -35,7 +35,7 @@ pub enum DemoError {
     #[error(transparent)]
     Interrupted(#[from] Interrupted),
     #[error(transparent)]
-    Stage(#[from] StageError),
+    TestBed(#[from] TestBedError),
     #[error(transparent)]
     Control(#[from] ControlError),
     #[error(transparent)]
@@ -44,13 +44,13 @@ pub enum DemoError {
 
 pub fn run(options: &Options) -> Result<(), DemoError> {
     let (interruption, mut out) = (Interruption::catch()?, io::stdout());
-    let stage = Stage::set_up(&interruption)?;
+    let test_bed = TestBed::set_up(&interruption)?;
     writeln!(
         out,
         "FAULT  SERVICE  INJECTED      NOTICED AS        GENERATION     DETECT    RESTORE  REPLAYED"
     )?;
     let (backends, mut recoveries) =
-        (stage.backends(), SERVICES.map(|service| (service, Vec::new())));
+        (test_bed.backends(), SERVICES.map(|service| (service, Vec::new())));
     for (number, &fault) in (1..=options.faults).zip(FAULTS.iter().cycle()) {
         for (backend, (service, recoveries)) in backends.iter().zip(&mut recoveries) {
             await_progress(backend, &interruption)?;
@@ -66,7 +66,7 @@ pub fn run(options: &Options) -> Result<(), DemoError> {
             }
         }
     }
-    let report = stage.report()?;
+    let report = test_bed.report()?;
     summary::print(&recoveries, &report)?;
     if report.is_clean() { Ok(()) } else { Err(DemoError::Noticed) }
 }

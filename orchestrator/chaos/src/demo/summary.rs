@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use bulkhead_backends::control::Recovery;
 use tabwriter::TabWriter;
 
-use crate::stage::guest::Report;
 use crate::statistics::percentile;
+use crate::test_bed::guest::Report;
 use bulkhead_client::values::millis;
 
 pub fn print(services: &[(&str, Vec<Recovery>)], report: &Report) -> io::Result<()> {

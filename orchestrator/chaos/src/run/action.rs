@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use bulkhead_client::values;
 
 #[derive(Args)]
-pub struct Injection {
+pub struct InjectionArgs {
     /// poison and bit-flip need a backend started with --allow-chaos
     #[arg(value_parser = values::variant::<Fault>())]
     pub fault: Fault,
@@ -30,7 +30,7 @@ pub struct Injection {
     pub skip: u64,
 }
 
-impl Injection {
+impl InjectionArgs {
     pub fn request(&self) -> Result<Request, &'static str> {
         Request::for_fault(
             self.fault,
@@ -54,18 +54,18 @@ pub enum Victim {
 
 #[derive(Parser)]
 #[command(multicall = true, disable_help_subcommand = true, disable_help_flag = true)]
-enum Words {
-    Inject(Injection),
+enum ActionCommand {
+    Inject(InjectionArgs),
     Kill {
         #[arg(required = true)]
         victims: Vec<Victim>,
     },
     #[command(subcommand, arg_required_else_help = false)]
-    Rollout(RolloutWords),
+    Rollout(RolloutCommand),
 }
 
 #[derive(Subcommand)]
-enum RolloutWords {
+enum RolloutCommand {
     Restart,
     Upgrade {
         #[arg(long)]
@@ -82,7 +82,7 @@ enum RolloutWords {
 }
 
 #[derive(Debug, Clone)]
-pub enum Deed {
+pub enum Effect {
     Ask(Request),
     Kill(Vec<Victim>),
 }
@@ -90,7 +90,7 @@ pub enum Deed {
 /// What a plot tells apart.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Sort {
+pub enum Category {
     Component,
     Process,
     SlowDisk,
@@ -101,7 +101,7 @@ pub enum Sort {
 #[serde(try_from = "String")]
 pub struct Action {
     pub text: String,
-    pub deed: Deed,
+    pub effect: Effect,
 }
 
 impl TryFrom<String> for Action {
@@ -109,18 +109,18 @@ impl TryFrom<String> for Action {
 
     fn try_from(text: String) -> Result<Self, String> {
         match parse(&text) {
-            Ok(deed) => Ok(Self { text: text.trim().into(), deed }),
+            Ok(effect) => Ok(Self { text: text.trim().into(), effect }),
             Err(problem) => Err(format!("{text:.80?}: {problem}")),
         }
     }
 }
 
-fn parse(text: &str) -> Result<Deed, String> {
+fn parse(text: &str) -> Result<Effect, String> {
     let words = shlex::split(text).ok_or("a quote is not closed")?;
     if words.first().is_none_or(|verb| !["inject", "kill", "rollout"].contains(&verb.as_str())) {
         return Err("begin with inject, kill or rollout".into());
     }
-    let words = Words::try_parse_from(words).map_err(|error| {
+    let words = ActionCommand::try_parse_from(words).map_err(|error| {
         let rendered = error.to_string();
         let cause = rendered.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
         Vec::from_iter(cause.split_whitespace()).join(" ")
@@ -129,12 +129,12 @@ fn parse(text: &str) -> Result<Deed, String> {
         file.map(path::absolute).transpose().map_err(|error| error.to_string())
     };
     Ok(match words {
-        Words::Inject(injection) => Deed::Ask(injection.request()?),
-        Words::Kill { victims } => Deed::Kill(victims),
-        Words::Rollout(rollout) => Deed::Ask(Request::Rollout(match rollout {
-            RolloutWords::Restart => Rollout::Restart,
-            RolloutWords::Undo { probation } => Rollout::Undo { probation },
-            RolloutWords::Upgrade { binary, image, probation } => Rollout::Upgrade {
+        ActionCommand::Inject(injection) => Effect::Ask(injection.request()?),
+        ActionCommand::Kill { victims } => Effect::Kill(victims),
+        ActionCommand::Rollout(rollout) => Effect::Ask(Request::Rollout(match rollout {
+            RolloutCommand::Restart => Rollout::Restart,
+            RolloutCommand::Undo { probation } => Rollout::Undo { probation },
+            RolloutCommand::Upgrade { binary, image, probation } => Rollout::Upgrade {
                 binary: absolute(binary)?.map(bulkhead_backend_main::executable::for_upgrade),
                 image: absolute(image)?,
                 probation,
@@ -145,37 +145,37 @@ fn parse(text: &str) -> Result<Deed, String> {
 
 impl Action {
     pub fn kills(&self, victim: Victim) -> bool {
-        matches!(&self.deed, Deed::Kill(victims) if victims.contains(&victim))
+        matches!(&self.effect, Effect::Kill(victims) if victims.contains(&victim))
     }
 
     pub fn fault(&self) -> Option<Fault> {
-        match self.deed {
-            Deed::Ask(Request::Inject(fault)) => Some(fault),
+        match self.effect {
+            Effect::Ask(Request::Inject(fault)) => Some(fault),
             _ => None,
         }
     }
 
     /// For how long it makes the disk slow.
     pub fn slowness(&self) -> Option<Duration> {
-        match self.deed {
-            Deed::Ask(Request::SlowDisk { duration, .. }) => Some(duration),
+        match self.effect {
+            Effect::Ask(Request::SlowDisk { duration, .. }) => Some(duration),
             _ => None,
         }
     }
 
     pub fn has_probation(&self) -> bool {
         matches!(
-            self.deed,
-            Deed::Ask(Request::Rollout(Rollout::Upgrade { .. } | Rollout::Undo { .. }))
+            self.effect,
+            Effect::Ask(Request::Rollout(Rollout::Upgrade { .. } | Rollout::Undo { .. }))
         )
     }
 
     /// Whether it is done before its effects are over.
     pub fn returns_at_once(&self) -> bool {
         matches!(
-            self.deed,
-            Deed::Kill(_)
-                | Deed::Ask(
+            self.effect,
+            Effect::Kill(_)
+                | Effect::Ask(
                     Request::SlowDisk { .. }
                         | Request::Failpoint { .. }
                         | Request::Inject(Fault::Leak | Fault::BitFlip)
@@ -184,25 +184,27 @@ impl Action {
     }
 
     pub fn ends_a_generation(&self) -> bool {
-        match self.deed {
-            Deed::Kill(_) => self.kills(Victim::Tender) || self.kills(Victim::Component),
-            Deed::Ask(
+        match self.effect {
+            Effect::Kill(_) => self.kills(Victim::Tender) || self.kills(Victim::Component),
+            Effect::Ask(
                 Request::SlowDisk { .. } | Request::Inject(Fault::KillStandby | Fault::BitFlip),
             ) => false,
-            Deed::Ask(_) => true,
+            Effect::Ask(_) => true,
         }
     }
 
-    pub fn sort(&self) -> Sort {
-        match self.deed {
-            Deed::Ask(Request::Rollout(_)) => Sort::Rollout,
-            Deed::Ask(Request::SlowDisk { .. }) => Sort::SlowDisk,
-            Deed::Ask(Request::Failpoint { at, .. }) if !at.is_for_component() => Sort::Process,
-            Deed::Ask(Request::Inject(
+    pub fn category(&self) -> Category {
+        match self.effect {
+            Effect::Ask(Request::Rollout(_)) => Category::Rollout,
+            Effect::Ask(Request::SlowDisk { .. }) => Category::SlowDisk,
+            Effect::Ask(Request::Failpoint { at, .. }) if !at.is_for_component() => {
+                Category::Process
+            }
+            Effect::Ask(Request::Inject(
                 Fault::KillTender | Fault::StopTender | Fault::KillStandby,
             ))
-            | Deed::Kill(_) => Sort::Process,
-            Deed::Ask(_) => Sort::Component,
+            | Effect::Kill(_) => Category::Process,
+            Effect::Ask(_) => Category::Component,
         }
     }
 }

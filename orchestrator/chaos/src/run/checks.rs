@@ -5,23 +5,23 @@ use std::time::Duration;
 use bulkhead_backends::control::{PortStatus, Status};
 
 use super::footprint::{Footprint, SHORTEST_SECONDS};
-use super::play::{Noted, Record};
-use super::verdict::{Backend, Check, Outcome};
-use crate::stage::guest::Report;
+use super::play::{ObservedRecovery, RunLog};
+use super::verdict::{BackendSummary, Check, Outcome};
+use crate::test_bed::guest::Report;
 use bulkhead_client::values::millis;
 
-const MAX_COMPLAINTS: usize = 5;
+const MAX_PROBLEMS: usize = 5;
 
 /// It passes if there is no complaint.
 fn check(
     name: &'static str,
-    complaints: impl IntoIterator<Item = String>,
+    problems: impl IntoIterator<Item = String>,
     otherwise: String,
 ) -> Check {
-    let complaints: Vec<_> = complaints.into_iter().collect();
-    let (shown, rest) = complaints.split_at(complaints.len().min(MAX_COMPLAINTS));
+    let problems: Vec<_> = problems.into_iter().collect();
+    let (shown, rest) = problems.split_at(problems.len().min(MAX_PROBLEMS));
     let more = (!rest.is_empty()).then(|| format!("and {} more", rest.len()));
-    match complaints.is_empty() {
+    match problems.is_empty() {
         true => Check { name, outcome: Outcome::Passed, detail: otherwise },
         false => Check {
             name,
@@ -38,7 +38,7 @@ fn skipped(name: &'static str, why: &str) -> Check {
 /// Each backend's first status, and its last if it gave one.
 type Statuses<'a> = [(&'a Status, Option<Status>)];
 
-pub fn recovered(record: &Record, statuses: &Statuses) -> Check {
+pub fn recovered(log: &RunLog, statuses: &Statuses) -> Check {
     let left = |(first, last): &(&Status, Option<Status>)| {
         let (old, new) = (first.release.revision, last.as_ref()?.release.revision);
         (old != new).then(|| {
@@ -48,49 +48,45 @@ pub fn recovered(record: &Record, statuses: &Statuses) -> Check {
             )
         })
     };
-    let complaints = record
+    let problems = log
         .failure
         .iter()
         .flat_map(|failure| [failure.clone()].into_iter().chain(statuses.iter().filter_map(left)));
-    check(
-        "recovered",
-        complaints,
-        format!("whole again after each of {} steps", record.steps.len()),
-    )
+    check("recovered", problems, format!("whole again after each of {} steps", log.steps.len()))
 }
 
-pub fn loaded(backends: &[Backend], record: &Record) -> Check {
-    let is_unproved = |backend: &&Backend| {
-        let last = record.steps.iter().rfind(|step| step.backends.contains(&backend.name));
+pub fn loaded(backends: &[BackendSummary], log: &RunLog) -> Check {
+    let is_unproved = |backend: &&BackendSummary| {
+        let last = log.steps.iter().rfind(|step| step.backends.contains(&backend.name));
         backend.requests_completed == 0
             || last.is_some_and(|step| step.idle.contains(&backend.name))
     };
-    let complaint = |backend: &Backend| {
+    let problem = |backend: &BackendSummary| {
         format!("{} served nothing after its last step; keep it under load", backend.name)
     };
-    let busy = record.steps.iter().filter(|step| step.idle.is_empty()).count();
+    let busy = log.steps.iter().filter(|step| step.idle.is_empty()).count();
     check(
         "loaded",
-        backends.iter().filter(is_unproved).map(complaint),
+        backends.iter().filter(is_unproved).map(problem),
         format!("requests were served after {busy} of the steps"),
     )
 }
 
-pub fn requests(backends: &[Backend], record: &Record) -> Check {
+pub fn requests(backends: &[BackendSummary], log: &RunLog) -> Check {
     let failing =
-        backends.iter().filter(|backend| backend.requests_failed != record.poisons(&backend.name));
-    let complaint = |Backend { name, requests_failed, .. }: &Backend| {
-        format!("{name} failed {requests_failed}, and {} were poisoned", record.poisons(name))
+        backends.iter().filter(|backend| backend.requests_failed != log.poisons(&backend.name));
+    let problem = |BackendSummary { name, requests_failed, .. }: &BackendSummary| {
+        format!("{name} failed {requests_failed}, and {} were poisoned", log.poisons(name))
     };
     let fine = match backends.iter().map(|backend| backend.requests_failed).sum() {
         0u64 => "none failed".into(),
         poisoned => format!("only the {poisoned} that were poisoned failed"),
     };
-    check("requests", failing.map(complaint), fine)
+    check("requests", failing.map(problem), fine)
 }
 
 pub fn connections(statuses: &Statuses) -> Check {
-    let complaint = |(first, last): &(&Status, Option<Status>)| {
+    let problem = |(first, last): &(&Status, Option<Status>)| {
         let Some(last) = last else { return Some(format!("{} does not answer", first.name)) };
         // Each domain of a share connects to its volume anew.
         if statuses.iter().any(|(share, _)| {
@@ -117,37 +113,38 @@ pub fn connections(statuses: &Statuses) -> Check {
             || last.requests_completed < first.requests_completed;
         (has_lost || is_another).then(|| format!("a VMM lost its connection to {}", first.name))
     };
-    check("connections", statuses.iter().filter_map(complaint), "no VMM was disconnected".into())
+    check("connections", statuses.iter().filter_map(problem), "no VMM was disconnected".into())
 }
 
-pub fn independence(record: &Record) -> Check {
-    let faults = record.unplanned_recoveries.iter().filter(|noted| noted.recovery.cause.is_fault());
-    let complaint = |Noted { backend, recovery }: &Noted| {
+pub fn independence(log: &RunLog) -> Check {
+    let faults =
+        log.unplanned_recoveries.iter().filter(|observed| observed.recovery.cause.is_fault());
+    let problem = |ObservedRecovery { backend, recovery }: &ObservedRecovery| {
         format!("{backend} had a {} at {}", recovery.cause, recovery.time)
     };
     check(
         "independence",
-        faults.map(complaint),
+        faults.map(problem),
         "no backend had a fault but those that it was given".into(),
     )
 }
 
-pub fn stalls(backends: &[Backend], limit: Option<Duration>) -> Check {
+pub fn stalls(backends: &[BackendSummary], limit: Option<Duration>) -> Check {
     let Some(limit) = limit.map(|limit| limit.as_micros() as u64) else {
         return skipped("stalls", "there is no --max-stall");
     };
     let slow = backends.iter().filter(|backend| backend.longest_stall_micros > Some(limit));
-    let complaint = |backend: &Backend| {
+    let problem = |backend: &BackendSummary| {
         format!("{} stalled for {}", backend.name, millis(backend.longest_stall_micros))
     };
-    check("stalls", slow.map(complaint), format!("none was longer than {}", millis(Some(limit))))
+    check("stalls", slow.map(problem), format!("none was longer than {}", millis(Some(limit))))
 }
 
 pub fn memory(footprints: &[Footprint]) -> Check {
     if footprints.is_empty() {
         return skipped("memory", &format!("the run lasted less than {SHORTEST_SECONDS} s"));
     }
-    let complaint =
+    let problem =
         |Footprint { scenario, process, kibibytes: [early, late], descriptors, .. }: &Footprint| {
             let descriptors = descriptors
                 .map(|[early, late]| format!(", and from {early} to {late} descriptors"));
@@ -159,7 +156,7 @@ pub fn memory(footprints: &[Footprint]) -> Check {
     let growing = footprints.iter().filter(|footprint| !footprint.flat);
     check(
         "memory",
-        growing.map(complaint),
+        growing.map(problem),
         "the memory and descriptors of each process stayed flat".into(),
     )
 }
@@ -199,7 +196,7 @@ pub fn guest(report: Option<&Result<Report, String>>, poisons: impl Fn(&str) -> 
     ];
     let counted = |(count, what): &(u64, &str)| format!("{count} {what}");
     let is_excused = |line: &&String| poisons("blk") > 0 && line.contains("I/O error");
-    let complaints = (harms.iter().filter(|(count, _)| *count > 0).map(counted))
+    let problems = (harms.iter().filter(|(count, _)| *count > 0).map(counted))
         .chain(report.file_differences.iter().cloned())
         .chain(
             work.iter()
@@ -213,7 +210,7 @@ pub fn guest(report: Option<&Result<Report, String>>, poisons: impl Fn(&str) -> 
                 .filter(|line| !is_excused(line))
                 .map(|line| format!("its kernel said {}", line.trim_end())),
         );
-    check("guest", complaints, format!("it verified {}", work.each_ref().map(counted).join(", ")))
+    check("guest", problems, format!("it verified {}", work.each_ref().map(counted).join(", ")))
 }
 
 #[cfg(test)]
@@ -224,7 +221,7 @@ mod tests {
 
     fn judged(change: impl FnOnce(&mut Value), poisoned: &str) -> Check {
         let tally = json!({ "requests": 9, "blocksVerified": 9, "errors": 0, "mismatches": 0 });
-        let traffic = crate::stage::guest::Traffic {
+        let traffic = crate::test_bed::guest::Traffic {
             pings: 5,
             pings_answered: 5,
             bytes_sent: 7,

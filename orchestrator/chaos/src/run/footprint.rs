@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use bulkhead_host::process::Process;
 use serde::Serialize;
 
-use super::cast::Cast;
 use super::play::{PlayedScenario, seconds_since};
+use super::targets::Targets;
 use crate::statistics::percentile;
 use bulkhead_backend_main::fleet;
 
@@ -42,10 +42,10 @@ pub struct Footprint {
     pub flat: bool,
 }
 
-pub fn watch(cast: &Cast, start: Instant, is_over: &AtomicBool) -> Samples {
+pub fn watch(targets: &Targets, start: Instant, is_over: &AtomicBool) -> Samples {
     let mut samples = Samples::new();
     while !is_over.load(Relaxed) {
-        for (name, process) in processes(cast) {
+        for (name, process) in processes(targets) {
             let descriptors = fs::read_dir(format!("/proc/{}/fd", process.pid()))
                 .ok()
                 .map(|all| all.count() as u64);
@@ -62,10 +62,10 @@ pub fn watch(cast: &Cast, start: Instant, is_over: &AtomicBool) -> Samples {
     samples
 }
 
-fn processes(cast: &Cast) -> Vec<(String, Process)> {
-    let mut all = Vec::from_iter(cast.daemon().map(|daemon| ("daemon".into(), daemon)));
-    for subject in &cast.subjects {
-        let Some(status) = subject.ping() else { continue };
+fn processes(targets: &Targets) -> Vec<(String, Process)> {
+    let mut all = Vec::from_iter(targets.daemon().map(|daemon| ("daemon".into(), daemon)));
+    for backend in &targets.backends {
+        let Some(status) = backend.ping() else { continue };
         let roles = [
             ("tender", status.tender_pid),
             ("standby", status.standby_pid),
@@ -77,12 +77,12 @@ fn processes(cast: &Cast) -> Vec<(String, Process)> {
         let store_processes = status
             .share
             .iter()
-            .flat_map(|_| fleet::store_processes(subject.client.path()))
+            .flat_map(|_| fleet::store_processes(backend.client.path()))
             .map(|store_process| ("clerks", store_process));
         all.extend(
             members
                 .chain(store_processes)
-                .map(|(role, process)| (format!("{} {role}", subject.name()), process)),
+                .map(|(role, process)| (format!("{} {role}", backend.name()), process)),
         );
     }
     all

@@ -1,15 +1,15 @@
 //! Chaos runs: seeded scenarios, played against live backends and held to the promises.
 
 mod action;
-mod cast;
 mod checks;
 mod footprint;
 mod page;
 mod play;
 mod plot;
 mod scenario;
+mod step;
+mod targets;
 mod throughput;
-mod turn;
 mod verdict;
 
 use std::fs::Permissions;
@@ -26,13 +26,13 @@ use bulkhead_host::describe;
 use clap::Args;
 use tempfile::NamedTempFile;
 
-pub use self::action::Injection;
-pub use self::cast::{Cast, Subject};
+pub use self::action::InjectionArgs;
 use self::play::{Player, seconds_since};
 pub use self::scenario::{Scenario, ScenarioError};
-use self::turn::joined;
-use self::verdict::{Backend, Outcome, Verdict};
-use crate::stage::{Stage, StageError};
+use self::step::joined;
+pub use self::targets::{TargetBackend, Targets};
+use self::verdict::{BackendSummary, Outcome, Verdict};
+use crate::test_bed::{TestBed, TestBedError};
 use bulkhead_client::interruption::Interruption;
 use bulkhead_client::values::duration_within;
 
@@ -79,7 +79,7 @@ pub enum ChaosError {
     #[error("the run failed; to make the same choices again: {0}")]
     Failed(String),
     #[error(transparent)]
-    Stage(#[from] StageError),
+    TestBed(#[from] TestBedError),
     #[error(transparent)]
     Control(#[from] ControlError),
     #[error(transparent)]
@@ -87,19 +87,19 @@ pub enum ChaosError {
 }
 
 /// With no cast, it sets up a stage.
-pub fn run(options: &Options, cast: Option<Cast>) -> Result<(), ChaosError> {
+pub fn run(options: &Options, targets: Option<Targets>) -> Result<(), ChaosError> {
     let scenarios = options.load_scenarios()?;
     let (json, html) =
-        (Draft::begin(&options.output, "json")?, Draft::begin(&options.output, "html")?);
+        (ReportFile::begin(&options.output, "json")?, ReportFile::begin(&options.output, "html")?);
     let (seed, interruption) =
         (options.seed.unwrap_or_else(|| fastrand::u32(..).into()), Interruption::catch()?);
-    cast.iter().try_for_each(|cast| options.check_fit(&scenarios, cast))?;
+    targets.iter().try_for_each(|targets| options.check_fit(&scenarios, targets))?;
     writeln!(io::stdout(), "The seed is {seed}.")?;
-    let cast = match cast {
-        Some(cast) => cast,
-        None => Cast::on(Stage::set_up(&interruption)?)?,
+    let targets = match targets {
+        Some(targets) => targets,
+        None => Targets::on(TestBed::set_up(&interruption)?)?,
     };
-    let verdict = judge(options, &scenarios, &cast, seed, &interruption);
+    let verdict = judge(options, &scenarios, &targets, seed, &interruption);
     let json = json.finish(&(serde_json::to_string(&verdict).map_err(io::Error::from)? + "\n"))?;
     let html = html.finish(&page::page(&verdict).0)?;
     verdict.print()?;
@@ -110,47 +110,50 @@ pub fn run(options: &Options, cast: Option<Cast>) -> Result<(), ChaosError> {
 fn judge(
     options: &Options,
     scenarios: &[Scenario],
-    cast: &Cast,
+    targets: &Targets,
     seed: u64,
     interruption: &Interruption,
 ) -> Verdict {
     let (start, is_over) = (Instant::now(), &AtomicBool::new(false));
     let started_at = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-    let (record, seconds, throughputs, samples) = thread::scope(|scope| {
-        let watchers: Vec<_> = cast
-            .subjects
+    let (log, seconds, throughputs, samples) = thread::scope(|scope| {
+        let watchers: Vec<_> = targets
+            .backends
             .iter()
-            .map(|subject| scope.spawn(move || throughput::watch(subject, start, is_over)))
+            .map(|backend| scope.spawn(move || throughput::watch(backend, start, is_over)))
             .collect();
-        let sampler = scope.spawn(|| footprint::watch(cast, start, is_over));
-        let record = Player::new(cast, interruption, start).play(scenarios, seed, options.time);
+        let sampler = scope.spawn(|| footprint::watch(targets, start, is_over));
+        let log = Player::new(targets, interruption, start).play(scenarios, seed, options.time);
         is_over.store(true, Relaxed);
         let throughputs = Vec::from_iter(watchers.into_iter().map(joined));
-        (record, seconds_since(start), throughputs, joined(sampler))
+        (log, seconds_since(start), throughputs, joined(sampler))
     });
     // A run that was cut short still has a guest to hear.
     interruption.forget();
-    let guest = cast.stage.as_ref().map(|stage| stage.report().map_err(|error| describe(&error)));
+    let guest = targets
+        .test_bed
+        .as_ref()
+        .map(|test_bed| test_bed.report().map_err(|error| describe(&error)));
     let statuses: Vec<_> =
-        cast.subjects.iter().map(|subject| (&subject.at_start, subject.ping())).collect();
+        targets.backends.iter().map(|backend| (&backend.at_start, backend.ping())).collect();
     let summarize = |((first, last), throughput): (&(&_, Option<_>), _)| {
-        Backend::new(first, last.as_ref().unwrap_or(first), &record, throughput)
+        BackendSummary::new(first, last.as_ref().unwrap_or(first), &log, throughput)
     };
     let backends: Vec<_> = statuses.iter().zip(throughputs).map(summarize).collect();
-    let footprints = footprint::judge(&samples, &record.scenarios);
+    let footprints = footprint::judge(&samples, &log.scenarios);
     let poisons = |service: &str| {
         backends
             .iter()
             .filter(|backend| backend.service == service)
-            .map(|backend| record.poisons(&backend.name))
+            .map(|backend| log.poisons(&backend.name))
             .sum()
     };
     let checks = vec![
-        checks::recovered(&record, &statuses),
-        checks::loaded(&backends, &record),
-        checks::requests(&backends, &record),
+        checks::recovered(&log, &statuses),
+        checks::loaded(&backends, &log),
+        checks::requests(&backends, &log),
         checks::connections(&statuses),
-        checks::independence(&record),
+        checks::independence(&log),
         checks::guest(guest.as_ref(), poisons),
         checks::stalls(&backends, options.max_stall),
         checks::memory(&footprints),
@@ -166,7 +169,7 @@ fn judge(
         backends,
         guest: guest.and_then(Result::ok),
         footprints,
-        record,
+        log,
     }
 }
 
@@ -181,12 +184,12 @@ impl Options {
         Ok(shipped()?.into_iter().filter(Scenario::is_usual).collect())
     }
 
-    fn check_fit(&self, scenarios: &[Scenario], cast: &Cast) -> Result<(), ChaosError> {
+    fn check_fit(&self, scenarios: &[Scenario], targets: &Targets) -> Result<(), ChaosError> {
         for scenario in scenarios {
-            if scenario.kills_daemon() && !(self.kill_daemon && cast.daemon().is_some()) {
+            if scenario.kills_daemon() && !(self.kill_daemon && targets.daemon().is_some()) {
                 return Err(ChaosError::KillsDaemon(scenario.name.clone()));
             }
-            if play::cues(scenario, &cast.subjects).is_empty() {
+            if play::planned_steps(scenario, &targets.backends).is_empty() {
                 return Err(ChaosError::NothingToPlay(scenario.name.clone()));
             }
         }
@@ -214,12 +217,12 @@ pub fn shipped() -> Result<Vec<Scenario>, ChaosError> {
 }
 
 /// Made before the run, so that no run is wasted on a place that cannot be written.
-struct Draft {
+struct ReportFile {
     file: NamedTempFile,
     path: PathBuf,
 }
 
-impl Draft {
+impl ReportFile {
     fn begin(name: &Path, extension: &str) -> Result<Self, ChaosError> {
         let is_complete = name.extension().is_some_and(|typed| typed == "json" || typed == "html");
         let path = if is_complete {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::plot::plot;
-use super::verdict::{Backend, Outcome, Verdict};
+use super::verdict::{BackendSummary, Outcome, Verdict};
 use crate::statistics::percentile;
 use bulkhead_client::values::millis;
 
@@ -46,9 +46,9 @@ pub fn page(verdict: &Verdict) -> Markup {
                     }
                 }
                 h2 { "Backends" }
-                (table(Backend::COLUMNS, 1, verdict.backends.iter().map(Backend::cells)))
+                (table(BackendSummary::COLUMNS, 1, verdict.backends.iter().map(BackendSummary::cells)))
                 p.note { "A stall is the time to detect plus the time to restore, as the host measured them. It includes any wait for a slow disk, and the time that a stopped tender is given." }
-                @for scenario in &verdict.record.scenarios {
+                @for scenario in &verdict.log.scenarios {
                     h2 { (scenario.name) }
                     p.note { (scenario.description) }
                     (steps(verdict, &scenario.name))
@@ -79,12 +79,12 @@ fn table<const N: usize>(
 
 fn steps(verdict: &Verdict, scenario: &str) -> Markup {
     let mut alike = BTreeMap::<_, Vec<_>>::new();
-    for step in verdict.record.steps.iter().filter(|step| step.scenario == scenario) {
+    for step in verdict.log.steps.iter().filter(|step| step.scenario == scenario) {
         alike.entry((&step.action, &step.backends)).or_default().push(step);
     }
     let rows = alike.iter().map(|((action, backends), steps)| {
         let recoveries =
-            || steps.iter().flat_map(|step| &step.recoveries).map(|noted| &noted.recovery);
+            || steps.iter().flat_map(|step| &step.recoveries).map(|observed| &observed.recovery);
         let mut stalls: Vec<_> =
             recoveries().filter_map(|recovery| recovery.stall_micros()).collect();
         [

@@ -9,20 +9,20 @@ use fastrand::Rng;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
-use super::action::{Action, Sort};
-use super::cast::{Cast, Subject};
+use super::action::{Action, Category};
 use super::scenario::{Scenario, Step};
-use super::turn::{Turn, TurnError};
+use super::step::{StepError, StepRun};
+use super::targets::{TargetBackend, Targets};
 use bulkhead_client::interruption::Interruption;
 
 /// Times are seconds since the run began.
 #[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Record {
+pub struct RunLog {
     pub scenarios: Vec<PlayedScenario>,
     pub steps: Vec<PlayedStep>,
     /// Those on a backend that no step was touching.
-    pub unplanned_recoveries: Vec<Noted>,
+    pub unplanned_recoveries: Vec<ObservedRecovery>,
     /// Why the run ended early.
     pub failure: Option<String>,
 }
@@ -39,10 +39,10 @@ pub struct PlayedScenario {
 pub struct PlayedStep {
     pub scenario: String,
     pub action: String,
-    pub sort: Sort,
+    pub sort: Category,
     pub backends: Vec<String>,
     pub start: f64,
-    pub recoveries: Vec<Noted>,
+    pub recoveries: Vec<ObservedRecovery>,
     /// The backends that had no request to serve afterwards.
     pub idle: Vec<String>,
     #[serde(skip)]
@@ -50,14 +50,14 @@ pub struct PlayedStep {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Noted {
+pub struct ObservedRecovery {
     pub backend: String,
     #[serde(flatten)]
     pub recovery: Recovery,
 }
 
-impl Record {
-    pub fn recoveries(&self) -> impl Iterator<Item = &Noted> {
+impl RunLog {
+    pub fn recoveries(&self) -> impl Iterator<Item = &ObservedRecovery> {
         self.steps.iter().flat_map(|step| &step.recoveries).chain(&self.unplanned_recoveries)
     }
 
@@ -73,12 +73,15 @@ pub fn seconds_since(start: Instant) -> f64 {
 }
 
 /// One step, on the subjects that take it at the same time.
-type Cue<'a> = (&'a Step, Vec<&'a Subject>);
+type PlannedStep<'a> = (&'a Step, Vec<&'a TargetBackend>);
 
-pub fn cues<'a>(scenario: &'a Scenario, subjects: &'a [Subject]) -> Vec<Cue<'a>> {
+pub fn planned_steps<'a>(
+    scenario: &'a Scenario,
+    backends: &'a [TargetBackend],
+) -> Vec<PlannedStep<'a>> {
     let of_step = |step: &'a Step| {
         let takers: Vec<_> =
-            subjects.iter().filter(|subject| step.is_for(&subject.at_start.service)).collect();
+            backends.iter().filter(|backend| step.is_for(&backend.at_start.service)).collect();
         let at_once = if step.together { takers.len().max(1) } else { 1 };
         Vec::from_iter(takers.chunks(at_once).map(|takers| (step, takers.to_vec())))
     };
@@ -86,29 +89,30 @@ pub fn cues<'a>(scenario: &'a Scenario, subjects: &'a [Subject]) -> Vec<Cue<'a>>
 }
 
 pub struct Player<'a> {
-    cast: &'a Cast,
+    targets: &'a Targets,
     interruption: &'a Interruption,
     start: Instant,
-    record: Record,
+    log: RunLog,
     /// How many of each subject's recoveries are accounted for.
-    noted: Vec<u64>,
+    observed: Vec<u64>,
 }
 
 impl<'a> Player<'a> {
-    pub fn new(cast: &'a Cast, interruption: &'a Interruption, start: Instant) -> Self {
-        let noted = cast.subjects.iter().map(|subject| subject.at_start.recovery_count).collect();
-        Self { cast, interruption, start, record: Record::default(), noted }
+    pub fn new(targets: &'a Targets, interruption: &'a Interruption, start: Instant) -> Self {
+        let observed =
+            targets.backends.iter().map(|backend| backend.at_start.recovery_count).collect();
+        Self { targets, interruption, start, log: RunLog::default(), observed }
     }
 
     /// With a time, each scenario has an equal part of it in place of its rounds.
-    pub fn play(mut self, scenarios: &[Scenario], seed: u64, time: Option<Duration>) -> Record {
+    pub fn play(mut self, scenarios: &[Scenario], seed: u64, time: Option<Duration>) -> RunLog {
         for scenario in scenarios {
-            let (start, first_step) = (seconds_since(self.start), self.record.steps.len());
+            let (start, first_step) = (seconds_since(self.start), self.log.steps.len());
             let outcome =
                 self.play_scenario(scenario, seed, time.map(|time| time / scenarios.len() as u32));
             let (name, description, end) =
                 (scenario.name.clone(), scenario.description.clone(), seconds_since(self.start));
-            let steps = &self.record.steps[first_step..];
+            let steps = &self.log.steps[first_step..];
             let recoveries: usize = steps.iter().map(|step| step.recoveries.len()).sum();
             let summary = format!(
                 "{} steps and {recoveries} recoveries in {:.0} s",
@@ -116,15 +120,15 @@ impl<'a> Player<'a> {
                 end - start
             );
             let _ = writeln!(io::stdout(), "{}: {summary}", name.escape_debug());
-            self.record.scenarios.push(PlayedScenario { name, description, start, end });
+            self.log.scenarios.push(PlayedScenario { name, description, start, end });
             if let Err(failure) = outcome {
-                self.record.failure = Some(format!("{}: {failure}", scenario.name));
+                self.log.failure = Some(format!("{}: {failure}", scenario.name));
                 break;
             }
         }
         let unplanned = self.new_recoveries();
-        self.record.unplanned_recoveries.extend(unplanned);
-        self.record
+        self.log.unplanned_recoveries.extend(unplanned);
+        self.log
     }
 
     fn play_scenario(
@@ -136,34 +140,36 @@ impl<'a> Player<'a> {
         // A scenario makes the same choices whichever others are played with it.
         let mut random =
             Rng::with_seed(seed ^ u64::from(crc32fast::hash(scenario.name.as_bytes())));
-        let (mut cues, began) = (cues(scenario, &self.cast.subjects), Instant::now());
-        let length = time
-            .map_or(cues.len() as u64 * u64::from(scenario.rounds), |time| time.as_millis() as u64);
+        let (mut planned_steps, began) =
+            (planned_steps(scenario, &self.targets.backends), Instant::now());
+        let length = time.map_or(planned_steps.len() as u64 * u64::from(scenario.rounds), |time| {
+            time.as_millis() as u64
+        });
         let style = ProgressStyle::with_template("{prefix} {bar:24} {percent:>3}% {wide_msg}");
         let bar = ProgressBar::new(length)
             .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
             .with_prefix(scenario.name.escape_debug().to_string());
         loop {
             if scenario.shuffle {
-                random.shuffle(&mut cues);
+                random.shuffle(&mut planned_steps);
             }
-            for (step, subjects) in &cues {
+            for (step, backends) in &planned_steps {
                 let names =
-                    Vec::from_iter(subjects.iter().map(|subject| subject.name())).join(", ");
+                    Vec::from_iter(backends.iter().map(|backend| backend.name())).join(", ");
                 let title = format!("{} on {names}", step.text());
                 bar.set_message(title.escape_debug().to_string());
                 let (delay, pause) = (
                     step.within.mul_f64(random.f64()),
                     scenario.pause.mul_f64(0.5 + random.f64() / 2.0),
                 );
-                let turn = Turn {
-                    cast: self.cast,
+                let step_run = StepRun {
+                    targets: self.targets,
                     interruption: self.interruption,
                     step,
-                    subjects: subjects.clone(),
+                    backends: backends.clone(),
                     delay,
                 };
-                self.take_turn(scenario, &turn, pause)
+                self.play_step(scenario, &step_run, pause)
                     .map_err(|error| format!("{title}: {}", describe(&error)))?;
                 bar.set_position(
                     time.map_or(bar.position() + 1, |_| began.elapsed().as_millis() as u64),
@@ -176,29 +182,31 @@ impl<'a> Player<'a> {
         }
     }
 
-    fn take_turn(
+    fn play_step(
         &mut self,
         scenario: &Scenario,
-        turn: &Turn,
+        step_run: &StepRun,
         pause: Duration,
-    ) -> Result<(), TurnError> {
-        let before = turn.await_whole()?;
+    ) -> Result<(), StepError> {
+        let before = step_run.await_recovered()?;
         let (unplanned, start) = (self.new_recoveries(), seconds_since(self.start));
-        self.record.unplanned_recoveries.extend(unplanned);
-        let played = turn.play(&before);
-        let was_refused = matches!(played, Err(TurnError::Refused(..)));
+        self.log.unplanned_recoveries.extend(unplanned);
+        let played = step_run.play(&before);
+        let was_refused = matches!(played, Err(StepError::Refused(..)));
         let idle = played.as_ref().map_or(Vec::new(), Vec::clone);
         let outcome = played.and_then(|_| Ok(self.interruption.pause(pause)?));
         let backends: Vec<String> =
-            turn.subjects.iter().map(|subject| subject.name().into()).collect();
-        let (recoveries, bystanders): (_, Vec<_>) =
-            self.new_recoveries().into_iter().partition(|noted| backends.contains(&noted.backend));
-        self.record.unplanned_recoveries.extend(bystanders);
-        self.record.steps.push(PlayedStep {
+            step_run.backends.iter().map(|backend| backend.name().into()).collect();
+        let (recoveries, bystanders): (_, Vec<_>) = self
+            .new_recoveries()
+            .into_iter()
+            .partition(|observed| backends.contains(&observed.backend));
+        self.log.unplanned_recoveries.extend(bystanders);
+        self.log.steps.push(PlayedStep {
             scenario: scenario.name.clone(),
-            action: turn.step.text(),
-            sort: turn.step.first.sort(),
-            poisons: turn
+            action: step_run.step.text(),
+            sort: step_run.step.first.category(),
+            poisons: step_run
                 .step
                 .actions()
                 .filter_map(Action::fault)
@@ -212,19 +220,19 @@ impl<'a> Player<'a> {
         outcome
     }
 
-    fn new_recoveries(&mut self) -> Vec<Noted> {
+    fn new_recoveries(&mut self) -> Vec<ObservedRecovery> {
         let mut new = Vec::new();
-        for (subject, noted) in self.cast.subjects.iter().zip(&mut self.noted) {
-            let Ok(mut status) = subject.client.status() else { continue };
+        for (backend, observed) in self.targets.backends.iter().zip(&mut self.observed) {
+            let Ok(mut status) = backend.client.status() else { continue };
             let unseen = status
                 .recovery_count
-                .saturating_sub(std::mem::replace(noted, status.recovery_count));
+                .saturating_sub(std::mem::replace(observed, status.recovery_count));
             let recoveries =
                 status.recoveries.drain(status.recoveries.len().saturating_sub(unseen as usize)..);
             // A long run would otherwise be mostly requests' headers.
             let slim = |recovery| Recovery { requests: Vec::new(), ..recovery };
-            new.extend(recoveries.map(|recovery| Noted {
-                backend: subject.name().into(),
+            new.extend(recoveries.map(|recovery| ObservedRecovery {
+                backend: backend.name().into(),
                 recovery: slim(recovery),
             }));
         }

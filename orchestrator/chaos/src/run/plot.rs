@@ -2,9 +2,9 @@
 
 use maud::{Markup, html};
 
-use super::action::Sort;
+use super::action::Category;
 use super::play::PlayedStep;
-use super::verdict::{Backend, Verdict};
+use super::verdict::{BackendSummary, Verdict};
 use bulkhead_client::values::millis;
 
 const WIDTH: f64 = 1000.0;
@@ -21,11 +21,11 @@ const LETTER_WIDTH: f64 = 6.0;
 const GREY: &str = "#59636e";
 const RULE: &str = "#d8dee4";
 /// Okabe and Ito's colours, which stay apart for colour-blind readers.
-const LEGEND: [(Sort, &str, &str); 4] = [
-    (Sort::Component, "#d55e00", "component fault"),
-    (Sort::Process, "#cc79a7", "process killed"),
-    (Sort::SlowDisk, "#e69f00", "slow disk"),
-    (Sort::Rollout, "#009e73", "rollout"),
+const LEGEND: [(Category, &str, &str); 4] = [
+    (Category::Component, "#d55e00", "component fault"),
+    (Category::Process, "#cc79a7", "process killed"),
+    (Category::SlowDisk, "#e69f00", "slow disk"),
+    (Category::Rollout, "#009e73", "rollout"),
 ];
 
 /// The least 1, 2 or 5 times a power of ten that is this much.
@@ -51,9 +51,8 @@ pub fn plot(verdict: &Verdict) -> Markup {
     let tick = round_up(verdict.seconds / 10.0);
     let ticks =
         (0..).map(|count| f64::from(count) * tick).take_while(|&time| time <= verdict.seconds);
-    let shown = LEGEND
-        .iter()
-        .filter(|(sort, ..)| verdict.record.steps.iter().any(|step| step.sort == *sort));
+    let shown =
+        LEGEND.iter().filter(|(sort, ..)| verdict.log.steps.iter().any(|step| step.sort == *sort));
     html! {
         svg xmlns="http://www.w3.org/2000/svg" viewBox={ "0 0 " (WIDTH) " " (bottom + AXIS) } role="img"
             font-family="system-ui, sans-serif" font-size="12" fill=(GREY) {
@@ -65,7 +64,7 @@ pub fn plot(verdict: &Verdict) -> Markup {
                 rect x=(left) y="8" width="3" height="12" fill=(colour) {}
                 text x=(left + 9.0) y="18" { (meaning) }
             }
-            @for (index, scenario) in verdict.record.scenarios.iter().enumerate() {
+            @for (index, scenario) in verdict.log.scenarios.iter().enumerate() {
                 @let (from, to) = (x(verdict, scenario.start), x(verdict, scenario.end));
                 @let letters = ((to - from - 4.0) / LETTER_WIDTH) as usize;
                 rect x=(from) y="30" width=(tenths(to - from)) height=(bottom - 30.0) fill=(["#f3f5f7", "#fff"][index % 2]) {
@@ -83,12 +82,12 @@ pub fn plot(verdict: &Verdict) -> Markup {
     }
 }
 
-fn panel(verdict: &Verdict, backend: &Backend) -> Markup {
+fn panel(verdict: &Verdict, backend: &BackendSummary) -> Markup {
     let highest = backend.throughput.iter().map(|&(_, rate)| rate).max().unwrap_or(0).max(1) as f64;
     let tick = round_up(highest / 3.0);
     let y = |rate: f64| tenths(PANEL - CURVE * rate / highest);
     let point = |&(time, rate): &(f64, u64)| format!("{},{} ", x(verdict, time), y(rate as f64));
-    let steps = verdict.record.steps.iter().filter(|step| step.backends.contains(&backend.name));
+    let steps = verdict.log.steps.iter().filter(|step| step.backends.contains(&backend.name));
     html! {
         text x=(LEFT) y=(TITLE - 7.0) fill="#1f2328" font-weight="600" { (backend.name) }
         @for rate in (0..).map(|count| f64::from(count) * tick).take_while(|&rate| rate <= highest) {
@@ -107,10 +106,10 @@ fn panel(verdict: &Verdict, backend: &Backend) -> Markup {
     }
 }
 
-fn outcome(step: &PlayedStep, backend: &Backend) -> String {
-    let own = step.recoveries.iter().filter(|noted| noted.backend == backend.name);
-    own.map(|noted| {
-        format!("\n{}: {}", noted.recovery.cause, millis(noted.recovery.stall_micros()))
+fn outcome(step: &PlayedStep, backend: &BackendSummary) -> String {
+    let own = step.recoveries.iter().filter(|observed| observed.backend == backend.name);
+    own.map(|observed| {
+        format!("\n{}: {}", observed.recovery.cause, millis(observed.recovery.stall_micros()))
     })
     .collect()
 }

@@ -4,8 +4,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::cast::Subject;
 use super::play::seconds_since;
+use super::targets::TargetBackend;
 
 const FINEST: Duration = Duration::from_millis(100);
 /// About what a plot can show. A longer run is sampled more coarsely.
@@ -14,11 +14,11 @@ const MAX_SAMPLES: usize = 2000;
 /// Each interval's end in seconds, and its rate.
 pub type Throughput = Vec<(f64, u64)>;
 
-pub fn watch(subject: &Subject, start: Instant, is_over: &AtomicBool) -> Throughput {
-    let (mut counts, mut stride) = (vec![(0.0, subject.at_start.requests_completed)], 1);
+pub fn watch(backend: &TargetBackend, start: Instant, is_over: &AtomicBool) -> Throughput {
+    let (mut counts, mut stride) = (vec![(0.0, backend.at_start.requests_completed)], 1);
     for tick in (1u64..).take_while(|_| !is_over.load(Relaxed)) {
         std::thread::sleep(FINEST);
-        if let Some(status) = (tick % stride == 0).then(|| subject.ping()).flatten() {
+        if let Some(status) = (tick % stride == 0).then(|| backend.ping()).flatten() {
             counts.push((seconds_since(start), status.requests_completed));
         }
         if counts.len() > MAX_SAMPLES {

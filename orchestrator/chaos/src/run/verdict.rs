@@ -8,10 +8,10 @@ use serde::Serialize;
 use tabwriter::TabWriter;
 
 use super::footprint::Footprint;
-use super::play::Record;
+use super::play::RunLog;
 use super::throughput::Throughput;
-use crate::stage::guest::Report;
 use crate::statistics::percentile;
+use crate::test_bed::guest::Report;
 use bulkhead_client::values::millis;
 
 #[derive(Serialize)]
@@ -25,11 +25,11 @@ pub struct Verdict {
     pub started_at: String,
     pub seconds: f64,
     pub checks: Vec<Check>,
-    pub backends: Vec<Backend>,
+    pub backends: Vec<BackendSummary>,
     pub guest: Option<Report>,
     pub footprints: Vec<Footprint>,
     #[serde(flatten)]
-    pub record: Record,
+    pub log: RunLog,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, strum::Display)]
@@ -50,7 +50,7 @@ pub struct Check {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Backend {
+pub struct BackendSummary {
     pub name: String,
     pub service: String,
     pub isolation: Isolation,
@@ -63,7 +63,7 @@ pub struct Backend {
     pub throughput: Throughput,
 }
 
-impl Backend {
+impl BackendSummary {
     pub const COLUMNS: [&str; 7] = [
         "Backend",
         "Requests",
@@ -74,12 +74,12 @@ impl Backend {
         "Longest stall",
     ];
 
-    pub fn new(first: &Status, last: &Status, record: &Record, throughput: Throughput) -> Self {
+    pub fn new(first: &Status, last: &Status, log: &RunLog, throughput: Throughput) -> Self {
         let gain = |count: fn(&Status) -> u64| count(last).saturating_sub(count(first));
         let recoveries: Vec<_> =
-            record.recoveries().filter(|noted| noted.backend == first.name).collect();
+            log.recoveries().filter(|observed| observed.backend == first.name).collect();
         let mut stalls: Vec<_> =
-            recoveries.iter().filter_map(|noted| noted.recovery.stall_micros()).collect();
+            recoveries.iter().filter_map(|observed| observed.recovery.stall_micros()).collect();
         Self {
             name: first.name.clone(),
             service: first.service.clone(),
@@ -115,7 +115,7 @@ impl Verdict {
     pub fn print(&self) -> io::Result<()> {
         let plain = |text: &str| text.replace(char::is_control, " ");
         let mut out = TabWriter::new(io::stdout());
-        writeln!(out, "\n{}", Backend::COLUMNS.join("\t").to_uppercase())?;
+        writeln!(out, "\n{}", BackendSummary::COLUMNS.join("\t").to_uppercase())?;
         for backend in &self.backends {
             writeln!(out, "{}", backend.cells().map(|cell| plain(&cell)).join("\t"))?;
         }

@@ -10,7 +10,7 @@ use crate::cli::CliError;
 use crate::cli::values::{self, one_of};
 
 #[derive(Args)]
-pub struct Disk {
+pub struct DiskArgs {
     /// An image file or a block device
     image: String,
     /// Where the VMM connects
@@ -58,7 +58,7 @@ pub struct Disk {
     #[arg(long)]
     keep_headroom: bool,
     #[command(flatten, next_help_heading = "Linux component")]
-    domain: domain::Domain,
+    domain: domain::DomainArgs,
     #[command(flatten)]
     common: Common,
 }
@@ -71,7 +71,7 @@ fn backing_file(typed: &str) -> Result<BackingFile, &'static str> {
         .ok_or("write raw:FILE, qcow2:FILE or luks:FILE")
 }
 
-impl Disk {
+impl DiskArgs {
     pub fn run(mut self) -> Result<(), CliError> {
         self.common.domain =
             self.domain.config(DeviceKind::Blk, self.common.containment.isolation)?;

@@ -18,7 +18,7 @@ use bulkhead_linux_images::{cache_dir, usual_image};
 
 #[derive(Args)]
 #[group(id = "linux")]
-pub struct Domain {
+pub struct DomainArgs {
     /// Serve with this stock daemon, in a Linux VM or with --isolation process on the host
     #[arg(long, value_parser = variant::<Engine>(), conflicts_with = "component_image")]
     pub engine: Option<Engine>,
@@ -48,7 +48,7 @@ fn mebibytes(typed: &str) -> Result<u64, &'static str> {
     bytes.map(|bytes| bytes >> 20).ok_or("must be an even number of mebibytes from 128Mi to 64Gi")
 }
 
-impl Domain {
+impl DomainArgs {
     pub fn config(
         &self,
         kind: DeviceKind,

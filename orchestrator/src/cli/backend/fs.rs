@@ -15,7 +15,7 @@ use rustix::process::geteuid;
 use tracing::level_filters::LevelFilter;
 
 use super::Common;
-use super::domain::Domain;
+use super::domain::DomainArgs;
 use super::virtiofsd::{Legacy, Unhonoured};
 use crate::cli::values::{self, one_of};
 use crate::cli::{CliError, id_rules};
@@ -49,7 +49,7 @@ const MAX_SOCKET_PATH_BYTES: usize = 107;
 
 #[derive(Args)]
 #[command(args_override_self = true)]
-pub struct Fs {
+pub struct FsArgs {
     /// The directory to share
     #[arg(long, value_name = "DIR", required_unless_present_any = ["options", "print_capabilities", "volume"])]
     pub shared_dir: Vec<String>,
@@ -127,12 +127,12 @@ pub struct Fs {
     #[command(flatten)]
     unhonoured: Unhonoured,
     #[command(flatten, next_help_heading = "Linux component")]
-    domain: Domain,
+    domain: DomainArgs,
     #[command(flatten)]
     pub(super) common: Common,
 }
 
-impl Fs {
+impl FsArgs {
     pub fn run(mut self, ends_with_frontend: bool) -> Result<(), CliError> {
         if self.print_capabilities {
             return Ok(writeln!(io::stdout(), "{CAPABILITIES}")?);

@@ -35,20 +35,20 @@ const HOUR: Duration = Duration::from_secs(3600);
 #[derive(Subcommand)]
 pub enum Backend {
     /// Serve a raw, qcow2 or LUKS image or a block device as a vhost-user-blk disk
-    Disk(Box<disk::Disk>),
+    Disk(Box<disk::DiskArgs>),
     /// Serve a learning switch with vhost-user-net ports
-    Net(Box<Net>),
+    Net(Box<NetArgs>),
     /// Serve a directory over vhost-user-fs, in place of virtiofsd
-    Fs(Box<fs::Fs>),
+    Fs(Box<fs::FsArgs>),
     /// Serve random bytes over vhost-user-rng
-    Rng(Box<Rng>),
+    Rng(Box<RngArgs>),
     /// Stand in front of a vhost-user-blk daemon of your own, so that tenants outlive its restarts
-    Proxy(Box<Proxy>),
+    Proxy(Box<ProxyArgs>),
 }
 
 #[derive(Args)]
 #[command(mut_arg("isolation", |arg| arg.hide(true)), mut_arg("component_image", |arg| arg.hide(true).conflicts_with("upstream")))]
-pub struct Proxy {
+pub struct ProxyArgs {
     /// The daemon's socket
     #[arg(long, value_name = "PATH")]
     upstream: String,
@@ -63,7 +63,7 @@ pub struct Proxy {
 }
 
 #[derive(Args)]
-pub struct Net {
+pub struct NetArgs {
     /// Where a VMM connects; give it once for each port
     #[arg(long, value_name = "PATH", required_unless_present = "control_socket")]
     socket: Vec<String>,
@@ -78,7 +78,7 @@ pub struct Net {
 }
 
 #[derive(Args)]
-pub struct Rng {
+pub struct RngArgs {
     /// Where a VMM connects; give it once for each tenant
     #[arg(long, value_name = "PATH", required = true)]
     socket: Vec<String>,
@@ -96,7 +96,7 @@ struct Common {
     #[command(flatten, next_help_heading = "Containment")]
     containment: Containment,
     #[command(flatten, next_help_heading = "Recovery")]
-    recovery: Recovery,
+    recovery: RecoveryArgs,
     #[command(flatten, next_help_heading = "Scheduling")]
     scheduling: Scheduling,
     #[command(flatten, next_help_heading = "Observing")]
@@ -160,7 +160,7 @@ struct Scheduling {
 }
 
 #[derive(Args)]
-struct Recovery {
+struct RecoveryArgs {
     /// Processor time that the component may use without answering
     #[arg(long, value_name = "TIME", default_value = "25ms", value_parser = duration_within(MILLISECOND..=HOUR))]
     hang_budget: Duration,
@@ -197,7 +197,7 @@ impl Backend {
                 rng.common.serve(ServiceConfig::Rng, rng.common.sockets(&rng.socket), false)
             }
             Self::Proxy(proxy) => {
-                let Proxy { upstream, socket, upstream_keeps_writes, mut common } = *proxy;
+                let ProxyArgs { upstream, socket, upstream_keeps_writes, mut common } = *proxy;
                 common.containment.isolation = Isolation::Process;
                 common.domain = Some(DomainConfig {
                     engine: None,
@@ -287,7 +287,7 @@ impl Containment {
     }
 }
 
-impl Recovery {
+impl RecoveryArgs {
     fn policy(&self, poll_limit: Duration, ends_with_frontend: bool) -> Policy {
         Policy {
             hang_budget: self.hang_budget,
@@ -313,7 +313,7 @@ mod tests {
     #[derive(Parser)]
     struct Flags {
         #[command(flatten)]
-        recovery: Recovery,
+        recovery: RecoveryArgs,
         #[command(flatten)]
         scheduling: Scheduling,
     }

@@ -3,7 +3,7 @@
 use clap::{Args, Parser};
 use tracing::level_filters::LevelFilter;
 
-use super::fs::{CACHE_MODES, Fs, LOG_LEVELS, SANDBOX_MODES};
+use super::fs::{CACHE_MODES, FsArgs, LOG_LEVELS, SANDBOX_MODES};
 use crate::cli::CliError;
 
 /// Serves a directory as `bulkhead backend fs` does, until its VMM disconnects.
@@ -11,7 +11,7 @@ use crate::cli::CliError;
 #[command(name = "bulkhead-virtiofsd", version, args_override_self = true)]
 pub struct Virtiofsd {
     #[command(flatten)]
-    fs: Fs,
+    fs: FsArgs,
 }
 
 impl Virtiofsd {
@@ -81,7 +81,7 @@ unhonoured! {
     migration_confirm_paths: "a tenant cannot migrate",
 }
 
-impl Fs {
+impl FsArgs {
     pub fn apply_legacy_options(&mut self) -> Result<(), CliError> {
         if self.legacy.inode_file_handles.as_deref() == Some("mandatory") {
             return Err(CliError::Unhonoured(

@@ -1,4 +1,4 @@
-//! What the stage's daemon is told to run.
+//! What the test bed's daemon is told to run.
 
 use std::path::Path;
 

@@ -32,7 +32,7 @@ impl std::iter::Sum for Tally {
 #[repr(align(4096))]
 struct Buffer([u8; MAX_RUN * BLOCK_BYTES]);
 
-pub struct Load<'a> {
+pub struct DiskLoad<'a> {
     disk: &'a File,
     first_block: usize,
     /// Of what was last written to each block.
@@ -42,7 +42,7 @@ pub struct Load<'a> {
     pub tally: Tally,
 }
 
-impl<'a> Load<'a> {
+impl<'a> DiskLoad<'a> {
     pub fn new(disk: &'a File, blocks: Range<usize>) -> Self {
         let buffer = Box::new(Buffer([0; MAX_RUN * BLOCK_BYTES]));
         let (checksums, random) = (vec![None; blocks.len()], fastrand::Rng::new());
@@ -110,7 +110,7 @@ mod tests {
     #[test]
     fn a_lost_write_and_a_failed_read_are_both_counted() {
         let disk = tempfile::tempfile().unwrap();
-        let mut load = Load::new(&disk, 0..8);
+        let mut load = DiskLoad::new(&disk, 0..8);
         load.write(0..8);
         load.verify_all();
         assert_eq!(

@@ -64,21 +64,21 @@ pub fn echo_datagrams(socket: &UdpSocket) {
     }
 }
 
-pub struct Conversation {
+pub struct NetworkLoad {
     traffic: Arc<Mutex<Traffic>>,
     stop: Arc<AtomicBool>,
     senders: Vec<JoinHandle<()>>,
     carrier_changes: u64,
 }
 
-impl Conversation {
+impl NetworkLoad {
     /// Waits for an address and for the peer.
     pub fn start(
         peer: Ipv4Addr,
         ping_interval: Duration,
         latencies: Latencies,
     ) -> io::Result<Self> {
-        let (stream, began) = (connect_patiently(peer)?, Instant::now());
+        let (stream, began) = (connect_with_retries(peer)?, Instant::now());
         let pings = socket(AddressFamily::INET, SocketType::RAW, Some(ipproto::ICMP))?;
         sockopt::set_socket_recv_buffer_size_force(&pings, 8 << 20)?;
         connect(&pings, &SocketAddrV4::new(peer, 0))?;
@@ -174,7 +174,7 @@ impl Conversation {
     }
 }
 
-fn connect_patiently(peer: Ipv4Addr) -> io::Result<TcpStream> {
+fn connect_with_retries(peer: Ipv4Addr) -> io::Result<TcpStream> {
     let deadline = Instant::now() + TIMEOUT * 4;
     loop {
         match TcpStream::connect((peer, ECHO_PORT)) {

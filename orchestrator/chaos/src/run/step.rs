@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use bulkhead_backends::control::{ControlError, Fault, Request, State, Status};
 use bulkhead_host::process::{self, Process};
 
-use super::action::{Action, Deed, Victim};
-use super::cast::{Cast, Subject};
+use super::action::{Action, Effect, Victim};
 use super::scenario::Step;
-use crate::stage::StageError;
+use super::targets::{TargetBackend, Targets};
+use crate::test_bed::TestBedError;
 use bulkhead_client::interruption::{Interrupted, Interruption};
 
 const TIMEOUT: Duration = Duration::from_secs(120);
@@ -20,7 +20,7 @@ const IDLE: Duration = Duration::from_secs(1);
 const PROOF_OF_PROGRESS: u64 = 50;
 
 #[derive(Debug, thiserror::Error)]
-pub enum TurnError {
+pub enum StepError {
     #[error("waited two minutes for {0}")]
     Timeout(String),
     #[error("{0} did not take it")]
@@ -34,44 +34,46 @@ pub enum TurnError {
     #[error("the component of {0} is a thread of its tender; use `inject crash` or `kill tender`")]
     NoProcess(String),
     #[error(transparent)]
-    Stage(#[from] StageError),
+    TestBed(#[from] TestBedError),
     #[error(transparent)]
     Interrupted(#[from] Interrupted),
 }
 
-pub struct Turn<'a> {
-    pub cast: &'a Cast,
+pub struct StepRun<'a> {
+    pub targets: &'a Targets,
     pub interruption: &'a Interruption,
     pub step: &'a Step,
-    pub subjects: Vec<&'a Subject>,
+    pub backends: Vec<&'a TargetBackend>,
     /// Before what happens meanwhile.
     pub delay: Duration,
 }
 
-fn is_whole(status: &Status) -> bool {
+fn is_recovered(status: &Status) -> bool {
     status.state == State::Serving
         && !status.release.on_probation
         && status.is_protected()
         && [status.tender_pid, status.deputy_pid].iter().all(Option::is_some)
 }
 
-impl Turn<'_> {
+impl StepRun<'_> {
     /// Returns the subjects' statuses.
-    pub fn await_whole(&self) -> Result<Vec<Status>, TurnError> {
-        self.await_each("to serve with a standby and a deputy", |_, status| is_whole(status))
+    pub fn await_recovered(&self) -> Result<Vec<Status>, StepError> {
+        self.await_each("to serve with a standby and a deputy", |_, status| is_recovered(status))
     }
 
-    /// `before` is from [`Self::await_whole`]. Returns the subjects that had no load afterwards.
-    pub fn play(&self, before: &[Status]) -> Result<Vec<String>, TurnError> {
-        self.strike(before).and_then(|()| self.settle(before)).inspect_err(|_| self.call_off())
+    /// `before` is from [`Self::await_recovered`]. Returns the subjects that had no load afterwards.
+    pub fn play(&self, before: &[Status]) -> Result<Vec<String>, StepError> {
+        self.cause_faults(before)
+            .and_then(|()| self.await_recovery(before))
+            .inspect_err(|_| self.cancel_faults())
     }
 
-    fn strike(&self, before: &[Status]) -> Result<(), TurnError> {
+    fn cause_faults(&self, before: &[Status]) -> Result<(), StepError> {
         let Step { first, meanwhile, .. } = self.step;
-        let victims = self.aim(first, before)?;
+        let victims = self.find_victims(first, before)?;
         let Some(second) = meanwhile else { return self.act(first, &victims) };
         // Chosen now, so that `kill standby` finds the standby in the middle of its takeover.
-        let mut later_victims = self.aim(second, before)?;
+        let mut later_victims = self.find_victims(second, before)?;
         if first.returns_at_once() {
             self.act(first, &victims)?;
             self.interruption.pause(self.delay)?;
@@ -89,15 +91,15 @@ impl Turn<'_> {
                     is_on_trial(index, status) || first_act.is_finished()
                 })?;
                 if first_act.is_finished() {
-                    return joined(first_act).and(Err(TurnError::TooLate));
+                    return joined(first_act).and(Err(StepError::TooLate));
                 }
-                later_victims = self.aim(second, &on_trial)?;
+                later_victims = self.find_victims(second, &on_trial)?;
             }
             // Not interrupted, since a release on probation would then stay.
             thread::sleep(self.delay);
             self.act(second, &later_victims)?;
             match joined(first_act) {
-                Err(TurnError::Refused(_, ControlError::Refused(_))) if self.step.rolls_back => {
+                Err(StepError::Refused(_, ControlError::Refused(_))) if self.step.rolls_back => {
                     Ok(())
                 }
                 outcome => outcome,
@@ -105,12 +107,16 @@ impl Turn<'_> {
         })
     }
 
-    fn aim(&self, action: &Action, statuses: &[Status]) -> Result<Vec<Process>, TurnError> {
+    fn find_victims(
+        &self,
+        action: &Action,
+        statuses: &[Status],
+    ) -> Result<Vec<Process>, StepError> {
         if let Some(sealed) = statuses
             .iter()
             .find(|status| action.kills(Victim::Component) && status.component_pid.is_none())
         {
-            return Err(TurnError::NoProcess(sealed.name.clone()));
+            return Err(StepError::NoProcess(sealed.name.clone()));
         }
         let roles = |status: &Status| {
             [
@@ -126,43 +132,43 @@ impl Turn<'_> {
             .iter()
             .flat_map(roles)
             .filter_map(|(role, pid)| pid.filter(|_| action.kills(role)));
-        let daemon = action.kills(Victim::Daemon).then(|| self.cast.daemon());
+        let daemon = action.kills(Victim::Daemon).then(|| self.targets.daemon());
         pids.map(|pid| Process::open(pid).ok())
             .chain(daemon)
             .collect::<Option<_>>()
-            .ok_or(TurnError::VictimGone)
+            .ok_or(StepError::VictimGone)
     }
 
-    fn act(&self, action: &Action, victims: &[Process]) -> Result<(), TurnError> {
-        let Deed::Ask(request) = &action.deed else {
+    fn act(&self, action: &Action, victims: &[Process]) -> Result<(), StepError> {
+        let Effect::Ask(request) = &action.effect else {
             process::kill_together(victims);
             let have_died = victims.iter().all(|victim| victim.ends_within(TIMEOUT));
             return have_died
                 .then_some(())
-                .ok_or(TurnError::Timeout("a killed process to end".into()));
+                .ok_or(StepError::Timeout("a killed process to end".into()));
         };
-        let ask = |subject: &Subject| match subject.client.ask(request) {
+        let ask = |backend: &TargetBackend| match backend.client.ask(request) {
             Err(ControlError::Lost | ControlError::NoAnswer(_))
                 if self.step.kills(Victim::Supervisor) =>
             {
                 Ok(())
             }
             answer => {
-                answer.map(drop).map_err(|error| TurnError::Refused(subject.name().into(), error))
+                answer.map(drop).map_err(|error| StepError::Refused(backend.name().into(), error))
             }
         };
         thread::scope(|scope| {
             let asks: Vec<_> =
-                self.subjects.iter().map(|subject| scope.spawn(|| ask(subject))).collect();
+                self.backends.iter().map(|backend| scope.spawn(|| ask(backend))).collect();
             asks.into_iter().try_for_each(joined)
         })
     }
 
-    fn settle(&self, before: &[Status]) -> Result<Vec<String>, TurnError> {
-        let (step, struck) = (self.step, Instant::now());
+    fn await_recovery(&self, before: &[Status]) -> Result<Vec<String>, StepError> {
+        let (step, injected_at) = (self.step, Instant::now());
         if step.kills(Victim::Daemon) {
-            self.cast.stage.iter().try_for_each(|stage| stage.revive_daemon())?;
-            self.until("something to start the daemon again", || self.cast.daemon())?;
+            self.targets.test_bed.iter().try_for_each(|test_bed| test_bed.revive_daemon())?;
+            self.until("something to start the daemon again", || self.targets.daemon())?;
         }
         self.interruption
             .pause(step.actions().filter_map(Action::slowness).max().unwrap_or_default())?;
@@ -177,16 +183,16 @@ impl Turn<'_> {
         })?;
         // A tender that has been stopped still holds its role.
         self.await_each("to have a tender that runs", |_, status| {
-            Duration::from_micros(status.heartbeat_age_micros) < struck.elapsed() / 2
+            Duration::from_micros(status.heartbeat_age_micros) < injected_at.elapsed() / 2
         })?;
-        let whole = self.await_whole()?;
+        let whole = self.await_recovered()?;
         let is_kept =
             |(old, new): &(&Status, &Status)| old.release.revision != new.release.revision;
         if let Some((kept, _)) = before.iter().zip(&whole).find(is_kept).filter(|_| step.rolls_back)
         {
-            return Err(TurnError::NotRolledBack(kept.name.clone()));
+            return Err(StepError::NotRolledBack(kept.name.clone()));
         }
-        let (may_idle, since) = (self.cast.stage.is_none(), Instant::now());
+        let (may_idle, since) = (self.targets.test_bed.is_none(), Instant::now());
         let completed = |index: usize, status: &Status| {
             status.requests_completed.saturating_sub(whole[index].requests_completed)
         };
@@ -203,19 +209,19 @@ impl Turn<'_> {
     }
 
     /// So that nothing strikes after the run has ended.
-    fn call_off(&self) {
+    fn cancel_faults(&self) {
         for action in self.step.actions() {
-            let antidote = match action.deed {
-                Deed::Ask(Request::Failpoint { .. }) => Request::ClearFailpoint,
-                Deed::Ask(Request::SlowDisk { .. }) => {
+            let undo = match action.effect {
+                Effect::Ask(Request::Failpoint { .. }) => Request::ClearFailpoint,
+                Effect::Ask(Request::SlowDisk { .. }) => {
                     Request::SlowDisk { delay: Duration::ZERO, duration: Duration::ZERO }
                 }
-                Deed::Ask(Request::Inject(Fault::BitFlip | Fault::Leak)) => {
+                Effect::Ask(Request::Inject(Fault::BitFlip | Fault::Leak)) => {
                     Request::Inject(Fault::Crash)
                 }
                 _ => continue,
             };
-            self.subjects.iter().for_each(|subject| _ = subject.client.ask(&antidote));
+            self.backends.iter().for_each(|backend| _ = backend.client.ask(&undo));
         }
     }
 
@@ -223,21 +229,21 @@ impl Turn<'_> {
         &self,
         goal: &str,
         is_met: impl Fn(usize, &Status) -> bool,
-    ) -> Result<Vec<Status>, TurnError> {
-        let await_one = |(index, subject): (usize, &&Subject)| {
-            self.until(&format!("{} {goal}", subject.name()), || {
-                subject.ping().filter(|status| is_met(index, status))
+    ) -> Result<Vec<Status>, StepError> {
+        let await_one = |(index, backend): (usize, &&TargetBackend)| {
+            self.until(&format!("{} {goal}", backend.name()), || {
+                backend.ping().filter(|status| is_met(index, status))
             })
         };
-        self.subjects.iter().enumerate().map(await_one).collect()
+        self.backends.iter().enumerate().map(await_one).collect()
     }
 
-    fn until<T>(&self, goal: &str, attempt: impl Fn() -> Option<T>) -> Result<T, TurnError> {
+    fn until<T>(&self, goal: &str, attempt: impl Fn() -> Option<T>) -> Result<T, StepError> {
         let deadline = Instant::now() + TIMEOUT;
         loop {
             match attempt() {
                 Some(found) => return Ok(found),
-                None if Instant::now() > deadline => return Err(TurnError::Timeout(goal.into())),
+                None if Instant::now() > deadline => return Err(StepError::Timeout(goal.into())),
                 None => self.interruption.pause(POLL)?,
             }
         }

@@ -21,12 +21,12 @@ const NAMES: usize = 12;
 const KEPT_DIFFERENCES: usize = 3;
 const MAX_FILE_BYTES: usize = 32 << 10;
 
-pub struct Churn {
+pub struct FileLoad {
     stop: Arc<AtomicBool>,
     workers: Vec<JoinHandle<(Tally, Vec<String>)>>,
 }
 
-impl Churn {
+impl FileLoad {
     /// The threads have names of their own in the same two directories.
     pub fn start(root: &Path) -> io::Result<Self> {
         let (stop, run) =

@@ -33,7 +33,7 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(10);
 
 #[derive(Debug, thiserror::Error)]
-pub enum StageError {
+pub enum TestBedError {
     #[error("the guest did not say {0:?}; its console:\n{1}")]
     Silent(&'static str, String),
     #[error("the daemon failed: {0}")]
@@ -48,14 +48,14 @@ pub enum StageError {
     Io(#[from] io::Error),
 }
 
-impl From<tonic::Status> for StageError {
+impl From<tonic::Status> for TestBedError {
     fn from(status: tonic::Status) -> Self {
         Self::Client(status.into())
     }
 }
 
 /// Its processes and its files go when it is dropped.
-pub struct Stage {
+pub struct TestBed {
     daemon: Mutex<LocalProcess>,
     dir: TempDir,
     interruption: Interruption,
@@ -68,7 +68,7 @@ fn bulkhead() -> Command {
     command
 }
 
-fn start_daemon(dir: &Path) -> Result<LocalProcess, StageError> {
+fn start_daemon(dir: &Path) -> Result<LocalProcess, TestBedError> {
     let log = dir.join("daemon.log");
     let mut command = bulkhead();
     command.args(["serve", "--state-dir"]).arg(dir);
@@ -76,13 +76,13 @@ fn start_daemon(dir: &Path) -> Result<LocalProcess, StageError> {
     LocalProcess::start(&mut command, || state_dir::listener(&dir.join(API_SOCKET)).is_some())
         .map_err(|error| {
             let log = fs::read_to_string(log).unwrap_or_default();
-            StageError::Daemon(format!("{error}: {}", log.trim()))
+            TestBedError::Daemon(format!("{error}: {}", log.trim()))
         })
 }
 
-impl Stage {
+impl TestBed {
     /// Says what it does, and returns once all three loads run.
-    pub fn set_up(interruption: &Interruption) -> Result<Self, StageError> {
+    pub fn set_up(interruption: &Interruption) -> Result<Self, TestBedError> {
         let mut out = io::stdout();
         let kernel = Kernel::get(|package| {
             _ = writeln!(out, "Downloading {package}, once, into the cache.")
@@ -91,7 +91,7 @@ impl Stage {
         let initramfs = dir.path().join("initramfs");
         guest::write_initramfs(&initramfs, &kernel, &std::env::current_exe()?)?;
         let daemon = start_daemon(dir.path())?.into();
-        let stage = Self { daemon, dir, interruption: interruption.clone() };
+        let test_bed = Self { daemon, dir, interruption: interruption.clone() };
 
         let isolation = match bulkhead_vmms::check_kvm() {
             Ok(()) => Isolation::Microvm,
@@ -107,21 +107,21 @@ impl Stage {
             out,
             "Started a daemon. Applying a volume, a network and a share under {isolation} isolation, and two machines."
         )?;
-        let machine = stage
+        let machine = test_bed
             .call(async |api| apply(api, &manifests::all(&kernel, &initramfs, isolation)).await)?;
         writeln!(
             out,
             "Booting Linux under QEMU ({}).",
             machine.status::<MachineStatus>().accelerator
         )?;
-        stage.call(async |api| expect(api, guest::READY).await)?;
-        stage.ask(&format!("talk {PEER_ADDRESS}"), guest::TALKING)?;
-        stage.ask(&format!("churn {}", key(Kind::Share).name), guest::CHURNING)?;
+        test_bed.call(async |api| expect(api, guest::READY).await)?;
+        test_bed.ask(&format!("talk {PEER_ADDRESS}"), guest::TALKING)?;
+        test_bed.ask(&format!("churn {}", key(Kind::Share).name), guest::CHURNING)?;
         writeln!(
             out,
             "One guest writes and verifies blocks, and creates, renames, appends to and unlinks files.\nIt pings the other every 10 ms, and streams to it over TCP.\n"
         )?;
-        Ok(stage)
+        Ok(test_bed)
     }
 
     pub fn state_dir(&self) -> &Path {
@@ -135,7 +135,7 @@ impl Stage {
     }
 
     /// As a service manager would, if it has died.
-    pub fn revive_daemon(&self) -> Result<(), StageError> {
+    pub fn revive_daemon(&self) -> Result<(), TestBedError> {
         let mut daemon = locked(&self.daemon);
         if daemon.process.ends_within(Duration::ZERO) {
             *daemon = start_daemon(self.state_dir())?;
@@ -144,12 +144,12 @@ impl Stage {
     }
 
     /// Ends the loads. The guest then verifies every block and file once more.
-    pub fn report(&self) -> Result<Report, StageError> {
+    pub fn report(&self) -> Result<Report, TestBedError> {
         self.revive_daemon()?;
         Ok(serde_json::from_str(&self.ask("", guest::REPORT)?).map_err(io::Error::from)?)
     }
 
-    fn ask(&self, line: &str, marker: &'static str) -> Result<String, StageError> {
+    fn ask(&self, line: &str, marker: &'static str) -> Result<String, TestBedError> {
         let input = ConsoleInput {
             machine: Some(key(Kind::Machine).reference()),
             data: format!("{line}\n").into(),
@@ -164,8 +164,8 @@ impl Stage {
     /// Each has a connection of its own, since the daemon may have been killed since the last.
     fn call<T>(
         &self,
-        work: impl AsyncFnOnce(&mut Api) -> Result<T, StageError>,
-    ) -> Result<T, StageError> {
+        work: impl AsyncFnOnce(&mut Api) -> Result<T, TestBedError>,
+    ) -> Result<T, TestBedError> {
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
             let mut api = Context::for_state_dir(self.state_dir()).connect().await?;
             tokio::select! {
@@ -176,7 +176,7 @@ impl Stage {
     }
 }
 
-impl Drop for Stage {
+impl Drop for TestBed {
     fn drop(&mut self) {
         let _ = locked(&self.daemon).stop();
         if let Err(error) = tear_down(self.dir.path()) {
@@ -196,7 +196,7 @@ fn tear_down(state_dir: &Path) -> io::Result<()> {
 }
 
 /// Returns the machine once it runs.
-async fn apply(api: &mut Api, manifests: &[Object]) -> Result<Object, StageError> {
+async fn apply(api: &mut Api, manifests: &[Object]) -> Result<Object, TestBedError> {
     let resources = manifests.iter().map(Object::to_resource).collect();
     api.apply(ApplyRequest { resources, dry_run: false }).await?;
     loop {
@@ -209,7 +209,11 @@ async fn apply(api: &mut Api, manifests: &[Object]) -> Result<Object, StageError
             match (object.phase(), status.conditions.first()) {
                 (Some(Phase::Running), _) => return Ok(object),
                 (Some(Phase::Failed | Phase::Succeeded), Some(ready)) => {
-                    return Err(StageError::Daemon(format!("{}: {}", object.key(), ready.message)));
+                    return Err(TestBedError::Daemon(format!(
+                        "{}: {}",
+                        object.key(),
+                        ready.message
+                    )));
                 }
                 _ => sleep(POLL).await,
             }
@@ -218,7 +222,7 @@ async fn apply(api: &mut Api, manifests: &[Object]) -> Result<Object, StageError
 }
 
 /// Waits until the console has had a line with the marker, and returns the rest of it.
-async fn expect(api: &mut Api, marker: &'static str) -> Result<String, StageError> {
+async fn expect(api: &mut Api, marker: &'static str) -> Result<String, TestBedError> {
     let request = LogsRequest {
         reference: Some(key(Kind::Machine).reference()),
         follow: true,
@@ -233,5 +237,5 @@ async fn expect(api: &mut Api, marker: &'static str) -> Result<String, StageErro
             return Ok(line.trim().into());
         }
     }
-    Err(StageError::Silent(marker, transcript.trim_end().into()))
+    Err(TestBedError::Silent(marker, transcript.trim_end().into()))
 }

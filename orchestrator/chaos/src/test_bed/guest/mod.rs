@@ -1,8 +1,8 @@
-//! The first process of the stage's guests. It loads its disk, asks for an address and echoes, as
+//! The first process of the test bed's guests. It loads its disk, asks for an address and echoes, as
 //! far as it has the devices. It takes these lines on its console:
 //!
 //! - `talk ADDRESS [TIME BETWEEN PINGS]` starts the network load.
-//! - `churn TAG` mounts a share on `/mnt`, unless one is there, and starts the file load.
+//! - `file_load TAG` mounts a share on `/mnt`, unless one is there, and starts the file load.
 //! - `lap` prints how things have gone since the last one.
 //! - An empty line ends the loads, verifies every block once more, and reports.
 //! - Any other is a shell command.
@@ -29,9 +29,9 @@ use rustix::mount::{MountFlags, mount};
 use rustix::system::{RebootCommand, reboot};
 use serde::{Deserialize, Serialize};
 
-use self::disk::{BLOCK_BYTES, Load, Tally};
-use self::files::Churn;
-use self::network::Conversation;
+use self::disk::{BLOCK_BYTES, DiskLoad, Tally};
+use self::files::FileLoad;
+use self::network::NetworkLoad;
 pub use self::network::{ECHO_PORT, Traffic, serve_echo};
 use crate::statistics::percentile;
 use bulkhead_linux_images::{Initramfs, Kernel, LinuxError};
@@ -156,10 +156,12 @@ pub fn begin_initramfs(
 pub fn run() -> io::Result<()> {
     // Anywhere else, this would overwrite a real disk.
     if std::process::id() != 1 || !Path::new(MODULE_DIR).is_dir() {
-        return Err(io::Error::other("this runs only as the first process of the stage's guest"));
+        return Err(io::Error::other(
+            "this runs only as the first process of the test bed's guest",
+        ));
     }
     prepare_machine()?;
-    obey_power_button();
+    watch_power_button();
     if Path::new("/sys/class/net/eth0").exists() {
         shell(
             "ip link set lo up; ip link set eth0 up; udhcpc -f -T 1 -A 1 -O mtu -s /on-lease 2>/dev/null &",
@@ -180,7 +182,7 @@ pub fn run() -> io::Result<()> {
     let (stop, latencies) = (AtomicBool::new(false), Latencies::default());
     let (tally, loads) = thread::scope(|scope| {
         let work = |disk, index: usize| {
-            let mut load = Load::new(disk, index * share..(index + 1) * share);
+            let mut load = DiskLoad::new(disk, index * share..(index + 1) * share);
             while !stop.load(Relaxed) {
                 let began = Instant::now();
                 load.step();
@@ -193,20 +195,20 @@ pub fn run() -> io::Result<()> {
         let workers: Vec<_> =
             jobs.map(|(disk, index)| scope.spawn(move || work(disk, index))).collect();
         println!("{READY}");
-        let loads = obey_console(&latencies);
+        let loads = serve_console(&latencies);
         stop.store(true, Relaxed);
         let tallies = workers
             .into_iter()
             .map(|worker| worker.join().unwrap_or(Tally { errors: 1, ..Tally::default() }));
         (disk.as_ref().map(|_| tallies.sum()), loads)
     });
-    let (conversation, churn) = loads?;
-    let (files, file_differences) = churn.map(Churn::finish).unzip();
+    let (network_load, file_load) = loads?;
+    let (files, file_differences) = file_load.map(FileLoad::finish).unzip();
     let report = Report {
         tally,
         files,
         file_differences: file_differences.unwrap_or_default(),
-        traffic: conversation.map(Conversation::finish),
+        traffic: network_load.map(NetworkLoad::finish),
         serial: fs::read_to_string("/sys/block/vda/serial").unwrap_or_default(),
         kernel_log: device_messages(log),
     };
@@ -218,24 +220,26 @@ pub fn run() -> io::Result<()> {
 }
 
 /// Returns at an empty line.
-fn obey_console(disk_latencies: &Latencies) -> io::Result<(Option<Conversation>, Option<Churn>)> {
-    let (mut conversation, mut churn, ping_latencies) = (None, None, Latencies::default());
+fn serve_console(
+    disk_latencies: &Latencies,
+) -> io::Result<(Option<NetworkLoad>, Option<FileLoad>)> {
+    let (mut network_load, mut file_load, ping_latencies) = (None, None, Latencies::default());
     for line in io::stdin().lines().map_while(Result::ok).take_while(|line| !line.is_empty()) {
         if let Some(words) = line.strip_prefix("talk ") {
             let (peer, interval) = words.split_once(' ').unwrap_or((words, "10ms"));
             let peer = peer.parse().map_err(io::Error::other)?;
             let interval = humantime::parse_duration(interval).map_err(io::Error::other)?;
-            conversation = Some(Conversation::start(peer, interval, ping_latencies.clone())?);
+            network_load = Some(NetworkLoad::start(peer, interval, ping_latencies.clone())?);
             println!("{TALKING}");
         } else if let Some(tag) = line.strip_prefix("churn ") {
             if fs::create_dir(SHARE).is_ok() {
                 mount(tag, SHARE, "virtiofs", MountFlags::empty(), None)?;
             }
-            churn = Some(Churn::start(Path::new(SHARE))?);
+            file_load = Some(FileLoad::start(Path::new(SHARE))?);
             println!("{CHURNING}");
         } else if line == "lap" {
             let (disk_latency, ping_latency) = (disk_latencies.take(), ping_latencies.take());
-            let traffic = conversation.as_ref().map(Conversation::so_far);
+            let traffic = network_load.as_ref().map(NetworkLoad::so_far);
             println!(
                 "{LAP} {}",
                 serde_json::to_string(&Lap { disk_latency, ping_latency, traffic })?
@@ -244,7 +248,7 @@ fn obey_console(disk_latencies: &Latencies) -> io::Result<(Option<Conversation>,
             println!("{EXITED} {}", shell(&line)?);
         }
     }
-    Ok((conversation, churn))
+    Ok((network_load, file_load))
 }
 
 fn shell(script: &str) -> io::Result<i32> {
@@ -260,7 +264,7 @@ fn prepare_machine() -> io::Result<()> {
 }
 
 /// This guest has no keyboard, so any input is the button.
-fn obey_power_button() {
+fn watch_power_button() {
     for device in fs::read_dir("/dev/input").into_iter().flatten().flatten() {
         thread::spawn(move || {
             if File::open(device.path()).and_then(|mut device| device.read(&mut [0; 1024])).is_ok()

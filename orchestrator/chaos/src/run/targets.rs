@@ -5,18 +5,18 @@ use std::path::PathBuf;
 use bulkhead_backends::control::{Client, ControlError, Request, Status};
 use bulkhead_host::process::Process;
 
-use crate::stage::Stage;
+use crate::test_bed::TestBed;
 use bulkhead_backend_main::fleet;
 use bulkhead_client::state_dir::{self, API_SOCKET};
 
-pub struct Subject {
+pub struct TargetBackend {
     pub client: Client,
     /// From before the first fault.
     pub at_start: Status,
 }
 
-impl Subject {
-    pub fn meet(client: Client) -> Result<Self, ControlError> {
+impl TargetBackend {
+    pub fn connect(client: Client) -> Result<Self, ControlError> {
         Ok(Self { at_start: client.ask(&Request::Ping)?, client })
     }
 
@@ -25,7 +25,7 @@ impl Subject {
     }
 
     /// Whether the pids that it gives are those of this process's namespace.
-    pub fn is_in_sight(&self) -> bool {
+    pub fn shares_pid_namespace(&self) -> bool {
         let mut seen = fleet::discover().into_iter().filter(|control| {
             control.canonicalize().ok() == self.client.path().canonicalize().ok()
         });
@@ -41,19 +41,23 @@ impl Subject {
     }
 }
 
-pub struct Cast {
-    pub subjects: Vec<Subject>,
+pub struct Targets {
+    pub backends: Vec<TargetBackend>,
     pub api_socket: Option<PathBuf>,
     /// None if the subjects are an operator's own.
-    pub stage: Option<Stage>,
+    pub test_bed: Option<TestBed>,
 }
 
-impl Cast {
-    pub fn on(stage: Stage) -> Result<Self, ControlError> {
+impl Targets {
+    pub fn on(test_bed: TestBed) -> Result<Self, ControlError> {
         Ok(Self {
-            subjects: stage.backends().into_iter().map(Subject::meet).collect::<Result<_, _>>()?,
-            api_socket: Some(stage.state_dir().join(API_SOCKET)),
-            stage: Some(stage),
+            backends: test_bed
+                .backends()
+                .into_iter()
+                .map(TargetBackend::connect)
+                .collect::<Result<_, _>>()?,
+            api_socket: Some(test_bed.state_dir().join(API_SOCKET)),
+            test_bed: Some(test_bed),
         })
     }
 
