@@ -15,7 +15,7 @@ use crate::{TIMEOUT, eventually};
 
 pub const DISK_BYTES: u64 = 16 << 20;
 
-/// For the tests of heartbeats: the product's own default.
+/// Flags for tests of heartbeats. They restore the default that other tests override.
 pub const WITH_HEARTBEATS: &[&str] = &["--stuck-after", "1s"];
 
 /// The binary that Cargo built beside the running test.
@@ -41,6 +41,7 @@ pub fn launch(command: &mut Command, control_socket: &Path) -> std::io::Result<L
     })
 }
 
+/// A temporary directory with a disk image, and the paths of a backend's sockets.
 pub struct Site {
     pub dir: TempDir,
     pub image: PathBuf,
@@ -49,7 +50,7 @@ pub struct Site {
 }
 
 impl Default for Site {
-    /// Under `/var/tmp`, which is on a real disk where `/tmp` may not be.
+    /// Makes the directory under `/var/tmp`, which is on a real disk where `/tmp` may not be.
     fn default() -> Self {
         let dir = tempfile::Builder::new().prefix("bulkhead-test").tempdir_in("/var/tmp").unwrap();
         let [image, socket, control_socket] =
@@ -145,6 +146,7 @@ impl Site {
     }
 }
 
+/// A running backend. It is stopped when this is dropped.
 pub struct Backend {
     pub foreground: LocalProcess,
     pub control: Client,

@@ -9,6 +9,7 @@ use blkio::{Blkio, Blkioq, Errno, MemoryRegion, ReqFlags};
 
 pub const BLOCK_BYTES: usize = 4096;
 
+/// A kind of disk request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Operation {
     Read,
@@ -18,7 +19,7 @@ pub enum Operation {
     Discard,
 }
 
-/// Each request in flight has a slot, and each slot a buffer.
+/// A connected disk client. Each request in flight has a slot, and each slot a buffer.
 pub struct DiskClient {
     queues: Vec<Blkioq>,
     pub blkio: Blkio,

@@ -14,7 +14,8 @@ use crate::namespace::{Namespace, ip};
 use crate::{TIMEOUT, eventually};
 
 pub const CONTROL_PLANE: &str = "198.51.100.1";
-/// Each one's token is its name. The accounts have only the rights that `deploy/` gives them.
+/// The API server's users. Each user's token is its name. The accounts have only the rights that
+/// `deploy/` gives them.
 const USERS: &str = "admin,admin,1,system:masters
 tenant,tenant,2
 controller,system:serviceaccount:bulkhead-system:controller,3
@@ -22,7 +23,7 @@ agent,system:serviceaccount:bulkhead-system:agent,4
 scheduler,system:kube-scheduler,5
 ";
 
-/// It is killed when this is dropped.
+/// A process of the cluster. It is killed when this is dropped.
 pub struct Running(LocalProcess);
 
 impl Drop for Running {
@@ -31,6 +32,7 @@ impl Drop for Running {
     }
 }
 
+/// A node of the cluster, in a network namespace of its own.
 pub struct Node {
     pub name: &'static str,
     pub address: String,
@@ -39,6 +41,7 @@ pub struct Node {
     pub namespace: Namespace,
 }
 
+/// A running control plane.
 pub struct Cluster {
     /// The scheduler and Kubernetes' controllers.
     helpers: Vec<Running>,
@@ -63,7 +66,7 @@ fn write_config(site: &Site, name: &str, user: Value) {
 }
 
 impl Cluster {
-    /// With Bulkhead installed from `deploy/`, and its controller running.
+    /// Starts a cluster with Bulkhead installed from `deploy/`, and its controller running.
     pub fn start() -> Self {
         ip(&format!("link add lan up type bridge\naddress add {CONTROL_PLANE}/24 dev lan\n"));
         let site = Site::default();
@@ -80,7 +83,7 @@ impl Cluster {
         cluster
     }
 
-    /// On an empty store.
+    /// Starts the control plane on an empty store.
     pub fn start_afresh(&mut self) {
         (self.helpers, self.controller, self.api_server, self.etcd) = Default::default();
         let _ = fs::remove_dir_all(self.site.path("etcd"));
@@ -193,7 +196,8 @@ impl Cluster {
         node
     }
 
-    /// As its kubelet would. It has room for one large machine and a few small ones.
+    /// Registers the node as its kubelet would, with room for one large machine and a few small
+    /// ones.
     pub fn register(&self, Node { name, address, .. }: &Node) {
         let room = json!({"cpu": "8", "memory": "600Mi", "pods": "20"});
         let node = json!({

@@ -25,6 +25,7 @@ pub fn manifest(kind: &str, metadata: &str, spec: &str) -> String {
     )
 }
 
+/// A running daemon.
 pub struct Daemon {
     pub site: Site,
     pub state_dir: PathBuf,
@@ -180,7 +181,8 @@ impl Daemon {
         console
     }
 
-    /// Those that run in the state directory or name it, but for the daemon.
+    /// The processes that run in the state directory or name it, except the daemon, with their
+    /// command lines.
     pub fn processes(&self) -> Vec<(Process, String)> {
         let is_ours = |entry: fs::DirEntry| {
             let process = Process::open(entry.file_name().to_str()?.parse().ok()?).ok()?;

@@ -7,10 +7,10 @@ use crate::qemu::Console;
 
 pub const TESTPMD: &str = "dpdk-testpmd";
 
-/// It forwards on one polling thread, which may use any processor.
+/// Starts `testpmd`. It forwards on one polling thread, which may use any processor.
 pub fn testpmd(site: &Site, devices: &[String], options: &[&str]) -> Console {
     let last = std::thread::available_parallelism().unwrap().get() - 1;
-    // Its standard output is not a terminal.
+    // `testpmd` would buffer its output, which is not a terminal.
     let mut command = Command::new("stdbuf");
     command.args([
         "-oL",

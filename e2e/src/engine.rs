@@ -11,7 +11,7 @@ use crate::run;
 
 pub const QSD: &str = "qemu-storage-daemon";
 
-/// Built once for each build of the init, beside it.
+/// The engine's image. It is kept beside `bulkhead-init`, and built once for each build of that.
 pub fn image(engine: &str) -> PathBuf {
     let (dir, init) = (
         program().with_file_name("images").join(engine),
@@ -52,7 +52,8 @@ pub fn share_on(volume: &Backend, flags: &[&str]) -> Backend {
     site.serve_with(command)
 }
 
-/// As an operator would run it, at the site's `upstream`. `options` are the export's.
+/// Starts qemu-storage-daemon at the site's `upstream` socket, as an operator would. `options` are
+/// the export's.
 pub fn upstream(site: &Site, blockdev: &str, options: &str) -> LocalProcess {
     let (socket, mut command) = (site.path("upstream"), Command::new(QSD));
     let _ = std::fs::remove_file(&socket);

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use crate::fuse_disk::{FuseDisk, LoopDevice};
 use crate::{find_program, run};
 
-/// The fields are dropped in this order, after the unmount.
+/// A mounted filesystem. The fields are dropped in this order, after the unmount.
 pub struct Filesystem {
     device: LoopDevice,
     disk: Option<FuseDisk>,
@@ -58,7 +58,7 @@ impl Filesystem {
         run(Command::new("mount").arg(&self.device.path).arg(self.path("")));
     }
 
-    /// Linux forgets all that it knew of the files, as in a reboot.
+    /// Unmounts and mounts, so that Linux forgets all that it knew of the files, as in a reboot.
     pub fn mount_again(&self) {
         crate::eventually("the filesystem is no longer in use", || {
             Command::new("umount")

@@ -13,7 +13,7 @@ use crate::nic::Header;
 pub type Mac = [u8; 6];
 
 pub const BROADCAST: Mac = [0xff; 6];
-/// IEEE keeps it for experiments.
+/// The EtherType that IEEE reserves for experiments.
 const EXPERIMENTAL: u16 = 0x88b5;
 const TCP_BYTES: usize = 32;
 pub const FIRST_SEQUENCE: i32 = i32::MAX - 3000;
@@ -27,7 +27,7 @@ pub fn ethernet(from: Mac, to: Mac, protocol: u16, payload: &[u8]) -> Vec<u8> {
     [&to[..], &from, &protocol.to_be_bytes(), payload].concat()
 }
 
-/// All of its bytes follow from the number.
+/// A frame whose payload is derived from `number`.
 pub fn numbered(from: Mac, to: Mac, number: u64, len: usize) -> Vec<u8> {
     let mut payload = vec![0; len - 14];
     fastrand::Rng::with_seed(number).fill(&mut payload);

@@ -5,12 +5,13 @@ use zerocopy::IntoBytes;
 pub const ROOT: u64 = 1;
 pub const ENTRY_BYTES: usize = 128;
 
+/// A FUSE request.
 #[derive(Debug, Clone)]
 pub struct Message {
     pub opcode: u32,
     pub node: u64,
     pub body: Vec<u8>,
-    /// For the reply, without its header. None for a request that gets no reply.
+    /// Room for the reply, without its header. None for a request that gets no reply.
     pub room: Option<usize>,
 }
 
@@ -133,7 +134,7 @@ impl Opened {
         Message { room: Some(size), ..self.transfer(15, offset, size, 0) }
     }
 
-    /// Its bytes must follow.
+    /// The start of a write request. The caller appends the data.
     pub fn begin_write(self, offset: u64, size: usize, flags: i32) -> Message {
         self.transfer(16, offset, size, flags)
     }
@@ -236,6 +237,7 @@ pub fn word(bytes: &[u8], at: usize) -> u64 {
     u64::from_le_bytes(bytes[at..][..8].try_into().unwrap())
 }
 
+/// A file's attributes, from a reply.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Attributes {
     pub size: u64,
@@ -246,7 +248,8 @@ pub struct Attributes {
 }
 
 impl Attributes {
-    /// They end an entry, and the reply that has only them.
+    /// Parses the attributes at the end of `reply`, which is an entry or a reply with only
+    /// attributes.
     pub fn ending(reply: &[u8]) -> Self {
         let bytes = &reply[reply.len() - 88..];
         let half = |at: usize| word(bytes, at - 4).rotate_right(32) as u32;
@@ -260,6 +263,7 @@ impl Attributes {
     }
 }
 
+/// One entry of a directory listing.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Listed {
     pub name: Vec<u8>,

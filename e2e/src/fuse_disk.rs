@@ -19,6 +19,7 @@ use crate::{eventually, run};
 const FILE: INodeNo = INodeNo(2);
 const ATTRIBUTE_LIFETIME: Duration = Duration::from_secs(3600);
 
+/// The disk's content, and the faults that are armed.
 #[derive(Default)]
 pub struct Medium {
     pub content: Vec<u8>,
@@ -126,6 +127,7 @@ impl Filesystem for Server {
     }
 }
 
+/// A mounted FUSE disk.
 pub struct FuseDisk {
     pub path: PathBuf,
     medium: Arc<Mutex<Medium>>,

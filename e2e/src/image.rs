@@ -9,7 +9,7 @@ use crate::run;
 
 pub const QEMU_IMG: &str = "qemu-img";
 
-/// Runs one of them in a directory. The words are split at spaces.
+/// Runs `qemu-img` in a directory. The words are split at spaces.
 #[track_caller]
 pub fn qemu_img(dir: impl AsRef<Path>, words: &str) -> String {
     run(Command::new(QEMU_IMG).args(words.split_whitespace()).current_dir(dir))

@@ -58,7 +58,8 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
         .find(|path| path.is_file())
 }
 
-/// One for the whole run. `BULKHEAD_SEED` repeats a run's choices; its timing is never the same.
+/// The random seed of the whole run. `BULKHEAD_SEED` repeats a run's choices, though not its
+/// timing.
 pub fn seed() -> u64 {
     static SEED: LazyLock<u64> = LazyLock::new(|| {
         std::env::var("BULKHEAD_SEED")

@@ -14,10 +14,11 @@ use crate::eventually;
 
 pub const DEPTH: usize = 128;
 const MAX_RUN: usize = 4;
-/// Few, so that a block is soon written again and a stale write would show.
+/// The load uses few blocks, so that each is soon written again and a stale write would show.
 const BLOCKS: usize = 2048;
 const STALL_LIMIT: Duration = Duration::from_secs(150);
 
+/// The counts of a finished load.
 #[derive(Debug, Default)]
 pub struct Summary {
     pub requests: u64,
@@ -33,6 +34,7 @@ struct Shared {
     completed: AtomicU64,
 }
 
+/// A load that runs on its own thread.
 pub struct Load {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<Summary>>,
@@ -47,7 +49,7 @@ impl Load {
         Self::spawn(socket, queues, true)
     }
 
-    /// For a disk that does not offer them.
+    /// A load for a disk that does not offer discards.
     pub fn without_discards(socket: &Path) -> Self {
         Self::spawn(socket, 1, false)
     }

@@ -16,6 +16,7 @@ const OUT_HEADER_BYTES: usize = 16;
 /// What follows the header, or the error.
 pub type Reply = Result<Vec<u8>, i32>;
 
+/// A request in flight.
 #[derive(Debug)]
 pub struct Pending {
     head: u16,
@@ -23,19 +24,20 @@ pub struct Pending {
     reply_at: u64,
 }
 
+/// A connection to a share.
 pub struct Mount {
     pub tenant: Tenant,
-    /// The caller's, and its gid too.
+    /// The uid and the gid in each request.
     pub uid: u32,
     unique: u64,
-    /// Each has two descriptors, and so much memory.
+    /// The free request slots. Each has two descriptors and a fixed area of memory.
     free_heads: Vec<u16>,
     bytes_per_request: u64,
     finished: HashMap<u16, u32>,
 }
 
 impl Mount {
-    /// Connects, and sends nothing. So many requests can be in flight.
+    /// Connects, and sends nothing. `depth` requests can be in flight.
     pub fn connect(socket: &Path, depth: u16) -> Self {
         assert!(depth <= QUEUE_SIZE / 2);
         Self {
@@ -54,7 +56,7 @@ impl Mount {
         mount
     }
 
-    /// The bytes are followed by so many more of whatever is in memory.
+    /// Submits `bytes`, followed by `unwritten` bytes of whatever is in memory.
     pub fn submit_bytes(&mut self, bytes: &[u8], unwritten: usize, writable: usize) -> Pending {
         let head = self.free_heads.pop().expect("room for a request");
         let address = HEAP + u64::from(head / 2) * self.bytes_per_request;
@@ -112,7 +114,7 @@ impl Mount {
         );
     }
 
-    /// Returns how much was written for it.
+    /// Waits for the request, and returns how many bytes the backend wrote.
     #[track_caller]
     pub fn await_end(&mut self, pending: &Pending) -> usize {
         while !self.finished.contains_key(&pending.head) {
@@ -122,7 +124,7 @@ impl Mount {
         self.finished.remove(&pending.head).unwrap() as usize
     }
 
-    /// All that was written for it.
+    /// Waits for the request, and returns all that the backend wrote.
     #[track_caller]
     pub fn finish_bytes(&mut self, pending: Pending) -> Vec<u8> {
         let written = self.await_end(&pending);
@@ -186,7 +188,7 @@ impl Mount {
     }
 }
 
-/// It serves one frontend, so it is not tried with a connection.
+/// Starts virtiofsd. It serves only one frontend, so readiness is not tested by connecting.
 pub fn virtiofsd(directory: &Path, socket: &Path, flags: &[&str]) -> LocalProcess {
     let mut command = Command::new("virtiofsd");
     command

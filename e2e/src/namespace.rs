@@ -7,6 +7,7 @@ use bulkhead_host::program;
 use nix::sched::{CloneFlags, setns, unshare};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 
+/// A network namespace, kept alive by its open file.
 pub struct Namespace(File);
 
 /// Runs `ip` commands, one to a line, in the calling thread's namespace.

@@ -28,7 +28,7 @@ pub const LEGACY: u64 = 1 << 30;
 pub const EVENT_INDEX: u64 = 1 << 29;
 pub const MERGEABLE: u64 = 1 << VIRTIO_NET_F_MRG_RXBUF;
 pub const CHECKSUMS: u64 = 1 << VIRTIO_NET_F_CSUM | 1 << VIRTIO_NET_F_GUEST_CSUM;
-/// As Linux has them.
+/// The features that Linux's driver negotiates.
 pub const FULL: u64 = PLAIN | EVENT_INDEX | MERGEABLE | CHECKSUMS | SEGMENTATION;
 const SEGMENTATION: u64 = 1 << VIRTIO_NET_F_HOST_TSO4
     | 1 << VIRTIO_NET_F_HOST_TSO6
@@ -44,6 +44,7 @@ const RECEIVE_BYTES: usize = 2112;
 
 pub type Header = [u8; 10];
 
+/// A frame that the backend has delivered.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Received {
     pub pair: usize,
@@ -61,6 +62,7 @@ struct Ring {
     used: u16,
 }
 
+/// A connected network device.
 pub struct Nic {
     frontend: Frontend,
     memory: MmapRegion,

@@ -7,7 +7,7 @@ use bulkhead_chaos::local_process::LocalProcess;
 
 use crate::backend::Site;
 
-/// It serves the site's image at the site's socket.
+/// Starts the daemon on the site's image and the site's socket.
 pub fn start(site: &Site, format: &str, aio: &str) -> LocalProcess {
     let (image, socket) = (site.image.display(), site.socket.display());
     let blockdev = match format {

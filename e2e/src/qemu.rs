@@ -155,9 +155,15 @@ impl Console {
             serde_json::from_str(&self.expect(REPORT, crate::TIMEOUT * 2)).unwrap();
         report.kernel_log.retain(|line| !expected.iter().any(|words| line.contains(words)));
         assert!(report.is_clean(), "{report:?}");
-        report.tally.iter().for_each(|tally| print!("[{tally:?}] "));
-        report.files.iter().for_each(|files| print!("[files: {files:?}] "));
-        report.traffic.iter().for_each(|traffic| print!("[{traffic:?}] "));
+        if let Some(tally) = &report.tally {
+            print!("[{tally:?}] ");
+        }
+        if let Some(files) = &report.files {
+            print!("[files: {files:?}] ");
+        }
+        if let Some(traffic) = &report.traffic {
+            print!("[{traffic:?}] ");
+        }
         report
     }
 }

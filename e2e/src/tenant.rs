@@ -42,6 +42,7 @@ const FRONTEND_BASE: u64 = 0x7f00_0000_0000;
 /// Where the two regions meet. It lies inside a huge page.
 pub const REGION_SEAM: u64 = 0x11_0000;
 
+/// A descriptor of a split virtqueue.
 #[derive(Debug, Clone, Copy, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Descriptor {
@@ -59,12 +60,14 @@ pub struct Shape {
     pub indirect: bool,
 }
 
+/// A request in flight.
 #[derive(Debug)]
 pub struct Submitted {
     pub head: u16,
     writable: Vec<Descriptor>,
 }
 
+/// A connected tenant, with its memory and one queue.
 pub struct Tenant {
     pub frontend: Frontend,
     pub socket: UnixStream,

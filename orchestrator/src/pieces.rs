@@ -1,4 +1,5 @@
-//! A file on its way through the API: its data, its runs of zeros as counts, and last a checksum.
+//! How a file is streamed through the API: as pieces of data, runs of zeros given by length, and
+//! last a checksum.
 
 use std::fs::File;
 use std::io;
@@ -13,6 +14,7 @@ const MAX_ZEROS: u32 = 64 << 20;
 const BLOCK_BYTES: usize = 4096;
 static ZEROS: [u8; DATA_BYTES] = [0; _];
 
+/// Why a stream of pieces was refused.
 #[derive(Debug, thiserror::Error)]
 pub enum PieceError {
     #[error("a piece is empty, or has more than 64 MiB of zeros")]
@@ -27,12 +29,12 @@ pub enum PieceError {
     Io(#[from] io::Error),
 }
 
-/// What ends a file.
+/// Which checksum ends a stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Checksum {
-    /// Of the data and its offsets, so a hole costs nothing.
+    /// A digest of the nonzero blocks and their offsets, so a hole costs nothing.
     Digest,
-    /// Of every byte.
+    /// The SHA-256 of every byte.
     Sha256,
 }
 
@@ -82,12 +84,13 @@ impl SparseDigest {
     }
 }
 
-/// Of a regular file or a block device.
+/// The length of a regular file or a block device.
 pub fn length(mut file: &File) -> io::Result<u64> {
     io::Seek::seek(&mut file, io::SeekFrom::End(0))
 }
 
-/// Of every byte, holes included. `progress` hears how far it has come, and can stop it.
+/// The SHA-256 of every byte, holes included. `progress` is called with the offset, and an error
+/// from it stops the work.
 pub fn sha256_of(file: &File, progress: impl Fn(u64) -> io::Result<()>) -> io::Result<String> {
     let (mut hash, mut data, len) = (Sha256::new(), vec![0; DATA_BYTES], length(file)?);
     let mut next_data = 0;
@@ -113,6 +116,7 @@ enum Hasher {
     Sha256(Sha256),
 }
 
+/// Cuts a file into pieces, and passes each to `send`.
 pub struct Cutter<F> {
     send: F,
     hasher: Hasher,
@@ -167,7 +171,7 @@ impl<F: FnMut(Piece) -> io::Result<()>> Cutter<F> {
         for data in bytes.chunks(DATA_BYTES) {
             if ZEROS.starts_with(data) {
                 self.skip(data.len() as u64);
-                // The receiver gives up on a sender that reads zeros for long without a word.
+                // Send long runs of zeros as they come, or the receiver would time out.
                 if self.unsent_zeros >= MAX_ZEROS.into() {
                     self.send_zeros()?;
                 }
@@ -195,16 +199,16 @@ impl<F: FnMut(Piece) -> io::Result<()>> Cutter<F> {
     }
 }
 
-/// How a file has ended.
+/// The checksum that ended a stream.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Ending {
-    /// With this digest, which is right.
+    /// A digest, which has been verified.
     Digest(String),
-    /// With this SHA-256, which is for the caller to check against the file.
+    /// A SHA-256, which the caller must check against the file.
     Sha256(String),
 }
 
-/// Writes to an empty file, and leaves the zeros as holes.
+/// Writes pieces to an empty file, and leaves the zeros as holes.
 pub struct Joiner<'a> {
     file: &'a File,
     most: u64,

@@ -10,7 +10,7 @@ use rustix::process::Signal;
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// It is stopped when this is dropped.
+/// A child process that is stopped when this is dropped.
 pub struct LocalProcess {
     child: Child,
     pub process: Process,

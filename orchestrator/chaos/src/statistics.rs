@@ -1,3 +1,5 @@
+//! Statistics for reports and benchmarks.
+
 /// The nearest-rank percentile.
 pub fn percentile<T: Ord + Copy>(values: &mut [T], percent: usize) -> Option<T> {
     values.sort_unstable();

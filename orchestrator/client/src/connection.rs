@@ -22,6 +22,7 @@ const MAX_RESPONSE_BYTES: usize = 32 << 20;
 
 pub type Api = BulkheadClient<Channel>;
 
+/// Why the daemon could not be reached, or refused a call.
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
     #[error("cannot read the context {}", .0.display())]
@@ -44,7 +45,7 @@ impl From<tonic::Status> for ClientError {
     }
 }
 
-/// The transport's errors repeat themselves at each level, and say what matters last.
+/// The innermost cause. The transport's outer errors only repeat each other.
 fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     std::iter::successors(Some(error), |&error| error.source())
         .last()
@@ -71,7 +72,7 @@ pub struct Context {
 }
 
 impl Context {
-    /// The named file, or else the user's own if there is one.
+    /// Reads the named file, or else the user's default context file if there is one.
     pub fn load(named: Option<&Path>) -> Result<Self, ClientError> {
         let config = env::var_os("XDG_CONFIG_HOME")
             .map(PathBuf::from)
@@ -79,7 +80,7 @@ impl Context {
         let own =
             config.map(|config| config.join("bulkhead/context.yaml")).filter(|path| path.exists());
         let Some(path) = named.map(PathBuf::from).or(own) else { return Ok(Self::default()) };
-        // A snippet could show the key.
+        // No snippet in errors, since it could show the private key.
         let parse = |text: String| {
             serde_saphyr::from_str_with_options(
                 &text,
@@ -163,7 +164,7 @@ pub async fn paced<T>(
     read().await
 }
 
-/// Every page, and the version from which a watch misses nothing.
+/// Lists all pages. Also returns the version from which a watch would miss no change.
 pub async fn list_all(
     api: &mut Api,
     selection: &Selection,

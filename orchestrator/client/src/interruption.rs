@@ -1,4 +1,4 @@
-//! Ctrl-C and its kin, for a command that has something to finish or to clean up.
+//! Catches SIGINT, SIGTERM and SIGHUP, for a command that must finish something or clean up.
 
 use std::io;
 use std::sync::Arc;
@@ -11,10 +11,12 @@ use signal_hook::flag;
 
 const RECHECK: Duration = Duration::from_millis(20);
 
+/// One of the signals has arrived.
 #[derive(Debug, thiserror::Error)]
 #[error("interrupted")]
 pub struct Interrupted;
 
+/// A flag that the signals set.
 #[derive(Clone)]
 pub struct Interruption(Arc<AtomicBool>);
 

@@ -14,14 +14,15 @@ use super::{Initramfs, Kernel, LinuxError};
 
 const INIT: &str = "bulkhead-init";
 
-/// Replaces any image that is there, in one step. `daemon` is in place of the one on `PATH`, and `step` hears what it does next.
+/// Builds the image in `dir`, and atomically replaces any image that is there. `daemon` overrides
+/// the program on `PATH`. `step` is called with a description of each step.
 pub fn build_image(
     engine: Engine,
     daemon: Option<&Path>,
     dir: &Path,
     step: impl Fn(&str),
 ) -> Result<(), LinuxError> {
-    // What is there is deleted, so it must be nothing but an image.
+    // The old directory is deleted, so it must hold nothing but an image.
     let is_foreign = |entry: fs::DirEntry| {
         ![Manifest::FILE, Manifest::KERNEL, Manifest::INITRD]
             .iter()
@@ -64,7 +65,7 @@ pub fn build_image(
         .map_err(std::io::Error::from)?;
     fs::write(path(Manifest::FILE), manifest)?;
     for name in [Manifest::KERNEL, Manifest::INITRD, Manifest::FILE] {
-        // The VMM's own user opens them.
+        // The VMM runs as another user, and must be able to read these.
         fs::set_permissions(path(name), PermissionsExt::from_mode(0o644))?;
         fs::File::open(path(name))?.sync_all()?;
     }

@@ -1,3 +1,5 @@
+//! Writes an initramfs as a cpio archive.
+
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
@@ -9,6 +11,7 @@ use cpio::newc::{self, Builder, ModeFileType};
 
 use super::{Kernel, LinuxError, output_of};
 
+/// An archive that is being written.
 pub struct Initramfs {
     archive: BufWriter<File>,
     paths: BTreeSet<PathBuf>,
@@ -39,7 +42,7 @@ impl Initramfs {
     /// Adds a program of the host with its shared libraries.
     pub fn add_program(&mut self, path: &str, source: &Path) -> Result<(), LinuxError> {
         self.add_file(path, &fs::read(source)?)?;
-        // It fails on a static program, which needs nothing.
+        // `ldd` fails on a static program, which needs no libraries.
         let libraries = output_of(Command::new("ldd").arg(source)).unwrap_or_default();
         if let Some(missing) = libraries.lines().find(|line| line.contains("not found")) {
             return Err(LinuxError::Tool(

@@ -9,13 +9,14 @@ use super::{LinuxError, cache_dir, output_of};
 /// Debian's and Ubuntu's kernels for virtual machines.
 const META_PACKAGES: [&str; 2] = ["linux-image-cloud-amd64", "linux-image-virtual"];
 
+/// An unpacked kernel and its modules.
 pub struct Kernel {
     pub image: PathBuf,
     files: Vec<PathBuf>,
 }
 
 impl Kernel {
-    /// Calls `on_download` first if it has to fetch one.
+    /// Returns the cached kernel. If there is none, calls `on_download` and then downloads one.
     pub fn get(on_download: impl FnOnce(&str)) -> Result<Self, LinuxError> {
         let cache = cache_dir()?;
         let root = cache.join("kernel");

@@ -13,6 +13,7 @@ pub use image::build_image;
 pub use initramfs::Initramfs;
 pub use kernel::Kernel;
 
+/// Why a kernel or an image could not be made.
 #[derive(Debug, thiserror::Error)]
 pub enum LinuxError {
     #[error("cannot run {0}, which Debian and Ubuntu have")]
@@ -42,7 +43,7 @@ pub fn cache_dir() -> Result<PathBuf, LinuxError> {
     Ok(cache.ok_or(LinuxError::NoCacheDir)?.join("bulkhead"))
 }
 
-/// Where `bulkhead image build` puts it.
+/// Where `bulkhead image build` puts the image of `engine` by default.
 pub fn usual_image(engine: Engine) -> Result<PathBuf, LinuxError> {
     Ok(cache_dir()?.join("images").join(engine.to_string()))
 }

@@ -1,3 +1,5 @@
+//! `bulkhead apply`, and the reading of manifests.
+
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
@@ -20,10 +22,8 @@ pub struct Options {
 
 impl Options {
     pub async fn run(self, session: &Session) -> Result<(), CliError> {
-        let (manifests, dry_run) = (
-            read_manifests(&self.files, session)?,
-            self.dry_run.is_some_and(|mode| mode != "none"),
-        );
+        let manifests = read_manifests(&self.files, session)?;
+        let dry_run = self.dry_run.is_some_and(|mode| mode != "none");
         let resources = manifests.iter().map(|(_, object)| object.to_resource()).collect();
         let applied =
             session.open().await?.0.apply(ApplyRequest { resources, dry_run }).await.map_err(
@@ -51,7 +51,7 @@ impl Options {
     }
 }
 
-/// Each object, in its namespace, with the name of its file.
+/// Returns each object with the name of its file. An object with no namespace gets the context's.
 pub fn read_manifests(
     paths: &[PathBuf],
     session: &Session,

@@ -1,3 +1,5 @@
+//! `bulkhead chaos`: injects one fault, or finds the targets of a run.
+
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::{self, PathBuf};
@@ -55,7 +57,8 @@ impl Chaos {
     }
 }
 
-/// A run goes to the control sockets, since it may kill the daemon.
+/// Finds the control socket of each target. A run uses those and not the API, since it may kill the
+/// daemon.
 async fn find_targets(session: &Session, names: &[String]) -> Result<Targets, CliError> {
     let not_here = || {
         CliError::Usage(
@@ -87,7 +90,8 @@ async fn find_targets(session: &Session, names: &[String]) -> Result<Targets, Cl
         };
         for control in controls {
             let backend = TargetBackend::connect(Client::new(&control))?;
-            // Its pids mean other processes, if it runs in a container and this does not.
+            // If the backend runs in a container and this process does not, its pids name other
+            // processes here.
             if !backend.shares_pid_namespace() {
                 return Err(not_here());
             }
@@ -102,7 +106,7 @@ async fn find_targets(session: &Session, names: &[String]) -> Result<Targets, Cl
     Ok(Targets { backends, api_socket, test_bed: None })
 }
 
-/// A machine's, or else the object itself.
+/// The volumes, networks and shares of a machine, or else the object itself.
 async fn services(api: &mut Api, object: Reference) -> Result<Vec<Reference>, CliError> {
     if object.kind != "Machine" {
         return Ok(vec![object]);

@@ -1,3 +1,5 @@
+//! `bulkhead credentials`: issues, lists and revokes tenants' certificates.
+
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;

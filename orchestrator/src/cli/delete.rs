@@ -1,3 +1,5 @@
+//! `bulkhead delete`.
+
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;

@@ -1,3 +1,5 @@
+//! `bulkhead describe`: an object in full, with its events.
+
 use std::io::{self, Write};
 
 use bulkhead_proto::{CommonStatus, EventSpec, Kind, Object, Selection};

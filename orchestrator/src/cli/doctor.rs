@@ -1,3 +1,5 @@
+//! `bulkhead doctor`: what this host can run.
+
 use std::io::{self, Write};
 
 use bulkhead_host::sandbox::confine::Confinement;

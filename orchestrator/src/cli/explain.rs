@@ -1,3 +1,5 @@
+//! `bulkhead explain`: a kind's fields, from the `.proto` files.
+
 use std::io::{self, Write};
 
 use bulkhead_proto::field_rule::Format;
@@ -62,7 +64,9 @@ impl Options {
             (message, field) = (inner(found), Some(found.clone()));
         }
         writeln!(out, "KIND:\t{}\nVERSION:\t{API_VERSION}\n", kind.name())?;
-        field.iter().try_for_each(|field| print_field(&mut out, field, 0, false))?;
+        if let Some(field) = &field {
+            print_field(&mut out, field, 0, false)?;
+        }
         if let Some(message) = message {
             writeln!(
                 out,

@@ -1,3 +1,5 @@
+//! `bulkhead get`: lists and watches objects.
+
 use std::io::{self, Write};
 use std::time::Duration;
 
@@ -168,7 +170,7 @@ impl Options {
     }
 }
 
-/// So that its last row does not say `Terminating` once more.
+/// Sets the phase to `Deleted`, so that the object's last row does not say `Terminating` again.
 fn mark_gone(object: &mut Object) {
     object.meta_mut().deletion_timestamp.clear();
     object.status.extend(prost::Message::encode_to_vec(&bulkhead_proto::CommonStatus {

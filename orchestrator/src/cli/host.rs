@@ -21,13 +21,13 @@ use crate::metrics;
 use crate::plain;
 use bulkhead_client::list_all;
 
-/// A request that has taken longer is worth a remark.
+/// A request older than this is reported as trouble.
 const SLOW: Duration = Duration::from_secs(1);
-/// Twice what a tender that runs lets pass between beats.
+/// Twice the longest interval between a running tender's heartbeats.
 const SILENT: Duration = Duration::from_secs(10);
 const STOP_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// What an operator would want to be told first.
+/// The backend's most urgent problem, in words, if it has any.
 pub fn trouble(status: &Status) -> Option<String> {
     let (held, waiting) = (status.requests_held, status.requests_in_flight);
     let [oldest, silence] = [status.oldest_request_micros, status.heartbeat_age_micros]
@@ -67,7 +67,8 @@ pub fn trouble(status: &Status) -> Option<String> {
     })
 }
 
-/// One that is silent cannot tell its name, so it may be meant.
+/// Asks the backends whose names begin with `prefix`. Those that do not answer are included, since
+/// their names are unknown.
 fn ask_all(prefix: &str, request: &Request) -> Vec<Member> {
     let mut members = fleet::ask_all(BTreeMap::new(), request);
     members.retain(|member| member.status.is_err() || member.name.starts_with(prefix));
@@ -116,7 +117,7 @@ pub fn print_all(prefix: &str, is_json: bool) -> io::Result<()> {
     out.flush()
 }
 
-/// Those of a batch go at the same time.
+/// Upgrades `batch` backends at a time, and stops after the first batch with a failure.
 pub fn upgrade_all(prefix: &str, batch: usize, upgrade: Rollout) -> Result<(), CliError> {
     let (members, request, mut done) =
         (ask_all(prefix, &Request::Ping), Request::Rollout(upgrade), 0);
@@ -226,7 +227,7 @@ impl Bundle {
     }
 }
 
-/// Without the free text that tenants write, where they may keep secrets.
+/// All objects but credentials, without the free text in which tenants may keep secrets.
 async fn objects(session: &Session) -> Result<Vec<Value>, CliError> {
     let ((mut api, _), mut all) = (session.open().await?, Vec::new());
     for kind in Kind::ALL.into_iter().filter(|&kind| kind != Kind::Credential) {

@@ -26,7 +26,7 @@ pub fn parse(typed: &[String]) -> Result<IdRules, String> {
     Ok(rules)
 }
 
-/// What it says of a guest's ids, and of the host's.
+/// Returns the rule's range from guest to host, and its range from host to guest.
 fn read(rule: &str) -> Option<[Option<IdRange>; 2]> {
     let (kind, numbers) = rule.split_once(':')?;
     let numbers: Vec<u32> =

@@ -1,3 +1,5 @@
+//! `bulkhead image`: builds the Linux image of a domain.
+
 use std::io::{self, Write};
 use std::path::{self, PathBuf};
 use std::time::Duration;
@@ -32,9 +34,12 @@ impl Image {
         let (daemon, progress) =
             (daemon.map(path::absolute).transpose()?, ProgressBar::new_spinner());
         progress.enable_steady_tick(Duration::from_millis(100));
-        let step = |step: &str| match progress.is_hidden() {
-            true => _ = writeln!(io::stderr(), "{step}"),
-            false => progress.set_message(step.to_owned()),
+        let step = |step: &str| {
+            if progress.is_hidden() {
+                let _ = writeln!(io::stderr(), "{step}");
+            } else {
+                progress.set_message(step.to_owned());
+            }
         };
         let built = build_image(engine, daemon.as_deref(), &dir, step);
         progress.finish_and_clear();

@@ -187,7 +187,8 @@ pub fn main() -> ExitCode {
     let ran = if words.next().is_some_and(|name| name.as_encoded_bytes().ends_with(b"virtiofsd")) {
         backend::Virtiofsd::parse().run()
     } else if words.peek().is_some_and(|command| command == "internal") {
-        // The whole grammar would cost each of these processes milliseconds and half a mebibyte.
+        // Building clap's whole parser would cost each helper process milliseconds and half a
+        // mebibyte.
         internal::run(&words.collect::<Vec<_>>())
     } else if let Ok(OnlyBackend::Backend(backend)) = OnlyBackend::try_parse() {
         backend.run()

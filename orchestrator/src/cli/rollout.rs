@@ -1,3 +1,5 @@
+//! `bulkhead rollout`: restarts, upgrades and rolls back under load.
+
 use std::io::{self, Write};
 use std::path::{self, PathBuf};
 use std::time::Duration;

@@ -23,6 +23,7 @@ pub struct ConnectionArgs {
     namespace: Option<String>,
 }
 
+/// Connects to the daemon that the flags, the environment and the context file name.
 pub struct Session(ConnectionArgs);
 
 impl Session {
@@ -46,7 +47,11 @@ impl Session {
         for (flag, field) in
             [(&self.0.server, &mut context.server), (&self.0.namespace, &mut context.namespace)]
         {
-            flag.iter().filter(|flag| !flag.is_empty()).for_each(|flag| field.clone_from(flag));
+            if let Some(value) = flag
+                && !value.is_empty()
+            {
+                field.clone_from(value);
+            }
         }
         if context.namespace.is_empty() {
             context.namespace = DEFAULT_NAMESPACE.into();
@@ -64,7 +69,7 @@ impl Session {
         Ok((context.connect().await?, context.namespace))
     }
 
-    /// `KIND/NAME`, or with a usual kind just `NAME`.
+    /// Takes `KIND/NAME`, or just `NAME` for an object of `usual_kind`.
     pub async fn open_object(
         &self,
         typed: &str,
@@ -75,7 +80,8 @@ impl Session {
         Ok((api, Key::new(kind, &namespace, name).reference()))
     }
 
-    /// A socket that exists is taken for one, whatever its name.
+    /// Takes `KIND/NAME` or a path. An existing socket counts as a path, even if it looks like
+    /// `KIND/NAME`.
     pub async fn open_target(&self, typed: &str) -> Result<Target, CliError> {
         let is_socket = Path::new(typed).metadata().is_ok_and(|file| file.file_type().is_socket());
         match typed.split_once('/') {
@@ -175,7 +181,7 @@ impl Query {
         named.into_iter().map(selection).collect()
     }
 
-    /// An object that is named must exist.
+    /// Fetches the objects. It is an error if one that is named does not exist.
     pub async fn fetch(&self, api: &mut Api, namespace: &str) -> Result<Vec<Object>, CliError> {
         let mut found = Vec::new();
         for selection in self.selections(namespace)? {

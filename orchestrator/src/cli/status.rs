@@ -1,3 +1,5 @@
+//! `bulkhead status`: one backend's state, as text or JSON.
+
 use std::io::{self, Write};
 
 use bulkhead_backends::config::Keep;
@@ -73,16 +75,20 @@ fn print_status(status: &Status) -> io::Result<()> {
             disk.bytes,
             disk.cache
         )?;
-        for format in disk.format.iter() {
+        if let Some(format) = &disk.format {
             writeln!(out, "Format:\t{format}{}", if disk.encrypted { ", encrypted" } else { "" })?;
         }
         for file in &disk.backing {
             writeln!(out, "Backing:\t{} ({})", file.path.display(), file.format)?;
         }
         for (limit, unit) in [(disk.limits.requests, "requests"), (disk.limits.bytes, "bytes")] {
-            (limit > 0).then(|| writeln!(out, "Limit:\t{limit} {unit} a second")).transpose()?;
+            if limit > 0 {
+                writeln!(out, "Limit:\t{limit} {unit} a second")?;
+            }
         }
-        disk.image_error.iter().try_for_each(|error| writeln!(out, "Image error:\t{error}"))?;
+        if let Some(error) = &disk.image_error {
+            writeln!(out, "Image error:\t{error}")?;
+        }
         if disk.host_errors > 0 || disk.flush_failed {
             let flushes = if disk.flush_failed {
                 "; writes were lost, so flushes fail until that is acknowledged"
@@ -124,9 +130,9 @@ fn print_status(status: &Status) -> io::Result<()> {
             pid(status.component_pid),
             pid(domain.spare_pid)
         )?;
-        domain.snapshot_error.iter().try_for_each(|error| {
-            writeln!(out, "Last snapshot error:\t{}", error.escape_debug())
-        })?;
+        if let Some(error) = &domain.snapshot_error {
+            writeln!(out, "Last snapshot error:\t{}", error.escape_debug())?;
+        }
         if status.disk.is_none() {
             status.ports.iter().try_for_each(|port| {
                 writeln!(out, "Port:\t{} ({})", port.name.escape_debug(), state(port.connected))

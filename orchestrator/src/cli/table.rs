@@ -37,7 +37,7 @@ pub fn age(timestamp: &str) -> String {
     }
 }
 
-/// Keeps its columns' widths, so that a watch can add rows.
+/// Prints objects as rows. It keeps its column widths between calls, so that a watch can add rows.
 #[derive(Default)]
 pub struct Table {
     pub wide: bool,
@@ -98,10 +98,9 @@ impl Table {
             .collect();
         self.widths.resize(rows[0].len(), 0);
         for row in &rows {
-            self.widths
-                .iter_mut()
-                .zip(row)
-                .for_each(|(width, cell)| *width = cell.chars().count().max(*width));
+            for (width, cell) in self.widths.iter_mut().zip(row) {
+                *width = cell.chars().count().max(*width);
+            }
         }
         let line = |row: &Vec<String>| {
             row.iter()

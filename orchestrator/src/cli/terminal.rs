@@ -1,3 +1,5 @@
+//! `bulkhead logs` and `bulkhead console`.
+
 use std::io::{self, IsTerminal, Read, Write};
 
 use bulkhead_proto::{ConsoleInput, LogsRequest, Output};

@@ -1,3 +1,5 @@
+//! `bulkhead top`: rates from two samples of usage.
+
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 

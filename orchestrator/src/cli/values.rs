@@ -23,7 +23,7 @@ pub fn serial(typed: &str) -> Result<String, &'static str> {
     fits.then(|| typed.into()).ok_or("must be at most 20 printable ASCII characters")
 }
 
-/// It goes into a VMM's options.
+/// A share's tag. Only plain characters are allowed, since it goes into a VMM's options.
 pub fn tag(typed: &str) -> Result<String, &'static str> {
     let is_plain = typed.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
     let fits = is_plain && (1..=MAX_TAG_BYTES).contains(&typed.len());
@@ -58,7 +58,7 @@ fn id(
     id.map(Some).ok_or_else(|| format!("there is no {kind} {name}"))
 }
 
-/// Without a group, the user's own.
+/// Parses `USER[:GROUP]`. The default group is the user's primary one.
 pub fn account(typed: &str) -> Result<Account, String> {
     let Owner { uid, gid } = owner(typed)?;
     let uid = uid.ok_or("must name a user")?;

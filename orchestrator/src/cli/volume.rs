@@ -118,11 +118,12 @@ impl Volume {
                         api.acknowledge_loss(volume).await.map(|_| before)?
                     }
                 };
-                match before.disk.is_some_and(|disk| disk.flush_failed) {
-                    true => format!(
+                if before.disk.is_some_and(|disk| disk.flush_failed) {
+                    format!(
                         "{volume} now has what is on the disk; have its guest check its filesystem"
-                    ),
-                    false => format!("{volume} has no lost writes to acknowledge"),
+                    )
+                } else {
+                    format!("{volume} has no lost writes to acknowledge")
                 }
             }
             Self::Resize { volume, size } => {
@@ -231,7 +232,8 @@ fn checksums(digest: &str, file: &File, with_sha256: bool) -> io::Result<String>
     Ok(format!("digest {digest}, sha256 {sha256}"))
 }
 
-/// Reads only the data. A file that is written to meanwhile would arrive as a mix of two versions.
+/// Sends the file, skipping its holes. Fails if the file changes meanwhile, since it would arrive
+/// as a mix of two versions.
 fn cut(
     file: &File,
     mut cutter: Cutter<impl FnMut(bulkhead_proto::Piece) -> io::Result<()>>,
@@ -253,7 +255,8 @@ fn cut(
 }
 
 impl Import {
-    /// Only as the size to ask for. The daemon's image job has the last word.
+    /// The image's size, as the default for the volume's. The daemon's image job checks the real
+    /// size.
     fn own_size(&self, file: &File, len: u64) -> io::Result<u64> {
         const QCOW_SIZE_AT: u64 = 24;
         let mut size = len.to_be_bytes();
@@ -320,7 +323,8 @@ impl Export {
         }
         let (mut api, reference) = session.open_object(&self.object, "volume").await?;
         let dir = path.with_file_name("");
-        // A file with no name leaves nothing behind, however this process ends. NFS and FAT have none.
+        // An unnamed file leaves nothing behind, however this process ends. NFS and FAT cannot
+        // make one.
         let digest = match staging::stage(&dir) {
             Ok(file) => {
                 let digest = self.receive(&mut api, reference, &file).await?;

@@ -1,3 +1,5 @@
+//! `bulkhead wait`, which `delete` uses too.
+
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -12,10 +14,11 @@ use super::session::Query;
 use super::{CliError, Session, table};
 use bulkhead_client::{Api, list_all, objects, paced};
 
-/// Beyond the timeout, for the daemon to say where things stand.
+/// How long after the timeout the daemon may still take to answer.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
+/// What `--for` waits for.
 #[derive(Debug, Clone)]
 pub enum Goal {
     Deleted,
@@ -119,7 +122,7 @@ impl Options {
     }
 }
 
-/// Prints each object as it gets there.
+/// Prints each object as it reaches the goal.
 pub async fn await_goal(
     api: &mut Api,
     awaited: Vec<Object>,

@@ -10,6 +10,7 @@ use tonic::Code;
 
 type Histograms<Labels> = Family<Labels, Histogram, fn() -> Histogram>;
 
+/// Counts and durations of API calls, by method.
 pub struct ApiCalls {
     counts: Family<[(&'static str, String); 2], Counter>,
     times: Histograms<[(&'static str, &'static str); 1]>,
@@ -27,7 +28,7 @@ impl Default for ApiCalls {
 }
 
 impl ApiCalls {
-    /// For a stream, the time is that of opening it.
+    /// Counts one call. For a stream, `time` is how long it took to open.
     pub fn note(&self, method: &'static str, code: Code, time: Duration) {
         self.counts
             .get_or_create(&[("method", method.into()), ("code", format!("{code:?}"))])

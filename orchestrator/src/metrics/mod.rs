@@ -1,4 +1,4 @@
-//! What Prometheus scrapes.
+//! Serves `/metrics` over HTTP.
 
 mod api;
 
@@ -23,7 +23,8 @@ pub use self::exporter::{ExporterError, run_exporter};
 use crate::fleet::Member;
 
 const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-/// Each past these ends the oldest, so idle ones use up no descriptors and keep no scrape out.
+/// The most open connections. One more closes the oldest, so idle clients cannot use up descriptors
+/// or keep a scrape out.
 const CONNECTIONS: usize = 16;
 
 #[derive(Debug, Clone, Copy, clap::Args)]
@@ -48,7 +49,7 @@ fn address(typed: &str) -> Result<SocketAddr, &'static str> {
         .map_err(|_| "must be a port, or an address and a port such as 127.0.0.1:9477")
 }
 
-/// In the OpenMetrics text format.
+/// Returns the metrics of the backends and the API, in the OpenMetrics text format.
 pub fn render(members: Vec<Member>, api: Option<&ApiCalls>) -> String {
     let mut registry = Registry::default();
     if let Some(api) = api {
@@ -84,7 +85,7 @@ async fn answer(
     listener: TcpListener,
     scrape: Arc<dyn Fn() -> Option<String> + Send + Sync>,
 ) -> io::Result<()> {
-    // A caller that hangs up while it waits here leaves no work behind.
+    // Scrapes queue on this lock, so a caller that hangs up while queued leaves no work behind.
     let turn = Arc::new(tokio::sync::Mutex::new(()));
     let get = async move || {
         let turn = turn.lock_owned().await;
@@ -101,7 +102,9 @@ async fn answer(
             Err(_) => _ = shutdown(stream, Shutdown::Both),
         }
         let surplus = recent.len().saturating_sub(CONNECTIONS);
-        recent.drain(..surplus).for_each(|oldest| _ = shutdown(oldest, Shutdown::Both));
+        for oldest in recent.drain(..surplus) {
+            let _ = shutdown(oldest, Shutdown::Both);
+        }
     });
     axum::serve(listener, axum::Router::new().route("/metrics", axum::routing::get(get))).await
 }

@@ -30,7 +30,8 @@ use crate::executable::Executable;
 use crate::{fleet, metrics};
 
 const ARGS: [&str; 2] = ["internal", "exporter"];
-/// The exporter of a command that was killed a moment ago still has the port.
+/// How long to retry binding. The exporter of a backend that was just killed may still hold the
+/// port.
 const BIND_TIMEOUT: Duration = Duration::from_secs(1);
 const BIND_RECHECK: Duration = Duration::from_millis(10);
 const RESTART_DELAY: Duration = Duration::from_millis(250);
@@ -67,7 +68,7 @@ enum ExporterState {
 pub(crate) struct Exporter {
     program: Executable,
     config: ExporterConfig,
-    /// Kept apart from the configuration, which the exporter is sent.
+    /// Keeps the exporter's user reserved. It is not in `config`, which is sent to the exporter.
     _user: Option<Reservation>,
     state: Mutex<ExporterState>,
 }

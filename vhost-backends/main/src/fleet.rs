@@ -14,25 +14,29 @@ use bulkhead_backends::supervisor::{DEPUTY_ARGS, FD_STORE_ARGS};
 use bulkhead_host::locked;
 use bulkhead_host::process::{self, Process};
 
-/// So many threads are enough for any number of backends that answer.
+/// This many threads are enough for any number of backends that answer promptly.
 const FIRST_ASKERS: usize = 32;
-/// After this time each backend that is left gets a thread, so all silent ones cost one wait together.
+/// After this time each remaining backend gets its own thread, so silent backends time out
+/// together.
 const HEAD_START: Duration = Duration::from_millis(200);
 
+/// One backend of the host, and its answer to a request.
 pub struct Member {
-    /// No two have the same.
+    /// Unique among the results of one call.
     pub name: String,
     pub control: PathBuf,
     pub status: Result<Status, ControlError>,
 }
 
-/// Ask this first, since a process can keep the reader of its arguments waiting.
+/// Whether the process runs as this user. Check it before reading `cmdline`, which a process can
+/// make block.
 fn is_own(proc: &Path) -> bool {
     let owner = format!("\nUid:\t{0}\t{0}\t", rustix::process::geteuid().as_raw());
     fs::read_to_string(proc.join("status")).is_ok_and(|status| status.contains(&owner))
 }
 
-/// A backend's deputy has its control socket for an argument, so none has to register anywhere.
+/// Returns the control sockets of this user's backends. Each deputy has its control socket as an
+/// argument, so no registry is needed.
 pub fn discover() -> BTreeSet<PathBuf> {
     let prefix = format!("bulkhead\0{}\0", DEPUTY_ARGS.join("\0"));
     let user = rustix::process::geteuid().as_raw();
@@ -40,7 +44,7 @@ pub fn discover() -> BTreeSet<PathBuf> {
         is_own(proc).then_some(())?;
         let command = fs::read_to_string(proc.join("cmdline")).ok()?;
         let path = Path::new(command.strip_prefix(&prefix)?.strip_suffix('\0')?);
-        // One in a container has its socket where this process cannot see it.
+        // A backend in a container has its socket where this process cannot see it.
         (path.symlink_metadata().ok()?.uid() == user).then(|| path.into())
     };
     fs::read_dir("/proc")
@@ -55,13 +59,14 @@ fn command(proc: &Path) -> String {
     fs::read_to_string(proc.join("cmdline")).unwrap_or_default()
 }
 
-/// A supervisor starts each with its control socket for the last argument.
+/// The processes with these roles whose last argument is `control`.
 fn children(control: &Path, roles: &[[&str; 2]]) -> Vec<Process> {
     let commands: Vec<_> = roles
         .iter()
         .map(|args| format!("bulkhead\0{}\0{}\0", args.join("\0"), control.display()))
         .collect();
-    // Not by user, since a confined one has a user of its own. In a container, the path is another file.
+    // Do not filter by user, since a confined process has its own. Skip processes in containers,
+    // where the same path is another file.
     let own_depth = status_line(Path::new("/proc/self"), "NSpid:").len();
     process::find(|proc| {
         status_line(proc, "Name:").first().is_some_and(|name| name.starts_with("bulkhead"))
@@ -83,7 +88,7 @@ pub fn store_processes(control: &Path) -> Vec<Process> {
 /// All the processes of one backend, for when its supervisor cannot be asked.
 pub fn processes(control: &Path) -> Vec<Process> {
     let mut found = children(control, &[TENDER_ARGS, runner::ARGS, DEPUTY_ARGS, FD_STORE_ARGS]);
-    // The first supervisor has the arguments that someone typed, so it is known by its children.
+    // The first supervisor's arguments vary, so it is found as the parent of the others.
     let parents: BTreeSet<_> =
         found.iter().filter_map(|child| child.status_field("PPid")).collect();
     found.extend(process::find(|proc| {
@@ -96,7 +101,8 @@ pub fn processes(control: &Path) -> Vec<Process> {
     found
 }
 
-/// Asks those that are discovered and those that are expected. The latter have names even if they are silent.
+/// Asks the backends that [`discover`] finds, and those in `expected`, which gives their names even
+/// if they do not answer.
 pub fn ask_all(expected: BTreeMap<PathBuf, String>, request: &Request) -> Vec<Member> {
     let mut all: BTreeMap<_, _> = discover().into_iter().map(|control| (control, None)).collect();
     all.extend(expected.into_iter().map(|(control, name)| (control, Some(name))));
@@ -145,9 +151,9 @@ pub fn ask(backends: BTreeMap<PathBuf, Option<String>>, request: &Request) -> Ve
     for namesakes in
         members.chunk_by_mut(|a, b| a.name == b.name).filter(|namesakes| namesakes.len() > 1)
     {
-        namesakes
-            .iter_mut()
-            .for_each(|member| member.name += &format!(" at {}", member.control.display()));
+        for member in namesakes {
+            member.name += &format!(" at {}", member.control.display());
+        }
     }
     members
 }

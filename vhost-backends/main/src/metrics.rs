@@ -1,4 +1,4 @@
-//! The metrics of each component, from what its backend has just said.
+//! Turns backends' statuses into Prometheus metrics.
 
 use std::fmt;
 
@@ -34,7 +34,7 @@ enum Value {
     Histogram(Distribution),
 }
 
-/// What one component has of one metric, with the labels beyond its own.
+/// One component's samples of one metric, each with its extra labels.
 type Samples = Vec<(Labels, Value)>;
 type Metric = (&'static str, &'static str, fn(&Status, &Measures) -> Samples);
 

@@ -1,5 +1,5 @@
-//! Output that a terminal shows and does not obey. A guest's escape sequences could otherwise
-//! rewrite the screen, set the clipboard, or have the terminal type into the operator's shell.
+//! Strips escape sequences from output. A guest's could otherwise rewrite the screen, set the
+//! clipboard, or have the terminal type into the operator's shell.
 
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
@@ -32,12 +32,13 @@ enum ParserState {
 }
 
 impl<W: Write + AsFd> Plain<W> {
-    /// For output that a program may be reading.
+    /// Filters only if `out` is a terminal. For output that a program may be reading.
     pub fn on_terminal(out: W) -> Self {
         Self { filter: out.as_fd().is_terminal().then(EscapeFilter::default), out }
     }
 
-    /// For output that is often piped to `grep` or `tail`, which pass it on to a terminal.
+    /// Filters unless `out` is a regular file. For output that is often piped to `grep` or `tail`,
+    /// which pass it on to a terminal.
     pub fn unless_to_file(out: W) -> Self {
         let is_file = fstat(&out).is_ok_and(|file| FileType::from_raw_mode(file.st_mode).is_file());
         Self { filter: (!is_file).then(EscapeFilter::default), out }

@@ -34,6 +34,7 @@ impl From<BackendConfig> for StartConfig {
     }
 }
 
+/// Why a backend did not start, or did not stop cleanly.
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
     #[error("bulkhead is version {0}, but the bulkhead-backend beside it is version {VERSION}")]

@@ -1,4 +1,5 @@
-//! The test bed's guest goes on verifying, while the microVMs that serve it keep dying.
+//! `bulkhead demo`: crashes each service's microVM again and again, while the test bed's guest
+//! verifies its I/O.
 
 mod summary;
 
@@ -26,6 +27,7 @@ pub struct Options {
     faults: u32,
 }
 
+/// Why the demo failed.
 #[derive(Debug, thiserror::Error)]
 pub enum DemoError {
     #[error("the guest noticed")]

@@ -3,6 +3,7 @@
 use std::path::{self, PathBuf};
 use std::time::Duration;
 
+use bulkhead_backend_main::executable;
 use bulkhead_backends::control::{Fault, Request, Rollout};
 use bulkhead_proto::duration;
 use bulkhead_recovery::Failpoint;
@@ -40,11 +41,12 @@ impl InjectionArgs {
     }
 }
 
+/// A process that `kill` can name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Victim {
     /// A domain's VMM, or a component's process.
     Component,
-    /// With its component.
+    /// The tender, together with its component.
     Tender,
     Standby,
     Supervisor,
@@ -81,13 +83,14 @@ enum RolloutCommand {
     },
 }
 
+/// What an action comes to: a request on the control socket, or signals.
 #[derive(Debug, Clone)]
 pub enum Effect {
     Ask(Request),
     Kill(Vec<Victim>),
 }
 
-/// What a plot tells apart.
+/// The kinds of step that the plot marks differently.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Category {
@@ -97,6 +100,7 @@ pub enum Category {
     Rollout,
 }
 
+/// A line of a scenario, as written and as parsed.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Action {
@@ -135,7 +139,7 @@ fn parse(text: &str) -> Result<Effect, String> {
             RolloutCommand::Restart => Rollout::Restart,
             RolloutCommand::Undo { probation } => Rollout::Undo { probation },
             RolloutCommand::Upgrade { binary, image, probation } => Rollout::Upgrade {
-                binary: absolute(binary)?.map(bulkhead_backend_main::executable::for_upgrade),
+                binary: absolute(binary)?.map(executable::for_upgrade),
                 image: absolute(image)?,
                 probation,
             },
@@ -170,7 +174,7 @@ impl Action {
         )
     }
 
-    /// Whether it is done before its effects are over.
+    /// Whether the action returns before its effects are over.
     pub fn returns_at_once(&self) -> bool {
         matches!(
             self.effect,

@@ -1,4 +1,4 @@
-//! The promises that a run is held to.
+//! The checks that decide whether a run passes.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use bulkhead_client::values::millis;
 
 const MAX_PROBLEMS: usize = 5;
 
-/// It passes if there is no complaint.
+/// A check that passes, with `otherwise` as its detail, if there are no problems.
 fn check(
     name: &'static str,
     problems: impl IntoIterator<Item = String>,
@@ -21,14 +21,10 @@ fn check(
     let problems: Vec<_> = problems.into_iter().collect();
     let (shown, rest) = problems.split_at(problems.len().min(MAX_PROBLEMS));
     let more = (!rest.is_empty()).then(|| format!("and {} more", rest.len()));
-    match problems.is_empty() {
-        true => Check { name, outcome: Outcome::Passed, detail: otherwise },
-        false => Check {
-            name,
-            outcome: Outcome::Failed,
-            detail: [shown, more.as_slice()].concat().join("; "),
-        },
+    if problems.is_empty() {
+        return Check { name, outcome: Outcome::Passed, detail: otherwise };
     }
+    Check { name, outcome: Outcome::Failed, detail: [shown, more.as_slice()].concat().join("; ") }
 }
 
 fn skipped(name: &'static str, why: &str) -> Check {
@@ -97,7 +93,7 @@ pub fn connections(statuses: &Statuses) -> Check {
         }) {
             return None;
         }
-        // A port that is gone, or new, is an operator's doing.
+        // Ports that were added or removed are ignored, since only the operator does that.
         let has_changed = |old: &PortStatus| {
             last.ports.iter().any(|new| {
                 new.name == old.name && (!new.connected || new.connections != old.connections)
@@ -161,7 +157,8 @@ pub fn memory(footprints: &[Footprint]) -> Check {
     )
 }
 
-/// A poisoned request fails, and the guest may say so. It must never read wrong data.
+/// Checks the guest's report. The guest may see errors from poisoned requests, but must never read
+/// wrong data.
 pub fn guest(report: Option<&Result<Report, String>>, poisons: impl Fn(&str) -> u64) -> Check {
     let report = match report {
         None => return skipped("guest", "what your own machines saw is for you to ask them"),

@@ -17,22 +17,24 @@ use bulkhead_backend_main::fleet;
 const INTERVAL: Duration = Duration::from_secs(1);
 /// Over less time, warming up and leaking look alike.
 pub const SHORTEST_SECONDS: f64 = 120.0;
-/// What may be gained beside a tenth.
+/// Usage counts as flat if it grows by at most a tenth plus this much.
 const SPARE_KIBIBYTES: u64 = 256;
 const SPARE_DESCRIPTORS: u64 = 16;
 
+/// One process's usage at one moment.
 pub struct Sample {
     time: f64,
     /// Anonymous memory only: a tender also maps its tenants' pages.
     kibibytes: u64,
-    /// Those of another user's process cannot be counted.
+    /// None for a process of another user, whose descriptors cannot be listed.
     descriptors: Option<u64>,
 }
 
-/// By backend and role.
+/// The samples of each process, keyed by backend and role.
 pub type Samples = BTreeMap<String, Vec<Sample>>;
 
-/// Each pair has the medians of a scenario's second quarter and of its last.
+/// One process's usage in one scenario. Each pair has the medians of the scenario's second quarter
+/// and of its last.
 #[derive(Debug, Serialize)]
 pub struct Footprint {
     pub scenario: String,
@@ -113,7 +115,7 @@ pub fn judge(samples: &Samples, scenarios: &[PlayedScenario]) -> Vec<Footprint> 
             flat,
         })
     };
-    // A slow leak shows only here, in a process that lives through several scenarios.
+    // Also judge the whole run, since a slow leak shows only across several scenarios.
     let whole = scenarios.get(1..).and_then(<[_]>::last).map(|last| PlayedScenario {
         name: "the whole run".into(),
         description: String::new(),

@@ -1,4 +1,5 @@
-//! Chaos runs: seeded scenarios, played against live backends and held to the promises.
+//! Chaos runs: seeded scenarios of faults, played against live backends and then checked against
+//! the promises in `docs/faults.md`.
 
 mod action;
 mod checks;
@@ -64,6 +65,7 @@ pub struct Options {
     output: PathBuf,
 }
 
+/// Why a run could not start, or did not pass.
 #[derive(Debug, thiserror::Error)]
 pub enum ChaosError {
     #[error("cannot play {0}")]
@@ -86,7 +88,7 @@ pub enum ChaosError {
     Io(#[from] io::Error),
 }
 
-/// With no cast, it sets up a stage.
+/// Plays the scenarios and writes the verdict. With no targets, it sets up a test bed.
 pub fn run(options: &Options, targets: Option<Targets>) -> Result<(), ChaosError> {
     let scenarios = options.load_scenarios()?;
     let (json, html) =
@@ -128,7 +130,7 @@ fn judge(
         let throughputs = Vec::from_iter(watchers.into_iter().map(joined));
         (log, seconds_since(start), throughputs, joined(sampler))
     });
-    // A run that was cut short still has a guest to hear.
+    // An interrupted run still asks the guest for its report.
     interruption.forget();
     let guest = targets
         .test_bed
@@ -196,7 +198,7 @@ impl Options {
         Ok(())
     }
 
-    /// What was typed, with the seed.
+    /// The command line of this run, with `--seed` added if it had none.
     fn command(&self, seed: u64) -> String {
         let mut words: Vec<_> =
             std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
@@ -216,7 +218,7 @@ pub fn shipped() -> Result<Vec<Scenario>, ChaosError> {
     Scenario::shipped().map_err(|error| ChaosError::Scenario("what is shipped".into(), error))
 }
 
-/// Made before the run, so that no run is wasted on a place that cannot be written.
+/// An output file. It is created before the run, so that an unwritable path wastes no run.
 struct ReportFile {
     file: NamedTempFile,
     path: PathBuf,

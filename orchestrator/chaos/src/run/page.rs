@@ -61,7 +61,7 @@ pub fn page(verdict: &Verdict) -> Markup {
     }
 }
 
-/// The columns after the first `texts` have numbers.
+/// The first `texts` columns hold text, and the rest hold numbers.
 fn table<const N: usize>(
     columns: [&str; N],
     texts: usize,

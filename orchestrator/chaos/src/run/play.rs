@@ -1,4 +1,4 @@
-//! Playing scenarios, and keeping the record of what came of each step.
+//! Plays scenarios, and logs what came of each step.
 
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
@@ -15,18 +15,19 @@ use super::step::{StepError, StepRun};
 use super::targets::{TargetBackend, Targets};
 use bulkhead_client::interruption::Interruption;
 
-/// Times are seconds since the run began.
+/// What happened in a run. Times are seconds since the run began.
 #[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RunLog {
     pub scenarios: Vec<PlayedScenario>,
     pub steps: Vec<PlayedStep>,
-    /// Those on a backend that no step was touching.
+    /// Recoveries of a backend that no step was acting on.
     pub unplanned_recoveries: Vec<ObservedRecovery>,
     /// Why the run ended early.
     pub failure: Option<String>,
 }
 
+/// When a scenario was played.
 #[derive(Debug, Serialize)]
 pub struct PlayedScenario {
     pub name: String,
@@ -35,6 +36,7 @@ pub struct PlayedScenario {
     pub end: f64,
 }
 
+/// A step that was played, and the recoveries that followed.
 #[derive(Debug, Serialize)]
 pub struct PlayedStep {
     pub scenario: String,
@@ -49,6 +51,7 @@ pub struct PlayedStep {
     pub poisons: u64,
 }
 
+/// A recovery, with the name of its backend.
 #[derive(Debug, Serialize)]
 pub struct ObservedRecovery {
     pub backend: String,
@@ -72,7 +75,7 @@ pub fn seconds_since(start: Instant) -> f64 {
     start.elapsed().as_millis() as f64 / 1000.0
 }
 
-/// One step, on the subjects that take it at the same time.
+/// One step, and the backends that it acts on at the same time.
 type PlannedStep<'a> = (&'a Step, Vec<&'a TargetBackend>);
 
 pub fn planned_steps<'a>(
@@ -88,12 +91,13 @@ pub fn planned_steps<'a>(
     scenario.steps.iter().flat_map(of_step).collect()
 }
 
+/// Plays scenarios in order, and builds the [`RunLog`].
 pub struct Player<'a> {
     targets: &'a Targets,
     interruption: &'a Interruption,
     start: Instant,
     log: RunLog,
-    /// How many of each subject's recoveries are accounted for.
+    /// For each backend, how many of its recoveries are in the log or came before the run.
     observed: Vec<u64>,
 }
 
@@ -104,7 +108,8 @@ impl<'a> Player<'a> {
         Self { targets, interruption, start, log: RunLog::default(), observed }
     }
 
-    /// With a time, each scenario has an equal part of it in place of its rounds.
+    /// With `time`, each scenario plays for an equal share of it, and its count of rounds is
+    /// ignored.
     pub fn play(mut self, scenarios: &[Scenario], seed: u64, time: Option<Duration>) -> RunLog {
         for scenario in scenarios {
             let (start, first_step) = (seconds_since(self.start), self.log.steps.len());
@@ -229,7 +234,7 @@ impl<'a> Player<'a> {
                 .saturating_sub(std::mem::replace(observed, status.recovery_count));
             let recoveries =
                 status.recoveries.drain(status.recoveries.len().saturating_sub(unseen as usize)..);
-            // A long run would otherwise be mostly requests' headers.
+            // Drop the requests in flight, or their headers would fill the report of a long run.
             let slim = |recovery| Recovery { requests: Vec::new(), ..recovery };
             new.extend(recoveries.map(|recovery| ObservedRecovery {
                 backend: backend.name().into(),

@@ -11,7 +11,7 @@ const WIDTH: f64 = 1000.0;
 const LEFT: f64 = 56.0;
 const RIGHT: f64 = WIDTH - 16.0;
 const HEADER: f64 = 52.0;
-/// Of a panel: its title, its row of marks, and its curve.
+/// The heights of a panel's title, its row of marks, and its curve.
 const TITLE: f64 = 26.0;
 const MARKS: f64 = 12.0;
 const CURVE: f64 = 110.0;
@@ -28,7 +28,7 @@ const LEGEND: [(Category, &str, &str); 4] = [
     (Category::Rollout, "#009e73", "rollout"),
 ];
 
-/// The least 1, 2 or 5 times a power of ten that is this much.
+/// Rounds up to 1, 2 or 5 times a power of ten.
 fn round_up(value: f64) -> f64 {
     let power = 10f64.powf(value.max(1.0).log10().floor());
     [1.0, 2.0, 5.0]

@@ -30,6 +30,7 @@ const SHIPPED: [(&str, &str); 10] = shipped![
 ];
 const MAX_WAIT: Duration = Duration::from_secs(3600);
 
+/// Why a scenario was refused.
 #[derive(Debug, thiserror::Error)]
 pub enum ScenarioError {
     #[error("it is neither a file nor a scenario that `bulkhead chaos list` shows")]
@@ -48,6 +49,7 @@ pub enum ScenarioError {
     Io(#[from] io::Error),
 }
 
+/// A scenario file.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Scenario {
@@ -59,12 +61,13 @@ pub struct Scenario {
     pub rounds: u32,
     #[serde(default)]
     pub shuffle: bool,
-    /// After each step, from half of this to all of it.
+    /// The pause after each step is random, from half of this to all of it.
     #[serde(default = "usual_pause", deserialize_with = "time")]
     pub pause: Duration,
     pub steps: Vec<Step>,
 }
 
+/// A service that a step can be limited to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
@@ -74,6 +77,7 @@ pub enum Service {
     Fs,
 }
 
+/// One action, and perhaps a second that overlaps it.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Step {
@@ -110,7 +114,7 @@ impl Scenario {
         SHIPPED.iter().map(|(name, text)| Self::parse(name, text.as_bytes())).collect()
     }
 
-    /// A name, or else a file.
+    /// Loads the shipped scenario of this name, or else the file at this path.
     pub fn load(typed: &str) -> Result<Self, ScenarioError> {
         if let Some((name, text)) = SHIPPED.iter().find(|(name, _)| *name == typed) {
             return Self::parse(name, text.as_bytes());
@@ -144,7 +148,7 @@ impl Scenario {
         Ok(Self { name: name.into(), ..scenario })
     }
 
-    /// Whether it harms no data, and needs no Linux component.
+    /// Whether the scenario is played by default: it damages no data and needs no Linux component.
     pub fn is_usual(&self) -> bool {
         let mut faults = self.steps.iter().flat_map(Step::actions).filter_map(Action::fault);
         faults.all(|fault| !fault.can_damage_data() && fault != Fault::PanicKernel)
@@ -168,13 +172,11 @@ impl Step {
         if !self.within.is_zero() && self.meanwhile.is_none() {
             return Err("within goes with meanwhile");
         }
-        match [Service::Blk, Service::Net, Service::Fs]
-            .iter()
-            .any(|service| self.is_for(service.into()))
-        {
-            true => Ok(()),
-            false => Err("it is for no service; only blk has a disk to slow down"),
+        let services = [Service::Blk, Service::Net, Service::Fs];
+        if !services.iter().any(|service| self.is_for(service.into())) {
+            return Err("it is for no service; only blk has a disk to slow down");
         }
+        Ok(())
     }
 
     pub fn actions(&self) -> impl Iterator<Item = &Action> {

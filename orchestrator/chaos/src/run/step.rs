@@ -1,4 +1,4 @@
-//! Playing one step on its subjects, until they are whole again.
+//! Plays one step on its backends, and waits until they have recovered.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -16,9 +16,11 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(10);
 /// An operator's backend that gets no request for this long has no load.
 const IDLE: Duration = Duration::from_secs(1);
-/// More than a guest has in flight, so that it must have heard of those and sent new ones.
+/// More requests than a guest has in flight. Once so many complete, the guest must have seen
+/// completions and sent new requests.
 const PROOF_OF_PROGRESS: u64 = 50;
 
+/// Why a step ended the run.
 #[derive(Debug, thiserror::Error)]
 pub enum StepError {
     #[error("waited two minutes for {0}")]
@@ -39,12 +41,13 @@ pub enum StepError {
     Interrupted(#[from] Interrupted),
 }
 
+/// One step, about to be played on some backends.
 pub struct StepRun<'a> {
     pub targets: &'a Targets,
     pub interruption: &'a Interruption,
     pub step: &'a Step,
     pub backends: Vec<&'a TargetBackend>,
-    /// Before what happens meanwhile.
+    /// The wait between the first action and the one that happens meanwhile.
     pub delay: Duration,
 }
 
@@ -56,12 +59,13 @@ fn is_recovered(status: &Status) -> bool {
 }
 
 impl StepRun<'_> {
-    /// Returns the subjects' statuses.
+    /// Waits until each backend serves with a standby and a deputy, and returns their statuses.
     pub fn await_recovered(&self) -> Result<Vec<Status>, StepError> {
         self.await_each("to serve with a standby and a deputy", |_, status| is_recovered(status))
     }
 
-    /// `before` is from [`Self::await_recovered`]. Returns the subjects that had no load afterwards.
+    /// `before` is from [`Self::await_recovered`]. Returns the names of the backends that had no
+    /// load afterwards.
     pub fn play(&self, before: &[Status]) -> Result<Vec<String>, StepError> {
         self.cause_faults(before)
             .and_then(|()| self.await_recovery(before))
@@ -95,7 +99,7 @@ impl StepRun<'_> {
                 }
                 later_victims = self.find_victims(second, &on_trial)?;
             }
-            // Not interrupted, since a release on probation would then stay.
+            // Ctrl-C does not end this wait, or the release on probation would stay in service.
             thread::sleep(self.delay);
             self.act(second, &later_victims)?;
             match joined(first_act) {
@@ -167,7 +171,9 @@ impl StepRun<'_> {
     fn await_recovery(&self, before: &[Status]) -> Result<Vec<String>, StepError> {
         let (step, injected_at) = (self.step, Instant::now());
         if step.kills(Victim::Daemon) {
-            self.targets.test_bed.iter().try_for_each(|test_bed| test_bed.revive_daemon())?;
+            if let Some(test_bed) = &self.targets.test_bed {
+                test_bed.revive_daemon()?;
+            }
             self.until("something to start the daemon again", || self.targets.daemon())?;
         }
         self.interruption
@@ -208,7 +214,7 @@ impl StepRun<'_> {
         Ok(idle.map(|(_, status)| status.name.clone()).collect())
     }
 
-    /// So that nothing strikes after the run has ended.
+    /// Cancels the faults that are still armed, so that none takes effect after the run has ended.
     fn cancel_faults(&self) {
         for action in self.step.actions() {
             let undo = match action.effect {
@@ -221,7 +227,9 @@ impl StepRun<'_> {
                 }
                 _ => continue,
             };
-            self.backends.iter().for_each(|backend| _ = backend.client.ask(&undo));
+            for backend in &self.backends {
+                let _ = backend.client.ask(&undo);
+            }
         }
     }
 

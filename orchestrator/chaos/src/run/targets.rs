@@ -1,4 +1,4 @@
-//! Those who take the faults: some backends, and perhaps their daemon.
+//! What a run injects faults into: some backends, and perhaps their daemon.
 
 use std::path::PathBuf;
 
@@ -9,9 +9,10 @@ use crate::test_bed::TestBed;
 use bulkhead_backend_main::fleet;
 use bulkhead_client::state_dir::{self, API_SOCKET};
 
+/// One backend under test.
 pub struct TargetBackend {
     pub client: Client,
-    /// From before the first fault.
+    /// Its status before the first fault.
     pub at_start: Status,
 }
 
@@ -24,7 +25,7 @@ impl TargetBackend {
         &self.at_start.name
     }
 
-    /// Whether the pids that it gives are those of this process's namespace.
+    /// Whether the pids in its status are valid in this process's pid namespace.
     pub fn shares_pid_namespace(&self) -> bool {
         let mut seen = fleet::discover().into_iter().filter(|control| {
             control.canonicalize().ok() == self.client.path().canonicalize().ok()
@@ -41,10 +42,11 @@ impl TargetBackend {
     }
 }
 
+/// All that one run acts on.
 pub struct Targets {
     pub backends: Vec<TargetBackend>,
     pub api_socket: Option<PathBuf>,
-    /// None if the subjects are an operator's own.
+    /// None if the backends are the operator's own.
     pub test_bed: Option<TestBed>,
 }
 

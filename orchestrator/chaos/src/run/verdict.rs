@@ -1,4 +1,5 @@
-//! What a run has shown. This is its JSON, whose fields are added to, and never changed or removed.
+//! The result of a run, which is also its JSON report. Fields may be added, but never changed or
+//! removed.
 
 use std::io::{self, Write};
 
@@ -14,12 +15,13 @@ use crate::statistics::percentile;
 use crate::test_bed::guest::Report;
 use bulkhead_client::values::millis;
 
+/// The whole report.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Verdict {
     pub passed: bool,
     pub seed: u64,
-    /// It makes the same choices again.
+    /// A command line that repeats the run's random choices.
     pub command: String,
     pub version: &'static str,
     pub started_at: String,
@@ -32,6 +34,7 @@ pub struct Verdict {
     pub log: RunLog,
 }
 
+/// How one check ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
@@ -41,6 +44,7 @@ pub enum Outcome {
     Skipped,
 }
 
+/// One promise, and whether the run kept it.
 #[derive(Debug, Serialize)]
 pub struct Check {
     pub name: &'static str,
@@ -48,6 +52,7 @@ pub struct Check {
     pub detail: String,
 }
 
+/// One backend's counts over the run.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct BackendSummary {

@@ -33,7 +33,7 @@ pub fn all(kernel: &Kernel, initramfs: &Path, isolation: Isolation) -> [Object; 
     };
     let (cmdline, isolation) =
         (format!("quiet {}", guest::KERNEL_ARGUMENTS), || isolation.to_string());
-    // The data here is nobody's.
+    // This data is disposable, so faults that damage data are allowed.
     let recovery = || Some(RecoveryPolicy { allow_chaos: true, ..Default::default() });
     [
         Object::new(&image, &ImageSpec { kernel, initrd, cmdline, ..Default::default() }),

@@ -1,5 +1,5 @@
-//! A daemon of our own, on which a real Linux guest verifies its disk, its files and its traffic with
-//! a second guest. The demo and chaos runs play their faults on it.
+//! The test bed: a temporary daemon on which a real Linux guest verifies its disk, its files and
+//! its traffic with a second guest. The demo and chaos runs inject their faults into it.
 
 pub mod guest;
 mod manifests;
@@ -32,6 +32,7 @@ use bulkhead_linux_images::{Kernel, LinuxError};
 const TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(10);
 
+/// Why the test bed could not be set up or asked.
 #[derive(Debug, thiserror::Error)]
 pub enum TestBedError {
     #[error("the guest did not say {0:?}; its console:\n{1}")]
@@ -54,7 +55,7 @@ impl From<tonic::Status> for TestBedError {
     }
 }
 
-/// Its processes and its files go when it is dropped.
+/// A running test bed. Dropping it stops its processes and removes its files.
 pub struct TestBed {
     daemon: Mutex<LocalProcess>,
     dir: TempDir,
@@ -81,7 +82,7 @@ fn start_daemon(dir: &Path) -> Result<LocalProcess, TestBedError> {
 }
 
 impl TestBed {
-    /// Says what it does, and returns once all three loads run.
+    /// Prints its progress, and returns once the disk, network and file loads all run.
     pub fn set_up(interruption: &Interruption) -> Result<Self, TestBedError> {
         let mut out = io::stdout();
         let kernel = Kernel::get(|package| {
@@ -128,13 +129,13 @@ impl TestBed {
         self.dir.path()
     }
 
-    /// Those of the volume, the network and the share.
+    /// Clients for the backends of the volume, the network and the share.
     pub fn backends(&self) -> [Client; 3] {
         [Kind::Volume, Kind::Network, Kind::Share]
             .map(|kind| Client::new(&state_dir::control_socket(self.state_dir(), &key(kind))))
     }
 
-    /// As a service manager would, if it has died.
+    /// Starts the daemon again if it has died, as a service manager would.
     pub fn revive_daemon(&self) -> Result<(), TestBedError> {
         let mut daemon = locked(&self.daemon);
         if daemon.process.ends_within(Duration::ZERO) {
@@ -161,7 +162,7 @@ impl TestBed {
         })
     }
 
-    /// Each has a connection of its own, since the daemon may have been killed since the last.
+    /// Runs `work` on a new connection, since the daemon may have been killed since the last call.
     fn call<T>(
         &self,
         work: impl AsyncFnOnce(&mut Api) -> Result<T, TestBedError>,

@@ -1,3 +1,5 @@
+//! `bulkhead backend disk`.
+
 use bulkhead_backends::config::{
     BackingFile, Cache, DiskConfig, Format, Limits, OnFull, ServiceConfig,
 };

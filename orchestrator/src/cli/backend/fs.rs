@@ -146,8 +146,8 @@ impl FsArgs {
             None => ServiceConfig::Share(self.config()?),
         };
         if let Some(group) = self.socket_group {
-            (self.common.access.socket_owner, self.common.access.socket_mode) =
-                (Some(group), 0o660);
+            self.common.access.socket_owner = Some(group);
+            self.common.access.socket_mode = 0o660;
         }
         let mut attachments = self.common.sockets(&self.socket_path);
         if let Some(descriptor) = self.fd {
@@ -161,7 +161,7 @@ impl FsArgs {
             });
         }
         if self.syslog {
-            // The backend's later processes inherit it.
+            // The backend's processes inherit this standard error.
             let _ = UnixDatagram::unbound().and_then(|log| {
                 log.connect("/dev/log")?;
                 Ok(rustix::stdio::dup2_stderr(log)?)
@@ -223,7 +223,8 @@ impl FsArgs {
             uids: rules("--translate-uid", &self.translate_uid)?,
             gids: rules("--translate-gid", &self.translate_gid)?,
         };
-        // A second one would let whoever may add arguments choose another directory.
+        // A second --shared-dir would let anyone who can append arguments choose another
+        // directory.
         let [directory] = &self.shared_dir[..] else {
             return Err(CliError::Usage("give --shared-dir once"));
         };
@@ -251,7 +252,7 @@ impl FsArgs {
     }
 }
 
-/// Its path, if it has one that means the same here.
+/// The listener's path, if it is absolute and exists in this mount namespace.
 fn name_of_listener(descriptor: i32) -> Result<Option<String>, CliError> {
     let listener = process::inherited(descriptor).map(UnixListener::from).ok();
     let listener =
@@ -266,7 +267,8 @@ fn name_of_listener(descriptor: i32) -> Result<Option<String>, CliError> {
         .map(Into::into))
 }
 
-/// Beside the VMM's socket, or else named after this process.
+/// A path beside the VMM's socket, or else one in the runtime directory that has this process's
+/// pid.
 fn control_socket_for(listener: &Option<String>) -> io::Result<String> {
     if let Some(beside) = listener
         .as_ref()

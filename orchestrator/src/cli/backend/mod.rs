@@ -1,4 +1,4 @@
-//! Serving in the foreground, with no daemon.
+//! `bulkhead backend`: turns flags into a configuration, and becomes `bulkhead-backend` with it.
 
 mod disk;
 mod domain;
@@ -151,7 +151,7 @@ struct Scheduling {
     #[arg(long, value_name = "DIR")]
     cgroup: Option<PathBuf>,
     /// The processors that they may use, such as 2-3,8
-    // Spelled out, so that clap takes it for one value.
+    // With the full path `std::vec::Vec`, clap parses the list as one value.
     #[arg(long, value_name = "LIST", value_parser = parse_processors)]
     cpus: Option<std::vec::Vec<usize>>,
     /// How long either side polls for more work, and up to five times that during slow host calls; 0 never polls

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 pub const BLOCK_BYTES: usize = 4096;
 const MAX_RUN: usize = 16;
 
+/// The counts of a disk load or a file load.
 #[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Tally {
@@ -32,10 +33,11 @@ impl std::iter::Sum for Tally {
 #[repr(align(4096))]
 struct Buffer([u8; MAX_RUN * BLOCK_BYTES]);
 
+/// One thread's load on its own range of blocks.
 pub struct DiskLoad<'a> {
     disk: &'a File,
     first_block: usize,
-    /// Of what was last written to each block.
+    /// The checksum of what was last written to each block.
     checksums: Vec<Option<u32>>,
     random: fastrand::Rng,
     buffer: Box<Buffer>,

@@ -21,13 +21,14 @@ const NAMES: usize = 12;
 const KEPT_DIFFERENCES: usize = 3;
 const MAX_FILE_BYTES: usize = 32 << 10;
 
+/// The running threads of the file load.
 pub struct FileLoad {
     stop: Arc<AtomicBool>,
     workers: Vec<JoinHandle<(Tally, Vec<String>)>>,
 }
 
 impl FileLoad {
-    /// The threads have names of their own in the same two directories.
+    /// Starts the threads. They share two directories, and each uses its own file names.
     pub fn start(root: &Path) -> io::Result<Self> {
         let (stop, run) =
             (Arc::new(AtomicBool::new(false)), root.join(format!("churn-{}", fastrand::u32(..))));
@@ -45,7 +46,7 @@ impl FileLoad {
         Ok(Self { workers: (0..THREADS).map(start).collect(), stop })
     }
 
-    /// Also returns the first mismatches, in words.
+    /// Stops the load. Returns its counts, and descriptions of the first mismatches.
     pub fn finish(self) -> (Tally, Vec<String>) {
         self.stop.store(true, Relaxed);
         let panicked = || (Tally { mismatches: 1, ..Tally::default() }, Vec::new());

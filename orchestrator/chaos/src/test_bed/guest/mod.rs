@@ -1,5 +1,5 @@
-//! The first process of the test bed's guests. It loads its disk, asks for an address and echoes, as
-//! far as it has the devices. It takes these lines on its console:
+//! The first process of the test bed's guests. With a disk, it runs the disk load. With a network
+//! device, it asks for an address and echoes what it is sent. It takes these lines on its console:
 //!
 //! - `talk ADDRESS [TIME BETWEEN PINGS]` starts the network load.
 //! - `file_load TAG` mounts a share on `/mnt`, unless one is there, and starts the file load.
@@ -76,12 +76,13 @@ const THREADS: usize = 16;
 /// Only so much of the disk is used, so that reads often find what was just written.
 const MAX_BLOCKS: usize = 4096;
 
+/// What the guest saw, once its loads have ended.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Report {
     pub tally: Option<Tally>,
     pub traffic: Option<Traffic>,
-    /// Its blocks are whole files.
+    /// For the file load, `blocks_verified` counts whole files.
     pub files: Option<Tally>,
     #[serde(default)]
     pub file_differences: Vec<String>,
@@ -102,12 +103,13 @@ impl Report {
     }
 }
 
+/// The guest's answer to `lap`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Lap {
     /// The median and the 99th percentile, in microseconds.
     pub disk_latency: [Option<u32>; 2],
     pub ping_latency: [Option<u32>; 2],
-    /// Since the start.
+    /// Totals since the network load began, and not since the last lap.
     pub traffic: Option<Traffic>,
 }
 
@@ -115,7 +117,8 @@ pub struct Lap {
 struct Latencies(Arc<Mutex<Vec<u32>>>);
 
 impl Latencies {
-    /// A guest that nobody asks keeps only its first ones.
+    /// Samples beyond this many are dropped, so that a guest that is never asked does not run out
+    /// of memory.
     const KEPT: usize = 1 << 20;
 
     fn note(&self, latency: Duration) {
@@ -136,7 +139,7 @@ pub fn write_initramfs(path: &Path, kernel: &Kernel, program: &Path) -> Result<(
     Ok(begin_initramfs(path, kernel, program)?.finish()?)
 }
 
-/// For those who have more to put in.
+/// Like [`write_initramfs`], but the caller can add files before it finishes the archive.
 pub fn begin_initramfs(
     path: &Path,
     kernel: &Kernel,

@@ -23,6 +23,7 @@ const RECHECK: Duration = Duration::from_millis(50);
 const BLOCK_BYTES: usize = 32 << 10;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
+/// The counts of the network load.
 #[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Traffic {
@@ -33,15 +34,15 @@ pub struct Traffic {
     pub bytes_sent: u64,
     pub bytes_verified: u64,
     pub mismatches: u64,
-    /// Such as a connection's reset.
+    /// Failed socket calls, such as on a connection that was reset.
     pub errors: u64,
     pub carrier_changes: u64,
-    /// As the kernel counts them. A lost segment makes some too.
+    /// The guest kernel's count of TCP segments out of order. A lost segment raises it too.
     pub segments_out_of_order: u64,
 }
 
 impl Traffic {
-    /// A tender's death may deliver a frame twice.
+    /// Duplicated pings are allowed, since a tender's death may deliver a frame twice.
     pub fn is_clean(&self) -> bool {
         let harm = self.pings_reordered + self.mismatches + self.errors + self.carrier_changes;
         harm == 0
@@ -64,6 +65,7 @@ pub fn echo_datagrams(socket: &UdpSocket) {
     }
 }
 
+/// The running threads of the network load.
 pub struct NetworkLoad {
     traffic: Arc<Mutex<Traffic>>,
     stop: Arc<AtomicBool>,
@@ -137,7 +139,8 @@ impl NetworkLoad {
         Ok(this)
     }
 
-    /// A thread takes the step until it fails, or, if it is a sender, until the end.
+    /// Repeats the step on a new thread until it fails. A sender also stops when the load is
+    /// stopped.
     fn repeat(
         &self,
         is_sender: bool,
@@ -162,7 +165,7 @@ impl NetworkLoad {
         }
     }
 
-    /// Waits for what is still on its way.
+    /// Stops sending, and waits for the replies that are still on their way.
     pub fn finish(mut self) -> Traffic {
         self.stop.store(true, Relaxed);
         self.senders.drain(..).for_each(|sender| _ = sender.join());
@@ -201,7 +204,7 @@ fn echo_request(number: u64, sent_at: Duration) -> Vec<u8> {
     message
 }
 
-/// Its number, and when it was sent.
+/// Returns the ping's number, and when it was sent.
 fn echo_reply(packet: &[u8]) -> Option<(u64, Duration)> {
     const IP_HEADER_BYTES: usize = 20;
     let [[0, ..], number, micros, ..] = *packet[IP_HEADER_BYTES..].as_chunks::<8>().0 else {
