@@ -1,290 +1,218 @@
-//! Starting the backend's other processes, and replacing those that die.
+//! Keeping a tender, a standby and a deputy alive.
 
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::process::CommandExt;
-use std::process::Stdio;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use bulkhead_host::clock;
-use bulkhead_host::fdstore::FdStoreInit;
-use bulkhead_host::ipc::{self, Fd};
-use bulkhead_host::locked;
-use bulkhead_host::process::{Process, await_readable};
+use bulkhead_host::process::Process;
+use bulkhead_host::{clock, describe, locked};
 use bulkhead_recovery::Cause;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
-use super::release::{Binary, Release, Releases};
-use super::{BackendError, DEPUTY_ARGS, FD_STORE_ARGS, Supervisor};
-use crate::domain::runner;
-use crate::handles::BackendHandles;
+use super::backend::Backend;
+use super::error::BackendError;
+use super::fs::Share;
+use super::release::{ReleaseStore, Releases};
+use super::spares::Spares;
+use super::spawn::PendingChild;
+use super::state::SupervisorState;
+use super::stop::StoppableLock;
 use crate::shared::control::State;
-use crate::shared::handles::{Readiness, Role, TenderInit};
-use crate::tender_main::TENDER_ARGS;
+use crate::shared::handles::Role;
 
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
-/// A runner has deadlines of its own for each stage of a VM's start.
-const BOOT_TIMEOUT: Duration = Duration::from_secs(1800);
+/// How long a killed process gets to exit when the backend stops.
+pub const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// So many starts in a row, with no request completed and no calm between them, are a crash loop.
-const FRUITLESS_STARTS: u32 = 20;
-const CALM: Duration = Duration::from_secs(5);
+/// This many starts in a row are a crash loop, if no request completes between them and each is
+/// within `QUIET_PERIOD` of the last.
+const CRASH_LOOP_STARTS: u32 = 20;
+const QUIET_PERIOD: Duration = Duration::from_secs(5);
+/// The time between starts in a crash loop.
 const BACKOFF: Duration = Duration::from_secs(1);
 
-/// A child that is killed unless it reaches its role.
-pub struct PendingChild {
-    process: Option<Process>,
-    line: OwnedFd,
-}
-
-impl PendingChild {
-    fn spawn(
-        binary: &Binary,
-        args: [&str; 2],
-        handles: &BackendHandles,
-        log: Stdio,
-    ) -> Result<Self, BackendError> {
-        let (line, theirs) = ipc::pair()?;
-        let mut command = binary.command();
-        // The socket's path is for whoever reads `ps`. A group of its own keeps Ctrl-Z away.
-        command
-            .args(args)
-            .arg(&handles.config.control)
-            .process_group(0)
-            .current_dir("/")
-            .env_clear();
-        command.envs(
-            std::env::var_os("PATH").filter(|_| args == runner::ARGS).map(|path| ("PATH", path)),
-        );
-        let child = command
-            .stdin(theirs)
-            .stdout(Stdio::null())
-            .stderr(log)
-            .spawn()
-            .map_err(BackendError::Spawn)?;
-        // One that has exited may have been reaped already, and then its line tells.
-        Ok(Self { process: Process::open(child.id() as i32).ok(), line })
-    }
-
-    fn ask<T: DeserializeOwned>(&self, message: &impl Serialize) -> Result<T, BackendError> {
-        self.ask_within(ANSWER_TIMEOUT, message)
-    }
-
-    fn ask_within<T: DeserializeOwned>(
-        &self,
-        timeout: Duration,
-        message: &impl Serialize,
-    ) -> Result<T, BackendError> {
-        ipc::send(&self.line, message)?;
-        if !await_readable(&[self.line.as_fd()], Some(timeout)) {
-            return Err(BackendError::Silent);
-        }
-        Ok(ipc::receive(&self.line)?)
-    }
-
-    /// Starts a tender, and waits until its component has answered a probe. It has no role yet.
-    pub fn prepare(
-        handles: &BackendHandles,
-        binary: Binary,
-        image: Option<Fd>,
-        previous: Option<&Release>,
-        revision: u64,
-    ) -> Result<(Self, Release), BackendError> {
-        let child = Self::spawn(&binary, TENDER_ARGS, handles, Stdio::null())?;
-        let previous_image = previous.map(|previous| previous.readiness.image.clone());
-        let answer: Result<Readiness, String> =
-            child.ask(&(handles, TenderInit { revision, image, previous_image }))?;
-        Ok((child, Release { revision, binary, readiness: answer.map_err(BackendError::Relayed)? }))
-    }
-
-    /// They replace each other, and end with their lines.
-    pub fn start_fd_store(
-        handles: &BackendHandles,
-        far_ends: Vec<[Fd; 2]>,
-    ) -> Result<(), BackendError> {
-        let runner_init = FdStoreInit { far_ends, confinement: handles.config.confinement };
-        Self::spawn(&Binary::running()?, FD_STORE_ARGS, handles, Stdio::null())?
-            .assume_role(&runner_init)
-            .map(drop)
-    }
-
-    /// Returns once its domain is ready, with the runner and its lifeline.
-    pub fn start_runner(
-        handles: &BackendHandles,
-        runner_init: &runner::RunnerInit,
-        on_start: impl FnOnce(Option<Process>),
-    ) -> Result<(runner::Ready, Process, Fd), BackendError> {
-        let mut child = Self::spawn(&Binary::running()?, runner::ARGS, handles, Stdio::null())?;
-        on_start(child.process.clone());
-        let timeout = if runner_init.domain.vm.is_some() { BOOT_TIMEOUT } else { ANSWER_TIMEOUT };
-        let ready = child
-            .ask_within::<Result<_, String>>(timeout, runner_init)?
-            .map_err(BackendError::Relayed)?;
-        Ok((
-            ready,
-            child.process.take().ok_or(BackendError::Silent)?,
-            child.line.try_clone()?.into(),
-        ))
-    }
-
-    /// Makes a prepared tender the standby, once that role is free.
-    pub fn enlist(self) -> Result<Process, BackendError> {
-        self.assume_role(&())
-    }
-
-    fn assume_role(mut self, message: &impl Serialize) -> Result<Process, BackendError> {
-        self.ask::<()>(message)?;
-        self.process.take().ok_or(BackendError::Silent)
-    }
-}
-
-impl Drop for PendingChild {
-    fn drop(&mut self) {
-        self.process.iter().for_each(Process::kill);
-    }
-}
-
+/// What one round of [`Children::fill_roles`] remembers for the next.
 #[derive(Default)]
-pub struct Children {
+struct Restarts {
     /// Since when a standby has failed to take the place of a dead tender.
     vacant_since: Option<Duration>,
     last_start: Duration,
     completed_at_last_start: u64,
-    fruitless_starts: u32,
+    starts_without_progress: u32,
 }
 
-impl Children {
+impl Restarts {
+    /// Counts a start, unless it must wait because of a crash loop.
     fn may_start(&mut self, completed: u64) -> bool {
         let since_last = clock::now() - self.last_start;
-        if completed != self.completed_at_last_start || since_last > CALM {
-            self.fruitless_starts = 0;
+        if completed != self.completed_at_last_start || since_last > QUIET_PERIOD {
+            self.starts_without_progress = 0;
         }
-        if self.fruitless_starts >= FRUITLESS_STARTS && since_last < BACKOFF {
+        if self.starts_without_progress >= CRASH_LOOP_STARTS && since_last < BACKOFF {
             return false;
         }
-        (self.last_start, self.completed_at_last_start) = (clock::now(), completed);
-        self.fruitless_starts += 1;
+        self.last_start = clock::now();
+        self.completed_at_last_start = completed;
+        self.starts_without_progress += 1;
         true
     }
 }
 
-impl Supervisor {
-    /// Fills the empty roles, and returns whether there were none.
-    pub(super) fn heal(&self) -> Result<bool, BackendError> {
-        let (mut children, roles) = (locked(&self.children), &self.handles().roles);
+/// Starts and replaces the tender, the standby and the deputy.
+pub struct Children {
+    backend: Arc<Backend>,
+    /// What each new deputy is sent.
+    deputy_state: Arc<SupervisorState>,
+    releases: Arc<ReleaseStore>,
+    spares: Arc<Spares>,
+    share: Option<Arc<Share>>,
+    /// Held while a role is being filled.
+    restarts: StoppableLock<Restarts>,
+    /// Why the last attempt to start a process failed, until every role is filled.
+    start_error: Mutex<Option<String>>,
+}
+
+impl Children {
+    pub fn new(
+        backend: Arc<Backend>,
+        deputy_state: Arc<SupervisorState>,
+        releases: Arc<ReleaseStore>,
+        spares: Arc<Spares>,
+        share: Option<Arc<Share>>,
+    ) -> Self {
+        Self {
+            backend,
+            deputy_state,
+            releases,
+            spares,
+            share,
+            restarts: StoppableLock::default(),
+            start_error: Mutex::default(),
+        }
+    }
+
+    /// Like [`Self::fill_roles`], but keeps a failure for the status and the log.
+    pub fn maintain(&self) -> bool {
+        let filled = self.fill_roles();
+        if !matches!(filled, Ok(false)) {
+            *locked(&self.start_error) = filled.as_ref().err().map(|error| describe(error));
+            self.backend.shared.announce();
+        }
+        matches!(filled, Ok(true))
+    }
+
+    pub fn start_error(&self) -> Option<String> {
+        locked(&self.start_error).clone()
+    }
+
+    /// Starts a process for each empty role, and returns whether every role was filled already.
+    pub fn fill_roles(&self) -> Result<bool, BackendError> {
+        let Backend { handles, shared } = &*self.backend;
+        let mut restarts = self.restarts.lock()?;
         let [tender, standby, deputy] =
-            [Role::Tender, Role::Standby, Role::Deputy].map(|role| roles.pid(role));
-        children.vacant_since = (tender.is_none() && standby.is_some())
-            .then(|| children.vacant_since.unwrap_or_else(clock::now));
-        if children
-            .vacant_since
-            .take_if(|since| clock::now() > *since + self.handles().config.policy.stuck_after)
-            .is_some()
-        {
-            self.kill(Role::Standby);
+            [Role::Tender, Role::Standby, Role::Deputy].map(|role| handles.roles.pid(role));
+        restarts.vacant_since = (tender.is_none() && standby.is_some())
+            .then(|| restarts.vacant_since.unwrap_or_else(clock::now));
+        let stuck_after = handles.config.policy.stuck_after;
+        if restarts.vacant_since.take_if(|since| clock::now() > *since + stuck_after).is_some() {
+            self.kill_standby();
         }
         if standby.is_some() && deputy.is_some() {
             return Ok(tender.is_some() && tender != standby);
         }
-        if self.shared.state() == State::Stopped || !children.may_start(self.shared.completed.get())
-        {
+        if shared.state() == State::Stopped || !restarts.may_start(shared.completed.get()) {
             return Ok(false);
         }
-        // A failure of one must not hold up the other.
-        let deputy = deputy.map_or_else(|| self.start_deputy(), |_| Ok(()));
+        // A deputy that cannot start must not hold up the standby, so its error is returned last.
+        let deputy_started = match deputy {
+            Some(_) => Ok(()),
+            None => PendingChild::start_deputy(&self.deputy_state),
+        };
         if standby.is_none() {
             self.prepare_current()?.enlist()?;
         }
-        self.shared.announce();
-        deputy.map(|()| false)
+        shared.announce();
+        deputy_started.map(|()| false)
     }
 
-    fn start_deputy(&self) -> Result<(), BackendError> {
-        PendingChild::spawn(&Binary::running()?, DEPUTY_ARGS, self.handles(), Stdio::inherit())?
-            .assume_role(&self.inherited)
-            .map(drop)
+    /// Starts a tender of the committed release. It has no role yet.
+    pub fn prepare_current(&self) -> Result<PendingChild, BackendError> {
+        self.prepare_standby(self.releases.get())
     }
 
-    pub(super) fn prepare_current(&self) -> Result<PendingChild, BackendError> {
-        let releases = locked(&self.releases).clone();
-        self.prepare_standby(releases)
-    }
-
-    pub(super) fn prepare_standby(
-        &self,
-        Releases { current, previous, .. }: Releases,
-    ) -> Result<PendingChild, BackendError> {
+    /// Starts a tender of `releases.current`. It has no role yet.
+    pub fn prepare_standby(&self, releases: Releases) -> Result<PendingChild, BackendError> {
+        self.restarts.check()?;
+        let Releases { current, previous, .. } = releases;
         let image = Some(current.readiness.image);
-        Ok(PendingChild::prepare(
-            self.handles(),
+        let (child, _) = PendingChild::prepare(
+            &self.backend.handles,
             current.binary,
             image,
             previous.as_ref(),
             current.revision,
-        )?
-        .0)
+        )?;
+        Ok(child)
     }
 
-    pub(super) fn kill(&self, role: Role) {
-        self.handles().roles.holder(role).iter().for_each(Process::kill);
+    pub fn replace_standby(&self, child: PendingChild) -> Result<Process, BackendError> {
+        let _restarts = self.restarts.lock()?;
+        self.kill_standby();
+        child.enlist()
     }
 
-    /// Planned or not, a tender leaves by the same path, so that path is the well-trodden one.
-    pub(super) fn replace_tender(
-        &self,
-        tender: &Process,
-        cause: Cause,
-        out_of_service_since: Duration,
-    ) {
-        if !cause.is_fault()
-            && let Some(Ok(share)) = self.handles().share.as_ref().map(|share| share.state())
-        {
-            share.drain.close();
+    fn kill_standby(&self) {
+        if let Some(standby) = self.backend.handles.roles.holder(Role::Standby) {
+            standby.kill();
         }
-        self.shared.takeover_since.set_time(out_of_service_since);
-        self.shared.takeover_cause.set(cause as u8);
+    }
+
+    /// Refuses to fill any role from here on, and waits for a start that is under way.
+    pub fn stop(&self) {
+        self.restarts.stop();
+    }
+
+    /// Kills the deputy and the standby before the tender, so that nobody takes over.
+    pub fn kill_all(&self) {
+        let holders = [Role::Deputy, Role::Standby, Role::Tender]
+            .map(|role| self.backend.handles.roles.holder(role));
+        for child in holders.iter().flatten() {
+            child.kill();
+            child.ends_within(EXIT_TIMEOUT);
+        }
+    }
+
+    /// Kills the tender, so that the standby takes over. A planned replacement is a kill too, so
+    /// that it exercises the same path as a crash.
+    pub fn replace_tender(&self, tender: &Process, cause: Cause, out_of_service_since: Duration) {
+        if !cause.is_fault()
+            && let Some(share) = &self.share
+        {
+            share.drain();
+        }
+        self.backend.shared.takeover_since.set_time(out_of_service_since);
+        self.backend.shared.takeover_cause.set(cause as u8);
         tender.kill();
     }
 
-    /// Waits until a successor of `tender` has added to so many recoveries.
-    pub(super) fn await_successor(
-        &self,
-        tender: &Process,
-        recoveries: u64,
-        timeout: Duration,
-    ) -> bool {
-        let has_left = || self.handles().roles.pid(Role::Tender) != Some(tender.pid());
-        self.await_that(timeout, || self.shared.records.count() != recoveries && has_left())
+    /// Waits until `tender` has lost its role and the count of recoveries has moved past `recoveries`.
+    pub fn await_successor(&self, tender: &Process, recoveries: u64, timeout: Duration) -> bool {
+        let has_left = || self.backend.handles.roles.pid(Role::Tender) != Some(tender.pid());
+        self.backend
+            .poll_until(timeout, || self.backend.shared.records.count() != recoveries && has_left())
     }
 
     /// Waits for a tender and a standby, and for a spare domain if one is kept.
-    pub(super) fn await_pair(&self, timeout: Duration) -> Option<[Process; 2]> {
+    pub fn await_pair(&self, timeout: Duration) -> Option<[Process; 2]> {
         let mut pair = None;
-        self.await_that(timeout, || {
+        self.backend.poll_until(timeout, || {
             let [tender, standby] =
-                [Role::Tender, Role::Standby].map(|role| self.handles().roles.holder(role));
+                [Role::Tender, Role::Standby].map(|role| self.backend.handles.roles.holder(role));
             pair = tender
                 .zip(standby)
-                .filter(|(tender, standby)| tender.pid() != standby.pid() && !self.lacks_spare())
+                .filter(|(tender, standby)| {
+                    tender.pid() != standby.pid() && !self.spares.lacks_spare()
+                })
                 .map(Into::into);
             pair.is_some()
         });
         pair
-    }
-
-    /// For conditions on roles, whose changes nobody announces.
-    pub(super) fn await_that(
-        &self,
-        timeout: Duration,
-        mut condition: impl FnMut() -> bool,
-    ) -> bool {
-        const RECHECK: Duration = Duration::from_millis(20);
-        let deadline = clock::now() + timeout;
-        while !self.shared.await_that(RECHECK, &mut condition) {
-            if clock::now() > deadline {
-                return false;
-            }
-        }
-        true
     }
 }

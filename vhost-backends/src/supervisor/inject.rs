@@ -1,18 +1,22 @@
 //! Causing faults on an operator's request, and waiting for the recovery.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_host::clock;
-use bulkhead_host::locked;
 use bulkhead_recovery::{Cause, Failpoint};
 use rustix::process::Signal;
 
-use super::Supervisor;
+use super::backend::Backend;
+use super::blk::Disk;
+use super::children::Children;
+use super::stop::{StoppableLock, Stopping};
 use crate::shared::control::{Fault, SLOW_DISK_DELAY, SLOW_DISK_DURATION};
 
 const RECOVERY_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_SLOWNESS: Duration = Duration::from_secs(3600);
 
+/// Why a fault was not injected, or the backend did not recover from it.
 #[derive(Debug, thiserror::Error)]
 pub enum InjectError {
     #[error("{0} can damage data, so it needs a backend started with --allow-chaos")]
@@ -29,23 +33,47 @@ pub enum InjectError {
     NotForThis(Fault),
     #[error("this backend has no disk whose calls its tender makes")]
     NoDisk,
+    #[error(transparent)]
+    Stopping(#[from] Stopping),
 }
 
-impl Supervisor {
-    pub(super) fn inject(&self, fault: Fault) -> Result<(), InjectError> {
-        if fault.can_damage_data() && !self.handles().config.policy.allow_chaos {
+/// Injects faults, one at a time.
+pub struct Injector {
+    backend: Arc<Backend>,
+    children: Arc<Children>,
+    disk: Option<Arc<Disk>>,
+    /// Held from an injection until its recovery.
+    injecting: StoppableLock,
+}
+
+impl Injector {
+    pub fn new(backend: Arc<Backend>, children: Arc<Children>, disk: Option<Arc<Disk>>) -> Self {
+        Self { backend, children, disk, injecting: StoppableLock::default() }
+    }
+
+    /// Refuses new injections.
+    pub fn stop(&self) {
+        self.injecting.stop_without_waiting();
+    }
+
+    /// Returns once the backend has recovered.
+    pub fn inject(&self, fault: Fault) -> Result<(), InjectError> {
+        if fault.can_damage_data() && !self.backend.handles.config.policy.allow_chaos {
             return Err(InjectError::NotAllowed(fault));
         }
-        let domain = self.handles().config.domain.as_ref();
+        let domain = self.backend.handles.config.domain.as_ref();
         match (fault, domain.map(|domain| domain.vm.is_some())) {
             (Fault::Leak | Fault::BitFlip, Some(_)) | (Fault::PanicKernel, None | Some(false)) => {
                 return Err(InjectError::NotForThis(fault));
             }
             _ => {}
         }
-        let _turn = locked(&self.injecting);
-        // So that the stall is the one that a lone fault would cause.
-        domain.map(|_| self.await_pair(RECOVERY_TIMEOUT).ok_or(InjectError::NoPair)).transpose()?;
+        let _injecting = self.injecting.lock()?;
+        // Wait for a spare domain, so that the stall is the one that a lone fault would cause.
+        if domain.is_some() {
+            self.children.await_pair(RECOVERY_TIMEOUT).ok_or(InjectError::NoPair)?;
+        }
+
         match fault {
             Fault::Crash
             | Fault::Hang
@@ -62,13 +90,13 @@ impl Supervisor {
     }
 
     fn inject_into_component(&self, fault: Fault) -> Result<(), InjectError> {
-        let shared = &self.shared;
+        let shared = &self.backend.shared;
         let number = shared.injection.get().wrapping_add(1);
         shared.injection_kind.set(fault as u8);
         shared.injection.set(number);
-        self.handles().ring_bell();
+        self.backend.handles.ring_bell();
         if !shared.await_that(RECOVERY_TIMEOUT, || shared.injection_done.get() == number) {
-            // Withdrawn, so that it does not strike long after the operator has given up.
+            // Withdraw the fault, so that it does not strike long after the operator has given up.
             shared.injection_kind.set(0u8);
             return Err(InjectError::NotRecovered);
         }
@@ -76,39 +104,44 @@ impl Supervisor {
     }
 
     fn inject_into_pair(&self, fault: Fault) -> Result<(), InjectError> {
-        let [tender, standby] = self.await_pair(RECOVERY_TIMEOUT).ok_or(InjectError::NoPair)?;
-        let recoveries = self.shared.records.count();
-        let healed = if fault == Fault::KillStandby {
+        let [tender, standby] =
+            self.children.await_pair(RECOVERY_TIMEOUT).ok_or(InjectError::NoPair)?;
+        let recoveries = self.backend.shared.records.count();
+        let has_recovered = if fault == Fault::KillStandby {
             standby.kill();
-            standby.ends_within(RECOVERY_TIMEOUT) && self.await_pair(RECOVERY_TIMEOUT).is_some()
+            standby.ends_within(RECOVERY_TIMEOUT)
+                && self.children.await_pair(RECOVERY_TIMEOUT).is_some()
         } else {
             match fault {
                 Fault::StopTender => tender.signal(Signal::STOP),
-                _ => self.replace_tender(&tender, Cause::TenderDied, clock::now()),
+                _ => self.children.replace_tender(&tender, Cause::TenderDied, clock::now()),
             }
-            self.await_successor(&tender, recoveries, RECOVERY_TIMEOUT)
-                && self.await_pair(RECOVERY_TIMEOUT).is_some()
+            self.children.await_successor(&tender, recoveries, RECOVERY_TIMEOUT)
+                && self.children.await_pair(RECOVERY_TIMEOUT).is_some()
         };
-        healed.then_some(()).ok_or(InjectError::NotRecovered)
+        has_recovered.then_some(()).ok_or(InjectError::NotRecovered)
     }
 
-    pub(super) fn slow_disk(&self, delay: Duration, duration: Duration) -> Result<(), InjectError> {
-        let Some(state) = &self.disk_state else { return Err(InjectError::NoDisk) };
-        if self.handles().config.domain.as_ref().is_some_and(|domain| domain.vm.is_none()) {
-            return Err(InjectError::NoDisk);
-        }
+    pub fn slow_disk(&self, delay: Duration, duration: Duration) -> Result<(), InjectError> {
+        let disk =
+            self.disk.as_ref().filter(|disk| !disk.bypasses_tender()).ok_or(InjectError::NoDisk)?;
+
         if delay.max(duration) > MAX_SLOWNESS {
             return Err(InjectError::TooSlow);
         }
-        state.slow_disk_delay.set_time(delay);
-        state.slow_disk_until.set_time(clock::now() + duration);
+        disk.slow_down(delay, duration);
+
         Ok(())
     }
 
-    pub(super) fn set_failpoint(&self, at: Failpoint, skip: u64) -> Result<(), InjectError> {
-        self.await_pair(RECOVERY_TIMEOUT).ok_or(InjectError::NoPair)?;
-        self.shared.failpoint_skips.set(skip);
-        self.shared.failpoint.set(at as u8);
+    pub fn clear_failpoint(&self) {
+        self.backend.shared.failpoint.set(0u8);
+    }
+
+    pub fn set_failpoint(&self, at: Failpoint, skip: u64) -> Result<(), InjectError> {
+        self.children.await_pair(RECOVERY_TIMEOUT).ok_or(InjectError::NoPair)?;
+        self.backend.shared.failpoint_skips.set(skip);
+        self.backend.shared.failpoint.set(at as u8);
         Ok(())
     }
 }

@@ -2,33 +2,34 @@
 
 use std::io;
 use std::path::Path;
-use std::sync::Mutex;
 use std::time::Duration;
 
+use bulkhead_host::clock;
 use bulkhead_host::ipc::fd_slot::FdSlot;
-use bulkhead_host::{clock, locked};
 use rustix::net::SocketFlags;
 
-use super::children::PendingChild;
-use super::disk::open_layers;
+use super::attach;
+use super::blk::open_layers;
+use super::error::BackendError;
+use super::foreground::Foreground;
+use super::lifecycle::Supervisor;
 use super::release::{Binary, Releases, read_image};
 use super::signals::Signals;
 use super::socket_file::{self, SocketError, SocketFile};
-use super::spares::start_domain;
+use super::spares::start_first_domain;
+use super::spawn::PendingChild;
+use super::state::SupervisorState;
 use super::users::{UserChoice, Users};
-use super::{BackendError, Foreground, Supervisor, SupervisorState, attend};
 use crate::handles::BackendHandles;
 use crate::services::blk::{DiskError, DiskImage};
 use crate::services::fs::SharedDirectory;
 use crate::shared::config::{BackendConfig, DiskConfig, ShareConfig, SocketConfig};
-use crate::shared::control::{ControlError, State};
+use crate::shared::control::ControlError;
 use crate::shared::handles::Role;
 
 /// Processes that were killed a moment ago still hold their sockets and locks.
 const DYING_TIMEOUT: Duration = Duration::from_secs(3);
 const DYING_RECHECK: Duration = Duration::from_millis(10);
-/// Only the fence of an earlier backend can take longer, and that is no reason to stay unready.
-const FIRST_TURN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Serves in the foreground until told to stop. Any other thread of the process must block every signal.
 /// `on_stop` must end any child that the caller has started.
@@ -39,11 +40,12 @@ pub fn serve(
 ) -> Result<(), BackendError> {
     bulkhead_host::process::hide_inherited_descriptors()?;
     let signals = Signals::take_over()?;
-    // Paths are bound as typed, since a socket's is short, and kept absolute.
+    // Sockets are bound by their paths as typed, since an absolute path may be too long for a socket.
+    // The configuration that is kept has absolute paths.
     let mut config = typed.absolute()?;
-    let timeout = match attend::attach_first(&typed.control, &config, user) {
+    let timeout = match attach::attach_first(&typed.control, &config, user) {
         Ok((connection, running)) => {
-            return attend::stand_in(connection, &typed.control, &running, &signals);
+            return attach::stay_attached(connection, &typed.control, &running, &signals);
         }
         Err(ControlError::Connect(_, error))
             if error.kind() != io::ErrorKind::ConnectionRefused =>
@@ -63,7 +65,7 @@ pub fn serve(
     let users = Users::reserve(&mut config, user)?;
 
     let mut has_lost_writes = false;
-    for (image, disk) in disk.iter().zip(typed.service.disk()) {
+    if let Some((image, disk)) = disk.as_ref().zip(typed.service.disk()) {
         let opened = signals.ending_meanwhile(|| open_layers(&config, image, disk))?;
         has_lost_writes =
             opened.map_err(|error| BackendError::Layers(disk.image.clone(), error))?;
@@ -77,18 +79,25 @@ pub fn serve(
             .map_err(|error| BackendError::Share(share.directory.clone(), error))
     };
     let (share, far_ends) = typed.service.share().map(open).transpose()?.unzip();
-    let (mut handles, lineage) =
-        (BackendHandles::new(config, disk, share, port_table.reader())?, Mutex::default());
+    let mut handles = BackendHandles::new(config, disk, share, port_table.reader())?;
     if let Some(image) = &handles.disk {
         image.state()?.flush_failed.set(has_lost_writes);
     }
     handles.roles.assume(Role::Supervisor)?;
-    let offer = signals.ending_meanwhile(|| start_domain(&handles, &users, &lineage))??;
-    handles.domain.iter_mut().for_each(|domains| domains.offer = Some(offer.clone()));
+    let (offer, domain_history) =
+        signals.ending_meanwhile(|| start_first_domain(&handles, users.domain()))??;
+    if let Some(domains) = &mut handles.domain {
+        domains.offer = Some(offer);
+    }
+
     let image = typed.component_image.as_deref().map(read_image).transpose()?;
     let (tender, release) = PendingChild::prepare(&handles, Binary::running()?, image, None, 1)?;
-    far_ends.map(|far_ends| PendingChild::start_fd_store(&handles, far_ends)).transpose()?;
-    let (releases, fd_slot) = (Releases::new(release), FdSlot::new()?);
+    if let Some(far_ends) = far_ends {
+        PendingChild::start_fd_store(&handles, far_ends)?;
+    }
+    let releases = Releases::new(release);
+    let fd_slot = FdSlot::new()?;
+
     fd_slot.store(&releases)?;
 
     let control_listener = socket_file::unbound(SocketFlags::empty())?;
@@ -105,18 +114,12 @@ pub fn serve(
         port_table,
         users,
     };
-    let supervisor = Supervisor::new(inherited, releases, Foreground::This)?;
-    let _ = supervisor.on_stop.set(Box::new(on_stop));
-    *locked(&supervisor.lineage) = locked(&lineage).clone();
-    drop(lineage);
-    supervisor
-        .open_first_ports(&typed.ports)
-        .and_then(|()| tender.enlist())
-        .inspect_err(|_| supervisor.remove_files())?;
-    supervisor
-        .shared
-        .await_that(FIRST_TURN_TIMEOUT, || supervisor.shared.state() != State::Starting);
-    let (subject, control) = (typed.service.subject(), typed.control.display());
+    let supervisor =
+        Supervisor::new(inherited, releases, domain_history, Foreground::this_process())?;
+    supervisor.start(&typed.ports, tender)?;
+    let subject = typed.service.subject();
+    let control = typed.control.display();
+
     let sockets: String =
         typed.sockets().map(|socket| format!(" on {},", socket.display())).collect();
     // Kata waits for these words of virtiofsd's.
@@ -125,9 +128,15 @@ pub fn serve(
     } else {
         ""
     };
-    supervisor.run(&signals, format!("serving {subject}{sockets} with control at {control}{cue}"))
+    supervisor.run(
+        &signals,
+        format!("serving {subject}{sockets} with control at {control}{cue}"),
+        on_stop,
+    )
 }
 
+/// Checks that the sockets' paths are free, and opens and locks the disk if there is one. Retries
+/// for `timeout` while another process has them.
 fn claim(
     config: &BackendConfig,
     socket: &Path,

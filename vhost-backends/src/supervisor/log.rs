@@ -2,60 +2,76 @@
 //! tenant or a component can cause only so many lines a second.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_host::locked;
-
-use super::Supervisor;
-use super::status::recovery;
+use super::backend::Backend;
+use super::children::Children;
+use super::recoveries::recoveries;
+use super::status::Reporter;
 use crate::shared::control::State;
 
 const ROUND: Duration = Duration::from_millis(250);
 const RECOVERIES_PER_ROUND: u64 = 5;
 
+/// The facts whose changes are logged.
 #[derive(PartialEq, Eq)]
 struct Seen {
     recoveries: u64,
     port_errors: u64,
-    /// By name.
+    /// The names of the ports that have a frontend.
     connected: BTreeSet<String>,
+    /// The state, if requests are held in it.
     holding: Option<State>,
     flush_failed: bool,
-    trouble: Option<String>,
+    start_error: Option<String>,
 }
 
-impl Supervisor {
+/// Writes the log. Other threads only change the state that this one reads, since a write may block.
+pub struct Log {
+    backend: Arc<Backend>,
+    children: Arc<Children>,
+    reporter: Arc<Reporter>,
+}
+
+impl Log {
+    pub fn new(backend: Arc<Backend>, children: Arc<Children>, reporter: Arc<Reporter>) -> Self {
+        Self { backend, children, reporter }
+    }
+
     fn look(&self) -> Seen {
         Seen {
-            recoveries: self.shared.records.count(),
-            port_errors: self.shared.port_errors.count(),
+            recoveries: self.backend.shared.records.count(),
+            port_errors: self.backend.shared.port_errors.count(),
             connected: self
+                .reporter
                 .port_statuses()
                 .into_iter()
                 .filter(|port| port.connected)
                 .map(|port| port.name)
                 .collect(),
-            holding: Some(self.state()).filter(|state| {
+            holding: Some(self.reporter.state()).filter(|state| {
                 matches!(state, State::Down | State::DiskFull | State::FileMissing)
             }),
-            flush_failed: self.disk_state.as_ref().is_some_and(|disk| disk.flush_failed.is_set()),
-            trouble: locked(&self.trouble).clone(),
+            flush_failed: self.reporter.flush_failed(),
+            start_error: self.children.start_error(),
         }
     }
 
-    pub(super) fn write_log(&self, greeting: &str) {
-        let mut before = Seen { trouble: None, flush_failed: false, ..self.look() };
+    /// Logs `greeting` and then every change, for ever. Runs on its own thread.
+    pub fn run(&self, greeting: &str) {
+        let mut before = Seen { start_error: None, flush_failed: false, ..self.look() };
         tracing::info!("{greeting}");
         loop {
-            self.shared.await_that(Duration::from_secs(3600), || self.look() != before);
-            // Later rather than now: the tender may be in the middle of a replay.
+            self.backend.shared.await_that(Duration::from_secs(3600), || self.look() != before);
+            // Wait before logging, since the tender may be in the middle of a replay.
             std::thread::sleep(ROUND);
             let now = self.look();
             self.log_recoveries(before.recoveries, now.recoveries);
             if now.port_errors != before.port_errors {
                 tracing::warn!(
                     "bad input from the tenant: {}",
-                    self.last_port_error().unwrap_or_default()
+                    self.reporter.last_port_error().unwrap_or_default()
                 );
             }
             for port in now.connected.symmetric_difference(&before.connected) {
@@ -71,7 +87,9 @@ impl Supervisor {
                 Some(State::FileMissing) => tracing::error!(
                     "the image has been removed, renamed or replaced; writes are held until it is back"
                 ),
-                Some(_) => tracing::error!("{}; requests are held", self.status(0).why_down()),
+                Some(_) => {
+                    tracing::error!("{}; requests are held", self.reporter.status(0).why_down())
+                }
                 None => tracing::info!("requests are no longer held"),
             }
             if now.flush_failed && !before.flush_failed {
@@ -79,8 +97,10 @@ impl Supervisor {
                     "the host has lost writes to the disk; every flush fails until `bulkhead volume acknowledge`"
                 );
             }
-            if let Some(trouble) = now.trouble.as_ref().filter(|_| now.trouble != before.trouble) {
-                tracing::error!("cannot start a process: {trouble}");
+            if let Some(start_error) =
+                now.start_error.as_ref().filter(|_| now.start_error != before.start_error)
+            {
+                tracing::error!("cannot start a process: {start_error}");
             }
             before = now;
         }
@@ -91,8 +111,7 @@ impl Supervisor {
         if first_shown > from {
             tracing::warn!("{} recoveries are left out of this log", first_shown - from);
         }
-        for recovery in (first_shown..to).filter_map(|index| recovery(&self.shared.record(index)?))
-        {
+        for recovery in recoveries(&self.backend.shared, first_shown..to) {
             tracing::info!(
                 generation = recovery.generation,
                 cause = %recovery.cause,

@@ -1,31 +1,30 @@
-//! Checking the one pid that a tender writes down. A chaos run kills that process with all its rights.
+//! Checking the component's pid, which a tender writes to the shared state. A chaos run kills that
+//! process with the operator's rights, so a compromised tender must not be able to choose it.
 
 use std::fs;
 
 use bulkhead_host::process::Process;
 
-use super::Supervisor;
+use super::backend::Backend;
 use crate::domain::runner;
 
 /// A component's process is a child of its tender's launcher. A domain's is its runner or a child of that.
 const MAX_DEPTH: usize = 3;
 
-impl Supervisor {
-    /// None unless the kernel says that the process descends from the tender or from a runner of this backend.
-    pub(super) fn component_pid(&self, tender: Option<i32>) -> Option<i32> {
-        let pid = i32::try_from(self.shared.component_pid.get()).ok().filter(|&pid| pid > 0)?;
-        let parent = |&pid: &i32| Process::open(pid).ok()?.status_field("PPid")?.try_into().ok();
-        let mut ancestors = std::iter::successors(Some(pid), parent).take(MAX_DEPTH);
-        ancestors.any(|pid| Some(pid) == tender || self.is_own_runner(pid)).then_some(pid)
-    }
+/// The component's pid. `None` unless the kernel says that the process descends from the tender or from a runner of this backend.
+pub fn component_pid(backend: &Backend, tender: Option<i32>) -> Option<i32> {
+    let pid = i32::try_from(backend.shared.component_pid.get()).ok().filter(|&pid| pid > 0)?;
+    let parent = |&pid: &i32| Process::open(pid).ok()?.status_field("PPid")?.try_into().ok();
+    let mut ancestors = std::iter::successors(Some(pid), parent).take(MAX_DEPTH);
+    ancestors.any(|pid| Some(pid) == tender || is_own_runner(backend, pid)).then_some(pid)
+}
 
-    /// A runner can outlive the supervisor that started it, so it is known by its arguments.
-    fn is_own_runner(&self, pid: i32) -> bool {
-        let control = self.handles().config.control.display();
-        let command = format!("bulkhead\0{}\0{control}\0", runner::ARGS.join("\0"));
-        // The name comes first, since a process can keep the reader of its arguments waiting.
-        [("comm", "bulkhead-domain\n"), ("cmdline", &command)].iter().all(|(file, expected)| {
-            fs::read_to_string(format!("/proc/{pid}/{file}")).is_ok_and(|found| found == *expected)
-        })
-    }
+/// A runner can outlive the supervisor that started it, so it is known by its arguments.
+fn is_own_runner(backend: &Backend, pid: i32) -> bool {
+    let control = backend.handles.config.control.display();
+    let command = format!("bulkhead\0{}\0{control}\0", runner::ARGS.join("\0"));
+    // Check `comm` first, since a process can make a read of its `cmdline` block.
+    [("comm", "bulkhead-domain\n"), ("cmdline", &command)].iter().all(|(file, expected)| {
+        fs::read_to_string(format!("/proc/{pid}/{file}")).is_ok_and(|found| found == *expected)
+    })
 }

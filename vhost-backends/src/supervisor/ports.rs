@@ -1,32 +1,33 @@
 //! Making and removing ports, and telling the tender.
 
-use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bulkhead_abi::MAX_PORTS;
-use bulkhead_host::ipc::Fd;
 use bulkhead_host::ipc::fd_slot::{FdSlot, FdSlotReader};
-use bulkhead_host::{locked, process, tap};
-use nix::sched::{CloneFlags, setns};
+use bulkhead_host::ipc::{Fd, IpcError};
+use bulkhead_host::{locked, process};
 use rustix::net::SocketFlags;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use zerocopy::{FromBytes, transmute};
+use zerocopy::FromBytes;
 
+use super::backend::Backend;
+use super::error::BackendError;
+use super::net;
 use super::socket_file::{self, SocketFile};
-use super::{BackendError, Supervisor};
+use super::stop::{StoppableLock, Stopping};
 use crate::handles::BackendHandles;
-
-use crate::services::net::SwitchPortHandles;
 use crate::shared::config::{Attachment, PortConfig, ServiceConfig};
 use crate::shared::port_table::{PortEntry, PortTable, SocketHandles};
 
 /// Well within the time for which a client waits.
 const TENDER_TIMEOUT: Duration = Duration::from_millis(1500);
 
+/// Why a change of ports was refused or is incomplete.
 #[derive(Debug, thiserror::Error)]
 pub enum PortsError {
     #[error("a disk has one port, which cannot be changed")]
@@ -35,14 +36,15 @@ pub enum PortsError {
     Exists(String),
     #[error("there is no port {0}")]
     Missing(String),
-    #[error("the backend is stopping")]
-    Stopping,
+    #[error(transparent)]
+    Stopping(#[from] Stopping),
     #[error("the change is stored, but no tender has taken it up yet; see the status")]
     Pending,
     #[error(transparent)]
     Backend(#[from] BackendError),
 }
 
+/// A port whose socket or device is open.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct OpenPort {
     pub config: PortConfig,
@@ -50,15 +52,16 @@ pub struct OpenPort {
     file: Option<SocketFile>,
 }
 
-/// Kept where no tender can change it, since it names files that the supervisor deletes.
+/// The supervisor's own list of ports. No tender can change it, since it names files that the
+/// supervisor deletes.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Ports {
+struct PortList {
     version: u64,
     last_id: u64,
-    pub open: Vec<OpenPort>,
+    open: Vec<OpenPort>,
 }
 
-impl Ports {
+impl PortList {
     /// Opens the port, or gives an open one its new policy.
     fn provide(
         &mut self,
@@ -66,11 +69,12 @@ impl Ports {
         config: &PortConfig,
     ) -> Result<(), BackendError> {
         let settings = match handles.config.service {
-            ServiceConfig::Net { mtu } => transmute!(config.policy.settings(mtu)),
+            ServiceConfig::Net { mtu } => net::port_settings(&config.policy, mtu),
             _ => [0; 8],
         };
         if let Some(port) = self.open.iter_mut().find(|port| port.config.name == config.name) {
-            (port.config.policy, port.entry.settings) = (config.policy.clone(), settings);
+            port.config.policy = config.policy.clone();
+            port.entry.settings = settings;
             return Ok(());
         }
         if handles.config.service.files().is_some() && !self.open.is_empty() {
@@ -86,7 +90,7 @@ impl Ports {
         Ok(())
     }
 
-    pub fn remove_files(&self) {
+    fn remove_files(&self) {
         self.open.iter().flat_map(|port| &port.file).for_each(SocketFile::remove);
     }
 }
@@ -104,7 +108,7 @@ fn open(
             identity: handles.disk.as_ref().map_or(of_path, |disk| disk.identity),
         };
         Ok::<_, BackendError>(if handles.config.service.is_switch() {
-            FdSlotReader::new(&SwitchPortHandles::for_socket(socket)?)?
+            net::socket_port(socket)?
         } else {
             FdSlotReader::new(&socket)?
         })
@@ -126,48 +130,66 @@ fn open(
         }
         Attachment::Tap { .. } if !handles.config.service.is_switch() => Err(BackendError::NoTaps),
         Attachment::Tap { name, namespace } => {
-            let device = super::on_own_thread(|| {
-                if let Some(namespace) = namespace {
-                    setns(File::open(namespace)?, CloneFlags::CLONE_NEWNET)?;
-                }
-                tap::open(name)
-            });
-            let device = device.map_err(|error| BackendError::Tap(name.clone(), explain(error)))?;
-            Ok((FdSlotReader::new(&SwitchPortHandles::for_tap(device)?)?, None))
+            Ok((net::tap_port(name, namespace.as_deref())?, None))
         }
     }
 }
 
-fn explain(error: io::Error) -> io::Error {
-    io::Error::other(match error.raw_os_error() {
-        Some(libc::EPERM) => {
-            "only root can make one; `ip tuntap add mode tap user` makes one for you"
-        }
-        Some(libc::EBUSY) => "it is in use",
-        Some(libc::EINVAL) => "a device that is not a single-queue tap has that name",
-        _ => return error,
-    })
+/// Opens and closes the backend's ports, and posts each change to the tender.
+pub struct Ports {
+    backend: Arc<Backend>,
+    /// The deputy's copy of `list`.
+    stored: FdSlot,
+    /// Where tenders read the [`PortTable`].
+    table: FdSlot,
+    /// Held for the whole of a change, so that the status need not wait for `list`.
+    changing: StoppableLock,
+    list: Mutex<PortList>,
 }
 
-impl Supervisor {
-    pub(super) fn open_first_ports(&self, configs: &[PortConfig]) -> Result<(), BackendError> {
-        let mut ports = Ports::default();
-        let opened = configs.iter().try_for_each(|config| ports.provide(self.handles(), config));
+impl Ports {
+    pub fn new(backend: Arc<Backend>, stored: FdSlot, table: FdSlot) -> Self {
+        Self { backend, stored, table, changing: StoppableLock::default(), list: Mutex::default() }
+    }
+
+    /// Takes over a dead supervisor's ports. Posts them again, since that supervisor may have died
+    /// between storing and posting them.
+    pub fn inherit(&self) -> Result<(), BackendError> {
+        let mut ports = self.stored.load()?.ok_or(IpcError::Closed)?;
+        self.post_port_table(&mut ports)
+    }
+
+    /// Collects what `read` returns for each open port.
+    pub fn filter_map<T>(&self, read: impl FnMut(&OpenPort) -> Option<T>) -> Vec<T> {
+        locked(&self.list).open.iter().filter_map(read).collect()
+    }
+
+    /// Waits for a change that is under way, refuses later ones, and removes the sockets' files.
+    pub fn stop(&self) {
+        self.changing.stop();
+        locked(&self.list).remove_files();
+    }
+
+    /// Opens the ports that the backend starts with: all of them, or none.
+    pub fn open_first(&self, configs: &[PortConfig]) -> Result<(), BackendError> {
+        let mut ports = PortList::default();
+        let opened =
+            configs.iter().try_for_each(|config| ports.provide(&self.backend.handles, config));
         opened.and_then(|()| self.post_port_table(&mut ports)).inspect_err(|_| ports.remove_files())
     }
 
-    pub(super) fn add_port(&self, port: PortConfig) -> Result<(), PortsError> {
-        self.change_ports(|mut ports| match ports.iter().any(|other| other.name == port.name) {
-            true => Err(PortsError::Exists(port.name)),
-            false => {
-                ports.push(port);
-                Ok(ports)
+    pub fn add(&self, port: PortConfig) -> Result<(), PortsError> {
+        self.change(|mut ports| {
+            if ports.iter().any(|other| other.name == port.name) {
+                return Err(PortsError::Exists(port.name));
             }
+            ports.push(port);
+            Ok(ports)
         })
     }
 
-    pub(super) fn remove_port(&self, name: String) -> Result<(), PortsError> {
-        self.change_ports(|mut ports| {
+    pub fn remove(&self, name: String) -> Result<(), PortsError> {
+        self.change(|mut ports| {
             ports.remove(
                 ports.iter().position(|port| port.name == name).ok_or(PortsError::Missing(name))?,
             );
@@ -175,24 +197,25 @@ impl Supervisor {
         })
     }
 
-    /// One port that cannot be opened does not hold up the rest.
-    pub(super) fn change_ports(
+    /// Makes the ports those that `change` returns. A port that cannot be opened does not hold up
+    /// the rest.
+    pub fn change(
         &self,
         change: impl FnOnce(Vec<PortConfig>) -> Result<Vec<PortConfig>, PortsError>,
     ) -> Result<(), PortsError> {
-        if self.handles().config.service.is_disk() {
+        if self.backend.handles.config.service.is_disk() {
             return Err(PortsError::Fixed);
         }
-        let _turn = locked(&self.changing_ports);
-        if self.shared.stop.is_set() {
-            return Err(PortsError::Stopping);
+        let _changing = self.changing.lock()?;
+        if self.backend.shared.stop.is_set() {
+            return Err(Stopping.into());
         }
-        let mut ports = locked(&self.ports).clone();
+        let mut ports = locked(&self.list).clone();
         let configs =
-            |ports: &Ports| Vec::from_iter(ports.open.iter().map(|port| port.config.clone()));
+            |ports: &PortList| Vec::from_iter(ports.open.iter().map(|port| port.config.clone()));
         let wanted = change(configs(&ports))?;
 
-        // First, since a new port may need the path or the device of one that goes.
+        // Remove ports first, since a new port may need the path or the device of an old one.
         let goes = |port: &mut OpenPort| {
             !wanted.iter().any(|other| {
                 (&other.name, &other.attachment) == (&port.config.name, &port.config.attachment)
@@ -207,7 +230,7 @@ impl Supervisor {
         let before = configs(&ports);
         let provided = wanted
             .iter()
-            .map(|config| ports.provide(self.handles(), config))
+            .map(|config| ports.provide(&self.backend.handles, config))
             .fold(Ok(()), Result::and);
         if configs(&ports) != before {
             self.post_port_table(&mut ports)?;
@@ -217,19 +240,20 @@ impl Supervisor {
         is_followed.then_some(()).ok_or(PortsError::Pending)
     }
 
-    pub(super) fn post_port_table(&self, ports: &mut Ports) -> Result<(), BackendError> {
+    /// Stores the deputy's copy first, so that no tender has a port that a deputy would not know.
+    fn post_port_table(&self, ports: &mut PortList) -> Result<(), BackendError> {
         ports.version += 1;
-        self.inherited.ports.store(ports)?;
-        *locked(&self.ports) = ports.clone();
+        self.stored.store(ports)?;
+        *locked(&self.list) = ports.clone();
         let entries = ports.open.iter().map(|port| port.entry.clone()).collect();
-        self.inherited.port_table.store(&PortTable { version: ports.version, entries })?;
-        self.shared.port_table_posted.set(ports.version);
-        self.handles().ring_bell();
+        self.table.store(&PortTable { version: ports.version, entries })?;
+        self.backend.shared.port_table_posted.set(ports.version);
+        self.backend.handles.ring_bell();
         Ok(())
     }
 
     fn await_port_table(&self) -> bool {
-        let shared = &self.shared;
+        let shared = &self.backend.shared;
         shared.await_that(TENDER_TIMEOUT, || {
             shared.port_table_followed.get() >= shared.port_table_posted.get()
         })

@@ -7,16 +7,19 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
+use std::sync::Mutex;
 
 use bulkhead_host::ipc::Fd;
-use bulkhead_host::memory;
+use bulkhead_host::ipc::fd_slot::FdSlot;
+use bulkhead_host::{locked, memory};
 use bulkhead_vmms::MAX_IMAGE_BYTES;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::BackendError;
+use super::error::BackendError;
 use crate::shared::handles::Readiness;
 
+/// An open executable file.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Binary(Fd);
 
@@ -38,9 +41,9 @@ impl Binary {
     }
 
     pub fn digest(&self) -> io::Result<[u8; 32]> {
-        // In pieces, since the allocator would keep a buffer of the whole size for good.
-        let (mut file, mut digest) =
-            (File::open(format!("/proc/self/fd/{}", self.0.as_raw_fd()))?, Sha256::new());
+        // Stream the file, since the allocator would never give back a buffer of its whole size.
+        let mut file = File::open(format!("/proc/self/fd/{}", self.0.as_raw_fd()))?;
+        let mut digest = Sha256::new();
         io::copy(&mut file, &mut digest).map(|_| digest.finalize().into())
     }
 }
@@ -50,7 +53,7 @@ fn open_regular(path: &Path) -> io::Result<File> {
     if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("not a regular file")) }
 }
 
-/// Copies the bytes. Only the confined tender parses them.
+/// Copies a component image into sealed memory without parsing it. Only the confined tender does that.
 pub fn read_image(path: &Path) -> Result<Fd, BackendError> {
     let read = |file: File| {
         let mut bytes = Vec::new();
@@ -62,6 +65,7 @@ pub fn read_image(path: &Path) -> Result<Fd, BackendError> {
     open_regular(path).and_then(read).map_err(|error| BackendError::Unreadable(path.into(), error))
 }
 
+/// A binary and a component image that have passed a tender's probe together.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Release {
     pub revision: u64,
@@ -69,6 +73,7 @@ pub struct Release {
     pub readiness: Readiness,
 }
 
+/// The release that new tenders run, and the release that an undo returns to.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Releases {
     pub current: Release,
@@ -80,5 +85,29 @@ pub struct Releases {
 impl Releases {
     pub fn new(current: Release) -> Self {
         Self { current, previous: None, previous_digest: [0; 32] }
+    }
+}
+
+/// The committed [`Releases`], with a copy in a descriptor slot for the deputy.
+pub struct ReleaseStore {
+    slot: FdSlot,
+    releases: Mutex<Releases>,
+}
+
+impl ReleaseStore {
+    /// `slot` must hold `releases` already.
+    pub fn new(slot: FdSlot, releases: Releases) -> Self {
+        Self { slot, releases: Mutex::new(releases) }
+    }
+
+    pub fn get(&self) -> Releases {
+        locked(&self.releases).clone()
+    }
+
+    /// Stores the deputy's copy first, so that no tender starts from a release that it would not know.
+    pub fn commit(&self, releases: Releases) -> Result<(), BackendError> {
+        self.slot.store(&releases)?;
+        *locked(&self.releases) = releases;
+        Ok(())
     }
 }

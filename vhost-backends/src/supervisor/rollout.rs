@@ -3,26 +3,30 @@
 //! A rollout is a takeover by a standby of the new release. During its probation the next standby
 //! is of the old release, so a rollback is a takeover too, and needs nobody's cooperation.
 
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use bulkhead_host::clock;
 use bulkhead_host::ipc::Fd;
-use bulkhead_host::locked;
 use bulkhead_host::process::Process;
+use bulkhead_host::{clock, locked};
 use bulkhead_recovery::Cause;
 
-use super::children::PendingChild;
-use super::release::{Binary, Release, Releases, read_image};
-use super::status::recovery;
-use super::{BackendError, Supervisor};
-use crate::shared::control::Rollout;
+use super::backend::Backend;
+use super::children::Children;
+use super::error::BackendError;
+use super::recoveries::recoveries;
+use super::release::{Binary, Release, ReleaseStore, Releases, read_image};
+use super::spares::Spares;
+use super::spawn::PendingChild;
+use super::stop::{StoppableLock, Stopping};
+use crate::shared::control::{ReleaseStatus, Rollout};
 use crate::shared::handles::Role;
-use crate::shared::state::KEPT_RECORDS;
 
 /// A slow disk can hold up the fence for this long.
 const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_PROBATION: Duration = Duration::from_secs(3600);
 
+/// Why a rollout was refused or did not last.
 #[derive(Debug, thiserror::Error)]
 pub enum RolloutError {
     #[error("another rollout is under way")]
@@ -39,28 +43,79 @@ pub enum RolloutError {
     RolledBack(String),
     #[error("there is no new tender and standby after two minutes; see the status")]
     Stalled,
+    #[error(transparent)]
+    Stopping(#[from] Stopping),
 }
 
 /// The release on probation, if any.
 #[derive(Default)]
-pub struct Trial {
-    pub release: Option<Release>,
+struct Probation {
+    release: Option<Release>,
+    /// An operator has asked to undo the release.
     undone: bool,
 }
 
-impl Supervisor {
-    pub(super) fn roll(&self, rollout: Rollout) -> Result<(), RolloutError> {
+/// Carries out restarts, upgrades and undos, one at a time.
+pub struct Rollouts {
+    backend: Arc<Backend>,
+    children: Arc<Children>,
+    releases: Arc<ReleaseStore>,
+    spares: Arc<Spares>,
+    /// Held for the whole of a rollout.
+    rolling: StoppableLock,
+    probation: Mutex<Probation>,
+}
+
+impl Rollouts {
+    pub fn new(
+        backend: Arc<Backend>,
+        children: Arc<Children>,
+        releases: Arc<ReleaseStore>,
+        spares: Arc<Spares>,
+    ) -> Self {
+        Self {
+            backend,
+            children,
+            releases,
+            spares,
+            rolling: StoppableLock::default(),
+            probation: Mutex::default(),
+        }
+    }
+
+    /// Refuses new rollouts. One that is under way is not waited for, since a probation can be long.
+    pub fn stop(&self) {
+        self.rolling.stop_without_waiting();
+    }
+
+    /// The release on probation, or else the committed one.
+    pub fn status(&self) -> ReleaseStatus {
+        let candidate = locked(&self.probation).release.clone();
+        let on_probation = candidate.is_some();
+        let release = candidate.unwrap_or_else(|| self.releases.get().current);
+        ReleaseStatus {
+            revision: release.revision,
+            version: release.readiness.version,
+            image_sha256: release.readiness.image_digest,
+            on_probation,
+            on_previous_image: self.backend.shared.on_previous_image.is_set(),
+        }
+    }
+
+    /// Returns once the rollout is over, probation included.
+    pub fn roll(&self, rollout: Rollout) -> Result<(), RolloutError> {
         if matches!(rollout, Rollout::Undo { .. }) && self.end_probation() {
-            drop(locked(&self.rolling));
+            // The thread of the upgrade rolls back. Wait for it.
+            drop(self.rolling.lock()?);
             return Ok(());
         }
-        let _turn = self.rolling.try_lock().map_err(|_| RolloutError::Busy)?;
-        let Releases { current, previous, previous_digest } = locked(&self.releases).clone();
-        self.renew_spare()?;
+        let _rolling = self.rolling.try_lock()?.ok_or(RolloutError::Busy)?;
+        let Releases { current, previous, previous_digest } = self.releases.get();
+        self.spares.renew()?;
         match rollout {
             Rollout::Restart => {
-                // The last standby is not spent unless another can be made.
-                drop(self.prepare_current()?);
+                // Use up the standby only if another one can be started.
+                drop(self.children.prepare_current()?);
                 self.hand_over(Cause::Restart)
             }
             Rollout::Upgrade { binary, image, probation } => {
@@ -84,24 +139,25 @@ impl Supervisor {
         }
     }
 
-    /// Returns whether there was one.
+    /// Marks the release on probation as undone, and returns whether there was such a release.
     fn end_probation(&self) -> bool {
-        let mut trial = locked(&self.trial);
-        trial.undone = trial.release.is_some();
-        trial.undone
+        let mut state = locked(&self.probation);
+        state.undone = state.release.is_some();
+        state.undone
     }
 
     /// Lets the standby take over, and waits until it serves and has a standby of its own.
     fn hand_over(&self, cause: Cause) -> Result<(), RolloutError> {
-        let [tender, _] = self.await_pair(TAKEOVER_TIMEOUT).ok_or(RolloutError::Stalled)?;
-        let recoveries = self.shared.records.count();
-        self.replace_tender(&tender, cause, clock::now());
-        let whole = self.await_successor(&tender, recoveries, TAKEOVER_TIMEOUT)
-            && self.await_pair(TAKEOVER_TIMEOUT).is_some();
-        whole.then_some(()).ok_or(RolloutError::Stalled)
+        let [tender, _] =
+            self.children.await_pair(TAKEOVER_TIMEOUT).ok_or(RolloutError::Stalled)?;
+        let recoveries = self.backend.shared.records.count();
+        self.children.replace_tender(&tender, cause, clock::now());
+        let has_recovered = self.children.await_successor(&tender, recoveries, TAKEOVER_TIMEOUT)
+            && self.children.await_pair(TAKEOVER_TIMEOUT).is_some();
+        has_recovered.then_some(()).ok_or(RolloutError::Stalled)
     }
 
-    /// Needs neither a tender nor a standby of the present release, which may be the trouble.
+    /// Needs neither a tender nor a standby of the present release, since that release may be broken.
     fn upgrade(
         &self,
         current: Release,
@@ -114,29 +170,31 @@ impl Supervisor {
         }
         let previous_digest = current.binary.digest().map_err(BackendError::from)?;
         let (child, release) = PendingChild::prepare(
-            self.handles(),
+            &self.backend.handles,
             binary,
             image,
             Some(&current),
             current.revision + 1,
         )?;
-        let (recoveries, old_tender) =
-            (self.shared.records.count(), self.handles().roles.holder(Role::Tender));
-        let candidate = self.replace_standby(child)?;
-        *locked(&self.trial) = Trial { release: Some(release.clone()), undone: false };
+        let recoveries = self.backend.shared.records.count();
+        let old_tender = self.backend.handles.roles.holder(Role::Tender);
+        let candidate = self.children.replace_standby(child)?;
+        *locked(&self.probation) = Probation { release: Some(release.clone()), undone: false };
         // With no tender, the takeover that is about to be counted is the old release's fault.
-        let faults = self.shared.faults.get().saturating_add(old_tender.is_none().into());
+        let faults = self.backend.shared.faults.get().saturating_add(old_tender.is_none().into());
         let started = old_tender.is_none_or(|old_tender| {
-            self.replace_tender(&old_tender, Cause::Upgrade, clock::now());
-            self.await_successor(&old_tender, recoveries, TAKEOVER_TIMEOUT)
+            self.children.replace_tender(&old_tender, Cause::Upgrade, clock::now());
+            self.children.await_successor(&old_tender, recoveries, TAKEOVER_TIMEOUT)
         });
         let has_failed =
-            || self.shared.faults.get() > faults || candidate.ends_within(Duration::ZERO);
-        let failed =
-            !started || self.await_that(probation, || has_failed() || locked(&self.trial).undone);
+            || self.backend.shared.faults.get() > faults || candidate.ends_within(Duration::ZERO);
+        let failed = !started
+            || self
+                .backend
+                .poll_until(probation, || has_failed() || locked(&self.probation).undone);
 
-        let mut trial = locked(&self.trial);
-        let failure = match (std::mem::take(&mut *trial).undone, failed) {
+        let mut state = locked(&self.probation);
+        let failure = match (std::mem::take(&mut *state).undone, failed) {
             (true, _) => "it was undone".into(),
             (false, true) => self.first_fault_since(recoveries),
             (false, false) => match self.commit(Releases {
@@ -148,45 +206,37 @@ impl Supervisor {
                 Err(error) => bulkhead_host::describe(&error),
             },
         };
-        drop(trial);
+        drop(state);
         self.roll_back(&candidate)?;
         Err(RolloutError::RolledBack(failure))
     }
 
-    fn replace_standby(&self, child: PendingChild) -> Result<Process, BackendError> {
-        let _crew = locked(&self.children);
-        self.kill(Role::Standby);
-        child.enlist()
-    }
-
     fn commit(&self, releases: Releases) -> Result<(), BackendError> {
-        let standby = self.prepare_standby(releases.clone())?;
-        self.inherited.releases.store(&releases)?;
-        *locked(&self.releases) = releases;
+        let standby = self.children.prepare_standby(releases.clone())?;
+        self.releases.commit(releases)?;
         // If this fails, the next standby comes from the new release all the same.
-        let _ = self.replace_standby(standby);
+        let _ = self.children.replace_standby(standby);
         Ok(())
     }
 
     fn roll_back(&self, candidate: &Process) -> Result<(), RolloutError> {
-        let [tender, _] = self.await_pair(TAKEOVER_TIMEOUT).ok_or(RolloutError::Stalled)?;
+        let [tender, _] =
+            self.children.await_pair(TAKEOVER_TIMEOUT).ok_or(RolloutError::Stalled)?;
         if tender.pid() == candidate.pid() {
             return self.hand_over(Cause::Rollback);
         }
-        // It has died, or has never left the standby's place.
+        // The candidate has died, or is still the standby.
         candidate.kill();
         Ok(())
     }
 
-    fn first_fault_since(&self, recoveries: u64) -> String {
+    fn first_fault_since(&self, first: u64) -> String {
         /// A fault is counted when it is noticed, and recorded when the next generation answers.
         const RECORD_TIMEOUT: Duration = Duration::from_millis(500);
         let mut fault = None;
-        self.shared.await_that(RECORD_TIMEOUT, || {
-            let end = self.shared.records.count();
-            let kept = recoveries.max(end.saturating_sub(KEPT_RECORDS))..end;
-            fault = kept
-                .filter_map(|index| recovery(&self.shared.record(index)?))
+        self.backend.shared.await_that(RECORD_TIMEOUT, || {
+            let end = self.backend.shared.records.count();
+            fault = recoveries(&self.backend.shared, first..end)
                 .find(|recovery| recovery.cause.is_fault());
             fault.is_some()
         });
@@ -197,20 +247,22 @@ impl Supervisor {
     }
 
     /// A supervisor may die in the middle of a rollout. Its deputy goes back to the stored release.
-    pub(super) fn abandon_rollout(&self) {
-        let Ok(standby) = self.prepare_current().and_then(|child| self.replace_standby(child))
+    pub fn abandon(&self) {
+        let Ok(standby) =
+            self.children.prepare_current().and_then(|child| self.children.replace_standby(child))
         else {
             return;
         };
         let tender = self
-            .handles()
+            .backend
+            .handles
             .roles
             .holder(Role::Tender)
             .filter(|tender| tender.pid() != standby.pid());
-        if let Some(tender) =
-            tender.filter(|_| self.shared.revision.get() != locked(&self.releases).current.revision)
+        if let Some(tender) = tender
+            .filter(|_| self.backend.shared.revision.get() != self.releases.get().current.revision)
         {
-            self.replace_tender(&tender, Cause::Rollback, clock::now());
+            self.children.replace_tender(&tender, Cause::Rollback, clock::now());
         }
     }
 }

@@ -1,23 +1,32 @@
 //! The control socket. Only the backend's own user can reach it.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use bulkhead_host::describe;
-use bulkhead_host::locked;
-use bulkhead_host::process::await_readable;
+use bulkhead_host::ipc::Fd;
+use bulkhead_host::{describe, locked};
 use rustix::net::{SocketFlags, accept_with};
 
-use super::disk::ChangeError;
-use super::inject::InjectError;
-use super::ports::PortsError;
-use super::rollout::RolloutError;
-use super::{Foreground, Supervisor};
+use super::backend::Backend;
+use super::blk::{self, ChangeError, Disk};
+use super::clients::{WaitingClients, is_open};
+use super::error::BackendError;
+use super::foreground::{AttachError, Foreground};
+use super::fs::Share;
+use super::inject::{InjectError, Injector};
+use super::ports::{Ports, PortsError};
+use super::rollout::{RolloutError, Rollouts};
+use super::status::Reporter;
+use super::stop::StopRequest;
+use super::thread;
+use super::watchdog::Watchdog;
+
 use crate::shared::config::BackendConfig;
-use crate::shared::control::{Envelope, MAX_LINE_BYTES, Request, Response, Status, VERSION};
+use crate::shared::control::{
+    Envelope, MAX_LINE_BYTES, Request, Response, Rollout, Status, VERSION,
+};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
@@ -28,9 +37,9 @@ enum Refusal {
     Version(u32),
     #[error("the backend does not understand the request")]
     Unreadable(#[from] serde_json::Error),
-    /// Completes "a backend that".
-    #[error("{0}")]
-    Attach(&'static str),
+    #[error(transparent)]
+    Attach(#[from] AttachError),
+
     #[error(transparent)]
     Inject(#[from] InjectError),
     #[error(transparent)]
@@ -43,25 +52,77 @@ enum Refusal {
     Io(#[from] io::Error),
 }
 
-impl Supervisor {
-    pub(super) fn answer_control_socket(self: &Arc<Self>) {
-        // A share's status needs these answers, as its tender does.
-        if let Some((directory, config)) =
-            self.handles().share.as_ref().zip(self.handles().config.service.share())
-        {
-            while directory.start_locating(&config.directory).is_err() {
+/// The parts that carry out requests.
+pub struct Handlers {
+    pub reporter: Arc<Reporter>,
+    pub injector: Arc<Injector>,
+    pub rollouts: Arc<Rollouts>,
+    pub ports: Arc<Ports>,
+    pub watchdog: Arc<Watchdog>,
+    pub stop: Arc<StopRequest>,
+    pub disk: Option<Arc<Disk>>,
+    pub share: Option<Arc<Share>>,
+}
+
+/// Answers the control socket, with a thread for each connection.
+pub struct ControlServer {
+    backend: Arc<Backend>,
+    listener: Fd,
+    handlers: Handlers,
+    foreground: Foreground,
+    /// Until this is set, only `Ping` and `Watch` are answered.
+    is_ready: OnceLock<()>,
+    /// The clients that have asked for the stop, and wait to hear how it went.
+    stop_waiters: Mutex<WaitingClients>,
+}
+
+impl ControlServer {
+    pub fn new(
+        backend: Arc<Backend>,
+        listener: Fd,
+        handlers: Handlers,
+        foreground: Foreground,
+    ) -> Self {
+        Self {
+            backend,
+            listener,
+            handlers,
+            foreground,
+            is_ready: OnceLock::new(),
+            stop_waiters: Mutex::default(),
+        }
+    }
+
+    /// Accepts connections for ever. Runs on its own thread.
+    pub fn run(self: Arc<Self>) {
+        // A share's status needs the answers of this thread, as its tender does.
+        if let Some(share) = &self.handlers.share {
+            share.start_locating();
+        }
+        loop {
+            let answering = accept_with(&self.listener, SocketFlags::CLOEXEC).map(|socket| {
+                let server = Arc::clone(&self);
+                thread::spawn(move || _ = server.answer(&socket.into()))
+            });
+            if !matches!(answering, Ok(Ok(()))) {
                 std::thread::sleep(ACCEPT_BACKOFF);
             }
         }
-        loop {
-            let answering = accept_with(&self.inherited.control_listener, SocketFlags::CLOEXEC)
-                .map(|socket| {
-                    let supervisor = Arc::clone(self);
-                    std::thread::Builder::new().spawn(move || supervisor.answer(&socket.into()))
-                });
-            if !matches!(answering, Ok(Ok(_))) {
-                std::thread::sleep(ACCEPT_BACKOFF);
-            }
+    }
+
+    /// Lets all requests through. Call it after the first attempt to fill the roles.
+    pub fn set_ready(&self) {
+        let _ = self.is_ready.set(());
+    }
+
+    /// Waits until each request to stop has its answer, and then passes on a failure to those clients
+    /// and to an attached command.
+    pub fn report_end(&self, outcome: &Result<(), BackendError>) {
+        let stop_waiters = locked(&self.stop_waiters);
+        if let Err(failure) = outcome {
+            let message = failure.to_string();
+            self.foreground.tell(&message);
+            stop_waiters.tell(&message);
         }
     }
 
@@ -70,103 +131,86 @@ impl Supervisor {
         let mut line = Vec::new();
         BufReader::new(socket.take(MAX_LINE_BYTES)).read_until(b'\n', &mut line)?;
         let request = parse(&line);
-        // What a daemon asks needs no standby.
+        // A daemon sends `Ping` and `Watch`, and must not have to wait for a standby to start.
         if !matches!(request, Ok(Request::Ping | Request::Watch)) {
-            self.has_healed.wait();
+            self.is_ready.wait();
         }
-        let first_recovery =
-            if matches!(request, Ok(Request::Status)) { 0 } else { self.shared.records.count() };
-        let measures = matches!(request, Ok(Request::Measure)).then(|| Box::new(self.measures()));
+        let first_recovery = if matches!(request, Ok(Request::Status)) {
+            0
+        } else {
+            self.backend.shared.records.count()
+        };
+        let measures = matches!(request, Ok(Request::Measure))
+            .then(|| Box::new(self.handlers.reporter.measures()));
         let attaches = matches!(request, Ok(Request::Attach(_)));
-        if attaches && self.shared.stop.is_set() {
-            // Unanswered, the command waits for this backend to go and then starts its own.
+        if attaches && self.backend.shared.stop.is_set() {
+            // Without an answer, the command waits for this backend to end and then starts its own.
             return Ok(());
         }
         // Held until the answer has been sent, so that the backend cannot end before that.
         let mut stop_waiters =
             matches!(request, Ok(Request::Stop { .. })).then(|| locked(&self.stop_waiters));
         if let Some(stop_waiters) = &mut stop_waiters {
-            stop_waiters.retain(is_open);
-            stop_waiters.extend(socket.try_clone());
+            let _ = stop_waiters.add(socket);
         }
         let result = request.and_then(|request| self.carry_out(request, socket));
         let response = match &result {
             Err(refusal) => Response::Refused(describe(refusal)),
-            Ok(()) => Response::Done(Box::new(Status { measures, ..self.status(first_recovery) })),
+            Ok(()) => Response::Done(Box::new(Status {
+                measures,
+                ..self.handlers.reporter.status(first_recovery)
+            })),
         };
         let sent = socket.write_all((serde_json::to_string(&response)? + "\n").as_bytes());
         if attaches && result.is_ok() {
             let _ =
                 socket.set_read_timeout(None).and_then(|()| io::copy(&mut socket, &mut io::sink()));
-            *locked(&self.foreground) = Foreground::Nobody;
+            self.foreground.detach();
         }
         sent
     }
 
     fn carry_out(&self, request: Request, socket: &UnixStream) -> Result<(), Refusal> {
+        let Handlers { injector, rollouts, ports, watchdog, stop, disk, .. } = &self.handlers;
+        let disk = || disk.as_deref().ok_or(ChangeError::NoImage);
         match request {
             Request::Ping | Request::Status | Request::Measure => {}
-            Request::Watch => self.add_watcher(socket)?,
-            Request::Inject(fault) => self.inject(fault)?,
-            Request::SlowDisk { delay, duration } => self.slow_disk(delay, duration)?,
-            Request::Failpoint { at, skip } => self.set_failpoint(at, skip)?,
-            Request::ClearFailpoint => self.shared.failpoint.set(0u8),
-            Request::Rollout(rollout) => self.roll(rollout)?,
-            Request::AddPort(port) => self.add_port(*port)?,
-            Request::RemovePort(name) => self.remove_port(name)?,
-            Request::SetPorts(ports) => self.change_ports(|_| Ok(ports))?,
-            Request::Resize(bytes) => self.resize(bytes)?,
-            Request::Limit(limits) => self.limit(limits)?,
-            Request::Snapshot(path) => self.copy_disk(&path, &|| is_open(socket))?,
-            Request::AcknowledgeLoss => self.acknowledge_loss()?,
-            Request::Attach(config) => self.attach(&config, socket).map_err(Refusal::Attach)?,
-            Request::Stop { force } => self.request_stop(force),
+            Request::Watch => watchdog.add_watcher(socket)?,
+            Request::Inject(fault) => injector.inject(fault)?,
+            Request::SlowDisk { delay, duration } => injector.slow_disk(delay, duration)?,
+            Request::Failpoint { at, skip } => injector.set_failpoint(at, skip)?,
+            Request::ClearFailpoint => injector.clear_failpoint(),
+            Request::Rollout(rollout) => rollouts.roll(rollout)?,
+            Request::AddPort(port) => ports.add(*port)?,
+            Request::RemovePort(name) => ports.remove(name)?,
+            Request::SetPorts(wanted) => ports.change(|_| Ok(wanted))?,
+            Request::Resize(bytes) => blk::resize(disk()?, bytes)?,
+            Request::Limit(limits) => disk()?.set_limits(limits),
+            Request::Snapshot(path) => blk::snapshot(disk()?, &path, &|| is_open(socket))?,
+            Request::AcknowledgeLoss => blk::acknowledge_loss(disk()?, || {
+                rollouts.roll(Rollout::Restart).map_err(|error| describe(&error))
+            })?,
+            Request::Attach(config) => {
+                self.foreground.attach(socket, || self.check_same(&config))?
+            }
+            Request::Stop { force } => stop.request(force),
         }
         Ok(())
     }
 
-    fn add_watcher(&self, socket: &UnixStream) -> io::Result<()> {
-        let mut watchers = locked(&self.watchers);
-        watchers.retain(is_open);
-        socket.try_clone().map(|socket| watchers.push(socket))
-    }
-
-    fn attach(&self, config: &BackendConfig, socket: &UnixStream) -> Result<(), &'static str> {
-        let mut foreground = locked(&self.foreground);
-        match *foreground {
-            Foreground::This | Foreground::StandIn(_) => return Err("is running"),
-            _ if *config != self.handles().config => return Err("was started with other options"),
-            _ if self
-                .handles()
-                .disk
-                .iter()
-                .zip(config.service.disk())
-                .any(|(open, named)| !open.is_at(&named.image)) =>
-            {
-                return Err("serves a file that has since been replaced");
-            }
-            _ if self
-                .handles()
-                .share
-                .iter()
-                .zip(config.service.share())
-                .any(|(open, named)| !open.is_at(&named.directory)) =>
-            {
-                return Err("serves a directory that has since been replaced");
-            }
-            Foreground::Nobody => {
-                *foreground = Foreground::StandIn(
-                    socket.try_clone().map_err(|_| "has no descriptor to spare")?,
-                )
-            }
+    /// Checks that a command with this configuration would serve what this backend serves.
+    fn check_same(&self, config: &BackendConfig) -> Result<(), AttachError> {
+        if *config != self.backend.handles.config {
+            return Err(AttachError::OtherOptions);
+        }
+        if self.handlers.disk.as_ref().is_some_and(|disk| !disk.is_at_its_path()) {
+            return Err(AttachError::FileReplaced);
+        }
+        if self.handlers.share.as_ref().is_some_and(|share| !share.is_at_its_path()) {
+            return Err(AttachError::DirectoryReplaced);
         }
         Ok(())
     }
-}
-
-/// Its client has sent all that it will, so it is readable only once closed.
-fn is_open(socket: &UnixStream) -> bool {
-    !await_readable(&[socket.as_fd()], Some(Duration::ZERO))
 }
 
 fn parse(line: &[u8]) -> Result<Request, Refusal> {

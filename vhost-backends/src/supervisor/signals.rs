@@ -1,4 +1,4 @@
-//! The supervisor's signals and children.
+//! The signals that the supervisor's main thread waits for.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,11 +9,13 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::process::{getpid, set_child_subreaper};
 
+/// A signalfd for `SIGTERM`, `SIGINT` and `SIGCHLD`.
 pub struct Signals(SignalFd);
 
 impl Signals {
-    /// Call before starting any thread that does not block them itself. Children inherit the blocked signals, so a signal to the
-    /// whole control group stops the backend through its supervisor, with a drain.
+    /// Blocks the signals. Call it before starting any thread that does not block them itself.
+    /// Children inherit the mask, so a signal to the whole control group stops the backend through
+    /// its supervisor, with a drain.
     pub fn take_over() -> io::Result<Self> {
         let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGCHLD]);
         signals.thread_block()?;

@@ -15,11 +15,13 @@ use rustix::net::{
 use rustix::process::umask;
 use serde::{Deserialize, Serialize};
 
+use super::thread::on_own_thread;
 use crate::shared::config::SocketConfig;
 
 const BACKLOG: i32 = 64;
 const MAX_PATH_BYTES: usize = 107;
 
+/// Why a socket cannot be bound at a path.
 #[derive(Debug, thiserror::Error)]
 pub enum SocketError {
     #[error("the socket is in use")]
@@ -48,7 +50,7 @@ pub fn check_free(path: &Path) -> Result<bool, SocketError> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
         other => other?.file_type().is_socket().then_some(()).ok_or(SocketError::NotASocket)?,
     }
-    // A socket of the wrong type learns whether anyone listens, and the listener never hears of it.
+    // Connecting a datagram socket shows whether anyone listens, without queueing a connection.
     match UnixDatagram::unbound()?.connect(path) {
         Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => Ok(true),
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Err(error.into()),
@@ -63,6 +65,7 @@ pub fn remove_if_dead(path: &Path) {
     }
 }
 
+/// The file of a socket that this backend has bound, and must remove when it stops.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SocketFile {
     path: PathBuf,
@@ -77,9 +80,9 @@ impl SocketFile {
         }
         let path = std::path::absolute(&config.path)?;
         let address = SocketAddrUnix::new(&config.path).map_err(io::Error::from)?;
-        // Born open to all, so that an early connect is refused and not denied: Cloud Hypervisor
-        // tries again after the first, and gives up for good after the second.
-        super::on_own_thread(|| {
+        // Create the file with mode 0777, so that an early connect gets ECONNREFUSED and not EACCES.
+        // Cloud Hypervisor retries after the first error, and gives up after the second.
+        on_own_thread(|| {
             unshare(CloneFlags::CLONE_FS)?;
             umask(Mode::empty());
             Ok(bind(socket, &address)?)
@@ -104,7 +107,7 @@ impl SocketFile {
         Ok(file)
     }
 
-    /// Leaves alone whatever has taken its place.
+    /// Removes the file, unless another file has replaced it.
     pub fn remove(&self) {
         if self.path.symlink_metadata().is_ok_and(|metadata| metadata.ino() == self.inode) {
             let _ = std::fs::remove_file(&self.path);

@@ -1,21 +1,23 @@
 //! Starting a Linux component's domains: ahead of need if a spare is kept, and else when the tender asks.
 
+use std::io;
 use std::path::Path;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bulkhead_host::process::Process;
+use bulkhead_host::sandbox::confine::Account;
 use bulkhead_host::{clock, describe, locked};
 use bulkhead_linux_abi::offer::Offer;
 use bulkhead_vmms::domain::{DomainSnapshot, remove_scratch};
 
-use super::children::PendingChild;
-use super::users::Users;
-use super::{BackendError, Supervisor};
-use crate::domain::Spare;
+use super::backend::Backend;
+use super::error::BackendError;
+use super::spawn::PendingChild;
+use super::stop::StoppableLock;
 use crate::domain::runner::{self, Ready, RunnerInit};
+use crate::domain::{DomainHandles, SharedDomain, Spare};
 use crate::handles::BackendHandles;
-
 use crate::shared::config::Keep;
 use crate::shared::control::{DomainStatus, State};
 
@@ -26,21 +28,36 @@ const RECOVERY_GRACE: Duration = Duration::from_millis(100);
 
 /// What one start leaves for the next, and for the status.
 #[derive(Clone, Default)]
-pub struct Lineage {
+pub struct StartHistory {
     snapshot: Option<DomainSnapshot>,
+    /// What the last domain was started from.
     origin: Option<Keep>,
+    /// Why a snapshot could not be made or used.
     remark: Option<String>,
+    /// Why the last start failed.
     failure: Option<String>,
+    /// The runner of a start that is under way.
     starting: Option<Process>,
     /// The runner and the pid of the last spare. A tender can write to the descriptor slot, so they are not read from there.
     spare: Option<(Process, i32)>,
 }
 
-/// Starts a domain and puts it in the descriptor slot, in place of any that is there. Returns its daemon's offer.
-pub fn start_domain(
+/// Starts the backend's first domain, if its component is a Linux one.
+pub fn start_first_domain(
     handles: &BackendHandles,
-    users: &Users,
-    lineage: &Mutex<Lineage>,
+    account: Option<Account>,
+) -> Result<(Offer, StartHistory), BackendError> {
+    let history = Mutex::default();
+    let offer = start_domain(handles, account, &history)?;
+    let history = locked(&history).clone();
+    Ok((offer, history))
+}
+
+/// Starts a domain and puts it in the descriptor slot, in place of any that is there. Returns its daemon's offer.
+fn start_domain(
+    handles: &BackendHandles,
+    account: Option<Account>,
+    history: &Mutex<StartHistory>,
 ) -> Result<Offer, BackendError> {
     let Some((domains, domain)) = handles.domain.as_ref().zip(handles.config.domain.clone()) else {
         return Ok(Offer::default());
@@ -48,14 +65,14 @@ pub fn start_domain(
     let runner_init = RunnerInit {
         config: handles.config.clone(),
         domain,
-        account: users.domain(),
+        account,
         disk: handles.disk.clone(),
         fence: domains.journal.clone(),
         offer: domains.offer.clone(),
-        snapshot: locked(lineage).snapshot.clone(),
+        snapshot: locked(history).snapshot.clone(),
     };
     let started = PendingChild::start_runner(handles, &runner_init, |runner| {
-        locked(lineage).starting = runner
+        locked(history).starting = runner
     });
     let (ready, runner, lifeline) = started.inspect_err(|_| {
         let scratch = runner_init
@@ -63,11 +80,9 @@ pub fn start_domain(
             .vm
             .as_ref()
             .map_or(Path::new(runner::HOST_SCRATCH), |vm| &vm.snapshots);
-        locked(lineage)
-            .starting
-            .take()
-            .iter()
-            .for_each(|runner| remove_scratch(scratch, runner.pid()));
+        if let Some(runner) = locked(history).starting.take() {
+            remove_scratch(scratch, runner.pid());
+        }
     })?;
     let Ready { wiring, pid, offer, snapshot, origin, remark } = ready;
     if let Some(remark) = &remark {
@@ -80,28 +95,62 @@ pub fn start_domain(
     let spare = Some((runner.clone(), pid));
     domains.spares.discard();
     domains.spares.put(&Spare { wiring, lifeline, runner, pid, snapshot_bytes })?;
-    let remark = remark.or(locked(lineage).remark.take());
-    *locked(lineage) =
-        Lineage { snapshot, origin: Some(origin), remark, failure: None, starting: None, spare };
+    let remark = remark.or(locked(history).remark.take());
+    *locked(history) = StartHistory {
+        snapshot,
+        origin: Some(origin),
+        remark,
+        failure: None,
+        starting: None,
+        spare,
+    };
     Ok(offer)
 }
 
-impl Supervisor {
-    /// Of a spare that is alive and unclaimed. A deputy knows of none, and so starts its own.
+/// Starts the domains of a Linux component. For a sealed component it does nothing.
+pub struct Spares {
+    backend: Arc<Backend>,
+    /// The user that domains run as.
+    account: Option<Account>,
+    state: Option<SharedDomain>,
+    /// Held while a domain starts.
+    starting: StoppableLock,
+    history: Mutex<StartHistory>,
+}
+
+impl Spares {
+    pub fn new(
+        backend: Arc<Backend>,
+        account: Option<Account>,
+        history: StartHistory,
+    ) -> io::Result<Self> {
+        let state = backend.handles.domain.as_ref().map(DomainHandles::state).transpose()?;
+        Ok(Self {
+            backend,
+            account,
+            state,
+            starting: StoppableLock::default(),
+            history: Mutex::new(history),
+        })
+    }
+
+    /// The pid of a spare that is alive and unclaimed. A deputy knows of none, and so starts its own.
     fn spare_pid(&self) -> Option<i32> {
-        let is_unclaimed = !self.handles().domain.as_ref()?.spares.is_empty();
-        let (runner, pid) = locked(&self.lineage).spare.clone()?;
+        let is_unclaimed = !self.backend.handles.domain.as_ref()?.spares.is_empty();
+        let (runner, pid) = locked(&self.history).spare.clone()?;
         (is_unclaimed && !runner.ends_within(Duration::ZERO)).then_some(pid)
     }
 
-    pub(super) fn provide_domains(&self) {
+    /// Starts a domain whenever one is needed, until the backend stops. Runs on its own thread.
+    pub fn run(&self) {
         let Some((domains, config)) =
-            self.handles().domain.as_ref().zip(self.handles().config.domain.as_ref())
+            self.backend.handles.domain.as_ref().zip(self.backend.handles.config.domain.as_ref())
         else {
             return;
         };
-        let Some(state) = &self.domain_state else { return };
-        let (shared, mut needed_since) = (&self.shared, None);
+        let Some(state) = &self.state else { return };
+        let shared = &self.backend.shared;
+        let mut needed_since = None;
         loop {
             let lacks_one = self.spare_pid().is_none();
             needed_since = (lacks_one && config.keep == Keep::Spare)
@@ -111,8 +160,10 @@ impl Supervisor {
             if lacks_one && state.wants_domain.is_set()
                 || needed_since.is_some_and(|since| clock::now() >= since + grace)
             {
-                if self.renew_spare().is_err() {
-                    std::thread::sleep(BACKOFF);
+                match self.renew() {
+                    Ok(()) => {}
+                    Err(BackendError::Stopping(_)) => return,
+                    Err(_) => std::thread::sleep(BACKOFF),
                 }
                 needed_since = None;
                 continue;
@@ -124,45 +175,56 @@ impl Supervisor {
         }
     }
 
-    /// The new one has the image and the daemon that are installed now.
-    pub(super) fn renew_spare(&self) -> Result<(), BackendError> {
-        let _turn = locked(&self.starting_domain);
-        let started = start_domain(self.handles(), &self.inherited.users, &self.lineage).map(drop);
+    /// Replaces the spare by a domain with the image and the daemon that are installed now.
+    pub fn renew(&self) -> Result<(), BackendError> {
+        let _starting = self.starting.lock()?;
+        let started = start_domain(&self.backend.handles, self.account, &self.history).map(drop);
         if let Err(error) = &started
-            && locked(&self.lineage).failure.replace(describe(error)) != Some(describe(error))
+            && locked(&self.history).failure.replace(describe(error)) != Some(describe(error))
         {
             tracing::warn!("no domain can start: {}", describe(error));
         }
-        if let Some(state) = &self.domain_state {
+        if let Some(state) = &self.state {
             state.lacks_domain.set(started.is_err());
         }
-        self.shared.announce();
+        self.backend.shared.announce();
         started
     }
 
-    pub(super) fn lacks_spare(&self) -> bool {
-        let is_kept =
-            self.handles().config.domain.as_ref().is_some_and(|domain| domain.keep == Keep::Spare);
+    /// Whether a spare should be kept and none is ready.
+    pub fn lacks_spare(&self) -> bool {
+        let is_kept = self
+            .backend
+            .handles
+            .config
+            .domain
+            .as_ref()
+            .is_some_and(|domain| domain.keep == Keep::Spare);
         is_kept && self.spare_pid().is_none()
     }
 
-    /// For good.
-    pub(super) fn dismiss_domains(&self) {
-        while self.starting_domain.try_lock().map(std::mem::forget).is_err() {
-            locked(&self.lineage).starting.iter().for_each(Process::kill);
-            std::thread::sleep(Duration::from_millis(1));
+    /// Kills a domain that is starting, discards the spare, and refuses to start another.
+    pub fn stop(&self) {
+        self.starting.stop_interrupting(|| {
+            if let Some(runner) = &locked(&self.history).starting {
+                runner.kill();
+            }
+        });
+        if let Some(domains) = &self.backend.handles.domain {
+            domains.spares.discard();
         }
-        self.handles().domain.iter().for_each(|domains| domains.spares.discard());
     }
 
-    pub(super) fn domain_status(&self) -> Option<DomainStatus> {
-        let (config, lineage) =
-            (self.handles().config.domain.as_ref()?, locked(&self.lineage).clone());
+    pub fn status(&self) -> Option<DomainStatus> {
+        let config = self.backend.handles.config.domain.as_ref()?;
+        let history = locked(&self.history).clone();
+
         Some(DomainStatus {
             engine: config.engine,
             vmm: config.vm.as_ref().map(|vm| vm.vmm),
             volume: self
-                .handles()
+                .backend
+                .handles
                 .config
                 .service
                 .files()
@@ -170,10 +232,10 @@ impl Supervisor {
                 .map(|files| files.source.clone()),
             keep: config.keep,
             spare_pid: self.spare_pid(),
-            started_from: lineage.origin,
-            snapshot_error: lineage.remark,
-            start_error: lineage.failure,
-            waits_for: self.domain_state.as_ref()?.domain_waits.last(),
+            started_from: history.origin,
+            snapshot_error: history.remark,
+            start_error: history.failure,
+            waits_for: self.state.as_ref()?.domain_waits.last(),
         })
     }
 }

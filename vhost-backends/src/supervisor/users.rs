@@ -14,16 +14,16 @@ pub enum UserChoice {
     Preferred,
 }
 
-/// The supervisor and its deputy hold these, and no confined process does.
+/// The reservations of the backend's users. Only the supervisor and its deputy hold them.
 #[derive(Serialize, Deserialize)]
 pub struct Users {
     tender: Option<Reservation>,
-    /// A domain has a user apart, so that it cannot signal its tender.
+    /// A domain has its own user, so that it cannot signal its tender.
     domain: Option<Reservation>,
 }
 
 impl Users {
-    /// Puts the tender's user in the configuration.
+    /// Reserves the users, and puts the tender's in the configuration.
     pub fn reserve(config: &mut BackendConfig, choice: UserChoice) -> Result<Self, ReserveError> {
         let mut users = Self { tender: None, domain: None };
         let Some(account) = &mut config.confinement.account else { return Ok(users) };

@@ -1,49 +1,93 @@
 //! Watching the tender's heartbeat from outside.
 
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bulkhead_host::{clock, locked};
 use bulkhead_recovery::Cause;
 
-use super::Supervisor;
+use super::backend::Backend;
+use super::children::Children;
+use super::clients::WaitingClients;
+use super::fs::Share;
+use super::stop::StopRequest;
 use crate::shared::handles::Role;
 
-/// Looks are counted instead of time, so that a host that was paused accuses nobody.
-const LOOKS: u32 = 4;
-const LONGEST_NAP: Duration = Duration::from_secs(1);
+/// The tender is stuck after this many checks without a heartbeat. Counting checks and not time
+/// keeps a pause of the whole host from looking like a stuck tender.
+const MISSED_CHECKS: u32 = 4;
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
-impl Supervisor {
-    pub(super) fn watch_tender(&self) {
-        let (mut last_seen, mut misses, mut elected) = ((None, 0), 0, Duration::ZERO);
-        let (mut cpu_ticks, mut announced) = (0, self.shared.announcements());
-        let policy = self.handles().config.policy;
-        // It looks closely only from when a beat is overdue.
-        let (overdue, step) = (policy.stuck_after.mul_f64(0.8), policy.stuck_after / 12);
+/// Replaces a stuck tender, stops a share that has lost its files, and wakes watching clients.
+pub struct Watchdog {
+    backend: Arc<Backend>,
+    children: Arc<Children>,
+    stop: Arc<StopRequest>,
+    share: Option<Arc<Share>>,
+    watchers: Mutex<WaitingClients>,
+}
+
+impl Watchdog {
+    pub fn new(
+        backend: Arc<Backend>,
+        children: Arc<Children>,
+        stop: Arc<StopRequest>,
+        share: Option<Arc<Share>>,
+    ) -> Self {
+        Self { backend, children, stop, share, watchers: Mutex::default() }
+    }
+
+    /// Keeps the client's connection open until the next announcement in the shared state.
+    pub fn add_watcher(&self, socket: &UnixStream) -> io::Result<()> {
+        locked(&self.watchers).add(socket)
+    }
+
+    /// Runs on its own thread.
+    pub fn run(&self) {
+        // The tender's pid and its heartbeat, at the last check.
+        let mut last_seen = (None, 0);
+        let mut misses = 0;
+        let mut elected = Duration::ZERO;
+        let mut cpu_ticks = 0;
+        let mut announced = self.backend.shared.announcements();
+
+        let policy = self.backend.handles.config.policy;
+        // Checks are frequent only once a heartbeat is overdue.
+        let overdue = policy.stuck_after.mul_f64(0.8);
+        let step = policy.stuck_after / 12;
+
         loop {
-            let due = (self.shared.beat.time() + overdue).saturating_sub(clock::now());
-            let nap = if due.is_zero() { step } else { due.min(LONGEST_NAP).min(overdue) };
-            std::thread::sleep(nap);
-            if std::mem::replace(&mut announced, self.shared.announcements()) != announced {
-                locked(&self.watchers).clear();
+            let due = (self.backend.shared.beat.time() + overdue).saturating_sub(clock::now());
+            let sleep = if due.is_zero() { step } else { due.min(LONGEST_SLEEP).min(overdue) };
+            std::thread::sleep(sleep);
+            if std::mem::replace(&mut announced, self.backend.shared.announcements()) != announced {
+                locked(&self.watchers).hang_up();
             }
-            if self.has_lost_files() {
-                return self.request_stop(true);
+            if self.share.as_deref().is_some_and(Share::has_lost_files) {
+                return self.stop.request(true);
             }
-            let seen = (self.handles().roles.pid(Role::Tender), self.shared.beat.get());
-            let (now, before) = (clock::now(), std::mem::replace(&mut last_seen, seen));
+            let seen =
+                (self.backend.handles.roles.pid(Role::Tender), self.backend.shared.beat.get());
+            let now = clock::now();
+            let before = std::mem::replace(&mut last_seen, seen);
             if before != seen {
                 misses = 0;
             }
-            // A successor has not yet had the time to beat.
-            elected = if before.0 == seen.0 { elected } else { now };
+            // Give a new tender time for its first heartbeat.
+            if before.0 != seen.0 {
+                elected = now;
+            }
             if now
-                .checked_sub(self.shared.beat.time().max(elected))
+                .checked_sub(self.backend.shared.beat.time().max(elected))
                 .is_some_and(|age| age < overdue)
             {
                 continue;
             }
             let Some(tender) = self
-                .handles()
+                .backend
+                .handles
                 .roles
                 .holder(Role::Tender)
                 .filter(|tender| Some(tender.pid()) == seen.0)
@@ -52,18 +96,22 @@ impl Supervisor {
             };
             let Some((state, ran)) = tender.main_thread() else { continue };
             let has_run = std::mem::replace(&mut cpu_ticks, ran) != ran;
-            // A successor would wait for the same disk, or for the same processor.
+            // Waiting for a disk or a processor is no fault: a successor would wait for the same one.
             let is_excused = match state {
                 'D' => true,
-                'S' => self.shared.in_host_call.is_set(),
+                'S' => self.backend.shared.in_host_call.is_set(),
                 'R' => !has_run,
                 _ => false,
             };
-            // Its timer may be on a processor that the host withholds.
-            self.handles().ring_bell();
+            // Wake the tender, since its timer may be on a processor that the host is not running.
+            self.backend.handles.ring_bell();
             misses += u32::from(!is_excused);
-            if misses >= LOOKS {
-                self.replace_tender(&tender, Cause::TenderStuck, self.shared.beat.time());
+            if misses >= MISSED_CHECKS {
+                self.children.replace_tender(
+                    &tender,
+                    Cause::TenderStuck,
+                    self.backend.shared.beat.time(),
+                );
                 misses = 0;
             }
         }

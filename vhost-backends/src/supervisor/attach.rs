@@ -1,5 +1,7 @@
-//! The same command, run again after its first process died: it stands in the foreground for the
-//! backend that lived on, so that a service manager has a process to watch and to stop.
+//! Attaching to a backend whose first process has died.
+//!
+//! When the same command is run again, it stays in the foreground for the backend that lived on, so
+//! that a service manager has a process to watch and to stop.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -10,14 +12,14 @@ use std::time::Duration;
 use bulkhead_host::process::{Process, await_readable};
 use bulkhead_host::sandbox::confine::Account;
 
-use super::BackendError;
+use super::error::BackendError;
 use super::signals::Signals;
 use super::users::UserChoice;
 use crate::shared::config::BackendConfig;
 use crate::shared::control::{Client, ControlError, Request};
 
-/// Also returns the configuration that the backend runs with. Its user is not the preferred one if
-/// that was taken when it started.
+/// Returns the connection, and the configuration that the backend runs with. That has another user
+/// than `config` if the preferred user was taken when the backend started.
 pub fn attach_first(
     control: &Path,
     config: &BackendConfig,
@@ -45,7 +47,9 @@ fn attach(control: &Path, config: &BackendConfig) -> Result<UnixStream, ControlE
     Ok(Client::new(control).open(&Request::Attach(Box::new(config.clone())))?.1.into_inner())
 }
 
-pub fn stand_in(
+/// Passes stop signals on to the backend, and returns when the backend ends. Attaches again
+/// whenever a deputy takes over.
+pub fn stay_attached(
     mut connection: UnixStream,
     control: &Path,
     config: &BackendConfig,
@@ -76,7 +80,8 @@ pub fn stand_in(
     }
 }
 
-/// A service manager that cannot be told will say so itself.
+/// Tells a service manager that the process is ready. A failure is ignored, since the manager
+/// reports a missing notification itself.
 pub fn notify_ready() {
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
 }

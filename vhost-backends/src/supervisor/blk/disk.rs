@@ -1,0 +1,162 @@
+//! An open disk, and the lock that lets one change at a time work on it.
+
+use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use bulkhead_host::{clock, describe};
+
+use super::error::ChangeError;
+use crate::services::blk::image_job::{ImageJob, ImageJobKind};
+use crate::services::blk::{DiskImage, SharedDisk};
+use crate::shared::config::{BackendConfig, DiskConfig, Format, Limits};
+use crate::supervisor::backend::Backend;
+use crate::supervisor::stop::StoppableLock;
+
+const TENDER_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// An image job that wakes no tender.
+pub fn image_job_of(
+    backend: &BackendConfig,
+    image: &DiskImage,
+    config: DiskConfig,
+    kind: ImageJobKind,
+) -> ImageJob {
+    let BackendConfig { isolation, confinement, .. } = *backend;
+    ImageJob {
+        image: image.clone(),
+        config,
+        kind,
+        isolation,
+        confinement,
+        output: None,
+        bell: None,
+        user: None,
+    }
+}
+
+/// The image that a backend serves.
+pub struct Disk {
+    pub(super) backend: Arc<Backend>,
+    pub(super) image: DiskImage,
+    pub(super) config: DiskConfig,
+    pub(super) state: SharedDisk,
+    /// Whether the image carries the mark of its lost writes.
+    pub(super) loss_is_marked: Mutex<bool>,
+    /// Held while the disk is grown or copied, or a loss is acknowledged.
+    changing: StoppableLock,
+    /// The status reads this flag, since trying the lock could make a real change fail as busy.
+    is_changing: AtomicBool,
+}
+
+/// The exclusive right to change a [`Disk`].
+pub struct ChangeGuard<'a> {
+    is_changing: &'a AtomicBool,
+    _lock: MutexGuard<'a, ()>,
+}
+
+impl Drop for ChangeGuard<'_> {
+    fn drop(&mut self) {
+        self.is_changing.store(false, SeqCst);
+    }
+}
+
+impl Disk {
+    /// Returns `None` if the backend has no image of its own.
+    pub fn of(backend: &Arc<Backend>) -> io::Result<Option<Self>> {
+        let handles = &backend.handles;
+        let Some((image, config)) = handles.disk.as_ref().zip(handles.config.service.disk()) else {
+            return Ok(None);
+        };
+        Ok(Some(Self {
+            backend: Arc::clone(backend),
+            image: image.clone(),
+            config: config.clone(),
+            state: image.state()?,
+            loss_is_marked: Mutex::default(),
+            changing: StoppableLock::default(),
+            is_changing: AtomicBool::new(false),
+        }))
+    }
+
+    /// Fails at once if another change is under way.
+    pub(super) fn begin_change(&self) -> Result<ChangeGuard<'_>, ChangeError> {
+        let lock = self.changing.try_lock()?.ok_or(ChangeError::Busy)?;
+        self.is_changing.store(true, SeqCst);
+        Ok(ChangeGuard { is_changing: &self.is_changing, _lock: lock })
+    }
+
+    /// Waits for a change that is under way. The status does not show the holder as a change.
+    pub(super) fn lock(&self) -> Result<MutexGuard<'_, ()>, ChangeError> {
+        Ok(self.changing.lock()?)
+    }
+
+    pub(super) fn is_changing(&self) -> bool {
+        self.is_changing.load(SeqCst)
+    }
+
+    /// Wakes the tender, and returns whether it has made the condition true in time.
+    pub(super) fn await_tender(&self, has_followed: impl Fn() -> bool) -> bool {
+        self.backend.handles.ring_bell();
+        self.backend.shared.await_that(TENDER_TIMEOUT, has_followed)
+    }
+
+    /// A job on `image`, which is this disk's or a copy of it. `bytes` is the size to grow to.
+    pub(super) fn image_job(
+        &self,
+        image: &DiskImage,
+        bytes: Option<u64>,
+        kind: ImageJobKind,
+    ) -> ImageJob {
+        let handles = &self.backend.handles;
+        let config = DiskConfig { bytes, ..self.config.clone() };
+        ImageJob {
+            bell: Some(handles.bell.clone()),
+            ..image_job_of(&handles.config, image, config, kind)
+        }
+    }
+
+    /// Whether serving the image can leave clusters that are allocated and unused.
+    pub(super) fn has_spare_clusters(&self) -> bool {
+        self.config.format() == Format::Qcow2 && !self.config.read_only
+    }
+
+    /// Whether an engine on the host does the I/O, so that the tender sees none of it.
+    pub fn bypasses_tender(&self) -> bool {
+        self.backend.handles.config.domain.as_ref().is_some_and(|domain| domain.vm.is_none())
+    }
+
+    /// Whether the configured path still leads to the file that is served.
+    pub fn is_at_its_path(&self) -> bool {
+        self.image.is_at(&self.config.image)
+    }
+
+    pub fn set_limits(&self, limits: Limits) {
+        self.state.set_limits(limits);
+        self.backend.handles.ring_bell();
+    }
+
+    /// Makes the tender delay its calls on the image for a while.
+    pub fn slow_down(&self, delay: Duration, duration: Duration) {
+        self.state.slow_disk_delay.set_time(delay);
+        self.state.slow_disk_until.set_time(clock::now() + duration);
+    }
+
+    /// Refuses further changes. Call it after the last tender has gone.
+    ///
+    /// After a clean stop, it waits for a change that is under way and frees the spare clusters.
+    /// Otherwise the image is still sound, but has leaked those clusters.
+    pub fn stop(&self, is_clean: bool) {
+        if !is_clean {
+            return self.changing.stop_without_waiting();
+        }
+        self.changing.stop();
+        if self.has_spare_clusters()
+            && let Err(error) = self.image_job(&self.image, None, ImageJobKind::Tidy).run()
+        {
+            tracing::warn!("the image's spare clusters were not freed: {}", describe(&error));
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! Checking an image before anything is served.
+
+use bulkhead_host::space::Space;
+use bulkhead_host::writeback;
+
+use super::disk::image_job_of;
+use super::error::ChangeError;
+use crate::services::blk::image_job::ImageJobKind;
+use crate::services::blk::{DiskImage, Mark};
+use crate::shared::config::{BackendConfig, DiskConfig};
+
+/// Checks the image's format, and grows a layered image to the configured size. Returns whether the
+/// host has lost writes to the image.
+pub fn open_layers(
+    backend: &BackendConfig,
+    image: &DiskImage,
+    config: &DiskConfig,
+) -> Result<bool, ChangeError> {
+    let marks = image.marks(config)?;
+    let mut has_lost_writes = marks.has(Mark::LostWrites);
+    // If the mark cannot be made yet, the running supervisor keeps trying.
+    let mut note_loss = || {
+        has_lost_writes = true;
+        let _ = marks.set(Mark::LostWrites);
+    };
+    if writeback::has_failed(&image.error_check_fd) {
+        note_loss();
+    }
+    if config.layers() > 0 {
+        if let Some(bytes) = config.bytes {
+            image.check_size(bytes)?;
+        }
+        let open = |kind| image_job_of(backend, image, config.clone(), kind).run();
+        let is_larger = || {
+            let Ok(state) = image.state() else { return false };
+            let unsized_config = DiskConfig { bytes: None, ..config.clone() };
+            state.most_bytes.set(0u64);
+            image_job_of(backend, image, unsized_config, ImageJobKind::Open).run().is_ok()
+                && Some(state.bytes.get()) > config.bytes
+        };
+        if let Err(error) = open(ImageJobKind::Open)
+            && !(config.may_be_larger && is_larger())
+        {
+            // The image job's sync may have met a tenant's lost write. Reads must be served all the same,
+            // and on a full disk too.
+            let has_failed = !config.read_only && image.error_check_fd.sync_data().is_err();
+            if has_failed {
+                note_loss();
+            } else if config.read_only || Space::of(&image.error_check_fd)?.spare_bytes() > 0 {
+                return Err(error.into());
+            }
+            open(ImageJobKind::Check)?;
+        }
+        image.check_size(image.state()?.bytes.get())?;
+        // The file may have been raw before it was converted in place.
+        let _ = marks.clear(Mark::Raw);
+    } else if config.format.is_none() && !config.read_only && !marks.has(Mark::Raw) {
+        marks.set(Mark::Raw).map_err(ChangeError::Unmarked)?;
+    }
+    if writeback::has_failed(&image.error_check_fd) {
+        note_loss();
+    }
+    Ok(has_lost_writes)
+}

@@ -1,0 +1,115 @@
+//! Copying an image as it was at one instant, while it is in use.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use bulkhead_host::ipc::Fd;
+use bulkhead_host::space::Allowance;
+use bulkhead_host::{clock, staging};
+use rustix::io::Errno;
+
+use super::disk::Disk;
+use super::error::ChangeError;
+use super::integrity::refuse_if_writes_lost;
+use crate::services::blk::COPY_CHUNKS;
+use crate::services::blk::image_job::ImageJobKind;
+use crate::supervisor::stop::Stopping;
+
+const LEAST_CHUNK_BITS: u32 = 18;
+
+/// The copy has the image's format, key and backing files. It appears whole or not at all.
+/// Copying ends early once `is_wanted` returns false.
+pub fn snapshot(disk: &Disk, path: &Path, is_wanted: &dyn Fn() -> bool) -> Result<(), ChangeError> {
+    let Disk { backend, image, state, .. } = disk;
+    if disk.bypasses_tender() {
+        return Err(ChangeError::EngineWrites);
+    }
+    let _change = disk.begin_change()?;
+    let unwritable = |error| ChangeError::Copy(path.into(), error);
+    if path.symlink_metadata().is_ok() {
+        return Err(unwritable(Errno::EXIST.into()));
+    }
+    refuse_if_writes_lost(disk)?;
+    let go_on = || match (backend.shared.stop.is_set(), is_wanted()) {
+        (true, _) => Err(Stopping.into()),
+        (false, false) => Err(ChangeError::Cancelled),
+        (false, true) => Ok(()),
+    };
+    let file = Fd::from(staging::stage(&path.with_file_name("")).map_err(unwritable)?);
+    let copied = copy_before_writes(disk, &file, &go_on);
+    state.copy.asked.set(0u64);
+    // A page that was lost and evicted before it was copied has been reported by now.
+    refuse_if_writes_lost(disk)?;
+    copied.map_err(
+        |error| {
+            if let ChangeError::Io(error) = error { unwritable(error) } else { error }
+        },
+    )?;
+    if disk.has_spare_clusters() {
+        let tidy = disk.image_job(&image.on_copy(file.clone())?, None, ImageJobKind::Tidy);
+
+        tidy.start()?.finish_while(|| go_on().is_ok())?;
+    }
+    file.sync_all().map_err(unwritable)?;
+    go_on()?;
+    staging::publish(&file, path).map_err(unwritable)
+}
+
+/// Copies each chunk before the tender lets a write change it. The chunks that writes wait for go first.
+fn copy_before_writes(
+    disk: &Disk,
+    to: &File,
+    go_on: &dyn Fn() -> Result<(), ChangeError>,
+) -> Result<(), ChangeError> {
+    let Disk { image, config, state, .. } = disk;
+    let copy = &state.copy;
+    let least = state.reach.get().max(image.lengths()?[0]) / COPY_CHUNKS;
+    let bits = (u64::BITS - least.leading_zeros()).max(LEAST_CHUNK_BITS);
+    copy.chunk_bits.set(bits);
+    copy.wanted.clear();
+    copy.copied.clear();
+    let asked = clock::now();
+    copy.asked.set_time(asked);
+    // The tender withdraws the request when a write has waited too long.
+    let is_abandoned = || copy.asked.time() != asked;
+    if !disk.await_tender(|| copy.frozen.time() == asked || is_abandoned()) || is_abandoned() {
+        return Err(ChangeError::NotQuiet);
+    }
+    let from = image.reopen_cached(false)?.file;
+    let len = image.lengths()?[0];
+    to.set_len(len)?;
+    let mut allowance = config.keeps_headroom.then(Allowance::default);
+    let mut copy_chunk = |chunk: u64| {
+        if copy.copied.contains(chunk) {
+            return Ok(());
+        }
+        let range = chunk << bits..len.min((chunk + 1) << bits);
+        let bytes = range.end.saturating_sub(staging::next_data(&from, range.start)?);
+        if allowance.as_mut().is_some_and(|left| !left.take(to, bytes, 0, clock::now())) {
+            return Err(io::Error::from(Errno::NOSPC));
+        }
+        staging::copy_sparsely(&from, to, range)?;
+        copy.copied.insert(chunk);
+        Ok(())
+    };
+    let chunks = len.div_ceil(1 << bits).min(COPY_CHUNKS);
+    let mut chunk = 0;
+    let mut wishes = None;
+    while chunk < chunks && !is_abandoned() {
+        go_on()?;
+        if wishes.replace(copy.wanted_count.get()) != wishes {
+            copy.wanted.drain().try_for_each(&mut copy_chunk)?;
+        }
+        // No write has passed a chunk that is not copied, so its holes are those of the instant.
+        let first_with_data = (staging::next_data(&from, chunk << bits)? >> bits).min(chunks);
+        for hole in chunk..first_with_data {
+            copy.copied.insert(hole);
+        }
+        if first_with_data < chunks {
+            copy_chunk(first_with_data)?;
+        }
+        chunk = first_with_data + 1;
+    }
+    if is_abandoned() { Err(ChangeError::TooSlow) } else { Ok(()) }
+}

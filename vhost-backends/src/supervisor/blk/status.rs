@@ -1,0 +1,64 @@
+//! A disk's part of the status.
+
+use virtio_bindings::virtio_blk::VIRTIO_BLK_F_RO;
+
+use super::disk::Disk;
+use crate::handles::BackendHandles;
+use crate::shared::config::{Cache, ServiceConfig};
+use crate::shared::control::{DiskStatus, State};
+
+/// The backend's state. The tender reports a write that it holds for a missing file as one that
+/// waits for room, so this tells the two apart.
+pub fn state(disk: &Disk) -> State {
+    match disk.backend.shared.state() {
+        State::Serving | State::DiskFull if disk.state.displaced.is_set() => State::FileMissing,
+        state => state,
+    }
+}
+
+/// Whether a lost write is known already. This makes no call on the image, so it cannot stall.
+pub fn flush_failed(disk: &Disk) -> bool {
+    disk.state.flush_failed.is_set()
+}
+
+pub fn status(disk: &Disk) -> DiskStatus {
+    let Disk { image, config, state, .. } = disk;
+    DiskStatus {
+        image: config.image.clone(),
+        bytes: state.bytes.get(),
+        block_bytes: image.block_bytes,
+        read_only: config.read_only,
+        cache: config.cache,
+        full: self::state(disk) == State::DiskFull,
+        flush_failed: state.flush_failed.is_set(),
+        host_errors: state.host_errors.get(),
+        format: Some(config.format()),
+        backing: config.backing.clone(),
+        encrypted: config.key_file.is_some(),
+        limits: state.limits(),
+        busy: disk.is_changing(),
+        image_error: state.image_errors.last(),
+    }
+}
+
+/// The disk of a proxy, as its upstream daemon offers it.
+pub fn upstream_status(handles: &BackendHandles) -> Option<DiskStatus> {
+    let ServiceConfig::Proxy(proxy) = &handles.config.service else { return None };
+    let offer = handles.domain.as_ref()?.offer.as_ref()?;
+    Some(DiskStatus {
+        image: proxy.upstream.clone(),
+        bytes: offer.bytes(),
+        block_bytes: offer.block_bytes(),
+        read_only: offer.has(VIRTIO_BLK_F_RO),
+        cache: if proxy.keeps_writes { Cache::Cached } else { Cache::Direct },
+        full: false,
+        flush_failed: false,
+        host_errors: 0,
+        format: None,
+        backing: Vec::new(),
+        encrypted: false,
+        limits: Default::default(),
+        busy: false,
+        image_error: None,
+    })
+}
