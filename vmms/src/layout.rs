@@ -13,8 +13,6 @@ use bulkhead_host::memory::PAGE_BYTES;
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
-use crate::Image;
-
 const STACK_BYTES: usize = 256 << 10;
 const GUARD_BYTES: usize = 64 << 10;
 
@@ -43,20 +41,18 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn draw(image: &Image) -> io::Result<Self> {
+    /// Places an image, given by its regions and its entry point, at a random base.
+    pub fn draw(image: &[Region], entry: usize) -> io::Result<Self> {
         let mut random = [0; 8];
         getrandom(&mut random, GetRandomFlags::INSECURE)?;
         let base = (BASES.start + u64::from_le_bytes(random) % (BASES.end - BASES.start))
             & !(PAGE_BYTES as u64 - 1);
-        let stack = image.end() + GUARD_BYTES..image.end() + GUARD_BYTES + STACK_BYTES;
+        let image_end = image.last().map_or(0, |region| region.range.end);
+        let stack = image_end + GUARD_BYTES..image_end + GUARD_BYTES + STACK_BYTES;
         let memory_bytes = stack.end;
-        let regions = image
-            .regions
-            .iter()
-            .cloned()
-            .chain([Region { range: stack, access: Access::Write }])
-            .collect();
-        Ok(Self { base, regions, memory_bytes, entry: base + image.entry as u64 })
+        let regions =
+            image.iter().cloned().chain([Region { range: stack, access: Access::Write }]).collect();
+        Ok(Self { base, regions, memory_bytes, entry: base + entry as u64 })
     }
 
     /// The last part of the memory file.

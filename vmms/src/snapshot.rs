@@ -41,7 +41,8 @@ pub(crate) fn for_each_used_page(
     mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
 ) -> io::Result<u32> {
     let mut checksum = crc32fast::Hasher::new();
-    let (mut offset, mut pages) = (0, vec![0; 16 * PAGE_BYTES]);
+    let mut offset = 0;
+    let mut pages = vec![0; 16 * PAGE_BYTES];
     loop {
         offset = match seek(file, SeekFrom::Data(offset)) {
             Err(Errno::NXIO) => return Ok(checksum.finalize()),

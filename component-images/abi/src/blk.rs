@@ -75,7 +75,8 @@ pub enum Op {
 impl Call {
     pub fn set_record(index: usize, [first, second]: RecordWords) -> Self {
         let [start, len]: [u32; 2] = transmute!(second);
-        let (op, resource) = (Op::SetRecord as u8, index as u16);
+        let op = Op::SetRecord as u8;
+        let resource = index as u16;
         Self { op, resource, offset: first, start, len, ..Self::default() }
     }
 

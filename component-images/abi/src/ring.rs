@@ -114,7 +114,8 @@ mod tests {
     #[test]
     fn entries_come_out_in_order_across_many_laps() {
         let ring = Ring::new_zeroed();
-        let (mut producer, mut consumer) = (Producer::default(), Consumer::default());
+        let mut producer = Producer::default();
+        let mut consumer = Consumer::default();
         for lap in 0..3 {
             for n in 0..RING_ENTRIES as u64 {
                 producer.push(&ring, [lap + n; 8]).unwrap();

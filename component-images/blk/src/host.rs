@@ -12,7 +12,7 @@ use core::task::Poll;
 use bulkhead_abi::blk::{DiskPage, Op, SCRATCH_BYTES};
 use bulkhead_abi::{Call, HostError, store_bytes};
 
-use crate::locks::{BUFFERS, TaskLocks};
+use crate::locks::{BUFFERS, Lockable, TaskLocks};
 
 pub const BUFFER_BYTES: usize = 128 << 10;
 pub const TABLES_BYTES: usize = 8 << 20;
@@ -61,7 +61,10 @@ impl Host {
     }
 
     pub async fn call(&self, op: Op, layer: usize, offset: u64, start: usize, len: usize) -> Done {
-        let (op, resource, start, len) = (op as u8, layer as u16, start as u32, len as u32);
+        let op = op as u8;
+        let resource = layer as u16;
+        let start = start as u32;
+        let len = len as u32;
         self.ask(Call { op, resource, offset, start, len, ..Call::default() }).await.map(drop)
     }
 
@@ -70,13 +73,29 @@ impl Host {
         self.call(Op::Reply, 0, 0, 0, 0).await
     }
 
+    /// Takes a lock. A task that has to wait does so in the tender, so that the wait is not a hang.
+    pub async fn lock(&self, lockable: Lockable) -> Result<TaskGuard<'_>, HostError> {
+        loop {
+            if let Some(index) = self.locks.try_lock(lockable) {
+                return Ok(TaskGuard { host: self, lockable, index });
+            }
+            self.locks.want(lockable);
+            self.call(Op::Wait, 0, 0, self.page.wakes.load(Relaxed) as usize, 0).await?;
+        }
+    }
+
+    pub fn buffer(&self) -> impl Future<Output = Result<TaskGuard<'_>, HostError>> {
+        self.lock(Lockable::Buffer)
+    }
+
     pub async fn flush(&self) -> Done {
         self.call(Op::Flush, 0, 0, 0, 0).await
     }
 
     /// What lies beyond the file's end is zeros.
     pub async fn read(&self, layer: usize, offset: u64, len: usize) -> Result<Vec<u8>, HostError> {
-        let (buffer, mut bytes) = (self.buffer().await?, vec![0; len]);
+        let buffer = self.buffer().await?;
+        let mut bytes = vec![0; len];
         for (offset, piece) in (offset..).step_by(BUFFER_BYTES).zip(bytes.chunks_mut(BUFFER_BYTES))
         {
             self.call(Op::ReadToScratch, layer, offset, buffer.at(), piece.len()).await?;
@@ -135,5 +154,28 @@ impl Host {
     pub fn report_error(&self, words: impl Display) {
         store_bytes(&self.page.error_message, (words.to_string() + "\0").as_bytes());
         self.page.error_count.fetch_add(1, Release);
+    }
+}
+
+/// A lock that a task holds until this is dropped.
+pub struct TaskGuard<'a> {
+    host: &'a Host,
+    lockable: Lockable,
+    /// Which claim or buffer the task has got.
+    pub index: usize,
+}
+
+impl TaskGuard<'_> {
+    /// The buffer's offset in the scratch.
+    pub fn at(&self) -> usize {
+        BUFFERS_AT + self.index * BUFFER_BYTES
+    }
+}
+
+impl Drop for TaskGuard<'_> {
+    fn drop(&mut self) {
+        if self.host.locks.unlock(self.lockable, self.index) {
+            self.host.page.wakes.fetch_add(1, Release);
+        }
     }
 }

@@ -10,11 +10,11 @@ use bulkhead_abi::{Call, Command};
 use crate::error::{Error, Result, ensure};
 use crate::host::{BUFFER_BYTES, Host};
 use crate::luks;
-use crate::qcow2::Image;
-use crate::volume::{Place, Volume};
+use crate::qcow2::{Image, Place};
+use crate::volume::Volume;
 
 pub async fn run(host: Rc<Host>, settings: DiskSettings, request: u64) -> Command {
-    match image_job(&host, &settings).await {
+    match perform(&host, &settings).await {
         Ok(()) => {}
         Err((0, error)) => host.report_error(error),
         Err((layer, error)) => host.report_error(format_args!("backing file {layer}: {error}")),
@@ -24,7 +24,7 @@ pub async fn run(host: Rc<Host>, settings: DiskSettings, request: u64) -> Comman
 }
 
 /// An error comes with the layer that it is about.
-async fn image_job(
+async fn perform(
     host: &Rc<Host>,
     settings: &DiskSettings,
 ) -> core::result::Result<(), (usize, Error)> {
@@ -138,7 +138,9 @@ async fn resize(host: &Host, settings: &DiskSettings, image: Option<&mut Image<'
 }
 
 async fn read_through(volume: &Volume, kind: ImageJobKind) -> Result<()> {
-    let (host, bytes, mut offset) = (&volume.host, volume.top().bytes, 0);
+    let host = &volume.host;
+    let bytes = volume.top().bytes;
+    let mut offset = 0;
     let buffer = host.buffer().await?;
     while offset < bytes {
         let (layer, place, mut len) =

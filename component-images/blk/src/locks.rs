@@ -4,12 +4,6 @@
 
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
-use core::sync::atomic::Ordering::{Relaxed, Release};
-
-use bulkhead_abi::HostError;
-use bulkhead_abi::blk::Op;
-
-use crate::host::{BUFFER_BYTES, BUFFERS_AT, Host};
 
 pub const BUFFERS: usize = 32;
 pub const CLAIMS: usize = 32;
@@ -50,7 +44,8 @@ impl TaskLocks {
         }
     }
 
-    fn try_lock(&self, lockable: Lockable) -> Option<usize> {
+    /// Returns the index of the claim or buffer that was taken, or zero for any other lock.
+    pub fn try_lock(&self, lockable: Lockable) -> Option<usize> {
         if let Some(pool) = self.pool(lockable) {
             let index = pool.get().trailing_ones();
             pool.set(pool.get() | 1u32.checked_shl(index)?);
@@ -60,54 +55,29 @@ impl TaskLocks {
         (!held.contains(&lockable)).then(|| held.push(lockable)).map(|()| 0)
     }
 
+    /// Records that a task is about to wait for the lock.
+    pub fn want(&self, lockable: Lockable) {
+        let mut wanted = self.wanted.borrow_mut();
+        if !wanted.contains(&lockable) {
+            wanted.push(lockable);
+        }
+    }
+
+    /// Returns whether the waiting tasks have to be woken.
+    pub fn unlock(&self, lockable: Lockable, index: usize) -> bool {
+        match self.pool(lockable) {
+            Some(pool) => pool.set(pool.get() & !(1 << index)),
+            None => self.held.borrow_mut().retain(|&held| held != lockable),
+        }
+        let mut wanted = self.wanted.borrow_mut();
+        let is_wanted = wanted.contains(&lockable);
+        if is_wanted {
+            wanted.clear();
+        }
+        is_wanted
+    }
+
     pub fn is_held(&self, lockable: Lockable) -> bool {
         self.held.borrow().contains(&lockable)
-    }
-}
-
-pub struct TaskGuard<'a> {
-    host: &'a Host,
-    lockable: Lockable,
-    /// Which one, where there are several.
-    pub index: usize,
-}
-
-impl TaskGuard<'_> {
-    /// A buffer's place in the scratch.
-    pub fn at(&self) -> usize {
-        BUFFERS_AT + self.index * BUFFER_BYTES
-    }
-}
-
-impl Drop for TaskGuard<'_> {
-    fn drop(&mut self) {
-        let locks = &self.host.locks;
-        match locks.pool(self.lockable) {
-            Some(pool) => pool.set(pool.get() & !(1 << self.index)),
-            None => locks.held.borrow_mut().retain(|&lockable| lockable != self.lockable),
-        }
-        let mut wanted = locks.wanted.borrow_mut();
-        if wanted.contains(&self.lockable) {
-            wanted.clear();
-            self.host.page.wakes.fetch_add(1, Release);
-        }
-    }
-}
-
-impl Host {
-    pub async fn lock(&self, lockable: Lockable) -> Result<TaskGuard<'_>, HostError> {
-        loop {
-            if let Some(index) = self.locks.try_lock(lockable) {
-                return Ok(TaskGuard { host: self, lockable, index });
-            }
-            if !self.locks.wanted.borrow().contains(&lockable) {
-                self.locks.wanted.borrow_mut().push(lockable);
-            }
-            self.call(Op::Wait, 0, 0, self.page.wakes.load(Relaxed) as usize, 0).await?;
-        }
-    }
-
-    pub fn buffer(&self) -> impl Future<Output = Result<TaskGuard<'_>, HostError>> {
-        self.lock(Lockable::Buffer)
     }
 }

@@ -97,7 +97,8 @@ impl Cipher {
     }
 
     fn apply(&self, way: Way, offset: u64, bytes: &mut [u8]) {
-        let (first, tweak) = ((offset / SECTOR_BYTES).into(), get_tweak_default);
+        let first = (offset / SECTOR_BYTES).into();
+        let tweak = get_tweak_default;
         match (self, way) {
             (Self::Short(xts), Way::Encrypt) => xts.encrypt_area(bytes, SECTOR, first, tweak),
             (Self::Short(xts), Way::Decrypt) => xts.decrypt_area(bytes, SECTOR, first, tweak),
@@ -194,7 +195,8 @@ impl Header {
         };
         let key_bytes = self.key_bytes.get() as usize;
         for slot in self.slots.iter().filter(|slot| slot.state == ACTIVE) {
-            let (start, bytes) = (u64::from(slot.sector) * SECTOR_BYTES, key_bytes * STRIPES);
+            let start = u64::from(slot.sector) * SECTOR_BYTES;
+            let bytes = key_bytes * STRIPES;
             let is_sound = slot.stripes == STRIPES as u32 && start + bytes as u64 <= len;
             ensure(is_sound, Error::Damaged("a key slot lies outside the LUKS header"))?;
             let stripes = host.read(layer, offset + start, bytes).await?;
@@ -241,7 +243,9 @@ pub fn create<E>(
 ) -> core::result::Result<Vec<u8>, E> {
     const FIRST_SLOT_SECTOR: usize = 8;
     const SLOT_SECTORS: usize = (KEY_BYTES * STRIPES / SECTOR).next_multiple_of(8);
-    let (mut header, mut bytes, mut id) = (Header::new_zeroed(), vec![0; HEADER_BYTES], [0; 16]);
+    let mut header = Header::new_zeroed();
+    let mut bytes = vec![0; HEADER_BYTES];
+    let mut id = [0; 16];
     let stripes = &mut bytes[FIRST_SLOT_SECTOR * SECTOR..][..KEY_BYTES * STRIPES];
     for random in [&mut header.digest_salt[..], &mut header.slots[0].salt, &mut id] {
         randomize(random)?;
@@ -267,7 +271,8 @@ pub fn create<E>(
         [ACTIVE, ITERATIONS, ITERATIONS / 8].map(U32::new);
     // Random stripes merge into a random key. They reach the heap only encrypted.
     let cipher = SHA256.open_slot(&header.slots[0], passphrase, KEY_BYTES);
-    let (mut key, mut sector) = ([0; KEY_BYTES], [0; SECTOR]);
+    let mut key = [0; KEY_BYTES];
+    let mut sector = [0; SECTOR];
     for (index, encrypted) in stripes.chunks_mut(SECTOR).enumerate() {
         randomize(&mut sector)?;
         SHA256.merge(&mut key, index, &sector);

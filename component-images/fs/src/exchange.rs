@@ -131,11 +131,9 @@ impl Exchange {
     pub async fn order(&self, order: Order) -> Outcome {
         self.mailbox.message.write(&order);
         let mut is_answered = false;
-        let answered =
-            |_: &mut core::task::Context| match core::mem::replace(&mut is_answered, true) {
-                true => Poll::Ready(()),
-                false => Poll::Pending,
-            };
+        let answered = |_: &mut core::task::Context| {
+            if core::mem::replace(&mut is_answered, true) { Poll::Ready(()) } else { Poll::Pending }
+        };
         core::future::poll_fn(answered).await;
         self.mailbox.message.read().expect("the tender wrote an outcome")
     }

@@ -97,8 +97,8 @@ impl Service for Files {
         let slot = slot_of(request.id);
         self.tasks.resize_with(self.tasks.len().max(slot + 1), || None);
         self.tasks[slot] = None;
-        let (unique, interrupted) =
-            ((request.port, exchange.header.unique), self.interrupted_by(request, &mut exchange));
+        let unique = (request.port, exchange.header.unique);
+        let interrupted = self.interrupted_by(request, &mut exchange);
         if exchange.header.opcode == Opcode::Init as u32 {
             self.early_interrupts.retain(|&(port, _)| port != request.port);
         }

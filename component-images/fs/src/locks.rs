@@ -49,7 +49,8 @@ impl Exchange {
     /// The tenant ignores the reply, so the file is let go whatever happens.
     pub async fn release(&mut self) -> Served {
         let Release { file, release_flags, .. } = self.take()?;
-        let (file, node) = (Handle(file), Some(self.node()));
+        let file = Handle(file);
+        let node = Some(self.node());
         if release_flags & RELEASE_FLOCK_UNLOCK != 0 {
             let lock = Lock { kind: LockKind::Unlocked, start: 0, len: 0 };
             let _ = self

@@ -17,6 +17,7 @@ use serde_json::json;
 use crate::InitError;
 use crate::frontend::Frontend;
 use crate::link::Link;
+use crate::watched::Daemon;
 
 /// In the daemon's working directory.
 const SOCKET: &str = "socket";
@@ -105,8 +106,8 @@ impl Started {
         let child =
             command.spawn().map_err(|error| InitError::Spawn(engine.program().into(), error))?;
         drop(command);
-        let (process, started) =
-            (Process::open(child.id() as i32)?, Self { engine, child, output });
+        let process = Process::open(child.id() as i32)?;
+        let started = Self { engine, child, output };
         while !process.ends_within(RECHECK) {
             match UnixStream::connect(dir.join(SOCKET))
                 .map(|socket| Frontend::greet(socket, engine.kind()))
@@ -150,30 +151,10 @@ impl Started {
     }
 }
 
-pub struct Daemon {
-    process: Process,
-}
-
-impl Daemon {
-    pub fn signal(&self, signal: Signal) {
-        self.process.signal(signal);
-    }
-
-    /// The scheduler's letters for its threads.
-    pub fn states(&self) -> Vec<char> {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.process.pid()))
-            .into_iter()
-            .flatten()
-            .flatten();
-        let state = |thread: fs::DirEntry| {
-            fs::read_to_string(thread.path().join("stat")).ok()?.rsplit_once(") ")?.1.chars().next()
-        };
-        threads.filter_map(state).collect()
-    }
-}
-
 fn last_line(output: io::PipeReader) -> Option<String> {
-    let (mut output, mut kept, mut has_error) = (BufReader::new(output), None, false);
+    let mut output = BufReader::new(output);
+    let mut kept = None;
+    let mut has_error = false;
     loop {
         let mut line = Vec::new();
         if output.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line).unwrap_or(0) == 0 {

@@ -86,8 +86,9 @@ impl Frontend {
         call: &Bell,
     ) -> Result<(), InitError> {
         // Of virtio-fs, the first queue is for what is urgent.
-        let (vhost, index, base) =
-            (&mut self.vhost, usize::from(self.kind == DeviceKind::Fs), area.address());
+        let vhost = &mut self.vhost;
+        let index = usize::from(self.kind == DeviceKind::Fs);
+        let base = area.address();
         vhost.set_owner()?;
         vhost.set_features(self.offer.features | 1 << VIRTIO_F_VERSION_1 | PROTOCOL_FEATURES)?;
         vhost.set_mem_table(&[VhostUserMemoryRegionInfo {
@@ -120,8 +121,9 @@ impl Frontend {
     /// With a queue in memory of the init's own.
     pub fn start_private(mut self) -> Result<DaemonQueue, InitError> {
         let bytes = Queue::Requests.place().len();
-        let (file, kick, call) =
-            (memory::anonymous_file("bulkhead-queue", bytes)?, Bell::new()?, Bell::new()?);
+        let file = memory::anonymous_file("bulkhead-queue", bytes)?;
+        let kick = Bell::new()?;
+        let call = Bell::new()?;
         let area = Area::map(&file, 0, bytes)?;
         self.start(&file, &area, &kick, &call)?;
         Ok(DaemonQueue { queue: Driver::new(area), kick, call, frontend: self })

@@ -10,6 +10,7 @@ pub mod files;
 pub mod frontend;
 pub mod guest;
 pub mod link;
+pub mod watched;
 
 use std::io;
 

@@ -12,7 +12,7 @@ use bulkhead_linux_abi::window::{BootStage, Death, InjectedFault, Queue, Window,
 use rustix::process::Signal;
 
 use crate::InitError;
-use crate::daemon::Daemon;
+use crate::watched::Daemon;
 
 /// Resolving a node recurses through its ancestors, and a tenant chooses how many there are.
 const STACK_BYTES: usize = 128 << 20;
@@ -47,16 +47,14 @@ impl std::ops::Deref for Link {
 
 impl Link {
     pub fn new(window: Window, doorbell: Doorbell) -> io::Result<Self> {
-        let [orders, requests, disk, journal, deaths] =
-            [Bell::new()?, Bell::new()?, Bell::new()?, Bell::new()?, Bell::new()?];
         Ok(Self(Arc::new(Shared {
             window,
             doorbell,
-            orders,
-            requests,
-            disk,
-            journal,
-            deaths,
+            orders: Bell::new()?,
+            requests: Bell::new()?,
+            disk: Bell::new()?,
+            journal: Bell::new()?,
+            deaths: Bell::new()?,
             daemon: OnceLock::new(),
         })))
     }
@@ -100,7 +98,9 @@ impl Link {
 
     /// Answers probes, commits injected faults, and passes the doorbell on.
     pub fn run_event_loop(&self, is_busy: impl Fn() -> bool) -> ! {
-        let (window, mut seen, mut ignores_probes) = (&self.window, [0; 5], false);
+        let window = &self.window;
+        let mut seen = [0; 5];
+        let mut ignores_probes = false;
         loop {
             let count = |queue, side: usize| u64::from(queue::counts(&window.area(queue))[side]);
             let news = [

@@ -84,7 +84,8 @@ pub fn serve(
     if packet.client_hardware_address().0 != port.mac {
         return Err(Discard::Forged);
     }
-    let (address, server) = (Ipv4Address::from(port.address), Ipv4Address::from(port.server));
+    let address = Ipv4Address::from(port.address);
+    let server = Ipv4Address::from(port.server);
     let mut record_lease = |value| {
         forward.written = RecordKey { port: number, index: LEASE_RECORD as u16 };
         (forward.records, forward.value) = (1, value);
@@ -161,8 +162,8 @@ fn reply(port: &PortSettings, asked: &Question, answer: DhcpMessageType, output:
         hop_limit: 64,
     };
     send(port, to_mac, EthernetProtocol::Ipv4, IPV4_HEADER_LEN + ip.payload_len, output, |bytes| {
-        let (mut packet, checksums) =
-            (Ipv4Packet::new_unchecked(bytes), ChecksumCapabilities::default());
+        let mut packet = Ipv4Packet::new_unchecked(bytes);
+        let checksums = ChecksumCapabilities::default();
         ip.emit(&mut packet, &checksums);
         UdpRepr { src_port: DHCP_SERVER_PORT, dst_port: DHCP_CLIENT_PORT }.emit(
             &mut UdpPacket::new_unchecked(packet.payload_mut()),

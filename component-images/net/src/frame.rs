@@ -49,7 +49,8 @@ pub enum Payload {
 
 impl<'a> Frame<'a> {
     pub fn parse(head: &'a [u8], len: usize) -> Result<Self, Discard> {
-        let (mut network, runt) = (ETHERNET_BYTES, Discard::Runt);
+        let mut network = ETHERNET_BYTES;
+        let runt = Discard::Runt;
         let mut protocol = word(head, network - 2).ok_or(runt)?;
         while TAG_TYPES.contains(&protocol) && network < ETHERNET_BYTES + MAX_TAGS * TAG_BYTES {
             network += TAG_BYTES;
@@ -128,7 +129,8 @@ fn ipv4(head: &[u8], at: usize) -> Option<(Ip, usize)> {
     const MORE_FRAGMENTS: u16 = 0x2000;
     const FRAGMENT_OFFSET: u16 = 0x1fff;
     let header: [u8; IPV4_BYTES] = array(head, at)?;
-    let (len, fragment) = (usize::from(header[0] & 0xf) * 4, word(&header, 6)?);
+    let len = usize::from(header[0] & 0xf) * 4;
+    let fragment = word(&header, 6)?;
     let ip = Ip {
         source: Ipv4Address::from(array::<4>(&header, 12)?).into(),
         destination: Ipv4Address::from(array::<4>(&header, 16)?).into(),
@@ -145,7 +147,9 @@ fn ipv6(head: &[u8], at: usize) -> Option<(Ip, usize)> {
     const FRAGMENT_OFFSET: u16 = 0xfff8;
     let header: [u8; IPV6_BYTES] = array(head, at).filter(|header| header[0] >> 4 == 6)?;
     let end = at + IPV6_BYTES + usize::from(word(&header, 4)?);
-    let (mut next, mut at, mut is_fragment) = (header[6].into(), at + IPV6_BYTES, false);
+    let mut next = header[6].into();
+    let mut at = at + IPV6_BYTES;
+    let mut is_fragment = false;
     let payload = loop {
         use IpProtocol::*;
         if !matches!(next, HopByHop | Ipv6Route | Ipv6Frag | Ipv6Opts | IpSecAh) {

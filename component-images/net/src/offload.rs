@@ -91,8 +91,8 @@ impl Offload {
         } else {
             let tcp_bytes =
                 frame.head.get(start + TCP_LENGTH_AT).map_or(0, |byte| usize::from(byte >> 4) * 4);
-            let (headers, segment) =
-                (start + tcp_bytes.max(TCP_BYTES), usize::from(header.segment_len.get()));
+            let headers = start + tcp_bytes.max(TCP_BYTES);
+            let segment = usize::from(header.segment_len.get());
             require(
                 protocol == IpProtocol::Tcp && start == transport && start <= MAX_TRANSPORT_START,
             )?;
@@ -161,8 +161,8 @@ fn segment(frame: &Frame, tcp_at: usize, size: usize, output: &mut Output) -> Re
             } else {
                 Ipv6Packet::new_unchecked(packet).set_payload_len((len - IPV6_BYTES) as u16);
             }
-            let (mut piece, is_last) =
-                (TcpPacket::new_unchecked(&mut bytes[tcp_at..]), index + 1 == count);
+            let mut piece = TcpPacket::new_unchecked(&mut bytes[tcp_at..]);
+            let is_last = index + 1 == count;
             piece.set_seq_number(tcp.seq_number() + index * size);
             piece.set_fin(tcp.fin() && is_last);
             piece.set_psh(tcp.psh() && is_last);

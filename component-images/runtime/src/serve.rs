@@ -16,7 +16,8 @@ const BATCH: usize = 32;
 const ABSENT_CYCLES: u64 = 10_000;
 
 pub fn serve(service: &mut dyn Service, window: &WindowCore) -> ! {
-    let (mut events, mut commands) = (Consumer::default(), Producer::default());
+    let mut events = Consumer::default();
+    let mut commands = Producer::default();
     let mut injector = FaultInjector::default();
     loop {
         let next = || events.pop(&window.events).expect("the event ring is sound");
@@ -58,7 +59,8 @@ fn await_event(events: &Consumer, window: &WindowCore) {
     let mut last_look = start;
     loop {
         // In this order, so that the absence in which an event came is counted.
-        let (has_event, now) = (!events.is_empty(&window.events), cycles());
+        let has_event = !events.is_empty(&window.events);
+        let now = cycles();
         let gap = now.wrapping_sub(core::mem::replace(&mut last_look, now));
         if gap > ABSENT_CYCLES {
             window.absent_cycles.fetch_add(gap.min(u32::MAX.into()) as u32, Relaxed);

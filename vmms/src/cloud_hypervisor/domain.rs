@@ -55,7 +55,9 @@ impl DomainDriver for CloudHypervisor {
         dir.write(STATE, state?)?;
         api::restore().send(dir)?;
         // A later snapshot would fail if these files were still there.
-        [CONFIG, STATE].iter().try_for_each(|name| std::fs::remove_file(dir.path(name)))?;
+        for name in [CONFIG, STATE] {
+            std::fs::remove_file(dir.path(name))?;
+        }
         api::resume().send(dir)
     }
 

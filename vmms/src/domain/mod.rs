@@ -72,8 +72,8 @@ impl Hardware {
 
     /// Without the kernel and the initrd, which their image knows better.
     pub fn fingerprint(&self) -> io::Result<String> {
-        let (program, processors) =
-            (self.program.metadata()?, fs::read_to_string("/proc/cpuinfo")?);
+        let program = self.program.metadata()?;
+        let processors = fs::read_to_string("/proc/cpuinfo")?;
         let is_seen = |line: &&str| {
             ["model name", "flags", "microcode"].iter().any(|field| line.starts_with(field))
         };

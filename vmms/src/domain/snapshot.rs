@@ -41,10 +41,9 @@ pub struct DomainSnapshot {
 
 impl DomainSnapshot {
     pub(super) fn take(key: &str, booted: &File, state: &SavedState) -> Result<Self, DomainError> {
-        let (memory, mut packed) = (
-            memory::anonymous_file("bulkhead-snapshot", booted.metadata()?.len() as usize)?,
-            Vec::new(),
-        );
+        let memory =
+            memory::anonymous_file("bulkhead-snapshot", booted.metadata()?.len() as usize)?;
+        let mut packed = Vec::new();
         for_each_used_page(booted, |offset, page| memory.write_all_at(page, offset))?;
         for part in state.iter().flat_map(|(name, content)| [name.as_bytes(), content]) {
             packed.extend([&(part.len() as u64).to_le_bytes(), part].concat());
@@ -65,7 +64,8 @@ impl DomainSnapshot {
 
     pub(super) fn state(&self) -> Result<SavedState, DomainError> {
         let packed = memory::read_whole(&self.state)?;
-        let (mut rest, mut state) = (&packed[..], SavedState::new());
+        let mut rest = &packed[..];
+        let mut state = SavedState::new();
         while !rest.is_empty() {
             state.insert(
                 String::from_utf8_lossy(&read_part(&mut rest)?).into(),
@@ -86,7 +86,8 @@ fn read_number(reader: &mut impl Read) -> io::Result<u64> {
 }
 
 fn read_part(reader: &mut impl Read) -> io::Result<Vec<u8>> {
-    let (len, mut part) = (read_number(reader)?, Vec::new());
+    let len = read_number(reader)?;
+    let mut part = Vec::new();
     reader.take(len).read_to_end(&mut part).map(|_| part)
 }
 
@@ -156,8 +157,8 @@ impl SnapshotCache {
                 &self.dir,
             )?,
         );
-        let (state, mut checksum) =
-            (memory::read_whole(&snapshot.state)?, crc32fast::Hasher::new());
+        let state = memory::read_whole(&snapshot.state)?;
+        let mut checksum = crc32fast::Hasher::new();
         let mut write = |number: u64, bytes: &[u8]| {
             [&number.to_le_bytes(), bytes].into_iter().try_for_each(|part| {
                 checksum.update(part);
@@ -196,11 +197,11 @@ impl SnapshotCache {
 }
 
 fn read(file: &mut impl Read) -> io::Result<Option<(Fd, Vec<u8>)>> {
-    let (size, state, mut page) = (read_number(file)?, read_part(file)?, [0; PAGE_BYTES]);
-    let (memory, mut checksum) = (
-        memory::anonymous_file("bulkhead-snapshot", size.min(MAX_MEMORY_BYTES) as usize)?,
-        crc32fast::Hasher::new(),
-    );
+    let size = read_number(file)?;
+    let state = read_part(file)?;
+    let mut page = [0; PAGE_BYTES];
+    let memory = memory::anonymous_file("bulkhead-snapshot", size.min(MAX_MEMORY_BYTES) as usize)?;
+    let mut checksum = crc32fast::Hasher::new();
     [&size.to_le_bytes(), &(state.len() as u64).to_le_bytes(), &state[..]]
         .iter()
         .for_each(|part| checksum.update(part));
@@ -224,19 +225,18 @@ mod tests {
 
     #[test]
     fn a_snapshot_comes_back_sparse_and_any_damage_is_noticed() {
-        let (dir, booted) =
-            (tempfile::tempdir().unwrap(), memory::anonymous_file("test", 1 << 30).unwrap());
+        let dir = tempfile::tempdir().unwrap();
+        let booted = memory::anonymous_file("test", 1 << 30).unwrap();
         booted
             .write_all_at(b"kernel", 9000)
             .and_then(|()| booted.write_all_at(&[0; 1 << 20], 1 << 20))
             .unwrap();
-        let (store, state) = (
-            SnapshotCache::open(dir.path()).unwrap(),
-            SavedState::from([("a".into(), vec![1, 2])]),
-        );
+        let store = SnapshotCache::open(dir.path()).unwrap();
+        let state = SavedState::from([("a".into(), vec![1, 2])]);
         assert!(store.load("k").unwrap().is_none());
         store.save(&DomainSnapshot::take("k", &booted, &state).unwrap()).unwrap();
-        let (loaded, mut found) = (store.load("k").unwrap().unwrap(), [0; 6]);
+        let loaded = store.load("k").unwrap().unwrap();
+        let mut found = [0; 6];
         loaded.memory.read_exact_at(&mut found, 9000).unwrap();
         assert_eq!((loaded.bytes, &found, loaded.state().unwrap()), (4096, b"kernel", state));
         assert!(loaded.memory.write_all_at(b"x", 0).is_err());

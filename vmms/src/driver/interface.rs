@@ -41,7 +41,9 @@ pub fn make_taps(interfaces: &[Interface], owner: Account) -> io::Result<()> {
     // So that the namespace itself says nothing. A kernel without IPv6 has no such file.
     let _ = std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
     let commands = |(index, Interface { mtu, .. }): (usize, &Interface)| {
-        let (near, far, bridge) = (vmm_tap(index), switch_tap(index), format!("bridge{index}"));
+        let near = vmm_tap(index);
+        let far = switch_tap(index);
+        let bridge = format!("bridge{index}");
         format!(
             "link add {bridge} up type bridge ageing_time 0 mcast_snooping 0
             tuntap add {near} mode tap vnet_hdr user {}

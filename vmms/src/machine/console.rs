@@ -24,7 +24,8 @@ type Viewers = Mutex<Vec<Weak<UnixStream>>>;
 /// The thread ends once the VMM has, and its last output is in the log.
 pub fn serve(terminal: File) -> io::Result<JoinHandle<()>> {
     let _ = fs::remove_file(CONSOLE_SOCKET);
-    let (listener, keyboard) = (UnixListener::bind(CONSOLE_SOCKET)?, terminal.try_clone()?);
+    let listener = UnixListener::bind(CONSOLE_SOCKET)?;
+    let keyboard = terminal.try_clone()?;
     let viewers = Arc::<Viewers>::default();
     let for_relay = Arc::clone(&viewers);
     thread::Builder::new().spawn(move || {
@@ -44,7 +45,8 @@ pub fn serve(terminal: File) -> io::Result<JoinHandle<()>> {
 }
 
 fn relay(mut terminal: File, viewers: &Viewers) {
-    let (mut log, mut buffer) = (None, [0; 4096]);
+    let mut log = None;
+    let mut buffer = [0; 4096];
     while let Ok(len @ 1..) = terminal.read(&mut buffer) {
         // Neither a full disk nor a slow viewer may hold up the guest.
         log = append(log, &buffer[..len]).ok();

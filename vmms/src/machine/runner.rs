@@ -96,7 +96,8 @@ impl Runner {
 
     /// Tells Firecracker that a disk has grown. It aborts if the guest has yet to drive that disk.
     pub fn refresh_disk(&self, dir: &Path, index: usize) -> Result<(), MachineError> {
-        let (launch, vmm) = (Launch::read(dir)?, Process::open(self.vmm_pid)?);
+        let launch = Launch::read(dir)?;
+        let vmm = Process::open(self.vmm_pid)?;
         // Its path would be too long for a socket's.
         let home = File::open(dir.join(launch.vmm.driver().home()?))?;
         let mut connection =
@@ -104,7 +105,10 @@ impl Runner {
         await_readable(&[connection.as_fd()], Some(ANSWER_TIMEOUT));
         let mut status = [0; ACCEPTED.len()];
         connection.read_exact(&mut status)?;
-        Ok((status == ACCEPTED).then_some(()).ok_or(io::Error::other("the VMM has refused"))?)
+        if status != ACCEPTED {
+            return Err(io::Error::other("the VMM has refused").into());
+        }
+        Ok(())
     }
 
     /// The runner presses the power button, and kills the VMM after the launch's timeout.
@@ -173,7 +177,10 @@ fn run(requested: &mut bool) -> Result<ExitStatus, MachineError> {
     vmm.kill();
     let status = child.wait()?;
     jailed_processes(Path::new(".")).iter().for_each(Process::kill);
-    stderr_copier.into_iter().chain([relay]).for_each(|thread| _ = thread.join());
+    if let Some(copier) = stderr_copier {
+        let _ = copier.join();
+    }
+    let _ = relay.join();
     Ok(status)
 }
 

@@ -137,7 +137,8 @@ fn become_component(order: &LaunchRequest, filter: &BpfProgram) -> Result<Infall
         0,
     )?;
     if order.holds_keys {
-        let (base, stack) = (layout.base as usize, layout.stack());
+        let base = layout.base as usize;
+        let stack = layout.stack();
         secret::lock_addresses(base + stack.start..base + stack.end)?;
     }
     // SAFETY: default dispositions run no code. The descriptors that are replaced or closed belong

@@ -24,8 +24,8 @@ use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
 use vm_memory::MmapRegion;
 
+use crate::executor::{Executor, RunContext};
 use crate::layout::Layout;
-use crate::sandbox::{Executor, RunContext};
 use crate::{Exit, VmmError};
 
 /// The arguments on which the program must call [`run_launcher`].

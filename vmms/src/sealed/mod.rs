@@ -13,7 +13,7 @@ use kvm_ioctls::Kvm;
 use self::thread::VcpuThread;
 use self::vm::SealedVm;
 use crate::VmmError;
-use crate::sandbox::RunContext;
+use crate::executor::RunContext;
 
 pub struct Hypervisor {
     kvm: Kvm,

@@ -15,7 +15,7 @@ use bulkhead_host::sched::affinity::{self, CpuChoice};
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
 use super::vm::{Pause, SealedVm};
-use crate::sandbox::Executor;
+use crate::executor::Executor;
 use crate::{Exit, VmmError};
 
 /// A signal that lands just before the thread enters the guest is lost, so it is repeated.

@@ -18,8 +18,8 @@ use zerocopy::{IntoBytes, transmute};
 
 use super::Hypervisor;
 use super::paging::PageTables;
+use crate::executor::RunContext;
 use crate::layout::{Access, Layout};
-use crate::sandbox::RunContext;
 use crate::{Exit, VmmError};
 
 const MEMORY_PHYSICAL: u64 = 16 << 20;

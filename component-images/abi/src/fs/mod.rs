@@ -165,7 +165,8 @@ mod tests {
         assert_eq!(message.read(), Some(order));
 
         let time = Time { seconds: i64::MIN, nanos: u32::MAX };
-        let (long, short) = (u64::MAX, u32::MAX);
+        let long = u64::MAX;
+        let short = u32::MAX;
         let status = Status {
             inode: long,
             size: long,

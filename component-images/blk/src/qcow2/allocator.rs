@@ -18,8 +18,8 @@ use bulkhead_abi::blk::{JOURNAL_RECORDS, Layer, Op, RecordWords};
 use super::tables::page_bytes;
 use super::{OFFSET, OWN, Tables, refcounts};
 use crate::error::{Error, Result, ensure};
-use crate::host::Host;
-use crate::locks::{CLAIMS, Lockable, TaskGuard};
+use crate::host::{Host, TaskGuard};
+use crate::locks::{CLAIMS, Lockable};
 
 const POOL_RECORD: usize = CLAIMS;
 const _: () = assert!(POOL_RECORD < JOURNAL_RECORDS);
@@ -105,8 +105,12 @@ impl Allocator {
     /// Done again after a fault, it does the same. A pool lies within one refcount block's reach,
     /// and a new block is its first cluster.
     async fn refill(&self, tables: &Tables) -> Result<()> {
-        let (host, layer, first) = (&self.host, &self.layer, self.pool_end.get());
-        let (bits, order, page) = (layer.cluster_bits, layer.refcount_order, page_bytes(layer));
+        let host = &self.host;
+        let layer = &self.layer;
+        let first = self.pool_end.get();
+        let bits = layer.cluster_bits;
+        let order = layer.refcount_order;
+        let page = page_bytes(layer);
         let reach = refcounts::per_block(bits, order);
         let end = (first + POOL_CLUSTERS.min(POOL_BYTES >> bits)).min(layer.cluster_limit);
         let end = end.min((first + 1).next_multiple_of(reach));

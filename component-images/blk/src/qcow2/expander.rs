@@ -13,8 +13,8 @@ use super::header::ZSTD;
 use super::tables::page_bytes;
 use super::{Compressed, cluster_bytes};
 use crate::error::{Error, Result};
-use crate::host::{COMPRESSED_AT, EXPANDED_AT, Host, MAX_CLUSTER_BYTES};
-use crate::locks::{Lockable, TaskGuard};
+use crate::host::{COMPRESSED_AT, EXPANDED_AT, Host, MAX_CLUSTER_BYTES, TaskGuard};
+use crate::locks::Lockable;
 
 const STEP_BYTES: usize = 32 << 10;
 /// Small, since each few bytes can be an empty block with tables to build.
@@ -101,7 +101,8 @@ impl Output<'_> {
 
 async fn expand_deflate(mut input: Input<'_>, mut output: Output<'_>) -> Result<()> {
     let mut state = InflateState::new_boxed(DataFormat::Raw);
-    let (mut from, mut to) = (vec![0; DEFLATE_STEP_BYTES], vec![0; 2 * STEP_BYTES]);
+    let mut from = vec![0; DEFLATE_STEP_BYTES];
+    let mut to = vec![0; 2 * STEP_BYTES];
     loop {
         let len = input.peek(&mut from);
         let step = inflate(&mut state, &from[..len], &mut to, MZFlush::None);
@@ -115,7 +116,8 @@ async fn expand_deflate(mut input: Input<'_>, mut output: Output<'_>) -> Result<
 }
 
 async fn expand_zstd(mut input: Input<'_>, mut output: Output<'_>) -> Result<()> {
-    let (mut decoder, mut to) = (FrameDecoder::new(), vec![0; STEP_BYTES]);
+    let mut decoder = FrameDecoder::new();
+    let mut to = vec![0; STEP_BYTES];
     decoder.set_max_window_size(MAX_CLUSTER_BYTES as u64);
     while output.room > 0 {
         decoder.reset(&mut input).map_err(|_| output.damaged())?;

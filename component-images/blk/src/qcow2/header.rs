@@ -180,7 +180,8 @@ impl Fields {
     }
 
     fn check_sizes(&self) -> Result<()> {
-        let (shape, bits) = (&self.shape, self.cluster_bits.get() as u8);
+        let shape = &self.shape;
+        let bits = self.cluster_bits.get() as u8;
         let needed = shape.bytes.get().div_ceil(1 << span_bits(bits));
         let fits = (needed..=MAX_L1_ENTRIES).contains(&shape.l1_entries.into());
         ensure(fits, Error::Damaged("its L1 table does not fit its size"))?;
@@ -202,7 +203,9 @@ pub fn create(backing: Option<(&str, Format)>, keys: Option<&[u8]>) -> Vec<u8> {
             .extend([[kind, content.len() as u32].map(U32::new).as_bytes(), content].concat());
         extensions.resize(extensions.len().next_multiple_of(8), 0);
     };
-    backing.iter().for_each(|(_, format)| extend(BACKING_FORMAT, format.to_string().as_bytes()));
+    if let Some((_, format)) = backing {
+        extend(BACKING_FORMAT, format.to_string().as_bytes());
+    }
     keys.iter()
         .for_each(|keys| extend(KEYS, [keys_at, keys.len() as u64].map(U64::new).as_bytes()));
     extend(0, &[]);

@@ -5,7 +5,7 @@ mod expander;
 mod header;
 mod image;
 mod refcounts;
-mod references;
+
 mod tables;
 
 use bulkhead_abi::blk::{Layer, SECTOR_BYTES};
@@ -55,4 +55,21 @@ impl Compressed {
         let len = ((more_sectors + 1) * SECTOR_BYTES - offset % SECTOR_BYTES) as usize;
         (entry & COMPRESSED != 0).then_some(Self { offset, len })
     }
+}
+
+/// Where a layer has some bytes of the volume.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Place {
+    Zeros,
+    /// It has nothing there.
+    Below,
+    /// Own bytes can be overwritten: no snapshot shares them.
+    Data {
+        offset: u64,
+        is_own: bool,
+    },
+    Compressed {
+        cluster: Compressed,
+        skip: usize,
+    },
 }

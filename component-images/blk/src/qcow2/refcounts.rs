@@ -5,7 +5,8 @@ pub fn per_block(cluster_bits: u8, order: u8) -> u64 {
 }
 
 pub fn get(block: &[u8], order: u8, index: usize) -> u64 {
-    let (bits, first) = (1 << order, index << order);
+    let bits = 1 << order;
+    let first = index << order;
     match bits {
         ..8 => u64::from(block[first / 8] >> (first % 8)) % (1 << bits),
         _ => block[first / 8..][..bits / 8]
@@ -15,10 +16,12 @@ pub fn get(block: &[u8], order: u8, index: usize) -> u64 {
 }
 
 pub fn set(block: &mut [u8], order: u8, index: usize, count: u64) {
-    let (bits, first) = (1 << order, index << order);
+    let bits = 1 << order;
+    let first = index << order;
     match bits {
         ..8 => {
-            let (byte, mask) = (&mut block[first / 8], (1u8 << bits) - 1);
+            let byte = &mut block[first / 8];
+            let mask = (1u8 << bits) - 1;
             *byte = *byte & !(mask << (first % 8)) | (count as u8) << (first % 8);
         }
         _ => block[first / 8..][..bits / 8].copy_from_slice(&count.to_be_bytes()[8 - bits / 8..]),

@@ -9,12 +9,11 @@ use core::cell::RefCell;
 use bulkhead_abi::blk::{Layer, Op};
 
 use super::{
-    COMPRESSED, Compressed, OFFSET, OWN, ZEROS, cluster_bytes, l1_place, l2_place, span_bits,
+    COMPRESSED, Compressed, OFFSET, OWN, Place, ZEROS, cluster_bytes, l1_place, l2_place, span_bits,
 };
 use crate::error::Result;
 use crate::host::{Host, TABLES_AT, TABLES_BYTES};
 use crate::locks::Lockable;
-use crate::volume::Place;
 
 const LINE_BYTES: usize = 4096;
 const LINES: usize = TABLES_BYTES / LINE_BYTES;
@@ -109,7 +108,8 @@ impl Tables {
 
     /// Writes an entry of the first layer.
     pub async fn set(&self, layer: &Layer, place: u64, entry: u64) -> Result<()> {
-        let (host, len) = (&self.host, self.alignment.max(8));
+        let host = &self.host;
+        let len = self.alignment.max(8);
         let first = place & !(len as u64 - 1);
         let _guard = host.lock(Lockable::Sector(first)).await?;
         let buffer = host.buffer().await?;
@@ -125,7 +125,9 @@ impl Tables {
         let _loaded = host.lock(Lockable::Page(0, page_of(layer, place))).await?;
         match stored {
             Ok(()) => {
-                self.cached(0, layer, place).into_iter().for_each(|at| host.set_entry(at, entry))
+                if let Some(at) = self.cached(0, layer, place) {
+                    host.set_entry(at, entry);
+                }
             }
             Err(_) => _ = self.lines.borrow_mut().loaded.remove(&(0, page_of(layer, place))),
         }
@@ -146,8 +148,10 @@ impl Tables {
             let span = 1 << span_bits(layer.cluster_bits);
             return Ok((Place::Below, (span - offset % span).min(len as u64) as usize));
         }
-        let (bytes, place) = (cluster_bytes(layer), l2_place(layer, table & OFFSET, offset));
-        let (at, skip) = (self.locate(index, layer, place).await?, offset as usize % bytes);
+        let bytes = cluster_bytes(layer);
+        let place = l2_place(layer, table & OFFSET, offset);
+        let at = self.locate(index, layer, place).await?;
+        let skip = offset as usize % bytes;
         let entry = self.host.entry(at);
         let (found, stride) = match Compressed::of(entry, layer.cluster_bits) {
             Some(cluster) => {

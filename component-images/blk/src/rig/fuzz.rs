@@ -75,8 +75,8 @@ fn changed(mut image: Vec<u8>, changes: &[u8]) -> Vec<u8> {
 mod tests {
     #[test]
     fn seeded_images() {
-        let (target, mut random) =
-            (super::fuzz(crate::rig::new_page()), fastrand::Rng::with_seed(1));
+        let target = super::fuzz(crate::rig::new_page());
+        let mut random = fastrand::Rng::with_seed(1);
         let mut change = || [random.u8(..8), random.u8(..112), random.u8(..) >> random.u8(..8)];
         let accepted = (0..1500).filter(|_| target([change(), change()].as_flattened())).count();
         assert!((200..1300).contains(&accepted), "{accepted} were accepted");

@@ -75,7 +75,8 @@ impl Rig {
         }
         page.journal.as_flattened().iter().for_each(|word| word.store(0, Relaxed));
         page.error_count.store(0, Relaxed);
-        let (block_bytes, kind) = (SECTOR_BYTES as u32, ImageJobKind::Open as u8);
+        let block_bytes = SECTOR_BYTES as u32;
+        let kind = ImageJobKind::Open as u8;
         let settings = DiskSettings {
             bytes,
             block_bytes,
@@ -124,7 +125,8 @@ impl Rig {
     }
 
     pub fn submit(&mut self, slot: usize, kind: Kind, offset: u64, bytes: Vec<u8>) {
-        let (sector, len) = (offset / SECTOR_BYTES, bytes.len() as u32);
+        let sector = offset / SECTOR_BYTES;
+        let len = bytes.len() as u32;
         let (readable, writable) = match kind {
             Kind::Read => (0, len),
             Kind::Write => (len, 0),
@@ -186,12 +188,12 @@ impl Rig {
         if op == Op::SetRecord as u8 {
             return Ok(());
         }
-        let (host, medium, start, len) =
-            (&self.host, &mut self.media[usize::from(resource)], start as usize, len as usize);
-        let (op, payload) = (
-            Op::from_repr(op).expect("the operation is known"),
-            start.wrapping_sub(HEADER_BYTES as usize),
-        );
+        let host = &self.host;
+        let medium = &mut self.media[usize::from(resource)];
+        let start = start as usize;
+        let len = len as usize;
+        let op = Op::from_repr(op).expect("the operation is known");
+        let payload = start.wrapping_sub(HEADER_BYTES as usize);
         let is_direct = resource == 0 && self.settings.kind == ImageJobKind::Serve as u8;
         if is_direct && matches!(op, Op::ReadToScratch | Op::WriteFromScratch | Op::WriteDurably) {
             assert!(

@@ -11,29 +11,12 @@ use bulkhead_abi::{Call, Command};
 use crate::error::{Error, Result};
 use crate::host::{BUFFER_BYTES, EXPANDED_AT, Host};
 use crate::luks::{Cipher, Way};
-use crate::qcow2::{Allocator, Compressed, Expander, Tables};
+use crate::qcow2::{Allocator, Expander, Place, Tables};
 use crate::raw::{finish, host_call};
 use crate::wire::Status;
 
 /// The most that the tender is asked to zero at once.
 const CLEAR_BYTES: usize = 4 << 20;
-
-/// Where a layer has some bytes of the volume.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Place {
-    Zeros,
-    /// It has nothing there.
-    Below,
-    /// Own bytes can be overwritten: no snapshot shares them.
-    Data {
-        offset: u64,
-        is_own: bool,
-    },
-    Compressed {
-        cluster: Compressed,
-        skip: usize,
-    },
-}
 
 pub struct Volume {
     pub host: Rc<Host>,
@@ -115,7 +98,9 @@ impl Volume {
     }
 
     async fn read(&self, call: Call) -> Result<Option<Call>> {
-        let (host, total, mut done) = (&self.host, call.len as usize, 0);
+        let host = &self.host;
+        let total = call.len as usize;
+        let mut done = 0;
         while done < total {
             let start = call.start as usize + done;
             let (layer, place, mut len) =
@@ -123,7 +108,9 @@ impl Volume {
             match place {
                 Place::Data { offset, .. } if !self.is_encrypted(layer) => {
                     if done + len == total {
-                        let (resource, start, len) = (layer as u16, start as u32, len as u32);
+                        let resource = layer as u16;
+                        let start = start as u32;
+                        let len = len as u32;
                         return Ok(Some(Call { resource, offset, start, len, ..call }));
                     }
                     host.call(Op::Read, layer, offset, start, len).await?;
@@ -131,7 +118,9 @@ impl Volume {
                 Place::Zeros | Place::Below => {
                     len = len.min(CLEAR_BYTES);
                     if done + len == total {
-                        let (op, start, len) = (Op::ZeroBuffer as u8, start as u32, len as u32);
+                        let op = Op::ZeroBuffer as u8;
+                        let start = start as u32;
+                        let len = len as u32;
                         return Ok(Some(Call { op, start, len, ..call }));
                     }
                     host.call(Op::ZeroBuffer, 0, 0, start, len).await?;
@@ -182,7 +171,8 @@ impl Volume {
 
     /// qcow2 numbers its sectors from the file's start, and plain LUKS from the payload's.
     fn apply_cipher(&self, layer: usize, way: Way, offset: u64, at: usize, len: usize) {
-        let (key, layer) = (self.host.page.layers.key(layer), &self.layers[layer]);
+        let key = self.host.page.layers.key(layer);
+        let layer = &self.layers[layer];
         // It is made for each call, so that it is only ever on the stack.
         if layer.key_bytes > 0 {
             let cipher =

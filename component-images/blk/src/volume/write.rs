@@ -12,12 +12,12 @@ use alloc::boxed::Box;
 use bulkhead_abi::blk::{Format, Op};
 use bulkhead_abi::{Call, HostError};
 
-use super::{Place, Volume};
+use super::Volume;
 use crate::error::{Error, Result};
 use crate::host::BUFFER_BYTES;
 use crate::locks::Lockable;
 use crate::luks::Way;
-use crate::qcow2::{OFFSET, OWN, ZEROS, cluster_bytes, l1_place, l2_place};
+use crate::qcow2::{OFFSET, OWN, Place, ZEROS, cluster_bytes, l1_place, l2_place};
 use crate::raw::MUST_READ_AS_ZEROS;
 
 /// New bytes within one cluster.
@@ -31,9 +31,11 @@ struct Change {
 
 impl Volume {
     pub(super) async fn write(&self, call: Call) -> Result<Option<Call>> {
-        let (total, mut done) = (call.len as usize, 0);
+        let total = call.len as usize;
+        let mut done = 0;
         while done < total {
-            let (offset, start) = (call.offset + done as u64, call.start as usize + done);
+            let offset = call.offset + done as u64;
+            let start = call.start as usize + done;
             done += match self.place(0, offset, total - done).await? {
                 (Place::Data { offset, is_own: true }, len) if self.is_encrypted(0) => {
                     self.write_encrypted(offset, start, len.min(BUFFER_BYTES)).await?
@@ -66,7 +68,8 @@ impl Volume {
             return Err(HostError::Unsupported.into());
         }
         let is_advice = op == Op::Punch && call.start != MUST_READ_AS_ZEROS;
-        let (total, mut done) = (call.len as usize, 0);
+        let total = call.len as usize;
+        let mut done = 0;
         while done < total {
             let offset = call.offset + done as u64;
             done += match self.find(0, offset, total - done).await? {
@@ -97,10 +100,11 @@ impl Volume {
     /// Returns how many bytes are dealt with.
     async fn erase_foreign(&self, change: Change, is_advice: bool) -> Result<usize> {
         if self.top().version == 2 || change.len < cluster_bytes(self.top()) {
-            return match is_advice {
-                true => Ok(self.host.heartbeat().await.map(|()| change.len)?),
-                false => self.own_cluster(change).await,
-            };
+            if !is_advice {
+                return self.own_cluster(change).await;
+            }
+            self.host.heartbeat().await?;
+            return Ok(change.len);
         }
         let _guard = self.host.lock(Lockable::Cluster(change.offset)).await?;
         if self.is_own(change.offset).await? {
@@ -149,7 +153,8 @@ impl Volume {
 
     /// Commits the volume's bytes at `from`, with the change, to the file at `to`.
     async fn fill(&self, from: u64, to: u64, len: usize, change: Change) -> Result<()> {
-        let (host, buffer) = (&self.host, self.host.buffer().await?);
+        let host = &self.host;
+        let buffer = self.host.buffer().await?;
         let [begin, end] = [change.offset, change.offset + change.len as u64]
             .map(|edge| edge.saturating_sub(from).min(len as u64) as usize);
         for mut kept in [0..begin, end..len] {
@@ -174,7 +179,8 @@ impl Volume {
 
     /// Returns the place of the offset's entry, in an L2 table that no snapshot shares.
     async fn own_table(&self, offset: u64) -> Result<u64> {
-        let (host, top) = (&self.host, self.top());
+        let host = &self.host;
+        let top = self.top();
         let place = l1_place(top, offset);
         let _guard = host.lock(Lockable::Table(place)).await?;
         let entry = self.tables.get(0, top, place).await?;
@@ -183,10 +189,12 @@ impl Volume {
             return Ok(l2_place(top, old, offset));
         }
         let claim = self.allocator.claim(&self.tables, place).await?;
-        let (new, bytes) = (claim.offset, cluster_bytes(top));
+        let new = claim.offset;
+        let bytes = cluster_bytes(top);
         for done in (0..bytes as u64).step_by(BUFFER_BYTES).filter(|_| old != 0 || !claim.is_zeros)
         {
-            let (buffer, len) = (host.buffer().await?, bytes.min(BUFFER_BYTES));
+            let buffer = host.buffer().await?;
+            let len = bytes.min(BUFFER_BYTES);
             match old {
                 0 => host.zero(buffer.at(), len),
                 _ => host.call(Op::ReadToScratch, 0, old + done, buffer.at(), len).await?,

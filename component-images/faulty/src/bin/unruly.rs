@@ -18,7 +18,8 @@ impl Service for Unruly {
     fn configure(&mut self, _: Settings) {}
 
     fn request(&mut self, request: &Request) -> Command {
-        let (mut forward, window) = (Forward::from(self.0.request(request)), self.1);
+        let mut forward = Forward::from(self.0.request(request));
+        let window = self.1;
         let rewrite = |forward: &mut Forward, first_len, rewritten| {
             window.scratch_out[0].store(first_len, Relaxed);
             (forward.needs, forward.rewritten) = (Forward::ONLY_REWRITTEN, rewritten);

@@ -66,7 +66,8 @@ impl Driver {
     /// Returns a slot, unless there is no room just now. Data is aligned for direct I/O.
     pub fn reserve(&mut self, shape: Shape) -> Option<usize> {
         let [readable, writable] = [shape.readable, shape.writable].map(|len| len as usize);
-        let (slot, first_pages) = (*self.free.last()?, readable.div_ceil(PAGE_BYTES));
+        let slot = *self.free.last()?;
+        let first_pages = readable.div_ceil(PAGE_BYTES);
         let pages = match first_pages + writable.div_ceil(PAGE_BYTES) {
             0 => 0..0,
             count => self.pages.allocate_range(count).ok()?,
@@ -104,12 +105,14 @@ impl Driver {
         flight.is_submitted = true;
         let (Parts { header, readable, writable, status }, head) =
             (&flight.parts, (slot * PARTS) as u16);
-        let (mut table, mut next) = (<[Descriptor; PARTS]>::default(), None);
+        let mut table = <[Descriptor; PARTS]>::default();
+        let mut next = None;
         for (place, part) in [header, readable, writable, status].into_iter().enumerate().rev() {
             if !part.is_empty() {
                 let flags = if place >= 2 { VRING_DESC_F_WRITE } else { 0 }
                     | next.map_or(0, |_| VRING_DESC_F_NEXT);
-                let (address, len) = (part.start as u64, part.len() as u32);
+                let address = part.start as u64;
+                let len = part.len() as u32;
                 table[place] =
                     Descriptor { address, len, flags: flags as u16, next: next.unwrap_or(0) };
                 next = Some(head + place as u16);

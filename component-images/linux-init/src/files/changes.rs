@@ -10,10 +10,10 @@ use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
 use super::bytes::{get, put, text};
-use super::nodes::Place;
+use super::nodes::{Place, place};
 use super::replay::Intent;
-use super::translate::{Reply, place};
-use super::{Files, FuseRequest};
+
+use super::{Files, FuseRequest, Reply};
 
 /// What is at a name.
 struct Occupant {
@@ -147,7 +147,8 @@ impl Files {
         if flags & libc::RENAME_WHITEOUT != 0 && !self.allows_privilege {
             return Err(Errno::PERM);
         }
-        let (body, exchanges) = (request.body.clone(), flags & libc::RENAME_EXCHANGE != 0);
+        let body = request.body.clone();
+        let exchanges = flags & libc::RENAME_EXCHANGE != 0;
         let from = place(request.header.node, &body, names_at)?;
         let to = place(get(&body, 0)?, &body, names_at + from.name.len() + 1)?;
         put(&mut request.body, 0, self.nodes.node(to.parent)?)?;

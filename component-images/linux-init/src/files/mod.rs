@@ -37,6 +37,9 @@ pub struct Options {
     pub volume: Option<File>,
 }
 
+/// The body of a FUSE reply, or its error.
+type Reply = Result<Vec<u8>, Errno>;
+
 struct Files {
     nodes: Nodes,
     replay: ReplayLog,
@@ -54,8 +57,8 @@ struct FuseRequest {
 }
 
 pub fn serve(link: &Link, session: DaemonQueue, options: Options) -> Result<(), InitError> {
-    let (mut server, mut journal) =
-        (Server { link: link.clone(), session }, SessionJournal::open(link));
+    let mut server = Server { link: link.clone(), session };
+    let mut journal = SessionJournal::open(link);
     server
         .begin()
         .map_err(|errno| InitError::Unfit(format!("cannot open the shared directory ({errno})")))?;
@@ -99,16 +102,15 @@ impl Files {
 
     /// Returns how much it wrote.
     fn answer(&mut self, tender: &Device, job: &QueuedRequest) -> usize {
-        let (area, parts) = (tender.area(), &job.parts);
+        let area = tender.area();
+        let parts = &job.parts;
         let mut bytes = vec![0; parts.header.len() + parts.readable.len()];
         let copied = area.slice(parts.header.clone()).copy_to(&mut bytes);
         area.slice(parts.readable.clone()).copy_to(&mut bytes[copied..]);
         let Ok(header) = get::<InHeader>(&bytes, 0) else { return 0 };
         let room = parts.writable.len().saturating_sub(size_of::<OutHeader>());
-        let (key, body) = (
-            Key { ticket: job.tag, unique: header.unique },
-            bytes.split_off(size_of::<InHeader>()),
-        );
+        let key = Key { ticket: job.tag, unique: header.unique };
+        let body = bytes.split_off(size_of::<InHeader>());
         let (error, data) = match self.perform(FuseRequest { key, header, body, room }) {
             Ok(data) if data.len() <= room => (0, data),
             Ok(_) => (-Errno::IO.raw_os_error(), Vec::new()),

@@ -127,7 +127,7 @@ impl Nodes {
 
     /// A change on a volume dies with the domain until then.
     pub fn sync(&self) -> Result<(), Errno> {
-        self.volume.iter().try_for_each(rustix::fs::syncfs)
+        self.volume.as_ref().map_or(Ok(()), rustix::fs::syncfs)
     }
 
     /// Ask before a change that will make a node or a handle.
@@ -184,7 +184,9 @@ impl Nodes {
             self.ours.remove(&live);
             self.server.forget(live, u64::MAX);
         }
-        (0..2).for_each(|which| _ = self.names.remove(&(id, which)));
+        for which in 0..2 {
+            self.names.remove(&(id, which));
+        }
     }
 
     fn name(&mut self, id: u64, which: usize) -> Vec<u8> {
@@ -257,8 +259,12 @@ impl Nodes {
             }
         }
         if parents != old.parents {
-            parents.into_iter().for_each(|parent| *self.users.entry(parent).or_default() += 1);
-            old.parents.into_iter().for_each(|parent| self.drop_user(parent));
+            for parent in parents {
+                *self.users.entry(parent).or_default() += 1;
+            }
+            for parent in old.parents {
+                self.drop_user(parent);
+            }
             self.change(id, |node| node.parents = parents);
         }
     }
@@ -292,7 +298,8 @@ impl Nodes {
         for _ in 0..self.bound.len().saturating_sub(MAX_LIVE_NODES).min(4) {
             match self.bound.pop_front() {
                 Some(id) if self.users.contains_key(&id) => self.bound.push_back(id),
-                oldest => oldest.into_iter().for_each(|id| self.unbind(id)),
+                Some(id) => self.unbind(id),
+                None => {}
             }
         }
         while let Some(id) = self.unreferenced.pop() {
@@ -402,9 +409,9 @@ impl Nodes {
             ROOT,
             &[[0o700u32, 0].as_bytes(), &self.parking, &[0]],
         );
-        made.and_then(|made| get::<EntryOut>(&made, 0))
-            .into_iter()
-            .for_each(|entry| self.server.forget(entry.node, 1));
+        if let Ok(entry) = made.and_then(|made| get::<EntryOut>(&made, 0)) {
+            self.server.forget(entry.node, 1);
+        }
     }
 
     fn unpark(&mut self, name: &[u8]) {
@@ -419,8 +426,9 @@ impl Nodes {
 
     fn empty_parking(&mut self) {
         let list = |server: &mut Server, parking| {
-            let (handle, mut names, mut offset) =
-                (get::<u64>(&server.open(parking, 0, true)?, 0)?, Vec::new(), 0);
+            let handle = get::<u64>(&server.open(parking, 0, true)?, 0)?;
+            let mut names = Vec::new();
+            let mut offset = 0;
             let room = super::server::USUAL_ROOM as u64;
             while let Ok(listing) =
                 server.ask_own(Opcode::ReadDir, parking, &[[handle, offset, room, 0, 0].as_bytes()])
@@ -432,7 +440,9 @@ impl Nodes {
             server.release(parking, handle, true);
             Ok(names)
         };
-        self.in_parking(list).unwrap_or_default().iter().for_each(|name| self.unpark(name));
+        for name in self.in_parking(list).unwrap_or_default() {
+            self.unpark(&name);
+        }
     }
 
     fn in_parking<T>(
@@ -448,4 +458,15 @@ impl Nodes {
 
 fn name_at(id: u64, which: usize) -> u64 {
     journal::PLACES + (2 * slot_of(id) + which) as u64 * NAME_STRIDE
+}
+
+/// The name at this place of a request, if it is one that a tenant may use.
+pub fn place(parent: u64, body: &[u8], at: usize) -> Result<Place<'_>, Errno> {
+    match text(body, at)? {
+        b"" | b"." | b".." => Err(Errno::INVAL),
+        name if name.contains(&b'/') => Err(Errno::INVAL),
+        name if name.len() > MAX_NAME_BYTES => Err(Errno::NAMETOOLONG),
+        name if parent == ROOT && name.starts_with(HIDDEN) => Err(Errno::PERM),
+        name => Ok(Place { parent, name }),
+    }
 }

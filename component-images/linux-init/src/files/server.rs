@@ -50,7 +50,8 @@ impl Server {
             has_status: false,
         };
         let slot = self.session.queue.reserve(shape).ok_or(Errno::NOMEM)?;
-        let (parts, area) = (self.session.queue.parts(slot), self.session.queue.area().clone());
+        let parts = self.session.queue.parts(slot);
+        let area = self.session.queue.area().clone();
         self.session.queue.set_header(slot, first);
         area.slice(parts.readable).copy_from(rest);
         let written = self

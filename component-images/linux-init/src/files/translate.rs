@@ -10,13 +10,11 @@ use bulkhead_linux_abi::window::Word;
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
-use super::bytes::{get, listed, put, text};
-use super::nodes::{HIDDEN, MAX_NAME_BYTES, Place};
+use super::bytes::{get, listed, put};
+use super::nodes::{HIDDEN, place};
 use super::replay::{Intent, Progress};
 use super::server::{FEATURES, USUAL_ROOM};
-use super::{Files, FuseRequest};
-
-pub type Reply = Result<Vec<u8>, Errno>;
+use super::{Files, FuseRequest, Reply};
 
 /// A batch of more would not fit one commit.
 const MAX_FORGETS: usize = 4096;
@@ -91,7 +89,8 @@ impl Files {
             }),
             Opcode::Open | Opcode::OpenDir => self.once(request, |files, request, _| {
                 files.nodes.check_room()?;
-                let (flags, mut reply) = (get(&request.body, 0)?, files.forward(&request)?);
+                let flags = get(&request.body, 0)?;
+                let mut reply = files.forward(&request)?;
                 let handle = files.nodes.add_handle(
                     request.header.node,
                     get(&reply, 0)?,
@@ -208,15 +207,4 @@ impl Files {
 fn is_append(request: &FuseRequest) -> Result<bool, Errno> {
     let write: Transfer = get(&request.body, 0)?;
     Ok(write.io_flags & WRITE_CACHE == 0 && write.flags & libc::O_APPEND as u32 != 0)
-}
-
-/// The name at this place of a request, if it is one that a tenant may use.
-pub fn place(parent: u64, body: &[u8], at: usize) -> Result<Place<'_>, Errno> {
-    match text(body, at)? {
-        b"" | b"." | b".." => Err(Errno::INVAL),
-        name if name.contains(&b'/') => Err(Errno::INVAL),
-        name if name.len() > MAX_NAME_BYTES => Err(Errno::NAMETOOLONG),
-        name if parent == ROOT && name.starts_with(HIDDEN) => Err(Errno::PERM),
-        name => Ok(Place { parent, name }),
-    }
 }

@@ -45,7 +45,8 @@ fn start_and_serve(link: &Link) -> Result<(), InitError> {
 
     link.await_order(BootStage::Daemon);
     let engine_init: EngineInit = serde_json::from_str(&link.window.read(Text::EngineInit))?;
-    let (kind, disk) = (engine_init.engine.kind(), Disk::open()?);
+    let kind = engine_init.engine.kind();
+    let disk = Disk::open()?;
     let path = match kind {
         DeviceKind::Blk => disk
             .connect(link, engine_init.bytes, engine_init.block_bytes, engine_init.read_only)

@@ -106,7 +106,8 @@ impl Disk {
         ] {
             control(&self.device, request, value)?;
         }
-        let (device, is_attached) = (self.device.try_clone()?, Arc::clone(&self.is_attached));
+        let device = self.device.try_clone()?;
+        let is_attached = Arc::clone(&self.is_attached);
         link.spawn(move |link| serve(link, ours, &is_attached))?;
         link.spawn(move |_| {
             Err(control(&device, DO_IT, 0)
@@ -125,7 +126,8 @@ fn serve(link: &Link, mut kernel: UnixStream, is_attached: &AtomicBool) -> Resul
     // So that this thread never waits for writeback, which would wait for it.
     rustix::process::configure_io_flusher_behavior(true)?;
     let mut queue = Driver::new(link.window.area(Queue::Disk));
-    let (mut cookies, mut next) = ([U64::ZERO; SLOTS], None);
+    let mut cookies = [U64::ZERO; SLOTS];
+    let mut next = None;
     loop {
         link.disk.silence();
         while let Some((slot, _)) = queue.reap()? {
@@ -184,7 +186,8 @@ fn forward(
     queue: &mut Driver,
     request: &NbdRequest,
 ) -> io::Result<Option<usize>> {
-    let (sector, len) = (request.offset.get() / SECTOR_BYTES, request.len.get());
+    let sector = request.offset.get() / SECTOR_BYTES;
+    let len = request.len.get();
     let range = BlockRange { sector, sectors: len / SECTOR_BYTES as u32, flags: 0 };
     let (kind, shape) = match request.kind.get() {
         READ => (VIRTIO_BLK_T_IN, Shape::block(0, len)),

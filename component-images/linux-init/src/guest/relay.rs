@@ -18,7 +18,8 @@ const WARMING_READS: usize = 8;
 /// A restored VM has to fault in, and under emulation to translate, all that a request or a probe
 /// touches. A disk has no journal, so that queue stands in for the tender's.
 pub fn warm_up(link: &Link, session: &mut DaemonQueue, block_bytes: u32) -> Result<(), InitError> {
-    let (mut tender, mut left) = (Driver::new(link.window.area(Queue::Journal)), WARMING_READS);
+    let mut tender = Driver::new(link.window.area(Queue::Journal));
+    let mut left = WARMING_READS;
     let send = |tender: &mut Driver| {
         let slot = tender.reserve(Shape::block(0, block_bytes)).expect("the queue is empty");
         tender.set_header(slot, BlockHeader::default().as_bytes());
@@ -29,9 +30,13 @@ pub fn warm_up(link: &Link, session: &mut DaemonQueue, block_bytes: u32) -> Resu
     relay(link, session, Queue::Journal, &mut || {
         if let Some((slot, _)) = tender.reap()? {
             tender.free(slot);
-            link.daemon.get().iter().for_each(|daemon| _ = daemon.states());
+            if let Some(daemon) = link.daemon.get() {
+                daemon.states();
+            }
             left -= 1;
-            (left > 0).then(|| send(&mut tender));
+            if left > 0 {
+                send(&mut tender);
+            }
         }
         Ok(left > 0)
     })
@@ -50,8 +55,9 @@ fn relay(
     goes_on: &mut dyn FnMut() -> Result<bool, InitError>,
 ) -> Result<(), InitError> {
     let window = link.window.area(queue);
-    let (mut tender, mut jobs, mut next) =
-        (Device::new(window.clone()), vec![None::<QueuedRequest>; SLOTS], None);
+    let mut tender = Device::new(window.clone());
+    let mut jobs = vec![None::<QueuedRequest>; SLOTS];
+    let mut next = None;
     loop {
         link.requests.silence();
         call.silence();

@@ -52,12 +52,15 @@ fn last_block(bytes: u64) -> u64 {
 }
 
 fn is_unfinished(bytes: u64) -> io::Result<bool> {
-    let (device, mut found, mut superblock) =
-        (File::open(DEVICE)?, [0; UNFINISHED.len()], [0u32; 15]);
+    let device = File::open(DEVICE)?;
+    let mut found = [0; UNFINISHED.len()];
+    let mut superblock = [0u32; 15];
     device.read_exact_at(&mut found, last_block(bytes) * BLOCK_BYTES)?;
     device.read_exact_at(superblock.as_mut_bytes(), 1024)?;
     // In a filesystem that someone else has made or grown, the last block may be a tenant's to write.
-    let (blocks, block_shift, magic) = (superblock[1], superblock[6], superblock[14] as u16);
+    let blocks = superblock[1];
+    let block_shift = superblock[6];
+    let magic = superblock[14] as u16;
     let is_foreign = magic == 0xef53 && (blocks, block_shift) != (last_block(bytes) as u32, 2);
     Ok(found == UNFINISHED && !is_foreign)
 }
@@ -68,7 +71,8 @@ fn is_blank() -> io::Result<bool> {
 }
 
 fn format(bytes: u64) -> Result<(), InitError> {
-    let (device, blocks) = (File::options().write(true).open(DEVICE)?, last_block(bytes));
+    let device = File::options().write(true).open(DEVICE)?;
+    let blocks = last_block(bytes);
     let mark = |mark: &[u8]| {
         device.write_all_at(mark, blocks * BLOCK_BYTES).and_then(|()| device.sync_all())
     };

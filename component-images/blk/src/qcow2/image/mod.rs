@@ -1,5 +1,7 @@
 //! A qcow2 file under image job: checked, rid of its leaks, and given tables that need never grow while it is served.
 
+mod references;
+
 use alloc::vec;
 use alloc::vec::Vec;
 use core::mem::offset_of;
@@ -9,9 +11,9 @@ use bulkhead_abi::HostError;
 use bulkhead_abi::blk::{Format, Layer, Op, SECTOR_BYTES};
 use zerocopy::IntoBytes;
 
+use self::references::{PASS_CLUSTERS, ReferenceCounts, pieces};
 use super::allocator::unclaimed_pool;
 use super::header::{Fields, Header, MAX_L1_ENTRIES, MAX_REFCOUNT_TABLE_BYTES};
-use super::references::{PASS_CLUSTERS, ReferenceCounts, pieces};
 use super::{refcounts, span_bits};
 use crate::error::{Error, Result, ensure};
 use crate::host::Host;
@@ -21,10 +23,10 @@ use crate::locks::CLAIMS;
 const MAX_CLUSTERS: u64 = 1 << 28;
 
 pub struct Image<'a> {
-    pub(super) host: &'a Host,
-    pub(super) index: usize,
-    pub(super) file_bytes: u64,
-    pub(super) header: Header,
+    host: &'a Host,
+    index: usize,
+    file_bytes: u64,
+    header: Header,
     first_free_cluster: u64,
     own_clusters: u64,
     retained_bytes: u64,
@@ -50,8 +52,8 @@ impl<'a> Image<'a> {
         below: Option<Format>,
         is_writable: bool,
     ) -> Result<Self> {
-        let (header, file_bytes) =
-            (Header::read(host, index, below, is_writable).await?, layer.file_bytes);
+        let header = Header::read(host, index, below, is_writable).await?;
+        let file_bytes = layer.file_bytes;
         ensure(file_bytes >> header.cluster_bits < MAX_CLUSTERS, Error::TooLarge)?;
         let mut image = Self {
             host,
@@ -101,7 +103,8 @@ impl<'a> Image<'a> {
     }
 
     pub fn describe(&self, layer: &mut Layer) {
-        let (fields, shape) = (&self.header.fields, &self.header.fields.shape);
+        let fields = &self.header.fields;
+        let shape = &self.header.fields.shape;
         *layer = Layer {
             bytes: shape.bytes.get() & !(SECTOR_BYTES - 1),
             start: shape.l1_table.get(),
@@ -117,11 +120,11 @@ impl<'a> Image<'a> {
         };
     }
 
-    pub(super) fn cluster_bytes(&self) -> u64 {
+    fn cluster_bytes(&self) -> u64 {
         1 << self.header.cluster_bits
     }
 
-    pub(super) async fn entries(&self, offset: u64, len: usize) -> Result<Vec<u64>> {
+    async fn entries(&self, offset: u64, len: usize) -> Result<Vec<u64>> {
         let bytes = self.host.read(self.index, offset, len).await?;
         Ok(bytes.as_chunks().0.iter().copied().map(u64::from_be_bytes).collect())
     }
@@ -151,7 +154,8 @@ impl<'a> Image<'a> {
 
     async fn check(&mut self, audit: Audit) -> Result<()> {
         // A compressed cluster's last sector may lie beyond the file.
-        let (clusters, mut has_leaks) = (self.file_bytes.div_ceil(self.cluster_bytes()) + 1, false);
+        let clusters = self.file_bytes.div_ceil(self.cluster_bytes()) + 1;
+        let mut has_leaks = false;
         let mut used_clusters = 0;
         let mut retains = self.header.fields.snapshots != 0;
         for first in (0..clusters).step_by(PASS_CLUSTERS as usize) {
@@ -183,8 +187,8 @@ impl<'a> Image<'a> {
     ) -> Result<bool> {
         let too_low =
             || Error::NeedsRepair("a cluster is in use more often than its refcount says");
-        let (order, table) =
-            (self.header.refcount_order, self.header.fields.shape.refcount_table.get());
+        let order = self.header.refcount_order;
+        let table = self.header.fields.shape.refcount_table.get();
         let is_reached = clusters.start < self.clusters_reached();
         let block = if is_reached { self.block_of(table, clusters.start).await? } else { 0 };
         if block == 0 {
@@ -192,10 +196,11 @@ impl<'a> Image<'a> {
             return ensure(is_unused, too_low()).map(|()| false);
         }
         let mut counts = self.host.read(self.index, block, self.cluster_bytes() as usize).await?;
-        let (mut has_leaks, mut freed) = (false, 0..0);
+        let mut has_leaks = false;
+        let mut freed = 0..0;
         for cluster in clusters {
-            let (index, references) =
-                ((cluster % self.reach()) as usize, counted.references(cluster));
+            let index = (cluster % self.reach()) as usize;
+            let references = counted.references(cluster);
             let refcount = refcounts::get(&counts, order, index);
             ensure(refcount >= references, too_low())?;
             if refcount == references || references == 1 && counted.is_taken_for_shared(cluster) {
@@ -271,7 +276,8 @@ impl<'a> Image<'a> {
     /// Grows it by its header alone, which no request uses, if the refcount table reaches far enough
     /// and the L1 table's last cluster has room. Returns whether it has.
     pub async fn grow_in_place(&mut self, bytes: u64) -> Result<bool> {
-        let (fields, size) = (&self.header.fields, self.cluster_bytes());
+        let fields = &self.header.fields;
+        let size = self.cluster_bytes();
         let mut shape = fields.shape;
         let had = u64::from(shape.l1_entries);
         let entries = bytes.div_ceil(1 << span_bits(self.header.cluster_bits)).max(had);
@@ -326,8 +332,10 @@ impl<'a> Image<'a> {
     /// Appends a refcount table, a longer L1 table if one is wanted, and the blocks that count them.
     /// None of it is in force until the header's shape is written.
     async fn move_tables(&mut self, bytes: u64, l1_entries: Option<u64>) -> Result<()> {
-        let (host, size, reach, old) =
-            (self.host, self.cluster_bytes(), self.reach(), self.header.fields.shape);
+        let host = self.host;
+        let size = self.cluster_bytes();
+        let reach = self.reach();
+        let old = self.header.fields.shape;
         let l1_clusters = (8 * l1_entries.unwrap_or(0)).div_ceil(size);
         // Twice what is needed, which leaves room for the tables themselves.
         let table_bytes = 16 * (self.clusters_needed(bytes) + l1_clusters).div_ceil(reach);
@@ -336,14 +344,16 @@ impl<'a> Image<'a> {
             .div_ceil(size)
             .max(old.refcount_clusters.into());
         let first = self.first_free_cluster;
-        let (table, l1_table) = (first * size, (first + table_clusters) * size);
+        let table = first * size;
+        let l1_table = (first + table_clusters) * size;
         self.copy(old.refcount_table.get(), table, u64::from(old.refcount_clusters) * size).await?;
         if let Some(entries) = l1_entries {
             self.copy(old.l1_table.get(), l1_table, 8 * u64::from(old.l1_entries)).await?;
             let shape = &mut self.header.fields.shape;
             (shape.l1_table, shape.l1_entries) = (l1_table.into(), (entries as u32).into());
         }
-        let (mut next, mut end) = (first, first + table_clusters + l1_clusters);
+        let mut next = first;
+        let mut end = first + table_clusters + l1_clusters;
         while next < end {
             ensure(next / reach < table_clusters * size / 8, Error::TooLarge)?;
             let (block, mut counts) = match self.block_of(table, next).await? {

@@ -9,10 +9,11 @@ use bulkhead_abi::blk::SECTOR_BYTES;
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use super::header::MAX_L1_ENTRIES;
-use super::{Compressed, Image, OFFSET, OWN, ZEROS, span_bits};
+use super::Image;
 use crate::error::{Error, Result, ensure};
 use crate::host::BUFFER_BYTES;
+use crate::qcow2::header::MAX_L1_ENTRIES;
+use crate::qcow2::{Compressed, OFFSET, OWN, ZEROS, span_bits};
 
 pub const PASS_CLUSTERS: u64 = 2 << 20;
 
@@ -55,13 +56,14 @@ impl<'a> ReferenceCounts<'a> {
         let budget = 4 * image.file_bytes + (1 << 30);
         let mut counted =
             Self { image, clusters, counts, budget, first_free_cluster: 0, own_clusters: 0 };
-        let (fields, bytes) = (&image.header.fields, image.cluster_bytes());
+        let fields = &image.header.fields;
+        let bytes = image.cluster_bytes();
         counted.count("the header", 0, 1, SOLE)?;
         if let Some((offset, len)) = image.header.keys {
             counted.count("the LUKS header", offset, len, SOLE)?;
         }
-        let (table, len) =
-            (fields.shape.refcount_table.get(), u64::from(fields.shape.refcount_clusters) * bytes);
+        let table = fields.shape.refcount_table.get();
+        let len = u64::from(fields.shape.refcount_clusters) * bytes;
         counted.count("the refcount table", table, len, SOLE)?;
         for (offset, len) in pieces(table, len) {
             for block in image.entries(offset, len).await?.into_iter().filter(|&block| block != 0) {
@@ -70,9 +72,11 @@ impl<'a> ReferenceCounts<'a> {
         }
         counted.count_l1(fields.shape.l1_table.get(), fields.shape.l1_entries.into(), true).await?;
 
-        let (first, mut len) = (fields.snapshot_table.get(), 0u64);
+        let first = fields.snapshot_table.get();
+        let mut len = 0u64;
         for _ in 0..fields.snapshots.get() {
-            let (mut snapshot, start) = (Snapshot::new_zeroed(), len.next_multiple_of(8));
+            let mut snapshot = Snapshot::new_zeroed();
+            let start = len.next_multiple_of(8);
             counted.check_inside(
                 "the snapshot table",
                 first,
@@ -115,7 +119,8 @@ impl<'a> ReferenceCounts<'a> {
         if len == 0 {
             return Ok(());
         }
-        let (bits, is_packed) = (self.image.header.cluster_bits, flags == PACKED);
+        let bits = self.image.header.cluster_bits;
+        let is_packed = flags == PACKED;
         self.check_inside(
             what,
             offset,
@@ -125,7 +130,8 @@ impl<'a> ReferenceCounts<'a> {
             is_packed || offset.trailing_zeros() >= bits.into(),
             Error::Misaligned(what, offset),
         )?;
-        let (first, end) = (offset >> bits, (offset + len).div_ceil(1 << bits));
+        let first = offset >> bits;
+        let end = (offset + len).div_ceil(1 << bits);
         self.first_free_cluster = self.first_free_cluster.max(end);
         // So that no table is walked again and again.
         let most =
@@ -143,7 +149,8 @@ impl<'a> ReferenceCounts<'a> {
     }
 
     async fn count_l1(&mut self, table: u64, entries: u64, is_active: bool) -> Result<()> {
-        let (image, bits) = (self.image, self.image.header.cluster_bits);
+        let image = self.image;
+        let bits = self.image.header.cluster_bits;
         ensure(entries <= MAX_L1_ENTRIES, Error::Damaged("a snapshot's L1 table is too large"))?;
         self.count("an L1 table", table, 8 * entries, SOLE)?;
         for (piece, len) in pieces(table, 8 * entries) {

@@ -1,0 +1,29 @@
+//! The daemon's process, as the init signals and probes it.
+
+use std::fs;
+
+use bulkhead_host::process::Process;
+use rustix::process::Signal;
+
+/// A daemon that is running.
+pub struct Daemon {
+    pub(crate) process: Process,
+}
+
+impl Daemon {
+    pub fn signal(&self, signal: Signal) {
+        self.process.signal(signal);
+    }
+
+    /// The scheduler's letters for its threads.
+    pub fn states(&self) -> Vec<char> {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.process.pid()))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let state = |thread: fs::DirEntry| {
+            fs::read_to_string(thread.path().join("stat")).ok()?.rsplit_once(") ")?.1.chars().next()
+        };
+        threads.filter_map(state).collect()
+    }
+}
