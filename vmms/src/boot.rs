@@ -1,4 +1,4 @@
-//! An image on its way from its entry point to its snapshot.
+//! Booting an image, from its entry point to its snapshot.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use bulkhead_host::ipc::Fd;
 use crate::layout::Layout;
 use crate::{Exit, Sandbox, Snapshot, VmmError};
 
-/// Booting takes a millisecond. The wall limit is for an image that sleeps instead.
+/// Booting takes a millisecond of CPU time. `WALL_LIMIT` catches an image that sleeps instead.
 const CPU_LIMIT: Duration = Duration::from_secs(1);
 const WALL_LIMIT: Duration = Duration::from_secs(5);
 

@@ -20,7 +20,8 @@ impl Vmm {
         self.driver().max_vcpus()
     }
 
-    /// Whether machines reach a switch through taps, because the VMM has no vhost-user network device.
+    /// Whether machines reach a switch through taps, because the VMM has no vhost-user network
+    /// device.
     pub fn uses_taps(self) -> bool {
         self == Self::Firecracker
     }
@@ -30,7 +31,8 @@ impl Vmm {
         self != Self::Firecracker
     }
 
-    /// How this VMM would run a machine on the host, or else why it cannot and how to get what it lacks.
+    /// How this VMM would run a machine on the host, or else why it cannot and how to get what it
+    /// lacks.
     pub fn accelerator(self, host: &Host) -> Result<Accelerator, String> {
         let driver = self.driver();
         if let Some(program) = driver.programs().iter().find(|program| find(program).is_err()) {

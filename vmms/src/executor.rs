@@ -13,9 +13,9 @@ use crate::layout::Layout;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Exit {
     Booted,
-    /// By its own doing.
+    /// The component has faulted or panicked.
     Crashed,
-    /// By someone else's.
+    /// Something outside the component has ended it.
     Killed,
 }
 
@@ -27,7 +27,7 @@ pub(crate) struct RunContext<'a> {
     pub window: &'a Fd,
     pub window_bytes: usize,
     pub doorbell: &'a Fd,
-    /// Its stack must be locked in memory.
+    /// The component will hold keys, so its stack must be locked in memory.
     pub holds_keys: bool,
 }
 
@@ -40,6 +40,7 @@ impl RunContext<'_> {
     }
 }
 
+/// Runs a component under one isolation. [`crate::Sandbox`] documents the methods.
 pub(crate) trait Executor {
     fn start(&mut self) -> Result<(), VmmError>;
     fn stop(&mut self);

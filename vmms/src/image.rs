@@ -20,6 +20,7 @@ pub const MAX_IMAGE_BYTES: usize = 16 << 20;
 const MAX_MEMORY_BYTES: u64 = 64 << 20;
 const MAX_SEGMENTS: usize = 16;
 
+/// Why a file cannot be used as a sealed image.
 #[derive(Debug, thiserror::Error)]
 pub enum ImageError {
     #[error("not a sealed image")]
@@ -34,15 +35,16 @@ pub enum ImageError {
     Io(#[from] io::Error),
 }
 
+/// A sealed image that has been parsed and checked.
 pub struct Image {
     digest: [u8; 32],
     pub(crate) entry: usize,
     pub(crate) regions: Vec<Region>,
-    /// It cannot change. Every tender of a backend shares its pages.
+    /// An immutable copy of the file. Every tender of a backend shares its pages.
     file: Fd,
-    /// Where a part of the file goes.
+    /// The parts of the file to load, each with its offset in memory.
     contents: Vec<(u64, Range<usize>)>,
-    /// Where an address goes, and its distance from the load address.
+    /// The addresses to relocate: where each is stored, and its value relative to the load address.
     relocations: Vec<(u64, i64)>,
 }
 

@@ -16,9 +16,11 @@ use serde::{Deserialize, Serialize};
 const STACK_BYTES: usize = 256 << 10;
 const GUARD_BYTES: usize = 64 << 10;
 
-/// Far from all that Linux maps for a process, and wide enough for 30 random bits.
+/// The possible values of `base`: far from all that Linux maps for a process, and wide enough for
+/// 30 random bits.
 const BASES: Range<u64> = 0x2000_0000_0000..0x2400_0000_0000;
 
+/// What a component may do with a region.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Access {
     Read,
@@ -26,12 +28,14 @@ pub enum Access {
     Execute,
 }
 
+/// A mapped range of the memory file.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Region {
     pub range: Range<usize>,
     pub access: Access,
 }
 
+/// Where one boot of an image has its regions.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Layout {
     pub base: u64,
@@ -60,7 +64,7 @@ impl Layout {
         self.memory_bytes - STACK_BYTES..self.memory_bytes
     }
 
-    /// As if the entry point had been called.
+    /// The initial stack pointer, aligned as if the entry point had been called.
     pub fn stack_pointer(&self) -> u64 {
         self.base + self.memory_bytes as u64 - 8
     }

@@ -46,7 +46,7 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    /// If its components will hold keys, it keeps those out of swap, or makes no sandbox.
+    /// With `holds_keys`, each sandbox locks its keys in memory, and cannot be made if that fails.
     pub fn new(
         isolation: Isolation,
         confinement: Confinement,
@@ -108,13 +108,14 @@ impl Monitor {
         }
     }
 
-    /// Waits a moment at most.
+    /// Waits up to 10 ms for the doorbell, and resets it.
     pub fn await_doorbell(&self) {
         await_readable(&[self.doorbell()], Some(Duration::from_millis(10)));
         self.reset_doorbell();
     }
 
-    /// A component process can fill the counter, which would silence its successors.
+    /// Empties the doorbell's counter. A component process can fill it, which would keep later
+    /// generations from ringing.
     pub fn reset_doorbell(&self) {
         let _ = rustix::io::read(&self.doorbell, &mut [0; 8]);
     }

@@ -21,7 +21,7 @@ pub struct Sandbox<P: Page> {
 }
 
 impl<P: Page> Drop for Sandbox<P> {
-    /// The window's file may outlive the mapping that locks it.
+    /// Wipes the keys, since the window's file may outlive the mapping that locks them in memory.
     fn drop(&mut self) {
         if self.holds_keys {
             self.executor.stop();
@@ -67,7 +67,8 @@ impl<P: Page> Sandbox<P> {
         self.executor.wake();
     }
 
-    /// Makes a vCPU leave the guest. It follows a change of [`bulkhead_host::sched::affinity`], and goes on.
+    /// Makes a vCPU leave the guest, apply any change of [`bulkhead_host::sched::affinity`], and
+    /// re-enter.
     pub fn interrupt(&self) {
         self.executor.interrupt();
     }
@@ -77,7 +78,8 @@ impl<P: Page> Sandbox<P> {
         self.executor.guest_exits()
     }
 
-    /// Reported once. The monitor's doorbell rings when there is one.
+    /// How the component has stopped, if it has. Each exit is reported once, and rings the
+    /// monitor's doorbell.
     pub fn exit(&mut self) -> Option<Exit> {
         self.executor.exit()
     }
@@ -86,7 +88,7 @@ impl<P: Page> Sandbox<P> {
         self.executor.cpu_clock().map(CpuClock::read).unwrap_or_default()
     }
 
-    /// Under process isolation.
+    /// The component's pid, under process isolation.
     pub fn pid(&self) -> Option<i32> {
         self.executor.pid()
     }

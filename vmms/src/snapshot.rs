@@ -11,6 +11,7 @@ use rustix::io::Errno;
 
 use crate::layout::Layout;
 
+/// The memory from which every generation of an image starts.
 pub struct Snapshot {
     pub(crate) layout: Layout,
     pub(crate) memory: Fd,

@@ -19,56 +19,60 @@ pub const SERIAL_BYTES: usize = 20;
 /// The longest discard or write-zeroes request: 1 GiB.
 pub const MAX_RANGE_SECTORS: u32 = 1 << 21;
 
-/// An image and its backing files.
+/// The most files that a disk can have: an image and its backing files.
 pub const MAX_LAYERS: usize = 16;
 pub const MAX_PASSPHRASE_BYTES: usize = 64 << 10;
 pub const MAX_KEY_BYTES: usize = 64;
 pub const SCRATCH_BYTES: usize = 19 << 20;
 pub const JOURNAL_RECORDS: usize = 33;
 
-/// In place of [`crate::MAX_COMMANDS_PER_REQUEST`] where there are layers, since a request may span millions of clusters.
+/// Replaces [`crate::MAX_COMMANDS_PER_REQUEST`] for a disk with layers, where one request may span
+/// millions of clusters.
 pub const MAX_LAYERED_COMMANDS: u32 = 1 << 26;
 
+/// One record of the disk's journal, which the tender keeps across generations and does not
+/// interpret.
 pub type RecordWords = [u64; 2];
 
-/// What a disk's command asks of the tender.
+/// What a disk's command asks of the tender. The *scratch* is [`DiskPage::scratch`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::FromRepr)]
 #[repr(u8)]
 pub enum Op {
     /// No host call: only the reply.
     Reply = OP_ALIVE + 1,
-    /// From the disk into the request's writable bytes.
+    /// Reads from the disk into the request's writable bytes.
     Read,
-    /// From the request's readable bytes to the disk.
+    /// Writes the request's readable bytes to the disk.
     Write,
     Flush,
     /// Deallocates a range, which then reads as zeros.
     Punch,
     /// Zeroes a range and keeps it allocated.
     Zero,
-    /// Writes zeros, for hosts that can do neither of the above.
+    /// Writes zeros, for hosts that support neither `Punch` nor `Zero`.
     Fill,
-    /// From the disk into the scratch of the [`DiskPage`], at `start`.
+    /// Reads from the disk into the scratch, at `start`.
     ReadToScratch,
-    /// From the scratch to the disk.
+    /// Writes from the scratch, at `start`, to the disk.
     WriteFromScratch,
-    /// The same, and durable once it is over.
+    /// As `WriteFromScratch`, and the bytes are durable once the call has succeeded.
     WriteDurably,
-    /// From the request's readable bytes into the scratch, at `offset`.
+    /// Copies the request's readable bytes into the scratch, at `offset`.
     CopyToScratch,
-    /// From the scratch, at `offset`, into the request's writable bytes.
+    /// Copies from the scratch, at `offset`, into the request's writable bytes.
     CopyFromScratch,
     /// Zeroes some of the request's writable bytes.
     ZeroBuffer,
-    /// Is over once the page's `wakes` is no longer `start`.
+    /// Waits until [`DiskPage::wakes`] differs from `start`.
     Wait,
     /// Sets the journal's record number `resource` to [`Call::record`].
     SetRecord,
     /// In an image job: sets the disk's length to `offset`.
     SetLength,
-    /// In an image job: the outcome's `offset` is the next that is not in a hole.
+    /// In an image job: finds the next data at or after `offset`, and returns its offset in the
+    /// outcome.
     SkipHole,
-    /// In an image job: these bytes of the scratch are the volume's at `offset`.
+    /// In an image job: outputs bytes of the scratch as the volume's content at `offset`.
     Export,
 }
 
@@ -85,6 +89,7 @@ impl Call {
     }
 }
 
+/// The format of a layer's file.
 #[derive(
     Debug,
     Clone,
@@ -109,13 +114,13 @@ pub enum Format {
     Luks,
 }
 
-/// What a generation is for. Any but the first is an image job: it gets one request, with no buffers,
-/// and completes it with an error message or with the layers filled in.
+/// What a generation is started for. Every kind but `Serve` is an image job: the component gets one
+/// request, with no buffers, and completes it with an error message or with the layers filled in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::FromRepr)]
 #[repr(u8)]
 pub enum ImageJobKind {
     Serve,
-    /// Checks and unlocks every layer, and then does as `Tidy`.
+    /// Checks and unlocks every layer, and then does what `Tidy` does.
     Open,
     /// Checks the first layer and, unless it is read-only, frees what has leaked and grows it.
     Tidy,
@@ -127,12 +132,14 @@ pub enum ImageJobKind {
     Grow,
     /// As `Open`, but frees nothing, so it needs no room on the disk.
     Check,
-    /// As `Grow`, but beside the requests, and only if no table has to move. Else it changes nothing.
+    /// As `Grow`, but while requests are in flight. It changes nothing if a table would have to
+    /// move.
     Extend,
 }
 
 impl ImageJobKind {
-    /// If not, the layers keep the keys that an earlier image job found.
+    /// Whether the job derives the layers' keys. If not, they keep the keys that an earlier job
+    /// found.
     pub fn unlocks(self) -> bool {
         !matches!(self, Self::Tidy | Self::Grow | Self::Extend)
     }
@@ -142,6 +149,7 @@ impl ImageJobKind {
     }
 }
 
+/// The [`crate::Settings`] of a disk.
 #[derive(Debug, Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct DiskSettings {
@@ -150,9 +158,9 @@ pub struct DiskSettings {
     pub block_bytes: u32,
     pub read_only: u32,
     pub serial: [u8; SERIAL_BYTES],
-    /// What the first layer's calls must be multiples of.
+    /// The offset and length of each call on the first layer must be multiples of this.
     pub alignment: u32,
-    /// The passphrase is at the start of the scratch.
+    /// The length of the passphrase, which is at the start of the scratch.
     pub passphrase_bytes: u32,
     /// Zero for a raw disk, which needs no [`DiskPage`].
     pub layers: u8,
@@ -160,13 +168,14 @@ pub struct DiskSettings {
     pub reserved: [u8; 10],
 }
 
-/// One file, whose resource number is its place among the layers. The host gives `format` and
-/// `file_bytes`. An image job finds the rest, so that no later generation has a header to read or a key to derive.
+/// One file of a disk. Its index among the layers is its resource number in a call. The host fills
+/// in `format` and `file_bytes`. An image job finds the rest, so that no later generation has a
+/// header to read or a key to derive.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Layer {
     pub file_bytes: u64,
-    /// As a tenant sees it.
+    /// The size that a tenant sees.
     pub bytes: u64,
     /// Where the L1 table or the encrypted payload is.
     pub start: u64,
@@ -174,7 +183,8 @@ pub struct Layer {
     /// The clusters from here up to `cluster_limit` are free, and zeros.
     pub first_free_cluster: u64,
     pub cluster_limit: u64,
-    /// What a file with internal snapshots or compressed clusters holds that no write can reuse.
+    /// The space, in a file with internal snapshots or compressed clusters, that no write can
+    /// reuse.
     pub retained_bytes: u64,
     pub reserved: [u8; 2],
     pub format: u8,
@@ -182,13 +192,14 @@ pub struct Layer {
     pub cluster_bits: u8,
     pub refcount_order: u8,
     pub compression: u8,
-    /// Zero unless it is encrypted.
+    /// The length of the key, or zero if the layer is not encrypted.
     pub key_bytes: u8,
 }
 
+/// A layer's encryption key.
 pub type Key = [AtomicU64; MAX_KEY_BYTES / 8];
 
-/// A key lies beside its [`Layer`] and not in it, so that no copy of it is made by accident.
+/// The key is beside its [`Layer`] and not in it, so that copying a layer never copies a key.
 #[derive(FromBytes)]
 #[repr(C)]
 struct LayerWords {
@@ -196,6 +207,7 @@ struct LayerWords {
     key: Key,
 }
 
+/// The description and key of each layer, in shared memory.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Layers([LayerWords; MAX_LAYERS]);
@@ -214,7 +226,7 @@ impl Layers {
         &self.0[index].key
     }
 
-    /// A word at a time, so that no key passes through the caller's stack.
+    /// Copies one word at a time, so that no key passes through the caller's stack.
     pub fn copy_keys_from(&self, other: &Self) {
         for (ours, theirs) in self.0.iter().zip(&other.0) {
             for (to, from) in ours.key.iter().zip(&theirs.key) {
@@ -224,18 +236,19 @@ impl Layers {
     }
 }
 
+/// A disk's part of the window.
 #[derive(FromBytes)]
 #[repr(C, align(4096))]
 pub struct DiskPage {
     pub scratch: [AtomicU64; SCRATCH_BYTES / 8],
-    /// The component moves it when a request that waits may be able to go on.
+    /// The component increments this when a request in [`Op::Wait`] may be able to go on.
     pub wakes: Line,
-    /// Moves with each new `error_message`.
+    /// Incremented with each new `error_message`.
     pub error_count: Line,
     /// What is wrong with the image, as text up to the first zero byte.
     pub error_message: [AtomicU64; 32],
     pub layers: Layers,
-    /// As it was when the generation was configured.
+    /// A copy of the journal as it was when the generation was configured.
     pub journal: [[AtomicU64; 2]; JOURNAL_RECORDS],
 }
 

@@ -22,7 +22,7 @@ pub struct Call {
     /// Where the bytes lie in the resource.
     pub offset: u64,
     pub len: u32,
-    /// The component's own, handed back in the outcome.
+    /// Opaque to the tender, which hands it back in the outcome.
     pub cookie: u32,
 }
 
@@ -46,6 +46,7 @@ impl Reply {
     }
 }
 
+/// The component's answer to one event: a host call, and the reply to deliver if the call succeeds.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Command {

@@ -15,6 +15,7 @@ pub type EntryPoint<P> =
 /// Stands in for the `out` instruction, so that an image holds no system call.
 pub type Gate = extern "C" fn(signal: u16);
 
+/// Why an image is entered: to boot before its snapshot is taken, or to serve as a generation.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[repr(u64)]
 pub enum Phase {

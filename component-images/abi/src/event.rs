@@ -24,10 +24,11 @@ pub struct Request {
     pub writable: u32,
     /// A copy of the first readable bytes, padded with zeros.
     pub head: [u8; HEAD_BYTES],
-    /// It is offered a second time, and all of its readable bytes are in the window.
+    /// The request is being offered a second time, with all of its readable bytes in the window.
     pub in_scratch: bool,
 }
 
+/// Why a host call has failed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, FromRepr)]
 #[repr(u8)]
 pub enum HostError {
@@ -35,7 +36,7 @@ pub enum HostError {
     Failed,
 }
 
-/// A fault for the runtime to commit. The first three strike at the next request, outcome or probe.
+/// A fault for the runtime to inject. The first three strike at the next request, outcome or probe.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, FromRepr)]
 #[repr(u8)]
 pub enum Chaos {
@@ -48,6 +49,7 @@ pub enum Chaos {
     PanicKernel,
 }
 
+/// One entry of the ring from the tender to the component.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Event {
     /// The first event of a generation: resources never come from a snapshot.

@@ -37,14 +37,14 @@ pub struct NetPage {
     pub seconds: Line,
     /// No port has this number or a higher one.
     pub port_limit: Line,
-    /// Moves whenever a port comes, goes or is set up anew.
+    /// Incremented whenever a port is added, removed or reconfigured.
     pub port_changes: Line,
     /// For each request, what does not fit its event or its command.
     inline_data: [[AtomicU64; 8]; MAX_IN_FLIGHT],
     pub ports: [PortPage; MAX_PORTS],
     /// The readable bytes of the one request that is [`crate::Request::in_scratch`].
     pub scratch_in: [AtomicU64; SCRATCH_IN_BYTES / 8],
-    /// What the component has made of them.
+    /// The frames that the component has made from `scratch_in`.
     pub scratch_out: [AtomicU64; SCRATCH_OUT_BYTES / 8],
 }
 
@@ -72,7 +72,8 @@ pub struct PortPage {
     pub records: [AtomicU64; RECORDS_PER_PORT],
 }
 
-/// A request's head and its inline data. These are delivered from the copy that the component saw.
+/// The length of a request's head and inline data together. The tender delivers these bytes from
+/// the copy that the component saw.
 pub const INSPECTED_BYTES: usize = 96;
 
 /// The longest frame that awaits segmentation: IPv6's longest payload, and the headers before it.
@@ -88,9 +89,11 @@ pub const MAX_REWRITTEN_FRAMES: usize = 1024;
 
 pub const MAX_RESOLVERS: usize = 3;
 
-/// A port's first records are the addresses learned on it: six bytes, and two of the time.
+/// How many of a port's first records hold learned addresses. Each has six bytes of MAC address and
+/// two of time.
 pub const LEARNED_RECORDS: usize = 256;
-/// The IPv4 address that the port has leased, and above it the second at which the lease ends.
+/// The record whose low half is the IPv4 address that the port has leased, and whose high half is
+/// the second at which the lease ends.
 pub const LEASE_RECORD: usize = LEARNED_RECORDS;
 
 /// How long the header is under these virtio features.
@@ -99,16 +102,16 @@ pub fn header_bytes(features: u64) -> usize {
     HEADER_BYTES + if features & VERSION_1_OR_MERGEABLE == 0 { 0 } else { 2 }
 }
 
-/// An address of zeros is none.
+/// The configuration of one switch port. An address of all zeros means none.
 #[derive(Debug, Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct PortSettings {
     pub mac: [u8; 6],
     /// Zero where there is no port.
     pub is_present: u8,
-    /// Nonzero: it may send only from `mac`, and from `address` if there is one.
+    /// Nonzero: the port may send only from `mac`, and from `address` if there is one.
     pub is_guarded: u8,
-    /// What DHCP leases to it.
+    /// The address that DHCP leases to the port.
     pub address: [u8; 4],
     pub netmask: [u8; 4],
     pub gateway: [u8; 4],
@@ -146,6 +149,7 @@ pub enum Discard {
 /// One bit for each port.
 pub type PortSet = [u64; MAX_PORTS.div_ceil(64)];
 
+/// Identifies one record of the switch's journal.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct RecordKey {
@@ -153,6 +157,7 @@ pub struct RecordKey {
     pub index: u16,
 }
 
+/// The switch's command for one frame: where to deliver it, and what to change in the journal.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Forward {
@@ -172,14 +177,14 @@ pub struct Forward {
     pub rewritten: u32,
     /// For how long this frame uses up its sender's rate.
     pub cost_nanos: u32,
-    /// Takes the place of the sender's.
+    /// The virtio-net header that replaces the sender's.
     pub header: [u8; HEADER_BYTES],
-    /// How many of the records there are. They are committed before any delivery.
+    /// How many of `written` and `cancelled` are used. They are committed before any delivery.
     pub records: u16,
-    /// Gets `value`.
+    /// The record to set to `value`.
     pub written: RecordKey,
     pub value: u64,
-    /// Becomes zero.
+    /// The record to set to zero.
     pub cancelled: RecordKey,
     pub reserved: u32,
 }
@@ -188,7 +193,7 @@ impl Forward {
     pub const NOBODY: u16 = u16::MAX;
     /// The request's inline data begins with a [`PortSet`].
     pub const MANY: u16 = u16::MAX - 1;
-    /// Features that no port has.
+    /// A value of `needs` that no port satisfies, so that every receiver gets the rewritten frames.
     pub const ONLY_REWRITTEN: u64 = u64::MAX;
 
     pub fn records(&self) -> impl Iterator<Item = (RecordKey, u64)> + use<> {

@@ -1,6 +1,7 @@
 //! A single-producer, single-consumer ring whose other end may be hostile.
 //!
-//! Each side keeps its own position in private memory, and copies an entry out before looking at it.
+//! Each side keeps its own position in private memory, and copies an entry out before looking at
+//! it.
 
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -11,12 +12,14 @@ use crate::Line;
 
 pub const RING_ENTRIES: usize = 1024;
 
-/// Each time costs both sides a cache miss, and lets the consumer begin.
+/// The producer publishes after this many entries. Publishing costs both sides a cache miss, but
+/// lets the consumer begin.
 const PUBLISH_EVERY: u32 = 8;
 
-/// One cache line.
+/// An encoded event or command, which fills one cache line.
 pub type RingEntry = [u64; 8];
 
+/// The shared part of a ring.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Ring {
@@ -30,7 +33,7 @@ pub struct Ring {
 pub struct RingError;
 
 impl Ring {
-    /// Only while the other side is stopped.
+    /// Empties the ring. Call it only while the other side is stopped.
     pub(crate) fn reset(&self) {
         self.produced.store(0, Relaxed);
         self.consumed.store(0, Relaxed);
@@ -41,6 +44,7 @@ impl Ring {
     }
 }
 
+/// The private state of the side that pushes.
 #[derive(Debug, Default)]
 pub struct Producer {
     position: u32,
@@ -77,6 +81,7 @@ impl Producer {
     }
 }
 
+/// The private state of the side that pops.
 #[derive(Debug, Default)]
 pub struct Consumer {
     position: u32,

@@ -1,6 +1,7 @@
 //! How the `rng` service answers a request for random bytes.
 //!
-//! Each generation is configured with a seed: its [`crate::Settings`] are random bytes from the host.
+//! Each generation is configured with a seed: its [`crate::Settings`] are random bytes from the
+//! host.
 
 use core::sync::atomic::AtomicU64;
 

@@ -53,9 +53,10 @@ impl<P> Deref for Window<P> {
 pub struct WindowCore {
     pub tender_asleep: Line,
     pub component_asleep: Line,
-    /// How many TSC cycles the component polls after its last event.
+    /// For how many TSC cycles the component polls after its last event.
     pub poll_cycles: Line,
-    /// How many of them it has lost to other threads, by its own account. The tender clears it.
+    /// The cycles for which the component was preempted while it polled, by its own measure. The
+    /// tender clears the count.
     pub absent_cycles: Line,
     pub heap_used: Line,
     /// Text up to the first zero byte.

@@ -1,3 +1,5 @@
+//! Why an image is refused, or a request on it fails.
+
 use alloc::string::String;
 
 use bulkhead_abi::HostError;
@@ -5,7 +7,7 @@ use bulkhead_abi::blk::Format;
 
 pub type Result<T> = core::result::Result<T, Error>;
 
-/// Each is a sentence about the image.
+/// What is wrong with an image. In each message, "it" is the image.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the host could not read or write it")]

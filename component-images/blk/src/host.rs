@@ -25,9 +25,11 @@ pub const EXPANDED_AT: usize = BUFFERS_AT + BUFFERS * BUFFER_BYTES;
 pub const COMPRESSED_AT: usize = EXPANDED_AT + MAX_CLUSTER_BYTES;
 const _: () = assert!(COMPRESSED_AT + 2 * MAX_CLUSTER_BYTES + BUFFER_BYTES <= SCRATCH_BYTES);
 
+/// The outcome of a call that returns no offset.
 pub type Done = Result<(), HostError>;
 
-/// One task runs at a time, from an outcome to its next call, so one cell holds each.
+/// What all tasks share. Only one task runs at a time, from an outcome to its next call, so one
+/// cell for the call and one for the outcome are enough.
 pub struct Host {
     pub page: &'static DiskPage,
     pub locks: TaskLocks,
@@ -48,7 +50,7 @@ impl Host {
         self.outcome.set(outcome);
     }
 
-    /// Returns the outcome's offset.
+    /// Has the tender make a call, and returns the `offset` of its outcome.
     pub fn ask(&self, call: Call) -> impl Future<Output = Result<u64, HostError>> {
         let mut call = Some(call);
         poll_fn(move |_| match call.take() {
@@ -68,7 +70,7 @@ impl Host {
         self.ask(Call { op, resource, offset, start, len, ..Call::default() }).await.map(drop)
     }
 
-    /// A sign of life in a long computation.
+    /// Makes an empty call, so that the tender does not take a long computation for a hang.
     pub async fn heartbeat(&self) -> Done {
         self.call(Op::Reply, 0, 0, 0, 0).await
     }
@@ -92,7 +94,7 @@ impl Host {
         self.call(Op::Flush, 0, 0, 0, 0).await
     }
 
-    /// What lies beyond the file's end is zeros.
+    /// Reads from a layer's file. Bytes beyond its end read as zeros.
     pub async fn read(&self, layer: usize, offset: u64, len: usize) -> Result<Vec<u8>, HostError> {
         let buffer = self.buffer().await?;
         let mut bytes = vec![0; len];
@@ -104,7 +106,7 @@ impl Host {
         Ok(bytes)
     }
 
-    /// `op` is a store or a commit.
+    /// Writes to the first layer. `op` is [`Op::WriteFromScratch`] or [`Op::WriteDurably`].
     pub async fn write(&self, op: Op, offset: u64, bytes: &[u8]) -> Done {
         let buffer = self.buffer().await?;
         for (offset, piece) in (offset..).step_by(BUFFER_BYTES).zip(bytes.chunks(BUFFER_BYTES)) {
@@ -114,7 +116,7 @@ impl Host {
         Ok(())
     }
 
-    /// A table's entry.
+    /// Reads a big-endian table entry from the scratch.
     pub fn entry(&self, at: usize) -> u64 {
         u64::from_be(self.page.scratch[at / 8].load(Relaxed))
     }

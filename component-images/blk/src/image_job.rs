@@ -1,4 +1,5 @@
-//! What is done once, while no tenant is served: checking, unlocking, tidying, growing, exporting.
+//! Image jobs, which run once and serve no tenant: checking, unlocking, freeing leaks, growing and
+//! exporting.
 //!
 //! Nothing is written until every layer has been found sound.
 
@@ -23,7 +24,7 @@ pub async fn run(host: Rc<Host>, settings: DiskSettings, request: u64) -> Comman
     Command { call, ..Command::default() }
 }
 
-/// An error comes with the layer that it is about.
+/// Does the job. An error comes with the index of the layer that it is about.
 async fn perform(
     host: &Rc<Host>,
     settings: &DiskSettings,
@@ -48,7 +49,8 @@ async fn perform(
     Ok(())
 }
 
-/// `passphrase` is its length in the scratch. With none, the layer keeps the key that it has.
+/// Checks one layer, and fills in its description. `passphrase` is the passphrase's length in the
+/// scratch. Without one, the layer keeps the key that it has.
 async fn open<'a>(
     host: &'a Host,
     settings: &DiskSettings,
@@ -115,7 +117,7 @@ async fn resize(host: &Host, settings: &DiskSettings, image: Option<&mut Image<'
             if image.grow_in_place(bytes).await? {
                 image.describe(&mut layer);
             } else {
-                // No size tells the image job that the tables have to move.
+                // A size of zero tells the host that the tables would have to move.
                 layer.bytes = 0;
             }
         }
@@ -155,7 +157,7 @@ async fn read_through(volume: &Volume, kind: ImageJobKind) -> Result<()> {
                     ..Call::default()
                 };
                 let hole = host.ask(call).await?.saturating_sub(offset) & !(SECTOR_BYTES - 1);
-                // Encrypted, a hole is not zeros.
+                // In an encrypted layer, a hole does not decrypt to zeros.
                 if volume.is_encrypted(layer) { 0 } else { hole.min(len as u64) as usize }
             }
             _ => len,

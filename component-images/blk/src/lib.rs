@@ -1,7 +1,7 @@
 //! The virtio-blk service.
 //!
-//! [`Blk`] turns a request into a call on a raw disk. Where the disk is an image with layers, a task
-//! then turns that call into calls on the files. A task can be cut off at any of them.
+//! [`Blk`] turns a request into a call on a raw disk. Where the disk is an image with layers, a
+//! task then turns that call into calls on the files. A task can be cut off at any of them.
 #![no_std]
 
 extern crate alloc;
@@ -33,15 +33,16 @@ use self::host::Host;
 pub use self::raw::Blk;
 use self::volume::Volume;
 
-/// Ends with the command that needs nothing more of the layers.
+/// The work on one request. It ends with a command that needs nothing more from the layers.
 type Task = Pin<Box<dyn Future<Output = Command>>>;
 
+/// The virtio-blk service, for a raw disk or an image with layers.
 pub struct Storage {
     page: &'static DiskPage,
     blk: Blk,
     settings: DiskSettings,
     volume: Option<Rc<Volume>>,
-    /// By the slot of their request.
+    /// The tasks that wait for an outcome, indexed by their request's slot.
     tasks: Vec<Option<Task>>,
 }
 

@@ -1,6 +1,6 @@
-//! Tasks taking turns. One that has to wait does so at the tender, where that is no hang.
+//! The locks that keep tasks from interfering with each other across their calls.
 //!
-//! Things are taken in the order of [`Lockable`]'s variants, so no two tasks wait for each other.
+//! Locks are taken in the order of [`Lockable`]'s variants, so tasks cannot deadlock.
 
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
@@ -8,6 +8,7 @@ use core::cell::{Cell, RefCell};
 pub const BUFFERS: usize = 32;
 pub const CLAIMS: usize = 32;
 
+/// What a task can lock.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Lockable {
     /// The volume's cluster that begins here.
@@ -26,10 +27,11 @@ pub enum Lockable {
     Page(usize, u64),
 }
 
+/// Which locks are held, and which are waited for.
 #[derive(Default)]
 pub struct TaskLocks {
     held: RefCell<Vec<Lockable>>,
-    /// A bit for each that is in use.
+    /// One bit for each claim, and for each buffer, that is in use.
     claims: Cell<u32>,
     buffers: Cell<u32>,
     wanted: RefCell<Vec<Lockable>>,

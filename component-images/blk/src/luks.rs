@@ -27,7 +27,7 @@ const ACTIVE: u32 = 0x00ac_71f3;
 const INACTIVE: u32 = 0xdead;
 const STRIPES: usize = 4000;
 
-// Of a new header.
+// The parameters of a new header.
 pub const HEADER_BYTES: usize = 2 << 20;
 const KEY_BYTES: usize = 64;
 const ITERATIONS: u32 = 600_000;
@@ -42,6 +42,7 @@ struct Slot {
     stripes: U32,
 }
 
+/// A LUKS1 header, as it is in the file.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Header {
@@ -65,6 +66,7 @@ pub(crate) enum Way {
     Decrypt,
 }
 
+/// AES-XTS with a key of either length.
 #[expect(clippy::large_enum_variant, reason = "a box would put the key on the heap")]
 pub(crate) enum Cipher {
     Short(Xts128<Aes128>),
@@ -72,7 +74,7 @@ pub(crate) enum Cipher {
 }
 
 impl Cipher {
-    /// Of a key that an image job has found.
+    /// The cipher for a key that an image job has found.
     pub fn of(key: &Key, key_bytes: u8) -> Option<Self> {
         let bytes: [u8; MAX_KEY_BYTES] = transmute!(key.each_ref().map(|word| word.load(Relaxed)));
         Self::new(&bytes[..key_bytes.into()])
@@ -107,7 +109,7 @@ impl Cipher {
         }
     }
 
-    /// To whole sectors in the scratch.
+    /// Encrypts or decrypts whole sectors in the scratch.
     pub fn apply_in(&self, host: &Host, way: Way, offset: u64, at: usize, len: usize) {
         let mut sector = [0; SECTOR];
         for done in (0..len).step_by(SECTOR) {

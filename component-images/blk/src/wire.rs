@@ -15,6 +15,7 @@ pub const RANGE_UNMAP: u32 = 1;
 pub const HEADER_BYTES: u32 = 16;
 pub const RANGE_BYTES: u32 = 16;
 
+/// The status byte of a reply.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Status {
     Ok = 0,

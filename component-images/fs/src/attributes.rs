@@ -54,9 +54,10 @@ impl Exchange {
     pub async fn get_attributes(&mut self) -> Served {
         let flags: u32 = self.take()?;
         answer!(Answer::Status(mut status) = self.call(self.node(), FileOp::Status).await);
-        // A guest before Linux 6.6 has to cache bytes in order to map them. It asks through the open
-        // file before each read, and drops them if the time differs. The real time can stay the same
-        // through a write, so it gets a new one each time. `stat` asks without the file, and is told the truth.
+        // A guest before Linux 6.6 has to cache a file's bytes in order to map them. Before each
+        // read it asks for the attributes through the open file, and drops its cache if the
+        // modification time differs. The real time can stay the same through a write, so such a
+        // request gets a new time each time. `stat` asks without the file, and gets the real time.
         if flags & GETATTR_FH != 0
             && self.settings.cache == CacheMode::Shared
             && !self.maps_uncached()
@@ -94,7 +95,8 @@ impl Exchange {
         Ok(())
     }
 
-    /// The tenant would not enforce an access control list, so it is not let to think that it has one.
+    /// Reads an attribute's name. Access control lists are refused, since the tenant would not
+    /// enforce them.
     fn take_xattr_name(&mut self) -> Served<Name> {
         Some(self.take_name()?).filter(|name| !name.starts_with(b"system.")).ok_or(errno::OPNOTSUPP)
     }

@@ -45,8 +45,9 @@ impl Exchange {
         Ok(())
     }
 
-    /// Someone has made the file since the tenant found none. The tenant takes it for a new one, and
-    /// so checks no permission and truncates nothing. Where either matters it is told to look again.
+    /// Opens a file that someone else has created since the tenant's lookup found none. The tenant
+    /// takes it for a new file, so it checks no permission and truncates nothing. Where either
+    /// matters, the tenant is told to look the name up again.
     async fn open_raced(&mut self, name: Name, flags: u32) -> Served<(Node, Handle)> {
         let found = self.call(self.node(), FileOp::Lookup(name)).await;
         answer!(
@@ -62,8 +63,8 @@ impl Exchange {
         Ok((node, file))
     }
 
-    /// Whether the guest can map a file that it does not cache, as Linux can since 6.6. Before that, an
-    /// uncached write also left cached pages stale, to be written back over it.
+    /// Whether the guest can map a file that it does not cache, as Linux can since 6.6. Before
+    /// that, an uncached write also left cached pages stale, to be written back over it.
     pub fn maps_uncached(&self) -> bool {
         self.options & option::DIRECT_IO_ALLOW_MMAP != 0
     }

@@ -15,11 +15,12 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::errno;
 
+/// The result of serving a request. The error goes to the tenant.
 pub type Served<T = ()> = Result<T, Errno>;
 
 const OUT_HEADER_BYTES: usize = size_of::<OutHeader>();
 
-/// Who calls for an id that has none on the host.
+/// The caller on the host for a tenant's id that has no mapping.
 const NOBODY: u32 = 65534;
 
 /// Takes an answer apart. Each call has one kind of answer.
@@ -30,6 +31,7 @@ macro_rules! answer {
 }
 pub(crate) use answer;
 
+/// One FUSE request, from its arguments to its reply.
 pub struct Exchange {
     mailbox: &'static Mailbox,
     pub settings: Rc<ShareSettings>,
@@ -100,7 +102,7 @@ impl Exchange {
         Ok(name)
     }
 
-    /// The bytes after the arguments: so many, or all.
+    /// The next `len` bytes after the arguments, or all of them.
     pub fn take_payload(&self, len: Option<u32>) -> Served<Payload> {
         let start = self.position as u32;
         let left = self.header.len - start;
@@ -110,7 +112,7 @@ impl Exchange {
         })
     }
 
-    /// Where the tender may put bytes for the tenant: so many, or as many as fit.
+    /// Where in the reply the tender may put `len` bytes, or as many as fit.
     pub fn room(&self, len: Option<u32>) -> Served<Payload> {
         let len = len.unwrap_or(self.writable.saturating_sub(OUT_HEADER_BYTES as u32));
         self.require_room(OUT_HEADER_BYTES + len as usize)?;
@@ -121,7 +123,7 @@ impl Exchange {
         if bytes <= self.writable as usize { Ok(()) } else { Err(errno::INVAL) }
     }
 
-    /// Who would own on the host what this request makes.
+    /// The owner on the host of whatever this request creates.
     pub fn owner(&self) -> Served<Owner> {
         let uid = self.settings.uids.on_host(self.header.uid);
         let ids = uid.zip(self.settings.gids.on_host(self.header.gid));

@@ -1,4 +1,5 @@
-//! The virtio-fs service: it parses FUSE, holds the share's policy, and has the tender call the host.
+//! The virtio-fs service: it parses FUSE, holds the share's policy, and has the tender call the
+//! host.
 //!
 //! A node id and a file handle are the tender's handles, and a lookup count is a handle's count. So
 //! nothing here has to outlive a generation, and a restored component rebuilds nothing.
@@ -30,23 +31,25 @@ use bulkhead_runtime::Service;
 
 use self::exchange::{Exchange, Served};
 
-/// An interrupt has a queue of its own, so it can overtake its request. So many are kept for that.
+/// How many interrupts are remembered for requests that have yet to arrive. An interrupt has a
+/// queue of its own, so it can overtake its request.
 const EARLY_INTERRUPTS: usize = 64;
 
 /// A request as its tenant names it: by its port, and its number there.
 type Unique = (u16, u64);
 
-/// Each poll leaves one order in the request's mailbox.
+/// The work on one request. Each poll leaves one order in the request's mailbox.
 struct Task {
     id: u64,
     unique: Unique,
     work: Pin<Box<dyn Future<Output = ()>>>,
 }
 
+/// The virtio-fs service.
 pub struct Files {
     page: &'static FsPage,
     settings: Option<Rc<ShareSettings>>,
-    /// By slot.
+    /// The tasks that wait for an outcome, indexed by their request's slot.
     tasks: Vec<Option<Task>>,
     early_interrupts: VecDeque<Unique>,
 }
@@ -164,7 +167,7 @@ impl Exchange {
         }
     }
 
-    /// What is refused whatever its arguments.
+    /// The checks that do not depend on a request's arguments.
     fn admit(&self) -> Served<Opcode> {
         if !(size_of::<InHeader>() as u32..=self.readable).contains(&self.header.len) {
             return Err(errno::INVAL);
@@ -184,7 +187,8 @@ impl Exchange {
     }
 }
 
-/// A request that has no room for its reply must have no effect either.
+/// The room that the reply needs. It is checked first, so that a request without that room has no
+/// effect.
 fn reply_bytes(opcode: Opcode) -> usize {
     use Opcode::*;
     let body = match opcode {

@@ -6,7 +6,7 @@ use bulkhead_fuse::{FileLock, LK_FLOCK, LockIn, Opcode, RELEASE_FLOCK_UNLOCK, Re
 use crate::errno;
 use crate::exchange::{Exchange, Served};
 
-/// In the order of their numbers.
+/// Indexed by `F_RDLCK`, `F_WRLCK` and `F_UNLCK`.
 const KINDS: [LockKind; 3] = [LockKind::Shared, LockKind::Exclusive, LockKind::Unlocked];
 const NO_END: u64 = i64::MAX as u64;
 
@@ -33,7 +33,7 @@ impl Exchange {
             self.call_with(Handle(file), Some(self.node()), op).await?
         {
             let end = if len == 0 { NO_END } else { (start + (len - 1)) as u64 };
-            // Its holder may be in another tenant, so it has no pid here.
+            // The lock's holder may be in another tenant, so no pid is reported.
             self.append_reply(&FileLock { start: start as u64, end, kind: kind as u32, pid: 0 });
         }
         Ok(())

@@ -6,7 +6,7 @@ use bulkhead_fuse::{Dirent, EntryOut, MkNod, Opcode, Rename2, Transfer};
 use crate::exchange::{Exchange, Served, answer};
 
 impl Exchange {
-    /// The tenant counts each entry that it is sent as a lookup.
+    /// Adds an entry to the reply, and counts a lookup of it, as the tenant will.
     pub fn append_entry(&mut self, node: &Node) {
         self.counts.push((node.handle, 1));
         self.append_reply(&EntryOut {
@@ -24,7 +24,8 @@ impl Exchange {
         Ok(())
     }
 
-    /// The tenant has applied its umask.
+    /// Makes a directory, a special file or a link. The tenant has already applied its umask to the
+    /// mode.
     pub async fn make(&mut self, opcode: Opcode) -> Served {
         let (making, other) = match opcode {
             Opcode::MkDir => (Some(NewFile::Directory { mode: self.take::<[u32; 2]>()?[0] }), None),
@@ -63,7 +64,8 @@ impl Exchange {
         self.call_with(self.node(), Some(Handle(directory)), op).await.map(drop)
     }
 
-    /// A position is the host's own, and comes with each request.
+    /// Lists a directory. Positions are the host's own and come with each request, so no state is
+    /// kept.
     pub async fn list(&mut self, with_nodes: bool) -> Served {
         let Transfer { file, offset, size, .. } = self.take()?;
         let room = self.room(Some(size))?.len.min(LISTING_BYTES);

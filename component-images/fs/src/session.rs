@@ -10,12 +10,12 @@ use zerocopy::FromBytes;
 use crate::errno;
 use crate::exchange::{Exchange, Served, answer};
 
-/// No option of FUSE's. It keeps a session's options from being zero.
+/// Not a FUSE option. This bit keeps a session's options from being zero, which means no session.
 const MOUNTED: u64 = 1 << 63;
 const PAGES_PER_REQUEST: u16 = 256;
-/// Of a tenant's read-ahead, and of its writes from mappings.
+/// The most background requests of a tenant: read-ahead, and writes from mappings.
 const MAX_BACKGROUND: u16 = 64;
-/// A node and its count, in a batch.
+/// The size of one node and its count in a `BATCH_FORGET`.
 const FORGET_BYTES: u32 = 16;
 
 impl Exchange {
@@ -56,7 +56,8 @@ impl Exchange {
             (settings.flocks, FLOCK_LOCKS),
             (settings.submounts, SUBMOUNTS),
             (matches!(settings.cache, CacheMode::Auto | CacheMode::Shared), AUTO_INVAL_DATA),
-            // What it brings would be out of date at once.
+            // Without caching, the attributes that `READDIRPLUS` brings would be out of date at
+            // once.
             (settings.readdirplus && self.cache_seconds() > 0, DO_READDIRPLUS | READDIRPLUS_AUTO),
         ];
         chosen.iter().fold(always, |all, &(is_on, option)| if is_on { all | option } else { all })
@@ -72,7 +73,7 @@ impl Exchange {
         Ok(())
     }
 
-    /// What does not fit the mailbox is fetched in pieces.
+    /// Serves `BATCH_FORGET`. A batch that does not fit the mailbox is fetched in pieces.
     pub async fn forget_many(&mut self) -> Served {
         let [count, _]: [u32; 2] = self.take()?;
         let mut left = count;

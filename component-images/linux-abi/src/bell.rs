@@ -24,7 +24,7 @@ impl Bell {
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
-    /// Returns whether it had been rung.
+    /// Resets the bell, and returns whether it had been rung.
     pub fn silence(&self) -> bool {
         rustix::io::read(&self.0, &mut [0; 8]).is_ok()
     }

@@ -57,14 +57,14 @@ impl Engine {
     }
 }
 
-/// All that the daemon's start depends on, so all that its snapshot's key needs.
+/// All that the daemon's start depends on, and so all that the key of its snapshot needs.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct EngineInit {
     pub engine: Engine,
     pub read_only: bool,
-    /// A disk's.
+    /// For a disk, its size. `block_bytes` is for a disk too.
     pub bytes: u64,
     pub block_bytes: u32,
-    /// For virtiofsd.
+    /// Further arguments for virtiofsd.
     pub flags: Vec<String>,
 }

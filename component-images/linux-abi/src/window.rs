@@ -1,6 +1,7 @@
-//! The only memory that a domain shares: a few words, a few texts and three virtqueues.
+//! The only memory that a domain shares: a few words, a few strings and three virtqueues.
 //!
-//! Each domain has a new one, so nothing in it is ever reset. The domain can write all of it at any time.
+//! Each domain gets a new window, so nothing in it is ever reset. The domain can write all of it at
+//! any time.
 
 use std::io;
 use std::ops::Range;
@@ -12,17 +13,19 @@ use bulkhead_host::ipc::Fd;
 use bulkhead_host::memory::{self, Sharing};
 use vm_memory::{AtomicInteger, MmapRegion, VolatileMemory, VolatileSlice};
 
-/// Of this layout, of the queues', and of the journal's.
+/// The version of the window's layout, of the queues', and of the journal's.
 pub const VERSION: u64 = 1;
 
 const MEBIBYTE: usize = 1 << 20;
 pub const WINDOW_BYTES: usize = 128 * MEBIBYTE;
-/// The most that a request and its reply can have together. The requests' queue always has room for one.
+/// The most bytes that a request and its reply can have together. An empty request queue has room
+/// for that many.
 pub const MAX_REQUEST_BYTES: u64 = 32 << 20;
-/// The journal is sparse.
+/// The size of the journal, which is a sparse file.
 pub const JOURNAL_BYTES: u64 = 2 << 30;
 
-/// SPDK wants each to begin and end on a huge page.
+/// One of the window's virtqueues. Each begins and ends on a huge page's boundary, which SPDK
+/// requires.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Queue {
     /// Copies of the tenant's requests, from the tender.
@@ -43,6 +46,7 @@ impl Queue {
     }
 }
 
+/// A 64-bit field at the start of the window.
 #[derive(Debug, Clone, Copy)]
 pub enum Word {
     // From the host.
@@ -62,12 +66,14 @@ pub enum Word {
     Alive,
     /// As of that probe, the daemon was waiting for I/O that the tender cannot see.
     Busy,
-    /// The host has lost a write, and an earlier domain may have been the only one to hear.
+    /// The host has lost a write. This is kept here because only an earlier domain may have seen
+    /// the error.
     FlushFailed,
     /// A [`Death`].
     Death,
 }
 
+/// A zero-terminated string in the window.
 #[derive(Debug, Clone, Copy)]
 pub enum Text {
     /// The [`crate::engine::EngineInit`], as JSON.
@@ -81,18 +87,19 @@ pub enum Text {
 
 const TEXT_BYTES: usize = 8192;
 
-/// A domain's way to service. It can be kept at each of the first three.
+/// The steps of a domain's start. A domain can be kept waiting at each of the first three.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::FromRepr)]
 #[repr(u64)]
 pub enum BootStage {
     Kernel = 1,
     /// The daemon runs, and has seen no data.
     Daemon,
-    /// It has the time, entropy of its own, and warm caches.
+    /// The domain has the current time, entropy of its own, and warm caches.
     Spare,
     Serving,
 }
 
+/// A fault that the host asks the init to cause.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::FromRepr)]
 #[repr(u64)]
 pub enum InjectedFault {
@@ -101,6 +108,7 @@ pub enum InjectedFault {
     PanicKernel,
 }
 
+/// How a domain has died.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::FromRepr)]
 #[repr(u64)]
 pub enum Death {
@@ -128,7 +136,7 @@ impl Area {
         self.place.len()
     }
 
-    /// Where it is in its file.
+    /// The area's offset in its file.
     pub fn offset(&self) -> usize {
         self.place.start
     }
@@ -152,6 +160,7 @@ impl Area {
     }
 }
 
+/// A mapping of a domain's window.
 #[derive(Clone)]
 pub struct Window(Area);
 
@@ -195,7 +204,7 @@ impl Window {
         self.text(text).copy_from(&[content.as_bytes(), &[0]].concat());
     }
 
-    /// The first cause stands.
+    /// Records why the domain has died, unless a cause has been recorded already.
     pub fn report_death(&self, death: Death, message: &str) {
         if self.get(Word::Death) == 0 {
             self.write(Text::Message, message);
@@ -203,7 +212,7 @@ impl Window {
         }
     }
 
-    /// For another attempt to start, before anything has used a queue.
+    /// Zeroes the words for another attempt to start. No queue may have been used yet.
     pub fn clear(&self) {
         self.0.slice(0..TEXT_BYTES).copy_from(&[0u8; TEXT_BYTES]);
     }

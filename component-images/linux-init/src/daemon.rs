@@ -1,4 +1,4 @@
-//! The stock daemons: what each is told, and watching one that runs.
+//! Starting a stock daemon, and waiting for it to end.
 
 use std::fs;
 use std::io::{self, BufRead, BufReader, Read};
@@ -39,8 +39,8 @@ pub fn arguments(init: &EngineInit, data: &Data, dir: &Path) -> io::Result<Vec<S
     let words = |words: &str| Vec::from_iter(words.split(' ').map(String::from));
     Ok(match init.engine {
         Engine::QemuStorageDaemon => {
-            // On the host, a thread that waits is the only sign of a slow disk. The writes of an io_uring
-            // could land after the daemon has gone.
+            // On the host, a thread that waits is the only sign of a slow disk. The writes of an
+            // io_uring could land after the daemon has gone.
             let disk = json!({
                 "driver": if data.is_device { "host_device" } else { "file" },
                 "node-name": "disk", "filename": data.path, "read-only": read_only, "locking": "off", "discard": "unmap",
@@ -60,7 +60,7 @@ pub fn arguments(init: &EngineInit, data: &Data, dir: &Path) -> io::Result<Vec<S
                 json!({ "subsystem": name, "config": Vec::from_iter(calls) })
             };
             let disk = json!({ "name": "disk", "filename": data.path, "block_size": block_bytes, "readonly": read_only });
-            // It must not read partition tables, which a tenant wrote and a snapshot would keep.
+            // SPDK must not read partition tables, which a tenant wrote and a snapshot would keep.
             let pools = json!({ "bdev_io_pool_size": 2048, "bdev_io_cache_size": 256, "bdev_auto_examine": false });
             let export = json!({ "ctrlr": SOCKET, "dev_name": "disk", "readonly": read_only });
             let config = json!({ "subsystems": [
@@ -69,7 +69,7 @@ pub fn arguments(init: &EngineInit, data: &Data, dir: &Path) -> io::Result<Vec<S
                 subsystem("vhost_blk", &[("vhost_create_blk_controller", export)]),
             ]});
             fs::write(dir.join(SPDK_CONFIG), config.to_string())?;
-            // If it polled, it would starve the init, and a spare would take a whole processor.
+            // If SPDK polled, it would starve the init, and a spare would take a whole processor.
             let mode =
                 "--interrupt-mode --no-huge -s 128 --no-pci --iova-mode va --disable-cpumask-locks";
             words(&format!(
@@ -85,7 +85,7 @@ pub fn arguments(init: &EngineInit, data: &Data, dir: &Path) -> io::Result<Vec<S
     })
 }
 
-/// A daemon that has answered, and that nobody watches yet.
+/// A daemon that has answered on its socket, and that no thread watches yet.
 pub struct Started {
     engine: Engine,
     child: Child,
@@ -93,14 +93,15 @@ pub struct Started {
 }
 
 impl Started {
-    /// It starts no thread, so the caller can still confine itself.
+    /// Starts the daemon and connects to it. No thread is started, so the caller can still confine
+    /// itself.
     pub fn run(
         engine: Engine,
         mut command: Command,
         dir: &Path,
     ) -> Result<(Self, Frontend), InitError> {
         let (output, theirs) = io::pipe()?;
-        // SPDK does not start without either.
+        // SPDK does not start unless both variables are set.
         command.current_dir(dir).env("XDG_RUNTIME_DIR", ".").env("OPENSSL_CONF", "/dev/null");
         command.stdin(Stdio::null()).stdout(theirs.try_clone()?).stderr(theirs);
         let child =
@@ -113,7 +114,7 @@ impl Started {
                 .map(|socket| Frontend::greet(socket, engine.kind()))
             {
                 Ok(Ok(frontend)) => return Ok((started, frontend)),
-                // If it is dying, it has more to say.
+                // Wait a little: if the daemon is dying, its last message is the better error.
                 Ok(Err(error)) if !process.ends_within(RECHECK * 100) => {
                     Daemon { process }.signal(Signal::KILL);
                     return Err(error);
@@ -128,7 +129,7 @@ impl Started {
         self.child.id() as i32
     }
 
-    /// When the daemon ends, the domain dies with its last words.
+    /// Starts a thread that ends the domain, with the daemon's last message, when the daemon ends.
     pub fn watch(self, link: &Link) -> io::Result<()> {
         let process = Process::open(self.pid())?;
         link.daemon.get_or_init(|| Daemon { process });

@@ -1,4 +1,5 @@
-//! Playing vhost-user frontend to a daemon, with one queue that is all the memory that it gets.
+//! The vhost-user frontend that drives a daemon. The daemon gets one queue, and no memory but that
+//! queue's.
 
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
@@ -21,7 +22,7 @@ use vmm_sys_util::eventfd::EventFd;
 
 use crate::InitError;
 
-/// Up to the limits of write-zeroes. An older daemon refuses to give more.
+/// The config space up to the limits of write-zeroes. An older daemon refuses to give more.
 pub const CONFIG_BYTES: usize = 60;
 const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
 
@@ -32,6 +33,7 @@ fn event_fd(bell: &Bell) -> io::Result<EventFd> {
     Ok(unsafe { EventFd::from_raw_fd(bell.0.try_clone()?.into_raw_fd()) })
 }
 
+/// A vhost-user connection to a daemon.
 pub struct Frontend {
     vhost: vhost_user::Frontend,
     /// Readable once the daemon has hung up.
@@ -41,7 +43,7 @@ pub struct Frontend {
 }
 
 impl Frontend {
-    /// Waits for the daemon's answers for as long as they take.
+    /// Negotiates features and reads the config space. There is no timeout.
     pub fn greet(socket: UnixStream, kind: DeviceKind) -> Result<Self, InitError> {
         let mut vhost = vhost_user::Frontend::from_stream(socket.try_clone()?, 2);
         let features = vhost.get_features()?;
@@ -77,7 +79,7 @@ impl Frontend {
         Ok(Self { vhost, socket, offer, kind })
     }
 
-    /// The area must be in the file, and new.
+    /// Gives the daemon its queue. The area must lie in `file`, and must not have been used before.
     pub fn start(
         &mut self,
         file: &Fd,
@@ -85,7 +87,7 @@ impl Frontend {
         kick: &Bell,
         call: &Bell,
     ) -> Result<(), InitError> {
-        // Of virtio-fs, the first queue is for what is urgent.
+        // virtio-fs keeps its first queue for urgent requests, so use the second.
         let vhost = &mut self.vhost;
         let index = usize::from(self.kind == DeviceKind::Fs);
         let base = area.address();
@@ -114,11 +116,11 @@ impl Frontend {
         vhost.set_vring_call(index, &event_fd(call)?)?;
         vhost.set_vring_kick(index, &event_fd(kick)?)?;
         vhost.set_vring_enable(index, true)?;
-        // Its answer shows that the daemon has dealt with all of the above.
+        // The answer to this shows that the daemon has dealt with all of the above.
         Ok(vhost.get_features().map(drop)?)
     }
 
-    /// With a queue in memory of the init's own.
+    /// As [`Self::start`], with a queue in the init's own memory.
     pub fn start_private(mut self) -> Result<DaemonQueue, InitError> {
         let bytes = Queue::Requests.place().len();
         let file = memory::anonymous_file("bulkhead-queue", bytes)?;
@@ -130,6 +132,7 @@ impl Frontend {
     }
 }
 
+/// A daemon's running queue, in memory that the tender does not share.
 pub struct DaemonQueue {
     pub queue: Driver,
     pub kick: Bell,

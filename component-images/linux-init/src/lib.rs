@@ -22,7 +22,7 @@ use bulkhead_linux_abi::{queue, window};
 pub enum InitError {
     #[error("cannot run {0}")]
     Spawn(String, #[source] io::Error),
-    /// In its own words.
+    /// The daemon has failed, with this message.
     #[error("{0}")]
     Daemon(String),
     #[error("the daemon broke the vhost-user protocol")]

@@ -14,18 +14,21 @@ use rustix::process::Signal;
 use crate::InitError;
 use crate::watched::Daemon;
 
-/// Resolving a node recurses through its ancestors, and a tenant chooses how many there are.
+/// Threads need a large stack: resolving a node recurses through its ancestors, and a tenant
+/// chooses how many there are.
 const STACK_BYTES: usize = 128 << 20;
 
+/// How the init and the tender wake each other: a serial line in a VM, and eventfds on the host.
 pub enum Doorbell {
     Serial(Fd),
     Events { from_tender: Bell, to_tender: Bell },
 }
 
+/// What the init's threads share through a [`Link`].
 pub struct Shared {
     pub window: Window,
     doorbell: Doorbell,
-    /// Each rings when there may be something for the thread that waits on it.
+    /// Each of these five rings when there may be something for the thread that waits on it.
     pub orders: Bell,
     pub requests: Bell,
     pub disk: Bell,
@@ -34,6 +37,7 @@ pub struct Shared {
     pub daemon: OnceLock<Daemon>,
 }
 
+/// A thread's handle on the window and the doorbells.
 #[derive(Clone)]
 pub struct Link(Arc<Shared>);
 
@@ -71,7 +75,7 @@ impl Link {
         self.ring();
     }
 
-    /// The host ends the domain when it hears.
+    /// Reports the domain's death, and waits for the host to end it.
     pub fn die(&self, death: Death, message: &str) -> ! {
         self.window.report_death(death, message);
         self.ring();
@@ -81,7 +85,7 @@ impl Link {
         }
     }
 
-    /// Runs work that the domain cannot live without.
+    /// Runs the work in a new thread. If it fails or panics, the domain dies.
     pub fn spawn(
         &self,
         work: impl FnOnce(&Self) -> Result<(), InitError> + Send + 'static,
@@ -96,7 +100,7 @@ impl Link {
         std::thread::Builder::new().stack_size(STACK_BYTES).spawn(run).map(drop)
     }
 
-    /// Answers probes, commits injected faults, and passes the doorbell on.
+    /// Answers probes, injects faults, and passes the doorbell on to the threads that have work.
     pub fn run_event_loop(&self, is_busy: impl Fn() -> bool) -> ! {
         let window = &self.window;
         let mut seen = [0; 5];
@@ -123,7 +127,7 @@ impl Link {
                 }
                 (Some(InjectedFault::StopDaemon), Some(daemon)) => daemon.signal(Signal::STOP),
                 (Some(InjectedFault::StopDaemon), None) => ignores_probes = true,
-                // Only where the kernel is the domain's own.
+                // Only in a VM: under process isolation the kernel is the host's.
                 (Some(InjectedFault::PanicKernel), _)
                     if matches!(self.doorbell, Doorbell::Serial(_)) =>
                 {

@@ -15,7 +15,7 @@ impl Daemon {
         self.process.signal(signal);
     }
 
-    /// The scheduler's letters for its threads.
+    /// The state of each of the daemon's threads, as its letter in `/proc`.
     pub fn states(&self) -> Vec<char> {
         let threads = fs::read_dir(format!("/proc/{}/task", self.process.pid()))
             .into_iter()

@@ -1,4 +1,5 @@
-//! The DHCP server of a managed network (RFC 2131). Each port is leased the address of its settings.
+//! The DHCP server of a managed network (RFC 2131). Each port is leased the address of its
+//! settings.
 
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
@@ -63,7 +64,7 @@ pub fn is_for_server(port: &PortSettings, frame: &Frame) -> bool {
     }
 }
 
-/// The frame's head must be all of it.
+/// `frame.head` must hold the whole frame.
 pub fn serve(
     page: &NetPage,
     number: u16,

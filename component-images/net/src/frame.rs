@@ -11,25 +11,28 @@ const FRAGMENT_UNIT: usize = 8;
 const IPV4_BYTES: usize = 20;
 pub const IPV6_BYTES: usize = 40;
 
+/// An Ethernet address.
 pub type Mac = [u8; 6];
 
 pub fn is_group(mac: Mac) -> bool {
     mac[0] & 1 != 0
 }
 
+/// An Ethernet frame whose headers have been located.
 pub struct Frame<'a> {
     /// The first bytes, or all of them.
     pub head: &'a [u8],
     pub len: usize,
     pub destination: Mac,
     pub source: Mac,
-    /// What follows the VLAN tags, and where.
+    /// The protocol that follows the VLAN tags. `network` is the offset of its header.
     pub protocol: EthernetProtocol,
     pub network: usize,
     /// None for any other protocol, and for a header that is cut short or broken.
     pub ip: Option<Ip>,
 }
 
+/// What the switch needs from an IPv4 or IPv6 header.
 #[derive(Clone, Copy)]
 pub struct Ip {
     pub source: IpAddress,
@@ -38,6 +41,7 @@ pub struct Ip {
     pub payload: Payload,
 }
 
+/// Where an IP packet's transport header is.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Payload {
     Begins(IpProtocol, usize),
@@ -94,7 +98,7 @@ impl<'a> Frame<'a> {
         word(self.head, at).zip(word(self.head, at + 2))
     }
 
-    /// The same for all frames of a connection.
+    /// A hash that is the same for all frames of a connection.
     pub fn flow(&self) -> u32 {
         let Some(ip) = self.ip else { return 0 };
         let low = |address| match address {
@@ -124,7 +128,7 @@ fn word(bytes: &[u8], at: usize) -> Option<u16> {
     array(bytes, at).map(u16::from_be_bytes)
 }
 
-/// Also returns where the packet says that it ends.
+/// Parses an IPv4 header. Also returns where the packet says that it ends.
 fn ipv4(head: &[u8], at: usize) -> Option<(Ip, usize)> {
     const MORE_FRAGMENTS: u16 = 0x2000;
     const FRAGMENT_OFFSET: u16 = 0x1fff;

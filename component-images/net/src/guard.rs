@@ -29,11 +29,13 @@ pub fn check(port: &PortSettings, frame: &Frame, offload: &Offload) -> Result<()
     if port.is_guarded == 0 || is_honest() { Ok(()) } else { Err(Discard::Forged) }
 }
 
-/// None if that cannot be seen. Tags and other protocols could carry IP unseen.
+/// Whether the frame comes from the port's own addresses. None if that cannot be seen: VLAN tags
+/// and other protocols could hide an IP packet.
 fn has_own_addresses(port: &PortSettings, frame: &Frame, offload: &Offload) -> Option<bool> {
     let at = Some(frame.network).filter(|&at| at == ETHERNET_BYTES)?;
     if frame.protocol == EthernetProtocol::Arp {
-        // A probe comes from no address, and would make another port give up its own as a duplicate.
+        // A probe comes from no address, and would make another port give up its own as a
+        // duplicate.
         let claimed = frame.array(at + 14).filter(|&sender| sender != [0; 4]);
         let is_own = claimed.or(frame.array(at + 24))? == port.address;
         let is_plain = frame.array(at)? == ARP_KIND && !offload.is_pending();

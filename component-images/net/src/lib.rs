@@ -1,7 +1,7 @@
 //! The virtio-net service: a learning switch.
 //!
-//! It keeps nothing that matters between frames. Its ports' settings and its journal are in the
-//! window, so a restored switch knows what the last one knew.
+//! The switch keeps no state of its own between frames. The ports' settings and the journal are in
+//! the window, so a restored switch knows what the last one knew.
 #![no_std]
 
 extern crate alloc;
@@ -32,6 +32,7 @@ use crate::offload::Offload;
 use crate::scratch::Output;
 use crate::table::Table;
 
+/// The virtio-net service.
 pub struct Switch {
     page: &'static NetPage,
     table: Table,

@@ -14,7 +14,8 @@ const GSO_TCP4: u8 = 1;
 const GSO_TCP6: u8 = 4;
 const GSO_ECN: u8 = 0x80;
 
-/// For each kind of work, the feature that lets a port send it, and the one that lets it receive it.
+/// For each kind of work, the feature that lets a port send it, and the one that lets it receive
+/// it.
 const CHECKSUM: [u64; 2] = [1 << 0, 1 << 1];
 const TSO4: [u64; 2] = [1 << 11, 1 << 7];
 const TSO6: [u64; 2] = [1 << 12, 1 << 8];
@@ -22,12 +23,13 @@ const ECN: [u64; 2] = [1 << 13, 1 << 9];
 
 const TCP_BYTES: usize = 20;
 const TCP_LENGTH_AT: usize = 12;
-/// Otherwise a short frame could cost a thousand deliveries.
+/// The smallest segment. Without a minimum, a short frame could cost a thousand deliveries.
 const MIN_SEGMENT_BYTES: usize = 64;
 const TCP_CHECKSUM_AT: usize = 16;
-/// Before it lie the ports and the types that a guard has looked at.
+/// The lowest offset for a checksum. The ports and types that a guard has checked lie before it,
+/// and must not be overwritten.
 const UDP_CHECKSUM_AT: usize = 6;
-/// So that the segments of one frame fit the scratch.
+/// Limits the headers that each segment repeats, so that the segments of one frame fit the scratch.
 const MAX_TRANSPORT_START: usize = 112;
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
@@ -41,6 +43,7 @@ struct Header {
     checksum_offset: U16,
 }
 
+/// The checksum and segmentation that a sender has asked for, once checked.
 #[derive(Default)]
 pub struct Offload {
     header: Header,
@@ -122,7 +125,7 @@ impl Offload {
         self.needs
     }
 
-    /// Makes frames that need nothing. The frame's head must be all of it.
+    /// Makes frames that need no offload. `frame.head` must hold the whole frame.
     pub fn finish(&self, frame: &Frame, output: &mut Output) -> Result<(), Discard> {
         let start = usize::from(self.header.checksum_start.get());
         if self.header.gso_type != 0 {

@@ -13,6 +13,7 @@ pub fn read<'a>(page: &NetPage, buffer: &'a mut [u8], len: usize) -> &'a [u8] {
     &buffer[..len]
 }
 
+/// Appends rewritten frames to the outgoing scratch.
 pub struct Output<'a> {
     page: &'a NetPage,
     buffer: &'a mut [u8],
@@ -24,7 +25,8 @@ impl<'a> Output<'a> {
         Self { page, buffer, words: 0 }
     }
 
-    /// `fill` is given another frame's bytes, and must write over them all.
+    /// Appends a frame. `fill` gets a buffer that still holds an earlier frame, and must overwrite
+    /// all of it.
     pub fn push(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) {
         fill(&mut self.buffer[..len]);
         let chunks = self.buffer[..len.next_multiple_of(8)].as_chunks().0;

@@ -1,4 +1,4 @@
-//! Which port has an address.
+//! The forwarding table: which port has each MAC address.
 //!
 //! The journal is the table. Each port has records of its own, so one that floods them evicts no
 //! other. Searching every port is slow, so the last place of each address is kept as a hint, and
@@ -24,13 +24,15 @@ const TICK_SECONDS: u32 = 8;
 const MAX_AGE_TICKS: u16 = (300 / TICK_SECONDS) as u16;
 /// In place of a record's index: the address is a guarded port's own.
 const FIXED: u16 = u16::MAX;
-/// If it does hold, it is right: a fixed address comes before a learned one.
+/// The initial hint. If it happens to match, it is correct, because a fixed address takes
+/// precedence over a learned one.
 const NO_HINT: RecordKey = RecordKey { port: 0, index: FIXED };
 
+/// Looks up and learns addresses in the journal's records.
 pub struct Table {
     page: &'static NetPage,
     hints: Vec<RecordKey>,
-    /// The hints are for the ports as they were at this count.
+    /// The value of [`NetPage::port_changes`] for which the hints are valid.
     port_changes: u32,
 }
 
@@ -68,7 +70,8 @@ impl Table {
         Ok(())
     }
 
-    /// For [`Forward::to`].
+    /// Returns the value for [`Forward::to`], and puts a set of several ports in the request's
+    /// inline data.
     pub fn receivers(&mut self, request: &Request, destination: Mac) -> u16 {
         let is_group = is_group(destination);
         if let Some(key) = (!is_group).then(|| self.locate(destination)).flatten() {

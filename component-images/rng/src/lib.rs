@@ -1,4 +1,5 @@
-//! The virtio-rng service: it fills each request from ChaCha20, keyed by the host for each generation.
+//! The virtio-rng service: it fills each request from ChaCha20, keyed by the host for each
+//! generation.
 #![no_std]
 
 use bulkhead_abi::rng::{MAX_FILL_BYTES, OP_FILL, RngPage};

@@ -1,4 +1,4 @@
-//! Real faults, committed on request. Nothing here tells the tender: its detectors must notice.
+//! Injects real faults on request. Nothing here tells the tender: its detectors must notice.
 
 use alloc::vec::Vec;
 use core::hint::{black_box, spin_loop};
@@ -10,6 +10,7 @@ use crate::image::flip_bit;
 
 const LEAK_PER_EVENT: usize = 64 << 10;
 
+/// The faults that are waiting to strike.
 #[derive(Default)]
 pub struct FaultInjector {
     armed: Option<Chaos>,
@@ -26,7 +27,7 @@ impl FaultInjector {
         }
     }
 
-    /// Commits the armed fault, if any.
+    /// Causes the armed fault, if any. Returns whether the event is to be dropped.
     pub fn swallows_event(&mut self) -> bool {
         if self.leaking {
             black_box(Vec::<u8>::with_capacity(LEAK_PER_EVENT)).leak();

@@ -17,6 +17,7 @@ mod serve;
 pub use bulkhead_abi as abi;
 use bulkhead_abi::{Call, Command, HostError, Request, Settings};
 
+/// The logic of a sealed component. It answers each request and each outcome with one command.
 pub trait Service {
     /// Called once in each generation, before any request.
     fn configure(&mut self, settings: Settings);

@@ -10,9 +10,9 @@ use crate::Service;
 use crate::chaos::FaultInjector;
 use crate::image::{cycles, heap_used, signal};
 
-/// Under load the ring may never be empty, and the tender must still hear of the heap.
+/// The most events between two reports of the heap's use. Under load the ring may never be empty.
 const BATCH: usize = 32;
-/// No turn of the polling loop takes so long by itself.
+/// A longer gap between two polls means that the component was preempted.
 const ABSENT_CYCLES: u64 = 10_000;
 
 pub fn serve(service: &mut dyn Service, window: &WindowCore) -> ! {
@@ -41,7 +41,7 @@ pub fn serve(service: &mut dyn Service, window: &WindowCore) -> ! {
                 Event::Probe(number) => Command::alive(number),
             };
             commands.push(&window.commands, command.encode()).expect("the command ring has room");
-            // At once, so that a fault is blamed on no request that had been answered.
+            // Publish at once, so that a fault is not blamed on a request that had been answered.
             commands.publish(&window.commands);
         }
         window.heap_used.store(heap_used(), Relaxed);
@@ -58,7 +58,8 @@ fn await_event(events: &Consumer, window: &WindowCore) {
     let start = cycles();
     let mut last_look = start;
     loop {
-        // In this order, so that the absence in which an event came is counted.
+        // Read the ring before the clock, so that a preemption during which an event arrived is
+        // counted.
         let has_event = !events.is_empty(&window.events);
         let now = cycles();
         let gap = now.wrapping_sub(core::mem::replace(&mut last_look, now));

@@ -1,7 +1,9 @@
-//! The VM of a Linux component, under any of the three VMMs: booting, snapshotting and restoring it.
+//! The VM of a Linux component, under any of the three VMMs: booting, snapshotting and restoring
+//! it.
 //!
 //! Its only devices are a serial line and the window, as virtio-pmem. A VMM finds each file under a
-//! fixed name in its directory, which is a link to a descriptor, so a snapshot names no path of the host.
+//! fixed name in its directory, which is a link to a descriptor, so a snapshot names no path of the
+//! host.
 
 mod snapshot;
 
@@ -70,7 +72,8 @@ impl Hardware {
         })
     }
 
-    /// Without the kernel and the initrd, which their image knows better.
+    /// What a snapshot depends on in the VMM and the host. The kernel and the initrd are left to
+    /// their image to identify.
     pub fn fingerprint(&self) -> io::Result<String> {
         let program = self.program.metadata()?;
         let processors = fs::read_to_string("/proc/cpuinfo")?;
@@ -92,9 +95,10 @@ pub struct VmStart<'a> {
     pub hardware: &'a Hardware,
     pub confinement: Confinement,
     pub window: &'a Fd,
-    /// Without one it boots.
+    /// Without a snapshot, the VM boots.
     pub snapshot: Option<&'a DomainSnapshot>,
-    /// It will be saved, and will never see a tenant. Only then is its memory in a file.
+    /// The VM will be saved, and will never see a tenant. Only then is its memory written to a
+    /// file.
     pub is_template: bool,
 }
 
@@ -110,18 +114,19 @@ impl VmStart<'_> {
     }
 }
 
-/// The VMM dies with this, and with the thread that started it.
+/// A domain's running VM. The VMM is killed when this is dropped, or when the thread that started
+/// it ends.
 pub struct Vm {
     vmm: Vmm,
     child: Child,
     pub process: Process,
-    /// The guest's serial line, with the VMM's complaints.
+    /// The guest's serial line, which also carries the VMM's error messages.
     pub terminal: File,
     dir: Option<TempDir>,
 }
 
 impl Vm {
-    /// `scratch` is a directory in which it gets one of its own.
+    /// Boots or restores the VM. The VMM gets a working directory of its own in `scratch`.
     pub fn start(run: &VmStart, scratch: &Path) -> Result<Self, DomainError> {
         let Hardware { vmm, kernel, initrd, program, mebibytes, .. } = run.hardware;
         let driver = vmm.driver();
@@ -185,7 +190,7 @@ impl Vm {
         VmmDir::new(self.dir.as_ref().ok_or(io::ErrorKind::NotFound)?.path(), &self.process)
     }
 
-    /// A VMM that has ended says why on its terminal.
+    /// If the VMM has ended, replaces the error with the last line on its terminal.
     fn explain(&mut self, error: DomainError) -> DomainError {
         let mut said = Vec::new();
         if self.process.ends_within(Duration::from_millis(100)) {
@@ -197,7 +202,7 @@ impl Vm {
             .map_or(error, |line| DomainError::Refused(line.trim().into()))
     }
 
-    /// For a template.
+    /// Stops a template, and takes its snapshot.
     pub fn save(mut self, key: &str) -> Result<DomainSnapshot, DomainError> {
         let state =
             self.vmm.driver().save(&self.vmm_dir()?).map_err(|error| self.explain(error))?;
@@ -206,7 +211,8 @@ impl Vm {
         DomainSnapshot::take(key, &self.vmm_dir()?.open(MEMORY)?, &state)
     }
 
-    /// Once it runs, the VMM needs none of its files, and nobody can reach its socket any more.
+    /// Removes the VMM's directory. A running VMM needs none of its files, and nobody can then
+    /// reach its socket.
     pub fn remove_files(&mut self) {
         self.dir = None;
     }

@@ -1,7 +1,8 @@
 //! Domains' snapshots, in sealed memory and in a directory.
 //!
-//! A file has the memory's size, the VMM's state with its length, each page that is not all zeros with
-//! its offset, and a checksum of all that. It is a cache: one that is missing or damaged is made again.
+//! A file has the memory's size, the VMM's state with its length, each page that is not all zeros
+//! with its offset, and a checksum of all that. It is a cache: one that is missing or damaged is
+//! made again.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Read, Write};
@@ -18,24 +19,25 @@ use crate::driver::SavedState;
 use crate::driver::error::DomainError;
 use crate::snapshot::for_each_used_page;
 
-/// Of what is only there while a domain starts.
+/// The prefix of files and directories that exist only while a domain starts.
 const SCRATCH_PREFIX: &str = ".bulkhead-starting-";
 const EXTENSION: &str = "snapshot";
-/// In place of a page's offset.
+/// In place of a page's offset, marks the end of the pages.
 const END: u64 = u64::MAX;
 const MAX_MEMORY_BYTES: u64 = 1 << 40;
-/// Those that were used last stay.
+/// How many snapshots are kept, by most recent use.
 const KEPT: usize = 32;
 /// No start takes so long, so a directory of this age was left by one that was killed.
 const STALE: Duration = Duration::from_secs(3600);
 
-/// No process can change it, so any number of domains can share its pages.
+/// A domain's snapshot in memory. No process can change it, so any number of domains can share its
+/// pages.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct DomainSnapshot {
     pub key: String,
     pub(super) memory: Fd,
     state: Fd,
-    /// Of the pages that it has.
+    /// The size of the pages that are not all zeros.
     pub bytes: u64,
 }
 
@@ -95,7 +97,7 @@ pub fn scratch_prefix(runner: i32) -> String {
     format!("{SCRATCH_PREFIX}{runner}-")
 }
 
-/// For a runner that has died while it started its domain.
+/// Removes what a runner has left if it died while it started its domain.
 pub fn remove_scratch(dir: &Path, runner: i32) {
     let is_its = |entry: &fs::DirEntry| {
         entry.file_name().as_encoded_bytes().starts_with(scratch_prefix(runner).as_bytes())
@@ -105,6 +107,7 @@ pub fn remove_scratch(dir: &Path, runner: i32) {
     }
 }
 
+/// A directory of snapshots.
 pub struct SnapshotCache {
     dir: PathBuf,
 }
@@ -118,12 +121,12 @@ impl SnapshotCache {
             .map(|()| Self { dir: dir.into() })
     }
 
-    /// For the files of a VMM that is starting.
+    /// The directory for the files of a VMM that is starting.
     pub fn scratch(&self) -> &Path {
         &self.dir
     }
 
-    /// `inputs` is all that was read on the way to the state.
+    /// The key of a snapshot. `inputs` is all that the VM read before it was saved.
     pub fn key(name: &str, inputs: &[&str]) -> String {
         format!("{name}-{:.32x}", Sha256::digest(format!("{inputs:?}")))
     }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::error::MachineError;
 use crate::sealed::check_kvm;
 
+/// How a VMM executes its guest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
@@ -17,6 +18,7 @@ pub enum Accelerator {
     Tcg,
 }
 
+/// What this host offers a VMM.
 #[derive(Debug, Clone)]
 pub struct Host {
     pub is_root: bool,

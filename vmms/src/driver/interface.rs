@@ -6,15 +6,17 @@ use bulkhead_host::program;
 use bulkhead_host::sandbox::confine::Account;
 use serde::{Deserialize, Serialize};
 
-/// More than this only spreads a guest's few buffers thinner.
+/// More queue pairs would only spread a guest's few buffers thinner.
 const MAX_QUEUE_PAIRS: u32 = 8;
 pub const RECEIVE_QUEUE_SIZE: u32 = 1024;
 
+/// A machine's network interface.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Interface {
     pub mac: String,
     pub mtu: u32,
-    /// From the directory that holds the machine's. Firecracker has no use for it.
+    /// The switch's socket, relative to the parent of the machine's directory. Firecracker does not
+    /// use it.
     pub socket: String,
 }
 
@@ -27,7 +29,7 @@ pub fn vmm_tap(index: usize) -> String {
     format!("vmm{index}")
 }
 
-/// The device beside that one, which the switch opens.
+/// The tap that the switch opens, which is bridged to the VMM's.
 pub fn switch_tap(index: usize) -> String {
     format!("switch{index}")
 }
@@ -38,7 +40,8 @@ pub fn make_taps(interfaces: &[Interface], owner: Account) -> io::Result<()> {
     if interfaces.is_empty() {
         return Ok(());
     }
-    // So that the namespace itself says nothing. A kernel without IPv6 has no such file.
+    // Keeps the namespace's own IPv6 stack from sending on the bridge. A kernel without IPv6 has no
+    // such file.
     let _ = std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
     let commands = |(index, Interface { mtu, .. }): (usize, &Interface)| {
         let near = vmm_tap(index);

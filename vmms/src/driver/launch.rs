@@ -20,9 +20,9 @@ pub const FILE_QUEUE_SIZE: u32 = 1024;
 /// A share that a machine can mount.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Mount {
-    /// It has nothing that would end a VMM's option.
+    /// The virtio-fs tag. It has no character that would end a VMM's option.
     pub tag: String,
-    /// From the directory that holds the machine's.
+    /// The share's socket, relative to the parent of the machine's directory.
     pub socket: String,
 }
 
@@ -33,17 +33,17 @@ pub struct Launch {
     pub fingerprint: String,
     pub vmm: Vmm,
     pub accelerator: Accelerator,
-    /// Without one, firmware boots the first disk.
+    /// Without a kernel, firmware boots the first disk.
     pub kernel: Option<PathBuf>,
     pub initrd: Option<PathBuf>,
-    /// In place of the VMM's own.
+    /// Replaces the VMM's own firmware.
     pub firmware: Option<PathBuf>,
     #[serde(default)]
     pub has_seed: bool,
     pub cmdline: String,
     pub vcpus: u32,
     pub mebibytes: u64,
-    /// Each disk's socket, from the directory that holds the machine's.
+    /// Each disk's socket, relative to the parent of the machine's directory.
     pub disks: Vec<String>,
     #[serde(default)]
     pub interfaces: Vec<Interface>,
@@ -60,7 +60,8 @@ impl Launch {
         Ok(serde_json::from_slice(&std::fs::read(dir.join(LAUNCH_FILE))?)?)
     }
 
-    /// `extra` is the VMM's own. The machine's come last, since what follows `--` goes to init.
+    /// The kernel's command line. `extra` is what the VMM needs. The machine's own arguments come
+    /// last, since what follows `--` goes to init.
     pub(crate) fn kernel_arguments(&self, extra: &str) -> String {
         format!("console=ttyS0 {extra} {}", self.cmdline)
     }
@@ -70,7 +71,8 @@ impl Launch {
     }
 }
 
-/// A relative path needs no access to the directories above, which stay private.
+/// A socket's path from the VMM's directory. A relative path needs no access to the directories
+/// above, which stay private.
 pub fn from_jail(socket: &str) -> String {
     format!("../../{socket}")
 }

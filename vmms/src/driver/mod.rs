@@ -50,7 +50,8 @@ pub trait MachineDriver {
         Ok(JAIL_DIR.into())
     }
 
-    /// The command that starts the VMM, unprivileged and confined, with its serial port on standard I/O.
+    /// The command that starts the VMM, unprivileged and confined, with its serial port on standard
+    /// I/O.
     fn command(&self, launch: &Launch, home: &Path) -> Result<Command, MachineError>;
 
     /// What to send to the VMM's socket so that the guest shuts down.

@@ -7,7 +7,8 @@ use std::os::fd::OwnedFd;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{OptionalActions, tcgetattr, tcsetattr};
 
-/// Our end of a raw terminal, and the VMM's. Cloud Hypervisor takes serial input from nothing else.
+/// Opens a raw terminal, and returns our end and the VMM's. Cloud Hypervisor takes serial input
+/// only from a terminal.
 pub fn open_terminal() -> io::Result<(File, OwnedFd)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let ours = openpt(flags)?;

@@ -37,7 +37,8 @@ impl MachineDriver for Firecracker {
     fn command(&self, launch: &Launch, home: &Path) -> Result<Command, MachineError> {
         let mut drives = Vec::new();
         for (index, socket) in launch.disks.iter().enumerate() {
-            // A link goes stale if the backend makes its socket anew, but Firecracker never reconnects.
+            // A link goes stale if the backend makes its socket anew, but Firecracker never
+            // reconnects.
             let name = api::drive(index);
             fs::hard_link(Path::new("..").join(socket), home.join(&name))?;
             // Only with this cache type does Firecracker offer the guest a flush.

@@ -10,6 +10,7 @@ const PROGRAM: &str = "firecracker";
 const JAILER: &str = "jailer";
 const CONFIG: &str = "config.json";
 
+/// Implements [`Driver`] here, and its two parts in `machine` and `domain`.
 pub struct Firecracker;
 
 impl Driver for Firecracker {

@@ -18,10 +18,12 @@ pub const CONSOLE_LOG: &str = "console.log";
 const LOG_BYTES: u64 = 1 << 20;
 const MAX_VIEWERS: usize = 32;
 
-/// Each belongs to the thread that reads what it types, and ends with it.
+/// The connected viewers. Each socket belongs to the thread that reads its input, and closes when
+/// that thread ends.
 type Viewers = Mutex<Vec<Weak<UnixStream>>>;
 
-/// The thread ends once the VMM has, and its last output is in the log.
+/// Serves the console. The returned thread ends once the VMM has ended and its last output is in
+/// the log.
 pub fn serve(terminal: File) -> io::Result<JoinHandle<()>> {
     let _ = fs::remove_file(CONSOLE_SOCKET);
     let listener = UnixListener::bind(CONSOLE_SOCKET)?;

@@ -39,7 +39,7 @@ const BUTTON_INTERVAL: Duration = Duration::from_secs(2);
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Ending {
     pub failure: Option<String>,
-    /// It had been told to stop.
+    /// The machine had been told to stop.
     pub requested: bool,
     boot: String,
 }
@@ -49,14 +49,15 @@ fn boot_id() -> String {
 }
 
 impl Ending {
-    /// An ending from before the host's last boot says nothing of the machine.
+    /// Reads the last ending. One from before the host's last boot is ignored, since it says
+    /// nothing of the machine.
     pub fn read(dir: &Path) -> Option<Self> {
         serde_json::from_slice::<Self>(&fs::read(dir.join(ENDING_FILE)).ok()?)
             .ok()
             .filter(|ending| ending.boot == boot_id())
     }
 
-    /// Call before each start.
+    /// Removes what the last start has left. Call it before each start.
     pub fn forget(dir: &Path) {
         for file in [ENDING_FILE, PID_FILE] {
             let _ = fs::remove_file(dir.join(file));
@@ -66,7 +67,7 @@ impl Ending {
 
 /// A machine whose VMM has been started.
 pub struct Runner {
-    /// None if it has died and left its VMM running.
+    /// The runner's process. None if the runner has died and left its VMM running.
     process: Option<Process>,
     pub vmm_pid: i32,
     /// When the VMM was started.
@@ -82,23 +83,25 @@ impl Runner {
         Some(Self { process: holder.and_then(|pid| Process::open(pid).ok()), vmm_pid, started })
     }
 
-    /// The VMM's, which is the runner's too. None once the runner has gone.
+    /// The network namespace of the runner and its VMM. None once the runner has gone.
     pub fn network_namespace(&self) -> Option<PathBuf> {
         Some(format!("/proc/{}/ns/net", self.process.as_ref()?.pid()).into())
     }
 
-    /// As `NAMESPACE/NAME`, which is the runner's last argument.
+    /// The machine's `NAMESPACE/NAME`, which is the runner's last argument.
     pub fn machine(&self) -> Option<String> {
         let command =
             fs::read_to_string(format!("/proc/{}/cmdline", self.process.as_ref()?.pid())).ok()?;
         command.split_terminator('\0').next_back().map(Into::into)
     }
 
-    /// Tells Firecracker that a disk has grown. It aborts if the guest has yet to drive that disk.
+    /// Tells Firecracker that a disk has grown. Firecracker aborts if the guest has yet to drive
+    /// that disk.
     pub fn refresh_disk(&self, dir: &Path, index: usize) -> Result<(), MachineError> {
         let launch = Launch::read(dir)?;
         let vmm = Process::open(self.vmm_pid)?;
-        // Its path would be too long for a socket's.
+        // Go through a descriptor, since the directory's path may be too long for a socket's
+        // address.
         let home = File::open(dir.join(launch.vmm.driver().home()?))?;
         let mut connection =
             send_to_vmm(&path_of(&home).join(VMM_SOCKET), &refresh_disk(index).encode(), &vmm)?;
@@ -216,8 +219,9 @@ fn publish_pid(vmm: &Process) -> io::Result<File> {
     file.write_all(vmm.pid().to_string().as_bytes()).map(|()| file)
 }
 
-/// The VMM owns the directory, and could link the name to any socket on the host. It could also
-/// leave its socket unanswered, so nothing here waits.
+/// Sends a request to the VMM's socket. The peer is checked, because the VMM owns the directory and
+/// could link the name to any socket on the host. Nothing here waits, because the VMM could also
+/// leave its socket unanswered.
 fn send_to_vmm(socket: &Path, request: &str, vmm: &Process) -> io::Result<UnixStream> {
     let connection = socket_with(
         AddressFamily::UNIX,

@@ -26,6 +26,7 @@ const DOORBELL_FD: i32 = 1;
 const BOOTED: i32 = 0;
 const NOT_STARTED: i32 = 1;
 
+/// Why the launcher has failed.
 #[derive(Debug, thiserror::Error)]
 pub enum LaunchError {
     #[error(transparent)]

@@ -31,7 +31,8 @@ use crate::{Exit, VmmError};
 /// The arguments on which the program must call [`run_launcher`].
 pub const LAUNCHER_ARGS: [&str; 2] = ["internal", "launcher"];
 
-/// The launcher answers each order with a [`Process`], and later with its [`Exit`].
+/// Asks the launcher for one component process. It answers with a [`Process`], and later with its
+/// [`Exit`].
 #[derive(Serialize, Deserialize)]
 struct LaunchRequest {
     boot: bool,
@@ -72,7 +73,8 @@ impl Launcher {
     /// Only one component of a launcher may run at a time.
     pub fn component(&self, context: &RunContext) -> io::Result<ComponentProcess> {
         if context.holds_keys {
-            // The child has the same limit, and no way to say that it is too low.
+            // Try the lock here first. The child has the same limit on locked memory, and no way to
+            // report that it is too low.
             let bytes = context.layout.stack().len();
             secret::lock(&MmapRegion::new(bytes).map_err(io::Error::other)?, 0..bytes)?;
         }

@@ -9,7 +9,8 @@ use crate::driver::host::{Accelerator, Host};
 
 const PROGRAM: &str = "qemu-system-x86_64";
 
-/// With no multiplexer and no signals, nothing typed on the console reaches QEMU itself.
+/// The arguments of every QEMU. With no multiplexer and no signals, nothing typed on the console
+/// reaches QEMU itself.
 #[rustfmt::skip]
 const COMMON_ARGUMENTS: [&str; 14] = [
     "-nodefaults", "-no-user-config", "-display", "none", "-M", "q35,memory-backend=ram",
@@ -18,6 +19,7 @@ const COMMON_ARGUMENTS: [&str; 14] = [
     "-qmp", "unix:vmm.sock,server=on,wait=off",
 ];
 
+/// Implements [`Driver`] here, and its two parts in `machine` and `domain`.
 pub struct Qemu;
 
 impl Driver for Qemu {

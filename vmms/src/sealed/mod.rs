@@ -15,6 +15,7 @@ use self::vm::SealedVm;
 use crate::VmmError;
 use crate::executor::RunContext;
 
+/// An open `/dev/kvm`, from which microVMs are made.
 pub struct Hypervisor {
     kvm: Kvm,
     cpuid: CpuId,

@@ -12,6 +12,7 @@ const ACCESSED: u64 = 1 << 5;
 const DIRTY: u64 = 1 << 6;
 const NO_EXECUTE: u64 = 1 << 63;
 
+/// A component's page tables, as they are built.
 pub struct PageTables(Vec<[u64; 512]>);
 
 impl PageTables {

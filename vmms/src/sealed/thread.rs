@@ -1,4 +1,5 @@
-//! The vCPU thread. It resets its machine as soon as a generation ends, while the I/O thread fences.
+//! The vCPU thread. It resets its machine as soon as a generation ends, while the I/O thread
+//! fences.
 
 use std::ffi::c_void;
 use std::io;
@@ -27,11 +28,12 @@ pub fn install_interrupt_handler() -> io::Result<()> {
     Ok(register_signal_handler(SIGRTMIN(), leave_guest)?)
 }
 
+/// The handle of the thread that runs a microVM.
 pub struct VcpuThread {
     thread: JoinHandle<()>,
     clock: CpuClock,
     starts: Sender<()>,
-    /// One for each start.
+    /// Receives one exit for each start.
     exits: Receiver<Exit>,
     stopping: Arc<AtomicBool>,
     guest_exits: Arc<AtomicU64>,

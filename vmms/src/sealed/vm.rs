@@ -41,13 +41,15 @@ pub enum Pause {
     Exit(Exit),
 }
 
+/// A microVM with one vCPU, for one sealed component.
 pub struct SealedVm {
     vcpu: VcpuFd,
     regs: kvm_regs,
     sregs: kvm_sregs,
     xsave: kvm_xsave,
     writable: std::ops::Range<usize>,
-    /// Linux drops no locked page, so a reset wipes these instead.
+    /// The stack, if it is locked in memory. Linux does not discard locked pages, so a reset wipes
+    /// them instead.
     locked_stack: Option<std::ops::Range<usize>>,
     mid_instruction: bool,
     // Dropped in this order: the mappings must outlive the VM.

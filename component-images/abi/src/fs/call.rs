@@ -14,26 +14,28 @@ pub const LISTING_BYTES: u32 = 4080;
 /// One component of a path. The tender refuses `.`, `..` and anything with a slash.
 pub type Name = Vec<u8>;
 
-/// A *node* stands for a file and gives no access to its bytes. A session has one for each file. An
-/// *open file* is made from a node.
+/// One call on a share's files, through handles of two kinds. A *node* stands for a file and gives
+/// no access to its bytes; a session has one for each file. An *open file* is made from a node.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct FileCall {
     pub on: Handle,
     pub other: Option<Handle>,
-    /// On the host. What the call makes is theirs.
+    /// The caller's ids on the host, which own whatever the call creates.
     pub caller: Owner,
     /// A change to the file's bytes clears its set-id bits.
     pub drops_privilege: bool,
     pub op: FileOp,
 }
 
+/// The operation of a [`FileCall`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum FileOp {
     Lookup(Name),
     Status,
     Change(Changes),
     Make(Name, NewFile),
-    /// Fails if the name is taken. Without one, the file is in no directory.
+    /// Creates and opens a file. Fails if the name is taken. Without a name, the file is in no
+    /// directory.
     Create {
         name: Option<Name>,
         mode: u32,
@@ -43,7 +45,7 @@ pub enum FileOp {
         name: Name,
         directory: bool,
     },
-    /// Into the other directory.
+    /// Moves an entry into the directory [`FileCall::other`].
     Rename {
         name: Name,
         new_name: Name,
@@ -71,7 +73,7 @@ pub enum FileOp {
         from: u64,
         to_hole: bool,
     },
-    /// Into the other file.
+    /// Copies bytes into the file [`FileCall::other`].
     Copy {
         from: u64,
         to: u64,
@@ -80,26 +82,27 @@ pub enum FileOp {
     Usage,
     /// Without a name, lists the names. An empty payload asks for the length.
     GetXattr(Option<Name>, Payload),
-    /// Without a value, removes it.
+    /// Without a value, removes the attribute.
     SetXattr {
         name: Name,
         value: Option<Payload>,
         flags: u32,
     },
-    /// On an open file, whose node is the other handle. A lock without an owner is the open file's
-    /// own, and covers all of it.
+    /// Locks an open file, whose node is [`FileCall::other`]. A lock without an owner belongs to
+    /// the open file, and covers all of it.
     Lock {
         owner: Option<u64>,
         lock: Lock,
         mode: LockMode,
     },
-    /// The owner has closed the open file, and loses its locks on the other handle. Without an owner
-    /// it was the last to do so, and the locks that were taken through it end.
+    /// The owner has closed the open file, and loses its locks on the node [`FileCall::other`].
+    /// Without an owner this is the last close, which ends the locks taken through the open file.
     Close {
         owner: Option<u64>,
     },
 }
 
+/// What [`FileOp::Make`] creates.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum NewFile {
     Directory {
@@ -110,35 +113,40 @@ pub enum NewFile {
         device: (u32, u32),
     },
     Symlink(Payload),
-    /// To the other handle.
+    /// A hard link to [`FileCall::other`].
     Link,
 }
 
-/// Bytes of the request: readable ones where they go to the host, and else writable ones.
+/// A range of the request's bytes: of its readable part if they go to the host, and else of its
+/// writable part.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Payload {
     pub start: u32,
     pub len: u32,
 }
 
+/// A user and a group.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Owner {
     pub uid: u32,
     pub gid: u32,
 }
 
+/// A file's timestamp.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Time {
     pub seconds: i64,
     pub nanos: u32,
 }
 
+/// The value to give a timestamp.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum NewTime {
     Now,
     At(Time),
 }
 
+/// The attributes that [`FileOp::Change`] sets. `None` leaves an attribute as it is.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Changes {
     pub mode: Option<u32>,
@@ -149,6 +157,7 @@ pub struct Changes {
     pub modified: Option<NewTime>,
 }
 
+/// What [`FileOp::Sync`] makes durable.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Durability {
     Data,
@@ -157,6 +166,7 @@ pub enum Durability {
     Filesystem,
 }
 
+/// Whether a lock is for reading or for writing, or is being released.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LockKind {
     Shared,
@@ -164,14 +174,16 @@ pub enum LockKind {
     Unlocked,
 }
 
+/// A lock on a range of a file's bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lock {
     pub kind: LockKind,
     pub start: i64,
-    /// Zero has no end.
+    /// Zero means up to the end of the file, however it grows.
     pub len: i64,
 }
 
+/// What to do about a conflicting lock.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LockMode {
     /// Only says which lock is in the way.
@@ -180,10 +192,11 @@ pub enum LockMode {
     Wait,
 }
 
+/// The result of an order that has succeeded.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Answer {
     Done,
-    /// Of bytes, or an offset.
+    /// A number of bytes, or an offset.
     Count(u64),
     Status(Status),
     Node(Node),
@@ -195,35 +208,39 @@ pub enum Answer {
     Bytes(Vec<u8>),
 }
 
+/// A file's attributes, as `stat` gives them.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Status {
     pub inode: u64,
     pub size: u64,
     pub blocks: u64,
-    /// Of the last access, modification and change.
+    /// The times of the last access, modification and change.
     pub times: [Time; 3],
     pub mode: u32,
     pub links: u32,
     pub owner: Owner,
     pub device: (u32, u32),
     pub block_bytes: u32,
-    /// Its directory is on another mount or device. Known only where it was found by name.
+    /// The file's directory is on another mount or device. Known only if the file was found by
+    /// name.
     pub is_mount: bool,
 }
 
+/// The handle of a file's node, with the file's attributes.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Node {
     pub handle: Handle,
     pub status: Status,
 }
 
+/// One entry of a directory listing.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Listed {
     pub name: Name,
     pub inode: u64,
     /// The type bits of its mode, shifted down.
     pub kind: u8,
-    /// Where the listing goes on after it.
+    /// The position of the next entry.
     pub next: u64,
     pub node: Option<Node>,
 }
@@ -235,11 +252,12 @@ impl Listed {
     }
 }
 
+/// A filesystem's size and free space, as `statfs` gives them.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
-    /// In all, free, and free for anyone.
+    /// The total, the free blocks, and those that an unprivileged user may take.
     pub blocks: [u64; 3],
-    /// In all, and free.
+    /// The total, and the free inodes.
     pub files: [u64; 2],
     pub block_bytes: u32,
     pub fragment_bytes: u32,

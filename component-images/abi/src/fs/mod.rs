@@ -28,13 +28,13 @@ pub const SERVICE: &str = "fs";
 /// The one operation of a share: there is an [`Order`] in the request's mailbox.
 pub const OP_ORDER: u8 = OP_ALIVE + 1;
 
-/// So many of a request's first bytes are in its mailbox.
+/// How many of a request's first bytes the tender copies into its mailbox.
 pub const SHOWN_BYTES: usize = 2040;
 pub const MESSAGE_BYTES: usize = 6136;
 
 /// The most counts that [`Order::Complete`] can have.
 pub const MAX_COUNTS: usize = 128;
-/// The most that one [`Order::Stage`] can have, and the most bytes that it can ask for.
+/// The most counts that one [`Order::Stage`] can carry, and the most bytes that it can ask for.
 pub const MAX_STAGED_COUNTS: usize = 300;
 pub const MAX_STAGED_BYTES: u32 = 4800;
 
@@ -47,6 +47,7 @@ impl Handle {
     pub const ROOT: Self = Self(1);
 }
 
+/// What the component asks the tender to do next for a request.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Order {
     Call(FileCall),
@@ -55,28 +56,30 @@ pub enum Order {
     Begin(u64),
     /// The request with this id fails if it waits for a lock, now or later.
     Interrupt(u64),
-    /// The counts change together with the completion, so a replay never changes one twice. A
-    /// handle lasts while it has a count, or while the request that got it is in flight.
+    /// Completes the request, and adds to the handles' reference counts in the same step, so that a
+    /// replay never changes a count twice. A handle lasts while its count is above zero, or while
+    /// the request that got it is in flight.
     Complete {
         reply: Vec<u8>,
         written: u32,
         counts: Vec<(Handle, i64)>,
     },
-    /// For a request that is longer than its mailbox. The counts are kept for its completion, and the
-    /// answer has these of its readable bytes.
+    /// Fetches the `next` readable bytes of a request that is longer than its mailbox. The counts
+    /// are kept until the request completes.
     Stage {
         counts: Vec<(Handle, i64)>,
         next: Payload,
     },
 }
 
+/// The tender's answer to an [`Order`].
 pub type Outcome = Result<Answer, Errno>;
 
-/// One of Linux's.
+/// A Linux error number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Errno(pub i32);
 
-/// One value, encoded.
+/// Room in shared memory for one value, encoded with postcard.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Message {
@@ -84,10 +87,11 @@ pub struct Message {
     words: [AtomicU64; MESSAGE_BYTES / 8],
 }
 
+/// Where the tender and the component exchange the messages of one request.
 #[derive(FromBytes)]
 #[repr(C, align(64))]
 pub struct Mailbox {
-    /// Those of the port's session, or zero if it has none.
+    /// The options of the port's session, or zero if it has none.
     pub options: AtomicU64,
     pub request: [AtomicU64; SHOWN_BYTES / 8],
     pub message: Message,
@@ -121,7 +125,7 @@ impl Message {
         self.write_bytes(&encode(value));
     }
 
-    /// What does not fit is cut off, and then does not decode.
+    /// Bytes that do not fit are cut off, and the message then fails to decode.
     pub fn write_bytes(&self, bytes: &[u8]) {
         store_bytes(&self.words, bytes);
         self.len.store(bytes.len() as u64, Relaxed);

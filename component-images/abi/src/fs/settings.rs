@@ -4,15 +4,16 @@ use alloc::vec::Vec;
 
 use serde::{Deserialize, Serialize};
 
-/// Each way, for users and for groups.
+/// The most rules in each direction, for users and again for groups.
 pub const MAX_ID_RULES: usize = 32;
 
+/// What a share offers and forbids to its tenants.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ShareSettings {
     pub read_only: bool,
     pub cache: CacheMode,
     pub xattrs: bool,
-    /// Without these, a tenant keeps such locks to itself.
+    /// Whether such locks are taken on the host. If not, each tenant keeps its locks to itself.
     pub posix_locks: bool,
     pub flocks: bool,
     pub readdirplus: bool,
@@ -21,14 +22,14 @@ pub struct ShareSettings {
     pub gids: IdRules,
 }
 
-/// What a tenant may keep.
+/// What a tenant may cache.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum CacheMode {
     Never,
-    /// Nothing either. But a tenant that could then map no file keeps its bytes, and asks before each
-    /// read whether the file has changed.
+    /// As `Never`, except for a tenant whose kernel cannot map uncached files. That tenant caches a
+    /// file's bytes, and asks before each read whether the file has changed.
     Shared,
     /// Names and attributes for a second, and a file's bytes until it changes or is opened again.
     Auto,
@@ -37,20 +38,22 @@ pub enum CacheMode {
     Always,
 }
 
-/// An id that no range covers stays as it is.
+/// How user or group ids are translated between tenant and host. An id that no range covers stays
+/// as it is.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IdRules {
     pub to_host: Vec<IdRange>,
     pub to_guest: Vec<IdRange>,
 }
 
+/// One rule of translation, for the ids from `first` to `last`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IdRange {
     pub first: u32,
     pub last: u32,
-    /// What the first becomes. Without one, these ids can own nothing.
+    /// The id that `first` becomes. If there is none, the ids in the range can own nothing.
     pub becomes: Option<u32>,
-    /// The others become the same.
+    /// Every id in the range becomes that same id.
     pub squashes: bool,
 }
 

@@ -1,8 +1,9 @@
 //! Handing out clusters, so that no fault loses one and no power loss leaves one uncounted.
 //!
-//! They come from a pool at the file's end, whose refcounts and zeros are made durable in advance.
-//! The journal has the pool, and for each claim the last cluster that it took and the entry that it
-//! was for. A claim whose entry never came to point there takes the same cluster again.
+//! Clusters come from a pool at the file's end, whose refcounts and zeros are made durable in
+//! advance. A task allocates through one of a fixed number of *claims*. The journal records the
+//! pool and, for each claim, the last cluster that it took and the table entry that was to point
+//! there. If that entry was never written, the claim's next user gets the same cluster.
 //!
 //! No refcount is lowered here. An image job frees the rest of the pool, and whatever was replaced.
 
@@ -27,6 +28,7 @@ const _: () = assert!(POOL_RECORD < JOURNAL_RECORDS);
 const POOL_CLUSTERS: u64 = 8192;
 const POOL_BYTES: u64 = 1 << 30;
 
+/// Allocates the clusters of the first layer.
 pub struct Allocator {
     host: Rc<Host>,
     layer: Layer,
@@ -36,9 +38,10 @@ pub struct Allocator {
     unlinked: [Cell<Option<RecordWords>>; CLAIMS],
 }
 
+/// A cluster that has been allocated, and that no table entry points to yet.
 pub struct Claim<'a> {
     pub offset: u64,
-    /// If not, an earlier claim may have written to it.
+    /// Whether the cluster is known to be zeros. If not, an earlier claim may have written to it.
     pub is_zeros: bool,
     place: u64,
     guard: TaskGuard<'a>,
@@ -69,7 +72,7 @@ impl Allocator {
         }
     }
 
-    /// A cluster for the entry at this place in the file.
+    /// Allocates a cluster for the table entry at offset `place` of the file.
     pub async fn claim(&self, tables: &Tables, place: u64) -> Result<Claim<'_>> {
         let guard = self.host.lock(Lockable::Claim).await?;
         let unlinked = &self.unlinked[guard.index];
@@ -102,8 +105,8 @@ impl Allocator {
         Ok(self.next.replace(self.next.get() + 1))
     }
 
-    /// Done again after a fault, it does the same. A pool lies within one refcount block's reach,
-    /// and a new block is its first cluster.
+    /// Makes a new pool. Repeating this after a fault has the same result. One refcount block
+    /// covers the whole pool, and if that block is new, it is the pool's first cluster.
     async fn refill(&self, tables: &Tables) -> Result<()> {
         let host = &self.host;
         let layer = &self.layer;

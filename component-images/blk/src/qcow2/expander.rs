@@ -1,4 +1,5 @@
-//! Compressed clusters. One is expanded at a time, in steps, and stays in the scratch until the next.
+//! Compressed clusters. One is expanded at a time, in steps, and stays in the scratch until the
+//! next.
 
 use alloc::vec;
 use core::cell::Cell;
@@ -17,16 +18,18 @@ use crate::host::{COMPRESSED_AT, EXPANDED_AT, Host, MAX_CLUSTER_BYTES, TaskGuard
 use crate::locks::Lockable;
 
 const STEP_BYTES: usize = 32 << 10;
-/// Small, since each few bytes can be an empty block with tables to build.
+/// How much is inflated between two heartbeats. It is small, since every few bytes can be an empty
+/// block with tables to build.
 const DEFLATE_STEP_BYTES: usize = 4 << 10;
 
+/// Decompresses clusters, and remembers which one is in the scratch.
 #[derive(Default)]
 pub struct Expander {
     holds: Cell<Option<(usize, Compressed)>>,
 }
 
 impl Expander {
-    /// The cluster is at [`EXPANDED_AT`] for as long as the turn lasts.
+    /// Decompresses a cluster, which stays at [`EXPANDED_AT`] until the guard is dropped.
     pub async fn expand<'a>(
         &self,
         host: &'a Host,
@@ -79,7 +82,7 @@ impl Read for Input<'_> {
 
 struct Output<'a> {
     host: &'a Host,
-    /// Of the stream, in the file.
+    /// The compressed stream's offset in the file.
     offset: u64,
     len: usize,
     room: usize,

@@ -23,7 +23,7 @@ const CORRUPT: u64 = 1 << 1;
 const EXTERNAL_DATA: u64 = 1 << 2;
 const OTHER_COMPRESSION: u64 = 1 << 3;
 const EXTENDED_L2: u64 = 1 << 4;
-/// Among those that a writer must keep true or clear.
+/// An autoclear feature: a writer must keep the bitmaps up to date, or clear this bit.
 const BITMAPS: u64 = 1;
 
 // Extensions.
@@ -37,7 +37,8 @@ pub const MAX_REFCOUNT_TABLE_BYTES: u64 = 8 << 20;
 const MAX_NAME_BYTES: u32 = 1023;
 const MAX_SNAPSHOTS: u32 = 65536;
 
-/// It lies in one sector, so all of it changes at once.
+/// The header's fields that change when an image grows. They lie in one sector, so they change
+/// atomically.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Shape {
@@ -49,6 +50,7 @@ pub struct Shape {
     pub refcount_clusters: U32,
 }
 
+/// The fixed part of the header, as it is in the file.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Fields {
@@ -69,11 +71,12 @@ pub struct Fields {
     _padding: [u8; 7],
 }
 
+/// A header that has been read and checked.
 pub struct Header {
     pub fields: Fields,
     pub cluster_bits: u8,
     pub refcount_order: u8,
-    /// The place and the length of a LUKS header.
+    /// The offset and the length of the LUKS header, if the image is encrypted.
     pub keys: Option<(u64, u64)>,
 }
 
@@ -192,7 +195,8 @@ impl Fields {
     }
 }
 
-/// An image with clusters of 64 KiB and no size yet, for an image job to grow. `keys` is a LUKS header.
+/// An image with clusters of 64 KiB and no size yet, for an image job to grow. `keys` is a LUKS
+/// header.
 pub fn create(backing: Option<(&str, Format)>, keys: Option<&[u8]>) -> Vec<u8> {
     const BITS: u32 = 16;
     const ORDER: u8 = 4;

@@ -40,7 +40,7 @@ pub(crate) fn l2_place(layer: &Layer, table: u64, offset: u64) -> u64 {
     table + 8 * ((offset % (1 << span_bits(layer.cluster_bits))) >> layer.cluster_bits)
 }
 
-/// The stream ends somewhere in the last sector.
+/// Where a compressed cluster is in the file. Its stream ends somewhere in the last sector.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Compressed {
     offset: u64,
@@ -61,9 +61,9 @@ impl Compressed {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Place {
     Zeros,
-    /// It has nothing there.
+    /// The layer has nothing there, so the layer below decides.
     Below,
-    /// Own bytes can be overwritten: no snapshot shares them.
+    /// Stored in the file. If `is_own`, no snapshot shares the bytes, so they can be overwritten.
     Data {
         offset: u64,
         is_own: bool,

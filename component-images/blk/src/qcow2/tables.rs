@@ -18,24 +18,26 @@ use crate::locks::Lockable;
 const LINE_BYTES: usize = 4096;
 const LINES: usize = TABLES_BYTES / LINE_BYTES;
 
-/// A layer, and a place in its file.
+/// A layer's index, and an offset in its file.
 type Page = (usize, u64);
 
 #[derive(Default)]
 struct Lines {
     loaded: BTreeMap<Page, usize>,
-    /// What each line was last given to.
+    /// The page that each line was last assigned to.
     owners: Vec<Page>,
     next: usize,
 }
 
+/// The cache of L1, L2 and refcount table entries.
 pub struct Tables {
     host: Rc<Host>,
     alignment: usize,
     lines: RefCell<Lines>,
 }
 
-/// Never more than a cluster, so a page holds nothing but its table.
+/// The size of a cached page. It is never more than a cluster, so a page holds nothing but its
+/// table.
 pub(super) fn page_bytes(layer: &Layer) -> usize {
     cluster_bytes(layer).min(LINE_BYTES)
 }
@@ -49,7 +51,8 @@ impl Tables {
         Self { host, alignment, lines: RefCell::default() }
     }
 
-    /// Where the entry is in the scratch, until the next call.
+    /// The entry's offset in the scratch, if it is cached. The offset is valid until the task's
+    /// next call.
     fn cached(&self, index: usize, layer: &Layer, place: u64) -> Option<usize> {
         let page = page_of(layer, place);
         let line = *self.lines.borrow().loaded.get(&(index, page))?;
@@ -83,7 +86,8 @@ impl Tables {
         Ok(())
     }
 
-    /// Lines are reused in turn. There are more of them than tasks, so one is not being loaded.
+    /// Assigns a cache line to the page, round robin. There are more lines than tasks, so some line
+    /// is not being loaded.
     fn vacate(&self, page: Page) -> usize {
         let Lines { loaded, owners, next } = &mut *self.lines.borrow_mut();
         loop {
@@ -121,7 +125,7 @@ impl Tables {
         }
         host.set_entry(buffer.at() + (place - first) as usize, entry);
         let stored = host.call(Op::WriteFromScratch, 0, first, buffer.at(), len).await;
-        // A load that is under way may have missed it.
+        // Wait for any load of this page, which may have read the old entry.
         let _loaded = host.lock(Lockable::Page(0, page_of(layer, place))).await?;
         match stored {
             Ok(()) => {
@@ -134,8 +138,8 @@ impl Tables {
         Ok(stored?)
     }
 
-    /// The place of the first of these bytes, and how many of them follow it there. An image job has
-    /// checked the entries.
+    /// Where the byte at `offset` is, and how many of the `len` bytes lie there contiguously. The
+    /// entries are trusted, since an image job has checked them.
     pub async fn place(
         &self,
         index: usize,

@@ -1,7 +1,7 @@
 //! virtio-blk on a raw disk.
 //!
-//! It keeps nothing for a request: an outcome returns the call, and the call's note is the place of
-//! the status byte. So replaying a request is the same as receiving it.
+//! The service keeps no state for a request: an outcome returns the call, and the call's cookie is
+//! the offset of the status byte. So replaying a request is the same as receiving it.
 
 #[cfg(test)]
 mod tests;
@@ -16,6 +16,7 @@ use crate::wire::{self, HEADER_BYTES, Head, RANGE_BYTES, Status};
 /// In the `start` of a punch, which moves no bytes: the tenant asked for zeros, not for a discard.
 pub(crate) const MUST_READ_AS_ZEROS: u32 = 1;
 
+/// Turns each virtio-blk request into a call on a raw disk.
 #[derive(Default)]
 pub struct Blk {
     disk: DiskSettings,

@@ -29,9 +29,9 @@ fn close(page: &'static DiskPage, mut rig: Rig) -> Vec<u8> {
     }
 }
 
-/// Returns a target whose input is a list of changes to a sound image, or else a whole file. What is
-/// refused must be unchanged. What is accepted must keep what is written, and stay sound. The target
-/// returns whether it was accepted.
+/// Returns a target whose input is a list of changes to a sound image, or else a whole file. What
+/// is refused must be unchanged. What is accepted must keep what is written, and stay sound. The
+/// target returns whether it was accepted.
 pub fn fuzz(page: &'static DiskPage) -> impl Fn(&[u8]) -> bool {
     let seed = seed(page);
     move |input| {

@@ -10,6 +10,7 @@ use bulkhead_abi::HostError;
 const SECTOR: usize = 512;
 const MAX_BYTES: u64 = 64 << 20;
 
+/// A file in memory, with the history that a power loss needs.
 pub struct Medium {
     pub content: Vec<u8>,
     durable_len: usize,
@@ -58,7 +59,7 @@ impl Medium {
         }
     }
 
-    /// Those bytes, and no others.
+    /// Makes these bytes durable, and no others.
     pub fn commit(&mut self, offset: u64, len: usize) {
         sectors(offset, len).for_each(|sector| _ = self.pasts.remove(&sector));
         self.durable_len = self.durable_len.max(offset as usize + len);

@@ -1,4 +1,5 @@
-//! The service on files in memory, with each call's effect and each outcome at a moment of the caller's choice.
+//! The service on files in memory, with each call's effect and each outcome at a moment of the
+//! caller's choice.
 
 mod fuzz;
 mod medium;
@@ -21,11 +22,12 @@ use crate::Storage;
 use crate::host::Host;
 use crate::wire::{F_FLUSH, HEADER_BYTES, T_DISCARD, T_FLUSH, T_IN, T_OUT, T_WRITE_ZEROES};
 
-/// It is never freed.
+/// Allocates a page, which is never freed.
 pub fn new_page() -> &'static DiskPage {
     Box::leak(DiskPage::new_box_zeroed().expect("memory for a page"))
 }
 
+/// The type of a virtio-blk request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Kind {
@@ -36,27 +38,30 @@ pub enum Kind {
     Zero = T_WRITE_ZEROES,
 }
 
+/// A request that the rig has in flight.
 pub struct TestRequest {
     pub kind: Kind,
     pub offset: u64,
-    /// What is written or read, and else only a length.
+    /// The data of a read or a write. For other requests only its length counts.
     pub bytes: Vec<u8>,
     pub has_failed: bool,
     command: Command,
     outcome: Option<Result<(), HostError>>,
 }
 
+/// A stand-in for the tender, with its files in memory.
 pub struct Rig {
     host: Rc<Host>,
     storage: Storage,
     settings: DiskSettings,
     pub media: Vec<Medium>,
-    /// By slot.
+    /// The requests in flight, by slot.
     pub jobs: Vec<Option<TestRequest>>,
 }
 
 impl Rig {
-    /// Image jobs the layers, and grows the first to `bytes` unless that is zero. A refusal returns the files.
+    /// Opens the layers with an image job, and grows the first to `bytes` unless that is zero. If
+    /// the job refuses, returns the files.
     pub fn open(
         page: &'static DiskPage,
         layers: Vec<(Format, Vec<u8>)>,
@@ -147,7 +152,8 @@ impl Rig {
         self.set_record(command.call);
     }
 
-    /// The tender does, in the order of the commands.
+    /// Sets a journal record at once, as the tender does, so that records change in the order of
+    /// the commands.
     fn set_record(&self, call: Call) {
         if call.op == Op::SetRecord as u8 {
             let words = &self.host.page.journal[usize::from(call.resource)];
@@ -155,7 +161,8 @@ impl Rig {
         }
     }
 
-    /// Makes the request's call, or else tells its outcome. Returns the request once it is complete.
+    /// Makes the request's call, or else tells its outcome. Returns the request once it is
+    /// complete.
     pub fn step(&mut self, slot: usize) -> Option<TestRequest> {
         let mut job = self.jobs[slot].take()?;
         let Command { call, reply } = job.command;
@@ -175,7 +182,7 @@ impl Rig {
         None
     }
 
-    /// With no other in flight.
+    /// Runs the request to its end. No other may be in flight.
     pub fn finish(&mut self, slot: usize) -> TestRequest {
         core::iter::repeat_with(|| self.step(slot)).flatten().next().expect("it repeats for ever")
     }

@@ -18,6 +18,7 @@ use crate::wire::Status;
 /// The most that the tender is asked to zero at once.
 const CLEAR_BYTES: usize = 4 << 20;
 
+/// The layers of a disk, as one range of bytes.
 pub struct Volume {
     pub host: Rc<Host>,
     layers: Vec<Layer>,
@@ -47,7 +48,8 @@ impl Volume {
         self.layers[layer].key_bytes > 0
     }
 
-    /// Takes a command for a raw disk. Returns the last call, or else what follows the last one.
+    /// Carries out, on the layers, a command that was made for a raw disk. Returns the last host
+    /// call with the reply attached, or else the command that follows the last call.
     pub async fn serve(self: Rc<Self>, op: Op, command @ Command { call, .. }: Command) -> Command {
         let rest = match op {
             Op::Read => self.read(call).await,
@@ -68,7 +70,8 @@ impl Volume {
         }
     }
 
-    /// The place of the first of these bytes in one layer, and how many of them follow it there.
+    /// Where one layer has the byte at `offset`, and how many of the `len` bytes lie there
+    /// contiguously.
     async fn place(&self, index: usize, offset: u64, len: usize) -> Result<(Place, usize)> {
         let layer = &self.layers[index];
         let inside = layer.bytes.saturating_sub(offset).min(len as u64) as usize;
@@ -81,7 +84,8 @@ impl Volume {
         }
     }
 
-    /// The same in the highest layer that has them, from `first` down.
+    /// As [`Self::place`], in the highest layer from `first` down that has the byte. Also returns
+    /// that layer.
     pub async fn find(
         &self,
         first: usize,
@@ -173,7 +177,7 @@ impl Volume {
     fn apply_cipher(&self, layer: usize, way: Way, offset: u64, at: usize, len: usize) {
         let key = self.host.page.layers.key(layer);
         let layer = &self.layers[layer];
-        // It is made for each call, so that it is only ever on the stack.
+        // The cipher is made anew for each call, so that its key is only ever on the stack.
         if layer.key_bytes > 0 {
             let cipher =
                 Cipher::of(key, layer.key_bytes).expect("an image job has checked its length");

@@ -1,11 +1,11 @@
 //! Changing the first layer.
 //!
 //! A table's entry is written before its request completes, so nothing that a tenant was told lives
-//! only in the component. After a power loss any of the unflushed writes may be missing. So a cluster
-//! is linked only when it durably holds what the tenant would read there anyway, or its new bytes.
-//! A fresh cluster is durably zeros, and in place of zeros it needs no wait at all.
+//! only in the component. After a power loss any of the unflushed writes may be missing. So a
+//! cluster is linked only when it durably holds what the tenant would read there anyway, or its new
+//! bytes. A fresh cluster is durably zeros, and in place of zeros it needs no wait at all.
 //!
-//! An own cluster is never unlinked, so a call on one needs no turn.
+//! An *own* cluster, which no snapshot shares, is never unlinked, so a call on one needs no lock.
 
 use alloc::boxed::Box;
 
@@ -25,7 +25,7 @@ use crate::raw::MUST_READ_AS_ZEROS;
 struct Change {
     offset: u64,
     len: usize,
-    /// Their place in the request. Without one they are zeros.
+    /// The offset of the bytes in the request. Without one they are zeros.
     start: Option<usize>,
 }
 
@@ -61,9 +61,11 @@ impl Volume {
         Ok(self.host.call(Op::WriteFromScratch, 0, offset, buffer.at(), len).await.map(|()| len)?)
     }
 
-    /// A discard or a write of zeros. An own cluster stays linked, and the host gets its space back.
+    /// A discard or a write of zeros. An own cluster stays linked, and the host gets its space
+    /// back.
     pub(super) async fn erase(&self, op: Op, call: Call) -> Result<()> {
-        // Neither is offered: a hole would not read as zeros, and would show what is in use.
+        // Only plain qcow2 offers these. Under encryption a hole would not read as zeros, and would
+        // show what is in use.
         if self.is_encrypted(0) || self.top().format != Format::Qcow2 as u8 {
             return Err(HostError::Unsupported.into());
         }
@@ -97,7 +99,7 @@ impl Volume {
         Err(HostError::Failed.into())
     }
 
-    /// Returns how many bytes are dealt with.
+    /// Erases bytes that are not in an own cluster. Returns how many bytes it has dealt with.
     async fn erase_foreign(&self, change: Change, is_advice: bool) -> Result<usize> {
         if self.top().version == 2 || change.len < cluster_bytes(self.top()) {
             if !is_advice {
@@ -114,7 +116,7 @@ impl Volume {
         self.tables.set(self.top(), place, ZEROS).await.map(|()| change.len)
     }
 
-    /// As much as lies in the first cluster.
+    /// The part of a change that lies in its first cluster.
     fn change(&self, offset: u64, len: usize, start: Option<usize>) -> Change {
         let bytes = cluster_bytes(self.top());
         Change { offset, len: len.min(bytes - offset as usize % bytes), start }
@@ -124,7 +126,8 @@ impl Volume {
         Ok(matches!(self.place(0, offset, 1).await?.0, Place::Data { is_own: true, .. }))
     }
 
-    /// Returns how many bytes of the change it has made on the way: all, or none.
+    /// Gives the first layer its own copy of a cluster. Returns how many bytes of the change were
+    /// written along with the copy: all, or none.
     async fn own_cluster(&self, change: Change) -> Result<usize> {
         let bytes = cluster_bytes(self.top());
         let first = change.offset & !(bytes as u64 - 1);

@@ -1,4 +1,4 @@
-//! The side that serves requests, for a [`super::Driver`] of any trustworthiness.
+//! The side of a queue that serves requests. It does not trust its [`super::Driver`].
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
@@ -11,6 +11,7 @@ use super::{
 };
 use crate::window::Area;
 
+/// A chain that the device has taken from the queue.
 #[derive(Debug, Clone)]
 pub struct QueuedRequest {
     /// Below [`SLOTS`].
@@ -19,6 +20,7 @@ pub struct QueuedRequest {
     pub parts: Parts,
 }
 
+/// The private state of the side that serves requests.
 pub struct Device {
     area: Area,
     is_taken: [bool; SLOTS],
@@ -78,7 +80,7 @@ impl Device {
         index(&self.area, USED).store(self.next_used, Release);
     }
 
-    /// For a disk's request, whose data is there already.
+    /// Completes a disk's request, whose data has been written already.
     pub fn push_status(&mut self, job: &QueuedRequest, status: u8) {
         self.area.slice(job.parts.status.clone()).copy_from(&[status]);
         self.push(job, (job.parts.writable.len() + job.parts.status.len()) as u32);

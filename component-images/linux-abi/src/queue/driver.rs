@@ -1,4 +1,4 @@
-//! The side that makes requests. It believes nothing that it reads from the queue.
+//! The side of a queue that makes requests. It trusts nothing that it reads from the queue.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::window::Area;
 
-/// The lengths of the data. Every chain has a header.
+/// The buffers that a chain has besides its header.
 #[derive(Debug, Clone, Copy)]
 pub struct Shape {
     pub readable: u32,
@@ -35,6 +35,7 @@ struct Flight {
     is_submitted: bool,
 }
 
+/// The private state of the side that makes requests.
 pub struct Driver {
     area: Area,
     flights: Vec<Option<Flight>>,
@@ -46,7 +47,7 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// The area must be new.
+    /// The area must not have been used before.
     pub fn new(area: Area) -> Self {
         Self {
             flights: Vec::from_iter((0..SLOTS).map(|_| None)),
@@ -93,13 +94,13 @@ impl Driver {
         self.area.slice(self.parts(slot).header).copy_from(header);
     }
 
-    /// None for a chain without one.
+    /// The status byte, if the chain has one.
     pub fn status(&self, slot: usize) -> Option<u8> {
         let mut status = [0];
         (self.area.slice(self.parts(slot).status).copy_to(&mut status) > 0).then_some(status[0])
     }
 
-    /// The tag lies beside the chain, for a device that knows to look.
+    /// Makes the chain available. The tag is stored beside it, where only [`super::Device`] looks.
     pub fn submit(&mut self, slot: usize, tag: u64) {
         let flight = self.flights[slot].as_mut().expect("the slot is reserved");
         flight.is_submitted = true;
@@ -132,7 +133,8 @@ impl Driver {
             && wants_signal(&self.area, USED)
     }
 
-    /// A slot that has been handed back, and how much was written. It stays reserved.
+    /// Returns a slot that the device has handed back, and how much it wrote. The slot stays
+    /// reserved.
     pub fn reap(&mut self) -> Result<Option<(usize, u32)>, ProtocolViolation> {
         let news = index(&self.area, USED).load(Acquire).wrapping_sub(self.next_used);
         if news == 0 {

@@ -1,8 +1,8 @@
 //! A split virtqueue that has its buffers with it, so that its device needs no other memory.
 //!
 //! Any virtio device can serve it. Its chains have one fixed shape, which is what stock daemons
-//! expect: a header, readable data, writable data and a status byte, each in a descriptor of its own
-//! and each left out if it is empty. A chain's descriptors are the four of its slot.
+//! expect: a header, readable data, writable data and a status byte, each in a descriptor of its
+//! own and each left out if it is empty. A chain's descriptors are the four of its slot.
 
 mod device;
 mod driver;
@@ -27,16 +27,18 @@ const PAGE_BYTES: usize = 4096;
 pub const DESCRIPTORS: usize = 0;
 pub const AVAILABLE: usize = 4 * PAGE_BYTES;
 pub const USED: usize = 5 * PAGE_BYTES;
-/// Each slot's header, its status and its tag.
+/// The offset of the slots' small fields: for each slot a header, a status and a tag.
 const NOTES: usize = 8 * PAGE_BYTES;
 const NOTE_BYTES: usize = 64;
 const STATUS: usize = HEADER_BYTES;
 const TAG: usize = 32;
 const DATA: usize = NOTES + SLOTS * NOTE_BYTES;
 
-/// In the flags of either ring: its reader is looking anyway, and needs no signal.
+/// In the flags of either ring: the side that writes this ring is polling the other, and needs no
+/// signal.
 const QUIET: u16 = 1;
 
+/// How the other side has broken the rules of a queue.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum ProtocolViolation {
     #[error("a ring's index has run beyond what is in flight")]
@@ -102,7 +104,7 @@ fn descriptors_of(slot: usize) -> Range<usize> {
     DESCRIPTORS + slot * bytes..DESCRIPTORS + (slot + 1) * bytes
 }
 
-/// Call it after adding to the other ring.
+/// Whether the side that writes `ring` wants a signal. Call it after adding to the other ring.
 fn wants_signal(area: &Area, ring: usize) -> bool {
     fence(SeqCst);
     flags(area, ring).load(Relaxed) & QUIET == 0

@@ -1,7 +1,8 @@
 //! The changes that must not be made twice.
 //!
-//! Each notes what it expects to change before it asks the daemon. A replay that finds the note looks
-//! whether that has changed, and if so only puts the reply together.
+//! Before it asks the daemon, each change logs an [`Intent`] with the state that it expects to
+//! change. A replay that finds the intent checks whether that state has changed, and if so only
+//! builds the reply.
 
 use std::mem::offset_of;
 
@@ -15,10 +16,10 @@ use super::replay::Intent;
 
 use super::{Files, FuseRequest, Reply};
 
-/// What is at a name.
+/// The file that a name refers to.
 struct Occupant {
     attributes: Attr,
-    /// Zero if the tenant does not know it.
+    /// The tenant's id for the file, or zero if the tenant does not know it.
     node: u64,
 }
 
@@ -47,7 +48,8 @@ impl Files {
         intent
     }
 
-    /// The link has to last before the journal tells of it.
+    /// Parks a file that is about to lose its name. The link must be durable before the journal
+    /// records it.
     fn park(&mut self, victim: &Option<Occupant>) -> Result<(), Errno> {
         match victim {
             Some(Occupant { node, attributes })
@@ -104,7 +106,7 @@ impl Files {
         Ok(reply)
     }
 
-    /// A file that the tenant has made may have a mode that would not let it be opened so.
+    /// Opens a file that the tenant has just created, whose mode may not allow these flags.
     fn open_own(&mut self, entry: &EntryOut, flags: u32) -> Reply {
         let server = &mut self.nodes.server;
         match server.open(entry.node, flags, false) {
@@ -181,7 +183,7 @@ impl Files {
         result
     }
 
-    /// A replay writes where the first attempt did, if that wrote anything.
+    /// Appends. If the first attempt wrote anything, a replay writes at the same offset.
     pub(super) fn append(&mut self, mut request: FuseRequest, past: Option<Intent>) -> Reply {
         self.translate_handle(&mut request, 0)?;
         let node = self.nodes.node(request.header.node)?;

@@ -1,4 +1,4 @@
-//! What outlives a domain: bytes that the tender keeps and never reads.
+//! The state of a FUSE session that outlives a domain: bytes that the tender keeps and never reads.
 //!
 //! Changes are gathered, and committed all or none. A commit is first written whole to the log, and
 //! the next domain applies the log again, so a death between two of its writes does no harm.
@@ -20,16 +20,17 @@ pub const HANDLES: u64 = 8 * MEBIBYTE;
 pub const NODES: u64 = 64 * MEBIBYTE;
 pub const NOTES: u64 = 256 * MEBIBYTE;
 pub const PLACES: u64 = 512 * MEBIBYTE;
-/// Of nodes, and of open files.
+/// The most nodes, and the most open files.
 pub const MAX_ROWS: usize = 1 << 20;
 const CHUNK_BYTES: usize = 1 << 20;
 const _: () = assert!(PLACES + (MAX_ROWS as u64) * 1024 <= JOURNAL_BYTES);
 
+/// The init's access to the journal, through the window's journal queue.
 pub struct SessionJournal {
     link: Link,
     queue: Driver,
     in_flight: usize,
-    /// Each an offset, a length and the bytes.
+    /// The changes that are not yet committed, each as an offset, a length and the bytes.
     changes: Vec<u8>,
 }
 
@@ -40,14 +41,14 @@ impl SessionJournal {
         let [len, checksum] = journal.read::<[u32; 2]>(LOG);
         let mut log = vec![0; (len as usize).min((SESSION - LOG) as usize)];
         journal.read_into(LOG + 8, &mut log);
-        // One that is torn had not begun to be applied.
+        // If the log is torn, none of it had been applied, so it can be ignored.
         if crc32fast::hash(&log) == checksum {
             journal.apply(&log);
         }
         journal
     }
 
-    /// What has been committed.
+    /// Reads a committed value. Changes that await their commit do not show.
     pub fn read<T: FromBytes + IntoBytes>(&mut self, offset: u64) -> T {
         let mut value = T::new_zeroed();
         self.read_into(offset, value.as_mut_bytes());
@@ -85,7 +86,7 @@ impl SessionJournal {
         self.settle();
     }
 
-    /// The tender carries them out in order.
+    /// Queues a read or a write. The tender carries them out in order.
     fn post(&mut self, kind: u32, offset: u64, bytes: &[u8], room: usize) -> usize {
         let shape = Shape::block(bytes.len() as u32, room as u32);
         let slot = self.queue.reserve(shape).unwrap_or_else(|| {
@@ -119,14 +120,15 @@ impl SessionJournal {
     }
 }
 
-/// Rows in the journal, with a copy here. Each has an id that no later row in its slot has.
+/// A table in the journal, with a copy in memory. A row's id is its slot and a stamp, so a later
+/// row in that slot has another id.
 pub struct Table<T> {
     base: u64,
     slots: Vec<(Stamp, T)>,
     free: Vec<usize>,
 }
 
-/// Odd while the slot is in use.
+/// Counts a slot's changes of use. It is odd while the slot is in use.
 type Stamp = u64;
 
 pub fn slot_of(id: u64) -> usize {

@@ -28,12 +28,14 @@ use crate::InitError;
 use crate::frontend::DaemonQueue;
 use crate::link::Link;
 
+/// How a share is served.
 pub struct Options {
-    /// Tells this backend's hidden directory from that of another in the same directory.
+    /// Goes into the name of the hidden directory, so that two backends on one directory each have
+    /// their own.
     pub parking: u32,
     /// Tenants may make set-id programs.
     pub allows_privilege: bool,
-    /// A file on the filesystem, if that is this kernel's.
+    /// An open file on the shared filesystem, if the domain's own kernel has mounted it.
     pub volume: Option<File>,
 }
 
@@ -44,7 +46,7 @@ struct Files {
     nodes: Nodes,
     replay: ReplayLog,
     allows_privilege: bool,
-    /// The frontend that has mounted, or zero.
+    /// The [`Word::Connection`] of the frontend that has mounted, or zero.
     connection: u64,
 }
 
@@ -52,7 +54,7 @@ struct FuseRequest {
     key: Key,
     header: InHeader,
     body: Vec<u8>,
-    /// For what follows the reply's header.
+    /// How many bytes the reply may have after its header.
     room: usize,
 }
 
@@ -72,7 +74,7 @@ pub fn serve(link: &Link, session: DaemonQueue, options: Options) -> Result<(), 
     let mut tender = Device::new(link.window.area(Queue::Requests));
     link.reach(BootStage::Serving);
     loop {
-        // What a frontend had open goes with it.
+        // The frontend has gone, so drop its nodes and open files.
         if files.connection != 0 && files.connection != link.window.get(Word::Connection) {
             files.nodes.server.begin()?;
             files.begin_mount(0);
@@ -92,7 +94,7 @@ pub fn serve(link: &Link, session: DaemonQueue, options: Options) -> Result<(), 
 }
 
 impl Files {
-    /// The daemon must have been told to begin again.
+    /// Starts a new mount in the journal. Call [`Server::begin`] first.
     fn begin_mount(&mut self, connection: u64) {
         (self.connection, self.replay.mount) = (connection, self.replay.mount + 1);
         self.nodes.clear();
@@ -100,7 +102,7 @@ impl Files {
         self.nodes.journal.commit();
     }
 
-    /// Returns how much it wrote.
+    /// Serves one request, and returns the length of its reply.
     fn answer(&mut self, tender: &Device, job: &QueuedRequest) -> usize {
         let area = tender.area();
         let parts = &job.parts;

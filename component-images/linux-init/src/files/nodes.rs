@@ -1,8 +1,8 @@
 //! The node ids and file handles that the tenant holds, and finding them again in a new daemon.
 //!
-//! A node is journalled with its inode number and its name in its parent. During a rename it has both
-//! names, and whichever leads to the inode is right. A file that loses its name while it can still be
-//! used is first *parked*: linked into a hidden directory, under its id.
+//! A node is journalled with its inode number and its name in its parent. During a rename it has
+//! both names, and whichever leads to the inode is right. A file that loses its name while it can
+//! still be used is first *parked*: linked into a hidden directory, under its id.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::fs::File;
@@ -15,11 +15,13 @@ use super::bytes::{get, listed, text};
 use super::journal::{self, SessionJournal, Table, slot_of};
 use super::server::Server;
 
-/// No name in the root that begins so is the tenant's.
+/// The prefix of the parking directories. A tenant can neither see nor make a name in the root that
+/// begins with it.
 pub const HIDDEN: &[u8] = b".bulkhead-parked-";
 pub const MAX_NAME_BYTES: usize = 255;
 const MAX_DEPTH: usize = 50_000;
-/// Beyond so many, the daemon is told to forget the oldest, so that a large tree fits a small domain.
+/// Beyond this many nodes, the daemon is told to forget the oldest, so that a large tree fits a
+/// small domain.
 const MAX_LIVE_NODES: usize = 10_000;
 const NAME_STRIDE: u64 = 256;
 
@@ -27,12 +29,13 @@ const NAME_STRIDE: u64 = 256;
 #[repr(C)]
 struct Node {
     inode: u64,
-    /// As the tenant counts them.
+    /// The tenant's lookup count.
     lookups: u64,
-    /// Zero where it has no such name.
+    /// The parent of each of the node's two names, or zero where it has no such name.
     parents: [u64; 2],
     is_parked: u32,
-    /// Its real mode, while it has another so that it can be opened again. Else zero.
+    /// The file's real mode, while it has a more permissive one so that it can be reopened.
+    /// Otherwise zero.
     true_mode: u32,
 }
 
@@ -44,12 +47,14 @@ struct Handle {
     is_directory: u32,
 }
 
+/// A name in a directory.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Place<'a> {
     pub parent: u64,
     pub name: &'a [u8],
 }
 
+/// The tenant's nodes and handles, and the present daemon's numbers for them.
 pub struct Nodes {
     pub server: Server,
     pub journal: SessionJournal,
@@ -57,24 +62,27 @@ pub struct Nodes {
     volume: Option<File>,
     nodes: Table<Node>,
     handles: Table<Handle>,
-    /// How many handles and children each node has. It stays while it has any.
+    /// How many handles and children each node has. A node is kept while it has any.
     users: HashMap<u64, u64>,
     by_inode: BTreeSet<(u64, u64)>,
-    /// The names that this generation has read or written, by node and by their place among its two.
+    /// The names that this generation has read or written, by node and by their place among its
+    /// two.
     names: HashMap<(u64, usize), Vec<u8>>,
-    /// This daemon's numbers for ours, and ours for its nodes.
+    /// The daemon's number for each of the tenant's nodes and handles, and in `ours` the reverse
+    /// for nodes.
     live_nodes: HashMap<u64, u64>,
     live_handles: HashMap<u64, u64>,
     ours: HashMap<u64, u64>,
-    /// Those that are live, oldest first, among some that no longer are.
+    /// The nodes that the daemon knows, oldest first. Some may have been forgotten since.
     bound: VecDeque<u64>,
     resolving: BTreeSet<u64>,
-    /// Those that may have lost their last reference.
+    /// The nodes that may have lost their last reference, for [`Self::sweep`] to check.
     unreferenced: Vec<u64>,
 }
 
 impl Nodes {
-    /// It asks the daemon nothing: nodes and handles are found again as requests name them.
+    /// Loads the tables without asking the daemon anything: nodes and handles are found again as
+    /// requests name them.
     pub fn load(
         server: Server,
         mut journal: SessionJournal,
@@ -112,30 +120,31 @@ impl Nodes {
         }
     }
 
-    /// For a new mount. The daemon must have been told to begin again.
+    /// Forgets every node and handle, for a new mount. Call [`Server::begin`] first.
     pub fn clear(&mut self) {
         self.nodes.clear(&mut self.journal);
         self.handles.clear(&mut self.journal);
         (self.users, self.by_inode, self.names, self.unreferenced) = Default::default();
         (self.live_nodes, self.live_handles, self.ours, self.bound) = Default::default();
         self.empty_parking();
-        // It is kept on a volume, where there may be no room to make it when it is needed.
+        // On a volume the parking directory always exists, since there may be no room to make it
+        // when it is needed.
         if self.volume.is_some() {
             self.make_parking();
         }
     }
 
-    /// A change on a volume dies with the domain until then.
+    /// Makes changes on a volume durable. Until then they would be lost with the domain's kernel.
     pub fn sync(&self) -> Result<(), Errno> {
         self.volume.as_ref().map_or(Ok(()), rustix::fs::syncfs)
     }
 
-    /// Ask before a change that will make a node or a handle.
+    /// Fails if a table is full. Call it before a change that will make a node or a handle.
     pub fn check_room(&self) -> Result<(), Errno> {
         if self.nodes.is_full() || self.handles.is_full() { Err(Errno::NFILE) } else { Ok(()) }
     }
 
-    /// The daemon's number for it.
+    /// The daemon's number for the tenant's id. After a restart it is found again on first use.
     pub fn node(&mut self, id: u64) -> Result<u64, Errno> {
         if let Some(live) = self.live_nodes.get(&id).copied().or((id == ROOT).then_some(ROOT)) {
             return Ok(live);
@@ -198,7 +207,7 @@ impl Nodes {
         self.names.entry((id, which)).or_insert_with(read).clone()
     }
 
-    /// Our id for what the daemon has found, if the tenant knows it.
+    /// The tenant's id for the file that the daemon has found, if the tenant knows that file.
     pub fn known(&mut self, entry: &EntryOut) -> Option<u64> {
         let inode = entry.attr.inode;
         // Another filesystem beneath the directory may have the same inode number.
@@ -231,7 +240,7 @@ impl Nodes {
         Ok(entry)
     }
 
-    /// Leaves out the link that parks it.
+    /// Takes the link that parks a file out of its link count.
     pub fn adjust(&self, id: u64, attributes: &mut Attr) {
         let parked = self.nodes.get(id).map_or(0, |node| node.is_parked);
         attributes.links = attributes.links.saturating_sub(parked);
@@ -269,7 +278,8 @@ impl Nodes {
         }
     }
 
-    /// It has lost this name, which another file may get along with its inode number.
+    /// Records that the node has lost this name, which another file may get along with its inode
+    /// number.
     pub fn unplace(&mut self, id: u64, place: Place) {
         if self.nodes.get(id).is_some_and(|node| node.parents[0] == place.parent)
             && self.name(id, 0) == place.name
@@ -293,7 +303,8 @@ impl Nodes {
         self.unreferenced.push(id);
     }
 
-    /// Call it between commits. What a death leaves of it, the next generation finds again.
+    /// Drops unreferenced nodes, and unbinds the oldest. Call it between commits. If the domain
+    /// dies meanwhile, the next generation finds the rest again.
     pub fn sweep(&mut self) {
         for _ in 0..self.bound.len().saturating_sub(MAX_LIVE_NODES).min(4) {
             match self.bound.pop_front() {
@@ -321,7 +332,7 @@ impl Nodes {
         }
     }
 
-    /// Returns our number for what the daemon has opened.
+    /// Records a file that the daemon has opened, and returns the tenant's handle for it.
     pub fn add_handle(
         &mut self,
         node: u64,
@@ -337,7 +348,7 @@ impl Nodes {
         Ok(id)
     }
 
-    /// The daemon's number for it.
+    /// The daemon's number for the tenant's id. After a restart it is found again on first use.
     pub fn handle(&mut self, id: u64) -> Result<u64, Errno> {
         if let Some(&live) = self.live_handles.get(&id) {
             return Ok(live);
@@ -348,8 +359,9 @@ impl Nodes {
         Ok(live)
     }
 
-    /// For what was open before. A daemon that is not root needs permissions that the file may no longer have.
-    /// It may commit, so call it before any other change to the journal.
+    /// Opens a file that an earlier daemon had open. A daemon that is not root needs permissions
+    /// that the file may no longer have, so they are granted for a moment. This may commit, so call
+    /// it before any other change to the journal.
     fn reopen(&mut self, id: u64, flags: u32, is_directory: bool) -> Result<Vec<u8>, Errno> {
         let live = self.node(id)?;
         let mut opened = self.server.open(live, flags, is_directory);
@@ -381,7 +393,8 @@ impl Nodes {
         Ok(())
     }
 
-    /// For a file that is about to lose a name. Returns whether anything was changed.
+    /// Parks a file that is about to lose a name, if it could still be used. Returns whether
+    /// anything was changed.
     pub fn park_if_usable(&mut self, id: u64, attributes: &Attr) -> bool {
         let is_usable =
             !attributes.is_directory() && (attributes.links > 1 || self.users.contains_key(&id));
@@ -392,7 +405,7 @@ impl Nodes {
         self.make_parking();
         let name = [id.to_string().as_bytes(), &[0]].concat();
         let link = |server: &mut Server, parking| {
-            // An earlier attempt may have left one.
+            // An earlier attempt may have left a link of this name.
             let _ = server.ask_own(Opcode::Unlink, parking, &[&name]);
             server.ask_own(Opcode::Link, parking, &[live.as_bytes(), &name])
         };
@@ -418,7 +431,7 @@ impl Nodes {
         let _ = self
             .in_parking(|server, parking| server.ask_own(Opcode::Unlink, parking, &[name, &[0]]));
         if self.volume.is_none() {
-            // It fails unless that was the last.
+            // This fails unless the parking directory is now empty.
             let _ = self.server.ask_own(Opcode::RmDir, ROOT, &[&self.parking, &[0]]);
         }
         let _ = self.sync();
@@ -460,7 +473,7 @@ fn name_at(id: u64, which: usize) -> u64 {
     journal::PLACES + (2 * slot_of(id) + which) as u64 * NAME_STRIDE
 }
 
-/// The name at this place of a request, if it is one that a tenant may use.
+/// Reads the name at offset `at` of a request's body, and refuses a name that a tenant may not use.
 pub fn place(parent: u64, body: &[u8], at: usize) -> Result<Place<'_>, Errno> {
     match text(body, at)? {
         b"" | b"." | b".." => Err(Errno::INVAL),

@@ -1,7 +1,7 @@
 //! What was done for each request, for as long as it may be replayed.
 //!
-//! A note is filed under the request's *ticket*: its place in the tenant's queue. The next request in
-//! that place replaces it, so nobody has to say when a reply has arrived.
+//! A record is stored under the request's *ticket*: its position in the tenant's queue. The next
+//! request in that position replaces the record, so nobody has to report that a reply has arrived.
 
 use std::collections::HashSet;
 
@@ -16,7 +16,8 @@ const STRIDE: u64 = 256;
 const INTENDED: u32 = 1;
 const DONE: u32 = 2;
 
-/// What a change expects to change. The tenant's kernel holds the locks that keep it so.
+/// The state that a change expects to alter. The tenant's kernel holds locks that keep other
+/// requests from altering it.
 #[derive(Debug, Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Intent {
@@ -39,6 +40,7 @@ struct ReplayRecord {
     reply: [u8; 160],
 }
 
+/// How far an earlier generation got with a request.
 pub enum Progress {
     Nothing,
     /// The change may or may not have been made.
@@ -46,16 +48,19 @@ pub enum Progress {
     Done(Result<Vec<u8>, Errno>),
 }
 
+/// Identifies a request across generations.
 #[derive(Clone, Copy)]
 pub struct Key {
     pub ticket: u64,
     pub unique: u64,
 }
 
+/// The part of the journal that records each request's intent and reply.
 pub struct ReplayLog {
     /// Counts mounts, since each numbers its requests afresh.
     pub mount: u64,
-    /// Only the first request that this generation sees in a place can be a replay.
+    /// The tickets that this generation has seen. Only the first request with a ticket can be a
+    /// replay.
     seen: HashSet<u64>,
 }
 
@@ -80,7 +85,7 @@ impl ReplayLog {
         }
     }
 
-    /// Commits, with all that has been written to the journal.
+    /// Logs the intent, and commits it with all else that has been written to the journal.
     pub fn intend(&self, journal: &mut SessionJournal, key: Key, intent: Intent) {
         self.commit(
             journal,
@@ -89,7 +94,7 @@ impl ReplayLog {
         );
     }
 
-    /// Likewise.
+    /// Logs the reply, and commits it with all else that has been written to the journal.
     pub fn conclude(
         &self,
         journal: &mut SessionJournal,

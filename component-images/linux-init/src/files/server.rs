@@ -1,4 +1,5 @@
-//! Asking the daemon, one request at a time. Every number here is the daemon's.
+//! The FUSE client of the daemon, one request at a time. Node ids and handles here are the
+//! daemon's, not the tenant's.
 
 use std::mem::offset_of;
 
@@ -30,13 +31,14 @@ pub const FEATURES: u32 = (option::ASYNC_READ
 const OWN_INIT: Init =
     Init { major: MAJOR, minor: OLDEST_MINOR, max_readahead: 1 << 20, flags: FEATURES };
 
+/// The daemon, as a FUSE server.
 pub struct Server {
     pub link: Link,
     pub session: DaemonQueue,
 }
 
 impl Server {
-    /// `room` is for what follows the reply's header.
+    /// Sends a request, and returns the body of the reply, which may have `room` bytes.
     pub fn ask(&mut self, header: InHeader, body: &[u8], room: usize) -> Result<Vec<u8>, Errno> {
         let request = [
             InHeader { len: (size_of::<InHeader>() + body.len()) as u32, ..header }.as_bytes(),
@@ -69,7 +71,7 @@ impl Server {
         }
     }
 
-    /// For the init's own ends, as root.
+    /// Sends a request of the init's own, as root.
     pub fn ask_own(&mut self, op: Opcode, node: u64, body: &[&[u8]]) -> Result<Vec<u8>, Errno> {
         self.ask(
             InHeader { opcode: op as u32, node, unique: 1, ..InHeader::default() },
@@ -78,7 +80,7 @@ impl Server {
         )
     }
 
-    /// The daemon forgets all that it knew, and opens its root again.
+    /// Starts a new session: the daemon forgets all nodes and handles, and opens its root again.
     pub fn begin(&mut self) -> Result<(), Errno> {
         self.ask_own(Opcode::Init, 0, &[OWN_INIT.as_bytes()]).map(drop)
     }

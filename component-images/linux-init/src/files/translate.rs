@@ -16,7 +16,7 @@ use super::replay::{Intent, Progress};
 use super::server::{FEATURES, USUAL_ROOM};
 use super::{Files, FuseRequest, Reply};
 
-/// A batch of more would not fit one commit.
+/// The most nodes that one `BATCH_FORGET` forgets. More would not fit one commit.
 const MAX_FORGETS: usize = 4096;
 
 impl Files {
@@ -27,7 +27,7 @@ impl Files {
             Opcode::Destroy => {
                 self.nodes.server.begin().map(|()| self.begin_mount(0)).map(|()| Vec::new())
             }
-            // Nothing here waits for long.
+            // No request waits for long here, so there is nothing to interrupt.
             Opcode::Interrupt => Ok(Vec::new()),
             // The journal has no record for what these would create.
             Opcode::GetLk
@@ -116,7 +116,8 @@ impl Files {
         }
     }
 
-    /// The work's changes to the journal are committed with its reply, which is all that a replay then gets.
+    /// Does the work at most once. Its changes to the journal are committed together with its
+    /// reply, and a replay gets that reply.
     fn once(
         &mut self,
         request: FuseRequest,
@@ -155,7 +156,8 @@ impl Files {
         put(&mut request.body, at, live)
     }
 
-    /// On the host, a set-id program would work for the host's users too.
+    /// Refuses a set-id mode unless privilege is allowed, because the host's users could run such a
+    /// program too.
     pub(super) fn check_mode(&mut self, request: &FuseRequest, at: usize) -> Result<(), Errno> {
         let mode: u32 = get(&request.body, at)?;
         if self.allows_privilege || mode & (libc::S_ISUID | libc::S_ISGID) == 0 {
@@ -203,7 +205,7 @@ impl Files {
     }
 }
 
-/// As virtiofsd judges it.
+/// Whether virtiofsd would treat the write as an append.
 fn is_append(request: &FuseRequest) -> Result<bool, Errno> {
     let write: Transfer = get(&request.body, 0)?;
     Ok(write.io_flags & WRITE_CACHE == 0 && write.flags & libc::O_APPEND as u32 != 0)

@@ -12,9 +12,10 @@ use rustix::mount::{MountFlags, mount};
 use rustix::termios::{ControlModes, OptionalActions, tcgetattr, tcsetattr};
 use rustix::time::{ClockId, clock_settime};
 
-/// Its files sort in the order in which they must be loaded.
+/// The directory of kernel modules. Their names sort in the order in which they must be loaded.
 pub const MODULE_DIR: &str = "/modules";
-/// Not `nd_pmem`, which would claim the window for a block device.
+/// The modules that a domain needs. `nd_pmem` is left out, since it would claim the window for a
+/// block device.
 pub const MODULES: [&str; 9] = [
     "virtio_ring",
     "virtio",
@@ -55,7 +56,8 @@ pub fn load_modules() -> io::Result<()> {
     Ok(())
 }
 
-/// It is a virtio-pmem device, the one kind of shared memory that all three VMMs have.
+/// Maps the window. It is a virtio-pmem device, the one kind of shared memory that all three VMMs
+/// have.
 pub fn find_window() -> io::Result<Window> {
     let deadline = clock::now() + REGION_TIMEOUT;
     let address = loop {
@@ -81,7 +83,8 @@ pub fn open_serial() -> io::Result<Fd> {
     Ok(line.into())
 }
 
-/// The kernel zeroes what is freed, and a snapshot leaves zeros out.
+/// Makes the next snapshot smaller: the kernel zeroes the pages that it frees, and a snapshot
+/// leaves zeros out.
 pub fn drop_caches() -> io::Result<()> {
     fs::write("/proc/sys/vm/drop_caches", "3")
 }
@@ -93,13 +96,15 @@ pub fn set_clock(window: &Window) -> io::Result<()> {
     )?)
 }
 
-/// Every domain of one snapshot would otherwise draw the same random numbers.
+/// Reseeds the random generator and sets the clock. Every domain of one snapshot would otherwise
+/// draw the same random numbers.
 #[allow(unsafe_code)]
 pub fn refresh_after_restore(window: &Window) -> io::Result<()> {
     nix::ioctl_none!(reseed, b'R', 0x07);
     fs::write("/dev/urandom", window.read(Text::Entropy))?;
     let random = File::open("/dev/urandom")?;
-    // SAFETY: the call has no argument. It fails if the generator is not yet seeded, which does no harm.
+    // SAFETY: the call has no argument. It fails if the generator is not yet seeded, which does no
+    // harm.
     let _ = unsafe { reseed(std::os::fd::AsRawFd::as_raw_fd(&random)) };
     set_clock(window)
 }

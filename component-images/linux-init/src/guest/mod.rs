@@ -1,5 +1,6 @@
-//! The first process of a domain's VM. The VM has no device but its window and a serial line, so its
-//! snapshots fit any backend, and all that it does to the host passes through the tender or a volume's port.
+//! The first process of a domain's VM. The VM has no device but its window and a serial line, so
+//! its snapshots fit any backend, and all that it does to the host passes through the tender or a
+//! volume's port.
 
 mod machine;
 mod nbd;
@@ -20,7 +21,7 @@ use bulkhead_linux_abi::window::{self, BootStage, Text, Word};
 
 const DAEMON_DIR: &str = "/var/run";
 
-/// Returns only an error that there is no window to tell of.
+/// Runs the init. Returns only on an error that comes too early to be reported through the window.
 pub fn run() -> io::Result<std::convert::Infallible> {
     if std::process::id() != 1 || !Path::new(MODULE_DIR).is_dir() {
         return Err(io::Error::other(
@@ -35,7 +36,7 @@ pub fn run() -> io::Result<std::convert::Infallible> {
 }
 
 fn start_and_serve(link: &Link) -> Result<(), InitError> {
-    // A restored domain finds a new window, so it says this at each stage.
+    // A restored domain has a new window, so the version is written again at each stage.
     let reach = |stage| {
         link.window.set(Word::Version, window::VERSION);
         link.reach(stage);

@@ -1,8 +1,9 @@
 //! The domain's block device. The kernel's NBD client makes it, and its requests go to the window's
 //! disk queue as virtio-blk.
 //!
-//! A virtio disk would be quicker by one copy, but no snapshot could then be without data: Firecracker
-//! cannot snapshot a vhost-user disk, and each VMM adds a disk to a running VM in a way of its own.
+//! A virtio disk would be quicker by one copy, but no snapshot could then be without data:
+//! Firecracker cannot snapshot a vhost-user disk, and each VMM adds a disk to a running VM in a way
+//! of its own.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -64,6 +65,7 @@ struct Reply {
     cookie: U64,
 }
 
+/// The NBD device through which the domain reaches its data.
 pub struct Disk {
     device: File,
     is_attached: Arc<AtomicBool>,
@@ -84,7 +86,7 @@ impl Disk {
         })
     }
 
-    /// Until then it reads as zeros, and fails every change.
+    /// Connects the device to its data. Before this, it reads as zeros and fails every change.
     pub fn attach(&self) {
         self.is_attached.store(true, SeqCst);
     }
@@ -123,7 +125,7 @@ impl Disk {
 }
 
 fn serve(link: &Link, mut kernel: UnixStream, is_attached: &AtomicBool) -> Result<(), InitError> {
-    // So that this thread never waits for writeback, which would wait for it.
+    // Keeps this thread from waiting for writeback, since writeback itself waits for this thread.
     rustix::process::configure_io_flusher_behavior(true)?;
     let mut queue = Driver::new(link.window.area(Queue::Disk));
     let mut cookies = [U64::ZERO; SLOTS];

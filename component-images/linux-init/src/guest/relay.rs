@@ -15,8 +15,9 @@ use crate::link::Link;
 
 const WARMING_READS: usize = 8;
 
-/// A restored VM has to fault in, and under emulation to translate, all that a request or a probe
-/// touches. A disk has no journal, so that queue stands in for the tender's.
+/// Sends a few reads through the relay, because a restored VM has to fault in, and under emulation
+/// to translate, all the code that a request or a probe touches. The reads use the journal's queue,
+/// which a disk does not otherwise need.
 pub fn warm_up(link: &Link, session: &mut DaemonQueue, block_bytes: u32) -> Result<(), InitError> {
     let mut tender = Driver::new(link.window.area(Queue::Journal));
     let mut left = WARMING_READS;
@@ -46,7 +47,7 @@ pub fn run(link: &Link, mut session: DaemonQueue) -> Result<(), InitError> {
     relay(link, &mut session, Queue::Requests, &mut || Ok(true))
 }
 
-/// One copy of it serves both callers, or the warming would be of other code.
+/// Never inlined, so that [`warm_up`] warms the very code that [`run`] executes.
 #[inline(never)]
 fn relay(
     link: &Link,

@@ -14,19 +14,22 @@ use crate::InitError;
 use crate::link::Link;
 
 const MOUNT_POINT: &str = "/volume";
-/// Not the root, which has `lost+found`.
+/// The shared directory. It is not the filesystem's root, which has `lost+found`.
 pub const SHARED: &str = "/volume/files";
 const BLOCK_BYTES: u64 = 4096;
-/// Every filesystem and partition table has something in here.
+/// A volume is blank if this much of its start is zeros. Every filesystem and partition table
+/// writes something there.
 const BLANK_BYTES: usize = 1 << 20;
-/// In the last block, which the filesystem leaves out, for as long as it is being made.
+/// This marker is in the volume's last block, which the filesystem leaves out, while the filesystem
+/// is being made.
 const UNFINISHED: &[u8] = b"Bulkhead is making a filesystem here, and may begin again.";
 
-/// Returns a file on it.
+/// Mounts the volume, after making a filesystem if it is blank. Returns the open mount point.
 pub fn mount(disk: &Disk, link: &Link) -> Result<File, InitError> {
     let bytes = link.window.get(Word::VolumeBytes);
     disk.attach();
-    // Writable even for a read-only share, since the journal of a domain that died has to be replayed.
+    // Writable even for a read-only share, since the journal of a domain that died has to be
+    // replayed.
     disk.connect(link, bytes, BLOCK_BYTES as u32, false)?;
     let mount =
         || rustix::mount::mount(DEVICE, MOUNT_POINT, "ext4", MountFlags::NOATIME, c"errors=panic");
@@ -57,7 +60,8 @@ fn is_unfinished(bytes: u64) -> io::Result<bool> {
     let mut superblock = [0u32; 15];
     device.read_exact_at(&mut found, last_block(bytes) * BLOCK_BYTES)?;
     device.read_exact_at(superblock.as_mut_bytes(), 1024)?;
-    // In a filesystem that someone else has made or grown, the last block may be a tenant's to write.
+    // In a filesystem that someone else has made or grown, the last block may be a tenant's to
+    // write.
     let blocks = superblock[1];
     let block_shift = superblock[6];
     let magic = superblock[14] as u16;

@@ -1,4 +1,5 @@
-//! A qcow2 file under image job: checked, rid of its leaks, and given tables that need never grow while it is served.
+//! What image jobs do to a qcow2 file: check it, free its leaked clusters, and give it tables that
+//! need not grow while it is served.
 
 mod references;
 
@@ -19,9 +20,10 @@ use crate::error::{Error, Result, ensure};
 use crate::host::Host;
 use crate::locks::CLAIMS;
 
-/// It bounds the time of a check.
+/// The most clusters in a file, which bounds the time of a check.
 const MAX_CLUSTERS: u64 = 1 << 28;
 
+/// A qcow2 file that an image job has opened.
 pub struct Image<'a> {
     host: &'a Host,
     index: usize,
@@ -38,7 +40,7 @@ pub struct Image<'a> {
 /// What to do about refcounts.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Audit {
-    /// A reader has no use for them.
+    /// A read-only image does not need its refcounts.
     Skip,
     Compare,
     Mend,
@@ -70,11 +72,12 @@ impl<'a> Image<'a> {
         Ok(image)
     }
 
-    /// The first layer of an image that is being served. Only its header is read.
+    /// Opens the first layer of an image that is being served. Only its header is read.
     pub async fn resume(host: &'a Host, layer: &Layer, below: Option<Format>) -> Result<Self> {
         let header = Header::read(host, 0, below, true).await?;
         let file_end = layer.file_bytes.div_ceil(1 << header.cluster_bits);
-        // The rest of a pool is zeros. Past a pool, a fault may have left anything up to the file's end.
+        // The rest of a pool is zeros. Past a pool, a fault may have left anything up to the file's
+        // end.
         let pool = unclaimed_pool(host, layer);
         let first_free_cluster =
             if pool.is_empty() { file_end.max(pool.start) } else { pool.start };
@@ -91,7 +94,8 @@ impl<'a> Image<'a> {
         })
     }
 
-    /// What lies after the last cluster that is in use may not be zeros, so it is skipped.
+    /// Leaves leaked clusters as they are. Those at the file's end may not be zeros, so allocation
+    /// starts after them.
     pub fn keep_leaks(&mut self) {
         let file_end = self.file_bytes.div_ceil(self.cluster_bytes());
         self.first_free_cluster = self.first_free_cluster.max(file_end);
@@ -133,7 +137,7 @@ impl<'a> Image<'a> {
         refcounts::per_block(self.header.cluster_bits, self.header.refcount_order)
     }
 
-    /// By the refcount table.
+    /// How many clusters the refcount table can cover.
     fn clusters_reached(&self) -> u64 {
         u64::from(self.header.fields.shape.refcount_clusters) * self.cluster_bytes() / 8
             * self.reach()
@@ -178,7 +182,8 @@ impl<'a> Image<'a> {
         Ok(())
     }
 
-    /// Of clusters that one refcount block covers. Returns whether any has leaked.
+    /// Compares or mends the refcounts of clusters that one refcount block covers. Returns whether
+    /// any has leaked.
     async fn audit(
         &self,
         counted: &ReferenceCounts<'_>,
@@ -235,7 +240,7 @@ impl<'a> Image<'a> {
         Ok(())
     }
 
-    /// Readies it for writing at this size. One that is ready already is not touched.
+    /// Prepares the image for writing at this size. An image that is ready already is not touched.
     pub async fn prepare(&mut self, bytes: u64) -> Result<()> {
         let Header { fields, cluster_bits, .. } = &self.header;
         let bytes = bytes.max(fields.shape.bytes.get());
@@ -249,7 +254,7 @@ impl<'a> Image<'a> {
         self.free_leaks().await?;
         let used_bytes = self.first_free_cluster * self.cluster_bytes();
         if is_growing && self.file_bytes < used_bytes {
-            // It may end within the volume's last cluster, all of which will now be in use.
+            // The file may end within the volume's last cluster, all of which will now be in use.
             self.extend_to(used_bytes).await?;
         }
         let shape = self.header.fields.shape;
@@ -273,8 +278,9 @@ impl<'a> Image<'a> {
         Ok(())
     }
 
-    /// Grows it by its header alone, which no request uses, if the refcount table reaches far enough
-    /// and the L1 table's last cluster has room. Returns whether it has.
+    /// Grows the image by rewriting only its header, which no request uses. That works if the
+    /// refcount table reaches far enough and the L1 table's last cluster has room. Returns whether
+    /// the image has grown.
     pub async fn grow_in_place(&mut self, bytes: u64) -> Result<bool> {
         let fields = &self.header.fields;
         let size = self.cluster_bytes();
@@ -307,7 +313,7 @@ impl<'a> Image<'a> {
     async fn free_leaks(&mut self) -> Result<()> {
         let used_bytes = self.first_free_cluster * self.cluster_bytes();
         if !self.keeps_leaks && (self.has_leaks || self.file_bytes > used_bytes) {
-            // What has replaced a cluster must be durable before that is freed.
+            // A cluster's replacement must be durable before the cluster is freed.
             self.host.flush().await?;
             self.check(Audit::Mend).await?;
             self.set_length(used_bytes).await?;
@@ -329,8 +335,8 @@ impl<'a> Image<'a> {
         Ok(())
     }
 
-    /// Appends a refcount table, a longer L1 table if one is wanted, and the blocks that count them.
-    /// None of it is in force until the header's shape is written.
+    /// Appends a refcount table, a longer L1 table if one is wanted, and the blocks that count
+    /// them. None of it is in force until the header's shape is written.
     async fn move_tables(&mut self, bytes: u64, l1_entries: Option<u64>) -> Result<()> {
         let host = self.host;
         let size = self.cluster_bytes();

@@ -1,5 +1,5 @@
-//! Counting what refers to each cluster, which finds whatever points outside the file or at
-//! something else. The heap holds the counts of one stretch of the file at a time.
+//! Counting the references to each cluster, which finds any that point outside the file or overlap.
+//! The file is counted in passes, so that the counts of one pass fit the heap.
 
 use alloc::vec;
 use alloc::vec::Vec;
@@ -22,9 +22,9 @@ const TABLE: u32 = 1 << 31;
 const DATA: u32 = 1 << 30;
 const PACKED: u32 = 1 << 29;
 const KIND: u32 = TABLE | DATA | PACKED;
-/// Nothing else may refer to it.
+/// Nothing else may refer to the cluster.
 const SOLE: u32 = 1 << 28;
-/// The active tables take it to be shared.
+/// The active tables mark the cluster as shared.
 const SHARED: u32 = 1 << 27;
 const COUNT: u32 = SHARED - 1;
 
@@ -39,13 +39,15 @@ struct Snapshot {
     extra_bytes: U32,
 }
 
+/// The references to one range of the file's clusters.
 pub struct ReferenceCounts<'a> {
     image: &'a Image<'a>,
     pub clusters: Range<u64>,
     counts: Vec<u32>,
-    /// How many more bytes of L2 tables may be walked. Snapshots share them, so the file is no bound.
+    /// How many more bytes of L2 tables may be walked. Snapshots share them, so the file is no
+    /// bound.
     budget: u64,
-    /// These two are of the whole file.
+    /// This and `own_clusters` cover the whole file, and not only `clusters`.
     pub first_free_cluster: u64,
     pub own_clusters: u64,
 }
@@ -96,7 +98,7 @@ impl<'a> ReferenceCounts<'a> {
         (self.counts[(cluster - self.clusters.start) as usize] & COUNT).into()
     }
 
-    /// How many clusters of the stretch are in use.
+    /// How many of the counted clusters are in use.
     pub fn used_clusters(&self) -> u64 {
         self.counts.iter().filter(|&&count| count != 0).count() as u64
     }
@@ -105,7 +107,8 @@ impl<'a> ReferenceCounts<'a> {
         self.counts.iter().any(|count| count & PACKED != 0)
     }
 
-    /// An entry that is not marked as own must not have a refcount of one.
+    /// Whether an active entry marks the cluster as shared, in which case its refcount must not be
+    /// one.
     pub fn is_taken_for_shared(&self, cluster: u64) -> bool {
         self.counts[(cluster - self.clusters.start) as usize] & SHARED != 0
     }
@@ -133,7 +136,8 @@ impl<'a> ReferenceCounts<'a> {
         let first = offset >> bits;
         let end = (offset + len).div_ceil(1 << bits);
         self.first_free_cluster = self.first_free_cluster.max(end);
-        // So that no table is walked again and again.
+        // A table can be shared once for each snapshot. The limit keeps a hostile image from having
+        // it walked without end.
         let most =
             if flags & TABLE == 0 { COUNT } else { 1 + self.image.header.fields.snapshots.get() };
         for cluster in first.max(self.clusters.start)..end.min(self.clusters.end) {
@@ -196,7 +200,7 @@ impl<'a> ReferenceCounts<'a> {
     }
 }
 
-/// Only the active tables keep the flag true.
+/// The sharing flag to count for an entry. `OWN` is reliable only in the active tables.
 fn sharing(is_active: bool, entry: u64) -> u32 {
     match (is_active, entry & OWN) {
         (false, _) => 0,
