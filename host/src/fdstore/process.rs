@@ -10,7 +10,7 @@ use nix::sys::signal::{SigHandler, Signal, signal};
 use rustix::net::{RecvFlags, recv};
 use serde::{Deserialize, Serialize};
 
-use super::{FRONT, RESERVED, StoreReply, StoreRequest};
+use super::protocol::{FRONT, RESERVED, StoreReply, StoreRequest};
 use crate::ipc::{self, Fd, IpcError};
 use crate::process::{self, Process, await_readable};
 use crate::sandbox::confine::{ConfineError, Confinement, Syscalls};

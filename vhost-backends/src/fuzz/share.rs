@@ -18,9 +18,10 @@ use bulkhead_host::sandbox::filesystem::SandboxMode;
 use nix::sched::{CloneFlags, unshare};
 use rustix::net::{RecvFlags, Shutdown, shutdown};
 
-use super::plausible;
+use super::input::plausible;
 use super::rig::{BUFFERS, FuzzRig, MEMORY_BYTES};
-use crate::services::fs::{self as share, CallReport, Share, SharedDirectory};
+use crate::services::fs::share::{CallReport, Share};
+use crate::services::fs::{SharedDirectory, grant};
 use crate::shared::config::ShareConfig;
 use crate::shared::state::SharedState;
 use crate::tender::grant::{Answered, identify};
@@ -128,10 +129,9 @@ fn attack(input: &mut Unstructured, directory: &Path, read_only: bool, forbidden
             let mut bytes = encode(&order);
             let place = input.choose_index(bytes.len())?;
             bytes[place] = input.arbitrary()?;
-            let _ =
-                decode(&bytes).map(|order| share::grant::check(&order, &request.chain, read_only));
+            let _ = decode(&bytes).map(|order| grant::check(&order, &request.chain, read_only));
         }
-        if share::grant::check(&order, &request.chain, read_only).is_err() {
+        if grant::check(&order, &request.chain, read_only).is_err() {
             return Ok(());
         }
         let is_call = matches!(order, Order::Call(_));

@@ -12,13 +12,12 @@ use bulkhead_abi::{MAX_PORTS, Window};
 use bulkhead_host::memory::Shared;
 use vm_memory::VolatileMemory;
 
-use super::plausible;
+use super::input::plausible;
 use super::rig::{BUFFERS, FuzzRig, MEMORY_BYTES};
 use crate::services::net::SharedSwitch;
 use crate::services::net::grant::{check, rewritten_frames};
 use crate::tender::grant::{Answered, identify};
 use crate::tender::requests::RequestOwner;
-
 use crate::vhost_user::Direction;
 
 /// Whatever a component commands, a switch is granted only to forward a frame that awaits that, to

@@ -14,7 +14,7 @@ use rustix::fs::{FileType, fstat};
 use rustix::net::RecvFlags;
 use serde::{Deserialize, Serialize};
 
-use super::PortError;
+use super::error::PortError;
 use super::message::{self, Header, Message, MessageError};
 use super::session::{Session, SessionReply};
 use crate::shared::state::PortStateRef;

@@ -11,7 +11,7 @@ use bulkhead_host::ipc::Fd;
 use bulkhead_host::memory::Shared;
 use bulkhead_recovery::ledger::HEADER_WORDS;
 
-use super::{MAX_QUEUE_SIZE, MAX_QUEUES};
+use super::device::{MAX_QUEUE_SIZE, MAX_QUEUES};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"BHLEDG01");
 const QUEUE_WORDS: usize = HEADER_WORDS + MAX_QUEUE_SIZE as usize;

@@ -14,10 +14,10 @@ use bulkhead_recovery::ledger::{Ledger, LedgerError, Medium};
 use bulkhead_recovery::takeover::Fenced;
 use virtio_bindings::virtio_ring::{VRING_AVAIL_F_NO_INTERRUPT, VRING_USED_F_NO_NOTIFY};
 
-use super::Device;
 use super::chain::{BadChain, Chain, ChainDefect};
+use super::device::Device;
+use super::poller::Watch;
 use super::vring::Vring;
-use crate::vhost_user::poller::Watch;
 
 /// A defect that leaves no way to fail just one request. The queue stays still until it is restarted.
 #[derive(Debug, thiserror::Error)]

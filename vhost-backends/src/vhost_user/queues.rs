@@ -6,14 +6,15 @@ use bulkhead_host::ipc::signaller::Signaller;
 use bulkhead_recovery::takeover::Fenced;
 
 use super::chain::Chain;
+use super::device::Device;
+use super::error::PortError;
 use super::ledger_file::LedgerFile;
 use super::memory::TenantMemory;
+use super::poller::{Poller, Source};
 use super::queue::{Popped, Queue};
 use super::session::Session;
 use super::vring::{RingSpans, Vring};
-use super::{Device, PortError};
 use crate::shared::state::PortStateRef;
-use crate::vhost_user::poller::{Poller, Source};
 
 pub struct Taken {
     pub queue: u16,

@@ -11,10 +11,10 @@ use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 use zerocopy::IntoBytes;
 
+use super::device::{Device, MAX_QUEUE_SIZE, MAX_QUEUES, MAX_REGIONS};
 use super::ledger_file::{LEDGER_BYTES, LedgerFile};
 use super::memory::RegionSpec;
 use super::message::{Message, RingMessage, VhostConfig};
-use super::{Device, MAX_QUEUE_SIZE, MAX_QUEUES, MAX_REGIONS};
 
 // Cloud Hypervisor reuses features unchecked when it reconnects, so none may ever be withdrawn.
 const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();

@@ -11,7 +11,6 @@ use landlock::{
     ABI, Access, AccessFs, AccessNet, PathBeneath, PathFd, Ruleset, RulesetAttr,
     RulesetCreatedAttr, RulesetError, RulesetStatus, path_beneath_rules,
 };
-use nix::unistd::{Gid, Uid, setgroups, setresgid, setresuid};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs};
 use seccompiler::{
@@ -20,7 +19,7 @@ use seccompiler::{
 };
 use serde::{Deserialize, Serialize};
 
-pub use self::users::{Reservation, ReserveError};
+pub use self::users::{Account, Reservation, ReserveError};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConfineError {
@@ -42,43 +41,6 @@ pub enum ConfineError {
     Filter(#[from] seccompiler::BackendError),
     #[error("cannot apply the seccomp filter")]
     Seccomp(#[from] seccompiler::Error),
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Account {
-    pub uid: u32,
-    pub gid: u32,
-}
-
-/// The two ranges of ids that Bulkhead takes for itself. Distributions and systemd leave them unused.
-/// Two numbers can give one id, so an id is used only with a [`Reservation`].
-impl Account {
-    const RANGE: u64 = 1 << 26;
-
-    pub fn for_tender(number: u64) -> Self {
-        Self::numbered(0x7000_0000, number)
-    }
-
-    pub fn for_vmm(number: u64) -> Self {
-        Self::numbered(0x7400_0000, number)
-    }
-
-    /// The following id of the same range. Each range starts at a multiple of its length.
-    fn next(self) -> Self {
-        Self::numbered(self.uid - self.uid % Self::RANGE as u32, u64::from(self.uid) + 1)
-    }
-
-    fn numbered(first: u32, number: u64) -> Self {
-        let id = first + (number % Self::RANGE) as u32;
-        Self { uid: id, gid: id }
-    }
-
-    fn assume(self, group: Option<u32>) -> nix::Result<()> {
-        let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
-        setgroups(group.map(Gid::from_raw).as_slice())?;
-        setresgid(gid, gid, gid)?;
-        setresuid(uid, uid, uid)
-    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,16 +10,53 @@ use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use nix::unistd::{self, Gid, setgroups, setresgid, setresuid};
 use rustix::io::Errno;
 use rustix::process::{Uid, getpriority_user};
 use serde::{Deserialize, Serialize};
 
-use super::Account;
 use crate::ipc::Fd;
 use crate::lock;
 
 /// Only root can open it, since a lock of anyone else's would keep backends from starting.
 const LOCK_FILE: &str = "/run/bulkhead-users.lock";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Account {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+/// The two ranges of ids that Bulkhead takes for itself. Distributions and systemd leave them unused.
+/// Two numbers can give one id, so an id is used only with a [`Reservation`].
+impl Account {
+    const RANGE: u64 = 1 << 26;
+
+    pub fn for_tender(number: u64) -> Self {
+        Self::numbered(0x7000_0000, number)
+    }
+
+    pub fn for_vmm(number: u64) -> Self {
+        Self::numbered(0x7400_0000, number)
+    }
+
+    /// The following id of the same range. Each range starts at a multiple of its length.
+    fn next(self) -> Self {
+        Self::numbered(self.uid - self.uid % Self::RANGE as u32, u64::from(self.uid) + 1)
+    }
+
+    fn numbered(first: u32, number: u64) -> Self {
+        let id = first + (number % Self::RANGE) as u32;
+        Self { uid: id, gid: id }
+    }
+
+    pub(super) fn assume(self, group: Option<u32>) -> nix::Result<()> {
+        let (uid, gid) = (unistd::Uid::from_raw(self.uid), Gid::from_raw(self.gid));
+        setgroups(group.map(Gid::from_raw).as_slice())?;
+        setresgid(gid, gid, gid)?;
+        setresuid(uid, uid, uid)
+    }
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReserveError {

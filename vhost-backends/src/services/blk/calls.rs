@@ -11,8 +11,10 @@ use bulkhead_recovery::Failpoint;
 use rustix::io::Errno;
 
 use super::gate::{Obstacle, WriteGate};
+use super::host_call::{DiskOp, HostCall};
+use super::image::{DiskHandle, DiskImage};
+use super::state::SharedDisk;
 use super::uring::{Completion, Uring};
-use super::{DiskHandle, DiskImage, DiskOp, HostCall, SharedDisk};
 use crate::shared::config::{DiskConfig, OnFull};
 use crate::shared::state::SharedState;
 use crate::tender::TenderError;

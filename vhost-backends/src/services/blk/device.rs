@@ -12,7 +12,7 @@ use virtio_bindings::virtio_blk::{
 };
 use zerocopy::IntoBytes;
 
-use super::DiskImage;
+use super::image::DiskImage;
 use crate::shared::config::DiskConfig;
 use crate::vhost_user::{Device, MAX_QUEUES};
 

@@ -9,8 +9,9 @@ use std::time::Duration;
 use bulkhead_host::space::{Allowance, Space};
 use rustix::fs::{SeekFrom, seek};
 
-use super::state::DiskState;
-use super::{DiskImage, HostCall, SharedDisk};
+use super::host_call::HostCall;
+use super::image::DiskImage;
+use super::state::{DiskState, SharedDisk};
 use crate::shared::config::{DiskConfig, OnFull};
 use crate::shared::state::SharedState;
 

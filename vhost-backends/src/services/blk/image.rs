@@ -22,8 +22,8 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use zerocopy::IntoBytes;
 
-use super::state::DiskState;
-use super::{Mark, Marks, SharedDisk};
+use super::marks::{Mark, Marks};
+use super::state::{DiskState, SharedDisk};
 use crate::shared::config::{BackingFile, Cache, DiskConfig, Format};
 
 // QEMU takes a shared lock on byte 100 + n for a permission that it uses, and on byte 200 + n for

@@ -16,7 +16,8 @@ use rustix::io::Errno;
 use smallvec::{SmallVec, smallvec};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::{DiskHandle, DiskOp, HostCall};
+use super::host_call::{DiskOp, HostCall};
+use super::image::DiskHandle;
 use crate::vhost_user::{Chain, Direction};
 
 /// The most that one step moves through memory of the tender's own.

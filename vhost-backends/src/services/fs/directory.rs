@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io;
-
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -12,9 +11,9 @@ use rustix::fs::{Mode, OFlags, open, openat};
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
-use super::headroom::Filesystem;
 use super::journal::{MAX_HANDLES, SharedJournal};
-use super::quota::Quotas;
+use super::space::headroom::Filesystem;
+use super::space::quota::Quotas;
 use super::state::SharedFsState;
 use crate::shared::config::{QuotaConfig, ShareConfig};
 

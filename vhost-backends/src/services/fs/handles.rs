@@ -14,37 +14,14 @@ use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
 use super::directory::SharedDirectory;
-use super::holdings::OpenInodes;
+use super::file::{FoundNode, HandleFile, HandleKind, Identity, identify};
 use super::journal::{BUCKETS, HandleEntry, MAX_HANDLES, SharedJournal, hash, load, store};
-use super::perform::{FoundNode, Identity, identify};
+use super::space::open_inodes::OpenInodes;
 use crate::shared::state::Word;
 
 const SWEEP_BATCH: usize = 512;
 const MAX_OWNERS_PER_NODE: usize = 1024;
 const MAX_CACHED: u32 = 4096;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::FromRepr)]
-#[repr(u8)]
-pub enum HandleKind {
-    Free,
-    /// Nobody's, but its place may have a file in it.
-    Closing,
-    /// Its key is its file's identity, as is that of the next two.
-    Node,
-    File,
-    WritableFile,
-    /// The description that holds one owner's locks. Its key is the node, the owner, and the open
-    /// file through which it was made.
-    Lock,
-    /// A second description of a file that is being synced.
-    ErrorCheck,
-}
-
-pub struct HandleFile {
-    pub file: Fd,
-    pub kind: HandleKind,
-    pub identity: Identity,
-}
 
 /// What a worker is to close.
 #[derive(Default)]
@@ -142,7 +119,7 @@ impl HandleTable {
         if handle == Handle::ROOT {
             Some(self.root.1)
         } else {
-            self.entry(handle).map(|entry| load(&entry.key))
+            self.entry(handle).map(|entry| Identity::from_key(load(&entry.key)))
         }
     }
 
@@ -156,7 +133,11 @@ impl HandleTable {
         }
         self.count(session, handle).ok_or(Errno::BADF)?;
         let entry = self.at(place_of(handle));
-        Ok(HandleFile { kind: entry.kind(), identity: load(&entry.key), file: self.file(handle)? })
+        Ok(HandleFile {
+            kind: entry.kind(),
+            identity: Identity::from_key(load(&entry.key)),
+            file: self.file(handle)?,
+        })
     }
 
     pub fn file(&mut self, handle: Handle) -> Result<Fd, Errno> {
@@ -235,20 +216,14 @@ impl HandleTable {
     }
 
     pub fn node(&mut self, session: u64, found: FoundNode) -> Result<Handle, Errno> {
-        let known = self
-            .find(HandleKind::Node, session, found.identity)
-            .find(|&(_, key)| key == found.identity);
-        let handle = known.map_or_else(
-            || {
-                self.insert(
-                    HandleKind::Node,
-                    session,
-                    found.identity,
-                    Some((&found.file, found.identity)),
-                )
-            },
-            |(known, _)| Ok(known),
-        )?;
+        let key = found.identity.to_key();
+        let known = self.find(HandleKind::Node, session, key).find(|&(_, other)| other == key);
+        let handle = match known {
+            Some((handle, _)) => handle,
+            None => {
+                self.insert(HandleKind::Node, session, key, Some((&found.file, found.identity)))?
+            }
+        };
         // The name that it was last found by may since have left the share.
         if known.is_some()
             && found.status.links > 1

@@ -13,7 +13,8 @@ use rustix::fs::{Access, AtFlags, accessat, fstat};
 use rustix::process::geteuid;
 
 use super::directory::SharedDirectory;
-use super::{CallReport, EarlierProgress, Share, device, grant, syscalls};
+use super::share::{CallReport, EarlierProgress, Share};
+use super::{device, grant, syscalls};
 use crate::shared::config::ShareConfig;
 use crate::shared::state::SharedState;
 use crate::tender::TenderError;

@@ -3,7 +3,7 @@
 use bulkhead_host::sandbox::confine::{ConfineError, Syscalls};
 use libc::*;
 
-use super::perform::extents::FS_IOC_FIEMAP;
+use super::worker::extents::FS_IOC_FIEMAP;
 use crate::tender::syscalls;
 
 /// It leaves out `openat`, with which the C library would read its own files from the share.

@@ -11,9 +11,8 @@ use rustix::fs::{Mode, OFlags, fstatfs, open, syncfs};
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
-use super::handles::HandleFile;
-use super::perform::{identify, open_file};
-use super::state::SharedFsState;
+use crate::services::fs::file::{HandleFile, errno_of, identify, open_file};
+use crate::services::fs::state::SharedFsState;
 
 const MIN_PIECE_BYTES: u64 = 1 << 20;
 /// Other backends take from the same spare bytes, so one call takes only this part of them.
@@ -35,7 +34,7 @@ impl Filesystem {
         let file = open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         let kind = fstatfs(&file)?.f_type;
         Ok(Self {
-            device: identify(&file)?[0],
+            device: identify(&file)?.device,
             is_btrfs: kind == libc::BTRFS_SUPER_MAGIC,
             is_xfs: kind == libc::XFS_SUPER_MAGIC,
         })
@@ -67,7 +66,7 @@ impl Headroom {
     pub fn covers(&self, held: &HandleFile) -> bool {
         let is_btrfs =
             || fstatfs(&held.file).is_ok_and(|found| found.f_type == libc::BTRFS_SUPER_MAGIC);
-        held.identity[0] == self.filesystem.device || (self.filesystem.is_btrfs && is_btrfs())
+        held.identity.device == self.filesystem.device || (self.filesystem.is_btrfs && is_btrfs())
     }
 
     pub fn is_xfs(&self) -> bool {
@@ -126,5 +125,5 @@ pub fn piece_bytes(space: &Space) -> u64 {
 }
 
 pub fn space_of(file: &Fd) -> Result<Space> {
-    Space::of(file).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
+    Space::of(file).map_err(errno_of)
 }

@@ -4,7 +4,8 @@ use bulkhead_host::ipc::Fd;
 use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, ResolveFlags, accessat, openat2, readlinkat};
 use rustix::io::{Errno, Result};
 
-use super::{Executor, data, identify, path_of};
+use super::executor::Executor;
+use crate::services::fs::file::{identify, open_file, path_of};
 
 /// A rename between reading a file's path and following it makes the file seem to be outside.
 const TRIES: usize = 4;
@@ -14,7 +15,7 @@ impl Executor {
     /// by an open. A file that cannot be opened is looked for by its path.
     pub(super) fn check_inside(&self, file: &Fd) -> Result<()> {
         let may = |access| accessat(CWD, path_of(file), access, AtFlags::EACCESS).is_ok();
-        let is_inside = match data::open(file, (libc::O_RDONLY | libc::O_NONBLOCK) as u32) {
+        let is_inside = match open_file(file, (libc::O_RDONLY | libc::O_NONBLOCK) as u32) {
             Err(Errno::ACCESS) if may(Access::READ_OK) => false,
             Err(Errno::ACCESS | Errno::INVAL) => (0..TRIES).any(|_| self.finds(file) == Ok(true)),
             Err(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => return Err(errno),

@@ -11,9 +11,9 @@ use bulkhead_recovery::Failpoint;
 use rustix::fs::{fdatasync, fsync, syncfs};
 use rustix::io::{Errno, Result};
 
-use super::data::open;
-use super::{CallInput, CallJob, Executor, identify};
-use crate::services::fs::handles::HandleKind;
+use super::executor::Executor;
+use super::job::{CallInput, CallJob};
+use crate::services::fs::file::{HandleKind, identify, open_file};
 
 /// How far a sync had come. The witness too answers only once.
 const CHECK_FD_UNSYNCED: u64 = 0;
@@ -43,13 +43,14 @@ impl Executor {
         // A tenant has no description of the filesystem, so the backend's own hears for all of them.
         let root = || {
             let is_on_device =
-                |root: &&Fd| identify(root).is_ok_and(|[device, ..]| device == job.on.identity[0]);
+                |root: &&Fd| identify(root).is_ok_and(|root| root.device == job.on.identity.device);
             self.open_root.as_ref().filter(is_on_device)
         };
         let access =
             if job.on.kind == HandleKind::WritableFile { libc::O_WRONLY } else { libc::O_RDONLY };
         let describe = || {
-            open(&job.on.file, access as u32).or_else(|_| open(&job.on.file, libc::O_RDONLY as u32))
+            open_file(&job.on.file, access as u32)
+                .or_else(|_| open_file(&job.on.file, libc::O_RDONLY as u32))
         };
         let checked = match (&job.input, job.earlier_attempt()) {
             (CallInput::ErrorCheck(error_check_fd), Some(CHECK_FD_UNSYNCED)) => {

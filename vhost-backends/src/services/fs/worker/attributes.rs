@@ -1,59 +1,18 @@
 //! Calls on a file's attributes, plain and extended.
 
-use std::os::fd::AsFd;
-
-use bulkhead_abi::fs::{Answer, Changes, NewTime, Owner, Status, Time, Usage};
+use bulkhead_abi::fs::{Answer, Changes, NewTime, Usage};
 use bulkhead_host::ipc::Fd;
 use rustix::buffer::spare_capacity;
 use rustix::fs::{
-    AtFlags, CWD, Gid, Mode, Statx, StatxFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, Uid,
-    XattrFlags, chmod, chownat, fstatfs, ftruncate, getxattr, listxattr, removexattr, setxattr,
-    statx, utimensat,
+    AtFlags, CWD, Gid, Mode, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, Uid, XattrFlags, chmod,
+    chownat, fstatfs, ftruncate, getxattr, listxattr, removexattr, setxattr, utimensat,
 };
 use rustix::io::{Errno, Result};
 
-use super::{CallJob, Executor, Found, Identity, data, path_of};
+use super::executor::Executor;
+use super::job::{CallJob, Found};
+use crate::services::fs::file::{HandleKind, MAX_XATTR_BYTES, examine, open_file, path_of};
 use crate::services::fs::grant::{FILE_CAPABILITY, grants_host_privilege};
-use crate::services::fs::handles::HandleKind;
-
-pub const MAX_XATTR_BYTES: usize = 64 << 10;
-
-fn identity(found: &Statx) -> Identity {
-    [
-        u64::from(found.stx_dev_major) << 32 | u64::from(found.stx_dev_minor),
-        found.stx_ino,
-        found.stx_mnt_id,
-    ]
-}
-
-/// It asks no server, and so never waits.
-pub fn identify(file: impl AsFd) -> Result<Identity> {
-    statx(
-        file,
-        "",
-        AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC,
-        StatxFlags::INO | StatxFlags::MNT_ID,
-    )
-    .map(|found| identity(&found))
-}
-
-pub fn examine(file: &Fd) -> Result<(Identity, Status)> {
-    let found = statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)?;
-    let status = Status {
-        inode: found.stx_ino,
-        size: found.stx_size,
-        blocks: found.stx_blocks,
-        times: [found.stx_atime, found.stx_mtime, found.stx_ctime]
-            .map(|time| Time { seconds: time.tv_sec, nanos: time.tv_nsec }),
-        mode: found.stx_mode.into(),
-        links: found.stx_nlink,
-        owner: Owner { uid: found.stx_uid, gid: found.stx_gid },
-        device: (found.stx_rdev_major, found.stx_rdev_minor),
-        block_bytes: found.stx_blksize,
-        is_mount: false,
-    };
-    Ok((identity(&found), status))
-}
 
 /// Whether the file has power over the host, or would have with this mode.
 pub fn is_privileged(file: &Fd, new_mode: Option<u32>) -> Result<bool> {
@@ -119,7 +78,7 @@ impl Executor {
         }
         match changes.size {
             Some(size) if job.on.kind == HandleKind::WritableFile => ftruncate(file, size)?,
-            Some(size) => ftruncate(data::open(file, libc::O_WRONLY as u32)?, size)?,
+            Some(size) => ftruncate(open_file(file, libc::O_WRONLY as u32)?, size)?,
             None => {}
         }
         // Before the mode, since it clears set-id bits. With no ids it does only that.

@@ -9,8 +9,8 @@ use nix::fcntl::{FcntlArg, fcntl};
 use rustix::fs::{FlockOperation, OFlags, fcntl_getfl, flock};
 use rustix::io::{Errno, Result, fcntl_dupfd_cloexec};
 
-use super::{CallInput, CallJob, Found, reopen};
-use crate::services::fs::handles::HandleKind;
+use super::job::{CallInput, CallJob, Found};
+use crate::services::fs::file::{HandleKind, reopen};
 
 const EVERYTHING: Lock = Lock { kind: LockKind::Unlocked, start: 0, len: 0 };
 

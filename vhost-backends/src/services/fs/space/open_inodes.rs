@@ -6,10 +6,9 @@ use std::sync::Arc;
 
 use bulkhead_host::ipc::Fd;
 
-use super::journal::MAX_HANDLES;
 use super::meter::{FileFootprint, Meter};
-use super::perform::{CallJob, Found};
-use bulkhead_abi::fs::{FileOp, NewFile};
+use crate::services::fs::file::{FoundNode, HandleFile};
+use crate::services::fs::journal::MAX_HANDLES;
 
 pub struct OpenInodes {
     pub meter: Arc<Meter>,
@@ -56,28 +55,33 @@ impl OpenInodes {
     }
 
     /// A change counts as a handle of its files, so that none is freed while its size is in flux.
-    pub fn begin_change(&mut self, slot: usize, job: &CallJob) {
-        for held in [Some(&job.on), job.other.as_ref()].into_iter().flatten() {
+    pub fn begin_change<'a>(&mut self, slot: usize, files: impl Iterator<Item = &'a HandleFile>) {
+        for held in files {
             if let Some(inode) = self.meter.own_inode(held.identity) {
                 self.inherit(inode, place_of_call(slot));
             }
         }
     }
 
-    pub fn end_change(&mut self, slot: usize, job: &CallJob, found: Option<&Found>) {
-        if let (FileOp::Make(_, NewFile::Link), Some(Found::Node(linked))) = (&job.call.op, found)
-            && let Some(inode) = self.meter.own_inode(linked.identity)
-        {
+    /// `linked` is the file that the call gave a new name, and `unlinked` the file that lost its last.
+    pub fn end_change<'a>(
+        &mut self,
+        slot: usize,
+        files: impl Iterator<Item = &'a HandleFile>,
+        linked: Option<&FoundNode>,
+        unlinked: Option<&FoundNode>,
+    ) {
+        if let Some(inode) = linked.and_then(|linked| self.meter.own_inode(linked.identity)) {
             self.unlinked.remove(&inode);
         }
-        match &job.unlinked {
+        match unlinked {
             Some(victim) if self.is_held(victim.status.inode) => {
                 self.unlinked.insert(victim.status.inode);
             }
             Some(victim) if self.is_complete => self.free(&victim.file),
             _ => {}
         }
-        for held in [Some(&job.on), job.other.as_ref()].into_iter().flatten() {
+        for held in files {
             let inode = self.meter.own_inode(held.identity);
             if inode.is_some_and(|inode| self.remove(inode, place_of_call(slot))) {
                 self.free(&held.file);

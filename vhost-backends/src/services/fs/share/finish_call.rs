@@ -2,14 +2,17 @@
 
 use std::time::Duration;
 
-use bulkhead_abi::fs::{self, Answer, FileOp, Handle, Listed, LockMode, Node, encode};
+use bulkhead_abi::fs::{self, Answer, FileOp, Handle, Listed, LockMode, NewFile, Node, encode};
 use bulkhead_host::ipc::Fd;
 use bulkhead_recovery::Failpoint;
 use rustix::io::{Errno, Result};
 
-use super::handles::HandleKind;
-use super::perform::{CallInput, CallJob, Found, FoundNode, Identity, TaskResult};
-use super::{CallReport, Share, grant};
+use super::Share;
+use super::request::CallReport;
+use crate::services::fs::file::{FoundNode, HandleKind, Identity};
+use crate::services::fs::grant;
+use crate::services::fs::space::count::UsageCount;
+use crate::services::fs::worker::job::{CallInput, CallJob, Found, TaskResult};
 
 impl Share {
     pub fn next_report(&mut self, now: Duration) -> Option<(usize, CallReport)> {
@@ -31,6 +34,15 @@ impl Share {
         self.reports.pop_front()
     }
 
+    /// Takes a count's result, and starts the calls that waited for it.
+    fn end_count(&mut self, count: UsageCount, now: Duration) {
+        let Some(open_inodes) = &mut self.handles.open_inodes else { return };
+        self.count_schedule.finish(count, open_inodes, now);
+        for slot in std::mem::take(&mut self.count_schedule.deferred) {
+            self.attempt(slot, now);
+        }
+    }
+
     fn on_call_returned(&mut self, slot: usize, job: CallJob, found: Result<Found>, now: Duration) {
         self.calls_at_work -= 1;
         self.handles.reserved -=
@@ -39,7 +51,11 @@ impl Share {
             && grant::is_change(&job.call.op)
         {
             self.count_schedule.changes_at_work -= 1;
-            open_inodes.end_change(slot, &job, found.as_ref().ok());
+            let linked = match (&job.call.op, &found) {
+                (FileOp::Make(_, NewFile::Link), Ok(Found::Node(node))) => Some(node),
+                _ => None,
+            };
+            open_inodes.end_change(slot, job.files(), linked, job.unlinked.as_ref());
         }
         let answer = found.and_then(|found| self.answer(slot, &job, found));
         if matches!(job.call.op, FileOp::Close { .. }) {
@@ -135,7 +151,7 @@ impl Share {
             self.call_of(slot).session,
         );
         self.handles
-            .keep(kind, session, identity, file, identity)
+            .keep(kind, session, identity.to_key(), file, identity)
             .inspect(|&handle| self.pin_for_request(slot, handle))
     }
 

@@ -7,25 +7,15 @@ use bulkhead_abi::fs::{
 };
 use rustix::io::{Errno, Result};
 
-use super::handles::{HandleFile, HandleKind};
-use super::notes::IntentState;
-use super::perform::{BufferLease, Buffers, CallInput, CallJob, WorkerTask};
-use super::turns::{CallClaim, CallClaims};
-use super::{CallReport, Share, grant};
+use super::Share;
+use super::call_queue::CallClaim;
+use super::request::{CallReport, PendingCall};
+use crate::services::fs::file::{HandleFile, HandleKind};
+use crate::services::fs::grant;
+use crate::services::fs::intents::IntentState;
+use crate::services::fs::worker::buffers::Buffers;
+use crate::services::fs::worker::job::{CallInput, CallJob, WorkerTask};
 use crate::vhost_user::Direction;
-
-/// A call from its order to its outcome.
-pub struct PendingCall {
-    pub order: FileCall,
-    pub session: u64,
-    pub claims: CallClaims,
-    pub lease: Option<BufferLease>,
-    pub has_reserved_handles: bool,
-    /// The descriptions of the locks that it concerns.
-    pub locks: Vec<Handle>,
-    /// Requests that have interrupted it, and end after it does.
-    pub interrupters: Vec<usize>,
-}
 
 impl Share {
     pub fn begin(&mut self, slot: usize, options: u64) {
@@ -109,6 +99,11 @@ impl Share {
         self.attempt(slot, now);
     }
 
+    /// Whether calls that change the share must wait until its files have been counted.
+    fn requires_count(&self) -> bool {
+        self.handles.open_inodes.as_ref().is_some_and(|inodes| inodes.meter.requires_count())
+    }
+
     pub(super) fn call_of(&mut self, slot: usize) -> &mut PendingCall {
         self.request(slot).call.as_mut().expect("the request has a call")
     }
@@ -123,7 +118,7 @@ impl Share {
             return self.count_schedule.deferred.push(slot);
         }
         let inode = |handle: &Handle| {
-            self.handles.identity(*handle).map(|[device, inode, _]| CallClaim::Inode(device, inode))
+            self.handles.identity(*handle).map(|file| CallClaim::Inode(file.device, file.inode))
         };
         let claims = match op {
             FileOp::Rename { .. } => [inode(on), other.as_ref().and_then(inode)],
@@ -159,7 +154,7 @@ impl Share {
                     && grant::is_change(&job.call.op)
                 {
                     self.count_schedule.changes_at_work += 1;
-                    open_inodes.begin_change(slot, &job);
+                    open_inodes.begin_change(slot, job.files());
                 }
                 self.workers.submit(WorkerTask::Call(slot, job));
             }

@@ -13,9 +13,8 @@ use bulkhead_host::ipc::Fd;
 use bulkhead_host::tree::{self, TreeEntry, Visitor};
 use rustix::fs::{FileType, Statx};
 
-use super::Share;
 use super::meter::{FILE_BYTES, Meter};
-use super::perform::WorkerTask;
+use super::open_inodes::OpenInodes;
 
 const QUIET: Duration = Duration::from_secs(1);
 /// After a count, the next waits for so many times as long as that one took.
@@ -28,8 +27,9 @@ pub struct CountSchedule {
     /// The slots of the calls that wait for a required count.
     pub deferred: Vec<usize>,
     running_since: Option<Duration>,
-    /// The meter's number of changes, and since when it has been that.
-    quiet: (u64, Duration),
+    /// The meter's number of changes when it was last read, and since when it has been that.
+    last_changes: u64,
+    quiet_since: Duration,
     /// The meter's number of changes and the directory's last change, at the last count.
     counted: Option<(u64, u64)>,
     not_before: Duration,
@@ -87,59 +87,51 @@ impl Visitor for Walk<'_> {
     }
 }
 
-impl Share {
-    pub(super) fn requires_count(&self) -> bool {
-        self.handles
-            .open_inodes
-            .as_ref()
-            .is_some_and(|open_inodes| open_inodes.meter.requires_count())
-    }
-
-    pub(super) fn count_if_due(&mut self, now: Duration) {
-        let (count_schedule, Some(open_inodes)) =
-            (&mut self.count_schedule, &self.handles.open_inodes)
-        else {
-            return;
-        };
+impl CountSchedule {
+    /// Returns a count for a worker to make, if one is due and can begin. `root_change` is the
+    /// shared directory's last change, as the supervisor saw it.
+    pub fn begin_if_due(
+        &mut self,
+        open_inodes: &OpenInodes,
+        root_change: u64,
+        now: Duration,
+    ) -> Option<UsageCount> {
         let meter = &open_inodes.meter;
-        let (changes, root_change) = (meter.changes(), self.state.location.last_change());
-        if count_schedule.quiet.0 != changes {
-            count_schedule.quiet = (changes, now);
+        let changes = meter.changes();
+        if self.last_changes != changes {
+            self.last_changes = changes;
+            self.quiet_since = now;
         }
-        let is_stale =
-            count_schedule.counted != Some((changes, root_change)) || meter.has_refused();
-        let is_due =
-            is_stale && now >= count_schedule.not_before.max(count_schedule.quiet.1 + QUIET);
-        let can_begin = open_inodes.is_complete
-            && count_schedule.running_since.is_none()
-            && count_schedule.changes_at_work == 0;
-        if can_begin && (is_due || meter.requires_count()) {
-            count_schedule.running_since = Some(now);
-            let (unfound, unlinked) = (open_inodes.snapshot(), Vec::new());
-            let count = UsageCount { changes, root_change, unfound, named: None, unlinked };
-            self.workers.submit(WorkerTask::Count(Box::new(count)));
+        let is_stale = self.counted != Some((changes, root_change)) || meter.has_refused();
+        let is_due = is_stale && now >= self.not_before.max(self.quiet_since + QUIET);
+        let can_begin =
+            open_inodes.is_complete && self.running_since.is_none() && self.changes_at_work == 0;
+        if !(can_begin && (is_due || meter.requires_count())) {
+            return None;
         }
+        self.running_since = Some(now);
+        Some(UsageCount {
+            changes,
+            root_change,
+            unfound: open_inodes.snapshot(),
+            named: None,
+            unlinked: Vec::new(),
+        })
     }
 
-    pub(super) fn end_count(&mut self, mut count: UsageCount, now: Duration) {
-        let (count_schedule, Some(open_inodes)) =
-            (&mut self.count_schedule, &mut self.handles.open_inodes)
-        else {
-            return;
-        };
-        let began = count_schedule.running_since.take().unwrap_or(now);
-        count_schedule.not_before = now + QUIET.max(now.saturating_sub(began) * REST);
-        // A handle may have been closed meanwhile. If it was not its file's last, that file was missed.
+    /// Gives the meter a finished count's result, if that is still valid.
+    pub fn finish(&mut self, mut count: UsageCount, open_inodes: &mut OpenInodes, now: Duration) {
+        let began = self.running_since.take().unwrap_or(now);
+        self.not_before = now + QUIET.max(now.saturating_sub(began) * REST);
+        // The handle that the count looked through may have been closed meanwhile. If its file still
+        // has another handle, the count has missed that file and is not used.
         count.unlinked.retain(|&(inode, _)| open_inodes.is_held(inode));
         let is_whole = !count.unfound.keys().any(|&inode| open_inodes.is_held(inode));
         let unlinked: u64 = count.unlinked.iter().map(|&(_, bytes)| bytes).sum();
         let held = count.named.filter(|_| is_whole).map(|named| named.saturating_add(unlinked));
         if open_inodes.meter.end_count(count.changes, held) && held.is_some() {
-            count_schedule.counted = Some((count.changes, count.root_change));
+            self.counted = Some((count.changes, count.root_change));
             open_inodes.set_unlinked(count.unlinked.iter().map(|&(inode, _)| inode).collect());
-        }
-        for slot in std::mem::take(&mut self.count_schedule.deferred) {
-            self.attempt(slot, now);
         }
     }
 }

@@ -18,9 +18,9 @@ use rustix::fs::{
 };
 use rustix::io::{Errno, Result};
 
-use super::perform::{Identity, MAX_XATTR_BYTES, identify, path_of};
 use super::quota::Quotas;
-use super::state::SharedFsState;
+use crate::services::fs::file::{Identity, MAX_XATTR_BYTES, identify, path_of};
+use crate::services::fs::state::SharedFsState;
 use crate::shared::state::SharedState;
 
 /// The least that a file counts, so that a limit of bytes limits inodes too.
@@ -92,8 +92,8 @@ impl Meter {
     }
 
     /// The file's inode, unless it is on something that is mounted in the share.
-    pub fn own_inode(&self, [device, inode, mount]: Identity) -> Option<u64> {
-        ([device, mount] == [self.root[0], self.root[2]]).then_some(inode)
+    pub fn own_inode(&self, file: Identity) -> Option<u64> {
+        file.is_on_mount_of(self.root).then_some(file.inode)
     }
 
     pub fn measure(&self, file: impl AsFd) -> Result<FileFootprint> {

@@ -9,7 +9,7 @@ use bulkhead_abi::fs::Payload;
 use rustix::io::{Errno, Result};
 use vm_memory::VolatileSlice;
 
-use super::errno_of;
+use crate::services::fs::file::errno_of;
 use crate::vhost_user::{Chain, Direction};
 
 pub struct Buffers(Vec<libc::iovec>);

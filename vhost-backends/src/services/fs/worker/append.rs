@@ -7,9 +7,10 @@ use bulkhead_host::ipc::Fd;
 use rustix::fs::{OFlags, SeekFrom, fcntl_getfl, fsync, seek, tell};
 use rustix::io::{Result, pread};
 
-use super::attributes::examine;
-use super::data::open;
-use super::{Buffers, CallJob, Executor};
+use super::buffers::Buffers;
+use super::executor::Executor;
+use super::job::CallJob;
+use crate::services::fs::file::{examine, open_file};
 
 impl Executor {
     pub(super) fn append(&self, job: &CallJob) -> Result<u64> {
@@ -52,8 +53,8 @@ fn count_written(file: &Fd, buffers: &Buffers, size_before: u64, end: u64) -> u6
     // A file that was truncated meanwhile has taken the bytes from its new end.
     let most = end.checked_sub(size_before).unwrap_or(end).min(buffers.len());
     let mut tail = vec![0; most as usize];
-    let read =
-        open(file, libc::O_RDONLY as u32).and_then(|file| pread(file, &mut tail[..], end - most));
+    let read = open_file(file, libc::O_RDONLY as u32)
+        .and_then(|file| pread(file, &mut tail[..], end - most));
     match read {
         Ok(len) if len == tail.len() => overlap(&tail, &buffers.to_vec()) as u64,
         // The file may not be read, or has been truncated since.

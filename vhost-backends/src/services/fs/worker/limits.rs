@@ -6,12 +6,13 @@ use bulkhead_abi::fs::{FileOp, NewFile, Usage};
 use rustix::fs::{FallocateFlags, RenameFlags, fallocate};
 use rustix::io::{Errno, Result};
 
-use super::attributes::examine;
+use super::executor::Executor;
 use super::extents::unallocated_bytes;
-use super::{CallJob, Executor, Found, FoundNode, data, names};
-use crate::services::fs::handles::HandleFile;
-use crate::services::fs::headroom::{Headroom, SpaceAmount, piece_bytes, space_of};
-use crate::services::fs::meter::{FILE_BYTES, Meter};
+use super::job::{CallJob, Found};
+use super::{data, names};
+use crate::services::fs::file::{FoundNode, HandleFile, examine};
+use crate::services::fs::space::headroom::{Headroom, SpaceAmount, piece_bytes, space_of};
+use crate::services::fs::space::meter::{FILE_BYTES, Meter};
 
 const BLOCK_BYTES: u64 = 4096;
 /// A copy may be short, so one that does not fit is tried again with this length.

@@ -11,11 +11,13 @@ use rustix::fs::{
 };
 use rustix::io::{Errno, Result};
 
-use super::attributes::{examine, identify, is_privileged};
-use super::data::{open, open_flags};
-use super::{CallJob, Executor, Found, FoundNode, path_of, reopen};
+use super::attributes::is_privileged;
+use super::executor::Executor;
+use super::job::{CallJob, Found};
+use crate::services::fs::file::{
+    FoundNode, HandleFile, examine, identify, open_file, open_flags, path_of, reopen,
+};
 use crate::services::fs::grant::check_name;
-use crate::services::fs::handles::HandleFile;
 
 fn open_beneath(directory: &Fd, name: &[u8], flags: OFlags, mode: u32) -> Result<Fd> {
     let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
@@ -23,8 +25,8 @@ fn open_beneath(directory: &Fd, name: &[u8], flags: OFlags, mode: u32) -> Result
 }
 
 fn node(file: Fd, directory: &HandleFile) -> Result<FoundNode> {
-    let (identity @ [device, _, mount], mut status) = examine(&file)?;
-    status.is_mount = [device, mount] != [directory.identity[0], directory.identity[2]];
+    let (identity, mut status) = examine(&file)?;
+    status.is_mount = !identity.is_on_mount_of(directory.identity);
     Ok(FoundNode { file, identity, status })
 }
 
@@ -174,13 +176,13 @@ impl Executor {
     /// other calls from making another file of that name meanwhile.
     fn open_as_its_maker(&self, node: &FoundNode, flags: u32) -> Result<Fd> {
         let (path, mode) = (path_of(&node.file), Mode::from_raw_mode(node.status.mode));
-        match open(&node.file, flags) {
+        match open_file(&node.file, flags) {
             Err(Errno::ACCESS)
                 if node.status.size == 0 && !mode.intersects(Mode::SUID | Mode::SGID) =>
             {
                 self.check_inside(&node.file)?;
                 chmod(&path, mode | Mode::RUSR | Mode::WUSR)?;
-                let opened = open(&node.file, flags);
+                let opened = open_file(&node.file, flags);
                 chmod(&path, mode).and(opened)
             }
             opened => opened,

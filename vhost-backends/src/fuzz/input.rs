@@ -1,0 +1,12 @@
+//! Turning a fuzzer's bytes into values that get past the first checks.
+
+use arbitrary::{Result, Unstructured};
+
+/// Mostly below `bound`, where values mean something, and sometimes anything.
+pub fn plausible(input: &mut Unstructured, bound: u64) -> Result<u64> {
+    match input.int_in_range(0..=15)? {
+        0 => input.arbitrary(),
+        1 => Ok(u64::MAX - input.int_in_range(0..=bound)?),
+        _ => input.int_in_range(0..=bound),
+    }
+}

@@ -1,0 +1,178 @@
+//! Making the host calls that an image job's component asks for, one after the other.
+
+use std::cell::Cell;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+use std::time::Duration;
+
+use bulkhead_abi::blk::{DiskPage, ImageJobKind, Op, SCRATCH_IN_WINDOW};
+use bulkhead_abi::{Call, Command, Event, HostError};
+use bulkhead_host::ipc::Fd;
+use bulkhead_host::process::await_readable;
+use bulkhead_host::{clock, staging};
+use bulkhead_vmms::Monitor;
+use rustix::fs::{FallocateFlags, fallocate};
+use vm_memory::VolatileSlice;
+use zerocopy::IntoBytes;
+
+use super::error::ImageJobError;
+use super::job::{ImageJob, STEP_LIMIT};
+use crate::services::blk::grant::{DiskAction, DiskGrant, in_scratch};
+use crate::services::blk::host_call::{DiskOp, HostCall};
+use crate::tender::grant::Violation;
+use crate::tender::sealed::Instance;
+
+const IMAGE_JOB_LIMIT: Duration = Duration::from_secs(600);
+
+pub const POLLING: Duration = Duration::from_micros(100);
+
+pub struct JobTender<'a> {
+    pub monitor: Monitor,
+    pub image_job: &'a ImageJob,
+    pub files: Vec<Fd>,
+    /// The image with `O_DSYNC`, so that a commit does not wait for all that a tenant has written.
+    pub durable: File,
+    pub has_written: Cell<bool>,
+}
+
+impl JobTender<'_> {
+    /// A growth goes on without its supervisor, since only its end lets the held requests go.
+    fn check_wanted(&self) -> Result<(), ImageJobError> {
+        if self.image_job.kind == ImageJobKind::Grow {
+            Ok(())
+        } else {
+            wait_unless_cancelled(Duration::ZERO)
+        }
+    }
+
+    /// Until the component completes its request.
+    pub fn serve(
+        &self,
+        component: &mut Instance<DiskPage>,
+        grant: DiskGrant,
+    ) -> Result<(), ImageJobError> {
+        let reads_data = matches!(self.image_job.kind, ImageJobKind::Verify | ImageJobKind::Export);
+        loop {
+            let (spent, Command { mut call, .. }) =
+                next_command(component, &self.monitor, || self.check_wanted())?;
+            self.check_wanted()?;
+            if call.completes != 0 {
+                return Ok(());
+            }
+            if spent > IMAGE_JOB_LIMIT && !reads_data {
+                return Err(ImageJobError::TooSlow);
+            }
+            let result = self.make(grant, &mut call, component.sandbox.window_bytes())?;
+            component.post(Event::Outcome(call, result));
+        }
+    }
+
+    /// Any failure but a hole that cannot be punched ends the image job, in the host's own words.
+    fn make(
+        &self,
+        grant: DiskGrant,
+        call: &mut Call,
+        window: VolatileSlice,
+    ) -> Result<Result<(), HostError>, ImageJobError> {
+        let scratch = |start: u32, len: u32| {
+            in_scratch(start.into(), len)?;
+            window
+                .subslice(SCRATCH_IN_WINDOW + start as usize, len as usize)
+                .map_err(|_| Violation::BeyondScratch)
+        };
+        let bytes_of = |start, len| {
+            let mut bytes = vec![0u8; scratch(start, len)?.len()];
+            scratch(start, len).map(|slice| slice.copy_to(&mut bytes)).map(|_| bytes)
+        };
+        let op = Op::from_repr(call.op).ok_or(Violation::UnknownOp(call.op))?;
+        if !matches!(op, Op::ReadToScratch | Op::Reply) {
+            self.has_written.set(true);
+        }
+        match (op, self.image_job.output.as_deref()) {
+            (Op::SetLength, _) => {
+                self.files[0].set_len(grant.check_call(DiskOp::Write, call)?.offset)?
+            }
+            (Op::SkipHole, _) => {
+                let HostCall { layer, offset, .. } = grant.check_call(DiskOp::Read, call)?;
+                call.offset = staging::next_data(&self.files[usize::from(layer)], offset)?;
+            }
+            (Op::Export, Some(mut output)) => {
+                let header = [call.offset, call.len.into()];
+                output
+                    .write_all(&[header.as_bytes(), &bytes_of(call.start, call.len)?].concat())?;
+            }
+            _ => match grant.check(&Command { call: *call, ..Command::default() }, |_| 0)? {
+                DiskAction::Reply => {}
+                DiskAction::Call(HostCall { op: DiskOp::Flush, .. }) => {
+                    self.files[0].sync_data()?
+                }
+                DiskAction::Call(HostCall { op: DiskOp::Punch, offset, len, .. }) => {
+                    let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+                    return Ok(fallocate(&self.files[0], flags, offset, len.into())
+                        .map_err(|_| HostError::Unsupported));
+                }
+                DiskAction::ScratchCall(HostCall {
+                    op: DiskOp::Read,
+                    layer,
+                    offset,
+                    start,
+                    len,
+                }) => {
+                    let (mut bytes, mut done) = (vec![0u8; len as usize], 0);
+                    while let read @ 1.. = self.files[usize::from(layer)]
+                        .read_at(&mut bytes[done..], offset + done as u64)?
+                    {
+                        done += read;
+                    }
+                    scratch(start, len)?.copy_from(&bytes);
+                }
+                DiskAction::ScratchCall(HostCall { op, offset, start, len, .. }) => {
+                    let file = if op == DiskOp::Commit { &self.durable } else { &*self.files[0] };
+                    file.write_all_at(&bytes_of(start, len)?, offset)?;
+                }
+                _ => return Err(Violation::NoSuchResource.into()),
+            },
+        }
+        Ok(Ok(()))
+    }
+}
+
+/// With the processor time that the component had used before it.
+fn next_command(
+    component: &mut Instance<DiskPage>,
+    monitor: &Monitor,
+    check_wanted: impl Fn() -> Result<(), ImageJobError>,
+) -> Result<(Duration, Command), ImageJobError> {
+    component.decline_doorbell();
+    component.signal();
+    let (began, spent) = (clock::now(), component.sandbox.cpu_time());
+    loop {
+        if let Some(command) = component.next_command()? {
+            return Ok((spent, command));
+        }
+        if clock::now() < began + POLLING || component.expect_doorbell() {
+            std::thread::yield_now();
+            continue;
+        }
+        if component.sandbox.exit().is_some() {
+            return Err(ImageJobError::Crashed(component.sandbox.panic_message()));
+        }
+        if component.sandbox.cpu_time() > spent + STEP_LIMIT
+            || clock::now() > began + IMAGE_JOB_LIMIT
+        {
+            return Err(ImageJobError::TooSlow);
+        }
+        check_wanted()?;
+        monitor.await_doorbell();
+    }
+}
+
+pub fn wait_unless_cancelled(time: Duration) -> Result<(), ImageJobError> {
+    if await_readable(&[io::stdin().as_fd()], Some(time)) {
+        Err(ImageJobError::Cancelled)
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,194 @@
+//! The steps of an image job: examine the image, grow it, and publish what was found.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::Ordering::Acquire;
+
+use bulkhead_abi::blk::{
+    DiskPage, DiskSettings, ImageJobKind, Layer, SCRATCH_IN_WINDOW, SECTOR_BYTES,
+};
+use bulkhead_abi::{Event, Request};
+use bulkhead_host::memory;
+use rustix::fs::{Advice, fadvise};
+use vm_memory::ReadVolatile;
+use zerocopy::{FromZeros, transmute};
+
+use super::calls::{JobTender, POLLING};
+use super::error::ImageJobError;
+use super::job::{ImageJob, Passphrase};
+use crate::services::blk::grant::{BEYOND_DISK, DiskGrant};
+use crate::services::blk::hold::Hold;
+use crate::services::blk::page::{copy_journal, error_message};
+use crate::services::blk::state::SharedDisk;
+use crate::shared::config::Format;
+use crate::tender::grant::require;
+use crate::tender::sealed::Instance;
+
+/// Room for an image's tables, and for the clusters that faults leave to their claims.
+const SLACK_BYTES: u64 = 256 << 20;
+
+impl JobTender<'_> {
+    /// Returns with the size unchanged if the requests could not be held.
+    pub fn grow(
+        &self,
+        component: &mut Instance<DiskPage>,
+        state: &SharedDisk,
+    ) -> Result<(), ImageJobError> {
+        let ImageJob { config, bell, .. } = self.image_job;
+        let hold = Hold { state, bell: bell.as_ref() };
+        let was_cut_short = hold.inherit();
+        if was_cut_short {
+            // The pool may no longer be zeros.
+            state.journal.iter().for_each(|record| record.set([0; 2]));
+        } else if config.bytes.is_none() {
+            return Ok(());
+        } else if self.extend(component, state)? {
+            // The disk has done its part, so this hold waits only for the requests under way.
+            if hold.begin().is_some() {
+                let Layer { bytes, cluster_limit, .. } = component.page().layers.get(0);
+                self.publish_size(state, bytes, || {
+                    state.layers.set(0, Layer { bytes, cluster_limit, ..state.layers.get(0) })
+                })?;
+                state.epoch.add(1);
+                hold.end();
+            }
+            return Ok(());
+        } else {
+            if self.can_write_header(state) {
+                self.await_disk()?;
+            }
+            if !hold.begin().is_some_and(|held| hold.pin(held)) {
+                return Ok(());
+            }
+        }
+        let examined = self
+            .drop_stale_pages()
+            .and_then(|()| self.examine(component, state, ImageJobKind::Grow, None));
+        if examined.is_err() && !was_cut_short && !self.has_written.get() {
+            hold.end();
+        }
+        examined?;
+        self.publish(component, state)?;
+        state.epoch.add(1);
+        hold.end();
+        Ok(())
+    }
+
+    /// Grows the image while it is served. Returns false if qcow2 tables have to move for that.
+    fn extend(
+        &self,
+        component: &mut Instance<DiskPage>,
+        state: &SharedDisk,
+    ) -> Result<bool, ImageJobError> {
+        if !self.can_write_header(state) {
+            return Ok(false);
+        }
+        self.examine(component, state, ImageJobKind::Extend, None)?;
+        Ok(component.page().layers.get(0).bytes != 0)
+    }
+
+    /// Whether that is safe beside the tender's requests. A cached write to the header would undo
+    /// a direct write to another cluster in the same page.
+    fn can_write_header(&self, state: &SharedDisk) -> bool {
+        let ImageJob { image, config, .. } = self.image_job;
+        image.alignment == 1
+            || config.format() != Format::Qcow2
+            || u32::from(state.layers.get(0).cluster_bits) >= memory::PAGE_BYTES.ilog2()
+    }
+
+    /// A read that raced with a direct write may have left one.
+    fn drop_stale_pages(&self) -> Result<(), ImageJobError> {
+        if self.image_job.image.alignment > 1 {
+            fadvise(&self.files[0], 0, None, Advice::DontNeed).map_err(io::Error::from)?;
+        }
+        Ok(())
+    }
+
+    /// Briefs the component, and makes its calls until it has found the layers sound.
+    pub fn examine(
+        &self,
+        component: &mut Instance<DiskPage>,
+        state: &SharedDisk,
+        kind: ImageJobKind,
+        passphrase: Option<Passphrase>,
+    ) -> Result<(), ImageJobError> {
+        let ImageJob { image, config, .. } = self.image_job;
+        let lengths = image.lengths()?;
+        let page = component.page();
+        let formats =
+            [config.format()].into_iter().chain(config.backing.iter().map(|file| file.format));
+        for (index, (format, &file_bytes)) in formats.zip(&lengths).enumerate() {
+            let known = if kind.unlocks() { Layer::new_zeroed() } else { state.layers.get(index) };
+            page.layers.set(index, Layer { format: format as u8, file_bytes, ..known });
+        }
+        if kind == ImageJobKind::Grow {
+            copy_journal(state, page);
+        }
+        if let Some(Passphrase { file, bytes }) = &passphrase {
+            let window = component.sandbox.window_bytes();
+            window
+                .subslice(SCRATCH_IN_WINDOW, *bytes)
+                .and_then(|mut scratch| file.as_fd().read_exact_volatile(&mut scratch))
+                .map_err(io::Error::other)?;
+        }
+        let (layers, wanted) = (self.files.len() as u8, config.bytes.unwrap_or(0));
+        component.set_polling(POLLING);
+        component.post(Event::Configure(transmute!(DiskSettings {
+            layers,
+            kind: kind as u8,
+            passphrase_bytes: passphrase.map_or(0, |passphrase| passphrase.bytes as u32),
+            ..image.settings(config, wanted)
+        })));
+        component.post(Event::Request(Request::default()));
+        let bytes = lengths[0].saturating_add(wanted).saturating_add(SLACK_BYTES);
+        self.serve(component, DiskGrant { bytes, read_only: config.read_only, layers })?;
+        let page = component.page();
+        match page.error_count.load(Acquire) {
+            0 => Ok(()),
+            _ => Err(ImageJobError::Relayed(error_message(page))),
+        }
+    }
+
+    /// Puts what the component has found where each generation gets it from.
+    pub fn publish(
+        &self,
+        component: &Instance<DiskPage>,
+        state: &SharedDisk,
+    ) -> Result<(), ImageJobError> {
+        let page = component.page();
+        self.publish_size(state, page.layers.get(0).bytes, || {
+            (0..self.files.len()).for_each(|index| state.layers.set(index, page.layers.get(index)));
+            if self.image_job.kind.unlocks() {
+                state.layers.copy_keys_from(&page.layers);
+            }
+            state.journal.iter().for_each(|record| record.set([0; 2]));
+        })
+    }
+
+    /// The layers come first, so that a tender never has a size that they do not reach.
+    fn publish_size(
+        &self,
+        state: &SharedDisk,
+        bytes: u64,
+        publish_layers: impl FnOnce(),
+    ) -> Result<(), ImageJobError> {
+        // Its grant follows from this, so where the size is known it has no say.
+        let most = state.most_bytes.get();
+        require(most == 0 || bytes <= most, BEYOND_DISK)?;
+        state.most_bytes.set(most.max(bytes));
+        publish_layers();
+        let parts = [self.image_job.image.lengths()?[0], bytes, bytes / 8, SLACK_BYTES];
+        state.reach.set(parts.into_iter().fold(0, u64::saturating_add).min(i64::MAX as u64));
+        state.bytes.set(bytes);
+        Ok(())
+    }
+
+    /// Writes the first sector again as it is, so that a stalled disk is met before any request is
+    /// held. Only an image job changes that sector.
+    fn await_disk(&self) -> io::Result<()> {
+        let mut sector = [0; SECTOR_BYTES as usize];
+        self.durable.read_exact_at(&mut sector, 0)?;
+        self.durable.write_all_at(&sector, 0)
+    }
+}

@@ -1,0 +1,331 @@
+//! The I/O thread's part of a share. This file follows a request from its first order to its
+//! completion, and `start_call.rs` and `finish_call.rs` follow each of its host calls.
+
+mod call_queue;
+mod finish_call;
+mod request;
+mod start_call;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use bulkhead_abi::fs::{Handle, decode};
+use bulkhead_host::fdstore::FdStore;
+use bulkhead_recovery::Failpoint;
+
+use self::call_queue::CallQueue;
+use self::request::FsRequest;
+pub use self::request::{CallReport, EarlierProgress};
+use crate::services::fs::directory::SharedDirectory;
+use crate::services::fs::handles::HandleTable;
+use crate::services::fs::intents::{IntentRef, IntentState, Intents};
+use crate::services::fs::journal::{RequestKey, SharedJournal, hash, load, store};
+use crate::services::fs::space::count::CountSchedule;
+use crate::services::fs::space::headroom::Headroom;
+use crate::services::fs::space::meter::Meter;
+use crate::services::fs::space::open_inodes::OpenInodes;
+use crate::services::fs::state::SharedFsState;
+use crate::services::fs::worker::executor::Executor;
+use crate::services::fs::worker::job::WorkerTask;
+use crate::services::fs::worker::pool::Workers;
+use crate::shared::config::ShareConfig;
+use crate::shared::state::SharedState;
+use crate::tender::requests::InFlight;
+
+const DEFAULT_WORKERS: u32 = 256;
+/// While one worker is closing files, a second waits for so many. There is no third.
+const DEFERRED_CLOSE_BATCH: usize = 32;
+
+pub struct Share {
+    allows_privilege: bool,
+    shared: Arc<SharedState>,
+    journal: Arc<SharedJournal>,
+    state: Arc<SharedFsState>,
+    count_schedule: CountSchedule,
+    handles: HandleTable,
+    intents: Intents,
+    workers: Workers<Executor>,
+    /// By slot.
+    requests: Vec<Option<FsRequest>>,
+    call_queue: CallQueue,
+    /// How many calls, and how many batches of litter, the workers have.
+    calls_at_work: usize,
+    closes_at_work: usize,
+    reports: VecDeque<(usize, CallReport)>,
+    /// The request that a dead tender was completing.
+    committed: Option<(RequestKey, u32)>,
+    /// Not every request that a dead tender left has been taken yet.
+    is_inheriting: bool,
+}
+
+impl Share {
+    /// It starts no thread, and touches nothing that the present tender uses.
+    pub fn new(
+        directory: &SharedDirectory,
+        config: &ShareConfig,
+        shared: SharedState,
+    ) -> io::Result<Self> {
+        let (shared, fd_store) = (Arc::new(shared), Arc::new(FdStore::new(&directory.fd_store)));
+        let journal = Arc::new(SharedJournal::open(directory.journal.clone())?);
+        // Growing the table later, with threads about, would stop them all for a grace period.
+        drop(rustix::io::fcntl_dupfd_cloexec(
+            &directory.root,
+            directory.descriptors.min(8192) as i32 - 1,
+        )?);
+        let state = Arc::new(directory.state()?);
+        let meter =
+            |quota| Meter::new(&directory.root, quota, Arc::clone(&state), Arc::clone(&shared));
+        let meter = directory.quota.clone().map(meter).transpose()?.map(Arc::new);
+        let headroom = |filesystem| Arc::new(Headroom::new(filesystem, Arc::clone(&state)));
+        let executor = Executor {
+            journal: Arc::clone(&journal),
+            state: Arc::clone(&state),
+            root: directory.root.clone(),
+            open_root: directory.open_root.clone(),
+            meter: meter.clone(),
+            headroom: directory.headroom.map(headroom),
+            sandbox: config.sandbox(),
+            allows_privilege: config.allows_privilege,
+            fd_store: Arc::clone(&fd_store),
+            shared: Arc::clone(&shared),
+            credentials: None,
+        };
+        Ok(Self {
+            allows_privilege: config.allows_privilege,
+            handles: HandleTable::new(
+                directory,
+                Arc::clone(&journal),
+                fd_store,
+                meter.map(OpenInodes::new),
+            )?,
+            intents: Intents::new(Arc::clone(&journal)),
+            workers: Workers::new(executor, config.workers.unwrap_or(DEFAULT_WORKERS) as usize)?,
+            shared,
+            journal,
+            state,
+            count_schedule: CountSchedule::default(),
+            requests: Vec::new(),
+            call_queue: CallQueue::default(),
+            calls_at_work: 0,
+            closes_at_work: 0,
+            reports: VecDeque::new(),
+            committed: None,
+            is_inheriting: false,
+        })
+    }
+
+    /// Once the process is confined, since that covers only the threads that start afterwards.
+    pub fn start_workers(&self) -> io::Result<()> {
+        self.workers.start()
+    }
+
+    /// The first thing that an elected tender does with the journal.
+    pub fn inherit(&mut self) {
+        self.state.drain.reopen();
+        if self.journal.commit.len.is_set() {
+            self.apply_commit();
+            self.committed = Some((
+                load(&self.journal.commit.request),
+                self.journal.commit.written.get() as u32,
+            ));
+        }
+        self.intents.inherit(&mut self.handles);
+        self.handles.begin_sweep();
+        self.is_inheriting = true;
+    }
+
+    pub fn is_inheriting(&self) -> bool {
+        self.is_inheriting
+    }
+
+    /// Every request that a dead tender left has been received, so its other notes are stale, unless they are parked.
+    pub fn end_inheritance(&mut self) {
+        (self.is_inheriting, self.committed) = (false, None);
+        self.journal.commit.len.set(0u8);
+        let may_come_again = |intent: &IntentRef| {
+            intent.is_parked.is_set() && self.journal.is_current(intent.session.get())
+        };
+        self.intents.drop_detached(&mut self.handles, |intent| !may_come_again(intent));
+    }
+
+    /// Ends the sessions whose frontends have gone. `connection` is zero for a port without one.
+    pub fn follow_ports(&mut self, mut connection: impl FnMut(u16) -> u64) {
+        for port in 0..self.journal.sessions.len() as u16 {
+            let (session, present) = (&self.journal.sessions[usize::from(port)], connection(port));
+            if session.connection.get() != present {
+                self.begin_session(port, 0);
+                self.journal.sessions[usize::from(port)].connection.set(present);
+            }
+        }
+    }
+
+    fn begin_session(&mut self, port: u16, options: u64) {
+        let session = &self.journal.sessions[usize::from(port)];
+        let ended = session.number.take();
+        session.options.set(options);
+        session.known_syncfs_failures.store(self.journal.syncfs_failures.load(SeqCst), SeqCst);
+        if options != 0 {
+            session.number.set(self.journal.next_serial() << 8 | u64::from(port));
+        }
+        if ended != 0 {
+            self.intents.drop_detached(&mut self.handles, |intent| intent.session.get() == ended);
+            self.handles.begin_sweep();
+        }
+    }
+
+    fn session(&self, port: u16) -> u64 {
+        self.journal.sessions[usize::from(port)].number.get()
+    }
+
+    /// Zero for a port without a session.
+    pub fn options(&self, port: u16) -> u64 {
+        if self.session(port) == 0 {
+            0
+        } else {
+            self.journal.sessions[usize::from(port)].options.get()
+        }
+    }
+
+    fn request(&mut self, slot: usize) -> &mut FsRequest {
+        self.requests[slot].as_mut().expect("the request has been received")
+    }
+
+    /// A request has been taken from its ring.
+    pub fn receive(&mut self, slot: usize, request: &InFlight, now: Duration) -> EarlierProgress {
+        let mut header = [0; 32];
+        request.chain.read(0, &mut header);
+        let place = [request.port, request.queue, request.head]
+            .iter()
+            .fold(0, |all, &part| all << 16 | u64::from(part));
+        let key = [place, hash(0, &header)];
+        let intent = self.intents.has_detached().then(|| self.intents.reattach(key)).flatten();
+        let unresolved = intent
+            .as_ref()
+            .filter(|intent| intent.state() == IntentState::Intended)
+            .and_then(|intent| decode(&intent.call.get()));
+        let pins = intent.iter().flat_map(IntentRef::kept).collect();
+        self.requests.resize_with(self.requests.len().max(slot + 1), || None);
+        let (port, chain) = (request.port, Rc::clone(&request.chain));
+        self.requests[slot] = Some(FsRequest {
+            port,
+            key,
+            chain,
+            pins,
+            staged: Vec::new(),
+            intent,
+            is_interrupted: false,
+            call: None,
+        });
+        if let Some((_, written)) = self.committed.take_if(|(committed, _)| *committed == key) {
+            return EarlierProgress::Committed(written);
+        }
+        let Some(call) = unresolved else { return EarlierProgress::Nothing };
+        self.call(slot, call, now);
+        EarlierProgress::Unresolved
+    }
+
+    /// From here on a successor hands the request back without replaying it.
+    pub fn commit(&mut self, slot: usize, changes: &[(Handle, i64)], written: u32) {
+        let FsRequest { port, key, .. } = *self.request(slot);
+        let staged = std::mem::take(&mut self.request(slot).staged);
+        let (session, mut counts) = (self.session(port), BTreeMap::new());
+        for &(handle, change) in staged.iter().chain(changes) {
+            if let Some(present) = self.handles.count(session, handle) {
+                let count = counts.entry(handle.0).or_insert(present.get());
+                *count = count.saturating_add_signed(change);
+            }
+        }
+        let commit = &self.journal.commit;
+        commit.len.set(0u8);
+        store(&commit.request, key);
+        commit.written.set(written);
+        commit
+            .counts
+            .iter()
+            .zip(&counts)
+            .for_each(|(words, (&handle, &count))| store(words, [handle, count]));
+        commit.len.set(counts.len() as u64);
+        self.shared.pass(Failpoint::CountsCommitted);
+        self.apply_commit();
+        // So that each is looked at once the request is over.
+        counts.keys().for_each(|&handle| self.pin_for_request(slot, Handle(handle)));
+    }
+
+    fn apply_commit(&self) {
+        let commit = &self.journal.commit;
+        for [handle, count] in commit.counts.iter().take(commit.len.get() as usize).map(load) {
+            self.handles.set_count(Handle(handle), count);
+        }
+    }
+
+    fn pin_for_request(&mut self, slot: usize, handle: Handle) {
+        self.handles.pin(handle);
+        self.request(slot).pins.push(handle);
+    }
+
+    /// The request has been handed back, or else left in its ledger.
+    pub fn release(&mut self, slot: usize, was_completed: bool) {
+        let Some(request) = self.requests[slot].take() else { return };
+        if load(&self.journal.commit.request) == request.key {
+            self.journal.commit.len.set(0u8);
+        }
+        if let Some(intent) = request.intent {
+            let may_come_again = !was_completed && self.journal.is_current(intent.session.get());
+            intent.is_parked.set(may_come_again);
+            self.intents.give_back(intent, may_come_again, &mut self.handles);
+        }
+        request.pins.into_iter().for_each(|handle| self.handles.unpin(handle));
+    }
+
+    /// One step of what no request waits for. Returns whether there may be another.
+    pub fn do_background_work(&mut self, now: Duration) -> bool {
+        let swept = self.handles.sweep();
+        if let Some(open_inodes) = &self.handles.open_inodes
+            && let Some(count) = self.count_schedule.begin_if_due(
+                open_inodes,
+                self.state.location.last_change(),
+                now,
+            )
+        {
+            self.workers.submit(WorkerTask::Count(Box::new(count)));
+        }
+        let deferred_close = &mut self.handles.deferred_close;
+        let pieces = deferred_close.places.len().max(deferred_close.files.len());
+        if matches!((self.closes_at_work, pieces), (0, 1..) | (1, DEFERRED_CLOSE_BATCH..)) {
+            self.closes_at_work += 1;
+            self.workers.submit(WorkerTask::CloseFiles(std::mem::take(deferred_close)));
+        }
+        swept
+    }
+
+    pub fn publish(&self) {
+        if let Some([handles, open_files]) = self.handles.usage().filter(|_| !self.is_inheriting) {
+            self.state.handles.set(handles);
+            self.state.open_files.set(open_files);
+        }
+        self.state.lock_waits.set(self.call_queue.waits() as u64);
+    }
+
+    /// Whether nothing that was started can still land, and every outcome has been collected.
+    pub fn is_quiet(&self) -> bool {
+        self.calls_at_work == 0 && self.reports.is_empty()
+    }
+
+    pub fn doorbell(&self) -> BorrowedFd<'_> {
+        self.workers.doorbell()
+    }
+
+    /// Returns whether there is something to collect already.
+    pub fn expect_doorbell(&self, is_wanted: bool) -> bool {
+        self.workers.expect_doorbell(is_wanted) || !self.reports.is_empty()
+    }
+
+    pub fn set_polling(&self, time: Duration) {
+        self.workers.set_polling(time);
+    }
+}

@@ -1,0 +1,68 @@
+//! One worker thread's state, and the steps that make a call take effect once.
+
+use std::sync::Arc;
+
+use bulkhead_abi::fs::Owner;
+use bulkhead_host::fdstore::FdStore;
+use bulkhead_host::ipc::Fd;
+use bulkhead_host::sandbox::filesystem::FsSandbox;
+use rustix::io::Result;
+
+use super::job::CallJob;
+use crate::services::fs::journal::SharedJournal;
+use crate::services::fs::space::headroom::Headroom;
+use crate::services::fs::space::meter::Meter;
+use crate::services::fs::state::SharedFsState;
+use crate::shared::state::SharedState;
+
+#[derive(Clone)]
+pub struct Executor {
+    pub sandbox: FsSandbox,
+    pub allows_privilege: bool,
+    pub fd_store: Arc<FdStore>,
+    pub shared: Arc<SharedState>,
+    pub journal: Arc<SharedJournal>,
+    pub state: Arc<SharedFsState>,
+    pub root: Fd,
+    pub open_root: Option<Fd>,
+    pub meter: Option<Arc<Meter>>,
+    pub headroom: Option<Arc<Headroom>>,
+    /// For whom this thread acts, and whether it keeps set-id bits.
+    pub credentials: Option<(Owner, bool)>,
+}
+
+impl Executor {
+    pub(super) fn act_as(&mut self, owner: Owner, keeps_set_ids: bool) -> Result<()> {
+        if self.credentials.take() != Some((owner, keeps_set_ids)) {
+            self.sandbox.impersonate(owner.uid, owner.gid, keeps_set_ids)?;
+        }
+        self.credentials = Some((owner, keeps_set_ids));
+        Ok(())
+    }
+
+    pub(super) fn intend(&self, job: &CallJob, before: u64) {
+        job.intent.iter().for_each(|intent| intent.intend(before, &self.shared));
+    }
+
+    /// For a call that a successor can simply make again, as long as it does so first.
+    pub(super) fn redoable<'a>(&self, job: &'a CallJob) -> &'a CallJob {
+        self.intend(job, 0);
+        job
+    }
+
+    /// Does the act unless a dead tender has. `mark` stands for the thing that it makes or takes
+    /// away, and is zero while that is not there. No other call can change it meanwhile.
+    pub(super) fn once(
+        &self,
+        job: &CallJob,
+        mark: u64,
+        makes: bool,
+        act: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        if job.earlier_attempt().is_some_and(|before| before != mark && (before == 0) == makes) {
+            return Ok(());
+        }
+        self.intend(job, mark);
+        act()
+    }
+}

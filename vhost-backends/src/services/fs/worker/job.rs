@@ -1,0 +1,85 @@
+//! What the I/O thread gives a worker, and what it gets back.
+
+use bulkhead_abi::fs::{Answer, FileCall, Listed};
+use bulkhead_host::ipc::Fd;
+use rustix::io::{Errno, Result};
+
+use super::buffers::Buffers;
+use crate::services::fs::file::{FoundNode, HandleFile};
+use crate::services::fs::handles::DeferredClose;
+use crate::services::fs::intents::{IntentRef, IntentState};
+use crate::services::fs::space::count::UsageCount;
+
+pub struct CallJob {
+    pub call: FileCall,
+    pub on: HandleFile,
+    pub other: Option<HandleFile>,
+    pub intent: Option<IntentRef>,
+    pub input: CallInput,
+    pub session: u64,
+    /// The file whose last name the call took, if it counts towards what the share holds.
+    pub unlinked: Option<FoundNode>,
+}
+
+impl CallJob {
+    /// The one or two files that the call names.
+    pub fn files(&self) -> impl Iterator<Item = &HandleFile> {
+        [&self.on].into_iter().chain(&self.other)
+    }
+
+    /// What a dead tender found, just before it made this call or did not.
+    pub(super) fn earlier_attempt(&self) -> Option<u64> {
+        self.intent
+            .as_ref()
+            .filter(|intent| intent.state() == IntentState::Intended)
+            .map(|intent| intent.before.get())
+    }
+
+    pub(super) fn other(&self) -> Result<&Fd> {
+        self.other.as_ref().map(|held| &held.file).ok_or(Errno::BADF)
+    }
+
+    pub(super) fn buffers(&self) -> Result<&Buffers> {
+        if let CallInput::Buffers(buffers) = &self.input { Ok(buffers) } else { Err(Errno::INVAL) }
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        if let CallInput::Bytes(bytes) = &self.input { bytes } else { &[] }
+    }
+}
+
+/// What a call needs beyond its handles.
+pub enum CallInput {
+    Nothing,
+    Buffers(Buffers),
+    Bytes(Vec<u8>),
+    /// Of the locks that it concerns.
+    Descriptions(Vec<Fd>),
+    PlaceForErrorCheck(u32),
+    ErrorCheck(Fd),
+}
+
+/// An answer whose files have no handles yet.
+pub enum Found {
+    Answer(Answer),
+    /// For the tenant.
+    Bytes(Vec<u8>),
+    Node(FoundNode),
+    Opened(Fd),
+    Created(FoundNode, Fd),
+    Listing(Vec<(Listed, Option<FoundNode>)>),
+    /// An owner's first try at a lock on a file.
+    Description(Fd, Result<()>),
+}
+
+pub enum WorkerTask {
+    Call(usize, Box<CallJob>),
+    CloseFiles(DeferredClose),
+    Count(Box<UsageCount>),
+}
+
+pub enum TaskResult {
+    Call(usize, Box<CallJob>, Result<Found>),
+    FilesClosed(Vec<u32>),
+    Counted(Box<UsageCount>),
+}

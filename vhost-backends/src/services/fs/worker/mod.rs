@@ -1,0 +1,18 @@
+//! A share's worker threads, and the host calls that they make.
+//!
+//! No call resolves more than one name, and none follows a symbolic link.
+
+mod append;
+mod attributes;
+pub mod buffers;
+mod data;
+mod dispatch;
+pub mod executor;
+pub mod extents;
+mod inside;
+pub mod job;
+mod limits;
+mod locks;
+mod names;
+pub mod pool;
+mod sync;

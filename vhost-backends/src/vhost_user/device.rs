@@ -1,0 +1,41 @@
+//! What a port needs to know about its virtio device, and the limits that every device shares.
+
+use super::chain::{Chain, Direction};
+
+// Together these keep a session's descriptors within one IPC message.
+pub const MAX_QUEUES: usize = 64;
+pub const MAX_REGIONS: usize = 64;
+pub const MAX_QUEUE_SIZE: u16 = 4096;
+
+/// All that the tender knows of a device type.
+#[derive(Clone)]
+pub struct Device {
+    pub features: u64,
+    pub config_space: Vec<u8>,
+    /// Written to a request's last byte, it fails the request. Without one, a request is just handed back.
+    pub failure_status: Option<u8>,
+    /// In one request. Other ports wait while they are walked.
+    pub max_descriptors: u32,
+    /// Those queues hold buffers for frames, and no requests.
+    pub receives_on_even_queues: bool,
+    /// Its config space can, so a frontend may give a channel to hear of that on.
+    pub can_change: bool,
+    /// How many of a request's first bytes are not payload.
+    pub header_bytes: usize,
+    /// Names the resource and the host's boot.
+    pub identity: u64,
+}
+
+impl Device {
+    /// Writes the status that fails a request, if the device has one. Returns how many bytes that is.
+    pub fn write_failure(&self, chain: &Chain) -> u32 {
+        let last_byte = chain.len(Direction::Writable).checked_sub(1);
+        let Some((last_byte, status)) = last_byte.zip(self.failure_status) else { return 0 };
+        chain.write(last_byte, &[status]);
+        1
+    }
+
+    pub(super) fn receives_on(&self, queue: usize) -> bool {
+        self.receives_on_even_queues && queue.is_multiple_of(2)
+    }
+}

@@ -1,0 +1,278 @@
+//! One vhost-user socket, which serves one device of one tenant.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bulkhead_host::ipc::Fd;
+use bulkhead_host::ipc::fd_slot::FdSlot;
+use bulkhead_host::ipc::signaller::Signaller;
+use bulkhead_host::process::await_readable;
+use bulkhead_recovery::takeover::Fenced;
+use rustix::net::{Shutdown, SocketFlags, accept_with, shutdown};
+
+use super::channel;
+use super::connection::{Connection, ConnectionStore};
+use super::device::Device;
+use super::error::PortError;
+use super::message::{Message, RingMessage};
+use super::poller::{Poller, Source, Watch};
+use super::queue::Queue;
+use super::queues::{Queues, Taken};
+use super::session::Session;
+use crate::shared::state::PortStateRef;
+
+/// So that a talkative frontend does not starve its own queues, or the detectors.
+const MESSAGES_PER_TURN: usize = 8;
+
+/// What the port is waiting for before it can go on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Drain {
+    /// The frontend is stopping or disabling this queue, and waits for the answer.
+    Queue(u16),
+    /// The frontend has gone.
+    All,
+}
+
+pub struct SocketPort {
+    device: Rc<Device>,
+    listener: Watch,
+    fd_slot: FdSlot,
+    state: PortStateRef,
+    poller: Poller,
+    connection: Option<(Connection, Watch)>,
+    queues: Queues,
+    fenced: Option<Fenced>,
+    drain: Option<Drain>,
+    may_be_readable: bool,
+}
+
+impl SocketPort {
+    /// A port without a signaller interrupts nobody, so its tenant has to poll.
+    pub fn new(
+        device: Rc<Device>,
+        listener: &Fd,
+        fd_slot: FdSlot,
+        state: PortStateRef,
+        poller: Poller,
+        signaller: Option<Rc<Signaller>>,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            listener: poller.watch(listener, Source::Port(state.number))?,
+            queues: Queues::new(Rc::clone(&device), state.clone(), poller.clone(), signaller),
+            device,
+            fd_slot,
+            state,
+            poller,
+            connection: None,
+            fenced: None,
+            drain: None,
+            may_be_readable: true,
+        })
+    }
+
+    /// Picks up the connection that an earlier tender had, if any. Only the elected tender may.
+    pub fn adopt(&mut self) -> Result<(), PortError> {
+        let store = ConnectionStore { fd_slot: &self.fd_slot, state: &self.state };
+        let stored = store.load()?;
+        self.state.connected.set(stored.is_some());
+        let Some(mut connection) = stored else { return Ok(()) };
+        let watch = self.poller.watch(&connection.socket, Source::Port(self.state.number))?;
+        let adopted = connection
+            .resume(store)
+            .and_then(|()| self.queues.sync_with(&connection.session, None));
+        self.connection = Some((connection, watch));
+        adopted.or_else(|error| self.fail(error))
+    }
+
+    /// Starts the queues.
+    pub fn pass_fence(&mut self, fenced: Fenced) -> Result<(), PortError> {
+        self.fenced = Some(fenced);
+        self.may_be_readable = true;
+        if let Some((connection, _)) = &self.connection {
+            self.queues
+                .sync_with(&connection.session, self.fenced)
+                .or_else(|error| self.fail(error))?;
+        }
+        Ok(())
+    }
+
+    pub fn inherited(&mut self) -> usize {
+        self.queues.iter().map(|queue| queue.inherited()).sum()
+    }
+
+    pub fn has_inherited(&mut self, queue: u16, head: u16) -> bool {
+        self.queues.get(queue.into()).is_some_and(|queue| queue.has_inherited(head))
+    }
+
+    pub fn used_index(&mut self, queue: u16) -> Option<u16> {
+        self.queues.get(queue.into()).map(|queue| queue.next_used())
+    }
+
+    pub fn mark_readable(&mut self) {
+        self.may_be_readable = true;
+    }
+
+    pub fn drain(&self) -> Option<Drain> {
+        self.drain
+    }
+
+    /// Accepts a frontend and answers its messages. Returns whether there was anything to do.
+    /// An error is the tender's own trouble, never the frontend's.
+    pub fn handle_messages(&mut self) -> Result<bool, PortError> {
+        if self.connection.is_some() && self.queues.memory_was_truncated() {
+            return self.fail(PortError::Truncated).map(|()| true);
+        }
+        if !self.may_be_readable && self.drain.is_none() {
+            return Ok(false);
+        }
+        for handled in 0..MESSAGES_PER_TURN {
+            let step =
+                if self.connection.is_some() { self.handle_message() } else { self.accept() };
+            match step {
+                Ok(true) => self.may_be_readable = true,
+                Ok(false) => {
+                    self.may_be_readable = false;
+                    return Ok(handled > 0);
+                }
+                Err(error) => self.fail(error)?,
+            }
+        }
+        Ok(true)
+    }
+
+    /// A second frontend waits in the backlog until the first has gone and its calls have finished.
+    fn accept(&mut self) -> Result<bool, PortError> {
+        if self.queues.iter().any(|queue| queue.in_flight > 0) {
+            return Ok(false);
+        }
+        self.queues.clear();
+        self.drain = None;
+        if !await_readable(&[self.listener.fd().as_fd()], Some(Duration::ZERO)) {
+            return Ok(false);
+        }
+        // Prepared first: a connection is lost with the tender until it is in the descriptor slot.
+        let session = Session::new(&self.device)?;
+        let Ok(socket) =
+            accept_with(self.listener.fd(), SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)
+        else {
+            return Ok(false);
+        };
+        self.state.accepted.add(1);
+        let mut connection = Connection::new(socket.into(), session);
+        connection.begin(ConnectionStore { fd_slot: &self.fd_slot, state: &self.state })?;
+        let watch = self.poller.watch(&connection.socket, Source::Port(self.state.number))?;
+        self.connection = Some((connection, watch));
+        self.state.connected.set(true);
+        self.state.shared.announce();
+        Ok(true)
+    }
+
+    fn handle_message(&mut self) -> Result<bool, PortError> {
+        let Some((connection, _)) = &mut self.connection else { return Ok(false) };
+        let store = ConnectionStore { fd_slot: &self.fd_slot, state: &self.state };
+        let Some((header, message)) = connection.message(store)? else { return Ok(false) };
+        // Cloud Hypervisor only disables a ring before it takes a snapshot or migrates.
+        if let Message::Ring(index, RingMessage::Stop | RingMessage::Enable(false)) = message
+            && let Some(ring) =
+                connection.session.rings.get_mut(index).filter(|ring| ring.kick.is_some())
+        {
+            self.drain = Some(Drain::Queue(index as u16));
+            if let Some(queue) = self.queues.get(index) {
+                queue.open = false;
+                ring.base = queue.next_available().into();
+                if queue.in_flight + queue.inherited() > 0 {
+                    return Ok(false);
+                }
+            } else if self.fenced.is_none() {
+                return Ok(false);
+            }
+            self.queues.stop(index);
+            self.drain = None;
+        }
+        let answer = connection.session.apply(message, &self.device)?;
+        self.queues.sync_with(&connection.session, self.fenced)?;
+        connection.answer(header, answer, store)?;
+        Ok(true)
+    }
+
+    pub fn change_config(&mut self, config_space: &[u8], tells_frontend: bool) {
+        Rc::make_mut(&mut self.device).config_space = config_space.into();
+        let connections = self.connection.iter().filter(|_| tells_frontend);
+        connections
+            .flat_map(|(connection, _)| &connection.session.channel)
+            .for_each(channel::announce_change);
+    }
+
+    pub fn hang_up(&mut self) -> Result<(), PortError> {
+        self.fail(PortError::Closed)
+    }
+
+    /// Ends the connection. What is in flight stays in the ledger, for the frontend's return.
+    fn fail(&mut self, error: PortError) -> Result<(), PortError> {
+        let hung_up = |error: &io::Error| {
+            matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset)
+        };
+        match &error {
+            PortError::Closed => {}
+            PortError::Io(cause) if hung_up(cause) => {}
+            _ => self.state.report_error(&error),
+        }
+        ConnectionStore { fd_slot: &self.fd_slot, state: &self.state }.forget()?;
+        if let Some((connection, _)) = self.connection.take() {
+            let _ = shutdown(&connection.socket, Shutdown::Both);
+        }
+        for queue in self.queues.iter() {
+            queue.notify();
+            queue.open = false;
+            queue.disown_inherited();
+        }
+        (self.drain, self.may_be_readable) = (Some(Drain::All), true);
+        self.state.connected.set(false);
+        self.state.shared.announce();
+        Ok(())
+    }
+
+    pub fn features(&self) -> u64 {
+        self.connection.as_ref().map_or(0, |(connection, _)| connection.session.features)
+    }
+
+    /// See [`Queues::pop`].
+    pub fn pop(&mut self, limit: usize, new: usize, accept: impl FnMut(Taken)) -> usize {
+        self.queues.pop(limit, new, accept)
+    }
+
+    /// Ends the tender's work on a chain. With no length, the chain stays in the ledger.
+    pub fn release(&mut self, queue: u16, head: u16, written: Option<u32>) {
+        let queue =
+            self.queues.get(queue.into()).expect("a queue runs while it has chains in flight");
+        queue.in_flight -= 1;
+        if let Some(written) = written {
+            queue.complete(head, written);
+        }
+    }
+
+    /// Leaves what a queue inherited in the ledger, and returns whether there was anything.
+    pub fn disown_inherited(&mut self, queue: u16) -> bool {
+        self.queues.get(queue.into()).is_some_and(|queue| queue.disown_inherited())
+    }
+
+    pub fn notify(&mut self) {
+        self.queues.iter().for_each(|queue| queue.notify());
+    }
+
+    /// Asks for kicks, before sleeping. Returns whether a chain has arrived already.
+    pub fn expect_kicks(&mut self) -> bool {
+        self.queues.open(false).fold(false, |found, queue| queue.expect_kick() | found)
+    }
+
+    /// The running queues that hold buffers for the backend to fill, and no requests.
+    pub fn receive_queues(&mut self) -> impl Iterator<Item = &mut Queue> {
+        self.queues.open(true)
+    }
+
+    pub fn decline_kicks(&mut self) {
+        self.queues.iter().for_each(|queue| queue.decline_kicks());
+    }
+}
