@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::cluster::resource;
-use crate::storage::Usage;
+use crate::storage::StorageUsage;
 
 pub const NAMESPACE: &str = "bulkhead-system";
 const ANNOTATION: &str = "bulkhead.dev/inventory";
@@ -39,7 +39,7 @@ struct Claims {
     vni: Option<u32>,
     /// Of a namespace.
     #[serde(skip_serializing_if = "Option::is_none")]
-    storage: Option<Usage>,
+    storage: Option<StorageUsage>,
 }
 
 fn entry(key: &Key) -> String {
@@ -67,9 +67,9 @@ impl Inventory {
     }
 
     /// Adds each namespace's use of storage. One that takes no room and wants none needs no entry.
-    pub fn with_storage(mut self, usages: BTreeMap<String, Usage>) -> Self {
+    pub fn with_storage(mut self, usages: BTreeMap<String, StorageUsage>) -> Self {
         for (namespace, usage) in usages {
-            if usage != Usage::default() || self.has_any_in(&namespace) {
+            if usage != StorageUsage::default() || self.has_any_in(&namespace) {
                 let claims = Claims { storage: Some(usage), ..Claims::default() };
                 self.0.insert(namespace_entry(&namespace), claims);
             }
@@ -77,7 +77,7 @@ impl Inventory {
         self
     }
 
-    pub fn storage(&self, namespace: &str) -> Option<&Usage> {
+    pub fn storage(&self, namespace: &str) -> Option<&StorageUsage> {
         self.0.get(&namespace_entry(namespace))?.storage.as_ref()
     }
 

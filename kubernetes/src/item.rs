@@ -24,7 +24,7 @@ pub const NODE: &str = "bulkhead.dev/node";
 /// The controller's part of a status.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Placement {
+pub struct NodePlacement {
     /// It never changes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
@@ -34,13 +34,13 @@ pub struct Placement {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub vni: Option<u32>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub members: Vec<Member>,
+    pub members: Vec<NetworkMember>,
 }
 
 /// An interface on a network.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Member {
+pub struct NetworkMember {
     pub machine: String,
     pub interface: usize,
     pub node: String,
@@ -55,7 +55,7 @@ pub struct Item {
     pub object: Result<Object, String>,
     /// The fields that name them, and the objects that it needs.
     pub references: Vec<(String, Key)>,
-    pub placement: Placement,
+    pub placement: NodePlacement,
 }
 
 impl Item {
@@ -69,7 +69,7 @@ impl Item {
         let references = read.iter().flat_map(rules::references).collect();
         let object = read.and_then(|mut object| rules::admit(&mut object).map(|()| object));
         let placement =
-            Placement::deserialize(&raw.data["status"]["placement"]).unwrap_or_default();
+            NodePlacement::deserialize(&raw.data["status"]["placement"]).unwrap_or_default();
         Self {
             key,
             object: object.map_err(|invalid| invalid.to_string()),

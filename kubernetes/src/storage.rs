@@ -26,11 +26,11 @@ pub fn quotas() -> ApiResource {
 }
 
 /// By node.
-pub type Parts = BTreeMap<String, Part>;
+pub type QuotaParts = BTreeMap<String, QuotaPart>;
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Part {
+pub struct QuotaPart {
     pub bytes: u64,
     /// What the node may still have, until it confirms this part.
     pub previous: u64,
@@ -41,7 +41,7 @@ pub struct Part {
 /// What an agent says of one namespace on its node.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Usage {
+pub struct StorageUsage {
     /// The version of the part that is in force.
     pub confirmed: String,
     pub used: u64,
@@ -59,7 +59,7 @@ pub fn whole(quota: &DynamicObject) -> Option<u64> {
     quantity::parse(quota.annotations().get(WHOLE)?).ok()
 }
 
-pub fn parts(quota: &DynamicObject) -> Parts {
+pub fn parts(quota: &DynamicObject) -> QuotaParts {
     let text = quota.annotations().get(PARTS);
     text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
 }

@@ -13,7 +13,7 @@ use crate::item::KINDS;
 
 const MAX_PAGE_BYTES: usize = 32 << 20;
 
-pub struct Daemon(BulkheadClient<Channel>);
+pub struct DaemonClient(BulkheadClient<Channel>);
 
 /// Tells a refusal of one object from the daemon's own trouble.
 fn unless_refused<T>(result: Result<T, Status>) -> Result<Result<T, String>, Error> {
@@ -31,7 +31,7 @@ fn unless_refused<T>(result: Result<T, Status>) -> Result<Result<T, String>, Err
     }
 }
 
-impl Daemon {
+impl DaemonClient {
     /// It connects when it is first called, and again after the daemon has restarted.
     pub fn at(state_dir: &Path) -> Result<Self, Error> {
         let endpoint =

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use bulkhead_proto::{Key, Kind, NetworkSpec, Object, rules, without_paths};
 use kube::ResourceExt;
 
-use self::daemon::Daemon;
+use self::daemon::DaemonClient;
 use crate::cluster::{Cluster, Items, plural, resource};
 use crate::inventory::{self, Inventory};
 use crate::item::{GROUP, Item, KINDS, NODE};
@@ -41,7 +41,7 @@ type Held = BTreeMap<Key, Object>;
 struct Agent {
     node: String,
     cluster: Cluster,
-    daemon: Daemon,
+    daemon: DaemonClient,
     state_dir: PathBuf,
     /// By namespace, the least room for which an object waited in the last round.
     wanted_storage: BTreeMap<String, u64>,
@@ -51,7 +51,7 @@ struct Agent {
 }
 
 pub async fn run(Options { node, state_dir }: Options) -> Result<(), Error> {
-    let (daemon, cluster) = (Daemon::at(&state_dir)?, Cluster::connect().await?);
+    let (daemon, cluster) = (DaemonClient::at(&state_dir)?, Cluster::connect().await?);
     let mut agent = Agent {
         node,
         cluster,

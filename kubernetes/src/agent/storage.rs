@@ -12,7 +12,7 @@ use kube::ResourceExt;
 use super::{Agent, Held, LABEL, is_ours};
 use crate::Error;
 use crate::cluster::Items;
-use crate::storage::{self, Part, Usage};
+use crate::storage::{self, QuotaPart, StorageUsage};
 
 /// The daemon's refusals have this when the quota of storage is the reason.
 const OVER_QUOTA: &str = " for storage is ";
@@ -59,12 +59,12 @@ fn grows(object: &Object) -> bool {
 
 /// What a namespace's shares hold together, and the limit that their backends enforce.
 #[derive(Default)]
-struct Shares {
+struct ShareTotals {
     used: u64,
     limit: u64,
 }
 
-impl Shares {
+impl ShareTotals {
     /// Reads the daemon's file of quotas, whose layout never changes: the complement of the limit,
     /// and then an id, a size and the bytes held for each share.
     fn parse(file: &[u8]) -> Self {
@@ -77,7 +77,7 @@ impl Shares {
 }
 
 impl Agent {
-    fn part(&self, namespace: &str) -> Option<Part> {
+    fn part(&self, namespace: &str) -> Option<QuotaPart> {
         storage::parts(&*self.cluster.quota(namespace)?).remove(&self.node)
     }
 
@@ -169,7 +169,7 @@ impl Agent {
     }
 
     /// By namespace.
-    pub(super) fn usages(&self, held: &Held) -> BTreeMap<String, Usage> {
+    pub(super) fn usages(&self, held: &Held) -> BTreeMap<String, StorageUsage> {
         let of = |name: String| {
             let usage = self.usage(&name, held.get(&Key::of_namespace(&name))?, held);
             Some((name, usage))
@@ -177,7 +177,7 @@ impl Agent {
         self.namespaces(held).into_iter().filter_map(of).collect()
     }
 
-    fn usage(&self, name: &str, namespace: &Object, held: &Held) -> Usage {
+    fn usage(&self, name: &str, namespace: &Object, held: &Held) -> StorageUsage {
         let status: NamespaceStatus = namespace.status();
         let (mut in_shares, mut in_volumes) = (0, 0);
         for (key, object) in within(held, name) {
@@ -198,7 +198,7 @@ impl Agent {
         }
         let is_current = status.observed_generation == namespace.meta().generation;
         let in_force = self.part(name).filter(|part| is_current && limit == Some(part.bytes));
-        Usage {
+        StorageUsage {
             confirmed: in_force.map(|part| part.version).unwrap_or_default(),
             used,
             ceiling,
@@ -208,14 +208,14 @@ impl Agent {
         }
     }
 
-    fn shares(&self, namespace: &str) -> Shares {
+    fn shares(&self, namespace: &str) -> ShareTotals {
         let path = self.state_dir.join("shares").join(namespace).join(".quota");
         match fs::read(&path) {
-            Ok(file) => Shares::parse(&file),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Shares::default(),
+            Ok(file) => ShareTotals::parse(&file),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => ShareTotals::default(),
             Err(error) => {
                 tracing::warn!("cannot read {}: {error}", path.display());
-                Shares { used: 0, limit: u64::MAX }
+                ShareTotals { used: 0, limit: u64::MAX }
             }
         }
     }

@@ -7,12 +7,12 @@ use ipnet::Ipv4Net;
 
 use super::Round;
 use crate::inventory::Inventory;
-use crate::item::{Item, Member, Placement};
+use crate::item::{Item, NetworkMember, NodePlacement};
 
 const VNIS: u32 = (1 << 24) - 1;
 
 /// A member, with the address that its spec names or an empty one.
-type Wish = Member;
+type AddressRequest = NetworkMember;
 
 impl Round<'_> {
     /// The one that it had before the control plane forgot, if any.
@@ -30,12 +30,12 @@ impl Round<'_> {
             .find(|vni| !taken.contains(vni)))
     }
 
-    pub(super) fn give_addresses(&self, network: &Item, placement: &mut Placement) {
+    pub(super) fn give_addresses(&self, network: &Item, placement: &mut NodePlacement) {
         let Some(spec) = network.spec::<NetworkSpec>() else { return };
         if network.is_overlaid() && network.own_vni(&self.items).is_none() {
             placement.vni = self.choose_vni(&network.key);
         }
-        let mut wishes = Vec::new();
+        let mut requests = Vec::new();
         for machine in self.users(&network.key) {
             let interfaces = machine
                 .spec::<MachineSpec>()
@@ -46,20 +46,20 @@ impl Round<'_> {
             for (interface, named) in
                 interfaces.filter(|(_, interface)| interface.network == network.key.name)
             {
-                let wish = machine.node().map(|node| Wish {
+                let request = machine.node().map(|node| AddressRequest {
                     machine: machine.key.name.clone(),
                     interface,
                     node: node.into(),
                     address: named.address,
                 });
-                wishes.extend(wish.filter(|wish| !wishes.contains(wish)));
+                requests.extend(request.filter(|request| !requests.contains(request)));
             }
         }
         let mut in_use = Vec::new();
         for (name, node) in &self.nodes {
             let addresses =
                 node.inventory.iter().flat_map(|inventory| inventory.addresses(&network.key));
-            in_use.extend(addresses.map(|(machine, address)| Member {
+            in_use.extend(addresses.map(|(machine, address)| NetworkMember {
                 machine: machine.into(),
                 interface: usize::MAX,
                 node: name.clone(),
@@ -68,43 +68,50 @@ impl Round<'_> {
         }
         // A node that was given up for lost, and comes back, takes no address from a member.
         in_use.retain(|used| {
-            let is_taken =
-                |member: &Member| member.address == used.address && member.machine != used.machine;
+            let is_taken = |member: &NetworkMember| {
+                member.address == used.address && member.machine != used.machine
+            };
             used.address.is_empty() || !placement.members.iter().any(is_taken)
         });
         placement.members =
-            assign(&spec, wishes, &[placement.members.clone(), in_use.clone()].concat());
+            assign(&spec, requests, &[placement.members.clone(), in_use.clone()].concat());
         // A machine that the cluster does not know as it runs keeps its place on the network.
         in_use
             .retain(|used| !placement.members.iter().any(|member| member.machine == used.machine));
-        placement.members.extend(in_use.into_iter().map(|used| Member { interface: 0, ..used }));
+        placement
+            .members
+            .extend(in_use.into_iter().map(|used| NetworkMember { interface: 0, ..used }));
     }
 }
 
 /// An interface gets the address that it names, or else one that its machine has, or else the lowest.
 /// One that can get none is left out.
-fn assign(spec: &NetworkSpec, mut wishes: Vec<Wish>, held: &[Member]) -> Vec<Member> {
-    let Ok(cidr) = spec.cidr.parse::<Ipv4Net>() else { return wishes };
-    let mut members: Vec<Member> = Vec::new();
-    wishes.sort_by_key(|wish| wish.address.is_empty());
-    for wish in wishes {
+fn assign(
+    spec: &NetworkSpec,
+    mut requests: Vec<AddressRequest>,
+    held: &[NetworkMember],
+) -> Vec<NetworkMember> {
+    let Ok(cidr) = spec.cidr.parse::<Ipv4Net>() else { return requests };
+    let mut members: Vec<NetworkMember> = Vec::new();
+    requests.sort_by_key(|request| request.address.is_empty());
+    for request in requests {
         let is_free = |address: &String| {
             members.iter().all(|member| member.address != *address)
                 && held
                     .iter()
-                    .all(|other| other.address != *address || other.machine == wish.machine)
+                    .all(|other| other.address != *address || other.machine == request.machine)
         };
-        let mut own = Vec::from_iter(held.iter().filter(|had| had.machine == wish.machine));
-        own.sort_by_key(|had| had.interface != wish.interface);
+        let mut own = Vec::from_iter(held.iter().filter(|had| had.machine == request.machine));
+        own.sort_by_key(|had| had.interface != request.interface);
         // The first is the DHCP server's.
         let unused = cidr.hosts().skip(1).map(|address| address.to_string()).filter(|address| {
             *address != spec.gateway && held.iter().all(|other| other.address != *address)
         });
-        let address = match wish.address.as_str() {
+        let address = match request.address.as_str() {
             "" => own.into_iter().map(|had| had.address.clone()).chain(unused).find(is_free),
             named => Some(named.to_owned()).filter(is_free),
         };
-        members.extend(address.map(|address| Member { address, ..wish }));
+        members.extend(address.map(|address| NetworkMember { address, ..request }));
     }
     members.sort_by(|one, other| {
         (&one.machine, one.interface).cmp(&(&other.machine, other.interface))
@@ -118,20 +125,20 @@ mod tests {
 
     #[test]
     fn addresses_are_kept_and_never_given_twice() {
-        let member = |(machine, address): (&str, &str)| Member {
+        let member = |(machine, address): (&str, &str)| NetworkMember {
             machine: machine.into(),
             address: address.into(),
-            ..Member::default()
+            ..NetworkMember::default()
         };
         let spec = NetworkSpec {
             cidr: "10.0.0.0/29".into(),
             gateway: "10.0.0.3".into(),
             ..NetworkSpec::default()
         };
-        let wishes =
+        let requests =
             [("a", ""), ("b", ""), ("c", "10.0.0.2"), ("d", "10.0.0.5"), ("e", "")].map(member);
         let held = [("b", "10.0.0.2"), ("forgotten", "10.0.0.4")].map(member);
         let expected = [("a", "10.0.0.6"), ("b", "10.0.0.2"), ("d", "10.0.0.5")].map(member);
-        assert_eq!(assign(&spec, wishes.into(), &held), expected);
+        assert_eq!(assign(&spec, requests.into(), &held), expected);
     }
 }

@@ -37,14 +37,14 @@ pub struct Options {
     pause_image: String,
 }
 
-struct Node {
+struct NodeState {
     /// None until its agent has reported.
     inventory: Option<Inventory>,
     is_labelled: bool,
     is_lost: bool,
 }
 
-struct Controller {
+struct ClusterController {
     options: Options,
     cluster: Cluster,
     leases: Store<DynamicObject>,
@@ -64,14 +64,14 @@ struct Round<'a> {
     pods: &'a Store<DynamicObject>,
     refusals: &'a reservation::Refusals,
     items: Items,
-    nodes: BTreeMap<String, Node>,
+    nodes: BTreeMap<String, NodeState>,
     /// The objects that name each one.
     users: BTreeMap<Key, Vec<Rc<Item>>>,
 }
 
 pub async fn run(options: Options) -> Result<(), Error> {
     let cluster = Cluster::connect().await?;
-    let mut controller = Controller {
+    let mut controller = ClusterController {
         leases: cluster.watches.start(inventory::leases(), Some(inventory::NAMESPACE), "").await,
         pods: cluster.watches.start(reservation::pods(), None, reservation::LABEL).await,
         options,
@@ -84,7 +84,7 @@ pub async fn run(options: Options) -> Result<(), Error> {
     repeat(async || controller.round().await).await
 }
 
-impl Controller {
+impl ClusterController {
     async fn round(&mut self) -> Result<(), Error> {
         // No agent could renew its lease while the API server was away.
         self.cluster
@@ -122,12 +122,12 @@ impl Controller {
                 self.resume_at = Some(key.clone());
                 break;
             }
-            outcome = outcome.and(round.attend(item).await);
+            outcome = outcome.and(round.reconcile(item).await);
         }
         outcome.and(round.divide_storage().await).and(round.drop_stray_pods().await)
     }
 
-    fn nodes(&mut self) -> BTreeMap<String, Node> {
+    fn nodes(&mut self) -> BTreeMap<String, NodeState> {
         let leases = HashMap::<_, _>::from_iter(
             self.leases.state().into_iter().map(|lease| (lease.name_any(), lease)),
         );
@@ -148,7 +148,7 @@ impl Controller {
             let inventory = lease.and_then(|lease| Inventory::of_lease(lease));
             (
                 name,
-                Node {
+                NodeState {
                     inventory,
                     is_labelled,
                     is_lost: renewal.1.elapsed() > self.options.lost_after,
@@ -173,7 +173,7 @@ impl Round<'_> {
     }
 
     /// One step for one object. Its next version brings the next.
-    async fn attend(&self, item: &Item) -> Result<(), Error> {
+    async fn reconcile(&self, item: &Item) -> Result<(), Error> {
         let cluster = self.cluster;
         if item.key.kind == Kind::Namespace {
             return self.provide_namespace(item).await;

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use bulkhead_proto::{Kind, Phase, without_paths};
 use kube::ResourceExt;
 
-use super::{Node, Round};
+use super::{NodeState, Round};
 use crate::Error;
-use crate::item::{Item, NODE, Placement};
+use crate::item::{Item, NODE, NodePlacement};
 
 /// A phase, a reason and a message.
 pub type Obstacle = (Phase, &'static str, String);
@@ -17,7 +17,10 @@ pub fn pending(reason: &'static str, message: impl Into<String>) -> Obstacle {
 }
 
 impl Round<'_> {
-    pub(super) async fn place(&self, item: &Item) -> Result<(Placement, Option<Obstacle>), Error> {
+    pub(super) async fn place(
+        &self,
+        item: &Item,
+    ) -> Result<(NodePlacement, Option<Obstacle>), Error> {
         let (mut placement, is_machine) = (item.placement.clone(), item.key.kind == Kind::Machine);
         if item.has_home() {
             placement.node = placement.node.or_else(|| self.holder(item).map(String::from));
@@ -62,7 +65,8 @@ impl Round<'_> {
 
     /// Where it was before the control plane forgot.
     fn holder(&self, item: &Item) -> Option<&str> {
-        let has_it = |node: &Node| node.inventory.as_ref().is_some_and(|held| held.has(&item.key));
+        let has_it =
+            |node: &NodeState| node.inventory.as_ref().is_some_and(|held| held.has(&item.key));
         self.nodes.iter().find(|(_, node)| has_it(node)).map(|(name, _)| name.as_str())
     }
 

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::Round;
 use crate::Error;
 use crate::cluster::unless_stale;
-use crate::storage::{self, Part, Parts, Usage};
+use crate::storage::{self, QuotaPart, QuotaParts, StorageUsage};
 
 /// A part may be off by this fraction of a node's spare room, so that not every write to a share moves it.
 const TOLERANCE: u64 = 8;
@@ -29,7 +29,7 @@ impl Round<'_> {
         let before = storage::parts(quota);
         let after = match storage::whole(quota) {
             Some(whole) => divide(whole, &before, &self.usages(&namespace), &version),
-            None => Parts::new(),
+            None => QuotaParts::new(),
         };
         if after != before {
             let annotations = json!({storage::PARTS: json!(after).to_string()});
@@ -43,8 +43,8 @@ impl Round<'_> {
         Ok(())
     }
 
-    fn usages(&self, namespace: &str) -> BTreeMap<String, Usage> {
-        let unknown = Usage { ceiling: u64::MAX, fixed: true, ..Usage::default() };
+    fn usages(&self, namespace: &str) -> BTreeMap<String, StorageUsage> {
+        let unknown = StorageUsage { ceiling: u64::MAX, fixed: true, ..StorageUsage::default() };
         let mut usages = BTreeMap::new();
         for (name, node) in &self.nodes {
             let mut usage = match &node.inventory {
@@ -52,10 +52,10 @@ impl Round<'_> {
                     Some(usage) => usage.clone(),
                     // An agent of an earlier release gives its daemon the whole quota.
                     None if inventory.has_any_in(namespace) => unknown.clone(),
-                    None => Usage::default(),
+                    None => StorageUsage::default(),
                 },
                 None if node.is_labelled => unknown.clone(),
-                None => Usage::default(),
+                None => StorageUsage::default(),
             };
             usage.fixed |= node.is_lost;
             usages.insert(name.clone(), usage);
@@ -65,9 +65,9 @@ impl Round<'_> {
 }
 
 /// One node, as it counts against the whole.
-struct Account<'a> {
+struct NodeBudget<'a> {
     node: &'a str,
-    usage: &'a Usage,
+    usage: &'a StorageUsage,
     part: u64,
     /// The most that it can hold, whichever of its parts is in force.
     charged: u64,
@@ -76,8 +76,8 @@ struct Account<'a> {
     needed: u64,
 }
 
-impl<'a> Account<'a> {
-    fn new(node: &'a str, usage: &'a Usage, part: Option<&Part>) -> Self {
+impl<'a> NodeBudget<'a> {
+    fn new(node: &'a str, usage: &'a StorageUsage, part: Option<&QuotaPart>) -> Self {
         let unconfirmed = part.filter(|part| part.version != usage.confirmed);
         let part = part.map_or(0, |part| part.bytes);
         let charged = usage.ceiling.max(part).max(unconfirmed.map_or(0, |part| part.previous));
@@ -96,40 +96,45 @@ fn sum(amounts: impl Iterator<Item = u64>) -> u64 {
 
 /// Takes one step towards giving each node what it needs, and an equal share of the rest.
 /// The rest is for what grows without asking: shares without a size, and snapshots.
-fn divide(whole: u64, before: &Parts, usages: &BTreeMap<String, Usage>, version: &str) -> Parts {
-    let mut accounts = Vec::from_iter(
-        usages.iter().map(|(node, usage)| Account::new(node, usage, before.get(node))),
+fn divide(
+    whole: u64,
+    before: &QuotaParts,
+    usages: &BTreeMap<String, StorageUsage>,
+    version: &str,
+) -> QuotaParts {
+    let mut budgets = Vec::from_iter(
+        usages.iter().map(|(node, usage)| NodeBudget::new(node, usage, before.get(node))),
     );
     // Until a node that cannot be asked is known, the others keep what they have and get no more.
-    let is_unknown = |account: &Account| account.needed == u64::MAX;
-    let known = accounts.iter().filter(|account| !is_unknown(account));
-    let needed = sum(known.map(|account| account.needed));
+    let is_unknown = |budget: &NodeBudget| budget.needed == u64::MAX;
+    let known = budgets.iter().filter(|budget| !is_unknown(budget));
+    let needed = sum(known.map(|budget| budget.needed));
     let mut spare = whole.saturating_sub(needed);
-    let mut is_urgent = sum(accounts.iter().map(|account| account.part)) > whole;
-    for account in accounts.iter_mut().filter(|account| !account.usage.fixed) {
-        if (1..=spare).contains(&account.usage.wanted) {
-            spare -= account.usage.wanted;
-            account.needed += account.usage.wanted;
+    let mut is_urgent = sum(budgets.iter().map(|budget| budget.part)) > whole;
+    for budget in budgets.iter_mut().filter(|budget| !budget.usage.fixed) {
+        if (1..=spare).contains(&budget.usage.wanted) {
+            spare -= budget.usage.wanted;
+            budget.needed += budget.usage.wanted;
             is_urgent = true;
         }
     }
-    let takers = accounts.iter().filter(|account| account.gets_spare_room()).count();
+    let takers = budgets.iter().filter(|budget| budget.gets_spare_room()).count();
     let share = spare / takers.max(1) as u64;
-    let mut free = whole.saturating_sub(sum(accounts.iter().map(|account| account.charged)));
+    let mut free = whole.saturating_sub(sum(budgets.iter().map(|budget| budget.charged)));
     let mut after = before.clone();
     after.retain(|node, _| usages.contains_key(node));
-    for account in accounts.iter().filter(|account| account.is_confirmed && !account.usage.fixed) {
+    for budget in budgets.iter().filter(|budget| budget.is_confirmed && !budget.usage.fixed) {
         // A namespace that is over its quota keeps its data, and may add none.
-        let has_room = needed <= whole && account.gets_spare_room();
-        let target = if has_room { account.needed + share } else { 0 };
-        let bytes = target.min(account.charged.saturating_add(free));
+        let has_room = needed <= whole && budget.gets_spare_room();
+        let target = if has_room { budget.needed + share } else { 0 };
+        let bytes = target.min(budget.charged.saturating_add(free));
         let tolerance = if is_urgent || !has_room { 0 } else { share / TOLERANCE };
         // As after an upgrade, it has a limit that no part gave it.
-        let is_unbound = !before.contains_key(account.node) && account.charged > 0;
-        if bytes.abs_diff(account.part) > tolerance || is_unbound {
-            free -= bytes.saturating_sub(account.charged);
-            let part = Part { bytes, previous: account.charged, version: version.into() };
-            after.insert(account.node.into(), part);
+        let is_unbound = !before.contains_key(budget.node) && budget.charged > 0;
+        if bytes.abs_diff(budget.part) > tolerance || is_unbound {
+            free -= bytes.saturating_sub(budget.charged);
+            let part = QuotaPart { bytes, previous: budget.charged, version: version.into() };
+            after.insert(budget.node.into(), part);
         }
     }
     after
@@ -142,7 +147,7 @@ mod tests {
     const WHOLE: u64 = 1000;
 
     /// What an agent and its daemon do in one round.
-    fn follow(usage: &mut Usage, part: Option<&Part>) {
+    fn follow(usage: &mut StorageUsage, part: Option<&QuotaPart>) {
         let limit = part.map_or(0, |part| part.bytes);
         if usage.used + usage.wanted <= limit {
             usage.used += std::mem::take(&mut usage.wanted);
@@ -154,10 +159,11 @@ mod tests {
     #[test]
     fn the_nodes_never_have_more_than_the_whole_however_late_their_news_is() {
         for seed in 0..300u32 {
-            let mut nodes =
-                BTreeMap::from(["a", "b", "c"].map(|name| (name.to_owned(), Usage::default())));
-            let (mut leases, mut parts) = (nodes.clone(), Parts::new());
-            let mut seen = BTreeMap::<String, Parts>::new();
+            let mut nodes = BTreeMap::from(
+                ["a", "b", "c"].map(|name| (name.to_owned(), StorageUsage::default())),
+            );
+            let (mut leases, mut parts) = (nodes.clone(), QuotaParts::new());
+            let mut seen = BTreeMap::<String, QuotaParts>::new();
             for step in 0..400 {
                 let random = u64::from(crc32fast::hash(format!("{seed} {step}").as_bytes()));
                 let name = ["a", "b", "c"][(random % 3) as usize].to_owned();
@@ -187,10 +193,11 @@ mod tests {
     #[test]
     fn a_node_that_cannot_be_asked_keeps_its_room() {
         for (ceiling, left) in [(600, 400), (u64::MAX, 100)] {
-            let lost = Usage { ceiling, fixed: true, ..Usage::default() };
-            let live = Usage { used: 50, ceiling: 100, wanted: 500, ..Usage::default() };
+            let lost = StorageUsage { ceiling, fixed: true, ..StorageUsage::default() };
+            let live =
+                StorageUsage { used: 50, ceiling: 100, wanted: 500, ..StorageUsage::default() };
             let nodes = BTreeMap::from([("lost".into(), lost), ("live".into(), live)]);
-            assert_eq!(divide(WHOLE, &Parts::new(), &nodes, "1")["live"].bytes, left);
+            assert_eq!(divide(WHOLE, &QuotaParts::new(), &nodes, "1")["live"].bytes, left);
         }
     }
 }

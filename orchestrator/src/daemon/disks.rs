@@ -22,7 +22,7 @@ use bulkhead_vmms::Isolation;
 use rustix::fs::{XattrFlags, fsetxattr, getxattr};
 
 use super::reconcile::Unmet;
-use super::store::State;
+use super::store::StoreState;
 use super::{Daemon, steps};
 
 pub const WAITING_FOR_SOURCE: &str = "WaitingForSource";
@@ -135,7 +135,7 @@ pub fn take_incoming(daemon: &Daemon, object: &Object, path: &Path) -> io::Resul
 /// From the store and the operator's grants alone, the nearest first. No header has a say in it.
 pub fn backing(
     daemon: &Daemon,
-    state: &State,
+    state: &StoreState,
     namespace: &str,
     source: Option<&Source>,
     granted: &[bulkhead_proto::BackingFile],

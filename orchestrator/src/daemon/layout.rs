@@ -10,8 +10,8 @@ use bulkhead_host::space::Space;
 use bulkhead_proto::{Invalid, Key, Object};
 
 use super::DaemonError;
-use super::berth::Berth;
 use super::reserve::Reserve;
+use super::run_dir::RunDir;
 
 /// The directories of what tenants store.
 const DATA: [&str; 3] = ["volumes", "shares", "images"];
@@ -19,12 +19,12 @@ const DATA: [&str; 3] = ["volumes", "shares", "images"];
 /// What a socket's 107 bytes leave after `/run/ID/console.sock`.
 const MAX_PATH_BYTES: usize = 73;
 
-pub struct Layout {
+pub struct StateLayout {
     pub root: PathBuf,
     _lock: File,
 }
 
-impl Layout {
+impl StateLayout {
     /// Makes the directory, and keeps other daemons out of it.
     pub fn claim(dir: &Path, reserve: &Reserve) -> Result<Self, DaemonError> {
         let unusable = |error| DaemonError::StateDir(dir.into(), error);
@@ -122,8 +122,8 @@ impl Layout {
         })
     }
 
-    pub fn berth(&self, key: &Key) -> Berth {
-        berth(&self.root, key)
+    pub fn run_dir(&self, key: &Key) -> RunDir {
+        run_dir(&self.root, key)
     }
 }
 
@@ -131,17 +131,17 @@ pub fn has_room(dir: &Path) -> bool {
     File::open(dir).and_then(Space::of).map_or(true, |space| space.require(0).is_ok())
 }
 
-pub fn berth(root: &Path, key: &Key) -> Berth {
-    Berth::new(&root.join("run"), run_id(key))
+pub fn run_dir(root: &Path, key: &Key) -> RunDir {
+    RunDir::new(&root.join("run"), run_id(key))
 }
 
 /// Also those whose objects the store has lost.
-pub fn berths(root: &Path) -> io::Result<Vec<Berth>> {
+pub fn run_dirs(root: &Path) -> io::Result<Vec<RunDir>> {
     let parent = root.join("run");
-    let berth =
-        |entry: fs::DirEntry| Berth::new(&parent, entry.file_name().to_string_lossy().into());
+    let run_dir =
+        |entry: fs::DirEntry| RunDir::new(&parent, entry.file_name().to_string_lossy().into());
     match fs::read_dir(&parent) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-        entries => entries?.map(|entry| entry.map(berth)).collect(),
+        entries => entries?.map(|entry| entry.map(run_dir)).collect(),
     }
 }

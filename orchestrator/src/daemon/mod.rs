@@ -2,18 +2,18 @@
 //! backends and machines run detached, and any daemon on the same state directory adopts them.
 
 mod api;
-mod berth;
+mod backend_watches;
+mod busy;
 mod disks;
 mod housekeeping;
-mod jobs;
 mod kinds;
 mod layout;
-mod lines;
 mod origin;
 mod pki;
 mod queue;
 mod reconcile;
 mod reserve;
+mod run_dir;
 mod steps;
 mod store;
 pub mod teardown;
@@ -29,16 +29,16 @@ use bulkhead_client::state_dir::{API_SOCKET, default_state_dir};
 use bulkhead_proto::{DEFAULT_NAMESPACE, Key, Object, Severity};
 use bulkhead_vmms::machine::Host;
 
-use self::jobs::Jobs;
-use self::kinds::volume::Witnesses;
-use self::layout::Layout;
+use self::busy::BusyObjects;
+use self::kinds::volume::ErrorCheckFds;
+use self::layout::StateLayout;
 
-use self::lines::Lines;
+use self::backend_watches::BackendWatches;
 
 use self::pki::{Authority, PkiError};
-use self::reconcile::Pacings;
+use self::reconcile::TimersByObject;
 use self::reserve::Reserve;
-use self::store::{State, Store, StoreError};
+use self::store::{Store, StoreError, StoreState};
 use crate::logging::{self, LogFormat};
 use crate::metrics::{self, ApiCalls, MetricsAddress, MetricsError};
 
@@ -78,18 +78,18 @@ pub enum DaemonError {
 }
 
 pub struct Daemon {
-    layout: Layout,
+    layout: StateLayout,
     store: Store,
     reserve: Arc<Reserve>,
-    jobs: Jobs,
+    busy: BusyObjects,
     /// The objects whose processes and files a pass is removing at this moment.
     deleting: Mutex<BTreeSet<Key>>,
-    witnesses: Witnesses,
+    error_check_fds: ErrorCheckFds,
     authority: Authority,
     host: Host,
     has_kvm: bool,
-    pacings: Mutex<Pacings>,
-    lines: Lines,
+    timers: Mutex<TimersByObject>,
+    backend_watches: BackendWatches,
     vmm_users: kinds::machine::VmmUsers,
     api_calls: ApiCalls,
     log_format: LogFormat,
@@ -110,9 +110,9 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
 
     let state_dir = options.state_dir.clone().unwrap_or_else(default_state_dir);
     let reserve = Arc::new(Reserve::new(&std::path::absolute(&state_dir)?));
-    let layout = Layout::claim(&state_dir, &reserve)?;
+    let layout = StateLayout::claim(&state_dir, &reserve)?;
     let (store, mut repairs) = Store::open(&layout.root, Arc::clone(&reserve))?;
-    if repairs.is_empty() && store.read(State::revision) == 0 && layout.has_data() {
+    if repairs.is_empty() && store.read(StoreState::revision) == 0 && layout.has_data() {
         repairs.push(
             "the store is new, and there are files of volumes or shares; apply their manifests again".into(),
         );
@@ -122,13 +122,13 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
         layout,
         store,
         reserve,
-        jobs: Jobs::default(),
+        busy: BusyObjects::default(),
         deleting: Mutex::default(),
-        witnesses: Witnesses::default(),
+        error_check_fds: ErrorCheckFds::default(),
         host: Host::examine(),
         has_kvm: bulkhead_vmms::check_kvm().is_ok(),
-        pacings: Mutex::default(),
-        lines: Lines::new()?,
+        timers: Mutex::default(),
+        backend_watches: BackendWatches::new()?,
         vmm_users: Default::default(),
         api_calls: ApiCalls::default(),
         log_format: options.log_format,
@@ -171,7 +171,8 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
     daemon.reserve.refill();
     let start_workers = || {
         let listener = Arc::clone(&daemon);
-        std::thread::Builder::new().spawn(move || listener.lines.listen(&listener.store.queue))?;
+        std::thread::Builder::new()
+            .spawn(move || listener.backend_watches.listen(&listener.store.queue))?;
         let housekeeper = Arc::clone(&daemon);
         std::thread::Builder::new().spawn(move || housekeeping::run(&housekeeper))?;
         let dispatcher = Arc::clone(&daemon);

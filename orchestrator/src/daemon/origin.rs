@@ -16,8 +16,8 @@ use bulkhead_proto::{
 use prost::Message;
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
 
-use super::berth::unless_missing;
 use super::reconcile::Unmet;
+use super::run_dir::unless_missing;
 use super::store::StoreError;
 use super::{Daemon, disks, steps};
 

@@ -13,7 +13,7 @@ const MAX_FRESH: usize = 8;
 const FRESH_FOR: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
-struct Agenda {
+struct Schedule {
     by_time: BTreeSet<(Instant, Key)>,
     by_key: BTreeMap<Key, Instant>,
     taken: BTreeSet<Key>,
@@ -22,55 +22,56 @@ struct Agenda {
 }
 
 #[derive(Default)]
-pub struct Queue {
-    agenda: Mutex<Agenda>,
+pub struct WorkQueue {
+    schedule: Mutex<Schedule>,
     changed: Condvar,
 }
 
-impl Queue {
+impl WorkQueue {
     /// An object that is due sooner stays due sooner.
     pub fn add(&self, key: Key, delay: Duration) {
-        let (mut agenda, due) = (locked(&self.agenda), Instant::now() + delay);
-        match agenda.by_key.get(&key).copied() {
+        let (mut schedule, due) = (locked(&self.schedule), Instant::now() + delay);
+        match schedule.by_key.get(&key).copied() {
             Some(sooner) if sooner <= due => return,
-            Some(later) => _ = agenda.by_time.remove(&(later, key.clone())),
+            Some(later) => _ = schedule.by_time.remove(&(later, key.clone())),
             None => {}
         }
-        agenda.by_key.insert(key.clone(), due);
-        agenda.by_time.insert((due, key));
+        schedule.by_key.insert(key.clone(), due);
+        schedule.by_time.insert((due, key));
         self.changed.notify_one();
     }
 
     /// Waits for an object. Call `release` when done with it.
     pub fn take(&self) -> Key {
-        let mut agenda = locked(&self.agenda);
+        let mut schedule = locked(&self.schedule);
         loop {
             let now = Instant::now();
-            agenda.fresh.retain(|&(began, _)| now < began + FRESH_FOR);
-            let has_room_at = match agenda.fresh.first() {
-                Some(&(began, _)) if agenda.fresh.len() >= MAX_FRESH => began + FRESH_FOR,
+            schedule.fresh.retain(|&(began, _)| now < began + FRESH_FOR);
+            let has_room_at = match schedule.fresh.first() {
+                Some(&(began, _)) if schedule.fresh.len() >= MAX_FRESH => began + FRESH_FOR,
                 _ => now,
             };
-            let next = agenda.by_time.iter().find(|(_, key)| !agenda.taken.contains(key)).cloned();
+            let next =
+                schedule.by_time.iter().find(|(_, key)| !schedule.taken.contains(key)).cloned();
             let wait = next.as_ref().map_or(Duration::from_secs(3600), |&(due, _)| {
                 due.max(has_room_at).saturating_duration_since(now)
             });
             if let Some(next) = next.filter(|_| wait.is_zero()) {
-                agenda.by_time.remove(&next);
-                agenda.by_key.remove(&next.1);
-                agenda.taken.insert(next.1.clone());
-                agenda.fresh.push((now, next.1.clone()));
+                schedule.by_time.remove(&next);
+                schedule.by_key.remove(&next.1);
+                schedule.taken.insert(next.1.clone());
+                schedule.fresh.push((now, next.1.clone()));
                 return next.1;
             }
-            agenda =
-                self.changed.wait_timeout(agenda, wait).unwrap_or_else(PoisonError::into_inner).0;
+            schedule =
+                self.changed.wait_timeout(schedule, wait).unwrap_or_else(PoisonError::into_inner).0;
         }
     }
 
     pub fn release(&self, key: &Key) {
-        let mut agenda = locked(&self.agenda);
-        agenda.taken.remove(key);
-        agenda.fresh.retain(|(_, fresh)| fresh != key);
+        let mut schedule = locked(&self.schedule);
+        schedule.taken.remove(key);
+        schedule.fresh.retain(|(_, fresh)| fresh != key);
         self.changed.notify_one();
     }
 }

@@ -38,18 +38,18 @@ pub type Next = Result<Option<Duration>, ReconcileError>;
 
 /// Timers for one object. A new daemon starts them afresh, which only makes it wait a little longer or less.
 #[derive(Debug, Default, Clone, Copy)]
-pub struct Pacing {
+pub struct Timers {
     /// The last start, and the generation of the spec that it was for.
     started: Option<(Instant, u32)>,
     quick_failures: u32,
     stopping_since: Option<Instant>,
-    audited: Option<Instant>,
+    checked: Option<Instant>,
     silent_since: Option<Instant>,
 }
 
-pub type Pacings = HashMap<u64, Pacing>;
+pub type TimersByObject = HashMap<u64, Timers>;
 
-impl Pacing {
+impl Timers {
     pub fn since_start(&self) -> Option<Duration> {
         self.started.map(|(at, _)| at.elapsed())
     }
@@ -93,9 +93,9 @@ impl Pacing {
     }
 
     /// For a look that costs too much to take in every pass. It is due at once after a start.
-    pub fn is_audit_due(&mut self, interval: Duration) -> bool {
-        let is_due = self.audited.is_none_or(|at| at.elapsed() >= interval);
-        self.audited = if is_due { Some(Instant::now()) } else { self.audited };
+    pub fn is_check_due(&mut self, interval: Duration) -> bool {
+        let is_due = self.checked.is_none_or(|at| at.elapsed() >= interval);
+        self.checked = if is_due { Some(Instant::now()) } else { self.checked };
         is_due
     }
 
@@ -109,13 +109,13 @@ pub struct Pass<'a> {
     pub daemon: &'a Daemon,
     pub object: Arc<Object>,
     pub key: Key,
-    pub pacing: Pacing,
+    pub timers: Timers,
     pub began: Instant,
     /// Stored with the status, since each transaction waits for the disk.
-    derived: Vec<Change>,
+    derived: Vec<DeferredWrite>,
 }
 
-type Change = Box<dyn FnOnce(&mut Transaction)>;
+type DeferredWrite = Box<dyn FnOnce(&mut Transaction)>;
 
 /// Gives each pass a thread of its own, so that a pass may wait.
 pub fn dispatch(daemon: &Arc<Daemon>) {
@@ -132,10 +132,10 @@ pub fn dispatch(daemon: &Arc<Daemon>) {
 fn reconcile(daemon: &Daemon, key: &Key) {
     if let Some(object) = daemon.store.get(key) {
         let id = object.meta().created_version;
-        let pacing = locked(&daemon.pacings).remove(&id).unwrap_or_default();
+        let timers = locked(&daemon.timers).remove(&id).unwrap_or_default();
         let began = Instant::now();
         let mut pass =
-            Pass { daemon, object, key: key.clone(), pacing, began, derived: Vec::new() };
+            Pass { daemon, object, key: key.clone(), timers, began, derived: Vec::new() };
         let next = pass.run().unwrap_or_else(|error| {
             let message = describe(&error);
             tracing::error!("{key} in {:?}: {message}", key.namespace);
@@ -145,7 +145,7 @@ fn reconcile(daemon: &Daemon, key: &Key) {
             Some(RETRY)
         });
         if let Some(delay) = next {
-            locked(&daemon.pacings).insert(id, pass.pacing);
+            locked(&daemon.timers).insert(id, pass.timers);
             daemon.store.queue.add(key.clone(), delay);
         }
     }

@@ -12,11 +12,11 @@ use bulkhead_backends::supervisor::remove_if_dead;
 use bulkhead_host::process;
 use bulkhead_vmms::machine::{Launch, Runner, jailed_processes};
 
-use super::berth::Berth;
-use super::kinds::backend::{CONTROL, unheard_tenders};
+use super::kinds::backend::{CONTROL, find_tenders};
 use super::kinds::network::uplink;
-use super::layout::{Layout, berths};
+use super::layout::{StateLayout, run_dirs};
 use super::reserve::Reserve;
+use super::run_dir::RunDir;
 use super::{DaemonError, default_state_dir, pki};
 use crate::fleet::{self, Member};
 
@@ -57,12 +57,12 @@ pub fn run(Options { state_dir, check, force }: Options) -> Result<(), TeardownE
     }
     let dir = path::absolute(state_dir.unwrap_or_else(default_state_dir))?;
     if check {
-        let berths = berths(&dir)?;
+        let run_dirs = run_dirs(&dir)?;
         let expected =
-            controls(&berths).map(|control| (control.clone(), control.display().to_string()));
+            controls(&run_dirs).map(|control| (control.clone(), control.display().to_string()));
         let unknown = fleet::discover();
         let silent = expected.filter(|(control, _)| !unknown.contains(control));
-        refuse_tenants(&berths, &fleet::ask_all(silent.collect(), &Request::Ping))?;
+        refuse_tenants(&run_dirs, &fleet::ask_all(silent.collect(), &Request::Ping))?;
         return Ok(writeln!(io::stdout(), "no tenant is attached")?);
     }
     if is_state_dir(&dir) {
@@ -77,43 +77,43 @@ fn is_state_dir(dir: &Path) -> bool {
 }
 
 pub fn stop_all(dir: &Path, force: bool) -> Result<(), TeardownError> {
-    let layout = Layout::claim(dir, &Reserve::new(dir))?;
-    let berths = berths(&layout.root)?;
+    let layout = StateLayout::claim(dir, &Reserve::new(dir))?;
+    let run_dirs = run_dirs(&layout.root)?;
     if !force {
-        let backends: BTreeMap<_, _> = controls(&berths).map(|control| (control, None)).collect();
-        refuse_tenants(&berths, &fleet::ask(backends, &Request::Ping))?;
+        let backends: BTreeMap<_, _> = controls(&run_dirs).map(|control| (control, None)).collect();
+        refuse_tenants(&run_dirs, &fleet::ask(backends, &Request::Ping))?;
     }
     // A guest needs its disks until it has shut down.
     let (machines, backends): (Vec<_>, Vec<_>) =
-        berths.iter().partition(|berth| Launch::read(&berth.dir).is_ok());
+        run_dirs.iter().partition(|run_dir| Launch::read(&run_dir.dir).is_ok());
     let failures =
         [all_at_once(&machines, stop_machine), all_at_once(&backends, stop_backend)].concat();
     if failures.is_empty() { Ok(()) } else { Err(TeardownError::Unclean(failures)) }
 }
 
-fn has_backend(berth: &Berth) -> bool {
-    berth.is_occupied() || !unheard_tenders(berth).is_empty()
+fn has_backend(run_dir: &RunDir) -> bool {
+    run_dir.has_processes() || !find_tenders(run_dir).is_empty()
 }
 
-fn has_machine(berth: &Berth) -> bool {
-    Launch::read(&berth.dir).is_ok()
-        && (berth.is_occupied() || !jailed_processes(&berth.dir).is_empty())
+fn has_machine(run_dir: &RunDir) -> bool {
+    Launch::read(&run_dir.dir).is_ok()
+        && (run_dir.has_processes() || !jailed_processes(&run_dir.dir).is_empty())
 }
 
-fn controls(berths: &[Berth]) -> impl Iterator<Item = PathBuf> {
-    berths
+fn controls(run_dirs: &[RunDir]) -> impl Iterator<Item = PathBuf> {
+    run_dirs
         .iter()
-        .filter(|berth| has_backend(berth))
-        .map(|berth| berth.path(CONTROL))
+        .filter(|run_dir| has_backend(run_dir))
+        .map(|run_dir| run_dir.path(CONTROL))
         .filter(|control| control.exists())
 }
 
-fn refuse_tenants(berths: &[Berth], backends: &[Member]) -> Result<(), TeardownError> {
-    let machine = |berth: &Berth| {
-        let name = Runner::find(&berth.dir).and_then(|runner| runner.machine());
+fn refuse_tenants(run_dirs: &[RunDir], backends: &[Member]) -> Result<(), TeardownError> {
+    let machine = |run_dir: &RunDir| {
+        let name = Runner::find(&run_dir.dir).and_then(|runner| runner.machine());
         format!(
             "the machine {} runs",
-            name.unwrap_or_else(|| format!("in {}", berth.dir.display()))
+            name.unwrap_or_else(|| format!("in {}", run_dir.dir.display()))
         )
     };
     // A share's domain is its volume's frontend, and no tenant.
@@ -130,19 +130,19 @@ fn refuse_tenants(berths: &[Berth], backends: &[Member]) -> Result<(), TeardownE
         Ok(status) => (status.has_vmm() && !under_shares.contains(&&status.socket))
             .then(|| format!("a VMM is attached to {}", name.escape_debug())),
     };
-    let machines = berths.iter().filter(|berth| has_machine(berth)).map(machine);
+    let machines = run_dirs.iter().filter(|run_dir| has_machine(run_dir)).map(machine);
     let tenants: Vec<_> = machines.chain(backends.iter().filter_map(attached)).collect();
     if tenants.is_empty() { Ok(()) } else { Err(TeardownError::Tenants(tenants)) }
 }
 
 /// Returns the failures.
-fn all_at_once(berths: &[&Berth], stop: fn(&Berth) -> io::Result<()>) -> Vec<String> {
+fn all_at_once(run_dirs: &[&RunDir], stop: fn(&RunDir) -> io::Result<()>) -> Vec<String> {
     thread::scope(|scope| {
         let stops: Vec<_> =
-            berths.iter().map(|berth| (berth, scope.spawn(move || stop(berth)))).collect();
-        let failure = |(berth, stop): (&&Berth, thread::ScopedJoinHandle<_>)| {
+            run_dirs.iter().map(|run_dir| (run_dir, scope.spawn(move || stop(run_dir)))).collect();
+        let failure = |(run_dir, stop): (&&RunDir, thread::ScopedJoinHandle<_>)| {
             let error: io::Error = Result::err(stop.join().ok()?)?;
-            Some(format!("{}: {error}", berth.dir.display()))
+            Some(format!("{}: {error}", run_dir.dir.display()))
         };
         stops.into_iter().filter_map(failure).collect()
     })
@@ -159,38 +159,38 @@ fn ends_within(timeout: Duration, is_running: impl Fn() -> bool) -> bool {
     true
 }
 
-fn stop_machine(berth: &Berth) -> io::Result<()> {
-    let timeout = Launch::read(&berth.dir).map_err(io::Error::other)?.stop_timeout;
+fn stop_machine(run_dir: &RunDir) -> io::Result<()> {
+    let timeout = Launch::read(&run_dir.dir).map_err(io::Error::other)?.stop_timeout;
     // The runner kills its VMM when the timeout is over. One that is starting has no VMM yet.
     ends_within(timeout + KILL_TIMEOUT, || {
-        Runner::find(&berth.dir).iter().for_each(|runner| _ = runner.request_stop());
-        berth.is_occupied()
+        Runner::find(&run_dir.dir).iter().for_each(|runner| _ = runner.request_stop());
+        run_dir.has_processes()
     });
-    berth.kill_occupants();
-    process::kill_together(&jailed_processes(&berth.dir));
-    ends_within(KILL_TIMEOUT, || has_machine(berth))
+    run_dir.kill_processes();
+    process::kill_together(&jailed_processes(&run_dir.dir));
+    ends_within(KILL_TIMEOUT, || has_machine(run_dir))
         .then_some(())
         .ok_or(io::Error::other("its VMM does not die"))
 }
 
-fn stop_backend(berth: &Berth) -> io::Result<()> {
-    let control = berth.path(CONTROL);
+fn stop_backend(run_dir: &RunDir) -> io::Result<()> {
+    let control = run_dir.path(CONTROL);
     // One that is starting has no socket yet.
-    ends_within(KILL_TIMEOUT, || has_backend(berth) && !control.exists());
-    let failure = match has_backend(berth).then(|| Client::new(&control).stop(false, DRAIN_TIMEOUT))
-    {
-        Some(Err(error)) => Some(format!("killed, since {error}")),
-        stopped => stopped.and_then(Result::ok).flatten(),
-    };
-    if has_backend(berth) {
+    ends_within(KILL_TIMEOUT, || has_backend(run_dir) && !control.exists());
+    let failure =
+        match has_backend(run_dir).then(|| Client::new(&control).stop(false, DRAIN_TIMEOUT)) {
+            Some(Err(error)) => Some(format!("killed, since {error}")),
+            stopped => stopped.and_then(Result::ok).flatten(),
+        };
+    if has_backend(run_dir) {
         process::kill_together(&fleet::processes(&control));
-        berth.kill_occupants();
+        run_dir.kill_processes();
     }
-    if !ends_within(KILL_TIMEOUT, || has_backend(berth)) {
+    if !ends_within(KILL_TIMEOUT, || has_backend(run_dir)) {
         // Its tap may still be there, and must not be left unguarded.
         return Err(io::Error::other("its processes do not die"));
     }
     remove_if_dead(&control);
-    uplink::withdraw_rules(berth)?;
+    uplink::withdraw_rules(run_dir)?;
     failure.map_or(Ok(()), |failure| Err(io::Error::other(failure)))
 }

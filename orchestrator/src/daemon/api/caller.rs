@@ -15,7 +15,7 @@ use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Status};
 
 use super::invalid;
-use crate::daemon::store::{State, Stored};
+use crate::daemon::store::{StoreState, Stored};
 use crate::daemon::{Daemon, pki};
 
 const CALLS_PER_SECOND: f64 = 100.0;
@@ -34,12 +34,12 @@ pub enum Caller {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Access {
+pub enum AccessMode {
     Read,
     Write,
 }
 
-struct Allowance {
+struct NamespaceLimits {
     tokens: f64,
     counted_at: Instant,
     open_calls: Arc<Semaphore>,
@@ -48,9 +48,9 @@ struct Allowance {
 
 /// The limits on each namespace's calls.
 #[derive(Default)]
-pub struct Gate(Mutex<HashMap<String, Allowance>>);
+pub struct CallLimits(Mutex<HashMap<String, NamespaceLimits>>);
 
-impl Gate {
+impl CallLimits {
     /// The operator is whoever can open the daemon's socket file.
     pub fn admit<T>(&self, daemon: &Daemon, request: &Request<T>) -> Result<Caller, Status> {
         if request.extensions().get::<UdsConnectInfo>().is_some() {
@@ -67,36 +67,36 @@ impl Gate {
             .filter(|spec| spec.sha256 == digest);
         let namespace = spec.ok_or_else(revoked)?.namespace;
 
-        let mut allowances = locked(&self.0);
-        let fresh = || Allowance {
+        let mut by_namespace = locked(&self.0);
+        let fresh = || NamespaceLimits {
             tokens: BURST,
             counted_at: Instant::now(),
             open_calls: Arc::new(Semaphore::new(OPEN_CALLS)),
             imports: Arc::new(Semaphore::new(1)),
         };
-        let allowance = allowances.entry(namespace.clone()).or_insert_with(fresh);
-        let elapsed = std::mem::replace(&mut allowance.counted_at, Instant::now()).elapsed();
-        allowance.tokens = (allowance.tokens + elapsed.as_secs_f64() * CALLS_PER_SECOND).min(BURST);
-        if allowance.tokens < 1.0 {
+        let limits = by_namespace.entry(namespace.clone()).or_insert_with(fresh);
+        let elapsed = std::mem::replace(&mut limits.counted_at, Instant::now()).elapsed();
+        limits.tokens = (limits.tokens + elapsed.as_secs_f64() * CALLS_PER_SECOND).min(BURST);
+        if limits.tokens < 1.0 {
             return Err(Status::resource_exhausted(format!(
                 "a namespace can make {CALLS_PER_SECOND} calls a second"
             )));
         }
-        allowance.tokens -= 1.0;
-        let permit = Arc::clone(&allowance.open_calls).try_acquire_owned();
+        limits.tokens -= 1.0;
+        let permit = Arc::clone(&limits.open_calls).try_acquire_owned();
         let permit = permit.map_err(|_| {
             Status::resource_exhausted(format!("a namespace can have {OPEN_CALLS} calls open"))
         })?;
         Ok(Caller::Tenant {
             namespace,
             credential,
-            imports: Arc::clone(&allowance.imports),
+            imports: Arc::clone(&limits.imports),
             _open_call: Arc::new(permit),
         })
     }
 }
 
-fn valid_credential(state: &State, key: &Key) -> Option<CredentialSpec> {
+fn valid_credential(state: &StoreState, key: &Key) -> Option<CredentialSpec> {
     let spec: CredentialSpec =
         state.get(key).filter(|credential| !credential.is_being_deleted())?.spec();
     (spec.expires > timestamp()).then_some(spec)
@@ -111,7 +111,7 @@ impl Caller {
         matches!(self, Self::Operator)
     }
 
-    pub fn is_valid(&self, state: &State) -> bool {
+    pub fn is_valid(&self, state: &StoreState) -> bool {
         match self {
             Self::Operator => true,
             Self::Tenant { credential, .. } => valid_credential(state, credential).is_some(),
@@ -119,7 +119,7 @@ impl Caller {
     }
 
     /// Each import has a thread and an image job, so a namespace has one at a time.
-    pub fn import_turn(&self) -> Result<Option<SemaphorePermit<'_>>, Status> {
+    pub fn import_permit(&self) -> Result<Option<SemaphorePermit<'_>>, Status> {
         let Self::Tenant { imports, .. } = self else { return Ok(None) };
         let busy = |_| Status::resource_exhausted("a namespace imports one image at a time");
         imports.try_acquire().map(Some).map_err(busy)
@@ -131,14 +131,14 @@ impl Caller {
             .ok_or_else(|| Status::permission_denied(format!("only the operator may {action}")))
     }
 
-    pub fn kind(&self, typed: &str, access: Access) -> Result<Kind, Status> {
+    pub fn kind(&self, typed: &str, access: AccessMode) -> Result<Kind, Status> {
         let kind = Kind::find(typed).map_err(invalid)?;
         match (kind.rule().tenants(), access) {
-            (Tenants::Write, _) | (Tenants::Read, Access::Read) => Ok(kind),
-            (_, Access::Read) => {
+            (Tenants::Write, _) | (Tenants::Read, AccessMode::Read) => Ok(kind),
+            (_, AccessMode::Read) => {
                 self.require_operator(&format!("see {}", kind.rule().plural)).map(|()| kind)
             }
-            (_, Access::Write) => {
+            (_, AccessMode::Write) => {
                 self.require_operator(&format!("change {}", kind.rule().plural)).map(|()| kind)
             }
         }
@@ -158,7 +158,7 @@ impl Caller {
         }
     }
 
-    pub fn key(&self, reference: Option<&Reference>, access: Access) -> Result<Key, Status> {
+    pub fn key(&self, reference: Option<&Reference>, access: AccessMode) -> Result<Key, Status> {
         let reference =
             reference.ok_or_else(|| Status::invalid_argument("the request names no object"))?;
         let kind = self.kind(&reference.kind, access)?;
@@ -174,7 +174,7 @@ impl Caller {
         &self,
         reference: Option<&Reference>,
         kind: Kind,
-        access: Access,
+        access: AccessMode,
     ) -> Result<Key, Status> {
         let key = self.key(reference, access)?;
         if key.kind == kind {

@@ -12,25 +12,25 @@ use bulkhead_proto::{ExportRequest, Kind, Object, Piece, VolumeSnapshotSpec, Vol
 use tokio::task::{block_in_place, spawn_blocking};
 use tonic::Status;
 
-use super::caller::{Access, Caller};
+use super::caller::{AccessMode, Caller};
 use super::read::find;
-use super::{Outbox, failed, snapshot};
+use super::{ResponseSender, failed, snapshot};
+use crate::daemon::busy::{BusyGuard, Cancellation};
 use crate::daemon::disks::{self, DisksError};
-use crate::daemon::jobs::{Cancellation, Job};
 use crate::daemon::{Daemon, origin};
 use crate::pieces::{Checksum, Cutter};
 
 const MAX_EMITTED_BYTES: u64 = 1 << 20;
 const CANCEL_RECHECK: Duration = Duration::from_millis(100);
 
-pub struct Export {
+pub struct SnapshotExport {
     snapshot: Arc<Object>,
     checksum: Checksum,
     /// Keeps the snapshot, and its place in the quota, for as long as its file is open.
-    job: Job,
+    job: BusyGuard,
 }
 
-impl Export {
+impl SnapshotExport {
     pub fn open(
         daemon: &Arc<Daemon>,
         caller: &Caller,
@@ -53,15 +53,16 @@ impl Export {
                 return Err(Status::invalid_argument("name a volume or a snapshot, not both"));
             }
             (Some(volume), None) => {
-                let key = caller.key_of_kind(Some(volume), Kind::Volume, Access::Write)?;
+                let key = caller.key_of_kind(Some(volume), Kind::Volume, AccessMode::Write)?;
                 let volume = daemon.store.read(|state| find(state, caller, &key))?;
                 check_encryption(volume.spec::<VolumeSpec>().encryption.is_some())?;
                 snapshot::take(daemon, caller, &key, None, cancellation)?
             }
             (None, named) => {
-                let key = caller.key_of_kind(named.as_ref(), Kind::VolumeSnapshot, Access::Read)?;
+                let key =
+                    caller.key_of_kind(named.as_ref(), Kind::VolumeSnapshot, AccessMode::Read)?;
                 let snapshot = snapshot::await_ready(daemon, caller, &key, cancellation)?;
-                (snapshot, Job::begin(daemon, &key))
+                (snapshot, BusyGuard::begin(daemon, &key))
             }
         };
         check_encryption(snapshot.spec::<VolumeSnapshotSpec>().encryption.is_some())?;
@@ -73,7 +74,7 @@ impl Export {
         self,
         daemon: Arc<Daemon>,
         caller: Caller,
-        outbox: Outbox<Piece>,
+        responses: ResponseSender<Piece>,
     ) -> Result<(), Status> {
         // The thread ends once this future has been dropped.
         let (cancellation, _guard) = Cancellation::new();
@@ -88,14 +89,14 @@ impl Export {
         });
         let sending = async {
             while let Some(piece) = pieces.recv().await {
-                outbox.send(piece).await?;
+                responses.send(piece).await?;
             }
             cutting.await.map_err(failed)?.map_err(|error| caller.censor(failed(error)))
         };
         let deletion = async {
             // A temporary snapshot is deleted as soon as its last piece has been cut.
             while block_in_place(|| {
-                daemon.still_has(&snapshot) || !daemon.jobs.is_busy(&snapshot.key())
+                daemon.still_has(&snapshot) || !daemon.busy.is_busy(&snapshot.key())
             }) {
                 tokio::time::sleep(CANCEL_RECHECK).await;
             }

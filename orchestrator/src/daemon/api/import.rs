@@ -23,10 +23,10 @@ use tonic::{Status, Streaming};
 use super::caller::Caller;
 use super::{failed, invalid, write};
 use crate::daemon::Daemon;
+use crate::daemon::busy::Cancellation;
 use crate::daemon::disks::{self, DisksError};
-use crate::daemon::jobs::Cancellation;
-use crate::daemon::kinds::{Usage, namespace};
-use crate::daemon::store::{State, Transaction};
+use crate::daemon::kinds::{QuotaUsage, namespace};
+use crate::daemon::store::{StoreState, Transaction};
 use crate::pieces::{self, Ending, Joiner, PieceError};
 
 /// Beyond an eighth of the size: room for an image's tables and its LUKS header.
@@ -39,7 +39,7 @@ pub async fn import(
     caller: &Caller,
     mut messages: Streaming<ImportRequest>,
 ) -> Result<Resource, Status> {
-    let _turn = caller.import_turn()?;
+    let _permit = caller.import_permit()?;
     let mut next = async || {
         let message = tokio::time::timeout(PIECE_TIMEOUT, messages.message()).await;
         message.map_err(|_| Status::deadline_exceeded("no more of the image has come"))?
@@ -57,7 +57,8 @@ pub async fn import(
     }
 
     let (size, dir) = (quantity::bytes(&spec.size), daemon.layout.volumes_dir());
-    let mut reservation = Reservation { daemon, namespace: &admitted.meta().namespace, bytes: 0 };
+    let mut reservation =
+        StorageReservation { daemon, namespace: &admitted.meta().namespace, bytes: 0 };
     block_in_place(|| reservation.cover(size))?;
     let stage = || fs::create_dir_all(&dir).and_then(|()| staging::stage(&dir));
     let file = Arc::new(block_in_place(stage).map_err(failed)?);
@@ -133,7 +134,12 @@ fn create(
     Ok(applied.results.into_iter().find_map(|result| result.resource).unwrap_or_default())
 }
 
-fn check_quota(state: &State, namespace: &str, before: Usage, after: Usage) -> Result<(), Status> {
+fn check_quota(
+    state: &StoreState,
+    namespace: &str,
+    before: QuotaUsage,
+    after: QuotaUsage,
+) -> Result<(), Status> {
     let Some(namespace) = state.get(&Key::of_namespace(namespace)) else {
         return Ok(());
     };
@@ -142,19 +148,19 @@ fn check_quota(state: &State, namespace: &str, before: Usage, after: Usage) -> R
 }
 
 /// What the file that is arriving counts in its namespace's quota.
-struct Reservation<'a> {
+struct StorageReservation<'a> {
     daemon: &'a Daemon,
     namespace: &'a str,
     bytes: u64,
 }
 
-impl Reservation<'_> {
+impl StorageReservation<'_> {
     fn cover(&mut self, bytes: u64) -> Result<(), Status> {
         let more = bytes.saturating_sub(self.bytes);
         if more > 0 {
             self.daemon.store.reserve_storage(self.namespace, more, |state| {
                 let before = state.usage(self.namespace);
-                let after = Usage { storage: before.storage.saturating_add(more), ..before };
+                let after = QuotaUsage { storage: before.storage.saturating_add(more), ..before };
                 check_quota(state, self.namespace, before, after)
             })?;
             self.bytes = bytes;
@@ -163,7 +169,7 @@ impl Reservation<'_> {
     }
 }
 
-impl Drop for Reservation<'_> {
+impl Drop for StorageReservation<'_> {
     fn drop(&mut self) {
         self.daemon.store.release_storage(self.namespace, self.bytes);
     }

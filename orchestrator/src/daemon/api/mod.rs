@@ -30,7 +30,7 @@ use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig};
 use tonic::{Request, Status};
 
-use self::caller::Gate;
+use self::caller::CallLimits;
 use self::service::Api;
 use super::store::StoreError;
 use super::{API_SOCKET, Daemon, DaemonError};
@@ -57,9 +57,9 @@ impl From<StoreError> for Status {
 }
 
 /// The sending end of a streamed answer.
-struct Outbox<T>(mpsc::Sender<Result<T, Status>>);
+struct ResponseSender<T>(mpsc::Sender<Result<T, Status>>);
 
-impl<T> Outbox<T> {
+impl<T> ResponseSender<T> {
     async fn send(&self, item: T) -> Result<(), Status> {
         self.0.send(Ok(item)).await.map_err(|_| Status::cancelled("the caller has gone"))
     }
@@ -100,7 +100,7 @@ pub async fn serve(
     let tcp_address = tcp.as_ref().map(TcpIncoming::local_addr).transpose()?;
     let api = || Api { daemon: Arc::clone(&daemon), tcp_address };
     // Every call passes it, health and reflection too, before a byte of its body is decoded.
-    let (gate, holder) = (Arc::new(Gate::default()), Arc::clone(&daemon));
+    let (gate, holder) = (Arc::new(CallLimits::default()), Arc::clone(&daemon));
     let gate = InterceptorLayer::new(move |mut request: Request<()>| {
         let caller = block_in_place(|| gate.admit(&holder, &request)).inspect_err(|refusal| {
             holder.api_calls.note("unadmitted", refusal.code(), Duration::ZERO)

@@ -20,7 +20,7 @@ use prost::Message;
 use strum::VariantArray;
 use tonic::Status;
 
-use super::caller::{Access, Caller};
+use super::caller::{AccessMode, Caller};
 use super::read::find;
 use super::{invalid, report};
 use crate::daemon::kinds::backend;
@@ -38,7 +38,7 @@ pub fn subject(
     caller: &Caller,
     reference: Option<&Reference>,
 ) -> Result<Key, Status> {
-    let key = caller.key(reference, Access::Read)?;
+    let key = caller.key(reference, AccessMode::Read)?;
     let object = daemon.store.read(|state| find(state, caller, &key))?;
     Ok(object.owner().filter(|_| key.kind == Kind::Component).unwrap_or(key))
 }
@@ -77,7 +77,7 @@ pub fn acknowledge_loss(
     reference: Reference,
 ) -> Result<BackendReport, Status> {
     caller.require_operator("acknowledge lost writes")?;
-    let key = caller.key_of_kind(Some(&reference), Kind::Volume, Access::Write)?;
+    let key = caller.key_of_kind(Some(&reference), Kind::Volume, AccessMode::Write)?;
     let volume = daemon.store.read(|state| find(state, caller, &key))?;
     let report = ask(daemon, caller, &key, &Request::AcknowledgeLoss).map_err(|error| {
     match error.message().contains("unknown variant") {
@@ -85,7 +85,7 @@ pub fn acknowledge_loss(
         false => error,
     }
 })?;
-    daemon.witnesses.forget(&volume);
+    daemon.error_check_fds.forget(&volume);
     // Else a total loss before the volume's next pass would bring the loss back.
     let was_lost = daemon.store.record(|transaction| {
         let mut volume = Object::clone(&*find(transaction, caller, &key)?);
@@ -141,8 +141,8 @@ pub fn rollout(
     if action != Action::Restart {
         caller.require_operator("change a release")?;
     } else if key.kind == Kind::Machine {
-        let berth = daemon.layout.berth(&key);
-        let is_stopping = Runner::find(&berth.dir).is_some_and(|runner| runner.request_stop());
+        let run_dir = daemon.layout.run_dir(&key);
+        let is_stopping = Runner::find(&run_dir.dir).is_some_and(|runner| runner.request_stop());
         return is_stopping
             .then(BackendReport::default)
             .ok_or_else(|| Status::failed_precondition(format!("{key} is not running")));

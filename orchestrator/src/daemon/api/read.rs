@@ -12,10 +12,10 @@ use bulkhead_proto::{
 use prost::bytes::Bytes;
 use tonic::Status;
 
-use super::caller::{Access, Caller};
-use super::{Outbox, invalid};
+use super::caller::{AccessMode, Caller};
+use super::{ResponseSender, invalid};
 use crate::daemon::Daemon;
-use crate::daemon::store::State;
+use crate::daemon::store::StoreState;
 
 const DEFAULT_PAGE: usize = 500;
 const MAX_PAGE: usize = 1000;
@@ -25,7 +25,7 @@ const SUGGESTED_FROM: usize = 1000;
 const WATCH_BATCH: usize = 256;
 
 /// The name nearest to that of a missing object, among those that the caller may see.
-pub fn suggestion(state: &State, caller: &Caller, missing: &Key) -> String {
+pub fn suggestion(state: &StoreState, caller: &Caller, missing: &Key) -> String {
     let neighbours = state.range(missing.kind, Some(&missing.namespace), None).take(SUGGESTED_FROM);
     nearest(
         &missing.name,
@@ -33,7 +33,7 @@ pub fn suggestion(state: &State, caller: &Caller, missing: &Key) -> String {
     )
 }
 
-pub fn find(state: &State, caller: &Caller, key: &Key) -> Result<Arc<Object>, Status> {
+pub fn find(state: &StoreState, caller: &Caller, key: &Key) -> Result<Arc<Object>, Status> {
     state.get(key).cloned().ok_or_else(|| {
         let place = if key.namespace.is_empty() {
             String::new()
@@ -48,7 +48,7 @@ pub fn find(state: &State, caller: &Caller, key: &Key) -> Result<Arc<Object>, St
     })
 }
 
-pub struct Filter {
+pub struct ObjectFilter {
     caller: Caller,
     kind: Kind,
     namespace: Option<String>,
@@ -56,11 +56,11 @@ pub struct Filter {
     selection: Selection,
 }
 
-impl Filter {
+impl ObjectFilter {
     pub fn new(caller: &Caller, selection: Option<Selection>) -> Result<Self, Status> {
         let selection = selection.unwrap_or_default();
         Ok(Self {
-            kind: caller.kind(&selection.kind, Access::Read)?,
+            kind: caller.kind(&selection.kind, AccessMode::Read)?,
             namespace: caller.scope(&selection.namespace)?,
             labels: Selector::parse(&selection.label_selector).map_err(invalid)?,
             caller: caller.clone(),
@@ -86,7 +86,7 @@ impl Filter {
 }
 
 pub fn list(daemon: &Daemon, caller: &Caller, request: ListRequest) -> Result<EncodedPage, Status> {
-    let filter = Filter::new(caller, request.selection)?;
+    let filter = ObjectFilter::new(caller, request.selection)?;
     let size = match request.page_size as usize {
         0 => DEFAULT_PAGE,
         size @ ..=MAX_PAGE => size,
@@ -134,7 +134,7 @@ fn gather(items: &[&[u8]]) -> Vec<Bytes> {
 /// A watcher's place in the store's changes. It is fed from the state itself, so a slow watcher
 /// costs no memory and misses no object's last state.
 pub struct Watcher {
-    filter: Filter,
+    filter: ObjectFilter,
     seen: u64,
     /// Changes up to here are the starting state, of which deletions are no part.
     starting_until: u64,
@@ -146,7 +146,8 @@ pub struct Watcher {
 
 impl Watcher {
     pub fn new(daemon: &Daemon, caller: &Caller, request: WatchRequest) -> Result<Self, Status> {
-        let (filter, seen) = (Filter::new(caller, request.selection)?, request.resource_version);
+        let (filter, seen) =
+            (ObjectFilter::new(caller, request.selection)?, request.resource_version);
         daemon.store.read(|state| {
             if seen != 0 && state.changes_after(seen).is_none() {
                 return Err(too_old());
@@ -172,7 +173,7 @@ impl Watcher {
     }
 
     /// Returns the next events, and whether there may be more already.
-    fn advance(&mut self, state: &State) -> Result<(Vec<WatchEvent>, bool), Status> {
+    fn advance(&mut self, state: &StoreState) -> Result<(Vec<WatchEvent>, bool), Status> {
         if state.changes_after(self.seen.max(self.starting_until)).is_none() {
             return Err(too_old());
         }
@@ -218,7 +219,7 @@ impl Watcher {
     pub async fn run(
         mut self,
         daemon: Arc<Daemon>,
-        outbox: Outbox<WatchEvent>,
+        responses: ResponseSender<WatchEvent>,
     ) -> Result<(), Status> {
         let mut revisions = daemon.store.subscribe();
         loop {
@@ -226,7 +227,7 @@ impl Watcher {
             let (events, has_more) =
                 tokio::task::block_in_place(|| daemon.store.read(|state| self.advance(state)))?;
             for event in events {
-                outbox.send(event).await?;
+                responses.send(event).await?;
             }
             if !has_more && revisions.changed().await.is_err() {
                 return Ok(());

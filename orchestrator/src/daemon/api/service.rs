@@ -11,13 +11,13 @@ use tokio::task::{block_in_place, spawn_blocking};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming};
 
-use super::caller::{Access, Caller, revoked};
-use super::export::Export;
+use super::caller::{AccessMode, Caller, revoked};
+use super::export::SnapshotExport;
 use super::read::{self, Watcher};
 use super::terminal::{self, Log};
-use super::{Outbox, failed, import, operate, snapshot, write};
+use super::{ResponseSender, failed, import, operate, snapshot, write};
 use crate::daemon::Daemon;
-use crate::daemon::jobs::Cancellation;
+use crate::daemon::busy::Cancellation;
 
 const STREAM_DEPTH: usize = 16;
 const FIRST_MESSAGE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -70,7 +70,7 @@ impl Api {
             })
         });
         tokio::select! {
-            () = lapse(&self.daemon, &caller) => Err(revoked()),
+            () = credentials_end(&self.daemon, &caller) => Err(revoked()),
             handled = handling => handled.map_err(failed)?,
         }
     }
@@ -88,18 +88,18 @@ impl Api {
     fn stream<T: Send + 'static, F>(
         &self,
         caller: Caller,
-        producer: impl FnOnce(Arc<Daemon>, Outbox<T>) -> F,
+        producer: impl FnOnce(Arc<Daemon>, ResponseSender<T>) -> F,
     ) -> Answer<Stream<T>>
     where
         F: Future<Output = Result<(), Status>> + Send + 'static,
     {
         let ((sender, receiver), daemon) = (mpsc::channel(STREAM_DEPTH), Arc::clone(&self.daemon));
-        let producing = producer(Arc::clone(&daemon), Outbox(sender.clone()));
+        let producing = producer(Arc::clone(&daemon), ResponseSender(sender.clone()));
         tokio::spawn(async move {
             let ended = tokio::select! {
                 biased;
                 () = sender.closed() => Ok(()),
-                () = lapse(&daemon, &caller) => Err(revoked()),
+                () = credentials_end(&daemon, &caller) => Err(revoked()),
                 ended = producing => ended,
             };
             // A caller that does not read must not keep one of its namespace's open calls.
@@ -112,7 +112,7 @@ impl Api {
     }
 }
 
-async fn lapse(daemon: &Daemon, caller: &Caller) {
+async fn credentials_end(daemon: &Daemon, caller: &Caller) {
     if caller.is_operator() {
         return std::future::pending().await;
     }
@@ -131,7 +131,7 @@ impl Bulkhead for Api {
 
     async fn get(&self, request: Request<Reference>) -> Answer<Resource> {
         self.unary("Get", request, |daemon, caller, reference| {
-            let key = caller.key(Some(&reference), Access::Read)?;
+            let key = caller.key(Some(&reference), AccessMode::Read)?;
             daemon
                 .store
                 .read(|state| read::find(state, caller, &key))
@@ -157,12 +157,12 @@ impl Bulkhead for Api {
 
     async fn watch(&self, request: Request<WatchRequest>) -> Answer<Self::WatchStream> {
         let (caller, watcher) = self.handle("Watch", request, Watcher::new)?;
-        self.stream(caller, |daemon, outbox| watcher.run(daemon, outbox))
+        self.stream(caller, |daemon, responses| watcher.run(daemon, responses))
     }
 
     async fn logs(&self, request: Request<LogsRequest>) -> Answer<Self::LogsStream> {
         let (caller, log) = self.handle("Logs", request, Log::open)?;
-        self.stream(caller, |daemon, outbox| log.run(daemon, outbox))
+        self.stream(caller, |daemon, responses| log.run(daemon, responses))
     }
 
     async fn console(
@@ -172,14 +172,14 @@ impl Bulkhead for Api {
         let (caller, mut input) = self.handle("Console", request, |_, _, input| Ok(input))?;
         let first = tokio::select! {
             biased;
-            () = lapse(&self.daemon, &caller) => return Err(revoked()),
+            () = credentials_end(&self.daemon, &caller) => return Err(revoked()),
             () = tokio::time::sleep(FIRST_MESSAGE_TIMEOUT) => return Err(Status::deadline_exceeded("the call named no machine")),
             first = input.message() => first?.unwrap_or_default(),
         };
         let socket = block_in_place(|| {
             terminal::console_socket(&self.daemon, &caller, first.machine.as_ref())
         })?;
-        self.stream(caller, |_, outbox| terminal::relay(socket, first.data, input, outbox))
+        self.stream(caller, |_, responses| terminal::relay(socket, first.data, input, responses))
     }
 
     async fn inspect(&self, request: Request<Reference>) -> Answer<BackendReport> {
@@ -211,7 +211,7 @@ impl Bulkhead for Api {
         let (caller, messages) = self.handle("Import", request, |_, _, messages| Ok(messages))?;
         tokio::select! {
             biased;
-            () = lapse(&self.daemon, &caller) => Err(revoked()),
+            () = credentials_end(&self.daemon, &caller) => Err(revoked()),
             imported = import::import(&self.daemon, &caller, messages) => {
                 imported.map(Response::new).map_err(|error| caller.censor(error))
             }
@@ -219,8 +219,9 @@ impl Bulkhead for Api {
     }
 
     async fn export(&self, request: Request<ExportRequest>) -> Answer<Self::ExportStream> {
-        let (caller, export) = self.handle_cancellably("Export", request, Export::open).await?;
-        self.stream(caller.clone(), |daemon, outbox| export.run(daemon, caller, outbox))
+        let (caller, export) =
+            self.handle_cancellably("Export", request, SnapshotExport::open).await?;
+        self.stream(caller.clone(), |daemon, responses| export.run(daemon, caller, responses))
     }
 
     async fn issue_credential(

@@ -12,10 +12,10 @@ use bulkhead_proto::{
 use prost::Message;
 use tonic::Status;
 
-use super::caller::{Access, Caller};
+use super::caller::{AccessMode, Caller};
 use super::read::find;
 use super::{failed, invalid, write};
-use crate::daemon::jobs::{Cancellation, Job};
+use crate::daemon::busy::{BusyGuard, Cancellation};
 use crate::daemon::kinds::snapshot::COPYING;
 use crate::daemon::kinds::{backend, namespace, share};
 use crate::daemon::reconcile::{self, Unmet};
@@ -34,7 +34,7 @@ pub fn take_snapshot(
     request: TakeSnapshotRequest,
     cancellation: &Cancellation,
 ) -> Result<Resource, Status> {
-    let volume = caller.key_of_kind(request.volume.as_ref(), Kind::Volume, Access::Write)?;
+    let volume = caller.key_of_kind(request.volume.as_ref(), Kind::Volume, AccessMode::Write)?;
     rules::check_name("name", &request.name).map_err(invalid)?;
     let (snapshot, _job) = take(daemon, caller, &volume, Some(&request.name), cancellation)?;
     Ok(caller.show(&snapshot))
@@ -85,7 +85,7 @@ pub fn take(
     volume_key: &Key,
     name: Option<&str>,
     cancellation: &Cancellation,
-) -> Result<(Arc<Object>, Job), Status> {
+) -> Result<(Arc<Object>, BusyGuard), Status> {
     let temporary_name = format!("export-{:08x}", fastrand::u32(..));
     let key =
         Key::new(Kind::VolumeSnapshot, &volume_key.namespace, name.unwrap_or(&temporary_name));
@@ -111,7 +111,7 @@ pub fn take(
         let pending = store(transaction, caller, Object::new(&key, &spec), copying, held)?;
         share::quota::check_unreported(daemon, transaction, &key, &pending, None)
             .map_err(no_room)?;
-        Ok((pending, Job::begin(daemon, &key)))
+        Ok((pending, BusyGuard::begin(daemon, &key)))
     })?;
     match copy(daemon, caller, &volume, &pending, cancellation) {
         Ok(snapshot) => Ok((snapshot, job)),
@@ -128,7 +128,7 @@ pub fn take(
 fn await_removal(daemon: &Daemon, key: &Key, cancellation: &Cancellation) -> Result<(), Status> {
     let deadline = Instant::now() + RESTART_TIMEOUT;
     let is_given_up =
-        |old: Arc<Object>| old.unready_reason() == COPYING && !daemon.jobs.is_busy(key);
+        |old: Arc<Object>| old.unready_reason() == COPYING && !daemon.busy.is_busy(key);
     while daemon.store.get(key).is_some_and(is_given_up) && Instant::now() < deadline {
         pause(cancellation)?;
     }

@@ -13,11 +13,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tonic::{Status, Streaming};
 
-use super::Outbox;
+use super::ResponseSender;
 use super::caller::Caller;
 use super::operate::subject;
 use crate::daemon::Daemon;
-use crate::daemon::berth::LOG;
+use crate::daemon::run_dir::LOG;
 
 const CHUNK_BYTES: usize = 32 << 10;
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(50);
@@ -44,7 +44,7 @@ impl Log {
                 )));
             }
         };
-        Ok(Self { path: daemon.layout.berth(&key).path(name), key, request, current: None })
+        Ok(Self { path: daemon.layout.run_dir(&key).path(name), key, request, current: None })
     }
 
     /// What has been written since the last call, across the log's rotation.
@@ -71,7 +71,11 @@ impl Log {
         news
     }
 
-    pub async fn run(mut self, daemon: Arc<Daemon>, outbox: Outbox<Output>) -> Result<(), Status> {
+    pub async fn run(
+        mut self,
+        daemon: Arc<Daemon>,
+        responses: ResponseSender<Output>,
+    ) -> Result<(), Status> {
         let mut text = fs::read(format!("{}.1", self.path.display())).unwrap_or_default();
         text.extend(self.news());
         if let Some(lines) = self.request.tail_lines {
@@ -85,7 +89,7 @@ impl Log {
         }
         loop {
             for chunk in text.chunks(CHUNK_BYTES) {
-                outbox.send(Output { data: chunk.into() }).await?;
+                responses.send(Output { data: chunk.into() }).await?;
             }
             if !self.request.follow
                 || tokio::task::block_in_place(|| daemon.store.get(&self.key).is_none())
@@ -111,7 +115,7 @@ pub fn console_socket(
         socket.set_nonblocking(true).and_then(|()| UnixStream::from_std(socket))
     };
     let socket =
-        std::os::unix::net::UnixStream::connect(daemon.layout.berth(&key).path(CONSOLE_SOCKET))
+        std::os::unix::net::UnixStream::connect(daemon.layout.run_dir(&key).path(CONSOLE_SOCKET))
             .and_then(connect);
     socket.map_err(|_| Status::failed_precondition(format!("{key} is not running")))
 }
@@ -121,7 +125,7 @@ pub async fn relay(
     socket: UnixStream,
     first: Vec<u8>,
     mut input: Streaming<ConsoleInput>,
-    outbox: Outbox<Output>,
+    responses: ResponseSender<Output>,
 ) -> Result<(), Status> {
     let (mut screen, mut keyboard) = socket.into_split();
     let typing = async {
@@ -136,7 +140,7 @@ pub async fn relay(
     let showing = async {
         let mut buffer = vec![0; CHUNK_BYTES];
         while let Ok(len @ 1..) = screen.read(&mut buffer).await {
-            outbox.send(Output { data: buffer[..len].into() }).await?;
+            responses.send(Output { data: buffer[..len].into() }).await?;
         }
         Ok(())
     };

@@ -13,12 +13,12 @@ use bulkhead_proto::{
 use prost::Message;
 use tonic::{Code, Status};
 
-use super::caller::{Access, Caller};
+use super::caller::{AccessMode, Caller};
 use super::invalid;
 use super::read::{find, suggestion};
 use crate::daemon::Daemon;
-use crate::daemon::kinds::{self, Admission, Usage, namespace};
-use crate::daemon::store::{State, Transaction, dependencies};
+use crate::daemon::kinds::{self, Admission, QuotaUsage, namespace};
+use crate::daemon::store::{StoreState, Transaction, dependencies};
 
 const MAX_APPLIED: usize = 1000;
 /// All that a namespace can hold.
@@ -56,7 +56,7 @@ fn prepare(caller: &Caller, given: Object) -> Result<Object, Status> {
     let Metadata { name, namespace, labels, annotations, resource_version, .. } =
         given.meta().clone();
     let key = caller
-        .key(Some(&Reference { kind: given.kind.clone(), namespace, name }), Access::Write)?;
+        .key(Some(&Reference { kind: given.kind.clone(), namespace, name }), AccessMode::Write)?;
     if key.kind.rule().derived {
         return Err(invalid(Invalid::new(
             "kind",
@@ -191,10 +191,10 @@ fn put(
 
 fn check(
     daemon: &Daemon,
-    state: &State,
+    state: &StoreState,
     caller: &Caller,
     Applied { key, old, new }: &Applied,
-    usage_before: Usage,
+    usage_before: QuotaUsage,
 ) -> Result<(), Status> {
     if old.as_ref().is_some_and(|old| old.spec == new.spec) {
         return Ok(());
@@ -249,11 +249,15 @@ fn check(
 
 fn keys_of(caller: &Caller, request: &DeleteRequest) -> Result<Vec<Key>, Status> {
     check_batch(request.references.len(), MAX_DELETED)?;
-    request.references.iter().map(|reference| caller.key(Some(reference), Access::Write)).collect()
+    request
+        .references
+        .iter()
+        .map(|reference| caller.key(Some(reference), AccessMode::Write))
+        .collect()
 }
 
 fn find_changeable(
-    state: &State,
+    state: &StoreState,
     caller: &Caller,
     keys: &[Key],
     request: &DeleteRequest,
@@ -357,7 +361,7 @@ pub fn cancel_deletion(
     })
 }
 
-fn check_deletion(state: &State, object: &Object) -> Result<(), String> {
+fn check_deletion(state: &StoreState, object: &Object) -> Result<(), String> {
     let key = object.key();
     if !object.meta().owner.is_empty() {
         return Err(format!("it goes with {}", object.meta().owner));

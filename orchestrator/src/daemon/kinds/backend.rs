@@ -17,8 +17,8 @@ use bulkhead_proto::{
 };
 
 use super::component;
-use crate::daemon::berth::Berth;
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
+use crate::daemon::run_dir::RunDir;
 use crate::daemon::{Daemon, steps};
 use crate::fleet::{self, Member};
 
@@ -27,7 +27,7 @@ const ARGUMENTS: &str = "arguments.json";
 
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 /// For what a calm backend would not report: that it is stuck, or that its file has gone.
-pub const CALM_HEARTBEAT: Duration = Duration::from_secs(10);
+pub const IDLE_HEARTBEAT: Duration = Duration::from_secs(10);
 pub const SOON: Duration = Duration::from_millis(5);
 /// The least time between two passes that a backend's news causes.
 const NEWS_INTERVAL: Duration = Duration::from_millis(200);
@@ -36,14 +36,14 @@ const DEATH_GRACE: Duration = Duration::from_millis(500);
 const START_TIMEOUT: Duration = Duration::from_secs(5);
 const STOP_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub const UNHEARD: &str =
+pub const NO_ANSWER: &str =
     "its backend does not answer, and may still be serving a VMM; SIGTERM to its tender drains it";
 
 /// The kinds that have one.
 pub const KINDS: [Kind; 3] = [Kind::Volume, Kind::Network, Kind::Share];
 
 pub fn control(daemon: &Daemon, key: &Key) -> Client {
-    Client::new(&daemon.layout.berth(key).path(CONTROL))
+    Client::new(&daemon.layout.run_dir(key).path(CONTROL))
 }
 
 fn name(key: &Key) -> String {
@@ -59,22 +59,22 @@ pub fn measure_all(daemon: &Daemon) -> Vec<Member> {
             .map(|(key, _)| key.clone())
             .collect()
     });
-    let expected = keys.iter().map(|key| (daemon.layout.berth(key).path(CONTROL), name(key)));
+    let expected = keys.iter().map(|key| (daemon.layout.run_dir(key).path(CONTROL), name(key)));
     fleet::ask_all(expected.collect(), &Request::Measure)
 }
 
 /// For a backend that does not answer: its tenders, which can outlive their supervisors. One that
 /// has no control socket has not begun to serve, or has finished.
-pub fn unheard_tenders(berth: &Berth) -> Vec<Process> {
+pub fn find_tenders(run_dir: &RunDir) -> Vec<Process> {
     let tender =
-        format!("bulkhead\0{}\0{}\0", TENDER_ARGS.join("\0"), berth.path(CONTROL).display());
+        format!("bulkhead\0{}\0{}\0", TENDER_ARGS.join("\0"), run_dir.path(CONTROL).display());
     // An address-space holder has its tender's command line.
     let is_tender = |proc: &Path| {
         [("comm", "bulkhead-tender\n"), ("cmdline", &tender)].iter().all(|(file, expected)| {
             fs::read_to_string(proc.join(file)).is_ok_and(|found| found == *expected)
         })
     };
-    if berth.path(CONTROL).exists() { process::find(is_tender) } else { Vec::new() }
+    if run_dir.path(CONTROL).exists() { process::find(is_tender) } else { Vec::new() }
 }
 
 pub fn check_isolation(daemon: &Daemon, isolation: &str) -> Result<(), Invalid> {
@@ -108,8 +108,8 @@ pub fn check_scheduling(scheduling: Option<&Scheduling>) -> Result<(), Invalid> 
 
 type Condition = (ConditionType, Result<(), Unmet>);
 
-pub struct Backend {
-    pub berth: Berth,
+pub struct BackendHandle {
+    pub run_dir: RunDir,
     pub control: Client,
     /// It boots a domain or checks an image before it listens.
     starts_slowly: bool,
@@ -117,7 +117,7 @@ pub struct Backend {
     scheduling: Scheduling,
 }
 
-impl Backend {
+impl BackendHandle {
     pub fn of(
         pass: &Pass,
         service: &str,
@@ -135,7 +135,7 @@ impl Backend {
         let mut completed = Object::new(&key, &component);
         let _ = rules::admit(&mut completed);
         Self {
-            berth: pass.daemon.layout.berth(&pass.key),
+            run_dir: pass.daemon.layout.run_dir(&pass.key),
             control: control(pass.daemon, &pass.key),
             starts_slowly: false,
             component: completed.spec(),
@@ -151,7 +151,7 @@ impl Backend {
     pub fn flags(&self) -> Vec<String> {
         let policy = self.component.recovery.clone().unwrap_or_default();
         let mut flags = vec![
-            format!("--control-socket={}", self.berth.path(CONTROL).display()),
+            format!("--control-socket={}", self.run_dir.path(CONTROL).display()),
             format!("--isolation={}", self.component.isolation),
             format!("--hang-budget={}", policy.hang_budget),
             format!("--stuck-after={}", policy.stuck_after),
@@ -169,7 +169,7 @@ impl Backend {
     }
 
     pub fn is_running(&self) -> bool {
-        self.berth.is_occupied() || !unheard_tenders(&self.berth).is_empty()
+        self.run_dir.has_processes() || !find_tenders(&self.run_dir).is_empty()
     }
 
     pub fn is_attached(&self) -> bool {
@@ -187,48 +187,53 @@ impl Backend {
     }
 
     /// Call it before asking for the status, so that no news falls in between.
-    pub fn open_line(&self, pass: &Pass) -> Option<UnixStream> {
+    pub fn open_watch(&self, pass: &Pass) -> Option<UnixStream> {
         has_answered(pass).then(|| self.control.watch().ok()).flatten()
     }
 
     /// When to look again, once the status has been reported.
     pub fn next_heartbeat(&self, pass: &Pass, status: &Status, line: Option<UnixStream>) -> Next {
-        let age = pass.pacing.since_start().filter(|_| !status.is_protected());
+        let age = pass.timers.since_start().filter(|_| !status.is_protected());
         if let Some(age) = age {
             return Ok(Some((age / 4).clamp(SOON, HEARTBEAT)));
         }
-        let is_calm = is_settled(pass)
+        let is_idle = is_settled(pass)
             && status.state == State::Serving
             && status.is_protected()
             && status.domain.is_none();
         let Some(line) = line else { return Ok(Some(HEARTBEAT / 2)) };
         let id = pass.object.meta().created_version;
-        pass.daemon.lines.hold(id, pass.key.clone(), line, Instant::now() + NEWS_INTERVAL)?;
-        Ok(Some(if is_calm { CALM_HEARTBEAT } else { HEARTBEAT }))
+        pass.daemon.backend_watches.hold(
+            id,
+            pass.key.clone(),
+            line,
+            Instant::now() + NEWS_INTERVAL,
+        )?;
+        Ok(Some(if is_idle { IDLE_HEARTBEAT } else { HEARTBEAT }))
     }
 
     /// While it is too early to expect an answer: when to ask again.
     pub fn grace(&self, pass: &mut Pass) -> Option<Duration> {
-        if pass.pacing.since_start().is_none() || was_serving(pass) {
-            return (pass.pacing.silent_for(pass.began) < DEATH_GRACE).then_some(SOON * 4);
+        if pass.timers.since_start().is_none() || was_serving(pass) {
+            return (pass.timers.silent_for(pass.began) < DEATH_GRACE).then_some(SOON * 4);
         }
-        let age = pass.pacing.since_start()?;
-        let is_booting = self.starts_slowly && !self.berth.path(CONTROL).exists();
+        let age = pass.timers.since_start()?;
+        let is_booting = self.starts_slowly && !self.run_dir.path(CONTROL).exists();
         (age < START_TIMEOUT || is_booting).then(|| (age / 20).clamp(SOON / 5, HEARTBEAT))
     }
 
     pub fn was_started_with(&self, fingerprint: &[u8]) -> bool {
-        fs::read(self.berth.path(ARGUMENTS)).is_ok_and(|running| running == fingerprint)
+        fs::read(self.run_dir.path(ARGUMENTS)).is_ok_and(|running| running == fingerprint)
     }
 
     /// If the last start failed: for how long to wait, and why.
     pub fn backoff(&self, pass: &Pass) -> Result<Option<(Duration, Unmet)>, ReconcileError> {
-        let wait = pass.pacing.backoff(pass.object.meta().generation);
+        let wait = pass.timers.backoff(pass.object.meta().generation);
         // A backend that served until now is owed no backoff: its tenants are waiting.
-        if pass.pacing.since_start().is_none() || was_serving(pass) || wait.is_zero() {
+        if pass.timers.since_start().is_none() || was_serving(pass) || wait.is_zero() {
             return Ok(None);
         }
-        let reason = self.berth.last_log_line().unwrap_or("the backend exited".into());
+        let reason = self.run_dir.last_log_line().unwrap_or("the backend exited".into());
         if !has_failed(pass) {
             pass.warn("Failed", &reason)?;
         }
@@ -244,12 +249,12 @@ impl Backend {
     ) -> Result<Option<Unmet>, ReconcileError> {
         let was_serving = was_serving(pass);
         pass.daemon.reserve.make_room();
-        self.berth.write(ARGUMENTS, fingerprint)?;
-        pass.pacing.start(pass.object.meta().generation);
+        self.run_dir.write(ARGUMENTS, fingerprint)?;
+        pass.timers.start(pass.object.meta().generation);
         // These are worth no restart, so they are in no fingerprint.
         let format = if pass.daemon.log_format.is_json { "json" } else { "text" };
         let observing = [format!("--name={}", name(&pass.key)), format!("--log-format={format}")];
-        self.berth.spawn(&[arguments, &observing].concat())?;
+        self.run_dir.spawn(&[arguments, &observing].concat())?;
         if was_serving {
             pass.warn("BackendLost", "the backend was not running, and is started again")?;
         }
@@ -257,10 +262,10 @@ impl Backend {
     }
 
     pub fn stop(&self, pass: &mut Pass) -> Next {
-        let waited = pass.pacing.stopping_for();
+        let waited = pass.timers.stopping_for();
         if waited > STOP_TIMEOUT {
-            self.berth.kill_occupants();
-            unheard_tenders(&self.berth).iter().for_each(Process::kill);
+            self.run_dir.kill_processes();
+            find_tenders(&self.run_dir).iter().for_each(Process::kill);
         } else if self.control.ask(&Request::Stop { force: false }).is_ok() {
             steps::done();
         }
@@ -305,7 +310,7 @@ fn was_serving(pass: &Pass) -> bool {
     let is_degraded = ["WritesLost", "DiskFull", "FileMissing", "Error"]
         .contains(&pass.object.unready_reason().as_str())
         && pass.object.phase() == Some(Phase::Degraded);
-    (pass.object.has_condition(ConditionType::Ready) || is_degraded) && !pass.pacing.is_stopping()
+    (pass.object.has_condition(ConditionType::Ready) || is_degraded) && !pass.timers.is_stopping()
 }
 
 fn has_answered(pass: &Pass) -> bool {

@@ -11,10 +11,10 @@ use bulkhead_host::space::Allowance;
 use bulkhead_host::{clock, describe, staging};
 use bulkhead_proto::{ConditionType, ImageSpec, ImageStatus, Invalid, Object, Phase, quantity};
 
-use super::backend::{self, CALM_HEARTBEAT};
+use super::backend::{self, IDLE_HEARTBEAT};
 use super::{Admission, Controller, check_file};
-use crate::daemon::berth::unless_missing;
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
+use crate::daemon::run_dir::unless_missing;
 use crate::daemon::{disks, origin, steps};
 
 /// A copy can be cancelled after each step.
@@ -79,7 +79,7 @@ impl Controller for Images {
             && before.observed_generation == pass.object.meta().generation
             && before.size.is_empty();
         // A clone that waits for the image wakes it often, and each try may read the whole disk.
-        if !pass.pacing.is_audit_due(RETRY) && has_failed {
+        if !pass.timers.is_check_due(RETRY) && has_failed {
             return Ok(Some(RETRY));
         }
         let provided = provide(pass, &before.size)?;
@@ -87,7 +87,7 @@ impl Controller for Images {
             return Ok(Some(Duration::ZERO));
         }
         let size = provided.clone().unwrap_or(before.size);
-        report(pass, provided.map(drop), size).map(|()| Some(CALM_HEARTBEAT))
+        report(pass, provided.map(drop), size).map(|()| Some(IDLE_HEARTBEAT))
     }
 
     fn finalize(&self, pass: &mut Pass) -> Next {

@@ -19,13 +19,13 @@ use bulkhead_vmms::machine::{
 use prost::Message;
 use sha2::{Digest, Sha256};
 
-use self::devices::Devices;
+use self::devices::MachineDevices;
 pub use self::users::{VmmUsers, account};
-use super::{Admission, Controller, Usage, backend, cloud_init, network, share, volume};
-use crate::daemon::berth::{Berth, LOG};
+use super::{Admission, Controller, QuotaUsage, backend, cloud_init, network, share, volume};
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
+use crate::daemon::run_dir::{LOG, RunDir};
 use crate::daemon::steps;
-use crate::daemon::store::State;
+use crate::daemon::store::StoreState;
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const SOON: Duration = Duration::from_millis(20);
@@ -39,11 +39,11 @@ pub fn check_cmdline(cmdline: &str) -> Result<(), Invalid> {
     if cmdline.is_ascii() { Ok(()) } else { Err(Invalid::new("spec.cmdline", "must be ASCII")) }
 }
 
-fn image_spec(state: &State, spec: &MachineSpec) -> Option<ImageSpec> {
+fn image_spec(state: &StoreState, spec: &MachineSpec) -> Option<ImageSpec> {
     state.get(&Key::new(Kind::Image, "", &spec.image)).map(|image| image.spec())
 }
 
-fn check_boot(state: &State, spec: &MachineSpec) -> Result<(), Invalid> {
+fn check_boot(state: &StoreState, spec: &MachineSpec) -> Result<(), Invalid> {
     let ImageSpec { kernel, firmware, .. } = image_spec(state, spec).unwrap_or_default();
     let (field, problem) = match vmm(spec) {
         _ if !kernel.is_empty() => return Ok(()),
@@ -116,43 +116,43 @@ impl Controller for Machines {
     }
 
     /// A VMM that was started under a larger spec counts until it has gone.
-    fn usage(&self, machine: &Object) -> Usage {
+    fn usage(&self, machine: &Object) -> QuotaUsage {
         let (spec, status) = (machine.spec::<MachineSpec>(), machine.status::<MachineStatus>());
         let memory = quantity::bytes(&spec.memory).max(quantity::bytes(&status.memory));
-        Usage {
+        QuotaUsage {
             machines: 1,
             vcpus: spec.vcpus().max(status.vcpus).into(),
             memory,
-            ..Usage::default()
+            ..QuotaUsage::default()
         }
     }
 
     fn reconcile(&self, pass: &mut Pass) -> Next {
-        let mut machine = Machine::of(pass);
+        let mut machine = MachinePass::of(pass);
         if machine.is_alive() { machine.watch() } else { machine.consider_starting() }
     }
 
     fn finalize(&self, pass: &mut Pass) -> Next {
-        let mut machine = Machine::of(pass);
+        let mut machine = MachinePass::of(pass);
         if machine.is_alive() {
             return machine.stop(Phase::Terminating);
         }
-        machine.berth.remove()?;
+        machine.run_dir.remove()?;
         machine.pass.daemon.vmm_users.release(&machine.pass.key);
         Ok(None)
     }
 }
 
-struct Machine<'a, 'b> {
+struct MachinePass<'a, 'b> {
     pass: &'a mut Pass<'b>,
     spec: MachineSpec,
     /// The last one, but for the fields that every kind has.
     status: MachineStatus,
     phase: Option<Phase>,
-    berth: Berth,
+    run_dir: RunDir,
 }
 
-impl<'a, 'b> Machine<'a, 'b> {
+impl<'a, 'b> MachinePass<'a, 'b> {
     fn of(pass: &'a mut Pass<'b>) -> Self {
         let status = MachineStatus {
             phase: String::new(),
@@ -165,7 +165,7 @@ impl<'a, 'b> Machine<'a, 'b> {
             spec: pass.object.spec(),
             status,
             phase,
-            berth: pass.daemon.layout.berth(&pass.key),
+            run_dir: pass.daemon.layout.run_dir(&pass.key),
             pass,
         }
     }
@@ -188,7 +188,7 @@ impl<'a, 'b> Machine<'a, 'b> {
                 given.is_none_or(|(_, given)| given.mac == running.mac)
             })
         };
-        Launch::read(&self.berth.dir)
+        Launch::read(&self.run_dir.dir)
             .is_ok_and(|launch| launch.fingerprint == self.fingerprint() && has_its_macs(&launch))
     }
 
@@ -208,15 +208,15 @@ impl<'a, 'b> Machine<'a, 'b> {
 
     /// A VMM can outlive its runner. Only a VMM that was started needs to be looked for.
     fn is_alive(&self) -> bool {
-        self.berth.is_occupied()
+        self.run_dir.has_processes()
             || (self.status.vcpus > 0 || self.phase.is_none())
                 && self.has_its_last_user()
-                && !jailed_processes(&self.berth.dir).is_empty()
+                && !jailed_processes(&self.run_dir.dir).is_empty()
     }
 
     /// If another machine has taken it, as may happen at the host's boot, its processes are that one's.
     fn has_its_last_user(&self) -> bool {
-        let last = Launch::read(&self.berth.dir).ok().and_then(|launch| launch.account);
+        let last = Launch::read(&self.run_dir.dir).ok().and_then(|launch| launch.account);
         last.is_none_or(|last| {
             !users::reserve(self.pass.daemon, &self.pass.object).is_ok_and(|now| now != last)
         })
@@ -224,8 +224,8 @@ impl<'a, 'b> Machine<'a, 'b> {
 
     /// The runner reads it when it is told to stop.
     fn pass_on_stop_timeout(&self) -> std::io::Result<()> {
-        match Launch::read(&self.berth.dir) {
-            Ok(launch) if launch.stop_timeout != self.stop_timeout() => self.berth.write(
+        match Launch::read(&self.run_dir.dir) {
+            Ok(launch) if launch.stop_timeout != self.stop_timeout() => self.run_dir.write(
                 LAUNCH_FILE,
                 &serde_json::to_vec(&Launch { stop_timeout: self.stop_timeout(), ..launch })?,
             ),
@@ -242,23 +242,23 @@ impl<'a, 'b> Machine<'a, 'b> {
             // A VMM that an earlier daemon started keeps its user between its restarts too.
             let _ = users::reserve(self.pass.daemon, &self.pass.object);
         }
-        let Some(runner) = Runner::find(&self.berth.dir) else {
-            return if self.berth.is_occupied() {
+        let Some(runner) = Runner::find(&self.run_dir.dir) else {
+            return if self.run_dir.has_processes() {
                 Ok(Some(SOON))
             } else {
                 self.stop(Phase::Stopping)
             };
         };
         // A VMM that refuses its arguments is gone in a moment, and should never show as running.
-        if self.pass.pacing.since_start().is_some_and(|age| age < SOON * 10) {
+        if self.pass.timers.since_start().is_some_and(|age| age < SOON * 10) {
             // Its guest may ask for an address before that.
             for (network, _) in self.members().filter(|_| vmm(&self.spec).uses_taps()) {
                 self.pass.daemon.store.queue.add(network, Duration::ZERO);
             }
             return Ok(Some(SOON));
         }
-        self.pass.pacing.seen_running();
-        self.berth.trim_log()?;
+        self.pass.timers.seen_running();
+        self.run_dir.trim_log()?;
         self.announce_sizes(&runner)?;
         if std::mem::replace(&mut self.status.pid, runner.vmm_pid) != runner.vmm_pid {
             self.pass.note(
@@ -272,9 +272,9 @@ impl<'a, 'b> Machine<'a, 'b> {
 
     /// A device that does not work leaves the machine running: only its owner may interrupt the guest.
     fn report_running(&mut self, runner: &Runner) -> Result<(), ReconcileError> {
-        let launch = &Launch::read(&self.berth.dir).map_err(std::io::Error::other)?;
+        let launch = &Launch::read(&self.run_dir.dir).map_err(std::io::Error::other)?;
         let (daemon, machine) = (self.pass.daemon, &self.pass.key);
-        let devices = Devices { daemon, machine, spec: &self.spec, launch, runner };
+        let devices = MachineDevices { daemon, machine, spec: &self.spec, launch, runner };
         let mut conditions = vec![(ConditionType::Ready, devices.check())];
         conditions
             .extend(devices.check_uplinks().map(|uplinked| (ConditionType::Uplinked, uplinked)));
@@ -301,7 +301,7 @@ impl<'a, 'b> Machine<'a, 'b> {
     /// For a VMM that does not hear of them from the backends.
     fn announce_sizes(&self, runner: &Runner) -> std::io::Result<()> {
         let told = (vmm(&self.spec) == Vmm::Firecracker)
-            .then(|| std::fs::read(self.berth.path(SIZES)).ok());
+            .then(|| std::fs::read(self.run_dir.path(SIZES)).ok());
         let mut told: Vec<String> =
             told.flatten().and_then(|told| serde_json::from_slice(&told).ok()).unwrap_or_default();
         let volumes = volume_keys(&self.pass.key, &self.spec).zip(self.sizes());
@@ -313,10 +313,10 @@ impl<'a, 'b> Machine<'a, 'b> {
             };
             if told[index] != size
                 && is_driven()
-                && runner.refresh_disk(&self.berth.dir, index).is_ok()
+                && runner.refresh_disk(&self.run_dir.dir, index).is_ok()
             {
                 told[index] = size;
-                self.berth.write(SIZES, &serde_json::to_vec(&told)?)?;
+                self.run_dir.write(SIZES, &serde_json::to_vec(&told)?)?;
             }
         }
         Ok(())
@@ -331,13 +331,13 @@ impl<'a, 'b> Machine<'a, 'b> {
     }
 
     fn stop(&mut self, phase: Phase) -> Next {
-        let (is_first, waited) = (!self.pass.pacing.is_stopping(), self.pass.pacing.stopping_for());
+        let (is_first, waited) = (!self.pass.timers.is_stopping(), self.pass.timers.stopping_for());
         self.pass_on_stop_timeout()?;
-        Runner::find(&self.berth.dir).iter().for_each(|runner| _ = runner.request_stop());
+        Runner::find(&self.run_dir.dir).iter().for_each(|runner| _ = runner.request_stop());
         // With no runner there is nobody to press the button.
-        if waited >= self.stop_timeout() || !self.berth.is_occupied() {
-            self.berth.kill_occupants();
-            jailed_processes(&self.berth.dir).iter().for_each(Process::kill);
+        if waited >= self.stop_timeout() || !self.run_dir.has_processes() {
+            self.run_dir.kill_processes();
+            jailed_processes(&self.run_dir.dir).iter().for_each(Process::kill);
         }
         if is_first {
             steps::done();
@@ -355,10 +355,10 @@ impl<'a, 'b> Machine<'a, 'b> {
         (self.status.pid, self.status.vcpus, self.status.memory) = Default::default();
         if !self.spec.running() {
             // So that it starts afresh, whatever its restart policy.
-            if let Ok(launch) = Launch::read(&self.berth.dir)
+            if let Ok(launch) = Launch::read(&self.run_dir.dir)
                 .map(|launch| Launch { fingerprint: String::new(), ..launch })
             {
-                self.berth.write(
+                self.run_dir.write(
                     LAUNCH_FILE,
                     &serde_json::to_vec(&launch).map_err(std::io::Error::from)?,
                 )?;
@@ -368,7 +368,7 @@ impl<'a, 'b> Machine<'a, 'b> {
         }
         let is_same_spec = self.is_up_to_date();
         let ending =
-            Ending::read(&self.berth.dir).filter(|ending| is_same_spec && !ending.requested);
+            Ending::read(&self.run_dir.dir).filter(|ending| is_same_spec && !ending.requested);
         let failure = ending.as_ref().and_then(|ending| self.explain(ending));
         let message = failure.clone().unwrap_or("the guest has shut down".into());
         if has_just_ended && ending.is_some() {
@@ -397,7 +397,7 @@ impl<'a, 'b> Machine<'a, 'b> {
             }
             return Ok(None);
         }
-        let wait = self.pass.pacing.backoff(self.pass.object.meta().generation);
+        let wait = self.pass.timers.backoff(self.pass.object.meta().generation);
         if !wait.is_zero() {
             self.report(Phase::BackOff, Err(("Exited", message)))?;
             return Ok(Some(wait));
@@ -411,7 +411,7 @@ impl<'a, 'b> Machine<'a, 'b> {
     fn explain(&self, ending: &Ending) -> Option<String> {
         let failure = ending.failure.as_ref()?;
         Some(
-            self.berth.last_log_line().map_or_else(
+            self.run_dir.last_log_line().map_or_else(
                 || failure.clone(),
                 |line| format!("{failure}; its last message: {line}"),
             ),
@@ -437,7 +437,7 @@ impl<'a, 'b> Machine<'a, 'b> {
                     && is_mine(found.status())
             };
             match daemon.store.get(&volume).is_some_and(|found| is_ready(&found)) {
-                true => Ok(format!("{}/{}", daemon.layout.berth(&volume).id, volume::PORT)),
+                true => Ok(format!("{}/{}", daemon.layout.run_dir(&volume).id, volume::PORT)),
                 false => Err(("WaitingForVolume", format!("{volume} is not ready for it"))),
             }
         };
@@ -489,18 +489,19 @@ impl<'a, 'b> Machine<'a, 'b> {
         self.status.accelerator = launch.accelerator.to_string();
         // Stored first, so that the quota knows of the VMM before it exists.
         if self.report(Phase::Pending, Err(("Starting", "the VMM is starting".into())))? {
-            self.pass.pacing.start(self.pass.object.meta().generation);
-            Ending::forget(&self.berth.dir);
-            self.berth
+            self.pass.timers.start(self.pass.object.meta().generation);
+            Ending::forget(&self.run_dir.dir);
+            self.run_dir
                 .write(LAUNCH_FILE, &serde_json::to_vec(launch).map_err(std::io::Error::from)?)?;
             for settings in self.spec.cloud_init.iter() {
-                self.berth.write(SEED, &cloud_init::seed(self.pass.object.meta(), settings)?)?;
+                self.run_dir.write(SEED, &cloud_init::seed(self.pass.object.meta(), settings)?)?;
             }
             if launch.vmm == Vmm::Firecracker {
-                self.berth.write(SIZES, serde_json::json!(self.sizes()).to_string().as_bytes())?;
+                self.run_dir
+                    .write(SIZES, serde_json::json!(self.sizes()).to_string().as_bytes())?;
             }
-            self.berth.write(LOG, &[])?;
-            self.berth.spawn(&[
+            self.run_dir.write(LOG, &[])?;
+            self.run_dir.spawn(&[
                 RUNNER_ARGS[0].into(),
                 RUNNER_ARGS[1].into(),
                 format!("{}/{}", self.pass.key.namespace, self.pass.key.name),

@@ -17,7 +17,7 @@ use bulkhead_proto::{Invalid, Key, Kind, Object};
 
 use super::Daemon;
 use super::reconcile::{Next, Pass};
-use super::store::State;
+use super::store::StoreState;
 
 pub fn controller(kind: Kind) -> &'static dyn Controller {
     match kind {
@@ -28,14 +28,14 @@ pub fn controller(kind: Kind) -> &'static dyn Controller {
         Kind::Network => &network::Networks,
         Kind::Share => &share::Shares,
         Kind::Machine => &machine::Machines,
-        _ => &Records,
+        _ => &StoredOnly,
     }
 }
 
 /// An object that is about to be stored, in a state that has all of its request's changes.
 pub struct Admission<'a> {
     pub daemon: &'a Daemon,
-    pub state: &'a State,
+    pub state: &'a StoreState,
     pub key: &'a Key,
     pub new: &'a Object,
     pub old: Option<&'a Object>,
@@ -53,8 +53,8 @@ pub trait Controller: Sync {
         Ok(())
     }
 
-    fn usage(&self, _: &Object) -> Usage {
-        Usage::default()
+    fn usage(&self, _: &Object) -> QuotaUsage {
+        QuotaUsage::default()
     }
 
     fn reconcile(&self, _: &mut Pass) -> Next {
@@ -68,13 +68,13 @@ pub trait Controller: Sync {
 }
 
 /// For kinds that are only stored.
-struct Records;
+struct StoredOnly;
 
-impl Controller for Records {}
+impl Controller for StoredOnly {}
 
 /// What counts against a namespace's quota.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub struct Usage {
+pub struct QuotaUsage {
     pub volumes: u64,
     pub storage: u64,
     pub networks: u64,
@@ -84,7 +84,7 @@ pub struct Usage {
     pub memory: u64,
 }
 
-impl Usage {
+impl QuotaUsage {
     pub fn combine(self, other: Self, by: fn(u64, u64) -> u64) -> Self {
         Self {
             volumes: by(self.volumes, other.volumes),

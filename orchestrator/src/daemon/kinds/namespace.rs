@@ -3,7 +3,7 @@ use bulkhead_proto::{
     Quota, quantity,
 };
 
-use super::{Controller, Usage, share};
+use super::{Controller, QuotaUsage, share};
 use crate::daemon::Daemon;
 use crate::daemon::reconcile::{Next, Pass};
 
@@ -39,7 +39,11 @@ impl Controller for Namespaces {
 }
 
 /// A namespace that is over a lowered quota may still shrink, and change what it has.
-pub fn check_quota(namespace: &Object, before: Usage, after: Usage) -> Result<(), Invalid> {
+pub fn check_quota(
+    namespace: &Object,
+    before: QuotaUsage,
+    after: QuotaUsage,
+) -> Result<(), Invalid> {
     let quota = namespace.spec::<NamespaceSpec>().quota.unwrap_or_default();
     let objects =
         |limit: Option<u32>| Some(limit.map_or(MAX_OBJECTS, |limit| MAX_OBJECTS.min(limit.into())));

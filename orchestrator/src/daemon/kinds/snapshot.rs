@@ -6,10 +6,10 @@ use bulkhead_proto::{
     ConditionType, Object, Phase, VolumeSnapshotSpec, VolumeSnapshotStatus, quantity, timestamp,
 };
 
-use super::backend::{CALM_HEARTBEAT, HEARTBEAT};
-use super::{Controller, Usage};
-use crate::daemon::berth::unless_missing;
+use super::backend::{HEARTBEAT, IDLE_HEARTBEAT};
+use super::{Controller, QuotaUsage};
 use crate::daemon::reconcile::{Next, Pass, Unmet};
+use crate::daemon::run_dir::unless_missing;
 use crate::daemon::store::StoreError;
 use crate::daemon::{disks, origin};
 
@@ -18,16 +18,16 @@ pub const COPYING: &str = "Copying";
 pub struct Snapshots;
 
 impl Controller for Snapshots {
-    fn usage(&self, snapshot: &Object) -> Usage {
+    fn usage(&self, snapshot: &Object) -> QuotaUsage {
         let declared = quantity::bytes(&snapshot.spec::<VolumeSnapshotSpec>().size);
         let held = quantity::bytes(&snapshot.status::<VolumeSnapshotStatus>().held);
-        Usage { volumes: 1, storage: declared.max(held), ..Usage::default() }
+        QuotaUsage { volumes: 1, storage: declared.max(held), ..QuotaUsage::default() }
     }
 
     fn reconcile(&self, pass: &mut Pass) -> Next {
         let daemon = pass.daemon;
         // Asked before the status is read, since a job stores its outcome before it ends.
-        let has_job = daemon.jobs.is_busy(&pass.key);
+        let has_job = daemon.busy.is_busy(&pass.key);
         let Some(snapshot) = daemon.store.get(&pass.key) else { return Ok(None) };
         let (spec, file) =
             (snapshot.spec::<VolumeSnapshotSpec>(), daemon.layout.snapshot_file(&pass.key));
@@ -46,9 +46,9 @@ impl Controller for Snapshots {
             Err(("FileMissing", "it was interrupted, or its file has vanished".into()))
         };
         let (phase, next) = match &ready {
-            Ok(()) => (Phase::Ready, CALM_HEARTBEAT),
+            Ok(()) => (Phase::Ready, IDLE_HEARTBEAT),
             Err((disks::WAITING_FOR_SOURCE, _)) => (Phase::Pending, HEARTBEAT),
-            Err(_) => (Phase::Failed, CALM_HEARTBEAT),
+            Err(_) => (Phase::Failed, IDLE_HEARTBEAT),
         };
         let held = disks::held_beyond(&file, quantity::bytes(&spec.size));
         pass.object = snapshot;
@@ -63,7 +63,7 @@ impl Controller for Snapshots {
     /// then the file takes room, so the snapshot stays in the quota.
     fn finalize(&self, pass: &mut Pass) -> Next {
         let (daemon, file) = (pass.daemon, pass.daemon.layout.snapshot_file(&pass.key));
-        if daemon.jobs.is_busy(&pass.key) {
+        if daemon.busy.is_busy(&pass.key) {
             return Ok(Some(HEARTBEAT));
         }
         let _ = fs::remove_file(daemon.layout.incoming_file(&pass.object));

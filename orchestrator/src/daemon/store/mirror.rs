@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rusqlite::ErrorCode;
 use serde::{Deserialize, Serialize};
 
-use super::copy::{Copy, Record, Records, Salvage};
+use super::replica::{Replica, ReplicaContents, Row, Rows};
 use crate::daemon::reserve::Reserve;
 use crate::daemon::steps;
 
@@ -29,28 +29,28 @@ pub enum StoreError {
 
 /// Written with every change, so that a copy can tell whether it is whole.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Summary {
+pub struct Totals {
     pub revision: u64,
     pub records: usize,
     pub last_deletion: u64,
 }
 
-impl Summary {
-    fn of(records: &Records) -> Option<Self> {
+impl Totals {
+    fn of(records: &Rows) -> Option<Self> {
         serde_json::from_slice(&records.get(SUMMARY_KEY)?.body).ok()
     }
 
-    fn record(self) -> (String, Record) {
+    fn record(self) -> (String, Row) {
         (
             SUMMARY_KEY.into(),
-            Record { revision: self.revision, body: serde_json::json!(self).to_string().into() },
+            Row { revision: self.revision, body: serde_json::json!(self).to_string().into() },
         )
     }
 }
 
 pub struct Loaded {
-    pub records: Records,
-    pub summary: Summary,
+    pub records: Rows,
+    pub summary: Totals,
     /// The records were pieced together, and some may be old.
     pub is_doubtful: bool,
     /// What was wrong, and what came of it.
@@ -60,9 +60,9 @@ pub struct Loaded {
 pub struct Mirror {
     paths: [PathBuf; 2],
     /// Empty after a write that one file may lack, until both have been rebuilt.
-    copies: Vec<Copy>,
+    copies: Vec<Replica>,
     /// The changes for which the second copy has had no room.
-    owed: BTreeMap<String, Option<Record>>,
+    owed: BTreeMap<String, Option<Row>>,
     migrations: &'static [&'static str],
     reserve: Arc<Reserve>,
 }
@@ -75,29 +75,29 @@ impl Mirror {
     ) -> Result<(Self, Loaded), StoreError> {
         reserve.make_room();
         let paths = FILES.map(|file| dir.join(file));
-        let mut found = paths.each_ref().map(|path| Copy::load(path, migrations));
-        let is_usable = |salvage: &Salvage| {
-            salvage.from_the_future.is_none() && is_whole(salvage) && !salvage.records.is_empty()
+        let mut found = paths.each_ref().map(|path| Replica::load(path, migrations));
+        let is_usable = |contents: &ReplicaContents| {
+            contents.newer_schema.is_none() && is_whole(contents) && !contents.records.is_empty()
         };
         // One copy alone with a strange schema is damaged, or was caught halfway through an upgrade.
-        if let Some(schema) = found.iter().find_map(|(_, salvage)| salvage.from_the_future)
-            && !found.iter().any(|(_, salvage)| is_usable(salvage))
+        if let Some(schema) = found.iter().find_map(|(_, contents)| contents.newer_schema)
+            && !found.iter().any(|(_, contents)| is_usable(contents))
         {
             return Err(StoreError::TooNew(schema));
         }
 
         let (mut records, mut repairs) =
-            (merge(&found.each_ref().map(|(_, salvage)| salvage)), Vec::new());
+            (merge(&found.each_ref().map(|(_, contents)| contents)), Vec::new());
         let newest = records.values().map(|record| record.revision).max().unwrap_or(0);
-        let recorded = Summary::of(&records)
-            .unwrap_or(Summary { last_deletion: newest, ..Summary::default() });
-        let is_new = records.is_empty() && found.iter().all(|(_, salvage)| is_whole(salvage));
+        let recorded =
+            Totals::of(&records).unwrap_or(Totals { last_deletion: newest, ..Totals::default() });
+        let is_new = records.is_empty() && found.iter().all(|(_, contents)| is_whole(contents));
         records.remove(SUMMARY_KEY);
-        let summary = Summary { revision: newest, records: records.len(), ..recorded };
+        let summary = Totals { revision: newest, records: records.len(), ..recorded };
         let is_doubtful = !is_new
-            && !found.iter().any(|(_, salvage)| {
-                is_usable(salvage)
-                    && salvage
+            && !found.iter().any(|(_, contents)| {
+                is_usable(contents)
+                    && contents
                         .records
                         .get(SUMMARY_KEY)
                         .is_some_and(|summary| summary.revision == newest)
@@ -114,10 +114,11 @@ impl Mirror {
         records.extend([summary.record()]);
 
         let mut copies = Vec::new();
-        for ((copy, salvage), (path, name)) in found.iter_mut().zip(paths.iter().zip(FILES)) {
-            let is_damaged = !is_new && !is_usable(salvage);
-            let current = copy.take().filter(|_| !is_damaged && salvage.records == records);
-            match current.map_or_else(|| Copy::rebuild(path, &records, migrations, is_damaged), Ok)
+        for ((copy, contents), (path, name)) in found.iter_mut().zip(paths.iter().zip(FILES)) {
+            let is_damaged = !is_new && !is_usable(contents);
+            let current = copy.take().filter(|_| !is_damaged && contents.records == records);
+            match current
+                .map_or_else(|| Replica::rebuild(path, &records, migrations, is_damaged), Ok)
             {
                 Ok(copy) => copies.push(copy),
                 // The other copy is whole, and the next write rebuilds both.
@@ -130,7 +131,7 @@ impl Mirror {
             if is_damaged {
                 repairs.push(format!(
                     "{name} was rebuilt ({})",
-                    salvage.damage.as_deref().unwrap_or("records were missing")
+                    contents.damage.as_deref().unwrap_or("records were missing")
                 ));
             }
         }
@@ -146,9 +147,9 @@ impl Mirror {
     /// `everything` is the state with the changes made.
     pub fn write(
         &mut self,
-        changes: &[(String, Option<Record>)],
-        summary: Summary,
-        everything: impl FnOnce() -> (Records, Summary),
+        changes: &[(String, Option<Row>)],
+        summary: Totals,
+        everything: impl FnOnce() -> (Rows, Totals),
     ) -> Result<(), StoreError> {
         let (summary_key, summary) = summary.record();
         let mut written = 0;
@@ -181,7 +182,7 @@ impl Mirror {
             self.copies.clear();
             self.owed.clear();
             for path in &self.paths {
-                match Copy::rebuild(path, &records, self.migrations, false) {
+                match Replica::rebuild(path, &records, self.migrations, false) {
                     Ok(copy) => self.copies.push(copy),
                     Err(error) if written == 0 && self.copies.is_empty() => {
                         return Err(StoreError::Rebuild(path.clone(), error));
@@ -202,24 +203,25 @@ impl Mirror {
     }
 }
 
-fn is_whole(salvage: &Salvage) -> bool {
-    let counted = Summary::of(&salvage.records).map_or(0, |summary| summary.records + 1);
-    salvage.damage.is_none() && salvage.records.len() == counted
+fn is_whole(contents: &ReplicaContents) -> bool {
+    let counted = Totals::of(&contents.records).map_or(0, |summary| summary.records + 1);
+    contents.damage.is_none() && contents.records.len() == counted
 }
 
 /// A whole copy that is not behind is the truth, deletions included. Failing that, nothing that
 /// either copy has is dropped.
-fn merge(salvages: &[&Salvage; 2]) -> Records {
-    let newest = |salvage: &Salvage| salvage.records.values().map(|record| record.revision).max();
-    let latest = salvages.iter().map(|salvage| newest(salvage)).max().flatten();
+fn merge(replicas: &[&ReplicaContents; 2]) -> Rows {
+    let newest =
+        |contents: &ReplicaContents| contents.records.values().map(|record| record.revision).max();
+    let latest = replicas.iter().map(|contents| newest(contents)).max().flatten();
     if let Some(truth) =
-        salvages.iter().find(|salvage| is_whole(salvage) && newest(salvage) == latest)
+        replicas.iter().find(|contents| is_whole(contents) && newest(contents) == latest)
     {
         return truth.records.clone();
     }
-    let mut all: Vec<_> = salvages.iter().flat_map(|salvage| salvage.records.clone()).collect();
+    let mut all: Vec<_> = replicas.iter().flat_map(|contents| contents.records.clone()).collect();
     all.sort_by_key(|(_, record)| record.revision);
-    let mut merged = Records::new();
+    let mut merged = Rows::new();
     merged.extend(all);
     merged
 }
@@ -228,15 +230,15 @@ fn merge(salvages: &[&Salvage; 2]) -> Records {
 mod tests {
     use std::fs;
 
-    use super::super::copy::MIGRATIONS;
+    use super::super::replica::MIGRATIONS;
     use super::*;
 
     const RECORDS: u64 = 60;
 
-    fn record(number: u64) -> (String, Record) {
+    fn record(number: u64) -> (String, Row) {
         (
             format!("key-{number:03}"),
-            Record { revision: number, body: format!("body-{number:03}-").repeat(20).into() },
+            Row { revision: number, body: format!("body-{number:03}-").repeat(20).into() },
         )
     }
 
@@ -247,9 +249,9 @@ mod tests {
         Mirror::open(dir, migrations, Arc::new(Reserve::new(dir)))
     }
 
-    fn filled() -> (tempfile::TempDir, Records) {
+    fn filled() -> (tempfile::TempDir, Rows) {
         let (dir, records) =
-            (tempfile::tempdir().unwrap(), Records::from_iter((1..=RECORDS).map(record)));
+            (tempfile::tempdir().unwrap(), Rows::from_iter((1..=RECORDS).map(record)));
         let (mut mirror, loaded) = open(dir.path(), MIGRATIONS).unwrap();
         assert!(loaded.repairs.is_empty());
         let changes: Vec<_> =
@@ -257,7 +259,7 @@ mod tests {
         mirror
             .write(
                 &changes,
-                Summary { revision: RECORDS, records: records.len(), last_deletion: 0 },
+                Totals { revision: RECORDS, records: records.len(), last_deletion: 0 },
                 Default::default,
             )
             .unwrap();
@@ -319,7 +321,7 @@ mod tests {
             let (dir, mut records) = filled();
             let old = fs::read(dir.path().join(file)).unwrap();
             records.remove(&record(5).0);
-            let summary = Summary {
+            let summary = Totals {
                 revision: RECORDS + 1,
                 records: records.len(),
                 last_deletion: RECORDS + 1,

@@ -1,7 +1,7 @@
 //! The desired state. It is read from memory, and a change counts once two files on disk have it.
 
-mod copy;
 mod mirror;
+mod replica;
 mod state;
 
 use std::collections::BTreeSet;
@@ -15,12 +15,12 @@ use bulkhead_proto::{Key, Kind, Object, timestamp};
 use prost::Message;
 use tokio::sync::watch;
 
-use self::copy::{MIGRATIONS, Record, Records};
 pub use self::mirror::StoreError;
-use self::mirror::{Mirror, Summary};
-pub use self::state::{State, Stored, dependencies};
-use super::kinds::Usage;
-use super::queue::Queue;
+use self::mirror::{Mirror, Totals};
+use self::replica::{MIGRATIONS, Row, Rows};
+pub use self::state::{StoreState, Stored, dependencies};
+use super::kinds::QuotaUsage;
+use super::queue::WorkQueue;
 use super::reserve::Reserve;
 
 /// Revisions that a daemon showed and did not live to save must not be given out again.
@@ -30,34 +30,34 @@ const SAVE_BACKOFF: Duration = Duration::from_secs(1);
 
 /// `disk` is locked before `memory`.
 pub struct Store {
-    memory: Mutex<Memory>,
-    disk: Mutex<Disk>,
+    memory: Mutex<InMemory>,
+    disk: Mutex<OnDisk>,
     revision: watch::Sender<u64>,
     /// The objects that a change has given something to do.
-    pub queue: Queue,
+    pub queue: WorkQueue,
 }
 
 #[derive(Default)]
-struct Memory {
-    state: State,
+struct InMemory {
+    state: StoreState,
     /// The objects with recorded changes that the disk does not have yet.
     unsaved: BTreeSet<Key>,
 }
 
-struct Disk {
+struct OnDisk {
     mirror: Mirror,
     failed_at: Option<Instant>,
 }
 
 fn changes<'a>(
-    state: &State,
+    state: &StoreState,
     keys: impl Iterator<Item = &'a Key>,
-) -> Vec<(String, Option<Record>)> {
+) -> Vec<(String, Option<Row>)> {
     keys.map(|key| (record_key(key), state.get(key).map(|object| record(object)))).collect()
 }
 
-fn summary(state: &State) -> Summary {
-    Summary {
+fn summary(state: &StoreState) -> Totals {
+    Totals {
         revision: state.revision,
         records: state.all().len(),
         last_deletion: state.last_deletion(),
@@ -68,11 +68,11 @@ fn record_key(key: &Key) -> String {
     format!("{}/{}/{}", key.kind.name(), key.namespace, key.name)
 }
 
-fn record(object: &Object) -> Record {
-    Record { revision: object.meta().resource_version, body: object.encode_to_vec() }
+fn record(object: &Object) -> Row {
+    Row { revision: object.meta().resource_version, body: object.encode_to_vec() }
 }
 
-fn records(state: &State) -> Records {
+fn records(state: &StoreState) -> Rows {
     state.all().map(|(key, object)| (record_key(key), record(object))).collect()
 }
 
@@ -81,7 +81,7 @@ impl Store {
     pub fn open(dir: &Path, reserve: Arc<Reserve>) -> Result<(Self, Vec<String>), StoreError> {
         let mut spared = Vec::new();
         let (mut mirror, loaded) = Mirror::open(dir, MIGRATIONS, reserve)?;
-        let (mut state, queue) = (State::default(), Queue::default());
+        let (mut state, queue) = (StoreState::default(), WorkQueue::default());
         (state.revision, state.forgotten_until) =
             (loaded.summary.revision, loaded.summary.last_deletion);
         if state.revision > 0 {
@@ -104,21 +104,21 @@ impl Store {
             state.set(&object.key(), Some(Arc::new(object)));
         }
         if !spared.is_empty() {
-            let summary = Summary { revision: state.revision, ..loaded.summary };
+            let summary = Totals { revision: state.revision, ..loaded.summary };
             mirror.write(&spared, summary, || (records(&state), summary))?;
         }
         Ok((
             Self {
                 revision: watch::Sender::new(state.revision),
-                memory: Mutex::new(Memory { state, unsaved: BTreeSet::new() }),
-                disk: Mutex::new(Disk { mirror, failed_at: None }),
+                memory: Mutex::new(InMemory { state, unsaved: BTreeSet::new() }),
+                disk: Mutex::new(OnDisk { mirror, failed_at: None }),
                 queue,
             },
             loaded.repairs,
         ))
     }
 
-    pub fn read<T>(&self, look: impl FnOnce(&State) -> T) -> T {
+    pub fn read<T>(&self, look: impl FnOnce(&StoreState) -> T) -> T {
         look(&locked(&self.memory).state)
     }
 
@@ -136,7 +136,7 @@ impl Store {
         change: impl FnOnce(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
         let mut disk = locked(&self.disk);
-        let Memory { state, unsaved } = &mut *locked(&self.memory);
+        let InMemory { state, unsaved } = &mut *locked(&self.memory);
         let mut transaction = Transaction::begin(state);
         let result = change(&mut transaction)?;
         if !transaction.undo.is_empty() {
@@ -154,7 +154,7 @@ impl Store {
         change: impl FnOnce(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
         let mut memory = locked(&self.memory);
-        let Memory { state, unsaved } = &mut *memory;
+        let InMemory { state, unsaved } = &mut *memory;
         let mut transaction = Transaction::begin(state);
         let result = change(&mut transaction)?;
         if transaction.undo.is_empty() {
@@ -204,17 +204,17 @@ impl Store {
         &self,
         namespace: &str,
         bytes: u64,
-        check: impl FnOnce(&State) -> Result<(), E>,
+        check: impl FnOnce(&StoreState) -> Result<(), E>,
     ) -> Result<(), E> {
         let state = &mut locked(&self.memory).state;
         check(state)?;
-        state.count(namespace, Usage { storage: bytes, ..Usage::default() }, true);
+        state.count(namespace, QuotaUsage { storage: bytes, ..QuotaUsage::default() }, true);
         self.queue.add(Key::of_namespace(namespace), Duration::ZERO);
         Ok(())
     }
 
     pub fn release_storage(&self, namespace: &str, bytes: u64) {
-        let usage = Usage { storage: bytes, ..Usage::default() };
+        let usage = QuotaUsage { storage: bytes, ..QuotaUsage::default() };
         locked(&self.memory).state.count(namespace, usage, false);
         self.queue.add(Key::of_namespace(namespace), Duration::ZERO);
     }
@@ -222,22 +222,22 @@ impl Store {
 
 /// Reads see its changes. They are undone when it is dropped, unless it has been committed.
 pub struct Transaction<'a> {
-    state: &'a mut State,
+    state: &'a mut StoreState,
     first_revision: u64,
     undo: Vec<(Key, Option<Arc<Object>>)>,
     deletions: Vec<(u64, Arc<Object>)>,
 }
 
 impl Deref for Transaction<'_> {
-    type Target = State;
+    type Target = StoreState;
 
-    fn deref(&self) -> &State {
+    fn deref(&self) -> &StoreState {
         self.state
     }
 }
 
 impl<'a> Transaction<'a> {
-    fn begin(state: &'a mut State) -> Self {
+    fn begin(state: &'a mut StoreState) -> Self {
         Self { first_revision: state.revision, state, undo: Vec::new(), deletions: Vec::new() }
     }
 
@@ -287,7 +287,7 @@ impl<'a> Transaction<'a> {
         let changes = changes(self, self.undo.iter().map(|(key, _)| key).chain(unsaved));
         let last_deletion =
             self.deletions.last().map_or(self.state.last_deletion(), |&(revision, _)| revision);
-        let summary = Summary { last_deletion, ..summary(self) };
+        let summary = Totals { last_deletion, ..summary(self) };
         mirror.write(&changes, summary, || (records(self), summary))
     }
 

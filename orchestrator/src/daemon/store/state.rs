@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use bulkhead_proto::{Key, Kind, Object, rules};
 
-use crate::daemon::kinds::{self, Usage};
+use crate::daemon::kinds::{self, QuotaUsage};
 
 /// A watch can resume across this many deletions.
 const REMEMBERED_DELETIONS: usize = 4096;
 
 /// The last thing that happened to an object.
 #[derive(Clone)]
-pub struct Change {
+pub struct LastChange {
     pub object: Arc<Object>,
     pub is_deletion: bool,
 }
@@ -26,13 +26,13 @@ pub struct Stored {
 }
 
 #[derive(Default)]
-pub struct State {
+pub struct StoreState {
     objects: BTreeMap<Key, Stored>,
     /// For each object, those that depend on it, and those derived from it.
     dependents: BTreeMap<Key, BTreeSet<Key>>,
     derived: BTreeMap<Key, BTreeSet<Key>>,
-    usage: HashMap<String, Usage>,
-    changes: BTreeMap<u64, Change>,
+    usage: HashMap<String, QuotaUsage>,
+    changes: BTreeMap<u64, LastChange>,
     deletions: VecDeque<u64>,
     pub(super) revision: u64,
     /// Deletions up to this revision are not in `changes`.
@@ -47,7 +47,7 @@ pub fn dependencies(object: &Object) -> Vec<Key> {
     rules::references(object).into_iter().map(|(_, key)| key).chain(namespace).collect()
 }
 
-impl State {
+impl StoreState {
     pub fn revision(&self) -> u64 {
         self.revision
     }
@@ -95,17 +95,17 @@ impl State {
         self.derived.get(key).into_iter().flatten()
     }
 
-    pub fn usage(&self, namespace: &str) -> Usage {
+    pub fn usage(&self, namespace: &str) -> QuotaUsage {
         self.usage.get(namespace).copied().unwrap_or_default()
     }
 
     /// None if some of them are forgotten, or the revision is yet to come.
-    pub fn changes_after(&self, revision: u64) -> Option<impl Iterator<Item = (u64, &Change)>> {
+    pub fn changes_after(&self, revision: u64) -> Option<impl Iterator<Item = (u64, &LastChange)>> {
         let is_known = (self.forgotten_until..=self.revision).contains(&revision);
         is_known.then(|| self.changes_regardless(revision))
     }
 
-    pub fn changes_regardless(&self, revision: u64) -> impl Iterator<Item = (u64, &Change)> {
+    pub fn changes_regardless(&self, revision: u64) -> impl Iterator<Item = (u64, &LastChange)> {
         self.changes
             .range(revision.saturating_add(1)..)
             .map(|(&revision, change)| (revision, change))
@@ -142,22 +142,22 @@ impl State {
         match present {
             true => self
                 .changes
-                .insert(revision, Change { object: Arc::clone(object), is_deletion: false }),
+                .insert(revision, LastChange { object: Arc::clone(object), is_deletion: false }),
             false => self.changes.remove(&revision),
         };
     }
 
     /// Adds to a namespace's usage, or takes from it.
-    pub(super) fn count(&mut self, namespace: &str, usage: Usage, adds: bool) {
+    pub(super) fn count(&mut self, namespace: &str, usage: QuotaUsage, adds: bool) {
         let total = self.usage.entry(namespace.into()).or_default();
         *total = total.combine(usage, if adds { u64::saturating_add } else { u64::saturating_sub });
-        if *total == Usage::default() {
+        if *total == QuotaUsage::default() {
             self.usage.remove(namespace);
         }
     }
 
     pub(super) fn remember_deletion(&mut self, revision: u64, object: Arc<Object>) {
-        self.changes.insert(revision, Change { object, is_deletion: true });
+        self.changes.insert(revision, LastChange { object, is_deletion: true });
         self.deletions.push_back(revision);
         if self.deletions.len() > REMEMBERED_DELETIONS
             && let Some(oldest) = self.deletions.pop_front()

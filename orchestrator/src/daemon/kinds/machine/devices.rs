@@ -19,7 +19,7 @@ use crate::daemon::reconcile::Unmet;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 const RESTART: &str = "restart the machine";
 
-pub struct Devices<'a> {
+pub struct MachineDevices<'a> {
     pub daemon: &'a Daemon,
     pub machine: &'a Key,
     pub spec: &'a MachineSpec,
@@ -27,7 +27,7 @@ pub struct Devices<'a> {
     pub runner: &'a Runner,
 }
 
-impl Devices<'_> {
+impl MachineDevices<'_> {
     /// Fails with the reason of the first device that does not work, and the messages of all.
     pub fn check(&self) -> Result<(), Unmet> {
         let Self { spec, launch, .. } = self;
@@ -130,7 +130,7 @@ impl Devices<'_> {
 
     /// A backend makes its sockets as it starts, so the VMM's first connection was to another backend.
     fn is_newer_than_vmm(&self, socket: &str) -> bool {
-        let machine = self.daemon.layout.berth(self.machine).dir;
+        let machine = self.daemon.layout.run_dir(self.machine).dir;
         let made =
             machine.with_file_name(Path::new(socket)).metadata().and_then(|it| it.modified());
         made.is_ok_and(|made| made > self.runner.started)

@@ -32,9 +32,9 @@ pub(super) fn reserve(daemon: &Daemon, machine: &Object) -> Result<Account, Rese
     if let Some(reserved) = locked(&daemon.vmm_users.0).get(&key) {
         return Ok(reserved.account);
     }
-    let berth = daemon.layout.berth(&key);
-    let last = Launch::read(&berth.dir).ok().and_then(|launch| launch.account);
-    let is_running = berth.is_occupied();
+    let run_dir = daemon.layout.run_dir(&key);
+    let last = Launch::read(&run_dir.dir).ok().and_then(|launch| launch.account);
+    let is_running = run_dir.has_processes();
     let preferred = preferred(daemon, machine);
 
     let mut users = locked(&daemon.vmm_users.0);

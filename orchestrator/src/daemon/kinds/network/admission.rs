@@ -11,10 +11,10 @@ use bulkhead_proto::{
 };
 use ipnet::Ipv4Net;
 
-use super::plan::{Plan, has_way_out, is_nat};
+use super::plan::{AddressPlan, has_external_uplink, is_nat};
 use super::uplink;
 use crate::daemon::kinds::Admission;
-use crate::daemon::store::State;
+use crate::daemon::store::StoreState;
 
 /// An interface's number has 16 bits, and there must be room for one beside the server.
 const PREFIXES: RangeInclusive<u8> = 16..=30;
@@ -139,7 +139,7 @@ pub fn check(
 }
 
 fn other_networks<'a>(
-    state: &'a State,
+    state: &'a StoreState,
     key: &'a Key,
     namespace: Option<&'a str>,
 ) -> impl Iterator<Item = (&'a Key, NetworkSpec)> {
@@ -153,12 +153,12 @@ fn check_overlap(
     spec: &NetworkSpec,
     cidr: Ipv4Net,
 ) -> Result<(), Invalid> {
-    let scope = Some(key.namespace.as_str()).filter(|_| !has_way_out(spec));
-    let plan = Plan::new(daemon, new);
-    let way_out =
+    let scope = Some(key.namespace.as_str()).filter(|_| !has_external_uplink(spec));
+    let plan = AddressPlan::new(daemon, new);
+    let external_uplink =
         |spec: &NetworkSpec| spec.uplink.clone().map(|uplink| (uplink.mode, uplink.bridge));
     for (other, theirs) in other_networks(state, key, scope) {
-        if (other.namespace == key.namespace || way_out(&theirs) == way_out(spec))
+        if (other.namespace == key.namespace || external_uplink(&theirs) == external_uplink(spec))
             && theirs.cidr.parse().is_ok_and(|theirs| overlap(cidr, theirs))
         {
             let (range, namespace) = (theirs.cidr, &other.namespace);
@@ -170,7 +170,7 @@ fn check_overlap(
     }
     let is_for_guests =
         |address: &Ipv4Addr| plan.number_of(*address).is_some() && plan.gateway != Some(*address);
-    if has_way_out(spec)
+    if has_external_uplink(spec)
         && !is_nat(spec)
         && let Some(address) = host_addresses().find(is_for_guests)
     {
@@ -340,7 +340,7 @@ fn check_members(
         return Ok(());
     }
     let (plan, members) =
-        (Plan::new(admission.daemon, object), object.status::<NetworkStatus>().members);
+        (AddressPlan::new(admission.daemon, object), object.status::<NetworkStatus>().members);
     let mut interfaces = Vec::new();
     for machine in state.dependents(network).take(MAX_INTERFACES + 1) {
         let own = state

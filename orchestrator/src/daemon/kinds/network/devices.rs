@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 const FORWARD_ALL_GROUPS: u16 = 0xfffd;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Devices {
+pub struct UplinkDevices {
     /// The bridge that stays down.
     pub sink: String,
     pub far: String,
@@ -23,7 +23,7 @@ pub struct Devices {
     pub host_end: String,
 }
 
-impl Devices {
+impl UplinkDevices {
     pub fn of(tap: &str) -> Self {
         Self { sink: format!("{tap}s"), far: format!("{tap}v"), host_end: format!("{tap}h") }
     }

@@ -19,10 +19,10 @@ use bulkhead_proto::{
 use bulkhead_vmms::machine::{Interface, Runner, Vmm, switch_tap};
 
 pub use self::admission::check_interfaces;
-use self::plan::Plan;
+use self::plan::AddressPlan;
 use self::uplink::Uplink;
-use super::backend::{self, Backend, HEARTBEAT, SOON, UNHEARD};
-use super::{Admission, Controller, Usage, component, machine};
+use super::backend::{self, BackendHandle, HEARTBEAT, NO_ANSWER, SOON};
+use super::{Admission, Controller, QuotaUsage, component, machine};
 use crate::daemon::Daemon;
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
 
@@ -36,22 +36,22 @@ impl Controller for Networks {
         backend::check_isolation(admission.daemon, &spec.isolation)
     }
 
-    fn usage(&self, _: &Object) -> Usage {
-        Usage { networks: 1, ..Usage::default() }
+    fn usage(&self, _: &Object) -> QuotaUsage {
+        QuotaUsage { networks: 1, ..QuotaUsage::default() }
     }
 
     fn reconcile(&self, pass: &mut Pass) -> Next {
-        let mut network = Network::of(pass);
+        let mut network = NetworkPass::of(pass);
         if network.backend.is_running() { network.watch() } else { network.start() }
     }
 
     fn finalize(&self, pass: &mut Pass) -> Next {
-        let network = Network::of(pass);
+        let network = NetworkPass::of(pass);
         if network.backend.is_running() {
             return network.backend.stop(network.pass);
         }
-        uplink::withdraw_rules(&network.backend.berth)?;
-        network.backend.berth.remove()?;
+        uplink::withdraw_rules(&network.backend.run_dir)?;
+        network.backend.run_dir.remove()?;
         Ok(None)
     }
 }
@@ -71,7 +71,7 @@ pub fn member(
     let interface = Interface {
         mac: member.mac.clone(),
         mtu: object.spec::<NetworkSpec>().mtu(),
-        socket: format!("{}/{}", daemon.layout.berth(network).id, socket_name(&member)),
+        socket: format!("{}/{}", daemon.layout.run_dir(network).id, socket_name(&member)),
     };
     Some((member, interface))
 }
@@ -84,26 +84,26 @@ fn port_name(member: &Member) -> String {
     format!("{}/{}", member.machine, member.interface)
 }
 
-struct Network<'a, 'b> {
+struct NetworkPass<'a, 'b> {
     pass: &'a mut Pass<'b>,
     spec: NetworkSpec,
-    plan: Plan,
+    plan: AddressPlan,
     /// Each with its machine.
     members: Vec<(Member, Arc<Object>)>,
-    backend: Backend,
+    backend: BackendHandle,
 }
 
-impl<'a, 'b> Network<'a, 'b> {
+impl<'a, 'b> NetworkPass<'a, 'b> {
     fn of(pass: &'a mut Pass<'b>) -> Self {
         let spec: NetworkSpec = pass.object.spec();
-        let plan = Plan::new(pass.daemon, &pass.object);
+        let plan = AddressPlan::new(pass.daemon, &pass.object);
         let machines: Vec<_> = pass.daemon.store.read(|state| {
             state.dependents(&pass.key).filter_map(|machine| state.get(machine).cloned()).collect()
         });
         let before = pass.object.status::<NetworkStatus>().members;
         Self {
             members: plan.assign(&pass.key.name, &machines, &before),
-            backend: Backend::of(
+            backend: BackendHandle::of(
                 pass,
                 SERVICE,
                 &spec.isolation,
@@ -138,7 +138,7 @@ impl<'a, 'b> Network<'a, 'b> {
     }
 
     fn watch(&mut self) -> Next {
-        if self.pass.pacing.is_stopping() {
+        if self.pass.timers.is_stopping() {
             return self.backend.stop(self.pass);
         }
         let members = self.members.iter().map(|(member, _)| member);
@@ -148,15 +148,15 @@ impl<'a, 'b> Network<'a, 'b> {
             if let Some(wait) = self.backend.grace(self.pass) {
                 return Ok(Some(wait));
             }
-            self.report(Phase::Degraded, Err(("NoAnswer", UNHEARD.into())), None, None)?;
+            self.report(Phase::Degraded, Err(("NoAnswer", NO_ANSWER.into())), None, None)?;
             return Ok(Some(HEARTBEAT));
         };
-        self.pass.pacing.seen_running();
+        self.pass.timers.seen_running();
         let is_attached = status.ports.iter().any(|port| port.connected && !uplink::is_port(port));
         if !is_attached && !self.backend.was_started_with(&self.fingerprint()) {
             return self.backend.stop(self.pass);
         }
-        self.backend.berth.trim_log()?;
+        self.backend.run_dir.trim_log()?;
         let uplinked = uplink::reconcile(
             uplink.as_ref(),
             self.pass,
@@ -199,10 +199,10 @@ impl<'a, 'b> Network<'a, 'b> {
         let daemon = self.pass.daemon;
         if !uses_taps(machine) {
             let uid = daemon.host.is_root.then(|| machine::account(daemon, machine).uid);
-            let socket = SocketConfig::private(self.backend.berth.path(&socket_name(member)));
+            let socket = SocketConfig::private(self.backend.run_dir.path(&socket_name(member)));
             return Some(Attachment::Socket(SocketConfig { uid, ..socket }));
         }
-        let (dir, index) = (daemon.layout.berth(&machine.key()).dir, member.interface as usize);
+        let (dir, index) = (daemon.layout.run_dir(&machine.key()).dir, member.interface as usize);
         // The VMM may still be that of an earlier spec.
         let launch = bulkhead_vmms::machine::Launch::read(&dir)
             .ok()

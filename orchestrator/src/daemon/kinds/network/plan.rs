@@ -23,11 +23,11 @@ const SERVER: u32 = 1;
 /// systemd's own list comes first, since the other then names only its stub.
 const RESOLVER_FILES: [&str; 2] = ["/run/systemd/resolve/resolv.conf", "/etc/resolv.conf"];
 
-pub struct Plan {
+pub struct AddressPlan {
     pub cidr: Option<Ipv4Net>,
     pub gateway: Option<Ipv4Addr>,
     pub mac_prefix: [u8; 4],
-    has_way_out: bool,
+    has_external_uplink: bool,
 }
 
 pub fn is_nat(spec: &NetworkSpec) -> bool {
@@ -39,7 +39,7 @@ pub fn is_overlaid(spec: &NetworkSpec) -> bool {
 }
 
 /// Whether its addresses can meet any that are not a machine's.
-pub fn has_way_out(spec: &NetworkSpec) -> bool {
+pub fn has_external_uplink(spec: &NetworkSpec) -> bool {
     spec.uplink.is_some() && !is_overlaid(spec)
 }
 
@@ -65,11 +65,11 @@ fn choose_prefix(daemon: &Daemon, network: &Key, spec: &NetworkSpec) -> [u8; 4] 
     // Hosts that were cloned from one image share that.
     let hosts = spec.uplink.as_ref().map_or(&[][..], |uplink| &uplink.hosts);
     host.extend(host_addresses().map(|own| own.to_string()).find(|own| hosts.contains(own)));
-    let digest = Sha256::digest(format!("{host}{}", daemon.layout.berth(network).dir.display()));
+    let digest = Sha256::digest(format!("{host}{}", daemon.layout.run_dir(network).dir.display()));
     [digest[0] & FREE_BITS | LOCAL, digest[1], digest[2], digest[3]]
 }
 
-impl Plan {
+impl AddressPlan {
     pub fn new(daemon: &Daemon, network: &Object) -> Self {
         let spec: &NetworkSpec = &network.spec();
         let chosen =
@@ -80,7 +80,7 @@ impl Plan {
             gateway: if is_nat(spec) { cidr.map(server) } else { spec.gateway.parse().ok() },
             mac_prefix: chosen
                 .map_or_else(|_| choose_prefix(daemon, &network.key(), spec), u32::to_be_bytes),
-            has_way_out: has_way_out(spec),
+            has_external_uplink: has_external_uplink(spec),
         }
     }
 
@@ -181,7 +181,7 @@ impl Plan {
             resolvers: resolvers.into(),
             server: server(cidr),
             server_mac: self.server_mac(),
-            answers_arp: !self.has_way_out,
+            answers_arp: !self.has_external_uplink,
         })
     }
 }

@@ -13,28 +13,28 @@ use bulkhead_host::program::run;
 use bulkhead_proto::{Forward, Member, NetworkSpec};
 use serde::{Deserialize, Serialize};
 
-use super::devices::{self, Devices};
+use super::devices::{self, UplinkDevices};
 use super::firewall::{self, Published};
 use super::overlay::Overlay;
-use super::plan::{Plan, is_nat, is_overlaid, mac_text, server};
-use crate::daemon::berth::{Berth, unless_missing};
-use crate::daemon::kinds::backend::Backend;
+use super::plan::{AddressPlan, is_nat, is_overlaid, mac_text, server};
+use crate::daemon::kinds::backend::BackendHandle;
 use crate::daemon::reconcile::{Pass, Unmet};
+use crate::daemon::run_dir::{RunDir, unless_missing};
 use crate::daemon::steps;
 
 /// The reason of a condition whose message is for the operator alone.
 pub const FAILED: &str = "UplinkFailed";
 const PORT: &str = "uplink";
 /// It is there whenever the table may be.
-const RECORD: &str = "uplink.json";
+const SAVED_UPLINK: &str = "uplink.json";
 /// How soon a table that someone has flushed comes back.
-const AUDIT_INTERVAL: Duration = Duration::from_secs(2);
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Uplink {
     tap: String,
     /// None in the record of a release that joined the tap itself to the host.
-    devices: Option<Devices>,
+    devices: Option<UplinkDevices>,
     table: String,
     mtu: u32,
     bridge: Option<String>,
@@ -49,7 +49,7 @@ pub struct Uplink {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Record {
+struct SavedUplink {
     wanted: Uplink,
     /// Forwards that have gone, and may still have flows.
     retired: Vec<Published>,
@@ -57,13 +57,13 @@ struct Record {
     observed: Option<String>,
 }
 
-impl Record {
-    fn read(berth: &Berth) -> Option<Self> {
-        serde_json::from_slice(&fs::read(berth.path(RECORD)).ok()?).ok()
+impl SavedUplink {
+    fn read(run_dir: &RunDir) -> Option<Self> {
+        serde_json::from_slice(&fs::read(run_dir.path(SAVED_UPLINK)).ok()?).ok()
     }
 }
 
-pub fn device_prefix(plan: &Plan) -> String {
+pub fn device_prefix(plan: &AddressPlan) -> String {
     format!("bh{:08x}", u32::from_be_bytes(plan.mac_prefix))
 }
 
@@ -74,7 +74,7 @@ pub fn is_port(port: &PortStatus) -> bool {
 impl Uplink {
     pub fn of<'a>(
         spec: &NetworkSpec,
-        plan: &Plan,
+        plan: &AddressPlan,
         members: impl Iterator<Item = &'a Member> + Clone,
     ) -> Option<Self> {
         let granted = spec.uplink.as_ref()?;
@@ -85,8 +85,8 @@ impl Uplink {
         let (tap, mtu) = (format!("{}{:04x}", device_prefix(plan), sort as u16), spec.mtu());
         let table = format!("bulkhead-{:08x}", u32::from_be_bytes(plan.mac_prefix));
         let mut uplink = Self { mtu, ..Self::default() };
-        let devices = Devices::of(&tap);
-        let Devices { far, host_end, .. } = &devices;
+        let devices = UplinkDevices::of(&tap);
+        let UplinkDevices { far, host_end, .. } = &devices;
         if let Some(cidr) = plan.cidr.filter(|_| is_nat(spec)) {
             let mut publish = |forward: &Forward| {
                 let member = members.clone().find(|member| member.machine == forward.machine);
@@ -152,7 +152,7 @@ impl Uplink {
 
     fn device_names(&self) -> impl Iterator<Item = &String> {
         let overlay = self.overlay.iter().map(|overlay| &overlay.device);
-        self.devices.iter().flat_map(Devices::names).chain([&self.tap]).chain(overlay)
+        self.devices.iter().flat_map(UplinkDevices::names).chain([&self.tap]).chain(overlay)
     }
 
     /// Removes the devices that `next` has no use for.
@@ -178,9 +178,9 @@ impl Uplink {
         }
     }
 
-    fn ensure(&self, pass: &mut Pass, berth: &Berth) -> io::Result<()> {
-        let record = Record::read(berth).unwrap_or_default();
-        let is_due = pass.pacing.is_audit_due(AUDIT_INTERVAL);
+    fn ensure(&self, pass: &mut Pass, run_dir: &RunDir) -> io::Result<()> {
+        let record = SavedUplink::read(run_dir).unwrap_or_default();
+        let is_due = pass.timers.is_check_due(CHECK_INTERVAL);
         if record.wanted == *self
             && record.observed.is_some()
             && (!is_due || self.observe().ok() == record.observed)
@@ -191,9 +191,9 @@ impl Uplink {
         let mut retired = [record.retired, record.wanted.published].concat();
         retired.retain(|forward| !self.published.contains(forward));
         let keep = |retired, observed| {
-            berth.write(
-                RECORD,
-                &serde_json::to_vec(&Record { wanted: self.clone(), retired, observed })?,
+            run_dir.write(
+                SAVED_UPLINK,
+                &serde_json::to_vec(&SavedUplink { wanted: self.clone(), retired, observed })?,
             )
         };
         keep(retired.clone(), None)?;
@@ -246,7 +246,7 @@ impl Uplink {
     }
 
     /// What the operator has to see to.
-    fn lack(&self) -> Result<(), Unmet> {
+    fn check_prerequisites(&self) -> Result<(), Unmet> {
         if self.bridge.is_none() && self.overlay.is_none() && !bulkhead_host::tap::host_routes() {
             return Err((
                 "NoForwarding",
@@ -287,7 +287,7 @@ fn mtu_of_bridge(name: &str) -> io::Result<u64> {
 pub fn reconcile(
     uplink: Option<&Uplink>,
     pass: &mut Pass,
-    backend: &Backend,
+    backend: &BackendHandle,
     status: &Status,
     refusal: Option<&str>,
 ) -> Option<Result<(), Unmet>> {
@@ -296,7 +296,7 @@ pub fn reconcile(
     let is_settled = refusal.is_none();
     let Some(uplink) = uplink else {
         return is_settled
-            .then(|| withdraw_rules(&backend.berth).map_err(failed))
+            .then(|| withdraw_rules(&backend.run_dir).map_err(failed))
             .filter(Result::is_err);
     };
     let port =
@@ -308,11 +308,16 @@ pub fn reconcile(
         }
         return Some(Err((FAILED, refusal.unwrap_or("its tap device has been deleted").into())));
     }
-    Some(uplink.ensure(pass, &backend.berth).map_err(failed).and_then(|()| uplink.lack()))
+    Some(
+        uplink
+            .ensure(pass, &backend.run_dir)
+            .map_err(failed)
+            .and_then(|()| uplink.check_prerequisites()),
+    )
 }
 
-pub fn withdraw_rules(berth: &Berth) -> io::Result<()> {
-    if let Some(record) = Record::read(berth) {
+pub fn withdraw_rules(run_dir: &RunDir) -> io::Result<()> {
+    if let Some(record) = SavedUplink::read(run_dir) {
         record.wanted.remove_devices(&Uplink::default())?;
         match run("nft", &["-f", "-"], &firewall::removal(&record.wanted.table)) {
             // Then no table was ever made.
@@ -320,7 +325,7 @@ pub fn withdraw_rules(berth: &Berth) -> io::Result<()> {
             removed => removed.map(|_| steps::done())?,
         }
         record.retired.iter().chain(&record.wanted.published).try_for_each(end_flows)?;
-        unless_missing(fs::remove_file(berth.path(RECORD)))?;
+        unless_missing(fs::remove_file(run_dir.path(SAVED_UPLINK)))?;
     }
     Ok(())
 }

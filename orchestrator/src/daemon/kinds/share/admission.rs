@@ -13,7 +13,7 @@ use crate::daemon::Daemon;
 use crate::daemon::kinds::backend::check_scheduling;
 use crate::daemon::kinds::engine::EngineSpec;
 use crate::daemon::kinds::{Admission, check_file, volume};
-use crate::daemon::store::State;
+use crate::daemon::store::StoreState;
 
 pub fn admit(Admission { daemon, state, key, new, old, .. }: &Admission) -> Result<(), Invalid> {
     let spec: ShareSpec = new.spec();
@@ -96,7 +96,7 @@ fn is_beneath(path: &Path, directory: &Path) -> bool {
 }
 
 /// Refuses a `hostPath` that the guests of another share could delete.
-pub fn check_not_deletable(state: &State, key: &Key, host_path: &str) -> Result<(), Invalid> {
+pub fn check_not_deletable(state: &StoreState, key: &Key, host_path: &str) -> Result<(), Invalid> {
     let own = spellings(Path::new(host_path));
     for (other, share) in state.range(Kind::Share, None, None) {
         let spec: ShareSpec = share.spec();
@@ -113,7 +113,7 @@ pub fn check_not_deletable(state: &State, key: &Key, host_path: &str) -> Result<
 /// Refuses a `hostPath` through which guests would reach what is not theirs.
 fn check_contents(
     daemon: &Daemon,
-    state: &State,
+    state: &StoreState,
     key: &Key,
     spec: &ShareSpec,
 ) -> Result<(), Invalid> {

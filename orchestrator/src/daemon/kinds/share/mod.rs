@@ -20,13 +20,13 @@ use bulkhead_proto::{
 use bulkhead_vmms::machine::Mount;
 
 pub use self::admission::{check_mounts, check_not_deletable};
-use super::backend::{Backend, HEARTBEAT, SOON, UNHEARD};
+use super::backend::{BackendHandle, HEARTBEAT, NO_ANSWER, SOON};
 use super::engine::EngineSpec;
-use super::{Admission, Controller, Usage, component, machine, volume};
-use crate::daemon::berth::unless_missing;
+use super::{Admission, Controller, QuotaUsage, component, machine, volume};
 use crate::daemon::origin::{self, Ownership};
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
-use crate::daemon::store::State;
+use crate::daemon::run_dir::unless_missing;
+use crate::daemon::store::StoreState;
 use crate::daemon::{Daemon, steps};
 
 /// What a share holds is stored at most this often, since a guest changes it with every write.
@@ -41,12 +41,12 @@ impl Controller for Shares {
         admission::admit(admission)
     }
 
-    fn usage(&self, share: &Object) -> Usage {
-        Usage { shares: 1, storage: quota::counted_bytes(share), ..Usage::default() }
+    fn usage(&self, share: &Object) -> QuotaUsage {
+        QuotaUsage { shares: 1, storage: quota::counted_bytes(share), ..QuotaUsage::default() }
     }
 
     fn reconcile(&self, pass: &mut Pass) -> Next {
-        let mut share = Share::of(pass);
+        let mut share = SharePass::of(pass);
         let is_running = share.backend.is_running();
         if has_own_directory(&share.spec)
     && let Err(unmet @ (reason, _)) = origin::claim(share.pass.daemon, &share.pass.object, &share.directory())?
@@ -60,7 +60,7 @@ impl Controller for Shares {
     }
 
     fn finalize(&self, pass: &mut Pass) -> Next {
-        let share = Share::of(pass);
+        let share = SharePass::of(pass);
         let (daemon, directory) = (share.pass.daemon, share.directory());
         let ownership = match has_own_directory(&share.spec) {
             true => Some(origin::ownership(daemon, &share.pass.object, &directory)?),
@@ -76,7 +76,7 @@ impl Controller for Shares {
         if share.backend.is_running() {
             return share.backend.stop(share.pass);
         }
-        share.backend.berth.remove()?;
+        share.backend.run_dir.remove()?;
         match ownership {
             Some(Ownership::Own) => removal::remove_directory(share.pass),
             Some(_) => {
@@ -94,7 +94,7 @@ fn has_own_directory(spec: &ShareSpec) -> bool {
 }
 
 /// The operator's own files and directories that volumes and shares name.
-fn host_paths(state: &State) -> Vec<(Key, PathBuf)> {
+fn host_paths(state: &StoreState) -> Vec<(Key, PathBuf)> {
     let all = |kind| state.range(kind, None, None);
     let volumes =
         all(Kind::Volume).map(|(key, volume)| (key, volume.spec::<VolumeSpec>().host_path));
@@ -137,24 +137,24 @@ pub fn device(
     }
     Ok(Mount {
         tag: tag_of(mount).into(),
-        socket: format!("{}/{}", daemon.layout.berth(&key).id, socket_name(daemon, machine)),
+        socket: format!("{}/{}", daemon.layout.run_dir(&key).id, socket_name(daemon, machine)),
     })
 }
 
 /// It stays the same if the store is lost and the machine is declared again.
 fn socket_name(daemon: &Daemon, machine: &Object) -> String {
-    format!("{:.12}", daemon.layout.berth(&machine.key()).id)
+    format!("{:.12}", daemon.layout.run_dir(&machine.key()).id)
 }
 
-struct Share<'a, 'b> {
+struct SharePass<'a, 'b> {
     pass: &'a mut Pass<'b>,
     spec: ShareSpec,
     /// Each with its machine.
     members: Vec<(Mounter, Arc<Object>)>,
-    backend: Backend,
+    backend: BackendHandle,
 }
 
-impl<'a, 'b> Share<'a, 'b> {
+impl<'a, 'b> SharePass<'a, 'b> {
     fn of(pass: &'a mut Pass<'b>) -> Self {
         let spec: ShareSpec = pass.object.spec();
         // A machine that no longer lists it keeps its port until its guest has shut down.
@@ -184,7 +184,7 @@ impl<'a, 'b> Share<'a, 'b> {
         });
         Self {
             members,
-            backend: Backend::of(
+            backend: BackendHandle::of(
                 pass,
                 SERVICE,
                 &spec.isolation,
@@ -212,7 +212,7 @@ impl<'a, 'b> Share<'a, 'b> {
             match volume_key(&self.pass.key, spec) {
                 Some(key) => format!(
                     "--volume={}",
-                    self.pass.daemon.layout.berth(&key).path(volume::PORT).display()
+                    self.pass.daemon.layout.run_dir(&key).path(volume::PORT).display()
                 ),
                 None => format!("--shared-dir={}", self.directory().display()),
             },
@@ -246,7 +246,7 @@ impl<'a, 'b> Share<'a, 'b> {
         let is_unmetered = share.is_some_and(|share| share.held_bytes.is_none() && !share.counting);
         let is_limited = || {
             let has_quota =
-                |state: &State| quota::of_namespace(state, &self.pass.key.namespace).is_some();
+                |state: &StoreState| quota::of_namespace(state, &self.pass.key.namespace).is_some();
             has_own_directory(&self.spec)
                 && (!self.spec.size.is_empty() || self.pass.daemon.store.read(has_quota))
         };
@@ -259,7 +259,7 @@ impl<'a, 'b> Share<'a, 'b> {
         let share = status.share.as_ref();
         let has_moved = match share.and_then(|share| share.moved) {
             Some(has_moved) => has_moved,
-            None => self.spec.volume.is_empty() && self.differs_from_first_sight(),
+            None => self.spec.volume.is_empty() && self.differs_from_first_served(),
         };
         if has_moved {
             return Err((
@@ -274,16 +274,16 @@ impl<'a, 'b> Share<'a, 'b> {
     }
 
     /// For an engine or an earlier release, which do not look for their directory themselves.
-    fn differs_from_first_sight(&self) -> bool {
+    fn differs_from_first_served(&self) -> bool {
         let found = match self.directory().metadata() {
             Ok(found) => format!("{}:{}", found.dev(), found.ino()),
             Err(error) => return error.kind() == io::ErrorKind::NotFound,
         };
-        match fs::read_to_string(self.backend.berth.path(SERVED)) {
+        match fs::read_to_string(self.backend.run_dir.path(SERVED)) {
             Ok(first) => first != found,
             Err(_) => {
                 // On a full disk, a later pass records it.
-                let _ = self.backend.berth.write(SERVED, found.as_bytes());
+                let _ = self.backend.run_dir.write(SERVED, found.as_bytes());
                 false
             }
         }
@@ -304,7 +304,7 @@ impl<'a, 'b> Share<'a, 'b> {
         if has_own_directory(&self.spec) {
             quota::write_limits(self.pass.daemon, &self.pass.key.namespace, None)?;
         }
-        unless_missing(fs::remove_file(self.backend.berth.path(SERVED)))?;
+        unless_missing(fs::remove_file(self.backend.run_dir.path(SERVED)))?;
         let arguments = [self.arguments(), self.limit_flags()].concat();
         let fingerprint = self.fingerprint(None);
         if let Some(starting) = self.backend.start(self.pass, &arguments, &fingerprint)? {
@@ -314,10 +314,10 @@ impl<'a, 'b> Share<'a, 'b> {
     }
 
     fn watch(&mut self) -> Next {
-        if self.pass.pacing.is_stopping() {
+        if self.pass.timers.is_stopping() {
             return self.backend.stop(self.pass);
         }
-        let line = self.backend.open_line(self.pass);
+        let line = self.backend.open_watch(self.pass);
         let Some((status, refusal)) = self
             .backend
             .set_ports(self.members.iter().map(|(_, machine)| self.port(machine)).collect())
@@ -325,10 +325,10 @@ impl<'a, 'b> Share<'a, 'b> {
             if let Some(wait) = self.backend.grace(self.pass) {
                 return Ok(Some(wait));
             }
-            self.report(Phase::Degraded, Err(("NoAnswer", UNHEARD.into())), None)?;
+            self.report(Phase::Degraded, Err(("NoAnswer", NO_ANSWER.into())), None)?;
             return Ok(Some(HEARTBEAT));
         };
-        self.pass.pacing.seen_running();
+        self.pass.timers.seen_running();
         // A directory that has moved is found again only by the backend that has it open.
         let has_moved = matches!(self.check_directory(&status), Err(("DirectoryMoved", _)));
         if !status.connected
@@ -337,13 +337,13 @@ impl<'a, 'b> Share<'a, 'b> {
         {
             return self.backend.stop(self.pass);
         }
-        self.backend.berth.trim_log()?;
+        self.backend.run_dir.trim_log()?;
         let ready = component::readiness(&status)
             .and(self.check_directory(&status))
             .and(refusal.map_or(Ok(()), |reason| Err(("PortFailed", reason))));
         self.report(component::phase(&ready), ready, Some(&status))?;
         if status.share.as_ref().is_some_and(|share| share.counting) {
-            let age = self.pass.pacing.since_start();
+            let age = self.pass.timers.since_start();
             return Ok(Some(age.map_or(HEARTBEAT, |age| (age / 4).clamp(SOON, HEARTBEAT))));
         }
         let next = self.backend.next_heartbeat(self.pass, &status, line)?;
@@ -355,7 +355,8 @@ impl<'a, 'b> Share<'a, 'b> {
     fn port(&self, machine: &Object) -> PortConfig {
         let daemon = self.pass.daemon;
         let uid = daemon.host.is_root.then(|| machine::account(daemon, machine).uid);
-        let socket = SocketConfig::private(self.backend.berth.path(&socket_name(daemon, machine)));
+        let socket =
+            SocketConfig::private(self.backend.run_dir.path(&socket_name(daemon, machine)));
         PortConfig {
             name: machine.meta().name.clone(),
             attachment: Attachment::Socket(SocketConfig { uid, ..socket }),
@@ -380,7 +381,7 @@ impl<'a, 'b> Share<'a, 'b> {
         let stored = self.pass.object.status::<ShareStatus>().held;
         let news = backend.and_then(held_by).filter(|held| *held != stored);
         let status = ShareStatus {
-            held: news.filter(|_| self.pass.pacing.is_audit_due(HELD_INTERVAL)).unwrap_or(stored),
+            held: news.filter(|_| self.pass.timers.is_check_due(HELD_INTERVAL)).unwrap_or(stored),
             members: self.members.iter().map(member).collect(),
             machines: self.members.iter().map(|(member, _)| member.machine.clone()).collect(),
             directory: match backend.filter(|_| self.spec.volume.is_empty()) {

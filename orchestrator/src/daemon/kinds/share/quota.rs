@@ -12,8 +12,8 @@ use bulkhead_proto::{Invalid, Key, Kind, NamespaceSpec, Object, ShareSpec, Share
 
 use super::has_own_directory;
 use crate::daemon::Daemon;
-use crate::daemon::berth::unless_missing;
-use crate::daemon::store::State;
+use crate::daemon::run_dir::unless_missing;
+use crate::daemon::store::StoreState;
 
 /// No share can have this name.
 const FILE_NAME: &str = ".quota";
@@ -27,10 +27,10 @@ pub fn file(daemon: &Daemon, namespace: &str) -> PathBuf {
 
 /// Names a share's record. It stays the same if the store is lost and the share is declared again.
 pub fn id(daemon: &Daemon, share: &Key) -> u64 {
-    u64::from_str_radix(&daemon.layout.berth(share).id, 16).unwrap_or(0).max(1)
+    u64::from_str_radix(&daemon.layout.run_dir(share).id, 16).unwrap_or(0).max(1)
 }
 
-pub fn of_namespace(state: &State, namespace: &str) -> Option<u64> {
+pub fn of_namespace(state: &StoreState, namespace: &str) -> Option<u64> {
     let namespace = state.get(&Key::of_namespace(namespace))?;
     quantity::parse(&namespace.spec::<NamespaceSpec>().quota?.storage).ok()
 }
@@ -49,7 +49,7 @@ pub fn counted_bytes(share: &Object) -> u64 {
 }
 
 fn shares<'a>(
-    state: &'a State,
+    state: &'a StoreState,
     namespace: &'a str,
 ) -> impl Iterator<Item = (&'a Key, &'a Arc<Object>)> {
     let all = state.range(Kind::Share, Some(namespace), None);
@@ -103,7 +103,7 @@ pub fn write_limits(daemon: &Daemon, namespace: &str, deleted: Option<&Key>) -> 
 }
 
 /// What the namespace's shares have written beyond what their statuses say so far.
-pub fn unreported_bytes(daemon: &Daemon, state: &State, namespace: &str) -> u64 {
+pub fn unreported_bytes(daemon: &Daemon, state: &StoreState, namespace: &str) -> u64 {
     let Ok(quotas) = File::open(file(daemon, namespace)).and_then(|file| Quotas::read(&file))
     else {
         return 0;
@@ -117,7 +117,7 @@ pub fn unreported_bytes(daemon: &Daemon, state: &State, namespace: &str) -> u64 
 /// Refuses an object that needs more storage, if the quota has room for it only by statuses that are behind.
 pub fn check_unreported(
     daemon: &Daemon,
-    state: &State,
+    state: &StoreState,
     key: &Key,
     new: &Object,
     old: Option<&Object>,

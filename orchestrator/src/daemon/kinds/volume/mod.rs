@@ -1,8 +1,8 @@
 //! A volume is a file and a `bulkhead backend disk` that serves it.
 
 mod admission;
+mod error_check_fds;
 mod file;
-mod witness;
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -17,13 +17,13 @@ use bulkhead_host::describe;
 use bulkhead_proto::{Invalid, Key, Kind, Object, Phase, VolumeSpec, VolumeStatus, quantity};
 use serde_json::json;
 
-pub use self::witness::Witnesses;
-use super::backend::{self, Backend, HEARTBEAT, SOON, UNHEARD, unheard_tenders};
+pub use self::error_check_fds::ErrorCheckFds;
+use super::backend::{self, BackendHandle, HEARTBEAT, NO_ANSWER, SOON, find_tenders};
 use super::engine::EngineSpec;
-use super::{Admission, Controller, Usage, component, machine};
+use super::{Admission, Controller, QuotaUsage, component, machine};
 use crate::daemon::origin::{self, Ownership};
 use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
-use crate::daemon::store::State;
+use crate::daemon::store::StoreState;
 use crate::daemon::{Daemon, disks};
 
 const GROWING: &str = "Growing";
@@ -48,14 +48,14 @@ impl Controller for Volumes {
             Ok(backend) if backend.connected && !has_machine => {
                 Err("a VMM is attached to it".into())
             }
-            Err(_) if !has_machine && !unheard_tenders(&daemon.layout.berth(key)).is_empty() => {
-                Err(UNHEARD.into())
+            Err(_) if !has_machine && !find_tenders(&daemon.layout.run_dir(key)).is_empty() => {
+                Err(NO_ANSWER.into())
             }
             _ => Ok(()),
         }
     }
 
-    fn usage(&self, volume: &Object) -> Usage {
+    fn usage(&self, volume: &Object) -> QuotaUsage {
         let (spec, status) = (volume.spec::<VolumeSpec>(), volume.status::<VolumeStatus>());
         // A growth may have taken place just as it was cancelled.
         let [wanted, size, held] =
@@ -64,11 +64,11 @@ impl Controller for Volumes {
         let excess = held.saturating_sub(if size == 0 { wanted } else { size });
         let storage =
             if spec.host_path.is_empty() { wanted.max(size).saturating_add(excess) } else { 0 };
-        Usage { volumes: 1, storage, ..Usage::default() }
+        QuotaUsage { volumes: 1, storage, ..QuotaUsage::default() }
     }
 
     fn reconcile(&self, pass: &mut Pass) -> Next {
-        let mut volume = Volume::of(pass);
+        let mut volume = VolumePass::of(pass);
         let is_running = volume.backend.is_running();
         if volume.spec.host_path.is_empty()
     && let Err(unmet @ (reason, _)) = origin::claim(volume.pass.daemon, &volume.pass.object, &volume.file())?
@@ -81,21 +81,21 @@ impl Controller for Volumes {
         if !is_running {
             return volume.start();
         }
-        let line = volume.backend.open_line(volume.pass);
+        let line = volume.backend.open_watch(volume.pass);
         let Ok(mut backend) = volume.backend.control.ask(&Request::Ping) else {
             if let Some(wait) = volume.backend.grace(volume.pass) {
                 return Ok(Some(wait));
             }
-            if volume.pass.pacing.is_stopping() {
+            if volume.pass.timers.is_stopping() {
                 return volume.backend.stop(volume.pass);
             }
-            volume.report(Phase::Degraded, Err(("NoAnswer", UNHEARD.into())), None)?;
+            volume.report(Phase::Degraded, Err(("NoAnswer", NO_ANSWER.into())), None)?;
             return Ok(Some(HEARTBEAT));
         };
-        volume.pass.pacing.seen_running();
+        volume.pass.timers.seen_running();
         volume.watch_file(&backend);
-        volume.stunted = volume.follow_spec(&mut backend);
-        let is_growing = matches!(volume.stunted, Some((GROWING, _)));
+        volume.resize_pending = volume.follow_spec(&mut backend);
+        let is_growing = matches!(volume.resize_pending, Some((GROWING, _)));
         let is_busy = backend.connected || backend.disk.as_ref().is_some_and(|disk| disk.busy);
         // The data of a file that has been removed goes with its backend.
         let files = volume.check_files();
@@ -104,7 +104,7 @@ impl Controller for Volumes {
             return volume.backend.stop(volume.pass);
         }
         volume.give_port_to_machine()?;
-        volume.backend.berth.trim_log()?;
+        volume.backend.run_dir.trim_log()?;
         let ready = component::readiness(&backend).and(files);
         volume.report(component::phase(&ready), ready, Some(&backend))?;
         if is_growing {
@@ -114,7 +114,7 @@ impl Controller for Volumes {
     }
 
     fn finalize(&self, pass: &mut Pass) -> Next {
-        let mut volume = Volume::of(pass);
+        let mut volume = VolumePass::of(pass);
         let (daemon, is_ours) = (volume.pass.daemon, volume.spec.host_path.is_empty());
         // The file, and any backend that serves it, belong to a volume that the store has lost.
         if is_ours
@@ -126,9 +126,9 @@ impl Controller for Volumes {
         let backend = volume.backend.control.ask(&Request::Ping).ok();
         let obstacle = match &backend {
             Some(backend) => backend.connected.then_some("it goes once its VMM has disconnected"),
-            None => (!volume.pass.pacing.is_stopping()
-                && !unheard_tenders(&volume.backend.berth).is_empty())
-            .then_some(UNHEARD),
+            None => (!volume.pass.timers.is_stopping()
+                && !find_tenders(&volume.backend.run_dir).is_empty())
+            .then_some(NO_ANSWER),
         };
         if let Some(obstacle) = obstacle {
             volume.report(
@@ -144,11 +144,11 @@ impl Controller for Volumes {
         volume.spec.socket.iter().for_each(|socket| {
             bulkhead_backends::supervisor::remove_if_dead(Path::new(&socket.path))
         });
-        volume.backend.berth.remove()?;
+        volume.backend.run_dir.remove()?;
         if is_ours {
-            daemon.witnesses.forget(&volume.pass.object);
+            daemon.error_check_fds.forget(&volume.pass.object);
             file::remove(daemon, &volume.pass.object)?;
-        } else if daemon.witnesses.close(&volume.pass.object) || volume.has_lost_writes {
+        } else if daemon.error_check_fds.close(&volume.pass.object) || volume.has_lost_writes {
             volume.mark_loss()?;
         }
         Ok(None)
@@ -156,7 +156,7 @@ impl Controller for Volumes {
 }
 
 /// Why this user cannot have the volume, if it cannot.
-pub fn check_free(state: &State, volume: &Key, user: &Key) -> Result<(), String> {
+pub fn check_free(state: &StoreState, volume: &Key, user: &Key) -> Result<(), String> {
     let is_set_aside =
         state.get(volume).is_some_and(|volume| volume.spec::<VolumeSpec>().socket.is_some());
     match state.dependents(volume).find(|other| *other != user) {
@@ -166,22 +166,22 @@ pub fn check_free(state: &State, volume: &Key, user: &Key) -> Result<(), String>
     }
 }
 
-struct Volume<'a, 'b> {
+struct VolumePass<'a, 'b> {
     pass: &'a mut Pass<'b>,
     spec: VolumeSpec,
-    backend: Backend,
+    backend: BackendHandle,
     /// Why it does not have its size.
-    stunted: Option<Unmet>,
+    resize_pending: Option<Unmet>,
     /// The status keeps it too, so it stays with a state directory that is copied, and with a backend
     /// that could mark nothing.
     has_lost_writes: bool,
 }
 
-impl<'a, 'b> Volume<'a, 'b> {
+impl<'a, 'b> VolumePass<'a, 'b> {
     fn of(pass: &'a mut Pass<'b>) -> Self {
         let spec: VolumeSpec = pass.object.spec();
         Self {
-            backend: Backend::of(
+            backend: BackendHandle::of(
                 pass,
                 SERVICE,
                 &spec.isolation,
@@ -189,7 +189,7 @@ impl<'a, 'b> Volume<'a, 'b> {
                 spec.scheduling.clone(),
             )
             .starting_slowly(!spec.engine.is_empty() || disks::format_of(&spec) != Format::Raw),
-            stunted: None,
+            resize_pending: None,
             has_lost_writes: pass.object.status::<VolumeStatus>().writes_lost,
             spec,
             pass,
@@ -231,10 +231,10 @@ impl<'a, 'b> Volume<'a, 'b> {
         };
         // The loss was acknowledged at the control socket.
         if !disk.flush_failed && self.has_lost_writes {
-            daemon.witnesses.forget(object);
+            daemon.error_check_fds.forget(object);
         }
         // A backend of a release that made no marks has settled the format all the same.
-        if let Some(file) = daemon.witnesses.watch(object, &self.file())
+        if let Some(file) = daemon.error_check_fds.watch(object, &self.file())
             && !self.names_format()
             && backend.state != control::State::FileMissing
             && disk.format == Some(Format::Raw)
@@ -265,7 +265,7 @@ impl<'a, 'b> Volume<'a, 'b> {
         self.spec
             .socket
             .as_ref()
-            .map_or_else(|| self.backend.berth.path(PORT), |socket| socket.path.clone().into())
+            .map_or_else(|| self.backend.run_dir.path(PORT), |socket| socket.path.clone().into())
     }
 
     fn arguments(&self) -> Vec<String> {
@@ -331,7 +331,7 @@ impl<'a, 'b> Volume<'a, 'b> {
         let is_current = before.observed_generation == self.pass.object.meta().generation;
         let refusal =
             before.conditions.into_iter().find(|unmet| is_current && unmet.reason == CANNOT_GROW);
-        match (self.pass.pacing.is_audit_due(GROWTH_RETRY), refusal) {
+        match (self.pass.timers.is_check_due(GROWTH_RETRY), refusal) {
             (false, Some(refusal)) => return Some((CANNOT_GROW, refusal.message)),
             _ if busy => return growing,
             _ => {}
@@ -377,7 +377,7 @@ impl<'a, 'b> Volume<'a, 'b> {
     fn start(&mut self) -> Next {
         let daemon = self.pass.daemon;
         daemon.reserve.make_room();
-        self.has_lost_writes |= daemon.witnesses.close(&self.pass.object);
+        self.has_lost_writes |= daemon.error_check_fds.close(&self.pass.object);
         if let Some(Err(error)) = self.has_lost_writes.then(|| self.mark_loss()) {
             let message =
                 format!("the host has lost writes to it, and that cannot be recorded: {error}");
@@ -423,7 +423,7 @@ impl<'a, 'b> Volume<'a, 'b> {
             self.report(Phase::Failed, Err(("CannotCreate", describe(&error))), None)?;
             return Ok(Some(HEARTBEAT));
         }
-        daemon.witnesses.watch(&self.pass.object, &self.file());
+        daemon.error_check_fds.watch(&self.pass.object, &self.file());
         // A VMM that is waiting to reconnect must never find the port closed to it.
         let owner = self.port_owner().map(|uid| format!("--socket-owner={uid}"));
         let Limits { requests, bytes } = self.limits();
@@ -483,7 +483,7 @@ impl<'a, 'b> Volume<'a, 'b> {
         };
         let [ready, (name, up_to_date)] =
             self.backend.report(self.pass, phase, ready, backend, &self.fingerprint());
-        let conditions = [ready, (name, self.stunted.take().map_or(up_to_date, Err))];
+        let conditions = [ready, (name, self.resize_pending.take().map_or(up_to_date, Err))];
         self.pass.report(&self.pass.common(phase, &conditions), &status)?;
         Ok(())
     }

@@ -14,9 +14,9 @@ use bulkhead_proto::Object;
 
 /// By the version at which the volume was created.
 #[derive(Default)]
-pub struct Witnesses(Mutex<HashMap<u64, Arc<File>>>);
+pub struct ErrorCheckFds(Mutex<HashMap<u64, Arc<File>>>);
 
-impl Witnesses {
+impl ErrorCheckFds {
     /// Returns the description if it is new.
     pub fn watch(&self, volume: &Object, file: &Path) -> Option<Arc<File>> {
         let id = volume.meta().created_version;

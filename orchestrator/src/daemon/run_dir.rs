@@ -18,13 +18,13 @@ pub const LOG: &str = "log";
 const TAIL_BYTES: u64 = 4096;
 const LOG_BYTES: u64 = 1 << 20;
 
-pub struct Berth {
+pub struct RunDir {
     pub dir: PathBuf,
     /// The directory's name, which has nothing that a user typed.
     pub id: String,
 }
 
-impl Berth {
+impl RunDir {
     pub fn new(parent: &Path, id: String) -> Self {
         Self { dir: parent.join(&id), id }
     }
@@ -33,7 +33,7 @@ impl Berth {
         self.dir.join(name)
     }
 
-    pub fn is_occupied(&self) -> bool {
+    pub fn has_processes(&self) -> bool {
         File::open(self.path(LOG)).is_ok_and(|log| {
             matches!(log.try_lock_shared(), Err(fs::TryLockError::WouldBlock))
                 || log.unlock().is_err()
@@ -99,7 +99,7 @@ impl Berth {
     }
 
     /// Kills each process that has the log as its standard error.
-    pub fn kill_occupants(&self) {
+    pub fn kill_processes(&self) {
         let inode = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
         let Some(log) = inode(&self.path(LOG)) else { return };
         process::find(|proc| inode(&proc.join("fd/2")) == Some(log)).iter().for_each(Process::kill);

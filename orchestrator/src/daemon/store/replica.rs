@@ -12,31 +12,31 @@ pub const MIGRATIONS: &[&str] = &[
 ];
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Record {
+pub struct Row {
     pub revision: u64,
     pub body: Vec<u8>,
 }
 
-impl Record {
+impl Row {
     fn checksum(&self, key: &str) -> u32 {
         crc32fast::hash(&[key.as_bytes(), &[0], &self.revision.to_le_bytes(), &self.body].concat())
     }
 }
 
-pub type Records = BTreeMap<String, Record>;
+pub type Rows = BTreeMap<String, Row>;
 
 /// All that could be read from a file.
 #[derive(Default)]
-pub struct Salvage {
-    pub records: Records,
+pub struct ReplicaContents {
+    pub records: Rows,
     pub damage: Option<String>,
     /// The schema, if it is one that this release does not know.
-    pub from_the_future: Option<u32>,
+    pub newer_schema: Option<u32>,
 }
 
-pub struct Copy(Connection);
+pub struct Replica(Connection);
 
-impl Copy {
+impl Replica {
     fn open(path: &Path) -> rusqlite::Result<Self> {
         let connection = Connection::open(path)?;
         // With a write-ahead log, damage would undo commits without a trace. This way every commit
@@ -61,38 +61,38 @@ impl Copy {
     }
 
     /// Opens the file, making or migrating it as needed, and reads every sound record.
-    pub fn load(path: &Path, migrations: &[&str]) -> (Option<Self>, Salvage) {
-        let mut salvage = Salvage::default();
+    pub fn load(path: &Path, migrations: &[&str]) -> (Option<Self>, ReplicaContents) {
+        let mut contents = ReplicaContents::default();
         let loaded = Self::open(path).and_then(|mut copy| {
-            salvage.from_the_future = copy.migrate(migrations)?;
-            if salvage.from_the_future.is_none() {
-                copy.read(&mut salvage)?;
+            contents.newer_schema = copy.migrate(migrations)?;
+            if contents.newer_schema.is_none() {
+                copy.read(&mut contents)?;
             }
             Ok(copy)
         });
-        let copy = loaded.inspect_err(|error| salvage.damage = Some(error.to_string())).ok();
-        (copy, salvage)
+        let copy = loaded.inspect_err(|error| contents.damage = Some(error.to_string())).ok();
+        (copy, contents)
     }
 
-    fn read(&self, salvage: &mut Salvage) -> rusqlite::Result<()> {
+    fn read(&self, contents: &mut ReplicaContents) -> rusqlite::Result<()> {
         let mut statement = self.0.prepare("SELECT key, revision, body, checksum FROM records")?;
         let mut rows = statement.query([])?;
         while let Some(row) = rows.next()? {
             let fields = <(String, i64, Vec<u8>, u32)>::try_from(row);
             let record = fields.map(|(key, revision, body, checksum)| {
-                (key, Record { revision: revision as u64, body }, checksum)
+                (key, Row { revision: revision as u64, body }, checksum)
             });
             match record {
                 Ok((key, record, checksum)) if record.checksum(&key) == checksum => {
-                    _ = salvage.records.insert(key, record)
+                    _ = contents.records.insert(key, record)
                 }
-                _ => salvage.damage = Some("a record fails its checksum".into()),
+                _ => contents.damage = Some("a record fails its checksum".into()),
             }
         }
         let verdict: String =
             self.0.query_row("PRAGMA integrity_check(1)", [], |row| row.get(0))?;
         if verdict != "ok" {
-            salvage.damage = Some(verdict.replace('\n', " "));
+            contents.damage = Some(verdict.replace('\n', " "));
         }
         Ok(())
     }
@@ -100,7 +100,7 @@ impl Copy {
     /// All of the changes or none. A key with no record is removed.
     pub fn write<'a>(
         &mut self,
-        changes: impl IntoIterator<Item = (&'a String, Option<&'a Record>)>,
+        changes: impl IntoIterator<Item = (&'a String, Option<&'a Row>)>,
     ) -> rusqlite::Result<()> {
         let transaction = self.0.transaction()?;
         let mut put = transaction.prepare(
@@ -125,7 +125,7 @@ impl Copy {
     /// Puts a new file with these records in place of a closed one. A damaged file is kept beside it.
     pub fn rebuild(
         path: &Path,
-        records: &Records,
+        records: &Rows,
         migrations: &[&str],
         was_damaged: bool,
     ) -> io::Result<Self> {

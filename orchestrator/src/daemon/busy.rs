@@ -15,32 +15,32 @@ use bulkhead_proto::{Key, Object};
 use super::Daemon;
 
 #[derive(Default)]
-pub struct Jobs(Mutex<BTreeMap<Key, usize>>);
+pub struct BusyObjects(Mutex<BTreeMap<Key, usize>>);
 
-impl Jobs {
+impl BusyObjects {
     pub fn is_busy(&self, key: &Key) -> bool {
         locked(&self.0).contains_key(key)
     }
 }
 
 /// The object is looked at again when this is dropped.
-pub struct Job {
+pub struct BusyGuard {
     daemon: Arc<Daemon>,
     key: Key,
 }
 
-impl Job {
+impl BusyGuard {
     pub fn begin(daemon: &Arc<Daemon>, key: &Key) -> Self {
-        *locked(&daemon.jobs.0).entry(key.clone()).or_default() += 1;
+        *locked(&daemon.busy.0).entry(key.clone()).or_default() += 1;
         Self { daemon: Arc::clone(daemon), key: key.clone() }
     }
 }
 
-impl Drop for Job {
+impl Drop for BusyGuard {
     fn drop(&mut self) {
-        let mut jobs = locked(&self.daemon.jobs.0);
-        if let Some(count @ 2..) = jobs.remove(&self.key) {
-            jobs.insert(self.key.clone(), count - 1);
+        let mut busy = locked(&self.daemon.busy.0);
+        if let Some(count @ 2..) = busy.remove(&self.key) {
+            busy.insert(self.key.clone(), count - 1);
         }
         self.daemon.store.queue.add(self.key.clone(), Duration::ZERO);
     }

@@ -13,22 +13,22 @@ use bulkhead_host::locked;
 use bulkhead_proto::Key;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
-use super::queue::Queue;
+use super::queue::WorkQueue;
 
-struct Line {
+struct WatchConnection {
     key: Key,
     /// A backend in trouble has news all the time.
     not_before: Instant,
     _socket: UnixStream,
 }
 
-pub struct Lines {
+pub struct BackendWatches {
     poller: OwnedFd,
     /// By the version at which the object was created.
-    open: Mutex<HashMap<u64, Line>>,
+    open: Mutex<HashMap<u64, WatchConnection>>,
 }
 
-impl Lines {
+impl BackendWatches {
     pub fn new() -> io::Result<Self> {
         Ok(Self { poller: epoll::create(CreateFlags::CLOEXEC)?, open: Mutex::default() })
     }
@@ -48,17 +48,17 @@ impl Lines {
             EventData::new_u64(id),
             EventFlags::IN | EventFlags::ONESHOT,
         )?;
-        open.insert(id, Line { key, not_before, _socket: socket });
+        open.insert(id, WatchConnection { key, not_before, _socket: socket });
         Ok(())
     }
 
-    pub fn listen(&self, queue: &Queue) {
+    pub fn listen(&self, queue: &WorkQueue) {
         loop {
             let mut events = [MaybeUninit::uninit(); 32];
             let woken = epoll::wait(&self.poller, &mut events, None);
             for event in woken.iter().flat_map(|(events, _)| events.iter()) {
                 let closed = locked(&self.open).remove(&event.data.u64());
-                if let Some(Line { key, not_before, .. }) = closed {
+                if let Some(WatchConnection { key, not_before, .. }) = closed {
                     queue.add(key, not_before.saturating_duration_since(Instant::now()));
                 }
             }
