@@ -5,5 +5,6 @@ mod daemon;
 mod logging;
 mod metrics;
 mod pieces;
+mod settings;
 
 use bulkhead_backend_main::{fleet, plain};

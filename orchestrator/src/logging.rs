@@ -8,7 +8,7 @@ use tracing::level_filters::LevelFilter;
 pub struct LogFormat {
     /// Log lines of text, or one JSON object to a line
     #[arg(long = "log-format", value_name = "FORMAT", default_value = "text", action = clap::ArgAction::Set,
-        value_parser = crate::cli::values::one_of([("text", false), ("json", true)]))]
+        value_parser = bulkhead_client::values::one_of([("text", false), ("json", true)]))]
     pub is_json: bool,
 }
 

@@ -10,7 +10,6 @@ mod doctor;
 mod explain;
 mod get;
 mod host;
-pub(crate) mod id_rules;
 mod image;
 mod internal;
 mod port;
@@ -20,7 +19,7 @@ mod status;
 mod table;
 mod terminal;
 mod top;
-pub(crate) mod values;
+mod values;
 mod volume;
 mod wait;
 

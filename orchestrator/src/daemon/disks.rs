@@ -21,9 +21,10 @@ use bulkhead_proto::{
 use bulkhead_vmms::Isolation;
 use rustix::fs::{XattrFlags, fsetxattr, getxattr};
 
-use super::reconcile::Unmet;
+use super::conditions::Unmet;
+use super::context::Daemon;
+use super::steps;
 use super::store::StoreState;
-use super::{Daemon, steps};
 
 pub const WAITING_FOR_SOURCE: &str = "WaitingForSource";
 /// The attribute of an imported file that has its retained bytes, in decimal.

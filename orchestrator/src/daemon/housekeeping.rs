@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bulkhead_proto::Kind;
 
-use super::Daemon;
+use super::context::Daemon;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const ROUNDS_PER_SWEEP: u64 = 10;

@@ -6,11 +6,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{self, Path, PathBuf};
 
 use bulkhead_client::state_dir::run_id;
-use bulkhead_host::space::Space;
 use bulkhead_proto::{Invalid, Key, Object};
 
-use super::DaemonError;
-use super::reserve::Reserve;
+use super::error::DaemonError;
+use super::reserve::{Reserve, has_room};
 use super::run_dir::RunDir;
 
 /// The directories of what tenants store.
@@ -125,10 +124,6 @@ impl StateLayout {
     pub fn run_dir(&self, key: &Key) -> RunDir {
         run_dir(&self.root, key)
     }
-}
-
-pub fn has_room(dir: &Path) -> bool {
-    File::open(dir).and_then(Space::of).map_or(true, |space| space.require(0).is_ok())
 }
 
 pub fn run_dir(root: &Path, key: &Key) -> RunDir {

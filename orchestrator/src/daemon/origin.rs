@@ -16,10 +16,11 @@ use bulkhead_proto::{
 use prost::Message;
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
 
-use super::reconcile::Unmet;
+use super::conditions::Unmet;
+use super::context::Daemon;
 use super::run_dir::unless_missing;
 use super::store::StoreError;
-use super::{Daemon, disks, steps};
+use super::{disks, steps};
 
 /// The reason of an object whose path is taken by a file that is not its own.
 pub const FOREIGN: &str = "ForeignFile";

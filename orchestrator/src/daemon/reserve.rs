@@ -143,3 +143,8 @@ enum Lack {
     Blocks,
     Inodes,
 }
+
+/// Whether the filesystem of `dir` has any space above its headroom. True if that cannot be told.
+pub fn has_room(dir: &Path) -> bool {
+    File::open(dir).and_then(Space::of).map_or(true, |space| space.require(0).is_ok())
+}

@@ -6,13 +6,12 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use bulkhead_host::process::{self, Process};
 
-use super::{layout, steps};
+use super::{reserve, steps};
 
 pub const LOG: &str = "log";
 const TAIL_BYTES: u64 = 4096;
@@ -46,7 +45,7 @@ impl RunDir {
             return Ok(());
         }
         // The headroom is for what runs already.
-        if !self.dir.exists() && !layout::has_room(&self.dir.with_file_name("")) {
+        if !self.dir.exists() && !reserve::has_room(&self.dir.with_file_name("")) {
             return Err(rustix::io::Errno::NOSPC.into());
         }
         fs::create_dir_all(&self.dir)?;
@@ -56,12 +55,12 @@ impl RunDir {
             .inspect(|()| steps::done())
     }
 
-    /// Runs this program with these arguments, in the directory.
-    pub fn spawn(&self, arguments: &[String]) -> io::Result<()> {
+    /// Starts `command` in the directory, detached and with the locked log as its standard error.
+    pub fn spawn(&self, mut command: Command) -> io::Result<()> {
         let log = File::options().create(true).append(true).open(self.path(LOG))?;
         log.try_lock()?;
-        let mut command = Command::new("/proc/self/exe");
-        process::detach(&mut command).arg0("bulkhead").args(arguments).current_dir(&self.dir);
+
+        process::detach(&mut command).current_dir(&self.dir);
         command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         command
             .stdin(Stdio::null())

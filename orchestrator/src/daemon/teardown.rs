@@ -9,15 +9,17 @@ use std::time::{Duration, Instant};
 
 use bulkhead_backends::control::{Client, Request, State};
 use bulkhead_backends::supervisor::remove_if_dead;
+use bulkhead_client::state_dir::{CONTROL, default_state_dir};
 use bulkhead_host::process;
 use bulkhead_vmms::machine::{Launch, Runner, jailed_processes};
 
-use super::kinds::backend::{CONTROL, find_tenders};
+use super::error::DaemonError;
+use super::kinds::backend::handle::find_tenders;
 use super::kinds::network::uplink;
 use super::layout::{StateLayout, run_dirs};
+use super::pki;
 use super::reserve::Reserve;
 use super::run_dir::RunDir;
-use super::{DaemonError, default_state_dir, pki};
 use crate::fleet::{self, Member};
 
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(60);

@@ -17,8 +17,9 @@ use tracing::level_filters::LevelFilter;
 use super::Common;
 use super::domain::DomainArgs;
 use super::virtiofsd::{Legacy, Unhonoured};
+use crate::cli::CliError;
 use crate::cli::values::{self, one_of};
-use crate::cli::{CliError, id_rules};
+use crate::settings::id_rules;
 
 pub const CACHE_MODES: [(&str, CacheMode); 6] = [
     ("never", CacheMode::Never),

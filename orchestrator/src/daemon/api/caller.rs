@@ -14,9 +14,10 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Status};
 
-use super::invalid;
+use super::error::invalid;
+use crate::daemon::context::Daemon;
+use crate::daemon::pki;
 use crate::daemon::store::{StoreState, Stored};
-use crate::daemon::{Daemon, pki};
 
 const CALLS_PER_SECOND: f64 = 100.0;
 const BURST: f64 = 200.0;

@@ -13,11 +13,14 @@ use tokio::task::{block_in_place, spawn_blocking};
 use tonic::Status;
 
 use super::caller::{AccessMode, Caller};
+use super::error::failed;
+use super::operation::{BusyGuard, Cancellation};
 use super::read::find;
-use super::{ResponseSender, failed, snapshot};
-use crate::daemon::busy::{BusyGuard, Cancellation};
+use super::snapshot;
+use super::stream::ResponseSender;
+use crate::daemon::context::Daemon;
 use crate::daemon::disks::{self, DisksError};
-use crate::daemon::{Daemon, origin};
+use crate::daemon::origin;
 use crate::pieces::{Checksum, Cutter};
 
 const MAX_EMITTED_BYTES: u64 = 1 << 20;

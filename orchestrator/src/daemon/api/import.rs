@@ -21,12 +21,14 @@ use tokio::task::{block_in_place, spawn_blocking};
 use tonic::{Status, Streaming};
 
 use super::caller::Caller;
-use super::{failed, invalid, write};
-use crate::daemon::Daemon;
-use crate::daemon::busy::Cancellation;
+use super::error::{failed, invalid};
+use super::operation::Cancellation;
+use super::write;
+use crate::daemon::context::Daemon;
 use crate::daemon::disks::{self, DisksError};
-use crate::daemon::kinds::{QuotaUsage, namespace};
+use crate::daemon::kinds::namespace;
 use crate::daemon::store::{StoreState, Transaction};
+use crate::daemon::usage::QuotaUsage;
 use crate::pieces::{self, Ending, Joiner, PieceError};
 
 /// Beyond an eighth of the size: room for an image's tables and its LUKS header.

@@ -1,13 +1,16 @@
 //! The API's listeners: a socket file for the operator, and TCP with mutual TLS for tenants.
 
 mod caller;
+mod error;
 mod export;
 mod import;
 mod operate;
+mod operation;
 mod read;
 mod report;
 mod service;
 mod snapshot;
+mod stream;
 mod terminal;
 mod write;
 
@@ -17,23 +20,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_backends::supervisor::notify_ready;
+use bulkhead_client::state_dir::API_SOCKET;
 use bulkhead_host::program::reap_children;
+use bulkhead_proto::DESCRIPTORS;
 use bulkhead_proto::bulkhead_server::BulkheadServer;
-use bulkhead_proto::{DESCRIPTORS, Invalid};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::mpsc;
 use tokio::task::block_in_place;
 use tokio_stream::wrappers::UnixListenerStream;
+use tonic::Request;
 use tonic::service::{InterceptorLayer, Routes};
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig};
-use tonic::{Request, Status};
 
 use self::caller::CallLimits;
 use self::service::Api;
-use super::store::StoreError;
-use super::{API_SOCKET, Daemon, DaemonError};
+use super::context::Daemon;
+use super::error::DaemonError;
 
 const MAX_OPERATOR_REQUEST_BYTES: usize = 2 << 20;
 /// Decoded, a request can be hundreds of times as large.
@@ -41,29 +44,6 @@ const MAX_TENANT_REQUEST_BYTES: usize = 128 << 10;
 const MAX_STREAMS_PER_CONNECTION: u32 = 64;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const KEEPALIVE: Duration = Duration::from_secs(30);
-
-fn invalid(problem: Invalid) -> Status {
-    Status::invalid_argument(problem.to_string())
-}
-
-fn failed(error: impl std::error::Error + 'static) -> Status {
-    Status::failed_precondition(bulkhead_host::describe(&error))
-}
-
-impl From<StoreError> for Status {
-    fn from(error: StoreError) -> Self {
-        Self::internal(bulkhead_host::describe(&error))
-    }
-}
-
-/// The sending end of a streamed answer.
-struct ResponseSender<T>(mpsc::Sender<Result<T, Status>>);
-
-impl<T> ResponseSender<T> {
-    async fn send(&self, item: T) -> Result<(), Status> {
-        self.0.send(Ok(item)).await.map_err(|_| Status::cancelled("the caller has gone"))
-    }
-}
 
 async fn routes(api: Api, max_request_bytes: usize) -> Result<Routes, DaemonError> {
     let (reporter, health) = tonic_health::server::health_reporter();

@@ -21,10 +21,12 @@ use strum::VariantArray;
 use tonic::Status;
 
 use super::caller::{AccessMode, Caller};
+use super::error::invalid;
 use super::read::find;
-use super::{invalid, report};
-use crate::daemon::kinds::backend;
-use crate::daemon::{Daemon, pki};
+use super::report;
+use crate::daemon::context::Daemon;
+use crate::daemon::kinds::backend::handle;
+use crate::daemon::pki;
 
 const DEFAULT_PROBATION: Duration = Duration::from_secs(3);
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -45,7 +47,7 @@ pub fn subject(
 
 fn backend(daemon: &Daemon, key: &Key) -> Result<Client, Status> {
     match key.kind {
-        kind if kind.has_backend() => Ok(backend::control(daemon, key)),
+        kind if kind.has_backend() => Ok(handle::control(daemon, key)),
         _ => Err(Status::invalid_argument(format!(
             "{key} has no backend; name a volume, a network, a share or a component"
         ))),
@@ -207,8 +209,8 @@ pub fn top(daemon: &Daemon, caller: &Caller, request: TopRequest) -> Result<TopR
     let machines = objects(Kind::Machine)
         .into_iter()
         .filter_map(|machine| usage(machine.key(), machine.status::<MachineStatus>().pid));
-    let backends = backend::KINDS.into_iter().flat_map(objects).filter_map(|object| {
-        let backend = backend::control(daemon, &object.key()).ask(&Request::Ping).ok()?;
+    let backends = handle::KINDS.into_iter().flat_map(objects).filter_map(|object| {
+        let backend = handle::control(daemon, &object.key()).ask(&Request::Ping).ok()?;
         let (requests_completed, requests_in_flight) =
             (backend.requests_completed, backend.requests_in_flight);
         Some(Usage {

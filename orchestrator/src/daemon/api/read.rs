@@ -13,8 +13,9 @@ use prost::bytes::Bytes;
 use tonic::Status;
 
 use super::caller::{AccessMode, Caller};
-use super::{ResponseSender, invalid};
-use crate::daemon::Daemon;
+use super::error::invalid;
+use super::stream::ResponseSender;
+use crate::daemon::context::Daemon;
 use crate::daemon::store::StoreState;
 
 const DEFAULT_PAGE: usize = 500;

@@ -12,12 +12,14 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::caller::{AccessMode, Caller, revoked};
+use super::error::failed;
 use super::export::SnapshotExport;
+use super::operation::Cancellation;
 use super::read::{self, Watcher};
+use super::stream::ResponseSender;
 use super::terminal::{self, Log};
-use super::{ResponseSender, failed, import, operate, snapshot, write};
-use crate::daemon::Daemon;
-use crate::daemon::busy::Cancellation;
+use super::{import, operate, snapshot, write};
+use crate::daemon::context::Daemon;
 
 const STREAM_DEPTH: usize = 16;
 const FIRST_MESSAGE_TIMEOUT: Duration = Duration::from_secs(10);

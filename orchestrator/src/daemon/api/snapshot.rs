@@ -13,14 +13,17 @@ use prost::Message;
 use tonic::Status;
 
 use super::caller::{AccessMode, Caller};
+use super::error::{failed, invalid};
+use super::operation::{BusyGuard, Cancellation};
 use super::read::find;
-use super::{failed, invalid, write};
-use crate::daemon::busy::{BusyGuard, Cancellation};
+use super::write;
+use crate::daemon::conditions::{self, Unmet};
+use crate::daemon::context::Daemon;
+use crate::daemon::kinds::backend::handle;
 use crate::daemon::kinds::snapshot::COPYING;
-use crate::daemon::kinds::{backend, namespace, share};
-use crate::daemon::reconcile::{self, Unmet};
+use crate::daemon::kinds::{namespace, share};
 use crate::daemon::store::Transaction;
-use crate::daemon::{Daemon, disks, origin};
+use crate::daemon::{disks, origin};
 
 /// How long an object may stay pending. Copying a large image takes minutes.
 const READY_TIMEOUT: Duration = Duration::from_secs(1800);
@@ -179,7 +182,7 @@ fn store(
     let mut snapshot = Object::clone(&transaction.put(snapshot));
     let phase = if ready.is_ok() { Phase::Ready } else { Phase::Pending };
     snapshot.status =
-        reconcile::common(&snapshot, phase, &[(ConditionType::Ready, ready)]).encode_to_vec();
+        conditions::common(&snapshot, phase, &[(ConditionType::Ready, ready)]).encode_to_vec();
     snapshot.status.extend(VolumeSnapshotStatus { held, ..Default::default() }.encode_to_vec());
     let snapshot = transaction.put(snapshot);
     write::check_may_change(caller, &snapshot)?;
@@ -202,7 +205,7 @@ fn copy(
     fs::create_dir_all(daemon.layout.volumes_dir()).map_err(failed)?;
     let is_wanted =
         || cancellation.is_wanted() && daemon.still_has(pending) && daemon.still_has(volume);
-    let (backend, began) = (backend::control(daemon, &volume.key()), Instant::now());
+    let (backend, began) = (handle::control(daemon, &volume.key()), Instant::now());
     let status = loop {
         match backend.ask_while(&Request::Snapshot(incoming.clone()), &is_wanted) {
             _ if !is_wanted() => return Err(Status::aborted("it or its volume was deleted")),

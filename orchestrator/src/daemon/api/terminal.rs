@@ -13,10 +13,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tonic::{Status, Streaming};
 
-use super::ResponseSender;
 use super::caller::Caller;
 use super::operate::subject;
-use crate::daemon::Daemon;
+use super::stream::ResponseSender;
+use crate::daemon::context::Daemon;
 use crate::daemon::run_dir::LOG;
 
 const CHUNK_BYTES: usize = 32 << 10;

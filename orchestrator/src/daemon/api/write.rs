@@ -14,11 +14,13 @@ use prost::Message;
 use tonic::{Code, Status};
 
 use super::caller::{AccessMode, Caller};
-use super::invalid;
+use super::error::invalid;
 use super::read::{find, suggestion};
-use crate::daemon::Daemon;
-use crate::daemon::kinds::{self, Admission, QuotaUsage, namespace};
+use crate::daemon::context::Daemon;
+use crate::daemon::kinds::controller::Admission;
+use crate::daemon::kinds::{self, namespace};
 use crate::daemon::store::{StoreState, Transaction, dependencies};
+use crate::daemon::usage::QuotaUsage;
 
 const MAX_APPLIED: usize = 1000;
 /// All that a namespace can hold.
@@ -216,8 +218,7 @@ fn check(
         };
         return Err(invalid(Invalid::new(field, problem)));
     }
-    let controller = kinds::controller(key.kind);
-    controller
+    kinds::controller(key.kind)
         .admit(&Admission {
             daemon,
             state,
@@ -228,14 +229,10 @@ fn check(
         })
         .map_err(invalid)?;
     // Only what this object adds is held against it.
-    let (now, own_before) = (
-        state.usage(&key.namespace),
-        old.as_ref().map(|old| controller.usage(old)).unwrap_or_default(),
-    );
-    let without_it = now.combine(
-        controller.usage(new).combine(own_before, u64::saturating_sub),
-        u64::saturating_sub,
-    );
+    let (now, own_before) =
+        (state.usage(&key.namespace), old.as_deref().map(QuotaUsage::of).unwrap_or_default());
+    let without_it = now
+        .combine(QuotaUsage::of(new).combine(own_before, u64::saturating_sub), u64::saturating_sub);
     let namespace = namespace.and_then(|key| state.get(&key));
     let within_quota = namespace.map_or(Ok(()), |namespace| {
         namespace::check_quota(namespace, usage_before.combine(without_it, u64::max), now)

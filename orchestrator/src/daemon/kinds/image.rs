@@ -11,10 +11,12 @@ use bulkhead_host::space::Allowance;
 use bulkhead_host::{clock, describe, staging};
 use bulkhead_proto::{ConditionType, ImageSpec, ImageStatus, Invalid, Object, Phase, quantity};
 
-use super::backend::{self, IDLE_HEARTBEAT};
-use super::{Admission, Controller, check_file};
-use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
+use super::backend::admission::check_isolation;
+use super::controller::{Admission, Controller, check_file};
+use crate::daemon::conditions::Unmet;
+use crate::daemon::pass::{Next, Pass, ReconcileError};
 use crate::daemon::run_dir::unless_missing;
+use crate::daemon::timers::IDLE_HEARTBEAT;
 use crate::daemon::{disks, origin, steps};
 
 /// A copy can be cancelled after each step.
@@ -62,7 +64,7 @@ impl Controller for Images {
                     "the disk looks like qcow2; set it to qcow2, or to raw for its bytes",
                 ),
                 _ if spec.format == "qcow2" => {
-                    return backend::check_isolation(daemon, &spec.isolation)
+                    return check_isolation(daemon, &spec.isolation)
                         .and(super::machine::check_cmdline(&spec.cmdline));
                 }
                 _ => return super::machine::check_cmdline(&spec.cmdline),

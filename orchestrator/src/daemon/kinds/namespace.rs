@@ -3,9 +3,11 @@ use bulkhead_proto::{
     Quota, quantity,
 };
 
-use super::{Controller, QuotaUsage, share};
-use crate::daemon::Daemon;
-use crate::daemon::reconcile::{Next, Pass};
+use super::controller::Controller;
+use super::share;
+use crate::daemon::context::Daemon;
+use crate::daemon::pass::{Next, Pass};
+use crate::daemon::usage::QuotaUsage;
 
 /// Of each kind, whatever the quota.
 const MAX_OBJECTS: u64 = 10_000;

@@ -6,11 +6,12 @@ use bulkhead_proto::{
     ConditionType, Object, Phase, VolumeSnapshotSpec, VolumeSnapshotStatus, quantity, timestamp,
 };
 
-use super::backend::{HEARTBEAT, IDLE_HEARTBEAT};
-use super::{Controller, QuotaUsage};
-use crate::daemon::reconcile::{Next, Pass, Unmet};
+use super::controller::Controller;
+use crate::daemon::conditions::Unmet;
+use crate::daemon::pass::{Next, Pass};
 use crate::daemon::run_dir::unless_missing;
 use crate::daemon::store::StoreError;
+use crate::daemon::timers::{HEARTBEAT, IDLE_HEARTBEAT};
 use crate::daemon::{disks, origin};
 
 pub const COPYING: &str = "Copying";
@@ -18,12 +19,6 @@ pub const COPYING: &str = "Copying";
 pub struct Snapshots;
 
 impl Controller for Snapshots {
-    fn usage(&self, snapshot: &Object) -> QuotaUsage {
-        let declared = quantity::bytes(&snapshot.spec::<VolumeSnapshotSpec>().size);
-        let held = quantity::bytes(&snapshot.status::<VolumeSnapshotStatus>().held);
-        QuotaUsage { volumes: 1, storage: declared.max(held), ..QuotaUsage::default() }
-    }
-
     fn reconcile(&self, pass: &mut Pass) -> Next {
         let daemon = pass.daemon;
         // Asked before the status is read, since a job stores its outcome before it ends.

@@ -19,9 +19,9 @@ pub use self::mirror::StoreError;
 use self::mirror::{Mirror, Totals};
 use self::replica::{MIGRATIONS, Row, Rows};
 pub use self::state::{StoreState, Stored, dependencies};
-use super::kinds::QuotaUsage;
 use super::queue::WorkQueue;
 use super::reserve::Reserve;
+use super::usage::QuotaUsage;
 
 /// Revisions that a daemon showed and did not live to save must not be given out again.
 const REVISION_GAP: u64 = 1 << 16;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bulkhead_proto::{Key, Kind, Object, rules};
 
-use crate::daemon::kinds::{self, QuotaUsage};
+use crate::daemon::usage::QuotaUsage;
 
 /// A watch can resume across this many deletions.
 const REMEMBERED_DELETIONS: usize = 4096;
@@ -137,7 +137,7 @@ impl StoreState {
                 }
             }
         }
-        self.count(&key.namespace, kinds::controller(key.kind).usage(object), present);
+        self.count(&key.namespace, QuotaUsage::of(object), present);
         let revision = object.meta().resource_version;
         match present {
             true => self

@@ -12,8 +12,8 @@ use bulkhead_proto::{
 };
 use bulkhead_vmms::machine::{Launch, Runner, Vmm};
 
-use crate::daemon::Daemon;
-use crate::daemon::reconcile::Unmet;
+use crate::daemon::conditions::Unmet;
+use crate::daemon::context::Daemon;
 
 /// A VMM has connected to its ports by this age, however busy the host is.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);

@@ -11,9 +11,9 @@ use bulkhead_proto::{
 };
 use ipnet::Ipv4Net;
 
-use super::plan::{AddressPlan, has_external_uplink, is_nat};
+use super::plan::{AddressPlan, has_external_uplink, host_addresses, is_nat};
 use super::uplink;
-use crate::daemon::kinds::Admission;
+use crate::daemon::kinds::controller::Admission;
 use crate::daemon::store::StoreState;
 
 /// An interface's number has 16 bits, and there must be room for one beside the server.
@@ -62,11 +62,6 @@ fn unusable(addresses: Ipv4Net) -> Option<(&'static str, &'static str)> {
     UNUSABLE
         .into_iter()
         .find(|(range, _)| range.parse().is_ok_and(|range| overlap(range, addresses)))
-}
-
-pub fn host_addresses() -> impl Iterator<Item = Ipv4Addr> {
-    let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
-    interfaces.filter_map(|interface| Some(interface.address?.as_sockaddr_in()?.ip()))
 }
 
 pub fn check(

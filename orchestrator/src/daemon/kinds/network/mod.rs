@@ -7,52 +7,51 @@ mod overlay;
 mod plan;
 pub mod uplink;
 
+use std::io;
 use std::sync::Arc;
 
 use bulkhead_abi::net::SERVICE;
-use bulkhead_backends::config::{Attachment, PortConfig, PortPolicy, SocketConfig};
+use bulkhead_backend_main::defaults;
+use bulkhead_backends::config::{
+    Attachment, BackendConfig, PortConfig, PortPolicy, ServiceConfig, SocketConfig,
+};
 use bulkhead_backends::control::Status;
 use bulkhead_proto::{
-    ConditionType, Invalid, Key, MachineSpec, Member, NetworkSpec, NetworkStatus, Object, Phase,
-    quantity,
+    Invalid, Key, MachineSpec, Member, NetworkSpec, NetworkStatus, Object, Phase, quantity,
 };
 use bulkhead_vmms::machine::{Interface, Runner, Vmm, switch_tap};
 
 pub use self::admission::check_interfaces;
 use self::plan::AddressPlan;
 use self::uplink::Uplink;
-use super::backend::{self, BackendHandle, HEARTBEAT, NO_ANSWER, SOON};
-use super::{Admission, Controller, QuotaUsage, component, machine};
-use crate::daemon::Daemon;
-use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
+use super::backend::admission::{check_isolation, check_scheduling};
+use super::backend::handle::BackendHandle;
+use super::backend::legacy;
+use super::backend::reconciler::{self, BackendOwner, Conditions, NextPass};
+use super::backend::settings::{CommonSettings, ConfigError};
+use super::controller::{Admission, Controller};
+use crate::daemon::conditions::Unmet;
+use crate::daemon::context::Daemon;
+use crate::daemon::pass::{Next, Pass};
+use crate::daemon::timers::HEARTBEAT;
 
+/// The controller of networks.
 pub struct Networks;
 
 impl Controller for Networks {
-    fn admit(&self, admission: &Admission) -> Result<(), Invalid> {
-        admission::check(admission)?;
-        let spec: NetworkSpec = admission.new.spec();
-        backend::check_scheduling(spec.scheduling.as_ref())?;
-        backend::check_isolation(admission.daemon, &spec.isolation)
-    }
-
-    fn usage(&self, _: &Object) -> QuotaUsage {
-        QuotaUsage { networks: 1, ..QuotaUsage::default() }
-    }
-
     fn reconcile(&self, pass: &mut Pass) -> Next {
-        let mut network = NetworkPass::of(pass);
-        if network.backend.is_running() { network.watch() } else { network.start() }
+        reconciler::reconcile(&mut NetworkPass::of(pass))
     }
 
     fn finalize(&self, pass: &mut Pass) -> Next {
-        let network = NetworkPass::of(pass);
-        if network.backend.is_running() {
-            return network.backend.stop(network.pass);
-        }
-        uplink::withdraw_rules(&network.backend.run_dir)?;
-        network.backend.run_dir.remove()?;
-        Ok(None)
+        reconciler::finalize(&mut NetworkPass::of(pass))
+    }
+
+    fn admit(&self, admission: &Admission) -> Result<(), Invalid> {
+        admission::check(admission)?;
+        let spec: NetworkSpec = admission.new.spec();
+        check_scheduling(spec.scheduling.as_ref())?;
+        check_isolation(admission.daemon, &spec.isolation)
     }
 }
 
@@ -84,13 +83,19 @@ fn port_name(member: &Member) -> String {
     format!("{}/{}", member.machine, member.interface)
 }
 
+/// One pass over a network.
 struct NetworkPass<'a, 'b> {
     pass: &'a mut Pass<'b>,
     spec: NetworkSpec,
     plan: AddressPlan,
     /// Each with its machine.
     members: Vec<(Member, Arc<Object>)>,
+    settings: CommonSettings,
     backend: BackendHandle,
+    /// Set when the ports are chosen.
+    uplink: Option<Uplink>,
+    /// The state of the uplink, once this pass has checked it.
+    uplinked: Option<Result<(), Unmet>>,
 }
 
 impl<'a, 'b> NetworkPass<'a, 'b> {
@@ -103,80 +108,23 @@ impl<'a, 'b> NetworkPass<'a, 'b> {
         let before = pass.object.status::<NetworkStatus>().members;
         Self {
             members: plan.assign(&pass.key.name, &machines, &before),
-            backend: BackendHandle::of(
-                pass,
+            settings: CommonSettings::new(
+                &pass.key,
                 SERVICE,
                 &spec.isolation,
-                spec.recovery.clone(),
-                spec.scheduling.clone(),
+                &spec.recovery,
+                &spec.scheduling,
             ),
+            backend: BackendHandle::of(pass.daemon, &pass.key),
+            uplink: None,
+            uplinked: None,
             plan,
             spec,
             pass,
         }
     }
 
-    /// All else is in the ports' policies, which change while it runs.
-    fn arguments(&self) -> Vec<String> {
-        [vec!["backend".into(), "net".into()], self.backend.flags()].concat()
-    }
-
-    fn fingerprint(&self) -> Vec<u8> {
-        serde_json::json!(self.arguments()).to_string().into()
-    }
-
-    fn start(&mut self) -> Next {
-        if let Some((wait, failure)) = self.backend.backoff(self.pass)? {
-            self.report(Phase::Failed, Err(failure), None, None)?;
-            return Ok(Some(wait));
-        }
-        let (arguments, fingerprint) = (self.arguments(), self.fingerprint());
-        if let Some(starting) = self.backend.start(self.pass, &arguments, &fingerprint)? {
-            self.report(Phase::Pending, Err(starting), None, None)?;
-        }
-        Ok(Some(SOON))
-    }
-
-    fn watch(&mut self) -> Next {
-        if self.pass.timers.is_stopping() {
-            return self.backend.stop(self.pass);
-        }
-        let members = self.members.iter().map(|(member, _)| member);
-        let uplink = Uplink::of(&self.spec, &self.plan, members);
-        let ports = self.ports().chain(uplink.iter().map(Uplink::port)).collect();
-        let Some((status, refusal)) = self.backend.set_ports(ports) else {
-            if let Some(wait) = self.backend.grace(self.pass) {
-                return Ok(Some(wait));
-            }
-            self.report(Phase::Degraded, Err(("NoAnswer", NO_ANSWER.into())), None, None)?;
-            return Ok(Some(HEARTBEAT));
-        };
-        self.pass.timers.seen_running();
-        let is_attached = status.ports.iter().any(|port| port.connected && !uplink::is_port(port));
-        if !is_attached && !self.backend.was_started_with(&self.fingerprint()) {
-            return self.backend.stop(self.pass);
-        }
-        self.backend.run_dir.trim_log()?;
-        let uplinked = uplink::reconcile(
-            uplink.as_ref(),
-            self.pass,
-            &self.backend,
-            &status,
-            refusal.as_deref(),
-        );
-        let ready = component::readiness(&status)
-            .and(refusal.map_or(Ok(()), |reason| Err(("PortFailed", reason))));
-        let is_well = ready.is_ok() && uplinked.as_ref().is_none_or(Result::is_ok);
-        self.report(
-            if is_well { Phase::Ready } else { Phase::Degraded },
-            ready,
-            Some(&status),
-            uplinked,
-        )?;
-        Ok(Some(HEARTBEAT))
-    }
-
-    fn ports(&self) -> impl Iterator<Item = PortConfig> {
+    fn member_ports(&self) -> impl Iterator<Item = PortConfig> {
         let resolvers = self.plan.resolvers(&self.spec);
         self.members.iter().filter_map(move |(member, machine)| {
             let policy = PortPolicy {
@@ -198,7 +146,7 @@ impl<'a, 'b> NetworkPass<'a, 'b> {
     fn attachment(&self, member: &Member, machine: &Object) -> Option<Attachment> {
         let daemon = self.pass.daemon;
         if !uses_taps(machine) {
-            let uid = daemon.host.is_root.then(|| machine::account(daemon, machine).uid);
+            let uid = daemon.port_owner(machine);
             let socket = SocketConfig::private(self.backend.run_dir.path(&socket_name(member)));
             return Some(Attachment::Socket(SocketConfig { uid, ..socket }));
         }
@@ -213,14 +161,62 @@ impl<'a, 'b> NetworkPass<'a, 'b> {
             namespace: Some(Runner::find(&dir)?.network_namespace()?),
         })
     }
+}
 
-    fn report(
+impl<'d> BackendOwner<'d> for NetworkPass<'_, 'd> {
+    type Status = NetworkStatus;
+
+    /// The daemon must notice changes to taps and firewall rules, which the backend does not report.
+    const IS_WATCHED: bool = false;
+
+    fn pass(&mut self) -> &mut Pass<'d> {
+        self.pass
+    }
+
+    fn settings(&self) -> &CommonSettings {
+        &self.settings
+    }
+
+    /// The rest of the spec goes into the ports' policies, which change while the backend runs.
+    fn fixed_settings(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn legacy_fingerprint(&self) -> serde_json::Value {
+        legacy::network(self.pass, &self.settings)
+    }
+
+    fn config(&self) -> Result<BackendConfig, ConfigError> {
+        self.settings.config(self.pass, ServiceConfig::Net { mtu: defaults::MTU }, None)
+    }
+
+    fn ports(&mut self) -> Option<Vec<PortConfig>> {
+        let members = self.members.iter().map(|(member, _)| member);
+        self.uplink = Uplink::of(&self.spec, &self.plan, members);
+        Some(self.member_ports().chain(self.uplink.as_ref().map(Uplink::port)).collect())
+    }
+
+    fn can_restart(&self, status: &Status) -> bool {
+        !status.ports.iter().any(|port| port.connected && !uplink::is_port(port))
+    }
+
+    /// A broken uplink has a condition of its own, and leaves the switch ready.
+    fn maintain(
         &mut self,
-        phase: Phase,
-        ready: Result<(), Unmet>,
-        backend: Option<&Status>,
-        uplinked: Option<Result<(), Unmet>>,
-    ) -> Result<(), ReconcileError> {
+        status: &Status,
+        refusal: Option<&str>,
+    ) -> io::Result<Result<(), Unmet>> {
+        self.uplinked =
+            uplink::reconcile(self.uplink.as_ref(), self.pass, &self.backend, status, refusal);
+        Ok(Ok(()))
+    }
+
+    fn phase(&self, ready: &Result<(), Unmet>) -> Phase {
+        let is_well = ready.is_ok() && self.uplinked.as_ref().is_none_or(Result::is_ok);
+        if is_well { Phase::Ready } else { Phase::Degraded }
+    }
+
+    fn status(&mut self, backend: Option<&Status>, conditions: &mut Conditions) -> NetworkStatus {
         let ports = backend.map_or(&[][..], |backend| &backend.ports);
         let member = |(member, machine): &(Member, Arc<Object>)| {
             let port = ports.iter().find(|port| port.name == port_name(member));
@@ -231,22 +227,14 @@ impl<'a, 'b> NetworkPass<'a, 'b> {
                 ..member.clone()
             }
         };
-        // It names things of the host's, which a tenant may not see.
+        // The error names the host's devices, so it moves to a field that tenants cannot see.
         let mut uplink_error = String::new();
-        let uplinked = uplinked.map(|uplinked| {
-            uplinked.map_err(|(reason, message)| match reason {
-                uplink::FAILED => {
-                    uplink_error = message;
-                    (
-                        reason,
-                        "it could not be set up; the operator can see why in status.uplinkError"
-                            .into(),
-                    )
-                }
-                _ => (reason, message),
-            })
-        });
-        let status = NetworkStatus {
+        conditions.uplinked = self.uplinked.take();
+        if let Some(Err((uplink::FAILED, message))) = &mut conditions.uplinked {
+            let public = "it could not be set up; the operator can see why in status.uplinkError";
+            uplink_error = std::mem::replace(message, public.into());
+        }
+        NetworkStatus {
             uplink_error,
             mac_prefix: plan::mac_text(self.plan.mac_prefix),
             members: self.members.iter().map(member).collect(),
@@ -254,12 +242,15 @@ impl<'a, 'b> NetworkPass<'a, 'b> {
             uplink: self.spec.uplink.as_ref().map(|uplink| uplink.mode.clone()).unwrap_or_default(),
             gateway: self.plan.gateway.map(|gateway| gateway.to_string()).unwrap_or_default(),
             ..Default::default()
-        };
-        let mut conditions =
-            self.backend.report(self.pass, phase, ready, backend, &self.fingerprint()).to_vec();
-        conditions.extend(uplinked.map(|uplinked| (ConditionType::Uplinked, uplinked)));
-        self.pass.report(&self.pass.common(phase, &conditions), &status)?;
-        Ok(())
+        }
+    }
+
+    fn next_pass(&self, _: &Status) -> NextPass {
+        NextPass::After(HEARTBEAT)
+    }
+
+    fn clean_up_host(&mut self) -> io::Result<()> {
+        uplink::withdraw_rules(&self.backend.run_dir)
     }
 }
 

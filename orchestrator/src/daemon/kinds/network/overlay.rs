@@ -6,9 +6,9 @@ use std::net::Ipv4Addr;
 use bulkhead_host::program::run;
 use serde::{Deserialize, Serialize};
 
-use super::admission::host_addresses;
 use super::devices;
 use super::firewall::{self, VXLAN_PORT};
+use super::plan::host_addresses;
 
 /// In a forwarding table, it lists the hosts that get what is for no known address.
 const ANYONE: &str = "00:00:00:00:00:00";

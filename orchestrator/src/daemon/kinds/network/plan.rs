@@ -15,8 +15,7 @@ use bulkhead_proto::{Key, MachineSpec, Member, NetworkSpec, NetworkStatus, Objec
 use ipnet::Ipv4Net;
 use sha2::{Digest, Sha256};
 
-use super::admission::host_addresses;
-use crate::daemon::Daemon;
+use crate::daemon::context::Daemon;
 
 /// The DHCP server's, and under NAT the host's.
 const SERVER: u32 = 1;
@@ -28,6 +27,11 @@ pub struct AddressPlan {
     pub gateway: Option<Ipv4Addr>,
     pub mac_prefix: [u8; 4],
     has_external_uplink: bool,
+}
+
+pub fn host_addresses() -> impl Iterator<Item = Ipv4Addr> {
+    let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
+    interfaces.filter_map(|interface| Some(interface.address?.as_sockaddr_in()?.ip()))
 }
 
 pub fn is_nat(spec: &NetworkSpec) -> bool {

@@ -17,8 +17,9 @@ use super::devices::{self, UplinkDevices};
 use super::firewall::{self, Published};
 use super::overlay::Overlay;
 use super::plan::{AddressPlan, is_nat, is_overlaid, mac_text, server};
-use crate::daemon::kinds::backend::BackendHandle;
-use crate::daemon::reconcile::{Pass, Unmet};
+use crate::daemon::conditions::Unmet;
+use crate::daemon::kinds::backend::handle::BackendHandle;
+use crate::daemon::pass::Pass;
 use crate::daemon::run_dir::{RunDir, unless_missing};
 use crate::daemon::steps;
 

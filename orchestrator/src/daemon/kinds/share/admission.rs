@@ -7,13 +7,15 @@ use bulkhead_backends::Filesystem;
 use bulkhead_proto::{Invalid, Key, Kind, MachineSpec, ShareSpec, VolumeSpec, quoted};
 use bulkhead_vmms::machine::Vmm;
 
-use super::{has_own_directory, host_paths, tag_of, volume_key};
-use crate::cli::{id_rules, values};
-use crate::daemon::Daemon;
-use crate::daemon::kinds::backend::check_scheduling;
-use crate::daemon::kinds::engine::EngineSpec;
-use crate::daemon::kinds::{Admission, check_file, volume};
+use super::spec::{has_own_directory, tag_of, volume_key};
+use crate::daemon::context::Daemon;
+use crate::daemon::kinds::backend::admission::check_scheduling;
+use crate::daemon::kinds::backend::engine::EngineSpec;
+use crate::daemon::kinds::controller::{Admission, check_file};
+use crate::daemon::kinds::host_paths::{check_not_deletable, host_paths, is_beneath, spellings};
+use crate::daemon::kinds::volume;
 use crate::daemon::store::StoreState;
+use crate::settings::{self, id_rules};
 
 pub fn admit(Admission { daemon, state, key, new, old, .. }: &Admission) -> Result<(), Invalid> {
     let spec: ShareSpec = new.spec();
@@ -85,31 +87,6 @@ fn check_bounded(daemon: &Daemon, spec: &ShareSpec) -> Result<(), Invalid> {
     Ok(())
 }
 
-/// A path as it was typed, and without symbolic links. Other objects' paths are compared as they
-/// were typed, since following them under the store's lock could wait for any of their filesystems.
-fn spellings(path: &Path) -> [PathBuf; 2] {
-    [path.into(), path.canonicalize().unwrap_or(path.into())]
-}
-
-fn is_beneath(path: &Path, directory: &Path) -> bool {
-    path != directory && path.starts_with(directory)
-}
-
-/// Refuses a `hostPath` that the guests of another share could delete.
-pub fn check_not_deletable(state: &StoreState, key: &Key, host_path: &str) -> Result<(), Invalid> {
-    let own = spellings(Path::new(host_path));
-    for (other, share) in state.range(Kind::Share, None, None) {
-        let spec: ShareSpec = share.spec();
-        let is_writable = other != key && !spec.host_path.is_empty() && !spec.read_only;
-        if is_writable && own.iter().any(|own| is_beneath(own, Path::new(&spec.host_path))) {
-            let problem =
-                format!("is in {other} of {}, whose guests could delete it", other.namespace);
-            return Err(Invalid::new("spec.hostPath", problem));
-        }
-    }
-    Ok(())
-}
-
 /// Refuses a `hostPath` through which guests would reach what is not theirs.
 fn check_contents(
     daemon: &Daemon,
@@ -149,7 +126,7 @@ pub fn check_mounts(Admission { state, key, new, .. }: &Admission) -> Result<(),
         let (share, earlier) =
             (Key::new(Kind::Share, &key.namespace, &mount.share), &spec.mounts[..index]);
         let most = state.get(&share).map_or(MAX_PORTS, |share| max_machines(&share.spec()));
-        let (field, problem) = match values::tag(tag_of(mount)) {
+        let (field, problem) = match settings::tag(tag_of(mount)) {
             _ if earlier.iter().any(|other| other.share == mount.share) => {
                 ("share", format!("{share} is listed twice"))
             }

@@ -1,8 +1,10 @@
 //! A share is a directory, and a `bulkhead backend fs` with a port for each machine that mounts it.
 
 mod admission;
+mod config;
 pub mod quota;
 mod removal;
+mod spec;
 
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -11,104 +13,52 @@ use std::time::Duration;
 use std::{fs, io};
 
 use bulkhead_abi::fs::SERVICE;
-use bulkhead_backends::config::{Attachment, PortConfig, PortPolicy, SocketConfig};
-use bulkhead_backends::control::Status;
+use bulkhead_backends::config::{Attachment, BackendConfig, PortConfig, PortPolicy, SocketConfig};
+use bulkhead_backends::control::{Request, Status};
 use bulkhead_proto::{
-    ConditionType, Invalid, Key, Kind, Mounter, Object, Phase, ShareSpec, ShareStatus, VolumeSpec,
-    quantity,
+    ConditionType, Invalid, Key, Kind, Mounter, Object, ShareSpec, ShareStatus, quantity,
 };
 use bulkhead_vmms::machine::Mount;
+use prost::Message;
 
-pub use self::admission::{check_mounts, check_not_deletable};
-use super::backend::{BackendHandle, HEARTBEAT, NO_ANSWER, SOON};
-use super::engine::EngineSpec;
-use super::{Admission, Controller, QuotaUsage, component, machine, volume};
+pub use self::admission::check_mounts;
+use self::spec::{has_own_directory, tag_of, volume_key};
+use super::backend::engine::EngineSpec;
+use super::backend::handle::BackendHandle;
+use super::backend::legacy;
+use super::backend::reconciler::{self, BackendOwner, Blocked, Conditions, NextPass};
+use super::backend::settings::{CommonSettings, ConfigError};
+use super::controller::{Admission, Controller};
+use super::volume;
+use crate::daemon::conditions::Unmet;
+use crate::daemon::context::Daemon;
 use crate::daemon::origin::{self, Ownership};
-use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
+use crate::daemon::pass::{Next, Pass, ReconcileError};
 use crate::daemon::run_dir::unless_missing;
+use crate::daemon::steps;
 use crate::daemon::store::StoreState;
-use crate::daemon::{Daemon, steps};
+use crate::daemon::timers::{HEARTBEAT, IDLE_HEARTBEAT, SOON};
 
 /// What a share holds is stored at most this often, since a guest changes it with every write.
 const HELD_INTERVAL: Duration = Duration::from_secs(2);
 /// The file in a share's run directory that says which directory its backend was found serving.
 const SERVED: &str = "directory";
 
+/// The controller of shares.
 pub struct Shares;
 
 impl Controller for Shares {
-    fn admit(&self, admission: &Admission) -> Result<(), Invalid> {
-        admission::admit(admission)
-    }
-
-    fn usage(&self, share: &Object) -> QuotaUsage {
-        QuotaUsage { shares: 1, storage: quota::counted_bytes(share), ..QuotaUsage::default() }
-    }
-
     fn reconcile(&self, pass: &mut Pass) -> Next {
-        let mut share = SharePass::of(pass);
-        let is_running = share.backend.is_running();
-        if has_own_directory(&share.spec)
-    && let Err(unmet @ (reason, _)) = origin::claim(share.pass.daemon, &share.pass.object, &share.directory())?
-    // A running backend still has the original.
-    && !(is_running && reason == origin::REPLACED)
-        {
-            share.report(Phase::Failed, Err(unmet), None)?;
-            return Ok(Some(HEARTBEAT));
-        }
-        if is_running { share.watch() } else { share.start() }
+        reconciler::reconcile(&mut SharePass::of(pass))
     }
 
     fn finalize(&self, pass: &mut Pass) -> Next {
-        let share = SharePass::of(pass);
-        let (daemon, directory) = (share.pass.daemon, share.directory());
-        let ownership = match has_own_directory(&share.spec) {
-            true => Some(origin::ownership(daemon, &share.pass.object, &directory)?),
-            false => None,
-        };
-        let forget_quota = |key: &Key| quota::write_limits(daemon, &key.namespace, Some(key));
-        if ownership == Some(Ownership::Foreign) {
-            return Ok(forget_quota(&share.pass.key).map(|()| None)?);
-        }
-        if share.members.iter().any(|(member, _)| member.attached) && share.backend.is_attached() {
-            return Ok(Some(HEARTBEAT / 4));
-        }
-        if share.backend.is_running() {
-            return share.backend.stop(share.pass);
-        }
-        share.backend.run_dir.remove()?;
-        match ownership {
-            Some(Ownership::Own) => removal::remove_directory(share.pass),
-            Some(_) => {
-                origin::release(&share.pass.object, &directory)?;
-                Ok(forget_quota(&share.pass.key).map(|()| None)?)
-            }
-            None => Ok(None),
-        }
+        reconciler::finalize(&mut SharePass::of(pass))
     }
-}
 
-/// Whether Bulkhead makes its directory, counts what is in it and deletes it.
-fn has_own_directory(spec: &ShareSpec) -> bool {
-    spec.host_path.is_empty() && spec.volume.is_empty()
-}
-
-/// The operator's own files and directories that volumes and shares name.
-fn host_paths(state: &StoreState) -> Vec<(Key, PathBuf)> {
-    let all = |kind| state.range(kind, None, None);
-    let volumes =
-        all(Kind::Volume).map(|(key, volume)| (key, volume.spec::<VolumeSpec>().host_path));
-    let shares = all(Kind::Share).map(|(key, share)| (key, share.spec::<ShareSpec>().host_path));
-    let named = volumes.chain(shares).filter(|(_, path)| !path.is_empty());
-    named.map(|(key, path)| (key.clone(), path.into())).collect()
-}
-
-fn volume_key(share: &Key, spec: &ShareSpec) -> Option<Key> {
-    (!spec.volume.is_empty()).then(|| Key::new(Kind::Volume, &share.namespace, &spec.volume))
-}
-
-fn tag_of(mount: &bulkhead_proto::Mount) -> &str {
-    if mount.tag.is_empty() { &mount.share } else { &mount.tag }
+    fn admit(&self, admission: &Admission) -> Result<(), Invalid> {
+        admission::admit(admission)
+    }
 }
 
 /// A machine's device, once the share has opened a port to it.
@@ -146,11 +96,13 @@ fn socket_name(daemon: &Daemon, machine: &Object) -> String {
     format!("{:.12}", daemon.layout.run_dir(&machine.key()).id)
 }
 
+/// One pass over a share.
 struct SharePass<'a, 'b> {
     pass: &'a mut Pass<'b>,
     spec: ShareSpec,
     /// Each with its machine.
     members: Vec<(Mounter, Arc<Object>)>,
+    settings: CommonSettings,
     backend: BackendHandle,
 }
 
@@ -184,14 +136,14 @@ impl<'a, 'b> SharePass<'a, 'b> {
         });
         Self {
             members,
-            backend: BackendHandle::of(
-                pass,
+            settings: CommonSettings::new(
+                &pass.key,
                 SERVICE,
                 &spec.isolation,
-                spec.recovery.clone(),
-                spec.scheduling.clone(),
-            )
-            .starting_slowly(!spec.engine.is_empty()),
+                &spec.recovery,
+                &spec.scheduling,
+            ),
+            backend: BackendHandle::of(pass.daemon, &pass.key),
             spec,
             pass,
         }
@@ -202,56 +154,6 @@ impl<'a, 'b> SharePass<'a, 'b> {
             "" => self.pass.daemon.layout.share_directory(&self.pass.key),
             named => named.into(),
         }
-    }
-
-    fn arguments(&self) -> Vec<String> {
-        let spec = &self.spec;
-        let mut arguments = vec![
-            "backend".into(),
-            "fs".into(),
-            match volume_key(&self.pass.key, spec) {
-                Some(key) => format!(
-                    "--volume={}",
-                    self.pass.daemon.layout.run_dir(&key).path(volume::PORT).display()
-                ),
-                None => format!("--shared-dir={}", self.directory().display()),
-            },
-            format!("--cache={}", spec.cache),
-        ];
-        arguments.extend(spec.translate_uids.iter().map(|rule| format!("--translate-uid={rule}")));
-        arguments.extend(spec.translate_gids.iter().map(|rule| format!("--translate-gid={rule}")));
-        let switches =
-            [("--readonly", spec.read_only), ("--allow-privileged", spec.allow_privileged)];
-        arguments.extend(switches.into_iter().filter(|&(_, on)| on).map(|(flag, _)| flag.into()));
-        [arguments, self.backend.flags(), EngineSpec::from(spec).flags(self.pass.daemon)].concat()
-    }
-
-    /// These are in no fingerprint, so that a backend which was started without them is left alone.
-    fn limit_flags(&self) -> Vec<String> {
-        let (daemon, key) = (self.pass.daemon, &self.pass.key);
-        let mut flags = Vec::new();
-        if self.spec.engine.is_empty() {
-            flags.push(format!("--headroom={}", daemon.layout.root.display()));
-        }
-        if self.spec.engine.is_empty() && has_own_directory(&self.spec) {
-            flags.push(format!("--quota-file={}", quota::file(daemon, &key.namespace).display()));
-            flags.push(format!("--quota-id={}", quota::id(daemon, key)));
-        }
-        flags
-    }
-
-    /// A backend that counts nothing is out of date once there is a limit that it would not enforce.
-    fn fingerprint(&self, running: Option<&Status>) -> Vec<u8> {
-        let share = running.and_then(|status| status.share.as_ref());
-        let is_unmetered = share.is_some_and(|share| share.held_bytes.is_none() && !share.counting);
-        let is_limited = || {
-            let has_quota =
-                |state: &StoreState| quota::of_namespace(state, &self.pass.key.namespace).is_some();
-            has_own_directory(&self.spec)
-                && (!self.spec.size.is_empty() || self.pass.daemon.store.read(has_quota))
-        };
-        let lacking = if is_unmetered && is_limited() { self.limit_flags() } else { Vec::new() };
-        serde_json::json!([self.arguments(), lacking].concat()).to_string().into()
     }
 
     /// Why the directory is not being served as it should, though the backend runs.
@@ -289,72 +191,17 @@ impl<'a, 'b> SharePass<'a, 'b> {
         }
     }
 
-    fn start(&mut self) -> Next {
-        if let Some((wait, failure)) = self.backend.backoff(self.pass)? {
-            self.report(Phase::Failed, Err(failure), None)?;
-            return Ok(Some(wait));
+    /// The share's directory, or the port of its volume.
+    fn source(&self) -> PathBuf {
+        match volume_key(&self.pass.key, &self.spec) {
+            Some(volume) => self.pass.daemon.layout.run_dir(&volume).path(volume::PORT),
+            None => self.directory(),
         }
-        self.pass.daemon.reserve.make_room();
-        // An empty one in the place of one that has served would hide the loss.
-        if has_own_directory(&self.spec)
-            && self.pass.object.status::<ShareStatus>().directory.is_empty()
-        {
-            provide(&self.directory())?;
-        }
-        if has_own_directory(&self.spec) {
-            quota::write_limits(self.pass.daemon, &self.pass.key.namespace, None)?;
-        }
-        unless_missing(fs::remove_file(self.backend.run_dir.path(SERVED)))?;
-        let arguments = [self.arguments(), self.limit_flags()].concat();
-        let fingerprint = self.fingerprint(None);
-        if let Some(starting) = self.backend.start(self.pass, &arguments, &fingerprint)? {
-            self.report(Phase::Pending, Err(starting), None)?;
-        }
-        Ok(Some(SOON))
-    }
-
-    fn watch(&mut self) -> Next {
-        if self.pass.timers.is_stopping() {
-            return self.backend.stop(self.pass);
-        }
-        let line = self.backend.open_watch(self.pass);
-        let Some((status, refusal)) = self
-            .backend
-            .set_ports(self.members.iter().map(|(_, machine)| self.port(machine)).collect())
-        else {
-            if let Some(wait) = self.backend.grace(self.pass) {
-                return Ok(Some(wait));
-            }
-            self.report(Phase::Degraded, Err(("NoAnswer", NO_ANSWER.into())), None)?;
-            return Ok(Some(HEARTBEAT));
-        };
-        self.pass.timers.seen_running();
-        // A directory that has moved is found again only by the backend that has it open.
-        let has_moved = matches!(self.check_directory(&status), Err(("DirectoryMoved", _)));
-        if !status.connected
-            && !has_moved
-            && !self.backend.was_started_with(&self.fingerprint(Some(&status)))
-        {
-            return self.backend.stop(self.pass);
-        }
-        self.backend.run_dir.trim_log()?;
-        let ready = component::readiness(&status)
-            .and(self.check_directory(&status))
-            .and(refusal.map_or(Ok(()), |reason| Err(("PortFailed", reason))));
-        self.report(component::phase(&ready), ready, Some(&status))?;
-        if status.share.as_ref().is_some_and(|share| share.counting) {
-            let age = self.pass.timers.since_start();
-            return Ok(Some(age.map_or(HEARTBEAT, |age| (age / 4).clamp(SOON, HEARTBEAT))));
-        }
-        let next = self.backend.next_heartbeat(self.pass, &status, line)?;
-        let stored = self.pass.object.status::<ShareStatus>().held;
-        let is_behind = held_by(&status).is_some_and(|held| held != stored);
-        Ok(next.map(|next| if is_behind { next.min(HELD_INTERVAL) } else { next }))
     }
 
     fn port(&self, machine: &Object) -> PortConfig {
         let daemon = self.pass.daemon;
-        let uid = daemon.host.is_root.then(|| machine::account(daemon, machine).uid);
+        let uid = daemon.port_owner(machine);
         let socket =
             SocketConfig::private(self.backend.run_dir.path(&socket_name(daemon, machine)));
         PortConfig {
@@ -363,13 +210,91 @@ impl<'a, 'b> SharePass<'a, 'b> {
             policy: PortPolicy::default(),
         }
     }
+}
 
-    fn report(
-        &mut self,
-        phase: Phase,
-        ready: Result<(), Unmet>,
-        backend: Option<&Status>,
-    ) -> Result<(), ReconcileError> {
+impl<'d> BackendOwner<'d> for SharePass<'_, 'd> {
+    type Status = ShareStatus;
+
+    fn pass(&mut self) -> &mut Pass<'d> {
+        self.pass
+    }
+
+    fn settings(&self) -> &CommonSettings {
+        &self.settings
+    }
+
+    fn own_data(&self) -> Option<PathBuf> {
+        has_own_directory(&self.spec).then(|| self.directory())
+    }
+
+    /// The size reaches a running backend through the file of quotas.
+    fn fixed_settings(&self) -> Vec<u8> {
+        ShareSpec {
+            size: String::new(),
+            isolation: String::new(),
+            recovery: None,
+            scheduling: None,
+            ..self.spec.clone()
+        }
+        .encode_to_vec()
+    }
+
+    fn legacy_fingerprint(&self) -> serde_json::Value {
+        legacy::share(self.pass, &self.settings, &self.source())
+    }
+
+    fn prepare_start(&mut self) -> Result<Option<Blocked>, ReconcileError> {
+        self.pass.daemon.reserve.make_room();
+        if has_own_directory(&self.spec) {
+            // An empty directory in place of one that has been served would hide the loss.
+            if self.pass.object.status::<ShareStatus>().directory.is_empty() {
+                provide(&self.directory())?;
+            }
+            quota::write_limits(self.pass.daemon, &self.pass.key.namespace, None)?;
+        }
+        unless_missing(fs::remove_file(self.backend.run_dir.path(SERVED)))?;
+        Ok(None)
+    }
+
+    fn config(&self) -> Result<BackendConfig, ConfigError> {
+        let Pass { daemon, key, .. } = &*self.pass;
+        let service = config::service(daemon, key, &self.spec, &self.source())?;
+        let domain = EngineSpec::from(&self.spec).config(daemon)?;
+        Ok(BackendConfig { domain, ..self.settings.config(self.pass, service, None)? })
+    }
+
+    fn starts_slowly(&self) -> bool {
+        !self.spec.engine.is_empty()
+    }
+
+    fn ports(&mut self) -> Option<Vec<PortConfig>> {
+        Some(self.members.iter().map(|(_, machine)| self.port(machine)).collect())
+    }
+
+    /// A backend of an earlier release counts no bytes, so it would not enforce a size or a quota.
+    fn is_outdated(&self, status: &Status) -> bool {
+        let is_unmetered = status
+            .share
+            .as_ref()
+            .is_some_and(|share| share.held_bytes.is_none() && !share.counting);
+        let has_quota =
+            |state: &StoreState| quota::of_namespace(state, &self.pass.key.namespace).is_some();
+        is_unmetered
+            && self.spec.engine.is_empty()
+            && has_own_directory(&self.spec)
+            && (!self.spec.size.is_empty() || self.pass.daemon.store.read(has_quota))
+    }
+
+    /// A directory that has moved can be reached only by the backend that has it open.
+    fn can_restart(&self, status: &Status) -> bool {
+        !status.connected && !matches!(self.check_directory(status), Err(("DirectoryMoved", _)))
+    }
+
+    fn maintain(&mut self, status: &Status, _: Option<&str>) -> io::Result<Result<(), Unmet>> {
+        Ok(self.check_directory(status))
+    }
+
+    fn status(&mut self, backend: Option<&Status>, _: &mut Conditions) -> ShareStatus {
         let member = |(member, _): &(Mounter, _)| {
             let port = backend
                 .map(|backend| backend.ports.iter().find(|port| port.name == member.machine));
@@ -380,7 +305,7 @@ impl<'a, 'b> SharePass<'a, 'b> {
         };
         let stored = self.pass.object.status::<ShareStatus>().held;
         let news = backend.and_then(held_by).filter(|held| *held != stored);
-        let status = ShareStatus {
+        ShareStatus {
             held: news.filter(|_| self.pass.timers.is_check_due(HELD_INTERVAL)).unwrap_or(stored),
             members: self.members.iter().map(member).collect(),
             machines: self.members.iter().map(|(member, _)| member.machine.clone()).collect(),
@@ -389,11 +314,34 @@ impl<'a, 'b> SharePass<'a, 'b> {
                 None => self.pass.object.status::<ShareStatus>().directory,
             },
             ..Default::default()
-        };
-        let conditions =
-            self.backend.report(self.pass, phase, ready, backend, &self.fingerprint(backend));
-        self.pass.report(&self.pass.common(phase, &conditions), &status)?;
-        Ok(())
+        }
+    }
+
+    fn next_pass(&self, status: &Status) -> NextPass {
+        if status.share.as_ref().is_some_and(|share| share.counting) {
+            let age = self.pass.timers.since_start();
+            return NextPass::After(age.map_or(HEARTBEAT, |age| (age / 4).clamp(SOON, HEARTBEAT)));
+        }
+        let stored = self.pass.object.status::<ShareStatus>().held;
+        let is_behind = held_by(status).is_some_and(|held| held != stored);
+        NextPass::OnNewsWithin(if is_behind { HELD_INTERVAL } else { IDLE_HEARTBEAT })
+    }
+
+    fn delay_deletion(&mut self) -> Next {
+        let is_attached = self.members.iter().any(|(member, _)| member.attached)
+            && self.backend.control.ask(&Request::Ping).is_ok_and(|status| status.connected);
+        Ok(is_attached.then_some(HEARTBEAT / 4))
+    }
+
+    fn remove_data(&mut self, ownership: Option<Ownership>) -> Next {
+        match ownership {
+            None => return Ok(None),
+            Some(Ownership::Own) => return removal::remove_directory(self.pass),
+            Some(Ownership::Replaced) => origin::release(&self.pass.object, &self.directory())?,
+            Some(Ownership::Foreign) => {}
+        }
+        quota::write_limits(self.pass.daemon, &self.pass.key.namespace, Some(&self.pass.key))?;
+        Ok(None)
     }
 }
 

@@ -10,10 +10,11 @@ use bulkhead_backends::{Quotas, ShareQuota};
 use bulkhead_host::locked;
 use bulkhead_proto::{Invalid, Key, Kind, NamespaceSpec, Object, ShareSpec, ShareStatus, quantity};
 
-use super::has_own_directory;
-use crate::daemon::Daemon;
+use super::spec::has_own_directory;
+use crate::daemon::context::Daemon;
 use crate::daemon::run_dir::unless_missing;
 use crate::daemon::store::StoreState;
+use crate::daemon::usage::{QuotaUsage, share_bytes};
 
 /// No share can have this name.
 const FILE_NAME: &str = ".quota";
@@ -43,11 +44,6 @@ fn held(share: &Object) -> u64 {
     quantity::bytes(&share.status::<ShareStatus>().held)
 }
 
-/// What a share takes of its namespace's quota.
-pub fn counted_bytes(share: &Object) -> u64 {
-    size(share).unwrap_or(0).max(held(share))
-}
-
 fn shares<'a>(
     state: &'a StoreState,
     namespace: &'a str,
@@ -72,7 +68,7 @@ pub fn write_limits(daemon: &Daemon, namespace: &str, deleted: Option<&Key>) -> 
             let id = id(daemon, key);
             // A share on its way out is not given back the record that its deletion took.
             if !share.is_being_deleted() || known.held(id).is_some() {
-                elsewhere = elsewhere.saturating_sub(counted_bytes(share));
+                elsewhere = elsewhere.saturating_sub(share_bytes(share));
                 records.push(ShareQuota { id, size: size(share), held: held(share) });
             }
         }
@@ -109,7 +105,7 @@ pub fn unreported_bytes(daemon: &Daemon, state: &StoreState, namespace: &str) ->
         return 0;
     };
     let unreported = shares(state, namespace).map(|(key, share)| {
-        quotas.held(id(daemon, key)).unwrap_or(0).saturating_sub(counted_bytes(share))
+        quotas.held(id(daemon, key)).unwrap_or(0).saturating_sub(share_bytes(share))
     });
     unreported.fold(0, u64::saturating_add)
 }
@@ -122,7 +118,7 @@ pub fn check_unreported(
     new: &Object,
     old: Option<&Object>,
 ) -> Result<(), Invalid> {
-    let storage = |object| crate::daemon::kinds::controller(key.kind).usage(object).storage;
+    let storage = |object| QuotaUsage::of(object).storage;
     let grows = storage(new) > old.map_or(0, storage);
     let Some(quota) = of_namespace(state, &key.namespace).filter(|_| grows) else { return Ok(()) };
     let unreported = unreported_bytes(daemon, state, &key.namespace);

@@ -16,8 +16,10 @@ use bulkhead_proto::{CommonStatus, ConditionType, Key, Phase, Severity, ShareSta
 use rustix::fs::{AtFlags, FileType, Statx, makedev, unlinkat};
 use rustix::io::Errno;
 
-use super::{host_paths, quota};
-use crate::daemon::reconcile::{Next, Pass, Unmet};
+use super::quota;
+use crate::daemon::conditions::Unmet;
+use crate::daemon::kinds::host_paths::host_paths;
+use crate::daemon::pass::{Next, Pass};
 use crate::daemon::{origin, steps};
 
 /// Nothing tells the daemon of an unmount.

@@ -4,15 +4,19 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use bulkhead_abi::blk::{Format, MAX_LAYERS, SECTOR_BYTES};
+use bulkhead_backends::config::SocketConfig;
 use bulkhead_proto::{
-    ImageSpec, ImageStatus, Invalid, Object, Source, VolumeSnapshotSpec, VolumeSpec, VolumeStatus,
-    quantity,
+    ImageSpec, ImageStatus, Invalid, Object, Socket, Source, VolumeSnapshotSpec, VolumeSpec,
+    VolumeStatus, quantity,
 };
 
-use crate::cli::values;
-use crate::daemon::kinds::engine::EngineSpec;
-use crate::daemon::kinds::{Admission, backend, check_file, share};
-use crate::daemon::{Daemon, disks};
+use crate::daemon::context::Daemon;
+use crate::daemon::disks;
+use crate::daemon::kinds::backend::admission::check_scheduling;
+use crate::daemon::kinds::backend::engine::EngineSpec;
+use crate::daemon::kinds::controller::{Admission, check_file};
+use crate::daemon::kinds::host_paths::check_not_deletable;
+use crate::settings;
 
 pub fn check(
     admission @ Admission { daemon, state, key, new, old, .. }: &Admission,
@@ -39,7 +43,7 @@ pub fn check(
         (false, true) => {}
         (true, false) => {
             check_host_path(daemon, &spec.host_path)?;
-            share::check_not_deletable(state, key, &spec.host_path)?;
+            check_not_deletable(state, key, &spec.host_path)?;
         }
     }
     check_layers(admission, &spec, old.as_ref())?;
@@ -60,9 +64,7 @@ pub fn check(
         }
     }
     if let Some(socket) = &spec.socket {
-        values::owner(&socket.owner)
-            .map_err(|problem| Invalid::new("spec.socket.owner", problem))?;
-        values::mode(&socket.mode).map_err(|problem| Invalid::new("spec.socket.mode", problem))?;
+        socket_config(socket)?;
         if socket.path.len() > 107 || !Path::new(&socket.path).parent().is_some_and(Path::is_dir) {
             return Err(Invalid::new(
                 "spec.socket.path",
@@ -90,8 +92,17 @@ pub fn check(
             ));
         }
     }
-    backend::check_scheduling(spec.scheduling.as_ref())?;
+    check_scheduling(spec.scheduling.as_ref())?;
     EngineSpec::from(&spec).check(daemon)
+}
+
+/// Looks up the owner of the operator's socket, and parses its mode.
+pub fn socket_config(socket: &Socket) -> Result<SocketConfig, Invalid> {
+    let owner = settings::owner(&socket.owner)
+        .map_err(|problem| Invalid::new("spec.socket.owner", problem))?;
+    let mode = settings::mode(&socket.mode)
+        .map_err(|problem| Invalid::new("spec.socket.mode", problem))?;
+    Ok(SocketConfig { path: socket.path.clone().into(), mode, uid: owner.uid, gid: owner.gid })
 }
 
 fn check_host_path(daemon: &Daemon, path: &str) -> Result<(), Invalid> {

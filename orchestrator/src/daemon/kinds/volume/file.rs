@@ -9,10 +9,11 @@ use bulkhead_backends::config::{BackingFile, Format};
 use bulkhead_host::{describe, staging};
 use bulkhead_proto::{Object, VolumeSpec, quantity};
 
+use crate::daemon::conditions::Unmet;
+use crate::daemon::context::Daemon;
 use crate::daemon::origin::{self, Ownership};
-use crate::daemon::reconcile::Unmet;
 use crate::daemon::run_dir::unless_missing;
-use crate::daemon::{Daemon, disks, steps};
+use crate::daemon::{disks, steps};
 
 /// Makes the file, or grows a raw one. An empty disk in place of one that has served would hide the loss.
 pub fn provide(

@@ -1,7 +1,6 @@
 //! A volume is a file and a `bulkhead backend disk` that serves it.
 
 mod admission;
-mod error_check_fds;
 mod file;
 
 use std::io;
@@ -10,21 +9,29 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use bulkhead_abi::blk::{SERIAL_BYTES, SERVICE};
-use bulkhead_backends::config::{BackingFile, Format, Limits};
+use bulkhead_backends::config::{
+    BackendConfig, BackingFile, Cache, DiskConfig, Format, Limits, OnFull, ServiceConfig,
+    SocketConfig,
+};
 use bulkhead_backends::control::{self, ControlError, DiskStatus, Request, Status};
 use bulkhead_backends::{Mark, Marks};
 use bulkhead_host::describe;
 use bulkhead_proto::{Invalid, Key, Kind, Object, Phase, VolumeSpec, VolumeStatus, quantity};
-use serde_json::json;
+use prost::Message;
 
-pub use self::error_check_fds::ErrorCheckFds;
-use super::backend::{self, BackendHandle, HEARTBEAT, NO_ANSWER, SOON, find_tenders};
-use super::engine::EngineSpec;
-use super::{Admission, Controller, QuotaUsage, component, machine};
+use super::backend::engine::EngineSpec;
+use super::backend::handle::{self, BackendHandle, NO_ANSWER, find_tenders};
+use super::backend::legacy;
+use super::backend::reconciler::{self, BackendOwner, Blocked, Conditions, NextPass};
+use super::backend::settings::{CommonSettings, ConfigError};
+use super::controller::{Admission, Controller};
+use crate::daemon::conditions::Unmet;
+use crate::daemon::context::Daemon;
+use crate::daemon::disks;
 use crate::daemon::origin::{self, Ownership};
-use crate::daemon::reconcile::{Next, Pass, ReconcileError, Unmet};
+use crate::daemon::pass::{Next, Pass, ReconcileError};
 use crate::daemon::store::StoreState;
-use crate::daemon::{Daemon, disks};
+use crate::daemon::timers::{HEARTBEAT, IDLE_HEARTBEAT};
 
 const GROWING: &str = "Growing";
 const CANNOT_GROW: &str = "CannotGrow";
@@ -34,9 +41,18 @@ const GROWTH_RETRY: Duration = Duration::from_secs(20);
 const GROWTH_WAIT: Duration = Duration::from_secs(10);
 pub const PORT: &str = "port";
 
+/// The controller of volumes.
 pub struct Volumes;
 
 impl Controller for Volumes {
+    fn reconcile(&self, pass: &mut Pass) -> Next {
+        reconciler::reconcile(&mut VolumePass::of(pass))
+    }
+
+    fn finalize(&self, pass: &mut Pass) -> Next {
+        reconciler::finalize(&mut VolumePass::of(pass))
+    }
+
     fn admit(&self, admission: &Admission) -> Result<(), Invalid> {
         admission::check(admission)
     }
@@ -44,7 +60,7 @@ impl Controller for Volumes {
     /// A machine that is being deleted with it may still be attached.
     fn check_deletion(&self, daemon: &Daemon, key: &Key) -> Result<(), String> {
         let has_machine = daemon.store.read(|state| state.dependents(key).next().is_some());
-        match backend::control(daemon, key).ask(&Request::Ping) {
+        match handle::control(daemon, key).ask(&Request::Ping) {
             Ok(backend) if backend.connected && !has_machine => {
                 Err("a VMM is attached to it".into())
             }
@@ -53,105 +69,6 @@ impl Controller for Volumes {
             }
             _ => Ok(()),
         }
-    }
-
-    fn usage(&self, volume: &Object) -> QuotaUsage {
-        let (spec, status) = (volume.spec::<VolumeSpec>(), volume.status::<VolumeStatus>());
-        // A growth may have taken place just as it was cancelled.
-        let [wanted, size, held] =
-            [&spec.size, &status.size, &status.held].map(|size| quantity::bytes(size));
-        // What it holds beyond its size stays as it grows.
-        let excess = held.saturating_sub(if size == 0 { wanted } else { size });
-        let storage =
-            if spec.host_path.is_empty() { wanted.max(size).saturating_add(excess) } else { 0 };
-        QuotaUsage { volumes: 1, storage, ..QuotaUsage::default() }
-    }
-
-    fn reconcile(&self, pass: &mut Pass) -> Next {
-        let mut volume = VolumePass::of(pass);
-        let is_running = volume.backend.is_running();
-        if volume.spec.host_path.is_empty()
-    && let Err(unmet @ (reason, _)) = origin::claim(volume.pass.daemon, &volume.pass.object, &volume.file())?
-    // A running backend still has the original.
-    && !(is_running && reason == origin::REPLACED)
-        {
-            volume.report(Phase::Failed, Err(unmet), None)?;
-            return Ok(Some(HEARTBEAT));
-        }
-        if !is_running {
-            return volume.start();
-        }
-        let line = volume.backend.open_watch(volume.pass);
-        let Ok(mut backend) = volume.backend.control.ask(&Request::Ping) else {
-            if let Some(wait) = volume.backend.grace(volume.pass) {
-                return Ok(Some(wait));
-            }
-            if volume.pass.timers.is_stopping() {
-                return volume.backend.stop(volume.pass);
-            }
-            volume.report(Phase::Degraded, Err(("NoAnswer", NO_ANSWER.into())), None)?;
-            return Ok(Some(HEARTBEAT));
-        };
-        volume.pass.timers.seen_running();
-        volume.watch_file(&backend);
-        volume.resize_pending = volume.follow_spec(&mut backend);
-        let is_growing = matches!(volume.resize_pending, Some((GROWING, _)));
-        let is_busy = backend.connected || backend.disk.as_ref().is_some_and(|disk| disk.busy);
-        // The data of a file that has been removed goes with its backend.
-        let files = volume.check_files();
-        let has_last_copy = backend.state == control::State::FileMissing || files.is_err();
-        if !volume.backend.was_started_with(&volume.fingerprint()) && !is_busy && !has_last_copy {
-            return volume.backend.stop(volume.pass);
-        }
-        volume.give_port_to_machine()?;
-        volume.backend.run_dir.trim_log()?;
-        let ready = component::readiness(&backend).and(files);
-        volume.report(component::phase(&ready), ready, Some(&backend))?;
-        if is_growing {
-            return Ok(Some(HEARTBEAT / 10));
-        }
-        volume.backend.next_heartbeat(volume.pass, &backend, line)
-    }
-
-    fn finalize(&self, pass: &mut Pass) -> Next {
-        let mut volume = VolumePass::of(pass);
-        let (daemon, is_ours) = (volume.pass.daemon, volume.spec.host_path.is_empty());
-        // The file, and any backend that serves it, belong to a volume that the store has lost.
-        if is_ours
-            && origin::ownership(daemon, &volume.pass.object, &volume.file())? == Ownership::Foreign
-        {
-            return Ok(None);
-        }
-        // A VMM may have come since the deletion was accepted.
-        let backend = volume.backend.control.ask(&Request::Ping).ok();
-        let obstacle = match &backend {
-            Some(backend) => backend.connected.then_some("it goes once its VMM has disconnected"),
-            None => (!volume.pass.timers.is_stopping()
-                && !find_tenders(&volume.backend.run_dir).is_empty())
-            .then_some(NO_ANSWER),
-        };
-        if let Some(obstacle) = obstacle {
-            volume.report(
-                Phase::Terminating,
-                Err(("Attached", obstacle.into())),
-                backend.as_ref(),
-            )?;
-            return Ok(Some(HEARTBEAT / 4));
-        }
-        if volume.backend.is_running() {
-            return volume.backend.stop(volume.pass);
-        }
-        volume.spec.socket.iter().for_each(|socket| {
-            bulkhead_backends::supervisor::remove_if_dead(Path::new(&socket.path))
-        });
-        volume.backend.run_dir.remove()?;
-        if is_ours {
-            daemon.error_check_fds.forget(&volume.pass.object);
-            file::remove(daemon, &volume.pass.object)?;
-        } else if daemon.error_check_fds.close(&volume.pass.object) || volume.has_lost_writes {
-            volume.mark_loss()?;
-        }
-        Ok(None)
     }
 }
 
@@ -166,9 +83,11 @@ pub fn check_free(state: &StoreState, volume: &Key, user: &Key) -> Result<(), St
     }
 }
 
+/// One pass over a volume.
 struct VolumePass<'a, 'b> {
     pass: &'a mut Pass<'b>,
     spec: VolumeSpec,
+    settings: CommonSettings,
     backend: BackendHandle,
     /// Why it does not have its size.
     resize_pending: Option<Unmet>,
@@ -181,14 +100,14 @@ impl<'a, 'b> VolumePass<'a, 'b> {
     fn of(pass: &'a mut Pass<'b>) -> Self {
         let spec: VolumeSpec = pass.object.spec();
         Self {
-            backend: BackendHandle::of(
-                pass,
+            settings: CommonSettings::new(
+                &pass.key,
                 SERVICE,
                 &spec.isolation,
-                spec.recovery.clone(),
-                spec.scheduling.clone(),
-            )
-            .starting_slowly(!spec.engine.is_empty() || disks::format_of(&spec) != Format::Raw),
+                &spec.recovery,
+                &spec.scheduling,
+            ),
+            backend: BackendHandle::of(pass.daemon, &pass.key),
             resize_pending: None,
             has_lost_writes: pass.object.status::<VolumeStatus>().writes_lost,
             spec,
@@ -268,31 +187,6 @@ impl<'a, 'b> VolumePass<'a, 'b> {
             .map_or_else(|| self.backend.run_dir.path(PORT), |socket| socket.path.clone().into())
     }
 
-    fn arguments(&self) -> Vec<String> {
-        let spec = &self.spec;
-        let mut flags = vec![
-            format!("--socket={}", self.socket().display()),
-            format!("--serial={:.SERIAL_BYTES$}", self.pass.key.name),
-            format!("--cache={}", spec.cache),
-            format!("--on-full={}", spec.on_full),
-        ];
-        flags.extend(
-            [self.backend.flags(), EngineSpec::from(spec).flags(self.pass.daemon)].concat(),
-        );
-        flags.extend(spec.socket.iter().flat_map(|socket| {
-            [format!("--socket-owner={}", socket.owner), format!("--socket-mode={}", socket.mode)]
-        }));
-        flags.extend(
-            self.backing()
-                .iter()
-                .map(|file| format!("--backing={}:{}", file.format, file.path.display())),
-        );
-        flags.extend(spec.encryption.iter().map(|key| format!("--key-file={}", key.key_file)));
-        flags.extend(self.names_format().then(|| format!("--format={}", disks::format_of(spec))));
-        flags.extend(spec.read_only.then(|| "--read-only".into()));
-        [vec!["backend".into(), "disk".into(), self.file().display().to_string()], flags].concat()
-    }
-
     fn backing(&self) -> Vec<BackingFile> {
         let (Pass { daemon, key, .. }, spec) = (&*self.pass, &self.spec);
         daemon.store.read(|state| {
@@ -310,14 +204,8 @@ impl<'a, 'b> VolumePass<'a, 'b> {
         self.spec.engine.is_empty() && !self.spec.read_only
     }
 
-    /// What a change of the spec must not outlive.
-    fn fingerprint(&self) -> Vec<u8> {
-        let size = (!self.grows_live()).then(|| quantity::bytes(&self.spec.size));
-        json!([self.arguments(), size]).to_string().into()
-    }
-
     /// In what a running backend can change. Returns why it does not have its size yet.
-    fn follow_spec(&mut self, backend: &mut Status) -> Option<Unmet> {
+    fn apply_limits_and_size(&mut self, backend: &mut Status) -> Option<Unmet> {
         let &DiskStatus { limits, bytes, busy, .. } = backend.disk.as_ref()?;
         let (control, wanted) = (&self.backend.control, quantity::bytes(&self.spec.size));
         if limits != self.limits() {
@@ -357,12 +245,54 @@ impl<'a, 'b> VolumePass<'a, 'b> {
         })
     }
 
-    /// The port is open to the one VMM that may use it, and to no other.
+    /// Who gets the port, which is open to the one VMM that may use it. None leaves the port as it is.
     fn port_owner(&self) -> Option<u32> {
-        let is_ours_to_give = self.spec.socket.is_none() && self.pass.daemon.host.is_root;
-        is_ours_to_give.then(|| {
-            self.machine().map_or(0, |machine| machine::account(self.pass.daemon, &machine).uid)
-        })
+        let daemon = self.pass.daemon;
+        let is_ours_to_give = self.spec.socket.is_none() && daemon.host.is_root;
+        is_ours_to_give
+            .then(|| self.machine().and_then(|machine| daemon.port_owner(&machine)).unwrap_or(0))
+    }
+
+    /// The port has its owner from the start, so a VMM that is waiting to reconnect is never refused.
+    fn port(&self) -> Result<SocketConfig, Invalid> {
+        let Some(socket) = &self.spec.socket else {
+            return Ok(SocketConfig {
+                uid: self.port_owner(),
+                ..SocketConfig::private(self.socket())
+            });
+        };
+        admission::socket_config(socket)
+    }
+
+    fn disk(&self) -> DiskConfig {
+        let spec = &self.spec;
+        let format = disks::format_of(spec);
+        // Only the first start sets the size: a volume that has served must start even if it cannot grow.
+        let takes_size = !self.has_served() && format != Format::Raw && spec.host_path.is_empty();
+        DiskConfig {
+            backing: self.backing(),
+            key_file: spec.encryption.as_ref().map(|key| key.key_file.clone().into()),
+            bytes: takes_size.then(|| quantity::bytes(&spec.size)),
+            // A volume that the store has lost may have grown beyond its manifest.
+            may_be_larger: takes_size,
+            limits: self.limits(),
+            read_only: spec.read_only,
+            cache: if spec.cache == "direct" { Cache::Direct } else { Cache::Cached },
+            on_full: if spec.on_full == "error" { OnFull::Error } else { OnFull::Hold },
+            serial: format!("{:.SERIAL_BYTES$}", self.pass.key.name),
+            keeps_headroom: self.keeps_headroom(),
+            state_dir: Some(self.pass.daemon.layout.root.clone()),
+            ..DiskConfig::new(self.file(), self.names_format().then_some(format))
+        }
+    }
+
+    fn has_served(&self) -> bool {
+        !self.pass.object.status::<VolumeStatus>().size.is_empty()
+    }
+
+    /// The size, if a change of it needs a restart.
+    fn fixed_size(&self) -> Option<u64> {
+        (!self.grows_live()).then(|| quantity::bytes(&self.spec.size))
     }
 
     fn give_port_to_machine(&self) -> io::Result<()> {
@@ -372,79 +302,6 @@ impl<'a, 'b> VolumePass<'a, 'b> {
         } else {
             std::os::unix::fs::chown(self.socket(), Some(uid), None)
         }
-    }
-
-    fn start(&mut self) -> Next {
-        let daemon = self.pass.daemon;
-        daemon.reserve.make_room();
-        self.has_lost_writes |= daemon.error_check_fds.close(&self.pass.object);
-        if let Some(Err(error)) = self.has_lost_writes.then(|| self.mark_loss()) {
-            let message =
-                format!("the host has lost writes to it, and that cannot be recorded: {error}");
-            self.report(Phase::Failed, Err(("WritesLost", message)), None)?;
-            return Ok(Some(HEARTBEAT));
-        }
-
-        let has_served = !self.pass.object.status::<VolumeStatus>().size.is_empty();
-        if !has_served
-            && let Err(waiting) =
-                disks::check_source(daemon, &self.pass.key, self.spec.source.as_ref())
-        {
-            self.report(Phase::Pending, Err(waiting), None)?;
-            return Ok(Some(HEARTBEAT / 4));
-        }
-        if self.spec.host_path.is_empty()
-            && let Err(failure) =
-                file::provide(daemon, &self.pass.object, has_served, self.backing().first())?
-        {
-            self.report(Phase::Failed, Err(failure), None)?;
-            return Ok(Some(HEARTBEAT));
-        }
-        if self.backing().iter().any(|layer| origin::is_replaced(&layer.path)) {
-            self.report(
-                Phase::Failed,
-                Err((origin::REPLACED, "a file beneath it has been replaced".into())),
-                None,
-            )?;
-            return Ok(Some(HEARTBEAT));
-        }
-        if let Some((wait, failure)) = self.backend.backoff(self.pass)? {
-            self.report(Phase::Failed, Err(failure), None)?;
-            return Ok(Some(wait));
-        }
-        // A wrong passphrase may have gone into the file, which the right one would not open.
-        if !has_served
-            && self.spec.host_path.is_empty()
-            && self.spec.encryption.is_some()
-            && self.pass.object.phase() == Some(Phase::Failed)
-            && let Some(base) = self.backing().first()
-            && let Err(error) = disks::rekey_if_blank(&self.file(), &self.spec, base)
-        {
-            self.report(Phase::Failed, Err(("CannotCreate", describe(&error))), None)?;
-            return Ok(Some(HEARTBEAT));
-        }
-        daemon.error_check_fds.watch(&self.pass.object, &self.file());
-        // A VMM that is waiting to reconnect must never find the port closed to it.
-        let owner = self.port_owner().map(|uid| format!("--socket-owner={uid}"));
-        let Limits { requests, bytes } = self.limits();
-        let mut changing =
-            vec![format!("--iops-limit={requests}"), format!("--bandwidth-limit={bytes}")];
-        changing.push(format!("--state-dir={}", daemon.layout.root.display()));
-        changing.extend(self.keeps_headroom().then(|| "--keep-headroom".into()));
-        // A volume that has served must start even if it cannot grow.
-        let takes_size = !has_served
-            && disks::format_of(&self.spec) != Format::Raw
-            && self.spec.host_path.is_empty();
-        changing.extend(
-            owner.into_iter().chain(takes_size.then(|| format!("--size={}", self.spec.size))),
-        );
-        // A volume that the store has lost may have grown beyond its manifest.
-        changing.extend(takes_size.then(|| "--or-larger".into()));
-        let (arguments, fingerprint) = ([self.arguments(), changing].concat(), self.fingerprint());
-        if let Some(starting) = self.backend.start(self.pass, &arguments, &fingerprint)? {
-            self.report(Phase::Pending, Err(starting), None)?;
-        }
-        Ok(Some(SOON))
     }
 
     /// `before` stands while the file is not the volume's own, or cannot be found by its path.
@@ -458,33 +315,188 @@ impl<'a, 'b> VolumePass<'a, 'b> {
             disks::held_by_volume(&self.file(), quantity::bytes(size))
         }
     }
+}
 
-    fn report(
-        &mut self,
-        phase: Phase,
-        ready: Result<(), Unmet>,
-        backend: Option<&Status>,
-    ) -> Result<(), ReconcileError> {
+impl<'d> BackendOwner<'d> for VolumePass<'_, 'd> {
+    type Status = VolumeStatus;
+
+    fn pass(&mut self) -> &mut Pass<'d> {
+        self.pass
+    }
+
+    fn settings(&self) -> &CommonSettings {
+        &self.settings
+    }
+
+    fn own_data(&self) -> Option<PathBuf> {
+        self.spec.host_path.is_empty().then(|| self.file())
+    }
+
+    fn fixed_settings(&self) -> Vec<u8> {
+        let format = self.names_format().then(|| disks::format_of(&self.spec).to_string());
+        let layer = |file: BackingFile| bulkhead_proto::BackingFile {
+            path: file.path.display().to_string(),
+            format: file.format.to_string(),
+        };
+        VolumeSpec {
+            size: self.fixed_size().map(quantity::format).unwrap_or_default(),
+            format: format.unwrap_or_default(),
+            backing: self.backing().into_iter().map(layer).collect(),
+            limits: None,
+            isolation: String::new(),
+            recovery: None,
+            scheduling: None,
+            ..self.spec.clone()
+        }
+        .encode_to_vec()
+    }
+
+    fn legacy_fingerprint(&self) -> serde_json::Value {
+        legacy::volume(self.pass, &self.settings, &self.disk(), &self.socket(), self.fixed_size())
+    }
+
+    fn check_start(&mut self) -> Result<Option<Blocked>, ReconcileError> {
+        let daemon = self.pass.daemon;
+        daemon.reserve.make_room();
+        self.has_lost_writes |= daemon.error_check_fds.close(&self.pass.object);
+        if self.has_lost_writes
+            && let Err(error) = self.mark_loss()
+        {
+            let message =
+                format!("the host has lost writes to it, and that cannot be recorded: {error}");
+            return Ok(Some(Blocked::failed(("WritesLost", message))));
+        }
+        if !self.has_served()
+            && let Err(why) = disks::check_source(daemon, &self.pass.key, self.spec.source.as_ref())
+        {
+            return Ok(Some(Blocked { phase: Phase::Pending, why, retry: HEARTBEAT / 4 }));
+        }
+        let backing = self.backing();
+        if self.spec.host_path.is_empty()
+            && let Err(why) =
+                file::provide(daemon, &self.pass.object, self.has_served(), backing.first())?
+        {
+            return Ok(Some(Blocked::failed(why)));
+        }
+        if backing.iter().any(|layer| origin::is_replaced(&layer.path)) {
+            let message = "a file beneath it has been replaced".into();
+            return Ok(Some(Blocked::failed((origin::REPLACED, message))));
+        }
+        Ok(None)
+    }
+
+    fn prepare_start(&mut self) -> Result<Option<Blocked>, ReconcileError> {
+        // A clone may have been made with a wrong passphrase, and then the right one would not open it.
+        if !self.has_served()
+            && self.spec.host_path.is_empty()
+            && self.spec.encryption.is_some()
+            && self.pass.object.phase() == Some(Phase::Failed)
+            && let Some(base) = self.backing().first()
+            && let Err(error) = disks::rekey_if_blank(&self.file(), &self.spec, base)
+        {
+            return Ok(Some(Blocked::failed(("CannotCreate", describe(&error)))));
+        }
+        self.pass.daemon.error_check_fds.watch(&self.pass.object, &self.file());
+        Ok(None)
+    }
+
+    fn config(&self) -> Result<BackendConfig, ConfigError> {
+        let service = ServiceConfig::Disk(self.disk());
+        let domain = EngineSpec::from(&self.spec).config(self.pass.daemon)?;
+        Ok(BackendConfig {
+            domain,
+            ..self.settings.config(self.pass, service, Some(self.port()?))?
+        })
+    }
+
+    fn starts_slowly(&self) -> bool {
+        !self.spec.engine.is_empty() || disks::format_of(&self.spec) != Format::Raw
+    }
+
+    fn follow_spec(&mut self, status: &mut Status) {
+        self.watch_file(status);
+        self.resize_pending = self.apply_limits_and_size(status);
+    }
+
+    fn can_restart(&self, status: &Status) -> bool {
+        let is_busy = status.connected || status.disk.as_ref().is_some_and(|disk| disk.busy);
+        // The data of a file that has been removed goes with its backend.
+        let has_last_copy =
+            status.state == control::State::FileMissing || self.check_files().is_err();
+        !is_busy && !has_last_copy
+    }
+
+    fn maintain(&mut self, _: &Status, _: Option<&str>) -> io::Result<Result<(), Unmet>> {
+        self.give_port_to_machine()?;
+        Ok(self.check_files())
+    }
+
+    fn status(&mut self, backend: Option<&Status>, conditions: &mut Conditions) -> VolumeStatus {
+        if let Some(why) = &self.resize_pending {
+            conditions.up_to_date = Err(why.clone());
+        }
         let before: VolumeStatus = self.pass.object.status();
-        let size = backend
-            .and_then(|backend| backend.disk.as_ref())
-            .map_or(before.size, |disk| quantity::format(disk.bytes));
-        let status = VolumeStatus {
+        let disk = backend.and_then(|backend| backend.disk.as_ref());
+        let size = disk.map_or(before.size, |disk| quantity::format(disk.bytes));
+        VolumeStatus {
             socket: self.socket().display().to_string(),
             machine: self.machine().map(|machine| machine.meta().name.clone()).unwrap_or_default(),
             format: disks::format_of(&self.spec).to_string(),
             attached: backend.is_some_and(|backend| backend.connected),
-            writes_lost: backend
-                .and_then(|backend| backend.disk.as_ref())
-                .map_or(self.has_lost_writes, |disk| disk.flush_failed),
-            held: self.held(&ready, &size, before.held),
+            writes_lost: disk.map_or(self.has_lost_writes, |disk| disk.flush_failed),
+            held: self.held(&conditions.ready, &size, before.held),
             size,
             ..Default::default()
+        }
+    }
+
+    fn next_pass(&self, _: &Status) -> NextPass {
+        match self.resize_pending {
+            Some((GROWING, _)) => NextPass::After(HEARTBEAT / 10),
+            _ => NextPass::OnNewsWithin(IDLE_HEARTBEAT),
+        }
+    }
+
+    /// A VMM may have connected since the deletion was accepted.
+    fn delay_deletion(&mut self) -> Next {
+        let status = self.backend.control.ask(&Request::Ping).ok();
+        let may_be_serving =
+            || !self.pass.timers.is_stopping() && !find_tenders(&self.backend.run_dir).is_empty();
+        let obstacle = match &status {
+            Some(status) if status.connected => "it goes once its VMM has disconnected",
+            None if may_be_serving() => NO_ANSWER,
+            _ => return Ok(None),
         };
-        let [ready, (name, up_to_date)] =
-            self.backend.report(self.pass, phase, ready, backend, &self.fingerprint());
-        let conditions = [ready, (name, self.resize_pending.take().map_or(up_to_date, Err))];
-        self.pass.report(&self.pass.common(phase, &conditions), &status)?;
+        reconciler::report(
+            self,
+            Phase::Terminating,
+            Err(("Attached", obstacle.into())),
+            status.as_ref(),
+        )?;
+        Ok(Some(HEARTBEAT / 4))
+    }
+
+    fn clean_up_host(&mut self) -> io::Result<()> {
+        if let Some(socket) = &self.spec.socket {
+            bulkhead_backends::supervisor::remove_if_dead(Path::new(&socket.path));
+        }
         Ok(())
+    }
+
+    fn remove_data(&mut self, ownership: Option<Ownership>) -> Next {
+        let Pass { daemon, object, .. } = &*self.pass;
+        match ownership {
+            Some(Ownership::Foreign) => {}
+            Some(Ownership::Own | Ownership::Replaced) => {
+                daemon.error_check_fds.forget(object);
+                file::remove(daemon, object)?;
+            }
+            // The operator's file stays, so whoever serves it next must learn of a lost write.
+            None if daemon.error_check_fds.close(object) || self.has_lost_writes => {
+                self.mark_loss()?
+            }
+            None => {}
+        }
+        Ok(None)
     }
 }

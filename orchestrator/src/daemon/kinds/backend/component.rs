@@ -2,12 +2,12 @@
 
 use bulkhead_backends::control::{Recovery, State, Status};
 use bulkhead_proto::{
-    ComponentSpec, ComponentStatus, ConditionType, Key, Kind, Object, Phase, Severity,
-    without_paths,
+    ComponentSpec, ComponentStatus, ConditionType, Key, Kind, Object, Severity, without_paths,
 };
 use prost::Message;
 
-use crate::daemon::reconcile::{Pass, Unmet, common};
+use crate::daemon::conditions::{Unmet, common};
+use crate::daemon::pass::Pass;
 
 pub fn key(owner: &Key, service: &str) -> Key {
     Key::new(Kind::Component, &owner.namespace, &format!("{}-{service}", owner.name))
@@ -38,14 +38,6 @@ State::Serving | State::Fencing | State::Isolating => Ok(()),
             backend.start_error.clone().unwrap_or("the backend is starting".into()),
         )),
         State::Stopping | State::Stopped => Err(("Stopping", "the backend is stopping".into())),
-    }
-}
-
-pub fn phase(ready: &Result<(), Unmet>) -> Phase {
-    match ready {
-        Ok(()) => Phase::Ready,
-        Err(("Starting", _)) => Phase::Pending,
-        Err(_) => Phase::Degraded,
     }
 }
 

@@ -1,17 +1,21 @@
 //! The part of a volume's or a share's spec that makes its component a Linux one.
 
+use bulkhead_backend_main::defaults;
+use bulkhead_backends::config::{DomainConfig, Keep, VmConfig};
 use bulkhead_linux_abi::engine::Engine;
-use bulkhead_proto::{Domain, Invalid, ShareSpec, VolumeSpec, quantity};
-use bulkhead_vmms::machine::Vmm;
-
-use super::backend;
-use crate::daemon::Daemon;
 use bulkhead_linux_images::usual_image;
+use bulkhead_proto::{Domain, Invalid, ShareSpec, VolumeSpec, duration, quantity};
+use bulkhead_vmms::machine::Vmm;
+use strum::VariantArray;
+
+use super::admission::check_isolation;
+use super::settings::ConfigError;
+use crate::daemon::context::Daemon;
 
 pub struct EngineSpec<'a> {
-    name: &'a str,
-    vmm: &'a str,
-    domain: Option<&'a Domain>,
+    pub name: &'a str,
+    pub vmm: &'a str,
+    pub domain: Option<&'a Domain>,
     isolation: &'a str,
 }
 
@@ -38,12 +42,38 @@ impl<'a> From<&'a ShareSpec> for EngineSpec<'a> {
 }
 
 impl EngineSpec<'_> {
-    fn engine(&self) -> Option<Engine> {
+    pub fn engine(&self) -> Option<Engine> {
         self.name.parse().ok()
     }
 
     pub fn has_vm(&self) -> bool {
         self.engine().is_some() && self.isolation != "process"
+    }
+
+    /// None for a sealed component.
+    pub fn config(&self, daemon: &Daemon) -> Result<Option<DomainConfig>, ConfigError> {
+        let Some(engine) = self.engine() else { return Ok(None) };
+        let domain = self.domain.cloned().unwrap_or_default();
+        let vm = if self.has_vm() {
+            let image =
+                if domain.image.is_empty() { usual_image(engine)? } else { domain.image.into() };
+            let mebibytes = quantity::parse(&domain.memory).map(|bytes| bytes >> 20);
+            Some(VmConfig {
+                vmm: self.vmm.parse().unwrap_or(Vmm::Qemu),
+                mebibytes: mebibytes.unwrap_or(engine.usual_mebibytes()),
+                image: std::path::absolute(image)?,
+                snapshots: daemon.layout.root.join("snapshots"),
+            })
+        } else {
+            None
+        };
+        let keep = Keep::VARIANTS.iter().copied().find(|keep| keep.to_string() == domain.keep);
+        Ok(Some(DomainConfig {
+            engine: Some(engine),
+            vm,
+            keep: keep.unwrap_or(Keep::Spare),
+            deadline: duration::parse(&domain.deadline).unwrap_or(defaults::DOMAIN_DEADLINE),
+        }))
     }
 
     pub fn check(&self, daemon: &Daemon) -> Result<(), Invalid> {
@@ -63,7 +93,7 @@ impl EngineSpec<'_> {
         }
         match self.engine() {
             None if self.domain.is_some() => Err(Invalid::new("spec.domain", "needs an engine")),
-            None => backend::check_isolation(daemon, self.isolation),
+            None => check_isolation(daemon, self.isolation),
             Some(_) if !self.has_vm() => Ok(()),
             Some(_) => {
                 let vmm = self.vmm.parse().unwrap_or(Vmm::Qemu);
@@ -71,31 +101,5 @@ impl EngineSpec<'_> {
                     .map_err(|error| Invalid::new("spec.vmm", error.to_string()))
             }
         }
-    }
-
-    pub fn flags(&self, daemon: &Daemon) -> Vec<String> {
-        let Some(engine) = self.engine() else { return Vec::new() };
-        let Domain { mut image, memory, keep, deadline } = self.domain.cloned().unwrap_or_default();
-        let mut snapshots = String::new();
-        if self.has_vm() {
-            snapshots = daemon.layout.root.join("snapshots").display().to_string();
-            if image.is_empty() {
-                image = usual_image(engine).unwrap_or_default().display().to_string();
-            }
-        }
-        let values = [
-            ("engine", self.name),
-            ("vmm", self.vmm),
-            ("domain-image", &image),
-            ("domain-memory", &memory),
-            ("snapshots", &snapshots),
-            ("keep", &keep),
-            ("deadline", &deadline),
-        ];
-        values
-            .iter()
-            .filter(|(_, value)| !value.is_empty())
-            .map(|(flag, value)| format!("--{flag}={value}"))
-            .collect()
     }
 }

@@ -1,0 +1,53 @@
+//! What each kind of object implements.
+
+use bulkhead_proto::{Invalid, Key, Object};
+
+use crate::daemon::context::Daemon;
+use crate::daemon::pass::{Next, Pass};
+use crate::daemon::store::StoreState;
+
+/// An object that is about to be stored, in a state that has all of its request's changes.
+pub struct Admission<'a> {
+    pub daemon: &'a Daemon,
+    pub state: &'a StoreState,
+    pub key: &'a Key,
+    pub new: &'a Object,
+    pub old: Option<&'a Object>,
+    pub by_tenant: bool,
+}
+
+/// The checks and the reconciler of one kind.
+pub trait Controller: Sync {
+    /// What the schema's rules cannot say. It is asked only about a spec that is new.
+    fn admit(&self, _: &Admission) -> Result<(), Invalid> {
+        Ok(())
+    }
+
+    /// Beyond having no dependents. It may wait for a process, so it is asked outside the store's lock.
+    fn check_deletion(&self, _: &Daemon, _: &Key) -> Result<(), String> {
+        Ok(())
+    }
+
+    fn reconcile(&self, _: &mut Pass) -> Next {
+        Ok(None)
+    }
+
+    /// Removes the processes and files of a deleted object. With no next time, it is gone.
+    fn finalize(&self, _: &mut Pass) -> Next {
+        Ok(None)
+    }
+}
+
+/// Refuses a path that is not a file of the wanted sort.
+pub fn check_file(
+    field: &str,
+    path: &str,
+    is_wanted: fn(std::fs::FileType) -> bool,
+    sort: &str,
+) -> Result<(), Invalid> {
+    match std::fs::metadata(path) {
+        Ok(file) if is_wanted(file.file_type()) => Ok(()),
+        Ok(_) => Err(Invalid::new(field, format!("{path} is not {sort}"))),
+        Err(error) => Err(Invalid::new(field, format!("{path}: {error}"))),
+    }
+}

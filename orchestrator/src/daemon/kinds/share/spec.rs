@@ -1,0 +1,16 @@
+//! What follows from a share's spec, or from a machine's mount of it.
+
+use bulkhead_proto::{Key, Kind, ShareSpec};
+
+/// Whether Bulkhead makes its directory, counts what is in it and deletes it.
+pub fn has_own_directory(spec: &ShareSpec) -> bool {
+    spec.host_path.is_empty() && spec.volume.is_empty()
+}
+
+pub fn volume_key(share: &Key, spec: &ShareSpec) -> Option<Key> {
+    (!spec.volume.is_empty()).then(|| Key::new(Kind::Volume, &share.namespace, &spec.volume))
+}
+
+pub fn tag_of(mount: &bulkhead_proto::Mount) -> &str {
+    if mount.tag.is_empty() { &mount.share } else { &mount.tag }
+}

@@ -1,0 +1,118 @@
+//! What a controller works with while it reconciles one object.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bulkhead_proto::{CommonStatus, ConditionType, Key, Object, Phase, Severity, without_paths};
+use prost::Message;
+
+use super::conditions::{Unmet, common, own_fields};
+use super::context::Daemon;
+use super::events::put_event;
+use super::store::{StoreError, Transaction};
+use super::timers::Timers;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReconcileError {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// When to look at the object again, if nothing changes meanwhile.
+pub type Next = Result<Option<Duration>, ReconcileError>;
+
+/// One look at one object.
+pub struct Pass<'a> {
+    pub daemon: &'a Daemon,
+    pub object: Arc<Object>,
+    pub key: Key,
+    pub timers: Timers,
+    pub began: Instant,
+    /// Stored with the status, since each transaction waits for the disk.
+    derived: Vec<DeferredWrite>,
+}
+
+type DeferredWrite = Box<dyn FnOnce(&mut Transaction)>;
+
+impl<'a> Pass<'a> {
+    pub fn new(daemon: &'a Daemon, object: Arc<Object>, timers: Timers) -> Self {
+        let key = object.key();
+        Self { daemon, object, key, timers, began: Instant::now(), derived: Vec::new() }
+    }
+
+    /// A pass that could not finish has not seen the object work, so it must not stay Ready.
+    pub fn report_error(&mut self, message: String) {
+        let Some(object) = self.daemon.store.get(&self.key) else { return };
+        if !self.key.kind.has_backend() || object.phase() != Some(Phase::Ready) {
+            return;
+        }
+        let mut common: CommonStatus = object.status();
+        let failed = self.common(
+            Phase::Degraded,
+            &[(ConditionType::Ready, Err(("Error", without_paths(&message))))],
+        );
+        common.conditions.retain(|condition| !condition.is(ConditionType::Ready));
+        let conditions = [failed.conditions, common.conditions].concat();
+        let common = CommonStatus { phase: failed.phase, conditions, ..common };
+        let _ = self.store_status([common.encode_to_vec(), own_fields(&object.status)].concat());
+    }
+
+    /// The status with this phase, for the present spec, and with these conditions.
+    pub fn common(
+        &self,
+        phase: Phase,
+        conditions: &[(ConditionType, Result<(), Unmet>)],
+    ) -> CommonStatus {
+        common(&self.object, phase, conditions)
+    }
+
+    /// Stores the status, and returns false if the spec has changed meanwhile.
+    pub fn report(
+        &mut self,
+        common: &CommonStatus,
+        own: &impl Message,
+    ) -> Result<bool, StoreError> {
+        // Encoded messages merge by being joined.
+        self.store_status([common.encode_to_vec(), own.encode_to_vec()].concat())
+    }
+
+    fn store_status(&mut self, status: Vec<u8>) -> Result<bool, StoreError> {
+        self.daemon.store.record(|transaction| {
+            self.derived.drain(..).for_each(|change| change(transaction));
+            let is_same =
+                |now: &&Arc<Object>| now.meta().generation == self.object.meta().generation;
+            let Some(now) = transaction.get(&self.key).filter(is_same) else { return Ok(false) };
+            self.object = transaction.put(Object { status, ..Object::clone(now) });
+            Ok(true)
+        })
+    }
+
+    /// For the next [`Self::report`] to store.
+    pub fn derive(&mut self, change: impl FnOnce(&mut Transaction) + 'static) {
+        self.derived.push(Box::new(change));
+    }
+
+    pub fn derive_event(
+        &mut self,
+        severity: Severity,
+        reason: &'static str,
+        message: String,
+        times: u64,
+    ) {
+        let about = self.key.clone();
+        self.derive(move |transaction| {
+            put_event(transaction, &about, severity, reason, &message, times)
+        });
+    }
+
+    pub fn note(&self, reason: &str, message: &str) -> Result<(), StoreError> {
+        self.daemon.record_event(&self.key, Severity::Normal, reason, message, 1)
+    }
+
+    pub fn warn(&self, reason: &str, message: &str) -> Result<(), StoreError> {
+        self.daemon.record_event(&self.key, Severity::Warning, reason, message, 1)
+    }
+}

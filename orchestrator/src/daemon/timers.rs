@@ -1,0 +1,84 @@
+//! When an object is looked at again: intervals, and the backoff after a failed start.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+pub const HEARTBEAT: Duration = Duration::from_secs(1);
+
+/// For what a calm backend would not report: that it is stuck, or that its file has gone.
+pub const IDLE_HEARTBEAT: Duration = Duration::from_secs(10);
+
+pub const SOON: Duration = Duration::from_millis(5);
+
+/// What has run for this long starts again without delay.
+const STEADY: Duration = Duration::from_secs(10);
+
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
+
+/// Timers for one object. A new daemon starts them afresh, which only makes it wait a little longer or less.
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Timers {
+    /// The last start, and the generation of the spec that it was for.
+    started: Option<(Instant, u32)>,
+    quick_failures: u32,
+    stopping_since: Option<Instant>,
+    checked: Option<Instant>,
+    silent_since: Option<Instant>,
+}
+
+pub type TimersByObject = HashMap<u64, Timers>;
+
+impl Timers {
+    pub fn since_start(&self) -> Option<Duration> {
+        self.started.map(|(at, _)| at.elapsed())
+    }
+
+    /// How long until the next start is due.
+    pub fn backoff(&self, generation: u32) -> Duration {
+        let Some((at, _)) = self.started.filter(|&(_, started_for)| started_for == generation)
+        else {
+            return Duration::ZERO;
+        };
+        Duration::from_secs(1 << self.quick_failures.min(8))
+            .min(MAX_BACKOFF)
+            .saturating_sub(at.elapsed())
+    }
+
+    pub fn start(&mut self, generation: u32) {
+        let is_repeat = self.started.is_some_and(|(_, started_for)| started_for == generation);
+        *self = Self {
+            started: Some((Instant::now(), generation)),
+            quick_failures: if is_repeat { self.quick_failures + 1 } else { 0 },
+            ..Self::default()
+        };
+    }
+
+    /// How long its backend has not answered, from the first pass that found it so.
+    pub fn silent_for(&mut self, pass_began: Instant) -> Duration {
+        self.silent_since.get_or_insert(pass_began).elapsed()
+    }
+
+    pub fn seen_running(&mut self) {
+        self.silent_since = None;
+        if self.since_start().is_some_and(|age| age > STEADY) {
+            self.started = None;
+        }
+    }
+
+    /// How long it has been stopping, from the first call.
+    pub fn stopping_for(&mut self) -> Duration {
+        self.started = None;
+        self.stopping_since.get_or_insert_with(Instant::now).elapsed()
+    }
+
+    /// For a look that costs too much to take in every pass. It is due at once after a start.
+    pub fn is_check_due(&mut self, interval: Duration) -> bool {
+        let is_due = self.checked.is_none_or(|at| at.elapsed() >= interval);
+        self.checked = if is_due { Some(Instant::now()) } else { self.checked };
+        is_due
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopping_since.is_some()
+    }
+}
