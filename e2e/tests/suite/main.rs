@@ -4,6 +4,7 @@
 //! instead, unless the need is one that CI cannot meet.
 #![cfg(test)]
 
+mod adoption;
 mod background;
 mod bad_images;
 mod bad_input;
@@ -165,6 +166,7 @@ fn main() {
         installation::tests,
         daemon_death::tests,
         old_state::tests,
+        adoption::tests,
         tenancy::tests,
         kubernetes::tests,
         nested::tests,

@@ -143,6 +143,9 @@ mod tests {
     #[test]
     fn the_fingerprint_of_an_unchanged_spec_stays_the_same() {
         let fingerprint = empty().fingerprint("/run".as_ref(), b"own");
-        assert_eq!(String::from_utf8(fingerprint).unwrap(), r#"{"settings":"HASH"}"#);
+        assert_eq!(
+            String::from_utf8(fingerprint).unwrap(),
+            r#"{"settings":"867157bd149cd4289786da4d958ced0d5e41188da5f2314bef3a1155e4d64a12"}"#
+        );
     }
 }
