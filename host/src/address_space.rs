@@ -1,8 +1,9 @@
-//! An idle process that shares the caller's address space and outlives it by a moment.
+//! The address-space holder: an idle process that shares the caller's address space and outlives it by a
+//! moment.
 //!
-//! A dying process tears down its mappings before it closes its files, which takes 50 ms for each
-//! GiB of tenant memory that it touched. With an address-space holder, its locks are released at once and the
-//! address-space holder does the tearing down afterwards.
+//! A dying process tears down its mappings before it closes its files, which takes 50 ms for each GiB of
+//! tenant memory that it touched. With a holder, its locks are released at once and the holder does the
+//! tearing down afterwards.
 #![allow(unsafe_code)]
 
 use std::arch::asm;
@@ -17,7 +18,8 @@ use crate::sandbox::confine::{ConfineError, Syscalls};
 
 const STACK_BYTES: usize = 16 << 10;
 
-/// Leaves the processors to the takeover before the teardown starts.
+/// How long the holder waits before it exits, so that the teardown does not compete with the takeover for
+/// processors.
 static LINGER: libc::timespec = libc::timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
 struct HolderInit {
@@ -25,6 +27,7 @@ struct HolderInit {
     filter: BpfProgram,
 }
 
+/// Starts a holder for the calling process.
 pub fn start() -> Result<(), ConfineError> {
     let (mut ours, theirs) = UnixStream::pair()?;
     let calls = [
@@ -38,7 +41,7 @@ pub fn start() -> Result<(), ConfineError> {
     let init =
         Box::into_raw(Box::new(HolderInit { lifeline: theirs.as_raw_fd() as usize, filter }));
     let stack = Box::leak(Box::<[u128]>::new_uninit_slice(STACK_BYTES / 16)).as_mut_ptr_range().end;
-    // SAFETY: the stack and the brief are never freed, and `hold_address_space` touches nothing else.
+    // SAFETY: the stack and `init` are never freed, and `hold_address_space` touches nothing else.
     if unsafe {
         libc::clone(hold_address_space, stack.cast(), libc::CLONE_VM | libc::SIGCHLD, init.cast())
     } < 0
@@ -46,15 +49,16 @@ pub fn start() -> Result<(), ConfineError> {
         return Err(io::Error::last_os_error().into());
     }
     drop(theirs);
-    // Until it answers, the address-space holder has copies of descriptors whose locks must die with the caller.
+    // Until it answers, the holder has copies of descriptors whose locks must die with the caller.
     ours.read_exact(&mut [0])?;
     let _open_until_exit = ours.into_raw_fd();
     Ok(())
 }
 
-/// Shares thread-local storage with its parent, so it stays out of the C library.
+/// The holder's main function. It shares thread-local storage with its parent, so it must not call the C
+/// library.
 extern "C" fn hold_address_space(init: *mut c_void) -> i32 {
-    // SAFETY: the brief is immutable and never freed, and each pointer below is valid for its call.
+    // SAFETY: `init` is immutable and never freed, and each pointer below is valid for its call.
     unsafe {
         let HolderInit { lifeline, filter } = &*init.cast::<HolderInit>();
         let program = libc::sock_fprog {
@@ -65,7 +69,7 @@ extern "C" fn hold_address_space(init: *mut c_void) -> i32 {
         syscall(
             libc::SYS_prctl,
             libc::PR_SET_NAME as usize,
-            c"bulkhead-address-space holder".as_ptr() as usize,
+            c"bulkhead-holder".as_ptr() as usize,
             0,
         );
         if syscall(libc::SYS_dup2, *lifeline, 0, 0) == 0

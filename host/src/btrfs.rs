@@ -26,7 +26,8 @@ nix::ioctl_read!(read_info, 0x94, 31, Info);
 /// has to ask once before it is confined.
 static OPEN: Mutex<Vec<(u64, Vec<File>)>> = Mutex::new(Vec::new());
 
-/// None if sysfs does not tell.
+/// The bytes that the file's filesystem has promised and `statfs` still shows as free. None if sysfs does
+/// not tell.
 pub fn promised_bytes(file: BorrowedFd) -> Option<u64> {
     let id = rustix::fs::fstatvfs(file).ok()?.f_fsid;
     let mut open = locked(&OPEN);

@@ -1,3 +1,5 @@
+//! Clocks: monotonic time, wall time, and the processor time of a thread or a process.
+
 use std::time::{Duration, SystemTime};
 
 use nix::time::ClockId;
@@ -33,7 +35,7 @@ impl CpuClock {
         Self(ClockId::from_raw(!pid << 3 | 2))
     }
 
-    /// Zero once its owner is gone.
+    /// The processor time used so far. Zero once the thread or process is gone.
     pub fn read(self) -> Duration {
         self.0.now().map(Duration::from).unwrap_or_default()
     }

@@ -21,7 +21,7 @@ pub mod writeback;
 use std::error::Error;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// For what is whole at every point, so that a panic elsewhere leaves it usable.
+/// Locks the mutex, ignoring poisoning. Only for data that stays valid after a partial update.
 pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -41,12 +41,13 @@ pub fn read_whole(file: &File) -> io::Result<Vec<u8>> {
     Ok(content)
 }
 
-/// Gives the kernel the pages that a process needed only to start.
+/// Returns the heap's free pages to the kernel, such as those that a process needed only to start.
 pub fn trim_heap() {
     // SAFETY: it releases only what is free.
     unsafe { libc::malloc_trim(0) };
 }
 
+/// Whether writes to a mapping reach its file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Sharing {
     Shared,
@@ -69,7 +70,8 @@ pub fn map(file: &Fd, offset: u64, len: usize, sharing: Sharing) -> io::Result<M
         .map_err(io::Error::other)
 }
 
-/// Whether writing back any of the file has failed since this description last heard of that. It starts no I/O.
+/// Whether a writeback of the file has failed since this description last reported one. It starts no I/O,
+/// but unlike [`crate::writeback::has_failed`] it waits for the writeback under way.
 pub fn has_lost_writes(file: &File) -> bool {
     // SAFETY: the call takes only numbers.
     unsafe {

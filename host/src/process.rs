@@ -1,4 +1,4 @@
-//! Other processes, by handles that cannot come to mean a stranger.
+//! Other processes, held by pidfds so that a reused pid is never mistaken for them.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::clock;
 use crate::ipc::Fd;
 
+/// A process's pid and a pidfd for it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Process {
     pid: i32,
@@ -76,7 +77,7 @@ impl AsFd for Process {
     }
 }
 
-/// Keeps what this process was started with, beyond the standard three, from its children.
+/// Marks every descriptor beyond the standard three as close-on-exec, so that children do not inherit it.
 #[allow(unsafe_code)]
 pub fn hide_inherited_descriptors() -> io::Result<()> {
     // SAFETY: this sets a flag, and closes nothing.
@@ -121,7 +122,8 @@ pub fn find(chosen: impl Fn(&Path) -> bool) -> Vec<Process> {
     std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(examine).collect()
 }
 
-/// Stops them all first, so that none sees another die or has the time to replace it.
+/// Kills the processes. It stops them all first, so that none sees another die or has the time to replace
+/// it.
 pub fn kill_together(processes: &[Process]) {
     processes.iter().for_each(|process| process.signal(Signal::STOP));
     processes.iter().for_each(Process::kill);
@@ -135,7 +137,7 @@ pub fn await_readable(fds: &[BorrowedFd], timeout: Option<Duration>) -> bool {
     rustix::io::retry_on_intr(|| poll(&mut fds, left().as_ref())).is_ok_and(|ready| ready > 0)
 }
 
-/// Raises the soft limit to the hard one.
+/// Raises the soft limit on open files to the hard one.
 pub fn allow_all_descriptors() -> io::Result<()> {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let maximum = getrlimit(Resource::Nofile).maximum;

@@ -13,13 +13,14 @@ use crate::memory;
 use crate::process::Process;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// A user's `PATH` often lacks them.
+/// Added to `PATH`, since a user's often lacks these directories.
 const SYSTEM_PATH: &str = "/usr/sbin:/sbin";
 
-/// Shared by those who await a child's status, which reaping would take from them.
+/// Held for reading while a child's exit status is awaited, and for writing while reaping, which would take
+/// that status away.
 static AWAITING: RwLock<()> = RwLock::new(());
 
-/// Returns whether any child is left.
+/// Reaps every child that has exited. Returns whether any child is left.
 pub fn reap_children() -> bool {
     let _alone = AWAITING.write().unwrap_or_else(PoisonError::into_inner);
     loop {
@@ -30,7 +31,8 @@ pub fn reap_children() -> bool {
     }
 }
 
-/// Returns what it printed. An error has its first error message.
+/// Runs the program with this standard input, and returns what it printed. If it fails, the error has the
+/// first line of that.
 pub fn run(program: &str, arguments: &[&str], input: &str) -> io::Result<String> {
     let _awaiting = AWAITING.read().unwrap_or_else(PoisonError::into_inner);
     let output = Fd::from(memfd_create("output", MemfdFlags::CLOEXEC)?);

@@ -7,7 +7,7 @@ use std::time::Duration;
 const MEBIBYTE: u64 = 1 << 20;
 /// Other writers use the same filesystem, so a measurement is trusted for this long at most.
 const MEASUREMENT_LIFE: Duration = Duration::from_millis(10);
-/// A writer takes only this part of the spare bytes before it measures again.
+/// A writer uses at most this fraction of the spare bytes (1/64) before it measures again.
 const SHARES: u64 = 64;
 
 /// A filesystem's size and what is free on it, for a user who is not root.

@@ -9,11 +9,12 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, open, seek};
 use rustix::io::Errno;
 
-/// A private file with no name, so that a death leaves nothing behind.
+/// Makes a private file with no name in this directory, so that a death leaves nothing behind.
 pub fn stage(dir: &Path) -> io::Result<File> {
     Ok(open(dir, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR)?.into())
 }
 
+/// A path by which this process can open the file again.
 pub fn path_of(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
@@ -25,7 +26,8 @@ pub fn publish(file: &File, path: &Path) -> io::Result<()> {
     sync_name(path)
 }
 
-/// Its directory and the one above that may be new too.
+/// Makes a new name durable. It syncs three directories upwards, since the file's directory and the one
+/// above that may be new too.
 pub fn sync_name(path: &Path) -> io::Result<()> {
     let dirs = path.ancestors().skip(1).take(3);
     dirs.flat_map(File::open).try_for_each(|dir| dir.sync_all())
@@ -35,13 +37,13 @@ pub fn sync_name(path: &Path) -> io::Result<()> {
 pub fn next_data(file: &File, offset: u64) -> io::Result<u64> {
     match seek(file, rustix::fs::SeekFrom::Data(offset)) {
         Err(Errno::NXIO) => Ok(u64::MAX),
-        // A block device has none.
+        // A block device has no holes.
         Err(Errno::INVAL) => Ok(offset),
         found => Ok(found?),
     }
 }
 
-/// To the same place in a file that has a hole there.
+/// Copies the data in a range to the same offsets of `to`, which must have a hole there.
 pub fn copy_sparsely(mut from: &File, mut to: &File, mut range: Range<u64>) -> io::Result<()> {
     loop {
         range.start = next_data(from, range.start)?;

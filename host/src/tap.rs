@@ -19,7 +19,7 @@ use crate::memory::PAGE_BYTES;
 /// kernels give that up if the reader has been killed, which drops the frame that was being read.
 const HEADER_BYTES: usize = bulkhead_abi::net::HEADER_BYTES;
 
-/// Such a name is safe in a path, an `ip` command and an nftables rule.
+/// Accepts only a device name that is safe in a path, an `ip` command and an nftables rule.
 pub fn check_name(name: &str) -> Result<(), &'static str> {
     let is_fit = name.len() < libc::IFNAMSIZ
         && name.starts_with(|first: char| first.is_ascii_alphanumeric())
@@ -134,7 +134,7 @@ impl LastRead {
         let mut text = [0; 64];
         dup3(tap, &mut self.place, DupFlags::CLOEXEC).ok()?;
         let len = self.info.read_at(&mut text, 0);
-        // Otherwise this would keep the device.
+        // Replace the copy of the tap's descriptor, which would otherwise keep the device alive.
         dup3(self.info.as_fd(), &mut self.place, DupFlags::CLOEXEC).ok()?;
         let text = str::from_utf8(&text[..len.ok()?]).ok()?;
         text.strip_prefix("pos:")?.split_whitespace().next()?.parse().ok()

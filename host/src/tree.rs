@@ -31,6 +31,7 @@ impl TreeEntry<'_> {
     }
 }
 
+/// What a [`walk`] calls for each name.
 pub trait Visitor {
     /// Sees a file through an `O_PATH` descriptor. For a directory, returns whether to enter it.
     fn visit(&mut self, entry: &TreeEntry, file: BorrowedFd, status: &Statx) -> io::Result<bool>;

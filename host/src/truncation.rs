@@ -31,6 +31,7 @@ static SLOTS: [MappingSlot; MAX_MAPPINGS] = [const {
     }
 }; MAX_MAPPINGS];
 
+/// A mapping whose missing pages read as zeros, where they would otherwise kill the process.
 pub struct GuardedMapping {
     mapping: MmapRegion,
     slot: &'static MappingSlot,

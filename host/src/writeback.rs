@@ -9,7 +9,8 @@ use nix::errno::Errno;
 /// Whether a writeback has failed since this description was opened or last asked. Linux tells each
 /// description once. The call starts no writeback, and waits for none.
 pub fn has_failed(file: &File) -> bool {
-    // No file has a page there to wait for, and the error belongs to the whole file.
+    // Ask about a range that no file has pages in, so that there is nothing to wait for. The error is
+    // reported for the whole file anyway.
     const BEYOND_ANY_FILE: i64 = i64::MAX - (1 << 20);
     let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE;
     // SAFETY: the call takes only integers, and the descriptor is open.

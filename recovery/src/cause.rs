@@ -1,3 +1,5 @@
+//! The reasons for which a generation ends.
+
 use serde::{Deserialize, Serialize};
 
 /// Why a generation ended. The numbers pass between processes: add new ones at the end.
@@ -46,7 +48,7 @@ impl Cause {
         )
     }
 
-    /// Whether a request could have brought it about.
+    /// Whether a request could have caused it, and so may be suspected of being poison.
     pub fn may_be_due_to_request(self) -> bool {
         match self {
             Self::Crash

@@ -8,39 +8,44 @@ use std::time::Duration;
 use crate::Cause;
 use crate::detection::Verdict;
 
-/// The most that one look can charge, so that a paused host accuses nobody.
+/// The most time that one check can count, so that a paused host does not look like a stuck domain.
 const MAX_CHARGE: Duration = Duration::from_millis(50);
-/// Probes in one deadline, while a request waits or none comes.
+/// How many probes are sent in the length of one deadline, whether or not a request is waiting.
 const PROBES: u32 = 4;
-/// Under a load that never lets the disk rest, a request that others overtake for so many deadlines is lost too.
+/// Under a load that never lets the disk rest, a request also counts as lost once others have overtaken it
+/// for this many deadlines.
 const OVERTAKEN_DEADLINES: u32 = 10;
 
-/// The least deadline while a verdict would fail a request.
+/// The shortest deadline while a fault would fail a request.
 const CERTAIN_LIMIT: Duration = Duration::from_secs(10);
 
 /// What the tender can see of a domain.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct DomainActivity {
-    /// The number of the oldest request that it has.
+    /// The number of the oldest request that the domain has not answered.
     pub oldest: Option<u64>,
-    /// The highest that it has answered.
+    /// The highest number that the domain has answered.
     pub latest_answered: u64,
     pub probe_is_out: bool,
     pub has_io_outstanding: bool,
-    /// It changes whenever some of its I/O ends.
+    /// A counter that changes whenever some of the domain's I/O completes.
     pub io_done: u64,
     /// See [`crate::escalation::Escalation::needs_certainty`].
     pub needs_certainty: bool,
 }
 
+/// The fault detector for a domain.
 #[derive(Debug)]
 pub struct Deadline {
     limit: Duration,
     looked_at: Duration,
     probed_at: Duration,
     last: DomainActivity,
+    /// How long a probe has been out with nothing answered.
     silent: Duration,
+    /// How long the oldest request has waited while the domain had no I/O outstanding.
     stalled: Duration,
+    /// How long later requests have kept being answered while the oldest was not.
     overtaken: Duration,
 }
 

@@ -1,37 +1,38 @@
 //! Telling a component that has failed from one that is slow, starved or idle.
 //!
-//! Crashes and bad commands announce themselves. The rest are judged here, and never by the time
-//! that a host call takes.
+//! Crashes and bad commands are seen at once. Hangs, lost requests and silence are detected here, and the
+//! time that a host call takes never counts.
 //!
-//! A thread's processor time includes interrupts, and time that the host's own hypervisor took. So
-//! a vCPU that owes an answer is interrupted at each look, and is charged only if it has left the
-//! guest by the next. It cannot do that while something else has its processor.
+//! A thread's processor time includes interrupts, and time that the host's own hypervisor took. So a vCPU
+//! that owes an answer is interrupted at each check, and is charged only if it has left the guest by the
+//! next. It cannot do that while something else has its processor.
 
 use std::time::Duration;
 
 use crate::Cause;
 
-/// How often to look while the next move is the component's.
+/// How often to check while the component owes an answer.
 pub const CHECK_INTERVAL: Duration = Duration::from_millis(1);
 
 /// A request unanswered for this long draws a probe. Commands come in order, so if the probe's
 /// answer overtakes the request's, the request is lost.
 const SUSPICIOUS_AGE: Duration = Duration::from_millis(5);
 
-/// A request would find a dead component as soon, and waking an idle one is dear.
+/// How often an idle component is probed. It is long because waking one is costly, and the next request
+/// would find a dead one just as soon.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 
 /// How long a component that owes an answer may go without running at all.
 const SILENCE_LIMIT: Duration = Duration::from_secs(2);
 
-/// The most that one look can charge. A paused or oversubscribed host makes clocks jump, the
-/// processor time of a thread included.
+/// The most time that one check can charge. A paused or oversubscribed host makes clocks jump, the processor
+/// time of a thread included.
 const MAX_CHARGE: Duration = Duration::from_millis(5);
 
-/// The same for a vCPU, whose clock is exact and so shows little more than the time between looks.
+/// The same for a vCPU, whose clock is exact and so shows little more than the time between checks.
 const MAX_VCPU_CHARGE: Duration = Duration::from_millis(2);
 
-/// The least limits while a verdict would fail a request. A sound one needs a small part of them.
+/// The lowest limits while a fault would fail a request. A healthy component needs a small part of them.
 const CERTAIN_HANG: Duration = Duration::from_secs(1);
 const CERTAIN_SILENCE: Duration = Duration::from_secs(6);
 
@@ -54,6 +55,7 @@ pub trait Vitals {
     fn needs_certainty(&self) -> bool;
 }
 
+/// What a detector wants done after a check.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verdict {
     Fine,
@@ -71,6 +73,7 @@ struct Stall {
     silent: Duration,
 }
 
+/// The fault detector for a sealed component.
 #[derive(Debug)]
 pub struct Detector {
     hang_budget: Duration,
@@ -93,7 +96,8 @@ impl Detector {
         self.last_answer
     }
 
-    /// How long the next look can wait while an answer is owed. The first starts the count, and the last ends it.
+    /// How long the next check can wait while an answer is owed. It is shorter for the first check, which
+    /// starts the count, and for the one that may exhaust the budget.
     pub fn timeout(&self) -> Duration {
         let left =
             |stall: &Stall| self.hang_budget.checked_sub(stall.spent).unwrap_or(CHECK_INTERVAL);
@@ -124,7 +128,8 @@ impl Detector {
     }
 
     fn charge(&mut self, now: Duration, vitals: &impl Vitals) -> Option<Cause> {
-        let (cpu_time, exits) = (vitals.cpu_time(), vitals.exits());
+        let cpu_time = vitals.cpu_time();
+        let exits = vitals.exits();
         let is_first_look = self.stall.is_none();
         let stall = self.stall.get_or_insert(Stall {
             looked_at: now,
@@ -142,16 +147,20 @@ impl Detector {
         if charge.is_zero() {
             stall.silent += now.saturating_sub(stall.looked_at).min(MAX_CHARGE);
         } else {
-            (stall.spent, stall.silent) = (stall.spent + charge, Duration::ZERO);
+            stall.spent += charge;
+            stall.silent = Duration::ZERO;
         }
-        (stall.looked_at, stall.cpu_time, stall.exits) = (now, cpu_time, exits);
+        stall.looked_at = now;
+        stall.cpu_time = cpu_time;
+        stall.exits = exits;
         // Signals would pile up for a thread that does not run.
         if is_first_look || !ran.is_zero() {
             vitals.interrupt();
         }
-        let (budget, silence_limit) = match vitals.needs_certainty() {
-            true => (self.hang_budget.max(CERTAIN_HANG), CERTAIN_SILENCE),
-            false => (self.hang_budget, SILENCE_LIMIT),
+        let (budget, silence_limit) = if vitals.needs_certainty() {
+            (self.hang_budget.max(CERTAIN_HANG), CERTAIN_SILENCE)
+        } else {
+            (self.hang_budget, SILENCE_LIMIT)
         };
         if stall.spent >= budget {
             Some(Cause::Hang)

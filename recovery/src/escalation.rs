@@ -15,19 +15,21 @@ use std::time::Duration;
 
 use crate::Cause;
 
+/// A request is poison once it alone has caused this many faults of the same cause in a row.
 const STRIKES: u32 = 3;
 const MAX_BUDGET_DOUBLINGS: u32 = 4;
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
 
-/// So many faults with nothing settled between them, each while isolating or so soon after the
-/// last, are a component that cannot stay up, whatever it answers to probes.
+/// After this many faults with no request settled, each while isolating or within `CHURN_GAP` of the last,
+/// the component is taken to be unable to stay up, whatever it answers to probes.
 const CHURN_FAULTS: u32 = 20;
 const CHURN_GAP: Duration = Duration::from_millis(20);
 
 /// A port that has sent no poison for this long starts with a clean record.
 const POISON_MEMORY: Duration = Duration::from_secs(10);
 
+/// How much of the component is made anew for the next generation.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Rebuild {
     /// Restore the snapshot in the same sandbox.
@@ -38,14 +40,16 @@ pub enum Rebuild {
     Cold,
 }
 
+/// How to start the next generation.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Plan {
-    /// 1 to 4.
+    /// The step of the escalation, from 1 to 4.
     pub step: u8,
     pub rebuild: Rebuild,
     /// Change to the other of the current and the previous image.
     pub switch_image: bool,
     pub delay: Duration,
+    /// What the hang budget is multiplied by.
     pub budget_factor: u32,
 }
 
@@ -59,6 +63,7 @@ impl Plan {
     };
 }
 
+/// One failure of a component.
 #[derive(Debug, Clone, Copy)]
 pub struct Fault {
     pub cause: Cause,
@@ -85,25 +90,30 @@ enum Phase {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum SuspectState {
     Suspect,
+    /// It has had its strikes, and is being tried on the other image.
     OnOtherImage,
     Poison,
 }
 
+/// A request that was alone with the component at a fault.
 #[derive(Debug, Clone, Copy)]
 struct LoneSuspect {
     request: u64,
     cause: Cause,
+    /// How many faults in a row had that cause.
     strikes: u32,
+    /// How many faults it has been alone at, of any cause.
     attempts: u32,
     state: SuspectState,
 }
 
+/// The state machine that the module describes.
 #[derive(Debug, Clone)]
 pub struct Escalation {
     phase: Phase,
     has_other_image: bool,
     probed: bool,
-    /// What was in flight at the last fault and has not settled.
+    /// The requests that were in flight at the last fault, and have not settled.
     suspects: BTreeSet<u64>,
     lone_suspect: Option<LoneSuspect>,
     failed_starts: u32,
@@ -137,8 +147,8 @@ impl Escalation {
         self.phase == Phase::Isolating
     }
 
-    /// Whether one more timeout would fail a request, or keep the component from starting. The
-    /// detectors then wait for so long that neither a small budget nor a busy host can decide that.
+    /// Whether one more timeout would fail a request, or keep the component from starting. The detectors
+    /// then wait for so long that neither a small budget nor a busy host can cause that timeout.
     pub fn needs_certainty(&self) -> bool {
         let is_at_stake = |suspect: LoneSuspect| suspect.strikes + 1 >= STRIKES;
         self.failed_starts > 0 || self.lone_suspect.is_some_and(is_at_stake)
@@ -176,7 +186,8 @@ impl Escalation {
         plan
     }
 
-    /// A fault of a component that had answered its probe and was given one request at a time.
+    /// Handles a fault of a component that had answered its probe, and was being given one request at a
+    /// time.
     fn on_isolated_fault(&mut self, fault: Fault) -> Plan {
         let Some(request) = fault.lone_request.filter(|_| fault.cause.may_be_due_to_request())
         else {
@@ -212,19 +223,20 @@ impl Escalation {
         let delay = backoff(self.failed_starts);
         self.failed_starts = self.failed_starts.saturating_add(1);
         let switch_image = match &mut self.lone_suspect {
-            // The other image cannot help, so the verdict of this one stands.
+            // The other image does not start, so the strikes on the first one decide.
             Some(suspect) if suspect.state == SuspectState::OnOtherImage => {
                 suspect.state = SuspectState::Poison;
                 self.has_other_image = false;
                 true
             }
-            // A component that fails its probe is no witness against a request.
+            // A component that cannot answer a probe proves nothing about a request.
             _ => self.clear_suspect(),
         };
         Plan { step: 4, rebuild: Rebuild::Cold, switch_image, delay, ..isolate(0) }
     }
 
-    /// Returns whether that leaves the other image running for no reason.
+    /// Forgets the lone suspect. Returns whether the other image was running for it, so that the caller must
+    /// switch back.
     fn clear_suspect(&mut self) -> bool {
         self.lone_suspect.take().is_some_and(|suspect| suspect.state == SuspectState::OnOtherImage)
     }
@@ -237,7 +249,8 @@ impl Escalation {
         let request =
             self.lone_suspect.filter(|suspect| suspect.state == SuspectState::Poison)?.request;
         let repeats = if now < self.last_poison + POISON_MEMORY { self.poisons } else { 0 };
-        (self.poisons, self.last_poison) = (repeats.saturating_add(1), now);
+        self.poisons = repeats.saturating_add(1);
+        self.last_poison = now;
         Some(Poison {
             request,
             throttle: repeats.checked_sub(STRIKES).map_or(Duration::ZERO, backoff),
@@ -267,7 +280,8 @@ fn isolate(attempts: u32) -> Plan {
     Plan { step: 2, rebuild: Rebuild::Fresh, budget_factor, ..Plan::RESTORE }
 }
 
-/// A request that fails a different way each time is never proved poison, and is held.
+/// The back-off for a request that fails in a different way each time. It is never proved poison, and is
+/// held.
 fn attempt_delay(attempts: u32) -> Duration {
     attempts.checked_sub(2 * STRIKES).map_or(Duration::ZERO, backoff)
 }

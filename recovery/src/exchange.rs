@@ -1,10 +1,11 @@
 //! Exactly-once steps on a socket, by a process that can die at any instruction.
 //!
-//! A step stores the new state together with the one socket call that it owes, and then makes the
-//! call. The kernel signs a receipt as the call takes effect, so a successor that loads the state
-//! knows whether the call is still owed. Steps alternate between two receipts, so that clearing
-//! the next one leaves the last one legible.
+//! A step stores the new state together with the one socket call that it owes, and then makes the call. The
+//! kernel signs a receipt as the call takes effect, so a successor that loads the state knows whether the
+//! call is still owed. Steps alternate between two receipts, so that clearing the next one does not erase
+//! the last one.
 
+/// A socket, the stored state that goes with it, and two receipts.
 pub trait Socket {
     type Error;
 

@@ -1,3 +1,5 @@
+//! The points at which a test can make a tender or its component die.
+
 use serde::{Deserialize, Serialize};
 
 /// A point between two steps of the tender at which it can be told to die. Each is named for the
@@ -40,12 +42,13 @@ pub enum Failpoint {
     CallMade,
     CallNoted,
     CountsCommitted,
-    /// At these two it is a share's component that crashes: on a request, and on an outcome.
+    /// At this point and the next, a share's component crashes and not the tender: before it sees a request,
+    /// and before it sees an outcome.
     BeforeCall,
     AfterCall,
-    /// A domain's write to its journal, which has not been made yet.
+    /// The tender has taken a domain's write to its journal, and has not made it yet.
     JournalTaken,
-    /// Into a domain's queue, which has not been kicked yet.
+    /// The tender has copied requests into a domain's queue, and has not kicked it yet.
     RequestsCopied,
 }
 

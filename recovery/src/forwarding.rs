@@ -14,7 +14,7 @@ pub trait Medium {
     fn is_signed(&self) -> bool;
 }
 
-/// What a successor can see of the ports. It gets `None` for what has gone.
+/// What a successor can see of the ports. It gets `None` for a port or a queue that has gone.
 pub trait PortView {
     fn used_index(&mut self, port: u16, queue: u16) -> Option<u16>;
     fn backlog_bytes(&mut self, port: u16) -> Option<u32>;
@@ -22,6 +22,7 @@ pub trait PortView {
     fn is_in_flight(&mut self, frame: Origin) -> bool;
 }
 
+/// Names one word of the record.
 #[derive(Debug, Clone, Copy)]
 pub enum RecordWord {
     /// The frame that was last begun or released.
@@ -59,7 +60,7 @@ pub struct RingPosition {
 #[derive(Debug, Clone, Copy)]
 pub enum Attempt {
     ToRing(DeliveryStep, RingPosition),
-    /// With the bytes that the backlog has before.
+    /// With the backlog's length in bytes before the delivery.
     ToBacklog(DeliveryStep, u32),
     ToTap(DeliveryStep),
     /// The earlier steps have been made, and this one has not.
@@ -78,7 +79,7 @@ pub fn begin(medium: &impl Medium, frame: Origin) -> DeliveryStep {
     progress(medium, frame).unwrap_or_default()
 }
 
-/// Call it right before the delivery takes effect.
+/// Records the attempt. Call it right before the delivery takes effect.
 pub fn announce(medium: &impl Medium, attempt: Attempt) {
     if let Attempt::ToTap(step) = attempt {
         // The receipt may still be the proof of the last attempt.
@@ -96,7 +97,7 @@ pub fn release(medium: &impl Medium, frame: Origin, hand_back: impl FnOnce()) {
     forget(medium, frame);
 }
 
-/// Call it once a frame has left its backlog.
+/// Clears the record of the attempt. Call it once a frame has left its backlog.
 pub fn forget_attempt(medium: &impl Medium) {
     medium.store(RecordWord::Attempt, 0);
 }

@@ -12,11 +12,11 @@
 use crate::Failpoint;
 use crate::takeover::Fenced;
 
-/// Words before those of the descriptors.
+/// How many words come before the one word for each descriptor.
 pub const HEADER_WORDS: usize = 2;
 const RING_IDENTITY: usize = 0;
 const CURSOR: usize = 1;
-/// With its position, this is the length of a parked chain's used entry. No request is that long.
+/// A parked chain's used entry has this length, combined with its position. No real request is that long.
 const PARKED: u32 = 0xfb4d_0000;
 
 /// The ledger's words and the tenant's ring. Stores must become visible in program order.
@@ -32,6 +32,7 @@ pub trait Medium {
     fn reached(&self, _failpoint: Failpoint) {}
 }
 
+/// Why a head that the tenant offered cannot be taken.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum LedgerError {
     #[error("descriptor {0} is beyond the queue")]
@@ -57,6 +58,7 @@ impl Cursor {
     }
 }
 
+/// The tender's position in one ring. The entries themselves are in the [`Medium`].
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Ledger {
     size: u16,

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 /// Keeps a component that reports a full heap from birth from being restored without pause.
 const MIN_AGE_FOR_HEAP: Duration = Duration::from_millis(1);
 
+/// The limits at which a generation is replaced. None means no limit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
     pub age: Option<Duration>,
@@ -14,7 +15,7 @@ pub struct Limits {
     pub heap_bytes: Option<u32>,
 }
 
-/// What one generation has been through.
+/// The age, requests and heap of one generation so far.
 #[derive(Debug, Clone, Copy)]
 pub struct GenerationUsage {
     pub age: Duration,

@@ -11,7 +11,7 @@ const READ: u32 = 0;
 const RELEASED: u32 = 1;
 /// One more than `READ` once the next slot has been marked.
 const AWAITED: u32 = 2;
-/// Words before each slot's length.
+/// How many words come before the slots' lengths.
 pub const HEADER_WORDS: u32 = 3;
 
 /// The words, the slots and the device. Stores must become visible in program order.

@@ -15,7 +15,7 @@ use crate::{clock, locked};
 
 const PLACES_PER_REQUEST: usize = 1024;
 
-/// The near ends of the lines to each fd store's store processes.
+/// The user's ends of the sockets to the two store processes of each shard.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct FdStoreSockets {
     shards: Vec<[Fd; 2]>,
@@ -23,7 +23,7 @@ pub struct FdStoreSockets {
 }
 
 impl FdStoreSockets {
-    /// `descriptors` is how many a process may have. The far ends are for [`run_fd_store`].
+    /// `descriptors` is how many a process may have. Also returns the far ends, for [`super::run_fd_store`].
     pub fn create(shards: u32, descriptors: u32) -> io::Result<(Self, Vec<[Fd; 2]>)> {
         let sockets = |_| {
             let ((front, far_front), (back, far_back)) = (ipc::pair()?, ipc::pair()?);
@@ -37,14 +37,14 @@ impl FdStoreSockets {
         self.shards.len() as u32 * self.places_per_shard
     }
 
-    /// Whether both store processes of an fd store have died, and its files with them.
+    /// Whether both store processes of a shard have died, which loses its files.
     pub fn has_lost_a_shard(&self) -> bool {
         let mut sockets: Vec<_> =
             self.shards.iter().map(|[socket, _]| PollFd::new(socket, PollFlags::empty())).collect();
         poll(&mut sockets, Some(&clock::timespec(Duration::ZERO))).is_ok_and(|ended| ended > 0)
     }
 
-    /// The store processes end, as they do when the last process with these lines has.
+    /// Makes the store processes exit. They also do so once no process has these sockets any more.
     pub fn shut_down(&self) {
         self.shards.iter().flatten().for_each(|socket| _ = shutdown(socket, Shutdown::Both));
     }
@@ -52,7 +52,8 @@ impl FdStoreSockets {
 
 struct StoreSocket {
     socket: Fd,
-    /// Of the last errand. Answers to a dead process's have other numbers.
+    /// The number of the last request. It starts from the clock, so replies to a dead process's requests
+    /// have other numbers.
     number: u64,
 }
 
@@ -77,7 +78,7 @@ impl StoreSocket {
     }
 }
 
-/// Only one process at a time may use them.
+/// A client of an fd store. Only one process at a time may use the store, from any number of threads.
 pub struct FdStore {
     sockets: Vec<[Mutex<StoreSocket>; 2]>,
     places_per_shard: u32,
@@ -97,23 +98,23 @@ impl FdStore {
         locked(&self.sockets[(place / self.places_per_shard) as usize][side])
     }
 
+    /// Stores a copy of the descriptor, in place of any other, and waits for no reply.
     pub fn put(&self, place: u32, file: &Fd) -> Result<(), IpcError> {
-        let (mut socket, request) = (
-            self.socket(place, FRONT),
-            StoreRequest::Put(place % self.places_per_shard, file.clone()),
-        );
-        // The kernel limits the descriptors that one user has in all queues.
+        let mut socket = self.socket(place, FRONT);
+        let request = StoreRequest::Put(place % self.places_per_shard, file.clone());
+        // The kernel limits how many descriptors one user has in all socket queues. If the send fails, let
+        // the queue drain and try again.
         ipc::send(socket.socket.as_fd(), &request)
             .or_else(|_| socket.catch_up().and_then(|()| ipc::send(&socket.socket, &request)))
     }
 
-    /// The file stays in its place. None if that is empty.
+    /// Fetches a copy of the descriptor at this place. None if the place is empty.
     pub fn get(&self, place: u32) -> Result<Option<Fd>, IpcError> {
         self.socket(place, FRONT)
             .ask(|number| StoreRequest::Fetch(number, Some(place % self.places_per_shard)))
     }
 
-    /// Returns once they are closed, which may take long.
+    /// Closes the files at these places, and waits until that is done, which may take long.
     pub fn clear(&self, places: &mut [u32]) -> Result<(), IpcError> {
         let size = self.places_per_shard;
         places.sort_unstable();

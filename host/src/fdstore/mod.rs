@@ -1,8 +1,8 @@
 //! Numbered places for open files, which outlive the process that fills them.
 //!
-//! An fd store is a table of descriptors that two store processes share, each ready to replace the other. A file
-//! is safe once it has been sent there, since a socket's queue keeps it open too. A successor has
-//! every fd store at once, and fetches each file when it needs it.
+//! An fd store has one or more *shards*. Each is a descriptor table that two store processes share, so that
+//! either can replace the other. A file is safe as soon as it has been sent, since a socket's queue keeps it
+//! open too. A successor can use the store at once, and fetches each file when it needs it.
 
 mod client;
 mod process;

@@ -1,4 +1,5 @@
-//! The processes that keep an fd store. They hold files, and can do nothing with them.
+//! The store processes. They hold the files of an fd store, and are confined so that they can do nothing
+//! with them.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -15,9 +16,10 @@ use crate::ipc::{self, Fd, IpcError};
 use crate::process::{self, Process, await_readable};
 use crate::sandbox::confine::{ConfineError, Confinement, Syscalls};
 
-/// Below it are the two lines, by their sides, and standard error.
+/// The first descriptor number after the two sockets, which are at `FRONT` and `BACK`, and standard error.
 const FIRST_SPARE: u32 = 3;
-/// Growing a table that two processes share stops both for a grace period.
+/// The descriptor table is grown to this size at the start. Once two processes share it, growing it stops
+/// both for an RCU grace period.
 const PRESIZED: RawFd = 1 << 15;
 const BACKOFF: Duration = Duration::from_millis(100);
 
@@ -44,6 +46,7 @@ const SYSCALLS: [i64; 20] = [
     SYS_exit_group,
 ];
 
+/// Why the store processes could not start.
 #[derive(Debug, thiserror::Error)]
 pub enum FdStoreError {
     #[error(transparent)]
@@ -54,14 +57,15 @@ pub enum FdStoreError {
     Io(#[from] io::Error),
 }
 
+/// The start-up message of the store processes.
 #[derive(Serialize, Deserialize)]
 pub struct FdStoreInit {
     pub far_ends: Vec<[Fd; 2]>,
     pub confinement: Confinement,
 }
 
-/// Takes a [`FdStoreInit`] on standard input, answers `()`, and becomes the store processes of every fd store. The
-/// process must have no other thread.
+/// Takes an [`FdStoreInit`] on standard input, answers `()`, and forks into the store processes of every
+/// shard. The process must have no other thread.
 pub fn run_fd_store() -> Result<(), FdStoreError> {
     let FdStoreInit { mut far_ends, confinement } = ipc::receive(io::stdin())?;
     rustix::thread::set_name(c"bulkhead-fds").map_err(io::Error::from)?;
@@ -70,7 +74,8 @@ pub fn run_fd_store() -> Result<(), FdStoreError> {
     confinement.apply()?;
     let own = loop {
         let own = far_ends.pop().ok_or(IpcError::Closed)?;
-        // The first process takes the last fd store, and so knows that the others have theirs.
+        // The first process takes the last shard that is left, so when it answers every other shard has its
+        // process.
         if far_ends.is_empty() {
             ipc::send(io::stdin(), &())?;
             break own;
@@ -116,8 +121,9 @@ fn close_all(first: u32, last: u32) {
     unsafe { syscall(SYS_close_range, first, last, 0) };
 }
 
-/// Returns in two processes: a handle on the other, and whether this is the new one. The handles
-/// are in the shared table, so neither is closed until one of the two is alone again.
+/// Forks a partner that shares the descriptor table. Returns in both processes, with a pidfd of the other
+/// and whether this is the new one. The pidfds are in the shared table, so neither is closed until one of
+/// the two is alone again.
 fn take_partner() -> (Option<BorrowedFd<'static>>, bool) {
     let handle =
         |pid| Process::open(pid).map(|process| Process::as_fd(Box::leak(Box::new(process))));
@@ -131,9 +137,9 @@ fn take_partner() -> (Option<BorrowedFd<'static>>, bool) {
     }
 }
 
-/// Returns true once the partner has died, and false once the line has ended.
+/// Returns true once the partner has died, and false once the socket has been closed.
 fn serve(side: usize, partner: Option<BorrowedFd>, is_new: bool) -> bool {
-    // SAFETY: the lines stay open for as long as either store process lives.
+    // SAFETY: the sockets stay open for as long as either store process lives.
     let socket = unsafe { BorrowedFd::borrow_raw(side as RawFd) };
     if is_new {
         let _ = ipc::send(socket, &StoreReply::AskAgain);
@@ -141,7 +147,7 @@ fn serve(side: usize, partner: Option<BorrowedFd>, is_new: bool) -> bool {
     let Some(partner) = partner else { return true };
     loop {
         await_readable(&[socket, partner], None);
-        // An errand stays queued until it is done, so that a death loses no file.
+        // A request stays queued until it is done, so that a death loses no file.
         let reply = match ipc::receive_with(socket, RecvFlags::PEEK | RecvFlags::DONTWAIT) {
             Ok(request) => run(request),
             Err(IpcError::Closed) => return false,

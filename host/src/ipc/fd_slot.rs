@@ -15,7 +15,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::ipc::{self, Fd, IpcError};
 
-/// Any number of processes may hold a descriptor slot, and one at a time may use it.
+/// A descriptor slot: a socket pair whose one queued message is the value. Any number of processes may hold
+/// it, and one at a time may use it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct FdSlot {
     inlet: Fd,
@@ -34,11 +35,13 @@ impl FdSlot {
         Ok(Self { inlet: inlet.into(), outlet: outlet.into() })
     }
 
+    /// Replaces the value.
     pub fn store(&self, value: &impl Serialize) -> Result<(), IpcError> {
         ipc::send(&self.inlet, value)?;
         Ok(self.drop_superseded()?)
     }
 
+    /// Returns the value, which stays in the slot.
     pub fn load<T: DeserializeOwned>(&self) -> Result<Option<T>, IpcError> {
         if ioctl_fionread(&self.outlet)? == 0 {
             return Ok(None);
@@ -52,7 +55,8 @@ impl FdSlot {
         ioctl_fionread(&self.outlet).is_ok_and(|bytes| bytes == 0)
     }
 
-    /// For an empty descriptor slot, which any number of others may [`Self::take`] from meanwhile.
+    /// Puts a value in an empty slot. Unlike [`Self::store`], it is safe while other processes call
+    /// [`Self::take`].
     pub fn put(&self, value: &impl Serialize) -> Result<(), IpcError> {
         ipc::send(&self.inlet, value)
     }
@@ -66,7 +70,7 @@ impl FdSlot {
         let _ = recv(&self.outlet, &mut [0u8; 1], RecvFlags::DONTWAIT);
     }
 
-    /// Readable while it holds a value.
+    /// A descriptor that is readable while the slot holds a value.
     pub fn outlet(&self) -> &Fd {
         &self.outlet
     }
@@ -89,7 +93,7 @@ impl FdSlot {
 pub struct FdSlotReader(Fd);
 
 impl FdSlotReader {
-    /// One that never changes.
+    /// A reader of a value that never changes.
     pub fn new(value: &impl Serialize) -> Result<Self, IpcError> {
         let fd_slot = FdSlot::new()?;
         fd_slot.store(value).map(|()| fd_slot.reader())

@@ -26,9 +26,10 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 /// The test `layouts` fails when one of them changes and this does not.
 pub const FORMAT: u32 = 7;
 
-/// The kernel's limit for one message.
+/// The kernel's limit on the descriptors in one message.
 pub const MAX_FDS: usize = 253;
 
+/// Why a message could not be sent or received.
 #[derive(Debug, thiserror::Error)]
 pub enum IpcError {
     #[error("the other process has gone")]
@@ -112,7 +113,7 @@ impl<'de> Deserialize<'de> for Fd {
     }
 }
 
-/// Two ends of a line for IPC messages.
+/// A connected pair of sockets for IPC messages.
 pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok(socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
 }
@@ -126,7 +127,8 @@ pub fn send(socket: impl AsFd, value: &impl Serialize) -> Result<(), IpcError> {
     if fds.len() > MAX_FDS || !control.push(SendAncillaryMessage::ScmRights(&borrowed)) {
         return Err(rustix::io::Errno::TOOMANYREFS.into());
     }
-    let (format, body) = (FORMAT.to_le_bytes(), body?);
+    let body = body?;
+    let format = FORMAT.to_le_bytes();
     let parts = [IoSlice::new(&format), IoSlice::new(&body)];
     retry_on_intr(|| sendmsg(&socket, &parts, &mut control, SendFlags::NOSIGNAL))?;
     Ok(())

@@ -11,7 +11,8 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use zerocopy::FromBytes;
 
-/// A `struct mmsghdr`, word by word.
+/// The `struct mmsghdr` of one call, word by word. It is *signed* once the kernel has written a byte count
+/// into it.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Receipt([AtomicU64; 8]);

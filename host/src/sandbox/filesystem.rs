@@ -18,7 +18,8 @@ use crate::sandbox::confine::{ConfineError, Confinement};
 
 const OWN_DESCRIPTORS: &str = "/proc/self/fd";
 
-/// Landlock does not cover `chmod`, `chown` or `stat`. These take away the paths, and need root.
+/// How the paths outside the directory are hidden, since Landlock does not cover `chmod`, `chown` or `stat`.
+/// Hiding them needs root.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SandboxMode {
     /// The directory is the root, and no other mount has a way up.
@@ -28,11 +29,12 @@ pub enum SandboxMode {
     None,
 }
 
+/// The rights that a file server keeps in its directory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FsSandbox {
     pub sandbox_mode: SandboxMode,
     pub read_only: bool,
-    /// It may act for any user. Otherwise it has only its own user's rights.
+    /// The process may act for any user. Otherwise it has only its own user's rights.
     pub impersonates: bool,
     pub allows_devices: bool,
 }
@@ -52,7 +54,8 @@ impl FsSandbox {
 
     /// See [`Confinement::apply`]. Afterwards a descriptor's number is a relative path to its file.
     pub fn apply(self, confinement: Confinement, directory: impl AsFd) -> Result<(), ConfineError> {
-        // Open for good: closing it would unmount it.
+        // The descriptor is leaked on purpose: closing it would unmount the detached copy of
+        // `/proc/self/fd`.
         std::mem::forget(
             change_root(self.sandbox_mode, &directory).map_err(ConfineError::SandboxMode)?,
         );
@@ -92,6 +95,8 @@ impl FsSandbox {
     }
 }
 
+/// Makes the directory the root if the mode says so, and `/proc/self/fd` the working directory, which it
+/// returns.
 fn change_root(sandbox_mode: SandboxMode, directory: impl AsFd) -> io::Result<OwnedFd> {
     let descriptors = match sandbox_mode {
         SandboxMode::Namespace => open_tree(

@@ -27,16 +27,17 @@ pub const JAIL_ARGS: [&str; 2] = ["internal", "jail"];
 const SYSTEM: [&str; 8] =
     ["/usr", "/lib", "/lib64", "/etc/ld.so.cache", "/proc", "/sys", "/dev/urandom", "/dev/random"];
 
+/// What a jailed program may reach.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Jail {
     pub confinement: Confinement,
-    /// Beside the system's programs and libraries.
+    /// The paths that it may read, besides the system's programs and libraries.
     pub readable: Vec<PathBuf>,
-    /// Beside its working directory.
+    /// The paths that it may write, besides its working directory.
     pub writable: Vec<PathBuf>,
     pub group: Option<u32>,
     pub privilege: Privilege,
-    /// With the thread that started it.
+    /// Whether the program is killed when the thread that started it exits.
     pub dies_with_parent: bool,
 }
 
@@ -50,13 +51,14 @@ pub enum Privilege {
     Root,
 }
 
-/// A path by which a child opens the file anew. The file is left open in all later children.
+/// Leaves the file open in all later children, and returns a path by which a child can open it anew.
 pub fn pass_to_children(file: &impl AsFd) -> io::Result<PathBuf> {
     rustix::io::fcntl_setfd(file, rustix::io::FdFlags::empty())?;
     Ok(format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()).into())
 }
 
 impl Jail {
+    /// A command that runs this executable, which enters the jail and then executes the program.
     pub fn command(&self, program: &Path) -> io::Result<Command> {
         let mut command = Command::new("/proc/self/exe");
         command
@@ -69,7 +71,7 @@ impl Jail {
         Ok(command)
     }
 
-    /// Becomes the program.
+    /// Confines the process, and replaces it with the program.
     pub fn enter(
         &self,
         program: &Path,
@@ -77,10 +79,10 @@ impl Jail {
     ) -> Result<Infallible, ConfineError> {
         let unrunnable = |error| ConfineError::Program(program.into(), error);
         // Opened first, since its user may be unable to reach it by name.
-        let (binary, parent) =
-            (File::open(program).map_err(unrunnable)?, rustix::process::getppid());
+        let binary = File::open(program).map_err(unrunnable)?;
+        let parent = rustix::process::getppid();
         self.confine(program)?;
-        // Only now, since a change of user clears it.
+        // The parent-death signal is set only now, since a change of user clears it.
         set_parent_process_death_signal(self.dies_with_parent.then_some(Signal::KILL))
             .map_err(io::Error::from)?;
         if self.dies_with_parent && rustix::process::getppid() != parent {
@@ -135,8 +137,8 @@ impl Jail {
     }
 }
 
-/// Makes these the only files that have names. Landlock does not keep a program from connecting to a
-/// socket, and the right to override permissions would open every one.
+/// Changes to a new root in which only these paths exist. Landlock does not keep a program from connecting
+/// to a socket, and the right to override permissions would open every one.
 fn hide_all_but(paths: &[&Path]) -> io::Result<()> {
     const ROOT: &str = ".root";
     unshare(CloneFlags::CLONE_NEWNS)?;
@@ -156,7 +158,8 @@ fn hide_all_but(paths: &[&Path]) -> io::Result<()> {
     std::env::set_current_dir("/work")
 }
 
-/// What else Landlock leaves to permissions. The writes of an io_uring could also outlive their process.
+/// The calls that Landlock does not restrict and `CAP_DAC_OVERRIDE` would allow on any file. io_uring is
+/// here too, since its writes could outlive their process.
 const BEYOND_LANDLOCK: [i64; 12] = {
     use libc::*;
     [

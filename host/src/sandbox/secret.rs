@@ -49,7 +49,8 @@ pub fn lock_addresses(addresses: Range<usize>) -> io::Result<()> {
         .map_err(|errno| io::Error::other(LockError(errno.into())))
 }
 
-/// Shared pages stay in memory for every process, for as long as this mapping lasts.
+/// Locks a range of a mapping in memory. Shared pages stay there for every process, for as long as this
+/// mapping lasts.
 pub fn lock(mapping: &MmapRegion, range: Range<usize>) -> io::Result<()> {
     assert!(range.end <= mapping.size());
     let base = mapping.as_ptr() as usize;
@@ -94,7 +95,7 @@ pub struct Secret {
 }
 
 impl Secret {
-    /// An empty one, with room for this many bytes.
+    /// An empty secret with room for this many bytes.
     pub fn with_capacity(bytes: usize) -> io::Result<Self> {
         raise_limit();
         let file = memory::anonymous_file("bulkhead-key", bytes)?;
@@ -124,7 +125,7 @@ impl Secret {
         unsafe { std::slice::from_raw_parts(self.mapping.as_ptr(), self.len) }
     }
 
-    /// It begins with the bytes, for another process to read while this lives.
+    /// A file that begins with the secret's bytes, for another process to read while this value lives.
     pub fn file(&self) -> &Fd {
         &self.file
     }

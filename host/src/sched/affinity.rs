@@ -1,4 +1,4 @@
-//! A processor that the threads of a process leave to one of them, for a while.
+//! Reserving one processor for one thread of a process, for a while.
 //!
 //! Each thread moves itself, so a confined process needs no power over any other.
 
@@ -11,6 +11,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::locked;
 
+/// Whether a thread runs on the reserved processor, or on all the others.
 #[derive(Clone, Copy)]
 pub enum CpuChoice {
     Reserved,
@@ -45,6 +46,7 @@ pub fn reserve_here() {
     CHANGES.fetch_add(1, Release);
 }
 
+/// Ends the reservation.
 pub fn release() {
     if locked(&PLAN).as_mut().and_then(|plan| plan.reserved.take()).is_some() {
         CHANGES.fetch_add(1, Release);
@@ -59,6 +61,7 @@ pub fn follow(choice: CpuChoice) {
     }
 }
 
+/// Moves the calling thread now, whether or not the plan has changed.
 pub fn take(choice: CpuChoice) {
     let wanted = locked(&PLAN).as_ref().map(|&CpuPlan { allowed, reserved }| {
         let Some(reserved) = reserved else { return allowed };
@@ -67,8 +70,10 @@ pub fn take(choice: CpuChoice) {
         rest.unset(reserved);
         if matches!(choice, CpuChoice::Reserved) { own } else { rest }
     });
-    // The cgroup may no longer have them, and then the thread stays where it is.
-    wanted.iter().for_each(|wanted| _ = sched_setaffinity(None, wanted));
+    // The cgroup may no longer allow these processors, and then the thread stays where it is.
+    if let Some(wanted) = wanted {
+        let _ = sched_setaffinity(None, &wanted);
+    }
 }
 
 #[cfg(test)]

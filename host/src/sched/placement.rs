@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
+/// Why a process could not be placed.
 #[derive(Debug, thiserror::Error)]
 pub enum PlacementError {
     #[error("cannot join the cgroup {}", .0.display())]
@@ -17,15 +18,16 @@ pub enum PlacementError {
     Io(#[from] io::Error),
 }
 
+/// A cgroup to join, and the processors to run on.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placement {
-    /// Its directory.
+    /// The cgroup's directory.
     pub cgroup: Option<PathBuf>,
-    /// None means any.
+    /// An empty list means any processor.
     pub processors: Vec<usize>,
 }
 
-/// As the kernel writes such a list: `0-3,8`.
+/// Parses a list of processors as the kernel writes it: `0-3,8`.
 pub fn parse_processors(typed: &str) -> Result<Vec<usize>, &'static str> {
     let range = |part: &str| {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
@@ -39,9 +41,10 @@ pub fn parse_processors(typed: &str) -> Result<Vec<usize>, &'static str> {
 }
 
 impl Placement {
-    /// The processors bind this thread and those that it starts.
+    /// Moves the process into the cgroup. The processors bind only the calling thread and those that it
+    /// starts.
     pub fn enter(&self) -> Result<(), PlacementError> {
-        for dir in self.cgroup.iter() {
+        if let Some(dir) = &self.cgroup {
             let members = File::options().write(true).open(dir.join("cgroup.procs"));
             members
                 .and_then(|mut members| members.write_all(b"0"))
@@ -51,7 +54,7 @@ impl Placement {
         let mut wanted = CpuSet::new();
         self.processors.iter().for_each(|&processor| wanted.set(processor));
         sched_setaffinity(None, &wanted).map_err(|_| PlacementError::Processor(first))?;
-        // The kernel passes over those that it cannot give.
+        // The kernel silently leaves out the processors that it cannot give.
         let given = sched_getaffinity(None).map_err(io::Error::from)?;
         let missing = self.processors.iter().find(|&&processor| !given.is_set(processor));
         missing.map_or(Ok(()), |&processor| Err(PlacementError::Processor(processor)))

@@ -22,7 +22,9 @@ use crate::vhost_user::Direction;
 /// disk keeps its size. Returns how many commands were granted.
 pub fn window(bytes: &[u8]) -> usize {
     const LEN: u64 = 1024;
-    let (mut input, mut rig, mut granted) = (Unstructured::new(bytes), FuzzRig::started(), 0);
+    let mut input = Unstructured::new(bytes);
+    let mut rig = FuzzRig::started();
+    let mut granted = 0;
     let read_only = input.arbitrary().unwrap_or(false);
     let (disk_file, mut disk) = rig.disk(read_only);
     let grant = DiskGrant {
@@ -46,7 +48,7 @@ pub fn window(bytes: &[u8]) -> usize {
     let mut requests = Requests::default();
     rig.port.pop(3, 3, |taken| _ = requests.insert(0, taken, Duration::ZERO));
     let ids = [0, 1, 2].map(|slot| requests.offer(slot, 7 + slot as u64, Duration::ZERO).id);
-    // Of the three, one is the component's no longer, and one is gone.
+    // Of the three requests, the component no longer owns the second, and the third is gone.
     requests.set_owner(1, RequestOwner::Tender);
     requests.remove(2);
     let mut expected = rig.peek(0, MEMORY_BYTES);
@@ -71,11 +73,9 @@ pub fn window(bytes: &[u8]) -> usize {
             len: plausible(input, LEN)? as u32,
             ..Call::default()
         };
-        let (at, written, len) = (
-            plausible(input, LEN)? as u32,
-            plausible(input, LEN)? as u32,
-            plausible(input, 24)? as u8,
-        );
+        let at = plausible(input, LEN)? as u32;
+        let written = plausible(input, LEN)? as u32;
+        let len = plausible(input, 24)? as u8;
         let _ = producer.push(
             &window.commands,
             Command { call, reply: Reply { at, written, len, bytes: [0xff; 23] } }.encode(),
@@ -116,8 +116,8 @@ pub fn window(bytes: &[u8]) -> usize {
     };
     while !input.is_empty() && attack(&mut input).is_ok() {}
 
-    let (found, allowed) =
-        (rig.peek(0, MEMORY_BYTES), writable(0) as usize..(writable(0) + LEN) as usize);
+    let found = rig.peek(0, MEMORY_BYTES);
+    let allowed = writable(0) as usize..(writable(0) + LEN) as usize;
     expected[allowed.clone()].copy_from_slice(&found[allowed]);
     assert!(found == expected, "tenant memory changed outside the grant");
     let content = memory::read_whole(&disk_file).unwrap();

@@ -2,7 +2,7 @@
 
 use arbitrary::{Result, Unstructured};
 
-/// Mostly below `bound`, where values mean something, and sometimes anything.
+/// A number that is mostly at most `bound`, where values mean something, and sometimes anything.
 pub fn plausible(input: &mut Unstructured, bound: u64) -> Result<u64> {
     match input.int_in_range(0..=15)? {
         0 => input.arbitrary(),

@@ -1,6 +1,5 @@
-//! Fuzz targets for the three things that an outsider writes: messages, virtqueues and the window,
-//! which has one for each service.
-//! Each drives the real code, and panics if a promise breaks.
+//! Fuzz targets for the three things that an outsider writes: messages, virtqueues, and the window of a
+//! disk, a switch or a share. Each target drives the real code, and panics if a promise breaks.
 #![allow(clippy::unwrap_used, reason = "a panic is how a target reports")]
 
 mod disk;
@@ -17,7 +16,7 @@ pub use self::switch::switch;
 
 #[cfg(test)]
 mod tests {
-    /// Also insists that the input gets past the first checks.
+    /// Runs a target on seeded input, and checks that enough of it gets past the first checks.
     fn run_seeded(target: fn(&[u8]) -> usize, seeds: u64) {
         let run = |seed| {
             let mut bytes = [0; 4096];

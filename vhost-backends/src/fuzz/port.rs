@@ -10,7 +10,9 @@ use super::rig::{AVAILABLE, FuzzRig, MEMORY_BYTES, QUEUE_SIZE, USED};
 
 /// Whatever a frontend says, the port lives to serve the next one. Returns how many messages it took.
 pub fn messages(bytes: &[u8]) -> usize {
-    let (mut input, mut rig, mut accepted) = (Unstructured::new(bytes), FuzzRig::started(), 0);
+    let mut input = Unstructured::new(bytes);
+    let mut rig = FuzzRig::started();
+    let mut accepted = 0;
     let mut talk = |input: &mut Unstructured| -> Result<()> {
         let request = input.int_in_range(0..=45)?;
         let words = *input.choose(&[0, 1, 1, 1, 1, 3, 5, 5, 9])?;
@@ -42,7 +44,9 @@ pub fn messages(bytes: &[u8]) -> usize {
 /// Whatever the rings and the ledger hold, a chain stays inside the tenant's memory and each
 /// completion is counted once. Returns how many chains were sound.
 pub fn virtqueue(bytes: &[u8]) -> usize {
-    let (mut input, mut rig, mut sound) = (Unstructured::new(bytes), FuzzRig::started(), 0);
+    let mut input = Unstructured::new(bytes);
+    let mut rig = FuzzRig::started();
+    let mut sound = 0;
     let mut churn = |input: &mut Unstructured| -> Result<()> {
         for index in 0..QUEUE_SIZE {
             let address = if input.ratio(1, 3)? {
@@ -50,11 +54,9 @@ pub fn virtqueue(bytes: &[u8]) -> usize {
             } else {
                 plausible(input, MEMORY_BYTES)?
             };
-            let (len, flags, next) = (
-                plausible(input, 32)? as u32,
-                input.choose(&[0, 1, 1, 2, 2, 2, 3, 4, 7])?,
-                plausible(input, QUEUE_SIZE)?,
-            );
+            let len = plausible(input, 32)? as u32;
+            let flags = input.choose(&[0, 1, 1, 2, 2, 2, 3, 4, 7])?;
+            let next = plausible(input, QUEUE_SIZE)?;
             rig.describe(index, address, len.wrapping_mul(8), *flags, next as u16);
             rig.poke(AVAILABLE + 4 + 2 * index, (plausible(input, QUEUE_SIZE)? as u16).as_bytes());
         }

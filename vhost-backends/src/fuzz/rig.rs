@@ -35,6 +35,7 @@ pub const BUFFERS: u64 = 0x3000;
 pub const DISK_BYTES: u64 = 8192;
 pub const DISK_FILL: u8 = 0x5a;
 
+/// A port, with the frontend's socket and the tenant's memory in the hands of a fuzz target.
 pub struct FuzzRig {
     pub port: SocketPort,
     pub shared: Rc<SharedState>,
@@ -74,10 +75,8 @@ impl FuzzRig {
         port.pass_fence(try_pass(&mut NoLateCalls).unwrap().unwrap()).unwrap();
         // The last page is not the tenant's.
         let memory = memory::anonymous_file("tenant", MEMORY_BYTES as usize + 4096).unwrap();
-        let (eventfd, socket) = (
-            eventfd(0, EventfdFlags::CLOEXEC).unwrap().into(),
-            UnixStream::connect_addr(&address).unwrap(),
-        );
+        let eventfd = eventfd(0, EventfdFlags::CLOEXEC).unwrap().into();
+        let socket = UnixStream::connect_addr(&address).unwrap();
         let mut rig =
             Self { port, shared, ledger: memory.clone(), memory, eventfd, address, socket };
         rig.start();
@@ -106,12 +105,10 @@ impl FuzzRig {
         self.send(FrontendReq::SET_VRING_KICK as u32, &[0], &[&self.eventfd].map(Fd::clone));
     }
 
-    /// Returns the descriptors of the answer.
+    /// Sends a message and lets the port handle it. Returns the descriptors of the answer.
     pub fn send(&mut self, request: u32, body: &[u64], fds: &[Fd]) -> Vec<Fd> {
-        let (header, fds) = (
-            [request, 1, body.as_bytes().len() as u32],
-            Vec::from_iter(fds.iter().map(AsFd::as_fd)),
-        );
+        let header = [request, 1, body.as_bytes().len() as u32];
+        let fds = Vec::from_iter(fds.iter().map(AsFd::as_fd));
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&fds));
@@ -167,6 +164,7 @@ impl FuzzRig {
         requests
     }
 
+    /// Writes one descriptor of the queue's table.
     pub fn describe(&self, index: u64, address: u64, len: u32, flags: u16, next: u16) {
         self.poke(
             index * 16,
@@ -188,7 +186,7 @@ impl FuzzRig {
         u16::from_le_bytes(self.peek(address, 2).try_into().unwrap())
     }
 
-    /// Writable whatever the grant says, so that only the grant protects it.
+    /// A disk in memory. Its file is writable whatever the grant says, so that only the grant protects it.
     pub fn disk(&self, read_only: bool) -> (File, DiskCalls) {
         let file = File::from(memfd_create("disk", MemfdFlags::CLOEXEC).unwrap());
         file.write_all_at(&[DISK_FILL; DISK_BYTES as usize], 0).unwrap();

@@ -1,4 +1,4 @@
-//! The window of a share, with a real directory and the real workers.
+//! The fuzz target for the window of a share, with a real directory and the real workers.
 
 use std::fs;
 use std::os::fd::AsFd;
@@ -28,9 +28,10 @@ use crate::tender::grant::{Answered, identify};
 
 const LEN: u64 = 1024;
 const WRITABLE: u64 = BUFFERS + 2 * LEN;
-/// The request's readable bytes begin with it, so an order can make a link to it.
+/// A path out of the share. The request's readable bytes begin with it, so an order can make a link to it.
 const WAY_OUT: &[u8] = b"../outside/secret\0";
-/// None leads further than the target's own temporary directory, even if a check is broken.
+/// The names that orders use. None leads out of the target's own temporary directory, even if a check is
+/// broken.
 const NAMES: [&[u8]; 14] = [
     b"file",
     b"file",
@@ -113,11 +114,13 @@ fn attack(input: &mut Unstructured, directory: &Path, read_only: bool, forbidden
 
     let (mut share, fd_store) =
         open(directory, SharedState::open(rig.shared.file().clone()).unwrap());
-    let (request, now) = (&requests[0], Duration::ZERO);
+    let request = &requests[0];
+    let now = Duration::ZERO;
     share.receive(0, request, now);
     share.begin(0, 1);
     await_outcome(&mut share, &fd_store);
-    let (mut handles, mut succeeded) = (vec![Handle::ROOT], 0);
+    let mut handles = vec![Handle::ROOT];
+    let mut succeeded = 0;
     let mut obey = |input: &mut Unstructured| -> Result<()> {
         let Ok(Answered::Request { .. }) = identify(&command, &requests, MAX_COMMANDS_PER_REQUEST)
         else {
@@ -164,14 +167,15 @@ fn attack(input: &mut Unstructured, directory: &Path, read_only: bool, forbidden
     };
     while !input.is_empty() && obey(input).is_ok() {}
 
-    let (found, allowed) =
-        (rig.peek(0, MEMORY_BYTES), WRITABLE as usize..(WRITABLE + LEN) as usize);
+    let found = rig.peek(0, MEMORY_BYTES);
+    let allowed = WRITABLE as usize..(WRITABLE + LEN) as usize;
     expected[allowed.clone()].copy_from_slice(&found[allowed]);
     assert!(found == expected, "tenant memory changed outside the grant");
     succeeded
 }
 
-/// Writable whatever the grant says. Also returns the far ends of its fd stores, which have no store processes.
+/// Opens the share, writable whatever the grant says. Also returns the far ends of its fd store, which has
+/// no store processes.
 fn open(directory: &Path, shared: SharedState) -> (Share, Vec<Fd>) {
     let settings = ShareSettings {
         read_only: false,
@@ -198,7 +202,7 @@ fn open(directory: &Path, shared: SharedState) -> (Share, Vec<Fd>) {
     };
     let (directory, far_ends) = SharedDirectory::open(&config).unwrap();
     directory.state().unwrap().location.expect_no_answer();
-    // A fetch then fails, and does not wait for good.
+    // A fetch then fails, and does not wait for ever.
     far_ends.iter().flatten().for_each(|end| shutdown(end, Shutdown::Write).unwrap());
     let mut share = Share::new(&directory, &config, shared).unwrap();
     share.start_workers().unwrap();
@@ -207,7 +211,7 @@ fn open(directory: &Path, shared: SharedState) -> (Share, Vec<Fd>) {
     (share, far_ends.concat())
 }
 
-/// None for a call that would wait for a lock.
+/// Waits for the outcome of the one call. None if the call would wait for a lock.
 fn await_outcome(share: &mut Share, fd_store: &[Fd]) -> Option<Outcome> {
     loop {
         let report = share.next_report(Duration::ZERO);

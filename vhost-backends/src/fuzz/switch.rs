@@ -1,4 +1,4 @@
-//! The window of a switch.
+//! The fuzz target for the window of a switch.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -23,7 +23,8 @@ use crate::vhost_user::Direction;
 /// Whatever a component commands, a switch is granted only to forward a frame that awaits that, to
 /// ports and records that can exist, within its scratches. Returns how many commands were granted.
 pub fn switch(bytes: &[u8]) -> usize {
-    let (mut input, mut rig) = (Unstructured::new(bytes), FuzzRig::started());
+    let mut input = Unstructured::new(bytes);
+    let mut rig = FuzzRig::started();
     // The parts overlap, so that a frame can be longer than the scratch.
     let part = (BUFFERS, input.int_in_range(1..=MEMORY_BYTES - BUFFERS).unwrap_or(1) as u32);
     let mut requests = rig.take_request(&vec![part; input.int_in_range(1..=4).unwrap_or(1)], None);
@@ -32,7 +33,8 @@ pub fn switch(bytes: &[u8]) -> usize {
     let state = SharedSwitch::create("switch").unwrap();
     let mut granted = 0;
     let mut attack = |input: &mut Unstructured| -> Result<()> {
-        let (forward, awaits_command) = (forward(input, id)?, input.ratio(7, 8)?);
+        let forward = forward(input, id)?;
+        let awaits_command = input.ratio(7, 8)?;
         let awaiting = RequestOwner::Component { event: 7, since: Duration::ZERO };
         requests.set_owner(0, if awaits_command { awaiting } else { RequestOwner::Tender });
         requests[0].commands = 0;

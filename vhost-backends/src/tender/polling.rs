@@ -3,42 +3,48 @@
 //! Waking a component costs tens of microseconds, so polling pays while requests follow each other
 //! closely. It stops when they do not, and when other threads need the processor.
 //!
-//! A vCPU cannot yield without an exit. On one processor with the I/O thread or the tenant, it
-//! spins while the thread that it waits for cannot run, and the scheduler sees nothing amiss. So
-//! the tender counts the time that is lost, and when that is much it gives the vCPU its own processor.
+//! A vCPU cannot yield without an exit. On one processor with the I/O thread or the tenant, it spins while
+//! the thread that it waits for cannot run, and the scheduler sees nothing amiss. So the tender counts the
+//! time that is lost, and when too much is lost it gives the vCPU a processor of its own.
 
 use std::time::Duration;
 
 /// A turn of an idle loop that takes this long has lost the processor to a busy thread.
 const DISPLACED: Duration = Duration::from_millis(1);
-/// Displaced so many times, each so soon after the last, the tender gives way.
+/// After this many displacements, each within `DISPLACEMENT_MEMORY` of the last, the tender stops polling
+/// for a while.
 const DISPLACEMENTS: u32 = 4;
 const DISPLACEMENT_MEMORY: Duration = Duration::from_millis(8);
-/// It does so for twice as long each time, until polling has gone well for a while.
+/// That pause doubles each time, until polling has gone well for `GOOD_TRIALS` trials.
 const MIN_BACKOFF: Duration = Duration::from_millis(10);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
 const GOOD_TRIALS: u32 = 16;
 
-/// Sleeping through host calls delays every request that follows them. So the window is longer,
-/// by the count of those in flight.
+/// Sleeping through slow host calls delays every request that follows them. So the window is then multiplied
+/// by the number of requests in flight, up to this.
 const MAX_STRETCH: usize = 5;
 
+/// The period over which lost polling time is measured.
 const TRIAL: Duration = Duration::from_millis(1);
-/// One bad trial may be the host's doing.
+/// How many bad trials in a row make the threads move. A single one may be the host's doing.
 const BAD_TRIALS: u32 = 2;
+/// How often the threads are moved before the tender backs off.
 const MOVES: u32 = 3;
 
+/// What the event loop should do about the processors of the tender's threads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Advice {
     Stay,
-    /// Bring the vCPU to this processor. While both wait there, other threads drift to other ones.
+    /// Reserve the I/O thread's processor, and bring the vCPU to it. While both wait there, other threads
+    /// drift to other processors.
     PinVcpu,
-    /// Leave it to the vCPU.
+    /// Move the I/O thread off the reserved processor, which leaves that to the vCPU.
     LeaveCpu,
     /// Any thread may run anywhere again, and the window may have changed.
     Release,
 }
 
+/// Whether a trial measures, or is skipped because the threads are moving.
 #[derive(Default, PartialEq, Eq)]
 enum TrialPhase {
     Pinning,
@@ -57,6 +63,7 @@ struct PollingTrial {
     phase: TrialPhase,
 }
 
+/// The adaptive polling window of one tender.
 #[derive(Default)]
 pub struct Polling {
     limit: Duration,
@@ -67,7 +74,7 @@ pub struct Polling {
     displacements: u32,
     last_displaced: Duration,
     trial: PollingTrial,
-    /// In a row.
+    /// How many trials in a row have been good, or bad.
     good_trials: u32,
     bad_trials: u32,
     moves: u32,
@@ -91,7 +98,7 @@ impl Polling {
         }
     }
 
-    /// A tenant has sent something, and so many requests are in flight. Returns whether the window changed.
+    /// Adapts the window to the gap before a new request. Returns whether the window changed.
     pub fn request_arrived(&mut self, now: Duration, in_flight: usize) -> bool {
         let before = self.window();
         let paid = now.saturating_sub(self.last_work) <= self.limit && now >= self.polls_again_at;
@@ -109,12 +116,13 @@ impl Polling {
         self.last_work = now;
     }
 
+    /// Whether the I/O thread should keep polling, and not sleep.
     pub fn goes_on(&self, now: Duration, in_flight: usize) -> bool {
         let window = if in_flight > 0 { self.window() } else { self.window().min(self.window) };
         now < self.last_work + window
     }
 
-    /// An idle turn is over. Returns whether the window changed.
+    /// Records a turn of the loop that found no work. Returns whether the window changed.
     pub fn idled(&mut self, began: Duration, now: Duration) -> bool {
         if now - began < DISPLACED {
             return false;
@@ -128,7 +136,7 @@ impl Polling {
         self.window.is_zero()
     }
 
-    /// The component had polled for a whole window in vain.
+    /// Records that the component had to be woken, and so had polled for a whole window in vain.
     pub fn woke_component(&mut self) {
         self.trial.wakes += 1;
         self.trial.polled_in_vain += self.window();
@@ -138,7 +146,8 @@ impl Polling {
         self.trial.rounds += 1;
     }
 
-    /// Called with the housekeeping. `absence` is for how long the vCPU has been kept from polling, if there is one.
+    /// Ends the trial if it is due. It is called with the housekeeping. `absence` returns how long the vCPU
+    /// has been kept from polling, or none if the component has no vCPU.
     pub fn review(
         &mut self,
         now: Duration,
@@ -154,7 +163,7 @@ impl Polling {
             PollingTrial { began: now, ..PollingTrial::default() },
         );
         let Some(absent) = absence() else { return Advice::Stay };
-        // One that cannot run at all reports nothing.
+        // A vCPU that cannot run at all reports no absence, so the whole trial counts as lost.
         let absent = if owes_answer && rounds == 0 { length } else { absent };
         if now < self.polls_again_at || length > MIN_BACKOFF * 5 {
             return self.release();
@@ -170,23 +179,28 @@ impl Polling {
         }
         if polled_in_vain + absent < length / 4 {
             let has_polled = self.window == self.limit;
-            (self.good_trials, self.bad_trials) =
-                (self.good_trials.saturating_add(has_polled.into()), 0);
+            self.good_trials = self.good_trials.saturating_add(has_polled.into());
+            self.bad_trials = 0;
             if self.good_trials == GOOD_TRIALS {
-                (self.moves, self.backoff) = Default::default();
+                self.moves = 0;
+                self.backoff = Duration::ZERO;
             }
             return Advice::Stay;
         }
-        (self.good_trials, self.bad_trials) = (0, self.bad_trials + 1);
+        self.good_trials = 0;
+        self.bad_trials += 1;
         if self.bad_trials < BAD_TRIALS || now < self.moves_again_at {
             return Advice::Stay;
         }
         if self.moves < MOVES {
-            (self.moves, self.bad_trials, self.has_reserved_cpu) = (self.moves + 1, 0, true);
+            self.moves += 1;
+            self.bad_trials = 0;
+            self.has_reserved_cpu = true;
             self.trial.phase = TrialPhase::Pinning;
             return Advice::PinVcpu;
         }
-        // Otherwise polling still pays: the tenant pauses between bursts, or the vCPU is interrupted.
+        // Moving has not helped. If most rounds needed no wake-up, polling still pays: the time is lost
+        // because the tenant pauses between bursts, or the vCPU is interrupted.
         if wakes * 2 < rounds {
             self.stop_moving(now);
             return Advice::Stay;
@@ -196,19 +210,23 @@ impl Polling {
     }
 
     fn release(&mut self) -> Advice {
-        (self.moves, self.bad_trials) = (0, 0);
+        self.moves = 0;
+        self.bad_trials = 0;
         if std::mem::take(&mut self.has_reserved_cpu) { Advice::Release } else { Advice::Stay }
     }
 
     fn stop_moving(&mut self, now: Duration) {
         self.backoff = (self.backoff * 2).clamp(MIN_BACKOFF, MAX_BACKOFF);
-        (self.moves, self.moves_again_at) = (0, now + self.backoff);
+        self.moves = 0;
+        self.moves_again_at = now + self.backoff;
     }
 
     fn back_off(&mut self, now: Duration) {
         self.stop_moving(now);
-        (self.window, self.polls_again_at) = (Duration::ZERO, self.moves_again_at);
-        (self.good_trials, self.displacements) = (0, 0);
+        self.window = Duration::ZERO;
+        self.polls_again_at = self.moves_again_at;
+        self.good_trials = 0;
+        self.displacements = 0;
     }
 }
 

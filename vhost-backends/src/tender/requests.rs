@@ -1,4 +1,4 @@
-//! The requests in flight, and whose move it is on each.
+//! The requests in flight, and who must act next on each.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -7,29 +7,33 @@ use bulkhead_abi::{Command, MAX_IN_FLIGHT, SLOT_BITS, slot_of};
 
 use crate::vhost_user::{Chain, Taken, TenantMemory};
 
+/// Who must act next on a request.
 #[derive(Debug, Clone, Copy)]
 pub enum RequestOwner {
-    /// Not yet offered to this generation.
+    /// The request waits to be offered to this generation.
     Tender,
     /// The component owes a command for the event with this number.
     Component { event: u64, since: Duration },
-    /// The host call of this command is under way, or its frame awaits its turn.
+    /// This command's host call is under way, or its frame waits behind its port's earlier frames.
     Host(Command),
 }
 
+/// A request that the tender has taken from a port, and has not released.
 pub struct InFlight {
     /// Rises in submission order, and survives replay.
     pub serial: u64,
-    /// What the component calls it. No id is used twice, so none outlives its generation.
+    /// The component's name for the request, or zero until it is offered. No id is used twice, so none
+    /// outlives its generation.
     pub id: u64,
     pub taken_at: Duration,
     pub port: u16,
     pub queue: u16,
     pub head: u16,
     pub chain: Rc<Chain>,
-    /// How many commands it has taken in this generation.
+    /// How many commands the component has given for it in this generation.
     pub commands: u32,
-    /// Its ring has stopped or its frontend has gone: drop it at the next move, and leave it to the ledger.
+    /// Its ring has stopped or its frontend has gone. The tender drops the request when it next owns it, and
+    /// leaves it in the ledger.
     pub orphaned: bool,
     owner: RequestOwner,
 }
@@ -44,11 +48,13 @@ impl InFlight {
     }
 }
 
+/// The table of requests in flight. A request's index in it is its *slot*.
 #[derive(Default)]
 pub struct Requests {
     slots: Vec<Option<InFlight>>,
     free: Vec<usize>,
-    /// The allocator is slow with as many as come and go in a batch.
+    /// Allocations that are kept for reuse, since the allocator is slow with as many chains as come and go
+    /// in a batch.
     spare_chains: Vec<Rc<Chain>>,
     no_memory: Rc<TenantMemory>,
     last_serial: u64,
@@ -115,12 +121,13 @@ impl Requests {
         }
     }
 
-    /// Gives the request a new id, and the component the move.
+    /// Gives the request a new id, and makes the component its owner.
     #[inline]
     pub fn offer(&mut self, slot: usize, event: u64, now: Duration) -> &mut InFlight {
         self.set_owner(slot, RequestOwner::Component { event, since: now });
         let request = &mut self[slot];
-        (request.id, request.commands) = (event << SLOT_BITS | slot as u64, 0);
+        request.id = event << SLOT_BITS | slot as u64;
+        request.commands = 0;
         request
     }
 
@@ -163,7 +170,8 @@ impl Requests {
     }
 }
 
-/// For slots that the tender itself keeps. What a component names goes through `find`.
+/// Panics on an empty slot, so it is only for slots that the tender itself keeps. An id from a component
+/// goes through `find`.
 impl std::ops::Index<usize> for Requests {
     type Output = InFlight;
 

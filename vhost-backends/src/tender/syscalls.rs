@@ -51,12 +51,12 @@ const FCNTLS: [i32; 10] = [
     F_OFD_SETLK,
 ];
 
-/// What every tender needs, and its service's own calls and ioctls.
+/// The calls that every tender needs, and its service's own calls and ioctls.
 pub fn for_tender(own: &[i64], ioctls: &[Ioctl]) -> Result<Syscalls, ConfineError> {
     with_ioctls(&[own, AIO].concat(), ioctls)
 }
 
-/// For a confined helper process that has no tenant.
+/// The same without AIO or a service's ioctls, for a confined helper process that has no tenant.
 pub fn with(own: &[i64]) -> Result<Syscalls, ConfineError> {
     with_ioctls(own, &[])
 }
@@ -84,7 +84,7 @@ mod tests {
 
     const IN_CHILD: &str = "BULKHEAD_TEST_IN_CHILD";
 
-    /// Confinement is for good, so the test runs again in a process of its own.
+    /// Confinement cannot be undone, so the test runs again in a process of its own.
     #[test]
     fn each_layer_stops_what_it_should() {
         let program = std::env::current_exe().unwrap();

@@ -11,15 +11,17 @@ use super::memory::{Span, TenantMemory};
 
 pub const DESCRIPTOR_BYTES: u32 = 16;
 
-/// What one vectored host call takes.
+/// The most buffers that one vectored host call takes.
 const MAX_SPANS: usize = 1024;
 
+/// Which part of a chain: the buffers that the device reads, or those that it writes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
     Readable,
     Writable,
 }
 
+/// The ways in which a tenant's descriptor chain can be malformed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum ChainDefect {
     #[error("a descriptor chain does not end, or is too long")]
@@ -36,9 +38,11 @@ pub enum ChainDefect {
     TooLarge,
 }
 
+/// A malformed chain, and where its failure can be reported.
 pub struct BadChain {
     pub defect: ChainDefect,
-    /// The last byte, if the chain has an end and that is writable.
+    /// The chain's last byte, for a failure status. None if the chain has no end, or its last buffer is not
+    /// writable.
     pub last_byte: Option<Span>,
 }
 
@@ -76,14 +80,15 @@ impl Chain {
         Self { memory: Rc::clone(memory), runs: Default::default(), descriptors: 0 }
     }
 
-    /// Of one buffer, which no tenant described.
+    /// A chain of one buffer of the tender's own, such as a tap's slot.
     pub fn of(memory: &Rc<TenantMemory>, direction: Direction, span: Span) -> Self {
         let mut runs = <[BufferList; 2]>::default();
         runs[direction as usize] = BufferList { spans: smallvec![span], len: span.len };
         Self { memory: Rc::clone(memory), runs, descriptors: 1 }
     }
 
-    /// One with more than `limit` descriptors is taken for a loop.
+    /// Reads the chain that starts at `head`. A chain with more than `limit` descriptors is taken for a
+    /// loop.
     #[inline(always)]
     pub fn walk(
         memory: &Rc<TenantMemory>,
@@ -93,7 +98,9 @@ impl Chain {
     ) -> Result<Self, BadChain> {
         let broken = |defect| BadChain { defect, last_byte: None };
         let mut chain = Self::empty(memory);
-        let (mut indirect, mut index, mut defect) = (None::<Descriptor>, head, None);
+        let mut indirect: Option<Descriptor> = None;
+        let mut index = head;
+        let mut defect = None;
         for _ in 0..limit {
             chain.descriptors += 1;
             let offset = u32::from(index) * DESCRIPTOR_BYTES;
@@ -116,7 +123,8 @@ impl Chain {
                 {
                     return Err(broken(ChainDefect::BadIndirect));
                 }
-                (indirect, index) = (Some(descriptor), 0);
+                indirect = Some(descriptor);
+                index = 0;
                 continue;
             }
             // A bad buffer does not end the walk: the end is where the request can be failed.
@@ -134,10 +142,12 @@ impl Chain {
     #[inline(always)]
     fn append(&mut self, descriptor: &Descriptor) -> Result<(), ChainDefect> {
         let [readable, writable] = &mut self.runs;
-        let run = match descriptor.has(VRING_DESC_F_WRITE) {
-            true => writable,
-            false if writable.len == 0 => readable,
-            false => return Err(ChainDefect::OutOfOrder),
+        let run = if descriptor.has(VRING_DESC_F_WRITE) {
+            writable
+        } else if writable.len == 0 {
+            readable
+        } else {
+            return Err(ChainDefect::OutOfOrder);
         };
         run.len = run.len.checked_add(descriptor.len).ok_or(ChainDefect::TooLarge)?;
         let (mut address, mut left) = (descriptor.address, descriptor.len);
@@ -147,7 +157,8 @@ impl Chain {
                 return Err(ChainDefect::TooLarge);
             }
             run.spans.push(span);
-            (address, left) = (address + u64::from(span.len), left - span.len);
+            address += u64::from(span.len);
+            left -= span.len;
         }
         Ok(())
     }
@@ -157,6 +168,7 @@ impl Chain {
         self.runs[direction as usize].len
     }
 
+    /// Whether some of the tenant's memory has vanished, and now reads as zeros.
     #[inline]
     pub fn was_truncated(&self) -> bool {
         self.memory.was_truncated()
@@ -172,7 +184,8 @@ impl Chain {
     ) -> impl Iterator<Item = VolatileSlice<'_>> {
         self.runs[direction as usize].spans.iter().filter_map(move |span| {
             let part = span.part(start, len);
-            (start, len) = (start.saturating_sub(span.len), len - part.len);
+            start = start.saturating_sub(span.len);
+            len -= part.len;
             (part.len > 0).then(|| self.memory.slice(part))
         })
     }
@@ -185,6 +198,7 @@ impl Chain {
         }
     }
 
+    /// Writes zeros to a range of the writable bytes.
     pub fn clear(&self, start: u32, len: u32) {
         static ZEROS: [u8; 64 << 10] = [0; _];
         for done in (0..len).step_by(ZEROS.len()) {

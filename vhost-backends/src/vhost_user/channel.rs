@@ -1,4 +1,5 @@
-//! The socket on which a frontend hears that its device's config space has changed.
+//! The backend channel (`BACKEND_REQ`): the socket on which a frontend is told that its device's config
+//! space has changed.
 
 use std::io::IoSlice;
 
@@ -11,8 +12,9 @@ use rustix::net::{
 use vhost::vhost_user::message::BackendReq;
 use zerocopy::IntoBytes;
 
-/// Makes sure that keeping it cannot keep the frontend's end of the port open: it is not that end,
-/// whose peer has a name, and has no descriptor in its queue.
+/// Returns whether the tender can store this socket without keeping the frontend's end of the port open. The
+/// socket must not be that end, whose peer has a name. Nor may it carry that end in its receive queue, so
+/// its reading side is shut down and must be empty.
 pub fn make_safe_to_keep(socket: &Fd) -> bool {
     let is_unnamed = |peer: SocketAddrAny| peer.addr_len() as usize == size_of::<AddressFamily>();
     getpeername(socket).ok().flatten().is_some_and(is_unnamed)
@@ -21,7 +23,7 @@ pub fn make_safe_to_keep(socket: &Fd) -> bool {
         && matches!(recv(socket, &mut [0], RecvFlags::DONTWAIT), Ok((0, _)))
 }
 
-/// It asks for no answer, and a frontend that does not listen is not waited for.
+/// Sends `CONFIG_CHANGE_MSG`. It asks for no reply, and does not wait for a frontend that is not reading.
 pub fn announce_change(socket: &Fd) {
     let header = [BackendReq::CONFIG_CHANGE_MSG.into(), super::message::VERSION, 0];
     let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;

@@ -1,7 +1,7 @@
 //! The frontend's socket, read and written so that a tender may die at any instruction.
 //!
-//! Bytes and descriptors are peeked, stored in the descriptor slot and only then consumed. An answer is stored
-//! with the state that it reports, and only then sent.
+//! Bytes and descriptors are peeked, stored in the descriptor slot, and only then consumed. An answer is
+//! stored with the state that it reports, and only then sent.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -23,7 +23,7 @@ use crate::shared::state::PortStateRef;
 #[derive(Debug, Serialize, Deserialize)]
 enum SocketCall {
     Nothing,
-    /// The descriptors may turn out to belong to later bytes.
+    /// Take the peeked bytes off the socket. The peeked descriptors may turn out to belong to later bytes.
     Consume {
         len: usize,
         peeked: Vec<Fd>,
@@ -34,6 +34,7 @@ enum SocketCall {
     },
 }
 
+/// A frontend's socket and session, in the form that is stored in the descriptor slot.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Connection {
     pub socket: Fd,
@@ -45,7 +46,7 @@ pub struct Connection {
     inbox_fds: Vec<Fd>,
 }
 
-/// Where a conversation outlives its tender.
+/// Where a connection outlives its tender: the port's descriptor slot, and its receipts in the shared state.
 #[derive(Clone, Copy)]
 pub struct ConnectionStore<'a> {
     pub fd_slot: &'a FdSlot,
@@ -74,6 +75,7 @@ impl Connection {
         }
     }
 
+    /// Stores a newly accepted connection.
     pub fn begin(&mut self, store: ConnectionStore) -> Result<(), PortError> {
         self.advance(SocketCall::Nothing, store)
     }
@@ -105,7 +107,7 @@ impl Connection {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
                 other => other?,
             };
-            // One that was kept could hold the frontend's own end open for ever.
+            // Refuse sockets: a stored one could keep the frontend's own end of the port open for ever.
             let is_socket = |fd: &Fd| {
                 fstat(fd).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_socket())
             };
@@ -189,8 +191,8 @@ impl Socket for StoredStep<'_> {
     }
 
     fn make_call(&mut self, receipt: usize) -> Result<(), PortError> {
-        let (state, Connection { socket, session, socket_call, .. }) =
-            (self.store.state, &*self.connection);
+        let state = self.store.state;
+        let Connection { socket, session, socket_call, .. } = &*self.connection;
         let shared = &state.shared;
         match socket_call {
             SocketCall::Nothing => {}

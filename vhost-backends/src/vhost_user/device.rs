@@ -2,7 +2,7 @@
 
 use super::chain::{Chain, Direction};
 
-// Together these keep a session's descriptors within one IPC message.
+/// The most queues of one port. With `MAX_REGIONS`, it keeps a session's descriptors within one IPC message.
 pub const MAX_QUEUES: usize = 64;
 pub const MAX_REGIONS: usize = 64;
 pub const MAX_QUEUE_SIZE: u16 = 4096;
@@ -12,17 +12,18 @@ pub const MAX_QUEUE_SIZE: u16 = 4096;
 pub struct Device {
     pub features: u64,
     pub config_space: Vec<u8>,
-    /// Written to a request's last byte, it fails the request. Without one, a request is just handed back.
+    /// The status that fails a request when it is written to the request's last byte. Without one, a failed
+    /// request is just handed back.
     pub failure_status: Option<u8>,
-    /// In one request. Other ports wait while they are walked.
+    /// The most descriptors in one request. Other ports wait while a chain is walked.
     pub max_descriptors: u32,
-    /// Those queues hold buffers for frames, and no requests.
+    /// Whether the even queues hold receive buffers and no requests, as a network device's do.
     pub receives_on_even_queues: bool,
-    /// Its config space can, so a frontend may give a channel to hear of that on.
+    /// The config space can change at run time, so `BACKEND_REQ` is offered.
     pub can_change: bool,
     /// How many of a request's first bytes are not payload.
     pub header_bytes: usize,
-    /// Names the resource and the host's boot.
+    /// Identifies the host resource and the host's boot, so that no ledger is replayed on another.
     pub identity: u64,
 }
 

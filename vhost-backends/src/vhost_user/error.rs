@@ -6,6 +6,7 @@ use bulkhead_host::ipc::IpcError;
 
 use super::{ledger_file, memory, message, queue, session};
 
+/// Why a connection or one of its queues cannot go on.
 #[derive(Debug, thiserror::Error)]
 pub enum PortError {
     #[error("a call descriptor is not an eventfd")]

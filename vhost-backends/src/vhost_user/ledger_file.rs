@@ -22,6 +22,7 @@ const WORDS: usize = (FILE_HEADER_WORDS + MAX_QUEUES * QUEUE_WORDS).next_multipl
 pub const LEDGER_BYTES: u64 = WORDS as u64 * 8;
 const _: () = assert!(LEDGER_BYTES == 2_101_248, "a new layout needs a new MAGIC");
 
+/// Why the in-flight region that a frontend brought is refused.
 #[derive(Debug, thiserror::Error)]
 pub enum LedgerFileError {
     #[error("the frontend's in-flight region was not made by Bulkhead")]
@@ -30,6 +31,7 @@ pub enum LedgerFileError {
     OtherOwner,
 }
 
+/// A mapping of the file, with one ledger for each possible queue.
 pub struct LedgerFile(Shared<[AtomicU64; WORDS]>);
 
 impl LedgerFile {
@@ -40,8 +42,8 @@ impl LedgerFile {
         Ok(words.file().clone())
     }
 
-    /// Another owner's requests may not be replayed here, and dropping them would hang the tenant.
-    /// So the connection is refused, and the tenant waits for the right image.
+    /// Maps the file, and refuses it if it has requests in flight for another owner. Those may not be
+    /// replayed here, and dropping them would hang the tenant, so the tenant waits for the right image.
     pub fn open(file: &Fd, owner: u64) -> Result<Self, LedgerFileError> {
         let ledger = Self(Shared::open(file.clone()).map_err(|_| LedgerFileError::Foreign)?);
         if ledger.0[0].load(Relaxed) != MAGIC {

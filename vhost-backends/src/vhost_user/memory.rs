@@ -10,6 +10,7 @@ use rustix::fs::{FileType, fstat, fstatfs};
 use serde::{Deserialize, Serialize};
 use vm_memory::{ByteValued, VolatileMemory, VolatileSlice};
 
+/// Why a frontend's memory table is refused.
 #[derive(Debug, thiserror::Error)]
 pub enum MemoryError {
     #[error("a memory region is empty or lies outside its file")]
@@ -20,6 +21,7 @@ pub enum MemoryError {
     Map(#[from] io::Error),
 }
 
+/// One region of a frontend's memory table.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RegionSpec {
     pub guest_address: u64,
@@ -31,7 +33,7 @@ pub struct RegionSpec {
 }
 
 impl RegionSpec {
-    /// Whatever its descriptor.
+    /// Whether the two are equal apart from their descriptors.
     pub fn is_alike(&self, other: &Self) -> bool {
         *self == Self { file: self.file.clone(), ..other.clone() }
     }
@@ -40,7 +42,8 @@ impl RegionSpec {
 struct Region {
     spec: RegionSpec,
     mapping: GuardedMapping,
-    /// The mapping starts on a page of the file, which may be a huge one; the region need not.
+    /// The bytes of the mapping before the region. A mapping starts on a page of the file, which may be a
+    /// huge one, and the region need not.
     lead: usize,
     inode: u64,
 }
@@ -75,7 +78,8 @@ impl Region {
     }
 }
 
-/// Bytes that are known to lie in one region of the memory that made the span.
+/// A range that has been checked to lie in one region. It is valid only for the [`TenantMemory`] that made
+/// it.
 #[derive(Debug, Clone, Copy)]
 pub struct Span {
     offset: usize,
@@ -92,14 +96,15 @@ impl Span {
     }
 }
 
-/// Immutable. A new table makes a new value, and requests in flight keep the old one mapped.
+/// The mapped regions of one memory table. It is immutable: a new table makes a new value, and requests in
+/// flight keep the old one mapped.
 #[derive(Default)]
 pub struct TenantMemory {
     regions: Vec<Rc<Region>>,
 }
 
 impl TenantMemory {
-    /// For buffers of the tender's own, whose addresses are their places in the file.
+    /// Maps a file of the tender's own buffers. An address is then an offset in the file.
     pub fn of_file(file: Fd, len: u64) -> Result<Self, MemoryError> {
         Self::default().changed_to(&[RegionSpec {
             guest_address: 0,
@@ -114,7 +119,7 @@ impl TenantMemory {
         self.regions.iter().map(|region| &region.spec).eq(specs)
     }
 
-    /// Keeps the mappings of the regions that stay.
+    /// The memory for a new table. It reuses the mappings of the regions that stay.
     pub fn changed_to(&self, specs: &[RegionSpec]) -> Result<Self, MemoryError> {
         let mut regions: Vec<Rc<Region>> = Vec::new();
         for spec in specs {
@@ -145,7 +150,7 @@ impl TenantMemory {
         self.span(len, |spec| address.wrapping_sub(spec.guest_address))
     }
 
-    /// A ring, which must be aligned and lie in one region.
+    /// The span of a ring. None unless it is aligned and lies in one region.
     pub fn ring_span(&self, frontend_address: u64, len: u32, alignment: usize) -> Option<Span> {
         let span = self.span(len, |spec| frontend_address.wrapping_sub(spec.frontend_address))?;
         (span.len == len && span.offset.is_multiple_of(alignment)).then_some(span)
@@ -164,7 +169,7 @@ impl TenantMemory {
         })
     }
 
-    /// The file and the place in it, which stay the same when a frontend reconnects.
+    /// The inode and the file offset of a span, which stay the same when a frontend reconnects.
     pub fn origin(&self, span: Span) -> [u64; 2] {
         let region = &self.regions[span.region as usize];
         [region.inode, region.spec.offset + (span.offset - region.lead) as u64]
@@ -176,13 +181,13 @@ impl TenantMemory {
         mapping.get_slice(span.offset, span.len as usize).expect("a span lies in its region")
     }
 
-    /// None if the span is too short.
+    /// Reads a value from the start of a span. None if the span is too short.
     #[inline]
     pub fn load<T: ByteValued>(&self, span: Span) -> Option<T> {
         self.slice(span).get_ref(0).ok().map(|place| place.load())
     }
 
-    /// From a guest-physical address. The value may lie in two regions.
+    /// Reads a value from a guest-physical address. The value may straddle two regions.
     #[inline]
     pub fn load_at<T: ByteValued>(&self, address: u64) -> Option<T> {
         self.load(self.guest_span(address, size_of::<T>() as u32)?).or_else(|| {
@@ -194,7 +199,8 @@ impl TenantMemory {
     fn read(&self, mut address: u64, mut bytes: &mut [u8]) -> Option<()> {
         while !bytes.is_empty() {
             let copied = self.slice(self.guest_span(address, bytes.len() as u32)?).copy_to(bytes);
-            (address, bytes) = (address + copied as u64, &mut bytes[copied..]);
+            address += copied as u64;
+            bytes = &mut bytes[copied..];
         }
         Some(())
     }

@@ -17,6 +17,7 @@ use super::memory::RegionSpec;
 pub const VERSION: u32 = 1;
 const RING_INDEX_MASK: u64 = 0xff;
 
+/// Why a frontend's message is refused.
 #[derive(Debug, thiserror::Error)]
 pub enum MessageError {
     #[error("not a vhost-user message")]
@@ -31,6 +32,7 @@ pub enum MessageError {
     Socket,
 }
 
+/// The header of a vhost-user message.
 #[derive(Debug, Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Header {
@@ -50,9 +52,10 @@ impl Header {
     }
 }
 
+/// A decoded request of a frontend.
 #[derive(Debug)]
 pub enum Message {
-    /// One that changes nothing here.
+    /// A request that is accepted, and changes nothing here.
     Ignored,
     GetFeatures,
     SetFeatures(u64),
@@ -77,12 +80,14 @@ pub enum Message {
     Ring(usize, RingMessage),
 }
 
+/// The part of the config space that a frontend asks for.
 #[derive(Debug)]
 pub struct VhostConfig {
     pub offset: u32,
     pub size: u32,
 }
 
+/// A request about one ring. `Start` is `SET_VRING_KICK`, and `Stop` is `GET_VRING_BASE`.
 #[derive(Debug)]
 pub enum RingMessage {
     Size(u32),
@@ -94,6 +99,7 @@ pub enum RingMessage {
     Stop,
 }
 
+/// Whether these bytes begin a `SET_BACKEND_REQ_FD`, the only message that may carry a socket.
 pub fn brings_channel(first_bytes: &[u8]) -> bool {
     first_bytes.starts_with(u32::from(FrontendReq::SET_BACKEND_REQ_FD).as_bytes())
 }

@@ -16,13 +16,15 @@ use smallvec::SmallVec;
 
 const EVENTS: usize = 32;
 
+/// What kind of descriptor woke the tender.
 #[derive(Clone, Copy)]
 pub enum Source {
-    /// A ring of any kind has news, which the loop finds by looking.
+    /// A virtqueue, the window or an io_uring. The loop looks at all of those anyway.
     Ring,
-    /// The bell, or a signal.
+    /// The eventfd on which the supervisor announces an order, or a signal.
     Orders,
-    /// A socket or a tap, which takes a system call to look at.
+    /// The socket or the tap of this port. Looking at one takes a system call, so the loop does that only
+    /// when told.
     Port(u16),
 }
 
@@ -41,6 +43,7 @@ impl Source {
     }
 }
 
+/// The tender's epoll instance.
 #[derive(Clone)]
 pub struct Poller(Rc<OwnedFd>);
 
@@ -63,7 +66,7 @@ impl Poller {
         Ok(Watch { poller: self.clone(), fd: fd.clone() })
     }
 
-    /// Returns the sources that have news.
+    /// Sleeps until a descriptor is ready or the time is up, and returns the sources that are ready.
     pub fn wait(&self, timeout: Duration) -> SmallVec<[Source; EVENTS]> {
         let mut events = [MaybeUninit::uninit(); EVENTS];
         let woken = epoll::wait(&*self.0, &mut events, Some(&clock::timespec(timeout)));
@@ -72,7 +75,8 @@ impl Poller {
     }
 }
 
-/// Closing a descriptor does not end its watch while the descriptor slot or the frontend has a copy.
+/// Removes a descriptor from the poller when dropped. Closing it would not, while the descriptor slot or the
+/// frontend has a copy.
 pub struct Watch {
     poller: Poller,
     fd: Fd,

@@ -23,10 +23,11 @@ use super::queues::{Queues, Taken};
 use super::session::Session;
 use crate::shared::state::PortStateRef;
 
-/// So that a talkative frontend does not starve its own queues, or the detectors.
+/// The most messages handled in one turn of the loop, so that a talkative frontend does not starve its own
+/// queues, or the detectors.
 const MESSAGES_PER_TURN: usize = 8;
 
-/// What the port is waiting for before it can go on.
+/// Which requests must finish before the port can go on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Drain {
     /// The frontend is stopping or disabling this queue, and waits for the answer.
@@ -35,6 +36,7 @@ pub enum Drain {
     All,
 }
 
+/// A listening socket, with the connection and the queues of the frontend that it serves.
 pub struct SocketPort {
     device: Rc<Device>,
     listener: Watch,
@@ -45,6 +47,7 @@ pub struct SocketPort {
     queues: Queues,
     fenced: Option<Fenced>,
     drain: Option<Drain>,
+    /// A message or a new frontend may be waiting.
     may_be_readable: bool,
 }
 
@@ -86,7 +89,7 @@ impl SocketPort {
         adopted.or_else(|error| self.fail(error))
     }
 
-    /// Starts the queues.
+    /// Starts the queues, now that no call of an earlier tender can land.
     pub fn pass_fence(&mut self, fenced: Fenced) -> Result<(), PortError> {
         self.fenced = Some(fenced);
         self.may_be_readable = true;
@@ -98,6 +101,7 @@ impl SocketPort {
         Ok(())
     }
 
+    /// How many chains are in the ledgers, and have yet to be taken again.
     pub fn inherited(&mut self) -> usize {
         self.queues.iter().map(|queue| queue.inherited()).sum()
     }
@@ -110,6 +114,7 @@ impl SocketPort {
         self.queues.get(queue.into()).map(|queue| queue.next_used())
     }
 
+    /// Tells the port that the poller has reported its socket.
     pub fn mark_readable(&mut self) {
         self.may_be_readable = true;
     }
@@ -118,8 +123,8 @@ impl SocketPort {
         self.drain
     }
 
-    /// Accepts a frontend and answers its messages. Returns whether there was anything to do.
-    /// An error is the tender's own trouble, never the frontend's.
+    /// Accepts a frontend and answers its messages. Returns whether there was anything to do. A frontend's
+    /// error only ends its connection, so an error from here is the tender's own.
     pub fn handle_messages(&mut self) -> Result<bool, PortError> {
         if self.connection.is_some() && self.queues.memory_was_truncated() {
             return self.fail(PortError::Truncated).map(|()| true);
@@ -152,7 +157,8 @@ impl SocketPort {
         if !await_readable(&[self.listener.fd().as_fd()], Some(Duration::ZERO)) {
             return Ok(false);
         }
-        // Prepared first: a connection is lost with the tender until it is in the descriptor slot.
+        // Make the session before accepting. Until a connection is in the descriptor slot it dies with the
+        // tender, so that time is kept short.
         let session = Session::new(&self.device)?;
         let Ok(socket) =
             accept_with(self.listener.fd(), SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)
@@ -199,10 +205,12 @@ impl SocketPort {
 
     pub fn change_config(&mut self, config_space: &[u8], tells_frontend: bool) {
         Rc::make_mut(&mut self.device).config_space = config_space.into();
-        let connections = self.connection.iter().filter(|_| tells_frontend);
-        connections
-            .flat_map(|(connection, _)| &connection.session.channel)
-            .for_each(channel::announce_change);
+        if tells_frontend
+            && let Some((connection, _)) = &self.connection
+            && let Some(socket) = &connection.session.channel
+        {
+            channel::announce_change(socket);
+        }
     }
 
     pub fn hang_up(&mut self) -> Result<(), PortError> {
@@ -228,7 +236,8 @@ impl SocketPort {
             queue.open = false;
             queue.disown_inherited();
         }
-        (self.drain, self.may_be_readable) = (Some(Drain::All), true);
+        self.drain = Some(Drain::All);
+        self.may_be_readable = true;
         self.state.connected.set(false);
         self.state.shared.announce();
         Ok(())

@@ -32,24 +32,29 @@ pub enum QueueError {
     Chain(#[from] ChainDefect),
 }
 
+/// A chain that was taken from the available ring.
 pub enum Popped {
     Request(u16, Chain),
-    /// It was malformed, and has been failed.
+    /// The chain was malformed, and has been failed.
     Rejected(ChainDefect),
 }
 
+/// A ring with its ledger and its eventfds.
 pub struct Queue {
     pub vring: Vring,
     ledger: Ledger,
-    /// Chains that are in the ledger and not with the tender: mostly, those that an earlier one took.
+    /// Chains that are in the ledger and that this tender is not working on. Most were taken by an earlier
+    /// tender.
     inherited: VecDeque<u16>,
     available_seen: u16,
-    /// Chains that the tender is working on.
+    /// How many chains the tender is working on.
     pub in_flight: usize,
     pub kick: Option<Watch>,
     call: Option<Fd>,
     signaller: Option<Rc<Signaller>>,
     pub event_index: bool,
+    /// Until this time, a chain that cannot be walked is tried again and not failed. See
+    /// [`super::session::Session`].
     pub memory_changing_until: Duration,
     /// Whether new chains may be taken.
     pub open: bool,
@@ -81,8 +86,8 @@ impl Queue {
         }
     }
 
-    /// Interrupts through a new descriptor at once: the last interrupt may have gone to the old one,
-    /// or have died with an earlier tender.
+    /// Sets the call eventfd, and interrupts through a new one at once: the last interrupt may have gone to
+    /// the old one, or have been lost with an earlier tender.
     pub fn set_call(&mut self, call: Option<&Fd>) -> io::Result<()> {
         if self.call.as_ref() == call {
             return Ok(());
@@ -95,7 +100,7 @@ impl Queue {
         if self.broken { 0 } else { self.inherited.len() }
     }
 
-    /// Leaves them in the ledger, and returns whether there were any.
+    /// Forgets the inherited chains, which stay in the ledger. Returns whether there were any.
     pub fn disown_inherited(&mut self) -> bool {
         !std::mem::take(&mut self.inherited).is_empty()
     }
@@ -112,7 +117,8 @@ impl Queue {
         self.inherited.contains(&head)
     }
 
-    /// Leaves the ring as any backend can pick it up. No chain may be with the tender.
+    /// Leaves the ring in a state that any backend can pick up. The tender must be working on none of its
+    /// chains.
     pub fn stop(mut self) {
         self.notify();
         self.expect_kick();
@@ -145,7 +151,8 @@ impl Queue {
                 Ok(None)
             }
             Err(BadChain { defect, last_byte }) => {
-                // Completed with no status written, a request could pass for a success.
+                // If the status cannot be written the queue stops, since the tenant could take the
+                // completion for a success.
                 if let Some(status) = device.failure_status {
                     spans.memory.slice(last_byte.ok_or(defect)?).copy_from(&[status]);
                 }
@@ -176,7 +183,7 @@ impl Queue {
         Ok(head)
     }
 
-    /// The head of the chain so many places after the next one, which stays where it is.
+    /// The head of the chain `ahead` places after the next one, without taking any.
     #[inline]
     pub fn peek(&mut self, ahead: u16) -> Result<Option<u16>, QueueError> {
         let next = self.ledger.next_available();
@@ -191,7 +198,7 @@ impl Queue {
         }
     }
 
-    /// Notes that it has too few buffers, and returns since when its tenant has added none.
+    /// Records that a receive queue has too few buffers, and returns since when its tenant has added none.
     pub fn mark_starved(&mut self, now: Duration) -> Duration {
         let unchanged = self.starved.filter(|&(_, available)| available == self.available_seen);
         self.starved.insert(unchanged.unwrap_or((now, self.available_seen))).0
@@ -208,7 +215,7 @@ impl Queue {
         self.ledger.complete(&self.vring, head, written);
     }
 
-    /// Interrupts the tenant if it wants to hear of the completions since the last call.
+    /// Interrupts the tenant, if it asked for that, for the completions since the last call.
     pub fn notify(&mut self) {
         let (old, new) = (self.used_at_last_check, self.ledger.next_used());
         if old == new {
@@ -216,16 +223,17 @@ impl Queue {
         }
         self.used_at_last_check = new;
         fence(SeqCst);
-        let wanted = match self.event_index {
-            true => self.vring.used_event().wrapping_sub(old) < new.wrapping_sub(old),
-            false => u32::from(self.vring.available_flags()) & VRING_AVAIL_F_NO_INTERRUPT == 0,
+        let wanted = if self.event_index {
+            self.vring.used_event().wrapping_sub(old) < new.wrapping_sub(old)
+        } else {
+            u32::from(self.vring.available_flags()) & VRING_AVAIL_F_NO_INTERRUPT == 0
         };
         if wanted {
             let _ = self.interrupt();
         }
     }
 
-    /// The frontend could make a plain write to its eventfd block.
+    /// Uses the signaller, since the frontend could make a plain write to its eventfd block.
     fn interrupt(&self) -> io::Result<()> {
         match (&self.call, &self.signaller) {
             (Some(call), Some(signaller)) => signaller.signal(call),
@@ -255,7 +263,8 @@ impl Queue {
         self.inherited.is_empty() && self.has_new()
     }
 
-    /// An event index needs nothing: the tenant kicks only as it passes the last one written.
+    /// Tells the tenant not to kick. With an event index there is nothing to do, since the tenant kicks only
+    /// as it passes the index that was last written.
     pub fn decline_kicks(&self) {
         if self.open && !self.event_index {
             self.vring.set_used_flags(VRING_USED_F_NO_NOTIFY as u16);

@@ -16,12 +16,14 @@ use super::session::Session;
 use super::vring::{RingSpans, Vring};
 use crate::shared::state::PortStateRef;
 
+/// A request that has been taken from a queue, and is in its ledger.
 pub struct Taken {
     pub queue: u16,
     pub head: u16,
     pub chain: Chain,
 }
 
+/// The memory and the running queues of one port.
 pub struct Queues {
     device: Rc<Device>,
     state: PortStateRef,
@@ -52,13 +54,16 @@ impl Queues {
         }
     }
 
-    /// Only with nothing in flight.
+    /// Drops the mappings and the queues. No chain may be in flight.
     pub fn clear(&mut self) {
-        (self.memory, self.ledger_file, self.queues) = Default::default();
+        self.memory = Rc::default();
+        self.ledger_file = None;
+        self.queues = Vec::new();
         self.state.driven.set(false);
     }
 
-    /// Brings everything in line with the session. No ring is touched before the fence is passed.
+    /// Maps the session's memory, and starts or updates its queues. No ring is touched before the fence is
+    /// passed.
     pub fn sync_with(
         &mut self,
         session: &Session,
@@ -88,8 +93,8 @@ impl Queues {
             match (slot.as_mut(), spans) {
                 (Some(queue), Some(spans)) => queue.vring.spans = spans,
                 (None, Some(spans)) => {
-                    let (ledger_file, shared) =
-                        (Rc::clone(&ledger_file), Rc::clone(&self.state.shared));
+                    let ledger_file = Rc::clone(&ledger_file);
+                    let shared = Rc::clone(&self.state.shared);
                     *slot = Some(Queue::resume(
                         Vring { index, size: ring.geometry.size, spans, ledger_file, shared },
                         self.signaller.clone(),
@@ -144,7 +149,8 @@ impl Queues {
     /// Takes up to `limit` chains, of which at most `new` are not inherited, starting after the
     /// queue that was served last. Returns how many, counting the malformed ones, which have been failed.
     pub fn pop(&mut self, limit: usize, new: usize, mut accept: impl FnMut(Taken)) -> usize {
-        let (count, mut popped) = (self.queues.len(), 0);
+        let count = self.queues.len();
+        let mut popped = 0;
         let first = self.next_queue.min(count);
         for index in (first..count).chain(0..first).filter(|&index| !self.device.receives_on(index))
         {
@@ -152,7 +158,8 @@ impl Queues {
             while popped < limit {
                 match queue.pop(popped < new, &self.device) {
                     Ok(None) => break,
-                    // These have no price, so on a switch one ends the port's turn.
+                    // No rate limit charges for a malformed chain, so on a switch the first one ends the
+                    // port's turn.
                     Ok(Some(Popped::Rejected(defect))) if self.device.receives_on_even_queues => {
                         self.state.reject(&defect);
                         self.next_queue = index + 1;
@@ -164,7 +171,8 @@ impl Queues {
                     Ok(Some(Popped::Rejected(defect))) => self.state.reject(&defect),
                     Err(error) => self.state.report_error(&PortError::Queue(index, error)),
                 }
-                (popped, self.next_queue) = (popped + 1, index + 1);
+                popped += 1;
+                self.next_queue = index + 1;
             }
         }
         popped

@@ -28,8 +28,10 @@ const PROTOCOL: Protocol = Protocol::MQ
     .union(Protocol::INFLIGHT_SHMFD)
     .union(Protocol::CONFIGURE_MEM_SLOTS);
 
+/// How long after a region's removal its replacement is still expected.
 const MEMORY_CHANGE_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// Why a well-formed message cannot be applied.
 #[derive(Debug, thiserror::Error)]
 pub enum SessionError {
     #[error("the frontend chose features that were not offered ({0:#x})")]
@@ -48,6 +50,7 @@ pub enum SessionError {
     Ledger(#[from] io::Error),
 }
 
+/// A ring's size, and the frontend's addresses of its three parts.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Geometry {
     pub size: u16,
@@ -56,17 +59,19 @@ pub struct Geometry {
     pub used: u64,
 }
 
+/// What a frontend has said about one ring.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct RingSpec {
     pub geometry: Geometry,
-    /// Only ever reported back: the ledger knows the real position.
+    /// The ring's base, kept only to answer `GET_VRING_BASE`. The ledger knows the real position.
     pub base: u32,
-    /// A ring runs from the arrival of this until it is stopped.
+    /// The kick eventfd. A ring runs from when this arrives until it is stopped.
     pub kick: Option<Fd>,
     pub call: Option<Fd>,
     enabled: bool,
 }
 
+/// The features, memory table and rings of one connection.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Session {
     pub features: u64,
@@ -80,6 +85,7 @@ pub struct Session {
     pub channel: Option<Fd>,
 }
 
+/// What to send the frontend for a message.
 pub enum SessionReply {
     /// Nothing, or an acknowledgement if one was asked for.
     Done,

@@ -23,7 +23,7 @@ const USED_ENTRY_BYTES: usize = 8;
 /// The flags, the index and the event index.
 const OVERHEAD_BYTES: u32 = 6;
 
-/// Where a queue's three parts lie.
+/// Where a queue's three parts lie in the tenant's memory.
 pub struct RingSpans {
     pub memory: Rc<TenantMemory>,
     pub descriptors: Span,
@@ -51,6 +51,7 @@ impl RingSpans {
     }
 }
 
+/// Access to one ring in the tenant's memory, and to its ledger.
 pub struct Vring {
     pub index: usize,
     pub size: u16,
@@ -60,7 +61,8 @@ pub struct Vring {
 }
 
 impl Vring {
-    /// Tells this ring from those of other tenants, and from the same tenant's at another place.
+    /// A nonzero number that tells this ring from those of other tenants, and from the same tenant's at
+    /// another address.
     pub fn identity(&self) -> u64 {
         let [inode, offset] = self.spans.memory.origin(self.spans.used);
         (inode.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ offset ^ u64::from(self.size) << 48) | 1

@@ -34,7 +34,7 @@ pub fn prepare(
     }
 }
 
-/// It lasts as long as the process.
+/// An AIO context. It is never destroyed, and lasts as long as the process.
 pub struct Context(u64);
 
 impl Context {

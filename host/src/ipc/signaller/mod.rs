@@ -1,7 +1,7 @@
 //! Signalling an eventfd that belongs to someone else.
 //!
-//! A write can be made to block, by filling the counter and clearing `O_NONBLOCK`. The signal that
-//! ends an asynchronous request cannot, so this submits one that is over at once.
+//! A write can be made to block, by filling the counter and clearing `O_NONBLOCK`. The signal that ends an
+//! asynchronous request cannot, so this submits an AIO request that completes at once.
 #![allow(unsafe_code)]
 
 pub(crate) mod aio;
@@ -14,6 +14,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use self::aio::{Context, Request};
 use crate::ipc::Fd;
 
+/// Signals eventfds without ever blocking.
 pub struct Signaller {
     context: Context,
     always_writable: OwnedFd,
@@ -25,7 +26,7 @@ impl Signaller {
         Ok(Self { context: Context::new()?, always_writable: eventfd(0, EventfdFlags::CLOEXEC)? })
     }
 
-    /// Fails if it is not an eventfd.
+    /// Adds one to the eventfd's counter. Fails if the descriptor is not an eventfd.
     pub fn signal(&self, eventfd: &Fd) -> io::Result<()> {
         let request = Request::default();
         let polled = self.always_writable.as_fd();

@@ -1,4 +1,4 @@
-//! Giving up rights, for good.
+//! Giving up rights irreversibly: the user, capabilities, files (Landlock) and system calls (seccomp).
 
 mod users;
 
@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::users::{Account, Reservation, ReserveError};
 
+/// Why a process could not confine itself.
 #[derive(Debug, thiserror::Error)]
 pub enum ConfineError {
     #[error("cannot drop privileges")]
@@ -43,6 +44,7 @@ pub enum ConfineError {
     Seccomp(#[from] seccompiler::Error),
 }
 
+/// How a process confines itself, apart from its seccomp filter.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Confinement {
     /// Who to become. Only root can become anyone else.
@@ -50,7 +52,7 @@ pub struct Confinement {
     pub landlock: bool,
 }
 
-/// What a confined process keeps. Paths that do not exist are left out.
+/// The paths and the group that a confined process keeps. Paths that do not exist are left out.
 #[derive(Default)]
 pub(crate) struct AllowedPaths<'a> {
     pub readable: &'a [&'a Path],
@@ -93,7 +95,8 @@ impl Confinement {
         self.restrict(paths.group, kept, paths.rules())
     }
 
-    /// For root, which stays root. A bar on new privileges would take that away at the next `exec`.
+    /// Applies only Landlock, for a process that stays root. It does not set `no_new_privs`, which would
+    /// take root's privileges away at the next `exec`.
     pub(crate) fn apply_landlock_alone(self, paths: &AllowedPaths) -> Result<(), ConfineError> {
         self.apply_landlock(paths.rules(), false)
     }
@@ -200,7 +203,7 @@ impl Syscalls {
         )?)
     }
 
-    /// Turns the list around: these calls fail, and all others work.
+    /// Uses the list as a deny list: these calls fail, and all others work.
     pub(crate) fn forbid(self) -> Result<(), ConfineError> {
         let refusal = SeccompAction::Errno(libc::EPERM as u32);
         let filter: BpfProgram =

@@ -18,9 +18,10 @@ use serde::{Deserialize, Serialize};
 use crate::ipc::Fd;
 use crate::lock;
 
-/// Only root can open it, since a lock of anyone else's would keep backends from starting.
+/// Only root can open this file, since a lock of anyone else's would keep backends from starting.
 const LOCK_FILE: &str = "/run/bulkhead-users.lock";
 
+/// A user id and a group id to run as.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Account {
     pub uid: u32,
@@ -58,6 +59,7 @@ impl Account {
     }
 }
 
+/// Why no user could be reserved.
 #[derive(Debug, thiserror::Error)]
 pub enum ReserveError {
     #[error("cannot reserve a user in {LOCK_FILE}")]

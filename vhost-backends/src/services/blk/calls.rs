@@ -1,4 +1,5 @@
-//! Seeing each host call to its end: short transfers, a full disk, and flushes that must not lie.
+//! Runs each of a disk's host calls to its end. It continues short transfers, holds writes on a full disk,
+//! and makes sure that no flush succeeds after a lost write.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
@@ -22,9 +23,11 @@ use crate::tender::start::Setup;
 use crate::vhost_user::Chain;
 use crate::vhost_user::poller::Source;
 
+/// How often a held call is tried again.
 pub const FULL_RETRY_INTERVAL: Duration = Duration::from_millis(200);
 const COPY_RECHECK: Duration = Duration::from_micros(200);
 
+/// What has become of a request's host call.
 #[derive(Debug, Clone, Copy)]
 pub enum CallStatus {
     Finished(Result<(), HostError>),
@@ -32,6 +35,7 @@ pub enum CallStatus {
     Held,
 }
 
+/// The host calls that a disk's tender has under way or waiting.
 pub struct DiskCalls {
     uring: Uring,
     gate: WriteGate,
@@ -42,12 +46,13 @@ pub struct DiskCalls {
     now: Duration,
     /// The requests that wait for others, each with the count of wakes that it has seen.
     sleepers: Vec<(usize, u32)>,
-    /// The requests whose call is never made. They are replayed in the next generation.
+    /// The requests whose call is not made, because of an overdue hold. They are replayed in the next
+    /// generation.
     deferred: Vec<usize>,
     on_full: OnFull,
     read_only: bool,
     shared: Rc<SharedState>,
-    /// Calls outside the kernel, by when they are due.
+    /// The calls that wait to be started or tried again, by when they are due.
     parked: BTreeMap<(Duration, usize), (HostCall, Rc<Chain>)>,
     held: BTreeSet<usize>,
     /// The kernel reports a failed writeback to one flush only, so one runs at a time. It answers
@@ -102,8 +107,9 @@ impl DiskCalls {
         })
     }
 
-    /// An earlier tender may have died between hearing of a failed writeback and noting it. The
-    /// description that has been open all along still has that news, so the next flush asks it first.
+    /// An earlier tender may have died after a flush reported a failed writeback and before it recorded
+    /// that. The description that has been open all along still has the error, so the next flush syncs that
+    /// one first.
     pub fn recheck_earlier_flushes(&mut self) {
         self.uring.flush_through = Some(self.image.locked.clone());
     }
@@ -112,7 +118,7 @@ impl DiskCalls {
         &mut self.uring.handle
     }
 
-    /// Whether nothing that was started can still land, and every result has been collected.
+    /// Whether no call is in the kernel, and every result has been collected.
     pub fn is_quiet(&self) -> bool {
         self.uring.in_kernel() == 0 && self.reports.is_empty()
     }
@@ -139,6 +145,7 @@ impl DiskCalls {
         !self.sleepers.is_empty()
     }
 
+    /// Wakes the sleepers that saw another count of wakes than this.
     pub fn wake(&mut self, wakes: u32) {
         let woken = self.sleepers.extract_if(.., |&mut (_, seen)| seen != wakes);
         self.reports.extend(woken.map(|(slot, _)| (slot, CallStatus::Finished(Ok(())))));
@@ -235,7 +242,7 @@ impl DiskCalls {
         slots
     }
 
-    /// The rest of a short transfer, for one.
+    /// Whether calls await [`Self::submit`], such as the rest of a short transfer.
     pub fn has_unsubmitted(&mut self) -> bool {
         self.uring.has_unsubmitted()
     }
@@ -243,7 +250,9 @@ impl DiskCalls {
     /// Hands the kernel what is due. Returns whether there was anything.
     pub fn submit(&mut self, now: Duration) -> bool {
         self.now = now;
-        let (copy, asked) = (&self.state.copy, self.state.copy.asked.get());
+        // A snapshot's copy may start once no earlier change is in the kernel.
+        let copy = &self.state.copy;
+        let asked = copy.asked.get();
         if copy.frozen.get() != asked && !self.uring.is_changing_disk() {
             copy.frozen.set(asked);
             self.shared.announce();
@@ -282,15 +291,15 @@ impl DiskCalls {
                 self.uring.launch(slot, call, chain)
             }
             (DiskOp::Flush, result) => {
-                // The kernel has dropped what it could not write, so no later flush can vouch for it.
+                // The kernel has dropped what it could not write, so no later flush may report success.
                 if result.is_err() && !self.state.flush_failed.is_set() {
                     self.state.flush_failed.set(true);
                     self.shared.announce();
                 }
                 let result = if self.state.flush_failed.is_set() { Err(Errno::IO) } else { Ok(()) };
-                std::mem::take(&mut self.flushing)
-                    .into_iter()
-                    .for_each(|slot| self.finish(slot, result));
+                for slot in std::mem::take(&mut self.flushing) {
+                    self.finish(slot, result);
+                }
                 self.launch_flush();
             }
             (op, Err(Errno::NOSPC | Errno::DQUOT))
@@ -307,14 +316,15 @@ impl DiskCalls {
             (_, Ok(0)) => self.finish(slot, Err(Errno::IO)),
             (_, Ok(done)) if done >= call.len => self.finish(slot, Ok(())),
             (_, Ok(done)) => {
-                let (offset, start) =
-                    (call.offset + u64::from(done), call.start.wrapping_add(done));
+                let offset = call.offset + u64::from(done);
+                let start = call.start.wrapping_add(done);
                 self.launch(slot, HostCall { offset, start, len: call.len - done, ..call }, chain);
             }
         }
     }
 
-    /// Direct I/O cannot go on from an odd place to find that out.
+    /// Whether a short read has reached the end of a layer's file. Direct I/O cannot continue from an
+    /// unaligned offset to find that out.
     fn is_at_end(&self, call: HostCall, done: u32) -> bool {
         self.has_layers
             && (done == 0 || call.layer == 0 && !done.is_multiple_of(self.image.alignment))
@@ -333,7 +343,7 @@ impl DiskCalls {
         self.reports.push_back((slot, CallStatus::Finished(result)));
     }
 
-    /// The last flush, as the backend stops.
+    /// Makes the last flush, synchronously, as the backend stops.
     pub fn flush_now(&mut self) {
         self.shared.in_host_call.set(true);
         if !self.read_only && self.uring.handle.file.sync_data().is_err() {

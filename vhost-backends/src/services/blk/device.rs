@@ -36,7 +36,8 @@ fn block_device(features: u64, config_space: Vec<u8>, identity: u64) -> Device {
     }
 }
 
-/// A stock daemon's disk. The queues and the segments are the tender's affair.
+/// The device that a domain's engine offers. The tender sets the number of queues and the segment limits
+/// itself.
 pub fn offered_device(offer: &Offer) -> Device {
     let mut config_space = offer.config.clone();
     config_space.resize(size_of::<Config>(), 0);
@@ -75,11 +76,13 @@ impl DiskImage {
             | 1 << VIRTIO_BLK_F_BLK_SIZE
             | 1 << VIRTIO_BLK_F_FLUSH
             | 1 << VIRTIO_BLK_F_MQ;
-        let changes = match config.read_only {
-            true => 1 << VIRTIO_BLK_F_RO,
-            // A hole would not read as zeros, and would show what is in use.
-            false if config.key_file.is_some() => 0,
-            false => 1 << VIRTIO_BLK_F_DISCARD | 1 << VIRTIO_BLK_F_WRITE_ZEROES,
+        let changes = if config.read_only {
+            1 << VIRTIO_BLK_F_RO
+        } else if config.key_file.is_some() {
+            // In an encrypted image a hole would not read as zeros, and would show which blocks are in use.
+            0
+        } else {
+            1 << VIRTIO_BLK_F_DISCARD | 1 << VIRTIO_BLK_F_WRITE_ZEROES
         };
         block_device(common | changes, config_space, self.identity)
     }

@@ -1,4 +1,5 @@
-//! What a change to the image has to wait for: its file's return, a snapshot's copy, or room.
+//! Decides whether a write must wait: for the image to be back at its path, for a snapshot's copy, or for
+//! disk space.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -15,11 +16,12 @@ use super::state::{DiskState, SharedDisk};
 use crate::shared::config::{DiskConfig, OnFull};
 use crate::shared::state::SharedState;
 
-/// A busy disk's name is read this often, which is too seldom to cost anything.
+/// How often a busy disk's tender reads the image's name from `/proc`. That is too seldom to cost anything.
 const NAME_RECHECK: Duration = Duration::from_millis(1);
 /// A snapshot is given up once a write has waited for it this long.
 const COPY_TIMEOUT: Duration = Duration::from_millis(750);
 
+/// Why a write cannot be made now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Obstacle {
     /// The image's path may no longer lead to it, so the next start would not find the write.
@@ -30,6 +32,7 @@ pub enum Obstacle {
     NoRoom,
 }
 
+/// The checks that each write to the image must pass first.
 pub struct WriteGate {
     /// None if the image may fill its filesystem.
     allowance: Option<Allowance>,
@@ -79,7 +82,7 @@ impl WriteGate {
                 self.awaiting_copy.insert(slot, waiting_since);
                 return Some(Obstacle::Uncopied);
             }
-            // The supervisor sees this before it keeps the copy.
+            // Give the snapshot up. The supervisor checks this word before it keeps the copy.
             state.copy.asked.set(0u64);
         }
         let allowance = self.allowance.as_mut().filter(|_| call.growth() > 0)?;
@@ -93,7 +96,7 @@ impl WriteGate {
     }
 }
 
-/// The same gate, in front of a daemon on the host that makes its own calls on the image.
+/// A [`WriteGate`] in front of a domain's engine that runs on the host and makes its own calls on the image.
 pub struct EngineGate {
     gate: WriteGate,
     image: DiskImage,
@@ -134,7 +137,8 @@ impl EngineGate {
     }
 }
 
-/// Where files can share blocks, an overwrite may take room too, and so gets half of the headroom.
+/// Whether the write only replaces existing data, and may go ahead within the headroom. Where files can
+/// share blocks an overwrite may take room too, so it may use only half of the headroom.
 fn is_harmless_overwrite(file: &File, call: HostCall) -> bool {
     let end = call.offset + u64::from(call.len);
     Space::of(file).is_ok_and(|space| {

@@ -12,7 +12,7 @@ pub const BEYOND_DISK: Violation = Violation::Beyond("the disk");
 /// What a disk's component may reach.
 #[derive(Debug, Clone, Copy)]
 pub struct DiskGrant {
-    /// Of the image's file.
+    /// How far into the image's file the component may reach.
     pub bytes: u64,
     pub read_only: bool,
     /// Zero for a raw disk. An image with layers is also granted its backing files to read, the
@@ -25,11 +25,11 @@ pub struct DiskGrant {
 pub enum DiskAction {
     /// No host call is needed.
     Reply,
-    /// Between the image and the request's buffers.
+    /// A call on the image, with any payload in the request's buffers.
     Call(HostCall),
-    /// Between the image and the scratch, in which its `start` is.
+    /// A transfer between the image and the scratch. Its `start` is an offset in the scratch.
     ScratchCall(HostCall),
-    /// Between the scratch and this part of the request.
+    /// A copy between the scratch and this part of the request.
     Copy(Direction),
     /// Zeroes some of the request's writable bytes.
     Clear,
@@ -95,7 +95,7 @@ impl DiskGrant {
             Op::WriteDurably => with_scratch(DiskOp::Commit),
             Op::CopyToScratch => copy(Direction::Readable),
             Op::CopyFromScratch => copy(Direction::Writable),
-            // No longer than a copy, since the tender does it on the spot.
+            // The length is limited to that of the scratch, since the I/O thread does this synchronously.
             Op::ZeroBuffer => in_chain(Direction::Writable, start, len)
                 .and(in_scratch(0, len))
                 .and(Ok(DiskAction::Clear)),

@@ -12,12 +12,12 @@ use bulkhead_host::process::await_readable;
 
 use super::state::DiskState;
 
-/// How long new requests wait for those that are under way, before the growth gives way.
+/// How long a hold waits for the requests under way, before the image job gives the growth up.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(400);
 /// After this long the tender serves again, whatever has become of the image job.
 const HOLD_TIMEOUT: Duration = Duration::from_millis(750);
 const RECHECK: Duration = Duration::from_micros(500);
-/// The lowest bit of the time.
+/// The flag for a pinned hold, in the lowest bit of the time.
 const PINNED: u64 = 1;
 
 /// One reading of the shared word, while there is a hold.
@@ -37,7 +37,7 @@ impl HoldWord {
         self.0 & PINNED != 0
     }
 
-    /// Whether the tender has said that it works on no request.
+    /// Whether the tender has confirmed that it works on no request.
     pub fn is_in_force(self, state: &DiskState) -> bool {
         state.held.get() == self.0 & !PINNED
     }
@@ -49,13 +49,14 @@ impl HoldWord {
     /// Ends a hold that is not pinned, unless the image job has got further meanwhile.
     pub fn cancel(self, state: &DiskState) {
         if self.is_in_force(state) {
-            // The image job may have died between publishing a new size and saying so.
+            // The image job may have died between publishing a new size and moving the epoch.
             state.epoch.add(1);
         }
         state.hold.replace_if(self.0 & !PINNED, 0);
     }
 }
 
+/// The image job's side of a hold.
 pub struct Hold<'a> {
     pub state: &'a DiskState,
     /// The eventfd that wakes the tender.
@@ -63,7 +64,8 @@ pub struct Hold<'a> {
 }
 
 impl Hold<'_> {
-    /// Whether an earlier image job has left the requests held after it may have changed the image.
+    /// Cancels an earlier image job's hold unless it is pinned. Returns whether one remains, in which case
+    /// that job may have changed the image.
     pub fn inherit(&self) -> bool {
         if let Some(held) = HoldWord::of(self.state).filter(|held| !held.is_pinned()) {
             held.cancel(self.state);
@@ -72,7 +74,8 @@ impl Hold<'_> {
         self.state.hold.is_set()
     }
 
-    /// Returns none, with nothing held, if the requests under way did not finish in time.
+    /// Holds new requests, and waits for those under way. Returns none, with nothing held, if they did not
+    /// finish in time.
     pub fn begin(&self) -> Option<HoldWord> {
         let began = clock::now();
         let held = HoldWord(began.as_nanos() as u64 & !PINNED);
@@ -88,7 +91,7 @@ impl Hold<'_> {
         Some(held)
     }
 
-    /// Returns false if the tender has ended the hold already.
+    /// Takes away the tender's right to end the hold. Returns false if it has ended the hold already.
     pub fn pin(&self, held: HoldWord) -> bool {
         self.state.hold.replace_if(held.0, held.0 | PINNED)
     }

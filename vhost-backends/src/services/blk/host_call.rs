@@ -37,7 +37,7 @@ impl DiskOp {
 #[derive(Debug, Clone, Copy)]
 pub struct HostCall {
     pub op: DiskOp,
-    /// Zero for the image, and else one of its backing files.
+    /// Zero for the image, or else the number of a backing file.
     pub layer: u8,
     pub offset: u64,
     pub start: u32,

@@ -34,12 +34,13 @@ const QEMU_READ: i64 = 0;
 const QEMU_WRITE: i64 = 1;
 const QEMU_RESIZE: i64 = 3;
 
-/// Far beyond the data, where only a lock on the whole file reaches.
+/// A byte far beyond the data, which only another program's lock on the whole file would cover.
 const WRITER_BYTE: i64 = 1 << 62;
 const WRITER_FENCE_BYTE: i64 = WRITER_BYTE + 2;
 
 const QCOW_MAGIC: [u8; 4] = *b"QFI\xfb";
 
+/// Why an image cannot be served or grown. In the messages, "it" is the image.
 #[derive(Debug, thiserror::Error)]
 pub enum DiskError {
     #[error("it is neither a regular file nor a block device")]
@@ -74,27 +75,31 @@ pub enum DiskError {
     Io(#[from] io::Error),
 }
 
-/// Holds the locks against other programs for as long as any process of the backend lives.
+/// An open image and its backing files. It holds the locks against other programs for as long as any process
+/// of the backend lives.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct DiskImage {
     pub locked: Fd,
-    /// The supervisor's own description, which hears of a failed writeback whoever else has.
+    /// The supervisor's own description. It reports a failed writeback even if another description already
+    /// has.
     pub error_check_fd: Fd,
     /// False for an image that was named by a descriptor, which only the first process has.
     pub has_path: bool,
     pub backing: Vec<Fd>,
     /// A [`SharedDisk`].
     state: Fd,
-    /// Each mapping of the state then locks the keys in memory.
+    /// Whether the image is encrypted. Each mapping of the state then locks the keys in memory.
     pub has_keys: bool,
-    /// Keeps them locked from the end of the first image job until other processes have mapped them.
+    /// Keeps the keys locked in memory from the end of the first image job until other processes have mapped
+    /// them.
     #[serde(skip)]
     first_mapping: Option<Arc<SharedDisk>>,
-    /// Of the file, when it was opened.
+    /// The length of the file when it was opened.
     pub bytes: u64,
     pub block_bytes: u32,
     /// What direct I/O asks of each buffer's address and length; 1 for cached I/O.
     pub alignment: u32,
+    /// Identifies the file and the host's boot, for the ledger.
     pub identity: u64,
     fence_byte: i64,
 }
@@ -115,7 +120,8 @@ impl DiskImage {
         if config.format() == Format::Qcow2 && !kind.is_file() && !config.read_only {
             return Err(DiskError::QcowOnDevice);
         }
-        let (backing, mut bytes) = (open_backing(&file, &config.backing)?, length(&file)?);
+        let backing = open_backing(&file, &config.backing)?;
+        let mut bytes = length(&file)?;
         let native = if kind.is_file() {
             SECTOR_BYTES as u32
         } else {
@@ -124,15 +130,17 @@ impl DiskImage {
         let block_bytes = config.block_bytes.unwrap_or(native);
         let state = SharedDisk::create("bulkhead-disk")?;
         state.set_limits(config.limits);
-        // Any other's size is for an image job to find.
+        // The size of an image in any other format is found by an image job.
         if config.format() == Format::Raw {
             let wanted = config.bytes.unwrap_or(bytes);
             check_size(wanted, block_bytes)?;
             if kind.is_file() && wanted < bytes {
                 return Err(DiskError::Shrinks(bytes));
             }
-            bytes = extend(&file, wanted, config.read_only).map(|()| wanted)?;
-            [&state.bytes, &state.reach].iter().for_each(|word| word.set(bytes));
+            extend(&file, wanted, config.read_only)?;
+            bytes = wanted;
+            state.bytes.set(bytes);
+            state.reach.set(bytes);
         }
         let wanted = StatxFlags::INO | StatxFlags::BTIME | StatxFlags::DIOALIGN;
         let stat = statx(&file, "", AtFlags::EMPTY_PATH, wanted).map_err(io::Error::from)?;
@@ -185,16 +193,19 @@ impl DiskImage {
     }
 
     pub fn is_at(&self, path: &Path) -> bool {
-        let identity = |found: std::fs::Metadata| match found.file_type().is_block_device() {
-            true => (found.rdev(), 0),
-            false => (found.dev(), found.ino()),
+        let identity = |found: std::fs::Metadata| {
+            if found.file_type().is_block_device() {
+                (found.rdev(), 0)
+            } else {
+                (found.dev(), found.ino())
+            }
         };
         path.metadata()
             .is_ok_and(|there| self.locked.metadata().map(identity).ok() == Some(identity(there)))
     }
 
-    /// It changes when the file or a directory above it is renamed, removed or replaced. A confined
-    /// tender can ask this, though it cannot follow the path.
+    /// A digest of the name that `/proc` has for the file. It changes when the file or a directory above it
+    /// is renamed, removed or replaced. A confined tender can read it, though it cannot follow the path.
     pub fn name_digest(&self) -> Option<u64> {
         let name = rustix::fs::readlinkat(rustix::fs::CWD, path_of(&self.locked), []).ok()?;
         Some(digest(&[name.as_bytes()]))
@@ -215,7 +226,8 @@ impl DiskImage {
 
     /// The same layers on a copy of the file, without their keys.
     pub fn on_copy(&self, file: Fd) -> io::Result<Self> {
-        let (ours, theirs) = (self.state()?, SharedDisk::create("bulkhead-disk")?);
+        let ours = self.state()?;
+        let theirs = SharedDisk::create("bulkhead-disk")?;
         (0..=self.backing.len()).for_each(|index| theirs.layers.set(index, ours.layers.get(index)));
         Ok(Self {
             locked: file,
@@ -226,11 +238,12 @@ impl DiskImage {
         })
     }
 
-    /// Of a raw image.
+    /// Grows a raw image. Any other needs an image job.
     pub fn grow(&self, config: &DiskConfig, bytes: u64) -> Result<(), DiskError> {
         extend(&self.locked, bytes, config.read_only)?;
         let state = self.state()?;
-        [&state.reach, &state.bytes].iter().for_each(|word| word.set(bytes));
+        state.reach.set(bytes);
+        state.bytes.set(bytes);
         Ok(())
     }
 
@@ -238,16 +251,18 @@ impl DiskImage {
         check_size(bytes, self.block_bytes)
     }
 
-    /// An image job holds this lock, so that one whose supervisor has died cannot overlap the next.
+    /// Takes the lock that each image job holds until it exits, so that a job whose supervisor has died
+    /// cannot overlap the next.
     pub fn await_image_jobs(&self) -> io::Result<()> {
         bulkhead_host::lock::process::acquire(&self.state, 0)
     }
 
-    /// Those of the image and of each backing file.
+    /// The lengths of the image and of each backing file.
     pub fn lengths(&self) -> io::Result<Vec<u64>> {
         [&self.locked].into_iter().chain(&self.backing).map(|file| length(file)).collect()
     }
 
+    /// Opens the descriptions through which one tender does its I/O.
     pub fn reopen(&self, config: &DiskConfig) -> io::Result<DiskHandle> {
         let flags = if config.cache == Cache::Direct { libc::O_DIRECT } else { 0 };
         let durable = (config.format() == Format::Qcow2 && !config.read_only)
@@ -257,7 +272,7 @@ impl DiskImage {
         Ok(DiskHandle { file, durable, fence_byte: self.fence_byte })
     }
 
-    /// For work beside the tender's, whatever the cache mode.
+    /// Opens a description that uses the page cache whatever the cache mode, for work beside the tender's.
     pub fn reopen_cached(&self, is_writable: bool) -> io::Result<DiskHandle> {
         let file = self.description(is_writable, 0)?;
         if self.alignment > 1 {
@@ -295,7 +310,7 @@ fn extend(file: &File, bytes: u64, read_only: bool) -> Result<(), DiskError> {
         had if had >= bytes => Ok(()),
         _ if read_only => Err(DiskError::ReadOnly),
         had if !file.metadata()?.is_file() => Err(DiskError::SmallDevice(had)),
-        // Not through this description, which must stay the last to hear of a failed writeback.
+        // Sync through a new description, so that this one keeps its report of a failed writeback.
         _ => Ok(file.set_len(bytes).and_then(|()| File::open(path_of(file))?.sync_data())?),
     }
 }
@@ -314,16 +329,20 @@ fn open_locked(path: &Path, read_only: bool) -> Result<File, DiskError> {
     lock_out_writers(&file, read_only)?.then_some(file).ok_or(DiskError::Locked)
 }
 
-/// They are read through the page cache, which their clones then share.
+/// Opens and locks the backing files. They are read through the page cache, so that the images which are
+/// based on them share those pages.
 fn open_backing(image: &File, granted: &[BackingFile]) -> Result<Vec<Fd>, DiskError> {
     if granted.len() >= MAX_LAYERS {
         return Err(DiskError::TooDeep);
     }
     let inode = |metadata: std::fs::Metadata| (metadata.dev(), metadata.ino());
     let mut seen = BTreeSet::from([inode(image.metadata()?)]);
-    let mut open = |path: &Path| match seen.insert(inode(path.metadata()?)) {
-        true => open_locked(path, true).map(Fd::from),
-        false => Err(DiskError::Loop),
+    let mut open = |path: &Path| {
+        if seen.insert(inode(path.metadata()?)) {
+            open_locked(path, true).map(Fd::from)
+        } else {
+            Err(DiskError::Loop)
+        }
     };
     let paths = granted.iter().map(|file| &file.path);
     paths
@@ -331,7 +350,8 @@ fn open_backing(image: &File, granted: &[BackingFile]) -> Result<Vec<Fd>, DiskEr
         .collect()
 }
 
-/// Speaks QEMU's protocol and `flock`, and conflicts with Cloud Hypervisor's range locks.
+/// Takes QEMU's byte locks and a `flock`, which also conflict with Cloud Hypervisor's range locks. Returns
+/// false if another program has the image.
 fn lock_out_writers(file: &File, read_only: bool) -> io::Result<bool> {
     let uses: &[i64] = if read_only { &[QEMU_READ] } else { &[QEMU_READ, QEMU_WRITE] };
     let used = uses.iter().map(|permission| (QEMU_USES + permission, QEMU_DENIES + permission));
@@ -351,7 +371,8 @@ fn lock_out_writers(file: &File, read_only: bool) -> io::Result<bool> {
         Err(rustix::io::Errno::WOULDBLOCK) => return Ok(false),
         other => other?,
     }
-    // Someone's lock on the whole file would hide the fence. A writer can keep such locks away.
+    // Another program's lock on the whole file would look like the fence. A writer can keep such locks away,
+    // and a reader can only check that there is none.
     if read_only {
         Ok(!lock::is_held_by_another(file, WRITER_BYTE)?)
     } else {
@@ -371,13 +392,14 @@ fn digest(parts: &[&[u8]]) -> u64 {
 /// as any reference. So the lock outlives the tender by exactly as long as its I/O does.
 pub struct DiskHandle {
     pub file: File,
-    /// For commits. Through `file`, one could take the news of a failed writeback from a flush.
+    /// The description with `O_DSYNC`, for writes that must be durable. Such a write through `file` could
+    /// consume the report of a failed writeback that a flush needs.
     pub durable: Option<File>,
     fence_byte: i64,
 }
 
 impl DiskHandle {
-    /// For a fence that has no image to stand on.
+    /// A handle that serves only as a fence, on an anonymous file, for a backend that has no image.
     pub fn of_anonymous(file: &Fd) -> io::Result<Self> {
         Ok(Self { file: File::open(path_of(file))?, durable: None, fence_byte: 0 })
     }

@@ -15,6 +15,7 @@ use sha2::{Digest, Sha256};
 /// The files in which sysfs names a block device in the same way after a reboot.
 const DEVICE_NAMES: [&str; 5] = ["dm/uuid", "md/uuid", "wwid", "device/wwid", "loop/backing_file"];
 
+/// One lasting fact about an image.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Mark {
@@ -24,6 +25,7 @@ pub enum Mark {
     Raw,
 }
 
+/// Reads and writes the marks of one image.
 pub struct Marks<'a> {
     image: &'a File,
     /// The path of the marks' files, without their extension.
@@ -75,14 +77,14 @@ impl<'a> Marks<'a> {
         }
     }
 
-    /// For an image that is about to be deleted.
+    /// Removes the marks' files, for an image that is about to be deleted.
     pub fn remove_files(&self) {
         for file in [Mark::LostWrites, Mark::Raw].into_iter().filter_map(|mark| self.file(mark)) {
             let _ = fs::remove_file(file);
         }
     }
 
-    /// Uses a new description, so that the caller's still hears of a failed writeback.
+    /// Uses a new description, so that the caller's description still reports a failed writeback.
     fn sync_image(&self) -> io::Result<()> {
         File::open(staging::path_of(self.image))?.sync_all()
     }
@@ -92,7 +94,8 @@ fn attribute(mark: Mark) -> String {
     format!("user.bulkhead.{mark}")
 }
 
-/// Device numbers change from boot to boot, so they are left out.
+/// Bytes that identify the image across reboots. Device numbers change from boot to boot, so they are left
+/// out.
 fn lasting_identity(image: &File) -> io::Result<Vec<u8>> {
     let wanted = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::BTIME;
     let stat = rustix::fs::statx(image, "", AtFlags::EMPTY_PATH, wanted)?;

@@ -1,4 +1,5 @@
-//! The host resource of the storage service: an image file or a block device, and its backing files.
+//! The tender's half of a disk: an image file or a block device with its backing files, and the image jobs
+//! that work on them.
 
 mod calls;
 mod device;

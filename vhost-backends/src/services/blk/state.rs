@@ -1,5 +1,5 @@
-//! What the processes of a disk's backend share, and what outlives each of them. It has the keys, so
-//! no status, log or post-mortem is made from more than its numbers.
+//! The memory that the processes of a disk's backend share, and that outlives each of them. It holds the
+//! keys, so a status, log or post-mortem may use only its counters and flags.
 
 use std::ops::RangeInclusive;
 use std::sync::atomic::AtomicU64;
@@ -13,23 +13,29 @@ use crate::shared::config::Limits;
 use crate::shared::handles::{Role, Roles};
 use crate::shared::state::{Messages, Word};
 
+/// The most chunks that a snapshot's copy divides the image into.
 pub const COPY_CHUNKS: u64 = 1 << 18;
 
+/// A mapping of a [`DiskState`].
 pub type SharedDisk = Shared<DiskState>;
 
+/// A disk's size, layers, journal and errors, and the words that coordinate growth and snapshots.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct DiskState {
-    /// As a tenant sees it.
+    /// The disk's size, as a tenant sees it.
     pub bytes: Word,
-    /// The most that it has had or been asked to grow to, which an image job that failed may have done.
+    /// The largest size that the disk has had or been asked to grow to. An image job that failed may still
+    /// have grown it that far.
     pub most_bytes: Word,
     /// How far into the image the component may reach.
     pub reach: Word,
-    /// Moves when those or the layers have changed, and `followed` once a tender has taken that up.
+    /// Incremented when the size or the layers have changed. The tender copies it to `followed` once it has
+    /// taken the change up.
     pub epoch: Word,
     pub followed: Word,
-    /// A [`super::HoldWord`], or zero. The tender copies it to `held` once no request is being worked on.
+    /// A [`super::hold::HoldWord`], or zero. The tender copies it to `held` once no request is being worked
+    /// on.
     pub hold: Word,
     pub held: Word,
     /// The digest of the file's name when its path last led to it, or zero if that is not followed.
@@ -57,6 +63,12 @@ pub struct DiskState {
 unsafe impl AllAtomic for DiskState {}
 
 impl DiskState {
+    pub fn clear_journal(&self) {
+        for record in &self.journal {
+            record.set([0; 2]);
+        }
+    }
+
     pub fn limits(&self) -> Limits {
         Limits { requests: self.requests_per_second.get(), bytes: self.bytes_per_second.get() }
     }
@@ -67,7 +79,8 @@ impl DiskState {
     }
 }
 
-/// A tender's death leaves it old or new, and never half of each.
+/// One record of the journal. It is double-buffered, so a tender's death leaves the old value or the new,
+/// and never half of each.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct JournalRecord {
@@ -91,13 +104,14 @@ impl JournalRecord {
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct SnapshotCopy {
-    /// Set for as long as it lasts. The tender copies it to `frozen` once no earlier change is under
-    /// way, and clears it to give the copy up.
+    /// Nonzero for as long as the copy lasts. The tender copies it to `frozen` once no earlier change is
+    /// under way, and clears it to give the copy up.
     pub asked: Word,
     pub frozen: Word,
     pub chunk_bits: Word,
-    /// Moves with each chunk that is newly wanted.
+    /// Incremented for each chunk that is added to `wanted`.
     pub wanted_count: Word,
+    /// The chunks that writes are waiting for, which the supervisor copies first.
     pub wanted: Bitmap,
     pub copied: Bitmap,
 }
@@ -112,7 +126,7 @@ impl SnapshotCopy {
         }
     }
 
-    /// If not, the chunks are asked for.
+    /// Whether these bytes may be changed. If not, it asks the supervisor for their chunks.
     pub fn allows_change(&self, bytes: RangeInclusive<u64>) -> bool {
         if !self.asked.is_set() {
             return true;
@@ -125,6 +139,7 @@ impl SnapshotCopy {
     }
 }
 
+/// One bit for each chunk of a snapshot's copy.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Bitmap([AtomicU64; COPY_CHUNKS as usize / 64]);
@@ -134,11 +149,12 @@ impl Bitmap {
         self.0[bit as usize / 64].load(SeqCst) & 1 << (bit % 64) != 0
     }
 
-    /// Returns whether it is new.
+    /// Sets the bit, and returns whether it was clear.
     pub fn insert(&self, bit: u64) -> bool {
         self.0[bit as usize / 64].fetch_or(1 << (bit % 64), SeqCst) & 1 << (bit % 64) == 0
     }
 
+    /// Clears the bits that are set, and yields them.
     pub fn drain(&self) -> impl Iterator<Item = u64> {
         let used = (0..).step_by(64).zip(&self.0).filter(|(_, word)| word.load(SeqCst) != 0);
         used.flat_map(|(first, word)| {

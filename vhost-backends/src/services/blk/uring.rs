@@ -1,4 +1,4 @@
-//! Host calls in the kernel, straight to and from tenant memory.
+//! A disk's io_uring, which moves bytes straight between the image and tenant memory.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -20,10 +20,11 @@ use super::host_call::{DiskOp, HostCall};
 use super::image::DiskHandle;
 use crate::vhost_user::{Chain, Direction};
 
-/// The most that one step moves through memory of the tender's own.
+/// The most that one step moves through a bounce buffer.
 const BOUNCE_BYTES: u32 = 128 << 10;
 
-/// Longer transfers go to the kernel's threads even when cached, or a batch could pass for a stuck tender.
+/// Longer transfers go to the kernel's threads even when cached, since a batch of them could otherwise make
+/// the tender look stuck.
 const MAX_INLINE_BYTES: u32 = 1 << 20;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -34,12 +35,12 @@ struct BouncePage([u8; 4096]);
 struct KernelCall {
     call: HostCall,
     chain: Rc<Chain>,
-    /// More than one lie on the heap, where they stay put.
+    /// If there are several, they are on the heap, so their address stays valid when this struct moves.
     vectors: SmallVec<[libc::iovec; 1]>,
     bounce: Option<Box<[BouncePage]>>,
 }
 
-/// How far the kernel got with a call: a count of bytes, which may fall short.
+/// The kernel's result for a call: a count of bytes, which may fall short.
 pub struct Completion {
     pub slot: usize,
     pub call: HostCall,
@@ -47,7 +48,7 @@ pub struct Completion {
     pub result: Result<u32, Errno>,
 }
 
-/// Transfers that the tender makes itself.
+/// Transfers that the I/O thread makes itself, with `preadv` and `pwritev`.
 #[derive(Default)]
 struct InlineTransfers {
     due: Vec<usize>,
@@ -55,6 +56,7 @@ struct InlineTransfers {
     done: VecDeque<(usize, i32)>,
 }
 
+/// The ring, and the calls that are in it, by slot.
 pub struct Uring {
     ring: IoUring,
     pub handle: DiskHandle,
@@ -62,8 +64,8 @@ pub struct Uring {
     /// While set, a flush goes through this description of the file instead.
     pub flush_through: Option<Fd>,
     alignment: usize,
-    /// For an image that lies in memory. The ring would hand each of its transfers to a thread,
-    /// though no device can hold one up.
+    /// Used for an image on tmpfs. The ring would hand each transfer to a kernel thread, though no device
+    /// can hold one up.
     inline: Option<InlineTransfers>,
     kernel_calls: Vec<Option<KernelCall>>,
     in_kernel: usize,
@@ -194,6 +196,7 @@ impl Uring {
     }
 }
 
+/// Fails if this host does not let a tender use io_uring.
 pub fn check_io_uring() -> io::Result<()> {
     restricted_ring().map(drop)
 }
@@ -221,6 +224,8 @@ fn restricted_ring() -> io::Result<IoUring> {
 }
 
 impl KernelCall {
+    /// Builds the vectors: for the request's buffers, or for a bounce buffer if those are misaligned or the
+    /// call writes zeros.
     fn lay_out(&mut self, alignment: usize) {
         let HostCall { op, start, len, .. } = self.call;
         for slice in
@@ -291,7 +296,7 @@ impl AsFd for Uring {
 
 impl Drop for Uring {
     fn drop(&mut self) {
-        // The kernel may still be using them.
+        // Leak the buffers and mappings, since the kernel may still be using them.
         self.kernel_calls.drain(..).for_each(std::mem::forget);
     }
 }

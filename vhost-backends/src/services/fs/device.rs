@@ -7,7 +7,8 @@ use zerocopy::IntoBytes;
 use crate::shared::config::MAX_TAG_BYTES;
 use crate::vhost_user::{Chain, Device, Direction, MAX_QUEUES};
 
-/// Most VMMs serve the config space themselves.
+/// The virtio-fs device. It has a config space only if it has a tag, since most VMMs serve that space
+/// themselves.
 pub fn device(tag: Option<&String>) -> Device {
     let config_space = |tag: &String| {
         let mut bytes = tag.clone().into_bytes();
@@ -26,7 +27,7 @@ pub fn device(tag: Option<&String>) -> Device {
     }
 }
 
-/// How a request begins, and all of a reply that fails it.
+/// The first bytes of a FUSE request or reply. A reply that fails a request has nothing else.
 #[derive(IntoBytes, zerocopy::Immutable)]
 #[repr(C)]
 struct Header {

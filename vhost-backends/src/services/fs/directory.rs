@@ -1,4 +1,5 @@
-//! The shared directory, and all that outlives a tender with it.
+//! The shared directory, and the descriptors that the supervisor opens for it so that they outlive each
+//! tender.
 
 use std::fs::File;
 use std::io;
@@ -18,10 +19,12 @@ use super::state::SharedFsState;
 use crate::shared::config::{QuotaConfig, ShareConfig};
 
 const MIN_DESCRIPTORS: u32 = 256;
-/// Where one process may not have so many descriptors, a share has several fd stores.
+/// A share should have room for this many handles. If one process may not have that many descriptors, the fd
+/// store is split into shards.
 const WANTED_HANDLES: u32 = 1 << 17;
 const MAX_SHARDS: u32 = 8;
 
+/// Why a directory cannot be shared.
 #[derive(Debug, thiserror::Error)]
 pub enum ShareError {
     #[error("a share needs a limit of at least {MIN_DESCRIPTORS} open files")]
@@ -32,11 +35,12 @@ pub enum ShareError {
     Io(#[from] io::Error),
 }
 
+/// The descriptors and limits of one share, as the supervisor passes them to each tender.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SharedDirectory {
     pub root: Fd,
-    /// A description that lasts as long as the backend, and so hears of each failure on the filesystem.
-    /// None if the directory may not be read.
+    /// An open file description that lasts as long as the backend, so `syncfs` on it reports every failed
+    /// writeback on the filesystem. None if the directory may not be read.
     pub open_root: Option<Fd>,
     pub journal: Fd,
     state: Fd,
@@ -44,14 +48,14 @@ pub struct SharedDirectory {
     pub quota: Option<(Fd, u64)>,
     pub headroom: Option<Filesystem>,
     pub fd_store: FdStoreSockets,
-    /// What each process may have.
+    /// How many descriptors each process may have.
     pub descriptors: u32,
-    /// What the tenants may have together.
+    /// How many files the tenants may have open together.
     pub max_open_files: u32,
 }
 
 impl SharedDirectory {
-    /// Returns the far ends of the lines to its fd stores too, which are for their store processes.
+    /// Opens the directory. Also returns the far ends of the fd store's sockets, for the store processes.
     pub fn open(config: &ShareConfig) -> Result<(Self, Vec<[Fd; 2]>), ShareError> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let root: Fd =
@@ -96,11 +100,14 @@ impl SharedDirectory {
 
     /// Starts the supervisor's thread that says whether the directory is still at this path.
     pub fn start_locating(&self, path: &Path) -> io::Result<()> {
-        let (state, root, path) = (self.state()?, self.root.clone(), path.to_owned());
+        let state = self.state()?;
+        let root = self.root.clone();
+        let path = path.to_owned();
         std::thread::Builder::new().spawn(move || state.location.answer_forever(&root, &path))?;
         Ok(())
     }
 
+    /// Whether the path still leads to this directory.
     pub fn is_at(&self, path: &Path) -> bool {
         let identity = |metadata: std::fs::Metadata| (metadata.dev(), metadata.ino());
         path.metadata().map(identity).ok() == self.root.metadata().map(identity).ok()

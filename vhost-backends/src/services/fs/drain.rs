@@ -1,7 +1,8 @@
 //! Lets a share's host calls finish before a rollout kills its tender.
 //!
-//! Linux keeps no record of what a call returned to a killed thread. A successor can only look at
-//! the filesystem, where another program may have been at work too, so a rollout leaves it no such call.
+//! Linux keeps no record of what a call returned to a killed thread. A successor can only look at the
+//! filesystem, where another program may have been at work too, so a rollout waits until no such call is in
+//! flight.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -11,10 +12,11 @@ use std::time::Duration;
 use bulkhead_host::clock;
 use zerocopy::FromBytes;
 
-/// The tender that is being replaced may be too broken to finish its calls.
+/// The longest wait for calls in flight. The tender that is being replaced may be too broken to finish them.
 const TIMEOUT: Duration = Duration::from_secs(1);
 const POLL_INTERVAL: Duration = Duration::from_micros(100);
 
+/// The shared words with which the supervisor stops a tender's workers from beginning calls.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct CallDrain {

@@ -47,36 +47,41 @@ impl Identity {
     }
 }
 
+/// What an entry of the handle table holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::FromRepr)]
 #[repr(u8)]
 pub enum HandleKind {
     Free,
-    /// Nobody's, but its place may have a file in it.
+    /// The handle is gone, but its place in the fd store may still hold a file.
     Closing,
-    /// Its key is its file's identity, as is that of the next two.
+    /// A file that was looked up, held with `O_PATH`. Its key is the file's identity, as for the next two
+    /// kinds.
     Node,
     File,
     WritableFile,
     /// The description that holds one owner's locks. Its key is the node, the owner, and the open
     /// file through which it was made.
     Lock,
-    /// A second description of a file that is being synced.
+    /// A second description of a file that is being synced. A successor syncs it to learn whether a
+    /// writeback failed.
     ErrorCheck,
 }
 
+/// The file that a handle stands for.
 pub struct HandleFile {
     pub file: Fd,
     pub kind: HandleKind,
     pub identity: Identity,
 }
 
+/// A file that a worker has looked up or made, and that has no handle yet.
 pub struct FoundNode {
     pub file: Fd,
     pub identity: Identity,
     pub status: Status,
 }
 
-/// It asks no server, and so never waits.
+/// Uses cached attributes only, so it never waits for a network filesystem's server.
 pub fn identify(file: impl AsFd) -> Result<Identity> {
     statx(
         file,
@@ -105,12 +110,14 @@ pub fn examine(file: &Fd) -> Result<(Identity, Status)> {
     Ok((Identity::of(&found), status))
 }
 
-/// Not `O_APPEND`: a mapped page may be written back through any open file.
+/// The tenant's open flags that the host honours. `O_APPEND` is not among them, since the tenant may write a
+/// mapped page back through any open file.
 pub fn open_flags(asked: u32) -> OFlags {
     OFlags::from_bits_retain(asked) & (OFlags::ACCMODE | OFlags::SYNC)
 }
 
-/// Opening anything but a regular file or a directory would reach a driver or a process of the host.
+/// Opens a node for I/O. Anything but a regular file or a directory is refused, since opening it would reach
+/// a driver or a process of the host.
 pub fn open_file(node: &Fd, flags: u32) -> Result<Fd> {
     let mode =
         statx(node, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE)?.stx_mode;
@@ -124,12 +131,13 @@ pub fn open_file(node: &Fd, flags: u32) -> Result<Fd> {
     }
 }
 
-/// A new description of the file, which must be one that is harmless to open.
+/// Opens a new description of the file. The caller must know that the file is harmless to open.
 pub fn reopen(file: impl AsFd, flags: OFlags) -> Result<Fd> {
     openat2(CWD, path_of(file), flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::empty())
         .map(Fd::from)
 }
 
+/// The descriptor's number, which is a path to its file from the tender's working directory.
 pub fn path_of(file: impl AsFd) -> CString {
     CString::new(file.as_fd().as_raw_fd().to_string()).expect("a number has no zero byte")
 }

@@ -1,4 +1,5 @@
-//! What each call needs, and what no share allows, whatever its component orders.
+//! The check of a share's orders: what each call needs, and what no share allows whatever its component
+//! orders.
 
 use bulkhead_abi::fs::{
     FileOp, LockKind, MAX_COUNTS, MAX_NAME_BYTES, MAX_STAGED_BYTES, MAX_STAGED_COUNTS, NewFile,
@@ -14,6 +15,7 @@ const SET_IDS: u32 = libc::S_ISUID | libc::S_ISGID;
 pub const FILE_CAPABILITY: &[u8] = b"security.capability";
 const MAX_XATTR_BYTES: u32 = 64 << 10;
 
+/// The part of the request's buffers that the call reads or writes.
 pub fn payload(op: &FileOp) -> Option<(Direction, Payload)> {
     match *op {
         FileOp::Read(_, payload) | FileOp::ReadLink(payload) | FileOp::GetXattr(_, payload) => {
@@ -27,7 +29,8 @@ pub fn payload(op: &FileOp) -> Option<(Direction, Payload)> {
     }
 }
 
-/// Whether the call must be noted. A sync changes nothing, but it is told of a failure only once.
+/// Whether the call needs an intent in the journal, because repeating it could give another result. A sync
+/// changes nothing, but Linux reports a failed writeback to it only once.
 pub fn has_effect(op: &FileOp) -> bool {
     use FileOp::*;
     match op {
@@ -65,13 +68,14 @@ pub fn is_for_writing(open_flags: u32) -> bool {
     open_flags as i32 & libc::O_ACCMODE != libc::O_RDONLY
 }
 
-/// Whether it may end someone's wait for a lock.
+/// Whether the call may release a lock that another call waits for.
 pub fn may_unlock(op: &FileOp) -> bool {
     matches!(op, FileOp::Lock { lock, .. } if lock.kind != LockKind::Exclusive)
         || matches!(op, FileOp::Close { .. })
 }
 
-/// What a sound component never orders, whatever its tenant sends.
+/// Refuses an order that a correct component never gives, whatever its tenant sends. That is a fault of the
+/// component.
 pub fn check(order: &Order, chain: &Chain, read_only: bool) -> Result<(), Violation> {
     let in_chain =
         |direction, end: u64| require(end <= chain.len(direction).into(), Violation::BeyondChain);
@@ -99,7 +103,8 @@ pub fn check(order: &Order, chain: &Chain, read_only: bool) -> Result<(), Violat
     }
 }
 
-/// What a tenant may ask for, and is refused.
+/// Refuses a call that a tenant can ask for but may not make. The tenant gets the error, and the component
+/// is not at fault.
 pub fn permit(op: &FileOp, allows_privilege: bool) -> Result<(), Errno> {
     let names = match op {
         FileOp::Lookup(name) | FileOp::Make(name, _) | FileOp::Remove { name, .. } => {
@@ -128,7 +133,7 @@ pub fn permit(op: &FileOp, allows_privilege: bool) -> Result<(), Errno> {
     if is_privileged && !allows_privilege { Err(Errno::PERM) } else { Ok(()) }
 }
 
-/// Whether a file of the first mode has power over the host once it has the second.
+/// Whether a file that has `present_mode` would be a device or a set-id program once it has `new_mode`.
 pub fn grants_host_privilege(present_mode: u32, new_mode: u32) -> bool {
     is_device(present_mode)
         || (!FileType::from_raw_mode(present_mode).is_dir() && new_mode & SET_IDS != 0)
@@ -138,7 +143,7 @@ fn is_device(mode: u32) -> bool {
     matches!(FileType::from_raw_mode(mode), FileType::BlockDevice | FileType::CharacterDevice)
 }
 
-/// One step down from a directory, and so never out of it.
+/// Accepts only a single path component, which cannot lead out of its directory.
 pub fn check_name(name: &[u8]) -> Result<(), Errno> {
     match name {
         b"" | b"." | b".." => Err(Errno::INVAL),

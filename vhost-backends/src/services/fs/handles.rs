@@ -1,7 +1,8 @@
-//! The files that the tender holds for its tenants: an entry in the journal, and a place on the fd stores.
+//! The files that the tender holds for its tenants. Each handle has a *place*: the index of its entry in the
+//! journal, and of its descriptor in the fd store.
 //!
-//! A successor reads neither until it needs to. What it keeps in its own memory, such as which
-//! places are free, it learns from a sweep that goes on between requests.
+//! A successor reads an entry or fetches a descriptor only when a request needs it. It rebuilds its private
+//! bookkeeping, such as the free places, with a sweep that runs between requests.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
@@ -23,13 +24,14 @@ const SWEEP_BATCH: usize = 512;
 const MAX_OWNERS_PER_NODE: usize = 1024;
 const MAX_CACHED: u32 = 4096;
 
-/// What a worker is to close.
+/// Descriptors and fd store places that a worker closes later, since a close may block.
 #[derive(Default)]
 pub struct DeferredClose {
     pub places: Vec<u32>,
     pub files: Vec<Fd>,
 }
 
+/// The tender's view of the handles in the journal and their files in the fd store.
 pub struct HandleTable {
     journal: Arc<SharedJournal>,
     fd_store: Arc<FdStore>,
@@ -41,15 +43,22 @@ pub struct HandleTable {
     unswept: Range<u32>,
     free: BTreeSet<u32>,
     closing: HashSet<u32>,
-    /// The places of all that is not a node.
+    /// The places of open files, locks and error-check fds: every kind but a node.
     open: HashSet<u32>,
-    /// How many requests and notes keep each of these.
+    /// By handle: how many requests and intents keep it alive, whatever its count.
     pins: HashMap<u64, u32>,
-    /// Calls under way that may each bring a node and an open file, and cannot be undone.
+    /// How many calls under way have two places reserved, for a node and an open file. Such a call cannot be
+    /// undone, so it must not run out of places afterwards.
     pub reserved: usize,
     pub deferred_close: DeferredClose,
-    /// For a share whose files are counted.
+    /// None unless the share has a quota file.
     pub open_inodes: Option<OpenInodes>,
+}
+
+/// How much of the handle table is in use.
+pub struct HandleUsage {
+    pub handles: u64,
+    pub open_files: u64,
 }
 
 fn place_of(handle: Handle) -> u32 {
@@ -100,7 +109,7 @@ impl HandleTable {
             .filter(|entry| entry.handle.get() == handle.0 && entry.is_live())
     }
 
-    /// The count of a handle that this session was given.
+    /// The handle's lookup or open count. None unless the handle was given to this session.
     pub fn count(&self, session: u64, handle: Handle) -> Option<&Word> {
         let is_visible = |entry: &&HandleEntry| {
             matches!(entry.kind(), HandleKind::Node | HandleKind::File | HandleKind::WritableFile)
@@ -112,7 +121,9 @@ impl HandleTable {
     }
 
     pub fn set_count(&self, handle: Handle, count: u64) {
-        self.entry(handle).iter().for_each(|entry| entry.count.set(count));
+        if let Some(entry) = self.entry(handle) {
+            entry.count.set(count);
+        }
     }
 
     pub fn identity(&self, handle: Handle) -> Option<Identity> {
@@ -123,6 +134,7 @@ impl HandleTable {
         }
     }
 
+    /// The file of a handle that a component named for this session.
     pub fn resolve(&mut self, session: u64, handle: Handle) -> Result<HandleFile, Errno> {
         if handle == Handle::ROOT {
             return Ok(HandleFile {
@@ -140,6 +152,7 @@ impl HandleTable {
         })
     }
 
+    /// The handle's descriptor, from the cache or else from the fd store.
     pub fn file(&mut self, handle: Handle) -> Result<Fd, Errno> {
         match &self.cache[place_of(handle) as usize % self.cache.len()] {
             Some((cached, file)) if *cached == handle => Ok(file.clone()),
@@ -153,7 +166,7 @@ impl HandleTable {
 
     fn remember(&mut self, handle: Handle, file: Fd) {
         let cache_index = place_of(handle) as usize % self.cache.len();
-        // Any close of an open file may wait for the host's filesystem.
+        // Closing an open file may wait for the host's filesystem, so a worker does it.
         if let Some((evicted, file)) = self.cache[cache_index].replace((handle, file))
             && self.at(place_of(evicted)).kind() != HandleKind::Node
         {
@@ -161,7 +174,7 @@ impl HandleTable {
         }
     }
 
-    /// All the locks on a node share one.
+    /// The head of the hash chain for this key. All the locks on one node are in the same chain.
     fn bucket(&self, kind: HandleKind, session: u64, key: [u64; 3]) -> &Word {
         let key = if kind == HandleKind::Lock { [key[0], 0, 0] } else { key };
         let hashed = hash(self.journal.seed.get(), [session, key[0], key[1], key[2]].as_bytes());
@@ -198,12 +211,12 @@ impl HandleTable {
             .collect()
     }
 
-    /// One close may have to fetch them all.
+    /// Limits the lock owners of one node, since one close may have to fetch the descriptors of all of them.
     pub fn has_too_many_locks(&self, session: u64, node: Handle) -> bool {
         self.locks(session, node, |_, _| true).len() >= MAX_OWNERS_PER_NODE.min(self.cache.len())
     }
 
-    /// Whether one more call may be promised its handles.
+    /// Whether places can be reserved for one more call. `opens` says that the call opens a file.
     pub fn has_room(&mut self, opens: bool) -> bool {
         let fits = |this: &Self| {
             let spare =
@@ -215,6 +228,7 @@ impl HandleTable {
         fits(self)
     }
 
+    /// The session's handle for this file, which is made if there is none.
     pub fn node(&mut self, session: u64, found: FoundNode) -> Result<Handle, Errno> {
         let key = found.identity.to_key();
         let known = self.find(HandleKind::Node, session, key).find(|&(_, other)| other == key);
@@ -224,7 +238,8 @@ impl HandleTable {
                 self.insert(HandleKind::Node, session, key, Some((&found.file, found.identity)))?
             }
         };
-        // The name that it was last found by may since have left the share.
+        // The stored descriptor was opened by another of the file's names, which may since have left the
+        // share. Replace it.
         if known.is_some()
             && found.status.links > 1
             && found.status.mode & libc::S_IFMT != libc::S_IFDIR
@@ -235,6 +250,7 @@ impl HandleTable {
         Ok(handle)
     }
 
+    /// Makes a handle for an open file or a lock's description.
     pub fn keep(
         &mut self,
         kind: HandleKind,
@@ -251,7 +267,7 @@ impl HandleTable {
         kept
     }
 
-    /// Returns its place too, which is for a worker to fill.
+    /// Makes a handle for a sync's error-check fd. Also returns its place, which the worker fills.
     pub fn error_check_fd(&mut self, session: u64) -> Option<(Handle, u32)> {
         let handle = self.insert(HandleKind::ErrorCheck, session, [0; 3], None).ok()?;
         Some((handle, place_of(handle)))
@@ -265,8 +281,8 @@ impl HandleTable {
         file: Option<(&Fd, Identity)>,
     ) -> Result<Handle, Errno> {
         let place = self.take_free_place().ok_or(Errno::NFILE)?;
-        let (entry, handle) =
-            (self.at(place), self.journal.next_serial() * MAX_HANDLES as u64 + u64::from(place));
+        let entry = self.at(place);
+        let handle = self.journal.next_serial() * MAX_HANDLES as u64 + u64::from(place);
         entry.kind.set(HandleKind::Closing as u8);
         if file.is_some_and(|(file, _)| self.fd_store.put(place, file).is_err()) {
             self.begin_close(place);
@@ -281,7 +297,7 @@ impl HandleTable {
         entry.handle.set(handle);
         entry.session.set(session);
         store(&entry.key, key);
-        // No request counts a lock: it lasts until it is dropped.
+        // No request changes a lock's count, so it starts at one and the lock lasts until it is closed.
         entry.count.set(kind == HandleKind::Lock);
         entry.next.set(bucket.get());
         if matches!(kind, HandleKind::Node | HandleKind::Lock) {
@@ -302,7 +318,9 @@ impl HandleTable {
     fn take_free_place(&mut self) -> Option<u32> {
         let fresh = self.journal.untouched.get() as u32;
         while self.free.len() + ((self.capacity - fresh) as usize) <= 2 * self.reserved {
-            self.sweep().then_some(())?;
+            if !self.sweep() {
+                return None;
+            }
         }
         self.free.pop_first().or_else(|| {
             self.journal.untouched.add(1);
@@ -310,6 +328,7 @@ impl HandleTable {
         })
     }
 
+    /// Keeps the handle alive until [`Self::unpin`], even with a count of zero.
     pub fn pin(&mut self, handle: Handle) {
         *self.pins.entry(handle.0).or_default() += 1;
     }
@@ -326,7 +345,7 @@ impl HandleTable {
             self.journal.is_current(entry.session.get())
                 && (entry.count.is_set() || self.pins.contains_key(&handle.0))
         };
-        // A worker may be about to fill a witness's place.
+        // A worker may be about to fill an error-check fd's place, even if its session has ended.
         let is_busy = |entry: &HandleEntry| {
             entry.kind() == HandleKind::ErrorCheck && self.pins.contains_key(&handle.0)
         };
@@ -335,7 +354,8 @@ impl HandleTable {
         }
     }
 
-    /// A dead tender may have left it doomed and still in its bucket.
+    /// Removes the handle at this place, and queues its file for closing. It is safe to repeat, since a dead
+    /// tender may have marked the entry as closing and left it in its hash chain.
     fn begin_close(&mut self, place: u32) {
         let inode = &self.journal.inodes[place as usize];
         if self
@@ -366,7 +386,7 @@ impl HandleTable {
         }
     }
 
-    /// A worker has emptied these.
+    /// Frees places whose files a worker has closed.
     pub fn mark_free(&mut self, places: &[u32]) {
         for &place in places {
             self.at(place).kind.set(HandleKind::Free as u8);
@@ -375,12 +395,12 @@ impl HandleTable {
         }
     }
 
-    /// After a takeover, and after the end of a session.
+    /// Starts a pass over every entry. It is needed after a takeover, and after the end of a session.
     pub fn begin_sweep(&mut self) {
         self.unswept = 0..self.journal.untouched.get() as u32;
     }
 
-    /// Returns whether there was anything left to look at.
+    /// Looks at the next batch of entries, and drops the unused ones. Returns false once the sweep is over.
     pub fn sweep(&mut self) -> bool {
         let batch: Vec<_> = self.unswept.by_ref().take(SWEEP_BATCH).collect();
         for &place in &batch {
@@ -388,7 +408,9 @@ impl HandleTable {
                 HandleKind::Free => _ = self.free.insert(place),
                 HandleKind::Closing => self.begin_close(place),
                 kind => {
-                    self.open.extend((kind != HandleKind::Node).then_some(place));
+                    if kind != HandleKind::Node {
+                        self.open.insert(place);
+                    }
                     let inode = &self.journal.inodes[place as usize];
                     if let Some(open_inodes) = self.open_inodes.as_mut().filter(|_| inode.is_set())
                     {
@@ -404,9 +426,11 @@ impl HandleTable {
         !batch.is_empty()
     }
 
-    /// How many handles there are, and how many of them are open files. Unknown during a sweep.
-    pub fn usage(&self) -> Option<[u64; 2]> {
+    /// None during a sweep, when the figures are not known.
+    pub fn usage(&self) -> Option<HandleUsage> {
         let all = self.journal.untouched.get() - self.free.len() as u64;
-        self.unswept.is_empty().then_some([all, self.open.len() as u64])
+        self.unswept
+            .is_empty()
+            .then_some(HandleUsage { handles: all, open_files: self.open.len() as u64 })
     }
 }

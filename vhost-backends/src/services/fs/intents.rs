@@ -1,8 +1,9 @@
-//! What makes a call that is not idempotent take effect once.
+//! Write-ahead logging, which makes a call that is not idempotent take effect once.
 //!
-//! The call is noted before it is made, with what it is about to change, and its outcome afterwards.
-//! A replay that orders the same call is given that outcome. A successor that finds no outcome makes
-//! the call again *in doubt*, which first looks whether it has taken effect.
+//! Before the call, its *intent* is logged with the state that it is about to change. After the call, its
+//! outcome is logged. A replay that orders the same call is given that outcome. A successor that finds an
+//! intent with no outcome runs the call as *unresolved*: the worker first checks whether it has already
+//! taken effect.
 
 use std::sync::Arc;
 
@@ -13,16 +14,19 @@ use super::handles::HandleTable;
 use super::journal::{INTENTS, Intent, RequestKey, SharedJournal, load, store};
 use crate::shared::state::BackendState;
 
+/// How far the call of an [`Intent`] has got.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::FromRepr)]
 #[repr(u8)]
 pub enum IntentState {
-    /// The note means nothing.
+    /// The record is unused, or its call has not begun.
     Blank,
+    /// The call may or may not have taken effect.
     Intended,
+    /// The outcome is in the record.
     Done,
 }
 
-/// One request's note.
+/// A reference to one request's [`Intent`] in the journal, which a worker can hold.
 #[derive(Clone)]
 pub struct IntentRef {
     journal: Arc<SharedJournal>,
@@ -47,7 +51,7 @@ impl IntentRef {
         self.journal.intent_states[self.index].set(state as u8);
     }
 
-    /// It is about to be used for this call.
+    /// Fills the record in for a call that is about to be given to a worker.
     pub fn prepare(&self, request: RequestKey, session: u64, call: &[u8]) {
         self.set_state(IntentState::Blank);
         store(&self.request, request);
@@ -57,12 +61,14 @@ impl IntentRef {
         self.keep(&[]);
     }
 
+    /// Logs that the call begins now. `before` is the state that it is about to change.
     pub fn intend(&self, before: u64, shared: &BackendState) {
         self.before.set(before);
         self.set_state(IntentState::Intended);
         shared.pass(Failpoint::CallIntended);
     }
 
+    /// Records the handles that must stay alive for a replay.
     pub fn keep(&self, handles: &[Handle]) {
         store(&self.handles, [0, 1].map(|index| handles.get(index).map_or(0, |handle| handle.0)));
     }
@@ -71,16 +77,18 @@ impl IntentRef {
         load(&self.handles).into_iter().filter(|&handle| handle != 0).map(Handle)
     }
 
+    /// Logs the call's outcome.
     pub fn conclude(&self, outcome: &[u8]) {
         self.outcome.set(outcome);
         self.set_state(IntentState::Done);
     }
 }
 
+/// Allocates the journal's intent records to requests.
 pub struct Intents {
     journal: Arc<SharedJournal>,
     blank: Vec<usize>,
-    /// Those whose requests are in a ledger and not with this tender. Their handles are pinned.
+    /// The intents whose requests are in a ledger, but not with this tender. Their handles are pinned.
     detached: Vec<IntentRef>,
 }
 
@@ -93,11 +101,13 @@ impl Intents {
         IntentRef { journal: Arc::clone(&self.journal), index }
     }
 
+    /// Reads which records an earlier tender left in use.
     pub fn inherit(&mut self, handles: &mut HandleTable) {
         for index in (0..INTENTS).rev() {
-            match self.journal.intent_states[index].is_set() {
-                true => self.give_back(self.at(index), true, handles),
-                false => self.blank.push(index),
+            if self.journal.intent_states[index].is_set() {
+                self.give_back(self.at(index), true, handles);
+            } else {
+                self.blank.push(index);
             }
         }
     }
@@ -106,23 +116,25 @@ impl Intents {
         !self.detached.is_empty()
     }
 
-    /// The caller takes over the pins of its handles.
+    /// Returns the detached intent of a request that has come back. The caller takes over the pins of its
+    /// handles.
     pub fn reattach(&mut self, request: RequestKey) -> Option<IntentRef> {
         let place = self.detached.iter().position(|intent| load(&intent.request) == request)?;
         self.detached[place].is_parked.set(false);
         Some(self.detached.remove(place))
     }
 
+    /// Returns an unused record. If there is none, it drops the oldest detached intent.
     pub fn take_blank(&mut self, handles: &mut HandleTable) -> IntentRef {
         if self.blank.is_empty() {
             let oldest = self.detached[0].index;
             self.drop_detached(handles, |intent| intent.index == oldest);
         }
-        let index = self.blank.pop().expect("there are more notes than requests");
+        let index = self.blank.pop().expect("there are more intents than requests");
         self.at(index)
     }
 
-    /// The note of a request that may come again is kept.
+    /// Frees the record, or keeps it as detached if its request may be replayed.
     pub fn give_back(
         &mut self,
         intent: IntentRef,

@@ -1,7 +1,7 @@
-//! The memory in which a share outlives its tender. Only the pages that are used exist.
+//! The shared memory in which a share's state outlives its tender. Only the pages that are used take memory.
 //!
-//! A tender may die between any two stores. So each thing here is filled in first, and then made to
-//! count by one word.
+//! A tender may die between any two stores. So each record is filled in first, and then made valid by a
+//! store to one word.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -16,46 +16,49 @@ use crate::shared::state::Word;
 
 pub const MAX_HANDLES: usize = 1 << 20;
 pub const BUCKETS: usize = 1 << 17;
-/// More than there are requests in flight.
+/// More than there can be requests in flight.
 pub const INTENTS: usize = RING_ENTRIES;
-/// As many as all the orders of one request can have.
+/// The most changes of counts that all the orders of one request can carry.
 const COMMITTED_COUNTS: usize = MAX_COMMANDS_PER_REQUEST as usize * MAX_STAGED_COUNTS + MAX_COUNTS;
 
+/// A mapping of an [`FsJournal`].
 pub type SharedJournal = Shared<FsJournal>;
 
-/// Names a request to a successor: where it is in its port's ledger, and a hash of its header.
+/// Identifies a request to a successor: its port, queue and head, and a hash of its header.
 pub type RequestKey = [u64; 2];
 
+/// One port's FUSE session, which owns the handles that its tenant was given.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct FsSession {
-    /// Zero is none. The low byte is the port's number.
+    /// Zero if the port has no session. The low byte is the port's number.
     pub number: Word,
     pub options: Word,
-    /// The frontend that it was begun for.
+    /// The number of the frontend's connection that the session belongs to.
     pub connection: Word,
-    /// How many of the failed syncs of a filesystem it has been told of, or began after.
+    /// The value of `syncfs_failures` when the session began, or was last told of a failure.
     pub known_syncfs_failures: AtomicU64,
 }
 
+/// One entry of the handle table.
 #[derive(FromBytes)]
 #[repr(C, align(64))]
 pub struct HandleEntry {
-    /// Its [`super::handles::HandleKind`].
+    /// A [`super::file::HandleKind`].
     pub kind: Word,
     pub handle: Word,
     pub session: Word,
     pub key: [Word; 3],
     pub count: Word,
-    /// The handle that follows it in its bucket.
+    /// The next handle in its hash chain.
     pub next: Word,
 }
 
-/// The counts of the one request that is being completed.
+/// The new handle counts of the one request that is being completed. A successor applies them again.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Commit {
-    /// Zero while there is none.
+    /// How many of `counts` are valid. Zero while no commit is under way.
     pub len: Word,
     pub request: [Word; 2],
     pub written: Word,
@@ -63,6 +66,7 @@ pub struct Commit {
     pub counts: [[Word; 2]; COMMITTED_COUNTS],
 }
 
+/// A byte string of bounded length in shared memory.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Bytes<const WORDS: usize> {
@@ -81,7 +85,7 @@ impl<const WORDS: usize> Bytes<WORDS> {
     }
 }
 
-/// A call that must not be made twice.
+/// The log record of a call that must not take effect twice. See [`super::intents`].
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Intent {
@@ -89,29 +93,31 @@ pub struct Intent {
     pub session: Word,
     /// Its request was left in the ledger of a ring that has stopped.
     pub is_parked: Word,
-    /// What the call found just before it began, and would change.
+    /// The state that the call would change, as it was just before: a file's size, or what a name stood for.
     pub before: Word,
-    /// Those that its outcome names, or that settling it takes.
+    /// The handles that the outcome names, or that a successor needs to resolve the call.
     pub handles: [Word; 2],
     pub call: Bytes<80>,
     pub outcome: Bytes<32>,
 }
 
+/// All of a share's state that a successor needs, apart from the descriptors.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct FsJournal {
-    /// Of the buckets' hash, which a tenant must not be able to aim.
+    /// The secret key of the buckets' hash, so that a tenant cannot provoke collisions.
     pub seed: Word,
-    /// Handles and sessions are numbered from it.
+    /// The counter from which handles and sessions are numbered.
     pub last_serial: Word,
-    /// No entry from here on has ever been used.
+    /// The index of the first entry that has never been used.
     pub untouched: Word,
-    /// A call has heard of a failed writeback since the handles before this serial were made.
+    /// The handles with a serial below this were open when a call last reported a failed writeback.
     failed_before: AtomicU64,
     pub syncfs_failures: AtomicU64,
     pub commit: Commit,
     pub sessions: [FsSession; MAX_PORTS],
-    /// Each a [`super::notes::IntentState`]. They lie together, since a successor reads them all.
+    /// The [`super::intents::IntentState`] of each intent. They are kept together, since a successor reads
+    /// them all.
     pub intent_states: [Word; INTENTS],
     pub intents: [Intent; INTENTS],
     pub buckets: [Word; BUCKETS],
@@ -130,12 +136,13 @@ impl FsJournal {
         self.last_serial.get()
     }
 
-    /// A call has heard of a failed writeback, which no description that is opened from now on will.
+    /// Records that a call has reported a failed writeback. Linux will not report it to any description that
+    /// is opened later.
     pub fn record_failure(&self) {
         self.failed_before.fetch_max(self.last_serial.get() + 1, SeqCst);
     }
 
-    /// Whether any call has heard of a failed writeback since the session got this handle.
+    /// Whether any call has reported a failed writeback since the session got this handle.
     pub fn has_failure_since(&self, session: u64, handle: Handle) -> bool {
         self.failed_before.load(SeqCst) > (session >> 8).max(handle.0 / MAX_HANDLES as u64)
     }
@@ -147,6 +154,7 @@ impl FsJournal {
         own.is_some_and(|own| own.known_syncfs_failures.fetch_max(failures, SeqCst) < failures)
     }
 
+    /// Whether the session has not ended.
     pub fn is_current(&self, session: u64) -> bool {
         session != 0
             && self

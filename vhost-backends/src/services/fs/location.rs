@@ -17,11 +17,12 @@ use zerocopy::FromBytes;
 
 use crate::shared::state::Word;
 
-/// The directory itself shows no sign of a renamed ancestor or a new mount, so an answer expires.
+/// How long an answer is trusted. The directory itself shows no sign of a renamed ancestor or a new mount.
 const ANSWER_LIFE: Duration = Duration::from_millis(100);
 /// A supervisor that is stopped or dead is waited for this long, once.
 const TIMEOUT: Duration = Duration::from_millis(250);
 
+/// The shared words through which a tender asks and the supervisor answers.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Location {
@@ -32,12 +33,12 @@ pub struct Location {
     timed_out: Word,
     has_moved: Word,
     checked_at: Word,
-    /// The directory's time of change, from just before the last look.
+    /// The directory's ctime, read just before the supervisor last followed the path.
     changed: Word,
 }
 
 impl Location {
-    /// The supervisor's part, for a thread of its own.
+    /// Answers the tenders' questions. The supervisor runs this on a thread of its own.
     pub fn answer_forever(&self, root: &Fd, path: &Path) -> ! {
         loop {
             let asked = self.asked.load(SeqCst);
@@ -61,7 +62,7 @@ impl Location {
         }
     }
 
-    /// Has the supervisor look now. Without its answer, the last one stands.
+    /// Asks the supervisor to check now, and waits. If it does not answer in time, its last answer is used.
     pub fn has_moved(&self) -> bool {
         let question = self.asked.fetch_add(1, SeqCst).wrapping_add(1);
         let _ = futex::wake(&self.asked, futex::Flags::empty(), 1);
@@ -89,7 +90,7 @@ impl Location {
 
     /// Like [`Self::has_moved`], but it trusts a recent answer while the directory looks the same.
     pub fn seems_moved(&self, root: &Fd) -> bool {
-        // A rename sets the time of change alone, while a new or removed entry sets both times.
+        // A rename of the directory sets its ctime alone, while a new or removed entry sets its mtime too.
         let looks_the_same = examine(root).is_ok_and(|own| {
             let changed = nanos(own.stx_ctime);
             own.stx_nlink > 0 && [nanos(own.stx_mtime), self.changed.get()].contains(&changed)

@@ -250,7 +250,7 @@ impl SealedService for Fs {
                 CallReport::Finished(_) if !path.is_running() => {
                     path.requests.set_owner(slot, RequestOwner::Tender)
                 }
-                // The call was settled for a dead tender, and this component has yet to see its request.
+                // The call was resolved for a dead tender, and this component has yet to see its request.
                 CallReport::Finished(_) if request.id == 0 => {
                     path.requests.set_owner(slot, RequestOwner::Tender);
                     path.waiting.push_back(slot);

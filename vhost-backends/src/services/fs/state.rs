@@ -7,8 +7,10 @@ use super::drain::CallDrain;
 use super::location::Location;
 use crate::shared::state::Word;
 
+/// A mapping of an [`FsState`].
 pub type SharedFsState = Shared<FsState>;
 
+/// A share's figures for its status, and the words with which its tender and supervisor signal each other.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct FsState {

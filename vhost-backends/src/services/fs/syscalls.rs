@@ -6,7 +6,8 @@ use libc::*;
 use super::worker::extents::FS_IOC_FIEMAP;
 use crate::tender::syscalls;
 
-/// It leaves out `openat`, with which the C library would read its own files from the share.
+/// `openat` is left out: the C library would use it to read its own configuration files, and find the
+/// share's.
 const SHARE: &[i64] = &[
     SYS_openat2,
     SYS_statx,

@@ -17,13 +17,15 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::frame::Frame;
 
-/// As much as a Linux guest lets one connection have in flight.
+/// The size of the ring: as much as a Linux guest lets one connection have in flight.
 const CAPACITY: usize = 4 << 20;
-/// Bulk traffic cannot crowd out the short frames that keep a network going.
+/// Reserved so that bulk traffic cannot crowd out the short frames, such as acknowledgements, that keep a
+/// network going.
 const KEPT_FOR_SHORT_FRAMES: usize = CAPACITY / 8;
 const SHORT_FRAME_BYTES: usize = 512;
 const KEEP_PAGES_FOR: Duration = Duration::from_secs(1);
 
+/// What precedes each frame in the ring.
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
 struct FrameLabel {
@@ -35,13 +37,14 @@ struct FrameLabel {
     padding: [u8; 6],
 }
 
+/// One port's ring of waiting frames.
 pub struct Backlog {
     file: Fd,
-    /// A page for the word, and then the ring.
+    /// A page for the word that holds `start` and `len`, and then the ring.
     mapping: MmapRegion,
     start: usize,
     len: usize,
-    /// Unless its pages have been given back.
+    /// When a frame was last pushed. None once the ring's pages have been freed.
     last_used: Option<Duration>,
 }
 
@@ -53,7 +56,8 @@ impl Backlog {
     pub fn open(file: Fd) -> io::Result<Self> {
         let mapping = memory::map(&file, 0, PAGE_BYTES + CAPACITY, Sharing::Shared)?;
         let word: u64 = mapping.as_volatile_slice().load(0, Acquire).map_err(io::Error::other)?;
-        let (start, len) = (word as u32 as usize % CAPACITY, CAPACITY.min((word >> 32) as usize));
+        let start = word as u32 as usize % CAPACITY;
+        let len = CAPACITY.min((word >> 32) as usize);
         Ok(Self { file, mapping, start, len, last_used: Some(Duration::ZERO) })
     }
 
@@ -61,14 +65,16 @@ impl Backlog {
         self.len == 0
     }
 
-    /// Every push and every pop changes it.
+    /// The bytes in use. Every push and every pop changes this, which shows a successor whether one took
+    /// place.
     pub fn bytes(&self) -> u32 {
         self.len as u32
     }
 
     /// Returns whether there was room.
     pub fn push(&mut self, frame: &Frame, now: Duration) -> bool {
-        let (&Frame { header, needs, flow, .. }, len) = (frame, frame.len());
+        let &Frame { header, needs, flow, .. } = frame;
+        let len = frame.len();
         let limit = CAPACITY - if len > SHORT_FRAME_BYTES { KEPT_FOR_SHORT_FRAMES } else { 0 };
         let size = size_of::<FrameLabel>() + len;
         if self.len + size > limit {
@@ -85,8 +91,8 @@ impl Backlog {
 
     /// The oldest frame, and for how long it has waited.
     pub fn front(&self, now: Duration) -> Option<(Frame<'_>, Duration)> {
-        let (mut label, rest) =
-            (FrameLabel::new_zeroed(), self.len.checked_sub(size_of::<FrameLabel>())?);
+        let rest = self.len.checked_sub(size_of::<FrameLabel>())?;
+        let mut label = FrameLabel::new_zeroed();
         let [first, second] = self.slices(0, size_of::<FrameLabel>());
         let copied = first.copy_to(label.as_mut_bytes());
         second.copy_to(&mut label.as_mut_bytes()[copied..]);
@@ -122,7 +128,7 @@ impl Backlog {
         self.mapping.as_volatile_slice().store(word, 0, Release).expect("the word is aligned");
     }
 
-    /// A range from the oldest frame on, up to the ring's end and beyond it.
+    /// A range that begins `offset` after the oldest frame, as its parts before and after the ring wraps.
     fn slices(&self, offset: usize, len: usize) -> [VolatileSlice<'_>; 2] {
         let start = (self.start + offset) % CAPACITY;
         let first = len.min(CAPACITY - start);

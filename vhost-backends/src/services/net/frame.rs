@@ -4,27 +4,30 @@ use bulkhead_abi::net::HEADER_BYTES;
 use smallvec::SmallVec;
 use vm_memory::VolatileSlice;
 
+/// A virtio-net header, and the slices that hold the frame's bytes.
 pub struct Frame<'a> {
     pub header: [u8; HEADER_BYTES],
     /// The features that its receiver must have.
     pub needs: u64,
+    /// A hash of the frame's flow, which picks the receive queue.
     pub flow: u32,
     pub parts: SmallVec<[VolatileSlice<'a>; 4]>,
 }
 
+/// What came of offering a frame to a receiver.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Delivery {
     Done,
     /// The receiver has too few buffers for now.
     NoRoom,
-    /// It could never take this frame.
+    /// The receiver could never take this frame.
     Unfit,
-    /// It is not receiving.
+    /// The receiver has no running receive queue, or its tap is down.
     Down,
 }
 
 impl<'a> Frame<'a> {
-    /// One that needs no feature.
+    /// A frame with an empty header, which needs no feature.
     pub fn plain(parts: SmallVec<[VolatileSlice<'a>; 4]>, flow: u32) -> Self {
         Self { header: [0; HEADER_BYTES], needs: 0, flow, parts }
     }

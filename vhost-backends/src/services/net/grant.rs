@@ -37,7 +37,8 @@ pub fn rewritten_frames<'a>(
 ) -> Result<Vec<Frame<'a>>, Violation> {
     let beyond = |_| Violation::BeyondScratch;
     let scratch = window.subslice(SCRATCH_OUT_IN_WINDOW, forward.rewritten as usize);
-    let (mut rest, mut frames) = (scratch.map_err(beyond)?, Vec::new());
+    let mut rest = scratch.map_err(beyond)?;
+    let mut frames = Vec::new();
     while !rest.is_empty() {
         if frames.len() == MAX_REWRITTEN_FRAMES {
             return Err(Violation::BeyondScratch);

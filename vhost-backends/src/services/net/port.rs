@@ -65,7 +65,7 @@ pub struct SwitchPort {
 }
 
 impl SwitchPort {
-    /// Whether it is receiving, and lacks one of these features.
+    /// Whether the port is receiving, and lacks one of these features.
     #[inline]
     pub fn lacks(&mut self, needs: u64) -> bool {
         needs & !self.features() != 0

@@ -12,8 +12,8 @@ pub fn charge(pace: &mut Pace, cost: Duration, bytes: usize, now: Duration) {
         pace.depth = usize::MAX;
         return;
     }
-    // Frames are priced after they are taken, so it has no more in flight than it could afford
-    // if each were of the longest.
+    // Frames are priced after they are taken, so a port may have only as many in flight as it could afford
+    // if each had the greatest length.
     let affordable_bytes =
         BURST.as_nanos() * bytes.max(MIN_PRICED_BYTES as usize) as u128 / cost.as_nanos();
     pace.depth = (affordable_bytes / u128::from(MAX_FRAME_BYTES)).max(1) as usize;

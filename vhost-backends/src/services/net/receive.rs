@@ -1,6 +1,6 @@
 //! Delivering a frame into a network device's receive queue (virtio 1.2, section 5.1.6.4).
 //!
-//! A receive buffer is no request. It is taken only when a frame fits, and handed back in the same
+//! A receive buffer is not a request. It is taken only when a frame fits, and handed back in the same
 //! instant, so it is never in flight.
 
 use std::time::Duration;
@@ -32,13 +32,14 @@ pub fn deliver(
     now: Duration,
     announce: impl Fn(RingPosition),
 ) -> Delivery {
-    let (features, count) = (socket.features(), socket.receive_queues().count());
-    // It has negotiated anew since the frame was made.
+    let features = socket.features();
+    let count = socket.receive_queues().count();
+    // The receiver has negotiated other features since the frame was checked.
     if count > 0 && frame.needs & !features != 0 {
         return Delivery::Unfit;
     }
-    let (own, mut delivery) =
-        (((u64::from(frame.flow) * count as u64) >> 32) as usize, Delivery::Down);
+    let own = ((u64::from(frame.flow) * count as u64) >> 32) as usize;
+    let mut delivery = Delivery::Down;
     for place in (own..count).chain(0..own) {
         let Some(queue) = socket.receive_queues().nth(place) else { break };
         delivery = fill(queue, frame, features, &announce).unwrap_or_else(|error| {
@@ -59,7 +60,7 @@ pub fn next_stall(socket: &mut SocketPort, now: Duration) -> Option<Duration> {
     starved.map(|(since, _)| since + STALLED_AFTER).filter(|&due| due > now).min()
 }
 
-/// Calls `announce` right before the tenant can see the frame.
+/// Copies the frame into the queue's next buffers. Calls `announce` right before the tenant can see it.
 fn fill(
     queue: &mut Queue,
     frame: &Frame,
@@ -68,9 +69,10 @@ fn fill(
 ) -> Result<Delivery, QueueError> {
     let header_bytes = header_bytes(features);
     let can_merge = features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0;
-    let (mut chains, mut used) =
-        (SmallVec::<[Chain; 1]>::new(), SmallVec::<[(u16, u32); 8]>::new());
-    let (mut left, mut descriptors) = ((header_bytes + frame.len()) as u32, 0);
+    let mut chains = SmallVec::<[Chain; 1]>::new();
+    let mut used = SmallVec::<[(u16, u32); 8]>::new();
+    let mut left = (header_bytes + frame.len()) as u32;
+    let mut descriptors = 0;
     let budget = MAX_DESCRIPTORS_PER_CHAIN + left / BYTES_PER_FURTHER_DESCRIPTOR;
     while left > 0 {
         if used.len() == usize::from(queue.vring.size)

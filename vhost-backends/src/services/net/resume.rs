@@ -1,4 +1,4 @@
-//! What a switch's new tender looks at, to tell whether the last one's last delivery took effect.
+//! What a switch's new tender looks at, to tell whether its predecessor's last delivery took effect.
 
 use std::time::Duration;
 

@@ -53,7 +53,7 @@ pub struct FrameCount {
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct SwitchPortState {
-    /// The port that the rest is about.
+    /// The id of the port that the other fields describe. A port's number is reused, and its id is not.
     pub id: Word,
     pub sent: FrameCount,
     pub received: FrameCount,

@@ -31,11 +31,12 @@ const SLOT_BYTES: u32 = SCRATCH_IN_BYTES as u32;
 /// A page for the words, and then the slots.
 const FILE_BYTES: u32 = PAGE_BYTES as u32 + SLOTS * SLOT_BYTES;
 
-/// The first byte of the source address. A frame that has the mark there is from a group address,
-/// and would be discarded.
+/// Where a slot is marked before a read: the first byte of the source address. A real frame with the mark
+/// there is from a group address, and would be discarded anyway.
 const MARK_AT: usize = HEADER_BYTES + 6;
 const MARK: u8 = 0xff;
 
+/// A tap device, and the tender's position in the frames that were read from it.
 pub struct Tap {
     device: TapDevice,
     slots: Slots,
@@ -78,6 +79,7 @@ impl Tap {
         self.device.may_be_readable.set(true);
     }
 
+    /// Whether the device may have a frame, and a slot is free for it. It makes no system call.
     pub fn may_be_readable(&self) -> bool {
         self.device.may_be_readable.get() && slots::has_room(&self.device)
     }
@@ -112,7 +114,7 @@ impl Tap {
         limit
     }
 
-    /// The oldest frame has been dealt with.
+    /// Frees the slot of the oldest frame, which has been forwarded or dropped.
     pub fn release(&self) {
         slots::release(&self.device);
     }

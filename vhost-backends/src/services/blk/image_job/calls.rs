@@ -24,13 +24,17 @@ use crate::services::blk::host_call::{DiskOp, HostCall};
 use crate::tender::grant::Violation;
 use crate::tender::sealed::Instance;
 
+/// The most processor time for a whole job that does not read the image's data, and the most wall time for
+/// one step of any job.
 const IMAGE_JOB_LIMIT: Duration = Duration::from_secs(600);
 
 pub const POLLING: Duration = Duration::from_micros(100);
 
+/// The host's side of a running image job.
 pub struct JobTender<'a> {
     pub monitor: Monitor,
     pub image_job: &'a ImageJob,
+    /// The image, and then its backing files.
     pub files: Vec<Fd>,
     /// The image with `O_DSYNC`, so that a commit does not wait for all that a tenant has written.
     pub durable: File,
@@ -38,7 +42,8 @@ pub struct JobTender<'a> {
 }
 
 impl JobTender<'_> {
-    /// A growth goes on without its supervisor, since only its end lets the held requests go.
+    /// Fails if the job has been cancelled. A growth goes on even without its supervisor, since only its end
+    /// releases the held requests.
     fn check_wanted(&self) -> Result<(), ImageJobError> {
         if self.image_job.kind == ImageJobKind::Grow {
             Ok(())
@@ -47,7 +52,7 @@ impl JobTender<'_> {
         }
     }
 
-    /// Until the component completes its request.
+    /// Makes the component's calls until it completes its request.
     pub fn serve(
         &self,
         component: &mut Instance<DiskPage>,
@@ -69,7 +74,8 @@ impl JobTender<'_> {
         }
     }
 
-    /// Any failure but a hole that cannot be punched ends the image job, in the host's own words.
+    /// Makes one call. Only a failure to punch a hole is passed to the component. Any other ends the job
+    /// with the host's error.
     fn make(
         &self,
         grant: DiskGrant,
@@ -120,7 +126,8 @@ impl JobTender<'_> {
                     start,
                     len,
                 }) => {
-                    let (mut bytes, mut done) = (vec![0u8; len as usize], 0);
+                    let mut bytes = vec![0u8; len as usize];
+                    let mut done = 0;
                     while let read @ 1.. = self.files[usize::from(layer)]
                         .read_at(&mut bytes[done..], offset + done as u64)?
                     {
@@ -139,7 +146,8 @@ impl JobTender<'_> {
     }
 }
 
-/// With the processor time that the component had used before it.
+/// Waits for the component's next command. Also returns the processor time that the component had used
+/// before the wait.
 fn next_command(
     component: &mut Instance<DiskPage>,
     monitor: &Monitor,
@@ -147,7 +155,8 @@ fn next_command(
 ) -> Result<(Duration, Command), ImageJobError> {
     component.decline_doorbell();
     component.signal();
-    let (began, spent) = (clock::now(), component.sandbox.cpu_time());
+    let began = clock::now();
+    let spent = component.sandbox.cpu_time();
     loop {
         if let Some(command) = component.next_command()? {
             return Ok((spent, command));
@@ -169,6 +178,7 @@ fn next_command(
     }
 }
 
+/// Sleeps, and fails as soon as the process that started the job closes its socket.
 pub fn wait_unless_cancelled(time: Duration) -> Result<(), ImageJobError> {
     if await_readable(&[io::stdin().as_fd()], Some(time)) {
         Err(ImageJobError::Cancelled)

@@ -9,9 +9,10 @@ use bulkhead_vmms::{ImageError, VmmError};
 
 use crate::tender::grant::Violation;
 
+/// Why an image job failed.
 #[derive(Debug, thiserror::Error)]
 pub enum ImageJobError {
-    /// In the words of the component or of its image job.
+    /// An error message from the component, or from the job's process.
     #[error("{0}")]
     Relayed(String),
     #[error("cannot read the key file")]

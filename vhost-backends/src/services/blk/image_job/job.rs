@@ -11,12 +11,13 @@ use serde::{Deserialize, Serialize};
 use crate::services::blk::image::DiskImage;
 use crate::shared::config::DiskConfig;
 
-/// The arguments on which the program must call [`run`].
+/// The arguments on which the executable must call [`super::run`].
 pub const ARGS: [&str; 2] = ["internal", "image-job"];
-/// Of processor time: to derive a key, and for the whole of an image job that does not read the data.
+/// The most processor time for one step of the component, such as deriving a key. It also bounds the wait
+/// for a killed job to exit.
 pub const STEP_LIMIT: Duration = Duration::from_secs(60);
 
-/// What it finds goes to the image's shared state.
+/// One job on an image. What the job finds is written to the image's shared state.
 #[derive(Serialize, Deserialize)]
 pub struct ImageJob {
     pub image: DiskImage,
@@ -29,7 +30,7 @@ pub struct ImageJob {
     pub output: Option<Fd>,
     /// For a growth: the eventfd that wakes the tender.
     pub bell: Option<Fd>,
-    /// Keeps the image job's user from others. It is not sent, since a confined process must not hold it.
+    /// Reserves the user that the job runs as. It is not sent, since a confined process must not hold it.
     #[serde(skip)]
     pub user: Option<Reservation>,
 }

@@ -20,7 +20,8 @@ use crate::tender::start::EmbeddedImage;
 
 const FENCE_RECHECK: Duration = Duration::from_millis(5);
 
-/// Runs the image job on standard input. The process must have no other thread.
+/// Runs the image job that arrives on standard input, and sends its result back there. The process must have
+/// no other thread.
 pub fn run(embedded_image: EmbeddedImage) -> Result<(), ImageJobError> {
     rustix::thread::set_name(c"bulkhead-image").map_err(io::Error::from)?;
     let (image_job, passphrase): (ImageJob, Option<Passphrase>) = ipc::receive(io::stdin())?;

@@ -17,6 +17,7 @@ use super::job::{ARGS, ImageJob, Passphrase, STEP_LIMIT};
 
 const CANCEL_RECHECK: Duration = Duration::from_millis(20);
 
+/// Reads a key file into locked memory.
 pub fn read_passphrase(key_file: &std::path::Path) -> Result<Secret, ImageJobError> {
     let mut passphrase = Secret::with_capacity(MAX_PASSPHRASE_BYTES + 1)?;
     File::open(key_file)
@@ -33,7 +34,7 @@ pub struct RunningImageJob {
     socket: OwnedFd,
     process: Option<Process>,
     _user: Option<Reservation>,
-    /// It stays locked in memory until the image job has gone.
+    /// Keeps the passphrase locked in memory until the job's process has gone.
     _passphrase: Option<Secret>,
 }
 
@@ -44,7 +45,8 @@ impl ImageJob {
         let passphrase = secret
             .as_ref()
             .map(|secret| Passphrase { file: secret.file().clone(), bytes: secret.bytes().len() });
-        let ((socket, theirs), mut program) = (ipc::pair()?, Program::new("/proc/self/exe"));
+        let (socket, theirs) = ipc::pair()?;
+        let mut program = Program::new("/proc/self/exe");
         program.arg0("bulkhead").args(ARGS).arg(&self.config.image).process_group(0).env_clear();
         let child = program.stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
         let job = RunningImageJob {
@@ -57,13 +59,14 @@ impl ImageJob {
         Ok(job)
     }
 
+    /// Starts the job and waits for its result.
     pub fn run(self) -> Result<(), ImageJobError> {
         self.start()?.finish()
     }
 }
 
 impl RunningImageJob {
-    /// Kills the image job as soon as the image job is no longer wanted.
+    /// Waits for the result, and kills the job as soon as `is_wanted` returns false.
     pub fn finish_while(self, is_wanted: impl Fn() -> bool) -> Result<(), ImageJobError> {
         while !await_readable(&[self.as_fd()], Some(CANCEL_RECHECK)) {
             if !is_wanted() {
@@ -78,7 +81,7 @@ impl RunningImageJob {
     }
 }
 
-/// Readable once it has finished.
+/// Readable once the job has finished.
 impl AsFd for RunningImageJob {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
@@ -86,9 +89,11 @@ impl AsFd for RunningImageJob {
 }
 
 impl Drop for RunningImageJob {
-    /// It has the image's locks until it has gone.
+    /// Kills the process and waits for it, since it holds the image's locks until it has gone.
     fn drop(&mut self) {
-        self.process.iter().for_each(Process::kill);
-        self.process.iter().for_each(|process| _ = process.ends_within(STEP_LIMIT));
+        if let Some(process) = &self.process {
+            process.kill();
+            process.ends_within(STEP_LIMIT);
+        }
     }
 }

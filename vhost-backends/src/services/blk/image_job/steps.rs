@@ -29,7 +29,8 @@ use crate::tender::sealed::Instance;
 const SLACK_BYTES: u64 = 256 << 20;
 
 impl JobTender<'_> {
-    /// Returns with the size unchanged if the requests could not be held.
+    /// Grows an image that is being served. Returns with the size unchanged if the requests could not be
+    /// held.
     pub fn grow(
         &self,
         component: &mut Instance<DiskPage>,
@@ -39,12 +40,13 @@ impl JobTender<'_> {
         let hold = Hold { state, bell: bell.as_ref() };
         let was_cut_short = hold.inherit();
         if was_cut_short {
-            // The pool may no longer be zeros.
-            state.journal.iter().for_each(|record| record.set([0; 2]));
+            // The earlier job may have written to the pool of zeroed clusters, so the journal's record of it
+            // is void.
+            state.clear_journal();
         } else if config.bytes.is_none() {
             return Ok(());
         } else if self.extend(component, state)? {
-            // The disk has done its part, so this hold waits only for the requests under way.
+            // The new header is already on the disk, so this hold waits only for the requests under way.
             if hold.begin().is_some() {
                 let Layer { bytes, cluster_limit, .. } = component.page().layers.get(0);
                 self.publish_size(state, bytes, || {
@@ -88,8 +90,8 @@ impl JobTender<'_> {
         Ok(component.page().layers.get(0).bytes != 0)
     }
 
-    /// Whether that is safe beside the tender's requests. A cached write to the header would undo
-    /// a direct write to another cluster in the same page.
+    /// Whether the header can be written while the tender serves requests. A cached write to the header
+    /// would undo a direct write to another cluster in the same page.
     fn can_write_header(&self, state: &SharedDisk) -> bool {
         let ImageJob { image, config, .. } = self.image_job;
         image.alignment == 1
@@ -97,7 +99,8 @@ impl JobTender<'_> {
             || u32::from(state.layers.get(0).cluster_bits) >= memory::PAGE_BYTES.ilog2()
     }
 
-    /// A read that raced with a direct write may have left one.
+    /// Drops the image's cached pages, since a read that raced with a direct write may have left a stale
+    /// one.
     fn drop_stale_pages(&self) -> Result<(), ImageJobError> {
         if self.image_job.image.alignment > 1 {
             fadvise(&self.files[0], 0, None, Advice::DontNeed).map_err(io::Error::from)?;
@@ -105,7 +108,8 @@ impl JobTender<'_> {
         Ok(())
     }
 
-    /// Briefs the component, and makes its calls until it has found the layers sound.
+    /// Gives the component the layers and its settings, and makes its calls until it is done. Fails if it
+    /// reports a damaged image.
     pub fn examine(
         &self,
         component: &mut Instance<DiskPage>,
@@ -132,7 +136,8 @@ impl JobTender<'_> {
                 .and_then(|mut scratch| file.as_fd().read_exact_volatile(&mut scratch))
                 .map_err(io::Error::other)?;
         }
-        let (layers, wanted) = (self.files.len() as u8, config.bytes.unwrap_or(0));
+        let layers = self.files.len() as u8;
+        let wanted = config.bytes.unwrap_or(0);
         component.set_polling(POLLING);
         component.post(Event::Configure(transmute!(DiskSettings {
             layers,
@@ -150,7 +155,7 @@ impl JobTender<'_> {
         }
     }
 
-    /// Puts what the component has found where each generation gets it from.
+    /// Copies what the component has found to the shared state, from which each generation is configured.
     pub fn publish(
         &self,
         component: &Instance<DiskPage>,
@@ -162,18 +167,19 @@ impl JobTender<'_> {
             if self.image_job.kind.unlocks() {
                 state.layers.copy_keys_from(&page.layers);
             }
-            state.journal.iter().for_each(|record| record.set([0; 2]));
+            state.clear_journal();
         })
     }
 
-    /// The layers come first, so that a tender never has a size that they do not reach.
+    /// Publishes the layers and then the size, so that a tender never has a size that the layers do not
+    /// reach.
     fn publish_size(
         &self,
         state: &SharedDisk,
         bytes: u64,
         publish_layers: impl FnOnce(),
     ) -> Result<(), ImageJobError> {
-        // Its grant follows from this, so where the size is known it has no say.
+        // The component's grant follows from this size, so it may not exceed a size that the host knows.
         let most = state.most_bytes.get();
         require(most == 0 || bytes <= most, BEYOND_DISK)?;
         state.most_bytes.set(most.max(bytes));

@@ -3,37 +3,41 @@
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::time::Duration;
 
-/// The end of a lock that the host holds is not announced, so a wait looks again, ever less often.
+/// Linux does not announce that a host program has released a lock, so a wait polls with a growing interval.
 const FIRST_RETRY: Duration = Duration::from_millis(1);
 const LAST_RETRY: Duration = Duration::from_millis(50);
 
-/// A wait keeps a descriptor of its tenant's queue, which needs some left to unlock with.
+/// Each wait occupies a descriptor of its tenant's virtqueue, and the tenant needs some left to send an
+/// unlock.
 const MAX_WAITS_PER_PORT: usize = 64;
-/// And a slot, of which each port may take only a share of those that are free.
+/// Each wait also occupies a request slot, and a port may take only a part of the slots that are free.
 const MAX_WAITS: usize = bulkhead_abi::MAX_IN_FLIGHT / 2;
 
-/// What only one call at a time may have.
+/// Something that only one call at a time may use.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum CallClaim {
-    /// The right to change a directory or a file, by device and inode. The host would make nearly
-    /// all such calls take turns anyway.
+    /// The right to change a directory or a file, by device and inode. The host would make nearly all such
+    /// calls run one at a time anyway.
     Inode(u64, u64),
-    /// Which descriptions hold a node's locks.
+    /// The set of descriptions that hold the locks of a node, by its handle.
     Locks(u64),
+    /// The file position of an open file, by its handle.
     Position(u64),
-    /// The descriptors that it takes to end many locks at once.
+    /// The spare descriptors that a close needs to release many locks at once.
     Descriptions,
 }
 
+/// The claims of one call, which it gets all at once or not at all.
 pub type CallClaims = [Option<CallClaim>; 2];
 
 struct Wait {
     port: u16,
     retry: Duration,
-    /// None while it is being tried.
+    /// None while a worker is trying the lock.
     due: Option<Duration>,
 }
 
+/// The claims that are held, the calls that queue for them, and the calls that wait for a file lock.
 #[derive(Default)]
 pub struct CallQueue {
     claimed: HashSet<CallClaim>,
@@ -47,25 +51,32 @@ pub struct CallQueue {
 impl CallQueue {
     fn try_claim(&mut self, claims: CallClaims) -> bool {
         let is_free = claims.iter().flatten().all(|claim| !self.claimed.contains(claim));
-        self.claimed.extend(claims.iter().flatten().filter(|_| is_free));
+        if is_free {
+            self.claimed.extend(claims.iter().flatten());
+        }
         is_free
     }
 
-    /// Returns false if the slot has been queued.
+    /// Takes the claims, or else queues the slot and returns false. A call does not overtake a queued call
+    /// that wants the same claim.
     pub fn claim(&mut self, slot: usize, claims: CallClaims) -> bool {
         let is_behind = |(_, wanted): &(usize, CallClaims)| {
             claims.iter().flatten().any(|&claim| wanted.contains(&Some(claim)))
         };
         let has_claimed = !self.queue.iter().any(is_behind) && self.try_claim(claims);
-        self.queue.extend((!has_claimed).then_some((slot, claims)));
+        if !has_claimed {
+            self.queue.push_back((slot, claims));
+        }
         has_claimed
     }
 
     pub fn unclaim(&mut self, claims: CallClaims) {
-        claims.iter().flatten().for_each(|claim| _ = self.claimed.remove(claim));
+        for claim in claims.iter().flatten() {
+            self.claimed.remove(claim);
+        }
     }
 
-    /// The first queued slot whose turn it is. It has its claims.
+    /// Returns the first queued slot that can run, and takes its claims for it.
     pub fn next_runnable(&mut self) -> Option<usize> {
         let mut wanted = HashSet::<CallClaim>::new();
         let place = self.queue.iter().position(|(_, claims)| {
@@ -79,7 +90,7 @@ impl CallQueue {
         self.queue.remove(place).filter(|&(_, claims)| self.try_claim(claims)).map(|(slot, _)| slot)
     }
 
-    /// Returns false if there are too many waits.
+    /// Schedules another try at a file lock. Returns false if there are too many waits.
     pub fn wait(&mut self, slot: usize, port: u16, now: Duration) -> bool {
         let retry = match self.waits.get(&slot) {
             Some(wait) => LAST_RETRY.min(wait.retry * 2),
@@ -112,12 +123,13 @@ impl CallQueue {
         self.waits.len()
     }
 
-    /// A lock has ended, so those that `chosen` picks are tried at once.
+    /// Makes the waits that `chosen` picks due at once, after an unlock or an interrupt.
     pub fn retry_now(&mut self, chosen: impl Fn(usize) -> bool) {
         for (_, wait) in
             self.waits.iter_mut().filter(|(slot, wait)| wait.due.is_some() && chosen(**slot))
         {
-            (wait.due, self.earliest) = (Some(Duration::ZERO), Some(Duration::ZERO));
+            wait.due = Some(Duration::ZERO);
+            self.earliest = Some(Duration::ZERO);
         }
     }
 

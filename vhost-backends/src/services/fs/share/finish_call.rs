@@ -1,4 +1,4 @@
-//! A call's way back from its worker: handles for what it found, and its outcome on record.
+//! Finishing a host call: making handles for the files that it found, and logging its outcome.
 
 use std::time::Duration;
 
@@ -15,6 +15,8 @@ use crate::services::fs::space::count::UsageCount;
 use crate::services::fs::worker::job::{CallInput, CallJob, Found, TaskResult};
 
 impl Share {
+    /// Collects the workers' results and starts the calls that can now run, until there is something to
+    /// report.
     pub fn next_report(&mut self, now: Duration) -> Option<(usize, CallReport)> {
         self.call_queue.take_due(now).into_iter().for_each(|slot| self.attempt(slot, now));
         while self.reports.is_empty() {
@@ -77,7 +79,7 @@ impl Share {
             (CallInput::ErrorCheck(error_check_fd), _) => files.push(error_check_fd),
             _ => {}
         }
-        // A descriptor's last owner closes it, which may be slow.
+        // Dropping the last reference closes a descriptor, which may be slow, so a worker does it.
         self.handles.deferred_close.files.extend(files.into_iter().filter(Fd::is_last));
         self.conclude(slot, answer, now);
         if intent.is_some() {
@@ -85,8 +87,10 @@ impl Share {
         }
     }
 
+    /// Turns what a worker found into the component's answer.
     fn answer(&mut self, slot: usize, job: &CallJob, found: Found) -> Result<Answer> {
-        let (session, op) = (self.call_of(slot).session, &job.call.op);
+        let session = self.call_of(slot).session;
+        let op = &job.call.op;
         Ok(match found {
             Found::Answer(answer) => answer,
             Found::Bytes(bytes) => {
@@ -121,7 +125,7 @@ impl Share {
                     file,
                     job.on.identity,
                 );
-                // Its open file, or its session, may have ended meanwhile.
+                // The open file that the lock was taken through, or its session, may have ended meanwhile.
                 let lock = kept.map_err(|_| Errno::NOLCK)?;
                 self.handles
                     .set_count(lock, self.handles.count(session, job.call.on).is_some().into());
@@ -132,7 +136,8 @@ impl Share {
     }
 
     fn node_handle(&mut self, slot: usize, found: FoundNode) -> Result<Node> {
-        let (session, status) = (self.call_of(slot).session, found.status);
+        let session = self.call_of(slot).session;
+        let status = found.status;
         let handle = self.handles.node(session, found)?;
         self.pin_for_request(slot, handle);
         Ok(Node { handle, status })
@@ -145,27 +150,32 @@ impl Share {
         identity: Identity,
         file: Fd,
     ) -> Result<Handle> {
-        let is_writable = matches!(*op, FileOp::Open { flags } | FileOp::Create { flags, .. } if grant::is_for_writing(flags));
-        let (kind, session) = (
-            if is_writable { HandleKind::WritableFile } else { HandleKind::File },
-            self.call_of(slot).session,
-        );
+        let kind = match *op {
+            FileOp::Open { flags } | FileOp::Create { flags, .. }
+                if grant::is_for_writing(flags) =>
+            {
+                HandleKind::WritableFile
+            }
+            _ => HandleKind::File,
+        };
+        let session = self.call_of(slot).session;
         self.handles
             .keep(kind, session, identity.to_key(), file, identity)
             .inspect(|&handle| self.pin_for_request(slot, handle))
     }
 
-    /// Gives up the call's claims, once its outcome is on record.
+    /// Releases the call's claims, and logs and reports its outcome. A call that waits for a lock is
+    /// scheduled for a retry instead.
     pub(super) fn conclude(&mut self, slot: usize, mut answer: Result<Answer>, now: Duration) {
         let call = self.call_of(slot);
-        let (claims, waits) =
-            (call.claims, matches!(call.order.op, FileOp::Lock { mode: LockMode::Wait, .. }));
+        let claims = call.claims;
+        let waits = matches!(call.order.op, FileOp::Lock { mode: LockMode::Wait, .. });
         self.handles.reserved -=
             usize::from(std::mem::take(&mut self.call_of(slot).has_reserved_handles));
         self.call_queue.unclaim(claims);
         if waits && answer == Err(Errno::AGAIN) {
-            let (port, is_interrupted) =
-                (self.request(slot).port, self.request(slot).is_interrupted);
+            let port = self.request(slot).port;
+            let is_interrupted = self.request(slot).is_interrupted;
             if !is_interrupted && self.call_queue.wait(slot, port, now) {
                 return self.reports.push_back((slot, CallReport::Waiting));
             }
@@ -186,8 +196,8 @@ impl Share {
         }
         self.shared.pass(Failpoint::CallNoted);
         self.reports.push_back((slot, CallReport::Finished(outcome)));
-        call.interrupters
-            .into_iter()
-            .for_each(|interrupter| self.report(interrupter, &Ok(Answer::Done)));
+        for interrupter in call.interrupters {
+            self.report(interrupter, &Ok(Answer::Done));
+        }
     }
 }

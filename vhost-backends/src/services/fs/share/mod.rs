@@ -38,9 +38,11 @@ use crate::shared::state::SharedState;
 use crate::tender::requests::InFlight;
 
 const DEFAULT_WORKERS: u32 = 256;
-/// While one worker is closing files, a second waits for so many. There is no third.
+/// While one worker is closing files, a second starts only once this many are waiting. At most two close
+/// files at a time.
 const DEFERRED_CLOSE_BATCH: usize = 32;
 
+/// The state of a share that its tender's I/O thread owns.
 pub struct Share {
     allows_privilege: bool,
     shared: Arc<SharedState>,
@@ -53,26 +55,29 @@ pub struct Share {
     /// By slot.
     requests: Vec<Option<FsRequest>>,
     call_queue: CallQueue,
-    /// How many calls, and how many batches of litter, the workers have.
+    /// How many calls the workers have.
     calls_at_work: usize,
+    /// How many batches of deferred closes the workers have.
     closes_at_work: usize,
     reports: VecDeque<(usize, CallReport)>,
-    /// The request that a dead tender was completing.
+    /// The request that a dead tender was completing, and the length of its reply.
     committed: Option<(RequestKey, u32)>,
     /// Not every request that a dead tender left has been taken yet.
     is_inheriting: bool,
 }
 
 impl Share {
-    /// It starts no thread, and touches nothing that the present tender uses.
+    /// Starts no thread and changes nothing that the elected tender uses, so a standby can call it.
     pub fn new(
         directory: &SharedDirectory,
         config: &ShareConfig,
         shared: SharedState,
     ) -> io::Result<Self> {
-        let (shared, fd_store) = (Arc::new(shared), Arc::new(FdStore::new(&directory.fd_store)));
+        let shared = Arc::new(shared);
+        let fd_store = Arc::new(FdStore::new(&directory.fd_store));
         let journal = Arc::new(SharedJournal::open(directory.journal.clone())?);
-        // Growing the table later, with threads about, would stop them all for a grace period.
+        // Grow the descriptor table now. Once there are other threads, growing it stops them all for an RCU
+        // grace period.
         drop(rustix::io::fcntl_dupfd_cloexec(
             &directory.root,
             directory.descriptors.min(8192) as i32 - 1,
@@ -119,12 +124,14 @@ impl Share {
         })
     }
 
-    /// Once the process is confined, since that covers only the threads that start afterwards.
+    /// Call it once the process is confined, since confinement covers only the threads that start
+    /// afterwards.
     pub fn start_workers(&self) -> io::Result<()> {
         self.workers.start()
     }
 
-    /// The first thing that an elected tender does with the journal.
+    /// Picks up what an earlier tender left in the journal. An elected tender calls this before any other
+    /// use of the journal.
     pub fn inherit(&mut self) {
         self.state.drain.reopen();
         if self.journal.commit.len.is_set() {
@@ -143,9 +150,11 @@ impl Share {
         self.is_inheriting
     }
 
-    /// Every request that a dead tender left has been received, so its other notes are stale, unless they are parked.
+    /// Call it once every request that a dead tender left has been received. Drops the intents that none of
+    /// them claimed, except those of parked requests.
     pub fn end_inheritance(&mut self) {
-        (self.is_inheriting, self.committed) = (false, None);
+        self.is_inheriting = false;
+        self.committed = None;
         self.journal.commit.len.set(0u8);
         let may_come_again = |intent: &IntentRef| {
             intent.is_parked.is_set() && self.journal.is_current(intent.session.get())
@@ -156,14 +165,15 @@ impl Share {
     /// Ends the sessions whose frontends have gone. `connection` is zero for a port without one.
     pub fn follow_ports(&mut self, mut connection: impl FnMut(u16) -> u64) {
         for port in 0..self.journal.sessions.len() as u16 {
-            let (session, present) = (&self.journal.sessions[usize::from(port)], connection(port));
-            if session.connection.get() != present {
+            let present = connection(port);
+            if self.journal.sessions[usize::from(port)].connection.get() != present {
                 self.begin_session(port, 0);
                 self.journal.sessions[usize::from(port)].connection.set(present);
             }
         }
     }
 
+    /// Ends the port's session, and begins a new one unless `options` is zero.
     fn begin_session(&mut self, port: u16, options: u64) {
         let session = &self.journal.sessions[usize::from(port)];
         let ended = session.number.take();
@@ -182,7 +192,7 @@ impl Share {
         self.journal.sessions[usize::from(port)].number.get()
     }
 
-    /// Zero for a port without a session.
+    /// The options that the port's session was begun with, or zero if it has none.
     pub fn options(&self, port: u16) -> u64 {
         if self.session(port) == 0 {
             0
@@ -195,7 +205,8 @@ impl Share {
         self.requests[slot].as_mut().expect("the request has been received")
     }
 
-    /// A request has been taken from its ring.
+    /// Registers a request that has been taken from its ring, and says how far an earlier tender got with
+    /// it.
     pub fn receive(&mut self, slot: usize, request: &InFlight, now: Duration) -> EarlierProgress {
         let mut header = [0; 32];
         request.chain.read(0, &mut header);
@@ -210,11 +221,10 @@ impl Share {
             .and_then(|intent| decode(&intent.call.get()));
         let pins = intent.iter().flat_map(IntentRef::kept).collect();
         self.requests.resize_with(self.requests.len().max(slot + 1), || None);
-        let (port, chain) = (request.port, Rc::clone(&request.chain));
         self.requests[slot] = Some(FsRequest {
-            port,
+            port: request.port,
             key,
-            chain,
+            chain: Rc::clone(&request.chain),
             pins,
             staged: Vec::new(),
             intent,
@@ -229,11 +239,13 @@ impl Share {
         EarlierProgress::Unresolved
     }
 
-    /// From here on a successor hands the request back without replaying it.
+    /// Applies the request's changes of counts as one step. If any count changes, a successor then hands the
+    /// request back without replaying it.
     pub fn commit(&mut self, slot: usize, changes: &[(Handle, i64)], written: u32) {
         let FsRequest { port, key, .. } = *self.request(slot);
         let staged = std::mem::take(&mut self.request(slot).staged);
-        let (session, mut counts) = (self.session(port), BTreeMap::new());
+        let session = self.session(port);
+        let mut counts = BTreeMap::new();
         for &(handle, change) in staged.iter().chain(changes) {
             if let Some(present) = self.handles.count(session, handle) {
                 let count = counts.entry(handle.0).or_insert(present.get());
@@ -244,15 +256,13 @@ impl Share {
         commit.len.set(0u8);
         store(&commit.request, key);
         commit.written.set(written);
-        commit
-            .counts
-            .iter()
-            .zip(&counts)
-            .for_each(|(words, (&handle, &count))| store(words, [handle, count]));
+        for (words, (&handle, &count)) in commit.counts.iter().zip(&counts) {
+            store(words, [handle, count]);
+        }
         commit.len.set(counts.len() as u64);
         self.shared.pass(Failpoint::CountsCommitted);
         self.apply_commit();
-        // So that each is looked at once the request is over.
+        // Releasing the request unpins these, which drops those whose count is now zero.
         counts.keys().for_each(|&handle| self.pin_for_request(slot, Handle(handle)));
     }
 
@@ -268,7 +278,7 @@ impl Share {
         self.request(slot).pins.push(handle);
     }
 
-    /// The request has been handed back, or else left in its ledger.
+    /// Forgets a request that has been handed back, or left in its ledger.
     pub fn release(&mut self, slot: usize, was_completed: bool) {
         let Some(request) = self.requests[slot].take() else { return };
         if load(&self.journal.commit.request) == request.key {
@@ -282,7 +292,7 @@ impl Share {
         request.pins.into_iter().for_each(|handle| self.handles.unpin(handle));
     }
 
-    /// One step of what no request waits for. Returns whether there may be another.
+    /// Does one step of sweeping, counting and closing files. Returns whether there may be more to do.
     pub fn do_background_work(&mut self, now: Duration) -> bool {
         let swept = self.handles.sweep();
         if let Some(open_inodes) = &self.handles.open_inodes
@@ -303,15 +313,16 @@ impl Share {
         swept
     }
 
+    /// Updates the figures that the status shows.
     pub fn publish(&self) {
-        if let Some([handles, open_files]) = self.handles.usage().filter(|_| !self.is_inheriting) {
-            self.state.handles.set(handles);
-            self.state.open_files.set(open_files);
+        if let Some(usage) = self.handles.usage().filter(|_| !self.is_inheriting) {
+            self.state.handles.set(usage.handles);
+            self.state.open_files.set(usage.open_files);
         }
         self.state.lock_waits.set(self.call_queue.waits() as u64);
     }
 
-    /// Whether nothing that was started can still land, and every outcome has been collected.
+    /// Whether no worker has a call, and every outcome has been collected.
     pub fn is_quiet(&self) -> bool {
         self.calls_at_work == 0 && self.reports.is_empty()
     }
@@ -320,7 +331,8 @@ impl Share {
         self.workers.doorbell()
     }
 
-    /// Returns whether there is something to collect already.
+    /// Says whether the workers should ring the doorbell. Returns whether there is something to collect
+    /// already.
     pub fn expect_doorbell(&self, is_wanted: bool) -> bool {
         self.workers.expect_doorbell(is_wanted) || !self.reports.is_empty()
     }

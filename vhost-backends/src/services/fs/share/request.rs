@@ -10,12 +10,12 @@ use crate::services::fs::journal::RequestKey;
 use crate::services::fs::worker::buffers::BufferLease;
 use crate::vhost_user::Chain;
 
-/// One request, across generations.
+/// What the tender keeps for one request, across the component's generations.
 pub struct FsRequest {
     pub port: u16,
     pub key: RequestKey,
     pub chain: Rc<Chain>,
-    /// The handles that it has been given.
+    /// The handles that stay alive until the request is released.
     pub pins: Vec<Handle>,
     /// Changes of counts that wait for its completion.
     pub staged: Vec<(Handle, i64)>,
@@ -24,31 +24,32 @@ pub struct FsRequest {
     pub call: Option<PendingCall>,
 }
 
-/// A call from its order to its outcome.
+/// A host call, from the component's order until its outcome is known.
 pub struct PendingCall {
     pub order: FileCall,
     pub session: u64,
     pub claims: CallClaims,
     pub lease: Option<BufferLease>,
     pub has_reserved_handles: bool,
-    /// The descriptions of the locks that it concerns.
+    /// The handles of the lock descriptions that the call uses.
     pub locks: Vec<Handle>,
-    /// Requests that have interrupted it, and end after it does.
+    /// The slots of the interrupt requests that name this call. They are answered after it is.
     pub interrupters: Vec<usize>,
 }
 
+/// What has become of a request's call.
 pub enum CallReport {
-    /// With its outcome, encoded.
+    /// The call is over, with this encoded outcome.
     Finished(Vec<u8>),
-    /// It waits for a lock, and will be tried again until it gets it.
+    /// The call waits for a file lock, and will be tried again until it gets it.
     Waiting,
 }
 
-/// What a dead tender had done for a request.
+/// How far a dead tender had got with a request.
 pub enum EarlierProgress {
     Nothing,
-    /// All but handing it back, with this length.
+    /// It had done everything but hand the request back, with a reply of this length.
     Committed(u32),
-    /// It may or may not have made a call, which is now being settled.
+    /// It had logged a call's intent and no outcome. A worker is now resolving that call.
     Unresolved,
 }

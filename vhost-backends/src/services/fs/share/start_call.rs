@@ -1,4 +1,4 @@
-//! An order's way to a worker.
+//! Starting a host call: checking the order, logging it, waiting for its claims and giving it to a worker.
 
 use std::time::Duration;
 
@@ -18,26 +18,29 @@ use crate::services::fs::worker::job::{CallInput, CallJob, WorkerTask};
 use crate::vhost_user::Direction;
 
 impl Share {
+    /// Begins a new session on the request's port.
     pub fn begin(&mut self, slot: usize, options: u64) {
         let port = self.request(slot).port;
         self.begin_session(port, options);
         self.report(slot, &Ok(Answer::Done));
     }
 
-    /// Keeps counts for the request's completion, and answers with more of its bytes.
+    /// Keeps changes of counts until the request completes, and answers with more of the request's bytes.
     pub fn stage(&mut self, slot: usize, counts: &[(Handle, i64)], next: Payload) {
-        let (request, mut bytes) = (self.request(slot), vec![0; next.len as usize]);
+        let request = self.request(slot);
+        let mut bytes = vec![0; next.len as usize];
         request.staged.extend(counts);
         request.chain.read(next.start, &mut bytes);
         self.report(slot, &Ok(Answer::Bytes(bytes)));
     }
 
-    /// A component begins the request anew.
+    /// Drops the staged changes, because a component is about to start the request from its beginning.
     pub fn unstage(&mut self, slot: usize) {
         self.request(slot).staged.clear();
     }
 
-    /// The victim's outcome comes first, so that a fault cannot lose the interrupt.
+    /// Interrupts the victim's wait for a lock. The interrupt is answered only after the victim's outcome,
+    /// so that a fault cannot lose it.
     pub fn interrupt(&mut self, slot: usize, victim: Option<usize>) {
         let port = self.request(slot).port;
         if let Some(victim) = victim.filter(|&victim| self.request(victim).port == port) {
@@ -60,18 +63,19 @@ impl Share {
         self.report(slot, &Err(fs::Errno(errno.raw_os_error())));
     }
 
+    /// Starts a call, or answers with its logged outcome if this is a replay.
     pub fn call(&mut self, slot: usize, order: FileCall, now: Duration) {
         let port = self.request(slot).port;
         let session = self.session(port);
-        if let Err(errno) = grant::permit(&order.op, self.allows_privilege).and(if session == 0 {
-            Err(Errno::NOTCONN)
-        } else {
-            Ok(())
-        }) {
+        if let Err(errno) = grant::permit(&order.op, self.allows_privilege) {
             return self.refuse(slot, errno);
         }
+        if session == 0 {
+            return self.refuse(slot, Errno::NOTCONN);
+        }
         if grant::has_effect(&order.op) {
-            let (encoded, known) = (encode(&order), self.request(slot).intent.take());
+            let encoded = encode(&order);
+            let known = self.request(slot).intent.take();
             let intent = known.unwrap_or_else(|| self.intents.take_blank(&mut self.handles));
             if intent.state() != IntentState::Blank && intent.session.get() != session {
                 self.request(slot).intent = Some(intent);
@@ -86,15 +90,15 @@ impl Share {
                 return self.reports.push_back((slot, CallReport::Finished(outcome)));
             }
         }
-        let (claims, locks, interrupters) = Default::default();
+
         self.request(slot).call = Some(PendingCall {
             order,
             session,
-            claims,
+            claims: [None; 2],
             lease: None,
             has_reserved_handles: false,
-            locks,
-            interrupters,
+            locks: Vec::new(),
+            interrupters: Vec::new(),
         });
         self.attempt(slot, now);
     }
@@ -108,6 +112,7 @@ impl Share {
         self.request(slot).call.as_mut().expect("the request has a call")
     }
 
+    /// Launches the call if it can have its claims now, and queues it otherwise.
     pub(super) fn attempt(&mut self, slot: usize, now: Duration) {
         let request = self.requests[slot].as_ref().expect("the request has been received");
         let call = request.call.as_ref().expect("the request has a call");
@@ -145,7 +150,7 @@ impl Share {
         }
     }
 
-    /// The call has its claims.
+    /// Gives a worker a call that has its claims.
     pub(super) fn launch(&mut self, slot: usize, now: Duration) {
         match self.job(slot) {
             Ok(Some(job)) => {
@@ -162,7 +167,7 @@ impl Share {
         }
     }
 
-    /// None if the host need not be asked.
+    /// Gathers what a worker needs for the call. None if no host call is needed.
     fn job(&mut self, slot: usize) -> Result<Option<Box<CallJob>>> {
         let PendingCall { ref order, session, .. } = *self.call_of(slot);
         let call = order.clone();
@@ -192,7 +197,9 @@ impl Share {
                 CallInput::Nothing,
                 |(error_check_fd, place)| {
                     self.pin_for_request(slot, error_check_fd);
-                    intent.iter().for_each(|intent| intent.keep(&[error_check_fd]));
+                    if let Some(intent) = &intent {
+                        intent.keep(&[error_check_fd]);
+                    }
                     CallInput::PlaceForErrorCheck(place)
                 },
             ),
@@ -235,14 +242,15 @@ impl Share {
         }
     }
 
-    /// None for a close that has nothing to do.
+    /// The lock descriptions that a lock or a close works on. None for a close that has nothing to do.
     fn descriptions(
         &mut self,
         slot: usize,
         call: &FileCall,
         file: &HandleFile,
     ) -> Result<Option<CallInput>> {
-        let (session, node) = (self.call_of(slot).session, call.other.ok_or(Errno::BADF)?);
+        let session = self.call_of(slot).session;
+        let node = call.other.ok_or(Errno::BADF)?;
         let (FileOp::Lock { owner, .. } | FileOp::Close { owner }) = call.op else {
             return Ok(None);
         };
@@ -294,7 +302,7 @@ impl Share {
         self.call_queue.is_waiting(slot)
     }
 
-    /// Even while it is being tried again.
+    /// Like [`Self::waits_for_lock`], but also true while a worker is trying the lock again.
     pub fn has_waited_for_lock(&self, slot: usize) -> bool {
         self.call_queue.has_waited(slot)
     }

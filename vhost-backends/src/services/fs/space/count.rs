@@ -1,7 +1,8 @@
 //! Counting a share's files, which gives the meter its first figure and corrects later ones.
 //!
-//! Changes wait only for a count that the meter requires. Any other is made once a share that has
-//! changed falls quiet, and is given up if it changes again. An idle share is never counted.
+//! Calls that change the share wait only for a count that the meter requires. An optional count starts once
+//! a share that has changed falls quiet, and is abandoned if the share changes again. An idle share is never
+//! counted.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -17,12 +18,13 @@ use super::meter::{FILE_BYTES, Meter};
 use super::open_inodes::OpenInodes;
 
 const QUIET: Duration = Duration::from_secs(1);
-/// After a count, the next waits for so many times as long as that one took.
+/// After a count, the next waits this many times as long as that one took.
 const REST: u32 = 50;
 
+/// Decides when the share's files are counted.
 #[derive(Default)]
 pub struct CountSchedule {
-    /// The calls that change the share and that a worker has.
+    /// How many calls that change the share are with a worker.
     pub changes_at_work: usize,
     /// The slots of the calls that wait for a required count.
     pub deferred: Vec<usize>,
@@ -35,14 +37,15 @@ pub struct CountSchedule {
     not_before: Duration,
 }
 
-/// A worker's orders for a count, and then what it found.
+/// One count of the share's files: its input for a worker, and then its result.
 pub struct UsageCount {
     changes: u64,
     root_change: u64,
-    /// The inodes with handles that have not been found yet, each with its place on the fd stores.
+    /// The inodes with handles that have not been found yet, each with its place in the fd store.
     unfound: HashMap<u64, u32>,
-    /// What the files with names take. None if they could not be counted.
+    /// The bytes of the files that have a name. None if they could not be counted.
     named: Option<u64>,
+    /// The inode and the bytes of each file that has a handle and no name.
     unlinked: Vec<(u64, u64)>,
 }
 
@@ -50,7 +53,7 @@ impl UsageCount {
     pub fn perform(&mut self, root: &Fd, meter: &Meter, fd_store: &FdStore) {
         let mut walk = Walk { meter, count: self, linked: HashSet::new(), bytes: 0 };
         let walked = tree::walk(root.as_fd(), c".", &mut walk);
-        // An empty share holds nothing.
+        // The root directory's own minimum is left out, so that an empty share holds nothing.
         self.named = walked.ok().map(|()| walk.bytes.saturating_sub(FILE_BYTES));
         if self.named.is_none() {
             return;
@@ -59,7 +62,9 @@ impl UsageCount {
             let file = fd_store.get(place).ok().flatten();
             let found = file.and_then(|file| meter.measure(&file).ok());
             let Some(found) = found.filter(|found| found.inode == inode) else { return true };
-            self.unlinked.extend((found.links == 0).then_some((inode, found.bytes)));
+            if found.links == 0 {
+                self.unlinked.push((inode, found.bytes));
+            }
             false
         });
     }

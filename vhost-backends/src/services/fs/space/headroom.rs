@@ -15,12 +15,13 @@ use crate::services::fs::file::{HandleFile, errno_of, identify, open_file};
 use crate::services::fs::state::SharedFsState;
 
 const MIN_PIECE_BYTES: u64 = 1 << 20;
-/// Other backends take from the same spare bytes, so one call takes only this part of them.
+/// Other backends use the same spare bytes, so one call takes at most this fraction of them (1/64).
 const PIECES: u64 = 64;
-/// Likewise for what btrfs does not show yet.
+/// Writes that btrfs does not show yet may add up to this fraction of the spare bytes (1/4) before a commit
+/// is forced.
 const UNCOMMITTED_PARTS: u64 = 4;
 
-/// Tells a filesystem's files from others. A descriptor would give the tender a way out of its share.
+/// Identifies a filesystem without a descriptor on it, which would give the tender a way out of its share.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Filesystem {
     device: u64,
@@ -45,16 +46,18 @@ impl Filesystem {
     }
 }
 
+/// A number of bytes and of inodes.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct SpaceAmount {
     pub bytes: u64,
     pub inodes: u64,
 }
 
+/// Refuses the calls that would use the headroom.
 pub struct Headroom {
     filesystem: Filesystem,
     state: Arc<SharedFsState>,
-    /// What the calls under way may still take, which no measurement shows.
+    /// What the calls under way may still use, which `statfs` does not show yet.
     unfinished: Mutex<SpaceAmount>,
 }
 
@@ -63,6 +66,7 @@ impl Headroom {
         Self { filesystem, state, unfinished: Mutex::default() }
     }
 
+    /// Whether the file is on the protected filesystem.
     pub fn covers(&self, held: &HandleFile) -> bool {
         let is_btrfs =
             || fstatfs(&held.file).is_ok_and(|found| found.f_type == libc::BTRFS_SUPER_MAGIC);
@@ -73,12 +77,12 @@ impl Headroom {
         self.filesystem.is_xfs
     }
 
-    /// Whether the blocks that XFS would add to a file of this size could reach the headroom.
+    /// Whether XFS's speculative preallocation for a file of this size could reach the headroom.
     pub fn may_overrun_by_preallocation(&self, held: &HandleFile, size: u64) -> bool {
         self.is_xfs() && space_of(&held.file).is_ok_and(|space| size > space.spare_bytes() / PIECES)
     }
 
-    /// Lets a call through that takes at most so much.
+    /// Reserves space for a call that uses at most `wanted`, or fails with `ENOSPC`.
     pub fn reserve(&self, file: &Fd, wanted: SpaceAmount) -> Result<()> {
         let mut unfinished = locked(&self.unfinished);
         let bytes = unfinished.bytes.saturating_add(wanted.bytes);
@@ -98,7 +102,8 @@ impl Headroom {
         unfinished.bytes = unfinished.bytes.saturating_sub(reserved.bytes);
         unfinished.inodes -= reserved.inodes;
         if self.filesystem.is_btrfs && was_made {
-            // A deletion takes nothing, but shows only after a commit too.
+            // A deletion reserves nothing, but counts as a byte since its effect also shows only after a
+            // commit.
             self.state.uncommitted.add(reserved.bytes.max(1));
         }
     }
@@ -106,12 +111,13 @@ impl Headroom {
     /// The free space of btrfs leaves out what has not been committed. A commit is forced before
     /// that can hide a full disk.
     fn measure(&self, file: &Fd, wanted: u64) -> Result<Space> {
-        let (space, uncommitted) = (space_of(file)?, self.state.uncommitted.get());
+        let space = space_of(file)?;
+        let uncommitted = self.state.uncommitted.get();
         let at_stake = uncommitted.saturating_add(wanted);
         if uncommitted == 0 || at_stake <= space.spare_bytes() / UNCOMMITTED_PARTS {
             return Ok(space);
         }
-        // A new description hears of a failed writeback without hiding it from any other.
+        // Sync through a new description, so that no other one misses the report of a failed writeback.
         let reopen = |access: i32| open_file(file, access as u32);
         let _ = reopen(libc::O_RDONLY).or_else(|_| reopen(libc::O_WRONLY)).and_then(syncfs);
         self.state.uncommitted.set(0u8);
@@ -119,7 +125,7 @@ impl Headroom {
     }
 }
 
-/// The most that one system call should take.
+/// The most bytes that one system call should allocate.
 pub fn piece_bytes(space: &Space) -> u64 {
     (space.spare_bytes() / PIECES).max(MIN_PIECE_BYTES) / MIN_PIECE_BYTES * MIN_PIECE_BYTES
 }

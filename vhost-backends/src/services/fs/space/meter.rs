@@ -1,7 +1,7 @@
 //! What a share holds on the host's disk, kept up to date by each call and checked against its limit.
 //!
-//! A call reserves the most that it can add, and afterwards settles for what it did add. So a
-//! tender's death leaves the figure too high and never too low, until the files are counted again.
+//! A call reserves the most that it can add, and afterwards corrects that to what it did add. So a tender's
+//! death leaves the figure too high and never too low, until the files are counted again.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -25,14 +25,15 @@ use crate::shared::state::SharedState;
 
 /// The least that a file counts, so that a limit of bytes limits inodes too.
 pub const FILE_BYTES: u64 = 4096;
-/// A smaller change is no news for the daemon.
+/// The daemon is not told of a smaller change of the figure.
 const ANNOUNCE_BYTES: u64 = 1 << 20;
-/// Writeback adds blocks of extents that no call sees, and a deletion gives them back. So the figure
-/// sinks by under 1% of what is deleted, and a count is required after so many times the limit.
+/// Writeback adds extent-tree blocks that no call measures, and a deletion subtracts them. So the figure
+/// drifts down by under 1% of what is deleted. A count is required once this many times the limit has been
+/// freed.
 const MAX_TURNOVER: u64 = 16;
 const REMOVAL_LOCKS: usize = 64;
 
-/// What one file takes.
+/// The disk space that one file uses.
 #[derive(Debug, Clone, Copy)]
 pub struct FileFootprint {
     pub inode: u64,
@@ -42,13 +43,15 @@ pub struct FileFootprint {
 
 #[derive(Default)]
 struct MeterTotals {
-    /// As the last reservation found it.
+    /// The share's limit, as the last reservation found it.
     limit: Option<u64>,
-    /// Since the last count.
+    /// The bytes freed since the last count.
     freed: u64,
+    /// The figure when the daemon was last told of it.
     announced: u64,
 }
 
+/// Tracks the bytes that a share holds. All of its workers use the same one.
 pub struct Meter {
     state: Arc<SharedFsState>,
     shared: Arc<SharedState>,
@@ -58,9 +61,9 @@ pub struct Meter {
     /// The filesystem leaves extended attributes out of a file's blocks.
     adds_xattrs: bool,
     pub is_xfs: bool,
-    /// Held for each change of the figure.
+    /// Locked for each change of the figure.
     totals: Mutex<MeterTotals>,
-    /// How many calls have been let through. A count is sound only if this stands still.
+    /// How many changes have been admitted. A count is valid only if this did not move while it ran.
     changes: AtomicU64,
     has_refused: AtomicBool,
     has_drifted: AtomicBool,
@@ -134,11 +137,13 @@ impl Meter {
         Quotas::read(&self.quotas).map_err(|_| Errno::IO)
     }
 
-    /// Lets a call through that adds at most so many bytes. Returns whether the share has a limit.
+    /// Admits a call that adds at most this many bytes, or fails with `ENOSPC`. Returns whether the share
+    /// has a limit.
     pub fn reserve(&self, bytes: u64) -> Result<bool> {
         let mut totals = locked(&self.totals);
         if bytes > 0 {
-            let (before, quotas) = (self.held(), self.read_quotas()?);
+            let before = self.held();
+            let quotas = self.read_quotas()?;
             let after = before.saturating_add(bytes);
             let fits = |quotas: &Quotas| quotas.limit(self.id).is_none_or(|limit| after <= limit);
             // Each tender writes before it reads again, so two cannot both take the last of a quota.
@@ -158,7 +163,8 @@ impl Meter {
         Ok(totals.limit.is_some())
     }
 
-    /// Ends a reservation, with what the call's files took before it and take now.
+    /// Ends a reservation. `before` and `after` are the bytes that the call's files used before and after
+    /// it.
     pub fn settle(&self, reserved: u64, before: u64, after: u64) {
         let mut totals = locked(&self.totals);
         totals.freed = totals.freed.saturating_add(before.saturating_sub(after));
@@ -204,7 +210,8 @@ impl Meter {
         }
     }
 
-    /// Of the calls that take names from one file, only one may find that it took the last.
+    /// Serializes the calls that remove names of one file, so that only one of them finds that it removed
+    /// the last.
     pub fn lock_for_removal(&self, inode: u64) -> MutexGuard<'_, ()> {
         locked(&self.removals[inode as usize % REMOVAL_LOCKS])
     }
@@ -213,7 +220,8 @@ impl Meter {
         self.changes.load(SeqCst)
     }
 
-    /// Whether a call was refused since the last count. The host may have made room unseen.
+    /// Whether a call was refused since the last count. A host program may have deleted files that the
+    /// figure still includes.
     pub fn has_refused(&self) -> bool {
         self.has_refused.load(SeqCst)
     }
@@ -223,8 +231,8 @@ impl Meter {
         !self.state.is_counted.is_set() || self.has_drifted.load(SeqCst)
     }
 
-    /// Takes a count's result, unless a call has been let through since there were so many
-    /// `changes`. A count that failed has no result, and leaves the figure as it is.
+    /// Takes a count's result, and returns true, unless the number of changes is no longer `changes`. A
+    /// count that failed has no result, and leaves the figure as it is.
     pub fn end_count(&self, changes: u64, held: Option<u64>) -> bool {
         let mut totals = locked(&self.totals);
         if changes != self.changes() {

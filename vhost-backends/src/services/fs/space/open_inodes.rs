@@ -10,6 +10,7 @@ use super::meter::{FileFootprint, Meter};
 use crate::services::fs::file::{FoundNode, HandleFile};
 use crate::services::fs::journal::MAX_HANDLES;
 
+/// The inodes that the share's handles keep open, for charging unlinked files to its quota.
 pub struct OpenInodes {
     pub meter: Arc<Meter>,
     /// Each inode, with the place of each handle that has it open.
@@ -29,7 +30,7 @@ impl OpenInodes {
         self.places.range((inode, 0)..=(inode, u32::MAX)).next().is_some()
     }
 
-    /// Takes note of a new handle.
+    /// Records a new handle, and charges its file if that has no name.
     pub fn add(&mut self, inode: u64, place: u32, file: &Fd) {
         // The file is a temporary one, or lost its last name and was freed while it was being found.
         if !self.is_held(inode)
@@ -41,12 +42,13 @@ impl OpenInodes {
         self.inherit(inode, place);
     }
 
-    /// Takes note of a handle that may be known already.
+    /// Records a handle that may be known already. It charges nothing.
     pub fn inherit(&mut self, inode: u64, place: u32) {
         self.places.insert((inode, place));
     }
 
-    /// Returns whether this was the last handle of a file without a name, which is then to be freed.
+    /// Forgets a handle. Returns whether it was the last of a file without a name, which the caller then
+    /// passes to [`Self::free`].
     pub fn remove(&mut self, inode: u64, place: u32) -> bool {
         self.places.remove(&(inode, place))
             && !self.is_held(inode)
@@ -54,7 +56,7 @@ impl OpenInodes {
             && self.is_complete
     }
 
-    /// A change counts as a handle of its files, so that none is freed while its size is in flux.
+    /// Treats a call as a handle of its files, so that none is freed while the call changes its size.
     pub fn begin_change<'a>(&mut self, slot: usize, files: impl Iterator<Item = &'a HandleFile>) {
         for held in files {
             if let Some(inode) = self.meter.own_inode(held.identity) {
@@ -89,24 +91,25 @@ impl OpenInodes {
         }
     }
 
+    /// Subtracts the file's bytes from the meter, if it has no name.
     pub fn free(&self, file: &Fd) {
         if let Ok(FileFootprint { links: 0, bytes, .. }) = self.meter.measure(file) {
             self.meter.free(bytes);
         }
     }
 
-    /// One place for each inode, from which a count can fetch it.
+    /// One place for each inode, from which a count can fetch its descriptor.
     pub fn snapshot(&self) -> HashMap<u64, u32> {
         self.places.iter().copied().collect()
     }
 
-    /// A count has found these without a name.
+    /// Replaces the set of inodes without a name by what a count has found.
     pub fn set_unlinked(&mut self, inodes: HashSet<u64>) {
         self.unlinked = inodes;
     }
 }
 
-/// No handle has such a place.
+/// A pseudo-place for a call, beyond the place of any handle.
 fn place_of_call(slot: usize) -> u32 {
     (MAX_HANDLES + slot) as u32
 }

@@ -34,10 +34,10 @@ const _: () = assert!(size_of::<QuotaRecord>() == 24, "running backends read thi
 /// What the daemon knows of a share.
 #[derive(Debug, Clone, Copy)]
 pub struct ShareQuota {
-    /// Not zero.
+    /// Identifies the share in the file. Never zero.
     pub id: u64,
     pub size: Option<u64>,
-    /// What the share held when it was last heard of. It only starts a new record.
+    /// The bytes that the share last reported. Used only to initialize a new record.
     pub held: u64,
 }
 
@@ -74,7 +74,7 @@ impl Quotas {
         self.records.iter().filter(|record| record.id != 0).count()
     }
 
-    /// What a share holds, by its tender's last word. None if the share has no record.
+    /// The bytes that a share's tender last reported. None if the share has no record.
     pub fn held(&self, id: u64) -> Option<u64> {
         self.position(id).map(|index| self.records[index].held.get())
     }
@@ -95,14 +95,15 @@ impl Quotas {
         self.total.is_some()
     }
 
-    /// The tender's part: tells the others what its share holds.
+    /// For a tender: tells the other tenders and the daemon what its share holds.
     pub(super) fn write_held(&self, file: &File, id: u64, held: u64) -> io::Result<()> {
         let Some(index) = self.position(id) else { return Ok(()) };
         let offset = record_offset(index) + offset_of!(QuotaRecord, held) as u64;
         file.write_all_at(U64::new(held).as_bytes(), offset)
     }
 
-    /// The daemon's part. It writes only what differs, and never what a tender writes.
+    /// For the daemon: sets the total and the shares' sizes. It writes only what differs, and never a field
+    /// that a tender writes.
     pub fn write_limits(
         mut self,
         file: &File,

@@ -1,4 +1,4 @@
-//! Appends, which take effect once though other programs append to the same file.
+//! Appends, which take effect once even if other programs append to the same file.
 //!
 //! The description's position is set to zero first, and Linux moves it to the end of what it writes.
 //! The description outlives the tender, so its position tells a successor what became of the call.
@@ -14,7 +14,8 @@ use crate::services::fs::file::{examine, open_file};
 
 impl Executor {
     pub(super) fn append(&self, job: &CallJob) -> Result<u64> {
-        let (file, buffers) = (&job.on.file, job.buffers()?);
+        let file = &job.on.file;
+        let buffers = job.buffers()?;
         let size = examine(file)?.1.size;
         let is_synchronous =
             job.earlier_attempt().is_some() && fcntl_getfl(file)?.intersects(OFlags::SYNC);
@@ -38,8 +39,8 @@ impl Executor {
         if written == 0 || !is_synchronous {
             return buffers.write(file, None, written);
         }
-        // The bytes that were found may be only in the cache. If they are all there, the dead tender
-        // may also have heard that they were lost, and only writing them again makes them durable.
+        // The bytes that were found may be only in the cache. If they are all there, the dead tender may
+        // also have been told that they were lost, and only writing them again makes them durable.
         if written == buffers.len() {
             buffers.write(file, end.checked_sub(written), 0)
         } else {

@@ -14,7 +14,8 @@ use super::job::{CallJob, Found};
 use crate::services::fs::file::{HandleKind, MAX_XATTR_BYTES, examine, open_file, path_of};
 use crate::services::fs::grant::{FILE_CAPABILITY, grants_host_privilege};
 
-/// Whether the file has power over the host, or would have with this mode.
+/// Whether the file is a device, a set-id program or has capabilities. `new_mode` stands in for its set-id
+/// bits.
 pub fn is_privileged(file: &Fd, new_mode: Option<u32>) -> Result<bool> {
     let mode = examine(file)?.1.mode;
     Ok(grants_host_privilege(mode, new_mode.unwrap_or(mode))
@@ -36,6 +37,8 @@ pub fn usage(file: &Fd) -> Result<Usage> {
     })
 }
 
+/// Reads one attribute, or lists the names if `name` is none. With a `room` of zero, it returns only the
+/// length.
 pub fn get_xattr(file: &Fd, name: Option<&[u8]>, room: u32) -> Result<Found> {
     let mut bytes = Vec::with_capacity(MAX_XATTR_BYTES);
     match name {
@@ -57,16 +60,13 @@ pub fn get_xattr(file: &Fd, name: Option<&[u8]>, room: u32) -> Result<Found> {
 
 impl Executor {
     pub(super) fn change(&mut self, job: &CallJob, changes: &Changes) -> Result<()> {
-        let (file, path) = (&self.redoable(job).on.file, path_of(&job.on.file));
+        let file = &self.redoable(job).on.file;
+        let path = path_of(file);
         let [uid, gid] = [changes.uid, changes.gid].map(|id| id.filter(|&id| id != u32::MAX));
-        if job.on.kind == HandleKind::Node
-            || *changes
-                != (Changes {
-                    size: changes.size,
-                    modified: changes.modified,
-                    ..Changes::default()
-                })
-        {
+        // An open file may be truncated wherever it now is, as it may be written.
+        let truncation =
+            Changes { size: changes.size, modified: changes.modified, ..Changes::default() };
+        if job.on.kind == HandleKind::Node || *changes != truncation {
             self.check_inside(file)?;
         }
         let gives_away = uid.or(gid).is_some();
@@ -81,12 +81,14 @@ impl Executor {
             Some(size) => ftruncate(open_file(file, libc::O_WRONLY as u32)?, size)?,
             None => {}
         }
-        // Before the mode, since it clears set-id bits. With no ids it does only that.
+        // `chown` comes before `chmod`, since it clears the set-id bits. With no ids, that is all that it
+        // does.
         if gives_away || (job.call.drops_privilege && changes.size.is_none()) {
             chownat(file, "", uid.map(Uid::from_raw), gid.map(Gid::from_raw), AtFlags::EMPTY_PATH)?;
         }
         if let Some(mode) = changes.mode {
-            // The tenant has judged its set-group bit, knowing groups that the host does not.
+            // Keep the set-group bit as it is asked for. The tenant's kernel has already checked it, and
+            // knows of groups that the host does not.
             self.act_as(job.call.caller, true)?;
             chmod(&path, Mode::from_raw_mode(mode))?;
         }
@@ -116,18 +118,22 @@ impl Executor {
         has_value: bool,
         flags: u32,
     ) -> Result<()> {
-        let (path, flags) = (path_of(&job.on.file), XattrFlags::from_bits_retain(flags));
+        let path = path_of(&job.on.file);
+        let flags = XattrFlags::from_bits_retain(flags);
         self.check_inside(&job.on.file)?;
-        // Unlike its value, its name can be had from a file that cannot be read.
+        // List the names, since that needs no permission to read the file, while getting a value does.
         let mut names = Vec::with_capacity(MAX_XATTR_BYTES);
         let is_there = match listxattr(&path, spare_capacity(&mut names)) {
             Ok(_) => names.split(|&byte| byte == 0).any(|listed| listed == name),
             // Some filesystems hold more names than can be listed.
             Err(_) => getxattr(&path, name, &mut [0u8; 0]).is_ok(),
         };
-        self.once(job, is_there.into(), has_value, || match has_value {
-            true => setxattr(&path, name, job.bytes(), flags),
-            false => removexattr(&path, name),
+        self.once(job, is_there.into(), has_value, || {
+            if has_value {
+                setxattr(&path, name, job.bytes(), flags)
+            } else {
+                removexattr(&path, name)
+            }
         })
     }
 }

@@ -12,12 +12,14 @@ use vm_memory::VolatileSlice;
 use crate::services::fs::file::errno_of;
 use crate::vhost_user::{Chain, Direction};
 
+/// A part of a request's buffers, as vectors that can be sent to a worker.
 pub struct Buffers(Vec<libc::iovec>);
 
 // SAFETY: the memory is reached only by the kernel and by volatile access, and its lease keeps it mapped.
 unsafe impl Send for Buffers {}
 
-/// Keeps the buffers mapped: for good, unless it is ended with them.
+/// Keeps lent [`Buffers`] mapped. If it is dropped without [`Self::end`], the mapping leaks, since a worker
+/// may still use it.
 pub struct BufferLease(ManuallyDrop<Rc<Chain>>);
 
 impl BufferLease {
@@ -46,7 +48,8 @@ impl Buffers {
         self.0.iter().map(|vector| vector.iov_len as u64).sum()
     }
 
-    /// A tenant takes a short read for the end of the file.
+    /// Reads until the buffers are full or the file ends, since a tenant takes a short read for the end of
+    /// the file.
     pub fn read(&self, file: impl AsFd, offset: u64) -> Result<u64> {
         self.transfer(0, |vectors, done| {
             let offset = position(offset, done)?;
@@ -62,8 +65,8 @@ impl Buffers {
         })
     }
 
-    /// Leaves out so many bytes, and counts them. Without an offset it appends, and leaves the
-    /// description's position where its bytes end.
+    /// Writes all but the first `skipped` bytes, which are still included in the returned count. Without an
+    /// offset it appends, and leaves the description's position where its bytes end.
     pub fn write(&self, file: impl AsFd, offset: Option<u64>, skipped: u64) -> Result<u64> {
         self.transfer(skipped, |vectors, done| {
             let (offset, flags) = match offset {
@@ -94,7 +97,7 @@ impl Buffers {
                 moved @ 1.. => done += moved as u64,
                 _ => match errno_of(std::io::Error::last_os_error()) {
                     Errno::INTR => {}
-                    // Running out of room is for the next write to find.
+                    // Report a short write. The tenant's next write gets the error.
                     Errno::NOSPC | Errno::DQUOT | Errno::FBIG if done > 0 => break,
                     errno => return Err(errno),
                 },
@@ -128,7 +131,7 @@ impl Buffers {
     }
 }
 
-/// A negative one would mean the description's own.
+/// Refuses an offset that would be negative, which Linux takes to mean the description's own position.
 fn position(offset: u64, done: u64) -> Result<i64> {
     offset.checked_add(done).and_then(|offset| offset.try_into().ok()).ok_or(Errno::INVAL)
 }

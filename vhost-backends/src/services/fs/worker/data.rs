@@ -6,12 +6,11 @@ use rustix::io::{Errno, Result};
 
 use super::job::CallJob;
 
-/// Modes that move a file's bytes could not be done twice, and Linux sends none.
+/// Refuses the modes that shift a file's bytes: a replay could not repeat them safely, and a Linux tenant
+/// sends none.
 pub fn allocate(job: &CallJob, mode: u32, offset: u64, len: u64) -> Result<()> {
-    let (mode, known) = (
-        FallocateFlags::from_bits_retain(mode),
-        FallocateFlags::KEEP_SIZE | FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE,
-    );
+    let mode = FallocateFlags::from_bits_retain(mode);
+    let known = FallocateFlags::KEEP_SIZE | FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE;
     if known.contains(mode) {
         fallocate(&job.on.file, mode, offset, len)
     } else {

@@ -46,9 +46,10 @@ impl Executor {
     /// Makes the call, unless the directory has moved or there is no room for it.
     fn admit(&mut self, job: &mut CallJob) -> Result<Found> {
         self.act_as(job.call.caller, self.allows_privilege && !job.call.drops_privilege)?;
-        let (op, location) = (&job.call.op, &self.state.location);
+        let op = &job.call.op;
+        let location = &self.state.location;
         let has_moved = match op {
-            // It may have taken effect, and has to be settled wherever the directory is.
+            // An unresolved call may have taken effect, so it must be resolved wherever the directory is.
             _ if job.earlier_attempt().is_some() => false,
             FileOp::Sync(_) => location.has_moved(),
             _ => grant::is_change(op) && location.seems_moved(&self.root),
@@ -61,7 +62,7 @@ impl Executor {
             return self.perform(job);
         }
         let found = self.perform_within_limits(job);
-        // A write through a description with `O_SYNC` hears of a failed writeback as a sync does.
+        // A write through a description with `O_SYNC` reports a failed writeback as a sync does.
         if matches!(found, Err(Errno::IO)) {
             self.journal.record_failure();
         }
@@ -69,7 +70,8 @@ impl Executor {
     }
 
     pub(super) fn perform(&mut self, job: &CallJob) -> Result<Found> {
-        let (on, done) = (&job.on.file, |()| Found::Answer(Answer::Done));
+        let on = &job.on.file;
+        let done = |()| Found::Answer(Answer::Done);
         let count = |count| Found::Answer(Answer::Count(count));
         match &job.call.op {
             FileOp::Lookup(name) => {

@@ -15,6 +15,7 @@ use crate::services::fs::space::meter::Meter;
 use crate::services::fs::state::SharedFsState;
 use crate::shared::state::SharedState;
 
+/// What a worker needs to make a share's calls. Each worker thread has its own copy.
 #[derive(Clone)]
 pub struct Executor {
     pub sandbox: FsSandbox,
@@ -27,7 +28,7 @@ pub struct Executor {
     pub open_root: Option<Fd>,
     pub meter: Option<Arc<Meter>>,
     pub headroom: Option<Arc<Headroom>>,
-    /// For whom this thread acts, and whether it keeps set-id bits.
+    /// The user that this thread last acted as, and whether its writes keep set-id bits.
     pub credentials: Option<(Owner, bool)>,
 }
 
@@ -40,18 +41,23 @@ impl Executor {
         Ok(())
     }
 
+    /// Logs the call's intent, with the state that it is about to change.
     pub(super) fn intend(&self, job: &CallJob, before: u64) {
-        job.intent.iter().for_each(|intent| intent.intend(before, &self.shared));
+        if let Some(intent) = &job.intent {
+            intent.intend(before, &self.shared);
+        }
     }
 
-    /// For a call that a successor can simply make again, as long as it does so first.
+    /// Logs the intent of a call that a successor can safely make again, provided that no other change comes
+    /// first.
     pub(super) fn redoable<'a>(&self, job: &'a CallJob) -> &'a CallJob {
         self.intend(job, 0);
         job
     }
 
-    /// Does the act unless a dead tender has. `mark` stands for the thing that it makes or takes
-    /// away, and is zero while that is not there. No other call can change it meanwhile.
+    /// Runs `act` unless a dead tender already has. `mark` identifies the thing that `act` creates (if
+    /// `makes`) or removes, and is zero while that thing does not exist. The call's claims keep other calls
+    /// from changing it meanwhile.
     pub(super) fn once(
         &self,
         job: &CallJob,

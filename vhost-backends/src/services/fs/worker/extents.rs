@@ -34,7 +34,7 @@ struct ExtentMap {
     extents: [Extent; EXTENTS_PER_CALL],
 }
 
-/// It errs on the high side.
+/// The bytes of the range that have no blocks. When in doubt, the result is too high.
 pub fn unallocated_bytes(file: impl AsFd, range: Range<u64>) -> u64 {
     // Seeking works on every filesystem, but takes blocks that `fallocate` reserved for a hole.
     let allocated =

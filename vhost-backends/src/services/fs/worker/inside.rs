@@ -7,12 +7,13 @@ use rustix::io::{Errno, Result};
 use super::executor::Executor;
 use crate::services::fs::file::{identify, open_file, path_of};
 
-/// A rename between reading a file's path and following it makes the file seem to be outside.
+/// The check by path is tried this often, since a rename between reading a file's path and following it
+/// makes the file seem to be outside.
 const TRIES: usize = 4;
 
 impl Executor {
-    /// Refuses a file that is no longer beneath the share's root. Landlock knows, but is asked only
-    /// by an open. A file that cannot be opened is looked for by its path.
+    /// Refuses a file that is no longer beneath the share's root. Landlock checks that on each open, so this
+    /// opens the file. A file that cannot be opened is looked for by its path.
     pub(super) fn check_inside(&self, file: &Fd) -> Result<()> {
         let may = |access| accessat(CWD, path_of(file), access, AtFlags::EACCESS).is_ok();
         let is_inside = match open_file(file, (libc::O_RDONLY | libc::O_NONBLOCK) as u32) {

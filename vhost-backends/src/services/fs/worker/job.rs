@@ -10,6 +10,7 @@ use crate::services::fs::handles::DeferredClose;
 use crate::services::fs::intents::{IntentRef, IntentState};
 use crate::services::fs::space::count::UsageCount;
 
+/// One host call, with its handles resolved to files.
 pub struct CallJob {
     pub call: FileCall,
     pub on: HandleFile,
@@ -27,7 +28,7 @@ impl CallJob {
         [&self.on].into_iter().chain(&self.other)
     }
 
-    /// What a dead tender found, just before it made this call or did not.
+    /// For an unresolved call: the state that a dead tender logged just before it may have made the call.
     pub(super) fn earlier_attempt(&self) -> Option<u64> {
         self.intent
             .as_ref()
@@ -53,31 +54,35 @@ pub enum CallInput {
     Nothing,
     Buffers(Buffers),
     Bytes(Vec<u8>),
-    /// Of the locks that it concerns.
+    /// The descriptions that hold the locks which the call works on.
     Descriptions(Vec<Fd>),
+    /// For a sync: the place in the fd store for its error-check fd.
     PlaceForErrorCheck(u32),
+    /// For an unresolved sync: the error-check fd that the dead tender stored.
     ErrorCheck(Fd),
 }
 
-/// An answer whose files have no handles yet.
+/// A call's result, before the I/O thread has made handles for its files.
 pub enum Found {
     Answer(Answer),
-    /// For the tenant.
+    /// Bytes to copy into the request's buffers.
     Bytes(Vec<u8>),
     Node(FoundNode),
     Opened(Fd),
     Created(FoundNode, Fd),
     Listing(Vec<(Listed, Option<FoundNode>)>),
-    /// An owner's first try at a lock on a file.
+    /// The description that was opened for an owner's first lock on a file, and whether it got the lock.
     Description(Fd, Result<()>),
 }
 
+/// One piece of work for a worker. A call comes with its request's slot.
 pub enum WorkerTask {
     Call(usize, Box<CallJob>),
     CloseFiles(DeferredClose),
     Count(Box<UsageCount>),
 }
 
+/// A finished [`WorkerTask`].
 pub enum TaskResult {
     Call(usize, Box<CallJob>, Result<Found>),
     FilesClosed(Vec<u32>),

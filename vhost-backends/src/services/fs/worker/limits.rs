@@ -1,4 +1,5 @@
-//! The room that a change takes: it is reserved before the call, and measured afterwards.
+//! Keeping a change within the quota and the headroom: its space is reserved before the call, and measured
+//! afterwards.
 
 use std::ops::Range;
 
@@ -18,12 +19,12 @@ const BLOCK_BYTES: u64 = 4096;
 /// A copy may be short, so one that does not fit is tried again with this length.
 const SHORT_COPY_BYTES: u64 = 1 << 20;
 
-/// The most that a call can take.
+/// The most disk space that a call can use.
 #[derive(Default)]
 struct SpaceNeed {
-    /// The bytes of the file that it fills.
+    /// The range of the file that the call fills.
     range: Range<u64>,
-    /// For names, inodes and attributes.
+    /// The space for names, inodes and attributes.
     other: SpaceAmount,
 }
 
@@ -52,7 +53,7 @@ impl SpaceNeed {
     }
 }
 
-/// What a call was let through with.
+/// What has been reserved for a call, with the meter and in the headroom.
 #[derive(Default)]
 struct SpaceReservation {
     metered: u64,
@@ -129,7 +130,8 @@ impl Executor {
             meter.check_xattr(&job.on.file, name)?;
         }
         let victim = job.victim();
-        // A call in doubt was let through by the tender that died, and may have taken effect.
+        // An unresolved call was admitted by the tender that died, and may have taken effect, so it is not
+        // refused now.
         let mut need = if job.earlier_attempt().is_some() {
             SpaceNeed::default()
         } else {
@@ -208,7 +210,7 @@ impl Executor {
     }
 }
 
-/// Makes the call, and settles its reservation for what it took.
+/// Makes the call, and replaces its reservation by the space that it really used.
 fn perform_metered(
     job: &mut CallJob,
     meter: &Meter,
@@ -218,20 +220,20 @@ fn perform_metered(
 ) -> Result<Found> {
     let victim = victim.filter(|victim| meter.own_inode(victim.identity).is_some());
     let _removing = victim.as_ref().map(|victim| meter.lock_for_removal(victim.status.inode));
-    // The call has the claims of these, so nothing else changes them meanwhile.
+    // The call has claimed its files, so no other call changes their sizes between the two measurements.
     let target = job.target();
     let is_move = matches!(job.call.op, FileOp::Rename { .. })
         && job.on.identity != target.identity
         && is_metered(meter, &job.on);
     let source_bytes =
         || if is_move { meter.measure(&job.on.file).map(|source| source.bytes) } else { Ok(0) };
-    let measure = || Ok::<_, Errno>((meter.measure(&target.file)?, source_bytes()?));
+    let measure = || Ok::<_, Errno>(meter.measure(&target.file)?.bytes + source_bytes()?);
 
     let before = measure();
     let found = perform(job);
     let made = match (&job.call.op, &found) {
         (FileOp::Make(_, NewFile::Link), _) => None,
-        // One without a name is counted when it gets its handle.
+        // A file without a name is counted when it gets its handle.
         (FileOp::Make(..), Ok(Found::Node(node)))
         | (FileOp::Create { name: Some(_), .. }, Ok(Found::Created(node, _))) => Some(node),
         _ => None,
@@ -239,16 +241,15 @@ fn perform_metered(
     let made = made.map_or(Ok(0), |node| meter.measure(&node.file).map(|made| made.bytes));
     // If a measurement fails, the reservation stands until the next count.
     if let (Ok(before), Ok(after), Ok(made)) = (before, measure(), made) {
-        let (was, is) = (before.0.bytes + before.1, after.0.bytes + after.1 + made);
-        meter.settle(reserved, was, is);
+        meter.settle(reserved, before, after + made);
     }
     job.unlinked =
         victim.filter(|victim| examine(&victim.file).is_ok_and(|(_, status)| status.links == 0));
     found
 }
 
-/// XFS gives a growing file up to as many blocks again, and takes them back unseen. It adds none to
-/// a write that has all the blocks that it needs.
+/// Allocates a growing write's blocks first. Otherwise XFS speculatively gives the file up to as many blocks
+/// again, and later takes them back with no call to measure that.
 fn prevent_preallocation(job: &CallJob, need: &SpaceNeed) {
     let Range { start, end } = need.range;
     if matches!(job.call.op, FileOp::Write(..) | FileOp::Append(_))

@@ -1,7 +1,7 @@
-//! Locks. They are the host's own, so its programs and other backends see them too.
+//! File locks. They are real locks on the host, so host programs and other backends see them too.
 //!
-//! Each owner's are held by a description of its own, which outlives the tender on the fd stores. No
-//! call waits here: a wait would hold up a recovery for as long as the lock is held.
+//! Each lock owner has an open file description of its own, which outlives the tender in the fd store. No
+//! call blocks here, since that would hold up a recovery for as long as the lock is held.
 
 use bulkhead_abi::fs::{Answer, Lock, LockKind, LockMode};
 use bulkhead_host::ipc::Fd;
@@ -37,8 +37,10 @@ fn descriptions(job: &CallJob) -> &[Fd] {
     if let CallInput::Descriptions(descriptions) = &job.input { descriptions } else { &[] }
 }
 
+/// Tests, takes or releases a POSIX record lock.
 pub fn lock_range(job: &CallJob, lock: Lock, mode: LockMode) -> Result<Found> {
-    let (own, mut range) = (descriptions(job).first(), range(lock));
+    let own = descriptions(job).first();
+    let mut range = range(lock);
     if job.on.kind == HandleKind::Node {
         return Err(Errno::BADF);
     }
@@ -67,14 +69,16 @@ pub fn lock_range(job: &CallJob, lock: Lock, mode: LockMode) -> Result<Found> {
     Ok(Found::Answer(Answer::Done))
 }
 
-/// The owner may go on to lock through an open file of the other kind, so it is for both if it can be.
+/// Opens a description for a lock owner. It is opened for reading and writing if possible, since the owner
+/// may later lock through a file with the other access mode.
 fn describe(job: &CallJob) -> Result<Fd> {
     let file = &job.on.file;
     let alike = |_| reopen(file, fcntl_getfl(file)? & OFlags::ACCMODE);
-    // Its own error would pass for another's lock.
+    // An `EACCES` or `EAGAIN` from the open would look like a conflicting lock.
     reopen(file, OFlags::RDWR).or_else(alike).map_err(|_| Errno::NOLCK)
 }
 
+/// Takes or releases a `flock` lock.
 pub fn lock_whole(file: &Fd, kind: LockKind, mode: LockMode) -> Result<()> {
     match (kind, mode) {
         (_, LockMode::Test) => Err(Errno::INVAL),
@@ -84,7 +88,8 @@ pub fn lock_whole(file: &Fd, kind: LockKind, mode: LockMode) -> Result<()> {
     }
 }
 
-/// A network filesystem sends a file's writes, and reports their errors, whenever it is closed.
+/// Releases the job's locks. With `flushes` it also closes a copy of the descriptor, since a network
+/// filesystem sends a file's writes, and reports their errors, at each close.
 pub fn close(job: &CallJob, flushes: bool) -> Result<()> {
     for description in descriptions(job) {
         let _ = control(description, FcntlArg::F_OFD_SETLK(&range(EVERYTHING)));

@@ -34,8 +34,8 @@ pub fn look_up(directory: &HandleFile, name: &[u8]) -> Result<FoundNode> {
     node(open_beneath(&directory.file, name, OFlags::PATH, 0)?, directory)
 }
 
-/// Tells apart the files that a name has stood for, though an inode's number may be used again.
-/// It is zero while the name is not there.
+/// A number that identifies the file at this name, even if its inode number is a reused one. Zero if the
+/// name does not exist.
 fn mark(directory: &Fd, name: &[u8]) -> Result<u64> {
     match statx(
         directory,
@@ -57,7 +57,7 @@ fn special_type(mode: u32) -> FileType {
     if mode & libc::S_IFMT == 0 { FileType::RegularFile } else { FileType::from_raw_mode(mode) }
 }
 
-/// Whether the name is what a call that makes a file of this type leaves behind.
+/// Whether the name has a file of this type that looks newly made.
 fn is_new(directory: &HandleFile, name: &[u8], kind: FileType) -> Result<bool> {
     let status = look_up(directory, name)?.status;
     Ok(FileType::from_raw_mode(status.mode) == kind
@@ -82,7 +82,7 @@ impl Executor {
 
     pub(super) fn make(&self, job: &CallJob, name: &[u8], making: NewFile) -> Result<FoundNode> {
         let directory = &job.on.file;
-        // A second name would outlast the host's removal of the first.
+        // A link to a privileged file would keep it in the share after the host has removed its first name.
         if making == NewFile::Link && !self.allows_privilege && is_privileged(job.other()?, None)? {
             return Err(Errno::PERM);
         }
@@ -119,7 +119,9 @@ impl Executor {
         mode: u32,
         flags: u32,
     ) -> Result<Found> {
-        let (directory, access, mut created) = (&job.on.file, open_flags(flags), None);
+        let directory = &job.on.file;
+        let access = open_flags(flags);
+        let mut created = None;
         match name {
             Some(name) => self.make_once(
                 job,
@@ -172,10 +174,12 @@ impl Executor {
         })
     }
 
-    /// Whoever creates a file may write to it, whatever mode they give it. The directory's claim keeps
-    /// other calls from making another file of that name meanwhile.
+    /// Opens a file that a dead tender created. Whoever creates a file may write to it, whatever mode they
+    /// give it, so the mode is relaxed for the open if need be. The claim on the directory keeps other calls
+    /// from replacing the file meanwhile.
     fn open_as_its_maker(&self, node: &FoundNode, flags: u32) -> Result<Fd> {
-        let (path, mode) = (path_of(&node.file), Mode::from_raw_mode(node.status.mode));
+        let path = path_of(&node.file);
+        let mode = Mode::from_raw_mode(node.status.mode);
         match open_file(&node.file, flags) {
             Err(Errno::ACCESS)
                 if node.status.size == 0 && !mode.intersects(Mode::SUID | Mode::SGID) =>
@@ -196,13 +200,14 @@ pub fn list(directory: &HandleFile, from: u64, room: u32, with_nodes: bool) -> R
     // Reading far beyond what fits would be wasted, since the next listing seeks back.
     let useful = if with_nodes { buffer.len() / 4 } else { buffer.len() };
     let mut entries = RawDir::new(&directory.file, &mut buffer[..useful]);
-    let (mut listing, mut room) = (Vec::new(), room.min(LISTING_BYTES));
+    let mut listing = Vec::new();
+    let mut room = room.min(LISTING_BYTES);
     while let Some(entry) = entries.next() {
         let entry = entry?;
         let name = entry.file_name().to_bytes();
         match room.checked_sub(Listed::cost(name.len(), with_nodes)) {
             Some(left) => room = left,
-            // An empty listing would pass for the end.
+            // The tenant would take an empty listing for the end of the directory.
             None if listing.is_empty() => return Err(Errno::INVAL),
             None => break,
         }

@@ -1,7 +1,7 @@
 //! The threads that make a share's host calls, so that a slow one blocks no other request.
 //!
-//! While a job is queued, some worker is looking for it. One that takes a job and leaves others
-//! behind first calls the next worker, so a burst of quick jobs wakes few threads.
+//! While a job is queued, some worker is searching for it. A worker that takes a job and leaves others in
+//! the queue first wakes the next worker, so a burst of quick jobs wakes few threads.
 
 use std::collections::VecDeque;
 use std::io;
@@ -20,7 +20,7 @@ const STACK_BYTES: usize = 128 << 10;
 /// A worker that has had nothing to do for so long ends, unless it is the last.
 const IDLE_LIFE: Duration = Duration::from_secs(10);
 
-/// Each thread has a copy of its own.
+/// The work that a pool's threads do. Each thread has its own clone.
 pub trait Worker: Clone + Send + Sync + 'static {
     type Job: Send;
     type Done: Send;
@@ -31,7 +31,7 @@ pub trait Worker: Clone + Send + Sync + 'static {
 struct PoolState<Job> {
     jobs: VecDeque<Job>,
     threads: usize,
-    /// Those that are polling, being woken or being started.
+    /// How many threads are polling, being woken or being started.
     searching: usize,
     asleep: usize,
     /// Wake-ups that no thread has taken yet.
@@ -52,6 +52,7 @@ struct Pool<W: Worker> {
     doorbell: OwnedFd,
 }
 
+/// A pool of threads that grows on demand, up to a limit, and shrinks when idle.
 pub struct Workers<W: Worker>(Arc<Pool<W>>);
 
 impl<W: Worker> Workers<W> {
@@ -90,8 +91,10 @@ impl<W: Worker> Workers<W> {
     }
 
     pub fn next_done(&self) -> Option<W::Done> {
-        let done =
-            (self.0.done_count.load(SeqCst) > 0).then(|| locked(&self.0.done).pop_front())??;
+        if self.0.done_count.load(SeqCst) == 0 {
+            return None;
+        }
+        let done = locked(&self.0.done).pop_front()?;
         self.0.done_count.fetch_sub(1, SeqCst);
         Some(done)
     }
@@ -100,7 +103,7 @@ impl<W: Worker> Workers<W> {
         self.0.doorbell.as_fd()
     }
 
-    /// Returns whether a job is done already.
+    /// Says whether the next finished job should ring the doorbell. Returns whether a job is done already.
     pub fn expect_doorbell(&self, is_wanted: bool) -> bool {
         self.0.wants_doorbell.store(is_wanted, SeqCst);
         self.0.done_count.load(SeqCst) > 0
@@ -125,8 +128,9 @@ impl<W: Worker> Pool<W> {
             return;
         }
         if pool_state.asleep > 0 {
-            (pool_state.asleep, pool_state.searching, pool_state.wakeups) =
-                (pool_state.asleep - 1, 1, pool_state.wakeups + 1);
+            pool_state.asleep -= 1;
+            pool_state.searching = 1;
+            pool_state.wakeups += 1;
             drop(pool_state);
             self.wake.notify_one();
         } else if pool_state.threads < self.limit {
@@ -138,14 +142,14 @@ impl<W: Worker> Pool<W> {
         let pool = Arc::clone(self);
         thread::Builder::new().name("bulkhead-worker".into()).stack_size(STACK_BYTES).spawn(
             move || {
-                // Its job would never end. A takeover redoes it.
+                // After a panic the job would never end. Abort, so that a successor redoes it.
                 if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| pool.work())).is_err() {
                     std::process::abort();
                 }
             },
         )?;
-        (pool_state.threads, pool_state.searching) =
-            (pool_state.threads + 1, pool_state.searching + 1);
+        pool_state.threads += 1;
+        pool_state.searching += 1;
         Ok(())
     }
 
@@ -171,7 +175,8 @@ impl<W: Worker> Pool<W> {
         }
     }
 
-    /// The caller counts as looking.
+    /// Waits for a job, or returns none if the thread should end. The caller must already be counted in
+    /// `searching`.
     fn next_job(self: &Arc<Self>) -> Option<W::Job> {
         let mut pool_state = locked(&self.pool_state);
         loop {
@@ -200,8 +205,8 @@ impl<W: Worker> Pool<W> {
                     }
                 };
                 if is_idle && pool_state.wakeups == 0 && pool_state.threads > 1 {
-                    (pool_state.asleep, pool_state.threads) =
-                        (pool_state.asleep - 1, pool_state.threads - 1);
+                    pool_state.asleep -= 1;
+                    pool_state.threads -= 1;
                     return None;
                 }
             }

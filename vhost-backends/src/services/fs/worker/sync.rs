@@ -1,7 +1,7 @@
 //! Syncs, and the failures of writeback that they report.
 //!
-//! Linux tells each description of a failure once, and tells a description that is opened after
-//! anyone has heard of it nothing at all. So a sync must not lose an answer, nor take another's.
+//! Linux reports a failure once to each open file description, and never to a description that is opened
+//! after any other has reported it. So a sync must neither lose its report nor consume another's.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -15,13 +15,14 @@ use super::executor::Executor;
 use super::job::{CallInput, CallJob};
 use crate::services::fs::file::{HandleKind, identify, open_file};
 
-/// How far a sync had come. The witness too answers only once.
+/// What a sync's intent records: whether its error-check fd has been synced, since that too reports a
+/// failure only once.
 const CHECK_FD_UNSYNCED: u64 = 0;
 const CHECK_FD_SYNCED: u64 = 1;
 
 impl Executor {
-    /// A second description, the witness, is opened first. A successor can still ask it if the
-    /// answer dies with this tender.
+    /// Opens a second description, the error-check fd, before it syncs. If the result dies with this tender,
+    /// a successor learns it by syncing that description.
     pub(super) fn sync(&self, job: &CallJob, durability: Durability) -> Result<()> {
         let is_of_filesystem = durability == Durability::Filesystem;
         let sync_as = |durability, file: &Fd| {
@@ -40,7 +41,8 @@ impl Executor {
             synced
         };
         let sync = |file: &Fd| sync_as(durability, file);
-        // A tenant has no description of the filesystem, so the backend's own hears for all of them.
+        // A tenant has no description of the whole filesystem, so the backend's own root gets the reports
+        // for all tenants.
         let root = || {
             let is_on_device =
                 |root: &&Fd| identify(root).is_ok_and(|root| root.device == job.on.identity.device);
@@ -55,9 +57,9 @@ impl Executor {
         let checked = match (&job.input, job.earlier_attempt()) {
             (CallInput::ErrorCheck(error_check_fd), Some(CHECK_FD_UNSYNCED)) => {
                 self.intend(job, CHECK_FD_SYNCED);
-                // The witness knows nothing of a failure that anyone heard of before it was opened.
-                // The root and the tenant's file have been open all along, and a `syncfs` on either
-                // hears of those that the host's programs took.
+                // The error-check fd does not report a failure that anyone was told of before it was opened.
+                // The root and the tenant's file have been open all along, so a `syncfs` on either still
+                // reports the failures that host programs have consumed.
                 if let Some(older) =
                     root().or((job.on.kind != HandleKind::Node).then_some(&job.on.file))
                 {
