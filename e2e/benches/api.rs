@@ -10,16 +10,16 @@ use bulkhead_proto::{
     ApplyRequest, CommonStatus, Key, Kind, ListRequest, MachineSpec, Object, Selection,
 };
 
-/// The second small store shows how far equal stores differ.
+/// The object count of each store. The second small store is a control, which shows the noise.
 const SIZES: [usize; 3] = [500, 5000, 500];
 const ROUNDS: usize = 61;
-/// Once through the large store.
+/// The number of pages in one full listing of the large store.
 const PAGES: usize = 10;
 const APPLIES: usize = 10;
-/// One, and as much as two equal stores differ.
+/// The most that the large store may cost, relative to a small one: the same, plus 5% for noise.
 const MAX_RATIO: f64 = 1.05;
 
-/// A stopped machine is checked like any other, and starts nothing.
+/// An apply of stopped machines, which are validated like any other but start no VMM.
 fn request(numbers: impl Iterator<Item = usize>, vcpus: u32) -> ApplyRequest {
     let spec = MachineSpec {
         image: "linux".into(),
@@ -38,7 +38,7 @@ async fn list(api: &mut Api) -> Vec<Object> {
     list_all(api, &Selection { kind: "Machine".into(), ..Selection::default() }).await.unwrap().0
 }
 
-/// Moves the token on to the next page, or from the last page to the first.
+/// Fetches a page and returns its length. The token moves on, and wraps after the last page.
 async fn next_page(api: &mut Api, token: &mut String) -> usize {
     let selection = Some(Selection { kind: "Machine".into(), ..Selection::default() });
     let request = ListRequest { selection, page_size: 0, page_token: std::mem::take(token) };

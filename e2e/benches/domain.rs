@@ -1,4 +1,4 @@
-//! A Linux component's downtime from each state that can be kept, and what its promises cost.
+//! Measures a domain's downtime for each `--keep` setting, and its throughput beside the bare daemon's.
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed benchmark")]
 
 use std::time::{Duration, Instant};
@@ -21,8 +21,8 @@ fn main() {
     assert!(is_met, "a target of docs/performance.md was missed");
 }
 
-/// From `kill -9` of the VMM until a read is answered, with the settings taking turns.
-/// Returns whether the targets were met.
+/// Measures the time from `kill -9` of the VMM until a read is answered, alternating between the
+/// settings. Returns whether the targets were met.
 fn downtimes() -> bool {
     let settings = [
         ("cold boot", "nothing", "256Mi"),

@@ -1,4 +1,4 @@
-//! qcow2 in Bulkhead and in qemu-storage-daemon, through the same `blkio` client, in one run.
+//! Compares qcow2 in Bulkhead and in qemu-storage-daemon, through the same `blkio` client.
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed benchmark")]
 
 use std::any::Any;
@@ -23,7 +23,7 @@ enum Load {
     Reads,
     Overwrites,
     FirstWrites,
-    /// To a clone, where its base has data.
+    /// First writes to a clone whose base has data there, so each one copies a cluster.
     Copies,
 }
 
@@ -50,7 +50,8 @@ fn site(load: Load) -> Site {
     site
 }
 
-/// Requests a second on a new image. First writes go to each cluster once.
+/// Returns the requests a second on a new image. `aio` selects qemu-storage-daemon with that I/O
+/// engine, and `None` Bulkhead. First writes go to each cluster once.
 fn rate(load: Load, aio: Option<&str>) -> u64 {
     let site = site(load);
     let (socket, backing) =

@@ -1,4 +1,4 @@
-//! A disk with O_DIRECT, beside `fio` on the same file with nothing in between.
+//! Compares a disk under O_DIRECT with `fio` running directly on the same file.
 
 use std::process::Command;
 

@@ -1,4 +1,5 @@
-//! A cached disk beside qemu-storage-daemon, through the same `blkio` client, and its stalls.
+//! Compares a cached disk with qemu-storage-daemon through one `blkio` client, and measures the
+//! stall that each fault causes.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -16,7 +17,8 @@ pub const IMAGE_BYTES: usize = 256 << 20;
 pub const OPERATIONS: [(Operation, &str); 2] =
     [(Operation::Read, "reads"), (Operation::Write, "writes")];
 
-/// Keeps requests in flight: of one block at random, or of more in sequence.
+/// A load generator that keeps `depth` requests in flight. Requests of one block go to random
+/// offsets, and longer ones are sequential.
 pub struct Loader {
     client: DiskClient,
     operation: Operation,
@@ -26,6 +28,7 @@ pub struct Loader {
     next: usize,
 }
 
+/// The result of one run of a [`Loader`].
 pub struct Sample {
     pub requests: u64,
     pub rate: f64,
@@ -82,7 +85,7 @@ impl Loader {
     }
 }
 
-/// With an image that is all in the page cache.
+/// Fills the site's image with random bytes, which leaves all of it in the page cache.
 pub fn filled(site: Site) -> Site {
     let mut content = vec![0; IMAGE_BYTES];
     fastrand::fill(&mut content);

@@ -1,4 +1,4 @@
-//! Bulkhead beside virtiofsd, through the same frontend, in one run.
+//! Compares a share with virtiofsd through the same frontend, and measures the stall that each fault causes.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -15,13 +15,14 @@ const FILE_BYTES: usize = 256 << 20;
 const LARGE_BYTES: usize = 1 << 20;
 const NAMES: usize = 1000;
 
+/// A mount of one server, with the large file open.
 struct Client {
     mount: Mount,
     file: Opened,
 }
 
 impl Client {
-    /// With a file that is all in the page cache, and many empty ones.
+    /// Fills the shared directory with one large file, all in the page cache, and many empty files.
     fn prepare(site: &Site) {
         let mut content = vec![0; FILE_BYTES];
         fastrand::fill(&mut content);
@@ -37,7 +38,8 @@ impl Client {
         Self { file: mount.open(ROOT, "large", libc::O_RDWR), mount }
     }
 
-    /// Requests a second, with so many in flight. Each is followed by `payload` bytes, and must get `reply` bytes.
+    /// Returns the requests a second with `depth` in flight. Each request is followed by `payload`
+    /// bytes, and its reply must have `reply` bytes after the header.
     fn pipeline(
         &mut self,
         depth: usize,
@@ -75,7 +77,7 @@ impl Client {
         })
     }
 
-    /// The requests of a small file's life, one after the other.
+    /// Returns how many small files a second can be created, written, closed, renamed and unlinked.
     fn live(&mut self, _: usize) -> f64 {
         let (start, mut files) = (Instant::now(), 0);
         while start.elapsed() < SAMPLE {
@@ -122,7 +124,7 @@ pub fn compare(table: &mut Table) {
     }
 }
 
-/// A backend whose tenant has looked up so many files, and asks for the attributes of any of them.
+/// A share whose tenant has looked up many files, to measure how their number affects a stall.
 struct Crowd {
     backend: Backend,
     mount: Mount,

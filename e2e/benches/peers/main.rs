@@ -1,4 +1,4 @@
-//! Bulkhead beside its peers: one table, printed and written to `target/bench.json`.
+//! Compares Bulkhead with its peers in one table, printed and written to `target/bench.json`.
 //!
 //! Name groups to run only those: `cargo bench --bench peers -- disk net`.
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed benchmark")]

@@ -1,5 +1,5 @@
-//! Frames a second and the stall per fault, beside DPDK's vhost port, and what one service's crashes
-//! do to the other's latency in a guest.
+//! Compares a switch's frame rate and stalls with DPDK's vhost port, and measures how one service's
+//! crashes affect another's latency in a guest.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -18,16 +18,16 @@ use rustix::process::Signal;
 use crate::table::{AFTERMATH, Reach, SAMPLE, Table, interleave, millis};
 
 const BURST: u64 = 32;
-/// Of frames on their way. The receiver has a buffer for each, so neither backend has to drop one.
+/// The most frames in flight. The receiver has a buffer for each, so no backend has to drop any.
 const WINDOW: u64 = RING_SIZE as u64 - BURST;
-/// A median latency may rise so far while the other service crashes.
+/// The factor by which a median latency may rise while the other service crashes.
 const MAX_DISTURBANCE: f64 = 1.15;
 
 /// One thread that sends on one port and receives on the other.
 struct Client {
     nics: [Nic; 2],
     frame: Vec<u8>,
-    /// Otherwise it waits for interrupts.
+    /// Whether the client polls for frames, instead of waiting for interrupts.
     polls: bool,
     on_their_way: u64,
 }
@@ -49,7 +49,7 @@ impl Client {
         client
     }
 
-    /// Returns how many frames have arrived.
+    /// Sends a burst and drains the receiver. Returns how many frames arrived.
     fn turn(&mut self) -> u64 {
         let [sender, receiver] = &mut self.nics;
         let count = (sender.room(0) as u64).min(WINDOW - self.on_their_way).min(BURST);
@@ -139,7 +139,7 @@ pub fn compare_rates(table: &mut Table) {
     }
 }
 
-/// Counts what was sent and never came, and forgets it.
+/// Drains the receiver, and returns how many frames never arrived. Resets the in-flight count.
 fn settle(client: &mut Client) -> u64 {
     client.nics[0].settle();
     while client.nics[1].sleep(&[0], Duration::from_millis(50)) {
@@ -161,7 +161,7 @@ pub fn measure_stalls(table: &mut Table) {
             || fault.map_or_else(|| _ = switch.status(), |fault| _ = switch.inject(fault));
         let stall = |round| {
             let stall = client.stall_during(disturb);
-            // A duplicate must not hide the loss of another round.
+            // Count losses after each kill, so that a duplicate cannot offset another round's loss.
             lost += if fault == Some(Fault::KillTender) || round + 1 == count {
                 settle(&mut client)
             } else {
@@ -182,7 +182,7 @@ pub fn measure_stalls(table: &mut Table) {
         dpdk.kill();
         dpdk = start_dpdk(&site);
         client.on_their_way -= client.nics[1].discard_received();
-        // At once, which no VMM does, and the receiver first.
+        // Give DPDK its best case: reconnect at once, which no VMM does, and the receiver first.
         [1, 0].into_iter().for_each(|port| client.nics[port].reconnect(&site.port(port)).unwrap());
         client.run_until(|_| true);
         let stall = start.elapsed();

@@ -26,7 +26,7 @@ const BUSY: usize = 16;
 const IDLE_SPELL: Duration = Duration::from_secs(10);
 const VOLUME_BYTES: usize = 16 << 20;
 
-/// An address-space holder has no memory of its own, and never runs.
+/// A backend's processes, except the address-space holders, which never run and have no memory of their own.
 fn processes(status: &Status) -> Vec<Process> {
     let pids = [
         Some(status.supervisor_pid),
@@ -51,7 +51,8 @@ fn percent_of_a_core(processes: &[Process], work: impl FnOnce()) -> f64 {
     100.0 * (used() - before).as_secs_f64() / began.elapsed().as_secs_f64()
 }
 
-/// The KiB and the share of a core of each volume, with all that the daemon spends on watching it.
+/// Returns the KiB and the percentage of a core that each idle volume uses. The second includes the
+/// daemon's time.
 fn idle_cost(daemon: &Daemon, controls: &[Client]) -> [f64; 2] {
     let whole = |control: &Client| {
         eventually("it is whole", || {
@@ -68,7 +69,8 @@ fn idle_cost(daemon: &Daemon, controls: &[Client]) -> [f64; 2] {
         .map(|total| total / controls.len() as f64)
 }
 
-/// From the call until a watch shows each one ready, and until it shows its standby too.
+/// Applies the volumes one at a time. Returns the times from each apply until a watch shows the
+/// volume ready, and until it shows a standby too.
 fn apply_each(daemon: &Daemon, names: &[String]) -> [Vec<Duration>; 2] {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
         let (mut api, mut times) =
@@ -82,7 +84,7 @@ fn apply_each(daemon: &Daemon, names: &[String]) -> [Vec<Duration>; 2] {
             watches.push((events.into_inner(), condition));
         }
         for name in names {
-            // So that the daemon has done with the last one.
+            // Let the daemon finish its work on the previous volume.
             tokio::time::sleep(SAMPLE / 5).await;
             let (key, began) = (Key::new(Kind::Volume, "default", name), Instant::now());
             let volume = Object::new(
@@ -105,7 +107,7 @@ fn apply_each(daemon: &Daemon, names: &[String]) -> [Vec<Duration>; 2] {
     })
 }
 
-/// Each one's result. They start together.
+/// Runs `work` on a thread for each item, with a barrier so that they can start together.
 fn all_at_once<T: Sync, U: Send>(items: &[T], work: impl Fn(&T, &Barrier) -> U + Sync) -> Vec<U> {
     let barrier = Barrier::new(items.len());
     thread::scope(|scope| {
@@ -159,7 +161,7 @@ pub fn measure(table: &mut Table) {
     daemon.apply(&String::from_iter(names[FEW..].iter().map(volume)));
     controls.extend(names[FEW..].iter().map(control));
     let many = idle_cost(&daemon, &controls);
-    // A tenth is left for noise.
+    // The cost of each volume should not rise with their number. The limit allows 10% for noise.
     table.add("KiB for each of 200", many[0], Some(("each of 20", few[0])), Reach::AtMost(1.1));
     table.add(
         "% of a core for each of 200",

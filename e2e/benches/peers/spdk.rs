@@ -1,4 +1,4 @@
-//! A disk on tmpfs, beside SPDK's polling vhost target.
+//! Compares a disk on tmpfs with SPDK's polling vhost target.
 //!
 //! `blkio` needs memory slots, which SPDK lacks, so both are driven by the frontend of a domain's init.
 
@@ -87,7 +87,7 @@ pub fn compare(table: &mut Table) {
     for (operation, name) in OPERATIONS {
         for depth in [32, 128] {
             let [ours, theirs] = interleave(|index| {
-                // It spins while it is idle, which would take a processor from Bulkhead.
+                // SPDK spins while idle, so stop it during Bulkhead's samples.
                 spdk.process.signal([Signal::STOP, Signal::CONT][index]);
                 rate(&mut sessions[index], operation, depth)
             });

@@ -1,4 +1,4 @@
-//! The figures, each beside its peer's and what it is to reach.
+//! The table of results: each figure, with the peer's figure and the target.
 
 use std::time::Duration;
 
@@ -9,19 +9,19 @@ use serde_json::{Value, json};
 
 pub const REPEATS: usize = 5;
 pub const SAMPLE: Duration = Duration::from_millis(500);
-/// Requests that go on after a fault, so that its whole stall falls in the sample.
+/// How long a load continues after a fault, so that the whole stall falls in the sample.
 pub const AFTERMATH: Duration = Duration::from_millis(2);
 
-/// Of the ratio where there is a peer, and else of the figure.
+/// A row's target. It applies to the ratio if the row has a peer, and otherwise to the figure.
 #[derive(Clone, Copy)]
 pub enum Reach {
     AtLeast(f64),
     AtMost(f64),
-    /// It is there to be seen.
+    /// The row is only informative.
     None,
 }
 
-/// The median of each one's samples. They take turns.
+/// Samples `N` contenders in rotation, so that noise hits them alike. Returns the median of each.
 pub fn interleave<const N: usize>(mut sample: impl FnMut(usize) -> f64) -> [f64; N] {
     let rounds = [(); REPEATS].map(|()| std::array::from_fn::<_, N, _>(&mut sample));
     std::array::from_fn(|index| {
@@ -43,6 +43,7 @@ fn shown(figure: f64) -> String {
     }
 }
 
+/// The rows so far, as JSON. Each row is printed when it is added.
 pub struct Table(Vec<Value>);
 
 impl Table {

@@ -30,7 +30,7 @@ fn start_old_daemon() -> Daemon {
     })
 }
 
-/// None while the object has no backend that answers.
+/// The supervisor's pid, or `None` while the object has no backend that answers.
 fn supervisor(daemon: &Daemon, object: &str) -> Option<i64> {
     let output = daemon.command(&format!("status {object} -o json")).output().unwrap();
     serde_json::from_slice::<serde_json::Value>(&output.stdout).ok()?["supervisorPid"].as_i64()
@@ -77,7 +77,7 @@ fn old_backends_run_on_until_their_spec_changes() {
     let file = mount.create(ROOT, "file");
 
     assert!(daemon.replace(&[]));
-    // Long enough for several passes over each object.
+    // Give the new daemon time to reconcile each object several times.
     std::thread::sleep(Duration::from_secs(3));
     for (object, before) in objects.into_iter().zip(supervisors) {
         daemon.wait(object, "condition=Ready");
@@ -87,7 +87,7 @@ fn old_backends_run_on_until_their_spec_changes() {
     daemon.await_progress("volume/busy", 1000);
     mount.ok(&file.write(0, b"through the old backend"));
 
-    // A change waits for a backend's tenant, and restarts a backend that has none.
+    // A changed spec restarts an unused backend at once, but waits while a tenant is attached.
     let changes = [
         volume("busy", "size: 64Mi, onFull: error"),
         network("lan", "cidr: 10.7.0.0/24, recovery: {hangBudget: 1s}"),

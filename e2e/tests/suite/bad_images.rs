@@ -34,7 +34,7 @@ fn word(image: &[u8], at: u64) -> u64 {
     u64::from_be_bytes(image[at as usize..][..8].try_into().unwrap())
 }
 
-/// The places of the L1 table and of the first L2 table.
+/// The offsets of the L1 table and of the first L2 table.
 fn tables(image: &[u8]) -> (u64, u64) {
     (word(image, 40), word(image, word(image, 40)) & OFFSET)
 }
@@ -153,7 +153,7 @@ fn only_granted_backing_files_are_opened() {
     assert_eq!(Tenant::connect(&backend.socket).read(3584, 1024), [[2; 512], [0; 512]].concat());
 }
 
-/// Its first cluster has the stream of one that is 32 times as large.
+/// Writes a compression bomb to `disk.img`: its first cluster expands to 32 times the cluster size.
 pub fn bomb(site: &Site, compression: &str) {
     site.write("first", &[1; 2 << 20]);
     for (size, name) in [("2M", "large"), ("64k", "disk.img")] {

@@ -1,5 +1,5 @@
-//! A malformed chain fails its request or its queue, a malformed message its connection, and
-//! neither the tender.
+//! Malformed input from a frontend. A bad chain fails its request or stops its queue, and a bad
+//! message ends its connection. The tender survives both.
 
 use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
@@ -28,7 +28,7 @@ crate::tests! {
     a_full_eventfd_does_not_block_a_disks_tender,
 }
 
-/// The first generation still runs, and serves the next frontend.
+/// Asserts that the backend serves a new frontend, and has needed no recovery.
 fn assert_unharmed(backend: &Backend) {
     Tenant::connect(&backend.socket).write(0, &[1; 512]);
     assert_eq!(backend.status().generation, 1);

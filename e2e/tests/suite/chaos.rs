@@ -126,7 +126,7 @@ fn a_broken_promise_fails_the_run() {
     assert_has(&refusal(&mut chaos_run(&backend, "poison --target port.ctl")), "the run failed");
     assert_has(verdict(&backend)["failure"].as_str().unwrap(), "--allow-chaos");
 
-    // While a step waits for a failpoint that this disk never reaches, much goes wrong.
+    // Break several promises while a step waits for a failpoint that a disk never reaches.
     let bystander = Backend::switch(1, &[]);
     backend
         .write("stuck.yaml", b"steps: [{do: inject kill-tender --at frame-read, services: [blk]}]");

@@ -1,4 +1,5 @@
-//! From a Debian cloud image to an SSH login, and on through faults and a snapshot. `make cloud-test` runs it.
+//! Boots a Debian cloud image, logs in over SSH, and takes it through faults and a snapshot. `make
+//! cloud-test` runs this.
 
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -25,13 +26,14 @@ crate::tests! {
         [Variable(IMAGE), Kvm, Taps, Program("nft"), Program(QEMU), Program(QEMU_IMG), Program("ssh"), Program("e2fsck")],
 }
 
+/// A Debian machine that the test reaches over SSH.
 struct Guest<'a> {
     daemon: &'a Daemon,
     address: &'a str,
 }
 
 impl<'a> Guest<'a> {
-    /// The machine and its root volume have the same name.
+    /// Creates a machine and its root volume, both called `name`, and waits until SSH works.
     fn boot(daemon: &'a Daemon, name: &str, source: &str, address: &'a str) -> Self {
         let key = std::fs::read_to_string(daemon.site.path("id.pub")).unwrap();
         let user_data = "#cloud-config\nmanage_etc_hosts: true\nssh_genkeytypes: [ed25519]\nbootcmd: ['echo from user-data > /run/greeting']\n";
@@ -48,7 +50,7 @@ impl<'a> Guest<'a> {
         let (guest, deadline) = (Self { daemon, address }, Instant::now() + BOOT_TIMEOUT);
         while !guest.ssh("true").output().unwrap().status.success() {
             assert!(Instant::now() < deadline, "{}", daemon.run(&format!("logs {name}")));
-            // A refused connection costs nothing to try, and there is no state to wait for.
+            // No status shows when sshd is up, so poll. A refused connection is cheap.
             std::thread::sleep(Duration::from_secs(1));
         }
         assert_eq!(

@@ -93,7 +93,7 @@ fn a_socket_or_an_image_in_use_is_refused() {
     assert_has(&refusal(&mut site.command(&[])), "the socket is in use");
 }
 
-/// Runs a copy of the binary as a user who has no rights beyond the site.
+/// A command that serves the site from a copy of the binary, as a user who owns only the site.
 fn as_stranger(site: &Site, flags: &[&str]) -> Command {
     const STRANGER: u32 = 54321;
     let copy = site.path("bulkhead");

@@ -42,7 +42,7 @@ fn resist(isolation: &str) {
     let mut random = fastrand::Rng::with_seed(seed());
     let scribbles = std::iter::repeat_with(|| random.u64(ATTACKS..DISK_BYTES / 512) | 1).take(30);
     for sector in (0..ATTACKS).chain(scribbles) {
-        // A new tender has not seen this port's earlier poison, and does not throttle it.
+        // Start a new tender for each attack, or it would throttle the port for its earlier poison.
         let tender = backend.control.inject(Fault::KillTender).unwrap().tender_pid;
         let start = tenant.next_buffer.next_multiple_of(4096);
         let mut expected = tenant.peek(HEAP, MEMORY_BYTES - HEAP);
@@ -132,10 +132,11 @@ fn the_supervisor_believes_no_number_in_shared_state() {
     let shared = open.map(|fd| fd.path()).find(is_state).unwrap();
     let shared = fs::File::options().write(true).open(shared).unwrap();
 
-    // Neither is the component's. One whose low byte reads as "stopped" would end the backend.
+    // Fill the shared state with real pids that are not the component's. Skip a pid whose low byte
+    // reads as `State::Stopped`, since that would end the backend.
     let others = [status.supervisor_pid, status.deputy_pid.unwrap()].map(|pid| pid as u64);
     let others = others.into_iter().filter(|&pid| pid as u8 != State::Stopped as u8);
-    // The ports' ids are 1 and 2, and a port's numbers count only beside its id.
+    // Also try 1 and 2, the ports' ids: a port's counters are read only if its id matches.
     for word in others.chain([1, 2, u64::MAX, 1 << 63]) {
         let words = shared.metadata().unwrap().len() as usize / 8;
         shared.write_all_at(&word.to_ne_bytes().repeat(words), 0).unwrap();

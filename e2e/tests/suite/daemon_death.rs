@@ -19,7 +19,8 @@ crate::tests! {
     a_state_directory_has_one_daemon,
 }
 
-/// Has a daemon do something, and die after so many steps of it. Returns whether it did die.
+/// Restarts the daemon so that it dies after `steps` steps, calls `begin`, and waits until the work
+/// is done or the daemon is dead. Returns whether it died.
 pub fn run_until_death(
     daemon: &mut Daemon,
     steps: u64,
@@ -72,12 +73,12 @@ fn a_daemon_may_die_at_each_step_of_creating_and_deleting() {
     for steps in 1.. {
         let died_creating =
             interrupt(&mut daemon, steps, |daemon| _ = daemon.try_apply(&manifests), is_running);
-        // A request that the daemon died in has taken effect whole, or not at all.
+        // An apply that the daemon died in must have taken effect completely, or not at all.
         match daemon.run("get volumes,machines -o name").as_str() {
             "" => _ = daemon.apply(&manifests),
             both => assert_eq!(both, "volume/data\nmachine/web\n"),
         }
-        // Every other time, the deletion finds the creation half done.
+        // In every other round, skip this wait, so that the deletion meets a half-finished creation.
         if steps % 2 == 0 || !died_creating {
             daemon.wait("machine/web", "condition=Ready");
             let count =

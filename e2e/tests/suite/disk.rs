@@ -55,7 +55,7 @@ fn write_and_read_in_any_shape(backend: &Backend, mut tenant: Tenant) {
                 512 * if round % 10 == 0 { random.usize(256..700) } else { random.usize(1..20) }
             ];
         random.fill(&mut content);
-        // Buffers then straddle the two memory regions.
+        // Place the buffers so that they straddle the two memory regions.
         tenant.next_buffer = REGION_SEAM - random.u64(..2 * content.len() as u64);
         let mut shape = || Shape {
             split: (random.u8(..4) > 0).then(|| random.u64(..)),
@@ -219,7 +219,7 @@ fn the_event_index_holds_back_interrupts() {
     for completions in 1..=3 {
         tenant.submit_read(0, 512);
         eventually("the read is done", || (tenant.uncollected() == completions).then_some(()));
-        // The answer comes from the thread that interrupts, after it has decided.
+        // The thread that sends interrupts also answers this, so any interrupt precedes the answer.
         tenant.frontend.get_features().unwrap();
         assert_eq!(tenant.call.read().is_ok(), completions == 3);
     }
@@ -247,7 +247,7 @@ fn memory_can_change_under_requests_in_flight() {
         assert_eq!(tenant.read(0, 4096), [round; 4096]);
     }
 
-    // A request that arrives while its region is away waits for it.
+    // A request that arrives while its memory region is removed waits until the region is back.
     tenant.frontend.remove_mem_region(&buffers).unwrap();
     let read = tenant.submit_read(0, 4096);
     (0..2).for_each(|_| _ = tenant.config(0, 8));

@@ -1,4 +1,5 @@
-//! virtiofsd behind the init's translation, on a directory and on a volume.
+//! Shares served by virtiofsd in a domain, whose init translates and journals the requests. They
+//! are tested on a directory and on a volume.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -31,6 +32,7 @@ fn in_process() -> Backend {
     Backend::share(1, &["--engine=virtiofsd", "--isolation", "process"])
 }
 
+/// The nodes and open files that a change operates on.
 struct Scene {
     directory: u64,
     sub: u64,
@@ -59,7 +61,8 @@ const CHANGES: &[fn(&Scene) -> Message] = &[
     |scene| fuse::remove_xattr(scene.file.node, "user.a"),
 ];
 
-/// Returns whether the fault came, and all that the tenant and the host see afterwards.
+/// Makes one change in a new directory, with an optional fault. Returns whether the failpoint was
+/// reached, and a description of all that the tenant and the host see afterwards.
 fn perform(
     backend: &Backend,
     mount: &mut Mount,
@@ -99,14 +102,14 @@ fn perform(
         (14, Ok(opened)) => open.push(Opened { node: message.node, file: word(&opened, 0) }),
         _ => {}
     }
-    // A daemon that has seen none of it has to find all of it from the journal.
+    // Crash the domain, so that a new virtiofsd has to find every file from the journal.
     if fault.is_none() || message.opcode == 12 || message.opcode == 45 || message.opcode == 10 {
         backend.inject(Fault::Crash);
     }
     for file in open {
         seen += &format!("{:?}", (mount.call(&file.read(0, 99)), mount.call(&file.release(false))));
     }
-    // Which of them still work shows a count that was changed twice.
+    // Forget one lookup at a time. Which nodes still work reveals a count that was changed twice.
     for &node in &lookups {
         seen += &format!(
             "{:?}",
@@ -280,7 +283,7 @@ fn a_volume_keeps_what_was_completed_and_is_never_formatted_twice() {
     run(tool("e2fsck").arg("-fn").arg(&volume.image));
     assert_eq!(run(tool("debugfs").args(["-R", "cat /files/kept"]).arg(&volume.image)).len(), 80);
 
-    // A filesystem whose superblock is lost is for someone to mend.
+    // A filesystem that has lost its superblock must be left for repair, and not formatted again.
     let mut damaged = fs::read(&volume.image).unwrap();
     damaged[..4096].fill(0);
     fs::write(&volume.image, &damaged).unwrap();

@@ -19,17 +19,19 @@ crate::tests! {
     a_bad_engine_is_refused_or_says_why [Kvm, Program(QEMU), Program(QSD)],
 }
 
+/// The engines, images and VMMs for one run of [`survive_domain_faults`].
 pub struct Setting<'a> {
     pub engine: &'a str,
-    /// Of the disk's engine, and of virtiofsd.
+    /// The domain images of the disk's engine and of virtiofsd.
     pub images: [&'a Path; 2],
     pub vmm: &'a str,
     pub tenants_vmm: &'a str,
-    /// The tenant's manifest, as an image.
+    /// The manifest of the Image that the tenant boots.
     pub guest: String,
 }
 
-/// The share is on a volume of the same engine as the disk's, so all three domains depend on a VMM.
+/// Runs the `domain-faults` scenario on a machine with a disk and a share. The share is on a second
+/// volume of the same engine, so three domains run under `vmm`.
 pub fn survive_domain_faults(
     daemon: &Daemon,
     Setting { engine, images, vmm, tenants_vmm, guest }: Setting,
@@ -52,7 +54,7 @@ pub fn survive_domain_faults(
             assert!(status["phase"] == "Pending" || status["phase"] == "Ready", "{status}");
         }
     };
-    // One after the other, so that the second finds the first one's snapshots.
+    // Create the volumes one after the other, so that the second reuses the first one's snapshots.
     for name in ["data", "beneath"] {
         apply(
             volume(name, &format!("size: 32Mi, engine: {engine}, {disk}")),

@@ -182,7 +182,7 @@ fn a_new_daemon_waits_for_the_last_ones_write() {
     });
     assert_eq!(slow.recovery_count, 0);
     kill(before.tender_pid);
-    // The old daemon has been killed, and cannot die while the disk has its write.
+    // The old daemon has been killed, but cannot exit while its write is stalled in the disk.
     let waiting = backend.await_status("the next domain is claimed", |status| {
         status.state == State::Restoring && status.component_pid != before.component_pid
     });
@@ -257,7 +257,7 @@ fn a_domain_starts_from_the_latest_snapshot_that_is_valid() {
     let kept = fs::read(kernel).unwrap();
     assert!(kept.len() < 128 << 20, "free pages are left out");
 
-    // The daemon is told the disk's size, and the kernel is not.
+    // The daemon's snapshot depends on the disk's size, so growth adds one. The kernel's is reused.
     restart(&mut backend, &|backend| {
         File::options().write(true).open(&backend.image).unwrap().set_len(2 * DISK_BYTES).unwrap()
     });

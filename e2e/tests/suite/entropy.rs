@@ -20,7 +20,7 @@ crate::tests! {
 
 /// Makes a request with room for `len` bytes, and returns those that it was given.
 fn draw(tenant: &mut Tenant, len: usize) -> Vec<u8> {
-    // The frontend adds a byte for a disk's status, which here is one more of the buffer.
+    // `submit` appends a byte for a disk's status, which here is just the buffer's last byte.
     let request = tenant.submit(&[], len - 1, Shape::default());
     let (head, written) = tenant.collect();
     assert_eq!(head, request.head);
@@ -45,7 +45,7 @@ fn no_generation_repeats_the_bytes_of_another() {
         for (tenant, (asked, given)) in tenants.iter_mut().zip([(64, 64), (4096, 256)]) {
             let bytes = draw(tenant, asked);
             assert_eq!(bytes.len(), given);
-            // Any 16 bytes count, so that a stream which repeats at another offset is caught too.
+            // Check every 16-byte window, to catch a stream that repeats at another offset.
             assert!(bytes.windows(16).all(|run| seen.insert(run.to_vec())), "{bytes:x?}");
         }
     };

@@ -1,4 +1,4 @@
-//! Faults that a restore does not cure, and wear that one does.
+//! Faults that a restore does not cure, and leaks and ageing that rejuvenation does cure.
 
 use std::time::Duration;
 
@@ -73,7 +73,7 @@ fn injected_poison_fails_one_request_of_a_load() {
 }
 
 fn a_component_that_cannot_start_holds_io_until_it_can() {
-    // As the test's own user, whose limits the test may change.
+    // Run the backend as the test's own user, so that the test may change its resource limits.
     let backend = Backend::start(&["--isolation", "process", "--user", "0:0"]);
     let mut tenant = Tenant::connect(&backend.socket);
     let before = backend.status();
@@ -114,7 +114,7 @@ fn a_costly_request_is_no_poison_at_the_least_budget() {
     assert_eq!((causes(&status), status.requests_poisoned), (vec![Cause::Hang], 0));
 }
 
-/// The previous image is booted when a request has failed the present one.
+/// A request that keeps crashing the current image makes the tender boot the previous image.
 fn the_frontend_is_answered_during_a_cold_boot() {
     let backend = Backend::with_component(SLUGGISH, &[]);
     let image = Some(backend.write("picky", PICKY).into());
@@ -174,7 +174,7 @@ fn an_injected_leak_is_cured() {
     assert_eq!(causes(&status), [Cause::Rejuvenation]);
 }
 
-/// A flipped bit may give a wrong answer, which nothing detects. It must do no more than that.
+/// A flipped bit may cause a wrong answer, which nothing detects, but must do no other harm.
 fn flipped_bits_never_bring_down_the_tender() {
     let backend = Backend::start(&["--allow-chaos"]);
     let (mut tenant, before) = (Tenant::connect(&backend.socket), backend.status());

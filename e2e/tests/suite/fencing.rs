@@ -17,7 +17,7 @@ crate::tests! {
 }
 
 const OFFSET: u64 = 1 << 20;
-/// A backend with no fence replays within a millisecond.
+/// How long to watch for an early replay. Without a fence it would come within a millisecond.
 const CHANCE_TO_GO_WRONG: Duration = Duration::from_millis(500);
 
 fn race(flags: &[&str], end_generation: impl FnOnce(&mut Backend, &mut Tenant)) {
@@ -42,7 +42,7 @@ fn race(flags: &[&str], end_generation: impl FnOnce(&mut Backend, &mut Tenant)) 
     assert_eq!(state, State::Fencing);
 }
 
-/// Lets a failed test stop its backend.
+/// Releases the stalled write when dropped, so that a failed test can still stop its backend.
 struct Releasing<'a>(&'a FuseDisk);
 
 impl Drop for Releasing<'_> {

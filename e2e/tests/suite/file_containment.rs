@@ -25,10 +25,10 @@ crate::tests! {
     the_tender_has_only_the_share_for_a_root [Root],
 }
 
-/// Grants `CAP_NET_RAW`.
+/// A `security.capability` value that grants `CAP_NET_RAW`.
 const CAPABILITY: [u8; 20] = [1, 0, 0, 2, 0, 0x20, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
 
-/// `outside/secret` lies beside the share, and the share has links to both.
+/// Creates `outside/secret` beside the share, and symlinks in the share to the directory and the file.
 fn lay_bait(site: &Site) {
     fs::create_dir(site.path("outside")).unwrap();
     fs::write(site.path("outside/secret"), "secret").unwrap();
@@ -90,7 +90,7 @@ fn no_name_and_no_link_leads_out() {
     ] {
         assert!(mount.call(&message).is_err(), "{message:?}");
     }
-    // These work on the link itself.
+    // These calls act on the symlink itself, and not on its target.
     mount.ok(&fuse::set_attributes(to_file, 32, 0, 0, 0));
     let _only_root_may = mount.call(&fuse::set_attributes(to_file, 2, 0, 77, 0));
     assert_eq!(
@@ -99,7 +99,7 @@ fn no_name_and_no_link_leads_out() {
     );
     assert_untouched(&backend, &before);
 
-    // What the host moves out is out.
+    // Once the host moves a directory out of the share, the tenant's handles in it are refused.
     let moved = mount.handle(&fuse::make_directory(ROOT, "moved"));
     let within = mount.create(moved, "within");
     let link = mount.handle(&fuse::symlink(moved, "link", "within"));
@@ -206,7 +206,7 @@ fn a_guest_leaves_nothing_privileged_unless_allowed() {
             0o2775
         );
 
-        // Nor may it put its own code into a privileged program of the host's.
+        // A guest's write to a privileged program of the host's must strip the privileges.
         let (program, other) = (shared.join("program"), mount.create(ROOT, "program"));
         mount.ok(&file.write(0, b"code"));
         for change in [
@@ -239,7 +239,8 @@ fn a_guest_leaves_nothing_privileged_unless_allowed() {
     }
 }
 
-/// None if the component was stopped for it until the request was failed.
+/// Has the puppet component issue an order. Returns the outcome, or `None` if the tender treated
+/// the order as a fault and finally failed the request.
 fn order(mount: &mut Mount, order: &Order) -> Option<Outcome> {
     let pending = mount.submit_bytes(&encode(order), 0, 1024);
     let reply = mount.finish_bytes(pending);

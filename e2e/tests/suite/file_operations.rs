@@ -1,4 +1,5 @@
-//! Each FUSE operation, with a fault at each of its steps, beside a run that has none.
+//! Runs each FUSE operation with a fault at each of its steps, and compares the result with a run
+//! that has no fault.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -19,16 +20,16 @@ crate::tests! {
     each_operation_survives_a_fault_at_each_step,
 }
 
-/// A directory of its own, with what a tenant holds in it.
+/// A new directory for one operation, with the nodes and open files that the tenant holds in it.
 struct Scene {
     path: PathBuf,
     directory: Opened,
-    /// It has been looked up twice, and the owner 1 has locked it.
+    /// Looked up twice, and locked by lock owner 1.
     file: Opened,
     other: Opened,
     sub: u64,
     link: u64,
-    /// What the tenant has to forget, and to release.
+    /// One entry for each lookup that the tenant has to forget.
     lookups: Vec<u64>,
     open: Vec<Opened>,
 }
@@ -62,7 +63,7 @@ impl Scene {
         }
     }
 
-    /// The reply, without what differs between any two runs. It takes note of the handles in it.
+    /// Describes the reply, leaving out what differs between runs. Records its handles for cleanup.
     fn digest(&mut self, message: &Message, reply: &[u8]) -> String {
         let mut entry = |bytes: &[u8]| {
             self.lookups.push(word(bytes, 0));
@@ -93,8 +94,9 @@ impl Scene {
         }
     }
 
-    /// Gives back one thing at a time. Which of them still worked shows a count that was too low, or
-    /// changed twice. One that was too high keeps the journal from emptying.
+    /// Releases and forgets the handles one at a time, and returns which still worked. That reveals
+    /// a count that is too low or was changed twice. A count that is too high keeps the journal
+    /// from emptying.
     fn strike(self, backend: &Backend, mount: &mut Mount) -> Vec<bool> {
         let mut worked = Vec::new();
         for file in self.open {
@@ -137,7 +139,7 @@ pub fn describe(path: &Path) -> String {
     )
 }
 
-/// How far into the tender an operation goes.
+/// How far an operation gets: only to the component, to an order for the tender, or to a host call.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Reach {
     Component,
@@ -222,7 +224,8 @@ const OPERATIONS: &[Operation] = {
     ]
 };
 
-/// At the first two the component crashes, and at the rest the tender is killed.
+/// Each failpoint, with how far an operation must get to pass it. The first two crash the
+/// component, and the rest kill the tender.
 const STEPS: [(Failpoint, Reach); 8] = [
     (Failpoint::BeforeCall, Reach::Component),
     (Failpoint::AfterCall, Reach::Order),
@@ -235,7 +238,7 @@ const STEPS: [(Failpoint, Reach); 8] = [
 ];
 
 fn each_operation_survives_a_fault_at_each_step() {
-    // In memory if that has attributes (Linux 6.6), so that no sync waits for what other programs have written.
+    // Use tmpfs if it has user xattrs (Linux 6.6), so that no sync waits for other programs' writes.
     let (site, memory) = (Site::default(), tempfile::tempdir_in("/dev/shm").unwrap());
     if setxattr(memory.path(), "user.probe", b"", XattrFlags::empty()).is_ok() {
         symlink(memory.path(), site.shared()).unwrap();

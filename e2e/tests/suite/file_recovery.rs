@@ -1,4 +1,4 @@
-//! A share through its component's faults and its tender's deaths.
+//! How a share recovers from faults of its component and deaths of its tender.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -97,7 +97,8 @@ fn two_tenants_append_and_rename_through_200_faults() {
     let backend = Backend::share(2, &[]);
     ["log", "left"].iter().for_each(|name| fs::write(backend.shared().join(name), "").unwrap());
     let stop = AtomicBool::new(false);
-    // Each returns how many records it appended, and how far it has moved a name to the right.
+    // Each tenant returns how many records it appended, and its renames from `left` to `right`
+    // minus those back.
     let tenant = |port: usize| {
         let mut mount = Mount::new(&backend.port(port));
         let (log, mut records, mut moves) = (mount.open(ROOT, "log", O_WRONLY), 0u32, 0i32);
@@ -167,7 +168,8 @@ fn an_append_in_doubt_is_not_misled_by_another_write() {
     }
 }
 
-/// Kills the tender at the failpoint, and lets `meanwhile` run before its successor does.
+/// Submits the message, kills the tender at the failpoint, and runs `meanwhile` before the standby
+/// takes over.
 fn between_tenders(
     backend: &Backend,
     mount: &mut Mount,
@@ -212,7 +214,7 @@ fn a_host_side_writer_racing_a_takeover_loses_nothing() {
         race(CallIntended, file.append(b"guest "), "HOST "),
         (Ok(()), "guest host HOST guest ".into())
     );
-    // The host's bytes do not pass for the guest's, though they are the same.
+    // The host's append must not be mistaken for the guest's, even when the bytes are equal.
     assert_eq!(
         race(CallIntended, file.append(b"twin "), "twin ").1,
         "guest host HOST guest twin twin "
@@ -239,7 +241,7 @@ fn a_rollout_repeats_no_call_that_the_host_has_undone() {
                 backend.ask(&Request::Rollout(Rollout::Restart));
             }
         });
-        // The host takes each file as soon as it is there.
+        // The host removes each file as soon as it appears, so a repeated create would be counted twice.
         let consumer = scope.spawn(|| {
             let mut taken = 0;
             while !is_over.load(Relaxed) {
@@ -295,7 +297,7 @@ fn no_call_of_a_dead_generation_lands_late() {
     }
 }
 
-/// A share on a real filesystem whose disk can fail. The fields are dropped in their order.
+/// A share on a real filesystem whose disk can fail. The fields are in the order of teardown.
 struct FailingShare {
     backend: Backend,
     _mounted: Mounted,
@@ -325,7 +327,7 @@ fn a_failed_sync_is_not_replayed_into_a_success() {
         });
     assert_eq!((mount.finish(pending), disk.medium().flushes), (Err(EIO), 1));
 
-    // A real failure of writeback, which the kernel tells each description once.
+    // Now a real writeback failure, which Linux reports once to each open file description.
     let share = FailingShare::serve(1);
     let FailingShare { backend, disk, .. } = &share;
     let mut mount = Mount::new(&backend.socket);
@@ -380,15 +382,15 @@ fn no_tenants_sync_hides_a_lost_write_from_another() {
     assert_eq!(other.call(&theirs.sync(false)), Err(EIO));
     disk.medium().failing = false;
 
-    // A program of the host's is the first to ask the filesystem.
+    // A host program calls `syncfs` first, and so is the first to be told of the error.
     assert!(rustix::fs::syncfs(File::open(backend.shared()).unwrap()).is_err());
 
-    // The writer's own description hears of it, and the answer dies with the tender.
+    // The writer's sync gets the error, but the tender dies before it can reply.
     let pending =
         between_tenders(backend, &mut writer, Failpoint::CallMade, &file.sync(false), || {});
     assert_eq!(writer.finish(pending), Err(EIO));
 
-    // Each tenant's next `syncfs` still hears of it.
+    // Each tenant's next `syncfs` must still report the error, once.
     for mount in [&mut other, &mut writer] {
         let syncs = [(); 2].map(|()| mount.call(&fuse::sync_all()));
         assert_eq!(syncs, [Err(EIO), Ok(Vec::new())]);
@@ -500,7 +502,7 @@ fn either_store_process_may_die_and_both_end_the_backend() {
                 victim.ends_within(TIMEOUT);
             }
         });
-        // Files keep going onto the fd store, and off it.
+        // Meanwhile, keep adding files to the fd store and removing others.
         for number in (0u32..).take_while(|_| !killer.is_finished()) {
             let file = mount.create(ROOT, "file");
             mount.ok(&file.write(0, &number.to_le_bytes()));

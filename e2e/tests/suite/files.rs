@@ -109,7 +109,7 @@ fn malformed_requests_fail_alone() {
         let body: Vec<_> = (0..random.usize(..14))
             .flat_map(|_| random.choice(words).unwrap().to_le_bytes())
             .collect();
-        // All but those that would take away the handles, or wait.
+        // Any opcode, except those that would release the handles or block.
         let opcode = random
             .choice(Vec::from_iter(
                 (0..54).filter(|opcode| ![2, 18, 26, 29, 33, 38, 42, 50].contains(opcode)),
@@ -206,7 +206,8 @@ fn tenants_wait_for_each_others_locks_and_the_hosts() {
         ([0, 1].map(|port| Mount::new(&backend.port(port))), backend.shared().join("file"));
     let (ours, theirs) = (a.create(ROOT, "file"), b.open(ROOT, "file", O_RDWR));
     let waiting = |count| await_share(&backend, "they wait", |share| share.lock_waits == count);
-    // One owner's locks merge, through any of its open files. Owners of one number in two tenants are two.
+    // One owner's locks merge, whichever open file takes them. The same owner number in two tenants
+    // means two different owners.
     let again = a.open(ROOT, "file", O_RDWR);
     a.ok(&ours.lock(F_SETLK, Some(1), F_WRLCK, [10, 19]));
     a.ok(&again.lock(F_SETLK, Some(1), F_WRLCK, [15, 29]));
@@ -224,7 +225,7 @@ fn tenants_wait_for_each_others_locks_and_the_hosts() {
     assert!(b.finish(impatient) == Err(EINTR) && !b.is_finished(&wait));
     a.ok(&again.flush(1));
     b.finish(wait).unwrap();
-    // A lock of an open file's own gets no flush, and ends with the file.
+    // A lock that an open file description owns gets no flush, and ends when the file is released.
     b.ok(&theirs.release(false));
     assert!(!is_locked(&path));
 
@@ -322,7 +323,7 @@ fn a_slow_call_blocks_no_other_request() {
     disk.release();
     assert_eq!(word(&mount.finish(slow).unwrap(), 0), 4);
 
-    // Nor does it, by keeping a port from going, cost a tenant that has come meanwhile its mount.
+    // A slow call can delay a port's removal. A tenant that connects meanwhile must keep its mount.
     disk.stall(0, || mount.submit(&file.write(0, b"slow")));
     let name = backend.status().ports[0].name.clone();
     assert!(backend.control.ask(&Request::RemovePort(name.clone())).is_err());
@@ -379,7 +380,7 @@ fn ids_are_translated_both_ways() {
     assert_has(&refusal(&mut command), "cannot enter the shared directory");
 }
 
-/// As Kata mounts a container's root beneath a share that is being served.
+/// Kata does this: it mounts a container's root beneath a share that is already being served.
 fn a_mount_that_appears_later_is_announced() {
     use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
     let backend = Backend::share(1, &[]);

@@ -1,4 +1,4 @@
-//! A full disk disables nothing of the daemon's, and a quota counts what is really held.
+//! The daemon keeps working on a full disk, and quotas count the space that is really used.
 
 use std::fs;
 use std::process::Command;
@@ -31,7 +31,7 @@ crate::tests! {
     a_quota_counts_an_import_and_an_export_that_are_under_way [Kvm],
 }
 
-/// With the least size that each takes.
+/// The filesystems to test, each with the size in MiB to make it: about the least that works.
 const FILESYSTEMS: [(&str, u64); 3] = [("ext4", 96), ("xfs", 300), ("btrfs", 256)];
 const MEBIBYTE: usize = 1 << 20;
 
@@ -57,11 +57,11 @@ fn tenants_stop_short_of_the_headroom() {
         await_reason(&daemon, "volume/held", "DiskFull");
         daemon.site.write("in", &vec![3; 8 * MEBIBYTE]);
         assert_has(&refusal(&mut daemon.command("volume import new in")), "disk is full");
-        // On the others a snapshot shares its blocks.
+        // On XFS and btrfs a snapshot shares its volume's blocks, so it needs no space.
         if kind == "ext4" {
             assert_has(&refusal(&mut daemon.command("volume snapshot hog s")), "No space left");
         }
-        // Objects take room too.
+        // A new object needs space in the store, so a tenant's apply is refused too.
         if kind == "ext4" {
             fs::write(filesystem.path("more"), vec![1; 2 * MEBIBYTE]).unwrap();
             assert_has(
@@ -108,7 +108,7 @@ fn another_program_fills((kind, mebibytes): (&str, u64)) {
             for (name, socket) in names.iter().zip(&sockets).take(2) {
                 let mut tenant = attach(socket);
                 assert_eq!(tenant.read(0, 4096), [5; 4096]);
-                // A status can only be true if it changes.
+                // Check that the status still changes, since a stale one could be right by chance.
                 daemon.wait(&format!("volume/{name}"), "jsonpath={.status.attached}=true");
                 drop(tenant);
                 daemon.wait(&format!("volume/{name}"), "jsonpath={.status.attached}=false");
@@ -124,7 +124,7 @@ fn another_program_fills((kind, mebibytes): (&str, u64)) {
         assert!(daemon.replace(&[]), "{}", daemon.log());
         assert_served(&daemon);
 
-        // The other program goes on taking whatever becomes free.
+        // A deletion must work even while another program takes every block that becomes free.
         let is_done = AtomicBool::new(false);
         fill(&filesystem);
         std::thread::scope(|scope| {
@@ -225,7 +225,7 @@ fn a_quota_counts_an_import_and_an_export_that_are_under_way() {
     import.abort();
     await_used(&daemon, "default", |used| used == 0);
 
-    // A reader that has stopped must not keep a deleted snapshot's blocks.
+    // An export whose client has stopped reading must not keep a deleted snapshot's blocks.
     daemon.site.write("in", &vec![7; 32 * MEBIBYTE]);
     daemon.run("volume import v in");
     daemon.run("volume snapshot v s");

@@ -1,4 +1,4 @@
-//! Real Linux under QEMU.
+//! Standalone disk backends and the demo, with real Linux guests under QEMU.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
@@ -61,7 +61,7 @@ fn boot(backend: &Backend) -> Console {
     console
 }
 
-/// Waits until the tenant has had so many more requests completed.
+/// Waits until the backend has completed `requests` more requests.
 #[track_caller]
 pub fn await_progress(control: &Client, requests: u64) {
     let completed = || control.status().unwrap().requests_completed;

@@ -1,4 +1,4 @@
-//! A host disk that fails, fills or stalls is no fault of the component.
+//! A host disk that fails, fills or stalls must not be treated as a fault of the component.
 
 use std::fs;
 use std::process::Command;
@@ -56,7 +56,7 @@ fn a_failed_flush_is_remembered_across_generations() {
     assert!(backend.status().disk.unwrap().flush_failed && !backend.stop().success());
 }
 
-/// A real filesystem that is soon full.
+/// A small tmpfs that a test can fill. It is unmounted when dropped.
 pub struct SmallFilesystem(tempfile::TempDir);
 
 impl SmallFilesystem {
@@ -72,7 +72,7 @@ impl SmallFilesystem {
         self.0.path()
     }
 
-    /// With a sparse image, and no room.
+    /// Mounts a filesystem that holds a sparse image and has no free space.
     fn full() -> Self {
         let filesystem = Self::mount("1m");
         fs::File::create(filesystem.path().join("disk.img")).unwrap().set_len(DISK_BYTES).unwrap();
@@ -142,7 +142,7 @@ fn a_full_disk_holds_an_engines_writes_too() {
     }
 }
 
-/// As in Cloud Hypervisor's snapshot or local migration, which leave the ledger behind.
+/// Cloud Hypervisor's snapshots and local migrations keep the tenant's memory but not the ledger.
 fn a_held_write_moves_with_its_tenants_memory() {
     let filesystem = SmallFilesystem::full();
     let backend = filesystem.serve(&[]);
@@ -193,7 +193,7 @@ fn held_writes_block_neither_the_frontend_nor_sigterm() {
     assert_eq!(tenant.read(0, 8192), [3; 8192]);
 }
 
-/// Both at once, for the suite's sake: a write to a block device, and a cached one to a file.
+/// Stalls a direct write to a block device and a cached write to a file, both at once to save time.
 fn a_disk_that_stalls_for_70_seconds_causes_no_recovery() {
     let disks = [FuseDisk::mount(), FuseDisk::mount()];
     let device = LoopDevice::attach(&disks[0].path, 512);

@@ -1,4 +1,4 @@
-//! A file is known by what it is, and not by its path.
+//! Files that are moved, replaced or left behind: Bulkhead goes by a file's identity, not its path.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -42,7 +42,8 @@ fn writes_wait_while_the_image_is_not_at_its_path() {
             tenant.write(0, &[fill; 512]);
             fs::rename(moved, &other).unwrap();
             fs::write(moved, [0; 512]).unwrap();
-            // Only the supervisor can follow a link. The tender reads the file's name each millisecond.
+            // The tender sees a rename within a millisecond, but only the supervisor can see a
+            // changed symlink, so wait for it.
             if moved == &link {
                 backend.await_status("it is noticed", |status| status.state == State::FileMissing);
             }
@@ -71,7 +72,7 @@ fn a_removed_files_data_can_be_saved() {
     )
     .unwrap();
     await_reason(&daemon, "volume/v", "FileMissing");
-    // This would restart the backend, whose descriptor is all that keeps the data.
+    // This change would normally restart the backend, whose descriptor is all that keeps the data.
     daemon.apply(&volume("v", "size: 1Mi, onFull: error"));
     daemon.run("volume export v saved");
     assert_eq!(fs::read(daemon.site.path("saved")).unwrap()[..512], [4; 512]);
@@ -84,7 +85,7 @@ fn a_removed_files_data_can_be_saved() {
     });
     assert_has(&refusal(daemon.command("stop").arg(control)), "no longer at its path");
 
-    // What has taken the place of a volume's file or a share's directory is not deleted with it.
+    // Deleting a volume or a share spares a file or directory that has replaced its own.
     daemon.apply(&bulkhead_e2e::daemon::manifest("Share", "name: work", ""));
     daemon.wait("share/work", "condition=Ready");
     let directory = daemon.state_dir.join("shares/default/work");
@@ -172,7 +173,7 @@ fn applying_again_brings_back_clones_and_their_snapshots() {
     let expected = [[1; 512], [2; 512], [3; 512]].concat();
     assert_eq!(connect(&daemon, "volume/second").read(0, 1536), expected);
 
-    // An image of the same name and path is not the one that the clone was made from.
+    // A new image with the same name and path must not be accepted as the clone's base.
     daemon.run("delete volume/second snapshot/monday --timeout=1m");
     daemon.kill();
     daemon.kill_processes(|_| true);

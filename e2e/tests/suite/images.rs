@@ -38,13 +38,14 @@ const DEPTH: usize = 32;
 const MAX_BLOCKS: usize = 40;
 pub const PASSPHRASE: &str = "correct-horse-battery";
 pub const SECRET: &str = "--object secret,id=key,file=key";
-/// With SHA-256, `qemu-img` fails now and then because its benchmark is over within one tick.
+/// LUKS options for `qemu-img`. With SHA-256 it sometimes fails, because its key-derivation
+/// benchmark ends within one clock tick.
 pub const LUKS: &str = "key-secret=key,iter-time=10,hash-alg=sha512";
 const QCOW2: &str = "--format=qcow2";
 const SLOW: Request =
     Request::SlowDisk { delay: Duration::from_micros(200), duration: Duration::from_secs(600) };
 
-/// Makes `disk.img` with these commands of `qemu-img`'s, and serves it from the site's directory.
+/// Makes `disk.img` with these `qemu-img` commands, and serves it from the site's directory.
 pub fn serve(site: Site, commands: &str, flags: &str) -> Backend {
     site.write("key", PASSPHRASE.as_bytes());
     commands.split("; ").for_each(|words| _ = qemu_img(&site.dir, words));
@@ -53,7 +54,7 @@ pub fn serve(site: Site, commands: &str, flags: &str) -> Backend {
     site.serve_with(command)
 }
 
-/// Random requests on a disk whose every byte is known.
+/// A random load that checks every read against an in-memory model of the disk.
 struct Scribe {
     client: DiskClient,
     model: Vec<u8>,
@@ -123,7 +124,8 @@ impl Scribe {
             Operation::Read => assert!(model == buffer, "{blocks} blocks at {block} differ"),
             Operation::Write => model.copy_from_slice(buffer),
             Operation::Zero => model.fill(0),
-            // It leaves each sector as it was or as zeros, so it is followed by a read, which stands as a flush here.
+            // A discard may keep or zero each sector, so read the range back to learn which.
+            // `Flush` marks that read in `pending`.
             Operation::Discard => {
                 self.pending[slot] = Some((Operation::Flush, block, blocks));
                 self.client.submit(slot, Operation::Read, block, blocks);
@@ -234,7 +236,8 @@ fn every_kind_of_image_equals_its_model_after_faults() {
     print!("[{} images, {} faults, {requests} requests] ", kinds.len(), 10 * kinds.len());
 }
 
-/// A stop frees leaks too, but only at the file's end does that shorten it.
+/// Checks the file's length, because a stop frees leaked clusters and so hides them from `qemu-img
+/// check`. A leak in the middle of the file still leaves it longer.
 fn faults_leak_no_cluster() {
     const CLAIMS: u64 = 32;
     let mut backend =
@@ -351,7 +354,7 @@ fn a_disk_grows_under_load() {
                 cause_faults(&backend, 1);
                 run(&mut volume(&backend, "resize", size));
             }
-            // The deputy knows the size too.
+            // Kill the supervisor, to check that its deputy knows the new size.
             kill(Some(backend.status().supervisor_pid)).ends_within(TIMEOUT);
             backend.await_whole();
             cause_faults(&backend, 1);
@@ -376,7 +379,8 @@ fn a_disk_grows_under_load() {
     }
 }
 
-/// A writer goes round the disk with a rising count, so a copy of one instant has one drop in it.
+/// A writer cycles through the disk writing a rising counter, so a snapshot of a single instant
+/// holds consecutive values.
 fn a_snapshot_is_of_one_instant() {
     const PLACES: u64 = 256;
     const STRIDE: u64 = 256 << 10;
@@ -391,7 +395,7 @@ fn a_snapshot_is_of_one_instant() {
         );
         let (mut tenant, mut count) = (Tenant::connect(&backend.socket), 0u64);
         let mut write = || {
-            // Backwards, against the direction of the copy.
+            // Write backwards, against the direction of the snapshot's copy.
             tenant.write((PLACES - 1 - count % PLACES) * STRIDE, &count.to_le_bytes().repeat(64));
             count += 1;
             count
@@ -428,7 +432,7 @@ fn a_snapshot_is_of_one_instant() {
     }
 }
 
-/// A slow host only makes it slower, so this times nothing that could be late.
+/// Asserts only lower bounds on time, so that a slow host cannot fail the test.
 fn limits_hold_and_are_no_hang() {
     let backend = Backend::start(&["--iops-limit=400", "--stuck-after", "1s"]);
     let (began, load) = (Instant::now(), Load::start(&backend.socket));
@@ -522,8 +526,8 @@ fn a_key_is_used_once_and_shown_nowhere() {
     }
 }
 
-/// Searches a process's writable memory. Returns the mapping of each find, and whether it is
-/// locked and left out of core dumps.
+/// Searches a process's writable memory for any of `parts`. Returns each mapping that has one, and
+/// whether the mapping is locked and left out of core dumps.
 fn find_in_memory(pid: i32, parts: &[&[u8]]) -> Vec<(String, bool)> {
     let memory = fs::File::open(format!("/proc/{pid}/mem")).unwrap();
     let (mut found, mut mapping) = (Vec::new(), "");
@@ -583,7 +587,8 @@ fn every_copy_of_a_key_is_locked_in_memory() {
             assert_eq!(find_in_memory(pid, &[&PASSPHRASE.as_bytes()[..16]]), []);
             copies.extend(find_in_memory(pid, &volume_key.chunks(16).collect::<Vec<_>>()));
         }
-        // The window has a second mapping, for the component, of the pages that the tender locks.
+        // The component maps the window a second time. That mapping is not locked, but the tender's
+        // mapping of the same pages is.
         let is_window = |mapping: &str| mapping.contains("bulkhead-window");
         assert!(
             copies.iter().any(|(mapping, is_locked)| is_window(mapping) && *is_locked),
@@ -600,7 +605,7 @@ fn a_key_that_cannot_be_locked_is_refused() {
     let site = Site::default();
     site.write("key", PASSPHRASE.as_bytes());
     qemu_img(&site.dir, &format!("create {SECRET} -f luks -o {LUKS} disk.img 1M"));
-    // The first is too low for the supervisor, and the second only for a component's stack.
+    // The first limit is too low for the supervisor, and the second only for a component's stack.
     for limit in ["--memlock=0", "--memlock=200000"] {
         let backend = site.command(&["--format=luks", "--key-file=key"]);
         let mut limited = Command::new("prlimit");

@@ -29,7 +29,7 @@ crate::tests! {
 
 const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
-/// Of the binaries under test.
+/// Builds a Debian package of the binaries under test, and returns its path.
 pub fn package(site: &Site) -> String {
     let script = format!("{CHECKOUT}/scripts/package");
     let mut command = Command::new(script);
@@ -39,7 +39,8 @@ pub fn package(site: &Site) -> String {
     run(command.arg(program().parent().unwrap()).arg(site.dir.path())).trim().into()
 }
 
-/// Processes and a network of its own, and the host's files under layers that take every change.
+/// A throwaway host: new pid, network and mount namespaces, with overlays that take the changes to
+/// the system's directories.
 struct Sandbox {
     init: Process,
     _holder: LocalProcess,
@@ -111,7 +112,7 @@ fn removal_waits_for_tenants_and_a_purge_keeps_their_data() {
         "grep -ls '^Name:.bulkhead' /proc/[0-9]*/status | xargs -r grep -Ls '^State:.Z' || true";
     let site = Site::default();
     let (deb, host) = (package(&site), Sandbox::new(&site));
-    // Some images tell dpkg to leave manual pages out.
+    // Some container images configure dpkg to leave manual pages out.
     let install = format!("dpkg --path-include='*' --install {deb}");
     host.run(&install);
     assert_eq!(host.run(LIVING), "");
@@ -152,7 +153,7 @@ fn removal_waits_for_tenants_and_a_purge_keeps_their_data() {
     );
 
     drop(tenant);
-    // As systemd would.
+    // Stop the daemon and wait for its exit, as systemd would.
     host.run("kill $(cat daemon.pid); flock /var/lib/bulkhead/lock true");
     eventually("the tenant has gone", || {
         host.shell("bulkhead teardown --check").output().unwrap().status.success().then_some(())
@@ -163,7 +164,7 @@ fn removal_waits_for_tenants_and_a_purge_keeps_their_data() {
 
     host.run(&install);
     serve();
-    // The file is there a moment before anyone listens.
+    // The socket file exists a moment before the backend listens on it.
     drop(eventually("the volume is served again", || UnixStream::connect(&site.socket).ok()));
     assert_eq!(Tenant::connect(&site.socket).read(0, 4096), [7; 4096]);
 }
@@ -198,7 +199,8 @@ fn a_teardown_shuts_guests_down_before_their_disks() {
 
     assert!(daemon.replace(&[]));
     let console = daemon.run("logs a");
-    // From then on the guest's own kernel fails requests, as it shuts its devices down under the load.
+    // Check only up to the power-off. After it, the guest's own kernel fails requests as it shuts
+    // its devices down under load.
     let before = console.split_once(POWERING_OFF).map(|(before, _)| before);
     assert!(before.is_some_and(|before| !before.contains("I/O error")), "{console}");
     daemon.wait("machine/a", "phase=Running");
@@ -208,7 +210,7 @@ fn the_containers_daemon_may_die_and_its_stop_leaves_nothing() {
     let mut daemon = Daemon::start(&[]);
     daemon.apply(&volume("data", "size: 16Mi"));
     daemon.kill();
-    // The entrypoint knows only the usual state directory.
+    // The entrypoint uses the default state directory, so wrap `bulkhead` to pass the test's.
     let wrapper =
         format!("#!/bin/sh\nexec {:?} \"$@\" --state-dir {:?}\n", program(), daemon.state_dir);
     run(Command::new("install")

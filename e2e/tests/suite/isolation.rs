@@ -41,7 +41,7 @@ fn preferred_user(socket: &Path) -> Account {
     Account::for_tender(crc32fast::hash(socket.as_os_str().as_bytes()).into())
 }
 
-/// A program of this user's that Bulkhead has no record of, as an orphan would be.
+/// Starts a process that runs as `uid` without Bulkhead's knowledge, like an orphan.
 fn run_as(uid: u32) -> LocalProcess {
     let mut sleep = Command::new("sleep");
     std::os::unix::process::CommandExt::uid(sleep.arg("600"), uid);
@@ -76,7 +76,8 @@ fn backends_that_prefer_one_user_get_two() {
     let users = twins.each_ref().map(|socket| user(socket));
     assert_ne!(users[0], users[1]);
 
-    // The same command attaches to each, and their deputies have kept the reservations.
+    // Kill each supervisor and rerun its command, which attaches. The deputies must have kept the
+    // uids reserved.
     let stand_ins = [0, 1].map(|index| {
         backends[index].process.kill();
         assert!(backends[index].process.ends_within(TIMEOUT));
@@ -114,7 +115,8 @@ fn a_vmm_gets_no_user_that_is_taken() {
         vmm_pid(&daemon.wait("machine/web", "condition=Ready"))
     });
 
-    // As after a reboot: the first daemon's machine last ran as a user that the second has given out since.
+    // Simulate a reboot after which the second daemon has given out the uid that the first daemon's
+    // machine last ran as.
     let dir = fs::read_dir(first.state_dir.join("run")).unwrap().next().unwrap().unwrap().path();
     first.kill();
     first.kill_processes(|_| true);
@@ -164,7 +166,7 @@ fn a_backends_metrics_come_from_a_confined_process() {
     }
     let exporter = Process::open(eventually("it is back", server).unwrap()).unwrap();
 
-    // The port goes with the command, and the same command has it again.
+    // The exporter ends with the foreground command, and rerunning the command starts a new one.
     backend.foreground.process.kill();
     assert!(exporter.ends_within(TIMEOUT));
     backend.run_again();
@@ -192,7 +194,7 @@ fn an_engine_cannot_change_attributes_by_the_newest_calls() {
         privilege: Privilege::OpensAny,
         dies_with_parent: true,
     };
-    // 463 is `setxattrat` and 466 is `removexattrat`.
+    // System call 463 is `setxattrat`, and 466 is `removexattrat`.
     let script = r#"
         my ($file, $added, $kept, $value) = (shift, "user.added", "user.kept", "1");
         -e $file or die;
@@ -218,7 +220,7 @@ fn on_terminal(mut command: Command) -> Vec<u8> {
     let mut child = command.stdout(terminal.try_clone().unwrap()).stderr(terminal).spawn().unwrap();
     drop(command);
     let mut shown = Vec::new();
-    // A terminal's end is an error.
+    // A pseudo-terminal reports its end as an error (EIO), and not as end of file.
     screen.read_to_end(&mut shown).unwrap_err();
     child.wait().unwrap();
     shown

@@ -46,7 +46,7 @@ pub fn tests() -> Vec<libtest_mimic::Trial> {
 }
 
 fn with_cluster(test: impl FnOnce(&mut Cluster, &mut [Node; 2]) + Send) {
-    // There is no way to download it from in there.
+    // Fetch the guest kernel first, since the namespace has no route out.
     Kernel::get(|_| {}).unwrap();
     Namespace::default().enter(|| {
         let mut cluster = Cluster::start();
@@ -65,7 +65,7 @@ fn names(node: &Node, kinds: &str) -> String {
 
 fn machines_on_two_nodes_outlast_faults_and_the_control_plane() {
     with_cluster(|cluster, nodes| {
-        // No node has room for both.
+        // No node has enough memory for both machines, so they land on different nodes.
         let manifests = [
             nodes[0].daemon.guest_image(),
             network("lan", "cidr: 10.7.0.0/24"),
@@ -121,7 +121,8 @@ fn machines_on_two_nodes_outlast_faults_and_the_control_plane() {
         await_progress(&switches[1], 50);
         assert!(a.assert_clean().traffic.unwrap().bytes_verified > 0);
 
-        // Not even a machine that is deleted by force and declared again starts on the other node, where there is room for it.
+        // Cut off the second node. Its machine must not start on the first node, even when it is
+        // deleted by force and declared again small enough to fit.
         ip(&format!("link set {} nomaster\n", nodes[1].name));
         cluster.wait("machine/b", "jsonpath={.status.phase}=Lost");
         cluster.kubectl("delete machine/b --wait=false");
@@ -136,7 +137,7 @@ fn machines_on_two_nodes_outlast_faults_and_the_control_plane() {
         );
         assert_eq!(names(&nodes[0], "machines"), "machine/a\n");
 
-        // The agents meet a control plane that knows nothing, and then the same manifests.
+        // Replace the control plane with an empty one, and later apply the same manifests to it.
         let idle = |nodes: &[Node; 2]| {
             let left = nodes.iter().find(|node| node.name == "left").unwrap();
             left.daemon.get("volume/idle")["metadata"]["createdVersion"].take()
@@ -149,7 +150,8 @@ fn machines_on_two_nodes_outlast_faults_and_the_control_plane() {
             (cluster.kubectl("get leases -n bulkhead-system -o name").lines().count() == 2)
                 .then_some(())
         });
-        // Once this is ready, the agent has had whole rounds in which it knew of no other volume.
+        // Once this volume is ready, the agent has run full rounds without seeing `idle` in the
+        // cluster, and must not have deleted it.
         cluster.apply(&manifest(
             "Volume",
             "name: new, annotations: {bulkhead.dev/node: left}",
@@ -182,7 +184,7 @@ fn machines_on_two_nodes_outlast_faults_and_the_control_plane() {
 fn the_examples_apply_and_a_tenant_stays_off_the_hosts() {
     with_cluster(|cluster, nodes| {
         cluster.kubectl(&format!("apply -f {}", repository("examples").display()));
-        // Only the kernel's path differs.
+        // Apply the image again, with the path of the test's kernel.
         cluster.apply(&nodes[0].daemon.guest_image());
         cluster.wait("machine/web volume/data share/work network/lan", "condition=Ready");
         let node = home(cluster, "machine/web");
@@ -208,7 +210,7 @@ fn the_examples_apply_and_a_tenant_stays_off_the_hosts() {
 
         an_agent_writes_only_for_its_node(cluster, node.as_str().unwrap());
 
-        // It waits for room where its volume is, though the other node is empty.
+        // A machine waits for room on its volume's node, even though the other node is empty.
         cluster.kubectl("delete machine/web --timeout=60s");
         cluster.apply(&machine("first", "memory: 320Mi, mounts: [{share: work}], running: false"));
         cluster.wait("machine/first", "jsonpath={.status.phase}=Stopped");
@@ -217,7 +219,7 @@ fn the_examples_apply_and_a_tenant_stays_off_the_hosts() {
         cluster.kubectl("delete machine/first --timeout=60s");
         cluster.wait("machine/second", "jsonpath={.status.phase}=Stopped");
         assert_eq!(home(cluster, "machine/second"), node);
-        // The node has no room for two of its pods.
+        // Resize the machine, on a node that has no room for its old and new pods at once.
         for mebibytes in [400, 256] {
             cluster.apply(&machine(
                 "second",
@@ -228,7 +230,7 @@ fn the_examples_apply_and_a_tenant_stays_off_the_hosts() {
                 &format!("jsonpath={{.status.placement.reserved.bytes}}={}", mebibytes << 20),
             );
         }
-        // One whose spec has gone wrong still counts.
+        // A machine whose spec has become invalid still reserves its memory.
         cluster.apply(&machine("second", "memory: 1Mi, volumes: [data], running: false"));
         cluster.wait("machine/second", "condition=Accepted=False");
         cluster.kubectl("delete pods --all --wait=false");
@@ -318,12 +320,12 @@ fn the_examples_apply_and_a_tenant_stays_off_the_hosts() {
         cluster.kubectl("delete namespace acme --timeout=60s");
         assert!(nodes.iter().all(|node| names(node, "volumes,machines").is_empty()));
 
-        // No empty directory takes the place of one that the node has lost.
+        // A share that the node has lost must not be recreated as an empty directory.
         nodes.iter().find(|one| node == one.name).unwrap().daemon.run("delete share/work");
         cluster.wait("share/work", "jsonpath={.status.phase}=Lost");
         assert!(nodes.iter().all(|node| names(node, "shares").is_empty()));
 
-        // Nor does a spec that a tenant could have written take over what the operator declared.
+        // A spec that a tenant could have written must not take over a volume that the operator declared.
         cluster.apply(&manifest(
             "Volume",
             "name: slow, annotations: {bulkhead.dev/node: left}",
@@ -339,7 +341,7 @@ fn the_examples_apply_and_a_tenant_stays_off_the_hosts() {
         cluster.kubectl("delete volume/slow --timeout=60s");
         assert_eq!(nodes[0].daemon.get("volume/slow")["spec"]["limits"]["iops"], 100);
 
-        // What a node's operator has made by hand is not the cluster's.
+        // The cluster may neither use nor delete a volume that a node's operator made by hand.
         nodes.iter().for_each(|node| _ = node.daemon.apply(&volume("private", "size: 1Mi")));
         cluster.apply(
             &(volume("private", "size: 2Mi")
@@ -389,7 +391,7 @@ fn an_agent_writes_only_for_its_node(cluster: &Cluster, home: &str) {
         });
         assert_has(&refusal, reason);
     }
-    // `kubectl patch` reads the object first, which an agent may not. Applying on the server does not.
+    // Use server-side apply, since `kubectl patch` first reads the object, which an agent may not do.
     let apply = "apply --server-side --force-conflicts --validate=false -f changed";
     let lease = format!(
         "{{apiVersion: coordination.k8s.io/v1, kind: Lease, metadata: {{name: {home}, namespace: bulkhead-system}}}}"
@@ -408,7 +410,8 @@ fn an_agent_writes_only_for_its_node(cluster: &Cluster, home: &str) {
     }
 }
 
-/// The operator's manifests have the paths, and each of these objects fails because of one.
+/// Each of these objects fails because of a host path in its manifest. No status, event or other
+/// object that Bulkhead writes may reveal the path.
 fn nothing_that_bulkhead_writes_has_a_path(cluster: &Cluster) {
     let on_left = |name| format!("name: {name}, annotations: {{bulkhead.dev/node: left}}");
     cluster.apply(
@@ -465,7 +468,7 @@ fn a_quota_of_storage_holds_across_nodes(cluster: &mut Cluster, nodes: &[Node; 2
     cluster.apply(&manifest("Namespace", "name: small", "quota: {storage: 64Mi}"));
     cluster.wait("tenant/small", "condition=Ready");
 
-    // Of two that are declared at once, only one fits.
+    // Declare a volume on each node at once. Only one of them fits in the quota.
     cluster.apply(&nodes.each_ref().map(|node| disk(node, "40Mi")).concat());
     let has_disk = |node: &&Node| names(node, "volumes").contains(&format!("volume/{}", node.name));
     let first = eventually("one is made", || nodes.iter().find(has_disk));
@@ -474,7 +477,7 @@ fn a_quota_of_storage_holds_across_nodes(cluster: &mut Cluster, nodes: &[Node; 2
     await_no_room(cluster, second, "40Mi");
     assert!(!has_disk(&second));
 
-    // A new controller takes spare room from one node for the other, though the tenant's object has gone.
+    // A restarted controller moves unused quota between nodes, even after the Tenant object is deleted.
     cluster.kubectl("delete tenant/small");
     cluster.start_controller();
     cluster.apply(&(disk(first, "40Mi") + &disk(second, "8Mi")));
@@ -482,7 +485,7 @@ fn a_quota_of_storage_holds_across_nodes(cluster: &mut Cluster, nodes: &[Node; 2
     await_part(first, "48Mi");
     await_part(second, "16Mi");
 
-    // A snapshot counts on the other node too, and so does what a share without a size holds.
+    // A snapshot reduces the other node's part of the quota, as do the files of a share without a size.
     second.daemon.run(&format!("volume snapshot -n small {} kept", second.name));
     await_part(first, "44Mi");
     cluster.apply(&(disk(first, "52Mi") + &on(second, "Share", "files", "")));
@@ -498,7 +501,7 @@ fn a_quota_of_storage_holds_across_nodes(cluster: &mut Cluster, nodes: &[Node; 2
     let status = cluster.get(&format!("volume/{} -n small", first.name))["status"].take();
     assert_eq!([&status["phase"], &status["size"]], ["Ready", "40Mi"]);
 
-    // Room that is freed on one node goes to what waits on the other.
+    // Quota that is freed on one node goes to the volume that waits on the other.
     second.daemon.run("delete -n small snapshot/kept");
     await_size(cluster, first, "52Mi");
 }

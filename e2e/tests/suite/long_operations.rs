@@ -1,4 +1,5 @@
-//! Imports, exports, snapshots, growth and deletions can be cancelled, survive any death, and hold up nobody.
+//! Imports, exports, snapshots, growth and deletions can be cancelled, survive the death of any
+//! process, and delay no other work.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -179,7 +180,7 @@ fn a_stalled_snapshot_fails_and_lets_writes_go_on() {
     std::thread::scope(|scope| {
         let refused = scope.spawn(|| refusal(&mut snapshot));
         eventually("the copy has begun", || (destination.space().free_bytes < free).then_some(()));
-        // Freezing takes a while, in which the copy must not finish.
+        // Freezing takes a while, so pause the supervisor to keep the copy from finishing first.
         let supervisor = Process::open(backend.status().supervisor_pid).unwrap();
         supervisor.signal(Signal::STOP);
         let frozen = destination.freeze();
@@ -218,7 +219,8 @@ fn a_growth_that_waits_for_its_disk_holds_no_read() {
     });
 }
 
-/// Only a move of the tables waits for the host's disk while requests are held.
+/// Moving the qcow2 tables is the only part of a growth that holds requests while it waits for the
+/// host's disk, so it must happen only when needed.
 fn a_growth_moves_no_table_that_has_room() {
     for cache in ["--cache=cached", "--cache=direct"] {
         let site = Site::default();
@@ -245,7 +247,8 @@ fn a_growth_moves_no_table_that_has_room() {
     }
 }
 
-/// With the supervisor stopped, nobody ends the hold: as if the disk stalled, or all had died.
+/// Stops the supervisor while a growth holds requests, so that nothing ends the hold. A stalled
+/// disk or the supervisor's death would have the same effect.
 fn a_growth_that_stops_in_its_hold_lets_reads_and_overwrites_go_on() {
     let site = Site::default();
     site.write("raw", &[[1; 512], [0; 512]].concat().repeat(4));
@@ -262,7 +265,7 @@ fn a_growth_that_stops_in_its_hold_lets_reads_and_overwrites_go_on() {
     let length = || backend.image.metadata().unwrap().len();
     let before = length();
     std::thread::scope(|scope| {
-        // Tables of this size take hundreds of synchronous writes.
+        // Moving tables of this size takes hundreds of synchronous writes, which leaves time to interrupt.
         scope.spawn(|| backend.control.ask(&Request::Resize(100 << 30)));
         eventually("the tables are being moved", || (length() > before).then_some(()));
         supervisor.signal(Signal::STOP);
@@ -291,7 +294,7 @@ fn a_snapshot_ends_with_its_client() {
     let daemon = Daemon::start(&[]);
     daemon.apply(&volume("v", "size: 1Mi"));
     daemon.wait("volume/v", "condition=Ready");
-    // The copy cannot reach its instant while the tender is stopped.
+    // A snapshot needs the tender to fix its point in time, so stopping the tenders keeps it pending.
     let status = daemon.backend("volume/v");
     let tenders =
         [status.tender_pid, status.standby_pid].map(|pid| Process::open(pid.unwrap()).unwrap());
@@ -332,7 +335,7 @@ fn growth_survives_the_death_of_any_process() {
             Some(process::find(is_image_job))
                 .filter(|found| !found.is_empty() || growing.is_finished())
         });
-        // The step at which the fault strikes is drawn, so this waits for no state.
+        // Sleep for a random time, so that the fault strikes at a random step.
         std::thread::sleep(Duration::from_micros(random.u64(..30_000)));
         let open = |pid: Option<i32>| Process::open(pid.unwrap()).unwrap();
         match round % 4 {
@@ -347,7 +350,7 @@ fn growth_survives_the_death_of_any_process() {
             1 | 2 => open(status.tender_pid).kill(),
             _ => open(Some(status.supervisor_pid)).kill(),
         }
-        // An image job that was stopped before it held anything is harmless, and is let go.
+        // An image job that was stopped before it held requests blocks nothing, so resume it afterwards.
         load.await_requests(2000);
         jobs.iter().for_each(|job| job.signal(Signal::CONT));
         cut_short += u32::from(growing.join().unwrap().is_err());
@@ -397,8 +400,8 @@ fn a_growth_and_a_deletion_can_be_cancelled() {
     daemon.wait("volume/w", "condition=Ready");
 }
 
-/// Each silent backend keeps a pass waiting for five seconds, so with a fixed number of workers the
-/// volume would be back only after several of those.
+/// Each silent backend blocks its reconciliation for five seconds. With a fixed pool of workers,
+/// the victim would be restarted only after several such waits.
 fn silent_backends_delay_no_other() {
     const SILENT: usize = 48;
     let daemon = Daemon::start(&[]);

@@ -1,4 +1,4 @@
-//! A write that the host has lost is never called durable.
+//! After the host loses a write, no flush or status may report the data as durable.
 
 use std::fs::File;
 use std::path::Path;
@@ -25,7 +25,7 @@ crate::tests! {
     a_block_device_keeps_its_loss_without_a_daemon [Mounts],
 }
 
-/// The unreliable disk fails each block that begins with this.
+/// The unreliable disk fails the write of any block that begins with these bytes.
 pub const BAD: &[u8] = b"this block cannot be written";
 
 pub fn bad_block() -> Vec<u8> {
@@ -36,13 +36,13 @@ pub fn flush(tenant: &mut Tenant) -> u32 {
     tenant.request(&header(VIRTIO_BLK_T_FLUSH, 0), 0).0
 }
 
-/// Once it answers, whatever its status.
+/// Connects as soon as the port listens, without waiting for the volume to be ready.
 pub fn attach(socket: &Path) -> Tenant {
     eventually("the port listens", || std::os::unix::net::UnixStream::connect(socket).ok());
     Tenant::connect(socket)
 }
 
-/// Why the object is not ready, or nothing.
+/// The reason why the object is not ready, or an empty string.
 pub fn reason(daemon: &Daemon, object: &str) -> String {
     daemon.get(object)["status"]["conditions"][0]["reason"].as_str().unwrap_or_default().into()
 }
@@ -52,7 +52,7 @@ pub fn await_reason(daemon: &Daemon, object: &str, wanted: &str) {
     eventually(wanted, || (reason(daemon, object) == wanted).then_some(()));
 }
 
-/// Kills every process of every backend, and waits until the volume has another.
+/// Kills every process of every backend, and waits until the volume has a new backend.
 pub fn total_loss(daemon: &Daemon, volume: &str) {
     let before = daemon.backend(volume).supervisor_pid;
     daemon.kill_processes(|_| true);
@@ -63,7 +63,7 @@ pub fn total_loss(daemon: &Daemon, volume: &str) {
     });
 }
 
-/// Leaves a block that is allocated and flushed, and then overwritten in the page cache alone.
+/// Writes and flushes two blocks, then overwrites the second with data whose writeback will fail.
 fn write_badly(tenant: &mut Tenant) {
     tenant.write(0, &[1; 8192]);
     assert_eq!(flush(tenant), VIRTIO_BLK_S_OK);
@@ -119,7 +119,8 @@ fn the_daemon_hears_of_a_loss_that_only_a_dead_backend_was_told() {
     daemon.apply(&volume("v", "size: 4Mi"));
     let mut tenant = connect(&daemon, "volume/v");
     write_badly(&mut tenant);
-    // This sync stands for a flush that was in the kernel when the backend died.
+    // With the backend stopped, sync the image here. This stands for a flush that was in the kernel
+    // when the backend died.
     for (process, _) in daemon.processes() {
         process.signal(rustix::process::Signal::STOP);
     }
@@ -160,7 +161,7 @@ fn a_loss_shows_on_a_filesystem_gone_read_only_and_in_a_copy_of_it() {
     await_reason(&daemon, "volume/w", "WritesLost");
 }
 
-/// The write is still dirty when the backend dies, so the sync of the next one's image job fails.
+/// The write is still dirty when the backend dies, so the error goes to the next backend's image job.
 fn a_start_does_not_swallow_a_loss() {
     let filesystem = Filesystem::unreliable(64, BAD);
     let image = filesystem.path("disk.qcow2");

@@ -1,4 +1,4 @@
-//! What a backend loses or suffers shows on the machines that use it.
+//! A machine's status shows when a backend that it uses is lost or unhealthy.
 
 use std::fs;
 
@@ -20,7 +20,7 @@ crate::tests! {
     a_machine_is_not_ready_while_its_volume_or_its_network_is_not [Kvm, Program(QEMU)],
 }
 
-/// Waits until the machine is not ready for this reason, and returns it.
+/// Waits until `machine/web` is not ready for this reason, and returns the object.
 #[track_caller]
 fn await_reason(daemon: &Daemon, reason: &str, message: &str) -> Value {
     let web =
@@ -51,7 +51,7 @@ fn a_dead_mount_shows_until_its_machine_is_restarted() {
     assert_eq!(vmm_pid(&await_reason(&daemon, "MountLost", "share/work")), pid);
     daemon.wait("share/work", "condition=Ready");
 
-    // The next daemon finds it out for itself.
+    // A new daemon must detect the lost mount by itself.
     assert!(daemon.replace(&[]));
     daemon.apply(&machine("web", &format!("{spec}, restartPolicy: OnFailure")));
     await_reason(&daemon, "MountLost", "restart the machine");
@@ -74,7 +74,7 @@ fn a_machine_is_not_ready_while_its_volume_or_its_network_is_not() {
     let pid = vmm_pid(&daemon.wait("machine/web", "condition=Ready"));
     let recovers = || assert_eq!(vmm_pid(&daemon.wait("machine/web", "condition=Ready")), pid);
 
-    // While its VMM is stopped, a disk cannot come back after total loss.
+    // A stopped VMM cannot reconnect, so its device stays lost after the backend's total loss.
     let vmm = process::Process::open(pid.unwrap()).unwrap();
     for (object, reason) in [("volume/data", "DiskLost"), ("network/lan", "InterfaceLost")] {
         vmm.signal(rustix::process::Signal::STOP);
@@ -84,7 +84,7 @@ fn a_machine_is_not_ready_while_its_volume_or_its_network_is_not() {
         recovers();
     }
 
-    // A backend whose control socket has gone serves on, and answers nobody.
+    // Without its control socket, a backend keeps serving but cannot answer the daemon.
     for (object, reason) in [("network/lan", "NetworkNotReady"), ("volume/data", "VolumeNotReady")]
     {
         let control = daemon.control(object).path().to_owned();

@@ -38,7 +38,7 @@ fn the_examples_apply_and_their_machine_boots() {
     for example in
         fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples")).unwrap().flatten()
     {
-        // Only the paths on the host differ, and the init that this initramfs has.
+        // Adapt only the host paths, and the kernel arguments that the test's initramfs needs.
         let text = fs::read_to_string(example.path()).unwrap();
         let text = text
             .replace(": /vmlinuz", &format!(": {kernel:?}"))
@@ -118,7 +118,7 @@ fn restart_policies_decide_what_follows_an_exit() {
     );
     let end = |name: &str, signal| {
         let pid = vmm_pid(&daemon.wait(&format!("machine/{name}"), "condition=Ready"));
-        // Once the guest has spoken, QEMU is far enough along to take SIGTERM for a clean exit.
+        // Once the guest has printed something, QEMU has started far enough to exit cleanly on SIGTERM.
         eventually("the guest has spoken", || {
             (!daemon.run(&format!("logs {name}")).is_empty()).then_some(())
         });
@@ -134,7 +134,7 @@ fn restart_policies_decide_what_follows_an_exit() {
     assert_eq!(daemon.wait("machine/failure", "phase=Succeeded")["status"]["restarts"], 1);
     assert_eq!(daemon.get("machine/never")["status"]["phase"], "Failed");
 
-    // A VMM outlives its runner, and is still found and stopped.
+    // If a VMM outlives its runner, the daemon still finds and stops it.
     let pid = vmm_pid(&daemon.wait("machine/always", "condition=Ready"));
     assert!(kill(Some(field(pid, "PPid") as i32)).ends_within(TIMEOUT));
     assert_eq!(vmm_pid(&daemon.get("machine/always")), pid);
@@ -142,7 +142,7 @@ fn restart_policies_decide_what_follows_an_exit() {
     daemon.assert_nothing_left();
 }
 
-/// The VMM runs as a user of its own, with no capabilities or network, under seccomp.
+/// Asserts that the VMM runs as its own user, with no capabilities or network, under seccomp.
 pub fn assert_confined(pid: Option<i32>) {
     assert!(field(pid, "Uid") >= 0x7400_0000 && field(pid, "CapEff") == 0);
     let proc = format!("/proc/{}", pid.unwrap());

@@ -118,7 +118,7 @@ fn main() {
     if !arguments.list {
         println!("BULKHEAD_SEED={}", bulkhead_e2e::seed());
     }
-    // Each test keeps two processors busy.
+    // Run one test at a time by default, since each keeps two processors busy.
     arguments.test_threads.get_or_insert(1);
     let modules = [
         needs::tests,

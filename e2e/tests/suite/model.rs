@@ -30,7 +30,7 @@ const MEBIBYTE: u64 = 1 << 20;
 const QUOTA: u64 = 14 * MEBIBYTE;
 /// What a qcow2 file can hold beyond its size here: its tables, and those that growth replaced.
 const OVERHEAD: u64 = 2 * MEBIBYTE;
-/// The content of a block that the disk cannot write.
+/// The tag of a block that the disk cannot write.
 const BAD_TAG: u32 = u32::MAX;
 
 pub fn duration() -> Duration {
@@ -38,16 +38,17 @@ pub fn duration() -> Duration {
     bulkhead_proto::duration::parse(&typed).unwrap()
 }
 
-/// A block is one tag, repeated. Tag zero is a block of zeros.
+/// The bytes of a block: its tag, repeated. Tag zero gives a block of zeros.
 fn content(tag: u32) -> Vec<u8> {
     if tag == BAD_TAG { bad_block() } else { tag.to_le_bytes().repeat(BLOCK / 4) }
 }
 
+/// The tags that one block of a disk may hold.
 #[derive(Clone)]
 struct Block {
-    /// What a read may return. Only a failed or a lost write leaves more than one.
+    /// The tags that a read may return. Only a failed or a lost write leaves more than one.
     readable: Vec<u32>,
-    /// All that it has held since the last good flush, any of which the disk may have.
+    /// Every tag that the block has had since the last good flush. The host's disk may have any of them.
     since_flush: Vec<u32>,
 }
 
@@ -57,14 +58,15 @@ impl Block {
     }
 }
 
+/// The expected state of a volume or a snapshot.
 #[derive(Clone)]
 struct Disk {
     blocks: Vec<Block>,
     is_qcow2: bool,
-    /// The snapshot beneath it.
+    /// The snapshot that this disk was cloned from.
     source: Option<String>,
     has_lost_writes: bool,
-    /// Of a volume: what was last applied, which is more than it has while a growth is refused.
+    /// A volume's last applied size, which exceeds its real size while a growth is refused.
     declared: u64,
 }
 
@@ -97,6 +99,7 @@ impl Disk {
     }
 }
 
+/// The daemon under test, with the state that it is expected to have.
 struct Model {
     daemon: Daemon,
     filesystem: Filesystem,
@@ -128,7 +131,7 @@ fn namespace() -> String {
     )
 }
 
-/// Waits until `look` finds nothing wrong, and else fails with what it last found.
+/// Retries `look` until it succeeds. On a timeout, fails with its last error.
 #[track_caller]
 fn settle<T>(mut look: impl FnMut() -> Result<T, String>) -> T {
     let deadline = Instant::now() + TIMEOUT;
@@ -188,7 +191,7 @@ impl Model {
         self.volumes.iter().chain(&self.snapshots)
     }
 
-    /// Whether the quota must take, or must refuse, so many more bytes. Between the two it depends on overhead.
+    /// Whether the quota must accept or must refuse `bytes` more. `None` if that depends on qcow2 overhead.
     fn quota_allows(&self, bytes: u64) -> Option<bool> {
         let declared = self.disks().map(|(_, disk)| disk.declared).sum::<u64>() + bytes;
         let overhead =
@@ -229,7 +232,7 @@ impl Model {
                 self.note("kill the image jobs", "");
             }
             _ => {
-                // A supervisor that has no deputy yet would leave its tenders with nobody to ask.
+                // Kill a supervisor only if it has a deputy, or its tenders would be left unsupervised.
                 let tenders = with("internal tender");
                 let supervisor = self.pick(false).and_then(|name| {
                     let output =
@@ -246,7 +249,7 @@ impl Model {
         }
     }
 
-    /// A supervisor may have started a child just before it was stopped and killed.
+    /// Kills any tender that a supervisor started just before it was stopped and killed.
     fn kill_orphans(&self) {
         let is_orphan = |process: &Process| {
             let parent = process
@@ -261,20 +264,20 @@ impl Model {
         }
     }
 
-    /// Runs a command, and sometimes kills it or something else meanwhile. Returns whether it
-    /// succeeded, and whether it had a reason not to.
+    /// Runs a command, and sometimes kills it or another process meanwhile. Returns whether it
+    /// succeeded, and whether a kill or a full disk would excuse a failure.
     fn run(&mut self, kind: &'static str, words: &str) -> (bool, bool) {
         self.note(kind, words);
         let mut command = self.daemon.command(words);
         let mut client = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
         let is_disturbed = self.random.u8(..3) == 0;
         if is_disturbed {
-            // The step at which the fault strikes is drawn, so this waits for no state.
+            // Sleep for a random time, so that the fault strikes at a random step.
             std::thread::sleep(Duration::from_micros(self.random.u64(..80_000)));
             if self.random.u8(..4) == 0 {
                 self.note("kill the client", "");
                 client.kill().unwrap();
-                // The daemon may be about to carry the call out, and nothing shows when it no longer is.
+                // The daemon may still carry out the call, and no status shows when it no longer can.
                 std::thread::sleep(Duration::from_millis(500));
             } else {
                 self.kill_something();
@@ -355,7 +358,7 @@ impl Model {
         1 + self.snapshots[snapshot].source.as_ref().map_or(0, |beneath| self.depth(beneath))
     }
 
-    /// Reads all of a volume. What a failed write left is thereby known.
+    /// Reads all of a volume and checks it. This also tells the model what each failed write left.
     fn verify(&mut self, name: &str) {
         self.note("verify", name);
         let (mut tenant, disk) = (self.tenant(name), self.volumes.get_mut(name).unwrap());
@@ -395,13 +398,13 @@ impl Model {
         }
     }
 
-    /// Whoever syncs first hears of the loss: the tenant, another program, or a later backend.
+    /// Makes the host lose a write. The first to sync is the tenant, another program or a later backend.
     fn lose_write(&mut self, name: &str) {
         self.note("lose a write", name);
         let (file, mut tenant) = (self.file(name), self.tenant(name));
         let disk = self.volumes.get_mut(name).unwrap();
         let index = self.random.usize(..disk.blocks.len());
-        // Newer ext4 fails each read of a block whose very first write was lost.
+        // Write a good block first: newer ext4 fails every read of a block whose first write was lost.
         self.last_tag += 1;
         tenant.write((index * BLOCK) as u64, &content(self.last_tag));
         assert_eq!(flush(&mut tenant), VIRTIO_BLK_S_OK);
@@ -438,7 +441,7 @@ impl Model {
         }
     }
 
-    /// Whether a snapshot of the volume must succeed or must fail.
+    /// Whether a snapshot of the volume must succeed or must fail. `None` if either is allowed.
     fn can_copy(&self, name: &str) -> Option<bool> {
         let disk = &self.volumes[name];
         if disk.has_lost_writes { Some(false) } else { self.quota_allows(disk.bytes()) }
@@ -484,7 +487,7 @@ impl Model {
         }
         let fits = self.quota_allows(MEBIBYTE);
         let (succeeded, is_excused) = self.run("grow", &format!("volume resize {name} {bytes}"));
-        // What the volume holds beyond its size may have paid for the growth already.
+        // A growth may succeed beyond the model's quota, if the volume's overhead already counted that space.
         assert!(is_excused || succeeded || fits != Some(true));
         let declared = self.daemon.get(&format!("volume/{name}"))["spec"]["size"]
             .as_str()
@@ -546,7 +549,7 @@ impl Model {
         self.daemon.apply(&namespace());
     }
 
-    /// Each volume is served, by processes that are whole, as its spec says.
+    /// Checks that each volume is serving and idle, and has a deputy and a standby.
     fn check_backends(&self) -> Result<(), String> {
         for name in self.volumes.keys() {
             let output =

@@ -58,7 +58,7 @@ pub fn scrape(address: &str) -> String {
     response.split_once("\r\n\r\n").unwrap().1.into()
 }
 
-/// The sum of the metric's series that have this among their labels.
+/// Sums the series of a metric whose line contains `label`.
 fn sum(scraped: &str, metric: &str, label: &str) -> f64 {
     let series = scraped
         .lines()
@@ -66,13 +66,14 @@ fn sum(scraped: &str, metric: &str, label: &str) -> f64 {
     series.map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap()).sum()
 }
 
+/// A real Prometheus server that scrapes one target.
 struct Prometheus {
     address: String,
     _process: LocalProcess,
 }
 
 impl Prometheus {
-    /// With the configuration that is shipped, but for the target and the pace.
+    /// Uses the shipped configuration, with the test's target and shorter intervals.
     fn start(site: &Site, target: &str) -> Self {
         let shipped =
             fs::read_to_string(format!("{DASHBOARDS}/prometheus/prometheus.yml")).unwrap();
@@ -106,7 +107,7 @@ impl Prometheus {
         Self { address, _process: process }
     }
 
-    /// Those that are numbers.
+    /// Runs a query, and returns its finite values.
     fn values(&self, query: &str) -> Vec<f64> {
         let answer = run(Command::new("promtool").args([
             "query",
@@ -172,7 +173,7 @@ fn prometheus_answers_every_query_of_the_dashboards() {
         (prometheus.values(&format!("bulkhead_standby_ready{{{ours}}}")) == [1.0; 3]).then_some(())
     });
 
-    // Each service has a count of its own, so that none can pass for another.
+    // Give each service a different number of crashes, so that mixed-up series would show.
     let scenario = "steps: [{do: inject crash, services: [net, fs]}, {do: inject crash, services: [fs]}, {do: inject kill-tender}]";
     daemon.site.write("more.yaml", scenario.as_bytes());
     daemon.run(&format!("chaos run crashes more.yaml --target machine/a --seed {}", seed()));
@@ -191,7 +192,7 @@ fn prometheus_answers_every_query_of_the_dashboards() {
     });
     let all = [queries("fleet"), queries("component")].concat();
     for query in all.iter().map(|query| query.replace("$instance", &target)) {
-        // Two panels are for one service each.
+        // Two of the panels apply to only one kind of service each.
         let is_for = |service: &&&str| {
             [("frames_dropped", "network"), ("share_handles", "share")]
                 .iter()
@@ -215,7 +216,8 @@ fn prometheus_answers_every_query_of_the_dashboards() {
             .is_empty()
     );
 
-    // This promtool reads only the older format, where a counter's description has the name of its series.
+    // This promtool reads only the older text format, in which a counter's metadata lines carry the
+    // `_total` suffix too.
     let scraped = scrape(&target);
     let counters: Vec<_> = scraped
         .lines()
@@ -289,7 +291,7 @@ fn a_backends_counts_outlive_its_tenders_and_its_name_stays_text() {
     for (metric, label, expected) in [
         ("recoveries_total", r#"cause="tender-died",step="takeover""#, 2),
         ("recoveries_total", r#"step="1""#, 2),
-        // No request waited for any of them.
+        // No request was waiting during any of the faults.
         ("stall_seconds_count", "", 0),
         ("detection_seconds_bucket", r#"le="+Inf""#, 4),
         ("request_seconds_count", "", 8),
@@ -374,7 +376,7 @@ fn a_stopped_supervisor_hides_no_other_backend() {
     let supervisor = Process::open(stopped.await_whole().supervisor_pid).unwrap();
     supervisor.signal(Signal::STOP);
     eventually("it has stopped", || supervisor.main_thread().filter(|(state, _)| *state == 'T'));
-    // As the scrapes of a quarter of an hour would.
+    // Fill the control socket's accept queue, as a quarter of an hour of scrapes would.
     let address = SocketAddrUnix::new(&stopped.control_socket).unwrap();
     let caller =
         || socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::NONBLOCK, None);
@@ -391,7 +393,8 @@ fn a_stopped_supervisor_hides_no_other_backend() {
 fn many_silent_backends_cost_a_scrape_one_wait() {
     const SILENT: usize = 200;
     let (site, daemon) = (Site::default(), Daemon::start(&["--metrics=0"]));
-    // A backend is found by its deputy's arguments, and this one waits for a message that never comes.
+    // Fake a silent backend. Backends are found by their deputies' arguments, and this deputy waits
+    // for a message that never comes.
     let pretend = |number| {
         let control = site.path(&format!("{number}.ctl"));
         let mut deputy = bulkhead();
@@ -408,7 +411,7 @@ fn many_silent_backends_cost_a_scrape_one_wait() {
     let (began, prefix) = (Instant::now(), site.dir.path().to_str().unwrap());
     let scraped = scrape(&metrics_address(&daemon.log()));
     let listed = run(bulkhead().args(["status", "--all"]));
-    // Each of the two waits for 5 s. In turns of 32 they would take 70 s together.
+    // The scrape and the listing each wait 5 s. Asking 32 backends at a time would take 70 s in all.
     print!("[{:.1?}] ", began.elapsed());
     assert!(began.elapsed() < Duration::from_secs(19));
     let is_down = |line: &&str| line.starts_with("bulkhead_component_up") && line.ends_with(" 0.0");
@@ -433,7 +436,7 @@ fn a_forced_stop_needs_no_answer() {
 }
 
 fn an_upgrade_of_all_goes_in_batches_and_stops_at_a_failure() {
-    // So that no backend but these is touched.
+    // A unique prefix keeps `--all` away from any other backend on this host.
     let prefix = format!("test-{}-", fastrand::u64(..));
     let name = |name: &str| format!("--name={prefix}{name}");
     let backends = [
@@ -460,7 +463,7 @@ fn an_upgrade_of_all_goes_in_batches_and_stops_at_a_failure() {
     );
     assert!(all.status.success() && revisions() == [2; 5]);
 
-    // A disk's image is none for a switch.
+    // The switch cannot run a disk's component image, so the rollout stops at its batch.
     let stopped = upgrade(&["--image", &backends[0].write("image", bulkhead_images::BLK)]);
     assert_has(&String::from_utf8_lossy(&stopped.stderr), "with 3 of 5 backends upgraded");
     assert_eq!(revisions(), [3, 3, 2, 3, 2]);

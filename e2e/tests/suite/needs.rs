@@ -20,6 +20,7 @@ pub fn is_ci() -> bool {
     std::env::var_os("CI").is_some_and(|value| value == "true")
 }
 
+/// Something that the host must provide for a test to run.
 #[derive(Debug, Clone, Copy)]
 pub enum Need {
     Kvm,
@@ -30,15 +31,16 @@ pub enum Need {
     Taps,
     HugePages,
     Cgroups,
-    /// As the hard limit.
+    /// A hard limit on open files of at least this number.
     Descriptors(u64),
     Program(&'static str),
-    /// One that a long target of the Makefile sets.
+    /// An environment variable that one of the Makefile's long targets sets.
     Variable(&'static str),
 }
 
 impl Need {
-    /// No package registry has Firecracker, Cloud Hypervisor or SPDK, and a long target runs apart.
+    /// Whether CI may skip a test for lack of this. No package registry has Firecracker, Cloud
+    /// Hypervisor or SPDK, and the Makefile's long targets run separately.
     pub fn is_optional(self) -> bool {
         matches!(
             self,

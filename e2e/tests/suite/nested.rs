@@ -1,4 +1,4 @@
-//! Tests that run inside an emulated AMD host, whose KVM is the ordinary kind whatever this host has.
+//! Tests that run inside an emulated AMD host, so that they get ordinary KVM on any real host.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -78,7 +78,7 @@ fn run_in_emulated_host(test: &str, vmm: &[&str]) {
     if let Some(backend) = backend_program() {
         initramfs.add_program("/bin/bulkhead-backend", &backend).unwrap();
     }
-    // One folder below the binary that it tests, as Cargo has it.
+    // Put the suite one folder below the binary that it tests, as in Cargo's target directory.
     initramfs.add_program("/bin/deps/suite", &std::env::current_exe().unwrap()).unwrap();
     for name in ["busybox"].iter().chain(vmm) {
         initramfs.add_program(&format!("/bin/{name}"), &find_program(name).unwrap()).unwrap();
@@ -118,7 +118,7 @@ fn run_in_emulated_host(test: &str, vmm: &[&str]) {
     print!("{}", console.transcript.last().unwrap().split(VERDICT).next().unwrap());
 }
 
-/// Emulation makes everything many times slower, so the budgets are larger.
+/// Runs a test inside the emulated host. Emulation is many times slower, so hang budgets are larger.
 pub fn run_inner(test: &str) {
     if test == "monitor" {
         return survive_faults(
@@ -166,7 +166,7 @@ pub fn run_inner(test: &str) {
     let status = control.status().unwrap();
     print!("[{} recoveries, {} replayed] ", status.recovery_count, status.requests_replayed);
     assert!(status.recovery_count >= 40);
-    // Firecracker never reconnects.
+    // Skip total loss for Firecracker, which never reconnects.
     for _ in 0..if test == "firecracker" { 0 } else { 3 } {
         daemon.run("chaos inject slow-disk volume/data");
         await_progress(&control, 50);
@@ -176,7 +176,7 @@ pub fn run_inner(test: &str) {
         assert!(control.status().unwrap().requests_replayed > 0);
     }
     daemon.run("volume resize data 32Mi");
-    // Cloud Hypervisor cannot be told.
+    // Cloud Hypervisor cannot be told of a new size.
     if test == "firecracker" {
         console.shell("until grep -q 65536 /sys/block/vda/size; do sleep 0.1; done");
     }
@@ -185,7 +185,7 @@ pub fn run_inner(test: &str) {
     assert_eq!(vmm_pid(&daemon.get("machine/web")), pid);
 
     daemon.run("delete machine/web volume/data --wait=false");
-    // Firecracker's button is Ctrl-Alt-Del, and this guest's kernel has no keyboard driver.
+    // Firecracker asks for a shutdown with Ctrl-Alt-Del, and this guest has no keyboard driver.
     if test != "firecracker" {
         console.expect(guest::POWERING_OFF, EMULATED_TIMEOUT / 4);
     }
@@ -202,8 +202,8 @@ fn talk_through_faults(daemon: &Daemon, image: String, vmm: &str) {
     guest.expect_lease("10.7.0.2/24 gateway  resolvers");
     daemon.apply(&machines[1]);
     daemon.attach("b");
-    // Under two emulators a guest cannot answer 100 pings a second, nor a stream that fills every
-    // queue, and its own kernel drops the rest.
+    // Under two emulators a guest cannot keep up with 100 pings a second or with a stream that
+    // fills every queue, and its kernel drops the excess. So slow both down.
     guest.shell("cd /proc/sys/net/ipv4; echo 4096 32768 32768 | tee tcp_rmem > tcp_wmem");
     guest.talk_to("10.7.0.3 100ms");
     let control = daemon.control("network/lan");
@@ -244,12 +244,12 @@ impl CloudHypervisor {
     fn start(api: PathBuf, flags: &[&str]) -> Self {
         let mut command = Command::new("cloud-hypervisor");
         command.arg("--api-socket").arg(&api).args(["--log-file", "/dev/console"]);
-        // A debug build of it does not get through a migration under its own filters.
+        // A debug build of Cloud Hypervisor cannot finish a migration under its own seccomp filters.
         command.args(["--seccomp", "log"]).args(flags);
         Self { console: Console::spawn(command), api }
     }
 
-    /// Returns the connection on which the answer will come.
+    /// Sends an API request, and returns the connection on which the answer will come.
     fn begin(&self, action: &str, body: &Value) -> UnixStream {
         let mut api = eventually("its API listens", || UnixStream::connect(&self.api).ok());
         let body = if body.is_null() { String::new() } else { body.to_string() };
@@ -282,7 +282,7 @@ fn migrate_and_restore() {
     let flags: Vec<_> = flags.split_whitespace().chain([&*disk, &cmdline]).collect();
     let mut vmm = CloudHypervisor::start(backend.path("api"), &flags);
     vmm.console.expect(guest::READY, EMULATED_TIMEOUT / 2);
-    // Each call is delayed by a time of its own, so completions are out of order.
+    // Each call gets a different delay, so requests complete out of order.
     slow_down(&backend, Duration::from_millis(500));
     for round in 0..4 {
         await_progress(&backend.control, 100);

@@ -29,7 +29,7 @@ pub fn network(name: &str, spec: &str) -> String {
     manifest("Network", &format!("name: {name}"), spec)
 }
 
-/// On the network `lan`.
+/// The manifest of a machine on the network `lan`.
 pub fn member(name: &str, spec: &str) -> String {
     machine(name, &format!("interfaces: [{{network: lan}}], stopTimeout: 0s, {spec}"))
 }
@@ -115,7 +115,8 @@ fn guests_of_different_features_understand_each_other() {
         ));
     }
     a.shell("[ -d /sys/class/net/eth0/queues/rx-1 ] && head -c 4000000 /dev/urandom > /sent");
-    // Not an echo: `nc` does not read while it waits to write, so both directions could fill.
+    // Reply with a checksum, not an echo: `nc` does not read while it waits to write, so an echo
+    // could deadlock.
     b.shell("nc -ll -p 9 -e md5sum &");
     for address in ["10.7.0.2", "fd00::2"] {
         a.shell(&format!("until ping -c 1 -W 5 -s 8900 {address}; do sleep 0.1; done"));
@@ -145,7 +146,7 @@ fn a_guest_cannot_pass_for_another() {
     b.expect_lease("10.7.0.3/24 gateway  resolvers");
     let forged = || daemon.backend("network/lan").ports[0].discarded["forged"];
     a.shell("ping -c 1 -W 30 -s 8900 10.7.0.3 && ip address add 10.7.0.99/24 dev eth0");
-    // The other guest answers from its link-local address once it has made sure of it.
+    // The other guest answers once duplicate address detection has cleared its link-local address.
     a.shell("until ping -6 -c 2 -I eth0 ff02::1 | grep DUP; do sleep 0.1; done");
     assert_eq!(forged(), 0);
     assert!(!a.succeeds("ping -c 1 -W 1 -I 10.7.0.99 10.7.0.3") && forged() > 0);
@@ -182,7 +183,7 @@ fn neither_service_waits_for_the_other() {
         let generation = |control: &Client| control.status().unwrap().generation;
         let before = generation(other);
         (0..20).for_each(|_| _ = failing.inject(Fault::Crash).unwrap());
-        // A recovery that takes for ever.
+        // Stop the tender, to stand for a recovery that never ends.
         let tender = Process::open(failing.status().unwrap().tender_pid.unwrap()).unwrap();
         tender.signal(Signal::STOP);
         await_progress(other, 1000);
@@ -205,7 +206,8 @@ fn addresses_outlive_the_backend_and_the_daemon() {
     );
     daemon.apply(&(member("b", "") + &member("c", "")));
     let pid = vmm_pid(&daemon.wait("machine/b", "condition=Ready"));
-    // QEMU 7.2 forgets what a driver negotiates while the backend is away, so both have loaded theirs.
+    // QEMU 7.2 forgets what a driver negotiates while the backend is away, so wait until both
+    // guests have loaded their drivers.
     daemon.attach("b").expect_lease("10.7.0.3/24 gateway  resolvers");
     daemon.attach("c").expect_lease("10.7.0.4/24 gateway  resolvers");
     daemon.run("delete machine fixed");
@@ -224,7 +226,7 @@ fn addresses_outlive_the_backend_and_the_daemon() {
         (addresses() == ["lan:10.7.0.2", "lan:10.7.0.3", "lan:10.7.0.4"]).then_some(())
     });
     assert_eq!(vmm_pid(&daemon.get("machine/b")), pid);
-    // Another place among its interfaces is no reason for another address.
+    // An interface keeps its address when it moves to another position in the machine's list.
     daemon.run("delete machine a");
     daemon.apply(&machine("c", "interfaces: [{network: open}, {network: lan}], stopTimeout: 0s"));
     let moved = eventually("it has two", || {
@@ -289,7 +291,7 @@ fn what_cannot_work_is_refused_with_the_reason() {
     }
     assert_has(&refusal(&mut daemon.command("delete network lan")), "in use by machine/a");
     assert_has(&refusal(&mut daemon.command("chaos inject slow-disk network/open")), "has no disk");
-    // Another namespace's networks never meet these.
+    // Networks in different namespaces are separate, so their ranges may overlap.
     daemon.apply(
         &(manifest("Namespace", "name: other", "")
             + &manifest("Network", "name: lan, namespace: other", "cidr: 10.7.0.0/24")),

@@ -1,4 +1,4 @@
-//! Objects through the daemon, as someone who knows kubectl handles them.
+//! The daemon's objects, through the kubectl-like commands and the API.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -30,7 +30,7 @@ crate::tests! {
     explain_completion_and_doctor_need_no_daemon,
 }
 
-/// The one line with which an apply is refused.
+/// Applies manifests that must be refused, and returns the one-line error.
 #[track_caller]
 pub fn refused(daemon: &Daemon, manifests: &str) -> String {
     daemon.site.write("bad.yaml", manifests.as_bytes());
@@ -258,7 +258,7 @@ fn a_volume_that_cannot_start_says_why() {
     daemon.site.write("odd.img", &[0; 1024]);
     daemon.wait("volume/odd", "condition=Ready");
 
-    // An empty disk in place of a lost one would hide the loss.
+    // A volume whose file has vanished must fail, since a new empty disk would hide the loss.
     daemon.apply(&volume("lost", "size: 1Mi"));
     daemon.wait("volume/lost", "condition=Ready");
     fs::remove_file(daemon.state_dir.join("volumes/default/lost.img")).unwrap();
@@ -361,7 +361,7 @@ fn lists_are_paged_and_selected() {
     });
 }
 
-/// The next event that is not about a status.
+/// The next addition or deletion, skipping modifications such as status updates.
 async fn next_arrival_or_departure(events: &mut Streaming<WatchEvent>) -> (Type, String) {
     loop {
         let event = events.message().await.unwrap().unwrap();
@@ -399,7 +399,7 @@ fn a_watch_resumes_across_a_restart_of_the_daemon() {
         daemon.run("delete namespace n0002 n0003");
         assert_eq!(next_arrival_or_departure(&mut events).await, (Type::Deleted, "n0003".into()));
 
-        // The next daemon does not know what was deleted, and says so.
+        // A restarted daemon does not know what was deleted earlier, so it refuses to resume the watch.
         daemon.replace(&[]);
         let mut api = daemon.context().connect().await.unwrap();
         assert_eq!(api.watch(resume).await.unwrap_err().code(), tonic::Code::OutOfRange);

@@ -22,7 +22,7 @@ crate::tests! {
     the_state_of_7baa5f3_opens_with_every_byte [Kvm, Root, Program("tar"), Program("xz")],
 }
 
-/// The variable that has the suite write a fixture to the file that it names, and run no test.
+/// If this variable is set, the suite runs no test and writes a fixture to the file that it names.
 pub const WRITE_FIXTURE: &str = "BULKHEAD_WRITE_FIXTURE";
 const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/state-7baa5f3.tar.xz");
 /// The store has absolute paths, so the fixture is always mounted here.
@@ -32,7 +32,7 @@ const CHUNK: usize = 64 << 10;
 const WRITE_BYTES: usize = 4096;
 const TEXT: &[u8] = b"written through the share\n";
 
-/// A write's offset, and the number that its pattern follows from.
+/// A write: its offset, and the number that its pattern is made from.
 type Write = (usize, u8);
 
 const IMAGE: [Write; 2] = [(0, 1), (200 << 10, 2)];
@@ -43,7 +43,7 @@ const AFTER_SNAPSHOT: [Write; 1] = [(1024, 8)];
 const RESTORED: [Write; 1] = [(202 << 10, 9)];
 const ENCRYPTED: [Write; 1] = [(8192, 10)];
 
-/// No two sectors of it are the same, and yet it compresses well.
+/// The bytes of a write. Every sector is different, but they compress well, to keep the fixture small.
 fn pattern((offset, number): Write) -> Vec<u8> {
     let sector = |at| format!("{number:>3} {at:>11}\n").repeat(32).into_bytes();
     (offset..offset + WRITE_BYTES).step_by(512).flat_map(sector).collect()
@@ -59,7 +59,7 @@ fn model(layers: &[&[Write]]) -> Vec<u8> {
 
 /// Runs the work in a mount namespace in which an empty directory is at [`PLACE`].
 fn in_place(work: impl FnOnce(&Path) + Send) {
-    // A daemon's processes are found by their paths, which two runs would have in common.
+    // Allow one run at a time: a daemon's processes are found by their paths, which two runs would share.
     let turn = File::open(PLACE).unwrap();
     turn.lock().unwrap();
     let site = Site::default();
@@ -89,7 +89,7 @@ fn read(daemon: &Daemon, volume: &str) -> Vec<u8> {
     (0..BYTES as u64).step_by(CHUNK).flat_map(|offset| tenant.read(offset, CHUNK)).collect()
 }
 
-/// By the port of the machine `idle`, which never runs.
+/// Mounts the share through the port of the machine `idle`, which never runs.
 fn mount(daemon: &Daemon) -> Mount {
     daemon.wait("share/work", "jsonpath={.status.members[0].ready}=true");
     Mount::new(daemon.backend("share/work").ports[0].socket.as_ref().unwrap())
@@ -195,7 +195,8 @@ fn the_state_of_7baa5f3_opens_with_every_byte() {
     });
 }
 
-/// The stored status says Ready before this daemon has started anything.
+/// Waits until the backend really serves. The stored status says Ready before this daemon has
+/// started anything.
 fn await_backend(daemon: &Daemon, object: &str) {
     bulkhead_e2e::eventually("its backend serves", || {
         let status = daemon.command(&format!("status {object} -o json")).output().unwrap().stdout;

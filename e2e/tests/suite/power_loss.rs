@@ -75,12 +75,13 @@ fn a_power_loss_keeps_what_was_flushed_and_a_sound_image() {
     assert!(leaky > LOSSES, "only {leaky} losses came in the middle of anything");
 }
 
+/// A random load on the rig, with the contents that each sector may have after a power loss.
 struct Tenant {
     rig: Rig,
     /// For each sector, what it held at the last flush and all that was written since. The last is current.
     allowed: Vec<Vec<Vec<u8>>>,
     in_use: Vec<bool>,
-    /// The sectors in a block.
+    /// The number of sectors that requests are aligned to.
     unit: usize,
     random: Rng,
 }

@@ -141,7 +141,7 @@ fn a_stall_is_only_the_time_in_which_a_request_waited() {
     }
     assert_eq!(stalls(), (0, Duration::ZERO));
 
-    // The component hangs while it is idle, and a request comes well into the budget.
+    // The component hangs while idle, and a request arrives when much of the hang budget is spent.
     let cpu_time = || backend.ask(&Request::Measure).measures.unwrap().cpu_micros;
     backend.await_whole();
     let before = cpu_time();
@@ -155,7 +155,7 @@ fn a_stall_is_only_the_time_in_which_a_request_waited() {
     let (count, stall) = stalls();
     assert!(count == 1 && (waited / 2..=waited).contains(&stall), "{stall:?} of {waited:?}");
 
-    // This one waits in the ring, where no tender has taken it.
+    // A request that waits in the ring, before any tender has taken it, counts as stalled too.
     let tender = Process::open(backend.await_whole().tender_pid.unwrap()).unwrap();
     tender.signal(Signal::STOP);
     eventually("it has stopped", || tender.main_thread().filter(|&(state, _)| state == 'T'));
@@ -172,6 +172,7 @@ pub fn field(pid: Option<i32>, name: &str) -> u64 {
     line.split_whitespace().next().unwrap().parse().unwrap()
 }
 
+/// The resources that a process holds, recorded to detect leaks.
 #[derive(Debug)]
 pub struct Footprint {
     kibibytes: u64,
@@ -196,8 +197,8 @@ impl Footprint {
         }
     }
 
-    /// Waits out threads and VMs that are on their way out. The C library keeps a few stacks and
-    /// arenas, so memory needs some slack.
+    /// Asserts that the process has not grown, after waiting for exiting threads and VMs to go. The
+    /// C library keeps a few stacks and arenas, so memory needs some slack.
     #[track_caller]
     pub fn assert_no_larger(&self, pid: Option<i32>, slack_kibibytes: u64) {
         let now = eventually(&format!("the footprint is back at {self:?}"), || {
@@ -223,7 +224,7 @@ fn ten_thousand_recoveries_leave_nothing_behind() {
     let footprints = pids.map(Footprint::of);
     let late = recover(9900);
     assert!(late.recovery_count >= 10_000 && late.tender_pid == early.tender_pid);
-    // Less than the smallest allocation for each recovery.
+    // The slack is less than a leak of the smallest allocation in each recovery would add up to.
     footprints.iter().zip(pids).for_each(|(footprint, pid)| footprint.assert_no_larger(pid, 256));
     load.finish();
 }

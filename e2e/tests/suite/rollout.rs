@@ -130,7 +130,7 @@ fn a_release_that_fails_under_load_is_rolled_back() {
     load.finish();
 }
 
-/// Starts an upgrade with a long probation, and runs `disturb` during it.
+/// Starts an upgrade with a long probation, and runs `disturb` during it. Returns the upgrade's error.
 fn disturb_probation(disturb: impl FnOnce(&Backend)) -> String {
     let backend = Backend::start(&[]);
     let load = Load::start(&backend.socket);

@@ -45,7 +45,7 @@ crate::tests! {
     a_directory_that_has_moved_takes_no_write [Kvm, Program(QEMU)],
 }
 
-/// A mount that ends with the test.
+/// A host mount that is unmounted when dropped.
 pub struct Mounted {
     pub path: PathBuf,
     _directory: Option<tempfile::TempDir>,
@@ -57,7 +57,7 @@ impl Mounted {
         Self { path: path.into(), _directory: None }
     }
 
-    /// On a directory of its own.
+    /// Mounts `source` on a new temporary directory.
     pub fn temporary(flags: &[&str], source: &Path) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let mut mounted = Self::on(directory.path(), flags, source);
@@ -85,7 +85,7 @@ pub fn share(name: &str, spec: &str) -> String {
     manifest("Share", &format!("name: {name}"), spec)
 }
 
-/// The test bed's guest, with programs of the host and some files.
+/// Writes the initramfs of the test bed's guest, with these host programs in `/tools` and these files.
 fn write_initramfs(path: &Path, programs: &[&str], files: &[(&str, &[u8])]) -> Kernel {
     let kernel = Kernel::get(|_| {}).unwrap();
     let mut initramfs = guest::begin_initramfs(path, &kernel, &program()).unwrap();
@@ -115,7 +115,7 @@ pub fn boot_with_device(
     guest
 }
 
-/// With the site's socket mounted on `/mnt`.
+/// Boots a guest, and mounts the site's share on `/mnt`.
 fn boot(site: &Site, programs: &[&str], files: &[(&str, &[u8])]) -> Console {
     let mut guest = boot_with_device(site, "vhost-user-fs-pci,tag=share", programs, files);
     guest.shell("mkdir /mnt && mount -t virtiofs share /mnt");
@@ -214,7 +214,7 @@ fn sqlite_and_a_source_tree_pass_through_220_faults() {
     crate::files::await_share(&backend, "the journal is empty", |share| share.handles == 0);
 }
 
-/// The names of the tests that passed, and of those that failed.
+/// Runs pjdfstest in a guest, and returns the names of the tests that passed and of those that failed.
 fn run_pjdfstest(site: &Site) -> [BTreeSet<String>; 2] {
     let config = "[features]\nposix_fallocate = {}\nrename_ctime = {}\nutime_now = {}\nutimensat = {}\n[settings]\nnaptime = 0.02\n";
     let users = "root:x:0:0::/:\nnobody:x:65534:65534::/:\ntests:x:1000:1000::/:\n";
@@ -239,7 +239,7 @@ fn run_pjdfstest(site: &Site) -> [BTreeSet<String>; 2] {
 }
 
 fn pjdfstest_fails_nothing_that_virtiofsd_passes() {
-    // The suite makes device nodes and set-id files, and virtiofsd needs a flag for the first too.
+    // pjdfstest makes device nodes and set-id files. virtiofsd also needs a flag for device nodes.
     let (backend, peer) = (Backend::share(1, &["--allow-privileged"]), Site::default());
     fs::create_dir(peer.shared()).unwrap();
     let _virtiofsd = virtiofsd(&peer.shared(), &peer.socket, &["--xattr", "--modcaps=+mknod"]);
@@ -282,7 +282,7 @@ fn two_machines_see_each_others_writes_and_locks() {
         a.shell(&format!("echo {text} > /mnt/note"));
         b.shell(&format!("grep -qx {text} /mnt/note"));
     }
-    // A write that leaves the size and the time as they were reaches a file that is already open.
+    // A reader that has the file open must see a write that changes neither its size nor its mtime.
     let write = |text| {
         format!(
             "printf 'one\\n{text}\\n' | dd of=/mnt/pair conv=notrunc && touch -d 2020-01-01 /mnt/pair"
@@ -297,7 +297,7 @@ fn two_machines_see_each_others_writes_and_locks() {
     daemon.replace(&[]);
     let [mut a, mut b] = ["a", "b"].map(|name| daemon.attach(name));
 
-    // No line crosses a page, where a guest before Linux 6.6 would cut it in two.
+    // Lines of 1,024 bytes never cross a page, where a guest before Linux 6.6 would split the append.
     let load = "until [ -e /stop ]; do /tools/sqlite3 -cmd '.timeout 60000' /mnt/db 'update counter set n = n + 1' && \
         printf '%01023d\\n' 7 >> /mnt/log && touch /updated || touch /failed; done";
     [&mut a, &mut b]
@@ -314,11 +314,11 @@ fn two_machines_see_each_others_writes_and_locks() {
             "touch /stop; until [ -e /ended ]; do sleep 0.1; done; [ -e /updated -a ! -e /failed ]",
         )
     });
-    // An update that the other's had overwritten, or a line that it had, would make these differ.
+    // The counter and the number of lines would differ if one guest had overwritten the other's work.
     b.shell("n=$(/tools/sqlite3 /mnt/db 'select n from counter'); echo $n; [ $n -gt 20 ] && [ $(grep -cx '0\\{1022\\}7' /mnt/log) = $n ]");
     assert!(!b.succeeds("/tools/flock -n /mnt/note true"));
 
-    // A machine's end releases its locks, and a change of the spec waits for the last to go.
+    // Deleting a machine releases its locks, and a changed spec waits until no machine uses the share.
     let pid = vmm_pid(&daemon.get("machine/b"));
     daemon.apply(&share("work", "readOnly: true"));
     daemon.run("delete machine/a");

@@ -1,4 +1,4 @@
-//! `bulkhead backend net`, frame by frame.
+//! Tests of `bulkhead backend net` that send and check single frames.
 
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
@@ -33,7 +33,7 @@ crate::tests! {
     dpdk_passes_traffic_through_it [Program(TESTPMD)],
 }
 
-/// Port `n` gets the address `mac(n)`, and the switch has learned them all.
+/// Connects a NIC to each port, and teaches the switch that port `n` has the address `mac(n)`.
 pub fn plug_in<const N: usize>(switch: &Backend, features: [u64; N]) -> [Nic; N] {
     let mut nics: [_; N] =
         std::array::from_fn(|port| Nic::connect(&switch.port(port), features[port]));
@@ -43,7 +43,7 @@ pub fn plug_in<const N: usize>(switch: &Backend, features: [u64; N]) -> [Nic; N]
     nics
 }
 
-/// A frame for its own sender teaches the switch, and goes nowhere.
+/// Teaches the switch a NIC's address, with a frame addressed to its sender, which no port receives.
 pub fn introduce(nic: &mut Nic, number: u32) {
     nic.send(&numbered(mac(number), mac(number), 0, 60));
     nic.settle();
@@ -53,7 +53,7 @@ fn port(switch: &Backend, number: usize) -> PortStatus {
     switch.status().ports.swap_remove(number)
 }
 
-/// Which ports have had the frame once its sender is done.
+/// Sends a frame from port `from`, and returns the ports that received it.
 fn receivers(nics: &mut [Nic], from: usize, frame: &[u8]) -> Vec<usize> {
     nics[from].send(frame);
     nics[from].settle();
@@ -83,7 +83,7 @@ fn it_learns_and_floods() {
             expected,
             "{number}"
         );
-        // What it has learned outlives both.
+        // Learned addresses survive both a crash and a takeover.
         switch.inject([Fault::Crash, Fault::KillTender][number as usize % 2]);
     }
     let shown = run(bulkhead().arg("status").arg(&switch.control_socket));
@@ -186,7 +186,7 @@ fn a_stalled_queue_does_not_stop_its_ports_others() {
         let (header, frame) = tcp([mac(0), mac(1)], addresses(0), flow, b"", None);
         sender.send_on(0, header, &frame);
     }
-    // Only the first queue is ever read. The other keeps a ring's worth.
+    // Read only the first queue. The second fills its ring and then stalls.
     let mut received = 0;
     while received < 2000 - u64::from(RING_SIZE) {
         assert!(receiver.sleep(&[0], TIMEOUT));
@@ -206,7 +206,7 @@ fn a_stopped_receiver_holds_up_nobody() {
     sender.settle();
     let dropped = port(&switch, 1).dropped["noRoom"];
     assert!(dropped > 0 && dropped < SENT - 2000 && port(&switch, 3).dropped["down"] == SENT);
-    // What it had room for is all there, and a short frame still gets in behind.
+    // The stopped receiver gets every frame that was not dropped, and a short frame still fits behind.
     sender.send(&numbered(mac(0), mac(1), SENT, 100));
     switch.inject(Fault::KillTender);
     for number in (0..SENT - dropped).chain([SENT]) {
@@ -276,7 +276,7 @@ fn bad_frames_are_dropped_and_counted() {
     sender.settle();
     assert!(switch.status().last_port_error.unwrap().contains("does not end"));
 
-    // A receive ring that points nowhere stops only itself.
+    // A receive ring whose buffers lie outside the tenant's memory stops only that queue.
     (0..RING_SIZE).for_each(|head| plain.describe(0, head, 1 << 40, 2000, 2));
     sender.send(&numbered(mac(0), BROADCAST, 7, 60));
     assert_eq!(number_of(&receiver.receive().frame), 7);
@@ -307,7 +307,7 @@ fn add_port(switch: &Backend, number: usize, policy: PortPolicy) -> Nic {
     Nic::connect(&switch.port(number), FULL)
 }
 
-/// Under process isolation.
+/// Stops the component with SIGSTOP. The switch must use process isolation.
 fn stop_component(switch: &Backend) -> Process {
     let component = Process::open(switch.status().component_pid.unwrap()).unwrap();
     component.signal(Signal::STOP);
@@ -345,7 +345,7 @@ fn a_rate_limit_holds_back_one_port_and_drops_nothing() {
     let start = Instant::now();
     (0..250).for_each(|number| limited.send(&numbered(mac(2), mac(0), number, 4000)));
     free.send(&numbered(mac(1), mac(0), 1000, 60));
-    // A new generation gives it no fresh allowance.
+    // Crash the component now and then: a new generation must not reset the port's allowance.
     let numbers: Vec<_> = (0..=250)
         .map(|count| {
             if count % 50 == 49 {
@@ -456,7 +456,7 @@ fn dpdk_passes_traffic_through_it() {
         }
         assert!(numbers.into_iter().all(|number| number_of(&nic.receive().frame) == number));
         if round % 50 == 0 {
-            // With no frame half done, none is repeated.
+            // Kill the tender only when no frame is in flight, so that none can be repeated.
             switch.await_status("every frame is done", |status| {
                 status.requests_completed == 1 + 200 * (round + 1)
             });

@@ -32,9 +32,9 @@ crate::tests! {
     the_same_command_resumes_after_total_loss,
 }
 
-/// One port sends numbered frames to the next, which takes no offload. Every fourth has to go through
-/// the scratch, and is in danger of being overtaken. More are on their way than a ring holds, so many
-/// pass through the backlog.
+/// A checked stream of numbered frames from one port to the next, which takes no offloads. Every
+/// fourth frame needs a checksum, so it goes through the scratch and could be overtaken. More
+/// frames are in flight than a ring holds, so many pass through the backlog.
 pub struct Stream {
     received: Arc<AtomicU64>,
     stop: Arc<AtomicBool>,
@@ -98,7 +98,7 @@ impl Stream {
 
 fn component_faults_lose_duplicate_and_reorder_nothing() {
     let switch = Backend::switch(4, &[]);
-    // The two compete for the scratch.
+    // The two streams compete for the scratch.
     let streams = [0, 2].map(|port| Stream::start(&switch, port));
     for round in 0..1000 {
         streams[round % 2].await_frames(300);
@@ -147,7 +147,7 @@ fn a_successor_goes_on_from_the_segment_that_was_next() {
     let switch = Backend::switch(3, &[]);
     let [mut sender, mut receivers @ ..] = plug_in(&switch, [FULL, PLAIN, PLAIN]);
     let payload: Vec<_> = (0..SEGMENTS).flat_map(|segment| [segment; 1000]).collect();
-    // Nobody has this address, so both receivers get the frame.
+    // No port has this destination address, so the frame is flooded to both receivers.
     let (header, frame) = tcp([mac(0), mac(9)], addresses(0), 1, &payload, Some(1000));
     for skip in 0..2 * u64::from(SEGMENTS) {
         let tender = doom(&switch, Failpoint::FrameDelivered, skip);
@@ -163,7 +163,8 @@ fn a_successor_goes_on_from_the_segment_that_was_next() {
     }
 }
 
-/// No failpoint lies inside a system call, so this kills a tender that is busy with its taps.
+/// No failpoint can lie inside a system call, so this kills the tender at arbitrary moments while
+/// it is busy with its taps.
 fn frames_from_a_tap_arrive_once_through_500_kills() {
     const WINDOW: u64 = 200;
     Namespace::default().enter(|| {
@@ -226,7 +227,8 @@ fn a_tap_loses_nothing_when_the_tender_dies() {
             for &number in &batch {
                 let mut frame = nic.receive().frame;
                 assert!(frame[42..] == datagram(number), "in place of {number}: {frame:x?}");
-                // With its addresses swapped it goes back, and the host's kernel checks its checksum.
+                // Send the frame back with its addresses swapped, so that the host's kernel
+                // verifies the checksum.
                 frame[..12].rotate_left(6);
                 frame[26..34].rotate_left(4);
                 nic.send(&frame);
@@ -240,7 +242,7 @@ fn a_tap_loses_nothing_when_the_tender_dies() {
                 None => _ = switch.inject(Fault::Crash),
             }
         }
-        // A death just after a write does not repeat it.
+        // If the tender dies just after a write to the tap, its successor must not repeat the write.
         host.send_to(&datagram(0), "10.0.0.1:7").unwrap();
         let mut frame = nic.receive().frame;
         frame[..12].rotate_left(6);
@@ -262,7 +264,7 @@ fn ports_take_turns_with_the_scratch() {
     const FRAMES: usize = 100;
     let switch = Backend::switch(3, &[]);
     let [first, second, mut receiver] = plug_in(&switch, [FULL, FULL, PLAIN]);
-    // So that it finds both rings full.
+    // Stop the tender while both senders queue their frames, so that it finds both rings loaded.
     let tender = Process::open(switch.status().tender_pid.unwrap()).unwrap();
     tender.signal(Signal::STOP);
     let mut senders = [first, second];

@@ -51,7 +51,7 @@ fn a_load_survives_500_random_kills_of_the_tender() {
                 footprint = Some(Footprint::of(Some(backend.await_whole().supervisor_pid)));
             }
         }
-        // The heap still holds the last of many full statuses.
+        // Allow more slack, since the heap still holds the last of many large status replies.
         footprint.unwrap().assert_no_larger(Some(backend.await_whole().supervisor_pid), 1024);
         let (summary, status) = (load.finish(), backend.status());
         print!("[{summary:?}, {} replayed] ", status.requests_replayed);
@@ -112,7 +112,7 @@ fn a_tender_may_die_at_each_step_of_each_message() {
     let backend = Backend::start(&[]);
     for &failpoint in Failpoint::VARIANTS.iter().filter(|failpoint| is_about_messages(failpoint)) {
         let mut deaths = 0;
-        // Each round dies one passage later, until a whole conversation gets by.
+        // Each round kills the tender one pass of the failpoint later, until a whole session completes.
         for skip in 0.. {
             let before = backend.await_whole().generation;
             doom(&backend, failpoint, skip);
@@ -142,7 +142,7 @@ fn a_stuck_tender_is_killed_and_replaced() {
     assert_eq!(backend.inject(Fault::StopTender).cause, Cause::TenderStuck);
     assert!(stuck.ends_within(TIMEOUT) && backend.status().tender_pid == before.standby_pid);
 
-    // A standby that is stuck when its turn comes is replaced too.
+    // A standby that is stuck when it should take over is replaced too.
     let before = backend.await_whole();
     Process::open(before.standby_pid.unwrap()).unwrap().signal(Signal::STOP);
     kill(before.tender_pid);
@@ -277,7 +277,7 @@ fn a_ledger_of_another_image_is_never_replayed() {
     collect_stranded_writes(&mut tenant, &stranded);
 }
 
-/// As Cloud Hypervisor does for a snapshot or a local migration.
+/// Cloud Hypervisor drops the ledger like this in a snapshot or a local migration.
 fn a_paused_tenant_can_move_without_its_ledger() {
     let backend = Backend::start(&[]);
     let mut tenant = Tenant::connect(&backend.socket);

@@ -55,7 +55,7 @@ pub fn apply_as(daemon: &Daemon, tenant: &str, manifests: &str) -> Command {
     as_tenant(daemon, tenant, "apply -f tenant.yaml")
 }
 
-/// Calls every RPC about `rival`'s objects, naming this namespace, and returns the code of each.
+/// Calls every RPC with the names of `rival`'s objects in `namespace`, and returns each status code.
 async fn reach_for_rival(api: &mut Api, namespace: &str) -> Vec<(&'static str, Code)> {
     let named = |kind: &str, name: &str| Reference {
         kind: kind.into(),
@@ -132,7 +132,7 @@ fn no_rpc_gives_a_tenant_anything_of_another() {
             service.methods().map(|method| method.name().to_owned()).collect();
         assert_eq!(BTreeSet::from_iter(denied.iter().map(|(rpc, _)| rpc.to_string())), every_rpc);
 
-        // With no namespace, or its own, the same names mean objects that it does not have.
+        // With no namespace, or the tenant's own, the same names refer to objects that do not exist.
         for namespace in ["", "acme"] {
             let codes = reach_for_rival(&mut api, namespace).await;
             assert!(
@@ -161,7 +161,7 @@ fn no_rpc_gives_a_tenant_anything_of_another() {
             Code::PermissionDenied
         );
 
-        // A watch from the beginning of time first shows what the tenant makes now.
+        // A watch from the first version skips `rival`'s volume, so its first event is the tenant's own.
         let selection = Some(Selection { kind: "Volume".into(), ..Default::default() });
         let mut events =
             api.watch(WatchRequest { selection, resource_version: 1 }).await.unwrap().into_inner();
@@ -174,7 +174,7 @@ fn no_rpc_gives_a_tenant_anything_of_another() {
     assert_eq!(vmm_pid(&daemon.get("machine/secret -n rival")), vmm_pid(&before));
     assert_eq!(daemon.backend("volume/secret -n rival").generation, 1);
 
-    // The same calls work for their owner.
+    // The same calls work for the objects' owner.
     run(&mut as_tenant(&daemon, "rival", "chaos inject crash volume/secret"));
     assert_has(&run(&mut as_tenant(&daemon, "rival", "top")), "machine/secret");
     let mut console = Console::spawn(as_tenant(&daemon, "rival", "console secret"));
@@ -272,7 +272,7 @@ fn a_tenant_stays_within_its_quota() {
     ] {
         assert_has(&refusal(&mut apply_as(&daemon, "acme", &more)), complaint);
     }
-    // Of many that race for the last of it, one gets it.
+    // When several applies race for the last of the quota, exactly one succeeds.
     let racers = (0..8).map(|racer| {
         daemon.site.write(
             &format!("{racer}.yaml"),

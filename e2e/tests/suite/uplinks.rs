@@ -1,4 +1,5 @@
-//! Uplinks. The daemon's host is a network namespace, wired to another that stands for the world.
+//! Uplinks: NAT, bridges and overlays. The daemon's host is a network namespace, wired to a second
+//! one, the "world", that stands for everything outside.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -35,7 +36,7 @@ crate::tests! {
 
 const HOST: &str = "198.51.100.1";
 const SERVER: &str = "198.51.100.2";
-/// An address of the world's own.
+/// A link-local address that the test gives to the world's namespace.
 const LINK_LOCAL: &str = "169.254.7.7";
 const NAT: &str = "cidr: 10.7.0.0/24, resolvers: [198.51.100.2], uplink: {mode: nat}";
 
@@ -44,9 +45,10 @@ fn echo() {
     thread::spawn(|| serve_echo(listener));
 }
 
-/// The host and the world both echo TCP. The world has no route to any machine.
+/// Runs the test in the host's namespace, and passes it the world's. Both run a TCP echo server,
+/// and the world has no route to any machine.
 fn with_world(test: impl FnOnce(&Namespace) + Send) {
-    // There is no way to download it from in there.
+    // Fetch the guest kernel first, since the namespaces have no route out.
     Kernel::get(|_| {}).unwrap();
     let world = Namespace::default();
     Namespace::default().enter(|| {
@@ -154,7 +156,7 @@ fn nat_lets_out_and_forwards_and_nothing_else() {
         fs::write("/proc/sys/net/ipv4/ip_forward", "1").unwrap();
         daemon.wait("machine/a", "condition=Uplinked");
 
-        // What someone takes away comes back.
+        // The daemon restores rules and taps that someone else has removed.
         nft(&format!("flush ruleset\n{theirs}"));
         eventually("the tables are back", || {
             (nft("list tables").matches("inet bulkhead-").count() == 2).then_some(())
@@ -198,7 +200,8 @@ fn a_flow_ends_with_its_forward_or_its_network() {
         caller.send_to(b"hello", (HOST, 8007)).unwrap();
         caller.recv(&mut [0; 9]).unwrap();
 
-        // The ping follows the datagram all the way, so its answer shows that the datagram had its chance.
+        // The ping takes the same path after the datagram, so by its answer the datagram has
+        // arrived or been dropped.
         let arrives = |guest: &mut Console, socket: &UdpSocket, to: SocketAddr| {
             guest.shell("grep '^Udp: [0-9]' /proc/net/snmp > /before");
             socket.send_to(b"hello", to).unwrap();
@@ -209,7 +212,7 @@ fn a_flow_ends_with_its_forward_or_its_network() {
         assert!(
             arrives(&mut guest, &caller, published) && arrives(&mut guest, &called, masqueraded)
         );
-        // Its client follows a forward that is pointed elsewhere, and back.
+        // An existing flow follows its forward to another port, and back.
         for port in [8, 7] {
             let forward = forward.replace("port: 7", &format!("port: {port}"));
             daemon.apply(&network(
@@ -281,7 +284,8 @@ fn a_bridged_guest_reaches_the_lan_and_not_the_host() {
             ip(&format!("link show {tap}h\n")).contains("master lan0").then_some(())
         });
 
-        // On the bridge itself the tap reaches each of them, so it was the uplink that refused them.
+        // As a control, put the tap directly on the bridge. Each address is then reachable, so it
+        // was the uplink that blocked them.
         let mut console = Serial::of(&daemon);
         daemon.kill();
         nft("flush ruleset");
@@ -303,7 +307,7 @@ fn a_bridged_guest_reaches_the_lan_and_not_the_host() {
     });
 }
 
-/// The console of a daemon's one machine, which needs no daemon.
+/// A direct connection to the console of a daemon's only machine, which works without the daemon.
 struct Serial(UnixStream);
 
 impl Serial {
@@ -335,9 +339,9 @@ fn mac_of(device: &str) -> [u8; 6] {
     std::array::from_fn(|index| u8::from_str_radix(&text[3 * index..][..2], 16).unwrap())
 }
 
-/// With the daemon stopped, removes the uplink's rules in each way, and has the host's end of the
-/// uplink take datagrams for the host. They are written to the tap, as a switch of any mind could.
-/// They also come from `peer`, the other host of an overlay.
+/// Asserts that no datagram reaches the host through the uplink, even when its nftables rules are
+/// flushed while the daemon is down. The datagrams are written straight to the tap, as a
+/// compromised switch could. For an overlay they are also sent from `peer`, its other host.
 fn assert_fails_closed(spec: &str, source: &str, families: &[&str], peer: Option<&UdpSocket>) {
     let mut daemon = Daemon::start(&[]);
     daemon.apply(&network("lan", spec));
@@ -354,7 +358,7 @@ fn assert_fails_closed(spec: &str, source: &str, families: &[&str], peer: Option
         let devices = ip("link show\n");
         let devices = devices.lines().filter_map(|line| line.split(": ").nth(1)?.split('@').next());
         let ours = devices.filter(|device| device.starts_with("bh") || *device == "lan0");
-        // The last is a group of the link's own, which a bridge treats apart.
+        // The last address is a link-local multicast group, which a bridge handles specially.
         for to in ours.map(mac_of).chain([[0xff; 6], [1, 0x80, 0xc2, 0, 0, 0x0e]]) {
             for from in [own, [2, 0, 0, 0, 0, 0x66]] {
                 for (source, address) in [(source, HOST), ("0.0.0.0", "255.255.255.255")] {
@@ -368,7 +372,7 @@ fn assert_fails_closed(spec: &str, source: &str, families: &[&str], peer: Option
                 }
             }
         }
-        // It takes the same queue, so it comes after any of them.
+        // This end marker takes the same queue, so it arrives after any datagram that got through.
         match peer {
             Some(peer) => peer.send_to(b"end", (HOST, 9)).unwrap(),
             None => listener.send_to(b"end", "127.0.0.1:9").unwrap(),
@@ -391,7 +395,7 @@ fn assert_fails_closed(spec: &str, source: &str, families: &[&str], peer: Option
         });
     }
 
-    // A tap that is no dead end does lead to the host.
+    // As a control, detach the tap and give it an address. The same datagrams then reach the host.
     daemon.kill();
     nft("flush ruleset");
     ip(&format!("link set {name} nomaster\naddress add 10.7.0.254/24 dev {name}\n"));
@@ -432,7 +436,8 @@ fn no_flush_opens_the_host_to_a_guest_of_an_overlay() {
     });
 }
 
-/// Wherever the daemon dies, it leaves no tap up without its rules.
+/// Lets the daemon die after `steps` steps, asserts that no tap is up without its rules, and
+/// restarts the daemon. Returns whether it died.
 fn interrupt(
     daemon: &mut Daemon,
     steps: u64,
@@ -469,7 +474,7 @@ fn an_overlay_joins_one_network_of_two_hosts_and_no_other() {
             daemon.apply(&network("lan", &overlay(vni, hosts)));
             daemon.wait("network/lan", "condition=Uplinked");
         };
-        // Another number is another network, and a host that is not listed is not heard.
+        // The guests lose contact if the VNIs differ, or if one host does not list the other.
         for (vni, hosts) in [(8, both.as_str()), (7, SERVER)] {
             set(&daemons[1], 7, &both);
             guest.shell("until ping -c 1 -W 1 -s 1472 10.7.0.3; do sleep 0.1; done");

@@ -30,7 +30,7 @@ crate::tests! {
 pub const GROWTH: &[&str] = &["new size", "detected capacity change"];
 const BYTES: usize = 16 << 20;
 
-/// Leaves `first` and, compressed, `first.qcow2`.
+/// Writes a raw image, `first`, and a compressed copy, `first.qcow2`. Returns their content.
 fn make_images(daemon: &Daemon) -> Vec<u8> {
     let content = image::content(&mut fastrand::Rng::with_seed(seed()), BYTES);
     daemon.site.write("first", &content);
@@ -150,7 +150,7 @@ fn a_tenant_imports_and_exports_within_its_quota() {
         )),
         "no volumesnapshot/one",
     );
-    // What its guest has written must never be taken for a header.
+    // A raw volume's format cannot change, or its guest's data would be parsed as a qcow2 header.
     assert_has(
         &refusal(&mut apply_as(&daemon, "acme", &volume("a", "size: 16Mi, format: qcow2"))),
         "cannot change",

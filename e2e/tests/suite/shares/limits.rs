@@ -21,7 +21,7 @@ const MIB: u64 = 1 << 20;
 const CHUNK: u64 = 32 << 10;
 static BYTES: [u8; CHUNK as usize] = [7; CHUNK as usize];
 
-/// Runs a test with a daemon on each sort of filesystem, at the least size that all of them can have.
+/// Runs a test with a daemon on each kind of filesystem, at the smallest size that all of them allow.
 fn on_each_filesystem(test: fn(&Daemon, &str)) {
     for (kind, flags) in [("ext4", &["-N", "1000"][..]), ("xfs", &[]), ("btrfs", &[])] {
         let image = tempfile::NamedTempFile::new().unwrap();
@@ -45,7 +45,7 @@ fn until_full(mount: &mut Mount, request: impl Fn(u64) -> Message) -> u64 {
     panic!("nothing stopped it");
 }
 
-/// Returns how much it appended.
+/// Appends until the share is full, and returns how many bytes that took.
 #[track_caller]
 fn fill(mount: &mut Mount, file: Opened) -> u64 {
     until_full(mount, |_| file.append(&BYTES)) * CHUNK
@@ -100,7 +100,7 @@ pub fn a_share_stops_at_its_size_by_every_route() {
         let routes: [&dyn Fn(Opened, u64) -> Message; 5] = [
             &|file, index| file.write(index * CHUNK, &BYTES),
             &|file, _| file.append(&BYTES),
-            // From the end of a sparse file, so that its size never grows.
+            // Write backwards from the end of a sparse file, so that its size grows only once.
             &|file, index| file.write((1 << 30) - index * 2 * CHUNK, &BYTES),
             &|file, index| file.allocate(FALLOC_FL_KEEP_SIZE, index * CHUNK, CHUNK),
             &|file, index| source.copy(0, file, index * CHUNK, 1 << 30),
@@ -110,7 +110,7 @@ pub fn a_share_stops_at_its_size_by_every_route() {
             assert_eq!(mount.call(&file.allocate(0, 0, SIZE)), Err(ENOSPC));
             assert_nearly(until_full(&mut mount, |index| route(file, index)) * CHUNK, SIZE);
             assert!(du(&directory) <= SIZE + CHUNK);
-            // A full share still takes what needs no room.
+            // A full share still accepts an overwrite, which needs no new space.
             mount.ok(&source.write(0, &BYTES));
             delete(&mut mount, "file", file);
         }
@@ -130,7 +130,7 @@ pub fn a_share_stops_at_its_size_by_every_route() {
             delete(&mut mount, "file", file);
         }
 
-        // An empty file counts a block, and names count as they add up.
+        // An empty file is charged one block, and the names of hard links are charged as they add up.
         let files =
             until_full(&mut mount, |index| fuse::make_node(ROOT, &index.to_string(), 0o644, 0));
         assert!((SIZE * 9 / 10..SIZE).contains(&(files * 4096)), "{files} files");
@@ -150,7 +150,7 @@ pub fn a_file_counts_once_and_until_it_is_closed() {
     mount.ok(&fuse::unlink(ROOT, "file"));
     assert_free(&mut mount, 2 * MIB);
 
-    // The open file alone keeps it, once it has neither a name nor a node.
+    // A file with no name and no node still counts while it is open.
     let other = mount.create(ROOT, "other");
     mount.ok(&fuse::rename(ROOT, "other", ROOT, "twin", 0));
     mount.ok(&fuse::forget(file.node, u64::MAX));
@@ -161,7 +161,7 @@ pub fn a_file_counts_once_and_until_it_is_closed() {
     close(&mut mount, temporary);
     assert_free(&mut mount, 2 * MIB);
 
-    // A successor counts the files again, and finds that one and what the host has added.
+    // A new tender counts the files again, including the unlinked open file and what the host has added.
     control.ask(&Request::Inject(Fault::KillTender)).unwrap();
     fs::write(daemon.state_dir.join("shares/default/work/added"), vec![1; MIB as usize]).unwrap();
     eventually("the files are counted", || (df(&mut mount)[1] <= MIB).then_some(()));
@@ -190,7 +190,7 @@ pub fn a_size_changes_live_and_outlives_tenders_and_the_daemon() {
         mount.ok(&file.append(&BYTES));
     }
     assert_eq!(control.status().unwrap().recovery_count, 9);
-    // What the dead tenders had reserved comes back with the next count.
+    // Space that the dead tenders had reserved is released when the files are next counted.
     let path = daemon.state_dir.join("shares/default/work/file");
     let len = || path.metadata().unwrap().len();
     eventually("the file has all of the size", || {
@@ -199,7 +199,7 @@ pub fn a_size_changes_live_and_outlives_tenders_and_the_daemon() {
     });
     assert_nearly(len(), 4 * MIB);
 
-    // A share that holds more than its size counts for what it holds.
+    // If a share holds more than its size, the quota counts what it holds.
     daemon.replace(&[]);
     daemon.apply(&share("work", "size: 1Mi"));
     eventually("the quota counts what it holds", || {
@@ -259,7 +259,7 @@ pub fn a_quota_counts_what_the_host_put_in_a_share() {
     await_used(&daemon, 6 * MIB);
     assert_has(&refused(&daemon, &manifest("Volume", "name: disk", "size: 2Mi")), "for storage");
 
-    // So it does after a reboot.
+    // The quota also counts files that were added while the host was down.
     daemon.kill();
     daemon.kill_processes(|_| true);
     fs::write(deep.join("more"), vec![1; MIB as usize]).unwrap();

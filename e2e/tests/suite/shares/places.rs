@@ -1,4 +1,5 @@
-//! A share's directory is known by its identity: what is deleted with it, and what if it moves.
+//! A share's directory is tracked by identity, not by path: what a deletion removes, and what
+//! happens when the directory moves.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -99,7 +100,7 @@ pub fn a_directory_that_has_moved_takes_no_write() {
     mount.ok(&file.write(0, b"more"));
     daemon.wait("share/work", "condition=Ready");
 
-    // The directory shows no sign of this, so a sync always has its path looked up.
+    // Renaming the parent leaves no sign on the directory itself, so every sync checks the path.
     mount.ok(&file.sync(false));
     fs::rename(own.parent().unwrap(), &aside).unwrap();
     assert_eq!(mount.call(&file.sync(false)), Err(ESTALE));

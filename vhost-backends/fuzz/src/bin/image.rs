@@ -1,3 +1,5 @@
+//! Fuzzes the disk service's image parsing with damaged images.
+
 #![no_main]
 
 use bulkhead_blk::rig;

@@ -1,3 +1,5 @@
+//! Fuzzes a share's checks with arbitrary calls from a component.
+
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
