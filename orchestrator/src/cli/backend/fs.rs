@@ -10,7 +10,7 @@ use bulkhead_backends::config::{Attachment, FilesConfig, QuotaConfig, ServiceCon
 use bulkhead_host::process;
 use bulkhead_host::sandbox::filesystem::SandboxMode;
 use bulkhead_linux_abi::engine::DeviceKind;
-use clap::{Args, value_parser};
+use clap::{Args, Parser, value_parser};
 use rustix::process::geteuid;
 use tracing::level_filters::LevelFilter;
 
@@ -21,7 +21,7 @@ use crate::cli::CliError;
 use crate::cli::values::{self, one_of};
 use crate::settings::id_rules;
 
-pub const CACHE_MODES: [(&str, CacheMode); 6] = [
+const CACHE_MODES: [(&str, CacheMode); 6] = [
     ("never", CacheMode::Never),
     ("none", CacheMode::Never),
     ("shared", CacheMode::Shared),
@@ -29,7 +29,7 @@ pub const CACHE_MODES: [(&str, CacheMode); 6] = [
     ("metadata", CacheMode::Metadata),
     ("always", CacheMode::Always),
 ];
-pub const SANDBOX_MODES: [(&str, SandboxMode); 3] = [
+const SANDBOX_MODES: [(&str, SandboxMode); 3] = [
     ("namespace", SandboxMode::Namespace),
     ("chroot", SandboxMode::Chroot),
     ("none", SandboxMode::None),
@@ -48,12 +48,26 @@ pub const LOG_LEVELS: [(&str, LevelFilter); 7] = [
 const CAPABILITIES: &str = r#"{"type": "fs", "features": ["separate-options"]}"#;
 const MAX_SOCKET_PATH_BYTES: usize = 107;
 
+/// Serves a directory as `bulkhead backend fs` does, until its VMM disconnects.
+#[derive(Parser)]
+#[command(name = "bulkhead-virtiofsd", version, args_override_self = true)]
+pub struct Virtiofsd {
+    #[command(flatten)]
+    fs: FsArgs,
+}
+
+impl Virtiofsd {
+    pub fn run(self) -> Result<(), CliError> {
+        self.fs.run(true)
+    }
+}
+
 #[derive(Args)]
 #[command(args_override_self = true)]
 pub struct FsArgs {
     /// The directory to share
     #[arg(long, value_name = "DIR", required_unless_present_any = ["options", "print_capabilities", "volume"])]
-    pub shared_dir: Vec<String>,
+    shared_dir: Vec<String>,
     /// In place of a directory: the socket of a disk, whose ext4 filesystem the engine's VM mounts; a blank disk gets one
     #[arg(long, value_name = "SOCKET", requires = "engine", conflicts_with = "shared_dir")]
     volume: Option<String>,
@@ -74,7 +88,7 @@ pub struct FsArgs {
     readonly: bool,
     /// What a guest may keep [default: auto, or shared unless there is exactly one socket]
     #[arg(long, value_parser = one_of(CACHE_MODES))]
-    pub cache: Option<CacheMode>,
+    cache: Option<CacheMode>,
     /// Let a guest leave device nodes, set-id programs and file capabilities, which work on the host too
     #[arg(long)]
     allow_privileged: bool,
@@ -86,19 +100,19 @@ pub struct FsArgs {
     translate_gid: Vec<String>,
     /// Have no extended attributes
     #[arg(long, overrides_with = "xattr")]
-    pub no_xattr: bool,
+    no_xattr: bool,
     /// Leave each guest's fcntl locks to itself
     #[arg(long)]
-    pub no_posix_lock: bool,
+    no_posix_lock: bool,
     /// Leave each guest's flock locks to itself
     #[arg(long)]
-    pub no_flock: bool,
+    no_flock: bool,
     /// List directories without attributes
     #[arg(long)]
-    pub no_readdirplus: bool,
+    no_readdirplus: bool,
     /// Show mounts beneath the directory as plain directories
     #[arg(long, overrides_with = "announce_submounts")]
-    pub no_announce_submounts: bool,
+    no_announce_submounts: bool,
     /// The most host calls at once; 0 is 256
     #[arg(long, value_name = "COUNT", default_value_t = 0, value_parser = value_parser!(u32).range(..=1024))]
     thread_pool_size: u32,
@@ -116,7 +130,7 @@ pub struct FsArgs {
     headroom: Option<PathBuf>,
     /// What confines the tender of root, besides Landlock and seccomp [default: namespace]
     #[arg(long, value_parser = one_of(SANDBOX_MODES))]
-    pub sandbox: Option<SandboxMode>,
+    sandbox: Option<SandboxMode>,
     /// Log to /dev/log, if the host has one
     #[arg(long)]
     syslog: bool,
@@ -124,13 +138,13 @@ pub struct FsArgs {
     #[arg(long)]
     print_capabilities: bool,
     #[command(flatten)]
-    pub legacy: Legacy,
+    legacy: Legacy,
     #[command(flatten)]
     unhonoured: Unhonoured,
     #[command(flatten, next_help_heading = "Linux component")]
     domain: DomainArgs,
     #[command(flatten)]
-    pub(super) common: Common,
+    common: Common,
 }
 
 impl FsArgs {
@@ -250,6 +264,50 @@ impl FsArgs {
                 .map(|(file, id)| QuotaConfig { file, id }),
             headroom: self.headroom.clone(),
         })
+    }
+}
+
+impl FsArgs {
+    fn apply_legacy_options(&mut self) -> Result<(), CliError> {
+        if self.legacy.inode_file_handles.as_deref() == Some("mandatory") {
+            return Err(CliError::Unhonoured(
+                "--inode-file-handles=mandatory".into(),
+                "files are held by descriptors",
+            ));
+        }
+        for option in std::mem::take(&mut self.legacy.options) {
+            self.apply_legacy_option(&option)
+                .ok_or_else(|| CliError::Unhonoured(format!("-o {option}"), "see --help"))?;
+        }
+        Ok(())
+    }
+
+    fn apply_legacy_option(&mut self, option: &str) -> Option<()> {
+        fn named<T: Copy>(choices: &[(&str, T)], typed: &str) -> Option<T> {
+            choices.iter().find(|(name, _)| *name == typed).map(|&(_, value)| value)
+        }
+        let (name, is_off) =
+            option.strip_prefix("no_").map_or((option, false), |name| (name, true));
+        match (name, option.split_once('=')) {
+            (_, Some(("source", directory))) => self.shared_dir.push(directory.into()),
+            (_, Some(("cache", mode))) => self.cache = Some(named(&CACHE_MODES, mode)?),
+            (_, Some(("sandbox", sandbox_mode))) => {
+                self.sandbox = Some(named(&SANDBOX_MODES, sandbox_mode)?)
+            }
+            (_, Some(("log_level" | "loglevel", level))) => {
+                self.common.observing.log_level = named(&LOG_LEVELS, level)?
+            }
+            ("debug", _) => self.common.observing.log_level = LevelFilter::DEBUG,
+            ("xattr", _) => self.no_xattr = is_off,
+            ("posix_lock", _) => self.no_posix_lock = is_off,
+            ("flock", _) => self.no_flock = is_off,
+            ("readdirplus", _) => self.no_readdirplus = is_off,
+            ("announce_submounts", _) => self.no_announce_submounts = is_off,
+            ("killpriv_v2", _) => {}
+            ("writeback" | "allow_direct_io" | "posix_acl" | "security_label", _) if is_off => {}
+            _ => return None,
+        }
+        Some(())
     }
 }
 

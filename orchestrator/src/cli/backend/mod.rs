@@ -23,7 +23,7 @@ use bulkhead_vmms::Isolation;
 use clap::{Args, Subcommand, value_parser};
 use tracing::level_filters::LevelFilter;
 
-pub use self::virtiofsd::Virtiofsd;
+pub use self::fs::Virtiofsd;
 use super::CliError;
 use super::values::{self, Owner, duration_within, one_of};
 use crate::logging::LogFormat;

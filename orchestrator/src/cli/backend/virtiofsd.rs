@@ -1,31 +1,15 @@
 //! The flags of virtiofsd that `backend fs` has no use for, spells otherwise, or cannot honour.
 
-use clap::{Args, Parser};
-use tracing::level_filters::LevelFilter;
+use clap::Args;
 
-use super::fs::{CACHE_MODES, FsArgs, LOG_LEVELS, SANDBOX_MODES};
 use crate::cli::CliError;
-
-/// Serves a directory as `bulkhead backend fs` does, until its VMM disconnects.
-#[derive(Parser)]
-#[command(name = "bulkhead-virtiofsd", version, args_override_self = true)]
-pub struct Virtiofsd {
-    #[command(flatten)]
-    fs: FsArgs,
-}
-
-impl Virtiofsd {
-    pub fn run(self) -> Result<(), CliError> {
-        self.fs.run(true)
-    }
-}
 
 /// All but `-o` ask for what is so anyway.
 #[derive(Args)]
 pub struct Legacy {
     /// Options as the first virtiofsd took them, such as source=DIR,cache=auto
     #[arg(short = 'o', value_name = "OPTIONS", value_delimiter = ',')]
-    options: Vec<String>,
+    pub options: Vec<String>,
     #[arg(long, hide = true)]
     xattr: bool,
     #[arg(long, hide = true)]
@@ -39,7 +23,7 @@ pub struct Legacy {
     #[arg(long, hide = true, value_parser = ["kill", "log", "trap", "none"])]
     seccomp: Option<String>,
     #[arg(long, hide = true, value_parser = ["never", "fallback", "prefer", "mandatory"])]
-    inode_file_handles: Option<String>,
+    pub inode_file_handles: Option<String>,
     #[arg(short = 'f', hide = true)]
     foreground: bool,
     #[arg(short = 'd', hide = true)]
@@ -79,48 +63,4 @@ unhonoured! {
     migration_on_error: "a tenant cannot migrate",
     migration_verify_handles: "a tenant cannot migrate",
     migration_confirm_paths: "a tenant cannot migrate",
-}
-
-impl FsArgs {
-    pub fn apply_legacy_options(&mut self) -> Result<(), CliError> {
-        if self.legacy.inode_file_handles.as_deref() == Some("mandatory") {
-            return Err(CliError::Unhonoured(
-                "--inode-file-handles=mandatory".into(),
-                "files are held by descriptors",
-            ));
-        }
-        for option in std::mem::take(&mut self.legacy.options) {
-            self.apply_legacy_option(&option)
-                .ok_or_else(|| CliError::Unhonoured(format!("-o {option}"), "see --help"))?;
-        }
-        Ok(())
-    }
-
-    fn apply_legacy_option(&mut self, option: &str) -> Option<()> {
-        fn named<T: Copy>(choices: &[(&str, T)], typed: &str) -> Option<T> {
-            choices.iter().find(|(name, _)| *name == typed).map(|&(_, value)| value)
-        }
-        let (name, is_off) =
-            option.strip_prefix("no_").map_or((option, false), |name| (name, true));
-        match (name, option.split_once('=')) {
-            (_, Some(("source", directory))) => self.shared_dir.push(directory.into()),
-            (_, Some(("cache", mode))) => self.cache = Some(named(&CACHE_MODES, mode)?),
-            (_, Some(("sandbox", sandbox_mode))) => {
-                self.sandbox = Some(named(&SANDBOX_MODES, sandbox_mode)?)
-            }
-            (_, Some(("log_level" | "loglevel", level))) => {
-                self.common.observing.log_level = named(&LOG_LEVELS, level)?
-            }
-            ("debug", _) => self.common.observing.log_level = LevelFilter::DEBUG,
-            ("xattr", _) => self.no_xattr = is_off,
-            ("posix_lock", _) => self.no_posix_lock = is_off,
-            ("flock", _) => self.no_flock = is_off,
-            ("readdirplus", _) => self.no_readdirplus = is_off,
-            ("announce_submounts", _) => self.no_announce_submounts = is_off,
-            ("killpriv_v2", _) => {}
-            ("writeback" | "allow_direct_io" | "posix_acl" | "security_label", _) if is_off => {}
-            _ => return None,
-        }
-        Some(())
-    }
 }
