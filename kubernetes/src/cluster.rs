@@ -1,4 +1,5 @@
-//! The cluster's objects as they were last seen, and changes that fail if they have moved on since.
+//! A cache of the cluster's objects, and writes that fail if an object has changed since it was
+//! cached.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -26,9 +27,11 @@ const WATCH_RETRY: Duration = Duration::from_secs(1);
 /// A watch whose server has vanished is noticed a little after this.
 const WATCH_SECONDS: u32 = 50;
 
+/// Every custom resource, by key.
 pub type Items = BTreeMap<Key, Rc<Item>>;
 
-/// A cluster takes every path below `namespaces` for that of a namespace.
+/// The kind's plural in the cluster. Kubernetes reserves paths below `namespaces`, so that kind is
+/// `tenants`.
 pub fn plural(kind: Kind) -> &'static str {
     if kind == Kind::Namespace { "tenants" } else { &kind.rule().plural }
 }
@@ -38,7 +41,8 @@ pub fn resource(group: &str, kind: &str, plural: &str) -> ApiResource {
     ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, kind), plural)
 }
 
-/// Such a refusal means that the next round will know better.
+/// Turns "not found" and "conflict" into None: the cache was stale, and the next round will try
+/// again.
 pub fn unless_stale<T>(result: kube::Result<T>) -> Result<Option<T>, Error> {
     match result {
         Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => Ok(None),
@@ -46,6 +50,7 @@ pub fn unless_stale<T>(result: kube::Result<T>) -> Result<Option<T>, Error> {
     }
 }
 
+/// A connection to the cluster, with caches of its nodes, its quotas and Bulkhead's objects.
 pub struct Cluster {
     pub client: Client,
     pub watches: Watches,
@@ -57,7 +62,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Returns once it has seen everything.
+    /// Returns once every watch has its first list.
     pub async fn connect() -> Result<Self, Error> {
         let mut config = Config::infer().await?;
         config.read_timeout = Some(Duration::from_secs((WATCH_SECONDS + 10).into()));
@@ -90,7 +95,7 @@ impl Cluster {
         self.items.clone()
     }
 
-    /// By name: whether it is meant to have an agent, and its IPv4 address.
+    /// For each node: whether it is labelled to have an agent, and its IPv4 address.
     pub fn nodes(&self) -> BTreeMap<String, (bool, Option<String>)> {
         let read = |node: Arc<DynamicObject>| {
             let addresses = node.data["status"]["addresses"].as_array().into_iter().flatten();
@@ -154,7 +159,8 @@ impl Cluster {
         Ok(())
     }
 
-    /// At once, unless another has taken its name or it has moved on from the version.
+    /// Deletes the object with no grace period, unless its uid or the given version no longer
+    /// matches.
     pub async fn delete(
         &self,
         resource: &ApiResource,
@@ -174,7 +180,8 @@ impl Cluster {
         object["kind"] = resource.kind.clone().into();
         let [namespace, name] = ["namespace", "name"]
             .map(|field| object["metadata"][field].as_str().unwrap_or_default());
-        let (api, how) = (self.api(resource, namespace), PatchParams::apply("bulkhead").force());
+        let api = self.api(resource, namespace);
+        let how = PatchParams::apply("bulkhead").force();
         Ok(api.patch(name, &how, &Patch::Apply(&object)).await.map(drop)?)
     }
 }
@@ -186,8 +193,9 @@ fn api(client: &Client, resource: &ApiResource, namespace: Option<&str>) -> Api<
     }
 }
 
-/// A store that has been restored or emptied has lower versions, and a watch that resumed would hear
-/// nothing of it. So after any trouble each one lists again.
+/// Starts watches, and restarts them all after any trouble. A cluster's store that has been
+/// restored or emptied has lower versions, so a watch that merely resumed would miss that. Each
+/// lists again instead.
 #[derive(Clone)]
 pub struct Watches {
     client: Client,
@@ -195,16 +203,18 @@ pub struct Watches {
 }
 
 impl Watches {
-    /// Returns once the store has the first list. It keeps the last one while the cluster is out of reach.
+    /// Returns once the cache has the first list. The cache keeps the last list while the cluster
+    /// is unreachable.
     pub async fn start(
         &self,
         resource: ApiResource,
         namespace: Option<&str>,
         labels: &str,
     ) -> Store<DynamicObject> {
-        let (api, mut writer) =
-            (api(&self.client, &resource, namespace), Writer::new(resource.clone()));
-        let (store, trouble) = (writer.as_reader(), Arc::clone(&self.trouble));
+        let api = api(&self.client, &resource, namespace);
+        let mut writer = Writer::new(resource.clone());
+        let store = writer.as_reader();
+        let trouble = Arc::clone(&self.trouble);
         let config = watcher::Config::default().labels(labels).timeout(WATCH_SECONDS);
         tokio::spawn(async move {
             let mut last_error = None;
@@ -234,7 +244,8 @@ impl Watches {
         store
     }
 
-    /// For a call that each round begins with. A watch does not notice a partition for a minute.
+    /// Runs a round's first call with a short timeout, and restarts the watches if it fails. On its
+    /// own, a watch takes a minute to notice a partition.
     pub async fn probe<T>(&self, call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
         let answer =
             tokio::time::timeout(PROBE_TIMEOUT, call).await.unwrap_or_else(|late| Err(late.into()));

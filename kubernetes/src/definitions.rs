@@ -32,13 +32,12 @@ fn definition(kind: Kind) -> Value {
     let mut spec = message_schema(&spec_of(kind));
     spec["default"] = json!({});
     if kind == Kind::Network {
-        // The controller chooses these.
+        // The controller chooses VXLAN numbers and hosts, so users cannot set them.
         let uplink = &mut spec["properties"]["uplink"]["properties"];
         uplink["mode"]["enum"] = json!(["nat", "bridge"]);
-        uplink
-            .as_object_mut()
-            .into_iter()
-            .for_each(|fields| fields.retain(|name, _| name != "vni" && name != "hosts"));
+        if let Some(fields) = uplink.as_object_mut() {
+            fields.retain(|name, _| name != "vni" && name != "hosts");
+        }
         let mode = |spec| format!("(has({spec}.uplink) ? {spec}.uplink.mode : '')");
         let fixed = |field| {
             format!(
@@ -62,7 +61,7 @@ fn definition(kind: Kind) -> Value {
             "status": {"type": "object", "x-kubernetes-preserve-unknown-fields": true},
         },
     });
-    // A cluster has its own `ns`.
+    // The short name `ns` already means the cluster's own namespaces.
     let short_names = Vec::from_iter((kind != Kind::Namespace).then_some(&kind.rule().short_name));
     let singular = if kind == Kind::Namespace { "tenant".into() } else { kind.lower() };
     json!({
@@ -86,7 +85,8 @@ fn definition(kind: Kind) -> Value {
 }
 
 fn columns(kind: Kind) -> Vec<Value> {
-    // A node keeps the first to itself, and each has its own of the others.
+    // Leave out columns that would be empty. A node does not publish host paths, and a kind that is
+    // copied to several nodes has no single status beyond its phase.
     let is_reported = |path: &str| match kind {
         Kind::Namespace | Kind::Image | Kind::Network => {
             path == "status.phase" || path.starts_with("spec.")
@@ -122,7 +122,9 @@ fn message_schema(message: &MessageDescriptor) -> Value {
 }
 
 fn set(schema: &mut Value, keyword: &str, value: Option<impl Into<Value>>) {
-    value.into_iter().for_each(|value| schema[keyword] = value.into());
+    if let Some(value) = value {
+        schema[keyword] = value.into();
+    }
 }
 
 /// The bounds of sizes and times are checked by the controller, which reports in the status.

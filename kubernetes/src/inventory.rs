@@ -1,6 +1,6 @@
 //! What a node holds, as its agent's lease says.
 //!
-//! A control plane that has been emptied knows of no placement. Manifests that are applied to it
+//! A cluster whose store has been emptied knows of no placement. Manifests that are applied to it
 //! again must find their volumes and their running machines, and not make new ones elsewhere.
 
 use std::collections::BTreeMap;
@@ -25,6 +25,7 @@ pub fn leases() -> ApiResource {
     resource("coordination.k8s.io", "Lease", "leases")
 }
 
+/// The objects that a node's daemon has, with their addresses and their use of storage.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Inventory(BTreeMap<String, Claims>);
 
@@ -37,7 +38,7 @@ struct Claims {
     addresses: Vec<[String; 2]>,
     #[serde(skip_serializing_if = "Option::is_none")]
     vni: Option<u32>,
-    /// Of a namespace.
+    /// Only in the entry of a namespace.
     #[serde(skip_serializing_if = "Option::is_none")]
     storage: Option<StorageUsage>,
 }
@@ -105,7 +106,8 @@ impl Inventory {
 
     /// The machines that are on the network, each with an address that it has there.
     pub fn addresses(&self, network: &Key) -> Vec<(&str, &str)> {
-        let (prefix, mut found) = (format!("{}/machine/", network.namespace), Vec::new());
+        let prefix = format!("{}/machine/", network.namespace);
+        let mut found = Vec::new();
         for (entry, claims) in &self.0 {
             let on_it = claims.addresses.iter().filter(|[name, _]| *name == network.name);
             found.extend(

@@ -14,21 +14,22 @@ use crate::cluster::Items;
 use crate::size::Size;
 
 pub const GROUP: &str = "bulkhead.dev";
-/// Each names only those before it.
+/// The kinds that have a custom resource. Each refers only to kinds before it.
 pub const KINDS: [Kind; 6] =
     [Kind::Namespace, Kind::Image, Kind::Network, Kind::Volume, Kind::Share, Kind::Machine];
 pub const FINALIZER: &str = "bulkhead.dev/node";
-/// As a node's label, it has an agent. As an annotation, the operator wants the object on that node.
+/// As a label, marks a node that has an agent. As an annotation, names the node that the operator
+/// wants an object on.
 pub const NODE: &str = "bulkhead.dev/node";
 
 /// The controller's part of a status.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NodePlacement {
-    /// It never changes.
+    /// Once set, the node never changes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
-    /// What a machine's pod holds for it. It may run with any size that this covers.
+    /// What a machine's pod reserves. The machine may run with any size that this covers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reserved: Option<Size>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -48,12 +49,13 @@ pub struct NetworkMember {
     pub address: String,
 }
 
+/// One of Bulkhead's custom resources, with its spec and its placement parsed.
 pub struct Item {
     pub key: Key,
     pub raw: Arc<DynamicObject>,
-    /// As a daemon would store it, or why it would not.
+    /// The object as a daemon would store it, or why a daemon would refuse it.
     pub object: Result<Object, String>,
-    /// The fields that name them, and the objects that it needs.
+    /// The objects that this one refers to, each with the field that names it.
     pub references: Vec<(String, Key)>,
     pub placement: NodePlacement,
 }
@@ -65,7 +67,7 @@ impl Item {
         let metadata = json!({"name": key.name, "namespace": key.namespace});
         let document = json!({"apiVersion": API_VERSION, "kind": kind.name(), "metadata": metadata, "spec": spec});
         let read = manifest::read_object(document);
-        // One whose spec has gone wrong may still be running as it was, on what it names.
+        // An item whose new spec is invalid may still be running, so its references still count.
         let references = read.iter().flat_map(rules::references).collect();
         let object = read.and_then(|mut object| rules::admit(&mut object).map(|()| object));
         let placement =
@@ -95,7 +97,7 @@ impl Item {
         self.raw.metadata.deletion_timestamp.is_some()
     }
 
-    /// Whether it lives on one node. Any other is copied to each node that needs it.
+    /// Whether the item lives on one node. Any other item is copied to each node that needs it.
     pub fn has_home(&self) -> bool {
         match self.key.kind {
             Kind::Namespace | Kind::Image => false,
@@ -104,12 +106,13 @@ impl Item {
         }
     }
 
-    /// Whether its node has ever reported having it.
+    /// Whether the item's node has ever reported having it.
     pub fn was_made(&self) -> bool {
         self.status()["made"] == true
     }
 
-    /// Two networks may have been given one number before either saw the other's. The older keeps it.
+    /// The network's VXLAN number, unless an older network has the same. That can happen if both
+    /// were numbered at once.
     pub fn own_vni(&self, items: &Items) -> Option<u32> {
         let is_older = |other: &Self| {
             (other.raw.creation_timestamp(), &other.key)
@@ -125,7 +128,7 @@ impl Item {
             && self.spec::<NetworkSpec>().is_some_and(|spec| spec.uplink.is_none())
     }
 
-    /// A condition that has not changed keeps its time.
+    /// Builds a condition. If its status has not changed, it keeps its transition time.
     pub fn condition(&self, name: impl ToString, state: Result<(), (&str, &str)>) -> Value {
         let name = name.to_string();
         let status = if state.is_ok() { "True" } else { "False" };
@@ -137,7 +140,7 @@ impl Item {
         json!({"type": name, "status": status, "reason": reason, "message": message, "lastTransitionTime": time})
     }
 
-    /// Its status with another phase and readiness, for the present spec.
+    /// The item's status with another phase and Ready condition, for the present spec.
     pub fn status_with(&self, phase: Phase, ready: Result<(), (&str, &str)>) -> Value {
         let mut status = self.status().clone();
         status["phase"] = phase.to_string().into();

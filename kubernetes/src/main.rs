@@ -19,9 +19,9 @@ use std::time::Duration;
 
 use clap::Parser;
 
-/// Between two looks at everything.
+/// The pause between two rounds, each of which looks at every object.
 const ROUND: Duration = Duration::from_millis(500);
-/// A partition shows only as silence.
+/// A round is given up after this long, since a network partition shows only as silence.
 const ROUND_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Runs Bulkhead's objects on the nodes of a Kubernetes cluster
@@ -36,6 +36,7 @@ enum Command {
     Agent(agent::Options),
 }
 
+/// Why a round or the program has failed.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("Kubernetes: {0}")]

@@ -3,6 +3,7 @@
 use bulkhead_proto::{MachineSpec, quantity};
 use serde::{Deserialize, Serialize};
 
+/// The processors and the bytes of memory of a machine or a pod.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Size {
@@ -15,7 +16,7 @@ impl Size {
         Self { vcpus: spec.vcpus().into(), bytes: quantity::bytes(&spec.memory) }
     }
 
-    /// The least that covers both.
+    /// The smallest size that covers both.
     pub fn join(self, other: Self) -> Self {
         Self { vcpus: self.vcpus.max(other.vcpus), bytes: self.bytes.max(other.bytes) }
     }

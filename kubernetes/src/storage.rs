@@ -25,9 +25,10 @@ pub fn quotas() -> ApiResource {
     resource("", "ResourceQuota", "resourcequotas")
 }
 
-/// By node.
+/// The parts of one quota, by node.
 pub type QuotaParts = BTreeMap<String, QuotaPart>;
 
+/// One node's part of a namespace's quota of storage.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct QuotaPart {
@@ -49,7 +50,7 @@ pub struct StorageUsage {
     pub ceiling: u64,
     /// The least that would let a waiting object go ahead, or zero.
     pub wanted: u64,
-    /// It has a share without a size, which needs spare room even while it is empty.
+    /// The node has a share without a size, which needs spare room even while it is empty.
     pub grows: bool,
     /// The node's operator has given the namespace a quota, which the agent does not change.
     pub fixed: bool,

@@ -7,7 +7,7 @@ use crate::quoted;
 const MAX_BYTES: usize = 40;
 const MAX_DIGITS: usize = 9;
 
-/// The limits keep far from where the parser would overflow, and panic.
+/// Limits the input's length first, since the parser would overflow and panic on huge numbers.
 pub fn parse(typed: &str) -> Result<Duration, String> {
     if typed.len() > MAX_BYTES
         || typed

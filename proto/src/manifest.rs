@@ -8,6 +8,7 @@ use crate::{API_VERSION, Invalid, Kind, Object, nearest, quoted, rule_of};
 
 pub const MAX_FILE_BYTES: usize = 1 << 20;
 
+/// Why a manifest file cannot be read.
 #[derive(Debug, thiserror::Error)]
 pub enum ManifestError {
     #[error("a manifest can have at most 1 MiB")]
@@ -16,7 +17,7 @@ pub enum ManifestError {
     Encoding,
     #[error("{0}")]
     Syntax(String),
-    /// The object is named as far as the document tells.
+    /// The first field names the object, as far as the document tells.
     #[error("{0}: {1}")]
     Invalid(String, Invalid),
 }
@@ -26,9 +27,9 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Object>, ManifestError> {
         return Err(ManifestError::TooLarge);
     }
     let text = str::from_utf8(bytes).map_err(|_| ManifestError::Encoding)?;
-    // Files that were joined bring their byte order marks along.
+    // Concatenated files can have a byte order mark in the middle.
     let text = &text.replace("\n\u{feff}", "\n");
-    // Its default budget bounds nesting, documents and what aliases expand to.
+    // The parser's default budget bounds nesting, documents and what aliases expand to.
     let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
     let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options)
         .map_err(|error| ManifestError::Syntax(error.to_string()))?;
@@ -73,7 +74,7 @@ pub fn read_object(mut document: Value) -> Result<Object, Invalid> {
     message.transcode_to().map_err(|error| Invalid::new("spec", error.to_string()))
 }
 
-/// Finds what the deserializer would, and says where it is and what to write instead.
+/// Finds the errors that the deserializer would, but says where each is and what to write instead.
 fn check_message(
     value: &mut Value,
     message: &MessageDescriptor,

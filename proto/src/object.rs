@@ -56,7 +56,8 @@ impl Object {
             namespace: key.namespace.clone(),
             ..Metadata::default()
         };
-        let (api_version, kind) = (API_VERSION.into(), key.kind.to_string());
+        let api_version = API_VERSION.into();
+        let kind = key.kind.to_string();
         Self {
             api_version,
             kind,
@@ -137,7 +138,8 @@ impl Object {
             .unwrap_or_else(|_| DynamicMessage::new(message.clone()))
     }
 
-    /// Through the kind's own type, which puts map entries in order.
+    /// Replaces the object with `message`. It goes through the kind's generated type, which sorts
+    /// map entries.
     pub fn set_dynamic(&mut self, message: &DynamicMessage) {
         if let Ok(changed) = message
             .transcode_to::<Self>()
@@ -148,7 +150,7 @@ impl Object {
         }
     }
 
-    /// As in a manifest. `complete` includes the fields that are zero or empty.
+    /// The object as in a manifest. `complete` includes the fields that are zero or empty.
     pub fn to_json(&self, complete: bool) -> serde_json::Value {
         let options =
             SerializeOptions::new().skip_default_fields(!complete).stringify_64_bit_integers(false);
@@ -157,7 +159,9 @@ impl Object {
             .serialize_with_options(serde_json::value::Serializer, &options)
             .unwrap_or_default();
         for map in ["/metadata/labels", "/metadata/annotations"] {
-            json.pointer_mut(map).into_iter().for_each(serde_json::Value::sort_all_objects);
+            if let Some(entries) = json.pointer_mut(map) {
+                entries.sort_all_objects();
+            }
         }
         json
     }

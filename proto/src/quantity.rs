@@ -20,15 +20,15 @@ pub fn parse(typed: &str) -> Result<u64, String> {
         );
         return Err(format!("{} is not a unit{suggestion}", quoted(unit)));
     };
-    let (scaled, divisor) =
-        (u128::from(digits) * u128::from(*scale), 10u128.pow(fraction.len() as u32));
+    let scaled = u128::from(digits) * u128::from(*scale);
+    let divisor = 10u128.pow(fraction.len() as u32);
     if scaled % divisor != 0 {
         return Err(format!("{} is not a whole number of bytes", quoted(typed)));
     }
     (scaled / divisor).try_into().map_err(|_| format!("{} is too large", quoted(typed)))
 }
 
-/// For a field that has been validated; zero if it is empty.
+/// Parses a field that has been validated. An empty field gives zero.
 pub fn bytes(valid: &str) -> u64 {
     parse(valid).unwrap_or(0)
 }

@@ -25,7 +25,8 @@ fn is_lower_or_digit(byte: &u8) -> bool {
     byte.is_ascii_lowercase() || byte.is_ascii_digit()
 }
 
-/// Such a name is safe as a file's name and as part of any option.
+/// Whether the text is a valid object name. Such a name is safe as a file's name and inside any
+/// option.
 pub fn is_name(text: &str) -> bool {
     is_word(text, MAX_NAME_BYTES, is_lower_or_digit, b"-")
 }
@@ -237,11 +238,12 @@ pub fn paths(object: &Object) -> Vec<String> {
 
 /// Refuses a spec that sets a field which is the operator's alone.
 pub fn check_open_to_tenants(object: &Object) -> Result<(), Invalid> {
-    walk_spec(object, &mut |path, field, message| match rule_of(field).operator_only
-        && message.has_field(field)
-    {
-        true => Err(Invalid::new(path, "only the operator may set it")),
-        false => Ok(()),
+    walk_spec(object, &mut |path, field, message| {
+        if rule_of(field).operator_only && message.has_field(field) {
+            Err(Invalid::new(path, "only the operator may set it"))
+        } else {
+            Ok(())
+        }
     })
     .map(drop)
 }

@@ -9,11 +9,12 @@ const MAX_BYTES: usize = 1024;
 
 struct Term {
     key: String,
-    /// None asks only whether the label is there.
+    /// None if the term asks only whether the label exists.
     values: Option<Vec<String>>,
     negated: bool,
 }
 
+/// A parsed label selector. An object matches if it meets every term.
 pub struct Selector(Vec<Term>);
 
 impl Selector {

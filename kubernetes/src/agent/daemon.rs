@@ -13,9 +13,11 @@ use crate::item::KINDS;
 
 const MAX_PAGE_BYTES: usize = 32 << 20;
 
+/// A gRPC client of the node's daemon.
 pub struct DaemonClient(BulkheadClient<Channel>);
 
-/// Tells a refusal of one object from the daemon's own trouble.
+/// Separates the daemon's refusal of one object, as the inner error, from a failure of the daemon
+/// itself.
 fn unless_refused<T>(result: Result<T, Status>) -> Result<Result<T, String>, Error> {
     use Code::{FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted};
     match result {
@@ -32,7 +34,7 @@ fn unless_refused<T>(result: Result<T, Status>) -> Result<Result<T, String>, Err
 }
 
 impl DaemonClient {
-    /// It connects when it is first called, and again after the daemon has restarted.
+    /// The client connects at its first call, and again after the daemon has restarted.
     pub fn at(state_dir: &Path) -> Result<Self, Error> {
         let endpoint =
             Endpoint::from_shared(format!("unix://{}", state_dir.join("api.sock").display()))?;

@@ -1,7 +1,8 @@
 //! Hands a node's objects to its daemon, and reports back.
 //!
-//! It acts only on what the cluster says, and never on what that leaves out. A volume, a share or a
-//! machine is deleted when its object says that it is being deleted. One whose object is missing stays.
+//! The agent acts only on what the cluster says, and never on what the cluster leaves out. A
+//! volume, a share or a machine is deleted when its cluster object is being deleted. If that object
+//! is merely missing, the daemon keeps its own.
 
 mod daemon;
 mod report;
@@ -21,11 +22,12 @@ use crate::inventory::{self, Inventory};
 use crate::item::{GROUP, Item, KINDS, NODE};
 use crate::{Error, repeat};
 
-/// Marks the daemon's objects that are the cluster's. The agent touches no other.
-/// It has the uid of the cluster's object.
+/// The label on the daemon's objects that belong to the cluster. The agent touches no others. Its
+/// value is the uid of the cluster's object.
 const LABEL: &str = "bulkhead.dev/cluster";
 const RENEWAL: Duration = Duration::from_secs(2);
 
+/// The flags of `bulkhead-kube agent`.
 #[derive(clap::Args)]
 pub struct Options {
     /// This node's name in the cluster
@@ -43,15 +45,17 @@ struct Agent {
     cluster: Cluster,
     daemon: DaemonClient,
     state_dir: PathBuf,
-    /// By namespace, the least room for which an object waited in the last round.
+    /// For each namespace, the smallest amount of storage that an object waited for in the last
+    /// round.
     wanted_storage: BTreeMap<String, u64>,
     published: Option<(Inventory, Instant)>,
-    /// The version of each of the daemon's events that the cluster has.
+    /// For each of the daemon's events, the version that has been copied to the cluster.
     forwarded: HashMap<String, u64>,
 }
 
 pub async fn run(Options { node, state_dir }: Options) -> Result<(), Error> {
-    let (daemon, cluster) = (DaemonClient::at(&state_dir)?, Cluster::connect().await?);
+    let daemon = DaemonClient::at(&state_dir)?;
+    let cluster = Cluster::connect().await?;
     let mut agent = Agent {
         node,
         cluster,
@@ -68,7 +72,8 @@ fn is_ours(object: &Object) -> bool {
     object.meta().labels.contains_key(LABEL)
 }
 
-/// A store that was restored from a backup may be deleting an earlier object of the same name.
+/// Whether the daemon's object belongs to this very item. The uid decides, because a cluster that
+/// was restored from a backup may be deleting an earlier object of the same name.
 fn stands_for(object: &Object, item: &Item) -> bool {
     object.meta().labels.get(LABEL).is_some_and(|uid| Some(uid) == item.raw.uid().as_ref())
 }
@@ -78,7 +83,8 @@ fn labelled(mut object: Object, item: &Item) -> Object {
     object
 }
 
-/// But for the overlay, which the agent adds.
+/// Whether a tenant could have written the spec. A VXLAN uplink is ignored, since the agent adds
+/// it.
 fn is_open_to_tenants(object: &Object) -> bool {
     let key = object.key();
     if key.kind != Kind::Network {
@@ -95,7 +101,8 @@ fn ours(held: &Held) -> impl Iterator<Item = &Object> {
 
 impl Agent {
     async fn round(&mut self) -> Result<(), Error> {
-        let (items, mut held) = (self.cluster.items(), self.daemon.list().await?);
+        let items = self.cluster.items();
+        let mut held = self.daemon.list().await?;
         self.publish(&held).await?;
         self.follow_parts(&items, &mut held).await?;
         self.wanted_storage.clear();
@@ -108,7 +115,8 @@ impl Agent {
             refusals.insert(item.key.clone(), refusal);
         }
         self.drop_unused_copies(&items, &held).await?;
-        // Before any finalizer goes, so that no new object of the same name is sent here for nothing.
+        // Publish before any finalizer is removed. Otherwise a stale inventory could draw a new
+        // object of the same name to this node.
         self.publish(&held).await?;
         let mut outcome = Ok(());
         for item in items.values().filter(|item| item.key.kind != Kind::Namespace) {
@@ -125,7 +133,8 @@ impl Agent {
         item.raw.annotations().get(NODE) == Some(&self.node)
     }
 
-    /// What lives here, and the copies that this or anything else here needs. Each comes after what it names.
+    /// The items that live on this node, and the images and networks that anything here needs a
+    /// copy of. Each item comes after those that it refers to.
     fn assigned<'a>(&self, items: &'a Items, held: &Held) -> Vec<&'a Item> {
         let mut assigned = BTreeMap::new();
         for item in items.values().filter(|item| self.lives_here(item)) {
@@ -147,7 +156,8 @@ impl Agent {
         assigned
     }
 
-    /// The inner error is for the object's status.
+    /// Applies or deletes the item on the daemon. The inner error is a refusal, for the item's
+    /// status.
     async fn hand_over(
         &mut self,
         item: &Item,
@@ -166,14 +176,16 @@ impl Agent {
         if own.is_some_and(|own| !is_ours(own)) {
             return Ok(Err(format!("the node has a {} of its own", item.key)));
         }
-        // Another would hide the loss of the data, or run beside the first.
+        // Making the object again would hide the loss of its data, or run a second machine beside
+        // the first.
         if own.is_none() && item.was_made() && item.key.kind != Kind::Network {
             return Ok(Err(format!(
                 "the node {} no longer has it; delete it to start afresh",
                 self.node
             )));
         }
-        // It was declared again, as after the loss of the store. It is the same, even if the new spec is refused.
+        // The item was declared again, as after the loss of the cluster's store. Relabel the
+        // daemon's object first, so that it belongs to the item even if the new spec is refused.
         if let Some(own) = own.filter(|own| !stands_for(own, item)) {
             let may_be_tenants = item.object.as_ref().ok().is_none_or(is_open_to_tenants)
                 && !self.is_sent_by_operator(item);
@@ -216,7 +228,8 @@ impl Agent {
         Ok(self.daemon.apply(object).await?.map(|stored| _ = held.insert(stored.key(), stored)))
     }
 
-    /// Deleting a definition deletes every object of its kind, which is no wish to lose their data.
+    /// Whether the item's custom resource definition is being deleted. That deletes every object of
+    /// the kind, but does not mean that the operator wants their data gone.
     async fn is_being_uninstalled(&self, item: &Item) -> Result<bool, Error> {
         let definitions = resource(
             "apiextensions.k8s.io",
@@ -226,13 +239,14 @@ impl Agent {
         let name = format!("{}.{GROUP}", plural(item.key.kind));
         let definition = self.cluster.api(&definitions, "").get_metadata_opt(&name).await?;
         Ok(definition.is_none_or(|definition| {
-            // It may have been installed again since the item was seen.
+            // The definition may have been installed again since the item was seen.
             definition.metadata.deletion_timestamp.is_some()
                 || definition.creation_timestamp() > item.raw.creation_timestamp()
         }))
     }
 
-    /// A copy has no data of its own.
+    /// Deletes the images and networks that nothing here uses. That is safe, since they hold no
+    /// data of their own.
     async fn drop_unused_copies(&mut self, items: &Items, held: &Held) -> Result<(), Error> {
         let assigned = Vec::from_iter(self.assigned(items, held).into_iter().map(|item| &item.key));
         let is_copy = |key: &Key| matches!(key.kind, Kind::Image | Kind::Network);

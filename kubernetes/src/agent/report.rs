@@ -76,7 +76,8 @@ impl Agent {
                 );
                 accepted["observedGeneration"] = json!(item.raw.metadata.generation);
                 status["conditions"] = copied.chain([accepted]).collect();
-                // While its spec is refused, the rest is about an earlier one.
+                // While the present spec is refused, the rest of the status describes an earlier
+                // generation.
                 let generation = item
                     .raw
                     .metadata
@@ -85,16 +86,17 @@ impl Agent {
                 status["observedGeneration"] = json!(generation);
                 status["placement"] = json!(item.placement);
                 status["made"] = true.into();
-                recoveries(&item.key, held)
-                    .into_iter()
-                    .for_each(|count| status["recoveries"] = count.into());
+                if let Some(count) = recoveries(&item.key, held) {
+                    status["recoveries"] = count.into();
+                }
                 status
             }
         };
         self.cluster.set_status(item, status).await
     }
 
-    /// Each node has an entry of its own, which the controller sums up.
+    /// The status of an item that is copied to several nodes. Each node has an entry, and the
+    /// controller sums them up.
     fn status_of_copy(
         &self,
         item: &Item,
@@ -104,10 +106,9 @@ impl Agent {
     ) -> Value {
         let mut status = item.status().clone();
         if own.is_none() && refusal.is_none() {
-            status
-                .pointer_mut("/nodes")
-                .and_then(Value::as_object_mut)
-                .map(|nodes| nodes.remove(&self.node));
+            if let Some(nodes) = status.pointer_mut("/nodes").and_then(Value::as_object_mut) {
+                nodes.remove(&self.node);
+            }
             return status;
         }
         let trouble =

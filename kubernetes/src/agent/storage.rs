@@ -14,7 +14,7 @@ use crate::Error;
 use crate::cluster::Items;
 use crate::storage::{self, QuotaPart, StorageUsage};
 
-/// The daemon's refusals have this when the quota of storage is the reason.
+/// The text by which the daemon's refusal is known to be about the quota of storage.
 const OVER_QUOTA: &str = " for storage is ";
 
 fn limit(namespace: &Object) -> Option<u64> {
@@ -32,7 +32,7 @@ fn within<'a>(held: &'a Held, namespace: &'a str) -> impl Iterator<Item = (&'a K
     })
 }
 
-/// What the daemon counts for an object.
+/// The bytes that the daemon counts against the quota for an object.
 fn counted(object: &Object) -> u64 {
     let sizes = match object.key().kind {
         Kind::Volume if object.spec::<VolumeSpec>().host_path.is_empty() => {
@@ -49,7 +49,7 @@ fn counted(object: &Object) -> u64 {
     sizes.iter().map(|size| quantity::bytes(size)).max().unwrap_or(0)
 }
 
-/// Whether it is a share that takes what the quota has left.
+/// Whether the object is a share without a size, which may take all that the quota has left.
 fn grows(object: &Object) -> bool {
     object.key().kind == Kind::Share && {
         let spec: ShareSpec = object.spec();
@@ -81,7 +81,8 @@ impl Agent {
         storage::parts(&*self.cluster.quota(namespace)?).remove(&self.node)
     }
 
-    /// The namespace as the daemon is to have it, or None to leave it alone. The cluster counts all but storage.
+    /// The Namespace object that the daemon should have, or None to leave the daemon's alone. Its
+    /// quota has only storage, since the cluster enforces the rest.
     pub(super) fn namespace(&self, name: &str, items: &Items, held: &Held) -> Option<Object> {
         let key = Key::of_namespace(name);
         let own = held.get(&key);
@@ -99,7 +100,7 @@ impl Agent {
         let bytes = match self.part(name) {
             _ if !is_limited => None,
             Some(part) => Some(part.bytes),
-            // A limit of zero would fail its guests' writes until the first part comes.
+            // A limit of zero would fail the writes to a share until the node's first part arrives.
             None if within(held, name).any(|(_, object)| grows(object)) => return None,
             None => Some(0),
         };
@@ -110,7 +111,7 @@ impl Agent {
         Some(namespace)
     }
 
-    /// Those that the cluster has used on this node, or has given a part.
+    /// The namespaces that the cluster has used on this node, or in which the node has a part.
     fn namespaces(&self, held: &Held) -> BTreeSet<String> {
         let used = held.iter().filter(|(_, object)| is_ours(object)).map(|(key, _)| {
             if key.kind == Kind::Namespace { key.name.clone() } else { key.namespace.clone() }
@@ -121,7 +122,8 @@ impl Agent {
         names.filter(|name| !name.is_empty()).collect()
     }
 
-    /// Another node may be waiting for room, so this does not wait for an object to be handed over.
+    /// Applies the node's parts to the daemon's namespaces in every round. Another node may be
+    /// waiting for room, so this cannot wait until an object is handed over.
     pub(super) async fn follow_parts(
         &mut self,
         items: &Items,
@@ -150,7 +152,7 @@ impl Agent {
             return self.store(object, held).await;
         };
         let more = counted(object).saturating_sub(held.get(&key).map_or(0, counted));
-        // Its guest's first write would fail, while the room for it was on its way.
+        // A new share waits for the node's part, or else its guest's first write would fail.
         let is_early = grows(object) && !held.contains_key(&key) && limit == 0;
         if !is_early {
             match self.store(object, held).await? {
@@ -168,7 +170,7 @@ impl Agent {
         )))
     }
 
-    /// By namespace.
+    /// What each namespace uses on this node.
     pub(super) fn usages(&self, held: &Held) -> BTreeMap<String, StorageUsage> {
         let of = |name: String| {
             let usage = self.usage(&name, held.get(&Key::of_namespace(&name))?, held);
@@ -179,7 +181,8 @@ impl Agent {
 
     fn usage(&self, name: &str, namespace: &Object, held: &Held) -> StorageUsage {
         let status: NamespaceStatus = namespace.status();
-        let (mut in_shares, mut in_volumes) = (0, 0);
+        let mut in_shares = 0;
+        let mut in_volumes = 0;
         for (key, object) in within(held, name) {
             let total = if key.kind == Kind::Share { &mut in_shares } else { &mut in_volumes };
             *total = counted(object).saturating_add(*total);
@@ -191,7 +194,8 @@ impl Agent {
         let shares = self.shares(name);
         let used = in_volumes.saturating_add(in_shares.max(shares.used));
         let grows = within(held, name).any(|(_, object)| grows(object));
-        let (limit, fixed) = (limit(namespace), is_fixed(namespace));
+        let limit = limit(namespace);
+        let fixed = is_fixed(namespace);
         let mut ceiling = used.max(limit.unwrap_or(if fixed { u64::MAX } else { 0 }));
         if grows {
             ceiling = ceiling.max(in_volumes.saturating_add(shares.limit));

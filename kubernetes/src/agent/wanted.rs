@@ -11,7 +11,7 @@ use crate::item::Item;
 use crate::size::Size;
 
 impl Agent {
-    /// Or why it cannot have it yet.
+    /// The object that the daemon should have for the item, or why it cannot have one yet.
     pub(super) fn wanted(&self, item: &Item, items: &Items, held: &Held) -> Result<Object, String> {
         let mut object = labelled(item.object.clone()?, item);
         for (field, key) in &item.references {

@@ -1,4 +1,5 @@
-//! A network's addresses and its VXLAN number. All its addresses are in one status, so no two are alike.
+//! A network's addresses and its VXLAN number. All addresses of a network are in one status, so
+//! none is given twice.
 
 use std::collections::BTreeSet;
 
@@ -15,7 +16,8 @@ const VNIS: u32 = (1 << 24) - 1;
 type AddressRequest = NetworkMember;
 
 impl Round<'_> {
-    /// The one that it had before the control plane forgot, if any.
+    /// Prefers the number that a node already uses for the network, as after the loss of the
+    /// cluster's store.
     fn choose_vni(&self, network: &Key) -> Option<u32> {
         let mut taken =
             BTreeSet::from_iter(self.items.values().filter_map(|other| other.placement.vni));
@@ -23,7 +25,8 @@ impl Round<'_> {
         let own =
             inventories().filter_map(|held| held.vni(network)).find(|vni| !taken.contains(vni));
         taken.extend(inventories().flat_map(Inventory::vnis));
-        // From its name, so that networks which are declared together seldom choose the same.
+        // Start from a hash of the name, so that networks which are declared together seldom choose
+        // the same number.
         let first = crc32fast::hash(format!("{}/{}", network.namespace, network.name).as_bytes());
         own.or((0..VNIS)
             .map(|step| first.wrapping_add(step) % VNIS + 1)
@@ -75,7 +78,8 @@ impl Round<'_> {
         });
         placement.members =
             assign(&spec, requests, &[placement.members.clone(), in_use.clone()].concat());
-        // A machine that the cluster does not know as it runs keeps its place on the network.
+        // A machine that runs on a node keeps its address, even if the cluster does not know it in
+        // that form.
         in_use
             .retain(|used| !placement.members.iter().any(|member| member.machine == used.machine));
         placement
@@ -84,8 +88,8 @@ impl Round<'_> {
     }
 }
 
-/// An interface gets the address that it names, or else one that its machine has, or else the lowest.
-/// One that can get none is left out.
+/// An interface gets the address that it names, or else one that its machine has, or else the
+/// lowest free one. An interface that can get none is left out.
 fn assign(
     spec: &NetworkSpec,
     mut requests: Vec<AddressRequest>,
@@ -103,7 +107,7 @@ fn assign(
         };
         let mut own = Vec::from_iter(held.iter().filter(|had| had.machine == request.machine));
         own.sort_by_key(|had| had.interface != request.interface);
-        // The first is the DHCP server's.
+        // The first address is the DHCP server's.
         let unused = cidr.hosts().skip(1).map(|address| address.to_string()).filter(|address| {
             *address != spec.gateway && held.iter().all(|other| other.address != *address)
         });

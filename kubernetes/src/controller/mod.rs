@@ -1,4 +1,4 @@
-//! Decides where objects live, and speaks for those that no agent speaks for.
+//! Decides where objects live, and writes the status of those that no agent reports on.
 //!
 //! Every write names the version that it was decided on, so two controllers do no harm.
 
@@ -24,9 +24,11 @@ use crate::inventory::{self, Inventory};
 use crate::item::{FINALIZER, Item};
 use crate::{Error, ROUND, repeat};
 
-/// A round leaves the rest to the next after so long, so that each starts from fresh news.
+/// After this long a round leaves the remaining objects to the next, so that decisions rest on
+/// fresh data.
 const ROUND_SHARE: Duration = Duration::from_secs(2);
 
+/// The flags of `bulkhead-kube controller`.
 #[derive(clap::Args)]
 pub struct Options {
     /// Report a node's objects as lost once its agent has been silent for so long
@@ -38,7 +40,7 @@ pub struct Options {
 }
 
 struct NodeState {
-    /// None until its agent has reported.
+    /// None until the node's agent has reported.
     inventory: Option<Inventory>,
     is_labelled: bool,
     is_lost: bool,
@@ -49,7 +51,8 @@ struct ClusterController {
     cluster: Cluster,
     leases: Store<DynamicObject>,
     pods: Store<DynamicObject>,
-    /// Each lease's version, and since when by this clock: those of the nodes may be wrong.
+    /// Each lease's version, and when this process first saw it. The nodes' own clocks may be
+    /// wrong.
     renewals: HashMap<String, (Option<String>, Instant)>,
     last_contact: Instant,
     /// The object at which the last round left off.
@@ -65,7 +68,7 @@ struct Round<'a> {
     refusals: &'a reservation::Refusals,
     items: Items,
     nodes: BTreeMap<String, NodeState>,
-    /// The objects that name each one.
+    /// For each object, the items that refer to it.
     users: BTreeMap<Key, Vec<Rc<Item>>>,
 }
 
@@ -94,8 +97,10 @@ impl ClusterController {
         if std::mem::replace(&mut self.last_contact, Instant::now()).elapsed() > ROUND * 10 {
             self.renewals.values_mut().for_each(|(_, since)| *since = Instant::now());
         }
-        let (items, nodes) = (self.cluster.items(), self.nodes());
-        // Or else it would count as a node again after the next restart.
+        let items = self.cluster.items();
+        let nodes = self.nodes();
+        // Delete the leases of nodes that are gone, or they would count as nodes again after a
+        // restart.
         for lease in
             self.leases.state().iter().filter(|lease| !nodes.contains_key(&lease.name_any()))
         {
@@ -103,9 +108,9 @@ impl ClusterController {
         }
         let mut users = BTreeMap::<_, Vec<_>>::new();
         for item in items.values() {
-            item.references
-                .iter()
-                .for_each(|(_, key)| users.entry(key.clone()).or_default().push(Rc::clone(item)));
+            for (_, key) in &item.references {
+                users.entry(key.clone()).or_default().push(Rc::clone(item));
+            }
         }
         let round = Round {
             options: &self.options,
@@ -116,7 +121,9 @@ impl ClusterController {
             nodes,
             users,
         };
-        let (mut outcome, began, first) = (Ok(()), Instant::now(), self.resume_at.take());
+        let mut outcome = Ok(());
+        let began = Instant::now();
+        let first = self.resume_at.take();
         for (key, item) in round.items.iter().skip_while(|(key, _)| Some(*key) < first.as_ref()) {
             if began.elapsed() > ROUND_SHARE {
                 self.resume_at = Some(key.clone());
@@ -172,7 +179,8 @@ impl Round<'_> {
         self.nodes.get(node).is_none_or(|node| node.is_lost)
     }
 
-    /// One step for one object. Its next version brings the next.
+    /// Takes one step for one item. The write makes a new version, on which a later round takes the
+    /// next step.
     async fn reconcile(&self, item: &Item) -> Result<(), Error> {
         let cluster = self.cluster;
         if item.key.kind == Kind::Namespace {
@@ -209,7 +217,7 @@ impl Round<'_> {
                 );
                 item.status_with(Phase::Lost, Err(("NodeLost", &message)))
             }
-            // The rest is its agent's to say.
+            // Once the item is placed, its node's agent writes the rest of the status.
             (Some(_), _) if item.node().is_some() => item.status().clone(),
             (Some(node), _) => item.status_with(
                 Phase::Pending,
@@ -224,7 +232,7 @@ impl Round<'_> {
         cluster.set_status(item, status).await
     }
 
-    /// Of an object that is copied to the nodes that need it.
+    /// Sums up the nodes' entries in the status of an item that is copied to several nodes.
     fn summary(&self, item: &Item) -> Value {
         let copies = item.status()["nodes"].as_object().into_iter().flatten();
         let mut troubles =

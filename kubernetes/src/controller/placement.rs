@@ -9,7 +9,7 @@ use super::{NodeState, Round};
 use crate::Error;
 use crate::item::{Item, NODE, NodePlacement};
 
-/// A phase, a reason and a message.
+/// Why an item cannot be placed: a phase, a reason and a message.
 pub type Obstacle = (Phase, &'static str, String);
 
 pub fn pending(reason: &'static str, message: impl Into<String>) -> Obstacle {
@@ -21,7 +21,8 @@ impl Round<'_> {
         &self,
         item: &Item,
     ) -> Result<(NodePlacement, Option<Obstacle>), Error> {
-        let (mut placement, is_machine) = (item.placement.clone(), item.key.kind == Kind::Machine);
+        let mut placement = item.placement.clone();
+        let is_machine = item.key.kind == Kind::Machine;
         if item.has_home() {
             placement.node = placement.node.or_else(|| self.holder(item).map(String::from));
         }
@@ -37,7 +38,8 @@ impl Round<'_> {
         let found = match self.required_node(item) {
             Err(obstacle) => Err(obstacle),
             Ok(node) if is_machine => self.find_room(item, node.as_deref()).await?.and_then(|(node, size)| {
-                // What it needs settles first. Another machine may be drawing that elsewhere.
+                // The machine waits until its volumes and shares are placed, since another machine
+                // may draw them to a different node.
                 if self.needs(item).iter().any(|need| need.node() != Some(&node)) {
                     return Err(pending("Placing", "what it needs is being placed"));
                 }
@@ -53,7 +55,7 @@ impl Round<'_> {
         Ok((placement, found.err()))
     }
 
-    /// Those with a home that it names, and that they name.
+    /// The items that this one refers to, directly or not, and that live on a single node.
     fn needs(&self, item: &Item) -> Vec<&Item> {
         let named = item
             .references
@@ -63,7 +65,8 @@ impl Round<'_> {
         named.flat_map(|need| [vec![&**need], self.needs(need)].concat()).collect()
     }
 
-    /// Where it was before the control plane forgot.
+    /// The node whose inventory has the item. This restores a placement that the cluster's store
+    /// has lost.
     fn holder(&self, item: &Item) -> Option<&str> {
         let has_it =
             |node: &NodeState| node.inventory.as_ref().is_some_and(|held| held.has(&item.key));

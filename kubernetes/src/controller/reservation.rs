@@ -18,25 +18,26 @@ use crate::cluster::{resource, unless_stale};
 use crate::item::{Item, NODE};
 use crate::size::Size;
 
-/// It has the machine's name.
+/// The label of a reservation pod. Its value is the machine's name.
 pub const LABEL: &str = "bulkhead.dev/machine";
 
 const RETRY: Duration = Duration::from_secs(5);
 
-/// By name, the pods that the cluster would not make just now, with the reason.
+/// The pods that the cluster recently refused to create, by name, with the time and the reason.
 pub type Refusals = RefCell<HashMap<String, (Instant, String)>>;
 
 pub fn pods() -> ApiResource {
     resource("", "Pod", "pods")
 }
 
-/// A pod's requests cannot change, so each size has its own.
+/// The name of a machine's pod. A pod's requests cannot change, so each size has its own pod.
 fn name(machine: &Item, Size { vcpus, bytes }: Size) -> String {
     let identity = format!("{} {vcpus} {bytes}", machine.raw.uid().unwrap_or_default());
     format!("machine-{}-{:08x}", machine.key.name, crc32fast::hash(identity.as_bytes()))
 }
 
-/// What its VMM has, once its node has accepted the present spec. Until then, it may have all that is reserved.
+/// The size of the machine's VMM, once its node has accepted the present spec. Until then, assume
+/// all that is reserved.
 fn in_use(machine: &Item) -> Size {
     let status = machine.status();
     if status["observedGeneration"].as_i64() != machine.raw.metadata.generation
@@ -57,7 +58,7 @@ fn affinity(node: Option<&str>) -> Value {
     term.map_or(Value::Null, |term| json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}}))
 }
 
-/// It may have been resized.
+/// Reads the pod's actual requests, since someone may have resized it.
 fn has_room_for(pod: &DynamicObject, size: Size) -> bool {
     let requests = &pod.data["spec"]["containers"][0]["resources"]["requests"];
     let [vcpus, bytes] =
@@ -76,7 +77,7 @@ impl Round<'_> {
         pod.data["spec"]["nodeName"].as_str().map(String::from)
     }
 
-    /// Returns the node on which there is room for a machine that has none yet, and how much.
+    /// Reserves room for a machine that has no node yet. Returns the node and the size.
     pub(super) async fn find_room(
         &self,
         machine: &Item,
@@ -88,15 +89,17 @@ impl Round<'_> {
 
     /// Returns what is reserved for a placed machine from now on.
     pub(super) async fn keep_room(&self, machine: &Item) -> Result<Option<Size>, Error> {
-        let (reserved, needed) = (machine.placement.reserved, needed(machine));
-        // Its pod may have been evicted.
+        let reserved = machine.placement.reserved;
+        let needed = needed(machine);
+        // Create the pod again if it was evicted.
         if let Some(size) = reserved {
             let _ = self.reserve(machine, size, machine.node()).await?;
         }
         if reserved.unwrap_or_default() == needed {
             return Ok(reserved);
         }
-        // The old pod goes first only if there is no room for both, since another could take its place.
+        // Keep the old pod until the new one is scheduled, unless there is no room for both.
+        // Otherwise another pod could take its place.
         Ok(match self.reserve(machine, needed, machine.node()).await? {
             Ok(_) => Some(needed),
             Err((_, "Scheduling", _)) => reserved,
@@ -139,7 +142,8 @@ impl Round<'_> {
         size: Size,
         required: Option<&str>,
     ) -> Result<Option<Obstacle>, Error> {
-        // Or else evicting a machine's pod would free its share of the quota for another.
+        // Evicted pods are recreated first. Otherwise evicting one machine's pod would free its
+        // quota for another machine.
         let is_uncounted = |other: &Item| {
             other.key.namespace == machine.key.namespace
                 && other.key != machine.key
@@ -163,7 +167,7 @@ impl Round<'_> {
                 .create(&Default::default(), &pod)
                 .await
             {
-                // Over a quota, for one.
+                // For example, the pod would exceed a quota.
                 Err(kube::Error::Api(refusal)) if refusal.code == 403 => {
                     self.refusals
                         .borrow_mut()
@@ -182,7 +186,8 @@ impl Round<'_> {
     fn new_pod(&self, machine: &Item, size: Size, required: Option<&str>) -> DynamicObject {
         let amounts =
             json!({"cpu": size.vcpus.to_string(), "memory": format!("{}Mi", size.bytes >> 20)});
-        // The machine stays whatever becomes of its node. One that is placed needs its pod there, cordoned or not.
+        // The machine stays whatever becomes of its node, and so must its pod. The pod of a placed
+        // machine tolerates every taint, so a cordon does not keep it out.
         let tolerate = |taint| json!({"key": format!("node.kubernetes.io/{taint}"), "operator": "Exists", "effect": "NoExecute"});
         let tolerations = if machine.node().is_some() {
             json!([{"operator": "Exists"}])

@@ -64,15 +64,15 @@ impl Round<'_> {
     }
 }
 
-/// One node, as it counts against the whole.
+/// What one node counts against the whole quota.
 struct NodeBudget<'a> {
     node: &'a str,
     usage: &'a StorageUsage,
     part: u64,
-    /// The most that it can hold, whichever of its parts is in force.
+    /// The most that the node can hold, whichever of its parts is in force.
     charged: u64,
     is_confirmed: bool,
-    /// What it uses, and what it wants if there is room for that.
+    /// What the node uses, plus what it wants if there is room for that.
     needed: u64,
 }
 
@@ -105,7 +105,7 @@ fn divide(
     let mut budgets = Vec::from_iter(
         usages.iter().map(|(node, usage)| NodeBudget::new(node, usage, before.get(node))),
     );
-    // Until a node that cannot be asked is known, the others keep what they have and get no more.
+    // While any node's usage is unknown, the other nodes keep what they have and get no more.
     let is_unknown = |budget: &NodeBudget| budget.needed == u64::MAX;
     let known = budgets.iter().filter(|budget| !is_unknown(budget));
     let needed = sum(known.map(|budget| budget.needed));
@@ -129,7 +129,7 @@ fn divide(
         let target = if has_room { budget.needed + share } else { 0 };
         let bytes = target.min(budget.charged.saturating_add(free));
         let tolerance = if is_urgent || !has_room { 0 } else { share / TOLERANCE };
-        // As after an upgrade, it has a limit that no part gave it.
+        // The node has a limit that came from no part, as after an upgrade.
         let is_unbound = !before.contains_key(budget.node) && budget.charged > 0;
         if bytes.abs_diff(budget.part) > tolerance || is_unbound {
             free -= bytes.saturating_sub(budget.charged);
@@ -162,12 +162,14 @@ mod tests {
             let mut nodes = BTreeMap::from(
                 ["a", "b", "c"].map(|name| (name.to_owned(), StorageUsage::default())),
             );
-            let (mut leases, mut parts) = (nodes.clone(), QuotaParts::new());
+            let mut leases = nodes.clone();
+            let mut parts = QuotaParts::new();
             let mut seen = BTreeMap::<String, QuotaParts>::new();
             for step in 0..400 {
                 let random = u64::from(crc32fast::hash(format!("{seed} {step}").as_bytes()));
                 let name = ["a", "b", "c"][(random % 3) as usize].to_owned();
-                let (node, amount) = (nodes.get_mut(&name).unwrap(), random / 33 % 600);
+                let node = nodes.get_mut(&name).unwrap();
+                let amount = random / 33 % 600;
                 match random / 3 % 11 {
                     0 => node.wanted = amount,
                     1 => node.used = node.used.saturating_sub(amount),
@@ -179,7 +181,7 @@ mod tests {
                 }
                 assert!(sum(nodes.values().map(|node| node.ceiling)) <= WHOLE, "{seed} {step}");
             }
-            // Once the news flows, nothing waits that has room.
+            // Once leases and parts arrive promptly, no request that fits stays waiting.
             for step in 400..420 {
                 parts = divide(WHOLE, &parts, &nodes, &step.to_string());
                 nodes.iter_mut().for_each(|(name, node)| follow(node, parts.get(name)));

@@ -10,7 +10,8 @@ use crate::item::{GROUP, Item};
 use crate::{Error, storage};
 
 impl Round<'_> {
-    /// Neither goes when the object does: deleting a namespace deletes its volumes.
+    /// Creates the cluster's namespace and its quota. Neither is deleted with the object, since
+    /// deleting a namespace would delete its volumes.
     pub(super) async fn provide_namespace(&self, tenant: &Item) -> Result<(), Error> {
         let quota = match &tenant.object {
             Ok(object) => object.spec::<NamespaceSpec>().quota.unwrap_or_default(),

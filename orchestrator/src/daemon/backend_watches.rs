@@ -1,5 +1,5 @@
-//! Connections that calm backends close when they have news, or die. Asking each of them every
-//! second would cost more than all else that an idle backend does.
+//! Connections that idle backends close when they have news, or when they die. Polling each backend
+//! every second would cost more than all else that it does.
 
 use std::collections::HashMap;
 use std::io;
@@ -17,14 +17,15 @@ use super::queue::WorkQueue;
 
 struct WatchConnection {
     key: Key,
-    /// A backend in trouble has news all the time.
+    /// The earliest time for the next pass, since a backend in trouble has news all the time.
     not_before: Instant,
     _socket: UnixStream,
 }
 
+/// The open watch connections, and the epoll instance that waits for them to close.
 pub struct BackendWatches {
     poller: OwnedFd,
-    /// By the version at which the object was created.
+    /// Keyed by the object's `created_version`.
     open: Mutex<HashMap<u64, WatchConnection>>,
 }
 
@@ -33,7 +34,8 @@ impl BackendWatches {
         Ok(Self { poller: epoll::create(CreateFlags::CLOEXEC)?, open: Mutex::default() })
     }
 
-    /// In place of the object's last one.
+    /// Queues a pass for the object when `socket` is closed. Replaces the object's previous
+    /// connection.
     pub fn hold(
         &self,
         id: u64,

@@ -1,6 +1,6 @@
-//! Which objects have work under way that their deletion has to wait for.
+//! Which objects have a snapshot or an export under way that their deletion has to wait for.
 //!
-//! A job lives only in this daemon's memory. What it leaves on disk can be told from finished work,
+//! This is kept only in memory. What unfinished work leaves on disk can be told from finished work,
 //! so the next daemon undoes it.
 
 use std::collections::BTreeMap;
@@ -9,6 +9,7 @@ use std::sync::Mutex;
 use bulkhead_host::locked;
 use bulkhead_proto::Key;
 
+/// The number of operations under way on each busy object.
 #[derive(Default)]
 pub struct BusyObjects(Mutex<BTreeMap<Key, usize>>);
 

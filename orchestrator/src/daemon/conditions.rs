@@ -5,7 +5,7 @@ use std::fmt::Display;
 use bulkhead_proto::{CommonStatus, Condition, ConditionType, Object, timestamp};
 use prost::encoding::{DecodeContext, decode_key, skip_field};
 
-/// Why a condition does not hold: a word, and a sentence.
+/// Why a condition does not hold: its reason, which is one word, and its message.
 pub type Unmet = (&'static str, String);
 
 pub fn common(

@@ -40,7 +40,8 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    /// Whether this very object exists and is not being deleted. Deleting it cancels its jobs.
+    /// Whether this very object exists and is not being deleted. Long operations poll this to see
+    /// if they are cancelled.
     pub fn still_has(&self, object: &Object) -> bool {
         self.store.get(&object.key()).is_some_and(|now| {
             now.meta().created_version == object.meta().created_version && !now.is_being_deleted()

@@ -27,9 +27,11 @@ use super::steps;
 use super::store::StoreState;
 
 pub const WAITING_FOR_SOURCE: &str = "WaitingForSource";
-/// The attribute of an imported file that has its retained bytes, in decimal.
+/// The extended attribute in which an imported file has its retained bytes, in decimal. See
+/// [`set_retained`].
 const RETAINED: &str = "user.bulkhead.retained";
 
+/// Why a disk's file cannot be made, checked or exported.
 #[derive(Debug, thiserror::Error)]
 pub enum DisksError {
     #[error(transparent)]
@@ -55,9 +57,10 @@ pub fn format_of(spec: &VolumeSpec) -> Format {
 }
 
 pub fn source_key(namespace: &str, source: &Source) -> Key {
-    match source.image.is_empty() {
-        true => Key::new(Kind::VolumeSnapshot, namespace, &source.snapshot),
-        false => Key::new(Kind::Image, "", &source.image),
+    if source.image.is_empty() {
+        Key::new(Kind::VolumeSnapshot, namespace, &source.snapshot)
+    } else {
+        Key::new(Kind::Image, "", &source.image)
     }
 }
 
@@ -133,7 +136,8 @@ pub fn take_incoming(daemon: &Daemon, object: &Object, path: &Path) -> io::Resul
     Ok(())
 }
 
-/// From the store and the operator's grants alone, the nearest first. No header has a say in it.
+/// The files beneath a disk, the nearest first. They come from the store and the operator's list
+/// alone, and never from an image's header.
 pub fn backing(
     daemon: &Daemon,
     state: &StoreState,
@@ -187,14 +191,15 @@ pub fn rekey_if_blank(
         && file.metadata()?.len() == blank.len() as u64
         && let Some(keys) = new_keys(spec)?
     {
-        // In place, since its origin knows the inode. If this is cut short, it is done again.
+        // Write in place, since the origin records the inode. If this is cut short, the next start
+        // repeats it.
         file.write_all_at(&blank_qcow2(Some(base), Some(&keys)), 0)?;
         file.sync_all()?;
     }
     Ok(())
 }
 
-/// Of no size: the backend grows it as it starts.
+/// Creates a volume's file with a size of zero. It is grown when the backend starts.
 pub fn create(
     path: &Path,
     spec: &VolumeSpec,
@@ -213,7 +218,7 @@ pub fn create(
     Ok(staging::publish(&file, path)?)
 }
 
-/// Of a file that no backend writes.
+/// Prepares an image job for a file that no backend is writing.
 pub fn image_job(
     daemon: &Daemon,
     config: DiskConfig,
@@ -235,7 +240,7 @@ pub fn image_job(
     })
 }
 
-/// Returns its size, as a guest would see it.
+/// Checks an image, and returns its size as a guest would see it.
 pub fn verify(
     daemon: &Daemon,
     config: DiskConfig,

@@ -7,6 +7,7 @@ use super::pki::PkiError;
 use super::store::StoreError;
 use crate::metrics::MetricsError;
 
+/// A failure that ends `bulkhead serve`.
 #[derive(Debug, thiserror::Error)]
 pub enum DaemonError {
     #[error("cannot use the state directory {}", .0.display())]

@@ -4,7 +4,8 @@ use bulkhead_proto::{EventSpec, Key, Kind, Object, Severity, timestamp};
 
 use super::store::Transaction;
 
-/// There is one event for each object and reason, so their number is bounded.
+/// Stores an event. Repeats for one object and reason are counted in one event, so the number of
+/// events is bounded.
 pub fn put_event(
     transaction: &mut Transaction,
     about: &Key,

@@ -15,9 +15,11 @@ use super::run_dir::RunDir;
 /// The directories of what tenants store.
 const DATA: [&str; 3] = ["volumes", "shares", "images"];
 
-/// What a socket's 107 bytes leave after `/run/ID/console.sock`.
+/// The longest path of a state directory: what a socket's 107 bytes leave after
+/// `/run/ID/console.sock`.
 const MAX_PATH_BYTES: usize = 73;
 
+/// A state directory that this daemon has locked, and the paths inside it.
 pub struct StateLayout {
     pub root: PathBuf,
     _lock: File,
@@ -39,11 +41,12 @@ impl StateLayout {
         }
         let prepare = || {
             fs::create_dir_all(dir.join("run"))?;
-            // VMMs pass through it to their disks, and can list nothing.
+            // VMMs must pass through `run` to reach their sockets, but may not list it.
             if dir.join("run").metadata()?.permissions().mode() & 0o777 != 0o711 {
                 fs::set_permissions(dir.join("run"), PermissionsExt::from_mode(0o711))?;
             }
-            // What is running can still be stopped once the filesystem has become read-only.
+            // Fall back to reading, so that backends can still be stopped once the filesystem has
+            // become read-only.
             let lock = File::create(dir.join("lock"))
                 .or_else(|error| File::open(dir.join("lock")).or(Err(error)))?;
             Ok((path::absolute(dir)?.components().collect(), lock))
@@ -64,13 +67,14 @@ impl StateLayout {
         self.root.join("volumes")
     }
 
-    /// Where the whole file of a new volume or snapshot waits, until it is certain that the object gets it.
+    /// Where the finished file of a new volume or snapshot waits, until it is certain that the
+    /// object gets it.
     pub fn incoming_file(&self, object: &Object) -> PathBuf {
         let bulkhead_proto::Metadata { namespace, name, created_version, .. } = object.meta();
         self.volumes_dir().join(format!("{namespace}.{name}.{created_version}.incoming"))
     }
 
-    /// Each with the namespace and the name of the object that it was made for.
+    /// Every incoming file, with the namespace and the name of the object that it was made for.
     pub fn incoming_files(&self) -> Vec<(PathBuf, String, String)> {
         let parse = |entry: fs::DirEntry| {
             let file_name = entry.file_name().into_string().ok()?;
@@ -80,7 +84,8 @@ impl StateLayout {
         fs::read_dir(self.volumes_dir()).into_iter().flatten().flatten().filter_map(parse).collect()
     }
 
-    /// Named as the volume is, so that its data is found again even if the store has lost it.
+    /// The file is named after the volume, so that its data is found again even if the store has
+    /// lost the volume.
     pub fn volume_file(&self, key: &Key) -> PathBuf {
         self.volumes_dir().join(&key.namespace).join(format!("{}.img", key.name))
     }
@@ -97,7 +102,8 @@ impl StateLayout {
         self.root.join("shares").join(&key.namespace).join(&key.name)
     }
 
-    /// What an operator names must never be deleted.
+    /// Refuses a `hostPath` among the files that Bulkhead deletes, since an operator's file must
+    /// never be deleted.
     pub fn check_outside(&self, host_path: &str) -> Result<(), Invalid> {
         let [root, path] =
             [&self.root, Path::new(host_path)].map(|path| path.canonicalize().unwrap_or_default());
@@ -130,7 +136,7 @@ pub fn run_dir(root: &Path, key: &Key) -> RunDir {
     RunDir::new(&root.join("run"), run_id(key))
 }
 
-/// Also those whose objects the store has lost.
+/// Every run directory, including those whose objects the store has lost.
 pub fn run_dirs(root: &Path) -> io::Result<Vec<RunDir>> {
     let parent = root.join("run");
     let run_dir =

@@ -5,7 +5,7 @@
 //!
 //! | modules | are |
 //! |---|---|
-//! | `serve`, `teardown` | the commands `bulkhead serve` and `bulkhead stop` |
+//! | `serve`, `teardown` | the commands `bulkhead serve` and `bulkhead teardown` |
 //! | `api`, `reconcile`, `housekeeping` | the threads of a running daemon |
 //! | `kinds` | admission and reconciliation for each kind of object |
 //! | `pass`, `origin`, `disks` | what the kinds share |

@@ -28,15 +28,16 @@ pub const FOREIGN: &str = "ForeignFile";
 pub const REPLACED: &str = "FileReplaced";
 const NO_ROOM: &str = "NoRoom";
 const SUFFIX: &str = ".origin";
-// An origin's annotations: a name for the data, and that of the data beneath a clone.
+// Annotations of an origin: the id of the data, and for a clone the id of its source's data.
 const ID: &str = "id";
 const SOURCE_ID: &str = "source-id";
-// The inodes of the data and of the origin's own file. If the second has changed, the directory is
-// a copy, and the first says nothing.
+// Annotations with the inodes of the data and of the origin file itself. If the origin's inode has
+// changed, the state directory is a copy, and the data's recorded inode means nothing.
 const DATA_INODE: &str = "data-inode";
 const OWN_INODE: &str = "own-inode";
 
-/// Empty if nothing is there. Data that never changes is also known by its length and its time.
+/// Identifies the file at `path`, or is empty if there is none. If the data never changes, its
+/// length and modification time are included.
 fn inode_of(path: &Path, is_constant: bool) -> String {
     let describe = |file: fs::Metadata| {
         let content = is_constant.then(|| (file.len(), file.mtime(), file.mtime_nsec()));
@@ -98,7 +99,7 @@ fn source_of(object: &Object) -> Option<Source> {
     }
 }
 
-/// Empty if the object has no source, or that has no origin.
+/// Empty if the object has no source, or the source has no origin.
 fn source_id(daemon: &Daemon, object: &Object) -> io::Result<String> {
     let Some(source) = source_of(object) else { return Ok(String::new()) };
     let key = disks::source_key(&object.meta().namespace, &source);
@@ -107,7 +108,8 @@ fn source_id(daemon: &Daemon, object: &Object) -> io::Result<String> {
 }
 
 fn write(daemon: &Daemon, object: &Object, data: &Path, id: &str) -> io::Result<()> {
-    let (path, staged) = (path_of(data), path_of(&path_of(data)));
+    let path = path_of(data);
+    let staged = path_of(&path_of(data));
     fs::create_dir_all(data.with_file_name(""))?;
     let mut file = File::create(&staged)?;
     let annotations = [
@@ -166,7 +168,8 @@ fn predates_origins(object: &Object) -> bool {
 /// Makes the path the object's own, unless something is there that is not provably so. Call it
 /// before the data is made and before the object is first reported on.
 pub fn claim(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<Result<(), Unmet>> {
-    let (origin, exists) = (read(data)?, data.symlink_metadata().is_ok());
+    let origin = read(data)?;
+    let exists = data.symlink_metadata().is_ok();
     let new_id = format!("{} {}", object.meta().creation_timestamp, object.meta().created_version);
     let problem = match &origin {
         Some(origin) if has_other_data(origin, data) => {
@@ -179,7 +182,7 @@ pub fn claim(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<Result
         }
         Some(origin) if is_of(origin, object) => {
             if exists && !is_bound(origin, data) {
-                // On a full disk, a later pass does it.
+                // If the disk is full, a later pass records the inode.
                 let _ = write(daemon, object, data, annotation(origin, ID));
             }
             return Ok(Ok(()));
@@ -192,7 +195,7 @@ pub fn claim(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<Result
             return write(daemon, object, data, &new_id).map(Ok);
         }
         None if predates_origins(object) => {
-            // It must be served even on a full disk. The next pass tries again.
+            // The data must be served even on a full disk. The next pass tries the write again.
             let _ = write(daemon, object, data, &new_id);
             return Ok(Ok(()));
         }
@@ -218,6 +221,7 @@ pub fn update(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<()> {
     }
 }
 
+/// Whether the data at an object's path is that object's.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Ownership {
     /// Deleting the object deletes what is at the path, if anything is.
@@ -233,7 +237,7 @@ fn is_mount(path: &Path) -> bool {
         .is_ok_and(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
 }
 
-/// It writes nothing, so a full disk is no obstacle.
+/// Whose data is at the path. Unlike `claim` this writes nothing, so it works on a full disk.
 pub fn ownership(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<Ownership> {
     Ok(match read(data)? {
         _ if data.symlink_metadata().is_err() => Ownership::Own,
@@ -254,11 +258,11 @@ pub fn ownership(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<Ow
     })
 }
 
-/// Call it once the data is gone. It also removes the namespace's directory, if that is now empty.
+/// Removes the origin once the data is gone, and the namespace's directory if that is now empty.
 pub fn release(object: &Object, data: &Path) -> io::Result<()> {
     let _ = fs::remove_file(path_of(&path_of(data)));
     unless_missing(fs::remove_file(path_of(data)))?;
-    // Else a power loss could bring back data whose object is gone.
+    // Sync, or a power loss could bring back data whose object is gone.
     staging::sync_name(data)?;
     if !object.kind().rule().host_wide {
         let _ = fs::remove_dir(data.with_file_name(""));

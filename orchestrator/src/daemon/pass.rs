@@ -13,6 +13,7 @@ use super::events::put_event;
 use super::store::{StoreError, Transaction};
 use super::timers::Timers;
 
+/// A failure that ends a pass early. The pass is tried again later.
 #[derive(Debug, thiserror::Error)]
 pub enum ReconcileError {
     #[error(transparent)]
@@ -24,14 +25,14 @@ pub enum ReconcileError {
 /// When to look at the object again, if nothing changes meanwhile.
 pub type Next = Result<Option<Duration>, ReconcileError>;
 
-/// One look at one object.
+/// One run of a controller over one object.
 pub struct Pass<'a> {
     pub daemon: &'a Daemon,
     pub object: Arc<Object>,
     pub key: Key,
     pub timers: Timers,
     pub began: Instant,
-    /// Stored with the status, since each transaction waits for the disk.
+    /// Writes that go into the status's transaction, since each transaction waits for the disk.
     derived: Vec<DeferredWrite>,
 }
 
@@ -43,7 +44,7 @@ impl<'a> Pass<'a> {
         Self { daemon, object, key, timers, began: Instant::now(), derived: Vec::new() }
     }
 
-    /// A pass that could not finish has not seen the object work, so it must not stay Ready.
+    /// Marks a Ready volume, network or share as Degraded. A pass that failed has not seen it work.
     pub fn report_error(&mut self, message: String) {
         let Some(object) = self.daemon.store.get(&self.key) else { return };
         if !self.key.kind.has_backend() || object.phase() != Some(Phase::Ready) {
@@ -90,7 +91,7 @@ impl<'a> Pass<'a> {
         })
     }
 
-    /// For the next [`Self::report`] to store.
+    /// Defers a write until the next [`Self::report`].
     pub fn derive(&mut self, change: impl FnOnce(&mut Transaction) + 'static) {
         self.derived.push(Box::new(change));
     }

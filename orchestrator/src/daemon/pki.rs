@@ -12,12 +12,11 @@ use rcgen::{
 };
 use sha2::{Digest, Sha256};
 
-/// Clients check for this name, so the daemon can be reached by any address.
-
-/// The certificate, and then its key.
+/// The file that has the authority's certificate, followed by its key.
 pub const AUTHORITY_FILE: &str = "authority.pem";
 const KEY_START: &str = "-----BEGIN PRIVATE KEY-----";
 
+/// Why the authority cannot be loaded, or cannot sign.
 #[derive(Debug, thiserror::Error)]
 pub enum PkiError {
     #[error(
@@ -30,6 +29,7 @@ pub enum PkiError {
     Io(#[from] io::Error),
 }
 
+/// The certificate authority, with its signing key.
 pub struct Authority {
     pub certificate: String,
     issuer: Issuer<'static, KeyPair>,
@@ -48,7 +48,8 @@ impl Authority {
         own.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         let path = dir.join(AUTHORITY_FILE);
         if !path.try_exists()? {
-            let (key, staged) = (KeyPair::generate()?, path.with_extension("new"));
+            let key = KeyPair::generate()?;
+            let staged = path.with_extension("new");
             let mut file = File::create(&staged)?;
             file.write_all((own.self_signed(&key)?.pem() + &key.serialize_pem()).as_bytes())?;
             file.sync_all()

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use bulkhead_host::locked;
 use bulkhead_proto::Key;
 
-/// So many passes work at once. One that has lasted `FRESH_FOR` is waiting for something, such as a
-/// backend that does not answer, and no longer counts. So no number of slow objects delays another.
+/// The most passes that run at once. A pass that has lasted `FRESH_FOR` is waiting for something,
+/// such as a backend that does not answer, and no longer counts. So no number of slow objects
+/// delays another.
 const MAX_FRESH: usize = 8;
 const FRESH_FOR: Duration = Duration::from_millis(10);
 
@@ -21,6 +22,7 @@ struct Schedule {
     fresh: Vec<(Instant, Key)>,
 }
 
+/// Hands out objects in the order in which their passes are due.
 #[derive(Default)]
 pub struct WorkQueue {
     schedule: Mutex<Schedule>,
@@ -28,9 +30,10 @@ pub struct WorkQueue {
 }
 
 impl WorkQueue {
-    /// An object that is due sooner stays due sooner.
+    /// Schedules a pass after `delay`, unless one is due sooner.
     pub fn add(&self, key: Key, delay: Duration) {
-        let (mut schedule, due) = (locked(&self.schedule), Instant::now() + delay);
+        let mut schedule = locked(&self.schedule);
+        let due = Instant::now() + delay;
         match schedule.by_key.get(&key).copied() {
             Some(sooner) if sooner <= due => return,
             Some(later) => _ = schedule.by_time.remove(&(later, key.clone())),

@@ -20,7 +20,8 @@ const RETRY: Duration = Duration::from_secs(2);
 pub fn dispatch(daemon: &Arc<Daemon>) {
     loop {
         let key = daemon.store.queue.take();
-        let (worker, taken) = (Arc::clone(daemon), key.clone());
+        let worker = Arc::clone(daemon);
+        let taken = key.clone();
         let thread = std::thread::Builder::new().name("reconcile".into());
         if thread.spawn(move || reconcile(&worker, &taken)).is_err() {
             reconcile(daemon, &key);
@@ -54,7 +55,7 @@ fn run(pass: &mut Pass) -> Next {
     if !pass.object.is_being_deleted() {
         return controller.reconcile(pass);
     }
-    // Its dependents go first, and wake it as they do.
+    // The object's dependents are deleted first, and each wakes it as it goes.
     if pass.daemon.store.read(|state| state.dependents(&pass.key).next().is_some()) {
         return Ok(None);
     }
@@ -69,8 +70,8 @@ fn delete(pass: &mut Pass) -> Next {
     if pass.daemon.still_has(&pass.object) {
         return Ok(Some(Duration::ZERO));
     }
-    // The deletion may be in memory only. If the daemon died after removing the data, the next one
-    // would have an object without it.
+    // Save the deletion, which may be in memory only. Otherwise, if the daemon died after removing
+    // the data, the next daemon would have the object without its data.
     pass.daemon.store.save_recorded();
     let next = kinds::controller(pass.key.kind).finalize(pass)?;
     if next.is_none() {

@@ -21,9 +21,11 @@ const METADATA_BYTES: usize = 15_000;
 /// Room that was given up is left free for this long, for the backend that is starting.
 const RETAKE_AFTER: Duration = Duration::from_secs(3);
 
+/// The placeholder files in the state directory that hold the reserve.
 pub struct Reserve {
     dir: PathBuf,
-    /// When room was last needed. The lock also keeps giving up and taking back apart.
+    /// When room was last needed. The lock also keeps `make_room` and `refill` from running at
+    /// once.
     needed: Mutex<Option<Instant>>,
 }
 
@@ -60,9 +62,11 @@ impl Reserve {
         true
     }
 
-    /// Only trying tells, since root may have blocks of its own and XFS and btrfs only estimate.
+    /// Tests for room by making files. Free counts mislead: root may have blocks of its own, and
+    /// XFS and btrfs only estimate.
     fn try_room(&self) -> Result<(), Lack> {
-        // A name takes more of btrfs than an inode does. One that is left behind is taken over.
+        // Try a named file too, since on btrfs a name takes more room than an inode. A leftover
+        // probe is replaced.
         let named = self.dir.join(PROBE);
         let _ = fs::remove_file(&named);
         File::create(&named).map_err(|_| Lack::Inodes)?;
@@ -106,7 +110,8 @@ impl Reserve {
                 .is_ok_and(|space| self.take_blocks(space).and(self.take_inodes(space)).is_ok())
     }
 
-    /// Whether `refill` has anything to do since it last succeeded.
+    /// Whether room was given up long enough ago for `refill` to take it back. True once for each
+    /// such time.
     pub fn take_need(&self) -> bool {
         let mut needed = locked(&self.needed);
         needed.take_if(|at| at.elapsed() > RETAKE_AFTER).is_some()
@@ -131,7 +136,8 @@ impl Reserve {
         for path in paths.filter(|path| !path.exists()) {
             let file = File::create(path)?;
             if space.total_inodes == 0 {
-                // Where there is no such attribute, inodes do not compete for room with it either.
+                // A filesystem that refuses so large an attribute does not need it, so ignore the
+                // error.
                 let _ = fsetxattr(file, "user.reserve", &[0; METADATA_BYTES], XattrFlags::empty());
             }
         }

@@ -17,6 +17,7 @@ pub const LOG: &str = "log";
 const TAIL_BYTES: u64 = 4096;
 const LOG_BYTES: u64 = 1 << 20;
 
+/// The directory under `run/` of one backend or machine.
 pub struct RunDir {
     pub dir: PathBuf,
     /// The directory's name, which has nothing that a user typed.
@@ -40,11 +41,12 @@ impl RunDir {
     }
 
     pub fn write(&self, name: &str, content: &[u8]) -> io::Result<()> {
-        // A restart on a full disk should need no room. An empty file is a log, which must be a new one.
+        // Skip an identical write, so that a restart on a full disk needs no room. Empty content is
+        // a log, which must be a new file.
         if !content.is_empty() && fs::read(self.path(name)).is_ok_and(|there| there == content) {
             return Ok(());
         }
-        // The headroom is for what runs already.
+        // Make no new run directory in the headroom, which is for the objects that already run.
         if !self.dir.exists() && !reserve::has_room(&self.dir.with_file_name("")) {
             return Err(rustix::io::Errno::NOSPC.into());
         }
@@ -71,7 +73,8 @@ impl RunDir {
     }
 
     pub fn last_log_line(&self) -> Option<String> {
-        let (mut file, mut log) = (File::open(self.path(LOG)).ok()?, Vec::new());
+        let mut file = File::open(self.path(LOG)).ok()?;
+        let mut log = Vec::new();
         file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(TAIL_BYTES))).ok()?;
         file.take(TAIL_BYTES).read_to_end(&mut log).ok()?;
         let line =
@@ -85,7 +88,7 @@ impl RunDir {
         )
     }
 
-    /// Its writers keep it open, so it is copied and emptied.
+    /// Rotates a long log. Its writers keep it open, so it is copied and then emptied.
     pub fn trim_log(&self) -> io::Result<()> {
         if self.path(LOG).metadata().is_ok_and(|log| log.len() > LOG_BYTES) {
             let log = File::options().read(true).write(true).open(self.path(LOG))?;
@@ -109,7 +112,7 @@ impl RunDir {
     }
 }
 
-/// For a removal, which a daemon before this one may have made already.
+/// Ignores "not found" from a removal, which an earlier daemon may have done already.
 pub fn unless_missing(removal: io::Result<()>) -> io::Result<()> {
     match removal {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),

@@ -23,6 +23,7 @@ use super::{api, housekeeping, origin, reconcile};
 use crate::logging::{self, LogFormat};
 use crate::metrics::{self, ApiCalls, MetricsAddress};
 
+/// The flags of `bulkhead serve`.
 #[derive(Debug, clap::Args)]
 pub struct Options {
     /// Where objects and volumes are kept [default: /var/lib/bulkhead for root, else ~/.local/state/bulkhead]
@@ -40,13 +41,14 @@ pub struct Options {
     die_after_steps: Option<u64>,
 }
 
-/// Serves until a signal ends it, which stops nothing else.
+/// Runs the daemon until a signal ends it. Backends and machines keep running.
 pub fn serve(options: &Options) -> Result<(), DaemonError> {
     logging::start(&options.log_format.at(tracing::level_filters::LevelFilter::INFO));
     bulkhead_host::process::hide_inherited_descriptors()?;
     bulkhead_host::process::allow_all_descriptors()?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
-    // A worker that panicked would leave its object unattended. A new daemon picks everything up.
+    // Abort on a panic, since a dead worker would leave its object unattended. The next daemon
+    // picks everything up.
     let report_panic = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report_panic(panic);

@@ -26,6 +26,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(60);
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 const RECHECK: Duration = Duration::from_millis(20);
 
+/// The flags of `bulkhead teardown`.
 #[derive(Debug, clap::Args)]
 pub struct Options {
     /// That of the daemon, which must have been stopped [default: as for serve]
@@ -39,6 +40,7 @@ pub struct Options {
     force: bool,
 }
 
+/// Why a teardown was refused, or left something behind.
 #[derive(Debug, thiserror::Error)]
 pub enum TeardownError {
     #[error("there are tenants, and nothing was changed:\n  {}", .0.join("\n  "))]
@@ -73,7 +75,8 @@ pub fn run(Options { state_dir, check, force }: Options) -> Result<(), TeardownE
     Ok(writeln!(io::stdout(), "nothing of {} is running", dir.display())?)
 }
 
-/// Much is killed and removed in it, so a slip of the hand must not pass for one.
+/// Teardown kills and removes much in the directory, so a mistyped path must not pass for a state
+/// directory.
 fn is_state_dir(dir: &Path) -> bool {
     ["run", "lock", pki::AUTHORITY_FILE].iter().all(|name| dir.join(name).exists())
 }
@@ -85,7 +88,7 @@ pub fn stop_all(dir: &Path, force: bool) -> Result<(), TeardownError> {
         let backends: BTreeMap<_, _> = controls(&run_dirs).map(|control| (control, None)).collect();
         refuse_tenants(&run_dirs, &fleet::ask(backends, &Request::Ping))?;
     }
-    // A guest needs its disks until it has shut down.
+    // Stop the machines first, since a guest needs its disks until it has shut down.
     let (machines, backends): (Vec<_>, Vec<_>) =
         run_dirs.iter().partition(|run_dir| Launch::read(&run_dir.dir).is_ok());
     let failures =
@@ -118,7 +121,7 @@ fn refuse_tenants(run_dirs: &[RunDir], backends: &[Member]) -> Result<(), Teardo
             name.unwrap_or_else(|| format!("in {}", run_dir.dir.display()))
         )
     };
-    // A share's domain is its volume's frontend, and no tenant.
+    // A share's domain is attached to its volume, but is not a tenant.
     let statuses = backends.iter().filter_map(|member| member.status.as_ref().ok());
     let under_shares: Vec<_> =
         statuses.filter_map(|status| status.domain.as_ref()?.volume.as_ref()).collect();
@@ -137,7 +140,7 @@ fn refuse_tenants(run_dirs: &[RunDir], backends: &[Member]) -> Result<(), Teardo
     if tenants.is_empty() { Ok(()) } else { Err(TeardownError::Tenants(tenants)) }
 }
 
-/// Returns the failures.
+/// Runs `stop` on all the run directories in parallel, and returns the failures.
 fn all_at_once(run_dirs: &[&RunDir], stop: fn(&RunDir) -> io::Result<()>) -> Vec<String> {
     thread::scope(|scope| {
         let stops: Vec<_> =
@@ -163,9 +166,12 @@ fn ends_within(timeout: Duration, is_running: impl Fn() -> bool) -> bool {
 
 fn stop_machine(run_dir: &RunDir) -> io::Result<()> {
     let timeout = Launch::read(&run_dir.dir).map_err(io::Error::other)?.stop_timeout;
-    // The runner kills its VMM when the timeout is over. One that is starting has no VMM yet.
+    // The runner kills its VMM when the timeout is over. Keep asking, since a runner that is
+    // starting has no VMM yet.
     ends_within(timeout + KILL_TIMEOUT, || {
-        Runner::find(&run_dir.dir).iter().for_each(|runner| _ = runner.request_stop());
+        if let Some(runner) = Runner::find(&run_dir.dir) {
+            runner.request_stop();
+        }
         run_dir.has_processes()
     });
     run_dir.kill_processes();
@@ -177,7 +183,7 @@ fn stop_machine(run_dir: &RunDir) -> io::Result<()> {
 
 fn stop_backend(run_dir: &RunDir) -> io::Result<()> {
     let control = run_dir.path(CONTROL);
-    // One that is starting has no socket yet.
+    // Wait for a backend that is starting to make its control socket.
     ends_within(KILL_TIMEOUT, || has_backend(run_dir) && !control.exists());
     let failure =
         match has_backend(run_dir).then(|| Client::new(&control).stop(false, DRAIN_TIMEOUT)) {
@@ -189,7 +195,7 @@ fn stop_backend(run_dir: &RunDir) -> io::Result<()> {
         run_dir.kill_processes();
     }
     if !ends_within(KILL_TIMEOUT, || has_backend(run_dir)) {
-        // Its tap may still be there, and must not be left unguarded.
+        // Leave the firewall rules, since the backend's tap may still exist.
         return Err(io::Error::other("its processes do not die"));
     }
     remove_if_dead(&control);

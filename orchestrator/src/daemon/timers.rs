@@ -5,17 +5,18 @@ use std::time::{Duration, Instant};
 
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 
-/// For what a calm backend would not report: that it is stuck, or that its file has gone.
+/// How often an idle backend is polled for what it would not report: that it is stuck, or that its
+/// file has gone.
 pub const IDLE_HEARTBEAT: Duration = Duration::from_secs(10);
 
 pub const SOON: Duration = Duration::from_millis(5);
 
-/// What has run for this long starts again without delay.
+/// A process that has run for this long is started again without backoff.
 const STEADY: Duration = Duration::from_secs(10);
 
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
 
-/// Timers for one object. A new daemon starts them afresh, which only makes it wait a little longer or less.
+/// The timers of one object. A new daemon starts them afresh, which only shifts a wait a little.
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Timers {
     /// The last start, and the generation of the spec that it was for.
@@ -26,6 +27,7 @@ pub struct Timers {
     silent_since: Option<Instant>,
 }
 
+/// Keyed by the object's `created_version`.
 pub type TimersByObject = HashMap<u64, Timers>;
 
 impl Timers {
@@ -53,7 +55,7 @@ impl Timers {
         };
     }
 
-    /// How long its backend has not answered, from the first pass that found it so.
+    /// How long the backend has not answered, from the first pass that found it silent.
     pub fn silent_for(&mut self, pass_began: Instant) -> Duration {
         self.silent_since.get_or_insert(pass_began).elapsed()
     }
@@ -65,13 +67,13 @@ impl Timers {
         }
     }
 
-    /// How long it has been stopping, from the first call.
+    /// How long the object has been stopping. The first call starts the clock.
     pub fn stopping_for(&mut self) -> Duration {
         self.started = None;
         self.stopping_since.get_or_insert_with(Instant::now).elapsed()
     }
 
-    /// For a look that costs too much to take in every pass. It is due at once after a start.
+    /// Paces a check that costs too much for every pass. The check is due at once after a start.
     pub fn is_check_due(&mut self, interval: Duration) -> bool {
         let is_due = self.checked.is_none_or(|at| at.elapsed() >= interval);
         self.checked = if is_due { Some(Instant::now()) } else { self.checked };

@@ -12,6 +12,7 @@ use bulkhead_vmms::machine::Launch;
 use super::layout::StateLayout;
 use super::store::Store;
 
+/// The user that is reserved for each machine.
 #[derive(Default)]
 pub struct VmmUsers(Mutex<BTreeMap<Key, Reservation>>);
 
@@ -45,7 +46,8 @@ impl VmmUsers {
             (resumed, _) => resumed.and_then(|_| Reservation::first_free(preferred))?,
         };
         let account = reserved.account;
-        // The last pass of a machine that is being deleted may have come already, and none would release it.
+        // Keep no reservation for a machine that is being deleted. Its last pass may be over, and
+        // nothing would release it.
         if !machine.is_being_deleted() {
             users.insert(key, reserved);
         }
@@ -57,7 +59,8 @@ impl VmmUsers {
     }
 }
 
-/// Each store counts from a place of its own, since a host may have several, or lose one.
+/// The user that a new machine tries first. Each store starts from its own offset, since a host may
+/// have several stores, or lose one.
 fn preferred(layout: &StateLayout, store: &Store, machine: &Object) -> Account {
     let first = store.get(&Key::of_namespace(DEFAULT_NAMESPACE));
     let store = format!(

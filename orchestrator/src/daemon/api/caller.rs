@@ -23,6 +23,7 @@ const CALLS_PER_SECOND: f64 = 100.0;
 const BURST: f64 = 200.0;
 const OPEN_CALLS: usize = 32;
 
+/// The authenticated sender of a call.
 #[derive(Clone)]
 pub enum Caller {
     Operator,
@@ -34,6 +35,7 @@ pub enum Caller {
     },
 }
 
+/// Whether a call reads objects or changes them.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum AccessMode {
     Read,
@@ -52,7 +54,8 @@ struct NamespaceLimits {
 pub struct CallLimits(Mutex<HashMap<String, NamespaceLimits>>);
 
 impl CallLimits {
-    /// The operator is whoever can open the daemon's socket file.
+    /// Authenticates a call and applies its namespace's limits. The operator is whoever can open
+    /// the daemon's socket file.
     pub fn admit<T>(&self, daemon: &Daemon, request: &Request<T>) -> Result<Caller, Status> {
         if request.extensions().get::<UdsConnectInfo>().is_some() {
             return Ok(Caller::Operator);
@@ -185,7 +188,7 @@ impl Caller {
         }
     }
 
-    /// For host-wide objects, which no scope narrows.
+    /// Hides other tenants' Namespace objects, which are host-wide and so not covered by `scope`.
     pub fn may_see(&self, key: &Key) -> bool {
         key.kind != Kind::Namespace || self.scope(&key.name).is_ok()
     }
@@ -198,7 +201,7 @@ impl Caller {
         if self.is_operator() { &stored.encoded } else { &stored.redacted }
     }
 
-    /// An error may quote the host.
+    /// Removes the host's paths from an error that goes to a tenant.
     pub fn censor(&self, error: Status) -> Status {
         if self.is_operator() {
             error

@@ -26,6 +26,7 @@ use crate::pieces::{Checksum, Cutter};
 const MAX_EMITTED_BYTES: u64 = 1 << 20;
 const CANCEL_RECHECK: Duration = Duration::from_millis(100);
 
+/// An export that has been authorised, and whose snapshot is ready.
 pub struct SnapshotExport {
     snapshot: Arc<Object>,
     checksum: Checksum,
@@ -44,11 +45,12 @@ impl SnapshotExport {
             if is_encrypted {
                 caller.require_operator("export what is encrypted")?;
             }
-            match is_encrypted && !request.decrypt {
-                true => Err(Status::failed_precondition(
+            if is_encrypted && !request.decrypt {
+                Err(Status::failed_precondition(
                     "it is encrypted, and its export is not; pass --decrypt",
-                )),
-                false => Ok(()),
+                ))
+            } else {
+                Ok(())
             }
         };
         let (snapshot, job) = match (&request.volume, &request.snapshot) {
@@ -84,7 +86,8 @@ impl SnapshotExport {
         let (sender, mut pieces) = tokio::sync::mpsc::channel(4);
         let send =
             move |piece| sender.blocking_send(piece).map_err(|_| io::ErrorKind::BrokenPipe.into());
-        let (snapshot, cutting_daemon) = (Arc::clone(&self.snapshot), Arc::clone(&daemon));
+        let snapshot = Arc::clone(&self.snapshot);
+        let cutting_daemon = Arc::clone(&daemon);
         let cutting = spawn_blocking(move || {
             let cut = self.cut(&cutting_daemon, Cutter::new(self.checksum, send), &cancellation);
             drop(self.job);
@@ -116,7 +119,8 @@ impl SnapshotExport {
         mut cutter: Cutter<impl FnMut(Piece) -> io::Result<()>>,
         cancellation: &Cancellation,
     ) -> Result<(), DisksError> {
-        let (key, spec) = (self.snapshot.key(), self.snapshot.spec::<VolumeSnapshotSpec>());
+        let key = self.snapshot.key();
+        let spec = self.snapshot.spec::<VolumeSnapshotSpec>();
         let backing = daemon.store.read(|state| {
             disks::backing(daemon, state, &key.namespace, spec.source.as_ref(), &spec.backing)
         });

@@ -31,7 +31,8 @@ use crate::daemon::store::{StoreState, Transaction};
 use crate::daemon::usage::QuotaUsage;
 use crate::pieces::{self, Ending, Joiner, PieceError};
 
-/// Beyond an eighth of the size: room for an image's tables and its LUKS header.
+/// A file may exceed its volume's size by an eighth plus this much, for its tables and its LUKS
+/// header.
 const OVERHEAD_BYTES: u64 = 16 << 20;
 const PIECE_TIMEOUT: Duration = Duration::from_secs(60);
 const IMAGE_JOB_RECHECK: Duration = Duration::from_millis(20);
@@ -58,7 +59,8 @@ pub async fn import(
         ));
     }
 
-    let (size, dir) = (quantity::bytes(&spec.size), daemon.layout.volumes_dir());
+    let size = quantity::bytes(&spec.size);
+    let dir = daemon.layout.volumes_dir();
     let mut reservation =
         StorageReservation { daemon, namespace: &admitted.meta().namespace, bytes: 0 };
     block_in_place(|| reservation.cover(size))?;
@@ -67,7 +69,8 @@ pub async fn import(
     let is_raw = disks::format_of(&spec) == Format::Raw;
     let mut joiner =
         Joiner::new(&file, if is_raw { size } else { size + size / 8 + OVERHEAD_BYTES });
-    let (mut allowance, mut data_bytes) = (Allowance::default(), 0);
+    let mut allowance = Allowance::default();
+    let mut data_bytes = 0;
     let mut receive = |piece: Piece| {
         if let Some(Content::Data(data)) = &piece.content {
             data_bytes += data.len() as u64;
@@ -103,9 +106,9 @@ fn refuse(error: PieceError) -> Status {
     }
 }
 
-/// With no file it is a dry run. The file becomes an incoming one as the volume is stored, and the
-/// volume's first pass moves it into place. If the daemon dies before the volume is stored, the next
-/// one removes the file.
+/// Stores the volume; with no file this is a dry run. The file gets the volume's incoming path in
+/// the same transaction, and the volume's first pass moves it into place. If the daemon dies before
+/// the volume is stored, the next daemon removes the file.
 fn create(
     daemon: &Daemon,
     caller: &Caller,
@@ -126,8 +129,8 @@ fn create(
         let declared = quantity::bytes(&volume.spec::<VolumeSpec>().size);
         let held = disks::held_by_volume(&staging::path_of(file), declared);
         let status = VolumeStatus { held, ..Default::default() }.encode_to_vec();
-        let (namespace, before) =
-            (&volume.meta().namespace, transaction.usage(&volume.meta().namespace));
+        let namespace = &volume.meta().namespace;
+        let before = transaction.usage(&volume.meta().namespace);
         transaction.put(Object { status, ..Object::clone(volume) });
         check_quota(transaction, namespace, before, transaction.usage(namespace))?;
         staging::publish(file, &daemon.layout.incoming_file(volume)).map_err(failed)
@@ -177,29 +180,30 @@ impl Drop for StorageReservation<'_> {
     }
 }
 
-/// This costs by the file's size, so it ends with the call.
+/// Hashing takes time in proportion to the file's size, so it is cancelled when the call ends.
 async fn check_sha256(file: Arc<File>, said: String) -> Result<(), Status> {
     let (cancellation, _guard) = Cancellation::new();
     let hash = move || {
-        pieces::sha256_of(&file, |_| match cancellation.is_wanted() {
-            true => Ok(()),
-            false => Err(io::ErrorKind::Interrupted.into()),
+        pieces::sha256_of(&file, |_| {
+            if cancellation.is_wanted() { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
         })
     };
     let found = spawn_blocking(hash).await.map_err(failed)?.map_err(failed)?;
     if said.eq_ignore_ascii_case(&found) { Ok(()) } else { Err(refuse(PieceError::Checksum)) }
 }
 
-/// As its backend would open it, so that what is accepted can start. The image job ends with the call.
+/// Opens the image as its backend would, so that an accepted volume can start. The image job ends
+/// with the call.
 async fn verify(daemon: &Daemon, file: &File, spec: &VolumeSpec) -> Result<(), Status> {
     let format = disks::format_of(spec);
     if format == Format::Raw {
-        return match spec.format.is_empty() && bulkhead_backends::looks_like_qcow(file) {
-            true => Err(invalid(Invalid::new(
+        return if spec.format.is_empty() && bulkhead_backends::looks_like_qcow(file) {
+            Err(invalid(Invalid::new(
                 "spec.format",
                 "the image looks like qcow2; set it to qcow2, or to raw for its bytes",
-            ))),
-            false => Ok(()),
+            )))
+        } else {
+            Ok(())
         };
     }
     let config = DiskConfig {

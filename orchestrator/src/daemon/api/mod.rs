@@ -39,7 +39,7 @@ use super::context::Daemon;
 use super::error::DaemonError;
 
 const MAX_OPERATOR_REQUEST_BYTES: usize = 2 << 20;
-/// Decoded, a request can be hundreds of times as large.
+/// Kept small, since a request can take hundreds of times as much memory once it is decoded.
 const MAX_TENANT_REQUEST_BYTES: usize = 128 << 10;
 const MAX_STREAMS_PER_CONNECTION: u32 = 64;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -60,7 +60,7 @@ async fn routes(api: Api, max_request_bytes: usize) -> Result<Routes, DaemonErro
         .add_service(reflection().build_v1alpha().map_err(io::Error::other)?))
 }
 
-/// Calls `when_listening` once nothing more can be refused.
+/// Serves until a signal arrives. Calls `when_listening` once every listener is bound.
 pub async fn serve(
     daemon: Arc<Daemon>,
     listen: Option<SocketAddr>,
@@ -79,8 +79,10 @@ pub async fn serve(
         .transpose()?;
     let tcp_address = tcp.as_ref().map(TcpIncoming::local_addr).transpose()?;
     let api = || Api { daemon: Arc::clone(&daemon), tcp_address };
-    // Every call passes it, health and reflection too, before a byte of its body is decoded.
-    let (gate, holder) = (Arc::new(CallLimits::default()), Arc::clone(&daemon));
+    // Every call passes this interceptor before its body is decoded, health and reflection calls
+    // too.
+    let gate = Arc::new(CallLimits::default());
+    let holder = Arc::clone(&daemon);
     let gate = InterceptorLayer::new(move |mut request: Request<()>| {
         let caller = block_in_place(|| gate.admit(&holder, &request)).inspect_err(|refusal| {
             holder.api_calls.note("unadmitted", refusal.code(), Duration::ZERO)

@@ -31,10 +31,10 @@ use crate::daemon::pki;
 const DEFAULT_PROBATION: Duration = Duration::from_secs(3);
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const MAX_VALIDITY_DAYS: u32 = 3650;
-/// Those that stay inside a tenant's own component, and harm no data.
+/// The faults that a tenant may inject. They stay inside its own component, and harm no data.
 const TENANTS_FAULTS: [Fault; 3] = [Fault::Crash, Fault::Hang, Fault::DropRequest];
 
-/// The object that a reference names, or for a derived one its owner.
+/// The object that a reference names. For a Component, its owner.
 pub fn subject(
     daemon: &Daemon,
     caller: &Caller,
@@ -82,13 +82,17 @@ pub fn acknowledge_loss(
     let key = caller.key_of_kind(Some(&reference), Kind::Volume, AccessMode::Write)?;
     let volume = daemon.store.read(|state| find(state, caller, &key))?;
     let report = ask(daemon, caller, &key, &Request::AcknowledgeLoss).map_err(|error| {
-    match error.message().contains("unknown variant") {
-        true => Status::failed_precondition("its backend is of an earlier release; `bulkhead stop` it first, and the next one will know of the loss"),
-        false => error,
-    }
-})?;
+        if !error.message().contains("unknown variant") {
+            return error;
+        }
+        Status::failed_precondition(
+            "its backend is of an earlier release; `bulkhead stop` it first, and the next one \
+             will know of the loss",
+        )
+    })?;
     daemon.error_check_fds.forget(&volume);
-    // Else a total loss before the volume's next pass would bring the loss back.
+    // Clear the stored flag now. Otherwise, if the whole backend died before the volume's next
+    // pass, the next backend would be told of the loss again.
     let was_lost = daemon.store.record(|transaction| {
         let mut volume = Object::clone(&*find(transaction, caller, &key)?);
         let status: VolumeStatus = volume.status();
@@ -211,8 +215,8 @@ pub fn top(daemon: &Daemon, caller: &Caller, request: TopRequest) -> Result<TopR
         .filter_map(|machine| usage(machine.key(), machine.status::<MachineStatus>().pid));
     let backends = handle::KINDS.into_iter().flat_map(objects).filter_map(|object| {
         let backend = handle::control(daemon, &object.key()).ask(&Request::Ping).ok()?;
-        let (requests_completed, requests_in_flight) =
-            (backend.requests_completed, backend.requests_in_flight);
+        let requests_completed = backend.requests_completed;
+        let requests_in_flight = backend.requests_in_flight;
         Some(Usage {
             requests_completed,
             requests_in_flight,

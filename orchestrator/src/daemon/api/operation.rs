@@ -9,7 +9,8 @@ use bulkhead_proto::Key;
 
 use crate::daemon::context::Daemon;
 
-/// The object is looked at again when this is dropped.
+/// Marks an object as busy, which holds up its deletion. Dropping the guard queues a pass for the
+/// object.
 pub struct BusyGuard {
     daemon: Arc<Daemon>,
     key: Key,
@@ -33,7 +34,7 @@ impl Drop for BusyGuard {
 #[derive(Clone)]
 pub struct Cancellation(Arc<AtomicBool>);
 
-/// Kept by the call's future, which is dropped when the caller goes away.
+/// Cancels when dropped. The call's future holds it, and is dropped when the caller goes away.
 pub struct CancelOnDrop(Cancellation);
 
 impl Cancellation {

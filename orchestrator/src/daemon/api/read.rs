@@ -49,6 +49,7 @@ pub fn find(state: &StoreState, caller: &Caller, key: &Key) -> Result<Arc<Object
     })
 }
 
+/// Which objects a list or a watch is about.
 pub struct ObjectFilter {
     caller: Caller,
     kind: Kind,
@@ -69,7 +70,7 @@ impl ObjectFilter {
         })
     }
 
-    /// All but the labels, which can change.
+    /// Applies every part of the filter but the labels, which can change.
     fn covers(&self, key: &Key, object: &Object) -> bool {
         let is = |wanted: &str, found: &str| wanted.is_empty() || wanted == found;
         key.kind == self.kind
@@ -102,7 +103,9 @@ pub fn list(daemon: &Daemon, caller: &Caller, request: ListRequest) -> Result<En
         let candidates = state.stored(filter.kind, filter.namespace.as_deref(), after);
         let mut rest =
             candidates.filter(|(key, stored)| filter.matches(key, &stored.object)).peekable();
-        let (mut items, mut bytes, mut last) = (Vec::with_capacity(size), 0, None);
+        let mut items = Vec::with_capacity(size);
+        let mut bytes = 0;
+        let mut last = None;
         while let Some((key, stored)) =
             rest.next_if(|_| items.len() < size && bytes < MAX_PAGE_BYTES)
         {
@@ -122,7 +125,8 @@ pub fn list(daemon: &Daemon, caller: &Caller, request: ListRequest) -> Result<En
 /// Copies the items into one allocation.
 fn gather(items: &[&[u8]]) -> Vec<Bytes> {
     const CACHE_LINE: usize = 64;
-    // A large store is not in the processor's cache. Here its misses overlap; in the copy they would not.
+    // Touch each cache line first. A large store is not in the processor's cache, and these misses
+    // overlap, while those of the copy would not.
     for item in items {
         for byte in item.iter().step_by(CACHE_LINE).chain(item.last()) {
             std::hint::black_box(*byte);
@@ -132,14 +136,14 @@ fn gather(items: &[&[u8]]) -> Vec<Bytes> {
     items.iter().map(|item| page.split_to(item.len())).collect()
 }
 
-/// A watcher's place in the store's changes. It is fed from the state itself, so a slow watcher
-/// costs no memory and misses no object's last state.
+/// A watch's position in the store's changes. Events are read from the store itself and not queued,
+/// so a slow watcher costs no memory and misses no object's last state.
 pub struct Watcher {
     filter: ObjectFilter,
     seen: u64,
-    /// Changes up to here are the starting state, of which deletions are no part.
+    /// Changes up to this revision make up the initial listing, which leaves out deletions.
     starting_until: u64,
-    /// The revisions between the one that it resumed from and the one at which it opened.
+    /// The revisions between the one that the watch resumed from and the one at which it opened.
     missed: RangeInclusive<u64>,
     /// Under a label selector, the objects that the watcher may believe to match.
     shown: Option<BTreeSet<Key>>,
@@ -147,13 +151,14 @@ pub struct Watcher {
 
 impl Watcher {
     pub fn new(daemon: &Daemon, caller: &Caller, request: WatchRequest) -> Result<Self, Status> {
-        let (filter, seen) =
-            (ObjectFilter::new(caller, request.selection)?, request.resource_version);
+        let filter = ObjectFilter::new(caller, request.selection)?;
+        let seen = request.resource_version;
         daemon.store.read(|state| {
             if seen != 0 && state.changes_after(seen).is_none() {
                 return Err(too_old());
             }
-            // Whether an object that has changed since did match before is not known, so assume it.
+            // If an object has changed since that revision, its old labels are unknown, so assume
+            // that it matched.
             let may_match = |(key, object): &(&Key, &Arc<Object>)| {
                 let has_changed = object.meta().resource_version > seen;
                 object.meta().created_version <= seen
@@ -178,10 +183,12 @@ impl Watcher {
         if state.changes_after(self.seen.max(self.starting_until)).is_none() {
             return Err(too_old());
         }
-        let (mut events, since) = (Vec::new(), self.seen);
+        let mut events = Vec::new();
+        let since = self.seen;
         for (revision, change) in state.changes_regardless(since).take(WATCH_BATCH) {
             self.seen = revision;
-            let (key, object) = (change.object.key(), &change.object);
+            let key = change.object.key();
+            let object = &change.object;
             if !self.filter.covers(&key, object)
                 || (change.is_deletion && revision <= self.starting_until)
             {
@@ -191,7 +198,8 @@ impl Watcher {
             let is_in = has_labels && !change.is_deletion;
             let was_in = match &mut self.shown {
                 Some(shown) if is_in => !shown.insert(key),
-                // What its labels were before it went is not known either.
+                // The labels of an object that was deleted while the client was away are unknown
+                // too.
                 Some(_) if change.is_deletion && self.missed.contains(&revision) => {
                     has_labels || object.meta().created_version <= *self.missed.start()
                 }

@@ -1,4 +1,4 @@
-//! The gRPC service: each call, which the gate has admitted, is handed to the code for it.
+//! The gRPC service, which hands each authenticated call to its handler.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -29,13 +29,15 @@ const EXPIRY_CHECK: Duration = Duration::from_secs(60);
 type Answer<T> = Result<Response<T>, Status>;
 type Stream<T> = ReceiverStream<Result<T, Status>>;
 
+/// The implementation of the gRPC service.
 pub struct Api {
     pub daemon: Arc<Daemon>,
     pub tcp_address: Option<SocketAddr>,
 }
 
 impl Api {
-    /// Handlers may wait for the disk or for a backend.
+    /// Runs a handler, records its duration and censors its error. The handler may block on the
+    /// disk or on a backend.
     fn handle<T, U>(
         &self,
         method: &'static str,
@@ -44,8 +46,8 @@ impl Api {
     ) -> Result<(Caller, U), Status> {
         block_in_place(|| {
             let caller = request.extensions().get::<Caller>().cloned().ok_or_else(revoked)?;
-            let (began, answer) =
-                (Instant::now(), handler(&self.daemon, &caller, request.into_inner()));
+            let began = Instant::now();
+            let answer = handler(&self.daemon, &caller, request.into_inner());
             self.daemon.api_calls.note(
                 method,
                 answer.as_ref().map_or_else(Status::code, |_| Code::Ok),
@@ -231,13 +233,14 @@ impl Bulkhead for Api {
         request: Request<IssueCredentialRequest>,
     ) -> Answer<IssuedCredential> {
         let server = self.tcp_address.map_or_else(String::new, |address| {
-            match address.ip().is_unspecified() {
-                true => format!(
+            if address.ip().is_unspecified() {
+                format!(
                     "https://{}:{}",
                     rustix::system::uname().nodename().to_string_lossy(),
                     address.port()
-                ),
-                false => format!("https://{address}"),
+                )
+            } else {
+                format!("https://{address}")
             }
         });
         self.unary("IssueCredential", request, |daemon, caller, request| {

@@ -67,7 +67,7 @@ pub fn await_ready(
             _ if object.is_being_deleted() => return Err(refuse("it is being deleted")),
             _ if Instant::now() > deadline => return Err(refuse(message)),
             _ if !is_current => {}
-            // A copy is the way to save the data of a file that has been removed.
+            // A snapshot is the way to save the data of a file that has been removed.
             (Some(Phase::Ready), _) | (Some(Phase::Degraded), "FileMissing") => return Ok(object),
             (Some(Phase::Pending), disks::WAITING_FOR_SOURCE)
                 if !disks::is_source_coming(daemon, &object) =>
@@ -81,7 +81,8 @@ pub fn await_ready(
     }
 }
 
-/// With no name, the snapshot is a temporary one, which goes when the job ends.
+/// Takes a snapshot. With no name it is temporary, and is deleted once the returned guard is
+/// dropped.
 pub fn take(
     daemon: &Arc<Daemon>,
     caller: &Caller,
@@ -120,7 +121,8 @@ pub fn take(
         Ok(snapshot) => Ok((snapshot, job)),
         Err(error) => {
             drop(job);
-            // The caller may try again at once, so the snapshot's name and quota are free first.
+            // Wait until the snapshot's name and quota are free, since the caller may try again at
+            // once.
             await_removal(daemon, &key, cancellation)?;
             Err(error)
         }
@@ -143,11 +145,13 @@ fn no_room(Invalid { problem, .. }: Invalid) -> Status {
 }
 
 fn spec_for(caller: &Caller, volume: &Object) -> Result<VolumeSnapshotSpec, Status> {
-    let (key, spec) = (volume.key(), volume.spec::<VolumeSpec>());
+    let key = volume.key();
+    let spec = volume.spec::<VolumeSpec>();
     if spec.socket.is_some() || !spec.host_path.is_empty() {
         caller.require_operator(&format!("copy {key}, which is theirs"))?;
     }
-    // Else the backend may be serving it in another format than the spec's.
+    // Until the change takes effect, the backend may be serving the file in another format than the
+    // spec's.
     if !spec.host_path.is_empty() && !volume.has_condition(ConditionType::UpToDate) {
         return Err(Status::failed_precondition(format!(
             "a change of {key} has yet to take effect"
@@ -178,7 +182,7 @@ fn store(
 ) -> Result<Arc<Object>, Status> {
     let namespace = Key::of_namespace(&snapshot.meta().namespace);
     let before = transaction.usage(&namespace.name);
-    // The status names the generation, which storing the spec sets.
+    // Store the spec first, since that sets the generation which the status must name.
     let mut snapshot = Object::clone(&transaction.put(snapshot));
     let phase = if ready.is_ok() { Phase::Ready } else { Phase::Pending };
     snapshot.status =
@@ -200,12 +204,13 @@ fn copy(
     pending: &Object,
     cancellation: &Cancellation,
 ) -> Result<Arc<Object>, Status> {
-    let (incoming, file) =
-        (daemon.layout.incoming_file(pending), daemon.layout.snapshot_file(&pending.key()));
+    let incoming = daemon.layout.incoming_file(pending);
+    let file = daemon.layout.snapshot_file(&pending.key());
     fs::create_dir_all(daemon.layout.volumes_dir()).map_err(failed)?;
     let is_wanted =
         || cancellation.is_wanted() && daemon.still_has(pending) && daemon.still_has(volume);
-    let (backend, began) = (handle::control(daemon, &volume.key()), Instant::now());
+    let backend = handle::control(daemon, &volume.key());
+    let began = Instant::now();
     let status = loop {
         match backend.ask_while(&Request::Snapshot(incoming.clone()), &is_wanted) {
             _ if !is_wanted() => return Err(Status::aborted("it or its volume was deleted")),
@@ -235,7 +240,7 @@ fn copy(
     let claimed = origin::claim(daemon, &measured, &file).map_err(failed)?;
     claimed.map_err(|(_, message)| Status::already_exists(message))?;
     disks::take_incoming(daemon, &measured, &file).map_err(failed)?;
-    // Now the origin can record the file's inode.
+    // Claim again, so that the origin records the file's inode.
     let _ = origin::claim(daemon, &measured, &file);
     daemon.store.record(|transaction| update(Ok(()), transaction))
 }

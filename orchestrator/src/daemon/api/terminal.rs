@@ -22,12 +22,18 @@ use crate::daemon::run_dir::LOG;
 const CHUNK_BYTES: usize = 32 << 10;
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(50);
 
+/// Reads the log of a machine or a backend for one call.
 pub struct Log {
     key: Key,
     path: PathBuf,
     request: LogsRequest,
-    /// The open file and its inode, and how much of it has been read.
-    current: Option<(File, u64, u64)>,
+    current: Option<OpenLog>,
+}
+
+struct OpenLog {
+    file: File,
+    inode: u64,
+    bytes_read: u64,
 }
 
 impl Log {
@@ -49,23 +55,24 @@ impl Log {
 
     /// What has been written since the last call, across the log's rotation.
     fn news(&mut self) -> Vec<u8> {
-        let (mut news, on_disk) = (Vec::new(), self.path.metadata().ok());
-        if let Some((file, _, read)) = &mut self.current {
-            *read += file.read_to_end(&mut news).unwrap_or(0) as u64;
+        let mut news = Vec::new();
+        let on_disk = self.path.metadata().ok();
+        if let Some(OpenLog { file, bytes_read, .. }) = &mut self.current {
+            *bytes_read += file.read_to_end(&mut news).unwrap_or(0) as u64;
         }
         let is_current = |on_disk: &fs::Metadata| {
-            self.current.as_ref().is_some_and(|&(_, inode, _)| inode == on_disk.ino())
+            self.current.as_ref().is_some_and(|open| open.inode == on_disk.ino())
         };
         let has_shrunk = || {
-            self.current
-                .as_ref()
-                .is_some_and(|(file, _, read)| file.metadata().is_ok_and(|file| file.len() < *read))
+            self.current.as_ref().is_some_and(|open| {
+                open.file.metadata().is_ok_and(|file| file.len() < open.bytes_read)
+            })
         };
         if on_disk.is_some_and(|on_disk| !is_current(&on_disk) || has_shrunk()) {
             self.current = File::open(&self.path).ok().and_then(|mut file| {
-                let (inode, read) =
-                    (file.metadata().ok()?.ino(), file.read_to_end(&mut news).ok()?);
-                Some((file, inode, read as u64))
+                let inode = file.metadata().ok()?.ino();
+                let read = file.read_to_end(&mut news).ok()?;
+                Some(OpenLog { file, inode, bytes_read: read as u64 })
             });
         }
         news

@@ -23,7 +23,7 @@ use crate::daemon::store::{StoreState, Transaction, dependencies};
 use crate::daemon::usage::QuotaUsage;
 
 const MAX_APPLIED: usize = 1000;
-/// All that a namespace can hold.
+/// Enough to delete everything that a namespace can hold.
 const MAX_DELETED: usize = 30_000;
 /// How long a cancellation waits for a pass of the deletion to end.
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -53,7 +53,7 @@ fn about(index: usize, key: Option<&Key>) -> impl Fn(Status) -> Status {
     }
 }
 
-/// What can be checked of one object alone. Only what a user may set is kept.
+/// Runs the checks that need no other object, and drops the fields that a user may not set.
 fn prepare(caller: &Caller, given: Object) -> Result<Object, Status> {
     let Metadata { name, namespace, labels, annotations, resource_version, .. } =
         given.meta().clone();
@@ -83,7 +83,8 @@ struct Applied {
 }
 
 impl Applied {
-    /// A tenant can still stop a machine when the disk is full, which adds a few bytes.
+    /// Ignores a few bytes of growth, so that a tenant can still stop a machine when the disk is
+    /// full.
     fn takes_room(&self) -> bool {
         const FEW_BYTES: usize = 16;
         self.old.as_ref().is_none_or(|old| self.new.encoded_len() > old.encoded_len() + FEW_BYTES)
@@ -111,17 +112,19 @@ pub fn apply_with(
         let given = Object::from_resource(resource).map_err(invalid).map_err(about(index, None))?;
         let key = given.key();
         let object = prepare(caller, given).map_err(about(index, Some(&key)))?;
-        match seen.insert(object.key()) {
-            true => Ok(object),
-            false => Err(about(index, Some(&key))(invalid(Invalid::new(
+        if seen.insert(object.key()) {
+            Ok(object)
+        } else {
+            Err(about(index, Some(&key))(invalid(Invalid::new(
                 "metadata.name",
                 "the object is given twice",
-            )))),
+            ))))
         }
     };
     let objects = request.resources.iter().enumerate().map(read).collect::<Result<Vec<_>, _>>()?;
 
-    // Admission looks at these under the store's lock. A stalled filesystem must stop this call before that.
+    // Admission stats these paths under the store's lock. Stat them here first, so that a stalled
+    // filesystem blocks only this call.
     for path in objects.iter().flat_map(rules::paths) {
         let _ = std::fs::metadata(path);
     }
@@ -158,7 +161,8 @@ pub fn apply_with(
     Ok(ApplyResponse { results: applied.into_iter().map(result).collect() })
 }
 
-/// A tenant's apply or deletion would drop the operator's settings, which it cannot see.
+/// Refuses a tenant's change to an object with operator-only settings. The tenant cannot see them,
+/// and would drop them.
 pub fn check_may_change(caller: &Caller, object: &Object) -> Result<(), Status> {
     match rules::check_open_to_tenants(object) {
         Ok(()) => Ok(()),
@@ -229,8 +233,8 @@ fn check(
         })
         .map_err(invalid)?;
     // Only what this object adds is held against it.
-    let (now, own_before) =
-        (state.usage(&key.namespace), old.as_deref().map(QuotaUsage::of).unwrap_or_default());
+    let now = state.usage(&key.namespace);
+    let own_before = old.as_deref().map(QuotaUsage::of).unwrap_or_default();
     let without_it = now
         .combine(QuotaUsage::of(new).combine(own_before, u64::saturating_sub), u64::saturating_sub);
     let namespace = namespace.and_then(|key| state.get(&key));
@@ -299,8 +303,8 @@ pub fn delete(
         }
         Ok(DeleteResponse { resources: marked.iter().map(|object| caller.show(object)).collect() })
     };
-    // A deletion is the way to make room, so it goes ahead even if the disk cannot take its record. A
-    // revocation must never be forgotten.
+    // A deletion is the way to make room, so it goes ahead even if the disk cannot store it.
+    // Deleting a credential is the exception, since a revocation must never be forgotten.
     if keys.iter().any(|key| key.kind == Kind::Credential) {
         daemon.store.transact(mark)
     } else {
@@ -333,7 +337,7 @@ pub fn cancel_deletion(
             if !object.is_being_deleted() {
                 continue;
             }
-            // A share says this once its deletion has taken all that it could.
+            // A share has this phase only after its deletion has removed every file that it could.
             let key = object.key();
             if key.kind == Kind::Share && object.phase() == Some(Phase::Terminating) {
                 return Err(Status::failed_precondition(format!(

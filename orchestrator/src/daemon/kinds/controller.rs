@@ -18,12 +18,14 @@ pub struct Admission<'a> {
 
 /// The checks and the reconciler of one kind.
 pub trait Controller: Sync {
-    /// What the schema's rules cannot say. It is asked only about a spec that is new.
+    /// The checks that the schema's rules cannot express. Called only for a spec that is new or has
+    /// changed.
     fn admit(&self, _: &Admission) -> Result<(), Invalid> {
         Ok(())
     }
 
-    /// Beyond having no dependents. It may wait for a process, so it is asked outside the store's lock.
+    /// Refuses a deletion for reasons other than dependents. This may wait for a process, so it is
+    /// called outside the store's lock.
     fn check_deletion(&self, _: &Daemon, _: &Key) -> Result<(), String> {
         Ok(())
     }
@@ -32,7 +34,8 @@ pub trait Controller: Sync {
         Ok(None)
     }
 
-    /// Removes the processes and files of a deleted object. With no next time, it is gone.
+    /// Removes the processes and files of a deleted object. If this asks for no further pass, the
+    /// object is removed.
     fn finalize(&self, _: &mut Pass) -> Next {
         Ok(None)
     }

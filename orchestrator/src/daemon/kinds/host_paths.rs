@@ -6,7 +6,7 @@ use bulkhead_proto::{Invalid, Key, Kind, ShareSpec, VolumeSpec};
 
 use crate::daemon::store::StoreState;
 
-/// The operator's own files and directories that volumes and shares name.
+/// Every `hostPath`, with the object that names it.
 pub fn host_paths(state: &StoreState) -> Vec<(Key, PathBuf)> {
     let all = |kind| state.range(kind, None, None);
     let volumes =

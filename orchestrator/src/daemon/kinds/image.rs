@@ -23,14 +23,16 @@ use crate::daemon::{disks, origin, steps};
 const STEP_BYTES: u64 = 4 << 20;
 const RETRY: Duration = Duration::from_secs(60);
 
+/// The controller of images.
 pub struct Images;
 
 impl Controller for Images {
     fn admit(&self, Admission { daemon, key, new, old, .. }: &Admission) -> Result<(), Invalid> {
-        let (spec, old) = (new.spec::<ImageSpec>(), old.map(Object::spec::<ImageSpec>));
-        // Its original may be gone by now.
+        let spec = new.spec::<ImageSpec>();
+        let old = old.map(Object::spec::<ImageSpec>);
+        // Once the disk has been copied, its original need not exist any more.
         let old = old.filter(|old| !old.disk.is_empty());
-        // So may that of an image which the store has lost, and whose copy is still there.
+        // The same holds for an image that the store has lost, and whose copy is still there.
         let is_copied = old.is_some() || daemon.layout.image_file(key).exists();
         let new_disk = if is_copied { "" } else { &spec.disk };
         let files = [
@@ -116,10 +118,13 @@ fn report(pass: &mut Pass, ready: Result<(), Unmet>, size: String) -> Result<(),
     Ok(())
 }
 
-/// Copies and checks the disk, unless it has its size already. Returns that size.
+/// Copies and checks the disk, unless `size` shows that this has been done. Returns the disk's
+/// size.
 fn provide(pass: &mut Pass, size: &str) -> Result<Result<String, Unmet>, ReconcileError> {
-    let (daemon, image) = (pass.daemon, std::sync::Arc::clone(&pass.object));
-    let (spec, file) = (image.spec::<ImageSpec>(), daemon.layout.image_file(&pass.key));
+    let daemon = pass.daemon;
+    let image = std::sync::Arc::clone(&pass.object);
+    let spec = image.spec::<ImageSpec>();
+    let file = daemon.layout.image_file(&pass.key);
     if let Err(foreign) = origin::claim(daemon, &image, &file)? {
         return Ok(Err(foreign));
     }

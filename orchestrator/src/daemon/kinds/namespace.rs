@@ -1,3 +1,5 @@
+//! A namespace reports what its objects use, and its quota limits them.
+
 use bulkhead_proto::{
     ConditionType, DEFAULT_NAMESPACE, Invalid, Key, NamespaceSpec, NamespaceStatus, Object, Phase,
     Quota, quantity,
@@ -9,9 +11,10 @@ use crate::daemon::context::Daemon;
 use crate::daemon::pass::{Next, Pass};
 use crate::daemon::usage::QuotaUsage;
 
-/// Of each kind, whatever the quota.
+/// The most objects of each kind in a namespace, whatever its quota.
 const MAX_OBJECTS: u64 = 10_000;
 
+/// The controller of namespaces.
 pub struct Namespaces;
 
 impl Controller for Namespaces {
@@ -40,7 +43,8 @@ impl Controller for Namespaces {
     }
 }
 
-/// A namespace that is over a lowered quota may still shrink, and change what it has.
+/// Refuses a change that raises a count above its limit. A namespace that is over a lowered quota
+/// may still shrink, and change what it has.
 pub fn check_quota(
     namespace: &Object,
     before: QuotaUsage,

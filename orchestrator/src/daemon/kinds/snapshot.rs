@@ -16,16 +16,18 @@ use crate::daemon::{disks, origin};
 
 pub const COPYING: &str = "Copying";
 
+/// The controller of volume snapshots.
 pub struct Snapshots;
 
 impl Controller for Snapshots {
     fn reconcile(&self, pass: &mut Pass) -> Next {
         let daemon = pass.daemon;
-        // Asked before the status is read, since a job stores its outcome before it ends.
+        // Check this before reading the status, since an operation stores its outcome before it
+        // stops being busy.
         let has_job = daemon.busy.is_busy(&pass.key);
         let Some(snapshot) = daemon.store.get(&pass.key) else { return Ok(None) };
-        let (spec, file) =
-            (snapshot.spec::<VolumeSnapshotSpec>(), daemon.layout.snapshot_file(&pass.key));
+        let spec = snapshot.spec::<VolumeSnapshotSpec>();
+        let file = daemon.layout.snapshot_file(&pass.key);
         let is_copying = snapshot.unready_reason() == COPYING;
         if is_copying && has_job {
             return Ok(Some(HEARTBEAT));
@@ -57,7 +59,8 @@ impl Controller for Snapshots {
     /// A copy or an export that is under way sees the deletion, ends and wakes the snapshot. Until
     /// then the file takes room, so the snapshot stays in the quota.
     fn finalize(&self, pass: &mut Pass) -> Next {
-        let (daemon, file) = (pass.daemon, pass.daemon.layout.snapshot_file(&pass.key));
+        let daemon = pass.daemon;
+        let file = pass.daemon.layout.snapshot_file(&pass.key);
         if daemon.busy.is_busy(&pass.key) {
             return Ok(Some(HEARTBEAT));
         }
@@ -70,7 +73,7 @@ impl Controller for Snapshots {
     }
 }
 
-/// Returns false if a clone has named it meanwhile.
+/// Marks the snapshot as deleted. Returns false if a clone has come to refer to it meanwhile.
 fn delete_unless_needed(pass: &Pass) -> Result<bool, StoreError> {
     pass.daemon.store.record(|transaction| {
         let is_needed = transaction.dependents(&pass.key).next().is_some();

@@ -1,4 +1,4 @@
-//! Two copies of every record, each of which repairs the other.
+//! Keeps every row in two SQLite files, and repairs either file from the other.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -15,6 +15,7 @@ use crate::daemon::steps;
 const FILES: [&str; 2] = ["store.db", "store-copy.db"];
 const SUMMARY_KEY: &str = "summary";
 
+/// Why the store cannot be opened or written.
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("the store has schema {0}, from a newer Bulkhead than this one")]
@@ -48,15 +49,17 @@ impl Totals {
     }
 }
 
+/// What the two copies held when they were opened.
 pub struct Loaded {
     pub records: Rows,
     pub summary: Totals,
-    /// The records were pieced together, and some may be old.
+    /// The rows were pieced together from two damaged copies, and some may be old.
     pub is_doubtful: bool,
     /// What was wrong, and what came of it.
     pub repairs: Vec<String>,
 }
 
+/// The two copies of the store.
 pub struct Mirror {
     paths: [PathBuf; 2],
     /// Empty after a write that one file may lack, until both have been rebuilt.
@@ -79,15 +82,16 @@ impl Mirror {
         let is_usable = |contents: &ReplicaContents| {
             contents.newer_schema.is_none() && is_whole(contents) && !contents.records.is_empty()
         };
-        // One copy alone with a strange schema is damaged, or was caught halfway through an upgrade.
+        // Refuse only if no copy is usable. A single copy with an unknown schema is damaged, or was
+        // caught halfway through an upgrade.
         if let Some(schema) = found.iter().find_map(|(_, contents)| contents.newer_schema)
             && !found.iter().any(|(_, contents)| is_usable(contents))
         {
             return Err(StoreError::TooNew(schema));
         }
 
-        let (mut records, mut repairs) =
-            (merge(&found.each_ref().map(|(_, contents)| contents)), Vec::new());
+        let mut records = merge(&found.each_ref().map(|(_, contents)| contents));
+        let mut repairs = Vec::new();
         let newest = records.values().map(|record| record.revision).max().unwrap_or(0);
         let recorded =
             Totals::of(&records).unwrap_or(Totals { last_deletion: newest, ..Totals::default() });
@@ -143,8 +147,9 @@ impl Mirror {
         Ok((mirror, Loaded { records, summary, is_doubtful, repairs }))
     }
 
-    /// The changes count once the first copy has them, since it would win at the next start.
-    /// `everything` is the state with the changes made.
+    /// Writes the changes to both copies. They count once the first copy has them, since that would
+    /// win at the next start. `everything` gives the whole state with the changes, in case a copy
+    /// must be rebuilt.
     pub fn write(
         &mut self,
         changes: &[(String, Option<Row>)],
@@ -250,8 +255,8 @@ mod tests {
     }
 
     fn filled() -> (tempfile::TempDir, Rows) {
-        let (dir, records) =
-            (tempfile::tempdir().unwrap(), Rows::from_iter((1..=RECORDS).map(record)));
+        let dir = tempfile::tempdir().unwrap();
+        let records = Rows::from_iter((1..=RECORDS).map(record));
         let (mut mirror, loaded) = open(dir.path(), MIGRATIONS).unwrap();
         assert!(loaded.repairs.is_empty());
         let changes: Vec<_> =
@@ -271,8 +276,8 @@ mod tests {
     }
 
     fn spoil_record(dir: &tempfile::TempDir, file: &str, number: u64) {
-        let (mut bytes, needle) =
-            (fs::read(dir.path().join(file)).unwrap(), format!("body-{number:03}"));
+        let mut bytes = fs::read(dir.path().join(file)).unwrap();
+        let needle = format!("body-{number:03}");
         let places: Vec<_> =
             (0..bytes.len()).filter(|&at| bytes[at..].starts_with(needle.as_bytes())).collect();
         places.into_iter().for_each(|at| bytes[at] ^= 1);

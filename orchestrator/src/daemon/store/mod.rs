@@ -23,17 +23,18 @@ use super::queue::WorkQueue;
 use super::reserve::Reserve;
 use super::usage::QuotaUsage;
 
-/// Revisions that a daemon showed and did not live to save must not be given out again.
+/// Added to the revision at each start, since the last daemon may have shown revisions that it did
+/// not live to save.
 const REVISION_GAP: u64 = 1 << 16;
 /// After a failure to save, passes leave the next try to housekeeping for this long.
 const SAVE_BACKOFF: Duration = Duration::from_secs(1);
 
-/// `disk` is locked before `memory`.
+/// All objects, in memory and on disk. `disk` is always locked before `memory`.
 pub struct Store {
     memory: Mutex<InMemory>,
     disk: Mutex<OnDisk>,
     revision: watch::Sender<u64>,
-    /// The objects that a change has given something to do.
+    /// The objects that are due for a pass. Each change adds those that it affects.
     pub queue: WorkQueue,
 }
 
@@ -77,23 +78,26 @@ fn records(state: &StoreState) -> Rows {
 }
 
 impl Store {
-    /// Also returns what had to be repaired.
+    /// Loads the store. Also returns what had to be repaired.
     pub fn open(dir: &Path, reserve: Arc<Reserve>) -> Result<(Self, Vec<String>), StoreError> {
         let mut spared = Vec::new();
         let (mut mirror, loaded) = Mirror::open(dir, MIGRATIONS, reserve)?;
-        let (mut state, queue) = (StoreState::default(), WorkQueue::default());
+        let mut state = StoreState::default();
+        let queue = WorkQueue::default();
         (state.revision, state.forgotten_until) =
             (loaded.summary.revision, loaded.summary.last_deletion);
         if state.revision > 0 {
             state.revision += REVISION_GAP;
         }
         for (key, stored) in loaded.records {
-            // Its checksum holds, so it is of a kind that a later release added.
+            // The row's checksum holds, so an unreadable object is of a kind that a later release
+            // added.
             let object = Object::decode(stored.body.as_slice())
                 .ok()
                 .filter(|object| Kind::find(&object.kind).is_ok());
             let mut object = object.ok_or(StoreError::UnknownKind(key))?;
-            // An old record of a deletion could take the data of a later object of the same name.
+            // Cancel a deletion that may be out of date, since it could take the data of a later
+            // object of the same name.
             if loaded.is_doubtful && object.is_being_deleted() && !object.kind().rule().derived {
                 object.meta_mut().deletion_timestamp.clear();
                 state.revision += 1;
@@ -167,7 +171,8 @@ impl Store {
         Ok(result)
     }
 
-    /// Nobody waits to read meanwhile, and one write serves all who have recorded something.
+    /// Saves what `record` has left unsaved. Readers are not blocked meanwhile, and one write
+    /// serves all callers.
     pub fn save_recorded(&self) {
         let mut disk = locked(&self.disk);
         if disk.failed_at.is_some_and(|at| at.elapsed() < SAVE_BACKOFF) {
@@ -178,7 +183,8 @@ impl Store {
             return;
         }
         let keys = std::mem::take(&mut memory.unsaved);
-        let (changes, totals) = (changes(&memory.state, keys.iter()), summary(&memory.state));
+        let changes = changes(&memory.state, keys.iter());
+        let totals = summary(&memory.state);
         drop(memory);
         let everything = || self.read(|state| (records(state), summary(state)));
         match disk.mirror.write(&changes, totals, everything) {
@@ -199,7 +205,7 @@ impl Store {
         self.revision.send_replace(transaction.revision);
     }
 
-    /// Counts bytes that no object has yet in a namespace's usage, if `check` allows.
+    /// Adds bytes that belong to no object yet to a namespace's usage, if `check` allows.
     pub fn reserve_storage<E>(
         &self,
         namespace: &str,
@@ -220,7 +226,8 @@ impl Store {
     }
 }
 
-/// Reads see its changes. They are undone when it is dropped, unless it has been committed.
+/// A set of changes, which reads through it already see. Dropping it undoes them, unless it has
+/// been committed.
 pub struct Transaction<'a> {
     state: &'a mut StoreState,
     first_revision: u64,
@@ -243,10 +250,12 @@ impl<'a> Transaction<'a> {
 
     /// Stores the object, with the metadata that is the store's to set, unless nothing has changed.
     pub fn put(&mut self, mut object: Object) -> Arc<Object> {
-        let (key, revision) = (object.key(), self.state.revision + 1);
+        let key = object.key();
+        let revision = self.state.revision + 1;
         let old = self.state.get(&key).cloned();
         let has_new_spec = old.as_ref().is_none_or(|old| old.spec != object.spec);
-        let (metadata, before) = (object.meta_mut(), old.as_deref().map(Object::meta));
+        let metadata = object.meta_mut();
+        let before = old.as_deref().map(Object::meta);
         metadata.generation =
             before.map_or(0, |before| before.generation).wrapping_add(has_new_spec.into());
         metadata.created_version = before.map_or(revision, |before| before.created_version);
@@ -282,7 +291,7 @@ impl<'a> Transaction<'a> {
         self.state.revision = self.first_revision;
     }
 
-    /// With the recorded changes, since the summary counts every object.
+    /// Saves the changes along with the `unsaved` ones, since the totals count every object.
     fn save(&self, mirror: &mut Mirror, unsaved: &BTreeSet<Key>) -> Result<(), StoreError> {
         let changes = changes(self, self.undo.iter().map(|(key, _)| key).chain(unsaved));
         let last_deletion =
@@ -302,7 +311,8 @@ impl<'a> Transaction<'a> {
             affected.extend(
                 old.iter().chain(self.get(&key)).flat_map(|object| state::dependencies(object)),
             );
-            // A namespace or an image may have thousands, and none of them waits for its status.
+            // Do not wake the dependents of a namespace or an image: there may be thousands, and
+            // none waits for its status.
             affected
                 .extend(self.dependents(&key).take_while(|_| !key.kind.rule().host_wide).cloned());
             affected.push(key);

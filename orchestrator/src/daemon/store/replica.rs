@@ -1,4 +1,4 @@
-//! One of the store's two SQLite files: checksummed records under text keys.
+//! One of the store's two SQLite files: checksummed rows under text keys.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -11,6 +11,7 @@ pub const MIGRATIONS: &[&str] = &[
     "CREATE TABLE records (key TEXT PRIMARY KEY, revision INTEGER NOT NULL, body BLOB NOT NULL, checksum INTEGER NOT NULL)",
 ];
 
+/// One encoded object, with the revision at which it was written.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Row {
     pub revision: u64,
@@ -23,6 +24,7 @@ impl Row {
     }
 }
 
+/// Rows by their keys.
 pub type Rows = BTreeMap<String, Row>;
 
 /// All that could be read from a file.
@@ -34,14 +36,15 @@ pub struct ReplicaContents {
     pub newer_schema: Option<u32>,
 }
 
+/// An open SQLite file of the store.
 pub struct Replica(Connection);
 
 impl Replica {
     fn open(path: &Path) -> rusqlite::Result<Self> {
         let connection = Connection::open(path)?;
-        // With a write-ahead log, damage would undo commits without a trace. This way every commit
-        // is in the one file, under the records' checksums. The journal keeps its blocks between
-        // commits, so that a full disk seldom stops one.
+        // No write-ahead log, since damage to one would undo commits without a trace. This way
+        // every commit is in the one file, under the rows' checksums. The rollback journal keeps
+        // its blocks between commits, so that a full disk seldom stops a commit.
         connection.execute_batch(
             "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = PERSIST; PRAGMA synchronous = FULL",
         )?;
@@ -97,7 +100,7 @@ impl Replica {
         Ok(())
     }
 
-    /// All of the changes or none. A key with no record is removed.
+    /// Writes all of the changes or none. A key with no row is removed.
     pub fn write<'a>(
         &mut self,
         changes: impl IntoIterator<Item = (&'a String, Option<&'a Row>)>,

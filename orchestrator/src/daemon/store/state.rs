@@ -18,6 +18,7 @@ pub struct LastChange {
     pub is_deletion: bool,
 }
 
+/// An object with its cached encodings.
 pub struct Stored {
     pub object: Arc<Object>,
     /// The encoded resource, whole and as tenants see it, so that a list only copies bytes.
@@ -25,6 +26,7 @@ pub struct Stored {
     pub redacted: Box<[u8]>,
 }
 
+/// The objects at one revision, and their indexes.
 #[derive(Default)]
 pub struct StoreState {
     objects: BTreeMap<Key, Stored>,
@@ -99,7 +101,8 @@ impl StoreState {
         self.usage.get(namespace).copied().unwrap_or_default()
     }
 
-    /// None if some of them are forgotten, or the revision is yet to come.
+    /// The changes after a revision. None if some of them are forgotten, or the revision is yet to
+    /// come.
     pub fn changes_after(&self, revision: u64) -> Option<impl Iterator<Item = (u64, &LastChange)>> {
         let is_known = (self.forgotten_until..=self.revision).contains(&revision);
         is_known.then(|| self.changes_regardless(revision))
@@ -111,10 +114,12 @@ impl StoreState {
             .map(|(&revision, change)| (revision, change))
     }
 
-    /// Returns what was there.
+    /// Stores or removes an object, and returns the previous one.
     pub(super) fn set(&mut self, key: &Key, object: Option<Arc<Object>>) -> Option<Arc<Object>> {
         let old = self.objects.remove(key).map(|old| old.object);
-        old.iter().for_each(|old| self.index(key, old, false));
+        if let Some(old) = &old {
+            self.index(key, old, false);
+        }
         if let Some(object) = object {
             self.index(key, &object, true);
             let [encoded, redacted] =
@@ -139,12 +144,12 @@ impl StoreState {
         }
         self.count(&key.namespace, QuotaUsage::of(object), present);
         let revision = object.meta().resource_version;
-        match present {
-            true => self
-                .changes
-                .insert(revision, LastChange { object: Arc::clone(object), is_deletion: false }),
-            false => self.changes.remove(&revision),
-        };
+        if present {
+            self.changes
+                .insert(revision, LastChange { object: Arc::clone(object), is_deletion: false });
+        } else {
+            self.changes.remove(&revision);
+        }
     }
 
     /// Adds to a namespace's usage, or takes from it.

@@ -1,4 +1,4 @@
-//! A backend's heartbeat, kept as the Component of its owner.
+//! The Component object, which mirrors the status of its owner's backend.
 
 use bulkhead_backends::control::{Recovery, State, Status};
 use bulkhead_proto::{
@@ -13,7 +13,8 @@ pub fn key(owner: &Key, service: &str) -> Key {
     Key::new(Kind::Component, &owner.namespace, &format!("{}-{service}", owner.name))
 }
 
-/// Short interruptions are what a backend is for, and do not count.
+/// Whether the backend counts as ready. A recovery in progress does, since tenants do not notice
+/// it.
 pub fn readiness(backend: &Status) -> Result<(), Unmet> {
     match backend.state {
 _ if backend.disk.as_ref().is_some_and(|disk| disk.flush_failed) => Err((
@@ -41,7 +42,8 @@ State::Serving | State::Fencing | State::Isolating => Ok(()),
     }
 }
 
-/// `backend` is none if it did not answer. `recent` fetches its recoveries, which is seldom needed.
+/// Derives the Component, and events for new recoveries. `backend` is none if it did not answer.
+/// `recent` fetches the list of recoveries, which is seldom needed.
 pub fn report(
     pass: &mut Pass,
     spec: &ComponentSpec,
@@ -56,8 +58,9 @@ pub fn report(
         pass.daemon.store.get(&key).map(|old| old.status.clone()).unwrap_or_default();
     let before: ComponentStatus = component.status();
 
-    let (mut phase, mut ready, mut protected) =
-        ("unknown".to_owned(), Err(("NoAnswer", String::new())), Err(("NoAnswer", String::new())));
+    let mut phase = "unknown".to_owned();
+    let mut ready = Err(("NoAnswer", String::new()));
+    let mut protected = Err(("NoAnswer", String::new()));
     let mut status = ComponentStatus {
         last_cause: before.last_cause,
         recoveries: before.recoveries,
@@ -103,7 +106,8 @@ pub fn report(
     });
     let (faults, planned): (Vec<&Recovery>, Vec<_>) =
         recent.iter().partition(|recovery| recovery.cause.is_fault());
-    // More than a backend remembers, between two heartbeats, can only have been faults.
+    // Recoveries that the backend no longer lists count as faults, since only faults come that
+    // fast.
     let counts = [news - planned.len() as u64, planned.len() as u64];
     for ((group, times), (severity, reason)) in [faults, planned]
         .iter()

@@ -1,4 +1,4 @@
-//! The part of a volume's or a share's spec that makes its component a Linux one.
+//! The part of a volume's or a share's spec that selects a Linux component.
 
 use bulkhead_backend_main::defaults;
 use bulkhead_backends::config::{DomainConfig, Keep, VmConfig};
@@ -12,6 +12,7 @@ use super::admission::check_isolation;
 use super::settings::ConfigError;
 use crate::daemon::context::Daemon;
 
+/// The engine's settings, borrowed from the spec of a volume or a share.
 pub struct EngineSpec<'a> {
     pub name: &'a str,
     pub vmm: &'a str,

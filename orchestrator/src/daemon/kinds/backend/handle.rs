@@ -26,7 +26,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(60);
 pub const NO_ANSWER: &str =
     "its backend does not answer, and may still be serving a VMM; SIGTERM to its tender drains it";
 
-/// The kinds that have one.
+/// The kinds that have a backend.
 pub const KINDS: [Kind; 3] = [Kind::Volume, Kind::Network, Kind::Share];
 
 /// What metrics and `status --all` call an object's backend.
@@ -38,7 +38,8 @@ pub fn control(daemon: &Daemon, key: &Key) -> Client {
     Client::new(&daemon.layout.run_dir(key).path(CONTROL))
 }
 
-/// Every backend of the host, and those of the daemon's that should be there.
+/// Fetches the metrics of every backend on the host. The daemon's own are listed even if they do
+/// not answer.
 pub fn measure_all(daemon: &Daemon) -> Vec<Member> {
     let keys: Vec<_> = daemon.store.read(|state| {
         let objects = KINDS.into_iter().flat_map(|kind| state.range(kind, None, None));
@@ -51,12 +52,12 @@ pub fn measure_all(daemon: &Daemon) -> Vec<Member> {
     fleet::ask_all(expected.collect(), &Request::Measure)
 }
 
-/// For a backend that does not answer: its tenders, which can outlive their supervisors. One that
-/// has no control socket has not begun to serve, or has finished.
+/// Finds a backend's tenders, which can outlive their supervisors. A backend without a control
+/// socket has not begun to serve or has finished, so its tenders are not looked for.
 pub fn find_tenders(run_dir: &RunDir) -> Vec<Process> {
     let tender =
         format!("bulkhead\0{}\0{}\0", TENDER_ARGS.join("\0"), run_dir.path(CONTROL).display());
-    // An address-space holder has its tender's command line.
+    // Check the name too, since an address-space holder has the same command line as its tender.
     let is_tender = |proc: &Path| {
         [("comm", "bulkhead-tender\n"), ("cmdline", &tender)].iter().all(|(file, expected)| {
             fs::read_to_string(proc.join(file)).is_ok_and(|found| found == *expected)

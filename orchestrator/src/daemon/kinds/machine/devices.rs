@@ -19,6 +19,7 @@ use crate::daemon::context::Daemon;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 const RESTART: &str = "restart the machine";
 
+/// Checks the devices of one running machine.
 pub struct MachineDevices<'a> {
     pub daemon: &'a Daemon,
     pub machine: &'a Key,
@@ -48,10 +49,11 @@ impl MachineDevices<'_> {
             let conditions = network.status::<CommonStatus>().conditions;
             let uplinked =
                 conditions.iter().find(|condition| condition.is(ConditionType::Uplinked))?;
-            // A forward to a machine that is not there costs the others nothing.
-            Some(match uplinked.holds() || uplinked.reason == "NoMachine" {
-                true => Ok(()),
-                false => Err(("UplinkDown", format!("{}: {}", network.key(), uplinked.message))),
+            // A port forward to a missing machine does not affect the other machines.
+            Some(if uplinked.holds() || uplinked.reason == "NoMachine" {
+                Ok(())
+            } else {
+                Err(("UplinkDown", format!("{}: {}", network.key(), uplinked.message)))
             })
         };
         let networks = self.spec.interfaces.iter().map(|interface| interface.network.as_str());
@@ -75,9 +77,10 @@ impl MachineDevices<'_> {
         if is_attached || !self.has_had_to_reconnect(socket) {
             return Ok(());
         }
-        let message = match self.launch.vmm.uses_taps() {
-            true => format!("{} has no port for the machine's tap", network.key()),
-            false => self.disconnection(&network),
+        let message = if self.launch.vmm.uses_taps() {
+            format!("{} has no port for the machine's tap", network.key())
+        } else {
+            self.disconnection(&network)
         };
         Err(("InterfaceLost", message))
     }
@@ -92,7 +95,8 @@ impl MachineDevices<'_> {
         let is_attached =
             members.iter().any(|member| member.machine == self.machine.name && member.attached);
         let is_lost = match self.launch.vmm {
-            // It connects again, but the guest's handles were the last backend's.
+            // Cloud Hypervisor connects again, but the guest's file handles died with the previous
+            // backend.
             Vmm::CloudHypervisor => self.is_newer_than_vmm(socket),
             Vmm::Qemu | Vmm::Firecracker => !is_attached && self.has_had_to_reconnect(socket),
         };
@@ -110,7 +114,8 @@ impl MachineDevices<'_> {
         Key::new(kind, &self.machine.namespace, name)
     }
 
-    /// The last report counts even if the spec has changed since, as when a volume is told to grow.
+    /// Returns the object if its last status was Ready, even if its spec has changed since, as when
+    /// a volume is told to grow.
     fn ready(
         &self,
         kind: Kind,
@@ -128,7 +133,8 @@ impl MachineDevices<'_> {
         }
     }
 
-    /// A backend makes its sockets as it starts, so the VMM's first connection was to another backend.
+    /// Whether the socket was made after the VMM started. If so, the VMM's first connection was to
+    /// an earlier backend.
     fn is_newer_than_vmm(&self, socket: &str) -> bool {
         let machine = self.daemon.layout.run_dir(self.machine).dir;
         let made =

@@ -16,7 +16,9 @@ use crate::daemon::pass::Pass;
 
 /// Fails while the machine's image, volumes, networks or shares are not ready for it.
 pub fn build(pass: &Pass, spec: &MachineSpec) -> Result<Launch, Unmet> {
-    let (daemon, key, vmm) = (pass.daemon, &pass.key, vmm(spec));
+    let daemon = pass.daemon;
+    let key = &pass.key;
+    let vmm = vmm(spec);
     let (image, boots) =
         daemon.store.read(|state| (image_spec(state, spec), check_boot(state, spec)));
     let image = boots
@@ -25,16 +27,17 @@ pub fn build(pass: &Pass, spec: &MachineSpec) -> Result<Launch, Unmet> {
     let [kernel, initrd, firmware] = [image.kernel, image.initrd, image.firmware]
         .map(|path| Some(PathBuf::from(path)).filter(|path| path != ""));
     let disk = |volume: Key| {
-        // By naming this machine, the volume says that its port is open to it.
+        // A volume's status names the machine only once its port is open to that machine.
         let is_mine = |status: VolumeStatus| status.machine == key.name && !status.attached;
         let is_ready = |found: &Object| {
             found.has_condition(ConditionType::Ready)
                 && found.has_condition(ConditionType::UpToDate)
                 && is_mine(found.status())
         };
-        match daemon.store.get(&volume).is_some_and(|found| is_ready(&found)) {
-            true => Ok(format!("{}/{}", daemon.layout.run_dir(&volume).id, volume::PORT)),
-            false => Err(("WaitingForVolume", format!("{volume} is not ready for it"))),
+        if daemon.store.get(&volume).is_some_and(|found| is_ready(&found)) {
+            Ok(format!("{}/{}", daemon.layout.run_dir(&volume).id, volume::PORT))
+        } else {
+            Err(("WaitingForVolume", format!("{volume} is not ready for it")))
         }
     };
     let interface = |(network, given): (Key, Option<(Member, Interface)>)| {
@@ -74,7 +77,7 @@ pub fn build(pass: &Pass, spec: &MachineSpec) -> Result<Launch, Unmet> {
     })
 }
 
-/// Each interface's network, and what that has given it.
+/// Each interface's network, with the addresses and the port that the network has assigned to it.
 pub fn members(
     pass: &Pass,
     spec: &MachineSpec,

@@ -26,7 +26,7 @@ const SOON: Duration = Duration::from_millis(20);
 pub struct MachinePass<'a, 'b> {
     pass: &'a mut Pass<'b>,
     spec: MachineSpec,
-    /// The last one, but for the fields that every kind has.
+    /// The last status, without the fields that every kind has.
     status: MachineStatus,
     phase: Option<Phase>,
     run_dir: RunDir,
@@ -76,7 +76,8 @@ impl<'a, 'b> MachinePass<'a, 'b> {
         })
     }
 
-    /// A VMM can outlive its runner. Only a VMM that was started needs to be looked for.
+    /// Whether the runner or the VMM exists. A VMM can outlive its runner, but is looked for only
+    /// if it may have been started.
     fn is_alive(&self) -> bool {
         self.run_dir.has_processes()
             || (self.status.vcpus > 0 || self.phase.is_none())
@@ -84,7 +85,8 @@ impl<'a, 'b> MachinePass<'a, 'b> {
                 && !jailed_processes(&self.run_dir.dir).is_empty()
     }
 
-    /// If another machine has taken it, as may happen at the host's boot, its processes are that one's.
+    /// Whether the machine still has the user that it last ran as. Another machine may take that
+    /// user at the host's boot, and the user's processes are then that machine's.
     fn has_its_last_user(&self) -> bool {
         let last = Launch::read(&self.run_dir.dir).ok().and_then(|launch| launch.account);
         last.is_none_or(|last| {
@@ -92,7 +94,7 @@ impl<'a, 'b> MachinePass<'a, 'b> {
         })
     }
 
-    /// The runner reads it when it is told to stop.
+    /// Updates the timeout in the launch file, which the runner reads when it is told to stop.
     fn pass_on_stop_timeout(&self) -> std::io::Result<()> {
         match Launch::read(&self.run_dir.dir) {
             Ok(launch) if launch.stop_timeout != stop_timeout(&self.spec) => self.run_dir.write(
@@ -109,7 +111,8 @@ impl<'a, 'b> MachinePass<'a, 'b> {
         }
         self.pass_on_stop_timeout()?;
         if self.pass.daemon.host.is_root {
-            // A VMM that an earlier daemon started keeps its user between its restarts too.
+            // Reserve the user of a VMM that an earlier daemon started, so that it keeps that user
+            // across restarts.
             let _ = self.pass.daemon.reserve_vmm_user(&self.pass.object);
         }
         let Some(runner) = Runner::find(&self.run_dir.dir) else {
@@ -121,7 +124,8 @@ impl<'a, 'b> MachinePass<'a, 'b> {
         };
         // A VMM that refuses its arguments is gone in a moment, and should never show as running.
         if self.pass.timers.since_start().is_some_and(|age| age < SOON * 10) {
-            // Its guest may ask for an address before that.
+            // Wake the networks now, since the guest may ask for an address before the machine
+            // shows as running.
             for (network, _) in
                 launch::members(self.pass, &self.spec).filter(|_| vmm(&self.spec).uses_taps())
             {
@@ -145,7 +149,8 @@ impl<'a, 'b> MachinePass<'a, 'b> {
     /// A device that does not work leaves the machine running: only its owner may interrupt the guest.
     fn report_running(&mut self, runner: &Runner) -> Result<(), ReconcileError> {
         let launch = &Launch::read(&self.run_dir.dir).map_err(std::io::Error::other)?;
-        let (daemon, machine) = (self.pass.daemon, &self.pass.key);
+        let daemon = self.pass.daemon;
+        let machine = &self.pass.key;
         let devices = MachineDevices { daemon, machine, spec: &self.spec, launch, runner };
         let mut conditions = vec![(ConditionType::Ready, devices.check())];
         conditions
@@ -171,10 +176,13 @@ impl<'a, 'b> MachinePass<'a, 'b> {
     }
 
     fn stop(&mut self, phase: Phase) -> Next {
-        let (is_first, waited) = (!self.pass.timers.is_stopping(), self.pass.timers.stopping_for());
+        let is_first = !self.pass.timers.is_stopping();
+        let waited = self.pass.timers.stopping_for();
         self.pass_on_stop_timeout()?;
-        Runner::find(&self.run_dir.dir).iter().for_each(|runner| _ = runner.request_stop());
-        // With no runner there is nobody to press the button.
+        if let Some(runner) = Runner::find(&self.run_dir.dir) {
+            runner.request_stop();
+        }
+        // Without a runner nothing can press the VMM's power button, so kill it at once.
         if waited >= stop_timeout(&self.spec) || !self.run_dir.has_processes() {
             self.run_dir.kill_processes();
             jailed_processes(&self.run_dir.dir).iter().for_each(Process::kill);
@@ -194,7 +202,8 @@ impl<'a, 'b> MachinePass<'a, 'b> {
         let has_just_ended = self.status.vcpus > 0;
         (self.status.pid, self.status.vcpus, self.status.memory) = Default::default();
         if !self.spec.running() {
-            // So that it starts afresh, whatever its restart policy.
+            // Clear the fingerprint, so that the machine starts afresh when it is turned on,
+            // whatever its restart policy.
             if let Ok(launch) = Launch::read(&self.run_dir.dir)
                 .map(|launch| Launch { fingerprint: String::new(), ..launch })
             {
@@ -220,7 +229,8 @@ impl<'a, 'b> MachinePass<'a, 'b> {
                 1,
             )?;
         }
-        // The phase remembers an ending from before the host's last boot.
+        // If the ending is no longer on record, as after the host's boot, the stored phase still
+        // has the outcome.
         let outcome = match (&ending, &failure) {
             (None, _) => self
                 .phase
@@ -262,7 +272,7 @@ impl<'a, 'b> MachinePass<'a, 'b> {
         self.status.restarts += u32::from(is_restart);
         (self.status.vcpus, self.status.memory) = (launch.vcpus, self.spec.memory.clone());
         self.status.accelerator = launch.accelerator.to_string();
-        // Stored first, so that the quota knows of the VMM before it exists.
+        // Store the status first, so that the quota counts the VMM before it exists.
         if self.report(Phase::Pending, Err(("Starting", "the VMM is starting".into())))? {
             self.pass.timers.start(self.pass.object.meta().generation);
             Ending::forget(&self.run_dir.dir);

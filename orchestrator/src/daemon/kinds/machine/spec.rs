@@ -23,7 +23,7 @@ pub fn volume_keys<'a>(machine: &'a Key, spec: &'a MachineSpec) -> impl Iterator
     spec.volumes.iter().map(|name| Key::new(Kind::Volume, &machine.namespace, name))
 }
 
-/// Of the parts of the spec that a running VMM cannot follow.
+/// A hash of the parts of the spec that only a restart of the VMM can change.
 pub fn fingerprint(spec: &MachineSpec) -> String {
     let launched =
         MachineSpec { restart_policy: String::new(), stop_timeout: String::new(), ..spec.clone() };

@@ -1,4 +1,4 @@
-//! What is refused of a network, and of a machine's place on one.
+//! The checks on a network, and on a machine's interfaces, that the schema's rules cannot express.
 
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::ops::RangeInclusive;
@@ -16,7 +16,8 @@ use super::uplink;
 use crate::daemon::kinds::controller::Admission;
 use crate::daemon::store::StoreState;
 
-/// An interface's number has 16 bits, and there must be room for one beside the server.
+/// An interface's number has 16 bits, and the range must have room for one interface beside the
+/// DHCP server.
 const PREFIXES: RangeInclusive<u8> = 16..=30;
 /// One port is kept for an uplink.
 const MAX_INTERFACES: usize = MAX_PORTS - 1;
@@ -40,7 +41,8 @@ fn address(field: &str, typed: &str) -> Result<Ipv4Addr, Invalid> {
 }
 
 fn parse_cidr(typed: &str) -> Result<Ipv4Net, String> {
-    // The parser of networks would read 010 as ten, which other programs take for eight.
+    // Require the canonical spelling: `Ipv4Net` would read 010 as ten, and other programs read it
+    // as eight.
     let is_plain = |cidr: &Ipv4Net| cidr.to_string() == typed;
     let cidr = (typed.parse().ok().filter(is_plain))
         .ok_or_else(|| format!("{} is not an IPv4 range such as 10.0.0.0/24", quoted(typed)))?;
@@ -129,7 +131,9 @@ pub fn check(
             }
         }
     }
-    spec.uplink.iter().try_for_each(|uplink| check_uplink(admission, uplink))?;
+    if let Some(uplink) = &spec.uplink {
+        check_uplink(admission, uplink)?;
+    }
     check_members(admission, key, "spec.cidr")
 }
 
@@ -142,7 +146,8 @@ fn other_networks<'a>(
     others.map(|(other, object)| (other, object.spec()))
 }
 
-/// Networks of different namespaces meet only in the host's routes, or on a bridge.
+/// Refuses a range that overlaps another. Networks of different namespaces can meet only in the
+/// host's routes, or on a bridge.
 fn check_overlap(
     Admission { daemon, state, key, new, .. }: &Admission,
     spec: &NetworkSpec,
@@ -156,7 +161,8 @@ fn check_overlap(
         if (other.namespace == key.namespace || external_uplink(&theirs) == external_uplink(spec))
             && theirs.cidr.parse().is_ok_and(|theirs| overlap(cidr, theirs))
         {
-            let (range, namespace) = (theirs.cidr, &other.namespace);
+            let range = theirs.cidr;
+            let namespace = &other.namespace;
             return refuse(
                 "spec.cidr",
                 format!("{cidr} overlaps {range} of {other} in the namespace {namespace}"),
@@ -299,7 +305,7 @@ fn check_uplink(
                 format!("is forwarded by {other} in the namespace {}", other.namespace)
             }
             None if uplink.forwards[..index].iter().any(clashes) => "is listed twice".into(),
-            // The forward would take a service of the host's off the network.
+            // The forward would divert the traffic of a service that listens on the host.
             None if !had.contains(forward)
                 && bound().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse) =>
             {
@@ -330,12 +336,13 @@ fn check_members(
 ) -> Result<(), Invalid> {
     let Some(object) = state.get(network) else { return Ok(()) };
     let spec: NetworkSpec = object.spec();
-    // In a request that has both, the network's own check will say what is wrong with it.
+    // If one request has both the machine and a bad network, the network's own check reports the
+    // problem.
     if !spec.cidr.is_empty() && parse_cidr(&spec.cidr).is_err() {
         return Ok(());
     }
-    let (plan, members) =
-        (AddressPlan::new(admission.daemon, object), object.status::<NetworkStatus>().members);
+    let plan = AddressPlan::new(admission.daemon, object);
+    let members = object.status::<NetworkStatus>().members;
     let mut interfaces = Vec::new();
     for machine in state.dependents(network).take(MAX_INTERFACES + 1) {
         let own = state

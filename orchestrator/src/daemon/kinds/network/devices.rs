@@ -10,10 +10,12 @@ use std::io;
 use bulkhead_host::program::run;
 use serde::{Deserialize, Serialize};
 
-/// A bridge passes frames for the link's own groups up to the host even while it is down, unless its
-/// port is told to forward them. The one bit that cannot be set is for pause frames, which it drops.
+/// A bridge passes link-local multicast frames up to the host even while it is down, unless its
+/// port is told to forward them. The one bit that cannot be set is for pause frames, which the
+/// bridge drops.
 const FORWARD_ALL_GROUPS: u16 = 0xfffd;
 
+/// The names of the bridge and the veth pair that go with an uplink's tap.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct UplinkDevices {
     /// The bridge that stays down.
@@ -32,7 +34,8 @@ impl UplinkDevices {
         [&self.sink, &self.far, &self.host_end]
     }
 
-    /// New devices are down. The rules name them, so they come first.
+    /// Creates the devices, which start out down. They must exist before the rules that name them
+    /// are loaded.
     pub fn make(&self, tap: &str) -> io::Result<()> {
         let Self { sink, far, host_end } = self;
         let mut commands = String::new();

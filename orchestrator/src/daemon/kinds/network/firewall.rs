@@ -1,10 +1,11 @@
 //! The nftables rules of an uplink. Each network has a table of its own, which is replaced whole.
 //!
-//! Every value here is a number, or a name that has been checked. In nftables a drop is final, so no
-//! other table can let a tenant through; one can still hold back more.
+//! Every value here is a number, or a name that has been checked. In nftables a drop is final, so
+//! another table can block more traffic but cannot let a tenant through.
 //!
 //! Nothing passes without the rules: see [`super::devices`]. The `netdev` table carries the frames,
-//! and takes only the packets that the `inet` table has marked, so losing either cuts the uplink.
+//! and takes only the packets that the `inet` table has marked, so losing either table cuts the
+//! uplink.
 
 use std::fmt::Write;
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -14,15 +15,17 @@ use serde::{Deserialize, Serialize};
 
 use super::plan::server;
 
-/// Not the usual one, which the host may use for something else.
+/// Not the standard VXLAN port, which the host may use for something else.
 pub const VXLAN_PORT: u16 = 8473;
 const LINK_LOCAL: &str = "ip daddr 169.254.0.0/16";
 const LINK_LOCAL6: &str = "ip6 daddr fe80::/10";
-/// It has none of the bits that Kubernetes and VPNs test.
+/// The mark of packets that the `inet` table has seen. It has none of the bits that Kubernetes and
+/// VPNs test.
 const MARK: u32 = 0x1b;
 const VLAN_TAGS: &str = "{ 0x8100, 0x88a8 }";
 const NEIGHBOURS: &str = "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert }";
 
+/// A port of the host that is forwarded to a machine.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Published {
     pub protocol: String,
@@ -61,8 +64,9 @@ fn carry(name: &str, [from, to]: [&str; 2], checks: &str) -> String {
     )
 }
 
-/// Keeps what `from_tenant` matches off the host, but for replies and what is `allowed`. It comes
-/// before any table's DNAT, which would turn a service of the host's into a packet to forward.
+/// Chains that keep what `from_tenant` matches off the host, except for replies and what is
+/// `allowed`. They run before any table's DNAT, which would turn a packet for a service of the host
+/// into one to forward.
 fn host_guard(from_tenant: &str, first: &str, allowed: &str) -> String {
     format!(
         "chain to_host {{
@@ -89,8 +93,8 @@ pub fn nat(
     cidr: Ipv4Net,
     published: &[Published],
 ) -> String {
-    let (from_guest, to_guest) =
-        (format!("iifname \"{gateway}\""), format!("oifname \"{gateway}\""));
+    let from_guest = format!("iifname \"{gateway}\"");
+    let to_guest = format!("oifname \"{gateway}\"");
     let marks = [mark("from_guests", tap), mark("to_guests", far)].join("\n");
     let leaving = carry("leaving", [tap, far], "meta protocol != { ip, arp } counter drop");
     let arriving = carry("arriving", [far, tap], "");
@@ -104,13 +108,16 @@ pub fn nat(
     // A flow outlives the rule that let it begin, and even the network. So each packet for a guest is
     // checked again: against the forwards, or for the zone that this network's own flows are in.
     let zone = crc32fast::hash(table.as_bytes()) % u32::from(u16::MAX) + 1;
-    let (mut forwards, mut still_granted) = (String::new(), String::new());
+    let mut forwards = String::new();
+    let mut still_granted = String::new();
     for Published { protocol, on_host, on_machine } in published {
         let [to, was_to] = match *on_host.ip() {
             Ipv4Addr::UNSPECIFIED => ["meta nfproto ipv4".into(), String::new()],
             address => [format!("ip daddr {address}"), format!("ct original ip daddr {address}")],
         };
-        let (host_port, address, port) = (on_host.port(), on_machine.ip(), on_machine.port());
+        let host_port = on_host.port();
+        let address = on_machine.ip();
+        let port = on_machine.port();
         let _ = writeln!(
             forwards,
             "{to} fib daddr type local {protocol} dport {host_port} dnat ip to {on_machine}"
@@ -170,8 +177,9 @@ pub fn nat(
     )
 }
 
-/// Above a bridge the host no longer sees the port, so it knows a tenant by the network's MAC
-/// addresses, and no other source is let up to it.
+/// The rules of a bridged uplink. Above the bridge the host cannot see which port a packet came
+/// from, so it recognises tenants by the network's range of MAC addresses. No other source address
+/// may reach the host from the port.
 pub fn bridged(
     table: &str,
     [tap, far, port]: [&str; 3],
@@ -179,8 +187,8 @@ pub fn bridged(
 ) -> String {
     let from_port = format!("iifname \"{port}\"");
     let foreign = format!("ether saddr != {lowest}-{highest}");
-    // The host sees the port itself only if that has lost its bridge. A packet from a foreign
-    // address keeps its mark, which keeps it off the host even without the `bridge` table.
+    // The host sees the port itself only if the port has left its bridge. A packet from a foreign
+    // MAC address keeps its mark, which keeps it off the host even without the `bridge` table.
     let guard = host_guard(
         &format!("ether saddr {lowest}-{highest}"),
         &format!("{from_port} counter drop\nmeta mark {MARK} {foreign} fib daddr type local drop"),
@@ -226,8 +234,9 @@ pub fn bridged(
     )
 }
 
-/// Frames go straight from one device to the other. On a bridge, the host's own rules would see them.
-/// Only the other hosts themselves may send into the network, and not what they route for others.
+/// The rules of a VXLAN uplink. Frames go straight from one device to the other, because on a
+/// bridge the host's own rules would see them. Only the peer hosts themselves may send into the
+/// network, and not traffic that they route for others.
 pub fn overlaid(
     table: &str,
     [tap, far, device]: [&str; 3],

@@ -1,4 +1,4 @@
-//! A network is a `bulkhead backend net`, with a port for each interface of its machines.
+//! A network is a `net` backend, with a port for each interface of its machines.
 
 mod admission;
 mod devices;
@@ -55,7 +55,7 @@ impl Controller for Networks {
     }
 }
 
-/// What the network has given one of a machine's interfaces.
+/// The addresses and the port that the network has assigned to one of a machine's interfaces.
 pub fn member(
     daemon: &Daemon,
     network: &Key,
@@ -88,7 +88,7 @@ struct NetworkPass<'a, 'b> {
     pass: &'a mut Pass<'b>,
     spec: NetworkSpec,
     plan: AddressPlan,
-    /// Each with its machine.
+    /// The interfaces on the network, each with its machine.
     members: Vec<(Member, Arc<Object>)>,
     settings: CommonSettings,
     backend: BackendHandle,
@@ -150,7 +150,8 @@ impl<'a, 'b> NetworkPass<'a, 'b> {
             let socket = SocketConfig::private(self.backend.run_dir.path(&socket_name(member)));
             return Some(Attachment::Socket(SocketConfig { uid, ..socket }));
         }
-        let (dir, index) = (daemon.layout.run_dir(&machine.key()).dir, member.interface as usize);
+        let dir = daemon.layout.run_dir(&machine.key()).dir;
+        let index = member.interface as usize;
         // The VMM may still be that of an earlier spec.
         let launch = bulkhead_vmms::machine::Launch::read(&dir)
             .ok()

@@ -10,9 +10,10 @@ use super::devices;
 use super::firewall::{self, VXLAN_PORT};
 use super::plan::host_addresses;
 
-/// In a forwarding table, it lists the hosts that get what is for no known address.
+/// In a forwarding table, this address lists the hosts that get frames for unknown destinations.
 const ANYONE: &str = "00:00:00:00:00:00";
 
+/// A VXLAN device, with this host's address and those of its peers.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Overlay {
     pub device: String,
@@ -38,7 +39,8 @@ impl Overlay {
         (self.vni, self.own) == (other.vni, other.own)
     }
 
-    /// It is down. The rules name it, so it comes first.
+    /// Creates the device, which starts out down. It must exist before the rules that name it are
+    /// loaded.
     pub fn make_device(&self) -> io::Result<()> {
         let Self { device, vni, own, .. } = self;
         let command =
@@ -50,7 +52,7 @@ impl Overlay {
         }
     }
 
-    /// Hands all that the device receives to `far`, where only the rules let it out. The device
+    /// Redirects all that the device receives to `far`, where only the rules let it out. The device
     /// cannot be a port of the sink itself, since a bridge's port refuses to fragment a long frame.
     pub fn redirect_to(&self, far: &str) -> io::Result<()> {
         let device = &self.device;
@@ -66,7 +68,7 @@ impl Overlay {
         run("tc", &["filter", "show", "dev", &self.device, "ingress"], "")
     }
 
-    /// What the device has learned stays, so traffic goes on meanwhile.
+    /// Replaces the list of peers. Learned addresses stay, so traffic goes on meanwhile.
     pub fn list_peers(&self) -> io::Result<()> {
         let device = &self.device;
         let _ = run("bridge", &["fdb", "del", ANYONE, "dev", device], "");

@@ -17,11 +17,12 @@ use sha2::{Digest, Sha256};
 
 use crate::daemon::context::Daemon;
 
-/// The DHCP server's, and under NAT the host's.
+/// The number of the DHCP server, which under NAT is also the host's.
 const SERVER: u32 = 1;
-/// systemd's own list comes first, since the other then names only its stub.
+/// systemd-resolved's list comes first, since `/etc/resolv.conf` then names only its local stub.
 const RESOLVER_FILES: [&str; 2] = ["/run/systemd/resolve/resolv.conf", "/etc/resolv.conf"];
 
+/// Maps the numbers of a network's interfaces to their IP and MAC addresses.
 pub struct AddressPlan {
     pub cidr: Option<Ipv4Net>,
     pub gateway: Option<Ipv4Addr>,
@@ -42,7 +43,8 @@ pub fn is_overlaid(spec: &NetworkSpec) -> bool {
     spec.uplink.as_ref().is_some_and(|uplink| uplink.mode == "vxlan")
 }
 
-/// Whether its addresses can meet any that are not a machine's.
+/// Whether the network's addresses can meet addresses that are not a machine's: under NAT or on a
+/// bridge.
 pub fn has_external_uplink(spec: &NetworkSpec) -> bool {
     spec.uplink.is_some() && !is_overlaid(spec)
 }
@@ -59,14 +61,15 @@ pub fn mac_text<const N: usize>(mac: [u8; N]) -> String {
     mac.map(|byte| format!("{byte:02x}")).join(":")
 }
 
-/// Networks of many hosts can be bridged to one LAN. It is not random, so that a network which is
-/// declared again after its store was lost gets the same one.
+/// Chooses the first four bytes of the network's MAC addresses. They differ between hosts, whose
+/// networks may be bridged to one LAN. They are not random, so a network that is declared again
+/// after the store was lost gets the same ones.
 fn choose_prefix(daemon: &Daemon, network: &Key, spec: &NetworkSpec) -> [u8; 4] {
     const LOCAL: u8 = 2;
-    /// Not a group, and below the host's end of a bridged uplink.
+    /// Keeps the address unicast, and lower than that of the host's end of a bridged uplink.
     const FREE_BITS: u8 = 0x7c;
     let mut host = fs::read_to_string("/etc/machine-id").unwrap_or_default();
-    // Hosts that were cloned from one image share that.
+    // Add the host's address, since hosts that were cloned from one image share their machine id.
     let hosts = spec.uplink.as_ref().map_or(&[][..], |uplink| &uplink.hosts);
     host.extend(host_addresses().map(|own| own.to_string()).find(|own| hosts.contains(own)));
     let digest = Sha256::digest(format!("{host}{}", daemon.layout.run_dir(network).dir.display()));
@@ -97,7 +100,7 @@ impl AddressPlan {
         self.mac(SERVER)
     }
 
-    /// Those that can be given to interfaces which ask for no address in particular.
+    /// The numbers that can be given to interfaces which name no address.
     pub fn free_numbers(&self) -> impl Iterator<Item = u32> {
         let end = self.cidr.map_or(u16::MAX.into(), |cidr| cidr.hostmask().to_bits());
         (SERVER + 1..end).filter(|&number| {
@@ -133,7 +136,8 @@ impl AddressPlan {
             }
         }
         let mut taken: BTreeSet<_> = wanted.iter().filter_map(|&(.., number)| number).collect();
-        // One that has moved among its machine's interfaces takes what the others have left.
+        // In the second round, an interface whose index has changed takes a number that its machine
+        // had and no longer uses.
         for has_moved in [false, true] {
             for (machine, index, number) in
                 wanted.iter_mut().filter(|(.., number)| number.is_none())
@@ -150,7 +154,8 @@ impl AddressPlan {
         }
         let mut free = self.free_numbers().filter(|number| !taken.contains(number));
         let member = |(machine, interface, number): (&Arc<Object>, u32, Option<u32>)| {
-            let (number, metadata) = (number.or_else(|| free.next())?, machine.meta());
+            let number = number.or_else(|| free.next())?;
+            let metadata = machine.meta();
             let member = Member {
                 machine: metadata.name.clone(),
                 interface,

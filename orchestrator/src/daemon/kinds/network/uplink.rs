@@ -1,7 +1,7 @@
 //! The host's end of an uplink: a tap device that the backend holds, and the rules that guard it.
 //!
-//! A new tap is down, and comes up only once it is a dead end that its rules alone lead out of.
-//! Rules and the other devices go only after their tap.
+//! A new tap is down, and is brought up only once its rules are the only way out of it. The rules
+//! and the other devices are removed only after the tap.
 
 use std::net::SocketAddrV4;
 use std::time::Duration;
@@ -26,15 +26,17 @@ use crate::daemon::steps;
 /// The reason of a condition whose message is for the operator alone.
 pub const FAILED: &str = "UplinkFailed";
 const PORT: &str = "uplink";
-/// It is there whenever the table may be.
+/// The file in the run directory that describes the uplink. It exists whenever the nftables table
+/// may exist.
 const SAVED_UPLINK: &str = "uplink.json";
 /// How soon a table that someone has flushed comes back.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
+/// The devices, rules and sysctls that the host should have for one uplink.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Uplink {
     tap: String,
-    /// None in the record of a release that joined the tap itself to the host.
+    /// None if saved by a release that joined the tap itself to the host.
     devices: Option<UplinkDevices>,
     table: String,
     mtu: u32,
@@ -42,7 +44,7 @@ pub struct Uplink {
     overlay: Option<Overlay>,
     rules: String,
     published: Vec<Published>,
-    /// For `ip`, and for the devices' own sysctls.
+    /// Commands for `ip -batch`. `settings` has the devices' sysctls.
     commands: String,
     settings: Vec<(String, u8)>,
     /// The machines that a forward names, and that are not on the network.
@@ -54,7 +56,7 @@ struct SavedUplink {
     wanted: Uplink,
     /// Forwards that have gone, and may still have flows.
     retired: Vec<Published>,
-    /// What the host showed once that was done.
+    /// What the host's rules and devices looked like once `wanted` had been set up.
     observed: Option<String>,
 }
 
@@ -79,11 +81,13 @@ impl Uplink {
         members: impl Iterator<Item = &'a Member> + Clone,
     ) -> Option<Self> {
         let granted = spec.uplink.as_ref()?;
-        // Another sort of uplink gets another device, so that no rules ever meet the wrong one.
+        // The tap's name depends on the mode, the bridge and the range, so that old rules never
+        // apply to a different uplink.
         let sort = crc32fast::hash(
             format!("{} {} {}", granted.mode, granted.bridge, spec.cidr).as_bytes(),
         );
-        let (tap, mtu) = (format!("{}{:04x}", device_prefix(plan), sort as u16), spec.mtu());
+        let tap = format!("{}{:04x}", device_prefix(plan), sort as u16);
+        let mtu = spec.mtu();
         let table = format!("bulkhead-{:08x}", u32::from_be_bytes(plan.mac_prefix));
         let mut uplink = Self { mtu, ..Self::default() };
         let devices = UplinkDevices::of(&tap);
@@ -114,7 +118,7 @@ impl Uplink {
             );
             let settings = [
                 ("forwarding", 1),
-                // So that ARP tells a guest of no other address of the host's.
+                // Keep ARP from telling a guest the host's other addresses.
                 ("arp_ignore", 1),
                 ("arp_announce", 2),
                 // For a forward that is used from the host's own loopback.
@@ -133,7 +137,8 @@ impl Uplink {
         } else {
             let range = [0, u16::MAX.into()].map(|number| mac_text(plan.mac(number)));
             uplink.rules = firewall::bridged(&table, [&tap, far, host_end], &range);
-            // A bridge takes the lowest address of its ports as its own.
+            // Give the port a high address, since a bridge takes the lowest address of its ports as
+            // its own.
             let mut highest = plan.server_mac();
             highest[0] = 0xfe;
             uplink.commands = format!(
@@ -164,7 +169,7 @@ impl Uplink {
             overlay.remove()?;
         }
         if let Some(devices) = self.devices.as_ref().filter(|_| self.tap != next.tap) {
-            // The backend may not have closed the tap yet, and it must not outlast its sink.
+            // The backend may not have closed the tap yet, and the tap must not outlast its sink.
             devices::remove(&self.tap)?;
             devices.remove()?;
         }
@@ -205,16 +210,20 @@ impl Uplink {
     }
 
     fn set_up(&self) -> io::Result<()> {
-        self.overlay.iter().try_for_each(Overlay::make_device)?;
+        if let Some(overlay) = &self.overlay {
+            overlay.make_device()?;
+        }
         if let Some(devices) = &self.devices {
             devices.make(&self.tap)?;
-            self.overlay.iter().try_for_each(|overlay| overlay.redirect_to(&devices.far))?;
+            if let Some(overlay) = &self.overlay {
+                overlay.redirect_to(&devices.far)?;
+            }
         }
         run("nft", &["-f", "-"], &self.rules)?;
         steps::done();
         for (setting, value) in &self.settings {
             match fs::write(format!("/proc/sys/net/{setting}"), value.to_string()) {
-                // A kernel without IPv6.
+                // The kernel has no IPv6.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 written => written?,
             }
@@ -223,7 +232,9 @@ impl Uplink {
         let set_mtu = |device| format!("link set dev {device} mtu {mtu}\n");
         let first = String::from_iter(self.device_names().map(set_mtu));
         run("ip", &["-batch", "-"], &(first + &self.commands))?;
-        self.overlay.iter().try_for_each(Overlay::list_peers)?;
+        if let Some(overlay) = &self.overlay {
+            overlay.list_peers()?;
+        }
         steps::done();
         Ok(())
     }
@@ -246,7 +257,8 @@ impl Uplink {
             .collect()
     }
 
-    /// What the operator has to see to.
+    /// Reports what only the operator can mend: routing that is off, or a forward to a missing
+    /// machine.
     fn check_prerequisites(&self) -> Result<(), Unmet> {
         if self.bridge.is_none() && self.overlay.is_none() && !bulkhead_host::tap::host_routes() {
             return Err((
@@ -264,9 +276,12 @@ impl Uplink {
     }
 }
 
-/// Otherwise a client that keeps its port would go on being sent to where the forward used to lead.
+/// Deletes the connection-tracking entries of a removed forward. Otherwise a client that keeps its
+/// port would still be sent to the old machine.
 fn end_flows(Published { protocol, on_host, on_machine }: &Published) -> io::Result<()> {
-    let (host_port, address, port) = (on_host.port(), on_machine.ip(), on_machine.port());
+    let host_port = on_host.port();
+    let address = on_machine.ip();
+    let port = on_machine.port();
     let filter = format!(
         "-D --dst-nat -p {protocol} --dport {host_port} --reply-src {address} --reply-port-src {port}"
     );
@@ -276,7 +291,7 @@ fn end_flows(Published { protocol, on_host, on_machine }: &Published) -> io::Res
     }
 }
 
-/// A port with a smaller one would lower the bridge's.
+/// The uplink takes the bridge's MTU, since a port with a smaller one would lower the bridge's.
 fn mtu_of_bridge(name: &str) -> io::Result<u64> {
     let shown: serde_json::Value =
         serde_json::from_str(&run("ip", &["-json", "-details", "link", "show", "dev", name], "")?)?;
@@ -293,7 +308,8 @@ pub fn reconcile(
     refusal: Option<&str>,
 ) -> Option<Result<(), Unmet>> {
     let failed = |error: io::Error| (FAILED, error.to_string());
-    // Until a tender has followed the port table, a tap that is off it may still be there.
+    // After a refusal the tender may not have applied the port table, so a tap that was removed
+    // from it may still exist.
     let is_settled = refusal.is_none();
     let Some(uplink) = uplink else {
         return is_settled
@@ -321,7 +337,7 @@ pub fn withdraw_rules(run_dir: &RunDir) -> io::Result<()> {
     if let Some(record) = SavedUplink::read(run_dir) {
         record.wanted.remove_devices(&Uplink::default())?;
         match run("nft", &["-f", "-"], &firewall::removal(&record.wanted.table)) {
-            // Then no table was ever made.
+            // Without `nft`, no table was ever made.
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             removed => removed.map(|_| steps::done())?,
         }

@@ -1,4 +1,4 @@
-//! What a share's spec, and a machine's mounts, must keep to beyond the schema's rules.
+//! The checks on a share, and on a machine's mounts, that the schema's rules cannot express.
 
 use std::path::{Path, PathBuf};
 
@@ -123,8 +123,8 @@ pub fn check_mounts(Admission { state, key, new, .. }: &Admission) -> Result<(),
         return Err(Invalid::new("spec.mounts", format!("{} has no virtio-fs device", spec.vmm)));
     }
     for (index, mount) in spec.mounts.iter().enumerate() {
-        let (share, earlier) =
-            (Key::new(Kind::Share, &key.namespace, &mount.share), &spec.mounts[..index]);
+        let share = Key::new(Kind::Share, &key.namespace, &mount.share);
+        let earlier = &spec.mounts[..index];
         let most = state.get(&share).map_or(MAX_PORTS, |share| max_machines(&share.spec()));
         let (field, problem) = match settings::tag(tag_of(mount)) {
             _ if earlier.iter().any(|other| other.share == mount.share) => {

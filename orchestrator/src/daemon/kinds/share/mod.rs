@@ -1,4 +1,4 @@
-//! A share is a directory, and a `bulkhead backend fs` with a port for each machine that mounts it.
+//! A share is a directory, and an `fs` backend with a port for each machine that mounts it.
 
 mod admission;
 mod config;
@@ -67,15 +67,16 @@ pub fn device(
     machine: &Object,
     mount: &bulkhead_proto::Mount,
 ) -> Result<Mount, Unmet> {
-    let (metadata, key) =
-        (machine.meta(), Key::new(Kind::Share, &machine.meta().namespace, &mount.share));
+    let metadata = machine.meta();
+    let key = Key::new(Kind::Share, &machine.meta().namespace, &mount.share);
     let is_for_it = |member: &Mounter| {
         member.ready
             && !member.attached
             && (&member.machine, member.created_version)
                 == (&metadata.name, metadata.created_version)
     };
-    // While another machine holds up a change of the spec, this one gets the share as it is served.
+    // While another machine holds up a change of the spec, a new machine gets the share with its
+    // old settings.
     let is_ready = |share: Arc<Object>| {
         let members = share.status::<ShareStatus>().members;
         let is_settled = share.has_condition(ConditionType::UpToDate)
@@ -91,7 +92,8 @@ pub fn device(
     })
 }
 
-/// It stays the same if the store is lost and the machine is declared again.
+/// The name of a machine's port. It stays the same if the store is lost and the machine is declared
+/// again.
 fn socket_name(daemon: &Daemon, machine: &Object) -> String {
     format!("{:.12}", daemon.layout.run_dir(&machine.key()).id)
 }
@@ -100,7 +102,7 @@ fn socket_name(daemon: &Daemon, machine: &Object) -> String {
 struct SharePass<'a, 'b> {
     pass: &'a mut Pass<'b>,
     spec: ShareSpec,
-    /// Each with its machine.
+    /// The share's members, each with its machine.
     members: Vec<(Mounter, Arc<Object>)>,
     settings: CommonSettings,
     backend: BackendHandle,
@@ -109,7 +111,7 @@ struct SharePass<'a, 'b> {
 impl<'a, 'b> SharePass<'a, 'b> {
     fn of(pass: &'a mut Pass<'b>) -> Self {
         let spec: ShareSpec = pass.object.spec();
-        // A machine that no longer lists it keeps its port until its guest has shut down.
+        // A machine that no longer lists the share keeps its port until its guest has shut down.
         let attached: Vec<_> = pass
             .object
             .status::<ShareStatus>()
@@ -121,8 +123,8 @@ impl<'a, 'b> SharePass<'a, 'b> {
             .iter()
             .map(|member| Key::new(Kind::Machine, &pass.key.namespace, &member.machine));
         let member = |machine: &Arc<Object>| {
-            let (name, created_version) =
-                (machine.meta().name.clone(), machine.meta().created_version);
+            let name = machine.meta().name.clone();
+            let created_version = machine.meta().created_version;
             let attached = attached.iter().any(|member| member.machine == name);
             (
                 Mounter { machine: name, created_version, attached, ready: false },
@@ -169,13 +171,15 @@ impl<'a, 'b> SharePass<'a, 'b> {
                 "its directory has been removed, renamed or replaced".into(),
             ));
         }
-        match share.is_some_and(|share| share.counting) {
-            true => Err(("Starting", "its files are being counted".into())),
-            false => Ok(()),
+        if share.is_some_and(|share| share.counting) {
+            Err(("Starting", "its files are being counted".into()))
+        } else {
+            Ok(())
         }
     }
 
-    /// For an engine or an earlier release, which do not look for their directory themselves.
+    /// Whether the path leads to another directory than when this backend was first seen. Engines
+    /// and earlier releases do not check that themselves.
     fn differs_from_first_served(&self) -> bool {
         let found = match self.directory().metadata() {
             Ok(found) => format!("{}:{}", found.dev(), found.ino()),
@@ -349,7 +353,8 @@ fn held_by(backend: &Status) -> Option<String> {
     backend.share.as_ref()?.held_bytes.map(quantity::format)
 }
 
-/// Guests choose the owners and modes of what is in it, so the directories above keep the host's users out.
+/// Creates a share's directory. Guests choose the owners and modes inside it, so its parents are
+/// closed to the host's users.
 fn provide(directory: &Path) -> io::Result<()> {
     if !directory.try_exists()? {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)?;

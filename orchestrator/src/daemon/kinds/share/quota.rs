@@ -19,14 +19,15 @@ use crate::daemon::usage::{QuotaUsage, share_bytes};
 /// No share can have this name.
 const FILE_NAME: &str = ".quota";
 
-/// The passes of a namespace and of its shares all write the file.
+/// Serialises writes to the file, which come from the passes of a namespace and of all its shares.
 static WRITING: Mutex<()> = Mutex::new(());
 
 pub fn file(daemon: &Daemon, namespace: &str) -> PathBuf {
     daemon.layout.share_directory(&Key::new(Kind::Share, namespace, FILE_NAME))
 }
 
-/// Names a share's record. It stays the same if the store is lost and the share is declared again.
+/// The id of a share's record in the file. It stays the same if the store is lost and the share is
+/// declared again.
 pub fn id(daemon: &Daemon, share: &Key) -> u64 {
     u64::from_str_radix(&daemon.layout.run_dir(share).id, 16).unwrap_or(0).max(1)
 }
@@ -54,7 +55,8 @@ fn shares<'a>(
 
 /// Brings the file in line with the store. `deleted` is a share whose directory has just gone.
 pub fn write_limits(daemon: &Daemon, namespace: &str, deleted: Option<&Key>) -> io::Result<()> {
-    let (_writing, path) = (locked(&WRITING), file(daemon, namespace));
+    let _writing = locked(&WRITING);
+    let path = file(daemon, namespace);
     let open =
         |creates| File::options().read(true).write(true).create(creates).mode(0o600).open(&path);
     let known = match open(false) {
@@ -66,7 +68,7 @@ pub fn write_limits(daemon: &Daemon, namespace: &str, deleted: Option<&Key>) -> 
         let mut records = Vec::new();
         for (key, share) in shares(state, namespace).filter(|&(key, _)| Some(key) != deleted) {
             let id = id(daemon, key);
-            // A share on its way out is not given back the record that its deletion took.
+            // Do not recreate the record of a share whose deletion has already removed it.
             if !share.is_being_deleted() || known.held(id).is_some() {
                 elsewhere = elsewhere.saturating_sub(share_bytes(share));
                 records.push(ShareQuota { id, size: size(share), held: held(share) });
@@ -92,7 +94,7 @@ pub fn write_limits(daemon: &Daemon, namespace: &str, deleted: Option<&Key>) -> 
         return Ok(());
     }
     match open(true) {
-        // No share has its directory yet, and the first to start comes here again.
+        // No share has its directory yet. The first share to start calls this function again.
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         opened => known.write_limits(&opened?, total, &records),
     }
@@ -110,7 +112,8 @@ pub fn unreported_bytes(daemon: &Daemon, state: &StoreState, namespace: &str) ->
     unreported.fold(0, u64::saturating_add)
 }
 
-/// Refuses an object that needs more storage, if the quota has room for it only by statuses that are behind.
+/// Refuses an object that needs more storage if the quota has no room for it, counting the writes
+/// that the shares' statuses do not show yet.
 pub fn check_unreported(
     daemon: &Daemon,
     state: &StoreState,

@@ -22,12 +22,13 @@ use crate::daemon::kinds::host_paths::host_paths;
 use crate::daemon::pass::{Next, Pass};
 use crate::daemon::{origin, steps};
 
-/// Nothing tells the daemon of an unmount.
+/// How often a blocked deletion is tried again, since nothing tells the daemon of an unmount.
 const RETRY: Duration = Duration::from_secs(2);
 const SHOWN_PATH_CHARS: usize = 200;
 
 pub fn remove_directory(pass: &mut Pass) -> Next {
-    let (daemon, directory) = (pass.daemon, pass.daemon.layout.share_directory(&pass.key));
+    let daemon = pass.daemon;
+    let directory = pass.daemon.layout.share_directory(&pass.key);
     let identify = |(key, path): (Key, std::path::PathBuf)| {
         path.metadata().ok().map(|found| ((found.dev(), found.ino()), key))
     };
@@ -57,7 +58,7 @@ struct Removal {
     /// The files that other objects name, by device and inode.
     kept: HashMap<(u64, u64), Key>,
     is_root: bool,
-    /// The first thing that had to be left.
+    /// Why the first file that had to be left could not be deleted.
     obstacle: Option<Unmet>,
 }
 

@@ -1,4 +1,4 @@
-//! What the schema's rules cannot say of a volume.
+//! The checks on a volume that the schema's rules cannot express.
 
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
@@ -23,7 +23,8 @@ pub fn check(
 ) -> Result<(), Invalid> {
     let served = old.map(|old| old.status::<VolumeStatus>().size).filter(|size| !size.is_empty());
     let holds_more = old.is_some_and(|old| !old.status::<VolumeStatus>().held.is_empty());
-    let (spec, old) = (new.spec::<VolumeSpec>(), old.map(Object::spec::<VolumeSpec>));
+    let spec = new.spec::<VolumeSpec>();
+    let old = old.map(Object::spec::<VolumeSpec>);
     match (spec.size.is_empty(), spec.host_path.is_empty()) {
         (true, true) => {
             return Err(Invalid::new("spec.size", "is required, unless there is a hostPath"));
@@ -51,7 +52,8 @@ pub fn check(
         if old.host_path != spec.host_path {
             return Err(Invalid::new("spec.hostPath", "cannot change; make another volume"));
         }
-        // Until it has a size, the quota cannot tell how much of what it holds lies beyond that.
+        // Until the volume has reported a size, the quota cannot tell how much of its file lies
+        // beyond that size.
         if holds_more && served.is_none() && old.source.is_none() && old.size != spec.size {
             return Err(Invalid::new("spec.size", "can change once the volume has been ready"));
         }
@@ -120,8 +122,9 @@ fn check_layers(
     spec: &VolumeSpec,
     old: Option<&VolumeSpec>,
 ) -> Result<(), Invalid> {
-    let (format, is_ours) = (disks::format_of(spec), spec.host_path.is_empty());
-    // Another format would make a header of what a guest has written.
+    let format = disks::format_of(spec);
+    let is_ours = spec.host_path.is_empty();
+    // These cannot change, or a guest's data could be read as an image's header.
     let layout = |spec: &VolumeSpec| {
         (disks::format_of(spec), spec.source.clone(), spec.encryption.is_some())
     };
@@ -145,7 +148,7 @@ fn check_layers(
             ("spec.readOnly", "can be set only once the volume has been made at its size")
         }
         _ => {
-            for key in spec.encryption.iter() {
+            if let Some(key) = &spec.encryption {
                 check_file(
                     "spec.encryption.keyFile",
                     &key.key_file,
@@ -171,22 +174,21 @@ fn source_problem(
     }
     let base_key = disks::source_key(&key.namespace, source);
     let base = state.get(&base_key)?;
-    let size = match source.image.is_empty() {
-        true if base.spec::<VolumeSnapshotSpec>().temporary => {
+    let size = if source.image.is_empty() {
+        let snapshot: VolumeSnapshotSpec = base.spec();
+        if snapshot.temporary {
             return Some(format!("{base_key} goes when its export ends"));
         }
-        true if base.spec::<VolumeSnapshotSpec>().encryption.is_some()
-            && spec.encryption.is_none() =>
-        {
+        if snapshot.encryption.is_some() && spec.encryption.is_none() {
             return Some(format!(
                 "{base_key} is encrypted, so the volume needs its key as spec.encryption"
             ));
         }
-        true => base.spec::<VolumeSnapshotSpec>().size,
-        false if base.spec::<ImageSpec>().disk.is_empty() => {
-            return Some(format!("{base_key} has no disk"));
-        }
-        false => base.status::<ImageStatus>().size,
+        snapshot.size
+    } else if base.spec::<ImageSpec>().disk.is_empty() {
+        return Some(format!("{base_key} has no disk"));
+    } else {
+        base.status::<ImageStatus>().size
     };
     if quantity::bytes(&size) > quantity::bytes(&spec.size) {
         return Some(format!("{base_key} has {size}, which is more than spec.size"));

@@ -22,7 +22,8 @@ pub fn provide(
     has_served: bool,
     base: Option<&BackingFile>,
 ) -> io::Result<Result<(), Unmet>> {
-    let (spec, path) = (volume.spec::<VolumeSpec>(), daemon.layout.volume_file(&volume.key()));
+    let spec = volume.spec::<VolumeSpec>();
+    let path = daemon.layout.volume_file(&volume.key());
     disks::take_incoming(daemon, volume, &path)?;
     if !path.try_exists()? {
         if has_served {

@@ -1,4 +1,4 @@
-//! A volume is a file and a `bulkhead backend disk` that serves it.
+//! A volume is a file, and a `blk` backend that serves it.
 
 mod admission;
 mod file;
@@ -35,7 +35,7 @@ use crate::daemon::timers::{HEARTBEAT, IDLE_HEARTBEAT};
 
 const GROWING: &str = "Growing";
 const CANNOT_GROW: &str = "CannotGrow";
-/// Each try holds requests for a moment.
+/// The pause between attempts to grow, each of which holds requests for a moment.
 const GROWTH_RETRY: Duration = Duration::from_secs(20);
 /// After this long a pass reports, and leaves the backend to go on growing.
 const GROWTH_WAIT: Duration = Duration::from_secs(10);
@@ -57,7 +57,8 @@ impl Controller for Volumes {
         admission::check(admission)
     }
 
-    /// A machine that is being deleted with it may still be attached.
+    /// Refuses while a VMM is attached, unless it may be that of a machine which is deleted along
+    /// with the volume.
     fn check_deletion(&self, daemon: &Daemon, key: &Key) -> Result<(), String> {
         let has_machine = daemon.store.read(|state| state.dependents(key).next().is_some());
         match handle::control(daemon, key).ask(&Request::Ping) {
@@ -72,7 +73,7 @@ impl Controller for Volumes {
     }
 }
 
-/// Why this user cannot have the volume, if it cannot.
+/// Fails if a machine or a share other than `user`, or the operator's own VMM, has the volume.
 pub fn check_free(state: &StoreState, volume: &Key, user: &Key) -> Result<(), String> {
     let is_set_aside =
         state.get(volume).is_some_and(|volume| volume.spec::<VolumeSpec>().socket.is_some());
@@ -89,10 +90,10 @@ struct VolumePass<'a, 'b> {
     spec: VolumeSpec,
     settings: CommonSettings,
     backend: BackendHandle,
-    /// Why it does not have its size.
+    /// Why the volume does not have the size of its spec yet.
     resize_pending: Option<Unmet>,
-    /// The status keeps it too, so it stays with a state directory that is copied, and with a backend
-    /// that could mark nothing.
+    /// The file has a mark for this. The status keeps it too, for a state directory that is copied
+    /// and for a backend that could not set the mark.
     has_lost_writes: bool,
 }
 
@@ -119,7 +120,8 @@ impl<'a, 'b> VolumePass<'a, 'b> {
         disks::file_of(self.pass.daemon, &self.pass.object)
     }
 
-    /// What the next start would need, and a running backend has open already.
+    /// Checks that the volume's files are still at their paths. A running backend has them open,
+    /// but the next one would not find them.
     fn check_files(&self) -> Result<(), Unmet> {
         let backing = self.backing().into_iter().map(|layer| ("a file beneath it", layer.path));
         let mut files = [("its file", self.file())].into_iter().chain(backing);
@@ -134,7 +136,7 @@ impl<'a, 'b> VolumePass<'a, 'b> {
         }
     }
 
-    /// Tells the next backend of a lost write.
+    /// Marks the file, so that the next backend knows of the lost write.
     fn mark_loss(&self) -> io::Result<()> {
         let file = match std::fs::File::open(self.file()) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
@@ -152,7 +154,7 @@ impl<'a, 'b> VolumePass<'a, 'b> {
         if !disk.flush_failed && self.has_lost_writes {
             daemon.error_check_fds.forget(object);
         }
-        // A backend of a release that made no marks has settled the format all the same.
+        // An earlier release served the file as raw without marking it so. Set the mark for it.
         if let Some(file) = daemon.error_check_fds.watch(object, &self.file())
             && !self.names_format()
             && backend.state != control::State::FileMissing
@@ -165,14 +167,16 @@ impl<'a, 'b> VolumePass<'a, 'b> {
         }
     }
 
-    /// A file of ours has its format whatever its guest has written.
+    /// Whether the backend is told the format. A file that Bulkhead made keeps its format whatever
+    /// the guest writes.
     fn names_format(&self) -> bool {
         self.spec.host_path.is_empty()
             || !self.spec.format.is_empty()
             || self.spec.encryption.is_some()
     }
 
-    /// Whether the file is on the filesystem that the daemon needs.
+    /// Whether writes must leave the daemon's headroom, because the file is on the state
+    /// directory's filesystem.
     fn keeps_headroom(&self) -> bool {
         let device = |path: &Path| path.metadata().ok().map(|file| file.dev());
         self.spec.host_path.is_empty()
@@ -199,15 +203,18 @@ impl<'a, 'b> VolumePass<'a, 'b> {
         Limits { requests: limits.iops.into(), bytes: quantity::bytes(&limits.bandwidth) }
     }
 
-    /// An engine has its disk's size from its start.
+    /// Whether the volume can grow while it is served. An engine reads its disk's size only as it
+    /// starts.
     fn grows_live(&self) -> bool {
         self.spec.engine.is_empty() && !self.spec.read_only
     }
 
-    /// In what a running backend can change. Returns why it does not have its size yet.
+    /// Applies the limits and the size to a running backend. Returns why the volume does not have
+    /// its size yet.
     fn apply_limits_and_size(&mut self, backend: &mut Status) -> Option<Unmet> {
         let &DiskStatus { limits, bytes, busy, .. } = backend.disk.as_ref()?;
-        let (control, wanted) = (&self.backend.control, quantity::bytes(&self.spec.size));
+        let control = &self.backend.control;
+        let wanted = quantity::bytes(&self.spec.size);
         if limits != self.limits() {
             let _ = control.ask(&Request::Limit(self.limits()));
         }
@@ -304,7 +311,8 @@ impl<'a, 'b> VolumePass<'a, 'b> {
         }
     }
 
-    /// `before` stands while the file is not the volume's own, or cannot be found by its path.
+    /// The value of `status.held`. It stays `before` while the file is not the volume's own, or is
+    /// not at its path.
     fn held(&self, ready: &Result<(), Unmet>, size: &str, before: String) -> String {
         let is_away = matches!(ready, Err((origin::FOREIGN | origin::REPLACED | "FileMissing", _)))
             || !self.file().exists();
