@@ -8,9 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_proto::{Key, Kind};
-use kube::api::{
-    ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, Preconditions,
-};
+use kube::api::{ApiResource, DeleteParams, DynamicObject, Patch, PatchParams, Preconditions};
 use kube::runtime::reflector::store::Writer;
 use kube::runtime::reflector::{ObjectRef, Store};
 use kube::runtime::watcher;
@@ -19,27 +17,15 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 use tokio_stream::StreamExt;
 
-use crate::item::{FINALIZER, GROUP, Item, KINDS, NODE};
-use crate::{Error, storage};
+use crate::error::Error;
+use crate::item::{FINALIZER, GROUP, Item, Items, KINDS, NODE};
+use crate::resources::{plural, resource};
+use crate::storage;
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 const WATCH_RETRY: Duration = Duration::from_secs(1);
 /// A watch whose server has vanished is noticed a little after this.
 const WATCH_SECONDS: u32 = 50;
-
-/// Every custom resource, by key.
-pub type Items = BTreeMap<Key, Rc<Item>>;
-
-/// The kind's plural in the cluster. Kubernetes reserves paths below `namespaces`, so that kind is
-/// `tenants`.
-pub fn plural(kind: Kind) -> &'static str {
-    if kind == Kind::Namespace { "tenants" } else { &kind.rule().plural }
-}
-
-pub fn resource(group: &str, kind: &str, plural: &str) -> ApiResource {
-    let version = if group == GROUP { "v1alpha1" } else { "v1" };
-    ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, kind), plural)
-}
 
 /// Turns "not found" and "conflict" into None: the cache was stale, and the next round will try
 /// again.

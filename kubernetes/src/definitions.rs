@@ -5,8 +5,8 @@ use bulkhead_proto::{Kind, comment, rule_of};
 use prost_reflect::{FieldDescriptor, Kind as Type, MessageDescriptor};
 use serde_json::{Value, json};
 
-use crate::cluster::plural;
 use crate::item::{FINALIZER, GROUP, KINDS, NODE};
+use crate::resources::plural;
 
 const POLICY: &str = "tenants.bulkhead.dev";
 

@@ -11,7 +11,7 @@ use kube::api::{ApiResource, DynamicObject};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::cluster::resource;
+use crate::resources::resource;
 use crate::storage::StorageUsage;
 
 pub const NAMESPACE: &str = "bulkhead-system";

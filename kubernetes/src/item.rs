@@ -1,5 +1,7 @@
 //! A custom resource, and what the controller and the agents write into its status.
 
+use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use bulkhead_proto::{
@@ -10,7 +12,6 @@ use kube::api::DynamicObject;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::cluster::Items;
 use crate::size::Size;
 
 pub const GROUP: &str = "bulkhead.dev";
@@ -21,6 +22,9 @@ pub const FINALIZER: &str = "bulkhead.dev/node";
 /// As a label, marks a node that has an agent. As an annotation, names the node that the operator
 /// wants an object on.
 pub const NODE: &str = "bulkhead.dev/node";
+
+/// Every custom resource, by key.
+pub type Items = BTreeMap<Key, Rc<Item>>;
 
 /// The controller's part of a status.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]

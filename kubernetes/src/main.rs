@@ -8,21 +8,20 @@ mod agent;
 mod cluster;
 mod controller;
 mod definitions;
+mod error;
 mod inventory;
 mod item;
+mod resources;
+mod rounds;
 mod size;
 mod storage;
 
 use std::io::Write;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use clap::Parser;
 
-/// The pause between two rounds, each of which looks at every object.
-const ROUND: Duration = Duration::from_millis(500);
-/// A round is given up after this long, since a network partition shows only as silence.
-const ROUND_TIMEOUT: Duration = Duration::from_secs(30);
+use crate::error::Error;
 
 /// Runs Bulkhead's objects on the nodes of a Kubernetes cluster
 #[derive(Parser)]
@@ -34,53 +33,6 @@ enum Command {
     Controller(controller::Options),
     /// Hand this node's objects to its daemon, and report back
     Agent(agent::Options),
-}
-
-/// Why a round or the program has failed.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("Kubernetes: {0}")]
-    Cluster(Box<kube::Error>),
-    #[error("cannot find the cluster: {0}")]
-    Config(#[from] kube::config::InferConfigError),
-    #[error("the node's daemon: {}", .0.message())]
-    Daemon(Box<tonic::Status>),
-    #[error("cannot use the daemon's socket: {0}")]
-    Socket(#[from] tonic::transport::Error),
-    #[error("a call got no answer in time")]
-    Silent(#[from] tokio::time::error::Elapsed),
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
-}
-
-impl From<kube::Error> for Error {
-    fn from(error: kube::Error) -> Self {
-        Self::Cluster(Box::new(error))
-    }
-}
-
-impl From<tonic::Status> for Error {
-    fn from(status: tonic::Status) -> Self {
-        Self::Daemon(Box::new(status))
-    }
-}
-
-/// Each round starts from what is there, so one that fails or is cut short needs no undoing.
-async fn repeat(mut round: impl AsyncFnMut() -> Result<(), Error>) -> ! {
-    let mut last_trouble = None;
-    loop {
-        let result = tokio::time::timeout(ROUND_TIMEOUT, round())
-            .await
-            .unwrap_or_else(|late| Err(late.into()));
-        let trouble = result.err().map(|error| error.to_string());
-        match &trouble {
-            same if *same == last_trouble => {}
-            Some(trouble) => tracing::warn!("{trouble}"),
-            None => tracing::info!("all is well again"),
-        }
-        last_trouble = trouble;
-        tokio::time::sleep(ROUND).await;
-    }
 }
 
 #[tokio::main(flavor = "current_thread")]

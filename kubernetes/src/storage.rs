@@ -11,7 +11,7 @@ use kube::ResourceExt;
 use kube::api::{ApiResource, DynamicObject};
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::resource;
+use crate::resources::resource;
 
 /// The name of the `ResourceQuota`.
 pub const NAME: &str = "bulkhead";

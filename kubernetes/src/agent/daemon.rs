@@ -8,7 +8,7 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
 
 use super::Held;
-use crate::Error;
+use crate::error::Error;
 use crate::item::KINDS;
 
 const MAX_PAGE_BYTES: usize = 32 << 20;

@@ -17,10 +17,12 @@ use bulkhead_proto::{Key, Kind, NetworkSpec, Object, rules, without_paths};
 use kube::ResourceExt;
 
 use self::daemon::DaemonClient;
-use crate::cluster::{Cluster, Items, plural, resource};
+use crate::cluster::Cluster;
+use crate::error::Error;
 use crate::inventory::{self, Inventory};
-use crate::item::{GROUP, Item, KINDS, NODE};
-use crate::{Error, repeat};
+use crate::item::{GROUP, Item, Items, KINDS, NODE};
+use crate::resources::{plural, resource};
+use crate::rounds::repeat;
 
 /// The label on the daemon's objects that belong to the cluster. The agent touches no others. Its
 /// value is the uid of the cluster's object.

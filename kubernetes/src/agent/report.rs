@@ -7,9 +7,9 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::{Agent, Held, is_ours, stands_for};
-use crate::Error;
-use crate::cluster::{Items, resource};
-use crate::item::Item;
+use crate::error::Error;
+use crate::item::{Item, Items};
+use crate::resources::resource;
 
 fn recoveries(key: &Key, held: &Held) -> Option<u64> {
     let first = Key::new(Kind::Component, &key.namespace, &key.name);

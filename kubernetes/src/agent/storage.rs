@@ -10,8 +10,8 @@ use bulkhead_proto::{
 use kube::ResourceExt;
 
 use super::{Agent, Held, LABEL, is_ours};
-use crate::Error;
-use crate::cluster::Items;
+use crate::error::Error;
+use crate::item::Items;
 use crate::storage::{self, QuotaPart, StorageUsage};
 
 /// The text by which the daemon's refusal is known to be about the quota of storage.

@@ -6,8 +6,7 @@ use bulkhead_proto::{Key, Kind, MachineSpec, NetworkSpec, Object, Uplink};
 use prost::Message;
 
 use super::{Agent, Held, labelled, stands_for};
-use crate::cluster::Items;
-use crate::item::Item;
+use crate::item::{Item, Items};
 use crate::size::Size;
 
 impl Agent {

@@ -3,6 +3,7 @@
 //! Every write names the version that it was decided on, so two controllers do no harm.
 
 mod addresses;
+mod obstacle;
 mod placement;
 mod reservation;
 mod storage;
@@ -19,10 +20,11 @@ use kube::api::DynamicObject;
 use kube::runtime::reflector::Store;
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, Items};
+use crate::cluster::Cluster;
+use crate::error::Error;
 use crate::inventory::{self, Inventory};
-use crate::item::{FINALIZER, Item};
-use crate::{Error, ROUND, repeat};
+use crate::item::{FINALIZER, Item, Items};
+use crate::rounds::{ROUND, repeat};
 
 /// After this long a round leaves the remaining objects to the next, so that decisions rest on
 /// fresh data.

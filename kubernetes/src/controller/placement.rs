@@ -5,16 +5,10 @@ use std::collections::BTreeSet;
 use bulkhead_proto::{Kind, Phase, without_paths};
 use kube::ResourceExt;
 
+use super::obstacle::{Obstacle, pending};
 use super::{NodeState, Round};
-use crate::Error;
+use crate::error::Error;
 use crate::item::{Item, NODE, NodePlacement};
-
-/// Why an item cannot be placed: a phase, a reason and a message.
-pub type Obstacle = (Phase, &'static str, String);
-
-pub fn pending(reason: &'static str, message: impl Into<String>) -> Obstacle {
-    (Phase::Pending, reason, message.into())
-}
 
 impl Round<'_> {
     pub(super) async fn place(

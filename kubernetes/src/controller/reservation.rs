@@ -12,10 +12,11 @@ use kube::runtime::reflector::ObjectRef;
 use serde_json::{Value, json};
 
 use super::Round;
-use super::placement::{Obstacle, pending};
-use crate::Error;
-use crate::cluster::{resource, unless_stale};
+use super::obstacle::{Obstacle, pending};
+use crate::cluster::unless_stale;
+use crate::error::Error;
 use crate::item::{Item, NODE};
+use crate::resources::resource;
 use crate::size::Size;
 
 /// The label of a reservation pod. Its value is the machine's name.

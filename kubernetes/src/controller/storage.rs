@@ -7,8 +7,8 @@ use kube::api::{DynamicObject, Patch};
 use serde_json::json;
 
 use super::Round;
-use crate::Error;
 use crate::cluster::unless_stale;
+use crate::error::Error;
 use crate::storage::{self, QuotaPart, QuotaParts, StorageUsage};
 
 /// A part may be off by this fraction of a node's spare room, so that not every write to a share moves it.

@@ -5,9 +5,10 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::Round;
-use crate::cluster::resource;
+use crate::error::Error;
 use crate::item::{GROUP, Item};
-use crate::{Error, storage};
+use crate::resources::resource;
+use crate::storage;
 
 impl Round<'_> {
     /// Creates the cluster's namespace and its quota. Neither is deleted with the object, since
