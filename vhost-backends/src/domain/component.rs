@@ -1,4 +1,4 @@
-//! A Linux component: claiming a domain, and passing requests through its shadow queue.
+//! A Linux component: claiming a domain, watching it and letting it go.
 
 use std::cell::RefCell;
 use std::io;
@@ -38,7 +38,7 @@ use crate::vhost_user::poller::{Poller, Source, Watch};
 
 type Path = PathOf<DomainService>;
 
-/// Attaching may mean making a filesystem.
+/// Attaching the data gets this many times a request's deadline, since it may make a filesystem.
 const DEADLINES_TO_ATTACH: u32 = 10;
 const FLUSH: u64 = 1 << VIRTIO_BLK_F_FLUSH;
 
@@ -115,13 +115,14 @@ impl Linux {
 
     fn claim(&mut self, now: Duration) -> io::Result<()> {
         // Clear `wants_domain` before taking the spare, or the supervisor starts an extra VM.
-        let (is_empty, was_wanted) = (self.spares.is_empty(), self.state.wants_domain.is_set());
+        let is_empty = self.spares.is_empty();
+        let was_wanted = self.state.wants_domain.is_set();
         self.state.wants_domain.set(is_empty);
         let spare = (!is_empty).then(|| self.spares.take::<Spare>()).flatten();
         if !is_empty || !was_wanted {
             self.shared.announce();
         }
-        // One that has died idle is no fault of this generation's.
+        // Skip a spare that died while idle, and count no fault against this generation.
         let Some(spare) = spare.filter(|spare| !has_hung_up(spare)) else { return Ok(()) };
         let window = Window::map(&spare.wiring.window, 0)?;
         window.set(Word::Connection, self.connection);
@@ -145,15 +146,15 @@ impl Linux {
         };
         rustix::io::write(&domain.spare.lifeline, &[1])?;
         self.shared.component_pid.set(domain.spare.pid as u32);
-        (self.domain, self.deadline) =
-            (Some(domain), Deadline::new(self.limit * DEADLINES_TO_ATTACH, now));
+        self.domain = Some(domain);
+        self.deadline = Deadline::new(self.limit * DEADLINES_TO_ATTACH, now);
         Ok(())
     }
 
     fn ring(&self) {
-        self.domain
-            .iter()
-            .for_each(|domain| _ = self.signaller.signal(&domain.spare.wiring.bell.0));
+        if let Some(domain) = &self.domain {
+            let _ = self.signaller.signal(&domain.spare.wiring.bell.0);
+        }
     }
 
     /// Returns whether anything moved.
@@ -241,7 +242,7 @@ impl Linux {
         }
         self.last_event += 1;
         let request = path.requests.offer(slot, self.last_event, now);
-        // It is the same in a replay, so the domain's journal can tell which request it has seen.
+        // The ticket is the same in a replay, so the domain's journal can tell which request it has seen.
         let ticket = u64::from(request.queue) * u64::from(MAX_QUEUE_SIZE) + u64::from(request.head);
         if let Some(domain) = &mut self.domain
             && !std::mem::take(&mut domain.withholds)
@@ -378,15 +379,18 @@ impl Component for Linux {
     }
 
     fn advance(&mut self, service: &mut DomainService, now: Duration) -> Start {
-        if let Some(Err(error)) = self.domain.is_none().then(|| self.claim(now)) {
+        if self.domain.is_none()
+            && let Err(error) = self.claim(now)
+        {
             return Start::Failed(format!("cannot claim the domain: {error}"));
         }
-        let (served, has_died) = (self.serve_calls(&mut service.store, now), self.exit().is_some());
+        let served = self.serve_calls(&mut service.store, now);
+        let has_died = self.exit().is_some();
         let Some(domain) = &self.domain else {
             return if self.state.lacks_domain.is_set() { Start::Held } else { Start::Pending };
         };
-        let (is_serving, message) =
-            (domain.window.has_reached(BootStage::Serving), domain.window.read(Text::Message));
+        let is_serving = domain.window.has_reached(BootStage::Serving);
+        let message = domain.window.read(Text::Message);
         let activity = self.activity(Some(0));
         match served {
             Err(protocol_violation) => Start::Failed(protocol_violation.to_string()),
@@ -432,7 +436,9 @@ impl Component for Linux {
             Chaos::Leak | Chaos::BitFlip => return,
         };
         domain.withholds = true;
-        sabotage.into_iter().for_each(|sabotage| domain.window.set(Word::Chaos, sabotage as u64));
+        if let Some(sabotage) = sabotage {
+            domain.window.set(Word::Chaos, sabotage as u64);
+        }
         self.ring();
     }
 
@@ -441,11 +447,15 @@ impl Component for Linux {
     }
 
     fn decline_doorbell(&self) {
-        self.domain.iter().for_each(|domain| domain.shadow.queue.decline_signal());
+        if let Some(domain) = &self.domain {
+            domain.shadow.queue.decline_signal();
+        }
     }
 
     fn housekeeping(&mut self) {
-        self.domain.iter_mut().for_each(|domain| domain.has_hung_up = has_hung_up(&domain.spare));
+        if let Some(domain) = &mut self.domain {
+            domain.has_hung_up = has_hung_up(&domain.spare);
+        }
     }
 
     fn waits_for_room(&self, service: &DomainService) -> bool {

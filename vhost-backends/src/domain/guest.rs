@@ -1,4 +1,4 @@
-//! A domain in a VM: its way through the snapshots, and carrying its doorbells over the serial line.
+//! A domain in a VM: starting it from snapshots, and carrying its doorbells over the serial line.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -28,7 +28,8 @@ const PANIC: &str = "Kernel panic";
 pub fn run(runner_init: RunnerInit, config: &VmConfig, wiring: &Wiring, window: &Window) -> Ending {
     let mut starter = Starter::new(&runner_init, config)?;
     let (mut guest, snapshot) = match starter.start(wiring, window) {
-        // The snapshot may be whole and still be of no use, as after a change to the host that its key misses.
+        // An intact snapshot can still fail, as after a change to the host that its key does not
+        // cover. So try once more without it.
         Err(error) if starter.origin > Keep::Nothing => {
             starter.discard(&error);
             window.clear();
@@ -39,12 +40,11 @@ pub fn run(runner_init: RunnerInit, config: &VmConfig, wiring: &Wiring, window: 
     let offer: Offer = serde_json::from_str(&window.read(Text::Offer))?;
     runner_init.check(&offer)?;
     guest.vm.remove_files();
-    let (pid, Starter { origin, remark, .. }) = (guest.vm.process.pid(), starter);
-    let (confinement, volume) = (
-        runner_init.confinement(),
-        runner_init.config.service.files().map(|files| files.source.clone()),
-    );
-    // It has the image's locks against other programs.
+    let pid = guest.vm.process.pid();
+    let Starter { origin, remark, .. } = starter;
+    let confinement = runner_init.confinement();
+    let volume = runner_init.config.service.files().map(|files| files.source.clone());
+    // Close the descriptors that hold the image's locks against other programs.
     drop(runner_init);
     runner::report(Ready { wiring: wiring.clone(), pid, offer, snapshot, origin, remark })?;
     while !await_readable(&[io::stdin().as_fd()], Some(Duration::ZERO)) {
@@ -52,8 +52,11 @@ pub fn run(runner_init: RunnerInit, config: &VmConfig, wiring: &Wiring, window: 
     }
     runner::hear_claim();
 
-    let (disk, disk_kick, disk_call) = (window.area(Queue::Disk), Bell::new()?, Bell::new()?);
-    // A port takes a new frontend only once the last one's calls have ended, which is the fence.
+    let disk = window.area(Queue::Disk);
+    let disk_kick = Bell::new()?;
+    let disk_call = Bell::new()?;
+    // The volume's port takes a new frontend only once the last frontend's calls have ended. That
+    // fences the last domain.
     let attach = |socket: std::path::PathBuf| {
         runner::persist(wiring, window, || {
             let mut frontend = runner::greet(&socket)?;
@@ -64,7 +67,9 @@ pub fn run(runner_init: RunnerInit, config: &VmConfig, wiring: &Wiring, window: 
     let volume = volume.map(attach).transpose()?;
     guest.order(BootStage::Serving);
     runner::confine(confinement)?;
-    let (stdin, bells, mut kicked) = (io::stdin(), [&wiring.kick, &wiring.bell, &disk_call], 0);
+    let stdin = io::stdin();
+    let bells = [&wiring.kick, &wiring.bell, &disk_call];
+    let mut kicked = 0;
     let endings = Vec::from_iter(
         [stdin.as_fd()].into_iter().chain(volume.iter().map(|volume| volume.socket.as_fd())),
     );
@@ -84,13 +89,16 @@ pub fn run(runner_init: RunnerInit, config: &VmConfig, wiring: &Wiring, window: 
     Err(RunnerError::Died(Death::Killed, "its volume closed the connection".into()))
 }
 
+/// Starts a VM from the best snapshot there is, and makes the snapshots that are missing.
 struct Starter<'a> {
     runner_init: &'a RunnerInit,
     hardware: Hardware,
     store: SnapshotCache,
     engine_init: String,
-    /// Of the kernel's snapshot, and of the daemon's.
-    keys: [String; 2],
+    /// The keys of the two snapshots in the store.
+    kernel_key: String,
+    daemon_key: String,
+    /// The snapshot that the last runner used.
     at_hand: Option<DomainSnapshot>,
     origin: Keep,
     remark: Option<String>,
@@ -99,10 +107,8 @@ struct Starter<'a> {
 impl<'a> Starter<'a> {
     fn new(runner_init: &'a RunnerInit, config: &VmConfig) -> Result<Self, RunnerError> {
         let engine = runner_init.domain.engine.ok_or(io::Error::other("a proxy has no VM"))?;
-        let ((files, stamps), engine_init) = (
-            image::open(&config.image, engine)?,
-            serde_json::to_string(&runner_init.engine_init(engine))?,
-        );
+        let (files, stamps) = image::open(&config.image, engine)?;
+        let engine_init = serde_json::to_string(&runner_init.engine_init(engine))?;
         let hardware = Hardware::new(config.vmm, config.mebibytes, files)?;
         let kernel = SnapshotCache::key(
             "kernel",
@@ -111,7 +117,8 @@ impl<'a> Starter<'a> {
         Ok(Self {
             store: SnapshotCache::open(&config.snapshots)
                 .map_err(|error| RunnerError::Directory(config.snapshots.clone(), error))?,
-            keys: [kernel.clone(), SnapshotCache::key("daemon", &[&kernel, &engine_init])],
+            daemon_key: SnapshotCache::key("daemon", &[&kernel, &engine_init]),
+            kernel_key: kernel,
             at_hand: runner_init.snapshot.clone(),
             runner_init,
             hardware,
@@ -135,16 +142,18 @@ impl<'a> Starter<'a> {
     }
 
     fn discard(&mut self, error: &RunnerError) {
-        self.keys.iter().for_each(|key| self.store.remove(key));
-        (self.at_hand, self.origin) = (None, Keep::Nothing);
+        self.store.remove(&self.kernel_key);
+        self.store.remove(&self.daemon_key);
+        self.at_hand = None;
+        self.origin = Keep::Nothing;
         self.remark = Some(format!("a snapshot could not be used ({})", describe(error)));
     }
 
     fn provide(&mut self, stage: BootStage) -> Result<DomainSnapshot, RunnerError> {
         let (key, kept) = if stage == BootStage::Kernel {
-            (&self.keys[0], Keep::Kernel)
+            (&self.kernel_key, Keep::Kernel)
         } else {
-            (&self.keys[1], Keep::Daemon)
+            (&self.daemon_key, Keep::Daemon)
         };
         let key = key.clone();
         match self
@@ -202,7 +211,7 @@ impl<'a> Starter<'a> {
             if clock::now() > deadline {
                 return Err(guest.death(Death::Killed, "the domain did not start in five minutes"));
             }
-            // Until the init has the line, the kernel would echo each ring.
+            // Until the init has opened the serial line, the kernel would echo each ring.
             if snapshot.is_some() || window.has_reached(BootStage::Kernel) {
                 guest.order(stage);
             }
@@ -215,6 +224,7 @@ impl<'a> Starter<'a> {
     }
 }
 
+/// A running VM, and the last line of its console.
 struct Guest {
     vm: Vm,
     window: Window,
@@ -229,12 +239,12 @@ impl Guest {
         self.ring();
     }
 
-    /// If the line is full, the guest has rings enough to hear.
+    /// A failed write is ignored: if the serial line is full, the guest has rings to read already.
     fn ring(&mut self) {
         let _ = self.vm.terminal.write(&[RING]);
     }
 
-    /// Waits for the guest or one of the others. Returns whether the guest rang.
+    /// Waits until the guest or one of `others` is readable. Returns whether the guest rang.
     fn listen(
         &mut self,
         others: &[BorrowedFd],

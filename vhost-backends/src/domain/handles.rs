@@ -18,9 +18,10 @@ use super::state::SharedDomain;
 pub(crate) struct DomainHandles {
     /// The next [`Spare`], if one is ready.
     pub spares: FdSlot,
-    /// Only a domain knows what is in it. Domains that run on the host also fence each other with a lock on it.
+    /// A file that passes from each domain to the next, and that only domains interpret. Domains that
+    /// run on the host also fence each other with a lock on it.
     pub journal: Fd,
-    /// The first daemon's, which tenants negotiate with and every later one must cover.
+    /// The first daemon's offer. Tenants negotiate against it, so every later daemon must cover it.
     pub offer: Option<Offer>,
     /// The file of a [`SharedDomain`].
     state: Fd,
@@ -46,9 +47,11 @@ impl DomainHandles {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Wiring {
     pub window: Fd,
-    /// To the domain: for requests, and for all else.
+    /// Tells the domain of new requests.
     pub kick: Bell,
+    /// Tells the domain of anything else.
     pub bell: Bell,
+    /// Wakes the tender.
     pub call: Bell,
 }
 
@@ -56,10 +59,11 @@ pub(crate) struct Wiring {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Spare {
     pub wiring: Wiring,
-    /// A byte on it claims the domain. Each end is closed when the other's owner dies.
+    /// The socket to the runner. Writing a byte claims the domain, and a hang-up tells either side
+    /// that the other has died.
     pub lifeline: Fd,
     pub runner: Process,
-    /// Its VMM's, or else its daemon's, or else its runner's.
+    /// The pid of the domain's VMM, or else of its daemon, or else of its runner.
     pub pid: i32,
     pub snapshot_bytes: u64,
 }

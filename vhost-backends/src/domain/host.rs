@@ -1,4 +1,5 @@
-//! A domain with no VM: a daemon in a confined process, or one that the operator runs. The runner is its init.
+//! A domain with no VM: a daemon in a confined process, or a daemon that the operator runs. The
+//! runner acts as the domain's init.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -29,7 +30,7 @@ const RECHECK: Duration = Duration::from_micros(200);
 
 pub fn run(runner_init: RunnerInit, wiring: &Wiring, window: &Window) -> Ending {
     let service = &runner_init.config.service;
-    // The daemon inherits it, so its lock lasts until the daemon's last call has returned.
+    // The daemon inherits this descriptor, so the fence's lock lasts until the daemon's last call has returned.
     let mut fence = match runner_init.disk.as_ref().zip(service.disk()) {
         Some((image, config)) => image.reopen(config)?,
         None => DiskHandle::of_anonymous(&runner_init.fence)?,
@@ -102,22 +103,24 @@ fn start(
     let program = which::which(engine.program())
         .map_err(|_| RunnerError::NoDaemon(engine))?
         .canonicalize()?;
-    let (confinement, mut engine_init, service) =
-        (runner_init.confinement(), runner_init.engine_init(engine), &runner_init.config.service);
-    let (mut path, mut privilege) = (pass_to_children(&fence.file)?, Privilege::OpensAny);
+    let confinement = runner_init.confinement();
+    let mut engine_init = runner_init.engine_init(engine);
+    let service = &runner_init.config.service;
+    let mut path = pass_to_children(&fence.file)?;
+    let mut privilege = Privilege::OpensAny;
     if let Some(files) = service.files() {
         path = files
             .source
             .canonicalize()
             .map_err(|error| RunnerError::Directory(files.source.clone(), error))?;
         privilege = if files.impersonates { Privilege::Root } else { Privilege::None };
-        // In a namespace of its own making, it would be beyond the runner's signals.
+        // Avoid virtiofsd's namespace sandbox, where the runner's signals would not reach it.
         engine_init
             .flags
             .push(if files.impersonates { "--sandbox=chroot" } else { "--sandbox=none" }.into());
         let is_plain = files.impersonates && !files.allows_privilege;
         engine_init.flags.extend(is_plain.then(|| "--modcaps=-mknod:-setfcap:-fsetid".into()));
-        // With them it would keep the right to open any file of the filesystem.
+        // With file handles, virtiofsd would keep the right to open any file of the filesystem.
         engine_init.flags.push("--inode-file-handles=never".into());
     }
     let dir = tempfile::Builder::new()
@@ -149,26 +152,30 @@ fn serve(
     daemon: Option<Started>,
     frontend: Frontend,
 ) -> Ending {
-    let (confinement, engine, socket) =
-        (runner_init.confinement(), runner_init.domain.engine, frontend.socket.try_clone()?);
+    let confinement = runner_init.confinement();
+    let engine = runner_init.domain.engine;
+    let socket = frontend.socket.try_clone()?;
     let options = runner_init.config.service.files().map(|files| files::Options {
         parking: parking(&runner_init.config.control),
         allows_privilege: files.allows_privilege,
         volume: None,
     });
-    // It has the image's locks against other programs.
+    // Close the descriptors that hold the image's locks against other programs.
     drop(runner_init);
     runner::confine(confinement)?;
     let link = Link::new(
         window.clone(),
         Doorbell::Events { from_tender: wiring.bell.clone(), to_tender: wiring.call.clone() },
     )?;
-    daemon.map(|daemon| daemon.watch(&link)).transpose()?;
+    if let Some(daemon) = daemon {
+        daemon.watch(&link)?;
+    }
     let area = window.area(Queue::Requests);
     let has_requests = move || queue::counts(&area).windows(2).any(|counts| counts[0] != counts[1]);
-    // Of an upstream daemon, and of SPDK's asynchronous calls, nothing shows but that a request is not back.
-    let (is_opaque, is_busy) =
-        (engine.is_none_or(|engine| engine == Engine::Spdk), has_requests.clone());
+    // The runner cannot see the I/O of an upstream daemon, or SPDK's asynchronous calls. So such a
+    // daemon counts as busy whenever a request is unanswered.
+    let is_opaque = engine.is_none_or(|engine| engine == Engine::Spdk);
+    let is_busy = has_requests.clone();
     link.spawn(move |link| link.run_event_loop(|| is_opaque && is_busy()))?;
     match options {
         Some(options) => {
@@ -181,7 +188,7 @@ fn serve(
     await_readable(&endings[..if engine.is_none() { 3 } else { 2 }], None);
     match link.daemon.get() {
         Some(daemon) => daemon.signal(Signal::KILL),
-        // It cannot be killed, so the fence stays up until it has finished or hung up.
+        // An upstream daemon cannot be killed, so the fence stays up until it has finished or hung up.
         None => {
             // The tender may have died between adding requests and saying so.
             wiring.kick.ring();
@@ -191,6 +198,8 @@ fn serve(
     Err(RunnerError::Died(Death::Killed, "the upstream daemon closed the connection".into()))
 }
 
+/// The number in the name of the share's hidden directory. It is the same for every domain of a
+/// backend, so that each finds the files that the last has left there.
 fn parking(control: &Path) -> u32 {
     use sha2::{Digest, Sha256};
     let digest = Sha256::digest(control.as_os_str().as_encoded_bytes());

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::runner::RunnerError;
 
+/// Says which engine an image has, and which version of the window its init speaks.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Manifest {
@@ -25,7 +26,7 @@ impl Manifest {
     pub const INITRD: &str = "initrd";
 }
 
-/// Returns the kernel and the initrd, and something that changes whenever either does.
+/// Returns the kernel and the initrd, and a stamp that changes whenever either does.
 pub fn open(dir: &Path, engine: Engine) -> Result<([File; 2], String), RunnerError> {
     let read = || {
         let manifest: Manifest = serde_json::from_slice(&fs::read(dir.join(Manifest::FILE))?)?;

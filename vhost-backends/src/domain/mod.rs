@@ -1,7 +1,7 @@
 //! The host side of a Linux component.
 //!
 //! Each domain has a [`runner`], which the supervisor starts ahead of need and a tender then claims. A
-//! domain serves one generation, and ends when its lifeline closes.
+//! domain serves one generation, and ends when its runner's socket is closed.
 
 mod component;
 mod guest;

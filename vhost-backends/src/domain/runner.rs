@@ -1,6 +1,6 @@
 //! The process that starts one domain, and stays beside it until it ends.
 //!
-//! It has the backend's rights until a tender has claimed the domain and its data is attached, and is
+//! The runner has the backend's rights until a tender has claimed the domain and its data is attached, and is
 //! confined before any request reaches it.
 
 use std::convert::Infallible;
@@ -36,9 +36,10 @@ pub const ARGS: [&str; 2] = ["internal", "domain"];
 /// Where a daemon on the host has its socket until the runner has connected.
 pub(crate) const HOST_SCRATCH: &str = "/tmp";
 const RECONNECT: Duration = Duration::from_millis(5);
-/// After a daemon has answered, and was of no use.
+/// The pause before the next attempt, after a daemon has answered with an unfit offer.
 const RECONSIDER: Duration = Duration::from_millis(500);
 
+/// Why a domain could not start, or has ended.
 #[derive(Debug, thiserror::Error)]
 pub enum RunnerError {
     #[error("no image for {0} at {dir}; make one with `bulkhead image build {0}`", dir = .1.display())]
@@ -49,7 +50,7 @@ pub enum RunnerError {
     Connect(PathBuf, #[source] io::Error),
     #[error("cannot use the directory {}", .0.display())]
     Directory(PathBuf, #[source] io::Error),
-    /// In the words of its init, its kernel or its VMM.
+    /// The domain has died. The message is from its init, its kernel or its VMM.
     #[error("{1}")]
     Died(Death, String),
     #[error(transparent)]
@@ -66,7 +67,7 @@ pub enum RunnerError {
     Io(#[from] io::Error),
 }
 
-/// A runner's orders. It answers with a `Result<Ready, String>`.
+/// What a new runner is sent. It answers with a `Result<Ready, String>`.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct RunnerInit {
     pub config: BackendConfig,
@@ -76,26 +77,27 @@ pub(crate) struct RunnerInit {
     pub disk: Option<DiskImage>,
     pub fence: Fd,
     pub offer: Option<Offer>,
-    /// The last runner's, so that domains share its pages.
+    /// The snapshot that the last runner used, so that domains share its pages.
     pub snapshot: Option<DomainSnapshot>,
 }
 
+/// A runner's report that its domain can be claimed.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Ready {
     pub wiring: Wiring,
     pub pid: i32,
     pub offer: Offer,
     pub snapshot: Option<DomainSnapshot>,
-    /// The latest state that was there to start from.
+    /// The most advanced snapshot that was there to start from.
     pub origin: Keep,
-    /// Why a later one was of no use.
+    /// Why a snapshot could not be used or stored.
     pub remark: Option<String>,
 }
 
 /// Runs a domain for the supervisor on standard input.
 pub fn run() -> Result<(), RunnerError> {
     rustix::thread::set_name(c"bulkhead-domain").map_err(io::Error::from)?;
-    // A daemon that crashes has tenants' data in it.
+    // Forbid core dumps, since a daemon's memory has tenants' data in it.
     setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })
         .map_err(io::Error::from)?;
     let runner_init: RunnerInit = ipc::receive(io::stdin())?;
@@ -104,7 +106,8 @@ pub fn run() -> Result<(), RunnerError> {
         Some(vm) => guest::run(runner_init, &vm, &wiring, &window),
         None => host::run(runner_init, &wiring, &window),
     };
-    // The first is for a tender that has claimed the domain, and the second for the supervisor.
+    // Report the error twice: in the window for a tender that has claimed the domain, and on the
+    // socket for a supervisor that still waits for it.
     window.report_death(
         if let RunnerError::Died(death, _) = error { death } else { Death::Killed },
         &describe(&error),
@@ -123,7 +126,8 @@ pub(super) fn new_wiring() -> io::Result<(Wiring, Window)> {
 
 impl RunnerInit {
     pub(super) fn engine_init(&self, engine: Engine) -> EngineInit {
-        let (disk, files) = (self.config.service.disk(), self.config.service.files());
+        let disk = self.config.service.disk();
+        let files = self.config.service.files();
         EngineInit {
             engine,
             read_only: disk.is_some_and(|disk| disk.read_only)
@@ -134,7 +138,8 @@ impl RunnerInit {
         }
     }
 
-    /// The runner's, and that of what it runs. A share that acts for nobody has the user that was named.
+    /// The confinement of the runner and of what it runs. The user is the one reserved for domains,
+    /// except that a share on the host that does not impersonate runs as the configured user.
     pub(super) fn confinement(&self) -> Confinement {
         let confinement = self.config.confinement;
         let is_named = self.domain.vm.is_none()
@@ -154,14 +159,16 @@ pub(super) fn report(ready: Ready) -> Result<(), IpcError> {
     ipc::send(io::stdin(), &Ok::<_, String>(ready))
 }
 
-/// Call it once the lifeline is readable. It returns only for a claim.
+/// Call it once the socket on standard input is readable. Returns if a tender has claimed the
+/// domain, and exits if the socket was closed.
 pub(super) fn hear_claim() {
     if rustix::io::read(io::stdin(), &mut [0]) != Ok(1) {
         std::process::exit(0);
     }
 }
 
-/// For a wait that has no end of its own. No thread is left afterwards.
+/// Runs `work`, which may never return, and exits the process if the socket on standard input is
+/// closed meanwhile. No thread is left afterwards.
 pub(super) fn unless_dismissed<T>(work: impl FnOnce() -> T) -> io::Result<T> {
     let done = Bell::new()?;
     Ok(std::thread::scope(|scope| {
@@ -214,10 +221,11 @@ pub(super) fn persist<T>(
     })
 }
 
-/// The process must have no other thread.
+/// Confines the runner. The process must have no other thread.
 pub(super) fn confine(confinement: Confinement) -> Result<(), ConfineError> {
     confinement.apply_reading("/proc".as_ref())?;
     syscalls::for_runner()?.enforce()
 }
 
+/// A runner returns only with the reason why its domain has ended.
 pub(super) type Ending = Result<Infallible, RunnerError>;

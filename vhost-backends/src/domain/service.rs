@@ -121,7 +121,8 @@ impl Service for DomainService {
     fn try_pass_fence(&mut self) -> io::Result<Option<Fenced>> {
         match &mut self.store.disk {
             Some(disk) => takeover::try_pass(disk.fence()),
-            // The next domain waits for the last before it touches any data, and neither touches a tenant.
+            // The tender made no calls to fence. The next domain waits for the last domain before it
+            // touches any data, and no domain can reach tenant memory.
             None => takeover::try_pass(&mut NoLateCalls),
         }
     }

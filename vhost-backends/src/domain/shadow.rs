@@ -1,4 +1,5 @@
-//! Copying requests into a domain's queue and replies back out, so that it never sees tenant memory.
+//! Copying requests into a domain's queue and replies back out, so that the domain never sees
+//! tenant memory.
 
 use std::cell::RefCell;
 use std::fs::File;
@@ -25,21 +26,24 @@ use crate::vhost_user::{Chain, Direction};
 
 const OK: u8 = VIRTIO_BLK_S_OK as u8;
 
+/// What became of a request that was offered to the shadow queue.
 pub enum Offered {
     /// In this slot of the queue, which the domain has not been told of yet.
     Copied(usize),
-    /// It asked for the serial number, and this much has been written.
+    /// The request was answered without the domain, and this many bytes were written.
     Answered(u32),
     NoRoom,
-    /// No daemon could take it.
+    /// The request is too short or too long for any daemon.
     Malformed,
 }
 
+/// A request whose reply is in the tenant's memory.
 pub struct Finished {
     pub slot: usize,
     pub written: u32,
 }
 
+/// What an entry of the shadow queue is for.
 enum Purpose {
     Request {
         slot: usize,
@@ -49,14 +53,15 @@ enum Purpose {
         /// What a change or a flush will do to the image.
         call: Option<HostCall>,
     },
-    /// For writes that have been done, and must be durable before their tenant hears of them.
+    /// The tender's own flush, for these finished writes. They must be durable before they complete.
     Flush(Vec<usize>),
 }
 
+/// The queue in a domain's window that holds copies of the tenant's requests.
 pub struct Shadow {
     pub queue: Driver,
     is_disk: bool,
-    /// In place of the daemon's, which is the same for all its disks.
+    /// The serial number to report, since a daemon has the same one for all its disks.
     serial: Option<String>,
     purposes: Vec<Option<Purpose>>,
     unflushed: Vec<usize>,
@@ -66,7 +71,7 @@ pub struct Shadow {
     /// The requests that wait for room or for the image's return, and when they are tried again.
     held: Vec<usize>,
     retry_at: Duration,
-    /// Some are, or are being tried again.
+    /// Some requests are held, or are being tried again.
     pub is_holding: bool,
 }
 
@@ -165,7 +170,7 @@ impl Shadow {
         }
     }
 
-    /// For one that was copied, and is not to be submitted after all.
+    /// Frees a request that was copied, and is not to be submitted after all.
     pub fn withdraw(&mut self, place: usize) {
         self.purposes[place] = None;
         self.queue.free(place);
@@ -205,16 +210,16 @@ impl Shadow {
         };
         let data = self.queue.area().slice(self.queue.parts(place).writable);
         let mut finish = |slot: usize, status: Option<u8>| {
-            let (chain, has_data) =
-                (&requests[slot].chain, status.is_none_or(|status| status == OK));
+            let chain = &requests[slot].chain;
+            let has_data = status.is_none_or(|status| status == OK);
             let len =
                 if status.is_none() { written } else { data.len() as u32 * u32::from(has_data) };
             pair(data, chain.slices(Direction::Writable, 0, len), |ours, theirs| {
                 ours.copy_to_volatile_slice(theirs)
             });
-            status
-                .iter()
-                .for_each(|&status| chain.write(chain.len(Direction::Writable) - 1, &[status]));
+            if let Some(status) = status {
+                chain.write(chain.len(Direction::Writable) - 1, &[status]);
+            }
             finished.push(Finished { slot, written: len + u32::from(status.is_some()) });
         };
         match self.purposes[place].take().expect("what was submitted has a purpose") {
@@ -246,18 +251,18 @@ impl Shadow {
         }
     }
 
-    /// One flush at a time answers for all the writes that were done before it.
+    /// Only one flush is in flight at a time. It covers all the writes that were done before it.
     pub fn flush_if_due(&mut self) {
-        if let Some(place) = (!self.is_flushing && !self.unflushed.is_empty())
-            .then(|| self.queue.reserve(Shape::block(0, 0)))
-            .flatten()
+        if !self.is_flushing
+            && !self.unflushed.is_empty()
+            && let Some(place) = self.queue.reserve(Shape::block(0, 0))
         {
             self.queue.set_header(
                 place,
                 BlockHeader { kind: VIRTIO_BLK_T_FLUSH, ..BlockHeader::default() }.as_bytes(),
             );
-            (self.purposes[place], self.is_flushing) =
-                (Some(Purpose::Flush(std::mem::take(&mut self.unflushed))), true);
+            self.purposes[place] = Some(Purpose::Flush(std::mem::take(&mut self.unflushed)));
+            self.is_flushing = true;
             self.queue.submit(place, 0);
         }
     }
@@ -278,7 +283,7 @@ fn host_call(header: &BlockHeader, payload_bytes: u32) -> Option<HostCall> {
     Some(HostCall { op, layer: 0, offset: offset.min(i64::MAX as u64), start: 0, len })
 }
 
-/// A daemon says only that a write has failed, so this is how the cause is told.
+/// Whether the image's filesystem is full. A daemon reports a failed write without its cause.
 fn is_full(image: &File) -> bool {
     const SLACK_BYTES: u64 = 1 << 20;
     rustix::fs::fstatfs(image).is_ok_and(|filesystem| {
@@ -286,7 +291,7 @@ fn is_full(image: &File) -> bool {
     })
 }
 
-/// Visits each of the tenant's pieces with the part of ours that lies opposite.
+/// Calls `copy` for each piece of the tenant's buffer, with the window's buffer from the same offset.
 fn pair<'a>(
     ours: VolatileSlice<'a>,
     theirs: impl Iterator<Item = VolatileSlice<'a>>,
@@ -294,7 +299,9 @@ fn pair<'a>(
 ) {
     let mut done = 0;
     for piece in theirs {
-        ours.offset(done).into_iter().for_each(|rest| copy(rest, piece));
+        if let Ok(rest) = ours.offset(done) {
+            copy(rest, piece);
+        }
         done += piece.len();
     }
 }

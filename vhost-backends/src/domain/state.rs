@@ -8,7 +8,7 @@ use crate::shared::state::{Messages, Word};
 /// A mapping of a [`DomainState`].
 pub type SharedDomain = Shared<DomainState>;
 
-/// Only a backend with a Linux component has this.
+/// The shared state that only a backend with a Linux component has.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct DomainState {
@@ -16,7 +16,7 @@ pub struct DomainState {
     pub wants_domain: Word,
     /// The supervisor's last attempt to start a domain failed.
     pub lacks_domain: Word,
-    /// What the domain that is starting waits for. It is empty once that no longer does.
+    /// What the domain that is starting waits for. The message is empty once the wait is over.
     pub domain_waits: Messages,
 }
 

@@ -1,4 +1,5 @@
-//! The grant of a domain: its image, unless a volume's port serves that queue, and its journal.
+//! The storage that a tender serves to its domain: the journal, and the image unless a volume's
+//! port serves the disk's queue. These are all the host calls that a domain is granted.
 
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -20,10 +21,10 @@ use crate::services::blk::{CallStatus, DiskCalls, DiskOp, HostCall};
 use crate::shared::state::SharedState;
 use crate::vhost_user::{Chain, Direction, TenantMemory};
 
-/// So that a domain cannot keep the tender from its ports.
+/// The most journal calls in one round, so that a domain cannot keep the tender from its ports.
 const BATCH: usize = 32;
 
-/// What outlives each domain.
+/// The image and the journal, which outlive each domain.
 pub struct Store {
     pub disk: Option<DiskCalls>,
     pub disk_bytes: u64,
@@ -32,7 +33,7 @@ pub struct Store {
     pub shared: Rc<SharedState>,
 }
 
-/// One domain's calls.
+/// The queues on which one domain sends its calls, and the calls in flight.
 pub struct Calls {
     memory: Rc<TenantMemory>,
     disk: Device,
@@ -96,7 +97,7 @@ impl Store {
         Ok(moved || disk.has_unsubmitted())
     }
 
-    /// For the calls of a domain that has gone. Returns whether none can land any more.
+    /// Withdraws the calls of a domain that has gone. Returns whether none can reach the disk any more.
     pub fn wind_down(&mut self, now: Duration) -> bool {
         self.disk.as_mut().is_none_or(|disk| {
             disk.withdraw(|_| true);
@@ -109,8 +110,9 @@ impl Store {
 }
 
 fn check(calls: &Calls, job: &QueuedRequest) -> Option<(HostCall, Chain)> {
-    let (header, area, mut range) =
-        (calls.disk.block_header(job), calls.disk.area(), BlockRange::default());
+    let header = calls.disk.block_header(job);
+    let area = calls.disk.area();
+    let mut range = BlockRange::default();
     area.slice(job.parts.readable.clone()).copy_to(range.as_mut_bytes());
     let (op, sector, data) = match header.kind {
         VIRTIO_BLK_T_IN => (DiskOp::Read, header.sector, &job.parts.writable),

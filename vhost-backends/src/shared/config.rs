@@ -17,16 +17,17 @@ use bulkhead_vmms::machine::Vmm;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
+/// All that a backend is started with.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BackendConfig {
-    /// In metrics and listings. Without one, the control socket's path.
+    /// The name in metrics and listings. It defaults to the control socket's path.
     pub name: Option<String>,
     pub logging: Logging,
     pub service: ServiceConfig,
-    /// Those that it starts with.
+    /// The ports that the backend starts with.
     pub ports: Vec<PortConfig>,
     pub control: PathBuf,
-    /// In place of the one that the binary embeds.
+    /// A component image to run in place of the image that the binary embeds.
     pub component_image: Option<PathBuf>,
     /// For a Linux component. Without it the component is a sealed one.
     pub domain: Option<DomainConfig>,
@@ -71,16 +72,18 @@ impl BackendConfig {
     }
 }
 
+/// The format and the level of the supervisor's log.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Logging {
     pub is_json: bool,
     pub level: String,
 }
 
+/// What a backend serves.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ServiceConfig {
     Disk(DiskConfig),
-    /// The MTU is for the ports that have none of their own.
+    /// A switch. The MTU is for the ports that have none of their own.
     Net {
         mtu: u32,
     },
@@ -114,7 +117,7 @@ impl ServiceConfig {
         if let Self::Files(files) = self { Some(files) } else { None }
     }
 
-    /// A disk has one port, for good.
+    /// Whether the device is a disk. A disk has exactly one port, which never changes.
     pub(crate) fn is_disk(&self) -> bool {
         matches!(self, Self::Disk(_) | Self::Proxy(_))
     }
@@ -136,6 +139,7 @@ impl ServiceConfig {
     }
 }
 
+/// One port: where a frontend or a tap attaches, and what it may send.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PortConfig {
     pub name: String,
@@ -144,10 +148,11 @@ pub struct PortConfig {
 }
 
 impl PortConfig {
-    /// One that is named after its socket or its device, and may send anything.
+    /// A port that is named after its socket or its device, and may send anything.
     pub fn open(attachment: Attachment) -> io::Result<Self> {
         let name = match &attachment {
-            // However its directory is spelled. If that is not there, listening will say so.
+            // Resolve the directory, so that every spelling of the path gives the same name. If the
+            // directory is missing, binding the socket reports that later.
             Attachment::Socket(socket) => {
                 let path = path::absolute(&socket.path)?;
                 let resolved = path
@@ -176,10 +181,12 @@ impl PortConfig {
     }
 }
 
+/// The socket or the device of a port.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Attachment {
     Socket(SocketConfig),
-    /// In the backend's own network namespace, unless the file of another is named.
+    /// A tap device. It is in the backend's own network namespace, unless `namespace` names the
+    /// file of another.
     Tap {
         name: String,
         namespace: Option<PathBuf>,
@@ -191,11 +198,11 @@ pub enum Attachment {
     },
 }
 
-/// For a port of a switch. It can change while a tenant is connected.
+/// The rules for a port of a switch. They can change while a tenant is connected.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PortPolicy {
     pub mac: Option<[u8; 6]>,
-    /// It may send only from its MAC address, and from its lease's address if it has one.
+    /// The port may send only from its MAC address, and from its lease's address if it has one.
     pub guarded: bool,
     pub lease: Option<Lease>,
     /// Zero is unlimited.
@@ -215,6 +222,7 @@ pub struct Lease {
     pub answers_arp: bool,
 }
 
+/// The path, mode and owner of a socket's file.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SocketConfig {
     pub path: PathBuf,
@@ -229,17 +237,18 @@ impl SocketConfig {
     }
 }
 
+/// An image, and how it is served.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DiskConfig {
     pub image: PathBuf,
-    /// Without one it is raw, and is refused if it looks like qcow2 when it is first served.
+    /// With no format, the image is raw, and is refused if it looks like qcow2 when first served.
     pub format: Option<Format>,
-    /// The nearest first. No other file is opened, whatever a header names.
+    /// The backing files, nearest first. No other file is opened, whatever a header names.
     pub backing: Vec<BackingFile>,
     pub key_file: Option<PathBuf>,
     /// The size to grow to at the start.
     pub bytes: Option<u64>,
-    /// An image with a format that is larger than that already is served as it is.
+    /// If an image that is not raw is already larger than `bytes`, serve it as it is.
     pub may_be_larger: bool,
     pub limits: Limits,
     pub read_only: bool,
@@ -249,7 +258,7 @@ pub struct DiskConfig {
     pub block_bytes: Option<u32>,
     /// Writes stop short of the filesystem's headroom.
     pub keeps_headroom: bool,
-    /// For the marks that the image cannot carry itself.
+    /// Where to keep the marks, such as that of lost writes, if the image cannot carry them itself.
     pub state_dir: Option<PathBuf>,
 }
 
@@ -277,25 +286,27 @@ impl DiskConfig {
         self.format.unwrap_or(Format::Raw)
     }
 
-    /// Zero if the tenant's bytes are the file's.
+    /// How many files a format is read from: the image and its backing files. Zero for a raw image.
     pub(crate) fn layers(&self) -> u8 {
         if self.format() == Format::Raw { 0 } else { 1 + self.backing.len() as u8 }
     }
 }
 
+/// A read-only file below a qcow2 image.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BackingFile {
     pub format: Format,
     pub path: PathBuf,
 }
 
-/// For each second. Zero is unlimited.
+/// A disk's rate limits, for each second. Zero is unlimited.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
     pub requests: u64,
     pub bytes: u64,
 }
 
+/// Whether a disk's I/O goes through the host's page cache.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
@@ -304,6 +315,7 @@ pub enum Cache {
     Direct,
 }
 
+/// What becomes of a write when the host's disk is full.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum OnFull {
     Hold,
@@ -312,6 +324,7 @@ pub enum OnFull {
 
 pub const MAX_TAG_BYTES: usize = 36;
 
+/// A directory that the sealed component serves.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ShareConfig {
     pub directory: PathBuf,
@@ -321,11 +334,11 @@ pub struct ShareConfig {
     /// Files belong to the users that tenants name, and not to the tender's.
     pub impersonates: bool,
     pub sandbox_mode: SandboxMode,
-    /// For a VMM that asks the backend for it.
+    /// The mount tag, for a VMM that asks the backend for it.
     pub tag: Option<String>,
     pub workers: Option<u32>,
     pub max_open_files: Option<u32>,
-    /// Without one, what the share holds is neither counted nor limited.
+    /// With no quota, what the share holds is neither counted nor limited.
     pub quota: Option<QuotaConfig>,
     /// Tenants stop short of the headroom of the filesystem that this path is on.
     pub headroom: Option<PathBuf>,
@@ -350,14 +363,16 @@ impl ShareConfig {
     }
 }
 
+/// A disk that another vhost-user-blk daemon serves.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProxyConfig {
     /// The socket of a vhost-user-blk daemon that the operator runs.
     pub upstream: PathBuf,
-    /// What it has completed outlives it, flushed or not.
+    /// Completed writes survive the daemon's death, even if they were not flushed.
     pub keeps_writes: bool,
 }
 
+/// A share that virtiofsd serves.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FilesConfig {
     /// A directory under process isolation, and else the port of a volume.
@@ -366,11 +381,11 @@ pub struct FilesConfig {
     pub allows_privilege: bool,
     pub impersonates: bool,
     pub tag: Option<String>,
-    /// For virtiofsd.
+    /// Further command-line flags for virtiofsd.
     pub flags: Vec<String>,
 }
 
-/// Its paths are absolute.
+/// How a Linux component runs. Its paths are absolute.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DomainConfig {
     /// None for a proxy.
@@ -381,6 +396,7 @@ pub struct DomainConfig {
     pub deadline: Duration,
 }
 
+/// The VM of a Linux component.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VmConfig {
     pub vmm: Vmm,
@@ -410,12 +426,13 @@ pub enum Keep {
     Nothing,
     /// A snapshot of the booted kernel.
     Kernel,
-    /// And one with the daemon ready.
+    /// Also a snapshot with the daemon ready.
     Daemon,
-    /// And a domain that has been restored from that.
+    /// Also a running domain, restored from the daemon's snapshot.
     Spare,
 }
 
+/// When faults are detected, when a component is rejuvenated, and when the backend stops.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy {
     pub hang_budget: Duration,

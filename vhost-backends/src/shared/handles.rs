@@ -41,6 +41,7 @@ impl CommonHandles {
     }
 }
 
+/// The job that a process has in its backend.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     Tender,
@@ -49,8 +50,9 @@ pub enum Role {
     Deputy,
 }
 
-/// A role is a lock. So the kernel elects one holder, wakes the next in line when that one dies,
-/// and names it to others, who need not trust a pid that a tender wrote down.
+/// The file whose locks stand for the roles. The kernel thus elects one holder for each role, wakes
+/// the next in line when the holder dies, and reports the holder's pid, so that nobody need trust a
+/// pid that a tender wrote down.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Roles(Fd);
 
@@ -60,7 +62,7 @@ impl Roles {
         lock::process::acquire(&self.0, role as i64)
     }
 
-    /// Waits for the holder of `to` to die.
+    /// Waits for the holder of `to` to die, takes that role, and gives up `from`.
     pub fn succeed(&self, from: Role, to: Role) -> io::Result<()> {
         self.assume(to)?;
         lock::process::release(&self.0, from as i64)
@@ -77,16 +79,17 @@ impl Roles {
     }
 }
 
-/// What a new tender is sent, after its backend's handles. It answers with a `Result<Readiness, String>`, waits for `()`, and sends
-/// `()` once it is the standby.
+/// What a new tender is sent, after its backend's handles. The tender answers with a
+/// `Result<Readiness, String>`, waits for `()`, and sends `()` once it is the standby.
 #[derive(Serialize, Deserialize)]
 pub struct TenderInit {
     pub revision: u64,
-    /// Without one, the image that the tender's own binary embeds.
+    /// The component image. It defaults to the image that the tender's own binary embeds.
     pub image: Option<Fd>,
     pub previous_image: Option<Fd>,
 }
 
+/// A new tender's report that it can serve, with the release that it runs.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Readiness {
     pub version: String,

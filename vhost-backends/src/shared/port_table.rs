@@ -14,11 +14,11 @@ pub struct PortTable {
 /// One port of the table.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PortEntry {
-    /// What the component calls it. A later port may get the same number.
+    /// The number by which the component knows the port. A later port may get the same number.
     pub number: u16,
     /// No other port of the backend has had this id.
     pub id: u64,
-    /// The service's own.
+    /// Settings whose meaning is up to the service.
     pub settings: [u64; 8],
     /// The port's descriptors, folded into one so that a whole table fits an IPC message. They are
     /// [`SocketHandles`], unless the service has a type of its own.

@@ -24,7 +24,7 @@ use crate::handles::BackendHandles;
 use crate::shared::config::{Attachment, PortConfig, ServiceConfig};
 use crate::shared::port_table::{PortEntry, PortTable, SocketHandles};
 
-/// Well within the time for which a client waits.
+/// How long the tender gets to take up a change. This is well within a client's timeout.
 const TENDER_TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// Why a change of ports was refused or is incomplete.

@@ -1,4 +1,5 @@
-//! Starting a Linux component's domains: ahead of need if a spare is kept, and else when the tender asks.
+//! Starting a Linux component's domains: ahead of need if a spare is kept, and otherwise when the
+//! tender asks.
 
 use std::io;
 use std::path::Path;
@@ -23,7 +24,7 @@ use crate::shared::control::{DomainStatus, State};
 
 const RECHECK: Duration = Duration::from_millis(250);
 const BACKOFF: Duration = Duration::from_secs(1);
-/// Starting a domain takes a processor that a recovery needs first.
+/// The pause before a new spare is started, since a recovery needs the processor first.
 const RECOVERY_GRACE: Duration = Duration::from_millis(100);
 
 /// What one start leaves for the next, and for the status.
@@ -38,7 +39,8 @@ pub struct StartHistory {
     failure: Option<String>,
     /// The runner of a start that is under way.
     starting: Option<Process>,
-    /// The runner and the pid of the last spare. A tender can write to the descriptor slot, so they are not read from there.
+    /// The runner and the pid of the last spare. A tender can write to the descriptor slot, so
+    /// they are not read from there.
     spare: Option<(Process, i32)>,
 }
 
@@ -53,7 +55,8 @@ pub fn start_first_domain(
     Ok((offer, history))
 }
 
-/// Starts a domain and puts it in the descriptor slot, in place of any that is there. Returns its daemon's offer.
+/// Starts a domain and puts it in the descriptor slot, in place of any that is there. Returns
+/// its daemon's offer.
 fn start_domain(
     handles: &BackendHandles,
     account: Option<Account>,

@@ -1,3 +1,5 @@
+//! The client's side of the control socket.
+
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -10,10 +12,11 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connec
 
 use super::{Envelope, Fault, MAX_LINE_BYTES, Request, Response, Status, VERSION};
 
-/// For the requests that wait for nothing.
+/// The timeout of a request that the backend can answer without waiting.
 const PROMPT_ANSWER: Duration = Duration::from_secs(5);
 const CANCEL_RECHECK: Duration = Duration::from_millis(50);
 
+/// Why a request over the control socket failed.
 #[derive(Debug, thiserror::Error)]
 pub enum ControlError {
     #[error("no backend at {}", .0.display())]
@@ -28,6 +31,7 @@ pub enum ControlError {
     Refused(String),
 }
 
+/// Sends requests to one backend, with a new connection for each.
 #[derive(Debug, Clone)]
 pub struct Client {
     path: PathBuf,
@@ -47,7 +51,7 @@ impl Client {
     fn connect(&self) -> io::Result<UnixStream> {
         let socket =
             socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        // The backlog of a supervisor that is stopped fills up, and then this would wait for ever.
+        // A supervisor that got SIGSTOP lets its backlog fill up, and `connect` would then block.
         set_socket_timeout(&socket, Timeout::Send, Some(PROMPT_ANSWER))?;
         let address = SocketAddrUnix::new(&self.path)?;
         rustix::io::retry_on_intr(|| connect(&socket, &address))?;
@@ -65,7 +69,7 @@ impl Client {
         self.ask(&Request::Inject(fault))
     }
 
-    /// The connection becomes readable when the backend has news, or its supervisor dies.
+    /// The connection becomes readable when the backend's state changes, or its supervisor dies.
     pub fn watch(&self) -> Result<UnixStream, ControlError> {
         Ok(self.open(&Request::Watch)?.1.into_inner())
     }
@@ -82,7 +86,7 @@ impl Client {
         is_wanted: &dyn Fn() -> bool,
     ) -> Result<Status, ControlError> {
         if request.may_take_long() {
-            // These may take minutes, which only a socket that is known to answer deserves.
+            // A long request has no timeout, so first check that the socket answers at all.
             self.open(&Request::Ping)?;
             return match self.open_while(request, is_wanted) {
                 Err(ControlError::NoAnswer(_)) => Err(ControlError::Lost),
@@ -140,7 +144,7 @@ fn exchange(
     is_wanted: &dyn Fn() -> bool,
 ) -> io::Result<Response> {
     let mut socket = reader.get_ref();
-    // The supervisor has deadlines of its own for these.
+    // A long request needs no timeout here, since the supervisor has its own deadlines.
     socket.set_read_timeout((!request.may_take_long()).then_some(PROMPT_ANSWER))?;
     socket.write_all(
         (serde_json::to_string(&Envelope { version: VERSION, request })? + "\n").as_bytes(),

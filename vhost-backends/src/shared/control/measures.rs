@@ -1,12 +1,14 @@
-//! What a backend tells only a scrape. All of it counts from the backend's start.
+//! The counters that a backend reports only for metrics. All of it counts from the backend's start.
 
 use bulkhead_recovery::Cause;
 use serde::{Deserialize, Serialize};
 
-/// Each ends at twice the time of the one before, from 8 µs to 8 s. The last has no end.
+/// The number of buckets in a histogram. Their bounds double from 8 µs to 8 s, and the last bucket
+/// has no bound.
 pub const BUCKETS: usize = 22;
 const FIRST_BOUND_BITS: u32 = 3;
 
+/// The counters and histograms of one backend.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Measures {
@@ -15,12 +17,13 @@ pub struct Measures {
     pub restore: Distribution,
     pub stall: Distribution,
     pub ports: Vec<PortTraffic>,
-    /// The tender's, with the pages of tenants that it has touched.
+    /// The tender's resident memory, including the pages of tenants that it has touched.
     pub resident_bytes: u64,
     pub cpu_micros: u64,
     pub snapshot_bytes: u64,
 }
 
+/// How many recoveries had this cause and this step of the escalation.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct RecoveryCount {
     pub cause: Cause,
@@ -29,6 +32,7 @@ pub struct RecoveryCount {
     pub count: u64,
 }
 
+/// The requests' latency and bytes on one port.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PortTraffic {
@@ -38,6 +42,7 @@ pub struct PortTraffic {
     pub bytes_to_tenant: u64,
 }
 
+/// A histogram of times.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Distribution {

@@ -18,6 +18,7 @@ pub use self::status::{
 };
 use crate::shared::config::{BackendConfig, Limits, PortConfig};
 
+/// The version of the protocol. A backend refuses any other.
 pub const VERSION: u32 = 1;
 /// The refusal that is worth another try in a moment.
 pub const BUSY: &str = "the disk is being copied or grown already";
@@ -29,7 +30,7 @@ pub(crate) const SLOW_DISK_DURATION: Duration = Duration::from_secs(10);
 /// The longest line, either way.
 pub(crate) const MAX_LINE_BYTES: u64 = 1 << 20;
 
-/// The numbers pass between processes: add new ones at the end.
+/// A fault that an operator can inject. The numbers pass between processes: add new ones at the end.
 #[derive(
     Debug,
     Clone,
@@ -77,11 +78,12 @@ impl Fault {
     }
 }
 
+/// A planned replacement of the tender and its component.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Rollout {
     Restart,
-    /// Without a binary, the present one stays. Without an image, the binary's own is used.
+    /// Without a binary, the present binary stays. Without an image, the binary's own is used.
     Upgrade {
         binary: Option<PathBuf>,
         image: Option<PathBuf>,
@@ -92,14 +94,15 @@ pub enum Rollout {
     },
 }
 
+/// What a client can ask of a backend.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Request {
     Ping,
     Status,
-    /// A ping whose connection stays open until there is news.
+    /// A ping whose connection stays open until the backend's state changes.
     Watch,
-    /// For the status with its measures.
+    /// Asks for the status with its [`Measures`].
     Measure,
     Inject(Fault),
     /// Delays each host call by half of `delay` to all of it.
@@ -116,9 +119,9 @@ pub enum Request {
     Rollout(Rollout),
     AddPort(Box<PortConfig>),
     RemovePort(String),
-    /// Leaves alone the ports that stay, but for their policies.
+    /// Replaces the list of ports. A port that stays keeps its connection, and gets the new policy.
     SetPorts(Vec<PortConfig>),
-    /// Grows a disk to so many bytes.
+    /// Grows a disk to this many bytes.
     Resize(u64),
     Limit(Limits),
     /// Copies a disk's image, as it is at one instant, to a new file. Hanging up cancels it.
@@ -170,16 +173,18 @@ impl Request {
     }
 }
 
+/// A request with the version of the protocol that it is in.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Envelope<T> {
     pub version: u32,
     pub request: T,
 }
 
+/// A backend's answer to a [`Request`].
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Response {
-    /// Except for [`Request::Status`], it lists only the recoveries that took place meanwhile.
+    /// Except for [`Request::Status`], the status lists only the recoveries that took place meanwhile.
     Done(Box<Status>),
     Refused(String),
 }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::Measures;
 use crate::shared::config::{BackingFile, Cache, Format, Keep, Limits};
 
-/// The numbers pass between processes: add new ones at the end.
+/// What a backend is doing. The numbers pass between processes: add new ones at the end.
 #[derive(
     Debug,
     Clone,
@@ -51,6 +51,7 @@ pub enum State {
     FileMissing,
 }
 
+/// The status of one backend.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Status {
@@ -65,13 +66,13 @@ pub struct Status {
     pub deputy_pid: Option<i32>,
     pub tender_pid: Option<i32>,
     pub standby_pid: Option<i32>,
-    /// Under process isolation, and a domain's VMM.
+    /// The component's process under process isolation, or a domain's VMM.
     pub component_pid: Option<i32>,
     /// Why a missing tender or standby cannot be replaced.
     pub start_error: Option<String>,
     /// A disk's one port.
     pub socket: PathBuf,
-    /// Whether any port is.
+    /// Whether any port is connected.
     pub connected: bool,
     /// Whether a guest's driver has started a queue of a disk.
     #[serde(default)]
@@ -79,19 +80,19 @@ pub struct Status {
     /// How many frontends the present ports have had.
     #[serde(default)]
     pub connections: u64,
-    /// A switch's or a share's.
+    /// Empty for a disk.
     #[serde(default)]
     pub ports: Vec<PortStatus>,
     pub last_port_error: Option<String>,
     pub disk: Option<DiskStatus>,
     pub share: Option<ShareStatus>,
-    /// Of a Linux component.
+    /// Only for a Linux component.
     #[serde(default)]
     pub domain: Option<DomainStatus>,
     pub release: ReleaseStatus,
     pub heap_used_bytes: u64,
     pub requests_in_flight: u64,
-    /// Of those that wait for no lock, since this tender took it.
+    /// How long ago this tender took the oldest request in flight. Waits for a file lock are left out.
     #[serde(default)]
     pub oldest_request_micros: u64,
     /// An idle tender beats twice in its `stuck_after`, and at least every 5 s.
@@ -102,7 +103,7 @@ pub struct Status {
     pub requests_replayed: u64,
     pub requests_malformed: u64,
     pub requests_poisoned: u64,
-    /// An injected fault has yet to strike at its failpoint, or to be mended in the component.
+    /// An injected fault has yet to strike at its failpoint, or the component has yet to recover.
     #[serde(default)]
     pub fault_pending: bool,
     pub recovery_count: u64,
@@ -112,6 +113,7 @@ pub struct Status {
     pub measures: Option<Box<Measures>>,
 }
 
+/// The domains of a Linux component.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DomainStatus {
@@ -134,7 +136,7 @@ pub struct DomainStatus {
 }
 
 impl Status {
-    /// For [`State::Down`].
+    /// Explains a state of [`State::Down`].
     pub fn why_down(&self) -> String {
         let Some(domain) = &self.domain else { return "the component keeps failing".into() };
         let last_words = || self.recoveries.last()?.message.clone();
@@ -142,20 +144,21 @@ impl Status {
         why.unwrap_or("the component keeps failing".into())
     }
 
-    /// Whether the next fault would find all ready that is kept ready for it.
+    /// Whether the standby is ready for the next fault, and the spare domain too if one is kept.
     pub fn is_protected(&self) -> bool {
         let has_spare =
             |domain: &DomainStatus| domain.keep != Keep::Spare || domain.spare_pid.is_some();
         self.standby_pid.is_some() && self.domain.as_ref().is_none_or(has_spare)
     }
 
-    /// A tap counts as connected for as long as it exists, so it is left out.
+    /// Whether a VMM is connected. Taps are left out, since a tap always counts as connected.
     pub fn has_vmm(&self) -> bool {
         let is_vmm = |port: &PortStatus| port.connected && port.tap.is_none();
         self.connected && (self.ports.is_empty() || self.ports.iter().any(is_vmm))
     }
 }
 
+/// The image of a disk, or the upstream daemon of a proxy.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DiskStatus {
@@ -174,7 +177,7 @@ pub struct DiskStatus {
     pub backing: Vec<BackingFile>,
     #[serde(default)]
     pub encrypted: bool,
-    /// For each second.
+    /// The rate limits, for each second.
     #[serde(default)]
     pub limits: Limits,
     /// A snapshot is being taken, or the disk is growing.
@@ -184,6 +187,7 @@ pub struct DiskStatus {
     pub image_error: Option<String>,
 }
 
+/// The directory of a share that the sealed component serves.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ShareStatus {
@@ -193,7 +197,7 @@ pub struct ShareStatus {
     /// The journal's entries: one for each file that a tenant knows, and one for each open file.
     pub handles: u64,
     pub max_handles: u32,
-    /// An owner's locks on a file count as one more.
+    /// The locks that one owner holds on a file count as one more open file.
     pub open_files: u64,
     pub max_open_files: u32,
     pub lock_waits: u64,
@@ -204,11 +208,12 @@ pub struct ShareStatus {
     #[serde(default)]
     pub counting: bool,
     /// The directory was removed, renamed or replaced, so changes are refused. None from a release
-    /// that does not look.
+    /// that does not check this.
     #[serde(default)]
     pub moved: Option<bool>,
 }
 
+/// The binary and the component image that a backend runs.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ReleaseStatus {
@@ -216,18 +221,19 @@ pub struct ReleaseStatus {
     pub version: String,
     pub image_sha256: String,
     pub on_probation: bool,
-    /// The image failed on a request that the one before it served, so that one runs.
+    /// The previous image runs, because it served a request on which this image failed.
     pub on_previous_image: bool,
 }
 
+/// The record of one recovery.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Recovery {
-    /// The one that the recovery began.
+    /// The generation that the recovery began.
     pub generation: u64,
     pub time: String,
     pub cause: Cause,
-    /// Of the escalation; none for a takeover.
+    /// The step of the escalation. None for a takeover.
     pub step: Option<u8>,
     /// From the last sign of health to detection, where that is known.
     pub detect_micros: Option<u64>,
@@ -246,6 +252,7 @@ impl Recovery {
     }
 }
 
+/// A request that was in flight at a fault.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct InFlightRequest {
@@ -255,13 +262,13 @@ pub struct InFlightRequest {
     pub descriptor: u16,
     pub readable_bytes: u32,
     pub writable_bytes: u32,
-    /// The next move on it was the component's.
+    /// The request was waiting for the component.
     pub at_component: bool,
-    /// In hexadecimal. It holds no payload.
+    /// The request's header, in hexadecimal. It holds no payload.
     pub header: String,
 }
 
-/// It sends what comes from its tenant, and receives what goes there.
+/// One port. "Sent" counts what came from its tenant, and "received" what went to its tenant.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PortStatus {
@@ -273,15 +280,15 @@ pub struct PortStatus {
     /// How many frontends it has had.
     #[serde(default)]
     pub connections: u64,
-    /// Those that have aged count until they are replaced.
+    /// The MAC addresses learned on the port. An expired address counts until it is replaced.
     pub learned_addresses: usize,
     pub lease: Option<Ipv4Addr>,
     pub frames_sent: u64,
     pub bytes_sent: u64,
     pub frames_received: u64,
     pub bytes_received: u64,
-    /// The frames from it that were refused, by reason.
+    /// The frames from the port that were refused, by reason.
     pub discarded: BTreeMap<String, u64>,
-    /// The frames for it that it did not get, by reason.
+    /// The frames for the port that it did not get, by reason.
     pub dropped: BTreeMap<String, u64>,
 }

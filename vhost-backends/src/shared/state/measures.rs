@@ -1,4 +1,5 @@
-//! The counts and histograms of the shared state. A tender adds to them, and whoever reads them costs it nothing.
+//! The counts and histograms of the shared state. A tender adds to them, and reading them does not
+//! disturb it.
 
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use super::history::RecoveryRecord;
 use super::word::Word;
 use crate::shared::control::{BUCKETS, Distribution};
 
+/// A [`Distribution`] in shared memory.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Histogram {
@@ -35,10 +37,11 @@ impl Histogram {
     }
 }
 
+/// How many recoveries there were, and how long they took.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct RecoveryMeasures {
-    /// By cause, with room for those to come, and by step. A takeover's is zero.
+    /// Indexed by cause, with room for future causes, and then by step. A takeover has step zero.
     pub counts: [[Word; 5]; 32],
     pub detection: Histogram,
     pub restore: Histogram,
@@ -52,7 +55,9 @@ impl RecoveryMeasures {
             .counts
             .get(usize::from(record.cause))
             .and_then(|steps| steps.get(usize::from(record.step)));
-        count.iter().for_each(|count| count.add(1));
+        if let Some(count) = count {
+            count.add(1);
+        }
         let [detection, restore] =
             [record.detect_nanos, record.restore_nanos].map(Duration::from_nanos);
         if !detection.is_zero() {
@@ -64,10 +69,11 @@ impl RecoveryMeasures {
     }
 }
 
+/// The latency and the bytes of one port's requests.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct PortMeasures {
-    /// Of each request that was completed, from when this tender took it.
+    /// The time from when this tender took a request until it completed the request.
     pub latency: Histogram,
     pub readable_bytes: Word,
     pub written_bytes: Word,

@@ -37,9 +37,9 @@ pub type SharedState = Shared<BackendState>;
 #[repr(C)]
 pub struct BackendState {
     // Written by the tender.
-    /// When its loop last turned.
+    /// The heartbeat: when the tender last went round its loop.
     pub beat: Word,
-    /// It is in a call that a slow disk may block.
+    /// The tender is in a call that a slow disk may block.
     pub in_host_call: Word,
     state: Word,
     pub generation: Word,
@@ -60,16 +60,18 @@ pub struct BackendState {
     pub poisoned: Word,
 
     pub faults: Word,
-    /// The number of the last injection that is over, and whether it found no request to poison.
+    /// The number of the last injection that is over.
     pub injection_done: Word,
+    /// The number of the last injection that found no request to poison.
     pub injection_missed: Word,
     pub records: History<{ size_of::<RecoveryRecord>() / 8 }, { KEPT_RECORDS as usize + 1 }>,
     pub recoveries: RecoveryMeasures,
     pub port_errors: Messages,
-    /// The id of the port that the last of them is about.
+    /// The id of the port that the last port error is about.
     pub port_in_error: Word,
-    /// Why a tender gave up, and how many of those a successor has put in its record.
+    /// Why tenders have exited.
     exit_messages: Messages,
+    /// How many of those messages a successor has put in a recovery's record.
     exit_messages_taken: Word,
     changes: AtomicU32,
 
@@ -86,7 +88,7 @@ pub struct BackendState {
     pub port_table_posted: Word,
 
     // Written by the tender.
-    /// By number.
+    /// Indexed by the port's number.
     pub ports: [PortState; MAX_PORTS],
 }
 
@@ -141,7 +143,7 @@ impl BackendState {
         self.changes.load(Acquire)
     }
 
-    /// Whether the condition came true in time. It is tried again after each announcement.
+    /// Whether the condition came true in time. The condition is checked after each announcement.
     pub fn await_that(&self, timeout: Duration, mut condition: impl FnMut() -> bool) -> bool {
         let deadline = clock::now() + timeout;
         loop {

@@ -15,10 +15,10 @@ use super::word::Word;
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct PortState {
-    /// The port that the rest is about.
+    /// The id of the port that the other fields describe.
     pub id: Word,
     pub connected: Word,
-    /// While it is connected: whether a queue runs.
+    /// Whether a queue runs. Valid only while the port is connected.
     pub driven: Word,
     /// How many frontends it has had.
     pub accepted: Word,

@@ -1,4 +1,4 @@
-//! The smallest part of shared memory.
+//! An atomic number in shared memory.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -30,7 +30,7 @@ impl Word {
         self.set(self.get().wrapping_add(amount));
     }
 
-    /// Returns whether it had the expected value.
+    /// Compare and swap. Returns whether the word had the expected value.
     pub fn replace_if(&self, expected: u64, value: u64) -> bool {
         self.0.compare_exchange(expected, value, Release, Acquire).is_ok()
     }

@@ -18,7 +18,7 @@ use crate::supervisor::stop::Stopping;
 
 const LEAST_CHUNK_BITS: u32 = 18;
 
-/// The copy has the image's format, key and backing files. It appears whole or not at all.
+/// Copies the image to `path`. The copy has the image's format, key and backing files. It appears whole or not at all.
 /// Copying ends early once `is_wanted` returns false.
 pub fn snapshot(disk: &Disk, path: &Path, is_wanted: &dyn Fn() -> bool) -> Result<(), ChangeError> {
     let Disk { backend, image, state, .. } = disk;
@@ -39,7 +39,8 @@ pub fn snapshot(disk: &Disk, path: &Path, is_wanted: &dyn Fn() -> bool) -> Resul
     let file = Fd::from(staging::stage(&path.with_file_name("")).map_err(unwritable)?);
     let copied = copy_before_writes(disk, &file, &go_on);
     state.copy.asked.set(0u64);
-    // A page that was lost and evicted before it was copied has been reported by now.
+    // Check again: if a page was lost and evicted before it was copied, the kernel has reported that
+    // by now.
     refuse_if_writes_lost(disk)?;
     copied.map_err(
         |error| {
@@ -101,7 +102,7 @@ fn copy_before_writes(
         if wishes.replace(copy.wanted_count.get()) != wishes {
             copy.wanted.drain().try_for_each(&mut copy_chunk)?;
         }
-        // No write has passed a chunk that is not copied, so its holes are those of the instant.
+        // No write has passed a chunk that is not copied, so its holes are as they were at the start.
         let first_with_data = (staging::next_data(&from, chunk << bits)? >> bits).min(chunks);
         for hole in chunk..first_with_data {
             copy.copied.insert(hole);
