@@ -23,7 +23,7 @@ use super::handles::{DomainHandles, Spare};
 use super::service::DomainService;
 use super::shadow::{Finished, Offered, Shadow};
 use super::state::SharedDomain;
-use super::store::{Calls, Store};
+use super::storage::{DomainStorage, StorageQueues};
 use crate::services::blk::{DiskImage, EngineGate, reopen_error};
 use crate::shared::config::ServiceConfig;
 use crate::shared::state::SharedState;
@@ -47,7 +47,7 @@ struct Domain {
     spare: Spare,
     window: Window,
     shadow: Shadow,
-    calls: Calls,
+    calls: StorageQueues,
     _watches: [Watch; 2],
     has_hung_up: bool,
     /// The number of the latest request that it has answered.
@@ -57,7 +57,7 @@ struct Domain {
 }
 
 /// The [`Component`] that is a stock daemon in a domain.
-pub struct Linux {
+pub struct LinuxComponent {
     spares: FdSlot,
     state: SharedDomain,
     is_disk: bool,
@@ -79,7 +79,7 @@ pub struct Linux {
     waits_for: String,
 }
 
-impl Linux {
+impl LinuxComponent {
     pub fn new(
         setup: &Setup,
         domains: &DomainHandles,
@@ -124,12 +124,12 @@ impl Linux {
         }
         // Skip a spare that died while idle, and count no fault against this generation.
         let Some(spare) = spare.filter(|spare| !has_hung_up(spare)) else { return Ok(()) };
-        let window = Window::map(&spare.wiring.window, 0)?;
+        let window = Window::map(&spare.channels.window, 0)?;
         window.set(Word::Connection, self.connection);
         let domain = Domain {
             _watches: [
-                self.poller.watch(&spare.wiring.call.0, Source::Ring)?,
-                self.poller.watch(&spare.lifeline, Source::Orders)?,
+                self.poller.watch(&spare.channels.call.0, Source::Ring)?,
+                self.poller.watch(&spare.runner_socket, Source::Orders)?,
             ],
             shadow: Shadow::new(
                 window.area(Queue::Requests),
@@ -137,14 +137,14 @@ impl Linux {
                 self.serial.clone(),
                 self.gate.clone(),
             ),
-            calls: Calls::new(&spare.wiring.window, &window)?,
+            calls: StorageQueues::new(&spare.channels.window, &window)?,
             spare,
             window,
             has_hung_up: false,
             latest_answered: 0,
             withholds: false,
         };
-        rustix::io::write(&domain.spare.lifeline, &[1])?;
+        rustix::io::write(&domain.spare.runner_socket, &[1])?;
         self.shared.component_pid.set(domain.spare.pid as u32);
         self.domain = Some(domain);
         self.deadline = Deadline::new(self.limit * DEADLINES_TO_ATTACH, now);
@@ -153,14 +153,18 @@ impl Linux {
 
     fn ring(&self) {
         if let Some(domain) = &self.domain {
-            let _ = self.signaller.signal(&domain.spare.wiring.bell.0);
+            let _ = self.signaller.signal(&domain.spare.channels.bell.0);
         }
     }
 
     /// Returns whether anything moved.
-    fn serve_calls(&mut self, store: &mut Store, now: Duration) -> Result<bool, ProtocolViolation> {
+    fn serve_calls(
+        &mut self,
+        storage: &mut DomainStorage,
+        now: Duration,
+    ) -> Result<bool, ProtocolViolation> {
         let Some(domain) = &mut self.domain else { return Ok(false) };
-        let moved = store.serve(&mut domain.calls, now)?;
+        let moved = storage.serve(&mut domain.calls, now)?;
         if domain.calls.needs_signal() {
             self.ring();
         }
@@ -192,7 +196,7 @@ impl Linux {
 }
 
 fn has_hung_up(spare: &Spare) -> bool {
-    await_readable(&[spare.lifeline.as_fd()], Some(Duration::ZERO))
+    await_readable(&[spare.runner_socket.as_fd()], Some(Duration::ZERO))
 }
 
 impl From<ProtocolViolation> for EndGeneration {
@@ -202,7 +206,7 @@ impl From<ProtocolViolation> for EndGeneration {
 }
 
 /// Passing requests through the shadow queue.
-impl Linux {
+impl LinuxComponent {
     /// Copies waiting requests into the domain's queue, and returns whether there were any.
     fn offer(&mut self, service: &mut DomainService, path: &mut Path, now: Duration) -> bool {
         let waited = path.waiting.len();
@@ -296,15 +300,18 @@ impl Linux {
         {
             self.shared.pass(Failpoint::RequestsCopied);
             // A disk's daemon on the host has the kick to itself, and the init listens to the bell.
-            let wiring = &domain.spare.wiring;
-            let _ =
-                self.signaller.signal(if self.is_disk { &wiring.kick.0 } else { &wiring.bell.0 });
+            let channels = &domain.spare.channels;
+            let _ = self.signaller.signal(if self.is_disk {
+                &channels.kick.0
+            } else {
+                &channels.bell.0
+            });
             self.shared.pass(Failpoint::CallsSubmitted);
         }
     }
 }
 
-impl Component for Linux {
+impl Component for LinuxComponent {
     type Service = DomainService;
 
     fn exchange(
@@ -316,7 +323,7 @@ impl Component for Linux {
         if !path.is_running() {
             return Ok(Progress::Idle);
         }
-        let served = self.serve_calls(&mut service.store, now)?;
+        let served = self.serve_calls(&mut service.storage, now)?;
         let collected = self.collect(service, path, now)?;
         if collected == Progress::ProbeAnswered {
             return Ok(collected);
@@ -384,7 +391,7 @@ impl Component for Linux {
         {
             return Start::Failed(format!("cannot claim the domain: {error}"));
         }
-        let served = self.serve_calls(&mut service.store, now);
+        let served = self.serve_calls(&mut service.storage, now);
         let has_died = self.exit().is_some();
         let Some(domain) = &self.domain else {
             return if self.state.lacks_domain.is_set() { Start::Held } else { Start::Pending };
@@ -459,7 +466,7 @@ impl Component for Linux {
     }
 
     fn waits_for_room(&self, service: &DomainService) -> bool {
-        service.store.disk.as_ref().is_some_and(|disk| disk.held() > 0)
+        service.storage.disk.as_ref().is_some_and(|disk| disk.held() > 0)
             || self.domain.as_ref().is_some_and(|domain| domain.shadow.is_holding)
     }
 

@@ -14,8 +14,8 @@ use bulkhead_linux_abi::window::{BootStage, Death, Queue, Text, VERSION, Window,
 use bulkhead_linux_init::InitError;
 use bulkhead_vmms::domain::{DomainError, DomainSnapshot, Hardware, SnapshotCache, Vm, VmStart};
 
-use super::runner::{self, Ending, Ready, RunnerError, RunnerInit};
-use super::{Wiring, image};
+use super::runner::{self, Ready, RunResult, RunnerError, RunnerInit};
+use super::{DomainChannels, image};
 use crate::shared::config::{Keep, VmConfig};
 
 /// Under two emulators a boot takes a minute.
@@ -25,15 +25,20 @@ const RING_AGAIN: Duration = Duration::from_millis(100);
 const MAX_LINE_BYTES: usize = 200;
 const PANIC: &str = "Kernel panic";
 
-pub fn run(runner_init: RunnerInit, config: &VmConfig, wiring: &Wiring, window: &Window) -> Ending {
+pub fn run(
+    runner_init: RunnerInit,
+    config: &VmConfig,
+    channels: &DomainChannels,
+    window: &Window,
+) -> RunResult {
     let mut starter = Starter::new(&runner_init, config)?;
-    let (mut guest, snapshot) = match starter.start(wiring, window) {
+    let (mut guest, snapshot) = match starter.start(channels, window) {
         // An intact snapshot can still fail, as after a change to the host that its key does not
         // cover. So try once more without it.
         Err(error) if starter.origin > Keep::Nothing => {
             starter.discard(&error);
             window.clear();
-            starter.start(wiring, window)?
+            starter.start(channels, window)?
         }
         started => started?,
     };
@@ -41,16 +46,23 @@ pub fn run(runner_init: RunnerInit, config: &VmConfig, wiring: &Wiring, window: 
     runner_init.check(&offer)?;
     guest.vm.remove_files();
     let pid = guest.vm.process.pid();
-    let Starter { origin, remark, .. } = starter;
+    let Starter { origin, snapshot_error, .. } = starter;
     let confinement = runner_init.confinement();
     let volume = runner_init.config.service.files().map(|files| files.source.clone());
     // Close the descriptors that hold the image's locks against other programs.
     drop(runner_init);
-    runner::report(Ready { wiring: wiring.clone(), pid, offer, snapshot, origin, remark })?;
+    runner::report(Ready {
+        channels: channels.clone(),
+        pid,
+        offer,
+        snapshot,
+        origin,
+        snapshot_error,
+    })?;
     while !await_readable(&[io::stdin().as_fd()], Some(Duration::ZERO)) {
         guest.listen(&[io::stdin().as_fd()], None)?;
     }
-    runner::hear_claim();
+    runner::read_claim();
 
     let disk = window.area(Queue::Disk);
     let disk_kick = Bell::new()?;
@@ -58,17 +70,19 @@ pub fn run(runner_init: RunnerInit, config: &VmConfig, wiring: &Wiring, window: 
     // The volume's port takes a new frontend only once the last frontend's calls have ended. That
     // fences the last domain.
     let attach = |socket: std::path::PathBuf| {
-        runner::persist(wiring, window, || {
-            let mut frontend = runner::greet(&socket)?;
+        runner::retry_until_ok(channels, window, || {
+            let mut frontend = runner::connect(&socket)?;
             window.set(Word::VolumeBytes, frontend.offer.bytes());
-            Ok(frontend.start(&wiring.window, &disk, &disk_kick, &disk_call).map(|()| frontend)?)
+            Ok(frontend
+                .start(&channels.window, &disk, &disk_kick, &disk_call)
+                .map(|()| frontend)?)
         })
     };
     let volume = volume.map(attach).transpose()?;
-    guest.order(BootStage::Serving);
+    guest.request_stage(BootStage::Serving);
     runner::confine(confinement)?;
     let stdin = io::stdin();
-    let bells = [&wiring.kick, &wiring.bell, &disk_call];
+    let bells = [&channels.kick, &channels.bell, &disk_call];
     let mut kicked = 0;
     let endings = Vec::from_iter(
         [stdin.as_fd()].into_iter().chain(volume.iter().map(|volume| volume.socket.as_fd())),
@@ -80,7 +94,7 @@ pub fn run(runner_init: RunnerInit, config: &VmConfig, wiring: &Wiring, window: 
             if volume.is_some() && std::mem::replace(&mut kicked, available) != available {
                 disk_kick.ring();
             }
-            wiring.call.ring();
+            channels.call.ring();
         }
         if bells.map(Bell::silence).contains(&true) {
             guest.ring();
@@ -99,9 +113,9 @@ struct Starter<'a> {
     kernel_key: String,
     daemon_key: String,
     /// The snapshot that the last runner used.
-    at_hand: Option<DomainSnapshot>,
+    inherited: Option<DomainSnapshot>,
     origin: Keep,
-    remark: Option<String>,
+    snapshot_error: Option<String>,
 }
 
 impl<'a> Starter<'a> {
@@ -119,18 +133,18 @@ impl<'a> Starter<'a> {
                 .map_err(|error| RunnerError::Directory(config.snapshots.clone(), error))?,
             daemon_key: SnapshotCache::key("daemon", &[&kernel, &engine_init]),
             kernel_key: kernel,
-            at_hand: runner_init.snapshot.clone(),
+            inherited: runner_init.snapshot.clone(),
             runner_init,
             hardware,
             engine_init,
             origin: Keep::Nothing,
-            remark: None,
+            snapshot_error: None,
         })
     }
 
     fn start(
         &mut self,
-        wiring: &Wiring,
+        channels: &DomainChannels,
         window: &Window,
     ) -> Result<(Guest, Option<DomainSnapshot>), RunnerError> {
         let snapshot = match self.runner_init.domain.keep {
@@ -138,15 +152,15 @@ impl<'a> Starter<'a> {
             Keep::Kernel => Some(self.provide(BootStage::Kernel)?),
             Keep::Daemon | Keep::Spare => Some(self.provide(BootStage::Daemon)?),
         };
-        Ok((self.bring_to(BootStage::Spare, snapshot.as_ref(), wiring, window)?, snapshot))
+        Ok((self.bring_to(BootStage::Spare, snapshot.as_ref(), channels, window)?, snapshot))
     }
 
     fn discard(&mut self, error: &RunnerError) {
         self.store.remove(&self.kernel_key);
         self.store.remove(&self.daemon_key);
-        self.at_hand = None;
+        self.inherited = None;
         self.origin = Keep::Nothing;
-        self.remark = Some(format!("a snapshot could not be used ({})", describe(error)));
+        self.snapshot_error = Some(format!("a snapshot could not be used ({})", describe(error)));
     }
 
     fn provide(&mut self, stage: BootStage) -> Result<DomainSnapshot, RunnerError> {
@@ -157,7 +171,7 @@ impl<'a> Starter<'a> {
         };
         let key = key.clone();
         match self
-            .at_hand
+            .inherited
             .take_if(|snapshot| snapshot.key == key)
             .map_or_else(|| self.store.load(&key), |snapshot| Ok(Some(snapshot)))
         {
@@ -167,17 +181,18 @@ impl<'a> Starter<'a> {
             }
             Ok(None) => {}
             Err(DomainError::Damaged) => {
-                self.remark = Some(format!("the snapshot of the {kept} was damaged"))
+                self.snapshot_error = Some(format!("the snapshot of the {kept} was damaged"))
             }
             Err(error) => return Err(error.into()),
         }
         let earlier =
             (stage == BootStage::Daemon).then(|| self.provide(BootStage::Kernel)).transpose()?;
-        let (wiring, window) = runner::new_wiring()?;
-        let snapshot = self.bring_to(stage, earlier.as_ref(), &wiring, &window)?.vm.save(&key)?;
+        let (channels, window) = runner::new_channels()?;
+        let snapshot = self.bring_to(stage, earlier.as_ref(), &channels, &window)?.vm.save(&key)?;
         // A full disk must not keep a tenant waiting.
         if let Err(error) = self.store.save(&snapshot) {
-            self.remark = Some(format!("the snapshot of the {kept} could not be stored ({error})"));
+            self.snapshot_error =
+                Some(format!("the snapshot of the {kept} could not be stored ({error})"));
         }
         Ok(snapshot)
     }
@@ -186,7 +201,7 @@ impl<'a> Starter<'a> {
         &self,
         stage: BootStage,
         snapshot: Option<&DomainSnapshot>,
-        wiring: &Wiring,
+        channels: &DomainChannels,
         window: &Window,
     ) -> Result<Guest, RunnerError> {
         let mut entropy = [0; 32];
@@ -198,7 +213,7 @@ impl<'a> Starter<'a> {
         let run = VmStart {
             hardware: &self.hardware,
             confinement,
-            window: &wiring.window,
+            window: &channels.window,
             snapshot,
             is_template: stage < BootStage::Spare,
         };
@@ -213,7 +228,7 @@ impl<'a> Starter<'a> {
             }
             // Until the init has opened the serial line, the kernel would echo each ring.
             if snapshot.is_some() || window.has_reached(BootStage::Kernel) {
-                guest.order(stage);
+                guest.request_stage(stage);
             }
             guest.listen(&[], Some(RING_AGAIN))?;
         }
@@ -233,7 +248,7 @@ struct Guest {
 }
 
 impl Guest {
-    fn order(&mut self, stage: BootStage) {
+    fn request_stage(&mut self, stage: BootStage) {
         self.window.set(Word::UnixNanos, clock::since_epoch().as_nanos() as u64);
         self.window.set(Word::Order, stage as u64);
         self.ring();

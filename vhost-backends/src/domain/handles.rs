@@ -45,7 +45,7 @@ impl DomainHandles {
 
 /// How a tender and a domain reach each other.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Wiring {
+pub(crate) struct DomainChannels {
     pub window: Fd,
     /// Tells the domain of new requests.
     pub kick: Bell,
@@ -58,10 +58,10 @@ pub(crate) struct Wiring {
 /// A domain that is ready, and has seen no data.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Spare {
-    pub wiring: Wiring,
+    pub channels: DomainChannels,
     /// The socket to the runner. Writing a byte claims the domain, and a hang-up tells either side
     /// that the other has died.
-    pub lifeline: Fd,
+    pub runner_socket: Fd,
     pub runner: Process,
     /// The pid of the domain's VMM, or else of its daemon, or else of its runner.
     pub pid: i32,

@@ -21,14 +21,14 @@ use bulkhead_recovery::takeover;
 use bulkhead_vmms::domain::scratch_prefix;
 use rustix::process::Signal;
 
-use super::Wiring;
-use super::runner::{self, Ending, Ready, RunnerError, RunnerInit};
+use super::DomainChannels;
+use super::runner::{self, Ready, RunResult, RunnerError, RunnerInit};
 use crate::services::blk::DiskHandle;
 use crate::shared::config::{Cache, Keep, ServiceConfig};
 
 const RECHECK: Duration = Duration::from_micros(200);
 
-pub fn run(runner_init: RunnerInit, wiring: &Wiring, window: &Window) -> Ending {
+pub fn run(runner_init: RunnerInit, channels: &DomainChannels, window: &Window) -> RunResult {
     let service = &runner_init.config.service;
     // The daemon inherits this descriptor, so the fence's lock lasts until the daemon's last call has returned.
     let mut fence = match runner_init.disk.as_ref().zip(service.disk()) {
@@ -41,11 +41,11 @@ pub fn run(runner_init: RunnerInit, wiring: &Wiring, window: &Window) -> Ending 
     let area = window.area(Queue::Requests);
     let offer = match (&mut frontend, service) {
         (Some(frontend), ServiceConfig::Disk(_)) => frontend
-            .start(&wiring.window, &area, &wiring.kick, &wiring.call)
+            .start(&channels.window, &area, &channels.kick, &channels.call)
             .map(|()| frontend.offer.clone())?,
         // The upstream daemon may take one frontend at a time, so a spare stays away from it.
         (_, ServiceConfig::Proxy(proxy)) if runner_init.offer.is_none() => {
-            runner::greet(&proxy.upstream)?.offer
+            runner::connect(&proxy.upstream)?.offer
         }
         _ => runner_init.offer.clone().unwrap_or_default(),
     };
@@ -53,21 +53,21 @@ pub fn run(runner_init: RunnerInit, wiring: &Wiring, window: &Window) -> Ending 
     let pid = daemon.as_ref().map_or(std::process::id() as i32, Started::pid);
     let process = Process::open(pid)?;
     runner::report(Ready {
-        wiring: wiring.clone(),
+        channels: channels.clone(),
         pid,
         offer,
         snapshot: None,
         origin: Keep::Nothing,
-        remark: None,
+        snapshot_error: None,
     })?;
     await_readable(&[io::stdin().as_fd(), process.as_fd()], None);
     if process.ends_within(Duration::ZERO) {
         return Err(RunnerError::Died(Death::Killed, "the spare's daemon has ended".into()));
     }
-    runner::hear_claim();
+    runner::read_claim();
 
     window.set(Word::Busy, 1);
-    runner::unless_dismissed(|| {
+    runner::exiting_on_hangup(|| {
         while takeover::try_pass(&mut fence)?.is_none() {
             std::thread::sleep(RECHECK);
         }
@@ -83,16 +83,16 @@ pub fn run(runner_init: RunnerInit, wiring: &Wiring, window: &Window) -> Ending 
     );
     let frontend = match (frontend, service) {
         (Some(frontend), _) => frontend,
-        (None, _) => runner::persist(wiring, window, || {
-            let mut frontend = runner::greet(service.subject().as_ref())?;
+        (None, _) => runner::retry_until_ok(channels, window, || {
+            let mut frontend = runner::connect(service.subject().as_ref())?;
             runner_init.check(&frontend.offer)?;
             Ok(frontend
-                .start(&wiring.window, &area, &wiring.kick, &wiring.call)
+                .start(&channels.window, &area, &channels.kick, &channels.call)
                 .map(|()| frontend)?)
         })?,
     };
     window.set(Word::Busy, 0);
-    serve(runner_init, wiring, window, daemon, frontend)
+    serve(runner_init, channels, window, daemon, frontend)
 }
 
 fn start(
@@ -147,11 +147,11 @@ fn start(
 
 fn serve(
     runner_init: RunnerInit,
-    wiring: &Wiring,
+    channels: &DomainChannels,
     window: &Window,
     daemon: Option<Started>,
     frontend: Frontend,
-) -> Ending {
+) -> RunResult {
     let confinement = runner_init.confinement();
     let engine = runner_init.domain.engine;
     let socket = frontend.socket.try_clone()?;
@@ -165,7 +165,7 @@ fn serve(
     runner::confine(confinement)?;
     let link = Link::new(
         window.clone(),
-        Doorbell::Events { from_tender: wiring.bell.clone(), to_tender: wiring.call.clone() },
+        Doorbell::Events { from_tender: channels.bell.clone(), to_tender: channels.call.clone() },
     )?;
     if let Some(daemon) = daemon {
         daemon.watch(&link)?;
@@ -191,7 +191,7 @@ fn serve(
         // An upstream daemon cannot be killed, so the fence stays up until it has finished or hung up.
         None => {
             // The tender may have died between adding requests and saying so.
-            wiring.kick.ring();
+            channels.kick.ring();
             while has_requests() && !await_readable(&[socket.as_fd()], Some(RECHECK)) {}
         }
     }

@@ -13,10 +13,10 @@ mod service;
 mod shadow;
 mod start;
 mod state;
-mod store;
+mod storage;
 mod syscalls;
 
-pub(crate) use self::handles::{DomainHandles, Spare, Wiring};
+pub(crate) use self::handles::{DomainChannels, DomainHandles, Spare};
 pub use self::image::Manifest;
 pub(crate) use self::start::run_tender;
 pub(crate) use self::state::SharedDomain;

@@ -26,7 +26,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 use super::syscalls;
-use super::{Wiring, guest, host};
+use super::{DomainChannels, guest, host};
 use crate::services::blk::DiskImage;
 use crate::shared::config::{BackendConfig, DomainConfig, Keep};
 
@@ -37,7 +37,7 @@ pub const ARGS: [&str; 2] = ["internal", "domain"];
 pub(crate) const HOST_SCRATCH: &str = "/tmp";
 const RECONNECT: Duration = Duration::from_millis(5);
 /// The pause before the next attempt, after a daemon has answered with an unfit offer.
-const RECONSIDER: Duration = Duration::from_millis(500);
+const RECONNECT_AFTER_UNFIT: Duration = Duration::from_millis(500);
 
 /// Why a domain could not start, or has ended.
 #[derive(Debug, thiserror::Error)]
@@ -84,14 +84,14 @@ pub(crate) struct RunnerInit {
 /// A runner's report that its domain can be claimed.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Ready {
-    pub wiring: Wiring,
+    pub channels: DomainChannels,
     pub pid: i32,
     pub offer: Offer,
     pub snapshot: Option<DomainSnapshot>,
     /// The most advanced snapshot that was there to start from.
     pub origin: Keep,
     /// Why a snapshot could not be used or stored.
-    pub remark: Option<String>,
+    pub snapshot_error: Option<String>,
 }
 
 /// Runs a domain for the supervisor on standard input.
@@ -101,10 +101,10 @@ pub fn run() -> Result<(), RunnerError> {
     setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })
         .map_err(io::Error::from)?;
     let runner_init: RunnerInit = ipc::receive(io::stdin())?;
-    let (wiring, window) = new_wiring()?;
+    let (channels, window) = new_channels()?;
     let Err(error) = match runner_init.domain.vm.clone() {
-        Some(vm) => guest::run(runner_init, &vm, &wiring, &window),
-        None => host::run(runner_init, &wiring, &window),
+        Some(vm) => guest::run(runner_init, &vm, &channels, &window),
+        None => host::run(runner_init, &channels, &window),
     };
     // Report the error twice: in the window for a tender that has claimed the domain, and on the
     // socket for a supervisor that still waits for it.
@@ -112,14 +112,14 @@ pub fn run() -> Result<(), RunnerError> {
         if let RunnerError::Died(death, _) = error { death } else { Death::Killed },
         &describe(&error),
     );
-    wiring.call.ring();
+    channels.call.ring();
     Ok(ipc::send(io::stdin(), &Err::<Ready, _>(describe(&error)))?)
 }
 
-pub(super) fn new_wiring() -> io::Result<(Wiring, Window)> {
+pub(super) fn new_channels() -> io::Result<(DomainChannels, Window)> {
     let (file, window) = Window::create()?;
     Ok((
-        Wiring { window: file, kick: Bell::new()?, bell: Bell::new()?, call: Bell::new()? },
+        DomainChannels { window: file, kick: Bell::new()?, bell: Bell::new()?, call: Bell::new()? },
         window,
     ))
 }
@@ -161,7 +161,7 @@ pub(super) fn report(ready: Ready) -> Result<(), IpcError> {
 
 /// Call it once the socket on standard input is readable. Returns if a tender has claimed the
 /// domain, and exits if the socket was closed.
-pub(super) fn hear_claim() {
+pub(super) fn read_claim() {
     if rustix::io::read(io::stdin(), &mut [0]) != Ok(1) {
         std::process::exit(0);
     }
@@ -169,7 +169,7 @@ pub(super) fn hear_claim() {
 
 /// Runs `work`, which may never return, and exits the process if the socket on standard input is
 /// closed meanwhile. No thread is left afterwards.
-pub(super) fn unless_dismissed<T>(work: impl FnOnce() -> T) -> io::Result<T> {
+pub(super) fn exiting_on_hangup<T>(work: impl FnOnce() -> T) -> io::Result<T> {
     let done = Bell::new()?;
     Ok(std::thread::scope(|scope| {
         scope.spawn(|| {
@@ -184,21 +184,21 @@ pub(super) fn unless_dismissed<T>(work: impl FnOnce() -> T) -> io::Result<T> {
     }))
 }
 
-pub(super) fn greet(socket: &Path) -> Result<Frontend, RunnerError> {
+pub(super) fn connect(socket: &Path) -> Result<Frontend, RunnerError> {
     let stream =
         UnixStream::connect(socket).map_err(|error| RunnerError::Connect(socket.into(), error))?;
     Ok(Frontend::greet(stream, DeviceKind::Blk)?)
 }
 
 /// Tries until it works, and meanwhile has the tender show why it does not.
-pub(super) fn persist<T>(
-    wiring: &Wiring,
+pub(super) fn retry_until_ok<T>(
+    channels: &DomainChannels,
     window: &Window,
     mut attempt: impl FnMut() -> Result<T, RunnerError>,
 ) -> io::Result<T> {
     window.set(Word::Busy, 1);
     let mut said = String::new();
-    unless_dismissed(|| {
+    exiting_on_hangup(|| {
         loop {
             let error = match attempt() {
                 Ok(done) => {
@@ -210,10 +210,10 @@ pub(super) fn persist<T>(
             };
             if std::mem::replace(&mut said, describe(&error)) != said {
                 window.write(Text::Message, &said);
-                wiring.call.ring();
+                channels.call.ring();
             }
             std::thread::sleep(if matches!(error, RunnerError::Init(InitError::Unfit(_))) {
-                RECONSIDER
+                RECONNECT_AFTER_UNFIT
             } else {
                 RECONNECT
             });
@@ -228,4 +228,4 @@ pub(super) fn confine(confinement: Confinement) -> Result<(), ConfineError> {
 }
 
 /// A runner returns only with the reason why its domain has ended.
-pub(super) type Ending = Result<Infallible, RunnerError>;
+pub(super) type RunResult = Result<Infallible, RunnerError>;

@@ -8,7 +8,7 @@ use bulkhead_host::ipc::Fd;
 use bulkhead_recovery::takeover::{self, Fenced, NoLateCalls};
 
 use super::handles::DomainHandles;
-use super::store::Store;
+use super::storage::DomainStorage;
 use crate::services::blk::{DiskCalls, DiskImage, RateLimit, SharedDisk, offered_device};
 use crate::services::fs;
 use crate::shared::handles::Roles;
@@ -20,7 +20,7 @@ use crate::vhost_user::{Chain, Device, PortError, SocketPort};
 
 /// A disk or a share that a domain serves. The only host calls are those on the domain's own storage.
 pub struct DomainService {
-    pub store: Store,
+    pub storage: DomainStorage,
     device: Device,
     write_failure: fn(&Device, &Chain) -> u32,
     /// None for a share or a proxy.
@@ -54,7 +54,7 @@ impl DomainService {
             }
         };
         Ok(Self {
-            store: Store {
+            storage: DomainStorage {
                 disk: calls,
                 disk_bytes: image.map_or(0, |image| image.bytes),
                 read_only: disk.is_some_and(|(_, config)| config.read_only),
@@ -111,7 +111,7 @@ impl Service for DomainService {
     }
 
     fn is_quiet(&mut self, now: Duration) -> bool {
-        self.store.wind_down(now)
+        self.storage.withdraw_calls(now)
     }
 
     fn on_elected(&mut self, path: &mut PathOf<Self>) {
@@ -119,7 +119,7 @@ impl Service for DomainService {
     }
 
     fn try_pass_fence(&mut self) -> io::Result<Option<Fenced>> {
-        match &mut self.store.disk {
+        match &mut self.storage.disk {
             Some(disk) => takeover::try_pass(disk.fence()),
             // The tender made no calls to fence. The next domain waits for the last domain before it
             // touches any data, and no domain can reach tenant memory.
@@ -128,7 +128,7 @@ impl Service for DomainService {
     }
 
     fn on_stop(&mut self) {
-        self.store.shared.in_host_call.set(true);
+        self.storage.shared.in_host_call.set(true);
         if let Some((image, state)) = self.writable_image.as_ref().zip(self.disk_state.as_ref())
             && image.sync_data().is_err()
         {
@@ -141,6 +141,6 @@ impl Service for DomainService {
     }
 
     fn next_due(&self, _: &mut PathOf<Self>, _: Duration) -> Option<Duration> {
-        self.store.disk.as_ref()?.next_due()
+        self.storage.disk.as_ref()?.next_due()
     }
 }

@@ -133,7 +133,7 @@ impl Shadow {
         };
         self.queue.set_header(place, header.as_bytes());
         let data = self.queue.area().slice(self.queue.parts(place).readable);
-        pair(
+        copy_pieces(
             data,
             chain.slices(Direction::Readable, HEADER_BYTES as u32, readable),
             |ours, theirs| theirs.copy_to_volatile_slice(ours),
@@ -214,7 +214,7 @@ impl Shadow {
             let has_data = status.is_none_or(|status| status == OK);
             let len =
                 if status.is_none() { written } else { data.len() as u32 * u32::from(has_data) };
-            pair(data, chain.slices(Direction::Writable, 0, len), |ours, theirs| {
+            copy_pieces(data, chain.slices(Direction::Writable, 0, len), |ours, theirs| {
                 ours.copy_to_volatile_slice(theirs)
             });
             if let Some(status) = status {
@@ -292,7 +292,7 @@ fn is_full(image: &File) -> bool {
 }
 
 /// Calls `copy` for each piece of the tenant's buffer, with the window's buffer from the same offset.
-fn pair<'a>(
+fn copy_pieces<'a>(
     ours: VolatileSlice<'a>,
     theirs: impl Iterator<Item = VolatileSlice<'a>>,
     copy: impl Fn(VolatileSlice<'a>, VolatileSlice<'a>),

@@ -3,7 +3,7 @@
 use bulkhead_host::{address_space, memory};
 use rustix::fs::fstat;
 
-use super::component::Linux;
+use super::component::LinuxComponent;
 use super::handles::DomainHandles;
 use super::service::DomainService;
 use crate::services::blk::{self, DiskImage};
@@ -27,7 +27,7 @@ fn prepare(
     setup: Setup,
     domains: &DomainHandles,
     disk: Option<&DiskImage>,
-) -> Result<(Tender<Linux>, Readiness), TenderError> {
+) -> Result<(Tender<LinuxComponent>, Readiness), TenderError> {
     if setup
         .init
         .image
@@ -37,7 +37,7 @@ fn prepare(
         return Err(TenderError::NotSealed);
     }
     let service = DomainService::open(&setup, domains, disk)?;
-    let component = Linux::new(&setup, domains, disk)?;
+    let component = LinuxComponent::new(&setup, domains, disk)?;
     setup.handles.config.confinement.apply()?;
     address_space::start()?;
     // The domain does the service's work, so even a share's tender needs only a disk's calls.

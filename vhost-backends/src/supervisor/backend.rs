@@ -9,12 +9,12 @@ use crate::handles::BackendHandles;
 use crate::shared::state::SharedState;
 
 /// The supervised backend. Nothing here needs a lock.
-pub struct Backend {
+pub struct SupervisedBackend {
     pub handles: BackendHandles,
     pub shared: SharedState,
 }
 
-impl Backend {
+impl SupervisedBackend {
     pub fn open(handles: BackendHandles) -> io::Result<Self> {
         Ok(Self { shared: SharedState::open(handles.shared.clone())?, handles })
     }

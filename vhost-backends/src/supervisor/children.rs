@@ -7,9 +7,9 @@ use bulkhead_host::process::Process;
 use bulkhead_host::{clock, describe, locked};
 use bulkhead_recovery::Cause;
 
-use super::backend::Backend;
+use super::backend::SupervisedBackend;
 use super::error::BackendError;
-use super::fs::Share;
+use super::fs::SupervisedShare;
 use super::release::{ReleaseStore, Releases};
 use super::spares::Spares;
 use super::spawn::PendingChild;
@@ -57,12 +57,12 @@ impl Restarts {
 
 /// Starts and replaces the tender, the standby and the deputy.
 pub struct Children {
-    backend: Arc<Backend>,
+    backend: Arc<SupervisedBackend>,
     /// What each new deputy is sent.
     deputy_state: Arc<SupervisorState>,
     releases: Arc<ReleaseStore>,
     spares: Arc<Spares>,
-    share: Option<Arc<Share>>,
+    share: Option<Arc<SupervisedShare>>,
     /// Held while a role is being filled.
     restarts: StoppableLock<Restarts>,
     /// Why the last attempt to start a process failed, until every role is filled.
@@ -71,11 +71,11 @@ pub struct Children {
 
 impl Children {
     pub fn new(
-        backend: Arc<Backend>,
+        backend: Arc<SupervisedBackend>,
         deputy_state: Arc<SupervisorState>,
         releases: Arc<ReleaseStore>,
         spares: Arc<Spares>,
-        share: Option<Arc<Share>>,
+        share: Option<Arc<SupervisedShare>>,
     ) -> Self {
         Self {
             backend,
@@ -104,7 +104,7 @@ impl Children {
 
     /// Starts a process for each empty role, and returns whether every role was filled already.
     pub fn fill_roles(&self) -> Result<bool, BackendError> {
-        let Backend { handles, shared } = &*self.backend;
+        let SupervisedBackend { handles, shared } = &*self.backend;
         let mut restarts = self.restarts.lock()?;
         let [tender, standby, deputy] =
             [Role::Tender, Role::Standby, Role::Deputy].map(|role| handles.roles.pid(role));

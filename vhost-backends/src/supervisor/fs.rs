@@ -10,12 +10,12 @@ use crate::shared::control::ShareStatus;
 const THREAD_RETRY: Duration = Duration::from_millis(100);
 
 /// A shared directory and its fd store.
-pub struct Share {
+pub struct SupervisedShare {
     directory: SharedDirectory,
     config: ShareConfig,
 }
 
-impl Share {
+impl SupervisedShare {
     /// Returns `None` if the backend has no directory of its own.
     pub fn of(handles: &BackendHandles) -> Option<Self> {
         Some(Self {

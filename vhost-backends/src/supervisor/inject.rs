@@ -7,8 +7,8 @@ use bulkhead_host::clock;
 use bulkhead_recovery::{Cause, Failpoint};
 use rustix::process::Signal;
 
-use super::backend::Backend;
-use super::blk::Disk;
+use super::backend::SupervisedBackend;
+use super::blk::SupervisedDisk;
 use super::children::Children;
 use super::stop::{StoppableLock, Stopping};
 use crate::shared::control::{Fault, SLOW_DISK_DELAY, SLOW_DISK_DURATION};
@@ -38,16 +38,20 @@ pub enum InjectError {
 }
 
 /// Injects faults, one at a time.
-pub struct Injector {
-    backend: Arc<Backend>,
+pub struct InjectionControl {
+    backend: Arc<SupervisedBackend>,
     children: Arc<Children>,
-    disk: Option<Arc<Disk>>,
+    disk: Option<Arc<SupervisedDisk>>,
     /// Held from an injection until its recovery.
     injecting: StoppableLock,
 }
 
-impl Injector {
-    pub fn new(backend: Arc<Backend>, children: Arc<Children>, disk: Option<Arc<Disk>>) -> Self {
+impl InjectionControl {
+    pub fn new(
+        backend: Arc<SupervisedBackend>,
+        children: Arc<Children>,
+        disk: Option<Arc<SupervisedDisk>>,
+    ) -> Self {
         Self { backend, children, disk, injecting: StoppableLock::default() }
     }
 

@@ -9,16 +9,16 @@ use bulkhead_host::program::reap_children;
 use bulkhead_host::{clock, memory};
 
 use super::attach::notify_ready;
-use super::backend::Backend;
-use super::blk::{self, Disk};
+use super::backend::SupervisedBackend;
+use super::blk::{self, SupervisedDisk};
 use super::children::{Children, EXIT_TIMEOUT};
 use super::error::BackendError;
 use super::foreground::Foreground;
-use super::fs::Share;
-use super::inject::Injector;
-use super::log::Log;
-use super::net::Switch;
-use super::ports::Ports;
+use super::fs::SupervisedShare;
+use super::inject::InjectionControl;
+use super::log::LogWriter;
+use super::net::SupervisedSwitch;
+use super::ports::PortManager;
 use super::release::{ReleaseStore, Releases};
 use super::rollout::Rollouts;
 use super::server::{ControlServer, Handlers};
@@ -44,19 +44,19 @@ const FIRST_TENDER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Holds the parts. None of them knows of this type.
 pub struct Supervisor {
-    backend: Arc<Backend>,
+    backend: Arc<SupervisedBackend>,
     control_file: SocketFile,
     stop: Arc<StopRequest>,
     children: Arc<Children>,
     spares: Arc<Spares>,
     rollouts: Arc<Rollouts>,
-    ports: Arc<Ports>,
-    injector: Arc<Injector>,
+    ports: Arc<PortManager>,
+    injector: Arc<InjectionControl>,
     watchdog: Arc<Watchdog>,
     server: Arc<ControlServer>,
-    log: Arc<Log>,
-    disk: Option<Arc<Disk>>,
-    share: Option<Arc<Share>>,
+    log: Arc<LogWriter>,
+    disk: Option<Arc<SupervisedDisk>>,
+    share: Option<Arc<SupervisedShare>>,
 }
 
 impl Supervisor {
@@ -67,16 +67,19 @@ impl Supervisor {
         foreground: Foreground,
     ) -> Result<Self, BackendError> {
         let state = Arc::new(state);
-        let backend = Arc::new(Backend::open(state.handles.clone())?);
-        let disk = Disk::of(&backend)?.map(Arc::new);
-        let share = Share::of(&backend.handles).map(Arc::new);
-        let switch = backend.handles.switch.clone().map(Switch::open).transpose()?;
+        let backend = Arc::new(SupervisedBackend::open(state.handles.clone())?);
+        let disk = SupervisedDisk::of(&backend)?.map(Arc::new);
+        let share = SupervisedShare::of(&backend.handles).map(Arc::new);
+        let switch = backend.handles.switch.clone().map(SupervisedSwitch::open).transpose()?;
 
         let stop = Arc::new(StopRequest::new(backend.clone()));
         let releases = Arc::new(ReleaseStore::new(state.releases.clone(), releases));
         let spares = Arc::new(Spares::new(backend.clone(), state.users.domain(), domains)?);
-        let ports =
-            Arc::new(Ports::new(backend.clone(), state.ports.clone(), state.port_table.clone()));
+        let ports = Arc::new(PortManager::new(
+            backend.clone(),
+            state.ports.clone(),
+            state.port_table.clone(),
+        ));
         let children = Arc::new(Children::new(
             backend.clone(),
             state.clone(),
@@ -86,7 +89,8 @@ impl Supervisor {
         ));
         let rollouts =
             Arc::new(Rollouts::new(backend.clone(), children.clone(), releases, spares.clone()));
-        let injector = Arc::new(Injector::new(backend.clone(), children.clone(), disk.clone()));
+        let injector =
+            Arc::new(InjectionControl::new(backend.clone(), children.clone(), disk.clone()));
         let watchdog =
             Arc::new(Watchdog::new(backend.clone(), children.clone(), stop.clone(), share.clone()));
         let reporter = Arc::new(Reporter {
@@ -99,7 +103,7 @@ impl Supervisor {
             share: share.clone(),
             switch,
         });
-        let log = Arc::new(Log::new(backend.clone(), children.clone(), reporter.clone()));
+        let log = Arc::new(LogWriter::new(backend.clone(), children.clone(), reporter.clone()));
         let handlers = Handlers {
             reporter,
             injector: injector.clone(),
@@ -234,7 +238,7 @@ impl Supervisor {
             disk.stop(!blk::has_lost_writes(disk) && has_drained);
         }
         // Ask before the store processes are ended on purpose.
-        let has_lost_files = self.share.as_deref().is_some_and(Share::has_lost_files);
+        let has_lost_files = self.share.as_deref().is_some_and(SupervisedShare::has_lost_files);
         if let Some(share) = &self.share {
             share.stop();
         }

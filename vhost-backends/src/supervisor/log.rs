@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::backend::Backend;
+use super::backend::SupervisedBackend;
 use super::children::Children;
 use super::recoveries::recoveries;
 use super::status::Reporter;
@@ -28,14 +28,18 @@ struct Seen {
 }
 
 /// Writes the log. Other threads only change the state that this one reads, since a write may block.
-pub struct Log {
-    backend: Arc<Backend>,
+pub struct LogWriter {
+    backend: Arc<SupervisedBackend>,
     children: Arc<Children>,
     reporter: Arc<Reporter>,
 }
 
-impl Log {
-    pub fn new(backend: Arc<Backend>, children: Arc<Children>, reporter: Arc<Reporter>) -> Self {
+impl LogWriter {
+    pub fn new(
+        backend: Arc<SupervisedBackend>,
+        children: Arc<Children>,
+        reporter: Arc<Reporter>,
+    ) -> Self {
         Self { backend, children, reporter }
     }
 

@@ -2,13 +2,17 @@
 
 use bulkhead_recovery::Cause;
 
-use super::backend::Backend;
-use super::net::Switch;
-use super::ports::{OpenPort, Ports};
+use super::backend::SupervisedBackend;
+use super::net::SupervisedSwitch;
+use super::ports::{OpenPort, PortManager};
 use crate::shared::control::{Measures, PortTraffic, RecoveryCount};
 use crate::shared::handles::Role;
 
-pub fn measures(backend: &Backend, ports: &Ports, switch: Option<&Switch>) -> Measures {
+pub fn measures(
+    backend: &SupervisedBackend,
+    ports: &PortManager,
+    switch: Option<&SupervisedSwitch>,
+) -> Measures {
     let measured = &backend.shared.recoveries;
     let mut recoveries = Vec::new();
     for (cause, steps) in (0..)

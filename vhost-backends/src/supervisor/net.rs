@@ -22,9 +22,9 @@ use crate::shared::port_table::{PortEntry, SocketHandles};
 use crate::shared::state::{PortState, Word};
 
 /// A switch's shared state, as the supervisor reads it.
-pub struct Switch(SharedSwitch);
+pub struct SupervisedSwitch(SharedSwitch);
 
-impl Switch {
+impl SupervisedSwitch {
     pub fn open(state: Fd) -> io::Result<Self> {
         SharedSwitch::open(state).map(Self)
     }

@@ -5,14 +5,14 @@ use std::fs;
 
 use bulkhead_host::process::Process;
 
-use super::backend::Backend;
+use super::backend::SupervisedBackend;
 use crate::domain::runner;
 
 /// A component's process is a child of its tender's launcher. A domain's is its runner or a child of that.
 const MAX_DEPTH: usize = 3;
 
 /// The component's pid. `None` unless the kernel says that the process descends from the tender or from a runner of this backend.
-pub fn component_pid(backend: &Backend, tender: Option<i32>) -> Option<i32> {
+pub fn component_pid(backend: &SupervisedBackend, tender: Option<i32>) -> Option<i32> {
     let pid = i32::try_from(backend.shared.component_pid.get()).ok().filter(|&pid| pid > 0)?;
     let parent = |&pid: &i32| Process::open(pid).ok()?.status_field("PPid")?.try_into().ok();
     let mut ancestors = std::iter::successors(Some(pid), parent).take(MAX_DEPTH);
@@ -20,7 +20,7 @@ pub fn component_pid(backend: &Backend, tender: Option<i32>) -> Option<i32> {
 }
 
 /// A runner can outlive the supervisor that started it, so it is known by its arguments.
-fn is_own_runner(backend: &Backend, pid: i32) -> bool {
+fn is_own_runner(backend: &SupervisedBackend, pid: i32) -> bool {
     let control = backend.handles.config.control.display();
     let command = format!("bulkhead\0{}\0{control}\0", runner::ARGS.join("\0"));
     // Check `comm` first, since a process can make a read of its `cmdline` block.

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use zerocopy::FromBytes;
 
-use super::backend::Backend;
+use super::backend::SupervisedBackend;
 use super::error::BackendError;
 use super::net;
 use super::socket_file::{self, SocketFile};
@@ -136,8 +136,8 @@ fn open(
 }
 
 /// Opens and closes the backend's ports, and posts each change to the tender.
-pub struct Ports {
-    backend: Arc<Backend>,
+pub struct PortManager {
+    backend: Arc<SupervisedBackend>,
     /// The deputy's copy of `list`.
     stored: FdSlot,
     /// Where tenders read the [`PortTable`].
@@ -147,8 +147,8 @@ pub struct Ports {
     list: Mutex<PortList>,
 }
 
-impl Ports {
-    pub fn new(backend: Arc<Backend>, stored: FdSlot, table: FdSlot) -> Self {
+impl PortManager {
+    pub fn new(backend: Arc<SupervisedBackend>, stored: FdSlot, table: FdSlot) -> Self {
         Self { backend, stored, table, changing: StoppableLock::default(), list: Mutex::default() }
     }
 

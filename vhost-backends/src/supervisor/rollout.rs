@@ -11,7 +11,7 @@ use bulkhead_host::process::Process;
 use bulkhead_host::{clock, locked};
 use bulkhead_recovery::Cause;
 
-use super::backend::Backend;
+use super::backend::SupervisedBackend;
 use super::children::Children;
 use super::error::BackendError;
 use super::recoveries::recoveries;
@@ -57,7 +57,7 @@ struct Probation {
 
 /// Carries out restarts, upgrades and undos, one at a time.
 pub struct Rollouts {
-    backend: Arc<Backend>,
+    backend: Arc<SupervisedBackend>,
     children: Arc<Children>,
     releases: Arc<ReleaseStore>,
     spares: Arc<Spares>,
@@ -68,7 +68,7 @@ pub struct Rollouts {
 
 impl Rollouts {
     pub fn new(
-        backend: Arc<Backend>,
+        backend: Arc<SupervisedBackend>,
         children: Arc<Children>,
         releases: Arc<ReleaseStore>,
         spares: Arc<Spares>,

@@ -9,14 +9,14 @@ use bulkhead_host::ipc::Fd;
 use bulkhead_host::{describe, locked};
 use rustix::net::{SocketFlags, accept_with};
 
-use super::backend::Backend;
-use super::blk::{self, ChangeError, Disk};
+use super::backend::SupervisedBackend;
+use super::blk::{self, ChangeError, SupervisedDisk};
 use super::clients::{WaitingClients, is_open};
 use super::error::BackendError;
 use super::foreground::{AttachError, Foreground};
-use super::fs::Share;
-use super::inject::{InjectError, Injector};
-use super::ports::{Ports, PortsError};
+use super::fs::SupervisedShare;
+use super::inject::{InjectError, InjectionControl};
+use super::ports::{PortManager, PortsError};
 use super::rollout::{RolloutError, Rollouts};
 use super::status::Reporter;
 use super::stop::StopRequest;
@@ -55,18 +55,18 @@ enum Refusal {
 /// The parts that carry out requests.
 pub struct Handlers {
     pub reporter: Arc<Reporter>,
-    pub injector: Arc<Injector>,
+    pub injector: Arc<InjectionControl>,
     pub rollouts: Arc<Rollouts>,
-    pub ports: Arc<Ports>,
+    pub ports: Arc<PortManager>,
     pub watchdog: Arc<Watchdog>,
     pub stop: Arc<StopRequest>,
-    pub disk: Option<Arc<Disk>>,
-    pub share: Option<Arc<Share>>,
+    pub disk: Option<Arc<SupervisedDisk>>,
+    pub share: Option<Arc<SupervisedShare>>,
 }
 
 /// Answers the control socket, with a thread for each connection.
 pub struct ControlServer {
-    backend: Arc<Backend>,
+    backend: Arc<SupervisedBackend>,
     listener: Fd,
     handlers: Handlers,
     foreground: Foreground,
@@ -78,7 +78,7 @@ pub struct ControlServer {
 
 impl ControlServer {
     pub fn new(
-        backend: Arc<Backend>,
+        backend: Arc<SupervisedBackend>,
         listener: Fd,
         handlers: Handlers,
         foreground: Foreground,

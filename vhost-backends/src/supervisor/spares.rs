@@ -12,7 +12,7 @@ use bulkhead_host::{clock, describe, locked};
 use bulkhead_linux_abi::offer::Offer;
 use bulkhead_vmms::domain::{DomainSnapshot, remove_scratch};
 
-use super::backend::Backend;
+use super::backend::SupervisedBackend;
 use super::error::BackendError;
 use super::spawn::PendingChild;
 use super::stop::StoppableLock;
@@ -34,7 +34,7 @@ pub struct StartHistory {
     /// What the last domain was started from.
     origin: Option<Keep>,
     /// Why a snapshot could not be made or used.
-    remark: Option<String>,
+    snapshot_error: Option<String>,
     /// Why the last start failed.
     failure: Option<String>,
     /// The runner of a start that is under way.
@@ -77,7 +77,7 @@ fn start_domain(
     let started = PendingChild::start_runner(handles, &runner_init, |runner| {
         locked(history).starting = runner
     });
-    let (ready, runner, lifeline) = started.inspect_err(|_| {
+    let (ready, runner, runner_socket) = started.inspect_err(|_| {
         let scratch = runner_init
             .domain
             .vm
@@ -87,22 +87,22 @@ fn start_domain(
             remove_scratch(scratch, runner.pid());
         }
     })?;
-    let Ready { wiring, pid, offer, snapshot, origin, remark } = ready;
-    if let Some(remark) = &remark {
+    let Ready { channels, pid, offer, snapshot, origin, snapshot_error } = ready;
+    if let Some(snapshot_error) = &snapshot_error {
         tracing::warn!(
-            "{remark}; the domain started {}",
+            "{snapshot_error}; the domain started {}",
             if origin == Keep::Nothing { "cold" } else { "from an earlier one" }
         );
     }
     let snapshot_bytes = snapshot.as_ref().map_or(0, |snapshot| snapshot.bytes);
     let spare = Some((runner.clone(), pid));
     domains.spares.discard();
-    domains.spares.put(&Spare { wiring, lifeline, runner, pid, snapshot_bytes })?;
-    let remark = remark.or(locked(history).remark.take());
+    domains.spares.put(&Spare { channels, runner_socket, runner, pid, snapshot_bytes })?;
+    let snapshot_error = snapshot_error.or(locked(history).snapshot_error.take());
     *locked(history) = StartHistory {
         snapshot,
         origin: Some(origin),
-        remark,
+        snapshot_error,
         failure: None,
         starting: None,
         spare,
@@ -112,7 +112,7 @@ fn start_domain(
 
 /// Starts the domains of a Linux component. For a sealed component it does nothing.
 pub struct Spares {
-    backend: Arc<Backend>,
+    backend: Arc<SupervisedBackend>,
     /// The user that domains run as.
     account: Option<Account>,
     state: Option<SharedDomain>,
@@ -123,7 +123,7 @@ pub struct Spares {
 
 impl Spares {
     pub fn new(
-        backend: Arc<Backend>,
+        backend: Arc<SupervisedBackend>,
         account: Option<Account>,
         history: StartHistory,
     ) -> io::Result<Self> {
@@ -236,7 +236,7 @@ impl Spares {
             keep: config.keep,
             spare_pid: self.spare_pid(),
             started_from: history.origin,
-            snapshot_error: history.remark,
+            snapshot_error: history.snapshot_error,
             start_error: history.failure,
             waits_for: self.state.as_ref()?.domain_waits.last(),
         })

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use bulkhead_host::clock;
 
-use super::backend::Backend;
-use super::blk::{self, Disk};
+use super::backend::SupervisedBackend;
+use super::blk::{self, SupervisedDisk};
 use super::children::Children;
-use super::fs::Share;
+use super::fs::SupervisedShare;
 use super::measures::measures;
-use super::net::{self, Switch};
+use super::net::{self, SupervisedSwitch};
 use super::pids::component_pid;
-use super::ports::{OpenPort, Ports};
+use super::ports::{OpenPort, PortManager};
 use super::recoveries::recoveries;
 use super::rollout::Rollouts;
 use super::spares::Spares;
@@ -22,20 +22,20 @@ use crate::shared::state::Word;
 
 /// The parts that a status is read from. It has no state of its own.
 pub struct Reporter {
-    pub backend: Arc<Backend>,
+    pub backend: Arc<SupervisedBackend>,
     pub children: Arc<Children>,
     pub rollouts: Arc<Rollouts>,
-    pub ports: Arc<Ports>,
+    pub ports: Arc<PortManager>,
     pub spares: Arc<Spares>,
-    pub disk: Option<Arc<Disk>>,
-    pub share: Option<Arc<Share>>,
-    pub switch: Option<Switch>,
+    pub disk: Option<Arc<SupervisedDisk>>,
+    pub share: Option<Arc<SupervisedShare>>,
+    pub switch: Option<SupervisedSwitch>,
 }
 
 impl Reporter {
     /// The status, with the recoveries from index `first_recovery` on.
     pub fn status(&self, first_recovery: u64) -> Status {
-        let Backend { handles, shared } = &*self.backend;
+        let SupervisedBackend { handles, shared } = &*self.backend;
         let config = &handles.config;
 
         let tender_pid = handles.roles.pid(Role::Tender);
@@ -82,7 +82,7 @@ impl Reporter {
             last_port_error: self.last_port_error(),
             disk: self.disk.as_deref().map(blk::status).or_else(|| blk::upstream_status(handles)),
             domain: self.spares.status(),
-            share: self.share.as_deref().and_then(Share::status),
+            share: self.share.as_deref().and_then(SupervisedShare::status),
             release: self.rollouts.status(),
 
             heap_used_bytes: shared.heap_used.get(),
@@ -140,7 +140,7 @@ impl Reporter {
     /// The last error of any port. It starts with the port's name, unless the backend is a disk and
     /// so has only one.
     pub fn last_port_error(&self) -> Option<String> {
-        let Backend { handles, shared } = &*self.backend;
+        let SupervisedBackend { handles, shared } = &*self.backend;
         let error = shared.last_port_error()?;
         let id = shared.port_in_error.get();
         let name = self

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use bulkhead_host::locked;
 
-use super::backend::Backend;
+use super::backend::SupervisedBackend;
 use super::signals;
 
 /// The refusal of work that comes too late.
@@ -21,12 +21,12 @@ pub struct Stopping;
 
 /// Lets any thread ask the main thread to stop the backend.
 pub struct StopRequest {
-    backend: Arc<Backend>,
+    backend: Arc<SupervisedBackend>,
     is_forced: AtomicBool,
 }
 
 impl StopRequest {
-    pub fn new(backend: Arc<Backend>) -> Self {
+    pub fn new(backend: Arc<SupervisedBackend>) -> Self {
         Self { backend, is_forced: AtomicBool::new(false) }
     }
 

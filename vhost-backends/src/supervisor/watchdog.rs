@@ -8,10 +8,10 @@ use std::time::Duration;
 use bulkhead_host::{clock, locked};
 use bulkhead_recovery::Cause;
 
-use super::backend::Backend;
+use super::backend::SupervisedBackend;
 use super::children::Children;
 use super::clients::WaitingClients;
-use super::fs::Share;
+use super::fs::SupervisedShare;
 use super::stop::StopRequest;
 use crate::shared::handles::Role;
 
@@ -22,19 +22,19 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
 /// Replaces a stuck tender, stops a share that has lost its files, and wakes watching clients.
 pub struct Watchdog {
-    backend: Arc<Backend>,
+    backend: Arc<SupervisedBackend>,
     children: Arc<Children>,
     stop: Arc<StopRequest>,
-    share: Option<Arc<Share>>,
+    share: Option<Arc<SupervisedShare>>,
     watchers: Mutex<WaitingClients>,
 }
 
 impl Watchdog {
     pub fn new(
-        backend: Arc<Backend>,
+        backend: Arc<SupervisedBackend>,
         children: Arc<Children>,
         stop: Arc<StopRequest>,
-        share: Option<Arc<Share>>,
+        share: Option<Arc<SupervisedShare>>,
     ) -> Self {
         Self { backend, children, stop, share, watchers: Mutex::default() }
     }
@@ -65,7 +65,7 @@ impl Watchdog {
             if std::mem::replace(&mut announced, self.backend.shared.announcements()) != announced {
                 locked(&self.watchers).hang_up();
             }
-            if self.share.as_deref().is_some_and(Share::has_lost_files) {
+            if self.share.as_deref().is_some_and(SupervisedShare::has_lost_files) {
                 return self.stop.request(true);
             }
             let seen =

@@ -12,7 +12,7 @@ use super::error::ChangeError;
 use crate::services::blk::image_job::{ImageJob, ImageJobKind};
 use crate::services::blk::{DiskImage, SharedDisk};
 use crate::shared::config::{BackendConfig, DiskConfig, Format, Limits};
-use crate::supervisor::backend::Backend;
+use crate::supervisor::backend::SupervisedBackend;
 use crate::supervisor::stop::StoppableLock;
 
 const TENDER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -38,8 +38,8 @@ pub fn image_job_of(
 }
 
 /// The image that a backend serves.
-pub struct Disk {
-    pub(super) backend: Arc<Backend>,
+pub struct SupervisedDisk {
+    pub(super) backend: Arc<SupervisedBackend>,
     pub(super) image: DiskImage,
     pub(super) config: DiskConfig,
     pub(super) state: SharedDisk,
@@ -51,7 +51,7 @@ pub struct Disk {
     is_changing: AtomicBool,
 }
 
-/// The exclusive right to change a [`Disk`].
+/// The exclusive right to change a [`SupervisedDisk`].
 pub struct ChangeGuard<'a> {
     is_changing: &'a AtomicBool,
     _lock: MutexGuard<'a, ()>,
@@ -63,9 +63,9 @@ impl Drop for ChangeGuard<'_> {
     }
 }
 
-impl Disk {
+impl SupervisedDisk {
     /// Returns `None` if the backend has no image of its own.
-    pub fn of(backend: &Arc<Backend>) -> io::Result<Option<Self>> {
+    pub fn of(backend: &Arc<SupervisedBackend>) -> io::Result<Option<Self>> {
         let handles = &backend.handles;
         let Some((image, config)) = handles.disk.as_ref().zip(handles.config.service.disk()) else {
             return Ok(None);

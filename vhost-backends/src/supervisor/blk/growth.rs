@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bulkhead_host::{clock, describe};
 
-use super::disk::Disk;
+use super::disk::SupervisedDisk;
 use super::error::ChangeError;
 use super::integrity::has_lost_writes;
 use crate::services::blk::DiskError;
@@ -17,8 +17,8 @@ const GROWTH_TRIES: u32 = 5;
 const GROWTH_PAUSE: Duration = Duration::from_millis(500);
 
 /// Grows the disk to `bytes`, and waits for the tender to offer the new size.
-pub fn resize(disk: &Disk, bytes: u64) -> Result<(), ChangeError> {
-    let Disk { backend, image, config, state, .. } = disk;
+pub fn resize(disk: &SupervisedDisk, bytes: u64) -> Result<(), ChangeError> {
+    let SupervisedDisk { backend, image, config, state, .. } = disk;
     match state.bytes.get() {
         had if had == bytes => return Ok(()),
         had if had > bytes => return Err(DiskError::Shrinks(had).into()),
@@ -50,8 +50,8 @@ pub fn resize(disk: &Disk, bytes: u64) -> Result<(), ChangeError> {
 }
 
 /// The image job holds and releases the tenant's requests itself, so the supervisor may die meanwhile.
-fn grow_layers(disk: &Disk, bytes: u64) -> Result<(), ChangeError> {
-    let Disk { backend, image, state, .. } = disk;
+fn grow_layers(disk: &SupervisedDisk, bytes: u64) -> Result<(), ChangeError> {
+    let SupervisedDisk { backend, image, state, .. } = disk;
     let is_in_time = || {
         let since = state.hold.time();
         since.is_zero()
@@ -70,7 +70,7 @@ fn grow_layers(disk: &Disk, bytes: u64) -> Result<(), ChangeError> {
 
 /// Releases requests that an interrupted growth still holds. That growth may have moved the image's
 /// tables, so another image job must first find out which tables are in force.
-fn end_hold(disk: &Disk) {
+fn end_hold(disk: &SupervisedDisk) {
     if disk.state.hold.is_set()
         && let Err(error) = disk.image_job(&disk.image, None, ImageJobKind::Grow).run()
     {
@@ -79,7 +79,7 @@ fn end_hold(disk: &Disk) {
 }
 
 /// Ends a hold that was left by an earlier supervisor's growth, or by a failed attempt to end it.
-pub fn end_orphaned_growth(disk: &Disk) {
+pub fn end_orphaned_growth(disk: &SupervisedDisk) {
     if disk.state.hold.is_set()
         && let Ok(_change) = disk.begin_change()
     {
@@ -88,7 +88,7 @@ pub fn end_orphaned_growth(disk: &Disk) {
 }
 
 /// Cancels the copy and settles the growth that a dead supervisor may have had under way.
-pub fn settle(disk: &Disk) {
+pub fn settle(disk: &SupervisedDisk) {
     let Ok(_lock) = disk.lock() else { return };
     disk.state.copy.asked.set(0u64);
     if disk.config.layers() == 0 {

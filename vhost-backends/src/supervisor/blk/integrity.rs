@@ -4,14 +4,14 @@
 use bulkhead_host::{locked, writeback};
 use rustix::fs::{Advice, fadvise};
 
-use super::disk::Disk;
+use super::disk::SupervisedDisk;
 use super::error::ChangeError;
 use crate::services::blk::Mark;
 
 /// The tender holds writes as soon as the file's name changes. This decides whether the path
 /// still leads to the file, and also notices a link or a mount that has been changed.
-pub fn check_path(disk: &Disk) {
-    let Disk { image, config, state, .. } = disk;
+pub fn check_path(disk: &SupervisedDisk) {
+    let SupervisedDisk { image, config, state, .. } = disk;
     let name = image.name_digest();
     let is_displaced = image.has_path && !image.is_at(&config.image);
     if let Some(name) = name.filter(|_| !is_displaced && state.name.is_set()) {
@@ -24,8 +24,8 @@ pub fn check_path(disk: &Disk) {
 }
 
 /// Asks the kernel and the tender, and marks the image if either knows of a lost write.
-pub fn has_lost_writes(disk: &Disk) -> bool {
-    let Disk { image, config, state, .. } = disk;
+pub fn has_lost_writes(disk: &SupervisedDisk) -> bool {
+    let SupervisedDisk { image, config, state, .. } = disk;
     let mut is_marked = locked(&disk.loss_is_marked);
     if writeback::has_failed(&image.error_check_fd) && !state.flush_failed.is_set() {
         state.flush_failed.set(true);
@@ -40,10 +40,10 @@ pub fn has_lost_writes(disk: &Disk) -> bool {
 /// The operator accepts what is on the disk, so from here on that is what is served.
 /// `restart_tender` must replace the tender by its standby, or say why it could not.
 pub fn acknowledge_loss(
-    disk: &Disk,
+    disk: &SupervisedDisk,
     restart_tender: impl Fn() -> Result<(), String>,
 ) -> Result<(), ChangeError> {
-    let Disk { image, config, state, .. } = disk;
+    let SupervisedDisk { image, config, state, .. } = disk;
     if !has_lost_writes(disk) {
         return Ok(());
     }
@@ -71,6 +71,6 @@ pub fn acknowledge_loss(
     Ok(())
 }
 
-pub fn refuse_if_writes_lost(disk: &Disk) -> Result<(), ChangeError> {
+pub fn refuse_if_writes_lost(disk: &SupervisedDisk) -> Result<(), ChangeError> {
     if has_lost_writes(disk) { Err(ChangeError::WritesLost) } else { Ok(()) }
 }

@@ -10,7 +10,7 @@ mod status;
 
 use std::time::Duration;
 
-pub use self::disk::Disk;
+pub use self::disk::SupervisedDisk;
 pub use self::error::ChangeError;
 pub use self::growth::{resize, settle};
 pub use self::integrity::{acknowledge_loss, has_lost_writes};
@@ -22,7 +22,7 @@ const RECHECK: Duration = Duration::from_secs(1);
 
 /// Checks the image's path, its lost writes and orphaned holds, for ever. Runs on its own thread,
 /// since any call on the image may stall.
-pub fn watch(disk: &Disk) {
+pub fn watch(disk: &SupervisedDisk) {
     let shared = &disk.backend.shared;
     loop {
         let seen = shared.announcements();

@@ -9,7 +9,7 @@ use bulkhead_host::space::Allowance;
 use bulkhead_host::{clock, staging};
 use rustix::io::Errno;
 
-use super::disk::Disk;
+use super::disk::SupervisedDisk;
 use super::error::ChangeError;
 use super::integrity::refuse_if_writes_lost;
 use crate::services::blk::COPY_CHUNKS;
@@ -20,8 +20,12 @@ const LEAST_CHUNK_BITS: u32 = 18;
 
 /// Copies the image to `path`. The copy has the image's format, key and backing files. It appears whole or not at all.
 /// Copying ends early once `is_wanted` returns false.
-pub fn snapshot(disk: &Disk, path: &Path, is_wanted: &dyn Fn() -> bool) -> Result<(), ChangeError> {
-    let Disk { backend, image, state, .. } = disk;
+pub fn snapshot(
+    disk: &SupervisedDisk,
+    path: &Path,
+    is_wanted: &dyn Fn() -> bool,
+) -> Result<(), ChangeError> {
+    let SupervisedDisk { backend, image, state, .. } = disk;
     if disk.bypasses_tender() {
         return Err(ChangeError::EngineWrites);
     }
@@ -31,13 +35,13 @@ pub fn snapshot(disk: &Disk, path: &Path, is_wanted: &dyn Fn() -> bool) -> Resul
         return Err(unwritable(Errno::EXIST.into()));
     }
     refuse_if_writes_lost(disk)?;
-    let go_on = || match (backend.shared.stop.is_set(), is_wanted()) {
+    let check_wanted = || match (backend.shared.stop.is_set(), is_wanted()) {
         (true, _) => Err(Stopping.into()),
         (false, false) => Err(ChangeError::Cancelled),
         (false, true) => Ok(()),
     };
     let file = Fd::from(staging::stage(&path.with_file_name("")).map_err(unwritable)?);
-    let copied = copy_before_writes(disk, &file, &go_on);
+    let copied = copy_before_writes(disk, &file, &check_wanted);
     state.copy.asked.set(0u64);
     // Check again: if a page was lost and evicted before it was copied, the kernel has reported that
     // by now.
@@ -50,20 +54,20 @@ pub fn snapshot(disk: &Disk, path: &Path, is_wanted: &dyn Fn() -> bool) -> Resul
     if disk.has_spare_clusters() {
         let tidy = disk.image_job(&image.on_copy(file.clone())?, None, ImageJobKind::Tidy);
 
-        tidy.start()?.finish_while(|| go_on().is_ok())?;
+        tidy.start()?.finish_while(|| check_wanted().is_ok())?;
     }
     file.sync_all().map_err(unwritable)?;
-    go_on()?;
+    check_wanted()?;
     staging::publish(&file, path).map_err(unwritable)
 }
 
 /// Copies each chunk before the tender lets a write change it. The chunks that writes wait for go first.
 fn copy_before_writes(
-    disk: &Disk,
+    disk: &SupervisedDisk,
     to: &File,
-    go_on: &dyn Fn() -> Result<(), ChangeError>,
+    check_wanted: &dyn Fn() -> Result<(), ChangeError>,
 ) -> Result<(), ChangeError> {
-    let Disk { image, config, state, .. } = disk;
+    let SupervisedDisk { image, config, state, .. } = disk;
     let copy = &state.copy;
     let least = state.reach.get().max(image.lengths()?[0]) / COPY_CHUNKS;
     let bits = (u64::BITS - least.leading_zeros()).max(LEAST_CHUNK_BITS);
@@ -96,10 +100,10 @@ fn copy_before_writes(
     };
     let chunks = len.div_ceil(1 << bits).min(COPY_CHUNKS);
     let mut chunk = 0;
-    let mut wishes = None;
+    let mut wanted_count = None;
     while chunk < chunks && !is_abandoned() {
-        go_on()?;
-        if wishes.replace(copy.wanted_count.get()) != wishes {
+        check_wanted()?;
+        if wanted_count.replace(copy.wanted_count.get()) != wanted_count {
             copy.wanted.drain().try_for_each(&mut copy_chunk)?;
         }
         // No write has passed a chunk that is not copied, so its holes are as they were at the start.

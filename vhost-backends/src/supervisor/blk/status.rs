@@ -2,14 +2,14 @@
 
 use virtio_bindings::virtio_blk::VIRTIO_BLK_F_RO;
 
-use super::disk::Disk;
+use super::disk::SupervisedDisk;
 use crate::handles::BackendHandles;
 use crate::shared::config::{Cache, ServiceConfig};
 use crate::shared::control::{DiskStatus, State};
 
 /// The backend's state. The tender reports a write that it holds for a missing file as one that
 /// waits for room, so this tells the two apart.
-pub fn state(disk: &Disk) -> State {
+pub fn state(disk: &SupervisedDisk) -> State {
     match disk.backend.shared.state() {
         State::Serving | State::DiskFull if disk.state.displaced.is_set() => State::FileMissing,
         state => state,
@@ -17,12 +17,12 @@ pub fn state(disk: &Disk) -> State {
 }
 
 /// Whether a lost write is known already. This makes no call on the image, so it cannot stall.
-pub fn flush_failed(disk: &Disk) -> bool {
+pub fn flush_failed(disk: &SupervisedDisk) -> bool {
     disk.state.flush_failed.is_set()
 }
 
-pub fn status(disk: &Disk) -> DiskStatus {
-    let Disk { image, config, state, .. } = disk;
+pub fn status(disk: &SupervisedDisk) -> DiskStatus {
+    let SupervisedDisk { image, config, state, .. } = disk;
     DiskStatus {
         image: config.image.clone(),
         bytes: state.bytes.get(),

@@ -25,7 +25,7 @@ use crate::vhost_user::{Chain, Direction, TenantMemory};
 const BATCH: usize = 32;
 
 /// The image and the journal, which outlive each domain.
-pub struct Store {
+pub struct DomainStorage {
     pub disk: Option<DiskCalls>,
     pub disk_bytes: u64,
     pub read_only: bool,
@@ -34,14 +34,14 @@ pub struct Store {
 }
 
 /// The queues on which one domain sends its calls, and the calls in flight.
-pub struct Calls {
+pub struct StorageQueues {
     memory: Rc<TenantMemory>,
     disk: Device,
     jobs: Vec<Option<(QueuedRequest, DiskOp)>>,
     journal: Device,
 }
 
-impl Calls {
+impl StorageQueues {
     pub fn new(file: &Fd, window: &Window) -> io::Result<Self> {
         Ok(Self {
             memory: Rc::new(
@@ -59,9 +59,13 @@ impl Calls {
     }
 }
 
-impl Store {
+impl DomainStorage {
     /// Returns whether anything moved.
-    pub fn serve(&mut self, calls: &mut Calls, now: Duration) -> Result<bool, ProtocolViolation> {
+    pub fn serve(
+        &mut self,
+        calls: &mut StorageQueues,
+        now: Duration,
+    ) -> Result<bool, ProtocolViolation> {
         let mut moved = false;
         for _ in 0..BATCH {
             let Some(journal) = &self.journal else { break };
@@ -98,7 +102,7 @@ impl Store {
     }
 
     /// Withdraws the calls of a domain that has gone. Returns whether none can reach the disk any more.
-    pub fn wind_down(&mut self, now: Duration) -> bool {
+    pub fn withdraw_calls(&mut self, now: Duration) -> bool {
         self.disk.as_mut().is_none_or(|disk| {
             disk.withdraw(|_| true);
             while disk.next_report(now).is_some() {}
@@ -109,7 +113,7 @@ impl Store {
     }
 }
 
-fn check(calls: &Calls, job: &QueuedRequest) -> Option<(HostCall, Chain)> {
+fn check(calls: &StorageQueues, job: &QueuedRequest) -> Option<(HostCall, Chain)> {
     let header = calls.disk.block_header(job);
     let area = calls.disk.area();
     let mut range = BlockRange::default();
