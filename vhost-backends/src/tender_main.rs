@@ -37,7 +37,9 @@ pub fn run_tender(version: &'static str, images: EmbeddedImage) -> Result<(), Te
             run_sealed(setup, images, |setup| Fs::open(setup, given(&handles.share)?, config))
         }
         ServiceConfig::Rng => run_sealed(setup, images, |_| Ok(Rng)),
-        ServiceConfig::Proxy(_) | ServiceConfig::Files(_) => refuse(TenderError::MissingHandles),
+        ServiceConfig::Proxy(_) | ServiceConfig::Virtiofsd(_) => {
+            refuse(TenderError::MissingHandles)
+        }
     }
 }
 

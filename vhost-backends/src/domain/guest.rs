@@ -48,7 +48,7 @@ pub fn run(
     let pid = guest.vm.process.pid();
     let Starter { origin, snapshot_error, .. } = starter;
     let confinement = runner_init.confinement();
-    let volume = runner_init.config.service.files().map(|files| files.source.clone());
+    let volume = runner_init.config.service.virtiofsd().map(|files| files.source.clone());
     // Close the descriptors that hold the image's locks against other programs.
     drop(runner_init);
     runner::report(Ready {

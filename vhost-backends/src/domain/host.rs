@@ -108,7 +108,7 @@ fn start(
     let service = &runner_init.config.service;
     let mut path = pass_to_children(&fence.file)?;
     let mut privilege = Privilege::OpensAny;
-    if let Some(files) = service.files() {
+    if let Some(files) = service.virtiofsd() {
         path = files
             .source
             .canonicalize()
@@ -155,7 +155,7 @@ fn serve(
     let confinement = runner_init.confinement();
     let engine = runner_init.domain.engine;
     let socket = frontend.socket.try_clone()?;
-    let options = runner_init.config.service.files().map(|files| files::Options {
+    let options = runner_init.config.service.virtiofsd().map(|files| files::Options {
         parking: parking(&runner_init.config.control),
         allows_privilege: files.allows_privilege,
         volume: None,

@@ -127,7 +127,7 @@ pub(super) fn new_channels() -> io::Result<(DomainChannels, Window)> {
 impl RunnerInit {
     pub(super) fn engine_init(&self, engine: Engine) -> EngineInit {
         let disk = self.config.service.disk();
-        let files = self.config.service.files();
+        let files = self.config.service.virtiofsd();
         EngineInit {
             engine,
             read_only: disk.is_some_and(|disk| disk.read_only)
@@ -143,7 +143,7 @@ impl RunnerInit {
     pub(super) fn confinement(&self) -> Confinement {
         let confinement = self.config.confinement;
         let is_named = self.domain.vm.is_none()
-            && self.config.service.files().is_some_and(|files| !files.impersonates);
+            && self.config.service.virtiofsd().is_some_and(|files| !files.impersonates);
         if is_named { confinement } else { Confinement { account: self.account, ..confinement } }
     }
 

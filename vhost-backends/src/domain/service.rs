@@ -39,7 +39,7 @@ impl DomainService {
     ) -> Result<Self, TenderError> {
         let config = &setup.handles.config;
         let disk = image.zip(config.service.disk());
-        let files = config.service.files();
+        let files = config.service.virtiofsd();
         // A daemon on the host makes its own calls.
         let is_in_vm = config.domain.as_ref().is_some_and(|domain| domain.vm.is_some());
         let open_calls = |(image, config)| DiskCalls::open(setup, image, config);

@@ -52,7 +52,7 @@ impl BackendConfig {
             ServiceConfig::Disk(DiskConfig { image: path, .. })
             | ServiceConfig::Share(ShareConfig { directory: path, .. })
             | ServiceConfig::Proxy(ProxyConfig { upstream: path, .. })
-            | ServiceConfig::Files(FilesConfig { source: path, .. }) => {
+            | ServiceConfig::Virtiofsd(VirtiofsdConfig { source: path, .. }) => {
                 *path = path::absolute(&*path)?
             }
             ServiceConfig::Net { .. } | ServiceConfig::Rng => {}
@@ -90,7 +90,8 @@ pub enum ServiceConfig {
     Share(ShareConfig),
     Proxy(ProxyConfig),
     /// A share that virtiofsd serves.
-    Files(FilesConfig),
+    #[serde(rename = "Files")]
+    Virtiofsd(VirtiofsdConfig),
     /// An entropy source.
     Rng,
 }
@@ -100,7 +101,7 @@ impl ServiceConfig {
         match self {
             Self::Disk(_) | Self::Proxy(_) => bulkhead_abi::blk::SERVICE,
             Self::Net { .. } => bulkhead_abi::net::SERVICE,
-            Self::Share(_) | Self::Files(_) => bulkhead_abi::fs::SERVICE,
+            Self::Share(_) | Self::Virtiofsd(_) => bulkhead_abi::fs::SERVICE,
             Self::Rng => bulkhead_abi::rng::SERVICE,
         }
     }
@@ -113,8 +114,8 @@ impl ServiceConfig {
         if let Self::Share(share) = self { Some(share) } else { None }
     }
 
-    pub(crate) fn files(&self) -> Option<&FilesConfig> {
-        if let Self::Files(files) = self { Some(files) } else { None }
+    pub(crate) fn virtiofsd(&self) -> Option<&VirtiofsdConfig> {
+        if let Self::Virtiofsd(share) = self { Some(share) } else { None }
     }
 
     /// Whether the device is a disk. A disk has exactly one port, which never changes.
@@ -134,7 +135,7 @@ impl ServiceConfig {
             Self::Rng => "an entropy source".into(),
             Self::Share(share) => share.directory.display().to_string(),
             Self::Proxy(proxy) => proxy.upstream.display().to_string(),
-            Self::Files(files) => files.source.display().to_string(),
+            Self::Virtiofsd(share) => share.source.display().to_string(),
         }
     }
 }
@@ -374,7 +375,7 @@ pub struct ProxyConfig {
 
 /// A share that virtiofsd serves.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct FilesConfig {
+pub struct VirtiofsdConfig {
     /// A directory under process isolation, and else the port of a volume.
     pub source: PathBuf,
     pub read_only: bool,

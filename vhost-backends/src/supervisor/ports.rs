@@ -77,7 +77,7 @@ impl PortList {
             port.entry.settings = settings;
             return Ok(());
         }
-        if handles.config.service.files().is_some() && !self.open.is_empty() {
+        if handles.config.service.virtiofsd().is_some() && !self.open.is_empty() {
             return Err(BackendError::OnePort);
         }
         let is_free = |number: &u16| self.open.iter().all(|port| port.entry.number != *number);

@@ -230,7 +230,7 @@ impl Spares {
                 .handles
                 .config
                 .service
-                .files()
+                .virtiofsd()
                 .filter(|_| config.vm.is_some())
                 .map(|files| files.source.clone()),
             keep: config.keep,

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_abi::fs::{CacheMode, ShareSettings};
 use bulkhead_backend_main::defaults::{self, VirtiofsdOptions};
-use bulkhead_backends::config::{Attachment, FilesConfig, QuotaConfig, ServiceConfig, ShareConfig};
+use bulkhead_backends::config::{
+    Attachment, QuotaConfig, ServiceConfig, ShareConfig, VirtiofsdConfig,
+};
 use bulkhead_host::process;
 use bulkhead_host::sandbox::filesystem::SandboxMode;
 use bulkhead_linux_abi::engine::DeviceKind;
@@ -157,7 +159,7 @@ impl FsArgs {
         self.common.domain =
             self.domain.config(DeviceKind::Fs, self.common.containment.isolation)?;
         let service = match &self.common.domain {
-            Some(domain) => ServiceConfig::Files(self.files_config(domain.vm.is_some())?),
+            Some(domain) => ServiceConfig::Virtiofsd(self.virtiofsd_config(domain.vm.is_some())?),
             None => ServiceConfig::Share(self.config()?),
         };
         if let Some(group) = self.socket_group {
@@ -185,7 +187,7 @@ impl FsArgs {
         self.common.serve(service, attachments, ends_with_frontend)
     }
 
-    fn files_config(&self, has_vm: bool) -> Result<FilesConfig, CliError> {
+    fn virtiofsd_config(&self, has_vm: bool) -> Result<VirtiofsdConfig, CliError> {
         let source = match (&self.volume, &self.shared_dir[..]) {
             (Some(volume), _) if has_vm => volume,
             (None, [directory]) if !has_vm => directory,
@@ -208,7 +210,7 @@ impl FsArgs {
             read_only: self.readonly,
             runs_in_vm: has_vm,
         };
-        Ok(FilesConfig {
+        Ok(VirtiofsdConfig {
             source: source.into(),
             read_only: self.readonly,
             allows_privilege: self.allow_privileged,

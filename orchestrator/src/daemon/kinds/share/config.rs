@@ -4,7 +4,7 @@ use std::path::Path;
 
 use bulkhead_abi::fs::{CacheMode, ShareSettings};
 use bulkhead_backend_main::defaults;
-use bulkhead_backends::config::{FilesConfig, QuotaConfig, ServiceConfig, ShareConfig};
+use bulkhead_backends::config::{QuotaConfig, ServiceConfig, ShareConfig, VirtiofsdConfig};
 use bulkhead_proto::{Invalid, Key, ShareSpec};
 
 use super::quota;
@@ -32,7 +32,7 @@ pub fn service(
             read_only: spec.read_only,
             runs_in_vm: engine.has_vm(),
         };
-        return Ok(ServiceConfig::Files(FilesConfig {
+        return Ok(ServiceConfig::Virtiofsd(VirtiofsdConfig {
             source: source.into(),
             read_only: spec.read_only,
             allows_privilege: spec.allow_privileged,
