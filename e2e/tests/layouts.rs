@@ -240,7 +240,7 @@ impl Visit<'_> for Source {
     /// A message can be a tuple, which has no definition but the type that it is received as.
     fn visit_local(&mut self, local: &syn::Local) {
         if let (syn::Pat::Type(typed), Some(value)) = (&local.pat, &local.init)
-            && text_of(&[&value.expr]).starts_with("IPC message :: receive")
+            && text_of(&[&value.expr]).starts_with("ipc :: receive")
         {
             self.add(&"", &typed.ty, self.part == Part::Source);
         }
@@ -249,7 +249,7 @@ impl Visit<'_> for Source {
 
     fn visit_expr(&mut self, expression: &Expr) {
         if let Expr::Path(path) = expression
-            && text_of(&[path]).starts_with("IPC message :: receive ::")
+            && text_of(&[path]).starts_with("ipc :: receive ::")
         {
             self.add(&"", path, self.part == Part::Source);
         }

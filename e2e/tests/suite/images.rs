@@ -513,7 +513,7 @@ fn a_key_is_used_once_and_shown_nowhere() {
             .map(|entry| entry.path());
         let is_shown = |file: &std::path::PathBuf| {
             fs::read_link(file).is_ok_and(|name| {
-                ["snapshot", "shared state"]
+                ["snapshot", "bulkhead-state"]
                     .iter()
                     .any(|part| name.to_string_lossy().contains(part))
             })

@@ -62,7 +62,7 @@ impl FuzzRig {
             header_bytes: 16,
             identity: 1,
         };
-        let shared = Rc::new(SharedState::create("shared state").unwrap());
+        let shared = Rc::new(SharedState::create("state").unwrap());
         let mut port = SocketPort::new(
             Rc::new(device),
             &listener.into(),
