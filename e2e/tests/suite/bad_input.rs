@@ -85,10 +85,10 @@ fn a_chain_that_cannot_be_failed_stops_its_queue() {
         (|tenant| tenant.advance_available(QUEUE_SIZE + 1), "ran ahead"),
     ];
     let backend = Backend::start(&[]);
-    for (misdeed, complaint) in cases {
+    for (misdeed, error_message) in cases {
         let mut tenant = Tenant::connect(&backend.socket);
         misdeed(&mut tenant);
-        await_port_error(&backend, complaint);
+        await_port_error(&backend, error_message);
         tenant.frontend.get_vring_base(0).unwrap();
         assert_eq!(tenant.uncollected(), 0);
     }
@@ -107,12 +107,12 @@ fn a_bad_message_ends_its_connection() {
         (&[8, 1, 8, 0, 100], "power of two"),
         (&[12, 1, 8, 0, 0], "wrong number of descriptors"),
     ];
-    for (words, complaint) in messages {
+    for (words, error_message) in messages {
         let mut socket = UnixStream::connect(&backend.socket).unwrap();
         socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket.write_all(words.as_bytes()).unwrap();
         assert_eq!(socket.read(&mut [0]).unwrap(), 0);
-        assert_has(&backend.status().last_port_error.unwrap(), complaint);
+        assert_has(&backend.status().last_port_error.unwrap(), error_message);
     }
 
     type Misdeed = fn(&mut Tenant) -> vhost::Result<()>;
@@ -152,9 +152,9 @@ fn a_bad_message_ends_its_connection() {
             "not made by Bulkhead",
         ),
     ];
-    for (misdeed, complaint) in misdeeds {
+    for (misdeed, error_message) in misdeeds {
         assert!(misdeed(&mut Tenant::connect(&backend.socket)).is_err());
-        await_port_error(&backend, complaint);
+        await_port_error(&backend, error_message);
     }
     assert_unharmed(&backend);
 }

@@ -32,7 +32,7 @@ crate::tests! {
     qemu_storage_daemon_survives_faults_in_a_process [Program(QSD)],
     spdk_survives_faults_in_a_process [Program("vhost")],
     a_new_daemon_waits_for_the_last_ones_write [Mounts, Program(QSD)],
-    a_daemon_is_confined_and_its_nonsense_is_a_fault [Root, Program(QSD)],
+    a_daemon_is_confined_and_its_protocol_violation_is_a_fault [Root, Program(QSD)],
     a_domain_survives_faults_with_completions_out_of_order [Program(QSD), Program(QEMU)],
     a_domain_starts_from_the_latest_snapshot_that_is_valid [Program(QSD), Program(QEMU)],
     what_is_missing_is_named [Program(QSD), Program(QEMU)],
@@ -193,7 +193,7 @@ fn a_new_daemon_waits_for_the_last_ones_write() {
     assert_eq!(tenant.read(0, 4096), [2; 4096]);
 }
 
-fn a_daemon_is_confined_and_its_nonsense_is_a_fault() {
+fn a_daemon_is_confined_and_its_protocol_violation_is_a_fault() {
     let mut backend = Backend::start(&IN_PROCESS);
     let mut tenant = Tenant::connect(&backend.socket);
     tenant.write(0, &[7; 512]);

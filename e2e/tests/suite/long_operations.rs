@@ -416,11 +416,11 @@ fn silent_backends_delay_no_other() {
         Process::open(status.supervisor_pid).unwrap().signal(Signal::STOP);
     }
     names.iter().for_each(|name| await_reason(&daemon, &format!("volume/{name}"), "NoAnswer"));
-    let berth = victim.path().parent().unwrap().to_str().unwrap();
+    let run_dir = victim.path().parent().unwrap().to_str().unwrap();
     for _ in 0..3 {
         let before = victim.status().unwrap().supervisor_pid;
         let began = std::time::Instant::now();
-        daemon.kill_processes(|line| line.contains(berth));
+        daemon.kill_processes(|line| line.contains(run_dir));
         eventually("it is back", || {
             victim.status().ok().filter(|now| now.supervisor_pid != before)
         });

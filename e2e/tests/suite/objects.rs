@@ -133,7 +133,7 @@ fn nothing_of_a_file_is_applied_when_part_of_it_is_invalid() {
         manifest("Machine", &format!("name: {name}"), &format!("running: false, {spec}"))
     };
     let user = |name| machine(name, "image: debian, volumes: [good]");
-    for (bad, complaint) in [
+    for (bad, error_message) in [
         (
             volume("bad", "sise: 1Gi"),
             "bad.yaml: volume/bad: spec.sise: unknown field; did you mean \"size\"?",
@@ -173,7 +173,7 @@ fn nothing_of_a_file_is_applied_when_part_of_it_is_invalid() {
     ] {
         assert_has(
             &refused(&daemon, &[volume("good", "size: 1Mi"), image.clone(), bad].concat()),
-            complaint,
+            error_message,
         );
     }
     assert_eq!(daemon.run("get images -o name"), "");

@@ -40,7 +40,7 @@ fn a_power_loss_keeps_what_was_flushed_and_a_sound_image() {
         let open = |page: &'static DiskPage, top| {
             let layers = [vec![(Format::Qcow2, top)], beneath.clone()].concat();
             Rig::open(page, layers, BYTES as u64, alignment)
-                .unwrap_or_else(|(complaint, _)| panic!("{commands}: {complaint}"))
+                .unwrap_or_else(|(error_message, _)| panic!("{commands}: {error_message}"))
         };
         let first = if commands.contains("base") { base.clone() } else { vec![0; BYTES] };
         let mut tenant = Tenant {

@@ -15,11 +15,11 @@ use crate::objects::{refused, volume};
 use crate::shares::share;
 
 crate::tests! {
-    every_process_of_a_backend_keeps_its_place [Kvm, Cgroups],
-    a_place_that_cannot_be_had_is_refused [Kvm],
+    every_process_of_a_backend_keeps_its_cgroup_and_processors [Kvm, Cgroups],
+    a_cgroup_or_processor_that_cannot_be_had_is_refused [Kvm],
 }
 
-fn every_process_of_a_backend_keeps_its_place() {
+fn every_process_of_a_backend_keeps_its_cgroup_and_processors() {
     let (daemon, cgroup) =
         (Daemon::start(&[]), tempfile::tempdir_in(own_cgroup().unwrap()).unwrap().keep());
     let cpu = rustix::thread::sched_getcpu();
@@ -62,7 +62,7 @@ fn every_process_of_a_backend_keeps_its_place() {
     eventually("the cgroup is empty", || fs::remove_dir(&cgroup).ok());
 }
 
-fn a_place_that_cannot_be_had_is_refused() {
+fn a_cgroup_or_processor_that_cannot_be_had_is_refused() {
     let (daemon, site) = (Daemon::start(&[]), Site::default());
     for (scheduling, cause) in [
         ("cgroup: /etc", "is not a cgroup"),

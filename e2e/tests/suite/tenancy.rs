@@ -258,7 +258,7 @@ fn a_tenant_stays_within_its_quota() {
     daemon.apply(&manifest("Image", "name: linux", &format!("kernel: {:?}", daemon.site.image)));
     let idle = |name, spec: &str| machine(name, &format!("running: false, {spec}"));
     run(&mut apply_as(&daemon, "acme", &(volume("a", "size: 6Mi") + &idle("a", "vcpus: 2"))));
-    for (more, complaint) in [
+    for (more, error_message) in [
         (
             volume("b", "size: 5Mi"),
             "volume/b: spec.size: the quota of acme for storage is 10Mi, and this makes 11Mi",
@@ -270,7 +270,7 @@ fn a_tenant_stays_within_its_quota() {
         (idle("b", "memory: 1Gi"), "for memory is 1Gi"),
         (idle("a", "vcpus: 1") + &idle("b", "") + &idle("c", ""), "for machines is 2"),
     ] {
-        assert_has(&refusal(&mut apply_as(&daemon, "acme", &more)), complaint);
+        assert_has(&refusal(&mut apply_as(&daemon, "acme", &more)), error_message);
     }
     // When several applies race for the last of the quota, exactly one succeeds.
     let racers = (0..8).map(|racer| {

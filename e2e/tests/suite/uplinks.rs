@@ -312,8 +312,8 @@ struct Serial(UnixStream);
 
 impl Serial {
     fn of(daemon: &Daemon) -> Self {
-        let berths = fs::read_dir(daemon.state_dir.join("run")).unwrap().flatten();
-        let mut sockets = berths.map(|berth| berth.path().join("console.sock"));
+        let run_dirs = fs::read_dir(daemon.state_dir.join("run")).unwrap().flatten();
+        let mut sockets = run_dirs.map(|run_dir| run_dir.path().join("console.sock"));
         Self(UnixStream::connect(sockets.find(|path| path.exists()).unwrap()).unwrap())
     }
 
