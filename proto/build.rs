@@ -1,3 +1,5 @@
+//! Compiles the `.proto` files.
+
 use std::error::Error;
 use std::path::PathBuf;
 

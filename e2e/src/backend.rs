@@ -240,7 +240,7 @@ impl Drop for Backend {
             eprintln!(
                 "backend log:\n{}\nbackend status: {:?}",
                 self.log(),
-                self.control.status().map(brief)
+                self.control.status().map(summarize)
             );
         }
         // The foreground process may have been killed, and the rest lives on without it.
@@ -253,7 +253,7 @@ impl Drop for Backend {
     }
 }
 
-fn brief(mut status: Status) -> Status {
+fn summarize(mut status: Status) -> Status {
     status.recoveries.drain(..status.recoveries.len().saturating_sub(4));
     status.ports.truncate(5);
     status.recoveries.iter_mut().for_each(|recovery| recovery.requests.clear());

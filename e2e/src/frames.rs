@@ -10,6 +10,7 @@ use smoltcp::wire::{
 
 use crate::nic::Header;
 
+/// A MAC address.
 pub type Mac = [u8; 6];
 
 pub const BROADCAST: Mac = [0xff; 6];

@@ -42,6 +42,7 @@ const FRONTEND_BASE: u64 = 0x7f00_0000_0000;
 /// Not a power of two, so that the buffers do not all share their cache lines.
 const RECEIVE_BYTES: usize = 2112;
 
+/// The virtio-net header of a frame.
 pub type Header = [u8; 10];
 
 /// A frame that the backend has delivered.

@@ -89,7 +89,7 @@ fn a_domains_window_and_journal_change_only_with_their_version() {
 
 #[test]
 fn only_a_change_that_another_release_would_misread_counts() {
-    const SOURCE: &str = "const N: usize = 2; const PATIENCE: u8 = 1; struct Local { a: u8 }
+    const SOURCE: &str = "const N: usize = 2; const TIMEOUT: u8 = 1; struct Local { a: u8 }
         #[derive(FromBytes)] struct Page { a: Word, b: [Word; N] }
         #[derive(Deserialize)] enum Order { #[serde(rename = \"x\")] Stop }
         fn hear() { let order: (Order, u8) = ipc::receive(line)?; }";

@@ -23,7 +23,7 @@ const STACK_BYTES: usize = 16 << 10;
 static LINGER: libc::timespec = libc::timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
 struct HolderInit {
-    lifeline: usize,
+    tender_pipe: usize,
     filter: BpfProgram,
 }
 
@@ -39,7 +39,7 @@ pub fn start() -> Result<(), ConfineError> {
     ];
     let filter = Syscalls::default().allow(&calls).or_die()?;
     let init =
-        Box::into_raw(Box::new(HolderInit { lifeline: theirs.as_raw_fd() as usize, filter }));
+        Box::into_raw(Box::new(HolderInit { tender_pipe: theirs.as_raw_fd() as usize, filter }));
     let stack = Box::leak(Box::<[u128]>::new_uninit_slice(STACK_BYTES / 16)).as_mut_ptr_range().end;
     // SAFETY: the stack and `init` are never freed, and `hold_address_space` touches nothing else.
     if unsafe {
@@ -60,7 +60,7 @@ pub fn start() -> Result<(), ConfineError> {
 extern "C" fn hold_address_space(init: *mut c_void) -> i32 {
     // SAFETY: `init` is immutable and never freed, and each pointer below is valid for its call.
     unsafe {
-        let HolderInit { lifeline, filter } = &*init.cast::<HolderInit>();
+        let HolderInit { tender_pipe, filter } = &*init.cast::<HolderInit>();
         let program = libc::sock_fprog {
             len: filter.len() as u16,
             filter: filter.as_ptr().cast_mut().cast(),
@@ -72,7 +72,7 @@ extern "C" fn hold_address_space(init: *mut c_void) -> i32 {
             c"bulkhead-holder".as_ptr() as usize,
             0,
         );
-        if syscall(libc::SYS_dup2, *lifeline, 0, 0) == 0
+        if syscall(libc::SYS_dup2, *tender_pipe, 0, 0) == 0
             && syscall(libc::SYS_close_range, 1, u32::MAX as usize, 0) == 0
             && syscall(
                 libc::SYS_seccomp,

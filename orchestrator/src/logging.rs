@@ -4,6 +4,7 @@ pub use bulkhead_backend_main::logging::start;
 use bulkhead_backends::config::Logging;
 use tracing::level_filters::LevelFilter;
 
+// The choice between a text and a JSON log. Clap would show a doc comment as help.
 #[derive(Debug, Clone, Copy, clap::Args)]
 pub struct LogFormat {
     /// Log lines of text, or one JSON object to a line

@@ -1,3 +1,5 @@
+//! The entry point of `bulkhead`.
+
 fn main() -> std::process::ExitCode {
     bulkhead::cli::main()
 }

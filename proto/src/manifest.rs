@@ -205,7 +205,7 @@ mod tests {
         let laughs = (1..12)
             .map(|n| format!("a{n}: &a{n} [{}]\n", format!("*a{},", n - 1).repeat(9)))
             .collect::<String>();
-        for (text, complaint) in [
+        for (text, error_message) in [
             (
                 with_spec("memroy: 1Gi"),
                 "machine/web: spec.memroy: unknown field; did you mean \"memory\"?",
@@ -237,7 +237,7 @@ mod tests {
             (" ".repeat(MAX_FILE_BYTES + 1), "at most 1 MiB"),
         ] {
             let message = admitted(&text).unwrap_err();
-            assert!(message.contains(complaint), "{message}");
+            assert!(message.contains(error_message), "{message}");
         }
     }
 }

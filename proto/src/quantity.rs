@@ -49,7 +49,7 @@ mod tests {
             [64 << 20, 3 << 29, 2_000_000_000, 4096]
         );
         assert_eq!([64 << 20, 3 << 29, 1000, 0].map(format), ["64Mi", "1536Mi", "1000", "0"]);
-        for (typed, complaint) in [
+        for (typed, error_message) in [
             ("64MB", "did you mean \"64Mi\""),
             ("2 GiB", "did you mean \"2Gi\""),
             ("64m", "did you mean \"64Mi\""),
@@ -58,7 +58,11 @@ mod tests {
             ("1.2.3", "not a size"),
             ("99999999Pi", "too large"),
         ] {
-            assert!(parse(typed).unwrap_err().contains(complaint), "{typed}: {:?}", parse(typed));
+            assert!(
+                parse(typed).unwrap_err().contains(error_message),
+                "{typed}: {:?}",
+                parse(typed)
+            );
         }
     }
 }

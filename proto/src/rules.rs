@@ -82,6 +82,7 @@ fn check_metadata(metadata: &Metadata) -> Result<(), Invalid> {
     Ok(())
 }
 
+/// A function that is called for each field of a message.
 pub(crate) type Visitor<'a> =
     dyn FnMut(&str, &FieldDescriptor, &mut DynamicMessage) -> Result<(), Invalid> + 'a;
 

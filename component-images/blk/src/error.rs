@@ -5,6 +5,7 @@ use alloc::string::String;
 use bulkhead_abi::HostError;
 use bulkhead_abi::blk::Format;
 
+/// The result of work on an image.
 pub type Result<T> = core::result::Result<T, Error>;
 
 /// What is wrong with an image. In each message, "it" is the image.

@@ -60,6 +60,7 @@ pub(crate) struct Header {
     slots: [Slot; 8],
 }
 
+/// Whether the cipher encrypts or decrypts.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Way {
     Encrypt,

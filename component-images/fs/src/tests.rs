@@ -1,3 +1,5 @@
+//! FUSE requests, and the orders that they must give.
+
 use alloc::boxed::Box;
 use alloc::vec;
 use core::sync::atomic::Ordering::Relaxed;

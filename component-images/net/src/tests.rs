@@ -1,3 +1,5 @@
+//! Frames, and where the switch must send them.
+
 extern crate std;
 
 use std::boxed::Box;

@@ -20,6 +20,7 @@ const RATE_LIMIT_PAUSE: Duration = Duration::from_millis(100);
 /// The answer to the largest apply, with its defaults and statuses.
 const MAX_RESPONSE_BYTES: usize = 32 << 20;
 
+/// A client of the daemon's gRPC API.
 pub type Api = BulkheadClient<Channel>;
 
 /// Why the daemon could not be reached, or refused a call.

@@ -10,6 +10,7 @@ use clap::Args;
 
 use super::{CliError, Session};
 
+/// The arguments of `bulkhead apply`.
 #[derive(Args)]
 pub struct Options {
     /// A YAML or JSON file, a folder of them, or - for standard input

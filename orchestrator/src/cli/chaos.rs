@@ -18,6 +18,7 @@ use crate::plain;
 use bulkhead_chaos::run::{self as chaos, InjectionArgs, TargetBackend, Targets};
 use bulkhead_client::{Api, objects};
 
+/// The subcommands of `bulkhead chaos`.
 #[derive(Subcommand)]
 pub enum Chaos {
     /// Cause one fault, and wait for the recovery
@@ -28,6 +29,7 @@ pub enum Chaos {
     List,
 }
 
+/// The arguments of `bulkhead chaos inject`.
 #[derive(Args)]
 pub struct Inject {
     #[command(flatten)]

@@ -13,6 +13,7 @@ use super::table::Table;
 use super::{CliError, Session};
 use bulkhead_client::{Context, list_all};
 
+/// The subcommands of `bulkhead credentials`.
 #[derive(Subcommand)]
 pub enum Credentials {
     /// Make a context file that admits its holder to one namespace

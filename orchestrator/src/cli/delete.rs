@@ -13,6 +13,7 @@ use super::wait::{Goal, await_goal};
 use super::{CliError, Session};
 use bulkhead_client::objects;
 
+/// The arguments of `bulkhead delete`.
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]

@@ -12,6 +12,7 @@ use super::{CliError, Session, table};
 use crate::plain;
 use bulkhead_client::list_all;
 
+/// The arguments of `bulkhead describe`.
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]

@@ -10,6 +10,7 @@ use tabwriter::TabWriter;
 
 use super::CliError;
 
+/// The arguments of `bulkhead explain`.
 #[derive(Args)]
 pub struct Options {
     /// Such as machine or volume.spec.recovery; without one, the kinds are listed

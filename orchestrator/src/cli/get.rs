@@ -27,6 +27,7 @@ enum Format {
     Name,
 }
 
+/// The arguments of `bulkhead get`.
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]

@@ -152,6 +152,7 @@ pub fn upgrade_all(prefix: &str, batch: usize, upgrade: Rollout) -> Result<(), C
     Ok(writeln!(plain::stdout(), "{done} backends upgraded")?)
 }
 
+/// The arguments of `bulkhead stop`.
 #[derive(Args)]
 pub struct Stop {
     /// The backend's control socket, as `status --all` shows it; a daemon starts its own again
@@ -198,6 +199,7 @@ impl Stop {
     }
 }
 
+/// The arguments of `bulkhead support-bundle`.
 #[derive(Args)]
 pub struct Bundle {
     /// A new file, which only you can read

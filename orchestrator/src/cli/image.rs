@@ -11,6 +11,7 @@ use indicatif::{HumanBytes, ProgressBar};
 use super::{CliError, values};
 use bulkhead_linux_images::{build_image, usual_image};
 
+/// The subcommands of `bulkhead image`.
 #[derive(Subcommand)]
 pub enum Image {
     /// Make the Linux image in which an engine runs, from the distribution's kernel and the daemon on this host

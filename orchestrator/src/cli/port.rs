@@ -10,6 +10,7 @@ use clap::{Args, Subcommand};
 use super::backend::SocketAccess;
 use super::{CliError, values};
 
+/// The subcommands of `bulkhead port`.
 #[derive(Subcommand)]
 pub enum Port {
     /// Give a running switch or share another port
@@ -23,6 +24,7 @@ pub enum Port {
     Remove(PortArgs),
 }
 
+// The arguments of `port add` and `port remove`. Clap would show a doc comment as help.
 #[derive(Args)]
 pub struct PortArgs {
     /// The backend's control socket

@@ -13,6 +13,7 @@ use clap::{Args, Subcommand};
 use super::session::{Target, backend_status};
 use super::{CliError, Session, host};
 
+/// The subcommands of `bulkhead rollout`.
 #[derive(Subcommand)]
 pub enum Rollout {
     /// Replace the tender and the component with fresh ones of the same release, or restart a machine
@@ -49,6 +50,7 @@ pub enum Rollout {
     },
 }
 
+// The probation of an upgrade or an undo. Clap would show a doc comment as help.
 #[derive(Args)]
 pub struct ProbationArgs {
     /// Any fault within this time rolls the release back

@@ -10,6 +10,7 @@ use clap::Args;
 use super::CliError;
 use bulkhead_client::{Api, Context, list_all, objects};
 
+// The flags that choose a server and a namespace. Clap would show a doc comment as help.
 #[derive(Args)]
 pub struct ConnectionArgs {
     /// unix://PATH or https://HOST:PORT [default: that of --context, else $BULKHEAD_SERVER, else the context's, else the socket in the default state directory]

@@ -20,6 +20,7 @@ pub enum Format {
     Json,
 }
 
+/// The arguments of `bulkhead status`.
 #[derive(Args)]
 pub struct Options {
     /// volume/NAME, network/NAME, share/NAME, component/NAME, or a backend's control socket

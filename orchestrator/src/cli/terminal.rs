@@ -15,6 +15,7 @@ use crate::plain::Plain;
 /// Ctrl-]
 const DETACH: u8 = 0x1d;
 
+/// The arguments of `bulkhead logs`.
 #[derive(Args)]
 pub struct Logs {
     /// A machine's name, or KIND/NAME
@@ -51,6 +52,7 @@ async fn show(mut output: Streaming<Output>, mut to: impl Write) -> Result<(), C
     Ok(())
 }
 
+/// The arguments of `bulkhead console`.
 #[derive(Args)]
 pub struct Console {
     /// The machine's name, or machine/NAME

@@ -11,6 +11,7 @@ use super::{CliError, Session};
 
 const SAMPLE: Duration = Duration::from_secs(1);
 
+/// The arguments of `bulkhead top`.
 #[derive(Args)]
 pub struct Options {
     /// Only machines, volumes, networks, shares or components

@@ -26,6 +26,7 @@ const MEBIBYTE: u64 = 1 << 20;
 const TIMEOUT: Duration = Duration::from_secs(600);
 const RECHECK: Duration = Duration::from_millis(100);
 
+/// The subcommands of `bulkhead volume`.
 #[derive(Subcommand)]
 pub enum Volume {
     /// Create a volume from an image file
@@ -56,6 +57,7 @@ pub enum Volume {
     },
 }
 
+/// The arguments of `bulkhead volume import`.
 #[derive(Args)]
 pub struct Import {
     /// The new volume
@@ -78,6 +80,7 @@ pub struct Import {
     sha256: bool,
 }
 
+/// The arguments of `bulkhead volume export`.
 #[derive(Args)]
 pub struct Export {
     /// NAME, volume/NAME or snapshot/NAME

@@ -77,6 +77,7 @@ impl Goal {
     }
 }
 
+/// The arguments of `bulkhead wait`.
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]

@@ -27,6 +27,7 @@ const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset
 /// or keep a scrape out.
 const CONNECTIONS: usize = 16;
 
+// The address that `--metrics` listens on. Clap would show a doc comment as help.
 #[derive(Debug, Clone, Copy, clap::Args)]
 pub struct MetricsAddress {
     /// Serve /metrics, to anyone who can connect; a port alone is on loopback [default with no value: 9477]

@@ -46,6 +46,7 @@ struct LaunchRequest {
     alarm: Fd,
 }
 
+/// The tender's end of the process that starts component processes, which a confined tender cannot do.
 pub(crate) struct Launcher {
     line: Fd,
     process: Process,
@@ -93,6 +94,7 @@ impl Launcher {
     }
 }
 
+/// A sealed image that runs in a confined process.
 pub(crate) struct ComponentProcess {
     line: Fd,
     order: LaunchRequest,

@@ -1,3 +1,5 @@
+//! Requests on a raw disk, and the commands that they must give.
+
 use virtio_bindings::virtio_blk::*;
 
 use super::*;

@@ -20,6 +20,7 @@ const SERVICES: [&str; 3] = ["disk", "network", "files"];
 const FAULTS: [Fault; 6] =
     [Fault::Crash, Fault::Hang, Fault::Crash, Fault::DropRequest, Fault::Crash, Fault::KillTender];
 
+/// The arguments of `bulkhead demo`.
 #[derive(Args)]
 pub struct Options {
     /// How many faults to inject into each service

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use bulkhead_client::values;
 
+// The flags of `chaos inject`, which a scenario's `inject` takes too. Clap would show a doc comment as help.
 #[derive(Args)]
 pub struct InjectionArgs {
     /// poison and bit-flip need a backend started with --allow-chaos

@@ -39,6 +39,7 @@ use bulkhead_client::values::duration_within;
 
 const WEEK: Duration = Duration::from_secs(7 * 24 * 3600);
 
+/// The arguments of `bulkhead chaos run`.
 #[derive(Args)]
 pub struct Options {
     /// Names from `chaos list`, or files [default, with no target: all that cannot damage data and need no engine]

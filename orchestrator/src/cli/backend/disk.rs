@@ -11,6 +11,7 @@ use super::{Common, domain};
 use crate::cli::CliError;
 use crate::cli::values::{self, one_of};
 
+/// The arguments of `bulkhead backend disk`.
 #[derive(Args)]
 pub struct DiskArgs {
     /// An image file or a block device

@@ -16,6 +16,7 @@ use crate::cli::CliError;
 use crate::cli::values::{duration_within, variant};
 use bulkhead_linux_images::{cache_dir, usual_image};
 
+// The flags that choose and set up an engine. Clap would show a doc comment as help.
 #[derive(Args)]
 #[group(id = "linux")]
 pub struct DomainArgs {

@@ -64,6 +64,7 @@ impl Virtiofsd {
     }
 }
 
+/// The arguments of `bulkhead backend fs`.
 #[derive(Args)]
 #[command(args_override_self = true)]
 pub struct FsArgs {

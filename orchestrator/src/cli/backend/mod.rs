@@ -32,6 +32,7 @@ use crate::metrics::MetricsAddress;
 const MILLISECOND: Duration = Duration::from_millis(1);
 const HOUR: Duration = Duration::from_secs(3600);
 
+/// The subcommands of `bulkhead backend`.
 #[derive(Subcommand)]
 pub enum Backend {
     /// Serve a raw, qcow2 or LUKS image or a block device as a vhost-user-blk disk
@@ -46,6 +47,7 @@ pub enum Backend {
     Proxy(Box<ProxyArgs>),
 }
 
+/// The arguments of `bulkhead backend proxy`.
 #[derive(Args)]
 #[command(mut_arg("isolation", |arg| arg.hide(true)), mut_arg("component_image", |arg| arg.hide(true).conflicts_with("upstream")))]
 pub struct ProxyArgs {
@@ -62,6 +64,7 @@ pub struct ProxyArgs {
     common: Common,
 }
 
+/// The arguments of `bulkhead backend net`.
 #[derive(Args)]
 pub struct NetArgs {
     /// Where a VMM connects; give it once for each port
@@ -77,6 +80,7 @@ pub struct NetArgs {
     common: Common,
 }
 
+/// The arguments of `bulkhead backend rng`.
 #[derive(Args)]
 pub struct RngArgs {
     /// Where a VMM connects; give it once for each tenant
@@ -119,6 +123,7 @@ struct Observing {
     log_level: LevelFilter,
 }
 
+// The flags for a socket's owner and mode. Clap would show a doc comment as help.
 #[derive(Args, Clone, Copy, Default)]
 pub struct SocketAccess {
     /// Who owns a socket, for a VMM that runs as another user
