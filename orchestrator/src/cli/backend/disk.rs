@@ -31,8 +31,7 @@ pub struct DiskArgs {
     /// Grow the disk to this size first
     #[arg(long, value_parser = quantity::parse)]
     size: Option<u64>,
-    #[arg(long, hide = true)]
-    or_larger: bool,
+
     /// Refuse writes, and share the image with other readers
     #[arg(long)]
     read_only: bool,
@@ -84,7 +83,7 @@ impl DiskArgs {
             backing: self.backing,
             key_file: self.key_file.map(Into::into),
             bytes: self.size,
-            may_be_larger: self.or_larger,
+            may_be_larger: false,
             limits: Limits { requests: self.iops_limit, bytes: self.bandwidth_limit },
             read_only: self.read_only,
             cache: self.cache,

@@ -6,9 +6,7 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_abi::fs::{CacheMode, ShareSettings};
 use bulkhead_backend_main::defaults::{self, VirtiofsdOptions};
-use bulkhead_backends::config::{
-    Attachment, QuotaConfig, ServiceConfig, ShareConfig, VirtiofsdConfig,
-};
+use bulkhead_backends::config::{Attachment, ServiceConfig, ShareConfig, VirtiofsdConfig};
 use bulkhead_host::process;
 use bulkhead_host::sandbox::filesystem::SandboxMode;
 use bulkhead_linux_abi::engine::DeviceKind;
@@ -122,15 +120,6 @@ pub struct FsArgs {
     /// The most files that the guests may have open [default: this process's hard limit]
     #[arg(long, value_name = "COUNT")]
     rlimit_nofile: Option<u32>,
-    /// The daemon's file of quotas, which limits what the share holds
-    #[arg(long, hide = true, requires = "quota_id", conflicts_with = "engine")]
-    quota_file: Option<PathBuf>,
-    /// The share's record in that file
-    #[arg(long, hide = true, requires = "quota_file")]
-    quota_id: Option<u64>,
-    /// Stop guests short of the headroom of the filesystem that this is on
-    #[arg(long, hide = true, conflicts_with = "engine")]
-    headroom: Option<PathBuf>,
     /// What confines the tender of root, besides Landlock and seccomp [default: namespace]
     #[arg(long, value_parser = one_of(SANDBOX_MODES))]
     sandbox: Option<SandboxMode>,
@@ -252,7 +241,6 @@ impl FsArgs {
             return Err(CliError::Unhonoured("--sandbox".into(), "only root has any but none"));
         }
         Ok(ShareConfig {
-            directory: directory.into(),
             settings,
             allows_privilege: self.allow_privileged,
             impersonates: geteuid().is_root() && self.common.containment.user.is_none(),
@@ -260,12 +248,7 @@ impl FsArgs {
             tag: self.tag.clone(),
             workers: Some(self.thread_pool_size).filter(|&size| size > 0),
             max_open_files: self.rlimit_nofile.filter(|&limit| limit > 0),
-            quota: self
-                .quota_file
-                .clone()
-                .zip(self.quota_id)
-                .map(|(file, id)| QuotaConfig { file, id }),
-            headroom: self.headroom.clone(),
+            ..usual
         })
     }
 }
