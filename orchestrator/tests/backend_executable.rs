@@ -16,6 +16,7 @@ fn heavy_libraries_in(program: &str) -> io::Result<Vec<&'static str>> {
 }
 
 #[test]
+#[cfg_attr(not(debug_assertions), ignore = "release builds have no symbols")]
 fn it_links_no_async_runtime_tls_http_or_sqlite() -> io::Result<()> {
     assert_eq!(heavy_libraries_in(BULKHEAD)?, HEAVY_LIBRARIES, "the search misses a library");
     assert_eq!(heavy_libraries_in(BACKEND)?, [""; 0]);
