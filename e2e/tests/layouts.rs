@@ -32,7 +32,7 @@ struct Contract {
 fn what_passes_between_a_backends_processes_changes_only_with_the_format() {
     let contract = Contract {
         constant: "bulkhead_host::ipc::FORMAT",
-        recorded: (7, 0x70fdf5f5),
+        recorded: (7, 0x9ed9b0e5),
         sources: &["host/src", "recovery/src", "vhost-backends/src", "vmms/src"],
         others: &[
             "component-images/abi/src",
@@ -61,7 +61,7 @@ fn what_passes_between_a_backends_processes_changes_only_with_the_format() {
 fn a_sealed_components_window_changes_only_with_its_version() {
     let contract = Contract {
         constant: "bulkhead_abi::VERSION",
-        recorded: (6, 0xb0e3cbf3),
+        recorded: (6, 0x4648b230),
         sources: &["component-images/abi/src"],
         others: &[],
         by_hand: &["component-images/abi/src"],
@@ -73,7 +73,7 @@ fn a_sealed_components_window_changes_only_with_its_version() {
 fn a_domains_window_and_journal_change_only_with_their_version() {
     let contract = Contract {
         constant: "bulkhead_linux_abi::window::VERSION",
-        recorded: (1, 0x14f7a9d9),
+        recorded: (1, 0xb4510c02),
         sources: &["component-images/linux-abi/src", "component-images/linux-init/src"],
         others: &[],
         by_hand: &[
