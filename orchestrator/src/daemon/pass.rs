@@ -34,6 +34,9 @@ pub struct Pass<'a> {
     pub began: Instant,
     /// Writes that go into the status's transaction, since each transaction waits for the disk.
     derived: Vec<DeferredWrite>,
+    /// The next status is saved before anyone can see it, if the disk allows. This is for a fact that
+    /// must not be shown and then forgotten.
+    pub saves_status_first: bool,
 }
 
 type DeferredWrite = Box<dyn FnOnce(&mut Transaction)>;
@@ -41,7 +44,15 @@ type DeferredWrite = Box<dyn FnOnce(&mut Transaction)>;
 impl<'a> Pass<'a> {
     pub fn new(daemon: &'a Daemon, object: Arc<Object>, timers: Timers) -> Self {
         let key = object.key();
-        Self { daemon, object, key, timers, began: Instant::now(), derived: Vec::new() }
+        Self {
+            daemon,
+            object,
+            key,
+            timers,
+            began: Instant::now(),
+            derived: Vec::new(),
+            saves_status_first: false,
+        }
     }
 
     /// Marks a Ready volume, network or share as Degraded. A pass that failed has not seen it work.
@@ -81,12 +92,23 @@ impl<'a> Pass<'a> {
     }
 
     fn store_status(&mut self, status: Vec<u8>) -> Result<bool, StoreError> {
+        let generation = self.object.meta().generation;
+        let put = |transaction: &mut Transaction, status| {
+            let now =
+                transaction.get(&self.key).filter(|now| now.meta().generation == generation)?;
+            Some(transaction.put(Object { status, ..Object::clone(now) }))
+        };
+        if std::mem::take(&mut self.saves_status_first) {
+            // If it cannot be saved, it is shown all the same below.
+            let _ = self
+                .daemon
+                .store
+                .transact(|transaction| Ok::<_, StoreError>(put(transaction, status.clone())));
+        }
         self.daemon.store.record(|transaction| {
             self.derived.drain(..).for_each(|change| change(transaction));
-            let is_same =
-                |now: &&Arc<Object>| now.meta().generation == self.object.meta().generation;
-            let Some(now) = transaction.get(&self.key).filter(is_same) else { return Ok(false) };
-            self.object = transaction.put(Object { status, ..Object::clone(now) });
+            let Some(object) = put(transaction, status) else { return Ok(false) };
+            self.object = object;
             Ok(true)
         })
     }

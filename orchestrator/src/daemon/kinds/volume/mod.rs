@@ -446,12 +446,14 @@ impl<'d> BackendOwner<'d> for VolumePass<'_, 'd> {
         let before: VolumeStatus = self.pass.object.status();
         let disk = backend.and_then(|backend| backend.disk.as_ref());
         let size = disk.map_or(before.size, |disk| quantity::format(disk.bytes));
+        let writes_lost = disk.map_or(self.has_lost_writes, |disk| disk.flush_failed);
+        self.pass.saves_status_first |= writes_lost && !before.writes_lost;
         VolumeStatus {
             socket: self.socket().display().to_string(),
             machine: self.machine().map(|machine| machine.meta().name.clone()).unwrap_or_default(),
             format: disks::format_of(&self.spec).to_string(),
             attached: backend.is_some_and(|backend| backend.connected),
-            writes_lost: disk.map_or(self.has_lost_writes, |disk| disk.flush_failed),
+            writes_lost,
             held: self.held(&conditions.ready, &size, before.held),
             size,
             ..Default::default()
