@@ -52,6 +52,8 @@ enum Purpose {
         needs_flush: bool,
         /// What a change or a flush will do to the image.
         call: Option<HostCall>,
+        /// The change has failed though the filesystem had room afterwards, and is being tried again.
+        is_retry: bool,
     },
     /// The tender's own flush, for these finished writes. They must be durable before they complete.
     Flush(Vec<usize>),
@@ -147,6 +149,7 @@ impl Shadow {
             is_change,
             needs_flush,
             call,
+            is_retry: false,
         });
         Offered::Copied(place)
     }
@@ -190,16 +193,24 @@ impl Shadow {
         if status > Some(VIRTIO_BLK_S_UNSUPP as u8) {
             return Err(ProtocolViolation::Status);
         }
-        if let Some(Purpose::Request { is_change, call: Some(_), .. }) = self.purposes[place] {
-            let holds = |gate: &EngineGate| gate.holds_when_full && is_full(gate.file());
-            let is_held = is_change
-                && status == Some(VIRTIO_BLK_S_IOERR as u8)
-                && self.gate.as_ref().is_some_and(|gate| holds(&gate.borrow()));
-            self.held.extend(is_held.then_some(place));
-            self.is_holding = !self.held.is_empty();
-            if is_held {
-                return Ok(true);
+        if let Some(Purpose::Request { is_change, call: Some(_), is_retry, .. }) =
+            &mut self.purposes[place]
+            && let Some(gate) = self.gate.as_ref().map(|gate| gate.borrow())
+        {
+            if *is_change && status == Some(VIRTIO_BLK_S_IOERR as u8) && gate.holds_when_full {
+                if is_full(gate.file()) {
+                    *is_retry = false;
+                    self.held.push(place);
+                    self.is_holding = true;
+                    return Ok(true);
+                }
+                // Room may have been freed just after the failure, so only a second one counts as an error.
+                if !std::mem::replace(is_retry, true) {
+                    self.queue.submit(place, 0);
+                    return Ok(true);
+                }
             }
+            self.is_holding = !self.held.is_empty();
         }
         let of_flush = || match flush_failed {
             Some(failed) if failed.is_set() || status != Some(OK) => {
