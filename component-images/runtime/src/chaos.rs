@@ -6,7 +6,7 @@ use core::hint::{black_box, spin_loop};
 use bulkhead_abi::Chaos;
 
 use crate::Service;
-use crate::image::flip_bit;
+use crate::machine::flip_bit;
 
 const LEAK_PER_EVENT: usize = 64 << 10;
 

@@ -12,6 +12,8 @@ pub mod image;
 #[cfg(feature = "image")]
 mod intrinsics;
 #[cfg(feature = "image")]
+mod machine;
+#[cfg(feature = "image")]
 mod serve;
 
 pub use bulkhead_abi as abi;

@@ -10,7 +10,7 @@ use bulkhead_linux_abi::window::VERSION;
 use bulkhead_linux_init::InitError;
 use serde::{Deserialize, Serialize};
 
-use super::runner::RunnerError;
+use super::error::RunnerError;
 
 /// Says which engine an image has, and which version of the window its init speaks.
 #[derive(Debug, Serialize, Deserialize)]

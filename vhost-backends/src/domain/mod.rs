@@ -4,9 +4,8 @@
 //! domain serves one generation, and ends when its runner's socket is closed.
 
 mod component;
-mod guest;
+mod error;
 mod handles;
-mod host;
 mod image;
 pub mod runner;
 mod service;

@@ -14,8 +14,9 @@ use bulkhead_linux_abi::window::{BootStage, Death, Queue, Text, VERSION, Window,
 use bulkhead_linux_init::InitError;
 use bulkhead_vmms::domain::{DomainError, DomainSnapshot, Hardware, SnapshotCache, Vm, VmStart};
 
-use super::runner::{self, Ready, RunResult, RunnerError, RunnerInit};
-use super::{DomainChannels, image};
+use super::steps::{self, Ready, RunResult, RunnerInit};
+use crate::domain::error::RunnerError;
+use crate::domain::{DomainChannels, image};
 use crate::shared::config::{Keep, VmConfig};
 
 /// Under two emulators a boot takes a minute.
@@ -51,7 +52,7 @@ pub fn run(
     let volume = runner_init.config.service.virtiofsd().map(|files| files.source.clone());
     // Close the descriptors that hold the image's locks against other programs.
     drop(runner_init);
-    runner::report(Ready {
+    steps::report(Ready {
         channels: channels.clone(),
         pid,
         offer,
@@ -62,7 +63,7 @@ pub fn run(
     while !await_readable(&[io::stdin().as_fd()], Some(Duration::ZERO)) {
         guest.listen(&[io::stdin().as_fd()], None)?;
     }
-    runner::read_claim();
+    steps::read_claim();
 
     let disk = window.area(Queue::Disk);
     let disk_kick = Bell::new()?;
@@ -70,8 +71,8 @@ pub fn run(
     // The volume's port takes a new frontend only once the last frontend's calls have ended. That
     // fences the last domain.
     let attach = |socket: std::path::PathBuf| {
-        runner::retry_until_ok(channels, window, || {
-            let mut frontend = runner::connect(&socket)?;
+        steps::retry_until_ok(channels, window, || {
+            let mut frontend = steps::connect(&socket)?;
             window.set(Word::VolumeBytes, frontend.offer.bytes());
             Ok(frontend
                 .start(&channels.window, &disk, &disk_kick, &disk_call)
@@ -80,7 +81,7 @@ pub fn run(
     };
     let volume = volume.map(attach).transpose()?;
     guest.request_stage(BootStage::Serving);
-    runner::confine(confinement)?;
+    steps::confine(confinement)?;
     let stdin = io::stdin();
     let bells = [&channels.kick, &channels.bell, &disk_call];
     let mut kicked = 0;
@@ -187,7 +188,7 @@ impl<'a> Starter<'a> {
         }
         let earlier =
             (stage == BootStage::Daemon).then(|| self.provide(BootStage::Kernel)).transpose()?;
-        let (channels, window) = runner::new_channels()?;
+        let (channels, window) = steps::new_channels()?;
         let snapshot = self.bring_to(stage, earlier.as_ref(), &channels, &window)?.vm.save(&key)?;
         // A full disk must not keep a tenant waiting.
         if let Err(error) = self.store.save(&snapshot) {

@@ -21,8 +21,9 @@ use bulkhead_recovery::takeover;
 use bulkhead_vmms::domain::scratch_prefix;
 use rustix::process::Signal;
 
-use super::DomainChannels;
-use super::runner::{self, Ready, RunResult, RunnerError, RunnerInit};
+use super::steps::{self, Ready, RunResult, RunnerInit};
+use crate::domain::DomainChannels;
+use crate::domain::error::RunnerError;
 use crate::services::blk::DiskHandle;
 use crate::shared::config::{Cache, Keep, ServiceConfig};
 
@@ -45,14 +46,14 @@ pub fn run(runner_init: RunnerInit, channels: &DomainChannels, window: &Window) 
             .map(|()| frontend.offer.clone())?,
         // The upstream daemon may take one frontend at a time, so a spare stays away from it.
         (_, ServiceConfig::Proxy(proxy)) if runner_init.offer.is_none() => {
-            runner::connect(&proxy.upstream)?.offer
+            steps::connect(&proxy.upstream)?.offer
         }
         _ => runner_init.offer.clone().unwrap_or_default(),
     };
     runner_init.check(&offer)?;
     let pid = daemon.as_ref().map_or(std::process::id() as i32, Started::pid);
     let process = Process::open(pid)?;
-    runner::report(Ready {
+    steps::report(Ready {
         channels: channels.clone(),
         pid,
         offer,
@@ -64,10 +65,10 @@ pub fn run(runner_init: RunnerInit, channels: &DomainChannels, window: &Window) 
     if process.ends_within(Duration::ZERO) {
         return Err(RunnerError::Died(Death::Killed, "the spare's daemon has ended".into()));
     }
-    runner::read_claim();
+    steps::read_claim();
 
     window.set(Word::Busy, 1);
-    runner::exiting_on_hangup(|| {
+    steps::exiting_on_hangup(|| {
         while takeover::try_pass(&mut fence)?.is_none() {
             std::thread::sleep(RECHECK);
         }
@@ -83,8 +84,8 @@ pub fn run(runner_init: RunnerInit, channels: &DomainChannels, window: &Window) 
     );
     let frontend = match (frontend, service) {
         (Some(frontend), _) => frontend,
-        (None, _) => runner::retry_until_ok(channels, window, || {
-            let mut frontend = runner::connect(service.subject().as_ref())?;
+        (None, _) => steps::retry_until_ok(channels, window, || {
+            let mut frontend = steps::connect(service.subject().as_ref())?;
             runner_init.check(&frontend.offer)?;
             Ok(frontend
                 .start(&channels.window, &area, &channels.kick, &channels.call)
@@ -125,7 +126,7 @@ fn start(
     }
     let dir = tempfile::Builder::new()
         .prefix(&scratch_prefix(std::process::id() as i32))
-        .tempdir_in(runner::HOST_SCRATCH)?;
+        .tempdir_in(steps::HOST_SCRATCH)?;
     chown(&dir, confinement.account.map(|account| account.uid), None)?;
     let data = Data {
         path: path.to_str().ok_or(io::Error::other("the directory's name is not UTF-8"))?,
@@ -162,7 +163,7 @@ fn serve(
     });
     // Close the descriptors that hold the image's locks against other programs.
     drop(runner_init);
-    runner::confine(confinement)?;
+    steps::confine(confinement)?;
     let link = Link::new(
         window.clone(),
         Doorbell::Events { from_tender: channels.bell.clone(), to_tender: channels.call.clone() },

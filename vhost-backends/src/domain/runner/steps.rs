@@ -1,13 +1,10 @@
-//! The process that starts one domain, and stays beside it until it ends.
-//!
-//! The runner has the backend's rights until a tender has claimed the domain and its data is attached, and is
-//! confined before any request reaches it.
+//! A runner's messages, and the steps that it takes whether its domain is a VM or a process.
 
 use std::convert::Infallible;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use bulkhead_host::describe;
@@ -15,57 +12,24 @@ use bulkhead_host::ipc::{self, Fd, IpcError};
 use bulkhead_host::process::await_readable;
 use bulkhead_host::sandbox::confine::{Account, ConfineError, Confinement};
 use bulkhead_linux_abi::bell::Bell;
-use bulkhead_linux_abi::engine::DeviceKind;
-use bulkhead_linux_abi::engine::{Engine, EngineInit};
+use bulkhead_linux_abi::engine::{DeviceKind, Engine, EngineInit};
 use bulkhead_linux_abi::offer::Offer;
-use bulkhead_linux_abi::window::{Death, Text, Window, Word};
+use bulkhead_linux_abi::window::{Text, Window, Word};
 use bulkhead_linux_init::InitError;
 use bulkhead_linux_init::frontend::Frontend;
-use bulkhead_vmms::domain::{DomainError, DomainSnapshot};
-use rustix::process::{Resource, Rlimit, setrlimit};
+use bulkhead_vmms::domain::DomainSnapshot;
 use serde::{Deserialize, Serialize};
 
-use super::syscalls;
-use super::{DomainChannels, guest, host};
+use crate::domain::error::RunnerError;
+use crate::domain::{DomainChannels, syscalls};
 use crate::services::blk::DiskImage;
 use crate::shared::config::{BackendConfig, DomainConfig, Keep};
-
-/// The arguments on which the program must call [`run`].
-pub const ARGS: [&str; 2] = ["internal", "domain"];
 
 /// Where a daemon on the host has its socket until the runner has connected.
 pub(crate) const HOST_SCRATCH: &str = "/tmp";
 const RECONNECT: Duration = Duration::from_millis(5);
 /// The pause before the next attempt, after a daemon has answered with an unfit offer.
 const RECONNECT_AFTER_UNFIT: Duration = Duration::from_millis(500);
-
-/// Why a domain could not start, or has ended.
-#[derive(Debug, thiserror::Error)]
-pub enum RunnerError {
-    #[error("no image for {0} at {dir}; make one with `bulkhead image build {0}`", dir = .1.display())]
-    NoImage(Engine, PathBuf, #[source] io::Error),
-    #[error("{} is not on PATH; {}", .0.program(), .0.how_to_install())]
-    NoDaemon(Engine),
-    #[error("cannot connect to {}", .0.display())]
-    Connect(PathBuf, #[source] io::Error),
-    #[error("cannot use the directory {}", .0.display())]
-    Directory(PathBuf, #[source] io::Error),
-    /// The domain has died. The message is from its init, its kernel or its VMM.
-    #[error("{1}")]
-    Died(Death, String),
-    #[error(transparent)]
-    Init(#[from] InitError),
-    #[error(transparent)]
-    Vm(#[from] DomainError),
-    #[error(transparent)]
-    Confine(#[from] ConfineError),
-    #[error(transparent)]
-    Ipc(#[from] IpcError),
-    #[error(transparent)]
-    Json(#[from] serde_json::Error),
-    #[error(transparent)]
-    Io(#[from] io::Error),
-}
 
 /// What a new runner is sent. It answers with a `Result<Ready, String>`.
 #[derive(Serialize, Deserialize)]
@@ -92,28 +56,6 @@ pub(crate) struct Ready {
     pub origin: Keep,
     /// Why a snapshot could not be used or stored.
     pub snapshot_error: Option<String>,
-}
-
-/// Runs a domain for the supervisor on standard input.
-pub fn run() -> Result<(), RunnerError> {
-    rustix::thread::set_name(c"bulkhead-domain").map_err(io::Error::from)?;
-    // Forbid core dumps, since a daemon's memory has tenants' data in it.
-    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })
-        .map_err(io::Error::from)?;
-    let runner_init: RunnerInit = ipc::receive(io::stdin())?;
-    let (channels, window) = new_channels()?;
-    let Err(error) = match runner_init.domain.vm.clone() {
-        Some(vm) => guest::run(runner_init, &vm, &channels, &window),
-        None => host::run(runner_init, &channels, &window),
-    };
-    // Report the error twice: in the window for a tender that has claimed the domain, and on the
-    // socket for a supervisor that still waits for it.
-    window.report_death(
-        if let RunnerError::Died(death, _) = error { death } else { Death::Killed },
-        &describe(&error),
-    );
-    channels.call.ring();
-    Ok(ipc::send(io::stdin(), &Err::<Ready, _>(describe(&error)))?)
 }
 
 pub(super) fn new_channels() -> io::Result<(DomainChannels, Window)> {
