@@ -48,7 +48,8 @@ pub fn window(bytes: &[u8]) -> usize {
     let mut requests = Requests::default();
     rig.port.pop(3, 3, |taken| _ = requests.insert(0, taken, Duration::ZERO));
     let ids = [0, 1, 2].map(|slot| requests.offer(slot, 7 + slot as u64, Duration::ZERO).id);
-    // Of the three requests, the component no longer owns the second, and the third is gone.
+    // Of the three requests, only the first still awaits a command. The tender has taken the second back, and
+    // the third is gone.
     requests.set_owner(1, RequestOwner::Tender);
     requests.remove(2);
     let mut expected = rig.peek(0, MEMORY_BYTES);

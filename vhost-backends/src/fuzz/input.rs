@@ -2,7 +2,7 @@
 
 use arbitrary::{Result, Unstructured};
 
-/// A number that is mostly at most `bound`, where values mean something, and sometimes anything.
+/// Draws a number that is usually in `0..=bound`, where it can pass the checks, and sometimes far outside.
 pub fn plausible(input: &mut Unstructured, bound: u64) -> Result<u64> {
     match input.int_in_range(0..=15)? {
         0 => input.arbitrary(),

@@ -73,7 +73,8 @@ pub fn virtqueue(bytes: &[u8]) -> usize {
         let rejected = rig.shared.rejected.get();
         let completed = rig.complete_all();
         sound += completed;
-        // A status byte may be aimed at the used ring itself.
+        // A rejected chain's failure status may be written over the used ring itself, so the used index is
+        // checked only if no chain was rejected.
         if rig.shared.rejected.get() == rejected {
             assert_eq!(rig.word(USED + 2).wrapping_sub(used), completed as u16);
         }

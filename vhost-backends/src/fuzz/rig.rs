@@ -73,7 +73,8 @@ impl FuzzRig {
         )
         .unwrap();
         port.pass_fence(try_pass(&mut NoLateCalls).unwrap().unwrap()).unwrap();
-        // The last page is not the tenant's.
+        // The file has one page more than the tenant's memory, so that a target can detect a write beyond the
+        // end.
         let memory = memory::anonymous_file("tenant", MEMORY_BYTES as usize + 4096).unwrap();
         let eventfd = eventfd(0, EventfdFlags::CLOEXEC).unwrap().into();
         let socket = UnixStream::connect_addr(&address).unwrap();

@@ -72,7 +72,8 @@ pub fn share(bytes: &[u8]) -> usize {
     let before = guarded();
     let forbidden =
         [top.path(), &outside, &outside.join("secret")].map(|path| path.metadata().unwrap().ino());
-    // Workers name descriptors relative to the working directory, so this needs one of its own.
+    // Workers name descriptors relative to the working directory, so the target runs on a thread that has its
+    // own working directory.
     let succeeded = std::thread::scope(|scope| {
         let attacker = scope.spawn(|| {
             unshare(CloneFlags::CLONE_FS).unwrap();
@@ -128,7 +129,7 @@ fn attack(input: &mut Unstructured, directory: &Path, read_only: bool, forbidden
         };
         let order = order(input, &handles)?;
         if input.ratio(1, 8)? {
-            // A damaged order is only checked, since its names and lengths could be anything.
+            // A damaged order is checked but never carried out, since its names and lengths could be anything.
             let mut bytes = encode(&order);
             let place = input.choose_index(bytes.len())?;
             bytes[place] = input.arbitrary()?;
@@ -202,7 +203,8 @@ fn open(directory: &Path, shared: SharedState) -> (Share, Vec<Fd>) {
     };
     let (directory, far_ends) = SharedDirectory::open(&config).unwrap();
     directory.state().unwrap().location.expect_no_answer();
-    // A fetch then fails, and does not wait for ever.
+    // No store process will answer. Shut their ends down, so that fetching a descriptor fails and does not
+    // hang.
     far_ends.iter().flatten().for_each(|end| shutdown(end, Shutdown::Write).unwrap());
     let mut share = Share::new(&directory, &config, shared).unwrap();
     share.start_workers().unwrap();
@@ -267,7 +269,7 @@ fn op(input: &mut Unstructured) -> Result<FileOp> {
     let name = |input: &mut Unstructured| input.choose(&NAMES).map(|&name| Name::from(name));
     let xattr = |input: &mut Unstructured| input.choose(&XATTRS).map(|&name| Name::from(name));
     let offset = |input: &mut Unstructured| plausible(input, 2 * LEN);
-    // Either small, or too large for the kernel to try.
+    // A length is either small or too large for the kernel to try, so that no call fills the filesystem.
     let len = |input: &mut Unstructured| {
         offset(input).map(|len| if len > 2 * LEN { len | 1 << 63 } else { len })
     };

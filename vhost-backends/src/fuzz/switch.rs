@@ -20,8 +20,9 @@ use crate::tender::grant::{Answered, identify};
 use crate::tender::requests::RequestOwner;
 use crate::vhost_user::Direction;
 
-/// Whatever a component commands, a switch is granted only to forward a frame that awaits that, to
-/// ports and records that can exist, within its scratches. Returns how many commands were granted.
+/// Whatever a component commands, the check passes only a command that forwards a frame which awaits one, names
+/// ports and records that can exist, and stays within the scratch buffers. Returns how many commands were
+/// granted.
 pub fn switch(bytes: &[u8]) -> usize {
     let mut input = Unstructured::new(bytes);
     let mut rig = FuzzRig::started();
@@ -102,7 +103,7 @@ fn forward(input: &mut Unstructured, id: u64) -> Result<Forward> {
     })
 }
 
-/// Often just at a bound, where a check is most likely to be off by one.
+/// Draws a number like [`plausible`], but often within one of `bound`, to find checks that are off by one.
 fn near(input: &mut Unstructured, bound: u64) -> Result<u64> {
     if input.ratio(1, 8)? {
         input.int_in_range(bound - 1..=bound + 1)

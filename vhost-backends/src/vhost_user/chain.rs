@@ -127,7 +127,7 @@ impl Chain {
                 index = 0;
                 continue;
             }
-            // A bad buffer does not end the walk: the end is where the request can be failed.
+            // Walk on after a bad buffer, to find the chain's last byte, where the failure status is written.
             defect = defect.or_else(|| chain.append(&descriptor).err());
             if !descriptor.has(VRING_DESC_F_NEXT) {
                 return defect.map_or(Ok(chain), |defect| {
@@ -174,7 +174,8 @@ impl Chain {
         self.memory.was_truncated()
     }
 
-    /// The pieces of a range of one run. What lies beyond the run is left out.
+    /// The slices of memory that hold `len` bytes from `start` of the readable or the writable bytes. Any part
+    /// of the range beyond their end is left out.
     #[inline]
     pub fn slices(
         &self,

@@ -12,9 +12,12 @@ use rustix::net::{
 use vhost::vhost_user::message::BackendReq;
 use zerocopy::IntoBytes;
 
-/// Returns whether the tender can store this socket without keeping the frontend's end of the port open. The
-/// socket must not be that end, whose peer has a name. Nor may it carry that end in its receive queue, so
-/// its reading side is shut down and must be empty.
+/// Prepares a socket from the frontend for storing as the backend channel, and returns whether it is safe to
+/// store.
+///
+/// The tender must never hold the frontend's end of the port's connection, or it would not see the frontend
+/// hang up. So this refuses a socket whose peer has a name, as that end's peer does. That end could also be
+/// queued in the socket as a passed descriptor, so the socket's reading side is shut down and must be empty.
 pub fn make_safe_to_keep(socket: &Fd) -> bool {
     let is_unnamed = |peer: SocketAddrAny| peer.addr_len() as usize == size_of::<AddressFamily>();
     getpeername(socket).ok().flatten().is_some_and(is_unnamed)

@@ -19,11 +19,12 @@ use super::message::{self, Header, Message, MessageError};
 use super::session::{Session, SessionReply};
 use crate::shared::state::PortStateRef;
 
-/// The socket call that belongs to the stored step.
+/// The socket call that is made once a step of the connection has been stored.
 #[derive(Debug, Serialize, Deserialize)]
 enum SocketCall {
     Nothing,
-    /// Take the peeked bytes off the socket. The peeked descriptors may turn out to belong to later bytes.
+    /// Take the peeked bytes off the socket. The peeked descriptors are kept only if they come off with these
+    /// bytes, since they may belong to later ones.
     Consume {
         len: usize,
         peeked: Vec<Fd>,
@@ -46,7 +47,8 @@ pub struct Connection {
     inbox_fds: Vec<Fd>,
 }
 
-/// Where a connection outlives its tender: the port's descriptor slot, and its receipts in the shared state.
+/// The places where a connection outlives its tender: the port's descriptor slot, and the port's receipts in
+/// the shared state, which show whether a socket call took effect.
 #[derive(Clone, Copy)]
 pub struct ConnectionStore<'a> {
     pub fd_slot: &'a FdSlot,
@@ -88,7 +90,7 @@ impl Connection {
         Ok(())
     }
 
-    /// The next message, once it is whole. It stays the next one until it is answered.
+    /// Returns the next message once all of it has arrived. The same message is returned until it is answered.
     pub fn message(
         &mut self,
         store: ConnectionStore,

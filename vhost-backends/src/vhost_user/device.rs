@@ -15,7 +15,7 @@ pub struct Device {
     /// The status that fails a request when it is written to the request's last byte. Without one, a failed
     /// request is just handed back.
     pub failure_status: Option<u8>,
-    /// The most descriptors in one request. Other ports wait while a chain is walked.
+    /// The most descriptors in one request. There is a limit because other ports wait while a chain is walked.
     pub max_descriptors: u32,
     /// Whether the even queues hold receive buffers and no requests, as a network device's do.
     pub receives_on_even_queues: bool,
@@ -23,7 +23,8 @@ pub struct Device {
     pub can_change: bool,
     /// How many of a request's first bytes are not payload.
     pub header_bytes: usize,
-    /// Identifies the host resource and the host's boot, so that no ledger is replayed on another.
+    /// Identifies the host resource and the host's boot, so that a ledger's requests are never replayed on a
+    /// different resource or after a reboot.
     pub identity: u64,
 }
 

@@ -15,7 +15,7 @@ use super::device::{MAX_QUEUE_SIZE, MAX_QUEUES};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"BHLEDG01");
 const QUEUE_WORDS: usize = HEADER_WORDS + MAX_QUEUE_SIZE as usize;
-/// The magic and the owner.
+/// The file begins with two words: `MAGIC`, and its owner, which is the `identity` of a [`super::Device`].
 const FILE_HEADER_WORDS: usize = 2;
 const WORDS: usize = (FILE_HEADER_WORDS + MAX_QUEUES * QUEUE_WORDS).next_multiple_of(512);
 

@@ -26,7 +26,8 @@ pub enum MemoryError {
 pub struct RegionSpec {
     pub guest_address: u64,
     pub len: u64,
-    /// Where the frontend has it mapped. Rings are named by such addresses.
+    /// Where the frontend has the region mapped in its own process. It gives the rings' addresses in those
+    /// terms.
     pub frontend_address: u64,
     pub offset: u64,
     pub file: Fd,

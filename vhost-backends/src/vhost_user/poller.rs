@@ -19,12 +19,13 @@ const EVENTS: usize = 32;
 /// What kind of descriptor woke the tender.
 #[derive(Clone, Copy)]
 pub enum Source {
-    /// A virtqueue, the window or an io_uring. The loop looks at all of those anyway.
+    /// A virtqueue, the window or an io_uring. They need not be told apart, since the loop looks at all of them
+    /// anyway.
     Ring,
     /// The eventfd on which the supervisor announces an order, or a signal.
     Orders,
-    /// The socket or the tap of this port. Looking at one takes a system call, so the loop does that only
-    /// when told.
+    /// The socket or the tap of this port. Checking it takes a system call, so the loop does that only after
+    /// this event.
     Port(u16),
 }
 
@@ -75,8 +76,8 @@ impl Poller {
     }
 }
 
-/// Removes a descriptor from the poller when dropped. Closing it would not, while the descriptor slot or the
-/// frontend has a copy.
+/// Removes a descriptor from the poller when dropped. Closing the descriptor would not remove it, as long as
+/// the descriptor slot or the frontend has a copy.
 pub struct Watch {
     poller: Poller,
     fd: Fd,

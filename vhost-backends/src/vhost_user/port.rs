@@ -52,7 +52,8 @@ pub struct SocketPort {
 }
 
 impl SocketPort {
-    /// A port without a signaller interrupts nobody, so its tenant has to poll.
+    /// Creates a port with no connection. Without a `signaller` it sends no interrupts, so its tenant has to
+    /// poll.
     pub fn new(
         device: Rc<Device>,
         listener: &Fd,
@@ -147,7 +148,8 @@ impl SocketPort {
         Ok(true)
     }
 
-    /// A second frontend waits in the backlog until the first has gone and its calls have finished.
+    /// Accepts a waiting frontend, and returns whether it did. A new frontend stays in the listen backlog until
+    /// the last one has gone and its requests are no longer in flight.
     fn accept(&mut self) -> Result<bool, PortError> {
         if self.queues.iter().any(|queue| queue.in_flight > 0) {
             return Ok(false);
@@ -157,8 +159,8 @@ impl SocketPort {
         if !await_readable(&[self.listener.fd().as_fd()], Some(Duration::ZERO)) {
             return Ok(false);
         }
-        // Make the session before accepting. Until a connection is in the descriptor slot it dies with the
-        // tender, so that time is kept short.
+        // Make the session before accepting. A connection dies with the tender until it is in the descriptor
+        // slot, so as little as possible is done between accepting and storing it.
         let session = Session::new(&self.device)?;
         let Ok(socket) =
             accept_with(self.listener.fd(), SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)
@@ -179,7 +181,8 @@ impl SocketPort {
         let Some((connection, _)) = &mut self.connection else { return Ok(false) };
         let store = ConnectionStore { fd_slot: &self.fd_slot, state: &self.state };
         let Some((header, message)) = connection.message(store)? else { return Ok(false) };
-        // Cloud Hypervisor only disables a ring before it takes a snapshot or migrates.
+        // Disabling a ring drains it as stopping does, since Cloud Hypervisor disables rings without stopping
+        // them before it takes a snapshot or migrates.
         if let Message::Ring(index, RingMessage::Stop | RingMessage::Enable(false)) = message
             && let Some(ring) =
                 connection.session.rings.get_mut(index).filter(|ring| ring.kick.is_some())
@@ -252,7 +255,8 @@ impl SocketPort {
         self.queues.pop(limit, new, accept)
     }
 
-    /// Ends the tender's work on a chain. With no length, the chain stays in the ledger.
+    /// Ends the tender's work on a chain, and completes it with `written` bytes. If `written` is none, the
+    /// chain is not completed and stays in the ledger.
     pub fn release(&mut self, queue: u16, head: u16, written: Option<u32>) {
         let queue =
             self.queues.get(queue.into()).expect("a queue runs while it has chains in flight");
@@ -262,7 +266,7 @@ impl SocketPort {
         }
     }
 
-    /// Leaves what a queue inherited in the ledger, and returns whether there was anything.
+    /// Forgets a queue's inherited chains, which stay in the ledger. Returns whether there were any.
     pub fn disown_inherited(&mut self, queue: u16) -> bool {
         self.queues.get(queue.into()).is_some_and(|queue| queue.disown_inherited())
     }

@@ -19,7 +19,7 @@ use super::device::Device;
 use super::poller::Watch;
 use super::vring::Vring;
 
-/// A defect that leaves no way to fail just one request. The queue stays still until it is restarted.
+/// A defect that leaves no way to fail just one request. The queue is not served again until it is restarted.
 #[derive(Debug, thiserror::Error)]
 pub enum QueueError {
     #[error("the available index ran ahead of the queue's size")]
@@ -53,8 +53,8 @@ pub struct Queue {
     call: Option<Fd>,
     signaller: Option<Rc<Signaller>>,
     pub event_index: bool,
-    /// Until this time, a chain that cannot be walked is tried again and not failed. See
-    /// [`super::session::Session`].
+    /// Until this time, a chain that cannot be walked is tried again and not failed, since the frontend may be
+    /// replacing a memory region. See [`super::session::Session`].
     pub memory_changing_until: Duration,
     /// Whether new chains may be taken.
     pub open: bool,
@@ -86,8 +86,8 @@ impl Queue {
         }
     }
 
-    /// Sets the call eventfd, and interrupts through a new one at once: the last interrupt may have gone to
-    /// the old one, or have been lost with an earlier tender.
+    /// Sets the call eventfd. If it is a new one, this interrupts the tenant at once: the last interrupt may
+    /// have gone to the old eventfd, or have been lost with an earlier tender.
     pub fn set_call(&mut self, call: Option<&Fd>) -> io::Result<()> {
         if self.call.as_ref() == call {
             return Ok(());
@@ -198,7 +198,8 @@ impl Queue {
         }
     }
 
-    /// Records that a receive queue has too few buffers, and returns since when its tenant has added none.
+    /// Records that a receive queue has too few buffers. Returns the time since which it has been short of them
+    /// with none added.
     pub fn mark_starved(&mut self, now: Duration) -> Duration {
         let unchanged = self.starved.filter(|&(_, available)| available == self.available_seen);
         self.starved.insert(unchanged.unwrap_or((now, self.available_seen))).0
@@ -215,7 +216,8 @@ impl Queue {
         self.ledger.complete(&self.vring, head, written);
     }
 
-    /// Interrupts the tenant, if it asked for that, for the completions since the last call.
+    /// Interrupts the tenant if chains have completed since the last `notify`, unless it has suppressed
+    /// interrupts.
     pub fn notify(&mut self) {
         let (old, new) = (self.used_at_last_check, self.ledger.next_used());
         if old == new {
@@ -233,7 +235,8 @@ impl Queue {
         }
     }
 
-    /// Uses the signaller, since the frontend could make a plain write to its eventfd block.
+    /// Signals the call eventfd. It uses the signaller, since the frontend could make a plain write to the
+    /// eventfd block.
     fn interrupt(&self) -> io::Result<()> {
         match (&self.call, &self.signaller) {
             (Some(call), Some(signaller)) => signaller.signal(call),
@@ -241,8 +244,8 @@ impl Queue {
         }
     }
 
-    /// Asks for a kick with the next chain beyond those that are there now. Returns whether one has
-    /// come meanwhile.
+    /// Asks the tenant to kick when it adds a chain beyond those that are available now. Returns whether it
+    /// added one meanwhile.
     pub fn expect_buffer(&mut self) -> bool {
         let available = self.vring.available_index();
         self.vring.set_used_flags(0);

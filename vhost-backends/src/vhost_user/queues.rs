@@ -83,11 +83,13 @@ impl Queues {
         self.queues.resize_with(session.rings.len(), || None);
         for (index, (slot, ring)) in self.queues.iter_mut().zip(&session.rings).enumerate() {
             let Some(kick) = &ring.kick else { continue };
-            // A disabled ring is left alone, since its tenant's memory may be being copied.
+            // Do not start a disabled ring. Starting writes to the tenant's memory, which the VMM may be
+            // copying.
             if slot.is_none() && !session.is_enabled(ring) {
                 continue;
             }
-            // A ring outside the memory may be back with the next message. Until then it takes nothing new.
+            // A running ring may lie outside the memory until the next message adds a region. Until then no new
+            // chain is taken from it.
             let spans = RingSpans::find(&self.memory, ring.geometry);
             let is_mapped = spans.is_some();
             match (slot.as_mut(), spans) {

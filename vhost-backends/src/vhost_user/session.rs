@@ -127,7 +127,7 @@ impl Session {
         let word = |value: u64| Ok(SessionReply::Body(value.as_bytes().to_vec()));
         let features = device.features | TRANSPORT_FEATURES;
         let is_network = device.receives_on_even_queues;
-        // QEMU warns of a config space that it has no use for.
+        // Offer `CONFIG` only for a device with a config space, since QEMU warns of one that it has no use for.
         let unused =
             if device.config_space.is_empty() { Protocol::CONFIG } else { Protocol::empty() };
         let channel = if device.can_change { Protocol::BACKEND_REQ } else { Protocol::empty() };
@@ -147,7 +147,8 @@ impl Session {
             }
             Message::ResetOwner => self.rings.iter_mut().for_each(|ring| ring.enabled = false),
             Message::SetMemory(regions) => self.regions = regions,
-            // QEMU 7.2 tells a network device of each change once for every pair of queues.
+            // QEMU 7.2 tells a network device of each change once for every pair of queues, so ignore the
+            // repeats.
             Message::AddRegion(region)
                 if is_network && self.regions.iter().any(|known| known.is_alike(&region)) => {}
             Message::AddRegion(_) if self.regions.len() == MAX_REGIONS => {
@@ -230,7 +231,8 @@ fn subset(chosen: u64, offered: u64) -> Result<u64, SessionError> {
     if chosen & !offered == 0 { Ok(chosen) } else { Err(SessionError::Features(chosen & !offered)) }
 }
 
-/// Frontends ask for the size of their own idea of the config space, so the rest reads as zeros.
+/// The body of the answer to `GET_CONFIG`. A frontend asks for the config space at the size that it knows, so
+/// any bytes beyond the device's own are zeros.
 fn config_answer(asked: &VhostConfig, device: &Device) -> Vec<u8> {
     let content =
         device.config_space.iter().copied().skip(asked.offset as usize).chain(std::iter::repeat(0));

@@ -20,7 +20,7 @@ const INDEX: usize = 2;
 const ENTRIES: usize = 4;
 const AVAILABLE_ENTRY_BYTES: usize = 2;
 const USED_ENTRY_BYTES: usize = 8;
-/// The flags, the index and the event index.
+/// The bytes of an available or a used ring beside its entries: the flags, the index and the event index.
 const OVERHEAD_BYTES: u32 = 6;
 
 /// Where a queue's three parts lie in the tenant's memory.

@@ -41,13 +41,15 @@ pub struct DiskCalls {
     gate: WriteGate,
     image: DiskImage,
     pub state: SharedDisk,
-    /// A layer's file may end within a cluster, and what follows is zeros.
+    /// Whether the image has layers. A layer's file may end within a cluster, and a read beyond its end gives
+    /// zeros.
     has_layers: bool,
     now: Duration,
-    /// The requests that wait for others, each with the count of wakes that it has seen.
+    /// The slots of the requests that sleep until another request wakes them. Each comes with the value that
+    /// the page's `wakes` counter had when the request last read it.
     sleepers: Vec<(usize, u32)>,
-    /// The requests whose call is not made, because of an overdue hold. They are replayed in the next
-    /// generation.
+    /// The slots of the requests that tried to allocate while an image job's hold was overdue. Their calls are
+    /// not made, and the requests are replayed in the next generation.
     deferred: Vec<usize>,
     on_full: OnFull,
     read_only: bool,
@@ -55,8 +57,8 @@ pub struct DiskCalls {
     /// The calls that wait to be started or tried again, by when they are due.
     parked: BTreeMap<(Duration, usize), (HostCall, Rc<Chain>)>,
     held: BTreeSet<usize>,
-    /// The kernel reports a failed writeback to one flush only, so one runs at a time. It answers
-    /// for all the slots that asked before it started.
+    /// The slots that the running flush answers for: all that asked before it started. Only one flush runs at a
+    /// time, since the kernel reports a failed writeback to only one.
     flushing: Vec<usize>,
     next_flush: Vec<(usize, HostCall, Rc<Chain>)>,
     reports: VecDeque<(usize, CallStatus)>,
@@ -107,9 +109,9 @@ impl DiskCalls {
         })
     }
 
-    /// An earlier tender may have died after a flush reported a failed writeback and before it recorded
-    /// that. The description that has been open all along still has the error, so the next flush syncs that
-    /// one first.
+    /// Makes the next flush first sync the description that has been open since the backend started. An earlier
+    /// tender may have died after a flush reported a failed writeback, and before it recorded the failure. That
+    /// description still reports the error.
     pub fn recheck_earlier_flushes(&mut self) {
         self.uring.flush_through = Some(self.image.locked.clone());
     }
@@ -145,7 +147,7 @@ impl DiskCalls {
         !self.sleepers.is_empty()
     }
 
-    /// Wakes the sleepers that saw another count of wakes than this.
+    /// Wakes each sleeping request whose recorded value of the `wakes` counter is no longer the current one.
     pub fn wake(&mut self, wakes: u32) {
         let woken = self.sleepers.extract_if(.., |&mut (_, seen)| seen != wakes);
         self.reports.extend(woken.map(|(slot, _)| (slot, CallStatus::Finished(Ok(())))));
@@ -209,7 +211,8 @@ impl DiskCalls {
 
     fn hold_displaced(&mut self, slot: usize, call: HostCall, chain: Rc<Chain>) {
         if !self.state.displaced.is_set() {
-            // This wakes the supervisor, which can follow the path.
+            // Wake the supervisor. Unlike the confined tender, it can follow the image's path and see where
+            // that leads.
             self.shared.announce();
         }
         self.hold(slot, call, chain);

@@ -16,10 +16,12 @@ use super::image::DiskImage;
 use crate::shared::config::DiskConfig;
 use crate::vhost_user::{Device, MAX_QUEUES};
 
-/// With the header and the status, this fits QEMU's default queue even without indirect descriptors.
+/// The most data segments in one request. With the header and the status, a request then fits QEMU's default
+/// queue even without indirect descriptors.
 const SEGMENTS: u32 = 126;
 
-/// So that no request of a tenant's is too large for a domain's window.
+/// The largest segment that a domain's disk accepts. It keeps every request small enough for the domain's
+/// window.
 const SEGMENT_BYTES: u32 = 256 << 10;
 const _: () = assert!(((SEGMENTS * SEGMENT_BYTES) as u64) < MAX_REQUEST_BYTES);
 
@@ -79,7 +81,8 @@ impl DiskImage {
         let changes = if config.read_only {
             1 << VIRTIO_BLK_F_RO
         } else if config.key_file.is_some() {
-            // In an encrypted image a hole would not read as zeros, and would show which blocks are in use.
+            // An encrypted image offers neither discard nor write-zeroes: a hole would not read as zeros, and
+            // would show which blocks are in use.
             0
         } else {
             1 << VIRTIO_BLK_F_DISCARD | 1 << VIRTIO_BLK_F_WRITE_ZEROES

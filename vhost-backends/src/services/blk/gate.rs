@@ -16,7 +16,8 @@ use super::state::{DiskState, SharedDisk};
 use crate::shared::config::{DiskConfig, OnFull};
 use crate::shared::state::SharedState;
 
-/// How often a busy disk's tender reads the image's name from `/proc`. That is too seldom to cost anything.
+/// The least time between two reads of the image's name from `/proc`. At this rate the reads cost next to
+/// nothing.
 const NAME_RECHECK: Duration = Duration::from_millis(1);
 /// A snapshot is given up once a write has waited for it this long.
 const COPY_TIMEOUT: Duration = Duration::from_millis(750);
@@ -28,13 +29,13 @@ pub enum Obstacle {
     Displaced,
     /// A snapshot has yet to copy what the write would replace.
     Uncopied,
-    /// The write would take from the daemon's headroom.
+    /// The write would use the headroom: the free space that is kept for the daemon.
     NoRoom,
 }
 
 /// The checks that each write to the image must pass first.
 pub struct WriteGate {
-    /// None if the image may fill its filesystem.
+    /// How much the image may grow without using the headroom. None if the image may fill its filesystem.
     allowance: Option<Allowance>,
     name_checked_until: Duration,
     /// Since when each slot's call has waited for a snapshot.
@@ -42,7 +43,7 @@ pub struct WriteGate {
 }
 
 impl WriteGate {
-    /// Call it before the process is confined.
+    /// Must be called before the process is confined.
     pub fn new(image: &DiskImage, config: &DiskConfig) -> Self {
         let keeps_headroom = config.keeps_headroom && Space::of(&image.locked).is_ok();
         Self {
@@ -64,8 +65,8 @@ impl WriteGate {
         !state.displaced.is_set()
     }
 
-    /// For a call that changes the image and is not empty. `unfinished` counts the bytes of the
-    /// writes that are in the kernel.
+    /// Returns why the call must wait, or none if it may go ahead. The call must change the image and not be
+    /// empty. `unfinished` counts the bytes of the writes that are in the kernel.
     pub fn obstacle(
         &mut self,
         (image, state): (&DiskImage, &DiskState),
@@ -124,7 +125,7 @@ impl EngineGate {
         &self.image.locked
     }
 
-    /// For a write or a flush that is about to be passed to the daemon.
+    /// Returns why a write or a flush must wait, or none if it may be passed to the engine.
     pub fn obstacle(&mut self, call: HostCall, now: Duration) -> Option<Obstacle> {
         if !self.gate.is_in_place(&self.image, &self.state, now) {
             if !self.state.displaced.is_set() {

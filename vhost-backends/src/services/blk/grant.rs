@@ -15,8 +15,8 @@ pub struct DiskGrant {
     /// How far into the image's file the component may reach.
     pub bytes: u64,
     pub read_only: bool,
-    /// Zero for a raw disk. An image with layers is also granted its backing files to read, the
-    /// scratch and the journal.
+    /// The number of layers, or zero for a raw disk. A component with layers may also read the backing files,
+    /// and use the scratch and the journal.
     pub layers: u8,
 }
 
@@ -48,7 +48,8 @@ impl DiskGrant {
         if self.has_layers() { MAX_LAYERED_COMMANDS } else { MAX_COMMANDS_PER_REQUEST }
     }
 
-    /// `lengths` are those of the request's two parts.
+    /// Checks a command against the grant, and returns what the tender is to do. `lengths` gives the lengths of
+    /// the request's readable and writable parts.
     #[inline]
     pub fn check(
         self,
@@ -104,7 +105,7 @@ impl DiskGrant {
                 require(usize::from(resource) < JOURNAL_RECORDS, Violation::BeyondJournal)
                     .and(Ok(DiskAction::SetRecord))
             }
-            // These are for image jobs, which check them themselves.
+            // Only an image job may use these operations, and it checks them itself.
             Op::SetLength | Op::SkipHole | Op::Export => Err(Violation::NoSuchResource),
         }
     }
@@ -115,7 +116,7 @@ impl DiskGrant {
         &Call { resource, offset, start, len, .. }: &Call,
     ) -> Result<HostCall, Violation> {
         require(resource < self.layers.max(1).into(), Violation::NoSuchResource)?;
-        // All of a backing file is the component's to read.
+        // The component may read a backing file at any offset.
         let bytes = if resource == 0 { self.bytes } else { i64::MAX as u64 };
         require(offset.checked_add(len.into()).is_some_and(|end| end <= bytes), BEYOND_DISK)?;
         let is_allowed =

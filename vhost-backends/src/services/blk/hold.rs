@@ -1,8 +1,8 @@
 //! How an image job keeps the tender from working on any request while an image grows.
 //!
-//! The shared word has the time at which the hold began. Until the image job *pins* it, the tender
-//! may end it and go on as before. Once it is pinned the tables may be moving, and only an image job
-//! can tell which are in force.
+//! [`DiskState::hold`] has the time at which the hold began. Until the image job *pins* the hold, the tender
+//! may end it and go on as before. Once it is pinned the image's qcow2 tables may be moving, and only an image
+//! job can tell whether the old or the new ones are in force.
 
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ const RECHECK: Duration = Duration::from_micros(500);
 /// The flag for a pinned hold, in the lowest bit of the time.
 const PINNED: u64 = 1;
 
-/// One reading of the shared word, while there is a hold.
+/// The value of [`DiskState::hold`] during a hold: the time at which the hold began, and the `PINNED` flag.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct HoldWord(u64);
 
@@ -46,10 +46,11 @@ impl HoldWord {
         state.held.set(self.0 & !PINNED);
     }
 
-    /// Ends a hold that is not pinned, unless the image job has got further meanwhile.
+    /// Ends the hold, unless the image job has pinned or ended it meanwhile.
     pub fn cancel(self, state: &DiskState) {
         if self.is_in_force(state) {
-            // The image job may have died between publishing a new size and moving the epoch.
+            // The image job may have published a new size and died before it incremented the epoch, so do that
+            // here.
             state.epoch.add(1);
         }
         state.hold.replace_if(self.0 & !PINNED, 0);

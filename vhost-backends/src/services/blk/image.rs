@@ -34,7 +34,8 @@ const QEMU_READ: i64 = 0;
 const QEMU_WRITE: i64 = 1;
 const QEMU_RESIZE: i64 = 3;
 
-/// A byte far beyond the data, which only another program's lock on the whole file would cover.
+/// The byte that a writable backend locks. It lies far beyond the data, so another program's lock covers it
+/// only if that lock is on the whole file.
 const WRITER_BYTE: i64 = 1 << 62;
 const WRITER_FENCE_BYTE: i64 = WRITER_BYTE + 2;
 
@@ -105,11 +106,13 @@ pub struct DiskImage {
 }
 
 impl DiskImage {
-    /// `socket` tells the backends of one read-only image apart.
+    /// Opens and locks the image and its backing files. `socket` picks the fence's byte for a read-only image,
+    /// so that several backends can serve that image at once.
     pub fn open(config: &DiskConfig, socket: &Path) -> Result<Self, DiskError> {
         let file = open_locked(&config.image, config.read_only)?;
         let kind = file.metadata()?.file_type();
-        // Opened before any sync, after which Linux would tell no new description of a failure.
+        // Open this before any sync. Once a sync has reported a failed writeback, Linux does not report that
+        // failure to a description that is opened later.
         let error_check_fd = File::open(path_of(&file))?;
         let is_known_as_raw = || {
             Marks::of(&file, config.state_dir.as_deref()).is_ok_and(|marks| marks.has(Mark::Raw))
@@ -152,7 +155,7 @@ impl DiskImage {
             return Err(DiskError::BlockTooSmall(alignment));
         }
 
-        // The time of birth tells a new file from a deleted one whose inode number it got.
+        // The birth time tells a new file from a deleted one that had the same inode number.
         let place = [stat.stx_dev_major.into(), stat.stx_dev_minor.into(), stat.stx_ino];
         let birth = [stat.stx_btime.tv_sec, stat.stx_btime.tv_nsec.into()];
         let identity = digest(&[
@@ -224,7 +227,7 @@ impl DiskImage {
         Ok(state)
     }
 
-    /// The same layers on a copy of the file, without their keys.
+    /// Describes `file`, a copy of the image, as an image with the same layers but without their keys.
     pub fn on_copy(&self, file: Fd) -> io::Result<Self> {
         let ours = self.state()?;
         let theirs = SharedDisk::create("bulkhead-disk")?;
@@ -276,7 +279,7 @@ impl DiskImage {
     pub fn reopen_cached(&self, is_writable: bool) -> io::Result<DiskHandle> {
         let file = self.description(is_writable, 0)?;
         if self.alignment > 1 {
-            // A read that raced with a direct write may have left a stale page.
+            // Drop the cached pages: a read that raced with a direct write may have left a stale one.
             fadvise(&file, 0, None, Advice::DontNeed)?;
         }
         Ok(DiskHandle { file, durable: None, fence_byte: self.fence_byte })
@@ -310,7 +313,7 @@ fn extend(file: &File, bytes: u64, read_only: bool) -> Result<(), DiskError> {
         had if had >= bytes => Ok(()),
         _ if read_only => Err(DiskError::ReadOnly),
         had if !file.metadata()?.is_file() => Err(DiskError::SmallDevice(had)),
-        // Sync through a new description, so that this one keeps its report of a failed writeback.
+        // Sync through a new description, so that `file` can still report a failed writeback later.
         _ => Ok(file.set_len(bytes).and_then(|()| File::open(path_of(file))?.sync_data())?),
     }
 }
@@ -371,8 +374,9 @@ fn lock_out_writers(file: &File, read_only: bool) -> io::Result<bool> {
         Err(rustix::io::Errno::WOULDBLOCK) => return Ok(false),
         other => other?,
     }
-    // Another program's lock on the whole file would look like the fence. A writer can keep such locks away,
-    // and a reader can only check that there is none.
+    // Another program's lock on the whole file would be mistaken for an earlier tender's fence. A writable
+    // backend keeps such locks away by locking `WRITER_BYTE`. A read-only one can only check that there is none
+    // now.
     if read_only {
         Ok(!lock::is_held_by_another(file, WRITER_BYTE)?)
     } else {

@@ -1,6 +1,7 @@
 //! A disk's limits on requests and bytes a second.
 //!
-//! What cannot be paid for yet stays in the tenant's ring, where no detector sees it.
+//! Requests beyond the limits stay in the tenant's ring, so the tender's fault detectors do not take them for
+//! stuck.
 
 use std::time::Duration;
 
@@ -14,7 +15,8 @@ use crate::vhost_user::{Chain, Direction, SocketPort};
 pub struct RateLimit(Limits);
 
 impl RateLimit {
-    /// Takes up limits that the operator has changed. What was owed under the old ones is cancelled.
+    /// Applies the limits from the shared state if the operator has changed them. Any delay that a port still
+    /// owed under the old limits is cancelled.
     pub fn follow(&mut self, state: &DiskState, path: &mut DataPath<SocketPort>) {
         if std::mem::replace(&mut self.0, state.limits()) != self.0 {
             for port in path.ports.iter() {
@@ -45,7 +47,7 @@ impl RateLimit {
         self.0 == Limits::default()
     }
 
-    /// The time that a request takes out of the tighter of the two limits.
+    /// A request's price: how long the tighter of the two limits takes to allow a request of this size.
     fn price(&self, chain: &Chain) -> Duration {
         let bytes =
             u64::from(chain.len(Direction::Readable)) + u64::from(chain.len(Direction::Writable));

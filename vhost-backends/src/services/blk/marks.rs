@@ -21,7 +21,8 @@ const DEVICE_NAMES: [&str; 5] = ["dm/uuid", "md/uuid", "wwid", "device/wwid", "l
 pub enum Mark {
     /// The host has lost writes to the image, and no operator has acknowledged that.
     LostWrites,
-    /// The image has been served as raw, so a header in it is only a guest's data.
+    /// The image has been served as raw, so anything in it that looks like a qcow2 header is only a guest's
+    /// data.
     Raw,
 }
 
@@ -84,7 +85,8 @@ impl<'a> Marks<'a> {
         }
     }
 
-    /// Uses a new description, so that the caller's description still reports a failed writeback.
+    /// Syncs the image through a new description, so that the caller's description still reports a failed
+    /// writeback.
     fn sync_image(&self) -> io::Result<()> {
         File::open(staging::path_of(self.image))?.sync_all()
     }

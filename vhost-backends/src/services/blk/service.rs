@@ -48,10 +48,11 @@ pub struct Blk {
     epoch: Option<u64>,
     /// How many of the component's reports of a damaged image have been passed on.
     error_count: u32,
-    /// A request has gone in the middle of its work, and others may be waiting for that work.
+    /// A request was withdrawn after the component had begun work on it. Other requests may be waiting for that
+    /// work, so an image with layers then needs a new generation.
     has_abandoned_work: bool,
-    /// The hold that took too long, and through which this generation serves. Its tables may be
-    /// out of date, so it may read and overwrite, but allocate nothing.
+    /// An image job's hold that passed its deadline, so that this generation serves in spite of it. The
+    /// component's qcow2 tables may be out of date, so it may read and overwrite, but allocate nothing.
     overdue_hold: Option<HoldWord>,
     /// The image has grown while this generation was working on requests.
     is_outdated: bool,
@@ -69,7 +70,7 @@ impl Blk {
             calls: DiskCalls::open(setup, image, config)?,
             image: image.clone(),
             config: config.clone(),
-            // Each generation is granted the disk as it is configured.
+            // An empty grant. `configure` sets the real one for each generation.
             grant: DiskGrant { bytes: 0, read_only: true, layers: 0 },
             rate_limit: RateLimit::default(),
             roles: setup.handles.roles.clone(),
@@ -122,7 +123,8 @@ impl Blk {
         }
     }
 
-    /// For an image with layers: passes on its errors, wakes its requests, and checks that it can go on.
+    /// For an image with layers: publishes the component's error reports, wakes sleeping requests, and ends the
+    /// generation if it cannot go on.
     fn watch_layers(&mut self, path: &PathOf<Self>, page: &DiskPage) -> Result<(), EndGeneration> {
         let error_count = page.error_count.load(Acquire);
         if std::mem::replace(&mut self.error_count, error_count) != error_count {
@@ -237,7 +239,8 @@ impl SealedService for Blk {
         self.image.has_keys
     }
 
-    /// Also called for a running generation that has no request, once the image has grown.
+    /// Gives the component the disk's size, layers and journal. Besides at the start of a generation, this is
+    /// called for a running one that has no request, once the image has grown.
     fn configure(&mut self, path: &mut PathOf<Self>, instance: &mut Instance<DiskPage>) {
         let (state, config) = (&self.calls.state, &self.config);
         let epoch = state.epoch.get();
@@ -322,9 +325,10 @@ impl SealedService for Blk {
     ) {
         let Call { resource, offset, start, len, .. } = command.call;
         let chain = &path.requests[slot].chain;
-        // There is no result while the call is under way.
+        // The result is none if the command does not finish here and now.
         let result = match action {
-            // Every allocation begins with one of these.
+            // Every allocation begins with one of these two commands, and none may be made during an overdue
+            // hold.
             DiskAction::SetRecord
             | DiskAction::ScratchCall(HostCall { op: DiskOp::Commit, .. })
                 if self.overdue_hold.is_some() =>
@@ -367,7 +371,8 @@ impl SealedService for Blk {
                     }
                     at += theirs.len();
                 }
-                // Zeros that stand in for vanished tenant memory must not reach the disk.
+                // Tenant memory that has vanished reads as zeros. Fail the copy, so that those zeros do not
+                // reach the disk.
                 Some(if chain.was_truncated() { Err(HostError::Failed) } else { Ok(()) })
             }
             DiskAction::Clear => {

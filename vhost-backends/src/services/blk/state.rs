@@ -38,7 +38,8 @@ pub struct DiskState {
     /// on.
     pub hold: Word,
     pub held: Word,
-    /// The digest of the file's name when its path last led to it, or zero if that is not followed.
+    /// The digest of the file's name in `/proc`, from when the image's path last led to the file. Zero if the
+    /// name is not watched.
     pub name: Word,
     /// The supervisor has found that the image's path leads elsewhere.
     pub displaced: Word,
@@ -48,7 +49,7 @@ pub struct DiskState {
     pub host_errors: Word,
     /// What the component has found wrong with the image.
     pub image_errors: Messages,
-    /// An injected slow disk: the most that each call waits, and until when.
+    /// An injected slow disk: the longest delay of each call, and the time at which the delays end.
     pub slow_disk_delay: Word,
     pub slow_disk_until: Word,
     requests_per_second: Word,
@@ -104,8 +105,8 @@ impl JournalRecord {
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct SnapshotCopy {
-    /// Nonzero for as long as the copy lasts. The tender copies it to `frozen` once no earlier change is
-    /// under way, and clears it to give the copy up.
+    /// Nonzero while the supervisor is making a copy. The tender stores the same value in `frozen` once no
+    /// earlier change is under way. To give the copy up, the tender clears this word.
     pub asked: Word,
     pub frozen: Word,
     pub chunk_bits: Word,
@@ -117,7 +118,8 @@ pub struct SnapshotCopy {
 }
 
 impl SnapshotCopy {
-    /// Gives up a copy that no supervisor is left to make, since it would hold writes.
+    /// Gives the copy up if neither a supervisor nor a deputy is alive. Nobody would finish it, and writes
+    /// would wait for it.
     pub fn cancel_if_orphaned(&self, roles: &Roles) {
         if self.asked.is_set()
             && [Role::Deputy, Role::Supervisor].iter().all(|&role| roles.pid(role).is_none())

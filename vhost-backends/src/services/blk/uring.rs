@@ -35,7 +35,8 @@ struct BouncePage([u8; 4096]);
 struct KernelCall {
     call: HostCall,
     chain: Rc<Chain>,
-    /// If there are several, they are on the heap, so their address stays valid when this struct moves.
+    /// The call's buffers. The kernel is given this array's address only if there are several. They are then on
+    /// the heap, so the address stays valid when this struct moves.
     vectors: SmallVec<[libc::iovec; 1]>,
     bounce: Option<Box<[BouncePage]>>,
 }
@@ -52,7 +53,8 @@ pub struct Completion {
 #[derive(Default)]
 struct InlineTransfers {
     due: Vec<usize>,
-    /// Each slot with its result, as the ring gives one.
+    /// The slot and the result of each finished transfer. As in io_uring, a result is a count or a negated
+    /// errno.
     done: VecDeque<(usize, i32)>,
 }
 
@@ -64,8 +66,8 @@ pub struct Uring {
     /// While set, a flush goes through this description of the file instead.
     pub flush_through: Option<Fd>,
     alignment: usize,
-    /// Used for an image on tmpfs. The ring would hand each transfer to a kernel thread, though no device
-    /// can hold one up.
+    /// Set for an image on tmpfs, where the I/O thread makes transfers itself. No device can delay them there,
+    /// but io_uring would still hand each to a kernel thread.
     inline: Option<InlineTransfers>,
     kernel_calls: Vec<Option<KernelCall>>,
     in_kernel: usize,
@@ -74,7 +76,8 @@ pub struct Uring {
 }
 
 impl Uring {
-    /// The file is not registered with the ring: that would hold the fence until the ring is torn down.
+    /// Creates the ring. The file is not registered with it, since a registered file would hold the fence until
+    /// the kernel has torn the ring down.
     pub fn new(handle: DiskHandle, backing: Vec<Fd>, alignment: u32) -> io::Result<Self> {
         let ring = restricted_ring()?;
         let is_in_memory = fstatfs(&handle.file)?.f_type == libc::TMPFS_MAGIC
@@ -152,8 +155,8 @@ impl Uring {
                 }
             }
         };
-        // SAFETY: the entry points into the flight's heap allocations and into the mappings that its
-        // chain keeps, and the flight stays until the entry has completed.
+        // SAFETY: the entry points into the `KernelCall`'s heap allocations and into the mappings that its
+        // chain keeps, and the `KernelCall` stays until the entry has completed.
         unsafe { self.ring.submission().push(&entry.user_data(slot as u64)) }
             .expect("the ring has an entry for each slot");
     }
@@ -163,7 +166,8 @@ impl Uring {
             || self.inline.as_ref().is_some_and(|inline| !inline.due.is_empty())
     }
 
-    /// What the kernel cannot take now stays queued for the next time.
+    /// Submits the queued calls, and makes the inline transfers. Entries that the kernel cannot take now stay
+    /// queued for the next time.
     pub fn submit(&mut self) {
         if !self.ring.submission().is_empty() {
             let _ = self.ring.submit();
@@ -201,9 +205,10 @@ pub fn check_io_uring() -> io::Result<()> {
     restricted_ring().map(drop)
 }
 
-/// A ring's operations bypass seccomp, so it is allowed only those that a disk needs.
+/// Creates a ring that allows only the operations that a disk needs, since a ring's operations bypass seccomp.
 fn restricted_ring() -> io::Result<IoUring> {
-    // A completion need not interrupt the tender, which enters the kernel in each turn that awaits one.
+    // Cooperative task running: a completion need not interrupt the tender, since the tender enters the kernel
+    // anyway in each turn of its loop while it awaits one.
     let ring = IoUring::builder()
         .setup_r_disabled()
         .setup_coop_taskrun()
@@ -249,7 +254,8 @@ impl KernelCall {
             if op.payload() == Some(Direction::Readable) {
                 self.chain.read(start, bounce);
             }
-            // Zeros that stand in for vanished tenant memory must not reach the disk.
+            // Tenant memory that has vanished reads as zeros. Transfer nothing, so that those zeros do not
+            // reach the disk.
             let len = if self.chain.was_truncated() { 0 } else { len };
             self.vectors =
                 smallvec![libc::iovec { iov_base: bounce.as_mut_ptr().cast(), iov_len: len }];

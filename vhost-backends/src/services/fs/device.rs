@@ -36,7 +36,7 @@ struct Header {
     number: [u8; 8],
 }
 
-/// Fails a request without the component, and returns how much it wrote.
+/// Writes a FUSE reply with `EIO` into the chain, without asking the component. Returns the reply's length.
 pub fn fail(chain: &Chain) -> u32 {
     let mut header = Header { len: size_of::<Header>() as u32, kind: -libc::EIO, number: [0; 8] };
     chain.read(offset_of!(Header, number) as u32, &mut header.number);

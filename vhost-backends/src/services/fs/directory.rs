@@ -19,8 +19,8 @@ use super::state::SharedFsState;
 use crate::shared::config::{QuotaConfig, ShareConfig};
 
 const MIN_DESCRIPTORS: u32 = 256;
-/// A share should have room for this many handles. If one process may not have that many descriptors, the fd
-/// store is split into shards.
+/// The number of handles that a share should have room for. If one process may not have that many descriptors,
+/// the fd store is split into shards.
 const WANTED_HANDLES: u32 = 1 << 17;
 const MAX_SHARDS: u32 = 8;
 

@@ -20,7 +20,8 @@ const POLL_INTERVAL: Duration = Duration::from_micros(100);
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct CallDrain {
-    /// No call begins before this time, in nanoseconds. It expires in case the supervisor dies.
+    /// No call begins before this time, in nanoseconds. It is a time and not a flag, so that calls resume if
+    /// the supervisor dies.
     closed_until: AtomicU64,
     /// The calls that have begun, and whose outcome is not in the journal yet.
     in_flight: AtomicU64,
@@ -45,7 +46,8 @@ impl CallDrain {
     /// Blocks a worker until its call may begin.
     pub fn begin_call(&self) {
         loop {
-            // The call is counted first, so either this sees the closing or the supervisor sees the call.
+            // Count the call before reading `closed_until`. Then either this worker sees that calls are
+            // stopped, or the supervisor sees this call.
             self.in_flight.fetch_add(1, SeqCst);
             let closed_until = Duration::from_nanos(self.closed_until.load(SeqCst));
             let Some(left) = closed_until.checked_sub(clock::now()) else { return };

@@ -16,7 +16,7 @@ use rustix::io::{Errno, Result};
 
 pub const MAX_XATTR_BYTES: usize = 64 << 10;
 
-/// Tells one file from every other, and the same file through two mounts apart.
+/// Identifies a file. The same file has a different identity through each mount.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Identity {
     pub device: u64,
@@ -37,7 +37,7 @@ impl Identity {
         self.device == other.device && self.mount == other.mount
     }
 
-    /// The form that it has in the journal, as the key of a handle.
+    /// The identity in the form that the journal has, as the key of a handle.
     pub fn to_key(self) -> [u64; 3] {
         [self.device, self.inode, self.mount]
     }
@@ -54,13 +54,13 @@ pub enum HandleKind {
     Free,
     /// The handle is gone, but its place in the fd store may still hold a file.
     Closing,
-    /// A file that was looked up, held with `O_PATH`. Its key is the file's identity, as for the next two
-    /// kinds.
+    /// A file that was looked up, held with `O_PATH`. Its key is the file's identity, as is the key of a `File`
+    /// or a `WritableFile`.
     Node,
     File,
     WritableFile,
-    /// The description that holds one owner's locks. Its key is the node, the owner, and the open
-    /// file through which it was made.
+    /// The description that holds one owner's locks. Its key is the node, the owner, and the open file through
+    /// which the owner first locked.
     Lock,
     /// A second description of a file that is being synced. A successor syncs it to learn whether a
     /// writeback failed.
@@ -81,7 +81,8 @@ pub struct FoundNode {
     pub status: Status,
 }
 
-/// Uses cached attributes only, so it never waits for a network filesystem's server.
+/// Reads a file's identity. It uses cached attributes only, so it never waits for a network filesystem's
+/// server.
 pub fn identify(file: impl AsFd) -> Result<Identity> {
     statx(
         file,

@@ -30,7 +30,7 @@ pub fn payload(op: &FileOp) -> Option<(Direction, Payload)> {
 }
 
 /// Whether the call needs an intent in the journal, because repeating it could give another result. A sync
-/// changes nothing, but Linux reports a failed writeback to it only once.
+/// counts too: Linux reports a failed writeback only once, so a repeated sync could wrongly succeed.
 pub fn has_effect(op: &FileOp) -> bool {
     use FileOp::*;
     match op {
@@ -74,8 +74,8 @@ pub fn may_unlock(op: &FileOp) -> bool {
         || matches!(op, FileOp::Close { .. })
 }
 
-/// Refuses an order that a correct component never gives, whatever its tenant sends. That is a fault of the
-/// component.
+/// Refuses an order that a correct component would never give, whatever its tenant sent. A refusal counts as a
+/// fault of the component.
 pub fn check(order: &Order, chain: &Chain, read_only: bool) -> Result<(), Violation> {
     let in_chain =
         |direction, end: u64| require(end <= chain.len(direction).into(), Violation::BeyondChain);

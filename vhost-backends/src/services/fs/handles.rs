@@ -38,14 +38,14 @@ pub struct HandleTable {
     root: (Fd, Identity),
     capacity: u32,
     max_open: usize,
-    /// Descriptors for the places that were used last.
+    /// The descriptors of recently used handles, indexed by place modulo the cache's length.
     cache: Vec<Option<(Handle, Fd)>>,
     unswept: Range<u32>,
     free: BTreeSet<u32>,
     closing: HashSet<u32>,
     /// The places of open files, locks and error-check fds: every kind but a node.
     open: HashSet<u32>,
-    /// By handle: how many requests and intents keep it alive, whatever its count.
+    /// For each pinned handle, how many requests and intents keep it alive even if its count is zero.
     pins: HashMap<u64, u32>,
     /// How many calls under way have two places reserved, for a node and an open file. Such a call cannot be
     /// undone, so it must not run out of places afterwards.
@@ -198,7 +198,8 @@ impl HandleTable {
         ours.map(|entry| (Handle(entry.handle.get()), load(&entry.key)))
     }
 
-    /// The descriptions of a node's locks that `chosen` picks, by their owner and their open file.
+    /// The handles of the descriptions that hold locks on a node. `chosen` is given each description's owner
+    /// and open file, and picks those to return.
     pub fn locks(
         &self,
         session: u64,
@@ -211,7 +212,8 @@ impl HandleTable {
             .collect()
     }
 
-    /// Limits the lock owners of one node, since one close may have to fetch the descriptors of all of them.
+    /// Whether the node has reached its limit of lock owners. There is a limit because one close may have to
+    /// fetch the descriptors of all the owners.
     pub fn has_too_many_locks(&self, session: u64, node: Handle) -> bool {
         self.locks(session, node, |_, _| true).len() >= MAX_OWNERS_PER_NODE.min(self.cache.len())
     }
@@ -238,8 +240,8 @@ impl HandleTable {
                 self.insert(HandleKind::Node, session, key, Some((&found.file, found.identity)))?
             }
         };
-        // The stored descriptor was opened by another of the file's names, which may since have left the
-        // share. Replace it.
+        // The stored descriptor may have been opened through another hard link, which may since have left the
+        // share. Replace it with the descriptor that was just found.
         if known.is_some()
             && found.status.links > 1
             && found.status.mode & libc::S_IFMT != libc::S_IFDIR
@@ -345,7 +347,7 @@ impl HandleTable {
             self.journal.is_current(entry.session.get())
                 && (entry.count.is_set() || self.pins.contains_key(&handle.0))
         };
-        // A worker may be about to fill an error-check fd's place, even if its session has ended.
+        // Keep a pinned error-check fd even if its session has ended: a worker may be about to fill its place.
         let is_busy = |entry: &HandleEntry| {
             entry.kind() == HandleKind::ErrorCheck && self.pins.contains_key(&handle.0)
         };
@@ -426,7 +428,7 @@ impl HandleTable {
         !batch.is_empty()
     }
 
-    /// None during a sweep, when the figures are not known.
+    /// Counts the handles and the open files. None during a sweep, when the figures are not known.
     pub fn usage(&self) -> Option<HandleUsage> {
         let all = self.journal.untouched.get() - self.free.len() as u64;
         self.unswept

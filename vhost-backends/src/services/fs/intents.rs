@@ -88,7 +88,8 @@ impl IntentRef {
 pub struct Intents {
     journal: Arc<SharedJournal>,
     blank: Vec<usize>,
-    /// The intents whose requests are in a ledger, but not with this tender. Their handles are pinned.
+    /// The intents whose requests are still in a ledger, and may be replayed, but which this tender is not
+    /// working on. The handles that these intents keep are pinned.
     detached: Vec<IntentRef>,
 }
 

@@ -16,9 +16,9 @@ use crate::shared::state::Word;
 
 pub const MAX_HANDLES: usize = 1 << 20;
 pub const BUCKETS: usize = 1 << 17;
-/// More than there can be requests in flight.
+/// The number of intent records, which is more than there can be requests in flight.
 pub const INTENTS: usize = RING_ENTRIES;
-/// The most changes of counts that all the orders of one request can carry.
+/// The most changes to handles' counts that all the orders of one request can carry.
 const COMMITTED_COUNTS: usize = MAX_COMMANDS_PER_REQUEST as usize * MAX_STAGED_COUNTS + MAX_COUNTS;
 
 /// A mapping of an [`FsJournal`].
@@ -91,7 +91,8 @@ impl<const WORDS: usize> Bytes<WORDS> {
 pub struct Intent {
     pub request: [Word; 2],
     pub session: Word,
-    /// Its request was left in the ledger of a ring that has stopped.
+    /// The call's request was left in the ledger of a ring that has stopped, and may be replayed when the ring
+    /// restarts.
     pub is_parked: Word,
     /// The state that the call would change, as it was just before: a file's size, or what a name stood for.
     pub before: Word,
@@ -122,7 +123,8 @@ pub struct FsJournal {
     pub intents: [Intent; INTENTS],
     pub buckets: [Word; BUCKETS],
     pub entries: [HandleEntry; MAX_HANDLES],
-    /// For each entry, the inode that it keeps open, if that counts towards what the share holds.
+    /// For each entry, the number of the inode that it keeps open. Zero if the file does not count towards the
+    /// quota.
     pub inodes: [Word; MAX_HANDLES],
 }
 
@@ -164,7 +166,7 @@ impl FsJournal {
     }
 }
 
-/// A successor may be another build, so what is hashed into the journal uses a fixed algorithm.
+/// Hashes bytes for the journal. The algorithm is fixed, since a successor may be another build.
 pub fn hash(key: u64, bytes: &[u8]) -> u64 {
     SipHasher13::new_with_keys(key, 0).hash(bytes)
 }

@@ -17,9 +17,11 @@ use zerocopy::FromBytes;
 
 use crate::shared::state::Word;
 
-/// How long an answer is trusted. The directory itself shows no sign of a renamed ancestor or a new mount.
+/// How long the supervisor's answer is trusted. It must expire, since the directory itself shows no sign of a
+/// renamed ancestor or a new mount.
 const ANSWER_LIFE: Duration = Duration::from_millis(100);
-/// A supervisor that is stopped or dead is waited for this long, once.
+/// How long a tender waits for an answer. After one timeout it waits no more until the supervisor answers
+/// again.
 const TIMEOUT: Duration = Duration::from_millis(250);
 
 /// The shared words through which a tender asks and the supervisor answers.
@@ -29,7 +31,8 @@ pub struct Location {
     /// The numbers of the last question and of the last answer.
     asked: AtomicU32,
     answered: AtomicU32,
-    /// One more than the number of the answer after which a wait timed out.
+    /// The value of `answered` when a wait last timed out, plus one. While that still matches, tenders do not
+    /// wait.
     timed_out: Word,
     has_moved: Word,
     checked_at: Word,
@@ -82,7 +85,7 @@ impl Location {
         }
     }
 
-    /// For a share that has no supervisor.
+    /// Makes [`Self::has_moved`] return without waiting, for a share that has no supervisor.
     #[cfg(any(test, feature = "fuzz"))]
     pub fn expect_no_answer(&self) {
         self.timed_out.set(1u8);
@@ -90,7 +93,8 @@ impl Location {
 
     /// Like [`Self::has_moved`], but it trusts a recent answer while the directory looks the same.
     pub fn seems_moved(&self, root: &Fd) -> bool {
-        // A rename of the directory sets its ctime alone, while a new or removed entry sets its mtime too.
+        // Renaming the directory sets only its ctime, while adding or removing an entry sets its mtime too. So
+        // a new ctime suggests a rename only if it differs from the mtime.
         let looks_the_same = examine(root).is_ok_and(|own| {
             let changed = nanos(own.stx_ctime);
             own.stx_nlink > 0 && [nanos(own.stx_mtime), self.changed.get()].contains(&changed)
@@ -99,7 +103,7 @@ impl Location {
         (!looks_the_same || !is_recent || self.has_moved.is_set()) && self.has_moved()
     }
 
-    /// A number that differs once the supervisor has seen a change to the directory's own entries.
+    /// The directory's ctime as the supervisor last saw it. It changes when the directory's own entries do.
     pub fn last_change(&self) -> u64 {
         self.changed.get()
     }

@@ -56,7 +56,7 @@ impl Fs {
     }
 }
 
-/// Has the component crash at its next event, if the operator asked for that here.
+/// Makes the component crash at its next event, if the operator has armed this failpoint.
 fn crash_component_at(failpoint: Failpoint, path: &PathOf<Fs>, instance: &mut Instance<FsPage>) {
     if path.shared.reaches(failpoint) {
         instance.post(Event::Chaos(Chaos::Crash, 0));
@@ -76,7 +76,8 @@ impl Service for Fs {
         port.open_as_socket()
     }
 
-    /// A dead tender may have got far with a request, which then does not wait for the component.
+    /// Registers the new requests. A request bypasses the component for now if a dead tender had already
+    /// committed it, or had left its call unresolved.
     fn on_taken(&mut self, path: &mut PathOf<Self>, _: u16, count: usize, now: Duration) {
         for slot in path.waiting.split_off(path.waiting.len() - count) {
             match self.share.receive(slot, &path.requests[slot], now) {
@@ -153,9 +154,9 @@ impl SealedService for Fs {
 
     fn confine(&self, confinement: Confinement) -> Result<(), TenderError> {
         self.config.sandbox().apply(confinement, &self.root)?;
-        // A directory that the tender cannot enter is refused at the start. The check is skipped for a
-        // tender that acts for other users, which may have no rights of its own on a network
-        // filesystem, and for the directory's owner, whose rights a tenant may take away.
+        // Refuse at the start a directory that the tender's user cannot enter. Two cases are not checked. A
+        // tender that impersonates other users may have no rights of its own on a network filesystem. And if
+        // the tender's user owns the directory, a tenant may have taken the owner's rights away with `chmod`.
         let is_foreign = fstat(&self.root).is_ok_and(|root| root.st_uid != geteuid().as_raw());
         if !self.config.impersonates && is_foreign && self.is_first {
             accessat(&self.root, ".", Access::EXEC_OK, AtFlags::EACCESS).map_err(|errno| {
@@ -173,7 +174,7 @@ impl SealedService for Fs {
     }
 
     fn configure(&mut self, _: &mut PathOf<Self>, instance: &mut Instance<FsPage>) {
-        // A share's settings are too long for the event.
+        // A share's settings are too long for the event, so they go in the page.
         instance.page().settings.write(&self.config.settings);
         instance.post(Event::Configure([0; size_of::<Settings>()]));
     }
@@ -250,7 +251,8 @@ impl SealedService for Fs {
                 CallReport::Finished(_) if !path.is_running() => {
                     path.requests.set_owner(slot, RequestOwner::Tender)
                 }
-                // The call was resolved for a dead tender, and this component has yet to see its request.
+                // A dead tender began this call and a worker has now resolved it. The component has not seen
+                // the request yet, so queue the request to be offered.
                 CallReport::Finished(_) if request.id == 0 => {
                     path.requests.set_owner(slot, RequestOwner::Tender);
                     path.waiting.push_back(slot);

@@ -19,8 +19,8 @@ use super::frame::Frame;
 
 /// The size of the ring: as much as a Linux guest lets one connection have in flight.
 const CAPACITY: usize = 4 << 20;
-/// Reserved so that bulk traffic cannot crowd out the short frames, such as acknowledgements, that keep a
-/// network going.
+/// The bytes of the ring that only short frames may use, so that bulk traffic cannot crowd out acknowledgements
+/// and the like.
 const KEPT_FOR_SHORT_FRAMES: usize = CAPACITY / 8;
 const SHORT_FRAME_BYTES: usize = 512;
 const KEEP_PAGES_FOR: Duration = Duration::from_secs(1);
@@ -71,7 +71,7 @@ impl Backlog {
         self.len as u32
     }
 
-    /// Returns whether there was room.
+    /// Appends a frame. Returns false if there is no room for it.
     pub fn push(&mut self, frame: &Frame, now: Duration) -> bool {
         let &Frame { header, needs, flow, .. } = frame;
         let len = frame.len();
@@ -105,10 +105,11 @@ impl Backlog {
         Some((Frame { header, needs, flow, parts }, waited))
     }
 
-    /// Forgets the oldest frame, which is this long.
+    /// Removes the oldest frame. `frame_len` must be that frame's length.
     pub fn pop(&mut self, frame_len: usize) {
         match size_of::<FrameLabel>() + frame_len {
-            // Starting over keeps a backlog that is mostly empty on its first pages.
+            // When the ring empties, go back to its start, so that a backlog that is mostly empty touches only
+            // its first pages.
             size if size >= self.len => self.commit(0, 0),
             size => self.commit((self.start + size) % CAPACITY, self.len - size),
         }

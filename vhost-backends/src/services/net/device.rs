@@ -6,8 +6,8 @@ use virtio_bindings::virtio_net::*;
 use crate::shared::config::PortPolicy;
 use crate::vhost_user::Device;
 
-/// The VMM serves the control queue and the config space itself. Cloud Hypervisor offers a guest
-/// several queues only if the backend has named the control queue too.
+/// The features that a port offers. The VMM serves the control queue and the config space itself. `CTRL_VQ` is
+/// listed all the same, since Cloud Hypervisor offers a guest several queues only if the backend has it.
 const FEATURES: u64 = 1 << VIRTIO_NET_F_CSUM
     | 1 << VIRTIO_NET_F_GUEST_CSUM
     | 1 << VIRTIO_NET_F_MTU
@@ -21,7 +21,8 @@ const FEATURES: u64 = 1 << VIRTIO_NET_F_CSUM
     | 1 << VIRTIO_NET_F_CTRL_VQ
     | 1 << VIRTIO_NET_F_MQ;
 
-/// Without virtio 1 and merged buffers, a header has no count of buffers, and a tap's must have none.
+/// The features that a tap port counts as having. They leave out virtio 1 and merged buffers, since either
+/// would add a count of buffers to the header, and a tap's header must have none.
 pub const TAP_FEATURES: u64 = FEATURES & !(1 << VIRTIO_NET_F_MRG_RXBUF);
 
 pub fn device() -> Device {
@@ -30,7 +31,7 @@ pub fn device() -> Device {
         config_space: Vec::new(),
         failure_status: None,
         header_bytes: HEADER_BYTES,
-        // With the header, and the pointer to an indirect table.
+        // 256 buffers, plus one descriptor for the header and one that points to an indirect table.
         max_descriptors: 256 + 2,
         receives_on_even_queues: true,
         can_change: false,

@@ -1,4 +1,5 @@
-//! A frame on its way to a receiver, in pieces that lie wherever they were found.
+//! A frame on its way to a receiver. Its bytes stay where they are, in one or more slices, until it is
+//! delivered.
 
 use bulkhead_abi::net::HEADER_BYTES;
 use smallvec::SmallVec;

@@ -1,4 +1,4 @@
-//! The check of a switch's commands. It is granted the receive queues and the journal of every port.
+//! The check of a switch's commands. The component is granted the receive queues and the journal of every port.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -14,7 +14,8 @@ use super::frame::Frame;
 use crate::tender::grant::{Violation, require};
 use crate::vhost_user::{Chain, Direction};
 
-/// Naming a port that has gone meanwhile is no violation: that port is passed over.
+/// Checks a command to forward a frame. Naming a port that has gone meanwhile is no violation: that port is
+/// skipped when the frame is delivered.
 #[inline]
 pub fn check(forward: &Forward, chain: &Chain) -> Result<(), Violation> {
     require(forward.op == OP_FORWARD, Violation::UnknownOp(forward.op))?;
@@ -30,7 +31,8 @@ pub fn check(forward: &Forward, chain: &Chain) -> Result<(), Violation> {
     require(in_journal, Violation::BeyondJournal)
 }
 
-/// The frames that the component has left in the outgoing scratch, each behind a length that it wrote.
+/// The frames that the component has left in the outgoing scratch. Each is preceded by its length, which the
+/// component wrote and which is checked here.
 pub fn rewritten_frames<'a>(
     window: VolatileSlice<'a>,
     forward: &Forward,

@@ -32,7 +32,7 @@ pub enum SwitchPortHandles {
         socket: SocketHandles,
         backlog: Fd,
     },
-    /// The memory is what the tap's frames are read into.
+    /// A tap device, and the memory that its frames are read into.
     Tap {
         device: Fd,
         memory: Fd,
@@ -60,7 +60,7 @@ pub struct SwitchPort {
     pub transport: Transport,
     pub state: PortStateRef,
     pub switch: SwitchPortRef,
-    /// The slots of the frames that it has sent, in the order that they were taken.
+    /// The slots of the frames that this port has sent, in the order that they were taken.
     pub order: VecDeque<usize>,
 }
 
@@ -126,7 +126,8 @@ impl SwitchPort {
         true
     }
 
-    /// Asks to be woken by the buffers that its backlog awaits. Returns whether any came meanwhile.
+    /// If frames wait in the backlog, asks the tenant to kick when it adds receive buffers. Returns whether any
+    /// buffers came meanwhile, or any frame left the backlog.
     pub fn expect_buffers(&mut self, now: Duration) -> bool {
         let Some(socket) = self.socket_with_backlog() else { return false };
         let found =
@@ -134,12 +135,13 @@ impl SwitchPort {
         self.catch_up(now) || found
     }
 
-    /// When its backlog may move on to another queue, though no buffer has come.
+    /// When a receive queue with no buffers will count as stalled, so that the backlog's frames can try another
+    /// queue.
     pub fn next_due(&mut self, now: Duration) -> Option<Duration> {
         receive::next_stall(self.socket_with_backlog()?, now)
     }
 
-    /// Its socket, while frames wait in its backlog.
+    /// The port's socket, but only if frames wait in its backlog.
     fn socket_with_backlog(&mut self) -> Option<&mut SocketPort> {
         match &mut self.transport {
             Transport::Socket(socket, backlog) if !backlog.is_empty() => Some(socket),

@@ -15,16 +15,17 @@ use super::frame::{Delivery, Frame};
 use crate::shared::state::PortStateRef;
 use crate::vhost_user::{Chain, Direction, PortError, Queue, QueueError, SocketPort};
 
-/// A port has one backlog, so a receive queue that gets no buffers would hold up its others.
+/// A receive queue that gets no buffers for this long counts as stalled, and its frames go to another queue. A
+/// port has only one backlog, so that queue would otherwise hold up the port's other queues.
 const STALLED_AFTER: Duration = Duration::from_millis(50);
 
-/// Every sender pays for walking the receiver's chains, so they may not be long. Linux's have 19
-/// descriptors at most, and the pointer to an indirect table counts too.
+/// The most descriptors in one receive chain. Walking a receiver's chains delays every sender, so they may not
+/// be long. Linux's have 19 descriptors at most, and the pointer to an indirect table counts too.
 const MAX_DESCRIPTORS_PER_CHAIN: u32 = 64 + 1;
 const BYTES_PER_FURTHER_DESCRIPTOR: u32 = 256;
 
-/// A frame goes to its flow's queue, or to the next if that one has stalled.
-/// `announce` is called right before the tenant can see it.
+/// Delivers a frame to its flow's receive queue, or to the next queue if that one has stalled. `announce` is
+/// called right before the tenant can see the frame.
 pub fn deliver(
     socket: &mut SocketPort,
     state: &PortStateRef,

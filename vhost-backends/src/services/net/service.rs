@@ -43,7 +43,7 @@ pub struct Net {
     state: Rc<SharedSwitch>,
     last_read: LastRead,
     tap_writer: Rc<Writer>,
-    /// By slot.
+    /// The first bytes of each frame in flight, by slot.
     inspected: Vec<Inspected>,
     /// The slot of the frame that is in the scratch.
     scratch_owner: Option<usize>,
@@ -51,8 +51,8 @@ pub struct Net {
     first_port: u16,
 }
 
-/// A frame's first bytes as the component saw them. They are delivered from this copy, since the
-/// tenant could rewrite its own after the check.
+/// A frame's first bytes as the component saw them. They are delivered from this copy, since the tenant could
+/// rewrite them in its own memory after the check.
 #[derive(Clone, Copy)]
 struct Inspected {
     bytes: [u8; INSPECTED_BYTES],
@@ -119,7 +119,8 @@ impl Net {
                             .set_owner(slot, RequestOwner::Component { event: 0, since: now });
                     })?;
                 moved |= forwarded;
-                // A port that has had the scratch lets the others have it before its next frame does.
+                // After a frame that used the scratch, go on to the next port, so that ports take turns with
+                // the scratch.
                 if !forwarded || had_scratch {
                     break;
                 }
@@ -128,7 +129,8 @@ impl Net {
         Ok(moved)
     }
 
-    /// Returns false if the frame has to wait for the scratch.
+    /// Carries out a frame's command: commits its records and delivers the frame. If a receiver needs the frame
+    /// rewritten, the frame goes back to the component first. Returns false if it has to wait for the scratch.
     #[inline]
     fn forward(
         &mut self,
@@ -181,7 +183,8 @@ impl Net {
                 }
             }
             if is_rewritten {
-                // A thousand segments for every port take long, and are no sign of being stuck.
+                // Delivering many segments to many ports is slow. Update the heartbeat, so that the watchdog
+                // does not take the tender for hung.
                 path.shared.beat.set_time(clock::now());
             }
         }
@@ -190,7 +193,8 @@ impl Net {
         Ok(true)
     }
 
-    /// Offers the frame again, whole, for the component to rewrite. Returns false if another has the scratch.
+    /// Copies the whole frame to the scratch and offers it again, for the component to rewrite. Returns false
+    /// if another frame has the scratch.
     fn offer_in_scratch(
         &mut self,
         path: &mut PathOf<Self>,
@@ -311,7 +315,7 @@ impl SealedService for Net {
         syscalls::for_tender()
     }
 
-    /// A switch has no settings but its ports'.
+    /// Only frees the scratch for the new generation. A switch's settings are all per port: see `show_ports`.
     fn configure(&mut self, _: &mut PathOf<Self>, _: &mut Instance<NetPage>) {
         self.scratch_owner = None;
     }
@@ -334,7 +338,8 @@ impl SealedService for Net {
         page.port_changes.fetch_add(1, Relaxed);
     }
 
-    /// Frames never wait. This only sets the clock by which the component ages addresses and leases.
+    /// Always true, since frames are never held. It also sets the clock by which the component ages addresses
+    /// and leases.
     #[inline]
     fn may_offer(&mut self, path: &mut PathOf<Self>, instance: &mut Instance<NetPage>) -> bool {
         let seconds = path.turn_began.as_secs() as u32;
@@ -377,7 +382,7 @@ impl SealedService for Net {
         grant::check(&(*command).into(), &request.chain).map(|()| *command)
     }
 
-    /// The frame is forwarded once it is its port's oldest.
+    /// Only stores the command. `forward_frames` carries it out once the frame is its port's oldest.
     #[inline]
     fn execute(
         &mut self,

@@ -19,12 +19,12 @@ use crate::vhost_user::MAX_QUEUES;
 /// A mapping of a [`SwitchState`].
 pub type SharedSwitch = Shared<SwitchState>;
 
-/// Written by the tender, and read by its successor and the supervisor.
+/// A switch's state in shared memory. The tender writes it, and its successor and the supervisor read it.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct SwitchState {
     forwarding: Forwarding,
-    /// By number.
+    /// Each port's state, by port number.
     pub ports: [SwitchPortState; MAX_PORTS],
 }
 
@@ -57,13 +57,13 @@ pub struct SwitchPortState {
     pub id: Word,
     pub sent: FrameCount,
     pub received: FrameCount,
-    /// The frames from it that the component refused, by [`Discard`].
+    /// The frames from this port that the component refused, by [`Discard`].
     discarded: [Word; Discard::VARIANTS.len() + 1],
-    /// The frames for it that were dropped, by reason.
+    /// The frames for this port that were dropped, by reason.
     pub no_room: Word,
     pub unfit: Word,
     pub down: Word,
-    /// Its learned addresses and its lease.
+    /// The port's learned addresses and its lease.
     pub journal: [Word; RECORDS_PER_PORT],
     /// By queue: how far a tender that died got with a frame that this port sent.
     progress: [Word; MAX_QUEUES],

@@ -28,11 +28,13 @@ use crate::vhost_user::{Chain, Direction, PortError, Span, Taken, TenantMemory};
 
 const SLOTS: u32 = 32;
 const SLOT_BYTES: u32 = SCRATCH_IN_BYTES as u32;
-/// A page for the words, and then the slots.
+/// The size of a tap's memory: a page for the words that track the slots, and then the slots, of one frame
+/// each.
 const FILE_BYTES: u32 = PAGE_BYTES as u32 + SLOTS * SLOT_BYTES;
 
-/// Where a slot is marked before a read: the first byte of the source address. A real frame with the mark
-/// there is from a group address, and would be discarded anyway.
+/// Where `MARK` is written in a slot before a read, so that a successor can tell whether a frame has
+/// overwritten it. This is the first byte of the source address. A real frame with that value there has a
+/// multicast source, and would be discarded anyway.
 const MARK_AT: usize = HEADER_BYTES + 6;
 const MARK: u8 = 0xff;
 

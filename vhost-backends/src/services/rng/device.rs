@@ -2,7 +2,8 @@
 
 use crate::vhost_user::Device;
 
-/// It has no feature bits and no config space. A request is a buffer to fill, with no header and no status.
+/// The virtio-rng device, which has no feature bits and no config space. A request is a buffer to fill, with no
+/// header and no status.
 pub fn device() -> Device {
     Device {
         features: 0,

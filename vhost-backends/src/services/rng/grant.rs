@@ -1,4 +1,4 @@
-//! The check of an entropy source's commands. It is granted nothing but its requests' buffers.
+//! The check of an entropy source's commands. The component is granted nothing but its requests' buffers.
 
 use bulkhead_abi::Call;
 use bulkhead_abi::rng::{MAX_FILL_BYTES, OP_FILL};
@@ -6,7 +6,7 @@ use bulkhead_abi::rng::{MAX_FILL_BYTES, OP_FILL};
 use crate::tender::grant::{Violation, require};
 use crate::vhost_user::{Chain, Direction};
 
-/// Returns how many bytes the command gives to the tenant.
+/// Checks a command to fill a request, and returns how many bytes it gives to the tenant.
 pub fn check(call: &Call, chain: &Chain) -> Result<u32, Violation> {
     require(call.op == OP_FILL, Violation::UnknownOp(call.op))?;
     require(call.len as usize <= MAX_FILL_BYTES, Violation::BeyondScratch)?;

@@ -43,10 +43,12 @@ impl SealedService for Rng {
         syscalls::for_tender()
     }
 
-    /// Every generation starts from the same snapshot, so only a new seed keeps it from repeating the last.
+    /// Sends the component a fresh seed. Every generation starts from the same snapshot, and would otherwise
+    /// repeat the last generation's bytes.
     fn configure(&mut self, _: &mut PathOf<Self>, instance: &mut Instance<RngPage>) {
         let mut seed: Settings = [0; _];
-        // Linux gives up to 256 bytes whole. A component that is sent no seed crashes at its first request.
+        // `getrandom` never returns a short count for up to 256 bytes. If it fails, the component gets no seed
+        // and crashes at its first request.
         if retry_on_intr(|| getrandom(&mut seed, GetRandomFlags::empty())) == Ok(seed.len()) {
             instance.post(Event::Configure(seed));
         }

@@ -4,7 +4,7 @@ use bulkhead_host::sandbox::confine::{ConfineError, Syscalls};
 
 use crate::tender::syscalls;
 
-/// Every tender may call `getrandom`, which is all that this one needs.
+/// Adds nothing to the calls that every tender may make. Those include `getrandom`, which is all that it needs.
 pub fn for_tender() -> Result<Syscalls, ConfineError> {
     syscalls::for_tender(&[], &[])
 }

@@ -42,8 +42,8 @@ pub struct JobTender<'a> {
 }
 
 impl JobTender<'_> {
-    /// Fails if the job has been cancelled. A growth goes on even without its supervisor, since only its end
-    /// releases the held requests.
+    /// Fails if the job has been cancelled. A job that grows the image goes on even without its supervisor,
+    /// since the held requests are released only when that job ends.
     fn check_wanted(&self) -> Result<(), ImageJobError> {
         if self.image_job.kind == ImageJobKind::Grow {
             Ok(())

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::services::blk::image::DiskImage;
 use crate::shared::config::DiskConfig;
 
-/// The arguments on which the executable must call [`super::run`].
+/// When its command line starts with these words, the program must call [`super::run`].
 pub const ARGS: [&str; 2] = ["internal", "image-job"];
 /// The most processor time for one step of the component, such as deriving a key. It also bounds the wait
 /// for a killed job to exit.
@@ -21,16 +21,18 @@ pub const STEP_LIMIT: Duration = Duration::from_secs(60);
 #[derive(Serialize, Deserialize)]
 pub struct ImageJob {
     pub image: DiskImage,
-    /// Its `bytes` is the size to grow to.
+    /// The disk's configuration. Its `bytes` is the size to grow to.
     pub config: DiskConfig,
     pub kind: ImageJobKind,
     pub isolation: Isolation,
     pub confinement: Confinement,
-    /// For an export: each piece's offset and length, as native 64-bit words, and then its bytes.
+    /// Where an export writes the disk's content. Each piece is its offset and its length, as native 64-bit
+    /// words, and then its bytes.
     pub output: Option<Fd>,
     /// For a growth: the eventfd that wakes the tender.
     pub bell: Option<Fd>,
-    /// Reserves the user that the job runs as. It is not sent, since a confined process must not hold it.
+    /// Keeps the user id that the job runs as reserved. This field stays with the process that starts the job,
+    /// since the job's confined process must not hold the reservation.
     #[serde(skip)]
     pub user: Option<Reservation>,
 }

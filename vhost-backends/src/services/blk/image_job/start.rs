@@ -29,7 +29,7 @@ pub fn read_passphrase(key_file: &std::path::Path) -> Result<Secret, ImageJobErr
     }
 }
 
-/// An image job that is under way. It ends when this is dropped.
+/// An image job that is under way. Dropping this value kills the job.
 pub struct RunningImageJob {
     socket: OwnedFd,
     process: Option<Process>,

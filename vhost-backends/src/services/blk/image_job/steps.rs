@@ -25,7 +25,8 @@ use crate::shared::config::Format;
 use crate::tender::grant::require;
 use crate::tender::sealed::Instance;
 
-/// Room for an image's tables, and for the clusters that faults leave to their claims.
+/// How far the image's file may grow beyond its data. This leaves room for qcow2's tables, and for clusters
+/// that were allocated but not yet linked when a component failed.
 const SLACK_BYTES: u64 = 256 << 20;
 
 impl JobTender<'_> {
@@ -40,8 +41,8 @@ impl JobTender<'_> {
         let hold = Hold { state, bell: bell.as_ref() };
         let was_cut_short = hold.inherit();
         if was_cut_short {
-            // The earlier job may have written to the pool of zeroed clusters, so the journal's record of it
-            // is void.
+            // The earlier job may have written to the pool of zeroed clusters, so the journal's record of that
+            // pool can no longer be trusted.
             state.clear_journal();
         } else if config.bytes.is_none() {
             return Ok(());
@@ -77,7 +78,8 @@ impl JobTender<'_> {
         Ok(())
     }
 
-    /// Grows the image while it is served. Returns false if qcow2 tables have to move for that.
+    /// Tries to grow the image by writing only its header, while the tender goes on serving. Returns false if
+    /// the requests must be held, for example because qcow2 tables have to move.
     fn extend(
         &self,
         component: &mut Instance<DiskPage>,
@@ -179,7 +181,8 @@ impl JobTender<'_> {
         bytes: u64,
         publish_layers: impl FnOnce(),
     ) -> Result<(), ImageJobError> {
-        // The component's grant follows from this size, so it may not exceed a size that the host knows.
+        // The component reported this size, and its grant is computed from it. So the size may not exceed the
+        // largest that the disk has had or been asked to grow to.
         let most = state.most_bytes.get();
         require(most == 0 || bytes <= most, BEYOND_DISK)?;
         state.most_bytes.set(most.max(bytes));
@@ -190,8 +193,8 @@ impl JobTender<'_> {
         Ok(())
     }
 
-    /// Writes the first sector again as it is, so that a stalled disk is met before any request is
-    /// held. Only an image job changes that sector.
+    /// Rewrites the first sector unchanged, so that a stalled disk blocks the job here, before any request is
+    /// held. The rewrite is safe because only an image job changes that sector.
     fn await_disk(&self) -> io::Result<()> {
         let mut sector = [0; SECTOR_BYTES as usize];
         self.durable.read_exact_at(&mut sector, 0)?;

@@ -7,10 +7,11 @@ use std::time::Duration;
 const FIRST_RETRY: Duration = Duration::from_millis(1);
 const LAST_RETRY: Duration = Duration::from_millis(50);
 
-/// Each wait occupies a descriptor of its tenant's virtqueue, and the tenant needs some left to send an
-/// unlock.
+/// The most waits for file locks on one port. Each wait occupies a descriptor of the tenant's virtqueue, and
+/// the tenant needs some left to send an unlock.
 const MAX_WAITS_PER_PORT: usize = 64;
-/// Each wait also occupies a request slot, and a port may take only a part of the slots that are free.
+/// The most waits for file locks on all ports together. Each wait occupies a request slot, and a port may take
+/// only a part of the slots that are free, so many must stay free.
 const MAX_WAITS: usize = bulkhead_abi::MAX_IN_FLIGHT / 2;
 
 /// Something that only one call at a time may use.
@@ -42,7 +43,7 @@ struct Wait {
 pub struct CallQueue {
     claimed: HashSet<CallClaim>,
     queue: VecDeque<(usize, CallClaims)>,
-    /// By slot.
+    /// The calls that wait for a file lock, by slot.
     waits: BTreeMap<usize, Wait>,
     /// No wait is due before this.
     earliest: Option<Duration>,
@@ -150,7 +151,8 @@ impl CallQueue {
         due
     }
 
-    /// Forgets those of the chosen slots that no worker has, and returns them.
+    /// Removes the chosen calls that are queued or wait for a lock, and returns their slots. A call that a
+    /// worker is trying stays.
     pub fn withdraw(&mut self, chosen: impl Fn(usize) -> bool) -> Vec<usize> {
         let waiting = self.waits.keys().copied().filter(|&slot| self.is_waiting(slot));
         let slots: Vec<_> = self

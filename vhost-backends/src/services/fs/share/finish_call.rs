@@ -36,7 +36,7 @@ impl Share {
         self.reports.pop_front()
     }
 
-    /// Takes a count's result, and starts the calls that waited for it.
+    /// Takes the result of counting the share's files, and starts the calls that waited for that count.
     fn end_count(&mut self, count: UsageCount, now: Duration) {
         let Some(open_inodes) = &mut self.handles.open_inodes else { return };
         self.count_schedule.finish(count, open_inodes, now);
@@ -125,7 +125,8 @@ impl Share {
                     file,
                     job.on.identity,
                 );
-                // The open file that the lock was taken through, or its session, may have ended meanwhile.
+                // The open file that the lock was taken through may have been closed meanwhile, or its session
+                // may have ended. The lock is then dropped at once.
                 let lock = kept.map_err(|_| Errno::NOLCK)?;
                 self.handles
                     .set_count(lock, self.handles.count(session, job.call.on).is_some().into());

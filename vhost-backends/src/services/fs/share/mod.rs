@@ -38,8 +38,8 @@ use crate::shared::state::SharedState;
 use crate::tender::requests::InFlight;
 
 const DEFAULT_WORKERS: u32 = 256;
-/// While one worker is closing files, a second starts only once this many are waiting. At most two close
-/// files at a time.
+/// While one worker is closing files, a second starts only once this many files await closing. At most two
+/// workers close files at a time.
 const DEFERRED_CLOSE_BATCH: usize = 32;
 
 /// The state of a share that its tender's I/O thread owns.
@@ -67,7 +67,8 @@ pub struct Share {
 }
 
 impl Share {
-    /// Starts no thread and changes nothing that the elected tender uses, so a standby can call it.
+    /// Sets up the share. It starts no thread and changes nothing that the elected tender uses, so a standby
+    /// can call it.
     pub fn new(
         directory: &SharedDirectory,
         config: &ShareConfig,
@@ -124,8 +125,8 @@ impl Share {
         })
     }
 
-    /// Call it once the process is confined, since confinement covers only the threads that start
-    /// afterwards.
+    /// Starts the first worker. The process must be confined already, since confinement covers only the threads
+    /// that start afterwards.
     pub fn start_workers(&self) -> io::Result<()> {
         self.workers.start()
     }
@@ -150,8 +151,8 @@ impl Share {
         self.is_inheriting
     }
 
-    /// Call it once every request that a dead tender left has been received. Drops the intents that none of
-    /// them claimed, except those of parked requests.
+    /// Drops the dead tender's intents whose requests did not come back, except those of requests that are
+    /// parked in a stopped ring. Call this once every request that the dead tender left has been received.
     pub fn end_inheritance(&mut self) {
         self.is_inheriting = false;
         self.committed = None;
@@ -239,8 +240,8 @@ impl Share {
         EarlierProgress::Unresolved
     }
 
-    /// Applies the request's changes of counts as one step. If any count changes, a successor then hands the
-    /// request back without replaying it.
+    /// Applies the request's changes to handles' counts as one step. If there are any and the tender dies after
+    /// this, its successor hands the request back without replaying it.
     pub fn commit(&mut self, slot: usize, changes: &[(Handle, i64)], written: u32) {
         let FsRequest { port, key, .. } = *self.request(slot);
         let staged = std::mem::take(&mut self.request(slot).staged);
@@ -262,7 +263,8 @@ impl Share {
         commit.len.set(counts.len() as u64);
         self.shared.pass(Failpoint::CountsCommitted);
         self.apply_commit();
-        // Releasing the request unpins these, which drops those whose count is now zero.
+        // Pin the changed handles. Releasing the request then unpins them, which drops those whose count is now
+        // zero.
         counts.keys().for_each(|&handle| self.pin_for_request(slot, Handle(handle)));
     }
 

@@ -17,7 +17,7 @@ pub struct FsRequest {
     pub chain: Rc<Chain>,
     /// The handles that stay alive until the request is released.
     pub pins: Vec<Handle>,
-    /// Changes of counts that wait for its completion.
+    /// Changes to handles' counts, which are applied when the request completes.
     pub staged: Vec<(Handle, i64)>,
     pub intent: Option<IntentRef>,
     pub is_interrupted: bool,
@@ -33,7 +33,8 @@ pub struct PendingCall {
     pub has_reserved_handles: bool,
     /// The handles of the lock descriptions that the call uses.
     pub locks: Vec<Handle>,
-    /// The slots of the interrupt requests that name this call. They are answered after it is.
+    /// The slots of the interrupt requests that name this call. They are answered after the call has its
+    /// outcome.
     pub interrupters: Vec<usize>,
 }
 
@@ -48,8 +49,8 @@ pub enum CallReport {
 /// How far a dead tender had got with a request.
 pub enum EarlierProgress {
     Nothing,
-    /// It had done everything but hand the request back, with a reply of this length.
+    /// The dead tender had done everything but hand the request back. The value is the reply's length.
     Committed(u32),
-    /// It had logged a call's intent and no outcome. A worker is now resolving that call.
+    /// The dead tender had logged a call's intent and no outcome. A worker is now resolving that call.
     Unresolved,
 }

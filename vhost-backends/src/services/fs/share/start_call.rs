@@ -25,7 +25,8 @@ impl Share {
         self.report(slot, &Ok(Answer::Done));
     }
 
-    /// Keeps changes of counts until the request completes, and answers with more of the request's bytes.
+    /// Keeps changes to handles' counts until the request completes, and answers with the request's bytes in
+    /// `next`.
     pub fn stage(&mut self, slot: usize, counts: &[(Handle, i64)], next: Payload) {
         let request = self.request(slot);
         let mut bytes = vec![0; next.len as usize];
@@ -39,8 +40,8 @@ impl Share {
         self.request(slot).staged.clear();
     }
 
-    /// Interrupts the victim's wait for a lock. The interrupt is answered only after the victim's outcome,
-    /// so that a fault cannot lose it.
+    /// Interrupts the wait for a lock of the request in slot `victim`. The interrupt is answered only after the
+    /// victim's outcome, so that a fault cannot lose the interrupt.
     pub fn interrupt(&mut self, slot: usize, victim: Option<usize>) {
         let port = self.request(slot).port;
         if let Some(victim) = victim.filter(|&victim| self.request(victim).port == port) {

@@ -18,7 +18,7 @@ use super::meter::{FILE_BYTES, Meter};
 use super::open_inodes::OpenInodes;
 
 const QUIET: Duration = Duration::from_secs(1);
-/// After a count, the next waits this many times as long as that one took.
+/// The pause after a count is at least this multiple of the time that the count took.
 const REST: u32 = 50;
 
 /// Decides when the share's files are counted.
@@ -29,7 +29,7 @@ pub struct CountSchedule {
     /// The slots of the calls that wait for a required count.
     pub deferred: Vec<usize>,
     running_since: Option<Duration>,
-    /// The meter's number of changes when it was last read, and since when it has been that.
+    /// The value of [`Meter::changes`] when it was last read. `quiet_since` is when that value was first seen.
     last_changes: u64,
     quiet_since: Duration,
     /// The meter's number of changes and the directory's last change, at the last count.
@@ -73,7 +73,7 @@ impl UsageCount {
 struct Walk<'a> {
     meter: &'a Meter,
     count: &'a mut UsageCount,
-    /// The files with several names that have been counted.
+    /// The inodes with several hard links that have been counted already, so that each counts once.
     linked: HashSet<u64>,
     bytes: u64,
 }
@@ -128,8 +128,8 @@ impl CountSchedule {
     pub fn finish(&mut self, mut count: UsageCount, open_inodes: &mut OpenInodes, now: Duration) {
         let began = self.running_since.take().unwrap_or(now);
         self.not_before = now + QUIET.max(now.saturating_sub(began) * REST);
-        // The handle that the count looked through may have been closed meanwhile. If its file still
-        // has another handle, the count has missed that file and is not used.
+        // The count measures an unlinked file through one of its handles, which may have been closed meanwhile.
+        // If the file still has another handle, the count has missed that file and is not used.
         count.unlinked.retain(|&(inode, _)| open_inodes.is_held(inode));
         let is_whole = !count.unfound.keys().any(|&inode| open_inodes.is_held(inode));
         let unlinked: u64 = count.unlinked.iter().map(|&(_, bytes)| bytes).sum();

@@ -1,4 +1,5 @@
-//! Keeping a share's tenants out of the headroom of one filesystem: that of the daemon's state.
+//! Keeps a share's tenants from using the *headroom*: the free space that is kept for the daemon on the
+//! filesystem that has its state.
 
 use std::io;
 use std::path::Path;
@@ -25,7 +26,7 @@ const UNCOMMITTED_PARTS: u64 = 4;
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Filesystem {
     device: u64,
-    /// Each subvolume has a device number of its own, so any btrfs is taken for the same one.
+    /// Each btrfs subvolume has a device number of its own, so all btrfs filesystems are treated as one.
     is_btrfs: bool,
     is_xfs: bool,
 }
@@ -108,8 +109,8 @@ impl Headroom {
         }
     }
 
-    /// The free space of btrfs leaves out what has not been committed. A commit is forced before
-    /// that can hide a full disk.
+    /// Measures the filesystem's free space. On btrfs that figure leaves out writes that are not committed yet,
+    /// so this forces a commit first if such writes could hide a full disk.
     fn measure(&self, file: &Fd, wanted: u64) -> Result<Space> {
         let space = space_of(file)?;
         let uncommitted = self.state.uncommitted.get();
@@ -117,7 +118,8 @@ impl Headroom {
         if uncommitted == 0 || at_stake <= space.spare_bytes() / UNCOMMITTED_PARTS {
             return Ok(space);
         }
-        // Sync through a new description, so that no other one misses the report of a failed writeback.
+        // Sync through a new description, so that no existing description loses its report of a failed
+        // writeback.
         let reopen = |access: i32| open_file(file, access as u32);
         let _ = reopen(libc::O_RDONLY).or_else(|_| reopen(libc::O_WRONLY)).and_then(syncfs);
         self.state.uncommitted.set(0u8);

@@ -23,13 +23,13 @@ use crate::services::fs::file::{Identity, MAX_XATTR_BYTES, identify, path_of};
 use crate::services::fs::state::SharedFsState;
 use crate::shared::state::SharedState;
 
-/// The least that a file counts, so that a limit of bytes limits inodes too.
+/// Every file counts as at least this many bytes, so that a limit of bytes limits inodes too.
 pub const FILE_BYTES: u64 = 4096;
-/// The daemon is not told of a smaller change of the figure.
+/// The daemon is woken only once the bytes that the share holds have changed by this much.
 const ANNOUNCE_BYTES: u64 = 1 << 20;
-/// Writeback adds extent-tree blocks that no call measures, and a deletion subtracts them. So the figure
-/// drifts down by under 1% of what is deleted. A count is required once this many times the limit has been
-/// freed.
+/// The files must be counted again once this multiple of the share's limit has been freed. Writeback adds
+/// extent-tree blocks that no call measures, and a deletion subtracts them, so the meter drifts down by under
+/// 1% of what is deleted.
 const MAX_TURNOVER: u64 = 16;
 const REMOVAL_LOCKS: usize = 64;
 
@@ -47,7 +47,7 @@ struct MeterTotals {
     limit: Option<u64>,
     /// The bytes freed since the last count.
     freed: u64,
-    /// The figure when the daemon was last told of it.
+    /// The bytes that the share held when the daemon was last told.
     announced: u64,
 }
 
@@ -61,7 +61,7 @@ pub struct Meter {
     /// The filesystem leaves extended attributes out of a file's blocks.
     adds_xattrs: bool,
     pub is_xfs: bool,
-    /// Locked for each change of the figure.
+    /// Locked for each change to the bytes that the share holds.
     totals: Mutex<MeterTotals>,
     /// How many changes have been admitted. A count is valid only if this did not move while it ran.
     changes: AtomicU64,
@@ -94,7 +94,8 @@ impl Meter {
         })
     }
 
-    /// The file's inode, unless it is on something that is mounted in the share.
+    /// The file's inode number. None if the file is on another mount inside the share, which the quota does not
+    /// cover.
     pub fn own_inode(&self, file: Identity) -> Option<u64> {
         file.is_on_mount_of(self.root).then_some(file.inode)
     }
@@ -117,7 +118,8 @@ impl Meter {
         }
     }
 
-    /// Refuses an attribute that would make the list of them too long to read, and so to count.
+    /// Refuses a new extended attribute that would make the file's list of attribute names too long to read.
+    /// The meter needs that list to count the attributes' bytes.
     pub fn check_xattr(&self, file: impl AsFd, name: &[u8]) -> Result<()> {
         let fits = !self.adds_xattrs
             || listxattr_query(path_of(&file))? + name.len() < MAX_XATTR_BYTES
@@ -146,7 +148,8 @@ impl Meter {
             let quotas = self.read_quotas()?;
             let after = before.saturating_add(bytes);
             let fits = |quotas: &Quotas| quotas.limit(self.id).is_none_or(|limit| after <= limit);
-            // Each tender writes before it reads again, so two cannot both take the last of a quota.
+            // Each tender writes its new figure to the quota file and then reads the file again, so two tenders
+            // cannot both take the last of a quota.
             let is_granted = fits(&quotas)
                 && (!quotas.has_total()
                     || (quotas.write_held(&self.quotas, self.id, after).is_ok()
@@ -179,7 +182,7 @@ impl Meter {
         }
     }
 
-    /// Counts a file that takes room whatever the limit says.
+    /// Adds a file's bytes to the meter without checking the limit, for a file that takes that room already.
     pub fn charge(&self, bytes: u64) {
         self.changes.fetch_add(1, SeqCst);
         self.settle(0, 0, bytes);
@@ -191,7 +194,8 @@ impl Meter {
 
     fn set_held(&self, totals: &mut MeterTotals, held: u64) {
         self.state.held.set(held);
-        // A figure that cannot be written is written with the next reservation, or refuses it.
+        // If the quota file cannot be written now, the next reservation tries again. Under a namespace's quota,
+        // that reservation is refused if its write fails too.
         let _ = self.publish();
         if held.abs_diff(totals.announced) >= ANNOUNCE_BYTES {
             totals.announced = held;
@@ -231,8 +235,9 @@ impl Meter {
         !self.state.is_counted.is_set() || self.has_drifted.load(SeqCst)
     }
 
-    /// Takes a count's result, and returns true, unless the number of changes is no longer `changes`. A
-    /// count that failed has no result, and leaves the figure as it is.
+    /// Takes the result of a count of the files, and returns true. If the share has changed since
+    /// [`Self::changes`] returned `changes`, it does nothing and returns false. `held` is none for a count that
+    /// failed, which leaves the meter's figure as it is.
     pub fn end_count(&self, changes: u64, held: Option<u64>) -> bool {
         let mut totals = locked(&self.totals);
         if changes != self.changes() {

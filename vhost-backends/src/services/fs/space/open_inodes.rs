@@ -17,7 +17,8 @@ pub struct OpenInodes {
     places: BTreeSet<(u64, u32)>,
     /// The inodes that have a handle and no name.
     unlinked: HashSet<u64>,
-    /// A successor knows every handle only after its first sweep. Until then it frees nothing.
+    /// Whether every handle is known here, which a new tender achieves with its first sweep. Until then no
+    /// file's bytes are subtracted from the meter.
     pub is_complete: bool,
 }
 
@@ -32,7 +33,8 @@ impl OpenInodes {
 
     /// Records a new handle, and charges its file if that has no name.
     pub fn add(&mut self, inode: u64, place: u32, file: &Fd) {
-        // The file is a temporary one, or lost its last name and was freed while it was being found.
+        // A file with no name and no other handle is not in the meter. It is a temporary file, or it lost its
+        // last name and was subtracted while it was being looked up.
         if !self.is_held(inode)
             && let Ok(FileFootprint { links: 0, bytes, .. }) = self.meter.measure(file)
         {
@@ -65,7 +67,9 @@ impl OpenInodes {
         }
     }
 
-    /// `linked` is the file that the call gave a new name, and `unlinked` the file that lost its last.
+    /// Ends what [`Self::begin_change`] began, and subtracts the files that now have neither a name nor a
+    /// handle. `linked` is the file that the call gave a new name, and `unlinked` the file that lost its last
+    /// name.
     pub fn end_change<'a>(
         &mut self,
         slot: usize,

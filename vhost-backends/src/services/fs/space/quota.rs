@@ -15,7 +15,7 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const HEADER_BYTES: usize = size_of::<U64>();
-/// More than a namespace can have shares.
+/// The most records that are read, which is more than a namespace can have shares.
 const MAX_RECORDS: usize = 1 << 14;
 const FIRST_READ_BYTES: usize = 1024;
 
@@ -44,7 +44,8 @@ pub struct ShareQuota {
 /// The file's content at one moment.
 #[derive(Debug, Default)]
 pub struct Quotas {
-    /// What the shares may hold together. The file has its complement, so that zeros set no limit.
+    /// The bytes that the shares may hold together. The file stores the bitwise complement, so that a file of
+    /// zeros sets no limit.
     total: Option<u64>,
     records: Vec<QuotaRecord>,
 }

@@ -22,7 +22,8 @@ impl Executor {
         let (written, end) = match job.earlier_attempt() {
             None => (0, 0),
             Some(size_before) => match tell(file)? {
-                // A write whose sync failed has left its bytes, and the position where it was.
+                // A synchronous write whose sync failed leaves its bytes in the file but does not move the
+                // position. So look for the bytes even though the position is zero.
                 0 if is_synchronous => {
                     let end = size.min(size_before + buffers.len());
                     let written = count_written(file, buffers, size_before, end);
@@ -51,14 +52,15 @@ impl Executor {
 
 /// How many of the buffers' bytes a dead tender had appended, if the last of them came before `end`.
 fn count_written(file: &Fd, buffers: &Buffers, size_before: u64, end: u64) -> u64 {
-    // A file that was truncated meanwhile has taken the bytes from its new end.
+    // If the file was truncated meanwhile, the bytes were appended at its new end, which may be below
+    // `size_before`.
     let most = end.checked_sub(size_before).unwrap_or(end).min(buffers.len());
     let mut tail = vec![0; most as usize];
     let read = open_file(file, libc::O_RDONLY as u32)
         .and_then(|file| pread(file, &mut tail[..], end - most));
     match read {
         Ok(len) if len == tail.len() => overlap(&tail, &buffers.to_vec()) as u64,
-        // The file may not be read, or has been truncated since.
+        // The file is not readable, or has been truncated since. Assume that all the new bytes are this call's.
         _ => most,
     }
 }

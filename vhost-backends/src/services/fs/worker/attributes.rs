@@ -14,8 +14,8 @@ use super::job::{CallJob, Found};
 use crate::services::fs::file::{HandleKind, MAX_XATTR_BYTES, examine, open_file, path_of};
 use crate::services::fs::grant::{FILE_CAPABILITY, grants_host_privilege};
 
-/// Whether the file is a device, a set-id program or has capabilities. `new_mode` stands in for its set-id
-/// bits.
+/// Whether the file is a device, a set-id program or has capabilities. If `new_mode` is given, its set-id bits
+/// are tested in place of the file's own.
 pub fn is_privileged(file: &Fd, new_mode: Option<u32>) -> Result<bool> {
     let mode = examine(file)?.1.mode;
     Ok(grants_host_privilege(mode, new_mode.unwrap_or(mode))
@@ -63,7 +63,8 @@ impl Executor {
         let file = &self.redoable(job).on.file;
         let path = path_of(file);
         let [uid, gid] = [changes.uid, changes.gid].map(|id| id.filter(|&id| id != u32::MAX));
-        // An open file may be truncated wherever it now is, as it may be written.
+        // A plain truncation through an open file is allowed even if the file has left the share, as a write
+        // is. Any other change needs the file to be inside.
         let truncation =
             Changes { size: changes.size, modified: changes.modified, ..Changes::default() };
         if job.on.kind == HandleKind::Node || *changes != truncation {
@@ -81,14 +82,15 @@ impl Executor {
             Some(size) => ftruncate(open_file(file, libc::O_WRONLY as u32)?, size)?,
             None => {}
         }
-        // `chown` comes before `chmod`, since it clears the set-id bits. With no ids, that is all that it
-        // does.
+        // `chown` comes before `chmod`, since it clears the set-id bits. With no ids, it is called only to
+        // clear them.
         if gives_away || (job.call.drops_privilege && changes.size.is_none()) {
             chownat(file, "", uid.map(Uid::from_raw), gid.map(Gid::from_raw), AtFlags::EMPTY_PATH)?;
         }
         if let Some(mode) = changes.mode {
-            // Keep the set-group bit as it is asked for. The tenant's kernel has already checked it, and
-            // knows of groups that the host does not.
+            // Act with the right to keep set-id bits, so that the host does not clear a set-group-id bit that
+            // was asked for. The tenant's kernel has already checked that bit, and knows of groups that the
+            // host does not.
             self.act_as(job.call.caller, true)?;
             chmod(&path, Mode::from_raw_mode(mode))?;
         }

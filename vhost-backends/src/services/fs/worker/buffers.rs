@@ -131,7 +131,8 @@ impl Buffers {
     }
 }
 
-/// Refuses an offset that would be negative, which Linux takes to mean the description's own position.
+/// Adds the bytes done to the offset. It refuses a sum that would be negative as an `i64`, which Linux could
+/// take to mean the description's own position.
 fn position(offset: u64, done: u64) -> Result<i64> {
     offset.checked_add(done).and_then(|offset| offset.try_into().ok()).ok_or(Errno::INVAL)
 }

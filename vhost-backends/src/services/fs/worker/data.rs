@@ -6,8 +6,8 @@ use rustix::io::{Errno, Result};
 
 use super::job::CallJob;
 
-/// Refuses the modes that shift a file's bytes: a replay could not repeat them safely, and a Linux tenant
-/// sends none.
+/// Calls `fallocate`. It refuses the modes that shift a file's bytes: a replay could not repeat them safely,
+/// and a Linux tenant sends none.
 pub fn allocate(job: &CallJob, mode: u32, offset: u64, len: u64) -> Result<()> {
     let mode = FallocateFlags::from_bits_retain(mode);
     let known = FallocateFlags::KEEP_SIZE | FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE;

@@ -55,9 +55,10 @@ impl Executor {
         job
     }
 
-    /// Runs `act` unless a dead tender already has. `mark` identifies the thing that `act` creates (if
-    /// `makes`) or removes, and is zero while that thing does not exist. The call's claims keep other calls
-    /// from changing it meanwhile.
+    /// Runs `act` unless a dead tender already has. `makes` says whether `act` creates something or removes it.
+    /// `mark` identifies that thing as it is now, and is zero if it does not exist. Comparing `mark` with the
+    /// logged one shows whether `act` has run, since the call's claims keep other calls from changing the thing
+    /// meanwhile.
     pub(super) fn once(
         &self,
         job: &CallJob,

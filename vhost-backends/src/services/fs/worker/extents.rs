@@ -36,7 +36,8 @@ struct ExtentMap {
 
 /// The bytes of the range that have no blocks. When in doubt, the result is too high.
 pub fn unallocated_bytes(file: impl AsFd, range: Range<u64>) -> u64 {
-    // Seeking works on every filesystem, but takes blocks that `fallocate` reserved for a hole.
+    // Try `FIEMAP` first. Seeking works on every filesystem, but mistakes blocks that `fallocate` reserved for
+    // a hole.
     let allocated =
         mapped_bytes(&file, range.clone()).or_else(|_| data_bytes(&file, range.clone()));
     (range.end - range.start).saturating_sub(allocated.unwrap_or(0))

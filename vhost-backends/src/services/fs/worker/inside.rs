@@ -7,8 +7,8 @@ use rustix::io::{Errno, Result};
 use super::executor::Executor;
 use crate::services::fs::file::{identify, open_file, path_of};
 
-/// The check by path is tried this often, since a rename between reading a file's path and following it
-/// makes the file seem to be outside.
+/// How many times the check by path is tried. A rename between reading a file's path and following it makes the
+/// file seem to be outside the share.
 const TRIES: usize = 4;
 
 impl Executor {
@@ -44,7 +44,8 @@ impl Executor {
         };
         match follow(beneath) {
             Ok(found) => Ok(identify(found)? == identify(file)?),
-            // The name that the file was found by is gone, so it is where that name's directory is.
+            // The name that the file was opened by has been deleted. The file counts as inside if that name's
+            // directory is.
             Err(_) if beneath.ends_with(b" (deleted)") => {
                 let directory = beneath.iter().rposition(|&byte| byte == b'/').unwrap_or(0);
                 Ok(follow(&beneath[..directory]).is_ok())

@@ -18,7 +18,7 @@ pub struct CallJob {
     pub intent: Option<IntentRef>,
     pub input: CallInput,
     pub session: u64,
-    /// The file whose last name the call took, if it counts towards what the share holds.
+    /// The file whose last name the call removed, if that file counts towards the share's quota.
     pub unlinked: Option<FoundNode>,
 }
 
@@ -28,7 +28,8 @@ impl CallJob {
         [&self.on].into_iter().chain(&self.other)
     }
 
-    /// For an unresolved call: the state that a dead tender logged just before it may have made the call.
+    /// The state that a dead tender logged just before the call, which it may or may not have made. None unless
+    /// the call is unresolved.
     pub(super) fn earlier_attempt(&self) -> Option<u64> {
         self.intent
             .as_ref()

@@ -16,7 +16,7 @@ use crate::services::fs::space::headroom::{Headroom, SpaceAmount, piece_bytes, s
 use crate::services::fs::space::meter::{FILE_BYTES, Meter};
 
 const BLOCK_BYTES: u64 = 4096;
-/// A copy may be short, so one that does not fit is tried again with this length.
+/// A copy may return a short count, so a copy that does not fit the limits is tried again with this length.
 const SHORT_COPY_BYTES: u64 = 1 << 20;
 
 /// The most disk space that a call can use.
@@ -47,7 +47,8 @@ impl SpaceNeed {
         (self.blocks().end - self.blocks().start).saturating_add(self.other.bytes)
     }
 
-    /// Leaves out the blocks that the file has. Finding those is worth its cost only near a limit.
+    /// Like [`Self::at_most`], but without the blocks that the file already has. Finding those is slow, so this
+    /// is used only near a limit.
     fn exactly(&self, target: &HandleFile) -> u64 {
         unallocated_bytes(&target.file, self.blocks()).saturating_add(self.other.bytes)
     }
@@ -70,7 +71,7 @@ impl CallJob {
         }
     }
 
-    /// The file that would lose a name.
+    /// The file whose name a removal or a rename would delete, if there is one.
     fn victim(&self) -> Option<FoundNode> {
         match &self.call.op {
             FileOp::Remove { name, .. } => names::look_up(&self.on, name).ok(),
@@ -104,7 +105,7 @@ impl CallJob {
         })
     }
 
-    /// Shortens a copy to at most so many bytes.
+    /// If the call is a copy, shortens it to at most `most` bytes.
     fn shorten_copy(&mut self, most: u64) {
         if let FileOp::Copy { len, .. } = &mut self.call.op {
             *len = most.min(*len);
@@ -188,10 +189,10 @@ impl Executor {
         Ok(())
     }
 
-    /// Shows a tenant the room that it has, in place of the filesystem's.
+    /// Adjusts the filesystem's `statfs` figures to the room that the quota and the headroom leave to a tenant.
     pub(super) fn limit_usage(&self, on: &HandleFile, mut usage: Usage) -> Result<Usage> {
         let unit = u64::from(usage.fragment_bytes.max(1));
-        // A filesystem that makes inodes on demand reports none.
+        // A filesystem that makes inodes on demand reports a total of zero, which means no limit.
         let mut free_files = if usage.files[0] == 0 { u64::MAX } else { usage.files[1] };
         if self.headroom.as_ref().is_some_and(|headroom| headroom.covers(on)) {
             let space = space_of(&on.file)?;
@@ -248,8 +249,8 @@ fn perform_metered(
     found
 }
 
-/// Allocates a growing write's blocks first. Otherwise XFS speculatively gives the file up to as many blocks
-/// again, and later takes them back with no call to measure that.
+/// Allocates the blocks of a write that grows the file, before the write. Otherwise XFS may speculatively
+/// double the file's blocks, and free the extra ones later, outside any call that the meter measures.
 fn prevent_preallocation(job: &CallJob, need: &SpaceNeed) {
     let Range { start, end } = need.range;
     if matches!(job.call.op, FileOp::Write(..) | FileOp::Append(_))

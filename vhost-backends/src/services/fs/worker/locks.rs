@@ -74,7 +74,7 @@ pub fn lock_range(job: &CallJob, lock: Lock, mode: LockMode) -> Result<Found> {
 fn describe(job: &CallJob) -> Result<Fd> {
     let file = &job.on.file;
     let alike = |_| reopen(file, fcntl_getfl(file)? & OFlags::ACCMODE);
-    // An `EACCES` or `EAGAIN` from the open would look like a conflicting lock.
+    // Report any failure as `ENOLCK`: an `EACCES` or `EAGAIN` from the open would look like a conflicting lock.
     reopen(file, OFlags::RDWR).or_else(alike).map_err(|_| Errno::NOLCK)
 }
 

@@ -52,7 +52,7 @@ fn mark(directory: &Fd, name: &[u8]) -> Result<u64> {
     }
 }
 
-/// `mknod` takes a mode with no type for a regular file.
+/// The file type in a `mknod` mode. A mode with no type bits means a regular file.
 fn special_type(mode: u32) -> FileType {
     if mode & libc::S_IFMT == 0 { FileType::RegularFile } else { FileType::from_raw_mode(mode) }
 }
@@ -65,7 +65,8 @@ fn is_new(directory: &HandleFile, name: &[u8], kind: FileType) -> Result<bool> {
 }
 
 impl Executor {
-    /// Makes the name, unless a dead tender has. `is_own` tells that tender's file from another program's.
+    /// Creates the name with `make`, unless a dead tender already has. If the name has appeared since that
+    /// tender's attempt, `is_own` says whether the tender made the file or another program did.
     fn make_once(
         &self,
         job: &CallJob,
@@ -197,7 +198,8 @@ impl Executor {
 pub fn list(directory: &HandleFile, from: u64, room: u32, with_nodes: bool) -> Result<Found> {
     seek(&directory.file, SeekFrom::Start(from))?;
     let mut buffer = [MaybeUninit::uninit(); LISTING_BYTES as usize];
-    // Reading far beyond what fits would be wasted, since the next listing seeks back.
+    // A listing with nodes holds fewer entries, so read less. Entries beyond what fits would be wasted, since
+    // the next listing seeks back.
     let useful = if with_nodes { buffer.len() / 4 } else { buffer.len() };
     let mut entries = RawDir::new(&directory.file, &mut buffer[..useful]);
     let mut listing = Vec::new();

@@ -17,7 +17,7 @@ use bulkhead_host::{clock, locked};
 use rustix::event::{EventfdFlags, eventfd};
 
 const STACK_BYTES: usize = 128 << 10;
-/// A worker that has had nothing to do for so long ends, unless it is the last.
+/// A worker that has been idle for this long exits, unless it is the last.
 const IDLE_LIFE: Duration = Duration::from_secs(10);
 
 /// The work that a pool's threads do. Each thread has its own clone.
@@ -49,6 +49,7 @@ struct Pool<W: Worker> {
     done: Mutex<VecDeque<W::Done>>,
     done_count: AtomicUsize,
     wants_doorbell: AtomicBool,
+    /// The eventfd that wakes the sleeping I/O thread when a job is done.
     doorbell: OwnedFd,
 }
 
@@ -78,7 +79,8 @@ impl<W: Worker> Workers<W> {
         })))
     }
 
-    /// Starts the first thread, which stays. If no other can be started, jobs wait for this one.
+    /// Starts the first thread. The pool keeps at least one from then on, so jobs still run if no other can be
+    /// started.
     pub fn start(&self) -> io::Result<()> {
         self.0.spawn_thread(&mut locked(&self.0.pool_state))
     }

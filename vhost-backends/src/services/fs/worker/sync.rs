@@ -15,14 +15,14 @@ use super::executor::Executor;
 use super::job::{CallInput, CallJob};
 use crate::services::fs::file::{HandleKind, identify, open_file};
 
-/// What a sync's intent records: whether its error-check fd has been synced, since that too reports a
-/// failure only once.
+/// The two values that a sync's intent logs. They say whether the error-check fd has been synced already, since
+/// that description too reports a failure only once.
 const CHECK_FD_UNSYNCED: u64 = 0;
 const CHECK_FD_SYNCED: u64 = 1;
 
 impl Executor {
-    /// Opens a second description, the error-check fd, before it syncs. If the result dies with this tender,
-    /// a successor learns it by syncing that description.
+    /// Syncs a file or its filesystem. It first opens a second description of the file, the error-check fd. If
+    /// this tender dies before it logs the result, a successor learns the result by syncing that description.
     pub(super) fn sync(&self, job: &CallJob, durability: Durability) -> Result<()> {
         let is_of_filesystem = durability == Durability::Filesystem;
         let sync_as = |durability, file: &Fd| {
@@ -41,8 +41,8 @@ impl Executor {
             synced
         };
         let sync = |file: &Fd| sync_as(durability, file);
-        // A tenant has no description of the whole filesystem, so the backend's own root gets the reports
-        // for all tenants.
+        // A tenant has no description of the whole filesystem. So `syncfs` is called on the backend's own
+        // description of the root, which gets the reports of failures for all tenants.
         let root = || {
             let is_on_device =
                 |root: &&Fd| identify(root).is_ok_and(|root| root.device == job.on.identity.device);
@@ -57,9 +57,9 @@ impl Executor {
         let checked = match (&job.input, job.earlier_attempt()) {
             (CallInput::ErrorCheck(error_check_fd), Some(CHECK_FD_UNSYNCED)) => {
                 self.intend(job, CHECK_FD_SYNCED);
-                // The error-check fd does not report a failure that anyone was told of before it was opened.
-                // The root and the tenant's file have been open all along, so a `syncfs` on either still
-                // reports the failures that host programs have consumed.
+                // The error-check fd does not report a failure that was reported to anyone before it was
+                // opened. The root and the tenant's file have been open for longer, so a `syncfs` on either
+                // still reports a failure that a host program has already been told of.
                 if let Some(older) =
                     root().or((job.on.kind != HandleKind::Node).then_some(&job.on.file))
                 {
