@@ -27,7 +27,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         cargo.arg("--package=bulkhead-faulty");
     }
     cargo.env("CARGO_ENCODED_RUSTFLAGS", FLAGS.join("\x1f"));
-    // Clippy checks the images on its own, and a shared build directory would deadlock.
+    // Do not pass Clippy's wrapper on, since Clippy checks the images' crates separately. Use a separate build
+    // directory, since sharing the outer Cargo's would deadlock.
     cargo.env_remove("RUSTC_WORKSPACE_WRAPPER").env("CARGO_BUILD_BUILD_DIR", &target_dir);
     if !cargo.status()?.success() {
         return Err("the sealed images did not build".into());

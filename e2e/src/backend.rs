@@ -15,7 +15,7 @@ use crate::{TIMEOUT, eventually};
 
 pub const DISK_BYTES: u64 = 16 << 20;
 
-/// Flags for tests of heartbeats. They restore the default that other tests override.
+/// Flags for tests of heartbeats. They restore the default of `--stuck-after`, which other tests raise to an hour.
 pub const WITH_HEARTBEATS: &[&str] = &["--stuck-after", "1s"];
 
 /// The binary that Cargo built beside the running test.
@@ -34,14 +34,15 @@ pub fn bulkhead() -> Command {
     Command::new(program())
 }
 
-/// Returns once the backend answers on its control socket.
+/// Starts a backend, and returns once it reports on its control socket that it is past starting.
 pub fn launch(command: &mut Command, control_socket: &Path) -> std::io::Result<LocalProcess> {
     LocalProcess::start(command, || {
         Client::new(control_socket).status().is_ok_and(|status| status.state != State::Starting)
     })
 }
 
-/// A temporary directory with a disk image, and the paths of a backend's sockets.
+/// The files of one test: a temporary directory, a disk image, and the paths for a backend's sockets. The `serve`
+/// methods start a [`Backend`] on them.
 pub struct Site {
     pub dir: TempDir,
     pub image: PathBuf,
@@ -50,7 +51,7 @@ pub struct Site {
 }
 
 impl Default for Site {
-    /// Makes the directory under `/var/tmp`, which is on a real disk where `/tmp` may not be.
+    /// Makes the directory under `/var/tmp`, because `/tmp` may not be on a real disk.
     fn default() -> Self {
         let dir = tempfile::Builder::new().prefix("bulkhead-test").tempdir_in("/var/tmp").unwrap();
         let [image, socket, control_socket] =
@@ -74,7 +75,7 @@ impl Site {
         self.path(name).to_str().unwrap().into()
     }
 
-    /// The socket of one of several ports. The first is the one that a disk has.
+    /// The socket of the port with this number. Port 0 has `socket`, which is also a disk's only port.
     pub fn port(&self, number: usize) -> PathBuf {
         if number == 0 { self.socket.clone() } else { self.path(&format!("port{number}")) }
     }
@@ -102,7 +103,7 @@ impl Site {
         self.path("shared")
     }
 
-    /// Makes the shared directory, unless the test has.
+    /// The command that serves a share. Also makes the shared directory, if the test has not.
     pub fn share_command(&self, ports: usize, flags: &[&str]) -> Command {
         fs::create_dir_all(self.shared()).unwrap();
         let mut command = bulkhead();
@@ -116,16 +117,18 @@ impl Site {
         self.serve_with(command)
     }
 
-    /// Falls back to process isolation on a host without KVM; the suite says so.
+    /// Adds `flags` and the tests' defaults to the command. On a host without KVM the default is process isolation, and
+    /// the suite reports that.
     fn with_flags(mut command: Command, flags: &[&str]) -> Command {
         command.args(flags);
         if !flags.contains(&"--isolation") && bulkhead_vmms::check_kvm().is_err() {
             command.args(["--isolation", "process"]);
         }
-        // How many arenas the supervisor's threads touch is a matter of timing, which would blur its footprint.
+        // Use one malloc arena. Otherwise the number of arenas that the supervisor touches depends on timing, and so do
+        // measurements of its memory.
         command.env("MALLOC_ARENA_MAX", "1");
-        // An idle tender wakes for its heartbeat, which would turn a lost wake-up from a failed
-        // test into a slow one.
+        // Make heartbeats rare. An idle tender wakes for each one, which would hide a lost wake-up: the test would only
+        // be slow, and not fail.
         if !flags.contains(&"--stuck-after") {
             command.args(["--stuck-after", "1h"]);
         }
@@ -190,7 +193,7 @@ impl Backend {
         eventually(what, || self.control.status().ok().filter(&condition))
     }
 
-    /// Waits until every role is filled.
+    /// Waits until the backend has a tender, a standby and a deputy.
     #[track_caller]
     pub fn await_whole(&self) -> Status {
         self.await_status("every role is filled", |status| {
@@ -200,7 +203,7 @@ impl Backend {
         })
     }
 
-    /// Returns the last recovery that the fault caused.
+    /// Injects the fault, and returns the last recovery that it caused.
     #[track_caller]
     pub fn inject(&self, fault: Fault) -> Recovery {
         self.control.inject(fault).unwrap().recoveries.pop().expect("a recovery")
@@ -218,7 +221,7 @@ impl Backend {
         self.foreground.stop().unwrap()
     }
 
-    /// Kills every process, giving none the chance to replace another.
+    /// Kills every process of the backend. They are all stopped first, so that none can replace another.
     pub fn kill_all(&mut self) {
         let status = self.await_whole();
         let pids =
@@ -243,7 +246,7 @@ impl Drop for Backend {
                 self.control.status().map(summarize)
             );
         }
-        // The foreground process may have been killed, and the rest lives on without it.
+        // If the foreground process was killed, the rest of the backend still runs. Stop it through the control socket.
         if self.foreground.process.ends_within(std::time::Duration::ZERO)
             && let Ok(status) = self.control.ask(&Request::Stop { force: true })
             && let Ok(supervisor) = Process::open(status.supervisor_pid)

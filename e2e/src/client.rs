@@ -1,4 +1,4 @@
-//! A disk client on `blkio`, a vhost-user frontend and virtio driver that owes nothing to Bulkhead.
+//! A disk client built on `blkio`, a vhost-user frontend and virtio driver that shares no code with Bulkhead.
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
@@ -99,7 +99,7 @@ impl DiskClient {
             other => other.unwrap(),
         };
         for completion in &completions[..filled] {
-            // SAFETY: `do_io` filled this many.
+            // SAFETY: `do_io` has initialized the first `filled` completions.
             let completion = unsafe { completion.assume_init_ref() };
             assert!(
                 std::mem::take(&mut self.busy[completion.user_data]),

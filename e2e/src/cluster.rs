@@ -118,7 +118,8 @@ impl Cluster {
     }
 
     pub fn start_api_server(&mut self) {
-        // Only a kubelet would make a node ready, and so clear its taint.
+        // Disable `TaintNodesByCondition`: there is no kubelet to make a node ready, so its taint would never be
+        // cleared.
         let flags = format!(
             "--etcd-servers http://127.0.0.1:2379 --bind-address {CONTROL_PLANE} --advertise-address {CONTROL_PLANE} \
             --tls-cert-file certificate --tls-private-key-file key --token-auth-file users --authorization-mode RBAC \
@@ -171,7 +172,7 @@ impl Cluster {
         self.kubectl(&format!("apply -f {}", self.site.write("manifests", manifests.as_bytes())));
     }
 
-    /// `goal` is as for `--for`.
+    /// Runs `kubectl wait` on the objects. `goal` is the value of `--for`.
     #[track_caller]
     pub fn wait(&self, objects: &str, goal: &str) {
         self.kubectl(&format!("wait {objects} --for={goal} --timeout={}s", TIMEOUT.as_secs()));
@@ -220,7 +221,8 @@ impl Cluster {
         let token = self.kubectl(&format!(
             "create token agent -n bulkhead-system --bound-object-kind Pod --bound-object-name {pod}"
         ));
-        // A credential that has expired is read again for each call, so a running agent gets the next token at once.
+        // Mark the credential as expired. A client then reads it again for each call, so a running agent gets the next
+        // token at once.
         let version = "client.authentication.k8s.io/v1";
         let status = json!({"token": token.trim(), "expirationTimestamp": "2000-01-01T00:00:00Z"});
         let credential = json!({"apiVersion": version, "kind": "ExecCredential", "status": status});

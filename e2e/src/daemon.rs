@@ -78,7 +78,7 @@ impl Daemon {
         self.process.process.ends_within(Duration::ZERO)
     }
 
-    /// Kills this daemon and starts another. Returns false if that one died before it answered.
+    /// Kills this daemon and starts another. Returns false if the new daemon died before it answered.
     pub fn replace(&mut self, flags: &[&str]) -> bool {
         self.kill();
         serve(&self.site, &self.state_dir, flags, |_| {})
@@ -94,7 +94,7 @@ impl Daemon {
         Context::for_state_dir(&self.state_dir)
     }
 
-    /// The words are split at spaces.
+    /// A `bulkhead` command that talks to this daemon. `words` is split at spaces into its arguments.
     pub fn command(&self, words: &str) -> Command {
         let mut command = bulkhead();
         command
@@ -134,7 +134,7 @@ impl Daemon {
         serde_json::from_str(&self.run(&format!("get {object} -o json"))).unwrap()
     }
 
-    /// `goal` is as for `--for`.
+    /// Runs `bulkhead wait` on the object, and then returns the object. `goal` is the value of `--for`.
     #[track_caller]
     pub fn wait(&self, object: &str, goal: &str) -> Value {
         self.run(&format!("wait {object} --for={goal} --timeout=2m"));
@@ -146,7 +146,7 @@ impl Daemon {
         serde_json::from_str(&self.run(&format!("status {volume} -o json"))).unwrap()
     }
 
-    /// The control socket of an object's backend, which needs no daemon.
+    /// A client of the control socket of an object's backend. The client works even while the daemon is down.
     #[track_caller]
     pub fn control(&self, object: &str) -> Client {
         self.wait(object, "condition=Ready");
@@ -155,7 +155,7 @@ impl Daemon {
         Client::new(&dir.with_file_name("control"))
     }
 
-    /// Waits until the volume has completed so many more requests.
+    /// Waits until the volume has completed `requests` more requests.
     #[track_caller]
     pub fn await_progress(&self, volume: &str, requests: u64) {
         let goal = self.backend(volume).requests_completed + requests;
@@ -164,7 +164,8 @@ impl Daemon {
         });
     }
 
-    /// The manifest of the image `linux`: the test bed's guest, which loads its first disk.
+    /// Builds the test bed's guest, which runs an I/O load on its first disk. Returns its manifest, as the image
+    /// `linux`.
     pub fn guest_image(&self) -> String {
         let (kernel, initramfs) = (Kernel::get(|_| {}).unwrap(), self.site.path("initramfs"));
         guest::write_initramfs(&initramfs, &kernel, &program()).unwrap();
@@ -197,7 +198,7 @@ impl Daemon {
         fs::read_dir("/proc").unwrap().flatten().filter_map(is_ours).collect()
     }
 
-    /// Kills all that `chosen` picks by command line, giving none the chance to replace another.
+    /// Kills the processes whose command lines `chosen` accepts, all at once, so that none can replace another.
     pub fn kill_processes(&self, chosen: impl Fn(&str) -> bool) {
         let processes: Vec<_> = self
             .processes()

@@ -10,7 +10,7 @@ pub const TESTPMD: &str = "dpdk-testpmd";
 /// Starts `testpmd`. It forwards on one polling thread, which may use any processor.
 pub fn testpmd(site: &Site, devices: &[String], options: &[&str]) -> Console {
     let last = std::thread::available_parallelism().unwrap().get() - 1;
-    // `testpmd` would buffer its output, which is not a terminal.
+    // Run it under `stdbuf`, since `testpmd` would buffer output that does not go to a terminal.
     let mut command = Command::new("stdbuf");
     command.args([
         "-oL",

@@ -11,7 +11,8 @@ use crate::run;
 
 pub const QSD: &str = "qemu-storage-daemon";
 
-/// The engine's image. It is kept beside `bulkhead-init`, and built once for each build of that.
+/// Returns the directory of the engine's image, which is beside `bulkhead-init`. Builds the image if it is missing or
+/// older than `bulkhead-init`.
 pub fn image(engine: &str) -> PathBuf {
     let (dir, init) = (
         program().with_file_name("images").join(engine),
@@ -24,7 +25,7 @@ pub fn image(engine: &str) -> PathBuf {
     dir
 }
 
-/// For a backend whose engine runs under QEMU, with snapshots of its own.
+/// The flags for a backend whose engine runs under QEMU, with a snapshot directory of its own.
 pub fn vm_flags(site: &Site, engine: &str) -> Vec<String> {
     let paths = [("domain-image", image(engine)), ("snapshots", site.path("snapshots"))];
     let paths = paths.map(|(flag, path)| format!("--{flag}={}", path.display()));

@@ -19,7 +19,7 @@ pub struct Filesystem {
 }
 
 impl Filesystem {
-    /// `kind` is as for `mkfs`. Root gets no blocks of its own, so a full disk is full for all.
+    /// Makes and mounts a filesystem with `mkfs.KIND`. No blocks are reserved for root, so a full disk is full for all.
     pub fn new(kind: &str, mebibytes: u64) -> Self {
         let dir = tempfile::Builder::new().prefix("bulkhead-fs").tempdir_in("/var/tmp").unwrap();
         let file = dir.path().join("disk");
@@ -33,7 +33,8 @@ impl Filesystem {
         let disk = FuseDisk::with_size(mebibytes << 20);
         disk.medium().bad_block = Some(bad_block);
         let device = LoopDevice::attach(&disk.path, 512);
-        // Else another file's blocks could share a request with the bad one, and fail with it.
+        // Turn request merging off. Otherwise another file's blocks could share a request with the bad block, and fail
+        // too.
         let queue = Path::new("/sys/block").join(device.path.file_name().unwrap()).join("queue");
         fs::write(queue.join("nomerges"), "2").unwrap();
         Self { device, disk: Some(disk), dir }.format("ext4")
@@ -80,7 +81,7 @@ impl Filesystem {
         Space::of(File::open(self.path("")).unwrap()).unwrap()
     }
 
-    /// From here on, the disk takes every write.
+    /// Makes an unreliable filesystem's disk stop failing writes.
     pub fn mend(&self) {
         self.disk.as_ref().unwrap().medium().bad_block = None;
     }
@@ -95,7 +96,7 @@ impl Filesystem {
                 let chunk = vec![1; bytes];
                 while file.write_all(&chunk).is_ok() {}
             }
-            // What was set aside for delayed writes is freed as they land.
+            // A sync frees space that was reserved for delayed writes. The second round takes that space too.
             let _ = rustix::fs::syncfs(&file);
         }
     }
@@ -113,7 +114,7 @@ impl Filesystem {
         rustix::fs::syncfs(File::open(self.path("")).unwrap()).ok();
     }
 
-    /// Every write to it waits, until the guard is dropped.
+    /// Freezes the filesystem: every write to it waits until the returned guard is dropped.
     pub fn freeze(&self) -> impl Drop {
         struct Thaw(PathBuf);
         impl Drop for Thaw {
@@ -128,8 +129,8 @@ impl Filesystem {
 
 impl Drop for Filesystem {
     fn drop(&mut self) {
-        // Processes that were killed a moment ago may still have files open, and the disk must
-        // outlast the filesystem.
+        // Retry the unmount, since processes that were just killed may still have files open. A lazy unmount is the
+        // last resort, because the disk must outlast the filesystem.
         let unmount = |flags: &[&str]| {
             let done = Command::new("umount").args(flags).arg(self.path("")).output();
             done.is_ok_and(|done| done.status.success())

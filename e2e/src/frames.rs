@@ -46,8 +46,8 @@ pub fn number_of(frame: &[u8]) -> u64 {
     number
 }
 
-/// A TCP segment with options and the flags PSH and FIN, whose checksum is left to the device. With a
-/// size, it is to be cut into segments of that size.
+/// Builds a TCP frame and its offload header. The frame has TCP options and the flags PSH and FIN, and its checksum is
+/// left to the device. With `size`, the header also asks for segments of that size.
 pub fn tcp(
     macs: [Mac; 2],
     [from, to]: [IpAddr; 2],
@@ -81,7 +81,7 @@ pub fn tcp(
     (zerocopy::transmute!(fields), ethernet(macs[0], macs[1], protocol, &packet))
 }
 
-/// Insists that the lengths and the checksums are right.
+/// Returns the frame's TCP segment, after asserting that the lengths and the checksums are right.
 #[track_caller]
 pub fn checked_segment(frame: &[u8]) -> TcpPacket<&[u8]> {
     let (from, to, len, payload): (IpAddress, IpAddress, _, _) = if frame[12..14] == [8, 0] {

@@ -1,4 +1,4 @@
-//! FUSE requests as `linux/fuse.h` has them. Nothing here comes from the service.
+//! FUSE requests as `linux/fuse.h` defines them. They share no code with the service under test.
 
 use zerocopy::IntoBytes;
 
@@ -27,7 +27,7 @@ fn halves(low: u32, high: u32) -> u64 {
     u64::from(low) | u64::from(high) << 32
 }
 
-/// Offers every option of 7.38 but those that add to other requests.
+/// An `INIT` of FUSE 7.38. It offers every option except those that would add fields to other requests.
 pub fn init() -> Message {
     message(26, 0, &[[7u32, 38, 1 << 17, 0x5fff_ffff].as_bytes(), &[0; 48]])
 }
@@ -52,7 +52,8 @@ pub fn get_attributes(node: u64) -> Message {
     message(3, node, &[&[0; 16]])
 }
 
-/// `valid` picks from the mode (1), the uid (2), the gid (4), the size (8) and the time of modification (32).
+/// A `SETATTR`. The bits of `valid` pick what to set: the mode (1), the uid (2), the gid (4), the size (8) and the time
+/// of modification (32).
 pub fn set_attributes(node: u64, valid: u32, mode: u32, owner: u32, size: u64) -> Message {
     let words = [
         valid.into(),
@@ -167,7 +168,7 @@ impl Opened {
         message(25, self.node, &[[self.file, 0, owner].as_bytes()])
     }
 
-    /// `command` is one of `fcntl`'s. Without an owner, it is a `flock`.
+    /// A lock request. `command` is `F_GETLK`, `F_SETLK` or `F_SETLKW`. Without an owner, the lock is a `flock`.
     pub fn lock(self, command: i32, owner: Option<u64>, kind: i32, range: [u64; 2]) -> Message {
         let words = [
             self.file,
@@ -216,7 +217,7 @@ pub fn set_xattr(node: u64, name: &str, value: &[u8], flags: i32) -> Message {
     message(21, node, &[[value.len() as i32, flags].as_bytes(), &text(name), value])
 }
 
-/// Without a name, lists them.
+/// Reads an extended attribute, or lists their names if no name is given.
 pub fn get_xattr(node: u64, name: Option<&str>, size: u32) -> Message {
     message(
         if name.is_some() { 22 } else { 23 },
@@ -268,7 +269,7 @@ impl Attributes {
 pub struct Listed {
     pub name: Vec<u8>,
     pub next: u64,
-    /// Zero where there is none.
+    /// The entry's node id, or zero if the listing gives none.
     pub node: u64,
 }
 

@@ -64,7 +64,7 @@ fn attributes(ino: INodeNo, server: &Server) -> FileAttr {
 
 impl Filesystem for Server {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
-        // Without it the kernel keeps the file locked while a write stalls, which would hide a race.
+        // Without this flag the kernel keeps the file locked while a write stalls, which would hide a race.
         config.add_capabilities(InitFlags::FUSE_ASYNC_DIO).unwrap();
         Ok(())
     }

@@ -15,7 +15,8 @@ pub fn qemu_img(dir: impl AsRef<Path>, words: &str) -> String {
     run(Command::new(QEMU_IMG).args(words.split_whitespace()).current_dir(dir))
 }
 
-/// `image` is the words that name it. Insists that it is not corrupt, and returns the report.
+/// Runs `qemu-img check`, asserts that the image has no fault but leaks, and returns the report. `image` is the
+/// arguments that name the image.
 #[track_caller]
 pub fn check(dir: impl AsRef<Path>, image: &str) -> Value {
     const ONLY_LEAKS: i32 = 3;

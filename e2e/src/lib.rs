@@ -1,4 +1,4 @@
-//! What the end-to-end tests and the benchmarks drive a real `bulkhead` binary with.
+//! Helpers with which the end-to-end tests and the benchmarks drive a real `bulkhead` binary.
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
 
 pub mod backend;
@@ -25,10 +25,10 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-/// Far longer than anything takes that is not broken.
+/// The deadline for waits in tests. Only something that is broken comes near it.
 pub const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Waits for a state, with a deadline.
+/// Polls `look` until it returns a value. Panics after [`TIMEOUT`], with `what` in the message.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + TIMEOUT;

@@ -23,7 +23,7 @@ const STALL_LIMIT: Duration = Duration::from_secs(150);
 pub struct Summary {
     pub requests: u64,
     pub blocks_verified: u64,
-    /// Completions that came after that of a later request.
+    /// How many requests completed after a request that was submitted later.
     pub out_of_order: u64,
     pub errors: u64,
 }
@@ -66,7 +66,7 @@ impl Load {
         load
     }
 
-    /// Waits until so many more requests have completed.
+    /// Waits until `count` more requests have completed.
     #[track_caller]
     pub fn await_requests(&self, count: u64) {
         let goal = self.shared.completed.load(Relaxed) + count;
@@ -76,7 +76,7 @@ impl Load {
         });
     }
 
-    /// Reads the whole disk back, and insists that no request has failed.
+    /// Stops the load, reads its blocks back, and asserts that no request has failed.
     #[track_caller]
     pub fn finish(self) -> Summary {
         self.finish_with_errors(0)
@@ -111,7 +111,7 @@ struct Verifier {
     random: fastrand::Rng,
     /// The number of the request that last wrote each block: zero for zeros, none if unknown.
     model: Vec<Option<u64>>,
-    /// Requests that overlap have no defined order, so a block has one at a time.
+    /// Whether each block has a request in flight. Overlapping requests have no defined order, so the load avoids them.
     in_use: Vec<bool>,
     pending: [Option<Pending>; DEPTH],
     submitted: u64,

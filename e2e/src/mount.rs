@@ -13,7 +13,7 @@ use crate::tenant::{Descriptor, HEAP, MEMORY_BYTES, NEXT, QUEUE_SIZE, Tenant, WR
 const IN_HEADER_BYTES: usize = 40;
 const OUT_HEADER_BYTES: usize = 16;
 
-/// What follows the header, or the error.
+/// The body of a FUSE reply, or its error number.
 pub type Reply = Result<Vec<u8>, i32>;
 
 /// A request in flight.
@@ -27,7 +27,7 @@ pub struct Pending {
 /// A connection to a share.
 pub struct Mount {
     pub tenant: Tenant,
-    /// The uid and the gid in each request.
+    /// The value that each request carries as both its uid and its gid.
     pub uid: u32,
     unique: u64,
     /// The free request slots. Each has two descriptors and a fixed area of memory.
@@ -176,7 +176,7 @@ impl Mount {
         Opened { node: word(&reply, 0), file: word(&reply, fuse::ENTRY_BYTES) }
     }
 
-    /// Keeps many in flight, and returns their replies in order.
+    /// Sends the messages, many at a time, and returns their replies in order.
     #[track_caller]
     pub fn call_all(&mut self, messages: impl IntoIterator<Item = Message>) -> Vec<Reply> {
         let (messages, mut replies) = (Vec::from_iter(messages), Vec::new());

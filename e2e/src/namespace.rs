@@ -32,7 +32,7 @@ impl Default for Namespace {
 }
 
 impl Namespace {
-    /// The sockets and the processes that the work makes stay in the namespace.
+    /// Runs `work` in this namespace. The sockets and the processes that it makes stay there.
     pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         on_own_thread(|| {
             setns(&self.0, CloneFlags::CLONE_NEWNET).unwrap();
@@ -40,7 +40,7 @@ impl Namespace {
         })
     }
 
-    /// Joins it to the caller's by a device of this name at each end.
+    /// Joins this namespace to the caller's with a veth pair, whose ends are both called `name`.
     pub fn wire(&self, name: &str) {
         let path = format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd());
         ip(&format!("link add {name} up type veth peer name {name} netns {path}\n"));
@@ -50,8 +50,10 @@ impl Namespace {
     }
 }
 
-/// A veth queues each frame on the processor that sent it, and TCP sends from whichever it is on, so
-/// a stream overtakes itself with no switch involved. This steers every frame to one queue.
+/// Steers all of a veth's received frames to one processor's queue, to keep them in order.
+///
+/// By default a veth queues each frame on the processor that sent it, and TCP sends from any processor. So a stream
+/// would be reordered even with no switch involved.
 fn keep_in_order(wire: &str) {
     on_own_thread(|| {
         // Only a sysfs that was mounted in this namespace shows its devices.

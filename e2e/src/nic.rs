@@ -22,7 +22,7 @@ use crate::tenant::{Descriptor, NEXT, WRITE};
 
 pub const RING_SIZE: u16 = 256;
 
-/// Virtio 1, with the protocol's own features.
+/// The features of a plain device: virtio 1, and vhost-user's `PROTOCOL_FEATURES`.
 pub const PLAIN: u64 = 1 << 32 | 1 << 30;
 pub const LEGACY: u64 = 1 << 30;
 pub const EVENT_INDEX: u64 = 1 << 29;
@@ -114,7 +114,7 @@ impl Nic {
         nic
     }
 
-    /// Goes on from the used index, as QEMU does.
+    /// Connects again, and resumes each ring from its used index, as QEMU does.
     pub fn reconnect(&mut self, socket: &Path) -> vhost::Result<()> {
         let stream =
             std::os::unix::net::UnixStream::connect(socket).map_err(vhost::Error::IOError)?;
@@ -205,7 +205,7 @@ impl Nic {
         self.rings[ring].available = position.wrapping_add(1);
     }
 
-    /// Kicks only if the backend asked for it.
+    /// Makes the offered buffers visible to the backend, and kicks it only if it has asked for a kick.
     fn publish(&mut self, ring: usize) {
         let new = self.rings[ring].available;
         let old = std::mem::replace(&mut self.rings[ring].published, new);
@@ -248,7 +248,8 @@ impl Nic {
         self.free[pair].len()
     }
 
-    /// There must be room. Returns the head, and where the frame lies. It is sent by `flush`.
+    /// Puts a frame in the pair's send ring, which must have room. The frame is sent by the next `flush`. Returns the
+    /// descriptor's head and the frame's address.
     pub fn stage(&mut self, pair: usize, header: Header, frame: &[u8]) -> (u16, usize) {
         let (ring, head) = (2 * pair + 1, self.free[pair].pop().unwrap());
         let (at, header_bytes) = (self.buffer(ring, head), self.header_bytes());
@@ -287,7 +288,7 @@ impl Nic {
         }
     }
 
-    /// Returns whether one of the rings had a completion in time.
+    /// Waits for a completion on any of the rings, and returns whether one came in time.
     pub fn sleep(&self, rings: &[usize], timeout: Duration) -> bool {
         let deadline = Instant::now() + timeout;
         loop {
@@ -336,7 +337,7 @@ impl Nic {
         Some(Received { pair: ring / 2, header: *bytes.first_chunk().unwrap(), frame })
     }
 
-    /// Sleeps until interrupted, as a driver does.
+    /// Returns the next frame. Until one arrives, this sleeps for an interrupt, as a driver does.
     #[track_caller]
     pub fn receive(&mut self) -> Received {
         assert!(

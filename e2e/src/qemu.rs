@@ -117,7 +117,7 @@ impl Console {
         assert!(self.succeeds(command), "{}", self.transcript.join("\n"));
     }
 
-    /// Waits until DHCP has said exactly this.
+    /// Waits until the guest has a DHCP lease, and asserts that its `/lease` file says exactly `lease`.
     #[track_caller]
     pub fn expect_lease(&mut self, lease: &str) {
         self.shell(&format!(
@@ -125,7 +125,8 @@ impl Console {
         ));
     }
 
-    /// `peer` is an address, which the time between pings may follow.
+    /// Has the test bed's guest start network traffic to `peer`: an address, optionally followed by the time between
+    /// pings.
     #[track_caller]
     pub fn talk_to(&mut self, peer: &str) {
         self.ask(&format!("talk {peer}"), TALKING);
@@ -147,7 +148,7 @@ impl Console {
         self.assert_clean_but_for(&[])
     }
 
-    /// Nothing but the kernel's messages that have one of these.
+    /// As [`Self::assert_clean`], but ignores the kernel messages that contain any of the `expected` strings.
     #[track_caller]
     pub fn assert_clean_but_for(&mut self, expected: &[&str]) -> Report {
         self.type_in(b"\n");

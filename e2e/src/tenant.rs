@@ -39,7 +39,7 @@ const USED: usize = 0x2000;
 /// Everything from here up is buffers.
 pub const HEAP: u64 = 0x3000;
 const FRONTEND_BASE: u64 = 0x7f00_0000_0000;
-/// Where the two regions meet. It lies inside a huge page.
+/// The address at which the tenant's two memory regions meet. It is not on a huge page's boundary.
 pub const REGION_SEAM: u64 = 0x11_0000;
 
 /// A descriptor of a split virtqueue.
@@ -55,7 +55,8 @@ pub struct Descriptor {
 /// How a request is laid over descriptors.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Shape {
-    /// Cuts at places drawn from this seed; none gives header, payload and status one each.
+    /// With a seed, the request is cut into descriptors at random places. Without one, the header, the payload and the
+    /// status each get a descriptor.
     pub split: Option<u64>,
     pub indirect: bool,
 }
@@ -101,7 +102,7 @@ impl Tenant {
         Self::connect_with(socket, u64::MAX, MemfdFlags::empty())
     }
 
-    /// Takes those of the offered features that are in the mask.
+    /// Connects, and negotiates those of the offered features that are in `feature_mask`.
     pub fn connect_with(path: &Path, feature_mask: u64, memory_flags: MemfdFlags) -> Self {
         let memory_file =
             Fd::from(memfd_create("tenant", memory_flags | MemfdFlags::CLOEXEC).unwrap());
@@ -162,8 +163,8 @@ impl Tenant {
         })
     }
 
-    /// Sends the available index as the base, which Cloud Hypervisor does and which is wrong
-    /// whenever requests are in flight.
+    /// Starts the queue, with the available index as its base. Cloud Hypervisor does the same, although that base is
+    /// wrong whenever requests are in flight.
     pub fn start_queue(&mut self) -> vhost::Result<()> {
         let ring = VringConfigData {
             queue_max_size: QUEUE_SIZE,
@@ -232,7 +233,7 @@ impl Tenant {
         self.advance_available(1);
     }
 
-    /// Kicks only if the device asked for it.
+    /// Advances the available index by `count`, and kicks the device only if it has asked for a kick.
     pub fn advance_available(&mut self, count: u16) {
         let old = self.available;
         self.available = old.wrapping_add(count);
@@ -255,7 +256,7 @@ impl Tenant {
         self.load(USED + 2).wrapping_sub(self.used)
     }
 
-    /// Asks for an interrupt only after so many more completions.
+    /// Asks for an interrupt only after `completions` more completions.
     pub fn interrupt_after(&self, completions: u16) {
         let event = self.used.wrapping_add(completions - 1);
         self.ram().store(event, AVAILABLE + 4 + 2 * usize::from(QUEUE_SIZE), SeqCst).unwrap();
@@ -280,7 +281,8 @@ impl Tenant {
         self.try_collect(TIMEOUT).expect("a completion")
     }
 
-    /// `readable` begins with the header. `room` is the writable length, without the status byte.
+    /// Submits a disk request. `readable` begins with the header. `room` is the writable length, without the status
+    /// byte.
     pub fn submit(&mut self, readable: &[u8], room: usize, shape: Shape) -> Submitted {
         let mut random = shape.split.map(fastrand::Rng::with_seed);
         let mut lay_out = |bytes: &[u8], flags, natural_cut: usize| {
@@ -359,7 +361,7 @@ impl Tenant {
         bytes
     }
 
-    /// The backend says nothing unasked, so a readable socket is a closed one.
+    /// Whether the backend has hung up. It sends nothing unasked, so a readable socket is a closed one.
     pub fn is_disconnected(&self) -> bool {
         await_readable(&[self.socket.as_fd()], Some(Duration::ZERO))
     }

@@ -9,7 +9,7 @@ use bulkhead_host::ipc::Fd;
 use crate::layout::Layout;
 use crate::{Exit, Sandbox, Snapshot, VmmError};
 
-/// Booting takes a millisecond of CPU time. `WALL_LIMIT` catches an image that sleeps instead.
+/// The most CPU time that a boot may take; a normal one takes a millisecond. `WALL_LIMIT` catches an image that sleeps.
 const CPU_LIMIT: Duration = Duration::from_secs(1);
 const WALL_LIMIT: Duration = Duration::from_secs(5);
 

@@ -64,7 +64,7 @@ impl Monitor {
         Ok(Self { mechanism, doorbell: doorbell.into(), holds_keys })
     }
 
-    /// An eventfd that is written when a component rings or exits.
+    /// The *doorbell*: an eventfd that wakes the tender. It is written when a component signals the tender or exits.
     pub fn doorbell(&self) -> BorrowedFd<'_> {
         self.doorbell.as_fd()
     }
@@ -89,7 +89,7 @@ impl Monitor {
         }
     }
 
-    /// Starts to boot the image at a new random address. The doorbell rings when that is over.
+    /// Starts to boot the image at a new random address. The doorbell rings when the boot ends.
     pub fn begin_boot<P: Page>(&self, image: &Image) -> Result<Boot<P>, VmmError> {
         let layout = Layout::draw(&image.regions, image.entry)?;
         let memory = memory::anonymous_file("bulkhead-boot", layout.memory_bytes)?;
@@ -97,7 +97,7 @@ impl Monitor {
         Boot::start(self.new_sandbox(Phase::Boot, &layout, &memory)?, layout, memory)
     }
 
-    /// Boots the image, and waits for that.
+    /// Boots the image, waits until it is ready, and returns its snapshot.
     pub fn boot<P: Page>(&self, image: &Image) -> Result<Snapshot, VmmError> {
         let mut boot = self.begin_boot::<P>(image)?;
         loop {

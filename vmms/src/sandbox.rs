@@ -13,7 +13,8 @@ use vm_memory::{VolatileMemory, VolatileSlice};
 use crate::error::VmmError;
 use crate::executor::{Executor, Exit};
 
-/// A place in which one snapshot runs, generation after generation.
+/// A microVM or a confined process in which a sealed component runs. Each generation starts in it from the same
+/// snapshot.
 pub struct Sandbox<P: Page> {
     executor: Box<dyn Executor>,
     window: Shared<Window<P>>,

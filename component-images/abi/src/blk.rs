@@ -63,7 +63,7 @@ pub enum Op {
     CopyFromScratch,
     /// Zeroes some of the request's writable bytes.
     ZeroBuffer,
-    /// Waits until [`DiskPage::wakes`] differs from `start`.
+    /// Waits until [`DiskPage::wakes`] differs from the call's `start`, as with a futex.
     Wait,
     /// Sets the journal's record number `resource` to [`Call::record`].
     SetRecord,
@@ -124,9 +124,9 @@ pub enum ImageJobKind {
     Open,
     /// Checks the first layer and, unless it is read-only, frees what has leaked and grows it.
     Tidy,
-    /// Opens, and expands every compressed cluster.
+    /// Does what `Open` does, and then decompresses every compressed cluster.
     Verify,
-    /// Opens, and emits all that may not be zeros, in order.
+    /// Does what `Open` does, and then outputs, in order, every range that is not known to be zeros.
     Export,
     /// Grows the first layer of an image that is being served. It checks no table, so it is quick.
     Grow,
@@ -162,7 +162,7 @@ pub struct DiskSettings {
     pub alignment: u32,
     /// The length of the passphrase, which is at the start of the scratch.
     pub passphrase_bytes: u32,
-    /// Zero for a raw disk, which needs no [`DiskPage`].
+    /// The number of layers. Zero for a raw disk, which needs no [`DiskPage`].
     pub layers: u8,
     pub kind: u8,
     pub reserved: [u8; 10],
@@ -199,7 +199,7 @@ pub struct Layer {
 /// A layer's encryption key.
 pub type Key = [AtomicU64; MAX_KEY_BYTES / 8];
 
-/// The key is beside its [`Layer`] and not in it, so that copying a layer never copies a key.
+/// One layer's description and key. The key is not part of [`Layer`], so that copying a layer never copies a key.
 #[derive(FromBytes)]
 #[repr(C)]
 struct LayerWords {
@@ -226,7 +226,7 @@ impl Layers {
         &self.0[index].key
     }
 
-    /// Copies one word at a time, so that no key passes through the caller's stack.
+    /// Copies every layer's key from `other`, one word at a time, so that no key passes through the caller's stack.
     pub fn copy_keys_from(&self, other: &Self) {
         for (ours, theirs) in self.0.iter().zip(&other.0) {
             for (to, from) in ours.key.iter().zip(&theirs.key) {
@@ -262,7 +262,7 @@ unsafe impl AllAtomic for DiskPage {}
 impl Page for DiskPage {
     const SERVICE: &'static str = SERVICE;
 
-    /// The component copies the passphrase and the keys only to its stack.
+    /// The passphrase and the layers, which hold the keys. The component copies these secrets only to its stack.
     const SECRETS: &'static [Range<usize>] = &[
         SCRATCH_IN_WINDOW..SCRATCH_IN_WINDOW + MAX_PASSPHRASE_BYTES,
         LAYERS_IN_WINDOW..LAYERS_IN_WINDOW + size_of::<Layers>(),

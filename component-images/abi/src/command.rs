@@ -4,8 +4,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use crate::RingEntry;
 
-/// The one operation that every service has. It answers the probe whose number is in `request`.
-/// A service numbers its own operations from the next one up.
+/// The one operation that every service has. It answers the probe whose number is in [`Call::request`]. A service
+/// numbers its own operations from `OP_ALIVE + 1`.
 pub const OP_ALIVE: u8 = 1;
 
 /// One host call on behalf of one request.

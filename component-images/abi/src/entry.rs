@@ -8,11 +8,12 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::window::Window;
 
-/// `gate` is present under process isolation, and absent in a microVM.
+/// The signature of an image's entry point. `gate` is present under process isolation, and absent in a microVM.
 pub type EntryPoint<P> =
     extern "C" fn(phase: Phase, window: &'static Window<P>, gate: Option<Gate>) -> !;
 
-/// Stands in for the `out` instruction, so that an image holds no system call.
+/// The function through which a component process sends a [`Signal`]. It replaces the microVM's `out` instruction, so
+/// that an image holds no system call.
 pub type Gate = extern "C" fn(signal: u16);
 
 /// Why an image is entered: to boot before its snapshot is taken, or to serve as a generation.
@@ -29,7 +30,7 @@ pub enum Phase {
 pub enum Signal {
     /// Booted: take the snapshot. Does not return.
     Ready = 0xb00,
-    /// Wake the tender.
+    /// Wakes the tender. The monitor calls the eventfd behind this signal the *doorbell*.
     Doorbell,
     /// Returns once the tender has woken the component.
     Sleep,

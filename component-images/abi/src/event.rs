@@ -36,7 +36,7 @@ pub enum HostError {
     Failed,
 }
 
-/// A fault for the runtime to inject. The first three strike at the next request, outcome or probe.
+/// A fault for the runtime to inject. `Crash`, `Hang` and `Drop` strike at the next request, outcome or probe.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, FromRepr)]
 #[repr(u8)]
 pub enum Chaos {
@@ -45,14 +45,14 @@ pub enum Chaos {
     Drop,
     Leak,
     BitFlip,
-    /// Only a Linux component has a kernel.
+    /// Panics the kernel of a Linux component. A sealed component has no kernel, and ignores this.
     PanicKernel,
 }
 
 /// One entry of the ring from the tender to the component.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Event {
-    /// The first event of a generation: resources never come from a snapshot.
+    /// The first event of a generation. The settings are sent each time, because a snapshot never describes resources.
     Configure(Settings),
     Request(Request),
     /// The end of a call that failed, or that did not complete its request.

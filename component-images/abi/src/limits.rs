@@ -2,7 +2,7 @@
 
 use crate::ring::RING_ENTRIES;
 
-/// Requests that a component holds at once. The rest of a ring is room for probes and settings.
+/// The most requests that a component holds at once. A ring's other entries are left for probes and settings.
 pub const MAX_IN_FLIGHT: usize = RING_ENTRIES - 24;
 
 /// The low bits of a request's id are its slot, which is below [`MAX_IN_FLIGHT`].
@@ -14,7 +14,7 @@ pub fn slot_of(request: u64) -> usize {
 
 pub const MAX_PORTS: usize = 250;
 
-/// Commands that one request may take, so that no component can keep one forever.
+/// The most commands that one request may take, so that no component can keep a request forever.
 pub const MAX_COMMANDS_PER_REQUEST: u32 = 256;
 
 /// The size of a component's heap.

@@ -1,8 +1,7 @@
 //! What the `net` service is told about its ports, and how it answers a frame.
 //!
-//! A request is one frame that a port sent. Its one [`Forward`] names every receiver, so a fault
-//! comes before all of its deliveries or after them. The tender carries out each port's commands in
-//! the order of its frames.
+//! A request is one frame that a port sent. A single [`Forward`] names all of the frame's receivers, so a component's
+//! fault cannot leave the frame half delivered. The tender carries out each port's commands in the order of its frames.
 
 use core::mem::offset_of;
 use core::sync::atomic::AtomicU64;
@@ -21,7 +20,7 @@ pub const SERVICE: &str = "net";
 /// The operation of every [`Forward`].
 pub const OP_FORWARD: u8 = OP_ALIVE + 1;
 
-/// How many one-word records of the journal belong to each port, and go with it.
+/// How many one-word records of the journal belong to each port. They are removed along with the port.
 pub const RECORDS_PER_PORT: usize = 264;
 
 pub const SCRATCH_IN_BYTES: usize = 68 << 10;
@@ -35,11 +34,11 @@ pub const SCRATCH_OUT_IN_WINDOW: usize = PAGE_OFFSET + offset_of!(NetPage, scrat
 pub struct NetPage {
     /// Monotonic time, to within a second.
     pub seconds: Line,
-    /// No port has this number or a higher one.
+    /// An upper bound on port numbers: every port's number is below this.
     pub port_limit: Line,
     /// Incremented whenever a port is added, removed or reconfigured.
     pub port_changes: Line,
-    /// For each request, what does not fit its event or its command.
+    /// For each request, room for the data that does not fit its event or its command.
     inline_data: [[AtomicU64; 8]; MAX_IN_FLIGHT],
     pub ports: [PortPage; MAX_PORTS],
     /// The readable bytes of the one request that is [`crate::Request::in_scratch`].
@@ -66,20 +65,20 @@ impl NetPage {
 #[derive(FromBytes)]
 #[repr(C, align(64))]
 pub struct PortPage {
-    /// Its [`PortSettings`]. All zeros where there is no port.
+    /// The port's [`PortSettings`]. All zeros where there is no port.
     pub settings: [AtomicU64; 8],
-    /// A record shows here once its command has been carried out.
+    /// The port's journal records. A change appears here once the tender has carried out the command that made it.
     pub records: [AtomicU64; RECORDS_PER_PORT],
 }
 
-/// The length of a request's head and inline data together. The tender delivers these bytes from
-/// the copy that the component saw.
+/// How many of a request's first bytes the component sees, in the head and the inline data together. The tender
+/// delivers these bytes from its own copy, so a tenant cannot change them after the check.
 pub const INSPECTED_BYTES: usize = 96;
 
 /// The longest frame that awaits segmentation: IPv6's longest payload, and the headers before it.
 pub const MAX_FRAME_BYTES: u32 = 65_535 + 40 + 22;
 
-/// The virtio-net header, without its count of buffers.
+/// The length of the virtio-net header, without its `num_buffers` field.
 pub const HEADER_BYTES: usize = 10;
 
 /// A rate limit counts a shorter frame as this long.
@@ -96,7 +95,7 @@ pub const LEARNED_RECORDS: usize = 256;
 /// the second at which the lease ends.
 pub const LEASE_RECORD: usize = LEARNED_RECORDS;
 
-/// How long the header is under these virtio features.
+/// The length of the virtio-net header under these virtio features.
 pub fn header_bytes(features: u64) -> usize {
     const VERSION_1_OR_MERGEABLE: u64 = 1 << 32 | 1 << 15;
     HEADER_BYTES + if features & VERSION_1_OR_MERGEABLE == 0 { 0 } else { 2 }
@@ -119,7 +118,7 @@ pub struct PortSettings {
     pub server_mac: [u8; 6],
     /// Nonzero: no port has the server's address, so the component answers ARP for it.
     pub answers_arp: u16,
-    /// Zero is unlimited.
+    /// The port's rate limit for sending. Zero means unlimited.
     pub bytes_per_second: u64,
     pub resolvers: [[u8; 4]; MAX_RESOLVERS],
     pub mtu: u32,
@@ -142,7 +141,7 @@ pub enum Discard {
     Malformed,
     BadOffload,
     Forged,
-    /// For a group that no bridge forwards.
+    /// The destination is a reserved multicast address, which no bridge forwards.
     Reserved,
 }
 
@@ -164,22 +163,23 @@ pub struct Forward {
     pub op: u8,
     /// A [`Discard`] to count against the sender, or zero.
     pub discard: u8,
-    /// A port, [`Self::NOBODY`] or [`Self::MANY`].
+    /// The receiver: a port's number, [`Self::NOBODY`] or [`Self::MANY`].
     pub to: u16,
-    /// Picks the receiver's queue.
+    /// A hash of the frame's connection, which picks the receiver's queue.
     pub flow: u32,
     pub request: u64,
-    /// The features that a receiver needs to take the frame as it is. If one lacks any, nothing is
-    /// done yet: the request comes again, in scratch, and such receivers get what is `rewritten`.
+    /// The virtio features that a receiver needs to take the frame as it is. If any receiver lacks one, the tender
+    /// delivers nothing yet, and offers the request again in scratch. Those receivers then get the rewritten frames.
     pub needs: u64,
-    /// How much of the outgoing scratch holds frames that need no feature. Each is its length in a
-    /// word, and then its bytes, padded to a word.
+    /// How many bytes of [`NetPage::scratch_out`] hold rewritten frames, which need no offload feature. Each frame is
+    /// stored as its length in a word, and then its bytes, padded to a word.
     pub rewritten: u32,
-    /// For how long this frame uses up its sender's rate.
+    /// The time that this frame costs under its sender's rate limit.
     pub cost_nanos: u32,
     /// The virtio-net header that replaces the sender's.
     pub header: [u8; HEADER_BYTES],
-    /// How many of `written` and `cancelled` are used. They are committed before any delivery.
+    /// How many records to change: 0 for none, 1 for `written`, or 2 for `written` and `cancelled`. The changes are
+    /// committed before any delivery.
     pub records: u16,
     /// The record to set to `value`.
     pub written: RecordKey,
@@ -191,7 +191,7 @@ pub struct Forward {
 
 impl Forward {
     pub const NOBODY: u16 = u16::MAX;
-    /// The request's inline data begins with a [`PortSet`].
+    /// A value of `to` for several receivers. The request's inline data then begins with their [`PortSet`].
     pub const MANY: u16 = u16::MAX - 1;
     /// A value of `needs` that no port satisfies, so that every receiver gets the rewritten frames.
     pub const ONLY_REWRITTEN: u64 = u64::MAX;

@@ -52,7 +52,7 @@ pub struct Producer {
 }
 
 impl Producer {
-    /// The consumer may not see the entry before [`Self::publish`].
+    /// Appends an entry. The consumer might not see it until [`Self::publish`] is called.
     #[inline]
     pub fn push(&mut self, ring: &Ring, entry: RingEntry) -> Result<(), RingError> {
         if self.is_full() {

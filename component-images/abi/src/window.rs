@@ -59,7 +59,7 @@ pub struct WindowCore {
     /// tender clears the count.
     pub absent_cycles: Line,
     pub heap_used: Line,
-    /// Text up to the first zero byte.
+    /// The message of the component's panic, as text up to the first zero byte.
     pub panic_message: [AtomicU8; PANIC_BYTES],
     pub events: Ring,
     pub commands: Ring,

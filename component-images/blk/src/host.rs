@@ -18,7 +18,7 @@ pub const BUFFER_BYTES: usize = 128 << 10;
 pub const TABLES_BYTES: usize = 8 << 20;
 pub const MAX_CLUSTER_BYTES: usize = 2 << 20;
 
-// The scratch, in order.
+// The offsets of the scratch's parts, in order.
 pub const TABLES_AT: usize = 0;
 pub const BUFFERS_AT: usize = TABLES_AT + TABLES_BYTES;
 pub const EXPANDED_AT: usize = BUFFERS_AT + BUFFERS * BUFFER_BYTES;
@@ -75,7 +75,8 @@ impl Host {
         self.call(Op::Reply, 0, 0, 0, 0).await
     }
 
-    /// Takes a lock. A task that has to wait does so in the tender, so that the wait is not a hang.
+    /// Takes a lock. If the lock is held, the task waits in an [`Op::Wait`] call, so that the tender does not take the
+    /// wait for a hang.
     pub async fn lock(&self, lockable: Lockable) -> Result<TaskGuard<'_>, HostError> {
         loop {
             if let Some(index) = self.locks.try_lock(lockable) {

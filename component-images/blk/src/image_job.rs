@@ -108,7 +108,7 @@ async fn resize(host: &Host, settings: &DiskSettings, image: Option<&mut Image<'
     }
     let base = if settings.layers > 1 { host.page.layers.get(1).bytes } else { 0 };
     if bytes > layer.bytes && base > layer.bytes {
-        // A new clone has no size yet.
+        // Only a new clone, whose size is still zero, may grow over more of its backing file.
         ensure(layer.bytes == 0, Error::CannotGrow("that would uncover more of its backing file"))?;
         ensure(base <= bytes, Error::LargerBase(base))?;
     }

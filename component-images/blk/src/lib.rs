@@ -33,7 +33,7 @@ use self::host::Host;
 pub use self::raw::Blk;
 use self::volume::Volume;
 
-/// The work on one request. It ends with a command that needs nothing more from the layers.
+/// The work on one request. Its result is the request's last command, which needs no more work on the layers.
 type Task = Pin<Box<dyn Future<Output = Command>>>;
 
 /// The virtio-blk service, for a raw disk or an image with layers.

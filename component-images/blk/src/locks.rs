@@ -11,16 +11,16 @@ pub const CLAIMS: usize = 32;
 /// What a task can lock.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Lockable {
-    /// The volume's cluster that begins here.
+    /// The volume's cluster that begins at this offset.
     Cluster(u64),
     /// The L1 entry at this place in the file.
     Table(u64),
-    /// Any of the journal's records for allocations.
+    /// Any free claim. A claim is a journal record that tracks one cluster's allocation.
     Claim,
     Pool,
-    /// The aligned piece of a table that direct I/O writes whole.
+    /// The aligned piece of a table at this offset. Direct I/O writes such a piece whole.
     Sector(u64),
-    /// Any of the buffers.
+    /// Any free buffer in the scratch.
     Buffer,
     Expander,
     /// A piece of a layer's table that is being loaded.
@@ -65,7 +65,7 @@ impl TaskLocks {
         }
     }
 
-    /// Returns whether the waiting tasks have to be woken.
+    /// Releases the lock, and returns whether the waiting tasks have to be woken.
     pub fn unlock(&self, lockable: Lockable, index: usize) -> bool {
         match self.pool(lockable) {
             Some(pool) => pool.set(pool.get() & !(1 << index)),

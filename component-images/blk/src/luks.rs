@@ -81,7 +81,7 @@ impl Cipher {
         Self::new(&bytes[..key_bytes.into()])
     }
 
-    /// None unless the key has 32 or 64 bytes.
+    /// Makes the cipher for a key. Returns `None` unless the key has 32 or 64 bytes.
     pub fn new(key: &[u8]) -> Option<Self> {
         let (data, tweak) = key.split_at(key.len() / 2);
         let short = || {
@@ -137,8 +137,8 @@ fn diffuse<D: Digest>(bytes: &mut [u8]) {
 }
 
 impl Hash {
-    /// A key is spread over stripes so that wiping any part of them destroys it. This merges one
-    /// sector of them into the key.
+    /// Merges one sector of a key slot's stripes into `key`. LUKS spreads a key over stripes, so that wiping any part
+    /// of them destroys the key.
     fn merge(&self, key: &mut [u8], sector_index: usize, sector: &[u8; SECTOR]) {
         for (index, stripe) in sector.chunks(key.len()).enumerate() {
             if sector_index > 0 || index > 0 {
@@ -181,8 +181,8 @@ impl Header {
         u64::from(self.payload_sector) * SECTOR_BYTES
     }
 
-    /// The header and its slots are the `len` bytes at `offset`. The passphrase is at the start of
-    /// the scratch. Puts the layer's key in its place, and returns its length.
+    /// Tries the passphrase on each key slot, stores the layer's key in the page, and returns the key's length. The
+    /// header and its slots are the `len` bytes at `offset`. The passphrase is at the start of the scratch.
     pub async fn unlock(
         &self,
         host: &Host,
@@ -239,7 +239,7 @@ impl Header {
     }
 }
 
-/// A header of [`HEADER_BYTES`] for a new key, which this passphrase opens.
+/// Makes a LUKS header of [`HEADER_BYTES`] with a new random key, which the passphrase unlocks.
 pub fn create<E>(
     passphrase: &[u8],
     mut randomize: impl FnMut(&mut [u8]) -> core::result::Result<(), E>,
@@ -272,7 +272,7 @@ pub fn create<E>(
     }
     [header.slots[0].state, header.slots[0].iterations, header.digest_iterations] =
         [ACTIVE, ITERATIONS, ITERATIONS / 8].map(U32::new);
-    // Random stripes merge into a random key. They reach the heap only encrypted.
+    // The key is made by merging random stripes. Each sector of stripes is encrypted before it reaches the heap.
     let cipher = SHA256.open_slot(&header.slots[0], passphrase, KEY_BYTES);
     let mut key = [0; KEY_BYTES];
     let mut sector = [0; SECTOR];

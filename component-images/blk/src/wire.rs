@@ -1,4 +1,4 @@
-//! The virtio-blk request format (virtio 1.2, section 5.2.6). `virtio-bindings` needs `std`.
+//! The virtio-blk request format (virtio 1.2, section 5.2.6). It is defined here because `virtio-bindings` needs `std`.
 
 use zerocopy::FromBytes;
 

@@ -5,23 +5,23 @@ use bulkhead_abi::{Call, Command, HostError, Request, Settings};
 use bulkhead_blk::Blk;
 use bulkhead_runtime::Service;
 
-/// The `picky` image panics on a request for this offset,
+/// The `picky` image panics on a request for this offset.
 pub const CRASHING_OFFSET: u64 = 100 << 12;
-/// spins for ever on this one,
+/// The `picky` image spins for ever on a request for this offset.
 pub const HANGING_OFFSET: u64 = 101 << 12;
-/// and reaches beyond its grant on this one.
+/// The `picky` image reaches beyond its grant on a request for this offset.
 pub const OVERREACHING_OFFSET: u64 = 102 << 12;
 
 /// The `sluggish` image is slow with a request for this offset.
 pub const COSTLY_OFFSET: u64 = 103 << 12;
 
-/// The `hostile` image knows this many attacks, and picks one by a request's sector.
+/// The number of attacks in the `hostile` disk image, which picks one by a request's sector.
 pub const ATTACKS: u64 = 20;
 
-/// The `unruly` switch knows this many.
+/// The number of attacks in the `unruly` switch image, which picks one by a frame's first payload byte.
 pub const SWITCH_ATTACKS: u64 = 11;
 
-/// Passes the command for each request through a defect.
+/// A raw disk service with a defect: a function that may alter the command for each request, or fail in any way.
 pub struct Faulty<F> {
     blk: Blk,
     defect: F,

@@ -6,7 +6,7 @@ use bulkhead_fuse::*;
 use crate::errno;
 use crate::exchange::{Exchange, Served, answer};
 
-/// A reply counts bytes in 32 bits.
+/// The most bytes that one `COPY_FILE_RANGE` copies, since its reply counts bytes in 32 bits.
 const MAX_COPY_BYTES: u64 = 1 << 30;
 
 impl Exchange {
@@ -45,9 +45,9 @@ impl Exchange {
         Ok(())
     }
 
-    /// Opens a file that someone else has created since the tenant's lookup found none. The tenant
-    /// takes it for a new file, so it checks no permission and truncates nothing. Where either
-    /// matters, the tenant is told to look the name up again.
+    /// Serves a `CREATE` whose file someone else has created since the tenant's lookup. The tenant takes the file for
+    /// new, so it checks no permission and truncates nothing. If either would matter, this returns `ESTALE`, which
+    /// makes the tenant look the name up again.
     async fn open_raced(&mut self, name: Name, flags: u32) -> Served<(Node, Handle)> {
         let found = self.call(self.node(), FileOp::Lookup(name)).await;
         answer!(
@@ -71,7 +71,8 @@ impl Exchange {
 
     fn say_opened(&mut self, file: Handle, flags: u32) {
         let maps_uncached = self.maps_uncached();
-        // A cache would cut an append in two at a page, and another tenant's could come between.
+        // Open append-only files uncached where possible. The tenant's cache would split an append at a page boundary,
+        // and another tenant's append could land between the halves.
         let only_appends = flags & (O_ACCMODE | O_APPEND) == O_WRONLY | O_APPEND;
         let flags = match (self.settings.cache, flags & O_DIRECTORY != 0) {
             (CacheMode::Always | CacheMode::Metadata, true) => FOPEN_CACHE_DIR | FOPEN_KEEP_CACHE,
@@ -99,7 +100,8 @@ impl Exchange {
     pub async fn write(&mut self) -> Served {
         let Transfer { file, offset, size, io_flags, flags, .. } = self.take()?;
         let payload = self.take_payload(Some(size))?;
-        // The tenant's idea of the end may be out of date. A mapped page goes back where it was.
+        // Append at the file's real end, since the tenant's idea of the end may be out of date. The writeback of a
+        // mapped page is no append, and keeps its offset.
         let appends = flags & O_APPEND != 0 && io_flags & WRITE_CACHE == 0;
         self.drops_privilege = io_flags & WRITE_KILL_SUIDGID != 0;
         self.answer_with_count(

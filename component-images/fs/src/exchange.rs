@@ -20,10 +20,10 @@ pub type Served<T = ()> = Result<T, Errno>;
 
 const OUT_HEADER_BYTES: usize = size_of::<OutHeader>();
 
-/// The caller on the host for a tenant's id that has no mapping.
+/// The uid and gid that stand on the host for a caller whose ids have no mapping.
 const NOBODY: u32 = 65534;
 
-/// Takes an answer apart. Each call has one kind of answer.
+/// Destructures the answer to a call. Each call has one kind of answer, so any other kind returns `EIO`.
 macro_rules! answer {
     ($pattern:pat = $outcome:expr) => {
         let $pattern = $outcome? else { return Err($crate::errno::IO) };
@@ -35,7 +35,7 @@ pub(crate) use answer;
 pub struct Exchange {
     mailbox: &'static Mailbox,
     pub settings: Rc<ShareSettings>,
-    /// What `INIT` agreed on, or zero before it.
+    /// The FUSE options that `INIT` negotiated, or zero before `INIT`.
     pub options: u64,
     pub header: InHeader,
     pub readable: u32,
@@ -44,7 +44,7 @@ pub struct Exchange {
     /// How far the arguments have been read.
     position: usize,
     reply: Vec<u8>,
-    /// How many bytes the tender has put after the header.
+    /// How many bytes of data the tender has put directly into the reply, after its header.
     pub payload_bytes: u32,
     pub counts: Vec<(Handle, i64)>,
     pub drops_privilege: bool,
@@ -102,7 +102,7 @@ impl Exchange {
         Ok(name)
     }
 
-    /// The next `len` bytes after the arguments, or all of them.
+    /// The range of the request's `len` bytes that follow the arguments. Without `len`, the range of all that follow.
     pub fn take_payload(&self, len: Option<u32>) -> Served<Payload> {
         let start = self.position as u32;
         let left = self.header.len - start;
@@ -112,7 +112,8 @@ impl Exchange {
         })
     }
 
-    /// Where in the reply the tender may put `len` bytes, or as many as fit.
+    /// The range of the reply in which the tender may put `len` bytes of data. Without `len`, all the room that there
+    /// is.
     pub fn room(&self, len: Option<u32>) -> Served<Payload> {
         let len = len.unwrap_or(self.writable.saturating_sub(OUT_HEADER_BYTES as u32));
         self.require_room(OUT_HEADER_BYTES + len as usize)?;

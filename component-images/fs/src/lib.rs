@@ -59,7 +59,8 @@ impl Files {
         Self { page, settings: None, tasks: Vec::new(), early_interrupts: VecDeque::new() }
     }
 
-    /// The id of the request that is to stop waiting because of this one.
+    /// The id of the request to interrupt as `request` arrives. That is the target of an `INTERRUPT`, or `request`
+    /// itself if its `INTERRUPT` came first.
     fn interrupted_by(&mut self, request: &Request, exchange: &mut Exchange) -> Option<u64> {
         if exchange.header.opcode != Opcode::Interrupt as u32 {
             let own = (request.port, exchange.header.unique);
@@ -176,7 +177,7 @@ impl Exchange {
         let opcode = Opcode::from_repr(self.header.opcode)
             .filter(|&opcode| opcode != Opcode::Access)
             .ok_or(errno::NOSYS)?;
-        // A replayed `DESTROY` finds the session over.
+        // `DESTROY` needs no session, because a replayed `DESTROY` finds that its first attempt has ended the session.
         if self.options == 0 && !matches!(opcode, Opcode::Init | Opcode::Destroy) {
             return Err(errno::NOTCONN);
         }
@@ -187,8 +188,8 @@ impl Exchange {
     }
 }
 
-/// The room that the reply needs. It is checked first, so that a request without that room has no
-/// effect.
+/// The room that the operation's reply needs. This is checked before the request is served, so that a request without
+/// enough room has no effect.
 fn reply_bytes(opcode: Opcode) -> usize {
     use Opcode::*;
     let body = match opcode {

@@ -46,7 +46,7 @@ impl Exchange {
             .map(drop)
     }
 
-    /// The tenant ignores the reply, so the file is let go whatever happens.
+    /// Serves `RELEASE` and `RELEASEDIR`. The tenant ignores the reply, so the handle is dropped even if a call fails.
     pub async fn release(&mut self) -> Served {
         let Release { file, release_flags, .. } = self.take()?;
         let file = Handle(file);

@@ -1,4 +1,4 @@
-//! How one side of a window tells the other to look at it.
+//! Doorbells: how one side of a window wakes the other and tells it to look at the window.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -8,10 +8,11 @@ use bulkhead_host::process::await_readable;
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
 
-/// The doorbell of a domain in a VM: this byte on the serial line, among the kernel's messages.
+/// The byte that rings the doorbell of a domain in a VM. It is sent on the serial line, among the kernel's messages.
 pub const RING: u8 = 0;
 
-/// A doorbell between threads or processes of one kernel: an eventfd.
+/// An eventfd by which one thread or process wakes another on the same kernel. A bell serves as the doorbell between
+/// the tender and a domain without a VM, and also wakes the init's own threads.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Bell(pub Fd);
 

@@ -57,12 +57,13 @@ impl Engine {
     }
 }
 
-/// All that the daemon's start depends on, and so all that the key of its snapshot needs.
+/// The settings that an engine is started with. Its start depends on nothing else, so they go into the key of its
+/// snapshot.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct EngineInit {
     pub engine: Engine,
     pub read_only: bool,
-    /// For a disk, its size. `block_bytes` is for a disk too.
+    /// The size of a disk. A share uses neither this nor `block_bytes`.
     pub bytes: u64,
     pub block_bytes: u32,
     /// Further arguments for virtiofsd.

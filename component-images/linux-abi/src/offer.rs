@@ -1,4 +1,4 @@
-//! The features and config space of a daemon's disk, and whether one daemon can replace another.
+//! The features and config space of an engine's disk, and whether one engine can replace another.
 
 use std::mem::offset_of;
 
@@ -8,7 +8,7 @@ use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_TOPOLOGY, VIRTIO_BLK_F_WRITE_ZEROES, virtio_blk_config as Config,
 };
 
-/// The features that pass from a disk's daemon to its tenant, with their names.
+/// The features that pass from a disk's engine to its tenant, with their names.
 pub const DISK_FEATURES: [(u32, &str); 6] = [
     (VIRTIO_BLK_F_RO, "VIRTIO_BLK_F_RO"),
     (VIRTIO_BLK_F_BLK_SIZE, "VIRTIO_BLK_F_BLK_SIZE"),
@@ -18,7 +18,8 @@ pub const DISK_FEATURES: [(u32, &str); 6] = [
     (VIRTIO_BLK_F_WRITE_ZEROES, "VIRTIO_BLK_F_WRITE_ZEROES"),
 ];
 
-/// How a daemon's disk falls short of the disk that the tenant was given. It follows "the daemon".
+/// How an engine's disk falls short of the disk that the tenant was given. Each message completes a sentence that
+/// begins with "the daemon".
 #[derive(Debug, thiserror::Error)]
 pub enum Shortfall {
     #[error("is read-only, and the tenant's disk is not")]
@@ -33,7 +34,7 @@ pub enum Shortfall {
     DiscardLimits,
 }
 
-/// The virtio features and config space that a daemon offers for its disk. Empty for a share.
+/// The virtio features and config space that an engine offers for its disk. Empty for a share.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Offer {
     pub features: u64,

@@ -32,7 +32,7 @@ pub enum Queue {
     Requests,
     /// The domain's own virtio-blk requests, to its image or its volume.
     Disk,
-    /// Reads and writes of the journal. They look like a disk's, with an offset for a sector.
+    /// Reads and writes of the journal. They are virtio-blk requests whose sector field holds an offset in bytes.
     Journal,
 }
 
@@ -53,7 +53,7 @@ pub enum Word {
     /// The [`BootStage`] to go on to.
     Order,
     Probe,
-    /// A [`InjectedFault`].
+    /// The [`InjectedFault`] that the init is to cause.
     Chaos,
     UnixNanos,
     VolumeBytes,
@@ -62,12 +62,12 @@ pub enum Word {
     // From the domain.
     Version,
     Reached,
-    /// The last probe that was answered.
+    /// The number of the last probe that the domain has answered.
     Alive,
-    /// As of that probe, the daemon was waiting for I/O that the tender cannot see.
+    /// Nonzero if, at the last answered probe, the engine was waiting for I/O that the tender cannot see.
     Busy,
-    /// The host has lost a write. This is kept here because only an earlier domain may have seen
-    /// the error.
+    /// Nonzero if the host has lost a write. The window records this because the error may have been reported only to
+    /// an earlier domain.
     FlushFailed,
     /// A [`Death`].
     Death,
@@ -92,7 +92,7 @@ const TEXT_BYTES: usize = 8192;
 #[repr(u64)]
 pub enum BootStage {
     Kernel = 1,
-    /// The daemon runs, and has seen no data.
+    /// The engine is running, and has seen no data.
     Daemon,
     /// The domain has the current time, entropy of its own, and warm caches.
     Spare,
@@ -145,7 +145,8 @@ impl Area {
         self.mapping.as_ptr() as u64 + self.place.start as u64
     }
 
-    /// The range must not come from the other side unchecked.
+    /// Returns these bytes of the area, and panics if they lie outside it. So check any range that the other side has
+    /// supplied.
     pub fn slice(&self, range: Range<usize>) -> VolatileSlice<'_> {
         assert!(range.end <= self.bytes());
         self.mapping

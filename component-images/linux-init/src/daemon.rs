@@ -1,4 +1,4 @@
-//! Starting a stock daemon, and waiting for it to end.
+//! Starting the domain's engine, which is a stock vhost-user daemon, and waiting for it to end.
 
 use std::fs;
 use std::io::{self, BufRead, BufReader, Read};
@@ -19,7 +19,7 @@ use crate::frontend::Frontend;
 use crate::link::Link;
 use crate::watched::Daemon;
 
-/// In the daemon's working directory.
+/// The engine's vhost-user socket, in its working directory.
 const SOCKET: &str = "socket";
 const SPDK_CONFIG: &str = "spdk.json";
 const RECHECK: Duration = Duration::from_millis(2);
@@ -39,8 +39,8 @@ pub fn arguments(init: &EngineInit, data: &Data, dir: &Path) -> io::Result<Vec<S
     let words = |words: &str| Vec::from_iter(words.split(' ').map(String::from));
     Ok(match init.engine {
         Engine::QemuStorageDaemon => {
-            // On the host, a thread that waits is the only sign of a slow disk. The writes of an
-            // io_uring could land after the daemon has gone.
+            // On the host, use QEMU's threads for I/O. A waiting thread is the only sign there of a slow disk, and the
+            // writes of an io_uring could land after the engine has ended.
             let disk = json!({
                 "driver": if data.is_device { "host_device" } else { "file" },
                 "node-name": "disk", "filename": data.path, "read-only": read_only, "locking": "off", "discard": "unmap",
@@ -69,7 +69,7 @@ pub fn arguments(init: &EngineInit, data: &Data, dir: &Path) -> io::Result<Vec<S
                 subsystem("vhost_blk", &[("vhost_create_blk_controller", export)]),
             ]});
             fs::write(dir.join(SPDK_CONFIG), config.to_string())?;
-            // If SPDK polled, it would starve the init, and a spare would take a whole processor.
+            // Use interrupt mode. If SPDK polled, it would starve the init, and a spare would take a whole processor.
             let mode =
                 "--interrupt-mode --no-huge -s 128 --no-pci --iova-mode va --disable-cpumask-locks";
             words(&format!(
@@ -162,7 +162,7 @@ fn last_line(output: io::PipeReader) -> Option<String> {
             return kept;
         }
         let line = String::from_utf8_lossy(&line).trim().to_owned();
-        // SPDK's first error is the cause of its others.
+        // Keep the last line, or else SPDK's first error, which is the cause of its later errors.
         if !line.is_empty() && !has_error {
             has_error = line.contains("*ERROR*");
             kept = Some(line);

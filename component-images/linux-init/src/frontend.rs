@@ -1,5 +1,4 @@
-//! The vhost-user frontend that drives a daemon. The daemon gets one queue, and no memory but that
-//! queue's.
+//! The vhost-user frontend that drives an engine. The engine gets one queue, and no memory but that queue's.
 
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
@@ -22,7 +21,7 @@ use vmm_sys_util::eventfd::EventFd;
 
 use crate::InitError;
 
-/// The config space up to the limits of write-zeroes. An older daemon refuses to give more.
+/// The length of the config space up to the limits of write-zeroes. An older engine refuses to give more.
 pub const CONFIG_BYTES: usize = 60;
 const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
 
@@ -116,7 +115,7 @@ impl Frontend {
         vhost.set_vring_call(index, &event_fd(call)?)?;
         vhost.set_vring_kick(index, &event_fd(kick)?)?;
         vhost.set_vring_enable(index, true)?;
-        // The answer to this shows that the daemon has dealt with all of the above.
+        // Make one more round trip. Its answer shows that the engine has handled all the messages above.
         Ok(vhost.get_features().map(drop)?)
     }
 

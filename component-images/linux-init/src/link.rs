@@ -18,7 +18,7 @@ use crate::watched::Daemon;
 /// chooses how many there are.
 const STACK_BYTES: usize = 128 << 20;
 
-/// How the init and the tender wake each other: a serial line in a VM, and eventfds on the host.
+/// The channel by which the init and the tender wake each other: a serial line in a VM, and two eventfds on the host.
 pub enum Doorbell {
     Serial(Fd),
     Events { from_tender: Bell, to_tender: Bell },
@@ -28,7 +28,7 @@ pub enum Doorbell {
 pub struct Shared {
     pub window: Window,
     doorbell: Doorbell,
-    /// Each of these five rings when there may be something for the thread that waits on it.
+    /// This bell and the next four wake threads within the init. Each rings when its thread may have work.
     pub orders: Bell,
     pub requests: Bell,
     pub disk: Bell,
@@ -75,7 +75,7 @@ impl Link {
         self.ring();
     }
 
-    /// Reports the domain's death, and waits for the host to end it.
+    /// Reports the domain's death, and waits for the host to end the domain.
     pub fn die(&self, death: Death, message: &str) -> ! {
         self.window.report_death(death, message);
         self.ring();
@@ -137,7 +137,8 @@ impl Link {
             }
             let probe = window.get(Word::Probe);
             if probe != window.get(Word::Alive) && !ignores_probes {
-                // An idle daemon that has been stopped would otherwise go unnoticed.
+                // Leave the probe unanswered if the engine is stopped. An idle engine's stop would otherwise go
+                // unnoticed.
                 let states = self.daemon.get().map(Daemon::states).unwrap_or_default();
                 if !states.contains(&'T') {
                     window.set(

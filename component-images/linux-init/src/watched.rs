@@ -1,11 +1,11 @@
-//! The daemon's process, as the init signals and probes it.
+//! The engine's process, which the init signals and probes.
 
 use std::fs;
 
 use bulkhead_host::process::Process;
 use rustix::process::Signal;
 
-/// A daemon that is running.
+/// A running engine: the stock vhost-user daemon of this domain.
 pub struct Daemon {
     pub(crate) process: Process,
 }

@@ -16,7 +16,8 @@ use smoltcp::wire::{
 use crate::frame::{ETHERNET_BYTES, Frame};
 use crate::scratch::Output;
 
-/// Short enough that a new gateway or resolver reaches every guest within half an hour.
+/// The length of a lease. Clients renew at half of it, so a new gateway or resolver reaches every guest within half an
+/// hour.
 const LEASE_SECONDS: u32 = 3600;
 const MTU_OPTION: u8 = 26;
 const ADDRESS_OPTION: u8 = 50;
@@ -24,11 +25,11 @@ const TYPE_OPTION: u8 = 53;
 const SERVER_OPTION: u8 = 54;
 const CLIENT_OPTION: u8 = 61;
 const MAGIC: u32 = 0x6382_5363;
-/// Older clients ignore anything shorter.
+/// Replies are padded to this length, since older clients ignore shorter ones.
 const MIN_MESSAGE_BYTES: usize = 300;
 const NO_ADDRESS: Ipv4Address = Ipv4Address::UNSPECIFIED;
 
-/// `DhcpRepr` would refuse some client identifiers that are legal.
+/// A client's DHCP message. It is not parsed with `DhcpRepr`, which would refuse some legal client identifiers.
 struct Question<'a> {
     packet: &'a DhcpPacket<&'a [u8]>,
     message_type: DhcpMessageType,
@@ -56,7 +57,7 @@ pub fn is_for_server(port: &PortSettings, frame: &Frame) -> bool {
     }
     match frame.protocol {
         EthernetProtocol::Ipv4 => frame.udp_ports().is_some_and(|(_, to)| to == DHCP_SERVER_PORT),
-        // A client renews its lease by unicast.
+        // A client renews its lease by unicast, so it has to resolve the server's address first.
         EthernetProtocol::Arp => {
             port.answers_arp != 0 && frame.array(ETHERNET_BYTES + 24) == Some(port.server)
         }
@@ -64,7 +65,7 @@ pub fn is_for_server(port: &PortSettings, frame: &Frame) -> bool {
     }
 }
 
-/// `frame.head` must hold the whole frame.
+/// Answers a DHCP message, or an ARP request for the server's address. `frame.head` must hold the whole frame.
 pub fn serve(
     page: &NetPage,
     number: u16,

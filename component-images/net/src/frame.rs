@@ -28,7 +28,7 @@ pub struct Frame<'a> {
     /// The protocol that follows the VLAN tags. `network` is the offset of its header.
     pub protocol: EthernetProtocol,
     pub network: usize,
-    /// None for any other protocol, and for a header that is cut short or broken.
+    /// The IP header. `None` if the frame is not IP, or if the header is truncated or malformed.
     pub ip: Option<Ip>,
 }
 
@@ -45,9 +45,10 @@ pub struct Ip {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Payload {
     Begins(IpProtocol, usize),
-    /// A fragment, and not the first.
+    /// The packet is a fragment other than the first, so it has no transport header.
     Continues,
-    /// Behind extension headers that reach beyond the head, or in a later fragment.
+    /// The transport header cannot be seen: it lies behind extension headers that outrun [`Frame::head`], or in a later
+    /// fragment.
     Hidden,
 }
 
@@ -71,7 +72,8 @@ impl<'a> Frame<'a> {
             _ => None,
         };
         let ip = ip.map(|(ip, end)| match ip.payload {
-            // What a first fragment has beyond its own length is padding, which the receiver drops.
+            // This first fragment ends within the first 8 bytes of its transport header. Any bytes beyond its stated
+            // length are padding, which the receiver drops, so they must not be taken for that header.
             Payload::Begins(_, at) if ip.is_fragment && at + FRAGMENT_UNIT > end => {
                 Ip { payload: Payload::Hidden, ..ip }
             }

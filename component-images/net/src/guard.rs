@@ -8,17 +8,18 @@ use smoltcp::wire::{
 use crate::frame::{ETHERNET_BYTES, Frame, Ip, Mac, Payload};
 use crate::offload::Offload;
 
-/// With a last byte below 16, these belong to one link: pause frames, LACP and the like.
+/// The prefix of the link-local multicast addresses, whose last byte is below 16: pause frames, LACP and the like.
 const LINK_GROUPS: [u8; 5] = [0x01, 0x80, 0xc2, 0, 0];
 const SPANNING_TREE: u8 = 0;
-/// Ethernet, IPv4, and the lengths of their addresses.
+/// How an ARP packet for IPv4 over Ethernet begins: the two address types, and their lengths.
 const ARP_KIND: [u8; 6] = [0, 1, 8, 0, 6, 4];
 const DHCP6_CLIENT_PORT: u16 = 546;
 const DHCP6_SERVER_PORT: u16 = 547;
 
 pub fn check(port: &PortSettings, frame: &Frame, offload: &Offload) -> Result<(), Discard> {
     let [group @ .., member] = frame.destination;
-    // The bridges around an open switch find loops by hearing each other through it.
+    // Drop link-local multicast, except spanning tree from an unguarded port. The bridges around the switch need those
+    // frames to detect loops.
     if group == LINK_GROUPS && member < 16 && (member != SPANNING_TREE || port.is_guarded != 0) {
         return Err(Discard::Reserved);
     }
@@ -34,8 +35,8 @@ pub fn check(port: &PortSettings, frame: &Frame, offload: &Offload) -> Result<()
 fn has_own_addresses(port: &PortSettings, frame: &Frame, offload: &Offload) -> Option<bool> {
     let at = Some(frame.network).filter(|&at| at == ETHERNET_BYTES)?;
     if frame.protocol == EthernetProtocol::Arp {
-        // A probe comes from no address, and would make another port give up its own as a
-        // duplicate.
+        // An ARP probe has no sender address, so check its target instead. A probe for another port's address would
+        // make that port give the address up as a duplicate.
         let claimed = frame.array(at + 14).filter(|&sender| sender != [0; 4]);
         let is_own = claimed.or(frame.array(at + 24))? == port.address;
         let is_plain = frame.array(at)? == ARP_KIND && !offload.is_pending();
@@ -71,7 +72,7 @@ fn has_own_addresses(port: &PortSettings, frame: &Frame, offload: &Offload) -> O
     })
 }
 
-/// A port has the IPv6 addresses that are made from its MAC address (RFC 4291, appendix A).
+/// Whether the IPv6 address belongs to the port, that is, is derived from its MAC address (RFC 4291, appendix A).
 fn is_own([a, b, c, d, e, f]: Mac, address: [u8; 16]) -> bool {
     address[8..] == [a ^ 2, b, c, 0xff, 0xfe, d, e, f]
 }
@@ -81,7 +82,8 @@ fn is_harmless(mac: Mac, frame: &Frame, at: usize, is_anonymous: bool) -> Option
     Some(match Icmpv6Message::from(*frame.head.get(at)?) {
         Icmpv6Message::RouterAdvert | Icmpv6Message::Redirect => false,
         Icmpv6Message::NeighborAdvert => is_own(mac, frame.array(at + 8)?),
-        // This would make another port give up an address as a duplicate.
+        // This is duplicate address detection. Allow it only for the port's own address, or it could make another port
+        // give up an address.
         Icmpv6Message::NeighborSolicit if is_anonymous => is_own(mac, frame.array(at + 8)?),
         Icmpv6Message::RouterSolicit | Icmpv6Message::MldReport | OLDER_MLD_REPORT => true,
         _ => !is_anonymous,

@@ -1,5 +1,5 @@
-//! The work that a sender may leave undone (virtio 1.2, section 5.1.6): checking what it asks for,
-//! and doing it for the receivers that cannot.
+//! Checksum and segmentation offload (virtio 1.2, section 5.1.6): checking what a sender asks for, and doing that work
+//! for the receivers that lack the feature.
 
 use bulkhead_abi::net::{Discard, HEADER_BYTES, MAX_FRAME_BYTES, MAX_REWRITTEN_FRAMES};
 use smoltcp::wire::{IpAddress, IpProtocol, Ipv4Packet, Ipv6Packet, TcpPacket, checksum};
@@ -14,8 +14,7 @@ const GSO_TCP4: u8 = 1;
 const GSO_TCP6: u8 = 4;
 const GSO_ECN: u8 = 0x80;
 
-/// For each kind of work, the feature that lets a port send it, and the one that lets it receive
-/// it.
+/// For each offload, the feature that a port needs to send such frames, and the feature that it needs to receive them.
 const CHECKSUM: [u64; 2] = [1 << 0, 1 << 1];
 const TSO4: [u64; 2] = [1 << 11, 1 << 7];
 const TSO6: [u64; 2] = [1 << 12, 1 << 8];
@@ -26,10 +25,11 @@ const TCP_LENGTH_AT: usize = 12;
 /// The smallest segment. Without a minimum, a short frame could cost a thousand deliveries.
 const MIN_SEGMENT_BYTES: usize = 64;
 const TCP_CHECKSUM_AT: usize = 16;
-/// The lowest offset for a checksum. The ports and types that a guard has checked lie before it,
-/// and must not be overwritten.
+/// The lowest offset in the transport header at which a checksum may be stored. The ports and ICMP types that `guard`
+/// has checked lie before it, and must not be overwritten.
 const UDP_CHECKSUM_AT: usize = 6;
-/// Limits the headers that each segment repeats, so that the segments of one frame fit the scratch.
+/// The greatest offset of the TCP header in a frame that is to be segmented. Each segment repeats the headers, so this
+/// limit makes one frame's segments fit the scratch.
 const MAX_TRANSPORT_START: usize = 112;
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
@@ -51,7 +51,7 @@ pub struct Offload {
 }
 
 impl Offload {
-    /// Also checks the frame's length, which depends on whether it is to be segmented.
+    /// Checks the sender's offload header and the frame's length. A frame that is to be segmented may exceed the MTU.
     pub fn check(header: &[u8], features: u64, frame: &Frame, mtu: usize) -> Result<Self, Discard> {
         let (header, _) = Header::read_from_prefix(header).map_err(|_| Discard::Runt)?;
         let longest =
@@ -134,7 +134,7 @@ impl Offload {
         output.push(frame.len, |bytes| {
             bytes.copy_from_slice(frame.head);
             if self.is_pending() {
-                // To UDP, zero would mean that there is none.
+                // Store a checksum of zero as 0xffff, since to UDP zero means that there is no checksum.
                 let sum = Some(!checksum::data(&bytes[start..])).filter(|&sum| sum != 0);
                 let field = start + usize::from(self.header.checksum_offset.get());
                 bytes[field..][..2].copy_from_slice(&sum.unwrap_or(0xffff).to_be_bytes());

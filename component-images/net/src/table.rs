@@ -1,7 +1,7 @@
 //! The forwarding table: which port has each MAC address.
 //!
-//! The journal is the table. Each port has records of its own, so one that floods them evicts no
-//! other. Searching every port is slow, so the last place of each address is kept as a hint, and
+//! The table is the journal itself. Each port has records of its own, so a port that sends from many addresses evicts
+//! no other port's. Searching every port is slow, so the last place of each address is kept as a hint. A hint is
 //! checked against the journal whenever it is used.
 
 use alloc::vec;
@@ -19,13 +19,13 @@ use crate::frame::{Mac, hash, is_group};
 const WAYS: u16 = 8;
 const HINTS: usize = 2048;
 const MAC_BITS: u32 = 48;
-/// A record has 16 bits for its time.
+/// The unit of a record's timestamp. It is coarse because the timestamp has only 16 bits.
 const TICK_SECONDS: u32 = 8;
 const MAX_AGE_TICKS: u16 = (300 / TICK_SECONDS) as u16;
 /// In place of a record's index: the address is a guarded port's own.
 const FIXED: u16 = u16::MAX;
-/// The initial hint. If it happens to match, it is correct, because a fixed address takes
-/// precedence over a learned one.
+/// The value of an unset hint. It names port 0's fixed address, which is harmless: if that matches, the answer is
+/// right, because a fixed address takes precedence over a learned one.
 const NO_HINT: RecordKey = RecordKey { port: 0, index: FIXED };
 
 /// Looks up and learns addresses in the journal's records.
@@ -51,7 +51,7 @@ impl Table {
         Self { page, hints: vec![NO_HINT; HINTS], port_changes: 0 }
     }
 
-    /// Adds to the command the records, if any, that say where the address is now.
+    /// Learns that `mac` is at `port`, by adding any needed changes of journal records to the command.
     pub fn learn(&mut self, port: u16, mac: Mac, forward: &mut Forward) -> Result<(), Discard> {
         let known = self.locate(mac);
         forward.written = match known {
@@ -78,7 +78,7 @@ impl Table {
             return if key.port == request.port { Forward::NOBODY } else { key.port };
         }
         let mut receivers = PortSet::default();
-        // A guarded port has one address, so a frame for an unknown one is not for it.
+        // Flood the frame. Unknown unicast skips guarded ports, since each has only one address, which is known.
         for (port, _) in self.ports().filter(|(port, settings)| {
             *port != request.port && (is_group || settings.is_guarded == 0)
         }) {

@@ -178,7 +178,7 @@ fn a_guarded_port_sends_only_as_itself() {
         assert_eq!((to, discard), (Forward::NOBODY, Discard::Forged as u8), "{index}");
     }
     assert_eq!(bench.send(1, &honest[0]).discard, Discard::Forged as u8);
-    // A receiver would write this checksum over the source address, and this one over the port.
+    // A receiver would write the first of these checksums over the source address, and the second over the UDP port.
     for (start, offset) in [(14, 12), (34, 0)] {
         let forward = bench.offer(0, [1, 0, 0, start, offset], &honest[2], false);
         assert_eq!(forward.discard, Discard::BadOffload as u8);
@@ -270,7 +270,7 @@ fn the_most_segments_fit_the_scratch() {
     );
 }
 
-/// A panic would make the frame poison, and stall the whole switch while that is proved.
+/// A panic would stall the whole switch while the tender retries the frame and proves it to be the cause.
 #[test]
 fn no_damaged_frame_panics() {
     let (mut bench, mut random, mut passed) = (Bench::new(), fastrand::Rng::with_seed(1), 0);

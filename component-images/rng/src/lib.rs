@@ -11,7 +11,8 @@ use rand_chacha::rand_core::{RngCore, SeedableRng};
 /// The component of an entropy source.
 pub struct Entropy {
     page: &'static RngPage,
-    /// None in the snapshot, so that no two generations share a state.
+    /// `None` until a generation is configured. The snapshot thus holds no generator, and no two generations share a
+    /// state.
     generator: Option<ChaCha20Rng>,
 }
 

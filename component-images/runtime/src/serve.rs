@@ -69,7 +69,7 @@ fn await_event(events: &Consumer, window: &WindowCore) {
         if has_event {
             return;
         }
-        // No `pause`: a run of them makes a hypervisor take the processor away.
+        // Spin without `pause` instructions, since a run of them makes a hypervisor deschedule the vCPU.
         if now.wrapping_sub(start) < u64::from(window.poll_cycles.load(Relaxed)) {
             continue;
         }

@@ -1,7 +1,7 @@
 //! A domain under Cloud Hypervisor.
 //!
-//! Cloud Hypervisor leaves memory that is shared with a file out of a snapshot. Restored with that
-//! memory private, it copies none of it.
+//! A template's memory is a shared mapping of a file, which Cloud Hypervisor leaves out of a snapshot. A restore maps
+//! that file privately, so it copies no memory.
 
 use std::path::Path;
 

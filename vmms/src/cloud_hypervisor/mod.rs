@@ -8,7 +8,7 @@ use crate::driver::Driver;
 
 const PROGRAM: &str = "cloud-hypervisor";
 
-/// Implements [`Driver`] here, and its two parts in `machine` and `domain`.
+/// The [`Driver`] for Cloud Hypervisor. Its two supertraits are implemented in `machine` and `domain`.
 pub struct CloudHypervisor;
 
 impl Driver for CloudHypervisor {

@@ -1,9 +1,7 @@
-//! The VM of a Linux component, under any of the three VMMs: booting, snapshotting and restoring
-//! it.
+//! The VM of a Linux component, under any of the three VMMs: booting, snapshotting and restoring it.
 //!
-//! Its only devices are a serial line and the window, as virtio-pmem. A VMM finds each file under a
-//! fixed name in its directory, which is a link to a descriptor, so a snapshot names no path of the
-//! host.
+//! The VM's only devices are a serial line and the window, as virtio-pmem. The VMM finds each file under a fixed name
+//! in its working directory. Those names are links to descriptors, so a snapshot names no path of the host.
 
 mod snapshot;
 
@@ -29,7 +27,8 @@ use crate::driver::terminal::open_terminal;
 use crate::driver::vmm::Vmm;
 use crate::driver::{DomainSpec, jail};
 
-/// All that a domain's boot reads, and so all that the key of its first snapshot has.
+/// The VMM, memory size, kernel and initrd that a domain boots with. The boot depends on nothing else, so these make up
+/// the key of the domain's first snapshot.
 pub struct Hardware {
     pub vmm: Vmm,
     program: PathBuf,
@@ -72,8 +71,8 @@ impl Hardware {
         })
     }
 
-    /// What a snapshot depends on in the VMM and the host. The kernel and the initrd are left to
-    /// their image to identify.
+    /// Describes the VMM and the host, as far as a snapshot depends on them. The kernel and the initrd are left out,
+    /// since the domain's image identifies them.
     pub fn fingerprint(&self) -> io::Result<String> {
         let program = self.program.metadata()?;
         let processors = fs::read_to_string("/proc/cpuinfo")?;

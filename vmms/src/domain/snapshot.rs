@@ -1,8 +1,13 @@
-//! Domains' snapshots, in sealed memory and in a directory.
+//! Domains' snapshots, which are held in sealed memory and cached as files in a directory.
 //!
-//! A file has the memory's size, the VMM's state with its length, each page that is not all zeros
-//! with its offset, and a checksum of all that. It is a cache: one that is missing or damaged is
-//! made again.
+//! A snapshot's file holds, in order:
+//!
+//! - the size of the guest's memory;
+//! - the length of the VMM's state, and that state;
+//! - the offset and the content of each page that is not all zeros, and then an end marker;
+//! - a checksum of everything before it.
+//!
+//! The files are only a cache: a snapshot whose file is missing or damaged is made again.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Read, Write};
@@ -27,7 +32,8 @@ const END: u64 = u64::MAX;
 const MAX_MEMORY_BYTES: u64 = 1 << 40;
 /// How many snapshots are kept, by most recent use.
 const KEPT: usize = 32;
-/// No start takes so long, so a directory of this age was left by one that was killed.
+/// The age at which a scratch file or directory is removed. No domain takes this long to start, so a start that was
+/// killed must have left it.
 const STALE: Duration = Duration::from_secs(3600);
 
 /// A domain's snapshot in memory. No process can change it, so any number of domains can share its
@@ -97,7 +103,7 @@ pub fn scratch_prefix(runner: i32) -> String {
     format!("{SCRATCH_PREFIX}{runner}-")
 }
 
-/// Removes what a runner has left if it died while it started its domain.
+/// Removes the scratch files that a runner left behind if it died while starting its domain.
 pub fn remove_scratch(dir: &Path, runner: i32) {
     let is_its = |entry: &fs::DirEntry| {
         entry.file_name().as_encoded_bytes().starts_with(scratch_prefix(runner).as_bytes())

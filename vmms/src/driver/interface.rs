@@ -6,7 +6,7 @@ use bulkhead_host::program;
 use bulkhead_host::sandbox::confine::Account;
 use serde::{Deserialize, Serialize};
 
-/// More queue pairs would only spread a guest's few buffers thinner.
+/// The most queue pairs of an interface. More would only spread a guest's few buffers thinner.
 const MAX_QUEUE_PAIRS: u32 = 8;
 pub const RECEIVE_QUEUE_SIZE: u32 = 1024;
 
@@ -24,7 +24,7 @@ pub fn queue_pairs(vcpus: u32) -> u32 {
     vcpus.min(MAX_QUEUE_PAIRS)
 }
 
-/// For a VMM without vhost-user: the device that it opens, in its own network namespace.
+/// The name of the tap that a VMM without vhost-user networking opens, in its own network namespace.
 pub fn vmm_tap(index: usize) -> String {
     format!("vmm{index}")
 }
@@ -34,8 +34,8 @@ pub fn switch_tap(index: usize) -> String {
     format!("switch{index}")
 }
 
-/// A tap has one reader, so each interface is two of them, joined by a bridge that learns nothing.
-/// The caller must be in a network namespace of its own.
+/// Makes two taps for each interface, one for the VMM and one for the switch, since a tap has only one reader. A bridge
+/// that learns no addresses joins them. The caller must be in a network namespace of its own.
 pub fn make_taps(interfaces: &[Interface], owner: Account) -> io::Result<()> {
     if interfaces.is_empty() {
         return Ok(());

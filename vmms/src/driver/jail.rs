@@ -12,7 +12,7 @@ use super::error::MachineError;
 use super::files::JAIL_DIR;
 use super::launch::Launch;
 
-/// The VMM runs as the machine's user, able to write only to its own directory.
+/// The command that runs a machine's VMM in a jail: as the machine's user, able to write only to its own directory.
 pub fn command(program: &Path, launch: &Launch) -> Result<Command, MachineError> {
     let mut command =
         jail(Confinement { account: launch.account, landlock: true }, launch.kvm_group)

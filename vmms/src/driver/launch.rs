@@ -14,13 +14,14 @@ use super::host::Accelerator;
 use super::interface::Interface;
 use super::vmm::Vmm;
 
-/// Linux keeps a request shorter than its queue, and a request to a share can have 256 pages.
+/// The size of a virtio-fs queue. Linux limits a request to fewer pages than the queue has entries, and a request to a
+/// share should be able to have 256 pages.
 pub const FILE_QUEUE_SIZE: u32 = 1024;
 
 /// A share that a machine can mount.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Mount {
-    /// The virtio-fs tag. It has no character that would end a VMM's option.
+    /// The virtio-fs tag. It contains no separator of a VMM's options, so it is safe on a command line.
     pub tag: String,
     /// The share's socket, relative to the parent of the machine's directory.
     pub socket: String,

@@ -37,8 +37,8 @@ impl MachineDriver for Firecracker {
     fn command(&self, launch: &Launch, home: &Path) -> Result<Command, MachineError> {
         let mut drives = Vec::new();
         for (index, socket) in launch.disks.iter().enumerate() {
-            // A link goes stale if the backend makes its socket anew, but Firecracker never
-            // reconnects.
+            // Link the socket into the jail. The link goes stale if the backend makes its socket anew, which does not
+            // matter, since Firecracker never reconnects.
             let name = api::drive(index);
             fs::hard_link(Path::new("..").join(socket), home.join(&name))?;
             // Only with this cache type does Firecracker offer the guest a flush.
@@ -51,7 +51,7 @@ impl MachineDriver for Firecracker {
         let interface = |(index, Interface { mac, .. }): (usize, &Interface)| json!({"iface_id": format!("net{index}"), "guest_mac": mac, "host_dev_name": vmm_tap(index)});
         let interfaces: Vec<_> = launch.interfaces.iter().enumerate().map(interface).collect();
         let initrd = launch.initrd.as_ref().map(|_| INITRD);
-        // Firecracker exits on the keyboard controller's reset.
+        // `reboot=k` makes the guest reboot through the keyboard controller, on which Firecracker exits.
         let boot = json!({"kernel_image_path": KERNEL, "initrd_path": initrd, "boot_args": launch.kernel_arguments("reboot=k")});
         let machine = json!({"vcpu_count": launch.vcpus, "mem_size_mib": launch.mebibytes});
         fs::write(
@@ -74,7 +74,7 @@ impl MachineDriver for Firecracker {
             .arg(find(PROGRAM)?)
             .arg("--chroot-base-dir")
             .arg(path::absolute(JAIL_DIR)?);
-        // Firecracker's log would go to the guest's console.
+        // Turn Firecracker's log off, since it would go to the guest's console.
         jailer.args([
             "--",
             "--level",

@@ -10,7 +10,7 @@ const PROGRAM: &str = "firecracker";
 const JAILER: &str = "jailer";
 const CONFIG: &str = "config.json";
 
-/// Implements [`Driver`] here, and its two parts in `machine` and `domain`.
+/// The [`Driver`] for Firecracker. Its two supertraits are implemented in `machine` and `domain`.
 pub struct Firecracker;
 
 impl Driver for Firecracker {

@@ -1,4 +1,4 @@
-//! A machine's serial console: a log of bounded size, and several people typing.
+//! A machine's serial console: a log of bounded size, and a socket on which several clients can watch and type.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -10,9 +10,9 @@ use std::thread::{self, JoinHandle};
 use bulkhead_host::locked;
 use rustix::net::{SendFlags, send};
 
-/// In the machine's directory, as is the log.
+/// The console's socket, in the machine's directory.
 pub const CONSOLE_SOCKET: &str = "console.sock";
-/// The older output is in the file of this name plus `.1`.
+/// The console's log, in the machine's directory. Older output is in the file of this name plus `.1`.
 pub const CONSOLE_LOG: &str = "console.log";
 
 const LOG_BYTES: u64 = 1 << 20;

@@ -24,15 +24,16 @@ use crate::driver::launch::Launch;
 use crate::driver::terminal::open_terminal;
 use crate::firecracker::api::{ACCEPTED, refresh_disk};
 
-/// The arguments on which the program must call [`run_runner`], in the machine's directory.
+/// When its command line starts with these words, the program must call [`run_runner`]. Its working directory is then
+/// the machine's directory.
 pub const RUNNER_ARGS: [&str; 2] = ["internal", "runner"];
 
-/// Locked by the runner while its VMM runs. It holds the VMM's pid.
+/// The file that holds the VMM's pid. The runner keeps it locked while the VMM runs.
 const PID_FILE: &str = "vmm.pid";
 const ENDING_FILE: &str = "ending.json";
 const ANSWER_TIMEOUT: Duration = Duration::from_millis(500);
 const MAX_STDERR_BYTES: u64 = 1 << 20;
-/// A guest that is still booting does not hear the button.
+/// How often the power button is pressed again, since a guest that is still booting misses a press.
 const BUTTON_INTERVAL: Duration = Duration::from_secs(2);
 
 /// How the last start of a machine ended.
@@ -49,8 +50,7 @@ fn boot_id() -> String {
 }
 
 impl Ending {
-    /// Reads the last ending. One from before the host's last boot is ignored, since it says
-    /// nothing of the machine.
+    /// Reads how the machine last ended. A record from before the host's last boot is out of date, and is ignored.
     pub fn read(dir: &Path) -> Option<Self> {
         serde_json::from_slice::<Self>(&fs::read(dir.join(ENDING_FILE)).ok()?)
             .ok()
@@ -95,8 +95,7 @@ impl Runner {
         command.split_terminator('\0').next_back().map(Into::into)
     }
 
-    /// Tells Firecracker that a disk has grown. Firecracker aborts if the guest has yet to drive
-    /// that disk.
+    /// Tells Firecracker that a disk has grown. Firecracker aborts if the guest's driver has not yet set that disk up.
     pub fn refresh_disk(&self, dir: &Path, index: usize) -> Result<(), MachineError> {
         let launch = Launch::read(dir)?;
         let vmm = Process::open(self.vmm_pid)?;
@@ -114,8 +113,8 @@ impl Runner {
         Ok(())
     }
 
-    /// The runner presses the power button, and kills the VMM after the launch's timeout.
-    /// Returns false if there is no runner to do that.
+    /// Asks the runner to stop the machine. The runner presses the power button, and kills the VMM after the launch's
+    /// `stop_timeout`. Returns false if the runner has died.
     pub fn request_stop(&self) -> bool {
         self.process.as_ref().inspect(|process| process.signal(Signal::TERM)).is_some()
     }
@@ -158,7 +157,8 @@ fn run(requested: &mut bool) -> Result<ExitStatus, MachineError> {
         .spawn()
         .map_err(MachineError::Spawn)?;
     drop(command);
-    // The VMM does not get the log itself, whose lock tells the daemon that the machine runs.
+    // Copy the VMM's errors into the runner's log through a pipe. The VMM must not inherit the log itself, since the
+    // log's lock tells the daemon that the machine runs.
     let stderr_copier = child.stderr.take().map(|mut stderr| {
         std::thread::spawn(move || {
             let _ = io::copy(&mut stderr.by_ref().take(MAX_STDERR_BYTES), &mut io::stderr());
@@ -187,7 +187,8 @@ fn run(requested: &mut bool) -> Result<ExitStatus, MachineError> {
     Ok(status)
 }
 
-/// Copies what the VMM boots into a fresh home, so that it needs no access to the originals.
+/// Makes a fresh working directory for the VMM, and copies the boot files into it. The VMM then needs no access to the
+/// originals.
 fn prepare_home(launch: &Launch, home: &Path) -> Result<(), MachineError> {
     // Whatever an earlier VMM left could be a link to any file, so nothing is ever reused.
     let _ = fs::remove_dir_all(JAIL_DIR);

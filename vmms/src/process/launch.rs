@@ -1,4 +1,7 @@
 //! The launcher, and the first instructions of each component process.
+//!
+//! A component process has two eventfds. It writes to the *doorbell* to wake the tender. It sleeps by reading the
+//! *alarm*, to which the tender writes to wake it.
 #![allow(unsafe_code)]
 
 use std::arch::asm;

@@ -28,7 +28,7 @@ use crate::executor::{Executor, RunContext};
 use crate::layout::Layout;
 use crate::{Exit, VmmError};
 
-/// The arguments on which the program must call [`run_launcher`].
+/// When its command line starts with these words, the program must call [`run_launcher`].
 pub const LAUNCHER_ARGS: [&str; 2] = ["internal", "launcher"];
 
 /// Asks the launcher for one component process. It answers with a [`Process`], and later with its
@@ -46,7 +46,7 @@ struct LaunchRequest {
     alarm: Fd,
 }
 
-/// The tender's end of the process that starts component processes, which a confined tender cannot do.
+/// The tender's connection to the launcher. The launcher starts component processes, because a confined tender cannot.
 pub(crate) struct Launcher {
     line: Fd,
     process: Process,
@@ -71,11 +71,11 @@ impl Launcher {
         !self.process.ends_within(Duration::ZERO)
     }
 
-    /// Only one component of a launcher may run at a time.
+    /// Prepares a component process, without starting it. Only one component of a launcher may run at a time.
     pub fn component(&self, context: &RunContext) -> io::Result<ComponentProcess> {
         if context.holds_keys {
-            // Try the lock here first. The child has the same limit on locked memory, and no way to
-            // report that it is too low.
+            // Check here that a stack of this size can be locked in memory. The child has the same limit on locked
+            // memory, and no way to report that it is too low.
             let bytes = context.layout.stack().len();
             secret::lock(&MmapRegion::new(bytes).map_err(io::Error::other)?, 0..bytes)?;
         }

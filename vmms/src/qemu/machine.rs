@@ -55,14 +55,15 @@ impl MachineDriver for Qemu {
             qemu.args(["-device", "virtio-blk-pci,drive=seed"]);
         }
         let pairs = queue_pairs(launch.vcpus);
-        // With MSI-X, QEMU 7.2's emulator crashes on this device.
+        // Under emulation, turn MSI-X off with zero vectors: QEMU 7.2 would crash on this device.
         let vectors = if launch.accelerator == Accelerator::Tcg { 0 } else { 2 * pairs + 2 };
         for (index, Interface { mac, mtu, socket }) in launch.interfaces.iter().enumerate() {
             let id = format!("net{index}");
             let path = from_jail(socket);
             qemu.args(["-chardev", &format!("socket,id={id},path={path},{reconnect}")]);
             qemu.args(["-netdev", &format!("vhost-user,id={id},chardev={id},queues={pairs}")]);
-            // A vhost-user backend would not hear of a guest that turns its offloads off.
+            // `ctrl_guest_offloads=off` keeps the guest from turning its offloads off later, since a vhost-user backend
+            // would not be told.
             qemu.arg("-device").arg(format!(
                 "virtio-net-pci,netdev={id},mac={mac},host_mtu={mtu},mq=on,vectors={vectors},\
                 rx_queue_size={RECEIVE_QUEUE_SIZE},ctrl_guest_offloads=off,romfile="

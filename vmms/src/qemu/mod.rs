@@ -19,7 +19,7 @@ const COMMON_ARGUMENTS: [&str; 14] = [
     "-qmp", "unix:vmm.sock,server=on,wait=off",
 ];
 
-/// Implements [`Driver`] here, and its two parts in `machine` and `domain`.
+/// The [`Driver`] for QEMU. Its two supertraits are implemented in `machine` and `domain`.
 pub struct Qemu;
 
 impl Driver for Qemu {

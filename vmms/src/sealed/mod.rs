@@ -40,7 +40,7 @@ pub fn check_kvm() -> io::Result<()> {
     Ok(Kvm::new()?.create_vm().map(drop)?)
 }
 
-/// The ioctls that this monitor makes, by number; the rest of KVM stays out of reach.
+/// Adds the KVM ioctls that this monitor makes to a seccomp filter's list. All other KVM ioctls stay forbidden.
 pub fn allow_syscalls(list: Syscalls) -> Result<Syscalls, ConfineError> {
     const IOCTLS: [u32; 15] = [
         0x01, // CREATE_VM

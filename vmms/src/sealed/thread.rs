@@ -1,5 +1,5 @@
-//! The vCPU thread. It resets its machine as soon as a generation ends, while the I/O thread
-//! fences.
+//! The vCPU thread. It resets its VM as soon as a generation ends, while the I/O thread waits for that generation's
+//! host calls.
 
 use std::ffi::c_void;
 use std::io;
@@ -19,7 +19,7 @@ use super::vm::{Pause, SealedVm};
 use crate::executor::Executor;
 use crate::{Exit, VmmError};
 
-/// A signal that lands just before the thread enters the guest is lost, so it is repeated.
+/// How often `stop` signals the vCPU thread again, since a signal that lands just before it enters the guest is lost.
 const INTERRUPT_INTERVAL: Duration = Duration::from_micros(500);
 const STACK_BYTES: usize = 256 << 10;
 
@@ -41,7 +41,7 @@ pub struct VcpuThread {
 }
 
 impl VcpuThread {
-    /// The thread ends when this handle is dropped, and destroys the VM in its own time.
+    /// Starts the thread. It ends when this handle is dropped, and then destroys the VM without holding up the caller.
     pub fn spawn(mut machine: SealedVm, doorbell: Fd) -> Result<Self, VmmError> {
         machine.reset()?;
         let (starts, start_orders) = mpsc::channel();

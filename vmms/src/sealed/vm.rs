@@ -126,7 +126,8 @@ impl SealedVm {
     /// Returns memory and registers to the snapshot. AMD's KVM resets the vCPU on a shutdown, so
     /// the special registers are set every time.
     pub fn reset(&mut self) -> Result<(), VmmError> {
-        // KVM finishes an I/O instruction on the next entry, which would undo the new registers.
+        // KVM finishes an I/O instruction on the next entry, which would undo the new registers. So let it finish now,
+        // in an entry that exits at once.
         self.vcpu.set_kvm_immediate_exit(1);
         while self.mid_instruction {
             self.run();
@@ -188,8 +189,8 @@ fn task_state_address(layout: &Layout) -> u64 {
     layout.base - PAGE_BYTES as u64
 }
 
-/// Software KVM (PVM) may drop the I/O privilege level and consult this segment's I/O bitmap,
-/// which allows the ports of the signals. QEMU's emulated SVM honours only the privilege level.
+/// Builds a task state segment whose I/O bitmap allows the signals' ports. Software KVM (PVM) may drop the I/O
+/// privilege level and consult this bitmap. QEMU's emulated SVM honours only the privilege level, so both are set.
 fn task_state() -> [u8; PAGE_BYTES] {
     const BITMAP_AT: usize = 104;
     let mut page = [0xff; PAGE_BYTES];
@@ -201,7 +202,8 @@ fn task_state() -> [u8; PAGE_BYTES] {
     page
 }
 
-/// With no descriptor tables, any exception becomes a triple fault, and so an exit.
+/// The special registers for 64-bit ring 3. There are no descriptor tables, so any exception becomes a triple fault,
+/// and so an exit.
 fn ring_three(initial: kvm_sregs, layout: &Layout) -> kvm_sregs {
     let flat =
         kvm_segment { limit: u32::MAX, present: 1, dpl: 3, s: 1, g: 1, ..Default::default() };
@@ -229,7 +231,8 @@ fn ring_three(initial: kvm_sregs, layout: &Layout) -> kvm_sregs {
     }
 }
 
-/// Every state component that KVM offers. An XCR0 unlike the host's is swapped on each exit.
+/// An XCR0 that enables every state component that KVM offers. If it differed from the host's, KVM would have to swap
+/// it on each exit.
 fn extended_state(cpuid: &CpuId) -> kvm_xcrs {
     const X87_AND_SSE: u32 = 3;
     let leaf = cpuid.as_slice().iter().find(|leaf| leaf.function == 0xd && leaf.index == 0);

@@ -22,7 +22,7 @@ pub struct FileCall {
     pub other: Option<Handle>,
     /// The caller's ids on the host, which own whatever the call creates.
     pub caller: Owner,
-    /// A change to the file's bytes clears its set-id bits.
+    /// If set, a call that changes the file's bytes also clears the file's set-id bits.
     pub drops_privilege: bool,
     pub op: FileOp,
 }
@@ -80,9 +80,9 @@ pub enum FileOp {
         len: u64,
     },
     Usage,
-    /// Without a name, lists the names. An empty payload asks for the length.
+    /// Reads an extended attribute, or lists their names if no name is given. An empty payload asks for the length.
     GetXattr(Option<Name>, Payload),
-    /// Without a value, removes the attribute.
+    /// Sets an extended attribute, or removes it if no value is given.
     SetXattr {
         name: Name,
         value: Option<Payload>,
@@ -95,8 +95,8 @@ pub enum FileOp {
         lock: Lock,
         mode: LockMode,
     },
-    /// The owner has closed the open file, and loses its locks on the node [`FileCall::other`].
-    /// Without an owner this is the last close, which ends the locks taken through the open file.
+    /// Reports that `owner` has closed the open file, which releases the owner's locks on the node [`FileCall::other`].
+    /// Without an owner this is the last close, which releases the locks taken through the open file.
     Close {
         owner: Option<u64>,
     },
@@ -117,8 +117,8 @@ pub enum NewFile {
     Link,
 }
 
-/// A range of the request's bytes: of its readable part if they go to the host, and else of its
-/// writable part.
+/// A range of the request's bytes. It lies in the readable part if the bytes go to the host, and in the writable part
+/// if they come from the host.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Payload {
     pub start: u32,
@@ -238,7 +238,7 @@ pub struct Node {
 pub struct Listed {
     pub name: Name,
     pub inode: u64,
-    /// The type bits of its mode, shifted down.
+    /// The file-type bits of the entry's mode, shifted down, as in `d_type`.
     pub kind: u8,
     /// The position of the next entry.
     pub next: u64,

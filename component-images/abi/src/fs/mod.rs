@@ -1,8 +1,8 @@
 //! What the `fs` service is told about its share, and how it answers a request.
 //!
-//! Each request has a [`Mailbox`]. The component leaves an [`Order`] there and says so with
-//! [`OP_ORDER`]. The tender leaves its [`Outcome`] in the same place, until an order
-//! completes the request. A file's bytes pass neither way.
+//! Each request has a [`Mailbox`]. The component leaves an [`Order`] there and announces it with [`OP_ORDER`]. The
+//! tender leaves the [`Outcome`] in the same place. This repeats until an order completes the request. The data of
+//! reads and writes does not go through the mailbox: the tender moves it directly.
 
 mod call;
 mod settings;
@@ -32,9 +32,9 @@ pub const OP_ORDER: u8 = OP_ALIVE + 1;
 pub const SHOWN_BYTES: usize = 2040;
 pub const MESSAGE_BYTES: usize = 6136;
 
-/// The most counts that [`Order::Complete`] can have.
+/// The most changes to handles' reference counts that one [`Order::Complete`] can carry.
 pub const MAX_COUNTS: usize = 128;
-/// The most counts that one [`Order::Stage`] can carry, and the most bytes that it can ask for.
+/// The most changes to reference counts that one [`Order::Stage`] can carry, and the most bytes that it can fetch.
 pub const MAX_STAGED_COUNTS: usize = 300;
 pub const MAX_STAGED_BYTES: u32 = 4800;
 
@@ -51,10 +51,10 @@ impl Handle {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Order {
     Call(FileCall),
-    /// Drops every handle of the request's port, and begins a session with these options, which are
-    /// the component's own. Zero begins none.
+    /// Drops every handle of the request's port, and begins a session with these options, which only the component
+    /// interprets. If the options are zero, no new session begins.
     Begin(u64),
-    /// The request with this id fails if it waits for a lock, now or later.
+    /// Interrupts the request with this id: that request fails if it waits for a lock, now or later.
     Interrupt(u64),
     /// Completes the request, and adds to the handles' reference counts in the same step, so that a
     /// replay never changes a count twice. A handle lasts while its count is above zero, or while
@@ -64,8 +64,8 @@ pub enum Order {
         written: u32,
         counts: Vec<(Handle, i64)>,
     },
-    /// Fetches the `next` readable bytes of a request that is longer than its mailbox. The counts
-    /// are kept until the request completes.
+    /// Fetches the `next` readable bytes of a request that is longer than its mailbox. The tender holds `counts` back,
+    /// and applies them when the request completes.
     Stage {
         counts: Vec<(Handle, i64)>,
         next: Payload,
@@ -125,7 +125,7 @@ impl Message {
         self.write_bytes(&encode(value));
     }
 
-    /// Bytes that do not fit are cut off, and the message then fails to decode.
+    /// Stores an encoded value. Bytes that do not fit are cut off, and the message then fails to decode.
     pub fn write_bytes(&self, bytes: &[u8]) {
         store_bytes(&self.words, bytes);
         self.len.store(bytes.len() as u64, Relaxed);

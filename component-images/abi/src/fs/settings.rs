@@ -13,7 +13,8 @@ pub struct ShareSettings {
     pub read_only: bool,
     pub cache: CacheMode,
     pub xattrs: bool,
-    /// Whether such locks are taken on the host. If not, each tenant keeps its locks to itself.
+    /// Whether POSIX locks are taken on the host. If not, they hold only within each tenant. `flocks` says the same of
+    /// `flock` locks.
     pub posix_locks: bool,
     pub flocks: bool,
     pub readdirplus: bool,
@@ -31,9 +32,9 @@ pub enum CacheMode {
     /// As `Never`, except for a tenant whose kernel cannot map uncached files. That tenant caches a
     /// file's bytes, and asks before each read whether the file has changed.
     Shared,
-    /// Names and attributes for a second, and a file's bytes until it changes or is opened again.
+    /// A tenant caches names and attributes for a second, and a file's bytes until the file changes or is opened again.
     Auto,
-    /// Names and attributes for a day, and no bytes.
+    /// A tenant caches names and attributes for a day, and never caches a file's bytes.
     Metadata,
     Always,
 }
@@ -53,7 +54,7 @@ pub struct IdRange {
     pub last: u32,
     /// The id that `first` becomes. If there is none, the ids in the range can own nothing.
     pub becomes: Option<u32>,
-    /// Every id in the range becomes that same id.
+    /// If set, every id in the range maps to `becomes`. Otherwise each id keeps its distance from `first`.
     pub squashes: bool,
 }
 

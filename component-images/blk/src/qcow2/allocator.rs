@@ -34,7 +34,7 @@ pub struct Allocator {
     layer: Layer,
     next: Cell<u64>,
     pool_end: Cell<u64>,
-    /// The records of the claims that are not known to have been linked.
+    /// For each claim, its journal record, unless a table entry is known to point to the claim's cluster.
     unlinked: [Cell<Option<RecordWords>>; CLAIMS],
 }
 

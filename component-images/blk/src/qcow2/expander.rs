@@ -1,5 +1,5 @@
-//! Compressed clusters. One is expanded at a time, in steps, and stays in the scratch until the
-//! next.
+//! Decompressing clusters. Only one is decompressed at a time, in steps. It stays in the scratch until the next one
+//! replaces it.
 
 use alloc::vec;
 use core::cell::Cell;
@@ -18,8 +18,8 @@ use crate::host::{COMPRESSED_AT, EXPANDED_AT, Host, MAX_CLUSTER_BYTES, TaskGuard
 use crate::locks::Lockable;
 
 const STEP_BYTES: usize = 32 << 10;
-/// How much is inflated between two heartbeats. It is small, since every few bytes can be an empty
-/// block with tables to build.
+/// How many compressed bytes are inflated between two heartbeats. The step is small because input can be very slow to
+/// inflate: every few bytes can be an empty block that needs new Huffman tables.
 const DEFLATE_STEP_BYTES: usize = 4 << 10;
 
 /// Decompresses clusters, and remembers which one is in the scratch.

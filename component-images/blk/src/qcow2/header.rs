@@ -85,7 +85,7 @@ fn text(bytes: &[u8]) -> String {
 }
 
 impl Header {
-    /// `below` is the format of the backing file that was granted.
+    /// Reads and checks a layer's header. `below` is the format of the backing file that was granted, if any.
     pub async fn read(
         host: &Host,
         layer: usize,
@@ -195,8 +195,8 @@ impl Fields {
     }
 }
 
-/// An image with clusters of 64 KiB and no size yet, for an image job to grow. `keys` is a LUKS
-/// header.
+/// Makes an empty image with clusters of 64 KiB and a size of zero, for an image job to grow. `keys` is the LUKS
+/// header, if the image is to be encrypted.
 pub fn create(backing: Option<(&str, Format)>, keys: Option<&[u8]>) -> Vec<u8> {
     const BITS: u32 = 16;
     const ORDER: u8 = 4;

@@ -18,7 +18,7 @@ pub(crate) use self::tables::Tables;
 
 // The parts of a table's entry.
 pub(crate) const OFFSET: u64 = 0x00ff_ffff_ffff_fe00;
-/// The specification's "copied": nothing else refers to the cluster.
+/// The flag that the specification calls "copied": nothing else refers to the cluster.
 pub(crate) const OWN: u64 = 1 << 63;
 const COMPRESSED: u64 = 1 << 62;
 pub(crate) const ZEROS: u64 = 1;
@@ -27,7 +27,7 @@ pub(crate) fn cluster_bytes(layer: &Layer) -> usize {
     1 << layer.cluster_bits
 }
 
-/// An L2 table maps two to the power of this many bytes.
+/// The base-2 logarithm of the number of bytes that one L2 table maps.
 fn span_bits(cluster_bits: u8) -> u8 {
     2 * cluster_bits - 3
 }

@@ -86,8 +86,8 @@ impl Tables {
         Ok(())
     }
 
-    /// Assigns a cache line to the page, round robin. There are more lines than tasks, so some line
-    /// is not being loaded.
+    /// Assigns a cache line to the page, round robin, and skips lines that are being loaded. The search ends, because
+    /// there are more lines than tasks.
     fn vacate(&self, page: Page) -> usize {
         let Lines { loaded, owners, next } = &mut *self.lines.borrow_mut();
         loop {

@@ -13,7 +13,8 @@ use zerocopy::transmute;
 
 use crate::wire::{self, HEADER_BYTES, Head, RANGE_BYTES, Status};
 
-/// In the `start` of a punch, which moves no bytes: the tenant asked for zeros, not for a discard.
+/// Marks a punch that serves a write-zeroes request and not a discard. The mark goes in the call's `start`, which a
+/// punch does not otherwise use.
 pub(crate) const MUST_READ_AS_ZEROS: u32 = 1;
 
 /// Turns each virtio-blk request into a call on a raw disk.
@@ -27,8 +28,8 @@ impl Blk {
         let head: Head = transmute!(request.head);
         let payload = request.readable.checked_sub(HEADER_BYTES).ok_or(Status::IoError)?;
         let room = call.cookie;
-        // A tenant that cannot flush takes every completed write to be durable, so the request
-        // goes on to a flush of its own.
+        // A tenant without the flush feature takes every completed write to be durable. So its change does not complete
+        // the request: a flush follows first.
         let change = Call { completes: u8::from(request.features & wire::F_FLUSH != 0), ..call };
         match head.kind {
             wire::T_IN if payload == 0 => {
@@ -74,7 +75,7 @@ impl Blk {
         if self.disk.read_only == 0 { Ok(()) } else { Err(Status::IoError) }
     }
 
-    /// Aims a call at whole blocks inside the disk.
+    /// Sets the call's offset and length. Fails unless the range is whole blocks inside the disk.
     fn place(&self, call: Call, sector: u64, len: u32) -> Result<Call, Status> {
         let offset = sector.checked_mul(SECTOR_BYTES).ok_or(Status::IoError)?;
         let inside = offset.checked_add(len.into()).is_some_and(|end| end <= self.disk.bytes);
@@ -105,7 +106,7 @@ impl Service for Blk {
             (Some(Op::Punch), Err(HostError::Unsupported)) if call.start == MUST_READ_AS_ZEROS => {
                 host_call(Op::Zero, call)
             }
-            // A discard is only advice.
+            // A discard is only advice, so it succeeds even if the host cannot punch holes.
             (Some(Op::Punch), Err(HostError::Unsupported)) => finish(call, Status::Ok, 0),
             (Some(Op::Zero), Err(HostError::Unsupported)) => host_call(Op::Fill, call),
             (_, Err(_)) => finish(call, Status::IoError, 0),

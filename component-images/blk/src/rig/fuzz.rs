@@ -11,7 +11,7 @@ use crate::qcow2;
 const CLUSTER: usize = 64 << 10;
 const SEED_BYTES: u64 = 8 * CLUSTER as u64;
 
-/// The header, the tables and some data each have a cluster of it.
+/// Makes the sound image that the fuzzer mutates. It has a header, tables and some data, each in its own clusters.
 fn seed(page: &'static DiskPage) -> Vec<u8> {
     let opened = Rig::open(page, vec![(Format::Qcow2, qcow2::create(None, None))], SEED_BYTES, 1);
     let mut rig = opened.ok().expect("a new image opens");
@@ -29,9 +29,10 @@ fn close(page: &'static DiskPage, mut rig: Rig) -> Vec<u8> {
     }
 }
 
-/// Returns a target whose input is a list of changes to a sound image, or else a whole file. What
-/// is refused must be unchanged. What is accepted must keep what is written, and stay sound. The
-/// target returns whether it was accepted.
+/// Returns the fuzz target. Its input is a list of changes to a sound image, or else a whole file.
+///
+/// The target checks that a refused image is left unchanged, and that an accepted image keeps what is written and stays
+/// sound. It returns whether the image was accepted.
 pub fn fuzz(page: &'static DiskPage) -> impl Fn(&[u8]) -> bool {
     let seed = seed(page);
     move |input| {

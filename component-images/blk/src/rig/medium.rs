@@ -69,7 +69,8 @@ impl Medium {
         (self.durable_len, self.pasts) = (self.content.len(), BTreeMap::new());
     }
 
-    /// `choose` picks a number below the one that it is given. Each sector is lost on its own.
+    /// Returns one possible content of the file after a power loss. Each sector loses its writes independently of the
+    /// others. `choose(n)` must pick a number below `n`.
     pub fn after_power_loss(&self, mut choose: impl FnMut(usize) -> usize) -> Vec<u8> {
         let mut content = self.content.clone();
         content.resize([self.durable_len, self.content.len()][choose(2)], 0);

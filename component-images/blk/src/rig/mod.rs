@@ -1,5 +1,5 @@
-//! The service on files in memory, with each call's effect and each outcome at a moment of the
-//! caller's choice.
+//! A test rig that runs the service on files in memory. The caller chooses when each call takes effect, and when its
+//! outcome is delivered.
 
 mod fuzz;
 mod medium;
@@ -118,7 +118,7 @@ impl Rig {
         self.settings.bytes
     }
 
-    /// A new generation, to which every request is replayed.
+    /// Starts a new generation of the service, and replays every request in flight to it.
     pub fn restart(&mut self) {
         self.storage = Storage::new(self.host.page);
         self.storage.configure(transmute!(self.settings));
@@ -161,8 +161,8 @@ impl Rig {
         }
     }
 
-    /// Makes the request's call, or else tells its outcome. Returns the request once it is
-    /// complete.
+    /// Advances a request by one step: makes its pending call, or delivers the outcome of a call that has been made.
+    /// Returns the request once it is complete.
     pub fn step(&mut self, slot: usize) -> Option<TestRequest> {
         let mut job = self.jobs[slot].take()?;
         let Command { call, reply } = job.command;

@@ -48,8 +48,10 @@ impl Volume {
         self.layers[layer].key_bytes > 0
     }
 
-    /// Carries out, on the layers, a command that was made for a raw disk. Returns the last host
-    /// call with the reply attached, or else the command that follows the last call.
+    /// Carries out, on the layers, a command that was made for a raw disk.
+    ///
+    /// Where it can, this leaves the last host call unmade and returns it with the reply attached. Otherwise it makes
+    /// every call, and returns the flush or the completion that comes next.
     pub async fn serve(self: Rc<Self>, op: Op, command @ Command { call, .. }: Command) -> Command {
         let rest = match op {
             Op::Read => self.read(call).await,
@@ -173,7 +175,8 @@ impl Volume {
         Ok(())
     }
 
-    /// qcow2 numbers its sectors from the file's start, and plain LUKS from the payload's.
+    /// Encrypts or decrypts bytes in the scratch, if the layer has a key. The cipher's sector numbers count from the
+    /// file's start in qcow2, and from the payload's start in plain LUKS.
     fn apply_cipher(&self, layer: usize, way: Way, offset: u64, at: usize, len: usize) {
         let key = self.host.page.layers.key(layer);
         let layer = &self.layers[layer];

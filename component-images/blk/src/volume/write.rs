@@ -1,11 +1,13 @@
 //! Changing the first layer.
 //!
-//! A table's entry is written before its request completes, so nothing that a tenant was told lives
-//! only in the component. After a power loss any of the unflushed writes may be missing. So a
-//! cluster is linked only when it durably holds what the tenant would read there anyway, or its new
-//! bytes. A fresh cluster is durably zeros, and in place of zeros it needs no wait at all.
+//! A table's entry is written to the file before its request completes, so no completed write is recorded only in the
+//! component.
 //!
-//! An *own* cluster, which no snapshot shares, is never unlinked, so a call on one needs no lock.
+//! A power loss may lose any unflushed write. So a table points to a new cluster only once the cluster durably holds
+//! the tenant's old bytes or the new ones. A fresh cluster is durably zeros, so where it replaces zeros it can be
+//! linked without a wait.
+//!
+//! An *own* cluster is one that no snapshot shares. It is never unlinked, so a call on it needs no lock.
 
 use alloc::boxed::Box;
 
@@ -25,7 +27,7 @@ use crate::raw::MUST_READ_AS_ZEROS;
 struct Change {
     offset: u64,
     len: usize,
-    /// The offset of the bytes in the request. Without one they are zeros.
+    /// The offset of the new bytes in the request, or `None` if the new bytes are zeros.
     start: Option<usize>,
 }
 
@@ -61,11 +63,11 @@ impl Volume {
         Ok(self.host.call(Op::WriteFromScratch, 0, offset, buffer.at(), len).await.map(|()| len)?)
     }
 
-    /// A discard or a write of zeros. An own cluster stays linked, and the host gets its space
-    /// back.
+    /// Serves a discard or a write of zeros. A cluster that no snapshot shares stays linked, even when the host gets
+    /// its space back.
     pub(super) async fn erase(&self, op: Op, call: Call) -> Result<()> {
-        // Only plain qcow2 offers these. Under encryption a hole would not read as zeros, and would
-        // show what is in use.
+        // Only unencrypted qcow2 offers discard and write-zeroes. Under encryption a hole would not read as zeros, and
+        // would reveal which parts of the disk are in use.
         if self.is_encrypted(0) || self.top().format != Format::Qcow2 as u8 {
             return Err(HostError::Unsupported.into());
         }
@@ -154,7 +156,8 @@ impl Volume {
         Ok(true)
     }
 
-    /// Commits the volume's bytes at `from`, with the change, to the file at `to`.
+    /// Reads `len` bytes of the volume at `from`, applies the change to them, and writes them durably to the file at
+    /// `to`.
     async fn fill(&self, from: u64, to: u64, len: usize, change: Change) -> Result<()> {
         let host = &self.host;
         let buffer = self.host.buffer().await?;
@@ -180,7 +183,8 @@ impl Volume {
         Ok(host.call(Op::WriteDurably, 0, to, buffer.at(), len).await?)
     }
 
-    /// Returns the place of the offset's entry, in an L2 table that no snapshot shares.
+    /// Returns where in the file the L2 entry for `offset` is. First allocates the L2 table if it is missing, or copies
+    /// it if a snapshot shares it.
     async fn own_table(&self, offset: u64) -> Result<u64> {
         let host = &self.host;
         let top = self.top();

@@ -1,5 +1,5 @@
-//! A compromised service. A request for sector `n` below `ATTACKS` draws attack `n`, and one for
-//! any higher odd sector fills the window with bytes seeded by that sector. The rest are served.
+//! A compromised disk service. A request for sector `n` below `ATTACKS` triggers attack `n`. A request for any higher
+//! odd sector fills the window with random bytes, seeded by that sector. Other requests are served normally.
 #![no_std]
 #![no_main]
 #![allow(unsafe_code)]
@@ -52,7 +52,7 @@ fn overflow_stack(depth: u64) -> u64 {
     if frame[0] == 0 { 0 } else { overflow_stack(depth + 1) + black_box(frame)[1] }
 }
 
-/// Each of these must end the generation. One that returns lets the request succeed.
+/// Does something that the sandbox must stop by ending the generation. If this returns, the request succeeds.
 fn escape(attack: u64, window: *mut Window<DiskPage>) {
     // SAFETY: not sound, on purpose: the sandbox must stop each of them.
     unsafe {

@@ -1,4 +1,5 @@
-//! A compromised file service. A request's bytes are its order, and the outcome is its reply.
+//! A compromised file service that a test controls. It passes each request's bytes to the tender as an order, and
+//! replies with that order's outcome.
 #![no_std]
 #![no_main]
 
@@ -27,7 +28,7 @@ impl Service for Puppet {
         order(request.id)
     }
 
-    /// It keeps every handle that it is given.
+    /// Replies with the outcome. A node or an open file that it names gets a count, so that the handle stays valid.
     fn outcome(&mut self, call: Call, _: Result<(), HostError>) -> Command {
         use bulkhead_abi::fs::Answer::{Node, Opened};
         let message = &self.0.mailbox(call.request).message;

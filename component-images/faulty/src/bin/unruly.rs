@@ -1,5 +1,5 @@
-//! A compromised switch. A frame whose first payload byte is `n` below `SWITCH_ATTACKS` draws
-//! attack `n`. The rest are served.
+//! A compromised switch. A frame whose first payload byte is `n` below `SWITCH_ATTACKS` triggers attack `n`. Other
+//! frames are served normally.
 #![no_std]
 #![no_main]
 

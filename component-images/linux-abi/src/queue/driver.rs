@@ -47,7 +47,7 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// The area must not have been used before.
+    /// Makes the driver of a queue in `area`, which must not have been used before.
     pub fn new(area: Area) -> Self {
         Self {
             flights: Vec::from_iter((0..SLOTS).map(|_| None)),
@@ -64,7 +64,8 @@ impl Driver {
         &self.area
     }
 
-    /// Returns a slot, unless there is no room just now. Data is aligned for direct I/O.
+    /// Reserves a slot and buffers for a chain, or returns `None` if there is no room just now. The buffers are aligned
+    /// for direct I/O.
     pub fn reserve(&mut self, shape: Shape) -> Option<usize> {
         let [readable, writable] = [shape.readable, shape.writable].map(|len| len as usize);
         let slot = *self.free.last()?;
@@ -151,7 +152,8 @@ impl Driver {
         let flight = flight
             .filter(|flight| flight.is_submitted && slot * PARTS == head as usize)
             .ok_or(ProtocolViolation::NotInFlight)?;
-        // A disk's reply is judged by its status: some daemons count a write's data here.
+        // Some engines count a write's data in `written`. So a chain with a status byte, which is a disk's, may also
+        // claim its readable length. Its status decides whether it has succeeded.
         let Parts { readable, writable, status, .. } = &flight.parts;
         if written as usize > writable.len() + status.len() + readable.len() * status.len() {
             return Err(ProtocolViolation::Length);

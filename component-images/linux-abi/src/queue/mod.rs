@@ -1,8 +1,8 @@
-//! A split virtqueue that has its buffers with it, so that its device needs no other memory.
+//! A split virtqueue whose buffers lie in the same memory as its rings, so that its device needs no other memory.
 //!
-//! Any virtio device can serve it. Its chains have one fixed shape, which is what stock daemons
-//! expect: a header, readable data, writable data and a status byte, each in a descriptor of its
-//! own and each left out if it is empty. A chain's descriptors are the four of its slot.
+//! Any virtio device can serve it. Its chains have one fixed shape, which is what stock daemons expect: a header,
+//! readable data, writable data and a status byte, each in a descriptor of its own and each left out if it is empty.
+//! Each chain has a *slot*, which owns four fixed descriptors.
 
 mod device;
 mod driver;

@@ -48,8 +48,8 @@ impl Files {
         intent
     }
 
-    /// Parks a file that is about to lose its name. The link must be durable before the journal
-    /// records it.
+    /// Parks a file that is about to lose its name, which means linking it into the hidden directory. The link is
+    /// synced, since it must be durable before the journal records it.
     fn park(&mut self, victim: &Option<Occupant>) -> Result<(), Errno> {
         match victim {
             Some(Occupant { node, attributes })
@@ -106,7 +106,8 @@ impl Files {
         Ok(reply)
     }
 
-    /// Opens a file that the tenant has just created, whose mode may not allow these flags.
+    /// Opens a file that the tenant has just created. If the file's mode forbids these flags, the mode is loosened for
+    /// a moment.
     fn open_own(&mut self, entry: &EntryOut, flags: u32) -> Reply {
         let server = &mut self.nodes.server;
         match server.open(entry.node, flags, false) {
@@ -183,7 +184,8 @@ impl Files {
         result
     }
 
-    /// Appends. If the first attempt wrote anything, a replay writes at the same offset.
+    /// Serves an appending write. If an earlier attempt wrote anything, the replay overwrites those bytes and does not
+    /// append again.
     pub(super) fn append(&mut self, mut request: FuseRequest, past: Option<Intent>) -> Reply {
         self.translate_handle(&mut request, 0)?;
         let node = self.nodes.node(request.header.node)?;

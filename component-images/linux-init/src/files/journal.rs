@@ -41,7 +41,7 @@ impl SessionJournal {
         let [len, checksum] = journal.read::<[u32; 2]>(LOG);
         let mut log = vec![0; (len as usize).min((SESSION - LOG) as usize)];
         journal.read_into(LOG + 8, &mut log);
-        // If the log is torn, none of it had been applied, so it can be ignored.
+        // If the log is torn, its commit was never applied, so the log can be ignored.
         if crc32fast::hash(&log) == checksum {
             journal.apply(&log);
         }
@@ -120,15 +120,15 @@ impl SessionJournal {
     }
 }
 
-/// A table in the journal, with a copy in memory. A row's id is its slot and a stamp, so a later
-/// row in that slot has another id.
+/// A table in the journal, with a copy in memory. A row's id combines its slot and the slot's stamp, so a later row in
+/// the same slot has another id.
 pub struct Table<T> {
     base: u64,
     slots: Vec<(Stamp, T)>,
     free: Vec<usize>,
 }
 
-/// Counts a slot's changes of use. It is odd while the slot is in use.
+/// Counts how often a slot has been taken or freed. It is odd while the slot is in use.
 type Stamp = u64;
 
 pub fn slot_of(id: u64) -> usize {

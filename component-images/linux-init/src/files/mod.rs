@@ -1,7 +1,7 @@
-//! Keeping a FUSE session alive across daemons that know nothing of each other.
+//! Keeping a FUSE session alive when its engine, the stock daemon, is replaced by one that knows nothing of it.
 //!
-//! The tenant sees node ids and handles that are journalled, and each daemon's own are translated.
-//! Requests go one at a time, so at most one change is ever in doubt.
+//! The tenant sees only node ids and handles that the init assigns and journals. The init translates them to each
+//! engine's own. Requests are served one at a time, so at most one change is ever in doubt.
 
 mod bytes;
 mod changes;
@@ -30,8 +30,8 @@ use crate::link::Link;
 
 /// How a share is served.
 pub struct Options {
-    /// Goes into the name of the hidden directory, so that two backends on one directory each have
-    /// their own.
+    /// A number for the name of the hidden directory of parked files, so that two backends that share one directory
+    /// each have their own.
     pub parking: u32,
     /// Tenants may make set-id programs.
     pub allows_privilege: bool,

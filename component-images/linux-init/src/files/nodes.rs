@@ -34,8 +34,7 @@ struct Node {
     /// The parent of each of the node's two names, or zero where it has no such name.
     parents: [u64; 2],
     is_parked: u32,
-    /// The file's real mode, while it has a more permissive one so that it can be reopened.
-    /// Otherwise zero.
+    /// The file's real mode, saved here while the mode is loosened to reopen the file. Otherwise zero.
     true_mode: u32,
 }
 
@@ -65,8 +64,8 @@ pub struct Nodes {
     /// How many handles and children each node has. A node is kept while it has any.
     users: HashMap<u64, u64>,
     by_inode: BTreeSet<(u64, u64)>,
-    /// The names that this generation has read or written, by node and by their place among its
-    /// two.
+    /// A cache of the names that this generation has read or written. The key is the node, and which of its two names
+    /// it is.
     names: HashMap<(u64, usize), Vec<u8>>,
     /// The daemon's number for each of the tenant's nodes and handles, and in `ours` the reverse
     /// for nodes.
@@ -81,7 +80,7 @@ pub struct Nodes {
 }
 
 impl Nodes {
-    /// Loads the tables without asking the daemon anything: nodes and handles are found again as
+    /// Loads the tables from the journal, without asking the engine anything. Nodes and handles are found again as
     /// requests name them.
     pub fn load(
         server: Server,
@@ -144,13 +143,13 @@ impl Nodes {
         if self.nodes.is_full() || self.handles.is_full() { Err(Errno::NFILE) } else { Ok(()) }
     }
 
-    /// The daemon's number for the tenant's id. After a restart it is found again on first use.
+    /// Translates the tenant's node id to the engine's. A new engine is made to look the node up on first use.
     pub fn node(&mut self, id: u64) -> Result<u64, Errno> {
         if let Some(live) = self.live_nodes.get(&id).copied().or((id == ROOT).then_some(ROOT)) {
             return Ok(live);
         }
         let node = self.nodes.get(id).ok_or(Errno::STALE)?;
-        // A directory in the middle of a move can seem to be its own ancestor.
+        // Stop at a cycle: a directory in the middle of a move can seem to be its own ancestor.
         if self.resolving.len() > MAX_DEPTH || !self.resolving.insert(id) {
             return Err(Errno::STALE);
         }
@@ -210,7 +209,8 @@ impl Nodes {
     /// The tenant's id for the file that the daemon has found, if the tenant knows that file.
     pub fn known(&mut self, entry: &EntryOut) -> Option<u64> {
         let inode = entry.attr.inode;
-        // Another filesystem beneath the directory may have the same inode number.
+        // Resolve every node with this inode number, and then match by the engine's id. The inode number alone is
+        // ambiguous, since another filesystem beneath the shared directory may have the same one.
         for (_, id) in Vec::from_iter(self.by_inode.range((inode, 0)..=(inode, u64::MAX)).copied())
         {
             let _ = self.node(id);
@@ -240,7 +240,7 @@ impl Nodes {
         Ok(entry)
     }
 
-    /// Takes the link that parks a file out of its link count.
+    /// Subtracts a parked file's hidden link from the link count that the tenant sees.
     pub fn adjust(&self, id: u64, attributes: &mut Attr) {
         let parked = self.nodes.get(id).map_or(0, |node| node.is_parked);
         attributes.links = attributes.links.saturating_sub(parked);
@@ -278,8 +278,8 @@ impl Nodes {
         }
     }
 
-    /// Records that the node has lost this name, which another file may get along with its inode
-    /// number.
+    /// Records that the node has lost this name. Otherwise a new file with the same name and inode number would be
+    /// taken for the node.
     pub fn unplace(&mut self, id: u64, place: Place) {
         if self.nodes.get(id).is_some_and(|node| node.parents[0] == place.parent)
             && self.name(id, 0) == place.name
@@ -303,8 +303,8 @@ impl Nodes {
         self.unreferenced.push(id);
     }
 
-    /// Drops unreferenced nodes, and unbinds the oldest. Call it between commits. If the domain
-    /// dies meanwhile, the next generation finds the rest again.
+    /// Drops unreferenced nodes, and has the engine forget the oldest nodes if it knows too many. Call it between
+    /// commits. If the domain dies meanwhile, the next generation finds the remaining unreferenced nodes again.
     pub fn sweep(&mut self) {
         for _ in 0..self.bound.len().saturating_sub(MAX_LIVE_NODES).min(4) {
             match self.bound.pop_front() {
@@ -348,7 +348,7 @@ impl Nodes {
         Ok(id)
     }
 
-    /// The daemon's number for the tenant's id. After a restart it is found again on first use.
+    /// Translates the tenant's file handle to the engine's. A new engine is made to reopen the file on first use.
     pub fn handle(&mut self, id: u64) -> Result<u64, Errno> {
         if let Some(&live) = self.live_handles.get(&id) {
             return Ok(live);
@@ -409,7 +409,7 @@ impl Nodes {
             let _ = server.ask_own(Opcode::Unlink, parking, &[&name]);
             server.ask_own(Opcode::Link, parking, &[live.as_bytes(), &name])
         };
-        // Where no link can be made, the file lasts as long as this daemon.
+        // If no link can be made, the file stays usable only as long as this engine runs.
         if self.in_parking(link).is_ok() {
             self.change(id, |node| node.is_parked = 1);
         }

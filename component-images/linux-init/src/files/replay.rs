@@ -57,7 +57,7 @@ pub struct Key {
 
 /// The part of the journal that records each request's intent and reply.
 pub struct ReplayLog {
-    /// Counts mounts, since each numbers its requests afresh.
+    /// The number of the current mount. Records carry it, since each mount numbers its requests afresh.
     pub mount: u64,
     /// The tickets that this generation has seen. Only the first request with a ticket can be a
     /// replay.

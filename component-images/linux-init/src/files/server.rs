@@ -1,5 +1,5 @@
-//! The FUSE client of the daemon, one request at a time. Node ids and handles here are the
-//! daemon's, not the tenant's.
+//! The init's FUSE client of the engine. It sends one request at a time. Node ids and handles here are the engine's,
+//! not the tenant's.
 
 use std::mem::offset_of;
 
@@ -17,7 +17,7 @@ use super::bytes::get;
 use crate::frontend::DaemonQueue;
 use crate::link::Link;
 
-/// Enough for any reply but data, a listing or an attribute's value.
+/// Room enough for any reply, except one with a file's data, a listing or an extended attribute's value.
 pub const USUAL_ROOM: usize = 4096;
 /// The FUSE features that a tenant may negotiate. The others would keep completed writes in the
 /// tenant, or make state that the journal has no record for.
@@ -85,7 +85,7 @@ impl Server {
         self.ask_own(Opcode::Init, 0, &[OWN_INIT.as_bytes()]).map(drop)
     }
 
-    /// The daemon keeps the node until it is told to forget it.
+    /// Looks a name up. The engine keeps the node until [`Self::forget`] is called.
     pub fn look_up(&mut self, parent: u64, name: &[u8]) -> Result<EntryOut, Errno> {
         get(&self.ask_own(Opcode::Lookup, parent, &[name, &[0]])?, 0)
     }
@@ -105,7 +105,7 @@ impl Server {
         self.ask_own(Opcode::SetAttr, node, &[body.as_bytes()]).map(drop)
     }
 
-    /// Returns the whole reply, which begins with the handle.
+    /// Opens a node, without creating or truncating it. Returns the whole reply, which begins with the handle.
     pub fn open(&mut self, node: u64, flags: u32, is_directory: bool) -> Result<Vec<u8>, Errno> {
         let flags = flags & !(libc::O_CREAT | libc::O_EXCL | libc::O_TRUNC) as u32;
         self.ask_own(

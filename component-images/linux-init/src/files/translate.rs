@@ -29,7 +29,7 @@ impl Files {
             }
             // No request waits for long here, so there is nothing to interrupt.
             Opcode::Interrupt => Ok(Vec::new()),
-            // The journal has no record for what these would create.
+            // These are refused, since the journal has no record for the state that they would create.
             Opcode::GetLk
             | Opcode::SetLk
             | Opcode::SetLkW
@@ -47,7 +47,7 @@ impl Files {
             Opcode::ReadDir => self.list(request),
             Opcode::GetAttr => self.attributes(request, GETATTR_FH),
 
-            // These have the same effect however often they are made.
+            // These are idempotent, so a replay can simply repeat them.
             Opcode::SetAttr => {
                 if get::<u32>(&request.body, 0)? & valid::MODE != 0 {
                     self.check_mode(&request, offset_of!(SetAttr, mode))?;
@@ -135,7 +135,7 @@ impl Files {
 
     pub(super) fn forward(&mut self, request: &FuseRequest) -> Reply {
         let node = self.nodes.node(request.header.node)?;
-        // With too little room the daemon would make the change and then say nothing.
+        // Give at least the usual room. With too little, the engine would make the change and then send no reply.
         self.nodes.server.ask(
             InHeader { node, ..request.header },
             &request.body,
@@ -195,7 +195,8 @@ impl Files {
                 .filter(|(name, ..)| request.header.node != ROOT || !name.starts_with(HIDDEN));
             let shown: Vec<u8> = shown.flat_map(|(.., entry)| entry).copied().collect();
             match listed(&listing).last() {
-                // An empty reply would end the listing.
+                // Every entry was hidden. Read on, since the tenant would take an empty reply for the end of the
+                // listing.
                 Some((_, offset, _)) if shown.is_empty() => {
                     put(&mut request.body, offset_of!(Transfer, offset), offset)?
                 }

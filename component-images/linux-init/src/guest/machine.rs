@@ -76,7 +76,7 @@ pub fn open_serial() -> io::Result<Fd> {
     let mut settings = tcgetattr(&line)?;
     settings.make_raw();
     settings.control_modes |= ControlModes::CLOCAL;
-    // QEMU holds a lone byte back for as long as four would take.
+    // Use a high speed, since QEMU delays a lone byte by the time that four bytes take to send.
     settings.set_speed(115_200)?;
     tcsetattr(&line, OptionalActions::Now, &settings)?;
     let _ = fs::write("/sys/class/tty/ttyS0/rx_trig_bytes", "1");

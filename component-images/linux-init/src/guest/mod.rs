@@ -56,7 +56,7 @@ fn start_and_serve(link: &Link) -> Result<(), InitError> {
     };
     fs::create_dir_all(DAEMON_DIR)?;
     let mut command = Command::new(Path::new("/bin").join(engine_init.engine.program()));
-    // Direct, so that no write is ever only in this kernel's cache.
+    // Use direct I/O, so that no write is ever only in this kernel's cache.
     command.args(daemon::arguments(
         &engine_init,
         &Data { path, is_device: true, is_direct: true, is_in_vm: true },

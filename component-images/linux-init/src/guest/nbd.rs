@@ -1,9 +1,9 @@
-//! The domain's block device. The kernel's NBD client makes it, and its requests go to the window's
+//! The domain's block device. The kernel's NBD client provides it, and the init passes its requests to the window's
 //! disk queue as virtio-blk.
 //!
-//! A virtio disk would be quicker by one copy, but no snapshot could then be without data:
-//! Firecracker cannot snapshot a vhost-user disk, and each VMM adds a disk to a running VM in a way
-//! of its own.
+//! A virtio disk would save one copy, but it would have to be attached before the snapshot, which would then hold data.
+//! Attaching it later is awkward, since each VMM hot-plugs disks in its own way. Firecracker also cannot snapshot a
+//! vhost-user disk.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -182,7 +182,7 @@ fn answer_unattached(kernel: &mut UnixStream, request: &NbdRequest) -> io::Resul
     io::copy(&mut io::repeat(0).take(len_of(READ)), kernel).map(drop)
 }
 
-/// Returns the slot, unless there is no room yet.
+/// Passes one NBD request to the disk queue. Returns its slot, or `None` if the queue has no room yet.
 fn forward(
     kernel: &mut UnixStream,
     queue: &mut Driver,

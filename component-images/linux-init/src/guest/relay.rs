@@ -1,6 +1,6 @@
-//! Passing a disk's requests from the window to the daemon, and its replies back.
+//! Passing a disk's requests from the window to the engine, and its replies back.
 //!
-//! The daemon cannot be given the window itself, since direct I/O needs ordinary memory.
+//! The engine cannot be given the window itself, since direct I/O needs ordinary memory.
 
 use std::os::fd::AsFd;
 
@@ -15,9 +15,9 @@ use crate::link::Link;
 
 const WARMING_READS: usize = 8;
 
-/// Sends a few reads through the relay, because a restored VM has to fault in, and under emulation
-/// to translate, all the code that a request or a probe touches. The reads use the journal's queue,
-/// which a disk does not otherwise need.
+/// Sends a few reads through the relay, so that the first real request or probe is not slow. A restored VM has to fault
+/// in all the code that they touch, and under emulation QEMU has to translate it too. The reads use the journal's
+/// queue, which a disk does not otherwise need.
 pub fn warm_up(link: &Link, session: &mut DaemonQueue, block_bytes: u32) -> Result<(), InitError> {
     let mut tender = Driver::new(link.window.area(Queue::Journal));
     let mut left = WARMING_READS;

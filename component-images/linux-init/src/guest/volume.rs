@@ -20,16 +20,15 @@ const BLOCK_BYTES: u64 = 4096;
 /// A volume is blank if this much of its start is zeros. Every filesystem and partition table
 /// writes something there.
 const BLANK_BYTES: usize = 1 << 20;
-/// This marker is in the volume's last block, which the filesystem leaves out, while the filesystem
-/// is being made.
+/// Marks a volume whose formatting has begun and not finished, so that the next domain formats it again. The marker is
+/// in the volume's last block, which the filesystem does not use.
 const UNFINISHED: &[u8] = b"Bulkhead is making a filesystem here, and may begin again.";
 
 /// Mounts the volume, after making a filesystem if it is blank. Returns the open mount point.
 pub fn mount(disk: &Disk, link: &Link) -> Result<File, InitError> {
     let bytes = link.window.get(Word::VolumeBytes);
     disk.attach();
-    // Writable even for a read-only share, since the journal of a domain that died has to be
-    // replayed.
+    // Connect for writing even if the share is read-only, since ext4 has to replay its journal after a domain's death.
     disk.connect(link, bytes, BLOCK_BYTES as u32, false)?;
     let mount =
         || rustix::mount::mount(DEVICE, MOUNT_POINT, "ext4", MountFlags::NOATIME, c"errors=panic");
@@ -60,8 +59,8 @@ fn is_unfinished(bytes: u64) -> io::Result<bool> {
     let mut superblock = [0u32; 15];
     device.read_exact_at(&mut found, last_block(bytes) * BLOCK_BYTES)?;
     device.read_exact_at(superblock.as_mut_bytes(), 1024)?;
-    // In a filesystem that someone else has made or grown, the last block may be a tenant's to
-    // write.
+    // Ignore the marker in a filesystem that someone else has made or grown. There the last block may hold a tenant's
+    // data, so the tenant could forge the marker.
     let blocks = superblock[1];
     let block_shift = superblock[6];
     let magic = superblock[14] as u16;

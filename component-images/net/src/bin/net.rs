@@ -1,4 +1,4 @@
-//! The image of the service.
+//! The sealed image of the `net` service.
 #![no_std]
 #![no_main]
 

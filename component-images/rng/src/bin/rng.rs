@@ -1,4 +1,4 @@
-//! The image of the service.
+//! The sealed image of the `rng` service.
 #![no_std]
 #![no_main]
 

@@ -33,14 +33,15 @@ pub struct Image<'a> {
     own_clusters: u64,
     retained_bytes: u64,
     has_leaks: bool,
-    /// Nothing is freed or checked again, since the image is in use or its disk is full.
+    /// If set, leaked clusters are not freed and the file is not checked again, since the image is in use or the host's
+    /// disk is full.
     keeps_leaks: bool,
 }
 
 /// What to do about refcounts.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Audit {
-    /// A read-only image does not need its refcounts.
+    /// Ignore the refcounts, which a read-only image does not need.
     Skip,
     Compare,
     Mend,
@@ -76,8 +77,8 @@ impl<'a> Image<'a> {
     pub async fn resume(host: &'a Host, layer: &Layer, below: Option<Format>) -> Result<Self> {
         let header = Header::read(host, 0, below, true).await?;
         let file_end = layer.file_bytes.div_ceil(1 << header.cluster_bits);
-        // The rest of a pool is zeros. Past a pool, a fault may have left anything up to the file's
-        // end.
+        // A pool's unclaimed clusters are zeros, so allocation can go on there. If there are none, it starts at the
+        // file's end, since a fault may have left any bytes before that.
         let pool = unclaimed_pool(host, layer);
         let first_free_cluster =
             if pool.is_empty() { file_end.max(pool.start) } else { pool.start };
@@ -143,7 +144,7 @@ impl<'a> Image<'a> {
             * self.reach()
     }
 
-    /// How long the file can become once a volume of this size has been written all over.
+    /// How many clusters the file can come to have, once every part of a volume of this size has been written.
     fn clusters_needed(&self, bytes: u64) -> u64 {
         let tables = bytes.div_ceil(1 << span_bits(self.header.cluster_bits));
         let data = bytes.div_ceil(self.cluster_bytes()).saturating_sub(self.own_clusters);
@@ -151,7 +152,7 @@ impl<'a> Image<'a> {
         self.first_free_cluster + more + more.div_ceil(self.reach() - 1) + 1
     }
 
-    /// The refcount block that has this cluster's entry, or zero.
+    /// The offset of the refcount block that counts this cluster, or zero if there is no such block.
     async fn block_of(&self, table: u64, cluster: u64) -> Result<u64> {
         Ok(self.entries(table + 8 * (cluster / self.reach()), 8).await?[0])
     }
@@ -289,7 +290,8 @@ impl<'a> Image<'a> {
         let entries = bytes.div_ceil(1 << span_bits(self.header.cluster_bits)).max(had);
         let fits = 8 * entries <= (8 * had).next_multiple_of(size)
             && self.clusters_needed(bytes) <= self.clusters_reached().min(MAX_CLUSTERS - 1)
-            // Else the file may end within the L1 table's or the volume's last cluster.
+            // A file that ends in mid-cluster may lack the part of its last L1 or data cluster that the growth would
+            // use.
             && self.file_bytes.is_multiple_of(size)
             && (fields.version != 2 || fields.snapshots == 0);
         if !fits {
@@ -309,7 +311,8 @@ impl<'a> Image<'a> {
         Ok(true)
     }
 
-    /// Leaves exact refcounts, and nothing after the last cluster that is in use.
+    /// Makes the refcounts exact, and truncates the file after the last cluster in use. Does nothing if `keeps_leaks`
+    /// is set.
     async fn free_leaks(&mut self) -> Result<()> {
         let used_bytes = self.first_free_cluster * self.cluster_bytes();
         if !self.keeps_leaks && (self.has_leaks || self.file_bytes > used_bytes) {
@@ -335,15 +338,15 @@ impl<'a> Image<'a> {
         Ok(())
     }
 
-    /// Appends a refcount table, a longer L1 table if one is wanted, and the blocks that count
-    /// them. None of it is in force until the header's shape is written.
+    /// Appends a new refcount table, a longer L1 table if `l1_entries` is given, and the refcount blocks that count
+    /// them. None of these takes effect until the header's shape is written.
     async fn move_tables(&mut self, bytes: u64, l1_entries: Option<u64>) -> Result<()> {
         let host = self.host;
         let size = self.cluster_bytes();
         let reach = self.reach();
         let old = self.header.fields.shape;
         let l1_clusters = (8 * l1_entries.unwrap_or(0)).div_ceil(size);
-        // Twice what is needed, which leaves room for the tables themselves.
+        // Make the table twice as large as needed, so that it also covers the new tables' own clusters.
         let table_bytes = 16 * (self.clusters_needed(bytes) + l1_clusters).div_ceil(reach);
         let table_clusters = table_bytes
             .min(MAX_REFCOUNT_TABLE_BYTES)

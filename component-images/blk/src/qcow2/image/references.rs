@@ -44,10 +44,10 @@ pub struct ReferenceCounts<'a> {
     image: &'a Image<'a>,
     pub clusters: Range<u64>,
     counts: Vec<u32>,
-    /// How many more bytes of L2 tables may be walked. Snapshots share them, so the file is no
-    /// bound.
+    /// How many more bytes of L2 tables may be walked. Snapshots can share a table, which is then walked many times, so
+    /// the file's size does not bound the work.
     budget: u64,
-    /// This and `own_clusters` cover the whole file, and not only `clusters`.
+    /// The cluster after the last one in use. This and `own_clusters` cover the whole file, and not only `clusters`.
     pub first_free_cluster: u64,
     pub own_clusters: u64,
 }
@@ -107,8 +107,7 @@ impl<'a> ReferenceCounts<'a> {
         self.counts.iter().any(|count| count & PACKED != 0)
     }
 
-    /// Whether an active entry marks the cluster as shared, in which case its refcount must not be
-    /// one.
+    /// Whether an active entry marks the cluster as shared, in which case the cluster's refcount must not be 1.
     pub fn is_taken_for_shared(&self, cluster: u64) -> bool {
         self.counts[(cluster - self.clusters.start) as usize] & SHARED != 0
     }
@@ -136,8 +135,8 @@ impl<'a> ReferenceCounts<'a> {
         let first = offset >> bits;
         let end = (offset + len).div_ceil(1 << bits);
         self.first_free_cluster = self.first_free_cluster.max(end);
-        // A table can be shared once for each snapshot. The limit keeps a hostile image from having
-        // it walked without end.
+        // A table can be shared once for each snapshot. This limit keeps a hostile image from making the check walk one
+        // table without end.
         let most =
             if flags & TABLE == 0 { COUNT } else { 1 + self.image.header.fields.snapshots.get() };
         for cluster in first.max(self.clusters.start)..end.min(self.clusters.end) {
