@@ -24,7 +24,7 @@ use crate::storage;
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 const WATCH_RETRY: Duration = Duration::from_secs(1);
-/// A watch whose server has vanished is noticed a little after this.
+/// The timeout of one watch request. If the server vanishes, the watch notices a little after this time.
 const WATCH_SECONDS: u32 = 50;
 
 /// Turns "not found" and "conflict" into None: the cache was stale, and the next round will try
@@ -43,7 +43,7 @@ pub struct Cluster {
     kinds: Vec<(Kind, Store<DynamicObject>)>,
     nodes: Store<DynamicObject>,
     quotas: Store<DynamicObject>,
-    /// Kept between rounds, since reading a spec is slow.
+    /// The parsed objects. They are kept between rounds, since parsing a spec is slow.
     items: Items,
 }
 
@@ -179,9 +179,8 @@ fn api(client: &Client, resource: &ApiResource, namespace: Option<&str>) -> Api<
     }
 }
 
-/// Starts watches, and restarts them all after any trouble. A cluster's store that has been
-/// restored or emptied has lower versions, so a watch that merely resumed would miss that. Each
-/// lists again instead.
+/// Starts watches, and restarts them all when a probe fails. A restarted watch lists every object again. If it merely
+/// resumed, it would miss that the cluster's store was restored or emptied, which lowers the versions.
 #[derive(Clone)]
 pub struct Watches {
     client: Client,

@@ -10,7 +10,8 @@ use crate::resources::plural;
 
 const POLICY: &str = "tenants.bulkhead.dev";
 
-/// The policy comes first, so that no object is ever made without it.
+/// Returns the policy and the definitions as YAML. The policy comes first, so that it is installed before any object
+/// can be made.
 pub fn yaml() -> String {
     let binding = json!({
         "apiVersion": "admissionregistration.k8s.io/v1",
@@ -127,7 +128,8 @@ fn set(schema: &mut Value, keyword: &str, value: Option<impl Into<Value>>) {
     }
 }
 
-/// The bounds of sizes and times are checked by the controller, which reports in the status.
+/// The OpenAPI schema of one field. It has no bounds for sizes and times: the controller checks those, and reports a
+/// violation in the status.
 fn field_schema(field: &FieldDescriptor) -> Value {
     let rule = rule_of(field);
     let [least, most] = [&rule.least, &rule.most].map(|bound| bound.parse::<u64>().ok());
@@ -165,7 +167,8 @@ fn field_schema(field: &FieldDescriptor) -> Value {
     schema
 }
 
-/// As over gRPC, a tenant can set no field of the operator's, and cannot change or delete an object that has one.
+/// The admission policy for tenants. As over gRPC, a tenant cannot set an operator-only field, and cannot change or
+/// delete an object in which such a field is set.
 fn policy() -> Value {
     let kinds = Vec::from_iter(KINDS.into_iter().filter(|kind| !kind.rule().host_wide));
     let fields = Vec::from_iter(kinds.iter().flat_map(|&kind| {

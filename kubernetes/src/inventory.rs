@@ -1,7 +1,7 @@
-//! What a node holds, as its agent's lease says.
+//! The inventory: the objects that a node holds, which its agent publishes in its lease.
 //!
-//! A cluster whose store has been emptied knows of no placement. Manifests that are applied to it
-//! again must find their volumes and their running machines, and not make new ones elsewhere.
+//! If the cluster's store is emptied, every placement is forgotten. The inventories let manifests that are applied
+//! again find their volumes and their running machines, instead of making new ones on other nodes.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +16,7 @@ use crate::storage::StorageUsage;
 
 pub const NAMESPACE: &str = "bulkhead-system";
 const ANNOTATION: &str = "bulkhead.dev/inventory";
-/// An object's annotations may have 256 KiB in all.
+/// The largest inventory. Kubernetes allows 256 KiB for all annotations of an object.
 const MAX_BYTES: usize = 250 << 10;
 /// The longest that a namespace's entry can be.
 const NAMESPACE_BYTES: usize = 256;
@@ -29,7 +29,7 @@ pub fn leases() -> ApiResource {
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Inventory(BTreeMap<String, Claims>);
 
-/// What an object has that no other may be given.
+/// One entry of an inventory: the addresses, the VXLAN number or the storage that no other object may be given.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 struct Claims {
@@ -67,7 +67,8 @@ impl Inventory {
         Self(objects.filter_map(describe).collect())
     }
 
-    /// Adds each namespace's use of storage. One that takes no room and wants none needs no entry.
+    /// Adds each namespace's use of storage. A namespace gets no entry if it has no objects here and its usage is
+    /// empty.
     pub fn with_storage(mut self, usages: BTreeMap<String, StorageUsage>) -> Self {
         for (namespace, usage) in usages {
             if usage != StorageUsage::default() || self.has_any_in(&namespace) {
@@ -87,7 +88,8 @@ impl Inventory {
         self.0.range(prefix.clone()..).next().is_some_and(|(entry, _)| entry.starts_with(&prefix))
     }
 
-    /// Leaves room for the entries that `with_storage` adds.
+    /// Whether the inventory fits in a lease, with room left for the entries that `with_storage` adds for `namespaces`
+    /// namespaces.
     pub fn fits_a_lease(&self, namespaces: usize) -> bool {
         json!(self).to_string().len() + namespaces * NAMESPACE_BYTES <= MAX_BYTES
     }

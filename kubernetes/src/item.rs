@@ -33,7 +33,7 @@ pub struct NodePlacement {
     /// Once set, the node never changes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
-    /// What a machine's pod reserves. The machine may run with any size that this covers.
+    /// The size that a machine's pod reserves. The machine may run with any size up to this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reserved: Option<Size>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -115,8 +115,8 @@ impl Item {
         self.status()["made"] == true
     }
 
-    /// The network's VXLAN number, unless an older network has the same. That can happen if both
-    /// were numbered at once.
+    /// The network's VXLAN number, or None if an older network has the same number. That can happen if both were
+    /// numbered at the same time.
     pub fn own_vni(&self, items: &Items) -> Option<u32> {
         let is_older = |other: &Self| {
             (other.raw.creation_timestamp(), &other.key)

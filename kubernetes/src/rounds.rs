@@ -10,7 +10,8 @@ pub const ROUND: Duration = Duration::from_millis(500);
 /// A round is given up after this long, since a network partition shows only as silence.
 const ROUND_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Each round starts from what is there, so one that fails or is cut short needs no undoing.
+/// Runs `round` for ever, and logs each new error. Each round starts from the current state, so a round that fails or
+/// times out needs no undoing.
 pub async fn repeat(mut round: impl AsyncFnMut() -> Result<(), Error>) -> ! {
     let mut last_trouble = None;
     loop {

@@ -1,8 +1,8 @@
-//! How a namespace's quota of storage is divided among the nodes.
+//! How a namespace's storage quota is divided among the nodes.
 //!
-//! Each daemon enforces its node's part. The controller keeps the parts on the namespace's
-//! `ResourceQuota`, and each agent says in its lease which part is in force. Room that is taken
-//! from one node goes to another only after that, so the nodes together never have more than the whole.
+//! Each node gets a *part* of the quota, which its daemon enforces. The controller stores the parts on the namespace's
+//! `ResourceQuota`, and each agent confirms in its lease which part is in force. Room that is taken from a node goes to
+//! another node only after that confirmation, so the nodes together never exceed the quota.
 
 use std::collections::BTreeMap;
 
@@ -33,7 +33,7 @@ pub type QuotaParts = BTreeMap<String, QuotaPart>;
 #[serde(default)]
 pub struct QuotaPart {
     pub bytes: u64,
-    /// What the node may still have, until it confirms this part.
+    /// The bytes that the node may still be allowing under its earlier limit, until it confirms this part.
     pub previous: u64,
     /// Tells this part from an earlier one of the same size.
     pub version: String,
@@ -48,7 +48,7 @@ pub struct StorageUsage {
     pub used: u64,
     /// The most that the node can come to hold without a new part.
     pub ceiling: u64,
-    /// The least that would let a waiting object go ahead, or zero.
+    /// The fewest extra bytes that would let a waiting object be stored. Zero if no object waits.
     pub wanted: u64,
     /// The node has a share without a size, which needs spare room even while it is empty.
     pub grows: bool,

@@ -41,7 +41,7 @@ pub enum Checksum {
 /// The digest that `Piece` defines. It depends on the file's bytes, and not on how they were cut.
 struct SparseDigest {
     hash: Sha256,
-    /// The block that `len` lies in. It is zeros from there on.
+    /// The block that contains the offset `len`. Its bytes from that offset on are zeros.
     block: Box<[u8; BLOCK_BYTES]>,
     len: u64,
 }
@@ -99,7 +99,7 @@ pub fn sha256_of(file: &File, progress: impl Fn(u64) -> io::Result<()>) -> io::R
         if next_data <= offset {
             next_data = bulkhead_host::staging::next_data(file, offset)?;
         }
-        // Reading a hole would fill the page cache with zeros.
+        // Hash a hole without reading it, which would fill the page cache with zeros.
         if next_data >= offset + part as u64 {
             hash.update(&ZEROS[..part]);
         } else {
@@ -188,7 +188,7 @@ impl<F: FnMut(Piece) -> io::Result<()>> Cutter<F> {
         Ok(())
     }
 
-    /// Returns the checksum.
+    /// Sends the remaining zeros and the checksum, and returns the checksum.
     pub fn finish(mut self) -> io::Result<String> {
         self.send_zeros()?;
         let (checksum, content): (_, fn(String) -> Content) = match &mut self.hasher {

@@ -10,14 +10,14 @@ impl BackendStatus {
         POOL.get_message_by_name("bulkhead.v1alpha1.BackendStatus").expect("the schema has it")
     }
 
-    /// Fields that the message does not have are dropped.
+    /// Converts from a backend's JSON. Fields that the message does not have are dropped.
     pub fn from_json(json: &serde_json::Value) -> serde_json::Result<Self> {
         let options = DeserializeOptions::new().deny_unknown_fields(false);
         let message = DynamicMessage::deserialize_with_options(Self::descriptor(), json, &options)?;
         Ok(message.transcode_to().expect("the descriptor is this type's own"))
     }
 
-    /// Optional fields that are unset are left out.
+    /// Converts to a backend's JSON. Optional fields that are unset are left out.
     pub fn to_json(&self) -> serde_json::Result<serde_json::Value> {
         let options =
             SerializeOptions::new().skip_default_fields(false).stringify_64_bit_integers(false);

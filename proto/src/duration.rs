@@ -7,7 +7,7 @@ use crate::quoted;
 const MAX_BYTES: usize = 40;
 const MAX_DIGITS: usize = 9;
 
-/// Limits the input's length first, since the parser would overflow and panic on huge numbers.
+/// Parses a duration. The input's length is limited first, since `humantime` would overflow and panic on huge numbers.
 pub fn parse(typed: &str) -> Result<Duration, String> {
     if typed.len() > MAX_BYTES
         || typed

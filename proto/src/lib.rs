@@ -30,8 +30,8 @@ pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors"
 /// In an error's metadata: the position, in the request, of the resource that was refused.
 pub const INDEX_METADATA: &str = "bulkhead-resource-index";
 
-/// A [`ListResponse`] as the server sends it. Decoding an item takes some twenty allocations, and
-/// each costs more in the fragmented heap of a large store.
+/// A [`ListResponse`] as the server sends it, with items that are already encoded. Decoding an item would take some
+/// twenty allocations, which are slow in the fragmented heap of a large store.
 #[derive(Clone, prost::Message)]
 pub struct EncodedPage {
     #[prost(bytes = "bytes", repeated, tag = 1)]
@@ -63,7 +63,8 @@ pub fn quoted(typed: &str) -> String {
     format!("{:?}{cut}", typed.chars().take(SHOWN).collect::<String>())
 }
 
-/// Ends a sentence with the choice that is nearest to what was typed, if there is any.
+/// Returns `; did you mean "X"?`, where X is the choice that is nearest to what was typed. Empty if there are no
+/// choices.
 pub fn nearest<S: AsRef<str>>(typed: &str, choices: impl IntoIterator<Item = S>) -> String {
     let typed: String = typed.chars().take(100).collect::<String>().to_lowercase();
     let likeness =

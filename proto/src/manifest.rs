@@ -122,7 +122,7 @@ fn check_one(value: &mut Value, field: &FieldDescriptor, path: &str) -> Result<(
         Type::Bool => {
             Err(Invalid::new(path, format!("{} is neither true nor false", shown(value))))
         }
-        // The daemon then says whether the number needs a unit.
+        // Pass a bare number on as text. The daemon's validation then says whether it needs a unit.
         _ if value.is_number()
             && matches!(rule_of(field).format(), Format::Quantity | Format::Duration) =>
         {
@@ -133,7 +133,7 @@ fn check_one(value: &mut Value, field: &FieldDescriptor, path: &str) -> Result<(
     }
 }
 
-/// YAML has read `1.10` as a number by now, so what was typed cannot be recovered.
+/// Refuses a value that is not a string. A number cannot be converted back: YAML has already read `1.10` as `1.1`.
 fn check_text(value: &Value, path: &str) -> Result<(), Invalid> {
     match value {
         Value::String(_) => Ok(()),

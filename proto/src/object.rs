@@ -48,7 +48,7 @@ impl fmt::Display for Key {
     }
 }
 
-/// Apart from `from_resource`, these are for objects whose kind is known to exist.
+/// Except for `from_resource`, these methods assume that the object's kind is valid, and may panic if it is not.
 impl Object {
     pub fn new(key: &Key, spec: &impl Message) -> Self {
         let metadata = Metadata {
@@ -67,7 +67,8 @@ impl Object {
         }
     }
 
-    /// `apiVersion` and `kind` may be left out, since the resource's field says as much.
+    /// Converts a resource, and checks its kind. `apiVersion` and `kind` may be empty, since the field of `Resource`
+    /// that is set already gives the kind.
     pub fn from_resource(resource: &Resource) -> Result<Self, Invalid> {
         let bytes = resource.encode_to_vec();
         let mut rest = bytes.as_slice();

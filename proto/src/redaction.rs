@@ -12,8 +12,8 @@ use crate::{BackendStatus, Object, rule_of};
 /// The fields that every kind has.
 const ENVELOPE: &str = "api_version kind metadata spec status";
 
-/// Each message, and those of its fields that a tenant may see. Any other field is hidden, so a new
-/// one cannot leak by oversight. A test demands that it is listed here or marked `operator_only`.
+/// Each message, and those of its fields that a tenant may see. Any other field is hidden, so a new field cannot leak
+/// by oversight. A test demands that every field is either listed here or marked `operator_only`.
 const VISIBLE: &[(&str, &str)] = &[
     ("CommonStatus", "phase conditions observed_generation"),
     (
@@ -154,8 +154,8 @@ impl BackendStatus {
     }
 }
 
-/// Replaces each absolute path in some prose. A path may have spaces, so it is taken to go on until
-/// the last word of its clause that looks like part of a file's name.
+/// Replaces each absolute path in a message with `<host path>`. A path may contain spaces, so it is taken to extend to
+/// the last word of its clause that contains a slash or a dot.
 pub fn without_paths(text: &str) -> String {
     let begins_path = |word: &str| {
         word.trim_start_matches(['"', '\'', '(']).starts_with('/') || word.contains("=/")

@@ -86,7 +86,8 @@ fn check_metadata(metadata: &Metadata) -> Result<(), Invalid> {
 pub(crate) type Visitor<'a> =
     dyn FnMut(&str, &FieldDescriptor, &mut DynamicMessage) -> Result<(), Invalid> + 'a;
 
-/// Visits each field, set or not, with its path and its message, and then what is inside it.
+/// Calls `visit` for each field, set or not, with the field's path and the message that contains it. After each field,
+/// descends into the messages that the field holds.
 pub(crate) fn walk(
     message: &mut DynamicMessage,
     path: &str,
@@ -110,7 +111,7 @@ pub(crate) fn walk(
     Ok(())
 }
 
-/// Returns the object as the walk left it.
+/// Walks the fields of the object's spec. Returns the whole object, with any changes that `visit` made.
 fn walk_spec(object: &Object, visit: &mut Visitor) -> Result<DynamicMessage, Invalid> {
     let mut message = object.dynamic();
     if let Some(Value::Message(spec)) = message.get_field_by_name_mut("spec") {

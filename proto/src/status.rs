@@ -1,5 +1,5 @@
-//! The words that statuses and events are made of. The wire and the store carry them as strings,
-//! so a word that only another release knows is kept, and matches none of these.
+//! The phases, condition types and event types. The wire and the store carry them as strings. So a value that only
+//! another release knows is preserved, and matches no variant here.
 
 use std::time::SystemTime;
 
@@ -74,7 +74,7 @@ impl Object {
             && status.conditions.iter().any(|condition| condition.is(wanted) && condition.holds())
     }
 
-    /// Why the object was last reported as not ready. Empty if it was not.
+    /// The `reason` of the last reported Ready condition. Empty if the object was ready, or has no such condition.
     pub fn unready_reason(&self) -> String {
         self.condition(ConditionType::Ready).map(|ready| ready.reason).unwrap_or_default()
     }

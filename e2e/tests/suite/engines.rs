@@ -42,7 +42,7 @@ const IN_PROCESS: [&str; 4] = ["--engine", QSD, "--isolation", "process"];
 
 fn a_proxy_hides_restarts_of_a_daemon_that_loses_unflushed_writes() {
     let site = Site::default();
-    // The daemon keeps qcow2's tables in its memory until a flush.
+    // Use qcow2: qemu-storage-daemon keeps its tables in memory until a flush, so killing it loses unflushed writes.
     run(Command::new("qemu-img")
         .args(["create", "-f", "qcow2", "-o", "cluster_size=4096"])
         .arg(&site.image)

@@ -75,7 +75,8 @@ pub fn is_about_messages(failpoint: &Failpoint) -> bool {
     )
 }
 
-/// Sets the failpoint, and returns the tender that it will kill.
+/// Dooms the current tender: arms the failpoint `at`, so that the tender dies there after passing it `skip` times.
+/// Returns that tender's process at once, without waiting for its death.
 pub fn doom(backend: &Backend, at: Failpoint, skip: u64) -> Process {
     let tender = Process::open(backend.await_whole().tender_pid.unwrap()).unwrap();
     backend.ask(&Request::Failpoint { at, skip });

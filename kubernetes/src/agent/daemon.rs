@@ -1,4 +1,4 @@
-//! The node's daemon, which the agent calls as its operator.
+//! A client of the node's daemon. The agent calls the daemon with the operator's rights.
 
 use std::path::Path;
 

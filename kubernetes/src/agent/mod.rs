@@ -24,8 +24,8 @@ use crate::item::{GROUP, Item, Items, KINDS, NODE};
 use crate::resources::{plural, resource};
 use crate::rounds::repeat;
 
-/// The label on the daemon's objects that belong to the cluster. The agent touches no others. Its
-/// value is the uid of the cluster's object.
+/// The label that marks a daemon's object as managed by the cluster. The agent touches no object without it. The
+/// label's value is the uid of the cluster's object.
 const LABEL: &str = "bulkhead.dev/cluster";
 const RENEWAL: Duration = Duration::from_secs(2);
 
@@ -178,8 +178,8 @@ impl Agent {
         if own.is_some_and(|own| !is_ours(own)) {
             return Ok(Err(format!("the node has a {} of its own", item.key)));
         }
-        // Making the object again would hide the loss of its data, or run a second machine beside
-        // the first.
+        // The daemon once had the object, and has lost it. Refuse to make it again: that would hide the loss of its
+        // data, or run a second machine beside the first.
         if own.is_none() && item.was_made() && item.key.kind != Kind::Network {
             return Ok(Err(format!(
                 "the node {} no longer has it; delete it to start afresh",
@@ -241,7 +241,7 @@ impl Agent {
         let name = format!("{}.{GROUP}", plural(item.key.kind));
         let definition = self.cluster.api(&definitions, "").get_metadata_opt(&name).await?;
         Ok(definition.is_none_or(|definition| {
-            // The definition may have been installed again since the item was seen.
+            // A definition that is newer than the item was deleted and installed again, so that counts too.
             definition.metadata.deletion_timestamp.is_some()
                 || definition.creation_timestamp() > item.raw.creation_timestamp()
         }))

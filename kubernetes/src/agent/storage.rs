@@ -1,4 +1,4 @@
-//! Gives the daemon this node's part of each quota of storage, and says what is used of it.
+//! Gives the daemon this node's part of each namespace's storage quota, and reports how much of it is used.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::{fs, io};
@@ -92,7 +92,8 @@ impl Agent {
         let tenant = items.get(&key).and_then(|tenant| tenant.spec::<NamespaceSpec>());
         let is_limited = match (tenant, self.cluster.quota(name)) {
             (Some(tenant), _) => tenant.quota.is_some_and(|quota| !quota.storage.is_empty()),
-            // A quota outlasts the object that set it, and the loss of the store.
+            // The Namespace object is gone, deleted or lost with the cluster's store. Its `ResourceQuota` still
+            // applies.
             (None, Some(quota)) => storage::whole(&quota).is_some(),
             (None, None) if own.is_some() => return None,
             (None, None) => false,
@@ -100,7 +101,8 @@ impl Agent {
         let bytes = match self.part(name) {
             _ if !is_limited => None,
             Some(part) => Some(part.bytes),
-            // A limit of zero would fail the writes to a share until the node's first part arrives.
+            // Leave the daemon's limit alone until the node's first part arrives. A limit of zero would fail the writes
+            // to a share without a size.
             None if within(held, name).any(|(_, object)| grows(object)) => return None,
             None => Some(0),
         };
@@ -122,8 +124,8 @@ impl Agent {
         names.filter(|name| !name.is_empty()).collect()
     }
 
-    /// Applies the node's parts to the daemon's namespaces in every round. Another node may be
-    /// waiting for room, so this cannot wait until an object is handed over.
+    /// Applies the node's part of each storage quota to the daemon's namespace. This runs in every round, and not only
+    /// when an object is handed over, since another node may be waiting for room that this node gives up.
     pub(super) async fn follow_parts(
         &mut self,
         items: &Items,
@@ -140,7 +142,8 @@ impl Agent {
         Ok(())
     }
 
-    /// Stores an object. If the node's part has no room for it, the next lease asks for more.
+    /// Stores an object in the daemon. If the node's part of the storage quota has no room for it, the next lease asks
+    /// the controller for more.
     pub(super) async fn store_within_part(
         &mut self,
         object: &Object,
@@ -187,10 +190,10 @@ impl Agent {
             let total = if key.kind == Kind::Share { &mut in_shares } else { &mut in_volumes };
             *total = counted(object).saturating_add(*total);
         }
-        // Only the namespace's status counts an import that is under way.
+        // An import that is under way has no object yet, so take its bytes from the namespace's status.
         let reported = quantity::bytes(&status.used.unwrap_or_default().storage);
         let in_volumes = in_volumes.max(reported.saturating_sub(in_shares));
-        // A share's status is behind its guest's writes, and the file is not.
+        // A share's status lags behind its guest's writes, so also read the quota file, which is current.
         let shares = self.shares(name);
         let used = in_volumes.saturating_add(in_shares.max(shares.used));
         let grows = within(held, name).any(|(_, object)| grows(object));

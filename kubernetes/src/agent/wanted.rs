@@ -1,4 +1,4 @@
-//! An object of the cluster's, as this node's daemon is to have it.
+//! Turns a cluster's object into the object that this node's daemon should store.
 
 use std::collections::BTreeSet;
 

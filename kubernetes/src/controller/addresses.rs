@@ -1,5 +1,5 @@
-//! A network's addresses and its VXLAN number. All addresses of a network are in one status, so
-//! none is given twice.
+//! Assigns a network's addresses and its VXLAN number. All addresses of a network are recorded in that network's
+//! status, so no address is given twice.
 
 use std::collections::BTreeSet;
 
@@ -12,12 +12,12 @@ use crate::item::{Item, NetworkMember, NodePlacement};
 
 const VNIS: u32 = (1 << 24) - 1;
 
-/// A member, with the address that its spec names or an empty one.
+/// An interface that needs an address. `address` is the one that its machine's spec names, or is empty.
 type AddressRequest = NetworkMember;
 
 impl Round<'_> {
-    /// Prefers the number that a node already uses for the network, as after the loss of the
-    /// cluster's store.
+    /// Chooses a free VXLAN number. It prefers the number that a node already uses for the network, as happens after
+    /// the loss of the cluster's store.
     fn choose_vni(&self, network: &Key) -> Option<u32> {
         let mut taken =
             BTreeSet::from_iter(self.items.values().filter_map(|other| other.placement.vni));
@@ -69,7 +69,8 @@ impl Round<'_> {
                 address: address.into(),
             }));
         }
-        // A node that was given up for lost, and comes back, takes no address from a member.
+        // A node that was given up for lost may come back and report addresses that other machines have been given
+        // since. Ignore those claims.
         in_use.retain(|used| {
             let is_taken = |member: &NetworkMember| {
                 member.address == used.address && member.machine != used.machine
@@ -78,8 +79,8 @@ impl Round<'_> {
         });
         placement.members =
             assign(&spec, requests, &[placement.members.clone(), in_use.clone()].concat());
-        // A machine that runs on a node keeps its address, even if the cluster does not know it in
-        // that form.
+        // A machine that a node reports, and that got no address above, is listed as a member too. So its address stays
+        // taken, even if the cluster does not know that interface.
         in_use
             .retain(|used| !placement.members.iter().any(|member| member.machine == used.machine));
         placement
@@ -88,8 +89,8 @@ impl Round<'_> {
     }
 }
 
-/// An interface gets the address that it names, or else one that its machine has, or else the
-/// lowest free one. An interface that can get none is left out.
+/// Gives each interface an address: the one that it names, or else one that its machine already has, or else the lowest
+/// free one. An interface that can get no address is left out.
 fn assign(
     spec: &NetworkSpec,
     mut requests: Vec<AddressRequest>,

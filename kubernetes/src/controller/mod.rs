@@ -1,6 +1,6 @@
-//! Decides where objects live, and writes the status of those that no agent reports on.
+//! Decides on which node each object lives, and writes the status of the objects that no agent reports on.
 //!
-//! Every write names the version that it was decided on, so two controllers do no harm.
+//! Every write is conditional on the version of the object that was read, so it is safe to run two controllers.
 
 mod addresses;
 mod obstacle;
@@ -53,8 +53,8 @@ struct ClusterController {
     cluster: Cluster,
     leases: Store<DynamicObject>,
     pods: Store<DynamicObject>,
-    /// Each lease's version, and when this process first saw it. The nodes' own clocks may be
-    /// wrong.
+    /// Each lease's version, and when this process first saw that version. The time in the lease is not used, since a
+    /// node's clock may be wrong.
     renewals: HashMap<String, (Option<String>, Instant)>,
     last_contact: Instant,
     /// The object at which the last round left off.
@@ -62,7 +62,7 @@ struct ClusterController {
     refusals: reservation::Refusals,
 }
 
-/// All that one round decides on.
+/// The view of the cluster on which one round of the controller bases its decisions.
 struct Round<'a> {
     options: &'a Options,
     cluster: &'a Cluster,
@@ -91,7 +91,8 @@ pub async fn run(options: Options) -> Result<(), Error> {
 
 impl ClusterController {
     async fn round(&mut self) -> Result<(), Error> {
-        // No agent could renew its lease while the API server was away.
+        // Check that the API server answers. No agent could renew its lease while the server was away, so after an
+        // outage every lease's timeout starts again.
         self.cluster
             .watches
             .probe(async { Ok(self.cluster.client.apiserver_version().await?) })
@@ -141,7 +142,7 @@ impl ClusterController {
             self.leases.state().into_iter().map(|lease| (lease.name_any(), lease)),
         );
         let registered = self.cluster.nodes();
-        // A node that was deleted while its agent still reports has not gone.
+        // Start from the leases, so that a node whose Node object was deleted still counts while its agent reports.
         let mut nodes = BTreeMap::from_iter(leases.keys().map(|name| (name.clone(), false)));
         nodes
             .extend(registered.iter().map(|(name, (is_labelled, _))| (name.clone(), *is_labelled)));
@@ -189,7 +190,8 @@ impl Round<'_> {
             return self.provide_namespace(item).await;
         }
         if item.is_being_deleted() {
-            // By deleting a node, the operator says that it runs nothing any more.
+            // While the item's node exists, its agent finishes the deletion. If the operator has deleted the node, that
+            // says that the node runs nothing any more, and the controller removes the finalizer.
             let has_holder = item.node().is_some_and(|node| self.nodes.contains_key(node));
             match self.users(&item.key).first() {
                 _ if has_holder => {}

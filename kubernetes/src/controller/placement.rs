@@ -1,4 +1,4 @@
-//! Where an object has to go. The scheduler chooses for a machine that is free to go anywhere.
+//! Chooses the node of an object. If a machine is free to go to any node, the Kubernetes scheduler chooses.
 
 use std::collections::BTreeSet;
 
@@ -80,7 +80,7 @@ impl Round<'_> {
                 format!("the agent of the node {name} has yet to say what that holds"),
             ));
         }
-        // Snapshots are known only to their nodes.
+        // Every referenced object must exist. Snapshots are not checked, since only their nodes know of them.
         let mut named = item.references.iter().filter(|(_, key)| key.kind != Kind::VolumeSnapshot);
         if let Some((field, key)) =
             named.find(|(_, key)| self.items.get(key).is_none_or(|need| need.is_being_deleted()))

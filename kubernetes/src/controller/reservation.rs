@@ -1,4 +1,5 @@
-//! The pods that stand for machines, so that the scheduler and the quotas count them. They run nothing.
+//! Reservation pods. Each runs nothing and requests one machine's processors and memory, so that the scheduler and the
+//! quotas count the machine.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -37,8 +38,8 @@ fn name(machine: &Item, Size { vcpus, bytes }: Size) -> String {
     format!("machine-{}-{:08x}", machine.key.name, crc32fast::hash(identity.as_bytes()))
 }
 
-/// The size of the machine's VMM, once its node has accepted the present spec. Until then, assume
-/// all that is reserved.
+/// The size of the machine's VMM, as its status reports. Until the node has accepted the present spec, this assumes
+/// that the VMM uses all that is reserved.
 fn in_use(machine: &Item) -> Size {
     let status = machine.status();
     if status["observedGeneration"].as_i64() != machine.raw.metadata.generation
@@ -59,7 +60,7 @@ fn affinity(node: Option<&str>) -> Value {
     term.map_or(Value::Null, |term| json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}}))
 }
 
-/// Reads the pod's actual requests, since someone may have resized it.
+/// Whether the pod reserves at least `size`. This reads the pod's actual requests, since someone may have resized it.
 fn has_room_for(pod: &DynamicObject, size: Size) -> bool {
     let requests = &pod.data["spec"]["containers"][0]["resources"]["requests"];
     let [vcpus, bytes] =
@@ -88,7 +89,7 @@ impl Round<'_> {
         Ok(self.reserve(machine, size, required).await?.map(|node| (node, size)))
     }
 
-    /// Returns what is reserved for a placed machine from now on.
+    /// Maintains the reservation pod of a machine that has a node. Returns the size that is reserved from now on.
     pub(super) async fn keep_room(&self, machine: &Item) -> Result<Option<Size>, Error> {
         let reserved = machine.placement.reserved;
         let needed = needed(machine);
@@ -99,8 +100,8 @@ impl Round<'_> {
         if reserved.unwrap_or_default() == needed {
             return Ok(reserved);
         }
-        // Keep the old pod until the new one is scheduled, unless there is no room for both.
-        // Otherwise another pod could take its place.
+        // The size has changed. Keep the old pod until the new pod is scheduled, or some other pod could take the room.
+        // Give up the old pod early only if there is no room for both.
         Ok(match self.reserve(machine, needed, machine.node()).await? {
             Ok(_) => Some(needed),
             Err((_, "Scheduling", _)) => reserved,
@@ -187,8 +188,8 @@ impl Round<'_> {
     fn new_pod(&self, machine: &Item, size: Size, required: Option<&str>) -> DynamicObject {
         let amounts =
             json!({"cpu": size.vcpus.to_string(), "memory": format!("{}Mi", size.bytes >> 20)});
-        // The machine stays whatever becomes of its node, and so must its pod. The pod of a placed
-        // machine tolerates every taint, so a cordon does not keep it out.
+        // A machine stays on its node even if that node fails, so its pod must not be evicted either. Once the machine
+        // is placed, its pod tolerates every taint, so that it can be recreated on a cordoned node.
         let tolerate = |taint| json!({"key": format!("node.kubernetes.io/{taint}"), "operator": "Exists", "effect": "NoExecute"});
         let tolerations = if machine.node().is_some() {
             json!([{"operator": "Exists"}])

@@ -11,7 +11,8 @@ use crate::cluster::unless_stale;
 use crate::error::Error;
 use crate::storage::{self, QuotaPart, QuotaParts, StorageUsage};
 
-/// A part may be off by this fraction of a node's spare room, so that not every write to a share moves it.
+/// A node's part is left as it is while it differs from its target by at most 1/`TOLERANCE` of the node's spare room.
+/// Otherwise every write to a share would change the parts.
 const TOLERANCE: u64 = 8;
 
 impl Round<'_> {
@@ -50,7 +51,8 @@ impl Round<'_> {
             let mut usage = match &node.inventory {
                 Some(inventory) => match inventory.storage(namespace) {
                     Some(usage) => usage.clone(),
-                    // An agent of an earlier release gives its daemon the whole quota.
+                    // The node has objects here and reports no usage, so its agent is of an earlier release. Such an
+                    // agent gives its daemon the whole quota.
                     None if inventory.has_any_in(namespace) => unknown.clone(),
                     None => StorageUsage::default(),
                 },
@@ -69,7 +71,7 @@ struct NodeBudget<'a> {
     node: &'a str,
     usage: &'a StorageUsage,
     part: u64,
-    /// The most that the node can hold, whichever of its parts is in force.
+    /// The most bytes that the node can hold, whether its previous part or its newest part is in force.
     charged: u64,
     is_confirmed: bool,
     /// What the node uses, plus what it wants if there is room for that.
@@ -129,7 +131,7 @@ fn divide(
         let target = if has_room { budget.needed + share } else { 0 };
         let bytes = target.min(budget.charged.saturating_add(free));
         let tolerance = if is_urgent || !has_room { 0 } else { share / TOLERANCE };
-        // The node has a limit that came from no part, as after an upgrade.
+        // The node holds storage or has a limit, but has no part yet, as after an upgrade. Always give it a part.
         let is_unbound = !before.contains_key(budget.node) && budget.charged > 0;
         if bytes.abs_diff(budget.part) > tolerance || is_unbound {
             free -= bytes.saturating_sub(budget.charged);

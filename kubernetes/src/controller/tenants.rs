@@ -1,4 +1,4 @@
-//! Bulkhead's `Namespace`, as a namespace of the cluster's with a quota.
+//! Provides each of Bulkhead's `Namespace` objects as a Kubernetes namespace with a `ResourceQuota`.
 
 use bulkhead_proto::{NamespaceSpec, Phase};
 use kube::ResourceExt;
@@ -63,7 +63,8 @@ impl Round<'_> {
         });
         let quota = json!({"metadata": metadata, "spec": {"hard": hard}});
         match self.cluster.apply(&storage::quotas(), quota).await {
-            // The namespace has been deleted. If it is made again, it gets its quota back.
+            // The Kubernetes namespace has been deleted, so ignore the error. If the namespace is made again, a later
+            // round gives it its quota back.
             Err(Error::Cluster(error))
                 if !is_new
                     && matches!(&*error, kube::Error::Api(status) if matches!(status.code, 403 | 404)) =>

@@ -29,7 +29,8 @@ impl LocalProcess {
         Ok(local)
     }
 
-    /// A backend drains on the first signal, and stops without draining on the second.
+    /// Stops the process with SIGTERM, a second SIGTERM and then SIGKILL, waiting after each. A backend drains on the
+    /// first signal, and stops without draining on the second.
     pub fn stop(&mut self) -> io::Result<ExitStatus> {
         for signal in [Signal::TERM, Signal::TERM, Signal::KILL] {
             self.process.signal(signal);

@@ -17,7 +17,7 @@ pub const SERVER_NAME: &str = "bulkhead";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const RATE_LIMIT_RETRIES: u32 = 30;
 const RATE_LIMIT_PAUSE: Duration = Duration::from_millis(100);
-/// The answer to the largest apply, with its defaults and statuses.
+/// The largest response that is accepted. It fits the answer to the largest apply, with its defaults and statuses.
 const MAX_RESPONSE_BYTES: usize = 32 << 20;
 
 /// A client of the daemon's gRPC API.
@@ -143,7 +143,7 @@ impl Context {
     }
 }
 
-/// Leaves out kinds that are newer than this program.
+/// Converts resources to objects, and leaves out those of a kind that this program is too old to know.
 pub fn objects<'a>(
     resources: impl IntoIterator<Item = &'a Resource>,
 ) -> impl Iterator<Item = Object> {

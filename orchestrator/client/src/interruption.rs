@@ -33,7 +33,7 @@ impl Interruption {
         if self.0.load(SeqCst) { Err(Interrupted) } else { Ok(()) }
     }
 
-    /// From here on, only another signal interrupts.
+    /// Clears the flag, so that only a further signal counts as an interruption.
     pub fn forget(&self) {
         self.0.store(false, SeqCst);
     }

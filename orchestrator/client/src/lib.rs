@@ -1,4 +1,4 @@
-//! What the daemon's clients share: the command line, chaos runs and the tests.
+//! Code that is shared by the daemon's clients, which are the command line, chaos runs and the tests.
 
 mod connection;
 pub mod interruption;

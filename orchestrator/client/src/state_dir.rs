@@ -24,7 +24,7 @@ pub fn default_state_dir() -> PathBuf {
         .join("bulkhead")
 }
 
-/// The name of an object's directory under `run/`. It holds nothing that a user typed.
+/// The name of an object's directory under `run/`. It is a hash, so that no text from a user appears in the path.
 pub fn run_id(key: &Key) -> String {
     let digest = Sha256::digest(format!("{}/{}/{}", key.kind.name(), key.namespace, key.name));
     format!("{digest:.16x}")

@@ -1,4 +1,4 @@
-//! A domain's image: the distribution's kernel, and an initrd of our init and one daemon.
+//! Builds a domain's image: the distribution's kernel, and an initrd with `bulkhead-init` and one engine.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -14,8 +14,8 @@ use super::{Initramfs, Kernel, LinuxError};
 
 const INIT: &str = "bulkhead-init";
 
-/// Builds the image in `dir`, and atomically replaces any image that is there. `daemon` overrides
-/// the program on `PATH`. `step` is called with a description of each step.
+/// Builds the image in `dir`, and atomically replaces any image that is there. `daemon` is the engine's program; by
+/// default that is found on `PATH`. `step` is called with a description of each step.
 pub fn build_image(
     engine: Engine,
     daemon: Option<&Path>,

@@ -56,7 +56,8 @@ impl Initramfs {
         Ok(())
     }
 
-    /// Adds those of the modules that the kernel has as files, dependencies first.
+    /// Adds the named modules, except those that the kernel does not have as files. They are loaded in the order of
+    /// `names`, which must list dependencies first.
     pub fn add_modules(&mut self, kernel: &Kernel, names: &[&str]) -> io::Result<()> {
         self.add(Path::new(MODULE_DIR), ModeFileType::Directory, &[])?;
         for (index, module) in names.iter().filter_map(|name| kernel.module(name)).enumerate() {

@@ -31,7 +31,7 @@ impl Kernel {
         Ok(Self { image, files })
     }
 
-    /// None for a module that is built in, or that this kernel does without.
+    /// The file of a module. None if the module is built in, or if this kernel does not have it.
     pub fn module(&self, name: &str) -> Option<&Path> {
         find(&self.files, &format!("{name}.ko"))
     }
@@ -67,7 +67,7 @@ fn download(packages: &[String], cache: &Path, root: &Path) -> Result<(), LinuxE
     for archive in archives {
         output_of(Command::new("dpkg-deb").arg("--extract").arg(archive).arg(&unpacked))?;
     }
-    // Another run may have got there first.
+    // If another run has put a kernel into the cache meanwhile, use that kernel.
     Ok(fs::rename(unpacked, root)
         .or_else(|error| if root.exists() { Ok(()) } else { Err(error) })?)
 }

@@ -1,4 +1,5 @@
-//! For tools that take one path to virtiofsd. The `bulkhead` beside it knows what this name means.
+//! For tools that take only a path to virtiofsd. This runs the `bulkhead` beside it under the name
+//! `bulkhead-virtiofsd`, which makes that program act as virtiofsd.
 
 use std::env;
 use std::os::unix::process::CommandExt;

@@ -98,7 +98,7 @@ fn files_of(path: &Path) -> io::Result<Vec<PathBuf>> {
         return Ok(vec![path.into()]);
     }
     let is_manifest = |file: &PathBuf| {
-        // Editors and archivers leave hidden files beside the real ones.
+        // Skip hidden files, which editors and archivers leave beside the real ones.
         let is_hidden =
             file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
         !is_hidden

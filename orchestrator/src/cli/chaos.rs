@@ -59,7 +59,7 @@ impl Chaos {
     }
 }
 
-/// Finds the control socket of each target. A run uses those and not the API, since it may kill the
+/// Finds the control socket of each target. A run uses the control sockets and not the API, since it may kill the
 /// daemon.
 async fn find_targets(session: &Session, names: &[String]) -> Result<Targets, CliError> {
     let not_here = || {

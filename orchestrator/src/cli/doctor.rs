@@ -23,7 +23,7 @@ pub async fn run(session: &Session) -> Result<(), CliError> {
     let uring = bulkhead_backends::check_io_uring()
         .map_err(|error| format!("{error}; set the sysctl kernel.io_uring_disabled to 0"));
     let has_uring = report("io_uring", uring.map(|()| "moves the data of every volume".into()))?;
-    // Landlock binds only the thread that asks for it.
+    // Try Landlock on a throwaway thread: it confines only the thread that asks for it.
     let landlock =
         std::thread::spawn(|| Confinement { account: None, landlock: true }.apply()).join();
     let landlock = landlock

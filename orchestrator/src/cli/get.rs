@@ -15,7 +15,7 @@ use super::{CliError, Session};
 use crate::plain;
 use bulkhead_client::{Api, list_all, objects};
 
-/// A watch outlives a restart of the daemon, if that takes no longer than this many tries.
+/// How many times a watch tries to reconnect, so that it outlives a restart of the daemon.
 const RECONNECTS: u32 = 100;
 const RECONNECT_INTERVAL: Duration = Duration::from_millis(300);
 

@@ -1,4 +1,4 @@
-//! Commands for every backend of the host at once, and for one that is in trouble. None needs a daemon.
+//! Commands that act on every backend of the host, or on one backend that is in trouble. None of them needs a daemon.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -23,7 +23,7 @@ use bulkhead_client::list_all;
 
 /// A request older than this is reported as trouble.
 const SLOW: Duration = Duration::from_secs(1);
-/// Twice the longest interval between a running tender's heartbeats.
+/// A tender with no heartbeat for this long is reported as trouble. It is twice the longest normal interval.
 const SILENT: Duration = Duration::from_secs(10);
 const STOP_TIMEOUT: Duration = Duration::from_secs(60);
 

@@ -9,7 +9,7 @@ use super::backend::Virtiofsd;
 use super::{Cli, CliError};
 use crate::metrics::run_exporter;
 
-/// `args` begin with `internal`.
+/// Runs the helper that `args` name. Their first word is `internal`.
 pub fn run(args: &[OsString]) -> Result<(), CliError> {
     match args {
         [_, role, _control] if role == "exporter" => run_exporter()?,

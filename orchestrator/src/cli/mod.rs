@@ -174,7 +174,8 @@ impl From<Invalid> for CliError {
     }
 }
 
-/// Quicker to build than [`Cli`], which gives all help and every message.
+/// A parser for `bulkhead backend` alone, which is quicker to build than [`Cli`]. If it fails, [`Cli`] parses the
+/// arguments again and prints the help or the error.
 #[derive(Parser)]
 enum OnlyBackend {
     #[command(subcommand)]
@@ -207,7 +208,7 @@ pub fn main() -> ExitCode {
 fn run(Cli { command, connection }: Cli) -> Result<(), CliError> {
     match command {
         Command::Serve(options) => {
-            // Opened now, so that a later package upgrade does not change what this daemon starts.
+            // Open `bulkhead-backend` now, so that a later package upgrade does not change what this daemon starts.
             Executable::backend()?;
             Ok(daemon::serve(&options)?)
         }

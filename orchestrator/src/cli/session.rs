@@ -32,12 +32,13 @@ impl Session {
         Self(connection)
     }
 
-    /// The context file, with the flags laid over it. Any flag beats any variable.
+    /// The context file, with the flags and environment variables applied to it. A flag wins over any variable.
     pub fn context(&self) -> Result<Context, CliError> {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
         let file = self.0.context.clone().or_else(|| variable("BULKHEAD_CONTEXT").map(Into::into));
         let mut context = Context::load(file.as_deref())?;
-        // The variable may name the operator's socket, on which a tenant's credentials count for nothing.
+        // The context's server wins over `BULKHEAD_SERVER` if `--context` was given. It also wins if `BULKHEAD_CONTEXT`
+        // is set and `BULKHEAD_SERVER` is a local socket: there, a tenant's credentials would be ignored.
         let yields = |server: &std::ffi::OsString| {
             let is_local = server.as_encoded_bytes().starts_with(b"unix://");
             !context.server.is_empty() && (self.0.context.is_some() || file.is_some() && is_local)

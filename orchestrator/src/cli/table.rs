@@ -88,7 +88,7 @@ impl Table {
         row
     }
 
-    /// The objects are of one kind. The first call prints the titles too.
+    /// Prints a row for each object. All must be of one kind. The first call prints the titles too.
     pub fn print(&mut self, objects: &[Object]) -> io::Result<()> {
         let Some(kind) = objects.first().map(Object::kind) else { return Ok(()) };
         let titles = (self.widths.is_empty() && !self.headless).then(|| self.row(kind, None));

@@ -158,7 +158,7 @@ async fn take_snapshot(
     )?)
 }
 
-/// Applies the new size, and tries again if the volume's status changes in between.
+/// Applies the new size. Tries again if the volume changes, even only in its status, between the read and the write.
 async fn apply_size(api: &mut Api, reference: &Reference, bytes: u64) -> Result<Object, CliError> {
     loop {
         let mut volume = Object::from_resource(api.get(reference.clone()).await?.get_ref())?;
@@ -326,8 +326,8 @@ impl Export {
         }
         let (mut api, reference) = session.open_object(&self.object, "volume").await?;
         let dir = path.with_file_name("");
-        // An unnamed file leaves nothing behind, however this process ends. NFS and FAT cannot
-        // make one.
+        // Prefer an unnamed file, which leaves nothing behind however this process ends. NFS and FAT cannot make
+        // unnamed files, so fall back to a named temporary file.
         let digest = match staging::stage(&dir) {
             Ok(file) => {
                 let digest = self.receive(&mut api, reference, &file).await?;
@@ -351,7 +351,7 @@ impl Export {
         Ok(format!("wrote {}, {}", self.file.display(), checksums.map_err(about(&self.file))?))
     }
 
-    /// Returns the digest.
+    /// Downloads the export into `file`, and returns its digest.
     async fn receive(
         &self,
         api: &mut Api,

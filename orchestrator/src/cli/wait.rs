@@ -170,7 +170,7 @@ async fn await_one(
             }
             other => objects([other?.get_ref()]).next(),
         };
-        // Another object may have taken the name.
+        // If a newer object has taken the name, the awaited object counts as gone.
         let Some(now) = found.filter(|now| identity == 0 || identity == now.meta().created_version)
         else {
             return if wants_deletion { Ok(()) } else { Err(CliError::Gone(key.to_string())) };
@@ -179,7 +179,7 @@ async fn await_one(
             return Ok(());
         }
         identity = now.meta().created_version;
-        // The object is read once more after the watch has begun, so nothing falls between them.
+        // Start the watch and then read the object again, so that no change is missed between the two.
         let Some(changes) = &mut watch else {
             let request = WatchRequest { selection: Some(selection.clone()), resource_version: 0 };
             watch = Some(paced(async || api.watch(request.clone()).await).await?.into_inner());

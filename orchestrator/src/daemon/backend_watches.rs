@@ -1,5 +1,5 @@
-//! Connections that idle backends close when they have news, or when they die. Polling each backend
-//! every second would cost more than all else that it does.
+//! Connections to idle backends. A backend closes its connection when its status changes or when it dies, which wakes
+//! its object. Polling each backend every second would cost more than all else that an idle backend does.
 
 use std::collections::HashMap;
 use std::io;
@@ -17,7 +17,7 @@ use super::queue::WorkQueue;
 
 struct WatchConnection {
     key: Key,
-    /// The earliest time for the next pass, since a backend in trouble has news all the time.
+    /// The earliest time for the next pass. This limits the rate, since a backend in trouble has news all the time.
     not_before: Instant,
     _socket: UnixStream,
 }

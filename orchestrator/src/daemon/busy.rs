@@ -1,7 +1,7 @@
-//! Which objects have a snapshot or an export under way that their deletion has to wait for.
+//! Tracks the objects that have a snapshot or an export under way. Their deletion has to wait for that operation.
 //!
-//! This is kept only in memory. What unfinished work leaves on disk can be told from finished work,
-//! so the next daemon undoes it.
+//! This is kept only in memory. If the daemon dies, the next daemon recognises the files of unfinished operations, and
+//! removes them.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;

@@ -67,8 +67,8 @@ impl Daemon {
         self.vmm_users.reserve(&self.layout, &self.store, machine)
     }
 
-    /// The user who gets a machine's ports, or none if the daemon is not root. It is root if no user
-    /// can be reserved, and the machine's status then says why.
+    /// The user who owns a machine's ports, or None if the daemon is not root. If no user can be reserved for the
+    /// machine, the owner is root, and the machine's status says why.
     pub fn port_owner(&self, machine: &Object) -> Option<u32> {
         self.host.is_root.then(|| self.reserve_vmm_user(machine).map_or(0, |account| account.uid))
     }

@@ -27,8 +27,7 @@ use super::steps;
 use super::store::StoreState;
 
 pub const WAITING_FOR_SOURCE: &str = "WaitingForSource";
-/// The extended attribute in which an imported file has its retained bytes, in decimal. See
-/// [`set_retained`].
+/// The extended attribute that records an imported file's retained bytes, in decimal. See [`set_retained`].
 const RETAINED: &str = "user.bulkhead.retained";
 
 /// Why a disk's file cannot be made, checked or exported.
@@ -100,20 +99,21 @@ pub fn is_source_coming(daemon: &Daemon, clone: &Object) -> bool {
     rules::references(clone).into_iter().map(|(_, key)| key).all(is_coming)
 }
 
-/// What the file takes on the disk if that is more than `declared`, and else nothing. Blocks beyond
-/// its length are the filesystem's own, and are not counted.
+/// The space that the file takes on the disk, as a quantity. Empty unless that is more than `declared`. Blocks beyond
+/// the file's length are the filesystem's own, and are not counted.
 pub fn held_beyond(file: &Path, declared: u64) -> String {
     let held = file.metadata().map_or(0, |file| (file.blocks() * 512).min(file.len()));
     if held > declared { quantity::format(held) } else { String::new() }
 }
 
-/// Records what a qcow2 file holds in internal snapshots and compressed clusters. A guest's writes
-/// take new clusters, so the file can outgrow its size by that much.
+/// Records a qcow2 file's *retained* bytes: those in internal snapshots and compressed clusters. A guest's writes take
+/// new clusters and do not reuse those bytes, so the file can exceed the volume's size by that much.
 pub fn set_retained(file: &File, bytes: u64) -> io::Result<()> {
     Ok(fsetxattr(file, RETAINED, bytes.to_string().as_bytes(), XattrFlags::empty())?)
 }
 
-/// As [`held_beyond`], but a file that retains bytes counts with the most that its guest can make of it.
+/// Like [`held_beyond`], but a file with retained bytes counts as at least `size` plus those bytes. That is how large
+/// its guest's writes can make it.
 pub fn held_by_volume(file: &Path, size: u64) -> String {
     let mut digits = [0; 20];
     let len = getxattr(file, RETAINED, &mut digits).unwrap_or(0);
@@ -176,8 +176,9 @@ fn blank_qcow2(base: Option<&BackingFile>, keys: Option<&[u8]>) -> Vec<u8> {
     qcow2::create(name.as_deref().zip(base.map(|base| base.format)), keys)
 }
 
-/// Gives an encrypted clone a key for its present passphrase, if its file is still as [`create`]
-/// made it. Such a file has no size, and so no data: no passphrase has opened all of its layers.
+/// Replaces an encrypted clone's keys with new ones for its present passphrase, if its file is still as [`create`] made
+/// it. That loses nothing: such a file still has a size of zero, because no passphrase has yet opened all of its
+/// layers.
 pub fn rekey_if_blank(
     path: &Path,
     spec: &VolumeSpec,

@@ -25,7 +25,7 @@ impl ErrorCheckFds {
         if locked(&self.0).contains_key(&id) {
             return None;
         }
-        // Opening a named pipe that has taken the file's place would wait for a writer.
+        // Use `O_NONBLOCK`: if a named pipe has taken the file's place, a plain open would wait for a writer.
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(file).ok()?;
         let file = Arc::new(file);
         locked(&self.0).insert(id, Arc::clone(&file));

@@ -24,8 +24,8 @@ pub fn run(daemon: &Daemon) {
     }
 }
 
-/// Removes the incoming files that no object waits for. A daemon's death leaves them, and a backend
-/// can finish a snapshot just after it was given up.
+/// Removes the incoming files that no object waits for. Such a file is left when a daemon dies, or when a backend
+/// finishes a snapshot just after the daemon gave it up.
 pub fn sweep(daemon: &Daemon) {
     for (file, namespace, name) in daemon.layout.incoming_files() {
         let is_awaited = daemon.store.read(|state| {

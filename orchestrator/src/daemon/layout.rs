@@ -67,8 +67,8 @@ impl StateLayout {
         self.root.join("volumes")
     }
 
-    /// Where the finished file of a new volume or snapshot waits, until it is certain that the
-    /// object gets it.
+    /// The temporary path of a new volume's or snapshot's finished file. The file is renamed into place once the store
+    /// has the object.
     pub fn incoming_file(&self, object: &Object) -> PathBuf {
         let bulkhead_proto::Metadata { namespace, name, created_version, .. } = object.meta();
         self.volumes_dir().join(format!("{namespace}.{name}.{created_version}.incoming"))
@@ -84,7 +84,7 @@ impl StateLayout {
         fs::read_dir(self.volumes_dir()).into_iter().flatten().flatten().filter_map(parse).collect()
     }
 
-    /// The file is named after the volume, so that its data is found again even if the store has
+    /// The path of a volume's file. It is named after the volume, so that the data is found again even if the store has
     /// lost the volume.
     pub fn volume_file(&self, key: &Key) -> PathBuf {
         self.volumes_dir().join(&key.namespace).join(format!("{}.img", key.name))
@@ -116,7 +116,7 @@ impl StateLayout {
         }
     }
 
-    /// Whether anything new fits above the headroom.
+    /// Whether the state directory's filesystem has free space beyond its headroom, so that new objects may be made.
     pub fn has_room(&self) -> bool {
         has_room(&self.root)
     }

@@ -31,13 +31,13 @@ const SUFFIX: &str = ".origin";
 // Annotations of an origin: the id of the data, and for a clone the id of its source's data.
 const ID: &str = "id";
 const SOURCE_ID: &str = "source-id";
-// Annotations with the inodes of the data and of the origin file itself. If the origin's inode has
-// changed, the state directory is a copy, and the data's recorded inode means nothing.
+// Annotations with the inodes of the data and of the origin file itself. If the origin file's inode has changed, the
+// state directory has been copied, and the recorded inode of the data is ignored.
 const DATA_INODE: &str = "data-inode";
 const OWN_INODE: &str = "own-inode";
 
-/// Identifies the file at `path`, or is empty if there is none. If the data never changes, its
-/// length and modification time are included.
+/// Identifies the file at `path` by its inode and birth time. Empty if there is no file. With `is_constant`, for data
+/// that never changes, its length and modification time are included.
 fn inode_of(path: &Path, is_constant: bool) -> String {
     let describe = |file: fs::Metadata| {
         let content = is_constant.then(|| (file.len(), file.mtime(), file.mtime_nsec()));
@@ -56,7 +56,7 @@ fn data_inode(origin: &Object, data: &Path) -> String {
     inode_of(data, matches!(origin.kind(), Kind::Image | Kind::VolumeSnapshot))
 }
 
-/// Whether the origin knows which inode its data has.
+/// Whether the origin records its data's inode, and that record is still valid.
 fn is_bound(origin: &Object, data: &Path) -> bool {
     !annotation(origin, DATA_INODE).is_empty()
         && annotation(origin, OWN_INODE) == inode_of(&path_of(data), false)
@@ -99,7 +99,7 @@ fn source_of(object: &Object) -> Option<Source> {
     }
 }
 
-/// Empty if the object has no source, or the source has no origin.
+/// The id in the origin of a clone's source. Empty if the object has no source, or the source has no origin.
 fn source_id(daemon: &Daemon, object: &Object) -> io::Result<String> {
     let Some(source) = source_of(object) else { return Ok(String::new()) };
     let key = disks::source_key(&object.meta().namespace, &source);
@@ -133,7 +133,7 @@ fn is_of(origin: &Object, object: &Object) -> bool {
     birth(origin) == birth(object)
 }
 
-/// Why the data that was made for `origin` would be misread as that of `object`, if it would.
+/// Checks whether `object` may adopt the data that was made for `origin`. Returns the reason if it may not.
 fn mismatch(daemon: &Daemon, origin: &Object, object: &Object) -> io::Result<Option<&'static str>> {
     let layout = |volume: VolumeSpec| (disks::format_of(&volume), volume.encryption.is_some());
     let disk = |image: ImageSpec| (image.disk, disks::format_named(&image.format));
@@ -154,8 +154,9 @@ fn mismatch(daemon: &Daemon, origin: &Object, object: &Object) -> io::Result<Opt
     })
 }
 
-/// Whether the object has had its data without an origin: under a release that wrote none, or since
-/// the operator removed one to accept a replacement. A new object is reported on only after `claim`.
+/// Whether the object already had its data, although there is no origin. That happens if an earlier release wrote no
+/// origin, or if the operator removed the origin to accept replaced data. The sign is that the object has a status: a
+/// new object gets its first status only after `claim`.
 fn predates_origins(object: &Object) -> bool {
     let status: CommonStatus = object.status();
     !status.phase.is_empty()
@@ -165,8 +166,8 @@ fn predates_origins(object: &Object) -> bool {
             .all(|unmet| ![FOREIGN, NO_ROOM].contains(&unmet.reason.as_str()))
 }
 
-/// Makes the path the object's own, unless something is there that is not provably so. Call it
-/// before the data is made and before the object is first reported on.
+/// Makes the object the owner of the path `data`, and writes its origin. Refuses if the path holds data that is not
+/// provably the object's. Call this before the data is made and before the object's first status is stored.
 pub fn claim(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<Result<(), Unmet>> {
     let origin = read(data)?;
     let exists = data.symlink_metadata().is_ok();
@@ -241,7 +242,7 @@ fn is_mount(path: &Path) -> bool {
 pub fn ownership(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<Ownership> {
     Ok(match read(data)? {
         _ if data.symlink_metadata().is_err() => Ownership::Own,
-        // The data lies beneath the mount, and a deletion waits until that has gone.
+        // Something is mounted over the object's data. The data is still its own, and a deletion waits for the unmount.
         Some(origin) if is_of(&origin, object) && is_mount(data) => Ownership::Own,
         Some(origin) if has_other_data(&origin, data) => {
             if is_of(&origin, object) {
@@ -270,7 +271,8 @@ pub fn release(object: &Object, data: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// A snapshot has no manifest to apply again, so one that the store has lost is made from its origin.
+/// Recreates from their origins the snapshots that the store has lost, and returns their keys. Unlike other objects, a
+/// snapshot has no manifest that could be applied again.
 pub fn restore_snapshots(daemon: &Daemon) -> Result<Vec<Key>, StoreError> {
     let entries = |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().flatten();
     let files = entries(daemon.layout.volumes_dir()).flat_map(|dir| entries(dir.path()));

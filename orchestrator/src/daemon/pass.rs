@@ -32,10 +32,11 @@ pub struct Pass<'a> {
     pub key: Key,
     pub timers: Timers,
     pub began: Instant,
-    /// Writes that go into the status's transaction, since each transaction waits for the disk.
+    /// Writes that are deferred to the transaction that stores the status. They are batched because each transaction
+    /// waits for the disk.
     derived: Vec<DeferredWrite>,
-    /// The next status is saved before anyone can see it, if the disk allows. This is for a fact that
-    /// must not be shown and then forgotten.
+    /// If set, the next status is saved to disk before anyone can see it, as far as the disk allows. This is for a
+    /// fact, such as a lost write, that must not be shown and then forgotten in a crash.
     pub saves_status_first: bool,
 }
 
@@ -55,7 +56,8 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// Marks a Ready volume, network or share as Degraded. A pass that failed has not seen it work.
+    /// After a pass has failed, marks a Ready volume, network or share as Degraded, since the pass could not confirm
+    /// that it works.
     pub fn report_error(&mut self, message: String) {
         let Some(object) = self.daemon.store.get(&self.key) else { return };
         if !self.key.kind.has_backend() || object.phase() != Some(Phase::Ready) {
@@ -87,7 +89,7 @@ impl<'a> Pass<'a> {
         common: &CommonStatus,
         own: &impl Message,
     ) -> Result<bool, StoreError> {
-        // Encoded messages merge by being joined.
+        // Concatenating two encoded protobuf messages merges their fields.
         self.store_status([common.encode_to_vec(), own.encode_to_vec()].concat())
     }
 
@@ -99,7 +101,7 @@ impl<'a> Pass<'a> {
             Some(transaction.put(Object { status, ..Object::clone(now) }))
         };
         if std::mem::take(&mut self.saves_status_first) {
-            // If it cannot be saved, it is shown all the same below.
+            // Ignore a failure to save. The `record` below then still makes the status visible.
             let _ = self
                 .daemon
                 .store

@@ -69,7 +69,7 @@ impl Authority {
         mut parameters: CertificateParams,
         purpose: ExtendedKeyUsagePurpose,
     ) -> Result<(Certificate, KeyPair), PkiError> {
-        // One purpose each, so that a tenant cannot pose as the daemon.
+        // Each certificate is for either a client or a server, so that a tenant cannot pose as the daemon.
         parameters.extended_key_usages = vec![purpose];
         parameters.use_authority_key_identifier_extension = true;
         let key = KeyPair::generate()?;
@@ -99,7 +99,7 @@ impl Authority {
     }
 }
 
-/// The name of a certificate's Credential, and the digest that it holds.
+/// Returns the name of the Credential object for a certificate, and the certificate's SHA-256.
 pub fn fingerprint(certificate: &[u8]) -> (String, String) {
     let digest = Sha256::digest(certificate);
     (format!("{digest:.12x}"), format!("{digest:x}"))

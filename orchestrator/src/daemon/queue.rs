@@ -7,9 +7,8 @@ use std::time::{Duration, Instant};
 use bulkhead_host::locked;
 use bulkhead_proto::Key;
 
-/// The most passes that run at once. A pass that has lasted `FRESH_FOR` is waiting for something,
-/// such as a backend that does not answer, and no longer counts. So no number of slow objects
-/// delays another.
+/// The most passes that run at once. A pass that has lasted `FRESH_FOR` is taken to be waiting, as for a backend that
+/// does not answer, and no longer counts. So slow objects, however many, do not hold up the others.
 const MAX_FRESH: usize = 8;
 const FRESH_FOR: Duration = Duration::from_millis(10);
 
@@ -44,7 +43,7 @@ impl WorkQueue {
         self.changed.notify_one();
     }
 
-    /// Waits for an object. Call `release` when done with it.
+    /// Waits until an object's pass is due, and returns its key. Call `release` when the pass has ended.
     pub fn take(&self) -> Key {
         let mut schedule = locked(&self.schedule);
         loop {

@@ -13,10 +13,11 @@ use rustix::fs::{FallocateFlags, XattrFlags, fallocate, fsetxattr};
 const BLOCKS: &str = "store.reserve";
 const INODES: &str = "inodes.reserve";
 const PROBE: &str = "probe.reserve";
-/// What one step gives up. It is enough to start a backend or to store a change.
+/// How much of the reserve is released at a time. It is enough to start a backend or to store a change.
 const STEP_BYTES: u64 = 1 << 20;
 const STEP_INODES: u64 = 8;
-/// The metadata that each reserved inode takes on btrfs, in an attribute that fills a tree's leaf.
+/// The size of the extended attribute on each reserved inode. On btrfs it fills a leaf of the metadata tree, and so
+/// reserves metadata space.
 const METADATA_BYTES: usize = 15_000;
 /// Room that was given up is left free for this long, for the backend that is starting.
 const RETAKE_AFTER: Duration = Duration::from_secs(3);
@@ -38,12 +39,12 @@ impl Reserve {
         Space::of(File::open(&self.dir)?)
     }
 
-    /// Gives up as much as it takes for a few small files to be written. Returns false if the
-    /// disk has plenty of room.
+    /// Releases as much of the reserve as it takes to write a few small files. Returns false, and releases nothing, if
+    /// the disk has plenty of room.
     pub fn make_room(&self) -> bool {
         let Ok(space) = self.space() else { return false };
         let is_tight = space.free_bytes < 4 * STEP_BYTES || space.free_inodes < 4 * STEP_INODES;
-        // btrfs counts no inodes, and can run out of room for metadata while it has some for data.
+        // btrfs reports no inode count, and can run out of metadata space while it has data space. So probe it.
         if !is_tight && (space.total_inodes > 0 || self.try_room().is_ok()) {
             return false;
         }
@@ -75,7 +76,7 @@ impl Reserve {
             (0..STEP_INODES).map(|_| tempfile::tempfile_in(&self.dir)).collect();
         let files = files.map_err(|_| Lack::Inodes)?;
         let taken = fallocate(&files[0], FallocateFlags::empty(), 0, STEP_BYTES / 2);
-        // XFS frees a closed file's blocks only some time later.
+        // Truncate the file now, since XFS frees a closed file's blocks only some time later.
         let _ = files[0].set_len(0);
         taken.map_err(|_| Lack::Blocks)
     }
@@ -110,8 +111,7 @@ impl Reserve {
                 .is_ok_and(|space| self.take_blocks(space).and(self.take_inodes(space)).is_ok())
     }
 
-    /// Whether room was given up long enough ago for `refill` to take it back. True once for each
-    /// such time.
+    /// Whether room was released long enough ago for `refill` to take it back. Returns true only once per release.
     pub fn take_need(&self) -> bool {
         let mut needed = locked(&self.needed);
         needed.take_if(|at| at.elapsed() > RETAKE_AFTER).is_some()
@@ -150,7 +150,7 @@ enum Lack {
     Inodes,
 }
 
-/// Whether the filesystem of `dir` has any space above its headroom. True if that cannot be told.
+/// Whether the filesystem of `dir` has any free space beyond its headroom. True if the filesystem cannot be queried.
 pub fn has_room(dir: &Path) -> bool {
     File::open(dir).and_then(Space::of).map_or(true, |space| space.require(0).is_ok())
 }

@@ -20,7 +20,7 @@ const LOG_BYTES: u64 = 1 << 20;
 /// The directory under `run/` of one backend or machine.
 pub struct RunDir {
     pub dir: PathBuf,
-    /// The directory's name, which has nothing that a user typed.
+    /// The directory's name. It is a hash, and contains no text from a user.
     pub id: String,
 }
 
@@ -41,12 +41,12 @@ impl RunDir {
     }
 
     pub fn write(&self, name: &str, content: &[u8]) -> io::Result<()> {
-        // Skip an identical write, so that a restart on a full disk needs no room. Empty content is
-        // a log, which must be a new file.
+        // Skip a write that would change nothing, so that a restart on a full disk needs no space. Empty content is the
+        // exception: it resets a log, which must become a new file.
         if !content.is_empty() && fs::read(self.path(name)).is_ok_and(|there| there == content) {
             return Ok(());
         }
-        // Make no new run directory in the headroom, which is for the objects that already run.
+        // Refuse a new run directory if only the headroom is left. The headroom is for the objects that already run.
         if !self.dir.exists() && !reserve::has_room(&self.dir.with_file_name("")) {
             return Err(rustix::io::Errno::NOSPC.into());
         }

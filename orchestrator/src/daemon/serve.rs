@@ -55,7 +55,7 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
         std::process::abort();
     }));
 
-    // Opened now, so that a package upgrade does not change which release this daemon starts.
+    // Open `bulkhead-backend` now, so that a package upgrade does not change which release this daemon starts.
     if let Err(error) = Executable::backend() {
         tracing::error!("{error}");
     }

@@ -1,5 +1,5 @@
-//! Stopping all that a daemon has left running. Objects, volumes and shares stay, so the next daemon
-//! starts it all again, as after a reboot.
+//! `bulkhead teardown`: stops every machine and backend that a daemon has left running. The objects and their data
+//! stay, so the next daemon starts everything again, as after a reboot.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -75,8 +75,8 @@ pub fn run(Options { state_dir, check, force }: Options) -> Result<(), TeardownE
     Ok(writeln!(io::stdout(), "nothing of {} is running", dir.display())?)
 }
 
-/// Teardown kills and removes much in the directory, so a mistyped path must not pass for a state
-/// directory.
+/// Whether `dir` looks like a state directory. Teardown kills processes and removes files, so it must refuse a mistyped
+/// path.
 fn is_state_dir(dir: &Path) -> bool {
     ["run", "lock", pki::AUTHORITY_FILE].iter().all(|name| dir.join(name).exists())
 }

@@ -16,7 +16,7 @@ const STEADY: Duration = Duration::from_secs(10);
 
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
 
-/// The timers of one object. A new daemon starts them afresh, which only shifts a wait a little.
+/// The timers of one object. They are kept only in memory: a new daemon resets them, which only shifts a wait a little.
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Timers {
     /// The last start, and the generation of the spec that it was for.
@@ -73,7 +73,8 @@ impl Timers {
         self.stopping_since.get_or_insert_with(Instant::now).elapsed()
     }
 
-    /// Paces a check that costs too much for every pass. The check is due at once after a start.
+    /// Rate-limits a check that costs too much for every pass. Returns true at most once per `interval`, and at once
+    /// after a start.
     pub fn is_check_due(&mut self, interval: Duration) -> bool {
         let is_due = self.checked.is_none_or(|at| at.elapsed() >= interval);
         self.checked = if is_due { Some(Instant::now()) } else { self.checked };

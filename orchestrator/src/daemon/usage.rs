@@ -61,9 +61,9 @@ fn volume_bytes(volume: &Object) -> u64 {
     let status: VolumeStatus = volume.status();
     let [wanted, size, held] =
         [&spec.size, &status.size, &status.held].map(|size| quantity::bytes(size));
-    // What the file holds beyond the volume's size stays as the volume grows.
+    // Bytes that the file holds beyond the volume's size are still there after a growth, so they count on top.
     let excess = held.saturating_sub(if size == 0 { wanted } else { size });
-    // The size can exceed the spec's, if a growth took place just as it was cancelled.
+    // Count the larger size. The served size can exceed the spec's, if a growth took place just as it was cancelled.
     wanted.max(size).saturating_add(excess)
 }
 

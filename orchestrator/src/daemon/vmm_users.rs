@@ -17,8 +17,9 @@ use super::store::Store;
 pub struct VmmUsers(Mutex<BTreeMap<Key, Reservation>>);
 
 impl VmmUsers {
-    /// A machine keeps the user that it last ran as, even if the store loses it and it is declared
-    /// again, unless another machine has taken that user meanwhile.
+    /// Reserves and returns the user of a machine's VMM. A machine keeps the user that it last ran as, even if the
+    /// store has lost the machine and it is declared again. It gets a new user only if another machine has taken the
+    /// old user.
     pub fn reserve(
         &self,
         layout: &StateLayout,
@@ -59,8 +60,8 @@ impl VmmUsers {
     }
 }
 
-/// The user that a new machine tries first. Each store starts from its own offset, since a host may
-/// have several stores, or lose one.
+/// The user that a new machine tries first. The id starts from an offset that differs for each store, since a host may
+/// have several stores, or replace a lost store with a new one.
 fn preferred(layout: &StateLayout, store: &Store, machine: &Object) -> Account {
     let first = store.get(&Key::of_namespace(DEFAULT_NAMESPACE));
     let store = format!(

@@ -1,4 +1,4 @@
-//! The calls of a daemon's API, since that daemon started.
+//! Metrics of the calls to the daemon's API, counted since the daemon started.
 
 use std::time::Duration;
 

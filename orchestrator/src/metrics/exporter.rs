@@ -30,7 +30,8 @@ pub enum ExporterError {
     Io(#[from] io::Error),
 }
 
-/// Serves HTTP for the process on standard input, until that ends.
+/// Serves `/metrics` for the backend process whose socket is this process's standard input. Exits when that socket is
+/// closed.
 pub fn run_exporter() -> Result<(), ExporterError> {
     rustix::thread::set_name(c"bulkhead-export").map_err(io::Error::from)?;
     let (config, listener): (ExporterConfig, Fd) = ipc::receive(io::stdin())?;
@@ -55,7 +56,7 @@ fn fetch() -> Result<String, ExporterError> {
     Ok(String::from_utf8_lossy(&memory::read_whole(&text)?).into())
 }
 
-/// The exporter can open nothing, connect nowhere, start no process and signal none.
+/// Confines the exporter, so that it can open no file, connect nowhere, and start or signal no process.
 fn confine(config: &ExporterConfig) -> Result<(), ExporterError> {
     use libc::*;
     config.placement.enter()?;

@@ -1,4 +1,4 @@
-//! Serves `/metrics` over HTTP.
+//! Serves `/metrics` over HTTP. Both the daemon and a standalone backend's exporter process run this code.
 
 mod api;
 
@@ -23,8 +23,8 @@ pub use self::exporter::{ExporterError, run_exporter};
 use crate::fleet::Member;
 
 const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-/// The most open connections. One more closes the oldest, so idle clients cannot use up descriptors
-/// or keep a scrape out.
+/// The most open connections. A connection beyond that closes the oldest, so that idle clients cannot use up
+/// descriptors or keep a scrape out.
 const CONNECTIONS: usize = 16;
 
 // The address that `--metrics` listens on. Clap would show a doc comment as help.

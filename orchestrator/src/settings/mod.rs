@@ -42,7 +42,7 @@ fn id(
     if name.is_empty() {
         return Ok(None);
     }
-    // To the kernel, the highest number means "leave it as it is".
+    // Refuse `u32::MAX`, which `chown` takes to mean "leave the id unchanged".
     let id = name.parse().ok().or_else(|| look_up(name)).filter(|&id| id != u32::MAX);
     id.map(Some).ok_or_else(|| format!("there is no {kind} {name}"))
 }

@@ -84,7 +84,7 @@ enum RolloutCommand {
     },
 }
 
-/// What an action comes to: a request on the control socket, or signals.
+/// What an action does: it sends a request to the control socket, or it kills processes.
 #[derive(Debug, Clone)]
 pub enum Effect {
     Ask(Request),
@@ -160,7 +160,7 @@ impl Action {
         }
     }
 
-    /// For how long it makes the disk slow.
+    /// How long this action makes the disk slow. None for any other kind of action.
     pub fn slowness(&self) -> Option<Duration> {
         match self.effect {
             Effect::Ask(Request::SlowDisk { duration, .. }) => Some(duration),

@@ -84,7 +84,7 @@ pub fn requests(backends: &[BackendSummary], log: &RunLog) -> Check {
 pub fn connections(statuses: &Statuses) -> Check {
     let problem = |(first, last): &(&Status, Option<Status>)| {
         let Some(last) = last else { return Some(format!("{} does not answer", first.name)) };
-        // Each domain of a share connects to its volume anew.
+        // Skip a volume that backs a share: each new domain of the share reconnects to it, which is no failure.
         if statuses.iter().any(|(share, _)| {
             share
                 .domain

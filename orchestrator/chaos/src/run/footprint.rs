@@ -15,9 +15,9 @@ use crate::statistics::percentile;
 use bulkhead_backend_main::fleet;
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// Over less time, warming up and leaking look alike.
+/// The shortest scenario whose memory use is judged. Over less time, warming up and leaking look alike.
 pub const SHORTEST_SECONDS: f64 = 120.0;
-/// Usage counts as flat if it grows by at most a tenth plus this much.
+/// Usage counts as flat if it grows by at most a tenth, plus this many kibibytes or descriptors.
 const SPARE_KIBIBYTES: u64 = 256;
 const SPARE_DESCRIPTORS: u64 = 16;
 

@@ -131,7 +131,7 @@ fn judge(
         let throughputs = Vec::from_iter(watchers.into_iter().map(joined));
         (log, seconds_since(start), throughputs, joined(sampler))
     });
-    // An interrupted run still asks the guest for its report.
+    // Clear the interruption, so that an interrupted run can still ask the guest for its report.
     interruption.forget();
     let guest = targets
         .test_bed

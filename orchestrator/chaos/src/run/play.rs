@@ -108,8 +108,8 @@ impl<'a> Player<'a> {
         Self { targets, interruption, start, log: RunLog::default(), observed }
     }
 
-    /// With `time`, each scenario plays for an equal share of it, and its count of rounds is
-    /// ignored.
+    /// Plays the scenarios and returns the log. With `time`, each scenario plays for an equal share of that time, and
+    /// its count of rounds is ignored.
     pub fn play(mut self, scenarios: &[Scenario], seed: u64, time: Option<Duration>) -> RunLog {
         for scenario in scenarios {
             let (start, first_step) = (seconds_since(self.start), self.log.steps.len());
@@ -142,7 +142,7 @@ impl<'a> Player<'a> {
         seed: u64,
         time: Option<Duration>,
     ) -> Result<(), String> {
-        // A scenario makes the same choices whichever others are played with it.
+        // Seed each scenario from its own name, so that its choices do not depend on which other scenarios are played.
         let mut random =
             Rng::with_seed(seed ^ u64::from(crc32fast::hash(scenario.name.as_bytes())));
         let (mut planned_steps, began) =
@@ -180,7 +180,7 @@ impl<'a> Player<'a> {
                     time.map_or(bar.position() + 1, |_| began.elapsed().as_millis() as u64),
                 );
             }
-            // Only whole rounds, so that an upgrade is never left without its undo.
+            // Stop only at the end of a round, so that an upgrade is never left without its undo.
             if bar.position() >= length {
                 return Ok(());
             }

@@ -84,10 +84,10 @@ pub struct Step {
     #[serde(rename = "do")]
     pub first: Action,
     pub meanwhile: Option<Action>,
-    /// `meanwhile` comes at a random moment of this time.
+    /// The action `meanwhile` comes after a random delay of up to this long.
     #[serde(default, deserialize_with = "time")]
     pub within: Duration,
-    /// On all services at once, and not on one after the other.
+    /// Whether the step acts on all services at once, and not on one after the other.
     #[serde(default)]
     pub together: bool,
     services: Option<Vec<Service>>,

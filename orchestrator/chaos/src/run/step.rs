@@ -64,8 +64,8 @@ impl StepRun<'_> {
         self.await_each("to serve with a standby and a deputy", |_, status| is_recovered(status))
     }
 
-    /// `before` is from [`Self::await_recovered`]. Returns the names of the backends that had no
-    /// load afterwards.
+    /// Causes the step's faults and waits for the recovery. `before` is the result of [`Self::await_recovered`].
+    /// Returns the names of the backends that had no load afterwards.
     pub fn play(&self, before: &[Status]) -> Result<Vec<String>, StepError> {
         self.cause_faults(before)
             .and_then(|()| self.await_recovery(before))
@@ -76,7 +76,8 @@ impl StepRun<'_> {
         let Step { first, meanwhile, .. } = self.step;
         let victims = self.find_victims(first, before)?;
         let Some(second) = meanwhile else { return self.act(first, &victims) };
-        // Chosen now, so that `kill standby` finds the standby in the middle of its takeover.
+        // Look up the second action's victims before the first action, so that `kill standby` hits the old standby in
+        // the middle of its takeover.
         let mut later_victims = self.find_victims(second, before)?;
         if first.returns_at_once() {
             self.act(first, &victims)?;
@@ -178,7 +179,8 @@ impl StepRun<'_> {
         }
         self.interruption
             .pause(step.actions().filter_map(Action::slowness).max().unwrap_or_default())?;
-        // A request to a supervisor that is killed may never have been read.
+        // If the step kills the supervisor, a request to it may never have been read. Then only a killed tender is sure
+        // to cause a recovery.
         let must_recover = step.actions().any(|action| {
             action.ends_a_generation()
                 && (action.kills(Victim::Tender) || !step.kills(Victim::Supervisor))
@@ -187,7 +189,8 @@ impl StepRun<'_> {
             !status.fault_pending
                 && (!must_recover || status.recovery_count > before[index].recovery_count)
         })?;
-        // A tender that has been stopped still holds its role.
+        // A tender that was stopped with SIGSTOP still holds its role, so wait for a heartbeat that is newer than the
+        // fault.
         self.await_each("to have a tender that runs", |_, status| {
             Duration::from_micros(status.heartbeat_age_micros) < injected_at.elapsed() / 2
         })?;

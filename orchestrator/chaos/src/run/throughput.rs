@@ -8,7 +8,7 @@ use super::play::seconds_since;
 use super::targets::TargetBackend;
 
 const FINEST: Duration = Duration::from_millis(100);
-/// About what a plot can show. A longer run is sampled more coarsely.
+/// The most samples that are kept, which is about what a plot can show. A longer run is sampled more coarsely.
 const MAX_SAMPLES: usize = 2000;
 
 /// Each interval's end in seconds, and its rate.

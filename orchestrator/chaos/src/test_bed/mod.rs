@@ -62,7 +62,8 @@ pub struct TestBed {
     interruption: Interruption,
 }
 
-/// This program, out of Ctrl-C's reach, since the guest may have a report to give first.
+/// A command that runs this program in a process group of its own. Ctrl-C must not reach it, since the guest may still
+/// have a report to give.
 fn bulkhead() -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("bulkhead").process_group(0);
@@ -196,7 +197,7 @@ fn tear_down(state_dir: &Path) -> io::Result<()> {
     Err(io::Error::other(message.trim().trim_start_matches("error: ")))
 }
 
-/// Returns the machine once it runs.
+/// Applies the manifests, waits until the test bed's machine runs, and returns that machine.
 async fn apply(api: &mut Api, manifests: &[Object]) -> Result<Object, TestBedError> {
     let resources = manifests.iter().map(Object::to_resource).collect();
     api.apply(ApplyRequest { resources, dry_run: false }).await?;

@@ -44,7 +44,7 @@ pub const LOG_LEVELS: [(&str, LevelFilter); 7] = [
     ("trace", LevelFilter::TRACE),
 ];
 
-/// What libvirt asks before it chooses how to spell the flags.
+/// The answer to `--print-capabilities`, from which libvirt learns how to spell the flags.
 const CAPABILITIES: &str = r#"{"type": "fs", "features": ["separate-options"]}"#;
 const MAX_SOCKET_PATH_BYTES: usize = 107;
 
@@ -230,8 +230,7 @@ impl FsArgs {
             uids: rules("--translate-uid", &self.translate_uid)?,
             gids: rules("--translate-gid", &self.translate_gid)?,
         };
-        // A second --shared-dir would let anyone who can append arguments choose another
-        // directory.
+        // Refuse a second --shared-dir, which would let anyone who can append arguments choose another directory.
         let [directory] = &self.shared_dir[..] else {
             return Err(CliError::Usage("give --shared-dir once"));
         };
@@ -312,8 +311,8 @@ fn name_of_listener(descriptor: i32) -> Result<Option<String>, CliError> {
         .map(Into::into))
 }
 
-/// A path beside the VMM's socket, or else one in the runtime directory that has this process's
-/// pid.
+/// The default control socket under `--fd`. It lies beside the VMM's socket if that has a short enough path. Otherwise
+/// it lies in the runtime directory, and is named after this process's pid.
 fn control_socket_for(listener: &Option<String>) -> io::Result<String> {
     if let Some(beside) = listener
         .as_ref()

@@ -323,7 +323,7 @@ mod tests {
         scheduling: Scheduling,
     }
 
-    /// The help spells the durations out, so they are written twice.
+    /// The default durations are written twice, in `defaults` and as text for the help. This checks that they agree.
     #[test]
     fn no_flags_give_the_default_policy() {
         let Flags { recovery, scheduling } = Flags::parse_from(["bulkhead"]);

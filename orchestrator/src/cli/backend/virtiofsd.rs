@@ -16,7 +16,7 @@ pub struct Legacy {
     announce_submounts: bool,
     #[arg(long, hide = true)]
     allow_mmap: bool,
-    /// Set-id bits are cleared with it or without it.
+    /// Ignored: set-id bits are cleared whether or not this flag is given.
     #[arg(long, hide = true, alias = "no-killpriv-v2")]
     killpriv_v2: bool,
     /// The filter is enforced whatever this says. Kata passes `none`.
@@ -38,7 +38,7 @@ macro_rules! unhonoured {
         }
 
         impl Unhonoured {
-            /// `never` is how virtiofsd turns some of them off.
+            /// Fails if any of these flags is given. The value `never` is accepted, since it turns a feature off.
             pub fn refuse(&self) -> Result<(), CliError> {
                 $(if self.$flag.as_ref().is_some_and(|value| value != "never") {
                     return Err(CliError::Unhonoured(format!("--{}", stringify!($flag).replace('_', "-")), $reason));

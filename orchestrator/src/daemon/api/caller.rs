@@ -1,4 +1,4 @@
-//! Who is calling, and what they may reach. Every RPC names its objects through this.
+//! Who is calling, and what they may reach. Every RPC resolves the names of its objects through [`Caller`].
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -122,7 +122,8 @@ impl Caller {
         }
     }
 
-    /// Each import has a thread and an image job, so a namespace has one at a time.
+    /// Takes a tenant's permit to import. Each import costs a thread and an image job, so a namespace may run only one
+    /// import at a time.
     pub fn import_permit(&self) -> Result<Option<SemaphorePermit<'_>>, Status> {
         let Self::Tenant { imports, .. } = self else { return Ok(None) };
         let busy = |_| Status::resource_exhausted("a namespace imports one image at a time");
@@ -148,7 +149,7 @@ impl Caller {
         }
     }
 
-    /// The one namespace that a call is about; none means all.
+    /// The namespace that a call is limited to. None means all namespaces, which only the operator may ask for.
     pub fn scope(&self, typed: &str) -> Result<Option<String>, Status> {
         match self {
             Self::Operator => Ok(Some(typed.to_owned()).filter(|typed| !typed.is_empty())),

@@ -81,7 +81,7 @@ impl SnapshotExport {
         caller: Caller,
         responses: ResponseSender<Piece>,
     ) -> Result<(), Status> {
-        // The thread ends once this future has been dropped.
+        // Dropping this future drops the guard, which cancels the thread that reads the snapshot.
         let (cancellation, _guard) = Cancellation::new();
         let (sender, mut pieces) = tokio::sync::mpsc::channel(4);
         let send =
@@ -100,7 +100,8 @@ impl SnapshotExport {
             cutting.await.map_err(failed)?.map_err(|error| caller.censor(failed(error)))
         };
         let deletion = async {
-            // A temporary snapshot is deleted as soon as its last piece has been cut.
+            // Wait for a deletion that comes while the snapshot is still being read. A later deletion is no error: a
+            // temporary snapshot is deleted as soon as its last piece has been read.
             while block_in_place(|| {
                 daemon.still_has(&snapshot) || !daemon.busy.is_busy(&snapshot.key())
             }) {
@@ -138,7 +139,7 @@ impl SnapshotExport {
         }
         let mut image_job =
             disks::image_job(daemon, config, ImageJobKind::Export, &spec.isolation)?;
-        // The name may have passed to another snapshot before the job began.
+        // Check that the opened file is the right one: the snapshot may have been deleted, and its name reused.
         if !daemon.still_has(&self.snapshot) {
             return Err(io::Error::other("it was deleted").into());
         }

@@ -31,8 +31,8 @@ use crate::daemon::store::{StoreState, Transaction};
 use crate::daemon::usage::QuotaUsage;
 use crate::pieces::{self, Ending, Joiner, PieceError};
 
-/// A file may exceed its volume's size by an eighth plus this much, for its tables and its LUKS
-/// header.
+/// An imported qcow2 or LUKS file may exceed its volume's size by an eighth plus this many bytes, for its tables and
+/// its LUKS header.
 const OVERHEAD_BYTES: u64 = 16 << 20;
 const PIECE_TIMEOUT: Duration = Duration::from_secs(60);
 const IMAGE_JOB_RECHECK: Duration = Duration::from_millis(20);
@@ -152,7 +152,7 @@ fn check_quota(
         .map_err(|problem| Status::resource_exhausted(problem.to_string()))
 }
 
-/// What the file that is arriving counts in its namespace's quota.
+/// The bytes of an import under way that are charged to its namespace's quota. Dropping this releases them.
 struct StorageReservation<'a> {
     daemon: &'a Daemon,
     namespace: &'a str,
@@ -180,7 +180,8 @@ impl Drop for StorageReservation<'_> {
     }
 }
 
-/// Hashing takes time in proportion to the file's size, so it is cancelled when the call ends.
+/// Checks the file against the SHA-256 that the client sent. Hashing a large file is slow, so it is cancelled when the
+/// call ends.
 async fn check_sha256(file: Arc<File>, said: String) -> Result<(), Status> {
     let (cancellation, _guard) = Cancellation::new();
     let hash = move || {

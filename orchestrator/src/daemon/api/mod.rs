@@ -39,7 +39,8 @@ use super::context::Daemon;
 use super::error::DaemonError;
 
 const MAX_OPERATOR_REQUEST_BYTES: usize = 2 << 20;
-/// Kept small, since a request can take hundreds of times as much memory once it is decoded.
+/// The largest request from a tenant. It is small, since a decoded request can take hundreds of times its size in
+/// memory.
 const MAX_TENANT_REQUEST_BYTES: usize = 128 << 10;
 const MAX_STREAMS_PER_CONNECTION: u32 = 64;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -112,7 +113,7 @@ pub async fn serve(
             )
         }
     };
-    // The state directory's lock shows that any socket there is a dead daemon's.
+    // Remove any old socket. This daemon holds the state directory's lock, so that socket is a dead daemon's.
     let socket = daemon.layout.root.join(API_SOCKET);
     let _ = std::fs::remove_file(&socket);
     daemon.reserve.make_room();

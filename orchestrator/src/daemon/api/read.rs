@@ -136,8 +136,8 @@ fn gather(items: &[&[u8]]) -> Vec<Bytes> {
     items.iter().map(|item| page.split_to(item.len())).collect()
 }
 
-/// A watch's position in the store's changes. Events are read from the store itself and not queued,
-/// so a slow watcher costs no memory and misses no object's last state.
+/// A watch's position in the store's index of changes. Events are read from the store and are not queued, so a slow
+/// watcher costs no memory, and still sees the last state of every object.
 pub struct Watcher {
     filter: ObjectFilter,
     seen: u64,
@@ -157,8 +157,8 @@ impl Watcher {
             if seen != 0 && state.changes_after(seen).is_none() {
                 return Err(too_old());
             }
-            // If an object has changed since that revision, its old labels are unknown, so assume
-            // that it matched.
+            // Find the objects that the client may have seen matching. If an object has changed since the revision that
+            // the watch resumes from, its old labels are unknown, so assume that it matched.
             let may_match = |(key, object): &(&Key, &Arc<Object>)| {
                 let has_changed = object.meta().resource_version > seen;
                 object.meta().created_version <= seen
@@ -198,8 +198,8 @@ impl Watcher {
             let is_in = has_labels && !change.is_deletion;
             let was_in = match &mut self.shown {
                 Some(shown) if is_in => !shown.insert(key),
-                // The labels of an object that was deleted while the client was away are unknown
-                // too.
+                // The object was deleted while the client was away, so the labels that the client saw are unknown.
+                // Report the deletion if the client could have known the object.
                 Some(_) if change.is_deletion && self.missed.contains(&revision) => {
                     has_labels || object.meta().created_version <= *self.missed.start()
                 }

@@ -106,7 +106,7 @@ impl Api {
                 () = credentials_end(&daemon, &caller) => Err(revoked()),
                 ended = producing => ended,
             };
-            // A caller that does not read must not keep one of its namespace's open calls.
+            // Release the call's slot in its namespace's limit now. The send below blocks if the caller does not read.
             drop(caller);
             if let Err(error) = ended {
                 let _ = sender.send(Err(error)).await;

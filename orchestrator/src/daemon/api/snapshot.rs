@@ -48,7 +48,7 @@ fn pause(cancellation: &Cancellation) -> Result<(), Status> {
     if cancellation.is_wanted() { Ok(()) } else { Err(Status::cancelled("the caller has gone")) }
 }
 
-/// Waits for an object that is about to be ready, and refuses one that is not.
+/// Waits while the object is on its way to Ready, and returns it. Fails if it is in any other state, or on a timeout.
 pub fn await_ready(
     daemon: &Daemon,
     caller: &Caller,
@@ -67,7 +67,7 @@ pub fn await_ready(
             _ if object.is_being_deleted() => return Err(refuse("it is being deleted")),
             _ if Instant::now() > deadline => return Err(refuse(message)),
             _ if !is_current => {}
-            // A snapshot is the way to save the data of a file that has been removed.
+            // Accept a volume whose file has been removed, since a snapshot is the way to save its data.
             (Some(Phase::Ready), _) | (Some(Phase::Degraded), "FileMissing") => return Ok(object),
             (Some(Phase::Pending), disks::WAITING_FOR_SOURCE)
                 if !disks::is_source_coming(daemon, &object) =>
@@ -129,7 +129,8 @@ pub fn take(
     }
 }
 
-/// Waits for a snapshot of this name whose copy has ended without a file, and which is about to go.
+/// If an abandoned snapshot has this name, waits until the reconciler has removed it. A snapshot is abandoned if its
+/// copy ended without producing a file.
 fn await_removal(daemon: &Daemon, key: &Key, cancellation: &Cancellation) -> Result<(), Status> {
     let deadline = Instant::now() + RESTART_TIMEOUT;
     let is_given_up =
@@ -196,7 +197,8 @@ fn store(
     Ok(snapshot)
 }
 
-/// The backend writes an incoming file, which gets the snapshot's name only if it is still wanted.
+/// Has the backend copy the volume to an incoming file. That file is renamed to the snapshot's path only if the
+/// snapshot is still wanted.
 fn copy(
     daemon: &Daemon,
     caller: &Caller,
@@ -225,7 +227,7 @@ fn copy(
         }
         pause(cancellation)?;
     };
-    // The volume may have grown or filled since it was measured.
+    // Measure again, since the volume may have grown or filled since the snapshot was first stored.
     let bytes = status.disk.map_or(0, |disk| disk.bytes);
     let spec = VolumeSnapshotSpec { size: quantity::format(bytes), ..pending.spec() };
     let held = disks::held_beyond(&incoming, bytes);

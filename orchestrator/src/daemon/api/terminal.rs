@@ -127,7 +127,8 @@ pub fn console_socket(
     socket.map_err(|_| Status::failed_precondition(format!("{key} is not running")))
 }
 
-/// Ends when the machine stops or the caller hangs up. The end of the caller's input is neither.
+/// Relays between the caller and a machine's console, until the machine stops or the caller hangs up. Output goes on
+/// after the caller's input has ended.
 pub async fn relay(
     socket: UnixStream,
     first: Vec<u8>,

@@ -25,7 +25,7 @@ use crate::daemon::usage::QuotaUsage;
 const MAX_APPLIED: usize = 1000;
 /// Enough to delete everything that a namespace can hold.
 const MAX_DELETED: usize = 30_000;
-/// How long a cancellation waits for a pass of the deletion to end.
+/// How long `cancel_deletion` waits for a pass that is removing the object.
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(2);
 
 fn check_batch(len: usize, most: usize) -> Result<(), Status> {
@@ -83,8 +83,8 @@ struct Applied {
 }
 
 impl Applied {
-    /// Ignores a few bytes of growth, so that a tenant can still stop a machine when the disk is
-    /// full.
+    /// Whether the change makes the store larger. A few bytes of growth are ignored, so that a tenant can still stop a
+    /// machine when the disk is full.
     fn takes_room(&self) -> bool {
         const FEW_BYTES: usize = 16;
         self.old.as_ref().is_none_or(|old| self.new.encoded_len() > old.encoded_len() + FEW_BYTES)
@@ -99,7 +99,8 @@ pub fn apply(
     apply_with(daemon, caller, request, |_, _| Ok(()))
 }
 
-/// `last` gets the objects that are new, once all have been admitted and before they are stored.
+/// Applies the request in one transaction. The hook `last` is called with the newly created objects, after all objects
+/// have been admitted and before the transaction is committed.
 pub fn apply_with(
     daemon: &Daemon,
     caller: &Caller,
@@ -161,8 +162,8 @@ pub fn apply_with(
     Ok(ApplyResponse { results: applied.into_iter().map(result).collect() })
 }
 
-/// Refuses a tenant's change to an object with operator-only settings. The tenant cannot see them,
-/// and would drop them.
+/// Refuses a tenant's change to an object with operator-only settings. The tenant cannot see those settings, so the
+/// change would drop them.
 pub fn check_may_change(caller: &Caller, object: &Object) -> Result<(), Status> {
     match rules::check_open_to_tenants(object) {
         Ok(()) => Ok(()),
@@ -232,7 +233,8 @@ fn check(
             by_tenant: !caller.is_operator(),
         })
         .map_err(invalid)?;
-    // Only what this object adds is held against it.
+    // Check the quota against only what this object adds, so that it is not refused for what the request's other
+    // objects add.
     let now = state.usage(&key.namespace);
     let own_before = old.as_deref().map(QuotaUsage::of).unwrap_or_default();
     let without_it = now
@@ -319,7 +321,7 @@ pub fn cancel_deletion(
 ) -> Result<DeleteResponse, Status> {
     let keys = keys_of(caller, &request)?;
     let deadline = Instant::now() + CANCEL_TIMEOUT;
-    // While this is held, no pass begins to remove anything.
+    // While the lock on `deleting` is held, no pass can begin to remove an object's processes or files.
     let _deleting = loop {
         let deleting = locked(&daemon.deleting);
         match keys.iter().find(|key| deleting.contains(key)) {

@@ -16,8 +16,8 @@ pub fn host_paths(state: &StoreState) -> Vec<(Key, PathBuf)> {
     named.map(|(key, path)| (key.clone(), path.into())).collect()
 }
 
-/// A path as it was typed, and without symbolic links. Other objects' paths are compared as they
-/// were typed, since following them under the store's lock could wait for any of their filesystems.
+/// Returns a path as it was typed, and with its symbolic links resolved. Other objects' paths are compared only as
+/// typed, since resolving them under the store's lock could block on any of their filesystems.
 pub fn spellings(path: &Path) -> [PathBuf; 2] {
     [path.into(), path.canonicalize().unwrap_or(path.into())]
 }

@@ -19,7 +19,7 @@ use crate::daemon::run_dir::unless_missing;
 use crate::daemon::timers::IDLE_HEARTBEAT;
 use crate::daemon::{disks, origin, steps};
 
-/// A copy can be cancelled after each step.
+/// A disk is copied in steps of this many bytes. The copy can be cancelled after each step.
 const STEP_BYTES: u64 = 4 << 20;
 const RETRY: Duration = Duration::from_secs(60);
 
@@ -32,7 +32,7 @@ impl Controller for Images {
         let old = old.map(Object::spec::<ImageSpec>);
         // Once the disk has been copied, its original need not exist any more.
         let old = old.filter(|old| !old.disk.is_empty());
-        // The same holds for an image that the store has lost, and whose copy is still there.
+        // Nor is the original needed if the store has lost the image, and its copy is still there.
         let is_copied = old.is_some() || daemon.layout.image_file(key).exists();
         let new_disk = if is_copied { "" } else { &spec.disk };
         let files = [
@@ -82,7 +82,8 @@ impl Controller for Images {
         let has_failed = pass.object.phase() == Some(Phase::Failed)
             && before.observed_generation == pass.object.meta().generation
             && before.size.is_empty();
-        // A clone that waits for the image wakes it often, and each try may read the whole disk.
+        // Limit the retries after a failure. A clone that waits for the image wakes it often, and each try may read the
+        // whole disk.
         if !pass.timers.is_check_due(RETRY) && has_failed {
             return Ok(Some(RETRY));
         }
@@ -128,7 +129,7 @@ fn provide(pass: &mut Pass, size: &str) -> Result<Result<String, Unmet>, Reconci
     if let Err(foreign) = origin::claim(daemon, &image, &file)? {
         return Ok(Err(foreign));
     }
-    // The disk may have been added to the spec after the claim.
+    // Update the origin, since the disk may have been added to the spec after the origin was written.
     origin::update(daemon, &image, &file)?;
     let exists = file.try_exists()?;
     if !size.is_empty() {
@@ -143,7 +144,7 @@ fn provide(pass: &mut Pass, size: &str) -> Result<Result<String, Unmet>, Reconci
         }
         steps::done();
     }
-    // The original may have been replaced since the image was admitted.
+    // Check the format again, since the original may have been replaced after the image was admitted.
     if spec.format.is_empty() && bulkhead_backends::looks_like_qcow(&File::open(&file)?) {
         return Ok(Err(("BadDisk", "the disk looks like qcow2, and has no spec.format".into())));
     }
@@ -152,9 +153,9 @@ fn provide(pass: &mut Pass, size: &str) -> Result<Result<String, Unmet>, Reconci
     Ok(verified.map(quantity::format).map_err(|error| ("BadDisk", describe(&error))))
 }
 
-/// The original is opened once, and the copy has no name until it is whole.
+/// Copies a disk sparsely. The original is opened only once, and the copy gets its name only when it is complete.
 fn copy(from: &Path, to: &Path, is_wanted: impl Fn() -> bool) -> io::Result<()> {
-    // Opening a named pipe that has taken the original's place would wait for a writer.
+    // Use `O_NONBLOCK`: if a named pipe has taken the original's place, a plain open would wait for a writer.
     let from = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(from)?;
     let version = || from.metadata().map(|file| (file.len(), file.mtime(), file.mtime_nsec()));
     let (before @ (len, ..), dir) = (version()?, to.with_file_name(""));

@@ -37,7 +37,8 @@ impl Controller for Namespaces {
             &pass.common(Phase::Active, &[(ConditionType::Ready, Ok(()))]),
             &NamespaceStatus { used: Some(used), ..Default::default() },
         )?;
-        // Every change to one of its objects wakes a namespace, so its shares' limits follow at once.
+        // Update the limits of the namespace's shares. Every change to an object wakes its namespace, so the limits
+        // follow at once.
         share::quota::write_limits(pass.daemon, &pass.key.name, None)?;
         Ok(None)
     }

@@ -22,8 +22,8 @@ pub struct Snapshots;
 impl Controller for Snapshots {
     fn reconcile(&self, pass: &mut Pass) -> Next {
         let daemon = pass.daemon;
-        // Check this before reading the status, since an operation stores its outcome before it
-        // stops being busy.
+        // Check whether the snapshot is busy before reading its status. An operation stores its outcome before it stops
+        // being busy, so this order never misses the outcome.
         let has_job = daemon.busy.is_busy(&pass.key);
         let Some(snapshot) = daemon.store.get(&pass.key) else { return Ok(None) };
         let spec = snapshot.spec::<VolumeSnapshotSpec>();
@@ -56,8 +56,8 @@ impl Controller for Snapshots {
         Ok(Some(next))
     }
 
-    /// A copy or an export that is under way sees the deletion, ends and wakes the snapshot. Until
-    /// then the file takes room, so the snapshot stays in the quota.
+    /// Removes the snapshot's file, once no copy or export uses it. Such an operation notices the deletion, ends, and
+    /// queues another pass. Until then the file takes space, so the snapshot stays in the quota.
     fn finalize(&self, pass: &mut Pass) -> Next {
         let daemon = pass.daemon;
         let file = pass.daemon.layout.snapshot_file(&pass.key);

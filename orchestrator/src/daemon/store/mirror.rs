@@ -28,7 +28,8 @@ pub enum StoreError {
     Rebuild(PathBuf, #[source] io::Error),
 }
 
-/// Written with every change, so that a copy can tell whether it is whole.
+/// The store's revision and counts. They are written with every change, so that loading can tell whether a copy is
+/// complete.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Totals {
     pub revision: u64,
@@ -62,9 +63,9 @@ pub struct Loaded {
 /// The two copies of the store.
 pub struct Mirror {
     paths: [PathBuf; 2],
-    /// Empty after a write that one file may lack, until both have been rebuilt.
+    /// The open files. After a write that one file may have missed, this is empty until both have been rebuilt.
     copies: Vec<Replica>,
-    /// The changes for which the second copy has had no room.
+    /// The changes that the second copy lacks because the disk was full. They go with its next write.
     owed: BTreeMap<String, Option<Row>>,
     migrations: &'static [&'static str],
     reserve: Arc<Reserve>,
@@ -147,9 +148,8 @@ impl Mirror {
         Ok((mirror, Loaded { records, summary, is_doubtful, repairs }))
     }
 
-    /// Writes the changes to both copies. They count once the first copy has them, since that would
-    /// win at the next start. `everything` gives the whole state with the changes, in case a copy
-    /// must be rebuilt.
+    /// Writes the changes to both copies. They are committed once the first copy has them, since the newer copy wins at
+    /// the next start. `everything` returns the whole state with the changes applied, in case a copy must be rebuilt.
     pub fn write(
         &mut self,
         changes: &[(String, Option<Row>)],
@@ -213,8 +213,8 @@ fn is_whole(contents: &ReplicaContents) -> bool {
     contents.damage.is_none() && contents.records.len() == counted
 }
 
-/// A whole copy that is not behind is the truth, deletions included. Failing that, nothing that
-/// either copy has is dropped.
+/// Merges the rows of the two copies. If a copy is undamaged and up to date, its rows are used alone, so that deleted
+/// rows stay deleted. Otherwise the result has every key of either copy, each with its newest row.
 fn merge(replicas: &[&ReplicaContents; 2]) -> Rows {
     let newest =
         |contents: &ReplicaContents| contents.records.values().map(|record| record.revision).max();

@@ -1,4 +1,4 @@
-//! The desired state. It is read from memory, and a change counts once two files on disk have it.
+//! The store of the desired state. Objects are read from memory, and each change is written to two files on disk.
 
 mod mirror;
 mod replica;
@@ -151,8 +151,9 @@ impl Store {
         Ok(result)
     }
 
-    /// Makes all of the changes, or on an error none. They are saved before this returns if the disk
-    /// allows, and else as soon as it does. This is for what is true whether or not it can be saved.
+    /// Makes all of the changes, or on an error none. They take effect in memory at once. They are saved before this
+    /// returns if the disk allows, and otherwise later. This is for facts, such as a status, that are true whether or
+    /// not they can be saved.
     pub fn record<T, E>(
         &self,
         change: impl FnOnce(&mut Transaction) -> Result<T, E>,
@@ -226,8 +227,8 @@ impl Store {
     }
 }
 
-/// A set of changes, which reads through it already see. Dropping it undoes them, unless it has
-/// been committed.
+/// A set of changes to the store. Reads through the transaction already see them. Dropping it undoes them, unless it
+/// has been committed.
 pub struct Transaction<'a> {
     state: &'a mut StoreState,
     first_revision: u64,
@@ -248,7 +249,7 @@ impl<'a> Transaction<'a> {
         Self { first_revision: state.revision, state, undo: Vec::new(), deletions: Vec::new() }
     }
 
-    /// Stores the object, with the metadata that is the store's to set, unless nothing has changed.
+    /// Stores the object, and sets its generation, versions and creation time. Does nothing if the object is unchanged.
     pub fn put(&mut self, mut object: Object) -> Arc<Object> {
         let key = object.key();
         let revision = self.state.revision + 1;
@@ -291,7 +292,7 @@ impl<'a> Transaction<'a> {
         self.state.revision = self.first_revision;
     }
 
-    /// Saves the changes along with the `unsaved` ones, since the totals count every object.
+    /// Writes the changes to disk. The `unsaved` objects are written too, since the [`Totals`] count every object.
     fn save(&self, mirror: &mut Mirror, unsaved: &BTreeSet<Key>) -> Result<(), StoreError> {
         let changes = changes(self, self.undo.iter().map(|(key, _)| key).chain(unsaved));
         let last_deletion =
@@ -300,7 +301,8 @@ impl<'a> Transaction<'a> {
         mirror.write(&changes, summary, || (records(self), summary))
     }
 
-    /// Returns the objects that may have something to do now.
+    /// Makes the changes final. Returns the objects that need a pass: those that changed, and their dependencies and
+    /// dependents.
     fn commit(&mut self) -> Vec<Key> {
         self.first_revision = self.state.revision;
         self.deletions

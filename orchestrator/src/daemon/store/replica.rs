@@ -51,7 +51,7 @@ impl Replica {
         Ok(Self(connection))
     }
 
-    /// Returns the file's schema if it is newer than the migrations.
+    /// Migrates the file to the latest schema. If the file's schema is newer than that, returns its number.
     fn migrate(&mut self, migrations: &[&str]) -> rusqlite::Result<Option<u32>> {
         let schema: u32 = self.0.pragma_query_value(None, "user_version", |row| row.get(0))?;
         for (migration, next) in migrations.iter().zip(1u32..).skip(schema as usize) {
@@ -125,7 +125,8 @@ impl Replica {
         transaction.commit()
     }
 
-    /// Puts a new file with these records in place of a closed one. A damaged file is kept beside it.
+    /// Replaces the file at `path`, which must be closed, with a new file that has these records. If the old file was
+    /// damaged, a copy is kept with the suffix `.damaged`.
     pub fn rebuild(
         path: &Path,
         records: &Rows,

@@ -1,4 +1,4 @@
-//! Every object, in memory, with the indexes that keep each operation independent of their number.
+//! Every object, in memory, with indexes so that no operation has to scan all objects.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::ops::Bound;
@@ -81,7 +81,7 @@ impl StoreState {
         let first = Key::new(kind, namespace.unwrap_or(""), "");
         let start =
             after.filter(|after| *after > first).map_or(Bound::Included(first), Bound::Excluded);
-        // No name has this character, and every name sorts before it.
+        // An upper bound for the range: every valid name sorts before this character.
         let beyond = char::MAX.to_string();
         let end = Key::new(kind, namespace.unwrap_or(&beyond), &beyond);
         let is_past = matches!(&start, Bound::Excluded(after) if *after >= end);

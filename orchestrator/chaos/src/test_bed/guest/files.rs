@@ -82,8 +82,8 @@ impl Model {
         }
     }
 
-    /// After an I/O error, such as a poison request's, it starts again from what is there. Otherwise
-    /// one error would count as many differences.
+    /// Does one random operation. After an I/O error, such as that of a poisoned request, the model is rebuilt from the
+    /// files that exist. Otherwise one error would count as many differences.
     fn step(&mut self) {
         let errors = self.tally.errors;
         self.operate();

@@ -2,10 +2,10 @@
 //! device, it asks for an address and echoes what it is sent. It takes these lines on its console:
 //!
 //! - `talk ADDRESS [TIME BETWEEN PINGS]` starts the network load.
-//! - `file_load TAG` mounts a share on `/mnt`, unless one is there, and starts the file load.
-//! - `lap` prints how things have gone since the last one.
+//! - `churn TAG` mounts a share on `/mnt`, unless one is there, and starts the file load.
+//! - `lap` prints the latencies since the last `lap`, and the traffic so far.
 //! - An empty line ends the loads, verifies every block once more, and reports.
-//! - Any other is a shell command.
+//! - Any other line is a shell command.
 
 mod disk;
 mod files;
@@ -73,7 +73,7 @@ ip address add "$ip/$mask" dev "$interface"
 echo "$ip/$mask gateway $router resolvers $dns" > /lease
 "#;
 const THREADS: usize = 16;
-/// Only so much of the disk is used, so that reads often find what was just written.
+/// The most blocks that the disk load uses. The range is small so that reads often find what was just written.
 const MAX_BLOCKS: usize = 4096;
 
 /// What the guest saw, once its loads have ended.
@@ -134,7 +134,7 @@ impl Latencies {
     }
 }
 
-/// `program` is a `bulkhead` binary.
+/// Writes the initramfs of a test bed's guest to `path`. `program` is the `bulkhead` binary that becomes its init.
 pub fn write_initramfs(path: &Path, kernel: &Kernel, program: &Path) -> Result<(), LinuxError> {
     Ok(begin_initramfs(path, kernel, program)?.finish()?)
 }
@@ -157,7 +157,7 @@ pub fn begin_initramfs(
 }
 
 pub fn run() -> io::Result<()> {
-    // Anywhere else, this would overwrite a real disk.
+    // Refuse to run outside the test bed's guest, where the disk load would overwrite a real disk.
     if std::process::id() != 1 || !Path::new(MODULE_DIR).is_dir() {
         return Err(io::Error::other(
             "this runs only as the first process of the test bed's guest",
@@ -216,13 +216,13 @@ pub fn run() -> io::Result<()> {
         kernel_log: device_messages(log),
     };
     println!("{REPORT} {}", serde_json::to_string(&report)?);
-    // The kernel panics when its first process ends.
+    // Never return, since the kernel panics when its first process ends.
     loop {
         thread::park();
     }
 }
 
-/// Returns at an empty line.
+/// Runs the commands that arrive on the console, until an empty line. Returns the loads that they started.
 fn serve_console(
     disk_latencies: &Latencies,
 ) -> io::Result<(Option<NetworkLoad>, Option<FileLoad>)> {
@@ -266,7 +266,7 @@ fn prepare_machine() -> io::Result<()> {
     Command::new(BUSYBOX).args(["--install", "-s", "/bin"]).status().map(drop)
 }
 
-/// This guest has no keyboard, so any input is the button.
+/// Powers off when the power button is pressed. This guest has no keyboard, so any input event is the button.
 fn watch_power_button() {
     for device in fs::read_dir("/dev/input").into_iter().flatten().flatten() {
         thread::spawn(move || {

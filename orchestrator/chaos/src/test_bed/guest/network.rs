@@ -42,7 +42,8 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    /// Duplicated pings are allowed, since a tender's death may deliver a frame twice.
+    /// Whether traffic was sent and all of it came back intact and in order. Duplicated pings are not
+    /// checked here.
     pub fn is_clean(&self) -> bool {
         let harm = self.pings_reordered + self.mismatches + self.errors + self.carrier_changes;
         harm == 0
@@ -74,7 +75,7 @@ pub struct NetworkLoad {
 }
 
 impl NetworkLoad {
-    /// Waits for an address and for the peer.
+    /// Starts the load, once this guest has an address and the peer accepts a connection.
     pub fn start(
         peer: Ipv4Addr,
         ping_interval: Duration,
@@ -108,7 +109,8 @@ impl NetworkLoad {
                 latencies.note(began.elapsed().saturating_sub(sent_at));
                 let (mut traffic, is_late) = (locked(traffic), number < newest);
                 let is_new = number > newest || skipped.remove(&number);
-                // A number that was never sent must not fill the memory.
+                // Remember the numbers that were skipped, but only those that were sent. A corrupt number could
+                // otherwise fill the memory.
                 skipped.extend(newest + 1..number.min(traffic.pings + 1));
                 newest = newest.max(number);
                 traffic.pings_answered += u64::from(is_new);
@@ -118,7 +120,7 @@ impl NetworkLoad {
             Ok(())
         });
 
-        // Each block begins with the checksum of the rest and of all blocks before it.
+        // The first four bytes of each block are a checksum of the rest of that block and of all earlier blocks.
         let (mut block, mut sum) = (vec![0; BLOCK_BYTES], 0);
         fastrand::fill(&mut block);
         this.senders.push(this.repeat(true, move |traffic| {

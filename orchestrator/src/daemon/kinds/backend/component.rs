@@ -13,8 +13,7 @@ pub fn key(owner: &Key, service: &str) -> Key {
     Key::new(Kind::Component, &owner.namespace, &format!("{}-{service}", owner.name))
 }
 
-/// Whether the backend counts as ready. A recovery in progress does, since tenants do not notice
-/// it.
+/// Whether the backend counts as ready. A backend in the middle of a recovery is ready, since tenants do not notice.
 pub fn readiness(backend: &Status) -> Result<(), Unmet> {
     match backend.state {
 _ if backend.disk.as_ref().is_some_and(|disk| disk.flush_failed) => Err((
@@ -42,8 +41,8 @@ State::Serving | State::Fencing | State::Isolating => Ok(()),
     }
 }
 
-/// Derives the Component, and events for new recoveries. `backend` is none if it did not answer.
-/// `recent` fetches the list of recoveries, which is seldom needed.
+/// Queues the update of the Component, and events for new recoveries. `backend` is None if the backend did not answer.
+/// `recent` fetches the list of recoveries, and is called only if there are new ones.
 pub fn report(
     pass: &mut Pass,
     spec: &ComponentSpec,

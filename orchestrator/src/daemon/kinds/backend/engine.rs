@@ -51,7 +51,7 @@ impl EngineSpec<'_> {
         self.engine().is_some() && self.isolation != "process"
     }
 
-    /// None for a sealed component.
+    /// The configuration of the backend's domain. None if the spec names no engine, and so has a sealed component.
     pub fn config(&self, daemon: &Daemon) -> Result<Option<DomainConfig>, ConfigError> {
         let Some(engine) = self.engine() else { return Ok(None) };
         let domain = self.domain.cloned().unwrap_or_default();

@@ -18,8 +18,9 @@ use crate::daemon::run_dir::RunDir;
 use crate::daemon::steps;
 use crate::fleet::{self, Member};
 
-/// The file in the run directory that has the fingerprint. Earlier releases kept the backend's
-/// arguments in it, and sharing the file means that it always describes the last start.
+/// The file in the run directory that holds the fingerprint of the backend's settings. Earlier releases kept the
+/// backend's arguments in this file. The name is reused so that the file always describes the last start, whichever
+/// release made it.
 const FINGERPRINT: &str = "arguments.json";
 const STOP_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -82,7 +83,8 @@ impl BackendHandle {
         fs::read(self.run_dir.path(FINGERPRINT)).unwrap_or_default()
     }
 
-    /// Call this before `spawn`. It also makes the run directory.
+    /// Records the fingerprint of a backend that is about to start. Call this before `spawn`, since it also makes the
+    /// run directory.
     pub fn set_fingerprint(&self, fingerprint: &[u8]) -> io::Result<()> {
         self.run_dir.write(FINGERPRINT, fingerprint)
     }

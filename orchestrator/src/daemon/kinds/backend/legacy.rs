@@ -21,7 +21,7 @@ pub fn is_legacy(fingerprint: &[u8]) -> bool {
     fingerprint.starts_with(b"[")
 }
 
-/// `fixed_size` is the size of a volume that cannot grow while it is served.
+/// The old fingerprint of a volume. `fixed_size` is its size, if it cannot grow while it is served.
 pub fn volume(
     pass: &Pass,
     common: &CommonSettings,
@@ -58,7 +58,7 @@ pub fn network(pass: &Pass, common: &CommonSettings) -> Value {
     json!([vec!["backend".into(), "net".into()], common_flags(pass, common)].concat())
 }
 
-/// `source` is the share's directory, or the port of its volume.
+/// The old fingerprint of a share. `source` is the share's directory, or the port of its volume.
 pub fn share(pass: &Pass, common: &CommonSettings, source: &Path) -> Value {
     let spec: ShareSpec = pass.object.spec();
     let source_flag = if spec.volume.is_empty() { "shared-dir" } else { "volume" };

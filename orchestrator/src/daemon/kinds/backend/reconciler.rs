@@ -28,12 +28,13 @@ use crate::daemon::timers::{HEARTBEAT, IDLE_HEARTBEAT, SOON};
 /// The least time between two passes that a backend's news causes.
 const NEWS_INTERVAL: Duration = Duration::from_millis(200);
 
-/// A backend that is being killed stops answering a moment before its last process has gone.
+/// How long a backend may be silent before that is reported. A backend that is being killed stops answering a moment
+/// before its last process has gone.
 const DEATH_GRACE: Duration = Duration::from_millis(500);
 
 const START_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The reason of an object whose backend cannot start.
+/// The `reason` in the Ready condition of an object whose backend cannot start.
 const FAILED: &str = "BackendFailed";
 
 /// One pass over an object that a backend serves. The methods are in the order of a backend's life.
@@ -56,7 +57,7 @@ pub trait BackendOwner<'d> {
     /// Encodes the kind's own settings that only a restart of the backend can change.
     fn fixed_settings(&self) -> Vec<u8>;
 
-    /// See [`legacy`].
+    /// The fingerprint that an earlier release would have recorded for the present spec. See [`legacy`].
     fn legacy_fingerprint(&self) -> serde_json::Value;
 
     /// Runs in each pass that finds no backend, even during the backoff after a failed start.
@@ -92,8 +93,8 @@ pub trait BackendOwner<'d> {
     /// Whether a restart would disturb no tenant and lose no data.
     fn can_restart(&self, status: &Status) -> bool;
 
-    /// Maintains what the backend needs on the host, and says if that keeps the object from being
-    /// ready. `refusal` is why the backend could not open a port.
+    /// Maintains what the backend needs on the host. The inner error is a problem there that keeps the object from
+    /// being ready. `refusal` is why the backend could not open a port.
     fn maintain(&mut self, status: &Status, refusal: Option<&str>)
     -> io::Result<Result<(), Unmet>>;
 
@@ -117,7 +118,7 @@ pub trait BackendOwner<'d> {
         Ok(None)
     }
 
-    /// Removes what the stopped backend has left outside its run directory, before that goes.
+    /// Removes what the stopped backend has left outside its run directory. Runs before the run directory is removed.
     fn clean_up_host(&mut self) -> io::Result<()> {
         Ok(())
     }
@@ -152,7 +153,7 @@ pub struct Conditions {
 /// When a kind wants to look at its running backend again.
 pub enum NextPass {
     After(Duration),
-    /// When the backend has news or its heartbeat is due, but no later than this.
+    /// When the backend has news or its heartbeat is due, and at the latest after this long.
     OnNewsWithin(Duration),
 }
 
@@ -163,7 +164,7 @@ pub fn reconcile<'d>(owner: &mut impl BackendOwner<'d>) -> Next {
         let Pass { daemon, object, .. } = owner.pass();
         match origin::claim(daemon, object, &data)? {
             Ok(()) => {}
-            // A running backend still has the original open.
+            // The data at the path has been replaced, but a running backend still has the original open. Carry on.
             Err((origin::REPLACED, _)) if is_running => {}
             Err(unmet) => return report_blocked(owner, Blocked::failed(unmet)),
         }
@@ -176,7 +177,7 @@ pub fn finalize<'d>(owner: &mut impl BackendOwner<'d>) -> Next {
     let data = owner.own_data();
     let Pass { daemon, object, .. } = owner.pass();
     let ownership = data.map(|data| origin::ownership(daemon, object, &data)).transpose()?;
-    // Foreign data, and any backend that serves it, belong to an object that the store has lost.
+    // If the data is foreign, leave any backend running: both belong to another object, which the store has lost.
     if ownership != Some(Ownership::Foreign) {
         if let Some(delay) = owner.delay_deletion()? {
             return Ok(Some(delay));
@@ -215,7 +216,7 @@ fn start<'d>(owner: &mut impl BackendOwner<'d>, backend: &BackendHandle) -> Next
     if was_lost {
         pass.warn("BackendLost", "the backend was not running, and is started again")?;
     }
-    // After a failed start, its reason says more than "starting" would.
+    // After a failed start, keep reporting that failure, which says more than "starting" would.
     if !has_failed(pass) {
         let starting = ("Starting", "the backend is starting".into());
         report(owner, Phase::Pending, Err(starting), None)?;
@@ -243,7 +244,7 @@ fn supervise<'d, Owner: BackendOwner<'d>>(owner: &mut Owner, backend: &BackendHa
     if ports.is_some() && owner.pass().timers.is_stopping() {
         return backend.stop(owner.pass());
     }
-    // Opened before the status is read, so that no news falls in between.
+    // Open the watch before reading the status, so that no change is missed between the two.
     let is_watched = Owner::IS_WATCHED && has_answered(owner.pass());
     let watch = if is_watched { backend.control.watch().ok() } else { None };
     let Some((mut status, refusal)) = ask(backend, ports) else {
@@ -281,7 +282,8 @@ fn ask(
     }
 }
 
-/// For a backend that has processes and does not answer.
+/// Handles a backend that has processes and does not answer. It is given time to start or to die, and is then reported
+/// as Degraded.
 fn handle_silence<'d>(owner: &mut impl BackendOwner<'d>, backend: &BackendHandle) -> Next {
     let is_booting = owner.starts_slowly() && !backend.run_dir.path(CONTROL).exists();
     let pass = owner.pass();
@@ -299,7 +301,8 @@ fn handle_silence<'d>(owner: &mut impl BackendOwner<'d>, backend: &BackendHandle
     Ok(Some(HEARTBEAT))
 }
 
-/// Hands `watch` to the daemon, so that news causes a pass. Returns when one is due without news.
+/// Registers `watch`, so that news from the backend causes a pass. Returns the time until the next pass if there is no
+/// news.
 fn next_heartbeat(pass: &Pass, status: &Status, watch: Option<UnixStream>) -> io::Result<Duration> {
     if let Some(age) = pass.timers.since_start().filter(|_| !status.is_protected()) {
         return Ok((age / 4).clamp(SOON, HEARTBEAT));
@@ -343,7 +346,7 @@ fn report_blocked<'d>(owner: &mut impl BackendOwner<'d>, blocked: Blocked) -> Ne
     Ok(Some(blocked.retry))
 }
 
-/// Stores the object's status and its Component, and an event if the phase is news.
+/// Stores the object's status and its Component. Adds an event if the object has just become ready or degraded.
 pub fn report<'d>(
     owner: &mut impl BackendOwner<'d>,
     phase: Phase,

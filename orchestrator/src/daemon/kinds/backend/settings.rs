@@ -46,11 +46,11 @@ impl CommonSettings {
         Self { component: completed.spec(), scheduling: scheduling.clone().unwrap_or_default() }
     }
 
-    /// Identifies all that only a restart of the backend can change. `own` is the encoding of the
-    /// service's share of that.
+    /// A hash of all settings that only a restart of the backend can change. `own` is the encoding of those that are
+    /// specific to the service.
     ///
-    /// It is made from the spec and not from the `BackendConfig`, because a protobuf message
-    /// encodes the same after a release has added a field to it.
+    /// The hash is made from the spec and not from the `BackendConfig`, because a protobuf message encodes the same
+    /// after a release has added a field to it.
     pub fn fingerprint(&self, run_dir: &Path, own: &[u8]) -> Vec<u8> {
         let digest = Sha256::new()
             .chain_update(run_dir.display().to_string().encode_length_delimited_to_vec())
@@ -61,7 +61,8 @@ impl CommonSettings {
         serde_json::json!({"settings": format!("{digest:x}")}).to_string().into()
     }
 
-    /// The configuration of a backend with a sealed component. `port` is the one that it starts with.
+    /// The configuration of a backend with a sealed component. `port` is the socket that the backend starts with, if
+    /// any.
     pub fn config(
         &self,
         pass: &Pass,
@@ -115,7 +116,8 @@ impl CommonSettings {
     }
 }
 
-/// Why a spec that was admitted gives no configuration now. A user that it names may have been removed.
+/// Why no configuration can be made from a spec that was once admitted. For example, a user that it names has been
+/// removed since.
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
     #[error(transparent)]

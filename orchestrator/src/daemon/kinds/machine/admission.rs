@@ -36,7 +36,7 @@ pub fn check(
             "this daemon is not root, so it cannot keep a tenant's VMM apart from itself",
         ));
     }
-    // Stopping a machine must work on a host that can no longer run it.
+    // Check the VMM only if the machine is to run. Stopping it must work on a host that can no longer run it.
     let cannot_run = vmm.accelerator(&daemon.host).err().filter(|_| spec.running());
     cannot_run.map_or(Ok(()), |reason| {
         Err(Invalid::new("spec.vmm", format!("this host cannot run {vmm}: {reason}")))

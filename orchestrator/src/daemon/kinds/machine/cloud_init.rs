@@ -13,7 +13,7 @@ pub fn seed(machine: &Metadata, settings: &CloudInit) -> io::Result<Vec<u8>> {
     let identity = format!("{}/{}/{}", machine.namespace, machine.name, machine.created_version);
     let instance =
         Sha256::new().chain_update(identity).chain_update(settings.encode_to_vec()).finalize();
-    // JSON is YAML, and keeps a user's text as text.
+    // Write the YAML as JSON, which is valid YAML and quotes a user's text safely.
     let meta_data = serde_json::json!({
         "instance-id": format!("{instance:.16x}"),
         "local-hostname": machine.name,

@@ -15,7 +15,7 @@ use bulkhead_vmms::machine::{Launch, Runner, Vmm};
 use crate::daemon::conditions::Unmet;
 use crate::daemon::context::Daemon;
 
-/// A VMM has connected to its ports by this age, however busy the host is.
+/// How long after its start a VMM is sure to have connected to its ports, however busy the host is.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 const RESTART: &str = "restart the machine";
 
@@ -142,9 +142,9 @@ impl MachineDevices<'_> {
         made.is_ok_and(|made| made > self.runner.started)
     }
 
-    /// Tells a port that has lost its VMM from one that a new VMM has yet to reach.
+    /// Whether a port without a connection has lost its VMM. False if the VMM is new, and may not have connected yet.
     fn has_had_to_reconnect(&self, socket: &str) -> bool {
-        // Cloud Hypervisor leaves its ports for a moment whenever its guest reboots.
+        // No timeout applies to Cloud Hypervisor, which disconnects for a moment whenever its guest reboots.
         let is_overdue = self.launch.vmm != Vmm::CloudHypervisor
             && !self.runner.started.elapsed().is_ok_and(|age| age < CONNECT_TIMEOUT);
         is_overdue || self.is_newer_than_vmm(socket)

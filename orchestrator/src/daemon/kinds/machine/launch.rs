@@ -14,7 +14,7 @@ use crate::daemon::conditions::Unmet;
 use crate::daemon::kinds::{network, share, volume};
 use crate::daemon::pass::Pass;
 
-/// Fails while the machine's image, volumes, networks or shares are not ready for it.
+/// Builds the machine's `Launch`. Fails while its image, volumes, networks or shares are not ready for it.
 pub fn build(pass: &Pass, spec: &MachineSpec) -> Result<Launch, Unmet> {
     let daemon = pass.daemon;
     let key = &pass.key;

@@ -64,7 +64,8 @@ impl<'a, 'b> MachinePass<'a, 'b> {
     }
 
     fn is_up_to_date(&self) -> bool {
-        // A store that was lost and filled again may have given the machine other addresses.
+        // Compare the MAC addresses too: if the store was lost and filled again, the machine may have been given
+        // others.
         let has_its_macs = |launch: &Launch| {
             let mut pairs = launch::members(self.pass, &self.spec).zip(&launch.interfaces);
             pairs.all(|((_, given), running)| {
@@ -76,8 +77,8 @@ impl<'a, 'b> MachinePass<'a, 'b> {
         })
     }
 
-    /// Whether the runner or the VMM exists. A VMM can outlive its runner, but is looked for only
-    /// if it may have been started.
+    /// Whether the machine's runner or its VMM exists. A VMM can outlive its runner. The search for such a VMM is
+    /// skipped unless the status shows that it may have been started.
     fn is_alive(&self) -> bool {
         self.run_dir.has_processes()
             || (self.status.vcpus > 0 || self.phase.is_none())
@@ -85,8 +86,8 @@ impl<'a, 'b> MachinePass<'a, 'b> {
                 && !jailed_processes(&self.run_dir.dir).is_empty()
     }
 
-    /// Whether the machine still has the user that it last ran as. Another machine may take that
-    /// user at the host's boot, and the user's processes are then that machine's.
+    /// Whether the machine still has the user that it last ran as. After the host has rebooted, another machine may
+    /// have taken that user. The user's processes then belong to that other machine.
     fn has_its_last_user(&self) -> bool {
         let last = Launch::read(&self.run_dir.dir).ok().and_then(|launch| launch.account);
         last.is_none_or(|last| {
@@ -122,7 +123,7 @@ impl<'a, 'b> MachinePass<'a, 'b> {
                 self.stop(Phase::Stopping)
             };
         };
-        // A VMM that refuses its arguments is gone in a moment, and should never show as running.
+        // Wait a moment before reporting Running, since a VMM that refuses its arguments exits at once.
         if self.pass.timers.since_start().is_some_and(|age| age < SOON * 10) {
             // Wake the networks now, since the guest may ask for an address before the machine
             // shows as running.
@@ -146,7 +147,8 @@ impl<'a, 'b> MachinePass<'a, 'b> {
         Ok(Some(HEARTBEAT))
     }
 
-    /// A device that does not work leaves the machine running: only its owner may interrupt the guest.
+    /// Reports the machine as Running, with the state of its devices. A broken device does not stop the machine, since
+    /// only the machine's owner may interrupt the guest.
     fn report_running(&mut self, runner: &Runner) -> Result<(), ReconcileError> {
         let launch = &Launch::read(&self.run_dir.dir).map_err(std::io::Error::other)?;
         let daemon = self.pass.daemon;

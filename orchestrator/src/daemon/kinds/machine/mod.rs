@@ -1,4 +1,5 @@
-//! A machine is a runner, which the daemon starts once the machine's volumes, networks and shares are ready.
+//! The controller of machines. For each machine the daemon starts a runner, once the machine's volumes, networks and
+//! shares are ready.
 
 mod admission;
 mod cloud_init;

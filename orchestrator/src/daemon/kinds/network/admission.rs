@@ -16,8 +16,8 @@ use super::uplink;
 use crate::daemon::kinds::controller::Admission;
 use crate::daemon::store::StoreState;
 
-/// An interface's number has 16 bits, and the range must have room for one interface beside the
-/// DHCP server.
+/// The allowed prefix lengths. A range can be no larger since an interface's number has 16 bits, and no smaller since
+/// it needs room for one interface beside the DHCP server.
 const PREFIXES: RangeInclusive<u8> = 16..=30;
 /// One port is kept for an uplink.
 const MAX_INTERFACES: usize = MAX_PORTS - 1;
@@ -146,8 +146,8 @@ fn other_networks<'a>(
     others.map(|(other, object)| (other, object.spec()))
 }
 
-/// Refuses a range that overlaps another. Networks of different namespaces can meet only in the
-/// host's routes, or on a bridge.
+/// Refuses a range that overlaps another network's, or the host's own addresses or routes. Networks of different
+/// namespaces conflict only if both use NAT, or both are on the same bridge.
 fn check_overlap(
     Admission { daemon, state, key, new, .. }: &Admission,
     spec: &NetworkSpec,
@@ -305,7 +305,7 @@ fn check_uplink(
                 format!("is forwarded by {other} in the namespace {}", other.namespace)
             }
             None if uplink.forwards[..index].iter().any(clashes) => "is listed twice".into(),
-            // The forward would divert the traffic of a service that listens on the host.
+            // Refuse a port that is in use, since the forward would divert the traffic of the host's own service.
             None if !had.contains(forward)
                 && bound().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse) =>
             {

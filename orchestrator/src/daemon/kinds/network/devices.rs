@@ -1,18 +1,17 @@
 //! The devices that make an uplink fail closed.
 //!
-//! The tap is a port of a bridge that stays down, so the kernel drops all that guests send. Only the
-//! network's own nftables rules carry frames between it and the *far* device, a veth that is a port
-//! of the same bridge. Whatever removes those rules therefore cuts the uplink. The veth's other end
-//! is the gateway, or a port of the operator's bridge. An [overlay](super::overlay) leaves it idle.
+//! The tap is a port of the *sink*, a bridge that stays down, so the kernel drops all that guests send. The sink's
+//! other port is the *far* device, one end of a veth pair. Only the network's own nftables rules carry frames between
+//! the tap and the far device, so removing those rules cuts the uplink. The other end of the veth pair is the gateway,
+//! or a port of the operator's bridge. Under an [overlay](super::overlay) that end is unused.
 
 use std::io;
 
 use bulkhead_host::program::run;
 use serde::{Deserialize, Serialize};
 
-/// A bridge passes link-local multicast frames up to the host even while it is down, unless its
-/// port is told to forward them. The one bit that cannot be set is for pause frames, which the
-/// bridge drops.
+/// The `group_fwd_mask` of the sink's ports. Without it, a bridge passes link-local multicast frames up to the host
+/// even while it is down. The one bit that cannot be set is for pause frames, which the bridge drops.
 const FORWARD_ALL_GROUPS: u16 = 0xfffd;
 
 /// The names of the bridge and the veth pair that go with an uplink's tap.
@@ -56,7 +55,7 @@ impl UplinkDevices {
         run("ip", &["-batch", "-"], &commands).map(drop)
     }
 
-    /// The sink goes last, since its ports would lead to the host without it.
+    /// Removes the veth pair and then the sink. A port that outlived the sink would pass its frames to the host.
     pub fn remove(&self) -> io::Result<()> {
         remove(&self.host_end).and_then(|()| remove(&self.sink))
     }

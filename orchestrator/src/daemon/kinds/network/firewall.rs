@@ -33,7 +33,7 @@ pub struct Published {
     pub on_machine: SocketAddrV4,
 }
 
-/// Declaring a table first makes deleting it succeed whether or not it was there.
+/// Commands that delete a table. They declare the table first, so that they succeed even if it does not exist.
 fn removal_from(family: &str, table: &str) -> String {
     format!("table {family} {table}\ndelete table {family} {table}\n")
 }
@@ -42,7 +42,7 @@ pub fn removal(table: &str) -> String {
     ["netdev", "inet", "bridge"].map(|family| removal_from(family, table)).concat()
 }
 
-/// A chain of the `inet` table, which sees the device's IP packets before [`carry`] does.
+/// A chain of the `inet` table that marks the IP packets from `device`, before the chain of [`carry`] sees them.
 fn mark(name: &str, device: &str) -> String {
     format!(
         "chain {name} {{
@@ -52,7 +52,8 @@ fn mark(name: &str, device: &str) -> String {
     )
 }
 
-/// A chain of the `netdev` table, which sends on what `from` receives, after the rules in `checks`.
+/// A chain of the `netdev` table that forwards frames from the device `from` to the device `to`. It first drops
+/// unmarked IP packets, and applies the rules in `checks`.
 fn carry(name: &str, [from, to]: [&str; 2], checks: &str) -> String {
     format!(
         "chain {name} {{
@@ -64,9 +65,9 @@ fn carry(name: &str, [from, to]: [&str; 2], checks: &str) -> String {
     )
 }
 
-/// Chains that keep what `from_tenant` matches off the host, except for replies and what is
-/// `allowed`. They run before any table's DNAT, which would turn a packet for a service of the host
-/// into one to forward.
+/// Chains that keep tenants' packets, which `from_tenant` matches, from reaching the host. Replies and packets that
+/// match `allowed` pass. The chains run before any table's DNAT, which could make a packet for a service of the host
+/// look like a packet to forward.
 fn host_guard(from_tenant: &str, first: &str, allowed: &str) -> String {
     format!(
         "chain to_host {{
@@ -105,8 +106,8 @@ pub fn nat(
         ),
         &format!("ip daddr {} icmp type echo-request", server(cidr)),
     );
-    // A flow outlives the rule that let it begin, and even the network. So each packet for a guest is
-    // checked again: against the forwards, or for the zone that this network's own flows are in.
+    // A conntrack entry outlives the rule that admitted its flow, and even the network. So each packet for a guest is
+    // checked again. It must match a current port forward, or be a reply in this network's own conntrack zone.
     let zone = crc32fast::hash(table.as_bytes()) % u32::from(u16::MAX) + 1;
     let mut forwards = String::new();
     let mut still_granted = String::new();
@@ -245,7 +246,7 @@ pub fn overlaid(
 ) -> String {
     let from_guests = mark("from_guests", tap);
     let leaving = carry("leaving", [tap, device], "");
-    // A frame has the mark of the packet that it came in, whatever its own protocol.
+    // Check the mark on every frame, IP or not: a frame inherits the mark of the VXLAN packet that carried it.
     let arriving = carry("arriving", [far, tap], &format!("meta mark != {MARK} counter drop"));
     let of_network = format!("udp dport {VXLAN_PORT} @th,96,24 {vni}");
     let allow = |peer| format!("{of_network} ip saddr {peer} meta mark set {MARK} accept\n");

@@ -142,7 +142,8 @@ impl<'a, 'b> NetworkPass<'a, 'b> {
         })
     }
 
-    /// A tap is in its VMM's network namespace, so it is there only while the VMM runs.
+    /// The socket or the tap of a member's port. A tap is in its VMM's network namespace, so for a VMM that uses taps
+    /// this is None unless the VMM runs.
     fn attachment(&self, member: &Member, machine: &Object) -> Option<Attachment> {
         let daemon = self.pass.daemon;
         if !uses_taps(machine) {
@@ -152,7 +153,7 @@ impl<'a, 'b> NetworkPass<'a, 'b> {
         }
         let dir = daemon.layout.run_dir(&machine.key()).dir;
         let index = member.interface as usize;
-        // The VMM may still be that of an earlier spec.
+        // The running VMM may have been started from an earlier spec, so check that it has this interface.
         let launch = bulkhead_vmms::machine::Launch::read(&dir)
             .ok()
             .filter(|launch| launch.vmm.uses_taps())?;
@@ -167,7 +168,7 @@ impl<'a, 'b> NetworkPass<'a, 'b> {
 impl<'d> BackendOwner<'d> for NetworkPass<'_, 'd> {
     type Status = NetworkStatus;
 
-    /// The daemon must notice changes to taps and firewall rules, which the backend does not report.
+    /// Networks are polled, since the backend does not report changes to taps and firewall rules.
     const IS_WATCHED: bool = false;
 
     fn pass(&mut self) -> &mut Pass<'d> {
@@ -178,7 +179,8 @@ impl<'d> BackendOwner<'d> for NetworkPass<'_, 'd> {
         &self.settings
     }
 
-    /// The rest of the spec goes into the ports' policies, which change while the backend runs.
+    /// A network has no such settings. The rest of its spec goes into the ports' policies, which can change while the
+    /// backend runs.
     fn fixed_settings(&self) -> Vec<u8> {
         Vec::new()
     }

@@ -1,8 +1,8 @@
 //! A network's addresses.
 //!
-//! Each interface has a number, which is its place in the CIDR and the end of its MAC address. So an
-//! address that is used again leaves no neighbour with a stale ARP entry. The numbers are kept in
-//! the network's status, where they outlive the backend and the host's boot.
+//! Each interface has a number, which gives both its offset in the CIDR and the end of its MAC address. So an IP
+//! address always has the same MAC address, and reusing it leaves no neighbour with a stale ARP entry. The numbers are
+//! kept in the network's status, where they outlive the backend and a reboot of the host.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -19,7 +19,8 @@ use crate::daemon::context::Daemon;
 
 /// The number of the DHCP server, which under NAT is also the host's.
 const SERVER: u32 = 1;
-/// systemd-resolved's list comes first, since `/etc/resolv.conf` then names only its local stub.
+/// Where the host's resolvers are listed. systemd-resolved's file comes first, since with that service
+/// `/etc/resolv.conf` names only a local stub.
 const RESOLVER_FILES: [&str; 2] = ["/run/systemd/resolve/resolv.conf", "/etc/resolv.conf"];
 
 /// Maps the numbers of a network's interfaces to their IP and MAC addresses.
@@ -43,8 +44,7 @@ pub fn is_overlaid(spec: &NetworkSpec) -> bool {
     spec.uplink.as_ref().is_some_and(|uplink| uplink.mode == "vxlan")
 }
 
-/// Whether the network's addresses can meet addresses that are not a machine's: under NAT or on a
-/// bridge.
+/// Whether the network has a NAT or a bridged uplink, through which machines can reach addresses outside it.
 pub fn has_external_uplink(spec: &NetworkSpec) -> bool {
     spec.uplink.is_some() && !is_overlaid(spec)
 }
@@ -66,7 +66,8 @@ pub fn mac_text<const N: usize>(mac: [u8; N]) -> String {
 /// after the store was lost gets the same ones.
 fn choose_prefix(daemon: &Daemon, network: &Key, spec: &NetworkSpec) -> [u8; 4] {
     const LOCAL: u8 = 2;
-    /// Keeps the address unicast, and lower than that of the host's end of a bridged uplink.
+    /// The bits of the first byte that come from the hash. The mask keeps the address unicast, and lower than the
+    /// address of the host's end of a bridged uplink.
     const FREE_BITS: u8 = 0x7c;
     let mut host = fs::read_to_string("/etc/machine-id").unwrap_or_default();
     // Add the host's address, since hosts that were cloned from one image share their machine id.
@@ -108,14 +109,15 @@ impl AddressPlan {
         })
     }
 
-    /// None for an address that no interface can have.
+    /// The interface number of an address. None for an address that no interface can have.
     pub fn number_of(&self, address: Ipv4Addr) -> Option<u32> {
         let cidr = self.cidr?;
         let number = address.to_bits().checked_sub(cidr.network().to_bits())?;
         (SERVER + 1..cidr.hostmask().to_bits()).contains(&number).then_some(number)
     }
 
-    /// An interface gets the address that it names, or else the one that it had, or else the lowest.
+    /// Gives each interface an address: the one that it names, or else the one that it had, or else the lowest free
+    /// one.
     pub fn assign(
         &self,
         network: &str,

@@ -23,20 +23,20 @@ use crate::daemon::pass::Pass;
 use crate::daemon::run_dir::{RunDir, unless_missing};
 use crate::daemon::steps;
 
-/// The reason of a condition whose message is for the operator alone.
+/// The `reason` of a failed uplink. The error's text is shown only to the operator.
 pub const FAILED: &str = "UplinkFailed";
 const PORT: &str = "uplink";
 /// The file in the run directory that describes the uplink. It exists whenever the nftables table
 /// may exist.
 const SAVED_UPLINK: &str = "uplink.json";
-/// How soon a table that someone has flushed comes back.
+/// How often the host's rules and devices are checked, and so how soon a flushed table is restored.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The devices, rules and sysctls that the host should have for one uplink.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Uplink {
     tap: String,
-    /// None if saved by a release that joined the tap itself to the host.
+    /// None in a file from an earlier release, which attached the tap directly to the host.
     devices: Option<UplinkDevices>,
     table: String,
     mtu: u32,
@@ -54,7 +54,7 @@ pub struct Uplink {
 #[derive(Default, Serialize, Deserialize)]
 struct SavedUplink {
     wanted: Uplink,
-    /// Forwards that have gone, and may still have flows.
+    /// Port forwards that have been removed, and whose conntrack entries may still need deleting.
     retired: Vec<Published>,
     /// What the host's rules and devices looked like once `wanted` had been set up.
     observed: Option<String>,
@@ -169,7 +169,7 @@ impl Uplink {
             overlay.remove()?;
         }
         if let Some(devices) = self.devices.as_ref().filter(|_| self.tap != next.tap) {
-            // The backend may not have closed the tap yet, and the tap must not outlast its sink.
+            // Delete the tap explicitly: the backend may not have closed it yet, and it must not outlast its sink.
             devices::remove(&self.tap)?;
             devices.remove()?;
         }
@@ -291,7 +291,8 @@ fn end_flows(Published { protocol, on_host, on_machine }: &Published) -> io::Res
     }
 }
 
-/// The uplink takes the bridge's MTU, since a port with a smaller one would lower the bridge's.
+/// Reads the MTU of the operator's bridge. The uplink takes that MTU, since a port with a smaller MTU would lower the
+/// bridge's.
 fn mtu_of_bridge(name: &str) -> io::Result<u64> {
     let shown: serde_json::Value =
         serde_json::from_str(&run("ip", &["-json", "-details", "link", "show", "dev", name], "")?)?;
@@ -299,7 +300,8 @@ fn mtu_of_bridge(name: &str) -> io::Result<u64> {
     mtu.ok_or_else(|| io::Error::other(format!("{name} is not a bridge")))
 }
 
-/// Returns the condition `Uplinked`, for a network that has an uplink.
+/// Sets up, repairs or removes the host's end of the uplink. Returns the state of the condition `Uplinked`, or None if
+/// the network has no uplink and nothing failed.
 pub fn reconcile(
     uplink: Option<&Uplink>,
     pass: &mut Pass,
@@ -319,7 +321,7 @@ pub fn reconcile(
     let port =
         status.ports.iter().find(|port| is_port(port) && port.tap.as_ref() == Some(&uplink.tap));
     if port.is_none_or(|port| !port.connected) {
-        // Someone has deleted the device. The next pass makes it again.
+        // Someone has deleted the tap. Remove its port, so that the next pass creates the tap again.
         if is_settled {
             let _ = backend.control.ask(&Request::RemovePort(PORT.into()));
         }

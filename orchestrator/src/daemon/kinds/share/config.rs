@@ -13,7 +13,7 @@ use crate::daemon::context::Daemon;
 use crate::daemon::kinds::backend::engine::EngineSpec;
 use crate::settings::id_rules;
 
-/// `source` is the share's directory, or the port of its volume.
+/// The service's configuration for a share. `source` is the share's directory, or the port of its volume.
 pub fn service(
     daemon: &Daemon,
     key: &Key,

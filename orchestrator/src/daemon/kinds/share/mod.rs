@@ -39,7 +39,8 @@ use crate::daemon::steps;
 use crate::daemon::store::StoreState;
 use crate::daemon::timers::{HEARTBEAT, IDLE_HEARTBEAT, SOON};
 
-/// What a share holds is stored at most this often, since a guest changes it with every write.
+/// The least time between two updates of `status.held`, the bytes in a share. A guest changes that count with every
+/// write.
 const HELD_INTERVAL: Duration = Duration::from_secs(2);
 /// The file in a share's run directory that says which directory its backend was found serving.
 const SERVED: &str = "directory";
@@ -61,7 +62,7 @@ impl Controller for Shares {
     }
 }
 
-/// A machine's device, once the share has opened a port to it.
+/// The virtio-fs device for one of a machine's mounts. Fails until the share has opened a port for that machine.
 pub fn device(
     daemon: &Daemon,
     machine: &Object,
@@ -75,8 +76,8 @@ pub fn device(
             && (&member.machine, member.created_version)
                 == (&metadata.name, metadata.created_version)
     };
-    // While another machine holds up a change of the spec, a new machine gets the share with its
-    // old settings.
+    // A change of the share's spec waits while another machine is attached. A new machine does not wait for that
+    // change, and gets the share with its old settings.
     let is_ready = |share: Arc<Object>| {
         let members = share.status::<ShareStatus>().members;
         let is_settled = share.has_condition(ConditionType::UpToDate)
@@ -188,7 +189,7 @@ impl<'a, 'b> SharePass<'a, 'b> {
         match fs::read_to_string(self.backend.run_dir.path(SERVED)) {
             Ok(first) => first != found,
             Err(_) => {
-                // On a full disk, a later pass records it.
+                // Record the directory. If the disk is full, a later pass tries again.
                 let _ = self.backend.run_dir.write(SERVED, found.as_bytes());
                 false
             }
@@ -231,7 +232,7 @@ impl<'d> BackendOwner<'d> for SharePass<'_, 'd> {
         has_own_directory(&self.spec).then(|| self.directory())
     }
 
-    /// The size reaches a running backend through the file of quotas.
+    /// The size is left out, since a running backend reads it from the quota file.
     fn fixed_settings(&self) -> Vec<u8> {
         ShareSpec {
             size: String::new(),
@@ -250,7 +251,8 @@ impl<'d> BackendOwner<'d> for SharePass<'_, 'd> {
     fn prepare_start(&mut self) -> Result<Option<Blocked>, ReconcileError> {
         self.pass.daemon.reserve.make_room();
         if has_own_directory(&self.spec) {
-            // An empty directory in place of one that has been served would hide the loss.
+            // Create the directory only if it has never been served. Otherwise an empty directory would hide the loss
+            // of the data.
             if self.pass.object.status::<ShareStatus>().directory.is_empty() {
                 provide(&self.directory())?;
             }
@@ -289,7 +291,8 @@ impl<'d> BackendOwner<'d> for SharePass<'_, 'd> {
             && (!self.spec.size.is_empty() || self.pass.daemon.store.read(has_quota))
     }
 
-    /// A directory that has moved can be reached only by the backend that has it open.
+    /// There is no restart while a VMM is attached, or if the directory has moved. Only the backend that has a moved
+    /// directory open can still reach it.
     fn can_restart(&self, status: &Status) -> bool {
         !status.connected && !matches!(self.check_directory(status), Err(("DirectoryMoved", _)))
     }

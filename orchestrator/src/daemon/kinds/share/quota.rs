@@ -1,4 +1,4 @@
-//! The daemon's side of the file through which a namespace's shares divide its quota of storage.
+//! The daemon's side of the quota file, through which a namespace's shares divide its storage quota.
 
 use std::fs::{self, File};
 use std::io;
@@ -16,7 +16,7 @@ use crate::daemon::run_dir::unless_missing;
 use crate::daemon::store::StoreState;
 use crate::daemon::usage::{QuotaUsage, share_bytes};
 
-/// No share can have this name.
+/// The quota file lies among the shares' directories. Its name is not a valid name for a share.
 const FILE_NAME: &str = ".quota";
 
 /// Serialises writes to the file, which come from the passes of a namespace and of all its shares.
@@ -77,7 +77,8 @@ pub fn write_limits(daemon: &Daemon, namespace: &str, deleted: Option<&Key>) -> 
         (of_namespace(state, namespace).map(|quota| quota.saturating_sub(elsewhere)), records)
     });
     if known.shares() > records.iter().filter(|record| known.held(record.id).is_some()).count() {
-        // A share that the store has lost still holds its files, and its backend may still run.
+        // Keep the record of a share that the store has lost, if its directory exists. Its files still take space, and
+        // its backend may still run.
         for entry in fs::read_dir(path.with_file_name(""))? {
             let name = entry?.file_name();
             let id = id(daemon, &Key::new(Kind::Share, namespace, &name.to_string_lossy()));

@@ -58,7 +58,7 @@ struct Removal {
     /// The files that other objects name, by device and inode.
     kept: HashMap<(u64, u64), Key>,
     is_root: bool,
-    /// Why the first file that had to be left could not be deleted.
+    /// Why the deletion is blocked: the reason for the first file that had to be left.
     obstacle: Option<Unmet>,
 }
 
@@ -69,7 +69,7 @@ impl Removal {
             opened => opened?,
         };
         tree::walk(parent.as_fd(), &CString::new(name)?, self)?;
-        // The object must not be forgotten while a power loss could bring its files back.
+        // Sync before the object is removed from the store, or a power loss could bring its files back.
         parent.sync_all()
     }
 
@@ -84,7 +84,7 @@ impl Removal {
     }
 }
 
-/// A guest chose the names, so they are escaped and cut short.
+/// An entry's path for a message. A guest chose the names in it, so it is escaped and cut short.
 fn shown(entry: &TreeEntry) -> String {
     format!("{:?}", entry.path()).chars().take(SHOWN_PATH_CHARS).collect()
 }

@@ -2,7 +2,7 @@
 
 use bulkhead_proto::{Key, Kind, ShareSpec};
 
-/// Whether Bulkhead makes its directory, counts what is in it and deletes it.
+/// Whether the share's directory is Bulkhead's own, which Bulkhead creates, meters and deletes.
 pub fn has_own_directory(spec: &ShareSpec) -> bool {
     spec.host_path.is_empty() && spec.volume.is_empty()
 }

@@ -57,7 +57,7 @@ pub fn check(
         if holds_more && served.is_none() && old.source.is_none() && old.size != spec.size {
             return Err(Invalid::new("spec.size", "can change once the volume has been ready"));
         }
-        // A growth that has not taken place can be cancelled.
+        // The size may go back down to the size that is served, which cancels a growth that has not taken place.
         let least = served
             .filter(|size| quantity::bytes(size) < quantity::bytes(&old.size))
             .unwrap_or(old.size);
@@ -124,7 +124,8 @@ fn check_layers(
 ) -> Result<(), Invalid> {
     let format = disks::format_of(spec);
     let is_ours = spec.host_path.is_empty();
-    // These cannot change, or a guest's data could be read as an image's header.
+    // The format, the source and the use of encryption cannot change, or a guest's data could be read as an image's
+    // header.
     let layout = |spec: &VolumeSpec| {
         (disks::format_of(spec), spec.source.clone(), spec.encryption.is_some())
     };

@@ -15,7 +15,8 @@ use crate::daemon::origin::{self, Ownership};
 use crate::daemon::run_dir::unless_missing;
 use crate::daemon::{disks, steps};
 
-/// Makes the file, or grows a raw one. An empty disk in place of one that has served would hide the loss.
+/// Creates the volume's file, or grows a raw file. If the volume has been served before, a missing file is an error: a
+/// new, empty disk would hide the loss of the data.
 pub fn provide(
     daemon: &Daemon,
     volume: &Object,

@@ -37,7 +37,7 @@ const GROWING: &str = "Growing";
 const CANNOT_GROW: &str = "CannotGrow";
 /// The pause between attempts to grow, each of which holds requests for a moment.
 const GROWTH_RETRY: Duration = Duration::from_secs(20);
-/// After this long a pass reports, and leaves the backend to go on growing.
+/// How long a pass waits for a resize. After that it reports, and the backend goes on growing the volume.
 const GROWTH_WAIT: Duration = Duration::from_secs(10);
 pub const PORT: &str = "port";
 
@@ -57,8 +57,8 @@ impl Controller for Volumes {
         admission::check(admission)
     }
 
-    /// Refuses while a VMM is attached, unless it may be that of a machine which is deleted along
-    /// with the volume.
+    /// Refuses the deletion while a VMM is attached. The check is skipped if a machine or a share uses the volume,
+    /// since that user has to be deleted along with it.
     fn check_deletion(&self, daemon: &Daemon, key: &Key) -> Result<(), String> {
         let has_machine = daemon.store.read(|state| state.dependents(key).next().is_some());
         match handle::control(daemon, key).ask(&Request::Ping) {
@@ -92,8 +92,8 @@ struct VolumePass<'a, 'b> {
     backend: BackendHandle,
     /// Why the volume does not have the size of its spec yet.
     resize_pending: Option<Unmet>,
-    /// The file has a mark for this. The status keeps it too, for a state directory that is copied
-    /// and for a backend that could not set the mark.
+    /// Whether the host has lost writes to the volume. The file has a mark for that, but the status records it too, in
+    /// case the state directory is copied or the backend could not set the mark.
     has_lost_writes: bool,
 }
 
@@ -150,11 +150,12 @@ impl<'a, 'b> VolumePass<'a, 'b> {
         let (Pass { daemon, object, .. }, Some(disk)) = (&*self.pass, &backend.disk) else {
             return;
         };
-        // The loss was acknowledged at the control socket.
+        // The backend no longer reports the loss, so it was acknowledged at the control socket. Drop the old fd.
         if !disk.flush_failed && self.has_lost_writes {
             daemon.error_check_fds.forget(object);
         }
-        // An earlier release served the file as raw without marking it so. Set the mark for it.
+        // If a backend of an earlier release serves the file as raw, it has not marked the file as raw. Set the mark on
+        // its behalf.
         if let Some(file) = daemon.error_check_fds.watch(object, &self.file())
             && !self.names_format()
             && backend.state != control::State::FileMissing
@@ -167,8 +168,8 @@ impl<'a, 'b> VolumePass<'a, 'b> {
         }
     }
 
-    /// Whether the backend is told the format. A file that Bulkhead made keeps its format whatever
-    /// the guest writes.
+    /// Whether the backend is told the format explicitly. That is always so for a file that Bulkhead made, so that
+    /// nothing that the guest writes can change its format.
     fn names_format(&self) -> bool {
         self.spec.host_path.is_empty()
             || !self.spec.format.is_empty()
@@ -252,7 +253,8 @@ impl<'a, 'b> VolumePass<'a, 'b> {
         })
     }
 
-    /// Who gets the port, which is open to the one VMM that may use it. None leaves the port as it is.
+    /// The user who should own the port: that of the machine's VMM, or root if there is no machine. None leaves the
+    /// owner as it is.
     fn port_owner(&self) -> Option<u32> {
         let daemon = self.pass.daemon;
         let is_ours_to_give = self.spec.socket.is_none() && daemon.host.is_root;
@@ -260,7 +262,8 @@ impl<'a, 'b> VolumePass<'a, 'b> {
             .then(|| self.machine().and_then(|machine| daemon.port_owner(&machine)).unwrap_or(0))
     }
 
-    /// The port has its owner from the start, so a VMM that is waiting to reconnect is never refused.
+    /// The configuration of the volume's socket. It names the owner from the start, so that a VMM that is waiting to
+    /// reconnect is never refused.
     fn port(&self) -> Result<SocketConfig, Invalid> {
         let Some(socket) = &self.spec.socket else {
             return Ok(SocketConfig {
@@ -280,7 +283,7 @@ impl<'a, 'b> VolumePass<'a, 'b> {
             backing: self.backing(),
             key_file: spec.encryption.as_ref().map(|key| key.key_file.clone().into()),
             bytes: takes_size.then(|| quantity::bytes(&spec.size)),
-            // A volume that the store has lost may have grown beyond its manifest.
+            // Accept a larger file: a volume that the store has lost may have grown beyond the size in its manifest.
             may_be_larger: takes_size,
             limits: self.limits(),
             read_only: spec.read_only,
@@ -394,7 +397,8 @@ impl<'d> BackendOwner<'d> for VolumePass<'_, 'd> {
     }
 
     fn prepare_start(&mut self) -> Result<Option<Blocked>, ReconcileError> {
-        // A clone may have been made with a wrong passphrase, and then the right one would not open it.
+        // If a clone's first start failed, the clone may have been made with a wrong passphrase. Give it new keys, or
+        // the corrected passphrase would not open it.
         if !self.has_served()
             && self.spec.host_path.is_empty()
             && self.spec.encryption.is_some()
@@ -428,7 +432,7 @@ impl<'d> BackendOwner<'d> for VolumePass<'_, 'd> {
 
     fn can_restart(&self, status: &Status) -> bool {
         let is_busy = status.connected || status.disk.as_ref().is_some_and(|disk| disk.busy);
-        // The data of a file that has been removed goes with its backend.
+        // If the file has been removed, the backend holds the last reference to the data, and must not stop.
         let has_last_copy =
             status.state == control::State::FileMissing || self.check_files().is_err();
         !is_busy && !has_last_copy
@@ -467,7 +471,7 @@ impl<'d> BackendOwner<'d> for VolumePass<'_, 'd> {
         }
     }
 
-    /// A VMM may have connected since the deletion was accepted.
+    /// Delays the deletion while a VMM is attached. A VMM may have connected after the deletion was accepted.
     fn delay_deletion(&mut self) -> Next {
         let status = self.backend.control.ask(&Request::Ping).ok();
         let may_be_serving =
