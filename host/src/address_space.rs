@@ -49,7 +49,7 @@ pub fn start() -> Result<(), ConfineError> {
         return Err(io::Error::last_os_error().into());
     }
     drop(theirs);
-    // Until it answers, the holder has copies of descriptors whose locks must die with the caller.
+    // Wait for the holder's answer. Until then it has copies of descriptors whose locks must die with the caller.
     ours.read_exact(&mut [0])?;
     let _open_until_exit = ours.into_raw_fd();
     Ok(())

@@ -1,5 +1,5 @@
-//! The room that btrfs has promised to writes. Its `statfs` shows that as free until the next commit,
-//! up to half a minute later.
+//! The space that btrfs has promised to pending writes. `statfs` shows that space as free until the next commit, up
+//! to half a minute later.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -9,7 +9,8 @@ use std::sync::Mutex;
 
 use crate::locked;
 
-/// Data that waits in the page cache, that has its place on the disk, and that is not free yet.
+/// The sysfs counters to add up: data that waits in the page cache, data that has its place on the disk, and space
+/// that is not free yet.
 const COUNTERS: [&str; 3] = ["bytes_may_use", "bytes_reserved", "bytes_pinned"];
 
 /// `struct btrfs_ioctl_fs_info_args`.
@@ -22,8 +23,8 @@ pub struct Info {
 
 nix::ioctl_read!(read_info, 0x94, 31, Info);
 
-/// The open counters of each filesystem, by its `statfs` id. A confined process can open none, so it
-/// has to ask once before it is confined.
+/// The open counter files of each filesystem, by its `statfs` id. A confined process cannot open them, so it must
+/// call [`promised_bytes`] once before it is confined.
 static OPEN: Mutex<Vec<(u64, Vec<File>)>> = Mutex::new(Vec::new());
 
 /// The bytes that the file's filesystem has promised and `statfs` still shows as free. None if sysfs does
@@ -34,7 +35,7 @@ pub fn promised_bytes(file: BorrowedFd) -> Option<u64> {
     if let Some(bytes) = open.iter().find(|(of, _)| *of == id).and_then(|(_, files)| sum(files)) {
         return Some(bytes);
     }
-    // The counters of an earlier mount can no longer be read.
+    // Drop any counter files of an earlier mount of this filesystem, which can no longer be read.
     open.retain(|(of, _)| *of != id);
     let counters = open_counters(file)?;
     let bytes = sum(&counters);

@@ -7,8 +7,8 @@ use rustix::time::Timespec;
 
 /// Monotonic time. Unlike an `Instant`, it can be handed to another process.
 ///
-/// It comes from the C library. `rustix` looks for the vDSO at its first call, which fails in a
-/// confined process, and then makes a system call each time.
+/// The time comes from the C library and not from `rustix`. In a confined process `rustix` fails to find the vDSO
+/// at its first call, and then makes a system call for each reading.
 pub fn now() -> Duration {
     ClockId::CLOCK_MONOTONIC.now().expect("Linux has this clock").into()
 }

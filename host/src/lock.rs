@@ -21,12 +21,12 @@ fn byte(kind: i32, offset: i64) -> libc::flock {
 pub mod description {
     use super::*;
 
-    /// False if someone holds the byte exclusively.
+    /// Tries to take a shared lock on the byte. Returns false if another description holds it exclusively.
     pub fn share(file: impl AsFd, offset: i64) -> io::Result<bool> {
         try_lock(file, byte(libc::F_RDLCK, offset))
     }
 
-    /// False if someone holds the byte.
+    /// Tries to take an exclusive lock on the byte. Returns false if another description holds it.
     pub fn own(file: impl AsFd, offset: i64) -> io::Result<bool> {
         try_lock(file, byte(libc::F_WRLCK, offset))
     }
@@ -46,8 +46,8 @@ pub mod description {
     }
 }
 
-/// Locks that belong to a process. They end when its last thread does, or when it closes any
-/// descriptor of the file, and the kernel names their holder.
+/// Locks that belong to a process. They end when its last thread exits, or when it closes any descriptor of the
+/// file. The kernel reports the pid of their holder.
 pub mod process {
     use super::*;
 

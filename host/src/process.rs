@@ -102,7 +102,7 @@ pub fn detach(command: &mut Command) -> &mut Command {
     unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) }
 }
 
-/// Leaves `file` open in the command's process alone, and returns its number there.
+/// Lets this command's process, and no other child, inherit `file`. Returns the descriptor's number there.
 #[allow(unsafe_code)]
 pub fn pass_descriptor(command: &mut Command, file: Fd) -> RawFd {
     let number = file.as_fd().as_raw_fd();
@@ -115,7 +115,7 @@ pub fn pass_descriptor(command: &mut Command, file: Fd) -> RawFd {
 /// The processes that `chosen` picks by their directory in `/proc`.
 pub fn find(chosen: impl Fn(&Path) -> bool) -> Vec<Process> {
     let examine = |entry: std::fs::DirEntry| {
-        // Opened first, so that what is examined is what is returned.
+        // Open the pidfd first, so that a reused pid cannot make the returned process differ from the examined one.
         let process = Process::open(entry.file_name().to_str()?.parse().ok()?).ok()?;
         (chosen(&entry.path()) && !process.ends_within(Duration::ZERO)).then_some(process)
     };

@@ -31,8 +31,8 @@ pub fn reap_children() -> bool {
     }
 }
 
-/// Runs the program with this standard input, and returns what it printed. If it fails, the error has the
-/// first line of that.
+/// Runs the program with this standard input, and returns its output. If the program fails, the error has the first
+/// line of the output.
 pub fn run(program: &str, arguments: &[&str], input: &str) -> io::Result<String> {
     let _awaiting = AWAITING.read().unwrap_or_else(PoisonError::into_inner);
     let output = Fd::from(memfd_create("output", MemfdFlags::CLOEXEC)?);

@@ -23,7 +23,8 @@ pub struct Space {
 }
 
 impl Space {
-    /// Measures the filesystem that the file is on. A process calls this once before it is confined.
+    /// Measures the filesystem that the file is on. A process must call this once before it is confined, which
+    /// opens btrfs's counters while that is still possible.
     pub fn of(file: impl AsFd) -> io::Result<Self> {
         let found = rustix::fs::fstatfs(&file)?;
         let promised = match found.f_type {

@@ -15,8 +15,8 @@ use crate::ipc::Fd;
 use crate::ipc::signaller::aio::{self, Context, KEY_WORD, Request};
 use crate::memory::PAGE_BYTES;
 
-/// The header without virtio 1's count of buffers. Linux pads a longer one with zeros, and some
-/// kernels give that up if the reader has been killed, which drops the frame that was being read.
+/// The size of the virtio-net header, without virtio 1's count of buffers. Linux pads a longer header with zeros.
+/// If the reader has been killed, some kernels abandon the read at that padding, and the frame is lost.
 const HEADER_BYTES: usize = bulkhead_abi::net::HEADER_BYTES;
 
 /// Accepts only a device name that is safe in a path, an `ip` command and an nftables rule.
@@ -59,8 +59,8 @@ pub fn open(name: &str) -> io::Result<Fd> {
 
 /// Proof that a write to a tap was made, even by a process that died as the call returned.
 ///
-/// It is the write's AIO request, in shared memory. The kernel changes a field of that as it starts
-/// on the request, and makes the write before it leaves the call.
+/// The receipt is the write's AIO request, in shared memory. The kernel zeroes the request's key as it starts on
+/// the request, which *signs* the receipt, and makes the write before it leaves the call.
 #[derive(FromBytes)]
 #[repr(transparent)]
 pub struct WriteReceipt(Request);
@@ -92,8 +92,8 @@ impl Writer {
         receipt: &WriteReceipt,
     ) -> io::Result<()> {
         let vector = |part: VolatileSlice| {
-            // The kernel does not wait for a page on behalf of a process that has been killed, and
-            // would drop the frame with the receipt signed.
+            // Touch every page first. The kernel does not wait for a page fault on behalf of a killed process, and
+            // would drop the frame with the receipt already signed.
             for offset in (0..part.len()).step_by(PAGE_BYTES).chain(part.len().checked_sub(1)) {
                 std::hint::black_box(part.load::<u8>(offset, Relaxed).ok());
             }

@@ -108,7 +108,7 @@ fn enter(
     Ok(Some(directory))
 }
 
-/// Returns the file if it is a directory to enter.
+/// Shows one name to the visitor. Returns the file if it is a directory to enter.
 fn visit(entry: &TreeEntry, visitor: &mut impl Visitor) -> io::Result<Option<(OwnedFd, Statx)>> {
     let file = match open(entry.parent, entry.name, OFlags::PATH) {
         Err(Errno::NOENT) => return Ok(None),

@@ -12,7 +12,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use vm_memory::MmapRegion;
 
-/// Twice what a switch's memory tables can have, since a mapping lasts while a request uses it.
+/// The most guarded mappings at once. It is twice the regions that a switch's memory tables can have, since a
+/// replaced mapping lasts while a request uses it.
 const MAX_MAPPINGS: usize = 32 << 10;
 
 struct MappingSlot {

@@ -15,6 +15,6 @@ pub fn has_failed(file: &File) -> bool {
     let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE;
     // SAFETY: the call takes only integers, and the descriptor is open.
     let result = unsafe { libc::sync_file_range(file.as_raw_fd(), BEYOND_ANY_FILE, 1, flags) };
-    // These three say that the call itself is not available.
+    // These three errors mean that the call itself is not available, and not that a writeback failed.
     result != 0 && ![Errno::ENOSYS, Errno::EPERM, Errno::ESPIPE].contains(&Errno::last())
 }

@@ -48,7 +48,7 @@ impl Cause {
         )
     }
 
-    /// Whether a request could have caused it, and so may be suspected of being poison.
+    /// Whether a request could have caused this fault, and so may be suspected of being poison.
     pub fn may_be_due_to_request(self) -> bool {
         match self {
             Self::Crash

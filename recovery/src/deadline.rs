@@ -1,7 +1,7 @@
 //! Telling a Linux component that is stuck from one that waits for its disk.
 //!
-//! Its processor time says nothing, since a kernel is always doing something. So it has a deadline in
-//! wall time, whose clock runs only while it has no I/O outstanding.
+//! A domain's processor time says nothing, since a kernel is always doing something. So a domain has a deadline in
+//! wall time, whose clock runs only while the domain has no I/O outstanding.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ const PROBES: u32 = 4;
 /// for this many deadlines.
 const OVERTAKEN_DEADLINES: u32 = 10;
 
-/// The shortest deadline while a fault would fail a request.
+/// The shortest deadline that applies when one more fault would fail a request.
 const CERTAIN_LIMIT: Duration = Duration::from_secs(10);
 
 /// What the tender can see of a domain.

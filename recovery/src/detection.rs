@@ -3,9 +3,9 @@
 //! Crashes and bad commands are seen at once. Hangs, lost requests and silence are detected here, and the
 //! time that a host call takes never counts.
 //!
-//! A thread's processor time includes interrupts, and time that the host's own hypervisor took. So a vCPU
-//! that owes an answer is interrupted at each check, and is charged only if it has left the guest by the
-//! next. It cannot do that while something else has its processor.
+//! A thread's processor time includes interrupts, and time that the host's own hypervisor took. So a vCPU that owes
+//! an answer is interrupted at each check, and is charged only if it has left the guest by the next check. A vCPU
+//! cannot leave the guest while something else has its processor, so that time is not charged.
 
 use std::time::Duration;
 
@@ -18,8 +18,8 @@ pub const CHECK_INTERVAL: Duration = Duration::from_millis(1);
 /// answer overtakes the request's, the request is lost.
 const SUSPICIOUS_AGE: Duration = Duration::from_millis(5);
 
-/// How often an idle component is probed. It is long because waking one is costly, and the next request
-/// would find a dead one just as soon.
+/// How often an idle component is probed. The interval is long because waking a component is costly, and the next
+/// request would reveal a dead component anyway.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 
 /// How long a component that owes an answer may go without running at all.
@@ -29,10 +29,12 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(2);
 /// time of a thread included.
 const MAX_CHARGE: Duration = Duration::from_millis(5);
 
-/// The same for a vCPU, whose clock is exact and so shows little more than the time between checks.
+/// The most time that one check can charge a vCPU. Its clock is exact, and so shows little more than the time
+/// between checks.
 const MAX_VCPU_CHARGE: Duration = Duration::from_millis(2);
 
-/// The lowest limits while a fault would fail a request. A healthy component needs a small part of them.
+/// The lowest hang budget and silence limit that apply when one more fault would fail a request. A healthy
+/// component needs a small part of them.
 const CERTAIN_HANG: Duration = Duration::from_secs(1);
 const CERTAIN_SILENCE: Duration = Duration::from_secs(6);
 
@@ -43,10 +45,10 @@ pub trait Vitals {
     fn probe_is_out(&self) -> bool;
     /// Since when the oldest request has awaited a command.
     fn oldest_unanswered(&self) -> Option<Duration>;
-    /// Whether a command waits that the tender has not read yet.
+    /// Whether the component has posted a command that the tender has not read yet.
     fn has_answered(&self) -> bool;
     fn cpu_time(&self) -> Duration;
-    /// How often its vCPU has left the guest. A process has no such count, and needs none: its
+    /// How many times the component's vCPU has left the guest. A process has no such count, and needs none: its
     /// clock moves only on a tick of its own processor.
     fn exits(&self) -> Option<u64>;
     /// Makes a vCPU leave the guest, and enter it again.
@@ -96,8 +98,8 @@ impl Detector {
         self.last_answer
     }
 
-    /// How long the next check can wait while an answer is owed. It is shorter for the first check, which
-    /// starts the count, and for the one that may exhaust the budget.
+    /// How long the tender may sleep before the next check, while an answer is owed. The time is shorter before the
+    /// first check, which starts the count, and before the check that may exhaust the budget.
     pub fn timeout(&self) -> Duration {
         let left =
             |stall: &Stall| self.hang_budget.checked_sub(stall.spent).unwrap_or(CHECK_INTERVAL);
@@ -153,7 +155,7 @@ impl Detector {
         stall.looked_at = now;
         stall.cpu_time = cpu_time;
         stall.exits = exits;
-        // Signals would pile up for a thread that does not run.
+        // Interrupt the thread again only if it has run, or signals would pile up.
         if is_first_look || !ran.is_zero() {
             vitals.interrupt();
         }

@@ -15,14 +15,15 @@ use std::time::Duration;
 
 use crate::Cause;
 
-/// A request is poison once it alone has caused this many faults of the same cause in a row.
+/// A *strike* is a fault while one request was alone with the component. The request is poison after `STRIKES`
+/// strikes in a row with the same cause.
 const STRIKES: u32 = 3;
 const MAX_BUDGET_DOUBLINGS: u32 = 4;
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
 
-/// After this many faults with no request settled, each while isolating or within `CHURN_GAP` of the last,
-/// the component is taken to be unable to stay up, whatever it answers to probes.
+/// After `CHURN_FAULTS` faults with no request settled, the component counts as unable to stay up, even if it
+/// answers probes. A fault counts if it comes during isolation, or within `CHURN_GAP` of the last fault.
 const CHURN_FAULTS: u32 = 20;
 const CHURN_GAP: Duration = Duration::from_millis(20);
 
@@ -46,7 +47,7 @@ pub struct Plan {
     /// The step of the escalation, from 1 to 4.
     pub step: u8,
     pub rebuild: Rebuild,
-    /// Change to the other of the current and the previous image.
+    /// Switch from the current image to the previous image, or back.
     pub switch_image: bool,
     pub delay: Duration,
     /// What the hang budget is multiplied by.
@@ -76,7 +77,7 @@ pub struct Fault {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Poison {
     pub request: u64,
-    /// How long to take nothing more from its port.
+    /// How long to pause the port that sent the request.
     pub throttle: Duration,
 }
 
@@ -90,7 +91,7 @@ enum Phase {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum SuspectState {
     Suspect,
-    /// It has had its strikes, and is being tried on the other image.
+    /// The request has had all its strikes, and is being tried on the other image.
     OnOtherImage,
     Poison,
 }
@@ -102,7 +103,7 @@ struct LoneSuspect {
     cause: Cause,
     /// How many faults in a row had that cause.
     strikes: u32,
-    /// How many faults it has been alone at, of any cause.
+    /// At how many faults, of any cause, the request was alone with the component.
     attempts: u32,
     state: SuspectState,
 }
@@ -223,7 +224,7 @@ impl Escalation {
         let delay = backoff(self.failed_starts);
         self.failed_starts = self.failed_starts.saturating_add(1);
         let switch_image = match &mut self.lone_suspect {
-            // The other image does not start, so the strikes on the first one decide.
+            // The other image does not start, so the strikes on the first image stand: the request is poison.
             Some(suspect) if suspect.state == SuspectState::OnOtherImage => {
                 suspect.state = SuspectState::Poison;
                 self.has_other_image = false;
@@ -241,7 +242,8 @@ impl Escalation {
         self.lone_suspect.take().is_some_and(|suspect| suspect.state == SuspectState::OnOtherImage)
     }
 
-    /// The first probe of a generation has been answered. The caller settles a poison request.
+    /// Records that a generation has answered its first probe. Returns the request that has been proved poison, if
+    /// any. The caller must fail and settle that request.
     pub fn on_started(&mut self, now: Duration) -> Option<Poison> {
         self.probed = true;
         self.failed_starts = 0;
@@ -274,14 +276,15 @@ impl Escalation {
     }
 }
 
-/// Step 2. The hang budget grows, so that a request that is merely expensive gets through.
+/// The plan for step 2: a fresh sandbox, and one request at a time. The hang budget grows, so that a request that
+/// is merely expensive gets through.
 fn isolate(attempts: u32) -> Plan {
     let budget_factor = 1 << attempts.saturating_add(1).min(MAX_BUDGET_DOUBLINGS);
     Plan { step: 2, rebuild: Rebuild::Fresh, budget_factor, ..Plan::RESTORE }
 }
 
-/// The back-off for a request that fails in a different way each time. It is never proved poison, and is
-/// held.
+/// The back-off for a request that fails in a different way each time. Such a request is never proved poison, so it
+/// stays held.
 fn attempt_delay(attempts: u32) -> Duration {
     attempts.checked_sub(2 * STRIKES).map_or(Duration::ZERO, backoff)
 }

@@ -1,12 +1,13 @@
 //! Delivering each frame once to each receiver, by a tender that can die at any instruction.
 //!
-//! A delivery takes effect in one step: a used index moves, a backlog grows, or the kernel signs a
-//! receipt. The tender first records the attempt, with what that step will change, so a successor
-//! can tell whether it was made. Deliveries go in a fixed order, so that also tells how far the
-//! frame got. The successor keeps the answer with the sender's queue, since it may forward other
-//! frames, and die, before it replays this one.
+//! A delivery takes effect in one step: a used index moves, a backlog grows, or the kernel signs a receipt. The
+//! tender first records the attempt, with what that step will change, so a successor can tell whether the delivery
+//! was made. Deliveries go in a fixed order, so the record also tells how far the frame got. The successor stores
+//! that progress with the sender's queue, since it may forward other frames, and die, before it replays the
+//! interrupted frame.
 
-/// The words of the record, which outlive the tender. Stores must become visible in program order.
+/// The memory that holds the record of the delivery under way, and outlives the tender. Stores must become visible
+/// in program order.
 pub trait Medium {
     fn load(&self, word: RecordWord) -> u64;
     fn store(&self, word: RecordWord, value: u64);
@@ -60,12 +61,12 @@ pub struct RingPosition {
 #[derive(Debug, Clone, Copy)]
 pub enum Attempt {
     ToRing(DeliveryStep, RingPosition),
-    /// With the backlog's length in bytes before the delivery.
+    /// The number is the backlog's length in bytes before the delivery.
     ToBacklog(DeliveryStep, u32),
     ToTap(DeliveryStep),
     /// The earlier steps have been made, and this one has not.
     Before(DeliveryStep),
-    /// The oldest frame of a backlog, which is no sender's any more, goes to its port's ring.
+    /// The oldest frame of a backlog goes to its port's ring. That frame no longer belongs to any sender.
     FromBacklog {
         receiver: u16,
         backlog_bytes: u32,
@@ -82,7 +83,8 @@ pub fn begin(medium: &impl Medium, frame: Origin) -> DeliveryStep {
 /// Records the attempt. Call it right before the delivery takes effect.
 pub fn announce(medium: &impl Medium, attempt: Attempt) {
     if let Attempt::ToTap(step) = attempt {
-        // The receipt may still be the proof of the last attempt.
+        // The receipt may still be the proof of the last attempt, so replace that attempt's record before clearing
+        // the receipt.
         medium.store(RecordWord::Attempt, Attempt::Before(step).encode());
         medium.clear_receipt();
     }
@@ -169,7 +171,7 @@ impl DeliveryStep {
 }
 
 impl Attempt {
-    /// Four bits for the kind, twelve for the receiver, and two fields of 24.
+    /// Packs the attempt into one word: 4 bits for the kind, 12 for the receiver, and two fields of 24 bits.
     fn encode(self) -> u64 {
         let of_ring = |ring: RingPosition| u32::from(ring.queue) << 16 | u32::from(ring.used);
         let (kind, receiver, first, second): (u64, u16, u32, u32) = match self {

@@ -5,9 +5,9 @@
 //! position in the available ring is their sum and needs no record. The base that a frontend
 //! sends is ignored: on a reconnect QEMU sends the used index, and Cloud Hypervisor the available one.
 //!
-//! The ledger does not go with a snapshot or a migration of the tenant, and its memory does. So a
-//! ring that stops with chains in flight has them *parked* in the used entries beyond its index,
-//! which belong to the device and which no driver reads.
+//! A tenant's snapshot or migration carries the tenant's memory, but not the ledger. So when a ring stops with
+//! chains in flight, they are *parked* in the used ring's entries beyond its index. Those entries belong to the
+//! device, and no driver reads them.
 
 use crate::Failpoint;
 use crate::takeover::Fenced;
@@ -25,7 +25,7 @@ pub trait Medium {
     fn store(&self, word: usize, value: u64);
     fn available_index(&self) -> u16;
     fn used_index(&self) -> u16;
-    /// The head and the length.
+    /// The head and the length in the used ring's entry at this position.
     fn used_entry(&self, position: u16) -> (u32, u32);
     fn write_used_entry(&self, position: u16, head: u16, written: u32);
     fn publish_used_index(&self, index: u16);
@@ -89,7 +89,7 @@ impl Ledger {
             medium.store(RING_IDENTITY, 0);
             in_flight.drain(..).for_each(|(_, head)| medium.store(entry(head), 0));
             for &head in parked.iter().take(offered.into()) {
-                // The tenant can write these entries too.
+                // Check each parked head, since the tenant can write these entries too.
                 if let Ok(head) = u16::try_from(head)
                     && head < size
                     && medium.load(entry(head)) == 0
@@ -102,7 +102,8 @@ impl Ledger {
         }
         medium.store(CURSOR, Cursor { used, completing: None }.encode());
         medium.store(RING_IDENTITY, identity);
-        // Backwards, so that a successor finds those that are left.
+        // Clear the parked entries from the last to the first. If this tender dies halfway, a successor still finds
+        // the rest, starting at the used index.
         for ahead in (0..parked.len() as u16).rev() {
             medium.write_used_entry(used.wrapping_add(ahead), 0, 0);
         }
@@ -125,7 +126,7 @@ impl Ledger {
         self.next_used
     }
 
-    /// Records the chain at `next_available`.
+    /// Records that the chain at `next_available` is in flight.
     pub fn take(&mut self, medium: &impl Medium, head: u16) -> Result<(), LedgerError> {
         if head >= self.size {
             return Err(LedgerError::NoSuchHead(head));

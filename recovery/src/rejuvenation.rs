@@ -1,10 +1,11 @@
-//! When a healthy component is restored anyway, to leave behind what it has accumulated.
+//! Rejuvenation: deciding when to restore a healthy component, so that it sheds the state that it has accumulated.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// Keeps a component that reports a full heap from birth from being restored without pause.
+/// The heap limit applies only from this age on. Otherwise a component that reports a full heap from its start
+/// would be restored without pause.
 const MIN_AGE_FOR_HEAP: Duration = Duration::from_millis(1);
 
 /// The limits at which a generation is replaced. None means no limit.

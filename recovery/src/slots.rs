@@ -9,7 +9,7 @@ use crate::Failpoint;
 // The first three words count frames.
 const READ: u32 = 0;
 const RELEASED: u32 = 1;
-/// One more than `READ` once the next slot has been marked.
+/// This word is one more than the word `READ` once the next slot has been marked.
 const AWAITED: u32 = 2;
 /// How many words come before the slots' lengths.
 pub const HEADER_WORDS: u32 = 3;
@@ -21,11 +21,11 @@ pub trait Medium {
 
     fn load(&self, word: u32) -> u32;
     fn store(&self, word: u32, value: u32);
-    /// The mark must lie in the frame and not in its header, which the kernel writes first and may
-    /// write alone.
+    /// Writes a mark into the slot, for a read to overwrite. The mark must lie in the frame and not in its header,
+    /// since the kernel writes the header first and may write nothing more.
     fn mark(&self, slot: u32);
     fn is_marked(&self, slot: u32) -> bool;
-    /// Returns the frame's length, if the device had one.
+    /// Reads a frame from the device into the slot. Returns its length, or `None` if the device had no frame.
     fn read_into(&self, slot: u32) -> Option<u32>;
     fn reached(&self, _failpoint: Failpoint) {}
 }

@@ -1,7 +1,8 @@
 //! The rule that makes a takeover safe: no ring is touched while a host call of an earlier tender
 //! may still land.
 //!
-//! A tender's exit does not prove that, since the kernel finishes io_uring requests after it.
+//! A tender's exit does not prove that its calls are over, since the kernel finishes io_uring requests after the
+//! exit.
 
 /// A mark that a tender puts up before its first host call, and that stays up until the tender is
 /// gone and its last call has finished.
@@ -32,7 +33,8 @@ impl Fence for NoLateCalls {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Fenced(());
 
-/// Only the one elected tender may call this, until it gives a proof.
+/// Takes the fence and returns the proof, unless an earlier tender still holds the fence. Only the elected tender
+/// may call this, and only until it gets the proof.
 pub fn try_pass<F: Fence>(fence: &mut F) -> Result<Option<Fenced>, F::Error> {
     if fence.is_held_by_another()? {
         return Ok(None);

@@ -176,7 +176,7 @@ fn a_port_that_keeps_sending_poison_is_throttled_until_it_stops() {
 }
 
 proptest! {
-    /// Passing faults never strike one request three times running.
+    /// Transient faults hit a request at most twice, which is too few to make it poison.
     #[test]
     fn exactly_the_poison_requests_fail(
         poison in prop::collection::btree_set(0..20u64, 0..4),

@@ -14,9 +14,9 @@ use bulkhead_recovery::slots::{self, Filled, HEADER_WORDS, Slots};
 use stateright::{Checker, Model, Property};
 
 const SLOTS: u32 = 2;
-/// So that a slot is used twice.
+/// One more frame than there are slots, so that a slot is used twice.
 const TAP_FRAMES: u8 = 3;
-/// They lie in the same chain, one after the other.
+/// The guest's frames use the same descriptor chain, one after the other.
 const GUEST_FRAMES: u8 = 2;
 const SEGMENTS: u16 = 2;
 const DEATHS: u8 = 2;
@@ -26,7 +26,7 @@ const SENDING_GUEST: u16 = 1;
 const RECEIVING_GUEST: u16 = 2;
 const RECEIVING_TAP: u16 = 3;
 
-/// Its sender, its number, and which segment of it this is.
+/// One delivered segment: the frame's sender, the frame's number, and the segment's index.
 type Piece = (u16, u8, u16);
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -181,7 +181,7 @@ impl forwarding::Medium for Trace {
     }
 }
 
-/// With whether the sending guest's chain is in the ledger.
+/// A new tender's view of the ports. The flag says whether the sending guest's chain is in the ledger.
 struct Successor<'a>(&'a Trace, bool);
 
 impl PortView for Successor<'_> {

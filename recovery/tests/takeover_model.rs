@@ -95,7 +95,8 @@ struct World {
     memory: Memory,
     tender: Tender,
     deaths: u8,
-    /// Requests whose writes a dead tender left in the kernel, and whether its lock outlives it.
+    /// Requests whose writes a dead tender left in the kernel, each with whether the write keeps that tender's
+    /// fence lock held.
     stray_writes: BTreeSet<(u8, bool)>,
     /// The request that the tenant has in each descriptor.
     offered: [Option<u8>; SIZE as usize],
@@ -120,7 +121,7 @@ enum Action {
     /// A ledger operation, cut short by death after so many stores.
     Run(Operation, Option<usize>),
     Die,
-    /// Only after the ring has stopped, and before it is resumed.
+    /// The tenant migrates, which is possible only while the ring is stopped.
     Migrate,
 }
 

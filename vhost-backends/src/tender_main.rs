@@ -15,10 +15,10 @@ use crate::shared::handles::TenderInit;
 use crate::tender::TenderError;
 use crate::tender::start::{EmbeddedImage, Setup, refuse, run_sealed};
 
-/// The arguments on which the program must call [`run_tender`].
+/// When its command line starts with these words, the program must call [`run_tender`].
 pub const TENDER_ARGS: [&str; 2] = ["internal", "tender"];
 
-/// Runs a tender for the supervisor on standard input. The process must have no other thread.
+/// Runs a tender. Standard input is a socket to the supervisor. The process must have no other thread.
 pub fn run_tender(version: &'static str, images: EmbeddedImage) -> Result<(), TenderError> {
     let (handles, init): (BackendHandles, TenderInit) =
         ipc::receive(io::stdin()).map_err(TenderError::from).or_else(refuse)?;

@@ -15,7 +15,7 @@ use crate::{clock, locked};
 
 const PLACES_PER_REQUEST: usize = 1024;
 
-/// The user's ends of the sockets to the two store processes of each shard.
+/// The client's ends of the sockets to the two store processes of each shard.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct FdStoreSockets {
     shards: Vec<[Fd; 2]>,
@@ -23,7 +23,8 @@ pub struct FdStoreSockets {
 }
 
 impl FdStoreSockets {
-    /// `descriptors` is how many a process may have. Also returns the far ends, for [`super::run_fd_store`].
+    /// Creates the sockets, and also returns their far ends, for [`super::run_fd_store`]. `descriptors` is the most
+    /// descriptors that one process may have open.
     pub fn create(shards: u32, descriptors: u32) -> io::Result<(Self, Vec<[Fd; 2]>)> {
         let sockets = |_| {
             let ((front, far_front), (back, far_back)) = (ipc::pair()?, ipc::pair()?);
@@ -72,7 +73,7 @@ impl StoreSocket {
         }
     }
 
-    /// Returns once all that was sent before has been put in its place.
+    /// Returns once the store process has carried out every earlier request on this socket.
     fn catch_up(&mut self) -> Result<(), IpcError> {
         self.ask(|number| StoreRequest::Fetch(number, None)).map(drop)
     }

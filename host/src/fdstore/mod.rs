@@ -1,4 +1,5 @@
-//! Numbered places for open files, which outlive the process that fills them.
+//! The fd store, both its client and the store processes: numbered places for open files, which outlive the process
+//! that fills them.
 //!
 //! An fd store has one or more *shards*. Each is a descriptor table that two store processes share, so that
 //! either can replace the other. A file is safe as soon as it has been sent, since a socket's queue keeps it

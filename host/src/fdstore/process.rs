@@ -74,8 +74,8 @@ pub fn run_fd_store() -> Result<(), FdStoreError> {
     confinement.apply()?;
     let own = loop {
         let own = far_ends.pop().ok_or(IpcError::Closed)?;
-        // The first process takes the last shard that is left, so when it answers every other shard has its
-        // process.
+        // The original process forks a child for each other shard and takes the last shard itself. So when it
+        // answers, every shard has a process.
         if far_ends.is_empty() {
             ipc::send(io::stdin(), &())?;
             break own;
@@ -104,7 +104,7 @@ pub fn run_fd_store() -> Result<(), FdStoreError> {
     }
 }
 
-/// Returns the child's pid, or none in the child.
+/// Forks with these `clone` flags. Returns the child's pid in the parent, and `None` in the child.
 fn clone(flags: i32) -> io::Result<Option<i32>> {
     // SAFETY: the process has one thread and the child gets a copy of its memory, as from `fork`.
     let pid = nix::Error::result(unsafe { syscall(SYS_clone, flags | SIGCHLD, 0, 0, 0, 0) })?;
@@ -121,9 +121,9 @@ fn close_all(first: u32, last: u32) {
     unsafe { syscall(SYS_close_range, first, last, 0) };
 }
 
-/// Forks a partner that shares the descriptor table. Returns in both processes, with a pidfd of the other
-/// and whether this is the new one. The pidfds are in the shared table, so neither is closed until one of
-/// the two is alone again.
+/// Forks a partner that shares the descriptor table. Returns in both processes, with a pidfd of the other process
+/// and whether the caller is the child. Both pidfds are in the shared table, so neither is closed until one of the
+/// two processes has died.
 fn take_partner() -> (Option<BorrowedFd<'static>>, bool) {
     let handle =
         |pid| Process::open(pid).map(|process| Process::as_fd(Box::leak(Box::new(process))));
@@ -137,7 +137,8 @@ fn take_partner() -> (Option<BorrowedFd<'static>>, bool) {
     }
 }
 
-/// Returns true once the partner has died, and false once the socket has been closed.
+/// Answers the requests on this side's socket. Returns true once the partner has died, and false once the socket
+/// has been closed.
 fn serve(side: usize, partner: Option<BorrowedFd>, is_new: bool) -> bool {
     // SAFETY: the sockets stay open for as long as either store process lives.
     let socket = unsafe { BorrowedFd::borrow_raw(side as RawFd) };

@@ -1,4 +1,4 @@
-//! The messages between an fd store's user and its store processes.
+//! The messages between an fd store's client and its store processes.
 
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +27,6 @@ pub enum StoreRequest {
 #[derive(Serialize, Deserialize)]
 pub enum StoreReply {
     Done(u64, Option<Fd>),
-    /// The answer could not be sent, or may have died with a store process.
+    /// The client must repeat its request: the reply could not be sent, or may have died with a store process.
     AskAgain,
 }

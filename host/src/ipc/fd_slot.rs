@@ -28,7 +28,8 @@ impl FdSlot {
         let (inlet, outlet) = ipc::pair()?;
         ioctl_fionbio(&inlet, true)?;
         ioctl_fionbio(&outlet, true)?;
-        // A tender can make the sockets blocking for all of their holders, but cannot change a timeout.
+        // Also set the shortest timeouts, so that no holder can be made to wait. A tender can make the sockets
+        // blocking for all of their holders, but cannot change a timeout.
         let shortest = Some(Duration::from_micros(1));
         set_socket_timeout(&inlet, Timeout::Send, shortest)?;
         set_socket_timeout(&outlet, Timeout::Recv, shortest)?;
@@ -46,7 +47,7 @@ impl FdSlot {
         if ioctl_fionread(&self.outlet)? == 0 {
             return Ok(None);
         }
-        // The last writer may have died halfway through `store`.
+        // The last writer may have died halfway through `store`, and left the old value queued before the new.
         self.drop_superseded()?;
         ipc::receive_with(self.outlet.as_fd(), RecvFlags::PEEK).map(Some)
     }

@@ -21,9 +21,9 @@ use rustix::net::{
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// The version of everything that passes between two of Bulkhead's processes: each IPC message, and the
-/// shared memory that IPC messages carry. Two releases can replace each other live only if it is equal.
-/// The test `layouts` fails when one of them changes and this does not.
+/// The version of everything that passes between two of Bulkhead's processes: each IPC message, and the shared
+/// memory that IPC messages carry. Two releases can replace each other live only if they have the same version. The
+/// test `layouts` fails when a message or a layout changes and this number does not.
 pub const FORMAT: u32 = 7;
 
 /// The kernel's limit on the descriptors in one message.
@@ -57,7 +57,7 @@ impl Fd {
         Arc::clone(&self.0)
     }
 
-    /// Whether dropping it closes the descriptor.
+    /// Whether this is the last clone, so that dropping it closes the descriptor.
     pub fn is_last(&self) -> bool {
         Arc::strong_count(&self.0) == 1
     }

@@ -64,7 +64,7 @@ impl Receipt {
         self.check(result, bytes.len())
     }
 
-    /// Takes bytes that were already peeked off the socket, and drops their descriptors.
+    /// Removes `len` bytes, which were already peeked, from the socket, and drops their descriptors.
     pub fn discard(&self, socket: BorrowedFd, len: usize) -> io::Result<()> {
         let mut sink = vec![0u8; len];
         let data = libc::iovec { iov_base: sink.as_mut_ptr().cast(), iov_len: len };

@@ -22,9 +22,10 @@ const OWN_DESCRIPTORS: &str = "/proc/self/fd";
 /// Hiding them needs root.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SandboxMode {
-    /// The directory is the root, and no other mount has a way up.
+    /// The directory becomes the root. The working directory is a detached copy of `/proc/self/fd`, so `..` leads
+    /// nowhere from there.
     Namespace,
-    /// The directory is the root. For a container that may not mount.
+    /// The directory becomes the root, by `chroot` alone. For a container that may not mount.
     Chroot,
     None,
 }
@@ -52,7 +53,8 @@ impl FsSandbox {
         }
     }
 
-    /// See [`Confinement::apply`]. Afterwards a descriptor's number is a relative path to its file.
+    /// Confines the process as [`Confinement::apply`] does, but leaves it `directory`. The working directory
+    /// becomes `/proc/self/fd`, so a descriptor's number is a relative path to its file.
     pub fn apply(self, confinement: Confinement, directory: impl AsFd) -> Result<(), ConfineError> {
         // The descriptor is leaked on purpose: closing it would unmount the detached copy of
         // `/proc/self/fd`.
@@ -81,7 +83,7 @@ impl FsSandbox {
             return Ok(());
         }
         let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
-        // Neither call reports a failure, but a second one shows it.
+        // Neither call reports a failure. Each returns the previous id, so repeating it shows whether it worked.
         let _ = (setfsuid(uid), setfsgid(gid));
         if (setfsuid(uid), setfsgid(gid)) != (uid, gid) {
             return Err(rustix::io::Errno::INVAL);
@@ -95,8 +97,8 @@ impl FsSandbox {
     }
 }
 
-/// Makes the directory the root if the mode says so, and `/proc/self/fd` the working directory, which it
-/// returns.
+/// Makes the directory the root if the mode says so. Makes `/proc/self/fd` the working directory, and returns a
+/// descriptor for that.
 fn change_root(sandbox_mode: SandboxMode, directory: impl AsFd) -> io::Result<OwnedFd> {
     let descriptors = match sandbox_mode {
         SandboxMode::Namespace => open_tree(

@@ -21,7 +21,8 @@ use crate::sandbox::confine::{
     AllowedPaths, ConfineError, Confinement, Syscalls, forbid_new_syscalls, leave_network,
 };
 
-/// The arguments on which the program must call [`Jail::enter`], with the jail as JSON and what follows `--`.
+/// When its command line starts with these words, the program must call [`Jail::enter`]. The jail follows as JSON,
+/// then `--`, and then the program to run and its arguments.
 pub const JAIL_ARGS: [&str; 2] = ["internal", "jail"];
 
 const SYSTEM: [&str; 8] =
@@ -41,13 +42,14 @@ pub struct Jail {
     pub dies_with_parent: bool,
 }
 
-/// What a program that root starts keeps.
+/// The privileges that a jailed program keeps when root starts it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Privilege {
     None,
-    /// It can open the files that it is given by name, whoever owns them.
+    /// The program can open the files that it is given by name, whoever owns them.
     OpensAny,
-    /// It drops its own capabilities. Only its real user changes, so that a process of that user can kill it.
+    /// The program stays root, and must drop its capabilities itself. Only its real user id changes, so that a
+    /// process of that user can kill it.
     Root,
 }
 
@@ -78,7 +80,7 @@ impl Jail {
         arguments: &[OsString],
     ) -> Result<Infallible, ConfineError> {
         let unrunnable = |error| ConfineError::Program(program.into(), error);
-        // Opened first, since its user may be unable to reach it by name.
+        // Open the program before confinement, since the jail's user may be unable to reach it by name.
         let binary = File::open(program).map_err(unrunnable)?;
         let parent = rustix::process::getppid();
         self.confine(program)?;
@@ -88,7 +90,7 @@ impl Jail {
         if self.dies_with_parent && rustix::process::getppid() != parent {
             return Err(unrunnable(io::Error::other("its parent has gone")));
         }
-        // Cloud Hypervisor complains of the signals that a supervisor has blocked.
+        // Unblock all signals. Cloud Hypervisor complains if it inherits the mask that a supervisor has set.
         nix::sys::signal::SigSet::empty().thread_set_mask().map_err(io::Error::from)?;
         let path = format!("/proc/self/fd/{}", binary.as_raw_fd());
         Err(unrunnable(Command::new(path).arg0(program).args(arguments).exec()))
@@ -137,8 +139,8 @@ impl Jail {
     }
 }
 
-/// Changes to a new root in which only these paths exist. Landlock does not keep a program from connecting
-/// to a socket, and the right to override permissions would open every one.
+/// Changes to a new root in which only these paths exist. Landlock does not keep a program from connecting to a
+/// Unix socket, and `CAP_DAC_OVERRIDE` would let it connect to any socket that it can name.
 fn hide_all_but(paths: &[&Path]) -> io::Result<()> {
     const ROOT: &str = ".root";
     unshare(CloneFlags::CLONE_NEWNS)?;

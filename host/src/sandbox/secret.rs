@@ -13,7 +13,7 @@ use vm_memory::MmapRegion;
 use crate::ipc::Fd;
 use crate::memory::{self, PAGE_BYTES, Sharing};
 
-/// Linux's own default, which is several times what a process of ours locks.
+/// The wanted limit on locked memory. It is Linux's own default, and several times what any Bulkhead process locks.
 const WANTED_LIMIT: u64 = 8 << 20;
 /// How much stack the work of [`on_locked_stack`] may use.
 const STACK_BYTES: usize = 64 << 10;
@@ -29,7 +29,7 @@ pub fn raise_limit() {
     let Rlimit { current, maximum } = getrlimit(Resource::Memlock);
     if current.is_some_and(|current| current < WANTED_LIMIT) {
         let raised = maximum.map(|maximum| maximum.max(WANTED_LIMIT));
-        // If it stays too low, the lock itself says so.
+        // Ignore a failure: if the limit stays too low, locking memory later fails with a clear error.
         let _ =
             setrlimit(Resource::Memlock, Rlimit { current: Some(WANTED_LIMIT), maximum: raised })
                 .or_else(|_| setrlimit(Resource::Memlock, Rlimit { current: maximum, maximum }));
@@ -105,7 +105,8 @@ impl Secret {
         Ok(Self { mapping, file, len: 0 })
     }
 
-    /// Reads until the source ends or there is no more room. The source must have no buffer.
+    /// Reads until the source ends or there is no more room. The source must be unbuffered, since a buffer would
+    /// keep a copy of the secret.
     pub fn fill_from(&mut self, mut source: impl Read) -> io::Result<()> {
         // SAFETY: the mapping lives as long as `self`, and the seal makes it the only way to write the file.
         let room =

@@ -38,7 +38,7 @@ pub fn has_one_cpu() -> bool {
 /// Reserves the processor that the caller is on, in place of any other.
 pub fn reserve_here() {
     let mut plan = locked(&PLAN);
-    // Between reservations the operator may have chosen other processors.
+    // Read the allowed processors afresh unless a reservation is in force: the operator may have changed them.
     let kept = plan.take().filter(|plan| plan.reserved.is_some()).map(|plan| plan.allowed);
     let reserved = nix::sched::sched_getcpu().ok();
     *plan =
@@ -53,7 +53,7 @@ pub fn release() {
     }
 }
 
-/// Moves the calling thread, if the plan has changed since it last looked.
+/// Moves the calling thread, if the reservation has changed since the thread last called this.
 pub fn follow(choice: CpuChoice) {
     let changes = CHANGES.load(Acquire);
     if FOLLOWED.replace(changes) != changes {
@@ -61,7 +61,7 @@ pub fn follow(choice: CpuChoice) {
     }
 }
 
-/// Moves the calling thread now, whether or not the plan has changed.
+/// Moves the calling thread now, whether or not the reservation has changed.
 pub fn take(choice: CpuChoice) {
     let wanted = locked(&PLAN).as_ref().map(|&CpuPlan { allowed, reserved }| {
         let Some(reserved) = reserved else { return allowed };

@@ -41,8 +41,8 @@ pub fn parse_processors(typed: &str) -> Result<Vec<usize>, &'static str> {
 }
 
 impl Placement {
-    /// Moves the process into the cgroup. The processors bind only the calling thread and those that it
-    /// starts.
+    /// Moves the process into the cgroup, and sets the processor affinity. The affinity applies only to the calling
+    /// thread and to the threads that it starts later.
     pub fn enter(&self) -> Result<(), PlacementError> {
         if let Some(dir) = &self.cgroup {
             let members = File::options().write(true).open(dir.join("cgroup.procs"));

@@ -21,7 +21,7 @@ pub const REJUVENATE_AFTER: Duration = Duration::from_secs(24 * 3600);
 pub const REJUVENATE_HEAP_PERCENT: u32 = 50;
 /// How long an engine may leave a request unanswered.
 pub const DOMAIN_DEADLINE: Duration = Duration::from_secs(3);
-/// For the ports of a switch that have none of their own.
+/// The MTU of a switch's ports that have none of their own.
 pub const MTU: u32 = 9216;
 
 pub fn logging(is_json: bool) -> Logging {
@@ -48,7 +48,7 @@ pub fn rejuvenation(age: Duration, requests: u64, heap_percent: u32) -> Limits {
     }
 }
 
-/// `socket` is the backend's first port, or its control socket if it starts with no port.
+/// The default confinement. `socket` is the backend's first port, or its control socket if it starts with no port.
 ///
 /// Under root the tender's user is derived from that path. So the same backend asks for the same
 /// user each time, and gets it unless it is taken.
@@ -98,7 +98,7 @@ pub struct VirtiofsdOptions<'a> {
 
 impl VirtiofsdOptions<'_> {
     pub fn flags(&self) -> Vec<String> {
-        // Such a share has one tenant, so there is nobody to share a cache with.
+        // A share that virtiofsd serves has only one tenant, so the mode `shared` becomes `auto`.
         let cache =
             self.cache.filter(|&cache| cache != CacheMode::Shared).unwrap_or(CacheMode::Auto);
         let mut flags = vec![format!("--cache={cache}")];

@@ -1,9 +1,9 @@
 //! The supervisor's half of a standalone backend's `--metrics`. It starts the exporter, answers it,
 //! and replaces it when it dies.
 //!
-//! The exporter is a confined `bulkhead` process that speaks HTTP. It has the listening socket and a
-//! connection to this process. It asks with one byte, and is sent the text. It never gets the control
-//! socket, on which a rollout runs any binary.
+//! The exporter is a confined `bulkhead` process that speaks HTTP. It has the listening socket and a connection to
+//! the supervisor. For each scrape it sends one byte, and gets the metrics' text back. It never gets the control
+//! socket, since a rollout requested there can run any binary.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
@@ -99,7 +99,8 @@ impl Exporter {
         start().map_err(|error| MetricsError(metrics.address, error))
     }
 
-    /// The exporter has a user of its own, unless the operator has named one for the backend.
+    /// Opens the exporter's program and reserves a user for it. If the operator has named a user for the backend,
+    /// the exporter runs as that user instead.
     fn new(metrics: &MetricsConfig, backend: &BackendConfig, user: UserChoice) -> io::Result<Self> {
         let mut confinement = backend.confinement;
         let mut reserved = None;
@@ -123,7 +124,8 @@ impl Exporter {
         self.enter(ExporterState::Stopped);
     }
 
-    /// Changes the state, and kills the exporter of the old one. After a stop, kills the new one instead.
+    /// Changes the state, and kills the exporter process of the old state. `Stopped` is final: after it, the
+    /// process in `next` is killed instead.
     fn enter(&self, next: ExporterState) {
         let mut state = locked(&self.state);
         let left = match *state {

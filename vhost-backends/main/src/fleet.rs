@@ -1,4 +1,4 @@
-//! Every backend that this user runs on the host, under a daemon or not.
+//! Finding and querying every backend that this user runs on the host, under a daemon or not.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -14,7 +14,7 @@ use bulkhead_backends::supervisor::{DEPUTY_ARGS, FD_STORE_ARGS};
 use bulkhead_host::locked;
 use bulkhead_host::process::{self, Process};
 
-/// This many threads are enough for any number of backends that answer promptly.
+/// How many threads ask backends at first. They suffice for any number of backends that answer promptly.
 const FIRST_ASKERS: usize = 32;
 /// After this time each remaining backend gets its own thread, so silent backends time out
 /// together.
@@ -22,7 +22,7 @@ const HEAD_START: Duration = Duration::from_millis(200);
 
 /// One backend of the host, and its answer to a request.
 pub struct Member {
-    /// Unique among the results of one call.
+    /// The backend's name, made unique among the results of one call.
     pub name: String,
     pub control: PathBuf,
     pub status: Result<Status, ControlError>,
@@ -44,7 +44,8 @@ pub fn discover() -> BTreeSet<PathBuf> {
         is_own(proc).then_some(())?;
         let command = fs::read_to_string(proc.join("cmdline")).ok()?;
         let path = Path::new(command.strip_prefix(&prefix)?.strip_suffix('\0')?);
-        // A backend in a container has its socket where this process cannot see it.
+        // Skip a socket that is missing or another user's. A backend in a container has its socket where this
+        // process cannot see it.
         (path.symlink_metadata().ok()?.uid() == user).then(|| path.into())
     };
     fs::read_dir("/proc")
@@ -101,8 +102,8 @@ pub fn processes(control: &Path) -> Vec<Process> {
     found
 }
 
-/// Asks the backends that [`discover`] finds, and those in `expected`, which gives their names even
-/// if they do not answer.
+/// Sends the request to the backends that [`discover`] finds, and to those in `expected`. That map gives each
+/// control socket a name, which is used even if the backend does not answer.
 pub fn ask_all(expected: BTreeMap<PathBuf, String>, request: &Request) -> Vec<Member> {
     let mut all: BTreeMap<_, _> = discover().into_iter().map(|control| (control, None)).collect();
     all.extend(expected.into_iter().map(|(control, name)| (control, Some(name))));
@@ -138,7 +139,7 @@ pub fn ask(backends: BTreeMap<PathBuf, Option<String>>, request: &Request) -> Ve
         let _ = finished.recv_timeout(HEAD_START);
         let unasked = locked(&left).len();
         if unasked > 0 {
-            // Each asker has a connection open.
+            // Each thread has a connection open, so raise the limit on descriptors.
             let _ = process::allow_all_descriptors();
         }
         for _ in 1..unasked {

@@ -5,7 +5,7 @@ use tracing::level_filters::LevelFilter;
 
 /// Installs the process's logger. Call it once.
 pub fn start(logging: &Logging) {
-    // Reporting a closed standard error to standard error would panic.
+    // Internal errors are not logged: if standard error is closed, reporting that to standard error would panic.
     let log = tracing_subscriber::fmt()
         .with_writer(crate::plain::stderr)
         .with_max_level(logging.level.parse().unwrap_or(LevelFilter::INFO))

@@ -303,7 +303,7 @@ fn encode_family(
             Value::Counter(count) => series.encode_counter::<NoLabelSet, _, u64>(count, None)?,
             Value::Gauge(value) => series.encode_gauge(value)?,
             Value::Histogram(Distribution { counts, sum_micros }) => {
-                // A tender that has been taken over may have written anything.
+                // A compromised tender may have written any counts. Cap them, so that their sum cannot overflow.
                 let counts = counts.map(|count| count.min(1 << 56));
                 let bound =
                     |bucket| Distribution::bound_micros(bucket).map_or(f64::INFINITY, seconds);

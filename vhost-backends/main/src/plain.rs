@@ -1,5 +1,5 @@
-//! Strips escape sequences from output. A guest's could otherwise rewrite the screen, set the
-//! clipboard, or have the terminal type into the operator's shell.
+//! Plain-text output: a writer that strips terminal escape sequences. Text from a guest could otherwise rewrite the
+//! screen, set the clipboard, or have the terminal type into the operator's shell.
 
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
@@ -8,8 +8,8 @@ use rustix::fs::{FileType, fstat};
 
 const ESCAPE: char = '\x1b';
 
-/// Drops control characters but for tabs and line ends, and the whole of each control sequence,
-/// so that coloured text stays readable.
+/// A writer that drops control characters, except tabs and line ends. It drops each control sequence whole, so that
+/// coloured text stays readable.
 pub struct Plain<W> {
     out: W,
     /// None where the bytes pass unchanged.

@@ -49,7 +49,7 @@ pub enum RoleError {
     Io(#[from] io::Error),
 }
 
-/// The whole of `bulkhead-backend`.
+/// The main function of `bulkhead-backend`.
 pub fn main() -> ExitCode {
     let args: Vec<_> = std::env::args_os().skip(1).collect();
     match run(&args) {

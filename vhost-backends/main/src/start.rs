@@ -24,7 +24,7 @@ pub struct StartConfig {
     pub backend: BackendConfig,
     /// The operator chose the tender's user, so the backend may not take another in its place.
     pub user_is_named: bool,
-    /// Only for a standalone backend. The daemon serves the metrics of its own.
+    /// Only for a standalone backend. The daemon itself serves the metrics of the backends that it starts.
     pub metrics: Option<MetricsConfig>,
 }
 
@@ -68,7 +68,7 @@ pub fn command(config: &StartConfig) -> io::Result<Command> {
 
 /// Becomes the supervisor of the backend whose configuration is in `descriptor`.
 pub(crate) fn serve(descriptor: RawFd) -> Result<(), StartError> {
-    // The kernel has named this process after the descriptor that it was run from.
+    // Rename the process, which the kernel has named after the descriptor that it was run from.
     rustix::thread::set_name(c"bulkhead").map_err(io::Error::from)?;
     let StartConfig { backend, user_is_named, metrics } = read_config(descriptor)?;
     logging::start(&backend.logging);
@@ -82,7 +82,7 @@ pub(crate) fn serve(descriptor: RawFd) -> Result<(), StartError> {
     Ok(supervisor::serve(&backend, user, stop_exporter)?)
 }
 
-/// Closes the descriptor.
+/// Reads the configuration from the descriptor, closes the descriptor, and checks the release's version.
 fn read_config(descriptor: RawFd) -> Result<StartConfig, StartError> {
     let json = memory::read_whole(&Fd::from(process::inherited(descriptor)?))?;
     nix::unistd::close(descriptor).map_err(io::Error::from)?;

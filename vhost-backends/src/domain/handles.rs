@@ -21,7 +21,8 @@ pub(crate) struct DomainHandles {
     /// A file that passes from each domain to the next, and that only domains interpret. Domains that
     /// run on the host also fence each other with a lock on it.
     pub journal: Fd,
-    /// The first daemon's offer. Tenants negotiate against it, so every later daemon must cover it.
+    /// The device that the first engine offered. Tenants negotiate against it, so every later engine's offer must
+    /// cover it.
     pub offer: Option<Offer>,
     /// The file of a [`SharedDomain`].
     state: Fd,
@@ -43,7 +44,7 @@ impl DomainHandles {
     }
 }
 
-/// How a tender and a domain reach each other.
+/// How a tender and a domain reach each other. Each `Bell` is an eventfd that one side writes to wake the other.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct DomainChannels {
     pub window: Fd,
@@ -63,7 +64,7 @@ pub(crate) struct Spare {
     /// that the other has died.
     pub runner_socket: Fd,
     pub runner: Process,
-    /// The pid of the domain's VMM, or else of its daemon, or else of its runner.
+    /// The pid of the domain's VMM, or else of its engine, or else of its runner.
     pub pid: i32,
     pub snapshot_bytes: u64,
 }

@@ -1,4 +1,5 @@
-//! The host side of a Linux component.
+//! The host side of a Linux component. The tender runs `start`, `component`, `service`, `shadow` and `storage`. The
+//! runner runs `runner`, `image`, `syscalls` and `error`. `handles` and `state` are shared with the supervisor.
 //!
 //! Each domain has a [`runner`], which the supervisor starts ahead of need and a tender then claims. A
 //! domain serves one generation, and ends when its runner's socket is closed.

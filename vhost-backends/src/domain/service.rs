@@ -1,4 +1,4 @@
-//! The tender's half of a service whose requests a stock daemon decides.
+//! The tender's half of a service whose requests an engine decides.
 
 use std::io;
 use std::rc::Rc;
@@ -40,7 +40,7 @@ impl DomainService {
         let config = &setup.handles.config;
         let disk = image.zip(config.service.disk());
         let files = config.service.virtiofsd();
-        // A daemon on the host makes its own calls.
+        // The tender makes the image's calls only for a VM. An engine on the host makes its own.
         let is_in_vm = config.domain.as_ref().is_some_and(|domain| domain.vm.is_some());
         let open_calls = |(image, config)| DiskCalls::open(setup, image, config);
         let mut calls = disk.filter(|_| is_in_vm).map(open_calls).transpose()?;
@@ -72,7 +72,8 @@ impl DomainService {
         })
     }
 
-    /// Where a failed flush has to be remembered, if the tenant can write to an image.
+    /// The disk's shared state, in which a failed flush is remembered. `None` unless the tenant can write to an
+    /// image.
     pub fn writable_disk(&self) -> Option<&SharedDisk> {
         self.disk_state.as_ref().filter(|_| self.writable_image.is_some())
     }

@@ -28,12 +28,12 @@ const OK: u8 = VIRTIO_BLK_S_OK as u8;
 
 /// What became of a request that was offered to the shadow queue.
 pub enum Offered {
-    /// In this slot of the queue, which the domain has not been told of yet.
+    /// The request was copied into this slot of the queue. The domain has not been told of it yet.
     Copied(usize),
     /// The request was answered without the domain, and this many bytes were written.
     Answered(u32),
     NoRoom,
-    /// The request is too short or too long for any daemon.
+    /// The request is too short or too long for any engine.
     Malformed,
 }
 
@@ -50,7 +50,7 @@ enum Purpose {
         is_flush: bool,
         is_change: bool,
         needs_flush: bool,
-        /// What a change or a flush will do to the image.
+        /// The host call that a change or a flush amounts to, for the gate to check.
         call: Option<HostCall>,
         /// The change has failed though the filesystem had room afterwards, and is being tried again.
         is_retry: bool,
@@ -63,12 +63,13 @@ enum Purpose {
 pub struct Shadow {
     pub queue: Driver,
     is_disk: bool,
-    /// The serial number to report, since a daemon has the same one for all its disks.
+    /// The serial number to report, since an engine reports the same serial number for all its disks.
     serial: Option<String>,
     purposes: Vec<Option<Purpose>>,
     unflushed: Vec<usize>,
     is_flushing: bool,
-    /// For a daemon on the host that writes an image.
+    /// Decides whether a change must wait, for room or for a missing image. Only for an engine on the host that
+    /// writes an image.
     gate: Option<Rc<RefCell<EngineGate>>>,
     /// The requests that wait for room or for the image's return, and when they are tried again.
     held: Vec<usize>,
@@ -99,7 +100,8 @@ impl Shadow {
         }
     }
 
-    /// With `writes_through`, a change to the disk is followed by a flush.
+    /// Copies a request into the queue, without submitting it. With `writes_through`, a change to the disk is
+    /// followed by a flush.
     pub fn copy_in(&mut self, slot: usize, chain: &Chain, writes_through: bool) -> Offered {
         let [readable, writable] =
             [Direction::Readable, Direction::Writable].map(|direction| chain.len(direction));
@@ -181,7 +183,8 @@ impl Shadow {
 
     /// Takes the next reply, and adds the requests that it finishes. Returns whether there was one.
     ///
-    /// `flush_failed` is for a disk whose host reports a lost write only once.
+    /// `flush_failed` remembers a failed flush, so that every later flush fails too. The host reports a lost write
+    /// only once.
     pub fn copy_out(
         &mut self,
         requests: &Requests,
@@ -204,7 +207,8 @@ impl Shadow {
                     self.is_holding = true;
                     return Ok(true);
                 }
-                // Room may have been freed just after the failure, so only a second one counts as an error.
+                // Room may have been freed just after the failure, so retry once. Only a second failure counts as
+                // an error.
                 if !std::mem::replace(is_retry, true) {
                     self.queue.submit(place, 0);
                     return Ok(true);
@@ -262,7 +266,8 @@ impl Shadow {
         }
     }
 
-    /// Only one flush is in flight at a time. It covers all the writes that were done before it.
+    /// Submits a flush for the finished writes that await one. Only one flush is in flight at a time, and it covers
+    /// all the writes that finished before it.
     pub fn flush_if_due(&mut self) {
         if !self.is_flushing
             && !self.unflushed.is_empty()
@@ -279,8 +284,8 @@ impl Shadow {
     }
 }
 
-/// A write of zeros has its range in its payload, which only the daemon reads. It counts as one sector
-/// beyond any data, so it waits whenever the disk is full.
+/// The host call that a request amounts to, for the gate to check. A write of zeros has its range in its payload,
+/// which only the engine reads. It counts as one sector beyond any data, so it waits whenever the disk is full.
 fn host_call(header: &BlockHeader, payload_bytes: u32) -> Option<HostCall> {
     let (op, offset, len) = match header.kind {
         VIRTIO_BLK_T_OUT => {
@@ -294,7 +299,8 @@ fn host_call(header: &BlockHeader, payload_bytes: u32) -> Option<HostCall> {
     Some(HostCall { op, layer: 0, offset: offset.min(i64::MAX as u64), start: 0, len })
 }
 
-/// Whether the image's filesystem is full. A daemon reports a failed write without its cause.
+/// Whether the image's filesystem is full. The tender has to look, since an engine reports a failed write without
+/// its cause.
 fn is_full(image: &File) -> bool {
     const SLACK_BYTES: u64 = 1 << 20;
     rustix::fs::fstatfs(image).is_ok_and(|filesystem| {

@@ -22,7 +22,8 @@ pub fn run_tender(
     tender.stand_by(readiness, revision)
 }
 
-/// A domain is claimed only after the election, so there is no component to prove yet.
+/// Opens the tender's resources and confines it. Unlike a sealed component, a domain is not probed here, since it
+/// is claimed only after the election.
 fn prepare(
     setup: Setup,
     domains: &DomainHandles,

@@ -60,7 +60,7 @@ impl StorageQueues {
 }
 
 impl DomainStorage {
-    /// Returns whether anything moved.
+    /// Checks and carries out the domain's calls on its journal and its disk. Returns whether anything moved.
     pub fn serve(
         &mut self,
         calls: &mut StorageQueues,
@@ -91,7 +91,7 @@ impl DomainStorage {
         moved |= disk.submit(now);
         while let Some((slot, progress)) = disk.next_report(now) {
             if let (CallStatus::Finished(result), Some((job, op))) = (progress, &calls.jobs[slot]) {
-                // A discard is only advice.
+                // A discard is only advice, so it succeeds where the host does not support it.
                 let has_failed = result.is_err()
                     && (*op, result) != (DiskOp::Punch, Err(HostError::Unsupported));
                 calls.disk.push_status(job, if has_failed { VIRTIO_BLK_S_IOERR as u8 } else { 0 });
@@ -138,7 +138,7 @@ fn check(calls: &StorageQueues, job: &QueuedRequest) -> Option<(HostCall, Chain)
     ))
 }
 
-/// The journal is in memory, so this does not wait.
+/// Carries out one read or write of the journal. The journal is in memory, so this does not wait.
 fn access(
     journal: &Fd,
     queue: &Device,

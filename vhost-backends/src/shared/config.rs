@@ -192,7 +192,7 @@ pub enum Attachment {
         name: String,
         namespace: Option<PathBuf>,
     },
-    /// A listening socket that the backend was started with. Its file is not the backend's.
+    /// A listening socket that the backend inherited. The backend neither creates nor removes its file.
     Inherited {
         name: String,
         descriptor: i32,
@@ -247,7 +247,7 @@ pub struct DiskConfig {
     /// The backing files, nearest first. No other file is opened, whatever a header names.
     pub backing: Vec<BackingFile>,
     pub key_file: Option<PathBuf>,
-    /// The size to grow to at the start.
+    /// The size to which the disk is grown when the backend starts.
     pub bytes: Option<u64>,
     /// If an image that is not raw is already larger than `bytes`, serve it as it is.
     pub may_be_larger: bool,
@@ -376,7 +376,7 @@ pub struct ProxyConfig {
 /// A share that virtiofsd serves.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VirtiofsdConfig {
-    /// A directory under process isolation, and else the port of a volume.
+    /// What virtiofsd serves: a directory under process isolation, and in a VM the socket of a volume's port.
     pub source: PathBuf,
     pub read_only: bool,
     pub allows_privilege: bool,
@@ -406,7 +406,7 @@ pub struct VmConfig {
     pub snapshots: PathBuf,
 }
 
-/// How far a domain gets before it is needed.
+/// How much of a domain's start is done in advance, and kept until a domain is needed.
 #[derive(
     Debug,
     Clone,
@@ -427,9 +427,9 @@ pub enum Keep {
     Nothing,
     /// A snapshot of the booted kernel.
     Kernel,
-    /// Also a snapshot with the daemon ready.
+    /// Also a snapshot with the engine ready.
     Daemon,
-    /// Also a running domain, restored from the daemon's snapshot.
+    /// Also a running domain, restored from the snapshot with the engine ready.
     Spare,
 }
 
@@ -441,6 +441,6 @@ pub struct Policy {
     pub poll_limit: Duration,
     pub rejuvenation: rejuvenation::Limits,
     pub allow_chaos: bool,
-    /// The backend stops once a frontend has come and gone.
+    /// The backend stops once a frontend has connected and then disconnected.
     pub ends_with_frontend: bool,
 }

@@ -19,7 +19,8 @@ pub struct CommonHandles {
     /// The file of the [`SharedState`].
     pub shared: Fd,
     pub roles: Roles,
-    /// An eventfd that tells the tender to read the shared state.
+    /// The tender's *bell*: an eventfd that other processes write to wake the tender and have it read the shared
+    /// state. It is not the *doorbell*, with which a component wakes the tender.
     pub bell: Fd,
     /// The [`crate::shared::port_table::PortTable`].
     pub port_table: FdSlotReader,
@@ -50,9 +51,9 @@ pub enum Role {
     Deputy,
 }
 
-/// The file whose locks stand for the roles. The kernel thus elects one holder for each role, wakes
-/// the next in line when the holder dies, and reports the holder's pid, so that nobody need trust a
-/// pid that a tender wrote down.
+/// The file whose locks stand for the roles. The kernel thus elects one holder for each role, and wakes the next in
+/// line when the holder dies. It also reports the holder's pid, so nobody need trust a pid that a tender wrote
+/// down.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Roles(Fd);
 
@@ -74,7 +75,7 @@ impl Roles {
 
     pub fn holder(&self, role: Role) -> Option<Process> {
         let process = Process::open(self.pid(role)?).ok()?;
-        // The pid may have been reused before the handle was open.
+        // Look again, since the pid may have been reused before the pidfd was open.
         (self.pid(role) == Some(process.pid())).then_some(process)
     }
 }

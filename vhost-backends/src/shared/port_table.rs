@@ -20,7 +20,7 @@ pub struct PortEntry {
     pub id: u64,
     /// Settings whose meaning is up to the service.
     pub settings: [u64; 8],
-    /// The port's descriptors, folded into one so that a whole table fits an IPC message. They are
+    /// The port's descriptors, kept in a descriptor slot so that a whole table fits one IPC message. They are
     /// [`SocketHandles`], unless the service has a type of its own.
     pub handles: FdSlotReader,
 }

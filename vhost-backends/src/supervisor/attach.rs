@@ -1,7 +1,7 @@
 //! Attaching to a backend whose first process has died.
 //!
-//! When the same command is run again, it stays in the foreground for the backend that lived on, so
-//! that a service manager has a process to watch and to stop.
+//! When the same command is run again, the new process stays in the foreground on behalf of the surviving backend,
+//! so that a service manager has a process to watch and to stop.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -18,8 +18,8 @@ use super::users::UserChoice;
 use crate::shared::config::BackendConfig;
 use crate::shared::control::{Client, ControlError, Request};
 
-/// Returns the connection, and the configuration that the backend runs with. That has another user
-/// than `config` if the preferred user was taken when the backend started.
+/// Attaches to a running backend. Returns the connection, and the configuration that the backend runs with. The
+/// user in that configuration differs from `config`'s if the preferred user was taken when the backend started.
 pub fn attach_first(
     control: &Path,
     config: &BackendConfig,
@@ -61,7 +61,7 @@ pub fn stay_attached(
     loop {
         await_readable(&[connection.as_fd(), signals.as_fd()], None);
         for _ in 0..signals.stop_requests() {
-            // If the supervisor is gone before it answers, its connection ends too.
+            // A failed request is ignored: if the supervisor dies before it answers, `connection` ends too.
             stop_signals += 1;
             let _ = Client::new(control).ask(&Request::Stop { force: stop_signals > 1 });
         }

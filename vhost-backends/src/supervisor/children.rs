@@ -21,7 +21,7 @@ use crate::shared::handles::Role;
 /// How long a killed process gets to exit when the backend stops.
 pub const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// This many starts in a row are a crash loop, if no request completes between them and each is
+/// How many starts in a row make a crash loop. They count only if no request completes between them, and each is
 /// within `QUIET_PERIOD` of the last.
 const CRASH_LOOP_STARTS: u32 = 20;
 const QUIET_PERIOD: Duration = Duration::from_secs(5);
@@ -39,7 +39,8 @@ struct Restarts {
 }
 
 impl Restarts {
-    /// Counts a start, unless it must wait because of a crash loop.
+    /// Whether a process may start now, in which case the start is counted. In a crash loop it must wait for
+    /// `BACKOFF`.
     fn may_start(&mut self, completed: u64) -> bool {
         let since_last = clock::now() - self.last_start;
         if completed != self.completed_at_last_start || since_last > QUIET_PERIOD {

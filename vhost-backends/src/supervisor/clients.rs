@@ -12,7 +12,7 @@ use bulkhead_host::process::await_readable;
 pub struct WaitingClients(Vec<UnixStream>);
 
 impl WaitingClients {
-    /// Also forgets the clients that have hung up.
+    /// Adds a client, and forgets the clients that have hung up.
     pub fn add(&mut self, socket: &UnixStream) -> io::Result<()> {
         self.0.retain(is_open);
         self.0.push(socket.try_clone()?);

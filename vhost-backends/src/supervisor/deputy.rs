@@ -14,7 +14,8 @@ use super::state::SupervisorState;
 use crate::shared::config::Logging;
 use crate::shared::handles::Role;
 
-/// Waits for the supervisor on standard input to die, and takes its place.
+/// Runs the deputy: waits for the supervisor to die, and takes its place. Standard input is a socket to the
+/// supervisor.
 pub fn run_deputy(start_logging: fn(&Logging)) -> Result<(), BackendError> {
     let signals = Signals::take_over()?;
     rustix::thread::set_name(c"bulkhead-deputy").map_err(io::Error::from)?;

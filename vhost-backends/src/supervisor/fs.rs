@@ -24,8 +24,8 @@ impl SupervisedShare {
         })
     }
 
-    /// Starts the thread that tells the tender and the status whether the directory has moved.
-    /// Retries until it runs.
+    /// Starts the thread that tells the tender and the status whether the directory has moved. Retries until the
+    /// thread has started.
     pub fn start_locating(&self) {
         while self.directory.start_locating(&self.config.directory).is_err() {
             std::thread::sleep(THREAD_RETRY);

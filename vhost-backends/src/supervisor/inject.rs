@@ -73,7 +73,7 @@ impl InjectionControl {
             _ => {}
         }
         let _injecting = self.injecting.lock()?;
-        // Wait for a spare domain, so that the stall is the one that a lone fault would cause.
+        // Wait for a spare domain first, so that the stall is what a single fault would cause.
         if domain.is_some() {
             self.children.await_pair(RECOVERY_TIMEOUT).ok_or(InjectError::NoPair)?;
         }

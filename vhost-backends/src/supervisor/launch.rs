@@ -27,7 +27,8 @@ use crate::shared::config::{BackendConfig, DiskConfig, ShareConfig, SocketConfig
 use crate::shared::control::ControlError;
 use crate::shared::handles::Role;
 
-/// Processes that were killed a moment ago still hold their sockets and locks.
+/// How long to wait for the sockets and locks of an earlier backend. Processes that were killed a moment ago still
+/// hold them.
 const DYING_TIMEOUT: Duration = Duration::from_secs(3);
 const DYING_RECHECK: Duration = Duration::from_millis(10);
 
@@ -71,7 +72,8 @@ pub fn serve(
             opened.map_err(|error| BackendError::Layers(disk.image.clone(), error))?;
     }
 
-    // The kernel counts the descriptors in all of a user's descriptor slots against this limit.
+    // Raise the limit on open files. The kernel counts the descriptors queued in all of a user's descriptor slots
+    // against it.
     bulkhead_host::process::allow_all_descriptors()?;
     let port_table = FdSlot::new()?;
     let open = |share: &ShareConfig| {
@@ -122,7 +124,7 @@ pub fn serve(
 
     let sockets: String =
         typed.sockets().map(|socket| format!(" on {},", socket.display())).collect();
-    // Kata waits for these words of virtiofsd's.
+    // Kata Containers waits for this phrase in the log, because virtiofsd prints it.
     let cue = if typed.policy.ends_with_frontend {
         ". Waiting for vhost-user socket connection"
     } else {

@@ -38,11 +38,11 @@ use crate::shared::handles::Role;
 /// The pause before a dead child is replaced, since a takeover needs the processor first.
 const TAKEOVER_GRACE: Duration = Duration::from_millis(5);
 const RECHECK: Duration = Duration::from_millis(5);
-/// How long readiness waits for the first tender. Only the fence of an earlier backend can take
-/// longer, and that is no reason to stay unready.
+/// How long the supervisor waits for the first tender before it reports ready. Only the fence of an earlier backend
+/// can take longer, and that is no reason to stay unready.
 const FIRST_TENDER_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Holds the parts. None of them knows of this type.
+/// Owns the supervisor's parts. No part refers back to this type.
 pub struct Supervisor {
     backend: Arc<SupervisedBackend>,
     control_file: SocketFile,
@@ -204,7 +204,7 @@ impl Supervisor {
     fn start_threads(&self, greeting: String) -> Result<(), BackendError> {
         let server = self.server.clone();
         thread::spawn(move || server.run())?;
-        // The main loop tries again, and reports a failure.
+        // A failure is ignored here: the main loop tries again, and reports it.
         let _ = self.children.fill_roles();
         self.server.set_ready();
         let spares = self.spares.clone();
@@ -237,7 +237,7 @@ impl Supervisor {
         if let Some(disk) = &self.disk {
             disk.stop(!blk::has_lost_writes(disk) && has_drained);
         }
-        // Ask before the store processes are ended on purpose.
+        // Check for lost files before the store processes are ended on purpose.
         let has_lost_files = self.share.as_deref().is_some_and(SupervisedShare::has_lost_files);
         if let Some(share) = &self.share {
             share.stop();

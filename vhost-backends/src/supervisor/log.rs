@@ -1,5 +1,5 @@
-//! The log, written from the shared state. A tender writes none, so a blocked log stalls no tenant, and a
-//! tenant or a component can cause only so many lines a second.
+//! The supervisor writes the log, from the shared state. A tender logs nothing, so a blocked log stalls no tenant.
+//! A tenant or a component can cause only a bounded number of lines a second.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -21,13 +21,14 @@ struct Seen {
     port_errors: u64,
     /// The names of the ports that have a frontend.
     connected: BTreeSet<String>,
-    /// The state, if requests are held in it.
+    /// The backend's state, if that is a state in which requests are held.
     holding: Option<State>,
     flush_failed: bool,
     start_error: Option<String>,
 }
 
-/// Writes the log. Other threads only change the state that this one reads, since a write may block.
+/// Writes the log, on its own thread. A write to the log may block, so other threads only change the state that
+/// this thread reads.
 pub struct LogWriter {
     backend: Arc<SupervisedBackend>,
     children: Arc<Children>,
@@ -68,7 +69,8 @@ impl LogWriter {
         tracing::info!("{greeting}");
         loop {
             self.backend.shared.await_that(Duration::from_secs(3600), || self.look() != before);
-            // Wait before logging, since the tender may be in the middle of a replay.
+            // Wait before logging, since logging takes a processor that a replay may need. One round for each
+            // interval also bounds the size of the log.
             std::thread::sleep(ROUND);
             let now = self.look();
             self.log_recoveries(before.recoveries, now.recoveries);

@@ -19,7 +19,8 @@ pub fn measures(
         .zip(&measured.counts)
         .filter_map(|(number, steps)| Some((Cause::from_repr(number)?, steps)))
     {
-        // Prometheus sees no increase in a series that begins at one, so the usual step is always there.
+        // Report each cause's usual step even with a count of zero, since Prometheus sees no increase in a series
+        // that begins at one.
         let usual = u8::from(!cause.replaces_tender());
         let counts = (0..).zip(steps).filter(|(step, count)| count.is_set() || *step == usual);
         recoveries.extend(counts.map(|(step, count)| RecoveryCount {

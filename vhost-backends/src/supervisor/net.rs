@@ -69,7 +69,8 @@ fn explain(error: io::Error) -> io::Error {
     })
 }
 
-/// A port's counters. The status of another service's port has the same fields, with zeros.
+/// A port's status, with its counters. `switch` is `None` for another service's port, whose switch counters are
+/// then zero.
 pub fn port_status(port: &PortState, switch: Option<&SwitchPortState>) -> PortStatus {
     let count = |word: fn(&SwitchPortState) -> &Word| switch.map_or(0, |switch| word(switch).get());
     let discarded = |&reason: &Discard| {

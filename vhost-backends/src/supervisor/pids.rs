@@ -8,7 +8,8 @@ use bulkhead_host::process::Process;
 use super::backend::SupervisedBackend;
 use crate::domain::runner;
 
-/// A component's process is a child of its tender's launcher. A domain's is its runner or a child of that.
+/// How many processes to examine, from the component up through its ancestors. A sealed component's process is a
+/// child of its tender's launcher. A domain's process is its runner or the runner's child.
 const MAX_DEPTH: usize = 3;
 
 /// The component's pid. `None` unless the kernel says that the process descends from the tender or from a runner of this backend.
@@ -19,7 +20,8 @@ pub fn component_pid(backend: &SupervisedBackend, tender: Option<i32>) -> Option
     ancestors.any(|pid| Some(pid) == tender || is_own_runner(backend, pid)).then_some(pid)
 }
 
-/// A runner can outlive the supervisor that started it, so it is known by its arguments.
+/// Whether the process is a runner of this backend. A runner can outlive the supervisor that started it, so it is
+/// recognized by its arguments.
 fn is_own_runner(backend: &SupervisedBackend, pid: i32) -> bool {
     let control = backend.handles.config.control.display();
     let command = format!("bulkhead\0{}\0{control}\0", runner::ARGS.join("\0"));

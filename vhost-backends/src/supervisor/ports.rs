@@ -142,7 +142,8 @@ pub struct PortManager {
     stored: FdSlot,
     /// Where tenders read the [`PortTable`].
     table: FdSlot,
-    /// Held for the whole of a change, so that the status need not wait for `list`.
+    /// Held for the whole of a change. `list` is then locked only briefly, so the status need not wait for a
+    /// change.
     changing: StoppableLock,
     list: Mutex<PortList>,
 }
@@ -197,8 +198,8 @@ impl PortManager {
         })
     }
 
-    /// Makes the ports those that `change` returns. A port that cannot be opened does not hold up
-    /// the rest.
+    /// Replaces the list of ports with the list that `change` returns. A port that cannot be opened does not hold
+    /// up the rest.
     pub fn change(
         &self,
         change: impl FnOnce(Vec<PortConfig>) -> Result<Vec<PortConfig>, PortsError>,
@@ -240,7 +241,8 @@ impl PortManager {
         is_followed.then_some(()).ok_or(PortsError::Pending)
     }
 
-    /// Stores the deputy's copy first, so that no tender has a port that a deputy would not know.
+    /// Publishes the ports to the tender. It stores the deputy's copy first, so that no tender has a port that a
+    /// deputy would not know.
     fn post_port_table(&self, ports: &mut PortList) -> Result<(), BackendError> {
         ports.version += 1;
         self.stored.store(ports)?;

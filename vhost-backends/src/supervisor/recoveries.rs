@@ -15,7 +15,7 @@ pub fn recoveries(shared: &SharedState, indexes: Range<u64>) -> impl Iterator<It
 }
 
 fn recovery(record: &RecoveryRecord) -> Option<Recovery> {
-    /// Later dates cannot be printed.
+    /// The end of the year 9999. Later dates cannot be printed.
     const LAST_UNIX_MICROS: u64 = 253_402_300_799_000_000;
     let micros = |nanos: u64| (nanos > 0).then(|| nanos.div_ceil(1000));
     let time =

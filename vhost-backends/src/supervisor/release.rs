@@ -53,7 +53,7 @@ fn open_regular(path: &Path) -> io::Result<File> {
     if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("not a regular file")) }
 }
 
-/// Copies a component image into sealed memory without parsing it. Only the confined tender does that.
+/// Copies a component image into sealed memory. It does not parse the image: only the confined tender does.
 pub fn read_image(path: &Path) -> Result<Fd, BackendError> {
     let read = |file: File| {
         let mut bytes = Vec::new();
@@ -78,7 +78,8 @@ pub struct Release {
 pub struct Releases {
     pub current: Release,
     pub previous: Option<Release>,
-    /// The kernel protects a binary only while it runs, so the previous one may be overwritten in place.
+    /// The digest of the previous binary, which an undo checks. The kernel protects a binary from writes only while
+    /// it runs, so that file may have been overwritten in place.
     pub previous_digest: [u8; 32],
 }
 
@@ -104,7 +105,8 @@ impl ReleaseStore {
         locked(&self.releases).clone()
     }
 
-    /// Stores the deputy's copy first, so that no tender starts from a release that it would not know.
+    /// Makes `releases` the committed ones. It stores the deputy's copy first, so that no tender starts from a
+    /// release that a deputy would not know.
     pub fn commit(&self, releases: Releases) -> Result<(), BackendError> {
         self.slot.store(&releases)?;
         *locked(&self.releases) = releases;

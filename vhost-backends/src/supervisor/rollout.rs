@@ -22,7 +22,7 @@ use super::stop::{StoppableLock, Stopping};
 use crate::shared::control::{ReleaseStatus, Rollout};
 use crate::shared::handles::Role;
 
-/// A slow disk can hold up the fence for this long.
+/// How long to wait for a takeover. It is long because a slow disk can hold up the fence.
 const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_PROBATION: Duration = Duration::from_secs(3600);
 
@@ -114,7 +114,7 @@ impl Rollouts {
         self.spares.renew()?;
         match rollout {
             Rollout::Restart => {
-                // Use up the standby only if another one can be started.
+                // Start a trial tender and discard it. The standby is used up only if a replacement can be started.
                 drop(self.children.prepare_current()?);
                 self.hand_over(Cause::Restart)
             }
@@ -157,7 +157,8 @@ impl Rollouts {
         has_recovered.then_some(()).ok_or(RolloutError::Stalled)
     }
 
-    /// Needs neither a tender nor a standby of the present release, since that release may be broken.
+    /// Moves to a new release, and commits it after the probation or else rolls back. This needs neither a tender
+    /// nor a standby of the present release, since that release may be broken.
     fn upgrade(
         &self,
         current: Release,
@@ -180,7 +181,8 @@ impl Rollouts {
         let old_tender = self.backend.handles.roles.holder(Role::Tender);
         let candidate = self.children.replace_standby(child)?;
         *locked(&self.probation) = Probation { release: Some(release.clone()), undone: false };
-        // With no tender, the takeover that is about to be counted is the old release's fault.
+        // If there is no tender, the coming takeover will be counted as a fault. That fault is the old release's,
+        // so do not hold it against the new release.
         let faults = self.backend.shared.faults.get().saturating_add(old_tender.is_none().into());
         let started = old_tender.is_none_or(|old_tender| {
             self.children.replace_tender(&old_tender, Cause::Upgrade, clock::now());
@@ -231,7 +233,8 @@ impl Rollouts {
     }
 
     fn first_fault_since(&self, first: u64) -> String {
-        /// A fault is counted when it is noticed, and recorded when the next generation answers.
+        /// How long to wait for a fault's record. A fault is counted when it is noticed, but recorded only when the
+        /// next generation answers.
         const RECORD_TIMEOUT: Duration = Duration::from_millis(500);
         let mut fault = None;
         self.backend.shared.await_that(RECORD_TIMEOUT, || {
@@ -246,7 +249,8 @@ impl Rollouts {
         })
     }
 
-    /// A supervisor may die in the middle of a rollout. Its deputy goes back to the stored release.
+    /// Goes back to the committed release. A deputy calls this as it takes over, since the supervisor may have died
+    /// in the middle of a rollout.
     pub fn abandon(&self) {
         let Ok(standby) =
             self.children.prepare_current().and_then(|child| self.children.replace_standby(child))

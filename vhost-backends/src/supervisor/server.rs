@@ -95,7 +95,8 @@ impl ControlServer {
 
     /// Accepts connections for ever. Runs on its own thread.
     pub fn run(self: Arc<Self>) {
-        // A share's status needs the answers of this thread, as its tender does.
+        // Start the thread that checks whether a share's directory has moved. Both the status and the tender need
+        // its answers.
         if let Some(share) = &self.handlers.share {
             share.start_locating();
         }
@@ -144,7 +145,7 @@ impl ControlServer {
             .then(|| Box::new(self.handlers.reporter.measures()));
         let attaches = matches!(request, Ok(Request::Attach(_)));
         if attaches && self.backend.shared.stop.is_set() {
-            // Without an answer, the command waits for this backend to end and then starts its own.
+            // Send no answer. The attaching command then waits for this backend to end, and starts its own.
             return Ok(());
         }
         // Held until the answer has been sent, so that the backend cannot end before that.

@@ -19,12 +19,14 @@ impl Signals {
     pub fn take_over() -> io::Result<Self> {
         let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGCHLD]);
         signals.thread_block()?;
-        // A dead tender's address-space holder needs a parent that reaps it, and a container's first process may not.
+        // Become a subreaper. A dead tender's address-space holder needs a parent that reaps it, and a container's
+        // first process may not do that.
         set_child_subreaper(Some(getpid()))?;
         Ok(Self(SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?))
     }
 
-    /// For slow work before there is anything to drain: a request to stop ends the process at once.
+    /// Runs `work`, and exits the process at once if a stop signal comes meanwhile. For slow work at the start,
+    /// before there is anything to drain.
     pub fn ending_meanwhile<T: Send>(&self, work: impl FnOnce() -> T + Send) -> io::Result<T> {
         let (done, working) = io::pipe()?;
         Ok(std::thread::scope(|scope| {

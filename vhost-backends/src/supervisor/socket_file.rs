@@ -41,7 +41,7 @@ pub fn unbound(flags: SocketFlags) -> io::Result<Fd> {
         .into())
 }
 
-/// Returns whether a dead process has left a socket there.
+/// Fails unless a socket can be bound at the path. Returns whether a dead process has left a socket file there.
 pub fn check_free(path: &Path) -> Result<bool, SocketError> {
     if path.as_os_str().len() > MAX_PATH_BYTES {
         return Err(SocketError::TooLong);
@@ -73,21 +73,22 @@ pub struct SocketFile {
 }
 
 impl SocketFile {
-    /// Nobody can connect until the owner and the mode are set.
+    /// Binds the socket and listens. Nobody can connect until the file's owner and mode are set.
     pub fn listen(socket: &Fd, config: &SocketConfig) -> Result<Self, SocketError> {
         if check_free(&config.path)? {
             std::fs::remove_file(&config.path)?;
         }
         let path = std::path::absolute(&config.path)?;
         let address = SocketAddrUnix::new(&config.path).map_err(io::Error::from)?;
-        // Create the file with mode 0777, so that an early connect gets ECONNREFUSED and not EACCES.
-        // Cloud Hypervisor retries after the first error, and gives up after the second.
+        // Create the file with mode 0777, so that an early connect gets ECONNREFUSED and not EACCES. Cloud
+        // Hypervisor retries after ECONNREFUSED, but gives up after EACCES.
         on_own_thread(|| {
             unshare(CloneFlags::CLONE_FS)?;
             umask(Mode::empty());
             Ok(bind(socket, &address)?)
         })?;
-        // The directory may belong to a jailed VMM, which could swap in a link to another file.
+        // Pin and check the file before changing its owner. The directory may belong to a jailed VMM, which could
+        // swap in a link to another file.
         let node = std::fs::File::options()
             .read(true)
             .custom_flags(libc::O_PATH | libc::O_NOFOLLOW)

@@ -55,8 +55,7 @@ pub fn start_first_domain(
     Ok((offer, history))
 }
 
-/// Starts a domain and puts it in the descriptor slot, in place of any that is there. Returns
-/// its daemon's offer.
+/// Starts a domain and puts it in the descriptor slot, in place of any that is there. Returns its engine's offer.
 fn start_domain(
     handles: &BackendHandles,
     account: Option<Account>,
@@ -137,7 +136,8 @@ impl Spares {
         })
     }
 
-    /// The pid of a spare that is alive and unclaimed. A deputy knows of none, and so starts its own.
+    /// The pid of a spare that is alive and unclaimed. A deputy that has taken over knows of no spare, and so
+    /// starts a new one.
     fn spare_pid(&self) -> Option<i32> {
         let is_unclaimed = !self.backend.handles.domain.as_ref()?.spares.is_empty();
         let (runner, pid) = locked(&self.history).spare.clone()?;
@@ -178,7 +178,7 @@ impl Spares {
         }
     }
 
-    /// Replaces the spare by a domain with the image and the daemon that are installed now.
+    /// Replaces the spare by a domain with the image and the engine that are installed now.
     pub fn renew(&self) -> Result<(), BackendError> {
         let _starting = self.starting.lock()?;
         let started = start_domain(&self.backend.handles, self.account, &self.history).map(drop);

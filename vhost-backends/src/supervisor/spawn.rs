@@ -19,14 +19,15 @@ use crate::handles::BackendHandles;
 use crate::shared::handles::{Readiness, TenderInit};
 use crate::tender_main::TENDER_ARGS;
 
-/// The arguments on which the program must call [`run_deputy`](super::run_deputy).
+/// When its command line starts with these words, the program must call [`run_deputy`](super::run_deputy).
 pub const DEPUTY_ARGS: [&str; 2] = ["internal", "deputy"];
 
-/// The arguments on which the program must call [`bulkhead_host::fdstore::run_fd_store`].
+/// When its command line starts with these words, the program must call [`bulkhead_host::fdstore::run_fd_store`].
 pub const FD_STORE_ARGS: [&str; 2] = ["internal", "fd-store"];
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
-/// A runner has deadlines of its own for each stage of a VM's start.
+/// How long to wait for a runner that starts a VM. This is only a backstop, since the runner has its own deadline
+/// for each stage.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(1800);
 
 /// A child that is killed unless it reaches its role.
@@ -44,8 +45,8 @@ impl PendingChild {
     ) -> Result<Self, BackendError> {
         let (socket, theirs) = ipc::pair()?;
         let mut command = binary.command();
-        // The control socket's path only identifies the backend in `ps`. A separate process group
-        // keeps Ctrl-Z from stopping the child.
+        // The child does not use the control socket's path, which shows in its command line which backend it
+        // belongs to. A separate process group keeps Ctrl-Z from stopping the child.
         command
             .args(args)
             .arg(&handles.config.control)
@@ -63,7 +64,8 @@ impl PendingChild {
             .stderr(log)
             .spawn()
             .map_err(BackendError::Spawn)?;
-        // A child that has exited may have been reaped already. Its closed socket then reports that.
+        // Opening the pidfd fails if the child has exited and been reaped already. Its closed socket then reports
+        // the exit.
         Ok(Self { process: Process::open(child.id() as i32).ok(), socket })
     }
 

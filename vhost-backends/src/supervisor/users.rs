@@ -8,9 +8,9 @@ use crate::shared::config::BackendConfig;
 /// What the user in a backend's configuration stands for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum UserChoice {
-    /// The operator has named it, and may name it for other backends too.
+    /// The operator has named the user, and may name the same user for other backends.
     Named,
-    /// The backend takes it if it is free, and else another.
+    /// The backend takes this user if it is free, and otherwise another.
     Preferred,
 }
 

@@ -44,7 +44,7 @@ impl Watchdog {
         locked(&self.watchers).add(socket)
     }
 
-    /// Runs on its own thread.
+    /// Checks the tender's heartbeat until the backend ends. Runs on its own thread.
     pub fn run(&self) {
         // The tender's pid and its heartbeat, at the last check.
         let mut last_seen = (None, 0);
@@ -96,7 +96,7 @@ impl Watchdog {
             };
             let Some((state, ran)) = tender.main_thread() else { continue };
             let has_run = std::mem::replace(&mut cpu_ticks, ran) != ran;
-            // Waiting for a disk or a processor is no fault: a successor would wait for the same one.
+            // Waiting for a disk or a processor is no fault, since a successor would have to wait too.
             let is_excused = match state {
                 'D' => true,
                 'S' => self.backend.shared.in_host_call.is_set(),

@@ -21,7 +21,7 @@ pub struct Probe {
 /// How far a new generation has come.
 pub enum Start {
     Pending,
-    /// It may take until an operator acts.
+    /// The generation is not ready, and may not be until an operator acts.
     Held,
     Ready,
     Failed(String),
@@ -44,9 +44,9 @@ impl Progress {
 /// Why the running generation has to be replaced.
 #[derive(Debug)]
 pub enum EndGeneration {
-    /// Without a message, the post-mortem takes the component's own.
+    /// The component has failed. Without a message, the post-mortem takes the component's own panic message.
     Fault(Cause, Option<String>),
-    /// It is healthy, but its state no longer fits the host's.
+    /// The component is healthy, but its state no longer fits the host's.
     Rejuvenate(&'static str),
 }
 
@@ -81,36 +81,36 @@ pub trait Component {
     /// Runs the detectors of hangs and lost requests.
     fn examine(&mut self, path: &mut PathOf<Self::Service>, now: Duration) -> Verdict;
 
-    /// Why it has exited, if it has. An exit is reported once.
+    /// Why the component has exited, if it has. An exit is reported once.
     fn exit(&mut self) -> Option<Cause>;
 
     /// The probe that is out, if any.
     fn probe(&self) -> Option<Probe>;
 
-    /// Does nothing while a probe is out.
+    /// Sends a probe, unless one is already out.
     fn send_probe(&mut self, now: Duration);
 
-    /// Makes it commit a fault that an operator has asked for.
+    /// Makes the component commit a fault that an operator has asked for.
     fn inject(&mut self, fault: Chaos);
 
-    /// In bytes, if it reports that.
+    /// The bytes of heap that the component uses, or zero if it does not report that.
     fn heap_used(&self) -> u32 {
         0
     }
 
     // Generations.
 
-    /// Stops it, and returns its panic message, if it left one.
+    /// Stops the component, and returns its panic message, if it left one.
     fn stop(&mut self) -> String;
 
-    /// Begins to start a new generation in place of a stopped one. The inner error is the new
-    /// generation's fault, and the outer one the tender's.
+    /// Begins to start a new generation in place of a stopped one. The inner error is a fault of the new
+    /// generation. The outer error means that the tender itself cannot go on.
     fn restart(&mut self, plan: Plan) -> Result<Result<(), String>, TenderError>;
 
     /// Takes the new generation as far as it can go without waiting.
     fn advance(&mut self, service: &mut Self::Service, now: Duration) -> Start;
 
-    /// Tells a generation that is ready of everything that never comes from a snapshot.
+    /// Gives a generation that is ready its settings, which never come from a snapshot.
     fn begin(
         &mut self,
         service: &mut Self::Service,
@@ -124,25 +124,26 @@ pub trait Component {
     /// Called about once a millisecond under load, and after each sleep.
     fn housekeeping(&mut self) {}
 
-    /// Asks it to ring the doorbell with its next answer. Returns whether there is one already.
+    /// Asks the component to ring the *doorbell*, which wakes a sleeping tender, with its next answer. Returns
+    /// whether an answer is waiting already.
     fn expect_doorbell(&self) -> bool;
 
     /// Undoes [`Self::expect_doorbell`].
     fn decline_doorbell(&self);
 
-    /// When it next has work that no descriptor announces.
+    /// The time at which the tender must wake for the component's sake, even if no descriptor is readable.
     fn next_due(&self) -> Option<Duration> {
         None
     }
 
-    /// It should poll for this long before it sleeps.
+    /// Tells the component how long to poll before it sleeps.
     fn set_polling(&self, _time: Duration) {}
 
-    /// How long other threads have kept it from its processor while it polled, since the last call.
+    /// How long other threads have kept the polling component off its processor, since the last call.
     fn take_absence(&self) -> Option<Duration> {
         None
     }
 
-    /// Makes its thread follow a change of the processor that is reserved for it.
+    /// Makes the component's thread follow a change of the processor that is reserved for it.
     fn update_affinity(&self) {}
 }

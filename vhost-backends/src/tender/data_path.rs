@@ -22,9 +22,9 @@ pub const BATCH: usize = 32;
 /// What the component's present generation can be trusted with.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Generation {
-    /// None runs. Host calls may still finish, but nothing is offered.
+    /// No generation runs. Host calls may still finish, but nothing is offered.
     Stopped,
-    /// It replaces one that failed, and has not answered its first probe yet.
+    /// The generation replaces an earlier one, and has not answered its first probe yet.
     Recovering,
     Serving,
 }
@@ -71,7 +71,8 @@ impl<E: Endpoint> DataPath<E> {
         self.injector.before_offer(self.requests[slot].serial, self.is_calm())
     }
 
-    /// A request's host call will take long, and has shown that the request does not crash the component.
+    /// Stops suspecting a request of being poison. Call it when the request's host call will take long: the
+    /// component has handled the request without failing.
     pub fn clear_suspect(&mut self, slot: usize) {
         // Between generations the call is withdrawn instead, so its request stays a suspect.
         if self.is_running() {
@@ -79,7 +80,8 @@ impl<E: Endpoint> DataPath<E> {
         }
     }
 
-    /// Returns a request to its port: completed if there is a length, and else left in the ledger.
+    /// Returns a request to its port. With a length in `written` it completes, and otherwise it stays in the
+    /// ledger.
     #[inline]
     pub fn hand_back(&mut self, slot: usize, written: Option<u32>) {
         let request = &self.requests[slot];

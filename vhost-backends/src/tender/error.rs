@@ -8,7 +8,7 @@ use bulkhead_vmms::{ImageError, VmmError};
 
 use crate::vhost_user::PortError;
 
-/// The tender's own trouble. A fault of the component or of a tenant is never one.
+/// A failure of the tender itself. Faults of the component or of a tenant are never reported this way.
 #[derive(Debug, thiserror::Error)]
 pub enum TenderError {
     #[error("cannot hear the supervisor")]

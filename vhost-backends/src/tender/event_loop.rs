@@ -22,7 +22,7 @@ use crate::vhost_user::poller::Source;
 const LONGEST_SILENCE: Duration = Duration::from_secs(5);
 
 impl<C: Component> Tender<C> {
-    /// Returns when told to stop, once the requests in flight are done.
+    /// Runs the loop. Returns when told to stop, once the requests in flight are done.
     pub(super) fn serve(&mut self) -> Result<(), TenderError> {
         let mut now = clock::now();
         loop {
@@ -41,7 +41,7 @@ impl<C: Component> Tender<C> {
             } else if self.notice_exit() {
                 now = clock::now();
             } else if self.path.polling.goes_on(now, self.path.requests.len()) {
-                // The tenant or the vCPU may be waiting for this very processor.
+                // Yield, since the tenant or the vCPU may be waiting for this very processor.
                 std::thread::yield_now();
                 let began = std::mem::replace(&mut now, clock::now());
                 if self.path.polling.idled(began, now) {
@@ -171,7 +171,8 @@ impl<C: Component> Tender<C> {
             && let Some(fault) = self.path.injector.poll(self.component.probe().is_some(), now)
         {
             self.component.inject(fault);
-            // A fault that is still awaited strikes at the next event, so it needs one.
+            // A fault that has yet to strike does so at the component's next event, so send a probe to cause an
+            // event.
             if self.path.injector.is_active() {
                 self.component.send_probe(now);
             }
@@ -238,7 +239,8 @@ impl<C: Component> Tender<C> {
         });
     }
 
-    /// Asks everyone to wake the tender, and sleeps unless work came meanwhile. Returns whether it slept.
+    /// Asks the component, the service and the ports to wake the tender, and sleeps unless work came meanwhile.
+    /// Returns whether it slept.
     fn sleep(&mut self, now: Duration) -> bool {
         self.publish_state();
         self.watch_outage(now);
@@ -263,12 +265,13 @@ impl<C: Component> Tender<C> {
     }
 
     fn sleep_timeout(&mut self, now: Duration) -> Duration {
-        // A queue's inherited requests wait while the memory that they are in is being replaced.
+        // A queue's inherited requests wait while the memory that they are in is being replaced, so check again
+        // soon.
         let awaits_memory = !self.path.requests.is_full() && self.path.ports.inherited() > 0;
         let next_beat = (self.policy.stuck_after * 3 / 4).min(LONGEST_SILENCE);
         let owes_answer = self.component.probe().is_some() || self.path.requests.at_component() > 0;
         let next_check = match self.recovery.phase {
-            // No event marks the end of another process's lock.
+            // Poll for the fence, since no event marks the end of another process's lock.
             RecoveryPhase::Inheriting { since } => {
                 ((now - since) / 8).clamp(Duration::from_micros(20), Duration::from_millis(10))
             }

@@ -8,7 +8,7 @@ use bulkhead_abi::Chaos;
 use crate::shared::control::Fault;
 use crate::shared::state::SharedState;
 
-/// With no request for this long, the fault strikes a heartbeat instead.
+/// If no request comes for this long, the fault strikes a probe instead.
 const REQUEST_TIMEOUT: Duration = Duration::from_millis(100);
 /// Poison can only strike a request, and is given up if none comes for this long.
 const POISON_TIMEOUT: Duration = Duration::from_secs(5);
@@ -76,7 +76,7 @@ impl Injector {
             Some(Fault::DropRequest) => InjectionStep::Armed(Chaos::Drop),
             Some(Fault::PanicKernel) => InjectionStep::Armed(Chaos::PanicKernel),
             Some(Fault::Poison) => InjectionStep::AwaitingVictim,
-            // These need no request, and have no recovery to wait for.
+            // The remaining faults need no request, and have no recovery to wait for.
             other => {
                 self.end(number);
                 return match other {

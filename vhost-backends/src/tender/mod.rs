@@ -52,7 +52,7 @@ pub struct Tender<C: Component> {
     /// The port that is asked for requests first, so that ports take turns.
     next_port: u16,
     next_housekeeping: Duration,
-    /// It takes no new request, and returns once those in flight are done.
+    /// The tender takes no new request, and exits once those in flight are done.
     is_stopping: bool,
 }
 
@@ -64,7 +64,7 @@ struct RecoveryState {
     completed_at_start: u64,
     post_mortem: Option<PostMortem>,
     outage: Option<Outage>,
-    /// The component has failed so often, or waits for so long, that its requests count as held.
+    /// The component keeps failing, or its start is held up, so its requests count as held.
     is_down: bool,
 }
 

@@ -15,20 +15,21 @@ const DISPLACED: Duration = Duration::from_millis(1);
 /// for a while.
 const DISPLACEMENTS: u32 = 4;
 const DISPLACEMENT_MEMORY: Duration = Duration::from_millis(8);
-/// That pause doubles each time, until polling has gone well for `GOOD_TRIALS` trials.
+/// The pause in polling doubles each time, until polling has gone well for `GOOD_TRIALS` trials.
 const MIN_BACKOFF: Duration = Duration::from_millis(10);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
 const GOOD_TRIALS: u32 = 16;
 
-/// Sleeping through slow host calls delays every request that follows them. So the window is then multiplied
-/// by the number of requests in flight, up to this.
+/// The largest factor by which the polling window is stretched. Sleeping through slow host calls delays every
+/// request that follows them, so while calls are slow the window is multiplied by the number of requests in flight.
 const MAX_STRETCH: usize = 5;
 
-/// The period over which lost polling time is measured.
+/// The length of a *trial*: one period over which lost polling time is measured.
 const TRIAL: Duration = Duration::from_millis(1);
-/// How many bad trials in a row make the threads move. A single one may be the host's doing.
+/// How many bad trials in a row make the threads move to other processors. A single bad trial may be the host's
+/// doing.
 const BAD_TRIALS: u32 = 2;
-/// How often the threads are moved before the tender backs off.
+/// How many times the threads are moved before the tender backs off.
 const MOVES: u32 = 3;
 
 /// What the event loop should do about the processors of the tender's threads.
@@ -40,7 +41,7 @@ pub enum Advice {
     PinVcpu,
     /// Move the I/O thread off the reserved processor, which leaves that to the vCPU.
     LeaveCpu,
-    /// Any thread may run anywhere again, and the window may have changed.
+    /// Any thread may run anywhere again, and the polling window may have changed.
     Release,
 }
 
@@ -122,7 +123,8 @@ impl Polling {
         now < self.last_work + window
     }
 
-    /// Records a turn of the loop that found no work. Returns whether the window changed.
+    /// Records a turn of the loop that found no work. Returns true if the turn lost the processor and the polling
+    /// window is now zero, which the caller must then announce.
     pub fn idled(&mut self, began: Duration, now: Duration) -> bool {
         if now - began < DISPLACED {
             return false;
@@ -237,7 +239,8 @@ mod tests {
     const LIMIT: Duration = Duration::from_micros(200);
     const GAP: Duration = Duration::from_micros(50);
 
-    /// Each request's component was asleep if `sleeps` says so. Returns what was advised.
+    /// Serves `requests` requests, `gap` apart, and returns the advice given. `sleeps` says for which requests the
+    /// component has to be woken.
     fn serve(
         polling: &mut Polling,
         now: &mut Duration,

@@ -9,7 +9,8 @@ use super::requests::Requests;
 use crate::shared::state::{ListedRequest, RecoveryRecord, Text};
 use crate::vhost_user::Direction;
 
-/// It is published once the next generation has answered a probe, or has failed too.
+/// A recovery's record in the making. It is published once the next generation has answered a probe, or has failed
+/// too.
 pub struct PostMortem {
     pub record: RecoveryRecord,
     pub detected_at: Duration,

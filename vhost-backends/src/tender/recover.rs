@@ -21,9 +21,10 @@ use crate::shared::state::RecoveryRecord;
 
 /// Ending a generation.
 impl<C: Component> Tender<C> {
-    /// Returns whether the component has exited.
+    /// Starts a recovery if the component has exited, and returns whether it has.
     pub(super) fn notice_exit(&mut self) -> bool {
-        // A standby's component may have died idle. Its recovery must not overtake the fence.
+        // Look only while a generation runs. A standby's component may have died while idle, and its recovery must
+        // not start before the fence is passed.
         if self.path.is_running()
             && let Some(cause) = self.component.exit()
         {
@@ -92,7 +93,7 @@ impl<C: Component> Tender<C> {
         self.recovery.is_down = !plan.delay.is_zero();
         self.recovery.outage.get_or_insert(Outage::new(post_mortem.began()));
         self.watch_outage(post_mortem.detected_at);
-        // There is an earlier one if this generation failed before it answered a probe.
+        // If this generation failed before it answered a probe, the previous post-mortem is still unpublished.
         if let Some(earlier) = self.recovery.post_mortem.replace(post_mortem) {
             self.publish_post_mortem(&earlier);
             self.path.shared.announce();
@@ -112,9 +113,10 @@ impl<C: Component> Tender<C> {
     }
 }
 
-/// Starting the next one.
+/// Starting the next generation.
 impl<C: Component> Tender<C> {
-    /// The first thing that an elected tender does.
+    /// Begins the takeover: notes why the last tender ended, and opens the ports. An elected tender calls this
+    /// first.
     pub(super) fn inherit(&mut self) -> Result<(), TenderError> {
         let now = clock::now();
         let shared = &self.path.shared;
@@ -142,7 +144,8 @@ impl<C: Component> Tender<C> {
             RecoveryPhase::Settling => Ok(self.try_end_settling(now)),
             RecoveryPhase::Starting(plan) => Ok(self.await_start(plan, now)),
             RecoveryPhase::Stopped { plan, not_before } => {
-                // A call that found the disk full meanwhile would be tried again for ever.
+                // Withdraw calls again. A call that has found the disk full meanwhile would otherwise be retried
+                // for ever.
                 self.withdraw_calls(|_| true);
                 if !self.service.is_quiet(now) || now < not_before {
                     return Ok(false);
@@ -154,7 +157,8 @@ impl<C: Component> Tender<C> {
 
     /// Takes up the last tender's requests, once its host calls are over.
     fn try_take_over(&mut self, now: Duration) -> Result<bool, TenderError> {
-        // A call or a delivery that is in doubt must be settled before any other, so every port must be there.
+        // Wait until every port is open. The last tender may have left a call or a delivery in doubt on any port,
+        // and that must be settled before any other is made.
         if self.path.ports.is_behind() {
             return Ok(false);
         }
@@ -168,7 +172,8 @@ impl<C: Component> Tender<C> {
             post_mortem.list(&self.path.requests, self.path.ports.device().header_bytes);
         }
         self.recovery.phase = RecoveryPhase::Settling;
-        // Nobody watched the rings while there was no tender, so what they hold counts from the start.
+        // Nobody watched the rings while there was no tender, so a request in them counts as waiting since the
+        // outage began.
         if let Some(Outage { began, .. }) = self.recovery.outage {
             let first_wait = self.first_wait(began).map(|_| began);
             self.recovery.outage = Some(Outage { began, first_wait });
@@ -191,7 +196,8 @@ impl<C: Component> Tender<C> {
         self.path.requeue();
         let shared = &self.path.shared;
         shared.replayed.add(self.path.waiting.len() as u64);
-        // Making a VM or a process can wait for the kernel, as it would in a successor.
+        // Tell the watchdog that this may block. Making a VM or a process can wait for the kernel, and a successor
+        // would wait just as long.
         shared.in_host_call.set(true);
         let restarted = self.component.restart(plan);
         shared.in_host_call.set(false);
@@ -202,7 +208,7 @@ impl<C: Component> Tender<C> {
         Ok(())
     }
 
-    /// Returns whether the wait is over.
+    /// Lets the new generation's start advance. Returns whether the start is over, in success or failure.
     fn await_start(&mut self, plan: Plan, now: Duration) -> bool {
         self.recovery.phase = RecoveryPhase::Starting(plan);
         match self.component.advance(&mut self.service, now) {
@@ -280,7 +286,8 @@ impl<C: Component> Tender<C> {
         }
     }
 
-    /// Since when a request has waited. One that is still in its ring is taken to have come at `arrived`.
+    /// Since when a request has waited, if any waits. A request that is still in its ring is taken to have come at
+    /// `arrived`.
     fn first_wait(&mut self, arrived: Duration) -> Option<Duration> {
         self.oldest_taken().or_else(|| {
             // Every port is asked, since that also makes it wake the tender with its next request.

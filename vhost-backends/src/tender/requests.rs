@@ -53,8 +53,8 @@ impl InFlight {
 pub struct Requests {
     slots: Vec<Option<InFlight>>,
     free: Vec<usize>,
-    /// Allocations that are kept for reuse, since the allocator is slow with as many chains as come and go
-    /// in a batch.
+    /// Chain allocations that are kept for reuse. The allocator is slow when a whole batch of chains is freed and
+    /// allocated at once.
     spare_chains: Vec<Rc<Chain>>,
     no_memory: Rc<TenantMemory>,
     last_serial: u64,

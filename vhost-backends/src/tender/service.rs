@@ -52,7 +52,8 @@ pub trait Service {
     /// Ends the tender's work on a request. With a length it completes, and without one it stays in
     /// the ledger. No service overrides this.
     fn release(&mut self, path: &mut PathOf<Self>, slot: usize, written: Option<u32>) {
-        // Tenant memory that has vanished reads as zeros, so the result would mean nothing.
+        // Do not complete a request whose tenant memory has vanished. That memory reads as zeros, so the result
+        // would mean nothing.
         let written = written.filter(|_| !path.requests[slot].chain.was_truncated());
         self.hand_back(path, slot, written);
         path.forget(slot, written.is_some());
@@ -84,12 +85,12 @@ pub trait Service {
         0
     }
 
-    /// Whether this request may wait for as long as an operator or another tenant likes.
+    /// Whether this request is held, so that only an operator or another tenant can end its wait.
     fn is_held(&self, _slot: usize) -> bool {
         false
     }
 
-    /// Whether all requests have been held for so long that this may not end soon.
+    /// Whether all requests have been held for so long that the hold may not end soon.
     fn holds_every_request(&self, _now: Duration) -> bool {
         false
     }
@@ -123,7 +124,7 @@ pub trait Service {
     /// Called about once a millisecond under load, and after each sleep.
     fn housekeeping(&mut self, _path: &mut PathOf<Self>, _now: Duration) {}
 
-    /// Updates its figures in shared memory.
+    /// Updates the service's figures in shared memory.
     fn publish(&self) {}
 
     /// The tender now polls for this long before it sleeps.
@@ -137,7 +138,7 @@ pub trait Service {
     /// Undoes [`Self::before_sleep`].
     fn after_sleep(&mut self) {}
 
-    /// When it next has work that no descriptor announces.
+    /// The time at which the tender must wake for the service's sake, even if no descriptor is readable.
     fn next_due(&self, _path: &mut PathOf<Self>, _now: Duration) -> Option<Duration> {
         None
     }

@@ -17,7 +17,7 @@ impl Outage {
         Self { began, first_wait: None }
     }
 
-    /// For how long requests have waited in it, if any has.
+    /// For how long requests have waited during the outage, if any has.
     pub fn stall(&self, now: Duration) -> Option<Duration> {
         Some(now.saturating_sub(self.first_wait?.max(self.began)))
     }

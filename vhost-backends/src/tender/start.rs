@@ -69,7 +69,8 @@ impl Setup {
         })
     }
 
-    /// Also names the process, and leaves any panic's message for its successor's post-mortem.
+    /// Like [`Self::new`], but also names the process, and installs a panic hook that leaves the panic's message
+    /// for the successor's post-mortem.
     pub fn for_this_process(
         handles: &CommonHandles,
         init: TenderInit,
@@ -86,7 +87,8 @@ impl Setup {
         Readiness { version: self.version.into(), image, image_digest }
     }
 
-    /// `has_previous_image` lets the escalation try a failing request on the image before this one.
+    /// Builds the tender. `has_previous_image` lets the escalation try a failing request on the previous release's
+    /// image.
     pub fn into_tender<C: Component>(
         self,
         service: C::Service,
@@ -96,7 +98,7 @@ impl Setup {
         let Self { handles, shared, poller, termination, signaller, .. } = self;
         let policy = handles.config.policy;
         let now = clock::now();
-        // On one processor, a side that polls only keeps the other from running.
+        // Do not poll on a single processor, where a side that polls only keeps the other from running.
         let poll_limit = if affinity::has_one_cpu() { Duration::ZERO } else { policy.poll_limit };
         let ports = Ports::new(
             service.device(),
@@ -175,7 +177,7 @@ fn prepare_sealed<S: SealedService>(
     };
     let image = Image::open(&file, name)?;
     let digest = image.digest().iter().map(|byte| format!("{byte:02x}")).collect();
-    // An image from before a change of the window's version cannot be opened, and is done without.
+    // Do without the previous image if it cannot be opened, as after a change of the window's version.
     let previous = setup.init.previous_image.as_ref().and_then(|file| Image::open(file, name).ok());
     let previous = previous.filter(|previous| previous.digest() != image.digest());
     let has_previous_image = previous.is_some();
@@ -205,7 +207,7 @@ impl<C: Component> Tender<C> {
         shared.revision.set(revision);
         let served = self.inherit().and_then(|()| self.serve());
         served.inspect_err(|error| shared.set_exit_message(&describe(error)))?;
-        // A tenant that has been told not to kick would not wake the next backend.
+        // Turn kicks back on. A tenant that has been told not to kick would not wake the next backend.
         for port in self.path.ports.iter() {
             port.endpoint.expect_requests();
         }

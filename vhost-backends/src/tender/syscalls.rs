@@ -8,7 +8,7 @@ const MEMORY: [i64; 6] =
     [SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_memfd_create, SYS_ftruncate];
 const OPEN_FILES: [i64; 8] =
     [SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_lseek, SYS_close, SYS_fstat, SYS_fstatfs];
-/// Every service interrupts its tenants with these.
+/// The AIO calls, with which every service interrupts its tenants.
 const AIO: &[i64] = &[SYS_io_submit, SYS_io_getevents];
 const SOCKETS: [i64; 7] =
     [SYS_accept4, SYS_recvfrom, SYS_recvmsg, SYS_recvmmsg, SYS_sendmsg, SYS_sendmmsg, SYS_shutdown];
@@ -56,7 +56,7 @@ pub fn for_tender(own: &[i64], ioctls: &[Ioctl]) -> Result<Syscalls, ConfineErro
     with_ioctls(&[own, AIO].concat(), ioctls)
 }
 
-/// The same without AIO or a service's ioctls, for a confined helper process that has no tenant.
+/// Like [`for_tender`], but without AIO or a service's ioctls. For a confined helper process that has no tenant.
 pub fn with(own: &[i64]) -> Result<Syscalls, ConfineError> {
     with_ioctls(own, &[])
 }

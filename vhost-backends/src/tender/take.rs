@@ -55,15 +55,16 @@ impl<C: Component> Tender<C> {
         taken > 0
     }
 
-    /// A frontend waits without a timeout for a ring to stop, and a held request may never finish.
-    /// So such requests stay in the ledger, and are replayed when the ring starts again.
-    /// Returns whether there were any.
+    /// Abandons the port's requests that cannot drain, and returns whether there were any. A frontend waits without
+    /// a timeout for a ring to stop, and a held request may never finish. So such requests stay in the ledger, and
+    /// are replayed when the ring starts again.
     pub(super) fn abandon_what_cannot_drain(&mut self, number: u16) -> bool {
         let drain = self.path.ports.get(number).and_then(Port::drain);
         if drain.is_none() && !self.is_stopping {
             return false;
         }
-        // With every slot held, what the queue inherited cannot even be taken.
+        // If held requests fill every slot, the requests that the queue inherited cannot even be taken, so they are
+        // left in the ledger too.
         let is_jammed = self.path.requests.is_full()
             && (self.recovery.is_down || self.held_for_room() == self.path.requests.len());
         let socket = self.path.ports.get(number).and_then(|port| port.endpoint.socket());
@@ -88,8 +89,8 @@ impl<C: Component> Tender<C> {
         (!slots.is_empty() && self.release_orphans()) | disowned
     }
 
-    /// Leaves to the ledger each orphaned request that nobody works on, and returns whether there
-    /// were any. The others go at their next step.
+    /// Leaves to the ledger each orphaned request that neither the component nor the host works on, and returns
+    /// whether there were any. The other orphans are released when they next come back to the tender.
     pub(super) fn release_orphans(&mut self) -> bool {
         self.withdraw_calls(|request| request.orphaned);
         let path = &mut self.path;
@@ -122,7 +123,8 @@ impl<C: Component> Tender<C> {
         }
     }
 
-    /// When the oldest request was taken, of those whose wait is a stall.
+    /// When the oldest request in flight was taken. Requests that wait by the tenant's choice, as for a file lock,
+    /// are left out.
     pub(super) fn oldest_taken(&self) -> Option<Duration> {
         let requests = self.path.requests.iter();
         let stalled = requests.filter(|&(slot, _)| !self.service.waits_by_choice(slot));

@@ -104,7 +104,7 @@ impl Service for FakeService {
         Ok(FakeRing { memory: Rc::new(memory), available: VecDeque::new(), used: Vec::new() })
     }
 
-    /// Its calls are with the kernel, and so cannot be cancelled.
+    /// The fake's calls count as being in the kernel already, and so cannot be cancelled.
     fn withdraw(&mut self, _: &Requests, _: fn(&InFlight) -> bool) -> Vec<usize> {
         Vec::new()
     }
@@ -205,7 +205,7 @@ impl Component for FakeComponent {
     fn decline_doorbell(&self) {}
 }
 
-/// A tender that has just been elected, with this many ports.
+/// A tender that has just been elected, with `ports` ports.
 fn elected(ports: u16) -> Tender<FakeComponent> {
     let config = BackendConfig {
         name: None,

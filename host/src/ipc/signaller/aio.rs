@@ -17,7 +17,7 @@ pub type Request = [AtomicU64; 8];
 /// The word with `aio_key`, which the kernel sets to zero as it starts on the request.
 pub const KEY_WORD: usize = 1;
 
-/// Fills in all but the key. The completion signals `eventfd`, if there is one.
+/// Fills in every field of the request but its key. The completion signals `eventfd`, if there is one.
 pub fn prepare(
     request: &Request,
     opcode: u16,
@@ -38,7 +38,8 @@ pub fn prepare(
 pub struct Context(u64);
 
 impl Context {
-    /// The host's `fs.aio-max-nr` is charged for one request. Linux makes room for a page of them.
+    /// Creates a context for one request, which is all that the host's `fs.aio-max-nr` is charged. Linux still
+    /// makes room for a page of results.
     pub fn new() -> io::Result<Self> {
         let mut context = 0u64;
         // SAFETY: the kernel writes one word.
@@ -46,7 +47,7 @@ impl Context {
         Ok(Self(context))
     }
 
-    /// Fails with `WouldBlock` when too many results are uncollected.
+    /// Submits the request. Fails with `WouldBlock` when too many results are uncollected.
     ///
     /// # Safety
     /// The request must be over when the call returns, and its buffers valid until then.
@@ -65,7 +66,7 @@ impl Context {
         let collected = match nix::Error::result(unsafe {
             libc::syscall(libc::SYS_io_getevents, self.0, 0usize, EVENTS, &mut events, no_timeout)
         }) {
-            // Linux says this in place of zero while a signal or an io_uring completion is pending.
+            // Linux returns `EINTR` in place of zero while a signal or an io_uring completion is pending.
             Err(nix::Error::EINTR) => 0,
             collected => collected?,
         };

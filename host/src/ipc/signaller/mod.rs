@@ -1,7 +1,8 @@
 //! Signalling an eventfd that belongs to someone else.
 //!
-//! A write can be made to block, by filling the counter and clearing `O_NONBLOCK`. The signal that ends an
-//! asynchronous request cannot, so this submits an AIO request that completes at once.
+//! The eventfd's owner can make a plain write block, by filling the counter and clearing `O_NONBLOCK`. The kernel's
+//! own signal at the end of an AIO request never blocks, so this module submits an AIO request that completes at
+//! once.
 #![allow(unsafe_code)]
 
 pub(crate) mod aio;

@@ -61,7 +61,7 @@ pub(crate) struct AllowedPaths<'a> {
 }
 
 impl AllowedPaths<'_> {
-    /// The paths are opened now, while the present user can still reach them.
+    /// Builds the Landlock rules. This opens the paths, so call it while the present user can still reach them.
     fn rules(&self) -> Vec<Result<PathBeneath<PathFd>, RulesetError>> {
         let readable = path_beneath_rules(self.readable, AccessFs::from_read(ABI::V5));
         readable.chain(path_beneath_rules(self.writable, AccessFs::from_all(ABI::V5))).collect()
@@ -195,8 +195,8 @@ impl Syscalls {
         self.compile(SeccompAction::KillProcess)
     }
 
-    /// Confines every thread so that any other call fails as unknown, which is the one error
-    /// that C libraries expect from the calls that they try on their own.
+    /// Applies the list to every thread. Any other call then fails with `ENOSYS`, which is the one error that C
+    /// libraries expect from the calls that they try on their own.
     pub fn enforce(self) -> Result<(), ConfineError> {
         Ok(seccompiler::apply_filter_all_threads(
             &self.compile(SeccompAction::Errno(libc::ENOSYS as u32))?,

@@ -18,7 +18,8 @@ use serde::{Deserialize, Serialize};
 use crate::ipc::Fd;
 use crate::lock;
 
-/// Only root can open this file, since a lock of anyone else's would keep backends from starting.
+/// The file whose byte locks are the reservations. Only root can open it, since another user's lock would keep
+/// backends from starting.
 const LOCK_FILE: &str = "/run/bulkhead-users.lock";
 
 /// A user id and a group id to run as.
@@ -28,8 +29,8 @@ pub struct Account {
     pub gid: u32,
 }
 
-/// The two ranges of ids that Bulkhead takes for itself. Distributions and systemd leave them unused.
-/// Two numbers can give one id, so an id is used only with a [`Reservation`].
+/// Bulkhead takes two ranges of ids, one for tenders and one for VMMs, which distributions and systemd leave
+/// unused. Two different numbers can map to the same id, so an id is used only with a [`Reservation`].
 impl Account {
     const RANGE: u64 = 1 << 26;
 
@@ -68,8 +69,8 @@ pub enum ReserveError {
     Exhausted,
 }
 
-/// A user that is given to nobody else while any copy of this exists. A confined process must never
-/// get a copy, with which it could lock every other user.
+/// The exclusive use of a user id, which lasts while any copy of this value exists. A confined process must never
+/// get a copy, since the descriptor would let it lock every other user id.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Reservation {
     pub account: Account,
@@ -98,7 +99,7 @@ impl Reservation {
     }
 }
 
-/// The kernel finds a user's processes for this call, which spares a walk through `/proc`.
+/// Whether any process runs as this user. `getpriority` has the kernel search, which spares a walk through `/proc`.
 fn has_process(account: Account) -> bool {
     getpriority_user(Uid::from_raw(account.uid)) != Err(Errno::SRCH)
 }

@@ -36,7 +36,8 @@ use crate::vhost_user::poller::{Poller, Source, Watch};
 
 type Path = PathOf<DomainService>;
 
-/// Attaching the data gets this many times a request's deadline, since it may make a filesystem.
+/// A domain may take this multiple of a request's deadline to attach its data, since it may have to make a
+/// filesystem.
 const DEADLINES_TO_ATTACH: u32 = 10;
 const FLUSH: u64 = 1 << VIRTIO_BLK_F_FLUSH;
 
@@ -48,13 +49,13 @@ struct Domain {
     calls: StorageQueues,
     _watches: [Watch; 2],
     has_hung_up: bool,
-    /// The number of the latest request that it has answered.
+    /// The number of the latest request that the domain has answered.
     latest_answered: u64,
     /// The next request is copied and never submitted, for an injected fault to hit.
     withholds: bool,
 }
 
-/// The [`Component`] that is a stock daemon in a domain.
+/// The [`Component`] that is an engine, such as virtiofsd, in a domain.
 pub struct LinuxComponent {
     spares: FdSlot,
     state: SharedDomain,
@@ -62,12 +63,12 @@ pub struct LinuxComponent {
     serial: Option<String>,
     gate: Option<Rc<RefCell<EngineGate>>>,
     can_flush: bool,
-    /// A write that the daemon has completed may die with it.
+    /// Follow every write with a flush, since a write that the engine has completed may die with the engine.
     always_flushes: bool,
     limit: Duration,
     shared: Rc<SharedState>,
     poller: Poller,
-    /// A daemon could make a plain write to its eventfd block.
+    /// Signals the domain's eventfds. An engine could make a plain write to them block.
     signaller: Signaller,
     domain: Option<Domain>,
     deadline: Deadline,
@@ -155,7 +156,7 @@ impl LinuxComponent {
         }
     }
 
-    /// Returns whether anything moved.
+    /// Serves the domain's calls on its disk and its journal. Returns whether anything moved.
     fn serve_calls(
         &mut self,
         storage: &mut DomainStorage,
@@ -222,7 +223,7 @@ impl Component for LinuxComponent {
         }
         let offered = self.offer(service, path, now);
         self.kick();
-        // A domain cannot give back a single request.
+        // A domain cannot give back a single held request, so replace the whole domain to free an orphaned request.
         if self.waits_for_room(service) && path.requests.iter().any(|(_, request)| request.orphaned)
         {
             return Err(EndGeneration::Rejuvenate("a queue was stopped while the disk was full"));

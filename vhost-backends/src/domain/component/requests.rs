@@ -27,7 +27,7 @@ impl LinuxComponent {
         while let Some(slot) = path.next_to_offer() {
             let Some(domain) = &mut self.domain else { break };
             let request = &path.requests[slot];
-            // A tenant that cannot flush takes every completed write to be durable.
+            // A tenant that cannot flush takes every completed write to be durable, so the tender flushes for it.
             let tenant_flushes = path.ports.features(request.port) & FLUSH != 0;
             let flushes_write = self.can_flush && (self.always_flushes || !tenant_flushes);
             match domain.shadow.copy_in(slot, &request.chain, flushes_write) {
@@ -113,7 +113,8 @@ impl LinuxComponent {
             && domain.shadow.queue.needs_kick()
         {
             self.shared.pass(Failpoint::RequestsCopied);
-            // A disk's daemon on the host has the kick to itself, and the init listens to the bell.
+            // A disk's requests are announced on `kick`, which an engine on the host reads itself. A share's
+            // requests go to the init, which listens to `bell`.
             let channels = &domain.spare.channels;
             let _ = self.signaller.signal(if self.is_disk {
                 &channels.kick.0

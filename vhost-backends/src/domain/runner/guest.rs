@@ -1,4 +1,5 @@
-//! A domain in a VM: starting it from snapshots, and carrying its doorbells over the serial line.
+//! A domain in a VM: starting it from snapshots, and relaying wake-ups between the tender's eventfds and the guest.
+//! A wake-up, or *ring*, is one byte on the serial line.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -19,9 +20,9 @@ use crate::domain::error::RunnerError;
 use crate::domain::{DomainChannels, image};
 use crate::shared::config::{Keep, VmConfig};
 
-/// Under two emulators a boot takes a minute.
+/// How long a VM may take to reach a boot stage. Under two nested emulators a boot takes a minute.
 const STAGE_TIMEOUT: Duration = Duration::from_secs(300);
-/// A VMM that is being restored may drop what it is sent.
+/// How often a starting guest is rung again, since a VMM that is being restored may drop what it is sent.
 const RING_AGAIN: Duration = Duration::from_millis(100);
 const MAX_LINE_BYTES: usize = 200;
 const PANIC: &str = "Kernel panic";
@@ -190,7 +191,7 @@ impl<'a> Starter<'a> {
             (stage == BootStage::Daemon).then(|| self.provide(BootStage::Kernel)).transpose()?;
         let (channels, window) = steps::new_channels()?;
         let snapshot = self.bring_to(stage, earlier.as_ref(), &channels, &window)?.vm.save(&key)?;
-        // A full disk must not keep a tenant waiting.
+        // Only report a failure to store the snapshot, since a full disk must not keep a tenant waiting.
         if let Err(error) = self.store.save(&snapshot) {
             self.snapshot_error =
                 Some(format!("the snapshot of the {kept} could not be stored ({error})"));
@@ -227,7 +228,7 @@ impl<'a> Starter<'a> {
             if clock::now() > deadline {
                 return Err(guest.death(Death::Killed, "the domain did not start in five minutes"));
             }
-            // Until the init has opened the serial line, the kernel would echo each ring.
+            // Do not ring until the init has opened the serial line, since the kernel would echo each ring.
             if snapshot.is_some() || window.has_reached(BootStage::Kernel) {
                 guest.request_stage(stage);
             }
@@ -255,7 +256,8 @@ impl Guest {
         self.ring();
     }
 
-    /// A failed write is ignored: if the serial line is full, the guest has rings to read already.
+    /// Wakes the guest with a byte on the serial line. A failed write is ignored: if the line is full, the guest
+    /// has rings to read already.
     fn ring(&mut self) {
         let _ = self.vm.terminal.write(&[RING]);
     }

@@ -1,4 +1,4 @@
-//! A domain with no VM: a daemon in a confined process, or a daemon that the operator runs. The
+//! A domain with no VM: an engine in a confined process, or a proxy's upstream daemon, which the operator runs. The
 //! runner acts as the domain's init.
 
 use std::io;
@@ -31,7 +31,7 @@ const RECHECK: Duration = Duration::from_micros(200);
 
 pub fn run(runner_init: RunnerInit, channels: &DomainChannels, window: &Window) -> RunResult {
     let service = &runner_init.config.service;
-    // The daemon inherits this descriptor, so the fence's lock lasts until the daemon's last call has returned.
+    // The engine inherits this descriptor, so the fence's lock lasts until the engine's last call has returned.
     let mut fence = match runner_init.disk.as_ref().zip(service.disk()) {
         Some((image, config)) => image.reopen(config)?,
         None => DiskHandle::of_anonymous(&runner_init.fence)?,
@@ -44,7 +44,8 @@ pub fn run(runner_init: RunnerInit, channels: &DomainChannels, window: &Window) 
         (Some(frontend), ServiceConfig::Disk(_)) => frontend
             .start(&channels.window, &area, &channels.kick, &channels.call)
             .map(|()| frontend.offer.clone())?,
-        // The upstream daemon may take one frontend at a time, so a spare stays away from it.
+        // Only the first runner connects early, to learn the offer. The upstream daemon may take one frontend at a
+        // time, so later spares do not connect until they are claimed.
         (_, ServiceConfig::Proxy(proxy)) if runner_init.offer.is_none() => {
             steps::connect(&proxy.upstream)?.offer
         }
@@ -191,7 +192,7 @@ fn serve(
         Some(daemon) => daemon.signal(Signal::KILL),
         // An upstream daemon cannot be killed, so the fence stays up until it has finished or hung up.
         None => {
-            // The tender may have died between adding requests and saying so.
+            // Kick once more, since the tender may have died between adding requests and kicking.
             channels.kick.ring();
             while has_requests() && !await_readable(&[socket.as_fd()], Some(RECHECK)) {}
         }

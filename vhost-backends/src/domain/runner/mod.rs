@@ -17,13 +17,13 @@ use self::steps::new_channels;
 pub(crate) use self::steps::{HOST_SCRATCH, Ready, RunnerInit};
 pub use super::error::RunnerError;
 
-/// The arguments on which the program must call [`run`].
+/// When its command line starts with these words, the program must call [`run`].
 pub const ARGS: [&str; 2] = ["internal", "domain"];
 
-/// Runs a domain for the supervisor on standard input.
+/// Runs a domain. Standard input is a socket to the supervisor.
 pub fn run() -> Result<(), RunnerError> {
     rustix::thread::set_name(c"bulkhead-domain").map_err(io::Error::from)?;
-    // Forbid core dumps, since a daemon's memory has tenants' data in it.
+    // Forbid core dumps, since an engine's memory has tenants' data in it.
     setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })
         .map_err(io::Error::from)?;
     let runner_init: RunnerInit = ipc::receive(io::stdin())?;

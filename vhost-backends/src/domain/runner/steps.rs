@@ -25,10 +25,11 @@ use crate::domain::{DomainChannels, syscalls};
 use crate::services::blk::DiskImage;
 use crate::shared::config::{BackendConfig, DomainConfig, Keep};
 
-/// Where a daemon on the host has its socket until the runner has connected.
+/// Where an engine on the host has its socket until the runner has connected.
 pub(crate) const HOST_SCRATCH: &str = "/tmp";
 const RECONNECT: Duration = Duration::from_millis(5);
-/// The pause before the next attempt, after a daemon has answered with an unfit offer.
+/// The pause before the next attempt, after an upstream daemon has made an offer that does not cover the first
+/// offer.
 const RECONNECT_AFTER_UNFIT: Duration = Duration::from_millis(500);
 
 /// What a new runner is sent. It answers with a `Result<Ready, String>`.
@@ -132,7 +133,8 @@ pub(super) fn connect(socket: &Path) -> Result<Frontend, RunnerError> {
     Ok(Frontend::greet(stream, DeviceKind::Blk)?)
 }
 
-/// Tries until it works, and meanwhile has the tender show why it does not.
+/// Repeats `attempt` until it succeeds. Meanwhile the latest error is in the window, for the tender to show in the
+/// status.
 pub(super) fn retry_until_ok<T>(
     channels: &DomainChannels,
     window: &Window,

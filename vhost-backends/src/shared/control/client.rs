@@ -51,7 +51,7 @@ impl Client {
     fn connect(&self) -> io::Result<UnixStream> {
         let socket =
             socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        // A supervisor that got SIGSTOP lets its backlog fill up, and `connect` would then block.
+        // Limit the wait in `connect`, which blocks once a supervisor that got SIGSTOP has let its backlog fill up.
         set_socket_timeout(&socket, Timeout::Send, Some(PROMPT_ANSWER))?;
         let address = SocketAddrUnix::new(&self.path)?;
         rustix::io::retry_on_intr(|| connect(&socket, &address))?;
@@ -69,17 +69,18 @@ impl Client {
         self.ask(&Request::Inject(fault))
     }
 
-    /// The connection becomes readable when the backend's state changes, or its supervisor dies.
+    /// Returns a connection that becomes readable when the backend's state changes, or its supervisor dies.
     pub fn watch(&self) -> Result<UnixStream, ControlError> {
         Ok(self.open(&Request::Watch)?.1.into_inner())
     }
 
-    /// The status lists only the recoveries that took place during the request.
+    /// Sends the request, and returns the status after it. Except for [`Request::Status`], that lists only the
+    /// recoveries that took place during the request.
     pub fn ask(&self, request: &Request) -> Result<Status, ControlError> {
         self.ask_while(request, &|| true)
     }
 
-    /// Hangs up on a request that takes long as soon as it is no longer wanted.
+    /// Like [`Self::ask`], but hangs up on a long-running request as soon as `is_wanted` returns false.
     pub fn ask_while(
         &self,
         request: &Request,
@@ -96,7 +97,7 @@ impl Client {
         Ok(self.open(request)?.0)
     }
 
-    /// Waits until the backend has ended, and returns its failure, if any.
+    /// Asks the backend to stop, waits until it has ended, and returns its failure, if any.
     pub fn stop(&self, force: bool, timeout: Duration) -> Result<Option<String>, ControlError> {
         let (_, mut connection) = self.open(&Request::Stop { force })?;
         let mut failure = String::new();

@@ -20,10 +20,10 @@ use crate::shared::config::{BackendConfig, Limits, PortConfig};
 
 /// The version of the protocol. A backend refuses any other.
 pub const VERSION: u32 = 1;
-/// The refusal that is worth another try in a moment.
+/// The text of the one refusal after which a client should try again in a moment.
 pub const BUSY: &str = "the disk is being copied or grown already";
 
-/// What [`Fault::SlowDisk`] stands for.
+/// The default delay of [`Fault::SlowDisk`], and below it the default duration.
 pub(crate) const SLOW_DISK_DELAY: Duration = Duration::from_millis(100);
 pub(crate) const SLOW_DISK_DURATION: Duration = Duration::from_secs(10);
 
@@ -83,7 +83,8 @@ impl Fault {
 #[serde(rename_all = "kebab-case")]
 pub enum Rollout {
     Restart,
-    /// Without a binary, the present binary stays. Without an image, the binary's own is used.
+    /// Moves to a new release. Without `binary`, the present binary stays. Without `image`, the binary's embedded
+    /// image is used.
     Upgrade {
         binary: Option<PathBuf>,
         image: Option<PathBuf>,
@@ -105,7 +106,7 @@ pub enum Request {
     /// Asks for the status with its [`Measures`].
     Measure,
     Inject(Fault),
-    /// Delays each host call by half of `delay` to all of it.
+    /// For `duration`, delays each host call by between half of `delay` and all of it.
     SlowDisk {
         delay: Duration,
         duration: Duration,
@@ -149,7 +150,8 @@ impl Request {
         )
     }
 
-    /// `slowness` is a slow disk's delay and duration, and `at` a failpoint and its skips.
+    /// The request that injects `fault`. `slowness` is a slow disk's delay and duration. `at` is a failpoint, and
+    /// how many times to pass it first.
     pub fn for_fault(
         fault: Fault,
         slowness: [Option<Duration>; 2],

@@ -74,7 +74,8 @@ pub struct Status {
     pub socket: PathBuf,
     /// Whether any port is connected.
     pub connected: bool,
-    /// Whether a guest's driver has started a queue of a disk.
+    /// Whether the disk is in use by a driver: a frontend is connected, and its guest has started a queue. Always
+    /// false for other services.
     #[serde(default)]
     pub driven: bool,
     /// How many frontends the present ports have had.
@@ -95,7 +96,8 @@ pub struct Status {
     /// How long ago this tender took the oldest request in flight. Waits for a file lock are left out.
     #[serde(default)]
     pub oldest_request_micros: u64,
-    /// An idle tender beats twice in its `stuck_after`, and at least every 5 s.
+    /// The time since the tender's last heartbeat. An idle tender beats after three quarters of its `stuck_after`,
+    /// and at least every 5 s.
     #[serde(default)]
     pub heartbeat_age_micros: u64,
     pub requests_held: u64,
@@ -107,7 +109,7 @@ pub struct Status {
     #[serde(default)]
     pub fault_pending: bool,
     pub recovery_count: u64,
-    /// The most recent, oldest first.
+    /// The most recent recoveries, oldest first.
     pub recoveries: Vec<Recovery>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub measures: Option<Box<Measures>>,
@@ -201,14 +203,14 @@ pub struct ShareStatus {
     pub open_files: u64,
     pub max_open_files: u32,
     pub lock_waits: u64,
-    /// What its files take on the host's disk. None unless they have been counted.
+    /// The space that the share's files take on the host's disk. None unless they have been counted.
     #[serde(default)]
     pub held_bytes: Option<u64>,
-    /// Changes wait until its files have been counted.
+    /// The share's files are being counted, and changes wait until that is done.
     #[serde(default)]
     pub counting: bool,
-    /// The directory was removed, renamed or replaced, so changes are refused. None from a release
-    /// that does not check this.
+    /// Whether the directory was removed, renamed or replaced, so that changes are refused. None if the backend's
+    /// release does not check this.
     #[serde(default)]
     pub moved: Option<bool>,
 }

@@ -45,7 +45,7 @@ pub struct RecoveryMeasures {
     pub counts: [[Word; 5]; 32],
     pub detection: Histogram,
     pub restore: Histogram,
-    /// Only the time in which a request waited.
+    /// The stall of each outage: the part of it during which a request was waiting.
     pub stall: Histogram,
 }
 

@@ -32,7 +32,7 @@ pub const KEPT_RECORDS: u64 = 32;
 /// A mapping of the [`BackendState`].
 pub type SharedState = Shared<BackendState>;
 
-/// What every backend has in shared memory. A service keeps its own in its `state.rs`.
+/// What every backend has in shared memory. A service's own shared state is in that service's `state.rs`.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct BackendState {
@@ -71,7 +71,7 @@ pub struct BackendState {
     pub port_in_error: Word,
     /// Why tenders have exited.
     exit_messages: Messages,
-    /// How many of those messages a successor has put in a recovery's record.
+    /// How many of the exit messages a successor has already read for a recovery's record.
     exit_messages_taken: Word,
     changes: AtomicU32,
 
@@ -161,7 +161,7 @@ impl BackendState {
         }
     }
 
-    /// Dies here, as if by `kill -9`, if the operator asked for that.
+    /// Passes a failpoint. If the operator has armed it, the process dies here as if by `kill -9`.
     #[inline]
     pub fn pass(&self, failpoint: Failpoint) {
         if self.reaches(failpoint) {
@@ -169,7 +169,7 @@ impl BackendState {
         }
     }
 
-    /// Whether the operator's fault is due here.
+    /// Whether this failpoint is armed and has no skips left. A call uses up one skip, or disarms the failpoint.
     #[inline]
     pub fn reaches(&self, failpoint: Failpoint) -> bool {
         self.failpoint.get_relaxed() == failpoint as u64 && self.trip()

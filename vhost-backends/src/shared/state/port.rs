@@ -18,9 +18,9 @@ pub struct PortState {
     /// The id of the port that the other fields describe.
     pub id: Word,
     pub connected: Word,
-    /// Whether a queue runs. Valid only while the port is connected.
+    /// Whether the guest's driver has started a queue. Valid only while the port is connected.
     pub driven: Word,
-    /// How many frontends it has had.
+    /// How many frontends the port has had.
     pub accepted: Word,
     /// How many of its descriptor chains could not be read.
     pub malformed: Word,

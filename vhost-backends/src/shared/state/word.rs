@@ -16,7 +16,7 @@ impl Word {
         self.0.load(Acquire)
     }
 
-    /// For a check on a hot path that orders nothing.
+    /// Reads the word with no memory ordering, for a check on a hot path.
     #[inline]
     pub fn get_relaxed(&self) -> u64 {
         self.0.load(Relaxed)

@@ -17,7 +17,7 @@ use crate::supervisor::stop::StoppableLock;
 
 const TENDER_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// An image job that wakes no tender.
+/// Describes an image job that has no tender to wake.
 pub fn image_job_of(
     backend: &BackendConfig,
     image: &DiskImage,
@@ -47,7 +47,8 @@ pub struct SupervisedDisk {
     pub(super) loss_is_marked: Mutex<bool>,
     /// Held while the disk is grown or copied, or a loss is acknowledged.
     changing: StoppableLock,
-    /// The status reads this flag, since trying the lock could make a real change fail as busy.
+    /// Whether a change is under way. The status reads this flag, since trying the lock could make a real change
+    /// fail as busy.
     is_changing: AtomicBool,
 }
 
@@ -81,14 +82,15 @@ impl SupervisedDisk {
         }))
     }
 
-    /// Fails at once if another change is under way.
+    /// Takes the right to change the disk. Fails at once if another change is under way.
     pub(super) fn begin_change(&self) -> Result<ChangeGuard<'_>, ChangeError> {
         let lock = self.changing.try_lock()?.ok_or(ChangeError::Busy)?;
         self.is_changing.store(true, SeqCst);
         Ok(ChangeGuard { is_changing: &self.is_changing, _lock: lock })
     }
 
-    /// Waits for a change that is under way. The status does not show the holder as a change.
+    /// Takes the lock on changes, after waiting for any change under way. Unlike [`Self::begin_change`], it does
+    /// not make the status show the disk as busy.
     pub(super) fn lock(&self) -> Result<MutexGuard<'_, ()>, ChangeError> {
         Ok(self.changing.lock()?)
     }

@@ -49,7 +49,8 @@ pub fn resize(disk: &SupervisedDisk, bytes: u64) -> Result<(), ChangeError> {
     Ok(())
 }
 
-/// The image job holds and releases the tenant's requests itself, so the supervisor may die meanwhile.
+/// Grows an image that has a format, with an image job. The job holds and releases the tenant's requests itself, so
+/// the supervisor may die meanwhile.
 fn grow_layers(disk: &SupervisedDisk, bytes: u64) -> Result<(), ChangeError> {
     let SupervisedDisk { backend, image, state, .. } = disk;
     let is_in_time = || {
@@ -92,7 +93,8 @@ pub fn settle(disk: &SupervisedDisk) {
     let Ok(_lock) = disk.lock() else { return };
     disk.state.copy.asked.set(0u64);
     if disk.config.layers() == 0 {
-        // The supervisor may have died between growing the image and telling the tender.
+        // Have the tender read the size again: the supervisor may have died between growing the image and saying
+        // so.
         disk.state.epoch.add(1);
         disk.backend.handles.ring_bell();
     }

@@ -8,8 +8,9 @@ use super::disk::SupervisedDisk;
 use super::error::ChangeError;
 use crate::services::blk::Mark;
 
-/// The tender holds writes as soon as the file's name changes. This decides whether the path
-/// still leads to the file, and also notices a link or a mount that has been changed.
+/// Checks whether the configured path still leads to the image, and records the answer in the shared state. The
+/// tender holds writes as soon as the file's name changes, and waits for this check. The check also notices a link
+/// or a mount that has been changed.
 pub fn check_path(disk: &SupervisedDisk) {
     let SupervisedDisk { image, config, state, .. } = disk;
     let name = image.name_digest();
@@ -23,7 +24,7 @@ pub fn check_path(disk: &SupervisedDisk) {
     }
 }
 
-/// Asks the kernel and the tender, and marks the image if either knows of a lost write.
+/// Whether the kernel or the tender knows of a lost write. If so, this also marks the image.
 pub fn has_lost_writes(disk: &SupervisedDisk) -> bool {
     let SupervisedDisk { image, config, state, .. } = disk;
     let mut is_marked = locked(&disk.loss_is_marked);
@@ -37,8 +38,8 @@ pub fn has_lost_writes(disk: &SupervisedDisk) -> bool {
     state.flush_failed.is_set()
 }
 
-/// The operator accepts what is on the disk, so from here on that is what is served.
-/// `restart_tender` must replace the tender by its standby, or say why it could not.
+/// Clears the record of lost writes: the operator accepts what is on the disk, and the backend serves that from
+/// here on. `restart_tender` must replace the tender by its standby, or say why it could not.
 pub fn acknowledge_loss(
     disk: &SupervisedDisk,
     restart_tender: impl Fn() -> Result<(), String>,
@@ -54,7 +55,8 @@ pub fn acknowledge_loss(
         let _ = description.sync_data();
         description.sync_data().map_err(ChangeError::StillFailing)?;
     }
-    // Linux keeps the pages that it could not write, until it happens to evict them.
+    // Evict the cached pages, so that reads show what is on the disk. Linux keeps the pages that it could not write
+    // until it happens to evict them.
     fadvise(&image.error_check_fd, 0, None, Advice::DontNeed).map_err(std::io::Error::from)?;
     // Replace both processes: the tender may have cached tables that were lost, and the
     // descriptors of either may still report the old failure.

@@ -18,7 +18,7 @@ pub fn open_layers(
 ) -> Result<bool, ChangeError> {
     let marks = image.marks(config)?;
     let mut has_lost_writes = marks.has(Mark::LostWrites);
-    // If the mark cannot be made yet, the running supervisor keeps trying.
+    // A failure to set the mark is ignored here, since the running supervisor keeps trying.
     let mut note_loss = || {
         has_lost_writes = true;
         let _ = marks.set(Mark::LostWrites);
@@ -41,8 +41,8 @@ pub fn open_layers(
         if let Err(error) = open(ImageJobKind::Open)
             && !(config.may_be_larger && is_larger())
         {
-            // The image job's sync may have met a tenant's lost write. Reads must be served all the same,
-            // and on a full disk too.
+            // The job may have failed because its sync reported a tenant's lost write, or because the disk is full.
+            // Reads must be served in both cases, so fall back to a job that only checks.
             let has_failed = !config.read_only && image.error_check_fd.sync_data().is_err();
             if has_failed {
                 note_loss();
@@ -52,7 +52,7 @@ pub fn open_layers(
             open(ImageJobKind::Check)?;
         }
         image.check_size(image.state()?.bytes.get())?;
-        // The file may have been raw before it was converted in place.
+        // Clear a stale mark: the file may have been raw before it was converted in place.
         let _ = marks.clear(Mark::Raw);
     } else if config.format.is_none() && !config.read_only && !marks.has(Mark::Raw) {
         marks.set(Mark::Raw).map_err(ChangeError::Unmarked)?;

@@ -106,7 +106,8 @@ fn copy_before_writes(
         if wanted_count.replace(copy.wanted_count.get()) != wanted_count {
             copy.wanted.drain().try_for_each(&mut copy_chunk)?;
         }
-        // No write has passed a chunk that is not copied, so its holes are as they were at the start.
+        // Skip holes. The tender lets no write reach a chunk that is not copied yet, so such a chunk's holes are as
+        // they were at the start.
         let first_with_data = (staging::next_data(&from, chunk << bits)? >> bits).min(chunks);
         for hole in chunk..first_with_data {
             copy.copied.insert(hole);

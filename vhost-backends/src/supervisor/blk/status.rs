@@ -7,8 +7,8 @@ use crate::handles::BackendHandles;
 use crate::shared::config::{Cache, ServiceConfig};
 use crate::shared::control::{DiskStatus, State};
 
-/// The backend's state. The tender reports a write that it holds for a missing file as one that
-/// waits for room, so this tells the two apart.
+/// The backend's state. The tender reports `DiskFull` whether it holds a write for lack of room or for a missing
+/// file, so this function tells the two apart.
 pub fn state(disk: &SupervisedDisk) -> State {
     match disk.backend.shared.state() {
         State::Serving | State::DiskFull if disk.state.displaced.is_set() => State::FileMissing,

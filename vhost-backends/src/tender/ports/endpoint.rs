@@ -4,10 +4,11 @@ use crate::vhost_user::{SocketPort, Taken};
 
 /// A source of requests. For most services it is a [`SocketPort`].
 pub trait Endpoint {
-    /// Whether a request may turn out to cost its port some of a rate limit, once it has been decided.
+    /// Whether a request's cost against its port's rate limit is known only after the component has decided the
+    /// request.
     const IS_PRICED_LATE: bool = false;
 
-    /// The vhost-user socket, unless it is something else.
+    /// The vhost-user socket, or `None` for another kind of endpoint, such as a tap.
     fn socket(&mut self) -> Option<&mut SocketPort>;
 
     /// The virtio features that its tenant has negotiated.
@@ -19,7 +20,7 @@ pub trait Endpoint {
     /// Takes up to `limit` requests, of which at most `new` are not inherited. Returns how many.
     fn pop(&mut self, limit: usize, new: usize, accept: impl FnMut(Taken)) -> usize;
 
-    /// Completes a request with this length. Without one, it is left to be replayed.
+    /// Completes a request with the length in `written`. Without a length, the request is left to be replayed.
     fn release(&mut self, queue: u16, head: u16, written: Option<u32>);
 
     /// Epoll has reported its descriptor.
@@ -33,7 +34,7 @@ pub trait Endpoint {
     /// Asks to be woken by the next request. Returns whether one may have arrived already.
     fn expect_requests(&mut self) -> bool;
 
-    /// Like [`Self::expect_requests`], but certain, even if that takes a system call.
+    /// Like [`Self::expect_requests`], but the answer is exact, even if that takes a system call.
     fn has_requests(&mut self) -> bool {
         self.expect_requests()
     }

@@ -30,7 +30,7 @@ pub struct NewPort<'a> {
 }
 
 impl NewPort<'_> {
-    /// For a service whose entries hold [`SocketHandles`] and nothing else.
+    /// Opens the port as a vhost-user socket. For a service whose entries hold [`SocketHandles`] and nothing else.
     pub fn open_as_socket(&self) -> Result<SocketPort, PortError> {
         self.open_socket(self.entry.handles.read()?)
     }
@@ -132,12 +132,13 @@ impl<E: Endpoint> Ports<E> {
         self.version < self.shared.port_table_posted.get()
     }
 
-    /// Takes the next step towards the port table. Only the elected tender may.
+    /// Opens and closes ports to match the port table, as far as that is possible now. Only the elected tender may
+    /// call this.
     pub(super) fn follow_table(
         &mut self,
         mut open: impl FnMut(NewPort) -> Result<E, PortError>,
     ) -> Result<(), PortError> {
-        // The table cannot be read at the moment at which it is replaced.
+        // A read fails while the supervisor replaces the table. The next turn of the loop tries again.
         let Ok(PortTable { version, entries }) = self.table.read() else { return Ok(()) };
         for place in &mut self.ports {
             if let Some(port) = place

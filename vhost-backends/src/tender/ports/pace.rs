@@ -1,7 +1,7 @@
 //! A port's rate limit.
 //!
-//! Each request has a price in time. A port that has run up too much is left alone until it has paid,
-//! so its tenant's own ring fills and nothing is dropped.
+//! Each request has a price in time. The tender takes nothing from a port that owes too much, until that time has
+//! passed. So the tenant's own ring fills, and nothing is dropped.
 
 use std::time::Duration;
 
@@ -17,7 +17,8 @@ pub struct Pace {
 }
 
 impl Pace {
-    /// A port whose requests are priced only after they have been decided begins with one at a time.
+    /// If requests are priced only after the component has decided them, the port starts with one request in flight
+    /// at a time.
     pub fn new(is_priced_late: bool) -> Self {
         let depth = if is_priced_late { 1 } else { usize::MAX };
         Self { paid_until: Duration::ZERO, paused_until: Duration::ZERO, depth }

@@ -10,13 +10,13 @@ use crate::vhost_user::{Drain, PortError, SocketPort, Taken};
 
 /// An endpoint, with its counters and the limits on what is taken from it.
 pub struct Port<E> {
-    /// No other port of the backend has had it.
+    /// No other port of the backend has had this id.
     pub id: u64,
     pub state: PortStateRef,
-    /// The service's own, from the port table.
+    /// Settings from the port table, whose meaning is up to the service.
     pub settings: [u64; 8],
     pub endpoint: E,
-    /// It is no longer in the port table, and goes with its last request.
+    /// The port is no longer in the port table, and is dropped once its last request is over.
     pub is_leaving: bool,
     pub in_flight: usize,
     pub pace: Pace,
@@ -35,7 +35,8 @@ impl<E: Endpoint> Port<E> {
         }
     }
 
-    /// A number that tells its frontend from every other of the backend's. Zero while it has none.
+    /// A number that identifies the port's present frontend among all that the backend has had. Zero while the port
+    /// has no frontend.
     pub fn connection(&self) -> u64 {
         if self.state.connected.is_set() {
             self.id << 32 | self.state.accepted.get() & u64::from(u32::MAX)
@@ -54,7 +55,7 @@ impl<E: Endpoint> Port<E> {
         self.endpoint.socket().filter(|_| !was_leaving).map_or(Ok(()), SocketPort::hang_up)
     }
 
-    /// New settings cancel what the port owes under its old rate limit.
+    /// Applies the port table's settings. A change cancels what the port owes under its old rate limit.
     pub(super) fn update_settings(&mut self, settings: [u64; 8]) {
         if std::mem::replace(&mut self.settings, settings) != settings {
             self.pace = Pace::new(E::IS_PRICED_LATE);
@@ -68,7 +69,7 @@ impl<E: Endpoint> Port<E> {
         self.endpoint.socket().filter(|_| is_staying).map_or(Ok(false), SocketPort::handle_messages)
     }
 
-    /// The requests that have to be over before the port can go on, or go.
+    /// Which requests must be over before the port can handle its next message, or be removed.
     #[inline]
     pub fn drain(&mut self) -> Option<Drain> {
         if self.is_leaving { Some(Drain::All) } else { self.endpoint.socket()?.drain() }

@@ -35,7 +35,8 @@ pub struct Sealed<S: SealedService> {
     /// The previous release's image, or the present one's while the previous one runs.
     other: Option<Bootable>,
     on_previous_image: bool,
-    /// Set while the running image has no snapshot yet. The I/O thread does not wait for it.
+    /// The boot under way, while the running image has no snapshot yet. The I/O thread polls it and never blocks on
+    /// it.
     boot: Option<Boot<S::Page>>,
     probe: Option<Probe>,
 }
@@ -61,7 +62,7 @@ impl<S: SealedService> Sealed<S> {
         })
     }
 
-    /// Waits for the answer to a probe, which also leaves the sandbox warm.
+    /// Proves that the component works: sends a probe and waits for the answer. That also leaves the sandbox warm.
     pub fn prove(&mut self) -> Result<(), TenderError> {
         let deadline = clock::now() + FIRST_PROBE_TIMEOUT;
         let number = self.instance.next_event();
@@ -104,7 +105,8 @@ impl<S: SealedService> Sealed<S> {
         }
     }
 
-    /// Returns whether the generation has started.
+    /// Polls the boot under way, if any, and starts the generation once it is done. Returns whether the generation
+    /// has started.
     fn finish_boot(&mut self) -> Result<bool, VmmError> {
         let Some(mut boot) = self.boot.take() else { return Ok(true) };
         let Some(snapshot) = boot.poll()? else {
@@ -115,7 +117,8 @@ impl<S: SealedService> Sealed<S> {
         self.start_in_fresh_sandbox(snapshot).map(|()| true)
     }
 
-    /// The snapshot is dropped if no sandbox can be made of it, so that the next try boots cold.
+    /// Starts a generation in a new sandbox. The snapshot is dropped if no sandbox can be made of it, so that the
+    /// next try boots cold.
     fn start_in_fresh_sandbox(&mut self, snapshot: Snapshot) -> Result<(), VmmError> {
         self.instance.sandbox = self.monitor.sandbox(&snapshot)?;
         self.running.snapshot = Some(snapshot);
@@ -123,7 +126,7 @@ impl<S: SealedService> Sealed<S> {
         self.instance.restart()
     }
 
-    /// Returns whether any request was offered.
+    /// Offers the waiting requests to the component, and returns whether there were any.
     fn offer(&mut self, service: &mut S, path: &mut PathOf<S>, now: Duration) -> bool {
         let waited = path.waiting.len();
         while let Some(slot) = path.next_to_offer() {

@@ -10,7 +10,8 @@ use bulkhead_vmms::{Sandbox, VmmError};
 use crate::tender::grant::Violation;
 use crate::tender::requests::{RequestOwner, Requests};
 
-/// Converts the TSC cycles in the window. It is near enough for any server of the last decade.
+/// Converts between time and the window's counts of TSC cycles. 3 GHz is near enough for any server of the last
+/// decade.
 const CYCLES_PER_MICROSECOND: u32 = 3000;
 
 /// Posts events to a component and takes its commands.
@@ -40,7 +41,7 @@ impl<P: Page> Instance<P> {
         Ok(instance)
     }
 
-    /// Empties the rings, and starts the sandbox from its snapshot. It must be stopped.
+    /// Empties the rings, and starts the sandbox from its snapshot. The sandbox must be stopped.
     pub(super) fn restart(&mut self) -> Result<(), VmmError> {
         self.sandbox.window().reset();
         self.events = Producer::default();
@@ -61,7 +62,7 @@ impl<P: Page> Instance<P> {
         self.last_event + 1
     }
 
-    /// The component may not see the event before [`Self::signal`].
+    /// Queues an event. The component is not sure to see it until [`Self::signal`] is called.
     #[inline]
     pub fn post(&mut self, event: Event) {
         self.last_event += 1;
@@ -111,7 +112,7 @@ impl<P: Page> Instance<P> {
         !self.commands.is_empty(&self.sandbox.window().commands)
     }
 
-    /// Asks the component to ring with its next command. Returns whether there is one already.
+    /// Asks the component to ring the doorbell with its next command. Returns whether a command is waiting already.
     pub fn expect_doorbell(&self) -> bool {
         self.sandbox.window().tender_asleep.store(1, Relaxed);
         fence(SeqCst);

@@ -16,7 +16,7 @@ use crate::vhost_user::Direction;
 
 /// Checks a sealed component's commands and carries them out.
 pub trait SealedService: Service {
-    /// Its part of the window.
+    /// The service's part of the window.
     type Page: Page;
 
     /// A command that has passed [`Self::check`].
@@ -32,7 +32,8 @@ pub trait SealedService: Service {
         Ok(confinement.apply()?)
     }
 
-    /// Called once the process is confined, since that covers only the threads that start afterwards.
+    /// Starts the service's threads. It is called after confinement, which covers only the threads that start
+    /// later.
     fn start_threads(&self) -> io::Result<()> {
         Ok(())
     }
@@ -79,7 +80,7 @@ pub trait SealedService: Service {
         event
     }
 
-    /// How many commands one request may take, so that no component can keep one for ever.
+    /// How many commands one request may take, so that no component can keep a request for ever.
     fn max_commands(&self) -> u32 {
         MAX_COMMANDS_PER_REQUEST
     }
