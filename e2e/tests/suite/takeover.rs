@@ -27,6 +27,7 @@ crate::tests! {
     the_pair_outlives_its_foreground_process,
     a_second_foreground_process_checks_the_image_and_reports_the_end,
     a_pair_with_no_supervisor_drains_on_sigterm,
+    a_stop_is_reported_only_once_it_is_over,
     a_blocked_log_holds_up_no_healing,
     after_total_loss_a_returning_frontend_loses_nothing,
     a_ledger_of_another_image_is_never_replayed,
@@ -288,4 +289,34 @@ fn a_paused_tenant_can_move_without_its_ledger() {
     tenant.ledger = None;
     tenant.reconnect(&backend.socket).unwrap();
     collect_stranded_writes(&mut tenant, &stranded);
+}
+
+fn a_stop_is_reported_only_once_it_is_over() {
+    for deputy_dies_too in [false, true] {
+        let backend = Backend::start(&[]);
+        let status = backend.await_whole();
+        let tender = Process::open(status.tender_pid.unwrap()).unwrap();
+        // A stopped tender cannot drain, so the supervisor dies in the middle of the stop.
+        tender.signal(Signal::STOP);
+        std::thread::scope(|scope| {
+            let stop = scope.spawn(|| backend.control.stop(false, TIMEOUT));
+            backend.await_status("it is stopping", |status| status.state == State::Stopping);
+            if deputy_dies_too {
+                let pair = [Some(status.supervisor_pid), status.deputy_pid]
+                    .map(|pid| Process::open(pid.unwrap()).unwrap());
+                bulkhead_host::process::kill_together(&pair);
+                let stopped = stop.join().unwrap();
+                tender.signal(Signal::CONT);
+                return assert!(stopped.is_err(), "{stopped:?}");
+            }
+            assert!(kill(Some(status.supervisor_pid)).ends_within(TIMEOUT));
+            backend.await_status("the deputy has taken over", |now| {
+                Some(now.supervisor_pid) == status.deputy_pid
+            });
+            assert!(!stop.is_finished());
+            tender.signal(Signal::CONT);
+            assert_eq!(stop.join().unwrap().unwrap(), None);
+            assert!(tender.ends_within(Duration::ZERO) && !backend.control_socket.exists());
+        });
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 
+use bulkhead_backend_main::executable::Executable;
 use bulkhead_host::sandbox::confine::Confinement;
 use bulkhead_host::{program, tap};
 use bulkhead_vmms::machine::{Accelerator, Host, Vmm};
@@ -20,6 +21,8 @@ pub async fn run(session: &Session) -> Result<(), CliError> {
         writeln!(out, "{what}\t{verdict}\t{text}").map(|()| finding.is_ok())
     };
 
+    let program = Executable::backend().map_err(|error| error.to_string());
+    let has_program = report("bulkhead-backend", program.map(|_| "runs every backend".into()))?;
     let uring = bulkhead_backends::check_io_uring()
         .map_err(|error| format!("{error}; set the sysctl kernel.io_uring_disabled to 0"));
     let has_uring = report("io_uring", uring.map(|()| "moves the data of every volume".into()))?;
@@ -79,5 +82,5 @@ pub async fn run(session: &Session) -> Result<(), CliError> {
             .map_err(|error| error.to_string()),
     )?;
     out.flush()?;
-    if has_uring && has_landlock { Ok(()) } else { Err(CliError::Unfit) }
+    if has_program && has_uring && has_landlock { Ok(()) } else { Err(CliError::Unfit) }
 }

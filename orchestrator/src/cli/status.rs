@@ -152,11 +152,14 @@ fn print_status(status: &Status) -> io::Result<()> {
     )?;
     let [tender, standby, deputy] =
         [status.tender_pid, status.standby_pid, status.deputy_pid].map(pid);
-    writeln!(
-        out,
-        "Processes:\ttender {tender}, standby {standby}, supervisor {}, deputy {deputy}",
-        status.supervisor_pid
-    )?;
+    // A tenant is told no pids.
+    if status.supervisor_pid != 0 {
+        writeln!(
+            out,
+            "Processes:\ttender {tender}, standby {standby}, supervisor {}, deputy {deputy}",
+            status.supervisor_pid
+        )?;
+    }
     if let Some(error) = &status.start_error {
         writeln!(out, "Cannot start one:\t{error}")?;
     }

@@ -6,11 +6,12 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use bulkhead_host::clock;
 use bulkhead_host::process::await_readable;
 use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_peercred};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
 
-use super::{Envelope, Fault, MAX_LINE_BYTES, Request, Response, Status, VERSION};
+use super::{Envelope, Fault, MAX_LINE_BYTES, Request, Response, State, Status, VERSION};
 
 /// The timeout of a request that the backend can answer without waiting.
 const PROMPT_ANSWER: Duration = Duration::from_secs(5);
@@ -27,6 +28,8 @@ pub enum ControlError {
     Lost,
     #[error("the backend is still waiting for requests in flight")]
     StillDraining,
+    #[error("the supervisor and its deputy died before the backend had stopped")]
+    StopCutShort,
     #[error("{0}")]
     Refused(String),
 }
@@ -99,14 +102,50 @@ impl Client {
 
     /// Asks the backend to stop, waits until it has ended, and returns its failure, if any.
     pub fn stop(&self, force: bool, timeout: Duration) -> Result<Option<String>, ControlError> {
-        let (_, mut connection) = self.open(&Request::Stop { force })?;
-        let mut failure = String::new();
-        connection
-            .get_ref()
-            .set_read_timeout(Some(timeout))
-            .and_then(|()| connection.read_to_string(&mut failure))
-            .map_err(|_| ControlError::StillDraining)?;
-        Ok(Some(failure).filter(|failure| !failure.is_empty()))
+        let deadline = clock::now() + timeout;
+        let mut connection = self.open(&Request::Stop { force })?.1;
+        loop {
+            let mut failure = String::new();
+            (connection.get_ref().set_read_timeout(Some(timeout)))
+                .and_then(|()| connection.read_to_string(&mut failure))
+                .map_err(|_| ControlError::StillDraining)?;
+            if !failure.is_empty() {
+                return Ok(Some(failure));
+            }
+            // The connection also closes without a word if the supervisor dies.
+            match self.rejoin_stop(force, deadline)? {
+                Some(to_deputy) => connection = to_deputy,
+                None => return Ok(None),
+            }
+        }
+    }
+
+    /// Returns a connection to a deputy that carries the stop on, or none if the backend has ended.
+    fn rejoin_stop(
+        &self,
+        force: bool,
+        deadline: Duration,
+    ) -> Result<Option<BufReader<UnixStream>>, ControlError> {
+        loop {
+            let answer = match self.open(&Request::Ping) {
+                Ok((status, _)) if status.state == State::Stopping => {
+                    self.open(&Request::Stop { force })
+                }
+                // A daemon or a service manager has started a new backend already.
+                Ok(_) => return Ok(None),
+                failed => failed,
+            };
+            match answer {
+                Ok((_, connection)) => return Ok(Some(connection)),
+                // A stop removes the socket's file, so one that is left over means that nobody finished it.
+                Err(ControlError::Connect(..)) if self.path.exists() => {
+                    return Err(ControlError::StopCutShort);
+                }
+                Err(ControlError::Connect(..)) => return Ok(None),
+                Err(_) if clock::now() > deadline => return Err(ControlError::StillDraining),
+                Err(_) => std::thread::sleep(CANCEL_RECHECK),
+            }
+        }
     }
 
     pub fn path(&self) -> &Path {

@@ -203,7 +203,12 @@ fn start<'d>(owner: &mut impl BackendOwner<'d>, backend: &BackendHandle) -> Next
         return report_blocked(owner, blocked);
     }
     owner.pass().daemon.reserve.make_room();
-    backend.set_fingerprint(&fingerprint(owner, backend))?;
+    // On a full disk, an earlier release's record of the same settings will do.
+    if let Err(error) = backend.set_fingerprint(&fingerprint(owner, backend))
+        && !has_recorded_settings(owner, backend)
+    {
+        return Err(error.into());
+    }
     let config = match owner.config() {
         Ok(config) => config,
         Err(error) => return report_blocked(owner, Blocked::failed((FAILED, describe(&error)))),
@@ -332,13 +337,18 @@ fn is_up_to_date<'d>(
     backend: &BackendHandle,
     status: &Status,
 ) -> bool {
+    has_recorded_settings(owner, backend) && !owner.is_outdated(status)
+}
+
+/// Whether the run directory's fingerprint is that of the present spec.
+fn has_recorded_settings<'d>(owner: &impl BackendOwner<'d>, backend: &BackendHandle) -> bool {
     let recorded = backend.fingerprint();
     let wanted = if legacy::is_legacy(&recorded) {
         owner.legacy_fingerprint().to_string().into()
     } else {
         fingerprint(owner, backend)
     };
-    recorded == wanted && !owner.is_outdated(status)
+    recorded == wanted
 }
 
 fn report_blocked<'d>(owner: &mut impl BackendOwner<'d>, blocked: Blocked) -> Next {
