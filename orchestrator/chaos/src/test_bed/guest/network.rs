@@ -42,10 +42,13 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    /// Whether traffic was sent and all of it came back intact and in order. Duplicated pings are not
-    /// checked here.
+    /// Whether traffic was sent and all of it came back once, intact and in order.
     pub fn is_clean(&self) -> bool {
-        let harm = self.pings_reordered + self.mismatches + self.errors + self.carrier_changes;
+        let harm = self.pings_duplicated
+            + self.pings_reordered
+            + self.mismatches
+            + self.errors
+            + self.carrier_changes;
         harm == 0
             && (self.pings_answered, self.bytes_verified) == (self.pings, self.bytes_sent)
             && self.pings.min(self.bytes_sent) > 0
