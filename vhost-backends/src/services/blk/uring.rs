@@ -188,7 +188,7 @@ impl Uring {
             self.ring.completion().next().map(|entry| (entry.user_data() as usize, entry.result()))
         })?;
         let KernelCall { call, chain, bounce, .. } =
-            self.kernel_calls[slot].take().expect("a completion has its flight");
+            self.kernel_calls[slot].take().expect("a completion has its call");
         self.in_kernel -= 1;
         self.changes_in_kernel -= usize::from(call.op.changes_disk());
         self.changing_bytes -= call.growth();

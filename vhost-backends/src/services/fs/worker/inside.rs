@@ -9,7 +9,7 @@ use crate::services::fs::file::{identify, open_file, path_of};
 
 /// How many times the check by path is tried. A rename between reading a file's path and following it makes the
 /// file seem to be outside the share.
-const TRIES: usize = 4;
+const TRIES: usize = 32;
 
 impl Executor {
     /// Refuses a file that is no longer beneath the share's root. Landlock checks that on each open, so this
