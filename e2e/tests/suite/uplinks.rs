@@ -31,6 +31,7 @@ crate::tests! {
     no_flush_opens_the_host_to_a_bridged_guest [Kvm, Taps, Program("nft")],
     no_flush_opens_the_host_to_a_guest_of_an_overlay [Kvm, Taps, Program("nft")],
     a_daemon_may_die_at_each_step_of_an_uplink [Kvm, Taps, Program("nft")],
+    an_uplink_is_no_tenant_that_forbids_a_stop [Kvm, Taps, Program("nft"), Program("conntrack")],
     a_bad_uplink_is_refused_or_says_why [Kvm, Taps, Program("nft"), Program("conntrack")],
 }
 
@@ -89,6 +90,16 @@ fn a_connection_through_nat_survives_120_faults() {
         guest.expect_lease("10.7.0.2/24 gateway 10.7.0.1 resolvers 198.51.100.2");
         guest.talk_to(SERVER);
         survive_faults(&daemon, &mut guest);
+    });
+}
+
+fn an_uplink_is_no_tenant_that_forbids_a_stop() {
+    with_world(|_| {
+        let daemon = Daemon::start(&[]);
+        daemon.apply(&network("lan", NAT));
+        let control = daemon.control("network/lan");
+        let output = daemon.command("stop").arg(control.path()).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
     });
 }
 

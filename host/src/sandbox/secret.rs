@@ -20,7 +20,7 @@ const STACK_BYTES: usize = 64 << 10;
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "cannot lock memory to keep the key out of swap; raise RLIMIT_MEMLOCK (ulimit -l) to 8 MiB"
+    "cannot lock memory to keep the key out of swap; raise RLIMIT_MEMLOCK (ulimit -l) to 1 MiB or more"
 )]
 struct LockError(#[source] io::Error);
 

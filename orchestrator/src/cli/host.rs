@@ -166,7 +166,7 @@ impl Stop {
     pub fn run(self) -> Result<(), CliError> {
         let client = Client::new(&self.control);
         match (!self.force).then(|| client.ask(&Request::Ping)).transpose()? {
-            Some(status) if status.connected => {
+            Some(status) if status.has_tenant() => {
                 return Err(CliError::Usage(
                     "a VMM is attached, and would lose its device; --force stops it all the same",
                 ));

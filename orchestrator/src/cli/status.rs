@@ -109,6 +109,8 @@ fn print_status(status: &Status) -> io::Result<()> {
             out,
             "Handles:\t{handles} of {max_handles}, {open_files} of {max_open_files} open, {lock_waits} waits for a lock"
         )?;
+    }
+    if !status.is_switch() {
         for port in &status.ports {
             writeln!(out, "Port:\t{} ({})", port.name.escape_debug(), state(port.connected))?;
         }
@@ -133,11 +135,6 @@ fn print_status(status: &Status) -> io::Result<()> {
         )?;
         if let Some(error) = &domain.snapshot_error {
             writeln!(out, "Last snapshot error:\t{}", error.escape_debug())?;
-        }
-        if status.disk.is_none() {
-            status.ports.iter().try_for_each(|port| {
-                writeln!(out, "Port:\t{} ({})", port.name.escape_debug(), state(port.connected))
-            })?;
         }
     }
     let fallback = match (release.on_probation, release.on_previous_image) {
@@ -174,7 +171,7 @@ fn print_status(status: &Status) -> io::Result<()> {
     )?;
     writeln!(out, "Recoveries:\t{}", status.recovery_count)?;
     out.flush()?;
-    if status.share.is_none() {
+    if status.is_switch() {
         print_ports(&status.ports)?;
     }
     if !status.recoveries.is_empty() {

@@ -182,7 +182,7 @@ const METRICS: &[Metric] = &[
         "bulkhead_frames_dropped",
         "Frames that a switch refused from a port, or could not deliver to it",
         |status, _| {
-            let ports = status.ports.iter().filter(|_| status.share.is_none());
+            let ports = status.ports.iter().filter(|_| status.is_switch());
             let counts = ports.flat_map(|port| {
                 port.discarded.iter().chain(&port.dropped).map(move |count| (port, count))
             });

@@ -62,7 +62,9 @@ pub fn ask(
 ) -> Result<BackendReport, Status> {
     let status = backend(daemon, key)?.ask(request).map_err(|error| match error {
         ControlError::Refused(reason) => Status::failed_precondition(reason),
-        ControlError::Lost | ControlError::StillDraining => Status::unavailable(error.to_string()),
+        ControlError::Lost | ControlError::StillDraining | ControlError::StopCutShort => {
+            Status::unavailable(error.to_string())
+        }
         ControlError::Connect(..) | ControlError::NoAnswer(_) => {
             Status::unavailable(format!("the backend of {key} does not answer"))
         }

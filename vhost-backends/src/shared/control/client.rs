@@ -173,6 +173,12 @@ impl Client {
             .map_err(|_| ControlError::NoAnswer(self.path.clone()))?
         {
             Response::Done(status) => Ok((*status, socket)),
+            // The supervisor may be of an earlier release, whose refusal names no way forward.
+            Response::Refused(reason) if reason.contains("cannot be mixed with format") => {
+                Err(ControlError::Refused(format!(
+                    "{reason}; to move this backend, stop it and start it again, as the changelog says"
+                )))
+            }
             Response::Refused(reason) => Err(ControlError::Refused(reason)),
         }
     }

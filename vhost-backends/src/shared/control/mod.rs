@@ -14,7 +14,7 @@ pub use self::client::{Client, ControlError};
 pub use self::measures::{BUCKETS, Distribution, Measures, PortTraffic, RecoveryCount};
 pub use self::status::{
     DiskStatus, DomainStatus, InFlightRequest, PortStatus, Recovery, ReleaseStatus, ShareStatus,
-    State, Status,
+    State, Status, UPLINK_PORT,
 };
 use crate::shared::config::{BackendConfig, Limits, PortConfig};
 

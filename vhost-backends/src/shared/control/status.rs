@@ -137,7 +137,21 @@ pub struct DomainStatus {
     pub waits_for: Option<String>,
 }
 
+/// The name of the port by which a daemon joins a switch to the host.
+pub const UPLINK_PORT: &str = "uplink";
+
 impl Status {
+    pub fn is_switch(&self) -> bool {
+        self.service == bulkhead_abi::net::SERVICE
+    }
+
+    /// Whether a stop would take a device from a tenant. Any tap but an uplink may have one behind it.
+    pub fn has_tenant(&self) -> bool {
+        let is_tenants_tap =
+            |port: &PortStatus| port.connected && port.tap.is_some() && port.name != UPLINK_PORT;
+        self.has_vmm() || self.ports.iter().any(is_tenants_tap)
+    }
+
     /// Explains a state of [`State::Down`].
     pub fn why_down(&self) -> String {
         let Some(domain) = &self.domain else { return "the component keeps failing".into() };

@@ -25,7 +25,7 @@ use crate::daemon::steps;
 
 /// The `reason` of a failed uplink. The error's text is shown only to the operator.
 pub const FAILED: &str = "UplinkFailed";
-const PORT: &str = "uplink";
+const PORT: &str = bulkhead_backends::control::UPLINK_PORT;
 /// The file in the run directory that describes the uplink. It exists whenever the nftables table
 /// may exist.
 const SAVED_UPLINK: &str = "uplink.json";
