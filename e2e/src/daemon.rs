@@ -12,6 +12,7 @@ use bulkhead_chaos::test_bed::guest;
 use bulkhead_client::Context;
 use bulkhead_host::process::{self, Process};
 use bulkhead_linux_images::Kernel;
+use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::backend::{Site, bulkhead, program};
@@ -200,12 +201,23 @@ impl Daemon {
 
     /// Kills the processes whose command lines `chosen` accepts, all at once, so that none can replace another.
     pub fn kill_processes(&self, chosen: impl Fn(&str) -> bool) {
-        let processes: Vec<_> = self
-            .processes()
-            .into_iter()
-            .filter(|(_, line)| chosen(line))
-            .map(|(process, _)| process)
-            .collect();
+        // A backend is Ready before its standby has started, so a listing can miss a process. List again
+        // with the known ones stopped, until none is new.
+        let mut found: Vec<(Process, String)> = Vec::new();
+        loop {
+            let mut new = self.processes();
+            new.retain(|(process, line)| {
+                chosen(line) && found.iter().all(|(known, _)| known.pid() != process.pid())
+            });
+            if new.is_empty() {
+                break;
+            }
+            new.iter().for_each(|(process, _)| process.signal(Signal::STOP));
+            found.append(&mut new);
+        }
+        // Supervisors die last, since Linux continues the stopped children of one that has died.
+        found.sort_by_key(|(_, line)| !line.contains(" internal "));
+        let processes: Vec<_> = found.into_iter().map(|(process, _)| process).collect();
         process::kill_together(&processes);
         processes.iter().for_each(|process| _ = process.ends_within(TIMEOUT));
     }
