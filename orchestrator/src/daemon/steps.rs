@@ -11,7 +11,8 @@ pub fn die_after(steps: u64) {
     LEFT.store(steps, SeqCst);
 }
 
-/// Counts one step.
+/// Call this after each change to the host. In a debug build, it kills the daemon when the count given to
+/// `die_after` is reached.
 pub fn done() {
     #[cfg(debug_assertions)]
     if LEFT.fetch_sub(1, SeqCst) == 1 {

@@ -1,5 +1,5 @@
-//! The storage that a tender serves to its domain: the journal, and the image unless a volume's
-//! port serves the disk's queue. These are all the host calls that a domain is granted.
+//! Carries out a domain's I/O on its journal and its disk image. These are the only host calls that a
+//! domain is granted. If the domain's disk is a volume, that volume's backend serves the disk instead.
 
 use std::io;
 use std::os::unix::fs::FileExt;

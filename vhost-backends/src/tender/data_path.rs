@@ -71,8 +71,8 @@ impl<E: Endpoint> DataPath<E> {
         self.injector.before_offer(self.requests[slot].serial, self.is_calm())
     }
 
-    /// Stops suspecting a request of being poison. Call it when the request's host call will take long: the
-    /// component has handled the request without failing.
+    /// Stops suspecting a request of making the component fail. Call it when the request waits for a slow
+    /// host call. The component got as far as ordering that call, so the request did it no harm.
     pub fn clear_suspect(&mut self, slot: usize) {
         // Between generations the call is withdrawn instead, so its request stays a suspect.
         if self.is_running() {

@@ -374,9 +374,9 @@ fn lock_out_writers(file: &File, read_only: bool) -> io::Result<bool> {
         Err(rustix::io::Errno::WOULDBLOCK) => return Ok(false),
         other => other?,
     }
-    // Another program's lock on the whole file would be mistaken for an earlier tender's fence. A writable
-    // backend keeps such locks away by locking `WRITER_BYTE`. A read-only one can only check that there is none
-    // now.
+    // Another program's `fcntl` lock on the whole file would cover the fence's byte, and look like an earlier
+    // tender with I/O in flight. A writable backend prevents such a lock by locking `WRITER_BYTE`. A read-only
+    // one cannot take an exclusive lock, so it only checks that there is none now.
     if read_only {
         Ok(!lock::is_held_by_another(file, WRITER_BYTE)?)
     } else {
