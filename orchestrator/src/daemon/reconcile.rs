@@ -12,7 +12,7 @@ use bulkhead_proto::Key;
 use super::context::Daemon;
 use super::kinds;
 use super::pass::{Next, Pass};
-use super::store::StoreError;
+use super::store::{StoreError, Transaction};
 
 const RETRY: Duration = Duration::from_secs(2);
 
@@ -75,10 +75,14 @@ fn delete(pass: &mut Pass) -> Next {
     pass.daemon.store.save_recorded();
     let next = kinds::controller(pass.key.kind).finalize(pass)?;
     if next.is_none() {
-        pass.daemon.store.record(|transaction| {
+        let remove = |transaction: &mut Transaction| {
             transaction.remove(&pass.key);
             Ok::<_, StoreError>(())
-        })?;
+        };
+        // Save the removal before a client can see it, or the object could be back after a crash. If the
+        // disk is full, the deletion must still finish.
+        let store = &pass.daemon.store;
+        store.transact(remove).or_else(|_| store.record(remove))?;
     }
     Ok(next)
 }
