@@ -4,7 +4,7 @@ FUZZ_SECONDS ?= 60
 SOAK_TIME ?= 30m
 MODEL_TIME ?= 30m
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bulkhead
-export PATH := $(PATH):$(CACHE)/tools/bin:$(CACHE)/kubernetes/bin:$(CACHE)/actionlint/bin
+export PATH := $(PATH):$(CACHE)/tools/bin:$(CACHE)/kubernetes/bin:$(CACHE)/actionlint/bin:$(CACHE)/s3/bin
 # What cargo-fuzz would pass. No sanitizer, so that it builds on stable Rust.
 COVERAGE := -Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=4 \
 	-Cllvm-args=-sanitizer-coverage-inline-8bit-counters -Cllvm-args=-sanitizer-coverage-pc-table \

@@ -20,6 +20,7 @@ spec:
       - volumes
       - shares
       - machines
+      - schedules
   matchConditions:
   - name: tenant
     expression: "!authorizer.group('bulkhead.dev').resource('hosts').check('operate').allowed()"
@@ -91,6 +92,7 @@ spec:
     schema:
       openAPIV3Schema:
         type: object
+        required: []
         description: >-
           Holds one tenant's objects. It can be deleted only when it is empty and has no
           credentials.
@@ -139,7 +141,129 @@ spec:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
+                  backups:
+                    type: integer
+                    minimum: 0
+                    maximum: 4294967295
+                    description: With their schedules.
                 description: The most that the namespace may declare or hold. What is left out is unlimited.
+            default: {}
+          status:
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: repositories.bulkhead.dev
+spec:
+  group: bulkhead.dev
+  scope: Cluster
+  names:
+    kind: Repository
+    plural: repositories
+    singular: repository
+    shortNames:
+    - repo
+    categories:
+    - bulkhead
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: STATUS
+      jsonPath: .status.phase
+      type: string
+      priority: 0
+    - name: PATH
+      jsonPath: .spec.path
+      type: string
+      priority: 1
+    - name: ENDPOINT
+      jsonPath: .spec.s3.endpoint
+      type: string
+      priority: 1
+    - name: BUCKET
+      jsonPath: .spec.s3.bucket
+      type: string
+      priority: 1
+    - name: NAMESPACES
+      jsonPath: .spec.namespaces
+      type: string
+      priority: 1
+    - name: AGE
+      jsonPath: .metadata.creationTimestamp
+      type: date
+      priority: 0
+    schema:
+      openAPIV3Schema:
+        type: object
+        required: []
+        description: "Where backups are kept: a directory or an S3 bucket, which several hosts can share. Deleting it deletes no backup."
+        properties:
+          metadata:
+            type: object
+            properties:
+              name:
+                type: string
+                maxLength: 63
+                pattern: ^[a-z0-9-]+$
+          spec:
+            type: object
+            properties:
+              path:
+                type: string
+                maxLength: 1024
+                pattern: ^/
+                description: A directory, which must exist.
+              s3:
+                type: object
+                properties:
+                  endpoint:
+                    type: string
+                    maxLength: 1024
+                    description: Such as https://s3.eu-west-1.amazonaws.com.
+                  bucket:
+                    type: string
+                    maxLength: 1024
+                    description: It must exist.
+                  credentialsFile:
+                    type: string
+                    maxLength: 1024
+                    pattern: ^/
+                    description: >-
+                      In the form of ~/.aws/credentials, or lines such as AWS_ACCESS_KEY_ID=... It is
+                      read each time that it is needed.
+                  region:
+                    type: string
+                    maxLength: 1024
+                    default: us-east-1
+                  prefix:
+                    type: string
+                    maxLength: 1024
+                    description: A folder within the bucket.
+                  caFile:
+                    type: string
+                    maxLength: 1024
+                    pattern: ^/
+                    description: The authorities to trust, in PEM, in place of the host's.
+                required:
+                - endpoint
+                - bucket
+                - credentialsFile
+                description: In place of a path.
+              namespaces:
+                type: array
+                items:
+                  type: string
+                  maxLength: 1024
+                maxItems: 1000
+                description: >-
+                  The namespaces that may use it, or "*" for all. Without any, only the namespace
+                  default may.
             default: {}
           status:
             type: object
@@ -190,6 +314,7 @@ spec:
     schema:
       openAPIV3Schema:
         type: object
+        required: []
         description: "What the operator offers to every namespace: a kernel or firmware for machines, or a disk for volumes to clone."
         properties:
           metadata:
@@ -302,6 +427,7 @@ spec:
     schema:
       openAPIV3Schema:
         type: object
+        required: []
         description: A switch for the machines of one namespace, served by a component of its own.
         properties:
           metadata:
@@ -502,6 +628,10 @@ spec:
       jsonPath: .status.machine
       type: string
       priority: 0
+    - name: PROGRESS
+      jsonPath: .status.progress
+      type: string
+      priority: 1
     - name: FORMAT
       jsonPath: .status.format
       type: string
@@ -521,6 +651,7 @@ spec:
     schema:
       openAPIV3Schema:
         type: object
+        required: []
         description: A disk, served by a component of its own.
         properties:
           metadata:
@@ -538,7 +669,7 @@ spec:
                 pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGT])?$
                 description: >-
                   The size of a sparse file that Bulkhead makes, and deletes with the volume. It
-                  never shrinks.
+                  never shrinks. With a backup as the source, the default is the backup's.
               hostPath:
                 type: string
                 maxLength: 1024
@@ -683,9 +814,19 @@ spec:
                   snapshot:
                     type: string
                     maxLength: 1024
+                  backup:
+                    type: string
+                    maxLength: 1024
+                  volume:
+                    type: string
+                    maxLength: 1024
+                    description: >-
+                      Which volume of a machine's backup. Without it, the only one, or the one of the
+                      same name.
                 description: >-
-                  What it begins as. It is a thin clone, and the source stays for as long as it
-                  does.
+                  What it begins as. It is a thin clone of an image or a snapshot, which stays
+                  until the volume is flattened or deleted. A backup stays until all of it has been
+                  restored.
               backing:
                 type: array
                 items:
@@ -805,6 +946,7 @@ spec:
     schema:
       openAPIV3Schema:
         type: object
+        required: []
         description: >-
           A directory that machines mount over virtio-fs, served by a component of its
           own.
@@ -1050,6 +1192,7 @@ spec:
     schema:
       openAPIV3Schema:
         type: object
+        required: []
         description: A virtual machine.
         properties:
           metadata:
@@ -1180,6 +1323,135 @@ spec:
                   Given to the guest on a small disk after its volumes. cloud-init takes a change
                   for a new instance.
             default: {}
+          status:
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: schedules.bulkhead.dev
+spec:
+  group: bulkhead.dev
+  scope: Namespaced
+  names:
+    kind: BackupSchedule
+    plural: schedules
+    singular: backupschedule
+    shortNames:
+    - schedule
+    categories:
+    - bulkhead
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: STATUS
+      jsonPath: .status.phase
+      type: string
+      priority: 0
+    - name: VOLUME
+      jsonPath: .spec.volume
+      type: string
+      priority: 0
+    - name: MACHINE
+      jsonPath: .spec.machine
+      type: string
+      priority: 0
+    - name: EVERY
+      jsonPath: .spec.every
+      type: string
+      priority: 0
+    - name: LAST
+      jsonPath: .status.lastBackup
+      type: string
+      priority: 0
+    - name: NEXT
+      jsonPath: .status.nextTime
+      type: string
+      priority: 1
+    - name: REPOSITORY
+      jsonPath: .spec.repository
+      type: string
+      priority: 1
+    - name: NODE
+      jsonPath: .status.placement.node
+      type: string
+      priority: 0
+    - name: AGE
+      jsonPath: .metadata.creationTimestamp
+      type: date
+      priority: 0
+    schema:
+      openAPIV3Schema:
+        type: object
+        required:
+        - spec
+        description: Makes backups at intervals, and deletes its old ones. Deleting it deletes none.
+        properties:
+          metadata:
+            type: object
+            properties:
+              name:
+                type: string
+                maxLength: 63
+                pattern: ^[a-z0-9-]+$
+          spec:
+            type: object
+            properties:
+              repository:
+                type: string
+                maxLength: 1024
+              volume:
+                type: string
+                maxLength: 1024
+              machine:
+                type: string
+                maxLength: 1024
+                description: "In place of a volume: all of this machine's."
+              every:
+                type: string
+                pattern: ^(0|([0-9.]+ ?[a-zµ]+ ?)+)$
+                default: 24h
+                description: >-
+                  The first backup is made at once, and the others at multiples of this since
+                  midnight UTC of 1 January 1970. A tenant's is at least 5m.
+              offset:
+                type: string
+                pattern: ^(0|([0-9.]+ ?[a-zµ]+ ?)+)$
+                description: Added to each of those times. With 3h, a daily backup is made at 03:00 UTC.
+              keep:
+                type: object
+                properties:
+                  last:
+                    type: integer
+                    minimum: 0
+                    maximum: 1000
+                    description: The newest so many.
+                  daily:
+                    type: integer
+                    minimum: 0
+                    maximum: 1000
+                    description: >-
+                      The newest of each of the last so many days, weeks and months that have one, in
+                      UTC.
+                  weekly:
+                    type: integer
+                    minimum: 0
+                    maximum: 1000
+                  monthly:
+                    type: integer
+                    minimum: 0
+                    maximum: 1000
+                description: Without it, the last 7.
+              suspend:
+                type: boolean
+                description: Make and delete no backup for now.
+            required:
+            - repository
           status:
             type: object
             x-kubernetes-preserve-unknown-fields: true

@@ -108,10 +108,10 @@ spec:
     - expression: variables.target != 'status' || variables.before.?placement == variables.after.?placement
       message: an agent may not change a placement
       reason: Forbidden
-    # An image or a network that is copied to several nodes has an entry for each in `nodes`.
+    # A repository, an image or a network that is copied to several nodes has an entry for each in `nodes`.
     - expression: >-
         variables.target != 'status' || variables.home == variables.node || (
-          variables.home == '' && request.resource.resource in ['images', 'networks'] &&
+          variables.home == '' && request.resource.resource in ['repositories', 'images', 'networks'] &&
           [variables.before, variables.after].all(status,
             status.all(field, field == 'nodes' || variables.before[?field] == variables.after[?field]) &&
             status.?nodes.orValue({}).all(node,

@@ -8,7 +8,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-admin: "true"
 rules:
   - apiGroups: [bulkhead.dev]
-    resources: [networks, volumes, shares, machines]
+    resources: [networks, volumes, shares, machines, schedules]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -19,7 +19,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [bulkhead.dev]
-    resources: [networks, volumes, shares, machines]
+    resources: [networks, volumes, shares, machines, schedules]
     verbs: [get, list, watch]
 ---
 # `hosts` is no resource. The policy asks for it, and `operate` is as good as root on every node.
@@ -28,7 +28,7 @@ kind: ClusterRole
 metadata: {name: bulkhead-operator}
 rules:
   - apiGroups: [bulkhead.dev]
-    resources: [tenants, images, networks, volumes, shares, machines]
+    resources: [tenants, repositories, images, networks, volumes, shares, machines, schedules]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
   - apiGroups: [bulkhead.dev]
     resources: [hosts]
@@ -39,7 +39,7 @@ kind: ClusterRole
 metadata: {name: bulkhead-controller}
 rules:
   - apiGroups: [bulkhead.dev]
-    resources: [tenants, images, networks, volumes, shares, machines]
+    resources: [tenants, repositories, images, networks, volumes, shares, machines, schedules]
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [nodes, resourcequotas]
@@ -48,10 +48,10 @@ rules:
     resources: [hosts]
     verbs: [finalize]
   - apiGroups: [bulkhead.dev]
-    resources: [images, networks, volumes, shares, machines]
+    resources: [repositories, images, networks, volumes, shares, machines, schedules]
     verbs: [patch]
   - apiGroups: [bulkhead.dev]
-    resources: [tenants/status, images/status, networks/status, volumes/status, shares/status, machines/status]
+    resources: [tenants/status, repositories/status, images/status, networks/status, volumes/status, shares/status, machines/status, schedules/status]
     verbs: [update]
   - apiGroups: [""]
     resources: [pods]
@@ -89,7 +89,7 @@ kind: ClusterRole
 metadata: {name: bulkhead-agent}
 rules:
   - apiGroups: [bulkhead.dev]
-    resources: [tenants, images, networks, volumes, shares, machines]
+    resources: [tenants, repositories, images, networks, volumes, shares, machines, schedules]
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [nodes, resourcequotas]
@@ -98,10 +98,10 @@ rules:
     resources: [hosts]
     verbs: [finalize]
   - apiGroups: [bulkhead.dev]
-    resources: [networks, volumes, shares, machines]
+    resources: [networks, volumes, shares, machines, schedules]
     verbs: [patch]
   - apiGroups: [bulkhead.dev]
-    resources: [images/status, networks/status, volumes/status, shares/status, machines/status]
+    resources: [repositories/status, images/status, networks/status, volumes/status, shares/status, machines/status, schedules/status]
     verbs: [update]
   - apiGroups: [""]
     resources: [events]
@@ -109,7 +109,7 @@ rules:
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     verbs: [get]
-    resourceNames: [networks.bulkhead.dev, volumes.bulkhead.dev, shares.bulkhead.dev, machines.bulkhead.dev]
+    resourceNames: [networks.bulkhead.dev, volumes.bulkhead.dev, shares.bulkhead.dev, machines.bulkhead.dev, schedules.bulkhead.dev]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -138,3 +138,43 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: h, component: c}
             exp_annotations: {summary: "No tender of c has run for over 30 s", runbook: "docs/runbook.md#bulkheadtendersilent"}
+  - interval: 1m
+    input_series:
+      - {series: 'bulkhead_repository_up{instance="h",repository="c"}', values: 0x20}
+      - {series: 'bulkhead_repository_up{instance="h",repository="well"}', values: 1x20}
+    alert_rule_test:
+      - alertname: BulkheadRepositoryDown
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: h, repository: c}
+            exp_annotations: {summary: "The repository c cannot be listed", runbook: "docs/runbook.md#bulkheadrepositorydown"}
+  - interval: 1m
+    input_series:
+      - {series: 'bulkhead_backup_schedule_failing{instance="h",schedule="c"}', values: 1x20}
+      - {series: 'bulkhead_backup_schedule_failing{instance="h",schedule="well"}', values: 0x20}
+    alert_rule_test:
+      - alertname: BulkheadBackupFailed
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: h, schedule: c}
+            exp_annotations: {summary: "The last backup of the schedule c has failed", runbook: "docs/runbook.md#bulkheadbackupfailed"}
+  - interval: 1m
+    input_series:
+      - {series: 'bulkhead_backup_schedule_late{instance="h",schedule="c"}', values: 1x20}
+      - {series: 'bulkhead_backup_schedule_late{instance="h",schedule="well"}', values: 0x20}
+    alert_rule_test:
+      - alertname: BulkheadBackupLate
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: h, schedule: c}
+            exp_annotations: {summary: "A backup of the schedule c is late", runbook: "docs/runbook.md#bulkheadbackuplate"}
+  - interval: 1m
+    input_series:
+      - {series: 'bulkhead_volume_restore_stalled{instance="h",volume="c"}', values: 1x20}
+      - {series: 'bulkhead_volume_restore_stalled{instance="h",volume="well"}', values: 0x20}
+    alert_rule_test:
+      - alertname: BulkheadRestoreStalled
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: h, volume: c}
+            exp_annotations: {summary: "The restore of c cannot get a chunk", runbook: "docs/runbook.md#bulkheadrestorestalled"}

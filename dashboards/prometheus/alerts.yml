@@ -89,3 +89,31 @@ groups:
         annotations:
           summary: "The tenants of {{ $labels.component }} hold nearly all the files that they may"
           runbook: docs/runbook.md#bulkheadsharenearlyfull
+      - alert: BulkheadRepositoryDown
+        expr: bulkhead_repository_up == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The repository {{ $labels.repository }} cannot be listed"
+          runbook: docs/runbook.md#bulkheadrepositorydown
+      - alert: BulkheadBackupFailed
+        expr: bulkhead_backup_schedule_failing == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The last backup of the schedule {{ $labels.schedule }} has failed"
+          runbook: docs/runbook.md#bulkheadbackupfailed
+      - alert: BulkheadBackupLate
+        expr: bulkhead_backup_schedule_late == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A backup of the schedule {{ $labels.schedule }} is late"
+          runbook: docs/runbook.md#bulkheadbackuplate
+      - alert: BulkheadRestoreStalled
+        expr: bulkhead_volume_restore_stalled == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The restore of {{ $labels.volume }} cannot get a chunk"
+          runbook: docs/runbook.md#bulkheadrestorestalled

@@ -20,6 +20,7 @@ pub mod namespace;
 pub mod nic;
 pub mod peer;
 pub mod qemu;
+pub mod s3;
 pub mod tenant;
 pub mod throwaway_host;
 

@@ -31,7 +31,9 @@ fn spec_of(kind: Kind) -> MessageDescriptor {
 
 fn definition(kind: Kind) -> Value {
     let mut spec = message_schema(&spec_of(kind));
-    spec["default"] = json!({});
+    if spec.get("required").is_none() {
+        spec["default"] = json!({});
+    }
     if kind == Kind::Network {
         // The controller chooses VXLAN numbers and hosts, so users cannot set them.
         let uplink = &mut spec["properties"]["uplink"]["properties"];
@@ -53,6 +55,7 @@ fn definition(kind: Kind) -> Value {
     }
     let schema = json!({
         "type": "object",
+        "required": Vec::from_iter(spec.get("required").map(|_| "spec")),
         "description": comment(&kind.message().parent_file(), kind.message().path()),
         "properties": {
             "metadata": {"type": "object", "properties": {
@@ -89,7 +92,7 @@ fn columns(kind: Kind) -> Vec<Value> {
     // Leave out columns that would be empty. A node does not publish host paths, and a kind that is
     // copied to several nodes has no single status beyond its phase.
     let is_reported = |path: &str| match kind {
-        Kind::Namespace | Kind::Image | Kind::Network => {
+        Kind::Namespace | Kind::Repository | Kind::Image | Kind::Network => {
             path == "status.phase" || path.starts_with("spec.")
         }
         _ => !["status.socket", "status.directory"].contains(&path),

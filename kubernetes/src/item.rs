@@ -5,7 +5,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bulkhead_proto::{
-    API_VERSION, ConditionType, Key, Kind, NetworkSpec, Object, Phase, manifest, rules, timestamp,
+    API_VERSION, BackupScheduleSpec, ConditionType, Key, Kind, NetworkSpec, Object, Phase,
+    manifest, rules, timestamp,
 };
 use kube::ResourceExt;
 use kube::api::DynamicObject;
@@ -16,8 +17,16 @@ use crate::size::Size;
 
 pub const GROUP: &str = "bulkhead.dev";
 /// The kinds that have a custom resource. Each refers only to kinds before it.
-pub const KINDS: [Kind; 6] =
-    [Kind::Namespace, Kind::Image, Kind::Network, Kind::Volume, Kind::Share, Kind::Machine];
+pub const KINDS: [Kind; 8] = [
+    Kind::Namespace,
+    Kind::Repository,
+    Kind::Image,
+    Kind::Network,
+    Kind::Volume,
+    Kind::Share,
+    Kind::Machine,
+    Kind::BackupSchedule,
+];
 pub const FINALIZER: &str = "bulkhead.dev/node";
 /// As a label, marks a node that has an agent. As an annotation, names the node that the operator
 /// wants an object on.
@@ -64,6 +73,17 @@ pub struct Item {
     pub placement: NodePlacement,
 }
 
+/// What a schedule backs up, and so goes to the node of.
+fn subject(object: &Object) -> Option<(String, Key)> {
+    let spec =
+        (object.kind() == Kind::BackupSchedule).then(|| object.spec::<BackupScheduleSpec>())?;
+    let namespace = &object.meta().namespace;
+    Some(match spec.machine.as_str() {
+        "" => ("spec.volume".into(), Key::new(Kind::Volume, namespace, &spec.volume)),
+        machine => ("spec.machine".into(), Key::new(Kind::Machine, namespace, machine)),
+    })
+}
+
 impl Item {
     pub fn new(kind: Kind, raw: Arc<DynamicObject>) -> Self {
         let key = Key::new(kind, &raw.namespace().unwrap_or_default(), &raw.name_any());
@@ -72,7 +92,10 @@ impl Item {
         let document = json!({"apiVersion": API_VERSION, "kind": kind.name(), "metadata": metadata, "spec": spec});
         let read = manifest::read_object(document);
         // An item whose new spec is invalid may still be running, so its references still count.
-        let references = read.iter().flat_map(rules::references).collect();
+        let references = read
+            .iter()
+            .flat_map(|it| rules::references(it).into_iter().chain(subject(it)))
+            .collect();
         let object = read.and_then(|mut object| rules::admit(&mut object).map(|()| object));
         let placement =
             NodePlacement::deserialize(&raw.data["status"]["placement"]).unwrap_or_default();
@@ -104,7 +127,7 @@ impl Item {
     /// Whether the item lives on one node. Any other item is copied to each node that needs it.
     pub fn has_home(&self) -> bool {
         match self.key.kind {
-            Kind::Namespace | Kind::Image => false,
+            Kind::Namespace | Kind::Repository | Kind::Image => false,
             Kind::Network => self.raw.data["spec"]["uplink"]["mode"] == "nat",
             _ => true,
         }

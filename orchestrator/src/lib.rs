@@ -6,6 +6,7 @@ mod daemon;
 mod logging;
 mod metrics;
 mod pieces;
+mod qcow2_writer;
 mod settings;
 
 use bulkhead_backend_main::{fleet, plain};

@@ -86,12 +86,7 @@ impl SparseDigest {
 
 /// The length of a regular file or a block device.
 pub fn length(mut file: &File) -> io::Result<u64> {
-    io::Seek::seek(&mut file, io::SeekFrom::End(0)).map_err(|error| match error.kind() {
-        io::ErrorKind::NotSeekable => {
-            io::Error::other("it is a pipe; name a file or a block device")
-        }
-        _ => error,
-    })
+    io::Seek::seek(&mut file, io::SeekFrom::End(0))
 }
 
 /// The size of the least volume that holds this file. The size in a qcow2 header is checked later, by an image job.
@@ -231,16 +226,52 @@ pub enum Ending {
     Sha256(String),
 }
 
-/// Writes pieces to an empty file, and leaves the zeros as holes.
-pub struct Joiner<'a> {
-    file: &'a File,
+/// Where a [`Joiner`] puts a file's data. The offsets only rise, and what lies between is zeros.
+pub trait Output {
+    fn write_at(&mut self, data: &[u8], offset: u64) -> io::Result<()>;
+
+    /// The file has this length, and has passed its check.
+    fn end(&mut self, len: u64) -> io::Result<()>;
+}
+
+/// An empty file, in which the zeros stay holes.
+impl Output for &File {
+    fn write_at(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
+        self.write_all_at(data, offset)
+    }
+
+    fn end(&mut self, len: u64) -> io::Result<()> {
+        self.set_len(len)
+    }
+}
+
+/// A pipe, which gets every byte, and how many it has got.
+pub struct Piped<W>(pub W, pub u64);
+
+impl<W: io::Write> Output for Piped<W> {
+    fn write_at(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
+        for zeros_at in (self.1..offset).step_by(DATA_BYTES) {
+            self.0.write_all(&ZEROS[..(offset - zeros_at).min(DATA_BYTES as u64) as usize])?;
+        }
+        self.1 = offset + data.len() as u64;
+        self.0.write_all(data)
+    }
+
+    fn end(&mut self, len: u64) -> io::Result<()> {
+        self.write_at(&[], len)
+    }
+}
+
+/// Puts pieces together again.
+pub struct Joiner<O> {
+    output: O,
     most: u64,
     digest: SparseDigest,
 }
 
-impl<'a> Joiner<'a> {
-    pub fn new(file: &'a File, most: u64) -> Self {
-        Self { file, most, digest: SparseDigest::new() }
+impl<O: Output> Joiner<O> {
+    pub fn new(output: O, most: u64) -> Self {
+        Self { output, most, digest: SparseDigest::new() }
     }
 
     pub fn len(&self) -> u64 {
@@ -261,7 +292,7 @@ impl<'a> Joiner<'a> {
         }
         let ending = match content {
             Content::Data(data) => {
-                self.file.write_all_at(&data, self.len())?;
+                self.output.write_at(&data, self.digest.len)?;
                 self.digest.update(&data);
                 return Ok(None);
             }
@@ -275,7 +306,7 @@ impl<'a> Joiner<'a> {
             }
             Content::Digest(_) => return Err(PieceError::Checksum),
         };
-        self.file.set_len(self.len())?;
+        self.output.end(self.digest.len)?;
         Ok(Some(ending))
     }
 }

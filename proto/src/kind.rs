@@ -77,11 +77,14 @@ pub enum Kind {
     Network,
     Share,
     VolumeSnapshot,
+    Repository,
+    Backup,
+    BackupSchedule,
 }
 
 impl Kind {
     /// In the order of their field numbers.
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 13] = [
         Self::Namespace,
         Self::Image,
         Self::Volume,
@@ -92,6 +95,9 @@ impl Kind {
         Self::Network,
         Self::Share,
         Self::VolumeSnapshot,
+        Self::Repository,
+        Self::Backup,
+        Self::BackupSchedule,
     ];
 
     /// Finds a kind by its name in any case, its plural or its short name.

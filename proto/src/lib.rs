@@ -6,6 +6,7 @@ mod kind;
 pub mod manifest;
 mod object;
 pub mod quantity;
+mod record;
 mod redaction;
 pub mod rules;
 pub mod selector;

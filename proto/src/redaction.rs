@@ -24,20 +24,39 @@ const VISIBLE: &[(&str, &str)] = &[
     ("Condition", "type status reason message last_transition_time"),
     ("Namespace", ENVELOPE),
     ("NamespaceSpec", "quota"),
-    ("Quota", "volumes storage machines vcpus memory networks shares"),
+    ("Quota", "volumes storage machines vcpus memory networks shares backups"),
     ("NamespaceStatus", "phase conditions observed_generation used"),
     ("Image", ENVELOPE),
     ("ImageSpec", "cmdline format"),
     ("ImageStatus", "phase conditions observed_generation size format progress"),
     ("Volume", ENVELOPE),
     ("VolumeSpec", "size read_only cache on_full format source"),
-    ("Source", "image snapshot"),
+    ("Source", "image snapshot backup volume"),
+    ("VolumeLayout", "id format source"),
+    ("Repository", ENVELOPE),
+    ("RepositoryStatus", "phase conditions observed_generation"),
+    ("Backup", ENVELOPE),
+    ("BackupSpec", "repository volume machine schedule"),
+    (
+        "BackupStatus",
+        "phase conditions observed_generation stored time size added progress read_bytes \
+         planned_bytes volumes found failures",
+    ),
+    ("StoredVolume", "name bytes encrypted operators"),
+    ("BackupSchedule", ENVELOPE),
+    ("BackupScheduleSpec", "repository volume machine every offset keep suspend"),
+    ("Retention", "last daily weekly monthly"),
+    (
+        "BackupScheduleStatus",
+        "phase conditions observed_generation last_backup last_time next_time backups",
+    ),
     ("VolumeSnapshot", ENVELOPE),
     ("VolumeSnapshotStatus", "phase conditions observed_generation held"),
     ("VolumeSnapshotSpec", "volume size format source temporary"),
     (
         "VolumeStatus",
-        "phase conditions observed_generation size machine attached format held writes_lost",
+        "phase conditions observed_generation size machine attached format held writes_lost \
+         layout progress",
     ),
     ("Network", ENVELOPE),
     ("NetworkSpec", "cidr gateway resolvers mtu source_protection rate_limit"),
@@ -90,7 +109,7 @@ const VISIBLE: &[(&str, &str)] = &[
     (
         "BackendDisk",
         "bytes block_bytes read_only cache full flush_failed host_errors format encrypted \
-         limits busy image_error",
+         limits busy image_error set_aside_bytes flatten flattened_bytes",
     ),
     ("BackendLimits", "requests bytes"),
     (

@@ -4,7 +4,8 @@ use prost_reflect::{DynamicMessage, FieldDescriptor, ReflectMessage, Value};
 
 use crate::field_rule::Format;
 use crate::{
-    FieldRule, Invalid, Key, Kind, Metadata, Object, duration, nearest, quantity, quoted, rule_of,
+    BackupScheduleSpec, BackupStatus, FieldRule, Invalid, Key, Kind, Metadata, Object, VolumeSpec,
+    VolumeStatus, duration, nearest, quantity, quoted, rule_of,
 };
 
 const MAX_NAME_BYTES: usize = 63;
@@ -204,8 +205,23 @@ fn check_bounds(
     Ok(())
 }
 
-/// The objects that the spec names, each with the field that names it.
+/// The objects that this one needs, each with the field that names it.
 pub fn references(object: &Object) -> Vec<(String, Key)> {
+    match object.kind() {
+        // Once a volume has a layout, the source in its spec says only what it began as.
+        Kind::Volume if let Some(layout) = object.status::<VolumeStatus>().layout => {
+            let spec = VolumeSpec { source: layout.source, ..Default::default() };
+            named_in_spec(&Object::new(&object.key(), &spec))
+        }
+        // A repository can go while it has backups. They stay in it, and the daemon forgets them.
+        Kind::Backup if object.status::<BackupStatus>().stored && !object.is_being_deleted() => {
+            Vec::new()
+        }
+        _ => named_in_spec(object),
+    }
+}
+
+fn named_in_spec(object: &Object) -> Vec<(String, Key)> {
     let mut found = Vec::new();
     let _ = walk_spec(object, &mut |path, field, message| {
         let refers_to = &rule_of(field).refers_to;
@@ -248,4 +264,13 @@ pub fn check_open_to_tenants(object: &Object) -> Result<(), Invalid> {
         }
     })
     .map(drop)
+}
+
+/// Refuses a schedule that is too frequent for a tenant.
+pub fn check_tenants_schedule(schedule: &Object) -> Result<(), Invalid> {
+    let every = duration::parse(&schedule.spec::<BackupScheduleSpec>().every).unwrap_or_default();
+    let is_rare = every >= std::time::Duration::from_secs(300);
+    is_rare
+        .then_some(())
+        .ok_or(Invalid::new("spec.every", "only the operator may set less than 5m"))
 }

@@ -35,6 +35,12 @@ pub enum ConditionType {
     Uplinked,
     /// The guests of a network with NAT are told of a resolver.
     HasResolvers,
+    /// A volume that was made from a backup has all of it.
+    Restored,
+    /// A clone that was to be flattened no longer needs its source.
+    Flattened,
+    /// A repository has freed the chunks of deleted backups.
+    Collected,
     /// The backend has a standby.
     Protected,
     /// On Kubernetes: the node's daemon has accepted the present spec.

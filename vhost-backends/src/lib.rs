@@ -23,6 +23,7 @@ mod tender;
 mod tender_main;
 mod vhost_user;
 
+pub use services::blk::{Arrival, Arrivals, CHUNK_BYTES, ChunkAddress, Milestone};
 pub use services::blk::{Content, DiskError, DiskImage, Mark, Marks, check_io_uring, image_job};
 pub use services::fs::{Filesystem, Quotas, ShareQuota};
 pub use shared::{config, control};

@@ -36,6 +36,14 @@ pub const MAX_LAYERED_COMMANDS: u32 = 1 << 26;
 /// punch does not otherwise use.
 pub const MUST_READ_AS_ZEROS: u32 = 1;
 
+/// The port of a request that comes from the tender itself, and has no buffers. It asks the component to copy a little
+/// more of the backing files into the first layer, from the offset in its first eight bytes. The call that completes it
+/// has as its `offset` where to go on, or one of the two values below.
+pub const FLATTEN_PORT: u16 = u16::MAX;
+/// The first layer durably has all that a tenant can read.
+pub const FLATTENED: u64 = u64::MAX;
+pub const FLATTEN_FAILED: u64 = u64::MAX - 1;
+
 /// One record of the disk's journal, which the tender keeps across generations and does not
 /// interpret.
 pub type RecordWords = [u64; 2];
@@ -76,8 +84,8 @@ pub enum Op {
     SetRecord,
     /// In an image job: sets the disk's length to `offset`.
     SetLength,
-    /// In an image job: finds the next data at or after `offset`, and returns its offset in the
-    /// outcome.
+    /// Finds the next data at or after `offset`, and returns its offset in the outcome. Outside an image job
+    /// it is only for backing files.
     SkipHole,
     /// In an image job: outputs bytes of the scratch as the volume's content at `offset`.
     Export,
@@ -193,7 +201,10 @@ pub struct DiskSettings {
     pub layers: u8,
     pub kind: u8,
     pub boot: BootId,
-    pub reserved: [u8; 2],
+    /// In an image job: the files are still arriving from a backup of a sound image, so only their headers are read.
+    pub is_arriving: u8,
+    /// In an image job: the first layer has been flattened, so a backing file that its header names is to be forgotten.
+    pub is_flat: u8,
 }
 
 /// One file of a disk. Its index among the layers is its resource number in a call. The host fills

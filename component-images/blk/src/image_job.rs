@@ -11,7 +11,7 @@ use bulkhead_abi::{Call, Command};
 use crate::error::{Error, Result, ensure};
 use crate::host::{BUFFER_BYTES, Host};
 use crate::luks;
-use crate::qcow2::{Image, Place};
+use crate::qcow2::{Beneath, Image, Place};
 use crate::volume::Volume;
 
 pub async fn run(host: Rc<Host>, settings: DiskSettings, request: u64) -> Command {
@@ -74,12 +74,22 @@ async fn open<'a>(
     // `keys` is the LUKS header, and its length with its key slots.
     let (opened, keys) = match format(&layer) {
         Format::Qcow2 => {
+            let beneath = match below {
+                _ if index == 0 && settings.is_flat != 0 => Beneath::Forgotten,
+                Some(format) => Beneath::File(format),
+                None => Beneath::Nothing,
+            };
             let image =
                 if ImageJobKind::from_repr(settings.kind).is_some_and(ImageJobKind::is_growth) {
-                    Image::resume(host, &layer, below).await?
+                    Image::resume(host, &layer, beneath).await?
                 } else {
                     let is_writable = index == 0 && settings.read_only == 0;
-                    let image = Image::open(host, index, &layer, below, is_writable).await?;
+                    let mut image = Image::open(host, index, &layer, beneath, is_writable).await?;
+                    if settings.is_arriving == 0 {
+                        image.check_tables(is_writable).await?;
+                    } else {
+                        image.keep_leaks();
+                    }
                     if !is_writable {
                         image.require_no_pending(settings.boot).await?;
                     }
@@ -151,6 +161,8 @@ async fn resize(host: &Host, settings: &DiskSettings, top: Opened<'_>) -> Result
             }
             if is_check {
                 image.keep_leaks();
+            } else if settings.is_flat != 0 && settings.kind != ImageJobKind::Grow as u8 {
+                image.forget_backing().await?;
             }
             image.prepare(bytes).await?;
             image.describe(&mut layer);
@@ -182,16 +194,8 @@ async fn read_through(volume: &Volume, kind: ImageJobKind) -> Result<()> {
             volume.find(0, offset, (bytes - offset).min(1 << 30) as usize).await?;
         let hole = match place {
             Place::Compressed { .. } => 0,
-            Place::Data { offset, .. } if kind == ImageJobKind::Export => {
-                let call = Call {
-                    op: Op::SkipHole as u8,
-                    resource: layer as u16,
-                    offset,
-                    ..Call::default()
-                };
-                let hole = host.ask(call).await?.saturating_sub(offset) & !(SECTOR_BYTES - 1);
-                // In an encrypted layer, a hole does not decrypt to zeros.
-                if volume.is_encrypted(layer) { 0 } else { hole.min(len as u64) as usize }
+            Place::Data { .. } if kind == ImageJobKind::Export => {
+                volume.hole_at(layer, place, len).await?
             }
             _ => len,
         };

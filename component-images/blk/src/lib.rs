@@ -24,7 +24,7 @@ use alloc::vec::Vec;
 use core::pin::Pin;
 use core::task::{Context, Poll, Waker};
 
-use bulkhead_abi::blk::{DiskPage, DiskSettings, ImageJobKind, Op};
+use bulkhead_abi::blk::{DiskPage, DiskSettings, FLATTEN_PORT, ImageJobKind, Op};
 use bulkhead_abi::{Call, Command, HostError, Request, Settings, slot_of};
 use bulkhead_runtime::Service;
 use zerocopy::transmute;
@@ -93,7 +93,10 @@ impl Service for Storage {
     fn request(&mut self, request: &Request) -> Command {
         let Some(volume) = self.volume.clone() else { return self.blk.request(request) };
         let host = Rc::clone(&volume.host);
-        let task: Task = if self.settings.kind == ImageJobKind::Serve as u8 {
+        let task: Task = if request.port == FLATTEN_PORT {
+            let [offset, ..]: [u64; 4] = transmute!(request.head);
+            Box::pin(volume.flatten(request.id, offset))
+        } else if self.settings.kind == ImageJobKind::Serve as u8 {
             let command = self.blk.request(request);
             match Op::from_repr(command.call.op) {
                 Some(op @ (Op::Read | Op::Write | Op::Punch | Op::Zero)) => {

@@ -19,10 +19,10 @@ use bulkhead_linux_images::Kernel;
 use bulkhead_vmms::machine::{Accelerator, Host, Vmm};
 use serde_json::Value;
 
-use crate::table::{Reach, Table, interleave};
+use crate::table::{Reach, Table, interleave, seconds};
 
 const PROGRAMS: [&str; 4] = ["fio", "sqlite3", "iperf3", "tcc"];
-const CLOUD_IMAGE: &str = "BULKHEAD_CLOUD_IMAGE";
+pub const CLOUD_IMAGE: &str = "BULKHEAD_CLOUD_IMAGE";
 /// The most time that a workload may take, as a multiple of the peer's. It is 0.9 of the peer's speed.
 const MOST_TIME: Reach = Reach::AtMost(1.11);
 const CRASH_INTERVAL: Duration = Duration::from_millis(100);
@@ -116,12 +116,6 @@ fn with_filesystem() -> Site {
     let mut mkfs = Command::new(find_program("mke2fs").unwrap());
     run(mkfs.args(["-qt", "ext4", "-E", "lazy_itable_init=0"]).arg(&site.image));
     site
-}
-
-fn seconds(work: impl FnOnce()) -> f64 {
-    let began = Instant::now();
-    work();
-    began.elapsed().as_secs_f64()
 }
 
 pub fn compare(table: &mut Table) {

@@ -4,6 +4,7 @@
 //! Name groups to run only those: `cargo bench --bench peers -- disk net`.
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed benchmark")]
 
+mod backup;
 mod bridge;
 mod crowded;
 mod direct;
@@ -22,7 +23,7 @@ use self::table::Table;
 
 type Group = fn(&mut Table);
 
-const GROUPS: [(&str, Group); 17] = [
+const GROUPS: [(&str, Group); 19] = [
     ("crowded", crowded::compare),
     ("crowded-fs", fs::compare_crowded),
     ("crowded-net", net::compare_crowded),
@@ -40,6 +41,8 @@ const GROUPS: [(&str, Group); 17] = [
     ("scale", scale::measure),
     ("guest", guest::compare),
     ("boot", guest::compare_boots),
+    ("backup", backup::compare),
+    ("restore", backup::measure_restore),
 ];
 
 fn main() -> ExitCode {

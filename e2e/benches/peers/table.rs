@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::sync::Barrier;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bulkhead_backends::control::Fault;
 use bulkhead_chaos::statistics::percentile;
@@ -59,6 +59,12 @@ pub fn disturb(backend: &Backend, fault: Option<Fault>) {
         Some(fault) => _ = backend.inject(fault),
         None => _ = backend.status(),
     }
+}
+
+pub fn seconds(work: impl FnOnce()) -> f64 {
+    let began = Instant::now();
+    work();
+    began.elapsed().as_secs_f64()
 }
 
 pub fn millis(time: Duration) -> f64 {

@@ -11,12 +11,13 @@ use bulkhead_e2e::qemu::QEMU;
 use bulkhead_linux_images::Kernel;
 use serde_json::Value;
 
+use crate::backups::Vault;
 use crate::command_line::assert_has;
 use crate::guests::await_progress;
 use crate::machines::{machine, vmm_pid};
 use crate::needs::Need::{self, *};
 use crate::networks::{member, network};
-use crate::objects::volume;
+use crate::objects::{connect, volume};
 
 const NEEDS: &[Need] = &[
     Kvm,
@@ -41,6 +42,11 @@ pub fn tests() -> Vec<libtest_mimic::Trial> {
             "kubernetes::the_examples_apply_and_a_tenant_stays_off_the_hosts",
             NEEDS,
             the_examples_apply_and_a_tenant_stays_off_the_hosts,
+        ),
+        crate::trial(
+            "kubernetes::a_scheduled_backup_restores_on_another_node",
+            NEEDS,
+            a_scheduled_backup_restores_on_another_node,
         ),
     ]
 }
@@ -504,4 +510,43 @@ fn a_quota_of_storage_holds_across_nodes(cluster: &mut Cluster, nodes: &[Node; 2
     // Quota that is freed on one node goes to the volume that waits on the other.
     second.daemon.run("delete -n small snapshot/kept");
     await_size(cluster, first, "52Mi");
+}
+
+fn a_scheduled_backup_restores_on_another_node() {
+    with_cluster(|cluster, [left, right]| {
+        let vault = Vault::new();
+        let on = |node: &str, name: &str, spec: &str| {
+            manifest(
+                "Volume",
+                &format!("name: {name}, annotations: {{bulkhead.dev/node: {node}}}"),
+                spec,
+            )
+        };
+        cluster.apply(&(vault.manifest("") + &on("left", "data", "size: 16Mi")));
+        cluster.wait("volume/data", "condition=Ready");
+        connect(&left.daemon, "volume/data").write(4096, &[7; 4096]);
+        cluster.apply(&manifest(
+            "BackupSchedule",
+            "name: nightly",
+            "repository: vault, volume: data",
+        ));
+        cluster.wait("schedule/nightly", "condition=Ready");
+        assert_eq!(home(cluster, "schedule/nightly"), "left");
+        let backup = cluster.get("schedule/nightly")["status"]["lastBackup"].take();
+
+        // A new daemon lists the repository at once, and not only within a minute.
+        assert!(right.daemon.replace(&[]));
+        cluster.apply(&on("right", "restored", &format!("source: {{backup: {backup}}}")));
+        cluster.wait("volume/restored", "condition=Restored");
+        assert_eq!(cluster.get("volume/restored")["status"]["size"], "16Mi");
+        assert_eq!(connect(&right.daemon, "volume/restored").read(4096, 4096), [7; 4096]);
+
+        cluster.kubectl("delete schedule/nightly repository/vault");
+        for node in [left, right] {
+            eventually("the node has forgotten it", || {
+                names(node, "repositories,backups").is_empty().then_some(())
+            });
+        }
+        assert_eq!(vault.files("backups").len(), 1);
+    });
 }

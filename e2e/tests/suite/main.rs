@@ -6,6 +6,8 @@
 
 mod adoption;
 mod background;
+mod backup_faults;
+mod backups;
 mod bad_images;
 mod bad_input;
 mod booting;
@@ -58,6 +60,7 @@ mod polling;
 mod power_loss;
 mod qcow2_features;
 mod recovery;
+mod rollbacks;
 mod rollout;
 mod scheduling;
 mod shares;
@@ -179,6 +182,9 @@ fn main() {
         machine_health::tests,
         volumes::tests,
         imports::tests,
+        backups::tests,
+        backup_faults::tests,
+        rollbacks::tests,
         booting::tests,
         lost_writes::tests,
         full_disk::tests,

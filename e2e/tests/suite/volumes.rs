@@ -69,7 +69,7 @@ fn a_clone_is_thin_and_its_snapshot_exports_and_restores() {
     );
     for (manifests, cause) in [
         (volume("b", "size: 8Mi, source: {image: base}"), "has 16Mi, which is more"),
-        (volume("b", "size: 32Mi, source: {}"), "either an image or a snapshot"),
+        (volume("b", "size: 32Mi, source: {}"), "either an image, a snapshot or a backup"),
         (volume("a", "size: 32Mi, format: raw"), "cannot change"),
         (base(&daemon.site.path("first"), ""), "cannot change"),
         (manifest("Machine", "name: m", "image: base, volumes: [a]"), "has only a disk"),

@@ -24,7 +24,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 /// The version of everything that passes between two of Bulkhead's processes: each IPC message, and the shared
 /// memory that IPC messages carry. Two releases can replace each other live only if they have the same version. The
 /// test `layouts` fails when a message or a layout changes and this number does not.
-pub const FORMAT: u32 = 7;
+pub const FORMAT: u32 = 8;
 
 /// The kernel's limit on the descriptors in one message.
 pub const MAX_FDS: usize = 253;
@@ -134,6 +134,18 @@ pub fn send(socket: impl AsFd, value: &impl Serialize) -> Result<(), IpcError> {
     Ok(())
 }
 
+/// As [`send`], for a value that may be too large for one message. It travels in a file.
+pub fn send_large(socket: impl AsFd, value: &impl Serialize) -> Result<(), IpcError> {
+    let body = serde_json::to_vec(value);
+    let fds = ATTACHED_FDS.take();
+    send(socket, &(crate::memory::immutable_file("message", &body?)?, fds))
+}
+
+pub fn receive_large<T: DeserializeOwned>(socket: impl AsFd) -> Result<T, IpcError> {
+    let (body, fds): (Fd, Vec<Fd>) = receive(socket)?;
+    decode(&crate::memory::read_whole(&body)?, fds)
+}
+
 pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> Result<T, IpcError> {
     receive_with(socket.as_fd(), RecvFlags::empty())
 }
@@ -149,6 +161,10 @@ pub(crate) fn receive_with<T: DeserializeOwned>(
         FORMAT => {}
         other => return Err(IpcError::Format(other)),
     }
+    decode(body, fds)
+}
+
+fn decode<T: DeserializeOwned>(body: &[u8], fds: Vec<Fd>) -> Result<T, IpcError> {
     ATTACHED_FDS.set(fds);
     let value = serde_json::from_slice(body);
     ATTACHED_FDS.take();

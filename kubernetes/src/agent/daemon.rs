@@ -65,6 +65,11 @@ impl DaemonClient {
         Ok(held)
     }
 
+    pub async fn get(&mut self, key: &Key) -> Result<Option<Object>, Error> {
+        let found = unless_refused(self.0.get(key.reference()).await)?;
+        Ok(found.ok().and_then(|found| Object::from_resource(found.get_ref()).ok()))
+    }
+
     pub async fn apply(&mut self, object: &Object) -> Result<Result<Object, String>, Error> {
         let request = ApplyRequest { resources: vec![object.to_resource()], dry_run: false };
         Ok(unless_refused(self.0.apply(request).await)?.and_then(|response| {

@@ -11,6 +11,7 @@ mod wanted;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use bulkhead_proto::{Key, Kind, NetworkSpec, Object, rules, without_paths};
@@ -135,7 +136,7 @@ impl Agent {
         item.raw.annotations().get(NODE) == Some(&self.node)
     }
 
-    /// The items that live on this node, and the images and networks that anything here needs a
+    /// The items that live on this node, every repository, and the images and networks that anything here needs a
     /// copy of. Each item comes after those that it refers to.
     fn assigned<'a>(&self, items: &'a Items, held: &Held) -> Vec<&'a Item> {
         let mut assigned = BTreeMap::new();
@@ -147,12 +148,12 @@ impl Agent {
                 .filter(|named| !named.has_home());
             assigned.extend(named.chain([item]).map(|item| (&item.key, &**item)));
         }
-        let copies = items.values().filter(|item| {
-            matches!(item.key.kind, Kind::Image | Kind::Network) && !item.has_home()
-        });
-        assigned.extend(
-            copies.filter(|copy| is_used(&copy.key, held)).map(|copy| (&copy.key, &**copy)),
-        );
+        let copies = items.values().filter(|item| is_copy(&item.key) && !item.has_home());
+        let is_needed = |copy: &&Rc<Item>| {
+            copy.key.kind == Kind::Repository && !copy.is_being_deleted()
+                || is_used(&copy.key, held)
+        };
+        assigned.extend(copies.filter(is_needed).map(|copy| (&copy.key, &**copy)));
         let mut assigned = Vec::from_iter(assigned.into_values());
         assigned.sort_by_key(|item| KINDS.iter().position(|kind| *kind == item.key.kind));
         assigned
@@ -201,18 +202,21 @@ impl Agent {
                 return Ok(Err(refusal));
             }
         }
-        let object = match self.wanted(item, items, held) {
+        let mut object = match self.wanted(item, items, held) {
             Ok(object) => object,
             Err(obstacle) => return Ok(Err(obstacle)),
         };
-        for object in self.namespace(&item.key.namespace, items, held).into_iter().chain([object]) {
+        // A daemon lists the backups of only those namespaces that it has, so that goes first.
+        let restorable = self.complete_restore(item, &mut object, held).await?;
+        let namespace = self.namespace(&item.key.namespace, items, held);
+        for object in namespace.into_iter().chain(restorable.is_ok().then_some(object)) {
             if held.get(&object.key()).is_none_or(|own| own.spec != object.spec || !is_ours(own))
                 && let Err(refusal) = self.store_within_part(&object, held).await?
             {
                 return Ok(Err(refusal));
             }
         }
-        Ok(Ok(()))
+        Ok(restorable)
     }
 
     async fn store(
@@ -247,11 +251,10 @@ impl Agent {
         }))
     }
 
-    /// Deletes the images and networks that nothing here uses. That is safe, since they hold no
+    /// Deletes the images, networks and repositories that nothing here uses. That is safe, since they hold no
     /// data of their own.
     async fn drop_unused_copies(&mut self, items: &Items, held: &Held) -> Result<(), Error> {
         let assigned = Vec::from_iter(self.assigned(items, held).into_iter().map(|item| &item.key));
-        let is_copy = |key: &Key| matches!(key.kind, Kind::Image | Kind::Network);
         for (key, object) in held.iter().filter(|(key, object)| is_copy(key) && is_ours(object)) {
             if !object.is_being_deleted() && !assigned.contains(&key) && !is_used(key, held) {
                 let _ = self.daemon.delete(key).await?;
@@ -277,9 +280,13 @@ impl Agent {
     }
 }
 
+fn is_copy(key: &Key) -> bool {
+    matches!(key.kind, Kind::Image | Kind::Network | Kind::Repository)
+}
+
 fn is_used(key: &Key, held: &Held) -> bool {
     let may_use = |user: &Key| {
-        matches!(user.kind, Kind::Machine | Kind::Volume)
+        matches!(user.kind, Kind::Machine | Kind::Volume | Kind::BackupSchedule)
             && (key.namespace.is_empty() || user.namespace == key.namespace)
     };
     let mut users = held.iter().filter(|(user, _)| may_use(user));

@@ -24,10 +24,11 @@ fn recoveries(key: &Key, held: &Held) -> Option<u64> {
 
 fn trouble(object: &Object) -> Option<String> {
     let status: CommonStatus = object.redacted().status();
-    let unmet = status
-        .conditions
-        .into_iter()
-        .find(|condition| !condition.holds() && !condition.is(ConditionType::UpToDate));
+    let unmet = status.conditions.into_iter().find(|condition| {
+        !condition.holds()
+            && !condition.is(ConditionType::UpToDate)
+            && !condition.is(ConditionType::Collected)
+    });
     unmet
         .map(|condition| condition.message)
         .or_else(|| (!object.has_condition(ConditionType::Ready)).then(|| "it is starting".into()))

@@ -82,7 +82,7 @@ impl Agent {
     }
 
     /// The Namespace object that the daemon should have, or None to leave the daemon's alone. Its
-    /// quota has only storage, since the cluster enforces the rest.
+    /// quota has only storage and backups, since the cluster enforces the rest.
     pub(super) fn namespace(&self, name: &str, items: &Items, held: &Held) -> Option<Object> {
         let key = Key::of_namespace(name);
         let own = held.get(&key);
@@ -90,6 +90,7 @@ impl Agent {
             return None;
         }
         let tenant = items.get(&key).and_then(|tenant| tenant.spec::<NamespaceSpec>());
+        let backups = tenant.as_ref().and_then(|tenant| tenant.quota.as_ref()?.backups);
         let is_limited = match (tenant, self.cluster.quota(name)) {
             (Some(tenant), _) => tenant.quota.is_some_and(|quota| !quota.storage.is_empty()),
             // The Namespace object is gone, deleted or lost with the cluster's store. Its `ResourceQuota` still
@@ -106,8 +107,9 @@ impl Agent {
             None if within(held, name).any(|(_, object)| grows(object)) => return None,
             None => Some(0),
         };
-        let quota =
-            bytes.map(|bytes| Quota { storage: quantity::format(bytes), ..Quota::default() });
+        let storage = bytes.map(quantity::format).unwrap_or_default();
+        let quota = Some(Quota { storage, backups, ..Quota::default() })
+            .filter(|it| *it != Quota::default());
         let mut namespace = Object::new(&key, &NamespaceSpec { quota });
         namespace.meta_mut().labels.insert(LABEL.into(), "true".into());
         Some(namespace)

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use bulkhead_proto::{Key, Kind, MachineSpec, NetworkSpec, Object, Uplink};
+use bulkhead_proto::{
+    BackupStatus, Key, Kind, MachineSpec, NetworkSpec, Object, Uplink, VolumeSpec, quantity, rules,
+};
 use prost::Message;
 
-use super::{Agent, Held, labelled, stands_for};
+use super::{Agent, Held, is_open_to_tenants, labelled, stands_for};
+use crate::error::Error;
 use crate::item::{Item, Items};
 use crate::size::Size;
 
@@ -17,6 +20,8 @@ impl Agent {
             // A tenant must not reach what the node's operator has made by hand.
             let is_allowed = match key.kind {
                 Kind::VolumeSnapshot => self.is_sent_by_operator(item),
+                // Any node that has the repository has the backup.
+                Kind::Backup => true,
                 _ => held
                     .get(key)
                     .zip(items.get(key))
@@ -26,6 +31,9 @@ impl Agent {
                 return Err(format!("{field}: {key} is not on the node {}", self.node));
             }
         }
+        if item.key.kind == Kind::BackupSchedule && !self.is_sent_by_operator(item) {
+            rules::check_tenants_schedule(&object).map_err(|invalid| invalid.to_string())?;
+        }
         if item.key.kind == Kind::Machine {
             object.spec = self.machine(item, object.spec(), items)?.encode_to_vec();
         } else if item.is_overlaid() {
@@ -33,6 +41,44 @@ impl Agent {
                 .encode_to_vec();
         }
         Ok(object)
+    }
+
+    /// Gives a volume that is restored from a backup its size, which the quota must have room for. The inner error is
+    /// why it cannot be restored.
+    pub(super) async fn complete_restore(
+        &mut self,
+        item: &Item,
+        object: &mut Object,
+        held: &Held,
+    ) -> Result<Result<(), String>, Error> {
+        let Some((field, key)) = item.references.iter().find(|(_, key)| key.kind == Kind::Backup)
+        else {
+            return Ok(Ok(()));
+        };
+        let mut spec: VolumeSpec = object.spec();
+        let size = if let Some(own) = held.get(&item.key) {
+            own.spec::<VolumeSpec>().size
+        } else {
+            let status = self.daemon.get(key).await?.map(|backup| backup.status::<BackupStatus>());
+            let source = spec.source.clone().unwrap_or_default();
+            let Some(stored) =
+                status.as_ref().and_then(|it| it.volume_for(&source, &item.key.name))
+            else {
+                return Ok(Err(format!(
+                    "{field}: the node {} has found no {key} with this volume",
+                    self.node
+                )));
+            };
+            if stored.operators && is_open_to_tenants(object) && !self.is_sent_by_operator(item) {
+                return Ok(Err(format!("{field}: only the operator may restore {key}")));
+            }
+            quantity::format(stored.least_size())
+        };
+        if spec.size.is_empty() {
+            spec.size = size;
+            object.spec = spec.encode_to_vec();
+        }
+        Ok(Ok(()))
     }
 
     fn machine(

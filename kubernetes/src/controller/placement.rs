@@ -80,8 +80,11 @@ impl Round<'_> {
                 format!("the agent of the node {name} has yet to say what that holds"),
             ));
         }
-        // Every referenced object must exist. Snapshots are not checked, since only their nodes know of them.
-        let mut named = item.references.iter().filter(|(_, key)| key.kind != Kind::VolumeSnapshot);
+        // Every referenced object must exist. Snapshots and backups are not checked, since only the nodes know of them.
+        let mut named = item
+            .references
+            .iter()
+            .filter(|(_, key)| ![Kind::VolumeSnapshot, Kind::Backup].contains(&key.kind));
         if let Some((field, key)) =
             named.find(|(_, key)| self.items.get(key).is_none_or(|need| need.is_being_deleted()))
         {

@@ -17,7 +17,6 @@ use tabwriter::TabWriter;
 
 use super::{CliError, Session};
 use crate::fleet::{self, Member};
-use crate::metrics;
 use crate::plain;
 use bulkhead_client::list_all;
 
@@ -37,6 +36,9 @@ pub fn trouble(status: &Status) -> Option<String> {
         State::DiskFull => format!("the host disk is full, and {held} requests are held"),
         State::FileMissing => {
             format!("its image is no longer at its path, and {held} requests are held")
+        }
+        State::Fetching if oldest >= SLOW => {
+            format!("{held} requests wait for chunks of its backup, the oldest for {age}")
         }
         State::Down => format!("{}, and {held} requests are held", status.why_down()),
         State::Starting if let Some(error) = &status.start_error => {
@@ -220,7 +222,7 @@ impl Bundle {
             "kernel": system.release().to_string_lossy(),
             "kvm": bulkhead_vmms::check_kvm().map_or_else(|error| error.to_string(), |()| "usable".into()),
             "backends": Value::from_iter(ask_all("", &Request::Status).iter().map(as_json)),
-            "metrics": metrics::render(ask_all("", &Request::Measure), None),
+            "metrics": bulkhead_backend_main::metrics::render(ask_all("", &Request::Measure), Default::default()),
             "objects": objects.as_ref().ok(),
             "daemonError": objects.as_ref().err().map(|error| describe(error)),
         });

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::Path;
 
+use bulkhead_repository::{FETCHER_ARGS, WORKER_ARGS, run_fetcher, run_worker};
 use clap::CommandFactory;
 
 use super::backend::Virtiofsd;
@@ -18,6 +19,8 @@ pub fn run(args: &[OsString]) -> Result<(), CliError> {
         [_, role, init, arguments @ ..] if role == TOOL_ARGS[1] => {
             enter_tool(init, arguments).map_err(std::io::Error::other)?
         }
+        [_, role, _job] if role == WORKER_ARGS[1] => run_worker()?,
+        [_, role, job] if role == FETCHER_ARGS[1] => run_fetcher(Path::new(job))?,
         [_, role, dir] if role == "manual" => write_manual_pages(Path::new(dir))?,
         _ => bulkhead_backend_main::run_internal(args)?,
     }

@@ -2,6 +2,7 @@
 
 mod apply;
 mod backend;
+mod backup;
 mod chaos;
 mod credentials;
 mod delete;
@@ -13,6 +14,7 @@ mod host;
 mod image;
 mod internal;
 mod port;
+mod progress;
 mod rollout;
 mod session;
 mod status;
@@ -104,9 +106,12 @@ enum ClientCommand {
     /// Replace a backend's tender and component under load, or restart a machine
     #[command(subcommand)]
     Rollout(rollout::Rollout),
-    /// Import, export, snapshot and grow volumes, and acknowledge lost writes
+    /// Import, export, snapshot, back up, roll back, flatten and grow volumes
     #[command(subcommand)]
     Volume(volume::Volume),
+    /// Make and verify backups, and print the manifests that restore one
+    #[command(subcommand)]
+    Backup(backup::Backup),
     /// Let tenants in, and shut them out
     #[command(subcommand)]
     Credentials(credentials::Credentials),
@@ -134,6 +139,8 @@ enum CliError {
     Timeout(String),
     #[error("{0} was deleted")]
     Gone(String),
+    #[error("lost sight of {0}; the daemon goes on with it once it runs")]
+    Unfollowed(String, #[source] ClientError),
     #[error("this host cannot serve a volume")]
     Unfit,
     #[error(transparent)]
@@ -249,6 +256,7 @@ impl ClientCommand {
             Self::Status(options) => options.run(session).await,
             Self::Rollout(rollout) => rollout.run(session).await,
             Self::Volume(volume) => volume.run(session).await,
+            Self::Backup(backup) => backup.run(session).await,
             Self::Credentials(credentials) => credentials.run(session).await,
             Self::SupportBundle(bundle) => bundle.run(session).await,
             Self::Doctor => doctor::run(session).await,

@@ -144,9 +144,12 @@ impl Query {
             }
             [kinds, names @ ..] => {
                 let all = || {
+                    // Backups are left out, so that `delete all` does not take them with what they are of.
                     Kind::ALL
                         .into_iter()
-                        .filter(|&kind| !kind.rule().host_wide && kind != Kind::Event)
+                        .filter(|kind| {
+                            !kind.rule().host_wide && ![Kind::Event, Kind::Backup].contains(kind)
+                        })
                         .map(Kind::name)
                 };
                 let kinds = kinds

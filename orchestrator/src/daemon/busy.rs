@@ -1,4 +1,4 @@
-//! Tracks the objects that have a snapshot or an export under way. Their deletion has to wait for that operation.
+//! Tracks the objects that have a snapshot, an export or a rollback under way. Their deletion has to wait for that operation.
 //!
 //! This is kept only in memory. If the daemon dies, the next daemon recognises the files of unfinished operations, and
 //! removes them.
@@ -23,6 +23,14 @@ impl BusyObjects {
         let mut counts = locked(&self.0);
         if let Some(count @ 2..) = counts.remove(key) {
             counts.insert(key.clone(), count - 1);
+        }
+    }
+
+    /// Runs `work` unless the object is busy. No operation can begin meanwhile.
+    pub fn unless_busy(&self, key: &Key, work: impl FnOnce()) {
+        let counts = locked(&self.0);
+        if !counts.contains_key(key) {
+            work();
         }
     }
 

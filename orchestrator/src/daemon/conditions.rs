@@ -35,6 +35,11 @@ pub fn common(
     }
 }
 
+/// The value of `status.progress` for work that has not ended.
+pub fn percent(done: u64, total: u64) -> String {
+    format!("{}%", (u128::from(done) * 100).checked_div(total.into()).unwrap_or(0).min(99))
+}
+
 /// An encoded status without the fields of [`CommonStatus`].
 pub fn own_fields(mut status: &[u8]) -> Vec<u8> {
     const LAST_COMMON_FIELD: u32 = 3;

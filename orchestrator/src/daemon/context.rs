@@ -13,6 +13,7 @@ use super::error_check_fds::ErrorCheckFds;
 use super::events::put_event;
 use super::layout::StateLayout;
 use super::pki::Authority;
+use super::repository_jobs::RepositoryJobs;
 use super::reserve::Reserve;
 use super::store::{Store, StoreError};
 use super::timers::TimersByObject;
@@ -35,6 +36,7 @@ pub struct Daemon {
     pub timers: Mutex<TimersByObject>,
     pub backend_watches: BackendWatches,
     pub vmm_users: VmmUsers,
+    pub repository_jobs: RepositoryJobs,
     pub api_calls: ApiCalls,
     pub log_format: LogFormat,
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use bulkhead_abi::blk::SECTOR_BYTES;
@@ -15,14 +15,15 @@ use bulkhead_host::sandbox::secret;
 use bulkhead_host::space::Space;
 use bulkhead_host::staging;
 use bulkhead_proto::{
-    ConditionType, ImageSpec, ImageStatus, Key, Kind, Object, Phase, Source, VolumeSnapshotSpec,
-    VolumeSpec, quantity, rules,
+    ConditionType, ImageSpec, ImageStatus, Key, Kind, Object, Phase, Source, VolumeLayout,
+    VolumeSnapshotSpec, VolumeSpec, VolumeStatus, quantity, rules,
 };
 use bulkhead_vmms::Isolation;
 use rustix::fs::{XattrFlags, fsetxattr, getxattr};
 
 use super::conditions::Unmet;
 use super::context::Daemon;
+use super::run_dir::unless_missing;
 use super::steps;
 use super::store::StoreState;
 
@@ -47,9 +48,27 @@ pub fn format_named(name: &str) -> Format {
     name.parse().unwrap_or(Format::Raw)
 }
 
+/// The spec with the format and the source that a restore, a rollback or a flattening has given the volume.
+pub fn with_layout(spec: VolumeSpec, layout: Option<VolumeLayout>) -> VolumeSpec {
+    match layout {
+        Some(VolumeLayout { format, source, .. }) => VolumeSpec { format, source, ..spec },
+        None => spec,
+    }
+}
+
+/// As [`with_layout`], for the layout in the volume's status.
+pub fn present_spec(volume: &Object) -> VolumeSpec {
+    with_layout(volume.spec(), volume.status::<VolumeStatus>().layout)
+}
+
+/// Whether the volume still has files that a snapshot or a backup could not refer to.
+pub fn is_being_restored(volume: &Object) -> bool {
+    volume.status::<VolumeStatus>().layout.is_some_and(|layout| layout.restore.is_some())
+}
+
 pub fn format_of(spec: &VolumeSpec) -> Format {
     match format_named(&spec.format) {
-        _ if spec.source.is_some() => Format::Qcow2,
+        _ if spec.source.as_ref().is_some_and(|source| source.backup.is_empty()) => Format::Qcow2,
         Format::Raw if spec.encryption.is_some() => Format::Luks,
         named => named,
     }
@@ -68,7 +87,9 @@ pub fn image_format(image: &Object, copy: &Path) -> Format {
 }
 
 pub fn source_key(namespace: &str, source: &Source) -> Key {
-    if source.image.is_empty() {
+    if !source.backup.is_empty() {
+        Key::new(Kind::Backup, namespace, &source.backup)
+    } else if source.image.is_empty() {
         Key::new(Kind::VolumeSnapshot, namespace, &source.snapshot)
     } else {
         Key::new(Kind::Image, "", &source.image)
@@ -111,10 +132,30 @@ pub fn is_source_coming(daemon: &Daemon, clone: &Object) -> bool {
     rules::references(clone).into_iter().map(|(_, key)| key).all(is_coming)
 }
 
-/// The space that the file takes on the disk, as a quantity. Empty unless that is more than `declared`. Blocks beyond
-/// the file's length are the filesystem's own, and are not counted.
+/// The space that the file takes on the disk. Blocks beyond its length are the filesystem's own, and are not counted.
+pub fn allocated_bytes(file: &Path) -> u64 {
+    file.metadata().map_or(0, |file| (file.blocks() * 512).min(file.len()))
+}
+
+/// Removes a file that has lain beneath volumes, and frees its space. The backend of a volume that has been flattened
+/// keeps the file open, but no longer locks it.
+pub fn remove_lower(path: &Path) -> io::Result<()> {
+    let file =
+        File::options().write(true).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW).open(path);
+    unless_missing(fs::remove_file(path))?;
+    if let Ok(file) = file
+        && file.metadata()?.nlink() == 0
+        && file.try_lock().is_ok()
+        && staging::sync_name(path).is_ok()
+    {
+        let _ = file.set_len(0);
+    }
+    Ok(())
+}
+
+/// The [`allocated_bytes`] as a quantity. Empty unless they are more than `declared`.
 pub fn held_beyond(file: &Path, declared: u64) -> String {
-    let held = file.metadata().map_or(0, |file| (file.blocks() * 512).min(file.len()));
+    let held = allocated_bytes(file);
     if held > declared { quantity::format(held) } else { String::new() }
 }
 

@@ -111,8 +111,12 @@ impl StateLayout {
         self.volume_file(key).with_extension("snapshot")
     }
 
+    pub fn images_dir(&self) -> PathBuf {
+        self.root.join("images")
+    }
+
     pub fn image_file(&self, key: &Key) -> PathBuf {
-        self.root.join("images").join(format!("{}.img", key.name))
+        self.images_dir().join(format!("{}.img", key.name))
     }
 
     /// The path of a machine's UEFI variable store.

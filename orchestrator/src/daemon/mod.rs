@@ -6,7 +6,7 @@
 //! | modules | are |
 //! |---|---|
 //! | `serve`, `teardown` | the commands `bulkhead serve` and `bulkhead teardown` |
-//! | `api`, `reconcile`, `housekeeping` | the threads of a running daemon |
+//! | `api`, `reconcile`, `housekeeping`, `backup_metrics` | the threads of a running daemon |
 //! | `kinds` | admission and reconciliation for each kind of object |
 //! | `pass`, `origin`, `disks` | what the kinds share |
 //! | `context` | the `Daemon`, which holds everything below |
@@ -14,6 +14,7 @@
 
 mod api;
 mod backend_watches;
+mod backup_metrics;
 mod busy;
 mod conditions;
 mod context;
@@ -21,6 +22,7 @@ mod disks;
 mod error;
 mod error_check_fds;
 mod events;
+mod fetcher;
 mod housekeeping;
 mod kinds;
 mod layout;
@@ -29,6 +31,7 @@ mod pass;
 mod pki;
 mod queue;
 mod reconcile;
+mod repository_jobs;
 mod reserve;
 mod run_dir;
 mod serve;

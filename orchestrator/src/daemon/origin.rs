@@ -1,7 +1,8 @@
 //! Which object a file in the state directory belongs to.
 //!
 //! Beside each volume, snapshot, image and share lies its origin: a copy of the object that it was
-//! made for. So an object that the store has lost gets its data back, and no other object does.
+//! made for. So an object that the store has lost gets its data back, and no other object does. A volume's
+//! origin also has its layout, which its status only mirrors.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -11,7 +12,8 @@ use std::time::UNIX_EPOCH;
 
 use bulkhead_host::staging;
 use bulkhead_proto::{
-    CommonStatus, ImageSpec, Key, Kind, Metadata, Object, Source, VolumeSnapshotSpec, VolumeSpec,
+    CommonStatus, ImageSpec, Key, Kind, Metadata, Object, Source, VolumeLayout, VolumeSnapshotSpec,
+    VolumeSpec, VolumeStatus,
 };
 use prost::Message;
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
@@ -38,7 +40,7 @@ const OWN_INODE: &str = "own-inode";
 
 /// Identifies the file at `path` by its inode and birth time. Empty if there is no file. With `is_constant`, for data
 /// that never changes, its length and modification time are included.
-fn inode_of(path: &Path, is_constant: bool) -> String {
+pub fn inode_of(path: &Path, is_constant: bool) -> String {
     let describe = |file: fs::Metadata| {
         let content = is_constant.then(|| (file.len(), file.mtime(), file.mtime_nsec()));
         let birth = file.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
@@ -91,9 +93,48 @@ fn annotation<'a>(origin: &'a Object, name: &str) -> &'a str {
     origin.meta().annotations.get(name).map_or("", String::as_str)
 }
 
+fn layout_of(object: &Object) -> Option<VolumeLayout> {
+    (object.kind() == Kind::Volume).then(|| object.status::<VolumeStatus>().layout)?
+}
+
+/// The layout in the origin of a volume's file.
+pub fn layout(data: &Path) -> Option<VolumeLayout> {
+    layout_of(&read(data).ok()??)
+}
+
+/// The volume's layout. Its status has that until the origin is its own.
+pub fn own_layout(volume: &Object, data: &Path) -> io::Result<Option<VolumeLayout>> {
+    Ok(layout_of(read(data)?.as_ref().filter(|origin| is_of(origin, volume)).unwrap_or(volume)))
+}
+
+/// The size and the layout of a volume that the store has lost, if it has a layout and its file is still there.
+pub fn lost_volume(data: &Path) -> Option<(String, VolumeLayout)> {
+    let origin = read(data).ok()?.filter(|_| data.exists())?;
+    Some((origin.spec::<VolumeSpec>().size, layout_of(&origin)?))
+}
+
+/// Records a volume's new layout. `file` is the one that is at the path `data`, or is about to be moved there.
+pub fn set_layout(
+    daemon: &Daemon,
+    volume: &Object,
+    data: &Path,
+    layout: &VolumeLayout,
+    file: &Path,
+) -> io::Result<()> {
+    let id = read(data)?.map_or_else(|| new_id(volume), |origin| annotation(&origin, ID).into());
+    write_with(daemon, volume, data, &id, Some(layout.clone()), file)
+}
+
+fn new_id(object: &Object) -> String {
+    format!("{} {}", object.meta().creation_timestamp, object.meta().created_version)
+}
+
+/// The image or the snapshot that lies beneath the object's file.
 fn source_of(object: &Object) -> Option<Source> {
     match object.kind() {
-        Kind::Volume => object.spec::<VolumeSpec>().source,
+        Kind::Volume => {
+            disks::present_spec(object).source.filter(|source| source.backup.is_empty())
+        }
         Kind::VolumeSnapshot => object.spec::<VolumeSnapshotSpec>().source,
         _ => None,
     }
@@ -107,7 +148,24 @@ fn source_id(daemon: &Daemon, object: &Object) -> io::Result<String> {
     Ok(origin.map(|origin| annotation(&origin, ID).to_owned()).unwrap_or_default())
 }
 
+/// Writes the origin, which keeps its layout if it keeps its id.
 fn write(daemon: &Daemon, object: &Object, data: &Path, id: &str) -> io::Result<()> {
+    let earlier = read(data)?.filter(|origin| annotation(origin, ID) == id);
+    write_with(daemon, object, data, id, layout_of(earlier.as_ref().unwrap_or(object)), data)
+}
+
+fn write_with(
+    daemon: &Daemon,
+    object: &Object,
+    data: &Path,
+    id: &str,
+    layout: Option<VolumeLayout>,
+    data_now: &Path,
+) -> io::Result<()> {
+    let object = &Object {
+        status: VolumeStatus { layout, ..Default::default() }.encode_to_vec(),
+        ..object.clone()
+    };
     let path = path_of(data);
     let staged = path_of(&path_of(data));
     fs::create_dir_all(data.with_file_name(""))?;
@@ -116,12 +174,12 @@ fn write(daemon: &Daemon, object: &Object, data: &Path, id: &str) -> io::Result<
     let annotations = [
         (ID, id.to_owned()),
         (SOURCE_ID, source_id),
-        (DATA_INODE, data_inode(object, data)),
+        (DATA_INODE, data_inode(object, data_now)),
         (OWN_INODE, inode_of(&staged, false)),
     ];
     let annotations = annotations.map(|(name, value)| (name.to_owned(), value)).into();
     let metadata = Metadata { annotations, ..object.meta().clone() };
-    let origin = Object { metadata: Some(metadata), status: Vec::new(), ..object.clone() };
+    let origin = Object { metadata: Some(metadata), ..object.clone() };
     file.write_all(&origin.encode_to_vec())
         .and_then(|()| file.sync_all())
         .and_then(|()| fs::rename(&staged, &path))
@@ -138,12 +196,21 @@ fn is_of(origin: &Object, object: &Object) -> bool {
 /// Checks whether `object` may adopt the data that was made for `origin`. Returns the reason if it may not.
 fn mismatch(daemon: &Daemon, origin: &Object, object: &Object) -> io::Result<Option<&'static str>> {
     let layout = |volume: VolumeSpec| (disks::format_of(&volume), volume.encryption.is_some());
+    let declared_source = |object: &Object| object.spec::<VolumeSpec>().source;
     let disk = |image: ImageSpec| (image.disk, disks::format_named(&image.format));
     let recorded_source = annotation(origin, SOURCE_ID);
     Ok(match object.kind() {
         _ if origin.key() != object.key() => Some("was made for another object"),
         _ if source_of(origin) != source_of(object) => Some("was made with another source"),
-        Kind::Volume if layout(origin.spec()) != layout(object.spec()) => {
+        Kind::Volume
+            if declared_source(object)
+                .is_some_and(|source| Some(source) != declared_source(origin)) =>
+        {
+            Some("was made with another source")
+        }
+        Kind::Volume
+            if layout(disks::present_spec(origin)) != layout(disks::present_spec(object)) =>
+        {
             Some("was made with another format or encryption")
         }
         Kind::Image if disk(origin.spec()) != disk(object.spec()) => {
@@ -173,7 +240,7 @@ fn predates_origins(object: &Object) -> bool {
 pub fn claim(daemon: &Daemon, object: &Object, data: &Path) -> io::Result<Result<(), Unmet>> {
     let origin = read(data)?;
     let exists = data.symlink_metadata().is_ok();
-    let new_id = format!("{} {}", object.meta().creation_timestamp, object.meta().created_version);
+    let new_id = new_id(object);
     let problem = match &origin {
         Some(origin) if has_other_data(origin, data) => {
             let message = format!(
@@ -273,8 +340,8 @@ pub fn release(object: &Object, data: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Recreates from their origins the snapshots that the store has lost, and returns their keys. Unlike other objects, a
-/// snapshot has no manifest that could be applied again.
+/// Recreates from their origins the snapshots that the store has lost, and returns their keys. A manifest that is
+/// applied again would take another snapshot.
 pub fn restore_snapshots(daemon: &Daemon) -> Result<Vec<Key>, StoreError> {
     let entries = |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().flatten();
     let files = entries(daemon.layout.volumes_dir()).flat_map(|dir| entries(dir.path()));

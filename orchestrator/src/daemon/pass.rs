@@ -74,6 +74,12 @@ impl<'a> Pass<'a> {
         let _ = self.store_status([common.encode_to_vec(), own_fields(&object.status)].concat());
     }
 
+    /// Whether the object still has the spec that the pass began with, and is not being deleted. A long pass polls this.
+    pub fn is_current(&self) -> bool {
+        self.daemon.still_has(&self.object)
+            && self.daemon.store.get(&self.key).is_some_and(|now| now.spec == self.object.spec)
+    }
+
     /// The status with this phase, for the present spec, and with these conditions.
     pub fn common(
         &self,
@@ -93,7 +99,8 @@ impl<'a> Pass<'a> {
         self.store_status([common.encode_to_vec(), own.encode_to_vec()].concat())
     }
 
-    fn store_status(&mut self, status: Vec<u8>) -> Result<bool, StoreError> {
+    /// As [`Self::report`], for a status that is encoded already.
+    pub fn store_status(&mut self, status: Vec<u8>) -> Result<bool, StoreError> {
         let generation = self.object.meta().generation;
         let put = |transaction: &mut Transaction, status| {
             let now =

@@ -42,6 +42,11 @@ fn parameters(common_name: &str) -> CertificateParams {
 }
 
 impl Authority {
+    /// Identifies the state directory in a repository that several hosts share.
+    pub fn host_id(&self) -> String {
+        format!("{:.32x}", Sha256::digest(&self.certificate))
+    }
+
     pub fn load_or_create(dir: &Path) -> Result<Self, PkiError> {
         let mut own = parameters("Bulkhead authority");
         own.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));

@@ -8,6 +8,7 @@ use bulkhead_backend_main::executable::Executable;
 use bulkhead_client::state_dir::default_state_dir;
 use bulkhead_proto::{DEFAULT_NAMESPACE, Key, Object, Severity};
 use bulkhead_vmms::machine::Host;
+use prometheus_client::registry::Registry;
 
 use super::backend_watches::BackendWatches;
 use super::busy::BusyObjects;
@@ -19,9 +20,9 @@ use super::layout::StateLayout;
 use super::pki::Authority;
 use super::reserve::Reserve;
 use super::store::{Store, StoreError, StoreState};
-use super::{api, housekeeping, origin, reconcile};
+use super::{api, backup_metrics, housekeeping, origin, reconcile};
 use crate::logging::{self, LogFormat};
-use crate::metrics::{self, ApiCalls, MetricsAddress};
+use crate::metrics::{ApiCalls, MetricsAddress};
 
 /// The flags of `bulkhead serve`.
 #[derive(Debug, clap::Args)]
@@ -81,13 +82,17 @@ pub fn serve(options: &Options) -> Result<(), DaemonError> {
         timers: Mutex::default(),
         backend_watches: BackendWatches::new()?,
         vmm_users: Default::default(),
+        repository_jobs: Default::default(),
         api_calls: ApiCalls::default(),
         log_format: options.log_format,
     });
     let scraped = Arc::clone(&daemon);
-    options
-        .metrics
-        .serve(move || metrics::render(handle::measure_all(&scraped), Some(&scraped.api_calls)))?;
+    options.metrics.serve(move || {
+        let mut registry = Registry::default();
+        scraped.api_calls.register(&mut registry);
+        scraped.store.read(|state| backup_metrics::register(state, &mut registry));
+        bulkhead_backend_main::metrics::render(handle::measure_all(&scraped), registry)
+    })?;
     let default = Key::of_namespace(DEFAULT_NAMESPACE);
     daemon.store.transact(|transaction| {
         if transaction.get(&default).is_none() {

@@ -14,6 +14,7 @@ use bulkhead_host::process;
 use bulkhead_vmms::machine::{Launch, Runner, jailed_processes};
 
 use super::error::DaemonError;
+use super::fetcher::Fetcher;
 use super::kinds::backend::handle::find_tenders;
 use super::kinds::network::uplink;
 use super::layout::{StateLayout, run_dirs};
@@ -198,6 +199,7 @@ fn stop_backend(run_dir: &RunDir) -> io::Result<()> {
         // Leave the firewall rules, since the backend's tap may still exist.
         return Err(io::Error::other("its processes do not die"));
     }
+    Fetcher::of(run_dir).kill();
     remove_if_dead(&control);
     uplink::withdraw_rules(run_dir)?;
     failure.map_or(Ok(()), |failure| Err(io::Error::other(failure)))

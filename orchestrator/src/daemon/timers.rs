@@ -25,6 +25,7 @@ pub struct Timers {
     stopping_since: Option<Instant>,
     checked: Option<Instant>,
     silent_since: Option<Instant>,
+    fetcher_started: Option<Instant>,
 }
 
 /// Keyed by the object's `created_version`.
@@ -76,12 +77,21 @@ impl Timers {
     /// Rate-limits a check that costs too much for every pass. Returns true at most once per `interval`, and at once
     /// after a start.
     pub fn is_check_due(&mut self, interval: Duration) -> bool {
-        let is_due = self.checked.is_none_or(|at| at.elapsed() >= interval);
-        self.checked = if is_due { Some(Instant::now()) } else { self.checked };
-        is_due
+        is_due(&mut self.checked, interval)
+    }
+
+    /// Rate-limits the starts of a fetcher, which may end at once. Returns true at most once per heartbeat.
+    pub fn is_fetcher_due(&mut self) -> bool {
+        is_due(&mut self.fetcher_started, HEARTBEAT)
     }
 
     pub fn is_stopping(&self) -> bool {
         self.stopping_since.is_some()
     }
+}
+
+fn is_due(last: &mut Option<Instant>, interval: Duration) -> bool {
+    let is_due = last.is_none_or(|at| at.elapsed() >= interval);
+    *last = if is_due { Some(Instant::now()) } else { *last };
+    is_due
 }

@@ -15,6 +15,7 @@ pub struct QuotaUsage {
     pub machines: u64,
     pub vcpus: u64,
     pub memory: u64,
+    pub backups: u64,
 }
 
 impl QuotaUsage {
@@ -33,9 +34,13 @@ impl QuotaUsage {
                 let memory = quantity::bytes(&spec.memory).max(quantity::bytes(&status.memory));
                 Self { machines: 1, vcpus, memory, ..none }
             }
-            Kind::Namespace | Kind::Image | Kind::Component | Kind::Event | Kind::Credential => {
-                none
-            }
+            Kind::Backup | Kind::BackupSchedule => Self { backups: 1, ..none },
+            Kind::Repository
+            | Kind::Namespace
+            | Kind::Image
+            | Kind::Component
+            | Kind::Event
+            | Kind::Credential => none,
         }
     }
 
@@ -49,6 +54,7 @@ impl QuotaUsage {
             machines: by(self.machines, other.machines),
             vcpus: by(self.vcpus, other.vcpus),
             memory: by(self.memory, other.memory),
+            backups: by(self.backups, other.backups),
         }
     }
 }

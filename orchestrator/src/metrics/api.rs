@@ -36,7 +36,7 @@ impl ApiCalls {
         self.times.get_or_create(&[("method", method)]).observe(time.as_secs_f64());
     }
 
-    pub(super) fn register(&self, registry: &mut Registry) {
+    pub fn register(&self, registry: &mut Registry) {
         registry.register(
             "bulkhead_api_calls",
             "Calls of the API, by how they ended",

@@ -14,13 +14,11 @@ use axum::http::{StatusCode, header};
 use axum::serve::ListenerExt;
 pub use bulkhead_backend_main::exporter::MetricsError;
 use bulkhead_backend_main::exporter::spawn_without_signals;
-use prometheus_client::registry::Registry;
 use rustix::net::{Shutdown, shutdown};
 
 pub use self::api::ApiCalls;
 
 pub use self::exporter::{ExporterError, run_exporter};
-use crate::fleet::Member;
 
 const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 /// The most open connections. A connection beyond that closes the oldest, so that idle clients cannot use up
@@ -48,15 +46,6 @@ fn address(typed: &str) -> Result<SocketAddr, &'static str> {
         .parse()
         .or_else(on_loopback)
         .map_err(|_| "must be a port, or an address and a port such as 127.0.0.1:9477")
-}
-
-/// Returns the metrics of the backends and the API, in Prometheus' text format.
-pub fn render(members: Vec<Member>, api: Option<&ApiCalls>) -> String {
-    let mut registry = Registry::default();
-    if let Some(api) = api {
-        api.register(&mut registry);
-    }
-    bulkhead_backend_main::metrics::render(members, registry)
 }
 
 impl MetricsAddress {

@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 use std::path::{self, PathBuf};
 use std::time::Duration;
 
+use bulkhead_abi::blk::BootId;
 pub use bulkhead_abi::blk::Format;
 use bulkhead_abi::fs::ShareSettings;
 use bulkhead_host::sandbox::confine::Confinement;
@@ -261,6 +262,20 @@ pub struct DiskConfig {
     pub keeps_headroom: bool,
     /// Where to keep the marks, such as that of lost writes, if the image cannot carry them itself.
     pub state_dir: Option<PathBuf>,
+    /// The file that records which chunks of the image change. Without one, every backup reads them all.
+    pub change_map: Option<PathBuf>,
+    pub restore: Option<RestoreConfig>,
+    /// The image has been flattened, so a backing file that its header still names is forgotten.
+    pub is_flat: bool,
+}
+
+/// For an image whose files are being filled in from a backup.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RestoreConfig {
+    /// The directory of the [`crate::Arrivals`].
+    pub dir: PathBuf,
+    /// The boot in which the backup was made, and in which its pending entries count.
+    pub boot: BootId,
 }
 
 impl DiskConfig {
@@ -280,6 +295,9 @@ impl DiskConfig {
             block_bytes: None,
             keeps_headroom: false,
             state_dir: None,
+            change_map: None,
+            restore: None,
+            is_flat: false,
         }
     }
 

@@ -56,7 +56,10 @@ impl LogWriter {
                 .map(|port| port.name)
                 .collect(),
             holding: Some(self.reporter.state()).filter(|state| {
-                matches!(state, State::Down | State::DiskFull | State::FileMissing)
+                matches!(
+                    state,
+                    State::Down | State::DiskFull | State::FileMissing | State::Fetching
+                )
             }),
             flush_failed: self.reporter.flush_failed(),
             start_error: self.children.start_error(),
@@ -89,6 +92,9 @@ impl LogWriter {
                 same if same == before.holding => {}
                 Some(State::DiskFull) => {
                     tracing::error!("the host disk is full; writes are held until there is room")
+                }
+                Some(State::Fetching) => {
+                    tracing::error!("requests are held until their chunks arrive from the backup")
                 }
                 Some(State::FileMissing) => tracing::error!(
                     "the image has been removed, renamed or replaced; writes are held until it is back"

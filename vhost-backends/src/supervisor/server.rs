@@ -143,6 +143,10 @@ impl ControlServer {
         };
         let measures = matches!(request, Ok(Request::Measure))
             .then(|| Box::new(self.handlers.reporter.measures()));
+        let backup_dir = match &request {
+            Ok(Request::Backup(dir)) => Some(dir.clone()),
+            _ => None,
+        };
         let attaches = matches!(request, Ok(Request::Attach(_)));
         if attaches && self.backend.shared.stop.is_set() {
             // Send no answer. The attaching command then waits for this backend to end, and starts its own.
@@ -168,7 +172,10 @@ impl ControlServer {
                 socket.set_read_timeout(None).and_then(|()| io::copy(&mut socket, &mut io::sink()));
             self.foreground.detach();
         }
-        sent
+        match backup_dir.zip(self.handlers.disk.as_deref()) {
+            Some((dir, disk)) => sent.and_then(|()| blk::serve_backup(disk, &dir, socket)),
+            None => sent,
+        }
     }
 
     fn carry_out(&self, request: Request, socket: &UnixStream) -> Result<(), Refusal> {
@@ -188,6 +195,9 @@ impl ControlServer {
             Request::Resize(bytes) => blk::resize(disk()?, bytes)?,
             Request::Limit(limits) => disk()?.set_limits(limits),
             Request::Snapshot(path) => blk::snapshot(disk()?, &path, &|| is_open(socket))?,
+            // The backup itself follows the answer.
+            Request::Backup(_) => _ = disk()?,
+            Request::Flatten(step) => blk::flatten(disk()?, step)?,
             Request::AcknowledgeLoss => blk::acknowledge_loss(disk()?, || {
                 rollouts.roll(Rollout::Restart).map_err(|error| describe(&error))
             })?,

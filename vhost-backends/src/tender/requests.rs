@@ -110,6 +110,12 @@ impl Requests {
         slot
     }
 
+    /// Adds a request of the tender's own, with no buffers. It counts as the first port's, from a queue that no port
+    /// may have.
+    pub fn insert_own(&mut self, queue: u16, now: Duration) -> usize {
+        self.insert(0, Taken { queue, head: 0, chain: Chain::empty(&self.no_memory) }, now)
+    }
+
     #[inline]
     pub fn remove(&mut self, slot: usize) {
         self.set_owner(slot, RequestOwner::Tender);

@@ -92,6 +92,20 @@ pub struct BitmapDirectory {
     pub offset: U64,
 }
 
+/// What the host has granted beneath a layer, which its header must agree with.
+#[derive(Clone, Copy)]
+pub enum Beneath {
+    Nothing,
+    File(Format),
+    /// The layer has been flattened, and its header may still name a file.
+    Forgotten,
+}
+
+/// Whether the image that begins with these bytes names a backing file.
+pub fn names_backing(start: &[u8]) -> bool {
+    Fields::read_from_prefix(start).is_ok_and(|(fields, _)| fields.name_offset != 0)
+}
+
 /// A header that has been read and checked.
 pub struct Header {
     pub fields: Fields,
@@ -109,11 +123,11 @@ fn text(bytes: &[u8]) -> String {
 }
 
 impl Header {
-    /// Reads and checks a layer's header. `below` is the format of the backing file that was granted, if any.
+    /// Reads and checks a layer's header.
     pub async fn read(
         host: &Host,
         layer: usize,
-        below: Option<Format>,
+        beneath: Beneath,
         is_writable: bool,
     ) -> Result<Self> {
         let mut fields = Fields::new_zeroed();
@@ -147,13 +161,13 @@ impl Header {
 
         fields.check_features(extension(FEATURE_NAMES).unwrap_or_default(), is_writable)?;
         fields.check_sizes()?;
-        match (below, extension(BACKING_FORMAT).map(text)) {
-            (None, _) => ensure(name.is_empty(), Error::NotGranted(text(name)))?,
-            (Some(_), _) if name.is_empty() => return Err(Error::NoBacking),
-            (Some(granted), Some(named)) => {
+        match (beneath, extension(BACKING_FORMAT).map(text)) {
+            (Beneath::Nothing, _) => ensure(name.is_empty(), Error::NotGranted(text(name)))?,
+            (Beneath::File(_), _) if name.is_empty() => return Err(Error::NoBacking),
+            (Beneath::File(granted), Some(named)) => {
                 ensure(named.parse() == Ok(granted), Error::BackingFormat(named, granted))?
             }
-            (Some(_), None) => {}
+            (Beneath::File(_), None) | (Beneath::Forgotten, _) => {}
         }
         let keys =
             match (fields.shape.encryption.get(), extension(KEYS).map(<[U64; 2]>::read_from_bytes))
@@ -181,6 +195,16 @@ impl Header {
     /// Whether a writer with lazy refcounts ended before it had written them.
     pub fn is_dirty(&self) -> bool {
         self.fields.incompatible & DIRTY != 0
+    }
+
+    /// Removes the backing file's name from the first layer, if it has one.
+    pub async fn forget_backing(&mut self, host: &Host) -> Result<()> {
+        if self.fields.name_offset != 0 {
+            (self.fields.name_offset, self.fields.name_bytes) = (0.into(), 0.into());
+            let name = offset_of!(Fields, name_offset)..offset_of!(Fields, cluster_bits);
+            host.write(Op::WriteDurably, name.start as u64, &self.fields.as_bytes()[name]).await?;
+        }
+        Ok(())
     }
 
     /// Records in the first layer that its log is empty.

@@ -1,12 +1,13 @@
 //! A disk made of layers: finding where its bytes are, and reading them.
 
+mod flatten;
 mod write;
 
 use alloc::boxed::Box;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 
-use bulkhead_abi::blk::{DiskSettings, Format, Layer, Op};
+use bulkhead_abi::blk::{DiskSettings, Format, Layer, Op, SECTOR_BYTES};
 use bulkhead_abi::{Call, Command};
 
 use crate::error::{Error, Result};
@@ -46,7 +47,7 @@ impl Volume {
         &self.layers[0]
     }
 
-    pub fn is_encrypted(&self, layer: usize) -> bool {
+    fn is_encrypted(&self, layer: usize) -> bool {
         self.layers[layer].key_bytes > 0
     }
 
@@ -116,6 +117,16 @@ impl Volume {
             }
         }
         Ok((0, Place::Zeros, len))
+    }
+
+    /// How many of these bytes of a layer, from their start, are zeros because its file has a hole there.
+    pub async fn hole_at(&self, layer: usize, place: Place, len: usize) -> Result<usize> {
+        let Place::Data { offset, .. } = place else { return Ok(0) };
+        let call =
+            Call { op: Op::SkipHole as u8, resource: layer as u16, offset, ..Call::default() };
+        let hole = self.host.ask(call).await?.saturating_sub(offset) & !(SECTOR_BYTES - 1);
+        // In an encrypted layer, a hole does not decrypt to zeros.
+        Ok(if self.is_encrypted(layer) { 0 } else { hole.min(len as u64) as usize })
     }
 
     async fn read(&self, call: Call) -> Result<Option<Call>> {

@@ -138,6 +138,11 @@ impl Volume {
         Change { offset, len: len.min(bytes - offset as usize % bytes), start }
     }
 
+    /// Gives the first layer its own copy of the byte at `offset`, and changes nothing that a tenant sees.
+    pub(super) async fn copy_up(&self, offset: u64) -> Result<()> {
+        self.own_cluster(Change { offset, len: 0, start: None }).await.map(drop)
+    }
+
     /// Gives the first layer its own copy of the cluster, or the subclusters, that a change begins in. Returns how many
     /// bytes of the change were written along with the copy.
     async fn own_cluster(&self, change: Change) -> Result<usize> {
@@ -146,12 +151,12 @@ impl Volume {
         let skip = change.offset as usize % bytes;
         let first = change.offset - skip as u64;
         let _guard = self.host.lock(Lockable::Cluster(first)).await?;
-        let change = match self.place(0, change.offset, change.len).await? {
+        let change = match self.place(0, change.offset, change.len.max(1)).await? {
             (Place::Data { is_own: true, .. }, _) => return Ok(0),
-            (_, len) => Change { len, ..change },
+            (_, len) => Change { len: len.min(change.len), ..change },
         };
         let unit = subcluster_bytes(top);
-        let touched = skip - skip % unit..(skip + change.len).next_multiple_of(unit);
+        let touched = skip - skip % unit..(skip + change.len.max(1)).next_multiple_of(unit);
         let place = self.own_table(first).await?;
         let old = self.tables.mapping(top, place).await?;
         if top.has_subclusters != 0 && old.is_own() {

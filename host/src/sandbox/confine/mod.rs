@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use landlock::{
-    ABI, Access, AccessFs, AccessNet, PathBeneath, PathFd, Ruleset, RulesetAttr,
+    ABI, Access, AccessFs, AccessNet, NetPort, PathBeneath, PathFd, Ruleset, RulesetAttr,
     RulesetCreatedAttr, RulesetError, RulesetStatus, path_beneath_rules,
 };
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
@@ -87,6 +87,25 @@ impl Confinement {
         )
     }
 
+    /// As [`Self::apply`], but leaves the process these paths, and lets it connect to these TCP ports. A process that
+    /// stays root can use the paths whoever owns them.
+    pub fn apply_allowing(
+        self,
+        readable: &[&Path],
+        writable: &[&Path],
+        ports: &[u16],
+    ) -> Result<(), ConfineError> {
+        let rules = AllowedPaths { readable, writable, group: None }.rules();
+        let had = rustix::thread::capabilities(None).map_err(io::Error::from)?.permitted;
+        let kept = if self.account.is_none() {
+            CapabilitySet::DAC_OVERRIDE
+        } else {
+            CapabilitySet::empty()
+        };
+        self.drop_privileges(None, kept & had)?;
+        self.apply_landlock(rules, ports, true)
+    }
+
     pub(crate) fn apply_keeping(
         self,
         paths: &AllowedPaths,
@@ -98,7 +117,7 @@ impl Confinement {
     /// Applies only Landlock, for a process that stays root. It does not set `no_new_privs`, which would
     /// take root's privileges away at the next `exec`.
     pub(crate) fn apply_landlock_alone(self, paths: &AllowedPaths) -> Result<(), ConfineError> {
-        self.apply_landlock(paths.rules(), false)
+        self.apply_landlock(paths.rules(), &[], false)
     }
 
     pub(crate) fn restrict<F: AsFd>(
@@ -107,16 +126,21 @@ impl Confinement {
         kept: CapabilitySet,
         rules: impl IntoIterator<Item = Result<PathBeneath<F>, RulesetError>>,
     ) -> Result<(), ConfineError> {
+        self.drop_privileges(group, kept)?;
+        self.apply_landlock(rules, &[], true)
+    }
+
+    fn drop_privileges(self, group: Option<u32>, kept: CapabilitySet) -> Result<(), ConfineError> {
         if let Some(account) = self.account {
             account.assume(group).map_err(|error| ConfineError::Account(account.uid, error))?;
         }
-        Self::drop_capabilities(kept)?;
-        self.apply_landlock(rules, true)
+        Ok(Self::drop_capabilities(kept)?)
     }
 
     fn apply_landlock<F: AsFd>(
         self,
         rules: impl IntoIterator<Item = Result<PathBeneath<F>, RulesetError>>,
+        ports: &[u16],
         no_new_privs: bool,
     ) -> Result<(), ConfineError> {
         if self.landlock {
@@ -124,6 +148,8 @@ impl Confinement {
                 .handle_access(AccessFs::from_all(ABI::V5))?
                 .handle_access(AccessNet::from_all(ABI::V5))?;
             let ruleset = ruleset.create()?.no_new_privs(no_new_privs).add_rules(rules)?;
+            let connect = |&port| Ok::<_, RulesetError>(NetPort::new(port, AccessNet::ConnectTcp));
+            let ruleset = ruleset.add_rules(ports.iter().map(connect))?;
             if ruleset.restrict_self()?.ruleset == RulesetStatus::NotEnforced {
                 return Err(ConfineError::NoLandlock);
             }

@@ -94,6 +94,9 @@ impl DiskArgs {
             state_dir: Some(
                 self.state_dir.unwrap_or_else(bulkhead_client::state_dir::default_state_dir),
             ),
+            change_map: None,
+            restore: None,
+            is_flat: false,
         };
         Err(CliError::Usage(match config.format() {
             Format::Raw if config.key_file.is_some() => {

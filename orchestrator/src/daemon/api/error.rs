@@ -1,8 +1,9 @@
 //! Turning the daemon's errors into gRPC statuses.
 
 use bulkhead_proto::Invalid;
-use tonic::Status;
+use tonic::{Code, Status};
 
+use crate::daemon::kinds::snapshot::copy::SnapshotError;
 use crate::daemon::store::StoreError;
 
 pub fn invalid(problem: Invalid) -> Status {
@@ -16,5 +17,19 @@ pub fn failed(error: impl std::error::Error + 'static) -> Status {
 impl From<StoreError> for Status {
     fn from(error: StoreError) -> Self {
         Self::internal(bulkhead_host::describe(&error))
+    }
+}
+
+impl From<SnapshotError> for Status {
+    fn from(error: SnapshotError) -> Self {
+        let code = match error {
+            SnapshotError::Aborted(_) => Code::Aborted,
+            SnapshotError::Refused(_) | SnapshotError::Io(_) => Code::FailedPrecondition,
+            SnapshotError::NoAnswer(_) => Code::Unavailable,
+            SnapshotError::NoRoom(_) => Code::ResourceExhausted,
+            SnapshotError::PathTaken(_) => Code::AlreadyExists,
+            SnapshotError::Store(_) => Code::Internal,
+        };
+        Self::new(code, bulkhead_host::describe(&error))
     }
 }

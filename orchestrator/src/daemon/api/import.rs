@@ -15,7 +15,7 @@ use bulkhead_host::staging::{self, StagedFile};
 use bulkhead_host::{clock, describe};
 use bulkhead_proto::piece::Content;
 use bulkhead_proto::{
-    ApplyRequest, ImportProgress, ImportRequest, Invalid, Key, Object, Piece, Resource, Volume,
+    ApplyRequest, ImportProgress, ImportRequest, Invalid, Object, Piece, Resource, Volume,
     VolumeSpec, VolumeStatus, quantity, resource,
 };
 use prost::Message;
@@ -25,14 +25,13 @@ use tonic::{Status, Streaming};
 use super::caller::Caller;
 use super::error::{failed, invalid};
 use super::operation::Cancellation;
+use super::reservation::{StorageReservation, check_quota};
 use super::stream::ResponseSender;
 use super::write;
 use crate::convert::{self, Conversion, ConvertError, MAX_DISK_BYTES, Progress};
 use crate::daemon::context::Daemon;
 use crate::daemon::disks::{self, DisksError};
-use crate::daemon::kinds::namespace;
-use crate::daemon::store::{StoreState, Transaction};
-use crate::daemon::usage::QuotaUsage;
+use crate::daemon::store::Transaction;
 use crate::pieces::{self, Ending, Joiner, PieceError};
 
 /// The size with which a volume that has none is admitted, before its image has arrived.
@@ -83,7 +82,7 @@ pub async fn import(
     let dir = daemon.layout.volumes_dir();
     let stage = || fs::create_dir_all(&dir).and_then(|()| staging::stage(&dir));
     let mut file = block_in_place(stage).map_err(failed)?;
-    let mut joiner = Joiner::new(&file, most_bytes);
+    let mut joiner = Joiner::new(&*file, most_bytes);
     let mut allowance = Allowance::default();
     let mut data_bytes = 0;
     let mut receive = |piece: Piece| {
@@ -227,47 +226,6 @@ fn create(
     };
     let applied = write::apply_with(daemon, caller, request, attach_file)?;
     Ok(applied.results.into_iter().find_map(|result| result.resource).unwrap_or_default())
-}
-
-fn check_quota(
-    state: &StoreState,
-    namespace: &str,
-    before: QuotaUsage,
-    after: QuotaUsage,
-) -> Result<(), Status> {
-    let Some(namespace) = state.get(&Key::of_namespace(namespace)) else {
-        return Ok(());
-    };
-    namespace::check_quota(namespace, before, after)
-        .map_err(|problem| Status::resource_exhausted(problem.to_string()))
-}
-
-/// The bytes of an import under way that are charged to its namespace's quota. Dropping this releases them.
-struct StorageReservation {
-    daemon: Arc<Daemon>,
-    namespace: String,
-    bytes: u64,
-}
-
-impl StorageReservation {
-    fn cover(&mut self, bytes: u64) -> Result<(), Status> {
-        let more = bytes.saturating_sub(self.bytes);
-        if more > 0 {
-            self.daemon.store.reserve_storage(&self.namespace, more, |state| {
-                let before = state.usage(&self.namespace);
-                let after = QuotaUsage { storage: before.storage.saturating_add(more), ..before };
-                check_quota(state, &self.namespace, before, after)
-            })?;
-            self.bytes = bytes;
-        }
-        Ok(())
-    }
-}
-
-impl Drop for StorageReservation {
-    fn drop(&mut self) {
-        self.daemon.store.release_storage(&self.namespace, self.bytes);
-    }
 }
 
 /// Checks the file against the SHA-256 that the client sent. Hashing a large file is slow, so it is cancelled when the

@@ -1,5 +1,6 @@
 //! The API's listeners: a socket file for the operator, and TCP with mutual TLS for tenants.
 
+mod backup;
 mod caller;
 mod error;
 mod export;
@@ -8,6 +9,8 @@ mod operate;
 mod operation;
 mod read;
 mod report;
+mod reservation;
+mod rollback;
 mod service;
 mod snapshot;
 mod stream;

@@ -18,7 +18,7 @@ use super::operation::Cancellation;
 use super::read::{self, Watcher};
 use super::stream::ResponseSender;
 use super::terminal::{self, Log};
-use super::{import, operate, snapshot, write};
+use super::{backup, import, operate, rollback, snapshot, write};
 use crate::daemon::context::Daemon;
 
 const STREAM_DEPTH: usize = 16;
@@ -132,6 +132,7 @@ impl Bulkhead for Api {
     type LogsStream = Stream<Output>;
     type ConsoleStream = Stream<Output>;
     type ExportStream = Stream<Piece>;
+    type VerifyStream = Stream<Verification>;
     type ImportWithProgressStream = Stream<ImportProgress>;
 
     async fn get(&self, request: Request<Reference>) -> Answer<Resource> {
@@ -206,6 +207,24 @@ impl Bulkhead for Api {
     async fn take_snapshot(&self, request: Request<TakeSnapshotRequest>) -> Answer<Resource> {
         let taken = self.handle_cancellably("TakeSnapshot", request, snapshot::take_snapshot);
         Ok(Response::new(taken.await?.1))
+    }
+
+    async fn rollback(&self, request: Request<RollbackRequest>) -> Answer<Resource> {
+        Ok(Response::new(self.handle_cancellably("Rollback", request, rollback::rollback).await?.1))
+    }
+
+    async fn flatten(&self, request: Request<FlattenRequest>) -> Answer<Resource> {
+        Ok(Response::new(self.handle_cancellably("Flatten", request, rollback::flatten).await?.1))
+    }
+
+    async fn verify(&self, request: Request<Reference>) -> Answer<Self::VerifyStream> {
+        let (caller, verifier) = self.handle("Verify", request, backup::Verifier::new)?;
+        self.stream(caller, |daemon, responses| verifier.run(daemon, responses))
+    }
+
+    async fn backup_manifests(&self, request: Request<Reference>) -> Answer<Manifests> {
+        let read = self.handle_cancellably("BackupManifests", request, backup::manifests);
+        Ok(Response::new(read.await?.1))
     }
 
     async fn acknowledge_loss(&self, request: Request<Reference>) -> Answer<BackendReport> {

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use bulkhead_host::locked;
 use bulkhead_proto::apply_response::{self, Change};
 use bulkhead_proto::{
-    ApplyRequest, ApplyResponse, DeleteRequest, DeleteResponse, INDEX_METADATA, Invalid, Key, Kind,
-    Metadata, Object, Phase, Reference, Resource, rules, timestamp,
+    ApplyRequest, ApplyResponse, BackupStatus, DeleteRequest, DeleteResponse, INDEX_METADATA,
+    Invalid, Key, Kind, Metadata, Object, Phase, Reference, Resource, rules, timestamp,
 };
 use prost::Message;
 use tonic::{Code, Status};
@@ -137,7 +137,8 @@ pub fn apply_with(
         let mut applied = Vec::new();
         for (index, object) in objects.into_iter().enumerate() {
             let key = object.key();
-            applied.push(put(transaction, caller, object).map_err(about(index, Some(&key)))?);
+            applied
+                .push(put(daemon, transaction, caller, object).map_err(about(index, Some(&key)))?);
         }
         for (index, one) in applied.iter().enumerate() {
             check(daemon, transaction, caller, one, usage_before[&one.key.namespace])
@@ -165,14 +166,17 @@ pub fn apply_with(
 /// Refuses a tenant's change to an object with operator-only settings. The tenant cannot see those settings, so the
 /// change would drop them.
 pub fn check_may_change(caller: &Caller, object: &Object) -> Result<(), Status> {
+    let has_their_volume = object.kind() == Kind::Backup
+        && object.status::<BackupStatus>().volumes.iter().any(|volume| volume.operators);
     match rules::check_open_to_tenants(object) {
-        Ok(()) => Ok(()),
-        Err(_) => caller
+        Ok(()) if !has_their_volume => Ok(()),
+        _ => caller
             .require_operator(&format!("change {}, which has settings of theirs", object.key())),
     }
 }
 
 fn put(
+    daemon: &Daemon,
     transaction: &mut Transaction,
     caller: &Caller,
     mut object: Object,
@@ -193,6 +197,8 @@ fn put(
         check_may_change(caller, old)?;
         object.status = old.status.clone();
     }
+    let controller = kinds::controller(key.kind);
+    controller.complete(daemon, transaction, &mut object, old.as_deref()).map_err(invalid)?;
     Ok(Applied { new: transaction.put(object), key, old })
 }
 

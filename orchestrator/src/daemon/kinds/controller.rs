@@ -18,6 +18,18 @@ pub struct Admission<'a> {
 
 /// The checks and the reconciler of one kind.
 pub trait Controller: Sync {
+    /// Fills in what a manifest may leave out, and what the schema has no default for. Called for every object that is
+    /// applied, before it is stored.
+    fn complete(
+        &self,
+        _: &Daemon,
+        _: &StoreState,
+        _new: &mut Object,
+        _old: Option<&Object>,
+    ) -> Result<(), Invalid> {
+        Ok(())
+    }
+
     /// The checks that the schema's rules cannot express. Called only for a spec that is new or has
     /// changed.
     fn admit(&self, _: &Admission) -> Result<(), Invalid> {

@@ -20,7 +20,6 @@ use super::machine::Firmware;
 use crate::convert::{self, Conversion, ConvertError, MAX_DISK_BYTES, Progress};
 use crate::daemon::conditions::Unmet;
 use crate::daemon::pass::{Next, Pass, ReconcileError};
-use crate::daemon::run_dir::unless_missing;
 use crate::daemon::timers::IDLE_HEARTBEAT;
 use crate::daemon::{disks, origin, steps};
 
@@ -120,7 +119,7 @@ impl Controller for Images {
         if has_disk
             && origin::ownership(pass.daemon, &pass.object, &file)? == origin::Ownership::Own
         {
-            unless_missing(fs::remove_file(&file))?;
+            disks::remove_lower(&file)?;
             origin::release(&pass.object, &file)?;
         }
         Ok(None)

@@ -2,12 +2,15 @@
 //! here: storage, validation, the API and the CLI follow from the schema.
 
 pub mod backend;
+pub mod backup;
 pub mod controller;
 mod host_paths;
 mod image;
 pub mod machine;
 pub mod namespace;
 pub mod network;
+pub mod repository;
+pub mod schedule;
 pub mod share;
 pub mod snapshot;
 pub mod volume;
@@ -25,6 +28,9 @@ pub fn controller(kind: Kind) -> &'static dyn Controller {
         Kind::Network => &network::Networks,
         Kind::Share => &share::Shares,
         Kind::Machine => &machine::Machines,
+        Kind::Repository => &repository::Repositories,
+        Kind::Backup => &backup::Backups,
+        Kind::BackupSchedule => &schedule::Schedules,
         Kind::Component | Kind::Event | Kind::Credential => &StoredOnly,
     }
 }

@@ -32,6 +32,7 @@ impl Controller for Namespaces {
             machines: Some(usage.machines as u32),
             vcpus: Some(usage.vcpus as u32),
             memory: quantity::format(usage.memory),
+            backups: Some(usage.backups as u32),
         };
         pass.report(
             &pass.common(Phase::Active, &[(ConditionType::Ready, Ok(()))]),
@@ -69,6 +70,7 @@ pub fn check_quota(
         ("kind", "networks", before.networks, after.networks, objects(quota.networks), count),
         ("kind", "shares", before.shares, after.shares, objects(quota.shares), count),
         ("kind", "machines", before.machines, after.machines, objects(quota.machines), count),
+        ("kind", "backups", before.backups, after.backups, objects(quota.backups), count),
         ("spec.vcpus", "vcpus", before.vcpus, after.vcpus, quota.vcpus.map(u64::from), count),
         (
             "spec.memory",

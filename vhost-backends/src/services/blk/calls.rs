@@ -9,9 +9,11 @@ use std::time::Duration;
 
 use bulkhead_abi::HostError;
 use bulkhead_abi::blk::MUST_READ_AS_ZEROS;
+use bulkhead_host::staging;
 use bulkhead_recovery::Failpoint;
 use rustix::io::Errno;
 
+use super::changes::{Recorded, chunks_of};
 use super::gate::{Obstacle, WriteGate};
 use super::host_call::{DiskOp, HostCall};
 use super::image::{DiskHandle, DiskImage};
@@ -27,12 +29,16 @@ use crate::vhost_user::poller::Source;
 /// How often a held call is tried again.
 pub const FULL_RETRY_INTERVAL: Duration = Duration::from_millis(200);
 const COPY_RECHECK: Duration = Duration::from_micros(200);
+/// The least and the most time between two looks at whether a call's chunks have arrived.
+const ARRIVAL_RECHECK: [Duration; 2] = [Duration::from_micros(500), Duration::from_millis(50)];
+/// A call that has waited this long for its chunks counts as held.
+const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What has become of a request's host call.
 #[derive(Debug, Clone, Copy)]
 pub enum CallStatus {
     Finished(Result<(), HostError>),
-    /// The disk is full or the image is not at its path. The call will be tried again.
+    /// The disk is full, the image is not at its path, or a chunk is overdue. The call will be tried again.
     Held,
 }
 
@@ -58,6 +64,11 @@ pub struct DiskCalls {
     /// The calls that wait to be started or tried again, by when they are due.
     parked: BTreeMap<(Duration, usize), (HostCall, Rc<Chain>)>,
     held: BTreeSet<usize>,
+    /// Since when each slot's call has waited for chunks to arrive from a backup.
+    awaiting_chunks: BTreeMap<usize, Duration>,
+    recorded: Recorded,
+    /// The slot of the tender's own request. It fails on a full disk, since it would keep the tenant's waiting.
+    pub own_slot: Option<usize>,
     /// The slots that the running flush answers for: all that asked before it started. Only one flush runs at a
     /// time, since the kernel reports a failed writeback to only one.
     flushing: Vec<usize>,
@@ -107,6 +118,9 @@ impl DiskCalls {
             shared,
             parked: BTreeMap::new(),
             held: BTreeSet::new(),
+            awaiting_chunks: BTreeMap::new(),
+            recorded: Recorded::default(),
+            own_slot: None,
             flushing: Vec::new(),
             next_flush: Vec::new(),
             reports: VecDeque::new(),
@@ -197,16 +211,20 @@ impl DiskCalls {
             }
             _ if call.len == 0 => self.finish(slot, Ok(())),
             _ if chain.was_truncated() => self.finish(slot, Err(Errno::FAULT)),
+            _ if self.state.is_arriving.is_set() && !self.has_arrived(slot, call, &chain) => {}
             op if op.changes_disk() => {
                 let unfinished = self.uring.changing_bytes();
                 let disk = (&self.image, &*self.state);
                 match self.gate.obstacle(disk, (slot, call), unfinished, self.now) {
-                    None => self.uring.launch(slot, call, chain),
+                    None => {
+                        self.record_change(call);
+                        self.uring.launch(slot, call, chain)
+                    }
                     Some(Obstacle::Displaced) => self.hold_displaced(slot, call, chain),
                     Some(Obstacle::Uncopied) => {
                         self.parked.insert((self.now + COPY_RECHECK, slot), (call, chain));
                     }
-                    Some(Obstacle::NoRoom) if self.on_full == OnFull::Hold => {
+                    Some(Obstacle::NoRoom) if self.waits_for_room(slot) => {
                         self.hold(slot, call, chain)
                     }
                     Some(Obstacle::NoRoom) => self.finish(slot, Err(Errno::NOSPC)),
@@ -216,7 +234,60 @@ impl DiskCalls {
         }
     }
 
+    fn waits_for_room(&self, slot: usize) -> bool {
+        self.on_full == OnFull::Hold && self.own_slot != Some(slot)
+    }
+
+    /// Whether the call's chunks have arrived from the backup. If not, the call has been parked or failed.
+    #[cold]
+    fn has_arrived(&mut self, slot: usize, call: HostCall, chain: &Rc<Chain>) -> bool {
+        match self.image.arrivals.as_ref().map_or(Ok(true), |map| map.admits(call)) {
+            Ok(true) => {
+                self.forget_wait_for_chunks(slot);
+                return true;
+            }
+            Ok(false) => {
+                let waited = self.now - *self.awaiting_chunks.entry(slot).or_insert(self.now);
+                let delay = (waited / 16).clamp(ARRIVAL_RECHECK[0], ARRIVAL_RECHECK[1]);
+                self.parked.insert((self.now + delay, slot), (call, Rc::clone(chain)));
+                if waited >= ARRIVAL_TIMEOUT && self.held.insert(slot) {
+                    self.state.awaits_chunks.set(true);
+                    self.reports.push_back((slot, CallStatus::Held));
+                }
+            }
+            Err(_) => self.finish(slot, Err(Errno::IO)),
+        }
+        false
+    }
+
+    fn forget_wait_for_chunks(&mut self, slot: usize) {
+        if self.awaiting_chunks.remove(&slot).is_some() {
+            self.held.remove(&slot);
+        }
+    }
+
+    #[inline]
+    fn record_change(&mut self, call: HostCall) {
+        let epoch = self.state.change_epoch.get();
+        let chunks = chunks_of(call.offset, call.len.into());
+        if epoch != 0
+            && self.recorded.insert(epoch, chunks.clone())
+            && let Some(map) = &self.image.changes
+        {
+            self.shared.in_host_call.set(true);
+            map.record(&self.state, chunks);
+            self.shared.in_host_call.set(false);
+        }
+    }
+
+    /// The offset of the first data in a backing file at or after the call's.
+    pub fn next_data(&self, call: HostCall) -> Result<u64, HostError> {
+        let file = &self.image.backing[usize::from(call.layer) - 1];
+        staging::next_data(file, call.offset).map_err(|_| HostError::Failed)
+    }
+
     fn hold(&mut self, slot: usize, call: HostCall, chain: Rc<Chain>) {
+        self.state.awaits_chunks.set(0u64);
         self.parked.insert((self.now + FULL_RETRY_INTERVAL, slot), (call, chain));
         self.held.insert(slot);
         self.reports.push_back((slot, CallStatus::Held));
@@ -253,6 +324,7 @@ impl DiskCalls {
             .collect();
         for &slot in &slots {
             self.held.remove(&slot);
+            self.awaiting_chunks.remove(&slot);
             self.gate.forget(slot);
         }
         slots
@@ -319,7 +391,7 @@ impl DiskCalls {
                 self.launch_flush();
             }
             (op, Err(Errno::NOSPC | Errno::DQUOT))
-                if op.changes_disk() && self.on_full == OnFull::Hold =>
+                if op.changes_disk() && self.waits_for_room(slot) =>
             {
                 self.hold(slot, call, chain)
             }
@@ -346,6 +418,7 @@ impl DiskCalls {
 
     fn finish(&mut self, slot: usize, result: Result<(), Errno>) {
         self.held.remove(&slot);
+        self.awaiting_chunks.remove(&slot);
         self.gate.forget(slot);
         let result = result.map_err(|errno| match errno {
             Errno::OPNOTSUPP => HostError::Unsupported,

@@ -27,7 +27,7 @@ const COPY_TIMEOUT: Duration = Duration::from_millis(750);
 pub enum Obstacle {
     /// The image's path may no longer lead to it, so the next start would not find the write.
     Displaced,
-    /// A snapshot has yet to copy what the write would replace.
+    /// A snapshot or a backup has yet to copy what the write would replace.
     Uncopied,
     /// The write would use the headroom: the free space that is kept for the daemon.
     NoRoom,
@@ -78,7 +78,10 @@ impl WriteGate {
         if !self.is_in_place(image, state, now) {
             return Some(Obstacle::Displaced);
         }
-        if !state.copy.allows_change(call.offset..=call.offset + u64::from(call.len - 1)) {
+        if !state
+            .copy
+            .allows_change(call.offset..=call.offset + u64::from(call.len - 1), &image.copy_bell)
+        {
             if now < waiting_since + COPY_TIMEOUT {
                 self.awaiting_copy.insert(slot, waiting_since);
                 return Some(Obstacle::Uncopied);

@@ -37,6 +37,8 @@ pub enum DiskAction {
     Wait,
     /// Sets a record of the journal.
     SetRecord,
+    /// Looks for the next data in a backing file.
+    SkipHole(HostCall),
 }
 
 impl DiskGrant {
@@ -104,6 +106,9 @@ impl DiskGrant {
             Op::SetRecord => {
                 require(usize::from(resource) < JOURNAL_RECORDS, Violation::BeyondJournal)
                     .and(Ok(DiskAction::SetRecord))
+            }
+            Op::SkipHole if resource > 0 => {
+                self.check_call(DiskOp::Read, call).map(DiskAction::SkipHole)
             }
             // Only an image job may use these operations, and it checks them itself.
             Op::SetLength | Op::SkipHole | Op::Export | Op::Argon2 => {

@@ -17,6 +17,7 @@ use bulkhead_host::memory::PAGE_BYTES;
 use bulkhead_host::sandbox::secret;
 use bulkhead_host::staging::path_of;
 use bulkhead_recovery::takeover::Fence;
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{
     Advice, AtFlags, FlockOperation, Statx, StatxFlags, fadvise, flock, fstatfs, ioctl_blksszget,
     statx,
@@ -25,6 +26,8 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use zerocopy::IntoBytes;
 
+use super::arrivals::{Arrivals, Milestone};
+use super::changes::ChangeMap;
 use super::kernel_call::BOUNCE_BYTES;
 use super::marks::{Mark, Marks};
 use super::probe::Content;
@@ -73,10 +76,12 @@ pub enum DiskError {
     Shrinks(u64),
     #[error("the device has only {0} bytes; extend it first")]
     SmallDevice(u64),
-    #[error("it is read-only, and cannot grow")]
+    #[error("it is read-only, and cannot grow or be flattened")]
     ReadOnly,
     #[error("its filesystem has no direct I/O; use --cache cached")]
     NoDirectIo,
+    #[error("cannot tell how much of it has been restored")]
+    Arrivals(#[source] io::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -113,6 +118,11 @@ pub struct DiskImage {
     /// Identifies the file and the host's boot, for the ledger.
     pub identity: u64,
     pub boot: BootId,
+    pub changes: Option<ChangeMap>,
+    /// Only for an image that is being restored.
+    pub arrivals: Option<Arrivals>,
+    /// An eventfd that wakes the supervisor when a write waits for its chunk to be copied.
+    pub copy_bell: Fd,
     fence_byte: i64,
 }
 
@@ -181,7 +191,19 @@ impl DiskImage {
         } else {
             0
         };
+        let changes = config.change_map.as_ref();
+        let changes = changes.and_then(|path| ChangeMap::open(path, &file, identity, &state));
+        let arrivals = config.restore.as_ref().map(|restore| Arrivals::open(&restore.dir, false));
+        let arrivals = arrivals.transpose().map_err(DiskError::Arrivals)?;
+        state
+            .is_arriving
+            .set(arrivals.as_ref().is_some_and(|map| !map.has_reached(Milestone::Whole)));
+        state.is_flat.set(config.is_flat);
+        let copy_bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let mut image = Self {
+            changes,
+            arrivals,
+            copy_bell: copy_bell.map_err(io::Error::from)?.into(),
             locked: file.into(),
             error_check_fd: error_check_fd.into(),
             has_path: !["/proc", "/dev/fd"].iter().any(|dir| config.image.starts_with(dir)),
@@ -248,8 +270,10 @@ impl DiskImage {
         let ours = self.state()?;
         let theirs = SharedDisk::create("bulkhead-disk")?;
         (0..=self.backing.len()).for_each(|index| theirs.layers.set(index, ours.layers.get(index)));
+        theirs.is_flat.set(ours.is_flat.get());
         Ok(Self {
             locked: file,
+            changes: None,
             state: theirs.file().clone(),
             has_keys: false,
             alignment: 1,
@@ -422,7 +446,7 @@ fn lock_out_writers(file: &File, read_only: bool) -> io::Result<bool> {
     }
 }
 
-fn digest(parts: &[&[u8]]) -> u64 {
+pub(super) fn digest(parts: &[&[u8]]) -> u64 {
     let [first, ..]: [u64; 4] =
         zerocopy::transmute!(<[u8; 32]>::from(Sha256::digest(parts.concat())));
     first

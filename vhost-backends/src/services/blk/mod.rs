@@ -1,9 +1,12 @@
 //! The tender's half of a disk: an image file or a block device with its backing files, and the image jobs
 //! that work on them.
 
+mod arrivals;
 mod block_device;
 mod calls;
+mod changes;
 mod device;
+mod flatten;
 mod gate;
 pub mod grant;
 mod hold;
@@ -21,7 +24,9 @@ pub mod syscalls;
 mod uring;
 pub mod write_cache;
 
+pub use arrivals::{Arrival, Arrivals, ChunkAddress, Milestone};
 pub use calls::{CallStatus, DiskCalls, FULL_RETRY_INTERVAL, reopen_error};
+pub use changes::{CHUNK_BYTES, ChangeMark};
 pub use device::offered_device;
 pub use gate::{EngineGate, Obstacle};
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
-use bulkhead_abi::blk::{DiskPage, SCRATCH_IN_WINDOW};
+use bulkhead_abi::blk::{DiskPage, FLATTEN_FAILED, SCRATCH_IN_WINDOW};
 use bulkhead_abi::{Call, Command, Event, HostError, Request, Window};
 use bulkhead_host::ipc::Fd;
 use bulkhead_host::sandbox::confine::{ConfineError, Syscalls};
@@ -20,7 +20,7 @@ use super::host_call::{DiskOp, HostCall};
 use super::image::DiskImage;
 use super::limits::RateLimit;
 use super::page::{copy_journal, error_message};
-use super::{syscalls, write_cache};
+use super::{flatten, syscalls, write_cache};
 use crate::shared::config::DiskConfig;
 use crate::shared::handles::Roles;
 use crate::tender::TenderError;
@@ -114,7 +114,10 @@ impl Blk {
             request.chain.write(reply.at, &reply.bytes[..reply.len.into()]);
             path.shared.pass(Failpoint::ReplyWritten);
         }
-        if result.is_ok() && call.completes != 0 {
+        if result.is_ok() && call.completes != 0 && flatten::is_own(request) {
+            self.calls.state.flattened.set(call.offset);
+            self.release(path, slot, None);
+        } else if result.is_ok() && call.completes != 0 {
             self.release(path, slot, Some(reply.written));
         } else if path.is_running() {
             instance.post_outcome(&mut path.requests, slot, (call, result), now);
@@ -174,7 +177,14 @@ impl Service for Blk {
     fn hand_back(&mut self, path: &mut PathOf<Self>, slot: usize, written: Option<u32>) {
         let request = &path.requests[slot];
         self.has_abandoned_work |= request.orphaned && request.commands > 0;
-        path.hand_back(slot, written);
+        if !flatten::is_own(request) {
+            return path.hand_back(slot, written);
+        }
+        self.calls.own_slot = None;
+        // The tender's own request is given a length only when it is failed as poison.
+        if written.is_some() {
+            self.calls.state.flattened.set(FLATTEN_FAILED);
+        }
     }
 
     fn withdraw(&mut self, requests: &Requests, is_chosen: fn(&InFlight) -> bool) -> Vec<usize> {
@@ -311,6 +321,9 @@ impl SealedService for Blk {
         slot: usize,
     ) -> Request {
         let request = &path.requests[slot];
+        if flatten::is_own(request) {
+            return flatten::describe(request, &self.calls.state);
+        }
         let port = path.ports.get(request.port);
         let features = port
             .map_or(0, |port| write_cache::features_in_force(&mut port.endpoint, &request.chain));
@@ -339,7 +352,7 @@ impl SealedService for Blk {
         path: &mut PathOf<Self>,
         instance: &mut Instance<DiskPage>,
         slot: usize,
-        (action, command): Self::Action,
+        (action, mut command): Self::Action,
         now: Duration,
     ) {
         let Call { resource, offset, start, len, .. } = command.call;
@@ -402,6 +415,9 @@ impl SealedService for Blk {
                 self.calls.state.journal[usize::from(resource)].set(command.call.record());
                 Some(Ok(()))
             }
+            DiskAction::SkipHole(call) => {
+                Some(self.calls.next_data(call).map(|found| command.call.offset = found))
+            }
             DiskAction::Reply => Some(Ok(())),
         };
         match result {
@@ -428,6 +444,10 @@ impl SealedService for Blk {
                 }
                 _ => path.clear_suspect(slot),
             }
+        }
+        if self.grant.layers > 1 && self.calls.own_slot.is_none() {
+            self.calls.own_slot = flatten::begin_step(&self.calls.state, path, now);
+            moved |= self.calls.own_slot.is_some();
         }
         Ok(moved || self.calls.has_unsubmitted())
     }

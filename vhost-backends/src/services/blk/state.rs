@@ -1,11 +1,12 @@
 //! The memory that the processes of a disk's backend share, and that outlives each of them. It holds the
 //! keys, so a status, log or post-mortem may use only its counters and flags.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use bulkhead_abi::blk::{JOURNAL_RECORDS, Layers, RecordWords};
+use bulkhead_host::ipc::Fd;
 use bulkhead_host::memory::{AllAtomic, Shared};
 use zerocopy::FromBytes;
 
@@ -13,8 +14,8 @@ use crate::shared::config::Limits;
 use crate::shared::handles::{Role, Roles};
 use crate::shared::state::{Messages, Word};
 
-/// The most chunks that a snapshot's copy divides the image into.
-pub const COPY_CHUNKS: u64 = 1 << 18;
+/// The most chunks that a copy divides the image into. Only the part of a bitmap that is used takes memory.
+pub const COPY_CHUNKS: u64 = 1 << 24;
 
 /// A mapping of a [`DiskState`].
 pub type SharedDisk = Shared<DiskState>;
@@ -52,6 +53,20 @@ pub struct DiskState {
     /// An injected slow disk: the longest delay of each call, and the time at which the delays end.
     pub slow_disk_delay: Word,
     pub slow_disk_until: Word,
+    /// The epoch with which changes are recorded in the change map, or zero while none are.
+    pub change_epoch: Word,
+    /// The greatest value that `change_epoch` has had.
+    pub last_epoch: Word,
+    /// Some chunks of the files may not have arrived from their backup yet.
+    pub is_arriving: Word,
+    /// Requests are held because their chunks are long overdue.
+    pub awaits_chunks: Word,
+    /// The supervisor wants the backing files copied into the image.
+    pub flatten_asked: Word,
+    /// The offset up to which that has been done, or else `FLATTENED` or `FLATTEN_FAILED`.
+    pub flattened: Word,
+    /// The image no longer has backing files, though they are still open.
+    pub is_flat: Word,
     requests_per_second: Word,
     bytes_per_second: Word,
     pub layers: Layers,
@@ -101,7 +116,8 @@ impl JournalRecord {
     }
 }
 
-/// A copy of the image as it was at one instant. A change waits until the supervisor has copied its chunks.
+/// A copy of the image as it was at one instant, for a snapshot or a backup. A change waits until the supervisor has
+/// copied its chunks.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct SnapshotCopy {
@@ -110,6 +126,8 @@ pub struct SnapshotCopy {
     pub asked: Word,
     pub frozen: Word,
     pub chunk_bits: Word,
+    /// How many chunks the bitmaps have.
+    pub chunks: Word,
     /// Incremented for each chunk that is added to `wanted`.
     pub wanted_count: Word,
     /// The chunks that writes are waiting for, which the supervisor copies first.
@@ -128,20 +146,25 @@ impl SnapshotCopy {
         }
     }
 
-    /// Whether these bytes may be changed. If not, it asks the supervisor for their chunks.
-    pub fn allows_change(&self, bytes: RangeInclusive<u64>) -> bool {
+    /// Whether these bytes may be changed. If not, it asks the supervisor for their chunks, and rings `bell`.
+    pub fn allows_change(&self, bytes: RangeInclusive<u64>, bell: &Fd) -> bool {
         if !self.asked.is_set() {
             return true;
         }
         let bits = self.chunk_bits.get() % 64;
-        let chunks =
-            (bytes.start() >> bits..=bytes.end() >> bits).take_while(|&chunk| chunk < COPY_CHUNKS);
+        let end = self.chunks.get().min(COPY_CHUNKS).min((bytes.end() >> bits) + 1);
+        let asked_before = self.wanted_count.get();
         let ask = |chunk| self.wanted_count.add(self.wanted.insert(chunk).into());
-        chunks.filter(|&chunk| !self.copied.contains(chunk)).map(ask).count() == 0
+        let uncopied = (bytes.start() >> bits..end).filter(|&chunk| !self.copied.contains(chunk));
+        let is_copied = uncopied.map(ask).count() == 0;
+        if self.wanted_count.get() != asked_before {
+            let _ = rustix::io::write(bell, &1u64.to_ne_bytes());
+        }
+        is_copied
     }
 }
 
-/// One bit for each chunk of a snapshot's copy.
+/// One bit for each chunk of a copy.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Bitmap([AtomicU64; COPY_CHUNKS as usize / 64]);
@@ -156,16 +179,30 @@ impl Bitmap {
         self.0[bit as usize / 64].fetch_or(1 << (bit % 64), SeqCst) & 1 << (bit % 64) == 0
     }
 
-    /// Clears the bits that are set, and yields them.
-    pub fn drain(&self) -> impl Iterator<Item = u64> {
-        let used = (0..).step_by(64).zip(&self.0).filter(|(_, word)| word.load(SeqCst) != 0);
+    pub fn insert_all(&self, mut bits: Range<u64>) {
+        while !bits.is_empty() {
+            let count = (64 - bits.start % 64).min(bits.end - bits.start);
+            let mask = u64::MAX >> (64 - count) << (bits.start % 64);
+            self.0[bits.start as usize / 64].fetch_or(mask, SeqCst);
+            bits.start += count;
+        }
+    }
+
+    fn words(&self, len: u64) -> &[AtomicU64] {
+        &self.0[..len.min(COPY_CHUNKS).div_ceil(64) as usize]
+    }
+
+    /// Clears those of the first `len` bits that are set, and yields them.
+    pub fn drain(&self, len: u64) -> impl Iterator<Item = u64> {
+        let words = (0..).step_by(64).zip(self.words(len));
+        let used = words.filter(|(_, word)| word.load(SeqCst) != 0);
         used.flat_map(|(first, word)| {
             let bits = word.swap(0, SeqCst);
             (0..64).filter(move |bit| bits & 1 << bit != 0).map(move |bit| first + bit)
         })
     }
 
-    pub fn clear(&self) {
-        self.drain().for_each(drop);
+    pub fn clear(&self, len: u64) {
+        self.words(len).iter().for_each(|word| word.store(0, SeqCst));
     }
 }

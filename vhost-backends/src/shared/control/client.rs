@@ -77,6 +77,11 @@ impl Client {
         Ok(self.open(&Request::Watch)?.1.into_inner())
     }
 
+    /// Returns a connection on which one backup can be read. `dir` is as for [`Request::Backup`].
+    pub fn backup(&self, dir: &Path) -> Result<UnixStream, ControlError> {
+        Ok(self.open(&Request::Backup(dir.into()))?.1.into_inner())
+    }
+
     /// Sends the request, and returns the status after it. Except for [`Request::Status`], that lists only the
     /// recoveries that took place during the request.
     pub fn ask(&self, request: &Request) -> Result<Status, ControlError> {

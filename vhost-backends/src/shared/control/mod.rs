@@ -1,5 +1,6 @@
 //! The control socket's protocol: one line of JSON each way, on each connection.
 
+pub mod backup;
 mod client;
 mod measures;
 mod status;
@@ -13,8 +14,8 @@ use serde::{Deserialize, Serialize};
 pub use self::client::{Client, ControlError};
 pub use self::measures::{BUCKETS, Distribution, Measures, PortTraffic, RecoveryCount};
 pub use self::status::{
-    DiskStatus, DomainStatus, InFlightRequest, PortStatus, Recovery, ReleaseStatus, ShareStatus,
-    State, Status, UPLINK_PORT,
+    DiskStatus, DomainStatus, FlattenPhase, InFlightRequest, PortStatus, Recovery, ReleaseStatus,
+    ShareStatus, State, Status, UPLINK_PORT,
 };
 use crate::shared::config::{BackendConfig, Limits, PortConfig};
 
@@ -95,6 +96,17 @@ pub enum Rollout {
     },
 }
 
+/// A step in freeing an image from its backing files. The status says how far that has come.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Flatten {
+    /// Begins to copy the backing files into the image, or goes on after a failure.
+    Start,
+    Cancel,
+    /// Once all is copied: lets the backing files go. The client must have recorded that the image has none.
+    Detach,
+}
+
 /// What a client can ask of a backend.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -127,6 +139,10 @@ pub enum Request {
     Limit(Limits),
     /// Copies a disk's image, as it is at one instant, to a new file. Hanging up cancels it.
     Snapshot(PathBuf),
+    /// Turns the connection over to the protocol in [`backup`]. Chunks that change before they have been read are
+    /// set aside in this directory.
+    Backup(PathBuf),
+    Flatten(Flatten),
     /// Accepts that the host has lost writes, so that flushes succeed again.
     AcknowledgeLoss,
     /// Takes the place of a foreground process that has died. The connection then stays open.

@@ -49,6 +49,8 @@ pub enum State {
     Restoring,
     /// The image's path no longer leads to it, and writes are held.
     FileMissing,
+    /// Requests are held until their chunks arrive from a backup.
+    Fetching,
 }
 
 /// The status of one backend.
@@ -196,11 +198,29 @@ pub struct DiskStatus {
     /// The rate limits, for each second.
     #[serde(default)]
     pub limits: Limits,
-    /// A snapshot is being taken, or the disk is growing.
+    /// A snapshot or a backup is being taken, or the disk is growing.
     #[serde(default)]
     pub busy: bool,
     /// Why a request last failed in the image's format.
     pub image_error: Option<String>,
+    /// What a backup under way holds on the host's disk: chunks that have changed before it has read them.
+    #[serde(default)]
+    pub set_aside_bytes: u64,
+    /// None unless the image is being flattened.
+    #[serde(default)]
+    pub flatten: Option<FlattenPhase>,
+    /// The offset that the flattening has reached.
+    #[serde(default)]
+    pub flattened_bytes: u64,
+}
+
+/// How far the copying of an image's backing files has come.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FlattenPhase {
+    Copying,
+    Copied,
+    Failed,
 }
 
 /// The directory of a share that the sealed component serves.

@@ -1,8 +1,8 @@
 //! An open disk, and the lock that lets one change at a time work on it.
 
 use std::io;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use bulkhead_host::{clock, describe};
 
 use super::error::ChangeError;
 use crate::services::blk::image_job::{ImageJob, ImageJobError, ImageJobKind};
-use crate::services::blk::{DiskImage, SharedDisk};
+use crate::services::blk::{DiskImage, Milestone, SharedDisk};
 use crate::shared::config::{BackendConfig, DiskConfig, Format, Limits};
 use crate::supervisor::backend::SupervisedBackend;
 use crate::supervisor::stop::StoppableLock;
@@ -50,6 +50,8 @@ pub struct SupervisedDisk {
     /// Whether a change is under way. The status reads this flag, since trying the lock could make a real change
     /// fail as busy.
     is_changing: AtomicBool,
+    /// What a backup under way has set aside.
+    pub(super) set_aside_bytes: AtomicU64,
 }
 
 /// The exclusive right to change a [`SupervisedDisk`].
@@ -79,6 +81,7 @@ impl SupervisedDisk {
             loss_is_marked: Mutex::default(),
             changing: StoppableLock::default(),
             is_changing: AtomicBool::new(false),
+            set_aside_bytes: AtomicU64::new(0),
         }))
     }
 
@@ -97,6 +100,24 @@ impl SupervisedDisk {
 
     pub(super) fn is_changing(&self) -> bool {
         self.is_changing.load(SeqCst)
+    }
+
+    /// Whether chunks are still to come from a backup. Once none is, this tells the tender.
+    pub(super) fn is_arriving(&self) -> bool {
+        let arrivals = self.image.arrivals.as_ref().filter(|_| self.state.is_arriving.is_set());
+        if arrivals.is_some_and(|map| map.has_reached(Milestone::Whole)) {
+            self.state.is_arriving.set(false);
+        }
+        self.state.is_arriving.is_set()
+    }
+
+    pub(super) fn refuse_while_restoring(&self) -> Result<(), ChangeError> {
+        if self.is_arriving() { Err(ChangeError::Restoring) } else { Ok(()) }
+    }
+
+    /// The most that the image's file can come to have without a growth.
+    pub(super) fn most_file_bytes(&self) -> io::Result<u64> {
+        Ok(self.state.reach.get().max(self.image.lengths()?[0]))
     }
 
     /// Wakes the tender, and returns whether it has made the condition true in time.
@@ -171,6 +192,11 @@ impl SupervisedDisk {
                 return Err(error);
             }
             tracing::warn!("the image's spare clusters were not freed: {}", describe(&error));
+        }
+        if let Some(map) = &self.image.changes {
+            // If this fails the map stays open, and so counts only until the host boots again.
+            let _ =
+                self.image.error_check_fd.sync_all().and_then(|()| map.close(&self.image.locked));
         }
         Ok(())
     }

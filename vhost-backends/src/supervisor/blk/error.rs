@@ -34,6 +34,12 @@ pub enum ChangeError {
         "cannot record that it is raw; pass --format raw, or a --state-dir that can be written"
     )]
     Unmarked(#[source] io::Error),
+    #[error("it is still being restored")]
+    Restoring,
+    #[error("its file is larger than 16 TiB")]
+    TooLarge,
+    #[error("it still needs its backing files")]
+    NotFlat,
     #[error("it was cancelled")]
     Cancelled,
     #[error(transparent)]

@@ -34,6 +34,7 @@ pub fn resize(disk: &SupervisedDisk, bytes: u64) -> Result<(), ChangeError> {
         image.grow(config, bytes.max(state.bytes.get()))?;
         state.epoch.add(1);
     } else {
+        disk.refuse_while_restoring()?;
         let mut grown = grow_layers(disk, bytes);
         for _ in 1..GROWTH_TRIES {
             if matches!(grown, Err(ChangeError::TooSlow))

@@ -63,6 +63,13 @@ pub fn acknowledge_loss(
     for _ in ["tender", "standby"] {
         restart_tender().map_err(ChangeError::Restart)?;
     }
+    // The lost writes have changed the image unrecorded, and may have been those of a flattening.
+    if let Some(map) = &image.changes {
+        map.discard(state);
+    }
+    if !state.is_flat.is_set() {
+        state.flattened.set(0u64);
+    }
     *is_marked = false;
     image.marks(config)?.clear(Mark::LostWrites)?;
     if writeback::has_failed(&image.error_check_fd) {

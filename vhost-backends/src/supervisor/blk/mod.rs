@@ -1,8 +1,11 @@
 //! The supervisor's part of a disk: opening, growing, copying and watching its image.
 
+mod backup;
 mod disk;
 mod error;
+mod flatten;
 mod growth;
+mod instant;
 mod integrity;
 mod open;
 mod snapshot;
@@ -10,8 +13,10 @@ mod status;
 
 use std::time::Duration;
 
+pub use self::backup::serve_backup;
 pub use self::disk::SupervisedDisk;
 pub use self::error::ChangeError;
+pub use self::flatten::flatten;
 pub use self::growth::{resize, settle};
 pub use self::integrity::{acknowledge_loss, has_lost_writes};
 pub use self::open::open_layers;
@@ -20,7 +25,7 @@ pub use self::status::{flush_failed, state, status, upstream_status};
 
 const RECHECK: Duration = Duration::from_secs(1);
 
-/// Checks the image's path, its lost writes and orphaned holds, for ever. Runs on its own thread,
+/// Checks the image's path, its lost writes, its restore and orphaned holds, for ever. Runs on its own thread,
 /// since any call on the image may stall.
 pub fn watch(disk: &SupervisedDisk) {
     let shared = &disk.backend.shared;
@@ -28,6 +33,7 @@ pub fn watch(disk: &SupervisedDisk) {
         let seen = shared.announcements();
         integrity::check_path(disk);
         has_lost_writes(disk);
+        disk.is_arriving();
         growth::end_orphaned_growth(disk);
         shared.await_that(RECHECK, || shared.announcements() != seen);
     }

@@ -6,7 +6,7 @@ use bulkhead_host::writeback;
 use super::disk::image_job_of;
 use super::error::ChangeError;
 use crate::services::blk::image_job::ImageJobKind;
-use crate::services::blk::{DiskImage, Mark};
+use crate::services::blk::{Arrivals, DiskImage, Mark, Milestone};
 use crate::shared::config::{BackendConfig, DiskConfig};
 
 /// Checks the image's format, and grows a layered image to the configured size. Returns whether the
@@ -30,6 +30,10 @@ pub fn open_layers(
         if let Some(bytes) = config.bytes {
             image.check_size(bytes)?;
         }
+        let restore = config.restore.as_ref().filter(|_| is_unsettled(image));
+        let mut image = image.clone();
+        image.boot = restore.map_or(image.boot, |restore| restore.boot);
+        let image = &image;
         let open = |kind| image_job_of(backend, image, config.clone(), kind).run();
         let is_larger = || {
             let Ok(state) = image.state() else { return false };
@@ -52,6 +56,9 @@ pub fn open_layers(
             open(ImageJobKind::Check)?;
         }
         image.check_size(image.state()?.bytes.get())?;
+        if let Some(restore) = restore {
+            Arrivals::open(&restore.dir, true)?.reach(Milestone::Settled)?;
+        }
         // Clear a stale mark: the file may have been raw before it was converted in place.
         let _ = marks.clear(Mark::Raw);
     } else if config.format.is_none() && !config.read_only && !marks.has(Mark::Raw) {
@@ -61,4 +68,9 @@ pub fn open_layers(
         note_loss();
     }
     Ok(has_lost_writes)
+}
+
+/// Whether the image is being restored, and may still have the pending entries that its backup had.
+fn is_unsettled(image: &DiskImage) -> bool {
+    image.arrivals.as_ref().is_some_and(|map| !map.has_reached(Milestone::Settled))
 }

@@ -11,12 +11,13 @@ use rustix::io::Errno;
 
 use super::disk::SupervisedDisk;
 use super::error::ChangeError;
+use super::instant::{CopyBeforeWrite, begin_copy};
 use super::integrity::refuse_if_writes_lost;
-use crate::services::blk::COPY_CHUNKS;
 use crate::services::blk::image_job::ImageJobKind;
 use crate::supervisor::stop::Stopping;
 
 const LEAST_CHUNK_BITS: u32 = 18;
+const MOST_CHUNKS: u64 = 1 << 18;
 
 /// Copies the image to `path`. The copy has the image's format, key and backing files. It appears whole or not at all.
 /// Copying ends early once `is_wanted` returns false.
@@ -25,16 +26,12 @@ pub fn snapshot(
     path: &Path,
     is_wanted: &dyn Fn() -> bool,
 ) -> Result<(), ChangeError> {
-    let SupervisedDisk { backend, image, state, .. } = disk;
-    if disk.bypasses_tender() {
-        return Err(ChangeError::EngineWrites);
-    }
-    let _change = disk.begin_change()?;
+    let SupervisedDisk { backend, image, .. } = disk;
+    let _change = begin_copy(disk)?;
     let unwritable = |error| ChangeError::Copy(path.into(), error);
     if path.symlink_metadata().is_ok() {
         return Err(unwritable(Errno::EXIST.into()));
     }
-    refuse_if_writes_lost(disk)?;
     let check_wanted = || match (backend.shared.stop.is_set(), is_wanted()) {
         (true, _) => Err(Stopping.into()),
         (false, false) => Err(ChangeError::Cancelled),
@@ -43,7 +40,6 @@ pub fn snapshot(
     let staged = staging::stage(&path.with_file_name("")).map_err(unwritable)?;
     let file = Fd::from(staged.try_clone().map_err(unwritable)?);
     let copied = copy_before_writes(disk, &file, &check_wanted);
-    state.copy.asked.set(0u64);
     // Check again: if a page was lost and evicted before it was copied, the kernel has reported that
     // by now.
     refuse_if_writes_lost(disk)?;
@@ -70,18 +66,9 @@ fn copy_before_writes(
 ) -> Result<(), ChangeError> {
     let SupervisedDisk { image, config, state, .. } = disk;
     let copy = &state.copy;
-    let least = state.reach.get().max(image.lengths()?[0]) / COPY_CHUNKS;
+    let least = disk.most_file_bytes()? / MOST_CHUNKS;
     let bits = (u64::BITS - least.leading_zeros()).max(LEAST_CHUNK_BITS);
-    copy.chunk_bits.set(bits);
-    copy.wanted.clear();
-    copy.copied.clear();
-    let asked = clock::now();
-    copy.asked.set_time(asked);
-    // The tender withdraws the request when a write has waited too long.
-    let is_abandoned = || copy.asked.time() != asked;
-    if !disk.await_tender(|| copy.frozen.time() == asked || is_abandoned()) || is_abandoned() {
-        return Err(ChangeError::NotQuiet);
-    }
+    let instant = CopyBeforeWrite::begin(disk, bits)?;
     let from = image.reopen_cached(false)?.file;
     let len = image.lengths()?[0];
     to.set_len(len)?;
@@ -99,24 +86,23 @@ fn copy_before_writes(
         copy.copied.insert(chunk);
         Ok(())
     };
-    let chunks = len.div_ceil(1 << bits).min(COPY_CHUNKS);
+    let chunks = len.div_ceil(1 << bits);
     let mut chunk = 0;
     let mut wanted_count = None;
-    while chunk < chunks && !is_abandoned() {
+    while chunk < chunks {
+        instant.check()?;
         check_wanted()?;
         if wanted_count.replace(copy.wanted_count.get()) != wanted_count {
-            copy.wanted.drain().try_for_each(&mut copy_chunk)?;
+            copy.wanted.drain(copy.chunks.get()).try_for_each(&mut copy_chunk)?;
         }
         // Skip holes. The tender lets no write reach a chunk that is not copied yet, so such a chunk's holes are as
         // they were at the start.
         let first_with_data = (staging::next_data(&from, chunk << bits)? >> bits).min(chunks);
-        for hole in chunk..first_with_data {
-            copy.copied.insert(hole);
-        }
+        copy.copied.insert_all(chunk..first_with_data);
         if first_with_data < chunks {
             copy_chunk(first_with_data)?;
         }
         chunk = first_with_data + 1;
     }
-    if is_abandoned() { Err(ChangeError::TooSlow) } else { Ok(()) }
+    instant.check()
 }

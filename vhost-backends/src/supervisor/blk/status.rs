@@ -1,5 +1,7 @@
 //! A disk's part of the status.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use virtio_bindings::virtio_blk::VIRTIO_BLK_F_RO;
 
 use super::disk::SupervisedDisk;
@@ -7,11 +9,12 @@ use crate::handles::BackendHandles;
 use crate::shared::config::{Cache, ServiceConfig};
 use crate::shared::control::{DiskStatus, State};
 
-/// The backend's state. The tender reports `DiskFull` whether it holds a write for lack of room or for a missing
-/// file, so this function tells the two apart.
+/// The backend's state. The tender reports `DiskFull` whether it holds a request for lack of room, for a missing
+/// file or for a chunk of a backup, so this function tells them apart.
 pub fn state(disk: &SupervisedDisk) -> State {
     match disk.backend.shared.state() {
         State::Serving | State::DiskFull if disk.state.displaced.is_set() => State::FileMissing,
+        State::DiskFull if disk.state.awaits_chunks.is_set() => State::Fetching,
         state => state,
     }
 }
@@ -23,6 +26,7 @@ pub fn flush_failed(disk: &SupervisedDisk) -> bool {
 
 pub fn status(disk: &SupervisedDisk) -> DiskStatus {
     let SupervisedDisk { image, config, state, .. } = disk;
+    let (flatten, flattened_bytes) = super::flatten::progress(disk);
     DiskStatus {
         image: config.image.clone(),
         bytes: state.bytes.get(),
@@ -33,11 +37,14 @@ pub fn status(disk: &SupervisedDisk) -> DiskStatus {
         flush_failed: state.flush_failed.is_set(),
         host_errors: state.host_errors.get(),
         format: Some(config.format()),
-        backing: config.backing.clone(),
+        backing: if state.is_flat.is_set() { Vec::new() } else { config.backing.clone() },
         encrypted: config.key_file.is_some(),
         limits: state.limits(),
         busy: disk.is_changing(),
         image_error: state.image_errors.last(),
+        set_aside_bytes: disk.set_aside_bytes.load(SeqCst),
+        flatten,
+        flattened_bytes,
     }
 }
 
@@ -60,5 +67,8 @@ pub fn upstream_status(handles: &BackendHandles) -> Option<DiskStatus> {
         limits: Default::default(),
         busy: false,
         image_error: None,
+        set_aside_bytes: 0,
+        flatten: None,
+        flattened_bytes: 0,
     })
 }

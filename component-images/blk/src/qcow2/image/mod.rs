@@ -9,13 +9,13 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::mem::offset_of;
 
-use bulkhead_abi::blk::{BootId, Format, Layer, Op, SECTOR_BYTES};
+use bulkhead_abi::blk::{BootId, Layer, Op, SECTOR_BYTES};
 use zerocopy::IntoBytes;
 
 use self::audit::{Audit, Findings};
 use self::references::pieces;
 use super::allocator::unclaimed_pool;
-use super::header::{Fields, Header, MAX_L1_ENTRIES, MAX_REFCOUNT_TABLE_BYTES};
+use super::header::{Beneath, Fields, Header, MAX_L1_ENTRIES, MAX_REFCOUNT_TABLE_BYTES};
 use super::{log, refcounts};
 use crate::error::{Error, Result, ensure};
 use crate::host::Host;
@@ -34,23 +34,24 @@ pub struct Image<'a> {
     own_clusters: u64,
     retained_bytes: u64,
     findings: Findings,
-    /// If set, leaked clusters are not freed and the file is not checked again, since the image is in use or the host's
-    /// disk is full.
+    /// If set, leaked clusters are not freed and the file is not checked again, since the image is in use or still
+    /// arriving, or the host's disk is full.
     keeps_leaks: bool,
 }
 
 impl<'a> Image<'a> {
+    /// Reads the header. Either [`Self::check_tables`] or [`Self::keep_leaks`] must follow.
     pub async fn open(
         host: &'a Host,
         index: usize,
         layer: &Layer,
-        below: Option<Format>,
+        beneath: Beneath,
         is_writable: bool,
     ) -> Result<Self> {
-        let header = Header::read(host, index, below, is_writable).await?;
+        let header = Header::read(host, index, beneath, is_writable).await?;
         let file_bytes = layer.file_bytes;
         ensure(file_bytes >> header.cluster_bits < MAX_CLUSTERS, Error::TooLarge)?;
-        let mut image = Self {
+        Ok(Self {
             host,
             index,
             file_bytes,
@@ -60,14 +61,20 @@ impl<'a> Image<'a> {
             retained_bytes: 0,
             findings: Findings::default(),
             keeps_leaks: false,
-        };
-        image.check(if is_writable { Audit::Compare } else { Audit::Skip }).await?;
-        Ok(image)
+        })
+    }
+
+    pub async fn check_tables(&mut self, is_writable: bool) -> Result<()> {
+        self.check(if is_writable { Audit::Compare } else { Audit::Skip }).await
+    }
+
+    pub async fn forget_backing(&mut self) -> Result<()> {
+        self.header.forget_backing(self.host).await
     }
 
     /// Opens the first layer of an image that is being served. Only its header is read.
-    pub async fn resume(host: &'a Host, layer: &Layer, below: Option<Format>) -> Result<Self> {
-        let header = Header::read(host, 0, below, true).await?;
+    pub async fn resume(host: &'a Host, layer: &Layer, beneath: Beneath) -> Result<Self> {
+        let header = Header::read(host, 0, beneath, true).await?;
         let file_end = layer.file_bytes.div_ceil(1 << header.cluster_bits);
         // A pool's unclaimed clusters are zeros, so allocation can go on there. If there are none, it starts at the
         // file's end, since a fault may have left any bytes before that.
@@ -115,7 +122,11 @@ impl<'a> Image<'a> {
         }
         self.header.close_log(self.host).await?;
         self.host.flush().await?;
-        if entries.is_empty() { Ok(()) } else { self.check(Audit::Compare).await }
+        if entries.is_empty() || self.keeps_leaks {
+            Ok(())
+        } else {
+            self.check(Audit::Compare).await
+        }
     }
 
     /// Leaves leaked clusters as they are. Those at the file's end may not be zeros, so allocation

@@ -24,7 +24,7 @@ State::FileMissing => Err((
     "FileMissing",
     "its file has been removed, renamed or replaced, and writes are held; put it back, or save the data with a snapshot".into(),
 )),
-State::Serving | State::Fencing | State::Isolating => Ok(()),
+State::Serving | State::Fencing | State::Isolating | State::Fetching => Ok(()),
         State::Restoring if backend.generation > 0 => Ok(()),
         State::Restoring => Err(("Starting", "the domain is attaching its data".into())),
         State::Down => Err((

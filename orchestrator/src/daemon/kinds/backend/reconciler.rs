@@ -146,10 +146,8 @@ impl Blocked {
 pub struct Conditions {
     pub ready: Result<(), Unmet>,
     pub up_to_date: Result<(), Unmet>,
-    /// Only for a network that has an uplink.
-    pub uplinked: Option<Result<(), Unmet>>,
-    /// Only for a network with NAT.
-    pub has_resolvers: Option<Result<(), Unmet>>,
+    /// Those that only some objects of a kind have.
+    pub others: Vec<(ConditionType, Result<(), Unmet>)>,
 }
 
 /// When a kind wants to look at its running backend again.
@@ -371,7 +369,7 @@ pub fn report<'d>(
     } else {
         Err(("Attached", "the change takes effect once no VMM is attached".into()))
     };
-    let mut conditions = Conditions { ready, up_to_date, uplinked: None, has_resolvers: None };
+    let mut conditions = Conditions { ready, up_to_date, others: Vec::new() };
     let own = owner.status(status, &mut conditions);
     let component = owner.settings().component.clone();
 
@@ -392,8 +390,7 @@ pub fn report<'d>(
         (ConditionType::Ready, conditions.ready),
         (ConditionType::UpToDate, conditions.up_to_date),
     ];
-    list.extend(conditions.uplinked.map(|uplinked| (ConditionType::Uplinked, uplinked)));
-    list.extend(conditions.has_resolvers.map(|state| (ConditionType::HasResolvers, state)));
+    list.extend(conditions.others);
     pass.report(&pass.common(phase, &list), &own)?;
     Ok(())
 }
@@ -404,7 +401,7 @@ fn handle_of(pass: &Pass) -> BackendHandle {
 
 fn was_serving(pass: &Pass) -> bool {
     // A backend in any of these states answers its tenant's reads.
-    let is_degraded = ["WritesLost", "DiskFull", "FileMissing", "Error"]
+    let is_degraded = ["WritesLost", "DiskFull", "FileMissing", "Error", "RepositoryUnavailable"]
         .contains(&pass.object.unready_reason().as_str())
         && pass.object.phase() == Some(Phase::Degraded);
     (pass.object.has_condition(ConditionType::Ready) || is_degraded) && !pass.timers.is_stopping()

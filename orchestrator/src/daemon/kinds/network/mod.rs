@@ -18,7 +18,8 @@ use bulkhead_backends::config::{
 };
 use bulkhead_backends::control::Status;
 use bulkhead_proto::{
-    Invalid, Key, MachineSpec, Member, NetworkSpec, NetworkStatus, Object, Phase, quantity,
+    ConditionType, Invalid, Key, MachineSpec, Member, NetworkSpec, NetworkStatus, Object, Phase,
+    quantity,
 };
 use bulkhead_vmms::machine::{Interface, Runner, Vmm, switch_tap};
 
@@ -234,15 +235,17 @@ impl<'d> BackendOwner<'d> for NetworkPass<'_, 'd> {
         };
         // The error names the host's devices, so it moves to a field that tenants cannot see.
         let mut uplink_error = String::new();
-        conditions.uplinked = self.uplinked.take();
-        if let Some(Err((uplink::FAILED, message))) = &mut conditions.uplinked {
+        let mut uplinked = self.uplinked.take();
+        if let Some(Err((uplink::FAILED, message))) = &mut uplinked {
             let public = "it could not be set up; the operator can see why in status.uplinkError";
             uplink_error = std::mem::replace(message, public.into());
         }
-        conditions.has_resolvers = plan::is_nat(&self.spec).then(|| {
+        conditions.others.extend(uplinked.map(|state| (ConditionType::Uplinked, state)));
+        let has_resolvers = plan::is_nat(&self.spec).then(|| {
             let has_any = !self.plan.resolvers(&self.spec).is_empty();
             has_any.then_some(()).ok_or(("NoResolver", nat_checks::NO_RESOLVER.into()))
         });
+        conditions.others.extend(has_resolvers.map(|state| (ConditionType::HasResolvers, state)));
         NetworkStatus {
             uplink_error,
             mac_prefix: plan::mac_text(self.plan.mac_prefix),

@@ -6,17 +6,94 @@ use std::path::Path;
 use bulkhead_abi::blk::{Format, MAX_LAYERS, SECTOR_BYTES};
 use bulkhead_backends::config::SocketConfig;
 use bulkhead_proto::{
-    ImageSpec, ImageStatus, Invalid, Object, Socket, Source, VolumeSnapshotSpec, VolumeSpec,
-    VolumeStatus, quantity,
+    ImageSpec, ImageStatus, Invalid, Key, Object, Restore, Socket, Source, VolumeSnapshotSpec,
+    VolumeSpec, VolumeStatus, quantity,
 };
+use prost::Message;
 
 use crate::daemon::context::Daemon;
-use crate::daemon::disks;
 use crate::daemon::kinds::backend::admission::check_scheduling;
 use crate::daemon::kinds::backend::engine::EngineSpec;
+use crate::daemon::kinds::backup::stored::find_restore;
 use crate::daemon::kinds::controller::{Admission, check_file};
 use crate::daemon::kinds::host_paths::check_not_deletable;
+use crate::daemon::store::StoreState;
+use crate::daemon::{disks, origin};
 use crate::settings;
+
+/// Gives a volume that is restored from a backup its size, and one that the store has lost its layout.
+pub fn complete(
+    daemon: &Daemon,
+    state: &StoreState,
+    new: &mut Object,
+    old: Option<&Object>,
+) -> Result<(), Invalid> {
+    let (key, mut spec) = (new.key(), new.spec::<VolumeSpec>());
+    let mut size = old.map(|old| old.spec::<VolumeSpec>().size);
+    if old.is_none()
+        && spec.host_path.is_empty()
+        && let Some((had, layout)) = origin::lost_volume(&daemon.layout.volume_file(&key))
+    {
+        new.status = VolumeStatus { layout: Some(layout), ..Default::default() }.encode_to_vec();
+        size = Some(had);
+    }
+    if let Some(source) = spec.source.as_ref().filter(|source| !source.backup.is_empty())
+        && spec.size.is_empty()
+    {
+        spec.size = match size {
+            Some(size) => size,
+            None => {
+                let restore = find_restore(state, &key, source)
+                    .map_err(|problem| Invalid::new("spec.source", problem))?;
+                quantity::format(restore.volume.unwrap_or_default().least_size())
+            }
+        };
+        new.spec = spec.encode_to_vec();
+    }
+    Ok(())
+}
+
+pub fn check_source_is_one(field: &str, source: &Source) -> Result<(), Invalid> {
+    match [&source.image, &source.snapshot, &source.backup]
+        .iter()
+        .filter(|name| !name.is_empty())
+        .count()
+    {
+        1 if source.volume.is_empty() || !source.backup.is_empty() => Ok(()),
+        1 => Err(Invalid::new(format!("{field}.volume"), "can only go with a backup")),
+        _ => Err(Invalid::new(field, "must name either an image, a snapshot or a backup")),
+    }
+}
+
+/// Finds what a volume with this spec gets from a backup, if it can be served from that.
+pub fn check_restore(
+    state: &StoreState,
+    key: &Key,
+    spec: &VolumeSpec,
+    source: &Source,
+    by_tenant: bool,
+) -> Result<Restore, String> {
+    let restore = find_restore(state, key, source)?;
+    let stored = restore.volume.clone().unwrap_or_default();
+    let problem = match spec.encryption.is_some() {
+        _ if stored.operators && by_tenant => {
+            "is of a volume that only the operator may copy".into()
+        }
+        false if stored.encrypted => {
+            "is encrypted, so the volume needs its key as spec.encryption".into()
+        }
+        true if !stored.encrypted => "is not encrypted, so the volume cannot be".into(),
+        _ if stored.bytes > quantity::bytes(&spec.size) => {
+            format!("has {}, which is more than spec.size", quantity::format(stored.bytes))
+        }
+        _ if !spec.engine.is_empty() => {
+            "cannot be restored under an engine; set that afterwards".into()
+        }
+        _ if spec.read_only => "cannot be restored read-only; set that afterwards".into(),
+        _ => return Ok(restore),
+    };
+    Err(format!("{} {problem}", disks::source_key(&key.namespace, source)))
+}
 
 pub fn check(
     admission @ Admission { daemon, state, key, new, old, .. }: &Admission,
@@ -122,16 +199,35 @@ fn check_layers(
     spec: &VolumeSpec,
     old: Option<&VolumeSpec>,
 ) -> Result<(), Invalid> {
-    let format = disks::format_of(spec);
+    let has_layout = admission.new.status::<VolumeStatus>().layout.is_some();
+    let is_restoring = disks::is_being_restored(admission.new);
+    let format = disks::format_of(&disks::present_spec(admission.new));
     let is_ours = spec.host_path.is_empty();
     // The format, the source and the use of encryption cannot change, or a guest's data could be read as an image's
-    // header.
+    // header. A volume with a layout no longer goes by the first two, so they may be left out.
     let layout = |spec: &VolumeSpec| {
         (disks::format_of(spec), spec.source.clone(), spec.encryption.is_some())
     };
+    let changes = |old: &VolumeSpec| match spec.source {
+        None if has_layout && (spec.format.is_empty() || spec.format == old.format) => {
+            old.encryption.is_some() != spec.encryption.is_some()
+        }
+        _ => layout(old) != layout(spec),
+    };
     let (field, problem) = match format {
-        _ if is_ours && old.is_some_and(|old| layout(old) != layout(spec)) => {
+        _ if is_ours && old.is_some_and(changes) => {
             ("spec.format", "cannot change, and nor can the source or whether it is encrypted")
+        }
+        _ if is_restoring && (spec.read_only || !spec.engine.is_empty()) => {
+            ("spec", "can have readOnly or an engine once the volume has been restored")
+        }
+        _ if spec.source.as_ref().is_some_and(|source| !source.backup.is_empty())
+            && (!is_ours || !spec.format.is_empty()) =>
+        {
+            (
+                "spec.source",
+                "makes a file in the backup's format, so it cannot go with a hostPath or a format",
+            )
         }
         _ if spec.source.is_some() && (!is_ours || spec.format == "raw") => (
             "spec.source",
@@ -157,8 +253,9 @@ fn check_layers(
                     "a regular file",
                 )?;
             }
-            let problem =
-                spec.source.as_ref().and_then(|source| source_problem(admission, spec, source));
+            let source = spec.source.as_ref().filter(|_| !has_layout);
+            source.map_or(Ok(()), |source| check_source_is_one("spec.source", source))?;
+            let problem = source.and_then(|source| source_problem(admission, spec, source));
             return problem.map_or(Ok(()), |problem| Err(Invalid::new("spec.source", problem)));
         }
     };
@@ -166,17 +263,20 @@ fn check_layers(
 }
 
 fn source_problem(
-    Admission { daemon, state, key, .. }: &Admission,
+    Admission { daemon, state, key, by_tenant, .. }: &Admission,
     spec: &VolumeSpec,
     source: &Source,
 ) -> Option<String> {
-    if source.image.is_empty() == source.snapshot.is_empty() {
-        return Some("must name either an image or a snapshot".into());
+    if !source.backup.is_empty() {
+        return check_restore(state, key, spec, source, *by_tenant).err();
     }
     let base_key = disks::source_key(&key.namespace, source);
     let base = state.get(&base_key)?;
     let size = if source.image.is_empty() {
         let snapshot: VolumeSnapshotSpec = base.spec();
+        if snapshot.size.is_empty() {
+            return Some(format!("{base_key} has yet to be taken"));
+        }
         if snapshot.temporary {
             return Some(format!("{base_key} goes when its export ends"));
         }
@@ -195,6 +295,7 @@ fn source_problem(
         return Some(format!("{base_key} has {size}, which is more than spec.size"));
     }
     let depth = disks::backing(daemon, state, &key.namespace, Some(source), &[]).len();
-    (depth >= MAX_LAYERS)
-        .then(|| format!("{base_key} has {depth} layers already; export it, and import that"))
+    (depth >= MAX_LAYERS).then(|| {
+        format!("{base_key} has {depth} layers already; flatten its volume, and take another")
+    })
 }

@@ -9,6 +9,7 @@ use bulkhead_backends::config::{BackingFile, Format};
 use bulkhead_host::{describe, staging};
 use bulkhead_proto::{Object, VolumeSpec, quantity};
 
+use super::work_dir::WorkDir;
 use crate::daemon::conditions::Unmet;
 use crate::daemon::context::Daemon;
 use crate::daemon::origin::{self, Ownership};
@@ -20,10 +21,10 @@ use crate::daemon::{disks, steps};
 pub fn provide(
     daemon: &Daemon,
     volume: &Object,
+    spec: &VolumeSpec,
     has_served: bool,
     base: Option<&BackingFile>,
 ) -> io::Result<Result<(), Unmet>> {
-    let spec = volume.spec::<VolumeSpec>();
     let path = daemon.layout.volume_file(&volume.key());
     disks::take_incoming(daemon, volume, &path)?;
     if !path.try_exists()? {
@@ -32,12 +33,12 @@ pub fn provide(
                 format!("{} has vanished; restore it, or delete the volume", path.display());
             return Ok(Err(("FileMissing", message)));
         }
-        if let Err(error) = disks::create(&path, &spec, base) {
+        if let Err(error) = disks::create(&path, spec, base) {
             return Ok(Err(("CannotCreate", describe(&error))));
         }
         steps::done();
     }
-    if disks::format_of(&spec) == Format::Raw
+    if disks::format_of(spec) == Format::Raw
         && let Err(error) = extend(&path, quantity::bytes(&spec.size))
         // A volume that has served must start even if it cannot grow.
         && !has_served
@@ -67,5 +68,6 @@ pub fn remove(daemon: &Daemon, volume: &Object) -> io::Result<()> {
         }
         unless_missing(fs::remove_file(&path))?;
     }
+    WorkDir::of(daemon, &volume.key()).remove()?;
     origin::release(volume, &path)
 }

@@ -2,6 +2,10 @@
 
 mod admission;
 mod file;
+mod flatten;
+mod restore;
+pub mod rollback;
+pub mod work_dir;
 
 use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
@@ -16,9 +20,15 @@ use bulkhead_backends::config::{
 use bulkhead_backends::control::{self, ControlError, DiskStatus, Request, Status};
 use bulkhead_backends::{Content, Mark, Marks};
 use bulkhead_host::describe;
-use bulkhead_proto::{Invalid, Key, Kind, Object, Phase, VolumeSpec, VolumeStatus, quantity};
+use bulkhead_proto::{
+    ConditionType, Invalid, Key, Kind, Object, Phase, VolumeLayout, VolumeSpec, VolumeStatus,
+    quantity,
+};
+use bulkhead_repository::FetchStatus;
 use prost::Message;
 
+pub use self::admission::{check_restore, check_source_is_one};
+use self::work_dir::WorkDir;
 use super::backend::engine::EngineSpec;
 use super::backend::handle::{self, BackendHandle, NO_ANSWER, find_tenders};
 use super::backend::legacy;
@@ -28,8 +38,10 @@ use super::controller::{Admission, Controller};
 use crate::daemon::conditions::Unmet;
 use crate::daemon::context::Daemon;
 use crate::daemon::disks;
+use crate::daemon::fetcher::Fetcher;
 use crate::daemon::origin::{self, Ownership};
 use crate::daemon::pass::{Next, Pass, ReconcileError};
+use crate::daemon::run_dir::unless_missing;
 use crate::daemon::store::StoreState;
 use crate::daemon::timers::{HEARTBEAT, IDLE_HEARTBEAT};
 
@@ -39,20 +51,47 @@ const CANNOT_GROW: &str = "CannotGrow";
 const GROWTH_RETRY: Duration = Duration::from_secs(20);
 /// How long a pass waits for a resize. After that it reports, and the backend goes on growing the volume.
 const GROWTH_WAIT: Duration = Duration::from_secs(10);
+/// The file in the run directory that records which chunks have changed since each backup.
+const CHANGE_MAP: &str = "changes";
+/// What a volume holds for a while is counted in such steps, so that its status does not change with every chunk.
+const HELD_STEP_BYTES: u64 = 64 << 20;
 pub const PORT: &str = "port";
 
 /// The controller of volumes.
 pub struct Volumes;
 
 impl Controller for Volumes {
+    fn complete(
+        &self,
+        daemon: &Daemon,
+        state: &StoreState,
+        new: &mut Object,
+        old: Option<&Object>,
+    ) -> Result<(), Invalid> {
+        admission::complete(daemon, state, new, old)
+    }
+
     fn reconcile(&self, pass: &mut Pass) -> Next {
-        let mut volume = VolumePass::of(pass);
+        let mut volume = VolumePass::of(pass)?;
         volume.is_probed = volume.is_probed || volume.keep_raw().is_ok();
-        reconciler::reconcile(&mut volume)
+        volume.fetch()?;
+        if let Some(delay) = volume.roll_back()? {
+            return Ok(Some(delay));
+        }
+        let next = reconciler::reconcile(&mut volume)?;
+        volume.after_backend(next)
     }
 
     fn finalize(&self, pass: &mut Pass) -> Next {
-        reconciler::finalize(&mut VolumePass::of(pass))
+        // A rollback notices the deletion, ends, and queues another pass.
+        if pass.daemon.busy.is_busy(&pass.key) {
+            return Ok(Some(HEARTBEAT));
+        }
+        let mut volume = VolumePass::of(pass)?;
+        // A VMM that is still attached needs its chunks.
+        let _ = volume.fetch();
+        volume.end_start_that_waits();
+        reconciler::finalize(&mut volume)
     }
 
     fn admit(&self, admission: &Admission) -> Result<(), Invalid> {
@@ -89,9 +128,17 @@ pub fn check_free(state: &StoreState, volume: &Key, user: &Key) -> Result<(), St
 /// One pass over a volume.
 struct VolumePass<'a, 'b> {
     pass: &'a mut Pass<'b>,
+    /// The spec, with the format and the source of the layout.
     spec: VolumeSpec,
+    layout: Option<VolumeLayout>,
     settings: CommonSettings,
     backend: BackendHandle,
+    work: WorkDir,
+    fetcher: Fetcher,
+    /// Only while chunks have yet to arrive from a backup.
+    fetched: Option<FetchStatus>,
+    /// Why a volume that is to be flattened is not flat yet.
+    flattening: Option<Unmet>,
     /// Why the volume does not have the size of its spec yet.
     resize_pending: Option<Unmet>,
     /// Whether the host has lost writes to the volume. The file has a mark for that, but the status records it too, in
@@ -102,23 +149,69 @@ struct VolumePass<'a, 'b> {
 }
 
 impl<'a, 'b> VolumePass<'a, 'b> {
-    fn of(pass: &'a mut Pass<'b>) -> Self {
-        let spec: VolumeSpec = pass.object.spec();
-        Self {
+    fn of(pass: &'a mut Pass<'b>) -> io::Result<Self> {
+        let Pass { daemon, key, object, .. } = &*pass;
+        rollback::move_into_place(daemon, key)?;
+        let layout = origin::own_layout(object, &daemon.layout.volume_file(key))?;
+        let spec = disks::with_layout(object.spec(), layout.clone());
+        let before: VolumeStatus = object.status();
+        let has_same_file =
+            before.layout.unwrap_or_default().id == layout.clone().unwrap_or_default().id;
+        let backend = BackendHandle::of(daemon, key);
+        Ok(Self {
             settings: CommonSettings::new(
-                &pass.key,
+                key,
                 SERVICE,
                 &spec.isolation,
                 &spec.recovery,
                 &spec.scheduling,
             ),
-            backend: BackendHandle::of(pass.daemon, &pass.key),
+            work: WorkDir::of(daemon, key),
+            fetcher: Fetcher::of(&backend.run_dir),
+            backend,
+            fetched: None,
+            flattening: None,
             resize_pending: None,
-            has_lost_writes: pass.object.status::<VolumeStatus>().writes_lost,
-            is_probed: pass.object.status::<VolumeStatus>().probed,
+            has_lost_writes: before.writes_lost && has_same_file,
+            is_probed: before.probed,
             spec,
+            layout,
             pass,
+        })
+    }
+
+    fn take_layout(&mut self, layout: VolumeLayout) {
+        self.layout = Some(layout);
+        self.spec = disks::with_layout(self.pass.object.spec(), self.layout.clone());
+    }
+
+    /// Records another layout for the same file.
+    fn set_layout(&mut self, layout: VolumeLayout) -> io::Result<()> {
+        let file = self.file();
+        self.check_files().map_err(|(_, message)| io::Error::other(message))?;
+        origin::set_layout(self.pass.daemon, &self.pass.object, &file, &layout, &file)?;
+        self.take_layout(layout);
+        Ok(())
+    }
+
+    /// Ends a pass of a volume that has a work directory, and returns when the next is due.
+    fn after_backend(&mut self, next: Option<Duration>) -> Next {
+        if !self.work.exists() || self.pass.object.unready_reason() == origin::FOREIGN {
+            return Ok(next);
         }
+        // A backend does not answer until the headers of its files have arrived.
+        if self.pass.object.phase() == Some(Phase::Pending)
+            && let Err(why) = self.check_fetching()
+        {
+            reconciler::report(self, Phase::Pending, Err(why), None)?;
+        }
+        let reported = self.pass.object.status::<VolumeStatus>().layout;
+        if reported == self.layout {
+            self.pass.daemon.busy.unless_busy(&self.pass.key, || {
+                self.work.sweep(&self.pass.object, reported.as_ref())
+            });
+        }
+        Ok(next.map(|next| next.min(HEARTBEAT / 5)))
     }
 
     fn file(&self) -> PathBuf {
@@ -213,6 +306,9 @@ impl<'a, 'b> VolumePass<'a, 'b> {
     }
 
     fn backing(&self) -> Vec<BackingFile> {
+        if let Some(layout) = self.layout.as_ref().filter(|layout| layout.restore.is_some()) {
+            return self.work.lower_files(layout);
+        }
         let (Pass { daemon, key, .. }, spec) = (&*self.pass, &self.spec);
         daemon.store.read(|state| {
             disks::backing(daemon, state, &key.namespace, spec.source.as_ref(), &spec.backing)
@@ -298,7 +394,9 @@ impl<'a, 'b> VolumePass<'a, 'b> {
         let spec = &self.spec;
         let format = disks::format_of(spec);
         // Only the first start sets the size: a volume that has served must start even if it cannot grow.
-        let takes_size = !self.has_served() && format != Format::Raw && spec.host_path.is_empty();
+        // A restored one cannot grow while it is being filled in, so it does that first.
+        let is_new = !self.has_served() || self.fetched.is_some();
+        let takes_size = is_new && format != Format::Raw && spec.host_path.is_empty();
         DiskConfig {
             backing: self.backing(),
             key_file: spec.encryption.as_ref().map(|key| key.key_file.clone().into()),
@@ -312,6 +410,9 @@ impl<'a, 'b> VolumePass<'a, 'b> {
             serial: format!("{:.SERIAL_BYTES$}", self.pass.key.name),
             keeps_headroom: self.keeps_headroom(),
             state_dir: Some(self.pass.daemon.layout.root.clone()),
+            change_map: Some(self.backend.run_dir.path(CHANGE_MAP)),
+            restore: self.restore_config(),
+            is_flat: self.is_flat(),
             ..DiskConfig::new(self.file(), self.names_format().then_some(format))
         }
     }
@@ -336,14 +437,30 @@ impl<'a, 'b> VolumePass<'a, 'b> {
 
     /// The value of `status.held`. It stays `before` while the file is not the volume's own, or is
     /// not at its path.
-    fn held(&self, ready: &Result<(), Unmet>, size: &str, before: String) -> String {
+    fn held(
+        &self,
+        ready: &Result<(), Unmet>,
+        size: &str,
+        set_aside_bytes: u64,
+        before: String,
+    ) -> String {
         let is_away = matches!(ready, Err((origin::FOREIGN | origin::REPLACED | "FileMissing", _)))
             || !self.file().exists();
         if is_away || !self.spec.host_path.is_empty() {
             before
         } else {
             let size = if size.is_empty() { &self.spec.size } else { size };
-            disks::held_by_volume(&self.file(), quantity::bytes(size))
+            let size = quantity::bytes(size);
+            let held = disks::held_by_volume(&self.file(), size);
+            let lower = self.layout.iter().flat_map(|layout| self.work.lower_files(layout));
+            match set_aside_bytes
+                + lower.map(|file| disks::allocated_bytes(&file.path)).sum::<u64>()
+            {
+                0 => held,
+                more => quantity::format(
+                    quantity::bytes(&held).max(size) + more.next_multiple_of(HELD_STEP_BYTES),
+                ),
+            }
         }
     }
 }
@@ -364,15 +481,13 @@ impl<'d> BackendOwner<'d> for VolumePass<'_, 'd> {
     }
 
     fn fixed_settings(&self) -> Vec<u8> {
-        let format = self.names_format().then(|| disks::format_of(&self.spec).to_string());
-        let layer = |file: BackingFile| bulkhead_proto::BackingFile {
-            path: file.path.display().to_string(),
-            format: file.format.to_string(),
-        };
+        // A file that Bulkhead has made changes its layout only together with its backend.
+        let is_named = self.names_format() && !self.spec.host_path.is_empty();
+        let format = is_named.then(|| disks::format_of(&self.spec).to_string());
         VolumeSpec {
             size: self.fixed_size().map(quantity::format).unwrap_or_default(),
             format: format.unwrap_or_default(),
-            backing: self.backing().into_iter().map(layer).collect(),
+            source: None,
             limits: None,
             isolation: String::new(),
             recovery: None,
@@ -397,15 +512,24 @@ impl<'d> BackendOwner<'d> for VolumePass<'_, 'd> {
                 format!("the host has lost writes to it, and that cannot be recorded: {error}");
             return Ok(Some(Blocked::failed(("WritesLost", message))));
         }
+        if let Err(why) = self.begin_restore()? {
+            return Ok(Some(Blocked::failed(why)));
+        }
         if !self.has_served()
+            && self.layout.is_none()
             && let Err(why) = disks::check_source(daemon, &self.pass.key, self.spec.source.as_ref())
         {
             return Ok(Some(Blocked { phase: Phase::Pending, why, retry: HEARTBEAT / 4 }));
         }
         let backing = self.backing();
         if self.spec.host_path.is_empty()
-            && let Err(why) =
-                file::provide(daemon, &self.pass.object, self.has_served(), backing.first())?
+            && let Err(why) = file::provide(
+                daemon,
+                &self.pass.object,
+                &self.spec,
+                self.has_served() || self.layout.is_some(),
+                backing.first(),
+            )?
         {
             return Ok(Some(Blocked::failed(why)));
         }
@@ -421,12 +545,17 @@ impl<'d> BackendOwner<'d> for VolumePass<'_, 'd> {
         // the corrected passphrase would not open it.
         if !self.has_served()
             && self.spec.host_path.is_empty()
+            && self.layout.is_none()
             && self.spec.encryption.is_some()
             && self.pass.object.phase() == Some(Phase::Failed)
             && let Some(base) = self.backing().first()
             && let Err(error) = disks::rekey_if_blank(&self.file(), &self.spec, base)
         {
             return Ok(Some(Blocked::failed(("CannotCreate", describe(&error)))));
+        }
+        // Anyone may have written to the operator's file while no backend had it.
+        if !self.spec.host_path.is_empty() {
+            unless_missing(std::fs::remove_file(self.backend.run_dir.path(CHANGE_MAP)))?;
         }
         self.pass.daemon.error_check_fds.watch(&self.pass.object, &self.file());
         Ok(None)
@@ -448,6 +577,9 @@ impl<'d> BackendOwner<'d> for VolumePass<'_, 'd> {
     fn follow_spec(&mut self, status: &mut Status) {
         self.watch_file(status);
         self.resize_pending = self.apply_limits_and_size(status);
+        if let Err(error) = self.flatten(status) {
+            self.flattening = Some((flatten::FLATTEN_FAILED, describe(&error)));
+        }
     }
 
     fn can_restart(&self, status: &Status) -> bool {
@@ -460,7 +592,16 @@ impl<'d> BackendOwner<'d> for VolumePass<'_, 'd> {
 
     fn maintain(&mut self, _: &Status, _: Option<&str>) -> io::Result<Result<(), Unmet>> {
         self.give_port_to_machine()?;
-        Ok(self.check_files())
+        Ok(self.check_files().and(self.check_fetching()))
+    }
+
+    /// A volume whose backup is damaged stays ready, so that its machine can start and save what is left.
+    fn phase(&self, ready: &Result<(), Unmet>) -> Phase {
+        match ready {
+            Ok(()) if self.damage().is_none() => Phase::Ready,
+            Err(("Starting", _)) => Phase::Pending,
+            _ => Phase::Degraded,
+        }
     }
 
     fn status(&mut self, backend: Option<&Status>, conditions: &mut Conditions) -> VolumeStatus {
@@ -472,14 +613,31 @@ impl<'d> BackendOwner<'d> for VolumePass<'_, 'd> {
         let size = disk.map_or(before.size, |disk| quantity::format(disk.bytes));
         let writes_lost = disk.map_or(self.has_lost_writes, |disk| disk.flush_failed);
         self.pass.saves_status_first |= writes_lost && !before.writes_lost;
+        let mut progress = String::new();
+        for (condition, report) in [
+            (ConditionType::Restored, self.restore_report(backend)),
+            (ConditionType::Flattened, self.flatten_report(backend)),
+        ] {
+            if let Some((state, done)) = report {
+                conditions.others.push((condition, state));
+                progress += &done;
+            }
+        }
         VolumeStatus {
+            layout: self.reported_layout(backend),
+            progress,
             socket: self.socket().display().to_string(),
             machine: self.machine().map(|machine| machine.meta().name.clone()).unwrap_or_default(),
             format: disks::format_of(&self.spec).to_string(),
             attached: backend.is_some_and(|backend| backend.connected),
             writes_lost,
             probed: self.is_probed,
-            held: self.held(&conditions.ready, &size, before.held),
+            held: self.held(
+                &conditions.ready,
+                &size,
+                disk.map_or(0, |disk| disk.set_aside_bytes),
+                before.held,
+            ),
             size,
             ..Default::default()
         }
@@ -512,6 +670,10 @@ impl<'d> BackendOwner<'d> for VolumePass<'_, 'd> {
     }
 
     fn clean_up_host(&mut self) -> io::Result<()> {
+        if !self.fetcher.kill() {
+            return Err(io::Error::other("its fetcher does not die"));
+        }
+        restore::unpin(self.pass.daemon, &self.pass.key, self.layout.as_ref());
         if let Some(socket) = &self.spec.socket {
             bulkhead_backends::supervisor::remove_if_dead(Path::new(&socket.path));
         }

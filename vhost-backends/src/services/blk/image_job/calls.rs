@@ -19,8 +19,11 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::derivation::KeyDeriver;
 use super::error::ImageJobError;
 use super::job::{ImageJob, STEP_LIMIT};
+use crate::services::blk::changes::chunks_of;
 use crate::services::blk::grant::{DiskAction, DiskGrant, in_scratch};
 use crate::services::blk::host_call::{DiskOp, HostCall};
+use crate::services::blk::image::DiskImage;
+use crate::services::blk::state::DiskState;
 use crate::tender::grant::Violation;
 use crate::tender::sealed::Instance;
 
@@ -29,6 +32,7 @@ use crate::tender::sealed::Instance;
 const IMAGE_JOB_LIMIT: Duration = Duration::from_secs(600);
 
 pub const POLLING: Duration = Duration::from_micros(100);
+const ARRIVAL_RECHECK: Duration = Duration::from_millis(1);
 
 /// The host's side of a running image job.
 pub struct JobTender<'a> {
@@ -39,6 +43,7 @@ pub struct JobTender<'a> {
     /// The image with `O_DSYNC`, so that a commit does not wait for all that a tenant has written.
     pub durable: File,
     pub has_written: Cell<bool>,
+    pub state: &'a DiskState,
 }
 
 impl JobTender<'_> {
@@ -75,6 +80,40 @@ impl JobTender<'_> {
         }
     }
 
+    /// Checks a call as a tender would, and makes the image ready for it.
+    fn check(&self, grant: DiskGrant, call: Call) -> Result<DiskAction, ImageJobError> {
+        let action = grant.check(&Command { call, ..Command::default() }, |_| 0)?;
+        if let DiskAction::Call(call) | DiskAction::ScratchCall(call) = action
+            && call.len > 0
+        {
+            self.prepare(call)?;
+        }
+        Ok(action)
+    }
+
+    /// Waits until the call's chunks have arrived, if the image is being restored, and records a change.
+    fn prepare(&self, call: HostCall) -> Result<(), ImageJobError> {
+        let DiskImage { arrivals, changes, .. } = &self.image_job.image;
+        while let Some(map) = arrivals.as_ref().filter(|_| self.state.is_arriving.is_set())
+            && !map.admits(call)?
+        {
+            wait_unless_cancelled(ARRIVAL_RECHECK)?;
+        }
+        if let Some(map) = changes.as_ref().filter(|_| call.op.changes_disk()) {
+            map.record(self.state, chunks_of(call.offset, call.len.into()));
+        }
+        Ok(())
+    }
+
+    /// Sets the image's length. What is cut off counts as changed, since it is zeros if the image grows again.
+    fn set_length(&self, bytes: u64) -> io::Result<()> {
+        let cut = io::Seek::seek(&mut &*self.files[0], io::SeekFrom::End(0))?.saturating_sub(bytes);
+        if let Some(map) = &self.image_job.image.changes {
+            map.record(self.state, chunks_of(bytes, cut));
+        }
+        self.files[0].set_len(bytes)
+    }
+
     /// Makes one call. Only a failure to punch a hole is passed to the component. Any other ends the job
     /// with the host's error.
     fn make(
@@ -100,9 +139,7 @@ impl JobTender<'_> {
             self.has_written.set(true);
         }
         match (op, self.image_job.output.as_deref()) {
-            (Op::SetLength, _) => {
-                self.files[0].set_len(grant.check_call(DiskOp::Write, call)?.offset)?
-            }
+            (Op::SetLength, _) => self.set_length(grant.check_call(DiskOp::Write, call)?.offset)?,
             (Op::SkipHole, _) => {
                 let HostCall { layer, offset, .. } = grant.check_call(DiskOp::Read, call)?;
                 call.offset = staging::next_data(&self.files[usize::from(layer)], offset)?;
@@ -120,7 +157,7 @@ impl JobTender<'_> {
                 output
                     .write_all(&[header.as_bytes(), &bytes_of(call.start, call.len)?].concat())?;
             }
-            _ => match grant.check(&Command { call: *call, ..Command::default() }, |_| 0)? {
+            _ => match self.check(grant, *call)? {
                 DiskAction::Reply => {}
                 DiskAction::Call(HostCall { op: DiskOp::Flush, .. }) => {
                     self.files[0].sync_data()?

@@ -59,7 +59,8 @@ fn set_up_and_run(
         Image::open(&memory::immutable_file("bulkhead-image", bytes)?, DiskPage::SERVICE)?;
     let snapshot = monitor.boot::<DiskPage>(&program)?;
     let mut component = Instance::start(monitor.sandbox(&snapshot)?)?;
-    let calls = JobTender { monitor, image_job, files, durable, has_written: Cell::new(false) };
+    let has_written = Cell::new(false);
+    let calls = JobTender { monitor, image_job, files, durable, has_written, state: &state };
     if *kind == ImageJobKind::Grow {
         return calls.grow(&mut component, &state);
     }

@@ -141,6 +141,8 @@ impl JobTender<'_> {
         component.post(Event::Configure(transmute!(DiskSettings {
             layers,
             kind: kind as u8,
+            is_arriving: state.is_arriving.is_set().into(),
+            is_flat: state.is_flat.is_set().into(),
             passphrase_bytes: passphrase.len() as u32,
             ..image.settings(config, wanted)
         })));

@@ -1,16 +1,20 @@
 //! A volume's snapshot is a file, which that volume's backend makes whole or not at all.
 
+pub mod copy;
+mod declared;
+
 use std::fs;
 
 use bulkhead_proto::{
-    ConditionType, Object, Phase, VolumeSnapshotSpec, VolumeSnapshotStatus, quantity, timestamp,
+    ConditionType, Invalid, Object, Phase, VolumeSnapshotSpec, VolumeSnapshotStatus, quantity,
+    timestamp,
 };
 
-use super::controller::Controller;
+use super::controller::{Admission, Controller};
 use crate::daemon::conditions::Unmet;
+use crate::daemon::context::Daemon;
 use crate::daemon::pass::{Next, Pass};
-use crate::daemon::run_dir::unless_missing;
-use crate::daemon::store::StoreError;
+use crate::daemon::store::{StoreError, StoreState};
 use crate::daemon::timers::{HEARTBEAT, IDLE_HEARTBEAT};
 use crate::daemon::{disks, origin};
 
@@ -20,6 +24,20 @@ pub const COPYING: &str = "Copying";
 pub struct Snapshots;
 
 impl Controller for Snapshots {
+    fn complete(
+        &self,
+        _: &Daemon,
+        _: &StoreState,
+        new: &mut Object,
+        old: Option<&Object>,
+    ) -> Result<(), Invalid> {
+        declared::complete(new, old)
+    }
+
+    fn admit(&self, admission: &Admission) -> Result<(), Invalid> {
+        declared::admit(admission)
+    }
+
     fn reconcile(&self, pass: &mut Pass) -> Next {
         let daemon = pass.daemon;
         // Check whether the snapshot is busy before reading its status. An operation stores its outcome before it stops
@@ -28,6 +46,15 @@ impl Controller for Snapshots {
         let Some(snapshot) = daemon.store.get(&pass.key) else { return Ok(None) };
         let spec = snapshot.spec::<VolumeSnapshotSpec>();
         let file = daemon.layout.snapshot_file(&pass.key);
+        if snapshot.status::<VolumeSnapshotStatus>().declared && !file.try_exists()? {
+            let pause = pass.timers.backoff(snapshot.meta().generation);
+            pass.object = snapshot;
+            return match pass.object.phase() {
+                Some(Phase::Failed) => Ok(None),
+                _ if pause.is_zero() => declared::take(pass),
+                _ => Ok(Some(pause)),
+            };
+        }
         let is_copying = snapshot.unready_reason() == COPYING;
         if is_copying && has_job {
             return Ok(Some(HEARTBEAT));
@@ -66,7 +93,7 @@ impl Controller for Snapshots {
         }
         let _ = fs::remove_file(daemon.layout.incoming_file(&pass.object));
         if origin::ownership(daemon, &pass.object, &file)? == origin::Ownership::Own {
-            unless_missing(fs::remove_file(&file))?;
+            disks::remove_lower(&file)?;
             origin::release(&pass.object, &file)?;
         }
         Ok(None)
