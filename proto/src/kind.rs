@@ -106,6 +106,7 @@ impl Kind {
             [kind.name(), &kind.rule().plural, &kind.rule().short_name]
                 .iter()
                 .any(|name| name.eq_ignore_ascii_case(typed))
+                || typed.strip_suffix('s').is_some_and(|one| one.eq_ignore_ascii_case(kind.name()))
         };
         Self::ALL.into_iter().find(is_it).ok_or_else(|| {
             let suggestion = nearest(typed, Self::ALL.map(Self::name));

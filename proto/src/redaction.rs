@@ -51,7 +51,7 @@ const VISIBLE: &[(&str, &str)] = &[
         "phase conditions observed_generation last_backup last_time next_time backups",
     ),
     ("VolumeSnapshot", ENVELOPE),
-    ("VolumeSnapshotStatus", "phase conditions observed_generation held"),
+    ("VolumeSnapshotStatus", "phase conditions observed_generation held declared"),
     ("VolumeSnapshotSpec", "volume size format source temporary"),
     (
         "VolumeStatus",

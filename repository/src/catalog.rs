@@ -46,6 +46,8 @@ pub async fn list(
     // A directory that was unmounted meanwhile would seem to have lost every backup.
     store.identify(false).await?;
     known.into_keys().for_each(|name| report(Report::Gone(name)));
+    let pins = store.list(PINS).await?;
+    pins.iter().filter_map(BackupName::of).for_each(|pin| report(Report::Pinned(pin)));
     if std::pin::pin!(store.walk(GARBAGE)).try_next().await?.is_some() {
         report(Report::HasGarbage);
     }

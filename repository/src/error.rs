@@ -37,7 +37,9 @@ pub enum RepositoryError {
     Credentials(&'static str),
     #[error("cannot read {0}")]
     Setting(&'static str, #[source] io::Error),
-    #[error("the repository has a backup of this name, of something else")]
+    #[error(
+        "the repository has a backup of this name already, of something else or from another host"
+    )]
     NameTaken,
     #[error("the repository did not answer for so long that its lock may have lapsed")]
     LeaseLapsed,

@@ -9,6 +9,7 @@ use prost::Message;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::error::Failure;
+use crate::fetch::FetchJob;
 
 /// What names a backup within a repository.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -39,6 +40,8 @@ pub enum Job {
     Delete(BackupName, String),
     /// Removes the pin of a restore that was given up.
     Unpin(BackupName),
+    /// Fills in the files of a volume that is not being served yet.
+    Fetch(Box<FetchJob>),
     /// Frees the chunks that no backup needs.
     Collect,
     /// Checks one backup, or all.
@@ -95,6 +98,8 @@ pub enum Report {
     Identified(String),
     Found(Box<ListedBackup>),
     Gone(BackupName),
+    /// A restore has this pin.
+    Pinned(BackupName),
     /// There are chunks to free, or there still are.
     HasGarbage,
     Reading {

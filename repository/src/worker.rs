@@ -85,16 +85,22 @@ impl Job {
             Self::Back(_) => "backup",
             Self::Delete(..) => "delete",
             Self::Unpin(_) => "unpin",
+            Self::Fetch(_) => "fetch",
             Self::Collect => "collect",
             Self::Verify(_) => "verify",
         }
     }
 
     fn is_long(&self) -> bool {
-        matches!(self, Self::Back(_) | Self::Collect | Self::Verify(_))
+        matches!(self, Self::Back(_) | Self::Fetch(_) | Self::Collect | Self::Verify(_))
     }
 
-    async fn run(self, store: &Store, report: Reporter<'_>) -> Result<()> {
+    async fn run(
+        self,
+        store: &Store,
+        files: Option<RestoredFiles>,
+        report: Reporter<'_>,
+    ) -> Result<()> {
         report(Report::Identified(store.identify(matches!(self, Self::List { .. })).await?));
         match self {
             Self::List { namespaces, known } => {
@@ -104,6 +110,9 @@ impl Job {
             Self::Back(job) => backup::back_up(store, &job, report).await,
             Self::Delete(name, id) => catalog::delete(store, &name, &id).await,
             Self::Unpin(pin) => catalog::unpin(store, &pin).await,
+            Self::Fetch(job) => {
+                fetch::fetch(store, &job, &files.expect("they were opened for it")).await
+            }
             Self::Collect => collect::collect(store, report).await,
             Self::Verify(only) => verify::verify(store, only, report).await,
         }
@@ -144,12 +153,19 @@ pub fn run_worker() -> io::Result<()> {
         if job.is_long() {
             let _ = rustix::process::nice(NICENESS);
         }
+        let files = match &job {
+            Job::Fetch(job) => {
+                let open = RestoredFiles::open(job, Arrivals::open(&job.dir, true)?);
+                Some(open.map_err(RepositoryError::Local)?)
+            }
+            _ => None,
+        };
         confine(&location)?;
         bulkhead_host::thread_builder().spawn(|| {
             await_readable(&[io::stdin().as_fd()], None);
             std::process::exit(1)
         })?;
-        block_on(job.run(&store, &report))
+        block_on(job.run(&store, files, &report))
     };
     report(Report::Ended(work().map_err(Failure::from)));
     Ok(())

@@ -25,6 +25,8 @@ crate::tests! {
     a_database_restores_from_backups_that_were_made_through_kills [Kvm, Root, Program(QEMU), Program(MINIO), Program("sqlite3"), Program("mke2fs")],
     an_unreachable_repository_holds_a_restore_and_says_so [Kvm, Program(MINIO)],
     damage_is_named_and_never_served_and_the_next_backup_is_sound [Kvm],
+    a_restore_that_loses_its_files_says_so_and_can_be_rolled_back [Kvm],
+    a_backup_is_never_of_other_data_than_its_volumes [Kvm],
     a_full_repository_fails_a_backup_and_loses_none [Kvm, Mounts, Program("mke2fs")],
     a_restore_outlasts_the_deletion_of_its_backup_by_another_host [Kvm, Program(MINIO)],
 }
@@ -242,6 +244,9 @@ fn damage_is_named_and_never_served_and_the_next_backup_is_sound() {
         }
         assert_eq!(errors, if is_chunk { 1 } else { 4 });
 
+        assert_has(&refusal(&mut daemon.command("volume rollback a backup/one")), name);
+        assert_reads(&mut connect(&daemon, "volume/a"), &model);
+
         let verified = daemon.command("backup verify one").stderr(Stdio::null()).output().unwrap();
         assert!(!verified.status.success());
         assert_has(&String::from_utf8_lossy(&verified.stdout), name);
@@ -251,6 +256,60 @@ fn damage_is_named_and_never_served_and_the_next_backup_is_sound() {
         assert_has(&daemon.run("backup verify repository/vault"), "no damage");
         assert_eq!(daemon.get("backup/one")["status"]["phase"], "Ready");
     }
+}
+
+fn a_restore_that_loses_its_files_says_so_and_can_be_rolled_back() {
+    let vault = Vault::new();
+    let daemon = vault.host();
+    let model = import_random(&daemon, 4 << 20);
+    daemon.run("volume snapshot a saved");
+    daemon.run("volume backup a one --to vault");
+    // The missing chunk keeps each restore from ending.
+    let is_large = |file: &std::path::PathBuf| file.metadata().unwrap().len() > 1 << 19;
+    fs::remove_file(vault.files("chunks").into_iter().find(is_large).unwrap()).unwrap();
+    for (name, harm) in
+        [("b", "rm -r b.work"), ("c", "cp c.img new && mv new c.img && rm c.img.origin")]
+    {
+        let object = format!("volume/{name}");
+        daemon.apply(&volume(name, "source: {backup: one}"));
+        daemon.wait(&object, "phase=Degraded");
+        run(Command::new("sh")
+            .args(["-c", harm])
+            .current_dir(daemon.state_dir.join("volumes/default")));
+        daemon.wait(&object, "jsonpath={.status.conditions[0].reason}=RestoreLost");
+        daemon.run(&format!("volume rollback {name} saved"));
+        assert_reads(&mut connect(&daemon, &object), &model);
+    }
+    eventually("nothing is left of the restores", || {
+        (!daemon.state_dir.join("volumes/default/c.work").exists()).then_some(())
+    });
+    assert_eq!(vault.files("pins").len(), 2);
+    daemon.run("delete backup/one");
+    eventually("the chunks are freed", || vault.files("chunks").is_empty().then_some(()));
+}
+
+fn a_backup_is_never_of_other_data_than_its_volumes() {
+    let vault = Vault::new();
+    let (mut first, second) = (vault.host(), vault.host());
+    import_random(&first, 4 << 20);
+    second.apply(&volume("a", "size: 4Mi"));
+    first.run("volume backup a one --to vault");
+    second.apply(&manifest("Backup", "name: one", "repository: vault, volume: a"));
+    assert_has(&second.wait("backup/one", "phase=Failed").to_string(), "from another host");
+    second.run("delete backup/one");
+    assert_eq!(vault.files("backups").len(), 1);
+
+    // Another program writes to the file some seconds after its backend was killed.
+    first.kill();
+    first.kill_processes(|_| true);
+    let mut file =
+        File::options().write(true).open(first.state_dir.join("volumes/default/a.img")).unwrap();
+    std::io::Write::write_all(&mut file, &[3; 4 << 20]).unwrap();
+    file.set_modified(std::time::SystemTime::now() + Duration::from_secs(3)).unwrap();
+    assert!(first.replace(&[]));
+    first.run("volume backup a two --to vault");
+    first.apply(&volume("b", "source: {backup: two}"));
+    assert_reads(&mut connect(&first, "volume/b"), &[3; 4 << 20]);
 }
 
 fn a_full_repository_fails_a_backup_and_loses_none() {

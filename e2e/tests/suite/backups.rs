@@ -222,7 +222,9 @@ fn a_schedule_keeps_its_last_backups_and_their_chunks_alone() {
         let spec = format!("repository: vault, volume: a, every: 1s, keep: {{last: 2}}, {more}");
         manifest("BackupSchedule", "name: often", &spec)
     };
-    daemon.apply(&(volume("a", "size: 1Mi") + &schedule("")));
+    // The schedule and two backups fill the quota.
+    let quota = manifest("Namespace", "name: default", "quota: {backups: 3}");
+    daemon.apply(&(quota + &volume("a", "size: 1Mi") + &schedule("")));
     let mut tenant = connect(&daemon, "volume/a");
     let mut seen = Vec::new();
     for round in 1..=4 {

@@ -18,6 +18,7 @@ use crate::volumes::base;
 crate::tests! {
     snapshots_and_rollbacks_can_be_repeated_without_adding_layers [Kvm],
     a_rollback_is_whole_or_not_at_all_wherever_the_daemon_dies [Kvm],
+    a_rollback_to_what_has_another_passphrase_keeps_the_volume [Kvm],
     a_clone_is_flattened_under_load_and_its_source_can_go [Kvm, Program(QEMU_IMG)],
     a_manifest_declares_a_snapshot_that_is_taken_once [Kvm],
     images_go_through_pipes_and_come_out_as_qcow2 [Kvm, Program(QEMU_IMG)],
@@ -100,6 +101,34 @@ fn a_rollback_is_whole_or_not_at_all_wherever_the_daemon_dies() {
             }
             daemon.run("volume rollback a snapshot/saved");
         }
+    }
+}
+
+fn a_rollback_to_what_has_another_passphrase_keeps_the_volume() {
+    let vault = Vault::new();
+    let daemon = vault.host();
+    for (name, format) in [("a", ""), ("b", "format: qcow2")] {
+        let key = daemon.site.write(name, name.as_bytes());
+        daemon.apply(&volume(
+            name,
+            &format!("size: 1Mi, encryption: {{keyFile: {key:?}}}, {format}"),
+        ));
+        connect(&daemon, &format!("volume/{name}")).write(0, &name.as_bytes().repeat(4096));
+        daemon.run(&format!("volume snapshot {name} {name}"));
+        daemon.run(&format!("volume backup {name} {name} --to vault"));
+    }
+    for (name, other, kind) in [("a", "b", "snapshot"), ("a", "b", "backup"), ("b", "a", "backup")]
+    {
+        let rollback = |to: &str| daemon.command(&format!("volume rollback {name} {kind}/{to}"));
+        eventually("no VMM is attached", || {
+            (!daemon.backend(&format!("volume/{name}")).connected).then_some(())
+        });
+        assert_has(&refusal(&mut rollback(other)), "the key is wrong");
+        run(&mut rollback(name));
+        assert_eq!(
+            connect(&daemon, &format!("volume/{name}")).read(0, 4096),
+            name.as_bytes().repeat(4096)
+        );
     }
 }
 

@@ -37,6 +37,7 @@ pub struct Create {
     object: String,
     /// The new backup
     name: String,
+    /// Where it is kept
     #[arg(long, value_name = "REPOSITORY")]
     to: String,
 }
@@ -76,10 +77,16 @@ impl Create {
         if !create(&mut api, Object::new(&key, &spec)).await? {
             return Err(taken());
         }
-        let bar = progress(0);
+        let (bar, mut failures) = (progress(0), 0);
         let ended = follow(&mut api, &key, |backup| {
             let status: BackupStatus = backup.status();
             let why = backup.condition(ConditionType::Ready).unwrap_or_default();
+            if status.failures > std::mem::replace(&mut failures, status.failures)
+                && backup.phase()? == Phase::Pending
+            {
+                let _ = bar
+                    .suspend(|| writeln!(plain::stderr(), "{key}: {}; trying again", why.message));
+            }
             bar.set_length(status.planned_bytes);
             bar.set_position(status.read_bytes);
             bar.set_message(if status.progress.is_empty() {

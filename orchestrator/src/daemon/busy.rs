@@ -26,12 +26,10 @@ impl BusyObjects {
         }
     }
 
-    /// Runs `work` unless the object is busy. No operation can begin meanwhile.
-    pub fn unless_busy(&self, key: &Key, work: impl FnOnce()) {
+    /// Runs `work` unless the object is busy. No operation on any object can begin meanwhile, so it must be quick.
+    pub fn unless_busy<T>(&self, key: &Key, work: impl FnOnce() -> T) -> Option<T> {
         let counts = locked(&self.0);
-        if !counts.contains_key(key) {
-            work();
-        }
+        (!counts.contains_key(key)).then(work)
     }
 
     pub fn is_busy(&self, key: &Key) -> bool {

@@ -1,14 +1,18 @@
 //! What the daemon remembers of its work on repositories. A new daemon begins with none of it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use bulkhead_host::locked;
+use bulkhead_proto::Key;
+
+use super::queue::WorkQueue;
 
 /// The most backups and verifications that run at once. Each has a worker that compresses on every processor.
-const MAX_JOBS: usize = 4;
-const MAX_JOBS_OF_NAMESPACE: usize = 2;
+const MAX_JOBS: usize = 8;
+/// A namespace gets a second job only while fewer than this run, which leaves room for the others' first.
+const MAX_JOBS_FOR_SECOND: usize = 4;
 
 /// What a repository's backups were listed for.
 #[derive(PartialEq)]
@@ -18,29 +22,55 @@ pub struct ListingScope {
     pub namespaces: BTreeSet<String>,
 }
 
+#[derive(Default)]
+struct Jobs {
+    /// What each job reads: a volume, a machine, a backup or a repository.
+    running: BTreeSet<Key>,
+    /// For each of those, the backups that wait for it, by their `created_version`.
+    waiting: BTreeMap<Key, BTreeMap<u64, Key>>,
+}
+
 /// The long jobs under way, and when each repository was last listed.
 #[derive(Default)]
 pub struct RepositoryJobs {
-    /// The namespace of each job.
-    running: Mutex<Vec<String>>,
+    jobs: Mutex<Jobs>,
     listed: Mutex<HashMap<String, (ListingScope, Instant)>>,
 }
 
-/// Leave to run one long job. Dropping it lets another run.
+/// Leave to run one long job. Dropping it queues a pass for the backups that are next.
 pub struct JobPermit<'a> {
-    jobs: &'a RepositoryJobs,
-    namespace: String,
+    jobs: &'a Mutex<Jobs>,
+    queue: &'a WorkQueue,
+    subject: Key,
 }
 
 impl RepositoryJobs {
-    /// None while the host or the namespace has as many jobs as it may.
-    pub fn permit(&self, namespace: &str) -> Option<JobPermit<'_>> {
-        let mut running = locked(&self.running);
-        let own = running.iter().filter(|other| *other == namespace).count();
-        (running.len() < MAX_JOBS && own < MAX_JOBS_OF_NAMESPACE).then(|| {
-            running.push(namespace.into());
-            JobPermit { jobs: self, namespace: namespace.into() }
-        })
+    /// None while the subject is being read, or the host or the namespace has as many jobs as it may. `backup`, with
+    /// its `created_version`, then gets a pass in its turn.
+    pub fn permit<'a>(
+        &'a self,
+        queue: &'a WorkQueue,
+        subject: &Key,
+        backup: Option<(u64, &Key)>,
+    ) -> Option<JobPermit<'a>> {
+        let mut jobs = locked(&self.jobs);
+        let most = match jobs
+            .running
+            .iter()
+            .filter(|other| other.namespace == subject.namespace)
+            .count()
+        {
+            0 => MAX_JOBS,
+            1 => MAX_JOBS_FOR_SECOND,
+            _ => 0,
+        };
+        if jobs.running.len() < most && jobs.running.insert(subject.clone()) {
+            return Some(JobPermit { jobs: &self.jobs, queue, subject: subject.clone() });
+        }
+        if let Some((version, key)) = backup {
+            jobs.waiting.entry(subject.clone()).or_default().insert(version, key.clone());
+        }
+        None
     }
 
     /// Returns true, and takes the repository for listed, unless it has been for this scope within `interval`.
@@ -62,9 +92,15 @@ impl RepositoryJobs {
 
 impl Drop for JobPermit<'_> {
     fn drop(&mut self) {
-        let mut running = locked(&self.jobs.running);
-        if let Some(index) = running.iter().position(|other| *other == self.namespace) {
-            running.swap_remove(index);
-        }
+        let Jobs { running, waiting } = &mut *locked(self.jobs);
+        running.remove(&self.subject);
+        waiting.retain(|subject, backups| {
+            if !running.contains(subject)
+                && let Some((_, oldest)) = backups.pop_first()
+            {
+                self.queue.add(oldest, Duration::ZERO);
+            }
+            !backups.is_empty()
+        });
     }
 }

@@ -44,7 +44,7 @@ impl Progress<'_> {
     }
 }
 
-/// Makes the backup and reports it. One of the same name and subject that is there already is reported instead, so a
+/// Makes the backup and reports it. One of the same name, subject and host that is there already is reported instead, so a
 /// job can be repeated.
 pub async fn back_up(store: &Store, job: &BackupJob, report: Reporter<'_>) -> Result<()> {
     let stored = match store.get(&job.name.path(BACKUPS)).await? {
@@ -53,7 +53,7 @@ pub async fn back_up(store: &Store, job: &BackupJob, report: Reporter<'_>) -> Re
     };
     let backup = catalog::describe(&job.name, stored);
     let subject = |record: &BackupRecord| record.spec.clone().map(|it| (it.volume, it.machine));
-    if subject(&backup.record) != subject(&job.record) {
+    if subject(&backup.record) != subject(&job.record) || backup.record.host != job.record.host {
         return Err(RepositoryError::NameTaken);
     }
     report(Report::Found(backup));

@@ -41,7 +41,7 @@ const PIN_RETRY: Duration = Duration::from_secs(10);
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct FetchJob {
     pub location: Location,
-    /// The backup's namespace, and a name for this restore that no other has.
+    /// The backup's namespace, and a name for this restore that no other has. With an empty name it has no pin.
     pub pin: BackupName,
     #[serde(with = "encoded")]
     pub volume: StoredVolume,
@@ -94,7 +94,9 @@ pub async fn fetch(store: &Store, job: &FetchJob, files: &RestoredFiles) -> Resu
     };
     if is_whole {
         // A pin that stays behind lapses in time.
-        let _ = tokio::time::timeout(TROUBLE_AFTER, catalog::unpin(store, &job.pin)).await;
+        if !job.pin.name.is_empty() {
+            let _ = tokio::time::timeout(TROUBLE_AFTER, catalog::unpin(store, &job.pin)).await;
+        }
         files.arrivals.reach(Milestone::Whole).map_err(RepositoryError::Local)?;
     }
     Ok(())
@@ -103,6 +105,9 @@ pub async fn fetch(store: &Store, job: &FetchJob, files: &RestoredFiles) -> Resu
 /// Keeps the chunks from being freed, should another host delete the backup. It never returns. With credentials that
 /// may only read, the restore goes on without a pin.
 async fn keep_pinned(store: &Store, job: &FetchJob) {
+    if job.pin.name.is_empty() {
+        return std::future::pending().await;
+    }
     let volumes = vec![job.volume.clone()];
     let pin = record::encode(&BackupRecord { time: timestamp(), volumes, ..Default::default() });
     loop {

@@ -1,7 +1,7 @@
 //! `bulkhead volume export`.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal, Seek, Write};
 use std::os::fd::AsFd;
 use std::path::{self, Path, PathBuf};
 
@@ -12,10 +12,11 @@ use bulkhead_proto::{
 };
 use clap::Args;
 
+use super::import::cut;
 use super::{PIPE, about, checksums};
 use crate::cli::progress::progress;
 use crate::cli::{CliError, Session};
-use crate::pieces::{Ending, Joiner, Output, PieceError, Piped};
+use crate::pieces::{Checksum, Cutter, Ending, Joiner, Output, PieceError, Piped};
 use crate::qcow2_writer::Qcow2Writer;
 
 /// The arguments of `bulkhead volume export`.
@@ -72,6 +73,7 @@ impl Export {
         let dir = PathBuf::from(std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into()));
         let file = staging::stage(&dir).map_err(about(&dir))?;
         let digest = self.receive_file(&mut api, reference, &file).await?;
+        (&*file).rewind()?;
         io::copy(&mut &*file, &mut output)?;
         Ok(digest)
     }
@@ -83,7 +85,11 @@ impl Export {
         file: &File,
     ) -> Result<String, CliError> {
         match self.format.as_str() {
-            "qcow2" => self.receive(api, reference, Qcow2Writer::new(file)).await,
+            "qcow2" => {
+                self.receive(api, reference, Qcow2Writer::new(file)).await?;
+                // The digest is that of the file, as an import of it prints.
+                Ok(cut(file, Cutter::new(Checksum::Digest, |_| Ok(())))?)
+            }
             _ => self.receive(api, reference, file).await,
         }
     }

@@ -46,7 +46,10 @@ pub struct Import {
 
 /// Sends the file, skipping its holes. Fails if the file changes meanwhile, since it would arrive
 /// as a mix of two versions.
-fn cut(file: &File, mut cutter: Cutter<impl FnMut(Piece) -> io::Result<()>>) -> io::Result<String> {
+pub fn cut(
+    file: &File,
+    mut cutter: Cutter<impl FnMut(Piece) -> io::Result<()>>,
+) -> io::Result<String> {
     let (len, modified) = (pieces::length(file)?, file.metadata()?.modified()?);
     let (progress, mut data) = (progress(len), vec![0; DATA_BYTES]);
     while cutter.len() < len {

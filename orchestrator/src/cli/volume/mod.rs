@@ -161,6 +161,16 @@ async fn roll_back(
         _ => return Err(CliError::Usage("a volume can be rolled back to a snapshot or a backup")),
     };
     let (mut api, volume) = session.open_object(volume, "volume").await?;
+    let named =
+        |kind: Kind| Reference { kind: kind.to_string(), name: to.into(), ..volume.clone() };
+    if api.get(named(Kind::Backup)).await.is_ok()
+        && api.get(named(Kind::VolumeSnapshot)).await.is_err()
+    {
+        return Err(CliError::File(
+            to.into(),
+            "it is a backup, so write backup/ before its name".into(),
+        ));
+    }
     let done = api.rollback(RollbackRequest { volume: Some(volume), to: Some(source) }).await?;
     Ok(format!("{} rolled back to {to}", Object::from_resource(done.get_ref())?.key()))
 }
@@ -170,7 +180,7 @@ async fn flatten(session: &Session, volume: &str, cancel: bool) -> Result<String
     let before = api.flatten(FlattenRequest { volume: Some(volume), cancel }).await?;
     let key = Object::from_resource(before.get_ref())?.key();
     if cancel {
-        return Ok(format!("{key} is no longer being flattened"));
+        return Ok(format!("{key} is not being flattened"));
     }
     let (bar, mut has_begun) = (progress(0), false);
     let failure = |why: &str| {

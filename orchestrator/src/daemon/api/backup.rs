@@ -25,7 +25,7 @@ fn unavailable(failure: Failure) -> Status {
 }
 
 /// The repository that has this backup.
-fn repository_of(daemon: &Daemon, caller: &Caller, key: &Key) -> Result<Arc<Object>, Status> {
+pub fn repository_of(daemon: &Daemon, caller: &Caller, key: &Key) -> Result<Arc<Object>, Status> {
     daemon.store.read(|state| {
         let backup = find(state, caller, key)?;
         if !backup.status::<BackupStatus>().stored {
@@ -36,7 +36,7 @@ fn repository_of(daemon: &Daemon, caller: &Caller, key: &Key) -> Result<Arc<Obje
     })
 }
 
-pub fn read_record(
+fn read_record(
     daemon: &Daemon,
     caller: &Caller,
     key: &Key,
@@ -98,7 +98,10 @@ pub struct Verifier {
 
 impl Verifier {
     pub fn new(daemon: &Daemon, caller: &Caller, reference: Reference) -> Result<Self, Status> {
-        let key = caller.key(Some(&reference), AccessMode::Write)?;
+        let key = caller.key(Some(&reference), AccessMode::Read)?;
+        if key.kind == Kind::Repository {
+            caller.require_operator("verify a whole repository")?;
+        }
         match key.kind {
             Kind::Backup => Ok(Self {
                 repository: repository_of(daemon, caller, &key)?,
@@ -133,9 +136,9 @@ impl Verifier {
         send: impl Fn(Verification),
         cancellation: &Cancellation,
     ) -> Result<(), Status> {
-        let namespace = self.only.as_ref().map_or("", |backup| &backup.namespace);
+        let subject = self.only.as_ref().map_or(self.repository.key(), stored::key_of);
         let _permit = loop {
-            match daemon.repository_jobs.permit(namespace) {
+            match daemon.repository_jobs.permit(&daemon.store.queue, &subject, None) {
                 Some(permit) => break permit,
                 None => super::snapshot::pause(cancellation)?,
             }

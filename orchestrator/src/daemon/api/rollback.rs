@@ -5,12 +5,15 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bulkhead_backends::config::{DiskConfig, Format};
+use bulkhead_backends::image_job::ImageJobKind;
 use bulkhead_host::space::Allowance;
-use bulkhead_host::{clock, staging};
+use bulkhead_host::{clock, describe, staging};
 use bulkhead_proto::{
-    ConditionType, FlattenRequest, Key, Kind, Object, Phase, Resource, RollbackRequest, Source,
+    ConditionType, FlattenRequest, Key, Kind, Object, Phase, Resource, RollbackRequest,
     VolumeLayout, VolumeSnapshotSpec, VolumeSpec, VolumeStatus, quantity,
 };
+use bulkhead_repository::{BackupName, FetchStatus, Job, Location, run_job};
 use tonic::Status;
 
 use super::caller::{AccessMode, Caller};
@@ -21,20 +24,22 @@ use super::reservation::StorageReservation;
 use super::snapshot::{await_ready, pause};
 use super::{backup, write};
 use crate::daemon::context::Daemon;
+use crate::daemon::disks::{self, DisksError};
 use crate::daemon::kinds::volume::rollback::check_unused;
-use crate::daemon::kinds::volume::work_dir::{WorkDir, new_layout};
+use crate::daemon::kinds::volume::work_dir::{WorkDir, new_layout, stored_bytes};
 use crate::daemon::kinds::volume::{check_restore, check_source_is_one};
-use crate::daemon::{disks, origin};
+use crate::daemon::origin;
 
 /// How much of a snapshot is copied between two looks at the caller and at the free space.
 const COPY_BYTES: u64 = 16 << 20;
 
-/// Finds a volume whose file Bulkhead has made, and that the caller may change.
+/// Finds a volume whose file Bulkhead has made, and that the caller may change. A new one is waited for.
 fn find_own(
     daemon: &Daemon,
     caller: &Caller,
     key: &Key,
     action: &str,
+    cancellation: &Cancellation,
 ) -> Result<Arc<Object>, Status> {
     let volume = daemon.store.read(|state| find(state, caller, key))?;
     write::check_may_change(caller, &volume)?;
@@ -46,7 +51,7 @@ fn find_own(
     } else if spec.read_only {
         "it is read-only"
     } else if volume.status::<VolumeStatus>().size.is_empty() {
-        "it has never been ready"
+        return await_ready(daemon, caller, key, cancellation);
     } else {
         return Ok(volume);
     };
@@ -57,11 +62,11 @@ pub fn flatten(
     daemon: &Arc<Daemon>,
     caller: &Caller,
     request: FlattenRequest,
-    _: &Cancellation,
+    cancellation: &Cancellation,
 ) -> Result<Resource, Status> {
     let key = caller.key_of_kind(request.volume.as_ref(), Kind::Volume, AccessMode::Write)?;
     let _job = BusyGuard::begin(daemon, &key);
-    let volume = find_own(daemon, caller, &key, "flattened")?;
+    let volume = find_own(daemon, caller, &key, "flattened", cancellation)?;
     let is_clone = disks::present_spec(&volume).source.is_some();
     if !is_clone && volume.status::<VolumeStatus>().layout.is_none() {
         return Err(Status::failed_precondition(format!("{key} is no clone")));
@@ -87,7 +92,7 @@ pub fn rollback(
     // The guards keep the volume's pass from sweeping what is prepared here, and the source from being removed.
     let source_key = disks::source_key(&key.namespace, &to);
     let jobs = [&key, &source_key].map(|key| BusyGuard::begin(daemon, key));
-    let volume = find_own(daemon, caller, &key, "rolled back")?;
+    let volume = find_own(daemon, caller, &key, "rolled back", cancellation)?;
     check_unused(daemon, &key).map_err(refuse)?;
     let ownership = origin::ownership(daemon, &volume, &daemon.layout.volume_file(&key));
     if ownership.map_err(failed)? != origin::Ownership::Own {
@@ -96,22 +101,27 @@ pub fn rollback(
     let work = WorkDir::of(daemon, &key);
     let namespace = key.namespace.clone();
     let mut reservation = StorageReservation { daemon: Arc::clone(daemon), namespace, bytes: 0 };
+    let is_wanted = || cancellation.is_wanted() && daemon.still_has(&volume);
     let layout = if to.backup.is_empty() {
         let snapshot = await_ready(daemon, caller, &source_key, cancellation)?;
         check_snapshot(&volume, &snapshot).map_err(refuse)?;
         write::check_may_change(caller, &snapshot)?;
-        let is_wanted = || cancellation.is_wanted() && daemon.still_has(&volume);
         copy_snapshot(daemon, &snapshot, &work, &mut reservation, &is_wanted)?
     } else {
         let checked = daemon
             .store
             .read(|state| check_restore(state, &key, &volume.spec(), &to, !caller.is_operator()));
         let restore = checked.map_err(refuse)?;
-        // The volume's data must not be given up for a backup that is out of reach, or known to be damaged.
-        await_ready(daemon, caller, &source_key, cancellation)?;
-        backup::read_record(daemon, caller, &source_key, cancellation)?;
-        work.prepare_restore(&Source { volume: String::new(), ..to }, restore).map_err(failed)?
+        let repository = backup::repository_of(daemon, caller, &source_key)?;
+        let layers = restore.volume.iter().flat_map(|stored| &stored.layers);
+        reservation.cover(stored_bytes(layers))?;
+        let layout = work.prepare_restore(&to, restore).map_err(failed)?;
+        fetch_whole(&repository, &key, &work, &layout, &is_wanted).map_err(refuse)?;
+        layout
     };
+    // The volume's data is given up only for files that are whole, and that its key opens.
+    check_opens(daemon, &volume, &work, &layout, &is_wanted)
+        .map_err(|error| refuse(format!("{source_key} does not open: {}", describe(&error))))?;
     work.ask_rollback(&volume, &layout).map_err(|error| match error.kind() {
         io::ErrorKind::AlreadyExists => refuse("another rollback is under way".into()),
         _ => failed(error),
@@ -124,9 +134,58 @@ pub fn rollback(
     drop(jobs);
     let now = daemon.store.read(|state| find(state, caller, &key))?;
     if now.status::<VolumeStatus>().layout.is_none_or(|now| now.id != layout.id) {
-        return Err(refuse("it has come into use, or was deleted".into()));
+        return Err(refuse("it has come into use, or has been rolled back again".into()));
     }
     Ok(caller.show(&*await_ready(daemon, caller, &key, cancellation)?))
+}
+
+/// Fills in all the files of a layout that is restored from a backup.
+fn fetch_whole(
+    repository: &Object,
+    volume: &Key,
+    work: &WorkDir,
+    layout: &VolumeLayout,
+    is_wanted: &dyn Fn() -> bool,
+) -> Result<(), String> {
+    let pin = BackupName { namespace: volume.namespace.clone(), name: String::new() };
+    let job = work.fetch_job(repository, pin, layout, work.next_file(layout));
+    let status = || FetchStatus::read(&work.dir_of(layout)).unwrap_or_default();
+    let goes_on = |_| is_wanted() && status().damage.is_none();
+    let ended = run_job(&Location::of(repository), Job::Fetch(job.into()), goes_on);
+    match status() {
+        FetchStatus { is_whole: true, .. } => Ok(()),
+        FetchStatus { damage: Some(damage), .. } => Err(damage),
+        FetchStatus { trouble, .. } => {
+            Err(ended.err().or(trouble).map_or("not all has arrived".into(), |it| it.message))
+        }
+    }
+}
+
+fn check_opens(
+    daemon: &Daemon,
+    volume: &Object,
+    work: &WorkDir,
+    layout: &VolumeLayout,
+    is_wanted: &dyn Fn() -> bool,
+) -> Result<(), DisksError> {
+    let spec: VolumeSpec = volume.spec();
+    let backing = match layout.restore {
+        Some(_) => work.lower_files(layout),
+        None => daemon.store.read(|state| {
+            disks::backing(daemon, state, &volume.meta().namespace, layout.source.as_ref(), &[])
+        }),
+    };
+    let config = DiskConfig {
+        is_flat: backing.is_empty(),
+        backing,
+        key_file: spec.encryption.map(|key| key.key_file.into()),
+        ..DiskConfig::new(work.next_file(layout), Some(disks::format_named(&layout.format)))
+    };
+    if config.format() != Format::Raw {
+        let check = disks::image_job(daemon, config, ImageJobKind::Check, &spec.isolation)?;
+        check.start()?.finish_while(is_wanted)?;
+    }
+    Ok(())
 }
 
 fn check_snapshot(volume: &Object, snapshot: &Object) -> Result<(), String> {
@@ -135,7 +194,7 @@ fn check_snapshot(volume: &Object, snapshot: &Object) -> Result<(), String> {
         "goes when its export ends"
     } else if !theirs.backing.is_empty() {
         "has files of the operator's beneath it"
-    } else if theirs.encryption != ours.encryption {
+    } else if theirs.encryption.is_some() != ours.encryption.is_some() {
         "differs from it in its encryption"
     } else if quantity::bytes(&theirs.size) > quantity::bytes(&ours.size) {
         "is larger than it"

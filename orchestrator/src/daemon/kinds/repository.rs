@@ -13,6 +13,7 @@ use bulkhead_repository::{BackupName, Failure, Job, ListedBackup, Location, Repo
 use super::backup::stored;
 use super::controller::{Admission, Controller, check_file};
 use super::host_paths::check_not_deletable;
+use super::volume::restore::is_abandoned;
 use crate::daemon::conditions::Unmet;
 use crate::daemon::context::Daemon;
 use crate::daemon::pass::{Next, Pass};
@@ -142,6 +143,7 @@ struct Listing {
     id: String,
     found: Vec<ListedBackup>,
     gone: Vec<BackupName>,
+    pins: Vec<BackupName>,
     has_garbage: bool,
 }
 
@@ -153,6 +155,7 @@ fn run(pass: &Pass, job: Job) -> Result<Listing, Unmet> {
             Some(Report::Identified(id)) => listing.id = id,
             Some(Report::Found(backup)) => listing.found.push(*backup),
             Some(Report::Gone(name)) => listing.gone.push(name),
+            Some(Report::Pinned(pin)) => listing.pins.push(pin),
             Some(Report::HasGarbage) => listing.has_garbage = true,
             _ => {}
         }
@@ -201,16 +204,21 @@ fn list_and_collect(pass: &mut Pass, namespaces: BTreeSet<String>) -> Result<(),
         let conditions = [(ConditionType::Ready, Ok(())), (ConditionType::Collected, collected)];
         pass.report(&pass.common(Phase::Ready, &conditions), &own).map(drop)
     };
-    if !listing.has_garbage {
+    let mut abandoned = listing.pins;
+    abandoned.retain(|pin| is_abandoned(pass.daemon, pin));
+    if !listing.has_garbage && abandoned.is_empty() {
         return report(pass, Ok(()));
     }
     report(pass, Err(("Collecting", "the chunks of deleted backups are being freed".into())))?;
-    let collected = run(pass, Job::Collect).and_then(|left| match left.has_garbage {
-        true => {
-            Err(("Waiting", "some chunks are freed once the backups under way have ended".into()))
-        }
-        false => Ok(()),
-    });
+    let unpinned = abandoned.into_iter().try_for_each(|pin| run(pass, Job::Unpin(pin)).map(drop));
+    let collected =
+        unpinned.and_then(|()| run(pass, Job::Collect)).and_then(|left| match left.has_garbage {
+            true => Err((
+                "Waiting",
+                "some chunks are freed once the backups under way have ended".into(),
+            )),
+            false => Ok(()),
+        });
     report(pass, collected)
 }
 

@@ -10,6 +10,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use bulkhead_host::ipc::Fd;
 use bulkhead_host::{staging, writeback};
@@ -25,6 +26,8 @@ const MAGIC: [u8; 8] = *b"BHCHNG01";
 /// Where the entries begin. Each is an epoch in 32 bits, and zero for a chunk that has not changed.
 const ENTRIES_AT: u64 = 4096;
 const ENTRIES_AT_ONCE: usize = 1024;
+/// See [`ChangeMap::follow`].
+const MAX_LAG: Duration = Duration::from_secs(2);
 
 /// The chunks that these bytes of a file lie in.
 pub fn chunks_of(offset: u64, len: u64) -> Range<u64> {
@@ -73,8 +76,9 @@ impl ChangeMap {
             let file =
                 File::options().read(true).write(true).create(true).truncate(false).open(path)?;
             let map = Self { file: file.into(), open_stamp: identity };
-            let stamps = [identity, closed_stamp(image)?];
-            match map.header().filter(|header| stamps.contains(&header.stamp)) {
+            let is_unwatched = map.lag_behind(image)? > MAX_LAG;
+            let stamps = [Some(identity).filter(|_| !is_unwatched), Some(closed_stamp(image)?)];
+            match map.header().filter(|header| stamps.contains(&Some(header.stamp))) {
                 Some(header) => {
                     map.file.write_all_at(MapHeader { stamp: identity, ..header }.as_bytes(), 0)?;
                     map.file.sync_data()?;
@@ -88,6 +92,20 @@ impl ChangeMap {
         };
         // The image is served all the same, so a map that cannot be kept must not stay behind.
         open().inspect_err(|_| _ = fs::remove_file(path)).ok()
+    }
+
+    /// How much later than the map the image was last modified.
+    fn lag_behind(&self, image: &File) -> io::Result<Duration> {
+        let [own, theirs] = [self.file.metadata()?.modified()?, image.metadata()?.modified()?];
+        Ok(theirs.duration_since(own).unwrap_or_default())
+    }
+
+    /// Keeps the map's time of modification up with the image's. Call it each second. If the backend is killed, the
+    /// next one can then tell whether another program has written to the image in between.
+    pub fn follow(&self, image: &File) {
+        if self.lag_behind(image).is_ok_and(|lag| !lag.is_zero()) {
+            let _ = self.file.set_modified(SystemTime::now());
+        }
     }
 
     fn header(&self) -> Option<MapHeader> {

@@ -34,6 +34,10 @@ pub fn watch(disk: &SupervisedDisk) {
         integrity::check_path(disk);
         has_lost_writes(disk);
         disk.is_arriving();
+        if let Some(map) = disk.image.changes.as_ref().filter(|_| disk.state.change_epoch.is_set())
+        {
+            map.follow(&disk.image.error_check_fd);
+        }
         growth::end_orphaned_growth(disk);
         shared.await_that(RECHECK, || shared.announcements() != seen);
     }

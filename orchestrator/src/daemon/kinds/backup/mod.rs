@@ -19,7 +19,7 @@ use crate::daemon::conditions::{Unmet, percent};
 use crate::daemon::context::Daemon;
 use crate::daemon::pass::{Next, Pass};
 use crate::daemon::store::{StoreError, StoreState};
-use crate::daemon::timers::HEARTBEAT;
+use crate::daemon::timers::{HEARTBEAT, IDLE_HEARTBEAT};
 
 /// A backup fails for good after this many tries have. With the pauses between them, they span half a minute.
 const MAX_FAILURES: u32 = 6;
@@ -73,12 +73,17 @@ impl Controller for Backups {
         let has_failed = is_hopeless || failures >= MAX_FAILURES;
         if !is_waiting {
             pass.timers.start(generation);
+            // The repository's status should show its trouble too.
+            pass.daemon
+                .repository_jobs
+                .forget_listing(&pass.object.spec::<BackupSpec>().repository);
             pass.derive_event(Severity::Warning, why.0, why.1.clone(), 1);
         }
+        let pause = if why.0 == QUEUED { IDLE_HEARTBEAT / 2 } else { HEARTBEAT / 4 };
         let phase = if has_failed { Phase::Failed } else { Phase::Pending };
         let common = pass.common(phase, &[(ConditionType::Ready, Err(why))]);
         pass.report(&common, &BackupStatus { failures, ..Default::default() })?;
-        Ok((!has_failed).then_some(HEARTBEAT / 4))
+        Ok((!has_failed).then_some(pause))
     }
 
     fn finalize(&self, pass: &mut Pass) -> Next {
@@ -125,7 +130,9 @@ fn make(pass: &mut Pass) -> Result<ListedBackup, Unmet> {
             None => (WAITING_FOR_REPOSITORY, format!("{} is not ready", repository.key())),
         });
     }
-    let permit = daemon.repository_jobs.permit(&pass.key.namespace);
+    let subject = subject::key(&pass.key.namespace, &pass.object.spec());
+    let waiter = (pass.object.meta().created_version, &pass.key);
+    let permit = daemon.repository_jobs.permit(&daemon.store.queue, &subject, Some(waiter));
     let _permit = permit.ok_or((QUEUED, "it waits for other backups to end".into()))?;
     let job = job::prepare(daemon, &pass.object)?;
     let mut listed = None;

@@ -16,16 +16,20 @@ pub fn is_operators(spec: &VolumeSpec) -> bool {
     spec.socket.is_some() || !spec.host_path.is_empty() || spec.encryption.is_some()
 }
 
+pub fn key(namespace: &str, spec: &BackupSpec) -> Key {
+    match spec.machine.as_str() {
+        "" => Key::new(Kind::Volume, namespace, &spec.volume),
+        machine => Key::new(Kind::Machine, namespace, machine),
+    }
+}
+
 /// The objects whose manifests a backup keeps, each after those that it names. At least one is a volume.
 pub fn objects(
     state: &StoreState,
     namespace: &str,
     spec: &BackupSpec,
 ) -> Result<Vec<Arc<Object>>, String> {
-    let subject = match spec.machine.as_str() {
-        "" => Key::new(Kind::Volume, namespace, &spec.volume),
-        machine => Key::new(Kind::Machine, namespace, machine),
-    };
+    let subject = key(namespace, spec);
     let mut found = Vec::new();
     gather(state, &subject, &mut found)?;
     match found.iter().filter(|object| object.kind() == Kind::Volume).count() {

@@ -179,7 +179,12 @@ impl Schedule {
             return Ok(());
         }
         let backup = Object::new(&key, &backup_spec(&self.object));
-        let before = transaction.usage(&key.namespace);
+        // A backup that takes the place of an old one may pass the quota until it is whole.
+        let whole = self.backups(transaction).into_iter().filter(|it| it.is_in(Phase::Ready));
+        let times = Vec::from_iter([self.now].into_iter().chain(whole.map(|it| it.begun)));
+        let replaces = retention::kept(&times, self.spec.keep).contains(&false);
+        let mut before = transaction.usage(&key.namespace);
+        before.backups -= u64::from(replaces);
         let after = before.combine(QuotaUsage::of(&backup), u64::saturating_add);
         if let Some(namespace) = transaction.get(&Key::of_namespace(&key.namespace)) {
             namespace::check_quota(namespace, before, after)

@@ -3,7 +3,7 @@
 mod admission;
 mod file;
 mod flatten;
-mod restore;
+pub mod restore;
 pub mod rollback;
 pub mod work_dir;
 
@@ -53,8 +53,8 @@ const GROWTH_RETRY: Duration = Duration::from_secs(20);
 const GROWTH_WAIT: Duration = Duration::from_secs(10);
 /// The file in the run directory that records which chunks have changed since each backup.
 const CHANGE_MAP: &str = "changes";
-/// What a volume holds for a while is counted in such steps, so that its status does not change with every chunk.
-const HELD_STEP_BYTES: u64 = 64 << 20;
+/// What a backup sets aside is counted in such steps, so that the status does not change with every chunk.
+const HELD_STEP_BYTES: u64 = 16 << 20;
 pub const PORT: &str = "port";
 
 /// The controller of volumes.
@@ -137,6 +137,8 @@ struct VolumePass<'a, 'b> {
     fetcher: Fetcher,
     /// Only while chunks have yet to arrive from a backup.
     fetched: Option<FetchStatus>,
+    /// Why those chunks never will.
+    lost_restore: Option<Unmet>,
     /// Why a volume that is to be flattened is not flat yet.
     flattening: Option<Unmet>,
     /// Why the volume does not have the size of its spec yet.
@@ -170,6 +172,7 @@ impl<'a, 'b> VolumePass<'a, 'b> {
             fetcher: Fetcher::of(&backend.run_dir),
             backend,
             fetched: None,
+            lost_restore: None,
             flattening: None,
             resize_pending: None,
             has_lost_writes: before.writes_lost && has_same_file,
@@ -207,9 +210,7 @@ impl<'a, 'b> VolumePass<'a, 'b> {
         }
         let reported = self.pass.object.status::<VolumeStatus>().layout;
         if reported == self.layout {
-            self.pass.daemon.busy.unless_busy(&self.pass.key, || {
-                self.work.sweep(&self.pass.object, reported.as_ref())
-            });
+            self.work.sweep(self.pass.daemon, &self.pass.object, reported.as_ref());
         }
         Ok(next.map(|next| next.min(HEARTBEAT / 5)))
     }
@@ -452,14 +453,14 @@ impl<'a, 'b> VolumePass<'a, 'b> {
             let size = if size.is_empty() { &self.spec.size } else { size };
             let size = quantity::bytes(size);
             let held = disks::held_by_volume(&self.file(), size);
-            let lower = self.layout.iter().flat_map(|layout| self.work.lower_files(layout));
-            match set_aside_bytes
-                + lower.map(|file| disks::allocated_bytes(&file.path)).sum::<u64>()
+            let layers = self
+                .layout
+                .iter()
+                .flat_map(|layout| work_dir::restored_layers(layout).iter().skip(1));
+            match set_aside_bytes.next_multiple_of(HELD_STEP_BYTES) + work_dir::stored_bytes(layers)
             {
                 0 => held,
-                more => quantity::format(
-                    quantity::bytes(&held).max(size) + more.next_multiple_of(HELD_STEP_BYTES),
-                ),
+                more => quantity::format(quantity::bytes(&held).max(size) + more),
             }
         }
     }
@@ -512,7 +513,7 @@ impl<'d> BackendOwner<'d> for VolumePass<'_, 'd> {
                 format!("the host has lost writes to it, and that cannot be recorded: {error}");
             return Ok(Some(Blocked::failed(("WritesLost", message))));
         }
-        if let Err(why) = self.begin_restore()? {
+        if let Some(why) = self.begin_restore()?.err().or(self.lost_restore.clone()) {
             return Ok(Some(Blocked::failed(why)));
         }
         if !self.has_served()
@@ -592,7 +593,7 @@ impl<'d> BackendOwner<'d> for VolumePass<'_, 'd> {
 
     fn maintain(&mut self, _: &Status, _: Option<&str>) -> io::Result<Result<(), Unmet>> {
         self.give_port_to_machine()?;
-        Ok(self.check_files().and(self.check_fetching()))
+        Ok(self.lost_restore.clone().map_or(self.check_files().and(self.check_fetching()), Err))
     }
 
     /// A volume whose backup is damaged stays ready, so that its machine can start and save what is left.
@@ -673,7 +674,6 @@ impl<'d> BackendOwner<'d> for VolumePass<'_, 'd> {
         if !self.fetcher.kill() {
             return Err(io::Error::other("its fetcher does not die"));
         }
-        restore::unpin(self.pass.daemon, &self.pass.key, self.layout.as_ref());
         if let Some(socket) = &self.spec.socket {
             bulkhead_backends::supervisor::remove_if_dead(Path::new(&socket.path));
         }

@@ -1,38 +1,37 @@
 //! A volume that is served while a fetcher fills it in from a backup.
 
-use std::io;
+use std::io::{
+    self,
+    ErrorKind::{NotFound, Other, UnexpectedEof},
+};
 
 use bulkhead_backends::config::RestoreConfig;
 use bulkhead_backends::control::Status;
 use bulkhead_client::state_dir::CONTROL;
 use bulkhead_host::describe;
-use bulkhead_proto::{Key, VolumeLayout};
-use bulkhead_repository::{BackupName, FetchJob, FetchStatus, Job, Location, Reason, run_job};
+use bulkhead_proto::VolumeLayout;
+use bulkhead_repository::{BackupName, FetchStatus, Reason};
 
-use super::work_dir::restored_layers;
+use super::work_dir::{entries, restored_layers};
 use super::{VolumePass, rollback};
 use crate::daemon::conditions::{Unmet, percent};
 use crate::daemon::context::Daemon;
 use crate::daemon::kinds::backup::stored::find_restore;
 use crate::daemon::kinds::repository;
 use crate::daemon::pass::ReconcileError;
-use crate::daemon::timers::HEARTBEAT;
 
-fn pin(volume: &Key, layout: &VolumeLayout) -> BackupName {
-    BackupName { namespace: volume.namespace.clone(), name: layout.id.clone() }
+const RESTORE_LOST: &str = "RestoreLost";
+
+/// The name of a pin is this, and then the id of the layout that is being restored.
+fn pin_prefix(daemon: &Daemon) -> String {
+    format!("{:.16}-", daemon.authority.host_id())
 }
 
-/// Removes the pin of a restore that is given up. If that fails, the pin lapses in time.
-pub fn unpin(daemon: &Daemon, volume: &Key, layout: Option<&VolumeLayout>) {
-    if let Some(layout) = layout.filter(|layout| layout.source.is_some())
-        && let Some(restore) = &layout.restore
-        && let Some(found) = daemon.store.get(&repository::key(&restore.repository))
-    {
-        let began = std::time::Instant::now();
-        let job = Job::Unpin(pin(volume, layout));
-        let _ = run_job(&Location::of(&found), job, |_| began.elapsed() < HEARTBEAT * 2);
-        daemon.repository_jobs.forget_listing(&restore.repository);
-    }
+/// Whether a pin is that of a restore which this host has given up.
+pub fn is_abandoned(daemon: &Daemon, pin: &BackupName) -> bool {
+    let Some(id) = pin.name.strip_prefix(&pin_prefix(daemon)) else { return false };
+    let mut files = entries(&daemon.layout.volumes_dir().join(&pin.namespace));
+    !files.any(|work_dir| work_dir.join(id).exists())
 }
 
 impl VolumePass<'_, '_> {
@@ -60,8 +59,16 @@ impl VolumePass<'_, '_> {
         let Some((restore, layout)) = layout.and_then(|it| Some((it.restore.clone()?, it))) else {
             return Ok(());
         };
-        let dir = self.work.dir_of(&layout);
-        let mut status = FetchStatus::read(&dir)?;
+        let read = FetchStatus::read(&self.work.dir_of(&layout));
+        let mut status = match read {
+            Ok(_) if self.work.is_for_other_file(&layout, &self.file()) => {
+                return self.lose_restore("its file has been replaced");
+            }
+            Err(error) if matches!(error.kind(), NotFound | UnexpectedEof | Other) => {
+                return self.lose_restore("the map of what has arrived is missing or damaged");
+            }
+            read => read?,
+        };
         if status.is_whole {
             // A clone's files stay until its own has been flattened.
             let restore = Some(restore).filter(|_| restored_layers(&layout).len() > 1);
@@ -69,14 +76,9 @@ impl VolumePass<'_, '_> {
         }
         let key = repository::key(&restore.repository);
         if let Some(found) = self.pass.daemon.store.get(&key) {
-            let lower = self.work.lower_files(&layout).into_iter().map(|file| file.path);
-            let job = FetchJob {
-                location: Location::of(&found),
-                pin: pin(&self.pass.key, &layout),
-                volume: restore.volume.unwrap_or_default(),
-                dir,
-                files: [self.file()].into_iter().chain(lower).collect(),
-            };
+            let name = pin_prefix(self.pass.daemon) + &layout.id;
+            let pin = BackupName { namespace: self.pass.key.namespace.clone(), name };
+            let job = self.work.fetch_job(&found, pin, &layout, self.file());
             let is_gone =
                 !self.fetcher.is_running() || !self.fetcher.has_job(&job) && self.fetcher.kill();
             // A file that is not the volume's own must not be written to.
@@ -91,6 +93,15 @@ impl VolumePass<'_, '_> {
         Ok(())
     }
 
+    fn lose_restore(&mut self, cause: &str) -> io::Result<()> {
+        let advice =
+            "put the original back, roll the volume back, or delete it and declare it again";
+        self.lost_restore =
+            Some((RESTORE_LOST, format!("its restore cannot go on, since {cause}; {advice}")));
+        self.fetched = Some(FetchStatus::default());
+        Ok(())
+    }
+
     pub(super) fn restore_config(&self) -> Option<RestoreConfig> {
         let layout = self.layout.as_ref()?;
         let boot = layout.restore.as_ref()?.volume.as_ref()?.boot.as_slice().try_into().ok()?;
@@ -99,6 +110,7 @@ impl VolumePass<'_, '_> {
 
     /// Fails while nothing is arriving.
     pub(super) fn check_fetching(&self) -> Result<(), Unmet> {
+        self.lost_restore.clone().map_or(Ok(()), Err)?;
         match self.fetched.as_ref().and_then(|status| status.trouble.clone()) {
             Some(failure) => Err((
                 failure.reason.into(),

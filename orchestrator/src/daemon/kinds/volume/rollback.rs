@@ -10,8 +10,8 @@ use bulkhead_backends::control::Request;
 use bulkhead_host::staging;
 use bulkhead_proto::{Key, Kind, Object, Phase, VolumeLayout};
 
+use super::VolumePass;
 use super::work_dir::WorkDir;
-use super::{VolumePass, restore};
 use crate::daemon::context::Daemon;
 use crate::daemon::kinds::backend::{handle, reconciler};
 use crate::daemon::pass::Next;
@@ -84,7 +84,6 @@ impl VolumePass<'_, '_> {
             }
             install(daemon, &self.pass.object, &wanted)?;
             daemon.error_check_fds.forget(&self.pass.object);
-            restore::unpin(daemon, &self.pass.key, self.layout.as_ref());
             return Ok(Some(SOON));
         }
         // The status must have the layout, and so keep its source, before the caller lets go of that.
