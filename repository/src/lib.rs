@@ -5,7 +5,7 @@
 //!
 //! | module | is |
 //! |---|---|
-//! | `job`, `worker`, `confine` | what a worker is told and reports, and how the two processes start |
+//! | `job`, `worker`, `confine`, `pace` | what a worker is told and reports, and how the two processes start and run |
 //! | `backup`, `catalog`, `collect`, `verify`, `fetch` | the work |
 //! | `record`, `index`, `chunk`, `lease` | what a repository holds |
 //! | `store`, `location`, `credentials` | reaching the directory or the bucket |
@@ -22,6 +22,7 @@ mod index;
 mod job;
 mod lease;
 mod location;
+mod pace;
 mod record;
 mod store;
 mod verify;

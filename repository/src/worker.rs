@@ -19,7 +19,7 @@ use crate::fetch::{self, FetchJob, FetchStatus, RestoredFiles};
 use crate::job::{Job, Report, Reporter};
 use crate::location::Location;
 use crate::store::Store;
-use crate::{backup, catalog, collect, verify};
+use crate::{backup, catalog, collect, pace, verify};
 
 /// When its command line starts with these words, the program must call [`run_worker`].
 pub const WORKER_ARGS: [&str; 2] = ["internal", "repository"];
@@ -152,6 +152,7 @@ pub fn run_worker() -> io::Result<()> {
         let store = location.open(if job.is_long() { PATIENT_RETRIES } else { QUICK_RETRIES })?;
         if job.is_long() {
             let _ = rustix::process::nice(NICENESS);
+            pace::prepare()?;
         }
         let files = match &job {
             Job::Fetch(job) => {

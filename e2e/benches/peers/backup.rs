@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bulkhead_e2e::client::Operation;
 use bulkhead_e2e::daemon::{Daemon, manifest};
@@ -25,6 +25,8 @@ struct Host {
     daemon: Daemon,
     socket: PathBuf,
     backups: usize,
+    /// How long the last backup under load took.
+    loaded_seconds: f64,
 }
 
 impl Host {
@@ -38,7 +40,7 @@ impl Host {
         daemon.run("volume import a image --format raw");
         fs::remove_file(daemon.site.path("image")).unwrap();
         let socket = daemon.wait("volume/a", "condition=Ready")["status"]["socket"].take();
-        Self { socket: socket.as_str().unwrap().into(), daemon, backups: 0 }
+        Self { socket: socket.as_str().unwrap().into(), daemon, backups: 0, loaded_seconds: 0.0 }
     }
 
     fn restic(&self, words: &[&str]) {
@@ -90,23 +92,24 @@ impl Host {
         rustix::fs::sync();
     }
 
-    /// The tenant's requests a second, while a full backup runs or while none does.
+    /// The tenant's requests a second, from the start of a full backup to its end, or while none does.
     fn rate(&mut self, operation: Operation, with_backup: bool) -> f64 {
         self.empty(0);
         let mut loader = Loader::connect(&self.socket, operation, 32, 1);
         loader.run_for(SAMPLE / 5);
         if !with_backup {
-            return loader.run_for(SAMPLE).rate;
+            return loader.run_for(SAMPLE * 4).rate;
         }
         let mut backup = self.backup_command().stdout(Stdio::null()).spawn().unwrap();
-        let control = self.daemon.control("volume/a");
-        let is_read = || control.status().unwrap().disk.unwrap().busy;
-        eventually("the backup has begun", || is_read().then_some(()));
-        let rate = loader.run_for(SAMPLE).rate;
-        assert!(is_read(), "the backup has ended within the sample");
-        drop(loader);
+        let mut due = Instant::now();
+        let sample = loader.run_until(|now| {
+            let is_due = now > due;
+            due = if is_due { now + SAMPLE / 50 } else { due };
+            is_due && backup.try_wait().unwrap().is_some()
+        });
         assert!(backup.wait().unwrap().success());
-        rate
+        self.loaded_seconds = sample.requests as f64 / sample.rate;
+        sample.rate
     }
 }
 
@@ -136,6 +139,13 @@ pub fn compare(table: &mut Table) {
         let [calm, busy] = interleave(|index| host.rate(operation, index == 1));
         let measure = format!("backup: a tenant's {name} a second at depth 32 meanwhile");
         table.add(&measure, busy, Some(("with no backup", calm)), Reach::AtLeast(0.8));
+        let rate = MEBIBYTES as f64 / host.loaded_seconds;
+        table.add(
+            &format!("backup: MiB/s of a full one under those {name}"),
+            rate,
+            None,
+            Reach::None,
+        );
     }
 }
 

@@ -13,6 +13,7 @@ use tokio::sync::mpsc;
 
 use crate::error::{RepositoryError, Result};
 use crate::job::BackupJob;
+use crate::pace::Pace;
 
 /// What a source gives.
 pub enum Piece {
@@ -56,11 +57,13 @@ fn read_ahead(
 ) -> impl Stream<Item = Result<Piece>> {
     let (sender, mut receiver) = mpsc::channel(2);
     tokio::task::spawn_blocking(move || {
+        let mut pace = Pace::begin();
         while let Some(piece) = next().transpose() {
             let has_failed = piece.is_err();
             if sender.blocking_send(piece).is_err() || has_failed {
                 break;
             }
+            pace.rest_if_due();
         }
     });
     stream::poll_fn(move |context| receiver.poll_recv(context))
