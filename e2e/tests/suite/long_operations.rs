@@ -405,7 +405,8 @@ fn growth_survives_the_death_of_any_process() {
 }
 
 fn a_growth_and_a_deletion_can_be_cancelled() {
-    let filesystem = Filesystem::new("ext4", 64);
+    // The machine's run directory has a copy of its initramfs, with a debug build of `bulkhead` in it.
+    let filesystem = Filesystem::new("ext4", 256);
     let daemon = Daemon::start_in(filesystem.path("s"));
     daemon.apply(&volume("v", "size: 1Mi, format: qcow2"));
     connect(&daemon, "volume/v").write(0, &[3; 512]);

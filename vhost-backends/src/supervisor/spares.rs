@@ -96,9 +96,11 @@ fn start_domain(
     let snapshot_bytes = snapshot.as_ref().map_or(0, |snapshot| snapshot.bytes);
     let spare = Some((runner.clone(), pid));
     domains.spares.discard();
+    // The lock is taken first, so that no status shows this spare with the history of the one before.
+    let mut history = locked(history);
     domains.spares.put(&Spare { channels, runner_socket, runner, pid, snapshot_bytes })?;
-    let snapshot_error = snapshot_error.or(locked(history).snapshot_error.take());
-    *locked(history) = StartHistory {
+    let snapshot_error = snapshot_error.or(history.snapshot_error.take());
+    *history = StartHistory {
         snapshot,
         origin: Some(origin),
         snapshot_error,
@@ -220,6 +222,7 @@ impl Spares {
 
     pub fn status(&self) -> Option<DomainStatus> {
         let config = self.backend.handles.config.domain.as_ref()?;
+        let spare_pid = self.spare_pid();
         let history = locked(&self.history).clone();
 
         Some(DomainStatus {
@@ -234,7 +237,7 @@ impl Spares {
                 .filter(|_| config.vm.is_some())
                 .map(|files| files.source.clone()),
             keep: config.keep,
-            spare_pid: self.spare_pid(),
+            spare_pid,
             started_from: history.origin,
             snapshot_error: history.snapshot_error,
             start_error: history.failure,
