@@ -53,6 +53,16 @@ tests:
             exp_annotations: {summary: "The image of c is no longer at its path, and its writes are held", runbook: "docs/runbook.md#bulkheadfilemissing"}
   - interval: 1m
     input_series:
+      - {series: 'bulkhead_component_state{instance="h",component="c",state="awaiting-image"}', values: 0 1x9}
+      - {series: 'bulkhead_component_state{instance="h",component="well",state="serving"}', values: 1x10}
+    alert_rule_test:
+      - alertname: BulkheadAwaitingImage
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: h, component: c, state: awaiting-image}
+            exp_annotations: {summary: "The tenant of c waits for an image that another backend has", runbook: "docs/runbook.md#bulkheadawaitingimage"}
+  - interval: 1m
+    input_series:
       - {series: 'bulkhead_oldest_request_age_seconds{instance="h",component="c"}', values: 0+60x10}
       - {series: 'bulkhead_requests_held{instance="h",component="c"}', values: 0x10}
       - {series: 'bulkhead_oldest_request_age_seconds{instance="h",component="well"}', values: 0+60x10}

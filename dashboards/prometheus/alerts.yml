@@ -44,6 +44,13 @@ groups:
         annotations:
           summary: "The image of {{ $labels.component }} is no longer at its path, and its writes are held"
           runbook: docs/runbook.md#bulkheadfilemissing
+      - alert: BulkheadAwaitingImage
+        expr: bulkhead_component_state{state="awaiting-image"} == 1
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "The tenant of {{ $labels.component }} waits for an image that another backend has"
+          runbook: docs/runbook.md#bulkheadawaitingimage
       - alert: BulkheadRequestStuck
         expr: bulkhead_oldest_request_age_seconds > 30 unless bulkhead_requests_held > 0
         for: 30s

@@ -15,6 +15,7 @@ pub mod fuse;
 pub mod fuse_disk;
 pub mod image;
 pub mod load;
+pub mod migration;
 pub mod mount;
 pub mod namespace;
 pub mod nic;

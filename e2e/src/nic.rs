@@ -18,6 +18,7 @@ use vmm_sys_util::poll::PollContext;
 use zerocopy::IntoBytes;
 
 use crate::TIMEOUT;
+use crate::migration::{LOG_ALL, Replica};
 use crate::tenant::{Descriptor, NEXT, WRITE};
 
 pub const RING_SIZE: u16 = 256;
@@ -65,7 +66,7 @@ struct Ring {
 
 /// A connected network device.
 pub struct Nic {
-    frontend: Frontend,
+    pub frontend: Frontend,
     memory: MmapRegion,
     file: Fd,
     features: u64,
@@ -125,8 +126,9 @@ impl Nic {
     fn negotiate(&mut self) -> vhost::Result<()> {
         self.frontend.set_owner()?;
         assert_eq!(self.features & !self.frontend.get_features()?, 0);
+        let logs = self.frontend.get_protocol_features()? & VhostUserProtocolFeatures::LOG_SHMFD;
         self.frontend.set_protocol_features(
-            VhostUserProtocolFeatures::MQ | VhostUserProtocolFeatures::REPLY_ACK,
+            VhostUserProtocolFeatures::MQ | VhostUserProtocolFeatures::REPLY_ACK | logs,
         )?;
         self.frontend.set_features(self.features)?;
         self.frontend.set_hdr_flags(VhostUserHeaderFlag::NEED_REPLY);
@@ -138,23 +140,39 @@ impl Nic {
             mmap_handle: self.file.as_raw_fd(),
         }])?;
         for (index, ring) in self.rings.iter().enumerate() {
-            let start = FRONTEND_BASE + ring.start as u64;
-            let addresses = VringConfigData {
-                queue_max_size: RING_SIZE,
-                queue_size: RING_SIZE,
-                desc_table_addr: start,
-                avail_ring_addr: start + AVAILABLE as u64,
-                used_ring_addr: start + USED as u64,
-                ..Default::default()
-            };
             self.frontend.set_vring_num(index, RING_SIZE)?;
             self.frontend.set_vring_base(index, self.load(index, USED + 2))?;
-            self.frontend.set_vring_addr(index, &addresses)?;
+            self.frontend.set_vring_addr(index, &self.addresses(ring))?;
             self.frontend.set_vring_call(index, &ring.call)?;
             self.frontend.set_vring_kick(index, &ring.kick)?;
             self.frontend.set_vring_enable(index, true)?;
         }
         Ok(())
+    }
+
+    fn addresses(&self, ring: &Ring) -> VringConfigData {
+        let start = FRONTEND_BASE + ring.start as u64;
+        let is_logged = self.features & LOG_ALL != 0;
+        VringConfigData {
+            queue_max_size: RING_SIZE,
+            queue_size: RING_SIZE,
+            desc_table_addr: start,
+            avail_ring_addr: start + AVAILABLE as u64,
+            used_ring_addr: start + USED as u64,
+            flags: is_logged.into(),
+            log_addr: is_logged.then_some((ring.start + USED) as u64),
+        }
+    }
+
+    /// Has the backend log its writes, and copies the memory.
+    pub fn begin_migration(&mut self) -> Replica {
+        let replica = Replica::begin(&self.frontend, &self.file);
+        self.features |= LOG_ALL;
+        self.frontend.set_features(self.features).unwrap();
+        for (index, ring) in self.rings.iter().enumerate() {
+            self.frontend.set_vring_addr(index, &self.addresses(ring)).unwrap();
+        }
+        replica
     }
 
     pub fn is_connected(&self) -> bool {
@@ -226,7 +244,7 @@ impl Nic {
         }
     }
 
-    fn uncollected(&self, ring: usize) -> u16 {
+    pub fn uncollected(&self, ring: usize) -> u16 {
         self.load(ring, USED + 2).wrapping_sub(self.rings[ring].used)
     }
 

@@ -163,10 +163,29 @@ impl Console {
     /// As [`Self::assert_clean`], but ignores the kernel messages that contain any of the `expected` strings.
     #[track_caller]
     pub fn assert_clean_but_for(&mut self, expected: &[&str]) -> Report {
+        self.assert_clean_once_excused(|report| {
+            report.kernel_log.retain(|line| !expected.iter().any(|words| line.contains(words)));
+        })
+    }
+
+    /// As [`Self::assert_clean`], for a guest that has been saved or migrated. Each time, the answers to some of its
+    /// pings may have gone to where it no longer was.
+    #[track_caller]
+    pub fn assert_clean_after_moving(&mut self) -> Report {
+        self.assert_clean_once_excused(|report| {
+            let traffic = report.traffic.as_mut().unwrap();
+            assert!(traffic.pings_answered > traffic.pings / 2, "{traffic:?}");
+            print!("[{} pings lost] ", traffic.pings - traffic.pings_answered);
+            traffic.pings_answered = traffic.pings;
+        })
+    }
+
+    #[track_caller]
+    fn assert_clean_once_excused(&mut self, excuse: impl FnOnce(&mut Report)) -> Report {
         self.type_in(b"\n");
         let mut report: Report =
             serde_json::from_str(&self.expect(REPORT, crate::TIMEOUT * 2)).unwrap();
-        report.kernel_log.retain(|line| !expected.iter().any(|words| line.contains(words)));
+        excuse(&mut report);
         assert!(report.is_clean(), "{report:?}");
         if let Some(tally) = &report.tally {
             print!("[{tally:?}] ");

@@ -26,6 +26,7 @@ use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 use vmm_sys_util::poll::PollContext;
 use zerocopy::{Immutable, IntoBytes};
 
+use crate::migration::LOG_ALL;
 use crate::{TIMEOUT, eventually};
 
 pub const MEMORY_BYTES: u64 = 8 << 20;
@@ -115,7 +116,7 @@ impl Tenant {
             socket,
             memory: memory::map(&memory_file, 0, MEMORY_BYTES as usize, Sharing::Shared).unwrap(),
             memory_file,
-            features: feature_mask,
+            features: feature_mask & !LOG_ALL,
             ledger: None,
             kick: EventFd::new(EFD_NONBLOCK | libc::EFD_CLOEXEC).unwrap(),
             call: EventFd::new(EFD_NONBLOCK | libc::EFD_CLOEXEC).unwrap(),
@@ -137,7 +138,34 @@ impl Tenant {
         self.negotiate(false)
     }
 
+    /// Connects to another backend as a migration's destination does: as a new device, whose queue is not started yet.
+    /// Returns the old connection, which stays open until it is dropped.
+    pub fn move_to(&mut self, path: &Path) -> (Frontend, UnixStream) {
+        let socket = UnixStream::connect(path).unwrap();
+        let frontend = Frontend::from_stream(socket.try_clone().unwrap(), 64);
+        let old = (
+            std::mem::replace(&mut self.frontend, frontend),
+            std::mem::replace(&mut self.socket, socket),
+        );
+        self.ledger = None;
+        self.features &= !LOG_ALL;
+        self.set_up(true).unwrap();
+        old
+    }
+
+    /// Asks for the backend's writes to be logged, or for that to end.
+    pub fn set_logging(&mut self, is_on: bool) {
+        self.features = self.features & !LOG_ALL | if is_on { LOG_ALL } else { 0 };
+        self.frontend.set_features(self.features).unwrap();
+        self.frontend.set_vring_addr(0, &self.ring()).unwrap();
+    }
+
     fn negotiate(&mut self, is_new_device: bool) -> vhost::Result<()> {
+        self.set_up(is_new_device)?;
+        self.start_queue()
+    }
+
+    fn set_up(&mut self, is_new_device: bool) -> vhost::Result<()> {
         self.frontend.set_owner()?;
         self.features &= self.frontend.get_features()?;
         self.frontend.set_features(self.features)?;
@@ -155,8 +183,7 @@ impl Tenant {
         if let Some((layout, file)) = &self.ledger {
             self.frontend.set_inflight_fd(layout, file.as_raw_fd())?;
         }
-        self.frontend.set_mem_table(&self.regions())?;
-        self.start_queue()
+        self.frontend.set_mem_table(&self.regions()).map(drop)
     }
 
     pub fn regions(&self) -> [VhostUserMemoryRegionInfo; 2] {
@@ -171,19 +198,24 @@ impl Tenant {
         })
     }
 
-    /// Starts the queue, with the available index as its base. Cloud Hypervisor does the same, although that base is
-    /// wrong whenever requests are in flight.
-    pub fn start_queue(&mut self) -> vhost::Result<()> {
-        let ring = VringConfigData {
+    fn ring(&self) -> VringConfigData {
+        let is_logged = self.features & LOG_ALL != 0;
+        VringConfigData {
             queue_max_size: QUEUE_SIZE,
             queue_size: QUEUE_SIZE,
             desc_table_addr: FRONTEND_BASE,
             avail_ring_addr: FRONTEND_BASE + AVAILABLE as u64,
             used_ring_addr: FRONTEND_BASE + USED as u64,
-            ..Default::default()
-        };
+            flags: is_logged.into(),
+            log_addr: is_logged.then_some(USED as u64),
+        }
+    }
+
+    /// Starts the queue, with the available index as its base. Cloud Hypervisor does the same, although that base is
+    /// wrong whenever requests are in flight.
+    pub fn start_queue(&mut self) -> vhost::Result<()> {
         self.frontend.set_vring_num(0, QUEUE_SIZE)?;
-        self.frontend.set_vring_addr(0, &ring)?;
+        self.frontend.set_vring_addr(0, &self.ring())?;
         self.frontend.set_vring_base(0, self.available)?;
         self.frontend.set_vring_call(0, &self.call)?;
         self.frontend.set_vring_kick(0, &self.kick)?;

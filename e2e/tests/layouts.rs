@@ -32,7 +32,7 @@ struct Contract {
 fn what_passes_between_a_backends_processes_changes_only_with_the_format() {
     let contract = Contract {
         constant: "bulkhead_host::ipc::FORMAT",
-        recorded: (8, 0x22c55038),
+        recorded: (9, 0x84d50420),
         sources: &["host/src", "recovery/src", "vhost-backends/src", "vmms/src"],
         others: &[
             "component-images/abi/src",
@@ -61,7 +61,7 @@ fn what_passes_between_a_backends_processes_changes_only_with_the_format() {
 fn a_sealed_components_window_changes_only_with_its_version() {
     let contract = Contract {
         constant: "bulkhead_abi::VERSION",
-        recorded: (7, 0x66ff7c99),
+        recorded: (8, 0x471879f2),
         sources: &["component-images/abi/src"],
         others: &[],
         by_hand: &["component-images/abi/src"],

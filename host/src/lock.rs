@@ -31,6 +31,10 @@ pub mod description {
         try_lock(file, byte(libc::F_WRLCK, offset))
     }
 
+    pub fn release(file: impl AsFd, offset: i64) -> io::Result<()> {
+        try_lock(file, byte(libc::F_UNLCK, offset)).map(drop)
+    }
+
     pub fn is_held_by_another(file: impl AsFd, offset: i64) -> io::Result<bool> {
         let mut lock = byte(libc::F_WRLCK, offset);
         fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock))?;

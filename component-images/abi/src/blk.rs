@@ -167,17 +167,25 @@ pub enum ImageJobKind {
     /// As `Grow`, but while requests are in flight. It changes nothing if a table would have to
     /// move.
     Extend,
+    /// As `Open`, for an image that another backend is writing. It reads only the first layer's header and keys.
+    Attach,
+    /// Takes up an image that another backend has checked, and may have written. It checks no table.
+    Acquire,
+    /// Commits the pending entries and frees the pool, so that another backend can take the image up. It checks no
+    /// table.
+    Release,
 }
 
 impl ImageJobKind {
     /// Whether the job derives the layers' keys. If not, they keep the keys that an earlier job
     /// found.
     pub fn unlocks(self) -> bool {
-        !matches!(self, Self::Tidy | Self::Grow | Self::Extend)
+        !matches!(self, Self::Tidy | Self::Grow | Self::Extend | Self::Acquire | Self::Release)
     }
 
-    pub fn is_growth(self) -> bool {
-        matches!(self, Self::Grow | Self::Extend)
+    /// Whether the job goes on from where the generations that served the image have got to.
+    pub fn resumes(self) -> bool {
+        matches!(self, Self::Grow | Self::Extend | Self::Release)
     }
 }
 

@@ -28,4 +28,4 @@ pub use ring::{Consumer, Producer, RING_ENTRIES, Ring, RingEntry, RingError};
 pub use window::{PAGE_OFFSET, PANIC_BYTES, Page, Window, WindowCore};
 
 /// Raised by any change to this crate that an image built before it would misread.
-pub const VERSION: u32 = 7;
+pub const VERSION: u32 = 8;

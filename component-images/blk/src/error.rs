@@ -43,6 +43,10 @@ pub enum Error {
         "its last writes are pending, as when its backend runs or was killed; serve it once for writing, and stop that backend"
     )]
     Pending,
+    #[error(
+        "its last writes are pending on another host, whose backend was killed; run that backend again, or if that host has gone, this one"
+    )]
+    PendingElsewhere,
     #[error("it is encrypted, and no key was given")]
     NoKey,
     #[error("it is not encrypted, and a key was given")]

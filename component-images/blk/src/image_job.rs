@@ -79,22 +79,24 @@ async fn open<'a>(
                 Some(format) => Beneath::File(format),
                 None => Beneath::Nothing,
             };
-            let image =
-                if ImageJobKind::from_repr(settings.kind).is_some_and(ImageJobKind::is_growth) {
-                    Image::resume(host, &layer, beneath).await?
+            let kind = ImageJobKind::from_repr(settings.kind).expect("the kind of job is known");
+            let is_shared =
+                matches!(kind, ImageJobKind::Attach | ImageJobKind::Acquire) && index == 0;
+            let image = if kind.resumes() {
+                Image::resume(host, &layer, beneath).await?
+            } else {
+                let is_writable = index == 0 && settings.read_only == 0;
+                let mut image = Image::open(host, index, &layer, beneath, is_writable).await?;
+                if settings.is_arriving == 0 && !is_shared {
+                    image.check_tables(is_writable).await?;
                 } else {
-                    let is_writable = index == 0 && settings.read_only == 0;
-                    let mut image = Image::open(host, index, &layer, beneath, is_writable).await?;
-                    if settings.is_arriving == 0 {
-                        image.check_tables(is_writable).await?;
-                    } else {
-                        image.keep_leaks();
-                    }
-                    if !is_writable {
-                        image.require_no_pending(settings.boot).await?;
-                    }
-                    image
-                };
+                    image.keep_leaks();
+                }
+                if !is_writable {
+                    image.require_no_pending(settings.boot).await?;
+                }
+                image
+            };
             image.describe(&mut layer);
             let keys = match image.keys().filter(|_| passphrase.is_some()) {
                 Some((offset, len)) => {
@@ -134,6 +136,9 @@ async fn resize(host: &Host, settings: &DiskSettings, top: Opened<'_>) -> Result
     let mut layer = host.page.layers.get(0);
     let bytes = if settings.bytes == 0 { layer.bytes } else { settings.bytes };
     ensure(layer.bytes <= bytes, Error::Larger(layer.bytes))?;
+    if settings.kind == ImageJobKind::Attach as u8 {
+        return ensure(bytes == layer.bytes, Error::CannotGrow("another backend is serving it"));
+    }
     if settings.read_only != 0 {
         return Ok(());
     }
@@ -152,7 +157,14 @@ async fn resize(host: &Host, settings: &DiskSettings, top: Opened<'_>) -> Result
                 layer.bytes = 0;
             }
         }
+        Opened::Qcow2(mut image) if settings.kind == ImageJobKind::Release as u8 => {
+            image.commit_log(settings.boot).await?;
+            image.free_pool(&layer).await?;
+        }
         Opened::Qcow2(mut image) => {
+            if settings.kind == ImageJobKind::Acquire as u8 {
+                image.require_no_foreign_log(settings.boot).await?;
+            }
             let is_check = settings.kind == ImageJobKind::Check as u8;
             // A growth leaves the log to the generation that serves. So does a check, which may have no room to write,
             // unless that generation will use direct I/O and so no log.

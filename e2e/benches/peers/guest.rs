@@ -92,7 +92,7 @@ fn source_tree(site: &Site) -> Vec<u8> {
     fs::read(site.path("tree.tar")).unwrap()
 }
 
-fn accelerator() -> Accelerator {
+pub fn accelerator() -> Accelerator {
     Vmm::Qemu.accelerator(&Host::examine()).unwrap()
 }
 

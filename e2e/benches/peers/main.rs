@@ -11,6 +11,7 @@ mod direct;
 mod disk;
 mod fs;
 mod guest;
+mod migration;
 mod net;
 mod qcow2;
 mod scale;
@@ -23,7 +24,7 @@ use self::table::Table;
 
 type Group = fn(&mut Table);
 
-const GROUPS: [(&str, Group); 19] = [
+const GROUPS: [(&str, Group); 20] = [
     ("crowded", crowded::compare),
     ("crowded-fs", fs::compare_crowded),
     ("crowded-net", net::compare_crowded),
@@ -41,6 +42,7 @@ const GROUPS: [(&str, Group); 19] = [
     ("scale", scale::measure),
     ("guest", guest::compare),
     ("boot", guest::compare_boots),
+    ("migration", migration::compare),
     ("backup", backup::compare),
     ("restore", backup::measure_restore),
 ];

@@ -31,6 +31,7 @@ const LANES: [&[&str]; 2] = [
         "host_storage::",
         "frontends::",
         "xdp::",
+        "migration::guests::",
     ],
 ];
 

@@ -163,12 +163,12 @@ fn replug_and_grow(pauses_for_total_loss: bool) {
     console.shell("grep through /sys/block/vda/cache_type");
 }
 
-fn set_write_cache(tenant: &mut Tenant, is_on: bool) {
+pub fn set_write_cache(tenant: &mut Tenant, is_on: bool) {
     tenant.frontend.set_config(WRITEBACK, VhostUserConfigFlags::WRITABLE, &[is_on.into()]).unwrap();
 }
 
 /// Whether the host's disk is flushed before a write completes.
-fn writes_through(disk: &FuseDisk, tenant: &mut Tenant) -> bool {
+pub fn writes_through(disk: &FuseDisk, tenant: &mut Tenant) -> bool {
     let before = disk.medium().flushes;
     tenant.write(0, &[1; 512]);
     disk.medium().flushes > before

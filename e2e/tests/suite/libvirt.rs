@@ -26,7 +26,7 @@ crate::tests! {
 }
 
 const PAGE: &str = include_str!("../../../docs/libvirt.md");
-const FOR_QEMU: [&str; 2] = ["--socket-owner", "libvirt-qemu"];
+pub const FOR_QEMU: [&str; 2] = ["--socket-owner", "libvirt-qemu"];
 /// The test's root has neither systemd nor a security module for libvirt to use.
 const QEMU_CONF: &str = "security_driver = \"none\"\ncgroup_controllers = []\nnamespaces = []\n";
 
@@ -74,7 +74,7 @@ impl Libvirt {
 }
 
 /// A site that QEMU's user can enter.
-fn open_site() -> Site {
+pub fn open_site() -> Site {
     let site = Site::default();
     fs::set_permissions(&site.dir, PermissionsExt::from_mode(0o755)).unwrap();
     site
@@ -116,7 +116,7 @@ pub fn domain_xml(site: &Site, devices: &str) -> String {
 }
 
 /// The XML of a disk, an interface and a share. With `number` 1 they can go beside those with 0.
-fn devices(number: usize, disk: &Backend, switch: &Backend) -> [String; 3] {
+pub fn devices(number: usize, disk: &Backend, switch: &Backend) -> [String; 3] {
     fs::create_dir(disk.shared()).unwrap();
     [
         (documented("disk").replace("/run/web-disk.sock", &disk.socket.to_string_lossy()))

@@ -48,6 +48,7 @@ mod lost_writes;
 mod luks2;
 mod machine_health;
 mod machines;
+mod migration;
 mod model;
 mod monitoring;
 mod needs;
@@ -174,6 +175,10 @@ fn main() {
         domain_files::tests,
         guests::tests,
         libvirt::tests,
+        migration::dirty_log::tests,
+        migration::disks::tests,
+        migration::shares::tests,
+        migration::guests::tests,
         frontends::tests,
         objects::tests,
         scheduling::tests,

@@ -1,10 +1,9 @@
 //! Tests that run inside an emulated AMD host, so that they get ordinary KVM on any real host.
 
 use std::fs;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 use std::time::Duration;
 
 use bulkhead_backends::control::{Client, Fault};
@@ -16,13 +15,12 @@ use bulkhead_e2e::qemu::{Console, QEMU, qemu_command};
 use bulkhead_e2e::{TIMEOUT, debian13, eventually, seed};
 use bulkhead_linux_images::{Initramfs, Kernel};
 use bulkhead_vmms::machine::Accelerator;
-use serde_json::{Value, json};
 
-use crate::disk::slow_down;
 use crate::domains::{Setting, survive_domain_faults};
 use crate::guests::await_progress;
 use crate::host_storage;
 use crate::machines::{assert_confined, machine, vmm_pid};
+use crate::migration::cloud_hypervisor::{migrate_between_backends, migrate_locally_and_restore};
 use crate::needs::find_program;
 use crate::networks::{member, network};
 use crate::objects::volume;
@@ -33,6 +31,7 @@ crate::tests! {
     the_monitor_recovers_on_amd_kvm [Program(QEMU), OnHost, Program("busybox")],
     cloud_hypervisor_survives_faults_and_total_loss [Program(QEMU), OnHost, Program("busybox"), Program("cloud-hypervisor")],
     cloud_hypervisor_migrates_and_restores_under_load [Program(QEMU), OnHost, Program("busybox"), Program("cloud-hypervisor")],
+    cloud_hypervisor_migrates_live_through_faults [Program(QEMU), OnHost, Program("busybox"), Program("cloud-hypervisor"), Program("ip")],
     firecracker_survives_faults [Program(QEMU), OnHost, Program("busybox"), Program("firecracker"), Program("jailer")],
     cloud_hypervisor_talks_through_faults [Program(QEMU), OnHost, Program("busybox"), Program("cloud-hypervisor")],
     cloud_hypervisor_keeps_its_mount_through_faults [Program(QEMU), OnHost, Program("busybox"), Program("cloud-hypervisor")],
@@ -45,7 +44,7 @@ crate::tests! {
 pub const INNER_TEST: &str = "BULKHEAD_INNER_TEST";
 const RECOVERY: &str = "recovery: {hangBudget: 250ms, stuckAfter: 10s}";
 const VERDICT: &str = "the test ended with ";
-const EMULATED_TIMEOUT: Duration = Duration::from_secs(280);
+pub const EMULATED_TIMEOUT: Duration = Duration::from_secs(280);
 
 /// What the emulated host's lines to the harness begin with.
 const MARK: &str = "emulated host:";
@@ -189,7 +188,10 @@ pub fn run_inner(test: &str) {
         return host_storage::in_emulated_host();
     }
     if test == "migration" {
-        return migrate_and_restore();
+        return migrate_locally_and_restore();
+    }
+    if test == "live-migration" {
+        return migrate_between_backends();
     }
     let daemon = Daemon::start(&[]);
     let image = image_manifest("/guest/kernel".as_ref(), "/guest/initramfs".as_ref());
@@ -296,85 +298,12 @@ fn churn_through_faults(daemon: &Daemon, image: String) {
     daemon.assert_nothing_left();
 }
 
-/// A Cloud Hypervisor that is run by hand, since the daemon neither migrates nor snapshots a machine.
-struct CloudHypervisor {
-    console: Console,
-    api: PathBuf,
-}
-
-impl CloudHypervisor {
-    fn start(api: PathBuf, flags: &[&str]) -> Self {
-        let mut command = Command::new("cloud-hypervisor");
-        command.arg("--api-socket").arg(&api).args(["--log-file", "/dev/console"]);
-        // A debug build of Cloud Hypervisor cannot finish a migration under its own seccomp filters.
-        command.args(["--seccomp", "log"]).args(flags);
-        Self { console: Console::spawn(command), api }
-    }
-
-    /// Sends an API request, and returns the connection on which the answer will come.
-    fn begin(&self, action: &str, body: &Value) -> UnixStream {
-        let mut api = eventually("its API listens", || UnixStream::connect(&self.api).ok());
-        let body = if body.is_null() { String::new() } else { body.to_string() };
-        let len = body.len();
-        write!(api, "PUT /api/v1/vm.{action} HTTP/1.1\r\nContent-Length: {len}\r\n\r\n{body}")
-            .unwrap();
-        api
-    }
-
-    #[track_caller]
-    fn finish(mut api: UnixStream) {
-        let mut answer = [0; 4096];
-        let len = api.read(&mut answer).unwrap();
-        let answer = String::from_utf8_lossy(&answer[..len]);
-        assert!(answer.starts_with("HTTP/1.1 20"), "{answer}");
-    }
-
-    #[track_caller]
-    fn ask(&self, action: &str, body: &Value) {
-        Self::finish(self.begin(action, body));
-    }
-}
-
-fn migrate_and_restore() {
-    let backend = Backend::start(&["--hang-budget", "250ms"]);
-    let disk = format!("vhost_user=true,socket={}", backend.socket.display());
-    let cmdline = format!("--cmdline=console=ttyS0 quiet {}", guest::KERNEL_ARGUMENTS);
-    let flags = "--kernel /guest/kernel --initramfs /guest/initramfs --memory size=256M,shared=on \
-        --serial tty --console off --disk";
-    let flags: Vec<_> = flags.split_whitespace().chain([&*disk, &cmdline]).collect();
-    let mut vmm = CloudHypervisor::start(backend.path("api"), &flags);
-    vmm.console.expect(guest::READY, EMULATED_TIMEOUT / 2);
-    // Each call gets a different delay, so requests complete out of order.
-    slow_down(&backend, Duration::from_millis(500));
-    for round in 0..4 {
-        await_progress(&backend.control, 100);
-        let next = CloudHypervisor::start(backend.path(&format!("api{round}")), &[]);
-        let place = backend.path(&format!("move{round}"));
-        if round % 2 == 0 {
-            let url = format!("unix:{}", place.display());
-            let received = next.begin("receive-migration", &json!({"receiver_url": url}));
-            eventually("the destination listens", || place.exists().then_some(()));
-            vmm.ask("send-migration", &json!({"destination_url": url, "local": true}));
-            CloudHypervisor::finish(received);
-        } else {
-            fs::create_dir(&place).unwrap();
-            let url = format!("file://{}", place.display());
-            vmm.ask("pause", &Value::Null);
-            vmm.ask("snapshot", &json!({"destination_url": url}));
-            vmm.console.kill();
-            next.ask("restore", &json!({"source_url": url}));
-            next.ask("resume", &Value::Null);
-            fs::remove_dir_all(&place).unwrap();
-        }
-        vmm = next;
-    }
-    await_progress(&backend.control, 100);
-    slow_down(&backend, Duration::ZERO);
-    vmm.console.assert_clean();
-}
-
 fn cloud_hypervisor_migrates_and_restores_under_load() {
     run_in_emulated_host("migration", &["cloud-hypervisor"]);
+}
+
+fn cloud_hypervisor_migrates_live_through_faults() {
+    run_in_emulated_host("live-migration", &["cloud-hypervisor", "ip"]);
 }
 
 fn cloud_hypervisor_keeps_its_mount_through_faults() {

@@ -24,7 +24,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 /// The version of everything that passes between two of Bulkhead's processes: each IPC message, and the shared
 /// memory that IPC messages carry. Two releases can replace each other live only if they have the same version. The
 /// test `layouts` fails when a message or a layout changes and this number does not.
-pub const FORMAT: u32 = 8;
+pub const FORMAT: u32 = 9;
 
 /// The kernel's limit on the descriptors in one message.
 pub const MAX_FDS: usize = 253;

@@ -40,6 +40,14 @@ pub fn trouble(status: &Status) -> Option<String> {
         State::Fetching if oldest >= SLOW => {
             format!("{held} requests wait for chunks of its backup, the oldest for {age}")
         }
+        _ if let Some(error) =
+            status.disk.as_ref().and_then(|disk| disk.handover_error.as_ref()) =>
+        {
+            match status.state {
+                State::AwaitingImage => format!("its tenant's requests wait: {error}"),
+                _ => format!("it cannot hand its image over: {error}"),
+            }
+        }
         State::Down => format!("{}, and {held} requests are held", status.why_down()),
         State::Starting if let Some(error) = &status.start_error => {
             format!("no tender can start: {error}")

@@ -82,6 +82,7 @@ pub fn share(directory: &Path) -> ShareConfig {
         workers: None,
         max_open_files: None,
         quota: None,
+        is_migratable: false,
         headroom: None,
     }
 }

@@ -16,7 +16,7 @@ use crate::tender::TenderError;
 use crate::tender::ports::NewPort;
 use crate::tender::service::{PathOf, Service};
 use crate::tender::start::Setup;
-use crate::vhost_user::{Chain, Device, PortError, SocketPort};
+use crate::vhost_user::{Chain, Device, Migration, PortError, SocketPort};
 
 /// A disk or a share that a domain serves. The only host calls are those on the domain's own storage.
 pub struct DomainService {
@@ -48,7 +48,9 @@ impl DomainService {
             calls.recheck_earlier_flushes();
         }
         let (device, write_failure): (_, fn(&Device, &Chain) -> u32) = match files {
-            Some(files) => (fs::device(files.tag.as_ref()), |_, chain| fs::fail(chain)),
+            Some(files) => {
+                (fs::device(files.tag.as_ref(), Migration::Refused), |_, chain| fs::fail(chain))
+            }
             None => {
                 (offered_device(&domains.offer.clone().unwrap_or_default()), Device::write_failure)
             }

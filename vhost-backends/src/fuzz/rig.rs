@@ -25,7 +25,7 @@ use crate::shared::config::{DiskConfig, Format, OnFull};
 use crate::shared::state::{PortStateRef, SharedState};
 use crate::tender::requests::Requests;
 use crate::vhost_user::poller::Poller;
-use crate::vhost_user::{Device, Direction, SocketPort};
+use crate::vhost_user::{Device, Direction, Migration, SocketPort};
 
 pub const MEMORY_BYTES: u64 = 64 << 10;
 pub const QUEUE_SIZE: u64 = 8;
@@ -61,6 +61,8 @@ impl FuzzRig {
             receives_on_even_queues: false,
             can_change: false,
             wants_resets: false,
+            migration: Migration::Stateless,
+            starts_inactive: false,
             header_bytes: 16,
             identity: 1,
         };

@@ -212,6 +212,7 @@ fn open(directory: &Path, shared: SharedState) -> (Share, Vec<Fd>) {
         workers: Some(1),
         max_open_files: None,
         quota: None,
+        is_migratable: false,
         headroom: Some(directory.into()),
     };
     let (directory, far_ends) = SharedDirectory::open(&config).unwrap();

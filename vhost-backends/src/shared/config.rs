@@ -267,6 +267,8 @@ pub struct DiskConfig {
     pub restore: Option<RestoreConfig>,
     /// The image has been flattened, so a backing file that its header still names is forgotten.
     pub is_flat: bool,
+    /// Other backends may have the image open too. The one whose tenant runs writes to it.
+    pub is_migratable: bool,
 }
 
 /// For an image whose files are being filled in from a backup.
@@ -298,7 +300,13 @@ impl DiskConfig {
             change_map: None,
             restore: None,
             is_flat: false,
+            is_migratable: false,
         }
+    }
+
+    /// Whether the right to write the image passes between backends. Readers need no such right.
+    pub fn is_handed_over(&self) -> bool {
+        self.is_migratable && !self.read_only
     }
 
     pub fn format(&self) -> Format {
@@ -359,6 +367,8 @@ pub struct ShareConfig {
     pub quota: Option<QuotaConfig>,
     /// Tenants stop short of the headroom of the filesystem that this path is on.
     pub headroom: Option<PathBuf>,
+    /// Every frontend may save and load a tenant's session. QEMU may in any case.
+    pub is_migratable: bool,
 }
 
 /// A share's record in a file of [`crate::Quotas`].

@@ -216,6 +216,9 @@ impl Supervisor {
         if let Some(disk) = self.disk.clone() {
             thread::spawn(move || blk::watch(&disk))?;
         }
+        if let Some(disk) = self.disk.clone().filter(|disk| disk.is_handed_over()) {
+            thread::spawn(move || blk::follow_tenant(&disk))?;
+        }
         Ok(())
     }
 

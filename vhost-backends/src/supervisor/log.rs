@@ -58,7 +58,11 @@ impl LogWriter {
             holding: Some(self.reporter.state()).filter(|state| {
                 matches!(
                     state,
-                    State::Down | State::DiskFull | State::FileMissing | State::Fetching
+                    State::Down
+                        | State::DiskFull
+                        | State::FileMissing
+                        | State::Fetching
+                        | State::AwaitingImage
                 )
             }),
             flush_failed: self.reporter.flush_failed(),
@@ -92,6 +96,11 @@ impl LogWriter {
                 same if same == before.holding => {}
                 Some(State::DiskFull) => {
                     tracing::error!("the host disk is full; writes are held until there is room")
+                }
+                Some(State::AwaitingImage) => {
+                    tracing::error!(
+                        "requests wait until this backend has the image; see its status"
+                    )
                 }
                 Some(State::Fetching) => {
                     tracing::error!("requests are held until their chunks arrive from the backup")

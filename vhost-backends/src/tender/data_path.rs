@@ -94,6 +94,9 @@ impl<E: Endpoint> DataPath<E> {
     pub fn hand_back(&mut self, slot: usize, written: Option<u32>) {
         let request = &self.requests[slot];
         let port = self.ports.get(request.port).expect("a port stays while it has requests");
+        if let Some(socket) = port.endpoint.socket() {
+            socket.mark_written(request.queue, &request.chain);
+        }
         port.release(request.queue, request.head, written);
         if let Some(written) = written {
             let measures = &port.state.measures;

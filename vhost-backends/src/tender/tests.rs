@@ -23,7 +23,9 @@ use crate::shared::config::{BackendConfig, Logging, Policy, ServiceConfig};
 use crate::shared::control::State;
 use crate::shared::handles::{CommonHandles, TenderInit};
 use crate::shared::port_table::{PortEntry, PortTable};
-use crate::vhost_user::{Chain, Device, Direction, PortError, SocketPort, Taken, TenantMemory};
+use crate::vhost_user::{
+    Chain, Device, Direction, Migration, PortError, SocketPort, Taken, TenantMemory,
+};
 
 /// The length with which a served request completes. A failed one has only its status byte.
 const SERVED: u32 = 8;
@@ -96,6 +98,8 @@ impl Service for FakeService {
             receives_on_even_queues: false,
             can_change: false,
             wants_resets: false,
+            migration: Migration::Stateless,
+            starts_inactive: false,
             header_bytes: 0,
             identity: 0,
         }

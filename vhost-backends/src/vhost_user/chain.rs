@@ -7,6 +7,7 @@ use virtio_bindings::virtio_ring::{VRING_DESC_F_INDIRECT, VRING_DESC_F_NEXT, VRI
 use vm_memory::VolatileSlice;
 use zerocopy::{FromBytes, transmute};
 
+use super::dirty_log::DirtyLog;
 use super::memory::{Span, TenantMemory};
 
 pub const DESCRIPTOR_BYTES: u32 = 16;
@@ -196,6 +197,13 @@ impl Chain {
         for slice in self.slices(Direction::Readable, start, bytes.len() as u32) {
             let copied = slice.copy_to(bytes);
             bytes = &mut bytes[copied..];
+        }
+    }
+
+    /// Marks all of the writable bytes, since a host call may have written to any of them.
+    pub(super) fn mark_written(&self, log: &DirtyLog) {
+        for &span in &self.runs[Direction::Writable as usize].spans {
+            log.mark_span(&self.memory, span);
         }
     }
 

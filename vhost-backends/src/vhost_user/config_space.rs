@@ -58,11 +58,12 @@ impl CachedConfig {
         body
     }
 
-    /// Applies `SET_CONFIG`. Writes to any byte but the writable one are ignored.
-    pub fn write(&mut self, device: &Device, offset: u32, bytes: &[u8]) {
+    /// Applies `SET_CONFIG`, and returns whether it has set the writable byte. Writes to any other are ignored.
+    pub fn write(&mut self, device: &Device, offset: u32, bytes: &[u8]) -> bool {
         let written =
             device.writable_byte.and_then(|at| bytes.get(at.checked_sub(offset as usize)?));
         self.writable_byte = written.copied().or(self.writable_byte);
+        written.is_some()
     }
 
     /// The two words in the ledger's file. Zero means unknown.

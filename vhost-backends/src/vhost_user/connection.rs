@@ -31,7 +31,7 @@ enum SocketCall {
     },
     Reply {
         bytes: Vec<u8>,
-        with_ledger: bool,
+        file: Option<Fd>,
     },
 }
 
@@ -104,7 +104,7 @@ impl Connection {
             if bytes.is_empty() {
                 return Ok(Some(message::decode(&self.inbox, &self.inbox_fds)?));
             }
-            let (len, fds) = match ipc::receive_bytes(
+            let (len, mut fds) = match ipc::receive_bytes(
                 self.socket.as_fd(),
                 &mut bytes,
                 RecvFlags::PEEK | RecvFlags::DONTWAIT,
@@ -113,6 +113,10 @@ impl Connection {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
                 other => other?,
             };
+            // Drop the frontend's channel for a device's state, which may be a socket. The answer has another.
+            if self.inbox.is_empty() && message::brings_state_pipe(&bytes) {
+                fds.clear();
+            }
             // Refuse sockets: a stored one could keep the frontend's own end of the port open for ever.
             let is_socket = |fd: &Fd| {
                 fstat(fd).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_socket())
@@ -140,15 +144,14 @@ impl Connection {
         store.state.shared.pass(Failpoint::MessageApplied);
         self.inbox.clear();
         self.inbox_fds.clear();
-        let reply =
-            |body: &[u8], with_ledger| SocketCall::Reply { bytes: header.reply(body), with_ledger };
+        let reply = |body: &[u8], file| SocketCall::Reply { bytes: header.reply(body), file };
         let socket_call = match answer {
             SessionReply::Done if header.wants_ack() && self.session.acknowledges() => {
-                reply(&[0; 8], false)
+                reply(&[0; 8], None)
             }
             SessionReply::Done => SocketCall::Nothing,
-            SessionReply::Body(body) => reply(&body, false),
-            SessionReply::BodyAndLedger(body) => reply(&body, true),
+            SessionReply::Body(body) => reply(&body, None),
+            SessionReply::BodyAndFile(body, file) => reply(&body, Some(file)),
         };
         self.advance(socket_call, store)
     }
@@ -198,7 +201,7 @@ impl Socket for StoredStep<'_> {
 
     fn make_call(&mut self, receipt: usize) -> Result<(), PortError> {
         let state = self.store.state;
-        let Connection { socket, session, socket_call, .. } = &*self.connection;
+        let Connection { socket, socket_call, .. } = &*self.connection;
         let shared = &state.shared;
         match socket_call {
             SocketCall::Nothing => {}
@@ -207,12 +210,12 @@ impl Socket for StoredStep<'_> {
                 state.receipts[receipt].discard(socket.as_fd(), *len)?;
                 shared.pass(Failpoint::MessageConsumed);
             }
-            SocketCall::Reply { bytes, with_ledger } => {
+            SocketCall::Reply { bytes, file } => {
                 shared.pass(Failpoint::AnswerStored);
                 state.receipts[receipt].send(
                     socket.as_fd(),
                     bytes,
-                    with_ledger.then(|| session.ledger.as_fd()),
+                    file.as_ref().map(Fd::as_fd),
                 )?;
                 shared.pass(Failpoint::AnswerSent);
             }

@@ -8,6 +8,20 @@ pub const MAX_QUEUES: usize = 64;
 pub const MAX_REGIONS: usize = 509;
 pub const MAX_QUEUE_SIZE: u16 = 4096;
 
+/// What a device needs in order to go along when its tenant is saved or migrated.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Migration {
+    /// It holds something that it cannot save, so frontends are offered no dirty log.
+    Refused,
+    /// Its rings say all.
+    Stateless,
+    /// Its service saves and loads a state.
+    Stateful,
+    /// As `Stateful`, but as `Refused` for a frontend whose first message is `SET_OWNER`, as Cloud Hypervisor's is.
+    /// Before version 54, that does not start a device again once it has saved its state.
+    StatefulUnderQemu,
+}
+
 /// All that the tender knows of a device type.
 #[derive(Clone)]
 pub struct Device {
@@ -26,6 +40,9 @@ pub struct Device {
     pub can_change: bool,
     /// The device holds something for its driver, which a reset must release, so `RESET_DEVICE` is offered.
     pub wants_resets: bool,
+    pub migration: Migration,
+    /// No ring is served until the service calls [`super::SocketPort::set_active`].
+    pub starts_inactive: bool,
     /// How many of a request's first bytes are not payload.
     pub header_bytes: usize,
     /// Identifies the host resource and the host's boot, so that a ledger's requests are never replayed on a

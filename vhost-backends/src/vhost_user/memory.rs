@@ -34,6 +34,11 @@ pub struct RegionSpec {
 }
 
 impl RegionSpec {
+    /// A part of a file that is not a tenant's memory. An address is then an offset in that part.
+    pub fn of_file(file: Fd, offset: u64, len: u64) -> Self {
+        Self { guest_address: 0, len, frontend_address: 0, offset, file }
+    }
+
     /// Whether the two are equal apart from their descriptors.
     pub fn is_alike(&self, other: &Self) -> bool {
         *self == Self { file: self.file.clone(), ..other.clone() }
@@ -119,13 +124,7 @@ pub struct TenantMemory {
 impl TenantMemory {
     /// Maps a file of the tender's own buffers. An address is then an offset in the file.
     pub fn of_file(file: Fd, len: u64) -> Result<Self, MemoryError> {
-        Self::default().changed_to(&[RegionSpec {
-            guest_address: 0,
-            len,
-            frontend_address: 0,
-            offset: 0,
-            file,
-        }])
+        Self::default().changed_to(&[RegionSpec::of_file(file, 0, len)])
     }
 
     pub fn matches(&self, specs: &[RegionSpec]) -> bool {
@@ -183,6 +182,11 @@ impl TenantMemory {
     pub fn origin(&self, span: Span) -> [u64; 2] {
         let region = &self.regions[span.region as usize];
         [region.inode, region.spec.offset + (span.offset - region.lead) as u64]
+    }
+
+    pub fn guest_address(&self, span: Span) -> u64 {
+        let region = &self.regions[span.region as usize];
+        region.spec.guest_address + (span.offset - region.lead) as u64
     }
 
     #[inline]

@@ -6,8 +6,8 @@
 use bulkhead_host::ipc::Fd;
 use vhost::vhost_user::message::{
     FrontendReq, MAX_ATTACHED_FD_ENTRIES, MAX_MSG_SIZE, VhostUserConfig, VhostUserHeaderFlag,
-    VhostUserInflight, VhostUserMemory, VhostUserMemoryRegion, VhostUserSingleMemoryRegion,
-    VhostUserVringAddr, VhostUserVringState,
+    VhostUserInflight, VhostUserLog, VhostUserMemory, VhostUserMemoryRegion,
+    VhostUserSingleMemoryRegion, VhostUserVringAddr, VhostUserVringAddrFlags, VhostUserVringState,
 };
 use vm_memory::ByteValued;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -86,6 +86,11 @@ pub enum Message {
     },
     SetLedger(Fd),
     SetChannel(Fd),
+    SetLog(RegionSpec),
+    /// `SET_DEVICE_STATE_FD` in one direction, and then in the other.
+    SaveState,
+    LoadState,
+    CheckState,
     Ring(usize, RingMessage),
 }
 
@@ -93,7 +98,13 @@ pub enum Message {
 #[derive(Debug)]
 pub enum RingMessage {
     Size(u32),
-    Addresses { descriptors: u64, available: u64, used: u64 },
+    /// `logged_at` is the guest address at which writes to the used ring are to be marked.
+    Addresses {
+        descriptors: u64,
+        available: u64,
+        used: u64,
+        logged_at: Option<u64>,
+    },
     Base(u32),
     Start(Fd),
     Call(Option<Fd>),
@@ -104,6 +115,11 @@ pub enum RingMessage {
 /// Whether these bytes begin a `SET_BACKEND_REQ_FD`, the only message that may carry a socket.
 pub fn brings_channel(first_bytes: &[u8]) -> bool {
     first_bytes.starts_with(u32::from(FrontendReq::SET_BACKEND_REQ_FD).as_bytes())
+}
+
+/// Whether these bytes begin a `SET_DEVICE_STATE_FD`, whose descriptor is not used.
+pub fn brings_state_pipe(first_bytes: &[u8]) -> bool {
+    first_bytes.starts_with(u32::from(FrontendReq::SET_DEVICE_STATE_FD).as_bytes())
 }
 
 /// How many more bytes the message that begins with `bytes` has.
@@ -170,6 +186,17 @@ pub fn decode(bytes: &[u8], fds: &[Fd]) -> Result<(Header, Message), MessageErro
         }
         FrontendReq::SET_INFLIGHT_FD => Message::SetLedger(one_fd()?),
         FrontendReq::SET_BACKEND_REQ_FD => Message::SetChannel(one_fd()?),
+        FrontendReq::SET_LOG_BASE => {
+            let log = whole::<VhostUserLog>(body)?;
+            Message::SetLog(RegionSpec::of_file(one_fd()?, log.mmap_offset, log.mmap_size))
+        }
+        // The words are the direction, and the phase, of which there is only one.
+        FrontendReq::SET_DEVICE_STATE_FD => match whole::<[u32; 2]>(body)? {
+            [0, 0] => Message::SaveState,
+            [1, 0] => Message::LoadState,
+            _ => return Err(unsupported),
+        },
+        FrontendReq::CHECK_DEVICE_STATE => Message::CheckState,
         FrontendReq::SET_VRING_NUM => by_state(RingMessage::Size)?,
         FrontendReq::SET_VRING_BASE => by_state(RingMessage::Base)?,
         FrontendReq::GET_VRING_BASE => by_state(|_| RingMessage::Stop)?,
@@ -178,7 +205,9 @@ pub fn decode(bytes: &[u8], fds: &[Fd]) -> Result<(Header, Message), MessageErro
         FrontendReq::SET_VRING_CALL => by_word(RingMessage::Call(fds.first().cloned()))?,
         FrontendReq::SET_VRING_ADDR => {
             let ring = whole::<VhostUserVringAddr>(body)?;
+            let is_logged = ring.flags & VhostUserVringAddrFlags::VHOST_VRING_F_LOG.bits() != 0;
             let addresses = RingMessage::Addresses {
+                logged_at: is_logged.then_some(ring.log),
                 descriptors: ring.descriptor,
                 available: ring.available,
                 used: ring.used,

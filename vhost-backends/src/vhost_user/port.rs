@@ -1,5 +1,6 @@
 //! One vhost-user socket, which serves one device of one tenant.
 
+use std::error::Error;
 use std::io;
 use std::os::fd::AsFd;
 use std::rc::Rc;
@@ -12,15 +13,17 @@ use bulkhead_host::process::await_readable;
 use bulkhead_recovery::takeover::Fenced;
 use rustix::net::{Shutdown, SocketFlags, accept_with, shutdown};
 
+use super::chain::Chain;
 use super::channel;
 use super::connection::{Connection, ConnectionStore};
 use super::device::Device;
+use super::device_state::{self, FAILED, NO_DESCRIPTOR, Transfer, TransferStep};
 use super::error::PortError;
 use super::message::{Message, RingMessage};
 use super::poller::{Poller, Source, Watch};
 use super::queue::Queue;
 use super::queues::{Queues, Taken};
-use super::session::Session;
+use super::session::{Session, SessionReply};
 use crate::shared::state::PortStateRef;
 
 /// The most messages handled in one turn of the loop, so that a talkative frontend does not starve its own
@@ -36,6 +39,17 @@ pub enum Drain {
     All,
 }
 
+/// Whether a port needs the host resource behind it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Demand {
+    /// A ring is served, or waits to be.
+    Serve,
+    /// The tenant is paused or has no driver, and is still here.
+    Keep,
+    /// There is no tenant, or its rings have stopped for the end of a migration.
+    Release,
+}
+
 /// A listening socket, with the connection and the queues of the frontend that it serves.
 pub struct SocketPort {
     device: Rc<Device>,
@@ -47,6 +61,7 @@ pub struct SocketPort {
     queues: Queues,
     fenced: Option<Fenced>,
     drain: Option<Drain>,
+    transfer: TransferStep,
     /// A message or a new frontend may be waiting.
     may_be_readable: bool,
     /// The frontend has been told of the present config space, and has not stopped its device since.
@@ -74,6 +89,7 @@ impl SocketPort {
             connection: None,
             fenced: None,
             drain: None,
+            transfer: TransferStep::None,
             may_be_readable: true,
             has_announced_config: false,
         })
@@ -204,11 +220,88 @@ impl SocketPort {
             self.queues.stop(index);
             self.drain = None;
         }
-        let answer = connection.session.apply(message, &self.device)?;
+        let session = &mut connection.session;
+        let is_load = matches!(message, Message::CheckState) && session.incoming_state.is_some();
+        let answer = if is_load || matches!(message, Message::SaveState) {
+            session.check_transfer()?;
+            let answer = match std::mem::take(&mut self.transfer) {
+                TransferStep::None => {
+                    self.transfer = TransferStep::Asked(match &session.incoming_state {
+                        Some(file) if is_load => Transfer::Load(file.clone()),
+                        _ => Transfer::Save(device_state::new_file()?),
+                    });
+                    return Ok(true);
+                }
+                step @ (TransferStep::Asked(_) | TransferStep::Begun(_)) => {
+                    self.transfer = step;
+                    return Ok(false);
+                }
+                TransferStep::Succeeded(_) if is_load => SessionReply::word(0),
+                TransferStep::Succeeded(file) => SessionReply::state_file(file),
+                TransferStep::Failed if is_load => SessionReply::word(FAILED),
+                TransferStep::Failed => SessionReply::word(FAILED | NO_DESCRIPTOR),
+            };
+            session.incoming_state = None;
+            answer
+        } else {
+            session.apply(message, &self.device)?
+        };
         self.queues.sync_with(&mut connection.session, self.fenced)?;
         connection.answer(header, answer, store)?;
         self.announce_stale_config();
         Ok(true)
+    }
+
+    /// Takes the transfer that the frontend has asked for. It gets no answer until [`Self::end_transfer`].
+    pub fn begin_transfer(&mut self) -> Option<Transfer> {
+        match std::mem::take(&mut self.transfer) {
+            TransferStep::Asked(transfer) => {
+                let (Transfer::Save(file) | Transfer::Load(file)) = &transfer;
+                self.transfer = TransferStep::Begun(file.clone());
+                Some(transfer)
+            }
+            step => {
+                self.transfer = step;
+                None
+            }
+        }
+    }
+
+    /// Lets the frontend have its answer, if it still waits for the transfer of this file. The protocol has no place
+    /// for the reason of a failure, so that goes to the status.
+    pub fn end_transfer(&mut self, file: &Fd, outcome: Result<(), &(dyn Error + 'static)>) {
+        if matches!(&self.transfer, TransferStep::Begun(awaited) if awaited == file) {
+            self.may_be_readable = true;
+            self.transfer = match outcome {
+                Ok(()) => TransferStep::Succeeded(file.clone()),
+                Err(error) => {
+                    self.state.report_error(error);
+                    TransferStep::Failed
+                }
+            };
+        }
+    }
+
+    pub fn demand(&self) -> Demand {
+        match self.connection.as_ref().map(|(connection, _)| &connection.session) {
+            Some(session) if session.has_enabled_ring() => Demand::Serve,
+            _ if self.queues.is_any_started() => Demand::Keep,
+            Some(session) if !session.is_migrating() => Demand::Keep,
+            _ => Demand::Release,
+        }
+    }
+
+    /// Says whether rings may start. Those that run already go on.
+    pub fn set_active(&mut self, is_active: bool) -> Result<(), PortError> {
+        let was_active = std::mem::replace(&mut self.queues.is_active, is_active);
+        if let Some((connection, _)) = self.connection.as_mut().filter(|_| is_active && !was_active)
+        {
+            self.queues
+                .sync_with(&mut connection.session, self.fenced)
+                .or_else(|error| self.fail(error))?;
+            self.announce_stale_config();
+        }
+        Ok(())
     }
 
     pub fn change_config(&mut self, config_space: &[u8]) {
@@ -275,6 +368,7 @@ impl SocketPort {
             queue.disown_inherited();
         }
         self.drain = Some(Drain::All);
+        self.transfer = TransferStep::None;
         self.may_be_readable = true;
         self.state.connected.set(false);
         self.state.shared.announce();
@@ -303,6 +397,14 @@ impl SocketPort {
         queue.in_flight -= 1;
         if let Some(written) = written {
             queue.complete(head, written);
+        }
+    }
+
+    /// Marks a request's buffers in the dirty log, if there is one. It must precede [`Self::release`].
+    #[inline]
+    pub fn mark_written(&mut self, queue: u16, chain: &Chain) {
+        if let Some(queue) = self.queues.get(queue.into()) {
+            queue.vring.mark_written(chain);
         }
     }
 

@@ -14,7 +14,7 @@ use bulkhead_recovery::ledger::{Ledger, LedgerError, Medium};
 use bulkhead_recovery::takeover::Fenced;
 use virtio_bindings::virtio_ring::{VRING_AVAIL_F_NO_INTERRUPT, VRING_USED_F_NO_NOTIFY};
 
-use super::chain::{BadChain, Chain, ChainDefect};
+use super::chain::{BadChain, Chain, ChainDefect, Direction};
 use super::device::Device;
 use super::poller::Watch;
 use super::vring::Vring;
@@ -67,6 +67,7 @@ pub struct Queue {
 impl Queue {
     pub fn resume(vring: Vring, signaller: Option<Rc<Signaller>>, fenced: Fenced) -> Self {
         let (ledger, inherited) = Ledger::resume(&vring, vring.size, vring.identity(), fenced);
+        vring.mark_used_ring();
         vring.shared.replayed.add(inherited.len() as u64);
         Self {
             available_seen: ledger.next_available(),
@@ -154,7 +155,10 @@ impl Queue {
                 // If the status cannot be written the queue stops, since the tenant could take the
                 // completion for a success.
                 if let Some(status) = device.failure_status {
-                    spans.memory.slice(last_byte.ok_or(defect)?).copy_from(&[status]);
+                    let last_byte = last_byte.ok_or(defect)?;
+                    let chain = Chain::of(&spans.memory, Direction::Writable, last_byte);
+                    chain.write(0, &[status]);
+                    self.vring.mark_written(&chain);
                 }
                 self.ledger.complete(&self.vring, head, device.failure_status.is_some().into());
                 Ok(Some(Popped::Rejected(defect)))

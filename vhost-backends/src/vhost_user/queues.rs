@@ -7,13 +7,14 @@ use bulkhead_recovery::takeover::Fenced;
 
 use super::chain::Chain;
 use super::device::Device;
+use super::dirty_log::DirtyLog;
 use super::error::PortError;
 use super::ledger_file::LedgerFile;
 use super::memory::TenantMemory;
 use super::poller::{Poller, Source};
 use super::queue::{Popped, Queue};
 use super::session::Session;
-use super::vring::{RingSpans, Vring};
+use super::vring::{RingLog, RingSpans, Vring};
 use crate::shared::state::PortStateRef;
 
 /// A request that has been taken from a queue, and is in its ledger.
@@ -31,6 +32,9 @@ pub struct Queues {
     signaller: Option<Rc<Signaller>>,
     memory: Rc<TenantMemory>,
     ledger_file: Option<Rc<LedgerFile>>,
+    log: Option<Rc<DirtyLog>>,
+    /// Whether queues may start. See [`Device::starts_inactive`].
+    pub is_active: bool,
     queues: Vec<Option<Queue>>,
     next_queue: usize,
 }
@@ -43,12 +47,14 @@ impl Queues {
         signaller: Option<Rc<Signaller>>,
     ) -> Self {
         Self {
+            is_active: !device.starts_inactive,
             device,
             state,
             poller,
             signaller,
             memory: Rc::default(),
             ledger_file: None,
+            log: None,
             queues: Vec::new(),
             next_queue: 0,
         }
@@ -58,6 +64,7 @@ impl Queues {
     pub fn clear(&mut self) {
         self.memory = Rc::default();
         self.ledger_file = None;
+        self.log = None;
         self.queues = Vec::new();
         self.state.driven.set(false);
     }
@@ -80,33 +87,53 @@ impl Queues {
         session.config = session.config.or(ledger_file.config());
         ledger_file.set_config(session.config);
         self.ledger_file = Some(Rc::clone(&ledger_file));
+        self.log = match (session.dirty_log(), self.log.clone()) {
+            (Some(spec), Some(log)) if log.is_of(spec) => Some(log),
+            (spec, _) => spec.map(DirtyLog::map).transpose()?.map(Rc::new),
+        };
         let Some(fenced) = fenced else { return Ok(()) };
 
+        // When QEMU starts a device in the middle of a migration, it sends the log only after the rings.
+        let may_start = self.is_active && (self.log.is_some() || !session.is_migrating());
         self.queues.resize_with(session.rings.len(), || None);
-        for (index, (slot, ring)) in self.queues.iter_mut().zip(&session.rings).enumerate() {
+        for (index, slot) in self.queues.iter_mut().enumerate() {
+            let ring = session.rings[index].clone();
             let Some(kick) = &ring.kick else { continue };
             // Do not start a disabled ring. Starting writes to the tenant's memory, which the VMM may be
             // copying.
-            if slot.is_none() && !session.is_enabled(ring) {
+            if slot.is_none() && !(may_start && session.is_enabled(&ring)) {
                 continue;
             }
             // A running ring may lie outside the memory until the next message adds a region. Until then no new
             // chain is taken from it.
             let spans = RingSpans::find(&self.memory, ring.geometry);
             let is_mapped = spans.is_some();
+            let log = self.log.clone().map(|log| RingLog { log, used_at: ring.logged_at });
             match (slot.as_mut(), spans) {
-                (Some(queue), Some(spans)) => queue.vring.spans = spans,
+                (Some(queue), spans) => {
+                    queue.vring.log = log;
+                    if let Some(spans) = spans {
+                        queue.vring.spans = spans;
+                    }
+                }
                 (None, Some(spans)) => {
-                    let ledger_file = Rc::clone(&ledger_file);
-                    let shared = Rc::clone(&self.state.shared);
-                    *slot = Some(Queue::resume(
-                        Vring { index, size: ring.geometry.size, spans, ledger_file, shared },
-                        self.signaller.clone(),
-                        fenced,
-                    ));
+                    let vring = Vring {
+                        index,
+                        size: ring.geometry.size,
+                        spans,
+                        ledger_file: Rc::clone(&ledger_file),
+                        shared: Rc::clone(&self.state.shared),
+                        log,
+                    };
+                    // A tenant that was restored or migrated may have changed the config space, and QEMU does not say.
+                    if session.assumes_default_config && !ring.has_run && vring.was_used() {
+                        session.config.writable_byte = None;
+                        ledger_file.set_config(session.config);
+                    }
+                    session.rings[index].has_run = true;
+                    *slot = Some(Queue::resume(vring, self.signaller.clone(), fenced));
                 }
                 (None, None) => self.state.report_error(&PortError::RingOutsideMemory(index)),
-                (Some(_), None) => {}
             }
             let Some(queue) = slot else { continue };
             if queue.kick.as_ref().map(|watch| watch.fd()) != Some(kick) {
@@ -118,7 +145,7 @@ impl Queues {
             }
             queue.memory_changing_until = session.memory_changing_until;
             queue.event_index = session.has_event_index();
-            queue.open = is_mapped && session.is_enabled(ring);
+            queue.open = is_mapped && session.is_enabled(&ring);
         }
         self.state.driven.set(self.is_driven());
         Ok(())
@@ -127,6 +154,11 @@ impl Queues {
     /// Whether the tenant's driver has a queue running.
     pub fn is_driven(&self) -> bool {
         self.queues.iter().flatten().any(|queue| queue.open)
+    }
+
+    /// Whether any queue has been started, and has not stopped.
+    pub fn is_any_started(&self) -> bool {
+        self.queues.iter().any(Option::is_some)
     }
 
     pub fn ledger_file(&self) -> Option<&LedgerFile> {

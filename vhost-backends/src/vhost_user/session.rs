@@ -12,7 +12,8 @@ use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRE
 use zerocopy::IntoBytes;
 
 use super::config_space::CachedConfig;
-use super::device::{Device, MAX_QUEUE_SIZE, MAX_QUEUES, MAX_REGIONS};
+use super::device::{Device, MAX_QUEUE_SIZE, MAX_QUEUES, MAX_REGIONS, Migration};
+use super::device_state;
 use super::ledger_file::{LEDGER_BYTES, LedgerFile};
 use super::memory::RegionSpec;
 use super::memory_table::MemoryTable;
@@ -20,10 +21,12 @@ use super::message::{Message, RingMessage};
 
 // Cloud Hypervisor reuses features unchecked when it reconnects, so none may ever be withdrawn.
 const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
+const LOG_ALL: u64 = VhostUserVirtioFeatures::LOG_ALL.bits();
 const TRANSPORT_FEATURES: u64 = 1 << VIRTIO_F_VERSION_1
     | 1 << VIRTIO_RING_F_INDIRECT_DESC
     | 1 << VIRTIO_RING_F_EVENT_IDX
-    | PROTOCOL_FEATURES;
+    | PROTOCOL_FEATURES
+    | LOG_ALL;
 const PROTOCOL: Protocol = Protocol::MQ
     .union(Protocol::REPLY_ACK)
     .union(Protocol::CONFIG)
@@ -48,8 +51,10 @@ pub enum SessionError {
     NoSuchRegion,
     #[error("the frontend moved or resized a running queue, or replaced its ledger")]
     Running,
-    #[error("cannot make a ledger")]
-    Ledger(#[from] io::Error),
+    #[error("the frontend asked for the device's state while a queue runs, or without the feature")]
+    State,
+    #[error("cannot make a memory file")]
+    MemoryFile(#[from] io::Error),
     #[error("cannot keep the memory table")]
     MemoryTable(#[from] IpcError),
 }
@@ -72,6 +77,10 @@ pub struct RingSpec {
     /// The kick eventfd. A ring runs from when this arrives until it is stopped.
     pub kick: Option<Fd>,
     pub call: Option<Fd>,
+    /// The guest address at which writes to the used ring are marked in the dirty log.
+    pub logged_at: Option<u64>,
+    /// Whether it has been served on this connection.
+    pub has_run: bool,
     enabled: bool,
 }
 
@@ -80,7 +89,12 @@ pub struct RingSpec {
 pub struct Session {
     pub features: u64,
     protocol_features: u64,
+    /// Whether the connection's first message was `SET_OWNER`. See [`Migration::StatefulUnderQemu`].
+    began_with_owner: Option<bool>,
     pub config: CachedConfig,
+    /// The [`Device::writable_byte`] is taken to have its default, since the device is new. That is wrong if its
+    /// tenant turns out to have come from elsewhere.
+    pub assumes_default_config: bool,
     pub memory: MemoryTable,
     /// QEMU changes a region by removing it and adding another. Until this time, a buffer outside
     /// the memory may be about to come back.
@@ -88,6 +102,9 @@ pub struct Session {
     pub rings: Vec<RingSpec>,
     pub ledger: Fd,
     pub channel: Option<Fd>,
+    log: Option<RegionSpec>,
+    /// The file to which the frontend writes a state that is to be loaded.
+    pub incoming_state: Option<Fd>,
     /// How many times the device has been reset on this connection.
     pub resets: u64,
 }
@@ -97,7 +114,18 @@ pub enum SessionReply {
     /// Nothing, or an acknowledgement if one was asked for.
     Done,
     Body(Vec<u8>),
-    BodyAndLedger(Vec<u8>),
+    BodyAndFile(Vec<u8>, Fd),
+}
+
+impl SessionReply {
+    pub fn word(value: u64) -> Self {
+        Self::Body(value.as_bytes().to_vec())
+    }
+
+    /// The answer to `SET_DEVICE_STATE_FD` that has the frontend use this file.
+    pub fn state_file(file: Fd) -> Self {
+        Self::BodyAndFile(0u64.as_bytes().to_vec(), file)
+    }
 }
 
 impl Session {
@@ -106,12 +134,16 @@ impl Session {
         Ok(Self {
             features: 0,
             protocol_features: 0,
+            began_with_owner: None,
             config: CachedConfig::default(),
+            assumes_default_config: false,
             memory: MemoryTable::default(),
             memory_changing_until: Duration::ZERO,
             rings: Vec::new(),
             ledger,
             channel: None,
+            log: None,
+            incoming_state: None,
             resets: 0,
         })
     }
@@ -128,12 +160,34 @@ impl Session {
         ring.enabled || self.features & PROTOCOL_FEATURES == 0
     }
 
+    /// Whether the frontend has asked for writes to be logged.
+    pub fn is_migrating(&self) -> bool {
+        self.features & LOG_ALL != 0
+    }
+
+    pub fn dirty_log(&self) -> Option<&RegionSpec> {
+        self.log.as_ref().filter(|_| self.is_migrating())
+    }
+
+    /// Whether the frontend wants a ring served.
+    pub fn has_enabled_ring(&self) -> bool {
+        self.rings.iter().any(|ring| ring.kick.is_some() && self.is_enabled(ring))
+    }
+
+    /// Fails unless the device's state may be saved or loaded now.
+    pub fn check_transfer(&self) -> Result<(), SessionError> {
+        let is_negotiated = self.protocol_features & Protocol::DEVICE_STATE.bits() != 0;
+        if is_negotiated && !self.is_running() { Ok(()) } else { Err(SessionError::State) }
+    }
+
     pub fn apply(
         &mut self,
         message: Message,
         device: &Device,
     ) -> Result<SessionReply, SessionError> {
-        let word = |value: u64| Ok(SessionReply::Body(value.as_bytes().to_vec()));
+        let word = |value| Ok(SessionReply::word(value));
+        let began_with_owner =
+            *self.began_with_owner.get_or_insert(matches!(message, Message::SetOwner));
         let features = device.features | TRANSPORT_FEATURES;
         let is_network = device.receives_on_even_queues;
         // Offer `CONFIG` only for a device with a config space, since QEMU warns of one that it has no use for.
@@ -141,7 +195,15 @@ impl Session {
             if device.config_space.is_empty() { Protocol::CONFIG } else { Protocol::empty() };
         let channel = if device.can_change { Protocol::BACKEND_REQ } else { Protocol::empty() };
         let resets = if device.wants_resets { Protocol::RESET_DEVICE } else { Protocol::empty() };
-        let protocol = PROTOCOL.difference(unused).union(channel).union(resets).bits();
+        let migration = match device.migration {
+            Migration::Refused => Protocol::empty(),
+            Migration::StatefulUnderQemu if began_with_owner => Protocol::empty(),
+            Migration::Stateless => Protocol::LOG_SHMFD,
+            Migration::Stateful | Migration::StatefulUnderQemu => {
+                Protocol::LOG_SHMFD | Protocol::DEVICE_STATE
+            }
+        };
+        let protocol = (PROTOCOL.difference(unused) | channel | resets | migration).bits();
         match message {
             Message::Ignored => {}
             Message::SetOwner => self.begin_device(device)?,
@@ -151,11 +213,19 @@ impl Session {
             Message::GetMemorySlots => return word(MAX_REGIONS as u64),
             Message::GetConfig { offset, size } => {
                 let is_new_device = self.memory.regions().is_empty();
+                self.assumes_default_config |= is_new_device && self.config.writable_byte.is_none();
                 let body = self.config.read(device, offset, size, is_new_device);
                 return Ok(SessionReply::Body(body));
             }
-            Message::SetConfig { offset, bytes } => self.config.write(device, offset, &bytes),
-            Message::SetFeatures(chosen) => self.features = subset(chosen, features)?,
+            Message::SetConfig { offset, bytes } => {
+                self.assumes_default_config &= !self.config.write(device, offset, &bytes);
+            }
+            Message::SetFeatures(chosen) => {
+                if self.is_migrating() && chosen & LOG_ALL == 0 {
+                    self.log = None;
+                }
+                self.features = subset(chosen, features)?;
+            }
             Message::SetProtocolFeatures(chosen) => {
                 self.protocol_features = subset(chosen, protocol)?
             }
@@ -188,14 +258,28 @@ impl Session {
             Message::GetLedger { queues, queue_size } => {
                 self.replace_ledger(LedgerFile::create(device.identity)?)?;
                 let shape = u64::from(queues) | u64::from(queue_size) << 16;
-                return Ok(SessionReply::BodyAndLedger(
+                return Ok(SessionReply::BodyAndFile(
                     [LEDGER_BYTES, 0, shape].as_bytes().to_vec(),
+                    self.ledger.clone(),
                 ));
             }
             Message::SetLedger(file) => self.replace_ledger(file)?,
             Message::SetChannel(socket) => {
                 self.channel = Some(socket).filter(|_| device.can_change)
             }
+            Message::SetLog(log) => {
+                let echo = [log.len, log.offset].as_bytes().to_vec();
+                // QEMU sends an empty log for a tenant that has no memory.
+                self.log = Some(log).filter(|log| log.len > 0);
+                return Ok(SessionReply::Body(echo));
+            }
+            Message::LoadState => {
+                self.check_transfer()?;
+                let file = self.incoming_state.insert(device_state::new_file()?);
+                return Ok(SessionReply::state_file(file.clone()));
+            }
+            // The port answers these itself wherever the service has work to do. A save has reported its result already.
+            Message::SaveState | Message::CheckState => return word(0),
             Message::ResetDevice => self.count_reset(),
             Message::Ring(index, message) => return self.apply_to_ring(index, message),
         }
@@ -210,6 +294,7 @@ impl Session {
         if was_used && !self.is_running() {
             *self = Self {
                 protocol_features: self.protocol_features,
+                began_with_owner: self.began_with_owner,
                 channel: self.channel.take(),
                 resets: self.resets + 1,
                 ..Self::new(device)?
@@ -259,7 +344,8 @@ impl Session {
                 geometry.size = size as u16
             }
             RingMessage::Size(size) => return Err(SessionError::QueueSize(size)),
-            RingMessage::Addresses { descriptors, available, used } => {
+            RingMessage::Addresses { descriptors, available, used, logged_at } => {
+                ring.logged_at = logged_at;
                 geometry = Geometry { descriptors, available, used, ..geometry };
             }
             RingMessage::Base(base) => ring.base = base,
@@ -269,7 +355,12 @@ impl Session {
             RingMessage::Enable(enabled) => ring.enabled = enabled,
             RingMessage::Stop => {
                 ring.kick = None;
-                return Ok(SessionReply::Body([index as u32, ring.base].as_bytes().to_vec()));
+                let answer = [index as u32, ring.base].as_bytes().to_vec();
+                // QEMU stops reading the log of a device that has stopped, and sends one again at its next start.
+                if !self.is_running() {
+                    self.log = None;
+                }
+                return Ok(SessionReply::Body(answer));
             }
         }
         if ring.kick.is_some() && geometry != ring.geometry {

@@ -8,7 +8,8 @@ use bulkhead_recovery::Failpoint;
 use bulkhead_recovery::ledger::Medium;
 use vm_memory::{AtomicInteger, Bytes, VolatileMemory};
 
-use super::chain::DESCRIPTOR_BYTES;
+use super::chain::{Chain, DESCRIPTOR_BYTES};
+use super::dirty_log::DirtyLog;
 use super::ledger_file::LedgerFile;
 use super::memory::{Span, TenantMemory};
 use super::session::Geometry;
@@ -58,9 +59,42 @@ pub struct Vring {
     pub spans: RingSpans,
     pub ledger_file: Rc<LedgerFile>,
     pub shared: Rc<SharedState>,
+    pub log: Option<RingLog>,
+}
+
+/// Where a ring's writes are marked while its tenant migrates.
+pub struct RingLog {
+    pub log: Rc<DirtyLog>,
+    /// The guest address of the used ring. None if the frontend has not asked for that ring's writes.
+    pub used_at: Option<u64>,
 }
 
 impl Vring {
+    /// Whether any backend has completed a request in this ring since its driver made it.
+    pub fn was_used(&self) -> bool {
+        self.used_index() != 0 || self.used_entry(0) != (0, 0)
+    }
+
+    /// Marks the whole used ring. An earlier tender may have died between a write to it and the mark.
+    pub fn mark_used_ring(&self) {
+        self.mark_used(0, self.spans.used.len);
+    }
+
+    #[inline(always)]
+    fn mark_used(&self, offset: usize, len: u32) {
+        if let Some(RingLog { log, used_at: Some(address) }) = &self.log {
+            log.mark(address.saturating_add(offset as u64), len);
+        }
+    }
+
+    /// Marks a chain's buffers, if its tenant is migrating. It must follow the writes, and precede the completion.
+    #[inline]
+    pub fn mark_written(&self, chain: &Chain) {
+        if let Some(RingLog { log, .. }) = &self.log {
+            chain.mark_written(log);
+        }
+    }
+
     /// A nonzero number that tells this ring from those of other tenants, and from the same tenant's at
     /// another address.
     pub fn identity(&self) -> u64 {
@@ -107,6 +141,7 @@ impl Vring {
     fn store_used<A: AtomicInteger>(&self, offset: usize, value: A::V, order: Ordering) {
         let ring = self.spans.memory.slice(self.spans.used);
         ring.get_atomic_ref::<A>(offset).expect(PLACED).store(value, order);
+        self.mark_used(offset, size_of::<A>() as u32);
     }
 }
 

@@ -67,6 +67,11 @@ pub async fn entries(host: &Host, layer: usize, bytes: usize, boot: BootId) -> R
     Ok(read(host, layer, bytes, boot).await?.entries)
 }
 
+/// Whether the first layer's log was written during this boot.
+pub async fn is_of(host: &Host, boot: BootId) -> Result<bool> {
+    Ok(read(host, 0, RECORD_BYTES, boot).await?.epoch.is_some())
+}
+
 /// The log of an image that is being served.
 pub struct Log {
     host: Rc<Host>,

@@ -35,6 +35,9 @@ pub struct DiskArgs {
     /// Refuse writes, and share the image with other readers
     #[arg(long)]
     read_only: bool,
+    /// Let other backends with this flag open the image too, so that the tenant can migrate to one of them
+    #[arg(long, conflicts_with = "engine")]
+    migratable: bool,
     /// Go through the host's page cache, or use O_DIRECT
     #[arg(long, default_value = "cached", value_parser = one_of([("cached", Cache::Cached), ("direct", Cache::Direct)]))]
     cache: Cache,
@@ -97,6 +100,7 @@ impl DiskArgs {
             change_map: None,
             restore: None,
             is_flat: false,
+            is_migratable: self.migratable,
         };
         Err(CliError::Usage(match config.format() {
             Format::Raw if config.key_file.is_some() => {

@@ -49,7 +49,7 @@ pub const LOG_LEVELS: [(&str, LevelFilter); 7] = [
 ];
 
 /// The answer to `--print-capabilities`, from which libvirt learns how to spell the flags.
-const CAPABILITIES: &str = r#"{"type": "fs", "features": ["separate-options"]}"#;
+const CAPABILITIES: &str = r#"{"type": "fs", "features": ["migrate-precopy", "separate-options"]}"#;
 const MAX_SOCKET_PATH_BYTES: usize = 107;
 
 /// Serves a directory as `bulkhead backend fs` does, until its VMM disconnects
@@ -102,6 +102,9 @@ pub struct FsArgs {
     /// Refuse every change
     #[arg(long, alias = "read-only")]
     readonly: bool,
+    /// Let Cloud Hypervisor save and migrate the mount, as QEMU always can. Before version 54 it then cannot resume a VM that it has saved
+    #[arg(long, conflicts_with = "engine")]
+    migratable: bool,
     /// What a guest may keep [default: auto, or shared unless there is exactly one socket]
     #[arg(long, value_parser = one_of(CACHE_MODES))]
     cache: Option<CacheMode>,
@@ -318,6 +321,7 @@ impl FsArgs {
             tag: self.tag.clone(),
             workers: Some(self.thread_pool_size).filter(|&size| size > 0),
             max_open_files: self.rlimit_nofile.filter(|&limit| limit > 0),
+            is_migratable: self.migratable,
             ..usual
         })
     }

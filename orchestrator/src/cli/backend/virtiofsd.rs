@@ -24,6 +24,14 @@ pub struct Legacy {
     seccomp: Option<String>,
     #[arg(long, hide = true, value_parser = ["never", "fallback", "prefer", "mandatory"])]
     pub inode_file_handles: Option<String>,
+    #[arg(long, hide = true, value_parser = ["find-paths"])]
+    migration_mode: Option<String>,
+    #[arg(long, hide = true, value_parser = ["abort"])]
+    migration_on_error: Option<String>,
+    #[arg(long, hide = true)]
+    migration_verify_handles: bool,
+    #[arg(long, hide = true)]
+    migration_confirm_paths: bool,
     #[arg(short = 'f', hide = true)]
     foreground: bool,
     #[arg(short = 'd', hide = true)]
@@ -57,8 +65,4 @@ unhonoured! {
     security_label: "a guest's labels are not stored",
     xattrmap: "attributes keep their names",
     modcaps: "see --allow-privileged and --no-privileged",
-    migration_mode: "a tenant cannot migrate",
-    migration_on_error: "a tenant cannot migrate",
-    migration_verify_handles: "a tenant cannot migrate",
-    migration_confirm_paths: "a tenant cannot migrate",
 }

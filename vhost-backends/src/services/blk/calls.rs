@@ -138,6 +138,10 @@ impl DiskCalls {
         &mut self.uring.handle
     }
 
+    pub fn handle(&self) -> &DiskHandle {
+        &self.uring.handle
+    }
+
     /// Whether no call is in the kernel, and every result has been collected.
     pub fn is_quiet(&self) -> bool {
         self.uring.in_kernel() == 0 && self.reports.is_empty()

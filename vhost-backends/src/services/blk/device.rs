@@ -15,7 +15,7 @@ use zerocopy::IntoBytes;
 use super::image::DiskImage;
 use super::write_cache::WRITE_BACK;
 use crate::shared::config::DiskConfig;
-use crate::vhost_user::{Device, MAX_QUEUES};
+use crate::vhost_user::{Device, MAX_QUEUES, Migration};
 
 /// The most data segments in one request. With the header and the status, a request then fits QEMU's default
 /// queue even without indirect descriptors.
@@ -39,6 +39,8 @@ fn block_device(features: u64, mut config_space: Vec<u8>, identity: u64) -> Devi
         receives_on_even_queues: false,
         can_change: true,
         wants_resets: false,
+        migration: Migration::Stateless,
+        starts_inactive: false,
         header_bytes: size_of::<virtio_blk_outhdr>(),
         identity,
     }
@@ -93,7 +95,8 @@ impl DiskImage {
         } else {
             1 << VIRTIO_BLK_F_DISCARD | 1 << VIRTIO_BLK_F_WRITE_ZEROES
         };
-        block_device(common | changes, config_space, self.identity)
+        let device = block_device(common | changes, config_space, self.identity);
+        Device { starts_inactive: config.is_handed_over(), ..device }
     }
 
     pub fn settings(&self, config: &DiskConfig, bytes: u64) -> DiskSettings {

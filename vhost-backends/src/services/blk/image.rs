@@ -30,6 +30,7 @@ use super::arrivals::{Arrivals, Milestone};
 use super::changes::ChangeMap;
 use super::kernel_call::BOUNCE_BYTES;
 use super::marks::{Mark, Marks};
+use super::ownership::Ownership;
 use super::probe::Content;
 use super::state::{DiskState, SharedDisk};
 use crate::shared::config::{BackingFile, Cache, DiskConfig, Format};
@@ -45,6 +46,8 @@ const QEMU_RESIZE: i64 = 3;
 /// The byte that a writable backend locks. It lies far beyond the data, so another program's lock covers it
 /// only if that lock is on the whole file.
 const WRITER_BYTE: i64 = 1 << 62;
+/// The byte that each backend locks which hands the image over, once the image has been checked.
+const HANDOVER_BYTE: i64 = WRITER_BYTE + 1;
 const WRITER_FENCE_BYTE: i64 = WRITER_BYTE + 2;
 
 /// NFS, CIFS and SMB2, which turn `flock` into a lock on every byte. Ours would cover the fence's byte, so
@@ -72,6 +75,10 @@ pub enum DiskError {
     TooDeep,
     #[error("qcow2 is written only in a regular file")]
     QcowOnDevice,
+    #[error("a block device's locks do not reach other hosts, so only a file can be --migratable")]
+    MigratableDevice,
+    #[error("it cannot grow while another backend is serving it")]
+    OwnedByAnother,
     #[error("it cannot shrink from {0} bytes")]
     Shrinks(u64),
     #[error("the device has only {0} bytes; extend it first")]
@@ -127,11 +134,24 @@ pub struct DiskImage {
 }
 
 impl DiskImage {
-    /// Opens and locks the image and its backing files. `socket` picks the fence's byte for a read-only image,
-    /// so that several backends can serve that image at once.
+    /// Opens and locks the image and its backing files. `socket` picks the fence's byte for an image that is
+    /// read-only or handed over, so that several backends can have it open at once.
     pub fn open(config: &DiskConfig, socket: &Path) -> Result<Self, DiskError> {
-        let file = open_locked(&config.image, config.read_only)?;
+        let access = match config {
+            DiskConfig { read_only: true, .. } => Access::Read,
+            DiskConfig { is_migratable: true, .. } => Access::HandOver,
+            _ => Access::Write,
+        };
+        let file = open_locked(&config.image, access)?;
         let kind = file.metadata()?.file_type();
+        let ownership = match access {
+            Access::HandOver if lock::own(&file, WRITER_BYTE)? => Ownership::Acquiring,
+            Access::HandOver if lock::is_held_by_another(&file, HANDOVER_BYTE)? => {
+                Ownership::Inactive
+            }
+            Access::HandOver => return Err(DiskError::Locked),
+            Access::Read | Access::Write => Ownership::Active,
+        };
         // Open this before any sync. Once a sync has reported a failed writeback, Linux does not report that
         // failure to a description that is opened later.
         let error_check_fd = File::open(path_of(&file))?;
@@ -155,6 +175,7 @@ impl DiskImage {
         let block_bytes = config.block_bytes.unwrap_or(native);
         let state = SharedDisk::create("bulkhead-disk")?;
         state.set_limits(config.limits);
+        ownership.store(&state);
         let mut padding = 0..0;
         // The size of an image in any other format is found by an image job.
         if config.format() == Format::Raw {
@@ -167,7 +188,9 @@ impl DiskImage {
             if kind.is_file() && wanted < bytes {
                 return Err(DiskError::Shrinks(bytes));
             }
-            if wanted > bytes {
+            if wanted > bytes && ownership == Ownership::Inactive {
+                return Err(DiskError::OwnedByAnother);
+            } else if wanted > bytes {
                 extend(&file, wanted, config.read_only)?;
             }
             bytes = wanted;
@@ -186,10 +209,10 @@ impl DiskImage {
         let birth = [stat.stx_btime.tv_sec, stat.stx_btime.tv_nsec.into()];
         let boot_id = std::fs::read("/proc/sys/kernel/random/boot_id")?;
         let identity = digest(&[&boot_id, place.as_bytes(), birth.as_bytes()]);
-        let reader = if config.read_only {
-            1 + (digest(&[socket.as_os_str().as_bytes()]) >> 4) as i64
-        } else {
+        let own_fence = if access == Access::Write {
             0
+        } else {
+            1 + (digest(&[&boot_id, socket.as_os_str().as_bytes()]) >> 4) as i64
         };
         let changes = config.change_map.as_ref();
         let changes = changes.and_then(|path| ChangeMap::open(path, &file, identity, &state));
@@ -218,7 +241,7 @@ impl DiskImage {
             alignment,
             identity,
             boot: digest(&[&boot_id]).to_be_bytes(),
-            fence_byte: WRITER_FENCE_BYTE + reader,
+            fence_byte: WRITER_FENCE_BYTE + own_fence,
         };
         if image.has_keys {
             secret::raise_limit();
@@ -231,6 +254,25 @@ impl DiskImage {
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => Err(DiskError::NoDirectIo),
             other => Ok(other.map(|_| image)?),
         }
+    }
+
+    /// Lets other backends that hand the image over open it without a check. It must have been checked.
+    pub fn admit_peers(&self) -> io::Result<()> {
+        lock::share(&self.locked, HANDOVER_BYTE).map(drop)
+    }
+
+    /// Tries to become the one backend that may write.
+    pub fn try_own(&self) -> io::Result<bool> {
+        lock::own(&self.locked, WRITER_BYTE)
+    }
+
+    pub fn disown(&self) -> io::Result<()> {
+        lock::release(&self.locked, WRITER_BYTE)
+    }
+
+    /// Whether a write of any backend's tender can still land.
+    pub fn has_writer(&self) -> io::Result<bool> {
+        lock::is_held_by_another(&self.locked, WRITER_FENCE_BYTE)
     }
 
     pub fn is_at(&self, path: &Path) -> bool {
@@ -378,8 +420,21 @@ fn extend(file: &File, bytes: u64, read_only: bool) -> Result<(), DiskError> {
     }
 }
 
-fn open_locked(path: &Path, read_only: bool) -> Result<File, DiskError> {
+/// What a backend does with a file, and so whom it must keep out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Access {
+    Read,
+    Write,
+    /// It writes in turns with others of its kind.
+    HandOver,
+}
+
+fn open_locked(path: &Path, access: Access) -> Result<File, DiskError> {
     let kind = path.metadata()?.file_type();
+    let read_only = access == Access::Read;
+    if kind.is_block_device() && access == Access::HandOver {
+        return Err(DiskError::MigratableDevice);
+    }
     if !kind.is_file() && !kind.is_block_device() {
         return Err(DiskError::NotADisk);
     }
@@ -389,7 +444,7 @@ fn open_locked(path: &Path, read_only: bool) -> Result<File, DiskError> {
         Err(error) if error.kind() == io::ErrorKind::ResourceBusy => return Err(DiskError::Busy),
         other => other?,
     };
-    lock_out_writers(&file, read_only)?.then_some(file).ok_or(DiskError::Locked)
+    lock_out_writers(&file, access)?.then_some(file).ok_or(DiskError::Locked)
 }
 
 /// Opens and locks the backing files. They are read through the page cache, so that the images which are
@@ -402,7 +457,7 @@ fn open_backing(image: &File, granted: &[BackingFile]) -> Result<Vec<Fd>, DiskEr
     let mut seen = BTreeSet::from([inode(image.metadata()?)]);
     let mut open = |path: &Path| {
         if seen.insert(inode(path.metadata()?)) {
-            open_locked(path, true).map(Fd::from)
+            open_locked(path, Access::Read).map(Fd::from)
         } else {
             Err(DiskError::Loop)
         }
@@ -415,20 +470,27 @@ fn open_backing(image: &File, granted: &[BackingFile]) -> Result<Vec<Fd>, DiskEr
 
 /// Takes QEMU's byte locks and a `flock`, which also conflict with Cloud Hypervisor's range locks. Returns
 /// false if another program has the image.
-fn lock_out_writers(file: &File, read_only: bool) -> io::Result<bool> {
-    let uses: &[i64] = if read_only { &[QEMU_READ] } else { &[QEMU_READ, QEMU_WRITE] };
+fn lock_out_writers(file: &File, access: Access) -> io::Result<bool> {
+    let uses: &[i64] = if access == Access::Read { &[QEMU_READ] } else { &[QEMU_READ, QEMU_WRITE] };
     let used = uses.iter().map(|permission| (QEMU_USES + permission, QEMU_DENIES + permission));
     let denied = [QEMU_WRITE, QEMU_RESIZE]
         .map(|permission| (QEMU_DENIES + permission, QEMU_USES + permission));
+    let mut is_contested = false;
     for (ours, opposite) in used.chain(denied) {
-        if !lock::share(file, ours)? || lock::is_held_by_another(file, opposite)? {
+        if !lock::share(file, ours)? {
             return Ok(false);
         }
+        is_contested |= lock::is_held_by_another(file, opposite)?;
     }
-    let whole = if read_only {
-        FlockOperation::NonBlockingLockShared
-    } else {
+    // A peer has the same locks, and with them has kept all others out until now.
+    let has_peer = access == Access::HandOver && lock::is_held_by_another(file, HANDOVER_BYTE)?;
+    if is_contested && !has_peer {
+        return Ok(false);
+    }
+    let whole = if access == Access::Write {
         FlockOperation::NonBlockingLockExclusive
+    } else {
+        FlockOperation::NonBlockingLockShared
     };
     if !FLOCK_LOCKS_EVERY_BYTE.contains(&fstatfs(file)?.f_type) {
         match flock(file, whole) {
@@ -439,10 +501,10 @@ fn lock_out_writers(file: &File, read_only: bool) -> io::Result<bool> {
     // Another program's `fcntl` lock on the whole file would cover the fence's byte, and look like an earlier
     // tender with I/O in flight. A writable backend prevents such a lock by locking `WRITER_BYTE`. A read-only
     // one cannot take an exclusive lock, so it only checks that there is none now.
-    if read_only {
-        Ok(!lock::is_held_by_another(file, WRITER_BYTE)?)
-    } else {
-        lock::own(file, WRITER_BYTE)
+    match access {
+        Access::Read => Ok(!lock::is_held_by_another(file, WRITER_BYTE)?),
+        Access::Write => lock::own(file, WRITER_BYTE),
+        Access::HandOver => Ok(true),
     }
 }
 
@@ -472,6 +534,26 @@ impl DiskHandle {
     pub fn of_anonymous(file: &Fd) -> io::Result<Self> {
         Ok(Self { file: File::open(path_of(file))?, durable: None, tail: None, fence_byte: 0 })
     }
+
+    /// Takes or drops the fence that all writers of an image have in common. A tender whose own fence is another has
+    /// this one too while it serves, so that the image's next owner waits for its calls.
+    pub fn set_common_fence(&self, is_held: bool) -> io::Result<()> {
+        if is_held {
+            return self.share(WRITER_FENCE_BYTE);
+        }
+        self.descriptions().try_for_each(|file| lock::release(file, WRITER_FENCE_BYTE))
+    }
+
+    fn descriptions(&self) -> impl Iterator<Item = &File> {
+        self.durable.iter().chain(&self.tail).chain([&self.file])
+    }
+
+    fn share(&self, byte: i64) -> io::Result<()> {
+        for file in self.descriptions() {
+            lock::share(file, byte)?.then_some(()).ok_or(io::ErrorKind::WouldBlock)?;
+        }
+        Ok(())
+    }
 }
 
 impl Fence for DiskHandle {
@@ -482,9 +564,6 @@ impl Fence for DiskHandle {
     }
 
     fn hold(&mut self) -> io::Result<()> {
-        for file in self.durable.iter().chain(&self.tail).chain([&self.file]) {
-            lock::share(file, self.fence_byte)?.then_some(()).ok_or(io::ErrorKind::WouldBlock)?;
-        }
-        Ok(())
+        self.share(self.fence_byte)
     }
 }

@@ -16,6 +16,7 @@ pub mod image_job;
 mod kernel_call;
 mod limits;
 mod marks;
+mod ownership;
 mod page;
 mod probe;
 mod service;
@@ -32,6 +33,7 @@ pub use gate::{EngineGate, Obstacle};
 
 pub use image::{DiskError, DiskHandle, DiskImage};
 pub use marks::{Mark, Marks};
+pub use ownership::Ownership;
 pub use probe::Content;
 pub use state::{COPY_CHUNKS, SharedDisk};
 pub use uring::check_io_uring;

@@ -19,6 +19,7 @@ use super::hold::HoldWord;
 use super::host_call::{DiskOp, HostCall};
 use super::image::DiskImage;
 use super::limits::RateLimit;
+use super::ownership::OwnershipFollower;
 use super::page::{copy_journal, error_message};
 use super::{flatten, syscalls, write_cache};
 use crate::shared::config::DiskConfig;
@@ -44,6 +45,8 @@ pub struct Blk {
     grant: DiskGrant,
     rate_limit: RateLimit,
     roles: Roles,
+    /// None unless the image is handed over between backends.
+    ownership: Option<OwnershipFollower>,
     /// The state's `epoch` when the component was last configured.
     epoch: Option<u64>,
     /// How many of the component's reports of a damaged image have been passed on.
@@ -74,12 +77,25 @@ impl Blk {
             grant: DiskGrant { bytes: 0, read_only: true, layers: 0 },
             rate_limit: RateLimit::default(),
             roles: setup.handles.roles.clone(),
+            ownership: config.is_handed_over().then(OwnershipFollower::default),
             epoch: None,
             error_count: 0,
             has_abandoned_work: false,
             overdue_hold: None,
             is_outdated: false,
             scratch: None,
+        })
+    }
+
+    /// See [`OwnershipFollower::follow`].
+    fn follow_ownership(&mut self, path: &mut PathOf<Self>) -> bool {
+        let Some((ownership, port)) = self.ownership.as_mut().zip(path.ports.get(0)) else {
+            return false;
+        };
+        let disk = (&*self.calls.state, self.calls.handle());
+        ownership.follow(&mut port.endpoint, disk, &path.shared).unwrap_or_else(|error| {
+            port.state.report_error(&error);
+            false
         })
     }
 
@@ -225,6 +241,18 @@ impl Service for Blk {
         takeover::try_pass(self.calls.fence())
     }
 
+    fn on_fence_passed(&mut self, path: &mut PathOf<Self>) {
+        self.follow_ownership(path);
+    }
+
+    fn on_frontends_changed(&mut self, path: &mut PathOf<Self>) {
+        self.follow_ownership(path);
+    }
+
+    fn before_sleep(&mut self, path: &mut PathOf<Self>, _: Duration) -> bool {
+        self.follow_ownership(path)
+    }
+
     fn on_stop(&mut self) {
         self.calls.flush_now();
     }
@@ -232,6 +260,9 @@ impl Service for Blk {
     fn housekeeping(&mut self, path: &mut PathOf<Self>, _: Duration) {
         self.rate_limit.follow(&self.calls.state, path);
         self.calls.state.copy.cancel_if_orphaned(&self.roles);
+        if path.is_running() {
+            self.follow_ownership(path);
+        }
     }
 
     fn next_due(&self, path: &mut PathOf<Self>, _: Duration) -> Option<Duration> {

@@ -67,6 +67,10 @@ pub struct DiskState {
     pub flattened: Word,
     /// The image no longer has backing files, though they are still open.
     pub is_flat: Word,
+    /// A [`super::Ownership`].
+    pub ownership: Word,
+    /// The tenant has a ring that waits for the image, or is served from it.
+    pub wants_image: Word,
     requests_per_second: Word,
     bytes_per_second: Word,
     pub layers: Layers,

@@ -5,11 +5,11 @@ use std::mem::offset_of;
 use zerocopy::IntoBytes;
 
 use crate::shared::config::MAX_TAG_BYTES;
-use crate::vhost_user::{Chain, Device, Direction, MAX_QUEUES};
+use crate::vhost_user::{Chain, Device, Direction, MAX_QUEUES, Migration};
 
 /// The virtio-fs device. It has a config space only if it has a tag, since most VMMs serve that space
 /// themselves.
-pub fn device(tag: Option<&String>) -> Device {
+pub fn device(tag: Option<&String>, migration: Migration) -> Device {
     let config_space = |tag: &String| {
         let mut bytes = tag.clone().into_bytes();
         bytes.resize(MAX_TAG_BYTES, 0);
@@ -24,6 +24,8 @@ pub fn device(tag: Option<&String>) -> Device {
         receives_on_even_queues: false,
         can_change: false,
         wants_resets: true,
+        migration,
+        starts_inactive: false,
         header_bytes: size_of::<Header>(),
         identity: 0,
     }

@@ -8,6 +8,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
+use bulkhead_abi::MAX_PORTS;
 use bulkhead_abi::fs::Handle;
 use bulkhead_host::fdstore::FdStore;
 use bulkhead_host::ipc::Fd;
@@ -17,6 +18,7 @@ use zerocopy::IntoBytes;
 use super::directory::SharedDirectory;
 use super::file::{FoundNode, HandleFile, HandleKind, Identity, identify};
 use super::journal::{BUCKETS, HandleEntry, MAX_HANDLES, SharedJournal, hash, load, store};
+use super::saved::TransferError;
 use super::space::open_inodes::OpenInodes;
 use crate::shared::state::Word;
 
@@ -61,7 +63,16 @@ pub struct HandleUsage {
     pub open_files: u64,
 }
 
-fn place_of(handle: Handle) -> u32 {
+/// A handle that a tenant has, for a save of its session.
+pub struct HeldHandle {
+    pub handle: Handle,
+    pub kind: HandleKind,
+    pub count: u64,
+    /// For the description of an owner's locks: the open file that they were taken through.
+    pub locks_through: Option<Handle>,
+}
+
+pub fn place_of(handle: Handle) -> u32 {
     (handle.0 % MAX_HANDLES as u64) as u32
 }
 
@@ -143,7 +154,14 @@ impl HandleTable {
                 identity: self.root.1,
             });
         }
-        self.count(session, handle).ok_or(Errno::BADF)?;
+        // With `ESTALE`, Linux looks the name up again.
+        let unknown =
+            if self.journal.sessions[session as u8 as usize % MAX_PORTS].was_loaded.is_set() {
+                Errno::STALE
+            } else {
+                Errno::BADF
+            };
+        self.count(session, handle).ok_or(unknown)?;
         let entry = self.at(place_of(handle));
         Ok(HandleFile {
             kind: entry.kind(),
@@ -283,8 +301,21 @@ impl HandleTable {
         file: Option<(&Fd, Identity)>,
     ) -> Result<Handle, Errno> {
         let place = self.take_free_place().ok_or(Errno::NFILE)?;
-        let entry = self.at(place);
         let handle = self.journal.next_serial() * MAX_HANDLES as u64 + u64::from(place);
+        self.insert_as(Handle(handle), kind, session, key, file)
+    }
+
+    /// Fills in the entry of a handle whose place has been taken.
+    fn insert_as(
+        &mut self,
+        Handle(handle): Handle,
+        kind: HandleKind,
+        session: u64,
+        key: [u64; 3],
+        file: Option<(&Fd, Identity)>,
+    ) -> Result<Handle, Errno> {
+        let place = place_of(Handle(handle));
+        let entry = self.at(place);
         entry.kind.set(HandleKind::Closing as u8);
         if file.is_some_and(|(file, _)| self.fd_store.put(place, file).is_err()) {
             self.begin_close(place);
@@ -315,6 +346,57 @@ impl HandleTable {
             open_inodes.add(inode, place, file);
         }
         Ok(Handle(handle))
+    }
+
+    /// The handles that the session's tenant has.
+    pub fn held_by(&self, session: u64) -> Vec<HeldHandle> {
+        let entries = self.journal.entries.iter().take(self.journal.untouched.get() as usize);
+        let held = entries.filter(|entry| {
+            entry.is_live()
+                && entry.kind() != HandleKind::ErrorCheck
+                && entry.session.get() == session
+                && entry.count.is_set()
+        });
+        held.map(|entry| HeldHandle {
+            handle: Handle(entry.handle.get()),
+            kind: entry.kind(),
+            count: entry.count.get(),
+            locks_through: (entry.kind() == HandleKind::Lock).then(|| Handle(entry.key[2].get())),
+        })
+        .collect()
+    }
+
+    /// Whether every place that no handle has is known to be free.
+    pub fn is_settled(&self) -> bool {
+        self.unswept.is_empty() && self.closing.is_empty()
+    }
+
+    /// Gives the session a handle that its tenant has from another backend. The handle's number says its place.
+    pub fn adopt(
+        &mut self,
+        session: u64,
+        (handle, count): (Handle, u64),
+        HandleFile { file, kind, identity }: HandleFile,
+    ) -> Result<(), TransferError> {
+        let place = place_of(handle);
+        if place >= self.capacity || (kind != HandleKind::Node && self.open.len() >= self.max_open)
+        {
+            return Err(TransferError::TooManyFiles);
+        }
+        let untouched = self.journal.untouched.get() as u32;
+        self.free.extend(untouched..=place);
+        self.journal.untouched.set(untouched.max(place + 1));
+        // The calls under way have been promised places.
+        if !self.has_room(false) {
+            return Err(TransferError::TooManyFiles);
+        }
+        if !self.free.remove(&place) {
+            return Err(TransferError::Taken);
+        }
+        self.insert_as(handle, kind, session, identity.to_key(), Some((&file, identity)))?;
+        self.set_count(handle, count);
+        self.remember(handle, file);
+        Ok(())
     }
 
     fn take_free_place(&mut self) -> Option<u32> {

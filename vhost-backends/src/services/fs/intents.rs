@@ -117,6 +117,13 @@ impl Intents {
         !self.detached.is_empty()
     }
 
+    /// Whether a request of the session's has begun a change, and waits in a stopped ring.
+    pub fn has_parked(&self, session: u64) -> bool {
+        self.detached
+            .iter()
+            .any(|intent| intent.is_parked.is_set() && intent.session.get() == session)
+    }
+
     /// Returns the detached intent of a request that has come back. The caller takes over the pins of its
     /// handles.
     pub fn reattach(&mut self, request: RequestKey) -> Option<IntentRef> {

@@ -45,6 +45,8 @@ pub struct FsSession {
     pub last_alone: Word,
     /// The value of `syncfs_failures` when the session began, or was last told of a failure.
     pub known_syncfs_failures: AtomicU64,
+    /// The session was loaded from a saved one, so its tenant may know handles whose files were not found again.
+    pub was_loaded: Word,
 }
 
 /// One entry of the handle table.
@@ -59,6 +61,26 @@ pub struct HandleEntry {
     pub count: Word,
     /// The next handle in its hash chain.
     pub next: Word,
+}
+
+/// Some of the handles. A handle that takes another's place is not among them.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct HandleSet([Word; MAX_HANDLES]);
+
+impl HandleSet {
+    pub fn has(&self, handle: Handle) -> bool {
+        self.0[handle.0 as usize % MAX_HANDLES].get() == handle.0
+    }
+
+    pub fn set(&self, handle: Handle, is_member: bool) {
+        let word = &self.0[handle.0 as usize % MAX_HANDLES];
+        if is_member {
+            word.set(handle.0);
+        } else {
+            word.replace_if(handle.0, 0);
+        }
+    }
 }
 
 /// The new handle counts of the one request that is being completed. A successor applies them again.
@@ -133,6 +155,10 @@ pub struct FsJournal {
     /// For each entry, the number of the inode that it keeps open. Zero if the file does not count towards the
     /// quota.
     pub inodes: [Word; MAX_HANDLES],
+    /// The open files that have a `flock` lock.
+    pub flocks: HandleSet,
+    /// The open files whose failed writeback was reported to a save of the session, and not yet to their tenant.
+    pub unreported_failures: HandleSet,
 }
 
 #[allow(unsafe_code)]

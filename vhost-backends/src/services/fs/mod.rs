@@ -8,6 +8,7 @@
 //! | `worker/` | the worker threads, and the host calls that they make |
 //! | `space/` | the share's quota, and the headroom of the host's filesystem |
 //! | `journal.rs`, `handles.rs`, `intents.rs` | what a successor needs to carry on after a tender's death |
+//! | `saved.rs`, `share/transfer.rs`, `worker/save.rs`, `worker/load.rs` | a session that goes along with its tenant's snapshot or migration |
 //! | `directory.rs`, `drain.rs`, `location.rs` | what the supervisor opens and does for a share |
 
 mod device;
@@ -19,6 +20,7 @@ mod handles;
 mod intents;
 mod journal;
 mod location;
+mod saved;
 mod service;
 pub mod share;
 mod space;

@@ -13,7 +13,7 @@ use rustix::fs::{Access, AtFlags, accessat, fstat};
 use rustix::process::geteuid;
 
 use super::directory::SharedDirectory;
-use super::share::{CallReport, EarlierProgress, Share};
+use super::share::{CallReport, EarlierProgress, EndedTransfer, Share};
 use super::{device, grant, syscalls};
 use crate::shared::config::ShareConfig;
 use crate::shared::state::SharedState;
@@ -27,7 +27,7 @@ use crate::tender::sealed::{Instance, SealedService, describe_request};
 use crate::tender::service::{PathOf, Service};
 use crate::tender::start::Setup;
 use crate::vhost_user::poller::Source;
-use crate::vhost_user::{Chain, Device, Direction, PortError, SocketPort};
+use crate::vhost_user::{Chain, Device, Direction, Migration, PortError, SocketPort};
 
 /// The file service.
 pub struct Fs {
@@ -63,6 +63,32 @@ impl Fs {
         self.release(path, slot, Some(written));
     }
 
+    /// Begins the saves and loads that frontends have asked for.
+    fn begin_transfers(&mut self, path: &mut PathOf<Self>) {
+        for port in path.ports.iter() {
+            let number = port.state.number;
+            if !self.share.is_transferring(number)
+                && let Some(transfer) = port.endpoint.begin_transfer()
+            {
+                self.share.begin_transfer(number, transfer);
+            }
+        }
+    }
+
+    /// Lets frontends have the results of their saves and loads. Returns whether there were any.
+    fn end_transfers(&mut self, path: &mut PathOf<Self>) -> bool {
+        let mut has_ended = false;
+        while let Some(EndedTransfer { port, file, outcome }) = self.share.next_ended_transfer() {
+            if let Some(port) = path.ports.get(port) {
+                port.endpoint
+                    .end_transfer(&file, outcome.as_ref().map_err(|error| error as _).copied());
+            }
+            self.begin_transfers(path);
+            has_ended = true;
+        }
+        has_ended
+    }
+
     /// Tells the component whether the request's tenant has the share to itself.
     fn show_if_alone(&mut self, path: &mut PathOf<Self>, page: &FsPage, slot: usize) {
         let InFlight { id, port, .. } = path.requests[slot];
@@ -91,7 +117,12 @@ impl Service for Fs {
     const HAS_SEVERAL_TENANTS: bool = true;
 
     fn device(&self) -> Device {
-        device::device(self.config.tag.as_ref())
+        let migration = if self.config.is_migratable {
+            Migration::Stateful
+        } else {
+            Migration::StatefulUnderQemu
+        };
+        device::device(self.config.tag.as_ref(), migration)
     }
 
     fn open_port(&mut self, port: NewPort) -> Result<SocketPort, PortError> {
@@ -145,6 +176,7 @@ impl Service for Fs {
         self.share.follow_ports(|port| {
             path.ports.get(port).map_or((0, 0), |port| (port.connection(), port.endpoint.resets()))
         });
+        self.begin_transfers(path);
     }
 
     fn publish(&self) {
@@ -309,6 +341,6 @@ impl SealedService for Fs {
         if self.share.is_inheriting() && path.ports.inherited() == 0 {
             self.share.end_inheritance();
         }
-        Ok(moved)
+        Ok(self.end_transfers(path) || moved)
     }
 }

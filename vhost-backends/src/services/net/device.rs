@@ -4,10 +4,11 @@ use bulkhead_abi::net::{HEADER_BYTES, PortSettings};
 use virtio_bindings::virtio_net::*;
 
 use crate::shared::config::PortPolicy;
-use crate::vhost_user::Device;
+use crate::vhost_user::{Device, Migration};
 
 /// The features that a port offers. The VMM serves the control queue and the config space itself. `CTRL_VQ` is
 /// listed all the same, since Cloud Hypervisor offers a guest several queues only if the backend has it.
+/// So is `GUEST_ANNOUNCE`, with which QEMU has a guest announce its addresses after a migration.
 const FEATURES: u64 = 1 << VIRTIO_NET_F_CSUM
     | 1 << VIRTIO_NET_F_GUEST_CSUM
     | 1 << VIRTIO_NET_F_MTU
@@ -19,6 +20,7 @@ const FEATURES: u64 = 1 << VIRTIO_NET_F_CSUM
     | 1 << VIRTIO_NET_F_HOST_ECN
     | 1 << VIRTIO_NET_F_MRG_RXBUF
     | 1 << VIRTIO_NET_F_CTRL_VQ
+    | 1 << VIRTIO_NET_F_GUEST_ANNOUNCE
     | 1 << VIRTIO_NET_F_MQ;
 
 /// The features that a tap port counts as having. They leave out virtio 1 and merged buffers, since either
@@ -37,6 +39,8 @@ pub fn device() -> Device {
         receives_on_even_queues: true,
         can_change: false,
         wants_resets: false,
+        migration: Migration::Stateless,
+        starts_inactive: false,
         identity: 0,
     }
 }

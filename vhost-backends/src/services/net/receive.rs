@@ -103,6 +103,7 @@ fn fill(
     }
     let room = chains.iter().flat_map(|chain| chain.slices(Direction::Writable, 0, u32::MAX));
     frame.copy_to(&mut frame.full_header(used.len() as u16)[..header_bytes], room);
+    chains.iter().for_each(|chain| queue.vring.mark_written(chain));
     announce(RingPosition { queue: queue.vring.index as u16, used: queue.next_used() });
     queue.pass_through(&used);
     Ok(Delivery::Done)

@@ -51,6 +51,8 @@ pub enum State {
     FileMissing,
     /// Requests are held until their chunks arrive from a backup.
     Fetching,
+    /// The tenant's requests wait until this backend has its image, which it shares with others.
+    AwaitingImage,
 }
 
 /// The status of one backend.
@@ -212,6 +214,12 @@ pub struct DiskStatus {
     /// The offset that the flattening has reached.
     #[serde(default)]
     pub flattened_bytes: u64,
+    /// Whether this backend has the right to write. None unless that right passes between backends.
+    #[serde(default)]
+    pub active: Option<bool>,
+    /// Why the image cannot be acquired or released.
+    #[serde(default)]
+    pub handover_error: Option<String>,
 }
 
 /// How far the copying of an image's backing files has come.

@@ -10,7 +10,7 @@ use bulkhead_host::{clock, describe};
 
 use super::error::ChangeError;
 use crate::services::blk::image_job::{ImageJob, ImageJobError, ImageJobKind};
-use crate::services::blk::{DiskImage, Milestone, SharedDisk};
+use crate::services::blk::{DiskImage, Milestone, Ownership, SharedDisk};
 use crate::shared::config::{BackendConfig, DiskConfig, Format, Limits};
 use crate::supervisor::backend::SupervisedBackend;
 use crate::supervisor::stop::StoppableLock;
@@ -52,6 +52,8 @@ pub struct SupervisedDisk {
     is_changing: AtomicBool,
     /// What a backup under way has set aside.
     pub(super) set_aside_bytes: AtomicU64,
+    /// Why the image cannot be acquired or released at present.
+    pub(super) handover_trouble: Mutex<Option<String>>,
 }
 
 /// The exclusive right to change a [`SupervisedDisk`].
@@ -82,12 +84,16 @@ impl SupervisedDisk {
             changing: StoppableLock::default(),
             is_changing: AtomicBool::new(false),
             set_aside_bytes: AtomicU64::new(0),
+            handover_trouble: Mutex::default(),
         }))
     }
 
     /// Takes the right to change the disk. Fails at once if another change is under way.
     pub(super) fn begin_change(&self) -> Result<ChangeGuard<'_>, ChangeError> {
         let lock = self.changing.try_lock()?.ok_or(ChangeError::Busy)?;
+        if Ownership::of(&self.state) != Ownership::Active {
+            return Err(ChangeError::Inactive);
+        }
         self.is_changing.store(true, SeqCst);
         Ok(ChangeGuard { is_changing: &self.is_changing, _lock: lock })
     }
@@ -146,6 +152,10 @@ impl SupervisedDisk {
         self.config.format() == Format::Qcow2 && !self.config.read_only
     }
 
+    pub fn is_handed_over(&self) -> bool {
+        self.config.is_handed_over()
+    }
+
     /// Whether an engine on the host does the I/O, so that the tender sees none of it.
     pub fn bypasses_tender(&self) -> bool {
         self.backend.handles.config.domain.as_ref().is_some_and(|domain| domain.vm.is_none())
@@ -178,6 +188,10 @@ impl SupervisedDisk {
             return Ok(());
         }
         self.changing.stop();
+        // An image that has been released is whole, and may be another backend's by now.
+        if matches!(Ownership::of(&self.state), Ownership::Inactive | Ownership::Acquiring) {
+            return Ok(());
+        }
         let tidy = |read_only| {
             let mut job = self.image_job(&self.image, None, ImageJobKind::Tidy);
             job.config.read_only = read_only;

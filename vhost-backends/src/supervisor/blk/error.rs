@@ -34,6 +34,12 @@ pub enum ChangeError {
         "cannot record that it is raw; pass --format raw, or a --state-dir that can be written"
     )]
     Unmarked(#[source] io::Error),
+    #[error("a --migratable backend has its image only while its tenant is there")]
+    Inactive,
+    #[error(
+        "a --migratable image cannot be flattened, since other backends rely on its backing files"
+    )]
+    FlattenMigratable,
     #[error("it is still being restored")]
     Restoring,
     #[error("its file is larger than 16 TiB")]

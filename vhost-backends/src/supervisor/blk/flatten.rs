@@ -13,6 +13,7 @@ pub fn flatten(disk: &SupervisedDisk, step: Flatten) -> Result<(), ChangeError> 
     let SupervisedDisk { backend, image, config, state, .. } = disk;
     match step {
         Flatten::Start if config.read_only => return Err(DiskError::ReadOnly.into()),
+        Flatten::Start if config.is_migratable => return Err(ChangeError::FlattenMigratable),
         Flatten::Start => {
             disk.refuse_while_restoring()?;
             refuse_if_writes_lost(disk)?;

@@ -6,7 +6,7 @@ use rustix::fs::{Advice, fadvise};
 
 use super::disk::SupervisedDisk;
 use super::error::ChangeError;
-use crate::services::blk::Mark;
+use crate::services::blk::{Mark, Ownership};
 
 /// Checks whether the configured path still leads to the image, and records the answer in the shared state. The
 /// tender holds writes as soon as the file's name changes, and waits for this check. The check also notices a link
@@ -27,6 +27,10 @@ pub fn check_path(disk: &SupervisedDisk) {
 /// Whether the kernel or the tender knows of a lost write. If so, this also marks the image.
 pub fn has_lost_writes(disk: &SupervisedDisk) -> bool {
     let SupervisedDisk { image, config, state, .. } = disk;
+    // A failure is the owner's to report. If that is never acknowledged, this backend finds the mark.
+    if Ownership::of(state) == Ownership::Inactive {
+        return false;
+    }
     let mut is_marked = locked(&disk.loss_is_marked);
     if writeback::has_failed(&image.error_check_fd) && !state.flush_failed.is_set() {
         state.flush_failed.set(true);

@@ -6,12 +6,31 @@ use bulkhead_host::writeback;
 use super::disk::image_job_of;
 use super::error::ChangeError;
 use crate::services::blk::image_job::ImageJobKind;
-use crate::services::blk::{Arrivals, DiskImage, Mark, Milestone};
+use crate::services::blk::{Arrivals, DiskImage, Mark, Milestone, Ownership};
 use crate::shared::config::{BackendConfig, DiskConfig};
 
 /// Checks the image's format, and grows a layered image to the configured size. Returns whether the
 /// host has lost writes to the image.
 pub fn open_layers(
+    backend: &BackendConfig,
+    image: &DiskImage,
+    config: &DiskConfig,
+) -> Result<bool, ChangeError> {
+    let has_lost_writes = match Ownership::of(&*image.state()?) {
+        Ownership::Inactive if config.layers() == 0 => false,
+        Ownership::Inactive => {
+            image_job_of(backend, image, config.clone(), ImageJobKind::Attach).run()?;
+            false
+        }
+        _ => open_as_owner(backend, image, config)?,
+    };
+    if config.is_handed_over() {
+        image.admit_peers()?;
+    }
+    Ok(has_lost_writes)
+}
+
+fn open_as_owner(
     backend: &BackendConfig,
     image: &DiskImage,
     config: &DiskConfig,

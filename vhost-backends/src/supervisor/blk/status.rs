@@ -2,10 +2,12 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
+use bulkhead_host::locked;
 use virtio_bindings::virtio_blk::VIRTIO_BLK_F_RO;
 
 use super::disk::SupervisedDisk;
 use crate::handles::BackendHandles;
+use crate::services::blk::Ownership;
 use crate::shared::config::{Cache, ServiceConfig};
 use crate::shared::control::{DiskStatus, State};
 
@@ -14,9 +16,14 @@ use crate::shared::control::{DiskStatus, State};
 pub fn state(disk: &SupervisedDisk) -> State {
     match disk.backend.shared.state() {
         State::Serving | State::DiskFull if disk.state.displaced.is_set() => State::FileMissing,
+        State::Serving if awaits_image(disk) => State::AwaitingImage,
         State::DiskFull if disk.state.awaits_chunks.is_set() => State::Fetching,
         state => state,
     }
+}
+
+fn awaits_image(disk: &SupervisedDisk) -> bool {
+    disk.state.wants_image.is_set() && locked(&disk.handover_trouble).is_some()
 }
 
 /// Whether a lost write is known already. This makes no call on the image, so it cannot stall.
@@ -45,6 +52,8 @@ pub fn status(disk: &SupervisedDisk) -> DiskStatus {
         set_aside_bytes: disk.set_aside_bytes.load(SeqCst),
         flatten,
         flattened_bytes,
+        active: config.is_handed_over().then(|| Ownership::of(state) != Ownership::Inactive),
+        handover_error: locked(&disk.handover_trouble).clone(),
     }
 }
 
@@ -70,5 +79,7 @@ pub fn upstream_status(handles: &BackendHandles) -> Option<DiskStatus> {
         set_aside_bytes: 0,
         flatten: None,
         flattened_bytes: 0,
+        active: None,
+        handover_error: None,
     })
 }

@@ -106,6 +106,33 @@ impl<'a> Image<'a> {
         ensure(self.pending_entries(boot).await?.is_empty(), Error::Pending)
     }
 
+    /// Refuses an image whose log is another boot's. Its tenant has come from that host, and still counts on the entries.
+    pub async fn require_no_foreign_log(&self, boot: BootId) -> Result<()> {
+        let is_foreign = self.header.log_bytes.is_some() && !log::is_of(self.host, boot).await?;
+        ensure(!is_foreign, Error::PendingElsewhere)
+    }
+
+    /// Frees the pool's unclaimed clusters, if the file ends with them.
+    pub async fn free_pool(&mut self, layer: &Layer) -> Result<()> {
+        let pool = unclaimed_pool(self.host, layer);
+        let size = self.cluster_bytes();
+        if pool.is_empty() || self.file_bytes > pool.end * size {
+            return Ok(());
+        }
+        // One refcount block covers a whole pool.
+        let table = self.header.fields.shape.refcount_table.get();
+        let block = self.block_of(table, pool.start).await?;
+        ensure(block != 0, Error::Damaged("its spare clusters have no refcounts"))?;
+        let mut counts = self.host.read(0, block, size as usize).await?;
+        for cluster in pool.clone() {
+            let index = (cluster % self.reach()) as usize;
+            refcounts::set(&mut counts, self.header.refcount_order, index, 0);
+        }
+        self.host.write(Op::WriteFromScratch, block, &counts).await?;
+        self.set_length(pool.start * size).await?;
+        Ok(self.host.flush().await?)
+    }
+
     /// Writes the pending entries to their tables, drops those of an earlier boot, and checks the result.
     pub async fn commit_log(&mut self, boot: BootId) -> Result<()> {
         if self.header.log_bytes.is_none() {

@@ -25,6 +25,7 @@ State::FileMissing => Err((
     "its file has been removed, renamed or replaced, and writes are held; put it back, or save the data with a snapshot".into(),
 )),
 State::Serving | State::Fencing | State::Isolating | State::Fetching => Ok(()),
+        State::AwaitingImage => Err(("AwaitingImage", "another backend has its image".into())),
         State::Restoring if backend.generation > 0 => Ok(()),
         State::Restoring => Err(("Starting", "the domain is attaching its data".into())),
         State::Down => Err((

@@ -39,9 +39,11 @@ fn set_up_and_run(
     let state = image.state()?;
     image.await_image_jobs()?;
     state.most_bytes.set(state.most_bytes.get().max(config.bytes.unwrap_or(0)));
-    while matches!(kind, ImageJobKind::Open | ImageJobKind::Check)
-        && image.reopen_cached(false)?.is_held_by_another()?
-    {
+    let is_fenced_off = || -> io::Result<bool> {
+        Ok(image.reopen_cached(false)?.is_held_by_another()?
+            || config.is_handed_over() && image.has_writer()?)
+    };
+    while matches!(kind, ImageJobKind::Open | ImageJobKind::Check) && is_fenced_off()? {
         wait_unless_cancelled(FENCE_RECHECK)?;
     }
     let files: Vec<_> = [image.reopen_cached(!config.read_only)?.file.into()]

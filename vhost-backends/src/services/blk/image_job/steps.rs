@@ -129,7 +129,7 @@ impl JobTender<'_> {
             let known = if kind.unlocks() { Layer::new_zeroed() } else { state.layers.get(index) };
             page.layers.set(index, Layer { format: format as u8, file_bytes, ..known });
         }
-        if kind == ImageJobKind::Grow {
+        if matches!(kind, ImageJobKind::Grow | ImageJobKind::Release) {
             copy_journal(state, page);
         }
         let passphrase = deriver.as_ref().map_or(&[][..], KeyDeriver::passphrase);

@@ -31,6 +31,7 @@ impl Share {
                     self.closes_at_work -= 1;
                     self.handles.mark_free(&places);
                 }
+                TaskResult::Transfer(port, progress) => self.on_transfer_progress(port, *progress),
                 TaskResult::Counted(count) => self.end_count(*count, now),
             }
         }

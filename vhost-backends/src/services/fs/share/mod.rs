@@ -6,6 +6,7 @@ mod finish_call;
 mod leases;
 mod request;
 mod start_call;
+mod transfer;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -22,6 +23,8 @@ use bulkhead_recovery::Failpoint;
 use self::call_queue::CallQueue;
 use self::request::FsRequest;
 pub use self::request::{CallReport, EarlierProgress};
+pub use self::transfer::EndedTransfer;
+use self::transfer::PortTransfer;
 use crate::services::fs::directory::SharedDirectory;
 use crate::services::fs::handles::HandleTable;
 use crate::services::fs::intents::{IntentRef, IntentState, Intents};
@@ -47,6 +50,7 @@ const DEFERRED_CLOSE_BATCH: usize = 32;
 /// The state of a share that its tender's I/O thread owns.
 pub struct Share {
     allows_privilege: bool,
+    read_only: bool,
     shared: Arc<SharedState>,
     journal: Arc<SharedJournal>,
     state: Arc<SharedFsState>,
@@ -71,6 +75,9 @@ pub struct Share {
     committed: Option<(RequestKey, u32)>,
     /// Not every request that a dead tender left has been taken yet.
     is_inheriting: bool,
+    /// By port.
+    transfers: BTreeMap<u16, PortTransfer>,
+    ended_transfers: Vec<EndedTransfer>,
 }
 
 impl Share {
@@ -110,6 +117,7 @@ impl Share {
         };
         Ok(Self {
             allows_privilege: config.settings.allows_privilege,
+            read_only: config.settings.read_only,
             handles: HandleTable::new(
                 directory,
                 Arc::clone(&journal),
@@ -132,6 +140,8 @@ impl Share {
             reports: VecDeque::new(),
             committed: None,
             is_inheriting: false,
+            transfers: BTreeMap::new(),
+            ended_transfers: Vec::new(),
         })
     }
 
@@ -195,6 +205,7 @@ impl Share {
         let session = &self.journal.sessions[usize::from(port)];
         let ended = session.number.take();
         session.options.set(options);
+        session.was_loaded.set(false);
         session.known_syncfs_failures.store(self.journal.syncfs_failures.load(SeqCst), SeqCst);
         if options != 0 {
             session.number.set(self.journal.next_serial() << 8 | u64::from(port));

@@ -32,6 +32,9 @@ impl Worker for Executor {
                 let _ = self.fd_store.clear(&mut places);
                 TaskResult::FilesClosed(places)
             }
+            WorkerTask::Transfer(port, task) => {
+                TaskResult::Transfer(port, Box::new(self.transfer(*task)))
+            }
             WorkerTask::Count(mut count) => {
                 if let Some(meter) = &self.meter {
                     count.perform(&self.root, meter, &self.fd_store);
@@ -128,7 +131,7 @@ impl Executor {
 
             FileOp::Lock { owner: Some(_), lock, mode } => locks::lock_range(job, *lock, *mode),
             FileOp::Lock { owner: None, lock, mode } => {
-                locks::lock_whole(on, lock.kind, *mode).map(done)
+                locks::lock_whole(job, lock.kind, *mode, &self.journal.flocks).map(done)
             }
             FileOp::Close { owner } => locks::close(job, owner.is_some()).map(done),
         }

@@ -5,9 +5,11 @@ use bulkhead_host::ipc::Fd;
 use rustix::io::{Errno, Result};
 
 use super::buffers::Buffers;
+use super::transfer::{TransferProgress, TransferTask};
 use crate::services::fs::file::{FoundNode, HandleFile};
 use crate::services::fs::handles::DeferredClose;
 use crate::services::fs::intents::{IntentRef, IntentState};
+use crate::services::fs::saved::TransferError;
 use crate::services::fs::space::count::UsageCount;
 
 /// One host call, with its handles resolved to files.
@@ -76,11 +78,12 @@ pub enum Found {
     Description(Fd, Result<()>),
 }
 
-/// One piece of work for a worker. A call comes with its request's slot.
+/// One piece of work for a worker. A call comes with its request's slot, and a transfer with its port.
 pub enum WorkerTask {
     Call(usize, Box<CallJob>),
     CloseFiles(DeferredClose),
     Count(Box<UsageCount>),
+    Transfer(u16, Box<TransferTask>),
 }
 
 /// A finished [`WorkerTask`].
@@ -88,4 +91,5 @@ pub enum TaskResult {
     Call(usize, Box<CallJob>, Result<Found>),
     FilesClosed(Vec<u32>),
     Counted(Box<UsageCount>),
+    Transfer(u16, Box<std::result::Result<TransferProgress, TransferError>>),
 }

@@ -11,6 +11,7 @@ use rustix::io::{Errno, Result, fcntl_dupfd_cloexec};
 
 use super::job::{CallInput, CallJob, Found};
 use crate::services::fs::file::{HandleKind, reopen};
+use crate::services::fs::journal::HandleSet;
 
 const EVERYTHING: Lock = Lock { kind: LockKind::Unlocked, start: 0, len: 0 };
 
@@ -78,14 +79,27 @@ fn describe(job: &CallJob) -> Result<Fd> {
     reopen(file, OFlags::RDWR).or_else(alike).map_err(|_| Errno::NOLCK)
 }
 
-/// Takes or releases a `flock` lock.
-pub fn lock_whole(file: &Fd, kind: LockKind, mode: LockMode) -> Result<()> {
-    match (kind, mode) {
-        (_, LockMode::Test) => Err(Errno::INVAL),
-        (LockKind::Shared, _) => flock(file, FlockOperation::NonBlockingLockShared),
-        (LockKind::Exclusive, _) => flock(file, FlockOperation::NonBlockingLockExclusive),
-        (LockKind::Unlocked, _) => flock(file, FlockOperation::NonBlockingUnlock),
+/// Whether any other description has a record lock on the file.
+pub fn is_locked_by_another(file: &Fd) -> Result<bool> {
+    let mut range = range(Lock { kind: LockKind::Exclusive, ..EVERYTHING });
+    control(file, FcntlArg::F_OFD_GETLK(&mut range))?;
+    Ok(i32::from(range.l_type) != libc::F_UNLCK)
+}
+
+/// Takes or releases a `flock` lock, and records in `held` whether the handle has one.
+pub fn lock_whole(job: &CallJob, kind: LockKind, mode: LockMode, held: &HandleSet) -> Result<()> {
+    let operation = match (kind, mode) {
+        (_, LockMode::Test) => return Err(Errno::INVAL),
+        (LockKind::Shared, _) => FlockOperation::NonBlockingLockShared,
+        (LockKind::Exclusive, _) => FlockOperation::NonBlockingLockExclusive,
+        (LockKind::Unlocked, _) => FlockOperation::NonBlockingUnlock,
+    };
+    let done = flock(&job.on.file, operation);
+    // Linux drops the lock that a description has before it tries for another kind.
+    if matches!(done, Ok(()) | Err(Errno::AGAIN)) {
+        held.set(job.call.on, done.is_ok() && kind != LockKind::Unlocked);
     }
+    done
 }
 
 /// Releases the job's locks. With `flushes` it also closes a copy of the descriptor, since a network

@@ -20,7 +20,7 @@ use crate::services::fs::file::{
 };
 use crate::services::fs::grant::check_name;
 
-fn open_beneath(directory: &Fd, name: &[u8], flags: OFlags, mode: u32) -> Result<Fd> {
+pub(super) fn open_beneath(directory: &Fd, name: &[u8], flags: OFlags, mode: u32) -> Result<Fd> {
     let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     openat2(directory, name, flags, Mode::from_raw_mode(mode), ResolveFlags::BENEATH).map(Fd::from)
 }

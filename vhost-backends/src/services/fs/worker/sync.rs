@@ -81,7 +81,11 @@ impl Executor {
         };
         let file = if job.on.kind == HandleKind::Node { describe()? } else { job.on.file.clone() };
         if !is_of_filesystem {
-            return checked.and(sync(&file));
+            let synced = checked.and(sync(&file));
+            let unreported = &self.journal.unreported_failures;
+            let has_failed = unreported.has(job.call.on);
+            unreported.set(job.call.on, false);
+            return synced.and(fail_if(has_failed));
         }
         let synced = sync(root().unwrap_or(&file));
         checked.and(synced).and(fail_if(self.journal.take_syncfs_failure(job.session)))
