@@ -15,6 +15,9 @@ pub const OVERREACHING_OFFSET: u64 = 102 << 12;
 /// The `sluggish` image is slow with a request for this offset.
 pub const COSTLY_OFFSET: u64 = 103 << 12;
 
+/// At a request for this offset, the `sluggish` image decides to sleep, and does so only after it has been woken.
+pub const DROWSY_OFFSET: u64 = 104 << 12;
+
 /// The number of attacks in the `hostile` disk image, which picks one by a request's sector.
 pub const ATTACKS: u64 = 20;
 

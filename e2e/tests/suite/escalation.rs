@@ -6,7 +6,9 @@ use bulkhead_backends::control::{Fault, Request, Rollout, State, Status};
 use bulkhead_e2e::backend::{Backend, kill};
 use bulkhead_e2e::load::Load;
 use bulkhead_e2e::tenant::Tenant;
-use bulkhead_faulty::{COSTLY_OFFSET, CRASHING_OFFSET, HANGING_OFFSET, OVERREACHING_OFFSET};
+use bulkhead_faulty::{
+    COSTLY_OFFSET, CRASHING_OFFSET, DROWSY_OFFSET, HANGING_OFFSET, OVERREACHING_OFFSET,
+};
 use bulkhead_images::faulty::{LEAKY, PICKY, SLUGGISH};
 use bulkhead_recovery::Cause;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
@@ -20,6 +22,7 @@ crate::tests! {
     injected_poison_fails_one_request_of_a_load,
     a_component_that_cannot_start_holds_io_until_it_can [Root],
     a_costly_request_is_no_poison_at_the_least_budget,
+    a_component_that_is_preempted_as_it_falls_asleep_is_still_woken,
     the_frontend_is_answered_during_a_cold_boot,
     rejuvenation_cures_a_leaking_image,
     rejuvenation_follows_age_and_request_count,
@@ -112,6 +115,12 @@ fn a_costly_request_is_no_poison_at_the_least_budget() {
     }
     let status = backend.status();
     assert_eq!((causes(&status), status.requests_poisoned), (vec![Cause::Hang], 0));
+}
+
+fn a_component_that_is_preempted_as_it_falls_asleep_is_still_woken() {
+    let backend = Backend::with_component(SLUGGISH, &["--hang-budget", "1s"]);
+    Tenant::connect(&backend.socket).write(DROWSY_OFFSET, &[1; 512]);
+    assert_eq!(causes(&backend.status()), []);
 }
 
 /// A request that keeps crashing the current image makes the tender boot the previous image.

@@ -42,6 +42,8 @@ pub struct MicroVm {
     clock: CpuClock,
     first_phase: Phase,
     state: GuestState,
+    /// The guest was woken while it was preempted, perhaps after it had decided to sleep. So its next sleep ends at once.
+    is_wake_pending: bool,
     /// Started when it is first wanted.
     thread: Option<VcpuThread>,
     wants_thread: bool,
@@ -58,6 +60,7 @@ impl MicroVm {
             clock: CpuClock::of_thread(rustix::thread::gettid().as_raw_pid()),
             first_phase: phase,
             state: GuestState::Stopped,
+            is_wake_pending: false,
             thread: None,
             wants_thread: false,
         })
@@ -128,6 +131,8 @@ impl Executor for MicroVm {
             thread.wake();
         } else if self.state == GuestState::Asleep {
             self.state = GuestState::Woken;
+        } else if self.state == GuestState::Preempted {
+            self.is_wake_pending = true;
         }
     }
 
@@ -147,6 +152,7 @@ impl Executor for MicroVm {
             return;
         }
         self.state = match self.run_guest() {
+            Pause::Sleep if std::mem::take(&mut self.is_wake_pending) => GuestState::Woken,
             Pause::Sleep => GuestState::Asleep,
             Pause::Interrupted => GuestState::Preempted,
             Pause::Exit(exit) => GuestState::Exited(exit),
