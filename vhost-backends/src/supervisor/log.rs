@@ -83,7 +83,7 @@ impl LogWriter {
             self.log_recoveries(before.recoveries, now.recoveries);
             if now.port_errors != before.port_errors {
                 tracing::warn!(
-                    "bad input from the tenant: {}",
+                    "refused on a port: {}",
                     self.reporter.last_port_error().unwrap_or_default()
                 );
             }

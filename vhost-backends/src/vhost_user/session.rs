@@ -160,13 +160,18 @@ impl Session {
         ring.enabled || self.features & PROTOCOL_FEATURES == 0
     }
 
-    /// Whether the frontend has asked for writes to be logged.
-    pub fn is_migrating(&self) -> bool {
+    fn logs_all(&self) -> bool {
         self.features & LOG_ALL != 0
     }
 
+    /// Whether the tenant is being saved or migrated. The feature alone does not show that, since a simple frontend
+    /// accepts every feature that it is offered.
+    pub fn is_migrating(&self) -> bool {
+        self.logs_all() && self.rings.iter().any(|ring| ring.logged_at.is_some())
+    }
+
     pub fn dirty_log(&self) -> Option<&RegionSpec> {
-        self.log.as_ref().filter(|_| self.is_migrating())
+        self.log.as_ref().filter(|_| self.logs_all())
     }
 
     /// Whether the frontend wants a ring served.
@@ -221,7 +226,7 @@ impl Session {
                 self.assumes_default_config &= !self.config.write(device, offset, &bytes);
             }
             Message::SetFeatures(chosen) => {
-                if self.is_migrating() && chosen & LOG_ALL == 0 {
+                if self.logs_all() && chosen & LOG_ALL == 0 {
                     self.log = None;
                 }
                 self.features = subset(chosen, features)?;

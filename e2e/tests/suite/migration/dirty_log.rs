@@ -7,7 +7,7 @@ use bulkhead_e2e::backend::Backend;
 use bulkhead_e2e::engine::QSD;
 use bulkhead_e2e::frames::{mac, numbered};
 use bulkhead_e2e::fuse::ROOT;
-use bulkhead_e2e::migration::{Replica, send_log};
+use bulkhead_e2e::migration::{LOG_ALL, Replica, send_log};
 use bulkhead_e2e::mount::Mount;
 use bulkhead_e2e::nic::{FULL, Nic};
 use bulkhead_e2e::tenant::{Descriptor, MEMORY_BYTES, Tenant, WRITE};
@@ -129,6 +129,12 @@ fn a_switch_logs_every_page_whatever_dies() {
 fn a_ring_that_starts_during_a_migration_waits_for_its_log() {
     let backend = Backend::start(&[]);
     let mut tenant = Tenant::connect(&backend.socket);
+    // A frontend that merely accepts the feature is served without a log.
+    tenant.frontend.get_vring_base(0).unwrap();
+    tenant.frontend.set_features(tenant.features | LOG_ALL).unwrap();
+    tenant.start_queue().unwrap();
+    tenant.read(0, 512);
+
     let _old_log = send_log(&tenant.frontend, MEMORY_BYTES as usize);
     tenant.set_logging(true);
     tenant.frontend.get_vring_base(0).unwrap();

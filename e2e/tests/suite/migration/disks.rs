@@ -24,6 +24,7 @@ crate::tests! {
     every_format_moves_back_and_forth_through_faults [Program(QEMU_IMG)],
     only_one_tenant_has_the_image_and_other_programs_stay_out [Program(QEMU_IMG)],
     a_disk_that_has_grown_arrives_with_its_size [Program(QEMU_IMG)],
+    a_removed_image_can_be_saved_after_its_tenant_has_gone,
     the_pending_entries_of_a_lost_source_are_kept [Program(QEMU_IMG)],
     a_write_cache_that_is_off_stays_off [Mounts],
     an_image_with_lost_writes_stays_until_they_are_acknowledged [Mounts],
@@ -66,7 +67,7 @@ fn every_format_moves_back_and_forth_through_faults() {
     let mut random = fastrand::Rng::with_seed(seed());
     let secret = "--object secret,id=k,file=key";
     let encrypted = format!(
-        "create {secret} -f qcow2 -o encrypt.format=luks,encrypt.key-secret=k,encrypt.iter-time=1 disk.img 16M"
+        "create {secret} -f qcow2 -o encrypt.format=luks,encrypt.key-secret=k,encrypt.iter-time=10,encrypt.hash-alg=sha512 disk.img 16M"
     );
     for (steps, flags) in [
         ("create -f raw disk.img 16M", "--format raw --cache direct"),
@@ -146,11 +147,11 @@ fn only_one_tenant_has_the_image_and_other_programs_stay_out() {
     let resize =
         Command::new(QEMU_IMG).args(["resize", "-f", "raw"]).arg(&site.image).arg("1G").output();
     assert_has(&String::from_utf8_lossy(&resize.unwrap().stderr), "lock");
-    let refused = source.control.ask(&Request::Snapshot(site.path("copy"))).unwrap_err();
-    assert_has(&refused.to_string(), "only while its tenant is there");
 
     let mut tenant = Tenant::connect(&source.socket);
     tenant.write(0, &[1; 512]);
+    let refused = destination.control.ask(&Request::Snapshot(site.path("copy"))).unwrap_err();
+    assert_has(&refused.to_string(), "in use by another");
     let mut other = Tenant::connect(&destination.socket);
     let write = other.submit_write(0, &[2; 512]);
     destination.await_status("it says so", |status| status.state == State::AwaitingImage);
@@ -192,6 +193,39 @@ fn a_disk_that_has_grown_arrives_with_its_size() {
         assert_eq!(tenant.read(4 << 40, 512), [2; 512]);
         tenant.write((5 << 40) - 512, &[3; 512]);
         assert_eq!(destination.status().disk.unwrap().bytes, 5 << 40);
+
+        // With no tenant, either backend takes the image for as long as it needs it.
+        drop(tenant);
+        destination.await_status("it has gone", |status| !status.connected);
+        destination.ask(&Request::Resize(6 << 40));
+        let refused = source.control.ask(&Request::Resize(5 << 40)).unwrap_err();
+        assert_has(&refused.to_string(), "cannot shrink");
+        // The last one to stop frees the tables that the growths have replaced.
+        for backend in [source, destination] {
+            await_inactive(&backend);
+            assert_eq!(backend.control.stop(false, TIMEOUT).unwrap(), None);
+        }
+        if format == "qcow2" {
+            image::assert_clean(&site.dir, "disk.img");
+        }
+    }
+}
+
+fn a_removed_image_can_be_saved_after_its_tenant_has_gone() {
+    for is_removed_first in [true, false] {
+        let site = Site::default();
+        let backend = serve(&site.image, &[]);
+        let mut tenant = Some(Tenant::connect(&backend.socket));
+        tenant.as_mut().unwrap().write(0, &[1; 512]);
+        if tenant.take_if(|_| !is_removed_first).is_some() {
+            await_inactive(&backend);
+        }
+        fs::remove_file(&site.image).unwrap();
+        backend.await_status("it is noticed", |status| status.state == State::FileMissing);
+        drop(tenant);
+        backend.await_status("it has gone", |status| !status.connected);
+        backend.ask(&Request::Snapshot(site.path("copy")));
+        assert!(fs::read(site.path("copy")).unwrap().starts_with(&[1; 512]));
     }
 }
 

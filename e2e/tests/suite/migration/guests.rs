@@ -34,6 +34,11 @@ virtlogd --daemon --pid-file "$0/virtlogd.pid"
 exec libvirtd --config "$0/libvirtd.conf" --pid-file "$0/libvirtd.pid"
 "#;
 
+/// Compares two direct reads of the part of the disk that the guest's load leaves alone. Only the backend writes to their
+/// buffers. The load's buffers are written by the guest too, and so would be copied even if the backend logged nothing.
+const COMPARE_READS: &str = "mkfifo /other; stream() { dd if=/dev/vda iflag=direct bs=$1M skip=$((16 / $1)) 2>/dev/null; }; \
+    (while stream 1 >/other & stream 2 | cmp - /other; do :; done; touch /differs) &";
+
 /// A libvirt, with its backends for the guest.
 struct Host {
     uri: String,
@@ -64,15 +69,27 @@ impl Host {
     }
 
     fn migrate_to(&self, other: &Self, site: &Site) {
-        // The guest writes to its memory faster than an emulator can send it.
-        run(&mut self.virsh("migrate-setmaxdowntime web 600"));
+        run(&mut self.virsh("migrate-setmaxdowntime web 1"));
         let mut xml = run(&mut self.virsh("dumpxml --migratable web"));
         for (ours, theirs) in [(&self.disk, &other.disk), (&self.switch, &other.switch)] {
             xml = xml.replace(ours.socket.to_str().unwrap(), theirs.socket.to_str().unwrap());
         }
         let xml = site.write("moved.xml", xml.as_bytes());
-        run(&mut self
-            .virsh(&format!("migrate --live web {} tcp://10.7.0.1 --xml {xml}", other.uri)));
+        let words = format!("migrate --live web {} tcp://10.7.0.1 --xml {xml}", other.uri);
+        std::thread::scope(|scope| {
+            let migration = scope.spawn(|| run(&mut self.virsh(&words)));
+            // Let it end only once every page has been sent, so that what changes after that depends on the log.
+            eventually("the first pass is over", || {
+                let job = self.virsh("domjobinfo web").output().unwrap().stdout;
+                let job = String::from_utf8_lossy(&job);
+                let pass = job
+                    .lines()
+                    .find_map(|line| line.strip_prefix("Iteration:")?.trim().parse().ok());
+                (migration.is_finished() || pass > Some(1u64)).then_some(())
+            });
+            // This fails if the migration has ended already, as a paused guest's may have.
+            let _ = self.virsh("migrate-setmaxdowntime web 2000").output();
+        });
     }
 }
 
@@ -87,7 +104,10 @@ fn libvirt_saves_restores_and_migrates_through_faults() {
         let _other = LocalProcess::start(&mut command, || other_socket.exists()).unwrap();
 
         let storage = open_site();
-        image::make(&storage.dir, "create -f qcow2 disk.img 16M");
+        let mut content = vec![0; 128 << 20];
+        fastrand::fill(&mut content[16 << 20..]);
+        storage.write("content", &content);
+        image::make(&storage.dir, "convert -f raw -O qcow2 content disk.img");
         ip("link add lan type bridge\naddress add 10.7.0.1/24 dev lan\nlink set lan up\nlink set lo up\n");
         let uris = ["qemu:///system".into(), format!("qemu+unix:///system?socket={}", other_socket.display())];
         let mut places = [("sw0", "/var/lib/libvirt".into()), ("sw1", other_run.path("lib"))].into_iter();
@@ -106,6 +126,7 @@ fn libvirt_saves_restores_and_migrates_through_faults() {
         guest.shell("ip address add 10.7.0.2/24 dev eth0");
         guest.talk_to("10.7.0.1");
         guest.churn("work");
+        guest.shell(COMPARE_READS);
         hosts[0].await_guests_progress();
 
         let saved = libvirt.site.path("saved");
@@ -119,7 +140,7 @@ fn libvirt_saves_restores_and_migrates_through_faults() {
         let inject_everywhere = |fault| {
             let own = hosts.iter().flat_map(|host| [&host.disk, &host.switch]);
             // A share ends with its VMM, perhaps in the middle of this.
-            own.map(|backend| backend.control.inject(fault).unwrap()).count()
+            own.inspect(|backend| _ = backend.control.inject(fault).unwrap()).count()
                 + hosts.iter().filter_map(Host::share).filter(|share| share.inject(fault).is_ok()).count()
         };
         let mut faults = 0;
@@ -139,6 +160,7 @@ fn libvirt_saves_restores_and_migrates_through_faults() {
         print!("[{moves} moves, {faults} faults] ");
         let mut guest = Console::spawn(hosts[0].virsh("console web"));
         guest.expect("Escape character", bulkhead_e2e::TIMEOUT);
+        guest.shell("[ ! -e /differs ]");
         guest.assert_clean_after_moving();
     });
 }

@@ -72,6 +72,10 @@ fn every_kind_of_handle_moves() {
         mount.ok(&file.write(0, name.as_bytes()));
         file
     });
+    let reply = mount.ok(&fuse::create(ROOT, "/", O_RDWR | libc::O_TMPFILE, 0o600));
+    let temporary =
+        fuse::Opened { node: fuse::word(&reply, 0), file: fuse::word(&reply, fuse::ENTRY_BYTES) };
+    mount.ok(&temporary.write(0, b"temporary"));
     let reader = mount.open(ROOT, "deleted", O_RDONLY);
     let link = mount.handle(&fuse::symlink(ROOT, "link", "/etc"));
     mount.ok(&fuse::rename(ROOT, "moved", directory, "here", 0));
@@ -93,7 +97,9 @@ fn every_kind_of_handle_moves() {
     // The last move is onto the same backend, as in a restore.
     for (round, backend) in (1..).zip([&destination, &source, &source]) {
         migrate(&mut mount, backend);
-        for (file, name) in [(moved, "moved"), (linked, "linked"), (deleted, "deleted")] {
+        for (file, name) in
+            [(moved, "moved"), (linked, "linked"), (deleted, "deleted"), (temporary, "temporary")]
+        {
             mount.ok(&file.append(b"+"));
             assert_eq!(mount.ok(&file.read(0, 99)), [name, &"+".repeat(round)].concat().as_bytes());
         }
@@ -175,7 +181,7 @@ fn what_cannot_follow_is_named_and_the_mount_goes_on() {
         mount.ok(&file.lock(F_SETLK, owner, F_UNLCK, [0, 9]));
     }
     fs::rename(backend.shared().join("database"), backend.path("outside")).unwrap();
-    refuse(&mut mount, "has no name in the share");
+    refuse(&mut mount, "cannot be found in the share");
     mount.ok(&file.write(1 << 30, b"x"));
     fs::remove_file(backend.path("outside")).unwrap();
     refuse(&mut mount, "deleted files");
@@ -253,6 +259,6 @@ fn cloud_hypervisor_is_offered_a_state_only_on_request() {
         }
         frontend.get_features().unwrap();
         let offered = frontend.get_protocol_features().unwrap() & needed;
-        assert_eq!(offered, if begins_with_owner { needed - needed } else { needed });
+        assert!(if begins_with_owner { offered.is_empty() } else { offered == needed });
     }
 }

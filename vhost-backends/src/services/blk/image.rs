@@ -261,6 +261,10 @@ impl DiskImage {
         lock::share(&self.locked, HANDOVER_BYTE).map(drop)
     }
 
+    pub fn has_peer(&self) -> io::Result<bool> {
+        lock::is_held_by_another(&self.locked, HANDOVER_BYTE)
+    }
+
     /// Tries to become the one backend that may write.
     pub fn try_own(&self) -> io::Result<bool> {
         lock::own(&self.locked, WRITER_BYTE)

@@ -7,7 +7,7 @@ use std::io;
 
 use super::image::DiskHandle;
 use super::state::DiskState;
-use crate::shared::state::SharedState;
+use crate::shared::state::{SharedState, Word};
 use crate::vhost_user::{Demand, PortError, SocketPort};
 
 /// The value of [`DiskState::ownership`]. Only the tender changes `Active`, and only the supervisor any other.
@@ -58,8 +58,10 @@ impl OwnershipFollower {
         if Ownership::of(state) != Ownership::Active {
             return Ok(false);
         }
-        // An image with lost writes stays here until that is acknowledged, since another host may not see its mark.
-        let releases = demand == Demand::Release && !state.flush_failed.is_set();
+        // An image with lost writes stays here until that is acknowledged, since another host may not see its mark. One
+        // that is not at its path stays so that it can still be saved.
+        let stays = [&state.flush_failed, &state.displaced, &state.is_borrowed].map(Word::is_set);
+        let releases = demand == Demand::Release && stays == [false; 3];
         let changes = self.is_serving == releases;
         if changes {
             self.set_serving(!releases, handle)?;

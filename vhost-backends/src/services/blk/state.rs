@@ -71,6 +71,8 @@ pub struct DiskState {
     pub ownership: Word,
     /// The tenant has a ring that waits for the image, or is served from it.
     pub wants_image: Word,
+    /// The supervisor needs the image for a growth or a copy, though no tenant is here.
+    pub is_borrowed: Word,
     requests_per_second: Word,
     bytes_per_second: Word,
     pub layers: Layers,

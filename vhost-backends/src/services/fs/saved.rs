@@ -21,7 +21,7 @@ pub const MAX_DELETED_FILES: usize = 128;
 /// Why a session cannot be saved or loaded.
 #[derive(Debug, thiserror::Error)]
 pub enum TransferError {
-    #[error("the tenant cannot move while it has {0} open, which has no name in the share")]
+    #[error("the tenant cannot move while it has {0} open, which cannot be found in the share")]
     Unnamed(String),
     #[error(
         "the tenant cannot move while it has more than {MAX_DELETED_FILES} deleted files open, or more than {} MiB in them",

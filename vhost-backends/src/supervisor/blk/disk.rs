@@ -9,6 +9,7 @@ use std::time::Duration;
 use bulkhead_host::{clock, describe};
 
 use super::error::ChangeError;
+use super::handover::{self, Loan};
 use crate::services::blk::image_job::{ImageJob, ImageJobError, ImageJobKind};
 use crate::services::blk::{DiskImage, Milestone, Ownership, SharedDisk};
 use crate::shared::config::{BackendConfig, DiskConfig, Format, Limits};
@@ -60,6 +61,7 @@ pub struct SupervisedDisk {
 pub struct ChangeGuard<'a> {
     is_changing: &'a AtomicBool,
     _lock: MutexGuard<'a, ()>,
+    _loan: Option<Loan<'a>>,
 }
 
 impl Drop for ChangeGuard<'_> {
@@ -90,12 +92,14 @@ impl SupervisedDisk {
 
     /// Takes the right to change the disk. Fails at once if another change is under way.
     pub(super) fn begin_change(&self) -> Result<ChangeGuard<'_>, ChangeError> {
+        let loan = handover::borrow(self)?;
         let lock = self.changing.try_lock()?.ok_or(ChangeError::Busy)?;
+        // The tenant may have left meanwhile.
         if Ownership::of(&self.state) != Ownership::Active {
             return Err(ChangeError::Inactive);
         }
         self.is_changing.store(true, SeqCst);
-        Ok(ChangeGuard { is_changing: &self.is_changing, _lock: lock })
+        Ok(ChangeGuard { is_changing: &self.is_changing, _lock: lock, _loan: loan })
     }
 
     /// Takes the lock on changes, after waiting for any change under way. Unlike [`Self::begin_change`], it does
@@ -188,8 +192,8 @@ impl SupervisedDisk {
             return Ok(());
         }
         self.changing.stop();
-        // An image that has been released is whole, and may be another backend's by now.
-        if matches!(Ownership::of(&self.state), Ownership::Inactive | Ownership::Acquiring) {
+        // An image that has been released is whole, and is left to the last backend that has it open.
+        if !handover::has_image_at_stop(self) {
             return Ok(());
         }
         let tidy = |read_only| {

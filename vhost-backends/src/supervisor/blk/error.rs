@@ -34,7 +34,7 @@ pub enum ChangeError {
         "cannot record that it is raw; pass --format raw, or a --state-dir that can be written"
     )]
     Unmarked(#[source] io::Error),
-    #[error("a --migratable backend has its image only while its tenant is there")]
+    #[error("its image is in use by another --migratable backend, or is on its way to one")]
     Inactive,
     #[error(
         "a --migratable image cannot be flattened, since other backends rely on its backing files"

@@ -19,6 +19,8 @@ const GROWTH_PAUSE: Duration = Duration::from_millis(500);
 /// Grows the disk to `bytes`, and waits for the tender to offer the new size.
 pub fn resize(disk: &SupervisedDisk, bytes: u64) -> Result<(), ChangeError> {
     let SupervisedDisk { backend, image, config, state, .. } = disk;
+    // Another backend may have grown the image, so its size is known only once it is this one's.
+    let change = disk.is_handed_over().then(|| disk.begin_change()).transpose()?;
     match state.bytes.get() {
         had if had == bytes => return Ok(()),
         had if had > bytes => return Err(DiskError::Shrinks(had).into()),
@@ -29,7 +31,7 @@ pub fn resize(disk: &SupervisedDisk, bytes: u64) -> Result<(), ChangeError> {
         }
         _ => image.check_size(bytes)?,
     }
-    let _change = disk.begin_change()?;
+    let _change = change.map_or_else(|| disk.begin_change(), Ok)?;
     if config.layers() == 0 {
         image.grow(config, bytes.max(state.bytes.get()))?;
         state.epoch.add(1);
@@ -93,6 +95,7 @@ pub fn end_orphaned_growth(disk: &SupervisedDisk) {
 pub fn settle(disk: &SupervisedDisk) {
     let Ok(_lock) = disk.lock() else { return };
     disk.state.copy.asked.set(0u64);
+    disk.state.is_borrowed.set(false);
     if disk.config.layers() == 0 {
         // Have the tender read the size again: the supervisor may have died between growing the image and saying
         // so.

@@ -22,7 +22,7 @@ const USUAL_WAIT: Duration = Duration::from_secs(1);
 /// Acquires and releases the image as its tenant comes and goes, until the backend stops. Runs on its own thread.
 pub fn follow_tenant(disk: &SupervisedDisk) {
     let SupervisedDisk { backend, state, .. } = disk;
-    let look = || (Ownership::of(state), state.wants_image.is_set());
+    let look = || (Ownership::of(state), state.wants_image.is_set() || state.is_borrowed.is_set());
     let mut waits_since = None;
     loop {
         let seen = look();
@@ -57,7 +57,7 @@ fn step(
     let SupervisedDisk { backend, image, state, .. } = disk;
     match ownership {
         Ownership::Active => {}
-        Ownership::Inactive if !is_wanted => image.disown()?,
+        Ownership::Inactive if !is_wanted => disk.lock().and_then(|_lock| Ok(image.disown()?))?,
         Ownership::Inactive => {
             if image.try_own()? {
                 Ownership::Acquiring.store(state);
@@ -66,11 +66,11 @@ fn step(
         // The last owner may have been killed with writes in the kernel.
         Ownership::Acquiring if image.has_writer()? => {}
         Ownership::Acquiring => {
-            let _lock = disk.lock()?;
-            acquire(disk)?;
+            disk.lock().and_then(|_lock| acquire(disk))?;
             state.epoch.add(1);
             Ownership::Active.store(state);
             backend.handles.ring_bell();
+            backend.shared.announce();
         }
         Ownership::Releasing => {
             // A snapshot under way would keep the tenant waiting at its destination.
@@ -83,6 +83,48 @@ fn step(
         }
     }
     Ok(())
+}
+
+/// While this exists, a backend that has no tenant keeps its image.
+pub struct Loan<'a>(&'a SupervisedDisk);
+
+impl Drop for Loan<'_> {
+    fn drop(&mut self) {
+        self.0.state.is_borrowed.set(false);
+        self.0.backend.handles.ring_bell();
+    }
+}
+
+/// Makes sure that the image is this backend's. If no tenant is connected, it is acquired for as long as the loan lasts.
+pub(super) fn borrow(disk: &SupervisedDisk) -> Result<Option<Loan<'_>>, ChangeError> {
+    let SupervisedDisk { backend, state, .. } = disk;
+    let is_active = || Ownership::of(state) == Ownership::Active;
+    if !disk.is_handed_over() || backend.shared.ports[0].connected.is_set() {
+        return if is_active() { Ok(None) } else { Err(ChangeError::Inactive) };
+    }
+    if !state.is_borrowed.replace_if(0, 1) {
+        return Err(ChangeError::Busy);
+    }
+    let loan = Loan(disk);
+    backend.shared.announce();
+    if backend.shared.await_that(USUAL_WAIT, is_active) {
+        Ok(Some(loan))
+    } else {
+        Err(ChangeError::Inactive)
+    }
+}
+
+/// For a backend that is stopping: whether it has the image, or has taken it back since no other backend has it open.
+pub(super) fn has_image_at_stop(disk: &SupervisedDisk) -> bool {
+    let SupervisedDisk { image, state, .. } = disk;
+    let take_back = || -> Result<bool, ChangeError> {
+        if image.has_peer()? || !image.try_own()? || image.has_writer()? {
+            return Ok(false);
+        }
+        acquire(disk).map(|()| !state.flush_failed.is_set())
+    };
+    matches!(Ownership::of(state), Ownership::Active | Ownership::Releasing)
+        || take_back().unwrap_or(false)
 }
 
 /// Reads again what the last owner may have changed.

@@ -15,7 +15,9 @@ use rustix::io::Errno;
 use super::executor::Executor;
 use super::locks;
 use super::transfer::shown;
-use crate::services::fs::file::{HandleKind, Identity, examine, identify, open_file, path_of};
+use crate::services::fs::file::{
+    HandleKind, Identity, examine, identify, open_file, open_flags, path_of,
+};
 use crate::services::fs::handles::{HeldHandle, place_of};
 use crate::services::fs::saved::{
     DeletedFile, LastingIdentity, MAX_DELETED_BYTES, MAX_DELETED_FILES, SavedHandle, SavedSession,
@@ -94,7 +96,7 @@ impl Executor {
     fn name_of(&self, file: &Fd) -> String {
         let path = self.path_beneath(file).ok().flatten();
         let path = path.or_else(|| Some(readlinkat(CWD, path_of(file), []).ok()?.into_bytes()));
-        shown(&path.unwrap_or_default())
+        shown(path.as_deref().unwrap_or(b"a file with too long a path"))
     }
 
     /// The path as the file's whereabouts, if it leads there and will go on doing so.
@@ -150,7 +152,10 @@ impl Executor {
             handle: held.handle.0,
             count: held.count,
             whereabouts,
-            open_flags: is_open.then(|| fcntl_getfl(file)).transpose()?.map(|flags| flags.bits()),
+            open_flags: is_open
+                .then(|| fcntl_getfl(file))
+                .transpose()?
+                .map(|flags| open_flags(flags.bits()).bits()),
             has_failed: self.journal.unreported_failures.has(held.handle),
         })
     }
