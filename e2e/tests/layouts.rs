@@ -32,7 +32,7 @@ struct Contract {
 fn what_passes_between_a_backends_processes_changes_only_with_the_format() {
     let contract = Contract {
         constant: "bulkhead_host::ipc::FORMAT",
-        recorded: (9, 0x84d50420),
+        recorded: (9, 0x6e6e5251),
         sources: &["host/src", "recovery/src", "vhost-backends/src", "vmms/src"],
         others: &[
             "component-images/abi/src",

@@ -28,6 +28,8 @@ enum SocketCall {
     Consume {
         len: usize,
         peeked: Vec<Fd>,
+        /// A socket was among them, and was left out. That ends the connection if it comes off with these bytes.
+        had_socket: bool,
     },
     Reply {
         bytes: Vec<u8>,
@@ -90,8 +92,7 @@ impl Connection {
     pub fn resume(&mut self, store: ConnectionStore) -> Result<(), PortError> {
         let step = self.step;
         exchange::resume(&mut StoredStep { connection: self, store }, step)?;
-        self.finish_step(store);
-        Ok(())
+        self.finish_step(store)
     }
 
     /// Returns the next message once all of it has arrived. The same message is returned until it is answered.
@@ -121,17 +122,15 @@ impl Connection {
             let is_socket = |fd: &Fd| {
                 fstat(fd).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_socket())
             };
-            let is_channel = |fd| {
+            let is_channel = |fd: &Fd| {
                 self.inbox.is_empty()
                     && message::brings_channel(&bytes)
                     && super::channel::make_safe_to_keep(fd)
             };
-            if fds.iter().any(|fd| is_socket(fd) && !is_channel(fd)) {
-                return Err(MessageError::Socket.into());
-            }
+            let had_socket = fds.extract_if(.., |fd| is_socket(fd) && !is_channel(fd)).count() > 0;
             store.state.shared.pass(Failpoint::MessagePeeked);
             self.inbox.extend(&bytes[..len]);
-            self.advance(SocketCall::Consume { len, peeked: fds }, store)?;
+            self.advance(SocketCall::Consume { len, peeked: fds, had_socket }, store)?;
         }
     }
 
@@ -164,17 +163,20 @@ impl Connection {
         self.socket_call = socket_call;
         let previous = self.step;
         exchange::advance(&mut StoredStep { connection: self, store }, previous)?;
-        self.finish_step(store);
-        Ok(())
+        self.finish_step(store)
     }
 
-    fn finish_step(&mut self, store: ConnectionStore) {
-        if let SocketCall::Consume { peeked, .. } =
+    fn finish_step(&mut self, store: ConnectionStore) -> Result<(), PortError> {
+        if let SocketCall::Consume { peeked, had_socket, .. } =
             std::mem::replace(&mut self.socket_call, SocketCall::Nothing)
             && store.state.receipts[exchange::receipt(self.step)].discarded_descriptors()
         {
+            if had_socket {
+                return Err(MessageError::Socket.into());
+            }
             self.inbox_fds.extend(peeked);
         }
+        Ok(())
     }
 }
 

@@ -1,7 +1,10 @@
 //! A mount that moves to another backend with its files open.
 
 use std::fs;
+use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
+use std::os::unix::net::UnixStream;
 
 use bulkhead_backends::control::Request;
 use bulkhead_e2e::backend::{Backend, Site, bulkhead};
@@ -9,12 +12,16 @@ use bulkhead_e2e::fuse::{self, Attributes, ROOT};
 use bulkhead_e2e::migration::{load_state, save_state};
 use bulkhead_e2e::mount::Mount;
 use bulkhead_e2e::seed;
+use bulkhead_host::process::Process;
 use bulkhead_recovery::Failpoint;
 use libc::{EBADF, ESTALE, F_SETLK, F_UNLCK, F_WRLCK, O_DIRECTORY, O_RDONLY, O_RDWR};
+use rustix::process::Signal;
 use strum::VariantArray;
 use vhost::VhostBackend;
-use vhost::vhost_user::VhostUserFrontend;
 use vhost::vhost_user::message::VhostUserProtocolFeatures;
+use vhost::vhost_user::{Frontend, VhostUserFrontend};
+use vmm_sys_util::sock_ctrl_msg::ScmSocket;
+use zerocopy::IntoBytes;
 
 use crate::command_line::assert_has;
 use crate::takeover::{doom, is_about_messages};
@@ -25,6 +32,7 @@ crate::tests! {
     what_cannot_follow_is_named_and_the_mount_goes_on,
     a_state_that_does_not_fit_is_refused,
     a_damaged_state_reaches_nothing_outside_the_share,
+    a_socket_for_the_state_may_follow_another_message_at_once,
     cloud_hypervisor_is_offered_a_state_only_on_request,
 }
 
@@ -249,11 +257,31 @@ fn a_damaged_state_reaches_nothing_outside_the_share() {
     assert_eq!(backend.status().recovery_count, 0);
 }
 
+/// Linux shows a message's descriptors to whoever peeks at the end of the message before it.
+fn a_socket_for_the_state_may_follow_another_message_at_once() {
+    const SET_OWNER: u32 = 3;
+    const SET_DEVICE_STATE_FD: u32 = 42;
+    let backend = Backend::share(1, &["--migratable"]);
+    let mut socket = UnixStream::connect(&backend.socket).unwrap();
+    let mut frontend = Frontend::from_stream(socket.try_clone().unwrap(), 2);
+    frontend.set_features(frontend.get_features().unwrap()).unwrap();
+    frontend.set_protocol_features(VhostUserProtocolFeatures::DEVICE_STATE).unwrap();
+    let tender = Process::open(backend.await_whole().tender_pid.unwrap()).unwrap();
+    tender.signal(Signal::STOP);
+    socket.write_all([SET_OWNER, 1, 0].as_bytes()).unwrap();
+    let (_ours, theirs) = UnixStream::pair().unwrap();
+    socket.send_with_fd([SET_DEVICE_STATE_FD, 1, 8, 1, 0].as_bytes(), theirs.as_raw_fd()).unwrap();
+    tender.signal(Signal::CONT);
+    let mut reply = [0u32; 5];
+    socket.read_exact(reply.as_mut_bytes()).unwrap();
+    assert_eq!(reply, [SET_DEVICE_STATE_FD, 5, 8, 0, 0]);
+}
+
 fn cloud_hypervisor_is_offered_a_state_only_on_request() {
     let needed = VhostUserProtocolFeatures::DEVICE_STATE | VhostUserProtocolFeatures::LOG_SHMFD;
     let backend = Backend::share(1, &[]);
     for begins_with_owner in [true, false] {
-        let mut frontend = vhost::vhost_user::Frontend::connect(&backend.socket, 2).unwrap();
+        let mut frontend = Frontend::connect(&backend.socket, 2).unwrap();
         if begins_with_owner {
             frontend.set_owner().unwrap();
         }
