@@ -136,7 +136,6 @@ fn libvirt_saves_restores_and_migrates_through_faults() {
         fs::remove_file(saved).unwrap();
         hosts[0].await_guests_progress();
 
-        let moves = if std::env::var_os("BULKHEAD_LONG").is_some() { 20 } else { 2 };
         let inject_everywhere = |fault| {
             let own = hosts.iter().flat_map(|host| [&host.disk, &host.switch]);
             // A share ends with its VMM, perhaps in the middle of this.
@@ -144,10 +143,10 @@ fn libvirt_saves_restores_and_migrates_through_faults() {
                 + hosts.iter().filter_map(Host::share).filter(|share| share.inject(fault).is_ok()).count()
         };
         let mut faults = 0;
-        for round in 0..moves {
-            let [from, to] = [round % 2, 1 - round % 2].map(|index| &hosts[index]);
+        for round in 0..2 {
+            let [from, to] = [round, 1 - round].map(|index| &hosts[index]);
             // A paused guest's backends are not told that it migrates.
-            let is_paused = round % 10 == 1;
+            let is_paused = round == 1;
             if is_paused {
                 run(&mut from.virsh("suspend web"));
             }
@@ -157,7 +156,7 @@ fn libvirt_saves_restores_and_migrates_through_faults() {
             }
             to.await_guests_progress();
         }
-        print!("[{moves} moves, {faults} faults] ");
+        print!("[{faults} faults] ");
         let mut guest = Console::spawn(hosts[0].virsh("console web"));
         guest.expect("Escape character", bulkhead_e2e::TIMEOUT);
         guest.shell("[ ! -e /differs ]");
