@@ -109,7 +109,7 @@ const VISIBLE: &[(&str, &str)] = &[
     (
         "BackendDisk",
         "bytes block_bytes read_only cache full flush_failed host_errors format encrypted \
-         limits busy image_error set_aside_bytes flatten flattened_bytes",
+         limits busy image_error set_aside_bytes flatten flattened_bytes active handover_error",
     ),
     ("BackendLimits", "requests bytes"),
     (
