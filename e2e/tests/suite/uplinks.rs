@@ -295,7 +295,7 @@ fn a_flow_ends_with_its_forward_or_its_network() {
 fn a_bridged_guest_reaches_the_lan_and_not_the_host() {
     with_world(|_| {
         ip(&format!(
-            "link add lan0 up type bridge\naddress flush dev wire\nlink set wire master lan0 mtu 2000\n\
+            "link add lan0 up type bridge\naddress flush dev wire\nlink set wire master lan0 mtu 2000 address fe:ff:00:00:00:01\n\
             address add {HOST}/24 dev lan0\naddress add fd00::1/64 dev lan0 nodad\n"
         ));
         let of_bridge = || {

@@ -143,8 +143,8 @@ impl Uplink {
             uplink.rules = firewall::bridged(&table, [&tap, far, host_end], &range);
             // Give the port a high address, since a bridge takes the lowest address of its ports as
             // its own.
-            let mut highest = plan.server_mac();
-            highest[0] = 0xfe;
+            let [_, first, second, third, ..] = plan.server_mac();
+            let highest = [0xfe, 0xff, 0xff, first, second, third];
             uplink.commands = format!(
                 "link set dev {host_end} address {} master {} up\n",
                 mac_text(highest),
